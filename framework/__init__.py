@@ -1,0 +1,32 @@
+"""Espalier: post-train language models from one config."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Resolved on first use, so that `--help` does not wait for torch.
+_ROOMS = {
+    "Config": "core",
+    "Registry": "core",
+    "UserError": "core",
+    "build_from_cfg": "core",
+    "LAYOUTS": "data",
+    "LOSSES": "losses",
+    "METRICS": "metrics",
+    "LR_SCHEDULERS": "optim",
+    "OPTIMIZERS": "optim",
+    "MODELS": "models",
+    "HOOKS": "hooks",
+    "PARALLEL": "parallel",
+    "build_parallel": "parallel",
+    "TRAINERS": "trainers",
+    "build_trainer": "trainers",
+}
+__all__ = list(_ROOMS)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ROOMS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_ROOMS[name]}"), name)

@@ -1,0 +1,94 @@
+"""The `checkpoints/` folder of a run."""
+
+import json
+import re
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from framework.core.console import warn
+from framework.core.errors import TrainingError, UserError
+from framework.core.files import remove_folder, staged_folder
+
+FORMAT_VERSION = 1
+STATE_FILE = "state.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    state: dict[str, Any]
+
+
+class CheckpointStore:
+    def __init__(self, work_dir: Path) -> None:
+        self.work_dir = work_dir
+        self.folder = work_dir / "checkpoints"
+
+    def paths(self) -> list[Path]:
+        """Oldest first."""
+        found = [path for path in self.folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+        return sorted(found, key=_step)
+
+    def save(
+        self, step: int, state: Mapping[str, Any], write_tensors: Callable[[Path], None], keep: int | None
+    ) -> Path:
+        """Commit a checkpoint, and only then remove all but the last `keep`."""
+        target = self.folder / f"step-{step:08d}"
+        try:
+            with staged_folder(target, self.work_dir) as stage:
+                write_tensors(stage)
+                files = {path.name: _checksum(path) for path in sorted(stage.iterdir())}
+                content = {"format_version": FORMAT_VERSION, "step": step, "files": files, **state}
+                (stage / STATE_FILE).write_text(json.dumps(content, indent=2), encoding="utf-8")
+        except (OSError, SafetensorError) as error:
+            raise TrainingError(
+                f"cannot write {target} ({error}). Earlier checkpoints are intact: free some space and run again."
+            ) from None
+        # Later ones can only be damaged, or the run would have resumed from them. They must not push this one out.
+        for path in [path for path in self.paths() if _step(path) <= step][: -keep if keep else 0]:
+            remove_folder(path, self.work_dir)
+        return target
+
+    def latest(self) -> Checkpoint | None:
+        """The newest checkpoint that is whole."""
+        paths = self.paths()
+        for path in reversed(paths):
+            try:
+                return _open(path)
+            except (OSError, KeyError, TypeError, ValueError) as error:
+                warn(f"{path} is damaged ({error}) and is passed over.")
+        if paths:
+            raise UserError(
+                f"every checkpoint in {self.folder} is damaged. Restore one, or use another train.work_dir."
+            )
+        return None
+
+
+def _step(path: Path) -> int:
+    return int(path.name.removeprefix("step-"))
+
+
+def _open(path: Path) -> Checkpoint:
+    state = json.loads((path / STATE_FILE).read_text(encoding="utf-8"))
+    if state["format_version"] > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {state['format_version']}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade Espalier."
+        )
+    for name, checksum in state["files"].items():
+        if _checksum(path / name) != checksum:
+            raise ValueError(f"{name} has changed since it was written")
+    return Checkpoint(path, state)
+
+
+def _checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            value = zlib.crc32(block, value)
+    return value

@@ -1,0 +1,45 @@
+"""The commands. Each module has `add_arguments(parser)` and `run(arguments)`, and imports torch only in `run`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from framework import __version__
+
+COMMANDS = {
+    "train": "Train, evaluate and export. Run again, it resumes.",
+    "preview": "Show the rows as they will be trained, without loading weights.",
+    "benchmark": "Compare time, memory and loss with TRL.",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    listing = "commands:\n" + "\n".join(f"  {name:<11}{summary}" for name, summary in COMMANDS.items())
+    top = argparse.ArgumentParser("espalier", epilog=listing, formatter_class=argparse.RawDescriptionHelpFormatter)
+    top.add_argument("command", choices=COMMANDS)
+    top.add_argument("--version", action="version", version=__version__)
+    name = top.parse_args(argv[:1]).command
+
+    command = import_module(f"{__name__}.{name}")
+    parser = argparse.ArgumentParser(f"espalier {name}", description=COMMANDS[name])
+    command.add_arguments(parser)
+    arguments = parser.parse_intermixed_args(argv[1:])
+
+    from framework.core.console import say
+    from framework.core.errors import TrainingError, UserError
+
+    try:
+        command.run(arguments)
+        sys.stdout.flush()
+    except (UserError, TrainingError) as error:
+        say(f"error: {error}", style="red")
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        say("interrupted")
+        return 130
+    except BrokenPipeError:  # The reader has had enough, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0

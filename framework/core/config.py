@@ -1,0 +1,163 @@
+"""Config: a nested mapping with attribute access, read from JSON or YAML."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import addict
+import yaml
+
+from framework.core.errors import ConfigError, suggest
+from framework.core.files import open_text, write_text
+
+_YAML_SUFFIXES = (".yaml", ".yml")
+_ABSENT = object()
+
+
+class ConfigDict(addict.Dict):
+    """An addict mapping in which a missing key raises."""
+
+    def __missing__(self, key: str) -> Any:
+        raise KeyError(key)
+
+    def __getattr__(self, key: str) -> Any:
+        if key not in self:
+            raise AttributeError(f"the config has no key '{key}' here. {suggest(key, map(str, self))}")
+        return self[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, _nested(value))
+
+    def to_dict(self) -> dict[str, Any]:
+        return _plain(self)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _nested(value: Any) -> Any:
+    if isinstance(value, dict) and not isinstance(value, ConfigDict):
+        return ConfigDict(value)
+    return value
+
+
+class Config(ConfigDict):
+    """A whole config, with ModelScope's methods."""
+
+    @classmethod
+    def from_file(cls, filename: str | PathLike[str]) -> Self:
+        path = Path(filename).expanduser()
+        with open_text(path) as file:
+            text = file.read()
+        content = _parse(text, path)
+        if not isinstance(content, dict):
+            raise ConfigError(f'{path}: a config is an object with keys such as "model", "dataset" and "train".')
+        return cls(content)
+
+    def safe_get(self, key_chain: str, default: Any = None) -> Any:
+        """The value at a dotted key such as `train.hooks[0].type`, or `default` where there is none."""
+        value: Any = self
+        for part in _parts(key_chain):
+            value = _child(value, part)
+            if value is _ABSENT:
+                return default
+        return value
+
+    def merge_from_dict(self, options: Mapping[str, Any]) -> None:
+        """Set dotted keys. A mapping is merged into the one it meets, unless it names another `type`."""
+        for key_chain, value in options.items():
+            *parents, last = _parts(key_chain)
+            section: Any = self
+            for part in parents:
+                if _child(section, part) in (_ABSENT, None):
+                    _assign(section, part, {}, key_chain)
+                section = _child(section, part)
+            _assign(section, last, value, key_chain)
+
+    def dump(self, file: str | PathLike[str] | None = None) -> str:
+        """The config as JSON, or as YAML if `file` is named so. It is also written to `file`, if given."""
+        if file is not None and Path(file).suffix.lower() in _YAML_SUFFIXES:
+            text = yaml.safe_dump(self.to_dict(), sort_keys=False, allow_unicode=True)
+        else:
+            text = json.dumps(self, indent=2, ensure_ascii=False) + "\n"
+        if file is not None:
+            write_text(Path(file), text)
+        return text
+
+
+def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
+    """Turn `dotted.key=value` arguments into options. A value is JSON, or else text."""
+    options = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if not equals or not key:
+            raise ConfigError(f"'{argument}' is not an override. Write it as dotted.key=value.")
+        try:
+            options[key] = json.loads(text)
+        except json.JSONDecodeError:
+            options[key] = text
+    return options
+
+
+def _parts(key_chain: str) -> list[str]:
+    return re.sub(r"\[(\d+)\]", r".\1", key_chain).split(".")
+
+
+def _child(section: Any, part: str) -> Any:
+    if isinstance(section, Mapping):
+        return section.get(part, _ABSENT)
+    if isinstance(section, list) and part.isdecimal() and int(part) < len(section):
+        return section[int(part)]
+    return _ABSENT
+
+
+def _assign(section: Any, part: str, value: Any, key_chain: str) -> None:
+    old = _child(section, part)
+    mergeable = isinstance(old, dict) and isinstance(value, Mapping)
+    if mergeable and ("type" not in old or old["type"] == value.get("type", old["type"])):
+        for key, item in value.items():
+            _assign(old, key, item, key_chain)
+    elif isinstance(section, dict):
+        section[part] = value
+    elif old is not _ABSENT:
+        section[int(part)] = _nested(value)
+    else:
+        raise ConfigError(f"{key_chain}: cannot set '{part}' inside {json.dumps(section, default=str)}.")
+
+
+def _without_repeats(pairs: list[tuple[Any, Any]], path: Path) -> dict[Any, Any]:
+    keys = [key for key, _ in pairs]
+    if repeated := [key for key in keys if keys.count(key) > 1]:
+        raise ConfigError(f"{path}: the key '{repeated[0]}' is given twice in one section. Keep one.")
+    return dict(pairs)
+
+
+def _parse(text: str, path: Path) -> Any:
+    if path.suffix.lower() not in _YAML_SUFFIXES and (path.suffix.lower() == ".json" or text.lstrip()[:1] == "{"):
+        try:
+            return json.loads(text, object_pairs_hook=lambda pairs: _without_repeats(pairs, path))
+        except json.JSONDecodeError as error:
+            raise ConfigError(
+                f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "
+                "JSON needs double quotes, and allows no comments or trailing commas."
+            ) from None
+
+    class Loader(yaml.SafeLoader):
+        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+            _without_repeats([(key.value, value) for key, value in node.value], path)
+            return super().construct_mapping(node, deep)
+
+    # YAML 1.1 wants a dot and a signed exponent, so PyYAML alone reads 1e-4 as text.
+    exponent = re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
+    Loader.add_implicit_resolver("tag:yaml.org,2002:float", exponent, list("-+.0123456789"))
+    try:
+        return yaml.load(text, Loader)
+    except yaml.YAMLError as error:
+        place = f", line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
+        raise ConfigError(f"{path}{place}: not valid YAML ({getattr(error, 'problem', error)}).") from None

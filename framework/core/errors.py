@@ -1,0 +1,48 @@
+"""Errors that the commands show as a message, without a traceback."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+MOST_PROBLEMS_SHOWN = 30
+
+
+class UserError(Exception):
+    """A mistake that the user can fix. The commands exit with status 2."""
+
+
+class ConfigError(UserError):
+    """One or more wrong config keys. Each problem starts with its dotted key."""
+
+    def __init__(self, problems: str | Sequence[str]) -> None:
+        self.problems = [problems] if isinstance(problems, str) else list(problems)
+        many = f"the config has {len(self.problems)} problems:\n{bullets(self.problems)}"
+        super().__init__(self.problems[0] if len(self.problems) == 1 else many)
+
+
+class DataError(UserError):
+    """A data file, or rows of it, that cannot be trained on."""
+
+
+class TrainingError(Exception):
+    """A run that cannot go on although its input passed the checks. The commands exit with status 1."""
+
+
+def bullets(lines: Sequence[str], most: int = MOST_PROBLEMS_SHOWN) -> str:
+    shown = [f"  - {line}" for line in lines[:most]]
+    if len(lines) > most:
+        shown.append(f"  ... and {len(lines) - most} more")
+    return "\n".join(shown)
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or all of them when none is near."""
+    names = {name.lower(): name for name in known}
+    near = difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.65)
+    if near:
+        return f"Did you mean '{names[near[0]]}'?"
+    return f"Choose from: {', '.join(sorted(names.values()))}." if names else "Remove it."
+
+
+def first_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

@@ -1,0 +1,96 @@
+"""Reading text as people save it, and writing so that a reader sees the old content or the new, never a part."""
+
+import codecs
+import gzip
+import os
+import shutil
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from framework.core.errors import UserError
+
+
+def _encoding(head: bytes) -> str:
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if b"\0" in head[:2]:
+        return "utf-16-be" if head[0] == 0 else "utf-16-le"
+    return "utf-8-sig"
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[IO[str]]:
+    """Open Unicode text, gzipped or not, with any byte-order mark and line ending."""
+    try:
+        with path.open("rb") as plain:
+            opener = gzip.open if plain.read(2) == b"\x1f\x8b" else open
+        with opener(path, "rb") as raw:
+            encoding = _encoding(raw.read(4))
+        try:
+            with opener(path, "rt", encoding=encoding) as text:
+                yield text
+        except UnicodeDecodeError:
+            with opener(path, "rt", encoding=encoding, errors="replace") as text:
+                line = next((number for number, content in enumerate(text, 1) if "\ufffd" in content), 1)
+            raise UserError(f"{path}, line {line}: this is not UTF-8 or UTF-16 text. Save the file as UTF-8.") from None
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise UserError(f"{path}: the gzip data is damaged ({error}). Copy or compress the file again.") from None
+    except OSError as error:
+        raise UserError(f"{path}: cannot read the file ({error.strerror}). Check the path.") from None
+
+
+def cache_dir() -> Path:
+    if chosen := os.environ.get("ESPALIER_CACHE"):
+        return Path(chosen).expanduser()
+    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    return Path(os.environ.get("XDG_CACHE_HOME") or usual).expanduser() / "espalier"
+
+
+def _sync(path: Path) -> None:
+    if os.name != "posix":
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    _sync(partial)
+    partial.replace(path)
+
+
+def remove_folder(folder: Path, scratch: Path) -> None:
+    """Move `folder` into `scratch` before deleting it, so that a kill leaves no half of it under its name."""
+    doomed = scratch / ".removed"
+    shutil.rmtree(doomed, ignore_errors=True)
+    folder.rename(doomed)
+    shutil.rmtree(doomed)
+
+
+@contextmanager
+def staged_folder(target: Path, scratch: Path) -> Iterator[Path]:
+    """Yield an empty folder in `scratch`, which replaces `target` once it is completely on disk."""
+    stage = scratch / ".partial"
+    shutil.rmtree(stage, ignore_errors=True)
+    stage.mkdir(parents=True)
+    try:
+        yield stage
+        for path in [*stage.rglob("*"), stage]:
+            _sync(path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if target.exists():
+            remove_folder(target, scratch)
+        stage.rename(target)
+        _sync(target.parent)
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)

@@ -1,0 +1,49 @@
+"""A progress bar with the time left, which becomes occasional plain lines when stderr is not a terminal."""
+
+import time
+from datetime import timedelta
+from types import TracebackType
+from typing import Self
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from framework.core.console import console, say
+
+SECONDS_BETWEEN_LINES = 10.0
+
+
+class ProgressBar:
+    def __init__(self, label: str, total: int, done: int = 0) -> None:
+        self.label, self.total, self.done = label, total, done
+        self._done_at_start = done
+        self._started = self._last_line = time.monotonic()
+        self._bar = Progress(
+            TextColumn(label, markup=False),
+            BarColumn(bar_width=20),
+            MofNCompleteColumn(),
+            TextColumn("{task.description}", markup=False),
+            console=console,
+            transient=True,
+            refresh_per_second=2,
+        )
+        self._task = self._bar.add_task("", total=total, completed=done)
+
+    def __enter__(self) -> Self:
+        if console.is_terminal:
+            self._bar.start()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        if console.is_terminal:
+            self._bar.stop()
+
+    def advance(self, amount: int = 1, note: str = "") -> None:
+        self.done += amount
+        now = time.monotonic()
+        pace = (now - self._started) / max(1, self.done - self._done_at_start)
+        status = f"{timedelta(seconds=round(pace * (self.total - self.done)))} left  {note}".rstrip()
+        if console.is_terminal:
+            self._bar.update(self._task, completed=self.done, description=status)
+        elif now - self._last_line >= SECONDS_BETWEEN_LINES:
+            self._last_line = now
+            say(f"{self.label} {self.done}/{self.total}  {status}")

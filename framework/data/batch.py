@@ -1,0 +1,51 @@
+"""Cuts a global batch into micro-batches under a token budget."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from framework.data.dataset import Example
+from framework.data.encoder import TokenSequence
+from framework.ops.tree import TokenTree, common_prefix
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Whole rows. Per-token values follow `sequences`, and within a sequence the order of its labels."""
+
+    examples: Sequence[Example]
+
+    @cached_property
+    def sequences(self) -> list[TokenSequence]:
+        return [sequence for example in self.examples for sequence in example.sequences]
+
+    @cached_property
+    def label_counts(self) -> list[list[int]]:
+        """The number of labels in each answer of each row."""
+        return [[sum(part.label_count for part in answer) for answer in example.answers] for example in self.examples]
+
+
+def cut_batch(examples: Sequence[Example], max_tokens: int, padded: bool = False) -> list[Batch]:
+    """Micro-batches of at most `max_tokens`, as a tree or, if `padded`, as a rectangle. A larger row goes alone."""
+    if padded:
+        ordered = sorted(examples, key=lambda example: -example.length)
+    else:
+        # Rows that begin alike become neighbours, and so share their beginning.
+        ordered = sorted(examples, key=lambda example: example.sequences[0].input_ids.tobytes())
+    groups: list[list[Example]] = []
+    used = 0
+    for example in ordered:
+        cost = _added_tokens(groups[-1], example, padded) if groups else max_tokens + 1
+        if used + cost > max_tokens:
+            groups.append([])
+            used, cost = 0, _added_tokens([], example, padded)
+        groups[-1].append(example)
+        used += cost
+    return [Batch(group) for group in groups]
+
+
+def _added_tokens(group: list[Example], example: Example, padded: bool) -> int:
+    if padded:
+        return len(example.sequences) * (group[0] if group else example).length
+    own = [sequence.input_ids for sequence in example.sequences]
+    return len(TokenTree(own)) - (common_prefix(group[-1].sequences[0].input_ids, own[0]) if group else 0)

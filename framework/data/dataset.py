@@ -1,0 +1,146 @@
+"""Tokenizes rows, applies the length limit, and accounts for every row that is left out."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from framework.core.errors import DataError, bullets
+from framework.data.dialogue import RowError
+from framework.data.encoder import Encoder, TokenSequence
+from framework.data.layouts import RowParser
+from framework.data.reader import Row
+
+
+@dataclass(frozen=True)
+class Example:
+    """A row as tokens."""
+
+    row: int
+    """Its number in its data set, from 1, dropped rows included."""
+    place: str
+    answers: list[list[TokenSequence]]
+    """The sequences of each answer: one answer for SFT, the chosen and the rejected one for DPO."""
+    truncated: bool = False
+
+    @property
+    def sequences(self) -> list[TokenSequence]:
+        return [sequence for answer in self.answers for sequence in answer]
+
+    @property
+    def length(self) -> int:
+        return max(map(len, self.sequences))
+
+
+@dataclass(frozen=True)
+class Dropped:
+    row: int
+    place: str
+    reason: str
+
+
+@dataclass
+class TokenizedSet:
+    name: str
+    examples: Sequence[Example] = field(default_factory=list)
+    dropped: Sequence[Dropped] = field(default_factory=list)
+
+    def summary(self) -> str:
+        text = f"{self.name}: {len(self.examples):,} rows"
+        if self.examples:
+            lengths = [example.length for example in self.examples]
+            labels = sum(sequence.label_count for example in self.examples for sequence in example.sequences)
+            text += f" of {min(lengths):,} to {max(lengths):,} tokens (median {np.median(lengths):,.0f})"
+            text += f", {labels:,} tokens with a label"
+        if truncated := sum(example.truncated for example in self.examples):
+            text += f"; {truncated:,} truncated"
+        if self.dropped:
+            text += f"; {len(self.dropped):,} dropped:\n{bullets(_lines(self.dropped), most=3)}"
+        return text
+
+    def require_rows(self) -> None:
+        if not self.examples:
+            why = f" All were dropped:\n{bullets(_lines(self.dropped), most=5)}" if self.dropped else " Add some."
+            raise DataError(f"{self.name} has no rows left.{why}")
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for example in self.examples:
+            digest.update(repr([[len(sequence) for sequence in answer] for answer in example.answers]).encode())
+            for sequence in example.sequences:
+                digest.update(sequence.input_ids.tobytes() + sequence.trained.tobytes())
+        return digest.hexdigest()
+
+    def hold_out(self, ratio: float, seed: int, name: str) -> tuple["TokenizedSet", "TokenizedSet"]:
+        """This set without a random share of its rows, and that share: at least one row."""
+        count = max(1, round(ratio * len(self.examples)))
+        if count >= len(self.examples):
+            raise DataError(f"dataset.val_ratio: {ratio} of {len(self.examples)} rows leaves none to train. Lower it.")
+        held = set(np.random.RandomState(seed).permutation(len(self.examples))[:count].tolist())
+        return (
+            TokenizedSet(self.name, [row for i, row in enumerate(self.examples) if i not in held], self.dropped),
+            TokenizedSet(name, [row for i, row in enumerate(self.examples) if i in held]),
+        )
+
+
+def tokenize_rows(
+    name: str,
+    rows: Iterable[Row],
+    parser: RowParser,
+    encoder: Encoder,
+    max_length: int,
+    overflow: str = "drop",
+    on_bad_row: str = "error",
+) -> TokenizedSet:
+    """Tokenize all rows, then raise one error for all that are bad or, with `overflow="error"`, too long."""
+    examples, dropped, refused = [], [], []
+    unseen_columns = dict(parser.columns)
+    for number, row in enumerate(rows, 1):
+        if isinstance(row.fields, dict):
+            unseen_columns = {ours: theirs for ours, theirs in unseen_columns.items() if theirs not in row.fields}
+        try:
+            if row.problem:
+                raise RowError(row.problem)
+            example = Example(number, row.place, [encoder.encode(answer) for answer in parser(row.fields)])
+        except RowError as error:
+            (dropped if on_bad_row == "skip" else refused).append(Dropped(number, row.place, str(error)))
+            continue
+        fitted = _fit(example, max_length, overflow)
+        if isinstance(fitted, Example):
+            examples.append(fitted)
+        else:
+            (refused if overflow == "error" else dropped).append(fitted)
+    if unseen_columns and (examples or dropped or refused):
+        ours, theirs = unseen_columns.popitem()
+        raise DataError(f"dataset.columns.{ours}: no row of {name} has a field '{theirs}'. Check its spelling.")
+    if refused:
+        raise DataError(
+            f"{name} has {len(refused):,} {'row' if len(refused) == 1 else 'rows'} that cannot be used:\n"
+            f"{bullets(_lines(refused))}\n"
+            "To train without broken rows, set dataset.on_bad_row=skip; without long ones, preprocessor.overflow=drop."
+        )
+    return TokenizedSet(name, examples, dropped)
+
+
+def _fit(example: Example, max_length: int, overflow: str) -> Example | Dropped:
+    if example.length <= max_length:
+        return example
+    reason = f"{example.length:,} tokens, more than preprocessor.max_length ({max_length:,})"
+    if overflow == "truncate":
+        answers = [list(_truncated(answer, max_length)) for answer in example.answers]
+        if all(answers):
+            return Example(example.row, example.place, answers, truncated=True)
+        reason += ", and truncating leaves no answer"
+    return Dropped(example.row, example.place, f"{reason}. Raise the limit to keep it.")
+
+
+def _truncated(sequences: list[TokenSequence], max_length: int) -> Iterator[TokenSequence]:
+    for sequence in sequences:
+        if len(labels := np.flatnonzero(sequence.trained[:max_length])):
+            end = labels[-1] + 1
+            yield TokenSequence(sequence.input_ids[:end], sequence.trained[:end])
+
+
+def _lines(dropped: Sequence[Dropped]) -> list[str]:
+    return [f"{row.place}: {row.reason}" for row in dropped]

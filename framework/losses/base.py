@@ -1,0 +1,63 @@
+"""What a loss is given and what it returns."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from framework.core.registry import Registry
+
+LOSSES = Registry("LOSSES")
+
+
+@dataclass(frozen=True)
+class AnswerScores:
+    """The log-probability of every label of a micro-batch, row after row and answer after answer."""
+
+    token_logps: Tensor
+    label_counts: list[list[int]]
+    reference_token_logps: Tensor | None = None
+
+    def per_answer(self, values: Tensor) -> Tensor:
+        """Sum one value per token into (rows, answers)."""
+        parts = values.split([count for row in self.label_counts for count in row])
+        return torch.stack([part.sum() for part in parts]).view(len(self.label_counts), -1)
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        return torch.tensor(self.label_counts, device=self.token_logps.device)
+
+    @cached_property
+    def logps(self) -> Tensor:
+        return self.per_answer(self.token_logps)
+
+    @cached_property
+    def log_ratios(self) -> Tensor:
+        """Policy minus reference. Subtracting before summing keeps the digits that two large sums would lose."""
+        assert self.reference_token_logps is not None, "this loss must set `uses_reference`"
+        return self.per_answer(self.token_logps - self.reference_token_logps)
+
+
+@dataclass(frozen=True)
+class Totals:
+    """The size of the global batch, by which every micro-batch divides its sums."""
+
+    rows: int
+    labels: tuple[int, ...]
+    """The number of labels in all first answers, in all second answers, and so on."""
+
+
+@dataclass(frozen=True)
+class LossOutput:
+    """One micro-batch's share of the loss and of each figure. A global batch's shares add up to its means."""
+
+    loss: Tensor
+    figures: dict[str, Tensor] = field(default_factory=dict)
+
+
+class Loss:
+    uses_reference = False
+
+    def __call__(self, scores: AnswerScores, totals: Totals) -> LossOutput:
+        raise NotImplementedError

@@ -1,0 +1,21 @@
+"""Losses on single answers."""
+
+from torch import Tensor
+
+from framework.losses.base import LOSSES, AnswerScores, Loss, LossOutput, Totals
+
+
+class LikelihoodLoss(Loss):
+    """The mean of `per_token` over the global batch's labels."""
+
+    def per_token(self, logps: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def __call__(self, scores: AnswerScores, totals: Totals) -> LossOutput:
+        return LossOutput(self.per_token(scores.token_logps).sum() / sum(totals.labels))
+
+
+@LOSSES.register_module(module_name="cross-entropy")
+class CrossEntropy(LikelihoodLoss):
+    def per_token(self, logps: Tensor) -> Tensor:
+        return -logps

@@ -1,0 +1,84 @@
+"""Plugs tree attention into stock transformers models.
+
+The tree travels in the place of the attention mask. That way it reaches every layer, also one that is recomputed in
+backward, together with the window that the model's own mask would have had. Without a tree the model runs as before.
+"""
+
+import functools
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from framework.ops import AttentionOptions, TokenTree, tree_attention
+
+_PREFIX = "tree_or_"
+_current_tree: ContextVar[TokenTree | None] = ContextVar("current_tree", default=None)
+
+
+@dataclass(frozen=True)
+class _TreeMask:
+    tree: TokenTree
+    window: int | None
+
+
+@contextmanager
+def attending_to(tree: TokenTree) -> Iterator[None]:
+    token = _current_tree.set(tree)
+    try:
+        yield
+    finally:
+        _current_tree.reset(token)
+
+
+def stock_attention(model: Any) -> str:
+    return str(model.config._attn_implementation).removeprefix(_PREFIX)
+
+
+def enable_tree_attention(model: Any) -> None:
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    # Other implementations are recognised by their name inside transformers, so they cannot be wrapped.
+    stock = "eager" if stock_attention(model) == "eager" else "sdpa"
+    AttentionInterface.register(_PREFIX + stock, functools.partial(_attend, stock))
+    AttentionMaskInterface.register(_PREFIX + stock, functools.partial(_make_mask, stock))
+    model.set_attn_implementation(_PREFIX + stock)
+
+
+def _make_mask(stock: str, **arguments: Any) -> Any:
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+
+    tree = _current_tree.get()
+    if tree is None:
+        return ALL_MASK_ATTENTION_FUNCTIONS[stock](**arguments)
+    return _TreeMask(tree, arguments.get("local_size"))
+
+
+def _attend(
+    stock: str, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **arguments: Any
+) -> tuple[Tensor, Tensor | None]:
+    if not isinstance(attention_mask, _TreeMask):
+        return _stock_function(stock, module)(module, query, key, value, attention_mask, **arguments)
+    options = AttentionOptions(
+        scale=arguments.get("scaling") or query.shape[-1] ** -0.5,
+        window=attention_mask.window,
+        softcap=arguments.get("softcap"),
+        sinks=arguments.get("s_aux"),
+        dropout=arguments.get("dropout", 0.0),
+    )
+    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    return tree_attention(query, key, value, attention_mask.tree, options)[None], None
+
+
+def _stock_function(stock: str, module: nn.Module) -> Any:
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    if stock != "eager":
+        return ALL_ATTENTION_FUNCTIONS[stock]
+    # Each modeling file has an eager attention of its own.
+    files = (vars(sys.modules[cls.__module__]) for cls in type(module).__mro__)
+    return next(names["eager_attention_forward"] for names in files if "eager_attention_forward" in names)

@@ -1,0 +1,37 @@
+"""Writes a model folder that plain transformers loads."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from framework.models.lora import has_adapter
+
+
+def export_model(model: Any, tokenizer: Any, stop_token: int | None, folder: Path) -> None:
+    """Weights stay fp32: bf16 would round away much of a short run's updates. `model` is not changed."""
+    if has_adapter(model):
+        model.save_pretrained(folder / "adapter", save_embedding_layers=False)
+        tokenizer.save_pretrained(folder / "adapter")
+        model = _merged(model)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+    generation = copy.deepcopy(model.generation_config)
+    stops = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+    if missing := [token for token in (stop_token, tokenizer.eos_token_id) if token not in (None, *stops)]:
+        generation.eos_token_id = [token for token in dict.fromkeys(stops + missing) if token is not None]
+        generation.save_pretrained(folder)
+
+
+def _merged(model: Any) -> Any:
+    # The copy is made in host memory, where there is room for it.
+    on_host = {id(p): nn.Parameter(p.detach().to("cpu", copy=True), p.requires_grad) for p in model.parameters()}
+    model = copy.deepcopy(model, on_host)
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if embeddings.weight is head.weight and any(hasattr(layer, "base_layer") for layer in (embeddings, head)):
+        # Merging one's adapter into a shared weight would change the other.
+        getattr(head, "base_layer", head).weight = nn.Parameter(head.weight.detach().clone())
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return model.merge_and_unload()

@@ -1,0 +1,63 @@
+"""LoRA, through peft."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from framework.core.checker import Count, Fraction, Name, Positive
+from framework.core.errors import ConfigError, first_line, suggest
+
+ALL_LINEAR = "all-linear"
+
+
+@dataclass(frozen=True)
+class Lora:
+    r: Count = 16
+    alpha: Positive = 32
+    dropout: Fraction = 0.0
+    target_modules: Name | list[Name] = ALL_LINEAR
+    """`all-linear` (every linear layer but the head), layer names, or a regular expression for the whole name."""
+
+
+def check_targets(model: Any, targets: str | list[str]) -> None:
+    """peft is content when one name of several matches, so a misspelt one would silently stay frozen."""
+    if targets == ALL_LINEAR:
+        return
+    names = [name for name, module in model.named_modules() if getattr(module, "weight", None) is not None]
+    last_parts = {name.rpartition(".")[2] for name in names}
+    for target in [targets] if isinstance(targets, str) else targets:
+        pattern = target if isinstance(targets, str) else rf"(.*\.)?{re.escape(target)}"
+        try:
+            found = any(re.fullmatch(pattern, name) for name in names)
+        except re.error as error:
+            raise ConfigError(f"model.lora.target_modules: not a regular expression ({error}).") from None
+        if not found:
+            hint = f'Write it as a list: ["{target}"].' if target in last_parts else suggest(target, last_parts)
+            raise ConfigError(f"model.lora.target_modules: the model has no layer '{target}'. {hint}")
+
+
+def add_lora(model: Any, lora: Lora) -> Any:
+    from peft import LoraConfig, get_peft_model
+    from transformers.pytorch_utils import Conv1D
+
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.r,
+        lora_alpha=lora.alpha,
+        lora_dropout=lora.dropout,
+        target_modules=lora.target_modules,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+    )
+    try:
+        return get_peft_model(model, config)
+    except ValueError as error:
+        raise ConfigError(f"model.lora.target_modules: {first_line(error)} Name other layers.") from None
+
+
+def has_adapter(model: Any) -> bool:
+    return hasattr(model, "get_base_model")
+
+
+def base_of(model: Any) -> Any:
+    """The transformers model inside a peft model, adapted layers included."""
+    return model.get_base_model() if has_adapter(model) else model

@@ -1,0 +1,91 @@
+"""The reference model as a table: its log-probability of every label, on disk and shared between runs."""
+
+import hashlib
+import sqlite3
+import weakref
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from framework.core.console import warn
+from framework.core.errors import TrainingError
+from framework.core.files import cache_dir
+from framework.data import Batch, Example, TokenSequence
+
+# Part of the file name. Raise it when the same weights and tokens would score differently.
+FORMAT_VERSION = 1
+
+
+class ReferenceTable:
+    """One SQLite file per model and precision, with an entry per sequence, keyed by its tokens and labels."""
+
+    def __init__(self, weights: str, precision: str) -> None:
+        self.path = cache_dir() / "reference" / f"v{FORMAT_VERSION}-{weights[:32]}-{precision}.sqlite"
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._db = _open_or_renew(self.path)
+        except (OSError, sqlite3.Error) as error:
+            warn(f"cannot use {self.path} ({error}), so later runs will score again. Set ESPALIER_CACHE to a folder.")
+            self._db = _open("")  # A temporary file.
+        weakref.finalize(self, self._db.close)
+
+    def has(self, example: Example) -> bool:
+        return all(self._find(sequence) is not None for sequence in example.sequences)
+
+    def store(self, batch: Batch, logps: Tensor) -> None:
+        if not logps.isfinite().all():
+            places = "; ".join(example.place for example in batch.examples)
+            raise TrainingError(f"the reference model's scores are not finite for: {places}. Try train.precision=fp32.")
+        parts = logps.float().cpu().split([sequence.label_count for sequence in batch.sequences])
+        blobs = [part.numpy().astype("<f4").tobytes() for part in parts]
+        entries = [
+            (_key(sequence), blob, zlib.crc32(blob)) for sequence, blob in zip(batch.sequences, blobs, strict=True)
+        ]
+        try:
+            with self._db:
+                self._db.executemany("INSERT OR REPLACE INTO logps VALUES (?, ?, ?)", entries)
+        except sqlite3.Error as error:
+            raise TrainingError(
+                f"cannot write {self.path} ({error}). Free some space or move ESPALIER_CACHE."
+            ) from None
+
+    def lookup(self, sequences: Sequence[TokenSequence]) -> Tensor:
+        found = [blob for sequence in sequences if (blob := self._find(sequence)) is not None]
+        if len(found) < len(sequences):
+            raise TrainingError(f"{self.path} lacks a row that this run needs. Start the run again to score it.")
+        return torch.from_numpy(np.frombuffer(b"".join(found), "<f4").astype(np.float32))
+
+    def _find(self, sequence: TokenSequence) -> bytes | None:
+        entry = self._db.execute("SELECT logps, crc FROM logps WHERE key = ?", (_key(sequence),)).fetchone()
+        return entry[0] if entry is not None and zlib.crc32(entry[0]) == entry[1] else None
+
+
+def _key(sequence: TokenSequence) -> bytes:
+    return hashlib.sha256(sequence.input_ids.astype("<i4").tobytes() + sequence.trained.tobytes()).digest()
+
+
+def _open(path: Path | str) -> sqlite3.Connection:
+    db = sqlite3.connect(path, timeout=600, check_same_thread=False)
+    try:
+        if db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+            raise sqlite3.DatabaseError("its pages are inconsistent")
+        db.execute("CREATE TABLE IF NOT EXISTS logps (key BLOB PRIMARY KEY, logps BLOB NOT NULL, crc INTEGER NOT NULL)")
+    except sqlite3.Error:
+        db.close()
+        raise
+    return db
+
+
+def _open_or_renew(path: Path) -> sqlite3.Connection:
+    try:
+        return _open(path)
+    except sqlite3.OperationalError:  # Locked, read-only or full: not damaged.
+        raise
+    except sqlite3.DatabaseError as error:
+        warn(f"{path} is damaged ({error}); scoring its rows again.")
+        path.unlink(missing_ok=True)
+        return _open(path)

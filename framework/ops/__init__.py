@@ -1,0 +1,14 @@
+"""The token tree and the hot operations, each with a plain reference."""
+
+from framework.ops.attention import AttentionOptions, reference_attention, tree_attention
+from framework.ops.head import label_logprobs, reference_label_logprobs
+from framework.ops.tree import TokenTree
+
+__all__ = [
+    "AttentionOptions",
+    "TokenTree",
+    "label_logprobs",
+    "reference_attention",
+    "reference_label_logprobs",
+    "tree_attention",
+]

@@ -1,0 +1,170 @@
+"""Attention over a token tree. Each segment attends to its path, with the causal mask aligned bottom right.
+
+Queries are (tokens, heads, width). Keys and values may have fewer heads, each serving a run of query heads.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from framework.core.console import warn
+from framework.core.device import compute_dtype
+from framework.core.errors import first_line
+from framework.ops.attention_cuda import varlen_attention
+from framework.ops.tree import TokenTree
+
+# Torch's CPU kernel skips masked keys only in steps of 512, so smaller blocks of queries waste less.
+CPU_QUERY_BLOCK = 128
+ACCELERATOR_QUERY_BLOCK = 1024
+
+Kernel = Callable[[Tensor, Tensor, Tensor, TokenTree, float, int | None], Tensor]
+
+
+@dataclass(frozen=True)
+class AttentionOptions:
+    scale: float
+    window: int | None = None
+    """How many keys a query sees at most, itself included."""
+    softcap: float | None = None
+    sinks: Tensor | None = None
+    """One logit per head that takes part in the softmax and has no value."""
+    dropout: float = 0.0
+
+    @property
+    def reshapes_scores(self) -> bool:
+        return self.softcap is not None or self.sinks is not None
+
+
+def tree_attention(query: Tensor, key: Tensor, value: Tensor, tree: TokenTree, options: AttentionOptions) -> Tensor:
+    """Attend with the fastest form that is exact for these options on this device."""
+    dtype = compute_dtype(query)
+    query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    width = query.shape[-1]
+    if not options.reshapes_scores and not options.dropout and width == value.shape[-1]:
+        kernel = checked_kernel(query.device, dtype, width)
+        if kernel is not None:
+            return kernel(query, key, value, tree, options.scale, options.window)
+    return blockwise_attention(query, key, value, tree, options)
+
+
+def reference_attention(
+    query: Tensor, key: Tensor, value: Tensor, tree: TokenTree, options: AttentionOptions
+) -> Tensor:
+    """The definition: one softmax over the whole flat row, under an explicit mask."""
+    mask = np.full((len(tree), len(tree)), -np.inf, np.float32)
+    for path in tree.paths:
+        for depth, token in enumerate(path):
+            first = 0 if options.window is None else max(0, depth + 1 - options.window)
+            mask[token, path[first : depth + 1]] = 0
+    return _explicit(query, key, value, torch.from_numpy(mask).to(query.device), options)
+
+
+def blockwise_attention(
+    query: Tensor, key: Tensor, value: Tensor, tree: TokenTree, options: AttentionOptions
+) -> Tensor:
+    """The form for any device and any option: a block of queries at a time, with only the keys that it can see."""
+    on_cpu = query.device.type == "cpu"
+    if not on_cpu:  # The kernels that take a mask there take no grouped heads.
+        key, value = _repeated(key, query), _repeated(value, query)
+    size = CPU_QUERY_BLOCK if on_cpu else ACCELERATOR_QUERY_BLOCK
+    reach = max(tree.key_lengths) if options.window is None else min(max(tree.key_lengths), options.window + size)
+    masks = _mask(size, math.ceil(reach / 1024) * 1024, options.window, query.dtype, query.device)
+    outputs = []
+    for queries, keys, values in _blocks(query, key, value, tree, size, options.window):
+        mask = masks[-len(queries) :, -len(keys) :]
+        if options.reshapes_scores:
+            # Recomputed in backward, or the scores of every layer would stay in memory.
+            outputs.append(checkpoint(_explicit, queries, keys, values, mask, options, use_reentrant=False))
+            continue
+        attended = F.scaled_dot_product_attention(
+            *(tensor.transpose(0, 1)[None] for tensor in (queries, keys, values)),
+            attn_mask=mask if on_cpu else mask.clone(),  # Accelerators want it aligned in memory.
+            dropout_p=options.dropout,
+            scale=options.scale,
+            enable_gqa=on_cpu,
+        )
+        outputs.append(attended[0].transpose(0, 1))
+    return torch.cat(outputs)
+
+
+@functools.lru_cache(maxsize=8)
+def _mask(queries: int, keys: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """An additive causal mask, aligned bottom right. Every smaller one is its bottom right corner."""
+    with torch.inference_mode(False):
+        distance = torch.arange(-queries, 0, device=device)[:, None] - torch.arange(-keys, 0, device=device)
+        hidden = (distance < 0) | (distance >= (window or keys))
+        return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+
+
+def _blocks(
+    query: Tensor, key: Tensor, value: Tensor, tree: TokenTree, size: int, window: int | None
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    keys, values = (tensor.index_select(0, tree.key_index).split(tree.key_lengths) for tensor in (key, value))
+    for queries, path_keys, path_values in zip(query.split(tree.query_lengths), keys, values, strict=True):
+        end = len(path_keys) - len(queries)
+        for block in queries.chunk(math.ceil(len(queries) / size)):
+            first = 0 if window is None else max(0, end + 1 - window)
+            end += len(block)
+            yield block, path_keys[first:end], path_values[first:end]
+
+
+def _repeated(tensor: Tensor, query: Tensor) -> Tensor:
+    return tensor.repeat_interleave(query.shape[1] // tensor.shape[1], dim=1)
+
+
+def _explicit(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: AttentionOptions) -> Tensor:
+    key, value = _repeated(key, query).transpose(0, 1), _repeated(value, query).transpose(0, 1)
+    scores = (query.transpose(0, 1) @ key.mT).float() * options.scale
+    if options.softcap is not None:
+        scores = options.softcap * torch.tanh(scores / options.softcap)
+    scores = scores + mask
+    if options.sinks is not None:
+        scores = torch.cat([scores, options.sinks.float().view(-1, 1, 1).expand(-1, scores.shape[1], 1)], dim=-1)
+    weights = F.dropout(scores.softmax(-1)[..., : key.shape[1]], options.dropout)
+    return (weights.to(value.dtype) @ value).transpose(0, 1)
+
+
+@functools.cache
+def checked_kernel(device: torch.device, dtype: torch.dtype, width: int) -> Kernel | None:
+    """The device's tuned kernel, if it has one for this dtype and head width and it matches the reference."""
+    if device.type != "cuda" or dtype == torch.float32 or width > 256 or width % 8:
+        return None
+    kernel = varlen_attention
+    try:
+        check_kernel(kernel, device, dtype, width)
+    except (AssertionError, AttributeError, ImportError, RuntimeError, TypeError) as error:
+        warn(f"flash attention failed its check here ({first_line(error)}); using slower, blockwise attention.")
+        return None
+    return kernel
+
+
+def check_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype, width: int) -> None:
+    """Raise unless `kernel` gives the reference's outputs and gradients on a small tree."""
+    tree = TokenTree([np.array(tokens, np.int32) for tokens in ([1, 2, 3, 4, 5, 6], [1, 2, 3, 7, 8], [9, 9])], device)
+    generator = torch.Generator().manual_seed(0)
+    tolerance = 1e-4 if dtype == torch.float32 else 5e-2
+    # The first call may come from inside a checkpointed layer, which must not record this work.
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(device.type, enabled=False),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
+    ):
+        *inputs, upstream = (
+            torch.randn(len(tree), heads, width, generator=generator).to(device, dtype).requires_grad_()
+            for heads in (4, 2, 2, 4)
+        )
+        query, key, value = inputs
+        for window in (None, 3):
+            options = AttentionOptions(width**-0.5, window)
+            actual = kernel(query, key, value, tree, options.scale, window)
+            expected = reference_attention(query.float(), key.float(), value.float(), tree, options).to(dtype)
+            results = [(output, *torch.autograd.grad(output, inputs, upstream)) for output in (actual, expected)]
+            torch.testing.assert_close(results[0], results[1], atol=tolerance, rtol=tolerance)

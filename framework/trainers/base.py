@@ -1,0 +1,176 @@
+"""A trainer's parts: its config, data, model and hooks. The loop that drives them is in `loop.py`."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from framework.core.checker import Checker
+from framework.core.config import Config
+from framework.core.device import pick_runtime, seed_everything
+from framework.core.errors import ConfigError, TrainingError
+from framework.data import Sampler
+from framework.hooks import HOOKS, CheckpointHook, EvaluationHook, Hook, LogHook, ProgressHook
+from framework.hooks.base import priority_value
+from framework.losses import LOSSES, LikelihoodLoss, Loss
+from framework.models import Fingerprint, LabelScorer, build_scorer, fingerprint
+from framework.parallel import Strategy, build_parallel
+from framework.trainers.builder import ConfigSource, read_config
+from framework.trainers.inputs import RunInputs
+from framework.trainers.objective import Objective
+from framework.trainers.reference import Reference
+from framework.trainers.resolve import model_source, resolve_config
+from framework.trainers.work_folder import WorkFolder
+
+
+class BaseTrainer:
+    """Building a trainer checks its config and data, and writes nothing. Weights load when first needed."""
+
+    objective: ClassVar[Objective] = Objective(
+        rows="sft",
+        loss_family=LikelihoodLoss,
+        dropout=True,
+        loss="cross-entropy",
+        metrics=("ppl",),
+        lr=2e-5,
+        lora_lr=2e-4,
+    )
+
+    def __init__(
+        self,
+        model: nn.Module | str | os.PathLike[str] | None = None,
+        cfg_file: ConfigSource = None,
+        cfg_modify_fn: Callable[[Config], Config | None] | None = None,
+        cfg_options: Mapping[str, Any] | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        optimizers: tuple[Optimizer | None, LRScheduler | None] = (None, None),
+        work_dir: str | os.PathLike[str] | None = None,
+        seed: int | None = None,
+        tokenizer: Any = None,
+    ) -> None:
+        cfg = read_config(cfg_file, cfg_modify_fn, cfg_options)
+        loaded = model if isinstance(model, nn.Module) else None
+        if loaded is not None:
+            model = cfg.safe_get("model.name_or_path") or getattr(loaded, "name_or_path", "") or type(loaded).__name__
+        arguments = {"model.name_or_path": model, "train.work_dir": work_dir, "train.seed": seed}
+        for key, value in arguments.items():
+            if value is not None:
+                cfg.merge_from_dict({key: os.fspath(value) if isinstance(value, os.PathLike) else value})
+        passed = [split for split, rows in (("train", train_dataset), ("val", eval_dataset)) if rows is not None]
+        self.cfg = cfg = resolve_config(self.rebuild_config(cfg), self.objective, loaded, passed)
+
+        self.runtime = pick_runtime(cfg.device, cfg.train.precision)
+        self.source = model_source(cfg.model, model=loaded)
+        self.data = RunInputs(cfg, self.objective.rows, self.source, tokenizer, train_dataset, eval_dataset)
+        self.tokenizer = self.data.tokenizer
+        self.loss: Loss = LOSSES.build_from_cfg(cfg.train.loss)
+        self.optimizers = optimizers
+        self.folder = WorkFolder(Path(cfg.train.work_dir).expanduser())
+        self.work_dir, self.log = str(self.folder.path), self.folder.log
+
+        loader = cfg.train.dataloader
+        self.max_tokens = self.runtime.default_max_tokens if loader.max_tokens == "auto" else loader.max_tokens
+        self.sampler = Sampler(
+            self.data.train.examples,
+            loader.global_batch_size,
+            loader.shuffle,
+            cfg.train.seed,
+            cfg.train.train_iters_per_epoch,
+        )
+        self.iters_per_epoch = self.sampler.steps_per_epoch
+        by_epochs = cfg.train.max_epochs and cfg.train.max_epochs * self.iters_per_epoch
+        self.max_iters: int = min(limit for limit in (by_epochs, cfg.train.max_iters) if limit is not None)
+        self.max_epochs = math.ceil(self.max_iters / max(1, self.iters_per_epoch))
+        self.step = self.iter = self.inner_iter = self.epoch = 0
+
+        self.reference = self._build_reference() if self.loss.uses_reference else None
+        self.hooks: list[Hook] = []
+        self._register_configured_hooks()
+        self.invoke_hook("after_init")
+
+    def rebuild_config(self, cfg: Config) -> Config:
+        """Override to change the config before it is checked."""
+        return cfg
+
+    def build_model(self) -> nn.Module:
+        """Override to build the transformers model, or a peft model around one, in another way."""
+        return self.source.load_model()
+
+    def to_parallel(self, model: nn.Module) -> nn.Module:
+        """Override to wrap `model`, whose forward pass takes a micro-batch, in another strategy."""
+        return build_parallel({**(self.cfg.parallel or {"type": "SingleProcess"}), "module": model})
+
+    @cached_property
+    def model(self) -> Any:
+        seed_everything(self.cfg.train.seed, "model")
+        return self.build_model().to(self.runtime.device, torch.float32)
+
+    @cached_property
+    def scorer(self) -> LabelScorer:
+        return build_scorer(self.model, self.runtime, self.data.longest)
+
+    @cached_property
+    def strategy(self) -> Strategy:
+        wrapped = self.to_parallel(self.scorer)
+        return wrapped if isinstance(wrapped, Strategy) else Strategy(wrapped)
+
+    @cached_property
+    def initial_model(self) -> Fingerprint:
+        """Taken before the first update, and before a checkpoint is restored."""
+        return fingerprint(self.model)
+
+    def register_hook(self, hook: Hook) -> None:
+        self.hooks.append(hook)
+        self.hooks.sort(key=lambda hook: priority_value(hook.PRIORITY))
+
+    def invoke_hook(self, stage: str) -> None:
+        # Saving comes last even among hooks of the lowest priority.
+        for hook in sorted(self.hooks, key=lambda hook: isinstance(hook, CheckpointHook)):
+            getattr(hook, stage)(self)
+
+    def _register_configured_hooks(self) -> None:
+        train = self.cfg.train
+        self.register_hook(LogHook(by_epoch=False, interval=train.logging.interval))
+        self.register_hook(ProgressHook())
+        self.register_hook(CheckpointHook(train.checkpoint.period.by_epoch, train.checkpoint.period.interval))
+        if self.data.val is not None:
+            self.register_hook(EvaluationHook(**self.cfg.evaluation.period))
+        checker = Checker()
+        for index, section in enumerate(train.to_dict()["hooks"]):
+            priority = section.pop("priority")
+            with checker.at(f"train.hooks[{index}]"):
+                hook = HOOKS.build_from_cfg(section)
+                hook.PRIORITY = hook.PRIORITY if priority is None else priority
+                self.register_hook(hook)
+        checker.finish()
+
+    def _build_reference(self) -> Reference:
+        def own_start() -> tuple[LabelScorer, Fingerprint]:
+            if self.step:
+                raise TrainingError("rows need reference scores, but the model has been trained. Build a new trainer.")
+            return self.scorer, self.initial_model
+
+        if self.cfg.ref_model is None:
+            return Reference(own_start, self.max_tokens)
+        source = model_source(self.cfg.ref_model, "ref_model")
+        ours, theirs = self.tokenizer.get_vocab(), source.load_tokenizer().get_vocab()
+        if odd := [token for token, number in ours.items() if theirs.get(token) != number]:
+            raise ConfigError(
+                f"ref_model.name_or_path: its tokenizer differs from the model's, as for the token {odd[0]!r}. "
+                "Use a reference with the same vocabulary."
+            )
+        self.data.check_model(source)
+
+        def other_model() -> tuple[LabelScorer, Fingerprint]:
+            model = source.load_model().to(self.runtime.device)
+            return build_scorer(model, self.runtime, self.data.longest), fingerprint(model)
+
+        return Reference(other_model, self.max_tokens)

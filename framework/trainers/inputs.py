@@ -1,0 +1,104 @@
+"""A run's tokenizer and data sets, prepared and checked against the model's config without its weights."""
+
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from framework.core.config import Config
+from framework.core.console import say, warn
+from framework.core.errors import ConfigError, DataError
+from framework.core.files import open_text
+from framework.data import Encoder, Example, RowParser, TokenizedSet, read_rows, tokenize_rows
+from framework.models import CausalLMSource
+
+DEFAULT_MAX_LENGTH = 4096
+
+
+class RunInputs:
+    """`rows` is `dataset.train` whole; `train` is what is left of it once `val_ratio` has been held out."""
+
+    def __init__(
+        self, cfg: Config, layouts: str, source: CausalLMSource, tokenizer: Any, train_rows: Any, val_rows: Any
+    ) -> None:
+        self.cfg = cfg
+        self.tokenizer = source.load_tokenizer() if tokenizer is None else tokenizer
+        if cfg.preprocessor.chat_template is not None:
+            self.tokenizer.chat_template = _read_template(cfg.preprocessor.chat_template)
+        self.encoder = Encoder(self.tokenizer)
+        self.max_length = cfg.preprocessor.max_length
+        if self.max_length == "auto":
+            self.max_length = min(DEFAULT_MAX_LENGTH, _positions(source) or DEFAULT_MAX_LENGTH)
+
+        parser = RowParser(layouts, cfg.dataset.columns)
+        sets: dict[str, TokenizedSet] = {}
+        errors = []
+        for split, passed in (("train", train_rows), ("val", val_rows)):
+            rows = cfg.dataset[split] if passed is None else passed
+            if passed is not None or rows:
+                try:
+                    sets[split] = self._tokenize(f"dataset.{split}", rows, parser)
+                except DataError as error:
+                    errors.append(str(error))
+        if errors:
+            raise DataError("\n".join(errors))
+        self.rows = self.train = sets["train"]
+        self.val = sets.get("val")
+        if cfg.dataset.val_ratio and self.rows.examples:
+            self.train, self.val = self.rows.hold_out(cfg.dataset.val_ratio, cfg.train.seed, "dataset.val")
+        self.sets = [self.train] if self.val is None else [self.train, self.val]
+        self.longest = max((example.length for data in self.sets for example in data.examples), default=0)
+        self.check_model(source)
+
+    def _tokenize(self, name: str, rows: Any, parser: RowParser) -> TokenizedSet:
+        overflow, on_bad_row = self.cfg.preprocessor.overflow, self.cfg.dataset.on_bad_row
+        return tokenize_rows(name, read_rows(rows, name), parser, self.encoder, self.max_length, overflow, on_bad_row)
+
+    def check_model(self, source: CausalLMSource) -> None:
+        positions = _positions(source)
+        if positions is not None and self.longest > positions:
+            raise ConfigError(
+                f"preprocessor.max_length: a row has {self.longest:,} tokens, but {source.key} has only {positions:,} "
+                f"positions. Set it to {positions} or less."
+            )
+        vocabulary = getattr(source.config.get_text_config(), "vocab_size", None) or len(self.tokenizer)
+        for example in (example for data in self.sets for example in data.examples):
+            if (highest := max(int(sequence.input_ids.max()) for sequence in example.sequences)) >= vocabulary:
+                raise DataError(
+                    f"{example.place}: the token {self.tokenizer.convert_ids_to_tokens(highest)!r} has id {highest}, "
+                    f"but {source.key} has only {vocabulary} embeddings. Use its own tokenizer, or resize it."
+                )
+
+    def report(self) -> None:
+        """Say what will be trained on, and refuse a data set that has nothing left."""
+        for data in self.sets:
+            data.require_rows()
+            say(data.summary(), style="yellow" if data.dropped else None)
+            if ties := [example.place for example in data.examples if _is_tie(example)]:
+                warn(f"{data.name}: in {len(ties):,} rows both answers are the same, first at {ties[0]}.")
+
+
+def _is_tie(example: Example) -> bool:
+    last = [answer[-1].input_ids for answer in example.answers]
+    return len(last) == 2 and np.array_equal(*last)
+
+
+def _positions(source: CausalLMSource) -> int | None:
+    positions = getattr(source.config.get_text_config(), "max_position_embeddings", None)
+    return positions if isinstance(positions, int) and positions > 0 else None
+
+
+def _read_template(value: str) -> str:
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    if "{{" not in value and "{%" not in value:
+        if not Path(value).expanduser().is_file():
+            raise ConfigError(f"preprocessor.chat_template: there is no file '{value}'. Give a Jinja file or its text.")
+        with open_text(Path(value).expanduser()) as file:
+            value = file.read()
+    try:
+        render_jinja_template([], chat_template=value)
+    except jinja2.TemplateSyntaxError as error:
+        raise ConfigError(f"preprocessor.chat_template: not valid Jinja at line {error.lineno} ({error}).") from None
+    return value

@@ -1,0 +1,189 @@
+"""Checks a whole config, without loading weights, and fills in every default."""
+
+import dataclasses
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from framework.core.checker import Checker
+from framework.core.config import Config
+from framework.core.device import pick_runtime
+from framework.core.errors import suggest
+from framework.data import RowParser, find_files
+from framework.hooks import HOOKS
+from framework.hooks.base import priority_value
+from framework.losses import LOSSES
+from framework.metrics import METRICS
+from framework.models import MODELS, CausalLMSource, LoadedSource
+from framework.optim import LR_SCHEDULERS, OPTIMIZERS, build_optimizer, build_schedule
+from framework.parallel import PARALLEL
+from framework.trainers import schema
+from framework.trainers.objective import Objective
+
+Section = dict[str, Any]
+
+
+def resolve_config(given: Config, objective: Objective, model: Any = None, datasets: Collection[str] = ()) -> Config:
+    """Raise one ConfigError with every problem. `model` and the named `datasets` were passed in as objects."""
+    checker = Checker()
+    cfg = checker.section(schema.Root, given.to_dict())
+    train = cfg["train"]
+    with checker.at("device"):
+        pick_runtime(cfg["device"], train["precision"])
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        checker.add("parallel", "this release trains in one process. Start it with python instead of torchrun.")
+    if cfg["parallel"] is not None:
+        cfg["parallel"] = checker.component(PARALLEL, cfg["parallel"], "parallel", supplied=["module"])
+
+    _models(checker, cfg, model)
+    _dataset(checker, cfg["dataset"], objective, datasets)
+    _loss(checker, cfg, objective)
+    _optimization(checker, train, objective.lora_lr if cfg["model"].get("lora") else objective.lr)
+    _batch_sizes(checker, cfg, objective)
+    _observers(checker, cfg, objective)
+    if train["max_epochs"] is None and train["max_iters"] is None:
+        train["max_epochs"] = objective.max_epochs
+    checker.finish()
+    return Config(cfg)
+
+
+def model_source(section: Mapping[str, Any], key: str = "model", model: Any = None) -> CausalLMSource:
+    arguments = {name: value for name, value in section.items() if name != "type"}
+    source = MODELS.build_from_cfg(section) if model is None else LoadedSource(model, **arguments)
+    source.key = key
+    return source
+
+
+def _typed(section: Any, default_type: str) -> Any:
+    """A component's section, in which `type` may be left out."""
+    return {"type": default_type, **(section or {})} if section is None or isinstance(section, Mapping) else section
+
+
+def _models(checker: Checker, cfg: Section, model: Any) -> None:
+    for key in ("model", "ref_model") if cfg["ref_model"] is not None else ("model",):
+        given = {"name_or_path": cfg[key]} if isinstance(cfg[key], str) else cfg[key]
+        supplied = ["lora"] if key == "ref_model" else []
+        section = cfg[key] = checker.component(MODELS, _typed(given, "causal-lm"), key, supplied)
+        if not checker.is_sound(key):
+            continue
+        with checker.at(key):
+            source = model_source(section, key, model if key == "model" else None)
+            source.check()
+            if key == "model" and source.adapter_lora is not None:
+                section["lora"] = dataclasses.asdict(source.adapter_lora)
+                _same_adapter(checker, given.get("lora") or {}, section["lora"])
+        path, work_dir = (
+            Path(name).expanduser().resolve() for name in (section["name_or_path"], cfg["train"]["work_dir"])
+        )
+        if path.is_relative_to(work_dir / "output"):
+            checker.add("train.work_dir", f"this run's export would overwrite its {key}. Use another folder.")
+
+
+def _same_adapter(checker: Checker, wanted: Section, actual: Section) -> None:
+    for name, value in wanted.items():
+        if name == "target_modules" and isinstance(value, list):
+            value = sorted(value)
+        # peft stores `all-linear` as the names that it stood for.
+        if value not in (actual[name], "all-linear"):
+            checker.add(
+                f"model.lora.{name}", f"training continues an adapter that has {actual[name]}. Remove this key."
+            )
+
+
+def _dataset(checker: Checker, section: Section, objective: Objective, passed: Collection[str]) -> None:
+    for split in ("train", "val"):
+        if section[split] is not None and split not in passed:
+            with checker.at(f"dataset.{split}"):
+                find_files(section[split])
+    if not section["train"] and "train" not in passed and checker.is_sound("dataset.train"):
+        checker.add("dataset.train", "missing. Name a JSON or JSONL file, a pattern, or a list of them.")
+    if section["val_ratio"] and (section["val"] or "val" in passed):
+        checker.add("dataset.val_ratio", "there is a validation set already. Keep one of the two.")
+    known = RowParser(objective.rows).field_names
+    for ours, theirs in section["columns"].items():
+        if ours not in known:
+            hint = f'Our name comes first: {{"{theirs}": "{ours}"}}.' if theirs in known else suggest(ours, known)
+            checker.add(f"dataset.columns.{ours}", f"not a field of this trainer's rows. {hint}")
+
+
+def _loss(checker: Checker, cfg: Section, objective: Objective) -> None:
+    section = cfg["train"]["loss"] = checker.component(
+        LOSSES, _typed(cfg["train"]["loss"], objective.loss), "train.loss"
+    )
+    if not checker.is_sound("train.loss"):
+        return
+    with checker.at("train.loss"):
+        loss = LOSSES.build_from_cfg(section)
+        if not isinstance(loss, objective.loss_family):
+            checker.add(
+                "train.loss.type",
+                f"'{section['type']}' is not a {objective.loss_family.__name__}, which {cfg['train']['type']} needs. "
+                f"Use '{objective.loss}', or another train.type.",
+            )
+        elif cfg["ref_model"] is not None and not loss.uses_reference:
+            checker.add("ref_model", f"the loss '{section['type']}' uses no reference model. Remove this section.")
+
+
+def _optimization(checker: Checker, train: Section, lr: float) -> None:
+    given = _typed({"type": train["optimizer"]} if isinstance(train["optimizer"], str) else train["optimizer"], "AdamW")
+    if isinstance(given, dict) and given["type"] in ("Adam", "AdamW"):
+        given = {"lr": lr, "weight_decay": 0.0, **given}
+    optimizer = checker.component(OPTIMIZERS, given, "train.optimizer", ["params"], schema.AnyOptimizer)
+    if "lr" in optimizer and "lr" not in given:
+        checker.add("train.optimizer.lr", f"missing. Only Adam and AdamW have a default; give one for {given['type']}.")
+
+    given = {"options": {"warmup": {}}} if train["lr_scheduler"] is None else train["lr_scheduler"]
+    supplied = ["optimizer", "start", "end", "last_epoch"]
+    scheduler = checker.component(
+        LR_SCHEDULERS, _typed(given, "linear"), "train.lr_scheduler", supplied, schema.AnyScheduler
+    )
+    train.update(optimizer=optimizer, lr_scheduler=scheduler)
+
+    # The classes check their own values, so they are tried on a stand-in.
+    if checker.is_sound("train.optimizer"):
+        with checker.at("train.optimizer"):
+            stand_in = build_optimizer(optimizer, [torch.zeros(2, 2, requires_grad=True)])
+            if checker.is_sound("train.lr_scheduler"):
+                build_schedule(scheduler, stand_in, total_steps=1, steps_per_epoch=1)
+
+
+def _batch_sizes(checker: Checker, cfg: Section, objective: Objective) -> None:
+    repeats = cfg["train"]["optimizer"].get("options", {}).get("cumulative_iters", 1)
+    for key, factor, default in (("train", repeats, objective.global_batch_size), ("evaluation", 1, 64)):
+        loader = cfg[key]["dataloader"]
+        size, per_device = loader["global_batch_size"], loader["batch_size_per_gpu"]
+        if per_device is None and factor > 1:
+            checker.add(
+                "train.optimizer.options.cumulative_iters",
+                "it multiplies train.dataloader.batch_size_per_gpu, which is not set. Set that, or remove this key: "
+                "global_batch_size is the rows of a step, and max_tokens bounds the memory.",
+            )
+        if per_device is not None and size not in (None, per_device * factor):
+            checker.add(
+                f"{key}.dataloader.global_batch_size",
+                f"it is {size}, but batch_size_per_gpu makes {per_device * factor} rows a step. Keep one of the two.",
+            )
+        loader["global_batch_size"] = size or (per_device * factor if per_device else default)
+
+
+def _observers(checker: Checker, cfg: Section, objective: Objective) -> None:
+    hooks = cfg["train"]["hooks"]
+    for index, given in enumerate(hooks):
+        key = f"train.hooks[{index}]"
+        hooks[index] = checker.component(HOOKS, given, key, shared=schema.AnyHook)
+        if hooks[index].get("priority") is not None:
+            with checker.at(f"{key}.priority"):
+                priority_value(hooks[index]["priority"])
+
+    metrics = cfg["evaluation"]["metrics"]
+    metrics = list(objective.metrics) if metrics is None else metrics if isinstance(metrics, list) else [metrics]
+    cfg["evaluation"]["metrics"] = metrics
+    for index, given in enumerate(metrics):
+        key = f"evaluation.metrics[{index}]"
+        metrics[index] = checker.component(METRICS, given, key)
+        if checker.is_sound(key):
+            with checker.at(key):
+                METRICS.build_from_cfg(metrics[index])

@@ -1,0 +1,137 @@
+"""The config's keys, types and defaults. A `Component` is checked against the signature of the class it names."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+import pydantic
+
+from framework.core.checker import Count, Fraction, Name, Positive
+from framework.optim import Warmup
+
+Component = Any
+Auto = Literal["auto"]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    train: Name | list[Name] | None = None
+    val: Name | list[Name] | None = None
+    val_ratio: Fraction = 0.0
+    columns: dict[str, str] = field(default_factory=dict)
+    on_bad_row: Literal["error", "skip"] = "error"
+
+
+@dataclass(frozen=True)
+class Preprocessor:
+    max_length: Count | Auto = "auto"
+    overflow: Literal["drop", "truncate", "error"] = "drop"
+    chat_template: Name | None = None
+
+
+@dataclass(frozen=True)
+class Dataloader:
+    global_batch_size: Count | None = None
+    batch_size_per_gpu: Count | None = None
+    max_tokens: Count | Auto = "auto"
+    shuffle: bool = True
+
+
+@dataclass(frozen=True)
+class EvaluationDataloader(Dataloader):
+    shuffle: Literal[False] = False
+
+
+@dataclass(frozen=True)
+class GradClip:
+    max_norm: Positive | None = 1.0
+    norm_type: Positive = 2.0
+
+
+@dataclass(frozen=True)
+class OptimizerOptions:
+    cumulative_iters: Count = 1
+    grad_clip: GradClip | None = field(default_factory=GradClip)
+
+
+@dataclass(frozen=True)
+class AnyOptimizer:
+    options: OptimizerOptions = field(default_factory=OptimizerOptions)
+
+
+@dataclass(frozen=True)
+class SchedulerOptions:
+    by_epoch: bool = False
+    warmup: Warmup | None = None
+
+
+@dataclass(frozen=True)
+class AnyScheduler:
+    options: SchedulerOptions = field(default_factory=SchedulerOptions)
+
+
+@dataclass(frozen=True)
+class AnyHook:
+    priority: int | str | None = None
+
+
+@dataclass(frozen=True)
+class Period:
+    by_epoch: bool = True
+    interval: Count = 1
+
+
+@dataclass(frozen=True)
+class CheckpointPeriod(Period):
+    max_checkpoint_num: Count | None = 2
+
+
+@dataclass(frozen=True)
+class Checkpointing:
+    period: CheckpointPeriod = field(default_factory=CheckpointPeriod)
+
+
+@dataclass(frozen=True)
+class Logging:
+    interval: Count = 1
+
+
+@dataclass(frozen=True)
+class Train:
+    type: Name = "trainer"
+    work_dir: Name = "work_dir"
+    max_epochs: Count | None = None
+    max_iters: Count | None = None
+    train_iters_per_epoch: Count | None = None
+    seed: Annotated[int, pydantic.Field(ge=0, lt=2**32)] = 42
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    activation_checkpointing: bool | Auto = "auto"
+    loss: Component = None
+    dataloader: Dataloader = field(default_factory=Dataloader)
+    optimizer: Component = None
+    lr_scheduler: Component = None
+    checkpoint: Checkpointing = field(default_factory=Checkpointing)
+    logging: Logging = field(default_factory=Logging)
+    hooks: list[Component] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    metrics: list[Component] | Name | dict[str, Any] | None = None
+    period: Period = field(default_factory=Period)
+    dataloader: EvaluationDataloader = field(default_factory=EvaluationDataloader)
+
+
+@dataclass(frozen=True)
+class Root:
+    framework: Literal["pytorch"] | None = None
+    task: str | None = None
+    pipeline: dict[str, Any] | None = None
+    plugins: list[Name] | Name = field(default_factory=list)
+    device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
+    model: Component = None
+    ref_model: Component = None
+    dataset: Dataset = field(default_factory=Dataset)
+    preprocessor: Preprocessor = field(default_factory=Preprocessor)
+    train: Train = field(default_factory=Train)
+    evaluation: Evaluation = field(default_factory=Evaluation)
+    parallel: Component = None

@@ -1,0 +1,120 @@
+"""A run's folder: who may use it, which run may continue in it, and its log."""
+
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+from safetensors import SafetensorError
+
+from framework.checkpoint import Checkpoint, CheckpointStore
+from framework.core.config import Config
+from framework.core.errors import ConfigError, TrainingError, UserError, bullets
+from framework.core.files import staged_folder, write_text
+from framework.data import TokenizedSet
+
+# What may differ when a run continues. Models and data are compared by content, so their files may move.
+_MAY_CHANGE = {
+    *("framework", "task", "pipeline", "plugins", "device", "parallel", "evaluation"),
+    *(f"{model}.{key}" for model in ("model", "ref_model") for key in ("name_or_path", "hub", "trust_remote_code")),
+    *(f"dataset.{key}" for key in ("train", "val", "on_bad_row")),
+    *(f"train.{key}" for key in ("work_dir", "max_epochs", "max_iters", "logging", "checkpoint", "hooks")),
+    *(f"train.dataloader.{key}" for key in ("max_tokens", "batch_size_per_gpu")),
+    *(f"train.optimizer.{key}" for key in ("fused", "foreach", "options.cumulative_iters")),
+    "train.activation_checkpointing",
+}
+
+
+class RunLog:
+    """`log.jsonl`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def write(self, mode: str, **figures: Any) -> None:
+        # JSON has no NaN or infinity.
+        line = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in figures.items()}
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"mode": mode, **line}, default=lambda value: value.tolist()) + "\n")
+
+    @property
+    def size(self) -> int:
+        return self.path.stat().st_size if self.path.exists() else 0
+
+    def rewind(self, size: int) -> None:
+        """Forget the steps after a checkpoint, which are about to be taken again."""
+        self.path.touch()
+        os.truncate(self.path, min(size, self.size))
+
+
+class WorkFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.log = RunLog(path / "log.jsonl")
+        self.checkpoints = CheckpointStore(path)
+        self.output = path / "output"
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Hold the folder for this process alone."""
+        is_ours = self.log.path.exists() or self.checkpoints.paths()
+        if not is_ours and (taken := [name for name in ("config.json", "output") if (self.path / name).exists()]):
+            raise ConfigError(
+                f"train.work_dir: '{self.path}' has a '{taken[0]}' that no run wrote, and it would be overwritten. "
+                "Use another folder."
+            )
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(self.path / ".lock", timeout=0).acquire()
+        except filelock.Timeout:
+            raise ConfigError(f"train.work_dir: another run is using '{self.path}'. Use another folder.") from None
+        except OSError as error:
+            raise ConfigError(f"train.work_dir: cannot write to '{self.path}' ({error.strerror}).") from None
+        with lock:
+            yield
+
+    def check_recipe(self, checkpoint: Checkpoint, cfg: Config, contents: Mapping[str, str]) -> None:
+        """Refuse to continue a run that had other settings, or other `contents` behind the same keys."""
+        changes = list(_changes(checkpoint.state["config"], cfg.to_dict(), ""))
+        before = checkpoint.state["contents"]
+        changes += [f"{key}: its content differs" for key, value in contents.items() if before.get(key, value) != value]
+        if changes:
+            raise UserError(
+                f"'{self.path}' holds a run with another recipe:\n{bullets(changes)}\n"
+                "Change these back to continue it, or set another train.work_dir to start anew."
+            )
+
+    def begin(self, cfg: Config, checkpoint: Checkpoint | None, sets: Sequence[TokenizedSet]) -> None:
+        self.log.rewind(checkpoint.state["log_size"] if checkpoint else 0)
+        cfg.dump(self.path / "config.json")
+        dropped = [{"dataset": data.name, **dataclasses.asdict(row)} for data in sets for row in data.dropped]
+        if dropped:
+            write_text(self.path / "dropped.jsonl", "".join(json.dumps(row) + "\n" for row in dropped))
+        else:
+            (self.path / "dropped.jsonl").unlink(missing_ok=True)
+
+    @contextmanager
+    def writing_output(self) -> Iterator[Path]:
+        try:
+            with staged_folder(self.output, self.path) as stage:
+                yield stage
+        except (OSError, SafetensorError) as error:
+            raise TrainingError(
+                f"cannot write {self.output} ({error}). The last checkpoint is intact: free some space and run again."
+            ) from None
+
+
+def _changes(before: Any, now: Any, key: str) -> Iterator[str]:
+    if key in _MAY_CHANGE:
+        return
+    if isinstance(before, dict) and isinstance(now, dict):
+        # A key that only one side has came with another release, or with another `type`, which is itself reported.
+        for name in (name for name in now if name in before):
+            yield from _changes(before[name], now[name], f"{key}.{name}" if key else name)
+    elif before != now:
+        yield f"{key}: was {json.dumps(before)[:80]}, now {json.dumps(now)[:80]}"
