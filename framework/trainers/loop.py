@@ -16,7 +16,7 @@ from torch import Tensor
 
 from framework.checkpoint import Checkpoint
 from framework.core.console import say
-from framework.core.device import seed_everything
+from framework.core.device import keep_freed_memory, seed_everything
 from framework.core.errors import ConfigError, TrainingError, bullets
 from framework.core.progress import ProgressBar
 from framework.data import Batch, Example, Sampler
@@ -170,6 +170,8 @@ class EpochBasedTrainer(BaseTrainer):
                 f"is at step {first_step}. Raise them, or set another train.work_dir."
             )
 
+        if self.runtime.device.type == "cpu":
+            keep_freed_memory()
         # The reference goes first: a separate one is gone before the model loads, and the model itself is still
         # what it was at step 0.
         reference_pass = None
