@@ -15,6 +15,15 @@ from framework.core.files import open_text, write_text
 
 _YAML_SUFFIXES = (".yaml", ".yml")
 _ABSENT = object()
+# YAML 1.1 wants a dot and a signed exponent, so PyYAML alone reads 1e-4 as text.
+_EXPONENT = "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text that would be read back as a number."""
+
+
+_Dumper.add_implicit_resolver(*_EXPONENT)
 
 
 class ConfigDict(addict.Dict):
@@ -83,7 +92,7 @@ class Config(ConfigDict):
     def dump(self, file: str | PathLike[str] | None = None) -> str:
         """The config as JSON, or as YAML if `file` is named so. It is also written to `file`, if given."""
         if file is not None and Path(file).suffix.lower() in _YAML_SUFFIXES:
-            text = yaml.safe_dump(self.to_dict(), sort_keys=False, allow_unicode=True)
+            text = yaml.dump(self.to_dict(), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
         else:
             text = json.dumps(self, indent=2, ensure_ascii=False) + "\n"
         if file is not None:
@@ -153,9 +162,7 @@ def _parse(text: str, path: Path) -> Any:
             _without_repeats([(key.value, value) for key, value in node.value], path)
             return super().construct_mapping(node, deep)
 
-    # YAML 1.1 wants a dot and a signed exponent, so PyYAML alone reads 1e-4 as text.
-    exponent = re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
-    Loader.add_implicit_resolver("tag:yaml.org,2002:float", exponent, list("-+.0123456789"))
+    Loader.add_implicit_resolver(*_EXPONENT)
     try:
         return yaml.load(text, Loader)
     except yaml.YAMLError as error:

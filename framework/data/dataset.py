@@ -94,7 +94,9 @@ def tokenize_rows(
     on_bad_row: str = "error",
 ) -> TokenizedSet:
     """Tokenize all rows, then raise one error for all that are bad or, with `overflow="error"`, too long."""
-    examples, dropped, refused = [], [], []
+    examples: list[Example] = []
+    dropped: list[Dropped] = []
+    refused: list[Dropped] = []
     unseen_columns = dict(parser.columns)
     for number, row in enumerate(rows, 1):
         if isinstance(row.fields, dict):

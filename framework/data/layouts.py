@@ -191,8 +191,9 @@ def _whole_dialogues(row: Fields, chosen_name: str, rejected_name: str) -> Answe
 def _pair(row: Fields, prompt_name: str, *answer_names: str) -> Answers:
     answers = [read_messages(row[name], name, "assistant") for name in answer_names]
     prompt = _prompt(row, prompt_name)
-    if answers[0][0]["role"] in ("system", "user") and prompt.messages[-1]["role"] == "user":
-        return _whole_dialogues(row, *answer_names)  # The answers repeat the prompt, as in UltraFeedback.
+    repeats_prompt = prompt.messages[-1]["role"] == "user" or prompt.messages == answers[0]
+    if answers[0][0]["role"] in ("system", "user") and repeats_prompt:
+        return _whole_dialogues(row, *answer_names)  # As in UltraFeedback, where `messages` is the chosen dialogue.
     chosen, rejected = (_continued(prompt, answer, len(prompt.messages)) for answer in answers)
     if prompt.messages[-1]["role"] == "assistant" == answers[0][0]["role"]:
         raise RowError(f"field '{prompt_name}' already ends with an answer. End it with the user's turn.")
@@ -236,6 +237,7 @@ _TABLE: dict[str, dict[str, Callable[..., Answers]]] = {
         "query/response/rejected_response": _pair,
         "messages/rejected_response": _rejected_variant,
         "messages/rejected_messages": _rejected_variant,
+        "messages/chosen/rejected": _pair,
         "chosen/rejected": _whole_dialogues,
     },
 }

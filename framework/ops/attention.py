@@ -84,7 +84,9 @@ def blockwise_attention(
             outputs.append(checkpoint(_explicit, queries, keys, values, mask, options, use_reentrant=False))
             continue
         attended = F.scaled_dot_product_attention(
-            *(tensor.transpose(0, 1)[None] for tensor in (queries, keys, values)),
+            queries.transpose(0, 1)[None],
+            keys.transpose(0, 1)[None],
+            values.transpose(0, 1)[None],
             attn_mask=mask if on_cpu else mask.clone(),  # Accelerators want it aligned in memory.
             dropout_p=options.dropout,
             scale=options.scale,

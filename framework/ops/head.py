@@ -90,36 +90,43 @@ class _LabelLogprobs(torch.autograd.Function):
     ) -> Tensor:
         # A label outside the vocabulary lies in no tile, and comes out as NaN.
         picked = hidden.new_full((len(hidden), 1), torch.nan, dtype=torch.float32)
-        normaliser = torch.full_like(picked, -torch.inf)
+        # The softmax's denominator is `total * exp(peak)`. Kept apart, large logits cost it no digits.
+        peak, total = torch.full_like(picked, -torch.inf), torch.zeros_like(picked)
         ctx.kept = {}
         for number, (rows, columns, weights) in enumerate(_tiles(hidden, weight)):
             logits = _logits(hidden[rows], weights, None if bias is None else bias[columns], scale, softcap)
             column, inside = _locate(labels[rows], columns, len(weights))
             picked[rows] = torch.where(inside, logits.gather(1, column), picked[rows])
-            normaliser[rows] = torch.logaddexp(normaliser[rows], logits.logsumexp(1, keepdim=True))
-            kept_bytes -= logits.nbytes
-            if kept_bytes >= 0:
-                ctx.kept[number] = logits
-        ctx.save_for_backward(hidden, weight, bias, labels, normaliser)
+            shift = torch.maximum(peak[rows], logits.amax(1, keepdim=True))
+            odds = logits.sub_(shift).exp_()
+            total[rows] = total[rows] * (peak[rows] - shift).exp_() + odds.sum(1, keepdim=True)
+            peak[rows] = shift
+            kept_bytes -= odds.nbytes
+            if kept_bytes >= 0 and softcap is None:  # A soft cap's slope needs the logits themselves.
+                ctx.kept[number] = odds, shift
+        ctx.save_for_backward(hidden, weight, bias, labels, peak, total)
         ctx.transform = scale, softcap
-        return (picked - normaliser)[:, 0]
+        return (picked - peak - total.log())[:, 0]
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, labels, normaliser = ctx.saved_tensors
+        hidden, weight, bias, labels, peak, total = ctx.saved_tensors
         scale, softcap = ctx.transform
         d_hidden, d_weight, d_bias = (
             torch.zeros_like(tensor, dtype=torch.float32) if needed else None
             for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         )
-        factor = -scale * upstream[:, None]
+        factor = scale * upstream[:, None]
         for number, (rows, columns, weights) in enumerate(_tiles(hidden, weight)):
-            logits = ctx.kept.pop(number, None)
-            if logits is None:
+            odds, shift = ctx.kept.pop(number, (None, peak[rows]))
+            slope = None
+            if odds is None:
                 logits = _logits(hidden[rows], weights, None if bias is None else bias[columns], scale, softcap)
-            slope = None if softcap is None else 1 - (logits / softcap).square_()
+                slope = None if softcap is None else 1 - (logits / softcap).square_()
+                odds = logits.sub_(shift).exp_()
             column, inside = _locate(labels[rows], columns, len(weights))
-            d_logits = logits.sub_(normaliser[rows]).exp_().scatter_add_(1, column, -inside.float()).mul_(factor[rows])
+            d_logits = odds.mul_((shift - peak[rows]).exp_() / total[rows] * -factor[rows])
+            d_logits.scatter_add_(1, column, inside * factor[rows])
             if slope is not None:
                 d_logits.mul_(slope)
             if d_bias is not None:

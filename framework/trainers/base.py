@@ -64,6 +64,8 @@ class BaseTrainer:
         for key, value in arguments.items():
             if value is not None:
                 cfg.merge_from_dict({key: os.fspath(value) if isinstance(value, os.PathLike) else value})
+        if optimizers[1] is not None and cfg.safe_get("train.lr_scheduler") is None:
+            cfg.merge_from_dict({"train.lr_scheduler": {}})  # Without the default schedule's warm-up.
         passed = [split for split, rows in (("train", train_dataset), ("val", eval_dataset)) if rows is not None]
         self.cfg = cfg = resolve_config(self.rebuild_config(cfg), self.objective, loaded, passed)
 

@@ -81,7 +81,7 @@ class RunInputs:
 
 def _is_tie(example: Example) -> bool:
     last = [answer[-1].input_ids for answer in example.answers]
-    return len(last) == 2 and np.array_equal(*last)
+    return len(last) == 2 and np.array_equal(last[0], last[1])
 
 
 def _positions(source: CausalLMSource) -> int | None:

@@ -1,0 +1,51 @@
+"""The benchmark compares like with like, which also makes TRL an oracle. Nothing here is timed."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from framework.cli import main
+from framework.cli.benchmark import worker
+from framework.cli.benchmark.job import Job, Measurement
+from framework.cli.benchmark.report import summarize
+from framework.cli.benchmark.rows import common_rows
+from tests.support.runs import ROWS, pairs, write_jsonl
+
+
+@pytest.mark.parametrize("kind", ["sft", "dpo"])
+def test_losses_equal_trls_in_both_its_ways(kind, saved, monkeypatch):
+    # Large enough that a wrong gradient would show in the next step's loss.
+    monkeypatch.setattr(worker, "LEARNING_RATE", 1e-3)
+    job = Job(kind, saved(), batch_size=3, steps=4, precision="fp32", device="cpu")
+    rows = common_rows(job, write_jsonl("rows.jsonl", ROWS[kind](12)))
+    ours = worker.run_ours(job, rows, Path("ours")).losses
+    assert abs(ours[-1] - ours[0]) > 0.05
+    for one_batch in (True, False):
+        assert worker.run_trl(job, rows, Path("trl"), one_batch).losses == pytest.approx(ours, rel=1e-4)
+
+
+def test_the_command_runs_each_way_in_a_process_of_its_own(saved, capsys):
+    data = write_jsonl("rows.jsonl", pairs(4))
+    options = ["--model", saved(), "--steps", "2", "--device", "cpu", "--peers", "trl-one-batch", "--json", "all.json"]
+    assert main(["benchmark", "dpo", data, *options]) == 0
+    assert "| trl-one-batch |" in capsys.readouterr().out
+    assert json.loads(Path("all.json").read_text())["summary"]["trl-one-batch"]["loss_difference"] < 1e-4
+    assert not Path("cache").exists()
+
+
+def test_ratios_are_taken_within_a_round():
+    ours = [Measurement(seconds, 100, [1.0, 2.0]) for seconds in (1, 10, 2)]
+    theirs = [Measurement(seconds, 400, [1.0, loss]) for seconds, loss in ((3, 2.0), (30, 2.5), (20, 2.0))]
+    assert summarize({"espalier": ours, "peer": theirs})["peer"] == {
+        "seconds": 20,
+        "peak_mib": 400,
+        "speedup": 3,
+        "memory_ratio": 0.25,
+        "loss_difference": 0.5,
+    }
+
+
+def test_too_few_rows(capsys):
+    assert main(["benchmark", "dpo", write_jsonl("rows.jsonl", pairs(3))]) == 2
+    assert "has 3 rows, and 8 steps need 16" in capsys.readouterr().err

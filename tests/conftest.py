@@ -1,0 +1,84 @@
+import functools
+import itertools
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import framework
+from framework.cli import main
+from tests.support import tiny
+
+pytest.register_assert_rewrite("tests.support.oracle")
+transformers.utils.logging.disable_progress_bar()
+# Tiny tensors lose more to waking a second thread than they gain.
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    """Each test has its own working directory, cache and registrations."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ESPALIER_CACHE", str(tmp_path / "cache"))
+    for registry in (getattr(framework, name) for name in framework.__all__ if name.isupper()):
+        monkeypatch.setattr(registry, "modules", {key: dict(group) for key, group in registry.modules.items()})
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """The folder of a tiny model. Tests must not change it."""
+
+    @functools.cache
+    def folder(family="llama", seed=0, **settings):
+        return tiny.save(tmp_path_factory.mktemp(family), family, seed, **settings)
+
+    return folder
+
+
+@pytest.fixture
+def make(saved):
+    """Builds a trainer in fp32 on CPU, by default for the tiny Llama and in a new work folder."""
+    numbers = itertools.count()
+
+    def trainer(kind, rows, options=None, **arguments):
+        cfg = {
+            "device": "cpu",
+            "model": {"name_or_path": saved()},
+            "train": {"work_dir": f"run{next(numbers)}", "precision": "fp32"},
+        }
+        given = {"cfg_file": cfg, "cfg_options": options, "train_dataset": rows, **arguments}
+        return framework.build_trainer(f"{kind}-trainer", given)
+
+    return trainer
+
+
+@pytest.fixture
+def command(saved, capsys):
+    """Runs a command on the contract's three-line config, and returns its status, stdout and stderr."""
+
+    def run(name, data, *arguments, kind="dpo"):
+        cfg = {
+            "model": {"name_or_path": saved()},
+            "dataset": {"train": str(data)},
+            "train": {"type": f"{kind}-trainer", "work_dir": "run"},
+        }
+        Path("job.json").write_text(json.dumps(cfg))
+        capsys.readouterr()
+        return main([name, "job.json", *arguments]), *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def no_weights(monkeypatch):
+    """Fails the test if any model's weights are loaded."""
+    monkeypatch.setattr(
+        transformers.AutoModelForCausalLM, "from_pretrained", lambda *args, **kwargs: pytest.fail("weights were loaded")
+    )

@@ -1,0 +1,72 @@
+import gzip
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from framework import UserError
+from framework.data import read_rows
+
+# U+2028 ends a line for `str.splitlines`, but not in JSON Lines.
+ROWS = [{"prompt": "你好\u2028吗", "completion": "很好"}, {"prompt": "a\nb", "completion": "é"}]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+FORMS = {
+    "lines": LINES,
+    "blank lines": "\n" + LINES.replace("}\n", "}\n \n"),
+    "joined files": LINES.replace("}\n{", "}\n\ufeff{"),
+    "list": json.dumps(ROWS),
+    "indented list": json.dumps(ROWS, indent=2, ensure_ascii=False),
+    "indented objects": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+}
+
+
+def read(content, name="rows.jsonl"):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return list(read_rows(name, "dataset.train"))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_content_decides_over_extension_encoding_and_line_ends(form):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be"):
+        for newline in ("\n", "\r\n"):
+            content = FORMS[form].replace("\n", newline).encode(encoding)
+            assert [row.fields for row in read(content, "rows.json")] == ROWS
+            assert [row.fields for row in read(gzip.compress(content), "rows.jsonl")] == ROWS
+
+
+def test_rows_know_where_they_stood():
+    assert [row.place for row in read(FORMS["blank lines"])] == ["rows.jsonl, line 2", "rows.jsonl, line 4"]
+    assert read(FORMS["indented list"])[1].place == "rows.jsonl, row 2 (line 6)"
+
+
+@pytest.mark.parametrize("broken", ['{"prompt": "cut', '{"a": 1, "a": 2}', '{"a": ' + "[" * 100_000])
+def test_a_broken_line_costs_no_other(broken):
+    rows = read(f"{broken}\n{LINES}{broken}")
+    assert [row.problem is None for row in rows] == [False, True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "rows.jsonl: the file is empty"),
+        ("prompt,completion\na,b\n", "rows.jsonl: this is not JSON"),
+        ('[\n{"a": 1}\n{"a": 2}]', "rows.jsonl, line 3: not valid JSON"),
+        ('[\n{"a": 1},\n{"a": 2}', "rows.jsonl, line 3: not valid JSON"),
+        ('[{"a": 1}]\n[{"a": 2}]', "More follows the list"),
+        (LINES.encode() + '{"a": "é"}'.encode("latin-1"), "rows.jsonl, line 3: this is not UTF-8"),
+        (gzip.compress(LINES.encode())[:-12], "rows.jsonl: the gzip data is damaged"),
+    ],
+)
+def test_a_file_that_cannot_be_read_is_named(content, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        read(content)
+
+
+def test_patterns_and_lists():
+    for name in ("b.jsonl", "a.jsonl", "[c].json"):
+        read(json.dumps({"name": name}), name)
+    rows = read_rows(["[c].json", "*.jsonl"], "dataset.train")
+    assert [row.fields["name"] for row in rows] == ["[c].json", "a.jsonl", "b.jsonl"]
+    with pytest.raises(UserError, match=r"no file matches 'a\.json'\. Did you mean 'a\.jsonl'"):
+        list(read_rows("a.json", "dataset.train"))

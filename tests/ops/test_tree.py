@@ -1,0 +1,27 @@
+import numpy as np
+import pytest
+
+from framework.ops import TokenTree
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_tree_holds_each_distinct_beginning_once(seed):
+    generator = np.random.default_rng(seed)
+    # Few tokens, so that sequences share beginnings, repeat and contain each other. 256 and 1 differ in byte order.
+    sequences = [generator.choice([1, 2, 256], generator.integers(1, 7)).astype(np.int32) for _ in range(12)]
+    tree = TokenTree(sequences)
+
+    places = {}
+    for sequence, path in zip(sequences, tree.paths, strict=True):
+        assert tree.tokens[path].tolist() == sequence.tolist()
+        assert tree.positions[path].tolist() == list(range(len(sequence)))
+        for depth, place in enumerate(path):
+            assert places.setdefault(tuple(sequence[: depth + 1]), place) == place
+    assert sorted(places.values()) == list(range(len(tree)))
+
+
+def test_the_arguments_of_variable_length_attention():
+    tree = TokenTree([np.array(tokens, np.int32) for tokens in ([1, 2, 3], [1, 2, 4, 5], [6])])
+    assert tree.tokens.tolist() == [1, 2, 3, 4, 5, 6]
+    assert tree.key_index.tolist() == [0, 1, 2, 0, 1, 3, 4, 5]
+    assert [ends.tolist() for ends in tree.boundaries] == [[0, 3, 5, 6], [0, 3, 7, 8]]
