@@ -7,9 +7,23 @@ from framework.hooks.base import PeriodicHook, Priority
 class EvaluationHook(PeriodicHook):
     PRIORITY = Priority.ABOVE_NORMAL
 
+    def __init__(self, by_epoch: bool, interval: int, at_start: bool = False) -> None:
+        super().__init__(by_epoch, interval)
+        self.at_start = at_start
+
+    def before_run(self, trainer: Any) -> None:
+        if self.at_start and trainer.step == 0:
+            self._evaluate(trainer, epoch=0)
+
     def after_train_iter(self, trainer: Any) -> None:
         if self.is_due(trainer):
-            figures = trainer.evaluate()
-            trainer.log.write("eval", step=trainer.step, epoch=trainer.epoch + 1, **figures)
-            shown = {name: value for name, value in figures.items() if isinstance(value, int | float)}
-            say(f"eval at step {trainer.step}: " + "  ".join(f"{name} {value:.4g}" for name, value in shown.items()))
+            self._evaluate(trainer, trainer.epoch + 1)
+
+    def _evaluate(self, trainer: Any, epoch: int) -> None:
+        figures = trainer.evaluate()
+        trainer.log.write("eval", step=trainer.step, epoch=epoch, **figures)
+        # The terminal gets what fits a line. The log has the rest.
+        details = ("logps/", "rewards/chosen", "rewards/rejected")
+        shown = [name for name, value in figures.items() if isinstance(value, int | float)]
+        parts = [f"{name} {figures[name]:.4f}" for name in shown if not name.startswith(details)]
+        say(f"eval at step {trainer.step}: {'  '.join(parts)}")

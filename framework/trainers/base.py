@@ -144,7 +144,7 @@ class BaseTrainer:
         self.register_hook(ProgressHook())
         self.register_hook(CheckpointHook(train.checkpoint.period.by_epoch, train.checkpoint.period.interval))
         if self.data.val is not None:
-            self.register_hook(EvaluationHook(**self.cfg.evaluation.period))
+            self.register_hook(EvaluationHook(**self.cfg.evaluation.period, at_start=self.cfg.evaluation.at_start))
         checker = Checker()
         for index, section in enumerate(train.to_dict()["hooks"]):
             priority = section.pop("priority")

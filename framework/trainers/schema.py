@@ -118,6 +118,7 @@ class Train:
 class Evaluation:
     metrics: list[Component] | Name | dict[str, Any] | None = None
     period: Period = field(default_factory=Period)
+    at_start: bool = False
     dataloader: EvaluationDataloader = field(default_factory=EvaluationDataloader)
 
 

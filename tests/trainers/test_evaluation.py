@@ -57,6 +57,17 @@ def test_evaluation_is_periodic_and_leaves_training_as_it_was(period, steps, sav
     assert read_log(watched.work_dir, "eval")[-1]["loss"] == watched.evaluate()["loss"]
 
 
+def test_the_untrained_model_can_be_evaluated_as_step_0(saved, make):
+    held_out = chats(2, seed=1)
+    for epochs in (1, 2):
+        options = {"evaluation.at_start": True, "train.max_epochs": epochs}
+        trainer = make("sft", chats(2), options, eval_dataset=held_out, work_dir="run")
+        trainer.train()
+    assert logged(trainer, "step", "eval") == [0, 1, 2]
+    untrained = oracle.sft_loss(oracle.load(saved()), tiny.tokenizer(), held_out).item()
+    assert logged(trainer, "loss", "eval")[0] == pytest.approx(untrained, rel=1e-6)
+
+
 def test_val_ratio_holds_rows_out_of_training(make):
     data = make("sft", chats(20), {"dataset.val_ratio": 0.25}).data
     train, val = ({example.row for example in part.examples} for part in (data.train, data.val))
