@@ -1,6 +1,7 @@
 """The commands. Each module has `add_arguments(parser)` and `run(arguments)`, and imports torch only in `run`."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -31,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     from framework.core.console import say
     from framework.core.errors import TrainingError, UserError
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Rows may hold text that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command.run(arguments)
         sys.stdout.flush()

@@ -10,7 +10,7 @@ from typing import Any, Self
 import addict
 import yaml
 
-from framework.core.errors import ConfigError, suggest
+from framework.core.errors import ConfigError, excerpt, suggest
 from framework.core.files import open_text, write_text
 
 _YAML_SUFFIXES = (".yaml", ".yml")
@@ -64,7 +64,7 @@ class Config(ConfigDict):
         path = Path(filename).expanduser()
         with open_text(path) as file:
             text = file.read()
-        content = _parse(text, path)
+        content = _parse(text, path) if text.strip() else None
         if not isinstance(content, dict):
             raise ConfigError(f'{path}: a config is an object with keys such as "model", "dataset" and "train".')
         return cls(content)
@@ -153,8 +153,8 @@ def _parse(text: str, path: Path) -> Any:
             return json.loads(text, object_pairs_hook=lambda pairs: _without_repeats(pairs, path))
         except json.JSONDecodeError as error:
             raise ConfigError(
-                f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "
-                "JSON needs double quotes, and allows no comments or trailing commas."
+                f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}, at "
+                f"{excerpt(text, error.pos)}). JSON needs double quotes, and allows no comments or trailing commas."
             ) from None
 
     class Loader(yaml.SafeLoader):
@@ -166,5 +166,8 @@ def _parse(text: str, path: Path) -> Any:
     try:
         return yaml.load(text, Loader)
     except yaml.YAMLError as error:
-        place = f", line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
-        raise ConfigError(f"{path}{place}: not valid YAML ({getattr(error, 'problem', error)}).") from None
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
+        place, near = (f", line {mark.line + 1}", f", at {excerpt(text, mark.index)}") if mark else ("", "")
+        raise ConfigError(
+            f"{path}{place}: not valid YAML ({problem}{near}). Indent with spaces, and put one after each colon."
+        ) from None

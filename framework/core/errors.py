@@ -43,6 +43,12 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(sorted(names.values()))}." if names else "Remove it."
 
 
+def excerpt(text: str, position: int) -> str:
+    """What stands at `position`, with tabs and invisible characters spelt out."""
+    start = max(text.rfind("\n", 0, position) + 1, position - 20)
+    return repr(text[start : position + 20].partition("\n")[0])
+
+
 def first_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__

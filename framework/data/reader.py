@@ -10,7 +10,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-from framework.core.errors import DataError, suggest
+from framework.core.errors import DataError, excerpt, suggest
 from framework.core.files import open_text
 
 
@@ -141,7 +141,8 @@ def _read_document(text: str, path: Path) -> Iterator[Row]:
 
 def _describe(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
-        return f"not valid JSON ({error.msg}, column {error.colno}). Check its quotes, commas and brackets."
+        where = f"column {error.colno}, at {excerpt(error.doc, error.pos)}"
+        return f"not valid JSON ({error.msg}, {where}). Check its quotes, commas and brackets, and remove comments."
     if isinstance(error, _RepeatedKey):
         return f"field '{error}' is given twice. Keep one."
     return "the row is nested too deeply or holds a number too long to read. Simplify it."

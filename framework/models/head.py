@@ -51,9 +51,15 @@ def find_head(model: Any, input_ids: Tensor) -> Head | None:
     tiny, huge = 2.0**-16, 2.0**40
     known = torch.linspace(-60, 60, layer.out_features, device=input_ids.device)
     known[:2] = torch.tensor([tiny, huge])
-    with layer.register_forward_hook(lambda layer, arguments, output: known.expand_as(output).clone()):
+    shapes = []
+
+    def replace(layer: nn.Module, arguments: Any, output: Tensor) -> Tensor:
+        shapes.append(output.shape[:-1])
+        return known.expand_as(output).clone()
+
+    with layer.register_forward_hook(replace):
         logits = model(input_ids=input_ids, use_cache=False).logits[0, -1].float()
-    if logits.shape != known.shape:
+    if logits.shape != known.shape or shapes != [input_ids.shape]:
         return None
     scale, ceiling = float(logits[0]) / tiny, float(logits[1])
     scale = 1.0 if abs(scale - 1) < 1e-6 else scale

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 
 from framework.core.console import warn
 from framework.core.device import Runtime
-from framework.core.errors import first_line
+from framework.core.errors import ConfigError, first_line
 from framework.data import TokenSequence
 from framework.models.attention import enable_tree_attention, stock_attention
 from framework.models.head import find_head
 from framework.models.lora import base_of
 from framework.models.scorer import LabelScorer
+from framework.ops.tree import common_prefix
 
 TOLERANCE = 2e-4
 
@@ -28,6 +29,11 @@ def build_scorer(model: Any, runtime: Runtime, longest: int) -> LabelScorer:
     if head is None:
         warn("this model's head is not a plain linear layer, so all logits are computed, which takes more memory.")
     scorer = LabelScorer(model, runtime, "single", head)
+    if _sees_ahead(scorer, sequences[0], sequences[1]):
+        raise ConfigError(
+            f"model.name_or_path: in this {config.model_type} model a token sees the tokens after it, so it would read "
+            "its own labels. Choose a decoder such as Llama or Qwen."
+        )
     if (switch := _rope_switch(config)) is not None and longest > switch:
         warn(f"running one sequence at a time: one of over {switch:,} tokens changes the positions of its whole batch.")
         return scorer
@@ -52,6 +58,17 @@ def _probe_sequences(vocabulary: int) -> list[TokenSequence]:
     ids = np.random.RandomState(0).choice(np.arange(vocabulary // 4, vocabulary // 2 + 1), 24, replace=vocabulary < 100)
     parts = ids[:9], np.concatenate([ids[:4], ids[9:14]]), ids[14:20], ids[20:]
     return [TokenSequence(part.astype(np.int32), np.arange(len(part)) > 0) for part in parts]
+
+
+@torch.no_grad()
+def _sees_ahead(scorer: LabelScorer, first: TokenSequence, second: TokenSequence) -> bool:
+    """transformers also loads encoders such as BERT as causal language models, without making them causal."""
+    shared = common_prefix(first.input_ids, second.input_ids)
+    return not _is_close(*(scorer.states([sequence])[0][:shared] for sequence in (first, second)))
+
+
+def _is_close(actual: Tensor, expected: Tensor) -> bool:
+    return bool(((actual - expected).norm(dim=-1) <= TOLERANCE * expected.norm(dim=-1)).all())
 
 
 def _rope_switch(config: Any) -> int | None:
@@ -85,7 +102,7 @@ def _why_no_tree(scorer: LabelScorer, config: Any, sequences: list[TokenSequence
 def _differs(scorer: LabelScorer, sequences: list[TokenSequence], expected: Tensor) -> bool:
     states, paths = scorer.states(sequences)
     actual = states[np.concatenate([path[: len(s) - 1] for s, path in zip(sequences, paths, strict=True)])]
-    return not bool(((actual - expected).norm(dim=-1) <= TOLERANCE * expected.norm(dim=-1)).all())
+    return not _is_close(actual, expected)
 
 
 @torch.enable_grad()

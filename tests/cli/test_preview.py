@@ -1,3 +1,4 @@
+import io
 import json
 from pathlib import Path
 
@@ -32,6 +33,12 @@ def test_text_marks_the_trained_tokens_and_says_what_is_dropped(command):
     assert "assistant\n⟦[red]好\\x1b[2J<|im_end|>\n⟧" in out
     assert "dropped rows.jsonl, line 1" in out
     assert "1 dropped" in err
+
+
+def test_a_terminal_without_unicode_gets_escapes(command, monkeypatch):
+    monkeypatch.setattr("sys.stdout", screen := io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    assert command("preview", write_jsonl("rows.jsonl", ROWS))[0] == 0
+    assert rb"\u4f60\u597d" in screen.buffer.getvalue()
 
 
 def test_equal_answers_are_pointed_out(command):

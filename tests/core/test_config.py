@@ -35,7 +35,9 @@ def test_what_is_dumped_reads_back(name):
         ("c.json", '{"lr": 1, "lr": 2}', "'lr'"),
         ("c.yaml", "lr: 1\nlr: 2", "'lr'"),
         ("c.json", "[1]", "a config is an object"),
-        ("c.yaml", "", "a config is an object"),
+        ("c.json", "// note\n{}", "at '// note'"),
+        ("c.yaml", "a:\n\tb: 2", "at '\\tb: 2'"),
+        ("c.json", "", "a config is an object"),
         ("c.json", None, "c.json: cannot read the file"),
     ],
 )

@@ -53,6 +53,7 @@ def test_a_broken_line_costs_no_other(broken):
         ("prompt,completion\na,b\n", "rows.jsonl: this is not JSON"),
         ('[\n{"a": 1}\n{"a": 2}]', "rows.jsonl, line 3: not valid JSON"),
         ('[\n{"a": 1},\n{"a": 2}', "rows.jsonl, line 3: not valid JSON"),
+        ('[\n// note\n{"a": 1}]', "at '// note'"),
         ('[{"a": 1}]\n[{"a": 2}]', "More follows the list"),
         (LINES.encode() + '{"a": "é"}'.encode("latin-1"), "rows.jsonl, line 3: this is not UTF-8"),
         (gzip.compress(LINES.encode())[:-12], "rows.jsonl: the gzip data is damaged"),

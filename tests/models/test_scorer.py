@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from framework.core import ConfigError
 from framework.core.device import Runtime
 from framework.data import Batch, Example, TokenSequence
 from framework.models import build_scorer, probe
@@ -86,6 +87,13 @@ def test_a_leak_below_the_tolerance_is_still_found(capsys):
     model.model.layers[0].register_forward_hook(lambda _, inputs, output: output + faint * output.cumsum(1))
     assert build_scorer(model, CPU, 30).packing == "padded"
     assert "one sequence affected another" in capsys.readouterr().err
+
+
+def test_an_encoder_that_would_read_its_labels_is_refused():
+    with pytest.raises(ConfigError, match="in this bert model a token sees the tokens after it"):
+        build_scorer(tiny.model("bert"), CPU, 30)
+    decoder = tiny.model("bert", is_decoder=True)
+    torch.testing.assert_close(build_scorer(decoder, CPU, 30)(batch(*SEQUENCES)), plain(decoder, *SEQUENCES))
 
 
 def test_a_head_that_is_not_linear_keeps_its_own_logits(capsys):

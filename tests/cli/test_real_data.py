@@ -1,0 +1,29 @@
+"""Public files train as they are. They lie beside the checkout, in `shared/data`, or these tests skip."""
+
+import math
+from pathlib import Path
+
+import pytest
+
+from tests.support.runs import read_log
+
+SHARED = Path(__file__).parents[3] / "shared" / "data"
+
+
+@pytest.mark.skipif(not SHARED.is_dir(), reason="needs shared/data")
+@pytest.mark.parametrize(
+    ("kind", "name", "rows"),
+    [
+        ("dpo", "dpo_en_demo.json", 300),
+        ("dpo", "orca_validation.jsonl", 284),
+        ("dpo", "instruction_pref.json", 1100),
+        ("sft", "gsm8k_train.jsonl", 449),
+    ],
+)
+def test_a_public_file_trains_with_no_row_lost(kind, name, rows, saved, command):
+    roomy = f"model.name_or_path={saved(max_position_embeddings=2**15)}", f"preprocessor.max_length={2**15}"
+    short = "train.max_iters=2", "train.dataloader.global_batch_size=2"
+    status, _, err = command("train", SHARED / name, *roomy, *short, kind=kind)
+    assert status == 0, err
+    assert f"dataset.train: {rows:,} rows" in err
+    assert [0 < line["grad_norm"] < math.inf for line in read_log("run")] == [True, True]
