@@ -2,11 +2,15 @@
 
 from framework.ops.attention import AttentionOptions, reference_attention, tree_attention
 from framework.ops.head import label_logprobs, reference_label_logprobs
+from framework.ops.kto import FusedLinearKTOFunction, FusedLinearKTOLoss, fused_linear_kto
 from framework.ops.tree import TokenTree
 
 __all__ = [
     "AttentionOptions",
+    "FusedLinearKTOFunction",
+    "FusedLinearKTOLoss",
     "TokenTree",
+    "fused_linear_kto",
     "label_logprobs",
     "reference_attention",
     "reference_label_logprobs",

@@ -1,6 +1,7 @@
 """From hidden states to the log-probability of each label, one tile of logits at a time."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -50,30 +51,103 @@ def label_logprobs(
         return _LabelLogprobs.apply(hidden, weight, bias, labels, scale, softcap, kept_bytes)
 
 
-def _tiles(hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
-    """The tokens and vocabulary entries of each tile, with those entries' weights in the dtype of `hidden`."""
-    height, width = CPU_TILE if hidden.device.type == "cpu" else ACCELERATOR_TILE
-    for left in range(0, len(weight), width):
-        columns = slice(left, left + width)
-        weights = weight[columns].to(hidden.dtype)
-        for top in range(0, len(hidden), height):
-            yield slice(top, top + height), columns, weights
+@dataclass(frozen=True)
+class Softmax:
+    """What a forward pass leaves for backward.
+
+    Each token's denominator is `total * exp(peak)`. Kept apart, the two lose no digits to large logits.
+    """
+
+    peak: Tensor
+    total: Tensor
+    kept: dict[int, tuple[Tensor, Tensor]]
+    """By tile: `exp(logits - shift)`, and `shift`. Backward uses them up."""
 
 
-def _logits(hidden: Tensor, weights: Tensor, bias: Tensor | None, scale: float, softcap: float | None) -> Tensor:
-    logits = (hidden @ weights.T).float()
-    if bias is not None:
-        logits.add_(bias)
-    if softcap is not None:
-        return logits.mul_(scale / softcap).tanh_().mul_(softcap)
-    return logits if scale == 1.0 else logits.mul_(scale)
+@dataclass(frozen=True)
+class TiledHead:
+    """The two passes, outside autograd and autocast. They compute in the dtype of `hidden`."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    labels: Tensor
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def forward(self, kept_bytes: int = 0) -> tuple[Tensor, Softmax]:
+        # A label outside the vocabulary lies in no tile, and comes out as NaN.
+        picked = self.hidden.new_full((len(self.hidden), 1), torch.nan, dtype=torch.float32)
+        peak, total, kept = torch.full_like(picked, -torch.inf), torch.zeros_like(picked), {}
+        for number, (rows, columns, weights) in enumerate(self._tiles()):
+            logits = self._logits(rows, columns, weights)
+            column, inside = self._locate(rows, columns, len(weights))
+            picked[rows] = torch.where(inside, logits.gather(1, column), picked[rows])
+            shift = torch.maximum(peak[rows], logits.amax(1, keepdim=True))
+            odds = logits.sub_(shift).exp_()
+            total[rows] = total[rows] * (peak[rows] - shift).exp_() + odds.sum(1, keepdim=True)
+            peak[rows] = shift
+            kept_bytes -= odds.nbytes
+            if kept_bytes >= 0 and self.softcap is None:  # A soft cap's slope needs the logits themselves.
+                kept[number] = odds, shift
+        return (picked - peak - total.log())[:, 0], Softmax(peak, total, kept)
+
+    def add_gradients(
+        self,
+        softmax: Softmax,
+        upstream: Tensor,
+        d_hidden: Tensor | None,
+        d_weight: Tensor | None,
+        d_bias: Tensor | None,
+    ) -> None:
+        """Add to those of the fp32 gradients that are given."""
+        factor = self.scale * upstream[:, None]
+        for number, (rows, columns, weights) in enumerate(self._tiles()):
+            odds, shift = softmax.kept.pop(number, (None, softmax.peak[rows]))
+            slope = None
+            if odds is None:
+                logits = self._logits(rows, columns, weights)
+                slope = None if self.softcap is None else 1 - (logits / self.softcap).square_()
+                odds = logits.sub_(shift).exp_()
+            column, inside = self._locate(rows, columns, len(weights))
+            d_logits = odds.mul_((shift - softmax.peak[rows]).exp_() / softmax.total[rows] * -factor[rows])
+            d_logits.scatter_add_(1, column, inside * factor[rows])
+            if slope is not None:
+                d_logits.mul_(slope)
+            if d_bias is not None:
+                d_bias[columns].add_(d_logits.sum(0))
+            d_logits = d_logits.to(self.hidden.dtype)
+            if d_hidden is not None:
+                _add_product(d_hidden[rows], d_logits, weights)
+            if d_weight is not None:
+                _add_product(d_weight[columns], d_logits.T, self.hidden[rows])
+
+    def _tiles(self) -> Iterator[tuple[slice, slice, Tensor]]:
+        """The tokens and vocabulary entries of each tile, with those entries' weights."""
+        height, width = CPU_TILE if self.hidden.device.type == "cpu" else ACCELERATOR_TILE
+        for left in range(0, len(self.weight), width):
+            columns = slice(left, left + width)
+            weights = self.weight[columns].to(self.hidden.dtype)
+            for top in range(0, len(self.hidden), height):
+                yield slice(top, top + height), columns, weights
+
+    def _logits(self, rows: slice, columns: slice, weights: Tensor) -> Tensor:
+        logits = (self.hidden[rows] @ weights.T).float()
+        if self.bias is not None:
+            logits.add_(self.bias[columns])
+        if self.softcap is not None:
+            return logits.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap)
+        return logits if self.scale == 1.0 else logits.mul_(self.scale)
+
+    def _locate(self, rows: slice, columns: slice, width: int) -> tuple[Tensor, Tensor]:
+        """A column of the tile for each label, and whether the label really lies there."""
+        offset = self.labels[rows, None] - columns.start
+        column = offset.clamp(0, width - 1)
+        return column, column == offset
 
 
-def _locate(labels: Tensor, columns: slice, width: int) -> tuple[Tensor, Tensor]:
-    """A column of the tile for each label, and whether the label really lies there."""
-    offset = labels[:, None] - columns.start
-    column = offset.clamp(0, width - 1)
-    return column, column == offset
+def zero_gradient(tensor: Tensor | None, needed: bool) -> Tensor | None:
+    return torch.zeros_like(tensor, dtype=torch.float32) if needed and tensor is not None else None
 
 
 class _LabelLogprobs(torch.autograd.Function):
@@ -88,55 +162,18 @@ class _LabelLogprobs(torch.autograd.Function):
         softcap: float | None,
         kept_bytes: int,
     ) -> Tensor:
-        # A label outside the vocabulary lies in no tile, and comes out as NaN.
-        picked = hidden.new_full((len(hidden), 1), torch.nan, dtype=torch.float32)
-        # The softmax's denominator is `total * exp(peak)`. Kept apart, large logits cost it no digits.
-        peak, total = torch.full_like(picked, -torch.inf), torch.zeros_like(picked)
-        ctx.kept = {}
-        for number, (rows, columns, weights) in enumerate(_tiles(hidden, weight)):
-            logits = _logits(hidden[rows], weights, None if bias is None else bias[columns], scale, softcap)
-            column, inside = _locate(labels[rows], columns, len(weights))
-            picked[rows] = torch.where(inside, logits.gather(1, column), picked[rows])
-            shift = torch.maximum(peak[rows], logits.amax(1, keepdim=True))
-            odds = logits.sub_(shift).exp_()
-            total[rows] = total[rows] * (peak[rows] - shift).exp_() + odds.sum(1, keepdim=True)
-            peak[rows] = shift
-            kept_bytes -= odds.nbytes
-            if kept_bytes >= 0 and softcap is None:  # A soft cap's slope needs the logits themselves.
-                ctx.kept[number] = odds, shift
-        ctx.save_for_backward(hidden, weight, bias, labels, peak, total)
+        logps, ctx.softmax = TiledHead(hidden, weight, bias, labels, scale, softcap).forward(kept_bytes)
+        ctx.save_for_backward(hidden, weight, bias, labels)
         ctx.transform = scale, softcap
-        return (picked - peak - total.log())[:, 0]
+        return logps
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, labels, peak, total = ctx.saved_tensors
-        scale, softcap = ctx.transform
-        d_hidden, d_weight, d_bias = (
-            torch.zeros_like(tensor, dtype=torch.float32) if needed else None
-            for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
-        )
-        factor = scale * upstream[:, None]
-        for number, (rows, columns, weights) in enumerate(_tiles(hidden, weight)):
-            odds, shift = ctx.kept.pop(number, (None, peak[rows]))
-            slope = None
-            if odds is None:
-                logits = _logits(hidden[rows], weights, None if bias is None else bias[columns], scale, softcap)
-                slope = None if softcap is None else 1 - (logits / softcap).square_()
-                odds = logits.sub_(shift).exp_()
-            column, inside = _locate(labels[rows], columns, len(weights))
-            d_logits = odds.mul_((shift - peak[rows]).exp_() / total[rows] * -factor[rows])
-            d_logits.scatter_add_(1, column, inside * factor[rows])
-            if slope is not None:
-                d_logits.mul_(slope)
-            if d_bias is not None:
-                d_bias[columns].add_(d_logits.sum(0))
-            d_logits = d_logits.to(hidden.dtype)
-            if d_hidden is not None:
-                _add_product(d_hidden[rows], d_logits, weights)
-            if d_weight is not None:
-                _add_product(d_weight[columns], d_logits.T, hidden[rows])
-        return d_hidden, d_weight, d_bias, None, None, None, None
+        saved = ctx.saved_tensors
+        gradients = list(map(zero_gradient, saved[:3], ctx.needs_input_grad))
+        with torch.autocast(upstream.device.type, enabled=False):
+            TiledHead(*saved, *ctx.transform).add_gradients(ctx.softmax, upstream, *gradients)
+        return *gradients, None, None, None, None
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
