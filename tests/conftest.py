@@ -11,7 +11,7 @@ import framework
 from framework.cli import main
 from tests.support import tiny
 
-pytest.register_assert_rewrite("tests.support.oracle")
+pytest.register_assert_rewrite("tests.support.oracle", "tests.support.runs")
 transformers.utils.logging.disable_progress_bar()
 # Tiny tensors lose more to waking a second thread than they gain.
 torch.set_num_threads(1)

@@ -16,6 +16,7 @@ from framework.core.files import remove_folder, staged_folder
 
 FORMAT_VERSION = 1
 STATE_FILE = "state.json"
+_DAMAGE = OSError, KeyError, TypeError, ValueError
 
 
 @dataclass(frozen=True)
@@ -60,13 +61,20 @@ class CheckpointStore:
         for path in reversed(paths):
             try:
                 return _open(path)
-            except (OSError, KeyError, TypeError, ValueError) as error:
+            except _DAMAGE as error:
                 warn(f"{path} is damaged ({error}) and is passed over.")
         if paths:
             raise UserError(
                 f"every checkpoint in {self.folder} is damaged. Restore one, or use another train.work_dir."
             )
         return None
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    try:
+        return _open(path)
+    except _DAMAGE as error:
+        raise UserError(f"{path} is not a whole checkpoint ({error}). Name a folder in a run's checkpoints/.") from None
 
 
 def _step(path: Path) -> int:

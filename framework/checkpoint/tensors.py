@@ -29,7 +29,7 @@ def save_tensors(folder: Path, model: nn.Module, optimizer: Optimizer) -> None:
 
 
 @torch.no_grad()
-def load_tensors(folder: Path, model: nn.Module, optimizer: Optimizer) -> None:
+def load_tensors(folder: Path, model: nn.Module, optimizer: Optimizer | None = None) -> None:
     """Restore weights and optimizer state. The optimizer keeps its present settings, such as the learning rate."""
     targets = _changing(model)
     with safe_open(folder / MODEL_FILE, "pt") as file:
@@ -37,6 +37,8 @@ def load_tensors(folder: Path, model: nn.Module, optimizer: Optimizer) -> None:
             raise UserError(f"{folder} trained other weights than this model does, such as {odd[0]}. Use a new folder.")
         for name, target in targets.items():
             target.copy_(file.get_tensor(name))
+    if optimizer is None:
+        return
 
     with safe_open(folder / OPTIMIZER_FILE, "pt") as file:
         # Cloned, or the state would stay mapped to a file that pruning is about to delete.

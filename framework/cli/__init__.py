@@ -11,8 +11,9 @@ from framework import __version__
 
 COMMANDS = {
     "train": "Train, evaluate and export. Run again, it resumes.",
+    "eval": "Evaluate the run's newest checkpoint, or else the model, and print the metrics as JSON.",
     "preview": "Show the rows as they will be trained, without loading weights.",
-    "benchmark": "Compare time, memory and loss with TRL.",
+    "benchmark": "Compare time, memory and loss with TRL and Liger Kernel.",
 }
 
 

@@ -15,13 +15,15 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def trainer_from(arguments: argparse.Namespace) -> Any:
+def trainer_from(arguments: argparse.Namespace, trains: bool = True) -> Any:
     from framework.core.config import Config, parse_overrides
 
     overrides = list(arguments.overrides)
     name = overrides.pop(0) if overrides and "=" not in overrides[0] else None
     cfg = Config.from_file(arguments.config)
     cfg.merge_from_dict(parse_overrides(overrides))
+    if not trains and cfg.safe_get("dataset.val"):
+        cfg.dataset.train = None  # Or all of it would be tokenized for nothing.
 
     from transformers.utils import logging
 

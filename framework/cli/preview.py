@@ -22,7 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    data = trainer_from(arguments).data
+    trainer = trainer_from(arguments)
+    data = trainer.data
     if arguments.json:
         _print_json(data.rows)
     else:
@@ -32,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
             _print_example(out, example, data.tokenizer)
         for row in data.rows.dropped:
             out.print(printable(f"dropped {row.place}: {row.reason}"), style="yellow")
-    data.report()
+    trainer.report()
 
 
 def _print_json(rows: "TokenizedSet") -> None:
@@ -46,6 +47,7 @@ def _print_json(rows: "TokenizedSet") -> None:
 
 def _print_example(out: Console, example: "Example", tokenizer: Any) -> None:
     names = ["chosen", "rejected"] if len(example.answers) == 2 else ["answer"] * len(example.answers)
+    names = ["desirable" if desirable else "undesirable" for desirable in example.desirable] or names
     for name, answer in zip(names, example.answers, strict=True):
         for sequence in answer:
             note = ", truncated" if example.truncated else ""

@@ -19,6 +19,8 @@ Count = Annotated[int, pydantic.Field(ge=1)]
 Natural = Annotated[int, pydantic.Field(ge=0)]
 Positive = Annotated[float, pydantic.Field(gt=0)]
 Fraction = Annotated[float, pydantic.Field(ge=0, lt=1)]
+NonNegative = Annotated[float, pydantic.Field(ge=0)]
+Share = Annotated[float, pydantic.Field(ge=0, le=1)]
 Name = Annotated[str, pydantic.Field(min_length=1)]
 
 _EMPTY = inspect.Parameter.empty
@@ -32,7 +34,13 @@ class Checker:
         self.problems: list[str] = []
 
     def add(self, key: str, problem: str) -> None:
-        self.problems.append(f"{key}: {problem}")
+        if f"{key}: {problem}" not in self.problems:
+            self.problems.append(f"{key}: {problem}")
+
+    def unknown_keys(self, given: Collection[str], known: Collection[str], key: str) -> None:
+        for name in given:
+            if name not in known:
+                self.add(f"{key}.{name}", f"unknown key. {suggest(str(name), known)}")
 
     def is_sound(self, key: str) -> bool:
         """Whether nothing has been found at or under `key`."""
@@ -111,6 +119,10 @@ class Checker:
             return json.loads(json.dumps(value))
         self.add(key, f"{problem}, got {_show(value)}.")
         return json.loads(json.dumps(parameter.default)) if _is_json(parameter.default) else None
+
+
+def parameter_names(target: Callable[..., Any]) -> set[str]:
+    return set(_parameters(target)[0])
 
 
 def _parameters(target: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], bool]:

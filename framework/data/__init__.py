@@ -4,7 +4,8 @@ from framework.data.batch import Batch, cut_batch
 from framework.data.dataset import Dropped, Example, TokenizedSet, tokenize_rows
 from framework.data.dialogue import Dialogue, Document, RowError
 from framework.data.encoder import Encoder, TokenSequence
-from framework.data.layouts import LAYOUTS, Layout, RowParser
+from framework.data.layouts import LAYOUTS
+from framework.data.parser import Layout, RowParser
 from framework.data.reader import Row, find_files, read_rows
 from framework.data.sampler import Sampler
 

@@ -1,8 +1,9 @@
 """Cuts a global batch into micro-batches under a token budget."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from framework.data.dataset import Example
 from framework.data.encoder import TokenSequence
@@ -14,6 +15,17 @@ class Batch:
     """Whole rows. Per-token values follow `sequences`, and within a sequence the order of its labels."""
 
     examples: Sequence[Example]
+    notes: dict[str, Any] = field(default_factory=dict)
+    """What an evaluation step tells the metrics about these rows, such as `batch["tgts"]`."""
+
+    def __getitem__(self, key: str) -> Any:
+        return self.notes[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.notes[key] = value
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.notes
 
     @cached_property
     def sequences(self) -> list[TokenSequence]:

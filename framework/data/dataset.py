@@ -2,14 +2,14 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from framework.core.errors import DataError, bullets
-from framework.data.dialogue import RowError
+from framework.data.dialogue import Document, RowError
 from framework.data.encoder import Encoder, TokenSequence
-from framework.data.layouts import RowParser
+from framework.data.parser import RowParser
 from framework.data.reader import Row
 
 
@@ -23,6 +23,12 @@ class Example:
     answers: list[list[TokenSequence]]
     """The sequences of each answer: one answer for SFT, the chosen and the rejected one for DPO."""
     truncated: bool = False
+    has_target: bool = True
+    """Whether the first answer is one to generate: it follows a prompt, and is not undesirable."""
+    desirable: tuple[bool, ...] = ()
+    """The class of each answer, for KTO."""
+    borrowed: TokenSequence | None = None
+    """Another row's answer, for KTO's KL estimate."""
 
     @property
     def sequences(self) -> list[TokenSequence]:
@@ -68,6 +74,7 @@ class TokenizedSet:
         digest = hashlib.sha256()
         for example in self.examples:
             digest.update(repr([[len(sequence) for sequence in answer] for answer in example.answers]).encode())
+            digest.update(bytes(example.desirable))
             for sequence in example.sequences:
                 digest.update(sequence.input_ids.tobytes() + sequence.trained.tobytes())
         return digest.hexdigest()
@@ -104,7 +111,7 @@ def tokenize_rows(
         try:
             if row.problem:
                 raise RowError(row.problem)
-            example = Example(number, row.place, [encoder.encode(answer) for answer in parser(row.fields)])
+            example = _example(number, row, parser, encoder)
         except RowError as error:
             (dropped if on_bad_row == "skip" else refused).append(Dropped(number, row.place, str(error)))
             continue
@@ -125,6 +132,13 @@ def tokenize_rows(
     return TokenizedSet(name, examples, dropped)
 
 
+def _example(number: int, row: Row, parser: RowParser, encoder: Encoder) -> Example:
+    answers = parser(row.fields)
+    classes = tuple(a.desirable for a in answers if not isinstance(a, Document) and a.desirable is not None)
+    has_target = not isinstance(answers[0], Document) and classes[:1] != (False,)
+    return Example(number, row.place, list(map(encoder.encode, answers)), has_target=has_target, desirable=classes)
+
+
 def _fit(example: Example, max_length: int, overflow: str) -> Example | Dropped:
     if example.length <= max_length:
         return example
@@ -132,7 +146,7 @@ def _fit(example: Example, max_length: int, overflow: str) -> Example | Dropped:
     if overflow == "truncate":
         answers = [list(_truncated(answer, max_length)) for answer in example.answers]
         if all(answers):
-            return Example(example.row, example.place, answers, truncated=True)
+            return replace(example, answers=answers, truncated=True)
         reason += ", and truncating leaves no answer"
     return Dropped(example.row, example.place, f"{reason}. Raise the limit to keep it.")
 
@@ -140,8 +154,7 @@ def _fit(example: Example, max_length: int, overflow: str) -> Example | Dropped:
 def _truncated(sequences: list[TokenSequence], max_length: int) -> Iterator[TokenSequence]:
     for sequence in sequences:
         if len(labels := np.flatnonzero(sequence.trained[:max_length])):
-            end = labels[-1] + 1
-            yield TokenSequence(sequence.input_ids[:end], sequence.trained[:end])
+            yield sequence[: labels[-1] + 1]
 
 
 def _lines(dropped: Sequence[Dropped]) -> list[str]:

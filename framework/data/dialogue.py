@@ -27,6 +27,7 @@ _ROLES = {
     "tool_response": "tool",
     "ipython": "tool",
 }
+_TRUTHS = dict.fromkeys(("true", "1", "1.0", "yes"), True) | dict.fromkeys(("false", "0", "0.0", "no"), False)
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
@@ -43,6 +44,8 @@ class Dialogue:
     template_options: Mapping[str, Any] = field(default_factory=dict)
     from_text: bool = False
     """Whether the row gave plain text, which needs no template."""
+    desirable: bool | None = None
+    """The answer's class, in rows for KTO."""
 
     @property
     def trained_turns(self) -> list[int]:
@@ -75,6 +78,14 @@ def read_text(value: Any, name: str) -> str:
     if not isinstance(value, str):
         raise RowError(f"field '{name}' is {kind_of(value)}. It should be text.")
     return value
+
+
+def read_truth(value: Any, name: str) -> bool:
+    spelt = str(value).strip().lower() if isinstance(value, str | int | float) else None
+    if spelt not in _TRUTHS:
+        shown = repr(value) if isinstance(value, str | int) else kind_of(value)
+        raise RowError(f"field '{name}' is {shown}. It should be true or false, 1 or 0, or 'yes' or 'no'.")
+    return _TRUTHS[spelt]
 
 
 def read_json(value: Any, name: str) -> Any:

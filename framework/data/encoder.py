@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from framework.core.console import warn
 from framework.core.errors import first_line
 from framework.data.dialogue import Dialogue, Document, Message, RowError
+from framework.data.segmenter import word_segmenter
 from framework.ops.tree import Tokens
 
 IGNORED = -100
@@ -31,6 +32,14 @@ class TokenSequence:
     def labels(self) -> Tokens:
         return np.where(self.trained, self.input_ids, IGNORED)
 
+    def __getitem__(self, tokens: slice) -> "TokenSequence":
+        return TokenSequence(self.input_ids[tokens], self.trained[tokens])
+
+    @property
+    def last_answer(self) -> int:
+        """Where the last run of labels begins."""
+        return int(np.flatnonzero(self.trained[1:] & ~self.trained[:-1])[-1]) + 1
+
     @property
     def label_count(self) -> int:
         return int(np.count_nonzero(self.trained))
@@ -39,6 +48,7 @@ class TokenSequence:
 class Encoder:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
+        self._segmenter = word_segmenter(tokenizer)
         self._warned_of_reasoning = False
 
     def encode(self, answer: Dialogue | Document) -> list[TokenSequence]:
@@ -128,11 +138,16 @@ class Encoder:
 
     def _ids(self, text: str) -> list[int]:
         text.encode()  # Raises on a lone surrogate, where the tokenizer's own error would not say so.
+        if self._segmenter is not None:
+            words = self._segmenter(text)
+            return self.tokenizer.encode(words, is_split_into_words=True, add_special_tokens=False) if words else []
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def _split(self, prompt: str, answer: str) -> tuple[list[int], list[int]]:
         """The prompt's tokens as at inference, and the answer's, even where one token would span the two."""
         prompt_ids = self._ids(prompt)
+        if self._segmenter is not None:  # As ModelScope does it.
+            return prompt_ids, self._ids(answer)
         # Some tokenizers put a space before any text, so the answer alone is the last resort.
         for before in (prompt, *(["\n", "0", "."] if self._adds_space else [])):
             before_ids = prompt_ids if before is prompt else self._ids(before)
@@ -157,7 +172,7 @@ class Encoder:
     def _beginning(self) -> list[int]:
         """The special tokens that the tokenizer puts before plain text."""
         ids = self.tokenizer.encode("a")
-        return ids[: ids.index(self._ids("a")[0])]
+        return ids[: ids.index(self.tokenizer.encode("a", add_special_tokens=False)[0])]
 
     @cached_property
     def _added_tokens(self) -> dict[int, str]:

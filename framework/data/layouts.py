@@ -1,11 +1,9 @@
-"""Row layouts. LAYOUTS has a group for each kind of row, and the first layout that fits a row reads it."""
+"""The built-in row layouts."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
-from framework.core.registry import Registry
 from framework.data.dialogue import (
     Dialogue,
     Document,
@@ -16,91 +14,14 @@ from framework.data.dialogue import (
     read_messages,
     read_text,
     read_tools,
+    read_truth,
 )
-
-Fields = Mapping[str, Any]
-Answers = list[Dialogue | Document]
-
-LAYOUTS = Registry("LAYOUTS")
-_OPTIONAL_FIELDS = ("system", "history", "input", "tools", "chat_template_kwargs")
-
-
-class Layout:
-    """Reads rows that have all of `fields` into one dialogue per answer: one for SFT, chosen then rejected for DPO."""
-
-    fields: tuple[str, ...] = ()
-
-    def read(self, row: Fields) -> Answers:
-        raise NotImplementedError
-
-
-class RowParser:
-    """Renames a row's fields by `columns`, finds its layout in one group of LAYOUTS, and reads it."""
-
-    def __init__(self, group: str, columns: Mapping[str, str] | None = None) -> None:
-        self.columns = columns or {}
-        layouts = [build() for build in LAYOUTS.modules[group].values()]
-        # A user's layout comes before the built-in ones, which its rows may also fit.
-        self.layouts: list[Layout] = sorted(layouts, key=lambda layout: isinstance(layout, _BuiltIn))
-
-    @property
-    def field_names(self) -> set[str]:
-        return {name for layout in self.layouts for name in layout.fields} | set(_OPTIONAL_FIELDS)
-
-    def __call__(self, row: Any) -> Answers:
-        if not isinstance(row, Mapping):
-            raise RowError(f"the row is {kind_of(row)}. It should be an object with named fields.")
-        fields = {name: value for name, value in row.items() if name not in self.columns.values()}
-        fields |= {ours: row[theirs] for ours, theirs in self.columns.items() if theirs in row}
-        fitting = [layout for layout in self.layouts if all(name in fields for name in layout.fields)]
-        if not fitting:
-            raise RowError(self._no_layout(fields))
-        layout = max(fitting, key=lambda layout: _fit(layout, fields))
-        answers = layout.read(fields)
-        for number, answer in enumerate(answers):
-            _check(answer, layout, may_be_blank=number > 0)
-        return answers
-
-    def _no_layout(self, fields: Fields) -> str:
-        has = ", ".join(map(str, fields)) or "none"
-        nearest = max(self.layouts, key=lambda layout: sum(name in fields for name in layout.fields))
-        missing = [name for name in nearest.fields if name not in fields]
-        if len(missing) < len(nearest.fields):
-            return (
-                f"field '{missing[0]}' is missing (the row has: {has}). Add it, name the field that holds it in "
-                "dataset.columns, or check that train.type suits this file."
-            )
-        known = "; ".join("/".join(layout.fields) for layout in self.layouts)
-        return f"no layout has these fields: {has}. Map them with dataset.columns to one of: {known}."
-
-
-def _fit(layout: Layout, fields: Fields) -> tuple[bool, bool]:
-    """Ranks layouts for a row with nulls, which merged data sets put in the fields of other layouts.
-
-    A row that lacks only its answer must be reported, not trained on a `text` field that it happens to have too.
-    """
-    filled = [fields[name] is not None for name in layout.fields]
-    return all(filled) and layout.fields != ("text",), any(filled)
-
-
-def _check(answer: Dialogue | Document, layout: Layout, may_be_blank: bool) -> None:
-    names = "/".join(layout.fields)
-    if isinstance(answer, Document):
-        if not answer.text.strip():
-            raise RowError(f"field '{names}' is empty. Fill it in or remove the row.")
-        return
-    turns = answer.trained_turns
-    if not turns:
-        raise RowError(f"'{names}' has no assistant turn to train. Add the answer or remove the row.")
-    if not any(m["content"].strip() or m.get("tool_calls") for m in answer.messages[: turns[0]]):
-        raise RowError(f"'{names}' has no prompt before its first answer. Add one or remove the row.")
-    for turn in turns:
-        message = answer.messages[turn]
-        if not (may_be_blank or message["content"].strip() or message.get("tool_calls")):
-            raise RowError(f"'{names}' has an empty answer. Fill it in or remove the row.")
+from framework.data.parser import LAYOUTS, Answers, Fields, Layout
 
 
 class _BuiltIn(Layout):
+    is_built_in = True
+
     def __init__(self, fields: tuple[str, ...], reader: Callable[..., Answers]) -> None:
         self.fields, self.reader = fields, reader
 
@@ -219,6 +140,22 @@ def _openai_pair(row: Fields, name: str, *answer_names: str) -> Answers:
     return _pair({**row, inner: request["messages"], "tools": request.get("tools")}, inner, *answer_names)
 
 
+def _labelled(reader: Callable[..., Answers], row: Fields, *names: str) -> Answers:
+    """An SFT row with a class in its last field. The class judges the last turn; earlier ones are its prompt."""
+    (dialogue,) = reader(row, *names[:-1])
+    assert isinstance(dialogue, Dialogue)
+    if dialogue.messages[-1]["role"] != "assistant":
+        raise RowError(f"field '{names[-2]}' should end with the answer that '{names[-1]}' judges.")
+    return [replace(dialogue, first_answer=len(dialogue.messages) - 1, desirable=read_truth(row[names[-1]], names[-1]))]
+
+
+def _unpaired(reader: Callable[..., Answers], row: Fields, *names: str) -> Answers:
+    chosen, rejected = reader(row, *names)
+    assert isinstance(chosen, Dialogue)
+    assert isinstance(rejected, Dialogue)
+    return [replace(chosen, desirable=True), replace(rejected, desirable=False)]
+
+
 _TABLE: dict[str, dict[str, Callable[..., Answers]]] = {
     "sft": {
         "prompt/completion": _prompt_and_answer,
@@ -241,6 +178,13 @@ _TABLE: dict[str, dict[str, Callable[..., Answers]]] = {
         "chosen/rejected": _whole_dialogues,
     },
 }
+_TABLE["kto"] = {
+    f"{name}/{label}": partial(_labelled, reader)
+    for name, reader in _TABLE["sft"].items()
+    if reader is not _document
+    for label in ("label", "kto_tag")
+} | {name: partial(_unpaired, reader) for name, reader in _TABLE["dpo"].items()}
+_TABLE["gpt3"] = _TABLE["sft"] | {"src_txt": _document}
 for _group, _readers in _TABLE.items():
     for _name, _reader in _readers.items():
         LAYOUTS.register_module(_group, _name, module_cls=partial(_BuiltIn, tuple(_name.split("/")), _reader))

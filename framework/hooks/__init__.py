@@ -4,5 +4,16 @@ from framework.hooks.base import HOOKS, Hook, Priority
 from framework.hooks.checkpoint import CheckpointHook
 from framework.hooks.evaluation import EvaluationHook
 from framework.hooks.logger import LogHook, ProgressHook
+from framework.hooks.watchers import BestModelHook, EarlyStopHook
 
-__all__ = ["HOOKS", "CheckpointHook", "EvaluationHook", "Hook", "LogHook", "Priority", "ProgressHook"]
+__all__ = [
+    "HOOKS",
+    "BestModelHook",
+    "CheckpointHook",
+    "EarlyStopHook",
+    "EvaluationHook",
+    "Hook",
+    "LogHook",
+    "Priority",
+    "ProgressHook",
+]

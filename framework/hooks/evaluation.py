@@ -20,10 +20,11 @@ class EvaluationHook(PeriodicHook):
             self._evaluate(trainer, trainer.epoch + 1)
 
     def _evaluate(self, trainer: Any, epoch: int) -> None:
-        figures = trainer.evaluate()
+        figures = trainer.metric_values = trainer.evaluate()
+        trainer.evaluated_step = trainer.step
         trainer.log.write("eval", step=trainer.step, epoch=epoch, **figures)
         # The terminal gets what fits a line. The log has the rest.
         details = ("logps/", "rewards/chosen", "rewards/rejected")
         shown = [name for name, value in figures.items() if isinstance(value, int | float)]
-        parts = [f"{name} {figures[name]:.4f}" for name in shown if not name.startswith(details)]
+        parts = [f"{name} {figures[name]:.4f}" for name in shown if not any(detail in name for detail in details)]
         say(f"eval at step {trainer.step}: {'  '.join(parts)}")

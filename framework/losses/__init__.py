@@ -1,8 +1,11 @@
 """LOSSES: tensor maths from the log-probabilities of labels to a number."""
 
 from framework.losses.base import LOSSES, AnswerScores, Loss, LossOutput, Totals
+from framework.losses.dpo import MarginLoss, Sigmoid
 from framework.losses.likelihood import CrossEntropy, LikelihoodLoss
-from framework.losses.preference import PreferenceLoss, Sigmoid
+from framework.losses.preference import Pairs, PreferenceLoss
+from framework.losses.section import build_loss, check_loss
+from framework.losses.unpaired import UnpairedLoss, UnpairedTotals
 
 __all__ = [
     "LOSSES",
@@ -11,7 +14,13 @@ __all__ = [
     "LikelihoodLoss",
     "Loss",
     "LossOutput",
+    "MarginLoss",
+    "Pairs",
     "PreferenceLoss",
     "Sigmoid",
     "Totals",
+    "UnpairedLoss",
+    "UnpairedTotals",
+    "build_loss",
+    "check_loss",
 ]

@@ -1,6 +1,6 @@
 """What a loss is given and what it returns."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -18,6 +18,13 @@ class AnswerScores:
     token_logps: Tensor
     label_counts: list[list[int]]
     reference_token_logps: Tensor | None = None
+    desirable: list[bool] | None = None
+    """The class of each row, where rows have one."""
+
+    def weighted(self, weights: Tensor) -> "AnswerScores":
+        """These scores with each token's, the reference's too, times its weight."""
+        reference = None if self.reference_token_logps is None else self.reference_token_logps * weights
+        return replace(self, token_logps=self.token_logps * weights, reference_token_logps=reference)
 
     def per_answer(self, values: Tensor) -> Tensor:
         """Sum one value per token into (rows, answers)."""
@@ -58,6 +65,13 @@ class LossOutput:
 
 class Loss:
     uses_reference = False
+    couples_rows = False
+    """Whether a row's loss depends on the others'. Such a loss is always given the whole global batch."""
+
+    @property
+    def figure_names(self) -> tuple[str, ...]:
+        """The figures that it may return."""
+        return ()
 
     def __call__(self, scores: AnswerScores, totals: Totals) -> LossOutput:
         raise NotImplementedError

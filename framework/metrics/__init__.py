@@ -2,5 +2,6 @@
 
 from framework.metrics.base import METRICS, Metric
 from framework.metrics.likelihood import AverageLoss, Perplexity
+from framework.metrics.text import TextGeneration
 
-__all__ = ["METRICS", "AverageLoss", "Metric", "Perplexity"]
+__all__ = ["METRICS", "AverageLoss", "Metric", "Perplexity", "TextGeneration"]

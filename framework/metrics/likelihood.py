@@ -12,6 +12,8 @@ from framework.metrics.base import METRICS, Metric
 class AverageLoss(Metric):
     """The negative log-likelihood per token."""
 
+    names = ("avg_loss",)
+
     def __init__(self) -> None:
         self.total = 0.0
         self.tokens = 0
@@ -30,5 +32,7 @@ class AverageLoss(Metric):
 
 @METRICS.register_module(module_name="ppl")
 class Perplexity(AverageLoss):
+    names = ("ppl",)
+
     def evaluate(self) -> dict[str, float]:
         return {"ppl": math.exp(min(self.total / self.tokens, math.log(sys.float_info.max)))}

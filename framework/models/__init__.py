@@ -2,6 +2,7 @@
 
 from framework.models.export import export_model
 from framework.models.fingerprint import Fingerprint, fingerprint
+from framework.models.generation import Generator
 from framework.models.lora import Lora
 from framework.models.probe import build_scorer
 from framework.models.reference import ReferenceTable
@@ -12,6 +13,7 @@ __all__ = [
     "MODELS",
     "CausalLMSource",
     "Fingerprint",
+    "Generator",
     "LabelScorer",
     "LoadedSource",
     "Lora",

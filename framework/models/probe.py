@@ -24,7 +24,7 @@ def build_scorer(model: Any, runtime: Runtime, longest: int) -> LabelScorer:
     model.eval()
     base = base_of(model)
     config = base.config.get_text_config()
-    sequences = _probe_sequences(base.get_input_embeddings().weight.shape[0])
+    sequences = probe_sequences(base)
     head = find_head(model, torch.from_numpy(sequences[0].input_ids[None, :2]).long().to(runtime.device))
     if head is None:
         warn("this model's head is not a plain linear layer, so all logits are computed, which takes more memory.")
@@ -53,8 +53,9 @@ def build_scorer(model: Any, runtime: Runtime, longest: int) -> LabelScorer:
     return scorer
 
 
-def _probe_sequences(vocabulary: int) -> list[TokenSequence]:
+def probe_sequences(model: Any) -> list[TokenSequence]:
     """Two sequences with a common beginning, and two others. Special tokens lie at the vocabulary's ends."""
+    vocabulary = model.get_input_embeddings().weight.shape[0]
     ids = np.random.RandomState(0).choice(np.arange(vocabulary // 4, vocabulary // 2 + 1), 24, replace=vocabulary < 100)
     parts = ids[:9], np.concatenate([ids[:4], ids[9:14]]), ids[14:20], ids[20:]
     return [TokenSequence(part.astype(np.int32), np.arange(len(part)) > 0) for part in parts]
@@ -64,10 +65,10 @@ def _probe_sequences(vocabulary: int) -> list[TokenSequence]:
 def _sees_ahead(scorer: LabelScorer, first: TokenSequence, second: TokenSequence) -> bool:
     """transformers also loads encoders such as BERT as causal language models, without making them causal."""
     shared = common_prefix(first.input_ids, second.input_ids)
-    return not _is_close(*(scorer.states([sequence])[0][:shared] for sequence in (first, second)))
+    return not is_close(*(scorer.states([sequence])[0][:shared] for sequence in (first, second)))
 
 
-def _is_close(actual: Tensor, expected: Tensor) -> bool:
+def is_close(actual: Tensor, expected: Tensor) -> bool:
     return bool(((actual - expected).norm(dim=-1) <= TOLERANCE * expected.norm(dim=-1)).all())
 
 
@@ -102,7 +103,7 @@ def _why_no_tree(scorer: LabelScorer, config: Any, sequences: list[TokenSequence
 def _differs(scorer: LabelScorer, sequences: list[TokenSequence], expected: Tensor) -> bool:
     states, paths = scorer.states(sequences)
     actual = states[np.concatenate([path[: len(s) - 1] for s, path in zip(sequences, paths, strict=True)])]
-    return not _is_close(actual, expected)
+    return not is_close(actual, expected)
 
 
 @torch.enable_grad()

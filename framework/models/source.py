@@ -11,16 +11,21 @@ import torch
 from safetensors import SafetensorError
 
 from framework.core.checker import Name
-from framework.core.errors import ConfigError, first_line
+from framework.core.errors import ConfigError, UserError, first_line
 from framework.core.registry import Registry
+from framework.models.gpt3 import Gpt3Folder
 from framework.models.lora import Lora, add_lora, base_of, check_targets, has_adapter
 
 MODELS = Registry("MODELS")
 
 
+@MODELS.register_module(module_name="gpt3")
 @MODELS.register_module(module_name="causal-lm")
 class CausalLMSource:
-    """A transformers causal language model, or a LoRA adapter for one, in a folder or on the Hugging Face hub."""
+    """A transformers causal language model, or a LoRA adapter for one, in a folder or on the Hugging Face hub.
+
+    The folder of one of ModelScope's GPT-3 models is recognised by its content.
+    """
 
     key = "model"
     """The config section that messages name."""
@@ -80,11 +85,17 @@ class CausalLMSource:
         return Lora(self.adapter["r"], self.adapter["lora_alpha"], self.adapter["lora_dropout"], targets)
 
     @cached_property
+    def gpt3(self) -> Gpt3Folder | None:
+        path = Path(self._base["pretrained_model_name_or_path"])
+        with self._loading():
+            return Gpt3Folder(path) if Gpt3Folder.is_one(path) else None
+
+    @cached_property
     def config(self) -> Any:
         from transformers import AutoConfig
 
         with self._loading():
-            return AutoConfig.from_pretrained(**self._base)
+            return self.gpt3.config if self.gpt3 else AutoConfig.from_pretrained(**self._base)
 
     def load_tokenizer(self) -> Any:
         from transformers import AutoTokenizer
@@ -92,6 +103,8 @@ class CausalLMSource:
 
         with self._loading():
             own = self.adapter is not None and has_file(self.name, "tokenizer_config.json", revision=self.revision)
+            if self.gpt3 and not own:
+                return self.gpt3.load_tokenizer()
             tokenizer = AutoTokenizer.from_pretrained(
                 **(self._location(self.name, self.revision) if own else self._base)
             )
@@ -102,8 +115,26 @@ class CausalLMSource:
 
     def load_model(self) -> Any:
         """The model in fp32, with its adapter or a new one."""
+        model = self._load_base()
+        # An exported adapter records these as the way to its base, from any working directory.
+        base = Path(self._base["pretrained_model_name_or_path"])
+        model.name_or_path = str(base.resolve()) if base.exists() else model.name_or_path
+        if self.adapter is not None:
+            from peft import PeftModel
+
+            with self._loading():
+                return PeftModel.from_pretrained(model, self.name, revision=self.revision, is_trainable=True)
+        if self.lora is not None:
+            model = add_lora(model, self.lora)
+            model.active_peft_config.revision = self.revision
+        return model
+
+    def _load_base(self) -> Any:
         from transformers import AutoModelForCausalLM
 
+        if self.gpt3:
+            with self._loading():
+                return self.gpt3.load_model()
         # torch's fused attention has no soft cap.
         capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
         with self._loading():
@@ -118,17 +149,6 @@ class CausalLMSource:
                 f"{self.key}.name_or_path: '{self.name}' lacks {len(missing)} of the model's weights, such as "
                 f"{missing[0]}, which would start from noise. Use a whole causal language model."
             )
-        # An exported adapter records these as the way to its base, from any working directory.
-        base = Path(self._base["pretrained_model_name_or_path"])
-        model.name_or_path = str(base.resolve()) if base.exists() else model.name_or_path
-        if self.adapter is not None:
-            from peft import PeftModel
-
-            with self._loading():
-                return PeftModel.from_pretrained(model, self.name, revision=self.revision, is_trainable=True)
-        if self.lora is not None:
-            model = add_lora(model, self.lora)
-            model.active_peft_config.revision = self.revision
         return model
 
     @property
@@ -148,6 +168,10 @@ class CausalLMSource:
     def _loading(self) -> Iterator[None]:
         try:
             yield
+        except ConfigError:
+            raise
+        except UserError as error:
+            raise ConfigError(f"{self.key}.name_or_path: cannot load '{self.name}': {error}") from None
         except (OSError, ValueError, SafetensorError) as error:
             if "trust_remote_code" in str(error):
                 fix = f"It brings its own code: read that, then set {self.key}.trust_remote_code to true."

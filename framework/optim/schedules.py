@@ -4,13 +4,12 @@ import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-import pydantic
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
-from framework.core.checker import Natural
+from framework.core.checker import Natural, Share
 from framework.core.errors import ConfigError
 from framework.core.registry import Registry
 
@@ -20,8 +19,6 @@ _NEED_CODE = ("LRScheduler", "ChainedScheduler", "LambdaLR", "MultiplicativeLR",
 for _name in lr_scheduler.__all__:
     if _name not in _NEED_CODE:
         LR_SCHEDULERS.register_module(module_name=_name, module_cls=getattr(lr_scheduler, _name))
-
-Share = Annotated[float, pydantic.Field(ge=0, le=1)]
 
 
 @dataclass(frozen=True)

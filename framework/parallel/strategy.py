@@ -51,7 +51,7 @@ class Strategy(nn.Module):
         """`model` is the part of `module` whose names the checkpoint uses, whatever wraps it."""
         save_tensors(folder, model, optimizer)
 
-    def load_tensors(self, folder: Path, model: nn.Module, optimizer: Optimizer) -> None:
+    def load_tensors(self, folder: Path, model: nn.Module, optimizer: Optimizer | None = None) -> None:
         load_tensors(folder, model, optimizer)
 
 

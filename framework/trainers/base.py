@@ -1,14 +1,14 @@
-"""A trainer's parts: its config, data, model and hooks. The loop that drives them is in `loop.py`."""
+"""A trainer's parts: its config, data, model and hooks. `evaluation.py` and `loop.py` drive them."""
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -16,10 +16,10 @@ from framework.core.checker import Checker
 from framework.core.config import Config
 from framework.core.device import pick_runtime, seed_everything
 from framework.core.errors import ConfigError, TrainingError
-from framework.data import Sampler
-from framework.hooks import HOOKS, CheckpointHook, EvaluationHook, Hook, LogHook, ProgressHook
+from framework.data import Batch, Example, Sampler
+from framework.hooks import HOOKS, BestModelHook, CheckpointHook, EvaluationHook, Hook, LogHook, ProgressHook
 from framework.hooks.base import priority_value
-from framework.losses import LOSSES, LikelihoodLoss, Loss
+from framework.losses import AnswerScores, LikelihoodLoss, Loss, Totals, build_loss
 from framework.models import Fingerprint, LabelScorer, build_scorer, fingerprint
 from framework.parallel import Strategy, build_parallel
 from framework.trainers.builder import ConfigSource, read_config
@@ -73,7 +73,8 @@ class BaseTrainer:
         self.source = model_source(cfg.model, model=loaded)
         self.data = RunInputs(cfg, self.objective.rows, self.source, tokenizer, train_dataset, eval_dataset)
         self.tokenizer = self.data.tokenizer
-        self.loss: Loss = LOSSES.build_from_cfg(cfg.train.loss)
+        self.loss: Loss = build_loss(cfg.train.loss)
+        self.data.prepare(self.prepare_rows)
         self.optimizers = optimizers
         self.folder = WorkFolder(Path(cfg.train.work_dir).expanduser())
         self.work_dir, self.log = str(self.folder.path), self.folder.log
@@ -110,6 +111,37 @@ class BaseTrainer:
         """Override to wrap `model`, whose forward pass takes a micro-batch, in another strategy."""
         return build_parallel({**(self.cfg.parallel or {"type": "SingleProcess"}), "module": model})
 
+    def prepare_rows(self, examples: Sequence[Example]) -> Sequence[Example]:
+        """What the objective makes of a data set's tokenized rows."""
+        return examples
+
+    def reference_row(self, example: Example) -> Example:
+        """`example` with every answer that the reference must score for it."""
+        return example
+
+    def totals(self, examples: Sequence[Example]) -> Totals:
+        """What the loss must know of a global batch before it sees any part of it."""
+        return Totals(len(examples), tuple(map(sum, zip(*Batch(examples).label_counts, strict=True))))
+
+    def scores(self, token_logps: Tensor, batch: Batch) -> AnswerScores:
+        reference = self.reference.lookup(batch).to(token_logps.device) if self.reference else None
+        classes = [desirable for example in batch.examples for desirable in example.desirable]
+        return AnswerScores(token_logps, batch.label_counts, reference, classes or None)
+
+    @torch.no_grad()
+    def token_logps(self, examples: Sequence[Example], max_tokens: int) -> Tensor:
+        """The log-probability of every label, in the order of `examples`, without gradients."""
+        parts: dict[int, Tensor] = {}
+        for batch in self.scorer.cut(examples, max_tokens):
+            logps = self.strategy(batch).split([sum(row) for row in batch.label_counts])
+            parts.update(zip(map(id, batch.examples), logps, strict=True))
+        return torch.cat([parts[id(example)] for example in examples])
+
+    def fill_reference(self, batches: Iterable[list[Example]]) -> dict[str, Any] | None:
+        if self.reference is None:
+            return None
+        return self.reference.fill(list(map(self.reference_row, batch)) for batch in batches)
+
     @cached_property
     def model(self) -> Any:
         seed_everything(self.cfg.train.seed, "model")
@@ -117,7 +149,7 @@ class BaseTrainer:
 
     @cached_property
     def scorer(self) -> LabelScorer:
-        return build_scorer(self.model, self.runtime, self.data.longest)
+        return build_scorer(self.model, self.runtime, self._longest)
 
     @cached_property
     def strategy(self) -> Strategy:
@@ -128,6 +160,10 @@ class BaseTrainer:
     def initial_model(self) -> Fingerprint:
         """Taken before the first update, and before a checkpoint is restored."""
         return fingerprint(self.model)
+
+    @cached_property
+    def _longest(self) -> int:
+        return max((self.reference_row(row).length for data in self.data.sets for row in data.examples), default=0)
 
     def register_hook(self, hook: Hook) -> None:
         self.hooks.append(hook)
@@ -143,8 +179,10 @@ class BaseTrainer:
         self.register_hook(LogHook(by_epoch=False, interval=train.logging.interval))
         self.register_hook(ProgressHook())
         self.register_hook(CheckpointHook(train.checkpoint.period.by_epoch, train.checkpoint.period.interval))
-        if self.data.val is not None:
+        if self.data.val:
             self.register_hook(EvaluationHook(**self.cfg.evaluation.period, at_start=self.cfg.evaluation.at_start))
+        if train.checkpoint.best is not None:
+            self.register_hook(BestModelHook(**train.checkpoint.best))
         checker = Checker()
         for index, section in enumerate(train.to_dict()["hooks"]):
             priority = section.pop("priority")
@@ -173,6 +211,6 @@ class BaseTrainer:
 
         def other_model() -> tuple[LabelScorer, Fingerprint]:
             model = source.load_model().to(self.runtime.device)
-            return build_scorer(model, self.runtime, self.data.longest), fingerprint(model)
+            return build_scorer(model, self.runtime, self._longest), fingerprint(model)
 
         return Reference(other_model, self.max_tokens)

@@ -1,5 +1,8 @@
 """A run's tokenizer and data sets, prepared and checked against the model's config without its weights."""
 
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +17,14 @@ from framework.data import Encoder, Example, RowParser, TokenizedSet, read_rows,
 from framework.models import CausalLMSource
 
 DEFAULT_MAX_LENGTH = 4096
+NO_TRAINING_SET = "missing. Name a JSON or JSONL file, a pattern, or a list of them."
 
 
 class RunInputs:
-    """`rows` is `dataset.train` whole; `train` is what is left of it once `val_ratio` has been held out."""
+    """`rows` is `dataset.train` whole; `train` is what is left of it once `val_ratio` has been held out.
+
+    `val` has the validation sets by name. A single one has the name "".
+    """
 
     def __init__(
         self, cfg: Config, layouts: str, source: CausalLMSource, tokenizer: Any, train_rows: Any, val_rows: Any
@@ -27,29 +34,40 @@ class RunInputs:
         if cfg.preprocessor.chat_template is not None:
             self.tokenizer.chat_template = _read_template(cfg.preprocessor.chat_template)
         self.encoder = Encoder(self.tokenizer)
+        self.positions = _positions(source)
         self.max_length = cfg.preprocessor.max_length
         if self.max_length == "auto":
-            self.max_length = min(DEFAULT_MAX_LENGTH, _positions(source) or DEFAULT_MAX_LENGTH)
+            self.max_length = min(DEFAULT_MAX_LENGTH, self.positions or DEFAULT_MAX_LENGTH)
+        self.longest_allowed = min(self.max_length, self.positions or self.max_length)
 
-        parser = RowParser(layouts, cfg.dataset.columns)
-        sets: dict[str, TokenizedSet] = {}
-        errors = []
-        for split, passed in (("train", train_rows), ("val", val_rows)):
-            rows = cfg.dataset[split] if passed is None else passed
-            if passed is not None or rows:
-                try:
-                    sets[split] = self._tokenize(f"dataset.{split}", rows, parser)
-                except DataError as error:
-                    errors.append(str(error))
+        train_rows = (cfg.dataset.train or None) if train_rows is None else train_rows
+        val_rows = _named((cfg.dataset.val or {}) if val_rows is None else val_rows)
+        self.has_training_set = train_rows is not None
+        given = {"dataset.train": [] if train_rows is None else train_rows}
+        given |= {f"dataset.val.{name}".removesuffix("."): rows for name, rows in val_rows.items()}
+        parser, sets, errors = RowParser(layouts, cfg.dataset.columns), [], []
+        for name, rows in given.items():
+            try:
+                sets.append(self._tokenize(name, rows, parser))
+            except DataError as error:
+                errors.append(str(error))
         if errors:
             raise DataError("\n".join(errors))
-        self.rows = self.train = sets["train"]
-        self.val = sets.get("val")
+        self.rows = self.train = sets[0]
+        self.val = dict(zip(val_rows, sets[1:], strict=True))
         if cfg.dataset.val_ratio and self.rows.examples:
-            self.train, self.val = self.rows.hold_out(cfg.dataset.val_ratio, cfg.train.seed, "dataset.val")
-        self.sets = [self.train] if self.val is None else [self.train, self.val]
+            self.train, self.val[""] = self.rows.hold_out(cfg.dataset.val_ratio, cfg.train.seed, "dataset.val")
         self.longest = max((example.length for data in self.sets for example in data.examples), default=0)
         self.check_model(source)
+
+    @property
+    def sets(self) -> list[TokenizedSet]:
+        return [self.train, *self.val.values()]
+
+    def prepare(self, function: Callable[[Sequence[Example]], Sequence[Example]]) -> None:
+        """Replace the rows of each set that is trained or evaluated."""
+        self.train = replace(self.train, examples=function(self.train.examples))
+        self.val = {name: replace(data, examples=function(data.examples)) for name, data in self.val.items()}
 
     def _tokenize(self, name: str, rows: Any, parser: RowParser) -> TokenizedSet:
         overflow, on_bad_row = self.cfg.preprocessor.overflow, self.cfg.dataset.on_bad_row
@@ -72,11 +90,22 @@ class RunInputs:
 
     def report(self) -> None:
         """Say what will be trained on, and refuse a data set that has nothing left."""
+        if not self.has_training_set:
+            raise ConfigError(f"dataset.train: {NO_TRAINING_SET}")
         for data in self.sets:
             data.require_rows()
             say(data.summary(), style="yellow" if data.dropped else None)
             if ties := [example.place for example in data.examples if _is_tie(example)]:
                 warn(f"{data.name}: in {len(ties):,} rows both answers are the same, first at {ties[0]}.")
+
+
+def _named(sets: Any) -> dict[str, Any]:
+    if not isinstance(sets, Mapping):
+        return {"": sets}
+    for name in sets:
+        if not re.fullmatch(r"\w[\w.-]{0,99}", str(name)):  # It becomes part of a file's name.
+            raise ConfigError(f"dataset.val: {name!r} cannot name a set. Use letters, digits, '_', '-' and '.'.")
+    return {str(name): rows for name, rows in sets.items()}
 
 
 def _is_tie(example: Example) -> bool:

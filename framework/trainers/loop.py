@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,19 +18,17 @@ from framework.checkpoint import Checkpoint
 from framework.core.console import say
 from framework.core.device import keep_freed_memory, seed_everything
 from framework.core.errors import ConfigError, TrainingError, bullets
-from framework.core.progress import ProgressBar
-from framework.data import Batch, Example, Sampler
+from framework.data import Batch, Example
 from framework.hooks import Hook
-from framework.losses import AnswerScores, LossOutput, Totals
-from framework.metrics import METRICS
+from framework.losses import LossOutput
 from framework.models import export_model
 from framework.models.recompute import activations_fit, enable_recomputation
 from framework.optim import build_optimizer, build_schedule
-from framework.parallel import Strategy
-from framework.trainers.base import BaseTrainer
+from framework.parallel import LossFunction, Strategy
+from framework.trainers.evaluation import EvaluatingTrainer
 
 
-class EpochBasedTrainer(BaseTrainer):
+class EpochBasedTrainer(EvaluatingTrainer):
     """`step` counts the optimizer steps done. `iter`, `inner_iter` and `epoch` say, from 0, which one is under way."""
 
     train_outputs: dict[str, float]
@@ -40,15 +38,30 @@ class EpochBasedTrainer(BaseTrainer):
 
     def train(self) -> None:
         """Train to the end of the run, from the work folder's last checkpoint if it has one, and export."""
-        self.data.report()
+        self.report()
         with self.folder.claim():
             self._start()
             with ExitStack() as self.cleanup:
                 self.invoke_hook("before_run")
                 while self.step < self.max_iters:
                     self._train_epoch()
-            self._export()
+            self.export(self.folder.output)
+            say(f"the model is in {self.folder.output}")
             self.invoke_hook("after_run")
+
+    def report(self) -> None:
+        """Say what will be trained on and what looks wrong with it, and refuse what cannot be trained."""
+        self.data.report()
+        self.report_evaluation()
+        outputs = self.folder.output.resolve(), self.folder.output_best.resolve()
+        for key in ("model", "ref_model"):
+            source = self.cfg[key] and Path(self.cfg[key].name_or_path).expanduser().resolve()
+            if source and any(map(source.is_relative_to, outputs)):
+                raise ConfigError(f"train.work_dir: this run's export would overwrite its {key}. Use another folder.")
+
+    def stop(self) -> None:
+        """End the run with the step just taken. It is saved and exported as any last step is."""
+        self.max_iters = self.step
 
     def _train_epoch(self) -> None:
         self.epoch, self.inner_iter = divmod(self.step, self.iters_per_epoch)
@@ -66,12 +79,14 @@ class EpochBasedTrainer(BaseTrainer):
             self.train_outputs["step_seconds"] = time.perf_counter() - started
             self.step += 1
             self.invoke_hook("after_train_iter")
+            if self.step >= self.max_iters:
+                break
         self.invoke_hook("after_train_epoch")
 
     def train_step(self, model: Strategy, inputs: list[Example]) -> dict[str, float]:
         """One optimizer step on the global batch `inputs`. Sets `train_outputs`, and returns them."""
         micro_batches = self.scorer.cut(inputs, self.max_tokens)
-        loss_function = partial(self._loss_share, totals=_totals(inputs))
+        loss_function = self._loss_function(micro_batches)
         clip = self.cfg.train.optimizer.options.grad_clip or {"max_norm": None}
         while True:
             figures = model.forward_backward(micro_batches, loss_function, self.scaler)
@@ -95,65 +110,28 @@ class EpochBasedTrainer(BaseTrainer):
         self.train_outputs = {"loss": figures.pop("loss"), "grad_norm": norm, "lr": lr, **figures}
         return self.train_outputs
 
-    def _scores(self, token_logps: Tensor, batch: Batch) -> AnswerScores:
-        reference = self.reference.lookup(batch).to(token_logps.device) if self.reference else None
-        return AnswerScores(token_logps, batch.label_counts, reference)
+    def _loss_function(self, micro_batches: Sequence[Batch]) -> LossFunction:
+        """Gives each micro-batch its share of the global batch's loss."""
+        whole = Batch([example for batch in micro_batches for example in batch.examples])
+        totals = self.totals(whole.examples)
+        if len(micro_batches) == 1 or not self.loss.couples_rows:
+            return lambda token_logps, batch: self.loss(self.scores(token_logps, batch), totals)
 
-    def _loss_share(self, token_logps: Tensor, batch: Batch, totals: Totals) -> LossOutput:
-        return self.loss(self._scores(token_logps, batch), totals)
+        # Two passes: this one finds the loss's gradient in each log-probability, and the next carries it back.
+        seed_everything(self.cfg.train.seed, self.step)
+        with torch.no_grad():
+            leaves = [self.strategy(batch).requires_grad_() for batch in micro_batches]
+        seed_everything(self.cfg.train.seed, self.step)  # The same dropout in both.
+        output = self.loss(self.scores(torch.cat(leaves), whole), totals)
+        slopes = dict(zip(map(id, micro_batches), torch.autograd.grad(output.loss, leaves), strict=True))
 
-    def evaluate(self) -> dict[str, float]:
-        """The loss, the objective's figures and the configured metrics of the present weights on the validation set."""
-        if self.data.val is None:
-            raise ConfigError("dataset.val: there is nothing to evaluate. Set it, or dataset.val_ratio.")
-        self.data.val.require_rows()
-        batches = self._val_batches()
-        if self.reference:
-            self.reference.fill(batches)
-        budget = self.cfg.evaluation.dataloader.max_tokens
-        budget = self.max_tokens if budget == "auto" else budget
-        metrics = [METRICS.build_from_cfg(section) for section in self.cfg.evaluation.metrics]
-        results: dict[str, float] = {}
-        was_training = self.strategy.training
-        self.strategy.eval()
-        self.invoke_hook("before_val")
-        self.invoke_hook("before_val_epoch")
-        with torch.no_grad(), ProgressBar("eval", len(self.data.val.examples)) as bar:
-            for micro_batch in (part for batch in batches for part in self.scorer.cut(batch, budget)):
-                self.invoke_hook("before_val_iter")
-                outputs = self.evaluation_step(micro_batch)
-                for name, share in outputs.get("shares", {}).items():
-                    results[name] = results.get(name, 0.0) + float(share)
-                for metric in metrics:
-                    metric.add(outputs, micro_batch)
-                self.invoke_hook("after_val_iter")
-                bar.advance(len(micro_batch.examples))
-        for metric in metrics:
-            results.update(metric.evaluate())
-        self.metric_values = results
-        self.invoke_hook("after_val_epoch")
-        self.invoke_hook("after_val")
-        self.strategy.train(was_training)
-        return results
+        def replay(token_logps: Tensor, batch: Batch) -> LossOutput:
+            carrier = ((token_logps - token_logps.detach()) * slopes[id(batch)]).sum()
+            counted = batch is micro_batches[0]
+            figures = {name: value * counted for name, value in output.figures.items()}
+            return LossOutput(carrier + output.loss.detach() * counted, figures)
 
-    def evaluation_step(self, data: Batch) -> dict[str, Any]:
-        """What the metrics get for one micro-batch. Its `shares` are added up over the validation set."""
-        scores = self._scores(self.strategy(data), data)
-        share = self.loss(scores, self._val_totals)
-        return {
-            "shares": {"loss": share.loss, **share.figures},
-            "logps": scores.logps,
-            "lengths": scores.lengths,
-            "token_logps": scores.token_logps,
-        }
-
-    @cached_property
-    def _val_totals(self) -> Totals:
-        return _totals([example for batch in self._val_batches() for example in batch])
-
-    def _val_batches(self) -> list[list[Example]]:
-        examples = self.data.val.examples if self.data.val else []
-        return list(Sampler(examples, self.cfg.evaluation.dataloader.global_batch_size).batches())
+        return replay
 
     def _start(self) -> None:
         """Everything between the checks of config and data and the first step."""
@@ -174,13 +152,11 @@ class EpochBasedTrainer(BaseTrainer):
             keep_freed_memory()
         # The reference goes first: a separate one is gone before the model loads, and the model itself is still
         # what it was at step 0.
-        reference_pass = None
-        if self.reference:
-            batches = itertools.chain(self.sampler.batches(first_step, self.max_iters), self._val_batches())
-            reference_pass = self.reference.fill(batches)
-            if self.cfg.ref_model:
-                self._contents["ref_model.name_or_path"] = self.reference.identity.weights
-                gc.collect()
+        batches = itertools.chain(self.sampler.batches(first_step, self.max_iters), self.val_batches())
+        reference_pass = self.fill_reference(batches)
+        if self.reference and self.cfg.ref_model:
+            self._contents["ref_model.name_or_path"] = self.reference.identity.weights
+            gc.collect()
         self._contents["model.name_or_path"] = self.initial_model.weights
         if checkpoint:
             self.folder.check_recipe(checkpoint, self.cfg, self._contents)
@@ -261,11 +237,7 @@ class EpochBasedTrainer(BaseTrainer):
             named[f"{name}.{counts[name]}"] = hook
         return named
 
-    def _export(self) -> None:
-        with self.folder.writing_output() as stage:
+    def export(self, folder: Path) -> None:
+        """Replace `folder`, in the work folder, with the present model."""
+        with self.folder.writing_output(folder) as stage:
             export_model(self.model, self.tokenizer, self.data.encoder.stop_token, stage)
-        say(f"the model is in {self.folder.output}")
-
-
-def _totals(examples: Sequence[Example]) -> Totals:
-    return Totals(len(examples), tuple(map(sum, zip(*Batch(examples).label_counts, strict=True))))

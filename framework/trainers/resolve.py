@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,12 +14,13 @@ from framework.core.errors import suggest
 from framework.data import RowParser, find_files
 from framework.hooks import HOOKS
 from framework.hooks.base import priority_value
-from framework.losses import LOSSES
+from framework.losses import build_loss, check_loss
 from framework.metrics import METRICS
 from framework.models import MODELS, CausalLMSource, LoadedSource
 from framework.optim import LR_SCHEDULERS, OPTIMIZERS, build_optimizer, build_schedule
 from framework.parallel import PARALLEL
 from framework.trainers import schema
+from framework.trainers.inputs import NO_TRAINING_SET
 from framework.trainers.objective import Objective
 
 Section = dict[str, Any]
@@ -39,6 +39,7 @@ def resolve_config(given: Config, objective: Objective, model: Any = None, datas
         cfg["parallel"] = checker.component(PARALLEL, cfg["parallel"], "parallel", supplied=["module"])
 
     _models(checker, cfg, model)
+    _megatron(checker, cfg, model)
     _dataset(checker, cfg["dataset"], objective, datasets)
     _loss(checker, cfg, objective)
     _optimization(checker, train, objective.lora_lr if cfg["model"].get("lora") else objective.lr)
@@ -75,11 +76,24 @@ def _models(checker: Checker, cfg: Section, model: Any) -> None:
             if key == "model" and source.adapter_lora is not None:
                 section["lora"] = dataclasses.asdict(source.adapter_lora)
                 _same_adapter(checker, given.get("lora") or {}, section["lora"])
-        path, work_dir = (
-            Path(name).expanduser().resolve() for name in (section["name_or_path"], cfg["train"]["work_dir"])
-        )
-        if path.is_relative_to(work_dir / "output"):
-            checker.add("train.work_dir", f"this run's export would overwrite its {key}. Use another folder.")
+
+
+def _megatron(checker: Checker, cfg: Section, model: Any) -> None:
+    layout = dict(cfg["megatron"] or {})
+    shards = layout.pop("checkpoint_tensor_model_parallel_size", None)
+    for name, size in layout.items():
+        if size not in (None, 1, False) or size is True:
+            checker.add(
+                f"megatron.{name}",
+                "this release trains in one process. Remove this key: a model's shards are joined as it loads.",
+            )
+    if shards is not None and model is None and checker.is_sound("model"):
+        folder = model_source(cfg["model"]).gpt3
+        if shards != (found := len(folder.shards) if folder and folder.shards else 1):
+            checker.add(
+                "megatron.checkpoint_tensor_model_parallel_size",
+                f"it is {shards}, but the model's folder has {found}. Download every shard, or remove this key.",
+            )
 
 
 def _same_adapter(checker: Checker, wanted: Section, actual: Section) -> None:
@@ -95,11 +109,14 @@ def _same_adapter(checker: Checker, wanted: Section, actual: Section) -> None:
 
 def _dataset(checker: Checker, section: Section, objective: Objective, passed: Collection[str]) -> None:
     for split in ("train", "val"):
-        if section[split] is not None and split not in passed:
-            with checker.at(f"dataset.{split}"):
-                find_files(section[split])
-    if not section["train"] and "train" not in passed and checker.is_sound("dataset.train"):
-        checker.add("dataset.train", "missing. Name a JSON or JSONL file, a pattern, or a list of them.")
+        named = section[split] if isinstance(section[split], dict) else {"": section[split]}
+        for name, files in named.items():
+            if files is not None and split not in passed:
+                with checker.at(f"dataset.{split}.{name}".removesuffix(".")):
+                    find_files(files)
+    # A validation set alone is enough to evaluate.
+    if not (section["train"] or section["val"] or passed) and checker.is_sound("dataset.train"):
+        checker.add("dataset.train", NO_TRAINING_SET)
     if section["val_ratio"] and (section["val"] or "val" in passed):
         checker.add("dataset.val_ratio", "there is a validation set already. Keep one of the two.")
     known = RowParser(objective.rows).field_names
@@ -110,21 +127,19 @@ def _dataset(checker: Checker, section: Section, objective: Objective, passed: C
 
 
 def _loss(checker: Checker, cfg: Section, objective: Objective) -> None:
-    section = cfg["train"]["loss"] = checker.component(
-        LOSSES, _typed(cfg["train"]["loss"], objective.loss), "train.loss"
-    )
+    section = cfg["train"]["loss"] = check_loss(checker, _typed(cfg["train"]["loss"], objective.loss))
     if not checker.is_sound("train.loss"):
         return
     with checker.at("train.loss"):
-        loss = LOSSES.build_from_cfg(section)
+        loss = build_loss(section)
         if not isinstance(loss, objective.loss_family):
             checker.add(
                 "train.loss.type",
-                f"'{section['type']}' is not a {objective.loss_family.__name__}, which {cfg['train']['type']} needs. "
+                f"{section['type']!r} is no {objective.loss_family.__name__}, which {cfg['train']['type']} needs. "
                 f"Use '{objective.loss}', or another train.type.",
             )
         elif cfg["ref_model"] is not None and not loss.uses_reference:
-            checker.add("ref_model", f"the loss '{section['type']}' uses no reference model. Remove this section.")
+            checker.add("ref_model", f"the loss {section['type']!r} uses no reference model here. Remove this section.")
 
 
 def _optimization(checker: Checker, train: Section, lr: float) -> None:
@@ -186,4 +201,5 @@ def _observers(checker: Checker, cfg: Section, objective: Objective) -> None:
         metrics[index] = checker.component(METRICS, given, key)
         if checker.is_sound(key):
             with checker.at(key):
-                METRICS.build_from_cfg(metrics[index])
+                if getattr(METRICS.build_from_cfg(metrics[index]), "needs_text", False):
+                    cfg["evaluation"]["generation"] = cfg["evaluation"]["generation"] or vars(schema.Generation())

@@ -15,7 +15,7 @@ Auto = Literal["auto"]
 @dataclass(frozen=True)
 class Dataset:
     train: Name | list[Name] | None = None
-    val: Name | list[Name] | None = None
+    val: Name | list[Name] | dict[str, Name | list[Name]] | None = None
     val_ratio: Fraction = 0.0
     columns: dict[str, str] = field(default_factory=dict)
     on_bad_row: Literal["error", "skip"] = "error"
@@ -86,8 +86,15 @@ class CheckpointPeriod(Period):
 
 
 @dataclass(frozen=True)
+class Best:
+    metric_key: Name
+    rule: Literal["auto", "max", "min"] = "auto"
+
+
+@dataclass(frozen=True)
 class Checkpointing:
     period: CheckpointPeriod = field(default_factory=CheckpointPeriod)
+    best: Best | None = None
 
 
 @dataclass(frozen=True)
@@ -115,11 +122,28 @@ class Train:
 
 
 @dataclass(frozen=True)
+class Generation:
+    max_new_tokens: Count = 256
+
+
+@dataclass(frozen=True)
 class Evaluation:
     metrics: list[Component] | Name | dict[str, Any] | None = None
     period: Period = field(default_factory=Period)
     at_start: bool = False
+    generation: Generation | None = None
     dataloader: EvaluationDataloader = field(default_factory=EvaluationDataloader)
+
+
+@dataclass(frozen=True)
+class Megatron:
+    world_size: Count = 1
+    tensor_model_parallel_size: Count = 1
+    pipeline_model_parallel_size: Count = 1
+    virtual_pipeline_model_parallel_size: Count | None = None
+    context_parallel_size: Count = 1
+    sequence_parallel: bool = False
+    checkpoint_tensor_model_parallel_size: Count | None = None
 
 
 @dataclass(frozen=True)
@@ -136,3 +160,4 @@ class Root:
     train: Train = field(default_factory=Train)
     evaluation: Evaluation = field(default_factory=Evaluation)
     parallel: Component = None
+    megatron: Megatron | None = None

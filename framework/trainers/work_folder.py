@@ -14,13 +14,14 @@ from safetensors import SafetensorError
 
 from framework.checkpoint import Checkpoint, CheckpointStore
 from framework.core.config import Config
+from framework.core.console import warn
 from framework.core.errors import ConfigError, TrainingError, UserError, bullets
 from framework.core.files import staged_folder, write_text
 from framework.data import TokenizedSet
 
 # What may differ when a run continues. Models and data are compared by content, so their files may move.
 _MAY_CHANGE = {
-    *("framework", "task", "pipeline", "plugins", "device", "parallel", "evaluation"),
+    *("framework", "task", "pipeline", "plugins", "device", "parallel", "megatron", "evaluation"),
     *(f"{model}.{key}" for model in ("model", "ref_model") for key in ("name_or_path", "hub", "trust_remote_code")),
     *(f"dataset.{key}" for key in ("train", "val", "on_bad_row")),
     *(f"train.{key}" for key in ("work_dir", "max_epochs", "max_iters", "logging", "checkpoint", "hooks")),
@@ -30,6 +31,11 @@ _MAY_CHANGE = {
 }
 
 
+def finite(figures: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN or infinity, so they become null."""
+    return {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in figures.items()}
+
+
 class RunLog:
     """`log.jsonl`."""
 
@@ -37,10 +43,8 @@ class RunLog:
         self.path = path
 
     def write(self, mode: str, **figures: Any) -> None:
-        # JSON has no NaN or infinity.
-        line = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in figures.items()}
         with self.path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"mode": mode, **line}, default=lambda value: value.tolist()) + "\n")
+            file.write(json.dumps({"mode": mode, **finite(figures)}, default=lambda value: value.tolist()) + "\n")
 
     @property
     def size(self) -> int:
@@ -57,13 +61,14 @@ class WorkFolder:
         self.path = path
         self.log = RunLog(path / "log.jsonl")
         self.checkpoints = CheckpointStore(path)
-        self.output = path / "output"
+        self.output, self.output_best = path / "output", path / "output_best"
 
     @contextmanager
     def claim(self) -> Iterator[None]:
         """Hold the folder for this process alone."""
         is_ours = self.log.path.exists() or self.checkpoints.paths()
-        if not is_ours and (taken := [name for name in ("config.json", "output") if (self.path / name).exists()]):
+        taken = [name for name in ("config.json", "output", "output_best") if (self.path / name).exists()]
+        if taken and not is_ours:
             raise ConfigError(
                 f"train.work_dir: '{self.path}' has a '{taken[0]}' that no run wrote, and it would be overwritten. "
                 "Use another folder."
@@ -98,14 +103,22 @@ class WorkFolder:
         else:
             (self.path / "dropped.jsonl").unlink(missing_ok=True)
 
-    @contextmanager
-    def writing_output(self) -> Iterator[Path]:
+    def write_predictions(self, set_name: str, step: int, lines: Sequence[Mapping[str, Any]]) -> None:
+        path = self.path / "predictions" / f"{set_name or 'val'}-step-{step:08d}.jsonl"
         try:
-            with staged_folder(self.output, self.path) as stage:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_text(path, "".join(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines))
+        except OSError as error:
+            warn(f"cannot write {path} ({error.strerror}), so these predictions are not saved.")
+
+    @contextmanager
+    def writing_output(self, target: Path) -> Iterator[Path]:
+        try:
+            with staged_folder(target, self.path) as stage:
                 yield stage
         except (OSError, SafetensorError) as error:
             raise TrainingError(
-                f"cannot write {self.output} ({error}). The last checkpoint is intact: free some space and run again."
+                f"cannot write {target} ({error}). The last checkpoint is intact: free some space and run again."
             ) from None
 
 

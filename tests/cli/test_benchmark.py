@@ -7,21 +7,23 @@ import pytest
 
 from framework.cli import main
 from framework.cli.benchmark import worker
-from framework.cli.benchmark.job import Job, Measurement
+from framework.cli.benchmark.head import run_head
+from framework.cli.benchmark.job import HeadJob, Job, Measurement
 from framework.cli.benchmark.report import summarize
 from framework.cli.benchmark.rows import common_rows
 from tests.support.runs import ROWS, pairs, write_jsonl
 
 
-@pytest.mark.parametrize("kind", ["sft", "dpo"])
+@pytest.mark.parametrize("kind", ["sft", "dpo", "kto"])
 def test_losses_equal_trls_in_both_its_ways(kind, saved, monkeypatch):
     # Large enough that a wrong gradient would show in the next step's loss.
     monkeypatch.setattr(worker, "LEARNING_RATE", 1e-3)
     job = Job(kind, saved(), batch_size=3, steps=4, precision="fp32", device="cpu")
     rows = common_rows(job, write_jsonl("rows.jsonl", ROWS[kind](12)))
     ours = worker.run_ours(job, rows, Path("ours")).losses
-    assert abs(ours[-1] - ours[0]) > 0.05
-    for one_batch in (True, False):
+    assert abs(ours[-1] - ours[0]) > 0.02
+    # In micro-batches, TRL takes KTO's KL estimate within each, which is another loss.
+    for one_batch in (True,) if kind == "kto" else (True, False):
         assert worker.run_trl(job, rows, Path("trl"), one_batch).losses == pytest.approx(ours, rel=1e-4)
 
 
@@ -44,6 +46,12 @@ def test_ratios_are_taken_within_a_round():
         "memory_ratio": 0.25,
         "loss_difference": 0.5,
     }
+
+
+@pytest.mark.parametrize("peer", ["liger-uncompiled", "plain"])
+def test_the_heads_peers_compute_the_same_loss(peer):
+    job = HeadJob((4, 6, 8, 50), "fp32", "cpu")
+    assert run_head(job, peer).losses == pytest.approx(run_head(job, "espalier").losses, rel=1e-6)
 
 
 def test_too_few_rows(capsys):

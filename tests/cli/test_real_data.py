@@ -17,6 +17,7 @@ SHARED = Path(__file__).parents[3] / "shared" / "data"
         ("dpo", "dpo_en_demo.json", 300),
         ("dpo", "orca_validation.jsonl", 284),
         ("dpo", "instruction_pref.json", 1100),
+        ("kto", "kto_en_demo.json", 300),
         ("sft", "gsm8k_train.jsonl", 449),
     ],
 )

@@ -68,6 +68,22 @@ def test_dpo_layouts(row):
     assert [(answer.messages, answer.trained_turns) for answer in answers] == [([Q, A], [1]), ([Q, B], [1])]
 
 
+@pytest.mark.parametrize(
+    ("row", "desirable"),
+    [
+        ({"prompt": [Q, B, Q], "completion": [A], "label": True}, True),
+        ({"messages": [Q, B, Q, A], "label": 0}, False),
+        ({"messages": [Q, B, Q, A], "label": " Yes"}, True),
+        ({"conversations": [HUMAN, GPT | {"value": "B"}, HUMAN, GPT], "kto_tag": "false"}, False),
+        ({"instruction": "Q", "output": "A", "history": [["Q", "B"]], "kto_tag": 1.0}, True),
+    ],
+    ids=str,
+)
+def test_a_kto_label_judges_the_last_turn(row, desirable):
+    (answer,) = RowParser("kto")(row)
+    assert (answer.messages, answer.trained_turns, answer.desirable) == ([Q, B, Q, A], [3], desirable)
+
+
 def test_turns_that_both_dialogues_share_are_prompt():
     answers = RowParser("dpo")({"chosen": [Q, A, Q, A], "rejected": [Q, A, Q, B, Q, B]})
     assert [answer.trained_turns for answer in answers] == [[3], [3, 5]]
@@ -105,6 +121,13 @@ def test_tool_calls_are_the_same_in_openais_form_and_sharegpts():
         ("sft", {"messages": [Q, {"role": "asistant", "content": "A"}]}, "Did you mean 'assistant'?"),
         ("sft", {"messages": [user([{"type": "image"}]), A]}, "'messages[0].content[0]' is a part of type 'image'"),
         ("sft", {"conversations": [HUMAN], "chosen": GPT, "rejected": GPT}, "Use dpo-trainer"),
+        ("sft", {"src_txt": "Q"}, "field 'tgt_txt' is missing"),
+        ("gpt3", {"src_txt": "Q", "tgt_txt": None}, "field 'tgt_txt' is null"),
+        ("kto", {"prompt": "Q", "completion": "A"}, "field 'label' is missing"),
+        ("kto", {"prompt": "Q", "completion": "A", "label": None}, "field 'label' is null"),
+        ("kto", {"prompt": "Q", "completion": "A", "label": 2}, "field 'label' is 2. It should be true or false"),
+        ("kto", {"prompt": "Q", "completion": "A", "label": 0.7}, "field 'label' is 0.7"),
+        ("kto", {"messages": [Q, A, Q], "label": True}, "should end with the answer that 'label' judges"),
         ("dpo", {"prompt": "Q", "chosen": "A"}, "field 'rejected' is missing"),
         ("dpo", {"prompt": "Q", "chosen": "A", "rejected": None}, "field 'rejected' is null"),
         ("dpo", {"question": "Q", "chosen": "A", "rejected": "B"}, "field 'prompt' is missing"),

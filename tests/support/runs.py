@@ -4,7 +4,10 @@ import json
 import random
 from pathlib import Path
 
+import pytest
+
 from framework.hooks import Hook
+from tests.support import oracle
 
 WORDS = ["the", "an", "is", "rest", "other", "than", "list", "north", "very", "plan"]
 
@@ -47,7 +50,16 @@ def pairs(count, seed=0):
     ]
 
 
-ROWS = {"sft": chats, "dpo": pairs}
+def judged(count, seed=0):
+    """Every third is undesirable."""
+    return [
+        {"prompt": row["messages"][:-1], "completion": row["messages"][-1:], "label": index % 3 != 1}
+        for index, row in enumerate(chats(count, seed))
+    ]
+
+
+ROWS = {"sft": chats, "dpo": pairs, "kto": judged}
+ONE_STEP = {"train.max_iters": 1, "train.optimizer.options.grad_clip": None}
 
 
 def write_jsonl(path, rows):
@@ -82,6 +94,13 @@ def first_step(trainer):
     trainer.register_hook(Watch())
     trainer.train()
     return logged(trainer, "loss")[0], seen[0]
+
+
+def assert_step_matches(trainer, expected):
+    """`expected` is a loss and its gradients."""
+    loss, gradients = first_step(trainer)
+    assert loss == pytest.approx(expected[0], rel=1e-4)
+    oracle.assert_tensors_match({name: tensor.cpu() for name, tensor in gradients.items()}, expected[1])
 
 
 class Killed(BaseException):

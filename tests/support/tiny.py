@@ -67,7 +67,8 @@ FAMILIES = {
 WITHOUT_TREE = {"lfm2", "qwen3_5_text", "bloom"}
 
 
-def model(family="llama", seed=0, **settings):
+def model(family="llama", seed=0, nudge=0.0, **settings):
+    """With a `nudge`, the same model a little changed, as training would leave it."""
     tokens = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     config = AutoConfig.for_model(family, **(FAMILIES.get(family, _DECODER) | tokens | settings))
     torch.manual_seed(seed)
@@ -76,6 +77,8 @@ def model(family="llama", seed=0, **settings):
     with torch.no_grad():
         for parameter in built.parameters():
             parameter.add_(0.15 * torch.randn_like(parameter))
+        for parameter in built.parameters():
+            parameter.add_(nudge * torch.randn_like(parameter))
     return built.eval()
 
 

@@ -5,7 +5,7 @@ import torch
 
 from framework.core import ConfigError
 from tests.support import oracle, tiny
-from tests.support.runs import chats, logged, pairs, read_log
+from tests.support.runs import chats, logged, pairs, read_log, write_jsonl
 
 LOADERS = [{}, {"global_batch_size": 2, "max_tokens": 1}]
 
@@ -70,9 +70,20 @@ def test_the_untrained_model_can_be_evaluated_as_step_0(saved, make):
 
 def test_val_ratio_holds_rows_out_of_training(make):
     data = make("sft", chats(20), {"dataset.val_ratio": 0.25}).data
-    train, val = ({example.row for example in part.examples} for part in (data.train, data.val))
+    train, val = ({example.row for example in part.examples} for part in data.sets)
     assert len(val) == 5
     assert train == set(range(1, 21)) - val
+
+
+def test_named_sets_are_evaluated_apart(make):
+    sets = {"near": chats(3, seed=1), "far": [{"text": "Something else entirely."}]}
+    files = {name: write_jsonl(f"{name}.jsonl", rows) for name, rows in sets.items()}
+    alone = {name: make("sft", chats(2), eval_dataset=rows).evaluate() for name, rows in sets.items()}
+    expected = {f"{name}/{key}": value for name, results in alone.items() for key, value in results.items()}
+    assert make("sft", chats(2), {"dataset.val": files}).evaluate() == expected
+    assert make("sft", chats(2), eval_dataset=sets).evaluate() == expected
+    with pytest.raises(ConfigError, match="cannot name a set"):
+        make("sft", chats(2), eval_dataset={"../up": chats(1)})
 
 
 def test_nothing_to_evaluate(make):

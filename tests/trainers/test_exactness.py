@@ -7,9 +7,20 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
 from tests.support import oracle, tiny
-from tests.support.runs import ROWS, assistant, chats, first_step, logged, pairs, read_log, user, weights
+from tests.support.runs import (
+    ONE_STEP,
+    ROWS,
+    assert_step_matches,
+    assistant,
+    chats,
+    first_step,
+    logged,
+    pairs,
+    read_log,
+    user,
+    weights,
+)
 
-ONE_STEP = {"train.max_iters": 1, "train.optimizer.options.grad_clip": None}
 # A row at a time, a few, and all.
 BUDGETS = (1, 200, 10_000)
 
@@ -20,12 +31,6 @@ def expected_step(kind, model, reference, rows):
         oracle.sft_loss(model, tokenizer, rows) if kind == "sft" else oracle.dpo_loss(model, reference, tokenizer, rows)
     )
     return loss.item(), oracle.gradients(loss, model)
-
-
-def assert_step_matches(trainer, expected, tolerance=1e-4):
-    loss, gradients = first_step(trainer)
-    assert loss == pytest.approx(expected[0], rel=tolerance)
-    oracle.assert_tensors_match({name: tensor.cpu() for name, tensor in gradients.items()}, expected[1], tolerance)
 
 
 @pytest.mark.parametrize("kind", ["sft", "dpo"])

@@ -20,7 +20,7 @@ MISTAKES = [
     ({"train.precision": "fp8"}, "train.precision: should be 'auto', 'fp32', 'bf16' or 'fp16'"),
     ({"train.dataloader": 8}, "train.dataloader: expected an object"),
     ({"train.loss.type": "sigmod"}, "train.loss.type: 'sigmod' is not in LOSSES. Did you mean 'sigmoid'?"),
-    ({"train.loss.type": "cross-entropy"}, "train.loss.type: 'cross-entropy' is not a PreferenceLoss"),
+    ({"train.loss.type": "cross-entropy"}, "train.loss.type: 'cross-entropy' is no PreferenceLoss"),
     ({"train.loss.betta": 0.1}, "train.loss.betta: unknown key. Did you mean 'beta'?"),
     ({"train.loss.beta": -1}, "train.loss.beta: should be greater than 0"),
     ({"train.optimizer.type": "adamw"}, "Did you mean 'AdamW'?"),
@@ -44,6 +44,9 @@ MISTAKES = [
     ({"dataset.columns": {"question": "prompt"}}, 'Our name comes first: {"prompt": "question"}'),
     ({"preprocessor.chat_template": "nowhere.jinja"}, "preprocessor.chat_template: there is no file"),
     ({"preprocessor.chat_template": "{% for %}"}, "preprocessor.chat_template: not valid Jinja at line 1"),
+    ({"megatron.tensor_model_parallel_size": 2}, "megatron.tensor_model_parallel_size: this release trains in one"),
+    ({"megatron.sequence_parallel": True}, "megatron.sequence_parallel: this release trains in one"),
+    ({"dataset.val": {"a": "nowhere.jsonl"}}, "dataset.val.a: no file matches"),
     ({"device": "npu"}, "device: torch finds no npu device"),
 ]
 
@@ -74,7 +77,7 @@ def test_several_processes_are_refused(make, monkeypatch):
 
 def test_a_run_may_not_overwrite_the_model_it_starts_from(make):
     with pytest.raises(ConfigError, match="export would overwrite its model"):
-        make("sft", chats(2), model=tiny.save("run/output"), work_dir="run")
+        make("sft", chats(2), model=tiny.save("run/output"), work_dir="run").train()
 
 
 def test_rows_must_fit_the_models_positions_and_embeddings(make, saved):

@@ -1,4 +1,4 @@
-"""Trains the same steps with Espalier and with TRL, each run in a fresh process, and reports the ratios."""
+"""Does the same work with Espalier and with its peers, each run in a fresh process, and reports the ratios."""
 
 import argparse
 import dataclasses
@@ -11,49 +11,75 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import framework
-from framework.cli.benchmark.job import OURS, WAYS, Job, Measurement
+from framework.cli.benchmark.job import HEAD_WAYS, OURS, WAYS, HeadJob, Job, Measurement
 from framework.cli.benchmark.report import summarize, table
 from framework.core.console import say
 from framework.core.errors import TrainingError, UserError
 
+_BATCH_SIZES = {"dpo": 2, "kto": 4, "sft": 8}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    peers = [way for way in WAYS if way != OURS]
-    parser.add_argument("objective", choices=["dpo", "sft"])
-    parser.add_argument("data", help="a data file; its first rows are used, in order")
+    parser.add_argument("objective", choices=[*_BATCH_SIZES, "kto-head"])
+    parser.add_argument("data", nargs="?", help="a data file; its first rows are used. kto-head takes none")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
-    parser.add_argument("--batch-size", type=_count, help="rows a step (default: 2 for dpo, 8 for sft)")
+    parser.add_argument("--batch-size", type=_count, help="rows a step (default: 2 for dpo, 4 for kto, 8 for sft)")
     parser.add_argument("--steps", type=_count, default=8, help="default: %(default)s")
+    parser.add_argument(
+        "--shape", type=_count, nargs=4, default=[8, 256, 576, 49152], metavar=tuple("BTHV"), help="of kto-head"
+    )
     parser.add_argument("--repeats", type=_count, default=1, help="rounds of alternating runs; medians are reported")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
-    parser.add_argument("--peers", nargs="+", choices=peers, default=peers[:2], help="default: %(default)s")
+    peers = [way for way in (*WAYS, *HEAD_WAYS) if way != OURS]
+    parser.add_argument("--peers", nargs="+", choices=peers, help="default: TRL's first two, or all for kto-head")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every measurement to this file")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if find_spec("trl") is None:
-        raise UserError('the benchmark needs TRL. In the checkout, run: pip install ".[benchmark]"')
+    is_head = arguments.objective == "kto-head"
+    peers = _peers(arguments, is_head)
     if arguments.json and not arguments.json.parent.is_dir():
         raise UserError(f"--json: there is no folder '{arguments.json.parent}'. Create it first.")
+    if is_head == (arguments.data is not None):
+        raise UserError(
+            "kto-head takes no data file. Remove it." if is_head else "name a data file after the objective."
+        )
 
     from framework.cli.benchmark.rows import common_rows
     from framework.core.device import pick_runtime
 
-    batch_size = arguments.batch_size or {"dpo": 2, "sft": 8}[arguments.objective]
     device = pick_runtime(arguments.device, arguments.precision).device.type
-    job = Job(arguments.objective, arguments.model, batch_size, arguments.steps, arguments.precision, device)
-    rows = json.dumps(common_rows(job, arguments.data))
-    runs: dict[str, list[Measurement]] = {way: [] for way in (OURS, *arguments.peers)}
+    job: Job | HeadJob
+    if is_head:
+        job, rows = HeadJob(tuple(arguments.shape), arguments.precision, device), []
+        title, packages = f"the KTO head at {job.shape}", ["torch", "liger-kernel"]
+    else:
+        batch_size = arguments.batch_size or _BATCH_SIZES[arguments.objective]
+        if arguments.objective == "kto" and batch_size % 2:
+            raise UserError("--batch-size: TRL's KTO takes its rows two at a time at least. Give an even number.")
+        job = Job(arguments.objective, arguments.model, batch_size, arguments.steps, arguments.precision, device)
+        rows, packages = common_rows(job, arguments.data), ["torch", "transformers", "trl"]
+        title = f"{job.objective} of {job.model} on {arguments.data}: {job.steps} steps of {batch_size} rows"
+    runs: dict[str, list[Measurement]] = {way: [] for way in (OURS, *peers)}
     for _ in range(arguments.repeats):
         for way, measurements in runs.items():
-            measurements.append(_measure(job, way, rows))
+            measurements.append(_measure(job, way, json.dumps(rows)))
             say(f"{way}: {measurements[-1].seconds:.1f} s")
     summary = summarize(runs)
-    print(table(job, arguments.data, summary))
+    print(table(f"{title}, {job.precision} on {device}", packages, summary))
     if arguments.json:
         everything = {"job": job, "summary": summary, "runs": runs}
         arguments.json.write_text(json.dumps(everything, default=dataclasses.asdict, indent=2), encoding="utf-8")
+
+
+def _peers(arguments: argparse.Namespace, is_head: bool) -> list[str]:
+    if find_spec("liger_kernel" if is_head else "trl") is None:
+        raise UserError('the benchmark needs its peers. In the checkout, run: pip install ".[benchmark]"')
+    known = list(HEAD_WAYS if is_head else WAYS)[1:]
+    if odd := [peer for peer in arguments.peers or [] if peer not in known]:
+        raise UserError(f"--peers: {odd[0]} does not run {arguments.objective}. Choose from: {', '.join(known)}.")
+    return arguments.peers or (known if is_head else known[:2])
 
 
 def _count(text: str) -> int:
@@ -62,13 +88,14 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _measure(job: Job, way: str, rows: str) -> Measurement:
+def _measure(job: Job | HeadJob, way: str, rows: str) -> Measurement:
     with tempfile.TemporaryDirectory(prefix="espalier-benchmark-") as name:
         folder = Path(name)
         (folder / "job.json").write_text(json.dumps(dataclasses.asdict(job)), encoding="utf-8")
         (folder / "rows.json").write_text(rows, encoding="utf-8")
         paths = [str(Path(framework.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
-        environment = {"ESPALIER_CACHE": str(folder / "cache"), "PYTHONPATH": os.pathsep.join(paths), **WAYS[way]}
+        caches = dict.fromkeys(("ESPALIER_CACHE", "TORCHINDUCTOR_CACHE_DIR"), str(folder / "cache"))
+        environment = {**caches, "PYTHONPATH": os.pathsep.join(paths), **WAYS.get(way, {})}
         command = [sys.executable, "-m", f"{__name__}.worker", way, name]
         done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=False)
         if done.returncode:

@@ -13,6 +13,7 @@ WAYS: dict[str, dict[str, str]] = {
     # The allocator settings that Espalier gives itself on CPU, which TRL's users could set too.
     "trl-micro-batches-malloc": {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62)},
 }
+HEAD_WAYS = (OURS, "liger", "liger-uncompiled", "plain")
 
 
 @dataclass(frozen=True)
@@ -31,3 +32,13 @@ class Measurement:
     """From the model being loaded to the end of the last step."""
     peak_mib: float
     losses: list[float]
+    first_call_seconds: float | None = None
+    """For the head alone, where `seconds` is a later call's: the first one, with any compiling."""
+
+
+@dataclass(frozen=True)
+class HeadJob:
+    shape: tuple[int, int, int, int]
+    """Rows, positions, width, vocabulary."""
+    precision: str
+    device: str

@@ -1,9 +1,10 @@
 """From measurements to ratios."""
 
+from collections.abc import Sequence
 from importlib.metadata import version
 from statistics import median
 
-from framework.cli.benchmark.job import OURS, Job, Measurement
+from framework.cli.benchmark.job import OURS, Measurement
 
 Summary = dict[str, dict[str, float]]
 
@@ -24,19 +25,23 @@ def summarize(runs: dict[str, list[Measurement]]) -> Summary:
                 for one, other in zip(ours.losses, theirs.losses, strict=True)
             ),
         }
+        if first_calls := [run.first_call_seconds for run in measurements if run.first_call_seconds is not None]:
+            summary[way]["first_call_seconds"] = median(first_calls)
     return summary
 
 
-def table(job: Job, data: str, summary: Summary) -> str:
-    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl"))
+def table(title: str, packages: Sequence[str], summary: Summary) -> str:
+    versions = ", ".join(f"{name} {version(name)}" for name in packages)
     lines = [
-        f"{job.objective} of {job.model} on {data}: {job.steps} steps of {job.batch_size} rows, "
-        f"{job.precision} on {job.device} ({versions})",
+        f"{title} ({versions})",
         "",
         "| Run | Seconds | Peak MiB | Espalier's speed | Espalier's memory | Largest loss difference |",
         "|---|---|---|---|---|---|",
     ]
     for way, row in summary.items():
         ratios = f"{row['speedup']:.2f}x | {row['memory_ratio']:.0%} | {row['loss_difference']:.1e}"
-        lines.append(f"| {way} | {row['seconds']:.1f} | {row['peak_mib']:,.0f} | {'| |' if way == OURS else ratios} |")
+        first = f" (first call {row['first_call_seconds']:.1f})" if "first_call_seconds" in row else ""
+        lines.append(
+            f"| {way} | {row['seconds']:.2f}{first} | {row['peak_mib']:,.0f} | {'| |' if way == OURS else ratios} |"
+        )
     return "\n".join(lines)

@@ -22,10 +22,18 @@ def _convert(row: Row, parser: RowParser) -> dict[str, Any]:
     try:
         if row.problem:
             raise RowError(row.problem)
-        answers = [answer.messages for answer in parser(row.fields) if isinstance(answer, Dialogue)]
+        dialogues = [answer for answer in parser(row.fields) if isinstance(answer, Dialogue)]
+        answers = [dialogue.messages for dialogue in dialogues]
+        if len(dialogues) > 1 and dialogues[0].desirable is not None:
+            raise RowError("the KTO benchmark takes labelled answers, not pairs. Use another file.")
         if not answers or any(messages[:-1] != answers[0][:-1] for messages in answers):
             raise RowError("the benchmark takes rows of one prompt and single answers. Use another file.")
     except RowError as error:
         raise DataError(f"{row.place}: {error}") from None
     names = ["completion"] if len(answers) == 1 else ["chosen", "rejected"]
-    return {"prompt": answers[0][:-1], **{name: messages[-1:] for name, messages in zip(names, answers, strict=True)}}
+    label = {} if dialogues[0].desirable is None else {"label": dialogues[0].desirable}
+    return {
+        "prompt": answers[0][:-1],
+        **label,
+        **{name: messages[-1:] for name, messages in zip(names, answers, strict=True)},
+    }

@@ -5,14 +5,18 @@ import json
 import resource
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from framework.cli.benchmark.job import LEARNING_RATE, OURS, Job, Measurement
+from framework.cli.benchmark.head import run_head
+from framework.cli.benchmark.job import LEARNING_RATE, OURS, HeadJob, Job, Measurement
 
 Rows = list[dict[str, Any]]
+SEED = 42
 
 
 class _LastStepDone(Exception):
@@ -30,7 +34,7 @@ def _measured(job: Job, started: float, losses: list[float]) -> Measurement:
 
 def run_ours(job: Job, rows: Rows, folder: Path) -> Measurement:
     from framework.hooks import Hook
-    from framework.trainers import build_trainer
+    from framework.trainers import DpoTrainer, KtoTrainer, SftTrainer
 
     losses = []
 
@@ -54,7 +58,15 @@ def run_ours(job: Job, rows: Rows, folder: Path) -> Measurement:
             "lr_scheduler": {"type": "constant"},
         },
     }
-    trainer = build_trainer(f"{job.objective}-trainer", {"cfg_file": cfg, "train_dataset": rows})
+
+    class KtoWithTrlsPartners(KtoTrainer):
+        def partners(self, examples: Sequence[Any]) -> list[int]:
+            return np.roll(np.arange(len(examples)).reshape(-1, job.batch_size), 1, axis=1).ravel().tolist()
+
+    if job.objective == "kto":  # TRL shuffles KTO's rows once, whatever its sampler.
+        rows = [rows[index] for index in np.random.default_rng(SEED).permutation(len(rows))]
+    trainer_class = {"dpo": DpoTrainer, "kto": KtoWithTrlsPartners, "sft": SftTrainer}[job.objective]
+    trainer = trainer_class(cfg_file=cfg, train_dataset=rows)
     trainer.register_hook(Recorder())
     trainer.model.train()  # Loads the weights, before the clock starts.
     started = time.perf_counter()
@@ -69,19 +81,19 @@ def run_trl(job: Job, rows: Rows, folder: Path, one_batch: bool) -> Measurement:
     import trl
     from datasets import Dataset
 
-    config, trainer_class = (
-        (trl.DPOConfig, trl.DPOTrainer) if job.objective == "dpo" else (trl.SFTConfig, trl.SFTTrainer)
-    )
+    config, trainer_class = (getattr(trl, job.objective.upper() + name) for name in ("Config", "Trainer"))
+    smallest = 2 if job.objective == "kto" else 1  # It takes its KL estimate within a micro-batch.
     # By default TRL rounds lengths up to a multiple of 128, which its least padded way must not do.
     batching = {"per_device_train_batch_size": job.batch_size}
     least_padding = {
-        "per_device_train_batch_size": 1,
-        "gradient_accumulation_steps": job.batch_size,
+        "per_device_train_batch_size": smallest,
+        "gradient_accumulation_steps": job.batch_size // smallest,
         "pad_to_multiple_of": None,
     }
     arguments = config(
         output_dir=str(folder / "run"),
         max_steps=job.steps,
+        seed=SEED,
         **(batching if one_batch else least_padding),
         train_sampling_strategy="sequential",
         max_length=None,
@@ -105,9 +117,12 @@ def run_trl(job: Job, rows: Rows, folder: Path, one_batch: bool) -> Measurement:
 
 
 def main(way: str, folder: Path) -> None:
-    job = Job(**json.loads((folder / "job.json").read_text(encoding="utf-8")))
-    rows = json.loads((folder / "rows.json").read_text(encoding="utf-8"))
-    result = run_ours(job, rows, folder) if way == OURS else run_trl(job, rows, folder, way == "trl-one-batch")
+    given = json.loads((folder / "job.json").read_text(encoding="utf-8"))
+    if "shape" in given:
+        result = run_head(HeadJob(**given), way)
+    else:
+        job, rows = Job(**given), json.loads((folder / "rows.json").read_text(encoding="utf-8"))
+        result = run_ours(job, rows, folder) if way == OURS else run_trl(job, rows, folder, way == "trl-one-batch")
     (folder / "result.json").write_text(json.dumps(dataclasses.asdict(result)), encoding="utf-8")
 
 

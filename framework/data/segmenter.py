@@ -1,0 +1,21 @@
+"""Some of ModelScope's GPT-3 tokenizers take text that jieba has cut into words."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from framework.core.errors import UserError
+
+# A key of `tokenizer_config.json`, which transformers keeps through saving and loading.
+SEGMENTER_KEY = "word_segmenter"
+
+
+def word_segmenter(tokenizer: Any) -> Callable[[str], list[str]] | None:
+    if getattr(tokenizer, "init_kwargs", {}).get(SEGMENTER_KEY) != "jieba":
+        return None
+    try:
+        import jieba
+    except ImportError:
+        raise UserError("this model's tokenizer cuts text into words with jieba. Run: pip install jieba") from None
+    jieba.setLogLevel(logging.INFO)
+    return jieba.lcut

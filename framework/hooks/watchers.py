@@ -1,0 +1,90 @@
+"""Hooks that act on whether an evaluation is the best so far."""
+
+import math
+from typing import Any, Literal
+
+from framework.core.checker import Count, Name, NonNegative
+from framework.core.console import say
+from framework.core.errors import ConfigError, suggest
+from framework.hooks.base import HOOKS, Hook, Priority
+
+Rule = Literal["auto", "max", "min"]
+
+
+class MetricWatcher(Hook):
+    """`best` is the best value of `metric_key` so far, and `stale` the number of evaluations since then."""
+
+    PRIORITY = Priority.VERY_LOW
+    section = "train.hooks"
+
+    def __init__(self, metric_key: Name, rule: Rule = "auto", min_delta: NonNegative = 0.0) -> None:
+        self.metric_key, self.min_delta = metric_key, min_delta
+        self.rule = rule if rule != "auto" else "min" if metric_key.endswith(("loss", "ppl")) else "max"
+        self.best: float | None = None
+        self.stale = 0
+
+    def after_init(self, trainer: Any) -> None:
+        if not trainer.data.val:
+            raise ConfigError(f"{self.section}: watching '{self.metric_key}' needs dataset.val or dataset.val_ratio.")
+        if (names := trainer.metric_names()) is not None:
+            self._require_key(names)
+
+    def before_run(self, trainer: Any) -> None:
+        # Only an evaluation shows the names that users' code gives, and a wrong key must not cost an epoch.
+        if trainer.step == 0 and trainer.metric_names() is None:
+            self._require_key(trainer.metric_values or trainer.evaluate())
+
+    def after_train_iter(self, trainer: Any) -> None:
+        if trainer.evaluated_step != trainer.step:
+            return
+        self._require_key(trainer.metric_values)
+        value = float(trainer.metric_values[self.metric_key])
+        sign = 1 if self.rule == "max" else -1
+        improved = math.isfinite(value) and (self.best is None or sign * (value - self.best) > self.min_delta)
+        self.best, self.stale = (value, 0) if improved else (self.best, self.stale + 1)
+        self.act(trainer)
+
+    def act(self, trainer: Any) -> None:
+        raise NotImplementedError
+
+    def _require_key(self, names: Any) -> None:
+        if self.metric_key not in names:
+            hint = suggest(self.metric_key, names)
+            raise ConfigError(f"{self.section}.metric_key: evaluation gives no '{self.metric_key}'. {hint}")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"metric_key": self.metric_key, "rule": self.rule, "best": self.best, "stale": self.stale}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if (state_dict["metric_key"], state_dict["rule"]) == (self.metric_key, self.rule):
+            self.best, self.stale = state_dict["best"], state_dict["stale"]
+
+
+class BestModelHook(MetricWatcher):
+    section = "train.checkpoint.best"
+
+    def act(self, trainer: Any) -> None:
+        if self.stale == 0:
+            trainer.export(trainer.folder.output_best)
+            trainer.log.write("best", step=trainer.step, metric_key=self.metric_key, value=self.best)
+            say(f"the best {self.metric_key} so far: this model is in {trainer.folder.output_best}")
+
+
+@HOOKS.register_module()
+class EarlyStopHook(MetricWatcher):
+    """Ends the run after `patience` evaluations in a row that did not beat the best by more than `min_delta`."""
+
+    def __init__(
+        self, metric_key: Name, rule: Rule = "auto", patience: Count = 3, min_delta: NonNegative = 0.0
+    ) -> None:
+        super().__init__(metric_key, rule, min_delta)
+        self.patience = patience
+
+    def before_run(self, trainer: Any) -> None:
+        super().before_run(trainer)
+        self.act(trainer)  # A run that had stopped stays stopped.
+
+    def act(self, trainer: Any) -> None:
+        if self.stale >= self.patience and trainer.step < trainer.max_iters:
+            say(f"stopping at step {trainer.step}: {self.metric_key} has not improved in {self.stale} evaluations.")
+            trainer.stop()

@@ -1,0 +1,72 @@
+"""Preference losses that are defined without a reference model."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from framework.core.checker import NonNegative, Positive
+from framework.losses.base import LOSSES
+from framework.losses.dpo import Smoothing
+from framework.losses.preference import Pairs, PreferenceLoss, smoothed_logistic
+
+
+class ReferenceFreeLoss(PreferenceLoss):
+    uses_reference = False
+
+
+@LOSSES.register_module(module_name="simpo")
+class SimPO(ReferenceFreeLoss):
+    """Meng et al., 2024: mean log-probabilities as rewards, which must differ by `simpo_gamma`."""
+
+    def __init__(
+        self,
+        beta: Positive = 2.0,
+        simpo_gamma: NonNegative = 0.5,
+        label_smoothing: Smoothing = 0.0,
+        rpo_alpha: NonNegative | None = None,
+    ) -> None:
+        super().__init__(beta, rpo_alpha=rpo_alpha)
+        self.gamma, self.label_smoothing = simpo_gamma, label_smoothing
+
+    def rewards(self, pairs: Pairs) -> Tensor:
+        return self.beta * pairs.mean_logps
+
+    def share(self, pairs: Pairs) -> Tensor:
+        chosen, rejected = self.rewards(pairs).unbind(1)
+        return smoothed_logistic(chosen - rejected - self.gamma, self.label_smoothing).sum() / pairs.global_rows
+
+
+@LOSSES.register_module(module_name="orpo")
+class Orpo(ReferenceFreeLoss):
+    """Hong et al., 2024: the chosen answers' NLL, plus `beta` (the paper's lambda) times a loss on the odds ratio."""
+
+    uses_nll = True
+
+    def __init__(self, beta: Positive = 0.1) -> None:
+        super().__init__(beta)
+
+    def rewards(self, pairs: Pairs) -> Tensor:
+        return self.beta * pairs.mean_logps
+
+    def share(self, pairs: Pairs) -> Tensor:
+        # An answer that is certain in fp32 would have infinite odds.
+        logps = pairs.mean_logps.clamp(max=-torch.finfo(torch.float32).eps)
+        chosen, rejected = (logps - (-logps.expm1()).log()).unbind(1)
+        return pairs.chosen_nll - self.beta * F.logsigmoid(chosen - rejected).sum() / pairs.global_rows
+
+
+@LOSSES.register_module(module_name="cpo")
+class Cpo(ReferenceFreeLoss):
+    """Xu et al., 2024: DPO against a uniform reference, plus `cpo_alpha` times the chosen answers' NLL."""
+
+    uses_nll = True
+
+    def __init__(self, beta: Positive = 0.1, cpo_alpha: NonNegative = 1.0, label_smoothing: Smoothing = 0.0) -> None:
+        super().__init__(beta)
+        self.alpha, self.label_smoothing = cpo_alpha, label_smoothing
+
+    def per_pair(self, chosen: Tensor, rejected: Tensor) -> Tensor:
+        return smoothed_logistic(self.beta * (chosen - rejected), self.label_smoothing)
+
+    def share(self, pairs: Pairs) -> Tensor:
+        return super().share(pairs) + self.alpha * pairs.chosen_nll

@@ -1,0 +1,66 @@
+"""Losses on single answers, each of which is desirable or not."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from framework.core.checker import Positive
+from framework.losses.base import LOSSES, AnswerScores, Loss, LossOutput, Totals
+
+
+@dataclass(frozen=True)
+class UnpairedTotals(Totals):
+    desirable: int
+    kl: float
+    """The global batch's mean log-ratio on mismatched answers, and at least 0."""
+
+
+class UnpairedLoss(Loss):
+    """The mean of `per_row` over the global batch, each row weighted by its class."""
+
+    uses_reference = True
+    uses_kl = True
+
+    def __init__(
+        self, beta: Positive = 0.1, desirable_weight: Positive = 1.0, undesirable_weight: Positive = 1.0
+    ) -> None:
+        self.beta, self.desirable_weight, self.undesirable_weight = beta, desirable_weight, undesirable_weight
+
+    def per_row(self, gain: Tensor) -> Tensor:
+        """`gain` is the log-ratio less the KL estimate, negated for undesirable rows: more is better."""
+        raise NotImplementedError
+
+    @property
+    def figure_names(self) -> tuple[str, ...]:
+        return "kl", "logps/chosen", "logps/rejected", "rewards/chosen", "rewards/rejected", "rewards/margins"
+
+    def __call__(self, scores: AnswerScores, totals: Totals) -> LossOutput:
+        assert isinstance(totals, UnpairedTotals)
+        log_ratios, logps = scores.log_ratios[:, 0], scores.logps[:, 0].detach()
+        desirable = torch.tensor(scores.desirable, device=logps.device)
+        gain = torch.where(desirable, 1, -1) * (log_ratios - totals.kl)
+        losses = torch.where(desirable, self.desirable_weight, self.undesirable_weight) * self.per_row(gain)
+
+        figures = {"kl": logps.new_tensor(totals.kl * len(logps) / totals.rows)}
+        classes = ("chosen", desirable, totals.desirable), ("rejected", ~desirable, totals.rows - totals.desirable)
+        for name, members, count in classes:
+            if count:  # A class that the global batch lacks has no mean.
+                figures[f"logps/{name}"] = (logps * members).sum() / count
+                figures[f"rewards/{name}"] = self.beta * (log_ratios.detach() * members).sum() / count
+        if 0 < totals.desirable < totals.rows:
+            figures["rewards/margins"] = figures["rewards/chosen"] - figures["rewards/rejected"]
+        return LossOutput(losses.sum() / totals.rows, figures)
+
+
+@LOSSES.register_module(module_name="kto")
+class Kto(UnpairedLoss):
+    """Kahneman-Tversky optimization (Ethayarajh et al., 2024)."""
+
+    def per_row(self, gain: Tensor) -> Tensor:
+        return torch.sigmoid(-self.beta * gain)
+
+
+@LOSSES.register_module(module_name="apo_zero_unpaired")
+class UnpairedApoZero(Kto):
+    uses_kl = False

@@ -1,0 +1,56 @@
+"""How near generated text is to its target."""
+
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any, Self
+
+import regex
+
+from framework.metrics.base import METRICS, Metric
+
+# These scripts put no spaces between words, so each character counts as one.
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]"
+_WORD = regex.compile(rf"{_UNSPACED}|[[\p{{L}}\p{{M}}\p{{N}}]--{_UNSPACED}]+", regex.VERSION1)
+
+
+class _Words:
+    """rouge-score's own tokenizer drops everything but a to z and digits. On those, this one agrees with it."""
+
+    def tokenize(self, text: str) -> list[str]:
+        return _WORD.findall(text.lower())
+
+
+@METRICS.register_module(module_name="text-gen-metric")
+class TextGeneration(Metric):
+    """The mean ROUGE F1 from rouge-score and the corpus BLEU from sacreBLEU, all from 0 to 1."""
+
+    names = ("rouge-1", "rouge-l", "bleu-1", "bleu-4")
+    needs_text = True
+
+    def __init__(self) -> None:
+        self.preds: list[str] = []
+        self.tgts: list[str] = []
+
+    def add(self, outputs: Mapping[str, Any], inputs: Any) -> None:
+        self.preds += outputs["preds"]
+        self.tgts += outputs["tgts"] if "tgts" in outputs else inputs["tgts"]
+
+    def merge(self, other: Self) -> None:
+        self.preds += other.preds
+        self.tgts += other.tgts
+
+    def evaluate(self) -> dict[str, float]:
+        from rouge_score.rouge_scorer import RougeScorer
+        from sacrebleu.metrics import BLEU
+
+        if not self.preds:
+            return {}
+        scorer = RougeScorer(["rouge1", "rougeL"], tokenizer=_Words())
+        rouges = [scorer.score(target, prediction) for target, prediction in zip(self.tgts, self.preds, strict=True)]
+        results = {f"rouge-{kind.lower()}": fmean(row[f"rouge{kind}"].fmeasure for row in rouges) for kind in "1L"}
+        words = "zh" if any(regex.search(r"\p{Han}", target) for target in self.tgts) else "13a"
+        for order in (1, 4):
+            # With `effective_order`, right answers of under four words do not score 0.
+            bleu = BLEU(tokenize=words, max_ngram_order=order, effective_order=True, force=True)
+            results[f"bleu-{order}"] = bleu.corpus_score(self.preds, [self.tgts]).score / 100
+        return results

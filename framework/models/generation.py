@@ -1,0 +1,87 @@
+"""Greedy generation in batches, with a key-value cache."""
+
+from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from framework.models.lora import base_of
+from framework.models.probe import is_close, probe_sequences
+from framework.models.scorer import LabelScorer
+from framework.ops.tree import Tokens
+
+# A token in the key-value cache takes far less memory than one whose activations are kept for backward.
+CACHED_PER_TRAINED_TOKEN = 16
+
+
+class Generator:
+    """Each prompt gets the answer that it would get alone. `positions` is the longest sequence the model takes."""
+
+    def __init__(self, scorer: LabelScorer, stop_tokens: Collection[int | None], positions: int | None) -> None:
+        self.scorer, self.model, self.positions = scorer, base_of(scorer.model), positions
+        own = self.model.generation_config.eos_token_id
+        stops = (*stop_tokens, *(own if isinstance(own, list) else [own]))
+        self.stop_tokens = sorted({token for token in stops if token is not None})
+
+    def __call__(self, prompts: Sequence[Tokens], max_new_tokens: int, max_tokens: int) -> list[list[int]]:
+        """The answers, without their stop token."""
+        answers: list[list[int]] = [[] for _ in prompts]
+        for rows, limit in self._batches(prompts, max_new_tokens, max_tokens * CACHED_PER_TRAINED_TOKEN):
+            with self.scorer.runtime.autocast():
+                generated = self._generate([prompts[row] for row in rows], max_new_tokens=limit)
+            for row, tokens in zip(rows, generated.sequences[:, len(prompts[rows[0]]) :].tolist(), strict=True):
+                answers[row] = self.until_stop(tokens)
+        return answers
+
+    def until_stop(self, tokens: list[int]) -> list[int]:
+        return tokens[: next((place for place, token in enumerate(tokens) if token in self.stop_tokens), None)]
+
+    def _batches(self, prompts: Sequence[Tokens], wanted: int, budget: int) -> Iterator[tuple[list[int], int]]:
+        """Rows of similar length, the longest first, and how many tokens they may generate."""
+        rows = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
+        while rows:
+            width = len(prompts[rows[0]])
+            limit = min(wanted, self.positions - width) if self.positions else wanted
+            size = max(1, budget // (width + limit))
+            if limit < wanted or not self._takes_left_padding:
+                size = min(size, sum(len(prompts[row]) == width for row in rows))
+            yield rows[:size], limit
+            rows = rows[size:]
+
+    @cached_property
+    def _takes_left_padding(self) -> bool:
+        """Some recurrent models ignore the attention mask, and some models count positions from the first column."""
+        if self.scorer.packing == "single":
+            return False
+        long, *_, short = (part.input_ids for part in probe_sequences(self.model))
+        padded, alone = (self._generate(prompts, 2, output_logits=True) for prompts in ([long, short], [short]))
+        return all(is_close(one[-1], other[-1]) for one, other in zip(padded.logits, alone.logits, strict=False))
+
+    def _generate(self, prompts: Sequence[Tokens], max_new_tokens: int, **options: Any) -> Any:
+        from transformers import GenerationConfig
+
+        lengths = np.array([len(prompt) for prompt in prompts])
+        real = np.arange(lengths.max()) >= (lengths.max() - lengths)[:, None]
+        ids = np.zeros(real.shape, np.int64)
+        ids[real] = np.concatenate(prompts)
+        inputs = {"input_ids": ids, "attention_mask": real.astype(np.int64)}
+        # The model's own settings, such as a repetition penalty, would fill in whatever these leave open.
+        own, self.model.generation_config = (
+            self.model.generation_config,
+            GenerationConfig(
+                do_sample=False,
+                use_cache=True,
+                max_new_tokens=max_new_tokens,
+                eos_token_id=self.stop_tokens or None,
+                pad_token_id=self.stop_tokens[0] if self.stop_tokens else 0,
+                return_dict_in_generate=True,
+                **options,
+            ),
+        )
+        try:
+            tensors = {name: torch.from_numpy(array).to(self.scorer.runtime.device) for name, array in inputs.items()}
+            return self.model.generate(**tensors, generation_config=self.model.generation_config)
+        finally:
+            self.model.generation_config = own
