@@ -132,7 +132,7 @@ def test_memory_is_one_group_of_logits():
     given = random_inputs((16, 64, 4, 100_000))
     with PeakMemory() as memory:
         fused_linear_kto(**given)[0].backward()
-    assert memory.peak < 1.5 * kto.CPU_GROUP_BYTES < 16 * 64 * 100_000 * 4 / 4
+    assert memory.peak < given["weight"].nbytes + 1.5 * kto.CPU_GROUP_BYTES < 16 * 64 * 100_000 * 4 / 20
 
 
 @pytest.mark.parametrize(
