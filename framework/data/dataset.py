@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from framework.core.console import warn
 from framework.core.errors import DataError, bullets
 from framework.data.dialogue import Document, RowError
 from framework.data.encoder import Encoder, TokenSequence
@@ -99,12 +100,17 @@ def tokenize_rows(
     max_length: int,
     overflow: str = "drop",
     on_bad_row: str = "error",
+    needs_columns: bool = True,
 ) -> TokenizedSet:
-    """Tokenize all rows, then raise one error for all that are bad or, with `overflow="error"`, too long."""
+    """Tokenize all rows, then raise one error for all that are bad or, with `overflow="error"`, too long.
+
+    With `needs_columns`, each field that the parser renames must occur in some row.
+    """
     examples: list[Example] = []
     dropped: list[Dropped] = []
     refused: list[Dropped] = []
-    unseen_columns = dict(parser.columns)
+    unseen_columns = dict(parser.columns) if needs_columns else {}
+    marked_bad = []
     for number, row in enumerate(rows, 1):
         if isinstance(row.fields, dict):
             unseen_columns = {ours: theirs for ours, theirs in unseen_columns.items() if theirs not in row.fields}
@@ -115,6 +121,8 @@ def tokenize_rows(
         except RowError as error:
             (dropped if on_bad_row == "skip" else refused).append(Dropped(number, row.place, str(error)))
             continue
+        if not example.desirable and any(row.fields.get(key) is False for key in ("label", "kto_tag")):
+            marked_bad.append(row.place)
         fitted = _fit(example, max_length, overflow)
         if isinstance(fitted, Example):
             examples.append(fitted)
@@ -128,6 +136,11 @@ def tokenize_rows(
             f"{name} has {len(refused):,} {'row' if len(refused) == 1 else 'rows'} that cannot be used:\n"
             f"{bullets(_lines(refused))}\n"
             "To train without broken rows, set dataset.on_bad_row=skip; without long ones, preprocessor.overflow=drop."
+        )
+    if marked_bad:
+        warn(
+            f"{name}: {len(marked_bad):,} rows have the label false, first at {marked_bad[0]}. Only kto-trainer reads "
+            "labels; here their answers count as good ones."
         )
     return TokenizedSet(name, examples, dropped)
 

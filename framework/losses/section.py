@@ -72,7 +72,7 @@ def check_loss(checker: Checker, given: Any) -> dict[str, Any]:
 
 def _taken(component: Any, section: Mapping[str, Any]) -> dict[str, Any]:
     names = parameter_names(component)
-    return {key: value for key, value in section.items() if key in names}
+    return {key: value for key, value in section.items() if key in names and value is not None}
 
 
 def _refuse_foreign_options(checker: Checker, given: dict[str, Any], names: Sequence[str], is_list: bool) -> None:
@@ -109,11 +109,10 @@ def _check_mix(checker: Checker, given: Mapping[str, Any], names: Sequence[str])
         checker.add(f"{KEY}.loss_weights", f"give one weight for each of the {len(names)} types, and not all zero.")
 
     filled = [checker.component(LOSSES, {"type": name, **_taken(LOSSES.get(name), given)}, KEY) for name in names]
-    # A default on which the losses differ is left to each.
+    # A default on which the losses differ is written as null, which leaves it to each.
     agreed = {
-        key: value
+        key: value if all(other.get(key, value) == value for other in filled) else None
         for member in filled
         for key, value in member.items()
-        if all(other.get(key, value) == value for other in filled)
     }
     return {**agreed, "type": list(names), "loss_weights": weights}

@@ -10,7 +10,7 @@ from framework.core.device import compute_dtype
 from framework.ops.head import TiledHead, zero_gradient
 
 # A row's gradient is known once its own logits are, so rows are differentiated a group at a time, while those are at
-# hand. A group's logits may take these bytes, or an eighth of the weight's gradient. A longer row recomputes the rest.
+# hand. A group's logits may take these bytes, or 1/16 of the weight's gradient. A longer row recomputes the rest.
 CPU_GROUP_BYTES = 8 * 2**20
 ACCELERATOR_GROUP_BYTES = 512 * 2**20
 
@@ -59,7 +59,7 @@ class FusedLinearKTOFunction(torch.autograd.Function):
 
         d_hidden, d_weight, d_bias = map(zero_gradient, (hidden, weight, bias), (needed[0], needed[1], needed[4]))
         differentiates = any(gradient is not None for gradient in (d_hidden, d_weight, d_bias))
-        budget = max(CPU_GROUP_BYTES if device.type == "cpu" else ACCELERATOR_GROUP_BYTES, 4 * weight.numel() // 8)
+        budget = max(CPU_GROUP_BYTES if device.type == "cpu" else ACCELERATOR_GROUP_BYTES, 4 * weight.numel() // 16)
         logps, log_ratios, losses = torch.zeros(3, rows, device=device, dtype=torch.float32)
         with torch.autocast(device.type, enabled=False):
             reference = torch.zeros_like(labels, dtype=torch.float32)

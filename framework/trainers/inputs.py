@@ -71,7 +71,9 @@ class RunInputs:
 
     def _tokenize(self, name: str, rows: Any, parser: RowParser) -> TokenizedSet:
         overflow, on_bad_row = self.cfg.preprocessor.overflow, self.cfg.dataset.on_bad_row
-        return tokenize_rows(name, read_rows(rows, name), parser, self.encoder, self.max_length, overflow, on_bad_row)
+        # A validation set may come from elsewhere, and have our field names already.
+        settings = self.max_length, overflow, on_bad_row, name == "dataset.train"
+        return tokenize_rows(name, read_rows(rows, name), parser, self.encoder, *settings)
 
     def check_model(self, source: CausalLMSource) -> None:
         positions = _positions(source)

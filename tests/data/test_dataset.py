@@ -51,6 +51,14 @@ def test_a_column_that_no_row_has_is_a_mistake():
         tokenize([GOOD], {"system": "sistem"})
 
 
+def test_sft_on_answers_marked_undesirable_is_pointed_out(capsys):
+    rows = [{"prompt": "Q", "completion": "A", "label": label} for label in (True, False)]
+    tokenize(rows, kind="kto")
+    assert capsys.readouterr().err == ""
+    tokenize(rows, kind="sft")
+    assert "1 rows have the label false, first at set, row 2" in capsys.readouterr().err
+
+
 def test_a_number_is_trained_as_it_was_written():
     Path("rows.jsonl").write_text('{"prompt": "Q", "completion": 1.10}')
     (example,) = tokenize("rows.jsonl", kind="sft").examples

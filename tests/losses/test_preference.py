@@ -10,7 +10,7 @@ import trl
 from datasets import Dataset
 from torch.nn.functional import logsigmoid
 
-from framework.core import ConfigError
+from framework.core import ConfigError, UserError
 from framework.losses import AnswerScores, Totals, build_loss
 from tests.support import oracle, tiny
 from tests.support.runs import ONE_STEP, assert_step_matches, pairs, read_log
@@ -177,3 +177,5 @@ def test_the_written_config_of_a_mix_keeps_each_losss_own_default(make):
     second = make("dpo", ROWS, {"train.loss": json.loads(Path("run/config.json").read_text())["train"]["loss"]})
     assert [member.label_smoothing for member in second.loss.members] == [0, 1e-3]
     assert second.cfg.train.loss == first.cfg.train.loss
+    with pytest.raises(UserError, match=r"train\.loss\.label_smoothing: was null, now 0\.1"):
+        make("dpo", ROWS, {"train.loss": first.cfg.train.loss | {"label_smoothing": 0.1}}, work_dir="run").train()

@@ -86,6 +86,12 @@ def test_named_sets_are_evaluated_apart(make):
         make("sft", chats(2), eval_dataset={"../up": chats(1)})
 
 
+def test_a_validation_set_need_not_have_the_renamed_columns(make):
+    options = {"dataset.columns": {"prompt": "question"}}
+    trainer = make("sft", [{"question": "Q", "completion": "A"}], options, eval_dataset=chats(2))
+    assert [len(data.examples) for data in trainer.data.sets] == [1, 2]
+
+
 def test_nothing_to_evaluate(make):
     with pytest.raises(ConfigError, match=r"dataset\.val: there is nothing to evaluate"):
         make("sft", chats(2)).evaluate()
