@@ -14,7 +14,7 @@ TOOLS = Path(__file__).parents[2] / "tools"
 
 
 def test_the_three_line_config_trains_and_fills_the_work_folder(command, saved):
-    status, out, err = command("train", write_jsonl("pairs.jsonl", pairs(80)))
+    status, out, err = command("train", write_jsonl("pairs.jsonl", pairs(80)), "train.precision=fp32")
     assert (status, out) == (0, "")
     assert "dataset.train: 80 rows" in err
     assert {"config.json", "log.jsonl", "checkpoints", "output"} <= {path.name for path in Path("run").iterdir()}

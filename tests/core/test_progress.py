@@ -21,6 +21,8 @@ def test_a_terminal_gets_a_bar(monkeypatch):
         progress, "console", Console(file=screen, force_terminal=True, force_interactive=True, width=80)
     )
     with progress.ProgressBar("train", total=4) as bar:
+        with progress.ProgressBar("eval", total=2) as inner:
+            inner.advance()
         bar.advance(note="[red]loss")
     assert all(part in screen.getvalue() for part in ("1/4", "left", "[red]loss"))
 
