@@ -1,5 +1,4 @@
 import argparse
-import json
 
 from framework.cli.arguments import add_config_arguments, trainer_from
 from framework.core.console import say, warn
@@ -15,20 +14,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     trainer = trainer_from(arguments, trains=False)
 
-    from framework.trainers.work_folder import finite
+    from framework.trainers.work_folder import figures_as_json
 
     trainer.require_validation()
     for data in trainer.data.val.values():
         say(data.summary())
     trainer.report_evaluation()
-    path = arguments.checkpoint
-    if path is None and not arguments.untrained and (latest := trainer.folder.checkpoints.latest()):
+    checkpoint = arguments.checkpoint
+    if checkpoint is None and not arguments.untrained and (latest := trainer.folder.checkpoints.latest()):
         if trainer.started_from_this_model(latest):
-            path = latest.path
+            checkpoint = latest
         else:
             say(f"the run in {trainer.work_dir} started from another model, so its checkpoints are not used.")
-    if path is None:
+    if checkpoint is None:
         say(f"evaluating {trainer.cfg.model.name_or_path} as it is")
         if trainer.reference and trainer.cfg.ref_model is None:
             warn("this model is its own reference, so every reward is 0. To compare it with another, set ref_model.")
-    print(json.dumps(finite(trainer.evaluate(path)), default=lambda value: value.tolist()))
+    print(figures_as_json(trainer.evaluate(checkpoint)))

@@ -21,7 +21,6 @@ _NEUTRAL = {
     "f_alpha_divergence_coef": (0.5,),
     "rpo_alpha": (None, 0),
     "ld_alpha": (None, 1),
-    "loss_weights": (None,),
 }
 
 

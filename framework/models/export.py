@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from framework.models.generation import all_stop_tokens
 from framework.models.lora import has_adapter
 
 
@@ -19,9 +20,9 @@ def export_model(model: Any, tokenizer: Any, stop_token: int | None, folder: Pat
     tokenizer.save_pretrained(folder)
 
     generation = copy.deepcopy(model.generation_config)
-    stops = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
-    if missing := [token for token in (stop_token, tokenizer.eos_token_id) if token not in (None, *stops)]:
-        generation.eos_token_id = [token for token in dict.fromkeys(stops + missing) if token is not None]
+    stops = all_stop_tokens(generation, stop_token, tokenizer.eos_token_id)
+    if stops != all_stop_tokens(generation):
+        generation.eos_token_id = stops
         generation.save_pretrained(folder)
 
 

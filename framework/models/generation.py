@@ -16,14 +16,19 @@ from framework.ops.tree import Tokens
 CACHED_PER_TRAINED_TOKEN = 16
 
 
+def all_stop_tokens(generation_config: Any, *others: int | None) -> list[int]:
+    """The model's own stop tokens and then `others`, each once."""
+    own = generation_config.eos_token_id
+    tokens = dict.fromkeys([*(own if isinstance(own, list) else [own]), *others])
+    return [token for token in tokens if token is not None]
+
+
 class Generator:
     """Each prompt gets the answer that it would get alone. `positions` is the longest sequence the model takes."""
 
     def __init__(self, scorer: LabelScorer, stop_tokens: Collection[int | None], positions: int | None) -> None:
         self.scorer, self.model, self.positions = scorer, base_of(scorer.model), positions
-        own = self.model.generation_config.eos_token_id
-        stops = (*stop_tokens, *(own if isinstance(own, list) else [own]))
-        self.stop_tokens = sorted({token for token in stops if token is not None})
+        self.stop_tokens = sorted(all_stop_tokens(self.model.generation_config, *stop_tokens))
 
     def __call__(self, prompts: Sequence[Tokens], max_new_tokens: int, max_tokens: int) -> list[list[int]]:
         """The answers, without their stop token."""

@@ -29,7 +29,11 @@ def build_scorer(model: Any, runtime: Runtime, longest: int) -> LabelScorer:
     if head is None:
         warn("this model's head is not a plain linear layer, so all logits are computed, which takes more memory.")
     scorer = LabelScorer(model, runtime, "single", head)
-    if _sees_ahead(scorer, sequences[0], sequences[1]):
+    with torch.no_grad():
+        alone = [scorer.states([sequence])[0][:-1] for sequence in sequences]
+    # transformers also loads encoders such as BERT as causal language models, without making them causal.
+    shared = common_prefix(sequences[0].input_ids, sequences[1].input_ids)
+    if not is_close(alone[0][:shared], alone[1][:shared]):
         raise ConfigError(
             f"model.name_or_path: in this {config.model_type} model a token sees the tokens after it, so it would read "
             "its own labels. Choose a decoder such as Llama or Qwen."
@@ -37,9 +41,8 @@ def build_scorer(model: Any, runtime: Runtime, longest: int) -> LabelScorer:
     if (switch := _rope_switch(config)) is not None and longest > switch:
         warn(f"running one sequence at a time: one of over {switch:,} tokens changes the positions of its whole batch.")
         return scorer
-    with torch.no_grad():
-        expected = torch.cat([scorer.states([sequence])[0][:-1] for sequence in sequences])
 
+    expected = torch.cat(alone)
     stock = stock_attention(base)
     scorer.packing = "tree"
     if (reason := _why_no_tree(scorer, config, sequences, expected)) is None:
@@ -59,13 +62,6 @@ def probe_sequences(model: Any) -> list[TokenSequence]:
     ids = np.random.RandomState(0).choice(np.arange(vocabulary // 4, vocabulary // 2 + 1), 24, replace=vocabulary < 100)
     parts = ids[:9], np.concatenate([ids[:4], ids[9:14]]), ids[14:20], ids[20:]
     return [TokenSequence(part.astype(np.int32), np.arange(len(part)) > 0) for part in parts]
-
-
-@torch.no_grad()
-def _sees_ahead(scorer: LabelScorer, first: TokenSequence, second: TokenSequence) -> bool:
-    """transformers also loads encoders such as BERT as causal language models, without making them causal."""
-    shared = common_prefix(first.input_ids, second.input_ids)
-    return not is_close(*(scorer.states([sequence])[0][:shared] for sequence in (first, second)))
 
 
 def is_close(actual: Tensor, expected: Tensor) -> bool:

@@ -25,13 +25,15 @@ class EvaluatingTrainer(BaseTrainer):
     evaluated_step: int | None = None
     """The latest step after which the run evaluated."""
 
-    def evaluate(self, checkpoint_path: str | os.PathLike[str] | None = None) -> dict[str, float]:
+    def evaluate(self, checkpoint_path: str | os.PathLike[str] | Checkpoint | None = None) -> dict[str, float]:
         """The loss, the objective's figures and the metrics, of the present weights or of a checkpoint's.
 
         The results of a named validation set are called `name/result`.
         """
         self.require_validation()
-        checkpoint = None if checkpoint_path is None else open_checkpoint(Path(checkpoint_path))
+        checkpoint = checkpoint_path
+        if isinstance(checkpoint, str | os.PathLike):
+            checkpoint = open_checkpoint(Path(checkpoint))
         self.fill_reference(self.val_batches())
         if checkpoint is not None:
             self._load_weights(checkpoint)

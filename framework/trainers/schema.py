@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from framework.core.checker import Count, Fraction, Name, Positive
+from framework.hooks.watchers import Rule
 from framework.optim import Warmup
 
 Component = Any
@@ -88,7 +89,7 @@ class CheckpointPeriod(Period):
 @dataclass(frozen=True)
 class Best:
     metric_key: Name
-    rule: Literal["auto", "max", "min"] = "auto"
+    rule: Rule = "auto"
 
 
 @dataclass(frozen=True)

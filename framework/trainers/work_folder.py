@@ -31,9 +31,10 @@ _MAY_CHANGE = {
 }
 
 
-def finite(figures: Mapping[str, Any]) -> dict[str, Any]:
+def figures_as_json(figures: Mapping[str, Any]) -> str:
     """JSON has no NaN or infinity, so they become null."""
-    return {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in figures.items()}
+    finite = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in figures.items()}
+    return json.dumps(finite, default=lambda value: value.tolist())
 
 
 class RunLog:
@@ -44,7 +45,7 @@ class RunLog:
 
     def write(self, mode: str, **figures: Any) -> None:
         with self.path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"mode": mode, **finite(figures)}, default=lambda value: value.tolist()) + "\n")
+            file.write(figures_as_json({"mode": mode, **figures}) + "\n")
 
     @property
     def size(self) -> int:
