@@ -6,7 +6,7 @@ from typing import Any
 __version__ = "0.1.0"
 
 # Resolved on first use, so that `--help` does not wait for torch.
-_ROOMS = {
+_PACKAGES = {
     "Config": "core",
     "Registry": "core",
     "UserError": "core",
@@ -25,10 +25,10 @@ _ROOMS = {
     "TRAINERS": "trainers",
     "build_trainer": "trainers",
 }
-__all__ = list(_ROOMS)
+__all__ = list(_PACKAGES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _ROOMS:
+    if name not in _PACKAGES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_ROOMS[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_PACKAGES[name]}"), name)

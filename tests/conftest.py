@@ -13,7 +13,7 @@ import transformers
 
 import framework
 from framework.cli import main
-from framework.core.distributed import accelerator
+from framework.core.runtime.distributed import accelerator
 from tests import HUBS
 from tests.support import sentences, tiny
 

@@ -17,8 +17,9 @@ from torch.distributed.run import parse_args as parse_torchrun
 
 from framework.cli import benchmark, main
 from framework.cli.precheck import precheck
-from framework.core import Config, ConfigError, schema
-from framework.core.checker import defaults_of
+from framework.core import Config, ConfigError
+from framework.core.config import schema
+from framework.core.config.checker import defaults_of
 from framework.models import EmbeddingSource
 
 ROOT = Path(__file__).parents[1]

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from framework.core import distributed
+from framework.core.runtime import distributed
 
-Entry = tuple[str, str | None]
+TensorKey = tuple[str, str | None]
 """A tensor's name in the model, and the key of its optimizer state or None for the tensor itself."""
 
 
@@ -20,7 +20,7 @@ class Large:
     nbytes: int
 
 
-def changing_tensors(model: nn.Module) -> dict[str, Tensor]:
+def trainable_tensors(model: nn.Module) -> dict[str, Tensor]:
     """What training can change. Frozen weights are read from the base model again."""
     persistent = model.state_dict().keys()
     tensors: dict[str, Tensor] = {name: buffer for name, buffer in model.named_buffers() if name in persistent}
@@ -48,7 +48,7 @@ class TrainingState:
     def state_of(self, name: str) -> dict[str, Any]:
         return self.optimizer.state.get(self.held[name], {}) if self.optimizer and name in self.held else {}
 
-    def optimizer_entries(self) -> dict[Entry, Any]:
+    def optimizer_entries(self) -> dict[TensorKey, Any]:
         """The values of all ranks, with `Large` in place of each tensor that is more than a number."""
         own = {
             (name, key): Large(self.whole[name].nbytes) if _is_large(value) else _on_host(value)
@@ -66,7 +66,7 @@ class TrainingState:
         if name in self.held:
             self.held[name].copy_(self.own_part(name, whole))
 
-    def write_optimizer(self, values: dict[Entry, Any]) -> None:
+    def write_optimizer(self, values: dict[TensorKey, Any]) -> None:
         """The optimizer keeps its present settings, such as the learning rate."""
         assert self.optimizer is not None
         ordered = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]

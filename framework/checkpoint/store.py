@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from framework.core.console import warn
-from framework.core.distributed import entered_on_main, on_main, share_out
 from framework.core.errors import UserError
 from framework.core.files import checksum, remove_folder, staged_folder, writing
+from framework.core.runtime.distributed import entered_on_main, map_across_ranks, run_on_main
 
 FORMAT_VERSION = 1
 STATE_FILE = "state.json"
@@ -40,11 +40,11 @@ class CheckpointStore:
         target = self.folder / f"step-{step:08d}"
         with writing(target), entered_on_main(staged_folder(target, self.work_dir)) as stage:
             write_tensors(stage)
-            names = on_main(lambda: sorted(path.name for path in stage.iterdir()))
+            names = run_on_main(lambda: sorted(path.name for path in stage.iterdir()))
             files = _checksums(stage, names)
             content = {"format_version": FORMAT_VERSION, "step": step, "files": files, **state}
-            on_main(lambda: (stage / STATE_FILE).write_text(json.dumps(content, indent=2), encoding="utf-8"))
-        on_main(lambda: self._prune(step, keep))
+            run_on_main(lambda: (stage / STATE_FILE).write_text(json.dumps(content, indent=2), encoding="utf-8"))
+        run_on_main(lambda: self._prune(step, keep))
         return target
 
     def _prune(self, step: int, keep: int | None) -> None:
@@ -54,7 +54,7 @@ class CheckpointStore:
 
     def latest(self) -> Checkpoint | None:
         """The newest checkpoint that is whole."""
-        paths = on_main(self.paths)
+        paths = run_on_main(self.paths)
         for path in reversed(paths):
             try:
                 return _open(path)
@@ -79,7 +79,7 @@ def _step(path: Path) -> int:
 
 
 def _open(path: Path) -> Checkpoint:
-    state = json.loads(on_main((path / STATE_FILE).read_bytes))
+    state = json.loads(run_on_main((path / STATE_FILE).read_bytes))
     if state["format_version"] > FORMAT_VERSION:
         raise UserError(
             f"{path} has format version {state['format_version']}, and this release reads up to {FORMAT_VERSION}. "
@@ -92,4 +92,6 @@ def _open(path: Path) -> Checkpoint:
 
 
 def _checksums(folder: Path, names: list[str]) -> dict[str, int]:
-    return dict(zip(names, share_out(lambda part: [checksum(folder / name) for name in part], names), strict=True))
+    return dict(
+        zip(names, map_across_ranks(lambda part: [checksum(folder / name) for name in part], names), strict=True)
+    )

@@ -10,9 +10,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from framework.checkpoint.state import Entry, Large, TrainingState
-from framework.core import distributed
+from framework.checkpoint.state import Large, TensorKey, TrainingState
 from framework.core.errors import TrainingError, UserError
+from framework.core.runtime import distributed
 
 FILE_BYTES = 2**31
 
@@ -20,7 +20,7 @@ FILE_BYTES = 2**31
 def save_tensors(folder: Path, state: TrainingState) -> None:
     """The ranks take turns to collect a file's tensors, and then write at once. None holds more than one file's."""
     ranks = distributed.world_size()
-    model: dict[Entry, Any] = {(name, None): Large(tensor.nbytes) for name, tensor in state.whole.items()}
+    model: dict[TensorKey, Any] = {(name, None): Large(tensor.nbytes) for name, tensor in state.whole.items()}
     limit = FILE_BYTES if ranks == 1 else min(FILE_BYTES, sum(value.nbytes for value in model.values()) // (2 * ranks))
     files = [
         (folder / f"{kind}{f'-{number}' if number else ''}.safetensors", entries)
@@ -38,11 +38,11 @@ def save_tensors(folder: Path, state: TrainingState) -> None:
                     if isinstance(value, Tensor) and state.whole[name].requires_grad and not value.isfinite().all():
                         damaged.append(name)
                     kept[f"{name}/{key}" if key else name] = value.cpu() if isinstance(value, Tensor) else value
-        distributed.together(partial(_write, own, damaged))
+        distributed.run_on_all_ranks(partial(_write, own, damaged))
 
 
-def _runs(values: Mapping[Entry, Any], limit: int) -> Iterator[dict[Entry, Any]]:
-    run: dict[Entry, Any] = {}
+def _runs(values: Mapping[TensorKey, Any], limit: int) -> Iterator[dict[TensorKey, Any]]:
+    run: dict[TensorKey, Any] = {}
     size = 0
     for entry, value in values.items():
         nbytes = value.nbytes if isinstance(value, Large) else 0

@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command.add_arguments(parser)
     arguments = parser.parse_intermixed_args(argv[1:])
 
-    from framework.core.console import complain, say
+    from framework.core.console import say, say_error
     from framework.core.errors import TrainingError, UserError, exit_status
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # Rows may hold text that the terminal's encoding lacks.
@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 command.run(arguments)
         sys.stdout.flush()
     except (UserError, TrainingError) as error:
-        complain(f"error: {error}")
+        say_error(f"error: {error}")
         return exit_status(error)
     except KeyboardInterrupt as stop:
         say(str(stop) or "interrupted")

@@ -39,18 +39,11 @@ def count(text: str, least: int = 1) -> int:
     return int(text)
 
 
-def hide_loading_bars() -> None:
-    """transformers' bars for loading and writing weights would cut into ours. The hubs' bars for downloads stay."""
-    from transformers.utils import logging
-
-    logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
-
-
 def config_from(arguments: argparse.Namespace) -> "Config":
     from framework.cli.examples import find_example, with_own_files
     from framework.core.config import Config, parse_overrides
+    from framework.core.config.modelscope_keys import name_own_folder
     from framework.core.console import say
-    from framework.core.dialect import name_own_folder
 
     overrides = list(arguments.overrides)
     if overrides and "=" not in overrides[0]:
@@ -73,6 +66,7 @@ def trainer_from(arguments: argparse.Namespace, trains: bool = True) -> Any:
 
         precheck(cfg)
 
+    from framework.core.progress import hide_loading_bars
     from framework.trainers import build_trainer
 
     hide_loading_bars()

@@ -14,8 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     trainer = trainer_from(arguments, trains=False)
 
-    from framework.core.distributed import is_main
-    from framework.core.log import figures_as_json
+    from framework.core.log import metrics_as_json
+    from framework.core.runtime.distributed import is_main
 
     trainer.require_validation()
     for data in trainer.data.val.values():
@@ -33,4 +33,4 @@ def run(arguments: argparse.Namespace) -> None:
             warn("this model is its own reference, so every reward is 0. To compare it with another, set ref_model.")
     results = trainer.evaluate(checkpoint)
     if is_main():
-        print(figures_as_json(results))
+        print(metrics_as_json(results))

@@ -3,14 +3,15 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from framework.cli.arguments import add_code_arguments, hide_loading_bars
+from framework.cli.arguments import add_code_arguments
 from framework.core.console import say
 from framework.core.errors import ConfigError, UserError
+from framework.core.progress import hide_loading_bars
 
 if TYPE_CHECKING:
     from framework.checkpoint import Checkpoint
     from framework.models import ModelSource
-    from framework.models.manifest import Origin
+    from framework.models.export.manifest import RunSummary
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
             f"there is no folder '{arguments.checkpoint}'. Name a run's work folder, or a checkpoint in it."
         )
 
-    from framework.core.plugins import import_plugins
+    from framework.core.config.plugins import import_plugins
 
     import_plugins(arguments.plugins)
     checkpoint = _find(arguments.checkpoint)
@@ -76,15 +77,15 @@ def _source(checkpoint: "Checkpoint", arguments: argparse.Namespace) -> "ModelSo
     return source
 
 
-def _origin(checkpoint: "Checkpoint", source: "ModelSource", tokenizer: Any) -> "Origin":
+def _origin(checkpoint: "Checkpoint", source: "ModelSource", tokenizer: Any) -> "RunSummary":
     """A checkpoint that keeps none has the config that it follows from. The tokenizer gets the training template."""
     from framework.data import Encoder
-    from framework.data.template import read_template
-    from framework.models.manifest import Origin
+    from framework.data.tokens.template import read_template
+    from framework.models.export.manifest import RunSummary
 
     if kept := checkpoint.state.get("origin"):
         tokenizer.chat_template = kept["chat_template"]
-        return Origin(**kept)
+        return RunSummary(**kept)
     settings = checkpoint.state["config"]["preprocessor"]
     if settings["chat_template"] is not None:
         tokenizer.chat_template = read_template(settings["chat_template"])
@@ -92,13 +93,13 @@ def _origin(checkpoint: "Checkpoint", source: "ModelSource", tokenizer: Any) -> 
         Encoder(tokenizer, settings.get("chat_template_kwargs")).stop_tokens if source.task == "text-generation" else []
     )
     limit = source.default_max_length(tokenizer) if settings["max_length"] == "auto" else settings["max_length"]
-    return Origin(checkpoint.state["step"], stops, limit, source.place.portable_name, source.place.hub)
+    return RunSummary(checkpoint.state["step"], stops, limit, source.location.portable_name, source.location.hub)
 
 
 def _write(checkpoint: "Checkpoint", source: "ModelSource", output: Path, arguments: argparse.Namespace) -> None:
     from framework.checkpoint.tensors import overwrite_weights
+    from framework.core.config.schema import Export
     from framework.core.files import staged_folder, writing
-    from framework.core.schema import Export
     from framework.models import fingerprint
 
     source.mapped = True

@@ -5,16 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from framework.cli.signatures import stand_in_registries
-from framework.core import dialect, schema
-from framework.core.checker import Checker, parameter_names
-from framework.core.config import Config
-from framework.core.form import check_batch_sizes, check_form, typed
+from framework.core.config import Config, modelscope_keys, schema
+from framework.core.config.checker import Checker, parameter_names
+from framework.core.config.sections import check_batch_sizes, check_sections, with_default_type
 from framework.core.registry import Registry
 
 
 def precheck(given: Config) -> None:
     cfg, checker = Config(given.to_dict()), Checker()
-    dialect.translate(cfg, quietly=True)
+    modelscope_keys.translate(cfg, quietly=True)
     gc.disable()  # Parsing makes many objects and no garbage, and collecting would double its time.
     try:
         registries, trainer = stand_in_registries(), None
@@ -27,8 +26,8 @@ def precheck(given: Config) -> None:
     if trainer is None:
         checker.section(schema.Root, cfg.to_dict())
     else:
-        filled = check_form(checker, cfg.to_dict(), trainer.objective, registries)
-        _loss(checker, typed(filled["train"]["loss"], trainer.objective.loss), registries["LOSSES"])
+        filled = check_sections(checker, cfg.to_dict(), trainer.objective, registries)
+        _loss(checker, with_default_type(filled["train"]["loss"], trainer.objective.loss), registries["LOSSES"])
         check_batch_sizes(checker, filled, trainer.objective, replicas=1)
     checker.finish()
 

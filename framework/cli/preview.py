@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     trainer = trainer_from(arguments)
 
-    from framework.core.distributed import is_main
+    from framework.core.runtime.distributed import is_main
 
     data = trainer.data
     if is_main() and arguments.json:

@@ -12,9 +12,9 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from framework.core import distributed
-from framework.core.console import complain
+from framework.core.console import say_error
 from framework.core.errors import TrainingError, UserError, exit_status
+from framework.core.runtime import distributed
 
 SECONDS_BETWEEN_LOOKS = 0.2
 # torchrun kills the other ranks when one exits, so a failing rank first gives them this long to say why.
@@ -49,7 +49,7 @@ class _Failures:
         lines = message.splitlines()
         if distributed.local_rank():  # The machine's first rank prints it whole.
             message = lines[-1] if message.startswith("Traceback") else lines[0]
-        complain(f"error on rank {culprit}: {message}")
+        say_error(f"error on rank {culprit}: {message}")
         sys.stdout.flush()
         with suppress(RuntimeError):
             deadline, left = time.monotonic() + SECONDS_TO_LEAVE, self.store.add("left", 1)

@@ -30,8 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from framework.core.config.plugins import import_plugins
     from framework.core.console import printable
-    from framework.core.plugins import import_plugins
 
     import_plugins(arguments.plugins)
     wanted = (arguments.what or "").lower()
@@ -60,10 +60,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _entries(registry: str) -> list[dict[str, Any]]:
-    from framework.core.checker import defaults_of
-    from framework.core.form import SUPPLIED
+    from framework.core.config.checker import defaults_of
+    from framework.core.config.sections import SUPPLIED_ARGUMENTS
 
-    supplied, entries = SUPPLIED.get(registry, ()), []
+    supplied, entries = SUPPLIED_ARGUMENTS.get(registry, ()), []
     for group, members in getattr(framework, registry).modules.items():
         for name, component in members.items():
             required, options = ([], {}) if registry in _WITHOUT_OPTIONS else defaults_of(component, supplied)

@@ -13,10 +13,10 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from framework.core import checker, schema
+from framework.core.config import checker, schema
 from framework.core.registry import Registry
 
-_ROOMS = "hooks", "losses", "metrics", "models", "optim", "parallel", "trainers"
+_PACKAGES = "hooks", "losses", "metrics", "models", "objectives", "optim", "parallel", "trainers"
 _NAMES = "HOOKS", "LOSSES", "LR_SCHEDULERS", "METRICS", "MODELS", "OPTIMIZERS", "PARALLEL", "TRAINERS"
 _UNKNOWN = object()
 # All that annotations, defaults and attributes may use. What needs more is left to the real check.
@@ -98,7 +98,7 @@ def stand_in_registries() -> dict[str, Registry]:
     assert torch is not None
     assert torch.origin is not None
     optim = Path(torch.origin).parent / "optim"
-    ours = _Reader(file for room in _ROOMS for file in (package / room).rglob("*.py"))
+    ours = _Reader(file for room in _PACKAGES for file in (package / room).rglob("*.py"))
     theirs = _Reader(file for file in optim.glob("*.py") if file.stem not in ("optimizer", "swa_utils"))
     registries = {name: Registry(name) for name in _NAMES}
     for node in ours.classes_beside(".register_module("):

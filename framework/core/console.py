@@ -27,7 +27,7 @@ def warn(message: str) -> None:
     say(f"warning: {message}", style="yellow")
 
 
-def complain(message: str) -> None:
+def say_error(message: str) -> None:
     """An error, on any rank."""
     _everywhere.show_cursor()
     _everywhere.print(printable(message), style="red")

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable, Sequence
 
-MOST_PROBLEMS_SHOWN = 30
+MAX_PROBLEMS_SHOWN = 30
 
 
 class UserError(Exception):
@@ -42,7 +42,7 @@ def exit_status(error: BaseException) -> int:
     return 2 if isinstance(error, UserError) else 1
 
 
-def bullets(lines: Sequence[str], most: int = MOST_PROBLEMS_SHOWN) -> str:
+def bullets(lines: Sequence[str], most: int = MAX_PROBLEMS_SHOWN) -> str:
     shown = [f"  - {line}" for line in lines[:most]]
     if len(lines) > most:
         shown.append(f"  ... and {len(lines) - most} more")

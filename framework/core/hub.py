@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from framework.core.config.schema import Hub
 from framework.core.console import say, warn
 from framework.core.errors import UserError, first_line
-from framework.core.schema import Hub
 
 _TITLES = {"huggingface": "Hugging Face", "modelscope": "ModelScope"}
 _LOGINS = {"huggingface": "hf auth login", "modelscope": "modelscope login"}
@@ -26,7 +26,7 @@ class _Absent(UserError):
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
     name: str
     revision: str | None = None
     hub: str | None = None
@@ -75,27 +75,27 @@ def check_path(name: str) -> None:
         raise UserError(f"there is no folder '{name}'. Check the path.")
 
 
-def locate(name: str, revision: str | None = None, hub: Hub = "auto", kind: str = "model") -> Place:
+def locate(name: str, revision: str | None = None, hub: Hub = "auto", kind: str = "model") -> Location:
     """`auto` tries Hugging Face and then ModelScope, or ModelScope first if only its cache has the name.
 
     A UserError says why no hub gives it. `kind` is `model` or `dataset`.
     """
     check_path(name)
     if Path(name).expanduser().is_dir():
-        return Place(str(Path(name).expanduser()) if name.startswith("~") else name)
+        return Location(str(Path(name).expanduser()) if name.startswith("~") else name)
     hubs = [hub] if hub != "auto" else ["huggingface", "modelscope"] if "/" in name else ["huggingface"]
     if len(hubs) > 1 and not _in_huggingface_cache(name, kind) and _in_modelscope_cache(name, revision, kind):
         hubs.reverse()
     reasons = []
     for tried in hubs:
         try:
-            place = (_on_huggingface if tried == "huggingface" else _on_modelscope)(name, revision, kind)
+            location = (_on_huggingface if tried == "huggingface" else _on_modelscope)(name, revision, kind)
         except _Absent as absent:
             reasons.append(str(absent))
             continue
         if reasons:
             say(f"{reasons[0]}, so '{name}' comes from {_TITLES[tried]}.")
-        return place
+        return location
     reasons[0] = "there is no such folder, " * (kind == "model") + reasons[0]
     logins = " or ".join(f"`{_LOGINS[tried]}`" for tried in hubs)
     raise UserError(
@@ -120,13 +120,13 @@ def _gated(hub: str) -> UserError:
     )
 
 
-def _from_cache(hub: str, name: str, revision: str | None, is_cached: bool, folder: str | None) -> Place:
+def _from_cache(hub: str, name: str, revision: str | None, is_cached: bool, folder: str | None) -> Location:
     state = "is not asked, since HF_HUB_OFFLINE is set" if _is_offline() else "cannot be reached"
     if not is_cached:
         raise _Absent(f"{_TITLES[hub]} {state}, and its cache has no copy")
     if not _is_offline():
         warn(f"{_TITLES[hub]} {state}, so '{name}' comes from its cache.")
-    return Place(name, revision, hub, folder, is_offline=True)
+    return Location(name, revision, hub, folder, is_offline=True)
 
 
 def _in_huggingface_cache(name: str, kind: str) -> bool:
@@ -135,7 +135,7 @@ def _in_huggingface_cache(name: str, kind: str) -> bool:
     return Path(constants.HF_HUB_CACHE, f"{kind}s--{name.replace('/', '--')}", "snapshots").is_dir()
 
 
-def _on_huggingface(name: str, revision: str | None, kind: str) -> Place:
+def _on_huggingface(name: str, revision: str | None, kind: str) -> Location:
     from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 
     try:
@@ -157,7 +157,7 @@ def _on_huggingface(name: str, revision: str | None, kind: str) -> Place:
         if _status(error) in (401, 403, 404) and not is_cached:
             raise _lacks("huggingface", kind, revision) from None
         return _from_cache("huggingface", name, revision, is_cached, folder)
-    return Place(name, revision, "huggingface")
+    return Location(name, revision, "huggingface")
 
 
 def _status(error: BaseException) -> int | None:
@@ -201,7 +201,7 @@ def _download(name: str, revision: str | None, kind: str, skipped: Sequence[str]
         raise ConnectionError("ModelScope cannot be reached.") from None
 
 
-def _on_modelscope(name: str, revision: str | None, kind: str) -> Place:
+def _on_modelscope(name: str, revision: str | None, kind: str) -> Location:
     if not _is_offline():
         try:
             folder = _download(name, revision, kind, ["*.safetensors", *_PICKLED] if kind == "model" else [])
@@ -210,6 +210,6 @@ def _on_modelscope(name: str, revision: str | None, kind: str) -> Place:
         else:
             if not any(Path(folder).iterdir()):
                 raise _lacks("modelscope", kind, revision)
-            return Place(name, revision, "modelscope", folder)
+            return Location(name, revision, "modelscope", folder)
     cached = _in_modelscope_cache(name, revision, kind)
     return _from_cache("modelscope", name, revision, cached is not None, cached)

@@ -22,9 +22,9 @@ _DETAILS = re.compile(
 )
 
 
-def figures_as_json(figures: Mapping[str, Any]) -> str:
+def metrics_as_json(metrics: Mapping[str, Any]) -> str:
     """JSON has no NaN or infinity, so they become null."""
-    finite = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in figures.items()}
+    finite = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in metrics.items()}
     return json.dumps(finite, default=lambda value: value.tolist())
 
 
@@ -34,11 +34,11 @@ class RunLog:
     def __init__(self, path: Path, is_writer: bool) -> None:
         self.path, self.is_writer = path, is_writer
 
-    def write(self, mode: str, **figures: Any) -> None:
+    def write(self, mode: str, **metrics: Any) -> None:
         if not self.is_writer:
             return
         with writing(self.path), self.path.open("a", encoding="utf-8") as file:
-            file.write(figures_as_json({"mode": mode, **figures}) + "\n")
+            file.write(metrics_as_json({"mode": mode, **metrics}) + "\n")
 
     def sync(self) -> int:
         """Put it on disk, as a checkpoint that records its size will be, and return that size."""
@@ -79,14 +79,14 @@ def read_log(path: Path, offset: int = 0, mode: str | None = None) -> Iterator[L
             yield line
 
 
-def figures_of(line: Line) -> dict[str, float]:
+def metrics_of(line: Line) -> dict[str, float]:
     numbers = {name: value for name, value in line.items() if type(value) in (int, float) and math.isfinite(value)}
     return {name: value for name, value in numbers.items() if name not in ("step", "epoch")}
 
 
 def evaluations(lines: Iterable[Line]) -> dict[int, dict[str, float]]:
     """By step. That of the untrained model is step 0."""
-    return {line["step"]: figures_of(line) for line in lines if CURVES.get(line["mode"]) == "eval"}
+    return {line["step"]: metrics_of(line) for line in lines if CURVES.get(line["mode"]) == "eval"}
 
 
 def before_and_after(lines: Iterable[Line]) -> dict[str, tuple[float | None, float | None]]:
@@ -95,7 +95,7 @@ def before_and_after(lines: Iterable[Line]) -> dict[str, tuple[float | None, flo
     if found := evaluations(lines):
         before, after = found.get(0, {}), found[max(found)] if max(found) else {}
         return {name: (before.get(name), after.get(name)) for name in after or before}
-    losses = [line["loss"] for line in lines if line["mode"] == "train" and "loss" in figures_of(line)]
+    losses = [line["loss"] for line in lines if line["mode"] == "train" and "loss" in metrics_of(line)]
     tenth = max(1, len(losses) // 10)
     return {"training loss": (fmean(losses[:tenth]), fmean(losses[-tenth:]))} if losses else {}
 
@@ -105,7 +105,7 @@ def is_detail(name: str) -> bool:
     return bool(_DETAILS.search(name))
 
 
-def figure(value: float | None) -> str:
+def format_metric(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e5 else f"{value:.3e}"

@@ -49,3 +49,10 @@ class ProgressBar:
         elif now - self._last_line >= SECONDS_BETWEEN_LINES:
             self._last_line = now
             say(f"{self.label} {self.done}/{self.total}  {status}")
+
+
+def hide_loading_bars() -> None:
+    """transformers' bars for loading and writing weights would cut into ours. The hubs' bars for downloads stay."""
+    from transformers.utils import logging
+
+    logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))

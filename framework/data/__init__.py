@@ -1,20 +1,23 @@
 """Files to rows, rows to dialogues or texts, those to tokens, tokens to batches."""
 
-from framework.core.entries import find_files
-from framework.data import layouts, text_layouts  # noqa: F401  (They register themselves.)
+from framework.core.config.data_entries import find_files
 from framework.data.batch import Batch, cut_batch, deal_rows
 from framework.data.dataset import TokenizedSet, tokenize_rows, tokenize_sources
-from framework.data.dialogue import Dialogue, Document, RowError, Texts
-from framework.data.encoder import Encoder
 from framework.data.example import Example, TokenSequence
-from framework.data.parser import LAYOUTS, Layout, RowParser
-from framework.data.reader import read_rows
-from framework.data.row import Row
+from framework.data.layouts import (
+    dialogue_layouts,  # noqa: F401  (They register themselves.)
+    text_layouts,  # noqa: F401  (They register themselves.)
+)
+from framework.data.layouts.dialogue import Dialogue, Document, RowError, Texts
+from framework.data.layouts.parser import LAYOUTS, Layout, RowParser
+from framework.data.readers.files import read_rows
+from framework.data.readers.row import Row
 from framework.data.rows import Rows
 from framework.data.sampler import Sampler
-from framework.data.store import Dropped
-from framework.data.texts import TextEncoder, TextFormat
-from framework.data.tokenizing import RowEncoder
+from framework.data.tokens.encoder import Encoder
+from framework.data.tokens.store import Dropped
+from framework.data.tokens.text_encoder import TextEncoder, TextFormat
+from framework.data.tokens.tokenizing import RowEncoder
 
 __all__ = [
     "LAYOUTS",

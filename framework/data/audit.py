@@ -5,25 +5,25 @@ from collections.abc import Iterator
 import numpy as np
 
 from framework.data.dataset import TokenizedSet
-from framework.data.example import Remark
+from framework.data.example import RowFlag
 
 _REMARKS = {
-    Remark.TIE: "in {count} rows both answers are the same, first at {place}.",
-    Remark.TYPED_MARKER: (
+    RowFlag.TIE: "in {count} rows both answers are the same, first at {place}.",
+    RowFlag.TYPED_MARKER: (
         "{count} rows have one of the template's special tokens typed inside a message, first at {place}. "
         "The model reads it as that token."
     ),
-    Remark.LOST_REASONING: (
+    RowFlag.LOST_REASONING: (
         "{count} rows have reasoning that the chat template does not render, so it is not trained, first at {place}."
     ),
-    Remark.MARKED_BAD: (
+    RowFlag.MARKED_BAD: (
         "{count} rows have the label false, first at {place}. Only kto-trainer reads labels; here their answers count "
         "as good ones."
     ),
 }
 
 
-def doubts(data: TokenizedSet, train: TokenizedSet | None = None) -> Iterator[str]:
+def data_warnings(data: TokenizedSet, train: TokenizedSet | None = None) -> Iterator[str]:
     """`train` is the training set, if `data` is for validation."""
     rows = data.examples
     contents = rows.column("content")

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from framework.core.errors import MOST_PROBLEMS_SHOWN, DataError, bullets
-from framework.data.cache import stored
-from framework.data.example import Remark
-from framework.data.parser import RowParser
-from framework.data.row import Row
+from framework.core.errors import MAX_PROBLEMS_SHOWN, DataError, bullets
+from framework.data.example import RowFlag
+from framework.data.layouts.parser import RowParser
+from framework.data.readers.row import Row
+from framework.data.readers.sources import Source
 from framework.data.rows import Lazy, Rows
-from framework.data.sources import Source
-from framework.data.store import Dropped, Fate
-from framework.data.tokenizing import RowEncoder, Tokenizing
+from framework.data.tokens.cache import stored
+from framework.data.tokens.store import Dropped, Fate
+from framework.data.tokens.tokenizing import RowEncoder, Tokenizing
 
 
 @dataclass
@@ -35,7 +35,7 @@ class TokenizedSet:
             lengths = rows.column("length")
             text += f" of {lengths.min():,} to {lengths.max():,} tokens (median {np.median(lengths):,.0f})"
             text += f", {rows.column('labels').sum():,} tokens {'pooled' if rows[0].keys else 'with a label'}"
-        if truncated := rows.having(Remark.TRUNCATED).sum():
+        if truncated := rows.having(RowFlag.TRUNCATED).sum():
             text += f"; {truncated:,} truncated"
         if self.dropped:
             text += f"; {len(self.dropped):,} dropped:\n{_listed(self.dropped, 3)}"
@@ -100,7 +100,7 @@ def tokenize_sources(
     if refused := every.picked(np.flatnonzero(np.isin(fates, fatal))):
         raise DataError(
             f"{name} has {len(refused):,} {'row' if len(refused) == 1 else 'rows'} that cannot be used:\n"
-            f"{_listed(refused, MOST_PROBLEMS_SHOWN)}\n"
+            f"{_listed(refused, MAX_PROBLEMS_SHOWN)}\n"
             "To train without broken rows, set dataset.on_bad_row=skip; without long ones, preprocessor.overflow=drop."
         )
     return TokenizedSet(

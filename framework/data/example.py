@@ -12,7 +12,7 @@ from framework.ops.tree import Tokens, TokenTree
 IGNORED = -100
 
 
-class Remark(IntFlag):
+class RowFlag(IntFlag):
     """What is worth telling about a row."""
 
     NONE = 0
@@ -73,7 +73,7 @@ class Example:
     """The class of a query and its positive."""
     keys: tuple[int, ...] = ()
     """For each text to embed, a hash that equal texts share whatever their prompts."""
-    remarks: Remark = Remark.NONE
+    remarks: RowFlag = RowFlag.NONE
 
     @property
     def sequences(self) -> list[TokenSequence]:

@@ -6,7 +6,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from framework.data.example import Example, Remark
+from framework.data.example import Example, RowFlag
 
 Column = Callable[[str], np.ndarray]
 
@@ -48,7 +48,7 @@ def facts_of(example: Example) -> dict[str, Any]:
         "tokens": example.tokens,
         "labels": sum(labels),
         "highest_id": max(int(sequence.input_ids.max()) for sequence in sequences),
-        "remarks": int(example.remarks | Remark.TIE * is_tie),
+        "remarks": int(example.remarks | RowFlag.TIE * is_tie),
         "has_target": example.has_target,
         "desirable": int(example.desirable[0]) if example.desirable else -1,
         "score": np.nan if example.score is None else example.score,
@@ -110,11 +110,11 @@ class Rows(Lazy):
         """The first row for which `chosen` is true."""
         return self[int(chosen.argmax())]
 
-    def having(self, remark: Remark) -> np.ndarray:
+    def having(self, remark: RowFlag) -> np.ndarray:
         return self.column("remarks") & int(remark) > 0
 
 
-def ring_neighbours(groups: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def group_together(groups: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """`order` with the members of each of its `groups` brought together, and the size of each run that gives."""
     _, first, inverse, counts = np.unique(groups[order], return_index=True, return_inverse=True, return_counts=True)
     return order[first[inverse].argsort(kind="stable")], counts[first.argsort()]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from framework.data.example import Example, TokenSequence
-from framework.data.rows import Rows, ring_neighbours
+from framework.data.rows import Rows, group_together
 
 
 def split_pairs(examples: Sequence[Example]) -> Rows:
@@ -51,7 +51,7 @@ def choose_partners(examples: Sequence[Example], seed: int) -> list[int]:
     """
     order = np.random.RandomState(seed).permutation(len(examples))
     # In a ring where rows with one prompt are neighbours, a step as long as the largest group leaves every group.
-    ring, sizes = ring_neighbours(Rows.of(examples).column("prompt"), order)
+    ring, sizes = group_together(Rows.of(examples).column("prompt"), order)
     return np.roll(ring, -min(sizes.max(), len(ring) // 2))[ring.argsort()].tolist()
 
 

@@ -1,7 +1,7 @@
 from typing import Any
 
 from framework.core.console import say
-from framework.core.log import figure, is_detail
+from framework.core.log import format_metric, is_detail
 from framework.hooks.base import PeriodicHook, Priority
 
 
@@ -23,10 +23,10 @@ class EvaluationHook(PeriodicHook):
             self._evaluate(trainer, trainer.epoch + 1)
 
     def _evaluate(self, trainer: Any, epoch: int) -> None:
-        figures = trainer.metric_values = trainer.evaluate()
+        metrics = trainer.metric_values = trainer.evaluate()
         trainer.evaluated_step = trainer.step
-        trainer.log.write("eval", step=trainer.step, epoch=epoch, **figures)
+        trainer.log.write("eval", step=trainer.step, epoch=epoch, **metrics)
         # The terminal gets what fits a line. The log has the rest.
-        shown = {name: value for name, value in figures.items() if isinstance(value, int | float)}
-        parts = [f"{name} {figure(value)}" for name, value in shown.items() if not is_detail(name)]
+        shown = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
+        parts = [f"{name} {format_metric(value)}" for name, value in shown.items() if not is_detail(name)]
         say(f"eval at step {trainer.step}: {'  '.join(parts)}")

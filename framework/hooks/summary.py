@@ -1,9 +1,9 @@
 import shlex
 from typing import Any
 
-from framework.core import distributed
 from framework.core.console import say
-from framework.core.log import before_and_after, figure, is_detail, read_log
+from framework.core.log import before_and_after, format_metric, is_detail, read_log
+from framework.core.runtime import distributed
 from framework.hooks.base import Hook, Priority
 
 
@@ -19,7 +19,7 @@ class SummaryHook(Hook):
             name: both for name, both in before_and_after(read_log(trainer.log.path)).items() if not is_detail(name)
         }
         rows = [("validation" if trainer.data.val else "", "before", "after")] * bool(results)
-        rows += [(name, *map(figure, both)) for name, both in results.items()]  # type: ignore[misc]
+        rows += [(name, *map(format_metric, both)) for name, both in results.items()]  # type: ignore[misc]
         width = max((len(row[0]) for row in rows), default=0)
         say(f"\ntrained for {trainer.step:,} step{'s' * (trainer.step != 1)}", style="bold")
         for name, before, after in rows:

@@ -1,8 +1,8 @@
 from typing import Any
 
-from framework.core import distributed
 from framework.core.console import warn
-from framework.core.log import CURVES, figures_of, read_log
+from framework.core.log import CURVES, metrics_of, read_log
+from framework.core.runtime import distributed
 from framework.hooks.base import Hook, Priority
 
 _SUFFIX = ".espalier"
@@ -37,7 +37,7 @@ class TensorboardHook(Hook):
 
     def _copy(self, trainer: Any) -> None:
         for line in read_log(trainer.log.path, self.offset):
-            for name, value in figures_of(line).items() if line["mode"] in CURVES else ():
+            for name, value in metrics_of(line).items() if line["mode"] in CURVES else ():
                 self.writer.add_scalar(f"{CURVES[line['mode']]}/{name}", value, line["step"])
         self.offset = trainer.log.size
         self.writer.flush()

@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-from framework.core.checker import Count, Name, NonNegative
+from framework.core.config.checker import Count, Name, NonNegative
+from framework.core.config.schema import Rule
 from framework.core.console import say
 from framework.core.errors import ConfigError, suggest
-from framework.core.schema import Rule
 from framework.hooks.base import HOOKS, Hook, PeriodicHook, Priority
 
 

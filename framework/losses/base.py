@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from framework.core.device import upload
 from framework.core.registry import Registry
+from framework.core.runtime.device import upload
 
 LOSSES = Registry("LOSSES")
 
@@ -62,10 +62,10 @@ class LossOutput:
     """One micro-batch's share of the loss and of each figure. A global batch's shares add up to its means."""
 
     loss: Tensor
-    figures: dict[str, Tensor] = field(default_factory=dict)
+    metrics: dict[str, Tensor] = field(default_factory=dict)
 
     def detached(self) -> "LossOutput":
-        return LossOutput(self.loss.detach(), {name: value.detach() for name, value in self.figures.items()})
+        return LossOutput(self.loss.detach(), {name: value.detach() for name, value in self.metrics.items()})
 
 
 class Loss:
@@ -79,7 +79,7 @@ class Loss:
         return False
 
     @property
-    def figure_names(self) -> tuple[str, ...]:
+    def metric_names(self) -> tuple[str, ...]:
         """The figures that it may return."""
         return ()
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from framework.core.checker import Positive
+from framework.core.config.checker import Positive
 from framework.losses.base import LOSSES
 from framework.losses.preference import Pairs, PreferenceLoss, smoothed_logistic
 

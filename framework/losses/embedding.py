@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from framework.core.checker import NonNegative, Positive
+from framework.core.config.checker import NonNegative, Positive
 from framework.core.errors import ConfigError
 from framework.losses.base import LOSSES, Loss, LossOutput, Totals
 from framework.ops.vectors import Vectors

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from framework.core.checker import NonNegative, Positive, Share
-from framework.core.device import upload
+from framework.core.config.checker import NonNegative, Positive, Share
+from framework.core.runtime.device import upload
 from framework.losses.base import AnswerScores, Loss, LossOutput, Totals
 
 
@@ -61,7 +61,7 @@ class PreferenceLoss(Loss):
         return self.beta * pairs.log_ratios
 
     @property
-    def figure_names(self) -> tuple[str, ...]:
+    def metric_names(self) -> tuple[str, ...]:
         rewards = (f"rewards/{name}" for name in ("chosen", "rejected", "accuracies", "margins"))
         return "logps/chosen", "logps/rejected", *rewards, *(["nll_loss"] if self.uses_nll or self.rpo_alpha else [])
 
@@ -79,10 +79,10 @@ class PreferenceLoss(Loss):
             "rewards/accuracies": chosen > rejected,
             "rewards/margins": chosen - rejected,
         }
-        figures = {name: rows.sum() / totals.rows for name, rows in per_row.items()}
-        if "nll_loss" in self.figure_names:
-            figures["nll_loss"] = pairs.chosen_nll.detach()
-        return LossOutput(loss, figures)
+        metrics = {name: rows.sum() / totals.rows for name, rows in per_row.items()}
+        if "nll_loss" in self.metric_names:
+            metrics["nll_loss"] = pairs.chosen_nll.detach()
+        return LossOutput(loss, metrics)
 
     def _pairs(self, scores: AnswerScores, totals: Totals) -> Pairs:
         nll = -scores.logps[:, 0].sum() / totals.labels[0]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from framework.core.checker import Positive
-from framework.core.device import upload
+from framework.core.config.checker import Positive
+from framework.core.runtime.device import upload
 from framework.losses.base import LOSSES, AnswerScores, Loss, LossOutput, Totals
 
 
@@ -33,7 +33,7 @@ class UnpairedLoss(Loss):
         raise NotImplementedError
 
     @property
-    def figure_names(self) -> tuple[str, ...]:
+    def metric_names(self) -> tuple[str, ...]:
         return "kl", "logps/chosen", "logps/rejected", "rewards/chosen", "rewards/rejected", "rewards/margins"
 
     def __call__(self, scores: AnswerScores, totals: Totals) -> LossOutput:
@@ -43,15 +43,15 @@ class UnpairedLoss(Loss):
         gain = torch.where(desirable, 1, -1) * (log_ratios - totals.kl)
         losses = torch.where(desirable, self.desirable_weight, self.undesirable_weight) * self.per_row(gain)
 
-        figures = {"kl": logps.new_full((), totals.kl * len(logps) / totals.rows)}
+        metrics = {"kl": logps.new_full((), totals.kl * len(logps) / totals.rows)}
         classes = ("chosen", desirable, totals.desirable), ("rejected", ~desirable, totals.rows - totals.desirable)
         for name, members, count in classes:
             if count:  # A class that the global batch lacks has no mean.
-                figures[f"logps/{name}"] = (logps * members).sum() / count
-                figures[f"rewards/{name}"] = self.beta * (log_ratios.detach() * members).sum() / count
+                metrics[f"logps/{name}"] = (logps * members).sum() / count
+                metrics[f"rewards/{name}"] = self.beta * (log_ratios.detach() * members).sum() / count
         if 0 < totals.desirable < totals.rows:
-            figures["rewards/margins"] = figures["rewards/chosen"] - figures["rewards/rejected"]
-        return LossOutput(losses.sum() / totals.rows, figures)
+            metrics["rewards/margins"] = metrics["rewards/chosen"] - metrics["rewards/rejected"]
+        return LossOutput(losses.sum() / totals.rows, metrics)
 
 
 @LOSSES.register_module(module_name="kto")

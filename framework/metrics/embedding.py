@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from framework.core.checker import Count
+from framework.core.config.checker import Count
 from framework.metrics.base import METRICS, Metric
 from framework.ops.vectors import Vectors
 

@@ -1,16 +1,16 @@
 """MODELS: load, add LoRA, score labels, embed texts, keep reference scores, export."""
 
-from framework.core.schema import Lora
-from framework.models.embedder import Embedder
-from framework.models.embedding_source import EmbeddingSource
-from framework.models.export import export_model
-from framework.models.fingerprint import Fingerprint, fingerprint
-from framework.models.generation import Generator
-from framework.models.packed import PackedModel
-from framework.models.probe import build_scorer, choose_packing
-from framework.models.reference import ReferenceTable
-from framework.models.scorer import LabelScorer
-from framework.models.source import MODELS, CausalLMSource, ModelSource, model_source
+from framework.core.config.schema import Lora
+from framework.models.export.weights import export_model
+from framework.models.forward.embedder import Embedder
+from framework.models.forward.generation import Generator
+from framework.models.forward.packed import PackedModel
+from framework.models.forward.probe import build_scorer, choose_packing
+from framework.models.forward.scorer import LabelScorer
+from framework.models.loading.embedding_source import EmbeddingSource
+from framework.models.loading.fingerprint import Fingerprint, fingerprint
+from framework.models.loading.source import MODELS, CausalLMSource, ModelSource, model_source
+from framework.models.reference_table import ReferenceTable
 
 __all__ = [
     "MODELS",

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from framework.models.lora import base_of
+from framework.models.lora import base_model_of
 
 
 def decoder_layers(model: Any) -> list[nn.Module]:
     from transformers.modeling_layers import GradientCheckpointingLayer
 
-    named = getattr(base_of(model), "_no_split_modules", None) or ()
+    named = getattr(base_model_of(model), "_no_split_modules", None) or ()
     layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     return layers or [module for module in model.modules() if type(module).__name__ in named]
 

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
+from framework.core.config.schema import ALL_LINEAR, Lora
 from framework.core.errors import ConfigError, first_line, suggest
-from framework.core.schema import ALL_LINEAR, Lora
 
 
 def check_targets(model: Any, targets: str | list[str]) -> None:
@@ -46,6 +46,6 @@ def has_adapter(model: Any) -> bool:
     return hasattr(model, "get_base_model")
 
 
-def base_of(model: Any) -> Any:
+def base_model_of(model: Any) -> Any:
     """The transformers model inside a peft model, adapted layers included."""
     return model.get_base_model() if has_adapter(model) else model

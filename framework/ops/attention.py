@@ -8,18 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from framework.core.device import compute_dtype
+from framework.core.runtime.device import compute_dtype
 from framework.ops.attention_cuda import flex_attention, varlen_attention
 from framework.ops.attention_npu import fusion_attention
 from framework.ops.attention_plain import AttentionOptions, blockwise_attention, reference_attention
-from framework.ops.choice import Choice, first_that_passes, require_close
+from framework.ops.kernel_choice import KernelChoice, first_that_passes, require_close
 from framework.ops.tree import TokenTree
 
 Kernel = Callable[[Tensor, Tensor, Tensor, TokenTree, AttentionOptions], Tensor]
 
 
 @dataclass(frozen=True)
-class Needs:
+class AttentionFeatures:
     """What decides which kernels can serve a layer."""
 
     width: int
@@ -31,18 +31,18 @@ class Needs:
     dropout: bool = False
 
     @classmethod
-    def of(cls, query: Tensor, value: Tensor, tree: TokenTree, options: AttentionOptions) -> "Needs":
+    def of(cls, query: Tensor, value: Tensor, tree: TokenTree, options: AttentionOptions) -> "AttentionFeatures":
         given = (option is not None for option in (options.window, options.softcap, options.sinks))
         return cls(query.shape[-1], value.shape[-1], tree.causal, *given, options.dropout > 0)  # type: ignore[call-arg]
 
 
 def tree_attention(query: Tensor, key: Tensor, value: Tensor, tree: TokenTree, options: AttentionOptions) -> Tensor:
     dtype = compute_dtype(query)
-    kernel = choose_attention(query.device, dtype, Needs.of(query, value, tree, options)).form
+    kernel = choose_attention(query.device, dtype, AttentionFeatures.of(query, value, tree, options)).form
     return kernel(query.to(dtype), key.to(dtype), value.to(dtype), tree, options)
 
 
-def candidates(kind: str, dtype: torch.dtype, needs: Needs) -> list[Choice]:
+def candidates(kind: str, dtype: torch.dtype, needs: AttentionFeatures) -> list[KernelChoice]:
     """The kernels of a kind of device that take these options, the fastest first."""
     is_plain = not needs.softcap and not needs.sinks and needs.width == needs.value_width
     takes_flash = is_plain and dtype != torch.float32 and needs.width <= 256 and needs.width % 8 == 0
@@ -51,19 +51,19 @@ def candidates(kind: str, dtype: torch.dtype, needs: Needs) -> list[Choice]:
         (kind == "cuda" and not needs.dropout, "flex", "flash does not take these layers here", flex_attention),
         (kind == "npu" and is_plain, "npu_fusion", "one variable-length call takes the whole tree", fusion_attention),
     ]
-    return [Choice(*offer) for applies, *offer in offers if applies]  # type: ignore[arg-type]
+    return [KernelChoice(*offer) for applies, *offer in offers if applies]  # type: ignore[arg-type]
 
 
 @functools.cache
-def choose_attention(device: torch.device, dtype: torch.dtype, needs: Needs) -> Choice:
-    why = "a CPU has no variable-length kernel" if device.type == "cpu" else "no fused kernel takes these layers"
+def choose_attention(device: torch.device, dtype: torch.dtype, needs: AttentionFeatures) -> KernelChoice:
+    reason = "a CPU has no variable-length kernel" if device.type == "cpu" else "no fused kernel takes these layers"
     check = functools.partial(check_kernel, device=device, dtype=dtype, needs=needs)
     return first_that_passes(
-        candidates(device.type, dtype, needs), Choice("blockwise", why, blockwise_attention), check, device
+        candidates(device.type, dtype, needs), KernelChoice("blockwise", reason, blockwise_attention), check, device
     )
 
 
-def check_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype, needs: Needs) -> None:
+def check_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype, needs: AttentionFeatures) -> None:
     """Raise unless `kernel` gives the reference's outputs and gradients on a tree that spans several of its tiles."""
     ids = np.arange(300, dtype=np.int32)
     tree = TokenTree(

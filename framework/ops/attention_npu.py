@@ -12,7 +12,7 @@ from framework.ops.tree import TokenTree
 # Its `sparse_mode`. The last two count from the bottom right corner.
 _NO_MASK, _CAUSAL, _BAND = 0, 3, 4
 # The sequences that one call takes.
-_MOST = 1024
+_MAX_SEQUENCES_PER_CALL = 1024
 
 
 @functools.cache
@@ -32,8 +32,8 @@ def fusion_attention(query: Tensor, key: Tensor, value: Tensor, tree: TokenTree,
         mode = {"sparse_mode": _CAUSAL if tree.causal else _NO_MASK}
     outputs = []
     sizes = [
-        (tree.query_lengths[first:][:_MOST], tree.key_lengths[first:][:_MOST])
-        for first in range(0, len(tree.segments), _MOST)
+        (tree.query_lengths[first:][:_MAX_SEQUENCES_PER_CALL], tree.key_lengths[first:][:_MAX_SEQUENCES_PER_CALL])
+        for first in range(0, len(tree.segments), _MAX_SEQUENCES_PER_CALL)
     ]
     queries = query.contiguous().split([sum(lengths) for lengths, _ in sizes])
     keys, values = (

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from framework.core.device import compute_dtype
-from framework.ops.choice import Choice, first_that_passes, require_close
+from framework.core.runtime.device import compute_dtype
 from framework.ops.head_cuda import TritonHead
 from framework.ops.head_tiled import TiledHead, VocabularyPart
+from framework.ops.kernel_choice import KernelChoice, first_that_passes, require_close
 
 # Logits are kept for backward up to this many bytes, which saves one matrix product in four. The rest are recomputed.
 KEPT_BYTES = 256 * 2**20
@@ -121,10 +121,10 @@ class _GradientAtOnce(torch.autograd.Function):
 
 
 @functools.cache
-def choose_head(device: torch.device, dtype: torch.dtype) -> Choice:
+def choose_head(device: torch.device, dtype: torch.dtype) -> KernelChoice:
     """Its `form` is a `TiledHead`."""
-    triton = Choice("triton", "one kernel each way reads the logits of labelled tokens once", TritonHead)
-    plain = Choice("chunked", "logits are made a tile at a time, for labelled tokens only", TiledHead)
+    triton = KernelChoice("triton", "one kernel each way reads the logits of labelled tokens once", TritonHead)
+    plain = KernelChoice("chunked", "logits are made a tile at a time, for labelled tokens only", TiledHead)
     check = functools.partial(check_head, device=device, dtype=dtype)
     return first_that_passes([triton] if device.type == "cuda" else [], plain, check, device)
 

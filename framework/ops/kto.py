@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from framework.core.device import compute_dtype
+from framework.core.runtime.device import compute_dtype
 from framework.ops.head import choose_head, zero_gradient
 
 # A row's gradient is known once its own logits are, so rows are differentiated a group at a time, while those are at

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from framework.core.device import upload
+from framework.core.runtime.device import upload
 
 Tokens = NDArray[np.int32]
 

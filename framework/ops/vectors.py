@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from framework.core.device import upload
+from framework.core.runtime.device import upload
 
 # How many scores of queries against texts are in memory at once.
 CPU_SCORES = 2**19

@@ -8,10 +8,10 @@ from typing import Any
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
-from framework.core.checker import Share
+from framework.core.config.checker import Share
+from framework.core.config.schema import SCHEDULERS_THAT_NEED_CODE, Warmup
 from framework.core.errors import ConfigError
 from framework.core.registry import Registry
-from framework.core.schema import SCHEDULERS_THAT_NEED_CODE, Warmup
 
 LR_SCHEDULERS = Registry("LR_SCHEDULERS")
 for _name in lr_scheduler.__all__:

@@ -2,9 +2,11 @@
 
 from framework.parallel.ddp import DistributedDataParallel
 from framework.parallel.fsdp import FullyShardedDataParallel
-from framework.parallel.megatron import Layout, Megatron
+from framework.parallel.megatron import Megatron, ParallelLayout
 from framework.parallel.strategy import PARALLEL, LossFunction, Strategy, build_parallel
 from framework.parallel.zero import DeepSpeed
+
+Layout = ParallelLayout
 
 __all__ = [
     "PARALLEL",
@@ -14,6 +16,7 @@ __all__ = [
     "Layout",
     "LossFunction",
     "Megatron",
+    "ParallelLayout",
     "Strategy",
     "build_parallel",
 ]

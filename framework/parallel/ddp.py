@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from framework.core import distributed
+from framework.core.runtime import distributed
 from framework.parallel.strategy import PARALLEL, Strategy
 
 

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from framework.checkpoint.state import TrainingState
-from framework.core import distributed
+from framework.core.runtime import distributed
 from framework.data import Batch, Example
 from framework.models.layers import decoder_layers
-from framework.models.mapped import place
+from framework.models.loading.mapped import move_to_device
 from framework.parallel.sharded import ShardedStrategy
 from framework.parallel.strategy import PARALLEL
 
@@ -46,9 +46,9 @@ class FullyShardedDataParallel(ShardedStrategy):
         super().__init__(module)
         mesh = init_device_mesh(self.device.type, (distributed.world_size(),))
         for layer in decoder_layers(self.packed.model):
-            fully_shard(place(layer, self.device), mesh=mesh, reshard_after_forward=reshard_after_forward)
+            fully_shard(move_to_device(layer, self.device), mesh=mesh, reshard_after_forward=reshard_after_forward)
         # The embeddings and the head stay whole through a pass, since the head's weight is used outside its module.
-        fully_shard(place(module, self.device), mesh=mesh, reshard_after_forward=False)
+        fully_shard(move_to_device(module, self.device), mesh=mesh, reshard_after_forward=False)
 
     def local_parameters(self) -> int:
         return sum(_local(parameter).numel() for parameter in self.parameters())

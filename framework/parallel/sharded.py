@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from framework.checkpoint.state import TrainingState, changing_tensors
-from framework.core import distributed
+from framework.checkpoint.state import TrainingState, trainable_tensors
 from framework.core.errors import ConfigError
+from framework.core.runtime import distributed
 from framework.parallel.strategy import Strategy
 
 
@@ -33,29 +33,29 @@ class ShardedStrategy(Strategy):
             for p in model.parameters()
         }
         # In a tuple, so that it does not count as a submodule.
-        self._outline = (copy.deepcopy(model, shapes).float(),)
+        self._meta_model = (copy.deepcopy(model, shapes).float(),)
 
     @property
-    def outline(self) -> Any:
+    def meta_model(self) -> Any:
         """The model as it was before it was split, without weights."""
-        return self._outline[0]
+        return self._meta_model[0]
 
     def state_of(self, held: dict[str, Tensor], whole: dict[str, Tensor], optimizer: Optimizer | None) -> TrainingState:
         raise NotImplementedError
 
     def state(self, model: nn.Module, optimizer: Optimizer | None = None) -> TrainingState:
-        return self.state_of(self.held(), changing_tensors(self.outline), optimizer)
+        return self.state_of(self.held(), trainable_tensors(self.meta_model), optimizer)
 
     def whole_model(self, trained_only: bool = False) -> Any:
         """Put together in rank 0's host memory, a tensor at a time."""
         state, filled = self.state(self.packed.model), {}
-        frozen = {} if trained_only else dict(self.outline.named_parameters())
-        for name, tensor in (changing_tensors(self.outline) | frozen).items():
+        frozen = {} if trained_only else dict(self.meta_model.named_parameters())
+        for name, tensor in (trainable_tensors(self.meta_model) | frozen).items():
             whole = state.read(name)
             if distributed.is_main():
                 whole = whole.to("cpu", tensor.dtype, copy=True)
                 filled[id(tensor)] = nn.Parameter(whole, tensor.requires_grad) if tensor.is_meta else whole
-        return copy.deepcopy(self.outline, filled) if distributed.is_main() else None
+        return copy.deepcopy(self.meta_model, filled) if distributed.is_main() else None
 
     def norm_over(self, parts: Sequence[Tensor], group: Any, norm_type: float) -> Tensor:
         """The norm of a gradient of which each rank of `group` has other `parts`."""

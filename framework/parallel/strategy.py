@@ -11,11 +11,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from framework.checkpoint.state import TrainingState, changing_tensors
+from framework.checkpoint.state import TrainingState, trainable_tensors
 from framework.checkpoint.tensors import load_tensors, save_tensors
-from framework.core import distributed
-from framework.core.heap import HEAP
 from framework.core.registry import Registry
+from framework.core.runtime import distributed
+from framework.core.runtime.host_memory import ALLOCATOR
 from framework.data import Batch, Example, deal_rows
 from framework.losses import LossOutput
 from framework.models import PackedModel
@@ -96,7 +96,7 @@ class Strategy(nn.Module):
         for index in range(count):
             is_real = index < len(micro_batches)
             yield micro_batches[index] if is_real else self.packed.filler, is_real, index + 1 == count
-            HEAP.after_pass(count)
+            ALLOCATOR.after_pass(count)
 
     @torch.no_grad()
     def collect(self, rows: Sequence[Example], micro_batches: Sequence[Batch]) -> Tensor:
@@ -143,7 +143,7 @@ class Strategy(nn.Module):
     def added_up(self, shares: Sequence[LossOutput]) -> dict[str, float]:
         sums: dict[str, Any] = {}
         for share in shares:
-            for name, value in {"loss": share.loss, **share.figures}.items():
+            for name, value in {"loss": share.loss, **share.metrics}.items():
                 sums[name] = value + sums.get(name, 0)
         own = dict(zip(sums, torch.stack(list(sums.values())).tolist(), strict=True))
         everyones = distributed.gather(own, self.data_group)
@@ -180,7 +180,7 @@ class Strategy(nn.Module):
         return {**dict(model.named_buffers()), **dict(model.named_parameters())}
 
     def state(self, model: nn.Module, optimizer: Optimizer | None = None) -> TrainingState:
-        tensors = changing_tensors(model)
+        tensors = trainable_tensors(model)
         return TrainingState(tensors, tensors, optimizer)
 
     def save_tensors(self, folder: Path, model: nn.Module, optimizer: Optimizer) -> None:

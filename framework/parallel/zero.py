@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from framework.checkpoint.state import Entry, TrainingState
-from framework.core import distributed
+from framework.checkpoint.state import TensorKey, TrainingState
 from framework.core.console import warn
 from framework.core.errors import ConfigError, first_line
+from framework.core.runtime import distributed
 from framework.models.layers import decoder_layers
 from framework.parallel.sharded import ShardedStrategy
 from framework.parallel.strategy import PARALLEL, OptimizerBuilder
@@ -53,7 +53,7 @@ class _State(TrainingState):
         if tensor.requires_grad:
             safe_set_full_fp32_param(tensor, whole.to(tensor.device))
 
-    def write_optimizer(self, values: dict[Entry, Any]) -> None:
+    def write_optimizer(self, values: dict[TensorKey, Any]) -> None:
         from deepspeed.utils import safe_set_full_optimizer_state
 
         large = {entry: value for entry, value in values.items() if isinstance(value, Tensor) and value.ndim}

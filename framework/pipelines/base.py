@@ -6,15 +6,15 @@ from typing import Any, ClassVar, Literal
 
 import torch
 
-from framework.core.checker import Checker, Name
-from framework.core.device import DTYPES, Runtime, pick_runtime
+from framework.core.config.checker import Checker, Name
+from framework.core.config.schema import Auto, Hub, Precision
 from framework.core.errors import UserError
 from framework.core.registry import Registry
-from framework.core.schema import Auto, Hub, Precision
+from framework.core.runtime.device import DTYPES, Runtime, pick_runtime
 from framework.data import RowError
 from framework.models import ModelSource, PackedModel, model_source
-from framework.models.manifest import read_manifest
-from framework.models.mapped import place, thin_copy
+from framework.models.export.manifest import read_manifest
+from framework.models.loading.mapped import copy_first_layers, move_to_device
 
 PIPELINES = Registry("PIPELINES")
 """Its groups are the tasks."""
@@ -88,12 +88,12 @@ class Pipeline:
         self.source.mapped = self.runtime.precision != "fp32"
         model = self.source.complete(self.source.load_model()).eval()
         if not self.source.mapped:
-            return self.pack(place(model, self.runtime.device))
-        packed = self.pack(place(thin_copy(model), self.runtime.device))
+            return self.pack(move_to_device(model, self.runtime.device))
+        packed = self.pack(move_to_device(copy_first_layers(model), self.runtime.device))
         for name, parameter in model.named_parameters():
             if not self.keeps_fp32(name):
                 vars(parameter)["storage_dtype"] = DTYPES[self.runtime.precision]
-        packed.adopt(place(model, self.runtime.device))
+        packed.adopt(move_to_device(model, self.runtime.device))
         return packed
 
     def keeps_fp32(self, name: str) -> bool:

@@ -3,11 +3,11 @@
 import os
 from typing import Any
 
+from framework.core.config.schema import Hub
 from framework.core.errors import UserError, suggest
-from framework.core.schema import Hub
 from framework.models import EmbeddingSource
-from framework.models.manifest import PIPELINE, read_manifest
-from framework.models.sentence_folder import MODULES_FILE
+from framework.models.export.manifest import PIPELINE, read_manifest
+from framework.models.loading.sentence_folder import MODULES_FILE
 from framework.pipelines.base import PIPELINES, Pipeline
 
 _WHERE = "model_revision", "hub", "trust_remote_code"

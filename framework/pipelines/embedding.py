@@ -9,10 +9,10 @@ import torch.nn.functional as F
 
 from framework.core.errors import UserError, suggest
 from framework.data import Example, RowError, TextEncoder
-from framework.data.dialogue import kind_of, read_text
+from framework.data.layouts.dialogue import kind_of, read_text
 from framework.models import EmbeddingSource, PackedModel
-from framework.models.embedder import AFTER_POOLING
-from framework.models.manifest import PIPELINE
+from framework.models.export.manifest import PIPELINE
+from framework.models.forward.embedder import AFTER_POOLING
 from framework.pipelines.base import PIPELINES, Pipeline, count_option
 
 _OPTIONS = "batch_size", "truncate_dim"

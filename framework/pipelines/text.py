@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from framework.core.config.schema import Generation
 from framework.core.errors import UserError, first_line, suggest
-from framework.core.schema import Generation
 from framework.data import Dialogue, Encoder, RowError
-from framework.data.dialogue import kind_of, read_messages, read_text, read_tools
+from framework.data.layouts.dialogue import kind_of, read_messages, read_text, read_tools
 from framework.models import Generator, LabelScorer, PackedModel
-from framework.models.manifest import PIPELINE
-from framework.models.probe import rope_switch
+from framework.models.export.manifest import PIPELINE
+from framework.models.forward.probe import rope_switch
 from framework.ops.tree import Tokens
 from framework.pipelines.base import PIPELINES, Pipeline, count_option
 

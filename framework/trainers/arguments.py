@@ -9,12 +9,11 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from framework.core import dialect
-from framework.core.checker import Checker
-from framework.core.config import Config
+from framework.core.config import Config, modelscope_keys
+from framework.core.config.checker import Checker
+from framework.core.config.plugins import import_plugins
 from framework.core.errors import ConfigError, suggest
 from framework.core.hub import locate
-from framework.core.plugins import import_plugins
 from framework.optim import LR_SCHEDULERS
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
@@ -46,14 +45,14 @@ def read_config(
     """The config as given, in our keys and unchecked. Its plug-ins are imported."""
     settings = {name: value for name, value in (settings or {}).items() if value is not None}
     if isinstance(cfg_file, str | os.PathLike):
-        dialect.name_own_folder(cfg := Config.from_file(cfg_file), Path(cfg_file))
+        modelscope_keys.name_own_folder(cfg := Config.from_file(cfg_file), Path(cfg_file))
     else:
         cfg = Config(_models_own(settings, cfg_options or {}) if cfg_file is None else dict(cfg_file))
     if cfg_modify_fn is not None:
         cfg = _modified(cfg, cfg_modify_fn)
     cfg.merge_from_dict(cfg_options or {})
     _apply(settings, cfg)
-    dialect.translate(cfg)
+    modelscope_keys.translate(cfg)
     _register_function(cfg)
     import_plugins(cfg.get("plugins") or [])
     return cfg
@@ -66,7 +65,7 @@ def _models_own(settings: Mapping[str, Any], options: Mapping[str, Any]) -> dict
     checker, file = Checker(), None
     with checker.at("model.name_or_path"):
         revision = settings.get("model_revision") or options.get("model.revision")
-        file = locate(os.fspath(name), revision, options.get("model.hub", "auto")).file(dialect.CONFIGURATION)
+        file = locate(os.fspath(name), revision, options.get("model.hub", "auto")).file(modelscope_keys.CONFIGURATION)
     checker.finish()
     own = {key: value for key, value in Config.from_file(file).items() if key in _FROM_MODEL_FOLDER} if file else {}
     for section, key in _NOT_FROM_MODEL_FOLDER.items():

@@ -6,21 +6,21 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from framework.checkpoint.state import changing_tensors
-from framework.core import distributed
+from framework.checkpoint.state import trainable_tensors
 from framework.core.config import Config
 from framework.core.console import warn
-from framework.core.device import Runtime, seed_everything
 from framework.core.errors import ConfigError, first_line
+from framework.core.runtime import distributed
+from framework.core.runtime.device import Runtime, seed_everything
 from framework.data import Example, TokenSequence
 from framework.models import Fingerprint, ModelSource, PackedModel, fingerprint
-from framework.models.compile import enable_compilation
-from framework.models.mapped import halve_frozen, place, thin_copy
-from framework.models.probe import probe_sequences
-from framework.ops.choice import require_close
+from framework.models.forward.compile import enable_compilation
+from framework.models.forward.probe import probe_sequences
+from framework.models.loading.mapped import copy_first_layers, move_to_device, store_frozen_in_half_precision
+from framework.ops.kernel_choice import require_close
 from framework.optim import build_optimizer
 from framework.parallel import PARALLEL, Strategy, build_parallel
-from framework.trainers.parallel_section import parallel_section
+from framework.parallel.section import parallel_section
 
 
 class ModelAssembly:
@@ -48,14 +48,14 @@ class ModelAssembly:
         return getattr(PARALLEL.get(parallel_section(self.cfg)["type"]), "shards", False)
 
     @cached_property
-    def halves_frozen(self) -> bool:
+    def frozen_in_half_precision(self) -> bool:
         """A model that the caller built is not rounded. ZeRO wants one dtype."""
         has_frozen = self.cfg.model.get("lora") is not None and self.source.loaded is None
         return has_frozen and self.runtime.precision != "fp32" and parallel_section(self.cfg)["type"] != "DeepSpeed"
 
     @cached_property
     def model(self) -> Any:
-        return self._built() if self.source.mapped else place(self._built(), self.runtime.device)
+        return self._built() if self.source.mapped else move_to_device(self._built(), self.runtime.device)
 
     @cached_property
     def scorer(self) -> PackedModel:
@@ -74,8 +74,8 @@ class ModelAssembly:
             "trained_parameters": sum(p.numel() for p in self.model.parameters() if p.requires_grad),
         }
         self.initial_model  # noqa: B018  (It cannot be taken once the model is rounded or split.)
-        if self.halves_frozen:
-            halve_frozen(self.scorer.model, self.runtime.dtype)
+        if self.frozen_in_half_precision:
+            store_frozen_in_half_precision(self.scorer.model, self.runtime.dtype)
         strategy = self._wrapped(self.scorer)
         strategy.prepare(partial(self._build_optimizer, strategy), self.cfg.train.optimizer.options.grad_clip)
         self.compiled = self.cfg.train.compile and self._compile(strategy)
@@ -84,7 +84,7 @@ class ModelAssembly:
     def reference_strategy(self, source: ModelSource) -> tuple[Strategy, Fingerprint]:
         """Another model, which is never trained, split as this one is."""
         source.mapped = self.shards
-        model = source.load_model() if source.mapped else place(source.load_model(), self.runtime.device)
+        model = source.load_model() if source.mapped else move_to_device(source.load_model(), self.runtime.device)
         identity, packed = fingerprint(model), self._packed(model, source)
         strategy = self._wrapped(packed) if self.shards else Strategy(packed)
         strategy.prepare(None)
@@ -94,11 +94,15 @@ class ModelAssembly:
         """The present weights in a plain model, on rank 0 at least: all that the export needs, and none rounded."""
         if not self.cfg.train.export.merge_lora:
             return self.strategy.whole_model(trained_only=True)
-        model = self.strategy.whole_model(trained_only=True) if self.halves_frozen else self.strategy.whole_model()
-        if not (self.halves_frozen and distributed.is_main()):
+        model = (
+            self.strategy.whole_model(trained_only=True)
+            if self.frozen_in_half_precision
+            else self.strategy.whole_model()
+        )
+        if not (self.frozen_in_half_precision and distributed.is_main()):
             return model
         exact = self._built()  # Its frozen weights are as their files hold them.
-        for ours, trained in zip(changing_tensors(exact).values(), changing_tensors(model).values(), strict=True):
+        for ours, trained in zip(trainable_tensors(exact).values(), trainable_tensors(model).values(), strict=True):
             ours.detach().copy_(trained.detach())
         return exact
 
@@ -109,14 +113,14 @@ class ModelAssembly:
     def _packed(self, model: Any, source: ModelSource) -> PackedModel:
         if not source.mapped:
             return self.pack(model)
-        packed = self.pack(place(thin_copy(model), self.runtime.device))
+        packed = self.pack(move_to_device(copy_first_layers(model), self.runtime.device))
         packed.adopt(model)
         return packed
 
     def _wrapped(self, packed: PackedModel) -> Strategy:
-        wrapped = self.to_parallel(packed if self.shards else place(packed, self.runtime.device))
+        wrapped = self.to_parallel(packed if self.shards else move_to_device(packed, self.runtime.device))
         strategy = wrapped if isinstance(wrapped, Strategy) else Strategy(wrapped)
-        return strategy if strategy.shards else place(strategy, self.runtime.device)
+        return strategy if strategy.shards else move_to_device(strategy, self.runtime.device)
 
     def _build_optimizer(self, strategy: Strategy, parameters: list[Tensor]) -> Optimizer:
         if (given := self.optimizers[0]) is None:

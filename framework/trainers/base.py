@@ -13,12 +13,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from framework.core import dialect, distributed
-from framework.core.checker import Checker
-from framework.core.config import Config
-from framework.core.device import pick_runtime, upload
+from framework.core.config import Config, modelscope_keys
+from framework.core.config.checker import Checker
 from framework.core.errors import ConfigError, TrainingError
+from framework.core.runtime import distributed
+from framework.core.runtime.device import pick_runtime, upload
 from framework.data import Batch, Encoder, Example, RowEncoder, Rows, Sampler
+from framework.engine.budget import MemoryBudget
+from framework.engine.reference import Reference
 from framework.hooks import (
     HOOKS,
     BestModelHook,
@@ -33,14 +35,12 @@ from framework.hooks import (
 from framework.hooks.base import priority_value
 from framework.losses import AnswerScores, LikelihoodLoss, Loss, Totals, build_loss
 from framework.models import Fingerprint, Generator, PackedModel, build_scorer, model_source
-from framework.models.size import ModelSize
+from framework.models.loading.size import ModelSize
+from framework.objectives.base import Objective
 from framework.parallel import Strategy
 from framework.trainers.arguments import ConfigSource, read_config
 from framework.trainers.assembly import ModelAssembly
-from framework.trainers.budget import Budget
 from framework.trainers.inputs import RunInputs
-from framework.trainers.objective import Objective
-from framework.trainers.reference import Reference
 from framework.trainers.resolve import resolve_config
 from framework.trainers.work_folder import WorkFolder
 
@@ -80,12 +80,12 @@ class BaseTrainer(ModelAssembly):
         if optimizers[1] is not None and cfg.safe_get("train.lr_scheduler") is None:
             cfg.merge_from_dict({"train.lr_scheduler": {}})  # Without the default schedule's warm-up.
         passed = [split for split, rows in (("train", train_dataset), ("val", eval_dataset)) if rows is not None]
-        dialect.translate(cfg := self.rebuild_config(cfg))
+        modelscope_keys.translate(cfg := self.rebuild_config(cfg))
         self.cfg = cfg = resolve_config(cfg, self.objective, loaded, passed)
 
         self.runtime = pick_runtime(cfg.device, cfg.train.precision)
         self.source = model_source(cfg.model, model=loaded)
-        self.source.mapped = self.shards or self.halves_frozen
+        self.source.mapped = self.shards or self.frozen_in_half_precision
         self.loss: Loss = self.build_loss()
         rows = train_dataset, eval_dataset
         self.data = RunInputs(cfg, self.objective.rows, self.source, tokenizer, *rows, self.build_encoder)
@@ -178,13 +178,15 @@ class BaseTrainer(ModelAssembly):
         return self.reference.fill((list(map(self.reference_row, batch)) for batch in batches), visits, name)
 
     @cached_property
-    def budget(self) -> Budget:
+    def budget(self) -> MemoryBudget:
         is_placed = ("model" in vars(self) or self.source.trust_remote_code) and not self.source.mapped
         resident = sum(parameter.nbytes for parameter in self.model.parameters()) if is_placed else 0
         largest = max(data.examples.largest(self.objective.unit_size) for data in self.data.sets)
         # A model's own code need not run without weights.
-        size = ModelSize.of(self.model if self.source.trust_remote_code else self.source.outline, self.source.lora)
-        return Budget(self.cfg, self.runtime, size, self.halves_frozen, resident, largest, self.default_max_tokens)
+        size = ModelSize.of(self.model if self.source.trust_remote_code else self.source.meta_model, self.source.lora)
+        return MemoryBudget(
+            self.cfg, self.runtime, size, self.frozen_in_half_precision, resident, largest, self.default_max_tokens
+        )
 
     @property
     def max_tokens(self) -> int:

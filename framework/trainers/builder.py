@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from framework.core.checker import Checker
+from framework.core.config.checker import Checker
+from framework.core.config.schema import Root, Train
 from framework.core.errors import ConfigError
 from framework.core.registry import Registry
-from framework.core.schema import Root, Train
 from framework.trainers.arguments import read_config
 
 TRAINERS = Registry("TRAINERS")

@@ -1,7 +1,7 @@
 from framework.losses import PreferenceLoss
+from framework.objectives.base import Objective
 from framework.trainers.builder import TRAINERS
 from framework.trainers.loop import EpochBasedTrainer
-from framework.trainers.objective import Objective
 
 
 @TRAINERS.register_module(module_name="dpo-trainer")

@@ -12,15 +12,15 @@ from torch import Tensor
 from framework.core.console import say, warn
 from framework.core.errors import ConfigError, DataError, bullets
 from framework.data import Batch, Example, Rows, TextEncoder, TokenizedSet
-from framework.data.example import Remark
-from framework.data.texts import pair_classmates, split_texts
+from framework.data.example import RowFlag
+from framework.data.tokens.text_encoder import pair_classmates, split_texts
 from framework.losses import EmbeddingLoss, InfoNce, Totals
 from framework.metrics import METRICS, AtSizes, Metric
 from framework.models import Embedder, EmbeddingSource
+from framework.objectives.base import Objective
 from framework.ops import Vectors
 from framework.trainers.builder import TRAINERS
 from framework.trainers.loop import EpochBasedTrainer
-from framework.trainers.objective import Objective
 
 
 @TRAINERS.register_module(module_name="embedding-trainer")
@@ -129,7 +129,7 @@ class EmbeddingTrainer(EpochBasedTrainer):
         if (alone := (self.data.unprepared.column("answers") == 1) & (sizes[members] == 1)).any():
             place = rows.first(alone).place
             warn(f"{alone.sum():,} texts are alone in their class and serve as their own positive, first at {place}.")
-        symmetric = np.concatenate([data.examples.having(Remark.SYMMETRIC) for data in self.data.sets])
+        symmetric = np.concatenate([data.examples.having(RowFlag.SYMMETRIC) for data in self.data.sets])
         for name, prompt in self.source.given_prompts.items():
             if prompt and not (symmetric if name == "default_prompt" else ~symmetric).any():
                 warn(

@@ -115,7 +115,7 @@ class EvaluatingTrainer(BaseTrainer):
             return None
         names = []
         for name, data in self.data.val.items():
-            keys = ["loss", *self.figure_names(data)] if self.has_loss(data) else []
+            keys = ["loss", *self.loss_metric_names(data)] if self.has_loss(data) else []
             for metric in self.metrics(data):
                 if not isinstance(metric, Metric) or not metric.declared_names():
                     return None
@@ -127,8 +127,8 @@ class EvaluatingTrainer(BaseTrainer):
         """Whether the loss can be computed on a validation set."""
         return True
 
-    def figure_names(self, data: TokenizedSet) -> list[str]:
-        return list(self.loss.figure_names)
+    def loss_metric_names(self, data: TokenizedSet) -> list[str]:
+        return list(self.loss.metric_names)
 
     def val_batches(self) -> Iterator[list[Example]]:
         return (batch for data in self.data.val.values() for batch in self._batches(data))
@@ -177,7 +177,7 @@ class EvaluatingTrainer(BaseTrainer):
             # The whole set is one global batch, so that losses that couple rows do not depend on the batch size.
             rows = list(data.examples)
             whole = self.loss(self.scores(torch.cat(parts), Batch(rows)), self.totals(rows))
-            results = {key: float(value) for key, value in {"loss": whole.loss, **whole.figures}.items()}
+            results = {key: float(value) for key, value in {"loss": whole.loss, **whole.metrics}.items()}
         for metric in metrics:
             results.update(metric.evaluate())
         if predictions:

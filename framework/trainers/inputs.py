@@ -6,14 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from framework.core.config import Config
+from framework.core.config.data_entries import is_entry
+from framework.core.config.sections import NO_TRAINING_SET
 from framework.core.console import say, warn
-from framework.core.entries import is_entry
 from framework.core.errors import ConfigError, DataError
-from framework.core.form import NO_TRAINING_SET
 from framework.data import Encoder, Example, RowParser, Rows, TokenizedSet, tokenize_sources
-from framework.data.audit import doubts
-from framework.data.sources import sources_of
-from framework.data.template import read_template
+from framework.data.audit import data_warnings
+from framework.data.readers.sources import sources_of
+from framework.data.tokens.template import read_template
 from framework.models import ModelSource
 
 
@@ -105,7 +105,7 @@ class RunInputs:
         for data in self.sets:
             data.require_rows()
             say(data.summary(), style="yellow" if data.dropped else None)
-            for doubt in doubts(data, None if data is self.train else self.train):
+            for doubt in data_warnings(data, None if data is self.train else self.train):
                 warn(doubt)
 
 

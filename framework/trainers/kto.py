@@ -7,9 +7,9 @@ from framework.core.console import warn
 from framework.data import Batch, Example, Rows, TokenizedSet
 from framework.data.unpaired import borrow_answers, choose_partners, mismatched, split_pairs
 from framework.losses import Totals, UnpairedLoss, UnpairedTotals
+from framework.objectives.base import Objective
 from framework.trainers.builder import TRAINERS
 from framework.trainers.loop import EpochBasedTrainer
-from framework.trainers.objective import Objective
 
 # The paper wants the desirable class's total weight at 1 to 4/3 times the other's. This far outside, the run warns.
 BALANCED = (2 / 3, 2.0)
@@ -53,10 +53,10 @@ class KtoTrainer(EpochBasedTrainer):
         sizes = super().totals(examples)
         return UnpairedTotals(sizes.rows, sizes.labels, _desirable(examples), kl)
 
-    def figure_names(self, data: TokenizedSet) -> list[str]:
+    def loss_metric_names(self, data: TokenizedSet) -> list[str]:
         desirable = _desirable(data.examples)
         absent = {0: ("/chosen", "/margins"), len(data.examples): ("/rejected", "/margins")}.get(desirable, ())
-        return [name for name in super().figure_names(data) if not name.endswith(absent)]
+        return [name for name in super().loss_metric_names(data) if not name.endswith(absent)]
 
     def report(self) -> None:
         super().report()

@@ -15,13 +15,13 @@ from pathlib import Path
 import torch
 
 from framework.checkpoint import Checkpoint
-from framework.core import distributed
 from framework.core.console import say
 from framework.core.errors import ConfigError, Interrupted, TrainingError
-from framework.core.heap import HEAP
+from framework.core.runtime import distributed
+from framework.core.runtime.host_memory import ALLOCATOR
 from framework.data import Example
 from framework.hooks import Hook
-from framework.models.recompute import enable_recomputation
+from framework.models.forward.activation_checkpointing import enable_activation_checkpointing
 from framework.optim import build_schedule
 from framework.trainers.description import describe
 from framework.trainers.signals import StopRequests
@@ -117,7 +117,7 @@ class EpochBasedTrainer(SteppingTrainer):
         if type(self).build_model is EpochBasedTrainer.build_model and self.source.loaded is None:
             self.budget.require_room()  # What a model of the caller's own trains is not known beforehand.
         if self.runtime.device.type == "cpu":
-            HEAP.keep_freed_memory()
+            ALLOCATOR.keep_freed_memory()
         # The reference goes first: a separate one is gone before the model loads, and the model itself is still
         # what it was at step 0.
         batches = itertools.chain(self.sampler.batches(first_step, self.max_iters), self.val_batches())
@@ -134,7 +134,7 @@ class EpochBasedTrainer(SteppingTrainer):
 
         self.optimizer = self.strategy.optimizer
         if self.budget.plan.recompute:
-            enable_recomputation(self.model)
+            enable_activation_checkpointing(self.model)
         plan = describe(self)
         self.schedule = build_schedule(
             self.cfg.train.lr_scheduler, self.optimizer, self.max_iters, self.iters_per_epoch, self.optimizers[1]
@@ -143,8 +143,8 @@ class EpochBasedTrainer(SteppingTrainer):
         self.scaler = torch.amp.GradScaler(self.runtime.device.type, enabled=self.runtime.precision == "fp16")
         if checkpoint:
             self._restore(checkpoint)
-        distributed.on_main(lambda: self.folder.begin(self.cfg, checkpoint, self.data.sets))
-        distributed.on_main(self._write_prompts)
+        distributed.run_on_main(lambda: self.folder.begin(self.cfg, checkpoint, self.data.sets))
+        distributed.run_on_main(self._write_prompts)
         self.log.write("start", **plan, first_step=self.step + 1, max_iters=self.max_iters)
         if reference_pass:
             self.log.write("reference", **reference_pass)
@@ -158,15 +158,15 @@ class EpochBasedTrainer(SteppingTrainer):
         return json.dumps([sets, order, self.data.longest_allowed, first_step, self.max_iters]) if is_ours else ""
 
     def _pace(self, units: Sequence[Example], seconds: float) -> dict[str, float]:
-        figures = {
+        metrics = {
             "step_seconds": seconds,
             "tokens_per_second": sum(unit.tokens for unit in units) / seconds,
             "peak_memory_mib": self.runtime.peak_memory() / 2**20,
         }
         if peak := self.runtime.peak_flops:
             operations = self.budget.footprint.size.operations(units, self.scorer.causal)
-            figures["mfu"] = operations / (seconds * peak * distributed.world_size())
-        return figures
+            metrics["mfu"] = operations / (seconds * peak * distributed.world_size())
+        return metrics
 
     def save_checkpoint(self) -> Path:
         state = {

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from framework.core import distributed
+from framework.core.config.schema import Export
 from framework.core.log import evaluations, read_log
-from framework.core.schema import Export
-from framework.models.manifest import Origin
+from framework.core.runtime import distributed
+from framework.models.export.manifest import RunSummary
 from framework.trainers.evaluation import EvaluatingTrainer
 
 SAMPLES = 16
@@ -23,15 +23,15 @@ class ExportingTrainer(EvaluatingTrainer):
             with self.folder.writing_output(folder) as stage:
                 self.write_model(model, stage)
 
-        distributed.on_main(write)
+        distributed.run_on_main(write)
 
     def write_model(self, model: Any, folder: Path) -> None:
         how = Export(**self.cfg.train.export)
         self.source.export(model, self.tokenizer, self.cfg.to_dict(), self._origin(), folder, how)
 
-    def _origin(self) -> Origin:
-        place = self.source.place if self.source.is_located else None
-        return Origin(
+    def _origin(self) -> RunSummary:
+        place = self.source.location if self.source.is_located else None
+        return RunSummary(
             self.step,
             self.stop_tokens,
             self.data.longest_allowed,
@@ -43,7 +43,7 @@ class ExportingTrainer(EvaluatingTrainer):
         )
 
     def _write_prompts(self) -> None:
-        place = self.source.place if self.source.is_located else None
+        place = self.source.location if self.source.is_located else None
         start = {"name_or_path": place.portable_name, "hub": place.hub, "revision": place.revision} if place else {}
         self.folder.write_prompts(start, self._sample_prompts())
 

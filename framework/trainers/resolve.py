@@ -6,22 +6,22 @@ from typing import Any
 
 import torch
 
-from framework.core.checker import Checker
 from framework.core.config import Config
-from framework.core.device import pick_runtime
+from framework.core.config.checker import Checker
+from framework.core.config.schema import Generation
+from framework.core.config.sections import Section, check_batch_sizes, check_metrics, check_sections, with_default_type
 from framework.core.errors import suggest
-from framework.core.form import Section, check_batch_sizes, check_form, check_metrics, typed
-from framework.core.schema import Generation
+from framework.core.runtime.device import pick_runtime
 from framework.data import RowParser
 from framework.hooks import HOOKS
 from framework.hooks.base import priority_value
 from framework.losses import LOSSES, build_loss, check_loss
 from framework.metrics import METRICS
 from framework.models import MODELS, ModelSource, model_source
+from framework.objectives.base import Objective
 from framework.optim import LR_SCHEDULERS, OPTIMIZERS, build_optimizer, build_schedule
 from framework.parallel import PARALLEL
-from framework.trainers.objective import Objective
-from framework.trainers.parallel_section import check_parallel
+from framework.parallel.section import check_parallel
 
 _REGISTRIES = {registry.name: registry for registry in (HOOKS, LR_SCHEDULERS, METRICS, MODELS, OPTIMIZERS, PARALLEL)}
 
@@ -29,7 +29,7 @@ _REGISTRIES = {registry.name: registry for registry in (HOOKS, LR_SCHEDULERS, ME
 def resolve_config(given: Config, objective: Objective, model: Any = None, datasets: Collection[str] = ()) -> Config:
     """Raise one ConfigError with every problem. `model` and the named `datasets` were passed in as objects."""
     checker, passed = Checker(), [*datasets, *["model"] * (model is not None)]
-    cfg = check_form(checker, given.to_dict(), objective, _REGISTRIES, passed)
+    cfg = check_sections(checker, given.to_dict(), objective, _REGISTRIES, passed)
     train = cfg["train"]
     with checker.at("device"):
         pick_runtime(cfg["device"], train["precision"])
@@ -52,7 +52,7 @@ def _models(checker: Checker, cfg: Section, objective: Objective, model: Any, lo
     sources = {}
     for key in ("model", "ref_model") if cfg["ref_model"] is not None else ("model",):
         section = cfg[key]
-        if not checker.is_sound(key):
+        if not checker.is_valid(key):
             continue
         with checker.at(key):
             source = sources[key] = model_source(section, key, model if key == "model" else None)
@@ -62,7 +62,7 @@ def _models(checker: Checker, cfg: Section, objective: Objective, model: Any, lo
             if key == "model" and source.adapter_lora is not None:
                 section["lora"] = dataclasses.asdict(source.adapter_lora)
                 _same_adapter(checker, lora, section["lora"])
-    return sources["model"] if checker.is_sound("model") else None
+    return sources["model"] if checker.is_valid("model") else None
 
 
 def _same_adapter(checker: Checker, wanted: Section, actual: Section) -> None:
@@ -85,8 +85,8 @@ def _columns(checker: Checker, section: Section, objective: Objective) -> None:
 
 
 def _loss(checker: Checker, cfg: Section, objective: Objective) -> None:
-    section = cfg["train"]["loss"] = check_loss(checker, typed(cfg["train"]["loss"], objective.loss))
-    if not checker.is_sound("train.loss"):
+    section = cfg["train"]["loss"] = check_loss(checker, with_default_type(cfg["train"]["loss"], objective.loss))
+    if not checker.is_valid("train.loss"):
         return
     with checker.at("train.loss"):
         loss = build_loss(section)
@@ -103,10 +103,10 @@ def _loss(checker: Checker, cfg: Section, objective: Objective) -> None:
 def _optimization(checker: Checker, train: Section) -> None:
     optimizer, scheduler = train["optimizer"], train["lr_scheduler"]
     # The classes check their own values, so they are tried on a stand-in.
-    if checker.is_sound("train.optimizer"):
+    if checker.is_valid("train.optimizer"):
         with checker.at("train.optimizer"):
             stand_in = build_optimizer(optimizer, [torch.zeros(2, 2, requires_grad=True)])
-            if checker.is_sound("train.lr_scheduler"):
+            if checker.is_valid("train.lr_scheduler"):
                 build_schedule(scheduler, stand_in, total_steps=1, steps_per_epoch=1)
 
 
@@ -123,7 +123,7 @@ def _observers(checker: Checker, cfg: Section, objective: Objective) -> None:
     cfg["evaluation"]["metrics"] = metrics
     for index in range(len(metrics)):
         key = f"evaluation.metrics[{index}]"
-        if checker.is_sound(key):
+        if checker.is_valid(key):
             with checker.at(key):
                 metric = METRICS.build_from_cfg(metrics[index])
                 if getattr(metric, "reads", None) not in (None, objective.gives):

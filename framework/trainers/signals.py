@@ -5,8 +5,8 @@ import threading
 from types import FrameType
 from typing import Any, Self
 
-from framework.core import distributed
 from framework.core.console import say
+from framework.core.runtime import distributed
 
 _SIGNALS = signal.SIGINT, signal.SIGTERM
 

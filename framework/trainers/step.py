@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from framework.core import distributed
-from framework.core.device import is_out_of_memory, seed_everything
 from framework.core.errors import TrainingError, bullets
+from framework.core.runtime import distributed
+from framework.core.runtime.device import is_out_of_memory, seed_everything
 from framework.data import Batch, Example
 from framework.losses import LossOutput
-from framework.models.recompute import enable_recomputation
+from framework.models.forward.activation_checkpointing import enable_activation_checkpointing
 from framework.parallel import LossFunction, Strategy
 from framework.trainers.base import BaseTrainer
 from framework.trainers.output import ExportingTrainer
@@ -35,24 +35,24 @@ class SteppingTrainer(ExportingTrainer):
     def train_step(self, model: Strategy, inputs: list[Example]) -> dict[str, float]:
         """One optimizer step on the global batch `inputs`. Sets `train_outputs`, and returns them."""
         while True:
-            figures = self._gradients(model, inputs)
+            metrics = self._gradients(model, inputs)
             try:
-                norm = model.update(self.scaler) if math.isfinite(figures["loss"]) else math.nan
+                norm = model.update(self.scaler) if math.isfinite(metrics["loss"]) else math.nan
             except RuntimeError as error:
                 raise self.budget.exhausted(self.step + 1) if is_out_of_memory(error) else error from None
             if math.isfinite(norm):
                 break
             model.zero_grad()
-            if not math.isfinite(figures["loss"]) or self.scaler.get_scale() <= 1:
+            if not math.isfinite(metrics["loss"]) or self.scaler.get_scale() <= 1:
                 raise TrainingError(
-                    f"step {self.step + 1} gave loss {figures['loss']} and gradient norm {norm}, so the weights were "
+                    f"step {self.step + 1} gave loss {metrics['loss']} and gradient norm {norm}, so the weights were "
                     "not updated. Lower train.optimizer.lr, or look at the step's rows:\n"
                     + bullets([row.place for row in inputs])
                 )
             # fp16 overflowed. The step is taken again at a smaller scale, rather than skipped with its rows.
             self.scaler.update(self.scaler.get_scale() / 2)
         lr = float(self.optimizer.param_groups[0]["lr"])
-        self.train_outputs = {"loss": figures.pop("loss"), "grad_norm": norm, "lr": lr, **figures}
+        self.train_outputs = {"loss": metrics.pop("loss"), "grad_norm": norm, "lr": lr, **metrics}
         return self.train_outputs
 
     def prepare_ahead(self, rows: list[Example], pool: ThreadPoolExecutor) -> None:
@@ -90,7 +90,7 @@ class SteppingTrainer(ExportingTrainer):
             self.runtime.empty_cache()
             self.budget.shrink(micro_batches, self.step + 1)
             if self.budget.plan.recompute:
-                enable_recomputation(self.model)
+                enable_activation_checkpointing(self.model)
             self.seed_step()
 
     def _loss_function(
@@ -111,8 +111,8 @@ class SteppingTrainer(ExportingTrainer):
             """Carries the loss's gradient in the outputs back. One micro-batch reports the loss for all."""
             carrier = ((outputs - outputs.detach()) * slopes[places[id(batch)]]).sum()
             counted = any(unit is units[0] for unit in batch.examples)
-            figures = {name: value * counted for name, value in whole.figures.items()}
-            return LossOutput(carrier + whole.loss * counted, figures)
+            metrics = {name: value * counted for name, value in whole.metrics.items()}
+            return LossOutput(carrier + whole.loss * counted, metrics)
 
         if set(distributed.gather(len(micro_batches))) == {1}:
             return lambda outputs, batch: share(

@@ -10,12 +10,12 @@ from typing import Any
 import filelock
 
 from framework.checkpoint import Checkpoint, CheckpointStore
-from framework.core import distributed
 from framework.core.config import Config
 from framework.core.console import warn
 from framework.core.errors import ConfigError, UserError, bullets
 from framework.core.files import staged_folder, write_text, writing
 from framework.core.log import PROMPTS, RunLog
+from framework.core.runtime import distributed
 from framework.data import TokenizedSet
 
 # What may differ when a run continues. Models and data are compared by content, so their files may move.

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from framework.benchmark import embedding, plain, worker
+from framework.benchmark.head import run_head
+from framework.benchmark.job import HeadJob, Job, Measurement
+from framework.benchmark.report import summarize
+from framework.benchmark.rows import common_rows
+from framework.benchmark.synthetic import random_rows, write_model
 from framework.cli import main
-from framework.cli.benchmark import embedding, plain, worker
-from framework.cli.benchmark.head import run_head
-from framework.cli.benchmark.job import HeadJob, Job, Measurement
-from framework.cli.benchmark.report import summarize
-from framework.cli.benchmark.rows import common_rows
-from framework.cli.benchmark.synthetic import random_rows, write_model
 from tests.support import sentences
 from tests.support.runs import ROWS, pairs, write_jsonl
 

@@ -12,7 +12,7 @@ from framework.cli import COMMANDS
 from framework.cli.precheck import precheck
 from framework.cli.signatures import stand_in_registries
 from framework.core import Config, ConfigError
-from framework.core.checker import defaults_of, parameter_names
+from framework.core.config.checker import defaults_of, parameter_names
 from tests.support.runs import pairs, write_jsonl
 
 ROOT = Path(__file__).parents[2]

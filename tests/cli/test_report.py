@@ -9,7 +9,7 @@ import pytest
 from selenium import webdriver
 
 from framework import pipeline
-from framework.cli.report.charts import BOTTOM, LEFT, MOST_POINTS, RIGHT, TOP, chart
+from framework.report.charts import BOTTOM, LEFT, MAX_POINTS, RIGHT, TOP, chart
 from tests.support.runs import chats, logged, pairs, read_log
 
 MARKUP = "</pre><script>document.title='run'</script><img src=x onerror=\"document.title='run'\"><b>&amp;"
@@ -116,5 +116,5 @@ def test_a_run_under_way_and_files_that_are_not_ours(make, espalier):
 @pytest.mark.parametrize("values", [[0.0], [2e-5] * 3, [-3.0, 1.7e308], [1 / step for step in range(1, 5000)]])
 def test_any_curve_stays_inside_its_chart(values):
     points = [tuple(map(float, point.split(","))) for point in chart("", {0: list(enumerate(values))}).lines[0].split()]
-    assert 1 <= len(points) <= MOST_POINTS
+    assert 1 <= len(points) <= MAX_POINTS
     assert all(LEFT <= x <= RIGHT and TOP <= y <= BOTTOM for x, y in points)

@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 
 from framework import UserError
-from framework.data import Encoder, RowParser, json_rows, read_rows, tokenize_sources
-from framework.data.sources import sources_of
-from framework.data.tokenizing import Tokenizing
+from framework.data import Encoder, RowParser, read_rows, tokenize_sources
+from framework.data.readers import json_rows
+from framework.data.readers.sources import sources_of
+from framework.data.tokens.tokenizing import Tokenizing
 from tests.support import tiny
 from tests.support.runs import chats, write_jsonl
 
@@ -35,7 +36,7 @@ def tokens(data):
 
 
 def test_stored_rows_are_the_encoders_across_batches_and_files(monkeypatch):
-    monkeypatch.setattr("framework.data.tokenizing.BATCH_ROWS", 4)
+    monkeypatch.setattr("framework.data.tokens.tokenizing.BATCH_ROWS", 4)
     rows, encoder = chats(21), Encoder(tiny.tokenizer())
     data = load([write_jsonl("a.jsonl", [*rows[:10], {}]), write_jsonl("b.jsonl", rows[10:])], on_bad_row="skip")
     plain = [encoder.encode(*RowParser("sft")(row)) for row in rows]
@@ -96,7 +97,7 @@ def test_a_cache_that_cannot_be_written_does_not_stop_the_run(capsys):
 
 @pytest.mark.parametrize("as_list", [False, True])
 def test_memory_does_not_follow_the_file(as_list, monkeypatch):
-    monkeypatch.setattr("framework.data.tokenizing.BATCH_ROWS", 16)
+    monkeypatch.setattr("framework.data.tokens.tokenizing.BATCH_ROWS", 16)
     monkeypatch.setattr(json_rows, "CHUNK", 2**12)
 
     def peak(count):

@@ -4,7 +4,7 @@ import pytest
 
 from framework.core import DataError
 from framework.data import Encoder, RowParser, read_rows, tokenize_rows
-from framework.data.audit import doubts
+from framework.data.audit import data_warnings
 from tests.support import tiny
 
 GOOD = {"prompt": "QQ", "chosen": "A", "rejected": "B"}
@@ -54,8 +54,8 @@ def test_a_column_that_no_row_has_is_a_mistake():
 
 def test_sft_on_answers_marked_undesirable_is_pointed_out():
     rows = [{"prompt": "Q", "completion": "A", "label": label} for label in (True, False)]
-    assert not list(doubts(tokenize(rows, kind="kto")))
-    assert "1 rows have the label false, first at set, row 2" in next(doubts(tokenize(rows, kind="sft")))
+    assert not list(data_warnings(tokenize(rows, kind="kto")))
+    assert "1 rows have the label false, first at set, row 2" in next(data_warnings(tokenize(rows, kind="sft")))
 
 
 def test_a_number_is_trained_as_it_was_written():

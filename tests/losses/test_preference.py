@@ -59,9 +59,9 @@ def test_the_dpo_family_matches_trl(loss, saved, make):
     )
     value = peer.compute_loss(peer.model.train(), peer.data_collator(list(peer.train_dataset)))
     line = check(loss, (value.item(), oracle.gradients(value, peer.model)), make, reference)
-    figures = {name: line[name] for name in line if "/" in name}
-    assert len(figures) == 6
-    assert figures == pytest.approx({name: peer._metrics["train"][name][0] for name in figures}, rel=1e-4, abs=1e-5)
+    metrics = {name: line[name] for name in line if "/" in name}
+    assert len(metrics) == 6
+    assert metrics == pytest.approx({name: peer._metrics["train"][name][0] for name in metrics}, rel=1e-4, abs=1e-5)
     assert ("nll_loss" in line) == ("sft" in loss["type"])
 
 

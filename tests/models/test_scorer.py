@@ -3,9 +3,10 @@ import pytest
 import torch
 
 from framework.core import ConfigError
-from framework.core.device import Runtime
+from framework.core.runtime.device import Runtime
 from framework.data import Batch, Example, TokenSequence
-from framework.models import build_scorer, probe
+from framework.models import build_scorer
+from framework.models.forward import probe
 from tests.support import tiny
 from tests.support.memory import PeakMemory
 

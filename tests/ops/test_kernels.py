@@ -10,9 +10,9 @@ import torch
 from torch.nn.attention import flex_attention, varlen
 
 from framework.ops import AttentionOptions, TokenTree, attention, attention_cuda, reference_attention, tree_attention
-from framework.ops.attention import Needs, candidates, check_kernel, choose_attention
+from framework.ops.attention import AttentionFeatures, candidates, check_kernel, choose_attention
 from framework.ops.attention_npu import fusion_attention
-from framework.ops.choice import require_close
+from framework.ops.kernel_choice import require_close
 from tests.ops.test_attention import CPU, branching_tree, random_inputs, with_gradients
 from tests.support import emulations
 
@@ -68,13 +68,13 @@ def test_torchs_own_flex_attention_forward(monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "dtype", "needs", "names"),
     [
-        ("cuda", torch.bfloat16, Needs(128, 128), ["flash", "flex"]),
-        ("cuda", torch.float16, Needs(32, 32, causal=False, dropout=True), ["flash"]),
-        ("cuda", torch.bfloat16, Needs(256, 256, softcap=True), ["flex"]),
-        ("cuda", torch.float32, Needs(64, 64), ["flex"]),
-        ("cuda", torch.float32, Needs(64, 64, dropout=True), []),
-        ("npu", torch.float32, Needs(64, 64, window=True), ["npu_fusion"]),
-        ("npu", torch.bfloat16, Needs(64, 64, sinks=True), []),
+        ("cuda", torch.bfloat16, AttentionFeatures(128, 128), ["flash", "flex"]),
+        ("cuda", torch.float16, AttentionFeatures(32, 32, causal=False, dropout=True), ["flash"]),
+        ("cuda", torch.bfloat16, AttentionFeatures(256, 256, softcap=True), ["flex"]),
+        ("cuda", torch.float32, AttentionFeatures(64, 64), ["flex"]),
+        ("cuda", torch.float32, AttentionFeatures(64, 64, dropout=True), []),
+        ("npu", torch.float32, AttentionFeatures(64, 64, window=True), ["npu_fusion"]),
+        ("npu", torch.bfloat16, AttentionFeatures(64, 64, sinks=True), []),
     ],
 )
 def test_which_kernels_are_tried(kind, dtype, needs, names):
@@ -86,7 +86,7 @@ def test_a_kernel_that_differs_is_named_and_the_next_is_used(emulated, monkeypat
         return emulations.varlen_attn(*given, **{**options, "window_size": (-1, 0)})
 
     monkeypatch.setattr(attention, "candidates", lambda kind, dtype, needs: candidates("cuda", torch.bfloat16, needs))
-    choose, needs, state = choose_attention.__wrapped__, Needs(8, 8, window=True), torch.get_rng_state()
+    choose, needs, state = choose_attention.__wrapped__, AttentionFeatures(8, 8, window=True), torch.get_rng_state()
     assert choose(CPU, torch.float32, replace(needs, dropout=True)).name == "flash"
     assert torch.get_rng_state().equal(state)
     monkeypatch.setattr(varlen, "varlen_attn", ignores_the_window)
@@ -94,7 +94,7 @@ def test_a_kernel_that_differs_is_named_and_the_next_is_used(emulated, monkeypat
     assert "flash failed its check on this device (it differs from the reference" in capsys.readouterr().err
     monkeypatch.setattr(attention_cuda, "_compiled", lambda: 1 / 0)
     last = choose(CPU, torch.float32, needs)
-    assert (last.name, last.why) == ("blockwise", "flex failed its check")
+    assert (last.name, last.reason) == ("blockwise", "flex failed its check")
 
 
 def test_the_check_notices_dropout_that_is_ignored_or_not_replayed(emulated):
@@ -107,7 +107,7 @@ def test_the_check_notices_dropout_that_is_ignored_or_not_replayed(emulated):
 
     for kernel, message in ((without, "ignores dropout"), (drawn_twice, "differs")):
         with pytest.raises(ValueError, match=message):
-            check_kernel(kernel, CPU, torch.float32, Needs(8, 8, dropout=True))
+            check_kernel(kernel, CPU, torch.float32, AttentionFeatures(8, 8, dropout=True))
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,10 @@ def test_the_check_notices_dropout_that_is_ignored_or_not_replayed(emulated):
 def test_the_devices_kernel_is_used_and_matches_the_reference(device, dtype, extra, name, window, causal):
     tree, options = branching_tree(device, causal), AttentionOptions(0.125, window, **extra)
     inputs = [torch.randn(len(tree), heads, 64, device=device, dtype=dtype).requires_grad_() for heads in (4, 2, 2)]
-    assert choose_attention(inputs[0].device, dtype, Needs.of(inputs[0], inputs[2], tree, options)).name == name
+    assert (
+        choose_attention(inputs[0].device, dtype, AttentionFeatures.of(inputs[0], inputs[2], tree, options)).name
+        == name
+    )
     actual = tree_attention(*inputs, tree, options)
     expected = reference_attention(*(tensor.float() for tensor in inputs), tree, options).to(dtype)
     require_close(with_gradients(actual, inputs), with_gradients(expected, inputs), dtype)

@@ -10,12 +10,12 @@ from unittest import mock
 import torch
 
 from framework.ops import fused_linear_kto, head, head_cuda, kto, label_logprobs, reference_label_logprobs
-from framework.ops.choice import Choice, require_close
 from framework.ops.head_tiled import TiledHead, VocabularyPart
+from framework.ops.kernel_choice import KernelChoice, require_close
 
 
 def using(form):
-    chosen = mock.Mock(return_value=Choice("", "", form))
+    chosen = mock.Mock(return_value=KernelChoice("", "", form))
     return mock.patch.object(head, "choose_head", chosen), mock.patch.object(kto, "choose_head", chosen)
 
 

@@ -16,8 +16,8 @@ import torch
 import transformers
 
 import framework
-from framework.core import distributed
-from framework.models import compile as compiling
+from framework.core.runtime import distributed
+from framework.models.forward import compile as compiling
 from framework.trainers import TRAINERS, EmbeddingTrainer, SftTrainer
 from tests.support.runs import KillBefore, Killed
 

@@ -101,7 +101,7 @@ def test_doubtful_rows_are_reported_also_from_the_cache(name, command):
 
 
 def test_a_long_reference_pass_is_remembered_whole(make, monkeypatch):
-    monkeypatch.setattr("framework.trainers.reference.MOST_ROWS_CHECKED", 4)
+    monkeypatch.setattr("framework.engine.reference.MAX_ROWS_CHECKED", 4)
     make("dpo", pairs(8), ONE_STEP).train()
     with monkeypatch.context() as patch:
         patch.setattr("framework.models.ReferenceTable.has", lambda *given: pytest.fail("rows were looked up"))

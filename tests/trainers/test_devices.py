@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from framework.data import Batch
-from framework.models import compile as compiling
+from framework.models.forward import compile as compiling
 from framework.ops import head_tiled
 from framework.trainers import SftTrainer
 from tests.support import oracle, tiny

@@ -8,13 +8,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from framework import UserError
-from framework.cli.benchmark.job import SHAPES
+from framework.benchmark.job import SHAPES
 from framework.core import TrainingError
-from framework.core.device import Runtime
-from framework.core.speeds import peak_flops
+from framework.core.runtime.device import Runtime
+from framework.core.runtime.peak_flops import peak_flops
+from framework.engine.memory import GIB, Footprint, plan_memory, shortage
 from framework.models import Lora
-from framework.models.size import ModelSize
-from framework.trainers.memory import GIB, Footprint, plan_memory, shortage
+from framework.models.loading.size import ModelSize
 from tests.support import oracle
 from tests.support.memory import PeakMemory
 from tests.support.runs import ONE_STEP, ROWS, KillBefore, Killed, chats, logged, read_log, weights
@@ -25,8 +25,8 @@ WIDE = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 6}
 
 def footprint(shape, lora=None):
     with torch.device("meta"):
-        outline = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[shape]))
-    return Footprint(ModelSize.of(outline, lora), 2, 2 if lora else 4, 2, 3 * GIB)
+        meta_model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[shape]))
+    return Footprint(ModelSize.of(meta_model, lora), 2, 2 if lora else 4, 2, 3 * GIB)
 
 
 def test_sizes_are_the_published_ones():

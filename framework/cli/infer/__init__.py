@@ -1,8 +1,9 @@
 import argparse
 from pathlib import Path
 
-from framework.cli.arguments import add_code_arguments, count, hide_loading_bars
+from framework.cli.arguments import add_code_arguments, count
 from framework.core.errors import UserError
+from framework.core.progress import hide_loading_bars
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from framework.core.config import parse_overrides
-    from framework.core.plugins import import_plugins
+    from framework.core.config.plugins import import_plugins
 
     options = parse_overrides(arguments.options)
     for name in ("output", "column"):

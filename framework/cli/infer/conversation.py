@@ -8,9 +8,9 @@ from typing import Any
 
 from transformers import TextStreamer
 
-from framework.core.console import complain, printable, say
+from framework.core.console import printable, say, say_error
 from framework.core.errors import UserError
-from framework.data.dialogue import Message
+from framework.data.layouts.dialogue import Message
 from framework.pipelines import ChatPipeline, Pipeline, TextGenerationPipeline
 
 
@@ -44,7 +44,7 @@ def converse(pipe: Pipeline, opening: list[Message], prompt: str | None) -> None
         except UserError as error:
             if not is_typed:
                 raise
-            complain(f"error: {error}")
+            say_error(f"error: {error}")
         except KeyboardInterrupt:  # It ends the answer, and the chat goes on without that turn.
             if not is_typed:
                 raise

@@ -12,9 +12,9 @@ from framework.core.errors import DataError, bullets
 from framework.core.files import writing
 from framework.core.progress import ProgressBar
 from framework.data import Row, RowError, read_rows
-from framework.data.dialogue import Message, read_text
-from framework.data.layouts import PROMPT_FIELDS, read_prompt
-from framework.data.row import FieldNames
+from framework.data.layouts.dialogue import Message, read_text
+from framework.data.layouts.dialogue_layouts import PROMPT_FIELDS, read_prompt
+from framework.data.readers.row import FieldNames
 from framework.pipelines import ChatPipeline, Pipeline, SentenceEmbeddingPipeline
 
 _TO_EMBED = "source_sentence", "text", "query", "anchor", "sentence", "sentence1"

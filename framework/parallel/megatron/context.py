@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from framework.models.packed import TokenSplit
+from framework.models.forward.packed import TokenSplit
 from framework.ops import AttentionOptions, TokenTree, tree_attention
 from framework.parallel.exchange import all_gather, all_to_all, exchange, reduce_scatter
 

@@ -5,7 +5,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from framework.core import distributed
+from framework.core.runtime import distributed
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def megatron_groups(tensor: int, pipeline: int, context: int) -> Groups:
         tensor_model_parallel_size=tensor,
         pipeline_model_parallel_size=pipeline,
         context_parallel_size=context,
-        distributed_timeout_minutes=int(distributed.PATIENCE.total_seconds() // 60),
+        distributed_timeout_minutes=int(distributed.COLLECTIVE_TIMEOUT.total_seconds() // 60),
         create_gloo_process_groups=False,
     )
     return Groups(

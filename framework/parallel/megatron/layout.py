@@ -6,14 +6,14 @@ from typing import Any
 
 from framework.core.errors import ConfigError
 from framework.models.layers import layer_list
-from framework.models.lora import base_of
+from framework.models.lora import base_model_of
 from framework.parallel.megatron.plan import TensorPlan
 
-MOST_LAYOUTS_SHOWN = 12
+MAX_LAYOUTS_SHOWN = 12
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelLayout:
     tensor_model_parallel_size: int = 1
     pipeline_model_parallel_size: int = 1
     virtual_pipeline_model_parallel_size: int | None = None
@@ -41,10 +41,11 @@ class Layout:
             return
         divisors = [size for size in range(1, world_size + 1) if world_size % size == 0]
         layouts = (
-            Layout(tensor, pipeline, None, context) for context, pipeline, tensor in itertools.product(*[divisors] * 3)
+            ParallelLayout(tensor, pipeline, None, context)
+            for context, pipeline, tensor in itertools.product(*[divisors] * 3)
         )
         sound = [" x ".join(map(str, one.sizes)) for one in layouts if not one._problems(model, plan, world_size)]
-        shown = ", ".join(sound[:MOST_LAYOUTS_SHOWN]) + (", ..." if len(sound) > MOST_LAYOUTS_SHOWN else "")
+        shown = ", ".join(sound[:MAX_LAYOUTS_SHOWN]) + (", ..." if len(sound) > MAX_LAYOUTS_SHOWN else "")
         processes = f"{world_size} processes" if world_size > 1 else "one process"
         hint = f" On {processes}, this model takes these sizes of tensor x pipeline x context: {shown}."
         if self.processes > world_size and not self._problems(model, plan, self.processes):
@@ -52,7 +53,7 @@ class Layout:
         raise ConfigError([*problems[:-1], problems[-1] + hint])
 
     def _problems(self, model: Any, plan: TensorPlan, world_size: int) -> list[str]:
-        config = base_of(model).config
+        config = base_model_of(model).config
         tensor, pipeline, context = self.sizes
         heads = getattr(config, "num_attention_heads", 1)
         shared_heads, layers = getattr(config, "num_key_value_heads", None) or heads, len(layer_list(model) or [])

@@ -6,7 +6,7 @@ from megatron.core.model_parallel_config import ModelParallelConfig
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from torch import Tensor
 
-from framework.core.device import compute_dtype
+from framework.core.runtime.device import compute_dtype
 from framework.parallel.exchange import all_gather, exchange, own_slice, reduce_scatter
 
 
@@ -27,7 +27,7 @@ def _settings(group: Any) -> dict[str, Any]:
     return {"config": config, "init_method": None, "bias": False, "tp_group": group}
 
 
-class Column(_StandIn, ColumnParallelLinear):
+class ColumnLinear(_StandIn, ColumnParallelLinear):
     """The gradient of its input stays a part: its block adds them up once, for all its column layers."""
 
     def __init__(self, inputs: int, outputs: int, group: Any, is_local: bool) -> None:
@@ -39,7 +39,7 @@ class Column(_StandIn, ColumnParallelLinear):
         return output if self.is_local else exchange(output, all_gather, own_slice, -1, self.tp_group)
 
 
-class Row(_StandIn, RowParallelLinear):
+class RowLinear(_StandIn, RowParallelLinear):
     """While `mode.splits_tokens`, each rank gets the sum for its own tokens only."""
 
     def __init__(self, inputs: int, outputs: int, group: Any, is_local: bool, mode: Any) -> None:

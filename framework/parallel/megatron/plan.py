@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from framework.models.layers import decoder_layers
-from framework.models.lora import base_of
+from framework.models.lora import base_model_of
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class TensorPlan:
     """
 
     def __init__(self, model: Any) -> None:
-        base = base_of(model)
+        base = base_model_of(model)
         plan = _OWN_PLANS.get(base.config.model_type) or base.config.base_model_tp_plan or {}
         modules = dict(base.base_model.named_modules())
         kinds = {name: kind for name in modules if (kind := plan.get(re.sub(r"\.\d+(?=\.|$)", ".*", name)))}

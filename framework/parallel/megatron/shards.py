@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from framework.checkpoint.state import TrainingState
-from framework.models.mapped import storage_dtype
+from framework.models.loading.mapped import storage_dtype
 from framework.parallel.megatron.groups import Groups
 
 
 @dataclass(frozen=True)
-class Cut:
+class TensorSlice:
     """A rank's part is the entries `indices` along `dim`, of the tensor or of its transpose."""
 
     dim: int
@@ -24,7 +24,7 @@ class Cut:
     def of(self, whole: Tensor) -> Tensor:
         return (whole.T if self.transposed else whole).index_select(self.dim, self.indices.to(whole.device))
 
-    def place(self, part: Tensor, whole: Tensor) -> None:
+    def copy_into(self, part: Tensor, whole: Tensor) -> None:
         (whole.T if self.transposed else whole).index_copy_(
             self.dim, self.indices.to(whole.device), part.to(whole.dtype)
         )
@@ -46,11 +46,11 @@ class Shards:
         self.groups, self.device = groups, device
         self.names = {parameter: name for name, parameter in model.named_parameters()}
         self.held: dict[str, Tensor] = {}
-        self.cuts: dict[str, Cut] = {}
+        self.cuts: dict[str, TensorSlice] = {}
         self.partial: set[str] = set()
         self.between_stages: dict[str, Any] = {}
 
-    def take(self, whole: nn.Parameter, cut: Cut | None = None) -> nn.Parameter:
+    def take(self, whole: nn.Parameter, cut: TensorSlice | None = None) -> nn.Parameter:
         name = self.names[whole]
         if name not in self.held:
             part = whole.detach() if cut is None else cut.of(whole.detach())
@@ -88,7 +88,7 @@ class ShardedState(TrainingState):
         whole = torch.zeros_like(self.shapes[name], device=self.shards.device, requires_grad=False)
         if part is not None and self.shards.counts_here(name):
             if name in self.shards.cuts:
-                self.shards.cuts[name].place(part, whole)
+                self.shards.cuts[name].copy_into(part, whole)
             else:
                 whole.copy_(part)
         dist.all_reduce(whole, group=self.shards.groups.model)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from framework.data import Batch
 from framework.models import PackedModel
 from framework.models.layers import layer_list
-from framework.models.lora import base_of
+from framework.models.lora import base_model_of
 from framework.parallel.megatron.shards import Shards
 
 
@@ -54,7 +54,7 @@ class Stages:
         self._drop_the_others(shards)
 
     def _drop_the_others(self, shards: Shards) -> None:
-        base = base_of(self.packed.model)
+        base = base_model_of(self.packed.model)
         in_layers = set(self.layers.modules())
         embeddings = [m for m in base.modules() if isinstance(m, nn.Embedding) and m not in in_layers]
         ends = {*embeddings, self.head}

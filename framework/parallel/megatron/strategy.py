@@ -11,17 +11,17 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from framework.checkpoint.state import TrainingState
-from framework.core import distributed
 from framework.core.errors import ConfigError
-from framework.core.heap import HEAP
+from framework.core.runtime import distributed
+from framework.core.runtime.host_memory import ALLOCATOR
 from framework.data import Batch, Example, deal_rows
 from framework.losses import LossOutput
 from framework.models.layers import decoder_layers, layer_list
-from framework.models.lora import base_of
+from framework.models.lora import base_model_of
 from framework.parallel.exchange import sum_gradients
 from framework.parallel.megatron.context import ContextSplit
 from framework.parallel.megatron.groups import megatron_groups
-from framework.parallel.megatron.layout import Layout
+from framework.parallel.megatron.layout import ParallelLayout
 from framework.parallel.megatron.pipeline import Finish, run_pipeline
 from framework.parallel.megatron.plan import TensorPlan
 from framework.parallel.megatron.shards import ShardedState, Shards
@@ -31,7 +31,7 @@ from framework.parallel.sharded import ShardedStrategy
 from framework.parallel.strategy import PARALLEL, LossFunction
 
 # With fewer micro-batches than this for each stage, stages mostly wait for one another.
-LEAST_MICRO_BATCHES_PER_RANK = 2
+MIN_MICRO_BATCHES_PER_RANK = 2
 
 
 @PARALLEL.register_module()
@@ -40,9 +40,9 @@ class Megatron(ShardedStrategy):
 
     in_step = False
 
-    def __init__(self, module: nn.Module, layout: Layout | None = None) -> None:
+    def __init__(self, module: nn.Module, layout: ParallelLayout | None = None) -> None:
         super().__init__(module)
-        self.layout = layout = layout or Layout()
+        self.layout = layout = layout or ParallelLayout()
         packed, model = self.packed, self.packed.model
         layout.check(model, distributed.world_size())
         self._check_model()
@@ -65,7 +65,7 @@ class Megatron(ShardedStrategy):
             raise ConfigError("megatron.pipeline_model_parallel_size: a stage has nothing to train. Use fewer stages.")
 
     def _check_model(self) -> None:
-        packed, base = self.packed, base_of(self.packed.model)
+        packed, base = self.packed, base_model_of(self.packed.model)
         others = "Use DistributedDataParallel or FullyShardedDataParallel."
         if self.layout.processes == 1:
             return
@@ -94,7 +94,7 @@ class Megatron(ShardedStrategy):
     def cut(self, rows: Sequence[Example], max_tokens: int) -> list[Batch]:
         own = deal_rows(rows, self.replicas)[self.replica]
         if self.stages is not None and own:
-            wanted = LEAST_MICRO_BATCHES_PER_RANK * self.groups.pipeline.size()
+            wanted = MIN_MICRO_BATCHES_PER_RANK * self.groups.pipeline.size()
             max_tokens = min(max_tokens, math.ceil(sum(row.tokens for row in own) / wanted))
         return self.packed.cut(own, max_tokens)
 
@@ -104,7 +104,7 @@ class Megatron(ShardedStrategy):
             for batch in micro_batches:
                 if (number := finish(self(batch), batch)).requires_grad:
                     number.backward()
-                HEAP.after_pass(len(micro_batches))
+                ALLOCATOR.after_pass(len(micro_batches))
             return
 
         def tokens(batch: Batch) -> int:
@@ -115,7 +115,7 @@ class Megatron(ShardedStrategy):
         def finish_real(outputs: Tensor, batch: Batch) -> Tensor:
             return outputs.sum() * 0 if batch is self.packed.filler else finish(outputs, batch)
 
-        run_pipeline(self.stages, micro_batches, tokens, base_of(self.outline).config.hidden_size, finish_real)
+        run_pipeline(self.stages, micro_batches, tokens, base_model_of(self.meta_model).config.hidden_size, finish_real)
 
     def _from_last_stage(self, make: Callable[[], Any]) -> Any:
         made = [make() if self._has_outputs else None]
@@ -176,4 +176,4 @@ class Megatron(ShardedStrategy):
         return self.parts.held
 
     def state_of(self, held: dict[str, Tensor], whole: dict[str, Tensor], optimizer: Optimizer | None) -> TrainingState:
-        return ShardedState(self.parts, whole | dict(self.outline.named_parameters()), whole, optimizer)
+        return ShardedState(self.parts, whole | dict(self.meta_model.named_parameters()), whole, optimizer)

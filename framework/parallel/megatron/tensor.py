@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from framework.models import LabelScorer, PackedModel
 from framework.models.layers import replace_hidden
-from framework.models.lora import base_of
+from framework.models.lora import base_model_of
 from framework.ops.head_tiled import VocabularyPart
 from framework.parallel.exchange import all_gather, exchange, own_slice, reduce_scatter
 from framework.parallel.megatron.plan import Style, TensorPlan, features
-from framework.parallel.megatron.shards import Cut, Shards, own_indices
+from framework.parallel.megatron.shards import Shards, TensorSlice, own_indices
 
 
 @dataclass
@@ -68,21 +68,21 @@ class TensorSplitter:
             self.shards.partial.update(self.shards.names[parameter] for parameter in layer.lora_A.parameters())
 
     def _parallel(self, layer: Any, style: Style) -> nn.Module:
-        from framework.parallel.megatron.linear import Column, Row
+        from framework.parallel.megatron.linear import ColumnLinear, RowLinear
 
         sizes = features(layer)
         indices = own_indices(sizes[style.is_column], self.group, style.sections)
         with torch.device("meta"):
             is_local = style.is_local
             new: Any = (
-                Column(*sizes, self.group, is_local)
+                ColumnLinear(*sizes, self.group, is_local)
                 if style.is_column
-                else Row(*sizes, self.group, is_local, self.mode)
+                else RowLinear(*sizes, self.group, is_local, self.mode)
             )
-        cut = Cut(0 if style.is_column else 1, indices, transposed=not isinstance(layer, nn.Linear))
+        cut = TensorSlice(0 if style.is_column else 1, indices, transposed=not isinstance(layer, nn.Linear))
         new.weight = self.shards.take(layer.weight, cut)
         if layer.bias is not None:
-            new.bias = self.shards.take(layer.bias, Cut(0, indices) if style.is_column else None)
+            new.bias = self.shards.take(layer.bias, TensorSlice(0, indices) if style.is_column else None)
         return new
 
     def split_tokens(self, first: nn.Module, last: nn.Module) -> None:
@@ -96,9 +96,9 @@ class TensorSplitter:
 
     def split_vocabulary(self, packed: PackedModel) -> None:
         """A part that this stage does not hold has no weight."""
-        embeddings = base_of(packed.model).get_input_embeddings()
+        embeddings = base_model_of(packed.model).get_input_embeddings()
         if embeddings.weight is not None:
-            cut = Cut(0, own_indices(embeddings.num_embeddings, self.group))
+            cut = TensorSlice(0, own_indices(embeddings.num_embeddings, self.group))
             first = int(cut.indices[0])
             embeddings.weight = self.shards.take(embeddings.weight, cut)
             has_padding = embeddings.padding_idx is not None and embeddings.padding_idx in cut.indices
@@ -106,7 +106,7 @@ class TensorSplitter:
             embeddings.forward = partial(self._embed, embeddings.forward, first, len(cut.indices))
         if isinstance(packed, LabelScorer) and packed.head is not None and packed.head.layer.weight is not None:
             layer = packed.head.layer
-            cut = Cut(0, own_indices(layer.out_features, self.group))
+            cut = TensorSlice(0, own_indices(layer.out_features, self.group))
             for name, parameter in list(layer.named_parameters()):
                 setattr(layer, name, self.shards.take(parameter, cut))
             widest = math.ceil(layer.out_features / self.group.size())

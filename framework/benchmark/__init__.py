@@ -1,0 +1,1 @@
+"""Measures Espalier side by side with its peers."""

@@ -1,0 +1,184 @@
+"""Config: a nested mapping with attribute access, read from JSON or YAML."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import addict
+import yaml
+
+from framework.core.errors import ConfigError, excerpt, suggest
+from framework.core.files import open_text, write_text
+from framework.core.limits import TOO_DEEP, exceeded_limit
+
+MAX_CONFIG_CHARACTERS = 2**20
+_YAML_SUFFIXES = (".yaml", ".yml")
+_ABSENT = object()
+# YAML 1.1 wants a dot and a signed exponent, so PyYAML alone reads 1e-4 as text.
+_EXPONENT = "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text that would be read back as a number."""
+
+
+_Dumper.add_implicit_resolver(*_EXPONENT)
+
+
+class ConfigDict(addict.Dict):
+    """An addict mapping in which a missing key raises."""
+
+    def __missing__(self, key: str) -> Any:
+        raise KeyError(key)
+
+    def __getattr__(self, key: str) -> Any:
+        if key not in self:
+            raise AttributeError(f"the config has no key '{key}' here. {suggest(key, map(str, self))}")
+        return self[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, _nested(value))
+
+    def to_dict(self) -> dict[str, Any]:
+        return _plain(self)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _nested(value: Any) -> Any:
+    if isinstance(value, dict) and not isinstance(value, ConfigDict):
+        return ConfigDict(value)
+    return value
+
+
+class Config(ConfigDict):
+    """A whole config, with ModelScope's methods."""
+
+    @classmethod
+    def from_file(cls, filename: str | PathLike[str]) -> Self:
+        path = Path(filename).expanduser()
+        with open_text(path) as file:
+            text = file.read(MAX_CONFIG_CHARACTERS + 1)
+        if len(text) > MAX_CONFIG_CHARACTERS:
+            raise ConfigError(f"{path}: it has over {MAX_CONFIG_CHARACTERS:,} characters. Is it data, and no config?")
+        try:
+            content = _parse(text, path) if text.strip() else None
+        except RecursionError:
+            raise ConfigError(f"{path}: {TOO_DEEP}") from None
+        except ValueError as error:  # Such as a date that does not exist, or a number of thousands of digits.
+            raise ConfigError(f"{path}: a value cannot be read ({error}). Put it in quotes if it is text.") from None
+        if problem := exceeded_limit(content):
+            raise ConfigError(f"{path}: {problem}")
+        if not isinstance(content, dict):
+            raise ConfigError(f'{path}: a config is an object with keys such as "model", "dataset" and "train".')
+        return cls(content)
+
+    def safe_get(self, key_chain: str, default: Any = None) -> Any:
+        """The value at a dotted key such as `train.hooks[0].type`, or `default` where there is none."""
+        value: Any = self
+        for part in _parts(key_chain):
+            value = _child(value, part)
+            if value is _ABSENT:
+                return default
+        return value
+
+    def merge_from_dict(self, options: Mapping[str, Any]) -> None:
+        """Set dotted keys. A mapping is merged into the one it meets, unless it names another `type`."""
+        for key_chain, value in options.items():
+            *parents, last = _parts(key_chain)
+            section: Any = self
+            for part in parents:
+                if _child(section, part) in (_ABSENT, None):
+                    _assign(section, part, {}, key_chain)
+                section = _child(section, part)
+            _assign(section, last, value, key_chain)
+
+    def dump(self, file: str | PathLike[str] | None = None) -> str:
+        """The config as JSON, or as YAML if `file` is named so. It is also written to `file`, if given."""
+        if file is not None and Path(file).suffix.lower() in _YAML_SUFFIXES:
+            text = yaml.dump(self.to_dict(), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+        else:
+            text = json.dumps(self, indent=2, ensure_ascii=False) + "\n"
+        if file is not None:
+            write_text(Path(file), text)
+        return text
+
+
+def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
+    """Turn `dotted.key=value` arguments into options. A value is JSON, or else text."""
+    options = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if not equals or not key:
+            raise ConfigError(f"'{argument}' is not an override. Write it as dotted.key=value.")
+        try:
+            options[key] = json.loads(text)
+        except json.JSONDecodeError:
+            options[key] = text
+    return options
+
+
+def _parts(key_chain: str) -> list[str]:
+    return re.sub(r"\[(\d+)\]", r".\1", key_chain).split(".")
+
+
+def _child(section: Any, part: str) -> Any:
+    if isinstance(section, Mapping):
+        return section.get(part, _ABSENT)
+    if isinstance(section, list) and part.isdecimal() and int(part) < len(section):
+        return section[int(part)]
+    return _ABSENT
+
+
+def _assign(section: Any, part: str, value: Any, key_chain: str) -> None:
+    old = _child(section, part)
+    mergeable = isinstance(old, dict) and isinstance(value, Mapping)
+    if mergeable and ("type" not in old or old["type"] == value.get("type", old["type"])):
+        for key, item in value.items():
+            _assign(old, key, item, key_chain)
+    elif isinstance(section, dict):
+        section[part] = value
+    elif old is not _ABSENT:
+        section[int(part)] = _nested(value)
+    else:
+        raise ConfigError(f"{key_chain}: cannot set '{part}' inside {json.dumps(section, default=str)}.")
+
+
+def _without_repeats(pairs: list[tuple[Any, Any]], path: Path) -> dict[Any, Any]:
+    keys = [key for key, _ in pairs]
+    if repeated := [key for key in keys if keys.count(key) > 1]:
+        raise ConfigError(f"{path}: the key '{repeated[0]}' is given twice in one section. Keep one.")
+    return dict(pairs)
+
+
+def _parse(text: str, path: Path) -> Any:
+    if path.suffix.lower() not in _YAML_SUFFIXES and (path.suffix.lower() == ".json" or text.lstrip()[:1] == "{"):
+        try:
+            return json.loads(text, object_pairs_hook=lambda pairs: _without_repeats(pairs, path))
+        except json.JSONDecodeError as error:
+            raise ConfigError(
+                f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}, at "
+                f"{excerpt(text, error.pos)}). JSON needs double quotes, and allows no comments or trailing commas."
+            ) from None
+
+    class Loader(yaml.SafeLoader):
+        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+            _without_repeats([(key.value, value) for key, value in node.value], path)
+            return super().construct_mapping(node, deep)
+
+    Loader.add_implicit_resolver(*_EXPONENT)
+    try:
+        return yaml.load(text, Loader)
+    except yaml.YAMLError as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
+        place, near = (f", line {mark.line + 1}", f", at {excerpt(text, mark.index)}") if mark else ("", "")
+        raise ConfigError(
+            f"{path}{place}: not valid YAML ({problem}{near}). Indent with spaces, and put one after each colon."
+        ) from None

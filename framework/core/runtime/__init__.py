@@ -1,0 +1,1 @@
+"""Devices, precision, processes and host memory."""

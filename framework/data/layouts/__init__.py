@@ -1,0 +1,1 @@
+"""Recognises the layout of a row, and reads it into dialogues or texts."""

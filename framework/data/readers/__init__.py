@@ -1,0 +1,1 @@
+"""Reads files, hub data sets and Python objects into rows of named fields."""

@@ -1,0 +1,1 @@
+"""Turns dialogues and texts into tokens, and caches the result."""

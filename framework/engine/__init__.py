@@ -1,0 +1,1 @@
+"""The training step, the memory plan and the reference scores."""

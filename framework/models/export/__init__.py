@@ -1,0 +1,1 @@
+"""Writes a model folder that other programs load."""

@@ -1,0 +1,1 @@
+"""Runs a stock transformers model on a micro-batch."""

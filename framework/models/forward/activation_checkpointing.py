@@ -1,0 +1,28 @@
+"""Activation checkpointing: keep each decoder layer's input only, and run the layer again in backward."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from framework.core.errors import ConfigError
+from framework.models.layers import decoder_layers
+
+
+def enable_activation_checkpointing(model: Any) -> None:
+    """transformers' own switch acts in training mode only, which would tie it to dropout."""
+    layers = decoder_layers(model)
+    if not layers:
+        raise ConfigError("train.activation_checkpointing: this model does not mark its layers. Set it to false.")
+    for layer in layers:
+        if getattr(layer.forward, "func", None) is not _recomputed:
+            layer.forward = functools.partial(_recomputed, layer.forward)
+
+
+def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    # Its check of shapes would fail on the weights that ZeRO-3 has released in the meantime.
+    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False, determinism_check="none")

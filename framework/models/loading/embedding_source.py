@@ -1,0 +1,130 @@
+"""Where an embedding model comes from: an encoder, a decoder, or a sentence-transformers folder."""
+
+import dataclasses
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from torch import nn
+
+from framework.core.config.checker import Name
+from framework.core.config.schema import Export
+from framework.core.errors import ConfigError
+from framework.core.runtime.device import Runtime
+from framework.data import TextFormat
+from framework.models.export.manifest import RunSummary
+from framework.models.export.weights import export_folders, save_model
+from framework.models.forward.embedder import AFTER_POOLING, Embedder, position_padding
+from framework.models.forward.probe import choose_packing
+from framework.models.loading.sentence_folder import SentenceFolder
+from framework.models.loading.source import DEFAULT_MAX_LENGTH, MODELS, ModelSource
+from framework.models.lora import base_model_of, has_adapter
+
+
+@MODELS.register_module(module_name="embedding")
+class EmbeddingSource(ModelSource):
+    """A prompt that is not given is the folder's own, or else empty."""
+
+    auto_class = "AutoModel"
+    lora_task = "FEATURE_EXTRACTION"
+    task = "sentence-embedding"
+    unused_weights = ("pooler.",)
+
+    def __init__(
+        self,
+        name_or_path: Name,
+        pooling: Literal["auto", "last", "mean", "cls"] = "auto",
+        query_prompt: str | None = None,
+        document_prompt: str | None = None,
+        default_prompt: str | None = None,
+        **arguments: Any,
+    ) -> None:
+        super().__init__(name_or_path, **arguments)
+        self.pooling = pooling
+        prompts = {"query_prompt": query_prompt, "document_prompt": document_prompt, "default_prompt": default_prompt}
+        self.given_prompts = {name: prompt for name, prompt in prompts.items() if prompt is not None}
+
+    def check_kind(self) -> None:
+        own = self.own_folder
+        if self.config.is_encoder_decoder or self.config.get_text_config() is not self.config:
+            raise ConfigError(
+                f"{self.key}.name_or_path: '{self.name}' is a {self.config.model_type} model, which has several parts. "
+                "Choose an encoder such as BERT, or a decoder such as Qwen."
+            )
+        if own and len(own.poolings) > len(self.folder.poolings) and any(layer.kind == "Dense" for layer in own.layers):
+            raise ConfigError(f"{self.key}.pooling: the model's dense layer takes several poolings. Remove this key.")
+
+    @cached_property
+    def own_folder(self) -> SentenceFolder | None:
+        with self.loading():
+            return SentenceFolder.read(self.find_file)
+
+    @cached_property
+    def folder(self) -> SentenceFolder:
+        """The folder's own settings, or those for a plain model, with the config's pooling."""
+        folder = self.own_folder or SentenceFolder(("lasttoken" if self.is_decoder else "mean",))
+        chosen = {"auto": folder.poolings, "last": ("lasttoken",)}.get(self.pooling, (self.pooling,))
+        return dataclasses.replace(folder, poolings=chosen)
+
+    @property
+    def text_format(self) -> TextFormat:
+        return dataclasses.replace(self.folder.text_format, **self.given_prompts)  # type: ignore[arg-type]
+
+    @property
+    def width(self) -> int:
+        return self.folder.width(self.config.hidden_size)
+
+    @cached_property
+    def positions(self) -> int | None:
+        positions, padding = super().positions, position_padding(self.meta_model)
+        return positions if positions is None or padding is None else positions - padding - 1
+
+    def default_max_length(self, tokenizer: Any) -> int:
+        if self.own_folder is None:
+            return super().default_max_length(tokenizer)
+        limit = self.folder.transformer.get("max_seq_length") or tokenizer.model_max_length
+        return min(limit, self.positions or (DEFAULT_MAX_LENGTH if limit > 10**9 else limit))
+
+    def complete(self, model: Any) -> Any:
+        """With LoRA the dense layers stay as they are, so that the adapter holds all that training changes."""
+        base = base_model_of(model)
+        if isinstance(pooler := getattr(base, "pooler", None), nn.Module):
+            pooler.requires_grad_(False)  # BERT's is computed, and not used.
+        if not hasattr(base, AFTER_POOLING):
+            base.add_module(AFTER_POOLING, self._layers().requires_grad_(not has_adapter(model)))
+        return model
+
+    def embedder(self, model: Any, runtime: Runtime, longest: int) -> Embedder:
+        """Wrap `model`, already on its device, for texts of up to `longest` tokens."""
+        embedder = Embedder(model, runtime, self.folder.poolings, self.width)
+        choose_packing(embedder, longest)
+        if embedder.causal and tuple(embedder.poolings) == ("cls",):
+            raise ConfigError("model.pooling: in a decoder the first token sees no other, so cls fails. Use last.")
+        return embedder
+
+    def _layers(self) -> nn.Sequential:
+        with self.loading():
+            return nn.Sequential(*(layer.load(self.find_file) for layer in self.folder.layers))
+
+    def save(self, model: Any, tokenizer: Any, origin: RunSummary, folder: Path, how: Export) -> None:
+        base = base_model_of(model)
+        layers = getattr(base, AFTER_POOLING)
+        delattr(base, AFTER_POOLING)
+        try:
+            save_model(model, tokenizer, folder, how)
+        finally:
+            base.add_module(AFTER_POOLING, layers)
+        layers = self._layers() if has_adapter(model) else layers  # Frozen ones are not gathered from the ranks.
+        for target in export_folders(model, folder):
+            self.folder.write(target, layers, self.config.hidden_size, self.text_format, origin.max_length)
+
+    @property
+    def is_decoder(self) -> bool:
+        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
+
+        config = self.config
+        if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", False):
+            return False
+        if type(config) in MODEL_FOR_MASKED_LM_MAPPING:
+            return bool(getattr(config, "is_decoder", False))
+        return type(config) in MODEL_FOR_CAUSAL_LM_MAPPING

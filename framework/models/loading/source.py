@@ -1,0 +1,307 @@
+"""Where a model comes from. Everything but `load_model` works without its weights."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from safetensors import SafetensorError
+
+from framework.core.config.checker import Name
+from framework.core.config.schema import Export, Hub, Lora
+from framework.core.errors import ConfigError, UserError, first_line
+from framework.core.files import read_json_file
+from framework.core.hub import Location, locate
+from framework.core.registry import Registry
+from framework.models.export.manifest import RunSummary, read_manifest, write_manifest
+from framework.models.export.weights import export_folders, export_model
+from framework.models.loading.gpt3 import Gpt3Folder
+from framework.models.loading.mapped import reporting_fp32, restore_constants, stored_dtype
+from framework.models.lora import add_lora, base_model_of, check_targets, has_adapter
+
+MODELS = Registry("MODELS")
+DEFAULT_MAX_LENGTH = 4096
+
+
+class ModelSource:
+    """A transformers model, or a LoRA adapter for one, in a folder or on a hub.
+
+    The folder of one of ModelScope's GPT-3 models is recognised by its content.
+    """
+
+    auto_class: ClassVar[str]
+    lora_task: ClassVar[str]
+    task: ClassVar[str]
+    """Of the pipeline that runs its export."""
+    unused_weights: ClassVar[tuple[str, ...]] = ()
+    """The beginnings of the names of weights that a checkpoint may lack."""
+    mapped = False
+    """Whether to leave the weights in their files, for a strategy that takes only a part of them."""
+    loaded: Any = None
+    """The model itself, if the caller has built it."""
+    key = "model"
+    """The config section that messages name."""
+
+    def __init__(
+        self,
+        name_or_path: Name,
+        revision: Name | None = None,
+        hub: Hub = "auto",
+        trust_remote_code: bool = False,
+        lora: Lora | None = None,
+    ) -> None:
+        self.name = str(Path(name_or_path).expanduser()) if name_or_path.startswith("~") else name_or_path
+        self.revision, self.hub, self.trust_remote_code = revision, hub, trust_remote_code
+        self.lora = Lora(**lora) if isinstance(lora, dict) else lora
+
+    def adopt(self, model: Any) -> None:
+        """Stand for a model that the caller has already built."""
+        self.loaded, self.config = model, base_model_of(model).config
+        self.meta_model = model
+        self.adapter = model.active_peft_config.to_dict() if has_adapter(model) else None
+
+    def check(self) -> None:
+        """Raise a ConfigError for whatever would stop `load_model` and shows without the weights."""
+        if self.loaded is None:
+            self.check_kind()
+            if getattr(self.config, "quantization_config", None):
+                raise ConfigError(f"{self.key}.name_or_path: '{self.name}' is quantized. Use its unquantized weights.")
+        if self.lora is not None and self.adapter is None:
+            check_targets(self.meta_model, self.lora.target_modules)
+
+    def check_kind(self) -> None:
+        """Raise a ConfigError if this is not the kind of model that the trainer takes."""
+
+    @cached_property
+    def location(self) -> Location:
+        with self.loading():
+            return locate(self.name, self.revision, self.hub)
+
+    @cached_property
+    def base_location(self) -> Location:
+        """Of the model itself, or of the one that an adapter was trained on."""
+        if self.adapter is None:
+            return self.location
+        name = self.adapter["base_model_name_or_path"] or ""
+        with self.loading():
+            hub = read_manifest(self.own_file).get("base_hub") or ("auto" if self.location.hub else self.hub)
+            try:
+                return locate(name, self.adapter.get("revision"), hub)
+            except UserError as error:
+                raise UserError(
+                    f"it is an adapter for '{name}', as its adapter_config.json says, and {error}"
+                ) from None
+
+    @cached_property
+    def meta_model(self) -> Any:
+        """The model's modules, without weights."""
+        with self.loading(), torch.device("meta"):
+            return self._blank()
+
+    def _blank(self) -> Any:
+        config = copy.deepcopy(self.config)
+        return self._auto_class.from_config(config, dtype=torch.float32, trust_remote_code=self.trust_remote_code)
+
+    @cached_property
+    def positions(self) -> int | None:
+        """The longest sequence that the model takes."""
+        positions = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        return positions if isinstance(positions, int) and positions > 0 else None
+
+    def default_max_length(self, tokenizer: Any) -> int:
+        return min(DEFAULT_MAX_LENGTH, self.positions or DEFAULT_MAX_LENGTH)
+
+    def find_file(self, name: str) -> Path | None:
+        """A file of the model's folder, or else of its base's."""
+        if self.loaded is not None and not base_model_of(self.loaded).name_or_path:
+            return None
+        return self.own_file(name) or (self.base_location.file(name) if self.adapter is not None else None)
+
+    def own_file(self, name: str) -> Path | None:
+        return self.location.file(name)
+
+    @cached_property
+    def adapter(self) -> dict[str, Any] | None:
+        """The content of `adapter_config.json`, if this is an adapter."""
+        with self.loading():
+            found = self.own_file("adapter_config.json")
+            adapter = read_json_file(found) if found else None
+        if adapter is not None and adapter.get("peft_type") != "LORA":
+            raise ConfigError(f"{self.key}.name_or_path: '{self.name}' is not a LoRA adapter. Merge it into its base.")
+        return adapter
+
+    @property
+    def adapter_lora(self) -> Lora | None:
+        """The settings of the adapter that training continues, if this is one."""
+        if self.adapter is None:
+            return None
+        targets = self.adapter["target_modules"]
+        targets = targets if isinstance(targets, str) else sorted(targets or [])
+        return Lora(self.adapter["r"], self.adapter["lora_alpha"], self.adapter["lora_dropout"], targets)
+
+    @cached_property
+    def gpt3(self) -> Gpt3Folder | None:
+        path = Path(self.base_location.path)
+        with self.loading():
+            if not Gpt3Folder.is_one(path):
+                return None
+            self.base_location.fetch_weights()  # Their format decides the config and the tokenizer.
+            return Gpt3Folder(path)
+
+    @cached_property
+    def config(self) -> Any:
+        from transformers import AutoConfig
+
+        with self.loading():
+            return self.gpt3.config if self.gpt3 else AutoConfig.from_pretrained(**self._base)
+
+    def load_tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        with self.loading():
+            own = self.adapter is not None and self.own_file("tokenizer_config.json")
+            if self.gpt3 and not own:
+                return self.gpt3.load_tokenizer()
+            tokenizer = AutoTokenizer.from_pretrained(
+                **(self._pretrained_arguments(self.location) if own else self._base)
+            )
+        # Without its files, transformers builds a tokenizer that knows only the special tokens.
+        if not tokenizer.encode("a", add_special_tokens=False) or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+            raise ConfigError(f"{self.key}.name_or_path: '{self.name}' has no tokenizer. Save one beside the weights.")
+        return tokenizer
+
+    def load_model(self) -> Any:
+        """The model, in fp32 unless it is `mapped`, with its adapter or a new one."""
+        if self.loaded is not None:
+            is_new = self.adapter is None
+            return add_lora(self.loaded, self.lora, self.lora_task) if self.lora and is_new else self.loaded
+        with self.loading():
+            for location in {self.location, self.base_location}:
+                location.fetch_weights()
+        model = self._load_base()
+        # An exported adapter records these as the way to its base, from any working directory.
+        model.name_or_path = self.base_location.portable_name
+        with reporting_fp32(model):
+            return self._adapted(model)
+
+    def _adapted(self, model: Any) -> Any:
+        if self.adapter is not None:
+            from peft import PeftModel
+
+            with self.loading():
+                return PeftModel.from_pretrained(
+                    model, self.location.path, revision=self.location.pinned, is_trainable=True
+                )
+        if self.lora is not None:
+            model = add_lora(model, self.lora, self.lora_task)
+            model.active_peft_config.revision = self.revision
+        return model
+
+    def complete(self, model: Any) -> Any:
+        """Add what the trainer needs to a model from `load_model`, or from an override of `build_model`."""
+        return model
+
+    def export(
+        self, model: Any, tokenizer: Any, cfg: Mapping[str, Any], origin: RunSummary, folder: Path, how: Export
+    ) -> None:
+        self.save(model, tokenizer, origin, folder, how)
+        for target in export_folders(model, folder):
+            write_manifest(target, self.task, cfg, origin, self.base_location.hub if self.is_located else None)
+
+    @property
+    def is_located(self) -> bool:
+        """Whether it has been looked for. A model that the caller built, or a subclass loads, need not be anywhere."""
+        return "location" in vars(self) and self.loaded is None
+
+    def save(self, model: Any, tokenizer: Any, origin: RunSummary, folder: Path, how: Export) -> None:
+        """Write the model's own files."""
+        raise NotImplementedError
+
+    @property
+    def _auto_class(self) -> Any:
+        import transformers
+
+        return getattr(transformers, self.auto_class)
+
+    def _load_base(self) -> Any:
+        if self.gpt3:
+            with self.loading():
+                model = self.gpt3.load_model()
+            return model.base_model if self.auto_class == "AutoModel" else model
+        # torch's fused attention has no soft cap.
+        capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
+        with self.loading():
+            dtype = stored_dtype(self.find_file) if self.mapped else torch.float32
+            model, report = self._auto_class.from_pretrained(
+                **self._base,
+                dtype=dtype,
+                attn_implementation="eager" if capped else None,
+                output_loading_info=True,
+            )
+        if missing := sorted(name for name in report["missing_keys"] if not name.startswith(self.unused_weights)):
+            raise ConfigError(
+                f"{self.key}.name_or_path: '{self.name}' lacks {len(missing)} of the model's weights, such as "
+                f"{missing[0]}, which would start from noise. Use a whole model of this kind."
+            )
+        if dtype != torch.float32:
+            restore_constants(model, self._blank)
+        return model
+
+    @property
+    def _base(self) -> dict[str, Any]:
+        return self._pretrained_arguments(self.base_location)
+
+    def _pretrained_arguments(self, location: Location) -> dict[str, Any]:
+        return {
+            "pretrained_model_name_or_path": location.path,
+            "revision": location.pinned,
+            "trust_remote_code": self.trust_remote_code,
+        }
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        try:
+            yield
+        except ConfigError:
+            raise
+        except UserError as error:
+            raise ConfigError(f"{self.key}.name_or_path: cannot load '{self.name}': {error}") from None
+        except (OSError, ValueError, SafetensorError) as error:
+            if "trust_remote_code" in str(error):
+                fix = f"It brings its own code: read that, then set {self.key}.trust_remote_code to true."
+            else:
+                fix = "Name a model's folder, or a hub id that this machine can reach or has cached."
+            raise ConfigError(
+                f"{self.key}.name_or_path: cannot load '{self.name}' ({first_line(error)}) {fix}"
+            ) from None
+
+
+@MODELS.register_module(module_name="gpt3")
+@MODELS.register_module(module_name="causal-lm")
+class CausalLMSource(ModelSource):
+    auto_class = "AutoModelForCausalLM"
+    lora_task = "CAUSAL_LM"
+    task = "text-generation"
+
+    def save(self, model: Any, tokenizer: Any, origin: RunSummary, folder: Path, how: Export) -> None:
+        export_model(model, tokenizer, origin.stop_tokens, folder, how)
+
+    def check_kind(self) -> None:
+        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+        if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not self.trust_remote_code:
+            raise ConfigError(
+                f"{self.key}.name_or_path: '{self.name}' is a {self.config.model_type} model, not a causal language "
+                "model. Choose a decoder such as Llama or Qwen."
+            )
+
+
+def model_source(section: Mapping[str, Any], key: str = "model", model: Any = None) -> ModelSource:
+    source = MODELS.build_from_cfg(section)
+    source.key = key
+    if model is not None:
+        source.adopt(model)
+    return source
