@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from framework.core.capabilities import Capability, declares
 from framework.core.config.checker import NonNegative, Positive
 from framework.core.errors import ConfigError
 from framework.losses.base import LOSSES, Loss, LossOutput, Totals
@@ -37,6 +38,7 @@ class EmbeddingLoss(Loss):
         """Why this loss cannot take a row with that many texts and that score, and the fix."""
         return None
 
+    @declares(Capability.KNOWN_METRICS)
     def __call__(self, scores: Vectors, totals: Totals) -> LossOutput:
         sizes = self.sizes.items() or [(None, 1.0)]
         return LossOutput(torch.stack([weight * self.at_size(scores.cut(size)) for size, weight in sizes]).sum())

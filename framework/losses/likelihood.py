@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from framework.core.capabilities import Capability, declares, has_capability
 from framework.losses.base import LOSSES, AnswerScores, Loss, LossOutput, Totals
 
 
@@ -11,15 +12,17 @@ class LikelihoodLoss(Loss):
     def per_token(self, logps: Tensor) -> Tensor:
         raise NotImplementedError
 
+    @declares(Capability.LINEAR, Capability.KNOWN_METRICS)
     def __call__(self, scores: AnswerScores, totals: Totals) -> LossOutput:
         return LossOutput(self.per_token(scores.token_logps).sum() / sum(totals.labels))
 
 
 @LOSSES.register_module(module_name="cross-entropy")
 class CrossEntropy(LikelihoodLoss):
+    @declares(Capability.LINEAR)
     def per_token(self, logps: Tensor) -> Tensor:
         return -logps
 
     @property
     def is_sum_of_outputs(self) -> bool:
-        return type(self) is CrossEntropy and "per_token" not in vars(self)
+        return has_capability(self.__call__, Capability.LINEAR) and has_capability(self.per_token, Capability.LINEAR)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from framework.core.capabilities import Capability, declares
 from framework.core.config.checker import NonNegative, Positive, Share
 from framework.core.runtime.device import upload
 from framework.losses.base import AnswerScores, Loss, LossOutput, Totals
@@ -65,6 +66,7 @@ class PreferenceLoss(Loss):
         rewards = (f"rewards/{name}" for name in ("chosen", "rejected", "accuracies", "margins"))
         return "logps/chosen", "logps/rejected", *rewards, *(["nll_loss"] if self.uses_nll or self.rpo_alpha else [])
 
+    @declares(Capability.KNOWN_METRICS)
     def __call__(self, scores: AnswerScores, totals: Totals) -> LossOutput:
         pairs = self._pairs(scores, totals)
         loss = self.share(pairs)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from framework.core.capabilities import Capability, declares
 from framework.core.config.checker import Positive
 from framework.core.runtime.device import upload
 from framework.losses.base import LOSSES, AnswerScores, Loss, LossOutput, Totals
@@ -36,6 +37,7 @@ class UnpairedLoss(Loss):
     def metric_names(self) -> tuple[str, ...]:
         return "kl", "logps/chosen", "logps/rejected", "rewards/chosen", "rewards/rejected", "rewards/margins"
 
+    @declares(Capability.KNOWN_METRICS)
     def __call__(self, scores: AnswerScores, totals: Totals) -> LossOutput:
         assert isinstance(totals, UnpairedTotals)
         log_ratios, logps = scores.log_ratios[:, 0], scores.logps[:, 0].detach()

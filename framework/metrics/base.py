@@ -18,9 +18,13 @@ class Metric:
     """The entry of `outputs` that it needs, if it is for one kind of model only: `logps` or `embeddings`."""
 
     def declared_names(self) -> tuple[str, ...]:
-        """`names`, unless a subclass has changed `evaluate` and left them as they were."""
-        owner = next(c for c in (self, *type(self).__mro__) if "names" in vars(c) or "evaluate" in vars(c))
-        return self.names if "names" in vars(owner) else ()
+        """Return the `names` that this very instance or its class sets.
+
+        Inherited names do not count, since a subclass may return other keys from `evaluate`.
+        """
+        if "names" in vars(self) or "names" in vars(type(self)):
+            return self.names
+        return ()
 
     def suits(self, examples: Sequence[Any]) -> bool:
         """Whether it can be measured on a validation set with these rows."""
