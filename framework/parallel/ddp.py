@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from framework.core.capabilities import Capability, declares
 from framework.core.runtime import distributed
 from framework.parallel.strategy import PARALLEL, Strategy
 
 
 @PARALLEL.register_module()
+@declares(Capability.IGNORES_MEGATRON_SECTION)
 class DistributedDataParallel(Strategy):
     """The arguments are torch's. By default, unused parameters are looked for only where there may be some."""
 

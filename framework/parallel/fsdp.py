@@ -1,6 +1,6 @@
 """torch's FSDP2: every rank holds a slice of each tensor, and a layer is whole only while it runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from framework.checkpoint.state import TrainingState
+from framework.core.capabilities import Capability, declares
 from framework.core.runtime import distributed
 from framework.data import Batch, Example
 from framework.models.layers import decoder_layers
@@ -34,6 +35,7 @@ class _State(TrainingState):
 
 
 @PARALLEL.register_module()
+@declares(Capability.IGNORES_MEGATRON_SECTION)
 class FullyShardedDataParallel(ShardedStrategy):
     """Without `reshard_after_forward`, layers stay whole until backward, which saves a third of the traffic."""
 
@@ -49,6 +51,10 @@ class FullyShardedDataParallel(ShardedStrategy):
             fully_shard(move_to_device(layer, self.device), mesh=mesh, reshard_after_forward=reshard_after_forward)
         # The embeddings and the head stay whole through a pass, since the head's weight is used outside its module.
         fully_shard(move_to_device(module, self.device), mesh=mesh, reshard_after_forward=False)
+
+    @classmethod
+    def configured_zero_stage(cls, section: Mapping[str, Any]) -> int:
+        return 3
 
     def local_parameters(self) -> int:
         return sum(_local(parameter).numel() for parameter in self.parameters())

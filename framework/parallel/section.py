@@ -1,82 +1,125 @@
-"""Checks the config's `parallel` and `megatron` sections, and says which strategy they ask for."""
+"""Checks the config's `parallel` and `megatron` sections, and describes the strategy that they ask for."""
 
 import dataclasses
 from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
+from framework.core.capabilities import Capability, has_capability
 from framework.core.config.checker import Checker, parameter_names
 from framework.core.runtime import distributed
-from framework.core.runtime.device import pick_runtime
-from framework.models import EmbeddingSource, ModelSource
-from framework.parallel import PARALLEL, ParallelLayout
-from framework.parallel.zero_config import zero_config
+from framework.models import ModelSource
+from framework.parallel import PARALLEL, ParallelLayout, Strategy
 
-_EXTRAS = {"Megatron": "megatron", "DeepSpeed": "deepspeed"}
-# Their update of one entry depends on the rest of its matrix, which a rank would not hold.
-_NEED_WHOLE_TENSORS = ("Adafactor", "Muon")
+# These optimizers' update of one entry depends on the rest of its matrix, which a rank would not hold.
+_NEED_UNSHARDED_TENSORS = ("Adafactor", "Muon")
 
 
-def _layout(cfg: Mapping[str, Any]) -> ParallelLayout:
+@dataclasses.dataclass(frozen=True)
+class StrategyTraits:
+    """What model loading and the memory plan need to know about the configured strategy before it is built."""
+
+    shards: bool
+    """Whether it takes a model that is still mapped from its files, and moves only this rank's shard to the device."""
+    zero_stage: int
+    """What is split across replicas: nothing (0), the optimizer's state (1), also gradients (2), also weights (3)."""
+    offloads: bool
+    """Whether some of the training state is kept off the device."""
+    layout: ParallelLayout
+    """The tensor, pipeline and context sizes. They are all 1 for a strategy that takes no layout."""
+    allows_half_precision_storage: bool
+    """Whether frozen weights may be stored in half precision beside trained ones in fp32."""
+
+
+def parallel_section(cfg: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the config for `build_parallel`, except for its `module`.
+
+    A strategy that has a `layout` argument is given the sizes of the `megatron` section there.
+    """
+    layout = _configured_layout(cfg)
+    is_distributed = distributed.world_size() > 1
+    if cfg["parallel"] is not None:
+        section = dict(cfg["parallel"])
+    elif cfg["megatron"] is not None and (is_distributed or layout != ParallelLayout()):
+        section = {"type": "Megatron"}
+    else:
+        section = {"type": "DistributedDataParallel" if is_distributed else "SingleProcess"}
+    if "layout" in parameter_names(PARALLEL.require(section["type"])):
+        section["layout"] = layout
+    return section
+
+
+def strategy_traits(cfg: Mapping[str, Any]) -> StrategyTraits:
+    """Return the traits of the strategy that a checked config asks for."""
+    section = parallel_section(cfg)
+    component = PARALLEL.require(section["type"])
+    strategy_class = _strategy_class(component)
+    return StrategyTraits(
+        shards=_shards(component),
+        zero_stage=strategy_class.configured_zero_stage(section),
+        offloads=strategy_class.configured_to_offload(section),
+        layout=section.get("layout", ParallelLayout()),
+        allows_half_precision_storage=strategy_class.allows_half_precision_storage,
+    )
+
+
+def check_parallel(checker: Checker, cfg: dict[str, Any], source: ModelSource | None) -> int:
+    """Add the problems of both sections to `checker`, and return the number of data-parallel replicas.
+
+    `source` is None if the `model` section has problems of its own.
+    """
+    _check_megatron_counts(checker, cfg["megatron"] or {}, source)
+    if checker.is_valid("parallel"):
+        _check_strategy(checker, cfg, source)
+    return max(1, distributed.world_size() // _configured_layout(cfg).processes)
+
+
+def _configured_layout(cfg: Mapping[str, Any]) -> ParallelLayout:
     names = [field.name for field in dataclasses.fields(ParallelLayout)]
     return ParallelLayout(**{name: value for name, value in (cfg["megatron"] or {}).items() if name in names})
 
 
-def parallel_section(cfg: Mapping[str, Any]) -> dict[str, Any]:
-    """What `build_parallel` is given, but for the module. A strategy that takes a `layout` gets `megatron`'s."""
-    layout, several = _layout(cfg), distributed.world_size() > 1
-    if cfg["parallel"] is not None:
-        section = dict(cfg["parallel"])
-    elif cfg["megatron"] is not None and (several or layout != ParallelLayout()):
-        section = {"type": "Megatron"}
-    else:
-        section = {"type": "DistributedDataParallel" if several else "SingleProcess"}
-    takes_layout = "layout" in parameter_names(PARALLEL.require(section["type"]))
-    return {**section, "layout": layout} if takes_layout else section
+def _strategy_class(component: Any) -> type[Strategy]:
+    """Return the class whose declarations apply. A builder function or a plain wrapper gets `Strategy`'s defaults."""
+    return component if isinstance(component, type) and issubclass(component, Strategy) else Strategy
 
 
-def check_parallel(checker: Checker, cfg: dict[str, Any], source: ModelSource | None) -> int:
-    """Returns the number of replicas, each of which gets its own rows."""
-    world_size, layout, megatron = distributed.world_size(), _layout(cfg), cfg["megatron"] or {}
+def _shards(component: Any) -> bool:
+    # A builder function that returns a sharding strategy can say so with an attribute of the same name.
+    return getattr(component, "shards", Strategy.shards)
+
+
+def _check_megatron_counts(checker: Checker, megatron: Mapping[str, Any], source: ModelSource | None) -> None:
+    """Compare the numbers of processes and of checkpoint shards that the section states with the real ones."""
+    world_size = distributed.world_size()
     if megatron.get("world_size") not in (None, world_size):
         checker.add(
             "megatron.world_size",
             f"it is {megatron['world_size']}, and the run has {world_size}. Remove this key, or start that many.",
         )
-    if (shards := megatron.get("checkpoint_tensor_model_parallel_size")) and source and source.loaded is None:
+    stated_shards = megatron.get("checkpoint_tensor_model_parallel_size")
+    if stated_shards and source is not None and source.loaded is None:
         found = len(source.gpt3.shards) if source.gpt3 and source.gpt3.shards else 1
-        if shards != found:
+        if stated_shards != found:
             checker.add(
                 "megatron.checkpoint_tensor_model_parallel_size",
-                f"it is {shards}, but the model's folder has {found}. Download every shard, or remove this key.",
+                f"it is {stated_shards}, but the model's folder has {found}. Download every shard, or remove this key.",
             )
-    if checker.is_valid("parallel"):
-        _check_strategy(checker, cfg, parallel_section(cfg), source)
-    return max(1, world_size // layout.processes)
 
 
-def _check_strategy(checker: Checker, cfg: dict[str, Any], section: dict[str, Any], source: ModelSource | None) -> None:
-    kind, optimizer, layout = section["type"], cfg["train"]["optimizer"], _layout(cfg)
-    component = PARALLEL.get(kind)
-    if kind in _EXTRAS and find_spec(_EXTRAS[kind]) is None:
-        checker.add("parallel.type", f'{kind} is an extra. In the checkout, run: pip install ".[{_EXTRAS[kind]}]"')
-    if layout != ParallelLayout() and "layout" not in section and component.__module__.startswith("framework."):
-        checker.add("megatron", f"{kind} does not use its sizes. Remove this section, or the section parallel.")
-    if getattr(component, "shards", False) and optimizer["type"] in _NEED_WHOLE_TENSORS:
-        checker.add("train.optimizer.type", f"{optimizer['type']} needs whole tensors, which {kind} splits. Use AdamW.")
-    if cfg["train"]["compile"] and kind in _EXTRAS:
-        checker.add("train.compile", f"it is not supported under {kind}. Remove it, or use DDP or FSDP.")
-    if kind == "Megatron" and source is not None:
-        with checker.at("megatron"):
-            if layout.processes > 1 and isinstance(source, EmbeddingSource) and not source.is_decoder:
-                others = "DistributedDataParallel or FullyShardedDataParallel"
-                checker.add("megatron", f"it takes decoders, and this model is an encoder. Use {others}.")
-            else:
-                layout.check(source.meta_model, distributed.world_size())
-    if kind == "DeepSpeed":
-        with checker.at("parallel"):
-            zero_config(section["stage"], section["config"])
-        if checker.is_valid("device") and pick_runtime(cfg["device"], cfg["train"]["precision"]).precision == "fp16":
-            checker.add("train.precision", "fp16 is not supported under DeepSpeed. Use bf16 or fp32, or FSDP.")
-        if (optimizer.get("options", {}).get("grad_clip") or {}).get("norm_type", 2) != 2:
-            checker.add("train.optimizer.options.grad_clip.norm_type", "DeepSpeed clips by the 2-norm only. Remove it.")
+def _check_strategy(checker: Checker, cfg: dict[str, Any], source: ModelSource | None) -> None:
+    section = parallel_section(cfg)
+    name, optimizer = section["type"], cfg["train"]["optimizer"]["type"]
+    component = PARALLEL.require(name)
+    strategy_class = _strategy_class(component)
+
+    extra = strategy_class.required_extra
+    if extra is not None and find_spec(extra) is None:
+        checker.add("parallel.type", f'{name} is an extra. In the checkout, run: pip install ".[{extra}]"')
+    if _configured_layout(cfg) != ParallelLayout() and has_capability(component, Capability.IGNORES_MEGATRON_SECTION):
+        checker.add("megatron", f"{name} does not use its sizes. Remove this section, or the section parallel.")
+    if _shards(component) and optimizer in _NEED_UNSHARDED_TENSORS:
+        checker.add("train.optimizer.type", f"{optimizer} needs whole tensors, which {name} splits. Use AdamW.")
+    if cfg["train"]["compile"] and not strategy_class.supports_compile:
+        checker.add("train.compile", f"it is not supported under {name}. Remove it, or use DDP or FSDP.")
+    strategy_class.check_config(checker, cfg, section, source)

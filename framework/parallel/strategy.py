@@ -1,10 +1,10 @@
-"""The interface between the loop and the devices. It knows no objective."""
+"""`Strategy`, the interface between the training loop and the devices. A strategy knows no objective."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,34 +13,50 @@ from torch.optim import Optimizer
 
 from framework.checkpoint.state import TrainingState, trainable_tensors
 from framework.checkpoint.tensors import load_tensors, save_tensors
+from framework.core.capabilities import Capability, declares
+from framework.core.config.checker import Checker
 from framework.core.registry import Registry
 from framework.core.runtime import distributed
 from framework.core.runtime.host_memory import ALLOCATOR
 from framework.data import Batch, Example, deal_rows
 from framework.losses import LossOutput
-from framework.models import PackedModel
+from framework.models import ModelSource, PackedModel
 from framework.parallel.exchange import sum_gradients
 
 PARALLEL = Registry("PARALLEL")
+T = TypeVar("T")
 
 LossFunction = Callable[[Any, Any], LossOutput]
-"""From the module's output for a micro-batch, and that micro-batch, to its share of the step's loss."""
+"""Takes the module's output for a micro-batch and that micro-batch, and returns its share of the step's loss."""
 OptimizerBuilder = Callable[[list[Tensor]], Optimizer]
+"""Takes the parameters that this rank trains, and returns their optimizer."""
 
 
 @PARALLEL.register_module(module_name="SingleProcess")
+@declares(Capability.IGNORES_MEGATRON_SECTION)
 class Strategy(nn.Module):
-    """Runs `module` in one process. In several, each is a replica with the whole model and its own rows of a step.
+    """Runs a step's forward passes, backward passes and update. Subclass it to spread that work in another way.
 
-    Every rank makes the same calls, with the same global batch, and gets the same results.
+    This class runs `module` in one process. With several processes, each is a data-parallel replica that has the full
+    model and its share of a step's rows. Every rank makes the same calls with the same global batch, and gets the same
+    results. A step calls `cut`, `forward_backward` and `update`, and a pass without gradients `cut` and `collect`.
+
+    Args:
+        module: A `PackedModel`, or a wrapper around one. Its forward pass takes a micro-batch.
     """
 
     shards: ClassVar[bool] = False
-    """Whether it is given a model that is still mapped from its files, and puts its own part on the device."""
+    """Whether it takes a model that is still mapped from its files, and moves only this rank's shard to the device."""
+    required_extra: ClassVar[str | None] = None
+    """The pip extra that it needs, which has the name of the package that it imports."""
+    supports_compile: ClassVar[bool] = True
+    """Whether it works with `train.compile`."""
+    allows_half_precision_storage: ClassVar[bool] = True
+    """Whether frozen weights may be stored in half precision beside trained ones in fp32."""
     in_step = True
-    """Whether replicas may communicate in any pass, so that all must make the same number."""
+    """Whether replicas may communicate in any pass, so that all of them must make the same number of passes."""
     data_group: Any = None
-    """One rank of each replica. None stands for all ranks."""
+    """The process group that has one rank of each replica. None means all ranks."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -48,109 +64,179 @@ class Strategy(nn.Module):
         self._build_optimizer: OptimizerBuilder | None = None
         self.clip: Mapping[str, Any] = {"max_norm": None}
 
+    @classmethod
+    def check_config(
+        cls, checker: Checker, cfg: Mapping[str, Any], section: Mapping[str, Any], source: ModelSource | None
+    ) -> None:
+        """Report the settings that this strategy cannot run with, before any weights are loaded.
+
+        Args:
+            checker: Collects the problems, through `checker.add(key, message)`.
+            cfg: The run's config, with its defaults filled in.
+            section: The strategy's `type` and its constructor's arguments, except for `module`.
+            source: The model to train, or None if the `model` section has problems of its own.
+        """
+
+    @classmethod
+    def configured_zero_stage(cls, section: Mapping[str, Any]) -> int:
+        """Return the ZeRO stage that the memory plan should assume for these arguments, or 0 for none."""
+        return 0
+
+    @classmethod
+    def configured_to_offload(cls, section: Mapping[str, Any]) -> bool:
+        """Return whether these arguments keep state off the device, so that a model may fit against the estimate."""
+        return False
+
     def prepare(self, build_optimizer: OptimizerBuilder | None, clip: Mapping[str, Any] | None = None) -> None:
-        """Called once, before any pass. A model that is never trained has no optimizer."""
-        self._build_optimizer, self.clip = build_optimizer, clip or self.clip
+        """Finish setting up. This is called once, before any pass.
+
+        Args:
+            build_optimizer: Builds the optimizer, or is None for a model that is never trained.
+            clip: The keyword arguments of `clip_gradients`, or None for no clipping.
+        """
+        self._build_optimizer = build_optimizer
+        self.clip = clip or self.clip
 
     @cached_property
     def optimizer(self) -> Optimizer:
+        """The optimizer of this rank's trainable parameters, which is built at its first use."""
         assert self._build_optimizer is not None
         return self._build_optimizer([parameter for parameter in self.parameters() if parameter.requires_grad])
 
     @cached_property
     def packed(self) -> PackedModel:
+        """The `PackedModel` inside `module`, whatever wraps it."""
         return next(module for module in self.modules() if isinstance(module, PackedModel))
 
     @property
     def replicas(self) -> int:
+        """The number of data-parallel replicas."""
         return distributed.world_size() if self.data_group is None else dist.get_world_size(self.data_group)
 
     @property
     def replica(self) -> int:
+        """The index of the replica that this rank belongs to."""
         return distributed.rank() if self.data_group is None else dist.get_rank(self.data_group)
 
     @property
     def dropout_stream(self) -> int:
-        """Ranks that compute on the same tokens must draw alike, and others should not."""
+        """The index of this rank's random stream. Ranks must share one if they compute on the same tokens."""
         return self.replica
 
     @property
     def description(self) -> str:
+        """The strategy's name and number of processes, for the log."""
         name = "SingleProcess" if type(self) is Strategy and self.replicas == 1 else type(self).__name__
         return f"{name} on {distributed.world_size()} processes" if distributed.world_size() > 1 else name
 
     def local_parameters(self) -> int:
+        """Return the number of parameter elements that this rank holds."""
         return sum(parameter.numel() for parameter in self.parameters())
 
     def cut(self, rows: Sequence[Example], max_tokens: int) -> list[Batch]:
-        """This replica's micro-batches of a global batch. There may be none."""
+        """Return this replica's micro-batches of the global batch `rows`, within `max_tokens`. There may be none."""
         return self.packed.cut(deal_rows(rows, self.replicas)[self.replica], max_tokens)
 
     def forward(self, batch: Any) -> Any:
+        """Return the module's output for one micro-batch."""
         return self.module(batch)
 
     def passes(self, micro_batches: Sequence[Batch]) -> Iterator[tuple[Batch, bool, bool]]:
-        """Each batch to run, whether it is real, and whether it is the last. Fillers keep replicas in step."""
+        """Yield `(batch, is_real, is_last)` for each pass. Filler batches, which are not real, keep ranks in step."""
         counts = distributed.gather(len(micro_batches), self.data_group) if self.in_step else [len(micro_batches)]
         count = max(1, *counts)
         for index in range(count):
             is_real = index < len(micro_batches)
-            yield micro_batches[index] if is_real else self.packed.filler, is_real, index + 1 == count
+            batch = micro_batches[index] if is_real else self.packed.filler
+            yield batch, is_real, index + 1 == count
             ALLOCATOR.after_pass(count)
 
     @torch.no_grad()
     def collect(self, rows: Sequence[Example], micro_batches: Sequence[Batch]) -> Tensor:
-        """The outputs of all `rows`, in their order and without gradients."""
+        """Run this replica's `micro_batches` without gradients, and return the outputs of all `rows`, as `gather`."""
         outputs = [self(batch) for batch, _, _ in self.passes(micro_batches)]
         return self.gather(rows, micro_batches, outputs[: len(micro_batches)])
 
     def gather(self, rows: Sequence[Example], micro_batches: Sequence[Batch], outputs: Sequence[Tensor]) -> Tensor:
-        """All replicas' `outputs` as one tensor, in the order of `rows`."""
+        """Join the outputs of all replicas.
+
+        Args:
+            rows: The global batch.
+            micro_batches: This replica's micro-batches, from `cut`.
+            outputs: The module's output for each of them.
+
+        Returns:
+            One tensor in the order of `rows`: `(labels,)` for a language model, `(texts, width)` for an embedder.
+        """
         parts = list(zip(self.packed.places(rows, micro_batches), outputs, strict=True))
         if self.replicas > 1:
-            own = [(places.cpu(), values.cpu()) for places, values in parts]
-            parts = [part for theirs in distributed.gather(own, self.data_group) for part in theirs]
-        places, values = (torch.cat(column).to(self.packed.runtime.device) for column in zip(*parts, strict=True))
-        return values[places.argsort()]
+            local_parts = [(indices.cpu(), values.cpu()) for indices, values in parts]
+            parts = [part for rank_parts in distributed.gather(local_parts, self.data_group) for part in rank_parts]
+        indices, values = (torch.cat(column).to(self.packed.runtime.device) for column in zip(*parts, strict=True))
+        return values[indices.argsort()]
+
+    def from_output_ranks(self, make: Callable[[], T]) -> T:
+        """Call `make` on the ranks that see the model's outputs, and return its result on every rank.
+
+        All ranks see them, except in a pipeline, where the last stage sends the pickled result to the others.
+        """
+        return make()
 
     def forward_backward(
         self, micro_batches: Sequence[Any], loss_function: LossFunction, scaler: torch.amp.GradScaler
     ) -> dict[str, float]:
-        """Add the global batch's gradient to the parameters, and return its loss and logged figures."""
+        """Add the gradient of the global batch's loss to the parameters' gradients.
+
+        Args:
+            micro_batches: This replica's micro-batches, from `cut`.
+            loss_function: Gives a micro-batch's share of the loss. The shares of all replicas add up to the loss.
+            scaler: Scales the loss in fp16, and does nothing in other precisions.
+
+        Returns:
+            The global batch's `loss` and the loss's metrics, by name.
+        """
         shares = []
         for batch, is_real, is_last in self.passes(micro_batches):
             with self.accumulating(is_last):
                 outputs = self(batch)
                 share = loss_function(outputs, batch) if is_real else LossOutput(outputs.sum() * 0)
-                # The engines average over replicas, and shares must add up.
+                # DDP, FSDP and DeepSpeed average gradients over the replicas, whereas shares must add up.
                 self.backward(scaler.scale(share.loss * self.replicas))
             shares.append(share.detached())
         self.average_gradients()
         return self.added_up(shares)
 
     def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
+        """Return the context of one forward and backward pass. Only a step's last pass need synchronize gradients."""
         no_sync = getattr(self.module, "no_sync", None)
         return nullcontext() if is_last or no_sync is None else no_sync()
 
     def backward(self, loss: Tensor) -> None:
+        """Backpropagate one micro-batch's scalar `loss`, which is already scaled."""
         loss.backward()
 
     def average_gradients(self) -> None:
-        """A wrapper that has averaged them already loses nothing but time by this."""
+        """Average the gradients over the replicas. If a wrapper has done so already, this costs nothing but time."""
         if self.replicas > 1 and not isinstance(self.module, nn.parallel.DistributedDataParallel):
             sum_gradients(list(self.parameters()), self.data_group, 1 / self.replicas)
 
     def added_up(self, shares: Sequence[LossOutput]) -> dict[str, float]:
+        """Return the loss and each metric by name, summed over the `shares` of all replicas."""
         sums: dict[str, Any] = {}
         for share in shares:
             for name, value in {"loss": share.loss, **share.metrics}.items():
                 sums[name] = value + sums.get(name, 0)
-        own = dict(zip(sums, torch.stack(list(sums.values())).tolist(), strict=True))
-        everyones = distributed.gather(own, self.data_group)
-        return {name: sum(theirs.get(name, 0.0) for theirs in everyones) for name in max(everyones, key=len)}
+        local_sums = dict(zip(sums, torch.stack(list(sums.values())).tolist(), strict=True))
+        all_sums = distributed.gather(local_sums, self.data_group)
+        names = max(all_sums, key=len)  # A replica without rows has no metrics.
+        return {name: sum(rank_sums.get(name, 0.0) for rank_sums in all_sums) for name in names}
 
     def update(self, scaler: torch.amp.GradScaler) -> float:
-        """Clip and step, unless the gradient is not finite. Returns its norm before clipping, and clears it."""
+        """Unscale and clip the gradients, step the optimizer unless they are not finite, and clear them.
+
+        Returns:
+            The gradients' norm before clipping. It is not finite if the weights were left unchanged.
+        """
         scaler.unscale_(self.optimizer)
         norm = self.clip_gradients(**self.clip)
         if norm < torch.inf:
@@ -160,41 +246,53 @@ class Strategy(nn.Module):
         return norm
 
     def clip_gradients(self, max_norm: float | None, norm_type: float = 2.0) -> float:
-        """Clip by the norm of all gradients together, and return that norm as it was before."""
+        """Clip the joint norm of all gradients to `max_norm`, unless that is None. Return the norm before clipping."""
         norm = self.gradient_norm(norm_type)
         if max_norm is not None and norm > max_norm:
             nn.utils.clip_grads_with_norm_(self.parameters(), max_norm, norm)
         return float(norm)
 
     def gradient_norm(self, norm_type: float) -> Tensor:
+        """Return the norm of the full model's gradient, as a scalar that is the same on every rank."""
         return nn.utils.get_total_norm([p.grad for p in self.parameters() if p.grad is not None], norm_type)
 
     def generate(self, generator: Callable[[Sequence[Any]], list[Any]], prompts: Sequence[Any]) -> list[Any]:
-        """`generator(prompts)`, which calls the transformers model itself."""
-        parts = distributed.gather(generator(prompts[self.replica :: self.replicas]), self.data_group)
-        return [parts[index % len(parts)][index // len(parts)] for index in range(len(prompts))]
+        """Split `prompts` across the replicas, and return all answers in the prompts' order.
+
+        `generator` takes some prompts and returns their answers. It calls the transformers model, not `module`.
+        """
+        answers = distributed.gather(generator(prompts[self.replica :: self.replicas]), self.data_group)
+        return [answers[index % len(answers)][index // len(answers)] for index in range(len(prompts))]
 
     def held(self) -> dict[str, Tensor]:
-        """This rank's parts of the model's parameters and buffers, by the names that the whole model has for them."""
+        """Return this rank's shards of the parameters and buffers, by their names in the unsharded model."""
         model = self.packed.model
         return {**dict(model.named_buffers()), **dict(model.named_parameters())}
 
     def state(self, model: nn.Module, optimizer: Optimizer | None = None) -> TrainingState:
+        """Return an object that reads and writes the trained tensors and the optimizer's state, unsharded.
+
+        `model` is the transformers or peft model inside `module`. Checkpoints use its names, whatever wraps it.
+        """
         tensors = trainable_tensors(model)
         return TrainingState(tensors, tensors, optimizer)
 
     def save_tensors(self, folder: Path, model: nn.Module, optimizer: Optimizer) -> None:
-        """`model` is the part of `module` whose names the checkpoint uses, whatever wraps it."""
+        """Write `state(model, optimizer)` into the checkpoint `folder`."""
         save_tensors(folder, self.state(model, optimizer))
 
     def load_tensors(self, folder: Path, model: nn.Module, optimizer: Optimizer | None = None) -> None:
+        """Restore the trained tensors from the checkpoint `folder`, and the state of `optimizer` if one is given."""
         load_tensors(folder, self.state(model, optimizer))
 
     def whole_model(self, trained_only: bool = False) -> Any:
-        """The present weights in a plain model, on rank 0 at least. If `trained_only`, frozen ones may lack values."""
+        """Return an unsharded transformers or peft model with the current weights. Ranks other than 0 may get None.
+
+        If `trained_only`, its frozen parameters may be on the meta device, without values.
+        """
         return self.packed.model
 
 
 def build_parallel(cfg: Mapping[str, Any], default_args: Mapping[str, Any] | None = None) -> nn.Module:
-    """Wrap `cfg["module"]` in the strategy that `cfg["type"]` names."""
+    """Wrap `cfg["module"]` in the strategy that `cfg["type"]` names. Other keys win over `default_args`."""
     return PARALLEL.build_from_cfg(cfg, default_args=default_args)

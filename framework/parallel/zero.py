@@ -11,9 +11,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from framework.checkpoint.state import TensorKey, TrainingState
+from framework.core.capabilities import Capability, declares
+from framework.core.config.checker import Checker
 from framework.core.console import warn
 from framework.core.errors import ConfigError, first_line
 from framework.core.runtime import distributed
+from framework.core.runtime.device import pick_runtime
+from framework.models import ModelSource
 from framework.models.layers import decoder_layers
 from framework.parallel.sharded import ShardedStrategy
 from framework.parallel.strategy import PARALLEL, OptimizerBuilder
@@ -75,8 +79,13 @@ class _State(TrainingState):
 
 
 @PARALLEL.register_module()
+@declares(Capability.IGNORES_MEGATRON_SECTION)
 class DeepSpeed(ShardedStrategy):
     """`config` is a DeepSpeed JSON file, or its content. With neither that nor `stage`, the stage is 2."""
+
+    required_extra = "deepspeed"
+    supports_compile = False
+    allows_half_precision_storage = False  # ZeRO needs all parameters in one dtype.
 
     def __init__(
         self, module: nn.Module, stage: Literal[1, 2, 3] | None = None, config: str | dict[str, Any] | None = None
@@ -87,6 +96,26 @@ class DeepSpeed(ShardedStrategy):
             warn(note)
         self.stage = self.settings["zero_optimization"]["stage"]
         self._engine: list[Any] = []  # In a list, so that it does not count as a submodule.
+
+    @classmethod
+    def check_config(
+        cls, checker: Checker, cfg: Mapping[str, Any], section: Mapping[str, Any], source: ModelSource | None
+    ) -> None:
+        with checker.at("parallel"):
+            _zero_optimization(section)
+        if checker.is_valid("device") and pick_runtime(cfg["device"], cfg["train"]["precision"]).precision == "fp16":
+            checker.add("train.precision", "fp16 is not supported under DeepSpeed. Use bf16 or fp32, or FSDP.")
+        clip = cfg["train"]["optimizer"].get("options", {}).get("grad_clip") or {}
+        if clip.get("norm_type", 2) != 2:
+            checker.add("train.optimizer.options.grad_clip.norm_type", "DeepSpeed clips by the 2-norm only. Remove it.")
+
+    @classmethod
+    def configured_zero_stage(cls, section: Mapping[str, Any]) -> int:
+        return _zero_optimization(section)["stage"]
+
+    @classmethod
+    def configured_to_offload(cls, section: Mapping[str, Any]) -> bool:
+        return any(key.startswith("offload") for key in _zero_optimization(section))
 
     @property
     def description(self) -> str:
@@ -142,6 +171,11 @@ class DeepSpeed(ShardedStrategy):
         state = _State(held, whole, optimizer)
         state.zero = self._engine[0].optimizer
         return state
+
+
+def _zero_optimization(section: Mapping[str, Any]) -> dict[str, Any]:
+    settings, _ = zero_config(section.get("stage"), section.get("config"))
+    return settings["zero_optimization"]
 
 
 def _import_deepspeed(device: str) -> Any:

@@ -1,13 +1,17 @@
 """What is refused before any process group exists."""
 
+import dataclasses
 import json
 import random
 from pathlib import Path
 
 import pytest
+from torch import nn
 
 from framework import Config, UserError
 from framework.data import Encoder, RowParser, deal_rows, read_rows, tokenize_rows
+from framework.parallel import PARALLEL, DeepSpeed, ParallelLayout, Strategy
+from framework.parallel.section import StrategyTraits, strategy_traits
 from framework.parallel.zero_config import zero_config
 from framework.trainers import SftTrainer
 from framework.trainers.resolve import resolve_config
@@ -44,6 +48,8 @@ def resolve(saved, monkeypatch):
         (2, {"parallel.type": "FullyShardedDataParallel", "train.optimizer": {"type": "Adafactor", "lr": 1}}, "whole"),
         (2, {"parallel.type": "DeepSpeed", "train.precision": "fp16"}, "fp16 is not supported under DeepSpeed"),
         (2, {"parallel": {"type": "DeepSpeed", "config": "none.json"}}, "parallel.config: none.json: cannot read"),
+        (2, {"parallel.type": "DeepSpeed", "train.compile": True}, "not supported under DeepSpeed"),
+        (2, megatron(tensor=2) | {"train.compile": True}, "not supported under Megatron"),
         (2, {"parallel": {"type": "DeepSpeed", "stage": 4}}, "parallel.stage"),
         (2, {"parallel": {"type": "DistributedDataParallel", "find_unused": True}}, "Did you mean 'find_unused_param"),
     ],
@@ -56,6 +62,58 @@ def test_an_impossible_layout_is_refused(processes, options, message, resolve):
 def test_a_model_without_a_plan_is_not_split(resolve):
     with pytest.raises(UserError, match="no tensor-parallel plan"):
         resolve(2, megatron(tensor=2), "bloom")
+
+
+UNSHARDED = StrategyTraits(
+    shards=False, zero_stage=0, offloads=False, layout=ParallelLayout(), allows_half_precision_storage=True
+)
+ZERO = {"shards": True, "allows_half_precision_storage": False}
+OFFLOADING = {"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu"}}}
+
+
+@pytest.mark.parametrize(
+    ("options", "differences"),
+    [
+        ({}, {}),
+        ({"parallel.type": "FullyShardedDataParallel"}, {"shards": True, "zero_stage": 3}),
+        ({"parallel.type": "DeepSpeed"}, ZERO | {"zero_stage": 2}),
+        ({"parallel": {"type": "DeepSpeed", "config": OFFLOADING}}, ZERO | {"zero_stage": 3, "offloads": True}),
+        (megatron(tensor=2), {"shards": True, "layout": ParallelLayout(2)}),
+    ],
+)
+def test_the_traits_of_each_strategy(options, differences, resolve):
+    assert strategy_traits(resolve(2, options)) == dataclasses.replace(UNSHARDED, **differences)
+
+
+def build_wrapper(module):
+    return nn.Sequential(module)
+
+
+class Wrapper(nn.Module):
+    def __init__(self, module):
+        super().__init__()
+
+
+class CustomStrategy(Strategy):
+    pass
+
+
+@pytest.mark.parametrize("component", [build_wrapper, Wrapper, CustomStrategy])
+def test_a_users_component_gets_the_defaults_and_may_read_the_megatron_section(component, resolve, monkeypatch):
+    monkeypatch.setitem(PARALLEL.modules["default"], "Custom", component)
+    assert strategy_traits(resolve(2, megatron(tensor=2) | {"parallel.type": "Custom"})) == UNSHARDED
+
+
+def test_a_subclass_inherits_its_strategys_checks(resolve, monkeypatch):
+    monkeypatch.setitem(PARALLEL.modules["default"], "Custom", type("Custom", (DeepSpeed,), {}))
+    with pytest.raises(UserError, match="fp16 is not supported"):
+        resolve(2, {"parallel.type": "Custom", "train.precision": "fp16"})
+
+
+def test_a_missing_extra_is_named(resolve, monkeypatch):
+    monkeypatch.setattr(DeepSpeed, "required_extra", "not_installed")
+    with pytest.raises(UserError, match=r"DeepSpeed is an extra.*\[not_installed\]"):
+        resolve(2, {"parallel.type": "DeepSpeed"})
 
 
 def test_rows_per_device_count_replicas_and_not_processes(resolve):

@@ -1,9 +1,9 @@
 """The Megatron strategy: puts the splits together, and keeps the copies of a weight in step."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from framework.checkpoint.state import TrainingState
+from framework.core.config.checker import Checker
 from framework.core.errors import ConfigError
 from framework.core.runtime import distributed
 from framework.core.runtime.host_memory import ALLOCATOR
 from framework.data import Batch, Example, deal_rows
 from framework.losses import LossOutput
+from framework.models import EmbeddingSource, ModelSource
 from framework.models.layers import decoder_layers, layer_list
 from framework.models.lora import base_model_of
 from framework.parallel.exchange import sum_gradients
@@ -32,12 +34,17 @@ from framework.parallel.strategy import PARALLEL, LossFunction
 
 # With fewer micro-batches than this for each stage, stages mostly wait for one another.
 MIN_MICRO_BATCHES_PER_RANK = 2
+_USE_ANOTHER = "Use DistributedDataParallel or FullyShardedDataParallel."
+
+T = TypeVar("T")
 
 
 @PARALLEL.register_module()
 class Megatron(ShardedStrategy):
     """`layout` is the config's `megatron` section. The ranks that it leaves over are replicas."""
 
+    required_extra = "megatron"
+    supports_compile = False
     in_step = False
 
     def __init__(self, module: nn.Module, layout: ParallelLayout | None = None) -> None:
@@ -64,19 +71,33 @@ class Megatron(ShardedStrategy):
         if not all(distributed.gather(any(parameter.requires_grad for parameter in model.parameters()))):
             raise ConfigError("megatron.pipeline_model_parallel_size: a stage has nothing to train. Use fewer stages.")
 
+    @classmethod
+    def check_config(
+        cls, checker: Checker, cfg: Mapping[str, Any], section: Mapping[str, Any], source: ModelSource | None
+    ) -> None:
+        layout = section.get("layout")  # A subclass may choose its layout itself.
+        if source is None or layout is None:
+            return
+        with checker.at("megatron"):
+            if layout.processes > 1 and isinstance(source, EmbeddingSource) and not source.is_decoder:
+                checker.add("megatron", f"it takes decoders, and this model is an encoder. {_USE_ANOTHER}")
+            else:
+                layout.check(source.meta_model, distributed.world_size())
+
     def _check_model(self) -> None:
         packed, base = self.packed, base_model_of(self.packed.model)
-        others = "Use DistributedDataParallel or FullyShardedDataParallel."
         if self.layout.processes == 1:
             return
         if not packed.causal:
-            raise ConfigError(f"megatron: it takes decoders, and this model is an encoder. {others}")
+            raise ConfigError(f"megatron: it takes decoders, and this model is an encoder. {_USE_ANOTHER}")
         if packed.packing != "tree":
-            raise ConfigError(f"megatron: it takes only models that can take a token tree. {others}")
+            raise ConfigError(f"megatron: it takes only models that can take a token tree. {_USE_ANOTHER}")
         is_plain = isinstance(base.get_input_embeddings(), nn.Embedding) and getattr(packed, "head", True) is not None
         has_variants = any(getattr(module, "lora_variant", None) for module in base.modules())
         if self.layout.processes > self.layout.context_parallel_size and (has_variants or not is_plain):
-            raise ConfigError(f"megatron: it takes plain LoRA, and no adapter on the embeddings or the head. {others}")
+            raise ConfigError(
+                f"megatron: it takes plain LoRA, and no adapter on the embeddings or the head. {_USE_ANOTHER}"
+            )
 
     @property
     def description(self) -> str:
@@ -117,8 +138,8 @@ class Megatron(ShardedStrategy):
 
         run_pipeline(self.stages, micro_batches, tokens, base_model_of(self.meta_model).config.hidden_size, finish_real)
 
-    def _from_last_stage(self, make: Callable[[], Any]) -> Any:
-        made = [make() if self._has_outputs else None]
+    def from_output_ranks(self, make: Callable[[], T]) -> T:
+        made: list[Any] = [make() if self._has_outputs else None]
         if self.stages is not None:
             group = self.groups.pipeline
             dist.broadcast_object_list(made, group=group, group_src=group.size() - 1)
@@ -133,7 +154,7 @@ class Megatron(ShardedStrategy):
             return output.new_zeros(())
 
         self._run(micro_batches, keep)
-        return self._from_last_stage(lambda: self.gather(rows, micro_batches, outputs).cpu()).to(self.device)
+        return self.from_output_ranks(lambda: self.gather(rows, micro_batches, outputs).cpu()).to(self.device)
 
     def forward_backward(
         self, micro_batches: Sequence[Any], loss_function: LossFunction, scaler: torch.amp.GradScaler
@@ -148,7 +169,7 @@ class Megatron(ShardedStrategy):
 
         self._run(micro_batches, scaled_loss)
         self._sum_gradients()
-        return self._from_last_stage(lambda: self.added_up(shares))
+        return self.from_output_ranks(lambda: self.added_up(shares))
 
     def _sum_gradients(self) -> None:
         held, groups = self.parts.held, self.groups
