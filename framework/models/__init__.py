@@ -1,9 +1,10 @@
-"""MODELS: load, add LoRA, score labels, embed texts, keep reference scores, export."""
+"""Loads stock transformers models, runs them on micro-batches, and exports them. MODELS holds their sources."""
 
 from framework.core.config.schema import Lora
 from framework.models.export.weights import export_model
 from framework.models.forward.embedder import Embedder
 from framework.models.forward.generation import Generator
+from framework.models.forward.heads import Head, ModelOutput
 from framework.models.forward.packed import PackedModel
 from framework.models.forward.probe import build_scorer, choose_packing
 from framework.models.forward.scorer import LabelScorer
@@ -19,8 +20,10 @@ __all__ = [
     "EmbeddingSource",
     "Fingerprint",
     "Generator",
+    "Head",
     "LabelScorer",
     "Lora",
+    "ModelOutput",
     "ModelSource",
     "PackedModel",
     "ReferenceTable",

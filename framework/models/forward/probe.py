@@ -10,8 +10,8 @@ from framework.core.console import warn
 from framework.core.errors import ConfigError, first_line
 from framework.core.runtime.device import Runtime
 from framework.models.forward.attention import enable_tree_attention, stock_attention
-from framework.models.forward.head import find_head
-from framework.models.forward.packed import PackedModel, TokenSplit
+from framework.models.forward.heads import TokenSplit, find_linear_head
+from framework.models.forward.packed import PackedModel
 from framework.models.forward.scorer import LabelScorer
 from framework.models.lora import base_model_of
 from framework.ops import AttentionOptions
@@ -25,7 +25,8 @@ TOLERANCE = 2e-4
 def build_scorer(model: Any, runtime: Runtime, longest: int) -> LabelScorer:
     """Wrap `model`, already on its device, for sequences of up to `longest` tokens. It is left in eval mode."""
     model.eval()
-    head = find_head(model, torch.from_numpy(probe_sequences(model)[0][None, :2]).long().to(runtime.device))
+    input_ids = torch.from_numpy(probe_sequences(model)[0][None, :2]).long().to(runtime.device)
+    head = find_linear_head(model, input_ids)
     if head is None:
         warn("this model's head is not a plain linear layer, so all logits are computed, which takes more memory.")
     scorer = LabelScorer(model, runtime, "single", head)

@@ -1,0 +1,137 @@
+"""The heads of language models, which give the log-probability of each label token."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from framework.core.runtime.device import Runtime
+from framework.data import Example, TokenSequence
+from framework.models.forward.heads.base import Head, ModelOutput, TokenSplit
+from framework.ops import label_logprobs
+from framework.ops.head import choose_head
+from framework.ops.head_tiled import VocabularyPart
+from framework.ops.kernel_choice import KernelChoice
+from framework.ops.tree import Tokens
+
+
+class LabelHead(Head):
+    """Gives one log-probability for each label, in the order of the sequences and of their tokens."""
+
+    def logprobs(self, states: Tensor, labels: Tensor, direction: Tensor | None) -> Tensor:
+        """Return the log-probabilities, of shape (labels,), given the states that predict the `labels`.
+
+        If `direction` is given, the result's gradient is known to be a multiple of it.
+        """
+        raise NotImplementedError
+
+    def output_count(self, example: Example) -> int:
+        return sum(sequence.label_count for sequence in example.sequences)
+
+    def model_tokens(self, sequence: TokenSequence, as_tree: bool) -> Tokens:
+        """A sequence's last token predicts nothing, so a tree leaves it out."""
+        return sequence.input_ids[:-1] if as_tree else sequence.input_ids
+
+    def indices(self, sequences: Sequence[TokenSequence], paths: list[np.ndarray]) -> dict[str, np.ndarray]:
+        # A label is predicted from the token before it.
+        predictors = [path[np.flatnonzero(one.trained) - 1] for one, path in zip(sequences, paths, strict=True)]
+        labels = [sequence.input_ids[sequence.trained] for sequence in sequences]
+        # Answers that begin alike predict the same labels from the same states, and these are computed once.
+        pairs = np.stack([np.concatenate(predictors), np.concatenate(labels)])
+        distinct, repeats, counts = np.unique(pairs, axis=1, return_inverse=True, return_counts=True)
+        return {"predictors": distinct[0], "labels": distinct[1], "counts": counts, "repeats": repeats.reshape(-1)}
+
+    def outputs(self, states: Tensor, indices: dict[str, Tensor], split: TokenSplit, is_summed: bool) -> ModelOutput:
+        predictors, labels, counts = (split.take(indices[name]) for name in ("predictors", "labels", "counts"))
+        logps = self.logprobs(states.index_select(0, predictors), labels, counts if is_summed else None)
+        return ModelOutput(split.join(logps, len(indices["labels"])).index_select(0, indices["repeats"]))
+
+
+class LinearLabelHead(LabelHead):
+    """For a model whose logits are `softcap * tanh(scale * layer(hidden) / softcap)`. Only labels get logits."""
+
+    layer: nn.Linear
+
+    def __init__(self, layer: nn.Linear, scale: float = 1.0, softcap: float | None = None) -> None:
+        self.layer, self.scale, self.softcap = layer, scale, softcap
+        self.part: VocabularyPart | None = None
+
+    def describe(self, runtime: Runtime) -> KernelChoice:
+        return choose_head(runtime.device, runtime.dtype)
+
+    def attach(self, model: Any) -> None:
+        self.layer = model.get_output_embeddings()
+
+    def use_vocabulary_part(self, part: VocabularyPart) -> None:
+        self.part = part
+
+    def hidden_states(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+        """Run the model's own forward pass with its output layer switched off, and return that layer's input."""
+        captured = []
+
+        def capture(hidden: Tensor) -> Tensor:
+            captured.append(hidden)
+            return hidden.new_empty(len(hidden), 0, self.layer.out_features)
+
+        attributes = vars(self.layer)
+        patched_before = attributes.get("forward")
+        attributes["forward"] = capture
+        try:
+            model(**inputs, use_cache=False)
+        finally:
+            del attributes["forward"]
+            if patched_before is not None:
+                attributes["forward"] = patched_before
+        return captured.pop()
+
+    def logprobs(self, states: Tensor, labels: Tensor, direction: Tensor | None) -> Tensor:
+        weight, bias = self.layer.weight, self.layer.bias
+        return label_logprobs(states, weight, labels, bias, self.scale, self.softcap, self.part, direction)
+
+
+class FullLogitsHead(LabelHead):
+    """For any other language model. It computes all logits itself, and they take the role of the hidden states."""
+
+    calls_model_head = True
+
+    def describe(self, runtime: Runtime) -> KernelChoice:
+        return KernelChoice("full", "the model's head is not a plain linear layer", None)
+
+    def hidden_states(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+        return model(**inputs, use_cache=False).logits
+
+    def logprobs(self, states: Tensor, labels: Tensor, direction: Tensor | None) -> Tensor:
+        return states.float().log_softmax(-1).gather(1, labels[:, None])[:, 0]
+
+
+@torch.no_grad()
+def find_linear_head(model: Any, input_ids: Tensor) -> LinearLabelHead | None:
+    """Return a head for `model` if its logits are a linear layer's output, at most scaled and soft-capped.
+
+    Model families keep those two numbers under many names, so they are measured instead: the layer's output is
+    replaced with known values, and the logits show what the model did to them.
+    """
+    layer = model.get_output_embeddings()
+    if type(layer) is not nn.Linear:
+        return None
+    tiny, huge = 2.0**-16, 2.0**40
+    known = torch.linspace(-60, 60, layer.out_features, device=input_ids.device)
+    known[:2] = torch.tensor([tiny, huge])
+    shapes = []
+
+    def replace_output(layer: nn.Module, arguments: Any, output: Tensor) -> Tensor:
+        shapes.append(output.shape[:-1])
+        return known.expand_as(output).clone()
+
+    with layer.register_forward_hook(replace_output):
+        logits = model(input_ids=input_ids, use_cache=False).logits[0, -1].float()
+    if logits.shape != known.shape or shapes != [input_ids.shape]:
+        return None
+    scale, ceiling = float(logits[0]) / tiny, float(logits[1])
+    if abs(scale - 1) < 1e-6:
+        scale = 1.0
+    softcap = ceiling if ceiling < scale * huge / 2 else None
+    expected = known * scale if softcap is None else softcap * torch.tanh(known * scale / softcap)
+    return LinearLabelHead(layer, scale, softcap) if torch.allclose(logits, expected, rtol=1e-5, atol=1e-6) else None
