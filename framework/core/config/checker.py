@@ -112,7 +112,7 @@ class Checker:
 
     def _value(self, parameter: inspect.Parameter, value: Any, key: str) -> Any:
         options = _options(parameter.annotation)
-        if (subsection := _subsection(parameter)) and not (value is None and types.NoneType in options):
+        if (subsection := section_class(parameter.annotation)) and not (value is None and types.NoneType in options):
             return self.section(subsection, value, key)
         problem = _mismatch(parameter.annotation, value)
         if problem is None:
@@ -174,13 +174,14 @@ def _options(annotation: Any) -> tuple[Any, ...]:
     return typing.get_args(annotation) if is_union else (annotation,)
 
 
-def _subsection(parameter: inspect.Parameter) -> Any:
-    return next((option for option in _options(parameter.annotation) if dataclasses.is_dataclass(option)), None)
+def section_class(annotation: Any) -> Any:
+    """Return the dataclass that `annotation` is or allows, or None if the key is not a nested section."""
+    return next((option for option in _options(annotation) if dataclasses.is_dataclass(option)), None)
 
 
 def _nearest_key(name: str, parameters: Mapping[str, inspect.Parameter], prefix: str) -> str:
     for parent, parameter in parameters.items():
-        if (subsection := _subsection(parameter)) and name in _parameters(subsection)[0]:
+        if (subsection := section_class(parameter.annotation)) and name in _parameters(subsection)[0]:
             return f"Did you mean '{prefix}{parent}.{name}'?"
     return suggest(name, parameters)
 

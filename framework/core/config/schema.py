@@ -1,4 +1,8 @@
-"""The config's keys, types and defaults. A `Component` is checked against the signature of the class it names."""
+"""The config's keys, with their types, defaults and descriptions. `Root` is the whole config.
+
+Each dataclass is a section, and the docstring under a field is what editors show for that key. A run resumes only
+with the settings that it began with, except for the keys that are marked with `may_change_on_resume`.
+"""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
@@ -8,6 +12,7 @@ import pydantic
 from framework.core.config.checker import Count, Fraction, Name, Natural, Positive, Share
 
 Component = Any
+"""A section `{type, ...}`, which is checked against the signature of the registered class that it names."""
 Entries = Name | dict[str, Any] | list[Name | dict[str, Any]]
 Auto = Literal["auto"]
 Rule = Literal["auto", "max", "min"]
@@ -24,194 +29,339 @@ SCHEDULERS_THAT_NEED_CODE = (
     "ReduceLROnPlateau",
     "SequentialLR",
 )
+MAY_CHANGE_ON_RESUME = "may_change_on_resume"
+# Models and data are compared by their content, so their files may move.
+_MODEL_LOCATION_KEYS = "name_or_path", "hub", "trust_remote_code"
+
+
+def may_change_on_resume(*subkeys: str) -> dict[str, tuple[str, ...]]:
+    """Return field metadata that lets a key, with all that is under it, differ when a run resumes.
+
+    A component's section has no fields to mark, so its field names the dotted `subkeys` that alone may differ.
+    """
+    return {MAY_CHANGE_ON_RESUME: subkeys}
 
 
 @dataclass(frozen=True)
 class Lora:
+    """The LoRA adapter that is trained in place of the model's weights."""
+
     r: Count = 16
+    """The rank of the adapter's matrices."""
     alpha: Positive = 32
+    """The adapter's output is scaled by `alpha / r`."""
     dropout: Fraction = 0.0
+    """The dropout probability on the adapter's input."""
     target_modules: Name | list[Name] = ALL_LINEAR
     """`all-linear` (every linear layer but the head), layer names, or a regular expression for the whole name."""
 
 
 @dataclass(frozen=True)
 class Dataset:
-    train: Entries | None = None
-    val: Entries | None = None
+    """Where the rows come from, and how their files are read."""
+
+    train: Entries | None = field(default=None, metadata=may_change_on_resume())
+    """The training data: a file, a glob, a hub data set, or a list of them with weights."""
+    val: Entries | None = field(default=None, metadata=may_change_on_resume())
+    """The validation data, given like `train`, or several such sets by name."""
     val_ratio: Fraction = 0.0
+    """The share of the training rows to hold out for validation, drawn by the seed."""
     columns: dict[str, Name | Natural] | list[Name | None] = field(default_factory=dict)
-    on_bad_row: Literal["error", "skip"] = "error"
-    encoding: Name | None = None
+    """Maps the trainer's field names to the file's column names or positions, or lists the columns' names in order."""
+    on_bad_row: Literal["error", "skip"] = field(default="error", metadata=may_change_on_resume())
+    """Whether a bad row stops the run, or is left out and listed."""
+    encoding: Name | None = field(default=None, metadata=may_change_on_resume())
+    """The encoding of files that are not Unicode, such as `cp1252`."""
 
 
 @dataclass(frozen=True)
 class Preprocessor:
+    """How rows are turned into tokens."""
+
     max_length: Count | Auto = "auto"
+    """The most tokens in a sequence. `auto` is the model's number of positions, and at most 4,096."""
     overflow: Literal["drop", "truncate", "error"] = "drop"
+    """What happens to a row that is longer than `max_length`. `truncate` cuts off its end."""
     chat_template: Name | None = None
+    """A Jinja file, or its text, to use in place of the tokenizer's chat template."""
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    """The chat template's options for rows that give none, such as `{"enable_thinking": true}`."""
 
 
 @dataclass(frozen=True)
 class Dataloader:
+    """How rows are grouped into steps and micro-batches."""
+
     global_batch_size: Count | None = None
-    batch_size_per_gpu: Count | None = None
-    max_tokens: Count | Auto = "auto"
+    """The rows per step over all processes. The default is the trainer's, and 64 in evaluation."""
+    batch_size_per_gpu: Count | None = field(default=None, metadata=may_change_on_resume())
+    """Another way to give the rows per step: this times the data-parallel ranks and `cumulative_iters`."""
+    max_tokens: Count | Auto = field(default="auto", metadata=may_change_on_resume())
+    """The tokens per micro-batch, which set the memory use and never the result. `auto` follows the free memory."""
     shuffle: bool = True
+    """Whether the rows come in a new random order in each epoch."""
 
 
 @dataclass(frozen=True)
 class EvaluationDataloader(Dataloader):
+    """How validation rows are batched. None of these keys changes the metrics."""
+
     shuffle: Literal[False] = False
+    """Validation rows are never shuffled."""
 
 
 @dataclass(frozen=True)
 class GradClip:
+    """Clipping of the gradient by its global norm."""
+
     max_norm: Positive | None = 1.0
+    """A gradient with a larger norm is scaled down to this one. `null` turns clipping off."""
     norm_type: Positive = 2.0
+    """The order of the norm."""
 
 
 @dataclass(frozen=True)
 class OptimizerOptions:
+    """The settings of an optimizer step that are not arguments of the optimizer's class."""
+
     cumulative_iters: Count = 1
+    """Multiplies `train.dataloader.batch_size_per_gpu`, as gradient accumulation does."""
     grad_clip: GradClip | None = field(default_factory=GradClip)
+    """How the gradient is clipped. `null` turns clipping off."""
 
 
 @dataclass(frozen=True)
 class AnyOptimizer:
+    """The keys that `train.optimizer` takes whatever its type."""
+
     options: OptimizerOptions = field(default_factory=OptimizerOptions)
+    """Gradient clipping and accumulation."""
 
 
 @dataclass(frozen=True)
 class Warmup:
+    """A factor on the learning rate that reaches 1 after the first steps of a run."""
+
     type: Literal["LinearWarmup", "ConstantWarmup", "ExponentialWarmup"] = "LinearWarmup"
+    """How the factor moves from `warmup_ratio` to 1."""
     warmup_iters: Natural | Literal["auto"] = "auto"
-    """`auto` is a tenth of the run, and at most 100 steps."""
+    """The number of warm-up steps. `auto` is a tenth of the run, and at most 100 steps."""
     warmup_ratio: Share = 0.1
     """The factor on the learning rate at the first step."""
 
     def steps(self, total_steps: int) -> int:
+        """Return the number of warm-up steps in a run of `total_steps` optimizer steps."""
         return min(100, total_steps // 10) if self.warmup_iters == "auto" else self.warmup_iters
 
     def factor(self, step: int, total_steps: int) -> float:
+        """Return the factor on the learning rate at `step`, counted from 0, in a run of `total_steps` steps."""
         if step >= self.steps(total_steps):
             return 1.0
         remaining = 1 - step / self.steps(total_steps)
         if self.type == "LinearWarmup":
             return 1 - remaining * (1 - self.warmup_ratio)
-        return self.warmup_ratio**remaining if self.type == "ExponentialWarmup" else self.warmup_ratio
+        if self.type == "ExponentialWarmup":
+            return self.warmup_ratio**remaining
+        return self.warmup_ratio
 
 
 @dataclass(frozen=True)
 class SchedulerOptions:
+    """The settings of a learning-rate schedule that are not arguments of the scheduler's class."""
+
     by_epoch: bool = False
+    """Whether the scheduler steps once an epoch, instead of after every optimizer step."""
     warmup: Warmup | None = None
+    """The warm-up. It is on by default only if the config has no `train.lr_scheduler` section."""
 
 
 @dataclass(frozen=True)
 class AnyScheduler:
+    """The keys that `train.lr_scheduler` takes whatever its type."""
+
     options: SchedulerOptions = field(default_factory=SchedulerOptions)
+    """The warm-up, and how often the scheduler steps."""
 
 
 @dataclass(frozen=True)
 class AnyHook:
+    """The keys that an item of `train.hooks` takes whatever its type."""
+
     priority: int | str | None = None
+    """The hook's turn among the hooks, as a number or a name such as `HIGH`. Lower numbers are called first."""
 
 
 @dataclass(frozen=True)
 class Period:
+    """How often something happens during a run."""
+
     by_epoch: bool = True
+    """Whether `interval` counts epochs, instead of optimizer steps."""
     interval: Count = 1
+    """The number of epochs or steps from one time to the next."""
 
 
 @dataclass(frozen=True)
 class CheckpointPeriod(Period):
+    """How often a checkpoint is saved, and how many are kept."""
+
     max_checkpoint_num: Count | None = 2
+    """How many of the latest checkpoints are kept. `null` keeps all of them."""
 
 
 @dataclass(frozen=True)
 class Best:
+    """How the best model of a run is chosen."""
+
     metric_key: Name
+    """The evaluation metric that decides."""
     rule: Rule = "auto"
+    """Whether the highest or the lowest value is best. `auto` is `min` for a loss or a perplexity, else `max`."""
 
 
 @dataclass(frozen=True)
 class Checkpointing:
+    """What is saved during a run."""
+
     period: CheckpointPeriod = field(default_factory=CheckpointPeriod)
+    """How often a checkpoint is saved. The last step is always saved."""
     best: Best | None = None
+    """Keeps the model with the best evaluation in `output_best/`."""
 
 
 @dataclass(frozen=True)
 class Logging:
+    """How training metrics are logged."""
+
     interval: Count = 1
+    """The number of steps between log lines."""
     tensorboard: bool = True
+    """Whether the metrics are written for TensorBoard too."""
 
 
 @dataclass(frozen=True)
 class Export:
+    """How the trained model is written."""
+
     merge_lora: bool = True
+    """Whether a LoRA adapter is merged into the exported weights."""
     dtype: Precision = "fp32"
+    """The dtype of the exported weights."""
 
 
 @dataclass(frozen=True)
 class Train:
+    """The settings of training."""
+
     type: Name = "trainer"
-    work_dir: Name = "work_dir"
-    max_epochs: Count | None = None
-    max_iters: Count | None = None
+    """The registered trainer, such as `sft-trainer`, `dpo-trainer`, `kto-trainer` or `embedding-trainer`."""
+    work_dir: Name = field(default="work_dir", metadata=may_change_on_resume())
+    """The folder for the run's log, checkpoints and output. A run that is found there is resumed."""
+    max_epochs: Count | None = field(default=None, metadata=may_change_on_resume())
+    """The number of epochs. Without this key and `max_iters`, a run has one epoch."""
+    max_iters: Count | None = field(default=None, metadata=may_change_on_resume())
+    """The number of optimizer steps. With `max_epochs` too, the earlier of the two ends the run."""
     train_iters_per_epoch: Count | None = None
+    """Ends each epoch after this many steps."""
     seed: Annotated[int, pydantic.Field(ge=0, lt=2**32)] = 42
+    """Decides the order of rows, dropout, new adapters and the held-out rows."""
     precision: Literal[Auto, Precision] = "auto"
-    activation_checkpointing: bool | Auto = "auto"
-    compile: bool = False
+    """The dtype of the computation. `auto` is bf16 where the hardware has it. Trained weights stay in fp32."""
+    activation_checkpointing: bool | Auto = field(default="auto", metadata=may_change_on_resume())
+    """Whether activations are recomputed in the backward pass. `auto` follows an estimate of the memory."""
+    compile: bool = field(default=False, metadata=may_change_on_resume())
+    """Whether the decoder layers are compiled with `torch.compile`."""
     loss: Component = None
+    """The loss and its options. The default is the trainer's."""
     dataloader: Dataloader = field(default_factory=Dataloader)
-    optimizer: Component = None
+    """The sizes of a step and of its micro-batches."""
+    optimizer: Component = field(
+        default=None, metadata=may_change_on_resume("fused", "foreach", "options.cumulative_iters")
+    )
+    """A `torch.optim` class with its arguments. The default is AdamW, at the trainer's learning rate."""
     lr_scheduler: Component = None
-    checkpoint: Checkpointing = field(default_factory=Checkpointing)
-    logging: Logging = field(default_factory=Logging)
-    export: Export = field(default_factory=Export)
-    hooks: list[Component] = field(default_factory=list)
+    """`constant`, `linear`, `cosine`, or a torch scheduler with its arguments. The default is `linear`."""
+    checkpoint: Checkpointing = field(default_factory=Checkpointing, metadata=may_change_on_resume())
+    """When checkpoints are saved, and whether the best model is kept."""
+    logging: Logging = field(default_factory=Logging, metadata=may_change_on_resume())
+    """How often metrics are logged, and whether TensorBoard gets them."""
+    export: Export = field(default_factory=Export, metadata=may_change_on_resume())
+    """How the trained model is written to `output/`."""
+    hooks: list[Component] = field(default_factory=list, metadata=may_change_on_resume())
+    """Further hooks, each as `{type, priority, ...}`: `EarlyStopHook`, or a plug-in's."""
 
 
 @dataclass(frozen=True)
 class Generation:
+    """How answers are generated for the metrics that compare text."""
+
     max_new_tokens: Count = 256
+    """The most tokens in a generated answer."""
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The settings of evaluation."""
+
     metrics: list[Component] | Name | dict[str, Any] | None = None
+    """The metrics, each as a name or as `{type, ...}`. The default depends on the trainer and the loss."""
     period: Period = field(default_factory=Period)
+    """How often the model is evaluated. The last step is always evaluated."""
     at_start: bool | Auto = "auto"
+    """Whether the untrained model is evaluated. With `auto` only the summary and curves get the result, not hooks."""
     generation: Generation | None = None
+    """Generates answers for the validation rows. It is on by default if a metric needs text."""
     dataloader: EvaluationDataloader = field(default_factory=EvaluationDataloader)
+    """The sizes of evaluation's batches. A `max_tokens` of `auto` is training's."""
 
 
 @dataclass(frozen=True)
 class Megatron:
+    """How the Megatron strategy splits the model. The processes that are left over are data-parallel."""
+
     world_size: Count | None = None
+    """The number of processes, which is only checked against the actual number."""
     tensor_model_parallel_size: Count = 1
+    """The number of ranks over which the heads, the MLPs and the vocabulary are split."""
     pipeline_model_parallel_size: Count = 1
+    """The number of pipeline stages over which the layers are split."""
     virtual_pipeline_model_parallel_size: Count | None = None
+    """The number of interleaved chunks into which each pipeline rank's layers are split."""
     context_parallel_size: Count = 1
+    """The number of ranks over which the tokens are split."""
     sequence_parallel: bool = False
+    """Whether the tokens between blocks are split over the tensor-parallel ranks too."""
     checkpoint_tensor_model_parallel_size: Count | None = None
+    """The number of shards in a ModelScope GPT-3 checkpoint, which is only checked against its folder."""
 
 
 @dataclass(frozen=True)
 class Root:
-    framework: Literal["pytorch"] | None = None
-    task: str | None = None
-    pipeline: dict[str, Any] | None = None
-    plugins: list[Name] | Name = field(default_factory=list)
-    device: Device = "auto"
-    model: Component = None
-    ref_model: Component = None
+    """An Espalier config."""
+
+    framework: Literal["pytorch"] | None = field(default=None, metadata=may_change_on_resume())
+    """Accepted so that ModelScope's `configuration.json` loads."""
+    task: str | None = field(default=None, metadata=may_change_on_resume())
+    """ModelScope's name for the task. A task of `chat` is passed on to the export."""
+    pipeline: dict[str, Any] | None = field(default=None, metadata=may_change_on_resume())
+    """Accepted so that ModelScope's `configuration.json` loads."""
+    plugins: list[Name] | Name = field(default_factory=list, metadata=may_change_on_resume())
+    """Modules or `.py` files to import first, so that they can register components."""
+    device: Device = field(default="auto", metadata=may_change_on_resume())
+    """The kind of device to run on. `auto` is the accelerator that torch finds, or else the CPU."""
+    model: Component = field(default=None, metadata=may_change_on_resume(*_MODEL_LOCATION_KEYS))
+    """The model to train: a folder, a LoRA adapter's folder or a hub id, alone or as `{name_or_path, ...}`."""
+    ref_model: Component = field(default=None, metadata=may_change_on_resume(*_MODEL_LOCATION_KEYS))
+    """A reference model with the same vocabulary. The default is the model as training starts."""
     dataset: Dataset = field(default_factory=Dataset)
+    """The training and validation data."""
     preprocessor: Preprocessor = field(default_factory=Preprocessor)
+    """The length limit and the chat template."""
     train: Train = field(default_factory=Train)
-    evaluation: Evaluation = field(default_factory=Evaluation)
-    parallel: Component = None
-    megatron: Megatron | None = None
+    """The trainer, its loss and optimizer, and the run's length and folder."""
+    evaluation: Evaluation = field(default_factory=Evaluation, metadata=may_change_on_resume())
+    """When the model is evaluated, and with which metrics."""
+    parallel: Component = field(default=None, metadata=may_change_on_resume())
+    """The strategy that spreads the run over processes. The default under `torchrun` is DDP."""
+    megatron: Megatron | None = field(default=None, metadata=may_change_on_resume())
+    """The sizes of tensor, pipeline and context parallelism."""

@@ -1,0 +1,51 @@
+"""Compares a run's config with the one that its checkpoint holds.
+
+A run's recipe is its config without the keys that the schema marks with `may_change_on_resume`.
+"""
+
+import dataclasses
+import json
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from framework.core.config import schema
+from framework.core.config.checker import section_class
+
+_MAX_VALUE_LENGTH = 80
+
+
+def recipe_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Return a line such as `train.seed: was 42, now 1` for each difference that forbids resuming.
+
+    Args:
+        before: The checked config that the checkpoint holds.
+        now: The checked config of the run that is about to resume.
+    """
+    return list(_changes(before, now, "", keys_that_may_change()))
+
+
+def keys_that_may_change(section: type = schema.Root, prefix: str = "") -> set[str]:
+    """Return the dotted keys that may differ on resuming. Each stands for all that is under it too."""
+    keys = set()
+    for field in dataclasses.fields(section):
+        key = prefix + field.name
+        subkeys = field.metadata.get(schema.MAY_CHANGE_ON_RESUME)
+        if subkeys:
+            keys.update(f"{key}.{subkey}" for subkey in subkeys)
+        elif subkeys is not None:
+            keys.add(key)
+        elif subsection := section_class(field.type):
+            keys.update(keys_that_may_change(subsection, f"{key}."))
+    return keys
+
+
+def _changes(before: Any, now: Any, key: str, ignored: Collection[str]) -> Iterator[str]:
+    if key in ignored:
+        return
+    if isinstance(before, Mapping) and isinstance(now, Mapping):
+        for name in now:
+            # A key that only one side has came with another release, or with another `type`, which is itself reported.
+            if name in before:
+                yield from _changes(before[name], now[name], f"{key}.{name}" if key else name, ignored)
+    elif before != now:
+        yield f"{key}: was {json.dumps(before)[:_MAX_VALUE_LENGTH]}, now {json.dumps(now)[:_MAX_VALUE_LENGTH]}"

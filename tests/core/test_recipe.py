@@ -1,0 +1,37 @@
+from framework.core.config.recipe import keys_that_may_change, recipe_changes
+
+RELEASED = {
+    *("framework", "task", "pipeline", "plugins", "device", "parallel", "megatron", "evaluation"),
+    *(f"{model}.{key}" for model in ("model", "ref_model") for key in ("name_or_path", "hub", "trust_remote_code")),
+    *(f"dataset.{key}" for key in ("train", "val", "on_bad_row", "encoding")),
+    *(f"train.{key}" for key in ("work_dir", "max_epochs", "max_iters", "logging", "checkpoint", "hooks", "export")),
+    *(f"train.dataloader.{key}" for key in ("max_tokens", "batch_size_per_gpu")),
+    *(f"train.optimizer.{key}" for key in ("fused", "foreach", "options.cumulative_iters")),
+    "train.activation_checkpointing",
+    "train.compile",
+}
+
+
+def test_the_keys_that_may_change_are_the_released_ones():
+    assert keys_that_may_change() == RELEASED
+
+
+def test_only_changes_of_the_recipe_are_listed():
+    before = {
+        "model": {"name_or_path": "here", "lora": None},
+        "train": {"seed": 42, "max_epochs": 1, "optimizer": {"lr": 0.1, "fused": None}, "removed": 1},
+        "preprocessor": {"chat_template": "a"},
+        "evaluation": {"period": {"interval": 1}},
+    }
+    now = {
+        "model": {"name_or_path": "there", "lora": {"r": 4}},
+        "train": {"seed": 42, "max_epochs": 2, "optimizer": {"lr": 0.2, "fused": True}, "added": 1},
+        "preprocessor": {"chat_template": "b" * 100},
+        "evaluation": {"period": {"interval": 2}},
+    }
+    assert recipe_changes(before, before) == []
+    assert recipe_changes(before, now) == [
+        'model.lora: was null, now {"r": 4}',
+        "train.optimizer.lr: was 0.1, now 0.2",
+        f'preprocessor.chat_template: was "a", now "{"b" * 79}',
+    ]
