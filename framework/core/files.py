@@ -1,7 +1,8 @@
-"""Reading text as people save it, and writing so that a reader sees the old content or the new, never a part."""
+"""Reads files however they are compressed or encoded, and writes them atomically.
 
-import codecs
-import gzip
+After an atomic write, a reader sees the old content or the new and never a part, even if the writer is killed.
+"""
+
 import io
 import json
 import os
@@ -14,55 +15,85 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from xopen import xopen
+
 from framework.core.errors import TrainingError, UserError, first_line
 
+COMPRESSION_SUFFIXES = (".gz", ".zst", ".xz", ".bz2")
+_DECOMPRESSION_BUFFER_BYTES = 2**16
+_CHECKSUM_BLOCK_BYTES = 2**22
 
-def _encoding(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if b"\0" in head[:2]:
-        return "utf-16-be" if head[0] == 0 else "utf-16-le"
-    return "utf-8-sig"
+
+class _DecompressedStream(io.RawIOBase):
+    """Reads from a decompressor, and reports its failures as a UserError that names the file."""
+
+    def __init__(self, decompressor: Any, path: Path) -> None:
+        self._decompressor = decompressor
+        self._path = path
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return self._decompressor.readinto(buffer)
+        except Exception as error:  # Each library that xopen may choose has error classes of its own.
+            raise UserError(
+                f"{self._path}: the compressed data is damaged ({first_line(error)}). Copy or compress the file again."
+            ) from None
 
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[Any]:
-    """Open a file, gzipped or not."""
+    """Open a file for reading bytes, and decompress it if its content is gzip, zstd, xz or bz2.
+
+    Yields:
+        A buffered binary stream. It is `seekable()` only if the file is not compressed.
+
+    Raises:
+        UserError: The file cannot be read, or its compressed data is damaged.
+    """
     try:
-        with path.open("rb") as plain:
-            opener = gzip.open if plain.read(2) == b"\x1f\x8b" else open
-        with opener(path, "rb") as raw:
-            yield raw
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise UserError(f"{path}: the gzip data is damaged ({error}). Copy or compress the file again.") from None
+        with (
+            path.open("rb") as file,
+            # xopen trusts a name's extension over the content, so it is given the file without its name.
+            open(file.fileno(), "rb", closefd=False) as unnamed,
+            # With threads, it would start a thread or an external program for each file.
+            xopen(unnamed, "rb", threads=0) as stream,
+        ):
+            if stream is unnamed:
+                yield stream
+            else:
+                yield io.BufferedReader(_DecompressedStream(stream, path), _DECOMPRESSION_BUFFER_BYTES)
     except OSError as error:
         raise UserError(f"{path}: cannot read the file ({error.strerror}). Check the path.") from None
 
 
 @contextmanager
 def open_text(path: Path, legacy: str | None = None, fix: str = "Save the file as UTF-8.") -> Iterator[IO[str]]:
-    """Open Unicode text, gzipped or not, with any byte-order mark and line ending.
+    """Open a text file, compressed or not, in UTF-8, UTF-16 or UTF-32, with any byte-order mark and line ending.
 
-    `legacy` is the encoding of a file that has no mark, if not UTF-8.
+    Args:
+        path: The file.
+        legacy: The encoding to assume in place of UTF-8, unless the file's first bytes show that it is Unicode.
+        fix: The advice that ends the message if the text cannot be decoded.
     """
-    with open_bytes(path) as raw:
-        encoding = _encoding(head := raw.read(4))
-        if legacy and encoding == "utf-8-sig" and not head.startswith(codecs.BOM_UTF8):
+    with open_bytes(path) as stream:
+        encoding = json.detect_encoding(stream.peek(4)[:4])
+        if legacy and encoding == "utf-8":
             encoding = legacy
-        raw.seek(0)
-        text = io.TextIOWrapper(raw, encoding)
         try:
-            yield text
-        except UnicodeDecodeError:
-            text.seek(0)
-            text.reconfigure(errors="replace")
-            line = next((number for number, content in enumerate(text, 1) if "\ufffd" in content), 1)
-            raise UserError(f"{path}, line {line}: this is not {legacy or 'UTF-8 or UTF-16'} text. {fix}") from None
+            yield io.TextIOWrapper(stream, encoding)
+        except UnicodeDecodeError as error:
+            # The error's position counts from the start of a buffer, so the bytes around it are shown instead.
+            nearby = error.object[max(0, error.start - 20) : error.end + 20]
+            raise UserError(
+                f"{path}: this is not {legacy or 'UTF-8 or UTF-16'} text ({error.reason}, at {nearby!r}). {fix}"
+            ) from None
 
 
 def read_json_file(path: Path) -> Any:
+    """Return the value that a JSON file holds, or raise a UserError that names the line of a syntax error."""
     with open_text(path) as file:
         try:
             return json.loads(file.read())
@@ -71,7 +102,7 @@ def read_json_file(path: Path) -> Any:
 
 
 def read_torch_file(path: Path) -> Any:
-    """What `torch.save` wrote, as long as that is tensors and plain values."""
+    """Load what `torch.save` wrote onto the CPU. Anything but tensors and plain values is refused."""
     import torch
 
     try:
@@ -83,21 +114,24 @@ def read_torch_file(path: Path) -> Any:
 
 
 def checksum(path: Path) -> int:
+    """Return the CRC-32 of a file's bytes."""
     value = 0
     with path.open("rb") as file:
-        while block := file.read(2**22):
+        while block := file.read(_CHECKSUM_BLOCK_BYTES):
             value = zlib.crc32(block, value)
     return value
 
 
 def cache_dir() -> Path:
+    """Return the folder for caches: `ESPALIER_CACHE`, or else `espalier` in the user's cache folder."""
     if chosen := os.environ.get("ESPALIER_CACHE"):
         return Path(chosen).expanduser()
-    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    return Path(os.environ.get("XDG_CACHE_HOME") or usual).expanduser() / "espalier"
+    platform_default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    return Path(os.environ.get("XDG_CACHE_HOME") or platform_default).expanduser() / "espalier"
 
 
 def sync(path: Path) -> None:
+    """Flush a file, or a folder's list of entries, to the disk. This does nothing outside POSIX systems."""
     if os.name != "posix":
         return
     descriptor = os.open(path, os.O_RDONLY)
@@ -109,6 +143,7 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def writing(path: Path, fix: str = "Earlier checkpoints are intact: free some space and run again.") -> Iterator[None]:
+    """Report a failed write inside the block as a TrainingError that names `path` and ends with `fix`."""
     from safetensors import SafetensorError
 
     try:
@@ -118,6 +153,7 @@ def writing(path: Path, fix: str = "Earlier checkpoints are intact: free some sp
 
 
 def write_text(path: Path, text: str | Iterable[str]) -> None:
+    """Write a text, or its pieces one after another, to `path` atomically as UTF-8."""
     partial = path.with_name(f".{path.name}.partial")
     with partial.open("w", encoding="utf-8") as file:
         file.writelines([text] if isinstance(text, str) else text)
@@ -127,10 +163,10 @@ def write_text(path: Path, text: str | Iterable[str]) -> None:
 
 def remove_folder(folder: Path, scratch: Path) -> None:
     """Move `folder` into `scratch` before deleting it, so that a kill leaves no half of it under its name."""
-    doomed = scratch / ".removed"
-    shutil.rmtree(doomed, ignore_errors=True)
-    folder.rename(doomed)
-    shutil.rmtree(doomed)
+    removed = scratch / ".removed"
+    shutil.rmtree(removed, ignore_errors=True)
+    folder.rename(removed)
+    shutil.rmtree(removed)
 
 
 @contextmanager

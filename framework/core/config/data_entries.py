@@ -11,8 +11,9 @@ from typing import Any
 from framework.core.config.checker import Checker, Name, Positive
 from framework.core.config.schema import Hub
 from framework.core.errors import DataError, suggest
+from framework.core.files import COMPRESSION_SUFFIXES
 
-SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".txt", ".gz")
+SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".txt", *COMPRESSION_SUFFIXES)
 
 
 @dataclass(frozen=True)
