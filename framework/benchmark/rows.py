@@ -11,7 +11,7 @@ import numpy as np
 from framework.benchmark.job import Job
 from framework.core.errors import DataError
 from framework.data import Dialogue, Row, RowError, RowParser, Texts, read_rows
-from framework.data.tokens.text_encoder import classmates
+from framework.data.text_pairs import classmates
 
 Rows = list[dict[str, Any]]
 

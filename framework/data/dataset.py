@@ -13,10 +13,10 @@ from framework.data.example import RowFlag
 from framework.data.layouts.parser import RowParser
 from framework.data.readers.row import Row
 from framework.data.readers.sources import Source
-from framework.data.rows import Lazy, Rows
+from framework.data.rows import LazySequence, Rows
 from framework.data.tokens.cache import stored
 from framework.data.tokens.store import Dropped, Fate
-from framework.data.tokens.tokenizing import RowEncoder, Tokenizing
+from framework.data.tokens.tokenizing import RowEncoder, SourceTokenizer
 
 
 @dataclass
@@ -77,8 +77,8 @@ def tokenize_sources(
 
     With `needs_columns`, each field that the parser renames must occur in some row.
     """
-    tokenizing = Tokenizing(parser, encoder, max_length, overflow == "truncate")
-    found = [stored(tokenizing.key(source), source.name, partial(tokenizing.write, source)) for source in sources]
+    tokenizing = SourceTokenizer(parser, encoder, max_length, overflow == "truncate")
+    found = [stored(tokenizing.cache_key(source), source.name, partial(tokenizing.write, source)) for source in sources]
     stores = [store for store, _ in found]
     starts = np.cumsum([0, *map(len, stores)])
 
@@ -114,4 +114,4 @@ def tokenize_rows(name: str, rows: Iterable[Row], *settings: Any, **options: Any
 
 
 def _listed(dropped: Sequence[Dropped], most: int) -> str:
-    return bullets(Lazy(len(dropped), lambda index: f"{dropped[index].place}: {dropped[index].reason}"), most)
+    return bullets(LazySequence(len(dropped), lambda index: f"{dropped[index].place}: {dropped[index].reason}"), most)

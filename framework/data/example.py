@@ -1,8 +1,10 @@
-"""A row as tokens."""
+"""A tokenized row, and the token sequences that it is made of."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import IntFlag
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,28 +15,40 @@ IGNORED = -100
 
 
 class RowFlag(IntFlag):
-    """What is worth telling about a row."""
+    """Properties of a row that are noticed while it is tokenized. Most of them lead to a warning."""
 
     NONE = 0
     TRUNCATED = 1
     TIE = 2
+    """The chosen and the rejected answer are the same."""
     TYPED_MARKER = 4
+    """A message contains one of the chat template's special tokens."""
     LOST_REASONING = 8
+    """A message has reasoning that the chat template does not render."""
     MARKED_BAD = 16
+    """The row has the label false, and the objective does not read labels."""
     SYMMETRIC = 32
+    """The texts to embed are of one kind, rather than a query and its documents."""
 
 
 @dataclass(frozen=True)
 class TokenSequence:
+    """The tokens of one model input, and which of them count towards the loss."""
+
     input_ids: Tokens
+    """The token ids, of shape [length]."""
     trained: NDArray[np.bool_]
-    """Which tokens are labels, or, in a text to embed, pooled. The first is never a label: nothing predicts it."""
+    """A mask of shape [length] for the tokens that are labels or, in a text to embed, are pooled.
+
+    The first token is never a label, because nothing predicts it.
+    """
 
     def __len__(self) -> int:
         return len(self.input_ids)
 
     @property
     def labels(self) -> Tokens:
+        """The token ids, of shape [length], with -100 where a token is not trained. They are not shifted."""
         return np.where(self.trained, self.input_ids, IGNORED)
 
     def __getitem__(self, tokens: slice) -> "TokenSequence":
@@ -42,49 +56,61 @@ class TokenSequence:
 
     @property
     def last_answer(self) -> int:
-        """Where the last run of labels begins."""
+        """The index at which the last span of labels begins."""
         return int(np.flatnonzero(self.trained[1:] & ~self.trained[:-1])[-1]) + 1
 
     @property
     def label_count(self) -> int:
+        """The number of trained tokens."""
         return int(np.count_nonzero(self.trained))
 
 
 @dataclass(frozen=True)
 class Example:
+    """One row of a data set after tokenization. Samplers, batches and objectives all work on examples."""
+
     row: int
-    """Its number in its data set, from 1, dropped rows included."""
+    """The row's number in its data set, counted from 1 with dropped rows included."""
     place: str
+    """Where the row stands in its file, such as "train.jsonl, line 7"."""
     answers: list[list[TokenSequence]]
-    """The sequences of each answer: one answer for SFT, the chosen and the rejected one for DPO.
+    """The sequences of each answer. SFT has one answer, and DPO has the chosen and the rejected one.
 
     In a row to embed, each text is an answer: the query, its positive, and any negatives.
     """
     truncated: bool = False
+    """Whether the row was cut to the length limit."""
     has_target: bool = True
-    """Whether the first answer is one to generate: it follows a prompt, and is not undesirable."""
+    """Whether the first answer is a target for generation: it follows a prompt, and is not undesirable."""
     desirable: tuple[bool, ...] = ()
-    """The class of each answer, for KTO."""
+    """Whether each answer is desirable, in a row for KTO."""
     borrowed: TokenSequence | None = None
-    """Another row's answer, for KTO's KL estimate."""
+    """Another row's answer, which KTO uses for its KL estimate."""
     score: float | None = None
     """How similar a pair of texts is."""
     category: str | None = None
-    """The class of a query and its positive."""
+    """The class that a query and its positive belong to."""
     keys: tuple[int, ...] = ()
-    """For each text to embed, a hash that equal texts share whatever their prompts."""
+    """A hash of each text to embed. Equal texts share it, whatever their prompts."""
     remarks: RowFlag = RowFlag.NONE
+    """What was noticed about the row while it was tokenized."""
+    extras: Mapping[str, Any] = field(default_factory=dict)
+    """The JSON values of the fields in `RowParser.extra_fields`, such as the columns that a reward function reads."""
 
     @property
     def sequences(self) -> list[TokenSequence]:
+        """The sequences of all answers, in order."""
         return [sequence for answer in self.answers for sequence in answer]
 
     @property
     def length(self) -> int:
+        """The number of tokens in the longest sequence."""
         return max(map(len, self.sequences))
 
     @cached_property
     def tokens(self) -> int:
-        """How many it has as a tree."""
-        own = [sequence.input_ids for sequence in self.sequences]
-        return len(TokenTree(own) if len(own) > 1 else own[0])
+        """The number of tokens in the row's prefix tree, where a shared prefix counts once."""
+        input_ids = [sequence.input_ids for sequence in self.sequences]
+        if len(input_ids) == 1:
+            return len(input_ids[0])
+        return len(TokenTree(input_ids))

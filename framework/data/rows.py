@@ -1,6 +1,7 @@
-"""A data set's rows, made only when they are asked for. Questions about all of them go to its columns."""
+"""A lazy sequence of examples, with columns of statistics that describe all of them without loading any."""
 
 import hashlib
+import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, overload
 
@@ -10,21 +11,21 @@ from framework.data.example import Example, RowFlag
 
 Column = Callable[[str], np.ndarray]
 
-FACTS = {
-    "answers": np.int32,
-    "length": np.int32,
-    "tokens": np.int64,
-    "labels": np.int64,
+COLUMN_TYPES = {
+    "answers": np.int32,  # The number of answers.
+    "length": np.int32,  # `Example.length`.
+    "tokens": np.int64,  # `Example.tokens`.
+    "labels": np.int64,  # The number of trained tokens.
     "highest_id": np.int32,
     "remarks": np.int32,
     "has_target": np.bool_,
-    "desirable": np.int8,  # Of the first answer: 1, 0, or -1 where it has no class.
-    "score": np.float64,  # NaN where it has none.
-    # Hashes. That of the category is 0 where there is none.
+    "desirable": np.int8,  # The first answer's class: 1, 0, or -1 if it has none.
+    "score": np.float64,  # NaN if the row has none.
+    # These three are hashes. The category's is 0 if the row has none.
     "content": np.int64,
     "prompt": np.int64,
     "category": np.int64,
-    # With these, a pair can be split without reading it.
+    # These describe the first and the last sequence, so that a pair can be split without loading it.
     "first_length": np.int32,
     "last_length": np.int32,
     "first_labels": np.int64,
@@ -35,35 +36,57 @@ def _hash(*parts: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(b"".join(parts), digest_size=8).digest(), "little", signed=True)
 
 
-def facts_of(example: Example) -> dict[str, Any]:
-    sequences, first, labels = example.sequences, example.sequences[0], [s.label_count for s in example.sequences]
-    shape = repr(
-        ([list(map(len, answer)) for answer in example.answers], example.desirable, example.score, example.category)
-    )
-    last = [answer[-1].input_ids for answer in example.answers]
-    is_tie = len(last) == 2 and not example.keys and np.array_equal(last[0], last[1])
+def _content_hash(example: Example) -> int:
+    """Hash all that training reads of an example.
+
+    A checkpoint records these hashes to recognise its data, so any change here stops earlier runs from resuming.
+    """
+    lengths = [list(map(len, answer)) for answer in example.answers]
+    parts = [repr((lengths, example.desirable, example.score, example.category)).encode()]
+    for sequence in example.sequences:
+        parts += [sequence.input_ids.tobytes(), sequence.trained.tobytes()]
+    if example.extras:
+        parts.append(json.dumps(dict(example.extras), sort_keys=True).encode())
+    return _hash(*parts)
+
+
+def _is_tie(example: Example) -> bool:
+    if len(example.answers) != 2 or example.keys:
+        return False
+    chosen, rejected = example.answers
+    return np.array_equal(chosen[-1].input_ids, rejected[-1].input_ids)
+
+
+def column_values(example: Example) -> dict[str, Any]:
+    """Return the example's value in each column of `COLUMN_TYPES`."""
+    sequences = example.sequences
+    first = sequences[0]
+    label_counts = [sequence.label_count for sequence in sequences]
     return {
         "answers": len(example.answers),
         "length": example.length,
         "tokens": example.tokens,
-        "labels": sum(labels),
+        "labels": sum(label_counts),
         "highest_id": max(int(sequence.input_ids.max()) for sequence in sequences),
-        "remarks": int(example.remarks | RowFlag.TIE * is_tie),
+        "remarks": int(example.remarks | RowFlag.TIE if _is_tie(example) else example.remarks),
         "has_target": example.has_target,
         "desirable": int(example.desirable[0]) if example.desirable else -1,
         "score": np.nan if example.score is None else example.score,
-        "content": _hash(shape.encode(), *(a.tobytes() for s in sequences for a in (s.input_ids, s.trained))),
+        "content": _content_hash(example),
         "prompt": _hash(first.input_ids[: first.trained.argmax()].tobytes()),
         "category": 0 if example.category is None else _hash(example.category.encode(errors="replace")),
         "first_length": len(first),
         "last_length": len(sequences[-1]),
-        "first_labels": labels[0],
+        "first_labels": label_counts[0],
     }
 
 
-class Lazy(Sequence[Any]):
+class LazySequence(Sequence[Any]):
+    """A sequence of `count` items, which calls `make(index)` each time that one is read."""
+
     def __init__(self, count: int, make: Callable[[int], Any]) -> None:
-        self._count, self._make = count, make
+        self._count = count
+        self._make = make
 
     def __len__(self) -> int:
         return self._count
@@ -78,12 +101,20 @@ class Lazy(Sequence[Any]):
     def __getitem__(self, index: slice) -> list[Any]: ...
 
     def __getitem__(self, index: int | slice) -> Any:
-        chosen = range(self._count)[index]
-        return list(map(self._make, chosen)) if isinstance(chosen, range) else self._make(chosen)
+        if isinstance(index, slice):
+            return list(map(self._make, range(self._count)[index]))
+        return self._make(range(self._count)[index])
 
 
-class Rows(Lazy):
-    """A sequence of `Example`. `column(name)` gives one of FACTS, or `weight`, for every row."""
+class Rows(LazySequence):
+    """A sequence of `Example`, each of which is loaded only when it is read.
+
+    Args:
+        count: The number of examples.
+        make: Returns the example at an index.
+        column: Takes a name from `COLUMN_TYPES`, or "weight", and returns that value for every example, as an array
+            of shape [count]. It is kept as the attribute `column`.
+    """
 
     def __init__(self, count: int, make: Callable[[int], Example], column: Column) -> None:
         super().__init__(count, make)
@@ -91,30 +122,42 @@ class Rows(Lazy):
 
     @staticmethod
     def of(examples: Sequence[Example]) -> "Rows":
+        """Return the examples as `Rows`. Those of a plain sequence get the weight 1."""
         if isinstance(examples, Rows):
             return examples
-        facts = [facts_of(example) | {"weight": 1.0} for example in examples]
+        records = [column_values(example) | {"weight": 1.0} for example in examples]
 
         def column(name: str) -> np.ndarray:
-            return np.array([row[name] for row in facts], FACTS.get(name, np.float64))
+            return np.array([record[name] for record in records], COLUMN_TYPES.get(name, np.float64))
 
         return Rows(len(examples), examples.__getitem__, column)
 
     def picked(self, indices: np.ndarray) -> "Rows":
+        """Return a lazy view of the examples at `indices`, in that order."""
         return Rows(len(indices), lambda index: self[int(indices[index])], lambda name: self.column(name)[indices])
 
     def largest(self, name: str) -> int:
+        """Return the maximum of a column, or 0 if there are no examples."""
         return int(self.column(name).max(initial=0))
 
     def first(self, chosen: np.ndarray) -> Example:
-        """The first row for which `chosen` is true."""
+        """Return the first example for which the mask `chosen`, of shape [count], is true."""
         return self[int(chosen.argmax())]
 
     def having(self, remark: RowFlag) -> np.ndarray:
-        return self.column("remarks") & int(remark) > 0
+        """Return a mask of shape [count] for the examples that have this flag."""
+        return (self.column("remarks") & int(remark)) > 0
 
 
 def group_together(groups: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`order` with the members of each of its `groups` brought together, and the size of each run that gives."""
+    """Reorder indices so that the members of each group are neighbours.
+
+    Args:
+        groups: The group of every example.
+        order: Indices into `groups`.
+
+    Returns:
+        The reordered indices, and the size of each group. Groups follow their first appearance in `order`.
+    """
     _, first, inverse, counts = np.unique(groups[order], return_index=True, return_inverse=True, return_counts=True)
     return order[first[inverse].argsort(kind="stable")], counts[first.argsort()]

@@ -13,7 +13,7 @@ from framework.core.console import say, warn
 from framework.core.errors import ConfigError, DataError, bullets
 from framework.data import Batch, Example, Rows, TextEncoder, TokenizedSet
 from framework.data.example import RowFlag
-from framework.data.tokens.text_encoder import pair_classmates, split_texts
+from framework.data.text_pairs import pair_classmates, split_texts
 from framework.losses import EmbeddingLoss, InfoNce, Totals
 from framework.metrics import METRICS, AtSizes, Metric
 from framework.models import Embedder, EmbeddingSource

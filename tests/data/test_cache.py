@@ -14,15 +14,15 @@ from framework import UserError
 from framework.data import Encoder, RowParser, read_rows, tokenize_sources
 from framework.data.readers import json_rows
 from framework.data.readers.sources import sources_of
-from framework.data.tokens.tokenizing import Tokenizing
+from framework.data.tokens.tokenizing import SourceTokenizer
 from tests.support import tiny
 from tests.support.runs import chats, write_jsonl
 
 
 @pytest.fixture
 def writes(monkeypatch):
-    calls, write = [], Tokenizing.write
-    monkeypatch.setattr(Tokenizing, "write", lambda *given: calls.append(1) or write(*given))
+    calls, write = [], SourceTokenizer.write
+    monkeypatch.setattr(SourceTokenizer, "write", lambda *given: calls.append(1) or write(*given))
     return calls
 
 

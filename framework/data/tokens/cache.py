@@ -14,7 +14,7 @@ import filelock
 from framework.core.console import warn
 from framework.core.errors import TrainingError
 from framework.core.files import cache_dir, checksum, write_text
-from framework.data.tokens.store import Store
+from framework.data.tokens.store import TokenStore
 
 Write = Callable[[IO[bytes]], Any]
 """Fills a store's file, and returns JSON values to keep beside it."""
@@ -27,7 +27,7 @@ def _makers() -> str:
     return repr((hashlib.sha256(sources).hexdigest(), version("transformers"), version("tokenizers")))
 
 
-def stored(key: str | None, source: str, write: Write) -> tuple[Store, Any]:
+def stored(key: str | None, source: str, write: Write) -> tuple[TokenStore, Any]:
     """The store under `key`, made if it is missing. Without a key it is made in a temporary file."""
     if key is not None:
         path = cache_dir() / "tokens" / f"{hashlib.sha256((_makers() + key).encode()).hexdigest()[:32]}.arrow"
@@ -36,13 +36,13 @@ def stored(key: str | None, source: str, write: Write) -> tuple[Store, Any]:
             with filelock.FileLock(path.with_suffix(".lock")):
                 notes = _whole(path) or _make(path, write)
                 with path.open("rb") as file:
-                    return Store(file, source), notes["notes"]
+                    return TokenStore(file, source), notes["notes"]
         except OSError as error:
             warn(f"cannot use {path} ({error}), so later runs will tokenize again. Set ESPALIER_CACHE to a folder.")
     try:
         with tempfile.TemporaryFile() as temporary:
             notes = write(temporary)
-            return Store(temporary, source), notes
+            return TokenStore(temporary, source), notes
     except OSError as error:
         raise TrainingError(
             f"cannot write tokens to {tempfile.gettempdir()} ({error}). Free some space there."

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from framework.core.capabilities import Capability, declares
 from framework.data.example import Example, RowFlag, TokenSequence
 from framework.data.layouts.dialogue import Dialogue, Document, Message, RowError
 from framework.data.tokens.template import Template
@@ -25,6 +26,7 @@ class _Draft:
     remarks: RowFlag = RowFlag.NONE
 
 
+@declares(Capability.CACHEABLE)
 class Encoder:
     def __init__(self, tokenizer: Any, template_options: Mapping[str, Any] | None = None) -> None:
         self.tokenizer, self.vocabulary = tokenizer, Vocabulary(tokenizer)

@@ -1,16 +1,15 @@
 """Turns texts to embed into the tokens that sentence-transformers would give them."""
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from framework.core.capabilities import Capability, declares
 from framework.data.example import Example, RowFlag, TokenSequence
 from framework.data.layouts.dialogue import RowError, Texts
-from framework.data.rows import Rows, group_together
 from framework.data.tokens.vocabulary import Vocabulary
 from framework.ops.tree import Tokens, common_prefix
 
@@ -29,6 +28,7 @@ class TextFormat:
     """Whether that template takes a message's content as a list of parts."""
 
 
+@declares(Capability.CACHEABLE)
 class TextEncoder:
     def __init__(self, tokenizer: Any, form: TextFormat) -> None:
         self.tokenizer, self.form = tokenizer, form
@@ -112,31 +112,3 @@ class TextEncoder:
         """How many tokens stand before and after any text."""
         one, other = (self._ids(self._whole(text)) for text in "a1")
         return common_prefix(one, other), common_prefix(one[::-1], other[::-1])
-
-
-def split_texts(examples: Sequence[Example]) -> list[Example]:
-    """Each text as a row of its own."""
-    return [Example(example.row, example.place, [answer]) for example in examples for answer in example.answers]
-
-
-def classmates(classes: np.ndarray, is_lone: np.ndarray, seed: int, epoch: int) -> np.ndarray:
-    """For each lone text another of its class, each serving once. Any other row, or one without a mate, gets itself."""
-    ring, sizes = group_together(classes, np.random.RandomState([seed, epoch, 1]).permutation(np.flatnonzero(is_lone)))
-    following, partners = np.arange(1, len(ring) + 1), np.arange(len(classes))
-    following[sizes.cumsum() - 1] -= sizes
-    partners[ring] = ring[following]
-    return partners
-
-
-def pair_classmates(rows: Rows, seed: int, epoch: int) -> Rows:
-    """Give each row of one text a positive of its class."""
-    is_lone = rows.column("answers") == 1
-    partners = classmates(rows.column("category"), is_lone, seed, epoch)
-
-    def make(index: int) -> Example:
-        if not is_lone[index]:
-            return rows[index]
-        row, mate = rows[index], rows[int(partners[index])]
-        return replace(row, answers=row.answers + mate.answers, keys=row.keys + mate.keys)
-
-    return Rows(len(rows), make, lambda name: rows.column(name) + (is_lone if name == "answers" else False))

@@ -28,7 +28,7 @@ class Vocabulary:
         return self._known[text]
 
     @contextmanager
-    def knowing(self, texts: Sequence[str]) -> Iterator[None]:
+    def pretokenized(self, texts: Sequence[str]) -> Iterator[None]:
         """Tokenize `texts` in one call, on all cores, so that `ids` only looks them up."""
         sound = [text for text in dict.fromkeys(texts) if text.isascii() or not re.search("[\ud800-\udfff]", text)]
         self._known = dict(zip(sound, self._encode(sound), strict=True)) if sound else {}

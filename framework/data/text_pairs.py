@@ -1,0 +1,57 @@
+"""Splits examples to embed into single texts, and pairs single texts that share a class."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from framework.data.example import Example
+from framework.data.rows import Rows, group_together
+
+
+def split_texts(examples: Sequence[Example]) -> list[Example]:
+    """Return a separate example for each text of the given ones."""
+    return [Example(example.row, example.place, [answer]) for example in examples for answer in example.answers]
+
+
+def classmates(classes: np.ndarray, is_lone: np.ndarray, seed: int, epoch: int) -> np.ndarray:
+    """Draw for each single text a partner of the same class. Each text is a partner exactly once.
+
+    Args:
+        classes: The class of each row, of shape [rows].
+        is_lone: A mask of shape [rows] for the rows that hold a single text.
+        seed: The run's seed.
+        epoch: The epoch. Each one has a different draw.
+
+    Returns:
+        The index of each row's partner, of shape [rows]. A row with several texts, or the only single text of its
+        class, is its own partner.
+    """
+    shuffled = np.random.RandomState([seed, epoch, 1]).permutation(np.flatnonzero(is_lone))
+    grouped, class_sizes = group_together(classes, shuffled)
+    # Each text takes the next one of its class, and the last takes the first.
+    following = np.arange(1, len(grouped) + 1)
+    following[class_sizes.cumsum() - 1] -= class_sizes
+    partners = np.arange(len(classes))
+    partners[grouped] = grouped[following]
+    return partners
+
+
+def pair_classmates(rows: Rows, seed: int, epoch: int) -> Rows:
+    """Return the rows of an epoch, where each single text has another text of its class as its positive."""
+    is_lone = rows.column("answers") == 1
+    partners = classmates(rows.column("category"), is_lone, seed, epoch)
+
+    def make(index: int) -> Example:
+        example = rows[index]
+        if not is_lone[index]:
+            return example
+        partner = rows[int(partners[index])]
+        return replace(example, answers=example.answers + partner.answers, keys=example.keys + partner.keys)
+
+    def column(name: str) -> np.ndarray:
+        if name == "answers":
+            return np.where(is_lone, 2, rows.column(name))
+        return rows.column(name)
+
+    return Rows(len(rows), make, column)
