@@ -36,6 +36,31 @@ ROWS = {
     },
 }
 
+# Every refusal: the kind of row, the reason that the error gives, and the templates. All others must take the row.
+REFUSALS = [
+    (
+        "reasoning",
+        "the chat template's generation prompt turns reasoning off",
+        "gemma4_v10 laguna laguna_v2 qwen3_5_nothink",
+    ),
+    # The call's turn has no text.
+    ("tools", "the chat template refuses the row (Assistant message content must be non-empty.)", "mistral_v2"),
+    # These join a call's arguments to a string, so they fail on a mapping.
+    (
+        "tools",
+        'the chat template refuses the row (can only concatenate str (not "dict") to str)',
+        "deepseekv3 deepseekv3_v2 deepseekv3_v4 deepseekv3_v5 deepseekv3_v6",
+    ),
+    (
+        "tools",
+        "the row has tool calls, which the chat template does not render",
+        "cohere cohere2 deepseek_r1_distill deepseek_r1_distill_v2 deepseekv3_v3 gemma gemma3 idefics2 idefics3 lfm2 "
+        "lfm2_v3 llama3 llama3_1_v2 llava_next mistral mistral_v3 olmo3_think olmo3_think_v2 olmo3_think_v3 phi3 "
+        "phi3_5 phi4 phi4_mini phi4_mini_reasoning qwen2 qwen2_5_vl qwen2_base smollm2 smolvlm smolvlm_v2",
+    ),
+]
+REFUSED = {(name, kind): reason for kind, reason, names in REFUSALS for name in names.split()}
+
 
 def tokenizer_for(name):
     """Whatever the template writes in angle or capital brackets is a token, as in the model's own tokenizer."""
@@ -46,7 +71,7 @@ def tokenizer_for(name):
 
 
 def trained_turns(name, row, **options):
-    """The text before each run of trained tokens, and that run."""
+    """Return the tokenizer, the dialogue, and for each span of trained tokens the text before it and its own."""
     tokenizer = tokenizer_for(name)
     encoder, (dialogue,) = Encoder(tokenizer, options), RowParser("sft")(row)
     turns = []
@@ -62,25 +87,25 @@ def trained_turns(name, row, **options):
 
 def test_all_are_here():
     assert len(NAMES) == 108
+    assert {name for name, _ in REFUSED} <= set(NAMES)
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_each_turn_follows_its_inference_prompt_is_well_formed_and_stops(name):
     for kind, row in ROWS.items():
-        try:
-            tokenizer, dialogue, turns = trained_turns(name, row)
-        except RowError as error:
-            reasons = {"reasoning": "turns reasoning off", "tools": "chat template"}
-            assert reasons.get(kind, "never") in str(error)  # noqa: PT017
+        if (name, kind) in REFUSED:
+            with pytest.raises(RowError, match=re.escape(REFUSED[name, kind])):
+                trained_turns(name, row)
             continue
+        tokenizer, dialogue, turns = trained_turns(name, row)
         assert len(turns) == 2
         for (prompt, answer), index in zip(turns, (1, 3), strict=True):
             assert prompt in inference_prompts(tokenizer, dialogue, index)
             assert answer.count(dialogue.messages[index]["content"] or "Oslo") == 1
             assert not re.search("Q[12]|Sunny", answer)
-            own = prompt[max(prompt.rfind(word) for word in ("Q1", "Q2", "Sunny")) :]
+            last_turn = prompt[max(prompt.rfind(word) for word in ("Q1", "Q2", "Sunny")) :]
             for opener, closer in BLOCKS:
-                if own.rfind(opener) > own.rfind(closer):  # The prompt has left the block open.
+                if last_turn.rfind(opener) > last_turn.rfind(closer):  # The prompt has left the block open.
                     assert opener not in answer
                     assert answer.count(closer) == 1
                     assert kind != "reasoning" or answer.index("Reason") < answer.index(closer) < answer.index("Answer")
