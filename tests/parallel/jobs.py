@@ -1,13 +1,22 @@
-"""Three steps of each objective, the last on one row, and the ways to spread them over processes."""
+"""Training jobs of three steps, the last on one row, and the layouts that spread them over processes.
 
+A case is named `recipe-layout`, such as `dpo-fsdp`, after an entry of `RECIPES` and one of `LAYOUTS`.
+"""
+
+import contextlib
 import json
+import os
+import re
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support import oracle, sentences, tiny
+from tests.support import oracle, ranks, sentences, tiny
 from tests.support.gpt3 import write_gpt3
 from tests.support.runs import ROWS, read_log, without_timings
 
@@ -63,6 +72,12 @@ RECIPES = {
     "fp16": ("sft", "llama", {"train.precision": "fp16"}),
     "bf16": ("sft", "llama", {"train.precision": "bf16"}),
 }
+DROPOUTS = "hidden_dropout_prob", "attention_probs_dropout_prob", "hidden_dropout", "attention_dropout"
+LAUNCH_TIMEOUT = 1200
+
+
+def cases(recipes, layouts):
+    return [f"{recipe}-{layout}" for recipe in recipes for layout in layouts]
 
 
 def model_folder(root, name):
@@ -79,14 +94,12 @@ def model_folder(root, name):
     else:
         depth = {"llama": {"num_hidden_layers": 5}, "qwen3": {"num_hidden_layers": 4}, "gpt2": {"n_layer": 4}}
         depth["gemma2"] = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
-        depth["gpt2"] |= dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.2 * name.endswith("_dropout"))
-        model = tiny.model(family, nudge=0.02 * (name == "other"), **depth.get(family, {}))
+        if name.endswith("_dropout"):
+            depth["gpt2"] |= dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.2)
+        model = tiny.model(family, nudge=0.02 if name == "other" else 0.0, **depth.get(family, {}))
         model.to(torch.bfloat16 if name.endswith("bf16") else torch.float32).save_pretrained(folder)
         tiny.tokenizer().save_pretrained(folder)
     return str(folder)
-
-
-DROPOUTS = "hidden_dropout_prob", "attention_probs_dropout_prob", "hidden_dropout", "attention_dropout"
 
 
 def job(root, recipe, layout=None):
@@ -117,8 +130,52 @@ def job(root, recipe, layout=None):
     return {"options": shared | options | LAYOUTS.get(layout, {}), "rows": rows[:9], "val": rows[9:12], **extras}
 
 
+def selected(request, parameter):
+    """Return the values of a parameter among the selected tests of the requesting module, each once."""
+    items = (item for item in request.session.items if item.path == request.path and hasattr(item, "callspec"))
+    return list(dict.fromkeys(item.callspec.params[parameter] for item in items if parameter in item.callspec.params))
+
+
+def launch_jobs(processes, jobs, folder):
+    """Run each job in `folder / name`, and return the error output of those that failed, by name.
+
+    The jobs share a launch, whose imports take longer than a job. A failure ends all ranks, so the jobs after it get
+    another launch.
+    """
+    failures, waiting = {}, list(jobs)
+    while waiting:
+        (folder / "jobs.json").write_text(json.dumps({name: jobs[name] for name in waiting}))
+        succeeded, output = _run_ranks(processes, folder)
+        if succeeded:
+            break
+        last_started = dict(re.findall(r"rank (\d+): (\S+)\n", output))
+        started = [waiting.index(name) for name in last_started.values() if name in waiting]
+        if not started:
+            return failures | dict.fromkeys(waiting, output[-6000:])
+        failed = min(started)  # A rank that saw no error may have gone on to the next job.
+        failures[waiting[failed]] = output[-6000:]
+        waiting = waiting[failed + 1 :]
+    return failures
+
+
+def _run_ranks(processes, folder):
+    command = [sys.executable, "-m", ranks.__name__, str(processes), str(folder)]
+    environment = {**os.environ, "PYTHONPATH": str(ranks.ROOT), "ESPALIER_CACHE": str(folder / "cache")}
+    with (folder / "ranks.log").open("w+", errors="replace") as log:
+        launcher = subprocess.Popen(command, env=environment, stdout=log, stderr=log, process_group=0)
+        try:
+            launcher.wait(LAUNCH_TIMEOUT)
+        except subprocess.TimeoutExpired:
+            log.write(f"the launch was ended after {LAUNCH_TIMEOUT} s")
+        finally:
+            with contextlib.suppress(ProcessLookupError):  # Leave no rank waiting for another.
+                os.killpg(launcher.pid, signal.SIGKILL)
+        log.seek(0)
+        return launcher.wait() == 0, log.read()
+
+
 def assert_same_run(actual, expected, tolerance=1e-4):
-    """Two work folders: their logs, generated answers and exported weights."""
+    """Compare two work folders by their logs, generated answers and exported weights."""
     if (refusal := Path(f"{actual}.refused")).exists():
         pytest.fail(refusal.read_text())
     for mode, count in (("train", 3), ("eval", 1)):
@@ -126,10 +183,17 @@ def assert_same_run(actual, expected, tolerance=1e-4):
             [without_timings(line) | {"mode": 0} for line in read_log(folder, mode)] for folder in (actual, expected)
         ]
         assert len(lines[0]) == len(lines[1]) == count
-        for ours, theirs in zip(*lines, strict=True):
+        for line, expected_line in zip(*lines, strict=True):
             # A reward is a difference of log-probabilities near 100, and has their rounding.
-            assert ours == pytest.approx(theirs, rel=tolerance, abs=tolerance / 10)
+            assert line == pytest.approx(expected_line, rel=tolerance, abs=tolerance / 10)
     (weights,) = (path.relative_to(expected) for path in expected.glob("output/*.safetensors"))
     oracle.assert_tensors_match(*(load_file(folder / weights) for folder in (actual, expected)), tolerance)
     for path in expected.glob("predictions/*") if tolerance <= 1e-4 else []:
         assert (actual / "predictions" / path.name).read_text() == path.read_text()
+
+
+def assert_exports_again(work_dir, espalier):
+    """One process exports a run's last checkpoint to just the weights that the run exported itself."""
+    assert espalier("export", work_dir, "model")[0] == 0
+    exports = (load_file(Path(folder, "model.safetensors")) for folder in ("model", work_dir / "output"))
+    torch.testing.assert_close(*exports, rtol=0, atol=0)

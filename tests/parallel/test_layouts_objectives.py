@@ -1,0 +1,23 @@
+"""KTO, embeddings, LoRA and a separate reference model give the single process's run."""
+
+import pytest
+
+from tests.parallel.jobs import assert_exports_again, assert_same_run, cases
+
+pytestmark = pytest.mark.slow
+CASES = [
+    *cases(["kto", "embedding", "lora"], ["ddp", "fsdp", "zero3", "tp", "pp", "cp"]),
+    *cases(["ref_model"], ["ddp", "fsdp", "zero3", "pp"]),
+    *["kto-zero1", "embedding-zero2", "one_pass-ddp", "one_pass-cp", "encoder-ddp", "encoder-fsdp"],
+    *["unmerged-fsdp", "unmerged-pp"],
+]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_two_processes_give_one_processes_run(run, single_run):
+    assert_same_run(run, single_run)
+
+
+@pytest.mark.parametrize("case", ["lora-tp", "embedding-pp"])
+def test_one_process_exports_a_checkpoint_of_any_layout(run, espalier):
+    assert_exports_again(run, espalier)
