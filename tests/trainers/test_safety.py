@@ -1,25 +1,19 @@
-"""Signals, full disks, and checkpoints of earlier releases."""
+"""Signals, full disks, and files that must run no code."""
 
 import errno
-import json
 import os
 import pickle
-import shutil
 import signal
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
-from framework import Config, UserError, build_trainer
+from framework import Config, UserError
 from framework.core import TrainingError
 from framework.core.errors import Interrupted
 from framework.hooks import HOOKS, Hook
-from tests.support import oracle
 from tests.support.runs import chats, logged, pairs, read_log, weights, write_jsonl
-
-FORMAT_1 = Path(__file__).parents[1] / "checkpoint" / "format_1"
 
 
 class Signal(Hook):
@@ -124,12 +118,3 @@ def test_a_config_runs_no_code_and_has_limits(text, message):
     with pytest.raises(UserError, match=message):
         Config.from_file("job")
     assert not Path("made").exists()
-
-
-def test_a_checkpoint_of_format_version_1_resumes():
-    """The fixture is never written again: every later release must continue it to the same end."""
-    shutil.copytree(FORMAT_1, ".", dirs_exist_ok=True)
-    assert json.loads(next(Path("run").glob("checkpoints/*/state.json")).read_text())["format_version"] == 1
-    build_trainer(default_args={"cfg_file": "job.json"}).train()
-    assert [line["first_step"] for line in read_log("run", "start")] == [1, 3]
-    oracle.assert_tensors_match(load_file("run/output/model.safetensors"), load_file("unbroken.safetensors"))

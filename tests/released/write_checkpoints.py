@@ -1,0 +1,119 @@
+"""Write the half-done runs in `tests/checkpoint/format_1_*` with release 0.1.0 (commit 587deb7).
+
+    PYTHONPATH=RELEASED_CHECKOUT python tests/released/write_checkpoints.py
+
+Never write them with the present code: they show that it continues what the release began. Each folder holds the
+config and rows, the work folder of a run that was killed after step 2, and the log and weights of the same run left
+unbroken. All of them train the model in `format_1/model`.
+"""
+
+import contextlib
+import json
+import multiprocessing
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import transformers
+
+import framework
+from tests.support import sentences
+from tests.support.ranks import free_port, rank_environment
+from tests.support.runs import KillBefore, Killed, judged, pairs, without_timings, write_jsonl
+
+FIXTURES = Path(__file__).parents[1] / "checkpoint"
+# A size that the planner would never choose here, so a resumed run can only have it from the checkpoint.
+MAX_TOKENS = 160
+SHARED = {
+    "device": "cpu",
+    "model.name_or_path": "model",
+    "dataset.train": "rows.jsonl",
+    "train.work_dir": "run",
+    "train.precision": "fp32",
+    "train.max_epochs": 2,
+    "train.dataloader.global_batch_size": 4,
+    # With the usual epsilon, Adam would blow rounding up wherever a gradient is zero in theory.
+    "train.optimizer": {"lr": 0.01, "eps": 0.001},
+    "train.checkpoint.period": {"by_epoch": False, "interval": 2},
+    "train.logging.tensorboard": False,
+    "evaluation.period.by_epoch": False,
+    "dataset.val_ratio": 0.25,
+}
+RUNS = {
+    "lora": (pairs(16), {"train.type": "dpo-trainer", "model.lora": {"r": 2}}),
+    "kto": (
+        judged(16),
+        {
+            "train.type": "kto-trainer",
+            "train.checkpoint.best": {"metric_key": "loss"},
+            # No evaluation beats the first by this much, so the run stops at step 5 if the hook keeps its count.
+            "train.hooks": [{"type": "EarlyStopHook", "metric_key": "loss", "patience": 4, "min_delta": 10.0}],
+        },
+    ),
+    "embedding": (sentences.triples(16), {"train.type": "embedding-trainer", "train.loss.mrl_dims": [8, 4]}),
+    # The saved memory plan names the parallel layout, and only Megatron on several processes has one.
+    "megatron": (pairs(16), {"train.type": "dpo-trainer", "model.lora": {"r": 2}, "megatron.context_parallel_size": 2}),
+}
+
+
+def train(fixture, kill_before=0):
+    """Train a fixture's config in the working directory, with a cache of its own."""
+    shutil.copytree(FIXTURES / "format_1" / "model", "model")
+    for name in ("job.json", "rows.jsonl"):
+        shutil.copy(fixture / name, name)
+    os.environ["ESPALIER_CACHE"] = os.path.abspath("cache")
+    if "megatron" not in json.loads(Path("job.json").read_text()):
+        train_on_this_rank(kill_before)
+        return
+    port, context = free_port(), multiprocessing.get_context("spawn")
+    environments = [rank_environment(rank, 2, port) for rank in range(2)]
+    ranks = [
+        context.Process(target=train_on_this_rank, args=(kill_before, environment)) for environment in environments
+    ]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
+        assert rank.exitcode == 0
+
+
+def train_on_this_rank(kill_before, environment=()):
+    os.environ.update(environment)
+    trainer = framework.build_trainer(default_args={"cfg_file": "job.json", "callbacks": KillBefore(kill_before)})
+    trainer.max_tokens = MAX_TOKENS
+    with contextlib.suppress(Killed):
+        trainer.train()
+
+
+def write_fixture(name, rows, options):
+    fixture = FIXTURES / f"format_1_{name}"
+    fixture.mkdir()
+    cfg = framework.Config()
+    cfg.merge_from_dict(SHARED | options)
+    cfg.dump(fixture / "job.json")
+    write_jsonl(fixture / "rows.jsonl", rows)
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        train(fixture)
+        lines = [without_timings(json.loads(line)) for line in Path("run/log.jsonl").read_text().splitlines()]
+        write_jsonl(fixture / "unbroken.jsonl", [line for line in lines if line["mode"] in ("train", "eval", "best")])
+        shutil.copy("run/output/model.safetensors", fixture / "unbroken.safetensors")
+        if Path("run/output_best").exists():
+            shutil.copy("run/output_best/model.safetensors", fixture / "unbroken_best.safetensors")
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        train(fixture, kill_before=3)
+        for file in Path("run").rglob("*.json"):  # The base model's path is saved in full. Make it relative.
+            file.write_text(file.read_text().replace(f"{Path.cwd()}/", ""))
+        shutil.copytree("run", fixture / "run", ignore=shutil.ignore_patterns(".*"))
+        if name == "lora":
+            shutil.copytree("cache/reference", fixture / "reference")
+            (fixture / "transformers_version.txt").write_text(transformers.__version__ + "\n")
+
+
+if __name__ == "__main__":
+    if Path(framework.__file__).parents[1] == Path(__file__).parents[2]:
+        raise SystemExit("This would run the present code. Set PYTHONPATH to a checkout of the release.")
+    for name, (rows, options) in RUNS.items():
+        write_fixture(name, rows, options)
