@@ -3,6 +3,7 @@ import itertools
 import json
 import os
 import sys
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import huggingface_hub
@@ -20,6 +21,14 @@ from tests.support import sentences, tiny
 transformers.utils.logging.disable_progress_bar()
 # Tiny tensors lose more to waking a second thread than they gain.
 torch.set_num_threads(1)
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        marker = item.get_closest_marker("slow_except")
+        if marker and not any(fnmatchcase(item.callspec.id, pattern) for pattern in marker.args):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):

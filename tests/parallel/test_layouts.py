@@ -7,29 +7,25 @@ from tests.support.runs import read_log
 
 STRATEGIES = ["ddp", "fsdp", "zero1", "zero2", "zero3", "tp", "sp", "pp", "vpp", "cp", "mdp"]
 SPLIT_THE_MODEL = {"fsdp", "zero3", "tp", "sp", "pp", "vpp"}
-QUICK = {"dpo-ddp", "dpo-fsdp", "dpo-zero3", "sft-sp", "sft-pp"}
+pytestmark = pytest.mark.slow_except("dpo-ddp", "dpo-fsdp", "dpo-zero3", "sft-sp", "sft-pp")
 
 
-def tiered(names):
-    return [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in names]
-
-
-@pytest.mark.parametrize("case", tiered(cases(["sft", "dpo"], STRATEGIES)))
+@pytest.mark.parametrize("case", cases(["sft", "dpo"], STRATEGIES))
 def test_two_processes_give_one_processes_run(run, single_run):
     assert_same_run(run, single_run)
 
 
-@pytest.mark.parametrize("case", tiered(["dpo-fsdp", "dpo-zero3", "dpo-vpp"]))
+@pytest.mark.parametrize("case", ["dpo-fsdp", "dpo-zero3", "dpo-vpp"])
 def test_one_process_exports_a_checkpoint_of_any_layout(run, espalier):
     assert_exports_again(run, espalier)
 
 
-@pytest.mark.parametrize("case", tiered(cases(["dpo"], STRATEGIES)))
+@pytest.mark.parametrize("case", cases(["dpo"], STRATEGIES))
 def test_dpo_starts_at_ln_2(run):
     assert read_log(run)[0]["loss"] == pytest.approx(0.693147, abs=1e-6)
 
 
-@pytest.mark.parametrize("case", tiered(cases(["sft"], STRATEGIES)))
+@pytest.mark.parametrize("case", cases(["sft"], STRATEGIES))
 def test_a_split_model_is_split(case, run):
     (start,) = read_log(run, "start")
     share = start["local_parameters"] / start["parameters"]
