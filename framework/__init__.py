@@ -1,9 +1,14 @@
 """Espalier: post-train language models from one config."""
 
+import sys
 from importlib import import_module
 from typing import Any
 
+from framework.compat.modules import MovedModuleFinder
+
 __version__ = "0.1.0"
+
+sys.meta_path.append(MovedModuleFinder())
 
 # Resolved on first use, so that `--help` does not wait for torch.
 _PACKAGES = {

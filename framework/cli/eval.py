@@ -1,3 +1,5 @@
+"""`espalier eval`: evaluates a checkpoint or the untrained model, and prints the metrics as JSON."""
+
 import argparse
 
 from framework.cli.arguments import add_config_arguments, trainer_from
@@ -17,19 +19,19 @@ def run(arguments: argparse.Namespace) -> None:
     from framework.core.log import metrics_as_json
     from framework.core.runtime.distributed import is_main
 
-    trainer.require_validation()
+    trainer.evaluator.require_sets()
     for data in trainer.data.val.values():
         say(data.summary())
-    trainer.report_evaluation()
+    trainer.evaluator.check_sets()
     checkpoint = arguments.checkpoint
     if checkpoint is None and not arguments.untrained and (latest := trainer.folder.checkpoints.latest()):
-        if trainer.started_from_this_model(latest):
+        if trainer.checkpointer.started_from_this_model(latest):
             checkpoint = latest
         else:
             say(f"the run in {trainer.work_dir} started from another model, so its checkpoints are not used.")
     if checkpoint is None:
         say(f"evaluating {trainer.cfg.model.name_or_path} as it is")
-        if trainer.reference and trainer.cfg.ref_model is None:
+        if trainer.objective.reference and trainer.cfg.ref_model is None:
             warn("this model is its own reference, so every reward is 0. To compare it with another, set ref_model.")
     results = trainer.evaluate(checkpoint)
     if is_main():

@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
         _print_json(data.rows)
     elif is_main():
         out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-        kind = "Pooled" if trainer.objective.rows == "embedding" else "Trained"
+        kind = "Pooled" if trainer.objective.layouts == "embedding" else "Trained"
         out.print(f"{kind} tokens stand between {OPEN} and {CLOSE}.")
         for example in data.rows.examples[: max(0, arguments.rows)]:
             _print_example(out, example, data.tokenizer)

@@ -1,3 +1,5 @@
+"""`espalier train`: trains, evaluates and exports, or resumes a run."""
+
 import argparse
 
 from framework.cli.arguments import add_config_arguments, trainer_from

@@ -1,74 +1,108 @@
-"""The reference pass: fills the table with the rows that a run will use and that no earlier run has scored."""
+"""The reference model's log-probabilities, which preference losses compare the trained model with."""
 
 import time
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from framework.core.console import say
+from framework.core.errors import TrainingError
 from framework.core.progress import ProgressBar
 from framework.core.runtime import distributed
 from framework.data import Batch, Example
-from framework.models import Fingerprint, ReferenceTable
+from framework.engine.engine import Engine
+from framework.engine.loading import LoadedModel
+from framework.models import Fingerprint, ModelSource, ReferenceTable
 from framework.parallel import Strategy
 
-# A pass over more rows than this is remembered as a whole, so that a later start need not look each one up.
+# A pass over more rows than this is remembered by its key, so that a later start need not look up each row.
 MAX_ROWS_CHECKED = 20_000
 
 
-class Reference:
-    """`load` gives the reference model and its fingerprint. It is called for a pass only, and its model not kept."""
+class ReferenceScores(Protocol):
+    """What an objective asks of a reference, be it a table or a frozen model."""
+
+    def logprobs(self, batch: Batch) -> Tensor:
+        """Return the reference's log-probability of each label of `batch`, of shape (labels,)."""
+
+
+class CachedReference:
+    """Scores rows once, before training, and keeps the results on disk. No second model stays in memory.
+
+    Args:
+        engine: The run's engine.
+        source: The reference model, or None for the engine's own model as it is before training.
+
+    Attributes:
+        table: The cache file. It exists after the first `fill`, and so does `fingerprint`.
+        fingerprint: The hash of the reference model.
+    """
 
     table: ReferenceTable
-    identity: Fingerprint
+    fingerprint: Fingerprint
 
-    def __init__(self, load: Callable[[], tuple[Strategy, Fingerprint]], max_tokens: Callable[[], int]) -> None:
-        self.load, self.max_tokens = load, max_tokens
+    def __init__(self, engine: Engine, source: ModelSource | None) -> None:
+        self.engine, self.source = engine, source
 
-    def fill(self, batches: Iterable[list[Example]], visits: int = 0, name: str = "") -> dict[str, Any]:
-        """Score what is missing, and return the figures of the log's `reference` line.
+    def logprobs(self, batch: Batch) -> Tensor:
+        return self.table.lookup(batch.sequences)
 
-        `visits` is about how many rows `batches` hold. `name` stands for just these rows, if the caller has one.
+    def fill(self, batches: Iterable[list[Example]], row_count: int = 0, key: str = "") -> dict[str, Any]:
+        """Score the rows that the table lacks, and return the log's `reference` line.
+
+        Args:
+            batches: The global batches that will be looked up.
+            row_count: About how many rows they hold.
+            key: A cache key that stands for exactly these rows, if the caller has one.
         """
-        strategy = None
+        model = None
         if not hasattr(self, "table"):
-            strategy, self.identity = self.load()
-            self.table = ReferenceTable(self.identity.whole, strategy.packed.runtime.precision)
+            model = self._load()
+            assert model.fingerprint is not None
+            self.fingerprint = model.fingerprint
+            self.table = ReferenceTable(self.fingerprint.whole, self.engine.runtime.precision)
         started, scored = time.perf_counter(), 0
-        seen: set[int] = set()
-        known = self.table.filled(name) if name and visits > MAX_ROWS_CHECKED else 0
-        if not (rows := min(distributed.gather(known))):
-            with ProgressBar("reference", visits) as bar:
+        is_remembered = bool(key) and row_count > MAX_ROWS_CHECKED
+        rows = min(distributed.gather(self.table.filled(key) if is_remembered else 0))
+        if not rows:
+            seen: set[int] = set()
+            with ProgressBar("reference", row_count) as bar:
                 for batch in batches:
                     if missing := self._missing(batch, seen):
-                        strategy = strategy or self.load()[0]
-                        self._score(strategy, missing)
+                        model = model or self._load()
+                        self._score(model.strategy, missing)
                     scored += len(missing)
                     bar.advance(len(batch))
             rows = len(seen)
-            if name and visits > MAX_ROWS_CHECKED:
-                self.table.mark_filled(name, rows)
+            if is_remembered:
+                self.table.mark_filled(key, rows)
         seconds = time.perf_counter() - started
-        if strategy is not None:
+        if model is not None:
             say(f"reference: {scored:,} rows scored and {rows - scored:,} found in the cache, in {seconds:.1f} s")
         return {"seconds": seconds, "cached": scored == 0, "rows": rows, "scored": scored}
 
-    def lookup(self, batch: Batch) -> Tensor:
-        return self.table.lookup(batch.sequences)
+    def _load(self) -> LoadedModel:
+        if self.source is not None:
+            return self.engine.setup.load_frozen(self.source, self.engine.workload.pack)
+        if not self.engine.has_initial_weights:
+            raise TrainingError("rows need reference scores, but the model has been trained. Build a new trainer.")
+        return self.engine.load()
 
     def _missing(self, batch: list[Example], seen: set[int]) -> list[Example]:
-        new = {key: row for row in batch if (key := hash((row.row, row.place))) not in seen}
-        seen.update(new)
+        """Return the rows of `batch` that are new to this pass and that any rank's table lacks."""
+        keyed = {hash((row.row, row.place)): row for row in batch}
+        new_rows = [row for key, row in keyed.items() if key not in seen]
+        seen.update(keyed)
         # Machines have their own caches. A row that any of them lacks is scored by all together.
-        lacks = zip(*distributed.gather([not self.table.has(row) for row in new.values()]), strict=True)
-        return [row for row, ranks in zip(new.values(), lacks, strict=True) if any(ranks)]
+        lacking = zip(*distributed.gather([not self.table.has(row) for row in new_rows]), strict=True)
+        return [row for row, by_rank in zip(new_rows, lacking, strict=True) if any(by_rank)]
 
     def _score(self, strategy: Strategy, rows: list[Example]) -> None:
         # These are the micro-batches that training will use, so that both passes round alike.
-        logps = strategy.eval().collect(rows, strategy.cut(rows, self.max_tokens()))
+        logps = strategy.eval().collect(rows, strategy.cut(rows, self.engine.budget.plan.max_tokens))
         if distributed.local_rank() == 0:
             self.table.store(Batch(rows), logps)
         distributed.barrier()
-        if distributed.local_rank() and not all(map(self.table.has, rows)):  # It has a cache of its own.
+        if distributed.local_rank() != 0 and not all(map(self.table.has, rows)):  # It has a cache of its own.
             self.table.store(Batch(rows), logps)

@@ -1,4 +1,4 @@
-"""HOOKS: logging, evaluation and saving, and whatever else a user wants done between steps."""
+"""Hooks log, evaluate and save between steps. HOOKS holds those that a config can name."""
 
 from framework.hooks.base import HOOKS, Hook, Priority
 from framework.hooks.checkpoint import CheckpointHook

@@ -1,16 +1,22 @@
-"""Hooks have ModelScope's stages and priorities."""
+"""The base classes of hooks, with ModelScope's stages and priorities."""
 
 from enum import IntEnum
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from framework.core.errors import suggest
 from framework.core.registry import Registry
+
+if TYPE_CHECKING:
+    from framework.trainers.trainer import EpochBasedTrainer
+
+Trainer: TypeAlias = "EpochBasedTrainer"
+"""What every stage of a hook is given."""
 
 HOOKS = Registry("HOOKS")
 
 
 class Priority(IntEnum):
-    """Lower numbers run first; equal ones in the order of their registration."""
+    """Hooks with lower numbers run first, and those with equal ones in the order of their registration."""
 
     HIGHEST = 0
     VERY_HIGH = 10
@@ -24,6 +30,7 @@ class Priority(IntEnum):
 
 
 def priority_value(priority: int | str) -> int:
+    """Return the number for a priority that is given as a number or a name."""
     if isinstance(priority, str):
         if priority.upper() not in Priority.__members__:
             raise ValueError(f"'{priority}' is not a priority. {suggest(priority, Priority.__members__)}")
@@ -34,75 +41,82 @@ def priority_value(priority: int | str) -> int:
 
 
 class Hook:
-    """Override the stages you need. `trainer.iter`, `.epoch` and `.inner_iter` count from 0, and move after them."""
+    """Watches or steers a run. Override the stages that you need. Each takes the trainer and returns nothing.
+
+    `before_epoch`, `after_epoch`, `before_iter` and `after_iter` are called in both training and evaluation, unless
+    the more specific stage is overridden. `trainer.iter`, `trainer.epoch` and `trainer.inner_iter` count from 0, and
+    advance only after the `after_` stages. A hook runs on every rank.
+    """
 
     PRIORITY: int | str = Priority.NORMAL
+    runs_last = False
+    """Whether it runs after all other hooks, whatever their priorities."""
 
-    def after_init(self, trainer: Any) -> None: ...
+    def after_init(self, trainer: Trainer) -> None: ...
 
-    def before_run(self, trainer: Any) -> None: ...
+    def before_run(self, trainer: Trainer) -> None: ...
 
-    def after_run(self, trainer: Any) -> None: ...
+    def after_run(self, trainer: Trainer) -> None: ...
 
-    def before_val(self, trainer: Any) -> None: ...
+    def before_val(self, trainer: Trainer) -> None: ...
 
-    def after_val(self, trainer: Any) -> None: ...
+    def after_val(self, trainer: Trainer) -> None: ...
 
-    def before_epoch(self, trainer: Any) -> None: ...
+    def before_epoch(self, trainer: Trainer) -> None: ...
 
-    def after_epoch(self, trainer: Any) -> None: ...
+    def after_epoch(self, trainer: Trainer) -> None: ...
 
-    def before_iter(self, trainer: Any) -> None: ...
+    def before_iter(self, trainer: Trainer) -> None: ...
 
-    def after_iter(self, trainer: Any) -> None: ...
+    def after_iter(self, trainer: Trainer) -> None: ...
 
-    def before_train_epoch(self, trainer: Any) -> None:
+    def before_train_epoch(self, trainer: Trainer) -> None:
         self.before_epoch(trainer)
 
-    def after_train_epoch(self, trainer: Any) -> None:
+    def after_train_epoch(self, trainer: Trainer) -> None:
         self.after_epoch(trainer)
 
-    def before_val_epoch(self, trainer: Any) -> None:
+    def before_val_epoch(self, trainer: Trainer) -> None:
         self.before_epoch(trainer)
 
-    def after_val_epoch(self, trainer: Any) -> None:
+    def after_val_epoch(self, trainer: Trainer) -> None:
         self.after_epoch(trainer)
 
-    def before_train_iter(self, trainer: Any) -> None:
+    def before_train_iter(self, trainer: Trainer) -> None:
         self.before_iter(trainer)
 
-    def after_train_iter(self, trainer: Any) -> None:
+    def after_train_iter(self, trainer: Trainer) -> None:
         self.after_iter(trainer)
 
-    def before_val_iter(self, trainer: Any) -> None:
+    def before_val_iter(self, trainer: Trainer) -> None:
         self.before_iter(trainer)
 
-    def after_val_iter(self, trainer: Any) -> None:
+    def after_val_iter(self, trainer: Trainer) -> None:
         self.after_iter(trainer)
 
     def state_dict(self) -> dict[str, Any]:
-        """JSON values to keep in each checkpoint."""
+        """Return the JSON values to keep in each checkpoint."""
         return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Called before `before_run` when the run resumes."""
+        """Take back what `state_dict` returned. This is called before `before_run` when a run resumes."""
 
-    def every_n_iters(self, trainer: Any, n: int) -> bool:
+    def every_n_iters(self, trainer: Trainer, n: int) -> bool:
         return n > 0 and (trainer.iter + 1) % n == 0
 
-    def every_n_inner_iters(self, trainer: Any, n: int) -> bool:
+    def every_n_inner_iters(self, trainer: Trainer, n: int) -> bool:
         return n > 0 and (trainer.inner_iter + 1) % n == 0
 
-    def every_n_epochs(self, trainer: Any, n: int) -> bool:
+    def every_n_epochs(self, trainer: Trainer, n: int) -> bool:
         return n > 0 and (trainer.epoch + 1) % n == 0
 
-    def end_of_epoch(self, trainer: Any) -> bool:
+    def end_of_epoch(self, trainer: Trainer) -> bool:
         return trainer.inner_iter + 1 == trainer.iters_per_epoch
 
-    def is_last_iter(self, trainer: Any) -> bool:
+    def is_last_iter(self, trainer: Trainer) -> bool:
         return trainer.step == trainer.max_iters
 
-    def is_last_epoch(self, trainer: Any) -> bool:
+    def is_last_epoch(self, trainer: Trainer) -> bool:
         return trainer.epoch + 1 == trainer.max_epochs
 
 
@@ -112,7 +126,7 @@ class PeriodicHook(Hook):
     def __init__(self, by_epoch: bool, interval: int) -> None:
         self.by_epoch, self.interval = by_epoch, interval
 
-    def is_due(self, trainer: Any) -> bool:
-        """Whether the step just taken is one to act after."""
+    def is_due(self, trainer: Trainer) -> bool:
+        """Return whether the hook should act after the step just taken."""
         period = self.interval * (trainer.iters_per_epoch if self.by_epoch else 1)
         return trainer.step % period == 0 or self.is_last_iter(trainer)

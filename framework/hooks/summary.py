@@ -1,38 +1,41 @@
+"""The hook that sums up a finished run."""
+
 import shlex
-from typing import Any
+from pathlib import Path
 
 from framework.core.console import say
-from framework.core.log import before_and_after, format_metric, is_detail, read_log
-from framework.core.runtime import distributed
-from framework.hooks.base import Hook, Priority
+from framework.core.log import before_and_after, format_metric, read_log
+from framework.hooks.base import Hook, Priority, Trainer
 
 
 class SummaryHook(Hook):
-    """Says at the end what the run has changed, where the model is, and what to try next."""
+    """Prints the metrics before and after training, where the model is, and which commands to try next."""
 
     PRIORITY = Priority.LOWEST
 
-    def after_run(self, trainer: Any) -> None:
-        if not distributed.is_main():
+    def after_run(self, trainer: Trainer) -> None:
+        if not trainer.is_main:
             return
-        results = {
-            name: both for name, both in before_and_after(read_log(trainer.log.path)).items() if not is_detail(name)
-        }
-        rows = [("validation" if trainer.data.val else "", "before", "after")] * bool(results)
-        rows += [(name, *map(format_metric, both)) for name, both in results.items()]  # type: ignore[misc]
+        rows = [
+            (name, format_metric(before), format_metric(after))
+            for name, (before, after) in before_and_after(read_log(trainer.log.path)).items()
+            if not trainer.objective.is_detail(name)
+        ]
+        if rows:
+            rows.insert(0, ("validation" if trainer.data.val else "", "before", "after"))
         width = max((len(row[0]) for row in rows), default=0)
-        say(f"\ntrained for {trainer.step:,} step{'s' * (trainer.step != 1)}", style="bold")
-        for name, before, after in rows:
-            say(f"  {name:<{width}}  {before:>10}  {after:>10}")
+        say(f"\ntrained for {trainer.step:,} {'step' if trainer.step == 1 else 'steps'}", style="bold")
+        for name, before_text, after_text in rows:
+            say(f"  {name:<{width}}  {before_text:>10}  {after_text:>10}")
         if not trainer.data.val:
             say("  To measure it on rows that it has not seen, set dataset.val_ratio=0.1 in a new run.")
         say(f"the model is in {trainer.folder.output}")
         if trainer.folder.output_best.is_dir():
             say(f"the best one is in {trainer.folder.output_best}")
         say("next:")
-        say(f"  espalier infer {_quoted(trainer.folder.output)}")
-        say(f"  espalier report {_quoted(trainer.folder.path)}")
+        say(f"  espalier infer {_shell_argument(trainer.folder.output)}")
+        say(f"  espalier report {_shell_argument(trainer.folder.path)}")
 
 
-def _quoted(path: Any) -> str:
+def _shell_argument(path: Path) -> str:
     return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))

@@ -7,46 +7,58 @@ from framework.core.config.checker import Count, Name, NonNegative
 from framework.core.config.schema import Rule
 from framework.core.console import say
 from framework.core.errors import ConfigError, suggest
-from framework.hooks.base import HOOKS, Hook, PeriodicHook, Priority
+from framework.hooks.base import HOOKS, Hook, PeriodicHook, Priority, Trainer
 
 
 class MetricWatcher(Hook):
-    """`best` is the best value of `metric_key` so far, and `stale` the number of evaluations since then."""
+    """Follows one metric over the evaluations, and calls `act` after each.
+
+    Attributes:
+        best: The best value of `metric_key` so far.
+        stale: The number of evaluations since then.
+    """
 
     PRIORITY = Priority.VERY_LOW
     section = "train.hooks"
 
     def __init__(self, metric_key: Name, rule: Rule = "auto", min_delta: NonNegative = 0.0) -> None:
         self.metric_key, self.min_delta = metric_key, min_delta
-        self.rule = rule if rule != "auto" else "min" if metric_key.endswith(("loss", "ppl")) else "max"
+        if rule == "auto":
+            rule = "min" if metric_key.endswith(("loss", "ppl")) else "max"
+        self.rule = rule
         self.best: float | None = None
         self.stale = 0
 
-    def after_init(self, trainer: Any) -> None:
+    def after_init(self, trainer: Trainer) -> None:
         if not trainer.data.val:
             raise ConfigError(f"{self.section}: watching '{self.metric_key}' needs dataset.val or dataset.val_ratio.")
         if (names := trainer.metric_names()) is not None:
             self._require_key(names)
 
-    def before_run(self, trainer: Any) -> None:
+    def before_run(self, trainer: Trainer) -> None:
         # Only an evaluation shows the names that users' code gives, and a wrong key must not cost an epoch.
         if trainer.step == 0 and trainer.metric_names() is None:
             self._require_key(trainer.metric_values or trainer.baseline_values or trainer.evaluate())
 
-    def after_train_iter(self, trainer: Any) -> None:
+    def after_train_iter(self, trainer: Trainer) -> None:
         if not self.is_due(trainer):
             return
-        self._require_key(trainer.metric_values)
-        value = float(trainer.metric_values[self.metric_key])
+        value = self.latest_value(trainer)
         sign = 1 if self.rule == "max" else -1
         improved = math.isfinite(value) and (self.best is None or sign * (value - self.best) > self.min_delta)
         self.best, self.stale = (value, 0) if improved else (self.best, self.stale + 1)
         self.act(trainer)
 
-    def is_due(self, trainer: Any) -> bool:
+    def is_due(self, trainer: Trainer) -> bool:
         return trainer.evaluated_step == trainer.step
 
-    def act(self, trainer: Any) -> None:
+    def latest_value(self, trainer: Trainer) -> float:
+        metrics = trainer.metric_values or {}
+        self._require_key(metrics)
+        return float(metrics[self.metric_key])
+
+    def act(self, trainer: Trainer) -> None:
+        """Do what follows from `best` and `stale`."""
         raise NotImplementedError
 
     def _require_key(self, names: Any) -> None:
@@ -63,9 +75,11 @@ class MetricWatcher(Hook):
 
 
 class BestModelHook(MetricWatcher):
+    """Exports the model to `output_best/` after each evaluation that is the best so far."""
+
     section = "train.checkpoint.best"
 
-    def act(self, trainer: Any) -> None:
+    def act(self, trainer: Trainer) -> None:
         if self.stale == 0:
             trainer.export(trainer.folder.output_best)
             trainer.log.write("best", step=trainer.step, metric_key=self.metric_key, value=self.best)
@@ -91,17 +105,19 @@ class EarlyStopHook(MetricWatcher):
     ) -> None:
         super().__init__(metric_key, rule, min_delta)
         self.patience, self.check_finite = patience, check_finite
-        self.period = None if interval is by_epoch is None else PeriodicHook(by_epoch is not False, interval or 1)
+        self.period = None
+        if interval is not None or by_epoch is not None:
+            self.period = PeriodicHook(by_epoch is not False, interval or 1)
 
-    def is_due(self, trainer: Any) -> bool:
+    def is_due(self, trainer: Trainer) -> bool:
         return super().is_due(trainer) and (self.period is None or self.period.is_due(trainer))
 
-    def before_run(self, trainer: Any) -> None:
+    def before_run(self, trainer: Trainer) -> None:
         super().before_run(trainer)
         self.act(trainer)  # A run that had stopped stays stopped.
 
-    def act(self, trainer: Any) -> None:
-        if self.check_finite and self.is_due(trainer) and not math.isfinite(trainer.metric_values[self.metric_key]):
+    def act(self, trainer: Trainer) -> None:
+        if self.check_finite and self.is_due(trainer) and not math.isfinite(self.latest_value(trainer)):
             self.stale = max(self.stale, self.patience)
         if self.stale >= self.patience and trainer.step < trainer.max_iters:
             say(f"stopping at step {trainer.step}: {self.metric_key} has not improved in {self.stale} evaluations.")

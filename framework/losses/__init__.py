@@ -1,5 +1,6 @@
 """LOSSES: tensor maths from the log-probabilities of labels, or from vectors, to a number."""
 
+from framework.compat import add_released_names
 from framework.losses.base import LOSSES, AnswerScores, Loss, LossOutput, Totals
 from framework.losses.dpo import MarginLoss, Sigmoid
 from framework.losses.embedding import EmbeddingLoss, InfoNce, PairedLoss
@@ -28,3 +29,5 @@ __all__ = [
     "build_loss",
     "check_loss",
 ]
+
+add_released_names(__name__)

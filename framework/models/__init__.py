@@ -1,5 +1,6 @@
 """Loads stock transformers models, runs them on micro-batches, and exports them. MODELS holds their sources."""
 
+from framework.compat import add_released_names
 from framework.core.config.schema import Lora
 from framework.models.export.weights import export_model
 from framework.models.forward.embedder import Embedder
@@ -33,3 +34,5 @@ __all__ = [
     "fingerprint",
     "model_source",
 ]
+
+add_released_names(__name__)

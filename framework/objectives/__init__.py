@@ -1,1 +1,17 @@
-"""A file for each objective."""
+"""A file for each objective: what its rows become, what its loss is given, and what its evaluation reports."""
+
+from framework.objectives.base import Defaults, Objective
+from framework.objectives.dpo import DpoObjective
+from framework.objectives.embedding import EmbeddingObjective
+from framework.objectives.kto import KtoObjective
+from framework.objectives.sft import Gpt3Objective, SftObjective
+
+__all__ = [
+    "Defaults",
+    "DpoObjective",
+    "EmbeddingObjective",
+    "Gpt3Objective",
+    "KtoObjective",
+    "Objective",
+    "SftObjective",
+]

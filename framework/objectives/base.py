@@ -1,27 +1,228 @@
-"""What tells one named trainer from another."""
+"""`Objective`: all that tells one kind of training from another. It knows no strategy."""
 
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
-from framework.losses import Loss
+from torch import Tensor
+
+from framework.core.capabilities import Capability, declares, has_capability
+from framework.core.config.resolved import RunConfig
+from framework.core.console import warn
+from framework.core.runtime.device import Runtime, upload
+from framework.data import Batch, Encoder, Example, RowEncoder, RowParser, Rows, TokenizedSet
+from framework.data.run_data import RunData
+from framework.engine import Engine, GenerationSettings, ReferenceScores, Step
+from framework.losses import AnswerScores, Loss, LossOutput, Totals, build_loss
+from framework.metrics import METRICS, Metric
+from framework.models import Generator, ModelOutput, ModelSource, PackedModel, build_scorer
 
 
 @dataclass(frozen=True)
-class Objective:
-    rows: str
-    """The group of LAYOUTS that reads its rows."""
-    loss_family: type[Loss]
-    dropout: bool
-    """Whether the model's dropout is on in training."""
+class Defaults:
+    """The values that an objective gives to keys that a config leaves out."""
 
-    # Defaults
     loss: str
-    metrics: tuple[str, ...]
     lr: float
     lora_lr: float
+    metrics: tuple[str, ...] = ()
     global_batch_size: int = 8
     max_epochs: int = 1
-    unit_size: str = "tokens"
-    """The column that has the size of a row's largest unit."""
     model: str = "causal-lm"
-    gives: str = "logps"
-    """What its evaluation gives the metrics."""
+
+
+class Objective:
+    """The base of every objective. As it stands, it gives a language model's label log-probabilities to a `Loss`.
+
+    A subclass sets `layouts`, `loss_family` and `defaults`, and overrides what differs. The trainer calls
+    `prepare_dataset` once for each data set. In each step it calls `prepare_step` once, and then `loss` for each
+    micro-batch. Evaluation calls `eval_outputs` for each batch, and `prepare_step` and `loss` on the whole set.
+
+    Attributes:
+        criterion: The `Loss` that `train.loss` configures.
+        data: The tokenizer and the data sets.
+        reference: The reference model's scores, if the loss uses them.
+    """
+
+    layouts: ClassVar[str]
+    """The group of LAYOUTS that reads its rows: `sft`, `dpo`, `kto`, `embedding`, or one that a plug-in registers."""
+    extra_fields: ClassVar[tuple[str, ...]] = ()
+    """Further fields that every row must have. Their values are kept in `Example.extras`."""
+    loss_family: ClassVar[type[Loss]]
+    """The class that `train.loss` must derive from."""
+    defaults: ClassVar[Defaults]
+    uses_dropout: bool = True
+    """Whether the model's dropout is on in training."""
+    unit_size: ClassVar[str] = "tokens"
+    """The column of `Rows` that gives the number of tokens in a row's largest unit."""
+    metric_input: ClassVar[str] = "logps"
+    """What its evaluation gives to metrics. A metric that `reads` something else is refused."""
+    values_key: ClassVar[str] = "token_logps"
+    """The key under which `eval_outputs` returns `ModelOutput.values`."""
+    progress_metrics: ClassVar[tuple[str, ...]] = ("loss",)
+    """The training metrics that the progress bar shows."""
+    detail_metrics: ClassVar[str | None] = None
+    """A regular expression for the metrics that are logged, but left out of the terminal."""
+
+    criterion: Loss
+    data: RunData
+    reference: ReferenceScores | None = None
+
+    def __init__(self, cfg: RunConfig, source: ModelSource, runtime: Runtime) -> None:
+        self.cfg, self.source, self.runtime = cfg, source, runtime
+
+    # Data
+
+    def set_up(self, tokenizer: Any = None, train_rows: Any = None, val_rows: Any = None) -> None:
+        """Build the loss, and tokenize and prepare the data sets. The arguments replace those of the config."""
+        self.criterion = self.build_loss()
+        if tokenizer is None:
+            tokenizer = self.source.load_tokenizer()
+        parser = self.row_parser(self.cfg.dataset.columns)
+        self.data = RunData(self.cfg, self.source, tokenizer, parser, self.build_encoder, train_rows, val_rows)
+        self.data.prepare(self.prepare_dataset)
+
+    @classmethod
+    def row_parser(cls, columns: Any = None) -> RowParser:
+        return RowParser(cls.layouts, columns, cls.extra_fields)
+
+    def build_encoder(self, tokenizer: Any) -> RowEncoder:
+        """Return what turns a parsed row into tokens."""
+        return Encoder(tokenizer, self.cfg.to_dict()["preprocessor"]["chat_template_kwargs"])
+
+    def prepare_dataset(self, rows: Rows) -> Sequence[Example]:
+        """Return the rows to train or evaluate on, given a data set's tokenized rows."""
+        return rows
+
+    def epoch_rows(self, epoch: int) -> Sequence[Example]:
+        """Return the training rows of `epoch`, which counts from 0. Their number must not change."""
+        return self.data.train.examples
+
+    def check_training_data(self) -> None:
+        """Warn of rows that do not suit the objective, or refuse them with a DataError. No weights are loaded yet."""
+
+    # The model
+
+    def pack(self, model: Any) -> PackedModel:
+        """Give `model`, which is in fp32 on its device, a head, and check how its batches can be packed."""
+        scorer = build_scorer(model, self.runtime, self.longest_sequence())
+        if self.cfg.evaluation.generation is not None:
+            Generator(scorer, [], None).takes_left_padding()  # This is tried now, before sharding and rounding.
+        return scorer
+
+    def units(self, examples: Sequence[Example]) -> Sequence[Example]:
+        """Return the pieces of which micro-batches are made. Only a loss that couples rows may have rows split."""
+        return examples
+
+    def largest_unit(self) -> int:
+        """Return the number of tokens in the largest unit of any data set."""
+        return max(data.examples.largest(self.unit_size) for data in self.data.sets)
+
+    def longest_sequence(self) -> int:
+        """Return a length that no sequence given to the model exceeds."""
+        return self.data.longest
+
+    def default_max_tokens(self) -> int:
+        """Return the micro-batch size, in tokens, beyond which a larger one gains no speed."""
+        return self.runtime.default_max_tokens
+
+    def stop_tokens(self) -> list[int]:
+        """Return the tokens that end a generated answer."""
+        return self.data.encoder.stop_tokens
+
+    # A step
+
+    def build_loss(self) -> Loss:
+        return build_loss(self.cfg.train.loss)
+
+    def reference_row(self, example: Example) -> Example:
+        """Return `example` with every answer that the reference model must score for it."""
+        return example
+
+    def prepare_step(self, rows: Sequence[Example], engine: Engine) -> Step:
+        """Return all that the loss must know about the global batch `rows` before it sees any part of it.
+
+        This runs once for each step, on every rank and with the same rows. It may call `engine.forward` and
+        `engine.generate`.
+        """
+        passes_outputs_on = all(has_capability(method, Capability.LINEAR) for method in (self.loss, self.scores))
+        is_linear = passes_outputs_on and self.criterion.is_sum_of_outputs
+        return Step(rows, self.totals(rows, engine), self.criterion.couples_rows, is_linear)
+
+    def totals(self, rows: Sequence[Example], engine: Engine) -> Totals:
+        """Return the `totals` of `prepare_step`: the numbers of rows and of labels in the global batch."""
+        labels_by_answer = zip(*Batch(rows).label_counts, strict=True)
+        return Totals(len(rows), tuple(map(sum, labels_by_answer)))
+
+    @declares(Capability.LINEAR, Capability.KNOWN_METRICS)
+    def loss(self, output: ModelOutput, batch: Batch, step: Step) -> LossOutput:
+        """Return a micro-batch's share of the step's loss and metrics.
+
+        The shares of all micro-batches are added up. So divide sums by the counts in `step`, never by those of
+        `batch`, and the result will not depend on how the global batch was split.
+
+        Args:
+            output: The model's output for `batch`. For a language model, `output.values` has the shape (labels,).
+            batch: The rows of the micro-batch, or all rows if `step.couples_rows`.
+            step: What `prepare_step` returned.
+        """
+        return self.criterion(self.scores(output.values, batch), step.totals)
+
+    @declares(Capability.LINEAR)
+    def scores(self, values: Tensor, batch: Batch) -> Any:
+        """Return the first argument of the `Loss`: here an `AnswerScores`, with the reference's scores if any."""
+        reference = None if self.reference is None else upload(self.reference.logprobs(batch), values.device)
+        is_desirable = [desirable for example in batch.examples for desirable in example.desirable]
+        return AnswerScores(values, batch.label_counts, reference, is_desirable or None)
+
+    # Evaluation
+
+    @declares(Capability.KNOWN_METRICS)
+    def eval_outputs(self, batch: Batch, engine: Engine) -> dict[str, Any]:
+        """Return what the metrics are given for one batch of validation rows.
+
+        Returns:
+            `logps` and `lengths`, each of shape (rows, answers), `token_logps` of shape (labels,), and the head's
+            extras. With generation there are also `preds` and `tgts`: lists of text for the rows that have a target.
+        """
+        max_tokens = self.eval_max_tokens(engine)
+        output = engine.forward(batch.examples, max_tokens)
+        scores = self.scores(output.values, batch)
+        outputs = {"logps": scores.logps, "lengths": scores.lengths, "token_logps": scores.token_logps, **output.extras}
+        last_turns = [example.answers[0][-1] for example in batch.examples if example.has_target]
+        if self.cfg.evaluation.generation is not None and last_turns:
+            prompts = [turn.input_ids[: turn.last_answer] for turn in last_turns]
+            targets = [engine.generator.until_stop(turn.input_ids[turn.last_answer :].tolist()) for turn in last_turns]
+            settings = GenerationSettings(self.cfg.evaluation.generation.max_new_tokens, max_tokens)
+            outputs["preds"] = [self.data.decode(answer) for answer in engine.generate(prompts, settings)]
+            outputs["tgts"] = batch["tgts"] = [self.data.decode(target) for target in targets]
+        return outputs
+
+    def eval_max_tokens(self, engine: Engine) -> int:
+        """Return the size of evaluation's micro-batches, in tokens."""
+        configured = self.cfg.evaluation.dataloader.max_tokens
+        return engine.budget.plan.max_tokens if configured == "auto" else configured
+
+    def build_metric(self, section: Mapping[str, Any]) -> Metric:
+        """Build one entry of `evaluation.metrics`."""
+        return METRICS.build_from_cfg(section)
+
+    def has_loss(self, data: TokenizedSet) -> bool:
+        """Return whether the loss can be computed on this validation set."""
+        return True
+
+    def loss_metric_names(self, data: TokenizedSet) -> list[str]:
+        """Return the names of the metrics that the loss reports on this validation set."""
+        return list(self.criterion.metric_names)
+
+    def check_validation_data(self, data: TokenizedSet, metrics: Sequence[Metric]) -> None:
+        """Warn if `metrics`, the ones that apply to a validation set, are fewer than the user asked for."""
+        sections: Any = self.cfg.evaluation.metrics
+        is_users_choice = [section.type for section in sections] != list(self.defaults.metrics)
+        if is_users_choice and len(metrics) < len(sections):
+            warn(f"no row of {data.name} has a target to generate, so it gets no metric on generated text.")
+
+    def is_detail(self, metric_name: str) -> bool:
+        """Return whether this metric is left out of the terminal."""
+        return self.detail_metrics is not None and re.search(self.detail_metrics, metric_name) is not None

@@ -1,22 +1,22 @@
 """PARALLEL: strategies that run a step's forward passes, backward passes and update. The only code that shards."""
 
+from framework.compat import add_released_names
 from framework.parallel.ddp import DistributedDataParallel
 from framework.parallel.fsdp import FullyShardedDataParallel
 from framework.parallel.megatron import Megatron, ParallelLayout
 from framework.parallel.strategy import PARALLEL, LossFunction, Strategy, build_parallel
 from framework.parallel.zero import DeepSpeed
 
-Layout = ParallelLayout
-
 __all__ = [
     "PARALLEL",
     "DeepSpeed",
     "DistributedDataParallel",
     "FullyShardedDataParallel",
-    "Layout",
     "LossFunction",
     "Megatron",
     "ParallelLayout",
     "Strategy",
     "build_parallel",
 ]
+
+add_released_names(__name__)

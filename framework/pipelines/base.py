@@ -1,3 +1,5 @@
+"""The base class of pipelines, which load a model once and run it on inputs."""
+
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -12,18 +14,25 @@ from framework.core.errors import UserError
 from framework.core.registry import Registry
 from framework.core.runtime.device import DTYPES, Runtime, pick_runtime
 from framework.data import RowError
+from framework.engine import LoadPlan, load_model
 from framework.models import ModelSource, PackedModel, model_source
 from framework.models.export.manifest import read_manifest
-from framework.models.loading.mapped import copy_first_layers, move_to_device
 
 PIPELINES = Registry("PIPELINES")
-"""Its groups are the tasks."""
+"""The pipelines, in a group for each task."""
 
 
 class Pipeline:
-    """Call it with one input for one result, or with a list for a list. Further arguments are its calls' defaults.
+    """Call it with one input to get one result, or with a list of inputs to get a list of results.
 
-    `precision: auto` is bf16 on an accelerator that has it, and else fp32.
+    Args:
+        model: A model's folder, or its id on a hub.
+        model_revision: The hub's branch, tag or commit.
+        hub: Which hub to ask.
+        trust_remote_code: Whether the model's own code may run.
+        device: `auto`, `cpu`, `cuda`, `npu`, or one device such as `cuda:1`.
+        precision: `auto` is bf16 on an accelerator that has it, and otherwise fp32.
+        defaults: Options for every call, which the call's own options replace.
     """
 
     model_type: ClassVar[str]
@@ -70,34 +79,33 @@ class Pipeline:
         return results[0] if is_single else results
 
     def is_one_input(self, inputs: Sequence[Any]) -> bool:
+        """Return whether this list is a single input, as a list of chat messages is."""
         return False
 
     def pack(self, model: Any) -> PackedModel:
-        """Find out how `model`, in fp32 and on its device, can be run."""
+        """Give `model`, which is in fp32 on its device, a head, and check how its batches can be packed."""
         raise NotImplementedError
 
     def preprocess(self, one: Any, options: dict[str, Any]) -> Any:
-        """A RowError says what is wrong with the input."""
+        """Return one input in the form that `forward` takes, or raise a RowError that says what is wrong with it."""
         raise NotImplementedError
 
     def forward(self, prepared: list[Any], options: dict[str, Any]) -> list[dict[str, Any]]:
-        """A result for each input."""
+        """Return a result for each of the inputs that `preprocess` has prepared."""
         raise NotImplementedError
 
     def _load(self) -> PackedModel:
-        self.source.mapped = self.runtime.precision != "fp32"
-        model = self.source.complete(self.source.load_model()).eval()
-        if not self.source.mapped:
-            return self.pack(move_to_device(model, self.runtime.device))
-        packed = self.pack(move_to_device(copy_first_layers(model), self.runtime.device))
+        is_half = self.runtime.precision != "fp32"
+        plan = LoadPlan(self.runtime, self.pack, mark_half_precision=self._mark_half_precision if is_half else None)
+        return load_model(self.source, plan).packed.eval()
+
+    def _mark_half_precision(self, model: Any) -> None:
         for name, parameter in model.named_parameters():
             if not self.keeps_fp32(name):
                 vars(parameter)["storage_dtype"] = DTYPES[self.runtime.precision]
-        packed.adopt(move_to_device(model, self.runtime.device))
-        return packed
 
     def keeps_fp32(self, name: str) -> bool:
-        """Whether the parameter `name` is used outside autocast."""
+        """Return whether the parameter `name` is used outside autocast, and so must stay in fp32."""
         return False
 
 
@@ -116,6 +124,7 @@ def _runtime(device: str, precision: str) -> Runtime:
 
 
 def count_option(options: Mapping[str, Any], name: str) -> int | None:
+    """Return the option `name`, which must be a positive whole number if it is given."""
     value = options.get(name)
     if value is not None and (type(value) is not int or value < 1):
         raise UserError(f"{name}: expected a whole number of 1 or more, got {value!r}.")

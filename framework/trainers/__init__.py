@@ -1,20 +1,23 @@
-"""TRAINERS: the loop and the named trainers."""
+"""The training loop, its evaluator, checkpointer and exporter, and the named trainers in TRAINERS."""
 
+from framework.compat import add_released_names
 from framework.trainers.builder import TRAINERS, build_trainer
-from framework.trainers.dpo import DpoTrainer
-from framework.trainers.embedding import EmbeddingTrainer
-from framework.trainers.gpt3 import Gpt3Trainer
-from framework.trainers.kto import KtoTrainer
-from framework.trainers.loop import EpochBasedTrainer
-from framework.trainers.sft import SftTrainer
+from framework.trainers.checkpointer import Checkpointer
+from framework.trainers.evaluator import Evaluator
+from framework.trainers.named import DpoTrainer, EmbeddingTrainer, Gpt3Trainer, KtoTrainer, SftTrainer
+from framework.trainers.trainer import EpochBasedTrainer
 
 __all__ = [
     "TRAINERS",
+    "Checkpointer",
     "DpoTrainer",
     "EmbeddingTrainer",
     "EpochBasedTrainer",
+    "Evaluator",
     "Gpt3Trainer",
     "KtoTrainer",
     "SftTrainer",
     "build_trainer",
 ]
+
+add_released_names(__name__)

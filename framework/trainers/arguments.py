@@ -42,24 +42,25 @@ def read_config(
     cfg_options: Mapping[str, Any] | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Config:
-    """The config as given, in our keys and unchecked. Its plug-ins are imported."""
+    """Return the config as given, with ModelScope's keys translated but not yet checked, and import its plug-ins."""
     settings = {name: value for name, value in (settings or {}).items() if value is not None}
     if isinstance(cfg_file, str | os.PathLike):
-        modelscope_keys.name_own_folder(cfg := Config.from_file(cfg_file), Path(cfg_file))
+        cfg = Config.from_file(cfg_file)
+        modelscope_keys.name_own_folder(cfg, Path(cfg_file))
     else:
-        cfg = Config(_models_own(settings, cfg_options or {}) if cfg_file is None else dict(cfg_file))
+        cfg = Config(_config_of_model(settings, cfg_options or {}) if cfg_file is None else dict(cfg_file))
     if cfg_modify_fn is not None:
-        cfg = _modified(cfg, cfg_modify_fn)
+        cfg = _apply_function(cfg, cfg_modify_fn)
     cfg.merge_from_dict(cfg_options or {})
-    _apply(settings, cfg)
+    _apply_settings(settings, cfg)
     modelscope_keys.translate(cfg)
-    _register_function(cfg)
+    _register_lambda_scheduler(cfg)
     import_plugins(cfg.get("plugins") or [])
     return cfg
 
 
-def _models_own(settings: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
-    """Without a config, ModelScope takes the `configuration.json` of the model."""
+def _config_of_model(settings: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the model's `configuration.json`, which is the config if none is given, as in ModelScope."""
     if not isinstance(name := settings.get("model"), str | os.PathLike):
         return {}
     checker, file = Checker(), None
@@ -67,22 +68,22 @@ def _models_own(settings: Mapping[str, Any], options: Mapping[str, Any]) -> dict
         revision = settings.get("model_revision") or options.get("model.revision")
         file = locate(os.fspath(name), revision, options.get("model.hub", "auto")).file(modelscope_keys.CONFIGURATION)
     checker.finish()
-    own = {key: value for key, value in Config.from_file(file).items() if key in _FROM_MODEL_FOLDER} if file else {}
+    allowed = {key: value for key, value in Config.from_file(file).items() if key in _FROM_MODEL_FOLDER} if file else {}
     for section, key in _NOT_FROM_MODEL_FOLDER.items():
-        if isinstance(own.get(section), dict):
-            own[section].pop(key, None)
-    return own
+        if isinstance(allowed.get(section), dict):
+            allowed[section].pop(key, None)
+    return allowed
 
 
-def _modified(cfg: Config, function: Callable[[Config], Config | None]) -> Config:
-    """Such functions count on the sections that a `configuration.json` has."""
+def _apply_function(cfg: Config, function: Callable[[Config], Config | None]) -> Config:
+    """Call a `cfg_modify_fn`. Such functions count on the sections that a `configuration.json` has."""
     for key in ("model", "preprocessor", "train", "evaluation", "train.hooks"):
         if cfg.safe_get(key) is None:
             cfg.merge_from_dict({key: [] if key.endswith("hooks") else {}})
     return Config(function(cfg) or cfg)
 
 
-def _apply(settings: Mapping[str, Any], cfg: Config) -> None:
+def _apply_settings(settings: Mapping[str, Any], cfg: Config) -> None:
     for name, value in settings.items():
         if name not in SETTINGS:
             raise ConfigError(f"{name}: a trainer takes no such argument. {suggest(name, SETTINGS)}")
@@ -96,7 +97,7 @@ def _apply(settings: Mapping[str, Any], cfg: Config) -> None:
             cfg.merge_from_dict({key: os.fspath(value) if isinstance(value, os.PathLike) else value})
 
 
-def _register_function(cfg: Config) -> None:
+def _register_lambda_scheduler(cfg: Config) -> None:
     """A config holds JSON only, so a LambdaLR with its function becomes a type that is named after the function."""
     if cfg.safe_get("train.lr_scheduler.type") != "LambdaLR":
         return

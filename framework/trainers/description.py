@@ -1,46 +1,77 @@
-"""A run's first lines."""
+"""What the log says about how a run computes, and how fast."""
 
+import time
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from framework.core.console import say
 from framework.core.runtime import distributed
+from framework.data import Example
+from framework.engine import Engine
 from framework.ops.attention import choose_attention
-from framework.trainers.base import BaseTrainer
 
 
-def describe(trainer: BaseTrainer) -> dict[str, Any]:
-    """Say how the run will go and why, and return that for the log."""
-    runtime, packed, plan = trainer.runtime, trainer.scorer, trainer.budget.plan
-    needs = [replace(one, dropout=one.dropout and trainer.objective.dropout) for one in packed.needs]
-    kernels = {(c := choose_attention(runtime.device, runtime.dtype, one)).name: c.reason for one in needs}
-    kernels = kernels or {"the model's own": "it takes no token tree"}
-    head, local = packed.head_choice, trainer.strategy.local_parameters()
-    extras = {"activation checkpointing": plan.recompute, "compiled layers": trainer.compiled}
-    extras[f"frozen weights in {runtime.precision}"] = trainer.frozen_in_half_precision
+def describe_run(engine: Engine) -> dict[str, Any]:
+    """Print the choices that were made for this run with their reasons, and return them as the log's `start` line."""
+    runtime, loaded, plan = engine.runtime, engine.loaded, engine.budget.plan
+    kernels, head = _attention_kernels(engine), loaded.packed.head_choice
+    local_parameters = loaded.strategy.local_parameters()
+    options = {
+        "activation checkpointing": plan.recompute,
+        "compiled layers": loaded.is_compiled,
+        f"frozen weights in {runtime.precision}": engine.setup.frozen_in_half_precision,
+    }
     lines = [
-        "training {trained_parameters:,} of {parameters:,} parameters".format(**trainer.sizes)
-        + "".join(f", with {name}" for name, is_on in extras.items() if is_on),
+        f"training {loaded.trained_parameters:,} of {loaded.parameters:,} parameters"
+        + "".join(f", with {name}" for name, is_on in options.items() if is_on),
         f"  device: {runtime.device}, {runtime.device_name} ({runtime.device_reason})",
         f"  precision: {runtime.precision} ({runtime.precision_reason})",
         f"  attention: {', '.join(f'{name} ({reason})' for name, reason in kernels.items())}",
         f"  head: {head.name} ({head.reason})",
-        f"  {packed.packing} batches of up to {plan.max_tokens:,} tokens ({plan.reason})",
+        f"  {loaded.packed.packing} batches of up to {plan.max_tokens:,} tokens ({plan.reason})",
     ]
     if distributed.world_size() > 1:
-        lines.append(f"  {trainer.strategy.description}; rank 0 holds {local:,} parameters")
+        lines.append(f"  {loaded.strategy.description}; rank 0 holds {local_parameters:,} parameters")
     say("\n".join(lines))
     return {
-        "local_parameters": local,
-        **trainer.sizes,
-        "strategy": trainer.strategy.description,
+        "local_parameters": local_parameters,
+        "parameters": loaded.parameters,
+        "trained_parameters": loaded.trained_parameters,
+        "strategy": loaded.strategy.description,
         "world_size": distributed.world_size(),
         "device": str(runtime.device),
         "precision": runtime.precision,
-        "packing": packed.packing,
+        "packing": loaded.packed.packing,
         "attention": "+".join(kernels),
         "head": head.name,
         "max_tokens": plan.max_tokens,
         "activation_checkpointing": plan.recompute,
-        "compile": trainer.compiled,
+        "compile": loaded.is_compiled,
     }
+
+
+def step_speed(engine: Engine, rows: Sequence[Example], started: float) -> dict[str, float]:
+    """Wait for the device, and return the speed and memory of the step that began at `started` (`perf_counter`)."""
+    runtime, units = engine.runtime, engine.workload.units(rows)
+    runtime.synchronize()
+    seconds = time.perf_counter() - started
+    metrics = {
+        "step_seconds": seconds,
+        "tokens_per_second": sum(unit.tokens for unit in units) / seconds,
+        "peak_memory_mib": runtime.peak_memory() / 2**20,
+    }
+    if runtime.peak_flops:
+        operations = engine.budget.footprint.size.operations(units, engine.loaded.packed.causal)
+        metrics["mfu"] = operations / (seconds * runtime.peak_flops * distributed.world_size())
+    return metrics
+
+
+def _attention_kernels(engine: Engine) -> dict[str, str]:
+    """Return the name of each attention kernel that training will use, with the reason for it."""
+    kernels = {}
+    for features in engine.loaded.packed.needs:
+        in_training = replace(features, dropout=features.dropout and engine.workload.uses_dropout)
+        choice = choose_attention(engine.runtime.device, engine.runtime.dtype, in_training)
+        kernels[choice.name] = choice.reason
+    return kernels or {"the model's own": "it takes no token tree"}

@@ -8,28 +8,30 @@ from typing import Any, Self
 from framework.core.console import say
 from framework.core.runtime import distributed
 
-_SIGNALS = signal.SIGINT, signal.SIGTERM
-
 
 class StopRequests:
+    """A context in which these signals are only noted. A second Ctrl-C stops a single process at once."""
+
     def __enter__(self) -> Self:
-        self._number = 0
-        is_main_thread = threading.current_thread() is threading.main_thread()  # No other may handle signals.
-        self._before = {number: signal.signal(number, self._note) for number in _SIGNALS if is_main_thread}
+        self._received = 0
+        self._previous_handlers = {}
+        if threading.current_thread() is threading.main_thread():  # No other thread may handle signals.
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._previous_handlers[number] = signal.signal(number, self._handle)
         return self
 
     def __exit__(self, *details: Any) -> None:
-        for number, handler in self._before.items():
+        for number, handler in self._previous_handlers.items():
             signal.signal(number, handler or signal.SIG_DFL)
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
+    def _handle(self, number: int, frame: FrameType | None) -> None:
         # torchrun passes on the Ctrl-C that its ranks have had already, so there a second one means nothing more.
-        if self._number and number == signal.SIGINT and distributed.world_size() == 1:
+        if self._received and number == signal.SIGINT and distributed.world_size() == 1:
             raise KeyboardInterrupt
-        self._number = number
+        self._received = number
 
     def pending(self) -> int:
-        """The signal that any rank has had, or 0."""
-        if number := max(distributed.gather(self._number)):
+        """Return the number of the signal that any rank has received, or 0."""
+        if number := max(distributed.gather(self._received)):
             say(f"{signal.Signals(number).name}: saving, then stopping.")
         return number

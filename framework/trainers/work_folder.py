@@ -1,4 +1,4 @@
-"""A run's folder: who may use it, which run may continue in it, and its log."""
+"""A run's work folder: its lock, its log, and the files that the run writes there."""
 
 import json
 import uuid
@@ -12,26 +12,16 @@ import filelock
 from framework.checkpoint import Checkpoint, CheckpointStore
 from framework.core.config import Config
 from framework.core.console import warn
-from framework.core.errors import ConfigError, UserError, bullets
+from framework.core.errors import ConfigError
 from framework.core.files import staged_folder, write_text, writing
 from framework.core.log import PROMPTS, RunLog
 from framework.core.runtime import distributed
 from framework.data import TokenizedSet
 
-# What may differ when a run continues. Models and data are compared by content, so their files may move.
-_MAY_CHANGE = {
-    *("framework", "task", "pipeline", "plugins", "device", "parallel", "megatron", "evaluation"),
-    *(f"{model}.{key}" for model in ("model", "ref_model") for key in ("name_or_path", "hub", "trust_remote_code")),
-    *(f"dataset.{key}" for key in ("train", "val", "on_bad_row", "encoding")),
-    *(f"train.{key}" for key in ("work_dir", "max_epochs", "max_iters", "logging", "checkpoint", "hooks", "export")),
-    *(f"train.dataloader.{key}" for key in ("max_tokens", "batch_size_per_gpu")),
-    *(f"train.optimizer.{key}" for key in ("fused", "foreach", "options.cumulative_iters")),
-    "train.activation_checkpointing",
-    "train.compile",
-}
-
 
 class WorkFolder:
+    """Names the folder's parts. Nothing is written before `claim`."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.log = RunLog(path / "log.jsonl", distributed.is_main())
@@ -40,7 +30,7 @@ class WorkFolder:
 
     @contextmanager
     def claim(self) -> Iterator[None]:
-        """Hold the folder for this run alone."""
+        """Lock the folder against other runs, and check that all ranks see it."""
         with distributed.entered_on_main(self._locked()) as token:
             marker = self.path / ".run"
             if not all(distributed.gather(token is None or (marker.exists() and marker.read_text() == token))):
@@ -49,10 +39,10 @@ class WorkFolder:
 
     @contextmanager
     def _locked(self) -> Iterator[str | None]:
-        """With several ranks, yields what it has left in the folder for them to find."""
-        is_ours = self.log.path.exists() or self.checkpoints.paths()
+        """Lock the folder. With several ranks, also leave a random token in it for the others to find, and yield it."""
+        holds_a_run = self.log.path.exists() or self.checkpoints.paths()
         taken = [name for name in ("config.json", PROMPTS, "output", "output_best") if (self.path / name).exists()]
-        if taken and not is_ours:
+        if taken and not holds_a_run:
             raise ConfigError(
                 f"train.work_dir: '{self.path}' has a '{taken[0]}' that no run wrote, and it would be overwritten. "
                 "Use another folder."
@@ -70,18 +60,15 @@ class WorkFolder:
                 write_text(self.path / ".run", token)
             yield token
 
-    def check_recipe(self, checkpoint: Checkpoint, cfg: Config, contents: Mapping[str, str]) -> None:
-        """Refuse to continue a run that had other settings, or other `contents` behind the same keys."""
-        changes = list(_changes(checkpoint.state["config"], cfg.to_dict(), ""))
-        before = checkpoint.state["contents"]
-        changes += [f"{key}: its content differs" for key, value in contents.items() if before.get(key, value) != value]
-        if changes:
-            raise UserError(
-                f"'{self.path}' holds a run with another recipe:\n{bullets(changes)}\n"
-                "Change these back to continue it, or set another train.work_dir to start anew."
-            )
+    def protect_models(self, cfg: Config) -> None:
+        """Refuse a run whose export would overwrite the model or the reference model that it reads."""
+        outputs = self.output.resolve(), self.output_best.resolve()
+        for key in ("model", "ref_model"):
+            if cfg[key] and any(map(Path(cfg[key].name_or_path).expanduser().resolve().is_relative_to, outputs)):
+                raise ConfigError(f"train.work_dir: this run's export would overwrite its {key}. Use another folder.")
 
     def begin(self, cfg: Config, checkpoint: Checkpoint | None, sets: Sequence[TokenizedSet]) -> None:
+        """Cut the log back to `checkpoint`, and write the config and the list of dropped rows."""
         dropped = (
             json.dumps({"dataset": data.name, "row": row.row, "place": row.place, "reason": row.reason}) + "\n"
             for data in sets
@@ -111,16 +98,6 @@ class WorkFolder:
 
     @contextmanager
     def writing_output(self, target: Path) -> Iterator[Path]:
+        """Yield an empty folder that replaces `target` once it is completely on disk."""
         with writing(target), staged_folder(target, self.path) as stage:
             yield stage
-
-
-def _changes(before: Any, now: Any, key: str) -> Iterator[str]:
-    if key in _MAY_CHANGE:
-        return
-    if isinstance(before, dict) and isinstance(now, dict):
-        # A key that only one side has came with another release, or with another `type`, which is itself reported.
-        for name in (name for name in now if name in before):
-            yield from _changes(before[name], now[name], f"{key}.{name}" if key else name)
-    elif before != now:
-        yield f"{key}: was {json.dumps(before)[:80]}, now {json.dumps(now)[:80]}"

@@ -25,7 +25,7 @@ def resolve(saved, monkeypatch):
         monkeypatch.setenv("WORLD_SIZE", str(processes))
         cfg = Config({"model": {"name_or_path": saved(family)}})
         cfg.merge_from_dict(options)
-        return resolve_config(cfg, SftTrainer.objective, datasets=["train"])
+        return resolve_config(cfg, SftTrainer.objective_class, datasets=["train"])
 
     return resolved
 

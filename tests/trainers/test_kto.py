@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from framework.core import UserError
-from framework.data.unpaired import choose_partners, mismatched
+from framework.objectives.kto import choose_partners, mismatched
 from tests.support import oracle, tiny
 from tests.support.runs import ONE_STEP, assert_step_matches, judged, logged, pairs, read_log, write_jsonl
 

@@ -1,0 +1,168 @@
+"""A run's tokenizer and tokenized data sets, checked against the model's config without loading its weights."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+from framework.core.config.data_entries import is_entry
+from framework.core.config.resolved import RunConfig
+from framework.core.config.sections import NO_TRAINING_SET
+from framework.core.console import say, warn
+from framework.core.errors import ConfigError, DataError
+from framework.data.audit import data_warnings
+from framework.data.dataset import TokenizedSet, tokenize_sources
+from framework.data.example import Example
+from framework.data.layouts.parser import RowParser
+from framework.data.readers.sources import sources_of
+from framework.data.rows import Rows
+from framework.data.tokens.template import read_template
+
+_TRAIN = "dataset.train"
+
+
+class ModelLimits(Protocol):
+    """What the data must know about a model. `ModelSource` provides it."""
+
+    key: str
+
+    @property
+    def config(self) -> Any: ...
+
+    @property
+    def positions(self) -> int | None: ...
+
+    def default_max_length(self, tokenizer: Any) -> int: ...
+
+
+class RunData:
+    """Tokenizes the training set and the validation sets, and raises one DataError for all their problems.
+
+    Args:
+        cfg: The run's config.
+        model: The limits of the model that will be trained.
+        tokenizer: The model's tokenizer. It is given the config's chat template, if there is one.
+        parser: Reads each row by its layout.
+        build_encoder: Takes the tokenizer, and returns what turns parsed rows into tokens.
+        train_rows: Rows or paths that replace `dataset.train`.
+        val_rows: Rows or paths, or a mapping from names to these, that replace `dataset.val`.
+
+    Attributes:
+        rows: All of `dataset.train`.
+        train: The rows that are trained, which excludes those that `dataset.val_ratio` holds out.
+        unprepared: The rows of `train` as they were before the objective prepared them.
+        val: The validation sets by name. A single one has the name "".
+        longest: The length of the longest sequence in any set.
+        longest_allowed: The greatest length that both the config and the model allow.
+    """
+
+    def __init__(
+        self,
+        cfg: RunConfig,
+        model: ModelLimits,
+        tokenizer: Any,
+        parser: RowParser,
+        build_encoder: Callable[[Any], Any],
+        train_rows: Any = None,
+        val_rows: Any = None,
+    ) -> None:
+        self.cfg, self.tokenizer, self.positions = cfg, tokenizer, model.positions
+        if cfg.preprocessor.chat_template is not None:
+            tokenizer.chat_template = read_template(cfg.preprocessor.chat_template)
+        self.encoder = build_encoder(tokenizer)
+        max_length = cfg.preprocessor.max_length
+        self.max_length = model.default_max_length(tokenizer) if max_length == "auto" else max_length
+        self.longest_allowed = min(self.max_length, self.positions or self.max_length)
+
+        if train_rows is None:
+            train_rows = cfg.dataset.train or None
+        if val_rows is None:
+            val_rows = cfg.dataset.val or {}
+        val_rows = _by_name(val_rows)
+        self.has_training_set = train_rows is not None
+        given = {_TRAIN: train_rows if self.has_training_set else []}
+        given |= {f"dataset.val.{name}".removesuffix("."): rows for name, rows in val_rows.items()}
+        self.rows, *val_sets = self._tokenize_all(given, parser)
+        self.train, self.val = self.rows, dict(zip(val_rows, val_sets, strict=True))
+        if cfg.dataset.val_ratio and self.rows.examples:
+            self.train, self.val[""] = self.rows.hold_out(cfg.dataset.val_ratio, cfg.train.seed, "dataset.val")
+        self.longest = max(data.examples.largest("length") for data in self.sets)
+        self.unprepared = self.train.examples
+        self.check_model(model)
+
+    @property
+    def sets(self) -> list[TokenizedSet]:
+        return [self.train, *self.val.values()]
+
+    @property
+    def val_row_count(self) -> int:
+        return sum(len(data.examples) for data in self.val.values())
+
+    def prepare(self, function: Callable[[Rows], Sequence[Example]]) -> None:
+        """Replace the rows of each set with what `function` makes of them."""
+        self.train = replace(self.train, examples=Rows.of(function(self.train.examples)))
+        self.val = {name: replace(data, examples=Rows.of(function(data.examples))) for name, data in self.val.items()}
+
+    def check_model(self, model: ModelLimits) -> None:
+        """Refuse rows that are too long for `model`, or have a token for which it has no embedding."""
+        positions = model.positions
+        if positions is not None and self.longest > positions:
+            raise ConfigError(
+                f"preprocessor.max_length: a row has {self.longest:,} tokens, but {model.key} has only {positions:,} "
+                f"positions. Set it to {positions} or less."
+            )
+        vocabulary_size = getattr(model.config.get_text_config(), "vocab_size", None) or len(self.tokenizer)
+        for rows in (data.examples for data in self.sets):
+            is_beyond = rows.column("highest_id") >= vocabulary_size
+            if is_beyond.any():
+                token_id = int(rows.column("highest_id")[is_beyond][0])
+                raise DataError(
+                    f"{rows.first(is_beyond).place}: the token {self.tokenizer.convert_ids_to_tokens(token_id)!r} has "
+                    f"id {token_id}, but {model.key} has only {vocabulary_size} embeddings. Use its own tokenizer."
+                )
+
+    def report(self) -> None:
+        """Print a summary of each set and what looks wrong with it, and refuse a set that has no rows left."""
+        if not self.has_training_set:
+            raise ConfigError(f"{_TRAIN}: {NO_TRAINING_SET}")
+        for data in self.sets:
+            data.require_rows()
+            say(data.summary(), style="yellow" if data.dropped else None)
+            for warning in data_warnings(data, None if data is self.train else self.train):
+                warn(warning)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Return the text of an answer, without its special tokens."""
+        return self.tokenizer.decode(tokens, skip_special_tokens=True).strip()
+
+    def _tokenize_all(self, given: Mapping[str, Any], parser: RowParser) -> list[TokenizedSet]:
+        sets, errors = [], []
+        for key, rows in given.items():
+            try:
+                tokenized = tokenize_sources(
+                    key,
+                    sources_of(rows, key, self.cfg.dataset.encoding),
+                    parser,
+                    self.encoder,
+                    self.max_length,
+                    self.cfg.preprocessor.overflow,
+                    self.cfg.dataset.on_bad_row,
+                    # A validation set may come from elsewhere, and need no renaming of its columns.
+                    needs_columns=key == _TRAIN,
+                )
+            except DataError as error:
+                errors.append(str(error))
+            else:
+                sets.append(tokenized)
+        if errors:
+            raise DataError("\n".join(errors))
+        return sets
+
+
+def _by_name(val_sets: Any) -> dict[str, Any]:
+    if not isinstance(val_sets, Mapping) or is_entry(val_sets):
+        return {"": val_sets}
+    for name in val_sets:
+        if not re.fullmatch(r"\w[\w.-]{0,99}", str(name)):  # It becomes part of a file name.
+            raise ConfigError(f"dataset.val: {name!r} cannot name a set. Use letters, digits, '_', '-' and '.'.")
+    return {str(name): rows for name, rows in val_sets.items()}

@@ -1,0 +1,257 @@
+"""`Engine`: forward passes, optimizer steps and generation, with the same results on any layout."""
+
+import gc
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from framework.core.errors import TrainingError, bullets
+from framework.core.runtime import distributed
+from framework.core.runtime.device import is_out_of_memory, seed_everything
+from framework.data import Batch, Example
+from framework.engine.budget import MemoryBudget
+from framework.engine.loading import LoadedModel
+from framework.engine.model_setup import ModelSetup
+from framework.engine.prefetch import MicroBatches, Prefetcher
+from framework.engine.step import CoupledLoss, Step, StepLoss
+from framework.losses import LossOutput
+from framework.models import Fingerprint, Generator, ModelOutput, PackedModel
+from framework.models.forward.activation_checkpointing import enable_activation_checkpointing
+from framework.ops.tree import Tokens
+from framework.optim import Schedule, build_schedule
+from framework.parallel import LossFunction, Strategy
+
+T = TypeVar("T")
+
+
+class Workload(Protocol):
+    """What the engine must know about the rows that it will be given. `Objective` provides and describes each."""
+
+    uses_dropout: bool
+
+    def pack(self, model: Any) -> PackedModel: ...
+
+    def units(self, examples: Sequence[Example]) -> Sequence[Example]: ...
+
+    def largest_unit(self) -> int: ...
+
+    def default_max_tokens(self) -> int: ...
+
+    def stop_tokens(self) -> list[int]: ...
+
+
+@dataclass(frozen=True)
+class GenerationSettings:
+    """The greatest length of an answer, and the token budget that sizes the batches."""
+
+    max_new_tokens: int
+    max_tokens: int
+
+
+class Engine:
+    """Owns the strategy, the optimizer, the schedule, the loss scale and the memory plan.
+
+    Every rank makes the same calls with the same rows, and gets the same results. `load` comes first, and
+    `prepare_training` before the first `train_batch`.
+    """
+
+    optimizer: Optimizer
+    schedule: Schedule
+    scaler: torch.amp.GradScaler
+
+    def __init__(self, setup: ModelSetup, workload: Workload) -> None:
+        self.setup, self.workload, self.cfg, self.runtime = setup, workload, setup.cfg, setup.runtime
+        self.prefetcher = Prefetcher(self._pack)
+        self.has_initial_weights = True
+        self._loaded: LoadedModel | None = None
+        self._step = 0
+
+    def load(self) -> LoadedModel:
+        """Load, check, shard and compile the model, unless that has been done."""
+        if self._loaded is None:
+            self._loaded = self.setup.load(self.workload.pack)
+        return self._loaded
+
+    @property
+    def loaded(self) -> LoadedModel:
+        assert self._loaded is not None, "call Engine.load() first"
+        return self._loaded
+
+    @property
+    def strategy(self) -> Strategy:
+        return self.loaded.strategy
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        """The hash of the model as it was loaded, before any update or checkpoint."""
+        assert self.loaded.fingerprint is not None
+        return self.loaded.fingerprint
+
+    @cached_property
+    def budget(self) -> MemoryBudget:
+        """The memory plan. It needs no weights, so that a model that does not fit is refused before they load."""
+        return MemoryBudget(self.setup, self.workload.largest_unit(), self.workload.default_max_tokens())
+
+    @cached_property
+    def generator(self) -> Generator:
+        return Generator(self.load().packed, self.workload.stop_tokens(), self.setup.source.positions)
+
+    def named_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield each tensor that training can change, unsharded and under the model's own name, one at a time."""
+        state = self.strategy.state(self.setup.model)
+        for name in state.whole:
+            yield name, state.read(name)
+
+    @torch.no_grad()
+    def forward(self, rows: Sequence[Example], max_tokens: int | None = None) -> ModelOutput:
+        """Return the model's output for `rows`, in their order and without gradients.
+
+        Micro-batches hold `max_tokens`. By default they follow the memory plan, and shrink if memory runs out.
+        """
+        if max_tokens is None:
+            return self._with_retries(rows, self._collect)
+        units = list(self.workload.units(rows))
+        return self._collect(MicroBatches(units, self.strategy.cut(units, max_tokens)))
+
+    def generate(self, prompts: Sequence[Tokens], settings: GenerationSettings) -> list[list[int]]:
+        """Return the greedy answer to each prompt, without its stop token."""
+        generate = partial(self.generator, max_new_tokens=settings.max_new_tokens, max_tokens=settings.max_tokens)
+        return self.strategy.generate(generate, prompts)
+
+    def prepare_training(self, total_steps: int, steps_per_epoch: int, scheduler: LRScheduler | None) -> None:
+        """Build the optimizer, the schedule and the loss scale. A ready `scheduler` replaces the config's."""
+        self.optimizer = self.strategy.optimizer
+        if self.budget.plan.recompute:
+            enable_activation_checkpointing(self.setup.model)
+        section = self.cfg.train.lr_scheduler
+        self.schedule = build_schedule(section, self.optimizer, total_steps, steps_per_epoch, scheduler)
+        self.scaler = torch.amp.GradScaler(self.runtime.device.type, enabled=self.runtime.precision == "fp16")
+
+    def begin_step(self, step: int) -> None:
+        """Set the random seeds, the learning rate and dropout for `step`, which counts from 0."""
+        self._step, self.has_initial_weights = step, False
+        self.seed_step()
+        self.schedule.move_to(step)
+        self.strategy.train(self.workload.uses_dropout)
+
+    def seed_step(self) -> None:
+        """Seed every generator from the run's seed and the step, so that a checkpoint need hold none of them."""
+        if stream := self.strategy.dropout_stream:
+            seed_everything(self.cfg.train.seed, self._step, stream)
+        else:
+            seed_everything(self.cfg.train.seed, self._step)
+
+    def prefetch(self, rows: Sequence[Example]) -> None:
+        """Start packing the rows of the next step in the background."""
+        self.prefetcher.request(rows, self.budget.plan.max_tokens)
+
+    def train_batch(self, step: Step, loss: StepLoss) -> dict[str, float]:
+        """Take one optimizer step on a global batch, and return `loss`, `grad_norm`, `lr` and the loss's metrics."""
+        while True:
+            metrics = self._with_retries(step.rows, partial(self._forward_backward, step, loss))
+            step_loss = metrics.pop("loss")
+            norm = self._update() if math.isfinite(step_loss) else math.nan
+            if math.isfinite(norm):
+                lr = float(self.optimizer.param_groups[0]["lr"])
+                return {"loss": step_loss, "grad_norm": norm, "lr": lr, **metrics}
+            self.strategy.zero_grad()
+            if not math.isfinite(step_loss) or self.scaler.get_scale() <= 1:
+                raise TrainingError(
+                    f"step {self._step + 1} gave loss {step_loss} and gradient norm {norm}, so the weights were "
+                    "not updated. Lower train.optimizer.lr, or look at the step's rows:\n"
+                    + bullets([row.place for row in step.rows])
+                )
+            # fp16 overflowed. The step is taken again at a smaller scale, since skipping it would skip its rows.
+            self.scaler.update(self.scaler.get_scale() / 2)
+
+    def _pack(self, rows: Sequence[Example], max_tokens: int) -> MicroBatches:
+        units = list(self.workload.units(rows))
+        batches = self.strategy.cut(units, max_tokens)
+        for batch in batches:
+            self.loaded.packed.prepared(batch)
+        return MicroBatches(units, batches)
+
+    def _with_retries(self, rows: Sequence[Example], run: Callable[[MicroBatches], T]) -> T:
+        """Call `run` on the micro-batches of `rows`, and again with a smaller memory plan if memory runs out."""
+        while True:
+            micro = self.prefetcher.get(rows, self.budget.plan.max_tokens)
+            try:
+                return run(micro)
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+            # This is outside the handler, whose traceback holds the tensors of the failed pass.
+            if distributed.world_size() > 1 or self.strategy.shards:  # The other ranks are in the middle of the step.
+                raise self.budget.exhausted(self._step + 1)
+            self.strategy.zero_grad()
+            gc.collect()
+            self.runtime.empty_cache()
+            self.budget.shrink(micro.batches, self._step + 1)
+            if self.budget.plan.recompute:
+                enable_activation_checkpointing(self.setup.model)
+            self.seed_step()
+
+    def _collect(self, micro: MicroBatches) -> ModelOutput:
+        """Run forward passes without gradients, and gather the output of all ranks in the order of the units."""
+        values = self.strategy.collect(micro.units, micro.batches)
+        if not self.loaded.packed.head.extra_names:
+            return ModelOutput(values)
+        outputs = [self.loaded.packed.output_of(values, batch) for batch in micro.batches]
+        extras = self.strategy.from_output_ranks(partial(self._gather_extras, micro, outputs))
+        return ModelOutput(values, {name: tensor.to(values.device) for name, tensor in extras.items()})
+
+    def _gather_extras(self, micro: MicroBatches, outputs: Sequence[ModelOutput]) -> dict[str, Tensor]:
+        return {
+            name: self.strategy.gather(micro.units, micro.batches, [one.extras[name].detach() for one in outputs]).cpu()
+            for name in self.loaded.packed.head.extra_names
+        }
+
+    def _forward_backward(self, step: Step, loss: StepLoss, micro: MicroBatches) -> dict[str, float]:
+        packed = self.loaded.packed
+
+        def share_of_loss(values: Tensor, batch: Batch) -> LossOutput:
+            return loss(packed.output_of(values, batch), batch, step)
+
+        loss_function = self._coupled_loss(step, loss, micro) if step.couples_rows else share_of_loss
+        with packed.summed(step.is_linear):
+            return self.strategy.forward_backward(micro.batches, loss_function, self.scaler)
+
+    def _coupled_loss(self, step: Step, loss: StepLoss, micro: MicroBatches) -> LossFunction:
+        """Return the loss function of a step whose loss needs the outputs of all rows at once."""
+        packed, coupled = self.loaded.packed, None
+        indices = dict(zip(map(id, micro.batches), packed.places(micro.units, micro.batches), strict=True))
+        if set(distributed.gather(len(micro.batches))) != {1}:
+            # A first pass without gradients collects the outputs, with the same dropout as the second pass.
+            self.seed_step()
+            coupled = CoupledLoss(step, loss, self._collect(micro))
+            self.seed_step()
+
+        def share_of_loss(values: Tensor, batch: Batch) -> LossOutput:
+            output = packed.output_of(values, batch)
+            # With one micro-batch on each rank, the training pass itself gives all outputs.
+            whole = coupled or CoupledLoss(step, loss, self._gather(micro, output))
+            has_first_unit = any(unit is micro.units[0] for unit in batch.examples)
+            return whole.share(output, indices[id(batch)], reports=has_first_unit)
+
+        return share_of_loss
+
+    def _gather(self, micro: MicroBatches, output: ModelOutput) -> ModelOutput:
+        values = self.strategy.gather(micro.units, micro.batches, [output.values.detach()])
+        extras = self._gather_extras(micro, [output])
+        return ModelOutput(values, {name: tensor.to(values.device) for name, tensor in extras.items()})
+
+    def _update(self) -> float:
+        """Clip the gradient and update the weights. Return the gradient's norm before clipping."""
+        try:
+            return self.strategy.update(self.scaler)
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise self.budget.exhausted(self._step + 1) from None
+            raise

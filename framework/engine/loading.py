@@ -1,0 +1,123 @@
+"""`load_model`: the one way from a model's files to a module that runs on the devices."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from framework.core.console import warn
+from framework.core.errors import first_line
+from framework.core.runtime.device import Runtime
+from framework.data import Example, TokenSequence
+from framework.models import Fingerprint, ModelSource, PackedModel, fingerprint
+from framework.models.forward.compile import enable_compilation
+from framework.models.forward.probe import probe_sequences
+from framework.models.loading.mapped import copy_first_layers, move_to_device
+from framework.ops.kernel_choice import require_close
+from framework.parallel import Strategy
+
+
+@dataclass(frozen=True)
+class LoadPlan:
+    """The choices that `load_model` leaves to its caller.
+
+    Attributes:
+        runtime: The device and the precision.
+        pack: Takes a model in fp32 on the device, checks how it can be run, and gives it a head.
+        build: Returns the model in place of `load_weights`, where the caller has a way of its own.
+        mark_half_precision: Marks the weights that are to be stored in the precision's dtype, not in fp32.
+        wrap: Wraps the packed model in a strategy, or in any module that averages gradients.
+        shards: Whether `wrap` moves only this rank's shard of the weights to the device.
+        build_optimizer: Takes the strategy and its trained parameters. A model that is never trained has none.
+        grad_clip: The config's `grad_clip` section.
+        takes_fingerprint: Whether to hash the weights as they were loaded.
+        compile: Whether to compile the decoder layers.
+    """
+
+    runtime: Runtime
+    pack: Callable[[Any], PackedModel]
+    build: Callable[[], Any] | None = None
+    mark_half_precision: Callable[[Any], None] | None = None
+    wrap: Callable[[PackedModel], nn.Module] = Strategy
+    shards: bool = False
+    build_optimizer: Callable[[Strategy, list[Tensor]], Optimizer] | None = None
+    grad_clip: Mapping[str, Any] | None = None
+    takes_fingerprint: bool = False
+    compile: bool = False
+
+    @property
+    def keeps_weights_mapped(self) -> bool:
+        """Whether the weights stay in their files at first, since the device will never hold all of them in fp32."""
+        return self.shards or self.mark_half_precision is not None
+
+
+@dataclass
+class LoadedModel:
+    """What `load_model` returns. The fingerprint and the counts are those of the model before it was sharded."""
+
+    packed: PackedModel
+    strategy: Strategy
+    fingerprint: Fingerprint | None
+    parameters: int
+    trained_parameters: int
+    is_compiled: bool
+
+
+def load_model(source: ModelSource, plan: LoadPlan) -> LoadedModel:
+    """Load, adapt, check, set the precision, shard and compile a model, in that order. All ranks call it together."""
+    # 1 and 2. Load the weights, and add LoRA and any layers that the head needs.
+    source.mapped = plan.keeps_weights_mapped
+    model = plan.build() if plan.build else load_weights(source, plan.runtime, source.load_model)
+    model.eval()
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    trained_parameters = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    initial = fingerprint(model) if plan.takes_fingerprint else None
+
+    # 3. Check in fp32 whether the model can take a token tree. A mapped model is checked on a few copied layers.
+    if source.mapped:
+        packed = plan.pack(move_to_device(copy_first_layers(model), plan.runtime.device))
+        packed.adopt(model)
+    else:
+        packed = plan.pack(model)
+
+    # 4. Set the precision. The marked weights are rounded as they move to the device.
+    if plan.mark_half_precision is not None:
+        plan.mark_half_precision(model)
+
+    # 5. Shard the model, or move all of it to the device.
+    wrapped = plan.wrap(packed if plan.shards else move_to_device(packed, plan.runtime.device))
+    strategy = wrapped if isinstance(wrapped, Strategy) else Strategy(wrapped)
+    if not strategy.shards:
+        move_to_device(strategy, plan.runtime.device)
+    strategy.prepare(plan.build_optimizer and partial(plan.build_optimizer, strategy), plan.grad_clip)
+
+    # 6. Compile.
+    is_compiled = plan.compile and _compile(strategy)
+    return LoadedModel(packed, strategy, initial, parameters, trained_parameters, is_compiled)
+
+
+def load_weights(source: ModelSource, runtime: Runtime, build: Callable[[], Any]) -> Any:
+    """Return the model that `build` makes, completed by `source`, and on the device unless it stays mapped."""
+    model = source.complete(build())
+    return model if source.mapped else move_to_device(model, runtime.device)
+
+
+def _compile(strategy: Strategy) -> bool:
+    """Compile the layers, and keep them so if they give the same outputs as before."""
+    packed = strategy.packed
+    if packed.packing != "tree":
+        warn("train.compile is not used: this model does not run as a token tree.")
+        return False
+    rows = [Example(0, "", [[TokenSequence(ids, ids != ids[0])]]) for ids in probe_sequences(packed.model)]
+    expected = strategy.collect(rows, strategy.cut(rows, 64))
+    undo = enable_compilation(packed.model)
+    try:
+        require_close([strategy.collect(rows, strategy.cut(rows, 64))], [expected], packed.runtime.dtype)
+    except Exception as error:  # Compilers fail in any number of ways.
+        warn(f"train.compile failed its check on this device ({first_line(error)}), and is not used.")
+        undo()
+        return False
+    return True

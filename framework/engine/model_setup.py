@@ -1,0 +1,121 @@
+"""How a run's config becomes the plans for loading its model and its reference model."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from framework.checkpoint.state import trainable_tensors
+from framework.core.config.resolved import RunConfig
+from framework.core.errors import ConfigError
+from framework.core.runtime import distributed
+from framework.core.runtime.device import Runtime, seed_everything
+from framework.engine.loading import LoadedModel, LoadPlan, load_model, load_weights
+from framework.models import ModelSource, PackedModel
+from framework.models.loading.mapped import store_frozen_in_half_precision
+from framework.optim import build_optimizer
+from framework.parallel import Strategy
+from framework.parallel.section import strategy_traits
+
+
+class ModelSetup:
+    """Knows how to build a run's model. Nothing is loaded until it is asked for.
+
+    Args:
+        cfg: The run's config.
+        runtime: The device and the precision.
+        source: Where the model comes from.
+        build_model: Returns the transformers model, or a peft model around one.
+        to_parallel: Wraps the packed model in a strategy.
+        optimizer: An optimizer that the caller has made for that model, if any.
+    """
+
+    def __init__(
+        self,
+        cfg: RunConfig,
+        runtime: Runtime,
+        source: ModelSource,
+        build_model: Callable[[], nn.Module],
+        to_parallel: Callable[[nn.Module], nn.Module],
+        optimizer: Optimizer | None = None,
+    ) -> None:
+        self.cfg, self.runtime, self.source, self.given_optimizer = cfg, runtime, source, optimizer
+        self.build_model, self.to_parallel = build_model, to_parallel
+        self.traits = strategy_traits(cfg)
+        # A model that the caller has built is never rounded.
+        has_frozen = cfg.model.get("lora") is not None and source.loaded is None
+        self.frozen_in_half_precision = (
+            has_frozen and runtime.precision != "fp32" and self.traits.allows_half_precision_storage
+        )
+        source.mapped = self.traits.shards or self.frozen_in_half_precision
+
+    @cached_property
+    def model(self) -> Any:
+        """The transformers or peft model. Reading this loads the weights, and neither wraps nor shards them."""
+        return load_weights(self.source, self.runtime, self._build_seeded)
+
+    @property
+    def resident_bytes(self) -> int:
+        """The device memory that the model takes already."""
+        # The memory estimate loads a model that has code of its own, since that code need not run without weights.
+        is_loaded = "model" in vars(self) or self.source.trust_remote_code
+        return sum(p.nbytes for p in self.model.parameters()) if is_loaded and not self.source.mapped else 0
+
+    def load(self, pack: Callable[[Any], PackedModel]) -> LoadedModel:
+        """Load the model that is trained."""
+        # Sharding replaces the parameters that the caller's optimizer was made for, so they are found again by name.
+        unsharded = dict(self.model.named_parameters()) if self.given_optimizer is not None else {}
+        mark = partial(store_frozen_in_half_precision, dtype=self.runtime.dtype)
+        plan = LoadPlan(
+            self.runtime,
+            pack,
+            build=lambda: self.model,
+            mark_half_precision=mark if self.frozen_in_half_precision else None,
+            wrap=self.to_parallel,
+            shards=self.traits.shards,
+            build_optimizer=partial(self._build_optimizer, unsharded),
+            grad_clip=self.cfg.train.optimizer.options.grad_clip,
+            takes_fingerprint=True,
+            compile=self.cfg.train.compile,
+        )
+        return load_model(self.source, plan)
+
+    def load_frozen(self, source: ModelSource, pack: Callable[[Any], PackedModel]) -> LoadedModel:
+        """Load another model, which is never trained, and shard it if the trained one is sharded."""
+        plan = LoadPlan(self.runtime, pack, takes_fingerprint=True)
+        return load_model(source, replace(plan, wrap=self.to_parallel, shards=True) if self.traits.shards else plan)
+
+    def model_to_export(self, strategy: Strategy) -> Any:
+        """Return a plain model with the present weights, none of them rounded. It is complete on rank 0 at least."""
+        if not self.cfg.train.export.merge_lora:
+            return strategy.whole_model(trained_only=True)
+        if not self.frozen_in_half_precision:
+            return strategy.whole_model()
+        trained = strategy.whole_model(trained_only=True)
+        if not distributed.is_main():
+            return trained
+        exact = self.source.complete(self._build_seeded())  # Its frozen weights are as their files hold them.
+        for target, tensor in zip(trainable_tensors(exact).values(), trainable_tensors(trained).values(), strict=True):
+            target.detach().copy_(tensor.detach())
+        return exact
+
+    def _build_seeded(self) -> Any:
+        seed_everything(self.cfg.train.seed, "model")
+        return self.build_model()
+
+    def _build_optimizer(self, unsharded: dict[str, Tensor], strategy: Strategy, parameters: list[Tensor]) -> Optimizer:
+        optimizer = self.given_optimizer
+        if optimizer is None:
+            return build_optimizer(self.cfg.train.optimizer, parameters)
+        names = {id(parameter): name for name, parameter in unsharded.items()}
+        if not any(id(parameter) in names for group in optimizer.param_groups for parameter in group["params"]):
+            raise ConfigError("optimizers: it holds the parameters of another model. Pass that one as `model`.")
+        shards = strategy.held()
+        for group in optimizer.param_groups:
+            local = (shards.get(names[id(p)]) if id(p) in names else p for p in group["params"])
+            group["params"] = [parameter for parameter in local if parameter is not None]
+        unsharded.clear()  # This was the last reference to the unsharded weights.
+        return optimizer

@@ -1,0 +1,45 @@
+"""Packs the next step's micro-batches in a background thread, while the present step runs."""
+
+import operator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from framework.core.runtime.device import Runtime
+from framework.data import Batch, Example
+
+
+@dataclass(frozen=True)
+class MicroBatches:
+    """A global batch's units, which are its rows or their parts, and this rank's micro-batches of them."""
+
+    units: Sequence[Example]
+    batches: list[Batch]
+
+
+class Prefetcher:
+    """Calls `pack(rows, max_tokens)` ahead of time for the rows that it is told of, and at once for any others."""
+
+    def __init__(self, pack: Callable[[Sequence[Example], int], MicroBatches]) -> None:
+        self._pack = pack
+        self._pool: ThreadPoolExecutor | None = None
+        # The present step's and the next one's.
+        self._requests: deque[tuple[list[Example], int, Future[MicroBatches]]] = deque(maxlen=2)
+
+    @contextmanager
+    def running(self, runtime: Runtime) -> Iterator[None]:
+        with ThreadPoolExecutor(1, initializer=runtime.activate) as self._pool:
+            yield
+
+    def request(self, rows: Sequence[Example], max_tokens: int) -> None:
+        assert self._pool is not None
+        self._requests.append((list(rows), max_tokens, self._pool.submit(self._pack, rows, max_tokens)))
+
+    def get(self, rows: Sequence[Example], max_tokens: int) -> MicroBatches:
+        for requested, requested_tokens, future in self._requests:
+            is_same = len(requested) == len(rows) and all(map(operator.is_, requested, rows))
+            if is_same and requested_tokens == max_tokens:
+                return future.result()
+        return self._pack(rows, max_tokens)

@@ -1,0 +1,63 @@
+"""A step's global batch, and how its loss is divided among micro-batches."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from framework.data import Batch, Example
+from framework.losses import LossOutput, Totals
+from framework.models import ModelOutput
+
+
+@dataclass(frozen=True)
+class Step:
+    """A global batch, with all that its loss must know before the passes. An objective may add fields in a subclass.
+
+    Attributes:
+        rows: The rows to train on. Every rank has all of them.
+        totals: The counts by which each micro-batch divides its sums.
+        couples_rows: Whether one row's loss depends on the others. The loss is then given all rows at once.
+        is_linear: Whether the loss is one constant times the sum of the model's outputs. The head can then compute
+            its gradient in the forward pass, and no logit is computed twice.
+    """
+
+    rows: Sequence[Example]
+    totals: Totals
+    couples_rows: bool = False
+    is_linear: bool = False
+
+
+StepLoss = Callable[[ModelOutput, Batch, Step], LossOutput]
+"""Takes the model's output for some of a step's rows, and returns their share of the step's loss."""
+
+
+class CoupledLoss:
+    """Spreads a loss that couples rows over micro-batches.
+
+    The loss is computed once, from the outputs of all rows, and differentiated in those outputs. Each micro-batch
+    then carries its part of that gradient back through the model.
+
+    Args:
+        step: The step.
+        loss: The objective's loss.
+        all_outputs: The outputs of all of the step's rows, without gradients.
+    """
+
+    def __init__(self, step: Step, loss: StepLoss, all_outputs: ModelOutput) -> None:
+        inputs = [tensor.requires_grad_() for tensor in all_outputs.tensors]
+        result = loss(all_outputs, Batch(step.rows), step)
+        self.gradients = torch.autograd.grad(result.loss, inputs, materialize_grads=True)
+        self.result = result.detached()
+
+    def share(self, output: ModelOutput, indices: Tensor, reports: bool) -> LossOutput:
+        """Return a loss with the right gradient for the micro-batch whose outputs lie at `indices`.
+
+        Its value is the whole step's for the one micro-batch that `reports`, and zero for every other.
+        """
+        pairs = zip(output.tensors, self.gradients, strict=True)
+        zero_with_gradient = sum(((tensor - tensor.detach()) * gradient[indices]).sum() for tensor, gradient in pairs)
+        weight = 1.0 if reports else 0.0
+        metrics = {name: weight * value for name, value in self.result.metrics.items()}
+        return LossOutput(zero_with_gradient + weight * self.result.loss, metrics)

@@ -1,0 +1,40 @@
+"""Builds the hooks that a config asks for."""
+
+from framework.core.config.checker import Checker
+from framework.core.config.resolved import RunConfig
+from framework.hooks.base import HOOKS, Hook, priority_value
+from framework.hooks.checkpoint import CheckpointHook
+from framework.hooks.evaluation import EvaluationHook
+from framework.hooks.logger import LogHook, ProgressHook
+from framework.hooks.summary import SummaryHook
+from framework.hooks.tensorboard import TensorboardHook
+from framework.hooks.watchers import BestModelHook
+
+
+def configured_hooks(cfg: RunConfig, has_validation: bool) -> list[Hook]:
+    """Return the built-in hooks for the config's sections, followed by those of `train.hooks`."""
+    logging, checkpoint, evaluation = cfg.train.logging, cfg.train.checkpoint, cfg.evaluation
+    hooks = [LogHook(by_epoch=False, interval=logging.interval), ProgressHook(), SummaryHook()]
+    if logging.tensorboard:
+        hooks.append(TensorboardHook())
+    hooks.append(CheckpointHook(checkpoint.period.by_epoch, checkpoint.period.interval))
+    if has_validation:
+        hooks.append(EvaluationHook(evaluation.period.by_epoch, evaluation.period.interval, evaluation.at_start))
+    if checkpoint.best is not None:
+        hooks.append(BestModelHook(checkpoint.best.metric_key, checkpoint.best.rule))
+    checker = Checker()
+    for index, section in enumerate(cfg.to_dict()["train"]["hooks"]):
+        priority = section.pop("priority")
+        with checker.at(f"train.hooks[{index}]"):
+            hook = HOOKS.build_from_cfg(section)
+            if priority is not None:
+                hook.PRIORITY = priority
+            priority_value(hook.PRIORITY)
+            hooks.append(hook)
+    checker.finish()
+    return hooks
+
+
+def sort_hooks(hooks: list[Hook]) -> None:
+    """Sort by priority. Hooks of equal priority keep their order."""
+    hooks.sort(key=lambda hook: priority_value(hook.PRIORITY))

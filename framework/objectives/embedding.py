@@ -1,0 +1,161 @@
+"""Training an embedding model for retrieval or similarity."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from framework.core.capabilities import Capability, declares
+from framework.core.console import say, warn
+from framework.core.errors import ConfigError, DataError, bullets
+from framework.data import Batch, Example, Rows, TextEncoder, TokenizedSet
+from framework.data.example import RowFlag
+from framework.data.text_pairs import pair_classmates, split_texts
+from framework.engine import Engine
+from framework.losses import EmbeddingLoss, InfoNce, Totals
+from framework.metrics import METRICS, AtSizes, Metric
+from framework.models import Embedder, EmbeddingSource
+from framework.objectives.base import Defaults, Objective
+from framework.ops import Vectors
+
+_MAX_ROWS_SHOWN = 3
+
+
+class EmbeddingObjective(Objective):
+    """Each row has a query, its positive and any negatives. The loss compares the vectors of the whole global batch."""
+
+    layouts = "embedding"
+    loss_family = EmbeddingLoss
+    defaults = Defaults(
+        loss="infonce", lr=2e-5, lora_lr=2e-4, metrics=("infonce",), global_batch_size=64, model="embedding"
+    )
+    unit_size = "length"
+    metric_input = values_key = "embeddings"
+    detail_metrics = r"_(euclidean|manhattan|dot_product)|\bdim\d+/(?!margin|ndcg|spearman_cosine)"
+    criterion: EmbeddingLoss
+    source: EmbeddingSource
+
+    def build_loss(self) -> EmbeddingLoss:
+        """Build the loss, without the Matryoshka sizes that exceed the model's."""
+        loss, width = super().build_loss(), self.source.width
+        assert isinstance(loss, EmbeddingLoss)
+        if too_large := [size for size in loss.sizes if size > width]:
+            loss.sizes = {size: weight for size, weight in loss.sizes.items() if size <= width}
+            if not any(loss.sizes.values()):
+                raise ConfigError(
+                    f"train.loss.mrl_dims: the model's vectors have {width} entries. Give sizes up to that."
+                )
+            warn(f"train.loss.mrl_dims: skipping {', '.join(map(str, too_large))}, above the model's size of {width}.")
+        return loss
+
+    def build_encoder(self, tokenizer: Any) -> TextEncoder:
+        if self.cfg.preprocessor.chat_template is not None and self.source.text_format.chat is None:
+            raise ConfigError("preprocessor.chat_template: this model embeds plain text. Use model.query_prompt.")
+        if self.cfg.evaluation.generation is not None:
+            raise ConfigError(
+                "evaluation.generation: an embedding model generates nothing. Remove it and text metrics."
+            )
+        if self.cfg.preprocessor.chat_template_kwargs:
+            raise ConfigError("preprocessor.chat_template_kwargs: an embedding model's folder has its own. Remove it.")
+        return TextEncoder(tokenizer, self.source.text_format)
+
+    def prepare_dataset(self, rows: Rows) -> Sequence[Example]:
+        return pair_classmates(rows, self.cfg.train.seed, 0)
+
+    def epoch_rows(self, epoch: int) -> Sequence[Example]:
+        """A text that has only a class gets another text of that class as its positive in each epoch."""
+        return pair_classmates(self.data.unprepared, self.cfg.train.seed, epoch)
+
+    def pack(self, model: Any) -> Embedder:
+        return self.source.embedder(model, self.runtime, self.data.longest)
+
+    def units(self, examples: Sequence[Example]) -> Sequence[Example]:
+        """Each text is a unit of its own."""
+        return split_texts(examples)
+
+    def default_max_tokens(self) -> int:
+        """These models are small and have no logits, and a step that fits one micro-batch saves a forward pass."""
+        return 4 * self.runtime.default_max_tokens
+
+    def stop_tokens(self) -> list[int]:
+        return []
+
+    def totals(self, rows: Sequence[Example], engine: Engine) -> Totals:
+        return Totals(len(rows), ())
+
+    def scores(self, values: Tensor, batch: Batch) -> Vectors:
+        return Vectors.of_rows(values, batch.examples)
+
+    @declares(Capability.KNOWN_METRICS)
+    def eval_outputs(self, batch: Batch, engine: Engine) -> dict[str, Any]:
+        """Return `embeddings` of shape (texts, width): each row's query, positive and negatives, row after row."""
+        output = engine.forward(batch.examples, self.eval_max_tokens(engine))
+        return {"embeddings": output.values, **output.extras}
+
+    def build_metric(self, section: Mapping[str, Any]) -> Metric:
+        """Build a metric that is also measured at each Matryoshka size."""
+        sizes = [size for size in self.criterion.sizes if size < self.source.width]
+        build = partial(METRICS.build_from_cfg, section)
+        return AtSizes(build, sizes) if sizes else build()
+
+    def has_loss(self, data: TokenizedSet) -> bool:
+        return not self._unsuitable_rows(data)
+
+    def check_validation_data(self, data: TokenizedSet, metrics: Sequence[Metric]) -> None:
+        fix = "Pairs with a score take the metric paired; matching pairs and classes take infonce or retrieval."
+        if not metrics and not self.has_loss(data):
+            raise ConfigError(f"evaluation.metrics: neither these nor the loss suit the rows of {data.name}. {fix}")
+        if len(metrics) < len(self.cfg.evaluation.metrics or ()):
+            warn(f"{data.name} gets only the metrics that suit its rows. {fix}")
+
+    def check_training_data(self) -> None:
+        rows = self.data.train.examples
+        if problems := self._unsuitable_rows(self.data.train):
+            raise DataError(f"the rows of dataset.train do not suit the loss:\n{bullets(problems, _MAX_ROWS_SHOWN)}")
+        # The column holds a hash of each row's class, or 0 where it has none.
+        classes, class_of_row, sizes = np.unique(rows.column("category"), return_inverse=True, return_counts=True)
+        if count := np.count_nonzero(classes):
+            say(f"dataset.train has {count:,} classes, whose texts are never each other's negatives")
+        is_alone = (self.data.unprepared.column("answers") == 1) & (sizes[class_of_row] == 1)
+        if is_alone.any():
+            warn(
+                f"{is_alone.sum():,} texts are alone in their class and serve as their own positive, "
+                f"first at {rows.first(is_alone).place}."
+            )
+        self._warn_of_unused_prompts()
+        self._require_contrast(rows, is_one_class=len(classes) == 1 and count == 1)
+
+    def _warn_of_unused_prompts(self) -> None:
+        is_symmetric = np.concatenate([data.examples.having(RowFlag.SYMMETRIC) for data in self.data.sets])
+        for name, prompt in self.source.given_prompts.items():
+            takes_it = is_symmetric if name == "default_prompt" else ~is_symmetric
+            if prompt and not takes_it.any():
+                warn(
+                    f"no row takes model.{name}. Queries and their documents take query_prompt and document_prompt; "
+                    "pairs with a score and texts with a class take default_prompt."
+                )
+
+    def _require_contrast(self, rows: Rows, is_one_class: bool) -> None:
+        """Refuse a run whose loss would be 0 at every step."""
+        has_one_row_a_step = 1 in (self.cfg.train.dataloader.global_batch_size, len(rows))
+        if isinstance(self.criterion, InfoNce) and rows.largest("answers") == 2:
+            if has_one_row_a_step:
+                raise ConfigError("train.dataloader.global_batch_size: one pair a step has no negative. Use more rows.")
+            if is_one_class:
+                raise DataError(
+                    f"every row of dataset.train has the class {rows[0].category!r}, so none has a negative."
+                )
+        if self.cfg.train.loss.type == "cosent" and (has_one_row_a_step or np.ptp(rows.column("score")) == 0):
+            raise DataError("cosent ranks the pairs of a step by score. It needs several a step, with unequal scores.")
+
+    def _unsuitable_rows(self, data: TokenizedSet) -> list[str]:
+        """Return a message for each of the first few rows that the loss cannot take."""
+        rows = data.examples
+        shapes = zip(rows.column("answers").tolist(), rows.column("score").tolist(), strict=True)
+        reasons = (self.criterion.objection(texts, None if math.isnan(score) else score) for texts, score in shapes)
+        messages = (f"{rows[index].place}: {reason}" for index, reason in enumerate(reasons) if reason)
+        return list(itertools.islice(messages, _MAX_ROWS_SHOWN))

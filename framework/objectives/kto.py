@@ -1,0 +1,162 @@
+"""KTO: preference training on single answers, each of which is marked as desirable or not."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from framework.core.console import warn
+from framework.data import Batch, Example, Rows, TokenizedSet, TokenSequence
+from framework.data.rows import group_together
+from framework.engine import Engine
+from framework.losses import Totals, UnpairedLoss, UnpairedTotals
+from framework.objectives.base import Defaults, Objective
+
+# The paper wants the total weight of the desirable rows at 1 to 4/3 times that of the others. The run warns outside
+# this wider range.
+BALANCED_RATIOS = (2 / 3, 2.0)
+
+
+class KtoObjective(Objective):
+    """Each row has one answer. For the KL estimate, its prompt is also scored with an answer from another row."""
+
+    layouts = "kto"
+    loss_family = UnpairedLoss
+    defaults = Defaults(loss="kto", lr=5e-6, lora_lr=5e-5)
+    uses_dropout = False  # Its noise would count as a difference from the reference.
+    detail_metrics = r"logps/|rewards/(chosen|rejected)"
+    criterion: UnpairedLoss
+
+    def prepare_dataset(self, rows: Rows) -> Sequence[Example]:
+        rows = split_pairs(rows)
+        if not self.criterion.uses_kl or len(rows) < 2:
+            return rows
+        return borrow_answers(rows, self.partners(rows), self.data.longest_allowed)
+
+    def partners(self, examples: Sequence[Example]) -> list[int]:
+        """Return, for each row, the index of the row whose answer it borrows."""
+        return choose_partners(examples, self.cfg.train.seed)
+
+    def longest_sequence(self) -> int:
+        # One row's prompt may be followed by another row's answer.
+        longest = 2 * self.data.longest if self.criterion.uses_kl else self.data.longest
+        return min(self.data.longest_allowed, longest)
+
+    def reference_row(self, example: Example) -> Example:
+        if example.borrowed is None:
+            return example
+        return replace(example, answers=[*example.answers, [mismatched(example)]])
+
+    def totals(self, rows: Sequence[Example], engine: Engine) -> Totals:
+        """Add the KL estimate to the counts. It has no gradient, so it is taken before the step's backward passes."""
+        kl = 0.0
+        if kl_rows := [replace(row, answers=[[mismatched(row)]]) for row in rows if row.borrowed is not None]:
+            scores = self.scores(engine.forward(kl_rows).values, Batch(kl_rows))
+            kl = float(scores.log_ratios.mean().clamp(min=0))
+        counts = super().totals(rows, engine)
+        return UnpairedTotals(counts.rows, counts.labels, _count_desirable(rows), kl)
+
+    def loss_metric_names(self, data: TokenizedSet) -> list[str]:
+        names, desirable = super().loss_metric_names(data), _count_desirable(data.examples)
+        if 0 < desirable < len(data.examples):
+            return names
+        absent_class = "/rejected" if desirable else "/chosen"
+        return [name for name in names if not name.endswith((absent_class, "/margins"))]
+
+    def check_training_data(self) -> None:
+        for data in self.data.sets:
+            if self.criterion.uses_kl and len(data.examples) == 1:
+                warn(f"{data.name} has one row, which has no answer to borrow, so its KL estimate is 0.")
+        good = _count_desirable(self.data.train.examples)
+        bad = len(self.data.train.examples) - good
+        if not good or not bad:
+            warn(f"every row of dataset.train is {'desirable' if good else 'undesirable'}. Check its labels.")
+            return
+        good_weight, bad_weight = good * self.criterion.desirable_weight, bad * self.criterion.undesirable_weight
+        if BALANCED_RATIOS[0] <= good_weight / bad_weight <= BALANCED_RATIOS[1]:
+            return
+        if good_weight > bad_weight:
+            advice = f"undesirable_weight={good_weight / bad:.3g}"
+        else:
+            advice = f"desirable_weight={bad_weight / good:.3g}"
+        warn(
+            f"dataset.train has {good:,} desirable and {bad:,} undesirable rows, which the loss's weights do not "
+            f"balance. Try train.loss.{advice}."
+        )
+
+
+def split_pairs(examples: Sequence[Example]) -> Rows:
+    """Turn each row with a chosen and a rejected answer into two rows. Rows with one answer stay as they are."""
+    rows = Rows.of(examples)
+    counts = rows.column("answers")
+    repeated = rows.picked(np.arange(len(rows)).repeat(counts))
+    is_from_pair, is_second = (counts > 1).repeat(counts), np.zeros(len(repeated), bool)
+    is_second[counts.cumsum()[counts > 1] - 1] = True
+
+    def make_row(index: int) -> Example:
+        row = repeated[index]
+        if not is_from_pair[index]:
+            return row
+        side = 1 if is_second[index] else 0
+        desirable = row.desirable[side]
+        place = f"{row.place} ({'chosen' if desirable else 'rejected'})"
+        return replace(row, place=place, answers=[row.answers[side]], desirable=(desirable,), has_target=desirable)
+
+    def column(name: str) -> np.ndarray:
+        """Derive a column from those of the pairs, without reading any row."""
+        pairs = repeated.column
+        by_side: dict[str, Callable[[], tuple[Any, Any]]] = {
+            "answers": lambda: (1, 1),
+            "length": lambda: (pairs("first_length"), pairs("last_length")),
+            "tokens": lambda: (pairs("first_length"), pairs("last_length")),
+            "labels": lambda: (pairs("first_labels"), pairs("labels") - pairs("first_labels")),
+            "has_target": lambda: (True, False),
+            "desirable": lambda: (1, 0),
+            "content": lambda: (pairs("content"), ~pairs("content")),
+        }
+        if name not in by_side:
+            return pairs(name)
+        first, second = by_side[name]()
+        return np.where(is_from_pair, np.where(is_second, second, first), pairs(name))
+
+    return Rows(len(repeated), make_row, column)
+
+
+def choose_partners(examples: Sequence[Example], seed: int) -> list[int]:
+    """Return, for each of two or more rows, the row whose answer it borrows. Each lends once, and never to itself.
+
+    The two rows also have different prompts, unless more than half of all rows have the same one.
+    """
+    order = np.random.RandomState(seed).permutation(len(examples))
+    # Rows with one prompt are neighbours in this ring, so a shift by the largest group's size leaves every group.
+    ring, group_sizes = group_together(Rows.of(examples).column("prompt"), order)
+    return np.roll(ring, -min(group_sizes.max(), len(ring) // 2))[ring.argsort()].tolist()
+
+
+def borrow_answers(rows: Rows, partners: Sequence[int], max_length: int) -> Rows:
+    """Give each row its partner's answer as `borrowed`, truncated so that prompt and answer fit `max_length`."""
+
+    def make_row(index: int) -> Example:
+        row, lender = rows[index], rows[partners[index]].sequences[-1]
+        return replace(row, borrowed=lender[lender.last_answer :][: max_length - len(_prompt(row))])
+
+    return Rows(len(rows), make_row, rows.column)
+
+
+def mismatched(example: Example) -> TokenSequence:
+    """Return the row's prompt, followed by the answer that it has borrowed."""
+    assert example.borrowed is not None
+    parts = _prompt(example), example.borrowed
+    return TokenSequence(np.concatenate([p.input_ids for p in parts]), np.concatenate([p.trained for p in parts]))
+
+
+def _prompt(example: Example) -> TokenSequence:
+    first = example.sequences[0]
+    return first[: int(first.trained.argmax())]
+
+
+def _count_desirable(examples: Sequence[Example]) -> int:
+    if isinstance(examples, Rows):
+        return int(examples.column("desirable").sum())
+    return sum(example.desirable[0] for example in examples)

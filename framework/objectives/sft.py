@@ -1,0 +1,21 @@
+"""Supervised fine-tuning."""
+
+from dataclasses import replace
+
+from framework.losses import LikelihoodLoss
+from framework.objectives.base import Defaults, Objective
+
+
+class SftObjective(Objective):
+    """Raises the likelihood of every assistant turn, or of a whole document."""
+
+    layouts = "sft"
+    loss_family = LikelihoodLoss
+    defaults = Defaults(loss="cross-entropy", lr=2e-5, lora_lr=2e-4, metrics=("ppl",))
+
+
+class Gpt3Objective(SftObjective):
+    """SFT on the rows of ModelScope's GPT-3 trainer, with metrics on generated text by default."""
+
+    layouts = "gpt3"
+    defaults = replace(SftObjective.defaults, metrics=("ppl", "text-gen-metric"))

@@ -1,0 +1,147 @@
+"""`Evaluator`: the loss and the metrics of each validation set."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from framework.core.capabilities import Capability, has_capability
+from framework.core.errors import ConfigError
+from framework.core.progress import ProgressBar
+from framework.data import Batch, Example, Sampler, TokenizedSet
+from framework.engine import Engine
+from framework.metrics import Metric
+from framework.models import ModelOutput
+from framework.objectives import Objective
+from framework.trainers.work_folder import WorkFolder
+
+EvaluationStep = Callable[[Batch], dict[str, Any]]
+InvokeHook = Callable[[str], None]
+
+
+class Evaluator:
+    """Runs the validation sets. Every rank sees all outputs, so the results are the same on any layout."""
+
+    def __init__(self, objective: Objective, engine: Engine, folder: WorkFolder) -> None:
+        self.objective, self.engine, self.folder, self.cfg = objective, engine, folder, objective.cfg
+
+    @property
+    def sets(self) -> dict[str, TokenizedSet]:
+        """The validation sets by name. A single one has the name ""."""
+        return self.objective.data.val
+
+    def require_sets(self) -> None:
+        """Raise a UserError if there is nothing to evaluate."""
+        if not self.sets:
+            raise ConfigError("dataset.val: there is nothing to evaluate. Set it, or dataset.val_ratio.")
+        for data in self.sets.values():
+            data.require_rows()
+
+    def check_sets(self) -> None:
+        """Let the objective name the metrics that a validation set cannot give."""
+        for data in self.sets.values():
+            self.objective.check_validation_data(data, self.metrics(data))
+
+    def batches(self) -> Iterator[list[Example]]:
+        """Yield the batches of all validation sets."""
+        for data in self.sets.values():
+            yield from self._batches(data)
+
+    def metrics(self, data: TokenizedSet) -> list[Metric]:
+        """Build fresh metrics that apply to the validation set. A user's metric need not derive from `Metric`."""
+        sections: Any = self.cfg.evaluation.metrics
+        metrics = map(self.objective.build_metric, sections)
+        return [metric for metric in metrics if not hasattr(metric, "suits") or metric.suits(data.examples)]
+
+    def metric_names(self, *callers: Callable[..., Any]) -> list[str] | None:
+        """Return the keys of `run`'s result, or None unless all code involved, `callers` too, declares them."""
+        objective = self.objective
+        involved = *callers, objective.eval_outputs, objective.loss, objective.criterion.__call__
+        if not all(has_capability(method, Capability.KNOWN_METRICS) for method in involved):
+            return None
+        names = []
+        for set_name, data in self.sets.items():
+            keys = ["loss", *objective.loss_metric_names(data)] if objective.has_loss(data) else []
+            for metric in self.metrics(data):
+                if not isinstance(metric, Metric) or not metric.declared_names():
+                    return None
+                keys += metric.names
+            names += [_qualified(set_name, key) for key in keys]
+        return names
+
+    @contextmanager
+    def evaluating(self, invoke_hook: InvokeHook) -> Iterator[None]:
+        """Turn dropout off, and call the hooks that come before and after an evaluation."""
+        was_training = self.engine.strategy.training
+        self.engine.strategy.eval()
+        invoke_hook("before_val")
+        invoke_hook("before_val_epoch")
+        yield
+        invoke_hook("after_val_epoch")
+        invoke_hook("after_val")
+        self.engine.strategy.train(was_training)
+
+    @torch.no_grad()
+    def run(self, evaluation_step: EvaluationStep, invoke_hook: InvokeHook, step: int) -> dict[str, float]:
+        """Evaluate every set, and write any generated answers. A named set's results are called `name/result`."""
+        results: dict[str, float] = {}
+        for set_name, data in self.sets.items():
+            set_results, predictions = self._run_set(set_name, data, evaluation_step, invoke_hook)
+            results |= {_qualified(set_name, key): value for key, value in set_results.items()}
+            if predictions:
+                self.folder.write_predictions(set_name, step, predictions)
+        return results
+
+    def _batches(self, data: TokenizedSet) -> Iterator[list[Example]]:
+        size = self.cfg.evaluation.dataloader.global_batch_size
+        assert size is not None
+        return Sampler(data.examples, size).batches()
+
+    def _run_set(
+        self, name: str, data: TokenizedSet, evaluation_step: EvaluationStep, invoke_hook: InvokeHook
+    ) -> tuple[dict[str, float], list[dict[str, Any]]]:
+        metrics, model_outputs, predictions = self.metrics(data), [], []
+        values_key, extra_names = self.objective.values_key, self.engine.loaded.packed.head.extra_names
+        with ProgressBar(f"eval {name}".strip(), len(data.examples)) as bar:
+            for batch in map(Batch, self._batches(data)):
+                invoke_hook("before_val_iter")
+                outputs = evaluation_step(batch)
+                if values_key in outputs:
+                    model_outputs.append(ModelOutput(outputs[values_key], {key: outputs[key] for key in extra_names}))
+                if "preds" in outputs:
+                    predictions += self._prediction_lines(outputs, batch)
+                for metric in metrics:
+                    if "preds" in outputs or not getattr(metric, "needs_text", False):
+                        metric.add(outputs, batch)
+                invoke_hook("after_val_iter")
+                bar.advance(len(batch.examples))
+        results = self._loss(data, model_outputs) if model_outputs and self.objective.has_loss(data) else {}
+        for metric in metrics:
+            results.update(metric.evaluate())
+        return results, predictions
+
+    def _loss(self, data: TokenizedSet, model_outputs: list[ModelOutput]) -> dict[str, float]:
+        """Take the set as one global batch, so that a loss that couples rows does not depend on the batch size."""
+        rows = list(data.examples)
+        step = self.objective.prepare_step(rows, self.engine)
+        result = self.objective.loss(ModelOutput.concatenate(model_outputs), Batch(rows), step)
+        return {key: float(value) for key, value in {"loss": result.loss, **result.metrics}.items()}
+
+    def _prediction_lines(self, outputs: Mapping[str, Any], batch: Batch) -> list[dict[str, Any]]:
+        preds = list(outputs["preds"])
+        tgts = outputs.get("tgts", batch.notes.get("tgts", [None] * len(preds)))
+        lines = [{"prediction": pred, "target": tgt} for pred, tgt in zip(preds, tgts, strict=True)]
+        rows = [row for row in batch.examples if row.has_target or len(lines) == len(batch.examples)]
+        if len(rows) != len(lines):  # A user's `evaluation_step` has answered some other choice of rows.
+            return lines
+        last_turns = [row.answers[0][-1] for row in rows]
+        prompts = [self.objective.data.tokenizer.decode(turn.input_ids[: turn.last_answer]) for turn in last_turns]
+        return [
+            {"place": row.place, "prompt": prompt, **line}
+            for row, prompt, line in zip(rows, prompts, lines, strict=True)
+        ]
+
+
+def _qualified(set_name: str, key: str) -> str:
+    return f"{set_name}/{key}" if set_name else key

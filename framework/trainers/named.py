@@ -1,0 +1,45 @@
+"""The built-in trainers. Each is a registered name and an objective."""
+
+from framework.core.capabilities import Capability, declares
+from framework.objectives import DpoObjective, EmbeddingObjective, Gpt3Objective, KtoObjective, SftObjective
+from framework.trainers.builder import TRAINERS
+from framework.trainers.trainer import EpochBasedTrainer
+
+
+@TRAINERS.register_module(module_name="sft-trainer")
+@TRAINERS.register_module(module_name="text-generation-trainer")
+@TRAINERS.register_module(module_name="trainer")
+class SftTrainer(EpochBasedTrainer):
+    """Supervised fine-tuning on every assistant turn."""
+
+    objective_class = SftObjective
+
+
+@TRAINERS.register_module(module_name="dpo-trainer")
+@declares(Capability.CACHEABLE)
+class DpoTrainer(EpochBasedTrainer):
+    """Preference training on pairs of a chosen and a rejected answer."""
+
+    objective_class = DpoObjective
+
+
+@TRAINERS.register_module(module_name="embedding-trainer")
+class EmbeddingTrainer(EpochBasedTrainer):
+    """Tunes an encoder or a decoder for retrieval or similarity."""
+
+    objective_class = EmbeddingObjective
+
+
+@TRAINERS.register_module(module_name="nlp-gpt3-trainer")
+class Gpt3Trainer(SftTrainer):
+    """SFT as in ModelScope's GPT-3 trainer: a `src_txt` alone is trained in full, and a `tgt_txt` is generated."""
+
+    objective_class = Gpt3Objective
+
+
+@TRAINERS.register_module(module_name="kto-trainer")
+@declares(Capability.CACHEABLE)
+class KtoTrainer(EpochBasedTrainer):
+    """Preference training on single answers, each desirable or not."""
+
+    objective_class = KtoObjective

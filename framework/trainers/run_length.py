@@ -1,0 +1,23 @@
+"""Which rows each step of a run gets, and how many steps there are."""
+
+from framework.data import Sampler
+from framework.objectives import Objective
+
+
+def plan_run(objective: Objective) -> tuple[Sampler, int]:
+    """Return the sampler of the training rows, and the number of steps after which the run ends."""
+    train, rows = objective.cfg.train, objective.data.train.examples
+    assert train.dataloader.global_batch_size is not None
+    sampler = Sampler(
+        rows,
+        train.dataloader.global_batch_size,
+        train.dataloader.shuffle,
+        train.seed,
+        train.train_iters_per_epoch,
+        objective.epoch_rows,
+        rows.column("weight"),
+    )
+    limits = [train.max_iters]
+    if train.max_epochs is not None:
+        limits.append(train.max_epochs * sampler.steps_per_epoch)
+    return sampler, min(limit for limit in limits if limit is not None)

@@ -1,0 +1,278 @@
+"""`EpochBasedTrainer`: the one training loop."""
+
+import itertools
+import math
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from framework import compat
+from framework.checkpoint import Checkpoint
+from framework.core.capabilities import Capability, declares, has_capability
+from framework.core.config import Config
+from framework.core.console import say
+from framework.core.errors import Interrupted
+from framework.core.runtime import distributed
+from framework.core.runtime.device import pick_runtime
+from framework.core.runtime.host_memory import ALLOCATOR
+from framework.data import Batch, Example
+from framework.engine import Engine
+from framework.engine.model_setup import ModelSetup
+from framework.hooks import Hook
+from framework.hooks.configured import configured_hooks, sort_hooks
+from framework.models import model_source
+from framework.objectives import Objective, SftObjective
+from framework.parallel import Strategy, build_parallel
+from framework.parallel.section import parallel_section
+from framework.trainers.arguments import ConfigSource, read_config
+from framework.trainers.checkpointer import Checkpointer
+from framework.trainers.description import describe_run, step_speed
+from framework.trainers.evaluator import Evaluator
+from framework.trainers.exporter import Exporter
+from framework.trainers.reference_pass import ReferencePass
+from framework.trainers.resolve import resolve_arguments
+from framework.trainers.run_length import plan_run
+from framework.trainers.signals import StopRequests
+from framework.trainers.work_folder import WorkFolder
+
+
+class EpochBasedTrainer:
+    """Trains a model on an objective. docs/extending.md lists its arguments, which are ModelScope's.
+
+    Building a trainer checks its config and data, and writes only to the token cache. Weights load when first needed.
+
+    Attributes:
+        step: The number of optimizer steps done. `iter`, `inner_iter` and `epoch` number the one under way, from 0.
+        train_outputs: The metrics of the latest step. A hook may add its own before they are logged.
+        metric_values: The results of the latest evaluation.
+        cleanup: An `ExitStack` for hooks, which is closed when the run ends, however it ends.
+    """
+
+    objective_class: ClassVar[type[Objective]] = SftObjective
+    train_outputs: dict[str, float]
+    metric_values: dict[str, float] | None = None
+    baseline_values: dict[str, float] | None = None
+    evaluated_step: int | None = None
+
+    def __init__(
+        self,
+        model: nn.Module | str | os.PathLike[str] | None = None,
+        cfg_file: ConfigSource = None,
+        cfg_modify_fn: Callable[[Config], Config | None] | None = None,
+        cfg_options: Mapping[str, Any] | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        optimizers: tuple[Optimizer | None, LRScheduler | None] = (None, None),
+        work_dir: str | os.PathLike[str] | None = None,
+        seed: int | None = None,
+        tokenizer: Any = None,
+        callbacks: Hook | Sequence[Hook] | None = None,
+        **settings: Any,
+    ) -> None:
+        distributed.join()
+        settings |= {"model": model, "work_dir": work_dir, "seed": seed}
+        given = read_config(cfg_file, cfg_modify_fn, cfg_options, settings)
+        objective_class, loaded = compat.objective_class_of(self), model if isinstance(model, nn.Module) else None
+        passed = {"model": loaded, "train": train_dataset, "val": eval_dataset, "scheduler": optimizers[1]}
+        self.cfg = cfg = resolve_arguments(given, self.rebuild_config, objective_class, passed)
+        self.runtime, self.source = pick_runtime(cfg.device, cfg.train.precision), model_source(cfg.model, model=loaded)
+        self.folder = WorkFolder(Path(cfg.train.work_dir).expanduser())
+        self.work_dir, self.log, self.optimizers = str(self.folder.path), self.folder.log, optimizers
+
+        self.objective = objective = objective_class(cfg, self.source, self.runtime)
+        setup = ModelSetup(cfg, self.runtime, self.source, self.build_model, self.to_parallel, optimizers[0])
+        self.engine = Engine(setup, objective)
+        self.evaluator = Evaluator(objective, self.engine, self.folder)
+        self.exporter = Exporter(objective, self.engine, self.folder)
+        self.checkpointer = Checkpointer(self.engine, self.folder)
+        compat.connect_released_methods(self)
+
+        objective.set_up(tokenizer, train_dataset, eval_dataset)
+        self.data, self.tokenizer = objective.data, objective.data.tokenizer
+        self.sampler, self.max_iters = plan_run(objective)
+        self.iters_per_epoch = self.sampler.steps_per_epoch
+        self.max_epochs = math.ceil(self.max_iters / max(1, self.iters_per_epoch))
+        self.step = self.iter = self.inner_iter = self.epoch = 0
+        self.reference_pass = ReferencePass(objective, self.engine, has_capability(type(self), Capability.CACHEABLE))
+
+        self.hooks: list[Hook] = []
+        extra_hooks = [callbacks] if isinstance(callbacks, Hook) else callbacks or []
+        for hook in [*configured_hooks(cfg, has_validation=bool(self.data.val)), *extra_hooks]:
+            self.register_hook(hook)
+        self.invoke_hook("after_init")
+
+    # What a subclass may override
+
+    def rebuild_config(self, cfg: Config) -> Config:
+        """Return the config, changed as you wish. It has not been checked yet, and lacks its defaults."""
+        return cfg
+
+    @declares(Capability.AS_CONFIGURED)
+    def build_model(self) -> nn.Module:
+        """Return the transformers model, or a peft model around one. Parameters that require gradients are trained."""
+        return self.source.load_model()
+
+    def to_parallel(self, model: nn.Module) -> nn.Module:
+        """Wrap `model`, whose forward pass takes a `Batch`, in a `Strategy` or in any data-parallel wrapper."""
+        return build_parallel({**parallel_section(self.cfg), "module": model})
+
+    def train_step(self, model: Strategy, inputs: list[Example]) -> dict[str, float]:
+        """Take one optimizer step on the global batch `inputs`. Set `train_outputs` to its metrics, and return them."""
+        step = self.objective.prepare_step(inputs, self.engine)
+        self.train_outputs = self.engine.train_batch(step, self.objective.loss)
+        return self.train_outputs
+
+    @declares(Capability.KNOWN_METRICS)
+    def evaluation_step(self, data: Batch) -> dict[str, Any]:
+        """Return what the metrics are given for one batch of validation rows. See `Objective.eval_outputs`."""
+        self.engine.load()
+        return self.objective.eval_outputs(data, self.engine)
+
+    # Training
+
+    def train(self) -> None:
+        """Train to the end of the run, from the work folder's latest checkpoint if it has one, and export."""
+        self.report()
+        with self.folder.claim():
+            self._start()
+            with ExitStack() as self.cleanup:
+                self.cleanup.enter_context(self.engine.prefetcher.running(self.runtime))
+                self.invoke_hook("before_run")
+                stop_requests = self.cleanup.enter_context(StopRequests())
+                while self.step < self.max_iters:
+                    self._train_epoch(stop_requests)
+                    self._stop_if_asked(stop_requests)
+            self.export(self.folder.output)
+            self.invoke_hook("after_run")
+
+    def report(self) -> None:
+        """Print what will be trained on and what looks wrong with it, and refuse what cannot be trained."""
+        self.data.report()
+        if self.sampler.rows_per_epoch != len(self.data.train.examples):
+            say(f"with its files' weights, an epoch has {self.sampler.rows_per_epoch:,} rows")
+        self.evaluator.check_sets()
+        self.folder.protect_models(self.cfg)
+        self.objective.check_training_data()
+
+    def _start(self) -> None:
+        """Do everything between the checks of the config and data and the first step."""
+        checkpoint = self.checkpointer.find_resumable(self.data.train, self.step, self.max_iters)
+        first_step = checkpoint.state["step"] if checkpoint else 0
+        self.engine.budget.load_state_dict(checkpoint.state.get("budget", {}) if checkpoint else {})
+        if has_capability(self.build_model, Capability.AS_CONFIGURED) and self.source.loaded is None:
+            self.engine.budget.require_room()
+        if self.runtime.device.type == "cpu":
+            ALLOCATOR.keep_freed_memory()
+        # The reference goes first. A separate one is then gone before the model loads, and the model itself is still
+        # as it was at step 0.
+        reference_line = self.reference_pass.score_run(self.sampler, first_step, self.max_iters, self.evaluator)
+        self.engine.load()
+        self.checkpointer.check_models(checkpoint, self.reference_pass.separate_model)
+        self.engine.prepare_training(self.max_iters, self.iters_per_epoch, self.optimizers[1])
+        self.optimizer, self.lr_scheduler = self.engine.optimizer, self.engine.schedule.scheduler
+        start_line = describe_run(self.engine)
+        if checkpoint:
+            self.step = self.iter = first_step
+            self.checkpointer.restore(checkpoint, self.hooks, self.max_iters)
+        distributed.run_on_main(lambda: self.folder.begin(self.cfg, checkpoint, self.data.sets))
+        distributed.run_on_main(self.exporter.write_sample_prompts)
+        self.log.write("start", **start_line, first_step=self.step + 1, max_iters=self.max_iters)
+        if reference_line:
+            self.log.write("reference", **reference_line)
+
+    def _train_epoch(self, stop_requests: StopRequests) -> None:
+        self.epoch, self.inner_iter = divmod(self.step, self.iters_per_epoch)
+        if self.inner_iter == 0:  # Otherwise it ran before the checkpoint that this run resumes from.
+            self.invoke_hook("before_train_epoch")
+        batches = self.sampler.batches(self.step, min(self.max_iters, (self.epoch + 1) * self.iters_per_epoch))
+        for rows, next_rows in itertools.pairwise(itertools.chain(batches, [[]])):
+            self.iter, self.inner_iter = self.step, self.step % self.iters_per_epoch
+            self.engine.begin_step(self.step)
+            self.invoke_hook("before_train_iter")
+            started = time.perf_counter()
+            self.engine.prefetch(next_rows)
+            self.train_outputs = self.train_step(self.engine.strategy, rows) or self.train_outputs
+            self.train_outputs |= step_speed(self.engine, rows, started)
+            self.step += 1
+            self.invoke_hook("after_train_iter")
+            if self.step >= self.max_iters:
+                break
+            if next_rows:  # At the end of an epoch, its hooks run first.
+                self._stop_if_asked(stop_requests)
+        self.invoke_hook("after_train_epoch")
+
+    def _stop_if_asked(self, stop_requests: StopRequests) -> None:
+        if signal_number := stop_requests.pending():
+            if self.checkpointer.saved_step != self.step:
+                self.save_checkpoint()
+            raise Interrupted(signal_number)
+
+    # What hooks and programs call
+
+    @declares(Capability.KNOWN_METRICS)
+    def evaluate(self, checkpoint_path: str | os.PathLike[str] | Checkpoint | None = None) -> dict[str, float]:
+        """Return the loss and the metrics of the present weights, or load a checkpoint's weights and return theirs."""
+        self.evaluator.require_sets()
+        checkpoint = self.checkpointer.open(checkpoint_path)
+        self.reference_pass.score(self.evaluator.batches(), self.data.val_row_count)
+        self.engine.load()
+        if checkpoint is not None:
+            self.step = self.checkpointer.load_weights(checkpoint)
+        with self.evaluator.evaluating(self.invoke_hook):
+            self.metric_values = self.evaluator.run(self.evaluation_step, self.invoke_hook, self.step)
+        return self.metric_values
+
+    def evaluate_baseline(self) -> dict[str, float]:
+        """Evaluate for the summary only: no hook is called, and `metric_values` stays as it is."""
+        hooks, metric_values, self.hooks = self.hooks, self.metric_values, []
+        try:
+            self.baseline_values = self.evaluate()
+            return self.baseline_values
+        finally:
+            self.hooks, self.metric_values = hooks, metric_values
+
+    def metric_names(self) -> list[str] | None:
+        """Return the keys that `evaluate` will return, or None if only an evaluation can tell."""
+        return self.evaluator.metric_names(self.evaluate, self.evaluation_step)
+
+    def save_checkpoint(self) -> Path:
+        """Save the present step, and return the checkpoint's folder."""
+        return self.checkpointer.save(self.step, self.hooks, self.exporter.summary(self.step))
+
+    def export(self, folder: Path) -> None:
+        """Replace `folder`, which lies in the work folder, with the present model."""
+        self.exporter.export(folder, self.step)
+
+    def stop(self) -> None:
+        """End the run with the step just taken. It is saved and exported like any last step."""
+        self.max_iters = self.step
+
+    def register_hook(self, hook: Hook) -> None:
+        self.hooks.append(hook)
+        sort_hooks(self.hooks)
+
+    def invoke_hook(self, stage: str) -> None:
+        # Saving comes last even among the hooks of the lowest priority, so that a checkpoint has their state.
+        for hook in sorted(self.hooks, key=lambda hook: getattr(hook, "runs_last", False)):
+            getattr(hook, stage)(self)
+
+    @property
+    def model(self) -> Any:
+        """The transformers or peft model. Reading this loads the weights, and neither wraps nor shards them."""
+        return self.engine.setup.model
+
+    @model.setter
+    def model(self, model: Any) -> None:
+        self.engine.setup.model = model
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this is rank 0, which writes the run's files."""
+        return distributed.is_main()
