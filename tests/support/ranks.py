@@ -45,7 +45,7 @@ class DropoutChecking(EmbeddingTrainer):
             if arguments[0] is not module.filler:
                 passes[output.requires_grad].append(output.detach())
 
-        with self.scorer.register_forward_hook(keep):
+        with self.engine.loaded.packed.register_forward_hook(keep):
             super().train_step(model, inputs)
         if passes[False]:
             torch.testing.assert_close(passes[True], passes[False], rtol=1e-5, atol=1e-6)

@@ -26,43 +26,47 @@ def rows_of(kind, count):
 
 def one_micro_batch(trainer, totals):
     rows = trainer.data.train.examples
-    with trainer.scorer.summed(trainer.loss.is_sum_of_outputs):
-        outputs = trainer.scorer(Batch(trainer.units(rows)))
-    trainer.loss(trainer.scores(outputs, Batch(rows)), totals).loss.backward()
+    with trainer.engine.load().packed.summed(trainer.objective.criterion.is_sum_of_outputs):
+        outputs = trainer.engine.load().packed(Batch(trainer.objective.units(rows)))
+    trainer.objective.criterion(trainer.objective.scores(outputs, Batch(rows)), totals).loss.backward()
 
 
 @pytest.mark.parametrize("kind", ["sft", "dpo", "kto", "embedding"])
 def test_a_micro_batch_asks_the_device_for_no_value(kind, make):
     """A tensor on the meta device has no values, so asking for one raises."""
     trainer = make(kind, rows_of(kind, 4), {"train.loss.ld_alpha": 0.5} if kind == "dpo" else None)
-    trainer.fill_reference([trainer.data.train.examples])
-    totals = trainer.totals(trainer.data.train.examples)
-    trainer.scorer.to("meta").runtime = replace(trainer.runtime, device=torch.device("meta"))
+    trainer.engine.load()
+    trainer.reference_pass.score([trainer.data.train.examples])
+    totals = trainer.objective.totals(trainer.data.train.examples, trainer.engine)
+    trainer.engine.load().packed.to("meta").runtime = replace(trainer.runtime, device=torch.device("meta"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "autocast", lambda *arguments, **options: torch.enable_grad())
         patch.setattr(torch, "is_autocast_enabled", lambda kind=None: False)
         one_micro_batch(trainer, totals)
-    assert all(parameter.grad.is_meta for parameter in trainer.scorer.parameters())
+    assert all(parameter.grad.is_meta for parameter in trainer.engine.load().packed.parameters())
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("kind", ["sft", "dpo", "kto", "embedding"])
 def test_a_micro_batch_does_not_wait_for_the_gpu(kind, make):
     trainer = make(kind, rows_of(kind, 4), {"device": "cuda", "train.precision": "bf16"})
-    trainer.fill_reference([trainer.data.train.examples])
-    one_micro_batch(trainer, totals := trainer.totals(trainer.data.train.examples))  # The checks wait, once.
+    trainer.engine.load()
+    trainer.reference_pass.score([trainer.data.train.examples])
+    one_micro_batch(
+        trainer, totals := trainer.objective.totals(trainer.data.train.examples, trainer.engine)
+    )  # The checks wait, once.
     torch.cuda.set_sync_debug_mode("error")
     try:
         one_micro_batch(trainer, totals)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert all(parameter.grad.isfinite().all() for parameter in trainer.scorer.parameters())
+    assert all(parameter.grad.isfinite().all() for parameter in trainer.engine.load().packed.parameters())
 
 
 def test_every_step_but_an_epochs_first_is_laid_out_ahead(make, monkeypatch):
     trainer, threads = make("sft", chats(24)), []
-    indices = trainer.scorer.indices
-    trainer.scorer.indices = lambda *given: threads.append(threading.current_thread()) or indices(*given)
+    indices = trainer.engine.load().packed.indices
+    trainer.engine.load().packed.indices = lambda *given: threads.append(threading.current_thread()) or indices(*given)
     trainer.train()
     assert (len(threads), threads.count(threading.main_thread())) == (3, 1)
 
@@ -111,10 +115,10 @@ def test_frozen_weights_in_half_precision_change_no_bit_and_are_exported_whole(f
 def test_a_sharded_run_keeps_no_half_precision_copy_of_its_weights(family, make, saved):
     def one_pass(recasts):
         trainer = make("sft", chats(2), {"model.name_or_path": saved(family), "train.precision": "bf16"})
-        trainer.scorer.recasts = recasts
+        trainer.engine.load().packed.recasts = recasts
         with PeakMemory() as memory:
-            loss = trainer.scorer(Batch(list(trainer.data.train.examples))).sum()
-        return sum(memory.live.values()), oracle.gradients(loss, trainer.model), trainer.budget.footprint.size
+            loss = trainer.engine.load().packed(Batch(list(trainer.data.train.examples))).sum()
+        return sum(memory.live.values()), oracle.gradients(loss, trainer.model), trainer.engine.budget.footprint.size
 
     (plain, expected, size), (held, actual, _) = one_pass(False), one_pass(True)
     assert plain - held == 2 * size.multiplied

@@ -26,7 +26,7 @@ def columns_of(rows):
 
 
 def vectors_of(trainer):
-    trainer.strategy.eval()
+    trainer.engine.load().strategy.eval()
     return trainer.evaluation_step(Batch(trainer.data.train.examples))["embeddings"]
 
 
@@ -68,7 +68,9 @@ def test_the_second_pass_replays_the_firsts_dropout(recompute, embedding):
     options = {"train.dataloader.max_tokens": 40, "train.activation_checkpointing": recompute}
     trainer = embedding(triples(6), ONE_STEP | options, hidden_dropout_prob=0.3, attention_probs_dropout_prob=0.3)
     passes = {False: [], True: []}
-    trainer.scorer.register_forward_hook(lambda _, __, output: passes[output.requires_grad].append(output.detach()))
+    trainer.engine.load().packed.register_forward_hook(
+        lambda _, __, output: passes[output.requires_grad].append(output.detach())
+    )
     loss, _ = first_step(trainer)
     assert len(passes[True]) > 3
     torch.testing.assert_close(passes[True], passes[False], rtol=1e-5, atol=1e-6)
@@ -166,7 +168,7 @@ def test_memory_follows_max_tokens_and_not_the_batch(embedding, monkeypatch):
     def peak(count):
         options = {"train.dataloader": {"global_batch_size": count, "max_tokens": 512}}
         trainer = embedding(triples(count, 0), ONE_STEP | options)
-        trainer.scorer.eval()
+        trainer.engine.load().packed.eval()
         with PeakMemory() as memory:
             trainer.train()
         return memory.peak

@@ -59,7 +59,7 @@ def test_activation_checkpointing_runs_layers_twice_and_changes_nothing(family, 
     for recompute in (False, True):
         options = {"model.name_or_path": saved(family), "train.activation_checkpointing": recompute}
         trainer = make("dpo", rows, ONE_STEP | options)
-        norm = next(module for module in trainer.scorer.modules() if "Norm" in type(module).__name__)
+        norm = next(module for module in trainer.engine.load().packed.modules() if "Norm" in type(module).__name__)
         seen = calls[recompute] = []
         norm.register_forward_pre_hook(lambda *_, seen=seen: seen.extend([1] * torch.is_grad_enabled()))
         assert_step_matches(trainer, expected)
@@ -101,7 +101,7 @@ def test_dropout_is_off_in_dpo_and_on_in_sft(saved, make):
 def test_tokens_weigh_the_same_in_short_and_long_answers(budget, saved, make):
     rows = [{"messages": [user("q"), assistant("x" * length)]} for length in (1, 3, 20, 50)]
     trainer = make("sft", rows, ONE_STEP | {"train.dataloader.max_tokens": budget})
-    assert len(trainer.scorer.cut(trainer.data.train.examples, budget)) == (4 if budget == 1 else 1)
+    assert len(trainer.engine.load().packed.cut(trainer.data.train.examples, budget)) == (4 if budget == 1 else 1)
     assert_step_matches(trainer, expected_step("sft", oracle.load(saved()), None, rows))
 
 
@@ -171,7 +171,7 @@ def test_an_fp16_overflow_repeats_the_step_at_a_smaller_scale(saved, make):
     rows = pairs(2)
     trainer = make("dpo", rows, ONE_STEP | {"train.precision": "fp16", "train.loss.beta": 50.0})
     _, gradients = first_step(trainer)
-    assert trainer.scaler.get_scale() < 2**16
+    assert trainer.engine.scaler.get_scale() < 2**16
     model = oracle.load(saved())
     expected = oracle.gradients(oracle.dpo_loss(model, model, tiny.tokenizer(), rows, beta=50.0), model)
     oracle.assert_tensors_match(gradients, expected, tolerance=2e-2)

@@ -94,7 +94,7 @@ def test_a_metric_a_layout_and_a_strategy(make):
     trainer = make("sft", rows, {"evaluation.metrics": "labels", "parallel.type": "Counting"}, eval_dataset=rows)
     trainer.train()
     assert logged(trainer, "labels", "eval") == [len("B:CDE") + 1]
-    assert trainer.strategy.steps == 1
+    assert trainer.engine.load().strategy.steps == 1
 
 
 def test_a_subclass_overrides_the_config_the_model_and_the_wrapper(make):
@@ -166,7 +166,7 @@ def test_the_written_config_is_whole_and_gives_the_same_run(make):
 def test_a_loss_that_is_not_finite_stops_the_run_before_the_update(make):
     trainer = make("sft", chats(2))
     before = weights(trainer.model)
-    trainer.loss.per_token = lambda logps: logps * math.inf
+    trainer.objective.criterion.per_token = lambda logps: logps * math.inf
     with pytest.raises(TrainingError, match=r"(?s)step 1 gave loss -inf.*dataset\.train, row 2"):
         trainer.train()
     assert all(now.equal(before[name]) for name, now in weights(trainer.model).items())

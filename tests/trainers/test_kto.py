@@ -42,7 +42,7 @@ def test_a_step_matches_the_formula_at_any_budget(swapped, size, kind, saved, ma
     for budget in (1, 10_000):
         loader = {"global_batch_size": size, "shuffle": False, "max_tokens": budget}
         trainer = make("kto", rows, options | {"train.dataloader": loader}, model=folders[0])
-        partners = trainer.partners(trainer.data.train.examples)
+        partners = trainer.objective.partners(trainer.data.train.examples)
         loss, estimate, ratios = by_the_paper(model, reference, rows, partners, range(size), kind == "kto")
         assert_step_matches(trainer, (loss.item(), oracle.gradients(loss, model)))
 
@@ -61,7 +61,7 @@ def test_evaluation_takes_the_whole_set_as_its_batch(loader, saved, make):
     rows = judged(5, seed=1)
     options = {"train.loss": LOSS, "ref_model": saved(nudge=0.05), "evaluation.dataloader": loader}
     trainer = make("kto", judged(2), options, eval_dataset=rows)
-    partners = trainer.partners(trainer.data.val[""].examples)
+    partners = trainer.objective.partners(trainer.data.val[""].examples)
     loss, estimate, _ = by_the_paper(oracle.load(saved()), oracle.load(saved(nudge=0.05)), rows, partners, range(5))
     results = trainer.evaluate()
     assert estimate > 0

@@ -42,10 +42,10 @@ def test_the_estimate_is_near_what_the_tensors_take(options, recompute, make, sa
     options = {"model.name_or_path": saved(**WIDE), "train.activation_checkpointing": recompute, **options}
     trainer = make("sft", rows, {"train.max_epochs": 2, **options})
     trainer.export = lambda folder: None
-    trainer.strategy.eval()
+    trainer.engine.load().strategy.eval()
     with PeakMemory() as memory:
         trainer.train()
-    tokens, estimate = sum(row.tokens for row in trainer.data.train.examples), trainer.budget.footprint
+    tokens, estimate = sum(row.tokens for row in trainer.data.train.examples), trainer.engine.budget.footprint
     assert 0.7 < (estimate.fixed - estimate.weights + estimate.activations(tokens, recompute)) / memory.peak < 1.5
 
 
@@ -95,11 +95,11 @@ def short_of_memory(trainer, tokens):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     def watch(module, arguments, output):
-        limit = tokens * (8 if trainer.budget.plan.recompute else 1)
+        limit = tokens * (8 if trainer.engine.budget.plan.recompute else 1)
         if output.requires_grad and output.shape[1] > limit:
             output.register_hook(fail)
 
-    trainer.scorer.model.get_input_embeddings().register_forward_hook(watch)
+    trainer.engine.load().packed.model.get_input_embeddings().register_forward_hook(watch)
 
 
 @pytest.mark.parametrize("kind", ["sft", "dpo", "kto", "embedding"])

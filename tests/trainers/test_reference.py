@@ -57,8 +57,8 @@ def test_a_damaged_table_is_named_and_filled_again(make, capsys):
 def test_a_changed_entry_is_scored_again(make):
     trainer = make("dpo", pairs(3))
     scored(trainer)
-    entry = trainer.reference.table.lookup(trainer.data.train.examples[0].sequences[:1]).numpy().tobytes()
-    table = trainer.reference.table.path
+    entry = trainer.objective.reference.table.lookup(trainer.data.train.examples[0].sequences[:1]).numpy().tobytes()
+    table = trainer.objective.reference.table.path
     table.write_bytes(table.read_bytes().replace(entry, bytes(len(entry))))
     assert scored(make("dpo", pairs(3))) == 1
 

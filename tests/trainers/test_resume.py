@@ -80,14 +80,14 @@ def test_a_full_disk_costs_no_earlier_checkpoint(make, monkeypatch):
     unbroken.train()
 
     trainer = make("sft", chats(7), options, work_dir="broken")
-    save = trainer.strategy.save_tensors
+    save = trainer.engine.load().strategy.save_tensors
 
     def fill_the_disk(folder, **parts):
         save(folder, **parts)
         if trainer.step == 4:
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(trainer.strategy, "save_tensors", fill_the_disk)
+    monkeypatch.setattr(trainer.engine.load().strategy, "save_tensors", fill_the_disk)
     with pytest.raises(TrainingError, match=r"step-00000004.*No space left"):
         trainer.train()
     assert [path.name for path in Path("broken/checkpoints").iterdir()] == ["step-00000002"]
