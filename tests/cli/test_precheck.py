@@ -1,21 +1,25 @@
 """Help and mistakes in a config need no torch, which alone takes longer to import than they may."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from jsonschema import Draft202012Validator
 
 import framework
-from framework.cli import COMMANDS
+from framework.cli import COMMANDS, schema_file
 from framework.cli.precheck import precheck
-from framework.cli.signatures import stand_in_registries
 from framework.core import Config, ConfigError
-from framework.core.config.checker import defaults_of, parameter_names
+from framework.core.config import modelscope_keys
+from framework.core.config.checker import Checker, parameter_names
+from framework.core.config.sections import SHARED_KEYS, SUPPLIED_ARGUMENTS
 from tests.support.runs import pairs, write_jsonl
 
 ROOT = Path(__file__).parents[2]
+SCHEMA = json.loads(schema_file.SCHEMA_FILE.read_text(encoding="utf-8"))
 MISTAKES = {
     "train.max_epoch": 1,
     "train.loss": {"type": "robust", "bta": 1, "beta": -1, "label_smoothing": 0.7, "f_divergence_type": "kl"},
@@ -30,6 +34,13 @@ MISTAKES = {
     "parallel": {"type": "DeepSpeed", "stage": 4},
 }
 
+ACCEPTED = [
+    {"train.loss": {"type": "hinge", "label_smoothing": 0}},
+    {"train.loss": {"type": ["sigmoid", "sft"], "loss_weights": [1, 2]}, "$schema": "config.schema.json"},
+    {"train.optimizer": {"type": "SGD", "lr": 1, "momentum": 0.9}, "train.lr_scheduler": "cosine"},
+    {"train.hooks": ["IterTimerHook"], "train.dataloader.workers_per_gpu": 2},
+]
+
 
 def config(saved, options):
     cfg = Config({"model": {"name_or_path": saved()}, "dataset": {"train": write_jsonl("pairs.jsonl", pairs(2))}})
@@ -37,20 +48,70 @@ def config(saved, options):
     return cfg
 
 
-def test_the_stand_ins_have_the_real_names_options_and_defaults():
-    for name, registry in stand_in_registries().items():
-        registered = getattr(framework, name).modules["default"].items()
-        real = {key: component for key, component in registered if not component.__module__.startswith("tests.")}
-        assert registry.modules["default"].keys() == real.keys()
-        for key, component in registry.modules["default"].items():
-            assert parameter_names(component) == parameter_names(real[key])
-            if name == "TRAINERS":
-                for field in ("loss", "model", "lr", "lora_lr", "global_batch_size"):
-                    assert getattr(component.objective, field) == getattr(real[key].objective, field)
-            else:
-                (required, defaults), theirs = defaults_of(component), defaults_of(real[key])
-                assert required == theirs[0]
-                assert all(theirs[1][option] == value for option, value in defaults.items())
+def problems(registry, section):
+    checker = Checker()
+    checker.component(
+        registry, section, "key", SUPPLIED_ARGUMENTS.get(registry.name, ()), SHARED_KEYS.get(registry.name)
+    )
+    return checker.problems
+
+
+def without_torch(document):
+    definitions = {
+        name: definition
+        for name, definition in document["$defs"].items()
+        if name not in schema_file.TORCH_REGISTRIES and not definition.get(schema_file.FROM_TORCH)
+    }
+    return document | {"$defs": definitions, schema_file.TORCH_VERSION: None}
+
+
+def test_the_schema_is_fresh():
+    # In another process, since tests register components of their own.
+    subprocess.run([sys.executable, ROOT / "tools/generate_schema.py", "fresh.json"], check=True)
+    fresh, shipped = json.loads(Path("fresh.json").read_text(encoding="utf-8")), SCHEMA
+    if fresh[schema_file.TORCH_VERSION] != shipped[schema_file.TORCH_VERSION]:
+        fresh, shipped = without_torch(fresh), without_torch(shipped)
+    assert fresh == shipped, "Run: python tools/generate_schema.py"
+
+
+@pytest.mark.parametrize("name", schema_file.COMPONENT_REGISTRIES)
+def test_the_stubs_give_the_messages_of_the_real_classes(name):
+    stubs, real = schema_file.load_registries()[name], getattr(framework, name)
+    assert stubs.modules["default"]
+    for kind in stubs.modules["default"]:
+        assert problems(stubs, kind) == problems(real, kind)
+        keys = [*sorted(parameter_names(real.get(kind))), "options", "unheard_of"]
+        for value in (None, True, -1, 0, 0.5, 2, "", "x", [0.5, 0], [1, "x", 3], {"r": -1}):
+            section = {"type": kind, **dict.fromkeys(keys, value)}
+            assert problems(stubs, section) == problems(real, section)
+
+
+def test_another_torchs_classes_are_left_to_the_trainer(saved, monkeypatch):
+    monkeypatch.setattr(schema_file, "installed_torch_version", lambda: "9.0.0")
+    precheck(config(saved, {"train.optimizer": {"type": "Future", "lr": 1}, "train.lr_scheduler": "StepLR"}))
+    options = {"train.optimizer": {"novel": 1, "options": {"clip": 1}}, "train.lr_scheduler.min_lr_ratio": 2}
+    with pytest.raises(ConfigError) as caught:
+        precheck(config(saved, options))
+    keys = [problem.partition(":")[0] for problem in caught.value.problems]
+    assert keys == ["train.optimizer.options.clip", "train.lr_scheduler.min_lr_ratio"]
+
+
+def test_an_editor_accepts_the_examples_and_marks_mistakes(saved):
+    Draft202012Validator.check_schema(SCHEMA)
+    validator = Draft202012Validator(SCHEMA)
+    for path in [*ROOT.glob("configs/*.json"), *ROOT.glob("configs/*.yaml")]:
+        cfg = Config.from_file(path)
+        modelscope_keys.translate(cfg)
+        validator.validate(cfg.to_dict())
+    for options in ACCEPTED[1:3]:
+        validator.validate(config(saved, options).to_dict())
+    for key in ("train.max_epoch", "train.loss", "train.hooks", "model.lora", "evaluation.metrics", "parallel"):
+        assert not validator.is_valid(config(saved, {key: MISTAKES[key]}).to_dict())
+
+
+def test_every_key_of_the_fixed_sections_has_a_description():
+    for section in [SCHEMA, *(definition for definition in SCHEMA["$defs"].values() if "title" in definition)]:
+        assert [key for key, entry in section["properties"].items() if not entry.get("description")] == []
 
 
 def test_it_finds_what_the_trainer_finds(saved):
@@ -58,19 +119,16 @@ def test_it_finds_what_the_trainer_finds(saved):
         precheck(config(saved, MISTAKES))
     with pytest.raises(ConfigError) as whole:
         framework.build_trainer(default_args={"cfg_file": config(saved, MISTAKES)})
-    assert sorted(quick.value.problems) == sorted(whole.value.problems)
-    assert len(quick.value.problems) > 15
+    expected = whole.value.problems
+    if SCHEMA[schema_file.TORCH_VERSION] != schema_file.installed_torch_version():
+        expected = [
+            problem for problem in expected if not re.match(r"train\.(optimizer|lr_sch\w+)\.(?!options)", problem)
+        ]
+    assert sorted(quick.value.problems) == sorted(expected)
+    assert len(whole.value.problems) > 15
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"train.loss": {"type": "hinge", "label_smoothing": 0}},
-        {"train.loss": {"type": ["sigmoid", "sft"], "loss_weights": [1, 2]}},
-        {"train.optimizer": {"type": "SGD", "lr": 1, "momentum": 0.9}, "train.lr_scheduler": "cosine"},
-        {"train.hooks": ["IterTimerHook"], "train.dataloader.workers_per_gpu": 2},
-    ],
-)
+@pytest.mark.parametrize("options", ACCEPTED)
 def test_it_passes_what_the_trainer_passes(options, saved):
     precheck(config(saved, options))
     assert framework.build_trainer(default_args={"cfg_file": config(saved, options)}).max_iters == 1

@@ -1,4 +1,4 @@
-"""What a config names as its data: files, patterns and hub data sets."""
+"""Reads what a config names as its data: files, glob patterns and data sets on a hub."""
 
 import glob
 import re
@@ -14,6 +14,9 @@ from framework.core.errors import DataError, suggest
 from framework.core.files import COMPRESSION_SUFFIXES
 
 SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".txt", *COMPRESSION_SUFFIXES)
+"""The extensions that mark a name as a data file's, and not a hub id."""
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_MAX_FILES_SUGGESTED = 20
 
 
 @dataclass(frozen=True)
@@ -21,51 +24,65 @@ class DataEntry:
     """One item of `dataset.train` or of a validation set. A bare name stands for `name_or_path`."""
 
     name_or_path: Name
+    """A file, a glob pattern, or the id of a data set on a hub."""
     weight: Positive = 1.0
     """How many times each of its rows is seen in an epoch."""
     encoding: Name | None = None
+    """The encoding of its files, in place of `dataset.encoding`."""
     subset: Name | None = None
+    """The subset of a hub's data set."""
     split: Name | None = None
+    """The split of a hub's data set. Training defaults to `train`, and a validation set must name one."""
     revision: Name | None = None
+    """The branch, tag or commit of a hub's data set."""
     hub: Hub = "auto"
+    """The hub to ask. `auto` tries Hugging Face and ModelScope."""
 
     @property
     def is_on_hub(self) -> bool:
-        """An id has one slash and no extension, and its first part is no folder here."""
+        """Whether the entry names a hub's data set, by an option that only those have or by the look of its name.
+
+        An id has one slash and no data file's extension, and its first part is not a local folder.
+        """
+        if self.subset or self.split or self.revision or self.hub != "auto":
+            return True
         path = Path(self.name_or_path)
-        looks_so = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.name_or_path) and path.suffix.lower() not in SUFFIXES
-        is_said = self.subset or self.split or self.revision or self.hub != "auto"
-        return bool(is_said or (looks_so and not path.parent.exists()))
+        if not _HUB_ID.fullmatch(self.name_or_path) or path.suffix.lower() in SUFFIXES:
+            return False
+        return not path.parent.exists()
 
 
 def is_entry(given: Any) -> bool:
+    """Return whether `given` is one data entry: a name, a path, or a mapping with `name_or_path`."""
     return isinstance(given, str | PathLike) or (isinstance(given, Mapping) and "name_or_path" in given)
 
 
 def entries_of(given: Any, key: str) -> list[DataEntry] | None:
-    """None if `given` holds the rows themselves."""
-    listed = [given] if is_entry(given) else given
-    if not isinstance(listed, list | tuple) or not listed or not all(map(is_entry, listed)):
+    """Return the checked entries of the data set at the dotted `key`, or None if `given` holds the rows themselves."""
+    items = [given] if is_entry(given) else given
+    if not isinstance(items, list | tuple) or not items or not all(map(is_entry, items)):
         return None
     checker = Checker()
-    sections = [item if isinstance(item, Mapping) else {"name_or_path": str(item)} for item in listed]
+    sections = [item if isinstance(item, Mapping) else {"name_or_path": str(item)} for item in items]
     checked = [checker.section(DataEntry, section, key) for section in sections]
     checker.finish()
     return [DataEntry(**{field.name: section[field.name] for field in fields(DataEntry)}) for section in checked]
 
 
 def find_files(source: str | PathLike[str] | Sequence[str]) -> list[Path]:
-    """The files of a path, a glob, or a list of them."""
-    files = []
-    for pattern in [source] if isinstance(source, str | PathLike) else source:
-        path = Path(pattern).expanduser()
-        if path.is_dir():
-            raise DataError(f"'{pattern}' is a folder. Name a file in it, or a pattern such as '{path / '*.jsonl'}'.")
-        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
-        matches = [match for match in matches if match.is_file()]
-        if not matches:
-            beside = [file.name for file in path.parent.glob("*") if file.suffix in SUFFIXES][:20]
-            hint = suggest(path.name, beside) if beside else f"Relative paths start from {Path.cwd()}."
-            raise DataError(f"no file matches '{pattern}'. {hint}")
-        files += matches
+    """Return the files of a path, a glob pattern, or a list of them. Each must match at least one file."""
+    patterns = [source] if isinstance(source, str | PathLike) else source
+    return [file for pattern in patterns for file in _matching_files(pattern)]
+
+
+def _matching_files(pattern: str | PathLike[str]) -> list[Path]:
+    path = Path(pattern).expanduser()
+    if path.is_dir():
+        raise DataError(f"'{pattern}' is a folder. Name a file in it, or a pattern such as '{path / '*.jsonl'}'.")
+    matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
+    files = [match for match in matches if match.is_file()]
+    if not files:
+        neighbours = [file.name for file in path.parent.glob("*") if file.suffix in SUFFIXES][:_MAX_FILES_SUGGESTED]
+        hint = suggest(path.name, neighbours) if neighbours else f"Relative paths start from {Path.cwd()}."
+        raise DataError(f"no file matches '{pattern}'. {hint}")
     return files

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from framework.core.config import schema
-from framework.core.config.checker import section_class
+from framework.core.config.signature import section_class
 
 _MAX_VALUE_LENGTH = 80
 

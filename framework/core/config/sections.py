@@ -9,8 +9,8 @@ from framework.core.config.data_entries import entries_of, find_files, is_entry
 from framework.core.hub import check_path
 from framework.core.registry import Registry
 
-NO_TRAINING_SET = "missing. Name a data file, a pattern, or a list of them."
 Section = dict[str, Any]
+NO_TRAINING_SET = "missing. Name a data file, a pattern, or a list of them."
 SUPPLIED_ARGUMENTS = {
     "PARALLEL": ("module", "layout"),
     "OPTIMIZERS": ("params",),
@@ -18,19 +18,33 @@ SUPPLIED_ARGUMENTS = {
     "PIPELINES": ("model",),
 }
 """By registry, the arguments of a component that the framework passes itself."""
+SHARED_KEYS = {"HOOKS": schema.AnyHook, "OPTIMIZERS": schema.AnyOptimizer, "LR_SCHEDULERS": schema.AnyScheduler}
+"""By registry, the dataclass of the keys that a component's section takes whatever its type."""
+DEFAULT_OPTIMIZER = "AdamW"
+DEFAULT_SCHEDULER = "linear"
+ADAM_OPTIMIZERS = "Adam", "AdamW"
+"""The optimizers that default to the trainer's learning rate and to no weight decay."""
+_EVALUATION_BATCH_SIZE = 64
 
 
 class Defaults(Protocol):
-    """What a trainer gives a config that is silent."""
+    """The values that a trainer gives to the keys that a config leaves out."""
 
     @property
-    def model(self) -> str: ...
+    def model(self) -> str:
+        """The default of `model.type`."""
+
     @property
-    def lr(self) -> float: ...
+    def lr(self) -> float:
+        """The default learning rate when all weights are trained."""
+
     @property
-    def lora_lr(self) -> float: ...
+    def lora_lr(self) -> float:
+        """The default learning rate with LoRA."""
+
     @property
-    def global_batch_size(self) -> int: ...
+    def global_batch_size(self) -> int:
+        """The default number of rows per step."""
 
 
 def check_sections(
@@ -40,113 +54,148 @@ def check_sections(
     registries: Mapping[str, Registry],
     passed: Collection[str] = (),
 ) -> Section:
-    """The config with its defaults filled in, but for `train.loss`. `passed` names what the caller gave as objects:
-    `model`, `train` and `val`."""
+    """Check a whole config, except for `train.loss` and the batch sizes.
+
+    Args:
+        checker: Collects the problems.
+        given: The config as the user gave it.
+        defaults: The trainer's defaults.
+        registries: HOOKS, LR_SCHEDULERS, METRICS, MODELS, OPTIMIZERS and PARALLEL, by name.
+        passed: Which of `model`, `train` and `val` the caller gave as Python objects, so that no path is needed.
+
+    Returns:
+        The config with its defaults filled in.
+    """
     cfg = checker.section(schema.Root, given)
-    _models(checker, cfg, defaults.model, registries["MODELS"], passed)
-    _dataset(checker, cfg["dataset"], passed)
-    _optimization(checker, cfg["train"], defaults.lora_lr if cfg["model"].get("lora") else defaults.lr, registries)
+    train, evaluation = cfg["train"], cfg["evaluation"]
+    _check_models(checker, cfg, defaults.model, registries["MODELS"], passed)
+    _check_dataset(checker, cfg["dataset"], passed)
+    lr = defaults.lora_lr if cfg["model"].get("lora") else defaults.lr
+    train["optimizer"] = _check_optimizer(checker, registries["OPTIMIZERS"], train["optimizer"], lr)
+    train["lr_scheduler"] = _check_scheduler(checker, registries["LR_SCHEDULERS"], train["lr_scheduler"])
     if cfg["parallel"] is not None:
-        cfg["parallel"] = checker.component(
-            registries["PARALLEL"], cfg["parallel"], "parallel", SUPPLIED_ARGUMENTS["PARALLEL"]
-        )
-    cfg["train"]["hooks"] = [
-        checker.component(registries["HOOKS"], hook, f"train.hooks[{index}]", shared=schema.AnyHook)
-        for index, hook in enumerate(cfg["train"]["hooks"] or [])
+        cfg["parallel"] = _check_component(checker, registries["PARALLEL"], cfg["parallel"], "parallel")
+    train["hooks"] = [
+        _check_component(checker, registries["HOOKS"], hook, f"train.hooks[{index}]")
+        for index, hook in enumerate(train["hooks"] or [])
     ]
-    if cfg["evaluation"]["metrics"] is not None:
-        cfg["evaluation"]["metrics"] = check_metrics(checker, registries["METRICS"], cfg["evaluation"]["metrics"])
+    if evaluation["metrics"] is not None:
+        evaluation["metrics"] = check_metrics(checker, registries["METRICS"], evaluation["metrics"])
     return cfg
 
 
 def with_default_type(section: Any, default_type: str) -> Any:
-    """A component's section, in which `type` may be left out."""
-    return {"type": default_type, **(section or {})} if section is None or isinstance(section, Mapping) else section
+    """Return a component's section with its `type` filled in. What is neither a mapping nor None stays as it is."""
+    if section is None:
+        return {"type": default_type}
+    if isinstance(section, Mapping):
+        return {"type": default_type, **section}
+    return section
 
 
 def check_metrics(checker: Checker, registry: Registry, given: Any) -> list[Section]:
-    listed = given if isinstance(given, list) else [given]
-    return [checker.component(registry, one, f"evaluation.metrics[{index}]") for index, one in enumerate(listed)]
+    """Check `evaluation.metrics`, which is one metric or a list, and return a list of filled-in sections."""
+    metrics = given if isinstance(given, list) else [given]
+    return [checker.component(registry, metric, f"evaluation.metrics[{index}]") for index, metric in enumerate(metrics)]
 
 
 def check_batch_sizes(checker: Checker, cfg: Section, defaults: Defaults, replicas: int) -> None:
-    repeats = cfg["train"]["optimizer"].get("options", {}).get("cumulative_iters", 1)
-    for key, factor, default in (("train", repeats, defaults.global_batch_size), ("evaluation", 1, 64)):
-        loader = cfg[key]["dataloader"]
-        size, per_device = loader["global_batch_size"], loader["batch_size_per_gpu"]
-        per_step = per_device and per_device * factor * replicas
-        if per_device is None and factor > 1:
-            checker.add(
-                "train.optimizer.options.cumulative_iters",
-                "it multiplies train.dataloader.batch_size_per_gpu, which is not set. Set that, or remove this key: "
-                "global_batch_size is the rows of a step, and max_tokens bounds the memory.",
-            )
-        if per_device is not None and size not in (None, per_step):
+    """Fill in both dataloaders' `global_batch_size` in a checked config, for `replicas` data-parallel ranks."""
+    cumulative_iters = cfg["train"]["optimizer"].get("options", {}).get("cumulative_iters", 1)
+    if cumulative_iters > 1 and cfg["train"]["dataloader"]["batch_size_per_gpu"] is None:
+        checker.add(
+            "train.optimizer.options.cumulative_iters",
+            "it multiplies train.dataloader.batch_size_per_gpu, which is not set. Set that, or remove this key: "
+            "global_batch_size is the rows of a step, and max_tokens bounds the memory.",
+        )
+    _fill_batch_size(checker, cfg, "train", cumulative_iters * replicas, defaults.global_batch_size)
+    _fill_batch_size(checker, cfg, "evaluation", replicas, _EVALUATION_BATCH_SIZE)
+
+
+def _fill_batch_size(checker: Checker, cfg: Section, key: str, batches_per_step: int, default: int) -> None:
+    loader = cfg[key]["dataloader"]
+    size = loader["global_batch_size"]
+    implied_size = None
+    if loader["batch_size_per_gpu"] is not None:
+        implied_size = loader["batch_size_per_gpu"] * batches_per_step
+        if size not in (None, implied_size):
             checker.add(
                 f"{key}.dataloader.global_batch_size",
-                f"it is {size}, but batch_size_per_gpu makes {per_step} rows a step. Keep one of the two.",
+                f"it is {size}, but batch_size_per_gpu makes {implied_size} rows a step. Keep one of the two.",
             )
-        loader["global_batch_size"] = size or per_step or default
+    loader["global_batch_size"] = size or implied_size or default
 
 
-def _models(checker: Checker, cfg: Section, kind: str, registry: Registry, passed: Collection[str]) -> None:
-    for key in ("model", "ref_model") if cfg["ref_model"] is not None else ("model",):
+def _check_component(checker: Checker, registry: Registry, given: Any, key: str) -> Section:
+    supplied = SUPPLIED_ARGUMENTS.get(registry.name, ())
+    return checker.component(registry, given, key, supplied, SHARED_KEYS.get(registry.name))
+
+
+def _check_models(
+    checker: Checker, cfg: Section, default_type: str, registry: Registry, passed: Collection[str]
+) -> None:
+    keys = ["model"] if cfg["ref_model"] is None else ["model", "ref_model"]
+    for key in keys:
         given = {"name_or_path": cfg[key]} if isinstance(cfg[key], str) else cfg[key]
-        cfg[key] = checker.component(
-            registry, with_default_type(given, kind), key, ["lora"] if key == "ref_model" else []
-        )
-        if checker.is_valid(key) and key not in passed and cfg[key]["type"] == kind:
+        refused_keys = ["lora"] if key == "ref_model" else []
+        cfg[key] = checker.component(registry, with_default_type(given, default_type), key, refused_keys)
+        if checker.is_valid(key) and key not in passed and cfg[key]["type"] == default_type:
             with checker.at(f"{key}.name_or_path"):
                 check_path(cfg[key]["name_or_path"])
 
 
-def _dataset(checker: Checker, section: Section, passed: Collection[str]) -> None:
-    for split in ("train", "val"):
-        is_named = split == "val" and isinstance(section[split], dict) and not is_entry(section[split])
-        for name, given in (section[split] if is_named else {"": section[split]}).items():
-            if given not in (None, []) and split not in passed:
-                with checker.at(key := f"dataset.{split}.{name}".removesuffix(".")):
-                    _entries(given, key)
+def _check_dataset(checker: Checker, section: Section, passed: Collection[str]) -> None:
+    if "train" not in passed:
+        _check_entries(checker, section["train"], "dataset.train")
+    if "val" not in passed:
+        has_named_sets = isinstance(section["val"], dict) and not is_entry(section["val"])
+        validation_sets = section["val"] if has_named_sets else {"": section["val"]}
+        for name, given in validation_sets.items():
+            _check_entries(checker, given, f"dataset.val.{name}".removesuffix("."))
+
+    has_training_set = section["train"] or "train" in passed
+    has_validation_set = section["val"] or "val" in passed
     # A validation set alone is enough to evaluate.
-    if not (section["train"] or section["val"] or {"train", "val"} & set(passed)) and checker.is_valid("dataset.train"):
+    if not has_training_set and not has_validation_set and checker.is_valid("dataset.train"):
         checker.add("dataset.train", NO_TRAINING_SET)
-    if section["val_ratio"] and (section["val"] or "val" in passed):
+    if section["val_ratio"] and has_validation_set:
         checker.add("dataset.val_ratio", "there is a validation set already. Keep one of the two.")
+
     if isinstance(section["columns"], list):  # The names of a file's columns, in order.
-        if len(named_columns := list(filter(None, section["columns"]))) > len(set(named_columns)):
+        names = [name for name in section["columns"] if name]
+        if len(names) > len(set(names)):
             checker.add("dataset.columns", "a name is listed twice. Write null for a column that is not used.")
-        section["columns"] = {ours: number for number, ours in enumerate(section["columns"]) if ours}
+        section["columns"] = {name: position for position, name in enumerate(section["columns"]) if name}
 
 
-def _entries(given: Any, key: str) -> None:
-    if (entries := entries_of(given, key)) is None:
-        raise ValueError('expected a file, a hub id, {"name_or_path": ...}, or a list of them.')
-    for entry in entries:
-        if entry.weight != 1 and key != "dataset.train":
-            raise ValueError("only the rows of dataset.train can have a weight. Remove it.")
-        if not entry.is_on_hub:
-            find_files(entry.name_or_path)
+def _check_entries(checker: Checker, given: Any, key: str) -> None:
+    """Record the first problem of one data set's entries."""
+    if given in (None, []):
+        return
+    with checker.at(key):
+        entries = entries_of(given, key)
+        if entries is None:
+            raise ValueError('expected a file, a hub id, {"name_or_path": ...}, or a list of them.')
+        for entry in entries:
+            if entry.weight != 1 and key != "dataset.train":
+                raise ValueError("only the rows of dataset.train can have a weight. Remove it.")
+            if not entry.is_on_hub:
+                find_files(entry.name_or_path)
 
 
-def _optimization(checker: Checker, train: Section, lr: float, registries: Mapping[str, Registry]) -> None:
-    given = with_default_type(
-        {"type": train["optimizer"]} if isinstance(train["optimizer"], str) else train["optimizer"], "AdamW"
-    )
-    if isinstance(given, dict) and given["type"] in ("Adam", "AdamW"):
-        given = {"lr": lr, "weight_decay": 0.0, **given}
-    optimizer = checker.component(
-        registries["OPTIMIZERS"], given, "train.optimizer", SUPPLIED_ARGUMENTS["OPTIMIZERS"], schema.AnyOptimizer
-    )
+def _check_optimizer(checker: Checker, registry: Registry, given: Any, default_lr: float) -> Section:
+    if isinstance(given, str):
+        given = {"type": given}
+    given = with_default_type(given, DEFAULT_OPTIMIZER)
+    if isinstance(given, dict) and given["type"] in ADAM_OPTIMIZERS:
+        given = {"lr": default_lr, "weight_decay": 0.0, **given}
+    optimizer = _check_component(checker, registry, given, "train.optimizer")
     if "lr" in optimizer and "lr" not in given:
         checker.add("train.optimizer.lr", f"missing. Only Adam and AdamW have a default; give one for {given['type']}.")
+    return optimizer
 
-    given = {"options": {"warmup": {}}} if train["lr_scheduler"] is None else train["lr_scheduler"]
-    supplied = SUPPLIED_ARGUMENTS["LR_SCHEDULERS"]
-    scheduler = checker.component(
-        registries["LR_SCHEDULERS"],
-        with_default_type(given, "linear"),
-        "train.lr_scheduler",
-        supplied,
-        schema.AnyScheduler,
-    )
-    train.update(optimizer=optimizer, lr_scheduler=scheduler)
+
+def _check_scheduler(checker: Checker, registry: Registry, given: Any) -> Section:
+    if given is None:
+        given = {"options": {"warmup": {}}}
+    return _check_component(checker, registry, with_default_type(given, DEFAULT_SCHEDULER), "train.lr_scheduler")
