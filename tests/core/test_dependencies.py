@@ -1,0 +1,54 @@
+"""pyproject.toml declares what the package imports, and nothing else."""
+
+import ast
+import sys
+import tomllib
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+ROOT = Path(__file__).parents[2]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+DISTRIBUTIONS = {"megatron": "megatron-core", "yaml": "pyyaml"}
+# torch.utils.tensorboard imports it.
+NEEDED_INDIRECTLY = {"tensorboard"}
+# The folders that may import an extra's packages.
+EXTRA_FOLDERS = {
+    "benchmark": "benchmark",
+    "cuda": "ops",
+    "datasets": "data",
+    "deepspeed": "parallel",
+    "gpt3": "data",
+    "megatron": "parallel",
+    "npu": "ops",
+}
+
+
+def declared(requirements):
+    return {canonicalize_name(Requirement(text).name) for text in requirements}
+
+
+def imported(folder):
+    modules = set()
+    for path in folder.rglob("*.py") if folder.is_dir() else [folder]:
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                modules.update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.level == 0:
+                modules.add(node.module)
+    packages = {module.partition(".")[0] for module in modules} - sys.stdlib_module_names - {"framework"}
+    return {canonicalize_name(DISTRIBUTIONS.get(package, package)) for package in packages}
+
+
+def test_imports_and_declarations_agree():
+    required = declared(PROJECT["dependencies"])
+    extras = {name: declared(listed) for name, listed in PROJECT["optional-dependencies"].items()}
+    assert extras.keys() == {*EXTRA_FOLDERS, "lint", "test"}
+    used = set(NEEDED_INDIRECTLY)
+    for part in [*ROOT.glob("framework/*/"), *ROOT.glob("framework/*.py")]:
+        packages = imported(part)
+        optional = set().union(*(extras[name] for name, folder in EXTRA_FOLDERS.items() if folder == part.name))
+        assert packages - required == optional, f"framework/{part.name}"
+        used |= packages
+    assert required - used == set()
