@@ -1,33 +1,38 @@
-"""What a run tells its user. It goes to stderr, so that stdout stays free for results. Only rank 0 speaks."""
+"""Prints messages for the user on stderr, so that stdout stays free for results."""
 
 import os
 import re
 
 from rich.console import Console
 
-# Markup is off because messages quote users' text.
-_everywhere, console = (
-    Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet)
-    for quiet in (False, os.environ.get("RANK", "0") != "0")
-)
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+def _stderr_console(quiet: bool) -> Console:
+    # Markup is off because messages quote users' text.
+    return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet)
+
+
+console = _stderr_console(quiet=os.environ.get("RANK", "0") != "0")
+"""The console for ordinary messages, which is silent on all ranks but rank 0."""
+_all_ranks_console = _stderr_console(quiet=False)
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
     """Spell out the control characters that a terminal would act on."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match.group()):02x}", text)
+    return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match.group()):02x}", text)
 
 
 def say(message: str, style: str | None = None) -> None:
+    """Print a message on rank 0, in one of rich's styles if given."""
     console.print(printable(message), style=style)
 
 
 def warn(message: str) -> None:
+    """Print a warning on rank 0."""
     say(f"warning: {message}", style="yellow")
 
 
 def say_error(message: str) -> None:
-    """An error, on any rank."""
-    _everywhere.show_cursor()
-    _everywhere.print(printable(message), style="red")
+    """Print an error on whichever rank meets it."""
+    _all_ranks_console.show_cursor()  # A progress bar may have hidden it.
+    _all_ranks_console.print(printable(message), style="red")

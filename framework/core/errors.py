@@ -11,14 +11,19 @@ class UserError(Exception):
 
 
 class ConfigError(UserError):
-    """One or more wrong config keys. Each problem starts with its dotted key."""
+    """One or more wrong config keys.
+
+    Args:
+        problems: One message or several, each starting with its dotted key. They are kept as the list `problems`.
+    """
 
     def __init__(self, problems: str | Sequence[str]) -> None:
         self.problems = [problems] if isinstance(problems, str) else list(problems)
-        many = f"the config has {len(self.problems)} problems:\n{bullets(self.problems)}"
-        super().__init__(self.problems[0] if len(self.problems) == 1 else many)
+        summary = f"the config has {len(self.problems)} problems:\n{bullets(self.problems)}"
+        super().__init__(self.problems[0] if len(self.problems) == 1 else summary)
 
     def __reduce__(self) -> tuple[type, tuple[list[str]]]:
+        # Errors are pickled to reach the other ranks, and the default would pass the joined message as one problem.
         return type(self), (self.problems,)
 
 
@@ -39,18 +44,20 @@ class Interrupted(KeyboardInterrupt):
 
 
 def exit_status(error: BaseException) -> int:
+    """Return the status with which a command exits after `error`."""
     return 2 if isinstance(error, UserError) else 1
 
 
-def bullets(lines: Sequence[str], most: int = MAX_PROBLEMS_SHOWN) -> str:
-    shown = [f"  - {line}" for line in lines[:most]]
-    if len(lines) > most:
-        shown.append(f"  ... and {len(lines) - most} more")
+def bullets(lines: Sequence[str], limit: int = MAX_PROBLEMS_SHOWN) -> str:
+    """Format `lines` as an indented list, and replace those past `limit` with their count."""
+    shown = [f"  - {line}" for line in lines[:limit]]
+    if len(lines) > limit:
+        shown.append(f"  ... and {len(lines) - limit} more")
     return "\n".join(shown)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or all of them when none is near."""
+    """Return a sentence that offers the known name nearest to `word`, or all of them when none is near."""
     names = {name.lower(): name for name in known}
     near = difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.65)
     if near:
@@ -59,11 +66,12 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def excerpt(text: str, position: int) -> str:
-    """What stands at `position`, with tabs and invisible characters spelt out."""
+    """Quote the part of a line around the index `position`, with tabs and invisible characters spelt out."""
     start = max(text.rfind("\n", 0, position) + 1, position - 20)
     return repr(text[start : position + 20].partition("\n")[0])
 
 
 def first_line(error: BaseException) -> str:
+    """Return the first line of an error's message, or the name of its class if it has no message."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__

@@ -14,60 +14,66 @@ from framework.core.errors import UserError, first_line
 _TITLES = {"huggingface": "Hugging Face", "modelscope": "ModelScope"}
 _LOGINS = {"huggingface": "hf auth login", "modelscope": "modelscope login"}
 # Other programs' copies of a model, and the scripts and descriptions that the library `datasets` must not be given.
-_UNUSED = {
+_UNUSED_FILES = {
     "model": ["*.gguf", "*.h5", "*.msgpack", "*.onnx", "*.ot", "*.tflite", "onnx/*", "openvino/*", "original/*"],
     "dataset": ["*.py", "dataset_infos.json"],
 }
-_PICKLED = ["*.bin", "*.pt", "*.pth"]
+_PICKLED_WEIGHTS = ["*.bin", "*.pt", "*.pth"]
 
 
-class _Absent(UserError):
-    """What another hub may yet have."""
+class _NotOnHub(UserError):
+    """One hub cannot give the model or data set, and another still may."""
 
 
 @dataclass(frozen=True)
 class Location:
+    """Where a model or data set was found."""
+
     name: str
+    """The local folder, or the id on the hub."""
     revision: str | None = None
+    """The hub's branch, tag or commit."""
     hub: str | None = None
-    """None for a folder of the user's."""
+    """`huggingface` or `modelscope`, or None for a local folder."""
     folder: str | None = None
-    """A hub's copy on this machine, if that is what must be read."""
+    """The cached copy on this machine, if it must be read from there and not by its id."""
     is_offline: bool = False
+    """Whether the hub was not reached, so that only the cache can be read."""
 
     @property
     def path(self) -> str:
-        """What transformers, peft and datasets are given, with `pinned` as the revision."""
+        """The name to give to transformers, peft and datasets, with `pinned` as the revision."""
         return self.folder or self.name
 
     @property
     def pinned(self) -> str | None:
+        """The revision to pass along with `path`. A cached folder holds one revision only, and needs none."""
         return None if self.folder else self.revision
 
     @property
     def portable_name(self) -> str:
-        """The way to it from any working directory."""
+        """The hub id or the absolute path, which finds it from any working directory."""
         return self.name if self.hub else str(Path(self.name).resolve())
 
     def file(self, name: str) -> Path | None:
-        """One of its files on this machine, or None if it has no such file."""
+        """Return the local path of one of its files, which is downloaded if needed, or None if it has no such file."""
         from transformers.utils import cached_file
 
         found = cached_file(self.path, name, revision=self.pinned, _raise_exceptions_for_missing_entries=False)
         return Path(found) if found else None
 
     def fetch_weights(self) -> None:
-        """`locate` leaves them on the hub. transformers fetches those on Hugging Face itself."""
+        """Download the weights from ModelScope, which `locate` does not. transformers fetches Hugging Face's itself."""
         if self.hub != "modelscope" or self.is_offline:
             return
-        for skipped in (_PICKLED, []):
-            _download(self.name, self.revision, "model", skipped)
+        for skipped in (_PICKLED_WEIGHTS, []):  # Pickled weights are fetched only if there are no safetensors.
+            _download_from_modelscope(self.name, self.revision, "model", skipped)
             if any(Path(self.path).glob("*.safetensors")):
                 return
 
 
 def check_path(name: str) -> None:
-    """Refuse what is neither a folder nor could be a hub's id."""
+    """Raise a UserError if `name` is not a folder and could not be a hub's id either."""
     path = Path(name).expanduser()
     if os.path.isfile(path):
         raise UserError(f"'{name}' is a file. Name the folder.")
@@ -76,31 +82,47 @@ def check_path(name: str) -> None:
 
 
 def locate(name: str, revision: str | None = None, hub: Hub = "auto", kind: str = "model") -> Location:
-    """`auto` tries Hugging Face and then ModelScope, or ModelScope first if only its cache has the name.
+    """Find a model or data set, without downloading a model's weights.
 
-    A UserError says why no hub gives it. `kind` is `model` or `dataset`.
+    Args:
+        name: A local folder, or an id on a hub.
+        revision: The hub's branch, tag or commit.
+        hub: The hub to ask. `auto` tries Hugging Face and then ModelScope, or ModelScope first if only its cache has
+            the name.
+        kind: `model` or `dataset`.
+
+    Raises:
+        UserError: No hub gives it. The message says why for each.
     """
     check_path(name)
     if Path(name).expanduser().is_dir():
         return Location(str(Path(name).expanduser()) if name.startswith("~") else name)
-    hubs = [hub] if hub != "auto" else ["huggingface", "modelscope"] if "/" in name else ["huggingface"]
-    if len(hubs) > 1 and not _in_huggingface_cache(name, kind) and _in_modelscope_cache(name, revision, kind):
-        hubs.reverse()
+    hubs = _hubs_to_try(name, revision, kind) if hub == "auto" else [hub]
     reasons = []
     for tried in hubs:
+        locate_on_hub = _locate_on_huggingface if tried == "huggingface" else _locate_on_modelscope
         try:
-            location = (_on_huggingface if tried == "huggingface" else _on_modelscope)(name, revision, kind)
-        except _Absent as absent:
+            location = locate_on_hub(name, revision, kind)
+        except _NotOnHub as absent:
             reasons.append(str(absent))
             continue
         if reasons:
             say(f"{reasons[0]}, so '{name}' comes from {_TITLES[tried]}.")
         return location
-    reasons[0] = "there is no such folder, " * (kind == "model") + reasons[0]
+    if kind == "model":
+        reasons[0] = f"there is no such folder, {reasons[0]}"
     logins = " or ".join(f"`{_LOGINS[tried]}`" for tried in hubs)
     raise UserError(
         f"{', and '.join(reasons)}. Check the name and the network. For a private one, log in with {logins}."
     )
+
+
+def _hubs_to_try(name: str, revision: str | None, kind: str) -> list[str]:
+    if "/" not in name:  # Every id on ModelScope has an owner.
+        return ["huggingface"]
+    if not _in_huggingface_cache(name, kind) and _modelscope_cache_folder(name, revision, kind):
+        return ["modelscope", "huggingface"]
+    return ["huggingface", "modelscope"]
 
 
 def _is_offline() -> bool:
@@ -109,21 +131,22 @@ def _is_offline() -> bool:
     return constants.HF_HUB_OFFLINE
 
 
-def _lacks(hub: str, kind: str, revision: str | None) -> _Absent:
+def _not_found_error(hub: str, kind: str, revision: str | None) -> _NotOnHub:
     what = "data set" if kind == "dataset" else kind
-    return _Absent(f"{_TITLES[hub]} has no such {what}" + (f" at the revision '{revision}'" if revision else ""))
+    return _NotOnHub(f"{_TITLES[hub]} has no such {what}" + (f" at the revision '{revision}'" if revision else ""))
 
 
-def _gated(hub: str) -> UserError:
+def _gated_error(hub: str) -> UserError:
     return UserError(
         f"it is gated or private on {_TITLES[hub]}. Ask for access on its page there, then run `{_LOGINS[hub]}`."
     )
 
 
 def _from_cache(hub: str, name: str, revision: str | None, is_cached: bool, folder: str | None) -> Location:
+    """Return the location of the cached copy when the hub is offline or cannot be reached."""
     state = "is not asked, since HF_HUB_OFFLINE is set" if _is_offline() else "cannot be reached"
     if not is_cached:
-        raise _Absent(f"{_TITLES[hub]} {state}, and its cache has no copy")
+        raise _NotOnHub(f"{_TITLES[hub]} {state}, and its cache has no copy")
     if not _is_offline():
         warn(f"{_TITLES[hub]} {state}, so '{name}' comes from its cache.")
     return Location(name, revision, hub, folder, is_offline=True)
@@ -135,8 +158,19 @@ def _in_huggingface_cache(name: str, kind: str) -> bool:
     return Path(constants.HF_HUB_CACHE, f"{kind}s--{name.replace('/', '--')}", "snapshots").is_dir()
 
 
-def _on_huggingface(name: str, revision: str | None, kind: str) -> Location:
-    from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+def _huggingface_model_folder(name: str, revision: str | None) -> str | None:
+    """Return the folder of a model or an adapter in Hugging Face's cache, or None."""
+    from huggingface_hub import try_to_load_from_cache
+
+    for file_name in ("config.json", "adapter_config.json"):
+        cached = try_to_load_from_cache(name, file_name, revision=revision)
+        if isinstance(cached, str):
+            return str(Path(cached).parent)
+    return None
+
+
+def _locate_on_huggingface(name: str, revision: str | None, kind: str) -> Location:
+    from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url
 
     try:
         url = hf_hub_url(name, "config.json" if kind == "model" else "README.md", repo_type=kind, revision=revision)
@@ -145,55 +179,55 @@ def _on_huggingface(name: str, revision: str | None, kind: str) -> Location:
         pass
     except errors.GatedRepoError:
         if not _in_huggingface_cache(name, kind):
-            raise _gated("huggingface") from None
+            raise _gated_error("huggingface") from None
     except errors.HFValidationError:
-        raise _lacks("huggingface", kind, None) from None
+        raise _not_found_error("huggingface", kind, None) from None
     except Exception as error:  # Each release of the client has other classes for a failed connection.
-        found = (
-            try_to_load_from_cache(name, file, revision=revision) for file in ("config.json", "adapter_config.json")
-        )
-        folder = next((str(Path(file).parent) for file in found if isinstance(file, str) and kind == "model"), None)
+        folder = _huggingface_model_folder(name, revision) if kind == "model" else None
         is_cached = folder is not None or (kind == "dataset" and _in_huggingface_cache(name, kind))
-        if _status(error) in (401, 403, 404) and not is_cached:
-            raise _lacks("huggingface", kind, revision) from None
+        if _http_status(error) in (401, 403, 404) and not is_cached:
+            raise _not_found_error("huggingface", kind, revision) from None
         return _from_cache("huggingface", name, revision, is_cached, folder)
     return Location(name, revision, "huggingface")
 
 
-def _status(error: BaseException) -> int | None:
+def _http_status(error: BaseException) -> int | None:
+    """Return the HTTP status that an error or one of its causes carries, or None."""
     response = getattr(error, "response", None)
-    found = getattr(response, "status_code", None) or getattr(error, "status_code", None)
-    return found or (_status(error.__cause__) if error.__cause__ else None)
+    if status := getattr(response, "status_code", None) or getattr(error, "status_code", None):
+        return status
+    return _http_status(error.__cause__) if error.__cause__ else None
 
 
-def _snapshot(name: str, revision: str | None, kind: str, **options: object) -> str:
+def _modelscope_snapshot(name: str, revision: str | None, kind: str, **options: object) -> str:
     from modelscope.hub.snapshot_download import snapshot_download
 
-    if "MODELSCOPE_LOG_LEVEL" not in os.environ:  # Its bars stay.
+    if "MODELSCOPE_LOG_LEVEL" not in os.environ:  # This quiets its log lines, and leaves its progress bars.
         logging.getLogger("modelscope_hub").setLevel(logging.WARNING)
     return snapshot_download(name, revision or "master", repo_type=kind, **options)
 
 
-def _in_modelscope_cache(name: str, revision: str | None, kind: str) -> str | None:
+def _modelscope_cache_folder(name: str, revision: str | None, kind: str) -> str | None:
     from modelscope_hub.errors import HubError
 
     try:
-        return _snapshot(name, revision, kind, local_files_only=True)
+        return _modelscope_snapshot(name, revision, kind, local_files_only=True)
     except (HubError, OSError, ValueError):
         return None
 
 
-def _download(name: str, revision: str | None, kind: str, skipped: Sequence[str]) -> str:
+def _download_from_modelscope(name: str, revision: str | None, kind: str, skipped: Sequence[str]) -> str:
+    """Download all but the `skipped` patterns and return the folder. A hub that is down raises ConnectionError."""
     from modelscope_hub.errors import HubError
 
     try:
-        return _snapshot(name, revision, kind, ignore_patterns=[*_UNUSED[kind], *skipped])
+        return _modelscope_snapshot(name, revision, kind, ignore_patterns=[*_UNUSED_FILES[kind], *skipped])
     except (HubError, OSError) as error:
         failures = [error, *getattr(error, "failed_files", {}).values()]
-        if {401, 403} & set(map(_status, failures)):
-            raise _gated("modelscope") from None
-        if _status(error) in (400, 404):
-            raise _lacks("modelscope", kind, revision) from None
+        if {401, 403} & set(map(_http_status, failures)):
+            raise _gated_error("modelscope") from None
+        if _http_status(error) in (400, 404):
+            raise _not_found_error("modelscope", kind, revision) from None
         if len(failures) > 1:
             raise UserError(
                 f"its download from ModelScope broke off ({first_line(failures[1])}). Run again to continue it."
@@ -201,15 +235,17 @@ def _download(name: str, revision: str | None, kind: str, skipped: Sequence[str]
         raise ConnectionError("ModelScope cannot be reached.") from None
 
 
-def _on_modelscope(name: str, revision: str | None, kind: str) -> Location:
+def _locate_on_modelscope(name: str, revision: str | None, kind: str) -> Location:
     if not _is_offline():
         try:
-            folder = _download(name, revision, kind, ["*.safetensors", *_PICKLED] if kind == "model" else [])
+            folder = _download_from_modelscope(
+                name, revision, kind, ["*.safetensors", *_PICKLED_WEIGHTS] if kind == "model" else []
+            )
         except ConnectionError:
             pass
         else:
             if not any(Path(folder).iterdir()):
-                raise _lacks("modelscope", kind, revision)
+                raise _not_found_error("modelscope", kind, revision)
             return Location(name, revision, "modelscope", folder)
-    cached = _in_modelscope_cache(name, revision, kind)
+    cached = _modelscope_cache_folder(name, revision, kind)
     return _from_cache("modelscope", name, revision, cached is not None, cached)

@@ -1,4 +1,4 @@
-"""How large a row or a config may be. Both limits lie far above real data, and keep a wrong file from taking hours."""
+"""Limits on the size of a row or a config. They lie far above real data, and keep a wrong file from taking hours."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,10 +11,13 @@ TOO_DEEP = f"it is nested over {MAX_LEVELS} levels deep, which is the limit. Sim
 
 
 def exceeded_limit(value: Any) -> str | None:
-    """Which limit `value` is past. It gives up early, so a value that holds itself does no harm."""
+    """Return a message for the limit that `value` exceeds, or None if it is within all of them.
+
+    The walk stops at the first limit, so a value that contains itself does no harm.
+    """
     level, characters, values = [value], 0, 0
     for _ in range(MAX_LEVELS + 1):
-        below: list[Any] = []
+        next_level: list[Any] = []
         for item in level:
             if isinstance(item, str):
                 characters += len(item)
@@ -22,10 +25,10 @@ def exceeded_limit(value: Any) -> str | None:
                 values += len(item)
                 if values > MAX_VALUES:
                     return f"it has over {MAX_VALUES:,} values, which is the limit. Split it."
-                below += item.values() if isinstance(item, Mapping) else item
+                next_level += item.values() if isinstance(item, Mapping) else item
         if characters > MAX_CHARACTERS:
             return TOO_LONG
-        if not below:
+        if not next_level:
             return None
-        level = below
+        level = next_level
     return TOO_DEEP

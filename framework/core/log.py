@@ -1,11 +1,10 @@
-"""A run's `log.jsonl`. It can be read while the run is writing it."""
+"""Writes and reads a run's `log.jsonl`. It can be read while the run is writing it."""
 
 import json
 import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -14,86 +13,106 @@ from framework.core.files import sync, writing
 
 Line = Mapping[str, Any]
 PROMPTS = "sample_prompts.json"
-"""Beside the log: what a report needs to show answers before and after."""
+"""The file beside the log with the prompts whose answers a report shows before and after training."""
 CURVES = {"train": "train", "eval": "eval", "baseline": "eval"}
-"""The modes whose figures make curves, and the group of curves that each belongs to."""
+"""The modes whose metrics make curves, and the group of curves that each belongs to."""
 _DETAILS = re.compile(
     r"logps/|rewards/(chosen|rejected)|_(euclidean|manhattan|dot_product)|\bdim\d+/(?!margin|ndcg|spearman_cosine)"
 )
 
 
 def metrics_as_json(metrics: Mapping[str, Any]) -> str:
-    """JSON has no NaN or infinity, so they become null."""
-    finite = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in metrics.items()}
+    """Return `metrics` as one line of JSON. JSON has no NaN or infinity, so those become null."""
+    finite = {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in metrics.items()
+    }
     return json.dumps(finite, default=lambda value: value.tolist())
 
 
 class RunLog:
-    """`log.jsonl`, which rank 0 writes."""
+    """Appends to `log.jsonl`. Every rank has one, and only that of rank 0, with `is_writer`, writes lines."""
 
     def __init__(self, path: Path, is_writer: bool) -> None:
         self.path, self.is_writer = path, is_writer
 
     def write(self, mode: str, **metrics: Any) -> None:
+        """Append a line with these metrics. `mode` says which kind of line it is, such as `train` or `eval`."""
         if not self.is_writer:
             return
         with writing(self.path), self.path.open("a", encoding="utf-8") as file:
             file.write(metrics_as_json({"mode": mode, **metrics}) + "\n")
 
     def sync(self) -> int:
-        """Put it on disk, as a checkpoint that records its size will be, and return that size."""
+        """Flush the log to the disk and return its size, so that a checkpoint can record that size."""
         if self.is_writer:
             sync(self.path)
         return self.size
 
     @property
     def size(self) -> int:
+        """The log's size in bytes, which is 0 before it exists."""
         return self.path.stat().st_size if self.path.exists() else 0
 
     def rewind(self, size: int) -> None:
-        """Forget the steps after a checkpoint, which are about to be taken again."""
+        """Cut the log back to `size` bytes, to forget the steps after a checkpoint that are about to be repeated."""
         self.path.touch()
         os.truncate(self.path, min(size, self.size))
 
 
-def read_json_lines(path: Path, offset: int = 0, holding: bytes = b"") -> Iterator[Line]:
-    """The whole lines from the byte `offset` on. Only those `holding` these bytes are parsed."""
+def read_json_lines(path: Path, offset: int = 0, containing: bytes = b"") -> Iterator[Line]:
+    """Yield the JSON objects of a file from the byte `offset` on, and nothing if there is no such file.
+
+    Incomplete lines are skipped. So are lines without the bytes `containing`, which spares parsing them.
+    """
     if not path.is_file():
         return
     with path.open("rb") as file:
         file.seek(offset)
         for text in file:
-            with suppress(ValueError):
-                if holding in text and isinstance(line := json.loads(text), dict):
-                    yield line
+            if containing not in text:
+                continue
+            try:
+                line = json.loads(text)
+            except ValueError:  # The run may be in the middle of writing it.
+                continue
+            if isinstance(line, dict):
+                yield line
 
 
 def read_log(path: Path, offset: int = 0, mode: str | None = None) -> Iterator[Line]:
-    """The lines of one mode, or all."""
+    """Yield the log's lines of one `mode`, or of all modes, from the byte `offset` on.
+
+    A line without a mode is skipped, and so is a curve's line without a step.
+    """
     for line in read_json_lines(path, offset, json.dumps(mode).encode() if mode else b""):
-        if (
-            "mode" in line
-            and mode in (None, line["mode"])
-            and (type(line.get("step")) is int or line["mode"] not in CURVES)
-        ):
+        if "mode" not in line or mode not in (None, line["mode"]):
+            continue
+        if type(line.get("step")) is int or line["mode"] not in CURVES:
             yield line
 
 
 def metrics_of(line: Line) -> dict[str, float]:
+    """Return the finite numbers of a log line, except for its step and epoch."""
     numbers = {name: value for name, value in line.items() if type(value) in (int, float) and math.isfinite(value)}
     return {name: value for name, value in numbers.items() if name not in ("step", "epoch")}
 
 
 def evaluations(lines: Iterable[Line]) -> dict[int, dict[str, float]]:
-    """By step. That of the untrained model is step 0."""
+    """Return the metrics of each evaluation by step. The untrained model's evaluation is at step 0."""
     return {line["step"]: metrics_of(line) for line in lines if CURVES.get(line["mode"]) == "eval"}
 
 
 def before_and_after(lines: Iterable[Line]) -> dict[str, tuple[float | None, float | None]]:
-    """Of the validation sets. Without any, the mean loss of the first and the last tenth of the logged steps."""
+    """Return each validation metric's value before training and at the last evaluation, or None where it has none.
+
+    A run without evaluations gets the mean training loss of the first and the last tenth of its logged steps.
+    """
     lines = list(lines)
-    if found := evaluations(lines):
-        before, after = found.get(0, {}), found[max(found)] if max(found) else {}
+    if by_step := evaluations(lines):
+        last_step = max(by_step)
+        before = by_step.get(0, {})
+        after = by_step[last_step] if last_step != 0 else {}
         return {name: (before.get(name), after.get(name)) for name in after or before}
     losses = [line["loss"] for line in lines if line["mode"] == "train" and "loss" in metrics_of(line)]
     tenth = max(1, len(losses) // 10)
@@ -106,6 +125,7 @@ def is_detail(name: str) -> bool:
 
 
 def format_metric(value: float | None) -> str:
+    """Format a value with four decimals, in scientific notation if it is tiny or huge, or as `-` if it is None."""
     if value is None:
         return "-"
     return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e5 else f"{value:.3e}"

@@ -14,6 +14,14 @@ SECONDS_BETWEEN_LINES = 10.0
 
 
 class ProgressBar:
+    """Shows the progress of the work inside a `with` block.
+
+    Args:
+        label: The text before the bar.
+        total: The number of units of work, such as steps or rows.
+        done: The units that an earlier run has done. They do not count towards the estimate of the speed.
+    """
+
     def __init__(self, label: str, total: int, done: int = 0) -> None:
         self.label, self.total, self.done = label, total, done
         self._done_at_start = done
@@ -40,10 +48,12 @@ class ProgressBar:
             self._bar.stop()
 
     def advance(self, amount: int = 1, note: str = "") -> None:
+        """Count `amount` more units as done, and show `note` after the time left."""
         self.done += amount
         now = time.monotonic()
-        pace = (now - self._started) / max(1, self.done - self._done_at_start)
-        status = f"{timedelta(seconds=round(pace * (max(0, self.total - self.done))))} left  {note}".rstrip()
+        seconds_per_unit = (now - self._started) / max(1, self.done - self._done_at_start)
+        time_left = timedelta(seconds=round(seconds_per_unit * max(0, self.total - self.done)))
+        status = f"{time_left} left  {note}".rstrip()
         if console.is_terminal:
             self._bar.update(self._task, completed=self.done, description=status)
         elif now - self._last_line >= SECONDS_BETWEEN_LINES:
@@ -52,7 +62,7 @@ class ProgressBar:
 
 
 def hide_loading_bars() -> None:
-    """transformers' bars for loading and writing weights would cut into ours. The hubs' bars for downloads stay."""
+    """Hide transformers' bars for loading and writing weights, which would cut into this one. Download bars stay."""
     from transformers.utils import logging
 
     logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))

@@ -10,6 +10,15 @@ T = TypeVar("T", bound=Callable[..., Any])
 
 
 class Registry:
+    """A table of components by name, with the interface of ModelScope's `Registry`.
+
+    Args:
+        name: What messages call the registry, such as `LOSSES`.
+
+    Attributes:
+        modules: The components by group and then by name. A name need only be unique within its group.
+    """
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.modules: dict[str, dict[str, Any]] = {DEFAULT_GROUP: {}}
@@ -31,7 +40,20 @@ class Registry:
         module_cls: Any = None,
         force: bool = False,
     ) -> Any:
-        """Register `module_cls`, or return a decorator that does. The name defaults to the class's own."""
+        """Register a class or function, directly or as a decorator.
+
+        Args:
+            group_key: The group to put it in.
+            module_name: The name that configs use for it. The default is its `__name__`.
+            module_cls: The class or function. Leave it out to get a decorator.
+            force: Whether it may replace a component of the same name.
+
+        Returns:
+            `module_cls`, or without it a decorator that registers its argument and returns it.
+
+        Raises:
+            KeyError: The name is taken, and `force` is not set.
+        """
         if not isinstance(group_key, str):
             raise TypeError(f"write @{self.name}.register_module(module_name=...), with the brackets")
 
@@ -46,11 +68,15 @@ class Registry:
         return register if module_cls is None else register(module_cls)
 
     def get(self, module_key: str, group_key: str = DEFAULT_GROUP) -> Any:
-        """The registered component, or None."""
+        """Return the component that is registered as `module_key` in the group, or None."""
         return self.modules.get(group_key, {}).get(module_key)
 
     def require(self, module_key: object, group_key: str = DEFAULT_GROUP, key: str = "type") -> Any:
-        """The registered component. An unknown name is a config error at `key`."""
+        """Return the component that is registered as `module_key` in the group.
+
+        Raises:
+            ConfigError: There is none. The message starts with the config's dotted `key`, and offers the nearest name.
+        """
         component = self.get(module_key, group_key) if isinstance(module_key, str) else None
         if component is None:
             problem = "missing" if module_key is None else f"{module_key!r} is not in {self.name}"
@@ -60,10 +86,17 @@ class Registry:
     def build_from_cfg(
         self, cfg: Mapping[str, Any], group_key: str = DEFAULT_GROUP, default_args: Mapping[str, Any] | None = None
     ) -> Any:
-        """Call the component that `cfg["type"]` names with the other keys, which win over `default_args`."""
+        """Call the component that a config section names, and return the result.
+
+        Args:
+            cfg: `type` is a registered name, or the class or function itself. The other keys are its arguments.
+            group_key: The group in which the name is looked up.
+            default_args: Further arguments. The keys of `cfg` win over them.
+        """
         arguments = {**(default_args or {}), **cfg}
         kind = arguments.pop("type", None)
-        return (kind if callable(kind) else self.require(kind, group_key))(**arguments)
+        component = kind if callable(kind) else self.require(kind, group_key)
+        return component(**arguments)
 
 
 def build_from_cfg(
@@ -72,5 +105,5 @@ def build_from_cfg(
     group_key: str = DEFAULT_GROUP,
     default_args: Mapping[str, Any] | None = None,
 ) -> Any:
-    """`Registry.build_from_cfg`, with ModelScope's argument order."""
+    """Build the component that `cfg` names in `registry`. This is `Registry.build_from_cfg` as a function."""
     return registry.build_from_cfg(cfg, group_key, default_args)

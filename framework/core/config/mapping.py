@@ -18,18 +18,22 @@ MAX_CONFIG_CHARACTERS = 2**20
 _YAML_SUFFIXES = (".yaml", ".yml")
 _ABSENT = object()
 # YAML 1.1 wants a dot and a signed exponent, so PyYAML alone reads 1e-4 as text.
-_EXPONENT = "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+_SCIENTIFIC_NOTATION = (
+    "tag:yaml.org,2002:float",
+    re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
+    list("-+.0123456789"),
+)
 
 
 class _Dumper(yaml.SafeDumper):
     """Quotes the text that would be read back as a number."""
 
 
-_Dumper.add_implicit_resolver(*_EXPONENT)
+_Dumper.add_implicit_resolver(*_SCIENTIFIC_NOTATION)
 
 
 class ConfigDict(addict.Dict):
-    """An addict mapping in which a missing key raises."""
+    """A dict whose keys are attributes too, at every level. Unlike in addict, a missing key raises an error."""
 
     def __missing__(self, key: str) -> Any:
         raise KeyError(key)
@@ -40,29 +44,35 @@ class ConfigDict(addict.Dict):
         return self[key]
 
     def __setitem__(self, key: str, value: Any) -> None:
-        super().__setitem__(key, _nested(value))
+        super().__setitem__(key, _as_config_dict(value))
 
     def to_dict(self) -> dict[str, Any]:
-        return _plain(self)
+        """Return a deep copy that is made of plain dicts and lists."""
+        return _as_builtin(self)
 
 
-def _plain(value: Any) -> Any:
+def _as_builtin(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+        return {key: _as_builtin(item) for key, item in value.items()}
+    return [_as_builtin(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _nested(value: Any) -> Any:
+def _as_config_dict(value: Any) -> Any:
     if isinstance(value, dict) and not isinstance(value, ConfigDict):
         return ConfigDict(value)
     return value
 
 
 class Config(ConfigDict):
-    """A whole config, with ModelScope's methods."""
+    """A whole config, with the methods of ModelScope's `Config`. `Config(mapping)` makes one from a dict."""
 
     @classmethod
     def from_file(cls, filename: str | PathLike[str]) -> Self:
+        """Read a JSON or YAML file. Its keys are not checked against the schema here.
+
+        Raises:
+            UserError: The file cannot be read or parsed, repeats a key, or is too large to be a config.
+        """
         path = Path(filename).expanduser()
         with open_text(path) as file:
             text = file.read(MAX_CONFIG_CHARACTERS + 1)
@@ -81,18 +91,23 @@ class Config(ConfigDict):
         return cls(content)
 
     def safe_get(self, key_chain: str, default: Any = None) -> Any:
-        """The value at a dotted key such as `train.hooks[0].type`, or `default` where there is none."""
+        """Return the value at a dotted key such as `train.hooks[0].type`, or `default` if there is none."""
         value: Any = self
-        for part in _parts(key_chain):
+        for part in _split_key(key_chain):
             value = _child(value, part)
             if value is _ABSENT:
                 return default
         return value
 
     def merge_from_dict(self, options: Mapping[str, Any]) -> None:
-        """Set dotted keys. A mapping is merged into the one it meets, unless it names another `type`."""
+        """Set values in place, and create the sections that are missing on the way.
+
+        Args:
+            options: The values by dotted key, such as `{"train.optimizer.lr": 1e-4}`. A mapping is merged into the
+                section that is there, or replaces it if it names another `type`.
+        """
         for key_chain, value in options.items():
-            *parents, last = _parts(key_chain)
+            *parents, last = _split_key(key_chain)
             section: Any = self
             for part in parents:
                 if _child(section, part) in (_ABSENT, None):
@@ -101,7 +116,7 @@ class Config(ConfigDict):
             _assign(section, last, value, key_chain)
 
     def dump(self, file: str | PathLike[str] | None = None) -> str:
-        """The config as JSON, or as YAML if `file` is named so. It is also written to `file`, if given."""
+        """Return the config as text, and write it to `file` if given. It is JSON unless `file` is named as YAML."""
         if file is not None and Path(file).suffix.lower() in _YAML_SUFFIXES:
             text = yaml.dump(self.to_dict(), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
         else:
@@ -112,7 +127,7 @@ class Config(ConfigDict):
 
 
 def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
-    """Turn `dotted.key=value` arguments into options. A value is JSON, or else text."""
+    """Turn `dotted.key=value` arguments into options for `Config.merge_from_dict`. A value is JSON, or else text."""
     options = {}
     for argument in arguments:
         key, equals, text = argument.partition("=")
@@ -125,7 +140,7 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
     return options
 
 
-def _parts(key_chain: str) -> list[str]:
+def _split_key(key_chain: str) -> list[str]:
     return re.sub(r"\[(\d+)\]", r".\1", key_chain).split(".")
 
 
@@ -137,21 +152,27 @@ def _child(section: Any, part: str) -> Any:
     return _ABSENT
 
 
+def _is_mergeable(old: Any, new: Any) -> bool:
+    """Return whether both are mappings, and do not name different types, whose options would not fit each other."""
+    if not isinstance(old, dict) or not isinstance(new, Mapping):
+        return False
+    return "type" not in old or "type" not in new or old["type"] == new["type"]
+
+
 def _assign(section: Any, part: str, value: Any, key_chain: str) -> None:
     old = _child(section, part)
-    mergeable = isinstance(old, dict) and isinstance(value, Mapping)
-    if mergeable and ("type" not in old or old["type"] == value.get("type", old["type"])):
+    if _is_mergeable(old, value):
         for key, item in value.items():
             _assign(old, key, item, key_chain)
     elif isinstance(section, dict):
         section[part] = value
     elif old is not _ABSENT:
-        section[int(part)] = _nested(value)
+        section[int(part)] = _as_config_dict(value)
     else:
         raise ConfigError(f"{key_chain}: cannot set '{part}' inside {json.dumps(section, default=str)}.")
 
 
-def _without_repeats(pairs: list[tuple[Any, Any]], path: Path) -> dict[Any, Any]:
+def _refuse_repeated_keys(pairs: list[tuple[Any, Any]], path: Path) -> dict[Any, Any]:
     keys = [key for key, _ in pairs]
     if repeated := [key for key in keys if keys.count(key) > 1]:
         raise ConfigError(f"{path}: the key '{repeated[0]}' is given twice in one section. Keep one.")
@@ -159,26 +180,37 @@ def _without_repeats(pairs: list[tuple[Any, Any]], path: Path) -> dict[Any, Any]
 
 
 def _parse(text: str, path: Path) -> Any:
-    if path.suffix.lower() not in _YAML_SUFFIXES and (path.suffix.lower() == ".json" or text.lstrip()[:1] == "{"):
-        try:
-            return json.loads(text, object_pairs_hook=lambda pairs: _without_repeats(pairs, path))
-        except json.JSONDecodeError as error:
-            raise ConfigError(
-                f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}, at "
-                f"{excerpt(text, error.pos)}). JSON needs double quotes, and allows no comments or trailing commas."
-            ) from None
+    """Parse JSON or YAML, as the extension says. With any other extension, text that begins with a brace is JSON."""
+    suffix = path.suffix.lower()
+    if suffix == ".json" or (suffix not in _YAML_SUFFIXES and text.lstrip().startswith("{")):
+        return _parse_json(text, path)
+    return _parse_yaml(text, path)
 
+
+def _parse_json(text: str, path: Path) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=lambda pairs: _refuse_repeated_keys(pairs, path))
+    except json.JSONDecodeError as error:
+        raise ConfigError(
+            f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}, at "
+            f"{excerpt(text, error.pos)}). JSON needs double quotes, and allows no comments or trailing commas."
+        ) from None
+
+
+def _parse_yaml(text: str, path: Path) -> Any:
     class Loader(yaml.SafeLoader):
         def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-            _without_repeats([(key.value, value) for key, value in node.value], path)
+            _refuse_repeated_keys([(key.value, value) for key, value in node.value], path)
             return super().construct_mapping(node, deep)
 
-    Loader.add_implicit_resolver(*_EXPONENT)
+    Loader.add_implicit_resolver(*_SCIENTIFIC_NOTATION)
     try:
         return yaml.load(text, Loader)
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
-        place, near = (f", line {mark.line + 1}", f", at {excerpt(text, mark.index)}") if mark else ("", "")
+        line = near = ""
+        if mark:
+            line, near = f", line {mark.line + 1}", f", at {excerpt(text, mark.index)}"
         raise ConfigError(
-            f"{path}{place}: not valid YAML ({problem}{near}). Indent with spaces, and put one after each colon."
+            f"{path}{line}: not valid YAML ({problem}{near}). Indent with spaces, and put one after each colon."
         ) from None

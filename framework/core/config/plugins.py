@@ -13,7 +13,7 @@ from framework.core.errors import UserError, first_line
 
 
 def import_plugins(names: Any) -> None:
-    """Of the config's `plugins`: one name, or a list."""
+    """Import the config's `plugins`, which is one name or a list. All failures are raised as one ConfigError."""
     checker = Checker()
     for name in names if isinstance(names, list) else [names]:
         with checker.at("plugins"):
@@ -22,7 +22,7 @@ def import_plugins(names: Any) -> None:
 
 
 def import_plugin(name: str) -> None:
-    """Import a module by name or a `.py` file by path, once. Both start from the working directory."""
+    """Import a module by name or a `.py` file by path, once. Both are looked for in the working directory."""
     try:
         if name.endswith(".py"):
             _import_file(Path(name).expanduser().resolve())
@@ -32,8 +32,8 @@ def import_plugin(name: str) -> None:
             importlib.import_module(name)
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
-        place = f" at {frames[0].filename}, line {frames[0].lineno}" if frames else ""
-        raise UserError(f"cannot import '{name}'{place}: {type(error).__name__}: {first_line(error)}") from error
+        location = f" at {frames[0].filename}, line {frames[0].lineno}" if frames else ""
+        raise UserError(f"cannot import '{name}'{location}: {type(error).__name__}: {first_line(error)}") from error
 
 
 def _import_file(path: Path) -> None:

@@ -1,4 +1,4 @@
-"""The one place that picks the device and the precision."""
+"""Picks the device and the precision, and hides the differences between CPU, CUDA and NPU."""
 
 import hashlib
 import os
@@ -24,33 +24,37 @@ class Runtime:
 
     device: torch.device
     precision: str
+    """`fp32`, `bf16` or `fp16`."""
     device_reason: str = field(default="", compare=False)
+    """Why this device was picked, in words for the user."""
     precision_reason: str = field(default="", compare=False)
+    """Why this precision was picked, in words for the user."""
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype in which the model computes."""
         return DTYPES[self.precision]
 
     @property
     def default_max_tokens(self) -> int:
-        """Enough to keep the device busy. More would cost memory and gain nothing."""
+        """The tokens per micro-batch that keep the device busy. More would cost memory and gain nothing."""
         return 1024 if self.device.type == "cpu" else 16384
 
     @property
     def _module(self) -> Any:
-        """`torch.cuda` or `torch.npu`, which have the same functions."""
+        """The device's module, such as `torch.cuda` or `torch.npu`, which have the same functions."""
         return torch.get_device_module(self.device)
 
     @property
     def device_name(self) -> str:
-        return (
-            f"{torch.get_num_threads()} threads"
-            if self.device.type == "cpu"
-            else self._module.get_device_name(self.device)
-        )
+        """The accelerator's product name, or the number of threads on CPU."""
+        if self.device.type == "cpu":
+            return f"{torch.get_num_threads()} threads"
+        return self._module.get_device_name(self.device)
 
     @cached_property
     def peak_flops(self) -> float | None:
+        """The device's peak FLOPS in half precision, or None if it is unknown or the run is in fp32."""
         return None if self.precision == "fp32" else peak_flops(self.device_name)
 
     def activate(self) -> None:
@@ -59,42 +63,51 @@ class Runtime:
             self._module.set_device(self.device)
 
     def synchronize(self) -> None:
+        """Wait until the device has finished all the work that is queued on it."""
         self._module.synchronize()
 
     def autocast(self, cached: bool = True) -> torch.autocast:
-        """A `cached` copy of a weight lives to the end of the block, which pays only if it is used again."""
+        """Return the autocast context for this precision, which does nothing in fp32.
+
+        With `cached`, the cast copy of a weight lives to the end of the block, which pays only if it is used again.
+        """
         mixed = self.precision != "fp32"
         return torch.autocast(
             self.device.type, dtype=self.dtype if mixed else None, enabled=mixed, cache_enabled=cached
         )
 
     def free_memory(self) -> int:
+        """Return the bytes that this process can still allocate. On CPU, a machine's processes share them equally."""
         if self.device.type == "cpu":
             return free_host_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         cached = self._module.memory_reserved(self.device) - self._module.memory_allocated(self.device)
         return self._module.mem_get_info(self.device)[0] + cached
 
     def peak_memory(self) -> int:
-        """Since the process began: of tensors on an accelerator, and of the whole process on CPU."""
+        """Return the most bytes used so far: by tensors on an accelerator, and by the whole process on CPU."""
         return peak_host_memory() if self.device.type == "cpu" else self._module.max_memory_allocated(self.device)
 
     def empty_cache(self) -> None:
+        """Give the unused memory of torch's caching allocator back to the accelerator."""
         if self.device.type != "cpu":
             self._module.empty_cache()
 
 
 def pick_runtime(device: str, precision: str) -> Runtime:
-    present = distributed.accelerator()
-    if device not in ("auto", "cpu", present):
+    """Resolve the config's `device` and `train.precision`, either of which may be `auto`.
+
+    With several processes, this also makes the accelerator of the local rank the current one.
+    """
+    available = distributed.accelerator()
+    if device not in ("auto", "cpu", available):
         raise ConfigError(f"device: torch finds no {device} device on this machine. Use 'auto' or 'cpu'.")
     kind, device_reason, precision_reason = device, "as configured", "as configured"
     if device == "auto":
-        kind, device_reason = (
-            present,
-            "torch finds no accelerator" if present == "cpu" else "the accelerator torch finds",
-        )
+        kind = available
+        device_reason = "torch finds no accelerator" if available == "cpu" else "the accelerator torch finds"
     if kind != "cpu" and distributed.world_size() > 1:
-        if distributed.local_rank() >= (count := torch.get_device_module(kind).device_count()):
+        count = torch.get_device_module(kind).device_count()
+        if distributed.local_rank() >= count:
             raise ConfigError(f"device: this machine has {count} {kind} devices. Start at most that many processes.")
         torch.get_device_module(kind).set_device(distributed.local_rank())
     if precision == "auto":
@@ -105,25 +118,25 @@ def pick_runtime(device: str, precision: str) -> Runtime:
 
 
 def pinned(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """An array or a list as a host tensor that `device` can fetch by itself."""
+    """Return an array or a list as a host tensor, in pinned memory if `device` is an accelerator."""
     tensor = torch.as_tensor(values, dtype=dtype)
     return tensor.pin_memory() if device.type in ("cuda", "npu") and not tensor.is_pinned() else tensor
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """A plain copy would make the host wait for all that the device has been given so far."""
+    """Copy an array or a list to `device` without blocking. A plain copy waits for all of the device's queued work."""
     return pinned(values, device, dtype).to(device, non_blocking=True)
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:
-    """Only CUDA is sure to raise torch's own class for it."""
+    """Return whether an allocation failed. Only CUDA is sure to raise torch's class, so the message is read too."""
     return isinstance(error, torch.OutOfMemoryError) or any(
         words in str(error) for words in ("out of memory", "can't allocate memory")
     )
 
 
 def has_bf16(kind: str) -> bool:
-    """Whether the hardware computes in bf16. Emulation is many times slower than fp32."""
+    """Return whether devices of this type compute in bf16 natively. Emulation is many times slower than fp32."""
     if kind == "cpu":
         return torch.cpu._is_avx512_bf16_supported()
     if kind == "cuda":
@@ -132,7 +145,7 @@ def has_bf16(kind: str) -> bool:
 
 
 def compute_dtype(tensor: torch.Tensor) -> torch.dtype:
-    """The dtype in which a matrix product of `tensor` would run here, autocast considered."""
+    """Return the dtype in which a matrix product of `tensor` would run under the current autocast state."""
     kind = tensor.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
 

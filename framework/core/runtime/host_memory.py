@@ -1,4 +1,4 @@
-"""Host memory: how much there is, and glibc's allocator tuned for tensors."""
+"""Measures the host's memory, and tunes glibc's allocator for tensors."""
 
 import ctypes
 import os
@@ -10,27 +10,34 @@ from pathlib import Path
 import psutil
 
 # Giving the heap's holes back costs page faults in the next pass, so a step of fewer passes keeps them.
-LONG_STEP = 8
+_MIN_PASSES_TO_TRIM = 8
+# The parameters of mallopt, from malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 
 
 def free_host_memory() -> int:
-    """The machine's, or less under a container's limit."""
-    free, group = psutil.virtual_memory().available, Path("/sys/fs/cgroup")
-    with suppress(KeyError, OSError, ValueError):  # No limit reads "max".
-        used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())["anon"]
-        free = min(free, int((group / "memory.max").read_text()) - int(used))
+    """Return the machine's available bytes, or fewer if a container's limit leaves fewer."""
+    free, cgroup = psutil.virtual_memory().available, Path("/sys/fs/cgroup")
+    with suppress(KeyError, OSError, ValueError):  # Without a limit, memory.max holds the word "max".
+        used = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())["anon"]
+        free = min(free, int((cgroup / "memory.max").read_text()) - int(used))
     return free
 
 
 def peak_host_memory() -> int:
+    """Return this process's largest resident size so far, in bytes."""
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024  # Linux counts in KiB.
 
 
-class _Heap:
+class _Allocator:
+    """Controls glibc's malloc. With another C library it does nothing."""
+
     def __init__(self) -> None:
         self._libc: ctypes.CDLL | None = None
 
@@ -41,15 +48,17 @@ class _Heap:
         """
         tuned = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
         if platform.libc_ver()[0] == "glibc" and not tuned:
-            m_trim_threshold, m_mmap_max = -1, -4
             self._libc = ctypes.CDLL(None)
-            self._libc.mallopt(m_trim_threshold, -1)
-            self._libc.mallopt(m_mmap_max, 0)
+            self._libc.mallopt(_M_TRIM_THRESHOLD, -1)
+            self._libc.mallopt(_M_MMAP_MAX, 0)
 
     def after_pass(self, passes: int) -> None:
-        """Tensors of ever other sizes leave holes, with which memory would creep up over a step of many `passes`."""
-        if self._libc is not None and passes >= LONG_STEP:
+        """Give free heap memory back to the system after a pass, if the step has many `passes`.
+
+        Tensors of varying sizes leave holes in the heap, with which memory would creep up over a long step.
+        """
+        if self._libc is not None and passes >= _MIN_PASSES_TO_TRIM:
             self._libc.malloc_trim(0)
 
 
-ALLOCATOR = _Heap()
+ALLOCATOR = _Allocator()

@@ -3,7 +3,7 @@
 import re
 
 # The first entry whose words are all in a device's name counts.
-_PEAKS = {
+_PEAK_TFLOPS = {
     "B200": 2250,
     "H200 NVL": 835,
     "H200": 989,
@@ -21,7 +21,11 @@ _PEAKS = {
 
 
 def peak_flops(device_name: str) -> float | None:
-    """None for an unknown device, or a slice of one."""
+    """Return a device's peak FLOPS, or None for an unknown device or a MIG slice of one."""
     words = set(re.split(r"[\s-]+", device_name))
-    known = (1e12 * peak for name, peak in _PEAKS.items() if words.issuperset(name.split()))
-    return None if "MIG" in words else next(known, None)
+    if "MIG" in words:
+        return None
+    for name, tflops in _PEAK_TFLOPS.items():
+        if words.issuperset(name.split()):
+            return 1e12 * tflops
+    return None
