@@ -34,7 +34,7 @@ _TORCH_MODULES = torch.optim, torch.optim.lr_scheduler
 
 def trainer_defaults(trainer_class: Any) -> Json:
     """Return the defaults of a registered trainer that the precheck needs."""
-    defaults = trainer_class.objective
+    defaults = trainer_class.objective_class.defaults
     return {name: getattr(defaults, name) for name in ("loss", "model", "lr", "lora_lr", "global_batch_size")}
 
 

@@ -11,7 +11,7 @@ import json
 import operator
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from types import NoneType, SimpleNamespace
+from types import GenericAlias, NoneType, SimpleNamespace
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -106,11 +106,11 @@ def _annotation(node: Any) -> Any:
     if "enum" in node:
         return Literal[tuple(node["enum"])]
     if "prefixItems" in node:
-        return tuple[*map(_annotation, node["prefixItems"])]
+        return GenericAlias(tuple, tuple(map(_annotation, node["prefixItems"])))
     if node.get("type") == "array":
-        return list[_annotation(node.get("items"))]
+        return GenericAlias(list, _annotation(node.get("items")))
     if node.get("type") == "object":
-        return dict[str, _annotation(node.get("additionalProperties"))]
+        return GenericAlias(dict, (str, _annotation(node.get("additionalProperties"))))
     scalar = _SCALAR_TYPES.get(node.get("type", ""), Any)
     constraints = {argument: node[keyword] for keyword, argument in _PYDANTIC_CONSTRAINTS.items() if keyword in node}
     return Annotated[scalar, pydantic.Field(**constraints)] if constraints else scalar

@@ -79,7 +79,7 @@ def open_text(path: Path, legacy: str | None = None, fix: str = "Save the file a
         fix: The advice that ends the message if the text cannot be decoded.
     """
     with open_bytes(path) as stream:
-        encoding = json.detect_encoding(stream.peek(4)[:4])
+        encoding: str = json.detect_encoding(stream.peek(4)[:4])
         if legacy and encoding == "utf-8":
             encoding = legacy
         try:

@@ -26,7 +26,7 @@ def recipe_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[st
 
 def keys_that_may_change(section: type = schema.Root, prefix: str = "") -> set[str]:
     """Return the dotted keys that may differ on resuming. Each stands for all that is under it too."""
-    keys = set()
+    keys: set[str] = set()
     for field in dataclasses.fields(section):
         key = prefix + field.name
         subkeys = field.metadata.get(schema.MAY_CHANGE_ON_RESUME)
