@@ -48,8 +48,7 @@ def run(words):
             assert shlex.join(words) in (ROOT / ".ci/run").read_text()
         case ["espalier", "benchmark", *arguments]:
             benchmark.add_arguments(parser := argparse.ArgumentParser())
-            benchmark._check(parsed := parser.parse_intermixed_args(arguments))
-            benchmark._peers(parsed)
+            benchmark.options_from(parser.parse_intermixed_args(arguments)).peer_variants()
         case ["tensorboard", "--logdir", folder]:
             assert list(Path(folder).rglob("events.out.tfevents.*"))
         case ["torchrun", *arguments] if "--nnodes" in arguments:

@@ -1,4 +1,4 @@
-"""`espalier benchmark`, from a checkout."""
+"""Runs `espalier benchmark` from a checkout, without installing the package."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`espalier eval`, from a checkout."""
+"""Runs `espalier eval` from a checkout, without installing the package."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`espalier export`, from a checkout."""
+"""Runs `espalier export` from a checkout, without installing the package."""
 
 import sys
 from pathlib import Path

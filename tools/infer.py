@@ -1,4 +1,4 @@
-"""`espalier infer`, from a checkout."""
+"""Runs `espalier infer` from a checkout, without installing the package."""
 
 import sys
 from pathlib import Path

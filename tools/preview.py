@@ -1,4 +1,4 @@
-"""`espalier preview`, from a checkout."""
+"""Runs `espalier preview` from a checkout, without installing the package."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`espalier report`, from a checkout."""
+"""Runs `espalier report` from a checkout, without installing the package."""
 
 import sys
 from pathlib import Path

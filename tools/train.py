@@ -1,4 +1,4 @@
-"""`espalier train`, from a checkout."""
+"""Runs `espalier train` from a checkout, without installing the package."""
 
 import sys
 from pathlib import Path

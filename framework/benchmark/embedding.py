@@ -1,16 +1,15 @@
-"""InfoNCE at several sizes, with Espalier and with sentence-transformers, and the accuracy that each reaches."""
+"""Trains Matryoshka InfoNCE with Espalier or with sentence-transformers, and measures the accuracy that it reaches."""
 
 import dataclasses
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor
 
-from framework.benchmark.job import OURS, Job, Measurement
-from framework.benchmark.measure import measure_ours, measure_peer, our_config, peer_arguments
-from framework.benchmark.rows import Rows, classed_texts
+from framework.benchmark.job import ESPALIER, Job, Measurement, Record
+from framework.benchmark.measure import measure_espalier, measure_peer
+from framework.benchmark.records import read_classified_texts
+from framework.benchmark.settings import espalier_config, peer_arguments
 
 LEARNING_RATE = 1e-4
 WARMUP_STEPS = 10
@@ -18,26 +17,39 @@ WARMUP_STEPS = 10
 CACHED_MINI_BATCH = 16
 
 
-def run_embedding(job: Job, rows: Rows, folder: Path, way: str) -> Measurement:
-    measurement, model = _train_ours(job, rows, folder) if way == OURS else _train_peer(job, rows, folder, way)
+def run_embedding(job: Job, records: list[Record], folder: Path, variant: str) -> Measurement:
+    """Measure one variant's training, and then its accuracy if the job names files for that."""
+    if variant == ESPALIER:
+        measurement, model = _train_espalier(job, records, folder)
+    else:
+        measurement, model = _train_peer(job, records, folder, variant)
     if job.accuracy_files is None:
         return measurement
     from sentence_transformers import SentenceTransformer
 
-    model = SentenceTransformer(str(model), device=job.device) if isinstance(model, Path) else model
-    (known, known_classes), (asked, classes) = map(classed_texts, job.accuracy_files)
-    vectors = [model.encode(texts, batch_size=128, convert_to_tensor=True) for texts in (known, asked)]
-    accuracies = {str(size): _accuracy(vectors, size, known_classes, classes) for size in job.sizes}
-    return dataclasses.replace(measurement, accuracies=accuracies)
+    if variant == ESPALIER:
+        model = SentenceTransformer(str(model), device=job.device)
+    return dataclasses.replace(measurement, accuracies=_accuracies(model, *job.accuracy_files, job.sizes))
 
 
-def _accuracy(vectors: Sequence[Tensor], size: int, known_classes: Sequence[str], classes: Sequence[str]) -> float:
-    known, asked = (F.normalize(part[:, :size], dim=1) for part in vectors)
-    nearest = [index for chunk in asked.split(1024) for index in (chunk @ known.T).argmax(1).tolist()]
-    return sum(known_classes[index] == name for index, name in zip(nearest, classes, strict=True)) / len(classes)
+def _accuracies(model: Any, known_file: str, test_file: str, sizes: tuple[int, ...]) -> dict[str, float]:
+    """Return, for each embedding dimension, the share of test texts whose nearest known text has their class."""
+    known_texts, known_classes = read_classified_texts(known_file)
+    test_texts, test_classes = read_classified_texts(test_file)
+    known_vectors = model.encode(known_texts, batch_size=128, convert_to_tensor=True)
+    test_vectors = model.encode(test_texts, batch_size=128, convert_to_tensor=True)
+    accuracies = {}
+    for size in sizes:
+        known = F.normalize(known_vectors[:, :size], dim=1)
+        test = F.normalize(test_vectors[:, :size], dim=1)
+        nearest = [index for chunk in test.split(1024) for index in (chunk @ known.T).argmax(1).tolist()]
+        correct = sum(known_classes[index] == expected for index, expected in zip(nearest, test_classes, strict=True))
+        accuracies[str(size)] = correct / len(test_classes)
+    return accuracies
 
 
-def _train_ours(job: Job, rows: Rows, folder: Path) -> tuple[Measurement, Path]:
+def _train_espalier(job: Job, records: list[Record], folder: Path) -> tuple[Measurement, Path]:
+    """Return the measurement and the folder of the exported model."""
     from framework.trainers import EmbeddingTrainer
 
     options = {
@@ -48,34 +60,36 @@ def _train_ours(job: Job, rows: Rows, folder: Path) -> tuple[Measurement, Path]:
             "options": {"warmup": {"warmup_iters": WARMUP_STEPS, "warmup_ratio": 0}},
         },
     }
-    trainer = EmbeddingTrainer(cfg_file=our_config(job, folder, LEARNING_RATE), cfg_options=options, train_dataset=rows)
-    measurement = measure_ours(job, trainer)
+    cfg = espalier_config(job, folder, LEARNING_RATE)
+    trainer = EmbeddingTrainer(cfg_file=cfg, cfg_options=options, train_dataset=records)
+    measurement = measure_espalier(job, trainer)
     trainer.export(trainer.folder.output)
     return measurement, trainer.folder.output
 
 
-def _train_peer(job: Job, rows: Rows, folder: Path, way: str) -> tuple[Measurement, Any]:
-    import sentence_transformers as peer
+def _train_peer(job: Job, records: list[Record], folder: Path, variant: str) -> tuple[Measurement, Any]:
+    """Return the measurement and the trained `SentenceTransformer`."""
+    import sentence_transformers as st
     from datasets import Dataset
     from sentence_transformers.base.sampler import DefaultBatchSampler
     from sentence_transformers.sentence_transformer import losses
     from torch.utils.data import SequentialSampler
 
-    def in_order(dataset: Any, **arguments: Any) -> Any:
+    def sequential_batches(dataset: Any, **arguments: Any) -> Any:
         return DefaultBatchSampler(SequentialSampler(dataset), **arguments)
 
-    model = peer.SentenceTransformer(job.model, device=job.device)
-    if "cached" in way:
+    model = st.SentenceTransformer(job.model, device=job.device)
+    if "cached" in variant:
         loss = losses.CachedMultipleNegativesRankingLoss(model, mini_batch_size=CACHED_MINI_BATCH)
     else:
         loss = losses.MultipleNegativesRankingLoss(model)
-    arguments = peer.SentenceTransformerTrainingArguments(
+    arguments = st.SentenceTransformerTrainingArguments(
         **peer_arguments(job, folder),
         per_device_train_batch_size=job.batch_size,
-        batch_sampler=in_order,
+        batch_sampler=sequential_batches,
         learning_rate=LEARNING_RATE,
         warmup_steps=WARMUP_STEPS,
     )
-    pairs = Dataset.from_list([{name: row[name] for name in ("query", "positive")} for row in rows])
+    pairs = Dataset.from_list([{"query": record["query"], "positive": record["positive"]} for record in records])
     loss = losses.MatryoshkaLoss(model, loss, list(job.sizes))
-    return measure_peer(job, peer.SentenceTransformerTrainer(model, arguments, pairs, loss=loss)), model
+    return measure_peer(job, st.SentenceTransformerTrainer(model, arguments, pairs, loss=loss)), model

@@ -1,51 +1,79 @@
-"""What the benchmark asks of each process, and what it gets back."""
+"""Describes the work that a benchmark process is given, the variants that can do it, and what is measured."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
-OURS = "espalier"
-PLAIN = "transformers"
+ESPALIER = "espalier"
+PLAIN_TRANSFORMERS = "transformers"
+PLAIN_HEAD = "plain"
 LEARNING_RATE = 5e-6
 
-# The allocator settings that Espalier gives itself on CPU, which a peer's users could set too. A way whose name ends
-# in `-malloc` has them in its environment.
+# The allocator settings that Espalier gives itself on CPU, which a peer's users could set too. A variant whose name
+# ends in `-malloc` has them in its environment.
 TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62)}
+
+Record = dict[str, Any]
+"""One training example as plain JSON, in a layout that Espalier and its peers all read."""
 
 
 @dataclass(frozen=True)
 class Peer:
+    """The library that a benchmark compares Espalier with.
+
+    Attributes:
+        package: Its name on PyPI.
+        module: The name that it is imported by.
+        variants: The setups that `--peers` may name.
+        default_count: How many of the first variants run when none are named.
+    """
+
     package: str
     module: str
-    ways: tuple[str, ...]
-    by_default: int
-    """How many of its ways run unless others are named."""
+    variants: tuple[str, ...]
+    default_count: int
 
 
-_TRL = Peer("trl", "trl", ("trl-one-batch", "trl-micro-batches", "trl-micro-batches-malloc", "trl-liger", PLAIN), 2)
+_TRL_VARIANTS = "trl-one-batch", "trl-micro-batches", "trl-micro-batches-malloc", "trl-liger", PLAIN_TRANSFORMERS
+_TRL = Peer("trl", "trl", _TRL_VARIANTS, 2)
 PEERS = {
-    **dict.fromkeys(("dpo", "kto", "sft"), _TRL),
+    "dpo": _TRL,
+    "kto": _TRL,
+    "sft": _TRL,
     "embedding": Peer("sentence-transformers", "sentence_transformers", ("st", "st-malloc", "st-cached-malloc"), 1),
-    "kto-head": Peer("liger-kernel", "liger_kernel", ("liger", "liger-uncompiled", "plain"), 3),
+    "kto-head": Peer("liger-kernel", "liger_kernel", ("liger", "liger-uncompiled", PLAIN_HEAD), 3),
     "startup": Peer("torch", "torch", (), 0),
     "parallel": Peer("torch", "torch", ("ddp", "fsdp", "tp", "pp", "zero3"), 4),
 }
 
 
-def _shape(kind: str, *sizes: int, **others: Any) -> dict[str, Any]:
-    names = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
-    return {"model_type": kind, **dict(zip((*names, "num_key_value_heads"), sizes, strict=True)), **others}
+def _model_config(
+    model_type: str, vocab: int, hidden: int, intermediate: int, layers: int, heads: int, kv_heads: int, **others: Any
+) -> dict[str, Any]:
+    return {
+        "model_type": model_type,
+        "vocab_size": vocab,
+        "hidden_size": hidden,
+        "intermediate_size": intermediate,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        **others,
+    }
 
 
 SHAPES = {
-    "qwen3-1.7b": _shape("qwen3", 151_936, 2048, 6144, 28, 16, 8, head_dim=128, tie_word_embeddings=True),
-    "llama-3-8b": _shape("llama", 128_256, 4096, 14_336, 32, 32, 8),
-    "llama-100m": _shape("llama", 16_000, 768, 2048, 12, 12, 4),
-    "tiny": _shape("llama", 300, 32, 48, 2, 4, 2),
+    "qwen3-1.7b": _model_config("qwen3", 151_936, 2048, 6144, 28, 16, 8, head_dim=128, tie_word_embeddings=True),
+    "llama-3-8b": _model_config("llama", 128_256, 4096, 14_336, 32, 32, 8),
+    "llama-100m": _model_config("llama", 16_000, 768, 2048, 12, 12, 4),
+    "tiny": _model_config("llama", 300, 32, 48, 2, 4, 2),
 }
+"""The transformers configs of the models that the benchmark can build with random weights."""
 
 
 @dataclass(frozen=True)
 class Job:
+    """A training run that every variant repeats."""
+
     objective: str
     model: str
     batch_size: int
@@ -53,34 +81,39 @@ class Job:
     precision: str
     device: str
     max_tokens: int | None = None
+    """Espalier's tokens per micro-batch. By default it chooses them itself."""
     sizes: tuple[int, ...] = ()
-    """Matryoshka's."""
+    """The Matryoshka dimensions that embeddings are trained and tested at."""
     accuracy_files: tuple[str, str] | None = None
-    """Texts with classes: the known ones, and those to classify by their nearest known one."""
+    """Two files of texts with classes. Each test text, from the second, gets the class of its nearest in the first."""
     lora: bool = False
     compile: bool = False
     peer_batch_size: int | None = None
-    """The rows of a micro-batch of `transformers` and `trl-liger`. By default a step's."""
-
-
-@dataclass(frozen=True)
-class Measurement:
-    seconds: float
-    """From the model being loaded to the end of the last step."""
-    peak_mib: float
-    losses: list[float]
-    first_call_seconds: float | None = None
-    """For the head alone, where `seconds` is a later call's: the first one, with any compiling."""
-    accuracies: dict[str, float] | None = None
-    """By size."""
-    step_seconds: list[float] = field(default_factory=list)
-    utilisations: list[float] = field(default_factory=list)
-    """Of each step, on a known device."""
+    """The rows per micro-batch of the variants `transformers` and `trl-liger`. By default these are a whole step's."""
 
 
 @dataclass(frozen=True)
 class HeadJob:
+    """A forward and backward pass of the KTO head alone, on random tensors."""
+
     shape: tuple[int, int, int, int]
-    """Rows, positions, width, vocabulary."""
+    """The batch size, sequence length, hidden size and vocabulary size."""
     precision: str
     device: str
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """The time, memory and losses of one variant on one job."""
+
+    seconds: float
+    """The time from the model being loaded to the end of the last step. For a head, the time of a warm call."""
+    peak_mib: float
+    losses: list[float]
+    first_call_seconds: float | None = None
+    """The time of a head's first call, which includes any compilation."""
+    accuracies: dict[str, float] | None = None
+    """The nearest-neighbour accuracy at each embedding dimension."""
+    step_seconds: list[float] = field(default_factory=list)
+    utilisations: list[float] = field(default_factory=list)
+    """The model FLOPs utilisation of each step, on a device whose peak speed is known."""

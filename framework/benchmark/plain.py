@@ -1,67 +1,86 @@
-"""SFT and DPO in plain transformers: padded batches, all logits, and a reference model that stays in memory."""
+"""Trains SFT and DPO in plain transformers: padded batches, all logits, and a reference model that stays in memory."""
 
 import copy
 import time
-from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from framework.benchmark.job import LEARNING_RATE, Job, Measurement
-from framework.benchmark.measure import lora_config, measured, peer_dtype
-from framework.benchmark.rows import Rows
+from framework.benchmark.job import LEARNING_RATE, Job, Measurement, Record
+from framework.benchmark.measure import finish_measurement
+from framework.benchmark.settings import peer_dtype, peer_lora_config
 
-Answer = tuple[Tensor, int]
-"""The tokens of a prompt and its answer, and where the answer begins."""
+DPO_BETA = 0.1
 
 
-def run_plain(job: Job, rows: Rows) -> Measurement:
+class _Answer(NamedTuple):
+    """The tokens of a prompt and its answer, and the index at which the answer starts."""
+
+    input_ids: Tensor
+    start: int
+
+
+def run_plain(job: Job, records: list[Record]) -> Measurement:
+    """Measure SFT or DPO in a bare training loop."""
     from peft import get_peft_model
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(job.model)
     model = AutoModelForCausalLM.from_pretrained(job.model, dtype=peer_dtype(job)).to(job.device).eval()
     reference = copy.deepcopy(model) if job.objective == "dpo" and not job.lora else None
-    model = get_peft_model(model, lora_config()) if job.lora else model
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, LEARNING_RATE, weight_decay=0.0, fused=True)
-    encoded = [_answers(tokenizer, row) for row in rows]
+    if job.lora:
+        model = get_peft_model(model, peer_lora_config())
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trainable, LEARNING_RATE, weight_decay=0.0, fused=True)
+    examples = [_tokenize(tokenizer, record) for record in records]
+    micro_batch_size = job.peer_batch_size or job.batch_size
 
-    started, losses, size = time.perf_counter(), [], job.peer_batch_size or job.batch_size
-    for first in range(0, len(rows), job.batch_size):
-        batch, total = encoded[first : first + job.batch_size], torch.zeros((), device=job.device)
-        labels = sum(len(ids) - start for row in batch for ids, start in row)
-        for top in range(0, len(batch), size):
-            answers = [answer for row in batch[top : top + size] for answer in row]
-            logps = _logps(job, model, answers)
+    losses = []
+    started = time.perf_counter()
+    for batch_start in range(0, len(examples), job.batch_size):
+        batch = examples[batch_start : batch_start + job.batch_size]
+        label_count = sum(len(answer.input_ids) - answer.start for example in batch for answer in example)
+        step_loss = torch.zeros((), device=job.device)
+        for start in range(0, len(batch), micro_batch_size):
+            answers = [answer for example in batch[start : start + micro_batch_size] for answer in example]
+            logprobs = _logprobs(job, model, answers)
             if job.objective == "dpo":
-                with torch.no_grad(), nullcontext() if reference else model.disable_adapter():
-                    before = _logps(job, reference or model, answers)
-                chosen, rejected = (logps - before).view(-1, 2).unbind(1)
-                loss = -F.logsigmoid(0.1 * (chosen - rejected)).sum() / len(batch)
+                log_ratios = logprobs - _reference_logprobs(job, model, reference, answers)
+                chosen, rejected = log_ratios.view(-1, 2).unbind(1)
+                loss = -F.logsigmoid(DPO_BETA * (chosen - rejected)).sum() / len(batch)
             else:
-                loss = -logps.sum() / labels
+                loss = -logprobs.sum() / label_count
             loss.backward()
-            total += loss.detach()
-        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+            step_loss += loss.detach()
+        torch.nn.utils.clip_grad_norm_(trainable, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        losses.append(float(total))
-    return measured(job, started, losses)
+        losses.append(float(step_loss))
+    return finish_measurement(job, started, losses)
 
 
-def _answers(tokenizer: Any, row: dict[str, Any]) -> list[Answer]:
-    start = len(tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"])
-    wholes = (row["prompt"] + row[name] for name in ("completion", "chosen", "rejected") if name in row)
-    return [(torch.tensor(tokenizer.apply_chat_template(whole)["input_ids"]), start) for whole in wholes]
+def _tokenize(tokenizer: Any, record: Record) -> list[_Answer]:
+    start = len(tokenizer.apply_chat_template(record["prompt"], add_generation_prompt=True)["input_ids"])
+    chats = [record["prompt"] + record[name] for name in ("completion", "chosen", "rejected") if name in record]
+    return [_Answer(torch.tensor(tokenizer.apply_chat_template(chat)["input_ids"]), start) for chat in chats]
 
 
-def _logps(job: Job, model: Any, answers: list[Answer]) -> Tensor:
-    padded = pad_sequence([ids for ids, _ in answers], batch_first=True, padding_value=-100).to(job.device)
-    starts = torch.tensor([start for _, start in answers], device=job.device)
+@torch.no_grad()
+def _reference_logprobs(job: Job, model: Any, reference: Any, answers: list[_Answer]) -> Tensor:
+    """Score with the frozen copy. With LoRA there is none, and the reference is `model` without its adapter."""
+    if reference is not None:
+        return _logprobs(job, reference, answers)
+    with model.disable_adapter():
+        return _logprobs(job, model, answers)
+
+
+def _logprobs(job: Job, model: Any, answers: list[_Answer]) -> Tensor:
+    """Return the log-probability of each answer, with shape `[answers]`."""
+    padded = pad_sequence([answer.input_ids for answer in answers], batch_first=True, padding_value=-100).to(job.device)
+    starts = torch.tensor([answer.start for answer in answers], device=job.device)
     labels = padded.masked_fill(torch.arange(padded.shape[1], device=job.device) < starts[:, None], -100)
     with torch.autocast(job.device, torch.bfloat16, enabled=job.precision == "bf16"):
         # Padding on the right needs no mask under causal attention, which lets it take the fastest kernel.

@@ -1,13 +1,12 @@
-"""What each strategy holds per rank, and how fast two single-thread ranks are beside two runs of their own.
+"""Measures each parallel strategy's speed and memory on two single-thread ranks, beside two independent runs.
 
-One rank is `python -m framework.benchmark.scaling WAY FOLDER STEPS ROWS [HALF]`.
+Each rank is a process of its own: `python -m framework.benchmark.scaling VARIANT FOLDER STEPS BATCH_SIZE [HALF]`.
 """
 
 import json
 import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,14 +15,15 @@ import numpy as np
 import torch
 
 from framework.benchmark.job import Job
-from framework.benchmark.measure import measure_ours, our_config, private_mib, worker_environment
+from framework.benchmark.measure import measure_espalier, private_mib, scratch_folder, worker_environment
+from framework.benchmark.settings import espalier_config
 from framework.benchmark.synthetic import random_text, write_model
 from framework.core.console import say
 from framework.core.errors import TrainingError
 from framework.core.runtime import distributed
 
 INDEPENDENT = "independent"
-WAYS: dict[str, dict[str, Any]] = {
+CONFIG_OPTIONS: dict[str, dict[str, Any]] = {
     INDEPENDENT: {},
     "ddp": {},
     "fsdp": {"parallel.type": "FullyShardedDataParallel"},
@@ -34,84 +34,110 @@ WAYS: dict[str, dict[str, Any]] = {
 SHAPE = "llama-100m"
 
 
-def run_scaling(ways: Sequence[str], steps: int, rows: int) -> dict[str, dict[str, float]]:
-    """`rows` are those of one step of both ranks. The first step is not timed."""
-    with tempfile.TemporaryDirectory(prefix="espalier-benchmark-") as name:
-        write_model(SHAPE, Path(name, "model"))
-        results = {}
-        for way in (INDEPENDENT, *ways):
-            ranks = _launch(way, Path(name), steps, rows)
+def run_scaling(variants: Sequence[str], steps: int, batch_size: int) -> dict[str, dict[str, float]]:
+    """Return the throughput and the memory per rank of two independent runs, and of each variant.
+
+    `batch_size` counts the rows of both ranks. One untimed step comes before the `steps` timed ones.
+    """
+    results = {}
+    with scratch_folder() as folder:
+        write_model(SHAPE, folder / "model")
+        for variant in (INDEPENDENT, *variants):
+            ranks = _launch_ranks(variant, folder, steps, batch_size)
+            # An independent run counts the tokens of its half, and a strategy's rank those of the global batch.
             speeds = [rank["tokens"] / rank["seconds"] for rank in ranks]
-            results[way] = {
-                "tokens_per_second": sum(speeds) if way == INDEPENDENT else min(speeds),
+            results[variant] = {
+                "tokens_per_second": sum(speeds) if variant == INDEPENDENT else min(speeds),
                 **{key: max(rank[key] for rank in ranks) for key in ("state_mib", "loaded_mib", "peak_mib")},
             }
-            say(f"{way}: {results[way]['tokens_per_second']:.0f} tokens a second")
+            say(f"{variant}: {results[variant]['tokens_per_second']:.0f} tokens a second")
     return results
 
 
 def scaling_table(results: dict[str, dict[str, float]]) -> str:
+    """Format the results of `run_scaling` as Markdown."""
     lines = [
         "| Run | Tokens a second | Of two independent runs | Weights and optimizer MiB | Of one process's "
         "| MiB after loading | Peak MiB |",
         "|---|---|---|---|---|---|---|",
     ]
-    for way, row in results.items():
-        speed, state = (row[key] / results[INDEPENDENT][key] for key in ("tokens_per_second", "state_mib"))
-        sizes = f"{row['state_mib']:,.0f} | {state:.0%} | {row['loaded_mib']:,.0f} | {row['peak_mib']:,.0f}"
-        lines.append(f"| {way} | {row['tokens_per_second']:,.0f} | {speed:.0%} | {sizes} |")
+    baseline = results[INDEPENDENT]
+    for variant, result in results.items():
+        cells = [
+            variant,
+            f"{result['tokens_per_second']:,.0f}",
+            f"{result['tokens_per_second'] / baseline['tokens_per_second']:.0%}",
+            f"{result['state_mib']:,.0f}",
+            f"{result['state_mib'] / baseline['state_mib']:.0%}",
+            f"{result['loaded_mib']:,.0f}",
+            f"{result['peak_mib']:,.0f}",
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 
 
-def _launch(way: str, folder: Path, steps: int, rows: int) -> list[dict[str, float]]:
-    worker = ["-m", __name__, way, str(folder), str(steps), str(rows)]
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    commands = [[*worker, "0"], [*worker, "1"]] if way == INDEPENDENT else [[*torchrun, *worker]]
+def _launch_ranks(variant: str, folder: Path, steps: int, batch_size: int) -> list[dict[str, float]]:
+    worker = ["-m", __name__, variant, str(folder), str(steps), str(batch_size)]
+    if variant == INDEPENDENT:
+        commands = [[sys.executable, *worker, half] for half in ("0", "1")]
+    else:
+        torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+        commands = [[sys.executable, *torchrun, *worker]]
     environment = worker_environment(folder) | {"OMP_NUM_THREADS": "1"}
     with (folder / "output.txt").open("w") as output:
-        running = [
-            subprocess.Popen([sys.executable, *c], env=environment, stdout=output, stderr=output) for c in commands
-        ]
-        statuses = [process.wait() for process in running]
+        processes = [subprocess.Popen(command, env=environment, stdout=output, stderr=output) for command in commands]
+        statuses = [process.wait() for process in processes]
     if any(statuses):
-        raise TrainingError(f"the run '{way}' failed:\n{(folder / 'output.txt').read_text()[-3000:]}")
-    return [json.loads((folder / f"{way}-{rank}.json").read_text(encoding="utf-8")) for rank in (0, 1)]
+        raise TrainingError(f"the run '{variant}' failed:\n{(folder / 'output.txt').read_text()[-3000:]}")
+    return [json.loads((folder / f"{variant}-{rank}.json").read_text(encoding="utf-8")) for rank in (0, 1)]
 
 
 def _local_bytes(tensor: Any) -> int:
-    return getattr(tensor, "ds_tensor", tensor.to_local() if hasattr(tensor, "to_local") else tensor).nbytes
+    """Return the size of this rank's shard of `tensor`."""
+    if hasattr(tensor, "ds_tensor"):  # A parameter under ZeRO stage 3.
+        return tensor.ds_tensor.nbytes
+    if hasattr(tensor, "to_local"):  # A DTensor.
+        return tensor.to_local().nbytes
+    return tensor.nbytes
 
 
-def _rank(way: str, folder: Path, steps: int, size: int, half: int | None) -> None:
+def _run_rank(variant: str, folder: Path, steps: int, batch_size: int, half: int | None = None) -> None:
+    """Train as one rank, write its measurements, and exit. An independent run takes one `half` of the rows."""
     from framework.trainers import SftTrainer
 
-    draw = np.random.RandomState(0)
-    lengths = draw.randint(100, 400, (steps + 1) * size)
-    rows = [{"text": random_text(draw, SHAPE, length)} for length in lengths]
-    if half is not None:
-        rows, size = rows[half::2], size // 2
-    own = distributed.rank() if half is None else half
-    job = Job("sft", str(folder / "model"), size, steps + 1, "fp32", "cpu")
-    cfg = our_config(job, folder / f"{way}{half or ''}", 1e-5)
-    trainer = SftTrainer(cfg_file=cfg, cfg_options=WAYS[way], train_dataset=rows)
-    before = private_mib()
-    strategy = trainer.strategy
-    loaded = private_mib() - before
-    measured = measure_ours(job, trainer)
-    states = [value for state in trainer.optimizer.state.values() for value in state.values() if torch.is_tensor(value)]
+    rng = np.random.RandomState(0)
+    lengths = rng.randint(100, 400, (steps + 1) * batch_size)
+    records = [{"text": random_text(rng, SHAPE, length)} for length in lengths]
+    if half is None:
+        rank = distributed.rank()
+        run_folder = folder / variant
+    else:
+        rank = half
+        run_folder = folder / f"{variant}-{half}"
+        records = records[half::2]
+        batch_size //= 2
+    job = Job("sft", str(folder / "model"), batch_size, steps + 1, "fp32", "cpu")
+    cfg = espalier_config(job, run_folder, 1e-5)
+    trainer = SftTrainer(cfg_file=cfg, cfg_options=CONFIG_OPTIONS[variant], train_dataset=records)
+
+    mib_before_loading = private_mib()
+    strategy = trainer.strategy  # This loads and shards the model.
+    loaded_mib = private_mib() - mib_before_loading
+    measurement = measure_espalier(job, trainer)
+    optimizer_tensors = [
+        value for state in trainer.optimizer.state.values() for value in state.values() if torch.is_tensor(value)
+    ]
     result = {
-        "tokens": sum(row.length for row in trainer.data.train.examples[size:]),
-        "seconds": sum(measured.step_seconds[1:]),
-        "state_mib": sum(map(_local_bytes, [*strategy.parameters(), *states])) / 2**20,
-        "loaded_mib": loaded,
-        "peak_mib": measured.peak_mib,
+        "tokens": sum(example.length for example in trainer.data.train.examples[batch_size:]),
+        "seconds": sum(measurement.step_seconds[1:]),
+        "state_mib": sum(map(_local_bytes, [*strategy.parameters(), *optimizer_tensors])) / 2**20,
+        "loaded_mib": loaded_mib,
+        "peak_mib": measurement.peak_mib,
     }
-    (folder / f"{way}-{own}.json").write_text(json.dumps(result), encoding="utf-8")
+    (folder / f"{variant}-{rank}.json").write_text(json.dumps(result), encoding="utf-8")
     distributed.barrier()
-    os._exit(0)  # The run was broken off, and its groups need no orderly end.
+    os._exit(0)  # The run was broken off, and its process groups need no orderly shutdown.
 
 
 if __name__ == "__main__":
-    _rank(
-        sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]), int(sys.argv[5]) if sys.argv[5:] else None
-    )
+    _run_rank(sys.argv[1], Path(sys.argv[2]), *map(int, sys.argv[3:]))

@@ -1,13 +1,12 @@
-"""How long a run takes to its first step, and in how much memory, as its data grows.
+"""Measures the time and memory that a run takes to finish its first step, as its data set grows.
 
-One start is `python -m framework.benchmark.startup FOLDER NAME`.
+Each start is a process of its own: `python -m framework.benchmark.startup FOLDER RUN_NAME`.
 """
 
 import json
 import os
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Sequence
@@ -16,75 +15,86 @@ from typing import Any
 
 import numpy as np
 
-from framework.benchmark.measure import private_mib, worker_environment
+from framework.benchmark.measure import private_mib, scratch_folder, worker_environment
 from framework.benchmark.synthetic import random_text, write_model
 from framework.core.console import say
 from framework.core.errors import TrainingError
 
-TINY = 100
-# The tokens of a question and of an answer.
-LENGTHS = 40, 60
+BASELINE_ROWS = 100
+QUESTION_TOKENS = 40
+ANSWER_TOKENS = 60
 
 
-def run_startup(sizes: Sequence[int]) -> dict[str, dict[str, float]]:
+def run_startup(row_counts: Sequence[int]) -> dict[str, dict[str, float]]:
+    """Start twice on a file of each size, so that the second start finds the caches of the first."""
     results = {}
-    with tempfile.TemporaryDirectory(prefix="espalier-benchmark-") as name:
-        write_model("tiny", Path(name, "model"))
-        for rows in (TINY, *sizes):
-            _write_rows(Path(name, "rows.jsonl"), rows)
-            first, second = (_start(Path(name), f"{rows}-{start}") for start in (1, 2))
-            results[str(rows)] = {**first, **{f"second_{key}": value for key, value in second.items()}}
-            say(f"{rows:,} rows: {first['seconds']:.1f} s, then {second['seconds']:.1f} s")
+    with scratch_folder() as folder:
+        write_model("tiny", folder / "model")
+        for row_count in (BASELINE_ROWS, *row_counts):
+            _write_chats(folder / "rows.jsonl", row_count)
+            first = _measure_start(folder, f"{row_count}-1")
+            second = _measure_start(folder, f"{row_count}-2")
+            results[str(row_count)] = first | {f"second_{key}": value for key, value in second.items()}
+            say(f"{row_count:,} rows: {first['seconds']:.1f} s, then {second['seconds']:.1f} s")
     return results
 
 
 def startup_table(results: dict[str, dict[str, float]]) -> str:
+    """Format the results of `run_startup` as Markdown."""
     lines = ["| Rows | Seconds to step 1 | Private MiB | On a second start | Private MiB |", "|---|---|---|---|---|"]
-    for rows, row in results.items():
-        starts = (f"{row[f'{which}seconds']:.1f} | {row[f'{which}private_mib']:,.0f}" for which in ("", "second_"))
-        lines.append(f"| {int(rows):,} | {' | '.join(starts)} |")
+    for row_count, result in results.items():
+        first = f"{result['seconds']:.1f} | {result['private_mib']:,.0f}"
+        second = f"{result['second_seconds']:.1f} | {result['second_private_mib']:,.0f}"
+        lines.append(f"| {int(row_count):,} | {first} | {second} |")
     return "\n".join(lines)
 
 
-def _write_rows(path: Path, count: int) -> None:
-    draw = np.random.RandomState(0)
-    questions, answers = ([random_text(draw, "tiny", length) for _ in range(2003 + length)] for length in LENGTHS)
+def _write_chats(path: Path, count: int) -> None:
+    rng = np.random.RandomState(0)
+    # The two pools have coprime sizes, so a pair of texts repeats only after millions of rows.
+    questions = [random_text(rng, "tiny", QUESTION_TOKENS) for _ in range(2043)]
+    answers = [random_text(rng, "tiny", ANSWER_TOKENS) for _ in range(2063)]
     with path.open("w", encoding="utf-8") as file:
         for index in range(count):
-            turns = ("user", questions[index % len(questions)]), ("assistant", answers[index % len(answers)])
-            file.write(json.dumps({"messages": [{"role": role, "content": text} for role, text in turns]}) + "\n")
+            messages = [
+                {"role": "user", "content": questions[index % len(questions)]},
+                {"role": "assistant", "content": answers[index % len(answers)]},
+            ]
+            file.write(json.dumps({"messages": messages}) + "\n")
 
 
-def _start(folder: Path, name: str) -> dict[str, float]:
-    started, command = time.perf_counter(), [sys.executable, "-m", __name__, str(folder), name]
-    done = subprocess.run(command, env=worker_environment(folder), capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise TrainingError(f"the run ended with status {done.returncode}:\n{done.stderr[-3000:]}")
-    return {"seconds": time.perf_counter() - started, "private_mib": float(done.stdout.split()[-1])}
+def _measure_start(folder: Path, run_name: str) -> dict[str, float]:
+    command = [sys.executable, "-m", __name__, str(folder), run_name]
+    started = time.perf_counter()
+    worker = subprocess.run(command, env=worker_environment(folder), capture_output=True, text=True, check=False)
+    if worker.returncode:
+        raise TrainingError(f"the run ended with status {worker.returncode}:\n{worker.stderr[-3000:]}")
+    return {"seconds": time.perf_counter() - started, "private_mib": float(worker.stdout.split()[-1])}
 
 
-def _first_step(folder: Path, name: str) -> None:
+def _train_one_step(folder: Path, run_name: str) -> None:
+    """Train for one step, print the peak of private memory in MiB, and end the process."""
     from framework.hooks import Hook
     from framework.trainers import SftTrainer
 
-    peak = 0.0
+    peak_mib = 0.0
 
-    def watch() -> None:
-        nonlocal peak
+    def track_peak() -> None:
+        nonlocal peak_mib
         while True:
-            peak = max(peak, private_mib())
+            peak_mib = max(peak_mib, private_mib())
             time.sleep(0.02)
 
-    class Leave(Hook):
+    class ExitAfterStep(Hook):
         def after_train_iter(self, trainer: Any) -> None:
-            print(max(peak, private_mib()), flush=True)
+            print(max(peak_mib, private_mib()), flush=True)
             os._exit(0)
 
-    threading.Thread(target=watch, daemon=True).start()
-    trainer = SftTrainer(str(folder / "model"), train_dataset=folder / "rows.jsonl", work_dir=folder / name)
-    trainer.register_hook(Leave())
+    threading.Thread(target=track_peak, daemon=True).start()
+    trainer = SftTrainer(str(folder / "model"), train_dataset=folder / "rows.jsonl", work_dir=folder / run_name)
+    trainer.register_hook(ExitAfterStep())
     trainer.train()
 
 
 if __name__ == "__main__":
-    _first_step(Path(sys.argv[1]), sys.argv[2])
+    _train_one_step(Path(sys.argv[1]), sys.argv[2])

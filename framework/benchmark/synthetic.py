@@ -1,32 +1,30 @@
-"""Randomly initialised models and random rows, so that the benchmark needs no network."""
+"""Makes randomly initialised models and random records, so that the benchmark needs no network."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
-from framework.benchmark.job import SHAPES
-from framework.benchmark.rows import Rows
+from framework.benchmark.job import SHAPES, Record
 
-_SPECIAL = ["</s>", "<pad>", "<user>", "<assistant>", "a"]
-_TEMPLATE = (
+_SPECIAL_TOKENS = ["</s>", "<pad>", "<user>", "<assistant>", "a"]
+_CHAT_TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}> {{ m.content }} </s> {% endfor %}"
     "{% if add_generation_prompt %}<assistant> {% endif %}"
 )
 
 
 def write_model(shape: str, folder: Path, device: str = "cpu") -> None:
-    """In bf16, as models are published. Each number is a token."""
+    """Save a random model of one of `SHAPES` in bf16, as models are published, and a tokenizer of decimal numbers."""
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
     config = AutoConfig.for_model(**SHAPES[shape], max_position_embeddings=8192, eos_token_id=0, bos_token_id=None)
-    words = [*_SPECIAL, *map(str, range(len(_SPECIAL), config.vocab_size))]
-    core = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "a"))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", pad_token="<pad>")
-    tokenizer.chat_template = _TEMPLATE
+    words = [*_SPECIAL_TOKENS, *map(str, range(len(_SPECIAL_TOKENS), config.vocab_size))]
+    backend = Tokenizer(models.WordLevel({word: token_id for token_id, word in enumerate(words)}, "a"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", pad_token="<pad>")
+    tokenizer.chat_template = _CHAT_TEMPLATE
     tokenizer.save_pretrained(folder)
     torch.manual_seed(0)
     with torch.device(device):
@@ -35,21 +33,31 @@ def write_model(shape: str, folder: Path, device: str = "cpu") -> None:
         torch.cuda.empty_cache()
 
 
-def random_text(draw: np.random.RandomState, shape: str, length: int) -> str:
-    return " ".join(map(str, draw.randint(len(_SPECIAL), SHAPES[shape]["vocab_size"], length)))
+def random_text(rng: np.random.RandomState, shape: str, length: int) -> str:
+    """Return a text that the tokenizer of `write_model` reads as `length` random tokens."""
+    return " ".join(map(str, rng.randint(len(_SPECIAL_TOKENS), SHAPES[shape]["vocab_size"], length)))
 
 
-def random_rows(shape: str, objective: str, count: int) -> Rows:
-    """Prompts of about 300 tokens and answers of about 200, log-normal as in chat data. `tiny` has a tenth of that."""
-    draw = np.random.RandomState(0)
+def random_records(shape: str, objective: str, count: int) -> list[Record]:
+    """Return records with prompts of about 300 tokens and answers of about 200, or a tenth of that for `tiny`.
 
-    def turn(role: str, median: int) -> list[dict[str, str]]:
-        length = np.clip(draw.lognormal(np.log(median), 0.7), 10, 1024) / (10 if shape == "tiny" else 1)
-        return [{"role": role, "content": random_text(draw, shape, int(length))}]
+    The lengths are log-normal, as in chat data.
+    """
+    rng = np.random.RandomState(0)
 
-    rows: list[dict[str, Any]] = []
+    def random_turn(role: str, median_length: int) -> list[dict[str, str]]:
+        length = np.clip(rng.lognormal(np.log(median_length), 0.7), 10, 1024)
+        if shape == "tiny":
+            length /= 10
+        return [{"role": role, "content": random_text(rng, shape, int(length))}]
+
+    answer_fields = ["chosen", "rejected"] if objective == "dpo" else ["completion"]
+    records = []
     for index in range(count):
-        answers = ["chosen", "rejected"] if objective == "dpo" else ["completion"]
-        label = {"label": index % 2 == 0} if objective == "kto" else {}
-        rows.append({"prompt": turn("user", 300), **{name: turn("assistant", 200) for name in answers}, **label})
-    return rows
+        record: Record = {"prompt": random_turn("user", 300)}
+        for name in answer_fields:
+            record[name] = random_turn("assistant", 200)
+        if objective == "kto":
+            record["label"] = index % 2 == 0
+        records.append(record)
+    return records

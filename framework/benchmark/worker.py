@@ -1,4 +1,7 @@
-"""One measured run: `python -m framework.benchmark.worker WAY FOLDER`."""
+"""Measures one variant in a process of its own: `python -m framework.benchmark.worker VARIANT FOLDER`.
+
+The folder holds `job.json` and `rows.json`, and the measurement is written there as `result.json`.
+"""
 
 import dataclasses
 import json
@@ -11,51 +14,40 @@ import numpy as np
 
 from framework.benchmark.embedding import run_embedding
 from framework.benchmark.head import run_head
-from framework.benchmark.job import LEARNING_RATE, OURS, PLAIN, HeadJob, Job, Measurement
-from framework.benchmark.measure import (
-    SEED,
-    lora_config,
-    measure_ours,
-    measure_peer,
-    our_config,
-    peer_arguments,
-    peer_dtype,
-)
+from framework.benchmark.job import ESPALIER, LEARNING_RATE, PLAIN_TRANSFORMERS, HeadJob, Job, Measurement, Record
+from framework.benchmark.measure import measure_espalier, measure_peer
 from framework.benchmark.plain import run_plain
-from framework.benchmark.rows import Rows
+from framework.benchmark.settings import SEED, espalier_config, peer_arguments, peer_dtype, peer_lora_config
 
 
-def run_ours(job: Job, rows: Rows, folder: Path) -> Measurement:
+def run_espalier(job: Job, records: list[Record], folder: Path) -> Measurement:
+    """Measure SFT, DPO or KTO with Espalier, on the batches that TRL would form."""
     from framework.trainers import DpoTrainer, KtoTrainer, SftTrainer
 
-    class KtoWithTrlsPartners(KtoTrainer):
+    class KtoWithTrlPartners(KtoTrainer):
+        """Takes the KL estimate as TRL does: each prompt gets the answer of the row before it in its batch."""
+
         def partners(self, examples: Sequence[Any]) -> list[int]:
             return np.roll(np.arange(len(examples)).reshape(-1, job.batch_size), 1, axis=1).ravel().tolist()
 
     if job.objective == "kto":  # TRL shuffles KTO's rows once, whatever its sampler.
-        rows = [rows[index] for index in np.random.default_rng(SEED).permutation(len(rows))]
-    trainer_class = {"dpo": DpoTrainer, "kto": KtoWithTrlsPartners, "sft": SftTrainer}[job.objective]
-    return measure_ours(job, trainer_class(cfg_file=our_config(job, folder, LEARNING_RATE), train_dataset=rows))
+        records = [records[index] for index in np.random.default_rng(SEED).permutation(len(records))]
+    trainer_class = {"dpo": DpoTrainer, "kto": KtoWithTrlPartners, "sft": SftTrainer}[job.objective]
+    trainer = trainer_class(cfg_file=espalier_config(job, folder, LEARNING_RATE), train_dataset=records)
+    return measure_espalier(job, trainer)
 
 
-def run_trl(job: Job, rows: Rows, folder: Path, one_batch: bool, liger: bool = False) -> Measurement:
+def run_trl(job: Job, records: list[Record], folder: Path, one_batch: bool, liger: bool = False) -> Measurement:
+    """Measure SFT, DPO or KTO with TRL, taking each step in one batch or else in micro-batches."""
     import trl
     from datasets import Dataset
 
-    config, trainer_class = (getattr(trl, job.objective.upper() + name) for name in ("Config", "Trainer"))
-    smallest = 2 if job.objective == "kto" else 1  # It takes its KL estimate within a micro-batch.
-    # By default TRL rounds lengths up to a multiple of 128, which its least padded way must not do.
-    batching = {"per_device_train_batch_size": job.batch_size}
-    if liger:
-        smallest = job.peer_batch_size or job.batch_size
-    least_padding = {
-        "per_device_train_batch_size": smallest,
-        "gradient_accumulation_steps": job.batch_size // smallest,
-        "pad_to_multiple_of": None,
-    }
-    arguments = config(
+    config_class = getattr(trl, f"{job.objective.upper()}Config")
+    trainer_class = getattr(trl, f"{job.objective.upper()}Trainer")
+    batching = {"per_device_train_batch_size": job.batch_size} if one_batch else _trl_micro_batching(job, liger)
+    arguments = config_class(
         **peer_arguments(job, folder),
-        **(batching if one_batch else least_padding),
+        **batching,
         train_sampling_strategy="sequential",
         max_length=None,
         learning_rate=LEARNING_RATE,
@@ -63,26 +55,44 @@ def run_trl(job: Job, rows: Rows, folder: Path, one_batch: bool, liger: bool = F
         model_init_kwargs={"dtype": peer_dtype(job)},
         use_liger_kernel=liger,
     )
-    adapter = lora_config() if job.lora else None
-    trainer = trainer_class(job.model, args=arguments, train_dataset=Dataset.from_list(rows), peft_config=adapter)
+    adapter = peer_lora_config() if job.lora else None
+    trainer = trainer_class(job.model, args=arguments, train_dataset=Dataset.from_list(records), peft_config=adapter)
     return measure_peer(job, trainer)
 
 
-def main(way: str, folder: Path) -> None:
-    given = json.loads((folder / "job.json").read_text(encoding="utf-8"))
-    if "shape" in given:
-        result = run_head(HeadJob(**given), way)
+def _trl_micro_batching(job: Job, liger: bool) -> dict[str, Any]:
+    """Return the arguments under which TRL pads least."""
+    if liger:
+        micro_batch_size = job.peer_batch_size or job.batch_size
+    elif job.objective == "kto":
+        micro_batch_size = 2  # TRL takes its KL estimate within a micro-batch.
     else:
-        job, rows = Job(**given), json.loads((folder / "rows.json").read_text(encoding="utf-8"))
-        if job.objective == "embedding":
-            result = run_embedding(job, rows, folder, way)
-        elif way == OURS:
-            result = run_ours(job, rows, folder)
-        elif way == PLAIN:
-            result = run_plain(job, rows)
-        else:
-            result = run_trl(job, rows, folder, way == "trl-one-batch", way == "trl-liger")
-    (folder / "result.json").write_text(json.dumps(dataclasses.asdict(result)), encoding="utf-8")
+        micro_batch_size = 1
+    return {
+        "per_device_train_batch_size": micro_batch_size,
+        "gradient_accumulation_steps": job.batch_size // micro_batch_size,
+        "pad_to_multiple_of": None,  # By default TRL rounds lengths up to a multiple of 128.
+    }
+
+
+def _run_variant(variant: str, folder: Path) -> Measurement:
+    job_fields = json.loads((folder / "job.json").read_text(encoding="utf-8"))
+    if "shape" in job_fields:
+        return run_head(HeadJob(**job_fields), variant)
+    job = Job(**job_fields)
+    records = json.loads((folder / "rows.json").read_text(encoding="utf-8"))
+    if job.objective == "embedding":
+        return run_embedding(job, records, folder, variant)
+    if variant == ESPALIER:
+        return run_espalier(job, records, folder)
+    if variant == PLAIN_TRANSFORMERS:
+        return run_plain(job, records)
+    return run_trl(job, records, folder, one_batch=variant == "trl-one-batch", liger=variant == "trl-liger")
+
+
+def main(variant: str, folder: Path) -> None:
+    measurement = _run_variant(variant, folder)
+    (folder / "result.json").write_text(json.dumps(dataclasses.asdict(measurement)), encoding="utf-8")
 
 
 if __name__ == "__main__":

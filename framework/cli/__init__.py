@@ -1,4 +1,8 @@
-"""The commands. Each module has `add_arguments(parser)` and `run(arguments)`, and imports torch only in `run`."""
+"""The `espalier` command line.
+
+Each command is a module with `add_arguments(parser)` and `run(arguments)`. It imports torch only inside `run`, so that
+`--help` and simple mistakes are answered at once.
+"""
 
 import argparse
 import io
@@ -23,17 +27,13 @@ COMMANDS = {
     "benchmark": "Compare time, memory and loss with TRL, sentence-transformers and Liger Kernel.",
 }
 _MODULES = {"list": "registered"}  # A module of that name would hide the built-in here.
-_SPREAD = "train", "eval", "preview"
+_DISTRIBUTED_COMMANDS = "train", "eval", "preview"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command that `argv` names, by default from `sys.argv`, and return the exit status."""
     argv = list(sys.argv[1:] if argv is None else argv)
-    listing = "commands:\n" + "\n".join(f"  {name:<11}{summary}" for name, summary in COMMANDS.items())
-    top = argparse.ArgumentParser("espalier", epilog=listing, formatter_class=argparse.RawDescriptionHelpFormatter)
-    top.add_argument("command", choices=COMMANDS)
-    top.add_argument("--version", action="version", version=__version__)
-    name = top.parse_args(argv[:1] or ["--help"]).command
-
+    name = _command_parser().parse_args(argv[:1] or ["--help"]).command
     command = import_module(f"{__name__}.{_MODULES.get(name, name)}")
     parser = argparse.ArgumentParser(f"espalier {name}", description=COMMANDS[name])
     command.add_arguments(parser)
@@ -45,30 +45,39 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Rows may hold text that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with _ranks(name in _SPREAD) as takes_part:
+        with _participation(name in _DISTRIBUTED_COMMANDS) as takes_part:
             if takes_part:
                 command.run(arguments)
         sys.stdout.flush()
     except (UserError, TrainingError) as error:
         say_error(f"error: {error}")
         return exit_status(error)
-    except KeyboardInterrupt as stop:
-        say(str(stop) or "interrupted")
-        return 128 + getattr(stop, "number", signal.SIGINT)
-    except BrokenPipeError:  # The reader has had enough, as `head` does.
+    except KeyboardInterrupt as interrupt:
+        say(str(interrupt) or "interrupted")
+        return 128 + getattr(interrupt, "number", signal.SIGINT)
+    except BrokenPipeError:  # The reader closed the pipe, as `head` does. The flush at exit must not fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0
 
 
+def _command_parser() -> argparse.ArgumentParser:
+    """Build the parser of the first argument alone, so that only the chosen command's module is imported."""
+    listing = "commands:\n" + "\n".join(f"  {name:<11}{summary}" for name, summary in COMMANDS.items())
+    parser = argparse.ArgumentParser("espalier", epilog=listing, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("command", choices=COMMANDS)
+    parser.add_argument("--version", action="version", version=__version__)
+    return parser
+
+
 @contextmanager
-def _ranks(is_spread: bool) -> Iterator[bool]:
-    """Whether this process has anything to do. A command that is not spread is left to rank 0, alone."""
+def _participation(is_distributed: bool) -> Iterator[bool]:
+    """Yield whether this process runs the command. Under torchrun, rank 0 alone runs one that is not distributed."""
     if os.environ.get("WORLD_SIZE", "1") == "1":
         yield True
-    elif is_spread:
-        from framework.cli.ranks import all_ranks
+    elif is_distributed:
+        from framework.cli.ranks import process_group
 
-        with all_ranks():
+        with process_group():
             yield True
     else:
         os.environ["WORLD_SIZE"] = "1"

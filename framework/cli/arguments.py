@@ -1,4 +1,4 @@
-"""The arguments that several commands have."""
+"""Defines the arguments that several commands share, and builds a config and a trainer from them."""
 
 import argparse
 import json
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the config file and its overrides, which `config_from` reads."""
     parser.add_argument("config", help="a JSON or YAML file, or the name of an example, such as quickstart")
     parser.add_argument(
         "overrides",
@@ -22,7 +23,7 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_code_arguments(parser: argparse.ArgumentParser) -> None:
-    """A run's or a model's files never decide that code is run."""
+    """Add the flags that allow code to run. A run's or a model's files never decide that."""
     parser.add_argument("--trust-remote-code", action="store_true", help="let the model's own code run")
     add_plugins_argument(parser)
 
@@ -33,35 +34,40 @@ def add_plugins_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def count(text: str, least: int = 1) -> int:
-    if not text.isdecimal() or int(text) < least:
-        raise argparse.ArgumentTypeError(f"expected a whole number of {least} or more, got '{text}'")
+def whole_number(text: str, minimum: int = 1) -> int:
+    """Parse an integer of at least `minimum`, as an argparse `type`."""
+    if not text.isdecimal() or int(text) < minimum:
+        raise argparse.ArgumentTypeError(f"expected a whole number of {minimum} or more, got '{text}'")
     return int(text)
 
 
 def config_from(arguments: argparse.Namespace) -> "Config":
-    from framework.cli.examples import find_example, with_own_files
+    """Read the config file or the example that the arguments name, and apply their overrides."""
+    from framework.cli.examples import find_example, resolve_example_paths
     from framework.core.config import Config, parse_overrides
     from framework.core.config.modelscope_keys import name_own_folder
     from framework.core.console import say
 
     overrides = list(arguments.overrides)
     if overrides and "=" not in overrides[0]:
-        overrides.append(f"train.type={json.dumps(overrides.pop(0))}")
+        trainer_name = overrides.pop(0)
+        overrides.append(f"train.type={json.dumps(trainer_name)}")
     if example := find_example(arguments.config):
         say(f"using the example {example}")
-        cfg = Config(with_own_files(Config.from_file(example)))
+        cfg = Config(resolve_example_paths(Config.from_file(example)))
     else:
-        name_own_folder(cfg := Config.from_file(arguments.config), Path(arguments.config))
+        cfg = Config.from_file(arguments.config)
+        name_own_folder(cfg, Path(arguments.config))
     cfg.merge_from_dict(parse_overrides(overrides))
     return cfg
 
 
 def trainer_from(arguments: argparse.Namespace, trains: bool = True) -> Any:
+    """Build the trainer that the arguments describe. Pass `trains=False` if it will only evaluate."""
     cfg = config_from(arguments)
     if not trains and cfg.safe_get("dataset.val"):
-        cfg.dataset.train = None  # Or all of it would be tokenized for nothing.
-    if "torch" not in sys.modules:
+        cfg.dataset.train = None  # Otherwise all of it would be tokenized for nothing.
+    if "torch" not in sys.modules:  # The precheck only spares the wait for torch. The trainer repeats its checks.
         from framework.cli.precheck import precheck
 
         precheck(cfg)

@@ -1,4 +1,4 @@
-"""The example configs and their data, which an installed package brings along."""
+"""`espalier examples` copies the example configs and their data. Other commands find an example here by name."""
 
 import argparse
 import shutil
@@ -9,8 +9,9 @@ from framework.core.console import say
 from framework.core.errors import UserError
 
 _PACKAGE = Path(__file__).parents[1]
+# An installed package holds the examples. In a checkout they lie beside it.
 EXAMPLES = _PACKAGE / "examples" if (_PACKAGE / "examples").is_dir() else _PACKAGE.parent / "configs"
-# How the examples name their own files.
+# Paths inside the example configs start with this, and the examples are copied to this folder.
 _PREFIX = "configs/"
 
 
@@ -20,7 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     files = [file for file in sorted(EXAMPLES.rglob("*")) if file.is_file() and "__pycache__" not in file.parts]
-    missing = {file: target for file in files if not (target := _PREFIX / file.relative_to(EXAMPLES)).exists()}
+    targets = {file: _PREFIX / file.relative_to(EXAMPLES) for file in files}
+    missing = {file: target for file, target in targets.items() if not target.exists()}
     try:
         for file, target in missing.items():
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -31,7 +33,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def find_example(name: str) -> Path | None:
-    """For `quickstart`, or for `configs/quickstart.json` where there is no such folder. A user's own file wins."""
+    """Return the example config that `name` stands for, or None. A user's file of that name always wins.
+
+    An example is named as `quickstart`, or as `configs/quickstart.json` if the working directory has no `configs`.
+    """
     if Path(name).is_file():
         return None
     for file in [*EXAMPLES.glob("*.json"), *EXAMPLES.glob("*.yaml")]:
@@ -40,12 +45,12 @@ def find_example(name: str) -> Path | None:
     return None
 
 
-def with_own_files(value: Any) -> Any:
-    """A part of an example config, naming its data and plug-ins where they are installed."""
+def resolve_example_paths(value: Any) -> Any:
+    """Return a copy of an example config, or of a part of one, whose paths point to the installed data and plug-ins."""
     if isinstance(value, dict):
-        return {key: with_own_files(item) for key, item in value.items()}
+        return {key: resolve_example_paths(item) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(with_own_files, value))
-    return (
-        str(EXAMPLES / value.removeprefix(_PREFIX)) if isinstance(value, str) and value.startswith(_PREFIX) else value
-    )
+        return [resolve_example_paths(item) for item in value]
+    if isinstance(value, str) and value.startswith(_PREFIX):
+        return str(EXAMPLES / value.removeprefix(_PREFIX))
+    return value

@@ -1,3 +1,5 @@
+"""`espalier preview` shows the rows as they will be trained, without loading any weights."""
+
 import argparse
 import heapq
 import itertools
@@ -27,59 +29,81 @@ def run(arguments: argparse.Namespace) -> None:
 
     from framework.core.runtime.distributed import is_main
 
-    data = trainer.data
-    if is_main() and arguments.json:
-        _print_json(data.rows)
-    elif is_main():
-        out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-        kind = "Pooled" if trainer.objective.layouts == "embedding" else "Trained"
-        out.print(f"{kind} tokens stand between {OPEN} and {CLOSE}.")
-        for example in data.rows.examples[: max(0, arguments.rows)]:
-            _print_example(out, example, data.tokenizer)
-        for row in data.rows.dropped:
-            out.print(printable(f"dropped {row.place}: {row.reason}"), style="yellow")
+    data = trainer.data  # Every rank prepares the data, and only the first prints it.
+    if is_main():
+        if arguments.json:
+            _print_json(data.rows)
+        else:
+            _print_text(
+                data.rows, data.tokenizer, arguments.rows, is_embedding=trainer.objective.layouts == "embedding"
+            )
     trainer.report()
 
 
-def _print_json(rows: "TokenizedSet") -> None:
-    row: Any
-    for row in heapq.merge(rows.examples, rows.dropped, key=lambda row: row.row):
-        if hasattr(row, "reason"):
-            print(json.dumps({"row": row.row, "dropped": row.reason}))
+def _print_json(dataset: "TokenizedSet") -> None:
+    """Print a line for every row, kept or dropped, in the order of the data."""
+    item: Any
+    for item in heapq.merge(dataset.examples, dataset.dropped, key=lambda item: item.row):
+        if hasattr(item, "reason"):
+            print(json.dumps({"row": item.row, "dropped": item.reason}))
         else:
-            listed = [{"input_ids": one.input_ids.tolist(), "labels": one.labels.tolist()} for one in row.sequences]
-            print(json.dumps({"row": row.row, "sequences": listed}))
+            sequences = [
+                {"input_ids": sequence.input_ids.tolist(), "labels": sequence.labels.tolist()}
+                for sequence in item.sequences
+            ]
+            print(json.dumps({"row": item.row, "sequences": sequences}))
 
 
-def _print_example(out: Console, example: "Example", tokenizer: Any) -> None:
-    names = ["chosen", "rejected"] if len(example.answers) == 2 else ["answer"] * len(example.answers)
-    names = ["desirable" if desirable else "undesirable" for desirable in example.desirable] or names
-    if example.keys:
-        names = _text_names(example)
+def _print_text(dataset: "TokenizedSet", tokenizer: Any, count: int, is_embedding: bool) -> None:
+    """Print the first `count` examples, and then every dropped row with its reason."""
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console.print(f"{'Pooled' if is_embedding else 'Trained'} tokens stand between {OPEN} and {CLOSE}.")
+    for example in dataset.examples[: max(0, count)]:
+        _print_example(console, example, tokenizer)
+    for dropped in dataset.dropped:
+        console.print(printable(f"dropped {dropped.place}: {dropped.reason}"), style="yellow")
+
+
+def _print_example(console: Console, example: "Example", tokenizer: Any) -> None:
+    is_embedding = bool(example.keys)
+    names = _embedding_text_names(example) if is_embedding else _answer_names(example)
+    verb = "pooled" if is_embedding else "trained"
+    note = ", truncated" if example.truncated else ""
     for name, answer in zip(names, example.answers, strict=True):
         for sequence in answer:
-            verb, note = "pooled" if example.keys else "trained", ", truncated" if example.truncated else ""
             title = f"\n{example.place}, {name}: {len(sequence)} tokens, {sequence.label_count} {verb}{note}"
-            out.print(printable(title), style="bold")
-            out.print(_marked(sequence, tokenizer))
-    out.print()
+            console.print(printable(title), style="bold")
+            console.print(_highlight_trained(sequence, tokenizer))
+    console.print()
 
 
-def _text_names(example: "Example") -> list[str]:
+def _answer_names(example: "Example") -> list[str]:
+    if example.desirable:
+        return ["desirable" if desirable else "undesirable" for desirable in example.desirable]
+    if len(example.answers) == 2:
+        return ["chosen", "rejected"]
+    return ["answer"] * len(example.answers)
+
+
+def _embedding_text_names(example: "Example") -> list[str]:
     of_class = "" if example.category is None else f" of class {example.category!r}"
     if len(example.answers) == 1:
         return [f"text{of_class}"]
-    second = "positive" if example.score is None else f"second text, with score {example.score:g}"
-    return [
-        f"query{of_class}" if example.score is None else "first text",
-        second,
-        *["negative"] * len(example.answers[2:]),
-    ]
+    if example.score is None:
+        pair = [f"query{of_class}", "positive"]
+    else:
+        pair = ["first text", f"second text, with score {example.score:g}"]
+    return pair + ["negative"] * (len(example.answers) - 2)
 
 
-def _marked(sequence: "TokenSequence", tokenizer: Any) -> Text:
+def _highlight_trained(sequence: "TokenSequence", tokenizer: Any) -> Text:
+    """Decode the sequence, with each span of trained tokens in colour and between brackets."""
     text = Text()
-    for trained, run in itertools.groupby(zip(sequence.trained, sequence.input_ids, strict=True), lambda pair: pair[0]):
-        piece = printable(tokenizer.decode([int(token) for _, token in run]))
-        text.append(f"{OPEN}{piece}{CLOSE}" if trained else piece, style="green" if trained else "dim")
+    tokens = zip(sequence.trained, sequence.input_ids, strict=True)
+    for is_trained, span in itertools.groupby(tokens, key=lambda pair: pair[0]):
+        decoded = printable(tokenizer.decode([int(token) for _, token in span]))
+        if is_trained:
+            text.append(f"{OPEN}{decoded}{CLOSE}", style="green")
+        else:
+            text.append(decoded, style="dim")
     return text

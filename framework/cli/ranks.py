@@ -1,4 +1,4 @@
-"""Under torchrun, the first error of any rank ends them all, wherever they are waiting."""
+"""Runs a command on several ranks, so that the first error of any rank ends them all, wherever they are waiting."""
 
 import json
 import os
@@ -16,62 +16,76 @@ from framework.core.console import say_error
 from framework.core.errors import TrainingError, UserError, exit_status
 from framework.core.runtime import distributed
 
-SECONDS_BETWEEN_LOOKS = 0.2
-# torchrun kills the other ranks when one exits, so a failing rank first gives them this long to say why.
-SECONDS_TO_LEAVE = 15.0
+POLL_SECONDS = 0.2
+# torchrun kills the other ranks when one exits, so a failing rank first gives them this long to print the error.
+EXIT_GRACE_SECONDS = 15.0
 
 
-class _Failures:
-    """They go through the rendezvous store, which still answers while a collective is stuck."""
+class _FailureChannel:
+    """Shares the first failure through the rendezvous store, which still answers while a collective is stuck.
+
+    A failure is the JSON of a list: the rank that failed, the exit status and the message.
+    """
 
     def __init__(self) -> None:
         store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=False)
         self.store = dist.PrefixStore(f"espalier/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
-        self.leaving, self.done = threading.Lock(), threading.Event()
+        self.exit_lock = threading.Lock()
+        self.finished = threading.Event()
 
     def watch(self) -> None:
+        """Poll until the command has finished, and end this process if any rank reports a failure."""
         with suppress(RuntimeError):  # The store has gone with its host, which the main thread will notice.
-            while not self.done.wait(SECONDS_BETWEEN_LOOKS):
+            while not self.finished.wait(POLL_SECONDS):
                 if self.store.check(["failure"]):
-                    self.leave(self.store.get("failure"))
+                    self._exit(self.store.get("failure"))
 
     def report(self, error: Exception) -> NoReturn:
-        foreseen = isinstance(error, UserError | TrainingError)
-        message = str(error) if foreseen else "".join(traceback.format_exception(error)).rstrip()
+        """Publish `error` unless another rank has failed first, and end this process with the first failure."""
+        if isinstance(error, UserError | TrainingError):
+            message = str(error)
+        else:
+            message = "".join(traceback.format_exception(error)).rstrip()
         failure: str | bytes = json.dumps([distributed.rank(), exit_status(error), message])
         with suppress(RuntimeError):
             failure = self.store.compare_set("failure", "", str(failure))
-        self.leave(failure)
+        self._exit(failure)
 
-    def leave(self, failure: str | bytes) -> NoReturn:
-        self.leaving.acquire()
-        culprit, status, message = json.loads(failure)
-        lines = message.splitlines()
-        if distributed.local_rank():  # The machine's first rank prints it whole.
+    def _exit(self, failure: str | bytes) -> NoReturn:
+        self.exit_lock.acquire()  # It is never released, so that only one of the two threads prints.
+        failed_rank, status, message = json.loads(failure)
+        if distributed.local_rank() != 0:  # The machine's first rank prints it in full, and the others one line.
+            lines = message.splitlines()
             message = lines[-1] if message.startswith("Traceback") else lines[0]
-        say_error(f"error on rank {culprit}: {message}")
+        say_error(f"error on rank {failed_rank}: {message}")
         sys.stdout.flush()
         with suppress(RuntimeError):
-            deadline, left = time.monotonic() + SECONDS_TO_LEAVE, self.store.add("left", 1)
-            must_wait = dist.is_torchelastic_launched() or distributed.is_main()  # Which then hosts the store.
-            while must_wait and left < distributed.world_size() and time.monotonic() < deadline:
-                time.sleep(SECONDS_BETWEEN_LOOKS / 4)
-                left = self.store.add("left", 0)
+            self._wait_for_other_ranks()
         os._exit(status)
+
+    def _wait_for_other_ranks(self) -> None:
+        deadline = time.monotonic() + EXIT_GRACE_SECONDS
+        exiting_ranks = self.store.add("left", 1)
+        # Without torchrun only the main rank has to wait, because it hosts the store.
+        must_wait = dist.is_torchelastic_launched() or distributed.is_main()
+        while must_wait and exiting_ranks < distributed.world_size() and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS / 4)
+            exiting_ranks = self.store.add("left", 0)
 
 
 @contextmanager
-def all_ranks() -> Iterator[None]:
+def process_group() -> Iterator[None]:
+    """Join the other ranks for the duration of the block. An error on any rank ends every process."""
     distributed.join()
-    failures = _Failures()
-    watcher = threading.Thread(target=failures.watch, daemon=True)
+    channel = _FailureChannel()
+    watcher = threading.Thread(target=channel.watch, daemon=True)
     watcher.start()
     try:
         yield
         distributed.barrier()
     except Exception as error:
-        failures.report(error)
+        channel.report(error)
     finally:
-        failures.done.set()
+        channel.finished.set()
         watcher.join()
     dist.destroy_process_group()

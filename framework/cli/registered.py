@@ -1,5 +1,8 @@
+"""`espalier list` shows the registered components and their options."""
+
 import argparse
 import inspect
+import itertools
 import json
 from typing import Any
 
@@ -7,7 +10,7 @@ import framework
 from framework.cli.arguments import add_plugins_argument
 from framework.core.errors import UserError, suggest
 
-# Where each registry's entries are named.
+# Each registry, and where a user chooses among its components.
 _REGISTRIES = {
     "TRAINERS": "train.type",
     "LOSSES": "train.loss",
@@ -31,52 +34,71 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from framework.core.config.plugins import import_plugins
-    from framework.core.console import printable
 
     import_plugins(arguments.plugins)
-    wanted = (arguments.what or "").lower()
-    # Listing one registry spares importing the others.
-    registries = [name for name in _REGISTRIES if wanted == name.lower()]
-    entries = [entry for registry in registries or _REGISTRIES for entry in _entries(registry)]
-    if wanted and not registries:
-        known = [*map(str.lower, _REGISTRIES), *(entry["name"] for entry in entries)]
-        if not (entries := [entry for entry in entries if entry["name"].lower() == wanted]):
-            raise UserError(f"nothing is registered as '{arguments.what}'. {suggest(wanted, known)}")
-    title = None
-    for entry in entries:
-        if arguments.json:
+    entries = _find_entries(arguments.what)
+    if arguments.json:
+        for entry in entries:
             print(json.dumps(entry))
-            continue
-        if title != (title := f"{entry['registry']} ({_REGISTRIES[entry['registry']]})"):
-            print(f"\n{title}")
-        group = "" if entry["group"] == "default" else f"{entry['group']}: "
-        options = [f"{name} (required)" for name in entry["required"]]
-        options += [f"{name}={json.dumps(value)}" for name, value in entry["options"].items()]
-        lines = [
-            f"  {group}{entry['name']}",
-            *(f"      {text}" for text in (entry["summary"], ", ".join(options)) if text),
-        ]
-        print(printable("\n".join(lines)))
+    else:
+        _print_text(entries)
 
 
-def _entries(registry: str) -> list[dict[str, Any]]:
+def _find_entries(query: str | None) -> list[dict[str, Any]]:
+    """Return the entries of the registry or the components that `query` names, or all entries without a query."""
+    wanted = (query or "").lower()
+    for registry in _REGISTRIES:
+        if registry.lower() == wanted:
+            return _registry_entries(registry)  # This spares importing the other registries.
+    entries = [entry for registry in _REGISTRIES for entry in _registry_entries(registry)]
+    if not wanted:
+        return entries
+    matches = [entry for entry in entries if entry["name"].lower() == wanted]
+    if not matches:
+        known = [*map(str.lower, _REGISTRIES), *(entry["name"] for entry in entries)]
+        raise UserError(f"nothing is registered as '{query}'. {suggest(wanted, known)}")
+    return matches
+
+
+def _print_text(entries: list[dict[str, Any]]) -> None:
+    from framework.core.console import printable
+
+    for registry, members in itertools.groupby(entries, key=lambda entry: entry["registry"]):
+        print(f"\n{registry} ({_REGISTRIES[registry]})")
+        for entry in members:
+            group = "" if entry["group"] == "default" else f"{entry['group']}: "
+            options = [f"{name} (required)" for name in entry["required"]]
+            options += [f"{name}={json.dumps(value)}" for name, value in entry["options"].items()]
+            lines = [f"  {group}{entry['name']}"]
+            lines += [f"      {text}" for text in (entry["summary"], ", ".join(options)) if text]
+            print(printable("\n".join(lines)))
+
+
+def _registry_entries(registry: str) -> list[dict[str, Any]]:
+    """Describe each component of a registry, with the keys that `--json` prints."""
     from framework.core.config.checker import defaults_of
     from framework.core.config.sections import SUPPLIED_ARGUMENTS
 
-    supplied, entries = SUPPLIED_ARGUMENTS.get(registry, ()), []
+    supplied = SUPPLIED_ARGUMENTS.get(registry, ())
+    entries = []
     for group, members in getattr(framework, registry).modules.items():
         for name, component in members.items():
             required, options = ([], {}) if registry in _WITHOUT_OPTIONS else defaults_of(component, supplied)
-            is_documented = inspect.isclass(component) or inspect.isfunction(component)
-            summary = inspect.cleandoc(component.__doc__ or "").partition("\n")[0] if is_documented else ""
             entries.append(
                 {
                     "registry": registry,
                     "group": group,
                     "name": name,
-                    "summary": summary,
+                    "summary": _summary(component),
                     "required": required,
                     "options": options,
                 }
             )
     return entries
+
+
+def _summary(component: Any) -> str:
+    """Return the first line of a class's or a function's docstring. Any other object has only its type's."""
+    if not inspect.isclass(component) and not inspect.isfunction(component):
+        return ""
+    return inspect.cleandoc(component.__doc__ or "").partition("\n")[0]

@@ -1,4 +1,4 @@
-"""PIPELINES: inference, with ModelScope's tasks and keys."""
+"""Runs models for inference, with ModelScope's task names and keys. The registry is `PIPELINES`."""
 
 from framework.pipelines.base import PIPELINES, Pipeline
 from framework.pipelines.builder import pipeline, register_with_modelscope

@@ -1,4 +1,4 @@
-"""Finds the pipeline for a task and a model, here or from inside ModelScope."""
+"""Builds the pipeline for a task and a model, directly or through ModelScope."""
 
 import os
 from typing import Any
@@ -10,44 +10,61 @@ from framework.models.export.manifest import PIPELINE, read_manifest
 from framework.models.loading.sentence_folder import MODULES_FILE
 from framework.pipelines.base import PIPELINES, Pipeline
 
-_WHERE = "model_revision", "hub", "trust_remote_code"
+_SOURCE_ARGUMENTS = "model_revision", "hub", "trust_remote_code"
 
 
 def pipeline(task: str | None = None, model: Any = None, pipeline_name: str = PIPELINE, **arguments: Any) -> Pipeline:
-    """The pipeline for `task` on a folder, an adapter or a hub id. Without a task, the model's own."""
+    """Load a model for inference.
+
+    Args:
+        task: `text-generation`, `chat` or `sentence-embedding`. By default it is detected from the model.
+        model: A model's folder, an adapter's folder or a hub id.
+        pipeline_name: The name of the pipeline in the task's group of `PIPELINES`.
+        **arguments: The other arguments of `Pipeline`, such as `device`, and default options for its calls.
+
+    Returns:
+        The pipeline, which is called with one input or with a list of them.
+    """
     if not isinstance(model, str | os.PathLike):
         raise UserError("model: name a folder or a hub id, as in pipeline(task, model=...).")
-    task = task or task_of(os.fspath(model), **{key: arguments[key] for key in _WHERE if key in arguments})
-    if task not in (tasks := [name for name, group in PIPELINES.modules.items() if group]):
+    if not task:
+        task = detect_task(os.fspath(model), **{key: arguments[key] for key in _SOURCE_ARGUMENTS if key in arguments})
+    tasks = [name for name, group in PIPELINES.modules.items() if group]
+    if task not in tasks:
         raise UserError(f"task: there is no pipeline for {task!r}. {suggest(task, tasks)}")
     return PIPELINES.require(pipeline_name, task, "pipeline_name")(model=model, **arguments)
 
 
 def register_with_modelscope() -> None:
-    """Let `modelscope.pipelines.pipeline(task, model=folder)` run our exports."""
+    """Register the pipelines with ModelScope, so that its `pipeline(task, model=folder)` runs Espalier's exports."""
     try:
-        from modelscope.pipelines.builder import PIPELINES as THEIRS
+        from modelscope.pipelines.builder import PIPELINES as MODELSCOPE_PIPELINES
     except ImportError as error:
         raise UserError(
             f'ModelScope\'s pipelines lack a package ({error}). Run: pip install "modelscope[framework]"'
         ) from None
     for task, group in PIPELINES.modules.items():
         for name, component in group.items():
-            THEIRS.register_module(task, name, component, force=True)
+            MODELSCOPE_PIPELINES.register_module(task, name, component, force=True)
 
 
-def task_of(
+def detect_task(
     name: str,
     model_revision: str | None = None,
     hub: Hub = "auto",
     trust_remote_code: bool = False,
     prefers_chat: bool = False,
 ) -> str:
-    """An export's own task, or else the one that suits the model. With `prefers_chat`, that is chat if it can be."""
+    """Return the task that an export was trained for, or else the one that suits the model `name`.
+
+    With `prefers_chat`, a language model that has a chat template gets `chat` in place of `text-generation`.
+    """
     source = EmbeddingSource(name, revision=model_revision, hub=hub, trust_remote_code=trust_remote_code)
     with source.loading():
         task = read_manifest(source.own_file).get("task")
         if task is None:
             embeds = source.find_file(MODULES_FILE) or not (trust_remote_code or source.is_decoder)
             task = "sentence-embedding" if embeds else "text-generation"
-    return "chat" if prefers_chat and task == "text-generation" and source.load_tokenizer().chat_template else task
+    if prefers_chat and task == "text-generation" and source.load_tokenizer().chat_template:
+        return "chat"
+    return task

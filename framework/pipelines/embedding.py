@@ -1,4 +1,4 @@
-"""Embedding texts, without padding where the model allows it."""
+"""The pipeline that embeds texts, without padding where the model allows it."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -22,7 +22,8 @@ _OPTIONS = "batch_size", "truncate_dim"
 class SentenceEmbeddingPipeline(Pipeline):
     """Takes `source_sentence` and optional `sentences_to_compare`, and gives `text_embedding` and `scores`.
 
-    The vectors are the sources' and then the others'. The scores are the cosines of the first source to the others.
+    `text_embedding` holds the vectors of the source sentences, and then those of the sentences to compare. `scores`
+    holds the cosine similarity of the first source sentence to each sentence to compare.
     """
 
     model_type = "embedding"
@@ -30,53 +31,86 @@ class SentenceEmbeddingPipeline(Pipeline):
 
     @cached_property
     def encoder(self) -> TextEncoder:
+        """The encoder that turns a text into the tokens that it would have in training."""
         return TextEncoder(self.tokenizer, self.source.text_format)
 
     @cached_property
     def max_length(self) -> int:
+        """The number of tokens at which a text is truncated."""
         return self.source.default_max_length(self.tokenizer)
 
     def pack(self, model: Any) -> PackedModel:
+        """Wrap the loaded model in a module that maps a micro-batch to pooled vectors."""
         return self.source.embedder(model, self.runtime, self.max_length)
 
     def keeps_fp32(self, name: str) -> bool:
+        """Return whether the parameter `name` belongs to a layer after pooling, which runs outside autocast."""
         return AFTER_POOLING in name
 
     def preprocess(self, one: Any, options: dict[str, Any]) -> tuple[list[Example], int]:
-        """A row for each text, and how many of them are sources."""
-        form = self.source.text_format
+        """Tokenize one input, putting the model's query or document prompt before each text.
+
+        Args:
+            one: A text, or a mapping with `source_sentence` and optionally `sentences_to_compare`.
+            options: The call's options.
+
+        Returns:
+            An example for each text, with the source sentences first, and the number of source sentences.
+        """
+        text_format = self.source.text_format
         if isinstance(one, str):
-            return [self._row(one, "text", form.default_prompt)], 1
+            return [self._example(one, "text", text_format.default_prompt)], 1
         if not isinstance(one, Mapping) or not one.get("source_sentence"):
             raise RowError(f'expected text or {{"source_sentence": [...]}}, got {kind_of(one)} without any.')
-        rows = []
-        for name, prompt in (("source_sentence", form.query_prompt), ("sentences_to_compare", form.document_prompt)):
-            texts = one.get(name) or []
-            listed = texts if isinstance(texts, list | tuple) else [texts]
-            rows.append([self._row(text, name, prompt or form.default_prompt) for text in listed])
-        return rows[0] + rows[1], len(rows[0])
+        queries = self._field_examples(one, "source_sentence", text_format.query_prompt)
+        documents = self._field_examples(one, "sentences_to_compare", text_format.document_prompt)
+        return queries + documents, len(queries)
 
     @torch.no_grad()
     def forward(self, prepared: list[Any], options: dict[str, Any]) -> list[dict[str, Any]]:
-        for name in options.keys() - _OPTIONS:
-            raise UserError(f"{name}: embedding takes no such argument. {suggest(name, _OPTIONS)}")
-        rows = [row for own, _ in prepared for row in own]
-        size = count_option(options, "batch_size") or len(rows)
-        groups = (rows[first : first + size] for first in range(0, len(rows), size))
-        batches = [batch for group in groups for batch in self.packed.cut(group, 4 * self.runtime.default_max_tokens)]
-        order = torch.cat(self.packed.places(rows, batches)).argsort().cpu()
-        vectors = torch.cat([self.packed(batch).cpu() for batch in batches])[order]
-        if width := count_option(options, "truncate_dim"):
-            if width > vectors.shape[1]:
-                raise UserError(f"truncate_dim: the model's vectors have {vectors.shape[1]} entries. Ask for fewer.")
-            vectors = F.normalize(vectors[:, :width], dim=1)
-        return [
-            {"text_embedding": own.numpy(), "scores": F.cosine_similarity(own[:1], own[sources:]).tolist()}
-            for own, (_, sources) in zip(vectors.split([len(own) for own, _ in prepared]), prepared, strict=True)
-        ]
+        """Embed the texts of all inputs together.
 
-    def _row(self, text: Any, name: str, prompt: str) -> Example:
-        """Cut at the model's limit, as sentence-transformers does."""
+        Args:
+            prepared: What `preprocess` returned for each input.
+            options: `batch_size` limits the texts in one forward pass. `truncate_dim` keeps that many leading
+                dimensions of each vector, and normalizes it again.
+
+        Returns:
+            For each input, `text_embedding`, an array of shape `[texts, dimensions]`, and the list `scores`.
+        """
+        for name in options:
+            if name not in _OPTIONS:
+                raise UserError(f"{name}: embedding takes no such argument. {suggest(name, _OPTIONS)}")
+        all_examples = [example for examples, _ in prepared for example in examples]
+        vectors = self._embed(all_examples, count_option(options, "batch_size") or len(all_examples))
+        if dimensions := count_option(options, "truncate_dim"):
+            if dimensions > vectors.shape[1]:
+                raise UserError(f"truncate_dim: the model's vectors have {vectors.shape[1]} entries. Ask for fewer.")
+            vectors = F.normalize(vectors[:, :dimensions], dim=1)
+        results = []
+        vectors_by_input = vectors.split([len(examples) for examples, _ in prepared])
+        for embeddings, (_, source_count) in zip(vectors_by_input, prepared, strict=True):
+            scores = F.cosine_similarity(embeddings[:1], embeddings[source_count:])
+            results.append({"text_embedding": embeddings.numpy(), "scores": scores.tolist()})
+        return results
+
+    def _embed(self, examples: list[Example], batch_size: int) -> torch.Tensor:
+        """Return the vectors on the CPU, in the order of `examples`, with shape `[examples, dimensions]`."""
+        max_tokens = 4 * self.runtime.default_max_tokens  # No activations are kept, so more fit than in training.
+        batches = []
+        for start in range(0, len(examples), batch_size):
+            batches += self.packed.cut(examples[start : start + batch_size], max_tokens)
+        order = torch.cat(self.packed.places(examples, batches)).argsort().cpu()
+        return torch.cat([self.packed(batch).cpu() for batch in batches])[order]
+
+    def _field_examples(self, fields: Mapping[str, Any], name: str, prompt: str | None) -> list[Example]:
+        texts = fields.get(name) or []
+        if not isinstance(texts, list | tuple):
+            texts = [texts]
+        return [self._example(text, name, prompt or self.source.text_format.default_prompt) for text in texts]
+
+    def _example(self, text: Any, name: str, prompt: str) -> Example:
+        """Tokenize a text of the field `name`, truncated at the model's limit as sentence-transformers does."""
         sequence = self.encoder.truncate(self.encoder.sequence(read_text(text, name), prompt), self.max_length)
         if sequence is None:
             raise RowError(f"the model's prompt leaves no room for a text within {self.max_length} tokens.")

@@ -1,4 +1,4 @@
-"""Generating text. A prompt gets the tokens that it would have in training."""
+"""The pipelines that generate text. A prompt gets the tokens that it would have in training."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -16,8 +16,11 @@ from framework.models.forward.probe import rope_switch
 from framework.ops.tree import Tokens
 from framework.pipelines.base import PIPELINES, Pipeline, count_option
 
-_OWN_OPTIONS = "batch_size", "chat_template_kwargs", "use_template", "max_length", "max_new_tokens", "eos_token_id"
-_OBJECTS = "streamer", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"
+# The pipeline applies these options itself, and passes the others on to transformers' `generate`.
+_PIPELINE_OPTIONS = "batch_size", "chat_template_kwargs", "use_template", "max_length", "max_new_tokens", "eos_token_id"
+# `generate` takes these beside the fields of its `GenerationConfig`.
+_GENERATE_ARGUMENTS = "streamer", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"
+_SAMPLING_OPTIONS = "temperature", "top_p", "top_k", "min_p"
 
 
 @PIPELINES.register_module("text-generation", PIPELINE)
@@ -28,81 +31,125 @@ class TextGenerationPipeline(Pipeline):
 
     @cached_property
     def encoder(self) -> Encoder:
+        """The encoder that applies the chat template, with the template options that the model was trained with."""
         return Encoder(self.tokenizer, self.manifest.get("chat_template_kwargs"))
 
     def pack(self, model: Any) -> PackedModel:
-        is_alone = rope_switch(self.source.config.get_text_config()) is not None
-        scorer = LabelScorer(model, self.runtime, "single" if is_alone else "padded", None)
+        """Wrap the loaded model for generation, and find out whether its prompts can be batched."""
+        # With LongRoPE, one long sequence would change the rotation of its whole batch.
+        runs_singly = rope_switch(self.source.config.get_text_config()) is not None
+        scorer = LabelScorer(model, self.runtime, "single" if runs_singly else "padded", None)
         Generator(scorer, [], None).takes_left_padding()
         return scorer
 
     def dialogue(self, one: Any, template_options: Mapping[str, Any]) -> Dialogue:
+        """Convert one input to the dialogue that the model continues.
+
+        Args:
+            one: A text, or a mapping with the key `text`.
+            template_options: The call's `chat_template_kwargs`.
+
+        Returns:
+            A dialogue of one user message.
+        """
         text = one.get("text") if isinstance(one, Mapping) else one
         if not isinstance(text, str):
             raise RowError(f'expected text or {{"text": ...}}, got {kind_of(one)}. Messages are for the task chat.')
         return Dialogue([{"role": "user", "content": read_text(text, "text")}], 0, None, template_options, True)
 
     def preprocess(self, one: Any, options: dict[str, Any]) -> Tokens:
+        """Tokenize one input.
+
+        Args:
+            one: An input that `dialogue` accepts.
+            options: The call's options. With `use_template=False`, the text is not put into the chat template.
+
+        Returns:
+            The prompt's token ids, an int32 array of shape `[tokens]`.
+        """
         dialogue = self.dialogue(one, options.get("chat_template_kwargs") or {})
         ids = self.encoder.prompt(dialogue, as_it_is=not options.get("use_template", True))
         if not ids:
             raise RowError("the prompt is empty. Give some text.")
-        if (limit := self._positions(options)) and len(ids) >= limit:
+        limit = self._length_limit(options)
+        if limit and len(ids) >= limit:
             raise RowError(f"the prompt has {len(ids):,} tokens, which leaves no room within {limit:,}. Shorten it.")
         return np.array(ids, np.int32)
 
     def forward(self, prepared: list[Any], options: dict[str, Any]) -> list[dict[str, Any]]:
+        """Return a result for each of the tokenized prompts in `prepared`. `complete` describes the options."""
         return [self.result(text) for text in self.complete(prepared, options)]
 
     def result(self, text: str) -> dict[str, Any]:
+        """Return the result of one input, given the text that was generated for it."""
         return {"text": text}
 
     @cached_property
     def stop_tokens(self) -> list[int]:
+        """The ids of the tokens that end an answer: those that the export names, and those of the chat template."""
         return [*self.manifest.get("stop_tokens", []), *self.encoder.stop_tokens]
 
     def complete(self, prompts: Sequence[Tokens], options: Mapping[str, Any]) -> list[str]:
-        """The text that follows each of `prompts`, which are tokens."""
-        asked = options.get("eos_token_id")
-        stops = [*self.stop_tokens, *(asked if isinstance(asked, list) else [asked])]
-        generator = Generator(self.packed, stops, self._positions(options), self._settings(options))
-        wanted = (
+        """Generate a continuation of each prompt.
+
+        Args:
+            prompts: The token ids of each prompt, with shape `[tokens]`.
+            options: Arguments of transformers' `generate`, and `batch_size`, which limits the prompts in one batch.
+                `eos_token_id` adds to the model's stop tokens.
+
+        Returns:
+            The generated text of each prompt, without the prompt and without special tokens.
+        """
+        extra_stop_tokens = options.get("eos_token_id")
+        if not isinstance(extra_stop_tokens, list):
+            extra_stop_tokens = [extra_stop_tokens]
+        stop_tokens = [*self.stop_tokens, *extra_stop_tokens]
+        generator = Generator(self.packed, stop_tokens, self._length_limit(options), self._generate_settings(options))
+        max_new_tokens = (
             count_option(options, "max_new_tokens") or count_option(options, "max_length") or Generation.max_new_tokens
         )
-        most_rows = 1 if options.get("streamer") else count_option(options, "batch_size")
+        batch_size = 1 if options.get("streamer") else count_option(options, "batch_size")
         try:
-            answers = generator(prompts, wanted, self.runtime.default_max_tokens, most_rows)
+            answers = generator(prompts, max_new_tokens, self.runtime.default_max_tokens, batch_size)
         except (TypeError, ValueError) as error:
             raise UserError(f"cannot generate with these arguments: {first_line(error)}") from None
-        return [self._decoded(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)]
+        return [self._decode(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)]
 
-    def _decoded(self, prompt: Tokens, answer: list[int]) -> str:
-        """Some tokenizers drop the space before the first word that they decode."""
-        tail = prompt[-4:].tolist()
-        before, whole = (self.tokenizer.decode(ids, skip_special_tokens=True) for ids in (tail, tail + answer))
-        alone = self.tokenizer.decode(answer, skip_special_tokens=True)
-        return f" {alone}" if before and whole == f"{before} {alone}" else alone
+    def _decode(self, prompt: Tokens, answer: list[int]) -> str:
+        """Decode an answer, restoring the leading space that some tokenizers drop from the first word."""
+        context_ids = prompt[-4:].tolist()
+        context = self.tokenizer.decode(context_ids, skip_special_tokens=True)
+        in_context = self.tokenizer.decode(context_ids + answer, skip_special_tokens=True)
+        text = self.tokenizer.decode(answer, skip_special_tokens=True)
+        if context and in_context == f"{context} {text}":
+            return f" {text}"
+        return text
 
-    def _positions(self, options: Mapping[str, Any]) -> int | None:
-        asked = None if options.get("max_new_tokens") else count_option(options, "max_length")
-        return min(filter(None, (asked, self.source.positions)), default=None)
+    def _length_limit(self, options: Mapping[str, Any]) -> int | None:
+        """Return the limit on the tokens of a prompt and its answer. `max_new_tokens` overrides `max_length`."""
+        max_length = None if options.get("max_new_tokens") else count_option(options, "max_length")
+        return min(filter(None, (max_length, self.source.positions)), default=None)
 
-    def _settings(self, options: Mapping[str, Any]) -> dict[str, Any]:
+    def _generate_settings(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Check the call's options, and return the arguments that go to transformers' `generate`."""
         from transformers import GenerationConfig
 
-        known = [*_OWN_OPTIONS, *_OBJECTS, *(name for name in vars(GenerationConfig()) if not name.startswith("_"))]
+        config_fields = [name for name in vars(GenerationConfig()) if not name.startswith("_")]
+        known = [*_PIPELINE_OPTIONS, *_GENERATE_ARGUMENTS, *config_fields]
         for name in options:
             if name not in known:
                 raise UserError(f"{name}: generation takes no such argument. {suggest(name, known)}")
         if options.get("num_return_sequences", 1) != 1 or options.get("return_dict_in_generate") is False:
             raise UserError("num_return_sequences: an input has one answer, as text. For more, list it several times.")
-        settings = {name: value for name, value in options.items() if name not in (*_OWN_OPTIONS, "pad_token_id")}
-        if settings.get("temperature") == 0:  # As servers take it.
+        settings = {name: value for name, value in options.items() if name not in (*_PIPELINE_OPTIONS, "pad_token_id")}
+        if settings.get("temperature") == 0:  # Inference servers take this to mean greedy decoding.
             del settings["temperature"]
             settings["do_sample"] = False
-        elif any(name in settings for name in ("temperature", "top_p", "top_k", "min_p")):
+        elif any(name in settings for name in _SAMPLING_OPTIONS):
             settings.setdefault("do_sample", True)
-        return settings | ({"tokenizer": self.tokenizer} if settings.get("stop_strings") else {})
+        if settings.get("stop_strings"):
+            settings["tokenizer"] = self.tokenizer
+        return settings
 
 
 @PIPELINES.register_module("chat", PIPELINE)
@@ -110,13 +157,23 @@ class ChatPipeline(TextGenerationPipeline):
     """Takes `messages`, with optional `tools`, and gives `message`: the assistant's next one."""
 
     def is_one_input(self, inputs: Sequence[Any]) -> bool:
+        """Return whether the list holds the messages of one chat, as opposed to several inputs."""
         return bool(inputs) and all(isinstance(item, Mapping) and "role" in item for item in inputs)
 
     def dialogue(self, one: Any, template_options: Mapping[str, Any]) -> Dialogue:
-        row = one if isinstance(one, Mapping) else {"messages": one}
-        if row.get("messages") is None:
+        """Convert one input to the dialogue that the model answers.
+
+        Args:
+            one: A list of messages, or a mapping with `messages` and optionally `tools` and `chat_template_kwargs`.
+            template_options: The call's `chat_template_kwargs`, which those of the input override.
+
+        Returns:
+            The dialogue, which does not end with an assistant's message.
+        """
+        fields = one if isinstance(one, Mapping) else {"messages": one}
+        if fields.get("messages") is None:
             raise RowError("""field 'messages' is missing. Give {"messages": [{"role": "user", "content": ...}]}.""")
-        messages = read_messages(row["messages"], "messages", "user")
+        messages = read_messages(fields["messages"], "messages", "user")
         if messages[-1]["role"] == "assistant":
             raise RowError("field 'messages' already ends with an answer. End it with the user's turn.")
         if not self.tokenizer.chat_template:
@@ -124,9 +181,10 @@ class ChatPipeline(TextGenerationPipeline):
         return Dialogue(
             messages,
             0,
-            read_tools(row.get("tools"), "tools"),
-            {**template_options, **(row.get("chat_template_kwargs") or {})},
+            read_tools(fields.get("tools"), "tools"),
+            {**template_options, **(fields.get("chat_template_kwargs") or {})},
         )
 
     def result(self, text: str) -> dict[str, Any]:
+        """Return the generated text as the assistant's message."""
         return {"message": {"role": "assistant", "content": text}}

@@ -1,4 +1,4 @@
-"""Fills the page's template. It escapes every value, and the page may load and run nothing."""
+"""Fills in the template `page.html`. Every value is escaped, and the page may load and run nothing."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -14,60 +14,80 @@ from framework.report import charts
 from framework.report.runs import Run
 from framework.report.samples import Samples
 
-MARK = '<meta name="generator" content="Espalier report">'
-_MACHINE = "step_seconds", "tokens_per_second", "peak_memory_mib", "mfu"
+# The template has this near its top, which is how a file is recognised as a report.
+GENERATOR_TAG = '<meta name="generator" content="Espalier report">'
+_PERFORMANCE_METRICS = "step_seconds", "tokens_per_second", "peak_memory_mib", "mfu"
 
 
 def render(runs: Sequence[Run], samples: Sequence[Samples]) -> str:
+    """Return the HTML of the report. `samples` has an entry for each run."""
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["figure"] = format_metric
+    environment.filters["metric"] = format_metric
     template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
-    results = [before_and_after(run.lines) for run in runs]
-    names = list(dict.fromkeys(name for own in results for name in own))
-    keys = list(dict.fromkeys(key for run in runs for key in run.settings))
-    settings = {key: [run.settings.get(key) for run in runs] for key in keys}
-    facts = [_facts(run) for run in runs]
+    results = _side_by_side([before_and_after(run.lines) for run in runs], missing=(None, None))
+    settings = _side_by_side([run.settings for run in runs])
     page = template.render(
         version=__version__,
         runs=runs,
         samples=samples,
-        facts={name: [own[name] for own in facts] for name in facts[0]},
-        results={name: [own.get(name, (None, None)) for own in results] for name in sorted(names, key=is_detail)},
-        groups=_charts(runs),
+        overview=_side_by_side([_overview(run) for run in runs]),
+        results={name: results[name] for name in sorted(results, key=is_detail)},
+        chart_groups=_chart_groups(runs),
         settings=settings,
         differences={key: values for key, values in settings.items() if len(set(values)) > 1},
         box=charts,
     )
+    # Text from data files may hold NUL characters and lone surrogates, which a UTF-8 page cannot.
     return page.replace("\0", "\ufffd").encode(errors="backslashreplace").decode()
 
 
-def _facts(run: Run) -> dict[str, Any]:
-    start, steps = run.start, [metrics_of(line) for line in run.steps]
-    planned = start.get("max_iters")
-    paces = [step["tokens_per_second"] for step in steps if "tokens_per_second" in step]
-    seconds = [step["step_seconds"] for step in steps if "step_seconds" in step]
-    state = "" if (run.path / "output").is_dir() else ", not finished"
+def _side_by_side(columns: Sequence[dict[str, Any]], missing: Any = None) -> dict[str, list[Any]]:
+    """Turn a dictionary for each run into a table, with a line for each key and a column for each run."""
+    keys = dict.fromkeys(key for column in columns for key in column)
+    return {key: [column.get(key, missing) for column in columns] for key in keys}
+
+
+def _overview(run: Run) -> dict[str, Any]:
+    """Return the run's column of the page's first table. None stands for what the log does not say."""
+    start = run.start_line
+    step_metrics = [metrics_of(line) for line in run.train_lines]
+    speeds = [metrics["tokens_per_second"] for metrics in step_metrics if "tokens_per_second" in metrics]
+    seconds = [metrics["step_seconds"] for metrics in step_metrics if "step_seconds" in metrics]
+    parameters = f"{start['trained_parameters']:,} of {start['parameters']:,}" if "parameters" in start else None
     return {
         "Trainer": run.settings.get("train.type"),
         "Loss": run.settings.get("train.loss.type"),
         "Model": run.settings.get("model.name_or_path"),
-        "Trained parameters": f"{start['trained_parameters']:,} of {start['parameters']:,}"
-        if "parameters" in start
-        else None,
-        "Steps": f"{run.last_step:,}" + (f" of {planned:,}" if planned and planned != run.last_step else "") + state,
+        "Trained parameters": parameters,
+        "Steps": _progress(run),
         "Time in steps": timedelta(seconds=round(sum(seconds) / len(seconds) * run.last_step)) if seconds else None,
-        "Tokens a second": f"{median(paces):,.0f}" if paces else None,
+        "Tokens a second": f"{median(speeds):,.0f}" if speeds else None,
         "Ran on": ", ".join(str(start[key]) for key in ("device", "precision", "strategy") if key in start) or None,
-        "Rows dropped": f"{run.dropped[0].total():,}",
+        "Rows dropped": f"{run.dropped.counts.total():,}",
     }
 
 
-def _charts(runs: Sequence[Run]) -> dict[str, list[charts.Chart]]:
+def _progress(run: Run) -> str:
+    text = f"{run.last_step:,}"
+    planned_steps = run.start_line.get("max_iters")
+    if planned_steps and planned_steps != run.last_step:
+        text += f" of {planned_steps:,}"
+    if not run.is_finished:
+        text += ", not finished"
+    return text
+
+
+def _chart_groups(runs: Sequence[Run]) -> dict[str, list[charts.Chart]]:
+    """Return a chart for every logged metric, by the heading that it stands under. The main metrics come first."""
     groups: dict[str, list[charts.Chart]] = {"Validation": [], "Training": [], "Speed and memory": []}
-    for mode, name in sorted(
-        dict.fromkeys(key for run in runs for key in run.curves), key=lambda key: is_detail(key[1])
-    ):
-        group = "Validation" if mode == "eval" else "Speed and memory" if name in _MACHINE else "Training"
-        curves = {number: run.curves[mode, name] for number, run in enumerate(runs) if (mode, name) in run.curves}
-        groups[group].append(charts.chart(name, curves))
-    return {title: drawn for title, drawn in groups.items() if drawn}
+    logged = dict.fromkeys(key for run in runs for key in run.curves)
+    for mode, name in sorted(logged, key=lambda key: is_detail(key[1])):
+        if mode == "eval":
+            heading = "Validation"
+        elif name in _PERFORMANCE_METRICS:
+            heading = "Speed and memory"
+        else:
+            heading = "Training"
+        curves = {index: run.curves[mode, name] for index, run in enumerate(runs) if (mode, name) in run.curves}
+        groups[heading].append(charts.build_chart(name, curves))
+    return {heading: group for heading, group in groups.items() if group}

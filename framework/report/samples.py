@@ -1,4 +1,4 @@
-"""A run's answers before and after training: those that its evaluations wrote, or else new ones."""
+"""Collects a run's answers from before and after training: those that its evaluations wrote, or else new ones."""
 
 import gc
 from dataclasses import dataclass, field
@@ -17,75 +17,83 @@ MAX_NEW_TOKENS = 128
 
 @dataclass(frozen=True)
 class Samples:
+    """The sample answers of one run."""
+
     note: str
+    """A sentence that says where the answers come from, or why there are none."""
     rows: list[dict[str, Any]] = field(default_factory=list)
-    """Each has `place`, `prompt`, `target`, `before` and `after`."""
+    """Each row has the keys `place`, `prompt`, `target`, `before` and `after`."""
 
 
-def samples_of(run: Run, wanted: int, trust_remote_code: bool) -> Samples:
-    if not wanted:
+def collect_samples(run: Run, count: int, trust_remote_code: bool) -> Samples:
+    """Return up to `count` samples. A model that cannot be loaded gives a warning, and the report goes on."""
+    if not count:
         return Samples("None were asked for.")
     try:
-        return _evaluated(run, wanted) or _generated(run, wanted, trust_remote_code)
+        return _read_predictions(run, count) or _generate_samples(run, count, trust_remote_code)
     except UserError as error:
         warn(f"{run.name} gets no sample answers: {error}")
         return Samples(f"There are none: {error}")
 
 
-def _evaluated(run: Run, wanted: int) -> Samples | None:
-    for first in sorted((run.path / "predictions").glob("*-step-00000000.jsonl")):
-        evaluated = max((line["step"] for line in run.lines if line["mode"] == "eval"), default=0)
-        last = first.with_name(f"{first.name.rpartition('-')[0]}-{evaluated:08d}.jsonl")
-        pairs = islice(zip(read_json_lines(first), read_json_lines(last), strict=False), wanted)
+def _read_predictions(run: Run, count: int) -> Samples | None:
+    """Return answers from the first validation set that has predictions at step 0 and at the last evaluation."""
+    last_step = max((line["step"] for line in run.lines if line["mode"] == "eval"), default=0)
+    for first_file in sorted((run.path / "predictions").glob("*-step-00000000.jsonl")):
+        last_file = first_file.with_name(f"{first_file.name.rpartition('-')[0]}-{last_step:08d}.jsonl")
+        pairs = islice(zip(read_json_lines(first_file), read_json_lines(last_file), strict=False), count)
         rows = [
-            {**new, "before": old.get("prediction"), "after": new.get("prediction")}
-            for old, new in pairs
-            if old.get("prompt") == new.get("prompt")
+            {**after, "before": before.get("prediction"), "after": after.get("prediction")}
+            for before, after in pairs
+            if before.get("prompt") == after.get("prompt")
         ]
-        if rows and evaluated:
-            return Samples(f"From the run's evaluations at step 0 and step {evaluated:,}.", rows)
+        if rows and last_step:
+            return Samples(f"From the run's evaluations at step 0 and step {last_step:,}.", rows)
     return None
 
 
-def _generated(run: Run, wanted: int, trust_remote_code: bool) -> Samples:
-    kept = read_json_file(file) if (file := run.path / PROMPTS).is_file() else {}
-    if not (prompts := kept.get("prompts", [])[:wanted]):
+def _generate_samples(run: Run, count: int, trust_remote_code: bool) -> Samples:
+    """Answer the prompts that the run saved, with its trained model and then with the model that it started from."""
+    prompts_file = run.path / PROMPTS
+    saved = read_json_file(prompts_file) if prompts_file.is_file() else {}
+    prompts = saved.get("prompts", [])[:count]
+    if not prompts:
         return Samples("This run has no rows with a prompt to answer.")
-    if not (run.path / "output").is_dir():
+    if not run.is_finished:
         return Samples("The run has not finished, so it has no model to answer yet.")
     rows = [{**prompt, "before": None} for prompt in prompts]
-    start = kept["model"]
-    models: dict[str, dict[str, Any]] = {"after": {"model": run.path / "output"}}
-    if start:
-        models["before"] = {
-            "model": start["name_or_path"],
-            "model_revision": start["revision"],
-            "hub": start["hub"] or "auto",
-        }
-    stops: list[int] = []
     note = f"Rows of {prompts[0]['dataset']}, answered greedily for this report, up to {MAX_NEW_TOKENS} tokens."
-    for when, model in models.items():
+
+    def answer(when: str, stop_tokens: list[int], **model: Any) -> list[int]:
         say(f"{run.name}: answering {len(rows)} prompts with the model from {when} training (--samples 0 skips this)")
+        answers, model_stop_tokens = _generate(prompts, stop_tokens, trust_remote_code=trust_remote_code, **model)
+        gc.collect()  # Free this model before the next is loaded.
+        for row, text in zip(rows, answers, strict=True):
+            row[when] = text.strip()
+        return model_stop_tokens
+
+    # The prompts use the training template, so the base model must stop at that template's tokens too.
+    stop_tokens = answer("after", [], model=run.path / "output")
+    if base := saved["model"]:
+        hub = base["hub"] or "auto"
         try:
-            answers, stops = _answers({**model, "trust_remote_code": trust_remote_code}, prompts, stops)
+            answer("before", stop_tokens, model=base["name_or_path"], model_revision=base["revision"], hub=hub)
         except UserError as error:
-            if when == "after":
-                raise
             warn(f"{run.name} gets no answers from before training: {error}")
             return Samples(f"{note} The model that the run started from cannot be loaded.", rows)
-        gc.collect()
-        for row, answer in zip(rows, answers, strict=True):
-            row[when] = answer.strip()
     return Samples(note, rows)
 
 
-def _answers(model: dict[str, Any], prompts: list[dict[str, Any]], stops: list[int]) -> tuple[list[str], list[int]]:
-    """The answers, and the tokens at which they stopped: `stops` and the model's own."""
+def _generate(
+    prompts: list[dict[str, Any]], extra_stop_tokens: list[int], **pipeline_arguments: Any
+) -> tuple[list[str], list[int]]:
+    """Load a model, and return its greedy answers and its own stop tokens."""
     import numpy as np
 
     from framework.pipelines import TextGenerationPipeline
 
     hide_loading_bars()
-    pipe = TextGenerationPipeline(**model)
-    options = {"max_new_tokens": MAX_NEW_TOKENS, "do_sample": False, "eos_token_id": stops}
-    return pipe.complete([np.array(prompt["input_ids"], np.int32) for prompt in prompts], options), pipe.stop_tokens
+    pipe = TextGenerationPipeline(**pipeline_arguments)
+    options = {"max_new_tokens": MAX_NEW_TOKENS, "do_sample": False, "eos_token_id": extra_stop_tokens}
+    answers = pipe.complete([np.array(prompt["input_ids"], np.int32) for prompt in prompts], options)
+    return answers, pipe.stop_tokens

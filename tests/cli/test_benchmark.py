@@ -9,25 +9,25 @@ import pytest
 from framework.benchmark import embedding, plain, worker
 from framework.benchmark.head import run_head
 from framework.benchmark.job import HeadJob, Job, Measurement
-from framework.benchmark.report import summarize
-from framework.benchmark.rows import common_rows
-from framework.benchmark.synthetic import random_rows, write_model
+from framework.benchmark.records import read_records
+from framework.benchmark.summary import summarize
+from framework.benchmark.synthetic import random_records, write_model
 from framework.cli import main
 from tests.support import sentences
 from tests.support.runs import ROWS, pairs, write_jsonl
 
 
 @pytest.mark.parametrize("kind", ["sft", "dpo", "kto"])
-def test_losses_equal_trls_in_both_its_ways(kind, saved, monkeypatch):
+def test_losses_equal_trls_in_one_batch_and_in_micro_batches(kind, saved, monkeypatch):
     # Large enough that a wrong gradient would show in the next step's loss.
     monkeypatch.setattr(worker, "LEARNING_RATE", 1e-3)
     job = Job(kind, saved(), batch_size=3, steps=4, precision="fp32", device="cpu")
-    rows = common_rows(job, write_jsonl("rows.jsonl", ROWS[kind](12)))
-    ours = worker.run_ours(job, rows, Path("ours")).losses
-    assert abs(ours[-1] - ours[0]) > 0.02
+    rows = read_records(job, write_jsonl("rows.jsonl", ROWS[kind](12)))
+    losses = worker.run_espalier(job, rows, Path("espalier")).losses
+    assert abs(losses[-1] - losses[0]) > 0.02
     # In micro-batches, TRL takes KTO's KL estimate within each, which is another loss.
     for one_batch in (True,) if kind == "kto" else (True, False):
-        assert worker.run_trl(job, rows, Path("trl"), one_batch).losses == pytest.approx(ours, rel=1e-4)
+        assert worker.run_trl(job, rows, Path("trl"), one_batch).losses == pytest.approx(losses, rel=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["sft", "dpo"])
@@ -35,29 +35,29 @@ def test_losses_equal_plain_transformers_on_a_random_model(kind, monkeypatch):
     for module in (worker, plain):
         monkeypatch.setattr(module, "LEARNING_RATE", 1e-3)
     write_model("tiny", Path("model"))
-    job, rows = Job(kind, "model", 4, 3, "fp32", "cpu", peer_batch_size=2), random_rows("tiny", kind, 12)
-    ours = worker.run_ours(job, rows, Path("ours")).losses
-    assert plain.run_plain(job, rows).losses == pytest.approx(ours, rel=1e-5)
+    job, rows = Job(kind, "model", 4, 3, "fp32", "cpu", peer_batch_size=2), random_records("tiny", kind, 12)
+    losses = worker.run_espalier(job, rows, Path("espalier")).losses
+    assert plain.run_plain(job, rows).losses == pytest.approx(losses, rel=1e-5)
     # Each side draws its own adapter, so with one only the first step is the same.
     job = replace(job, lora=True)
     for run in (plain.run_plain(job, rows), worker.run_trl(job, rows, Path("trl"), False)):
-        assert run.losses[0] == pytest.approx(ours[0], rel=1e-5)
+        assert run.losses[0] == pytest.approx(losses[0], rel=1e-5)
 
 
 def test_embedding_losses_and_accuracies_equal_the_peers(encoder, monkeypatch):
     monkeypatch.setattr(embedding, "LEARNING_RATE", 1e-2)
     files = write_jsonl("known.jsonl", sentences.classed(30)), write_jsonl("asked.jsonl", sentences.classed(40))
     job = Job("embedding", encoder(), 4, 4, "fp32", "cpu", sizes=(32, 8), accuracy_files=files)
-    rows = common_rows(job, write_jsonl("rows.jsonl", sentences.triples(15, 0)))
-    ours = embedding.run_embedding(job, rows, Path("ours"), "espalier")
-    assert 0.75 <= ours.accuracies["32"] < 1  # Three in four are known texts.
-    for way in ("st", "st-cached-malloc"):
-        theirs = embedding.run_embedding(job, rows, Path(way), way)
-        assert theirs.losses == pytest.approx(ours.losses, rel=1e-4)
-        assert theirs.accuracies == ours.accuracies
+    rows = read_records(job, write_jsonl("rows.jsonl", sentences.triples(15, 0)))
+    espalier_run = embedding.run_embedding(job, rows, Path("espalier"), "espalier")
+    assert 0.75 <= espalier_run.accuracies["32"] < 1  # Three in four are known texts.
+    for variant in ("st", "st-cached-malloc"):
+        peer_run = embedding.run_embedding(job, rows, Path(variant), variant)
+        assert peer_run.losses == pytest.approx(espalier_run.losses, rel=1e-4)
+        assert peer_run.accuracies == espalier_run.accuracies
 
 
-def test_the_command_runs_each_way_in_a_process_of_its_own(saved, capsys):
+def test_the_command_runs_each_variant_in_a_process_of_its_own(saved, capsys):
     data = write_jsonl("rows.jsonl", pairs(4))
     options = ["--model", saved(), "--steps", "2", "--device", "cpu", "--peers", "trl-one-batch", "--json", "all.json"]
     assert main(["benchmark", "dpo", data, *options]) == 0
@@ -67,9 +67,9 @@ def test_the_command_runs_each_way_in_a_process_of_its_own(saved, capsys):
 
 
 def test_ratios_are_taken_within_a_round():
-    ours = [Measurement(seconds, 100, [1.0, 2.0]) for seconds in (1, 10, 2)]
-    theirs = [Measurement(seconds, 400, [1.0, loss]) for seconds, loss in ((3, 2.0), (30, 2.5), (20, 2.0))]
-    assert summarize({"espalier": ours, "peer": theirs})["peer"] == {
+    espalier_runs = [Measurement(seconds, 100, [1.0, 2.0]) for seconds in (1, 10, 2)]
+    peer_runs = [Measurement(seconds, 400, [1.0, loss]) for seconds, loss in ((3, 2.0), (30, 2.5), (20, 2.0))]
+    assert summarize({"espalier": espalier_runs, "peer": peer_runs})["peer"] == {
         "seconds": 20,
         "peak_mib": 400,
         "speedup": 3,

@@ -12,7 +12,8 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from transformers import AutoTokenizer, GenerationConfig
 
-from framework import pipeline
+from framework import UserError, pipeline
+from framework.trainers.checkpoint_export import export_checkpoint
 from tests.support import oracle, sentences, tiny
 from tests.support.runs import chats, logged, pairs, weights, write_jsonl
 
@@ -147,7 +148,19 @@ def test_a_half_precision_embedding_export_with_a_dense_layer(make, encoder):
     rows = sentences.triples(4)
     trainer = make("embedding", rows, {"model.name_or_path": "model", "model.lora": {}, "train.export.dtype": "fp16"})
     trainer.train()
-    theirs = SentenceTransformer(str(trainer.folder.output), device="cpu").encode(["the rest"], convert_to_tensor=True)
+    expected = SentenceTransformer(str(trainer.folder.output), device="cpu").encode(
+        ["the rest"], convert_to_tensor=True
+    )
     for precision in ("fp32", "fp16"):
-        ours = pipeline(model=trainer.folder.output, device="cpu", precision=precision)("the rest")["text_embedding"]
-        torch.testing.assert_close(torch.from_numpy(ours), theirs.float(), rtol=0, atol=2**-7)
+        actual = pipeline(model=trainer.folder.output, device="cpu", precision=precision)("the rest")["text_embedding"]
+        torch.testing.assert_close(torch.from_numpy(actual), expected.float(), rtol=0, atol=2**-7)
+
+
+def test_a_checkpoint_is_exported_from_python(make):
+    trainer = make("sft", chats(2), LORA)
+    trainer.train()
+    folder = export_checkpoint(str(trainer.work_dir), merge_lora=False)
+    assert folder.name == "export-step-1-fp32-adapter"
+    assert {file.name for file in folder.rglob("*.safetensors")} == {"adapter_model.safetensors"}
+    with pytest.raises(UserError, match="nowhere"):
+        export_checkpoint("nowhere")

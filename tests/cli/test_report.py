@@ -9,7 +9,7 @@ import pytest
 from selenium import webdriver
 
 from framework import pipeline
-from framework.report.charts import BOTTOM, LEFT, MAX_POINTS, RIGHT, TOP, chart
+from framework.report.charts import BOTTOM, LEFT, MAX_POINTS, RIGHT, TOP, build_chart
 from tests.support.runs import chats, logged, pairs, read_log
 
 MARKUP = "</pre><script>document.title='run'</script><img src=x onerror=\"document.title='run'\"><b>&amp;"
@@ -29,7 +29,9 @@ def browser(tmp_path_factory):
         "disable-component-update",
         f"user-data-dir={tmp_path_factory.mktemp('chromium')}",
     ]
-    for flag in flags + ["no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0):
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        flags.append("no-sandbox")
+    for flag in flags:
         options.add_argument(f"--{flag}")
     with webdriver.Chrome(options, webdriver.ChromeService(programs[1])) as driver:
         yield driver
@@ -101,7 +103,7 @@ def test_a_run_that_generated_nothing_is_asked_now(make, saved, espalier, browse
     assert list(table(browser, "#results")) == ["training loss"]
 
 
-def test_a_run_under_way_and_files_that_are_not_ours(make, espalier):
+def test_a_run_under_way_and_files_that_are_not_reports(make, espalier):
     trainer = make("sft", chats(2))
     trainer.train()
     shutil.rmtree(trainer.folder.output)
@@ -115,6 +117,7 @@ def test_a_run_under_way_and_files_that_are_not_ours(make, espalier):
 
 @pytest.mark.parametrize("values", [[0.0], [2e-5] * 3, [-3.0, 1.7e308], [1 / step for step in range(1, 5000)]])
 def test_any_curve_stays_inside_its_chart(values):
-    points = [tuple(map(float, point.split(","))) for point in chart("", {0: list(enumerate(values))}).lines[0].split()]
+    line = build_chart("", {0: list(enumerate(values))}).lines[0]
+    points = [tuple(map(float, point.split(","))) for point in line.split()]
     assert 1 <= len(points) <= MAX_POINTS
     assert all(LEFT <= x <= RIGHT and TOP <= y <= BOTTOM for x, y in points)

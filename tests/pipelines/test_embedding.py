@@ -1,4 +1,4 @@
-"""Against sentence-transformers."""
+"""The embedding pipeline is compared with sentence-transformers."""
 
 import numpy as np
 import pytest
@@ -20,15 +20,15 @@ def test_an_export_and_its_adapter_give_its_vectors_and_cosines(family, embeddin
     }
     trainer = embedding(ROWS, {**options, "preprocessor.max_length": 40}, family)
     trainer.train()
-    theirs = SentenceTransformer(str(trainer.folder.output), device="cpu")
-    vectors = np.concatenate([theirs.encode_query(QUERIES), theirs.encode_document(DOCUMENTS)])
+    peer = SentenceTransformer(str(trainer.folder.output), device="cpu")
+    vectors = np.concatenate([peer.encode_query(QUERIES), peer.encode_document(DOCUMENTS)])
     for folder in (trainer.folder.output, trainer.folder.output / "adapter"):
         pipe = pipeline(model=folder, device="cpu")
         result = pipe({"source_sentence": QUERIES, "sentences_to_compare": DOCUMENTS}, batch_size=2)
         np.testing.assert_allclose(result["text_embedding"], vectors, atol=1e-5)
-        np.testing.assert_allclose(result["scores"], theirs.similarity(vectors[:1], vectors[2:])[0], atol=1e-5)
+        np.testing.assert_allclose(result["scores"], peer.similarity(vectors[:1], vectors[2:])[0], atol=1e-5)
     plain = pipe(DOCUMENTS, truncate_dim=8)
-    cut = theirs.encode(DOCUMENTS, truncate_dim=8, normalize_embeddings=True)
+    cut = peer.encode(DOCUMENTS, truncate_dim=8, normalize_embeddings=True)
     np.testing.assert_allclose(np.concatenate([one["text_embedding"] for one in plain]), cut, atol=1e-5)
     assert plain[0]["scores"] == []
 

@@ -1,4 +1,4 @@
-"""The real `modelscope.pipelines.pipeline` runs our exports."""
+"""The real `modelscope.pipelines.pipeline` runs Espalier's exports."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from tests.support.runs import chats, user
 
 
 def test_modelscope_runs_each_task_on_an_export(make, embedding):
-    from modelscope.pipelines import pipeline as theirs
+    from modelscope.pipelines import pipeline as modelscope_pipeline
 
     register_with_modelscope()
     talker = make("sft", chats(2), {"model.lora": {}})
@@ -20,6 +20,10 @@ def test_modelscope_runs_each_task_on_an_export(make, embedding):
         ("chat", {"messages": [user("the")]}, "output/adapter"),
     ):
         model = str(talker.folder.path / folder)
-        assert theirs(task, model=model)(inputs, max_new_tokens=6) == pipeline(task, model)(inputs, max_new_tokens=6)
+        assert modelscope_pipeline(task, model=model)(inputs, max_new_tokens=6) == pipeline(task, model)(
+            inputs, max_new_tokens=6
+        )
     inputs, model = {"source_sentence": ["the"], "sentences_to_compare": ["a", "is"]}, str(embedder.folder.output)
-    np.testing.assert_equal(theirs("sentence-embedding", model=model)(inputs), pipeline(model=model)(inputs))
+    np.testing.assert_equal(
+        modelscope_pipeline("sentence-embedding", model=model)(inputs), pipeline(model=model)(inputs)
+    )

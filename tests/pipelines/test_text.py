@@ -1,4 +1,4 @@
-"""Against transformers' own `generate`, one prompt at a time."""
+"""The text pipelines are compared with transformers' own `generate`, one prompt at a time."""
 
 import pytest
 import torch

@@ -1,7 +1,9 @@
+"""`espalier infer` chats with a model, or runs it over a file to generate or embed."""
+
 import argparse
 from pathlib import Path
 
-from framework.cli.arguments import add_code_arguments, count
+from framework.cli.arguments import add_code_arguments, whole_number
 from framework.core.errors import UserError
 from framework.core.progress import hide_loading_bars
 
@@ -22,7 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--task", choices=["chat", "text-generation", "sentence-embedding"], help="default: the model's"
     )
-    parser.add_argument("--batch-size", type=count, default=64, help="rows of --input at a time (default %(default)s)")
+    parser.add_argument(
+        "--batch-size", type=whole_number, default=64, help="rows of --input at a time (default %(default)s)"
+    )
     parser.add_argument("--revision")
     parser.add_argument("--hub", choices=["auto", "huggingface", "modelscope"], default="auto")
     parser.add_argument("--device", choices=["auto", "cpu", "cuda", "npu"], default="auto")
@@ -35,6 +39,34 @@ def run(arguments: argparse.Namespace) -> None:
     from framework.core.config.plugins import import_plugins
 
     options = parse_overrides(arguments.options)
+    _check_files(arguments)
+    model = _resolve_model(arguments.model)
+    import_plugins(arguments.plugins)
+
+    from framework.cli.infer.conversation import converse
+    from framework.cli.infer.rows import run_over_file
+    from framework.pipelines import pipeline
+    from framework.pipelines.builder import detect_task
+
+    hide_loading_bars()
+    source = {
+        "model_revision": arguments.revision,
+        "hub": arguments.hub,
+        "trust_remote_code": arguments.trust_remote_code,
+    }
+    task = arguments.task or detect_task(model, prefers_chat=True, **source)
+    if arguments.system is not None and task != "chat":
+        raise UserError(f"--system: only a chat has a system message, and the task here is {task}. Remove it.")
+    pipe = pipeline(task, model, device=arguments.device, precision=arguments.precision, **source)
+    pipe.defaults = options
+    system_messages = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
+    if arguments.input:
+        run_over_file(pipe, system_messages, arguments.input, arguments.column, arguments.output, arguments.batch_size)
+    else:
+        converse(pipe, system_messages, arguments.prompt)
+
+
+def _check_files(arguments: argparse.Namespace) -> None:
     for name in ("output", "column"):
         if getattr(arguments, name) and not arguments.input:
             raise UserError(f"--{name} belongs to --input. Name a file of rows there, or remove it.")
@@ -44,30 +76,13 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError(f"--output: '{arguments.output}' exists. Name another file, or remove it.")
     if arguments.output and not arguments.output.parent.is_dir():
         raise UserError(f"--output: there is no folder '{arguments.output.parent}'. Create it first.")
-    model = Path(arguments.model).expanduser()
-    if (model / "log.jsonl").is_file() and not (model / "output").is_dir():
-        raise UserError(f"the run in '{model}' has not finished. Make a model of its checkpoint with: espalier export")
-    import_plugins(arguments.plugins)
 
-    from framework.cli.infer.conversation import converse
-    from framework.cli.infer.rows import run_over_file
-    from framework.pipelines import pipeline
-    from framework.pipelines.builder import task_of
 
-    hide_loading_bars()
-    name = str(model / "output") if (model / "log.jsonl").is_file() else arguments.model
-    source = {
-        "model_revision": arguments.revision,
-        "hub": arguments.hub,
-        "trust_remote_code": arguments.trust_remote_code,
-    }
-    task = arguments.task or task_of(name, prefers_chat=True, **source)
-    if arguments.system is not None and task != "chat":
-        raise UserError(f"--system: only a chat has a system message, and the task here is {task}. Remove it.")
-    pipe = pipeline(task, name, device=arguments.device, precision=arguments.precision, **source)
-    pipe.defaults = options
-    opening = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
-    if arguments.input:
-        run_over_file(pipe, opening, arguments.input, arguments.column, arguments.output, arguments.batch_size)
-    else:
-        converse(pipe, opening, arguments.prompt)
+def _resolve_model(name: str) -> str:
+    """Return the exported model of a work folder, and any other name as it is."""
+    folder = Path(name).expanduser()
+    if not (folder / "log.jsonl").is_file():
+        return name
+    if not (folder / "output").is_dir():
+        raise UserError(f"the run in '{folder}' has not finished. Make a model of its checkpoint with: espalier export")
+    return str(folder / "output")

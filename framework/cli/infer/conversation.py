@@ -1,4 +1,4 @@
-"""Answers what is typed, a token at a time as it is generated."""
+"""Answers prompts from the terminal or from stdin, and prints each answer while it is generated."""
 
 import json
 import sys
@@ -15,7 +15,7 @@ from framework.pipelines import ChatPipeline, Pipeline, TextGenerationPipeline
 
 
 class _Streamer(TextStreamer):
-    """A model's text must not steer the terminal, and its stop token is no part of it."""
+    """Prints generated text without its stop token, and with control characters escaped to protect the terminal."""
 
     def __init__(self, pipe: TextGenerationPipeline) -> None:
         super().__init__(pipe.tokenizer, skip_prompt=True, skip_special_tokens=True)
@@ -29,43 +29,49 @@ class _Streamer(TextStreamer):
         print(printable(text), end="\n" if stream_end else "", flush=True)
 
 
-def converse(pipe: Pipeline, opening: list[Message], prompt: str | None) -> None:
-    """Answer `prompt`, or else each line of stdin."""
-    is_typed = prompt is None and sys.stdin.isatty()
-    if is_typed:
-        say(f"Type a text. {'/clear starts a new chat, and ' * isinstance(pipe, ChatPipeline)}/exit or Ctrl-D leaves.")
-    messages = opening
-    for text in _lines(is_typed) if prompt is None else [prompt]:
+def converse(pipe: Pipeline, system_messages: list[Message], prompt: str | None) -> None:
+    """Answer `prompt`, or else each line of stdin. At a terminal, an error or Ctrl-C ends only the current answer."""
+    is_interactive = prompt is None and sys.stdin.isatty()
+    if is_interactive:
+        clear_hint = "/clear starts a new chat, and " if isinstance(pipe, ChatPipeline) else ""
+        say(f"Type a text. {clear_hint}/exit or Ctrl-D leaves.")
+    messages = system_messages
+    texts = _read_lines(is_interactive) if prompt is None else [prompt]
+    for text in texts:
         if text == "/clear" and prompt is None:
-            messages = opening
+            messages = system_messages
             continue
         try:
             messages = _answer(pipe, messages, text)
         except UserError as error:
-            if not is_typed:
+            if not is_interactive:
                 raise
             say_error(f"error: {error}")
-        except KeyboardInterrupt:  # It ends the answer, and the chat goes on without that turn.
-            if not is_typed:
+        except KeyboardInterrupt:  # The chat goes on without the interrupted turn.
+            if not is_interactive:
                 raise
             print()
 
 
-def _lines(is_typed: bool) -> Iterator[str]:
-    if is_typed:
+def _read_lines(is_interactive: bool) -> Iterator[str]:
+    if is_interactive:
         with suppress(ImportError):
             import readline  # noqa: F401  (Importing it gives `input` line editing.)
     with suppress(EOFError):
-        while (line := input("> " if is_typed else "").strip()) != "/exit":
+        while True:
+            line = input("> " if is_interactive else "").strip()
+            if line == "/exit":
+                return
             if line:
                 yield line
 
 
 def _answer(pipe: Pipeline, messages: list[Message], text: str) -> list[Message]:
-    """Returns the chat so far."""
+    """Print the answer to `text`, or its embedding, and return the chat's messages so far."""
     if isinstance(pipe, ChatPipeline):
-        asked = [*messages, {"role": "user", "content": text}]
-        return [*asked, pipe({"messages": asked}, streamer=_Streamer(pipe))["message"]]
+        messages = [*messages, {"role": "user", "content": text}]
+        reply = pipe({"messages": messages}, streamer=_Streamer(pipe))["message"]
+        return [*messages, reply]
     if isinstance(pipe, TextGenerationPipeline):
         pipe(text, streamer=_Streamer(pipe))
     else:

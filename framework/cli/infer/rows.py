@@ -1,9 +1,9 @@
-"""Runs a pipeline over a file's rows, and writes each row again with its result."""
+"""Runs a pipeline over a file's rows, and writes each row again with its result, as JSON Lines."""
 
 import json
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,72 +17,101 @@ from framework.data.layouts.dialogue_layouts import PROMPT_FIELDS, read_prompt
 from framework.data.readers.row import FieldNames
 from framework.pipelines import ChatPipeline, Pipeline, SentenceEmbeddingPipeline
 
-_TO_EMBED = "source_sentence", "text", "query", "anchor", "sentence", "sentence1"
-_OTHERS = "system", "history", "input", "tools", "chat_template_kwargs", "sentences_to_compare"
+_EMBEDDING_FIELDS = "source_sentence", "text", "query", "anchor", "sentence", "sentence1"
+_QUERY_FIELDS = "source_sentence", "query", "anchor"
+_CONTEXT_FIELDS = "system", "history", "input", "tools", "chat_template_kwargs", "sentences_to_compare"
 
 
 def run_over_file(
-    pipe: Pipeline, opening: list[Message], file: Path, column: str | None, output: Path | None, size: int
+    pipe: Pipeline, system_messages: list[Message], file: Path, column: str | None, output: Path | None, batch_size: int
 ) -> None:
-    """Every row is checked before the first is run. Results are written as they come, so a stop loses none."""
-    wanted = _TO_EMBED if isinstance(pipe, SentenceEmbeddingPipeline) else PROMPT_FIELDS
-    first = "text" if isinstance(pipe, SentenceEmbeddingPipeline) else "prompt"
-    names = FieldNames((*wanted, *_OTHERS), {first: column} if column else {})
+    """Run `pipe` on every row of `file`, and write the results to the new file `output`, or else to stdout.
 
-    def prepared() -> Iterator[tuple[Row, Any]]:
-        for row in read_rows(file, "", names):
-            try:
-                if row.problem:
-                    raise RowError(row.problem)
-                fields = names.renamed(row.fields) if isinstance(row.fields, Mapping) else {"text": row.fields}
-                name = next((name for name in ([first] if column else wanted) if fields.get(name) is not None), None)
-                if name is None:
-                    raise RowError(f"it has no field {column or ' or '.join(wanted)}. Name the right one in --column.")
-                yield row, pipe.preprocess(_input(pipe, opening, fields, name), pipe.defaults)
-            except RowError as error:
-                yield row, error
-
-    problems, total = [], 0
-    for row, one in prepared():
-        total += 1
-        problems += [f"{row.place}: {one}"] * isinstance(one, RowError)
-    if problems:
-        raise DataError(f"{len(problems):,} of {total:,} rows cannot be run:\n{bullets(problems)}")
-    if not total:
-        raise DataError(f"{file} has no rows. Add some.")
-    remaining = prepared()
-    with ExitStack() as stack, ProgressBar("infer", total) as bar:
-        out = None if output else sys.stdout
-        while batch := list(islice(remaining, size)):
-            results = pipe.forward([one for _, one in batch], pipe.defaults)
-            lines = ({"input": row.fields, **result} for (row, _), result in zip(batch, results, strict=True))
-            with writing(output, "Name another file.") if output else nullcontext():
-                if output and out is None:  # Only now, so that a wrong option leaves no empty file.
-                    out = stack.enter_context(output.open("x", encoding="utf-8", errors="backslashreplace"))
-                print(
-                    *(json.dumps(line, ensure_ascii=False, default=_plain) for line in lines),
-                    sep="\n",
-                    file=out,
-                    flush=True,
-                )
+    Every row is checked before the first is run. Results are written as they come, so an interruption loses none.
+    """
+    row_count = _check_rows(file, _preprocess_rows(pipe, system_messages, file, column))
+    remaining = _preprocess_rows(pipe, system_messages, file, column)
+    with ExitStack() as stack, ProgressBar("infer", row_count) as bar:
+        stream = None
+        while batch := list(islice(remaining, batch_size)):
+            results = pipe.forward([prepared for _, prepared in batch], pipe.defaults)
+            text = "\n".join(_json_line(row, result) for (row, _), result in zip(batch, results, strict=True))
+            if output is None:
+                print(text, file=sys.stdout, flush=True)
+            else:
+                with writing(output, "Name another file."):
+                    if stream is None:  # The file is opened late, so that a wrong option leaves no empty file.
+                        stream = stack.enter_context(output.open("x", encoding="utf-8", errors="backslashreplace"))
+                    print(text, file=stream, flush=True)
             bar.advance(len(batch))
 
 
-def _input(pipe: Pipeline, opening: list[Message], fields: Mapping[str, Any], name: str) -> Any:
-    if isinstance(pipe, SentenceEmbeddingPipeline):
-        if name in ("source_sentence", "query", "anchor"):
-            return {"source_sentence": fields[name], "sentences_to_compare": fields.get("sentences_to_compare")}
-        return read_text(fields[name], name)
+def _check_rows(file: Path, rows: Iterator[tuple[Row, Any]]) -> int:
+    """Return the number of rows, or raise one error that names all the bad ones."""
+    problems = []
+    row_count = 0
+    for row, prepared in rows:
+        row_count += 1
+        if isinstance(prepared, RowError):
+            problems.append(f"{row.place}: {prepared}")
+    if problems:
+        raise DataError(f"{len(problems):,} of {row_count:,} rows cannot be run:\n{bullets(problems)}")
+    if not row_count:
+        raise DataError(f"{file} has no rows. Add some.")
+    return row_count
+
+
+def _preprocess_rows(
+    pipe: Pipeline, system_messages: list[Message], file: Path, column: str | None
+) -> Iterator[tuple[Row, Any]]:
+    """Yield each row with its preprocessed input, or with the `RowError` that says why it cannot be run."""
+    embeds = isinstance(pipe, SentenceEmbeddingPipeline)
+    input_fields = _EMBEDDING_FIELDS if embeds else PROMPT_FIELDS
+    column_field = "text" if embeds else "prompt"  # The field that --column is read as.
+    names = FieldNames((*input_fields, *_CONTEXT_FIELDS), {column_field: column} if column else {})
+    candidates = [column_field] if column else input_fields
+    for row in read_rows(file, "", names):
+        try:
+            if row.problem:
+                raise RowError(row.problem)
+            fields = names.renamed(row.fields) if isinstance(row.fields, Mapping) else {"text": row.fields}
+            name = next((name for name in candidates if fields.get(name) is not None), None)
+            if name is None:
+                raise RowError(
+                    f"it has no field {column or ' or '.join(input_fields)}. Name the right one in --column."
+                )
+            if embeds:
+                pipeline_input = _embedding_input(fields, name)
+            else:
+                pipeline_input = _generation_input(pipe, system_messages, fields, name)
+            yield row, pipe.preprocess(pipeline_input, pipe.defaults)
+        except RowError as error:
+            yield row, error
+
+
+def _embedding_input(fields: Mapping[str, Any], name: str) -> Any:
+    if name in _QUERY_FIELDS:
+        return {"source_sentence": fields[name], "sentences_to_compare": fields.get("sentences_to_compare")}
+    return read_text(fields[name], name)
+
+
+def _generation_input(pipe: Pipeline, system_messages: list[Message], fields: Mapping[str, Any], name: str) -> Any:
     dialogue = read_prompt(fields, name)
-    if not any(message["content"].strip() for message in dialogue.messages if message["role"] != "system"):
+    messages = dialogue.messages
+    if not any(message["content"].strip() for message in messages if message["role"] != "system"):
         raise RowError(f"field '{name}' is empty. Fill it in or remove the row.")
     if not isinstance(pipe, ChatPipeline):
-        if len(dialogue.messages) > 1 and not dialogue.from_text:
+        if len(messages) > 1 and not dialogue.from_text:
             raise RowError("it holds a chat, and the task is text-generation. Use a chat model, with --task chat.")
-        return "\n".join(message["content"] for message in dialogue.messages)
-    messages = dialogue.messages if dialogue.messages[0]["role"] == "system" else opening + dialogue.messages
+        return "\n".join(message["content"] for message in messages)
+    if messages[0]["role"] != "system":  # A row's system message wins over --system.
+        messages = system_messages + messages
     return {"messages": messages, "tools": dialogue.tools, "chat_template_kwargs": dialogue.template_options}
 
 
-def _plain(value: Any) -> Any:
+def _json_line(row: Row, result: dict[str, Any]) -> str:
+    return json.dumps({"input": row.fields, **result}, ensure_ascii=False, default=_to_serializable)
+
+
+def _to_serializable(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -1,0 +1,79 @@
+"""Holds and checks the options of one benchmark. It imports no torch, so that a mistake is reported at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+from framework.benchmark.job import PEERS, PLAIN_HEAD, PLAIN_TRANSFORMERS
+from framework.core.errors import UserError
+
+DEFAULT_DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+_LANGUAGE_OBJECTIVES = "sft", "dpo", "kto"
+# The options that apply to some benchmarks only.
+_APPLIES_TO = {
+    "test": ("embedding",),
+    "random": _LANGUAGE_OBJECTIVES,
+    "lora": _LANGUAGE_OBJECTIVES,
+    "peer_batch_size": _LANGUAGE_OBJECTIVES,
+}
+_NEED_NO_PEER_PACKAGE = {PLAIN_TRANSFORMERS, PLAIN_HEAD}
+
+
+@dataclass(frozen=True)
+class BenchmarkOptions:
+    """What to measure. Each field is the argument of that name of `espalier benchmark`, whose help describes it."""
+
+    objective: str
+    data: str | None = None
+    model: str | None = None
+    random: str | None = None
+    lora: bool = False
+    compile: bool = False
+    batch_size: int | None = None
+    peer_batch_size: int | None = None
+    max_tokens: int | None = None
+    sizes: Sequence[int] = (384, 64, 16)
+    test: str | None = None
+    steps: int = 8
+    shape: tuple[int, int, int, int] = (8, 256, 576, 49152)
+    rows: Sequence[int] = (100_000, 1_000_000)
+    repeats: int = 1
+    precision: str | None = None
+    device: str = "auto"
+    peers: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        for option, objectives in _APPLIES_TO.items():
+            if getattr(self, option) and self.objective not in objectives:
+                raise UserError(f"--{option.replace('_', '-')} is for {', '.join(objectives)}. Remove it.")
+        needs_data = self.objective in (*_LANGUAGE_OBJECTIVES, "embedding") and not self.random
+        if needs_data and self.data is None:
+            raise UserError("name a data file after the objective.")
+        if not needs_data and self.data is not None:
+            raise UserError("this takes no data file. Remove it.")
+
+    def peer_variants(self) -> list[str]:
+        """Return the variants to compare Espalier with, after checking that they apply and are installed."""
+        peer = PEERS[self.objective]
+        available = list(peer.variants)
+        if self.objective == "kto":
+            available.remove(PLAIN_TRANSFORMERS)
+        variants = self._default_variants(available) if self.peers is None else list(self.peers)
+        for variant in variants:
+            if variant not in available:
+                raise UserError(
+                    f"--peers: {variant} does not run {self.objective}. Choose from: {', '.join(available)}."
+                )
+        if find_spec(peer.module) is None and set(variants) - _NEED_NO_PEER_PACKAGE:
+            raise UserError('the benchmark needs its peers. In the checkout, run: pip install ".[benchmark]"')
+        return variants
+
+    def _default_variants(self, available: list[str]) -> list[str]:
+        """On random weights, choose the plain variant, and those with Liger Kernel where they can run."""
+        if not self.random and self.objective != "kto-head":
+            return available[: PEERS[self.objective].default_count]
+        can_run_liger = find_spec("liger_kernel") is not None
+        if self.random:
+            can_run_liger = can_run_liger and find_spec("trl") is not None and self.device == "cuda"
+        return [name for name in available if name in _NEED_NO_PEER_PACKAGE or (can_run_liger and "liger" in name)]

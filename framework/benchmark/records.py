@@ -1,0 +1,96 @@
+"""Converts a data file's rows to records in the one layout that Espalier and its peers all read and train alike."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from framework.benchmark.job import Job, Record
+from framework.core.errors import DataError
+from framework.data import Dialogue, Row, RowError, RowParser, Texts, read_rows
+from framework.data.text_pairs import classmates
+
+
+def read_records(job: Job, path: str) -> list[Record]:
+    """Read as many records as the job's steps need.
+
+    A record is a prompt with its final answers, or else a pair of texts to embed. Earlier assistant turns become part
+    of the prompt.
+    """
+    needed = job.batch_size * job.steps
+    if job.objective == "embedding":
+        records = _shuffled_pairs(path)[:needed]
+        has_enough = math.ceil(len(records) / job.batch_size) >= job.steps  # The last batch may be short.
+    else:
+        parser = RowParser(job.objective)
+        rows = itertools.islice(read_rows(path, path, parser.names), needed)
+        records = [_dialogue_record(row, parser) for row in rows]
+        has_enough = len(records) >= needed
+    if not has_enough:
+        raise DataError(f"{path} has {len(records)} rows, and {job.steps} steps need {needed}. Lower --steps.")
+    return records
+
+
+def read_classified_texts(path: str) -> tuple[list[str], list[str]]:
+    """Return the first text of each row of the file, and the class of each row."""
+    rows = _read_texts(path)
+    if any(row.category is None for row in rows):
+        raise DataError(f"{path}: accuracy is measured on texts that all have a class. Use another file.")
+    return [row.texts[0] for row in rows], [str(row.category) for row in rows]
+
+
+def _shuffled_pairs(path: str) -> list[Record]:
+    """Return the file's pairs of a query and its positive. A single text is paired with another of its class."""
+    rows = _read_texts(path)
+    is_single = np.array([len(row.texts) == 1 for row in rows])
+    partners = classmates(np.array([str(row.category) for row in rows]), is_single, seed=0, epoch=0)
+    return [
+        {
+            "query": rows[index].texts[0],
+            "positive": rows[partners[index]].texts[-1],
+            "category": rows[index].category,
+        }
+        for index in np.random.RandomState(0).permutation(len(rows)).tolist()
+    ]
+
+
+def _read_texts(path: str) -> list[Texts]:
+    parser = RowParser("embedding")
+    parsed = []
+    for row in read_rows(path, path, parser.names):
+        with _errors_at(row):
+            texts = parser(row.fields)
+            if not isinstance(texts, Texts) or len(texts.texts) > 2 or texts.score is not None:
+                raise RowError("the benchmark takes texts with a class, or pairs of a query and its positive.")
+            parsed.append(texts)
+    return parsed
+
+
+def _dialogue_record(row: Row, parser: RowParser) -> Record:
+    with _errors_at(row):
+        parsed = parser(row.fields)
+        dialogues = [item for item in parsed if isinstance(item, Dialogue)] if isinstance(parsed, list) else []
+        if len(dialogues) > 1 and dialogues[0].desirable is not None:
+            raise RowError("the KTO benchmark takes labelled answers, not pairs. Use another file.")
+        if not dialogues or any(dialogue.messages[:-1] != dialogues[0].messages[:-1] for dialogue in dialogues):
+            raise RowError("the benchmark takes rows of one prompt and single answers. Use another file.")
+    record: Record = {"prompt": dialogues[0].messages[:-1]}
+    if dialogues[0].desirable is not None:
+        record["label"] = dialogues[0].desirable
+    answer_fields = ["completion"] if len(dialogues) == 1 else ["chosen", "rejected"]
+    for name, dialogue in zip(answer_fields, dialogues, strict=True):
+        record[name] = dialogue.messages[-1:]
+    return record
+
+
+@contextmanager
+def _errors_at(row: Row) -> Iterator[None]:
+    """Raise a problem with `row`, from its reader or from the block, as a `DataError` that gives the row's place."""
+    try:
+        if row.problem:
+            raise RowError(row.problem)
+        yield
+    except RowError as error:
+        raise DataError(f"{row.place}: {error}") from None

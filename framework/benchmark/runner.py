@@ -1,0 +1,141 @@
+"""Runs a benchmark: Espalier and its peers do the same work, each in a fresh process, and the results are compared."""
+
+import json
+import subprocess
+import sys
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from framework.benchmark.job import ESPALIER, PEERS, TUNED_ALLOCATOR, HeadJob, Job, Measurement, Record
+from framework.benchmark.measure import scratch_folder, worker_environment
+from framework.benchmark.options import DEFAULT_DECODER, DEFAULT_ENCODER, BenchmarkOptions
+from framework.benchmark.records import read_classified_texts, read_records
+from framework.benchmark.scaling import run_scaling, scaling_table
+from framework.benchmark.startup import run_startup, startup_table
+from framework.benchmark.summary import summarize, summary_table
+from framework.benchmark.synthetic import random_records, write_model
+from framework.core.console import say
+from framework.core.errors import TrainingError, UserError
+from framework.core.runtime.device import pick_runtime
+
+_DEFAULT_BATCH_SIZES = {"dpo": 2, "kto": 4, "sft": 8, "embedding": 64}
+_RANDOM_MODEL_BATCH_SIZE = 16
+
+
+@dataclass(frozen=True)
+class BenchmarkResult:
+    """The outcome of a benchmark, as a Markdown table and as the measurements behind it."""
+
+    table: str
+    measurements: dict[str, Any]
+
+    def to_json(self) -> str:
+        return json.dumps(self.measurements, default=asdict, indent=2)
+
+
+def run_benchmark(options: BenchmarkOptions) -> BenchmarkResult:
+    """Run the benchmark that `options` describe, reporting progress on stderr, and return its results."""
+    device = pick_runtime(options.device, "fp32").device.type
+    precision = options.precision or ("fp32" if device == "cpu" else "bf16")
+    options = replace(options, device=device)
+    peers = options.peer_variants()
+
+    if options.objective == "parallel":
+        return _compare_strategies(options, peers)
+    if options.objective == "startup":
+        startups = run_startup(options.rows)
+        return BenchmarkResult(startup_table(startups), startups)
+    if options.objective == "kto-head":
+        head_job = HeadJob(options.shape, precision, device)
+        return _compare(options, f"the KTO head at {head_job.shape}", head_job, [], peers)
+    with scratch_folder() as model_folder:
+        job = _training_job(options, precision, model_folder)
+        if options.random:
+            write_model(options.random, model_folder, device)
+            records = random_records(options.random, job.objective, job.batch_size * job.steps)
+        else:
+            assert options.data is not None
+            records = read_records(job, options.data)
+        return _compare(options, _training_title(options, job), job, records, peers)
+
+
+def _training_job(options: BenchmarkOptions, precision: str, random_model_folder: Path) -> Job:
+    """Fill in the defaults of a training benchmark, and check what would otherwise fail only in a worker."""
+    if options.random:
+        model = str(random_model_folder)
+        batch_size = options.batch_size or _RANDOM_MODEL_BATCH_SIZE
+        peer_batch_size: int | None = options.peer_batch_size or 2
+    else:
+        model = options.model or (DEFAULT_ENCODER if options.objective == "embedding" else DEFAULT_DECODER)
+        batch_size = options.batch_size or _DEFAULT_BATCH_SIZES[options.objective]
+        peer_batch_size = options.peer_batch_size
+    if options.objective == "kto" and batch_size % 2:
+        raise UserError("--batch-size: TRL's KTO takes its rows two at a time at least. Give an even number.")
+    if peer_batch_size and batch_size % peer_batch_size:
+        raise UserError(f"--peer-batch-size: {peer_batch_size} does not divide a step's {batch_size} rows.")
+    accuracy_files = None
+    if options.test:
+        assert options.data is not None
+        accuracy_files = options.data, options.test
+        for file in accuracy_files:
+            read_classified_texts(file)
+    return Job(
+        objective=options.objective,
+        model=model,
+        batch_size=batch_size,
+        steps=options.steps,
+        precision=precision,
+        device=options.device,
+        max_tokens=options.max_tokens,
+        sizes=tuple(options.sizes),
+        accuracy_files=accuracy_files,
+        lora=options.lora or options.random == "llama-3-8b",
+        compile=options.compile,
+        peer_batch_size=peer_batch_size,
+    )
+
+
+def _training_title(options: BenchmarkOptions, job: Job) -> str:
+    model = f"a random {options.random}" if options.random else job.model
+    if job.lora:
+        model += " with LoRA"
+    return f"{job.objective} of {model} on {options.data or 'random rows'}: {job.steps} steps of {job.batch_size} rows"
+
+
+def _compare(
+    options: BenchmarkOptions, title: str, job: Job | HeadJob, records: list[Record], peers: list[str]
+) -> BenchmarkResult:
+    """Measure Espalier and then each peer variant, for `options.repeats` rounds."""
+    runs: dict[str, list[Measurement]] = {variant: [] for variant in (ESPALIER, *peers)}
+    for _ in range(options.repeats):
+        for variant, measurements in runs.items():
+            measurements.append(_measure_in_worker(job, variant, records))
+            say(f"{variant}: {measurements[-1].seconds:.1f} s")
+    summary = summarize(runs)
+    packages = ["torch", "transformers", PEERS[options.objective].package]
+    table = summary_table(f"{title}, {job.precision} on {job.device}", packages, summary)
+    return BenchmarkResult(table, {"job": job, "summary": summary, "runs": runs})
+
+
+def _measure_in_worker(job: Job | HeadJob, variant: str, records: list[Record]) -> Measurement:
+    with scratch_folder() as folder:
+        (folder / "job.json").write_text(json.dumps(asdict(job)), encoding="utf-8")
+        (folder / "rows.json").write_text(json.dumps(records), encoding="utf-8")
+        environment = worker_environment(folder)
+        if variant.endswith("-malloc"):
+            environment |= TUNED_ALLOCATOR
+        command = [sys.executable, "-m", "framework.benchmark.worker", variant, str(folder)]
+        worker = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+        if worker.returncode:
+            raise TrainingError(f"the run '{variant}' ended with status {worker.returncode}:\n{worker.stderr[-3000:]}")
+        return Measurement(**json.loads((folder / "result.json").read_text(encoding="utf-8")))
+
+
+def _compare_strategies(options: BenchmarkOptions, variants: list[str]) -> BenchmarkResult:
+    batch_size = options.batch_size or _RANDOM_MODEL_BATCH_SIZE
+    if batch_size % 2:
+        raise UserError("--batch-size: two independent runs get half of it each. Give an even number.")
+    results = run_scaling(variants, options.steps, batch_size)
+    title = f"a random Llama on 2 single-thread processes: {options.steps} timed steps of {batch_size} rows"
+    return BenchmarkResult(f"{title}\n\n{scaling_table(results)}", results)

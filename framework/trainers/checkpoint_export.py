@@ -1,0 +1,121 @@
+"""Turns a saved checkpoint into a model folder, with no need for a trainer or for the run's data."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from framework.checkpoint import Checkpoint, CheckpointStore, open_checkpoint
+from framework.checkpoint.tensors import overwrite_weights
+from framework.core.config.schema import Export, Precision
+from framework.core.console import say
+from framework.core.errors import ConfigError, UserError
+from framework.core.files import staged_folder, writing
+from framework.data import Encoder
+from framework.data.tokens.template import read_template
+from framework.models import ModelSource, fingerprint, model_source
+from framework.models.export.manifest import RunSummary
+
+
+def export_checkpoint(
+    path: str | os.PathLike[str],
+    output: str | os.PathLike[str] | None = None,
+    *,
+    dtype: Precision = "fp32",
+    merge_lora: bool = True,
+    base_model: str | None = None,
+    trust_remote_code: bool = False,
+) -> Path:
+    """Write the model that a run had at one of its checkpoints. `espalier export` calls this.
+
+    Args:
+        path: A folder in a run's `checkpoints/`, or a work folder for its newest checkpoint.
+        output: A new or empty folder. By default, one inside the work folder is named after the step and the dtype.
+        dtype: The dtype of the exported weights: `fp32`, `bf16` or `fp16`.
+        merge_lora: Whether a LoRA adapter is merged into the weights. Otherwise the adapter alone is written.
+        base_model: The model that the run started from, if it has moved.
+        trust_remote_code: Whether the model's own code may run. The run's saved config never decides this.
+
+    Returns:
+        The folder that was written.
+
+    Raises:
+        UserError: There is no checkpoint, `output` is in use, or the base model is missing or is not the run's.
+    """
+    checkpoint = _find_checkpoint(Path(path))
+    step = checkpoint.state["step"]
+    if not merge_lora and not checkpoint.state["config"]["model"].get("lora"):
+        raise UserError(f"--no-merge: {checkpoint.path} was trained without LoRA, so it has no adapter. Remove it.")
+    if output is None:
+        suffix = "" if merge_lora else "-adapter"
+        output = checkpoint.path.parent.parent / f"export-step-{step}-{dtype}{suffix}"
+    folder = Path(output)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"'{folder}' exists and is not empty. Name another folder, or remove it.")
+    source = _base_model_source(checkpoint, base_model, trust_remote_code)
+    _write_model(checkpoint, source, folder.resolve(), Export(merge_lora, dtype))
+    say(f"step {step} of the run is in {folder}")
+    return folder
+
+
+def _find_checkpoint(path: Path) -> Checkpoint:
+    work_dir = path.parent if path.name == "checkpoints" else path
+    if latest := CheckpointStore(work_dir).latest():
+        return latest
+    if (work_dir / "log.jsonl").exists():
+        raise UserError(f"the run in '{work_dir}' has no checkpoint yet. Wait for one, or train it again.")
+    return open_checkpoint(path)
+
+
+def _base_model_source(checkpoint: Checkpoint, base_model: str | None, trust_remote_code: bool) -> ModelSource:
+    section = {**checkpoint.state["config"]["model"], "trust_remote_code": trust_remote_code}
+    if base_model:
+        section["name_or_path"] = base_model
+    elif saved_summary := checkpoint.state.get("origin"):
+        section |= {"name_or_path": saved_summary["model"], "hub": saved_summary["hub"] or "auto"}
+    try:
+        source = model_source(section)
+        source.check()
+    except ConfigError as error:
+        raise UserError(
+            f"{error}\nThis is the model that the run started from. See --model, --trust-remote-code and --plugins."
+        ) from None
+    return source
+
+
+def _write_model(checkpoint: Checkpoint, source: ModelSource, folder: Path, settings: Export) -> None:
+    source.mapped = True
+    tokenizer = source.load_tokenizer()
+    model = source.complete(source.load_model())
+    if fingerprint(model).weights != checkpoint.state["contents"]["model.name_or_path"]:
+        raise UserError(f"{checkpoint.path} was trained from another model than '{source.name}'. Name it with --model.")
+    overwrite_weights(checkpoint.path, model)
+    _restore_chat_template(checkpoint, tokenizer)
+    summary = _run_summary(checkpoint, source, tokenizer)
+    with writing(folder, "Free some space, or name another folder."):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, staged_folder(folder, Path(scratch)) as stage:
+            source.export(model, tokenizer, checkpoint.state["config"], summary, stage, settings)
+
+
+def _restore_chat_template(checkpoint: Checkpoint, tokenizer: Any) -> None:
+    """Give the tokenizer the template that the run trained with."""
+    if saved_summary := checkpoint.state.get("origin"):
+        tokenizer.chat_template = saved_summary["chat_template"]
+    elif (template := checkpoint.state["config"]["preprocessor"]["chat_template"]) is not None:
+        tokenizer.chat_template = read_template(template)
+
+
+def _run_summary(checkpoint: Checkpoint, source: ModelSource, tokenizer: Any) -> RunSummary:
+    """Return the summary that the checkpoint holds. If it holds none, derive one from its config."""
+    if saved_summary := checkpoint.state.get("origin"):
+        return RunSummary(**saved_summary)
+    preprocessor = checkpoint.state["config"]["preprocessor"]
+    stop_tokens = []
+    if source.task == "text-generation":
+        stop_tokens = Encoder(tokenizer, preprocessor.get("chat_template_kwargs")).stop_tokens
+    max_length = preprocessor["max_length"]
+    if max_length == "auto":
+        max_length = source.default_max_length(tokenizer)
+    location = source.location
+    return RunSummary(checkpoint.state["step"], stop_tokens, max_length, location.portable_name, location.hub)
