@@ -121,7 +121,7 @@ def _run_rank(variant: str, folder: Path, steps: int, batch_size: int, half: int
     trainer = SftTrainer(cfg_file=cfg, cfg_options=CONFIG_OPTIONS[variant], train_dataset=records)
 
     mib_before_loading = private_mib()
-    strategy = trainer.strategy  # This loads and shards the model.
+    strategy = trainer.engine.load().strategy  # This loads and shards the model.
     loaded_mib = private_mib() - mib_before_loading
     measurement = measure_espalier(job, trainer)
     optimizer_tensors = [

@@ -28,7 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--max-tokens", type=whole_number, help="Espalier's tokens per micro-batch (default: auto)")
     parser.add_argument(
-        "--sizes", type=whole_number, nargs="+", default=BenchmarkOptions.sizes, help="embedding: the vector sizes"
+        "--sizes",
+        type=whole_number,
+        nargs="+",
+        default=list(BenchmarkOptions.sizes),
+        help="embedding: the vector sizes",
     )
     parser.add_argument("--test", metavar="FILE", help="embedding: classify these texts by their nearest in the data")
     parser.add_argument("--steps", type=whole_number, default=BenchmarkOptions.steps, help="default: %(default)s")
@@ -36,12 +40,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--shape",
         type=whole_number,
         nargs=4,
-        default=BenchmarkOptions.shape,
+        default=list(BenchmarkOptions.shape),
         metavar=tuple("BTHV"),
         help="kto-head: batch size, sequence length, hidden size and vocabulary size",
     )
     parser.add_argument(
-        "--rows", type=whole_number, nargs="+", default=BenchmarkOptions.rows, help="startup: the rows of each file"
+        "--rows",
+        type=whole_number,
+        nargs="+",
+        default=list(BenchmarkOptions.rows),
+        help="startup: the rows of each file",
     )
     parser.add_argument(
         "--repeats", type=whole_number, default=1, help="rounds of alternating runs; medians are reported"
