@@ -22,17 +22,21 @@ from framework.benchmark.settings import SEED, espalier_config, peer_arguments, 
 
 def run_espalier(job: Job, records: list[Record], folder: Path) -> Measurement:
     """Measure SFT, DPO or KTO with Espalier, on the batches that TRL would form."""
+    from framework.objectives import KtoObjective
     from framework.trainers import DpoTrainer, KtoTrainer, SftTrainer
 
-    class KtoWithTrlPartners(KtoTrainer):
+    class KtoWithTrlPartners(KtoObjective):
         """Takes the KL estimate as TRL does: each prompt gets the answer of the row before it in its batch."""
 
         def partners(self, examples: Sequence[Any]) -> list[int]:
             return np.roll(np.arange(len(examples)).reshape(-1, job.batch_size), 1, axis=1).ravel().tolist()
 
+    class KtoTrainerLikeTrl(KtoTrainer):
+        objective_class = KtoWithTrlPartners
+
     if job.objective == "kto":  # TRL shuffles KTO's rows once, whatever its sampler.
         records = [records[index] for index in np.random.default_rng(SEED).permutation(len(records))]
-    trainer_class = {"dpo": DpoTrainer, "kto": KtoWithTrlPartners, "sft": SftTrainer}[job.objective]
+    trainer_class = {"dpo": DpoTrainer, "kto": KtoTrainerLikeTrl, "sft": SftTrainer}[job.objective]
     trainer = trainer_class(cfg_file=espalier_config(job, folder, LEARNING_RATE), train_dataset=records)
     return measure_espalier(job, trainer)
 

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from statistics import fmean
@@ -16,9 +15,6 @@ PROMPTS = "sample_prompts.json"
 """The file beside the log with the prompts whose answers a report shows before and after training."""
 CURVES = {"train": "train", "eval": "eval", "baseline": "eval"}
 """The modes whose metrics make curves, and the group of curves that each belongs to."""
-_DETAILS = re.compile(
-    r"logps/|rewards/(chosen|rejected)|_(euclidean|manhattan|dot_product)|\bdim\d+/(?!margin|ndcg|spearman_cosine)"
-)
 
 
 def metrics_as_json(metrics: Mapping[str, Any]) -> str:
@@ -117,11 +113,6 @@ def before_and_after(lines: Iterable[Line]) -> dict[str, tuple[float | None, flo
     losses = [line["loss"] for line in lines if line["mode"] == "train" and "loss" in metrics_of(line)]
     tenth = max(1, len(losses) // 10)
     return {"training loss": (fmean(losses[:tenth]), fmean(losses[-tenth:]))} if losses else {}
-
-
-def is_detail(name: str) -> bool:
-    """Whether a figure is for the log alone, and not for the terminal."""
-    return bool(_DETAILS.search(name))
 
 
 def format_metric(value: float | None) -> str:

@@ -1,5 +1,6 @@
 """Fills in the template `page.html`. Every value is escaped, and the page may load and run nothing."""
 
+import re
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 import jinja2
 
 from framework import __version__
-from framework.core.log import before_and_after, format_metric, is_detail, metrics_of
+from framework.core.log import before_and_after, format_metric, metrics_of
 from framework.report import charts
 from framework.report.runs import Run
 from framework.report.samples import Samples
@@ -31,7 +32,7 @@ def render(runs: Sequence[Run], samples: Sequence[Samples]) -> str:
         runs=runs,
         samples=samples,
         overview=_side_by_side([_overview(run) for run in runs]),
-        results={name: results[name] for name in sorted(results, key=is_detail)},
+        results={name: results[name] for name in sorted(results, key=_is_secondary)},
         chart_groups=_chart_groups(runs),
         settings=settings,
         differences={key: values for key, values in settings.items() if len(set(values)) > 1},
@@ -81,7 +82,7 @@ def _chart_groups(runs: Sequence[Run]) -> dict[str, list[charts.Chart]]:
     """Return a chart for every logged metric, by the heading that it stands under. The main metrics come first."""
     groups: dict[str, list[charts.Chart]] = {"Validation": [], "Training": [], "Speed and memory": []}
     logged = dict.fromkeys(key for run in runs for key in run.curves)
-    for mode, name in sorted(logged, key=lambda key: is_detail(key[1])):
+    for mode, name in sorted(logged, key=lambda key: _is_secondary(key[1])):
         if mode == "eval":
             heading = "Validation"
         elif name in _PERFORMANCE_METRICS:
@@ -91,3 +92,10 @@ def _chart_groups(runs: Sequence[Run]) -> dict[str, list[charts.Chart]]:
         curves = {index: run.curves[mode, name] for index, run in enumerate(runs) if (mode, name) in run.curves}
         groups[heading].append(charts.build_chart(name, curves))
     return {heading: group for heading, group in groups.items() if group}
+
+
+def _is_secondary(metric_name: str) -> bool:
+    """Return whether a metric goes after the others. The report reads only logs, and has no objective to ask."""
+    of_preferences = r"logps/|rewards/(chosen|rejected)"
+    of_embeddings = r"_(euclidean|manhattan|dot_product)|\bdim\d+/(?!margin|ndcg|spearman_cosine)"
+    return re.search(f"{of_preferences}|{of_embeddings}", metric_name) is not None

@@ -2,6 +2,7 @@
 
 from framework.compat import add_released_names
 from framework.trainers.builder import TRAINERS, build_trainer
+from framework.trainers.checkpoint_export import export_checkpoint
 from framework.trainers.checkpointer import Checkpointer
 from framework.trainers.evaluator import Evaluator
 from framework.trainers.named import DpoTrainer, EmbeddingTrainer, Gpt3Trainer, KtoTrainer, SftTrainer
@@ -18,6 +19,7 @@ __all__ = [
     "KtoTrainer",
     "SftTrainer",
     "build_trainer",
+    "export_checkpoint",
 ]
 
 add_released_names(__name__)

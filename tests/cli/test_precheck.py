@@ -155,3 +155,9 @@ print(statuses + [len(sys.modules.keys() & {{"torch", "transformers", "numpy"}})
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert json.loads(done.stdout.splitlines()[-1]) == [0] * (1 + len(COMMANDS)) + [2, 2, 2, 0]
+
+
+def test_unchecked_options_beside_an_unknown_optimizer_give_a_message(saved):
+    options = {"train.optimizer": {"type": "Adm", "options": {"cumulative_iters": "2"}}}
+    with pytest.raises(ConfigError, match="'Adm' is not in OPTIMIZERS"):
+        precheck(config(saved, options))

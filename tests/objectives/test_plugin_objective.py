@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from framework.core import DataError
+from tests.parallel.jobs import launch_jobs
 from tests.support import oracle, tiny
-from tests.support.ranks import launch
 from tests.support.runs import (
     ONE_STEP,
     KillBefore,
@@ -81,5 +81,5 @@ def test_a_row_without_the_field_is_named(options, make, no_weights):
 def test_two_processes_give_the_same_loss(options, saved, tmp_path):
     options |= {"model.name_or_path": saved(), "device": "cpu", "train.type": "reward-weighted-trainer"}
     options |= {"train.precision": "fp32", "parallel.type": "FullyShardedDataParallel"}
-    launch(2, {"fsdp": {"options": options, "rows": ROWS, "val": None}}, tmp_path)
+    assert launch_jobs(2, {"fsdp": {"options": options, "rows": ROWS, "val": None}}, tmp_path) == {}
     assert read_log(tmp_path / "fsdp")[0]["loss"] == pytest.approx(expected_loss(oracle.load(saved())).item(), rel=1e-5)

@@ -7,7 +7,6 @@ import json
 import multiprocessing.connection
 import os
 import socket
-import subprocess
 import sys
 import traceback
 from pathlib import Path
@@ -68,15 +67,6 @@ def run_job(job, work_dir):
         trainer.train()
     except Killed:
         return
-
-
-def launch(processes, jobs, folder):
-    """Each job runs in `folder / name`. One that raises a UserError leaves its text in `name.refused`."""
-    (folder / "jobs.json").write_text(json.dumps(jobs))
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "ESPALIER_CACHE": str(folder / "cache")}
-    command = [sys.executable, "-m", __name__, str(processes), str(folder)]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1200, check=False)
-    assert done.returncode == 0, done.stderr[-6000:]
 
 
 def free_port():

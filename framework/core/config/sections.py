@@ -101,7 +101,9 @@ def check_metrics(checker: Checker, registry: Registry, given: Any) -> list[Sect
 
 def check_batch_sizes(checker: Checker, cfg: Section, defaults: Defaults, replicas: int) -> None:
     """Fill in both dataloaders' `global_batch_size` in a checked config, for `replicas` data-parallel ranks."""
-    cumulative_iters = cfg["train"]["optimizer"].get("options", {}).get("cumulative_iters", 1)
+    # Beside an unknown optimizer type, the options have not been checked, and may hold anything.
+    is_checked = checker.is_valid("train.optimizer.type")
+    cumulative_iters = cfg["train"]["optimizer"].get("options", {}).get("cumulative_iters", 1) if is_checked else 1
     if cumulative_iters > 1 and cfg["train"]["dataloader"]["batch_size_per_gpu"] is None:
         checker.add(
             "train.optimizer.options.cumulative_iters",
