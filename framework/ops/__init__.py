@@ -1,4 +1,4 @@
-"""The token tree and the hot operations, each with a plain reference."""
+"""The token tree and the performance-critical operations, each with a plain implementation to check it against."""
 
 from framework.ops.attention import tree_attention
 from framework.ops.attention_plain import AttentionOptions, reference_attention

@@ -38,7 +38,7 @@ class AttentionFeatures:
 
 def tree_attention(query: Tensor, key: Tensor, value: Tensor, tree: TokenTree, options: AttentionOptions) -> Tensor:
     dtype = compute_dtype(query)
-    kernel = choose_attention(query.device, dtype, AttentionFeatures.of(query, value, tree, options)).form
+    kernel = choose_attention(query.device, dtype, AttentionFeatures.of(query, value, tree, options)).implementation
     return kernel(query.to(dtype), key.to(dtype), value.to(dtype), tree, options)
 
 

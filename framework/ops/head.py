@@ -1,4 +1,4 @@
-"""From hidden states to the log-probability of each label, without ever holding all logits."""
+"""Computes the log-probability of each label from the hidden states, without ever holding all logits."""
 
 import functools
 from dataclasses import replace
@@ -26,7 +26,7 @@ def reference_label_logprobs(
     scale: float = 1.0,
     softcap: float | None = None,
 ) -> Tensor:
-    """The definition, with all logits in memory."""
+    """Compute what `label_logprobs` does in the plainest way, with all (tokens, vocabulary) logits in memory."""
     logits = F.linear(hidden, weight, bias).float() * scale
     if softcap is not None:
         logits = softcap * torch.tanh(logits / softcap)
@@ -43,49 +43,69 @@ def label_logprobs(
     part: VocabularyPart | None = None,
     direction: Tensor | None = None,
 ) -> Tensor:
-    """The fp32 log-probability of `labels` (tokens,) from `hidden` (tokens, width) and `weight` (vocabulary, width).
+    """Compute each label's log-probability, with memory that does not grow with tokens times vocabulary.
 
     The logits are `softcap * tanh(scale * (hidden @ weight.T + bias) / softcap)`.
 
-    A caller who knows that the result's gradient will be a multiple of `direction` (tokens,), which is not negative,
-    may say so. Each run of tokens is then differentiated while its logits are at hand, and none is computed twice.
+    Args:
+        hidden: (tokens, width) The hidden state that predicts each label.
+        weight: (vocabulary, width) The head's weight.
+        labels: (tokens,) Token ids. One outside the vocabulary gives NaN.
+        bias: (vocabulary,) The head's bias.
+        scale: The factor on the logits.
+        softcap: The bound of the logits, or None to leave out the tanh.
+        part: This rank's shard, if `weight` and `bias` are split across ranks by vocabulary.
+        direction: (tokens,) Non-negative weights, of which the caller promises that the result's gradient will be a
+            multiple. The gradients are then computed during the forward pass, a chunk of tokens at a time, and no
+            logit is computed twice. If the promise is broken, they are NaN.
+
+    Returns:
+        (tokens,) The log-probabilities, in fp32.
     """
     needs_grad = any(tensor is not None and tensor.requires_grad for tensor in (hidden, weight, bias))
     hidden = hidden.to(compute_dtype(hidden))
-    head = choose_head(hidden.device, hidden.dtype).form(hidden, weight, bias, labels, scale, softcap, part)
+    head_class = choose_head(hidden.device, hidden.dtype).implementation
+    head = head_class(hidden, weight, bias, labels, scale, softcap, part)
     kept_bytes = KEPT_BYTES if hidden.device.type == "cpu" else ACCELERATOR_KEPT_BYTES
     with torch.autocast(hidden.device.type, enabled=False):
         if not (needs_grad and torch.is_grad_enabled()):
             return head.forward()[0]
         if direction is None:
-            return _GradientLater.apply(hidden, weight, bias, head, kept_bytes)
-        return _GradientAtOnce.apply(hidden, weight, bias, head, kept_bytes, direction.float())
+            return _GradientInBackward.apply(hidden, weight, bias, head, kept_bytes)
+        return _GradientInForward.apply(hidden, weight, bias, head, kept_bytes, direction.float())
 
 
-def zero_gradient(tensor: Tensor | None, needed: bool) -> Tensor | None:
+def gradient_buffer(tensor: Tensor | None, needed: bool) -> Tensor | None:
+    """Return fp32 zeros in the shape of `tensor`, or None if there is no tensor or its gradient is not needed."""
     return torch.zeros_like(tensor, dtype=torch.float32) if needed and tensor is not None else None
 
 
-class _GradientLater(torch.autograd.Function):
+class _GradientInBackward(torch.autograd.Function):
+    """Handles any upstream gradient. The backward pass recomputes the logits that did not fit in `kept_bytes`."""
+
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: TiledHead, kept_bytes: int
     ) -> Tensor:
         logps, ctx.softmax = head.forward(kept_bytes)
         ctx.save_for_backward(hidden, weight, bias, head.labels)
-        ctx.head = functools.partial(type(head), scale=head.scale, softcap=head.softcap, part=head.part)
+        # The head is rebuilt in backward, so that its tensors are held only through `save_for_backward`.
+        ctx.build_head = functools.partial(type(head), scale=head.scale, softcap=head.softcap, part=head.part)
         return logps
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        gradients = list(map(zero_gradient, saved[:3], ctx.needs_input_grad))
+        hidden, weight, bias, labels = ctx.saved_tensors
+        d_hidden, d_weight, d_bias = map(gradient_buffer, (hidden, weight, bias), ctx.needs_input_grad)
+        head = ctx.build_head(hidden, weight, bias, labels)
         with torch.autocast(upstream.device.type, enabled=False):
-            ctx.head(*saved).add_gradients(ctx.softmax, upstream, *gradients)
-        return *gradients, None, None
+            head.add_gradients(ctx.softmax, upstream, d_hidden, d_weight, d_bias)
+        return d_hidden, d_weight, d_bias, None, None
 
 
-class _GradientAtOnce(torch.autograd.Function):
+class _GradientInForward(torch.autograd.Function):
+    """Computes the gradients for `direction` during the forward pass. The backward pass only scales them."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -96,51 +116,60 @@ class _GradientAtOnce(torch.autograd.Function):
         kept_bytes: int,
         direction: Tensor,
     ) -> Tensor:
-        ctx.gradients = d_hidden, d_weight, d_bias = list(
-            map(zero_gradient, (hidden, weight, bias), ctx.needs_input_grad)
-        )
-        ctx.direction, head = direction, replace(head, weight=weight.to(hidden.dtype))
-        # The ranks of a split vocabulary must cut their tokens alike.
-        size = max(1, kept_bytes // (head.kept_bytes_each(hidden) * (head.part.widest if head.part else len(weight))))
+        d_hidden, d_weight, d_bias = map(gradient_buffer, (hidden, weight, bias), ctx.needs_input_grad)
+        ctx.gradients = d_hidden, d_weight, d_bias
+        ctx.direction = direction
+        head = replace(head, weight=weight.to(hidden.dtype))
+        # All ranks of a split vocabulary must use the same chunks, so the largest shard sets their size.
+        vocabulary_size = head.part.widest if head.part else len(weight)
+        chunk_size = max(1, kept_bytes // (head.bytes_per_kept_logit(hidden) * vocabulary_size))
         logps = torch.empty_like(direction)
-        for rows in (slice(top, top + size) for top in range(0, len(hidden), size)):
-            run = replace(head, hidden=hidden[rows], labels=head.labels[rows])
-            logps[rows], softmax = run.forward(kept_bytes)
-            run.add_gradients(softmax, direction[rows], None if d_hidden is None else d_hidden[rows], d_weight, d_bias)
+        for start in range(0, len(hidden), chunk_size):
+            rows = slice(start, start + chunk_size)
+            chunk_head = replace(head, hidden=hidden[rows], labels=head.labels[rows])
+            logps[rows], softmax = chunk_head.forward(kept_bytes)
+            chunk_d_hidden = None if d_hidden is None else d_hidden[rows]
+            chunk_head.add_gradients(softmax, direction[rows], chunk_d_hidden, d_weight, d_bias)
         return logps
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients, direction = ctx.gradients, ctx.direction
-        del ctx.gradients  # They are scaled in place, so they serve once.
+        del ctx.gradients  # They are scaled in place, so they can be used only once.
         factor = upstream.sum() / direction.sum().clamp(min=torch.finfo().tiny)
-        # A broken promise must not train silently, and asking the device whether it was kept would stall it.
-        is_kept = ((upstream - factor * direction).abs() <= 1e-3 * upstream.abs()).all()
-        factor = torch.where(is_kept, factor, torch.nan)
-        return *(None if gradient is None else gradient.mul_(factor) for gradient in gradients), None, None, None
+        # A wrong `direction` must not train silently. Raising would need a device sync, so the gradients become NaN.
+        is_multiple = ((upstream - factor * direction).abs() <= 1e-3 * upstream.abs()).all()
+        factor = torch.where(is_multiple, factor, torch.nan)
+        for gradient in gradients:
+            if gradient is not None:
+                gradient.mul_(factor)
+        return *gradients, None, None, None
 
 
 @functools.cache
 def choose_head(device: torch.device, dtype: torch.dtype) -> KernelChoice:
-    """Its `form` is a `TiledHead`."""
+    """Return the fastest head that is correct on this device. Its `implementation` is `TiledHead` or a subclass."""
     triton = KernelChoice("triton", "one kernel each way reads the logits of labelled tokens once", TritonHead)
     plain = KernelChoice("chunked", "logits are made a tile at a time, for labelled tokens only", TiledHead)
     check = functools.partial(check_head, device=device, dtype=dtype)
-    return first_that_passes([triton] if device.type == "cuda" else [], plain, check, device)
+    fast = [triton] if device.type == "cuda" else []
+    return first_that_passes(fast, plain, check, device)
 
 
-def check_head(form: type[TiledHead], device: torch.device, dtype: torch.dtype) -> None:
-    """Raise unless `form` gives the reference's outputs and gradients, with every option and with none."""
+def check_head(head_class: type[TiledHead], device: torch.device, dtype: torch.dtype) -> None:
+    """Raise unless `head_class` gives the reference's outputs and gradients."""
     generator = torch.Generator().manual_seed(0)
-    hidden, weight, bias, upstream = (
+    hidden, weight, random_bias, upstream = (
         torch.randn(shape, generator=generator).to(device, dtype).float().requires_grad_()
         for shape in ((19, 24), (5003, 24), (5003,), (19,))
     )
     labels = torch.linspace(0, len(weight) - 1, len(hidden)).long().to(device)
-    for own_bias, scale, softcap in ((None, 0.25, None), (bias, 0.5, 4.0)):
-        inputs = [hidden, weight, *([] if own_bias is None else [bias])]
-        expected = reference_label_logprobs(hidden, weight, labels, own_bias, scale, softcap)
-        head = form(hidden.to(dtype), weight, own_bias, labels, scale, softcap)
-        actual = _GradientLater.apply(head.hidden, weight, own_bias, head, KEPT_BYTES * (softcap is None))
-        results = [(logps, *torch.autograd.grad(logps, inputs, upstream)) for logps in (actual, expected)]
-        require_close(results[0], results[1], dtype)
+    # The first case keeps its logits for backward. The second has a bias and a soft cap, and recomputes them.
+    for bias, scale, softcap, kept_bytes in ((None, 0.25, None, KEPT_BYTES), (random_bias, 0.5, 4.0, 0)):
+        inputs = [hidden, weight] if bias is None else [hidden, weight, bias]
+        expected = reference_label_logprobs(hidden, weight, labels, bias, scale, softcap)
+        head = head_class(hidden.to(dtype), weight, bias, labels, scale, softcap)
+        actual = _GradientInBackward.apply(head.hidden, weight, bias, head, kept_bytes)
+        actual_gradients = torch.autograd.grad(actual, inputs, upstream)
+        expected_gradients = torch.autograd.grad(expected, inputs, upstream)
+        require_close([actual, *actual_gradients], [expected, *expected_gradients], dtype)

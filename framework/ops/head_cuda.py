@@ -1,4 +1,7 @@
-"""The head on CUDA: cuBLAS multiplies runs of tokens with the whole weight, and a Triton kernel does the rest."""
+"""The language-model head on CUDA.
+
+cuBLAS multiplies a chunk of tokens by the full weight, and the Triton kernels of `head_kernels` do the rest.
+"""
 
 import math
 from collections.abc import Iterator
@@ -7,38 +10,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from framework.ops.head_tiled import Softmax, TiledHead, add_product
+from framework.ops.head_tiled import SoftmaxState, TiledHead, add_product
 
-# The products of one run of tokens. Runs of a few thousand keep the weight's gradient from being memory-bound.
+# This bounds the (tokens, vocabulary) products of one chunk. With a few thousand tokens in a chunk, computing the
+# weight's gradient is not memory-bound.
 RUN_BYTES = 2**30
+# A kernel handles this many vocabulary entries at a time.
 BLOCK = 4096
 WARPS = 8
 
 
 class TritonHead(TiledHead):
-    """What it keeps for backward is the products themselves, in the dtype of `hidden`."""
+    """Runs the head with Triton kernels. For backward it keeps `hidden @ weight.T`, in the dtype of `hidden`."""
 
     @staticmethod
-    def kept_bytes_each(hidden: Tensor) -> int:
+    def bytes_per_kept_logit(hidden: Tensor) -> int:
         return hidden.itemsize
 
-    def own_softmax(self, kept_bytes: int) -> tuple[Tensor, Softmax]:
+    def local_softmax(self, kept_bytes: int) -> tuple[Tensor, SoftmaxState]:
         from framework.ops.head_kernels import softmax_kernel
 
-        picked, peak, total = self.hidden.new_empty((3, len(self.hidden), 1), dtype=torch.float32)
+        label_logits, max_logit, sum_exp = self.hidden.new_empty((3, len(self.hidden), 1), dtype=torch.float32)
         weight = self.weight.to(self.hidden.dtype)
         kept: dict[int, tuple[Tensor, ...]] = {}
-        for number, rows in enumerate(self._runs()):
+        for index, rows in enumerate(self._chunks()):
             products = self.hidden[rows] @ weight.T
-            self._launch(softmax_kernel, 1, products, rows, picked, peak, total)
+            self._launch(softmax_kernel, 1, products, rows, label_logits, max_logit, sum_exp)
             kept_bytes -= products.nbytes
             if kept_bytes >= 0:
-                kept[number] = (products,)
-        return picked, Softmax(peak, total, kept)
+                kept[index] = (products,)
+        return label_logits, SoftmaxState(max_logit, sum_exp, kept)
 
-    def add_own_gradients(
+    def add_local_gradients(
         self,
-        softmax: Softmax,
+        softmax: SoftmaxState,
         upstream: Tensor,
         d_hidden: Tensor | None,
         d_weight: Tensor | None,
@@ -48,9 +53,11 @@ class TritonHead(TiledHead):
 
         weight, upstream = self.weight.to(self.hidden.dtype), upstream.float().contiguous()
         blocks = math.ceil(len(weight) / BLOCK)
-        for number, rows in enumerate(self._runs()):
-            (products,) = softmax.kept.pop(number, None) or (self.hidden[rows] @ weight.T,)
-            self._launch(gradient_kernel, blocks, products, rows, upstream, softmax.peak, softmax.total)
+        for index, rows in enumerate(self._chunks()):
+            kept = softmax.kept.pop(index, None)
+            products = self.hidden[rows] @ weight.T if kept is None else kept[0]
+            # The kernel overwrites `products` with their gradient.
+            self._launch(gradient_kernel, blocks, products, rows, upstream, softmax.max_logit, softmax.sum_exp)
             if d_bias is not None:
                 d_bias.add_(products.sum(0, dtype=torch.float32))
             if d_hidden is not None:
@@ -58,18 +65,19 @@ class TritonHead(TiledHead):
             if d_weight is not None:
                 add_product(d_weight, products.T, self.hidden[rows])
 
-    def _runs(self) -> Iterator[slice]:
-        size = max(1, RUN_BYTES // (len(self.weight) * self.hidden.itemsize))
-        return (slice(top, top + size) for top in range(0, len(self.hidden), size))
+    def _chunks(self) -> Iterator[slice]:
+        chunk_size = max(1, RUN_BYTES // (len(self.weight) * self.hidden.itemsize))
+        return (slice(start, start + chunk_size) for start in range(0, len(self.hidden), chunk_size))
 
     def _launch(self, kernel: Any, blocks: int, products: Tensor, rows: slice, *per_token: Tensor) -> None:
+        """Launch `blocks` programs of `kernel` for each token of the chunk `rows`."""
         kernel[len(products), blocks](
             products,
-            products if self.bias is None else self.bias.contiguous(),
+            products if self.bias is None else self.bias.contiguous(),  # Without a bias, any pointer will do.
             self.labels[rows].contiguous(),
             *(tensor[rows] for tensor in per_token),
             len(self.weight),
-            self.part.first if self.part else 0,
+            self.vocabulary_offset,
             float(self.scale),
             float(self.softcap or 1.0),
             HAS_BIAS=self.bias is not None,

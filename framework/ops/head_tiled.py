@@ -1,4 +1,8 @@
-"""The head in plain torch, for any device: one tile of logits at a time."""
+"""The language-model head in plain torch, for any device.
+
+The (tokens, vocabulary) logits are computed one tile at a time, and an online softmax combines the tiles. In this
+file, `rows` is a tile's slice of the tokens and `columns` its slice of the vocabulary.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -9,37 +13,62 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-# Tokens and vocabulary entries per tile. A CPU wants a tile that stays in its cache, an accelerator few launches.
+# A tile is (tokens, vocabulary entries). On a CPU it should stay in the cache. On an accelerator it should be large,
+# so that few kernels are launched.
 CPU_TILE = (1024, 1024)
 ACCELERATOR_TILE = (4096, 16384)
 
 
 @dataclass(frozen=True)
 class VocabularyPart:
-    """The head holds the entries from `first` on, and the other ranks of `group` hold the rest."""
+    """Describes this rank's shard of a vocabulary that is split across ranks.
+
+    Attributes:
+        first: The id of the first token in this rank's shard.
+        widest: The size of the largest shard on any rank.
+        group: The process group whose ranks hold the shards.
+    """
 
     first: int
     widest: int
-    """The most entries that any of them holds."""
     group: Any
 
 
 @dataclass(frozen=True)
-class Softmax:
-    """What a forward pass leaves for backward.
+class SoftmaxState:
+    """Holds what the forward pass leaves for the backward pass.
 
-    Each token's denominator is `total * exp(peak)`. Kept apart, the two lose no digits to large logits.
+    A token's softmax denominator is `sum_exp * exp(max_logit)`. Storing the two factors separately loses no precision
+    when the logits are large.
+
+    Attributes:
+        max_logit: (tokens, 1) Each token's largest logit.
+        sum_exp: (tokens, 1) The sum of `exp(logit - max_logit)` over the vocabulary.
+        kept: By tile index, the tensors that save computing that tile's logits again. The backward pass removes and
+            overwrites them.
     """
 
-    peak: Tensor
-    total: Tensor
+    max_logit: Tensor
+    sum_exp: Tensor
     kept: dict[int, tuple[Tensor, ...]]
-    """By tile, what saves computing its logits again. Backward uses them up."""
 
 
 @dataclass(frozen=True)
 class TiledHead:
-    """The two passes, outside autograd and autocast. They compute in the dtype of `hidden`."""
+    """Computes the log-probabilities of labels, and their gradients, without holding all logits.
+
+    Call it outside autograd and autocast. Matrix products run in the dtype of `hidden`, and the softmax in fp32. A
+    subclass for another device overrides `local_softmax`, `add_local_gradients` and `bytes_per_kept_logit`.
+
+    Attributes:
+        hidden: (tokens, width) The hidden states.
+        weight: (vocabulary, width) The head's weight, or with a `part` this rank's shard of it.
+        bias: (vocabulary,) The head's bias, sharded like the weight.
+        labels: (tokens,) The token ids to score, counted in the full vocabulary.
+        scale: The factor on the logits.
+        softcap: If given, the scaled logits become `softcap * tanh(logits / softcap)`.
+        part: This rank's shard, if the vocabulary is split across ranks.
+    """
 
     hidden: Tensor
     weight: Tensor
@@ -49,70 +78,99 @@ class TiledHead:
     softcap: float | None = None
     part: VocabularyPart | None = None
 
-    def forward(self, kept_bytes: int = 0) -> tuple[Tensor, Softmax]:
-        picked, softmax = self.own_softmax(kept_bytes)
+    def forward(self, kept_bytes: int = 0) -> tuple[Tensor, SoftmaxState]:
+        """Return the labels' log-probabilities (tokens,), and a state that keeps up to `kept_bytes` of logits."""
+        label_logits, softmax = self.local_softmax(kept_bytes)
         if self.part is not None:
-            picked, peak, total = _over_all_parts(picked, softmax.peak, softmax.total, self.part.group)
-            softmax = Softmax(peak, total, softmax.kept)
-        return (picked - softmax.peak - softmax.total.log())[:, 0], softmax
+            label_logits, softmax = _combine_across_ranks(label_logits, softmax, self.part.group)
+        logps = label_logits - softmax.max_logit - softmax.sum_exp.log()
+        return logps[:, 0], softmax
 
     def add_gradients(
         self,
-        softmax: Softmax,
+        softmax: SoftmaxState,
         upstream: Tensor,
         d_hidden: Tensor | None,
         d_weight: Tensor | None,
         d_bias: Tensor | None,
     ) -> None:
-        """Add to those of the fp32 gradients that are given. With a `part`, `d_hidden` must be zero so far."""
-        self.add_own_gradients(softmax, upstream, d_hidden, d_weight, d_bias)
+        """Run the backward pass, adding each gradient to its fp32 buffer. A buffer that is None is skipped.
+
+        Args:
+            softmax: The state that `forward` returned.
+            upstream: (tokens,) The gradient of the loss with respect to the log-probabilities.
+            d_hidden: (tokens, width) With a `part`, it must start as zeros, since it is summed across the ranks.
+            d_weight: (vocabulary, width)
+            d_bias: (vocabulary,)
+        """
+        self.add_local_gradients(softmax, upstream, d_hidden, d_weight, d_bias)
         if self.part is not None and d_hidden is not None:
             dist.all_reduce(d_hidden, group=self.part.group)
 
     @staticmethod
-    def kept_bytes_each(hidden: Tensor) -> int:
-        return 4
+    def bytes_per_kept_logit(hidden: Tensor) -> int:
+        return torch.float32.itemsize
 
-    def own_softmax(self, kept_bytes: int) -> tuple[Tensor, Softmax]:
-        """Each label's logit, and the softmax over this rank's entries."""
-        # A label outside the vocabulary lies in no tile, and comes out as NaN.
-        picked = self.hidden.new_full((len(self.hidden), 1), torch.nan, dtype=torch.float32)
-        peak, total = torch.full_like(picked, -torch.inf), torch.zeros_like(picked)
+    @property
+    def vocabulary_offset(self) -> int:
+        """Return the token id that the first row of `weight` belongs to."""
+        return self.part.first if self.part else 0
+
+    def local_softmax(self, kept_bytes: int) -> tuple[Tensor, SoftmaxState]:
+        """Return each label's logit (tokens, 1), and the softmax over this rank's shard of the vocabulary.
+
+        A label outside the shard gets NaN as its logit.
+        """
+        label_logits = self.hidden.new_full((len(self.hidden), 1), torch.nan, dtype=torch.float32)
+        max_logit = torch.full_like(label_logits, -torch.inf)
+        sum_exp = torch.zeros_like(label_logits)
         kept: dict[int, tuple[Tensor, ...]] = {}
-        for number, (rows, columns, weights) in enumerate(self._tiles()):
+        for index, (rows, columns, weights) in enumerate(self._tiles()):
             logits = self._logits(rows, columns, weights)
-            column, inside = self._locate(rows, columns, len(weights))
-            picked[rows] = torch.where(inside, logits.gather(1, column), picked[rows])
-            shift = torch.maximum(peak[rows], logits.amax(1, keepdim=True))
-            # A soft cap's slope needs the logits themselves, so then those are kept, and otherwise their odds.
-            odds = (logits if self.softcap is None else logits.clone()).sub_(shift).exp_()
-            total[rows] = total[rows] * (peak[rows] - shift).exp_() + odds.sum(1, keepdim=True)
-            peak[rows] = shift
-            kept_bytes -= odds.nbytes
-            if kept_bytes >= 0:
-                kept[number] = (odds, shift) if self.softcap is None else (logits,)
-        return picked, Softmax(peak, total, kept)
+            label_column, in_tile = self._locate_labels(rows, columns, len(weights))
+            label_logits[rows] = torch.where(in_tile, logits.gather(1, label_column), label_logits[rows])
 
-    def add_own_gradients(
+            running_max = torch.maximum(max_logit[rows], logits.amax(1, keepdim=True))
+            # A soft cap's derivative needs the logits themselves. Without one, their exponentials overwrite them.
+            exps = logits if self.softcap is None else logits.clone()
+            exps.sub_(running_max).exp_()
+            sum_exp[rows] = sum_exp[rows] * (max_logit[rows] - running_max).exp_() + exps.sum(1, keepdim=True)
+            max_logit[rows] = running_max
+
+            kept_bytes -= exps.nbytes
+            if kept_bytes >= 0:
+                kept[index] = (exps, running_max) if self.softcap is None else (logits,)
+        return label_logits, SoftmaxState(max_logit, sum_exp, kept)
+
+    def add_local_gradients(
         self,
-        softmax: Softmax,
+        softmax: SoftmaxState,
         upstream: Tensor,
         d_hidden: Tensor | None,
         d_weight: Tensor | None,
         d_bias: Tensor | None,
     ) -> None:
+        """Do the work of `add_gradients` for this rank's shard of the vocabulary, without communication."""
         factor = self.scale * upstream[:, None]
-        for number, (rows, columns, weights) in enumerate(self._tiles()):
-            kept, slope = softmax.kept.pop(number, None) or (self._logits(rows, columns, weights),), None
-            if len(kept) == 1:
-                slope = None if self.softcap is None else 1 - (kept[0] / self.softcap).square_()
-                kept = kept[0].sub_(softmax.peak[rows]).exp_(), softmax.peak[rows]
-            odds, shift = kept
-            column, inside = self._locate(rows, columns, len(weights))
-            d_logits = odds.mul_((shift - softmax.peak[rows]).exp_() / softmax.total[rows] * -factor[rows])
-            d_logits.scatter_add_(1, column, inside * factor[rows])
-            if slope is not None:
-                d_logits.mul_(slope)
+        for index, (rows, columns, weights) in enumerate(self._tiles()):
+            kept = softmax.kept.pop(index, None)
+            cap_derivative = None
+            if kept is not None and self.softcap is None:
+                exps, shift = kept
+            else:
+                logits = self._logits(rows, columns, weights) if kept is None else kept[0]
+                if self.softcap is not None:
+                    cap_derivative = 1 - (logits / self.softcap).square_()
+                shift = softmax.max_logit[rows]
+                exps = logits.sub_(shift).exp_()
+
+            # The gradient is `factor * (one_hot(label) - softmax)`, where `exps` is `exp(logits - shift)`.
+            label_column, in_tile = self._locate_labels(rows, columns, len(weights))
+            d_logits = exps.mul_((shift - softmax.max_logit[rows]).exp_() / softmax.sum_exp[rows] * -factor[rows])
+            d_logits.scatter_add_(1, label_column, in_tile * factor[rows])
+            if cap_derivative is not None:
+                d_logits.mul_(cap_derivative)
+
             if d_bias is not None:
                 d_bias[columns].add_(d_logits.sum(0))
             d_logits = d_logits.to(self.hidden.dtype)
@@ -122,7 +180,7 @@ class TiledHead:
                 add_product(d_weight[columns], d_logits.T, self.hidden[rows])
 
     def _tiles(self) -> Iterator[tuple[slice, slice, Tensor]]:
-        """The tokens and vocabulary entries of each tile, with those entries' weights."""
+        """Yield each tile's slice of the tokens, its slice of the vocabulary, and that slice of the weight."""
         height, width = CPU_TILE if self.hidden.device.type == "cpu" else ACCELERATOR_TILE
         for left in range(0, len(self.weight), width):
             columns = slice(left, left + width)
@@ -138,22 +196,27 @@ class TiledHead:
             return logits.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap)
         return logits if self.scale == 1.0 else logits.mul_(self.scale)
 
-    def _locate(self, rows: slice, columns: slice, width: int) -> tuple[Tensor, Tensor]:
-        """A column of the tile for each label, and whether the label really lies there."""
-        offset = self.labels[rows, None] - (columns.start + (self.part.first if self.part else 0))
+    def _locate_labels(self, rows: slice, columns: slice, width: int) -> tuple[Tensor, Tensor]:
+        """Return each label's column, clamped into the tile, and whether the label is in it. Both are (rows, 1)."""
+        offset = self.labels[rows, None] - (columns.start + self.vocabulary_offset)
         column = offset.clamp(0, width - 1)
         return column, column == offset
 
 
-def _over_all_parts(picked: Tensor, peak: Tensor, total: Tensor, group: Any) -> tuple[Tensor, Tensor, Tensor]:
-    own = torch.stack([picked, peak, total])
-    dist.all_gather(parts := [torch.empty_like(own) for _ in range(group.size())], own, group)
-    picks, peaks, totals = torch.stack(parts, dim=1)
-    peak = peaks.amax(0)
-    return picks.nanmean(0), peak, (totals * (peaks - peak).exp()).sum(0)
+def _combine_across_ranks(label_logits: Tensor, softmax: SoftmaxState, group: Any) -> tuple[Tensor, SoftmaxState]:
+    """Combine the results of every rank's `local_softmax` into those for the full vocabulary."""
+    local = torch.stack([label_logits, softmax.max_logit, softmax.sum_exp])
+    gathered = [torch.empty_like(local) for _ in range(group.size())]
+    dist.all_gather(gathered, local, group)
+    rank_label_logits, rank_maxima, rank_sums = torch.stack(gathered, dim=1)  # Each is (ranks, tokens, 1).
+    max_logit = rank_maxima.amax(0)
+    sum_exp = (rank_sums * (rank_maxima - max_logit).exp()).sum(0)
+    # Only the rank whose shard holds a label has a logit for it. The others have NaN.
+    return rank_label_logits.nanmean(0), SoftmaxState(max_logit, sum_exp, softmax.kept)
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add `left @ right` to the fp32 matrix `total` in place. The two factors may be in half precision."""
     if left.dtype == total.dtype:
         total.addmm_(left, right)
     elif _adds_into_fp32(total.device, left.dtype):
@@ -164,7 +227,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 @functools.cache
 def _adds_into_fp32(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether the device multiplies half-precision matrices straight into an fp32 sum, which saves a pass over it."""
+    """Return whether the device can add a half-precision product straight into fp32, which saves a memory pass."""
     total, ones = torch.ones(8, 8, device=device), torch.ones(8, 8, device=device, dtype=dtype)
     try:
         torch.addmm(total, ones, ones, out_dtype=total.dtype, out=total)

@@ -1,4 +1,4 @@
-"""A fast form of an operation is used only after it has matched the plain one on the real device."""
+"""Chooses an operation's implementation. A fast one is used only after it has matched the reference on the device."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,43 +11,63 @@ from torch import Tensor
 from framework.core.console import warn
 from framework.core.errors import first_line
 
-# Relative to a tensor's norm: a few times the rounding of each dtype.
+# Each bounds the error relative to a tensor's norm, at a few times the dtype's rounding error.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
 @dataclass(frozen=True)
 class KernelChoice:
+    """Names one implementation of an operation.
+
+    Attributes:
+        name: The name that is shown to the user.
+        reason: Why it is used, which is shown beside the name.
+        implementation: The function or class that does the work, or None if the choice is only reported.
+    """
+
     name: str
     reason: str
-    form: Any
+    implementation: Any
 
 
 def first_that_passes(
     fast: Sequence[KernelChoice], plain: KernelChoice, check: Callable[[Any], None], device: torch.device
 ) -> KernelChoice:
-    """`check` raises if a form fails or differs."""
+    """Return the first of the `fast` choices that passes `check`, or else `plain`. Each failure gives a warning.
+
+    Args:
+        fast: The candidates, best first.
+        plain: The fallback, which is not checked.
+        check: Takes an implementation, and raises if it fails or differs from the reference.
+        device: The device on which `check` runs.
+    """
     for choice in fast:
         try:
-            with _apart(device):
-                check(choice.form)
+            with _isolated_from_caller(device):
+                check(choice.implementation)
         except Exception as error:  # Compilers, drivers and kernels fail in any number of ways.
             warn(f"{choice.name} failed its check on this device ({first_line(error)}), and is not used.")
-            plain = KernelChoice(plain.name, f"{choice.name} failed its check", plain.form)
+            plain = KernelChoice(plain.name, f"{choice.name} failed its check", plain.implementation)
         else:
             return choice
     return plain
 
 
 def require_close(actual: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype) -> None:
-    for ours, theirs in zip(actual, expected, strict=True):
-        error = float((ours.detach().float() - theirs.detach().float()).norm() / theirs.detach().float().norm())
-        if not error <= _TOLERANCES[dtype]:
+    """Raise ValueError unless each `actual` tensor is within `dtype`'s tolerance of the `expected` one."""
+    for result, reference in zip(actual, expected, strict=True):
+        result, reference = result.detach().float(), reference.detach().float()
+        error = float((result - reference).norm() / reference.norm())
+        if not error <= _TOLERANCES[dtype]:  # Written this way, a NaN fails too.
             raise ValueError(f"it differs from the reference by {error:.2%}")
 
 
 @contextmanager
-def _apart(device: torch.device) -> Iterator[None]:
-    """The first call may come from inside a step, which must not record this work or lose random numbers to it."""
+def _isolated_from_caller(device: torch.device) -> Iterator[None]:
+    """Run a check outside the caller's autograd, autocast and random state.
+
+    The first check may happen inside a training step, which must neither record its work nor lose random numbers to it.
+    """
     with (
         torch.inference_mode(False),
         torch.enable_grad(),

@@ -1,4 +1,4 @@
-"""A linear head and the KTO loss in one operation, with the interface of Liger Kernel 0.8's."""
+"""Fuses a linear head and the KTO loss into one operation, with the interface of Liger Kernel 0.8."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from framework.core.runtime.device import compute_dtype
-from framework.ops.head import choose_head, zero_gradient
+from framework.ops.head import choose_head, gradient_buffer
 
-# A row's gradient is known once its own logits are, so rows are differentiated a group at a time, while those are at
-# hand. A group's logits may take these bytes, or 1/16 of the weight's gradient. A longer row recomputes the rest.
+# A row's gradient depends only on its own logits, so the forward pass differentiates one group of rows at a time,
+# while their logits are in memory. A group's logits may take this many bytes, or 1/16 of the weight's gradient if that
+# is more. A single row that needs more has its remaining logits recomputed.
 CPU_GROUP_BYTES = 8 * 2**20
 ACCELERATOR_GROUP_BYTES = 512 * 2**20
 
@@ -18,11 +19,7 @@ Result = tuple[Tensor, tuple[Tensor, ...]]
 
 
 class FusedLinearKTOFunction(torch.autograd.Function):
-    """Returns the loss and six sums: of the chosen and the rejected rows' log-probabilities, logits and rewards.
-
-    `_input` is (rows, positions, width), and `target` (rows, positions), already shifted. `kl` is one number, or one
-    per row. `compiled` and `chunk_size` change nothing: there is no compiler, and chunks follow the labels.
-    """
+    """Computes the fused KTO loss, and its gradients in the same pass. `fused_linear_kto` describes the arguments."""
 
     @staticmethod
     def forward(
@@ -46,57 +43,67 @@ class FusedLinearKTOFunction(torch.autograd.Function):
         _check_shapes(_input, target, preference_labels, kl)
         if use_ref_model and (ref_input is None or ref_weight is None):
             raise ValueError("use_ref_model needs ref_input and ref_weight. Pass them, or set it to False.")
-        needed = (*ctx.needs_input_grad, False)
-        device, dtype, rows = _input.device, compute_dtype(_input), len(target)
+        device, dtype = _input.device, compute_dtype(_input)
+        num_rows = len(target)
         chosen = preference_labels.to(device, torch.bool)
+
+        # Only the labelled positions go through the head. They are flattened to (tokens, ...), row after row.
         labelled = target != ignore_index
-        hidden, labels, counts = _input[labelled].to(dtype), target[labelled], labelled.sum(1)
+        hidden = _input[labelled].to(dtype)
+        labels = target[labelled]
+        label_counts = labelled.sum(1)
         if ((labels < 0) | (labels >= len(weight))).any():
             raise ValueError(f"target holds a label that is neither ignore_index nor in 0 to {len(weight) - 1}.")
-        divisor = counts.clamp(min=1) if average_log_prob else torch.ones_like(counts)
-        sign = torch.where(chosen, beta, -beta)
-        anchor = torch.as_tensor(0.0 if kl is None else kl, device=device).float().reshape(-1).expand(rows)
+        divisor = label_counts.clamp(min=1) if average_log_prob else torch.ones_like(label_counts)
+        signed_beta = torch.where(chosen, beta, -beta)
+        row_kl = torch.as_tensor(0.0 if kl is None else kl, device=device).float().reshape(-1).expand(num_rows)
 
-        d_hidden, d_weight, d_bias = map(zero_gradient, (hidden, weight, bias), (needed[0], needed[1], needed[4]))
-        differentiates = any(gradient is not None for gradient in (d_hidden, d_weight, d_bias))
-        budget = max(CPU_GROUP_BYTES if device.type == "cpu" else ACCELERATOR_GROUP_BYTES, 4 * weight.numel() // 16)
-        logps, log_ratios, losses = torch.zeros(3, rows, device=device, dtype=torch.float32)
-        form = choose_head(device, dtype).form
+        needs_grad = (*ctx.needs_input_grad, False)  # It has no entry for `bias` if the caller left that out.
+        d_hidden = gradient_buffer(hidden, needs_grad[0])
+        d_weight = gradient_buffer(weight, needs_grad[1])
+        d_bias = gradient_buffer(bias, needs_grad[4])
+        any_gradient = any(gradient is not None for gradient in (d_hidden, d_weight, d_bias))
+
+        group_bytes = _group_bytes(device, weight)
+        max_group_tokens = group_bytes // (torch.float32.itemsize * len(weight))
+        logps, log_ratios, losses = torch.zeros(3, num_rows, device=device, dtype=torch.float32)
+        head_class = choose_head(device, dtype).implementation
         with torch.autocast(device.type, enabled=False):
-            reference = torch.zeros_like(labels, dtype=torch.float32)
+            ref_logps = torch.zeros_like(labels, dtype=torch.float32)
             if use_ref_model and ref_input is not None and ref_weight is not None:
-                reference = form(ref_input[labelled].to(dtype), ref_weight, ref_bias, labels).forward()[0]
-            for group, tokens in _groups(counts.tolist(), budget // (4 * len(weight))):
-                head = form(hidden[tokens], weight, bias, labels[tokens])
-                token_logps, softmax = head.forward(budget if differentiates else 0)
-                logps[group] = _row_sums(token_logps, labelled[group]) / divisor[group]
-                log_ratios[group] = _row_sums(token_logps - reference[tokens], labelled[group]) / divisor[group]
-                gain = sign[group] * (log_ratios[group] - anchor[group])
-                losses[group] = torch.sigmoid(-gain)
-                if differentiates:
-                    slope = -sign[group] * losses[group] * torch.sigmoid(gain) / (divisor[group] * rows)
-                    own = None if d_hidden is None else d_hidden[tokens]
-                    head.add_gradients(softmax, slope.repeat_interleave(counts[group]), own, d_weight, d_bias)
+                ref_logps = head_class(ref_input[labelled].to(dtype), ref_weight, ref_bias, labels).forward()[0]
+            for rows, tokens in _group_rows(label_counts.tolist(), max_group_tokens):
+                head = head_class(hidden[tokens], weight, bias, labels[tokens])
+                token_logps, softmax = head.forward(group_bytes if any_gradient else 0)
+                logps[rows] = _row_sums(token_logps, labelled[rows]) / divisor[rows]
+                log_ratios[rows] = _row_sums(token_logps - ref_logps[tokens], labelled[rows]) / divisor[rows]
+                gain = signed_beta[rows] * (log_ratios[rows] - row_kl[rows])
+                losses[rows] = torch.sigmoid(-gain)
+                if any_gradient:
+                    # This is the mean loss's derivative by a token's log-probability. A row's tokens all share it.
+                    d_logp = -signed_beta[rows] * losses[rows] * torch.sigmoid(gain) / (divisor[rows] * num_rows)
+                    upstream = d_logp.repeat_interleave(label_counts[rows])
+                    group_d_hidden = None if d_hidden is None else d_hidden[tokens]
+                    head.add_gradients(softmax, upstream, group_d_hidden, d_weight, d_bias)
             logit_sums = _logit_sums(_input, weight, bias)
 
         d_input = None
         if d_hidden is not None:
             d_input = torch.zeros_like(_input).index_put_((labelled,), d_hidden.to(_input.dtype))
         ctx.save_for_backward(d_input, d_weight, d_bias)
-        sums = [
-            (values * members).sum()
-            for values in (logps, logit_sums, beta * log_ratios)
-            for members in (chosen, ~chosen)
-        ]
+        sums = []
+        for values in (logps, logit_sums, beta * log_ratios):
+            sums += [(values * chosen).sum(), (values * ~chosen).sum()]
         return losses.mean(), tuple(sums)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, *unused: Any) -> tuple[Tensor | None, ...]:
+        gradients = ctx.saved_tensors
         # A factor of 1 is the usual case, and skipping it saves a copy of the weight's gradient.
-        is_one = bool(upstream == 1)
-        d_input, d_weight, d_bias = (
-            saved if saved is None or is_one else saved * upstream for saved in ctx.saved_tensors
-        )
+        if upstream != 1:
+            gradients = [None if gradient is None else gradient * upstream for gradient in gradients]
+        d_input, d_weight, d_bias = gradients
+        # The ten arguments after `bias` have no gradient.
         return d_input, d_weight, None, None, d_bias, *[None] * 10
 
 
@@ -117,9 +124,36 @@ def fused_linear_kto(
     average_log_prob: bool = False,
     chunk_size: int = 1,
 ) -> Result:
-    """`FusedLinearKTOFunction.apply`, which also takes keywords, and computes no gradient under `no_grad`."""
+    """Apply a linear head and compute the KTO loss, without holding all logits.
+
+    A row's loss is `sigmoid(-beta * (log_ratio - kl))` if it is desirable, and `sigmoid(beta * (log_ratio - kl))` if
+    not. Unlike `FusedLinearKTOFunction.apply`, this takes keywords, and computes no gradient under `no_grad`.
+
+    Args:
+        _input: (rows, positions, width) The policy's hidden states.
+        weight: (vocabulary, width) The weight of the policy's head.
+        target: (rows, positions) The label that each position predicts, so already shifted.
+        preference_labels: (rows,) True for a desirable (chosen) row, and False for an undesirable (rejected) one.
+        bias: (vocabulary,) The bias of the policy's head.
+        ref_input: (rows, positions, width) The reference model's hidden states.
+        ref_weight: (vocabulary, width) The weight of the reference model's head.
+        ref_bias: (vocabulary,) The bias of the reference model's head.
+        kl: The KL estimate, as one number or as (rows,). None means 0.
+        ignore_index: The value in `target` of positions that have no label.
+        beta: The factor that turns a log-ratio into a reward.
+        compiled: It is ignored, since nothing is compiled.
+        use_ref_model: Whether to subtract the reference model's log-probabilities.
+        average_log_prob: Whether a row's log-probability is the mean over its labels instead of their sum.
+        chunk_size: It is ignored, since rows are grouped by their number of labels.
+
+    Returns:
+        The mean loss over the rows, and a tuple of six sums: the chosen and the rejected rows' log-probabilities, the
+        chosen and the rejected rows' logits, and the chosen and the rejected rows' rewards. All are scalars.
+    """
     if not torch.is_grad_enabled():
-        _input, weight, bias = _input.detach(), weight.detach(), None if bias is None else bias.detach()
+        _input, weight = _input.detach(), weight.detach()
+        if bias is not None:
+            bias = bias.detach()
     tensors = _input, weight, target, preference_labels, bias, ref_input, ref_weight, ref_bias, kl
     return FusedLinearKTOFunction.apply(
         *tensors, ignore_index, beta, compiled, use_ref_model, average_log_prob, chunk_size
@@ -127,7 +161,10 @@ def fused_linear_kto(
 
 
 class FusedLinearKTOLoss(nn.Module):
-    """As in Liger, `use_ref_model` is off by default here, and the reference's tensors are then not used."""
+    """Wraps `fused_linear_kto` in a module. That function describes the arguments and the result.
+
+    As in Liger, `use_ref_model` is off by default here, and the reference model's tensors are then ignored.
+    """
 
     def __init__(
         self,
@@ -139,8 +176,12 @@ class FusedLinearKTOLoss(nn.Module):
         chunk_size: int = 1,
     ) -> None:
         super().__init__()
-        self.ignore_index, self.beta, self.compiled = ignore_index, beta, compiled
-        self.use_ref_model, self.average_log_prob, self.chunk_size = use_ref_model, average_log_prob, chunk_size
+        self.ignore_index = ignore_index
+        self.beta = beta
+        self.compiled = compiled
+        self.use_ref_model = use_ref_model
+        self.average_log_prob = average_log_prob
+        self.chunk_size = chunk_size
 
     def forward(
         self,
@@ -154,6 +195,7 @@ class FusedLinearKTOLoss(nn.Module):
         ref_bias: Tensor | None = None,
         kl: Tensor | float | None = None,
     ) -> Result:
+        """Return the loss and six sums. As in Liger, `bias` comes before `preference_labels` here."""
         tensors = _input, lin_weight, target, preference_labels, bias, ref_input, ref_weight, ref_bias, kl
         options = self.ignore_index, self.beta, self.compiled, self.use_ref_model, self.average_log_prob
         return fused_linear_kto(*tensors, *options, self.chunk_size)
@@ -171,11 +213,17 @@ def _check_shapes(hidden: Tensor, target: Tensor, preference_labels: Tensor | No
         raise ValueError(f"kl should be one number or one for each of the {len(target)} rows, got {kl.numel()}.")
 
 
-def _groups(counts: Sequence[int], most_tokens: int) -> Iterator[tuple[slice, slice]]:
-    """Runs of rows, and their labelled tokens. A row with more than `most_tokens` goes alone."""
+def _group_bytes(device: torch.device, weight: Tensor) -> int:
+    device_bytes = CPU_GROUP_BYTES if device.type == "cpu" else ACCELERATOR_GROUP_BYTES
+    weight_gradient_bytes = torch.float32.itemsize * weight.numel()
+    return max(device_bytes, weight_gradient_bytes // 16)
+
+
+def _group_rows(counts: Sequence[int], max_tokens: int) -> Iterator[tuple[slice, slice]]:
+    """Yield each group's slice of the rows and of the labelled tokens. A row over `max_tokens` is not split."""
     first_row = first_token = end = 0
     for row, count in enumerate(counts):
-        if end > first_token and end + count - first_token > most_tokens:
+        if end > first_token and end + count - first_token > max_tokens:
             yield slice(first_row, row), slice(first_token, end)
             first_row, first_token = row, end
         end += count
@@ -183,10 +231,11 @@ def _groups(counts: Sequence[int], most_tokens: int) -> Iterator[tuple[slice, sl
 
 
 def _row_sums(values: Tensor, labelled: Tensor) -> Tensor:
+    """Sum `values` (tokens,) into (rows,), given the mask `labelled` (rows, positions) that selected the tokens."""
     return values.new_zeros(labelled.shape).masked_scatter_(labelled, values).sum(1)
 
 
 def _logit_sums(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Each row's logits, added up over all positions and the vocabulary. The sums commute with the product."""
+    """Return (rows,) the sum of each row's logits. Summing both factors first avoids computing any logit."""
     sums = hidden.sum(1, dtype=torch.float32) @ weight.sum(0, dtype=torch.float32)
     return sums if bias is None else sums + hidden.shape[1] * bias.sum(dtype=torch.float32)

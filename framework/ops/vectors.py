@@ -1,4 +1,8 @@
-"""The vectors of a batch of rows to embed, and which of its texts belong together."""
+"""Holds the embeddings of a batch, and says which of its texts belong together.
+
+Each row has a query, a positive and any number of negatives. Positives and negatives are both called documents. The
+batch's texts are numbered in one sequence, row after row, in that order.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,66 +16,82 @@ from torch import Tensor
 
 from framework.core.runtime.device import upload
 
-# How many scores of queries against texts are in memory at once.
+# At most this many similarities between a query and a text are in memory at once.
 CPU_SCORES = 2**19
 ACCELERATOR_SCORES = 2**25
 
 
 class Relations:
-    """Each row has a query, a positive and any negatives. All texts lie in one sequence, row after row.
+    """Says where each row's texts are in the batch, and which texts are equal or share a class.
 
-    `keys` has a number for each text of each row, which equal texts share. `classes` has a row's class, or None.
+    Args:
+        keys: For each row, a number for each of its texts. Equal texts have the same number.
+        classes: Each row's class, or None if it has none.
+        device: The device for the index tensors.
+
+    Attributes:
+        queries: (rows,) The index of each row's query among the texts.
+        positives: (rows,) The index of each row's positive.
+        documents: (documents,) The indices of all positives and negatives.
+        owners: (texts,) The row that each text comes from.
+        identities: (texts,) An id below `distinct`, which equal texts share.
+        distinct: The number of different texts.
+        groups: (rows,) An id that rows of the same class share. A row without a class has one to itself.
     """
 
     def __init__(self, keys: Sequence[Sequence[int]], classes: Sequence[str | None], device: torch.device) -> None:
-        counts = np.array([len(row) for row in keys])
-        distinct, identities = np.unique([key for row in keys for key in row], return_inverse=True)
-        numbers: dict[str | int, int] = {}
-        groups = [numbers.setdefault(row if name is None else name, len(numbers)) for row, name in enumerate(classes)]
-        queries = counts.cumsum() - counts
-        arrays = (
-            identities,
-            groups,
-            queries,
-            np.delete(np.arange(counts.sum()), queries),
-            np.arange(len(keys)).repeat(counts),
-        )
-        self.identities, self.groups, self.queries, self.documents, self.owners = (
-            upload(array, device) for array in arrays
-        )
+        text_counts = np.array([len(row) for row in keys])
+        queries = text_counts.cumsum() - text_counts
+        distinct_keys, identities = np.unique([key for row in keys for key in row], return_inverse=True)
+        group_ids: dict[str | int, int] = {}
+        groups = []
+        for row, class_name in enumerate(classes):
+            group_key = row if class_name is None else class_name
+            groups.append(group_ids.setdefault(group_key, len(group_ids)))
+
+        self.queries = upload(queries, device)
         self.positives = self.queries + 1
-        self.distinct = len(distinct)
+        self.documents = upload(np.delete(np.arange(text_counts.sum()), queries), device)
+        self.owners = upload(np.arange(len(keys)).repeat(text_counts), device)
+        self.identities = upload(identities, device)
+        self.distinct = len(distinct_keys)
+        self.groups = upload(groups, device)
 
     def chunks(self) -> Iterator[slice]:
-        """Runs of rows, short enough to score against all texts."""
+        """Split the rows into slices that are small enough to compare with all texts at once."""
         budget = CPU_SCORES if self.queries.device.type == "cpu" else ACCELERATOR_SCORES
         size = max(16, budget // len(self.identities))
-        return (slice(first, first + size) for first in range(0, len(self.queries), size))
+        return (slice(start, start + size) for start in range(0, len(self.queries), size))
 
     def matches(self, rows: slice) -> Tensor:
-        """(rows, texts): which texts belong with each row's query and positive, and so are no negatives of theirs.
+        """Return a (rows, texts) mask of the texts that belong with each row, and so must not be its negatives.
 
-        Those are the texts that equal the query or positive of a row that shares one of the two, or its class.
+        Two rows are related if they have the same class, or if a query or positive of one equals a query or positive
+        of the other. A text belongs with a row if it equals the query or the positive of a related row.
         """
         sides = self.identities[self.queries], self.identities[self.positives]
         related = self.groups[rows, None] == self.groups
-        for ours in sides:
-            for theirs in sides:
-                related |= ours[rows, None] == theirs
+        for side in sides:
+            for other_side in sides:
+                related |= side[rows, None] == other_side
         return self._texts_of(related, sides)
 
     def answers(self, rows: slice) -> Tensor:
-        """(rows, texts): which texts equal the positive of a row with the same query or class."""
-        asked = self.identities[self.queries]
-        related = (self.groups[rows, None] == self.groups) | (asked[rows, None] == asked)
+        """Return a (rows, texts) mask of the texts that equal the positive of a row with the same query or class."""
+        query_ids = self.identities[self.queries]
+        related = (self.groups[rows, None] == self.groups) | (query_ids[rows, None] == query_ids)
         return self._texts_of(related, [self.identities[self.positives]])
 
     def first_of_each(self, texts: Tensor) -> Tensor:
-        """`texts` without those that equal an earlier one."""
+        """Return the text indices `texts` without those whose text equals that of an earlier one."""
         _, first = np.unique(self.identities[texts].cpu().numpy(), return_index=True)
         return texts[np.sort(first)]
 
     def _texts_of(self, related: Tensor, sides: Sequence[Tensor]) -> Tensor:
+        """Turn a (rows, all rows) mask of related rows into a (rows, texts) mask.
+
+        Each of `sides` holds one text id per row. A text is marked if any side has its id at a related row.
+        """
         found = torch.zeros(self.distinct, len(related), device=related.device)
         weights = related.T.contiguous().float()
         for side in sides:
@@ -81,32 +101,40 @@ class Relations:
 
 @dataclass(frozen=True)
 class Vectors:
+    """Holds the embeddings of a batch of rows.
+
+    Attributes:
+        values: (texts, width) One embedding per text: each row's query, positive and any negatives in turn.
+        relations: Which texts are queries, positives and documents, and which belong together.
+        scores: (rows,) How similar each row's first two texts should be, or None unless every row has a score.
+    """
+
     values: Tensor
-    """(texts, width)"""
     relations: Relations
     scores: Tensor | None = None
-    """How similar each row's first two texts should be."""
 
     @classmethod
     def of_rows(cls, values: Tensor, rows: Sequence[Any]) -> Self:
-        """Each of `rows` has `keys`, a `category` and a `score`."""
+        """Build from `values` (texts, width) and tokenized examples, each with `keys`, a `category` and a `score`."""
         relations = Relations([row.keys for row in rows], [row.category for row in rows], values.device)
         scores = [row.score for row in rows]
         return cls(values, relations, None if None in scores else upload(scores, values.device))
 
     def cut(self, width: int | None) -> Self:
-        """The first `width` entries of each vector, normalised."""
+        """Return the embeddings truncated to `width` (None keeps all entries) and scaled to unit length, in fp32."""
         return replace(self, values=F.normalize(self.values[:, :width].float(), dim=1))
 
     @cached_property
     def queries(self) -> Tensor:
+        """Return each row's query, as (rows, width)."""
         return self.values[self.relations.queries]
 
     @cached_property
     def positives(self) -> Tensor:
+        """Return each row's positive, as (rows, width)."""
         return self.values[self.relations.positives]
 
     @cached_property
     def documents(self) -> Tensor:
-        """Positives and negatives."""
+        """Return all positives and negatives, as (documents, width)."""
         return self.values[self.relations.documents]

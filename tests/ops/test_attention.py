@@ -1,3 +1,5 @@
+"""Compares attention over a token tree with attention over each of its sequences alone."""
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,7 @@ CPU = torch.device("cpu")
 
 
 def branching_tree(device=CPU, causal=True):
-    """Longer than two blocks of queries, with a branch on a branch, and segments of one shape that lie apart."""
+    """Build a tree longer than two query blocks, with nested branches and non-adjacent segments of one shape."""
     ids = np.arange(700, dtype=np.int32)
     sequences = [ids[:300], np.r_[ids[:140], ids[300:480]], np.r_[ids[:140], ids[300:310], ids[500:503]], ids[600:601]]
     twins = [ids[510:513], ids[601:604], ids[20:160], ids[530:670]]
@@ -51,6 +53,6 @@ def test_tree_attention_matches_the_reference(extra, window, causal, device):
     options = AttentionOptions(0.3, window, softcap=1.5 if extra == "softcap" else None, sinks=sinks)
     inputs = tensors if sinks is None else [*tensors, sinks]
     actual, expected = (
-        with_gradients(form(*tensors, tree, options), inputs) for form in (tree_attention, reference_attention)
+        with_gradients(attend(*tensors, tree, options), inputs) for attend in (tree_attention, reference_attention)
     )
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)

@@ -1,3 +1,5 @@
+"""Compares `label_logprobs` with cross-entropy on the full logits, and bounds its memory."""
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -28,13 +30,17 @@ def small_tiles(monkeypatch):
 def test_values_and_gradients(shape, biased, scale, softcap, kept_bytes, device, monkeypatch):
     monkeypatch.setattr(head, "KEPT_BYTES", kept_bytes)
     hidden, weight, bias, labels = random_inputs(*shape, device)
-    inputs, bias = ((hidden, weight, bias), bias) if biased else ((hidden, weight), None)
+    inputs = [hidden, weight]
+    if biased:
+        inputs.append(bias)
+    else:
+        bias = None
     logits = F.linear(hidden.double(), weight.double(), bias.double() if biased else None) * scale
     exact = -F.cross_entropy(softcap * (logits / softcap).tanh() if softcap else logits, labels, reduction="none")
     upstream = torch.randn_like(exact).float()
     expected = exact.float(), *torch.autograd.grad(exact, inputs, upstream)
-    for form in (label_logprobs, reference_label_logprobs):
-        logps = form(hidden, weight, labels, bias, scale, softcap)
+    for implementation in (label_logprobs, reference_label_logprobs):
+        logps = implementation(hidden, weight, labels, bias, scale, softcap)
         actual = logps, *torch.autograd.grad(logps, inputs, upstream)
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=2e-5)
 
@@ -42,7 +48,7 @@ def test_values_and_gradients(shape, biased, scale, softcap, kept_bytes, device,
 @pytest.mark.usefixtures("small_tiles")
 def test_huge_logits_a_frozen_weight_and_a_second_backward():
     hidden, weight, _, labels = random_inputs(20, 8, 70)
-    # Whole numbers, so that both forms start from exactly the same logits.
+    # With integers, both implementations start from exactly the same logits.
     hidden, weight = hidden.detach().round().requires_grad_(), 1000 + weight.detach().round()
     logps, expected = label_logprobs(hidden, weight, labels), reference_label_logprobs(hidden, weight, labels)
     torch.testing.assert_close(logps, expected)

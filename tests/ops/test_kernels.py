@@ -1,4 +1,4 @@
-"""The attention kernels of accelerators: under emulations here, and on the devices where there are any."""
+"""Tests the accelerators' attention kernels under emulation, and on the real devices where there are any."""
 
 import sys
 from dataclasses import replace
@@ -30,7 +30,9 @@ def emulated(monkeypatch):
 def assert_matches(kernel, tree, options):
     tensors = random_inputs(tree)
     inputs = tensors if options.sinks is None else [*tensors, options.sinks]
-    actual, expected = (with_gradients(form(*tensors, tree, options), inputs) for form in (kernel, reference_attention))
+    actual, expected = (
+        with_gradients(attend(*tensors, tree, options), inputs) for attend in (kernel, reference_attention)
+    )
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
 
 

@@ -1,3 +1,5 @@
+"""Compares the fused KTO loss with its formula and with Liger Kernel."""
+
 import inspect
 import itertools
 
@@ -30,7 +32,7 @@ def random_inputs(shape, dtype=torch.float32, bias=True, ref_bias=True, ignore_i
 
 
 def plain(target, preference_labels, kl, ignore_index, average_log_prob=False, **heads):
-    """The formula, in float64."""
+    """Compute the loss and the six sums from the formula, in float64."""
 
     def scores(hidden, weight, bias):
         logits = F.linear(hidden.double(), weight.double(), None if bias is None else bias.double())
@@ -49,19 +51,22 @@ def plain(target, preference_labels, kl, ignore_index, average_log_prob=False, *
     return losses.mean(), sums
 
 
-def outcome(function, given, factor=1.0):
+def outputs_and_gradients(function, given, factor=1.0):
     loss, sums = function(**given)
     trained = [given[name] for name in TRAINED if given[name] is not None and given[name].requires_grad]
     return [tensor.detach().float() for tensor in (loss, *sums, *torch.autograd.grad(factor * loss, trained))]
 
 
 def assert_matches_plain(given, factor=1.0):
-    actual, expected = outcome(fused_linear_kto, given, factor), outcome(plain, given, factor)
+    actual, expected = (
+        outputs_and_gradients(fused_linear_kto, given, factor),
+        outputs_and_gradients(plain, given, factor),
+    )
     dtype = given["_input"].dtype
     torch.testing.assert_close(actual, expected, **TOLERANCES[dtype])
     # Gradients are small enough for `atol` alone to pass them.
-    for ours, theirs in zip(actual[7:], expected[7:], strict=True):
-        assert (ours - theirs).norm() < (1e-4 if dtype == torch.float32 else 2e-2) * theirs.norm()
+    for gradient, reference in zip(actual[7:], expected[7:], strict=True):
+        assert (gradient - reference).norm() < (1e-4 if dtype == torch.float32 else 2e-2) * reference.norm()
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -88,7 +93,7 @@ def test_rows_without_labels_in_any_grouping(group_tokens, average, monkeypatch)
 def test_no_label_at_all():
     given = random_inputs((2, 3, 4, 5)) | {"average_log_prob": True, "kl": None}
     given["target"][:] = -100
-    loss, *_, d_input, d_weight, d_bias = outcome(fused_linear_kto, given)
+    loss, *_, d_input, d_weight, d_bias = outputs_and_gradients(fused_linear_kto, given)
     assert loss == 0.5
     assert not any(gradient.any() for gradient in (d_input, d_weight, d_bias))
 
@@ -102,12 +107,12 @@ def test_a_frozen_head():
 def test_the_signatures_are_ligers():
     def listed(function):
         found = inspect.signature(function).parameters.values()
-        return [(one.name, one.default) for one in found if one.name not in ("ctx", "self")]
+        return [(parameter.name, parameter.default) for parameter in found if parameter.name not in ("ctx", "self")]
 
     assert listed(FusedLinearKTOLoss) == listed(LigerFusedLinearKTOLoss)
     assert listed(FusedLinearKTOLoss.forward) == listed(LigerFusedLinearKTOLoss.forward)
-    for ours in (FusedLinearKTOFunction.forward, fused_linear_kto):
-        assert listed(ours) == listed(LigerFusedLinearKTOFunction.forward)
+    for function in (FusedLinearKTOFunction.forward, fused_linear_kto):
+        assert listed(function) == listed(LigerFusedLinearKTOFunction.forward)
 
 
 @pytest.mark.parametrize("options", [{}, {"use_ref_model": True}, {"use_ref_model": True, "average_log_prob": True}])
@@ -116,7 +121,7 @@ def test_the_module_is_a_drop_in_for_ligers(options):
         def call(_input, weight, target, ignore_index, **others):
             return module(ignore_index, 0.2, compiled=False, **options)(_input, weight, target, **others)
 
-        return outcome(call, random_inputs((4, 7, 8, 50), ignore_index=42), factor=3.0)
+        return outputs_and_gradients(call, random_inputs((4, 7, 8, 50), ignore_index=42), factor=3.0)
 
     torch.testing.assert_close(through(FusedLinearKTOLoss), through(LigerFusedLinearKTOLoss), rtol=1e-4, atol=1e-6)
 
@@ -124,8 +129,10 @@ def test_the_module_is_a_drop_in_for_ligers(options):
 def test_the_function_takes_its_defaults():
     given = random_inputs((4, 7, 8, 50))
     names = "_input", "weight", "target", "preference_labels", "bias", "ref_input", "ref_weight", "ref_bias", "kl"
-    actual = outcome(lambda **given: FusedLinearKTOFunction.apply(*(given[name] for name in names)), given)
-    torch.testing.assert_close(actual, outcome(plain, given), **TOLERANCES[torch.float32])
+    actual = outputs_and_gradients(
+        lambda **given: FusedLinearKTOFunction.apply(*(given[name] for name in names)), given
+    )
+    torch.testing.assert_close(actual, outputs_and_gradients(plain, given), **TOLERANCES[torch.float32])
 
 
 def test_memory_is_one_group_of_logits():

@@ -1,3 +1,5 @@
+"""Tests that a token tree stores each distinct prefix once, and describes itself to attention kernels."""
+
 import numpy as np
 import pytest
 
@@ -5,19 +7,19 @@ from framework.ops import TokenTree
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_tree_holds_each_distinct_beginning_once(seed):
+def test_a_tree_holds_each_distinct_prefix_once(seed):
     generator = np.random.default_rng(seed)
-    # Few tokens, so that sequences share beginnings, repeat and contain each other. 256 and 1 differ in byte order.
+    # Few tokens, so that sequences share prefixes, repeat and contain each other. 256 and 1 differ in byte order.
     sequences = [generator.choice([1, 2, 256], generator.integers(1, 7)).astype(np.int32) for _ in range(12)]
     tree = TokenTree(sequences)
 
-    places = {}
+    index_of_prefix = {}
     for sequence, path in zip(sequences, tree.paths, strict=True):
         assert tree.tokens[path].tolist() == sequence.tolist()
         assert tree.positions[path].tolist() == list(range(len(sequence)))
-        for depth, place in enumerate(path):
-            assert places.setdefault(tuple(sequence[: depth + 1]), place) == place
-    assert sorted(places.values()) == list(range(len(tree)))
+        for depth, index in enumerate(path):
+            assert index_of_prefix.setdefault(tuple(sequence[: depth + 1]), index) == index
+    assert sorted(index_of_prefix.values()) == list(range(len(tree)))
 
 
 def test_the_arguments_of_variable_length_attention():

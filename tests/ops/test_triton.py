@@ -1,4 +1,4 @@
-"""`pytest -m triton` needs no GPU."""
+"""Tests the Triton head in the interpreter, in the compiler and on a GPU. `pytest -m triton` needs no GPU."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from framework.ops.head_tiled import TiledHead
 from tests.ops.triton_cases import INTERPRETED, cases
 from tests.support.ranks import ROOT
 
-ON_A_GPU = cases([torch.float32, torch.float16, torch.bfloat16])
+GPU_CASES = cases([torch.float32, torch.float16, torch.bfloat16])
 
 
 @pytest.fixture(scope="module")
@@ -44,8 +44,8 @@ def test_a_kernel_compiles(name, capability, dtype, options, monkeypatch, tmp_pa
     types = {
         "products": f"*{dtype}",
         "labels": "*i64",
-        "size": "i32",
-        "first": "i32",
+        "vocab_size": "i32",
+        "vocab_offset": "i32",
         "scale": "fp32",
         "softcap": "fp32",
     }
@@ -58,8 +58,8 @@ def test_a_kernel_compiles(name, capability, dtype, options, monkeypatch, tmp_pa
 
 def test_the_start_up_check_tells_a_right_head_from_a_wrong_one():
     class WithoutBiasGradient(TiledHead):
-        def add_own_gradients(self, *arguments):
-            super().add_own_gradients(*arguments[:-1], None)
+        def add_local_gradients(self, *arguments):
+            super().add_local_gradients(*arguments[:-1], None)
 
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         check_head(TiledHead, torch.device("cpu"), dtype)
@@ -68,9 +68,9 @@ def test_the_start_up_check_tells_a_right_head_from_a_wrong_one():
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("name", ON_A_GPU)
+@pytest.mark.parametrize("name", GPU_CASES)
 def test_on_a_gpu(name):
-    ON_A_GPU[name]("cuda")
+    GPU_CASES[name]("cuda")
 
 
 @pytest.mark.cuda

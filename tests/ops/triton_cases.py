@@ -1,4 +1,4 @@
-"""The Triton head against the reference. `test_triton.py` runs these in Triton's interpreter, or on a GPU."""
+"""Cases that compare the Triton head with the reference. `test_triton.py` runs them in the interpreter or on a GPU."""
 
 import itertools
 import json
@@ -14,12 +14,11 @@ from framework.ops.head_tiled import TiledHead, VocabularyPart
 from framework.ops.kernel_choice import KernelChoice, require_close
 
 
-def using(form):
-    chosen = mock.Mock(return_value=KernelChoice("", "", form))
-    return mock.patch.object(head, "choose_head", chosen), mock.patch.object(kto, "choose_head", chosen)
+def patch_head(module, head_class):
+    return mock.patch.object(module, "choose_head", return_value=KernelChoice("", "", head_class))
 
 
-def tensors(device, dtype, tokens, width, vocabulary):
+def random_inputs(device, dtype, tokens, width, vocabulary):
     torch.manual_seed(0)
     hidden = (torch.randn(tokens, width, device=device) * 2 / width**0.5).to(dtype).requires_grad_()
     weight, bias = (
@@ -30,15 +29,18 @@ def tensors(device, dtype, tokens, width, vocabulary):
 
 
 def against_the_reference(shape, dtype, with_bias, scale, softcap, mode, device):
-    hidden, weight, labels, bias = tensors(device, dtype, *shape)
+    hidden, weight, labels, bias = random_inputs(device, dtype, *shape)
     weight.requires_grad_(mode != "frozen")
-    inputs = [tensor for tensor in (hidden, weight, *[bias] * with_bias) if tensor.requires_grad]
-    options, upstream = (bias if with_bias else None, scale, softcap), torch.rand(len(hidden), device=device) + 0.1
+    if not with_bias:
+        bias = None
+    inputs = [tensor for tensor in (hidden, weight, bias) if tensor is not None and tensor.requires_grad]
+    options = bias, scale, softcap
+    upstream = torch.rand(len(hidden), device=device) + 0.1
     kept = {"recomputed": 0, "at once": 3 * dtype.itemsize * len(weight)}.get(mode, 2**30)
     with (
         mock.patch.multiple(head, KEPT_BYTES=kept, ACCELERATOR_KEPT_BYTES=kept),
         mock.patch.multiple(head_cuda, BLOCK=256, RUN_BYTES=5 * dtype.itemsize * len(weight)),
-        using(head_cuda.TritonHead)[0],
+        patch_head(head, head_cuda.TritonHead),
     ):
         actual = label_logprobs(hidden, weight, labels, *options, direction=upstream if mode == "at once" else None)
         results = actual, *torch.autograd.grad(actual, inputs, -0.5 * upstream)
@@ -47,38 +49,41 @@ def against_the_reference(shape, dtype, with_bias, scale, softcap, mode, device)
 
 
 def split_vocabulary(device):
-    """Two parts, combined here as the ranks would."""
-    hidden, weight, labels, bias = (tensor.detach() for tensor in tensors(device, torch.float32, 9, 8, 301))
-    whole = TiledHead(hidden, weight, bias, labels, 0.7, 3.0)
-    logps, softmax = whole.forward()
+    """Compute two shards of the vocabulary separately, and combine them as the ranks would."""
+    hidden, weight, labels, bias = (tensor.detach() for tensor in random_inputs(device, torch.float32, 9, 8, 301))
+    unsplit = TiledHead(hidden, weight, bias, labels, 0.7, 3.0)
+    logps, softmax = unsplit.forward()
     expected, actual = ([torch.zeros_like(tensor) for tensor in (hidden, weight, bias)] for _ in range(2))
-    whole.add_gradients(softmax, upstream := torch.rand_like(logps), *expected)
-    picks, sums = [], []
+    upstream = torch.rand_like(logps)
+    unsplit.add_gradients(softmax, upstream, *expected)
+    shard_label_logits, sums = [], []
     for rows in (slice(0, 151), slice(151, 301)):
         part = head_cuda.TritonHead(
             hidden, weight[rows], bias[rows], labels, 0.7, 3.0, VocabularyPart(rows.start, 151, None)
         )
-        picked, own = part.own_softmax(0)
-        assert picked.isnan()[:, 0].equal((labels < rows.start) | (labels >= rows.stop))
-        picks.append(picked.nan_to_num())
-        sums.append(own.peak + own.total.log())
-        part.add_own_gradients(softmax, upstream, actual[0], actual[1][rows], actual[2][rows])
-    require_close([(sum(picks) - torch.logaddexp(*sums))[:, 0], *actual], [logps, *expected], torch.float32)
+        label_logits, local = part.local_softmax(0)
+        assert label_logits.isnan()[:, 0].equal((labels < rows.start) | (labels >= rows.stop))
+        shard_label_logits.append(label_logits.nan_to_num())
+        sums.append(local.max_logit + local.sum_exp.log())
+        part.add_local_gradients(softmax, upstream, actual[0], actual[1][rows], actual[2][rows])
+    require_close(
+        [(sum(shard_label_logits) - torch.logaddexp(*sums))[:, 0], *actual], [logps, *expected], torch.float32
+    )
 
 
 def large_logits(device):
-    hidden, weight, labels, _ = tensors(device, torch.float32, 5, 8, 70)
+    hidden, weight, labels, _ = random_inputs(device, torch.float32, 5, 8, 70)
     for softcap in (None, 30.0):
         actual = head_cuda.TritonHead(hidden.detach(), weight.detach(), None, labels, 1e4, softcap).forward()[0]
         require_close([actual], [reference_label_logprobs(hidden, weight, labels, None, 1e4, softcap)], torch.float32)
 
 
 def fused_kto(device):
-    hidden, weight, labels, bias = tensors(device, torch.float32, 21, 8, 77)
+    hidden, weight, labels, bias = random_inputs(device, torch.float32, 21, 8, 77)
     target, classes = labels.masked_fill(labels % 3 == 0, -100).view(3, 7), torch.tensor([True, False, True])
     results = []
-    for form in (head_cuda.TritonHead, TiledHead):
-        with using(form)[1]:
+    for head_class in (head_cuda.TritonHead, TiledHead):
+        with patch_head(kto, head_class):
             rows = hidden.view(3, 7, 8)
             loss, _ = fused_linear_kto(rows, weight, target, classes, bias, rows.detach() * 0.9, weight.detach())
         results.append((loss, *torch.autograd.grad(loss, (hidden, weight, bias))))
