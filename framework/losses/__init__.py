@@ -1,4 +1,4 @@
-"""LOSSES: tensor maths from the log-probabilities of labels, or from vectors, to a number."""
+"""Losses turn the log-probabilities of labels, or the embeddings of texts, into the number that is minimised."""
 
 from framework.compat import add_released_names
 from framework.losses.base import LOSSES, AnswerScores, Loss, LossOutput, Totals

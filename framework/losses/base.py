@@ -1,4 +1,8 @@
-"""What a loss is given and what it returns."""
+"""The base class of all losses, and the records that a loss takes and returns.
+
+A global batch may be split into micro-batches. Each one divides its sums by the counts of the global batch, and the
+result is called its share. The shares add up to the global batch's mean, however the batch was split.
+"""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,73 +19,110 @@ LOSSES = Registry("LOSSES")
 
 @dataclass(frozen=True)
 class AnswerScores:
-    """The log-probability of every label of a micro-batch, row after row and answer after answer."""
+    """Holds the log-probability of every label in a micro-batch. A label is a token that is trained on.
+
+    All rows have the same number of answers: two (chosen, then rejected) for preference losses, and otherwise one.
+
+    Attributes:
+        token_logps: (labels,) The policy's log-probabilities, ordered by row and then by answer.
+        label_counts: The number of labels in each answer, indexed as `[row][answer]`.
+        reference_token_logps: (labels,) The reference model's log-probabilities, if the loss uses a reference.
+        desirable: Whether each row's answer is desirable, if the rows are marked so, as in KTO.
+    """
 
     token_logps: Tensor
     label_counts: list[list[int]]
     reference_token_logps: Tensor | None = None
     desirable: list[bool] | None = None
-    """The class of each row, where rows have one."""
 
     def weighted(self, weights: Tensor) -> "AnswerScores":
-        """These scores with each token's, the reference's too, times its weight."""
+        """Return a copy with the policy's and the reference's log-probabilities multiplied by `weights` (labels,)."""
         reference = None if self.reference_token_logps is None else self.reference_token_logps * weights
         return replace(self, token_logps=self.token_logps * weights, reference_token_logps=reference)
 
     def per_answer(self, values: Tensor) -> Tensor:
-        """Sum one value per token into (rows, answers)."""
+        """Sum `values` (labels,) over each answer, and return (rows, answers)."""
         parts = values.split([count for row in self.label_counts for count in row])
         return torch.stack([part.sum() for part in parts]).view(len(self.label_counts), -1)
 
     @cached_property
     def lengths(self) -> Tensor:
+        """Return the number of labels in each answer, as (rows, answers)."""
         return upload(self.label_counts, self.token_logps.device)
 
     @cached_property
     def logps(self) -> Tensor:
+        """Return the policy's log-probability of each answer, as (rows, answers)."""
         return self.per_answer(self.token_logps)
 
     @cached_property
     def log_ratios(self) -> Tensor:
-        """Policy minus reference. Subtracting before summing keeps the digits that two large sums would lose."""
+        """Return the policy's log-probability of each answer minus the reference's, as (rows, answers)."""
         assert self.reference_token_logps is not None, "this loss must set `uses_reference`"
+        # Subtracting before summing keeps the digits that the difference of two large sums would lose.
         return self.per_answer(self.token_logps - self.reference_token_logps)
 
 
 @dataclass(frozen=True)
 class Totals:
-    """The size of the global batch, by which every micro-batch divides its sums."""
+    """Holds the counts of the global batch, by which every micro-batch divides its sums.
+
+    Attributes:
+        rows: The number of rows.
+        labels: The number of labels in all first answers, in all second answers, and so on.
+    """
 
     rows: int
     labels: tuple[int, ...]
-    """The number of labels in all first answers, in all second answers, and so on."""
 
 
 @dataclass(frozen=True)
 class LossOutput:
-    """One micro-batch's share of the loss and of each figure. A global batch's shares add up to its means."""
+    """Holds one micro-batch's share of the loss and of each metric.
+
+    Attributes:
+        loss: The scalar to differentiate.
+        metrics: Scalars to log, by name. Like the loss, each is summed over the micro-batches.
+    """
 
     loss: Tensor
     metrics: dict[str, Tensor] = field(default_factory=dict)
 
     def detached(self) -> "LossOutput":
+        """Return a copy that does not keep the autograd graph alive."""
         return LossOutput(self.loss.detach(), {name: value.detach() for name, value in self.metrics.items()})
 
 
 class Loss:
+    """The base class of all losses. The keys of `train.loss` are passed to a subclass's constructor.
+
+    A new loss usually extends `LikelihoodLoss`, `PreferenceLoss`, `UnpairedLoss`, `EmbeddingLoss` or `PairedLoss`,
+    and overrides one small method.
+    """
+
     uses_reference = False
+    """Whether the loss needs the reference model's log-probabilities."""
     couples_rows = False
-    """Whether a row's loss depends on the others'. Such a loss is always given the whole global batch."""
+    """Whether a row's loss depends on other rows. Such a loss is always given the whole global batch."""
 
     @property
     def is_sum_of_outputs(self) -> bool:
-        """Whether it is one factor times the sum of the model's outputs, so that its gradient is known beforehand."""
+        """Return whether the loss is a constant times the sum of the model's outputs.
+
+        If so, its gradient is known before the forward pass, and the head never computes a logit twice.
+        """
         return False
 
     @property
     def metric_names(self) -> tuple[str, ...]:
-        """The figures that it may return."""
+        """Return the keys that `LossOutput.metrics` may have."""
         return ()
 
     def __call__(self, scores: Any, totals: Totals) -> LossOutput:
+        """Compute one micro-batch's share of the loss and of its metrics.
+
+        Args:
+            scores: The model's outputs: `AnswerScores` from a language model, or `Vectors` from an embedding model.
+            totals: The counts of the global batch.
+        """
         raise NotImplementedError

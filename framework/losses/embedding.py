@@ -1,7 +1,7 @@
-"""Losses on the vectors of texts."""
+"""Losses on text embeddings: InfoNCE for queries with documents, and several for pairs of texts with a score."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
@@ -12,45 +12,78 @@ from framework.core.capabilities import Capability, declares
 from framework.core.config.checker import NonNegative, Positive
 from framework.core.errors import ConfigError
 from framework.losses.base import LOSSES, Loss, LossOutput, Totals
-from framework.ops.vectors import Vectors
+from framework.ops.vectors import Relations, Vectors
 
 Sizes = dict[str, NonNegative] | list[int]
 
 
 class EmbeddingLoss(Loss):
-    """The sum of `at_size` over the sizes of `mrl_dims`, each times its weight (Kusupati et al., 2022)."""
+    """Sums `at_size` over the embedding sizes of `mrl_dims`, each times its weight.
+
+    Args:
+        mrl_dims: The sizes for Matryoshka representation learning (Kusupati et al., 2022), as a mapping from size
+            to weight, or as a list if all weigh 1. By default only the full embedding is trained.
+
+    Attributes:
+        sizes: The weight of each size, from the largest size to the smallest. It is empty without `mrl_dims`.
+    """
 
     couples_rows = True
 
     def __init__(self, mrl_dims: Sizes | None = None) -> None:
-        given = mrl_dims if isinstance(mrl_dims, Mapping) else dict.fromkeys(map(str, mrl_dims or []), 1.0)
-        if odd := [size for size in given if not str(size).isdecimal() or int(size) < 1]:
-            raise ConfigError(f'train.loss.mrl_dims: {odd[0]!r} is not a size. Write it as {{"256": 1, "64": 0.5}}.')
-        if mrl_dims is not None and not any(given.values()):
+        weights = mrl_dims if isinstance(mrl_dims, Mapping) else {str(size): 1.0 for size in mrl_dims or []}
+        for size in weights:
+            if not str(size).isdecimal() or int(size) < 1:
+                raise ConfigError(f'train.loss.mrl_dims: {size!r} is not a size. Write it as {{"256": 1, "64": 0.5}}.')
+        if mrl_dims is not None and not any(weights.values()):
             raise ConfigError("train.loss.mrl_dims: no size has a weight above 0. Give one, or remove this key.")
-        self.sizes = dict(sorted(((int(size), weight) for size, weight in given.items()), reverse=True))
+        self.sizes = dict(sorted(((int(size), weight) for size, weight in weights.items()), reverse=True))
 
     def at_size(self, vectors: Vectors) -> Tensor:
-        """The loss of the global batch, whose vectors have been cut and normalised."""
+        """Compute the loss of the global batch at one embedding size.
+
+        Args:
+            vectors: The embeddings, truncated to that size and scaled to unit length. `queries` and `positives` are
+                (rows, size), and `documents`, which holds the positives and the negatives, is (documents, size).
+
+        Returns:
+            A scalar, already reduced over the rows.
+        """
         raise NotImplementedError
 
     def objection(self, texts: int, score: float | None) -> str | None:
-        """Why this loss cannot take a row with that many texts and that score, and the fix."""
+        """Check whether this loss can use a row.
+
+        Args:
+            texts: The number of texts in the row: its query, its positive and any negatives.
+            score: The row's score, if it has one.
+
+        Returns:
+            None if it can, and otherwise a message that gives the reason and the fix.
+        """
         return None
 
     @declares(Capability.KNOWN_METRICS)
     def __call__(self, scores: Vectors, totals: Totals) -> LossOutput:
         sizes = self.sizes.items() or [(None, 1.0)]
-        return LossOutput(torch.stack([weight * self.at_size(scores.cut(size)) for size, weight in sizes]).sum())
+        losses = [weight * self.at_size(scores.cut(size)) for size, weight in sizes]
+        return LossOutput(torch.stack(losses).sum())
 
 
 @LOSSES.register_module(module_name="infonce")
 class InfoNce(EmbeddingLoss):
-    """Each query picks its positive from all documents of the global batch.
+    """InfoNCE has each query pick its positive from all documents of the global batch.
 
-    With `false_negative_margin`, a negative that beats the positive's cosine by more than that is left out.
-    `query_query` adds the other queries as negatives, and `document_document` the positive's cosines to the
-    documents of other rows.
+    A row's loss is `-log softmax(cosines / temperature)[positive]`. Texts that belong with the row, by being equal to
+    its own or by their class, are never among its negatives: see `Relations.matches`.
+
+    Args:
+        temperature: The divisor that turns cosines into logits.
+        false_negative_margin: If given, a negative whose cosine to the query exceeds the positive's by more than this
+            is left out.
+        query_query: Whether the other queries are negatives too.
+        document_document: Whether the positive's cosines to the documents of other rows are negatives too.
+        mrl_dims: See `EmbeddingLoss`.
     """
 
     def __init__(
@@ -62,8 +95,10 @@ class InfoNce(EmbeddingLoss):
         mrl_dims: Sizes | None = None,
     ) -> None:
         super().__init__(mrl_dims)
-        self.temperature, self.margin = temperature, false_negative_margin
-        self.query_query, self.document_document = query_query, document_document
+        self.temperature = temperature
+        self.margin = false_negative_margin
+        self.query_query = query_query
+        self.document_document = document_document
 
     def objection(self, texts: int, score: float | None) -> str | None:
         if score in (None, 1):
@@ -75,36 +110,50 @@ class InfoNce(EmbeddingLoss):
 
     def at_size(self, vectors: Vectors) -> Tensor:
         chunks = list(vectors.relations.chunks())
-        # With several chunks, each one's scores are computed again in backward instead of being kept.
-        again = len(chunks) > 1 and vectors.values.requires_grad
-        summed = partial(checkpoint, self._summed, use_reentrant=False) if again else self._summed
-        tensors = vectors.queries, vectors.positives, vectors.documents
-        return torch.stack([summed(vectors, rows, *tensors) for rows in chunks]).sum() / len(vectors.queries)
+        chunk_loss: Callable[..., Tensor] = self._chunk_loss
+        if len(chunks) > 1 and vectors.values.requires_grad:
+            # Recomputing each chunk's cosines in backward keeps only one chunk's in memory at a time.
+            chunk_loss = partial(checkpoint, self._chunk_loss, use_reentrant=False)
+        queries, positives, documents = vectors.queries, vectors.positives, vectors.documents
+        losses = [chunk_loss(vectors.relations, rows, queries, positives, documents) for rows in chunks]
+        return torch.stack(losses).sum() / len(queries)
 
-    def _summed(self, vectors: Vectors, rows: slice, queries: Tensor, positives: Tensor, documents: Tensor) -> Tensor:
-        relations = vectors.relations
+    def _chunk_loss(
+        self, relations: Relations, rows: slice, queries: Tensor, positives: Tensor, documents: Tensor
+    ) -> Tensor:
+        """Return the summed loss of `rows`, given the embeddings of the whole batch."""
         matches = relations.matches(rows)
         matching_documents = matches[:, relations.documents]
-        own = (queries[rows] * positives[rows]).sum(1, keepdim=True)
+        positive_cosines = (queries[rows] * positives[rows]).sum(1, keepdim=True)
+
+        # Each block holds cosines (rows, candidates), and a mask of the candidates that are not negatives.
         blocks = [(queries[rows] @ documents.T, matching_documents)]
         if self.query_query:
             blocks.append((queries[rows] @ queries.T, matches[:, relations.queries]))
         if self.margin is not None:
-            blocks = [(cosines, masked | (cosines > own + self.margin)) for cosines, masked in blocks]
+            blocks = [(cosines, mask | (cosines > positive_cosines + self.margin)) for cosines, mask in blocks]
         if self.document_document:
             same_row = relations.owners[relations.queries[rows], None] == relations.owners[relations.documents]
             blocks.append((positives[rows] @ documents.T, matching_documents | same_row))
-        logits = torch.cat([own, *(cosines.masked_fill(masked, -math.inf) for cosines, masked in blocks)], dim=1)
-        return -(logits / self.temperature).log_softmax(1)[:, 0].sum()
+
+        negative_cosines = (cosines.masked_fill(mask, -math.inf) for cosines, mask in blocks)
+        logits = torch.cat([positive_cosines, *negative_cosines], dim=1) / self.temperature
+        return -logits.log_softmax(1)[:, 0].sum()
 
 
 class PairedLoss(EmbeddingLoss):
-    """A loss on pairs with a score. `score_range` gives the scores that are mapped to 0 and to 1."""
+    """The base class of losses on pairs of texts, each with a score that says how similar the two are.
+
+    Args:
+        score_range: The scores that are mapped to 0 and to 1, such as (0, 5). By default scores are used as given.
+        mrl_dims: See `EmbeddingLoss`.
+    """
 
     default_metrics = ("paired",)
     takes = (-math.inf, math.inf)
-    """The least and the greatest score that it can use."""
+    """The lowest and the highest score that the loss accepts when no `score_range` is given."""
     is_binary = False
+    """Whether every score must be exactly the lowest or the highest."""
 
     def __init__(self, score_range: tuple[float, float] | None = None, mrl_dims: Sizes | None = None) -> None:
         super().__init__(mrl_dims)
@@ -113,6 +162,15 @@ class PairedLoss(EmbeddingLoss):
         self.score_range = score_range
 
     def of_cosines(self, cosines: Tensor, scores: Tensor) -> Tensor:
+        """Compute the loss of the global batch.
+
+        Args:
+            cosines: (pairs,) The cosine similarity of each pair's two embeddings.
+            scores: (pairs,) The target scores, rescaled by `score_range`.
+
+        Returns:
+            A scalar, already reduced over the pairs.
+        """
         raise NotImplementedError
 
     def objection(self, texts: int, score: float | None) -> str | None:
@@ -133,11 +191,14 @@ class PairedLoss(EmbeddingLoss):
     def at_size(self, vectors: Vectors) -> Tensor:
         assert vectors.scores is not None
         low, high = self.score_range or (0, 1)
-        return self.of_cosines((vectors.queries * vectors.positives).sum(1), (vectors.scores - low) / (high - low))
+        cosines = (vectors.queries * vectors.positives).sum(1)
+        return self.of_cosines(cosines, (vectors.scores - low) / (high - low))
 
 
 @LOSSES.register_module(module_name="cosine_similarity")
 class CosineSimilarity(PairedLoss):
+    """Computes the mean squared error between each pair's cosine and its score."""
+
     takes = (-1, 1)
 
     def of_cosines(self, cosines: Tensor, scores: Tensor) -> Tensor:
@@ -146,7 +207,10 @@ class CosineSimilarity(PairedLoss):
 
 @LOSSES.register_module(module_name="contrastive")
 class Contrastive(PairedLoss):
-    """Hadsell et al. (2006), on the cosine distance."""
+    """Pulls matching pairs together, and pushes the others `margin` apart (Hadsell et al., 2006).
+
+    With the cosine distance `d`, a pair's loss is `(score * d**2 + (1 - score) * relu(margin - d)**2) / 2`.
+    """
 
     takes = (0, 1)
 
@@ -157,6 +221,7 @@ class Contrastive(PairedLoss):
         self.margin = margin
 
     def terms(self, cosines: Tensor, scores: Tensor) -> Tensor:
+        """Return twice the loss of each pair, as (pairs,)."""
         return scores * (1 - cosines).square() + (1 - scores) * (self.margin - (1 - cosines)).relu().square()
 
     def of_cosines(self, cosines: Tensor, scores: Tensor) -> Tensor:
@@ -165,21 +230,30 @@ class Contrastive(PairedLoss):
 
 @LOSSES.register_module(module_name="online_contrastive")
 class OnlineContrastive(Contrastive):
-    """The sum over the pairs that lie on the wrong side of a pair of the other class, or of their own class's mean."""
+    """Sums the contrastive loss over the hard pairs only.
+
+    A match is hard if some non-match has a higher cosine, and a non-match if some match has a lower one. In a batch
+    with only one of the two classes, that class's mean cosine is the threshold.
+    """
 
     is_binary = True
 
     def of_cosines(self, cosines: Tensor, scores: Tensor) -> Tensor:
         is_match = scores > 0.5
-        matches, others = cosines.detach()[is_match], cosines.detach()[~is_match]
-        ceiling = others.max() if len(others) else matches.mean()
-        floor = matches.min() if len(matches) else others.mean()
-        return (self.terms(cosines, scores) * torch.where(is_match, cosines < ceiling, cosines > floor)).sum()
+        matches = cosines.detach()[is_match]
+        non_matches = cosines.detach()[~is_match]
+        match_threshold = non_matches.max() if len(non_matches) else matches.mean()
+        non_match_threshold = matches.min() if len(matches) else non_matches.mean()
+        is_hard = torch.where(is_match, cosines < match_threshold, cosines > non_match_threshold)
+        return (self.terms(cosines, scores) * is_hard).sum()
 
 
 @LOSSES.register_module(module_name="cosent")
 class CoSent(PairedLoss):
-    """Su (2022): log(1 + the sum of exp((cos i - cos j) / temperature) over the pairs i that score below pairs j)."""
+    """CoSENT ranks the pairs' cosines in the order of their scores (Su, 2022).
+
+    The loss is `log(1 + sum(exp((cos[i] - cos[j]) / temperature)))`, over all i and j with `score[i] < score[j]`.
+    """
 
     def __init__(
         self,
@@ -191,9 +265,9 @@ class CoSent(PairedLoss):
         self.temperature = temperature
 
     def of_cosines(self, cosines: Tensor, scores: Tensor) -> Tensor:
-        # Sorted by score, the pairs below any one come first, so a running sum stands in for the whole matrix.
+        # After sorting, the pairs with a lower score are a prefix, so a cumulative sum replaces the (i, j) matrix.
         scores, order = scores.sort()
         logits = cosines[order] / self.temperature
-        below = torch.searchsorted(scores, scores)
-        terms = (logits.logcumsumexp(0)[below - 1] - logits)[below > 0]
+        num_lower = torch.searchsorted(scores, scores)
+        terms = (logits.logcumsumexp(0)[num_lower - 1] - logits)[num_lower > 0]
         return torch.cat([logits.new_zeros(1), terms]).logsumexp(0)

@@ -1,4 +1,4 @@
-"""Losses on single answers."""
+"""Losses for supervised fine-tuning, which depend on each label's log-probability alone."""
 
 from torch import Tensor
 
@@ -7,9 +7,17 @@ from framework.losses.base import LOSSES, AnswerScores, Loss, LossOutput, Totals
 
 
 class LikelihoodLoss(Loss):
-    """The mean of `per_token` over the global batch's labels."""
+    """Averages `per_token` over all labels of the global batch."""
 
     def per_token(self, logps: Tensor) -> Tensor:
+        """Compute the loss of each label.
+
+        Args:
+            logps: (labels,) The policy's log-probability of each label in the micro-batch.
+
+        Returns:
+            (labels,) The losses, not reduced.
+        """
         raise NotImplementedError
 
     @declares(Capability.LINEAR, Capability.KNOWN_METRICS)
@@ -19,6 +27,8 @@ class LikelihoodLoss(Loss):
 
 @LOSSES.register_module(module_name="cross-entropy")
 class CrossEntropy(LikelihoodLoss):
+    """Computes the mean negative log-likelihood of the labels."""
+
     @declares(Capability.LINEAR)
     def per_token(self, logps: Tensor) -> Tensor:
         return -logps

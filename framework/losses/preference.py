@@ -1,4 +1,4 @@
-"""What all losses on pairs of a chosen and a rejected answer have in common."""
+"""The base class of all losses on pairs of a chosen and a rejected answer."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,25 +15,37 @@ from framework.losses.base import AnswerScores, Loss, LossOutput, Totals
 
 @dataclass(frozen=True)
 class Pairs:
-    """Tensors are (pairs, 2), with the chosen answer first."""
+    """Holds the scores of a micro-batch's pairs. Column 0 is the chosen answer, and column 1 the rejected one.
+
+    Attributes:
+        logps: (pairs, 2) The policy's log-probability of each answer.
+        log_ratios: (pairs, 2) `logps` minus the reference's, or just `logps` if the loss uses no reference.
+        lengths: (pairs, 2) The number of labels in each answer.
+        chosen_nll: A scalar: these pairs' share of the mean negative log-likelihood (NLL) of all chosen tokens in
+            the global batch.
+        global_rows: The number of pairs in the global batch.
+    """
 
     logps: Tensor
     log_ratios: Tensor
-    """Policy minus reference, or the policy alone where the loss uses no reference."""
     lengths: Tensor
     chosen_nll: Tensor
-    """These pairs' share of the global batch's mean, over the chosen answers' tokens."""
     global_rows: int
 
     @cached_property
     def mean_logps(self) -> Tensor:
+        """Return each answer's log-probability per token, as (pairs, 2)."""
         return self.logps / self.lengths
 
 
 class PreferenceLoss(Loss):
-    """The mean of `per_pair` over the global batch's pairs, plus `rpo_alpha` times the chosen answers' NLL.
+    """Averages `per_pair` over the pairs of the global batch.
 
-    `ld_alpha` is the weight of the tokens by which one answer is longer than the other (Liu et al., 2024).
+    Args:
+        beta: The factor that turns a log-ratio into a reward. A larger one keeps the policy nearer the reference.
+        reference_free: Whether to use no reference model, and take its log-probabilities as 0.
+        rpo_alpha: The weight with which the chosen answers' NLL is added to the loss.
+        ld_alpha: The weight of the tokens by which one answer is longer than the other (Liu et al., 2024).
     """
 
     uses_reference = True
@@ -47,24 +59,53 @@ class PreferenceLoss(Loss):
         rpo_alpha: NonNegative | None = None,
         ld_alpha: Share | None = None,
     ) -> None:
-        self.beta, self.rpo_alpha, self.ld_alpha = beta, rpo_alpha, ld_alpha
+        self.beta = beta
+        self.rpo_alpha = rpo_alpha
+        self.ld_alpha = ld_alpha
         self.uses_reference = self.uses_reference and not reference_free
 
     def per_pair(self, chosen: Tensor, rejected: Tensor) -> Tensor:
-        """The loss of each pair, from its two answers' log-ratios of policy to reference."""
+        """Compute the loss of each pair.
+
+        Args:
+            chosen: (pairs,) The chosen answer's log-ratio, `log policy(answer) - log reference(answer)`, summed over
+                its tokens and not multiplied by `beta`.
+            rejected: (pairs,) The same for the rejected answer.
+
+        Returns:
+            (pairs,) The losses, not reduced.
+        """
         raise NotImplementedError
 
     def share(self, pairs: Pairs) -> Tensor:
-        """These pairs' share of the loss. Override this one if the log-ratios are not enough."""
-        return self.per_pair(*pairs.log_ratios.unbind(1)).sum() / pairs.global_rows
+        """Compute a micro-batch's share of the loss. Override this if `per_pair`'s log-ratios are not enough.
+
+        Args:
+            pairs: The micro-batch's scores, with tensors of shape (pairs, 2).
+
+        Returns:
+            A scalar: the sum of these pairs' losses divided by `pairs.global_rows`, without the `rpo_alpha` term.
+        """
+        chosen, rejected = pairs.log_ratios.unbind(1)
+        return self.per_pair(chosen, rejected).sum() / pairs.global_rows
 
     def rewards(self, pairs: Pairs) -> Tensor:
+        """Return each answer's implicit reward, as (pairs, 2). The `rewards/` metrics are computed from these."""
         return self.beta * pairs.log_ratios
 
     @property
     def metric_names(self) -> tuple[str, ...]:
-        rewards = (f"rewards/{name}" for name in ("chosen", "rejected", "accuracies", "margins"))
-        return "logps/chosen", "logps/rejected", *rewards, *(["nll_loss"] if self.uses_nll or self.rpo_alpha else [])
+        names = [
+            "logps/chosen",
+            "logps/rejected",
+            "rewards/chosen",
+            "rewards/rejected",
+            "rewards/accuracies",
+            "rewards/margins",
+        ]
+        if self.uses_nll or self.rpo_alpha:
+            names.append("nll_loss")
+        return tuple(names)
 
     @declares(Capability.KNOWN_METRICS)
     def __call__(self, scores: AnswerScores, totals: Totals) -> LossOutput:
@@ -81,24 +122,27 @@ class PreferenceLoss(Loss):
             "rewards/accuracies": chosen > rejected,
             "rewards/margins": chosen - rejected,
         }
-        metrics = {name: rows.sum() / totals.rows for name, rows in per_row.items()}
+        metrics = {name: values.sum() / totals.rows for name, values in per_row.items()}
         if "nll_loss" in self.metric_names:
             metrics["nll_loss"] = pairs.chosen_nll.detach()
         return LossOutput(loss, metrics)
 
     def _pairs(self, scores: AnswerScores, totals: Totals) -> Pairs:
-        nll = -scores.logps[:, 0].sum() / totals.labels[0]
+        # The NLL is taken before `ld_alpha` is applied, so every chosen token counts in full.
+        chosen_nll = -scores.logps[:, 0].sum() / totals.labels[0]
         if self.ld_alpha is not None:
-            weights = [
-                torch.where(torch.arange(count) < min(row), 1.0, self.ld_alpha)
-                for row in scores.label_counts
-                for count in row
-            ]
-            scores = scores.weighted(upload(torch.cat(weights), scores.token_logps.device))
+            weights = _length_weights(scores.label_counts, self.ld_alpha)
+            scores = scores.weighted(upload(weights, scores.token_logps.device))
         log_ratios = scores.log_ratios if self.uses_reference else scores.logps
-        return Pairs(scores.logps, log_ratios, scores.lengths, nll, totals.rows)
+        return Pairs(scores.logps, log_ratios, scores.lengths, chosen_nll, totals.rows)
 
 
 def smoothed_logistic(logits: Tensor, smoothing: float) -> Tensor:
-    """Cross-entropy with a label that is flipped with probability `smoothing`."""
+    """Return the binary cross-entropy of each logit against a positive label flipped with probability `smoothing`."""
     return -(1 - smoothing) * F.logsigmoid(logits) - smoothing * F.logsigmoid(-logits)
+
+
+def _length_weights(label_counts: list[list[int]], ld_alpha: float) -> Tensor:
+    """Return (labels,) weights: 1 up to the length of each pair's shorter answer, and `ld_alpha` beyond it."""
+    weights = [torch.where(torch.arange(count) < min(pair), 1.0, ld_alpha) for pair in label_counts for count in pair]
+    return torch.cat(weights)

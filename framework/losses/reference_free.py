@@ -11,12 +11,17 @@ from framework.losses.preference import Pairs, PreferenceLoss, smoothed_logistic
 
 
 class ReferenceFreeLoss(PreferenceLoss):
+    """The base class of preference losses that never use a reference, and that cannot be mixed with others."""
+
     uses_reference = False
 
 
 @LOSSES.register_module(module_name="simpo")
 class SimPO(ReferenceFreeLoss):
-    """Meng et al., 2024: mean log-probabilities as rewards, which must differ by `simpo_gamma`."""
+    """SimPO takes per-token log-probabilities as rewards, which must differ by `simpo_gamma` (Meng et al., 2024).
+
+    The loss is `-logsigmoid(beta * (chosen - rejected) - simpo_gamma)`, before any label smoothing.
+    """
 
     def __init__(
         self,
@@ -26,7 +31,8 @@ class SimPO(ReferenceFreeLoss):
         rpo_alpha: NonNegative | None = None,
     ) -> None:
         super().__init__(beta, rpo_alpha=rpo_alpha)
-        self.gamma, self.label_smoothing = simpo_gamma, label_smoothing
+        self.gamma = simpo_gamma
+        self.label_smoothing = label_smoothing
 
     def rewards(self, pairs: Pairs) -> Tensor:
         return self.beta * pairs.mean_logps
@@ -38,7 +44,11 @@ class SimPO(ReferenceFreeLoss):
 
 @LOSSES.register_module(module_name="orpo")
 class Orpo(ReferenceFreeLoss):
-    """Hong et al., 2024: the chosen answers' NLL, plus `beta` (the paper's lambda) times a loss on the odds ratio."""
+    """ORPO adds a loss on the odds ratio to the chosen answers' NLL (Hong et al., 2024).
+
+    The loss is `NLL - beta * logsigmoid(log odds(chosen) - log odds(rejected))`. The odds are `p / (1 - p)`, where
+    `log p` is the answer's log-probability per token. `beta` is the paper's lambda.
+    """
 
     uses_nll = True
 
@@ -51,19 +61,21 @@ class Orpo(ReferenceFreeLoss):
     def share(self, pairs: Pairs) -> Tensor:
         # An answer that is certain in fp32 would have infinite odds.
         logps = pairs.mean_logps.clamp(max=-torch.finfo(torch.float32).eps)
-        chosen, rejected = (logps - (-logps.expm1()).log()).unbind(1)
+        log_odds = logps - (-logps.expm1()).log()
+        chosen, rejected = log_odds.unbind(1)
         return pairs.chosen_nll - self.beta * F.logsigmoid(chosen - rejected).sum() / pairs.global_rows
 
 
 @LOSSES.register_module(module_name="cpo")
 class Cpo(ReferenceFreeLoss):
-    """Xu et al., 2024: DPO against a uniform reference, plus `cpo_alpha` times the chosen answers' NLL."""
+    """CPO is DPO against a uniform reference, plus `cpo_alpha` times the chosen answers' NLL (Xu et al., 2024)."""
 
     uses_nll = True
 
     def __init__(self, beta: Positive = 0.1, cpo_alpha: NonNegative = 1.0, label_smoothing: Smoothing = 0.0) -> None:
         super().__init__(beta)
-        self.alpha, self.label_smoothing = cpo_alpha, label_smoothing
+        self.alpha = cpo_alpha
+        self.label_smoothing = label_smoothing
 
     def per_pair(self, chosen: Tensor, rejected: Tensor) -> Tensor:
         return smoothed_logistic(self.beta * (chosen - rejected), self.label_smoothing)

@@ -1,4 +1,4 @@
-"""Losses on single answers, each of which is desirable or not."""
+"""Losses on single answers that are marked as desirable or undesirable, such as KTO."""
 
 from dataclasses import dataclass
 
@@ -13,24 +13,48 @@ from framework.losses.base import LOSSES, AnswerScores, Loss, LossOutput, Totals
 
 @dataclass(frozen=True)
 class UnpairedTotals(Totals):
+    """Holds the counts of the global batch, and its KL estimate.
+
+    Attributes:
+        desirable: The number of desirable rows.
+        kl: The estimated KL divergence of the policy from the reference: the mean log-ratio of answers that are
+            paired with another row's prompt, clamped at 0 from below.
+    """
+
     desirable: int
     kl: float
-    """The global batch's mean log-ratio on mismatched answers, and at least 0."""
 
 
 class UnpairedLoss(Loss):
-    """The mean of `per_row` over the global batch, each row weighted by its class."""
+    """Averages `per_row` over the global batch, with one weight for desirable rows and one for the others.
+
+    Args:
+        beta: The factor that turns a log-ratio into a reward.
+        desirable_weight: The factor on the loss of each desirable row.
+        undesirable_weight: The factor on the loss of each undesirable row.
+    """
 
     uses_reference = True
     uses_kl = True
+    """Whether the KL divergence is estimated at each step. If not, it counts as 0."""
 
     def __init__(
         self, beta: Positive = 0.1, desirable_weight: Positive = 1.0, undesirable_weight: Positive = 1.0
     ) -> None:
-        self.beta, self.desirable_weight, self.undesirable_weight = beta, desirable_weight, undesirable_weight
+        self.beta = beta
+        self.desirable_weight = desirable_weight
+        self.undesirable_weight = undesirable_weight
 
     def per_row(self, gain: Tensor) -> Tensor:
-        """`gain` is the log-ratio less the KL estimate, negated for undesirable rows: more is better."""
+        """Compute the loss of each row, before its weight is applied.
+
+        Args:
+            gain: (rows,) `log_ratio - kl` for a desirable row and `kl - log_ratio` for an undesirable one, so that
+                more is always better. It is not multiplied by `beta`.
+
+        Returns:
+            (rows,) The losses, not reduced.
+        """
         raise NotImplementedError
 
     @property
@@ -40,17 +64,21 @@ class UnpairedLoss(Loss):
     @declares(Capability.KNOWN_METRICS)
     def __call__(self, scores: AnswerScores, totals: Totals) -> LossOutput:
         assert isinstance(totals, UnpairedTotals)
-        log_ratios, logps = scores.log_ratios[:, 0], scores.logps[:, 0].detach()
+        log_ratios = scores.log_ratios[:, 0]
+        logps = scores.logps[:, 0].detach()
         desirable = upload(scores.desirable, logps.device)
         gain = torch.where(desirable, 1, -1) * (log_ratios - totals.kl)
         losses = torch.where(desirable, self.desirable_weight, self.undesirable_weight) * self.per_row(gain)
 
         metrics = {"kl": logps.new_full((), totals.kl * len(logps) / totals.rows)}
-        classes = ("chosen", desirable, totals.desirable), ("rejected", ~desirable, totals.rows - totals.desirable)
-        for name, members, count in classes:
+        classes = [
+            ("chosen", desirable, totals.desirable),
+            ("rejected", ~desirable, totals.rows - totals.desirable),
+        ]
+        for name, mask, count in classes:
             if count:  # A class that the global batch lacks has no mean.
-                metrics[f"logps/{name}"] = (logps * members).sum() / count
-                metrics[f"rewards/{name}"] = self.beta * (log_ratios.detach() * members).sum() / count
+                metrics[f"logps/{name}"] = (logps * mask).sum() / count
+                metrics[f"rewards/{name}"] = self.beta * (log_ratios.detach() * mask).sum() / count
         if 0 < totals.desirable < totals.rows:
             metrics["rewards/margins"] = metrics["rewards/chosen"] - metrics["rewards/rejected"]
         return LossOutput(losses.sum() / totals.rows, metrics)
@@ -66,4 +94,6 @@ class Kto(UnpairedLoss):
 
 @LOSSES.register_module(module_name="apo_zero_unpaired")
 class UnpairedApoZero(Kto):
+    """Computes the KTO loss with the KL estimate fixed at 0."""
+
     uses_kl = False

@@ -1,4 +1,4 @@
-"""METRICS: figures that are gathered over a validation set."""
+"""Metrics accumulate the model's outputs over a validation set, and reduce them to named numbers."""
 
 from framework.metrics.base import METRICS, Metric
 from framework.metrics.embedding import AtSizes, Contrast, Correlation, Retrieval

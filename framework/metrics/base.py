@@ -1,3 +1,5 @@
+"""The base class of all metrics, and their registry."""
+
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -7,15 +9,17 @@ METRICS = Registry("METRICS")
 
 
 class Metric:
-    """Gathers one evaluation. A new one is built for the next."""
+    """Accumulates the outputs of one validation set. A new instance is built for each evaluation.
+
+    `add` is called for every batch, and then `evaluate` once.
+    """
 
     names: tuple[str, ...] = ()
-    """The keys of `evaluate`. Optional: with them, a wrong `metric_key` is named before any weights load."""
+    """The keys that `evaluate` returns. If they are set, a wrong `metric_key` is reported before any weights load."""
     needs_text = False
-    """Whether evaluation must generate, so that `outputs` has `preds` and `tgts`."""
-
+    """Whether evaluation must generate text, so that `outputs` has `preds` and `tgts`."""
     reads: str | None = None
-    """The entry of `outputs` that it needs, if it is for one kind of model only: `logps` or `embeddings`."""
+    """The entry of `outputs` that the metric needs, if it suits only one kind of model: `logps` or `embeddings`."""
 
     def declared_names(self) -> tuple[str, ...]:
         """Return the `names` that this very instance or its class sets.
@@ -27,16 +31,34 @@ class Metric:
         return ()
 
     def suits(self, examples: Sequence[Any]) -> bool:
-        """Whether it can be measured on a validation set with these rows."""
+        """Return whether the metric applies to a validation set with these tokenized examples."""
         return not self.needs_text or any(example.has_target for example in examples)
 
     def add(self, outputs: Mapping[str, Any], inputs: Any) -> None:
-        """Take in what `evaluation_step` returned for the batch `inputs`."""
+        """Accumulate one batch.
+
+        Args:
+            outputs: What `evaluation_step` returned. From a language model, these keys:
+
+                - `logps`: (rows, answers) The log-probability of each answer. In a pair, the chosen one is first.
+                - `lengths`: (rows, answers) The number of labels in each answer.
+                - `token_logps`: (labels,) The log-probability of each label, ordered by row and then by answer.
+                - `preds`, `tgts`: The generated text and the target of each row that has a target. They are
+                  present only if evaluation generates: see `needs_text`.
+
+                From an embedding model, `embeddings`: (texts, width), with each row's query, positive and any
+                negatives in turn.
+            inputs: The batch. Its `examples` are the tokenized rows.
+        """
         raise NotImplementedError
 
     def merge(self, other: Self) -> None:
-        """Take in what another instance gathered from other rows."""
+        """Add what another instance accumulated from other rows.
+
+        The trainer never calls this, since every rank sees the outputs of all rows.
+        """
         raise NotImplementedError
 
     def evaluate(self) -> dict[str, float]:
+        """Return the metric's values by name, over all batches that were added."""
         raise NotImplementedError

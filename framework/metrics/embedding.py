@@ -1,4 +1,4 @@
-"""How well the vectors of a validation set find and rank its texts."""
+"""Metrics on text embeddings: cosine statistics, correlation with scores, and retrieval quality."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
@@ -13,8 +13,8 @@ from framework.metrics.base import METRICS, Metric
 from framework.ops.vectors import Vectors
 
 
-class _OverWholeSet(Metric):
-    """Every query meets the texts of all rows, so the batch size changes nothing."""
+class _EmbeddingMetric(Metric):
+    """Collects the embeddings of all batches and measures them together, so the batch size changes nothing."""
 
     reads = "embeddings"
 
@@ -34,36 +34,47 @@ class _OverWholeSet(Metric):
         return all(example.score in (None, 1) for example in examples)
 
     def evaluate(self) -> dict[str, float]:
-        return dict(zip(self.names, self.measure(Vectors.of_rows(torch.cat(self.parts), self.rows)), strict=True))
+        vectors = Vectors.of_rows(torch.cat(self.parts), self.rows)
+        return dict(zip(self.names, self.measure(vectors), strict=True))
 
     def measure(self, vectors: Vectors) -> list[float]:
+        """Return one value for each of `names`, given the validation set's embeddings as the model produced them."""
         raise NotImplementedError
 
 
 @METRICS.register_module(module_name="infonce")
-class Contrast(_OverWholeSet):
-    """The mean cosine of a query to its positive and to its negatives, and the first's lead over the hardest."""
+class Contrast(_EmbeddingMetric):
+    """Reports the mean cosine of a query to its positive and to its negatives, and the mean margin.
+
+    A query's margin is its positive's cosine minus that of its hardest negative. Its negatives are all documents of
+    the validation set that do not belong with it.
+    """
 
     names = ("mean_pos", "mean_neg", "margin")
 
     def measure(self, vectors: Vectors) -> list[float]:
-        vectors, relations = vectors.cut(None), vectors.relations
-        own = (vectors.queries * vectors.positives).sum(1)
-        total, count, hardest = 0.0, 0, []
+        vectors = vectors.cut(None)
+        relations = vectors.relations
+        positive_cosines = (vectors.queries * vectors.positives).sum(1)
+        negative_sum = 0.0
+        negative_count = 0
+        hardest = []
         for rows in relations.chunks():
-            cosines, masked = (
-                vectors.queries[rows] @ vectors.documents.T,
-                relations.matches(rows)[:, relations.documents],
-            )
-            total, count = total + float(cosines.masked_fill(masked, 0).sum()), count + int((~masked).sum())
-            hardest.append(cosines.masked_fill(masked, -torch.inf).amax(1))
-        leads = own - torch.cat(hardest)
-        return [float(own.mean()), total / count if count else np.nan, float(leads[leads.isfinite()].mean())]
+            cosines = vectors.queries[rows] @ vectors.documents.T
+            is_match = relations.matches(rows)[:, relations.documents]
+            negative_sum += float(cosines.masked_fill(is_match, 0).sum())
+            negative_count += int((~is_match).sum())
+            hardest.append(cosines.masked_fill(is_match, -torch.inf).amax(1))
+        mean_negative = negative_sum / negative_count if negative_count else np.nan
+        margins = positive_cosines - torch.cat(hardest)
+        # A query without any negative has an infinite margin, and is left out.
+        mean_margin = float(margins[margins.isfinite()].mean())
+        return [float(positive_cosines.mean()), mean_negative, mean_margin]
 
 
 @METRICS.register_module(module_name="paired")
-class Correlation(_OverWholeSet):
-    """How the scores of pairs correlate with four measures of their vectors' nearness."""
+class Correlation(_EmbeddingMetric):
+    """Reports the Pearson and Spearman correlations of the pairs' scores with four similarity measures."""
 
     names = tuple(
         f"{kind}_{measure}"
@@ -76,29 +87,41 @@ class Correlation(_OverWholeSet):
 
     def measure(self, vectors: Vectors) -> list[float]:
         assert vectors.scores is not None
-        first, second, scores = (t.cpu().double() for t in (vectors.queries, vectors.positives, vectors.scores))
-        distances = ((first - second).norm(order, dim=1) for order in (2, 1))
-        nearness = [F.cosine_similarity(first, second), *(-distance for distance in distances), (first * second).sum(1)]
-        forms: list[Callable[[Tensor], Tensor]] = [lambda values: values, _ranks]
-        return [_correlation(form(values), form(scores)) for form in forms for values in nearness]
+        first = vectors.queries.cpu().double()
+        second = vectors.positives.cpu().double()
+        scores = vectors.scores.cpu().double()
+        similarities = [
+            F.cosine_similarity(first, second),
+            -(first - second).norm(2, dim=1),
+            -(first - second).norm(1, dim=1),
+            (first * second).sum(1),
+        ]
+        pearson = [_pearson(values, scores) for values in similarities]
+        spearman = [_pearson(_ranks(values), _ranks(scores)) for values in similarities]
+        return pearson + spearman
 
 
 def _ranks(values: Tensor) -> Tensor:
-    """Ties share the mean of their ranks."""
-    _, places, counts = values.unique(return_inverse=True, return_counts=True)
-    return (counts.cumsum(0) - (counts - 1).double() / 2)[places]
+    """Return the rank of each value, counted from 1. Tied values get the mean of their ranks."""
+    _, inverse, counts = values.unique(return_inverse=True, return_counts=True)
+    mean_ranks = counts.cumsum(0) - (counts - 1).double() / 2
+    return mean_ranks[inverse]
 
 
-def _correlation(one: Tensor, other: Tensor) -> float:
-    one, other = one - one.mean(), other - other.mean()
-    return float(one @ other / (one.norm() * other.norm()))
+def _pearson(x: Tensor, y: Tensor) -> float:
+    x, y = x - x.mean(), y - y.mean()
+    return float(x @ y / (x.norm() * y.norm()))
 
 
 @METRICS.register_module(module_name="retrieval")
-class Retrieval(_OverWholeSet):
-    """Each distinct query searches the set's distinct documents by cosine, leaving out its own text.
+class Retrieval(_EmbeddingMetric):
+    """Reports recall, accuracy, MRR and nDCG for a search of the validation set's documents by cosine.
 
-    The relevant ones are the positives of the rows with that query or its class. MRR and nDCG go down to the last `k`.
+    Each distinct query searches the distinct documents, leaving out its own text. The relevant documents are the
+    positives of all rows with the same query or class.
+
+    Args:
+        k: The rank, or ranks, at which recall and accuracy are measured. MRR and nDCG use the largest.
     """
 
     def __init__(self, k: Count | list[Count] = [1, 5, 10]) -> None:  # noqa: B006
@@ -106,58 +129,83 @@ class Retrieval(_OverWholeSet):
         self.depths = sorted(set(k if isinstance(k, list) else [k]))
         if not self.depths:
             raise ValueError("k is empty. Give the ranks at which to measure, such as [1, 10].")
-        shares = (f"{kind}@{depth}" for kind in ("recall", "accuracy") for depth in self.depths)
-        self.names = (*shares, f"mrr@{self.depths[-1]}", f"ndcg@{self.depths[-1]}")
+        per_depth = (f"{kind}@{depth}" for kind in ("recall", "accuracy") for depth in self.depths)
+        self.names = (*per_depth, f"mrr@{self.depths[-1]}", f"ndcg@{self.depths[-1]}")
 
     def measure(self, vectors: Vectors) -> list[float]:
-        vectors, relations = vectors.cut(None), vectors.relations
+        hits, num_relevant = self._search(vectors.cut(None))
+        ranks = torch.arange(1, hits.shape[1] + 1)
+        discounts = 1 / (ranks + 1.0).log2()
+        ideal_dcg = ((ranks <= num_relevant[:, None]) * discounts).sum(1)
+
+        recalls = [hits[:, :k].sum(1) / num_relevant for k in self.depths]
+        accuracies = [hits[:, :k].amax(1) for k in self.depths]
+        reciprocal_rank = (hits / ranks).amax(1)
+        ndcg = (hits * discounts).sum(1) / ideal_dcg
+        return [float(per_query.mean()) for per_query in (*recalls, *accuracies, reciprocal_rank, ndcg)]
+
+    def _search(self, vectors: Vectors) -> tuple[Tensor, Tensor]:
+        """Rank the documents for each distinct query that has a relevant one.
+
+        Returns:
+            (queries, depth) 1 where the document at that rank is relevant and 0 elsewhere, and (queries,) the
+            number of relevant documents.
+        """
+        relations = vectors.relations
         corpus = relations.first_of_each(relations.documents)
-        documents, depth = vectors.values[corpus], min(self.depths[-1], len(corpus))
-        hits, counts = [], []
+        documents = vectors.values[corpus]
+        depth = min(self.depths[-1], len(corpus))
+        chunk_hits, chunk_counts = [], []
         for rows in relations.chunks():
-            is_own = relations.identities[relations.queries[rows], None] == relations.identities[corpus]
-            relevant = relations.answers(rows)[:, corpus] & ~is_own
-            cosines = (vectors.queries[rows] @ documents.T).masked_fill(is_own, -torch.inf)
-            hits.append(relevant.gather(1, cosines.topk(depth).indices))
-            counts.append(relevant.sum(1))
-        asked = relations.owners[relations.first_of_each(relations.queries)]
-        found, wanted = (torch.cat(parts)[asked].cpu().double() for parts in (hits, counts))
-        found, wanted = found[wanted > 0], wanted[wanted > 0]
-        ranks = torch.arange(1, depth + 1)
-        gains = 1 / (ranks + 1.0).log2()
-        per_query = [
-            *(found[:, :k].sum(1) / wanted for k in self.depths),
-            *(found[:, :k].amax(1) for k in self.depths),
-            (found / ranks).amax(1),
-            (found * gains).sum(1) / ((ranks <= wanted[:, None]) * gains).sum(1),
-        ]
-        return [float(values.mean()) for values in per_query]
+            is_query_text = relations.identities[relations.queries[rows], None] == relations.identities[corpus]
+            relevant = relations.answers(rows)[:, corpus] & ~is_query_text
+            cosines = (vectors.queries[rows] @ documents.T).masked_fill(is_query_text, -torch.inf)
+            chunk_hits.append(relevant.gather(1, cosines.topk(depth).indices))
+            chunk_counts.append(relevant.sum(1))
+        distinct_rows = relations.owners[relations.first_of_each(relations.queries)]
+        hits = torch.cat(chunk_hits)[distinct_rows].cpu().double()
+        num_relevant = torch.cat(chunk_counts)[distinct_rows].cpu().double()
+        return hits[num_relevant > 0], num_relevant[num_relevant > 0]
 
 
 class AtSizes(Metric):
-    """A metric of the whole vectors and, as `dim64/name`, of each size of them, cut and normalised."""
+    """Reports a metric on the full embeddings, and on each Matryoshka size under names such as `dim64/name`.
+
+    Args:
+        build: Returns a new instance of the metric.
+        sizes: The sizes to which the embeddings are truncated, before they are scaled to unit length again.
+
+    Attributes:
+        members: The metric's instance for each size. The key None means the full size.
+        whole: The instance for the full size.
+    """
 
     def __init__(self, build: Callable[[], Metric], sizes: Sequence[int]) -> None:
         self.members = {size: build() for size in (None, *sizes)}
         self.whole = self.members[None]
-        self.names = tuple(_named(size, name) for size in self.members for name in self.whole.declared_names())
+        self.names = tuple(_name_at_size(size, name) for size in self.members for name in self.whole.declared_names())
 
     def suits(self, examples: Sequence[Any]) -> bool:
         return self.whole.suits(examples)
 
     def add(self, outputs: Mapping[str, Any], inputs: Any) -> None:
         for size, metric in self.members.items():
-            cut = {"embeddings": F.normalize(outputs["embeddings"][:, :size], dim=1)} if size else {}
-            metric.add({**outputs, **cut}, inputs)
+            outputs_at_size = dict(outputs)
+            if size:
+                outputs_at_size["embeddings"] = F.normalize(outputs["embeddings"][:, :size], dim=1)
+            metric.add(outputs_at_size, inputs)
 
     def merge(self, other: Self) -> None:
         for size, metric in self.members.items():
             metric.merge(other.members[size])
 
     def evaluate(self) -> dict[str, float]:
-        results = ((size, metric.evaluate()) for size, metric in self.members.items())
-        return {_named(size, name): value for size, values in results for name, value in values.items()}
+        results = {}
+        for size, metric in self.members.items():
+            for name, value in metric.evaluate().items():
+                results[_name_at_size(size, name)] = value
+        return results
 
 
-def _named(size: int | None, name: str) -> str:
+def _name_at_size(size: int | None, name: str) -> str:
     return f"dim{size}/{name}" if size else name

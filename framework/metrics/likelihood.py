@@ -1,4 +1,4 @@
-"""How likely the model finds each row's first answer: the target in SFT, the chosen one in DPO."""
+"""Metrics on the likelihood of each row's first answer, which is the target in SFT and the chosen answer in DPO."""
 
 import math
 import sys
@@ -10,7 +10,7 @@ from framework.metrics.base import METRICS, Metric
 
 @METRICS.register_module(module_name="loss-metric")
 class AverageLoss(Metric):
-    """The negative log-likelihood per token."""
+    """Reports the negative log-likelihood per token of the rows' first answers."""
 
     names = ("avg_loss",)
     reads = "logps"
@@ -33,7 +33,11 @@ class AverageLoss(Metric):
 
 @METRICS.register_module(module_name="ppl")
 class Perplexity(AverageLoss):
+    """Reports the exponential of the negative log-likelihood per token of the rows' first answers."""
+
     names = ("ppl",)
 
     def evaluate(self) -> dict[str, float]:
-        return {"ppl": math.exp(min(self.total / self.tokens, math.log(sys.float_info.max)))}
+        # The cap keeps `exp` from raising OverflowError for a model that has diverged.
+        nll = min(self.total / self.tokens, math.log(sys.float_info.max))
+        return {"ppl": math.exp(nll)}

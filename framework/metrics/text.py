@@ -1,4 +1,4 @@
-"""How near generated text is to its target."""
+"""Metrics that compare generated text with its target."""
 
 from collections.abc import Mapping
 from statistics import fmean
@@ -13,8 +13,11 @@ _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]"
 _WORD = regex.compile(rf"{_UNSPACED}|[[\p{{L}}\p{{M}}\p{{N}}]--{_UNSPACED}]+", regex.VERSION1)
 
 
-class _Words:
-    """rouge-score's own tokenizer drops everything but a to z and digits. On those, this one agrees with it."""
+class _WordTokenizer:
+    """Splits text in any script into words for ROUGE.
+
+    The tokenizer of rouge-score drops everything but a to z and digits. On those characters the two agree.
+    """
 
     def tokenize(self, text: str) -> list[str]:
         return _WORD.findall(text.lower())
@@ -22,7 +25,7 @@ class _Words:
 
 @METRICS.register_module(module_name="text-gen-metric")
 class TextGeneration(Metric):
-    """The mean ROUGE F1 from rouge-score and the corpus BLEU from sacreBLEU, all from 0 to 1."""
+    """Reports the mean ROUGE F1 from rouge-score and the corpus BLEU from sacreBLEU, all from 0 to 1."""
 
     names = ("rouge-1", "rouge-l", "bleu-1", "bleu-4")
     needs_text = True
@@ -46,12 +49,16 @@ class TextGeneration(Metric):
 
         if not self.preds:
             return {}
-        scorer = RougeScorer(["rouge1", "rougeL"], tokenizer=_Words())
+        scorer = RougeScorer(["rouge1", "rougeL"], tokenizer=_WordTokenizer())
         rouges = [scorer.score(target, prediction) for target, prediction in zip(self.tgts, self.preds, strict=True)]
-        results = {f"rouge-{kind.lower()}": fmean(row[f"rouge{kind}"].fmeasure for row in rouges) for kind in "1L"}
-        words = "zh" if any(regex.search(r"\p{Han}", target) for target in self.tgts) else "13a"
+        results = {
+            "rouge-1": fmean(row["rouge1"].fmeasure for row in rouges),
+            "rouge-l": fmean(row["rougeL"].fmeasure for row in rouges),
+        }
+        has_chinese = any(regex.search(r"\p{Han}", target) for target in self.tgts)
+        bleu_tokenizer = "zh" if has_chinese else "13a"
         for order in (1, 4):
-            # With `effective_order`, right answers of under four words do not score 0.
-            bleu = BLEU(tokenize=words, max_ngram_order=order, effective_order=True, force=True)
+            # With `effective_order`, correct answers of fewer than four words do not score 0.
+            bleu = BLEU(tokenize=bleu_tokenizer, max_ngram_order=order, effective_order=True, force=True)
             results[f"bleu-{order}"] = bleu.corpus_score(self.preds, [self.tgts]).score / 100
         return results

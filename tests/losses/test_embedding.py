@@ -1,4 +1,4 @@
-"""InfoNCE on given vectors: against sentence-transformers, and against its definition one score at a time."""
+"""Compares the embedding losses with sentence-transformers, and InfoNCE with its definition, one cosine at a time."""
 
 import itertools
 import random
@@ -13,10 +13,10 @@ from framework import LOSSES
 from framework.ops import Vectors
 
 
-def ours(values, keys, classes=None, scores=None, kind="infonce", **options):
+def loss_and_gradient(values, keys, classes=None, scores=None, kind="infonce", **options):
     none = [None] * len(keys)
-    facts = zip(keys, classes or none, scores or none, strict=True)
-    rows = [SimpleNamespace(keys=row, category=name, score=score) for row, name, score in facts]
+    fields = zip(keys, classes or none, scores or none, strict=True)
+    rows = [SimpleNamespace(keys=row, category=name, score=score) for row, name, score in fields]
     return with_gradient(LOSSES.get(kind)(**options)(Vectors.of_rows(values, rows), None).loss, values)
 
 
@@ -35,25 +35,29 @@ def by_definition(values, keys, classes, margin, query_query, document_document)
     total = 0
     for i, ((_, query), (_, positive), *_) in enumerate(rows):
         related = [j for j, row in enumerate(keys) if {*row[:2]} & {*keys[i][:2]} or classes[i] == classes[j] != ""]
-        friends = {key for j in related for key in keys[j][:2]}
-        own = query @ positive
-        others = [query @ v for row in rows for key, v in row[0 if query_query else 1 :] if key not in friends]
-        others = [score for score in others if margin is None or score <= own + margin]
+        excluded = {key for j in related for key in keys[j][:2]}
+        positive_cosine = query @ positive
+        others = [query @ v for row in rows for key, v in row[0 if query_query else 1 :] if key not in excluded]
+        others = [score for score in others if margin is None or score <= positive_cosine + margin]
         if document_document:
             others += [
-                positive @ v for j, row in enumerate(rows) for key, v in row[1:] if j != i and key not in friends
+                positive @ v for j, row in enumerate(rows) for key, v in row[1:] if j != i and key not in excluded
             ]
-        total = total + (torch.stack([own, *others]) / 0.2).logsumexp(0) - own / 0.2
+        total = total + (torch.stack([positive_cosine, *others]) / 0.2).logsumexp(0) - positive_cosine / 0.2
     return with_gradient(total / len(rows), values)
 
 
 @pytest.mark.parametrize(("query_query", "document_document"), list(itertools.product([False, True], repeat=2)))
 def test_the_extra_terms_match_the_peers(query_query, document_document):
     values, keys = random_vectors(20), torch.arange(20).view(5, 4).tolist()
-    directions = ["query_to_doc", *["query_to_query"] * query_query, *["doc_to_doc"] * document_document]
+    directions = ["query_to_doc"]
+    if query_query:
+        directions.append("query_to_query")
+    if document_document:
+        directions.append("doc_to_doc")
     peer = losses.MultipleNegativesRankingLoss(None, directions=directions)
     expected = with_gradient(peer.compute_loss_from_embeddings(list(values.view(5, 4, -1).unbind(1)), None), values)
-    actual = ours(values, keys, query_query=query_query, document_document=document_document)
+    actual = loss_and_gradient(values, keys, query_query=query_query, document_document=document_document)
     torch.testing.assert_close(actual, expected)
 
 
@@ -63,20 +67,23 @@ def test_random_batches_with_repeats_and_classes_match_the_definition(seed, monk
     draw = random.Random(seed)
     keys = [[draw.randrange(60) for _ in range(draw.randint(2, 5))] for _ in range(draw.choice([3, 20]))]
     classes = [draw.choice(["", "", "a", "b"]) for _ in keys]
-    values, margin, flags = random_vectors(sum(map(len, keys)), seed), [None, 0.1][seed % 2], (seed & 2, seed & 4)
-    options = {"false_negative_margin": margin, "query_query": flags[0], "document_document": flags[1]}
-    actual = ours(values, keys, [name or None for name in classes], temperature=0.2, **options)
-    torch.testing.assert_close(actual, by_definition(values, keys, classes, margin, *flags))
+    values = random_vectors(sum(map(len, keys)), seed)
+    # The seed's three low bits go through every combination of the options.
+    margin = 0.1 if seed & 1 else None
+    query_query, document_document = bool(seed & 2), bool(seed & 4)
+    options = {"false_negative_margin": margin, "query_query": query_query, "document_document": document_document}
+    actual = loss_and_gradient(values, keys, [name or None for name in classes], temperature=0.2, **options)
+    torch.testing.assert_close(actual, by_definition(values, keys, classes, margin, query_query, document_document))
 
 
 @pytest.mark.parametrize(
     ("keys", "classes"), [([[1, 3], [2, 3]], None), ([[1, 2], [1, 3]], None), ([[1, 2], [3, 4]], ["a", "a"])]
 )
 def test_rows_that_belong_together_are_not_each_others_negatives(keys, classes):
-    loss, gradient = ours(random_vectors(4), keys, classes, query_query=True, document_document=True)
+    loss, gradient = loss_and_gradient(random_vectors(4), keys, classes, query_query=True, document_document=True)
     assert loss == 0
     assert not gradient.any()
-    assert ours(random_vectors(4), [[1, 2], [3, 4]])[0] > 0
+    assert loss_and_gradient(random_vectors(4), [[1, 2], [3, 4]])[0] > 0
 
 
 @pytest.mark.parametrize("scores", [[1.0] * 5, [0.0] * 5, [1.0, 0.0, 0.0, 0.0, 0.0], [0.0]])
@@ -86,6 +93,6 @@ def test_batches_that_lack_a_class_match_the_peers(kind, peer, scores):
     expected = getattr(losses, peer)(None).compute_loss_from_embeddings(
         [values[::2], values[1::2]], torch.tensor(scores)
     )
-    loss, gradient = ours(values, keys, scores=scores, kind=kind)
+    loss, gradient = loss_and_gradient(values, keys, scores=scores, kind=kind)
     torch.testing.assert_close(loss, expected)
     assert gradient.isfinite().all()

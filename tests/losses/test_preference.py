@@ -1,4 +1,4 @@
-"""Each pairwise loss, through the trainer, against TRL or its paper: loss and gradients, whole and row by row."""
+"""Compares each pairwise loss and its gradients with TRL or with its paper's formula, through the trainer."""
 
 import json
 import re
@@ -33,7 +33,7 @@ AS_IN_TRL = [
 
 
 def check(loss, expected, make, reference=None):
-    """Returns the logged step."""
+    """Check one step against `expected`, row by row and as a single micro-batch, and return its log line."""
     options = ONE_STEP | {"train.loss": loss, "ref_model": reference}
     lines = []
     for budget in (1, 10_000):
@@ -69,7 +69,8 @@ def log_odds(mean_logps):
     return (mean_logps.exp() / (1 - mean_logps.exp())).log()
 
 
-# From the margin of log-ratios, each answer's summed and mean log-probabilities, and the chosen tokens' mean NLL.
+# Each formula takes the margin of the log-ratios (m), the two answers' summed (s) and average (a) log-probabilities,
+# and the mean NLL of the chosen tokens.
 BY_FORMULA = [
     ({"label_smoothing": 0.2}, lambda m, s, a, nll: -0.8 * logsigmoid(0.1 * m) - 0.2 * logsigmoid(-0.1 * m)),
     ({"rpo_alpha": 0.5}, lambda m, s, a, nll: 0.5 * nll - logsigmoid(0.1 * m)),
@@ -103,11 +104,11 @@ def test_the_rest_match_their_formulas(loss, formula, saved, make):
 
 def test_aot_evaluates_the_same_in_any_batches(saved, make):
     options = {"train.loss.type": "aot", "ref_model": saved(nudge=0.01)}
-    whole, cut = (
+    one_batch, row_by_row = (
         make("dpo", ROWS, options | {"evaluation.dataloader.global_batch_size": size}, eval_dataset=ROWS).evaluate()
         for size in (6, 1)
     )
-    assert cut == pytest.approx(whole, rel=1e-4, abs=1e-5)
+    assert row_by_row == pytest.approx(one_batch, rel=1e-4, abs=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+"""Compares the embedding metrics with SciPy, with sentence-transformers and with their definitions."""
+
 from types import SimpleNamespace
 
 import pytest
@@ -13,10 +15,10 @@ TEXTS = torch.randn(60, 8, generator=torch.Generator().manual_seed(0))
 
 
 def measured(build, keys, classes=None, scores=None):
-    """Half of the rows come through `merge`."""
+    """Evaluate a metric on these rows, half of which reach it through `merge`."""
     none = [None] * len(keys)
-    facts = zip(keys, classes or none, scores or none, strict=True)
-    rows = [SimpleNamespace(keys=row, category=name, score=score) for row, name, score in facts]
+    fields = zip(keys, classes or none, scores or none, strict=True)
+    rows = [SimpleNamespace(keys=row, category=name, score=score) for row, name, score in fields]
     halves = build(), build()
     for index, row in enumerate(rows):
         halves[index % 2].add({"embeddings": TEXTS[row.keys]}, SimpleNamespace(examples=[row]))
@@ -27,30 +29,36 @@ def measured(build, keys, classes=None, scores=None):
 
 
 def correlations(first, second, scores):
-    nearness = {
+    similarities = {
         name: -pairwise.paired_distances(first, second, metric=name) for name in ("cosine", "euclidean", "manhattan")
     }
-    nearness["dot_product"] = (first * second).sum(1).numpy()
+    similarities["dot_product"] = (first * second).sum(1).numpy()
     tests = {"pearson": stats.pearsonr, "spearman": stats.spearmanr}
     return {
-        f"{kind}_{name}": test(scores, values)[0] for kind, test in tests.items() for name, values in nearness.items()
+        f"{kind}_{name}": test(scores, values)[0]
+        for kind, test in tests.items()
+        for name, values in similarities.items()
     }
 
 
 def test_paired_matches_scipy_at_every_size():
     keys, scores = [[i, 30 + i] for i in range(30)], [float(i * 7 % 5) for i in range(30)]
-    cut = F.normalize(TEXTS[:, :3])
+    truncated = F.normalize(TEXTS[:, :3])
     expected = correlations(TEXTS[:30], TEXTS[30:], scores)
-    expected |= {f"dim3/{name}": value for name, value in correlations(cut[:30], cut[30:], scores).items()}
+    expected |= {f"dim3/{name}": value for name, value in correlations(truncated[:30], truncated[30:], scores).items()}
     assert measured(lambda: AtSizes(Correlation, [3]), keys, scores=scores) == pytest.approx(expected, abs=1e-5)
 
 
 def test_infonce_leaves_out_a_repeated_positive():
     cosines = F.normalize(TEXTS) @ F.normalize(TEXTS).T
-    own = cosines[[0, 1, 2], [10, 10, 11]]
+    positives = cosines[[0, 1, 2], [10, 10, 11]]
     negatives = [cosines[0, [20, 11]], cosines[1, [20, 11]], cosines[2, [10, 10, 20]]]
     hardest = torch.stack([row.max() for row in negatives])
-    expected = {"mean_pos": own.mean(), "mean_neg": torch.cat(negatives).mean(), "margin": (own - hardest).mean()}
+    expected = {
+        "mean_pos": positives.mean(),
+        "mean_neg": torch.cat(negatives).mean(),
+        "margin": (positives - hardest).mean(),
+    }
     expected = {name: float(value) for name, value in expected.items()}
     assert measured(Contrast, [[0, 10, 20], [1, 10], [2, 11]]) == pytest.approx(expected, abs=1e-6)
 
@@ -68,7 +76,7 @@ def test_retrieval_matches_the_peers_evaluator(case, monkeypatch):
     depths = {f"{name}_at_k": [1, 5, 10] for name in ("accuracy", "precision_recall", "mrr", "ndcg")}
     peer = InformationRetrievalEvaluator(dict.fromkeys(relevant, ""), dict.fromkeys(corpus, ""), relevant, **depths)
     hits = [[{"corpus_id": key, "score": float(cosines[query, key])} for key in corpus - {query}] for query in relevant]
-    theirs = peer.compute_metrics(hits)
-    expected = {f"{name}@{k}": theirs[f"{name}@k"][k] for name in ("recall", "accuracy") for k in (1, 5, 10)}
-    expected |= {f"{name}@10": theirs[f"{name}@k"][10] for name in ("mrr", "ndcg")}
+    peer_results = peer.compute_metrics(hits)
+    expected = {f"{name}@{k}": peer_results[f"{name}@k"][k] for name in ("recall", "accuracy") for k in (1, 5, 10)}
+    expected |= {f"{name}@10": peer_results[f"{name}@k"][10] for name in ("mrr", "ndcg")}
     assert measured(Retrieval, keys, classes) == pytest.approx(expected)

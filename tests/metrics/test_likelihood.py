@@ -1,3 +1,5 @@
+"""Tests that perplexity weighs every token equally and stays finite."""
+
 import math
 
 import pytest

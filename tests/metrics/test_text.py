@@ -1,3 +1,5 @@
+"""Tests ROUGE and BLEU on scripts with and without spaces between words."""
+
 import math
 
 import pytest
@@ -7,13 +9,13 @@ from framework.metrics import TextGeneration
 
 
 def scored(*rows):
-    """Each row is gathered by an instance of its own."""
-    whole = TextGeneration()
+    """Add each (prediction, target) to a separate instance, merge them all, and evaluate."""
+    merged = TextGeneration()
     for prediction, target in rows:
         part = TextGeneration()
         part.add({"preds": [prediction]}, {"tgts": [target]})
-        whole.merge(part)
-    return whole.evaluate()
+        merged.merge(part)
+    return merged.evaluate()
 
 
 @pytest.mark.parametrize("text", ["The cat sat on the mat.", "今天天气很好。", "Привет, мир", "42"])
