@@ -1,4 +1,4 @@
-"""Checkpoints: saved whole or not at all, and made of tensors and JSON only, so that loading one runs no code."""
+"""Checkpoints are saved atomically, and hold only tensors and JSON, so that loading one runs no code."""
 
 from framework.checkpoint.store import FORMAT_VERSION, Checkpoint, CheckpointStore, open_checkpoint
 

@@ -1,4 +1,4 @@
-"""A model's tensors and its optimizer's state, read and written whole and by name, however they are held."""
+"""Reads and writes a model's tensors and its optimizer's state by name, as full tensors, however they are sharded."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,77 +14,106 @@ TensorKey = tuple[str, str | None]
 
 
 @dataclass(frozen=True)
-class Large:
-    """Stands for a tensor that must be asked for with `read`."""
+class TensorPlaceholder:
+    """Gives the size of a tensor that has not been gathered yet. `TrainingState.read` returns the tensor."""
 
     nbytes: int
 
 
 def trainable_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """What training can change. Frozen weights are read from the base model again."""
+    """Return the tensors that training can change: the persistent buffers and the trainable parameters.
+
+    Only these are saved. Frozen weights are loaded from the base model again.
+    """
     persistent = model.state_dict().keys()
     tensors: dict[str, Tensor] = {name: buffer for name, buffer in model.named_buffers() if name in persistent}
     return tensors | {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
 class TrainingState:
-    """This form is for a rank that holds everything. All ranks must make the same calls in the same order.
+    """Gives checkpoints access to a model's tensors and its optimizer's state.
 
-    `held` has this rank's part of each tensor that it has one of. `whole` has tensors of the full shapes, by default
-    the same, of those that training can change.
+    This base class serves a rank that holds every tensor in full. A strategy that shards the model subclasses it.
+    All ranks must make the same calls in the same order.
+
+    Args:
+        held: This rank's shard of each tensor, by name. A tensor of which the rank holds nothing is absent.
+        whole: For each tensor that training can change, a tensor with its full shape and dtype. Its values are not
+            read. Without sharding, these are the tensors of `held`.
+        optimizer: The optimizer, if its state is to be saved or restored too.
     """
 
     def __init__(self, held: dict[str, Tensor], whole: dict[str, Tensor], optimizer: Optimizer | None = None) -> None:
-        self.held, self.whole, self.optimizer = held, whole, optimizer
+        self.held = held
+        self.whole = whole
+        self.optimizer = optimizer
 
     def gathered(self, name: str, part: Tensor | None) -> Tensor:
-        """The whole of the tensor `name`, or of a state of its shape, from each rank's `part`."""
+        """Assemble a full tensor from the shards of all ranks.
+
+        Args:
+            name: The model's name for the tensor.
+            part: This rank's shard of it, or of an optimizer state of the same shape. It is None if the rank has none.
+        """
         assert part is not None
         return part
 
     def own_part(self, name: str, whole: Tensor) -> Tensor:
+        """Return this rank's shard of `whole`, which has the full shape of the tensor `name`."""
         return whole
 
     def state_of(self, name: str) -> dict[str, Any]:
-        return self.optimizer.state.get(self.held[name], {}) if self.optimizer and name in self.held else {}
+        """Return this rank's optimizer state for the tensor `name`, such as Adam's `step` and `exp_avg`."""
+        if self.optimizer is None or name not in self.held:
+            return {}
+        return self.optimizer.state.get(self.held[name], {})
 
     def optimizer_entries(self) -> dict[TensorKey, Any]:
-        """The values of all ranks, with `Large` in place of each tensor that is more than a number."""
-        own = {
-            (name, key): Large(self.whole[name].nbytes) if _is_large(value) else _on_host(value)
-            for name in self.whole
-            for key, value in self.state_of(name).items()
-        }
-        return {entry: value for entries in distributed.gather(own) for entry, value in entries.items()}
+        """Return the optimizer state of all ranks, with a `TensorPlaceholder` for each tensor that is not a scalar."""
+        local_entries: dict[TensorKey, Any] = {}
+        for name, tensor in self.whole.items():
+            for key, value in self.state_of(name).items():
+                if _is_nonscalar_tensor(value):
+                    local_entries[name, key] = TensorPlaceholder(tensor.nbytes)
+                else:
+                    local_entries[name, key] = _copy_to_cpu(value)
+        return {entry: value for entries in distributed.gather(local_entries) for entry, value in entries.items()}
 
     @torch.no_grad()
     def read(self, name: str, key: str | None = None) -> Tensor:
-        return self.gathered(name, self.held.get(name) if key is None else self.state_of(name).get(key)).detach()
+        """Return the full tensor `name`, or with a `key` that entry of its optimizer state."""
+        shard = self.held.get(name) if key is None else self.state_of(name).get(key)
+        return self.gathered(name, shard).detach()
 
     @torch.no_grad()
     def write(self, name: str, whole: Tensor) -> None:
+        """Overwrite this rank's shard of the tensor `name` from the full tensor `whole`."""
         if name in self.held:
             self.held[name].copy_(self.own_part(name, whole))
 
     def write_optimizer(self, values: dict[TensorKey, Any]) -> None:
-        """The optimizer keeps its present settings, such as the learning rate."""
+        """Replace the optimizer's state, given full tensors. It keeps its settings, such as the learning rate."""
         assert self.optimizer is not None
-        ordered = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-        numbers = {id(parameter): number for number, parameter in enumerate(ordered)}
+        # An optimizer's state dict refers to each parameter by its index across all groups.
+        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        index_by_id = {id(parameter): index for index, parameter in enumerate(parameters)}
         state: dict[int, dict[str | None, Any]] = {}
         for (name, key), value in values.items():
-            if name in self.held:
-                part = self.own_part(name, value) if _is_large(value) else value
-                # Cloned, or the state would stay mapped to a file that pruning is about to delete.
-                state.setdefault(numbers[id(self.held[name])], {})[key] = (
-                    part.clone() if isinstance(part, Tensor) else part
-                )
+            if name not in self.held:
+                continue
+            if _is_nonscalar_tensor(value):
+                value = self.own_part(name, value)
+            if isinstance(value, Tensor):
+                # Without a copy, the state would stay memory-mapped from a file that pruning is about to delete.
+                value = value.clone()
+            index = index_by_id[id(self.held[name])]
+            state.setdefault(index, {})[key] = value
         self.optimizer.load_state_dict({"state": state, "param_groups": self.optimizer.state_dict()["param_groups"]})
 
 
-def _is_large(value: Any) -> bool:
+def _is_nonscalar_tensor(value: Any) -> bool:
     return isinstance(value, Tensor) and value.ndim > 0
 
 
-def _on_host(value: Any) -> Any:
+def _copy_to_cpu(value: Any) -> Any:
     return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value

@@ -1,4 +1,4 @@
-"""The `checkpoints/` folder of a run. All ranks make the same calls."""
+"""Saves, finds, verifies and prunes the checkpoints of a run. All ranks must make the same calls."""
 
 import json
 import re
@@ -14,51 +14,80 @@ from framework.core.runtime.distributed import entered_on_main, map_across_ranks
 
 FORMAT_VERSION = 1
 STATE_FILE = "state.json"
-_DAMAGE = OSError, KeyError, TypeError, ValueError
+# Reading a checkpoint with missing, truncated or altered files raises one of these.
+_DAMAGE_ERRORS = OSError, KeyError, TypeError, ValueError
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """Describes a saved checkpoint whose files have been verified.
+
+    Attributes:
+        path: The checkpoint's folder.
+        state: The content of its `state.json`: `format_version`, `step`, the checksums in `files`, and the entries
+            that were passed to `CheckpointStore.save`.
+    """
+
     path: Path
     state: dict[str, Any]
 
 
 class CheckpointStore:
+    """Manages `work_dir/checkpoints/`, which has a folder such as `step-00000100` for each checkpoint."""
+
     def __init__(self, work_dir: Path) -> None:
         self.work_dir = work_dir
         self.folder = work_dir / "checkpoints"
 
     def paths(self) -> list[Path]:
-        """Oldest first."""
+        """Return the folders of all checkpoints, oldest first, without verifying them."""
         found = [path for path in self.folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
-        return sorted(found, key=_step)
+        return sorted(found, key=_step_of)
 
     def save(
         self, step: int, state: Mapping[str, Any], write_tensors: Callable[[Path], None], keep: int | None
     ) -> Path:
-        """Commit a checkpoint, and only then remove all but the last `keep`."""
+        """Save a checkpoint atomically, and only then remove old ones.
+
+        Args:
+            step: The number of optimizer steps done.
+            state: Entries for `state.json`, which must be serialisable as JSON.
+            write_tensors: Writes the tensor files into the folder that it is given. It is called on every rank.
+            keep: How many of the newest checkpoints to keep, or None to keep all.
+
+        Returns:
+            The new checkpoint's folder.
+        """
         target = self.folder / f"step-{step:08d}"
-        with writing(target), entered_on_main(staged_folder(target, self.work_dir)) as stage:
-            write_tensors(stage)
-            names = run_on_main(lambda: sorted(path.name for path in stage.iterdir()))
-            files = _checksums(stage, names)
+        with writing(target), entered_on_main(staged_folder(target, self.work_dir)) as staging:
+            write_tensors(staging)
+            names = run_on_main(lambda: sorted(path.name for path in staging.iterdir()))
+            files = _checksums(staging, names)
             content = {"format_version": FORMAT_VERSION, "step": step, "files": files, **state}
-            run_on_main(lambda: (stage / STATE_FILE).write_text(json.dumps(content, indent=2), encoding="utf-8"))
+            run_on_main(lambda: (staging / STATE_FILE).write_text(json.dumps(content, indent=2), encoding="utf-8"))
         run_on_main(lambda: self._prune(step, keep))
         return target
 
     def _prune(self, step: int, keep: int | None) -> None:
-        # Later ones can only be damaged, or the run would have resumed from them. They must not push this one out.
-        for path in [path for path in self.paths() if _step(path) <= step][: -keep if keep else 0]:
+        if not keep:
+            return
+        # A checkpoint of a later step must be damaged, or the run would have resumed from it. It does not count
+        # towards `keep`, so that it cannot displace the one just saved.
+        candidates = [path for path in self.paths() if _step_of(path) <= step]
+        for path in candidates[:-keep]:
             remove_folder(path, self.work_dir)
 
     def latest(self) -> Checkpoint | None:
-        """The newest checkpoint that is whole."""
+        """Return the newest intact checkpoint, or None if none was saved. Damaged ones are skipped with a warning.
+
+        Raises:
+            UserError: If all checkpoints are damaged, or one was written in a newer format.
+        """
         paths = run_on_main(self.paths)
         for path in reversed(paths):
             try:
-                return _open(path)
-            except _DAMAGE as error:
+                return _read_and_verify(path)
+            except _DAMAGE_ERRORS as error:
                 warn(f"{path} is damaged ({error}) and is passed over.")
         if paths:
             raise UserError(
@@ -68,30 +97,35 @@ class CheckpointStore:
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
+    """Verify the checkpoint in the folder `path` against its checksums, and return it.
+
+    Raises:
+        UserError: If it is missing or damaged, or was written in a newer format.
+    """
     try:
-        return _open(path)
-    except _DAMAGE as error:
+        return _read_and_verify(path)
+    except _DAMAGE_ERRORS as error:
         raise UserError(f"{path} is not a whole checkpoint ({error}). Name a folder in a run's checkpoints/.") from None
 
 
-def _step(path: Path) -> int:
+def _step_of(path: Path) -> int:
     return int(path.name.removeprefix("step-"))
 
 
-def _open(path: Path) -> Checkpoint:
+def _read_and_verify(path: Path) -> Checkpoint:
     state = json.loads(run_on_main((path / STATE_FILE).read_bytes))
     if state["format_version"] > FORMAT_VERSION:
         raise UserError(
             f"{path} has format version {state['format_version']}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade Espalier."
         )
-    for name, found in _checksums(path, list(state["files"])).items():
-        if found != state["files"][name]:
+    for name, actual in _checksums(path, list(state["files"])).items():
+        if actual != state["files"][name]:
             raise ValueError(f"{name} has changed since it was written")
     return Checkpoint(path, state)
 
 
 def _checksums(folder: Path, names: list[str]) -> dict[str, int]:
-    return dict(
-        zip(names, map_across_ranks(lambda part: [checksum(folder / name) for name in part], names), strict=True)
-    )
+    """Return the checksum of each named file. The ranks divide the files among them."""
+    checksums = map_across_ranks(lambda local_names: [checksum(folder / name) for name in local_names], names)
+    return dict(zip(names, checksums, strict=True))

@@ -1,7 +1,12 @@
-"""A checkpoint's tensor files. Each tensor is stored whole, under the model's own name for it, whatever the layout."""
+"""Writes and reads a checkpoint's safetensors files.
+
+Each tensor is stored in full, under the model's name for it, so a checkpoint does not depend on how the model was
+sharded. Weights go in `model.safetensors`, `model-1.safetensors` and so on. Optimizer state goes in
+`optimizer*.safetensors` under `name/key`. Values that are not tensors are JSON in the metadata entry `others`.
+"""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,53 +15,86 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from framework.checkpoint.state import Large, TensorKey, TrainingState
+from framework.checkpoint.state import TensorKey, TensorPlaceholder, TrainingState
 from framework.core.errors import TrainingError, UserError
 from framework.core.runtime import distributed
 
-FILE_BYTES = 2**31
+MAX_FILE_BYTES = 2**31
+
+Entries = dict[TensorKey, Any]
 
 
 def save_tensors(folder: Path, state: TrainingState) -> None:
-    """The ranks take turns to collect a file's tensors, and then write at once. None holds more than one file's."""
-    ranks = distributed.world_size()
-    model: dict[TensorKey, Any] = {(name, None): Large(tensor.nbytes) for name, tensor in state.whole.items()}
-    limit = FILE_BYTES if ranks == 1 else min(FILE_BYTES, sum(value.nbytes for value in model.values()) // (2 * ranks))
-    files = [
-        (folder / f"{kind}{f'-{number}' if number else ''}.safetensors", entries)
-        for kind, values in (("model", model), ("optimizer", state.optimizer_entries()))
-        for number, entries in enumerate(_runs(values, limit))
-    ]
-    for first in range(0, len(files), ranks):
-        own: dict[Path, dict[str, Any]] = {}
-        damaged: list[str] = []
-        for writer, (path, entries) in enumerate(files[first : first + ranks]):
-            kept = own.setdefault(path, {}) if writer == distributed.rank() else None
-            for (name, key), value in entries.items():
-                value = state.read(name, key) if isinstance(value, Large) else value
-                if kept is not None:
-                    if isinstance(value, Tensor) and state.whole[name].requires_grad and not value.isfinite().all():
-                        damaged.append(name)
-                    kept[f"{name}/{key}" if key else name] = value.cpu() if isinstance(value, Tensor) else value
-        distributed.run_on_all_ranks(partial(_write, own, damaged))
+    """Write the weights and the optimizer's state into `folder`. All ranks must call this.
+
+    The files are written in rounds. In each round every rank collects the tensors of one file, and then all write at
+    the same time, so no rank holds more than one file's tensors.
+
+    Raises:
+        TrainingError: If a trained weight or its optimizer state is not finite.
+    """
+    world_size = distributed.world_size()
+    files = _plan_files(folder, state, world_size)
+    for start in range(0, len(files), world_size):
+        _save_round(files[start : start + world_size], state)
 
 
-def _runs(values: Mapping[TensorKey, Any], limit: int) -> Iterator[dict[TensorKey, Any]]:
-    run: dict[TensorKey, Any] = {}
-    size = 0
-    for entry, value in values.items():
-        nbytes = value.nbytes if isinstance(value, Large) else 0
-        if size and nbytes and size + nbytes > limit:
-            yield run
-            run, size = {}, 0
-        run[entry], size = value, size + nbytes
-    yield run
+def _plan_files(folder: Path, state: TrainingState, world_size: int) -> list[tuple[Path, Entries]]:
+    """Return the path of each file, with the entries that go in it."""
+    weights: Entries = {(name, None): TensorPlaceholder(tensor.nbytes) for name, tensor in state.whole.items()}
+    max_bytes = MAX_FILE_BYTES
+    if world_size > 1:
+        # Smaller files give every rank some to write, and keep a file small beside the rank's shard of the model.
+        model_bytes = sum(placeholder.nbytes for placeholder in weights.values())
+        max_bytes = min(max_bytes, model_bytes // (2 * world_size))
+    files = []
+    for prefix, entries in (("model", weights), ("optimizer", state.optimizer_entries())):
+        for index, file_entries in enumerate(_split_by_size(entries, max_bytes)):
+            suffix = f"-{index}" if index else ""
+            files.append((folder / f"{prefix}{suffix}.safetensors", file_entries))
+    return files
 
 
-def _write(files: Mapping[Path, Mapping[str, Any]], damaged: list[str]) -> None:
-    if damaged:
+def _split_by_size(entries: Entries, max_bytes: int) -> Iterator[Entries]:
+    """Yield consecutive groups of at most `max_bytes`. A larger tensor is not split, and scalars count as 0."""
+    group: Entries = {}
+    group_bytes = 0
+    for key, value in entries.items():
+        nbytes = value.nbytes if isinstance(value, TensorPlaceholder) else 0
+        if group_bytes and nbytes and group_bytes + nbytes > max_bytes:
+            yield group
+            group, group_bytes = {}, 0
+        group[key] = value
+        group_bytes += nbytes
+    yield group
+
+
+def _save_round(files: Sequence[tuple[Path, Entries]], state: TrainingState) -> None:
+    """Have rank i collect and write the i-th of `files`."""
+    local_files: dict[Path, dict[str, Any]] = {}
+    non_finite: list[str] = []
+    for writer_rank, (path, entries) in enumerate(files):
+        is_writer = writer_rank == distributed.rank()
+        if is_writer:
+            local_files[path] = {}
+        for (name, key), value in entries.items():
+            if isinstance(value, TensorPlaceholder):
+                value = state.read(name, key)  # Gathering is collective, so every rank takes part.
+            if not is_writer:
+                continue
+            if isinstance(value, Tensor):
+                if state.whole[name].requires_grad and not value.isfinite().all():
+                    non_finite.append(name)
+                value = value.cpu()
+            stored_name = f"{name}/{key}" if key else name
+            local_files[path][stored_name] = value
+    distributed.run_on_all_ranks(partial(_write_files, local_files, non_finite))
+
+
+def _write_files(files: Mapping[Path, Mapping[str, Any]], non_finite: list[str]) -> None:
+    if non_finite:
         raise TrainingError(
-            f"an update has left {damaged[0]} not finite, so it is not saved. Lower train.optimizer.lr."
+            f"an update has left {non_finite[0]} not finite, so it is not saved. Lower train.optimizer.lr."
         )
     for path, values in files.items():
         tensors = {name: value.contiguous() for name, value in values.items() if isinstance(value, Tensor)}
@@ -68,29 +106,46 @@ def _write(files: Mapping[Path, Mapping[str, Any]], damaged: list[str]) -> None:
 
 
 def load_tensors(folder: Path, state: TrainingState) -> None:
-    """Restore the weights, and the optimizer's state if there is an optimizer. A rank reads only its own parts."""
-    weights = _mapped(folder, "model")
-    if odd := sorted(weights.keys() ^ state.whole.keys()):
-        raise UserError(f"{folder} trained other weights than this model does, such as {odd[0]}. Use a new folder.")
+    """Restore the weights, and the optimizer's state if `state` has an optimizer. Each rank reads only its shards.
+
+    Raises:
+        UserError: If the checkpoint holds other tensors than those that this model trains.
+    """
+    weights = _map_files(folder, "model")
+    mismatched = sorted(weights.keys() ^ state.whole.keys())
+    if mismatched:
+        raise UserError(
+            f"{folder} trained other weights than this model does, such as {mismatched[0]}. Use a new folder."
+        )
     for name in state.whole:
         state.write(name, weights[name])
     if state.optimizer is not None:
-        entries = ((entry.rpartition("/"), value) for entry, value in _mapped(folder, "optimizer").items())
-        state.write_optimizer({(name, key): value for (name, _, key), value in entries})
+        entries: Entries = {}
+        for stored_name, value in _map_files(folder, "optimizer").items():
+            name, _, key = stored_name.rpartition("/")
+            entries[name, key] = value
+        state.write_optimizer(entries)
 
 
 def overwrite_weights(folder: Path, model: nn.Module) -> None:
-    """Give a whole model the checkpoint's tensors, whatever dtype its own have. They stay mapped from their files."""
-    own = dict(model.named_buffers()) | dict(model.named_parameters())
-    for name, tensor in _mapped(folder, "model").items():
-        if name not in own or own[name].shape != tensor.shape:
+    """Replace the tensors of an unsharded model with the checkpoint's.
+
+    The tensors keep the checkpoint's dtype, and stay memory-mapped from their files.
+
+    Raises:
+        UserError: If the model has no tensor of the same name and shape for one in the checkpoint.
+    """
+    targets = dict(model.named_buffers()) | dict(model.named_parameters())
+    for name, tensor in _map_files(folder, "model").items():
+        if name not in targets or targets[name].shape != tensor.shape:
             raise UserError(f"{folder} has a weight {name} that this model lacks. Export it from its trainer's class.")
-        own[name].data = tensor
+        targets[name].data = tensor
 
 
-def _mapped(folder: Path, kind: str) -> dict[str, Any]:
+def _map_files(folder: Path, prefix: str) -> dict[str, Any]:
+    """Return the entries of all files whose names start with `prefix`. The tensors are memory-mapped."""
     values: dict[str, Any] = {}
-    for path in sorted(folder.glob(f"{kind}*.safetensors")):
+    for path in sorted(folder.glob(f"{prefix}*.safetensors")):
         with safe_open(path, "pt") as file:
             values |= {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
             values |= json.loads((file.metadata() or {}).get("others", "{}"))

@@ -1,4 +1,4 @@
-"""OPTIMIZERS holds torch's classes. They run fused where they can."""
+"""Registers the optimizers of `torch.optim`, and builds the one that a config names."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,25 +15,45 @@ for _name, _class in vars(torch.optim).items():
     if isinstance(_class, type) and issubclass(_class, Optimizer) and _class is not Optimizer:
         OPTIMIZERS.register_module(module_name=_name, module_cls=_class)
 
-_UNUSABLE = {
+_FUSED_OPTIMIZERS = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+_UNSUPPORTED_REASONS = {
     "LBFGS": "runs the model again inside a step",
     "SparseAdam": "takes sparse gradients only",
 }
 
 
 def build_optimizer(cfg: Mapping[str, Any], parameters: Sequence[Tensor]) -> Optimizer:
-    kind = cfg["type"]
-    if kind in _UNUSABLE:
-        raise ConfigError(f"train.optimizer.type: {kind} {_UNUSABLE[kind]}, so it cannot train here. Use AdamW.")
-    component = OPTIMIZERS.require(kind)
+    """Build the optimizer of a checked `train.optimizer` section.
+
+    Adam, AdamW and SGD use their fused kernels on CPU and CUDA, unless the section chooses an implementation.
+
+    Args:
+        cfg: The section. Every key but `type` and `options` is passed to the optimizer's constructor.
+        parameters: The tensors to train.
+
+    Raises:
+        ConfigError: If the optimizer cannot be used in this training loop, or refuses its arguments.
+    """
+    name = cfg["type"]
+    if name in _UNSUPPORTED_REASONS:
+        raise ConfigError(
+            f"train.optimizer.type: {name} {_UNSUPPORTED_REASONS[name]}, so it cannot train here. Use AdamW."
+        )
+    optimizer_class = OPTIMIZERS.require(name)
     arguments = {key: value for key, value in cfg.items() if key not in ("type", "options")}
+    # JSON has no tuples, which torch expects for arguments such as `betas`.
     arguments = {key: tuple(value) if isinstance(value, list) else value for key, value in arguments.items()}
-    device = parameters[0].device.type
-    undecided = all(arguments.get(key) is None for key in ("fused", "foreach")) and not arguments.get("differentiable")
-    has_kernel = device in ("cpu", "cuda") and component in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
-    if undecided and has_kernel:
+    device_type = parameters[0].device.type
+    has_fused_kernel = device_type in ("cpu", "cuda") and optimizer_class in _FUSED_OPTIMIZERS
+    if has_fused_kernel and not _chooses_implementation(arguments):
         arguments["fused"] = True
     try:
-        return component(parameters, **arguments)
+        return optimizer_class(parameters, **arguments)
     except (AssertionError, RuntimeError, ValueError) as error:
-        raise ConfigError(f"train.optimizer: {kind} refuses its arguments: {error}") from None
+        raise ConfigError(f"train.optimizer: {name} refuses its arguments: {error}") from None
+
+
+def _chooses_implementation(arguments: Mapping[str, Any]) -> bool:
+    if arguments.get("differentiable"):
+        return True
+    return arguments.get("fused") is not None or arguments.get("foreach") is not None

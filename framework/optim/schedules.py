@@ -1,4 +1,4 @@
-"""Learning-rate schedules. A schedule is replayed on resuming, so checkpoints hold nothing of it."""
+"""Learning-rate schedules. A schedule is replayed when a run resumes, so checkpoints do not store its state."""
 
 import math
 import warnings
@@ -20,7 +20,10 @@ for _name in lr_scheduler.__all__:
 
 
 class _Decay(LambdaLR):
-    """Falls from the optimizer's rate after the warm-up to `min_lr_ratio` times that at the end of the run."""
+    """Decays from the optimizer's learning rate at `start` to `min_lr_ratio` times that rate at `end`.
+
+    `build_schedule` sets `start` to the end of the warm-up and `end` to the end of the run, in scheduler steps.
+    """
 
     def __init__(self, optimizer: Optimizer, start: int, end: int, min_lr_ratio: Share = 0.0) -> None:
         def factor(step: int) -> float:
@@ -30,51 +33,70 @@ class _Decay(LambdaLR):
         super().__init__(optimizer, factor)
 
     def shape(self, progress: float) -> float:
+        """Return a factor that falls from 1 to 0 as `progress` goes from 0 to 1."""
         raise NotImplementedError
 
 
 @LR_SCHEDULERS.register_module(module_name="linear")
 class LinearDecay(_Decay):
+    """Decays the learning rate linearly after the warm-up, to `min_lr_ratio` times its peak."""
+
     def shape(self, progress: float) -> float:
         return 1 - progress
 
 
 @LR_SCHEDULERS.register_module(module_name="cosine")
 class CosineDecay(_Decay):
+    """Decays the learning rate along half a cosine after the warm-up, to `min_lr_ratio` times its peak."""
+
     def shape(self, progress: float) -> float:
         return (1 + math.cos(math.pi * progress)) / 2
 
 
 @LR_SCHEDULERS.register_module(module_name="constant")
 class Constant(LambdaLR):
+    """Keeps the learning rate constant after the warm-up."""
+
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__(optimizer, lambda step: 1.0)
 
 
 class Schedule:
-    """A torch scheduler that is stepped once every `period` optimizer steps, times a warm-up factor."""
+    """Sets an optimizer's learning rates to those of a torch scheduler, times a warm-up factor.
+
+    Args:
+        optimizer: The optimizer whose rates are set.
+        scheduler: A torch scheduler of that optimizer.
+        total_steps: The number of optimizer steps in the run.
+        period: The number of optimizer steps per scheduler step: 1, or the length of an epoch.
+        warmup: The warm-up, if there is one.
+    """
 
     def __init__(
         self, optimizer: Optimizer, scheduler: LRScheduler, total_steps: int, period: int, warmup: Warmup | None
     ) -> None:
-        self.optimizer, self.scheduler = optimizer, scheduler
-        self.total_steps, self.period, self.warmup = total_steps, period, warmup
-        self._ticks = 0
-        self._unwarmed: list[float] | None = None
+        self.optimizer = optimizer
+        self.scheduler = scheduler
+        self.total_steps = total_steps
+        self.period = period
+        self.warmup = warmup
+        self._scheduler_steps = 0
+        self._scheduler_rates: list[float] = []
 
     def move_to(self, step: int) -> None:
-        """Set the learning rates of `step`, counted from 0. It may skip ahead, but not back."""
+        """Set the learning rates for optimizer step `step`, counted from 0. Calls may skip ahead, but not go back."""
         groups = self.optimizer.param_groups
-        # Most of torch's schedulers compute the next rate from the present one.
-        for group, rate in zip(groups, self._unwarmed or [], strict=False):
+        # Most of torch's schedulers compute the next rate from the present one, so the warm-up factor is undone first.
+        for group, rate in zip(groups, self._scheduler_rates, strict=False):
             group["lr"] = rate
         with warnings.catch_warnings():
+            # torch warns when a scheduler steps before its optimizer has, which is what replaying does.
             warnings.filterwarnings("ignore", message=r".*`?optimizer\.step\(\)")
-            while self._ticks < step // self.period:
+            while self._scheduler_steps < step // self.period:
                 self.scheduler.step()
-                self._ticks += 1
+                self._scheduler_steps += 1
         factor = self.warmup.factor(step, self.total_steps) if self.warmup else 1.0
-        self._unwarmed = [group["lr"] for group in groups] if factor != 1.0 else None
+        self._scheduler_rates = [group["lr"] for group in groups] if factor != 1.0 else []
         for group in groups:
             group["lr"] = group["lr"] * factor
 
@@ -86,21 +108,35 @@ def build_schedule(
     steps_per_epoch: int,
     scheduler: LRScheduler | None = None,
 ) -> Schedule:
-    """The schedule of a checked `train.lr_scheduler` section. A ready `scheduler` replaces the one it names."""
+    """Build the schedule of a checked `train.lr_scheduler` section.
+
+    Args:
+        cfg: The section. Every key but `type` and `options` is passed to the scheduler's constructor.
+        optimizer: The optimizer whose learning rates the schedule sets.
+        total_steps: The number of optimizer steps in the run.
+        steps_per_epoch: The number of optimizer steps in an epoch, for a scheduler that steps `by_epoch`.
+        scheduler: A scheduler to use instead of the one that the section names. `options` still applies to it.
+
+    Raises:
+        ConfigError: If the scheduler refuses its arguments, or ends before the run does.
+    """
     options = cfg["options"]
     warmup = Warmup(**options["warmup"]) if options["warmup"] else None
     period = steps_per_epoch if options["by_epoch"] else 1
+    scheduler_steps = math.ceil(total_steps / period)
     if scheduler is None:
-        component = LR_SCHEDULERS.require(cfg["type"])
+        scheduler_class = LR_SCHEDULERS.require(cfg["type"])
         arguments = {key: value for key, value in cfg.items() if key not in ("type", "options")}
-        if isinstance(component, type) and issubclass(component, _Decay):
-            start = warmup.steps(total_steps) if warmup else 0
-            arguments.update(start=start // period, end=math.ceil(total_steps / period))
+        if isinstance(scheduler_class, type) and issubclass(scheduler_class, _Decay):
+            warmup_steps = warmup.steps(total_steps) if warmup else 0
+            arguments.update(start=warmup_steps // period, end=scheduler_steps)
         try:
-            scheduler = component(optimizer, **arguments)
+            scheduler = scheduler_class(optimizer, **arguments)
         except (KeyError, TypeError, ValueError) as error:
             raise ConfigError(f"train.lr_scheduler: {cfg['type']} refuses its arguments: {error}") from None
-    needed = math.ceil(total_steps / period)
-    if getattr(scheduler, "total_steps", needed) < needed:
-        raise ConfigError(f"train.lr_scheduler.total_steps: the run is longer than the schedule. Set it to {needed}.")
+    # A scheduler with a fixed length, such as OneCycleLR, would raise in the middle of the run.
+    if getattr(scheduler, "total_steps", scheduler_steps) < scheduler_steps:
+        raise ConfigError(
+            f"train.lr_scheduler.total_steps: the run is longer than the schedule. Set it to {scheduler_steps}."
+        )
     return Schedule(optimizer, scheduler, total_steps, period, warmup)

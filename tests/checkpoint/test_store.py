@@ -1,3 +1,5 @@
+"""Tests that checkpoints are saved atomically, pruned, and skipped when they are damaged."""
+
 import json
 import os
 import signal
@@ -48,7 +50,10 @@ def test_a_kill_during_a_save_leaves_the_last_whole_checkpoint():
 def test_a_damaged_checkpoint_is_named_and_passed_over(file, content, capsys):
     store = store_with(1, 2)
     path = store.folder / "step-00000002" / file
-    path.unlink() if content is None else path.write_bytes(content)
+    if content is None:
+        path.unlink()
+    else:
+        path.write_bytes(content)
     assert store.latest().state["step"] == 1
     assert "step-00000002 is damaged" in capsys.readouterr().err
 

@@ -1,3 +1,5 @@
+"""Tests the learning-rate schedules, their warm-ups, and the optimizer's choice of kernel."""
+
 import pytest
 import torch
 import transformers
@@ -16,12 +18,14 @@ def rates(kind, steps=range(12), by_epoch=False, warmup=None, **arguments):
     return seen
 
 
-@pytest.mark.parametrize(("ours", "theirs"), [("linear",) * 2, ("cosine",) * 2, ("constant", "constant_with_warmup")])
+@pytest.mark.parametrize(
+    ("name", "transformers_name"), [("linear",) * 2, ("cosine",) * 2, ("constant", "constant_with_warmup")]
+)
 @pytest.mark.parametrize("warmup", [0, 3])
-def test_named_schedules_match_transformers(ours, theirs, warmup):
+def test_named_schedules_match_transformers(name, transformers_name, warmup):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
-    (factor,) = transformers.get_scheduler(theirs, optimizer, warmup, 12).lr_lambdas
-    assert rates(ours, warmup={"warmup_iters": warmup, "warmup_ratio": 0}) == pytest.approx([*map(factor, range(12))])
+    (factor,) = transformers.get_scheduler(transformers_name, optimizer, warmup, 12).lr_lambdas
+    assert rates(name, warmup={"warmup_iters": warmup, "warmup_ratio": 0}) == pytest.approx([*map(factor, range(12))])
 
 
 @pytest.mark.parametrize(
