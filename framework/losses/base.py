@@ -104,6 +104,8 @@ class Loss:
     """Whether the loss needs the reference model's log-probabilities."""
     couples_rows = False
     """Whether a row's loss depends on other rows. Such a loss is always given the whole global batch."""
+    default_metrics: tuple[str, ...] | None = None
+    """The metrics to evaluate if the config names none. None leaves the choice to the objective."""
 
     @property
     def is_sum_of_outputs(self) -> bool:
