@@ -1,4 +1,10 @@
-"""Files to rows, rows to dialogues or texts, those to tokens, tokens to batches."""
+"""Takes a row from its file to a micro-batch.
+
+1. `readers/` read a file into `Row`s of named fields.
+2. `layouts/` recognise a row's fields, and read them into `Dialogue`s, `Document`s or `Texts`.
+3. `tokens/` turn those into an `Example`, and cache the result. `dataset.py` joins the examples into a `TokenizedSet`.
+4. `sampler.py` draws each step's global batch, and `batch.py` splits it across ranks and into micro-batches.
+"""
 
 from framework.core.config.data_entries import find_files
 from framework.data.batch import Batch, cut_batch, deal_rows

@@ -1,4 +1,4 @@
-"""What looks wrong with rows that can be trained."""
+"""Warns about rows that can be trained but look wrong, such as duplicates."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,7 @@ import numpy as np
 from framework.data.dataset import TokenizedSet
 from framework.data.example import RowFlag
 
-_REMARKS = {
+_FLAG_WARNINGS = {
     RowFlag.TIE: "in {count} rows both answers are the same, first at {place}.",
     RowFlag.TYPED_MARKER: (
         "{count} rows have one of the template's special tokens typed inside a message, first at {place}. "
@@ -21,19 +21,27 @@ _REMARKS = {
         "as good ones."
     ),
 }
+_REPEAT_WARNING = "{count} rows repeat an earlier one, first at {place}."
+_LEAK_WARNING = "{count} rows are in the training set too, first at {place}, so its figures will look too good."
 
 
 def data_warnings(data: TokenizedSet, train: TokenizedSet | None = None) -> Iterator[str]:
-    """`train` is the training set, if `data` is for validation."""
-    rows = data.examples
-    contents = rows.column("content")
-    repeated = np.ones(len(rows), bool)
-    repeated[np.unique(contents, return_index=True)[1]] = False
-    found = {text: rows.having(remark) for remark, text in _REMARKS.items()}
-    found["{count} rows repeat an earlier one, first at {place}."] = repeated
+    """Yield one warning for each kind of suspicious row in `data`.
+
+    Args:
+        data: The set to check.
+        train: The training set, if `data` is a validation set. Rows that are in both are then reported.
+    """
+    examples = data.examples
+    contents = examples.column("content")
+    _, first_occurrences = np.unique(contents, return_index=True)
+    is_repeat = np.ones(len(examples), bool)
+    is_repeat[first_occurrences] = False
+
+    masks = {warning: examples.having(flag) for flag, warning in _FLAG_WARNINGS.items()}
+    masks[_REPEAT_WARNING] = is_repeat
     if train is not None:
-        text = "{count} rows are in the training set too, first at {place}, so its figures will look too good."
-        found[text] = np.isin(contents, train.examples.column("content"))
-    for text, chosen in found.items():
-        if chosen.any():
-            yield f"{data.name}: " + text.format(count=f"{chosen.sum():,}", place=rows.first(chosen).place)
+        masks[_LEAK_WARNING] = np.isin(contents, train.examples.column("content"))
+    for warning, mask in masks.items():
+        if mask.any():
+            yield f"{data.name}: " + warning.format(count=f"{mask.sum():,}", place=examples.first(mask).place)

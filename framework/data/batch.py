@@ -1,4 +1,4 @@
-"""Deals a global batch to replicas, and cuts it into micro-batches under a token budget."""
+"""Splits a global batch across data-parallel ranks, and cuts a rank's share into micro-batches under a token budget."""
 
 import heapq
 from collections.abc import Sequence
@@ -12,13 +12,16 @@ from framework.ops.tree import common_prefix
 
 @dataclass(frozen=True)
 class Batch:
-    """Whole rows. Per-token values follow `sequences`, and within a sequence the order of its labels."""
+    """Examples that go through the model together. An example is never split across batches.
+
+    A model's per-token outputs are in the order of `sequences`, and within a sequence in the order of its labels.
+    """
 
     examples: Sequence[Example]
     notes: dict[str, Any] = field(default_factory=dict)
-    """What an evaluation step tells the metrics about these rows, such as `batch["tgts"]`."""
+    """What an evaluation step tells the metrics about these examples. `batch["tgts"]` reads and writes it."""
     prepared: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
-    """The forms in which models have laid it out."""
+    """A cache of the input tensors that models have built from this batch."""
 
     def __getitem__(self, key: str) -> Any:
         return self.notes[key]
@@ -31,53 +34,71 @@ class Batch:
 
     @cached_property
     def sequences(self) -> list[TokenSequence]:
+        """The sequences of all examples, in order."""
         return [sequence for example in self.examples for sequence in example.sequences]
 
     @cached_property
     def label_counts(self) -> list[list[int]]:
-        """The number of labels in each answer of each row."""
-        return [[sum(part.label_count for part in answer) for answer in example.answers] for example in self.examples]
+        """The number of labels in each answer of each example."""
+        return [
+            [sum(sequence.label_count for sequence in answer) for answer in example.answers]
+            for example in self.examples
+        ]
 
 
 def deal_rows(examples: Sequence[Example], replicas: int) -> list[Sequence[Example]]:
-    """The largest row first, each to the replica with the fewest tokens so far. A replica may get none."""
+    """Split examples across data-parallel ranks, so that each gets about the same number of tokens.
+
+    The largest example goes first, and each goes to the rank with the fewest tokens so far.
+
+    Returns:
+        The examples of each of the `replicas` ranks. A rank may get none.
+    """
     if replicas == 1:
         return [examples]
-    hands: list[list[Example]] = [[] for _ in range(replicas)]
+    shares: list[list[Example]] = [[] for _ in range(replicas)]
     loads = [(0, replica) for replica in range(replicas)]
     for example in sorted(examples, key=lambda example: -example.tokens):
         load, replica = loads[0]
         heapq.heapreplace(loads, (load + example.tokens, replica))
-        hands[replica].append(example)
-    return [*hands]
+        shares[replica].append(example)
+    return list(shares)
 
 
 def cut_batch(examples: Sequence[Example], max_tokens: int, padded: bool = False, shared: bool = True) -> list[Batch]:
-    """Micro-batches of at most `max_tokens`, as a tree or, if `padded`, as a rectangle. A larger row goes alone.
+    """Sort examples and group them into micro-batches.
 
-    A tree that is not `shared` holds every sequence whole.
+    Args:
+        examples: One rank's share of a global batch.
+        max_tokens: The token budget of a micro-batch. An example that exceeds it gets a micro-batch of its own.
+        padded: Whether the model pads all sequences to the longest, so that padding counts too.
+        shared: Whether the model packs sequences into a prefix tree, so that a common prefix counts once.
     """
     if padded or not shared:
         ordered = sorted(examples, key=lambda example: -example.length)
     else:
-        # Rows that begin alike become neighbours, and so share their beginning.
+        # Examples that begin alike become neighbours, and so share their prefix.
         ordered = sorted(examples, key=lambda example: example.sequences[0].input_ids.tobytes())
     groups: list[list[Example]] = []
     used = 0
     for example in ordered:
-        cost = _added_tokens(groups[-1], example, padded, shared) if groups else max_tokens + 1
-        if used + cost > max_tokens:
+        if groups:
+            used += _added_tokens(groups[-1], example, padded, shared)
+        if not groups or used > max_tokens:
             groups.append([])
-            used, cost = 0, _added_tokens([], example, padded, shared)
+            used = _added_tokens([], example, padded, shared)
         groups[-1].append(example)
-        used += cost
     return [Batch(group) for group in groups]
 
 
 def _added_tokens(group: list[Example], example: Example, padded: bool, shared: bool) -> int:
+    """Return by how many tokens a micro-batch grows when `example` joins it, in the order of `cut_batch`."""
+    sequences = example.sequences
     if padded:
-        return len(example.sequences) * (group[0] if group else example).length
-    own = [sequence.input_ids for sequence in example.sequences]
+        longest = group[0] if group else example
+        return len(sequences) * longest.length
     if not shared:
-        return sum(map(len, own))
-    return example.tokens - (common_prefix(group[-1].sequences[0].input_ids, own[0]) if group else 0)
+        return sum(map(len, sequences))
+    if not group:
+        return example.tokens
+    return example.tokens - common_prefix(group[-1].sequences[0].input_ids, sequences[0].input_ids)

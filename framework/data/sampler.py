@@ -1,4 +1,4 @@
-"""Which rows make up which step. That depends on the seed and the epoch alone."""
+"""Decides which examples make up each step. That depends on the seed and the epoch alone."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -9,10 +9,18 @@ from framework.data.example import Example
 
 
 class Sampler:
-    """`redraw` gives an epoch's rows, where they differ from one epoch to the next.
+    """Yields global batches. It keeps no state between steps, so a resumed run can start at any step.
 
-    `weights` say how many times each row is seen in an epoch. A fraction is that share of the rows with that weight,
-    and they take turns from one epoch to the next.
+    Args:
+        examples: The data set.
+        batch_size: The number of examples in a global batch. An epoch's last batch may have fewer.
+        shuffle: Whether each epoch has a random order.
+        seed: The seed of that order.
+        steps_per_epoch: An upper limit on the steps of an epoch.
+        redraw: Takes an epoch and returns its examples, where they differ from one epoch to the next. It must return
+            as many as `examples` has.
+        weights: How many times each example is seen in an epoch, of shape [examples]. A fraction selects that share
+            of the examples with that weight, and they take turns from one epoch to the next.
     """
 
     def __init__(
@@ -25,24 +33,33 @@ class Sampler:
         redraw: Callable[[int], Sequence[Example]] | None = None,
         weights: np.ndarray | None = None,
     ) -> None:
-        self.examples, self.batch_size, self.shuffle, self.seed = examples, batch_size, shuffle, seed
-        self.redraw, self.weights = redraw, weights
-        self.rows_per_epoch = len(self._chosen(0))
+        self.examples = examples
+        self.batch_size = batch_size
+        self.shuffle = shuffle
+        self.seed = seed
+        self.redraw = redraw
+        self.weights = weights
+        self.rows_per_epoch = len(self._epoch_indices(0))
         available = math.ceil(self.rows_per_epoch / batch_size)
         self.steps_per_epoch = min(available, steps_per_epoch or available)
 
     def batches(self, start: int = 0, stop: int | None = None) -> Iterator[list[Example]]:
-        """The global batches of steps `start` to `stop`, counted from 0; by default the first epoch's."""
-        for step in range(start, self.steps_per_epoch if stop is None else stop):
-            epoch, position = divmod(step, self.steps_per_epoch)
-            if position == 0 or step == start:
-                rows, order = self.redraw(epoch) if self.redraw else self.examples, self._chosen(epoch)
+        """Yield the global batch of each step in `range(start, stop)`. By default that is the first epoch."""
+        if stop is None:
+            stop = self.steps_per_epoch
+        for step in range(start, stop):
+            epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
+            if step_in_epoch == 0 or step == start:
+                examples = self.redraw(epoch) if self.redraw else self.examples
+                order = self._epoch_indices(epoch)
                 if self.shuffle:
                     # Unlike the newer generators, RandomState gives the same stream in every release of NumPy.
                     order = np.random.RandomState([self.seed, epoch]).permutation(order)
-            yield [rows[index] for index in order[position * self.batch_size :][: self.batch_size].tolist()]
+            first = step_in_epoch * self.batch_size
+            yield [examples[index] for index in order[first : first + self.batch_size].tolist()]
 
-    def _chosen(self, epoch: int) -> np.ndarray:
+    def _epoch_indices(self, epoch: int) -> np.ndarray:
+        """Return the sorted indices of the epoch's examples, each as often as it is seen."""
         if self.weights is None or (self.weights == 1).all():
             return np.arange(len(self.examples))
         parts = []

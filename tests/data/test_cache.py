@@ -4,16 +4,21 @@ import json
 import os
 import random
 import shutil
+import subprocess
+import sys
 import threading
 import tracemalloc
 from pathlib import Path
 
 import pytest
 
+import framework
 from framework import UserError
+from framework.core.capabilities import Capability, declares
 from framework.data import Encoder, RowParser, read_rows, tokenize_sources
 from framework.data.readers import json_rows
 from framework.data.readers.sources import sources_of
+from framework.data.tokens.cache import code_hash
 from framework.data.tokens.tokenizing import SourceTokenizer
 from tests.support import tiny
 from tests.support.runs import chats, write_jsonl
@@ -69,6 +74,60 @@ def test_a_hit_follows_the_content_and_a_miss_any_change(writes):
     assert len(writes) == 2 + len(changes)
 
 
+def test_only_an_encoder_that_declares_it_is_cached_and_under_its_own_key(writes):
+    class Undeclared(Encoder):
+        pass
+
+    @declares(Capability.CACHEABLE)
+    class Declared(Encoder):
+        pass
+
+    sources = sources_of(write_jsonl("rows.jsonl", chats(2)), "dataset.train")
+    for encoder, expected_writes in ((Encoder, 1), (Undeclared, 2), (Declared, 1)):
+        writes.clear()
+        for _ in range(2):
+            tokenize_sources("set", sources, RowParser("sft"), encoder(tiny.tokenizer()), 200)
+        assert len(writes) == expected_writes
+
+
+def test_a_users_tokenizer_class_is_not_cached():
+    tokenizer = tiny.tokenizer()
+    assert Encoder(tokenizer).vocabulary.identity
+    tokenizer.__class__ = type(type(tokenizer).__name__, (type(tokenizer),), {})
+    assert Encoder(tokenizer).vocabulary.identity is None
+
+
+def test_of_rows_in_memory_only_a_dataset_is_cached():
+    datasets = pytest.importorskip("datasets")
+
+    class Augmented(datasets.Dataset):
+        pass
+
+    dataset = datasets.Dataset.from_list(chats(2))
+    identities = [sources_of(rows, "set")[0].identity() for rows in (dataset, Augmented(dataset.data), chats(2))]
+    assert identities == [dataset._fingerprint, None, None]
+
+
+def test_the_code_hash_follows_every_module_that_tokenizing_imports():
+    root = Path(framework.__file__).parent
+    script = (
+        "import sys, framework; before = set(sys.modules); import framework.data\n"
+        "for name in set(sys.modules) - before: print(getattr(sys.modules[name], '__file__', None))"
+    )
+    output = subprocess.run([sys.executable, "-c", script], cwd=root.parent, capture_output=True, check=True).stdout
+    imported = {path for path in map(Path, output.decode().splitlines()) if path.is_relative_to(root)}
+    modules = {path.relative_to(root) for path in (*imported, *(root / "data").rglob("*.py"))}
+    assert {Path("core/limits.py"), Path("ops/tree.py"), Path("data/readers/table.py")} <= modules
+    copy = Path(shutil.copytree(root, "copy", ignore=shutil.ignore_patterns("__pycache__")))
+    hashes = [code_hash.__wrapped__(copy)]
+    assert hashes == [code_hash()]
+    for module in modules:
+        with (copy / module).open("a") as file:
+            file.write("# changed\n")
+        hashes.append(code_hash.__wrapped__(copy))
+    assert len(set(hashes)) == len(modules) + 1
+
+
 def test_runs_that_start_together_tokenize_once(writes):
     path, results = write_jsonl("rows.jsonl", chats(300)), []
     threads = [threading.Thread(target=lambda: results.append(load(path).fingerprint())) for _ in range(3)]
@@ -98,7 +157,7 @@ def test_a_cache_that_cannot_be_written_does_not_stop_the_run(capsys):
 @pytest.mark.parametrize("as_list", [False, True])
 def test_memory_does_not_follow_the_file(as_list, monkeypatch):
     monkeypatch.setattr("framework.data.tokens.tokenizing.BATCH_ROWS", 16)
-    monkeypatch.setattr(json_rows, "CHUNK", 2**12)
+    monkeypatch.setattr(json_rows, "CHUNK_CHARACTERS", 2**12)
 
     def peak(count):
         rows = [{"text": f"{index} {'north ' * 3}", "unused": "x" * 20_000} for index in range(count)]
@@ -119,7 +178,7 @@ def test_memory_does_not_follow_the_file(as_list, monkeypatch):
 @pytest.mark.parametrize("seed", range(20))
 def test_random_json_reads_alike_wherever_its_chunks_end(seed, monkeypatch):
     draw = random.Random(seed)
-    monkeypatch.setattr(json_rows, "CHUNK", draw.randint(1, 40))
+    monkeypatch.setattr(json_rows, "CHUNK_CHARACTERS", draw.randint(1, 40))
 
     def value(depth):
         leaves = [
@@ -143,7 +202,7 @@ def test_random_json_reads_alike_wherever_its_chunks_end(seed, monkeypatch):
 
 def test_a_legacy_encoding_names_its_setting():
     Path("rows.csv").write_bytes("prompt;completion\nCafé?;Oui, très.\n".encode("cp1252"))
-    with pytest.raises(UserError, match=r"rows\.csv, line 2: this is not UTF-8.*dataset\.encoding=cp1252"):
+    with pytest.raises(UserError, match=r"rows\.csv: this is not UTF-8.*Caf\\xe9.*dataset\.encoding=cp1252"):
         load("rows.csv")
     with pytest.raises(UserError, match="'cp125' is not an encoding"):
         load("rows.csv", encoding="cp125")

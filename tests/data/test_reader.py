@@ -1,12 +1,16 @@
 import gzip
 import json
 import re
+import zipfile
 from pathlib import Path
 
+import pyarrow
+import pyarrow.parquet
 import pytest
+from xopen import xopen
 
 from framework import UserError
-from framework.data import read_rows
+from framework.data import RowParser, read_rows
 
 # U+2028 ends a line for `str.splitlines`, but not in JSON Lines.
 ROWS = [{"prompt": "你好\u2028吗", "completion": "很好"}, {"prompt": "a\nb", "completion": "é"}]
@@ -35,6 +39,41 @@ def test_content_decides_over_extension_encoding_and_line_ends(form):
             assert [row.fields for row in read(gzip.compress(content), "rows.jsonl")] == ROWS
 
 
+@pytest.mark.parametrize("suffix", ["gz", "zst", "xz", "bz2"])
+def test_every_format_reads_alike_under_every_compression(suffix):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), "plain")
+    files = {
+        "rows.jsonl": (LINES.encode("utf-16"), ROWS),
+        "rows.parquet": (Path("plain").read_bytes(), ROWS),
+        "rows.tsv": (b"prompt\tcompletion\na\tb\n", [{"prompt": "a", "completion": "b"}]),
+        "Book.TXT": (b"Once\nupon\n", [{"text": "Once"}, {"text": "upon"}]),
+    }
+    for name, (content, expected) in files.items():
+        path = Path(f"{name}.{suffix}")
+        with xopen(path, "wb", threads=0) as file:
+            file.write(content)
+        Path(name).write_bytes(path.read_bytes())
+        for given in (path, name):
+            assert [row.fields for row in read_rows(given, "set", RowParser("sft").names)] == expected
+        path.write_bytes(path.read_bytes()[:-12])
+        with pytest.raises(UserError, match=f"{path}: the compressed data is damaged"):
+            list(read_rows(path, "set", RowParser("sft").names))
+
+
+def test_a_binary_file_is_named_whatever_its_extension():
+    table = pyarrow.Table.from_pylist(ROWS)
+    with zipfile.ZipFile("zip", "w") as archive:
+        archive.writestr("rows.jsonl", LINES)
+    for name, new in (("arrow", pyarrow.ipc.new_file), ("arrow stream", pyarrow.ipc.new_stream)):
+        with new(name, table.schema) as writer:
+            writer.write(table)
+    old_workbook, pdf = bytes.fromhex("d0cf11e0a1b11ae1") + bytes(16), b"%PDF-1.4\n1 0 obj\n"
+    for content in (*(Path(name).read_bytes() for name in ("zip", "arrow", "arrow stream")), old_workbook, pdf):
+        for stored in (content, gzip.compress(content)):
+            with pytest.raises(UserError, match=r"rows\.txt: .* binary file.* Save its rows as CSV"):
+                read(stored, "rows.txt")
+
+
 def test_rows_know_where_they_stood():
     assert [row.place for row in read(FORMS["blank lines"])] == ["rows.jsonl, line 2", "rows.jsonl, line 4"]
     assert read(FORMS["indented list"])[1].place == "rows.jsonl, row 2 (line 6)"
@@ -55,8 +94,8 @@ def test_a_broken_line_costs_no_other(broken):
         ('[\n{"a": 1},\n{"a": 2}', "rows.jsonl, line 3: not valid JSON"),
         ('[\n// note\n{"a": 1}]', "at '// note'"),
         ('[{"a": 1}]\n[{"a": 2}]', "More follows the list"),
-        (LINES.encode() + '{"a": "é"}'.encode("latin-1"), "rows.jsonl, line 3: this is not UTF-8"),
-        (gzip.compress(LINES.encode(), mtime=0)[:-12], "rows.jsonl: the gzip data is damaged"),
+        (LINES.encode() + '{"a": "é"}'.encode("latin-1"), "rows.jsonl: this is not UTF-8"),
+        (gzip.compress(LINES.encode(), mtime=0)[:-12], "rows.jsonl: the compressed data is damaged"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_named(content, message):

@@ -104,8 +104,8 @@ def test_a_ragged_row_costs_no_other():
         ("a,b,1\n", {"sentence1": 1, "sentence2": 2, "score": 3}, "has 3 columns, so none is number 3"),
         ('query,positive\na,b\n"c,d\ne,f\n', None, "line 3: a quote opens here"),
         ("query,positive,Query\n", None, "has the column 'query' twice"),
-        (b"PK\x03\x04...", None, "Excel workbook"),
-        ("query,positive\na,é\n".encode("cp1252"), None, "line 2: this is not UTF-8"),
+        (b"PK\x03\x04\x14\x00", None, "Excel workbook"),
+        ("query,positive\na,é\n".encode("cp1252"), None, "rows.csv: this is not UTF-8"),
     ],
 )
 def test_a_table_that_cannot_be_read_is_named(content, columns, message):

@@ -1,4 +1,7 @@
-"""The one form that every layout's messages are brought into."""
+"""What layouts read rows into, and the functions that read and check the value of one field.
+
+Each `read_*` function takes a value and its field's name, and raises a `RowError` that names the field and the fix.
+"""
 
 import ast
 import json
@@ -12,6 +15,7 @@ from framework.core.errors import suggest
 from framework.data.readers.row import WrittenFloat
 
 Message = dict[str, Any]
+"""A chat message as transformers takes it, with a "role", a "content" that is text, and optional keys."""
 
 _ROLES = {
     "system": "system",
@@ -30,28 +34,34 @@ _ROLES = {
     "tool_response": "tool",
     "ipython": "tool",
 }
-_TRUTHS = dict.fromkeys(("true", "1", "1.0", "yes"), True) | dict.fromkeys(("false", "0", "0.0", "no"), False)
+_TRUTH_VALUES = dict.fromkeys(("true", "1", "1.0", "yes"), True) | dict.fromkeys(("false", "0", "0.0", "no"), False)
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
 class RowError(Exception):
-    """Why one row cannot be used, and the fix. The caller adds the file and line."""
+    """One row cannot be used. The message gives the cause and the fix, and the caller adds the file and line."""
 
 
 @dataclass(frozen=True)
 class Dialogue:
+    """A conversation whose assistant turns are trained."""
+
     messages: list[Message]
+    """All messages, the answer included. An assistant message with "weight": 0 is not trained."""
     first_answer: int = 0
-    """Assistant turns before this message belong to the prompt."""
+    """The index of the first message that may be trained. Assistant turns before it belong to the prompt."""
     tools: list[Any] | None = None
+    """The descriptions of the tools that the assistant may call, for the chat template."""
     template_options: Mapping[str, Any] = field(default_factory=dict)
+    """The row's keyword arguments for the chat template."""
     from_text: bool = False
-    """Whether the row gave plain text, which needs no template."""
+    """Whether the row gave plain text rather than messages, so that it can be trained without a chat template."""
     desirable: bool | None = None
-    """The answer's class, in rows for KTO."""
+    """Whether the answer is a good one, in rows for KTO."""
 
     @property
     def trained_turns(self) -> list[int]:
+        """The indices of the messages that are trained."""
         return [
             index
             for index, message in enumerate(self.messages)
@@ -61,7 +71,7 @@ class Dialogue:
 
 @dataclass(frozen=True)
 class Document:
-    """Text that takes no template and is trained whole."""
+    """Text that takes no chat template, and is trained from start to end."""
 
     text: str
 
@@ -72,22 +82,34 @@ class Texts:
 
     texts: list[str]
     score: float | None = None
+    """How similar the first two texts are."""
     category: str | None = None
+    """The class of the text, or of the query and its positive."""
     symmetric: bool = False
     """Whether the texts are of one kind, and so take neither the query's prompt nor the document's."""
 
 
 def kind_of(value: Any) -> str:
+    """Describe a value's type for an error message, as in "field 'x' is a list"."""
     if value is None or isinstance(value, bool | float):
         return json.dumps(value)
-    kinds = ((str, "text"), (int, "a number"), (Mapping, "an object"), (list, "a list" if value != [] else "empty"))
-    return next((kind for cls, kind in kinds if isinstance(value, cls)), type(value).__name__)
+    if isinstance(value, str):
+        return "text"
+    if isinstance(value, int):
+        return "a number"
+    if isinstance(value, Mapping):
+        return "an object"
+    if isinstance(value, list):
+        return "a list" if value else "empty"
+    return type(value).__name__
 
 
 def read_text(value: Any, name: str) -> str:
+    """Read a text. A number counts as one, and is spelled as its file spells it."""
     if isinstance(value, WrittenFloat):
         return value.text
-    if isinstance(value, int | float) and not isinstance(value, bool) and value == value:
+    is_nan = isinstance(value, float) and math.isnan(value)
+    if isinstance(value, int | float) and not isinstance(value, bool) and not is_nan:
         return str(value)
     if not isinstance(value, str):
         raise RowError(f"field '{name}' is {kind_of(value)}. It should be text.")
@@ -95,7 +117,7 @@ def read_text(value: Any, name: str) -> str:
 
 
 def check_unicode(text: str) -> None:
-    """A tokenizer's own error would not name the cause."""
+    """Raise `RowError` if the text has a lone surrogate, since the tokenizer's error would not name the cause."""
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -103,24 +125,28 @@ def check_unicode(text: str) -> None:
 
 
 def read_number(value: Any, name: str) -> float:
-    """A number, which a table may write with a decimal comma. A truth value is 1 or 0."""
-    if isinstance(value, str) and value.strip().lower() in _TRUTHS:
+    """Read a finite number, which a table may write with a decimal comma. A truth value counts as 1 or 0."""
+    if isinstance(value, str) and value.strip().lower() in _TRUTH_VALUES:
         return float(read_truth(value, name))
     try:
-        number = float(value.replace(",", ".").replace("_", "?") if isinstance(value, str) else value)
+        if isinstance(value, str):
+            # Python alone would read "1_0" as 10.
+            number = math.nan if "_" in value else float(value.replace(",", "."))
+        else:
+            number = float(value)
     except (OverflowError, TypeError, ValueError):
         number = math.nan
     if not math.isfinite(number):
-        raise RowError(f"field '{name}' is {_shown(value)}. It should be a number.")
+        raise RowError(f"field '{name}' is {_describe_value(value)}. It should be a number.")
     return number
 
 
-def _shown(value: Any) -> str:
+def _describe_value(value: Any) -> str:
     return repr(value)[:60] if isinstance(value, str | int) else kind_of(value)
 
 
 def read_cell(value: Any) -> Any:
-    """The list that a table's cell holds as JSON, or as Python writes it. Any other value is left as it is."""
+    """Parse a table's cell that holds a list, as JSON or as Python prints it. Return any other value unchanged."""
     if isinstance(value, str) and value.lstrip().startswith("["):
         for parse in (json.loads, ast.literal_eval):
             with suppress(MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
@@ -129,14 +155,17 @@ def read_cell(value: Any) -> Any:
 
 
 def read_truth(value: Any, name: str) -> bool:
-    spelt = str(value).strip().lower() if isinstance(value, str | int | float) else None
-    if spelt not in _TRUTHS:
-        raise RowError(f"field '{name}' is {_shown(value)}. It should be true or false, 1 or 0, or 'yes' or 'no'.")
-    return _TRUTHS[spelt]
+    """Read a truth value, written as true or false, 1 or 0, or yes or no."""
+    spelling = str(value).strip().lower() if isinstance(value, str | int | float) else None
+    if spelling not in _TRUTH_VALUES:
+        raise RowError(
+            f"field '{name}' is {_describe_value(value)}. It should be true or false, 1 or 0, or 'yes' or 'no'."
+        )
+    return _TRUTH_VALUES[spelling]
 
 
 def read_json(value: Any, name: str) -> Any:
-    """A value that may be stored as JSON text."""
+    """Read a value that may be stored as JSON text."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:
@@ -144,6 +173,7 @@ def read_json(value: Any, name: str) -> Any:
 
 
 def read_tools(value: Any, name: str) -> list[Any] | None:
+    """Read tool descriptions into OpenAI's format, which chat templates expect. Return None if there are none."""
     tools = read_json(value, name) if value else None
     if not tools:
         return None
@@ -153,8 +183,9 @@ def read_tools(value: Any, name: str) -> list[Any] | None:
 
 
 def read_messages(value: Any, name: str, role: str | None = None) -> list[Message]:
-    """A list of messages, one message, or, where `role` is given, text that this role says."""
-    value = read_cell(value) if role is None else value
+    """Read a list of messages, a single message or, if `role` is given, plain text that this role says."""
+    if role is None:
+        value = read_cell(value)
     if isinstance(value, Mapping):
         return [_read_message(value, name)]
     if isinstance(value, list) and value:
@@ -175,25 +206,30 @@ def read_messages(value: Any, name: str, role: str | None = None) -> list[Messag
 def _read_message(item: Any, name: str) -> Message:
     if not isinstance(item, Mapping):
         raise RowError(f"field '{name}' is {kind_of(item)}. It should be an object with 'role' and 'content'.")
+    # ShareGPT writes "from" and "value" for "role" and "content".
     role_key = "from" if item.get("role") is None and "from" in item else "role"
     content_key = "value" if item.get("content") is None and "value" in item else "content"
     if item.get(role_key) is None:
         raise RowError(f"field '{name}' has no 'role'. Give it one, such as 'user' or 'assistant'.")
-    spelt = read_text(item[role_key], f"{name}.{role_key}")
-    role = _ROLES.get(spelt.strip().lower())
+    spelling = read_text(item[role_key], f"{name}.{role_key}")
+    role = _ROLES.get(spelling.strip().lower())
     if role is None:
-        raise RowError(f"field '{name}.{role_key}' is the unknown role '{spelt}'. {suggest(spelt, _ROLES)}")
+        raise RowError(f"field '{name}.{role_key}' is the unknown role '{spelling}'. {suggest(spelling, _ROLES)}")
     content, content_name = item.get(content_key), f"{name}.{content_key}"
     if role == "tool_call":
         return {"role": "assistant", "content": "", "tool_calls": _read_calls(content, content_name)}
 
     message: Message = {"role": role, **{key: item[key] for key in ("name", "tool_call_id") if item.get(key)}}
-    if calls_key := next((key for key in ("tool_calls", "function_call") if item.get(key)), None):
+    calls_key = _first_filled(item, ("tool_calls", "function_call"))
+    if calls_key:
         message["tool_calls"] = _read_calls(item[calls_key], f"{name}.{calls_key}")
-    message["content"], reasoning = ("", "") if content is None and calls_key else _read_content(content, content_name)
-    reasoning = next((read_text(item[key], f"{name}.{key}") for key in _REASONING_KEYS if item.get(key)), reasoning)
+        if content is None:
+            content = ""
+    message["content"], reasoning = _read_content(content, content_name)
+    if reasoning_key := _first_filled(item, _REASONING_KEYS):
+        reasoning = read_text(item[reasoning_key], f"{name}.{reasoning_key}")
     if reasoning:
-        # Templates disagree on the name.
+        # Templates disagree on the key, so the reasoning goes under all of them.
         message.update(dict.fromkeys(_REASONING_KEYS, reasoning))
     for key in ("weight", "loss"):
         if item.get(key) not in (None, 0, 1):
@@ -203,13 +239,18 @@ def _read_message(item: Any, name: str) -> Message:
     return message
 
 
+def _first_filled(item: Mapping[str, Any], keys: tuple[str, ...]) -> str | None:
+    return next((key for key in keys if item.get(key)), None)
+
+
 def _read_content(content: Any, name: str) -> tuple[str, str]:
-    """The text and the reasoning of a message's content."""
+    """Return the text and the reasoning of a message's content, which is text or a list of parts."""
     if not isinstance(content, list):
         return read_text(content, name), ""
     text, reasoning = [], []
     for index, part in enumerate(content):
-        part = part if isinstance(part, Mapping) else {"text": part}
+        if not isinstance(part, Mapping):
+            part = {"text": part}
         kind = part.get("type", "text")
         key = next((key for key in ("text", "thinking", "content", "value") if part.get(key) is not None), "text")
         if kind in ("text", "input_text", "output_text"):
@@ -223,12 +264,14 @@ def _read_content(content: Any, name: str) -> tuple[str, str]:
 
 def _read_calls(value: Any, name: str) -> list[dict[str, Any]]:
     value = read_json(value, name)
+    if not isinstance(value, list):
+        value = [value]
     calls = []
-    for call in value if isinstance(value, list) else [value]:
+    for call in value:
         function = call.get("function", call) if isinstance(call, Mapping) else None
         if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
             raise RowError(f"field '{name}' should hold tool calls, each with a 'name' and 'arguments'.")
         arguments = read_json(function.get("arguments") or {}, f"{name}.arguments")
-        identity = {"id": call["id"]} if call.get("id") else {}
-        calls.append({**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}})
+        call_id = {"id": call["id"]} if call.get("id") else {}
+        calls.append({**call_id, "type": "function", "function": {"name": function["name"], "arguments": arguments}})
     return calls

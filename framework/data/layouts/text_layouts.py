@@ -1,78 +1,102 @@
-"""The built-in layouts of rows to embed."""
+"""The built-in layouts of rows to embed. The table at the end lists them."""
 
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from framework.data.layouts.dialogue import RowError, Texts, read_cell, read_messages, read_number, read_text
 from framework.data.layouts.parser import Fields, register_built_in
-from framework.data.readers.row import plain_name
+from framework.data.readers.row import normalize_name
 
-_NEGATIVES = re.compile(r"(hard_)?(negatives?|neg)(_?\d+)?|negative_messages")
+_NEGATIVE_FIELD = re.compile(r"(hard_)?(negatives?|neg)(_?\d+)?|negative_messages")
 
 
-def _text(value: Any, name: str) -> str:
-    if isinstance(value, list | Mapping) or name.partition("[")[0].endswith("messages"):  # As ms-swift writes a text.
+def _read_one_text(value: Any, name: str) -> str:
+    # ms-swift writes a text as a list of messages.
+    if isinstance(value, list | Mapping) or name.partition("[")[0].endswith("messages"):
         value = " ".join(message["content"] for message in read_messages(value, name))
-    if not (text := read_text(value, name)).strip():
+    text = read_text(value, name)
+    if not text.strip():
         raise RowError(f"field '{name}' is empty. Fill it in or remove the row.")
     return text
 
 
-def _several(value: Any, name: str) -> list[str]:
-    """A list of texts, one text, or none."""
-    listed = read_cell(value)
-    if not isinstance(listed, list) or (listed is not value and any(isinstance(item, int | float) for item in listed)):
-        return [] if value is None or (isinstance(value, str) and not value.strip()) else [_text(value, name)]
-    if listed and isinstance(listed[0], Mapping):
-        return [_text(listed, name)]
-    return [_text(item, f"{name}[{index}]") for index, item in enumerate(listed)]
+def _read_text_list(value: Any, name: str) -> list[str]:
+    """Read a field that holds a list of texts, one text, or nothing."""
+    if value is None or (isinstance(value, str) and not value.strip()):
+        return []
+    items = read_cell(value)
+    if not isinstance(items, list):
+        return [_read_one_text(value, name)]
+    if isinstance(value, str) and any(isinstance(item, int | float) for item in items):
+        return [_read_one_text(value, name)]  # A text such as "[1]" only looks like a list.
+    if items and isinstance(items[0], Mapping):
+        return [_read_one_text(items, name)]  # These are the messages of one text.
+    return [_read_one_text(item, f"{name}[{index}]") for index, item in enumerate(items)]
 
 
-def _category(value: Any, name: str) -> str:
+def _read_category(value: Any, name: str) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    return str(value).lower() if isinstance(value, bool) else _text(value, name).strip()
+    return _read_one_text(value, name).strip()
 
 
-def _retrieval(row: Fields, query_name: str, positive_name: str) -> Texts:
-    positives = _several(row[positive_name], positive_name)
+def _read_score_and_category(row: Fields) -> tuple[float | None, str | None]:
+    """Read the optional fields of a retrieval row. A `label` is the score if it is a number, as in ms-swift."""
+    given = {name: row[name] for name in ("score", "label", "category") if row.get(name) not in (None, "")}
+    score = None
+    if "score" in given:
+        score = read_number(given["score"], "score")
+    elif "label" in given:
+        try:
+            score = read_number(given["label"], "label")
+        except RowError:
+            pass  # The label is a word, and so a class.
+        else:
+            del given["label"]
+    for name in ("category", "label"):
+        if name in given:
+            return score, _read_category(given[name], name)
+    return score, None
+
+
+def _read_retrieval(row: Fields, query_name: str, positive_name: str) -> Texts:
+    positives = _read_text_list(row[positive_name], positive_name)
     if len(positives) != 1:
         raise RowError(f"field '{positive_name}' holds {len(positives)} texts. Write one row for each positive.")
-    negatives = [text for name in row if _NEGATIVES.fullmatch(plain_name(name)) for text in _several(row[name], name)]
-    texts = [_text(row[query_name], query_name), *positives, *negatives]
-    given = {name: row[name] for name in ("score", "label", "category") if row.get(name) not in (None, "")}
-    score = read_number(given["score"], "score") if "score" in given else None
-    if "label" in given and score is None:  # A number is a score, as in ms-swift, and a word is a class.
-        with suppress(RowError):
-            score = read_number(given["label"], "label")
-            del given["label"]
-    name = next((name for name in ("category", "label") if name in given), None)
-    return Texts(texts, score, _category(given[name], name) if name else None)
+    negatives = []
+    for name, value in row.items():
+        if _NEGATIVE_FIELD.fullmatch(normalize_name(name)):
+            negatives += _read_text_list(value, name)
+    query = _read_one_text(row[query_name], query_name)
+    score, category = _read_score_and_category(row)
+    return Texts([query, *positives, *negatives], score, category)
 
 
-def _scored(row: Fields, first_name: str, second_name: str, score_name: str) -> Texts:
-    texts = [_text(row[name], name) for name in (first_name, second_name)]
+def _read_scored_pair(row: Fields, first_name: str, second_name: str, score_name: str) -> Texts:
+    texts = [_read_one_text(row[name], name) for name in (first_name, second_name)]
     return Texts(texts, score=read_number(row[score_name], score_name), symmetric=True)
 
 
-def _classed(row: Fields, name: str, class_name: str) -> Texts:
-    return Texts([_text(row[name], name)], category=_category(row[class_name], class_name), symmetric=True)
+def _read_classified_text(row: Fields, text_name: str, class_name: str) -> Texts:
+    text = _read_one_text(row[text_name], text_name)
+    return Texts([text], category=_read_category(row[class_name], class_name), symmetric=True)
 
 
 register_built_in(
     "embedding",
     {
-        "query/positive": _retrieval,
-        "anchor/positive": _retrieval,
-        "query/pos": _retrieval,
-        "messages/positive_messages": _retrieval,
-        "sentence1/sentence2/score": _scored,
-        "sentence1/sentence2/label": _scored,
-        "text/label": _classed,
-        "text/category": _classed,
+        "query/positive": _read_retrieval,
+        "anchor/positive": _read_retrieval,
+        "query/pos": _read_retrieval,
+        "messages/positive_messages": _read_retrieval,
+        "sentence1/sentence2/score": _read_scored_pair,
+        "sentence1/sentence2/label": _read_scored_pair,
+        "text/label": _read_classified_text,
+        "text/category": _read_classified_text,
     },
-    last_resort=_classed,
+    last_resort=_read_classified_text,
     optional_fields=("negatives", "negative", "neg", "negative_messages"),
 )

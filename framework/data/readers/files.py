@@ -1,82 +1,99 @@
-"""Reads the rows of data files. The content decides how, not the extension."""
+"""Reads the rows of data files. A file's content decides its format, not its extension."""
 
-import gzip
 import itertools
 from collections.abc import Iterator
 from os import PathLike
-from typing import Any
+from typing import IO, Any
 
 from framework.core.config.data_entries import find_files
 from framework.core.errors import DataError, first_line
 from framework.core.files import open_bytes
 from framework.data.readers.json_rows import looks_like_json, read_json_rows
-from framework.data.readers.row import FieldNames, Row, TextFile, bounded_lines
+from framework.data.readers.row import DataFile, FieldNames, Row, bounded_lines
 from framework.data.readers.table import MAX_TITLE_LINES, find_table, read_table
 
-_OTHER_FORMATS = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"ARRO": "an Arrow file",
-    b"\xff\xff\xff\xff": "an Arrow file",
-    b"%PDF": "a PDF",
-    b"\x28\xb5\x2f\xfd": "compressed with Zstandard",
-    b"\xfd7zX": "compressed with xz",
-}
+_PARQUET_SIGNATURE = b"PAR1"
+_PARQUET_BATCH_ROWS = 1024
 
 
 def read_rows(source: Any, name: str, names: FieldNames | None = None) -> Iterator[Row]:
-    """The rows of files, or of any iterable of mappings, which messages will call `name`.
+    """Yield the rows of files, or of data in memory.
 
-    `names` tell a table's header from its data.
+    Args:
+        source: A path, a glob pattern, a list of those, or any iterable of mappings.
+        name: What messages call data in memory. Files go by their paths.
+        names: The fields to expect, usually `RowParser.names`. They tell a table's header from its data.
     """
-    is_list_of_paths = isinstance(source, list | tuple) and source and isinstance(source[0], str | PathLike)
+    is_list_of_paths = isinstance(source, list | tuple) and len(source) > 0 and isinstance(source[0], str | PathLike)
     if isinstance(source, str | PathLike) or is_list_of_paths:
         for path in find_files(source):
-            yield from read_file(TextFile(path), names or FieldNames())
+            yield from read_file(DataFile(path), names or FieldNames())
     else:
         for number, fields in enumerate(source, 1):
             yield Row(f"{name}, row {number}", fields)
 
 
-def read_file(path: TextFile, names: FieldNames) -> Iterator[Row]:
-    with open_bytes(path.path) as raw:
-        magic = raw.read(4)
-        if magic == b"PAR1":
-            yield from _read_parquet(raw, path)
+def read_file(file: DataFile, names: FieldNames) -> Iterator[Row]:
+    """Yield the rows of a Parquet, JSON, JSON Lines, CSV, TSV or plain text file, which may be compressed."""
+    with open_bytes(file.path) as stream:
+        if stream.peek(len(_PARQUET_SIGNATURE)).startswith(_PARQUET_SIGNATURE):
+            yield from _read_parquet(stream, file)
             return
-    if magic in _OTHER_FORMATS:
-        raise DataError(f"{path}: this is {_OTHER_FORMATS[magic]}. Save its rows as CSV, JSON Lines or Parquet.")
-    with path.open() as file:
-        head = list(itertools.islice((line for line in bounded_lines(file) if line.strip()), MAX_TITLE_LINES + 2))
-    if not head:
-        raise DataError(f"{path}: the file is empty. It should hold rows as JSON, CSV, TSV or Parquet.")
-    if looks_like_json(head[:2], path.suffix in (".json", ".jsonl")):
-        yield from read_json_rows(path, head[:2])
-    elif table := find_table(path, head, names):
-        yield from read_table(path, table)
-    elif path.suffix in (".txt", ".text") and "text" in names.ours:
-        with path.open() as file:
-            lines = (
-                (number, line.removesuffix("\n")) for number, line in enumerate(bounded_lines(file), 1) if line.strip()
-            )
-            yield from (Row(f"{path}, line {number}", {"text": line}) for number, line in lines)
+    head = _read_head(file)
+    if looks_like_json(head[:2], file.suffix in (".json", ".jsonl")):
+        yield from read_json_rows(file, head[:2])
+    elif table := find_table(file, head, names):
+        yield from read_table(file, table)
+    elif file.suffix in (".txt", ".text") and "text" in names.expected:
+        yield from _read_plain_text(file)
     else:
         raise DataError(
-            f"{path}: this is not JSON, and its first line, {head[0].strip()[:80]!r}, is not a header with a known "
+            f"{file}: this is not JSON, and its first line, {head[0].strip()[:80]!r}, is not a header with a known "
             'field. Map our fields to its columns, as in dataset.columns={"text": "Body"}, or, if it has no header, '
             'name its columns in order: dataset.columns=["sentence1", "sentence2", "score"].'
         )
 
 
-def _read_parquet(raw: Any, path: TextFile) -> Iterator[Row]:
+def _read_head(file: DataFile) -> list[str]:
+    """Return enough of the first non-blank lines to tell the format by: any title, a header and one row."""
+    with file.open() as text:
+        if _is_binary(text):
+            raise DataError(
+                f"{file}: this is not text but a binary file, such as an Excel workbook, a zip archive, a PDF or an "
+                "Arrow file. Save its rows as CSV, JSON Lines or Parquet."
+            )
+        lines = (line for line in bounded_lines(text) if line.strip())
+        head = list(itertools.islice(lines, MAX_TITLE_LINES + 2))
+    if not head:
+        raise DataError(f"{file}: the file is empty. It should hold rows as JSON, CSV, TSV or Parquet.")
+    return head
+
+
+def _is_binary(text: Any) -> bool:
+    """Tell a binary file by a NUL in its header, since the decoder's error would wrongly blame the encoding.
+
+    A PDF is the one common format whose header is text.
+    """
+    start = text.buffer.peek(16)[:16].decode(text.encoding, errors="replace")
+    return "\0" in start or start.startswith("%PDF")
+
+
+def _read_plain_text(file: DataFile) -> Iterator[Row]:
+    with file.open() as text:
+        for number, line in enumerate(bounded_lines(text), 1):
+            if line.strip():
+                yield Row(f"{file}, line {number}", {"text": line.removesuffix("\n")})
+
+
+def _read_parquet(stream: IO[bytes], file: DataFile) -> Iterator[Row]:
     import pyarrow
     import pyarrow.parquet
 
+    # A Parquet file is read from its end, where a compressed stream cannot seek.
+    source = stream if stream.seekable() else pyarrow.BufferReader(stream.read())
     try:
-        # A Parquet file is read from its end, where a gzip stream cannot seek.
-        source = pyarrow.BufferReader(b"PAR1" + raw.read()) if isinstance(raw, gzip.GzipFile) else raw
-        batches = pyarrow.parquet.ParquetFile(source).iter_batches(1024)
+        batches = pyarrow.parquet.ParquetFile(source).iter_batches(_PARQUET_BATCH_ROWS)
         for number, fields in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            yield Row(f"{path}, row {number}", fields)
+            yield Row(f"{file}, row {number}", fields)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
-        raise DataError(f"{path}: the Parquet data is damaged ({first_line(error)}). Copy the file again.") from None
+        raise DataError(f"{file}: the Parquet data is damaged ({first_line(error)}). Copy the file again.") from None

@@ -1,4 +1,4 @@
-"""Reads rows from JSON and JSON Lines files, and remembers where each one stood."""
+"""Streams the rows of JSON and JSON Lines files, each with the line on which it begins."""
 
 import itertools
 import json
@@ -8,14 +8,18 @@ from typing import IO, Any
 
 from framework.core.errors import DataError, excerpt
 from framework.core.limits import MAX_CHARACTERS, MAX_LEVELS, TOO_LONG
-from framework.data.readers.row import Row, TextFile, WrittenFloat, bounded_lines
+from framework.data.readers.row import DataFile, Row, WrittenFloat, bounded_lines
+
+CHUNK_CHARACTERS = 2**20
+_EXCERPT_CHARACTERS = 200
+_SPACE = re.compile(r"[\s\ufeff]*")
 
 
 class _RepeatedKey(ValueError):
-    pass
+    """An object has the same key twice. The message is that key."""
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _dict_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     content = dict(pairs)
     if len(content) < len(pairs):
         keys = [key for key, _ in pairs]
@@ -23,105 +27,127 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return content
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=WrittenFloat, strict=False)
-CHUNK = 2**20
-_SPACE = re.compile(r"[\s\ufeff]*")
+_DECODER = json.JSONDecoder(object_pairs_hook=_dict_without_repeats, parse_float=WrittenFloat, strict=False)
 
 
-def looks_like_json(head: Sequence[str], is_named_json: bool) -> bool:
-    """`head` is a file's first two filled lines. In other files than .json, a text may begin with a bracket too."""
-    if is_named_json:
+def looks_like_json(head: Sequence[str], has_json_suffix: bool) -> bool:
+    """Return whether a file is JSON, judging by `head`, its first two non-blank lines."""
+    if has_json_suffix:
         return any(line.lstrip().startswith(("{", "[")) for line in head)
+    # Plain text may begin with a bracket too, so other files must show the start of an object.
     return re.match(r'\s*(\[\s*)?\{\s*("|$)', "".join(head)) is not None
 
 
-def read_json_rows(path: TextFile, head: Sequence[str]) -> Iterator[Row]:
-    first, last = head[0].strip(), head[-1].strip()
-    spans_lines = first.startswith("{") and not first.endswith("}") and not last.startswith('{"') and len(head) > 1
-    with path.open() as file:
-        if first.startswith("[") or first == "{" or spans_lines:
-            yield from _read_document(file, path)
+def read_json_rows(file: DataFile, head: Sequence[str]) -> Iterator[Row]:
+    """Yield the rows of a JSON or JSON Lines file, whose first two non-blank lines are `head`."""
+    with file.open() as text:
+        if _is_json_lines(head):
+            yield from _read_lines(bounded_lines(text), file)
         else:
-            yield from _read_lines(bounded_lines(file), path)
+            yield from _read_document(text, file)
 
 
-def _read_lines(lines: Iterable[str], path: TextFile) -> Iterator[Row]:
+def _is_json_lines(head: Sequence[str]) -> bool:
+    first = head[0].strip()
+    if first.startswith("[") or first == "{":
+        return False
+    if len(head) > 1 and first.startswith("{") and not first.endswith("}"):
+        # The first object either goes on in the next line, or is a broken row that another row follows.
+        return head[-1].strip().startswith('{"')
+    return True
+
+
+def _read_lines(lines: Iterable[str], file: DataFile) -> Iterator[Row]:
     for number, line in enumerate(lines, 1):
-        # Files joined with `cat` have byte-order marks in the middle.
         if len(line) > MAX_CHARACTERS + 1:
-            yield Row(f"{path}, line {number}", None, TOO_LONG)
-        elif text := line.lstrip("\ufeff").rstrip():
+            yield Row(f"{file}, line {number}", None, TOO_LONG)
+        # Files joined with `cat` have byte-order marks in the middle.
+        elif content := line.lstrip("\ufeff").rstrip():
             try:
-                yield Row(f"{path}, line {number}", _DECODER.decode(text))
+                yield Row(f"{file}, line {number}", _DECODER.decode(content))
             except (ValueError, RecursionError) as error:
-                yield Row(f"{path}, line {number}", None, _describe(error))
+                yield Row(f"{file}, line {number}", None, _describe(error))
 
 
 class _Window:
-    """The part of a file's text that is being read, so that a list of rows need not fit in memory."""
+    """The part of a file's text that is being parsed, so that a list of rows need not fit in memory."""
 
     def __init__(self, file: IO[str]) -> None:
-        self.file, self.text, self.position, self.line = file, "", 0, 1
+        self.file = file
+        self.text = ""
+        self.position = 0  # An index into `text`.
+        self.line = 1  # The line of the file on which `position` lies.
 
     def advance(self, position: int) -> None:
         self.line += self.text.count("\n", self.position, position)
         self.position = position
 
-    def extend(self) -> bool:
-        """False at the end of the file. The present line's beginning stays if it is near, for messages."""
-        start = max(self.text.rfind("\n", 0, self.position) + 1, self.position - 200)
-        if more := self.file.read(max(CHUNK, len(self.text) - start)):
-            self.text, self.position = self.text[start:] + more, self.position - start
-        return bool(more)
+    def read_more(self) -> bool:
+        """Drop the parsed text and append the next chunk. Return False at the end of the file."""
+        # The start of the current line is kept if it is near, because error messages quote it.
+        start = max(self.text.rfind("\n", 0, self.position) + 1, self.position - _EXCERPT_CHARACTERS)
+        chunk = self.file.read(max(CHUNK_CHARACTERS, len(self.text) - start))
+        if not chunk:
+            return False
+        self.text = self.text[start:] + chunk
+        self.position -= start
+        return True
 
     def peek(self) -> str:
-        """The next character that is not a space, or "" at the end."""
+        """Skip any whitespace, and return the next character, or "" at the end of the file."""
         while True:
-            space = _SPACE.match(self.text, self.position)
-            self.advance(space.end() if space else self.position)
-            if self.position < len(self.text) or not self.extend():
+            if space := _SPACE.match(self.text, self.position):
+                self.advance(space.end())
+            if self.position < len(self.text) or not self.read_more():
                 return self.text[self.position : self.position + 1]
 
-    def take(self, mark: str) -> bool:
-        if found := self.peek() == mark:
-            self.position += 1
-        return found
+    def accept(self, character: str) -> bool:
+        """Consume `character` if it comes next, and return whether it did."""
+        if self.peek() != character:
+            return False
+        self.position += 1
+        return True
 
-    def value(self) -> Any:
+    def read_value(self) -> Any:
+        """Consume and return the next JSON value. Raise `OverflowError` if it is past the size limit."""
         while True:
             try:
                 value, end = _DECODER.raw_decode(self.text, self.position)
-                if end < len(self.text) or not self.extend():
+                # A number that reaches the end of the window may go on in the next chunk.
+                if end < len(self.text) or not self.read_more():
                     self.advance(end)
                     return value
             except json.JSONDecodeError as error:
-                # An error far from the end of the text so far is not for want of more of it.
+                # More text cannot mend an error that lies far from the end of the window.
                 may_be_cut = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
-                if may_be_cut and len(self.text) - self.position > MAX_CHARACTERS:
+                if not may_be_cut:
+                    raise
+                if len(self.text) - self.position > MAX_CHARACTERS:
                     raise OverflowError from None
-                if not (may_be_cut and self.extend()):
+                if not self.read_more():
                     raise
 
 
-def _read_document(file: IO[str], path: TextFile) -> Iterator[Row]:
-    """The rows of a JSON list, or of objects that follow one another over several lines each."""
-    window = _Window(file)
-    in_list = window.take("[")
+def _read_document(text: IO[str], file: DataFile) -> Iterator[Row]:
+    """Yield the rows of a JSON list, or of objects that follow one another over several lines each."""
+    window = _Window(text)
+    is_list = window.accept("[")
     try:
         for number in itertools.count(1):
-            if window.take("]") if in_list else not window.peek():
+            has_ended = window.accept("]") if is_list else window.peek() == ""
+            if has_ended:
                 break
-            yield Row(f"{path}, row {number} (line {window.line})", window.value())
-            if in_list and not window.take(",") and window.peek() != "]":
+            yield Row(f"{file}, row {number} (line {window.line})", window.read_value())
+            if is_list and not window.accept(",") and window.peek() != "]":
                 raise json.JSONDecodeError("Expecting ',' or ']'", window.text, window.position)
         if window.peek():
             raise json.JSONDecodeError("More follows the list of rows", window.text, window.position)
+    except UnicodeDecodeError:
+        raise  # It is a ValueError too, but `DataFile.open` has the right message for it.
     except (OverflowError, RecursionError, ValueError) as error:
-        if isinstance(error, UnicodeDecodeError):
-            raise
         # Nothing marks where the next row begins, so the rest of the file cannot be read either.
         window.advance(getattr(error, "pos", window.position))
-        raise DataError(f"{path}, line {window.line}: {_describe(error)}") from None
+        raise DataError(f"{file}, line {window.line}: {_describe(error)}") from None
 
 
 def _describe(error: Exception) -> str:

@@ -1,4 +1,4 @@
-"""A row as a file holds it, and how the file's names for its fields relate to ours."""
+"""A row as a file holds it, and how the file's field names map to those that layouts read."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -9,34 +9,46 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from framework.core.errors import DataError
-from framework.core.files import open_text
+from framework.core.files import COMPRESSION_SUFFIXES, open_text
 from framework.core.limits import MAX_CHARACTERS
 
 
 @dataclass(frozen=True)
 class Row:
+    """One row as it was read, before any layout interprets it."""
+
     place: str
+    """Where the row stands in its file, such as "train.jsonl, line 7"."""
     fields: Any
+    """A mapping from field names to values, if the row is well formed. It is None if the row has a `problem`."""
     problem: str | None = None
-    """Why the row could not be parsed."""
+    """Why the row could not be parsed, and the fix."""
 
 
 @dataclass(frozen=True)
-class TextFile:
+class DataFile:
+    """A file of rows. It prints as its path."""
+
     path: Path
     encoding: str | None = None
+    """The encoding that the config names for text that is not Unicode."""
 
     def __str__(self) -> str:
         return str(self.path)
 
     @property
     def suffix(self) -> str:
-        return Path(self.path.name.lower().removesuffix(".gz")).suffix
+        """The extension in lower case, without that of any compression: ".csv" for "Rows.CSV.gz"."""
+        name = Path(self.path.name.lower())
+        if name.suffix in COMPRESSION_SUFFIXES:
+            name = name.with_suffix("")
+        return name.suffix
 
     def open(self) -> AbstractContextManager[IO[str]]:
+        """Open the file as text."""
         if self.encoding is not None:
             try:
-                "a".encode(self.encoding)
+                "a".encode(self.encoding)  # Unlike `codecs.lookup`, this also refuses codecs that are not for text.
             except LookupError:
                 raise DataError(
                     f"dataset.encoding: {self.encoding!r} is not an encoding. Try cp1252 or gb18030."
@@ -45,12 +57,12 @@ class TextFile:
         return open_text(self.path, self.encoding, fix)
 
 
-def bounded_lines(file: IO[str]) -> Iterator[str]:
-    """A line past the limit is cut just after it, so that it never fills the memory."""
-    while line := file.readline(MAX_CHARACTERS + 2):
+def bounded_lines(text: IO[str]) -> Iterator[str]:
+    """Yield a file's lines. One that is past the size limit is cut just after it, so that it never fills the memory."""
+    while line := text.readline(MAX_CHARACTERS + 2):
         rest = line
         while rest and not rest.endswith("\n"):
-            rest = file.readline(2**20)
+            rest = text.readline(2**20)
         yield line
 
 
@@ -66,44 +78,57 @@ class WrittenFloat(float):
 
 
 @lru_cache(maxsize=4096)
-def plain_name(name: object) -> str:
-    """A field's name without what people vary in a header: case, and spaces or hyphens."""
+def normalize_name(name: object) -> str:
+    """Undo what people vary in a header: lower the case, trim the ends, and turn spaces or hyphens into "_"."""
     return re.sub(r"(?<=\w)[\s-]+(?=\w)", "_", str(name).strip(" \t\xa0\ufeff").lower())
 
 
 @dataclass(frozen=True)
 class FieldNames:
-    """`ours` are the fields that layouts read. `columns` gives some of them another name, or a position from 0."""
+    """Maps the names that a file gives its fields to the names that layouts read."""
 
-    ours: Collection[str] = ()
+    expected: Collection[str] = ()
+    """The fields that layouts read."""
     columns: Mapping[str, str | int] = field(default_factory=dict)
+    """The file's name, or its column number from 0, for some of those fields."""
 
     @cached_property
     def positions(self) -> dict[str, int]:
-        return {ours: int(theirs) for ours, theirs in self.columns.items() if str(theirs).isdecimal()}
+        """The entries of `columns` that give a column number."""
+        return {name: int(column) for name, column in self.columns.items() if str(column).isdecimal()}
 
     def is_known(self, name: str) -> bool:
-        return plain_name(name) in self._known
+        """Return whether a cell of a table's header names an expected field, directly or through `columns`."""
+        return normalize_name(name) in self._known_names
 
     def renamed(self, row: Mapping[Any, Any]) -> dict[str, Any]:
-        """The row under our names. An exact name wins over one that differs in case or spaces."""
-        taken = {ours: key for ours, theirs in self.columns.items() if (key := find_key(row, theirs)) is not None}
-        rest = {name: value for name, value in row.items() if name not in taken.values()}
-        spelt = {self._spellings.get(plain_name(name), name): value for name, value in rest.items()}
-        exact = {name: value for name, value in rest.items() if name in spelt}
-        return spelt | exact | {ours: row[key] for ours, key in taken.items()}
+        """Return the row under the expected names.
+
+        A field that `columns` maps wins over an exact name, and that wins over a name that differs in case or spaces.
+        """
+        mapped_keys = {}
+        for name, column in self.columns.items():
+            if (key := find_key(row, column)) is not None:
+                mapped_keys[name] = key
+        unmapped = {key: value for key, value in row.items() if key not in mapped_keys.values()}
+        respelled = {self._spellings.get(normalize_name(key), key): value for key, value in unmapped.items()}
+        exact = {key: value for key, value in unmapped.items() if key in respelled}
+        return respelled | exact | {name: row[key] for name, key in mapped_keys.items()}
 
     @cached_property
     def _spellings(self) -> dict[str, str]:
-        numbered = {f"sentence_{number}": f"sentence{number}" for number in (1, 2) if f"sentence{number}" in self.ours}
-        return numbered | {plain_name(name): name for name in self.ours}
+        """The expected field that each normalized name stands for."""
+        numbered = {f"sentence_{n}": f"sentence{n}" for n in (1, 2) if f"sentence{n}" in self.expected}
+        return numbered | {normalize_name(name): name for name in self.expected}
 
     @cached_property
-    def _known(self) -> set[str]:
-        named = (theirs for ours, theirs in self.columns.items() if ours not in self.positions)
-        return {*self._spellings, *map(plain_name, named)}
+    def _known_names(self) -> set[str]:
+        column_names = (column for name, column in self.columns.items() if name not in self.positions)
+        return {*self._spellings, *map(normalize_name, column_names)}
 
 
 def find_key(row: Mapping[Any, Any], name: str | int) -> Any:
-    """The row's own spelling of `name`, or None."""
-    return name if name in row else next((key for key in row if plain_name(key) == plain_name(name)), None)
+    """Return the row's key for `name`, which may differ from it in case or spaces, or None if it has none."""
+    if name in row:
+        return name
+    return next((key for key in row if normalize_name(key) == normalize_name(name)), None)

@@ -1,6 +1,7 @@
-"""Where a data set's rows come from: files, data sets on a hub, or rows in memory."""
+"""Finds the sources of a data set's rows: files, data sets on a hub, or rows in memory."""
 
 import hashlib
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -11,46 +12,63 @@ from framework.core.errors import DataError, UserError, first_line
 from framework.core.files import open_bytes
 from framework.core.hub import locate
 from framework.data.readers.files import read_file, read_rows
-from framework.data.readers.row import FieldNames, Row, TextFile
+from framework.data.readers.row import DataFile, FieldNames, Row
 
 
 @dataclass(frozen=True)
 class Source:
+    """One file, hub data set or collection of rows in memory. Each source is tokenized and cached separately."""
+
     name: str
-    """How the places of its rows begin."""
+    """The prefix of its rows' places."""
     read: Callable[[FieldNames], Iterator[Row]]
+    """Takes the fields to expect, and yields the rows."""
     identity: Callable[[], str | None] = lambda: None
-    """A hash of its content, if it has one."""
+    """Returns a hash of the content, or None if there is none, in which case the tokens are not cached."""
     weight: float = 1.0
+    """How many times each row is seen in an epoch."""
 
 
 def sources_of(given: Any, key: str, encoding: str | None = None) -> list[Source]:
-    """`key` is the config's for the data set, and `encoding` that of files that name none."""
+    """Return the sources of a data set.
+
+    Args:
+        given: The config's value for the data set, or the rows themselves.
+        key: The config key of the data set, such as "dataset.train".
+        encoding: The encoding of files whose entry names none.
+    """
     entries = entries_of(given, key)
     if entries is None:
-        return [_in_memory(given, key)]
+        return [_memory_source(given, key)]
     sources = []
     for entry in entries:
         if entry.is_on_hub:
-            sources.append(_in_memory(_from_hub(entry, key), entry.name_or_path, entry.weight))
+            sources.append(_memory_source(_load_from_hub(entry, key), entry.name_or_path, entry.weight))
             continue
-        for file in (TextFile(path, entry.encoding or encoding) for path in find_files(entry.name_or_path)):
-            sources.append(Source(str(file), partial(read_file, file), partial(_digest, file), entry.weight))
+        for path in find_files(entry.name_or_path):
+            file = DataFile(path, entry.encoding or encoding)
+            sources.append(Source(str(file), partial(read_file, file), partial(_file_identity, file), entry.weight))
     return sources
 
 
-def _in_memory(rows: Any, name: str, weight: float = 1.0) -> Source:
-    # The library `datasets` keeps a hash of what a `Dataset` was made from.
-    is_hashed = type(rows).__module__ == "datasets.arrow_dataset"
-    return Source(name, partial(read_rows, rows, name), lambda: rows._fingerprint if is_hashed else None, weight)
+def _memory_source(rows: Any, name: str, weight: float = 1.0) -> Source:
+    return Source(name, partial(read_rows, rows, name), partial(_memory_identity, rows), weight)
 
 
-def _digest(file: TextFile) -> str:
-    with open_bytes(file.path) as raw:
-        return repr((hashlib.file_digest(raw, "sha256").hexdigest(), file.suffix, file.encoding))
+def _memory_identity(rows: Any) -> str | None:
+    """Return the hash that the library `datasets` keeps of what a `Dataset` was made from, or None for other rows."""
+    # The library is optional and slow to import, and no `Dataset` can exist before it is loaded.
+    dataset_class = getattr(sys.modules.get("datasets"), "Dataset", None)
+    # A subclass is left out, because it may change the rows as they are read, which the hash would not show.
+    return rows._fingerprint if type(rows) is dataset_class else None
 
 
-def _from_hub(entry: DataEntry, key: str) -> Any:
+def _file_identity(file: DataFile) -> str:
+    with open_bytes(file.path) as stream:
+        return repr((hashlib.file_digest(stream, "sha256").hexdigest(), file.suffix, file.encoding))
+
+
+def _load_from_hub(entry: DataEntry, key: str) -> Any:
     try:
         import datasets
     except ImportError:
@@ -60,11 +78,11 @@ def _from_hub(entry: DataEntry, key: str) -> Any:
     if entry.split is None and key != "dataset.train":
         raise DataError(f'{key}: name the split of \'{entry.name_or_path}\': {{"name_or_path": ..., "split": "test"}}.')
     try:
-        place = locate(entry.name_or_path, entry.revision, entry.hub, "dataset")
+        found = locate(entry.name_or_path, entry.revision, entry.hub, "dataset")
     except UserError as error:
         raise DataError(f"{key}: '{entry.name_or_path}' is no file here, and {error}") from None
     try:
-        return datasets.load_dataset(place.path, entry.subset, split=entry.split or "train", revision=place.pinned)
+        return datasets.load_dataset(found.path, entry.subset, split=entry.split or "train", revision=found.pinned)
     except (OSError, RuntimeError, ValueError, datasets.exceptions.DatasetsError) as error:
         raise DataError(
             f"{key}: cannot load the data set '{entry.name_or_path}' ({first_line(error)}) Check its subset and split."

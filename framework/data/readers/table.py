@@ -1,124 +1,164 @@
-"""Reads CSV and TSV as people save them. Every cell stays text, but for one that holds messages."""
+"""Reads CSV and TSV files as people save them. Every cell stays text, unless it holds a list of messages."""
 
 import csv
-import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from framework.core.console import say
 from framework.core.errors import DataError
 from framework.core.limits import MAX_CHARACTERS
 from framework.data.layouts.dialogue import read_cell
-from framework.data.readers.row import FieldNames, Row, TextFile, bounded_lines, plain_name
+from framework.data.readers.row import DataFile, FieldNames, Row, bounded_lines, normalize_name
 
 MAX_TITLE_LINES = 10
+# Of delimiters that fit equally well, the first is taken, since it is the least likely to occur in text.
 _DELIMITERS = "\t;,|"
+# A table of one column gets a delimiter that text does not contain, so that its commas stay text.
 _NO_DELIMITER = "\x1f"
-_QUOTE_IT = 'Put a cell that holds quotes or delimiters in double quotes, and write " inside it as "".'
+_QUOTING_ADVICE = 'Put a cell that holds quotes or delimiters in double quotes, and write " inside it as "".'
 
 
 @dataclass(frozen=True)
-class Table:
+class TableFormat:
+    """How the lines of a table split into rows."""
+
     delimiter: str
     header: list[str]
-    skipped: int
-    """The lines before the first row, blank ones aside."""
-    spaced: bool = False
-    """Whether a space follows each delimiter, and is no part of the cell."""
+    """The names of the columns. In a table without a header they are "0", "1" and so on."""
+    skipped_lines: int
+    """The number of non-blank lines before the first row: any title, and the header."""
+    has_space_after_delimiter: bool = False
+    """Whether a space follows each delimiter, and so is no part of the cell."""
 
 
-def find_table(path: TextFile, head: Sequence[str], names: FieldNames) -> Table | None:
-    """The table that a file's first filled lines, `head`, begin: by its header, or else by the columns' positions."""
-    found = []
-    for delimiter in _DELIMITERS:
-        above = 0  # The most filled cells in any line so far. A title has fewer than the header.
-        for index, line in enumerate(head[: MAX_TITLE_LINES + 1]):
-            cells = _trimmed(next(iter(_loose_records([line], delimiter)), []))
-            known = sum(map(names.is_known, cells))
-            if known and (index == 0 or (known > 1 and above < sum(map(bool, cells)))):
-                found.append(((known, -index, len(cells)), delimiter, cells, index))
-            above = max(above, 1 if index == 0 and not line.rstrip().endswith(delimiter) else sum(map(bool, cells)))
-    if found:
-        (known, _, _), delimiter, header, index = max(found, key=lambda candidate: candidate[0])
-        # With positions given, one cell that happens to read "text" does not make a row a header.
-        if not names.positions or known >= min(2, len(header)):
-            _check_header(path, header, names)
-            if index:
-                say(f"{path}: the table begins after {head[index - 1].strip()[:60]!r}, which is taken for its title.")
-            return Table(
-                delimiter if len(header) > 1 else _NO_DELIMITER,
-                header,
-                index + 1,
-                _is_spaced(head[index : index + 1], delimiter),
-            )
-    return _headerless(path, head, names.positions) if names.positions else None
+class _Header(NamedTuple):
+    """A line that may be the header, split by one of the delimiters."""
+
+    line_index: int
+    delimiter: str
+    cells: list[str]
+    known_fields: int
 
 
-def _is_spaced(lines: Sequence[str], delimiter: str) -> bool:
-    return all(0 < line.count(delimiter) == line.count(f"{delimiter} ") for line in lines)
+def find_table(file: DataFile, head: Sequence[str], names: FieldNames) -> TableFormat | None:
+    """Detect a table by its header, or else by the column numbers in `names`. Return None if there is neither.
 
-
-def _check_header(path: TextFile, header: Sequence[str], names: FieldNames) -> None:
-    plain = [plain_name(name) for name in header if names.is_known(name)]
-    if repeated := [name for name in plain if plain.count(name) > 1]:
-        raise DataError(f"{path}: the header has the column '{repeated[0]}' twice. Rename one.")
-
-
-def _headerless(path: TextFile, head: Sequence[str], positions: Mapping[str, int]) -> Table:
-    def fit(delimiter: str) -> tuple[bool, int, int]:
-        widths = [len(cells) for cells in _loose_records(head, delimiter)] or [0]
-        usual = max(widths, key=widths.count)
-        return usual > max(positions.values()), widths.count(usual), usual
-
-    # Of delimiters that fit equally, the first is the least likely to occur in text.
-    delimiter = max(_DELIMITERS, key=lambda delimiter: fit(delimiter)[:2])
-    is_wide_enough, _, width = fit(delimiter)
-    if not is_wide_enough:
-        ours = max(positions, key=lambda name: positions[name])
-        most = max(fit(delimiter)[2] for delimiter in _DELIMITERS)
-        raise DataError(
-            f"dataset.columns.{ours}: {path} has {most} columns, so none is number {positions[ours]}. Count from 0."
-        )
-    return Table(
-        delimiter if width > 1 else _NO_DELIMITER, list(map(str, range(width))), 0, _is_spaced(head, delimiter)
+    Args:
+        file: The file, for messages.
+        head: Its first non-blank lines.
+        names: The fields to expect.
+    """
+    header = _find_header(head, names)
+    if names.positions:
+        # With column numbers given, one cell that happens to read "text" does not make a row a header.
+        is_header = header is not None and header.known_fields >= min(2, len(header.cells))
+        if not is_header:
+            return _headerless_format(file, head, names.positions)
+    if header is None:
+        return None
+    _refuse_repeated_columns(file, header.cells, names)
+    if header.line_index > 0:
+        title = head[header.line_index - 1].strip()[:60]
+        say(f"{file}: the table begins after {title!r}, which is taken for its title.")
+    return TableFormat(
+        header.delimiter if len(header.cells) > 1 else _NO_DELIMITER,
+        header.cells,
+        header.line_index + 1,
+        _has_space_after([head[header.line_index]], header.delimiter),
     )
 
 
-def read_table(path: TextFile, table: Table) -> Iterator[Row]:
+def _find_header(head: Sequence[str], names: FieldNames) -> _Header | None:
+    """Return the line with the most known fields. Of equals, the earliest wins, and then the one with most cells."""
+    candidates = []
+    for delimiter in _DELIMITERS:
+        widest_above = 0  # The most filled cells in any earlier line. A title has fewer than the header.
+        for index, line in enumerate(head[: MAX_TITLE_LINES + 1]):
+            cells = _trim_end(next(_lenient_records([line], delimiter), []))
+            known_fields = sum(map(names.is_known, cells))
+            filled = sum(cell != "" for cell in cells)
+            # A header under a title needs more evidence than one in the first line.
+            follows_title = known_fields > 1 and filled > widest_above
+            if follows_title or (index == 0 and known_fields > 0):
+                candidates.append(_Header(index, delimiter, cells, known_fields))
+            if index == 0 and not line.rstrip().endswith(delimiter):
+                filled = 1  # A title may have commas in its text. Only a spreadsheet's padding shows real cells.
+            widest_above = max(widest_above, filled)
+    return max(candidates, key=lambda line: (line.known_fields, -line.line_index, len(line.cells)), default=None)
+
+
+def _has_space_after(lines: Sequence[str], delimiter: str) -> bool:
+    return all(0 < line.count(delimiter) == line.count(f"{delimiter} ") for line in lines)
+
+
+def _refuse_repeated_columns(file: DataFile, header: Sequence[str], names: FieldNames) -> None:
+    known = [normalize_name(name) for name in header if names.is_known(name)]
+    if repeated := [name for name in known if known.count(name) > 1]:
+        raise DataError(f"{file}: the header has the column '{repeated[0]}' twice. Rename one.")
+
+
+def _headerless_format(file: DataFile, head: Sequence[str], positions: Mapping[str, int]) -> TableFormat:
+    """Choose the delimiter that gives enough columns, and gives the most lines the same number of them."""
+    usual_width, agreeing_lines = {}, {}
+    for delimiter in _DELIMITERS:
+        widths = [len(cells) for cells in _lenient_records(head, delimiter)] or [0]
+        usual_width[delimiter] = max(widths, key=widths.count)
+        agreeing_lines[delimiter] = widths.count(usual_width[delimiter])
+    last_field = max(positions, key=positions.__getitem__)
+    wide_enough = [delimiter for delimiter in _DELIMITERS if usual_width[delimiter] > positions[last_field]]
+    if not wide_enough:
+        raise DataError(
+            f"dataset.columns.{last_field}: {file} has {max(usual_width.values())} columns, so none is number "
+            f"{positions[last_field]}. Count from 0."
+        )
+    delimiter = max(wide_enough, key=agreeing_lines.__getitem__)
+    header = [str(number) for number in range(usual_width[delimiter])]
+    return TableFormat(delimiter if len(header) > 1 else _NO_DELIMITER, header, 0, _has_space_after(head, delimiter))
+
+
+def read_table(file: DataFile, table: TableFormat) -> Iterator[Row]:
+    """Yield the rows of a table. A malformed line becomes a row with a `problem`."""
     width = len(table.header)
-    for line, cells in _records(path, table, quoted=not _is_literal_tsv(path, table)):
-        place = f"{path}, line {line}"
+    for line, cells in _records(file, table, quoted=not _is_unquoted_tsv(file, table)):
+        place = f"{file}, line {line}"
         if isinstance(cells, csv.Error):
-            yield Row(place, None, f"its quotes do not match ({cells}). {_QUOTE_IT}")
-        elif len(cells) < width or len(_trimmed(cells)) > width:
-            yield Row(place, None, f"it has {len(cells)} cells, and the table {width} columns. {_QUOTE_IT}")
-        # Files joined with `cat` repeat their header.
-        elif not (table.skipped and width > 1 and all(map(_same_name, cells, table.header))):
+            yield Row(place, None, f"its quotes do not match ({cells}). {_QUOTING_ADVICE}")
+        elif not _has_width(cells, width):
+            yield Row(place, None, f"it has {len(cells)} cells, and the table {width} columns. {_QUOTING_ADVICE}")
+        elif not _repeats_header(cells, table):
             yield Row(place, dict(zip(table.header, map(_messages_or_text, cells), strict=False)))
 
 
+def _has_width(cells: list[str], width: int) -> bool:
+    return len(_trim_end(cells)) <= width <= len(cells)
+
+
+def _repeats_header(cells: list[str], table: TableFormat) -> bool:
+    """Files joined with `cat` repeat their header. In a table of one column, such a line may as well be data."""
+    if table.skipped_lines == 0 or len(table.header) == 1:
+        return False
+    return all(cell.strip('\ufeff" ') == name.strip() for cell, name in zip(cells, table.header, strict=False))
+
+
 def _messages_or_text(cell: str) -> Any:
-    listed = read_cell(cell) if cell.startswith("[{") else None
-    has_roles = isinstance(listed, list) and all(isinstance(m, dict) and m.keys() & {"role", "from"} for m in listed)
-    return listed if has_roles else cell
+    if not cell.startswith("[{"):
+        return cell
+    items = read_cell(cell)
+    if isinstance(items, list) and all(isinstance(item, dict) and item.keys() & {"role", "from"} for item in items):
+        return items
+    return cell
 
 
-def _same_name(cell: str, name: str) -> bool:
-    return cell.strip('\ufeff" ') == name.strip()
-
-
-def _records(path: TextFile, table: Table, quoted: bool) -> Iterator[tuple[int, list[str] | csv.Error]]:
-    """Each record that is not blank, with the line on which it begins."""
-    with path.open() as file:
-        offset = skipped = 0
-        while skipped < table.skipped:
-            offset, skipped = offset + 1, skipped + bool(file.readline().strip())
-        reader = _reader(
-            bounded_lines(file),
+def _records(file: DataFile, table: TableFormat, quoted: bool) -> Iterator[tuple[int, list[str] | csv.Error]]:
+    """Yield the line on which each non-blank record begins, with the record's cells or its error."""
+    with file.open() as text:
+        offset = _skip_lines(text, table.skipped_lines)
+        reader = _csv_reader(
+            bounded_lines(text),
             table.delimiter,
             strict=True,
-            skipinitialspace=table.spaced,
+            skipinitialspace=table.has_space_after_delimiter,
             quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
         )
         while True:
@@ -129,40 +169,59 @@ def _records(path: TextFile, table: Table, quoted: bool) -> Iterator[tuple[int, 
                 return
             except csv.Error as error:
                 if offset + reader.line_num > line:  # It has swallowed the rows after it, so it cannot be skipped.
-                    raise DataError(f"{path}, line {line}: a quote opens here and is not closed. {_QUOTE_IT}") from None
+                    raise DataError(
+                        f"{file}, line {line}: a quote opens here and is not closed. {_QUOTING_ADVICE}"
+                    ) from None
                 yield line, error
             else:
-                if _trimmed(cells):
+                if _trim_end(cells):
                     yield line, cells
 
 
-def _is_literal_tsv(path: TextFile, table: Table) -> bool:
-    """Many programs write TSV without quoting. It shows in lines that are all whole, but not when read as quoted."""
+def _skip_lines(text: Iterator[str], non_blank_lines: int) -> int:
+    """Read past this many non-blank lines, and return how many lines that took."""
+    lines_read = 0
+    while non_blank_lines > 0:
+        lines_read += 1
+        if next(text).strip():
+            non_blank_lines -= 1
+    return lines_read
+
+
+def _is_unquoted_tsv(file: DataFile, table: TableFormat) -> bool:
+    """Return whether the file is TSV in which quotes are plain text, as many programs write it.
+
+    It is if every line is a complete row when quotes are ignored, but not when they are interpreted.
+    """
     if table.delimiter != "\t":
         return False
-    width, lines = len(table.header), 0
-    for _, cells in _records(path, table, quoted=False):
-        if isinstance(cells, csv.Error) or len(cells) < width or len(_trimmed(cells)) > width:
+    width = len(table.header)
+    unquoted_rows = 0
+    for _, cells in _records(file, table, quoted=False):
+        if isinstance(cells, csv.Error) or not _has_width(cells, width):
             return False
-        lines += 1
+        unquoted_rows += 1
     try:
-        records = _records(path, table, quoted=True)
-        return lines != sum(not isinstance(cells, csv.Error) and len(cells) >= width for _, cells in records)
+        records = _records(file, table, quoted=True)
+        quoted_rows = sum(not isinstance(cells, csv.Error) and len(cells) >= width for _, cells in records)
     except DataError:
         return True
+    return quoted_rows != unquoted_rows
 
 
-def _loose_records(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
-    return _reader(lines, delimiter, skipinitialspace=True)
+def _lenient_records(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
+    return _csv_reader(lines, delimiter, skipinitialspace=True)
 
 
-def _reader(lines: Iterable[str], delimiter: str, **dialect: Any) -> Any:
-    csv.field_size_limit(
-        max(csv.field_size_limit(), MAX_CHARACTERS + 2)
-    )  # The default is 128 kB, less than a long document.
+def _csv_reader(lines: Iterable[str], delimiter: str, **dialect: Any) -> Any:
+    # The default limit is 128 kB, which is less than a long document.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS + 2))
     return csv.reader(lines, delimiter=delimiter, **dialect)
 
 
-def _trimmed(cells: list[str]) -> list[str]:
-    """Spreadsheets add empty cells at the end of a line."""
-    return list(itertools.dropwhile(lambda cell: not cell.strip(), reversed(cells)))[::-1]
+def _trim_end(cells: list[str]) -> list[str]:
+    """Return the cells without the empty ones that spreadsheets add at the end of a line."""
+    end = len(cells)
+    while end > 0 and not cells[end - 1].strip():
+        end -= 1
+    return cells[:end]

@@ -1,4 +1,7 @@
-"""Keeps tokenized sources between runs. One process of a machine makes an entry, and the others wait for it."""
+"""Keeps token stores between runs. One process of a machine writes an entry, and the others wait for it.
+
+An entry is an Arrow file, and a JSON file beside it that holds its checksum and the writer's summary.
+"""
 
 import functools
 import hashlib
@@ -16,61 +19,73 @@ from framework.core.errors import TrainingError
 from framework.core.files import cache_dir, checksum, write_text
 from framework.data.tokens.store import TokenStore
 
-Write = Callable[[IO[bytes]], Any]
-"""Fills a store's file, and returns JSON values to keep beside it."""
+StoreWriter = Callable[[IO[bytes]], Any]
+"""Fills a store's file, and returns a summary, which is any JSON value to keep beside it."""
+
+_PACKAGE_ROOT = Path(__file__).parents[2]
+# These are this package and all that it may import, so no code that decides a row's tokens can be left out.
+_HASHED_PACKAGES = "data", "ops", "core"
+_HASHED_LIBRARIES = "transformers", "tokenizers", "jinja2"
 
 
 @functools.cache
-def _makers() -> str:
-    """The code that decides a row's tokens. An entry that other code made is never read, so it needs no migration."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
-    return repr((hashlib.sha256(sources).hexdigest(), version("transformers"), version("tokenizers")))
+def code_hash(root: Path = _PACKAGE_ROOT) -> str:
+    """Hash the code that decides a row's tokens. An entry that other code wrote is never read, nor migrated."""
+    digest = hashlib.sha256(repr([version(library) for library in _HASHED_LIBRARIES]).encode())
+    for package in _HASHED_PACKAGES:
+        for path in sorted((root / package).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
-def stored(key: str | None, source: str, write: Write) -> tuple[TokenStore, Any]:
-    """The store under `key`, made if it is missing. Without a key it is made in a temporary file."""
+def open_store(key: str | None, source_name: str, write: StoreWriter) -> tuple[TokenStore, Any]:
+    """Return the cached store under `key` and its summary, calling `write` first if it is missing or damaged.
+
+    Without a key, or if the cache cannot be written, the store is written to a temporary file.
+    """
     if key is not None:
-        path = cache_dir() / "tokens" / f"{hashlib.sha256((_makers() + key).encode()).hexdigest()[:32]}.arrow"
+        path = cache_dir() / "tokens" / f"{hashlib.sha256((code_hash() + key).encode()).hexdigest()[:32]}.arrow"
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(path.with_suffix(".lock")):
-                notes = _whole(path) or _make(path, write)
+                manifest = _verified_manifest(path) or _write_entry(path, write)
                 with path.open("rb") as file:
-                    return TokenStore(file, source), notes["notes"]
+                    return TokenStore(file, source_name), manifest["summary"]
         except OSError as error:
             warn(f"cannot use {path} ({error}), so later runs will tokenize again. Set ESPALIER_CACHE to a folder.")
     try:
         with tempfile.TemporaryFile() as temporary:
-            notes = write(temporary)
-            return TokenStore(temporary, source), notes
+            summary = write(temporary)
+            return TokenStore(temporary, source_name), summary
     except OSError as error:
         raise TrainingError(
             f"cannot write tokens to {tempfile.gettempdir()} ({error}). Free some space there."
         ) from None
 
 
-def _whole(path: Path) -> dict[str, Any] | None:
+def _verified_manifest(path: Path) -> dict[str, Any] | None:
+    """Return the content of the entry's JSON file, or None if the entry is missing or damaged."""
     if not path.with_suffix(".json").exists():
         return None
     try:
-        notes = json.loads(path.with_suffix(".json").read_bytes())
-        if notes["checksum"] == checksum(path) and "notes" in notes:
-            return notes
+        manifest = json.loads(path.with_suffix(".json").read_bytes())
+        if manifest["checksum"] == checksum(path) and "summary" in manifest:
+            return manifest
     except (FileNotFoundError, KeyError, TypeError, ValueError):
         pass
     warn(f"{path} is damaged; tokenizing its rows again.")
     return None
 
 
-def _make(path: Path, write: Write) -> dict[str, Any]:
-    """The notes are written last, and mark the entry as whole."""
+def _write_entry(path: Path, write: StoreWriter) -> dict[str, Any]:
+    """Write an entry and return its manifest. The manifest is written last, so it marks the entry as complete."""
     partial = path.with_suffix(".partial")
     try:
         with partial.open("wb") as file:
-            notes = {"notes": write(file)}
+            summary = write(file)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    notes["checksum"] = checksum(path)
-    write_text(path.with_suffix(".json"), json.dumps(notes))
-    return notes
+    manifest = {"summary": summary, "checksum": checksum(path)}
+    write_text(path.with_suffix(".json"), json.dumps(manifest))
+    return manifest

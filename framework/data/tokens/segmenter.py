@@ -1,4 +1,4 @@
-"""Some of ModelScope's GPT-3 tokenizers take text that jieba has cut into words."""
+"""Cuts text into words with jieba, as some of ModelScope's GPT-3 tokenizers expect."""
 
 import logging
 from collections.abc import Callable
@@ -6,11 +6,12 @@ from typing import Any
 
 from framework.core.errors import UserError
 
-# A key of `tokenizer_config.json`, which transformers keeps through saving and loading.
+# This is a key of `tokenizer_config.json`, which transformers keeps through saving and loading.
 SEGMENTER_KEY = "word_segmenter"
 
 
 def word_segmenter(tokenizer: Any) -> Callable[[str], list[str]] | None:
+    """Return the function that cuts text into words for this tokenizer, or None if it takes plain text."""
     if getattr(tokenizer, "init_kwargs", {}).get(SEGMENTER_KEY) != "jieba":
         return None
     try:

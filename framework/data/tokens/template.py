@@ -1,33 +1,37 @@
-"""A chat template: what it puts around a turn, and each answer's text after its inference-time prompt."""
+"""Renders dialogues with a chat template, and finds out what the template does by rendering small probe dialogues."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
 from framework.core.errors import ConfigError, first_line
 from framework.core.files import open_text
 from framework.data.layouts.dialogue import Dialogue, Message, RowError
-from framework.data.tokens.thinking import MARKERS, continuation
+from framework.data.tokens.thinking import REASONING_MARKERS, continuation
 from framework.data.tokens.vocabulary import Vocabulary
 
-_QUESTION, _ANSWER, _TOOL = "Probe question", "Probe answer", "probe_tool"
-_CALL = {"id": "probecall", "type": "function", "function": {"name": _TOOL, "arguments": {}}}
-_OTHER_TEMPLATE = "Change the row, or give another template in preprocessor.chat_template."
+_PROBE_QUESTION = "Probe question"
+_PROBE_ANSWER = "Probe answer"
+_PROBE_CALL = {"id": "probecall", "type": "function", "function": {"name": "probe_tool", "arguments": {}}}
+_ADVICE = "Change the row, or give another template in preprocessor.chat_template."
+# These special tokens also occur in ordinary text: <s> is an HTML tag.
+_ORDINARY_MARKERS = {"<s>", "</s>", *REASONING_MARKERS, *REASONING_MARKERS.values()}
 
 
 def read_template(value: str) -> str:
-    """The Jinja text of `preprocessor.chat_template`, which is that or a file's name."""
+    """Return the checked Jinja text of `preprocessor.chat_template`, whose value is that text or a file's name."""
     from transformers.utils.chat_template_utils import render_jinja_template
 
     if "{{" not in value and "{%" not in value:
-        if not Path(value).expanduser().is_file():
+        path = Path(value).expanduser()
+        if not path.is_file():
             raise ConfigError(f"preprocessor.chat_template: there is no file '{value}'. Give a Jinja file or its text.")
-        with open_text(Path(value).expanduser()) as file:
+        with open_text(path) as file:
             value = file.read()
     try:
         render_jinja_template([], chat_template=value)
@@ -36,131 +40,187 @@ def read_template(value: str) -> str:
     return value
 
 
+class Turn(NamedTuple):
+    """The prompt that an answer has at inference, and the text that must be generated after it."""
+
+    prompt: str
+    answer: str
+
+
+class _Scaffold(NamedTuple):
+    """The text that a template writes around one question and its answer."""
+
+    before_question: str
+    before_answer: str
+    after_answer: str
+
+
 class Template:
-    """`options` are for every row that does not set them itself."""
+    """The chat template of a tokenizer.
+
+    Args:
+        vocabulary: The tokenizer's vocabulary.
+        options: Keyword arguments for the template. A row's `chat_template_kwargs` override them.
+    """
 
     def __init__(self, vocabulary: Vocabulary, options: Mapping[str, Any]) -> None:
-        self.vocabulary, self.tokenizer, self.options = vocabulary, vocabulary.tokenizer, options
+        self.vocabulary = vocabulary
+        self.tokenizer = vocabulary.tokenizer
+        self.options = options
 
     def prompt(self, dialogue: Dialogue) -> str:
-        """What the model is given to answer the whole of `dialogue`."""
-        return self._render(dialogue, len(dialogue.messages), add_generation_prompt=True)
+        """Return the text that the model is given to answer the dialogue's last message."""
+        return self._render(dialogue, add_generation_prompt=True)
 
-    def turn(self, dialogue: Dialogue, index: int) -> tuple[str, str]:
-        """The prompt that message `index` would have at inference, and what must be generated after it."""
-        message = dialogue.messages[index]
-        prompt = self._render(dialogue, index, add_generation_prompt=True)
-        whole = self._render(dialogue, index + 1, add_generation_prompt=False).removesuffix(self._unasked_prompt)
-        answer = continuation(prompt, whole, message)
-        if answer is None and (word := _last_word(dialogue.messages[index - 1])) and word in prompt:
-            # The new turn has made the template rewrite an earlier one. From the last message on, the two agree.
-            _, found, rest = whole.rpartition(prompt[prompt.rindex(word) :])
-            answer = rest if found and not prompt.rstrip().endswith(word) else None
+    def turn(self, dialogue: Dialogue, index: int) -> Turn:
+        """Render the assistant's message at `index`. Raise `RowError` if the template cannot do so faithfully."""
+        prompt = self._render(dialogue, end=index, add_generation_prompt=True)
+        rendered = self._render(dialogue, end=index + 1, add_generation_prompt=False)
+        rendered = rendered.removesuffix(self._forced_generation_prompt)
+        answer = continuation(prompt, rendered, dialogue.messages[index])
+        if answer is None:
+            answer = _continuation_after_rewrite(prompt, rendered, dialogue.messages[index - 1])
         if answer is None:
             raise RowError(
                 f"the chat template does not render message {index + 1} as a continuation of its generation "
-                f"prompt, which ends with {prompt[-40:]!r}. {_OTHER_TEMPLATE}"
+                f"prompt, which ends with {prompt[-40:]!r}. {_ADVICE}"
             )
         _check_rendered(dialogue, index, prompt, answer)
-        return prompt, answer
+        return Turn(prompt, answer)
 
     @cached_property
     def stop_tokens(self) -> list[int]:
-        """The template's marker for the end of an answer, then any other with which it ends a tool call."""
+        """The token with which the template ends an answer, then any other with which it ends a tool call."""
         added = self.vocabulary.added_tokens
-        ends = [token for token in self.vocabulary.ids(self._scaffold[2]) if token in added][:1]
+        after_answer = self.vocabulary.ids(self._scaffold.after_answer)
+        answer_end = next((token for token in after_answer if token in added), None)
+        if answer_end is None:
+            return []
+        probe = self._probe({"content": "", "tool_calls": [_PROBE_CALL]})
         try:
-            call = self.turn(self._probe({"content": "", "tool_calls": [_CALL]}), -1)[1] if ends else ""
+            call = self.turn(probe, len(probe.messages) - 1).answer
         except RowError:
-            call = ""
-        ids = self.vocabulary.ids(call.rstrip())
-        return ends + [token for token in ids[-1:] if token in added and ends[0] not in ids]
+            return [answer_end]
+        call_ids = self.vocabulary.ids(call.rstrip())
+        if call_ids and call_ids[-1] in added and answer_end not in call_ids:
+            return [answer_end, call_ids[-1]]
+        return [answer_end]
 
     @cached_property
     def markers(self) -> list[str]:
-        """Text whose presence shows that a prompt has been through the template already."""
-        before, between, _ = self._scaffold
-        return self._special(before + between) or [marker for marker in [between.strip()] if len(marker) > 3]
+        """The texts whose presence shows that a prompt has been through the template already."""
+        scaffold = self._scaffold
+        if special_tokens := self._special_tokens_in(scaffold.before_question + scaffold.before_answer):
+            return special_tokens
+        answer_header = scaffold.before_answer.strip()
+        return [answer_header] if len(answer_header) > 3 else []
 
     @cached_property
     def typed_marker(self) -> re.Pattern[str]:
-        """Finds the special tokens of the template in a message."""
-        return re.compile("|".join(map(re.escape, self._special("".join(self._scaffold)))) or r"(?!)")
+        """A pattern that finds the template's special tokens where they are typed inside a message."""
+        special_tokens = self._special_tokens_in("".join(self._scaffold))
+        matches_nothing = r"(?!)"
+        return re.compile("|".join(map(re.escape, special_tokens)) or matches_nothing)
 
-    def _special(self, text: str) -> list[str]:
-        found = {self.vocabulary.added_tokens.get(token, "") for token in self.vocabulary.ids(text)}
-        # These also occur in ordinary text: <s> is an HTML tag.
-        return sorted(found - {"", "<s>", "</s>", *MARKERS, *MARKERS.values()})
+    def _special_tokens_in(self, text: str) -> list[str]:
+        added = self.vocabulary.added_tokens
+        return sorted({added[token] for token in self.vocabulary.ids(text) if token in added} - _ORDINARY_MARKERS)
 
-    def _render(self, dialogue: Dialogue, length: int, add_generation_prompt: bool, parts: bool | None = None) -> str:
-        messages = dialogue.messages[: length or None]
-        if self._takes_parts if parts is None else parts:
-            messages = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
+    def _render(self, dialogue: Dialogue, *, add_generation_prompt: bool, end: int | None = None) -> str:
+        """Render the messages before `end`, which by default is all of them."""
+        messages = dialogue.messages[:end]
+        if self._needs_content_parts:
+            messages = _with_content_parts(messages)
+        return self._apply(messages, dialogue, add_generation_prompt)
+
+    def _apply(self, messages: list[Message], dialogue: Dialogue, add_generation_prompt: bool) -> str:
         options = {**self.options, **dialogue.template_options}
         try:
             return self.tokenizer.apply_chat_template(
                 messages, tools=dialogue.tools, add_generation_prompt=add_generation_prompt, tokenize=False, **options
             )
         except (jinja2.TemplateError, LookupError, TypeError, ValueError) as error:
-            raise RowError(f"the chat template refuses the row ({first_line(error)}). {_OTHER_TEMPLATE}") from None
+            raise RowError(f"the chat template refuses the row ({first_line(error)}). {_ADVICE}") from None
 
     @cached_property
-    def _takes_parts(self) -> bool:
-        """The templates of some models for images take a message's content as a list only."""
+    def _needs_content_parts(self) -> bool:
+        """Whether the template takes a message's content only as a list of parts, as some for vision models do."""
+        probe = Dialogue([{"role": "user", "content": _PROBE_QUESTION}])
 
-        def shows_it(parts: bool) -> bool:
+        def shows_question(messages: list[Message]) -> bool:
             try:
-                return _QUESTION in self._render(Dialogue([{"role": "user", "content": _QUESTION}]), 1, True, parts)
+                return _PROBE_QUESTION in self._apply(messages, probe, add_generation_prompt=True)
             except RowError:
                 return False
 
-        return not shows_it(False) and shows_it(True)
+        return not shows_question(probe.messages) and shows_question(_with_content_parts(probe.messages))
 
     def _probe(self, answer: Message) -> Dialogue:
-        probe = Dialogue([{"role": "user", "content": _QUESTION}, {"role": "assistant", **answer}])
+        """Build a dialogue of one question and `answer` that the template accepts."""
+        probe = Dialogue([{"role": "user", "content": _PROBE_QUESTION}, {"role": "assistant", **answer}])
         try:
-            self._render(probe, 1, add_generation_prompt=True)
-        except RowError:  # Such as a template that insists on a system message.
+            self._render(probe, end=1, add_generation_prompt=True)
+        except RowError:  # Some templates insist on a system message.
             return replace(probe, messages=[{"role": "system", "content": "Probe"}, *probe.messages])
         return probe
 
     @cached_property
-    def _unasked_prompt(self) -> str:
-        """Some templates end with a generation prompt even after an answer, where it is no part of the turn."""
-        probe = self._probe({"content": _ANSWER})
-        asked, unasked = (self._render(probe, -1, flag).partition(_QUESTION)[2] for flag in (True, False))
-        after = self._render(probe, 0, False).partition(_ANSWER)[2]
-        if asked != unasked or after != asked:
+    def _forced_generation_prompt(self) -> str:
+        """The generation prompt that some templates write even after an answer, where it is no part of the turn."""
+        probe = self._probe({"content": _PROBE_ANSWER})
+        with_prompt = self._render(probe, end=-1, add_generation_prompt=True).partition(_PROBE_QUESTION)[2]
+        without_prompt = self._render(probe, end=-1, add_generation_prompt=False).partition(_PROBE_QUESTION)[2]
+        after_answer = self._render(probe, add_generation_prompt=False).partition(_PROBE_ANSWER)[2]
+        if not with_prompt == without_prompt == after_answer:
             return ""
-        end = re.match(r"\s*<[^<>]*>\s*", after)
-        return after[end.end() :] if end else ""
+        end_of_turn = re.match(r"\s*<[^<>]*>\s*", after_answer)
+        return after_answer[end_of_turn.end() :] if end_of_turn else ""
 
     @cached_property
-    def _scaffold(self) -> tuple[str, str, str]:
-        """What the template writes before a question, between it and the answer, and after the answer."""
+    def _scaffold(self) -> _Scaffold:
         if not self.tokenizer.chat_template:
-            return "", "", ""
-        whole = self._render(self._probe({"content": _ANSWER}), 0, add_generation_prompt=False)
-        before, _, rest = whole.removesuffix(self._unasked_prompt).partition(_QUESTION)
-        between, _, after = rest.partition(_ANSWER)
-        return before, between, after
+            return _Scaffold("", "", "")
+        rendered = self._render(self._probe({"content": _PROBE_ANSWER}), add_generation_prompt=False)
+        before_question, _, rest = rendered.removesuffix(self._forced_generation_prompt).partition(_PROBE_QUESTION)
+        before_answer, _, after_answer = rest.partition(_PROBE_ANSWER)
+        return _Scaffold(before_question, before_answer, after_answer)
+
+
+def _with_content_parts(messages: list[Message]) -> list[Message]:
+    return [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
+
+
+def _continuation_after_rewrite(prompt: str, rendered: str, previous: Message) -> str | None:
+    """Find the answer where adding it has made the template rewrite an earlier turn.
+
+    The two texts still agree from the end of the `previous` message on, so its last word anchors the search.
+    """
+    word = _last_word(previous)
+    if not word or word not in prompt or prompt.rstrip().endswith(word):
+        return None
+    _, found, answer = rendered.rpartition(prompt[prompt.rindex(word) :])
+    return answer if found else None
 
 
 def _check_rendered(dialogue: Dialogue, index: int, prompt: str, answer: str) -> None:
-    """A template leaves out what it does not know, without a word."""
-    message, before = dialogue.messages[index], dialogue.messages[index - 1]
+    """Raise `RowError` if part of the turn is missing, since a template silently skips what it does not know."""
+    message, previous = dialogue.messages[index], dialogue.messages[index - 1]
     if any(call["function"]["name"] not in answer for call in message.get("tool_calls", [])):
-        raise RowError(f"the row has tool calls, which the chat template does not render. {_OTHER_TEMPLATE}")
+        raise RowError(f"the row has tool calls, which the chat template does not render. {_ADVICE}")
     names = [tool["function"].get("name") for tool in dialogue.tools or [] if isinstance(tool.get("function"), dict)]
     if names and not any(str(name) in prompt for name in names):
-        raise RowError(f"the row has tools, which the chat template does not render. {_OTHER_TEMPLATE}")
+        raise RowError(f"the row has tools, which the chat template does not render. {_ADVICE}")
     if not message.get("tool_calls") and _last_word(message) not in answer:
-        raise RowError(f"the chat template leaves out the text of an answer. {_OTHER_TEMPLATE}")
-    if before["role"] in ("user", "tool") and _last_word(before) not in prompt:
-        raise RowError(f"the chat template leaves out the text of a {before['role']} message. {_OTHER_TEMPLATE}")
+        raise RowError(f"the chat template leaves out the text of an answer. {_ADVICE}")
+    if previous["role"] in ("user", "tool") and _last_word(previous) not in prompt:
+        raise RowError(f"the chat template leaves out the text of a {previous['role']} message. {_ADVICE}")
 
 
 def _last_word(message: Message) -> str:
-    """Only plain characters, since a template may escape others, or take markers of its own out."""
-    text = re.sub(r"<[^<>]*>|/(no_?)?think\b", " ", message["content"][-200:].rpartition("</think>")[2])
-    return "".join(re.findall(r"[A-Za-z0-9]+", text)[-1:])
+    """Return the message's last word of ASCII letters and digits, or "" if it has none.
+
+    A template may escape other characters, and may remove tags, reasoning and switches such as /no_think.
+    """
+    text = message["content"][-200:].rpartition("</think>")[2]
+    words = re.findall(r"[A-Za-z0-9]+", re.sub(r"<[^<>]*>|/(no_?)?think\b", " ", text))
+    return words[-1] if words else ""

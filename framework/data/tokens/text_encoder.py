@@ -3,7 +3,7 @@
 import hashlib
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,99 +16,144 @@ from framework.ops.tree import Tokens, common_prefix
 
 @dataclass(frozen=True)
 class TextFormat:
+    """How an embedding model expects its input texts to be written."""
+
     query_prompt: str = ""
+    """The text that is put before a query."""
     document_prompt: str = ""
+    """The text that is put before a positive or a negative."""
     default_prompt: str = ""
-    """For texts that are neither query nor document."""
+    """The text that is put before one that is neither query nor document."""
     pools_prompt: bool = True
+    """Whether pooling includes the prompt's tokens."""
     lower_case: bool = False
+    """Whether texts are put in lower case before they are tokenized."""
     chat: dict[str, Any] | None = None
     """The options of the chat template, if texts go through it. The prompt is then the system message."""
     chat_parts: bool = False
     """Whether that template takes a message's content as a list of parts."""
 
 
+class _RenderedText(NamedTuple):
+    prompt: str
+    with_prompt: str
+    without_prompt: str
+
+
+_Draft = tuple[Texts, list[_RenderedText]]
+
+
 @declares(Capability.CACHEABLE)
 class TextEncoder:
+    """The `RowEncoder` for embedding models. It puts a prompt before each text and marks the tokens to pool.
+
+    Args:
+        tokenizer: A transformers tokenizer.
+        form: How the model expects its texts to be written.
+    """
+
     def __init__(self, tokenizer: Any, form: TextFormat) -> None:
-        self.tokenizer, self.form = tokenizer, form
-        self.vocabulary = Vocabulary(tokenizer, frames=form.chat is None)
-        self._unpooled: dict[str, int] = {"": 0}
+        self.tokenizer = tokenizer
+        self.form = form
+        # A chat template writes the special tokens itself.
+        self.vocabulary = Vocabulary(tokenizer, add_special_tokens=form.chat is None)
+        self._prompt_lengths: dict[str, int] = {"": 0}
 
     def settings(self) -> Any:
+        """Return the text format, which is part of the cache key."""
         return asdict(self.form)
 
-    def draft(self, answers: Texts, max_length: int) -> tuple[tuple[Texts, list[tuple[str, str, str]]], list[str]]:
-        """For each text: its prompt, and the text as it is tokenized with that and without."""
-        form, count = self.form, len(answers.texts)
-        asymmetric = [form.query_prompt, *[form.document_prompt] * (count - 1)]
-        prompts = [form.default_prompt] * count if answers.symmetric else asymmetric
-        wholes = [(p, self._whole(text, p), self._whole(text)) for p, text in zip(prompts, answers.texts, strict=True)]
-        return (answers, wholes), [text for _, *both in wholes for text in both]
+    def draft(self, answers: Texts, max_length: int) -> tuple[_Draft, list[str]]:
+        """Render each text of a row with its prompt and without. Return the draft, and all the rendered texts."""
+        rendered, to_tokenize = [], []
+        for index, text in enumerate(answers.texts):
+            if answers.symmetric:
+                prompt = self.form.default_prompt
+            elif index == 0:
+                prompt = self.form.query_prompt
+            else:
+                prompt = self.form.document_prompt
+            with_prompt, without_prompt = self._render(text, prompt), self._render(text)
+            rendered.append(_RenderedText(prompt, with_prompt, without_prompt))
+            to_tokenize += [with_prompt, without_prompt]
+        return (answers, rendered), to_tokenize
 
-    def example(self, number: int, place: str, draft: tuple[Texts, list[tuple[str, str, str]]]) -> Example:
-        answers, sequences, keys = draft[0], [], []
-        for prompt, whole, bare in draft[1]:
-            sequences.append([self._sequence(prompt, whole, bare)])
-            keys.append(int.from_bytes(hashlib.blake2b(self._ids(bare).tobytes(), digest_size=7).digest()))
+    def example(self, number: int, place: str, draft: _Draft) -> Example:
+        """Tokenize what `draft` returned for a row. `number` and `place` become the example's `row` and `place`."""
+        texts, rendered = draft
+        answers, keys = [], []
+        for prompt, with_prompt, without_prompt in rendered:
+            answers.append([self._sequence(prompt, with_prompt, without_prompt)])
+            digest = hashlib.blake2b(self._ids(without_prompt).tobytes(), digest_size=7).digest()
+            keys.append(int.from_bytes(digest))
         return Example(
             number,
             place,
-            sequences,
+            answers,
             has_target=False,
-            score=answers.score,
-            category=answers.category,
+            score=texts.score,
+            category=texts.category,
             keys=tuple(keys),
-            remarks=RowFlag(RowFlag.SYMMETRIC * answers.symmetric),
+            remarks=RowFlag.SYMMETRIC if texts.symmetric else RowFlag.NONE,
         )
 
     def sequence(self, text: str, prompt: str) -> TokenSequence:
-        return self._sequence(prompt, self._whole(text, prompt), text)
-
-    def _sequence(self, prompt: str, whole: str, bare: str) -> TokenSequence:
-        ids = self._ids(whole)
-        pooled = np.arange(len(ids)) >= self._prompt_length(prompt)
-        if not pooled.any():
-            raise RowError(f"the text {bare[:40]!r} gives no token to embed. Change it or remove the row.")
-        return TokenSequence(ids, pooled)
+        """Tokenize one text after `prompt`, with no length limit. `trained` marks the tokens to pool."""
+        return self._sequence(prompt, self._render(text, prompt), text)
 
     def truncate(self, sequence: TokenSequence, max_length: int) -> TokenSequence | None:
-        """The special tokens around the text stay."""
+        """Cut the text on the tokenizer's truncation side, and keep the special tokens around it.
+
+        Returns:
+            A sequence of at most `max_length` tokens, or None if no token of the text would be left.
+        """
         if len(sequence) <= max_length:
             return sequence
-        before, after = self._frame
-        if max_length <= max(before, int(sequence.trained.argmax())) + after:
+        leading, trailing = self._special_token_counts
+        first_pooled = int(sequence.trained.argmax())
+        if max_length <= max(leading, first_pooled) + trailing:
             return None
-        front = before if self.tokenizer.truncation_side == "left" else max_length - after
-        kept = np.r_[:front, len(sequence) - (max_length - front) : len(sequence)]
-        return TokenSequence(sequence.input_ids[kept], sequence.trained[:max_length])
+        from_start = leading if self.tokenizer.truncation_side == "left" else max_length - trailing
+        from_end = max_length - from_start
+        ids = np.concatenate([sequence.input_ids[:from_start], sequence.input_ids[len(sequence) - from_end :]])
+        return TokenSequence(ids, sequence.trained[:max_length])
 
-    def _ids(self, whole: str) -> Tokens:
-        return np.array(self.vocabulary.ids(whole), np.int32)
+    def _sequence(self, prompt: str, rendered: str, text_for_errors: str) -> TokenSequence:
+        ids = self._ids(rendered)
+        pooled = np.arange(len(ids)) >= self._unpooled_length(prompt)
+        if not pooled.any():
+            raise RowError(f"the text {text_for_errors[:40]!r} gives no token to embed. Change it or remove the row.")
+        return TokenSequence(ids, pooled)
 
-    def _whole(self, text: str, prompt: str = "") -> str:
+    def _ids(self, rendered: str) -> Tokens:
+        return np.array(self.vocabulary.ids(rendered), np.int32)
+
+    def _render(self, text: str, prompt: str = "") -> str:
         if self.form.chat is None:
-            whole = prompt + text
+            rendered = prompt + text
         else:
-            said = [("system", prompt), ("user", text)][not prompt :]
-            messages = [
-                {"role": role, "content": [{"type": "text", "text": words}] if self.form.chat_parts else words}
-                for role, words in said
-            ]
-            whole = self.tokenizer.apply_chat_template(messages, **{**self.form.chat, "tokenize": False})
-        return whole.lower() if self.form.lower_case else whole
+            messages = [self._message("user", text)]
+            if prompt:
+                messages.insert(0, self._message("system", prompt))
+            rendered = self.tokenizer.apply_chat_template(messages, **{**self.form.chat, "tokenize": False})
+        return rendered.lower() if self.form.lower_case else rendered
 
-    def _prompt_length(self, prompt: str) -> int:
-        """How many tokens pooling leaves out: those of the prompt alone, less a closing special token."""
+    def _message(self, role: str, text: str) -> dict[str, Any]:
+        return {"role": role, "content": [{"type": "text", "text": text}] if self.form.chat_parts else text}
+
+    def _unpooled_length(self, prompt: str) -> int:
+        """Return how many tokens pooling leaves out: those of the prompt alone, less a closing special token."""
         if self.form.pools_prompt or self.form.chat is not None:
             return 0
-        if prompt not in self._unpooled:
-            ids = self._ids(self._whole(prompt)).tolist()
-            self._unpooled[prompt] = len(ids) - any(token in self.tokenizer.all_special_ids for token in ids[-1:])
-        return self._unpooled[prompt]
+        if prompt not in self._prompt_lengths:
+            ids = self._ids(self._render(prompt)).tolist()
+            if ids and ids[-1] in self.tokenizer.all_special_ids:
+                ids.pop()
+            self._prompt_lengths[prompt] = len(ids)
+        return self._prompt_lengths[prompt]
 
     @cached_property
-    def _frame(self) -> tuple[int, int]:
-        """How many tokens stand before and after any text."""
-        one, other = (self._ids(self._whole(text)) for text in "a1")
-        return common_prefix(one, other), common_prefix(one[::-1], other[::-1])
+    def _special_token_counts(self) -> tuple[int, int]:
+        """The number of tokens before any text, and after it. They are what two unlike texts have in common."""
+        letter, digit = self._ids(self._render("a")), self._ids(self._render("1"))
+        return common_prefix(letter, digit), common_prefix(letter[::-1], digit[::-1])

@@ -1,37 +1,61 @@
-"""Templates whose generation prompt opens or closes a block of reasoning in a way that their finished turns do not."""
+"""Handles templates whose generation prompt opens or closes a reasoning block, unlike their finished turns."""
 
 import re
 
 from framework.data.layouts.dialogue import Message, RowError
 
-MARKERS = {
+REASONING_MARKERS = {
     "<think>": "</think>",
     "<|channel>thought": "<channel|>",
     "[THINK]": "[/THINK]",
     "<seed:think>": "</seed:think>",
 }
+"""The text that opens a reasoning block in each family of templates, and the text that closes it."""
 
 
-def continuation(prompt: str, whole: str, message: Message) -> str | None:
-    """What the model must generate after `prompt` to give the turn that ends `whole`. None if that is unclear."""
-    if whole.startswith(prompt):
-        return whole[len(prompt) :]
-    for opener, closer in MARKERS.items():
+def continuation(prompt: str, rendered: str, message: Message) -> str | None:
+    """Return the text that the model must generate after `prompt` to give `message`, or None if that is unclear.
+
+    Args:
+        prompt: The messages before `message`, rendered with the generation prompt.
+        rendered: The messages up to and including `message`, rendered without it.
+        message: The assistant's turn.
+    """
+    if rendered.startswith(prompt):
+        return rendered[len(prompt) :]
+    for opener, closer in REASONING_MARKERS.items():
         opens, closes = re.escape(opener), re.escape(closer)
+        # The prompt may end with an open block, an empty block, or only the closer.
         ending = re.search(rf"({opens}\s*({closes}\s*)?|{closes}\s*)\Z", prompt[-64:])
-        if ending is None or not whole.startswith(header := prompt[: -len(ending[0])]):
+        if ending is None:
             continue
-        thought, was_closed, body = whole[len(header) :].rpartition(closer)
+        shared = prompt.removesuffix(ending[0])
+        if not rendered.startswith(shared):
+            continue
+        turn = rendered[len(shared) :]
         if closer in ending[0]:
-            if thought.replace(opener, "").strip():
-                raise RowError(
-                    "the row has reasoning, and the chat template's generation prompt turns reasoning off. Remove it, "
-                    'or set preprocessor.chat_template_kwargs={"enable_thinking": true}.'
-                )
-            return body.lstrip("\n") if was_closed else body
-        # The model finds the block open, so it must close it, after its reasoning if the row has any.
-        written = message["content"].rpartition(closer)[0].replace(opener, "", 1)
-        reasoning = (written.strip() or message.get("reasoning", "")).strip()
-        newline = "\n" * prompt.endswith("\n")
-        return f"{reasoning}{newline * bool(reasoning)}{closer}{body if was_closed else 2 * newline + body.lstrip()}"
+            return _after_closed_block(turn, opener, closer)
+        return _after_open_block(turn, message, opener, closer, newline="\n" if prompt.endswith("\n") else "")
     return None
+
+
+def _after_closed_block(turn: str, opener: str, closer: str) -> str:
+    reasoning, was_closed, answer = turn.rpartition(closer)
+    if reasoning.replace(opener, "").strip():
+        raise RowError(
+            "the row has reasoning, and the chat template's generation prompt turns reasoning off. Remove it, "
+            'or set preprocessor.chat_template_kwargs={"enable_thinking": true}.'
+        )
+    return answer.lstrip("\n") if was_closed else answer
+
+
+def _after_open_block(turn: str, message: Message, opener: str, closer: str, newline: str) -> str:
+    """The model finds the block open, so it must close it, after its reasoning if the row has any."""
+    inline_reasoning = message["content"].rpartition(closer)[0].replace(opener, "", 1)
+    reasoning = inline_reasoning.strip() or message.get("reasoning", "").strip()
+    if reasoning:
+        reasoning += newline
+    _, was_closed, answer = turn.rpartition(closer)
+    if not was_closed:
+        answer = newline + newline + answer.lstrip()
+    return reasoning + closer + answer
