@@ -1,4 +1,4 @@
-"""Finds a stock model's repeated layers."""
+"""Finds the layers of a stock transformers model, and hooks into them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,22 +9,28 @@ from framework.models.lora import base_model_of
 
 
 def decoder_layers(model: Any) -> list[nn.Module]:
+    """Return the model's repeated transformer layers, also those of an encoder, or none if it does not mark them."""
     from transformers.modeling_layers import GradientCheckpointingLayer
 
-    named = getattr(base_model_of(model), "_no_split_modules", None) or ()
+    class_names = getattr(base_model_of(model), "_no_split_modules", None) or ()
     layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    return layers or [module for module in model.modules() if type(module).__name__ in named]
+    return layers or [module for module in model.modules() if type(module).__name__ in class_names]
 
 
 def layer_list(model: Any) -> Any:
-    """The `ModuleList` of the layers, or None if they lie in none or in several."""
+    """Return the `ModuleList` that holds the layers, or None if there is not exactly one."""
     layers = set(decoder_layers(model))
     lists = [m for m in model.modules() if isinstance(m, nn.ModuleList) and layers.intersection(m)]
     return lists[0] if len(lists) == 1 else None
 
 
-def replace_hidden(module: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
-    """Apply `function` to the hidden states before every call of `module`."""
+def is_plain_linear(module: Any) -> bool:
+    """Return whether this is exactly an `nn.Linear`, or GPT-2's `Conv1D`, which stores its weight transposed."""
+    return type(module) is nn.Linear or type(module).__name__ == "Conv1D"
+
+
+def transform_input_states(module: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
+    """Apply `function` to the hidden states that `module` is given, before each of its calls."""
 
     def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if args:

@@ -1,4 +1,4 @@
-"""LoRA, through peft."""
+"""Adds LoRA adapters through peft, and looks inside models that have one."""
 
 import re
 from typing import Any
@@ -8,13 +8,19 @@ from framework.core.errors import ConfigError, first_line, suggest
 
 
 def check_targets(model: Any, targets: str | list[str]) -> None:
-    """peft is content when one name of several matches, so a misspelt one would silently stay frozen."""
+    """Raise a ConfigError unless each of `targets`, a list of layer names or one regular expression, matches a layer.
+
+    peft accepts a list in which any one name matches, so a misspelt layer would silently stay frozen.
+    """
     if targets == ALL_LINEAR:
         return
     names = [name for name, module in model.named_modules() if getattr(module, "weight", None) is not None]
     last_parts = {name.rpartition(".")[2] for name in names}
-    for target in [targets] if isinstance(targets, str) else targets:
-        pattern = target if isinstance(targets, str) else rf"(.*\.)?{re.escape(target)}"
+    if isinstance(targets, str):
+        patterns = {targets: targets}
+    else:
+        patterns = {target: rf"(.*\.)?{re.escape(target)}" for target in targets}
+    for target, pattern in patterns.items():
         try:
             found = any(re.fullmatch(pattern, name) for name in names)
         except re.error as error:
@@ -25,6 +31,7 @@ def check_targets(model: Any, targets: str | list[str]) -> None:
 
 
 def add_lora(model: Any, lora: Lora, task: str = "CAUSAL_LM") -> Any:
+    """Add a new adapter to `model` in place, and return the peft model around it. `task` is peft's task type."""
     from peft import LoraConfig, get_peft_model
     from transformers.pytorch_utils import Conv1D
 
@@ -43,9 +50,10 @@ def add_lora(model: Any, lora: Lora, task: str = "CAUSAL_LM") -> Any:
 
 
 def has_adapter(model: Any) -> bool:
+    """Return whether this is a peft model, without importing peft."""
     return hasattr(model, "get_base_model")
 
 
 def base_model_of(model: Any) -> Any:
-    """The transformers model inside a peft model, adapted layers included."""
+    """Return the transformers model inside a peft model, with its adapted layers, or else `model` itself."""
     return model.get_base_model() if has_adapter(model) else model

@@ -1,4 +1,4 @@
-"""PARALLEL: strategies that run a step's forward passes, backward passes and update. The only code that shards."""
+"""The strategies in `PARALLEL`, which run a step's passes and update. No other code shards a model."""
 
 from framework.compat import add_released_names
 from framework.parallel.ddp import DistributedDataParallel

@@ -1,4 +1,4 @@
-"""torch's DistributedDataParallel: the whole model on every rank."""
+"""The strategy for torch's DistributedDataParallel, which keeps the full model on every rank."""
 
 import warnings
 from collections.abc import Sequence
@@ -16,7 +16,13 @@ from framework.parallel.strategy import PARALLEL, Strategy
 @PARALLEL.register_module()
 @declares(Capability.IGNORES_MEGATRON_SECTION)
 class DistributedDataParallel(Strategy):
-    """The arguments are torch's. By default, unused parameters are looked for only where there may be some."""
+    """Data parallelism through `torch.nn.parallel.DistributedDataParallel`, whose arguments it takes.
+
+    By default, `find_unused_parameters` is on only for models with a vision tower or with experts.
+
+    Attributes:
+        engine: torch's wrapper, on which communication hooks can be registered.
+    """
 
     in_step = False
 
@@ -35,11 +41,11 @@ class DistributedDataParallel(Strategy):
     ) -> None:
         super().__init__(module)
         distributed.join(even_alone=True)
-        self.data_group, self.in_step = process_group, broadcast_buffers
-        self._is_settled = self.replicas <= 2 or static_graph
+        self.data_group = process_group
+        self.in_step = broadcast_buffers  # Otherwise only a step's last backward pass communicates.
+        self._needs_warm_up = self.replicas > 2 and not static_graph
         if find_unused_parameters is None:
-            has_parts = any(getattr(getattr(part, "config", None), "vision_config", None) for part in module.modules())
-            find_unused_parameters = has_parts or any(".experts." in name for name, _ in module.named_parameters())
+            find_unused_parameters = _may_have_unused_parameters(module)
         on_cpu = next(module.parameters()).device.type == "cpu"
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "`broadcast_buffers`")  # Its successor is not in torch 2.11.
@@ -57,20 +63,33 @@ class DistributedDataParallel(Strategy):
             )
 
     def forward_backward(self, micro_batches: Sequence[Any], *arguments: Any) -> dict[str, float]:
-        if not self._is_settled:
-            # torch lays its buckets out anew after the first backward pass, and with more than two ranks that changes
-            # the order of their sums. A pass on nothing makes a resumed run's first step round as it did unbroken.
-            device, self._is_settled = self.packed.runtime.device, True
-            with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-                (self(self.packed.filler).sum() * 0).backward()
-            self.zero_grad()
+        if self._needs_warm_up:
+            self._needs_warm_up = False
+            self._warm_up()
         return super().forward_backward(micro_batches, *arguments)
 
+    def _warm_up(self) -> None:
+        """Run one backward pass on the filler, so that a resumed run's first step rounds as in an uninterrupted run.
+
+        torch rebuilds its gradient buckets after the first backward pass. With more than two ranks, that changes the
+        order of their sums.
+        """
+        device = self.packed.runtime.device
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            (self(self.packed.filler).sum() * 0).backward()
+        self.zero_grad()
+
     def forward(self, *inputs: Any, **named: Any) -> Any:
-        return (self.engine if torch.is_grad_enabled() else self.module)(*inputs, **named)
+        module = self.engine if torch.is_grad_enabled() else self.module
+        return module(*inputs, **named)
 
     def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
         return nullcontext() if is_last else self.engine.no_sync()
 
     def average_gradients(self) -> None:
-        """The last backward pass has done it."""
+        """Do nothing, since the last backward pass has averaged them."""
+
+
+def _may_have_unused_parameters(module: nn.Module) -> bool:
+    has_vision_tower = any(getattr(getattr(part, "config", None), "vision_config", None) for part in module.modules())
+    return has_vision_tower or any(".experts." in name for name, _ in module.named_parameters())

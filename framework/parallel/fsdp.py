@@ -1,4 +1,4 @@
-"""torch's FSDP2: every rank holds a slice of each tensor, and a layer is whole only while it runs."""
+"""The strategy for torch's FSDP2: every rank holds a shard of each tensor, and gathers a layer while it runs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -17,27 +17,34 @@ from framework.parallel.sharded import ShardedStrategy
 from framework.parallel.strategy import PARALLEL
 
 
-def _local(tensor: Any) -> Tensor:
+def _local_shard(tensor: Any) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-class _State(TrainingState):
+class _FsdpState(TrainingState):
+    """The training state of a model whose parameters are DTensors."""
+
     def gathered(self, name: str, part: Any) -> Tensor:
         return part.full_tensor() if hasattr(part, "full_tensor") else part
 
     def own_part(self, name: str, whole: Tensor) -> Tensor:
         from torch.distributed.tensor import DTensor, distribute_tensor
 
-        like = self.held[name]
-        if not isinstance(like, DTensor):
+        shard = self.held[name]
+        if not isinstance(shard, DTensor):
             return whole
-        return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
+        return distribute_tensor(whole, shard.device_mesh, shard.placements, src_data_rank=None)
 
 
 @PARALLEL.register_module()
 @declares(Capability.IGNORES_MEGATRON_SECTION)
 class FullyShardedDataParallel(ShardedStrategy):
-    """Without `reshard_after_forward`, layers stay whole until backward, which saves a third of the traffic."""
+    """Shards the weights, the gradients and the optimizer's state across all ranks, with torch's `fully_shard`.
+
+    Args:
+        module: The model, still mapped from its files.
+        reshard_after_forward: If false, layers stay gathered until backward, which saves a third of the traffic.
+    """
 
     module: Any
 
@@ -49,7 +56,7 @@ class FullyShardedDataParallel(ShardedStrategy):
         mesh = init_device_mesh(self.device.type, (distributed.world_size(),))
         for layer in decoder_layers(self.packed.model):
             fully_shard(move_to_device(layer, self.device), mesh=mesh, reshard_after_forward=reshard_after_forward)
-        # The embeddings and the head stay whole through a pass, since the head's weight is used outside its module.
+        # The embeddings and the output layer stay gathered through a pass, since the head uses that layer's weight.
         fully_shard(move_to_device(module, self.device), mesh=mesh, reshard_after_forward=False)
 
     @classmethod
@@ -57,7 +64,7 @@ class FullyShardedDataParallel(ShardedStrategy):
         return 3
 
     def local_parameters(self) -> int:
-        return sum(_local(parameter).numel() for parameter in self.parameters())
+        return sum(_local_shard(parameter).numel() for parameter in self.parameters())
 
     def collect(self, rows: Sequence[Example], micro_batches: Sequence[Batch]) -> Tensor:
         outputs = super().collect(rows, micro_batches)
@@ -65,15 +72,16 @@ class FullyShardedDataParallel(ShardedStrategy):
         return outputs
 
     def average_gradients(self) -> None:
-        """Each backward pass has done it, so that no gradient is ever whole for long."""
+        """Do nothing. Each backward pass has reduced them, so that no rank holds a full gradient for long."""
 
     def gradient_norm(self, norm_type: float) -> Tensor:
-        return self.norm_over([_local(p.grad) for p in self.parameters() if p.grad is not None], None, norm_type)
+        gradients = [_local_shard(p.grad) for p in self.parameters() if p.grad is not None]
+        return self.norm_over(gradients, None, norm_type)
 
     def generate(self, generator: Callable[[Sequence[Any]], list[Any]], prompts: Sequence[Any]) -> list[Any]:
-        """Every token needs every rank's weights, so all ranks generate the same answers together."""
+        """Generate all answers on all ranks together, since every token needs every rank's weights."""
         with torch.no_grad():
-            self.module(self.packed.filler)  # FSDP must start from its root, which this leaves whole.
+            self.module(self.packed.filler)  # FSDP must start from its root module, which this leaves gathered.
         answers = generator(prompts)
         self._reshard()
         return answers
@@ -84,4 +92,4 @@ class FullyShardedDataParallel(ShardedStrategy):
                 module.reshard()
 
     def state_of(self, held: dict[str, Tensor], whole: dict[str, Tensor], optimizer: Optimizer | None) -> TrainingState:
-        return _State(held, whole, optimizer)
+        return _FsdpState(held, whole, optimizer)

@@ -1,4 +1,4 @@
-"""DeepSpeed's ZeRO. Weights stay fp32 under the run's own autocast, and the optimizer is the run's own."""
+"""The strategy for DeepSpeed's ZeRO. Weights stay in fp32, and the run's autocast and optimizer are used."""
 
 import math
 import os
@@ -24,18 +24,23 @@ from framework.parallel.strategy import PARALLEL, OptimizerBuilder
 from framework.parallel.zero_config import zero_config
 
 
-class _State(TrainingState):
-    """ZeRO keeps a flat fp32 copy of this rank's share of the weights, and the optimizer's state is that copy's."""
+class _ZeroState(TrainingState):
+    """The training state under ZeRO, whose optimizer updates flat fp32 copies of this rank's share of the weights."""
 
-    zero: Any
+    def __init__(
+        self, held: dict[str, Tensor], whole: dict[str, Tensor], optimizer: Optimizer | None, zero: Any
+    ) -> None:
+        super().__init__(held, whole, optimizer)
+        self.zero = zero  # DeepSpeed's wrapper around the optimizer.
 
     @property
-    def _flat(self) -> list[Tensor]:
+    def _flat_partitions(self) -> list[Tensor]:
+        # Stage 3 has the first of these attributes, and stages 1 and 2 have the second.
         return getattr(self.zero, "fp32_partitioned_groups_flat", None) or self.zero.single_partition_of_fp32_groups
 
     def state_of(self, name: str) -> dict[str, Any]:
         is_trained = self.optimizer is not None and self.held[name].requires_grad
-        return self.zero.optimizer.state.get(self._flat[0], {}) if is_trained else {}
+        return self.zero.optimizer.state.get(self._flat_partitions[0], {}) if is_trained else {}
 
     def read(self, name: str, key: str | None = None) -> Tensor:
         from deepspeed import zero
@@ -60,28 +65,37 @@ class _State(TrainingState):
     def write_optimizer(self, values: dict[TensorKey, Any]) -> None:
         from deepspeed.utils import safe_set_full_optimizer_state
 
-        large = {entry: value for entry, value in values.items() if isinstance(value, Tensor) and value.ndim}
-        # An optimizer makes its state at its first step, so there is none to write into yet.
-        for flat in self._flat:
+        per_element = {entry: value for entry, value in values.items() if isinstance(value, Tensor) and value.ndim}
+        # An optimizer creates its state at its first step, so there is none to write into yet. A partition has one
+        # value for each state key, such as "step" or "exp_avg", and any parameter's entry shows what kind it is.
+        entry_by_key = {key: (name, key) for name, key in values}
+        for flat in self._flat_partitions:
             state = self.zero.optimizer.state[flat]
-            for key, (entry, value) in {entry[1]: (entry, value) for entry, value in values.items()}.items():
-                if entry in large:
+            scalar_device = flat.device if self.zero.optimizer.defaults.get("fused") else "cpu"
+            for key, entry in entry_by_key.items():
+                if entry in per_element:
                     state[key] = torch.zeros_like(flat)
+                elif torch.is_tensor(values[entry]):
+                    state[key] = values[entry].to(scalar_device, copy=True)
                 else:
-                    is_fused = self.zero.optimizer.defaults.get("fused")
-                    state[key] = (
-                        value.to(flat.device if is_fused else "cpu", copy=True) if torch.is_tensor(value) else value
-                    )
+                    state[key] = values[entry]
         if hasattr(self.zero, "_lazy_init_hp_params_optimizer_state"):
             self.zero._lazy_init_hp_params_optimizer_state()
-        for (name, key), value in large.items():
+        for (name, key), value in per_element.items():
             safe_set_full_optimizer_state(self.held[name], value.to(self.held[name].device), key)
 
 
 @PARALLEL.register_module()
 @declares(Capability.IGNORES_MEGATRON_SECTION)
 class DeepSpeed(ShardedStrategy):
-    """`config` is a DeepSpeed JSON file, or its content. With neither that nor `stage`, the stage is 2."""
+    """Shards the training state across all ranks with DeepSpeed's ZeRO.
+
+    Args:
+        module: The model, still mapped from its files.
+        stage: What is sharded: the optimizer's state (1), also the gradients (2), or also the weights (3). The default
+            is the stage in `config`, or else 2.
+        config: The path of a DeepSpeed JSON file, or its content.
+    """
 
     required_extra = "deepspeed"
     supports_compile = False
@@ -95,7 +109,7 @@ class DeepSpeed(ShardedStrategy):
         for note in notes:
             warn(note)
         self.stage = self.settings["zero_optimization"]["stage"]
-        self._engine: list[Any] = []  # In a list, so that it does not count as a submodule.
+        self._engine: list[Any] = []  # The list keeps it from being registered as a submodule.
 
     @classmethod
     def check_config(
@@ -129,9 +143,10 @@ class DeepSpeed(ShardedStrategy):
             for part in (*decoder_layers(self.packed.model), self.module):
                 part.to(self.device, torch.float32)
                 deepspeed.zero.Init(part, config_dict_or_path=settings, dtype=torch.float32, mem_efficient_linear=False)
-            head = getattr(self.packed, "head", None)
-            for parameter in head.layer.parameters() if head else ():  # Used outside its module.
-                deepspeed.zero.register_external_parameter(self.module, parameter)
+            output_layer = self.packed.head.layer
+            if output_layer is not None:  # The head uses its weights without calling it, which ZeRO would not notice.
+                for parameter in output_layer.parameters():
+                    deepspeed.zero.register_external_parameter(self.module, parameter)
         else:
             self.module.to(self.device, torch.float32)
         if build_optimizer is not None or self.stage == 3:
@@ -155,22 +170,20 @@ class DeepSpeed(ShardedStrategy):
         self._engine[0].backward(loss)
 
     def average_gradients(self) -> None:
-        """The engine's backward pass has done it."""
+        """Do nothing, since DeepSpeed's backward pass has averaged them."""
 
     def update(self, scaler: torch.amp.GradScaler) -> float:
-        """The engine clips, and leaves the weights alone if the gradient is not finite."""
+        """Let DeepSpeed clip and step. It leaves the weights unchanged if the gradient is not finite."""
         engine = self._engine[0]
         engine.step()
         return float(engine.get_global_grad_norm()) if engine.was_step_applied() else math.inf
 
     def generate(self, generator: Callable[[Sequence[Any]], list[Any]], prompts: Sequence[Any]) -> list[Any]:
-        """Under ZeRO-3 every token needs every rank's weights, so all ranks generate the same answers together."""
+        """Under ZeRO-3, generate all answers on all ranks together, since every token needs every rank's weights."""
         return generator(prompts) if self.stage == 3 else super().generate(generator, prompts)
 
     def state_of(self, held: dict[str, Tensor], whole: dict[str, Tensor], optimizer: Optimizer | None) -> TrainingState:
-        state = _State(held, whole, optimizer)
-        state.zero = self._engine[0].optimizer
-        return state
+        return _ZeroState(held, whole, optimizer, self._engine[0].optimizer)
 
 
 def _zero_optimization(section: Mapping[str, Any]) -> dict[str, Any]:

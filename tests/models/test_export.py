@@ -1,4 +1,4 @@
-"""What plain transformers and peft make of a run's `output/`."""
+"""Checks that plain transformers, peft and huggingface_hub load a run's `output/`."""
 
 import json
 import math
@@ -6,12 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import ModelCard
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from transformers import AutoTokenizer, GenerationConfig
 
 from framework.core import ConfigError
 from tests.support import oracle, tiny
-from tests.support.runs import assistant, chats, logged, pairs, user
+from tests.support.runs import assistant, chats, logged, pairs, user, write_jsonl
 
 IDS = torch.arange(5, 30)[None]
 FAST = {"train.optimizer.lr": 1e-2}
@@ -34,6 +35,16 @@ def test_the_export_gives_the_trained_models_logits(family, lora, saved, make):
     if lora:
         adapted = AutoPeftModelForCausalLM.from_pretrained("run/output/adapter", attn_implementation="eager")
         torch.testing.assert_close(logits(adapted), trained, rtol=1e-4, atol=1e-4)
+
+
+def test_the_card_has_metadata_and_does_not_render_names_as_a_template(make, tmp_path):
+    data = write_jsonl(tmp_path / "{{ 6 + 7 }}.jsonl", chats(3))
+    make("sft", None, {"dataset.train": data, "model.lora": {"r": 2}}, work_dir="run").train()
+    for folder, library in (("run/output", "transformers"), ("run/output/adapter", "peft")):
+        card = ModelCard.load(Path(folder, "README.md"))
+        tags = ["espalier", "sft-trainer"]
+        assert card.data.to_dict() == {"library_name": library, "pipeline_tag": "text-generation", "tags": tags}
+        assert "| Data | `{{ 6 + 7 }}.jsonl` |" in card.text
 
 
 def test_an_adapter_that_also_trains_whole_modules(saved, make):

@@ -1,4 +1,4 @@
-"""What a model folder says of itself: ModelScope's `configuration.json`, and a model card."""
+"""Reads and writes the files that describe an exported folder: ModelScope's `configuration.json`, and a model card."""
 
 import json
 import re
@@ -7,20 +7,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from framework import __version__
 from framework.core.config.modelscope_keys import CONFIGURATION
 from framework.core.files import read_json_file
 from framework.core.log import format_metric
 
 PIPELINE = "espalier"
-"""The name of our pipeline in every task, and of our section of that file."""
+"""The name of this package's pipeline in every task, and of its section in `configuration.json`."""
+_EMBEDDING_TASK = "sentence-embedding"
 
 
 @dataclass(frozen=True)
 class RunSummary:
-    """What an export needs to know of its run, besides the config. A checkpoint keeps it as JSON."""
+    """What an export needs to know about its run, besides the config.
+
+    Checkpoints store it as JSON, so its field names are part of their format.
+    """
 
     step: int
     stop_tokens: list[int]
@@ -28,87 +30,111 @@ class RunSummary:
     model: str
     """The model that the run started from, as a hub id or an absolute path."""
     hub: str | None = None
-    """That model's."""
+    """The hub that this model came from, or None for a local folder."""
     chat_template: Any = None
     rows: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
-    """Of this step, if it was evaluated."""
+    """The validation metrics of this step, if it was evaluated."""
 
 
 def read_manifest(find: Callable[[str], Path | None]) -> dict[str, Any]:
-    """Our section of a folder's `configuration.json`, and its `task`."""
-    content = read_json_file(path) if (path := find(CONFIGURATION)) else None
+    """Return this package's section of a folder's `configuration.json`, with the file's `task`, or else `{}`."""
+    path = find(CONFIGURATION)
+    content = read_json_file(path) if path else None
     if not isinstance(content, dict) or not isinstance(content.get(PIPELINE), dict):
         return {}
     return {**content[PIPELINE], "task": content.get("task")}
 
 
-def write_manifest(folder: Path, task: str, cfg: Mapping[str, Any], origin: RunSummary, base_hub: str | None) -> None:
+def write_manifest(folder: Path, task: str, cfg: Mapping[str, Any], run: RunSummary, base_hub: str | None) -> None:
+    """Write `configuration.json` and the model card. `base_hub` tells an adapter where to look for its base model."""
     is_adapter = (folder / "adapter_config.json").exists()
-    ours = {
+    if task == "text-generation" and cfg.get("task") == "chat":
+        task = "chat"
+    section = {
         "version": __version__,
-        "step": origin.step,
-        "stop_tokens": origin.stop_tokens,
+        "step": run.step,
+        "stop_tokens": run.stop_tokens,
         "chat_template_kwargs": cfg["preprocessor"].get("chat_template_kwargs") or {},
         "base_hub": base_hub if is_adapter else None,
     }
-    task = "chat" if (task, cfg.get("task")) == ("text-generation", "chat") else task
-    content = {"framework": "pytorch", "task": task, "pipeline": {"type": PIPELINE}, PIPELINE: ours}
+    content = {"framework": "pytorch", "task": task, "pipeline": {"type": PIPELINE}, PIPELINE: section}
     (folder / CONFIGURATION).write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-    (folder / "README.md").write_text(_card(task, cfg, origin, is_adapter), encoding="utf-8")
+    _model_card(cfg, run, task == _EMBEDDING_TASK, is_adapter).save(folder / "README.md")
 
 
-def _card(task: str, cfg: Mapping[str, Any], origin: RunSummary, is_adapter: bool) -> str:
-    """A card may be published, so it names folders and files without their paths."""
-    train, embeds = cfg["train"], task == "sentence-embedding"
-    start = origin.model if origin.hub else Path(origin.model).name
-    header = {
-        "library_name": "sentence-transformers" if embeds else "peft" if is_adapter else "transformers",
-        "pipeline_tag": "sentence-similarity" if embeds else "text-generation",
-        "tags": ["espalier", train["type"]],
-        **({"base_model": start} if origin.hub else {}),
-    }
+def _model_card(cfg: Mapping[str, Any], run: RunSummary, is_embedder: bool, is_adapter: bool) -> Any:
+    from huggingface_hub import ModelCard, ModelCardData
+
+    if is_embedder:
+        library = "sentence-transformers"
+    else:
+        library = "peft" if is_adapter else "transformers"
+    metadata = ModelCardData(
+        library_name=library,
+        pipeline_tag="sentence-similarity" if is_embedder else "text-generation",
+        tags=["espalier", cfg["train"]["type"]],
+        base_model=run.model if run.hub else None,
+    )
+    front_matter = metadata.to_yaml(original_order=["library_name", "pipeline_tag", "tags", "base_model"])
+    # The text holds names that users chose, so it must not go through `ModelCard.from_template` as a Jinja template.
+    return ModelCard(f"---\n{front_matter}\n---\n\n{_card_text(cfg, run, is_embedder, is_adapter)}\n")
+
+
+def _card_text(cfg: Mapping[str, Any], run: RunSummary, is_embedder: bool, is_adapter: bool) -> str:
+    """Return the card's Markdown. A card may be published, so it names folders and files without their paths."""
+    train = cfg["train"]
+    base_name = run.model if run.hub else Path(run.model).name
     settings = {
         "Trainer": train["type"],
         "Loss": train["loss"],
         "Data": _data_names(cfg["dataset"]["train"]),
-        "Rows": origin.rows,
-        "Steps": origin.step,
+        "Rows": run.rows,
+        "Steps": run.step,
         "Rows a step": train["dataloader"]["global_batch_size"],
         "Optimizer": train["optimizer"]["type"],
         "Learning rate": train["optimizer"].get("lr"),
         "LoRA": cfg["model"].get("lora"),
         "Seed": train["seed"],
     }
-    call = '({"source_sentence": ["Hello"]})["text_embedding"]' if embeds else '("Hello")["text"]'
-    parts = [
-        f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
-        f"# {'A LoRA adapter for' if is_adapter else 'A fine-tune of'} {_code(start)}",
+    if is_embedder:
+        task, call = _EMBEDDING_TASK, '({"source_sentence": ["Hello"]})["text_embedding"]'
+    else:
+        task, call = "text-generation", '("Hello")["text"]'
+    paragraphs = [
+        f"# {'A LoRA adapter for' if is_adapter else 'A fine-tune of'} {_code_span(base_name)}",
         f"Trained with Espalier {__version__}. The licences of that model and of the data apply.",
         "## Use",
-        "```python\nfrom framework import pipeline\n\n"
-        f'pipeline("{task if embeds else "text-generation"}", model="path/to/this/folder"){call}\n```',
+        f'```python\nfrom framework import pipeline\n\npipeline("{task}", model="path/to/this/folder"){call}\n```',
         "## Training",
-        _table("Setting", {name: _code(value) for name, value in settings.items() if value is not None}),
+        _table("Setting", {name: _code_span(value) for name, value in settings.items() if value is not None}),
     ]
-    if origin.metrics:
-        results = {_code(name): format_metric(value) for name, value in origin.metrics.items()}
-        parts += ["## Validation", _table("Metric", results)]
-    return "\n\n".join(parts) + "\n"
+    if run.metrics:
+        results = {_code_span(name): format_metric(value) for name, value in run.metrics.items()}
+        paragraphs += ["## Validation", _table("Metric", results)]
+    return "\n\n".join(paragraphs)
 
 
-def _data_names(given: Any) -> str | None:
-    entries = given if isinstance(given, list) else [given] if given else []
-    return ", ".join(Path(one["name_or_path"] if isinstance(one, Mapping) else one).name for one in entries) or None
+def _data_names(entries: Any) -> str | None:
+    if not entries:
+        return None
+    if not isinstance(entries, list):
+        entries = [entries]
+    paths = [entry["name_or_path"] if isinstance(entry, Mapping) else entry for entry in entries]
+    return ", ".join(Path(path).name for path in paths) or None
 
 
-def _table(title: str, rows: Mapping[str, str]) -> str:
-    lines = (f"| {' | '.join(cell.replace('|', chr(92) + '|') for cell in row)} |" for row in rows.items())
-    return "\n".join([f"| {title} | Value |", "|---|---|", *lines])
+def _table(title: str, values: Mapping[str, str]) -> str:
+    lines = [f"| {title} | Value |", "|---|---|"]
+    for cells in values.items():
+        name, value = (cell.replace("|", r"\|") for cell in cells)
+        lines.append(f"| {name} | {value} |")
+    return "\n".join(lines)
 
 
-def _code(value: Any) -> str:
-    """A code span that no text can end."""
-    text = " ".join((value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)).split())
+def _code_span(value: Any) -> str:
+    """Return `value` as Markdown code on one line, with a fence that no backticks inside it can close."""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = " ".join(text.split())
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"`{text}`" if fence == "`" else f"{fence} {text} {fence}"

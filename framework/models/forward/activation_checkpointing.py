@@ -12,7 +12,10 @@ from framework.models.layers import decoder_layers
 
 
 def enable_activation_checkpointing(model: Any) -> None:
-    """transformers' own switch acts in training mode only, which would tie it to dropout."""
+    """Make each layer recompute its activations in backward. A second call changes nothing.
+
+    transformers' switch for this acts in training mode only, which would tie it to dropout.
+    """
     layers = decoder_layers(model)
     if not layers:
         raise ConfigError("train.activation_checkpointing: this model does not mark its layers. Set it to false.")
@@ -24,5 +27,5 @@ def enable_activation_checkpointing(model: Any) -> None:
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    # Its check of shapes would fail on the weights that ZeRO-3 has released in the meantime.
+    # torch's determinism check compares shapes, and fail on weights that ZeRO-3 has released meanwhile.
     return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False, determinism_check="none")

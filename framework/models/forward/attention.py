@@ -1,7 +1,7 @@
 """Plugs tree attention into stock transformers models.
 
-The tree travels in the place of the attention mask. That way it reaches every layer, also one that is recomputed in
-backward, together with the window that the model's own mask would have had. Without a tree the model runs as before.
+The tree is passed instead of the attention mask. It thus reaches every layer, even one that is recomputed in backward,
+together with the sliding window that the model's mask would have had. Without a tree the model uses its stock attention.
 """
 
 import functools
@@ -19,10 +19,13 @@ from framework.ops import AttentionOptions, TokenTree, tree_attention
 
 _PREFIX = "tree_or_"
 Attend = Callable[[Tensor, Tensor, Tensor, TokenTree, AttentionOptions], Tensor]
+"""Takes queries, keys and values of shape (tokens, heads, head size), and returns a tensor shaped like the queries."""
 
 
 @dataclass(frozen=True)
 class _TreeMask:
+    """What the layers receive as their attention mask."""
+
     tree: TokenTree
     attend: Attend
     window: int | None = None
@@ -33,6 +36,7 @@ _current_tree: ContextVar[_TreeMask | None] = ContextVar("current_tree", default
 
 @contextmanager
 def attending_to(tree: TokenTree, attend: Attend = tree_attention) -> Iterator[None]:
+    """Make a model that has tree attention enabled run `attend` over `tree` in the forward passes inside."""
     token = _current_tree.set(_TreeMask(tree, attend))
     try:
         yield
@@ -41,14 +45,17 @@ def attending_to(tree: TokenTree, attend: Attend = tree_attention) -> Iterator[N
 
 
 def is_tree(mask: Any) -> bool:
+    """Return whether a layer's argument is a token tree that was passed as the attention mask."""
     return isinstance(mask, _TreeMask)
 
 
 def stock_attention(model: Any) -> str:
+    """Return the name of the attention that the model uses without a tree, such as "sdpa"."""
     return str(model.config._attn_implementation).removeprefix(_PREFIX)
 
 
 def enable_tree_attention(model: Any) -> None:
+    """Switch the model to an attention that follows a tree inside `attending_to`, and is eager or SDPA outside."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
     # Other implementations are recognised by their name inside transformers, so they cannot be wrapped.
@@ -66,9 +73,10 @@ def _make_mask(stock: str, **arguments: Any) -> Any:
         return ALL_MASK_ATTENTION_FUNCTIONS[stock](**arguments)
     window = arguments.get("local_size")
     if window is not None and not mask.tree.causal:
-        # Encoders disagree on whether a key at just that distance is seen.
+        # Encoders disagree on whether a key at exactly that distance is seen, so the model's mask function is asked.
         zero = torch.tensor(0)
-        window += bool(arguments["mask_function"](zero, zero, zero + window, zero))
+        if arguments["mask_function"](zero, zero, zero + window, zero):
+            window += 1
     return replace(mask, window=window)
 
 
@@ -84,6 +92,7 @@ def _attend(
         sinks=arguments.get("s_aux"),
         dropout=arguments.get("dropout", 0.0),
     )
+    # transformers has the shape (1, heads, tokens, head size), and tree attention (tokens, heads, head size).
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     return attention_mask.attend(query, key, value, attention_mask.tree, options)[None], None
 
@@ -93,6 +102,6 @@ def _stock_function(stock: str, module: nn.Module) -> Any:
 
     if stock != "eager":
         return ALL_ATTENTION_FUNCTIONS[stock]
-    # Each modeling file has an eager attention of its own.
+    # Each of transformers' modeling files defines its eager attention, and registers it nowhere.
     files = (vars(sys.modules[cls.__module__]) for cls in type(module).__mro__)
     return next(names["eager_attention_forward"] for names in files if "eager_attention_forward" in names)

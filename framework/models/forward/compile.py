@@ -1,4 +1,4 @@
-"""`train.compile`: the decoder layers go through torch.compile, once for all lengths. Attention stays outside."""
+"""Implements `train.compile`: compiles the decoder layers once for all lengths, and leaves attention uncompiled."""
 
 import functools
 from collections.abc import Callable
@@ -11,23 +11,24 @@ from framework.models.layers import decoder_layers
 
 BACKEND = "inductor"
 # Each layer is compiled with and without gradients, in training and evaluation, and the first has another input.
-_VARIANTS = 32
+_RECOMPILE_LIMIT = 32
 
 
 def enable_compilation(model: Any) -> Callable[[], None]:
-    """Returns the function that undoes it."""
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _VARIANTS)
-    plain = {layer: layer.forward for layer in decoder_layers(model)}
-    for layer, forward in plain.items():
+    """Compile the model's layers in place, and return a function that undoes that."""
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _RECOMPILE_LIMIT)
+    eager = {layer: layer.forward for layer in decoder_layers(model)}
+    for layer, forward in eager.items():
         layer.forward = functools.partial(_forward, torch.compile(forward, dynamic=True, backend=BACKEND), forward)
 
     def undo() -> None:
-        for layer, forward in plain.items():
+        for layer, forward in eager.items():
             layer.forward = forward
 
     return undo
 
 
-def _forward(compiled: Callable[..., Any], plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Generation has a cache and changing shapes, and is not compiled."""
-    return (compiled if any(map(is_tree, (*args, *kwargs.values()))) else plain)(*args, **kwargs)
+def _forward(compiled: Callable[..., Any], eager: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Use the compiled layer for token trees only. Generation has a cache and changing shapes, so it runs eagerly."""
+    forward = compiled if any(map(is_tree, (*args, *kwargs.values()))) else eager
+    return forward(*args, **kwargs)

@@ -1,7 +1,8 @@
-"""Generation in batches, with a key-value cache."""
+"""Generates answers in batches, through transformers' `generate` with a key-value cache."""
 
 import copy
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -14,20 +15,27 @@ from framework.ops.tree import Tokens
 
 # A token in the key-value cache takes far less memory than one whose activations are kept for backward.
 CACHED_PER_TRAINED_TOKEN = 16
-_SEE_PADDING = "min_length", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"
+# These settings count or look at padding tokens, so padding would change an answer.
+_PADDING_SENSITIVE = "min_length", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"
 
 
 def all_stop_tokens(generation_config: Any, *others: int | None) -> list[int]:
-    """The model's own stop tokens and then `others`, each once."""
-    own = generation_config.eos_token_id
-    tokens = dict.fromkeys([*(own if isinstance(own, list) else [own]), *others])
-    return [token for token in tokens if token is not None]
+    """Return the config's end-of-sequence tokens and then `others`, without repeats."""
+    configured = generation_config.eos_token_id
+    if not isinstance(configured, list):
+        configured = [configured]
+    return [token for token in dict.fromkeys([*configured, *others]) if token is not None]
 
 
 class Generator:
-    """Each prompt gets the answer that it would get alone. `positions` is the longest sequence the model takes.
+    """Generates in batches, such that each prompt gets the answer that it would get alone.
 
-    `settings` are arguments of transformers' `generate`, on top of the model's own. Without any, decoding is greedy.
+    Args:
+        scorer: The packed language model.
+        stop_tokens: The ids that end an answer, besides the model's end-of-sequence tokens.
+        positions: The length of the longest sequence that the model takes, or None for no limit.
+        settings: Arguments of transformers' `generate`, on top of the model's generation config. With None, that
+            config is ignored and decoding is greedy.
     """
 
     def __init__(
@@ -44,7 +52,14 @@ class Generator:
     def __call__(
         self, prompts: Sequence[Tokens], max_new_tokens: int, max_tokens: int, most_rows: int | None = None
     ) -> list[list[int]]:
-        """The answers, without their stop token."""
+        """Return the token ids of each prompt's answer, without its stop token.
+
+        Args:
+            prompts: The token ids of each prompt.
+            max_new_tokens: The limit on an answer's length.
+            max_tokens: The token budget of a training micro-batch, from which the size of a batch is derived.
+            most_rows: The limit on the number of prompts in a batch, if any.
+        """
         answers: list[list[int]] = [[] for _ in prompts]
         for rows, limit in self._batches(prompts, max_new_tokens, max_tokens * CACHED_PER_TRAINED_TOKEN, most_rows):
             with self.scorer.runtime.autocast():
@@ -54,39 +69,46 @@ class Generator:
         return answers
 
     def until_stop(self, tokens: list[int]) -> list[int]:
-        return tokens[: next((place for place, token in enumerate(tokens) if token in self.stop_tokens), None)]
+        """Return the tokens before the first stop token."""
+        return list(takewhile(lambda token: token not in self.stop_tokens, tokens))
 
     def _batches(
-        self, prompts: Sequence[Tokens], wanted: int, budget: int, most_rows: int | None
+        self, prompts: Sequence[Tokens], max_new_tokens: int, budget: int, max_rows: int | None
     ) -> Iterator[tuple[list[int], int]]:
-        """Rows of similar length, the longest first, and how many tokens they may generate."""
+        """Yield the indices of prompts of similar length, longest first, and how many tokens they may generate."""
         rows = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
         while rows:
             width = len(prompts[rows[0]])
-            limit = min(wanted, self.positions - width) if self.positions else wanted
-            size = max(1, min(budget // (width + limit), most_rows or len(rows)))
-            if limit < wanted or self._counts_padding or not self.takes_left_padding():
+            limit = min(max_new_tokens, self.positions - width) if self.positions else max_new_tokens
+            size = max(1, min(budget // (width + limit), max_rows or len(rows)))
+            # Where padding would shorten or change an answer, only prompts of equal length share a batch.
+            if limit < max_new_tokens or self._is_padding_sensitive or not self.takes_left_padding():
                 size = min(size, sum(len(prompts[row]) == width for row in rows))
             yield rows[:size], limit
             rows = rows[size:]
 
     @property
-    def _counts_padding(self) -> bool:
+    def _is_padding_sensitive(self) -> bool:
         if self.settings is None:
             return False
-        return any(self.settings.get(name, getattr(self.model.generation_config, name, None)) for name in _SEE_PADDING)
+        defaults = self.model.generation_config
+        return any(self.settings.get(name, getattr(defaults, name, None)) for name in _PADDING_SENSITIVE)
 
     def takes_left_padding(self) -> bool:
-        """Some recurrent models ignore the attention mask, and some models count positions from the first column."""
+        """Return whether left padding leaves the model's logits unchanged. This is tested once for each model.
+
+        Some recurrent models ignore the attention mask, and some models count positions from the first column.
+        """
         if self.scorer.takes_left_padding is None:
-            self.scorer.takes_left_padding = self._tries_left_padding()
+            self.scorer.takes_left_padding = self._test_left_padding()
         return self.scorer.takes_left_padding
 
-    def _tries_left_padding(self) -> bool:
+    def _test_left_padding(self) -> bool:
         if self.scorer.packing == "single":
             return False
         long, *_, short = probe_sequences(self.model)
-        padded, alone = (self._generate(prompts, 2, None, output_logits=True) for prompts in ([long, short], [short]))
+        padded = self._generate([long, short], 2, None, output_logits=True)
+        alone = self._generate([short], 2, None, output_logits=True)
         return all(is_close(one[-1], other[-1]) for one, other in zip(padded.logits, alone.logits, strict=False))
 
     def _generate(
@@ -94,22 +116,26 @@ class Generator:
     ) -> Any:
         from transformers import GenerationConfig
 
-        lengths = np.array([len(prompt) for prompt in prompts])
-        real = np.arange(lengths.max()) >= (lengths.max() - lengths)[:, None]
-        # Padded with a token of the row's own, which a repetition penalty counts anyway.
-        ids = np.array([prompt[0] for prompt in prompts], np.int64)[:, None].repeat(real.shape[1], 1)
-        ids[real] = np.concatenate(prompts)
-        inputs = {"input_ids": ids, "attention_mask": real.astype(np.int64)}
-        tensors = {name: torch.from_numpy(array).to(self.scorer.runtime.device) for name, array in inputs.items()}
-        # The model's own settings fill in whatever a call leaves open, so greedy decoding must put them aside.
-        own = self.model.generation_config
-        self.model.generation_config = config = (
-            GenerationConfig(do_sample=False) if settings is None else copy.copy(own)
-        )
+        device = self.scorer.runtime.device
+        tensors = {name: torch.from_numpy(array).to(device) for name, array in _left_padded(prompts).items()}
+        # The model's generation config fills in whatever a call leaves open, so greedy decoding must replace it.
+        original = self.model.generation_config
+        config = GenerationConfig(do_sample=False) if settings is None else copy.copy(original)
         config.max_length, config.max_new_tokens = None, limit
         config.use_cache = config.return_dict_in_generate = True
-        config.eos_token_id, config.pad_token_id = self.stop_tokens or None, (self.stop_tokens or [0])[0]
+        config.eos_token_id = self.stop_tokens or None
+        config.pad_token_id = self.stop_tokens[0] if self.stop_tokens else 0
+        self.model.generation_config = config
         try:
             return self.model.generate(**tensors, **(settings or {}), **options)
         finally:
-            self.model.generation_config = own
+            self.model.generation_config = original
+
+
+def _left_padded(prompts: Sequence[Tokens]) -> dict[str, np.ndarray]:
+    lengths = np.array([len(prompt) for prompt in prompts])
+    is_real = np.arange(lengths.max()) >= (lengths.max() - lengths)[:, None]
+    # Each prompt is padded with its first token, which a repetition penalty counts anyway.
+    ids = np.array([prompt[0] for prompt in prompts], np.int64)[:, None].repeat(is_real.shape[1], 1)
+    ids[is_real] = np.concatenate(prompts)
+    return {"input_ids": ids, "attention_mask": is_real.astype(np.int64)}

@@ -1,6 +1,6 @@
 """Keeps autocast's copies of the weights from piling up between forward and backward.
 
-Those copies would put a whole model on each rank of a sharded run. So backward makes each one again.
+Those copies would put a full model on each rank of a sharded run, so the backward pass casts each weight again.
 """
 
 from dataclasses import dataclass
@@ -11,27 +11,34 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class _Copy:
+class _CastWeight:
+    """What autograd saves in place of a cast weight: enough to cast it again."""
+
     parameter: Tensor
     dtype: torch.dtype
     transposed: bool
 
 
 def recasting() -> torch.autograd.graph.saved_tensors_hooks:
+    """Return a context in which autograd saves a reference to a parameter instead of its cast copy."""
     return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
 
 
 def _pack(tensor: Tensor) -> Any:
+    """Recognise `parameter.to(dtype)` and its transpose by their autograd nodes. Any other tensor is saved as it is."""
     node: Any = tensor.grad_fn
-    if transposed := node is not None and node.name() == "TBackward0":
+    transposed = node is not None and node.name() == "TBackward0"
+    if transposed:
         node = node.next_functions[0][0]
-    source = node.next_functions[0][0] if node is not None and node.name() == "ToCopyBackward0" else None
-    parameter = getattr(source, "variable", None)
-    return _Copy(parameter, tensor.dtype, transposed) if isinstance(parameter, torch.nn.Parameter) else tensor.detach()
+    if node is not None and node.name() == "ToCopyBackward0":
+        source = getattr(node.next_functions[0][0], "variable", None)
+        if isinstance(source, torch.nn.Parameter):
+            return _CastWeight(source, tensor.dtype, transposed)
+    return tensor.detach()
 
 
 def _unpack(saved: Any) -> Tensor:
-    if not isinstance(saved, _Copy):
+    if not isinstance(saved, _CastWeight):
         return saved
     copy = saved.parameter.detach().to(saved.dtype)
     return copy.t() if saved.transposed else copy

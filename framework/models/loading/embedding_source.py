@@ -1,4 +1,4 @@
-"""Where an embedding model comes from: an encoder, a decoder, or a sentence-transformers folder."""
+"""The source of embedding models: an encoder, a decoder, or a sentence-transformers folder."""
 
 import dataclasses
 from functools import cached_property
@@ -14,16 +14,32 @@ from framework.core.runtime.device import Runtime
 from framework.data import TextFormat
 from framework.models.export.manifest import RunSummary
 from framework.models.export.weights import export_folders, save_model
-from framework.models.forward.embedder import AFTER_POOLING, Embedder, position_padding
+from framework.models.forward.embedder import Embedder
+from framework.models.forward.heads.pooling import AFTER_POOLING, position_padding
 from framework.models.forward.probe import choose_packing
 from framework.models.loading.sentence_folder import SentenceFolder
 from framework.models.loading.source import DEFAULT_MAX_LENGTH, MODELS, ModelSource
 from framework.models.lora import base_model_of, has_adapter
 
+# A tokenizer without a limit reports a `model_max_length` far above this.
+_MAX_REAL_LIMIT = 10**9
+
 
 @MODELS.register_module(module_name="embedding")
 class EmbeddingSource(ModelSource):
-    """A prompt that is not given is the folder's own, or else empty."""
+    """A model that turns a text into one vector.
+
+    A prompt that is not given is taken from the sentence-transformers folder, or else is empty.
+
+    Args:
+        name_or_path: A folder, or a model's id on a hub.
+        pooling: How token states become a vector. "auto" follows the folder, or else is "last" for a decoder and
+            "mean" for an encoder.
+        query_prompt: The text to put before each query.
+        document_prompt: The text to put before each document.
+        default_prompt: The text to put before a text that is neither.
+        **arguments: The other arguments of `ModelSource`.
+    """
 
     auto_class = "AutoModel"
     lora_task = "FEATURE_EXTRACTION"
@@ -45,37 +61,42 @@ class EmbeddingSource(ModelSource):
         self.given_prompts = {name: prompt for name, prompt in prompts.items() if prompt is not None}
 
     def check_kind(self) -> None:
-        own = self.own_folder
+        saved = self.own_folder
         if self.config.is_encoder_decoder or self.config.get_text_config() is not self.config:
             raise ConfigError(
                 f"{self.key}.name_or_path: '{self.name}' is a {self.config.model_type} model, which has several parts. "
                 "Choose an encoder such as BERT, or a decoder such as Qwen."
             )
-        if own and len(own.poolings) > len(self.folder.poolings) and any(layer.kind == "Dense" for layer in own.layers):
+        if saved is not None and saved.dense_layers and len(saved.poolings) > len(self.folder.poolings):
             raise ConfigError(f"{self.key}.pooling: the model's dense layer takes several poolings. Remove this key.")
 
     @cached_property
     def own_folder(self) -> SentenceFolder | None:
+        """The sentence-transformers settings that were saved with the model, or None if it has none."""
         with self.loading():
             return SentenceFolder.read(self.find_file)
 
     @cached_property
     def folder(self) -> SentenceFolder:
-        """The folder's own settings, or those for a plain model, with the config's pooling."""
+        """The settings in use: the saved ones or the defaults for a plain model, with the config's pooling."""
         folder = self.own_folder or SentenceFolder(("lasttoken" if self.is_decoder else "mean",))
-        chosen = {"auto": folder.poolings, "last": ("lasttoken",)}.get(self.pooling, (self.pooling,))
-        return dataclasses.replace(folder, poolings=chosen)
+        if self.pooling == "auto":
+            return folder
+        return dataclasses.replace(folder, poolings=("lasttoken" if self.pooling == "last" else self.pooling,))
 
     @property
     def text_format(self) -> TextFormat:
+        """How texts are prepared for the tokenizer, with the config's prompts in place of the folder's."""
         return dataclasses.replace(self.folder.text_format, **self.given_prompts)  # type: ignore[arg-type]
 
     @property
     def width(self) -> int:
+        """The number of entries in a text's vector."""
         return self.folder.width(self.config.hidden_size)
 
     @cached_property
     def positions(self) -> int | None:
+        """The longest sequence. Models such as RoBERTa number positions from after their padding index."""
         positions, padding = super().positions, position_padding(self.meta_model)
         return positions if positions is None or padding is None else positions - padding - 1
 
@@ -83,15 +104,21 @@ class EmbeddingSource(ModelSource):
         if self.own_folder is None:
             return super().default_max_length(tokenizer)
         limit = self.folder.transformer.get("max_seq_length") or tokenizer.model_max_length
-        return min(limit, self.positions or (DEFAULT_MAX_LENGTH if limit > 10**9 else limit))
+        if self.positions:
+            return min(limit, self.positions)
+        return DEFAULT_MAX_LENGTH if limit > _MAX_REAL_LIMIT else limit
 
     def complete(self, model: Any) -> Any:
-        """With LoRA the dense layers stay as they are, so that the adapter holds all that training changes."""
+        """Add the layers that follow pooling to `model`, and return it.
+
+        With LoRA they are frozen, so that the adapter holds all that training changes.
+        """
         base = base_model_of(model)
-        if isinstance(pooler := getattr(base, "pooler", None), nn.Module):
-            pooler.requires_grad_(False)  # BERT's is computed, and not used.
+        pooler = getattr(base, "pooler", None)
+        if isinstance(pooler, nn.Module):
+            pooler.requires_grad_(False)  # BERT computes its pooler's output, but nothing here uses it.
         if not hasattr(base, AFTER_POOLING):
-            base.add_module(AFTER_POOLING, self._layers().requires_grad_(not has_adapter(model)))
+            base.add_module(AFTER_POOLING, self._load_layers().requires_grad_(not has_adapter(model)))
         return model
 
     def embedder(self, model: Any, runtime: Runtime, longest: int) -> Embedder:
@@ -102,11 +129,12 @@ class EmbeddingSource(ModelSource):
             raise ConfigError("model.pooling: in a decoder the first token sees no other, so cls fails. Use last.")
         return embedder
 
-    def _layers(self) -> nn.Sequential:
+    def _load_layers(self) -> nn.Sequential:
         with self.loading():
             return nn.Sequential(*(layer.load(self.find_file) for layer in self.folder.layers))
 
     def save(self, model: Any, tokenizer: Any, origin: RunSummary, folder: Path, how: Export) -> None:
+        """Write a sentence-transformers folder, in which the layers after pooling have files of their own."""
         base = base_model_of(model)
         layers = getattr(base, AFTER_POOLING)
         delattr(base, AFTER_POOLING)
@@ -114,12 +142,14 @@ class EmbeddingSource(ModelSource):
             save_model(model, tokenizer, folder, how)
         finally:
             base.add_module(AFTER_POOLING, layers)
-        layers = self._layers() if has_adapter(model) else layers  # Frozen ones are not gathered from the ranks.
+        if has_adapter(model):
+            layers = self._load_layers()  # They are frozen, so they may not have been gathered from the ranks.
         for target in export_folders(model, folder):
             self.folder.write(target, layers, self.config.hidden_size, self.text_format, origin.max_length)
 
     @property
     def is_decoder(self) -> bool:
+        """Whether the model's config says that a token sees only earlier tokens."""
         from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 
         config = self.config

@@ -1,4 +1,4 @@
-"""A hash of everything in a model that decides its output."""
+"""Hashes everything in a model that decides its output."""
 
 import hashlib
 import json
@@ -12,32 +12,38 @@ from torch import Tensor
 from framework.core.runtime import distributed
 from framework.models.lora import base_model_of, has_adapter
 
-# Where the model came from and how it is run, not what it computes.
-_INCIDENTAL = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
+# These settings say where the model came from and how it is run, not what it computes.
+_IGNORED_SETTINGS = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
 
 
 @dataclass(frozen=True)
 class Fingerprint:
+    """Two SHA-256 hashes of a model, in hexadecimal. Checkpoints and the reference table's file names store them."""
+
     weights: str
-    """The values alone. It outlasts upgrades of transformers, which rename tensors and add settings."""
+    """The hash of the tensors' values alone. It outlasts upgrades of transformers, which rename tensors and add settings."""
     whole: str
-    """The values, their names and the model's settings."""
+    """The hash of the values, their names and the model's settings."""
 
 
 def fingerprint(model: Any) -> Fingerprint:
-    """A new LoRA adapter computes nothing yet, so a model has the same fingerprint with one as without."""
+    """Return the fingerprint of an unsharded transformers or peft model. All ranks must call this, and share the work.
+
+    A new LoRA adapter computes nothing yet, so a model has the same fingerprint with one as without.
+    """
     base = base_model_of(model)
     tensors = {name.replace(".base_layer", ""): tensor for name, tensor in base.state_dict().items()}
-    settings = {key: value for key, value in base.config.to_dict().items() if key not in _INCIDENTAL}
+    settings = {key: value for key, value in base.config.to_dict().items() if key not in _IGNORED_SETTINGS}
     if has_adapter(model):
         adapter = {name: tensors.pop(name) for name in list(tensors) if ".lora_" in name}
-        if any(tensor.any() for name, tensor in adapter.items() if ".lora_A." not in name):
+        is_trained = any(tensor.any() for name, tensor in adapter.items() if ".lora_A." not in name)
+        if is_trained:
             tensors |= adapter
             settings["lora_scaling"] = [layer.scaling for layer in base.modules() if hasattr(layer, "lora_A")]
     with ThreadPoolExecutor(min(8, torch.get_num_threads())) as pool:
         found = distributed.map_across_ranks(lambda part: list(pool.map(_digest, part)), list(tensors.values()))
     digests = dict(zip(tensors, found, strict=True))
-    return Fingerprint(_hash(sorted(set(digests.values()))), _hash([settings, sorted(digests.items())]))
+    return Fingerprint(weights=_hash(sorted(set(digests.values()))), whole=_hash([settings, sorted(digests.items())]))
 
 
 def _hash(value: Any) -> str:
@@ -46,5 +52,6 @@ def _hash(value: Any) -> str:
 
 def _digest(tensor: Tensor) -> str:
     tensor = tensor.detach().cpu()
-    tensor = tensor.float() if tensor.is_floating_point() else tensor
+    if tensor.is_floating_point():
+        tensor = tensor.float()  # A model that is mapped in its files' dtype must hash as it does in fp32.
     return hashlib.sha256(tensor.contiguous().view(-1).view(torch.uint8).numpy().data).hexdigest()

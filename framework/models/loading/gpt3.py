@@ -14,8 +14,9 @@ from framework.core.files import read_json_file, read_torch_file
 from framework.data.tokens.segmenter import SEGMENTER_KEY
 
 SINGLE_FILE = "pytorch_model.bin"
+_MODEL_INPUTS = ("input_ids", "attention_mask")
 
-# ModelScope's `GPT3Config`.
+# The defaults of ModelScope's `GPT3Config`.
 _DEFAULTS = {
     "vocab_size": 25600,
     "hidden_size": 768,
@@ -33,7 +34,7 @@ _DEFAULTS = {
     "eod_id": 1,
 }
 
-# A module's name in either format, its name in GPT-2, and the dimension along which shards split its weight.
+# From a module's name in either format, to its name in GPT-2 and the dimension along which shards split its weight.
 _MODULES = {
     "word_embeddings": ("wte", 0),
     "position_embeddings": ("wpe", None),
@@ -48,9 +49,13 @@ _MODULES = {
 
 
 class Gpt3Folder:
-    """Either one `pytorch_model.bin` with BERT's `vocab.txt`, or Megatron's shards with a `tokenizer.json`.
+    """Reads either format: a `pytorch_model.bin` with BERT's `vocab.txt`, or Megatron's shards with a `tokenizer.json`.
 
-    What is wrong with the folder is raised as a UserError.
+    Anything wrong with the folder raises a UserError.
+
+    Attributes:
+        settings: The content of `config.json`, with ModelScope's defaults.
+        shards: The files of the tensor-parallel shards, in order. It is empty for the single-file format.
     """
 
     def __init__(self, path: Path) -> None:
@@ -60,13 +65,17 @@ class Gpt3Folder:
         self.shards = next((files for files in found if files), [])
 
     @staticmethod
-    def is_one(path: Path) -> bool:
-        kind = _read_json(path / "config.json").get("model_type")
-        model = _read_json(path / "configuration.json").get("model") if kind is None else None
-        return kind == "gpt3" or (isinstance(model, dict) and model.get("type") == "gpt3")
+    def is_gpt3(path: Path) -> bool:
+        """Return whether the folder's `config.json`, or failing that its `configuration.json`, names GPT-3."""
+        model_type = _read_json(path / "config.json").get("model_type")
+        if model_type is not None:
+            return model_type == "gpt3"
+        model = _read_json(path / "configuration.json").get("model")
+        return isinstance(model, dict) and model.get("type") == "gpt3"
 
     @cached_property
     def config(self) -> Any:
+        """The equivalent `GPT2Config`. The two formats read different keys of `config.json`."""
         from transformers import GPT2Config
 
         self._check()
@@ -93,27 +102,37 @@ class Gpt3Folder:
         if not self.shards and not (self.path / SINGLE_FILE).is_file():
             raise UserError(f"it has neither {SINGLE_FILE} nor model/mp_rank_00_model_states.pt. Download it whole.")
         for rank, shard in enumerate(self.shards):
-            if shard.name != (expected := f"mp_rank_{rank:02d}_model_states.pt"):
+            expected = f"mp_rank_{rank:02d}_model_states.pt"
+            if shard.name != expected:
                 raise UserError(f"{shard.with_name(expected)} is missing. Download the model whole.")
         if self.shards and self.settings["apply_residual_connection_post_layernorm"]:
             raise UserError("it sets apply_residual_connection_post_layernorm, which GPT-2's layers cannot express.")
 
     def load_tokenizer(self) -> Any:
-        from transformers import BertTokenizer, PreTrainedTokenizerFast
-
-        names = {"model_input_names": ["input_ids", "attention_mask"]}
-        if (self.path / "tokenizer.json").is_file() and (self.shards or not (self.path / "vocab.txt").is_file()):
-            tokenizer = PreTrainedTokenizerFast(
-                tokenizer_file=str(self.path / "tokenizer.json"), **names, **{SEGMENTER_KEY: "jieba"}
-            )
-            if "<sep>" not in tokenizer.get_vocab():
-                raise UserError("its tokenizer.json has no <sep>, the token that ends an answer. Use the model's own.")
-            tokenizer.add_special_tokens({"eos_token": "<sep>"})
-            return tokenizer
-        if not (self.path / "vocab.txt").is_file():
+        """Return the folder's tokenizer. If it has the files of both, its format decides."""
+        has_vocab = (self.path / "vocab.txt").is_file()
+        if (self.path / "tokenizer.json").is_file() and (self.shards or not has_vocab):
+            return self._load_jieba_tokenizer()
+        if not has_vocab:
             raise UserError("it has neither vocab.txt nor tokenizer.json. Download it whole.")
+        return self._load_bert_tokenizer()
 
+    def _load_jieba_tokenizer(self) -> Any:
+        from transformers import PreTrainedTokenizerFast
+
+        tokenizer = PreTrainedTokenizerFast(
+            tokenizer_file=str(self.path / "tokenizer.json"),
+            model_input_names=list(_MODEL_INPUTS),
+            **{SEGMENTER_KEY: "jieba"},
+        )
+        if "<sep>" not in tokenizer.get_vocab():
+            raise UserError("its tokenizer.json has no <sep>, the token that ends an answer. Use the model's own.")
+        tokenizer.add_special_tokens({"eos_token": "<sep>"})
+        return tokenizer
+
+    def _load_bert_tokenizer(self) -> Any:
         from tokenizers.processors import TemplateProcessing
+        from transformers import BertTokenizer, PreTrainedTokenizerFast
 
         bert = BertTokenizer.from_pretrained(self.path)
         # [SEP] ends an answer, so a prompt must not get one.
@@ -122,9 +141,12 @@ class Gpt3Folder:
         )
         roles = {"bos": bert.cls_token, "eos": bert.sep_token, "pad": bert.pad_token, "unk": bert.unk_token}
         tokens = {f"{role}_token": token for role, token in roles.items()}
-        return PreTrainedTokenizerFast(tokenizer_object=bert.backend_tokenizer, **names, **tokens)
+        return PreTrainedTokenizerFast(
+            tokenizer_object=bert.backend_tokenizer, model_input_names=list(_MODEL_INPUTS), **tokens
+        )
 
     def load_model(self) -> Any:
+        """Return a `GPT2LMHeadModel` in fp32, with the shards joined."""
         from transformers import GPT2LMHeadModel
 
         with torch.device("meta"):
@@ -138,15 +160,17 @@ class Gpt3Folder:
         return GPT2LMHeadModel.from_pretrained(None, config=self.config, state_dict=weights, dtype=torch.float32)
 
     def _convert(self, name: str, parts: Sequence[Tensor], shapes: Mapping[str, torch.Size]) -> tuple[str, Tensor]:
-        module, kind = f"..{name}".split(".")[-2:]
-        target, split = _MODULES.get(module, ("", None))
+        """Return a weight's name and value in GPT-2, given its name in the files and its part from each shard."""
+        module_path, _, kind = name.rpartition(".")  # The kind is "weight" or "bias".
+        module = module_path.rpartition(".")[2]
+        target, split_dim = _MODULES.get(module, ("", None))
         layer = re.search(r"\.layers\.(\d+)\.", name)
         target = f"transformer.h.{layer[1]}.{target}.{kind}" if layer else f"transformer.{target}.{kind}"
         if target not in shapes:
             raise UserError(f"it has a weight {name}, for which its config.json leaves no place.")
-        # The bias of a layer that is split by its inputs is whole in every shard.
-        tensor = parts[0] if split is None or split >= parts[0].ndim else torch.cat(list(parts), split)
-        is_linear = layer is not None and tensor.ndim == 2
+        # The bias of a layer that is split by its inputs is complete in every shard.
+        tensor = parts[0] if split_dim is None or split_dim >= parts[0].ndim else torch.cat(list(parts), split_dim)
+        is_linear = layer is not None and tensor.ndim == 2  # GPT-2 stores these matrices transposed.
         if (tensor.T if is_linear else tensor).shape != shapes[target]:
             raise UserError(
                 f"{name} has the shape {tuple(tensor.shape)}, which does not fit config.json. Is a shard missing?"

@@ -1,4 +1,4 @@
-"""A model whose weights stay mapped from their files, in the files' dtype, until they are placed on the device."""
+"""Handles models whose weights stay memory-mapped, in their files' dtype, until they are moved to the device."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -11,26 +11,29 @@ from safetensors import safe_open
 from torch import nn
 
 from framework.core.files import read_json_file
-from framework.models.layers import decoder_layers, layer_list
+from framework.models.layers import decoder_layers, is_plain_linear, layer_list
 from framework.models.lora import base_model_of
 
-_HALF = {"BF16": torch.bfloat16, "F16": torch.float16}
+_HALF_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
 def stored_dtype(find: Callable[[str], Path | None]) -> torch.dtype:
-    """The dtype in which loading converts nothing, or fp32 where there is no such one, since that rounds nothing."""
+    """Return the one floating-point dtype of the model's files. If they have several, return fp32, which rounds none."""
     index = find("model.safetensors.index.json")
     names = sorted(set(read_json_file(index)["weight_map"].values())) if index else ["model.safetensors"]
-    kinds = set()
+    dtypes = set()
     for path in filter(None, map(find, names)):
         with safe_open(path, "pt") as file:
-            kinds |= {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
-    floats = [kind for kind in kinds if kind.startswith(("F", "BF"))]
-    return _HALF.get(floats[0], torch.float32) if len(floats) == 1 else torch.float32
+            dtypes |= {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
+    floats = [dtype for dtype in dtypes if dtype.startswith(("F", "BF"))]
+    return _HALF_DTYPES.get(floats[0], torch.float32) if len(floats) == 1 else torch.float32
 
 
 def restore_constants(model: Any, build: Callable[[], nn.Module]) -> None:
-    """Buffers that no file holds, such as Gemma's embedding scale, were rounded to the weights' dtype."""
+    """Restore the exact values of buffers that no file holds, such as Gemma's embedding scale.
+
+    Loading in half precision has rounded them. `build` builds the same model in fp32, from its config alone.
+    """
     from accelerate import init_empty_weights
 
     with init_empty_weights(include_buffers=False):
@@ -42,9 +45,9 @@ def restore_constants(model: Any, build: Callable[[], nn.Module]) -> None:
 
 
 @contextmanager
-def reporting_fp32(model: nn.Module) -> Iterator[None]:
-    """peft would round a new adapter to the dtype of the layer that it adapts."""
-    half = [(parameter, parameter.data) for parameter in model.parameters() if parameter.dtype in _HALF.values()]
+def appearing_as_fp32(model: nn.Module) -> Iterator[None]:
+    """Swap half-precision weights for fp32 placeholders, since peft rounds a new adapter to its layer's dtype."""
+    half = [(parameter, parameter.data) for parameter in model.parameters() if parameter.dtype in _HALF_DTYPES.values()]
     for parameter, data in half:
         parameter.data = torch.zeros(()).expand(data.shape)
     try:
@@ -57,21 +60,23 @@ def reporting_fp32(model: nn.Module) -> Iterator[None]:
 def store_frozen_in_half_precision(model: Any, dtype: torch.dtype) -> None:
     """Mark the frozen matrices of linear layers for storage in `dtype`, to which autocast would round them anyway.
 
-    Autocast leaves embeddings alone, so they join them only if their file holds that dtype, and nothing is rounded.
+    Autocast leaves embeddings alone, so they are marked only if they have that dtype already, and nothing is rounded.
     """
-    head, embeddings = base_model_of(model).get_output_embeddings(), base_model_of(model).get_input_embeddings()
+    base = base_model_of(model)
+    output_layer, embeddings = base.get_output_embeddings(), base.get_input_embeddings()
     if type(embeddings) is nn.Embedding and embeddings.weight.dtype == dtype and not embeddings.weight.requires_grad:
         vars(embeddings.weight)["storage_dtype"] = dtype
         embeddings.register_forward_hook(lambda module, arguments, output: output.float())
-    for module in [*(module for layer in decoder_layers(model) for module in layer.modules()), head]:
-        is_linear = type(module) is nn.Linear or type(module).__name__ == "Conv1D"
-        if is_linear and not module.weight.requires_grad and module.weight is not embeddings.weight:
+    in_layers = [module for layer in decoder_layers(model) for module in layer.modules()]
+    for module in [*in_layers, output_layer]:
+        if is_plain_linear(module) and not module.weight.requires_grad and module.weight is not embeddings.weight:
             vars(module.weight)["storage_dtype"] = dtype
         if hasattr(module, "cast_input_dtype_enabled"):  # peft would widen each input, for autocast to narrow again.
             module.cast_input_dtype_enabled = False
 
 
 def storage_dtype(tensor: torch.Tensor) -> torch.dtype:
+    """Return the dtype that `tensor` is to have on the device: the one it is marked with, or else fp32 for floats."""
     return getattr(tensor, "storage_dtype", torch.float32 if tensor.is_floating_point() else tensor.dtype)
 
 
@@ -84,12 +89,16 @@ def move_to_device(module: Any, device: torch.device) -> Any:
 
 
 def copy_first_layers(model: Any) -> Any:
-    """A copy with only as many layers as it takes to have one of each kind, for the start-up checks."""
-    if (layers := layer_list(model)) is None:
+    """Return a copy for the start-up checks, with only as many layers as it takes to have one of each kind."""
+    layers = layer_list(model)
+    if layers is None:
         return copy.deepcopy(model)
     types = getattr(base_model_of(model).config.get_text_config(), "layer_types", None) or [None] * len(layers)
+    # Two layers are of one kind if they have the same attention type and the same parameter names.
     kinds = [(kind, *dict(layer.named_parameters())) for kind, layer in zip(types, layers, strict=False)]
-    kept = nn.ModuleList(layers[: max(map(kinds.index, kinds)) + 1])
+    last_new_kind = max(kinds.index(kind) for kind in kinds)
+    kept = nn.ModuleList(layers[: last_new_kind + 1])
+    # The memo makes `deepcopy` put the short list where the full one was, which it then never copies.
     memo: dict[int, Any] = {}
     memo[id(layers)] = copy.deepcopy(kept, memo)
     return copy.deepcopy(model, memo)

@@ -1,4 +1,4 @@
-"""What a sentence-transformers folder adds to a transformers model: pooling, further layers, prompts and a limit."""
+"""Reads and writes what sentence-transformers adds to a model: pooling, further layers, prompts and a length limit."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from framework.core.errors import UserError
 from framework.core.files import read_json_file, read_torch_file
 from framework.data import TextFormat
-from framework.models.forward.embedder import POOLINGS
+from framework.models.forward.heads.pooling import POOLINGS
 
 FindFile = Callable[[str], Path | None]
-"""From a file's name inside the model's folder to its place on disk, if it exists."""
+"""Takes a file's name inside the model's folder, and returns its local path, or None if there is no such file."""
 
 MODULES_FILE = "modules.json"
 MODEL_FILE = "config_sentence_transformers.json"
@@ -31,16 +31,19 @@ _POOLING_FLAGS = dict(
         strict=True,
     )
 )
-_VECTOR = "sentence_embedding"
+_POOLED_FEATURE = "sentence_embedding"
+"""sentence-transformers' name for the pooled vector, which its layers read and write by default."""
 
 
 class Dense(nn.Module):
+    """sentence-transformers' `Dense` layer, built from its `config.json`, with the same parameter names."""
+
     def __init__(self, settings: Mapping[str, Any]) -> None:
         super().__init__()
         sizes = settings["in_features"], settings["out_features"]
         self.linear = nn.Linear(*sizes, bias=settings.get("bias", True))
         path = settings.get("activation_function", "torch.nn.Tanh")
-        # Looked up, never imported: the name comes from a file.
+        # The name comes from a file, so it is looked up in torch.nn and never imported.
         activation = getattr(nn, path.rpartition(".")[2], None) if path.startswith("torch.nn.") else None
         if not isinstance(activation, type) or not issubclass(activation, nn.Module):
             raise UserError(f"a dense layer has the activation {path!r}, which is not in torch.nn.")
@@ -55,27 +58,34 @@ class Dense(nn.Module):
 
 
 class Normalize(nn.Module):
+    """Scales vectors of shape (texts, width) to unit length."""
+
     def forward(self, vectors: Tensor) -> Tensor:
         return F.normalize(vectors, dim=1)
 
 
 @dataclass(frozen=True)
 class Layer:
+    """An entry of `modules.json`: its class name, the content of its `config.json`, and its subfolder."""
+
     kind: str
     settings: dict[str, Any] = field(default_factory=dict)
     path: str = ""
 
     def build(self) -> nn.Module:
+        """Build a Dense or Normalize layer, without its saved weights."""
         return Dense(self.settings) if self.kind == "Dense" else Normalize()
 
     def load(self, find: FindFile) -> nn.Module:
+        """Build the layer and load its saved weights."""
         module = self.build()
         if self.kind == "Dense":
-            safe = find(f"{self.path}/model.safetensors")
-            if (file := safe or find(f"{self.path}/pytorch_model.bin")) is None:
+            safetensors_file = find(f"{self.path}/model.safetensors")
+            file = safetensors_file or find(f"{self.path}/pytorch_model.bin")
+            if file is None:
                 raise UserError(f"{self.path}/model.safetensors is missing. Download the model whole.")
             try:
-                module.load_state_dict(load_file(file) if safe else read_torch_file(file))
+                module.load_state_dict(load_file(file) if safetensors_file else read_torch_file(file))
             except RuntimeError:
                 raise UserError(f"{file} does not fit the config.json beside it. Download the model again.") from None
         return module
@@ -83,9 +93,14 @@ class Layer:
 
 @dataclass(frozen=True)
 class SentenceFolder:
+    """The sentence-transformers settings of a model."""
+
     poolings: tuple[str, ...]
+    """The poolings whose vectors are concatenated."""
     layers: tuple[Layer, ...] = (Layer("Normalize"),)
+    """The layers that follow pooling."""
     pools_prompt: bool = True
+    """Whether the prompt's tokens are pooled with the text's."""
     transformer: dict[str, Any] = field(default_factory=dict)
     """The content of `sentence_bert_config.json`."""
     model: dict[str, Any] = field(default_factory=dict)
@@ -93,72 +108,80 @@ class SentenceFolder:
 
     @classmethod
     def read(cls, find: FindFile) -> "SentenceFolder | None":
-        def content(name: str) -> Any:
-            return read_json_file(path) if (path := find(name)) else {}
+        """Return the folder's settings, or None without a `modules.json`. Unsupported ones raise a UserError."""
 
-        if not (modules := content(MODULES_FILE)):
+        def read_json(name: str) -> Any:
+            path = find(name)
+            return read_json_file(path) if path else {}
+
+        modules = read_json(MODULES_FILE)
+        if not modules:
             return None
         try:
-            return cls._of(modules, content)
+            return cls._from_modules(modules, read_json)
         except (AttributeError, LookupError, TypeError) as error:
             raise UserError(
                 f"{MODULES_FILE} or a config that it names is damaged ({error!r}). Save it again."
             ) from None
 
     @classmethod
-    def _of(cls, modules: list[dict[str, Any]], content: Callable[[str], Any]) -> "SentenceFolder":
-        kinds = [
-            m["type"].rpartition(".")[2] if m["type"].startswith("sentence_transformers.") else m["type"]
-            for m in modules
-        ]
+    def _from_modules(cls, modules: list[dict[str, Any]], read_json: Callable[[str], Any]) -> "SentenceFolder":
+        kinds = [_short_class_name(module["type"]) for module in modules]
         if kinds[:2] != ["Transformer", "Pooling"] or modules[0]["path"] or set(kinds[2:]) - {"Dense", "Normalize"}:
             raise UserError(
                 f"its modules are {', '.join(kinds)}. Only a Transformer at the top of the folder, then Pooling, and "
                 "then Dense and Normalize layers can be trained."
             )
-        pooling = content(f"{modules[1]['path']}/config.json")
+        pooling = read_json(f"{modules[1]['path']}/config.json")
         if not pooling:
             raise UserError(f"{modules[1]['path']}/config.json is missing. Download the model whole.")
         flagged = [kind for kind, flag in _POOLING_FLAGS.items() if pooling.get(f"pooling_mode_{flag}")]
         poolings = pooling.get("pooling_mode") or flagged or "mean"
         layers = [
-            Layer(kind, content(f"{module['path']}/config.json"), module["path"])
+            Layer(kind, read_json(f"{module['path']}/config.json"), module["path"])
             for kind, module in zip(kinds[2:], modules[2:], strict=True)
         ]
         folder = cls(
-            (poolings,) if isinstance(poolings, str) else tuple(poolings),
-            tuple(layers),
-            pooling.get("include_prompt", True),
-            next(filter(None, map(content, _TRANSFORMER_FILES)), {}),
-            content(MODEL_FILE),
+            poolings=(poolings,) if isinstance(poolings, str) else tuple(poolings),
+            layers=tuple(layers),
+            pools_prompt=pooling.get("include_prompt", True),
+            transformer=next(filter(None, map(read_json, _TRANSFORMER_FILES)), {}),
+            model=read_json(MODEL_FILE),
         )
         folder._check()
         return folder
 
     def _check(self) -> None:
-        """Refuse the settings that would give other vectors there than here."""
+        """Refuse the settings with which sentence-transformers would give other vectors than this package."""
         with torch.device("meta"):
             for layer in self.layers:
                 layer.build()
-        routes = [layer.settings.get(f"module_{end}_name") for layer in self.layers for end in ("input", "output")]
+        features = [layer.settings.get(f"module_{end}_name") for layer in self.layers for end in ("input", "output")]
         processing = self.transformer.get("processing_kwargs") or {}
-        odd = [
+        unsupported = [
             *(f"the pooling {kind!r}" for kind in self.poolings if kind not in POOLINGS),
-            *(f"a layer on {route}" for route in routes if route not in (None, _VECTOR)),
+            *(f"a layer on {feature}" for feature in features if feature not in (None, _POOLED_FEATURE)),
             *(f"processing_kwargs.{key}" for key, value in processing.items() if value and key != "chat_template"),
             *(key for key in ("query_length", "document_length", "query_expansion") if self.transformer.get(key)),
             *({self.transformer.get("transformer_task", "feature-extraction")} - {"feature-extraction"}),
         ]
-        if odd:
-            raise UserError(f"it uses {odd[0]}, which cannot be trained here. Save it without that.")
+        if unsupported:
+            raise UserError(f"it uses {unsupported[0]}, which cannot be trained here. Save it without that.")
+
+    @property
+    def dense_layers(self) -> list[Layer]:
+        return [layer for layer in self.layers if layer.kind == "Dense"]
 
     @property
     def prompts(self) -> dict[str, str]:
+        """The saved prompts, by name."""
         return {name: prompt or "" for name, prompt in (self.model.get("prompts") or {}).items()}
 
     @property
     def text_format(self) -> TextFormat:
-        prompts, message = self.prompts, (self.transformer.get("modality_config") or {}).get("message")
+        """How these settings prepare a text for the tokenizer."""
+        prompts = self.prompts
+        message = (self.transformer.get("modality_config") or {}).get("message")
         options = (self.transformer.get("processing_kwargs") or {}).get("chat_template") or {}
         return TextFormat(
             query_prompt=prompts.get("query", ""),
@@ -171,36 +194,28 @@ class SentenceFolder:
         )
 
     def width(self, hidden_size: int) -> int:
-        widths = [layer.settings["out_features"] for layer in self.layers if layer.kind == "Dense"]
-        whole = widths[-1] if widths else hidden_size * len(self.poolings)
-        return min(whole, self.model.get("truncate_dim") or whole)
+        """Return the number of entries in a text's vector, after any `truncate_dim`."""
+        dense_layers = self.dense_layers
+        width = dense_layers[-1].settings["out_features"] if dense_layers else hidden_size * len(self.poolings)
+        return min(width, self.model.get("truncate_dim") or width)
 
-    def write(self, folder: Path, layers: nn.Sequential, hidden_size: int, form: TextFormat, max_length: int) -> None:
-        """In the oldest spelling that holds these settings, which every release of sentence-transformers reads."""
-        pooling: dict[str, Any] = {"word_embedding_dimension": hidden_size, "include_prompt": self.pools_prompt}
-        if list(self.poolings) == [kind for kind in POOLINGS if kind in self.poolings]:
-            pooling |= {f"pooling_mode_{flag}": kind in self.poolings for kind, flag in _POOLING_FLAGS.items()}
-        else:
-            pooling["pooling_mode"] = self.poolings
-        listed = [Layer("Transformer"), Layer("Pooling", pooling), *self.layers]
-        paths = [f"{index}_{layer.kind}" if index else "" for index, layer in enumerate(listed)]
-        prompts = self.prompts | {"query": form.query_prompt, "document": form.document_prompt}
-        default = next((name for name, prompt in prompts.items() if prompt and prompt == form.default_prompt), None)
-        if form.default_prompt and default is None:
-            prompts[default := "default"] = form.default_prompt
+    def write(
+        self, folder: Path, layers: nn.Sequential, hidden_size: int, text_format: TextFormat, max_length: int
+    ) -> None:
+        """Write these settings into `folder`, with the weights of `layers`, which follow pooling.
+
+        They are written in the oldest format that can hold them, which every release of sentence-transformers reads.
+        """
+        modules = [Layer("Transformer"), Layer("Pooling", self._pooling_config(hidden_size)), *self.layers]
+        paths = [f"{index}_{layer.kind}" if index else "" for index, layer in enumerate(modules)]
         files: dict[str, Any] = {
             MODULES_FILE: [
                 {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{layer.kind}"}
-                for index, (path, layer) in enumerate(zip(paths, listed, strict=True))
+                for index, (path, layer) in enumerate(zip(paths, modules, strict=True))
             ],
-            MODEL_FILE: {
-                "similarity_fn_name": "cosine",
-                **self.model,
-                "prompts": prompts,
-                "default_prompt_name": default,
-            },
+            MODEL_FILE: {"similarity_fn_name": "cosine", **self.model, **self._prompt_config(text_format)},
             _TRANSFORMER_FILES[0]: {**self.transformer, "max_seq_length": max_length},
-            **{f"{path}/config.json": layer.settings for path, layer in zip(paths[1:], listed[1:], strict=True)},
+            **{f"{path}/config.json": layer.settings for path, layer in zip(paths[1:], modules[1:], strict=True)},
         }
         for name, content in files.items():
             (folder / name).parent.mkdir(exist_ok=True)
@@ -208,3 +223,26 @@ class SentenceFolder:
         for path, module in zip(paths[2:], layers, strict=True):
             if tensors := module.state_dict():
                 save_file(tensors, folder / path / "model.safetensors")
+
+    def _pooling_config(self, hidden_size: int) -> dict[str, Any]:
+        config: dict[str, Any] = {"word_embedding_dimension": hidden_size, "include_prompt": self.pools_prompt}
+        # The older flags can express poolings only in their standard order.
+        if list(self.poolings) == [kind for kind in POOLINGS if kind in self.poolings]:
+            config |= {f"pooling_mode_{flag}": kind in self.poolings for kind, flag in _POOLING_FLAGS.items()}
+        else:
+            config["pooling_mode"] = self.poolings
+        return config
+
+    def _prompt_config(self, text_format: TextFormat) -> dict[str, Any]:
+        prompts = self.prompts | {"query": text_format.query_prompt, "document": text_format.document_prompt}
+        default_name = None
+        if text_format.default_prompt:
+            matching = (name for name, prompt in prompts.items() if prompt == text_format.default_prompt)
+            default_name = next(matching, "default")
+            prompts[default_name] = text_format.default_prompt
+        return {"prompts": prompts, "default_prompt_name": default_name}
+
+
+def _short_class_name(path: str) -> str:
+    """Drop the module path of sentence-transformers' classes. Any other class keeps its path, and is refused."""
+    return path.rpartition(".")[2] if path.startswith("sentence_transformers.") else path

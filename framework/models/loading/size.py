@@ -1,8 +1,10 @@
-"""How large a model is, and how much arithmetic a step asks of it. Both come from its outline, without weights."""
+"""Counts a model's parameters and the FLOPs of a training step. Neither needs the model's weights."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from torch import Tensor
 
 from framework.core.config.schema import Lora
 from framework.data import Example
@@ -12,54 +14,81 @@ from framework.models.lora import base_model_of
 
 @dataclass(frozen=True)
 class ModelSize:
+    """The sizes from which memory and FLOPs are estimated.
+
+    Attributes:
+        parameters: The number of parameters, an adapter's included.
+        trained: The number of parameters that are trained.
+        multiplied: The entries of the layers' matrices that each token is multiplied with. Of experts, this counts
+            only as many as a token is routed to.
+        head: The entries of the output layer's matrix, or 0 without one.
+        layers: The number of layers.
+        width: The width of the hidden states.
+        inner: The inner width of an MLP.
+        attention_width: The number of query heads times their size.
+    """
+
     parameters: int
     trained: int
     multiplied: int
-    """The entries of the layers' matrices that each token meets: of experts, only as many as it is routed to."""
     head: int
     layers: int
     width: int
     inner: int
-    """The width of an MLP."""
     attention_width: int
 
     @classmethod
     def of(cls, meta_model: Any, lora: Lora | None) -> "ModelSize":
-        """An adapter is taken to be on every matrix of the layers."""
+        """Measure a model. With `lora`, every matrix of its layers is assumed to get an adapter."""
         base, layers = base_model_of(meta_model), decoder_layers(meta_model)
         config = base.config.get_text_config()
         width, inner = config.hidden_size, getattr(config, "intermediate_size", None)
         matrices = [p for layer in layers for name, p in layer.named_parameters() if p.ndim > 1 and "lora_" not in name]
-        routed = getattr(config, "num_experts_per_tok", None)
-        own = sum(parameter.numel() for name, parameter in base.named_parameters() if "lora_" not in name)
-        adapter = sum(lora.r * sum(matrix.shape) for matrix in matrices if matrix.ndim == 2) if lora else 0
-        head, heads = base.get_output_embeddings(), getattr(config, "num_attention_heads", 0)
+        active_experts = getattr(config, "num_experts_per_tok", None)
+        base_parameters = sum(p.numel() for name, p in base.named_parameters() if "lora_" not in name)
+        adapter_parameters = sum(lora.r * sum(matrix.shape) for matrix in matrices if matrix.ndim == 2) if lora else 0
+        output_layer = base.get_output_embeddings()
+        attention_heads = getattr(config, "num_attention_heads", 0)
+        head_size = getattr(config, "head_dim", None) or width // max(1, attention_heads)
         return cls(
-            parameters=own + adapter,
-            trained=adapter or own,
-            multiplied=sum(routed * m[0].numel() if m.ndim == 3 and routed else m.numel() for m in matrices),
-            head=0 if head is None else head.weight.numel(),
+            parameters=base_parameters + adapter_parameters,
+            trained=adapter_parameters or base_parameters,
+            multiplied=sum(_entries_per_token(matrix, active_experts) for matrix in matrices),
+            head=0 if output_layer is None else output_layer.weight.numel(),
             layers=len(layers),
             width=width,
             inner=inner if isinstance(inner, int) else 4 * width,
-            attention_width=heads * (getattr(config, "head_dim", None) or width // max(1, heads)),
+            attention_width=attention_heads * head_size,
         )
 
     def operations(self, rows: Sequence[Example], causal: bool) -> float:
-        """Of one forward and backward pass, as in PaLM's model FLOPs: nothing that is computed again is counted.
+        """Return the FLOPs of a forward and backward pass over `rows`. As in PaLM's model FLOPs, recomputing is free.
 
-        A token that a row's sequences share counts once, and the head counts for labelled tokens only.
+        A token that a row's sequences share counts once, and the output layer counts for labelled tokens only.
         """
         tokens = sum(row.tokens for row in rows)
         labels = sum(sequence.label_count for row in rows for sequence in row.sequences)
-        # What a row's sequences share is taken to be the beginning of each one after the first.
-        pairs = sum(sum(len(part) ** 2 for part in row.sequences) - _shared_squares(row) for row in rows)
         products = self.multiplied * tokens + self.head * labels
-        # Forward, and in backward the gradients of the input and, unless it is frozen, of the weight.
-        factor, adapter = (6, 0) if self.trained == self.parameters else (4, 6 * self.trained * tokens)
-        return factor * products + adapter + 12 * self.layers * self.attention_width * pairs / (2 if causal else 1)
+        # A product costs 2 FLOPs each in forward, for the input's gradient and, unless frozen, for the weight's.
+        if self.trained == self.parameters:
+            matrix_flops = 6 * products
+        else:
+            matrix_flops = 4 * products + 6 * self.trained * tokens
+        attention_flops = 12 * self.layers * self.attention_width * sum(map(_token_pairs, rows))
+        return matrix_flops + attention_flops / (2 if causal else 1)
 
 
-def _shared_squares(row: Example) -> float:
-    others = len(row.sequences) - 1
-    return (sum(map(len, row.sequences)) - row.tokens) ** 2 / others if others else 0
+def _entries_per_token(matrix: Tensor, active_experts: int | None) -> int:
+    if matrix.ndim == 3 and active_experts:  # It stacks the matrices of all experts.
+        return active_experts * matrix[0].numel()
+    return matrix.numel()
+
+
+def _token_pairs(row: Example) -> float:
+    """Count a row's query-key pairs without a causal mask. Sequences after the first are taken to share equally much."""
+    pairs = sum(len(sequence) ** 2 for sequence in row.sequences)
+    later_sequences = len(row.sequences) - 1
+    if later_sequences == 0:
+        return pairs
+    shared_tokens = sum(map(len, row.sequences)) - row.tokens
+    return pairs - shared_tokens**2 / later_sequences

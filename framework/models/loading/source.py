@@ -1,4 +1,4 @@
-"""Where a model comes from. Everything but `load_model` works without its weights."""
+"""`ModelSource`, which finds, checks, loads and exports a model, and its subclass for causal language models."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -19,7 +19,7 @@ from framework.core.registry import Registry
 from framework.models.export.manifest import RunSummary, read_manifest, write_manifest
 from framework.models.export.weights import export_folders, export_model
 from framework.models.loading.gpt3 import Gpt3Folder
-from framework.models.loading.mapped import reporting_fp32, restore_constants, stored_dtype
+from framework.models.loading.mapped import appearing_as_fp32, restore_constants, stored_dtype
 from framework.models.lora import add_lora, base_model_of, check_targets, has_adapter
 
 MODELS = Registry("MODELS")
@@ -29,21 +29,32 @@ DEFAULT_MAX_LENGTH = 4096
 class ModelSource:
     """A transformers model, or a LoRA adapter for one, in a folder or on a hub.
 
-    The folder of one of ModelScope's GPT-3 models is recognised by its content.
+    Only `load_model` reads weights, so a config is checked without them. The folder of one of ModelScope's GPT-3
+    models is recognised by its content. To load models in another way, register a subclass in `MODELS` that overrides
+    `load_model` or `load_tokenizer`. Its constructor's arguments are the keys of the config's `model` section.
+
+    Args:
+        name_or_path: A folder, or a model's id on a hub.
+        revision: The branch, tag or commit on the hub.
+        hub: Which hub to look on.
+        trust_remote_code: Whether to run code that comes with the model.
+        lora: The settings of a new adapter, or None to train all weights. An existing adapter keeps its settings.
     """
 
     auto_class: ClassVar[str]
+    """The name of the transformers class that loads the model, such as "AutoModel"."""
     lora_task: ClassVar[str]
+    """peft's task type for a new adapter."""
     task: ClassVar[str]
-    """Of the pipeline that runs its export."""
+    """The task of the pipeline that runs the exported model."""
     unused_weights: ClassVar[tuple[str, ...]] = ()
-    """The beginnings of the names of weights that a checkpoint may lack."""
+    """The name prefixes of weights that a checkpoint may lack."""
     mapped = False
-    """Whether to leave the weights in their files, for a strategy that takes only a part of them."""
+    """Whether to leave the weights in their files, for a strategy that copies out only its shard."""
     loaded: Any = None
     """The model itself, if the caller has built it."""
     key = "model"
-    """The config section that messages name."""
+    """The config section that error messages name."""
 
     def __init__(
         self,
@@ -58,13 +69,13 @@ class ModelSource:
         self.lora = Lora(**lora) if isinstance(lora, dict) else lora
 
     def adopt(self, model: Any) -> None:
-        """Stand for a model that the caller has already built."""
+        """Use a transformers or peft `model` that the caller has built, instead of loading one."""
         self.loaded, self.config = model, base_model_of(model).config
         self.meta_model = model
         self.adapter = model.active_peft_config.to_dict() if has_adapter(model) else None
 
     def check(self) -> None:
-        """Raise a ConfigError for whatever would stop `load_model` and shows without the weights."""
+        """Raise a ConfigError for anything that would stop `load_model` and can be seen without the weights."""
         if self.loaded is None:
             self.check_kind()
             if getattr(self.config, "quantization_config", None):
@@ -73,21 +84,23 @@ class ModelSource:
             check_targets(self.meta_model, self.lora.target_modules)
 
     def check_kind(self) -> None:
-        """Raise a ConfigError if this is not the kind of model that the trainer takes."""
+        """Raise a ConfigError if `config` describes a kind of model that this source cannot train."""
 
     @cached_property
     def location(self) -> Location:
+        """The folder or hub repository that `name_or_path` names."""
         with self.loading():
             return locate(self.name, self.revision, self.hub)
 
     @cached_property
     def base_location(self) -> Location:
-        """Of the model itself, or of the one that an adapter was trained on."""
+        """The location of the model that an adapter was trained on, or `location` if this is no adapter."""
         if self.adapter is None:
             return self.location
         name = self.adapter["base_model_name_or_path"] or ""
         with self.loading():
-            hub = read_manifest(self.own_file).get("base_hub") or ("auto" if self.location.hub else self.hub)
+            default_hub = "auto" if self.location.hub else self.hub
+            hub = read_manifest(self.own_file).get("base_hub") or default_hub
             try:
                 return locate(name, self.adapter.get("revision"), hub)
             except UserError as error:
@@ -97,30 +110,35 @@ class ModelSource:
 
     @cached_property
     def meta_model(self) -> Any:
-        """The model's modules, without weights."""
+        """The model on the meta device: its modules and shapes, without weights."""
         with self.loading(), torch.device("meta"):
-            return self._blank()
+            return self._build_from_config()
 
-    def _blank(self) -> Any:
+    def _build_from_config(self) -> Any:
         config = copy.deepcopy(self.config)
         return self._auto_class.from_config(config, dtype=torch.float32, trust_remote_code=self.trust_remote_code)
 
     @cached_property
     def positions(self) -> int | None:
-        """The longest sequence that the model takes."""
+        """The length of the longest sequence that the model takes, or None if its config sets no limit."""
         positions = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         return positions if isinstance(positions, int) and positions > 0 else None
 
     def default_max_length(self, tokenizer: Any) -> int:
+        """Return the limit on a sequence's tokens for a config that sets no `preprocessor.max_length`."""
         return min(DEFAULT_MAX_LENGTH, self.positions or DEFAULT_MAX_LENGTH)
 
     def find_file(self, name: str) -> Path | None:
-        """A file of the model's folder, or else of its base's."""
+        """Return the local path of a file in the model's folder or, for an adapter, its base model's, or else None."""
         if self.loaded is not None and not base_model_of(self.loaded).name_or_path:
             return None
-        return self.own_file(name) or (self.base_location.file(name) if self.adapter is not None else None)
+        path = self.own_file(name)
+        if path is None and self.adapter is not None:
+            return self.base_location.file(name)
+        return path
 
     def own_file(self, name: str) -> Path | None:
+        """Return the local path of a file in the folder that `name_or_path` names, or None if it has no such file."""
         return self.location.file(name)
 
     @cached_property
@@ -144,50 +162,62 @@ class ModelSource:
 
     @cached_property
     def gpt3(self) -> Gpt3Folder | None:
+        """The reader of the model's folder, if that holds one of ModelScope's GPT-3 models."""
         path = Path(self.base_location.path)
         with self.loading():
-            if not Gpt3Folder.is_one(path):
+            if not Gpt3Folder.is_gpt3(path):
                 return None
             self.base_location.fetch_weights()  # Their format decides the config and the tokenizer.
             return Gpt3Folder(path)
 
     @cached_property
     def config(self) -> Any:
+        """The transformers config of the model, or of an adapter's base model."""
         from transformers import AutoConfig
 
         with self.loading():
-            return self.gpt3.config if self.gpt3 else AutoConfig.from_pretrained(**self._base)
+            return (
+                self.gpt3.config
+                if self.gpt3
+                else AutoConfig.from_pretrained(**self._pretrained_arguments(self.base_location))
+            )
 
     def load_tokenizer(self) -> Any:
+        """Return the model's transformers tokenizer. An adapter that has none uses its base model's."""
         from transformers import AutoTokenizer
 
         with self.loading():
-            own = self.adapter is not None and self.own_file("tokenizer_config.json")
-            if self.gpt3 and not own:
+            adapter_has_tokenizer = self.adapter is not None and self.own_file("tokenizer_config.json") is not None
+            if self.gpt3 and not adapter_has_tokenizer:
                 return self.gpt3.load_tokenizer()
-            tokenizer = AutoTokenizer.from_pretrained(
-                **(self._pretrained_arguments(self.location) if own else self._base)
-            )
+            location = self.location if adapter_has_tokenizer else self.base_location
+            tokenizer = AutoTokenizer.from_pretrained(**self._pretrained_arguments(location))
         # Without its files, transformers builds a tokenizer that knows only the special tokens.
         if not tokenizer.encode("a", add_special_tokens=False) or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise ConfigError(f"{self.key}.name_or_path: '{self.name}' has no tokenizer. Save one beside the weights.")
         return tokenizer
 
     def load_model(self) -> Any:
-        """The model, in fp32 unless it is `mapped`, with its adapter or a new one."""
+        """Load the weights.
+
+        Returns:
+            A transformers model on the CPU, inside a peft model if there is an adapter or `lora` asks for a new one.
+            It is in fp32 unless `mapped` is set. The parameters that require gradients are the ones to be trained.
+        """
         if self.loaded is not None:
-            is_new = self.adapter is None
-            return add_lora(self.loaded, self.lora, self.lora_task) if self.lora and is_new else self.loaded
+            if self.lora and self.adapter is None:
+                return add_lora(self.loaded, self.lora, self.lora_task)
+            return self.loaded
         with self.loading():
             for location in {self.location, self.base_location}:
                 location.fetch_weights()
         model = self._load_base()
-        # An exported adapter records these as the way to its base, from any working directory.
+        # An exported adapter records this name, which must lead to its base model from any working directory.
         model.name_or_path = self.base_location.portable_name
-        with reporting_fp32(model):
-            return self._adapted(model)
+        with appearing_as_fp32(model):
+            return self._with_adapter(model)
 
-    def _adapted(self, model: Any) -> Any:
+    def _with_adapter(self, model: Any) -> Any:
         if self.adapter is not None:
             from peft import PeftModel
 
@@ -201,23 +231,35 @@ class ModelSource:
         return model
 
     def complete(self, model: Any) -> Any:
-        """Add what the trainer needs to a model from `load_model`, or from an override of `build_model`."""
+        """Add any modules that training needs, such as a head's weights, and return the model.
+
+        `model` comes from `load_model`, or from a trainer's override of `build_model`. It is not sharded yet.
+        """
         return model
 
     def export(
         self, model: Any, tokenizer: Any, cfg: Mapping[str, Any], origin: RunSummary, folder: Path, how: Export
     ) -> None:
+        """Call `save`, and add `configuration.json` and a model card that describe the run of config `cfg`."""
         self.save(model, tokenizer, origin, folder, how)
         for target in export_folders(model, folder):
             write_manifest(target, self.task, cfg, origin, self.base_location.hub if self.is_located else None)
 
     @property
     def is_located(self) -> bool:
-        """Whether it has been looked for. A model that the caller built, or a subclass loads, need not be anywhere."""
+        """Whether `location` was looked up. A model that the caller built, or that a subclass loads, may have none."""
         return "location" in vars(self) and self.loaded is None
 
     def save(self, model: Any, tokenizer: Any, origin: RunSummary, folder: Path, how: Export) -> None:
-        """Write the model's own files."""
+        """Write the weights, the tokenizer and whatever else is needed to load the model.
+
+        Args:
+            model: The unsharded transformers or peft model. It must be left as it is, since training may go on.
+            tokenizer: The run's tokenizer.
+            origin: Facts about the run, such as its stop tokens.
+            folder: Where to write.
+            how: The config's `train.export` section: the dtype, and whether to merge an adapter.
+        """
         raise NotImplementedError
 
     @property
@@ -232,13 +274,13 @@ class ModelSource:
                 model = self.gpt3.load_model()
             return model.base_model if self.auto_class == "AutoModel" else model
         # torch's fused attention has no soft cap.
-        capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
+        soft_cap = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
         with self.loading():
             dtype = stored_dtype(self.find_file) if self.mapped else torch.float32
             model, report = self._auto_class.from_pretrained(
-                **self._base,
+                **self._pretrained_arguments(self.base_location),
                 dtype=dtype,
-                attn_implementation="eager" if capped else None,
+                attn_implementation="eager" if soft_cap else None,
                 output_loading_info=True,
             )
         if missing := sorted(name for name in report["missing_keys"] if not name.startswith(self.unused_weights)):
@@ -247,12 +289,8 @@ class ModelSource:
                 f"{missing[0]}, which would start from noise. Use a whole model of this kind."
             )
         if dtype != torch.float32:
-            restore_constants(model, self._blank)
+            restore_constants(model, self._build_from_config)
         return model
-
-    @property
-    def _base(self) -> dict[str, Any]:
-        return self._pretrained_arguments(self.base_location)
 
     def _pretrained_arguments(self, location: Location) -> dict[str, Any]:
         return {
@@ -263,6 +301,7 @@ class ModelSource:
 
     @contextmanager
     def loading(self) -> Iterator[None]:
+        """Turn a failure to find or read the model's files into a ConfigError that names the model."""
         try:
             yield
         except ConfigError:
@@ -282,6 +321,8 @@ class ModelSource:
 @MODELS.register_module(module_name="gpt3")
 @MODELS.register_module(module_name="causal-lm")
 class CausalLMSource(ModelSource):
+    """A decoder that predicts the next token. It takes the arguments of `ModelSource`."""
+
     auto_class = "AutoModelForCausalLM"
     lora_task = "CAUSAL_LM"
     task = "text-generation"
@@ -300,6 +341,7 @@ class CausalLMSource(ModelSource):
 
 
 def model_source(section: Mapping[str, Any], key: str = "model", model: Any = None) -> ModelSource:
+    """Build the source that the config's `section`, found at `key`, describes. It adopts `model` if one is given."""
     source = MODELS.build_from_cfg(section)
     source.key = key
     if model is not None:

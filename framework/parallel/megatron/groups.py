@@ -1,4 +1,4 @@
-"""megatron-core's process groups."""
+"""Sets up megatron-core's process groups."""
 
 import functools
 import warnings
@@ -10,6 +10,8 @@ from framework.core.runtime import distributed
 
 @dataclass(frozen=True)
 class Groups:
+    """The process groups that this rank belongs to, one for each kind of parallelism."""
+
     tensor: Any
     pipeline: Any
     context: Any
@@ -17,15 +19,16 @@ class Groups:
     data_and_context: Any
     """The ranks that hold the same weights as this one."""
     model: Any
-    """Tensor and pipeline: ranks that hold one whole model between them."""
+    """The tensor- and pipeline-parallel ranks, which hold one full model between them."""
     embedding: Any
-    """The first and the last stage's."""
+    """The ranks of the first and the last pipeline stage, which both hold tied embeddings."""
 
 
 @functools.cache
 def megatron_groups(tensor: int, pipeline: int, context: int) -> Groups:
+    """Create the groups for these sizes. The ranks that are left over become data-parallel replicas."""
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Of Transformer Engine and Apex, which are not used here.
+        warnings.simplefilter("ignore")  # It warns that Transformer Engine and Apex are missing. Neither is used.
         from megatron.core import parallel_state as mpu
 
     if mpu.model_parallel_is_initialized():
@@ -38,11 +41,11 @@ def megatron_groups(tensor: int, pipeline: int, context: int) -> Groups:
         create_gloo_process_groups=False,
     )
     return Groups(
-        mpu.get_tensor_model_parallel_group(),
-        mpu.get_pipeline_model_parallel_group(),
-        mpu.get_context_parallel_group(),
-        mpu.get_data_parallel_group(),
-        mpu.get_data_parallel_group(with_context_parallel=True),
-        mpu.get_model_parallel_group(),
-        mpu.get_embedding_group(check_initialized=False),
+        tensor=mpu.get_tensor_model_parallel_group(),
+        pipeline=mpu.get_pipeline_model_parallel_group(),
+        context=mpu.get_context_parallel_group(),
+        data=mpu.get_data_parallel_group(),
+        data_and_context=mpu.get_data_parallel_group(with_context_parallel=True),
+        model=mpu.get_model_parallel_group(),
+        embedding=mpu.get_embedding_group(check_initialized=False),
     )

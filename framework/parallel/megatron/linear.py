@@ -1,4 +1,4 @@
-"""megatron-core's parallel linear layers, made to stand in for torch's. Importing this imports megatron-core."""
+"""Adapts megatron-core's parallel linear layers to replace torch's. Importing this module imports megatron-core."""
 
 from typing import Any
 
@@ -7,12 +7,13 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from torch import Tensor
 
 from framework.core.runtime.device import compute_dtype
-from framework.parallel.exchange import all_gather, exchange, own_slice, reduce_scatter
+from framework.parallel.exchange import all_gather, exchange, local_chunk, reduce_scatter
 
 
-class _StandIn:
+class _AutocastMixin:
+    """Casts the operands beforehand, because megatron-core's backward pass follows autocast on CUDA only."""
+
     def _forward_impl(self, input: Tensor, weight: Tensor, bias: Tensor | None, **arguments: Any) -> Tensor:
-        # Its backward pass follows autocast on CUDA only, so the casts are made before it.
         dtype = compute_dtype(input)
         tensors = {
             "input": input.to(dtype),
@@ -22,33 +23,40 @@ class _StandIn:
         return super()._forward_impl(**tensors, **arguments)  # type: ignore[misc]
 
 
-def _settings(group: Any) -> dict[str, Any]:
+def _layer_arguments(group: Any) -> dict[str, Any]:
     config = ModelParallelConfig(use_cpu_initialization=True, perform_initialization=False)
     return {"config": config, "init_method": None, "bias": False, "tp_group": group}
 
 
-class ColumnLinear(_StandIn, ColumnParallelLinear):
-    """The gradient of its input stays a part: its block adds them up once, for all its column layers."""
+class ColumnLinear(_AutocastMixin, ColumnParallelLinear):
+    """A linear layer whose outputs are split across the ranks. Unless `splits_activations`, it gathers them.
 
-    def __init__(self, inputs: int, outputs: int, group: Any, is_local: bool) -> None:
-        super().__init__(inputs, outputs, disable_grad_reduce=True, **_settings(group))
-        self.is_local = is_local
+    It does not sum its input's gradient over the ranks. Its block does that once, for all its column layers.
+    """
+
+    def __init__(self, inputs: int, outputs: int, group: Any, splits_activations: bool) -> None:
+        super().__init__(inputs, outputs, disable_grad_reduce=True, **_layer_arguments(group))
+        self.splits_activations = splits_activations
 
     def forward(self, hidden: Tensor) -> Tensor:
         output = super().forward(hidden)[0]
-        return output if self.is_local else exchange(output, all_gather, own_slice, -1, self.tp_group)
+        return output if self.splits_activations else exchange(output, all_gather, local_chunk, -1, self.tp_group)
 
 
-class RowLinear(_StandIn, RowParallelLinear):
-    """While `mode.splits_tokens`, each rank gets the sum for its own tokens only."""
+class RowLinear(_AutocastMixin, RowParallelLinear):
+    """A linear layer whose inputs are split across the ranks. Unless `splits_activations`, it splits them itself.
 
-    def __init__(self, inputs: int, outputs: int, group: Any, is_local: bool, mode: Any) -> None:
-        super().__init__(inputs, outputs, input_is_parallel=True, skip_bias_add=True, **_settings(group))
-        self.is_local, self.mode = is_local, mode
+    The ranks' outputs are summed. While `mode.splits_tokens`, each rank gets the sum for its share of the tokens only.
+    """
+
+    def __init__(self, inputs: int, outputs: int, group: Any, splits_activations: bool, mode: Any) -> None:
+        super().__init__(inputs, outputs, input_is_parallel=True, skip_bias_add=True, **_layer_arguments(group))
+        self.splits_activations, self.mode = splits_activations, mode
 
     def forward(self, hidden: Tensor) -> Tensor:
-        hidden = hidden if self.is_local else exchange(hidden, own_slice, all_gather, -1, self.tp_group)
-        # This leaves the sum to the caller. megatron-core's own sequence parallelism runs on CUDA only.
+        if not self.splits_activations:
+            hidden = exchange(hidden, local_chunk, all_gather, -1, self.tp_group)
+        # This flag leaves the sum to us, since megatron-core's sequence parallelism runs on CUDA only.
         self.explicit_expert_comm = self.mode.splits_tokens
         output, bias = super().forward(hidden)
         if self.mode.splits_tokens:

@@ -1,7 +1,8 @@
-"""Runs micro-batches through the stages with torch's 1F1B schedules."""
+"""Runs micro-batches through the pipeline stages with torch's 1F1B schedules."""
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,66 +11,93 @@ from torch import Tensor, nn
 from framework.data import Batch
 from framework.parallel.megatron.stages import Stages
 
-# torch keeps a buffer for every micro-batch of a schedule, so a long step is run as several.
-MICRO_BATCHES_PER_RANK = 8
+# torch keeps a buffer for every micro-batch of a schedule, so a long step is run as several schedules.
+MAX_MICRO_BATCHES_PER_RANK = 8
 
-Finish = Callable[[Tensor, Batch], Tensor]
-"""From a micro-batch's outputs to the number to differentiate."""
+OutputHandler = Callable[[Tensor, Batch], Tensor]
+"""Takes the model's output for a micro-batch and that micro-batch, and returns the scalar to differentiate."""
 
 
-class _Stage(nn.Module):
-    """torch's schedules take messages of one shape. So they are padded in transit, and no stage computes on that."""
+class _StageModule(nn.Module):
+    """One stage as torch's schedules call it. It takes the micro-batches of `work`, with their token counts, in order.
+
+    The schedules need messages of one shape, so hidden states are padded in transit. No stage computes on the padding.
+    """
 
     def __init__(
-        self, stages: Stages, number: int, work: Sequence[tuple[Batch, int]], finish: Finish, seed: int
+        self, stages: Stages, index: int, work: Sequence[tuple[Batch, int]], handle_output: OutputHandler, seed: int
     ) -> None:
         super().__init__()
-        self.stages, self.number, self.finish = stages, number, finish
-        self.capacity = max(tokens for _, tokens in work)
-        self.work = enumerate(work, seed + number * len(work))
+        self.stages, self.index, self.handle_output = stages, index, handle_output
+        self.padded_length = max(tokens for _, tokens in work)
+        self.seeded_work = enumerate(work, start=seed + index * len(work))
 
     def forward(self, received: Tensor) -> Tensor:
-        seed, (batch, tokens) = next(self.work)
+        seed, (batch, tokens) = next(self.seeded_work)
         # Stages take turns in another order when there is no backward pass, and dropout must not depend on that.
         torch.manual_seed(seed)
-        output = self.stages.run(self.number, batch, received[:, :tokens] if self.number else None)
-        if self.number + 1 == self.stages.count:
-            return self.finish(output, batch).float().reshape(1)
-        return F.pad(output.float(), (0, 0, 0, self.capacity - tokens))
+        hidden = received[:, :tokens] if self.index > 0 else None
+        output = self.stages.run(self.index, batch, hidden)
+        if self.index == self.stages.count - 1:
+            return self.handle_output(output, batch).float().reshape(1)
+        return F.pad(output.float(), (0, 0, 0, self.padded_length - tokens))
 
 
 def run_pipeline(
-    stages: Stages, batches: Sequence[Batch], tokens: Callable[[Batch], int], width: int, finish: Finish
+    stages: Stages,
+    batches: Sequence[Batch],
+    count_tokens: Callable[[Batch], int],
+    hidden_size: int,
+    handle_output: OutputHandler,
 ) -> None:
-    """With gradients enabled, backward too. `tokens` counts a batch's hidden states, and `width` their entries."""
+    """Run the forward passes of `batches` and, if gradients are enabled, their backward passes.
+
+    Args:
+        stages: This rank's stages.
+        batches: The replica's micro-batches. Fillers are added until each schedule has a multiple of the ranks.
+        count_tokens: Returns how many tokens of a micro-batch this rank holds between layers.
+        hidden_size: The width of the hidden states.
+        handle_output: Is called on the last stage for each micro-batch, fillers included.
+    """
+    ranks = stages.group.size()
+    schedules = max(1, math.ceil(len(batches) / (ranks * MAX_MICRO_BATCHES_PER_RANK)))
+    size = max(1, math.ceil(len(batches) / (schedules * ranks))) * ranks
+    seeds = torch.randint(2**31, (schedules,)).tolist()
+    for index, seed in enumerate(seeds):
+        real = batches[index * size : (index + 1) * size]
+        fillers = [stages.packed.filler] * (size - len(real))
+        work = [(batch, count_tokens(batch)) for batch in [*real, *fillers]]
+        schedule = _build_schedule(stages, work, hidden_size, handle_output, seed)
+        # A schedule wants an input and a target for each micro-batch, but the stages know their batches already.
+        placeholders = torch.zeros(size, device=stages.device)
+        inputs = [placeholders] if 0 in stages.local else []
+        schedule.step(*inputs, target=placeholders, return_outputs=False)
+
+
+def _build_schedule(
+    stages: Stages, work: Sequence[tuple[Batch, int]], hidden_size: int, handle_output: OutputHandler, seed: int
+) -> Any:
     from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 
-    ranks, trains = stages.group.size(), torch.is_grad_enabled()
-    waves = max(1, math.ceil(len(batches) / (ranks * MICRO_BATCHES_PER_RANK)))
-    size = max(1, math.ceil(len(batches) / (waves * ranks))) * ranks
-    seeds = torch.randint(2**31, (waves,)).tolist()
-    for wave, seed in enumerate(seeds):
-        real = batches[wave * size :][:size]
-        work = [(batch, tokens(batch)) for batch in [*real, *[stages.packed.filler] * (size - len(real))]]
-        message = torch.empty(1, max(count for _, count in work), width, device="meta", requires_grad=trains)
-        number, ticket = torch.empty(1, device="meta", requires_grad=trains), torch.empty(1, device="meta")
-        own = [
-            PipelineStage(
-                _Stage(stages, index, work, finish, seed),
-                index,
-                stages.count,
-                stages.device,
-                input_args=message if index else ticket,
-                output_args=message if index + 1 < stages.count else number,
-                group=stages.group,
-            )
-            for index in stages.own
-        ]
-        loss = (lambda output, target: output.sum()) if trains else None
-        schedule = (
-            Schedule1F1B(own[0], size, loss, scale_grads=False)
-            if len(own) == 1
-            else ScheduleInterleaved1F1B([*own], size, loss, scale_grads=False)
+    needs_backward = torch.is_grad_enabled()
+    padded_length = max(tokens for _, tokens in work)
+    # These tell torch the shapes of what the stages receive and send.
+    placeholder = torch.empty(1, device="meta")
+    hidden = torch.empty(1, padded_length, hidden_size, device="meta", requires_grad=needs_backward)
+    loss = torch.empty(1, device="meta", requires_grad=needs_backward)
+    local_stages = [
+        PipelineStage(
+            _StageModule(stages, index, work, handle_output, seed),
+            index,
+            stages.count,
+            stages.device,
+            input_args=placeholder if index == 0 else hidden,
+            output_args=loss if index == stages.count - 1 else hidden,
+            group=stages.group,
         )
-        tickets = torch.zeros(size, device=stages.device)
-        schedule.step(*[tickets] * (0 in stages.own), target=tickets, return_outputs=False)
+        for index in stages.local
+    ]
+    loss_function = (lambda output, target: output.sum()) if needs_backward else None
+    if len(local_stages) == 1:
+        return Schedule1F1B(local_stages[0], len(work), loss_function, scale_grads=False)
+    return ScheduleInterleaved1F1B([*local_stages], len(work), loss_function, scale_grads=False)

@@ -1,4 +1,4 @@
-"""Which linear layers of a model tensor parallelism splits, and how."""
+"""Decides which linear layers of a model tensor parallelism splits, and how, from transformers' plan for it."""
 
 import re
 from dataclasses import dataclass
@@ -6,29 +6,45 @@ from typing import Any
 
 from torch import nn
 
-from framework.models.layers import decoder_layers
+from framework.models.layers import decoder_layers, is_plain_linear
 from framework.models.lora import base_model_of
 
 
+def linear_features(layer: Any) -> tuple[int, int]:
+    """Return the input and output widths of a linear layer, of GPT-2's `Conv1D`, or of an adapter around either."""
+    layer = getattr(layer, "base_layer", layer)
+    return (layer.in_features, layer.out_features) if isinstance(layer, nn.Linear) else (layer.nx, layer.nf)
+
+
 @dataclass(frozen=True)
-class Style:
+class SplitStyle:
+    """How one linear layer is split."""
+
     is_column: bool
-    """Whether the outputs are split between ranks. Else the inputs are."""
-    is_local: bool = True
-    """Whether what lies between the block's column and row layers is split too."""
+    """Whether its outputs are split across the ranks. Otherwise its inputs are."""
+    splits_activations: bool = True
+    """Whether the activations between the block's column and row layers stay split."""
     sections: int = 1
     """How many matrices a fused layer holds, each of which is split."""
 
+    def split_width(self, layer: Any) -> int:
+        """Return the size of the dimension of `layer` that is split."""
+        inputs, outputs = linear_features(layer)
+        return outputs if self.is_column else inputs
 
+
+# The keys are the names that transformers' plans use, except for "fused_qkv".
 _STYLES = {
-    "colwise": Style(True),
-    "rowwise": Style(False),
-    "colwise_gather_output": Style(True, is_local=False),
-    "rowwise_split_input": Style(False, is_local=False),
-    "fused_qkv": Style(True, sections=3),
+    "colwise": SplitStyle(is_column=True),
+    "rowwise": SplitStyle(is_column=False),
+    "colwise_gather_output": SplitStyle(is_column=True, splits_activations=False),
+    "rowwise_split_input": SplitStyle(is_column=False, splits_activations=False),
+    "fused_qkv": SplitStyle(is_column=True, sections=3),
 }
-# GPT-2, and so ModelScope's GPT-3, has no plan of its own.
-_OWN_PLANS = {
+# The style of a module that is applied to each attention head, such as a query norm.
+_PER_HEAD_STYLE = "replicated_with_grad_allreduce"
+# transformers has no plan for GPT-2, which ModelScope's GPT-3 is loaded as.
+_EXTRA_PLANS = {
     "gpt2": {
         "h.*.attn.c_attn": "fused_qkv",
         "h.*.attn.c_proj": "rowwise",
@@ -36,58 +52,54 @@ _OWN_PLANS = {
         "h.*.mlp.c_proj": "rowwise",
     }
 }
-_ON_EACH_HEAD = "replicated_with_grad_allreduce"
-
-
-def features(layer: Any) -> tuple[int, int]:
-    """The inputs and outputs of a linear layer, of GPT-2's transposed one, or of an adapter around one."""
-    layer = getattr(layer, "base_layer", layer)
-    return (layer.in_features, layer.out_features) if isinstance(layer, nn.Linear) else (layer.nx, layer.nf)
+_LAYER_NUMBER = re.compile(r"\.\d+(?=\.|$)")
 
 
 class TensorPlan:
-    """`blocks` has each attention or MLP module that is split, with the style of its linear layers by their names.
+    """The tensor-parallel plan of one model, which may be on the meta device.
 
-    `objection` says why the model cannot be split at all.
+    Attributes:
+        blocks: For each attention or MLP module that is split, the styles of its linear layers by name.
+        unsupported_reason: Why the model cannot be split at all, or None if it can.
     """
 
     def __init__(self, model: Any) -> None:
         base = base_model_of(model)
-        plan = _OWN_PLANS.get(base.config.model_type) or base.config.base_model_tp_plan or {}
+        plan = _EXTRA_PLANS.get(base.config.model_type) or base.config.base_model_tp_plan or {}
         modules = dict(base.base_model.named_modules())
-        kinds = {name: kind for name in modules if (kind := plan.get(re.sub(r"\.\d+(?=\.|$)", ".*", name)))}
-        self.blocks: dict[Any, dict[str, Style]] = {}
-        for name, kind in kinds.items():
-            layer = getattr(modules[name], "base_layer", modules[name])
-            if kind in _STYLES and (type(layer) is nn.Linear or type(layer).__name__ == "Conv1D"):
+        self.blocks: dict[Any, dict[str, SplitStyle]] = {}
+        per_head_modules = set()
+        for name, module in modules.items():
+            style_name = plan.get(_LAYER_NUMBER.sub(".*", name))
+            if style_name == _PER_HEAD_STYLE:
+                per_head_modules.add(module)
+            elif style_name in _STYLES and is_plain_linear(getattr(module, "base_layer", module)):
                 parent, _, child = name.rpartition(".")
-                self.blocks.setdefault(modules[parent], {})[child] = _STYLES[kind]
-        on_each_head = {modules[name] for name, kind in kinds.items() if kind == _ON_EACH_HEAD}
-        self.objection = self._objection(decoder_layers(model), on_each_head)
+                self.blocks.setdefault(modules[parent], {})[child] = _STYLES[style_name]
+        self.unsupported_reason = self._why_unsupported(decoder_layers(model), per_head_modules)
 
-    def _objection(self, layers: list[nn.Module], on_each_head: set[nn.Module]) -> str | None:
+    def _why_unsupported(self, layers: list[nn.Module], per_head_modules: set[nn.Module]) -> str | None:
         attention = [module for layer in layers for module in layer.children() if "Attention" in type(module).__name__]
         if not attention or any(module not in self.blocks for module in attention):
             return "transformers has no tensor-parallel plan for its attention"
         for block, styles in self.blocks.items():
-            if (
-                len({style.is_column for style in styles.values()}) < 2
-                or len({s.is_local for s in styles.values()}) > 1
-            ):
+            has_column_and_row = {style.is_column for style in styles.values()} == {True, False}
+            splits_activations = {style.splits_activations for style in styles.values()}
+            if not has_column_and_row or len(splits_activations) > 1:
                 return f"the plan for its {type(block).__name__} is of a kind that is not supported"
-            # Whether such a weight's gradient is whole or a part on each rank depends on where the block uses it.
-            others = [
-                child for name, child in block.named_children() if name not in styles and child not in on_each_head
-            ]
-            unplaced = [*block.parameters(recurse=False), *(p for child in others for p in child.parameters())]
-            if unplaced and all(style.is_local for style in styles.values()):
+            # Whether a rank gets all of such a weight's gradient or only a term depends on where the block uses it.
+            unplanned = list(block.parameters(recurse=False))
+            for name, child in block.named_children():
+                if name not in styles and child not in per_head_modules:
+                    unplanned += child.parameters()
+            if unplanned and all(splits_activations):
                 return f"the plan for its {type(block).__name__} leaves weights out"
         return None
 
     def widths(self) -> set[int]:
-        """The sizes that are split."""
+        """Return the widths that the number of tensor-parallel ranks must divide."""
         return {
-            features(getattr(block, name))[style.is_column] // style.sections
+            style.split_width(getattr(block, name)) // style.sections
             for block, styles in self.blocks.items()
             for name, style in styles.items()
         }

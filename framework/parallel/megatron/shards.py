@@ -1,4 +1,4 @@
-"""Which part of each tensor this rank holds."""
+"""Records which shard of each tensor this rank holds, and gathers the shards for checkpoints and exports."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,53 +15,66 @@ from framework.parallel.megatron.groups import Groups
 
 @dataclass(frozen=True)
 class TensorSlice:
-    """A rank's part is the entries `indices` along `dim`, of the tensor or of its transpose."""
+    """A rank's shard: the entries `indices` along `dim` of a tensor or, if `transposed`, of its transpose."""
 
     dim: int
     indices: Tensor
     transposed: bool = False
 
-    def of(self, whole: Tensor) -> Tensor:
-        return (whole.T if self.transposed else whole).index_select(self.dim, self.indices.to(whole.device))
+    def select(self, full: Tensor) -> Tensor:
+        """Return a copy of this shard of `full`."""
+        source = full.T if self.transposed else full
+        return source.index_select(self.dim, self.indices.to(full.device))
 
-    def copy_into(self, part: Tensor, whole: Tensor) -> None:
-        (whole.T if self.transposed else whole).index_copy_(
-            self.dim, self.indices.to(whole.device), part.to(whole.dtype)
-        )
+    def copy_into(self, shard: Tensor, full: Tensor) -> None:
+        """Write `shard` into its entries of `full`."""
+        target = full.T if self.transposed else full
+        target.index_copy_(self.dim, self.indices.to(full.device), shard.to(full.dtype))
 
 
-def own_indices(size: int, group: Any, sections: int = 1) -> Tensor:
-    """Ranks get parts that differ by one entry at most."""
+def local_indices(size: int, group: Any, sections: int = 1) -> Tensor:
+    """Return this rank's indices of a dimension that consists of `sections` equal parts, each of which is split.
+
+    The ranks' shares of a section differ by at most one entry.
+    """
     return torch.arange(size).view(sections, -1).tensor_split(group.size(), 1)[group.rank()].flatten()
 
 
 class Shards:
-    """Makes this rank's parameters from the model's, and remembers how they relate.
+    """Copies this rank's parameters out of the model's, and records how they relate to those of other ranks.
 
-    `partial` are those that each tensor rank holds whole and has only a part of the gradient for. `between_stages`
-    are those that several stages hold, by the group of those stages.
+    Attributes:
+        names: The name of each parameter in the unsharded model. It is emptied by `take_the_rest`.
+        held: This rank's parameters and buffers, by name.
+        slices: For each parameter that tensor parallelism splits, the part that this rank holds.
+        partial_gradients: The parameters that every tensor-parallel rank holds in full, but for which each computes
+            only one term of the gradient.
+        shared_by_stages: For each tensor that several pipeline stages hold, the process group of those stages.
     """
 
     def __init__(self, model: nn.Module, groups: Groups, device: torch.device) -> None:
         self.groups, self.device = groups, device
         self.names = {parameter: name for name, parameter in model.named_parameters()}
         self.held: dict[str, Tensor] = {}
-        self.cuts: dict[str, TensorSlice] = {}
-        self.partial: set[str] = set()
-        self.between_stages: dict[str, Any] = {}
+        self.slices: dict[str, TensorSlice] = {}
+        self.partial_gradients: set[str] = set()
+        self.shared_by_stages: dict[str, Any] = {}
 
-    def take(self, whole: nn.Parameter, cut: TensorSlice | None = None) -> nn.Parameter:
-        name = self.names[whole]
+    def take(self, full: nn.Parameter, tensor_slice: TensorSlice | None = None) -> nn.Parameter:
+        """Return a copy of `full`, or of a slice of it, on the device. Tied weights get the same copy."""
+        name = self.names[full]
         if name not in self.held:
-            part = whole.detach() if cut is None else cut.of(whole.detach())
-            part = part.to(self.device, storage_dtype(whole), copy=True, memory_format=torch.contiguous_format)
-            self.held[name] = nn.Parameter(part, whole.requires_grad)
-            self.names[self.held[name]] = name  # type: ignore[index]
-            self.cuts |= {} if cut is None else {name: cut}
+            values = full.detach()
+            if tensor_slice is not None:
+                values = tensor_slice.select(values)
+                self.slices[name] = tensor_slice
+            values = values.to(self.device, storage_dtype(full), copy=True, memory_format=torch.contiguous_format)
+            shard = nn.Parameter(values, full.requires_grad)
+            self.held[name], self.names[shard] = shard, name
         return self.held[name]  # type: ignore[return-value]
 
     def take_the_rest(self, model: nn.Module) -> None:
-        """Every parameter that has not been cut is held whole."""
+        """Copy every parameter that has not been split, and every buffer, to the device in full."""
         for module in model.modules():
             for name, parameter in list(module.named_parameters(recurse=False)):
                 setattr(module, name, self.take(parameter))
@@ -69,15 +82,17 @@ class Shards:
             buffer.data = buffer.data.to(storage_dtype(buffer))
         model.to(self.device)
         self.held |= dict(model.named_buffers())
-        self.names.clear()  # The last hold on the whole weights.
+        self.names.clear()  # Its keys are the last references to the unsharded weights.
 
-    def counts_here(self, name: str) -> bool:
-        """Of the ranks in `groups.model` that hold the same numbers, whether this is the first."""
-        is_first_stage = name not in self.between_stages or self.groups.pipeline.rank() == 0
-        return name in self.held and is_first_stage and (name in self.cuts or self.groups.tensor.rank() == 0)
+    def is_first_holder(self, name: str) -> bool:
+        """Return whether this is the first of the ranks in `groups.model` that hold these values, to count them once."""
+        is_first_stage = name not in self.shared_by_stages or self.groups.pipeline.rank() == 0
+        return name in self.held and is_first_stage and (name in self.slices or self.groups.tensor.rank() == 0)
 
 
 class ShardedState(TrainingState):
+    """The training state of tensor and pipeline shards. `shapes` has an unsharded tensor for every name."""
+
     def __init__(
         self, shards: Shards, shapes: dict[str, Tensor], whole: dict[str, Tensor], optimizer: Optimizer | None
     ) -> None:
@@ -85,14 +100,14 @@ class ShardedState(TrainingState):
         self.shards, self.shapes = shards, shapes
 
     def gathered(self, name: str, part: Tensor | None) -> Tensor:
-        whole = torch.zeros_like(self.shapes[name], device=self.shards.device, requires_grad=False)
-        if part is not None and self.shards.counts_here(name):
-            if name in self.shards.cuts:
-                self.shards.cuts[name].copy_into(part, whole)
+        full = torch.zeros_like(self.shapes[name], device=self.shards.device, requires_grad=False)
+        if part is not None and self.shards.is_first_holder(name):
+            if name in self.shards.slices:
+                self.shards.slices[name].copy_into(part, full)
             else:
-                whole.copy_(part)
-        dist.all_reduce(whole, group=self.shards.groups.model)
-        return whole
+                full.copy_(part)
+        dist.all_reduce(full, group=self.shards.groups.model)
+        return full
 
     def own_part(self, name: str, whole: Tensor) -> Tensor:
-        return self.shards.cuts[name].of(whole) if name in self.shards.cuts else whole
+        return self.shards.slices[name].select(whole) if name in self.shards.slices else whole

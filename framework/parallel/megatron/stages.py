@@ -1,6 +1,6 @@
-"""Cuts a stock model into pipeline stages. Each stage runs the model's own forward pass, with other layers absent."""
+"""Cuts a stock model into pipeline stages. Each runs the model's forward pass, with the other stages' layers skipped."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -18,97 +18,134 @@ from framework.parallel.megatron.shards import Shards
 
 
 class _StageEnded(Exception):
-    """Carries the hidden states out of the model's forward pass."""
+    """Carries a stage's hidden states out of the model's forward pass."""
 
 
-class _Absent(nn.Module):
-    """Stands for layer `index`. It gives `given` in place of its input, or ends the pass if it is the `end`."""
+class _SkippedLayer(nn.Module):
+    """Replaces a layer that belongs to another stage. By default it returns its input.
 
-    def __init__(self, index: int, given: Tensor | None = None, end: bool = False) -> None:
+    Args:
+        index: The index of the layer that it replaces.
+        output: What to return instead: the hidden states that the previous stage sent.
+        ends_stage: Whether to end the forward pass, because this is the first layer of the next stage.
+    """
+
+    def __init__(self, index: int, output: Tensor | None = None, ends_stage: bool = False) -> None:
         super().__init__()
-        self.index, self.given, self.end = index, given, end
+        self.index, self.output, self.ends_stage = index, output, ends_stage
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         from transformers import Cache
 
-        if self.end:
+        if self.ends_stage:
             raise _StageEnded(hidden_states)
-        # Generation asks the cache of any layer how many tokens have gone by.
-        for cache in (value for value in (*args, *kwargs.values()) if isinstance(value, Cache)):
-            nothing = hidden_states.new_zeros(len(hidden_states), 1, hidden_states.shape[1], 1)
-            cache.update(nothing, nothing, self.index)
-        return hidden_states if self.given is None else self.given
+        # Generation may ask the cache of any layer how many tokens have gone by, so this layer's must grow too.
+        for argument in (*args, *kwargs.values()):
+            if isinstance(argument, Cache):
+                zeros = hidden_states.new_zeros(len(hidden_states), 1, hidden_states.shape[1], 1)
+                argument.update(zeros, zeros, self.index)
+        return hidden_states if self.output is None else self.output
 
 
 class Stages:
-    """Stage `s` lies on pipeline rank `s % ranks`. The first has the embeddings, and the last has the head."""
+    """Divides the layers into `count` stages, and removes from the model those of other ranks.
+
+    Stage `s` is on pipeline rank `s % ranks`. The first stage has the embeddings, and the last has the output layer.
+
+    Attributes:
+        spans: The layer indices of each stage.
+        local: The indices of this rank's stages.
+    """
 
     def __init__(self, packed: PackedModel, count: int, shards: Shards) -> None:
         self.packed, self.count, self.group, self.device = packed, count, shards.groups.pipeline, shards.device
         self.layers = layer_list(packed.model)
         assert self.layers is not None
         # The head costs about as much as a layer, so the last stage gets no more layers than any other.
-        self.spans = [range(run[0], run[-1] + 1) for run in np.array_split(np.arange(len(self.layers)), count)]
-        self.own = list(range(self.group.rank(), count, self.group.size()))
-        self.head: Any = getattr(getattr(packed, "head", None), "layer", None)
-        self._drop_the_others(shards)
+        self.spans = [range(part[0], part[-1] + 1) for part in np.array_split(np.arange(len(self.layers)), count)]
+        self.local = list(range(self.group.rank(), count, self.group.size()))
+        self.output_layer = packed.head.layer
 
-    def _drop_the_others(self, shards: Shards) -> None:
-        base = base_model_of(self.packed.model)
         in_layers = set(self.layers.modules())
-        embeddings = [m for m in base.modules() if isinstance(m, nn.Embedding) and m not in in_layers]
-        ends = {*embeddings, self.head}
-        for prefix, module in self.packed.model.named_modules():
-            # Such as the final norm. They are small, and stages that do not use them add nothing to their gradient.
-            if module not in in_layers:
-                own = [] if module in ends else list(module.named_parameters(prefix, recurse=False))
-                named = [*own, *module.named_buffers(prefix, recurse=False)]
-                shards.between_stages |= {name: self.group for name, _ in named}
-        if self.head is not None and self.head.weight is base.get_input_embeddings().weight:
-            shards.between_stages[shards.names[self.head.weight]] = shards.groups.embedding
-        for module in embeddings if 0 not in self.own else ():
-            _hollow(module, partial(_zeros, module.embedding_dim, 0))
-        if self.head is not None and self.count - 1 not in self.own:
-            _hollow(self.head, partial(_zeros, self.head.out_features, 1))
-        for stage in set(range(self.count)) - set(self.own):
-            for index in self.spans[stage]:
-                self.layers[index] = _Absent(index)
+        outside_layers = [module for module in base_model_of(packed.model).modules() if module not in in_layers]
+        embeddings = [module for module in outside_layers if isinstance(module, nn.Embedding)]
+        self._record_shared_tensors(shards, in_layers, embeddings)
+        self._remove_other_stages(embeddings)
+
+    def _record_shared_tensors(self, shards: Shards, in_layers: set[nn.Module], embeddings: list[nn.Embedding]) -> None:
+        """Record the tensors that stay on several stages: tied embeddings, and the likes of the final norm.
+
+        The latter are small, and a stage that does not use them adds nothing to their gradient.
+        """
+        model = self.packed.model
+        on_one_stage = {*embeddings, self.output_layer}
+        for prefix, module in model.named_modules():
+            if module in in_layers:
+                continue
+            names = [name for name, _ in module.named_buffers(prefix, recurse=False)]
+            if module not in on_one_stage:
+                names += [name for name, _ in module.named_parameters(prefix, recurse=False)]
+            shards.shared_by_stages |= dict.fromkeys(names, self.group)
+        if self.output_layer is not None:
+            weight = base_model_of(model).get_input_embeddings().weight
+            if self.output_layer.weight is weight:
+                shards.shared_by_stages[shards.names[weight]] = shards.groups.embedding
+
+    def _remove_other_stages(self, embeddings: list[nn.Embedding]) -> None:
+        if 0 not in self.local:
+            for module in embeddings:
+                _remove_weights(module, partial(_zero_embeddings, module.embedding_dim))
+        if self.output_layer is not None and self.count - 1 not in self.local:
+            _remove_weights(self.output_layer, partial(_zero_logits, self.output_layer.out_features))
+        for stage, span in enumerate(self.spans):
+            if stage not in self.local:
+                for index in span:
+                    self.layers[index] = _SkippedLayer(index)
 
     def run(self, stage: int, batch: Batch, hidden: Tensor | None) -> Tensor:
-        """From the hidden states that the stage before gave, to its own or, in the last stage, to the outputs."""
-        span, present = self.spans[stage], list(self.layers)
-        for index in (index for index in range(len(present)) if index not in span):
-            self.layers[index] = _Absent(index, hidden if index == span.start - 1 else None, end=index == span.stop)
+        """Run one stage on the previous stage's `hidden` states, of shape (1, tokens, width), or on None for stage 0.
+
+        Returns:
+            This stage's hidden states or, from the last stage, the model's output.
+        """
+        span, original_layers = self.spans[stage], list(self.layers)
+        for index in range(len(original_layers)):
+            if index not in span:
+                output = hidden if index == span.start - 1 else None
+                self.layers[index] = _SkippedLayer(index, output, ends_stage=index == span.stop)
         try:
             return self.packed(batch)
         except _StageEnded as ended:
             return ended.args[0]
         finally:
-            for index, layer in enumerate(present):
+            for index, layer in enumerate(original_layers):
                 self.layers[index] = layer
 
     @contextmanager
-    def relaying(self) -> Iterator[None]:
-        """Makes the model itself callable on all ranks at once: each stage's result is sent to all the others."""
+    def broadcasting_outputs(self) -> Iterator[None]:
+        """Let all ranks call the model together, for generation: each stage's result is sent to all the others."""
 
-        def relay(stage: int, module: nn.Module, arguments: Any, output: Tensor) -> Tensor:
+        def broadcast(stage: int, module: nn.Module, arguments: Any, output: Tensor) -> Tensor:
             output = output.float().contiguous()
             dist.broadcast(output, group=self.group, group_src=stage % self.group.size())
             return output
 
-        ends = [(stage, self.layers[span[-1]]) for stage, span in enumerate(self.spans)]
+        last_layers = [(stage, self.layers[span[-1]]) for stage, span in enumerate(self.spans)]
         with ExitStack() as hooks:
-            for stage, module in [*ends, (self.count - 1, self.head)]:
-                hooks.enter_context(module.register_forward_hook(partial(relay, stage)))
+            for stage, module in [*last_layers, (self.count - 1, self.output_layer)]:
+                hooks.enter_context(module.register_forward_hook(partial(broadcast, stage)))
             yield
 
 
-def _hollow(module: Any, forward: Any) -> None:
+def _remove_weights(module: Any, forward: Callable[..., Tensor]) -> None:
     for name, _ in list(module.named_parameters()):
         setattr(module, name, None)
     module.forward = forward
 
 
-def _zeros(width: int, dropped: int, given: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """`dropped` is 1 where `given` has a width of its own, and 0 for token ids."""
-    return torch.zeros(*given.shape[: given.ndim - dropped], width, device=given.device)
+def _zero_embeddings(width: int, ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return torch.zeros(*ids.shape, width, device=ids.device)
+
+
+def _zero_logits(vocabulary_size: int, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return torch.zeros(*hidden.shape[:-1], vocabulary_size, device=hidden.device)

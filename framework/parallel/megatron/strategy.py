@@ -1,4 +1,4 @@
-"""The Megatron strategy: puts the splits together, and keeps the copies of a weight in step."""
+"""The Megatron strategy, which combines tensor, pipeline, context and data parallelism."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -24,15 +24,15 @@ from framework.parallel.exchange import sum_gradients
 from framework.parallel.megatron.context import ContextSplit
 from framework.parallel.megatron.groups import megatron_groups
 from framework.parallel.megatron.layout import ParallelLayout
-from framework.parallel.megatron.pipeline import Finish, run_pipeline
+from framework.parallel.megatron.pipeline import OutputHandler, run_pipeline
 from framework.parallel.megatron.plan import TensorPlan
 from framework.parallel.megatron.shards import ShardedState, Shards
 from framework.parallel.megatron.stages import Stages
-from framework.parallel.megatron.tensor import Mode, TensorSplitter
+from framework.parallel.megatron.tensor import SequenceParallelMode, TensorSplitter
 from framework.parallel.sharded import ShardedStrategy
 from framework.parallel.strategy import PARALLEL, LossFunction
 
-# With fewer micro-batches than this for each stage, stages mostly wait for one another.
+# With fewer micro-batches than this for each pipeline rank, stages mostly wait for one another.
 MIN_MICRO_BATCHES_PER_RANK = 2
 _USE_ANOTHER = "Use DistributedDataParallel or FullyShardedDataParallel."
 
@@ -41,7 +41,20 @@ T = TypeVar("T")
 
 @PARALLEL.register_module()
 class Megatron(ShardedStrategy):
-    """`layout` is the config's `megatron` section. The ranks that it leaves over are replicas."""
+    """Spreads each replica of a decoder over several ranks. The ranks that are left over become further replicas.
+
+    Args:
+        module: The model, still mapped from its files.
+        layout: The sizes of the config's `megatron` section.
+
+    Attributes:
+        groups: This rank's process groups.
+        parts: This rank's shards, and how they relate to those of other ranks.
+        stages: This rank's pipeline stages, or None without a pipeline.
+        split: How context parallelism divides the tokens.
+        token_shares: Into how many parts sequence parallelism divides a rank's tokens again.
+        mode: The switch for sequence parallelism.
+    """
 
     required_extra = "megatron"
     supports_compile = False
@@ -54,12 +67,14 @@ class Megatron(ShardedStrategy):
         layout.check(model, distributed.world_size())
         self._check_model()
         self.groups = groups = megatron_groups(*layout.sizes)
-        self.data_group, self.mode = groups.data, Mode(layout.sequence_parallel)
+        self.data_group = groups.data
+        self.mode = SequenceParallelMode(splits_tokens=layout.sequence_parallel)
         self.token_shares = groups.tensor.size() if layout.sequence_parallel else 1
         packed.split = self.split = ContextSplit(groups.context, self.token_shares)
 
-        self.parts, plan = Shards(model, groups, self.device), TensorPlan(model)
-        layers = list(layer_list(model) or [])
+        self.parts = Shards(model, groups, self.device)
+        # These two describe the full model, from which `Stages` removes other ranks' layers.
+        plan, layers = TensorPlan(model), list(layer_list(model) or [])
         self.stages = Stages(packed, layout.stages, self.parts) if layout.stages > 1 else None
         if groups.tensor.size() > 1:
             splitter = TensorSplitter(self.parts, self.mode)
@@ -68,7 +83,8 @@ class Megatron(ShardedStrategy):
             if layout.sequence_parallel:
                 splitter.split_tokens(layers[0], layers[-1])
         self.parts.take_the_rest(model)
-        if not all(distributed.gather(any(parameter.requires_grad for parameter in model.parameters()))):
+        trains_something = any(parameter.requires_grad for parameter in model.parameters())
+        if not all(distributed.gather(trains_something)):
             raise ConfigError("megatron.pipeline_model_parallel_size: a stage has nothing to train. Use fewer stages.")
 
     @classmethod
@@ -92,9 +108,10 @@ class Megatron(ShardedStrategy):
             raise ConfigError(f"megatron: it takes decoders, and this model is an encoder. {_USE_ANOTHER}")
         if packed.packing != "tree":
             raise ConfigError(f"megatron: it takes only models that can take a token tree. {_USE_ANOTHER}")
-        is_plain = isinstance(base.get_input_embeddings(), nn.Embedding) and getattr(packed, "head", True) is not None
+        is_plain = isinstance(base.get_input_embeddings(), nn.Embedding) and not packed.head.calls_model_head
         has_variants = any(getattr(module, "lora_variant", None) for module in base.modules())
-        if self.layout.processes > self.layout.context_parallel_size and (has_variants or not is_plain):
+        splits_weights = self.layout.processes > self.layout.context_parallel_size
+        if splits_weights and (has_variants or not is_plain):
             raise ConfigError(
                 f"megatron: it takes plain LoRA, and no adapter on the embeddings or the head. {_USE_ANOTHER}"
             )
@@ -108,42 +125,41 @@ class Megatron(ShardedStrategy):
     def dropout_stream(self) -> int:
         return self.groups.data_and_context.rank()
 
-    @property
-    def _has_outputs(self) -> bool:
-        return self.groups.pipeline.rank() + 1 == self.groups.pipeline.size()
-
     def cut(self, rows: Sequence[Example], max_tokens: int) -> list[Batch]:
-        own = deal_rows(rows, self.replicas)[self.replica]
-        if self.stages is not None and own:
-            wanted = MIN_MICRO_BATCHES_PER_RANK * self.groups.pipeline.size()
-            max_tokens = min(max_tokens, math.ceil(sum(row.tokens for row in own) / wanted))
-        return self.packed.cut(own, max_tokens)
+        local_rows = deal_rows(rows, self.replicas)[self.replica]
+        if self.stages is not None and local_rows:
+            min_micro_batches = MIN_MICRO_BATCHES_PER_RANK * self.groups.pipeline.size()
+            max_tokens = min(max_tokens, math.ceil(sum(row.tokens for row in local_rows) / min_micro_batches))
+        return self.packed.cut(local_rows, max_tokens)
 
-    def _run(self, micro_batches: Sequence[Batch], finish: Finish) -> None:
-        """Forward, and with gradients enabled backward from what `finish` makes of each micro-batch's outputs."""
+    def _run(self, micro_batches: Sequence[Batch], handle_output: OutputHandler) -> None:
+        """Run each micro-batch forward and, if gradients are enabled, backward from what `handle_output` returns."""
         if self.stages is None:
             for batch in micro_batches:
-                if (number := finish(self(batch), batch)).requires_grad:
-                    number.backward()
+                loss = handle_output(self(batch), batch)
+                if loss.requires_grad:
+                    loss.backward()
                 ALLOCATOR.after_pass(len(micro_batches))
             return
 
-        def tokens(batch: Batch) -> int:
-            return (
-                self.split.own_length(self.packed.prepared(batch)[0].tensors["input_ids"].shape[1]) // self.token_shares
-            )
+        def handle_unless_filler(outputs: Tensor, batch: Batch) -> Tensor:
+            return outputs.sum() * 0 if batch is self.packed.filler else handle_output(outputs, batch)
 
-        def finish_real(outputs: Tensor, batch: Batch) -> Tensor:
-            return outputs.sum() * 0 if batch is self.packed.filler else finish(outputs, batch)
+        hidden_size = base_model_of(self.meta_model).config.hidden_size
+        run_pipeline(self.stages, micro_batches, self._local_token_count, hidden_size, handle_unless_filler)
 
-        run_pipeline(self.stages, micro_batches, tokens, base_model_of(self.meta_model).config.hidden_size, finish_real)
+    def _local_token_count(self, batch: Batch) -> int:
+        packed_length = self.packed.prepared(batch)[0].tensors["input_ids"].shape[1]
+        return self.split.local_length(packed_length) // self.token_shares
 
     def from_output_ranks(self, make: Callable[[], T]) -> T:
-        made: list[Any] = [make() if self._has_outputs else None]
-        if self.stages is not None:
-            group = self.groups.pipeline
-            dist.broadcast_object_list(made, group=group, group_src=group.size() - 1)
-        return made[0]
+        if self.stages is None:
+            return make()
+        group = self.groups.pipeline
+        last_rank = group.size() - 1
+        result: list[Any] = [make() if group.rank() == last_rank else None]
+        dist.broadcast_object_list(result, group=group, group_src=last_rank)
+        return result[0]
 
     @torch.no_grad()
     def collect(self, rows: Sequence[Example], micro_batches: Sequence[Batch]) -> Tensor:
@@ -165,6 +181,7 @@ class Megatron(ShardedStrategy):
         def scaled_loss(outputs: Tensor, batch: Batch) -> Tensor:
             share = loss_function(outputs, batch)
             shares.append(share.detached())
+            # Every context-parallel rank computes this same loss, and their gradients are summed.
             return scaler.scale(share.loss / self.groups.context.size())
 
         self._run(micro_batches, scaled_loss)
@@ -172,23 +189,22 @@ class Megatron(ShardedStrategy):
         return self.from_output_ranks(lambda: self.added_up(shares))
 
     def _sum_gradients(self) -> None:
+        """Sum each gradient over all the ranks that hold a copy of its weight, so that the copies stay equal."""
         held, groups = self.parts.held, self.groups
-        sum_gradients([held[name] for name in sorted(self.parts.partial)], groups.tensor)
+        sum_gradients([held[name] for name in sorted(self.parts.partial_gradients)], groups.tensor)
         for group in dict.fromkeys((groups.pipeline, groups.embedding)):
-            shared = sorted(name for name, theirs in self.parts.between_stages.items() if theirs is group)
+            shared = sorted(name for name, holders in self.parts.shared_by_stages.items() if holders is group)
             sum_gradients([held[name] for name in shared if name in held], group)
         sum_gradients(list(self.parameters()), groups.data_and_context)
 
     def gradient_norm(self, norm_type: float) -> Tensor:
-        gradients = [tensor.grad for name, tensor in self.parts.held.items() if self.parts.counts_here(name)]
-        return self.norm_over(
-            [gradient for gradient in gradients if gradient is not None], self.groups.model, norm_type
-        )
+        gradients = [tensor.grad for name, tensor in self.parts.held.items() if self.parts.is_first_holder(name)]
+        return self.norm_over([grad for grad in gradients if grad is not None], self.groups.model, norm_type)
 
     def generate(self, generator: Callable[[Sequence[Any]], list[Any]], prompts: Sequence[Any]) -> list[Any]:
-        self.mode.splits_tokens = False
+        self.mode.splits_tokens = False  # A single new token cannot be split across the ranks.
         try:
-            with self.stages.relaying() if self.stages else nullcontext():
+            with self.stages.broadcasting_outputs() if self.stages else nullcontext():
                 return super().generate(generator, prompts)
         finally:
             self.mode.splits_tokens = self.layout.sequence_parallel

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,119 +10,134 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from framework.models import LabelScorer, PackedModel
-from framework.models.layers import replace_hidden
+from framework.models import PackedModel
+from framework.models.forward.heads import Head
+from framework.models.layers import transform_input_states
 from framework.models.lora import base_model_of
 from framework.ops.head_tiled import VocabularyPart
-from framework.parallel.exchange import all_gather, exchange, own_slice, reduce_scatter
-from framework.parallel.megatron.plan import Style, TensorPlan, features
-from framework.parallel.megatron.shards import Shards, TensorSlice, own_indices
+from framework.parallel.exchange import Collective, all_gather, exchange, local_chunk, reduce_scatter
+from framework.parallel.megatron.plan import SplitStyle, TensorPlan, linear_features
+from framework.parallel.megatron.shards import Shards, TensorSlice, local_indices
 
 
 @dataclass
-class Mode:
+class SequenceParallelMode:
+    """A switch that all split layers share, so that generation can turn sequence parallelism off."""
+
     splits_tokens: bool
-    """Sequence parallelism: between blocks, each rank holds only its share of the tokens. Generation turns it off."""
+    """Whether each rank holds only its share of the tokens between attention and MLP blocks."""
 
 
 class TensorSplitter:
-    def __init__(self, shards: Shards, mode: Mode) -> None:
+    """Replaces a model's layers, in place, with this rank's shards of them, and records those in `shards`."""
+
+    def __init__(self, shards: Shards, mode: SequenceParallelMode) -> None:
         self.shards, self.mode, self.group = shards, mode, shards.groups.tensor
 
     def split_layers(self, plan: TensorPlan, layers: list[nn.Module]) -> None:
-        """Only `layers`, this rank's own, are split."""
-        names, partial_gradients = self.shards.names, self.shards.partial
+        """Split the attention and MLP blocks of `layers`, which are the decoder layers of this rank's stages."""
         for layer in layers:
-            if self.mode.splits_tokens:
-                partial_gradients.update(names[parameter] for parameter in layer.parameters())
+            if self.mode.splits_tokens:  # Weights outside the blocks, such as norms, see only this rank's tokens.
+                self.shards.partial_gradients.update(self.shards.names[p] for p in layer.parameters())
             for block in [module for module in layer.modules() if module in plan.blocks]:
-                styles = plan.blocks[block]
-                inner = {names[p] for name, p in block.named_parameters() if name.partition(".")[0] not in styles}
-                is_local = all(style.is_local for style in styles.values())
-                (partial_gradients.update if is_local else partial_gradients.difference_update)(inner)
-                for name, style in styles.items():
-                    self._split_linear(block, name, style)
-                if hasattr(block, "split_size"):  # GPT-2 takes its fused output apart by this.
-                    block.split_size //= self.group.size()
-                replace_hidden(block, self._enter_block)
-        partial_gradients.difference_update(self.shards.cuts)
+                self._split_block(block, plan.blocks[block])
+        self.shards.partial_gradients.difference_update(self.shards.slices)
+
+    def _split_block(self, block: Any, styles: dict[str, SplitStyle]) -> None:
+        unsplit = {self.shards.names[p] for name, p in block.named_parameters() if name.partition(".")[0] not in styles}
+        if all(style.splits_activations for style in styles.values()):
+            self.shards.partial_gradients.update(unsplit)  # Such as a norm on each head, which sees this rank's heads.
+        else:
+            self.shards.partial_gradients.difference_update(unsplit)
+        for name, style in styles.items():
+            self._split_linear(block, name, style)
+        if hasattr(block, "split_size"):  # GPT-2 takes its fused queries, keys and values apart by this.
+            block.split_size //= self.group.size()
+        transform_input_states(block, self._enter_block)
 
     def _enter_block(self, hidden: Tensor) -> Tensor:
+        """Give a block the states of all tokens, and sum their gradient over the ranks in backward."""
         from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region
 
         if self.mode.splits_tokens:
             return exchange(hidden, all_gather, reduce_scatter, -2, self.group)
         return copy_to_tensor_model_parallel_region(hidden, self.group)
 
-    def _split_linear(self, block: nn.Module, name: str, style: Style) -> None:
+    def _split_linear(self, block: nn.Module, name: str, style: SplitStyle) -> None:
         layer: Any = getattr(block, name)
         if not hasattr(layer, "base_layer"):
-            setattr(block, name, self._parallel(layer, style))
+            setattr(block, name, self._parallel_linear(layer, style))
             return
         # Of an adapter's two matrices, the one on the split side is split too.
-        layer.base_layer = self._parallel(layer.base_layer, style)
-        split = layer.lora_B if style.is_column else layer.lora_A
-        for adapter in split:
-            split[adapter] = self._parallel(split[adapter], style)
+        layer.base_layer = self._parallel_linear(layer.base_layer, style)
+        matrices = layer.lora_B if style.is_column else layer.lora_A
+        for adapter in matrices:
+            matrices[adapter] = self._parallel_linear(matrices[adapter], style)
         if style.is_column:
-            self.shards.partial.update(self.shards.names[parameter] for parameter in layer.lora_A.parameters())
+            self.shards.partial_gradients.update(self.shards.names[p] for p in layer.lora_A.parameters())
 
-    def _parallel(self, layer: Any, style: Style) -> nn.Module:
+    def _parallel_linear(self, layer: Any, style: SplitStyle) -> nn.Module:
         from framework.parallel.megatron.linear import ColumnLinear, RowLinear
 
-        sizes = features(layer)
-        indices = own_indices(sizes[style.is_column], self.group, style.sections)
+        inputs, outputs = linear_features(layer)
+        indices = local_indices(style.split_width(layer), self.group, style.sections)
+        parallel: Any
         with torch.device("meta"):
-            is_local = style.is_local
-            new: Any = (
-                ColumnLinear(*sizes, self.group, is_local)
-                if style.is_column
-                else RowLinear(*sizes, self.group, is_local, self.mode)
-            )
-        cut = TensorSlice(0 if style.is_column else 1, indices, transposed=not isinstance(layer, nn.Linear))
-        new.weight = self.shards.take(layer.weight, cut)
+            if style.is_column:
+                parallel = ColumnLinear(inputs, outputs, self.group, style.splits_activations)
+            else:
+                parallel = RowLinear(inputs, outputs, self.group, style.splits_activations, self.mode)
+        weight_slice = TensorSlice(0 if style.is_column else 1, indices, transposed=not isinstance(layer, nn.Linear))
+        parallel.weight = self.shards.take(layer.weight, weight_slice)
         if layer.bias is not None:
-            new.bias = self.shards.take(layer.bias, TensorSlice(0, indices) if style.is_column else None)
-        return new
+            parallel.bias = self.shards.take(layer.bias, TensorSlice(0, indices) if style.is_column else None)
+        return parallel
 
     def split_tokens(self, first: nn.Module, last: nn.Module) -> None:
-        """Under sequence parallelism, the tokens are split from the model's `first` layer to its `last`."""
+        """Set up sequence parallelism: split the tokens before the model's `first` layer, and gather after its `last`."""
 
-        def moved(there: Any, back: Any, hidden: Tensor) -> Tensor:
-            return exchange(hidden, there, back, -2, self.group) if self.mode.splits_tokens else hidden
+        def exchange_tokens(forward: Collective, backward: Collective, hidden: Tensor) -> Tensor:
+            return exchange(hidden, forward, backward, -2, self.group) if self.mode.splits_tokens else hidden
 
-        replace_hidden(first, partial(moved, own_slice, all_gather))
-        last.register_forward_hook(lambda module, arguments, output: moved(all_gather, own_slice, output))
+        transform_input_states(first, partial(exchange_tokens, local_chunk, all_gather))
+        last.register_forward_hook(lambda module, arguments, output: exchange_tokens(all_gather, local_chunk, output))
 
     def split_vocabulary(self, packed: PackedModel) -> None:
-        """A part that this stage does not hold has no weight."""
+        """Split the embeddings and the output layer. One that belongs to another pipeline stage has no weight here."""
         embeddings = base_model_of(packed.model).get_input_embeddings()
         if embeddings.weight is not None:
-            cut = TensorSlice(0, own_indices(embeddings.num_embeddings, self.group))
-            first = int(cut.indices[0])
-            embeddings.weight = self.shards.take(embeddings.weight, cut)
-            has_padding = embeddings.padding_idx is not None and embeddings.padding_idx in cut.indices
-            embeddings.padding_idx = embeddings.padding_idx - first if has_padding else None
-            embeddings.forward = partial(self._embed, embeddings.forward, first, len(cut.indices))
-        if isinstance(packed, LabelScorer) and packed.head is not None and packed.head.layer.weight is not None:
-            layer = packed.head.layer
-            cut = TensorSlice(0, own_indices(layer.out_features, self.group))
-            for name, parameter in list(layer.named_parameters()):
-                setattr(layer, name, self.shards.take(parameter, cut))
-            widest = math.ceil(layer.out_features / self.group.size())
-            packed.head = replace(packed.head, part=VocabularyPart(int(cut.indices[0]), widest, self.group))
-            layer.forward = partial(self._all_logits, layer.forward, cut.indices, layer.out_features)  # type: ignore[method-assign]
+            self._split_embeddings(embeddings)
+        output_layer = packed.head.layer
+        if output_layer is not None and output_layer.weight is not None:
+            self._split_output_layer(output_layer, packed.head)
+
+    def _split_embeddings(self, embeddings: Any) -> None:
+        indices = local_indices(embeddings.num_embeddings, self.group)
+        first = int(indices[0])
+        embeddings.weight = self.shards.take(embeddings.weight, TensorSlice(0, indices))
+        holds_padding = embeddings.padding_idx is not None and embeddings.padding_idx in indices
+        embeddings.padding_idx = embeddings.padding_idx - first if holds_padding else None
+        embeddings.forward = partial(self._embed, embeddings.forward, first, len(indices))
+
+    def _split_output_layer(self, layer: Any, head: Head) -> None:
+        indices = local_indices(layer.out_features, self.group)
+        for name, parameter in list(layer.named_parameters()):
+            setattr(layer, name, self.shards.take(parameter, TensorSlice(0, indices)))
+        widest = math.ceil(layer.out_features / self.group.size())
+        head.use_vocabulary_part(VocabularyPart(int(indices[0]), widest, self.group))
+        layer.forward = partial(self._all_logits, layer.forward, indices, layer.out_features)
 
     def _embed(self, forward: Callable[[Tensor], Tensor], first: int, count: int, ids: Tensor) -> Tensor:
-        """The model's own module runs, since some scale what they look up."""
+        """Look up this rank's ids, and sum over the ranks. The model's `forward` runs, since some scale the result."""
         from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
 
-        own = (ids >= first) & (ids < first + count)
-        return reduce_from_tensor_model_parallel_region(forward((ids - first) * own) * own[..., None], self.group)
+        is_local = (ids >= first) & (ids < first + count)
+        local_vectors = forward((ids - first) * is_local) * is_local[..., None]
+        return reduce_from_tensor_model_parallel_region(local_vectors, self.group)
 
     def _all_logits(self, forward: Callable[[Tensor], Tensor], indices: Tensor, size: int, hidden: Tensor) -> Tensor:
-        """For generation. Training never calls the head's module."""
-        own = forward(hidden)
-        logits = own.new_zeros(*own.shape[:-1], size).index_copy_(-1, indices.to(own.device), own)
+        """Return the logits of the full vocabulary, for generation. Training never calls the output layer."""
+        local = forward(hidden)
+        logits = local.new_zeros(*local.shape[:-1], size).index_copy_(-1, indices.to(local.device), local)
         dist.all_reduce(logits, group=self.group)
         return logits
