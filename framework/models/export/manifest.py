@@ -66,10 +66,9 @@ def write_manifest(folder: Path, task: str, cfg: Mapping[str, Any], run: RunSumm
 def _model_card(cfg: Mapping[str, Any], run: RunSummary, is_embedder: bool, is_adapter: bool) -> Any:
     from huggingface_hub import ModelCard, ModelCardData
 
+    library = "peft" if is_adapter else "transformers"
     if is_embedder:
         library = "sentence-transformers"
-    else:
-        library = "peft" if is_adapter else "transformers"
     metadata = ModelCardData(
         library_name=library,
         pipeline_tag="sentence-similarity" if is_embedder else "text-generation",

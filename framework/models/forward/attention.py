@@ -1,7 +1,7 @@
 """Plugs tree attention into stock transformers models.
 
 The tree is passed instead of the attention mask. It thus reaches every layer, even one that is recomputed in backward,
-together with the sliding window that the model's mask would have had. Without a tree the model uses its stock attention.
+together with the sliding window that the model's mask would have had. With no tree the model uses its own attention.
 """
 
 import functools

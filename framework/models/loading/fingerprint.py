@@ -21,7 +21,7 @@ class Fingerprint:
     """Two SHA-256 hashes of a model, in hexadecimal. Checkpoints and the reference table's file names store them."""
 
     weights: str
-    """The hash of the tensors' values alone. It outlasts upgrades of transformers, which rename tensors and add settings."""
+    """The hash of the tensors' values alone. It outlasts upgrades of transformers that rename tensors or settings."""
     whole: str
     """The hash of the values, their names and the model's settings."""
 

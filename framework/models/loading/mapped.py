@@ -18,7 +18,7 @@ _HALF_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
 def stored_dtype(find: Callable[[str], Path | None]) -> torch.dtype:
-    """Return the one floating-point dtype of the model's files. If they have several, return fp32, which rounds none."""
+    """Return the one floating-point dtype of the model's files. If they have several, return fp32, which is exact."""
     index = find("model.safetensors.index.json")
     names = sorted(set(read_json_file(index)["weight_map"].values())) if index else ["model.safetensors"]
     dtypes = set()

@@ -70,10 +70,8 @@ class ModelSize:
         labels = sum(sequence.label_count for row in rows for sequence in row.sequences)
         products = self.multiplied * tokens + self.head * labels
         # A product costs 2 FLOPs each in forward, for the input's gradient and, unless frozen, for the weight's.
-        if self.trained == self.parameters:
-            matrix_flops = 6 * products
-        else:
-            matrix_flops = 4 * products + 6 * self.trained * tokens
+        is_full = self.trained == self.parameters
+        matrix_flops = 6 * products if is_full else 4 * products + 6 * self.trained * tokens
         attention_flops = 12 * self.layers * self.attention_width * sum(map(_token_pairs, rows))
         return matrix_flops + attention_flops / (2 if causal else 1)
 
@@ -85,7 +83,7 @@ def _entries_per_token(matrix: Tensor, active_experts: int | None) -> int:
 
 
 def _token_pairs(row: Example) -> float:
-    """Count a row's query-key pairs without a causal mask. Sequences after the first are taken to share equally much."""
+    """Count a row's query-key pairs without a causal mask. Later sequences are taken to share equally much."""
     pairs = sum(len(sequence) ** 2 for sequence in row.sequences)
     later_sequences = len(row.sequences) - 1
     if later_sequences == 0:

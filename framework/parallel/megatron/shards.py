@@ -85,7 +85,7 @@ class Shards:
         self.names.clear()  # Its keys are the last references to the unsharded weights.
 
     def is_first_holder(self, name: str) -> bool:
-        """Return whether this is the first of the ranks in `groups.model` that hold these values, to count them once."""
+        """Return whether this is the first rank in `groups.model` that holds these values, to count them once."""
         is_first_stage = name not in self.shared_by_stages or self.groups.pipeline.rank() == 0
         return name in self.held and is_first_stage and (name in self.slices or self.groups.tensor.rank() == 0)
 

@@ -1,4 +1,4 @@
-"""Cuts a stock model into pipeline stages. Each runs the model's forward pass, with the other stages' layers skipped."""
+"""Cuts a stock model into pipeline stages. Each runs the model's forward pass and skips the others' layers."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager

@@ -94,7 +94,7 @@ class TensorSplitter:
         return parallel
 
     def split_tokens(self, first: nn.Module, last: nn.Module) -> None:
-        """Set up sequence parallelism: split the tokens before the model's `first` layer, and gather after its `last`."""
+        """Set up sequence parallelism: split the tokens before the `first` layer, and gather after the `last`."""
 
         def exchange_tokens(forward: Collective, backward: Collective, hidden: Tensor) -> Tensor:
             return exchange(hidden, forward, backward, -2, self.group) if self.mode.splits_tokens else hidden
