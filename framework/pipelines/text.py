@@ -12,7 +12,7 @@ from framework.data import Dialogue, Encoder, RowError
 from framework.data.layouts.dialogue import kind_of, read_messages, read_text, read_tools
 from framework.models import Generator, LabelScorer, PackedModel
 from framework.models.export.manifest import PIPELINE
-from framework.models.forward.probe import rope_switch
+from framework.models.forward.tree_support import rope_switch
 from framework.ops.tree import Tokens
 from framework.pipelines.base import PIPELINES, Pipeline, count_option
 

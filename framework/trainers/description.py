@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from framework.core.console import say
+from framework.core.console import say, warn
 from framework.core.runtime import distributed
 from framework.data import Example
 from framework.engine import Engine
+from framework.models.forward.recurrent import has_scans, takes_fla
 from framework.ops.attention import choose_attention
 
 
@@ -28,6 +29,7 @@ def describe_run(engine: Engine) -> dict[str, Any]:
         f"  device: {runtime.device}, {runtime.device_name} ({runtime.device_reason})",
         f"  precision: {runtime.precision} ({runtime.precision_reason})",
         f"  attention: {', '.join(f'{name} ({reason})' for name, reason in kernels.items())}",
+        *_recurrence_lines(engine),
         f"  head: {head.name} ({head.reason})",
         f"  {loaded.packed.packing} batches of up to {plan.max_tokens:,} tokens ({plan.reason})",
     ]
@@ -44,6 +46,7 @@ def describe_run(engine: Engine) -> dict[str, Any]:
         "precision": runtime.precision,
         "packing": loaded.packed.packing,
         "attention": "+".join(kernels),
+        "recurrence": loaded.packed.recurrence,
         "head": head.name,
         "max_tokens": plan.max_tokens,
         "activation_checkpointing": plan.recompute,
@@ -67,6 +70,21 @@ def step_speed(engine: Engine, rows: Sequence[Example], started: float) -> dict[
     return metrics
 
 
+def _recurrence_lines(engine: Engine) -> list[str]:
+    """Return the line on recurrent layers, if the tree passes through any, and warn if their kernels are missing."""
+    packed, device = engine.loaded.packed, engine.runtime.device
+    if packed.recurrence is None:
+        return []
+    if packed.recurrence == "unfolded":
+        return ["  recurrent layers: unfolded (they compute shared tokens again, and the other layers do not)"]
+    if device.type == "cuda" and has_scans(packed.model) and not takes_fla(device):
+        warn(
+            "flash-linear-attention is not installed, so the recurrent layers run in plain torch, which is much "
+            'slower. In the checkout, run: pip install ".[fla]"'
+        )
+    return ["  recurrent layers: shared (each branch continues from its parent's state)"]
+
+
 def _attention_kernels(engine: Engine) -> dict[str, str]:
     """Return the name of each attention kernel that training will use, with the reason for it."""
     kernels = {}
@@ -74,4 +92,5 @@ def _attention_kernels(engine: Engine) -> dict[str, str]:
         in_training = replace(features, dropout=features.dropout and engine.workload.uses_dropout)
         choice = choose_attention(engine.runtime.device, engine.runtime.dtype, in_training)
         kernels[choice.name] = choice.reason
-    return kernels or {"the model's own": "it takes no token tree"}
+    reason = "no layer has attention" if engine.loaded.packed.packing == "tree" else "it takes no token tree"
+    return kernels or {"the model's own": reason}

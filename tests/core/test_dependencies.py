@@ -10,7 +10,7 @@ from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-DISTRIBUTIONS = {"megatron": "megatron-core", "yaml": "pyyaml"}
+DISTRIBUTIONS = {"fla": "flash-linear-attention", "megatron": "megatron-core", "yaml": "pyyaml"}
 # torch.utils.tensorboard imports it.
 NEEDED_INDIRECTLY = {"tensorboard"}
 # The folders that may import an extra's packages.
@@ -19,6 +19,7 @@ EXTRA_FOLDERS = {
     "cuda": "ops",
     "datasets": "data",
     "deepspeed": "parallel",
+    "fla": "models",
     "gpt3": "data",
     "megatron": "parallel",
     "npu": "ops",

@@ -64,7 +64,7 @@ FAMILIES = {
     "qwen3_5_text": {**_DECODER, **_LINEAR_ATTENTION},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},  # Attention code of its own, with ALiBi.
 }
-WITHOUT_TREE = {"lfm2", "qwen3_5_text", "bloom"}
+WITHOUT_TREE = {"bloom"}
 
 
 def model(family="llama", seed=0, nudge=0.0, **settings):

@@ -1,5 +1,6 @@
 """Activation checkpointing: keep each decoder layer's input only, and run the layer again in backward."""
 
+import contextvars
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -24,8 +25,14 @@ def enable_activation_checkpointing(model: Any) -> None:
             layer.forward = functools.partial(_recomputed, layer.forward)
 
 
+def keeping_context(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `function` bound to the present context variables, such as the token tree, for its second run."""
+    return functools.partial(contextvars.copy_context().run, function)
+
+
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    # torch's determinism check compares shapes, and fail on weights that ZeRO-3 has released meanwhile.
-    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False, determinism_check="none")
+    layer = keeping_context(functools.partial(forward, **kwargs))
+    # torch's determinism check compares shapes, and would fail on weights that ZeRO-3 has released meanwhile.
+    return checkpoint(layer, *args, use_reentrant=False, determinism_check="none")

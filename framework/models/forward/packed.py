@@ -15,10 +15,12 @@ from framework.data import Batch, Example, TokenSequence, cut_batch
 from framework.models.forward.attention import attending_to, enable_tree_attention
 from framework.models.forward.heads import Head, ModelOutput, TokenSplit
 from framework.models.forward.recast import recasting
+from framework.models.forward.recurrent import Recurrence, enable_tree_recurrence, recurring_along
 from framework.models.lora import base_model_of
 from framework.ops.attention import AttentionFeatures
 from framework.ops.kernel_choice import KernelChoice
 from framework.ops.tree import Tokens, TokenTree
+from framework.ops.tree_nodes import TreeNodes
 
 Packing = Literal["tree", "padded", "single"]
 """A micro-batch is one token tree, a right-padded batch, or a call of the model for each sequence."""
@@ -55,6 +57,8 @@ class PackedModel(nn.Module):
 
     causal = True
     """Whether a token depends only on the tokens before it, so that sequences can share a prefix."""
+    recurrence: Recurrence | None = None
+    """How a tree passes through the model's recurrent layers, if it has any."""
     is_summed = False
     """See `summed`."""
     recasts = False
@@ -91,12 +95,14 @@ class PackedModel(nn.Module):
         """Run `model` from here on. The present model is a copy of it with fewer layers, made for the checks."""
         if self.packing == "tree":
             enable_tree_attention(base_model_of(model))
+            enable_tree_recurrence(model)
         self.model = model.eval()
         self.head.attach(model)
 
     def cut(self, examples: Sequence[Example], max_tokens: int) -> list[Batch]:
         """Split rows into micro-batches of at most `max_tokens` tokens, as this model packs them."""
-        return cut_batch(examples, max_tokens, padded=self.packing != "tree", shared=self.causal)
+        is_padded = self.packing != "tree" or self.recurrence == "unfolded"
+        return cut_batch(examples, max_tokens, padded=is_padded, shared=self.causal)
 
     def places(self, rows: Sequence[Example], batches: Sequence[Batch]) -> list[Tensor]:
         """Return, for each micro-batch, the indices of its outputs among those of the `rows` that it was cut from."""
@@ -144,7 +150,7 @@ class PackedModel(nn.Module):
             inputs = {name: tensors.pop(name) for name in ("input_ids", "attention_mask")}
             return self.run_model(inputs).flatten(0, 1), tensors
         inputs = {name: self.split.take(tensors.pop(name)[0])[None] for name in ("input_ids", "position_ids")}
-        with attending_to(packed.tree, self.split.attend):
+        with attending_to(packed.tree, self.split.attend), recurring_along(TreeNodes(packed.tree), self.recurrence):
             states = self.run_model({**inputs, "attention_mask": torch.ones_like(inputs["input_ids"])})
         return self.split.join(states.flatten(0, 1), len(packed.tree)), tensors
 

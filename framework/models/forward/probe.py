@@ -1,4 +1,4 @@
-"""The start-up check that chooses the fastest exact way to run a model, and says why when that is not the tree."""
+"""The start-up check, which chooses the fastest exact way to pack a model's batches, and says why if it is no tree."""
 
 from typing import Any
 
@@ -12,7 +12,9 @@ from framework.core.runtime.device import Runtime
 from framework.models.forward.attention import enable_tree_attention, stock_attention
 from framework.models.forward.heads import TokenSplit, find_linear_head
 from framework.models.forward.packed import PackedModel
+from framework.models.forward.recurrent import enable_tree_recurrence, find_mixers, plain_recurrent_kernels
 from framework.models.forward.scorer import LabelScorer
+from framework.models.forward.tree_support import rope_switch, why_no_tree
 from framework.models.lora import base_model_of
 from framework.ops import AttentionOptions
 from framework.ops.attention import AttentionFeatures
@@ -20,13 +22,15 @@ from framework.ops.attention_plain import blockwise_attention
 from framework.ops.tree import Tokens, TokenTree, common_prefix
 
 TOLERANCE = 2e-4
+"""How far a token's hidden state may differ from the plain forward pass, relative to its norm."""
 
 
 def build_scorer(model: Any, runtime: Runtime, longest: int) -> LabelScorer:
-    """Wrap `model`, already on its device, for sequences of up to `longest` tokens. It is left in eval mode."""
-    model.eval()
+    """Wrap a language model on its device, for sequences of up to `longest` tokens. It is left in eval mode."""
+    enable_tree_recurrence(model.eval())
     input_ids = torch.from_numpy(probe_sequences(model)[0][None, :2]).long().to(runtime.device)
-    head = find_linear_head(model, input_ids)
+    with plain_recurrent_kernels():
+        head = find_linear_head(model, input_ids)
     if head is None:
         warn("this model's head is not a plain linear layer, so all logits are computed, which takes more memory.")
     scorer = LabelScorer(model, runtime, "single", head)
@@ -40,11 +44,12 @@ def build_scorer(model: Any, runtime: Runtime, longest: int) -> LabelScorer:
     return scorer
 
 
+@plain_recurrent_kernels()
 def choose_packing(packed: PackedModel, longest: int) -> None:
-    """Find out whether the model is causal, and set `packing`."""
-    base = base_model_of(packed.model.eval())
-    config = base.config.get_text_config()
-    sequences = probe_sequences(base)
+    """Set `causal`, `packing` and `recurrence` of a packed model, for sequences of up to `longest` tokens."""
+    model = base_model_of(packed.model.eval())
+    config, sequences = model.config.get_text_config(), probe_sequences(model)
+    enable_tree_recurrence(model)
     packed.packing = "single"
     with torch.no_grad():
         alone = [packed.states([sequence])[0] for sequence in sequences]
@@ -54,67 +59,63 @@ def choose_packing(packed: PackedModel, longest: int) -> None:
         warn(f"running one sequence at a time: one of over {switch:,} tokens changes the positions of its whole batch.")
         return
 
-    expected = torch.cat(alone)
-    stock = stock_attention(base)
-    packed.packing, packed.split = "tree", _Plain()
-    if (reason := _why_no_tree(packed, config, sequences, expected)) is None:
-        packed.needs = _needs_in_training(packed, sequences[-1])
+    expected, stock = torch.cat(alone), stock_attention(model)
+    packed.packing, packed.split = "tree", _PlainAttention()
+    reason = why_no_tree(config, longest) or _try_trees(packed, sequences, expected)
+    if reason is None:
+        packed.needs = _features_in_training(packed, sequences[-1])
         return
-    if stock_attention(base) != base.config._attn_implementation:
-        base.set_attn_implementation(stock)
-    packed.packing, packed.split = "padded", TokenSplit()
+    if stock_attention(model) != model.config.get_text_config()._attn_implementation:
+        model.set_attn_implementation(stock)
+    packed.packing, packed.split, packed.recurrence = "padded", TokenSplit(), None
     if _differs(packed, sequences, expected):
         packed.packing = "single"
-    way = "padded batches" if packed.packing == "padded" else "one sequence at a time"
-    warn(f"this model cannot take a token tree ({reason}). Falling back to {way}: the same result, but slower.")
+    fallback = "padded batches" if packed.packing == "padded" else "one sequence at a time"
+    warn(f"this model cannot take a token tree ({reason}). Falling back to {fallback}: the same result, but slower.")
 
 
 def probe_sequences(model: Any) -> list[Tokens]:
-    """Two sequences with a common beginning, and two others. Special tokens lie at the vocabulary's ends."""
-    vocabulary = base_model_of(model).config.get_text_config().vocab_size
-    ids = np.random.RandomState(0).choice(np.arange(vocabulary // 4, vocabulary // 2 + 1), 24, replace=vocabulary < 100)
+    """Return two sequences with a common prefix and two others, from the middle of the vocabulary."""
+    size = base_model_of(model).config.get_text_config().vocab_size
+    ids = np.random.RandomState(0).choice(np.arange(size // 4, size // 2 + 1), 24, replace=size < 100)
     return [part.astype(np.int32) for part in (ids[:9], np.concatenate([ids[:4], ids[9:14]]), ids[14:20], ids[20:])]
 
 
 def is_close(actual: Tensor, expected: Tensor) -> bool:
+    """Return whether every vector of `actual` is within `TOLERANCE` of its counterpart."""
     return bool(((actual - expected).norm(dim=-1) <= TOLERANCE * expected.norm(dim=-1)).all())
 
 
-class _Plain(TokenSplit):
-    """The check is of the model, in fp32, so it leaves the device's kernels out. It notes what the layers ask for."""
+class _PlainAttention(TokenSplit):
+    """Leaves the device's kernels out, since the check is of the model. It notes what the layers ask of attention."""
 
     def __init__(self) -> None:
-        self.needs: dict[AttentionFeatures, None] = {}
+        self.features: dict[AttentionFeatures, None] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, tree: TokenTree, options: AttentionOptions) -> Tensor:
-        self.needs[AttentionFeatures.of(query, value, tree, options)] = None
+        self.features[AttentionFeatures.of(query, value, tree, options)] = None
         return blockwise_attention(query, key, value, tree, options)
 
 
 @torch.no_grad()
-def _needs_in_training(packed: PackedModel, sequence: Tokens) -> list[AttentionFeatures]:
-    packed.split = plain = _Plain()
+def _features_in_training(packed: PackedModel, sequence: Tokens) -> list[AttentionFeatures]:
+    packed.split = attention = _PlainAttention()
     packed.train().states([sequence])
     packed.eval().split = TokenSplit()
-    return list(plain.needs)
+    return list(attention.features)
 
 
-def rope_switch(config: Any) -> int | None:
-    """The length past which LongRoPE rotates every token of a batch differently."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    for parameters in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
-        if parameters.get("rope_type") == "longrope":
-            return parameters["original_max_position_embeddings"]
-    return None
+def _try_trees(packed: PackedModel, sequences: list[Tokens], expected: Tensor) -> str | None:
+    """Leave `recurrence` at the first way that gives exact trees, or return why the last one does not."""
+    if not find_mixers(packed.model):
+        return _try_tree(packed, sequences, expected)
+    for packed.recurrence in ("shared", "unfolded"):
+        if (reason := _try_tree(packed, sequences, expected)) is None:
+            break
+    return reason
 
 
-def _why_no_tree(packed: PackedModel, config: Any, sequences: list[Tokens], expected: Tensor) -> str | None:
-    # Chunked and sparse attention equal full attention on a short probe, so they are ruled out by name.
-    kinds = set(getattr(config, "layer_types", None) or []) - {"full_attention", "sliding_attention", "attention"}
-    if kinds:
-        return f"it has {' and '.join(sorted(kinds))} layers"
-    if getattr(config, "attention_chunk_size", None) or getattr(config, "attn_temperature_tuning", False):
-        return "its attention depends on a token's place in the batch"
+def _try_tree(packed: PackedModel, sequences: list[Tokens], expected: Tensor) -> str | None:
     try:
         enable_tree_attention(base_model_of(packed.model))
         if _differs(packed, sequences, expected):
@@ -134,15 +135,18 @@ def _differs(packed: PackedModel, sequences: list[Tokens], expected: Tensor) -> 
 
 @torch.enable_grad()
 def _leaks(packed: PackedModel, sequences: list[Tokens]) -> bool:
-    """Whether the last sequence of the flat row depends at all on tokens outside it. No tolerance can hide this."""
+    """Return whether any sequence depends at all on tokens outside it. No tolerance can hide such a dependence."""
     embedded = []
 
-    def watch(layer: nn.Module, arguments: Any, output: Tensor) -> Tensor:
+    def make_leaf(layer: nn.Module, arguments: Any, output: Tensor) -> Tensor:
         embedded.append(output.detach().requires_grad_())
         return embedded[-1].clone()
 
-    with packed.model.get_input_embeddings().register_forward_hook(watch):
+    with packed.model.get_input_embeddings().register_forward_hook(make_leaf):
         states, paths = packed.states(sequences)
-    path = max(paths, key=lambda path: path[-1])
-    (gradient,) = torch.autograd.grad(states[path].sin().sum(), embedded[0])
-    return bool(gradient[0, np.setdiff1d(np.arange(len(states)), path)].any())
+    # Tokens leak forwards along the flat row, so the last sequence shows it, and so does the later of two branches.
+    for path in (max(paths, key=lambda path: path[-1]), max(paths[:2], key=lambda path: path[-1])):
+        (gradient,) = torch.autograd.grad(states[path].sin().sum(), embedded[0], retain_graph=True)
+        if gradient[0, np.setdiff1d(np.arange(len(states)), path)].any():
+            return True
+    return False

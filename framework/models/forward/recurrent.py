@@ -1,0 +1,209 @@
+"""Takes a token tree through the linear attention, convolution and Mamba layers of stock transformers models.
+
+Such a layer, called a mixer, treats each token alone except in two functions: a short convolution and a scan. There are
+two ways through it, and the start-up check picks the first that is exact.
+
+- `shared`: the mixer runs once on the flat row, and those two functions are made to follow the tree. No token is
+  computed twice.
+- `unfolded`: the mixer is given each sequence of the tree as a row of a padded batch. That needs no knowledge of it,
+  but computes shared tokens again. The rest of the model still shares them.
+
+Without a tree, as in generation, the model runs as it always did.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from framework.core.errors import TrainingError
+from framework.core.runtime.device import compute_dtype
+from framework.models.forward.activation_checkpointing import keeping_context
+from framework.models.forward.scans import SCAN_KINDS, ScanKind
+from framework.models.layers import decoder_layers
+from framework.ops.kernel_choice import KernelChoice, first_that_passes
+from framework.ops.recurrence import Scan, check_variable_length_scan, tree_convolution, tree_scan
+from framework.ops.tree_nodes import TreeNodes
+
+Recurrence = Literal["shared", "unfolded"]
+# These do a mixer's convolution and scan in one kernel. A mixer takes the usual way when one returns None.
+_FUSED_MIXERS = "mamba2_split_conv1d_scan_combined", "mamba_inner_fn"
+
+
+@dataclass(frozen=True)
+class _Pass:
+    nodes: TreeNodes
+    recurrence: Recurrence
+
+
+_current_pass: ContextVar[_Pass | None] = ContextVar("recurrent_pass", default=None)
+_plain_kernels: ContextVar[bool] = ContextVar("plain_recurrent_kernels", default=False)
+
+
+@contextmanager
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def recurring_along(nodes: TreeNodes, recurrence: Recurrence | None) -> Any:
+    """Return a context in which mixers take their input for this tree's flat row."""
+    return _setting(_current_pass, None if recurrence is None else _Pass(nodes, recurrence))
+
+
+def plain_recurrent_kernels() -> Any:
+    """Return a context in which mixers use plain torch. Fused kernels round too coarsely for a check in fp32."""
+    return _setting(_plain_kernels, True)
+
+
+def find_mixers(model: Any) -> list[nn.Module]:
+    """Return the modules that mix tokens without attention. Each has a convolution as a direct child."""
+    return [
+        module
+        for layer in decoder_layers(model)
+        for module in layer.modules()
+        if not hasattr(module, "base_layer")
+        and any(isinstance(getattr(child, "base_layer", child), nn.Conv1d) for child in module.children())
+    ]
+
+
+def enable_tree_recurrence(model: Any) -> None:
+    """Make the mixers of `model` follow the tree of `recurring_along`."""
+    for mixer in find_mixers(model):
+        if not isinstance(mixer.forward, _MixerForward):
+            mixer.forward = _MixerForward(mixer.forward)
+        for cls in type(mixer).__mro__:
+            _replace_functions(vars(sys.modules[cls.__module__]))
+    for layer in decoder_layers(model):
+        # transformers' own activation checkpointing runs a layer again in backward, where it needs the same tree.
+        checkpoint = vars(layer).get("_gradient_checkpointing_func")
+        if checkpoint is not None and getattr(checkpoint, "func", None) is not _checkpoint_in_context:
+            vars(layer)["_gradient_checkpointing_func"] = functools.partial(_checkpoint_in_context, checkpoint)
+
+
+def has_scans(model: Any) -> bool:
+    """Return whether any mixer has a scan for which flash-linear-attention has a kernel."""
+    return any(SCAN_KINDS.keys() & vars(sys.modules[type(mixer).__module__]).keys() for mixer in find_mixers(model))
+
+
+def takes_fla(device: torch.device) -> bool:
+    """Return whether flash-linear-attention is installed and has kernels for this device."""
+    return device.type != "cpu" and find_spec("fla") is not None
+
+
+def _checkpoint_in_context(checkpoint: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(keeping_context(function), *args, **kwargs)
+
+
+class _MixerForward:
+    """Replaces a mixer's `forward`, to unfold its input where that is asked for."""
+
+    def __init__(self, forward: Callable[..., Any]) -> None:
+        self.forward, self.had_tree = forward, False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        nodes = self._nodes_to_unfold()
+        if nodes is None:
+            return self.forward(*args, **kwargs)
+        tokens, entries = nodes.unfolded
+
+        def unfold(value: Any) -> Any:
+            is_per_token = isinstance(value, Tensor) and value.shape[:2] == (1, len(entries))
+            return value[0].index_select(0, tokens.flatten()).unflatten(0, tokens.shape) if is_per_token else value
+
+        def fold(output: Tensor) -> Tensor:
+            return output.flatten(0, 1).index_select(0, entries)[None]
+
+        result = self.forward(*map(unfold, args), **{name: unfold(value) for name, value in kwargs.items()})
+        return (fold(result[0]), *result[1:]) if isinstance(result, tuple) else fold(result)
+
+    @torch.compiler.disable
+    def _nodes_to_unfold(self) -> TreeNodes | None:
+        current = _current_pass.get()
+        is_recomputed = torch._C._current_graph_task_id() != -1
+        if is_recomputed and self.had_tree and current is None:
+            raise TrainingError(
+                "a recurrent layer is being recomputed without its token tree, which would give wrong gradients. "
+                "Remove your own activation checkpointing, and set train.activation_checkpointing=true."
+            )
+        self.had_tree = current is not None
+        return current.nodes if current is not None and current.recurrence == "unfolded" else None
+
+
+def _replace_functions(names: dict[str, Any]) -> None:
+    """Wrap the convolution and the scans of one modeling file. Without a tree, they call the stock functions."""
+    on_tree: dict[str, Callable[..., Any]] = {name: functools.partial(_scan, kind) for name, kind in SCAN_KINDS.items()}
+    on_tree |= {"causal_conv1d_fn": _convolve, **dict.fromkeys(_FUSED_MIXERS, lambda *args, **kwargs: None)}
+    for name in on_tree.keys() & names.keys():
+        if not hasattr(names[name], "follows_token_trees"):
+            names[name] = _dispatcher(names[name], on_tree[name])
+
+
+def _dispatcher(stock: Callable[..., Any], on_tree: Callable[..., Any]) -> Callable[..., Any]:
+    plain = _torch_implementation(stock)
+
+    @torch.compiler.disable
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        current = _current_pass.get()
+        is_plain = _plain_kernels.get() or (current is not None and current.nodes.tree.device.type == "cpu")
+        function = plain if is_plain else stock
+        if current is None or current.recurrence != "shared":
+            return function(*args, **kwargs)
+        arguments = _signature(plain).bind(*args, **kwargs).arguments
+        arguments.pop("kwargs", None)  # Those of the model's forward pass, which hold nothing for a tree.
+        return on_tree(function, current.nodes, arguments)
+
+    vars(dispatch)["follows_token_trees"] = True
+    return dispatch
+
+
+def _torch_implementation(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Strip the wrappers that prefer an installed kernel: the `kernels` package's module, and transformers' own."""
+    if isinstance(function, nn.Module):
+        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function.forward)
+    return inspect.unwrap(function)
+
+
+_signature = functools.cache(inspect.signature)
+
+
+def _convolve(function: Callable[..., Any], nodes: TreeNodes, arguments: dict[str, Any]) -> Tensor:
+    inputs = arguments.pop("hidden_states")
+    context = (arguments["weight"].shape[-1] - 1) * arguments.get("dilation", 1)
+    return tree_convolution(functools.partial(function, **arguments), inputs, nodes, context)
+
+
+def _scan(kind: ScanKind, function: Callable[..., Any], nodes: TreeNodes, arguments: dict[str, Any]) -> Any:
+    tensors = [arguments.pop(name) for name in kind.token_arguments]
+    reference = functools.partial(kind.reference, _torch_implementation(function), arguments)
+    fused = functools.partial(kind.variable_length, arguments)
+    if not _plain_kernels.get() and _passes_check(kind, fused, reference, tensors):
+        output = tree_scan(fused, tensors, nodes.variable_length_plan)
+    else:
+        output = tree_scan(reference, tensors, nodes.batched_plan)
+    return (output, None) if kind.returns_state else output
+
+
+_checked: dict[Any, bool] = {}
+
+
+def _passes_check(kind: ScanKind, fused: Scan, reference: Scan, tensors: list[Tensor]) -> bool:
+    """Return whether flash-linear-attention can be used. It is compared with plain torch once for each shape."""
+    device, dtype = tensors[0].device, compute_dtype(tensors[0])
+    key = kind, device, *((tensor.dtype, tensor.shape[2:]) for tensor in tensors)
+    if key not in _checked:
+        offers = [KernelChoice("flash-linear-attention", "", fused)] if takes_fla(device) else []
+        check = functools.partial(check_variable_length_scan, reference=reference, samples=tensors, dtype=dtype)
+        _checked[key] = first_that_passes(offers, KernelChoice("torch", "", None), check, device) in offers
+    return _checked[key]

@@ -1,0 +1,103 @@
+"""Adapts the scan functions of transformers and of flash-linear-attention to `ops.recurrence.Scan`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Options = Mapping[str, Any]
+"""The arguments of a call that do not have an entry for each token."""
+
+
+@dataclass(frozen=True)
+class ScanKind:
+    """One family of recurrences.
+
+    Attributes:
+        token_arguments: The arguments of transformers' function that have the shape (batch, length, ...).
+        returns_state: Whether that function always returns a pair of the output and the final state.
+        reference: Takes transformers' function in plain torch and the options, and then the arguments of a `Scan`.
+        variable_length: Takes the options, and then the arguments of a `Scan`, and calls flash-linear-attention.
+    """
+
+    token_arguments: tuple[str, ...]
+    returns_state: bool
+    reference: Callable[..., tuple[Tensor, Tensor | None]]
+    variable_length: Callable[..., tuple[Tensor, Tensor | None]]
+
+
+def _delta_rule(
+    function: Callable[..., Any], options: Options, tensors: Sequence[Tensor], state: Any, keeps_state: bool, _: Any
+) -> Any:
+    return function(*tensors, **{**options, "initial_state": state, "output_final_state": keeps_state})
+
+
+def _fla_delta_rule(
+    kernel_name: str, options: Options, tensors: Sequence[Tensor], state: Any, keeps_state: bool, boundaries: Tensor
+) -> Any:
+    import fla.ops
+
+    query, key, value, decay, beta = tensors
+    return getattr(fla.ops, kernel_name)(
+        query.to(value.dtype),
+        key.to(value.dtype),
+        value,
+        g=decay,
+        beta=beta,
+        initial_state=state,
+        output_final_state=keeps_state,
+        use_qk_l2norm_in_kernel=options.get("use_qk_l2norm_in_kernel", False),
+        cu_seqlens=boundaries,
+    )
+
+
+def _mamba2(
+    function: Callable[..., Any], options: Options, tensors: Sequence[Tensor], state: Any, keeps_state: bool, _: Any
+) -> Any:
+    named = dict(zip(MAMBA2.token_arguments, tensors, strict=True))
+    return function(**{**options, **named, "initial_states": state, "return_final_states": True})
+
+
+def _fla_mamba2(options: Options, tensors: Sequence[Tensor], state: Any, keeps_state: bool, boundaries: Tensor) -> Any:
+    """Mamba-2 is linear attention with a scalar gate, in which C is the query, B the key, and x * dt the value."""
+    import fla.ops
+
+    inputs, step, key, query = tensors
+    step = step.float()
+    if options.get("dt_bias") is not None:
+        step = step + options["dt_bias"]
+    if options.get("dt_softplus"):
+        step = F.softplus(step)
+    step = step.clamp(*options.get("dt_limit", (0.0, torch.inf)))
+    heads_per_group = inputs.shape[2] // key.shape[2]
+    output, final_state = fla.ops.chunk_simple_gla(
+        query.repeat_interleave(heads_per_group, dim=2),
+        key.repeat_interleave(heads_per_group, dim=2),
+        (inputs * step[..., None]).to(key.dtype),
+        g=options["A"] * step,
+        scale=1.0,
+        initial_state=state,
+        output_final_state=keeps_state,
+        cu_seqlens=boundaries,
+    )
+    if options.get("D") is not None:
+        output = output + options["D"][:, None] * inputs
+    return output, final_state
+
+
+def _delta_rule_kind(kernel_name: str) -> ScanKind:
+    return ScanKind(
+        ("query", "key", "value", "g", "beta"), True, _delta_rule, lambda *given: _fla_delta_rule(kernel_name, *given)
+    )
+
+
+MAMBA2 = ScanKind(("hidden_states", "dt", "B", "C"), False, _mamba2, _fla_mamba2)
+SCAN_KINDS = {
+    "torch_chunk_gated_delta_rule": _delta_rule_kind("chunk_gated_delta_rule"),
+    "chunk_kimi_delta_attention": _delta_rule_kind("chunk_kda"),
+    "mamba2_chunk_scan": MAMBA2,
+}
+"""By the name that the function has in each modeling file of transformers."""

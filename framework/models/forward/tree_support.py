@@ -1,0 +1,29 @@
+"""What a model's config says about token trees. These are the cases that a check on short sequences would miss."""
+
+from typing import Any
+
+# Attention over all earlier tokens or over a window, recurrent mixers, and layers that treat each token alone.
+_TREE_LAYER_TYPES = {
+    *("attention", "full_attention", "sliding_attention"),
+    *("conv", "hybrid", "linear_attention", "mamba"),
+    *("mlp", "moe"),
+}
+
+
+def why_no_tree(config: Any, longest: int) -> str | None:
+    """Return why a model with this text config cannot take a tree of sequences of up to `longest` tokens, or None."""
+    # Chunked and sparse attention equal full attention on a short probe, so they are ruled out by name.
+    if kinds := set(getattr(config, "layer_types", None) or []) - _TREE_LAYER_TYPES:
+        return f"it has {' and '.join(sorted(kinds))} layers"
+    if getattr(config, "attention_chunk_size", None) or getattr(config, "attn_temperature_tuning", False):
+        return "its attention depends on a token's place in the batch"
+    return None
+
+
+def rope_switch(config: Any) -> int | None:
+    """Return the length past which LongRoPE rotates every token of a batch differently, if the model uses it."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    for parameters in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+        if parameters.get("rope_type") == "longrope":
+            return parameters["original_max_position_embeddings"]
+    return None
