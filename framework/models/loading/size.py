@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from framework.core.config.schema import Lora
 from framework.data import Example
 from framework.models.layers import decoder_layers
 from framework.models.lora import base_model_of
+
+_ATTENTION_OUTPUTS = "o_proj", "out_proj", "c_proj", "dense", "o", "Wo", "out_lin", "o_b_proj"
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class ModelSize:
         layers: The number of layers.
         width: The width of the hidden states.
         inner: The inner width of an MLP.
-        attention_width: The number of query heads times their size.
+        attention_width: The number of query heads times their size, averaged over the layers.
     """
 
     parameters: int
@@ -42,14 +44,12 @@ class ModelSize:
         """Measure a model. With `lora`, every matrix of its layers is assumed to get an adapter."""
         base, layers = base_model_of(meta_model), decoder_layers(meta_model)
         config = base.config.get_text_config()
-        width, inner = config.hidden_size, getattr(config, "intermediate_size", None)
+        width, inner = config.hidden_size, vars(config).get("intermediate_size")
         matrices = [p for layer in layers for name, p in layer.named_parameters() if p.ndim > 1 and "lora_" not in name]
         active_experts = getattr(config, "num_experts_per_tok", None)
         base_parameters = sum(p.numel() for name, p in base.named_parameters() if "lora_" not in name)
         adapter_parameters = sum(lora.r * sum(matrix.shape) for matrix in matrices if matrix.ndim == 2) if lora else 0
         output_layer = base.get_output_embeddings()
-        attention_heads = getattr(config, "num_attention_heads", 0)
-        head_size = getattr(config, "head_dim", None) or width // max(1, attention_heads)
         return cls(
             parameters=base_parameters + adapter_parameters,
             trained=adapter_parameters or base_parameters,
@@ -58,7 +58,7 @@ class ModelSize:
             layers=len(layers),
             width=width,
             inner=inner if isinstance(inner, int) else 4 * width,
-            attention_width=attention_heads * head_size,
+            attention_width=sum(map(_attention_width, layers)) // max(1, len(layers)),
         )
 
     def operations(self, rows: Sequence[Example], causal: bool) -> float:
@@ -74,6 +74,20 @@ class ModelSize:
         matrix_flops = 6 * products if is_full else 4 * products + 6 * self.trained * tokens
         attention_flops = 12 * self.layers * self.attention_width * sum(map(_token_pairs, rows))
         return matrix_flops + attention_flops / (2 if causal else 1)
+
+
+def _attention_width(layer: nn.Module) -> int:
+    """Return the query heads of a layer times their size, which is what its attention's output projection takes."""
+    width = 0
+    for name, module in layer.named_modules():
+        parent, _, last = name.rpartition(".")
+        if last not in _ATTENTION_OUTPUTS or getattr(module, "weight", None) is None:
+            continue
+        block = layer.get_submodule(parent.removesuffix(".output"))
+        is_recurrent = any(isinstance(child, nn.Conv1d) for child in block.modules())
+        if "Attention" in type(block).__name__ and not is_recurrent:
+            width += module.weight.shape[-1]
+    return width
 
 
 def _entries_per_token(matrix: Tensor, active_experts: int | None) -> int:
