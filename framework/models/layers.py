@@ -6,15 +6,21 @@ from typing import Any
 from torch import Tensor, nn
 
 from framework.models.lora import base_model_of
+from framework.models.towers import is_in_tower
 
 
 def decoder_layers(model: Any) -> list[nn.Module]:
-    """Return the model's repeated transformer layers, also those of an encoder, or none if it does not mark them."""
+    """Return the model's repeated transformer layers, also those of an encoder, or none if it does not mark them.
+
+    The layers of a multimodal model's towers are left out.
+    """
     from transformers.modeling_layers import GradientCheckpointingLayer
 
-    class_names = getattr(base_model_of(model), "_no_split_modules", None) or ()
-    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    return layers or [module for module in model.modules() if type(module).__name__ in class_names]
+    base = base_model_of(model)
+    class_names = getattr(base, "_no_split_modules", None) or ()
+    modules = [module for name, module in base.named_modules() if not is_in_tower(base, name)]
+    layers = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
+    return layers or [module for module in modules if type(module).__name__ in class_names]
 
 
 def layer_list(model: Any) -> Any:

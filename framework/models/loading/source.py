@@ -21,6 +21,15 @@ from framework.models.export.weights import export_folders, export_model
 from framework.models.loading.gpt3 import Gpt3Folder
 from framework.models.loading.mapped import appearing_as_fp32, restore_constants, stored_dtype
 from framework.models.lora import add_lora, base_model_of, check_targets, has_adapter
+from framework.models.towers import (
+    detach_towers,
+    freeze_towers,
+    hiding_towers,
+    is_in_tower,
+    is_multimodal,
+    tower_names,
+    tower_pattern,
+)
 
 MODELS = Registry("MODELS")
 DEFAULT_MAX_LENGTH = 4096
@@ -72,6 +81,8 @@ class ModelSource:
         """Use a transformers or peft `model` that the caller has built, instead of loading one."""
         self.loaded, self.config = model, base_model_of(model).config
         self.meta_model = model
+        if self.has_towers:
+            freeze_towers(base_model_of(model))
         self.adapter = model.active_peft_config.to_dict() if has_adapter(model) else None
 
     def check(self) -> None:
@@ -81,10 +92,16 @@ class ModelSource:
             if getattr(self.config, "quantization_config", None):
                 raise ConfigError(f"{self.key}.name_or_path: '{self.name}' is quantized. Use its unquantized weights.")
         if self.lora is not None and self.adapter is None:
-            check_targets(self.meta_model, self.lora.target_modules)
+            with hiding_towers(self.meta_model):
+                check_targets(self.meta_model, self.lora.target_modules)
 
     def check_kind(self) -> None:
         """Raise a ConfigError if `config` describes a kind of model that this source cannot train."""
+
+    @property
+    def has_towers(self) -> bool:
+        """Whether this is a multimodal model, of which only the language model is trained."""
+        return False
 
     @cached_property
     def location(self) -> Location:
@@ -111,8 +128,12 @@ class ModelSource:
     @cached_property
     def meta_model(self) -> Any:
         """The model on the meta device: its modules and shapes, without weights."""
-        with self.loading(), torch.device("meta"):
-            return self._build_from_config()
+        with self.loading():
+            with torch.device("meta"):
+                model = self._build_from_config()
+            if self.has_towers:
+                detach_towers(model)
+        return model
 
     def _build_from_config(self) -> Any:
         config = copy.deepcopy(self.config)
@@ -206,7 +227,7 @@ class ModelSource:
         """
         if self.loaded is not None:
             if self.lora and self.adapter is None:
-                return add_lora(self.loaded, self.lora, self.lora_task)
+                return self._with_new_adapter(self.loaded, self.lora)
             return self.loaded
         with self.loading():
             for location in {self.location, self.base_location}:
@@ -226,9 +247,16 @@ class ModelSource:
                     model, self.location.path, revision=self.location.pinned, is_trainable=True
                 )
         if self.lora is not None:
-            model = add_lora(model, self.lora, self.lora_task)
+            model = self._with_new_adapter(model, self.lora)
             model.active_peft_config.revision = self.revision
         return model
+
+    def _with_new_adapter(self, model: Any, lora: Lora) -> Any:
+        with hiding_towers(model):
+            adapted = add_lora(model, lora, self.lora_task)
+        if tower_names(model):  # Plain peft sees the towers, where a name such as `q_proj` would match too.
+            adapted.active_peft_config.exclude_modules = tower_pattern(model)
+        return adapted
 
     def complete(self, model: Any) -> Any:
         """Add any modules that training needs, such as a head's weights, and return the model.
@@ -266,7 +294,7 @@ class ModelSource:
     def _auto_class(self) -> Any:
         import transformers
 
-        return getattr(transformers, self.auto_class)
+        return getattr(transformers, "AutoModelForImageTextToText" if self.has_towers else self.auto_class)
 
     def _load_base(self) -> Any:
         if self.gpt3:
@@ -283,13 +311,17 @@ class ModelSource:
                 attn_implementation="eager" if soft_cap else None,
                 output_loading_info=True,
             )
-        if missing := sorted(name for name in report["missing_keys"] if not name.startswith(self.unused_weights)):
+        if dtype != torch.float32:
+            restore_constants(model, self._build_from_config)
+        if self.has_towers:
+            with self.loading():
+                detach_towers(model)
+        needed = (name for name in report["missing_keys"] if not is_in_tower(model, name))
+        if missing := sorted(name for name in needed if not name.startswith(self.unused_weights)):
             raise ConfigError(
                 f"{self.key}.name_or_path: '{self.name}' lacks {len(missing)} of the model's weights, such as "
                 f"{missing[0]}, which would start from noise. Use a whole model of this kind."
             )
-        if dtype != torch.float32:
-            restore_constants(model, self._build_from_config)
         return model
 
     def _pretrained_arguments(self, location: Location) -> dict[str, Any]:
@@ -330,10 +362,21 @@ class CausalLMSource(ModelSource):
     def save(self, model: Any, tokenizer: Any, origin: RunSummary, folder: Path, how: Export) -> None:
         export_model(model, tokenizer, origin.stop_tokens, folder, how)
 
+    @property
+    def has_towers(self) -> bool:
+        return is_multimodal(self.config)
+
     def check_kind(self) -> None:
         from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-        if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not self.trust_remote_code:
+        if self.has_towers:
+            parts = self.config, getattr(self.config, "text_config", None)
+            if any(getattr(part, "is_encoder_decoder", False) for part in parts):
+                raise ConfigError(
+                    f"{self.key}.name_or_path: '{self.name}' is a {self.config.model_type} model, which has an encoder "
+                    "and a decoder. Choose a multimodal model with a decoder alone, such as Gemma or Qwen."
+                )
+        elif type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not self.trust_remote_code:
             raise ConfigError(
                 f"{self.key}.name_or_path: '{self.name}' is a {self.config.model_type} model, not a causal language "
                 "model. Choose a decoder such as Llama or Qwen."

@@ -1,0 +1,143 @@
+"""Finds the towers of a multimodal model, and takes them out, since training on text has no use for them.
+
+A tower is any part that lies outside the language model: an image or audio encoder, or its projector. The model keeps
+its published class and parameter names, so that its adapters fit the published model.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from framework.core.errors import UserError, first_line
+
+_NAMES = "espalier_towers"
+
+
+class DetachedTower(nn.Module):
+    """Stands where a tower was. It has no weights."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+
+    def forward(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise UserError(f"this model calls its '{self.name}', which is not loaded. Only text can be trained.")
+
+
+def is_multimodal(config: Any) -> bool:
+    """Return whether this is the config of a model that transformers runs on images and text."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+    is_stock = type(config).__module__.startswith("transformers.")
+    return is_stock and config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+
+def tower_names(model: Any) -> list[str]:
+    """Return the names of the modules and parameters that `freeze_towers` found in a transformers model."""
+    return vars(model).get(_NAMES, [])
+
+
+def tower_pattern(model: Any) -> str:
+    """Return a regular expression that matches the whole name of a tower, and of anything in one."""
+    return rf"({'|'.join(map(re.escape, tower_names(model)))})(\..*)?"
+
+
+def is_in_tower(model: Any, name: str) -> bool:
+    """Return whether the module or tensor of this name is part of a tower."""
+    return any(name == tower or name.startswith(f"{tower}.") for tower in tower_names(model))
+
+
+def freeze_towers(model: Any) -> None:
+    """Find the towers of a transformers model, and freeze them. They stay in the model."""
+    language = {model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()}
+    vars(model)[_NAMES] = list(_parts_outside(model, language))
+    for name in tower_names(model):
+        getattr(*_place(model, name)).requires_grad_(False)
+
+
+def detach_towers(model: Any) -> None:
+    """Freeze the towers of a transformers model, and remove all but those that it runs on text too."""
+    freeze_towers(model)
+    used = _towers_run_on_text(model)
+    for name in tower_names(model):
+        if name not in used:
+            _take_out(model, name)
+
+
+@contextmanager
+def hiding_towers(model: Any) -> Iterator[None]:
+    """Take all towers out of a transformers model for the length of the block."""
+    towers = {name: _take_out(model, name) for name in tower_names(model)}
+    try:
+        yield
+    finally:
+        for name, tower in towers.items():
+            setattr(*_place(model, name), tower)
+
+
+def _parts_outside(module: nn.Module, language: set[nn.Module], prefix: str = "") -> Iterator[str]:
+    """Yield the names of the largest parts of `module` that have weights and hold none of the `language` modules."""
+    if module in language:
+        return
+    for name, _ in module.named_parameters(recurse=False):
+        yield prefix + name
+    for name, child in module.named_children():
+        if language.intersection(child.modules()):
+            yield from _parts_outside(child, language, f"{prefix}{name}.")
+        elif isinstance(child, DetachedTower) or list(child.parameters()):
+            yield prefix + name
+
+
+def _place(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+    parent, _, attribute = name.rpartition(".")
+    return model.get_submodule(parent), attribute
+
+
+def _take_out(model: nn.Module, name: str) -> Any:
+    tower = getattr(*_place(model, name))
+    setattr(*_place(model, name), DetachedTower(name) if isinstance(tower, nn.Module) else None)
+    return tower
+
+
+class _ReachedDecoder(Exception):
+    """Ends a forward pass before it costs anything."""
+
+
+@torch.no_grad()
+def _towers_run_on_text(model: Any) -> set[str]:
+    """Return the towers that a pass on text calls before the language model, as Gemma 3n does with two embeddings.
+
+    The pass runs on zeros that take no memory, so a model on the meta device gives the same answer as a loaded one.
+    """
+    used: set[str] = set()
+
+    def note(name: str, *arguments: Any) -> None:
+        used.add(name)
+
+    def stop(*arguments: Any) -> NoReturn:
+        raise _ReachedDecoder
+
+    tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    zeros = {name: torch.zeros((), dtype=t.dtype).expand(t.shape) for name, t in tensors.items()}
+    input_ids = torch.full((1, 2), model.config.get_text_config().vocab_size // 4)
+    with ExitStack() as hooks:
+        hooks.enter_context(model.get_decoder().register_forward_pre_hook(stop))
+        for name in tower_names(model):
+            if isinstance(tower := getattr(*_place(model, name)), nn.Module):
+                for module in tower.modules():
+                    hooks.enter_context(module.register_forward_pre_hook(partial(note, name)))
+        try:
+            torch.func.functional_call(model, zeros, kwargs={"input_ids": input_ids, "use_cache": False})
+        except _ReachedDecoder:
+            pass
+        except Exception as error:  # A model that needs an image fails in any number of ways.
+            raise UserError(
+                f"a {model.config.model_type} model does not run on text alone ({first_line(error)}). "
+                "Choose one that does, such as Gemma or Qwen."
+            ) from None
+    return used
