@@ -1,7 +1,7 @@
 """The token tree and the performance-critical operations, each with a plain implementation to check it against."""
 
 from framework.ops.attention import tree_attention
-from framework.ops.attention_plain import AttentionOptions, reference_attention
+from framework.ops.attention_reference import AttentionOptions, reference_attention
 from framework.ops.head import label_logprobs, reference_label_logprobs
 from framework.ops.kto import FusedLinearKTOFunction, FusedLinearKTOLoss, fused_linear_kto
 from framework.ops.tree import TokenTree

@@ -1,4 +1,4 @@
-"""Attention over a token tree, in the fastest form that is exact for a layer's options on the device."""
+"""Attention over a token tree, with the fastest kernel that is exact for a layer's options on the device."""
 
 import functools
 from collections.abc import Callable
@@ -11,7 +11,8 @@ from torch import Tensor
 from framework.core.runtime.device import compute_dtype
 from framework.ops.attention_cuda import flex_attention, varlen_attention
 from framework.ops.attention_npu import fusion_attention
-from framework.ops.attention_plain import AttentionOptions, blockwise_attention, reference_attention
+from framework.ops.attention_plain import blockwise_attention
+from framework.ops.attention_reference import AttentionOptions, reference_attention
 from framework.ops.kernel_choice import KernelChoice, first_that_passes, require_close
 from framework.ops.tree import TokenTree
 
@@ -20,7 +21,7 @@ Kernel = Callable[[Tensor, Tensor, Tensor, TokenTree, AttentionOptions], Tensor]
 
 @dataclass(frozen=True)
 class AttentionFeatures:
-    """What decides which kernels can serve a layer."""
+    """What decides which kernels can serve a layer: the sizes of its key and value heads, and the options it uses."""
 
     width: int
     value_width: int
@@ -32,30 +33,53 @@ class AttentionFeatures:
 
     @classmethod
     def of(cls, query: Tensor, value: Tensor, tree: TokenTree, options: AttentionOptions) -> "AttentionFeatures":
-        given = (option is not None for option in (options.window, options.softcap, options.sinks))
-        return cls(query.shape[-1], value.shape[-1], tree.causal, *given, options.dropout > 0)  # type: ignore[call-arg]
+        """Return the features of one call of `tree_attention`."""
+        return cls(
+            width=query.shape[-1],
+            value_width=value.shape[-1],
+            causal=tree.causal,
+            window=options.window is not None,
+            softcap=options.softcap is not None,
+            sinks=options.sinks is not None,
+            dropout=options.dropout > 0,
+        )
 
 
 def tree_attention(query: Tensor, key: Tensor, value: Tensor, tree: TokenTree, options: AttentionOptions) -> Tensor:
+    """Let each token of a tree attend to the tokens of its own sequence. Backward keeps each key and value once.
+
+    Args:
+        query: The flat row's queries, of shape (tokens, heads, head size).
+        key: Its keys, of shape (tokens, key heads, head size). A key head serves consecutive query heads.
+        value: Its values, of shape (tokens, key heads, value size).
+        tree: The tree that the flat row holds.
+        options: The layer's scale, window, soft cap, sinks and dropout.
+
+    Returns:
+        A tensor of shape (tokens, heads, value size), in autocast's dtype if that is on.
+    """
     dtype = compute_dtype(query)
     kernel = choose_attention(query.device, dtype, AttentionFeatures.of(query, value, tree, options)).implementation
     return kernel(query.to(dtype), key.to(dtype), value.to(dtype), tree, options)
 
 
 def candidates(kind: str, dtype: torch.dtype, needs: AttentionFeatures) -> list[KernelChoice]:
-    """The kernels of a kind of device that take these options, the fastest first."""
+    """Return the kernels of this type of device that have these features, the fastest first."""
     is_plain = not needs.softcap and not needs.sinks and needs.width == needs.value_width
     takes_flash = is_plain and dtype != torch.float32 and needs.width <= 256 and needs.width % 8 == 0
-    offers = [
-        (kind == "cuda" and takes_flash, "flash", "one variable-length call takes the whole tree", varlen_attention),
-        (kind == "cuda" and not needs.dropout, "flex", "flash does not take these layers here", flex_attention),
-        (kind == "npu" and is_plain, "npu_fusion", "one variable-length call takes the whole tree", fusion_attention),
-    ]
-    return [KernelChoice(*offer) for applies, *offer in offers if applies]  # type: ignore[arg-type]
+    choices = []
+    if kind == "cuda" and takes_flash:
+        choices.append(KernelChoice("flash", "one variable-length call takes many segments", varlen_attention))
+    if kind == "cuda" and not needs.dropout:
+        choices.append(KernelChoice("flex", "flash does not take these layers here", flex_attention))
+    if kind == "npu" and is_plain:
+        choices.append(KernelChoice("npu_fusion", "one variable-length call takes many segments", fusion_attention))
+    return choices
 
 
 @functools.cache
 def choose_attention(device: torch.device, dtype: torch.dtype, needs: AttentionFeatures) -> KernelChoice:
+    """Return the fastest kernel that matches the reference on this device."""
     reason = "a CPU has no variable-length kernel" if device.type == "cpu" else "no fused kernel takes these layers"
     check = functools.partial(check_kernel, device=device, dtype=dtype, needs=needs)
     return first_that_passes(

@@ -1,141 +1,191 @@
-"""Tree attention in plain torch. Each segment attends to its path, with any causal mask aligned bottom right.
-
-Queries are (tokens, heads, width). Keys and values may have fewer heads, each serving a run of query heads.
-"""
+"""Tree attention for any device and any option: a block of queries at a time, against only the keys that it can see."""
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from framework.ops.tree import TokenTree
+from framework.ops.attention_pieces import Index, Piece, Recomputed, as_index, attend_in_pieces, take
+from framework.ops.attention_reference import AttentionOptions, explicit_attention, repeat_heads
+from framework.ops.tree import Segment, TokenTree
 
-# Torch's CPU kernel skips masked keys only in steps of 512, so smaller blocks of queries waste less.
+# torch's CPU kernel skips masked keys only in steps of 512, so smaller blocks of queries waste less.
 CPU_QUERY_BLOCK = 128
 ACCELERATOR_QUERY_BLOCK = 1024
+# From this length on, that waste is small, and a sequence that shares nothing is one causal call without a mask.
+_CPU_LONG_SEQUENCE = 2048
 
 
 @dataclass(frozen=True)
-class AttentionOptions:
-    scale: float
-    window: int | None = None
-    """A query sees only the keys that are fewer than this many positions away."""
-    softcap: float | None = None
-    sinks: Tensor | None = None
-    """One logit per head that takes part in the softmax and has no value."""
-    dropout: float = 0.0
+class Block(Piece):
+    """The same positions of `count` segments of one shape, which a kernel takes as a batch.
 
-    @property
-    def reshapes_scores(self) -> bool:
-        return self.softcap is not None or self.sinks is not None
+    Attributes:
+        query_positions: The positions that the queries have in their sequences.
+        key_positions: The positions of the keys.
+        causal: Whether a query attends to no later key.
+        is_square: Whether these are whole causal sequences without a window, which need no mask.
+    """
 
+    count: int
+    query_positions: range
+    key_positions: range
+    causal: bool
+    is_square: bool = False
 
-def reference_attention(
-    query: Tensor, key: Tensor, value: Tensor, tree: TokenTree, options: AttentionOptions
-) -> Tensor:
-    """The definition: one softmax over the whole flat row, under an explicit mask."""
-    mask = np.full((len(tree), len(tree)), -np.inf, np.float32)
-    for path in tree.paths:
-        for depth, token in enumerate(path):
-            reach = options.window or len(path)
-            mask[token, path[max(0, depth + 1 - reach) : depth + (1 if tree.causal else reach)]] = 0
-    return _explicit(query, key, value, torch.from_numpy(mask).to(query.device), options)
+    def batched(self, tensor: Tensor) -> Tensor:
+        """Return a (count * tokens, heads, size) tensor as (count, heads, tokens, size)."""
+        return tensor.unflatten(0, (self.count, -1)).transpose(1, 2)
+
+    def mask(self, window: int | None, like: Tensor) -> Tensor | None:
+        """Return the additive mask, of shape (queries, keys), or None if the kernel needs none."""
+        queries, keys = self.query_positions, self.key_positions
+        if self.is_square or (not self.causal and window is None):
+            return None
+        if self.causal:
+            # Every causal mask is the bottom right corner of a larger one, so a few sizes serve all blocks.
+            size = _query_block(like.device), 1 << max(10, (len(keys) - 1).bit_length())
+            return _causal_mask(*size, window, like.dtype, like.device)[-len(queries) :, -len(keys) :]
+        assert window is not None
+        rows, columns = (torch.arange(span.start, span.stop, device=like.device) for span in (queries, keys))
+        return torch.where((rows[:, None] - columns).abs() < window, 0, -torch.inf).to(like.dtype)
 
 
 def blockwise_attention(
     query: Tensor, key: Tensor, value: Tensor, tree: TokenTree, options: AttentionOptions
 ) -> Tensor:
-    """The form for any device and any option: a block of queries at a time, with only the keys that it can see."""
+    """Attend with torch's own kernels. It takes and returns what `tree_attention` does."""
+    missing = query.shape[-1] - value.shape[-1]
+    if query.device.type == "cpu" and missing >= 0 and not (options.dropout or options.reshapes_scores):
+        # The kernel takes values of the keys' size only. Latent attention has smaller ones.
+        padded = F.pad(value, (0, missing)) if missing else value
+        inputs = (tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in (query, key, padded))
+        output = attend_in_pieces(*inputs, _CpuFlash(), tree.derived(_blocks, options.window, True), options)
+        return output[..., :-missing] if missing else output
+    if not tree.causal and options.window is None and not options.reshapes_scores:
+        return _attend_unshared(query, key, value, tree, options)
+    blocks = tree.derived(_blocks, options.window, False)
+    return attend_in_pieces(query, key, value, Recomputed(_attend_block), blocks, options)
+
+
+class _CpuFlash:
+    """torch's flash attention for CPUs. Unlike the public function, these two calls leave the saving to the caller."""
+
+    def forward(self, inputs: Sequence[Tensor], piece: Block, options: AttentionOptions) -> Sequence[Tensor]:
+        output, log_sum = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            *map(piece.batched, inputs),
+            is_causal=piece.is_square,
+            attn_mask=piece.mask(options.window, inputs[0]),
+            scale=options.scale,
+        )
+        return _flattened(output), log_sum
+
+    def backward(
+        self,
+        gradient: Tensor,
+        inputs: Sequence[Tensor],
+        saved: Sequence[Tensor],
+        piece: Block,
+        options: AttentionOptions,
+    ) -> Sequence[Tensor]:
+        output, log_sum = saved
+        gradients = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *map(piece.batched, (gradient, *inputs, output)),
+            log_sum,
+            dropout_p=0.0,
+            is_causal=piece.is_square,
+            attn_mask=piece.mask(options.window, gradient),
+            scale=options.scale,
+        )
+        return [_flattened(tensor) for tensor in gradients]
+
+
+def _attend_block(inputs: Sequence[Tensor], block: Block, options: AttentionOptions) -> Tensor:
+    query, key, value = inputs
+    mask = block.mask(options.window, query)
+    if options.reshapes_scores:
+        query, key, value = (tensor.unflatten(0, (block.count, -1)) for tensor in inputs)
+        return explicit_attention(query, key, value, mask, options).flatten(0, 1)
     on_cpu = query.device.type == "cpu"
-    if not on_cpu:  # The kernels that take a mask there take no grouped heads.
-        key, value = _repeated(key, query), _repeated(value, query)
-    outputs = []
-    for queries, keys, values in _stacks(query, key, value, tree):
-        blocks = []
-        for rows, columns, mask in _blocks(queries, keys.shape[1], tree.causal, options.window):
-            inputs = queries[:, rows], keys[:, columns], values[:, columns]
-            if options.reshapes_scores:
-                # Recomputed in backward, or the scores of every layer would stay in memory.
-                blocks.append(checkpoint(_explicit, *inputs, mask, options, use_reentrant=False))
-                continue
-            attended = F.scaled_dot_product_attention(
-                inputs[0].transpose(1, 2),
-                inputs[1].transpose(1, 2),
-                inputs[2].transpose(1, 2),
-                attn_mask=mask if on_cpu or mask is None else mask.clone(),  # Accelerators want it aligned in memory.
-                dropout_p=options.dropout,
-                scale=options.scale,
-                enable_gqa=on_cpu,
-            )
-            blocks.append(attended.transpose(1, 2))
-        # One segment's blocks can lie end to end as they are.
-        whole = blocks if len(queries) == 1 or len(blocks) == 1 else [torch.cat(blocks, dim=1)]
-        outputs += [block.flatten(0, 1) for block in whole]
-    return _picked(torch.cat(outputs), tree.stacks.inverse)
+    if not on_cpu:
+        # The kernels that take a mask there take no grouped heads, and want the mask aligned in memory.
+        key, value = repeat_heads(key, query), repeat_heads(value, query)
+        mask = None if mask is None else mask.clone()
+    output = F.scaled_dot_product_attention(
+        block.batched(query),
+        block.batched(key),
+        block.batched(value),
+        attn_mask=mask,
+        dropout_p=options.dropout,
+        scale=options.scale,
+        enable_gqa=on_cpu,
+    )
+    return _flattened(output)
+
+
+def _attend_unshared(query: Tensor, key: Tensor, value: Tensor, tree: TokenTree, options: AttentionOptions) -> Tensor:
+    """Attend within each text of an encoder's batch, which has no copies or masks that would be worth recomputing."""
+    blocks = tree.derived(_blocks, None, False)
+    order, inverse = tree.derived(_block_order)
+    sizes = [block.count * len(block.query_positions) for block in blocks]
+    parts = zip(*(take(tensor, order).split(sizes) for tensor in (query, key, value)), strict=True)
+    outputs = [_attend_block(inputs, block, options) for inputs, block in zip(parts, blocks, strict=True)]
+    return take(torch.cat(outputs), inverse)
+
+
+def _flattened(tensor: Tensor) -> Tensor:
+    return tensor.transpose(1, 2).flatten(0, 1)
+
+
+def _query_block(device: torch.device) -> int:
+    return CPU_QUERY_BLOCK if device.type == "cpu" else ACCELERATOR_QUERY_BLOCK
 
 
 @functools.lru_cache(maxsize=8)
-def _mask(queries: int, keys: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """An additive causal mask, aligned bottom right. Every smaller one is its bottom right corner."""
+def _causal_mask(queries: int, keys: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return an additive mask in which the last query stands at the last key."""
     with torch.inference_mode(False):
-        distance = torch.arange(-queries, 0, device=device)[:, None] - torch.arange(-keys, 0, device=device)
-        hidden = (distance < 0) | (distance >= (window or keys))
-        return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+        seen = torch.ones(queries, keys, dtype=torch.bool, device=device).tril_(keys - queries)
+        if window is not None:
+            seen.triu_(keys - queries - window + 1)
+        return torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -torch.inf)
 
 
-def _picked(tensor: Tensor, index: Tensor | None) -> Tensor:
-    return tensor if index is None else tensor.index_select(0, index)
+def _stacks(tree: TokenTree) -> Iterator[list[Segment]]:
+    """Yield segments of one shape, with at most as many keys between them as the tree has tokens."""
+    by_shape: dict[tuple[int, int], list[Segment]] = {}
+    for segment in tree.segments:
+        by_shape.setdefault((len(segment), len(segment.path)), []).append(segment)
+    for (_, keys), segments in by_shape.items():
+        size = len(tree) // keys
+        yield from (segments[first : first + size] for first in range(0, len(segments), size))
 
 
-def _stacks(query: Tensor, key: Tensor, value: Tensor, tree: TokenTree) -> Iterator[tuple[Tensor, ...]]:
-    """The queries, keys and values of each stack, as (segments, tokens, heads, width)."""
-    stacks = tree.stacks
-    queries = _picked(query, stacks.queries).split([count * length for count, length, _ in stacks.shapes])
-    sizes = [count * length for count, _, length in stacks.shapes]
-    keys, values = (_picked(tensor, stacks.keys).split(sizes) for tensor in (key, value))
-    for (count, _, _), *tensors in zip(stacks.shapes, queries, keys, values, strict=True):
-        yield tuple(tensor.unflatten(0, (count, -1)) for tensor in tensors)
+def _block_order(tree: TokenTree) -> tuple[Index, Index]:
+    """Return the tokens of a tree that shares nothing in the order of its stacks, and the way back."""
+    order = np.concatenate([segment.path for stack in _stacks(tree) for segment in stack])
+    return as_index(order, tree.device), as_index(order.argsort(), tree.device)
 
 
-def _blocks(stack: Tensor, keys: int, causal: bool, window: int | None) -> Iterator[tuple[slice, slice, Tensor | None]]:
-    """Runs of a stack's queries, the keys that each can see, and its mask."""
-    queries = stack.shape[1]
-    if not causal and (window is None or window >= keys):
-        yield slice(None), slice(None), None
-        return
-    most = CPU_QUERY_BLOCK if stack.device.type == "cpu" else ACCELERATOR_QUERY_BLOCK
-    size, reach = math.ceil(queries / math.ceil(queries / most)), window or keys
-    for top in range(0, queries, size):
-        bottom = min(top + size, queries)
-        first, end = max(0, keys - queries + top + 1 - reach), keys - queries + bottom
-        if causal:
-            masks = _mask(most, math.ceil((end - first) / 1024) * 1024, window, stack.dtype, stack.device)
-            mask = masks[top - bottom :, first - end :]
-        else:
-            end = min(keys, end + reach - 1)
-            rows, columns = (torch.arange(*span, device=stack.device) for span in ((top, bottom), (first, end)))
-            mask = torch.where((rows[:, None] - columns).abs() < reach, 0, -torch.inf).to(stack.dtype)
-        yield slice(top, bottom), slice(first, end), mask
-
-
-def _repeated(tensor: Tensor, query: Tensor) -> Tensor:
-    return tensor.repeat_interleave(query.shape[-2] // tensor.shape[-2], dim=-2)
-
-
-def _explicit(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: AttentionOptions) -> Tensor:
-    key, value = _repeated(key, query).transpose(-3, -2), _repeated(value, query).transpose(-3, -2)
-    scores = (query.transpose(-3, -2) @ key.mT).float() * options.scale
-    if options.softcap is not None:
-        scores = options.softcap * torch.tanh(scores / options.softcap)
-    if mask is not None:
-        scores = scores + mask
-    if options.sinks is not None:
-        scores = torch.cat([scores, options.sinks.float().view(-1, 1, 1).expand(*scores.shape[:-1], 1)], dim=-1)
-    weights = F.dropout(scores.softmax(-1)[..., : key.shape[-2]], options.dropout)
-    return (weights.to(value.dtype) @ value).transpose(-3, -2)
+def _blocks(tree: TokenTree, window: int | None, is_cpu_flash: bool) -> list[Block]:
+    blocks = []
+    for stack in _stacks(tree):
+        paths = np.stack([segment.path for segment in stack])
+        length = paths.shape[1]
+        shared, reach = length - len(stack[0]), window or length
+        is_square = is_cpu_flash and tree.causal and shared == 0 and _CPU_LONG_SEQUENCE <= length <= reach
+        size = len(stack[0])
+        if not is_square and (tree.causal or reach < length):
+            size = math.ceil(size / math.ceil(size / _query_block(tree.device)))
+        for top in range(shared, length, size):
+            queries = range(top, min(top + size, length))
+            last_key = queries.stop if tree.causal else min(length, queries.stop + reach - 1)
+            keys = range(max(0, top + 1 - reach), last_key)
+            indices = (as_index(paths[:, span.start : span.stop].ravel(), tree.device) for span in (queries, keys))
+            blocks.append(Block(*indices, len(stack), queries, keys, tree.causal, is_square))
+    return blocks

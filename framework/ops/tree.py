@@ -1,10 +1,9 @@
-"""The flat prefix tree: sequences laid end to end, with every shared beginning stored once."""
+"""The token tree: sequences laid end to end in one flat row, with every shared prefix stored once."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,9 +13,11 @@ from torch import Tensor
 from framework.core.runtime.device import upload
 
 Tokens = NDArray[np.int32]
+T = TypeVar("T")
 
 
 def common_prefix(first: Tokens, second: Tokens) -> int:
+    """Return the number of tokens with which both sequences begin."""
     length = min(len(first), len(second))
     differs = first[:length] != second[:length]
     return int(differs.argmax()) if differs.any() else length
@@ -24,38 +25,37 @@ def common_prefix(first: Tokens, second: Tokens) -> int:
 
 @dataclass(frozen=True)
 class Segment:
-    """The tokens `start:end` of the flat row: what one sequence adds to those before it."""
+    """The tokens `start:end` of the flat row, which one sequence adds to those before it."""
 
     start: int
     end: int
     path: NDArray[np.int64]
-    """Where the whole sequence lies in the flat row: its shared beginning, then `start:end`."""
+    """The indices of the whole sequence in the flat row: its shared prefix, and then `start:end`."""
 
-
-@dataclass(frozen=True)
-class Stacks:
-    """The segments, stacked by their shape so that one call attends for a whole stack."""
-
-    shapes: list[tuple[int, int, int]]
-    """How many segments each stack has, and how many queries and keys each of those."""
-    queries: Tensor | None
-    """The flat row's tokens in the order of the stacks. None stands for the row's own order."""
-    keys: Tensor | None
-    inverse: Tensor | None
-    """From that order of the queries back to the row's."""
+    def __len__(self) -> int:
+        return self.end - self.start
 
 
 class TokenTree:
-    """`tokens` and `positions` are the flat row. `paths[i][j]` is where token `j` of sequence `i` lies in it.
+    """Sequences merged into one flat row, in which a prefix that several of them share is stored once.
 
-    Where attention is not `causal`, a token depends on those after it too, so nothing is shared.
+    Args:
+        sequences: The token ids of each sequence.
+        device: The device on which attention will need its indices.
+        causal: Whether a token depends only on the tokens before it. If not, nothing can be shared.
+
+    Attributes:
+        tokens: The flat row's token ids, of shape (tokens,).
+        positions: Each token's position in its own sequence, of shape (tokens,).
+        paths: `paths[i][j]` is the index in the flat row of token `j` of sequence `i`.
+        segments: The parts of the flat row, in order. A sequence that adds no token has none.
     """
 
     def __init__(self, sequences: Sequence[Tokens], device: torch.device | str = "cpu", causal: bool = True) -> None:
         self.device, self.causal = torch.device(device), causal
-        self.block_masks: dict[int | None, Any] = {}  # Flex attention's, by window.
         self.segments: list[Segment] = []
         self.paths = [np.empty(0, np.int64)] * len(sequences)
+        self._derived: dict[Any, Any] = {}
         tokens, positions = [], []
         previous, path, size = np.empty(0, np.int32), np.empty(0, np.int64), 0
         # In sorted order, no earlier sequence shares more with this one than the one just before it.
@@ -76,20 +76,19 @@ class TokenTree:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    @cached_property
-    def key_index(self) -> Tensor:
-        """The paths of all segments, end to end: the keys that each segment's queries attend to."""
-        return upload(np.concatenate([segment.path for segment in self.segments]), self.device)
-
-    def along_paths(self, tensor: Tensor) -> Tensor:
-        """The rows of `tensor` for the keys of each segment in turn."""
-        return tensor if sum(self.key_lengths) == len(self) else tensor.index_select(0, self.key_index)
+    def derived(self, build: Callable[..., T], *arguments: Any) -> T:
+        """Return `build(self, *arguments)`, computed once, so that all layers share a kernel's indices and masks."""
+        key = build, *arguments
+        if key not in self._derived:
+            with torch.inference_mode(False):
+                self._derived[key] = build(self, *arguments)
+        return self._derived[key]
 
     @cached_property
     def viewers(self) -> tuple[Tensor, ...]:
-        """For each token: the first token that sees it, the one after the last, and its own position.
+        """For each token: the first token that attends to it, the one after the last that does, and its position.
 
-        Those that see it lie together, since sequences that begin alike are neighbours.
+        The tokens that attend to it are consecutive, since sequences that begin alike are neighbours.
         """
         first, end = np.arange(len(self)), np.empty(len(self), np.int64)
         for segment in self.segments:
@@ -97,30 +96,3 @@ class TokenTree:
             if not self.causal:
                 first[segment.path] = segment.start
         return upload(np.stack([first, end, self.positions]), self.device).unbind()
-
-    @cached_property
-    def stacks(self) -> Stacks:
-        by_shape: dict[tuple[int, int], list[Segment]] = {}
-        for segment in self.segments:
-            by_shape.setdefault((segment.end - segment.start, len(segment.path)), []).append(segment)
-        ordered = list(itertools.chain(*by_shape.values()))
-        queries = np.concatenate([np.arange(segment.start, segment.end) for segment in ordered])
-        orders = queries, np.concatenate([segment.path for segment in ordered]), queries.argsort()
-        plain = np.arange(len(self))
-        indices = (None if np.array_equal(order, plain) else upload(order, self.device) for order in orders)
-        return Stacks([(len(members), *shape) for shape, members in by_shape.items()], *indices)
-
-    @cached_property
-    def query_lengths(self) -> list[int]:
-        return [segment.end - segment.start for segment in self.segments]
-
-    @cached_property
-    def key_lengths(self) -> list[int]:
-        return [len(segment.path) for segment in self.segments]
-
-    @cached_property
-    def boundaries(self) -> tuple[Tensor, Tensor]:
-        """Cumulative query and key lengths with a leading zero, as variable-length kernels take them."""
-        ends = np.cumsum([[0, *self.query_lengths], [0, *self.key_lengths]], axis=1, dtype=np.int32)
-        queries, keys = upload(ends, self.device)
-        return queries, keys

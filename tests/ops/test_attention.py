@@ -56,3 +56,15 @@ def test_tree_attention_matches_the_reference(extra, window, causal, device):
         with_gradients(attend(*tensors, tree, options), inputs) for attend in (tree_attention, reference_attention)
     )
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("window", [None, 1500, 5000])
+def test_a_long_sequence_and_a_branch_of_it(window):
+    ids = np.arange(2400, dtype=np.int32)
+    tree, options = TokenTree([ids[:2100], np.r_[ids[:2050], ids[2200:]]]), AttentionOptions(0.3, window)
+    inputs = random_inputs(tree)
+    actual, expected = (
+        with_gradients(attend(*inputs, tree, options), inputs) for attend in (tree_attention, reference_attention)
+    )
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)

@@ -7,11 +7,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from torch.nn.attention import flex_attention, varlen
+from torch.nn.attention import flex_attention
 
 from framework.ops import AttentionOptions, TokenTree, attention, attention_cuda, reference_attention, tree_attention
 from framework.ops.attention import AttentionFeatures, candidates, check_kernel, choose_attention
 from framework.ops.attention_npu import fusion_attention
+from framework.ops.attention_plain import blockwise_attention
 from framework.ops.kernel_choice import require_close
 from tests.ops.test_attention import CPU, branching_tree, random_inputs, with_gradients
 from tests.support import emulations
@@ -21,7 +22,7 @@ KERNELS = {"flash": attention_cuda.varlen_attention, "flex": attention_cuda.flex
 
 @pytest.fixture
 def emulated(monkeypatch):
-    monkeypatch.setattr(varlen, "varlen_attn", emulations.varlen_attn)
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_backward", emulations.flash_attention_backward)
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", emulations.flash_attention_forward)
     monkeypatch.setattr(attention_cuda, "_compiled", lambda: (flex_attention.create_block_mask, emulations.flex))
     monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(npu_fusion_attention=emulations.npu_fusion_attention))
@@ -46,9 +47,34 @@ def test_a_call_under_an_emulation_of_its_kernel(name, window, causal, emulated)
     )
     options = AttentionOptions(0.3, window)
     assert_matches(KERNELS[name], tree, options)
-    # Flash takes another call with dropout. This much of it drops nothing.
+    # This much dropout drops nothing.
     extra = {"softcap": 1.5, "sinks": torch.randn(4).requires_grad_()} if name == "flex" else {"dropout": 1e-12}
     assert_matches(KERNELS[name], tree, replace(options, **extra))
+
+
+@pytest.mark.parametrize("name", ["flash", "npu", "blockwise"])
+def test_backward_keeps_each_key_and_value_once(name, emulated):
+    prompt = np.arange(40, dtype=np.int32)
+    tree = TokenTree([np.r_[prompt, [100 + row] * (1 + row % 3)].astype(np.int32) for row in range(12)])
+    kernel, inputs, kept = KERNELS.get(name, blockwise_attention), random_inputs(tree), {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        output = kernel(*inputs, tree, AttentionOptions(0.3))
+    log_sums = 4 * len(tree) * output.shape[1]
+    assert sum(kept.values()) <= sum(tensor.nbytes for tensor in (*inputs, output)) + log_sums
+    assert_matches(kernel, tree, AttentionOptions(0.3))
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("softcap", [True, False])
+def test_blockwise_backward_drops_what_forward_dropped(causal, softcap):
+    check_kernel(
+        blockwise_attention, CPU, torch.float32, AttentionFeatures(8, 8, causal, softcap=softcap, dropout=True)
+    )
 
 
 def test_the_npu_call_is_split_at_its_limit_of_sequences(emulated):
@@ -85,13 +111,17 @@ def test_which_kernels_are_tried(kind, dtype, needs, names):
 
 def test_a_kernel_that_differs_is_named_and_the_next_is_used(emulated, monkeypatch, capsys):
     def ignores_the_window(*given, **options):
-        return emulations.varlen_attn(*given, **{**options, "window_size": (-1, 0)})
+        return emulations.flash_attention_forward(*given, **{**options, "window_size_left": -1})
+
+    def backward_ignores_it(*given, **options):
+        return emulations.flash_attention_backward(*given, **{**options, "window_size_left": -1})
 
     monkeypatch.setattr(attention, "candidates", lambda kind, dtype, needs: candidates("cuda", torch.bfloat16, needs))
     choose, needs, state = choose_attention.__wrapped__, AttentionFeatures(8, 8, window=True), torch.get_rng_state()
     assert choose(CPU, torch.float32, replace(needs, dropout=True)).name == "flash"
     assert torch.get_rng_state().equal(state)
-    monkeypatch.setattr(varlen, "varlen_attn", ignores_the_window)
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", ignores_the_window)
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_backward", backward_ignores_it)
     assert choose(CPU, torch.float32, needs).name == "flex"
     assert "flash failed its check on this device (it differs from the reference" in capsys.readouterr().err
     monkeypatch.setattr(attention_cuda, "_compiled", lambda: 1 / 0)

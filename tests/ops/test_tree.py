@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from framework.ops import TokenTree
+from framework.ops.attention_pieces import segment_runs
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -25,5 +26,6 @@ def test_a_tree_holds_each_distinct_prefix_once(seed):
 def test_the_arguments_of_variable_length_attention():
     tree = TokenTree([np.array(tokens, np.int32) for tokens in ([1, 2, 3], [1, 2, 4, 5], [6])])
     assert tree.tokens.tolist() == [1, 2, 3, 4, 5, 6]
-    assert tree.key_index.tolist() == [0, 1, 2, 0, 1, 3, 4, 5]
-    assert [ends.tolist() for ends in tree.boundaries] == [[0, 3, 5, 6], [0, 3, 7, 8]]
+    (run,) = segment_runs(tree)
+    assert run.keys.tolist() == [0, 1, 2, 0, 1, 3, 4, 5]
+    assert run.boundaries.tolist() == [[0, 3, 5, 6], [0, 3, 7, 8]]

@@ -1,13 +1,11 @@
 """What the makers document for their attention kernels, one query at a time and with nothing from `framework`."""
 
-import inspect
 import itertools
+from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
-from torch.nn.attention import flex_attention, varlen
-
-_VARLEN = inspect.signature(varlen.varlen_attn)
+from torch.nn.attention import flex_attention
 
 
 def _band(query, key, value, query_ends, key_ends, left, right, scale, dropout=0.0):
@@ -26,23 +24,45 @@ def _band(query, key, value, query_ends, key_ends, left, right, scale, dropout=0
     return torch.stack(rows)
 
 
-def flash_attention_forward(
-    query, key, value, query_ends, key_ends, most_queries, most_keys, dropout, is_causal, return_debug_mask,
-    *, scale, window_size_left, window_size_right,
-):  # fmt: skip
-    assert query_ends.dtype == key_ends.dtype == torch.int32
-    assert (most_queries, most_keys) == (query_ends.diff().max(), key_ends.diff().max())
-    assert query.shape[1] == key.shape[1]
-    left, right = (None if size < 0 else size for size in (window_size_left, 0 if is_causal else window_size_right))
-    return [_band(query, key, value, query_ends.tolist(), key_ends.tolist(), left, right, scale, dropout)]
+_FORWARD, _BACKWARD = torch.ops.aten._flash_attention_forward, torch.ops.aten._flash_attention_backward
 
 
-def varlen_attn(*args, **kwargs):
-    given = _VARLEN.bind(*args, **kwargs)
-    given.apply_defaults()
-    window = dict(zip(("window_size_left", "window_size_right"), given.arguments["window_size"], strict=True))
-    positional = list(given.arguments.values())[:7]
-    return flash_attention_forward(*positional, 0.0, False, False, scale=given.arguments["scale"], **window)[0]
+def _bound(operation, args, kwargs):
+    """Name the arguments after torch's own schema of the operation."""
+    declared = operation.default._schema.arguments
+    positional = [argument.name for argument in declared if not argument.kwarg_only]
+    assert kwargs.keys() <= {argument.name for argument in declared}
+    return SimpleNamespace(**dict(zip(positional, args, strict=True)), **kwargs)
+
+
+def _flash(given, inputs, seed):
+    assert given.cum_seq_q.dtype == given.cum_seq_k.dtype == torch.int32
+    assert given.max_q >= given.cum_seq_q.diff().max()
+    assert given.max_k >= given.cum_seq_k.diff().max()
+    sizes = given.window_size_left, 0 if given.is_causal else given.window_size_right
+    left, right = (None if size < 0 else size for size in sizes)
+    with torch.random.fork_rng([]):
+        torch.manual_seed(int(seed))
+        ends = given.cum_seq_q.tolist(), given.cum_seq_k.tolist()
+        return _band(*inputs, *ends, left, right, given.scale, given.dropout_p)
+
+
+def flash_attention_forward(*args, **kwargs):
+    given = _bound(_FORWARD, args, kwargs)
+    assert given.return_debug_mask is False
+    seed = torch.randint(2**31, ())
+    output = _flash(given, (given.query, given.key, given.value), seed)
+    # In place of the log-sum-exp stands a value by which backward knows that it was given this call's results.
+    return output, output.sum((0, 2)), seed, torch.empty(0), None
+
+
+@torch.enable_grad()
+def flash_attention_backward(*args, **kwargs):
+    given = _bound(_BACKWARD, args, kwargs)
+    inputs = [tensor.detach().requires_grad_() for tensor in (given.query, given.key, given.value)]
+    output = _flash(given, inputs, given.rng_state)
+    torch.testing.assert_close((given.out, given.logsumexp), (output, output.sum((0, 2))))
+    return torch.autograd.grad(output, inputs, given.grad_out)
 
 
 def flex(query, key, value, score_mod, block_mask, scale, enable_gqa, return_aux):

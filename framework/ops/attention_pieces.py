@@ -1,0 +1,217 @@
+"""Runs an attention kernel on a token tree one piece at a time, and keeps each key and value only once.
+
+Kernels want the keys of a sequence side by side, so each piece gathers a copy of the prefixes that it shares. Autograd
+would keep all those copies, in every layer. Here they are dropped after each call, and gathered again in backward.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from framework.core.runtime.device import upload
+from framework.ops.attention_reference import AttentionOptions
+from framework.ops.tree import Segment, TokenTree
+
+Index = slice | Tensor
+"""Some tokens of the flat row. A slice needs no copy."""
+# A piece gathers at most this many times the tree's tokens. With 2, any batch of preference pairs is one piece.
+MAX_KEY_COPIES = 2
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The tokens of one kernel call. Each query is in exactly one piece, while a key may be in many."""
+
+    queries: Index
+    keys: Index
+
+
+@dataclass(frozen=True)
+class SegmentRun(Piece):
+    """Consecutive segments, as a variable-length kernel takes them: each is a sequence whose keys are its path.
+
+    Attributes:
+        query_ends: The cumulative lengths of the segments, starting at 0.
+        key_ends: The cumulative lengths of their paths, starting at 0.
+        boundaries: Those two lists on the device, in int32.
+    """
+
+    query_ends: list[int]
+    key_ends: list[int]
+    boundaries: Tensor
+    longest_segment: int
+    longest_path: int
+    causal: bool
+
+
+class PieceKernel(Protocol):
+    """Attention on one piece. `inputs` are its queries, keys and values, each of shape (tokens, heads, head size)."""
+
+    def forward(self, inputs: Sequence[Tensor], piece: Any, options: AttentionOptions) -> Sequence[Tensor]:
+        """Return the output, followed by any small tensors that `backward` needs, such as the log-sum-exp."""
+
+    def backward(
+        self, gradient: Tensor, inputs: Sequence[Tensor], saved: Sequence[Tensor], piece: Any, options: AttentionOptions
+    ) -> Sequence[Tensor]:
+        """Return the gradients of `inputs`, and then that of any sinks. `saved` is what `forward` returned."""
+
+
+def attend_in_pieces(
+    query: Tensor, key: Tensor, value: Tensor, kernel: PieceKernel, pieces: Sequence[Piece], options: AttentionOptions
+) -> Tensor:
+    """Return the attention output of the whole flat row, of shape (tokens, heads, value size)."""
+    return _PiecewiseAttention.apply(query, key, value, options.sinks, kernel, pieces, replace(options, sinks=None))
+
+
+def as_index(tokens: np.ndarray, device: torch.device) -> Index:
+    """Return `tokens` as a slice if they are consecutive, and otherwise as a tensor on the device."""
+    if (np.diff(tokens) == 1).all():
+        return slice(int(tokens[0]), int(tokens[-1]) + 1)
+    return upload(tokens, device)
+
+
+def take(tensor: Tensor, index: Index) -> Tensor:
+    """Return the rows of `tensor` at `index`."""
+    return tensor[index] if isinstance(index, slice) else tensor.index_select(0, index)
+
+
+def segment_runs(tree: TokenTree, max_segments: int | None = None) -> list[SegmentRun]:
+    """Split a tree into as few runs as `MAX_KEY_COPIES` and the kernel's `max_segments` allow."""
+    runs: list[list[Segment]] = [[]]
+    keys = 0
+    for segment in tree.segments:
+        if keys + len(segment.path) > MAX_KEY_COPIES * len(tree) or len(runs[-1]) == max_segments:
+            runs.append([])
+            keys = 0
+        runs[-1].append(segment)
+        keys += len(segment.path)
+    return [_segment_run(segments, tree) for segments in runs]
+
+
+def _segment_run(segments: list[Segment], tree: TokenTree) -> SegmentRun:
+    lengths = [len(segment) for segment in segments], [len(segment.path) for segment in segments]
+    query_ends, key_ends = (list(itertools.accumulate(column, initial=0)) for column in lengths)
+    return SegmentRun(
+        queries=slice(segments[0].start, segments[-1].end),
+        keys=as_index(np.concatenate([segment.path for segment in segments]), tree.device),
+        query_ends=query_ends,
+        key_ends=key_ends,
+        boundaries=upload([query_ends, key_ends], tree.device, torch.int32),
+        longest_segment=max(lengths[0]),
+        longest_path=max(lengths[1]),
+        causal=tree.causal,
+    )
+
+
+@dataclass(frozen=True)
+class Recomputed:
+    """Makes a `PieceKernel` of any differentiable function of the same arguments, by running it again in backward."""
+
+    attend: Callable[[Sequence[Tensor], Any, AttentionOptions], Tensor]
+
+    def forward(self, inputs: Sequence[Tensor], piece: Any, options: AttentionOptions) -> Sequence[Tensor]:
+        # Dropout's seed comes from the run's own generator, so that a step repeats exactly.
+        seed = torch.randint(2**62, ()) if options.dropout else torch.zeros((), dtype=torch.int64)
+        with _seeded(seed, inputs[0].device, options):
+            return self.attend(inputs, piece, options), seed
+
+    def backward(
+        self, gradient: Tensor, inputs: Sequence[Tensor], saved: Sequence[Tensor], piece: Any, options: AttentionOptions
+    ) -> Sequence[Tensor]:
+        leaves = [tensor.detach().requires_grad_() for tensor in (*inputs, options.sinks) if tensor is not None]
+        if options.sinks is not None:
+            options = replace(options, sinks=leaves[3])
+        with torch.enable_grad(), _seeded(saved[1], gradient.device, options):
+            output = self.attend(leaves[:3], piece, options)
+        return torch.autograd.grad(output, leaves, gradient)
+
+
+@contextmanager
+def _seeded(seed: Tensor, device: torch.device, options: AttentionOptions) -> Iterator[None]:
+    """Draw dropout's masks from `seed`, and leave the device's generator as it was."""
+    if not options.dropout:
+        yield
+        return
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        generator = torch.default_generator if device.type == "cpu" else torch.get_device_module(device)
+        generator.manual_seed(int(seed))
+        yield
+
+
+class _PiecewiseAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        kernel: PieceKernel,
+        pieces: Sequence[Piece],
+        options: AttentionOptions,
+    ) -> Tensor:
+        ctx.kernel, ctx.pieces, ctx.options = kernel, pieces, options
+        output, kept = None, []
+        with torch.autocast(query.device.type, enabled=False):
+            for piece in pieces:
+                inputs = take(query, piece.queries), take(key, piece.keys), take(value, piece.keys)
+                part, *rest = kernel.forward(inputs, piece, replace(options, sinks=sinks))
+                output = _placed(output, part, piece.queries, len(query))
+                kept += rest
+        ctx.save_for_backward(query, key, value, sinks, output, *kept)
+        assert output is not None
+        return output
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, sinks, output, *kept = ctx.saved_tensors
+        options, kept_per_piece = replace(ctx.options, sinks=sinks), len(kept) // len(ctx.pieces)
+        query_gradient = key_gradient = value_gradient = None
+        sink_gradient = None if sinks is None else torch.zeros_like(sinks)
+        with torch.autocast(query.device.type, enabled=False):
+            for number, piece in enumerate(ctx.pieces):
+                inputs = take(query, piece.queries), take(key, piece.keys), take(value, piece.keys)
+                saved = take(output, piece.queries), *kept[number * kept_per_piece : (number + 1) * kept_per_piece]
+                parts = ctx.kernel.backward(take(gradient, piece.queries).contiguous(), inputs, saved, piece, options)
+                del inputs
+                query_gradient = _placed(query_gradient, parts[0], piece.queries, len(query))
+                key_gradient = _added(key_gradient, parts[1], piece, ctx.pieces, len(key))
+                value_gradient = _added(value_gradient, parts[2], piece, ctx.pieces, len(key))
+                if sink_gradient is not None:
+                    sink_gradient += parts[3]
+                del parts
+        return query_gradient, key_gradient, value_gradient, sink_gradient, None, None, None
+
+
+def _is_whole_row(index: Index, tokens: int) -> bool:
+    return isinstance(index, slice) and index.stop - index.start == tokens
+
+
+def _placed(whole: Tensor | None, part: Tensor, index: Index, tokens: int) -> Tensor:
+    """Write `part` into the rows of `whole` at `index`. The first call, with None, makes that tensor."""
+    if _is_whole_row(index, tokens):
+        return part.contiguous()
+    if whole is None:
+        whole = part.new_empty(tokens, *part.shape[1:])
+    whole[index] = part
+    return whole
+
+
+def _added(total: Tensor | None, part: Tensor, piece: Piece, pieces: Sequence[Piece], tokens: int) -> Tensor:
+    """Add `part` to the rows of `total` that are the piece's keys. The sum is in fp32, as a prefix has many terms."""
+    if len(pieces) == 1 and _is_whole_row(piece.keys, tokens):
+        return part
+    if total is None:
+        total = part.new_zeros(tokens, *part.shape[1:], dtype=torch.promote_types(part.dtype, torch.float32))
+    if isinstance(piece.keys, slice):
+        total[piece.keys].add_(part)
+    else:
+        total.index_add_(0, piece.keys, part.to(total.dtype))
+    return total
