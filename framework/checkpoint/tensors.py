@@ -111,7 +111,7 @@ def load_tensors(folder: Path, state: TrainingState) -> None:
     Raises:
         UserError: If the checkpoint holds other tensors than those that this model trains.
     """
-    weights = _map_files(folder, "model")
+    weights = _map_weights(folder, state.whole)
     mismatched = sorted(weights.keys() ^ state.whole.keys())
     if mismatched:
         raise UserError(
@@ -136,10 +136,22 @@ def overwrite_weights(folder: Path, model: nn.Module) -> None:
         UserError: If the model has no tensor of the same name and shape for one in the checkpoint.
     """
     targets = dict(model.named_buffers()) | dict(model.named_parameters())
-    for name, tensor in _map_files(folder, "model").items():
+    for name, tensor in _map_weights(folder, targets).items():
         if name not in targets or targets[name].shape != tensor.shape:
             raise UserError(f"{folder} has a weight {name} that this model lacks. Export it from its trainer's class.")
         targets[name].data = tensor
+
+
+def _map_weights(folder: Path, known: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Return the checkpoint's weights, except for adapters that are not `known` and that never left zero.
+
+    Earlier releases also put adapters on layers that the model never calls. They compute nothing.
+    """
+    weights = _map_files(folder, "model")
+    for name in weights.keys() - known.keys():
+        if ".lora_B." in name and not weights[name].any():
+            del weights[name], weights[name.replace(".lora_B.", ".lora_A.")]
+    return weights
 
 
 def _map_files(folder: Path, prefix: str) -> dict[str, Any]:

@@ -1,10 +1,13 @@
 """Adds LoRA adapters through peft, and looks inside models that have one."""
 
+import copy
 import functools
 import inspect
 import re
+import warnings
 from typing import Any
 
+import torch
 from torch import nn
 
 from framework.core.config.schema import ALL_LINEAR, Lora
@@ -42,6 +45,62 @@ def _never_called(cls: Any) -> set[str]:
     return {name for name in read if f"self.{name}(" not in source}
 
 
+def fused_experts(model: Any) -> list[str]:
+    """Return the names of the parameters that stack one matrix of each expert."""
+    return [
+        f"{prefix}.{name}"
+        for prefix, module in model.named_modules()
+        if "Expert" in type(module).__name__
+        for name, parameter in module.named_parameters(recurse=False)
+        if len(getattr(parameter, "ds_shape", parameter.shape)) == 3  # ZeRO-3 empties a parameter that it shards.
+    ]
+
+
+def experts_without_adapter(model: Any) -> list[str]:
+    """Return what `target_parameters` would have to list for all fused experts of a peft model to be trained."""
+    adapted = {
+        f"{prefix}.{module.parameter_name}".replace(".base_layer", "")
+        for prefix, module in model.named_modules()
+        if hasattr(module, "parameter_name")
+    }
+    names = {name.replace(".base_layer", "") for name in fused_experts(model)}
+    return sorted({_short_name(name) for name in names - adapted})
+
+
+def _short_name(parameter: str) -> str:
+    return ".".join(parameter.split(".")[-2:])
+
+
+def check_lora(model: Any, lora: Lora) -> None:
+    """Raise a ConfigError if `model`, which needs no weights, cannot take this adapter."""
+    check_targets(model, lora.target_modules)
+    _check_parameters(model, lora.target_parameters)
+    if not (lora.target_modules or lora.target_parameters):
+        raise ConfigError("model.lora.target_modules: it is empty. Name some layers, or remove this key.")
+    if lora.target_parameters or fused_experts(model):
+        add_meta_lora(model, lora)  # On some mixtures of experts, peft turns the names of layers into parameters.
+
+
+def _check_parameters(model: Any, targets: list[str]) -> None:
+    """peft only warns if no name matches, and says nothing if one does."""
+    dimensions = {name: parameter.ndim for name, parameter in model.named_parameters()}
+    unadaptable = unadaptable_layers(model)
+    for target in targets:
+        found = [name for name in dimensions if f".{name}".endswith(f".{target}")]
+        if not found:
+            experts = sorted({_short_name(name) for name in fused_experts(model)})
+            hint = f"Its experts are {experts}." if experts else "It has no fused experts. Use target_modules."
+            raise ConfigError(f"model.lora.target_parameters: the model has no parameter '{target}'. {hint}")
+        for name in found:
+            owner = name.rpartition(".")[0]
+            is_convolution = isinstance(model.get_submodule(owner), nn.Conv1d)
+            if dimensions[name] not in (2, 3) or name.endswith("bias") or is_convolution or owner in unadaptable:
+                raise ConfigError(
+                    f"model.lora.target_parameters: '{target}' names {name}, where an adapter cannot train. It takes "
+                    "the matrices of experts and routers."
+                )
+
+
 def check_targets(model: Any, targets: str | list[str]) -> None:
     """Raise a ConfigError unless each of `targets`, a list of layer names or one regular expression, matches a layer.
 
@@ -63,6 +122,8 @@ def check_targets(model: Any, targets: str | list[str]) -> None:
             raise ConfigError(f"model.lora.target_modules: not a regular expression ({error}).") from None
         if not found:
             hint = f'Write it as a list: ["{target}"].' if target in last_parts else suggest(target, last_parts)
+            if fused := sorted({_short_name(name) for name in fused_experts(model) if target in name}):
+                hint = f"Its experts are fused, so list them in model.lora.target_parameters: {fused}."
             raise ConfigError(f"model.lora.target_modules: the model has no layer '{target}'. {hint}")
         if unusable := [name for name in unadaptable if re.fullmatch(pattern, name)]:
             raise ConfigError(
@@ -71,7 +132,7 @@ def check_targets(model: Any, targets: str | list[str]) -> None:
             )
 
 
-def add_lora(model: Any, lora: Lora, task: str = "CAUSAL_LM") -> Any:
+def add_lora(model: Any, lora: Lora, task: str | None = "CAUSAL_LM") -> Any:
     """Add a new adapter to `model` in place, and return the peft model around it. `task` is peft's task type."""
     from peft import LoraConfig, get_peft_model
     from transformers.pytorch_utils import Conv1D
@@ -82,13 +143,34 @@ def add_lora(model: Any, lora: Lora, task: str = "CAUSAL_LM") -> Any:
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,
         target_modules=lora.target_modules,
+        target_parameters=list(lora.target_parameters) or None,
         exclude_modules=(unadaptable_layers(model) or None) if lora.target_modules == ALL_LINEAR else None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
     try:
         return get_peft_model(model, config)
     except ValueError as error:
-        raise ConfigError(f"model.lora.target_modules: {first_line(error)} Name other layers.") from None
+        if "lora_dropout" in str(error):
+            raise ConfigError(
+                "model.lora.dropout: peft has no dropout for adapters on fused experts or routers, which these "
+                "targets include. Remove this key, or adapt only the attention's layers."
+            ) from None
+        key = "target_parameters" if lora.target_parameters else "target_modules"
+        raise ConfigError(f"model.lora.{key}: {first_line(error)} Name other layers.") from None
+
+
+def meta_copy(module: nn.Module) -> Any:
+    """Return a copy of `module` whose tensors are on the meta device. Their values are never copied."""
+    memo: dict[int, Any] = {id(buffer): buffer.to("meta") for buffer in module.buffers()}
+    memo |= {id(p): nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in module.parameters()}
+    return copy.deepcopy(module, memo)
+
+
+def add_meta_lora(model: Any, lora: Lora) -> Any:
+    """Return a copy of `model` without weights, with the adapter that `add_lora` would give it."""
+    with torch.device("meta"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The real adapter repeats them.
+        return add_lora(meta_copy(model), lora, task=None)
 
 
 def has_adapter(model: Any) -> bool:

@@ -109,7 +109,7 @@ class Checkpointer:
         if not self.started_from_this_model(checkpoint):
             raise UserError(f"{checkpoint.path} was trained from another model. Set model.name_or_path to that one.")
         lora = checkpoint.state["config"]["model"].get("lora")
-        if lora != self.cfg.to_dict()["model"].get("lora"):
+        if recipe_changes({"lora": lora}, {"lora": self.cfg.to_dict()["model"].get("lora")}):
             raise ConfigError(f"model.lora: {checkpoint.path} was trained with {json.dumps(lora)}. Set it to that.")
         self.engine.has_initial_weights = False
         self.engine.strategy.load_tensors(checkpoint.path, self.engine.setup.model)

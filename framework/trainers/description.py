@@ -1,5 +1,6 @@
 """What the log says about how a run computes, and how fast."""
 
+import json
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,6 +11,7 @@ from framework.core.runtime import distributed
 from framework.data import Example
 from framework.engine import Engine
 from framework.models.forward.recurrent import has_scans, takes_fla
+from framework.models.lora import experts_without_adapter, has_adapter
 from framework.ops.attention import choose_attention
 
 
@@ -30,6 +32,7 @@ def describe_run(engine: Engine) -> dict[str, Any]:
         f"  precision: {runtime.precision} ({runtime.precision_reason})",
         f"  attention: {', '.join(f'{name} ({reason})' for name, reason in kernels.items())}",
         *_recurrence_lines(engine),
+        *_expert_lines(engine),
         f"  head: {head.name} ({head.reason})",
         f"  {loaded.packed.packing} batches of up to {plan.max_tokens:,} tokens ({plan.reason})",
     ]
@@ -83,6 +86,15 @@ def _recurrence_lines(engine: Engine) -> list[str]:
             'slower. In the checkout, run: pip install ".[fla]"'
         )
     return ["  recurrent layers: shared (each branch continues from its parent's state)"]
+
+
+def _expert_lines(engine: Engine) -> list[str]:
+    """Return a line if LoRA leaves out the experts, which hold most of such a model's weights."""
+    model = engine.loaded.packed.model
+    names = experts_without_adapter(model) if has_adapter(model) else []
+    if not names:
+        return []
+    return [f"  experts: frozen (to adapt them, add {json.dumps(names)} to model.lora.target_parameters)"]
 
 
 def _attention_kernels(engine: Engine) -> dict[str, str]:

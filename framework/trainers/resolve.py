@@ -92,7 +92,7 @@ def _check_models(checker: Checker, cfg: Section, model_type: str, model: Any, l
 
 def _check_same_adapter(checker: Checker, configured: Section, actual: Section) -> None:
     for name, value in configured.items():
-        if name == "target_modules" and isinstance(value, list):
+        if isinstance(value, list):
             value = sorted(value)
         # peft stores `all-linear` as the names that it stood for.
         if value not in (actual[name], ALL_LINEAR):

@@ -54,6 +54,8 @@ class Lora:
     """The dropout probability on the adapter's input."""
     target_modules: Name | list[Name] = ALL_LINEAR
     """`all-linear` (every linear layer but the head), layer names, or a regular expression for the whole name."""
+    target_parameters: list[Name] = field(default_factory=list)
+    """The names of matrices that are not linear layers and get an adapter too, such as `experts.gate_up_proj`."""
 
 
 @dataclass(frozen=True)

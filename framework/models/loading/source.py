@@ -20,7 +20,7 @@ from framework.models.export.manifest import RunSummary, read_manifest, write_ma
 from framework.models.export.weights import export_folders, export_model
 from framework.models.loading.gpt3 import Gpt3Folder
 from framework.models.loading.mapped import appearing_as_fp32, restore_constants, stored_dtype
-from framework.models.lora import add_lora, base_model_of, check_targets, has_adapter
+from framework.models.lora import add_lora, base_model_of, check_lora, has_adapter
 from framework.models.towers import (
     detach_towers,
     freeze_towers,
@@ -93,7 +93,7 @@ class ModelSource:
                 raise ConfigError(f"{self.key}.name_or_path: '{self.name}' is quantized. Use its unquantized weights.")
         if self.lora is not None and self.adapter is None:
             with hiding_towers(self.meta_model):
-                check_targets(self.meta_model, self.lora.target_modules)
+                check_lora(self.meta_model, self.lora)
 
     def check_kind(self) -> None:
         """Raise a ConfigError if `config` describes a kind of model that this source cannot train."""
@@ -179,7 +179,8 @@ class ModelSource:
             return None
         targets = self.adapter["target_modules"]
         targets = targets if isinstance(targets, str) else sorted(targets or [])
-        return Lora(self.adapter["r"], self.adapter["lora_alpha"], self.adapter["lora_dropout"], targets)
+        parameters = sorted(self.adapter.get("target_parameters") or [])
+        return Lora(self.adapter["r"], self.adapter["lora_alpha"], self.adapter["lora_dropout"], targets, parameters)
 
     @cached_property
     def gpt3(self) -> Gpt3Folder | None:
