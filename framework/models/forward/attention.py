@@ -30,6 +30,12 @@ class _TreeMask:
     attend: Attend
     window: int | None = None
 
+    def __getitem__(self, index: tuple[slice, ...]) -> "_TreeMask":
+        """Allow a slice that keeps everything. Gemma 4 takes one before the layers that share keys."""
+        if any(part not in (slice(None), slice(0, None)) for part in index):
+            raise TypeError("a token tree cannot be sliced like an attention mask")
+        return self
+
 
 _current_tree: ContextVar[_TreeMask | None] = ContextVar("current_tree", default=None)
 
