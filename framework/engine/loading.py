@@ -15,7 +15,8 @@ from framework.data import Example, TokenSequence
 from framework.models import Fingerprint, ModelSource, PackedModel, fingerprint
 from framework.models.forward.compile import enable_compilation
 from framework.models.forward.probe import probe_sequences
-from framework.models.loading.mapped import copy_first_layers, move_to_device
+from framework.models.loading.mapped import move_to_device
+from framework.models.loading.probe_copy import copy_first_layers
 from framework.ops.kernel_choice import require_close
 from framework.parallel import Strategy
 

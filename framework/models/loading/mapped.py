@@ -1,6 +1,5 @@
 """Handles models whose weights stay memory-mapped, in their files' dtype, until they are moved to the device."""
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +10,7 @@ from safetensors import safe_open
 from torch import nn
 
 from framework.core.files import read_json_file
-from framework.models.layers import decoder_layers, is_plain_linear, layer_list
+from framework.models.layers import decoder_layers, is_plain_linear
 from framework.models.lora import base_model_of
 
 _HALF_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
@@ -86,19 +85,3 @@ def move_to_device(module: Any, device: torch.device) -> Any:
         if not hasattr(tensor, "to_local"):
             tensor.data = tensor.data.to(storage_dtype(tensor))
     return module.to(device)
-
-
-def copy_first_layers(model: Any) -> Any:
-    """Return a copy for the start-up checks, with only as many layers as it takes to have one of each kind."""
-    layers = layer_list(model)
-    if layers is None:
-        return copy.deepcopy(model)
-    types = getattr(base_model_of(model).config.get_text_config(), "layer_types", None) or [None] * len(layers)
-    # Two layers are of one kind if they have the same attention type and the same parameter names.
-    kinds = [(kind, *dict(layer.named_parameters())) for kind, layer in zip(types, layers, strict=False)]
-    last_new_kind = max(kinds.index(kind) for kind in kinds)
-    kept = nn.ModuleList(layers[: last_new_kind + 1])
-    # The memo makes `deepcopy` put the short list where the full one was, which it then never copies.
-    memo: dict[int, Any] = {}
-    memo[id(layers)] = copy.deepcopy(kept, memo)
-    return copy.deepcopy(model, memo)
