@@ -143,6 +143,10 @@ class DeepSpeed(ShardedStrategy):
             for part in (*decoder_layers(self.packed.model), self.module):
                 part.to(self.device, torch.float32)
                 deepspeed.zero.Init(part, config_dict_or_path=settings, dtype=torch.float32, mem_efficient_linear=False)
+            # Each layer is gathered as a whole. Mixers and routers use their children's weights without calling them,
+            # and experts run in an order that differs between ranks.
+            for layer in decoder_layers(self.packed.model):
+                deepspeed.utils.set_z3_leaf_module(layer, True)
             output_layer = self.packed.head.layer
             if output_layer is not None:  # The head uses its weights without calling it, which ZeRO would not notice.
                 for parameter in output_layer.parameters():

@@ -16,7 +16,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support import oracle, ranks, sentences, tiny
+from tests.support import families, oracle, ranks, sentences, tiny
 from tests.support.gpt3 import write_gpt3
 from tests.support.runs import ROWS, read_log, without_timings
 
@@ -29,10 +29,16 @@ def megatron(tensor=1, pipeline=1, context=1, virtual=None, sequence=False):
     return {"megatron": {**sizes, "sequence_parallel": sequence}}
 
 
+_NOTHING_KEPT = {
+    "stage": 3,
+    **{f"stage3_{name}": 0 for name in ("param_persistence_threshold", "max_reuse_distance", "prefetch_bucket_size")},
+}
 LAYOUTS = {
     "ddp": {},
     "fsdp": {"parallel.type": "FullyShardedDataParallel"},
     **{f"zero{stage}": {"parallel": {"type": "DeepSpeed", "stage": stage}} for stage in (1, 2, 3)},
+    # By default ZeRO-3 keeps small or soon reused weights gathered, which in a tiny model is all of them.
+    "zero3_bare": {"parallel": {"type": "DeepSpeed", "config": {"zero_optimization": _NOTHING_KEPT}}},
     "tp": megatron(tensor=2),
     "sp": megatron(tensor=2, sequence=True),
     "pp": megatron(pipeline=2),
@@ -72,6 +78,18 @@ RECIPES = {
     "fp16": ("sft", "llama", {"train.precision": "fp16"}),
     "bf16": ("sft", "llama", {"train.precision": "bf16"}),
 }
+# Each of today's families has four recipes, such as `gemma4.dpo_lora`.
+_FAMILY_RECIPES = {
+    "sft": ("sft", _GENERATE),
+    "sft_lora": ("sft", {**_GENERATE, "model.lora": {"r": 4}}),
+    "dpo": ("dpo", {"train.activation_checkpointing": True}),
+    "dpo_lora": ("dpo", _LORA),
+}
+RECIPES |= {
+    f"{family}.{name}": (kind, f"{family}.published", options)
+    for family in families.FAMILIES
+    for name, (kind, options) in _FAMILY_RECIPES.items()
+}
 DROPOUTS = "hidden_dropout_prob", "attention_probs_dropout_prob", "hidden_dropout", "attention_dropout"
 LAUNCH_TIMEOUT = 1200
 
@@ -85,7 +103,9 @@ def model_folder(root, name):
     if folder.exists():
         return str(folder)
     family = {"other": "llama"}.get(name, name.removesuffix("_bf16").removesuffix("_dropout"))
-    if name == "gpt3":
+    if name.endswith(".published"):
+        families.save(folder, name.removesuffix(".published"))
+    elif name == "gpt3":
         write_gpt3(folder)
         settings = json.loads((folder / "config.json").read_text())
         (folder / "config.json").write_text(json.dumps(settings | dict.fromkeys(DROPOUTS, 0)))

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from framework.core.errors import ConfigError
-from framework.models.layers import layer_list
+from framework.models.forward.recurrent import find_mixers
 from framework.models.lora import base_model_of
+from framework.parallel.megatron.cuts import has_per_layer_embeddings, why_not_cut
 from framework.parallel.megatron.plan import TensorPlan
 
 MAX_LAYOUTS_SHOWN = 12
+_NEEDS_ALL_TOKENS = "this model has recurrent layers, which need all the tokens of a sequence on one rank."
 
 
 @dataclass(frozen=True)
@@ -63,52 +65,63 @@ class ParallelLayout:
 
     def _problems(self, model: Any, plan: TensorPlan, world_size: int) -> list[str]:
         """Return a message for the first problem of each config key."""
-        config = base_model_of(model).config
-        tensor, pipeline, context = self.sizes
-        heads = getattr(config, "num_attention_heads", 1)
-        local_heads = heads // tensor
-        problems = {}
+        problems = {
+            "megatron.tensor_model_parallel_size": self._tensor_problem(model, plan),
+            "megatron.context_parallel_size": self._context_problem(model),
+            "megatron.pipeline_model_parallel_size": why_not_cut(model, self.stages),
+            "megatron.sequence_parallel": self._sequence_problem(model),
+        }
         if world_size % self.processes:
-            problems["megatron"] = f"its sizes multiply to {self.processes}, and the run has {world_size}."
-        if problem := self._tensor_problem(config, heads, plan):
-            problems["megatron.tensor_model_parallel_size"] = problem
-        if local_heads % context:
-            problems["megatron.context_parallel_size"] = (
-                f"{context} does not divide a rank's {local_heads} attention heads."
-            )
-        if problem := self._pipeline_problem(config, len(layer_list(model) or [])):
-            problems["megatron.pipeline_model_parallel_size"] = problem
-        if self.stages > 1 and pipeline == 1:
+            problems = {"megatron": f"its sizes multiply to {self.processes}, and the run has {world_size}."} | problems
+        if self.stages > 1 and self.pipeline_model_parallel_size == 1:
             problems["megatron.virtual_pipeline_model_parallel_size"] = (
                 "it needs a pipeline_model_parallel_size above 1."
             )
-        if self.sequence_parallel and tensor == 1:
-            problems["megatron.sequence_parallel"] = "it needs a tensor_model_parallel_size above 1."
-        return [f"{key}: {problem}" for key, problem in problems.items()]
+        return [f"{key}: {problem}" for key, problem in problems.items() if problem]
 
-    def _tensor_problem(self, config: Any, heads: int, plan: TensorPlan) -> str | None:
+    def _tensor_problem(self, model: Any, plan: TensorPlan) -> str | None:
         size = self.tensor_model_parallel_size
-        key_value_heads = getattr(config, "num_key_value_heads", None) or heads
-        if size > 1 and plan.unsupported_reason:
+        if size == 1:
+            return None
+        if plan.unsupported_reason:
             return f"this model cannot be split: {plan.unsupported_reason}."
-        if heads % size:
-            return f"{size} does not divide the model's {heads} attention heads."
-        if key_value_heads % size:
-            return f"{size} does not divide the model's {key_value_heads} key-value heads."
+        for heads in _head_counts(model, "num_attention_heads"):
+            if heads % size:
+                return f"{size} does not divide the model's {heads} attention heads."
+        for heads in _head_counts(model, "num_key_value_heads"):
+            if heads % size:
+                return f"{size} does not divide the model's {heads} key-value heads."
         for width in sorted(plan.widths()):
             if width % size:
                 return f"{size} does not divide the model's layer width of {width}."
         return None
 
-    def _pipeline_problem(self, config: Any, layers: int) -> str | None:
-        has_plan = config.base_model_pp_plan or config.model_type == "gpt2"
-        # Stages send one another only hidden states, and the layers of these models need more.
-        needs_more = getattr(config, "num_kv_shared_layers", 0) or getattr(config, "hidden_size_per_layer_input", 0)
-        if self.pipeline_model_parallel_size > 1 and (needs_more or not has_plan):
-            return "transformers does not say that this model can be cut into stages."
-        if self.stages > max(1, layers):
-            return f"{self.stages} stages need as many layers, and the model has {layers}."
+    def _context_problem(self, model: Any) -> str | None:
+        tensor, _, size = self.sizes
+        if size > 1 and find_mixers(model):
+            return f"{_NEEDS_ALL_TOKENS} Set it to 1."
+        for heads in _head_counts(model, "num_attention_heads") or [1]:
+            if (heads // tensor) % size:
+                return f"{size} does not divide a rank's {heads // tensor} attention heads."
         return None
+
+    def _sequence_problem(self, model: Any) -> str | None:
+        if not self.sequence_parallel:
+            return None
+        if self.tensor_model_parallel_size == 1:
+            return "it needs a tensor_model_parallel_size above 1."
+        if find_mixers(model):
+            return f"{_NEEDS_ALL_TOKENS} Set it to false."
+        if has_per_layer_embeddings(model):
+            return "this model gives each layer embeddings of all tokens, which would not be split. Set it to false."
+        return None
+
+
+def _head_counts(model: Any, name: str) -> list[int]:
+    """Return the values that a setting has in the model's layers, which may differ from one another."""
+    config = base_model_of(model).config.get_text_config()
+    layer_configs = config.per_layer_config if config.is_heterogeneous else [config]
+    return sorted({count for layer_config in layer_configs if (count := getattr(layer_config, name, None))})
 
 
 def _valid_layouts(model: Any, plan: TensorPlan, world_size: int) -> list[ParallelLayout]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from framework.models.forward.recurrent import find_mixers
 from framework.models.layers import decoder_layers, is_plain_linear
 from framework.models.lora import base_model_of
 
@@ -65,21 +66,28 @@ class TensorPlan:
 
     def __init__(self, model: Any) -> None:
         base = base_model_of(model)
-        plan = _EXTRA_PLANS.get(base.config.model_type) or base.config.base_model_tp_plan or {}
-        modules = dict(base.base_model.named_modules())
+        config = base.config.get_text_config()
+        plan = _EXTRA_PLANS.get(config.model_type) or config.base_model_tp_plan or {}
+        language_model = base.base_model if config is base.config else base.get_decoder()
+        modules = dict(language_model.named_modules())
+        # Every rank runs the recurrent mixers whole, since transformers has no plan that splits their heads.
+        unsplit = {module for mixer in find_mixers(model) for module in mixer.modules()}
         self.blocks: dict[Any, dict[str, SplitStyle]] = {}
         per_head_modules = set()
         for name, module in modules.items():
+            if module in unsplit:
+                continue
             style_name = plan.get(_LAYER_NUMBER.sub(".*", name))
             if style_name == _PER_HEAD_STYLE:
                 per_head_modules.add(module)
             elif style_name in _STYLES and is_plain_linear(getattr(module, "base_layer", module)):
                 parent, _, child = name.rpartition(".")
                 self.blocks.setdefault(modules[parent], {})[child] = _STYLES[style_name]
-        self.unsupported_reason = self._why_unsupported(decoder_layers(model), per_head_modules)
+        layer_parts = [part for layer in decoder_layers(model) for part in layer.children() if part not in unsplit]
+        self.unsupported_reason = self._why_unsupported(layer_parts, per_head_modules)
 
-    def _why_unsupported(self, layers: list[nn.Module], per_head_modules: set[nn.Module]) -> str | None:
-        attention = [module for layer in layers for module in layer.children() if "Attention" in type(module).__name__]
+    def _why_unsupported(self, layer_parts: list[nn.Module], per_head_modules: set[nn.Module]) -> str | None:
+        attention = [module for module in layer_parts if "Attention" in type(module).__name__]
         if not attention or any(module not in self.blocks for module in attention):
             return "transformers has no tensor-parallel plan for its attention"
         for block, styles in self.blocks.items():

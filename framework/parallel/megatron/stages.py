@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -14,6 +13,7 @@ from framework.data import Batch
 from framework.models import PackedModel
 from framework.models.layers import layer_list
 from framework.models.lora import base_model_of
+from framework.parallel.megatron.cuts import has_per_layer_embeddings, stage_spans
 from framework.parallel.megatron.shards import Shards
 
 
@@ -25,13 +25,16 @@ class _SkippedLayer(nn.Module):
     """Replaces a layer that belongs to another stage. By default it returns its input.
 
     Args:
-        index: The index of the layer that it replaces.
+        layer: The layer that it replaces. The model may ask a layer for its settings, such as its type.
+        index: The index of that layer.
         output: What to return instead: the hidden states that the previous stage sent.
         ends_stage: Whether to end the forward pass, because this is the first layer of the next stage.
     """
 
-    def __init__(self, index: int, output: Tensor | None = None, ends_stage: bool = False) -> None:
+    def __init__(self, layer: nn.Module, index: int, output: Tensor | None = None, ends_stage: bool = False) -> None:
         super().__init__()
+        settings = {name: value for name, value in vars(layer).items() if isinstance(value, str | int)}
+        vars(self).update(settings)
         self.index, self.output, self.ends_stage = index, output, ends_stage
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -39,18 +42,28 @@ class _SkippedLayer(nn.Module):
 
         if self.ends_stage:
             raise _StageEnded(hidden_states)
-        # Generation may ask the cache of any layer how many tokens have gone by, so this layer's must grow too.
         for argument in (*args, *kwargs.values()):
             if isinstance(argument, Cache):
-                zeros = hidden_states.new_zeros(len(hidden_states), 1, hidden_states.shape[1], 1)
-                argument.update(zeros, zeros, self.index)
+                self._advance(argument, hidden_states)
         return hidden_states if self.output is None else self.output
+
+    def _advance(self, cache: Any, hidden_states: Tensor) -> None:
+        """Grow this layer's cache, if it has one, since generation may ask any layer's how many tokens have gone by."""
+        from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerMixin
+
+        zeros = hidden_states.new_zeros(len(hidden_states), 1, hidden_states.shape[1])
+        layer_cache = cache.layers[self.index] if self.index < len(cache.layers) else None
+        if isinstance(layer_cache, CacheLayerMixin) or cache.layer_class_to_replicate is not None:
+            cache.update(zeros[..., None], zeros[..., None], self.index)
+        if isinstance(layer_cache, LinearAttentionCacheLayerMixin):
+            cache.update_conv_state(zeros, self.index)
 
 
 class Stages:
     """Divides the layers into `count` stages, and removes from the model those of other ranks.
 
     Stage `s` is on pipeline rank `s % ranks`. The first stage has the embeddings, and the last has the output layer.
+    If the layers have inputs of their own from the embeddings, every stage keeps the embeddings and computes those.
 
     Attributes:
         spans: The layer indices of each stage.
@@ -61,14 +74,15 @@ class Stages:
         self.packed, self.count, self.group, self.device = packed, count, shards.groups.pipeline, shards.device
         self.layers = layer_list(packed.model)
         assert self.layers is not None
-        # The head costs about as much as a layer, so the last stage gets no more layers than any other.
-        self.spans = [range(part[0], part[-1] + 1) for part in np.array_split(np.arange(len(self.layers)), count)]
+        self.spans = stage_spans(list(self.layers), count)
         self.local = list(range(self.group.rank(), count, self.group.size()))
         self.output_layer = packed.head.layer
 
         in_layers = set(self.layers.modules())
         outside_layers = [module for module in base_model_of(packed.model).modules() if module not in in_layers]
         embeddings = [module for module in outside_layers if isinstance(module, nn.Embedding)]
+        if has_per_layer_embeddings(packed.model):
+            embeddings = []  # None of them belongs to the first stage alone.
         self._record_shared_tensors(shards, in_layers, embeddings)
         self._remove_other_stages(embeddings)
 
@@ -89,7 +103,7 @@ class Stages:
         if self.output_layer is not None:
             weight = base_model_of(model).get_input_embeddings().weight
             if self.output_layer.weight is weight:
-                shards.shared_by_stages[shards.names[weight]] = shards.groups.embedding
+                shards.shared_by_stages.setdefault(shards.names[weight], shards.groups.embedding)
 
     def _remove_other_stages(self, embeddings: list[nn.Embedding]) -> None:
         if 0 not in self.local:
@@ -100,7 +114,7 @@ class Stages:
         for stage, span in enumerate(self.spans):
             if stage not in self.local:
                 for index in span:
-                    self.layers[index] = _SkippedLayer(index)
+                    self.layers[index] = _SkippedLayer(self.layers[index], index)
 
     def run(self, stage: int, batch: Batch, hidden: Tensor | None) -> Tensor:
         """Run one stage on the previous stage's `hidden` states, of shape (1, tokens, width), or on None for stage 0.
@@ -109,10 +123,10 @@ class Stages:
             This stage's hidden states or, from the last stage, the model's output.
         """
         span, original_layers = self.spans[stage], list(self.layers)
-        for index in range(len(original_layers)):
+        for index, layer in enumerate(original_layers):
             if index not in span:
                 output = hidden if index == span.start - 1 else None
-                self.layers[index] = _SkippedLayer(index, output, ends_stage=index == span.stop)
+                self.layers[index] = _SkippedLayer(layer, index, output, ends_stage=index == span.stop)
         try:
             return self.packed(batch)
         except _StageEnded as ended:

@@ -145,7 +145,7 @@ class Megatron(ShardedStrategy):
         def handle_unless_filler(outputs: Tensor, batch: Batch) -> Tensor:
             return outputs.sum() * 0 if batch is self.packed.filler else handle_output(outputs, batch)
 
-        hidden_size = base_model_of(self.meta_model).config.hidden_size
+        hidden_size = base_model_of(self.meta_model).config.get_text_config().hidden_size
         run_pipeline(self.stages, micro_batches, self._local_token_count, hidden_size, handle_unless_filler)
 
     def _local_token_count(self, batch: Batch) -> int:
