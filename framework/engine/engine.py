@@ -3,6 +3,7 @@
 import gc
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Protocol, TypeVar
@@ -20,6 +21,7 @@ from framework.engine.budget import MemoryBudget
 from framework.engine.loading import LoadedModel
 from framework.engine.model_setup import ModelSetup
 from framework.engine.prefetch import MicroBatches, Prefetcher
+from framework.engine.router_loss import RouterLoss
 from framework.engine.step import CoupledLoss, Step, StepLoss
 from framework.losses import LossOutput
 from framework.models import Fingerprint, Generator, ModelOutput, PackedModel
@@ -71,6 +73,7 @@ class Engine:
         self.prefetcher = Prefetcher(self._pack)
         self.has_initial_weights = True
         self._loaded: LoadedModel | None = None
+        self._router_loss: RouterLoss | None = None
         self._step = 0
 
     def load(self) -> LoadedModel:
@@ -130,6 +133,8 @@ class Engine:
         self.optimizer = self.strategy.optimizer
         if self.budget.plan.recompute:
             enable_activation_checkpointing(self.setup.model)
+        if coefficient := self.cfg.train.router_loss_coefficient:
+            self._router_loss = RouterLoss(self.strategy, coefficient)
         section = self.cfg.train.lr_scheduler
         self.schedule = build_schedule(section, self.optimizer, total_steps, steps_per_epoch, scheduler)
         self.scaler = torch.amp.GradScaler(self.runtime.device.type, enabled=self.runtime.precision == "fp16")
@@ -220,8 +225,18 @@ class Engine:
             return loss(packed.output_of(values, batch), batch, step)
 
         loss_function = self._coupled_loss(step, loss, micro) if step.couples_rows else share_of_loss
-        with packed.summed(step.is_linear):
+        with self._with_router_loss(loss_function, micro) as loss_function, packed.summed(step.is_linear):
             return self.strategy.forward_backward(micro.batches, loss_function, self.scaler)
+
+    def _with_router_loss(self, loss: LossFunction, micro: MicroBatches) -> AbstractContextManager[LossFunction]:
+        """Return a context that gives the loss function, with the router loss added if the config asks for it."""
+        if self._router_loss is None:
+            return nullcontext(loss)
+        # Counting may take a pass of its own, which must have the same dropout as the training pass.
+        self.seed_step()
+        counts = self._router_loss.count(micro)
+        self.seed_step()
+        return self._router_loss.added_to(loss, counts)
 
     def _coupled_loss(self, step: Step, loss: StepLoss, micro: MicroBatches) -> LossFunction:
         """Return the loss function of a step whose loss needs the outputs of all rows at once."""

@@ -111,11 +111,7 @@ def check_targets(model: Any, targets: str | list[str]) -> None:
     names = [name for name, module in model.named_modules() if getattr(module, "weight", None) is not None]
     last_parts = {name.rpartition(".")[2] for name in names}
     unadaptable = unadaptable_layers(model)
-    if isinstance(targets, str):
-        patterns = {targets: targets}
-    else:
-        patterns = {target: rf"(.*\.)?{re.escape(target)}" for target in targets}
-    for target, pattern in patterns.items():
+    for target, pattern in _patterns(targets).items():
         try:
             found = any(re.fullmatch(pattern, name) for name in names)
         except re.error as error:
@@ -132,11 +128,20 @@ def check_targets(model: Any, targets: str | list[str]) -> None:
             )
 
 
+def _patterns(targets: str | list[str]) -> dict[str, str]:
+    """Return, for each target, a regular expression for the whole name of a layer."""
+    if isinstance(targets, str):
+        return {targets: ".*" if targets == ALL_LINEAR else targets}
+    return {target: rf"(.*\.)?{re.escape(target)}" for target in targets}
+
+
 def add_lora(model: Any, lora: Lora, task: str | None = "CAUSAL_LM") -> Any:
     """Add a new adapter to `model` in place, and return the peft model around it. `task` is peft's task type."""
     from peft import LoraConfig, get_peft_model
     from transformers.pytorch_utils import Conv1D
 
+    patterns = _patterns(lora.target_modules).values()
+    excluded = [name for name in unadaptable_layers(model) if any(re.fullmatch(pattern, name) for pattern in patterns)]
     config = LoraConfig(
         task_type=task,
         r=lora.r,
@@ -144,7 +149,7 @@ def add_lora(model: Any, lora: Lora, task: str | None = "CAUSAL_LM") -> Any:
         lora_dropout=lora.dropout,
         target_modules=lora.target_modules,
         target_parameters=list(lora.target_parameters) or None,
-        exclude_modules=(unadaptable_layers(model) or None) if lora.target_modules == ALL_LINEAR else None,
+        exclude_modules=excluded or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
     try:

@@ -18,10 +18,11 @@ from framework.hooks.base import priority_value
 from framework.losses import LOSSES, build_loss, check_loss
 from framework.metrics import METRICS
 from framework.models import MODELS, ModelSource, model_source
+from framework.models.routers import find_routers
 from framework.objectives import Objective
 from framework.optim import LR_SCHEDULERS, OPTIMIZERS, build_optimizer, build_schedule
 from framework.parallel import PARALLEL
-from framework.parallel.section import check_parallel
+from framework.parallel.section import check_parallel, strategy_traits
 
 _REGISTRIES = {registry.name: registry for registry in (HOOKS, LR_SCHEDULERS, METRICS, MODELS, OPTIMIZERS, PARALLEL)}
 
@@ -60,6 +61,7 @@ def resolve_config(
     source = _check_models(checker, cfg, objective.defaults.model, model, given.safe_get("model.lora") or {})
     _check_columns(checker, cfg["dataset"]["columns"], objective.row_parser().field_names)
     _check_loss(checker, cfg, objective)
+    _check_router_loss(checker, cfg, source)
     _check_optimizer(checker, train)
     check_batch_sizes(checker, cfg, objective.defaults, check_parallel(checker, cfg, source))
     _check_hook_priorities(checker, train["hooks"])
@@ -99,6 +101,23 @@ def _check_same_adapter(checker: Checker, configured: Section, actual: Section) 
             checker.add(
                 f"model.lora.{name}", f"training continues an adapter that has {actual[name]}. Remove this key."
             )
+
+
+def _check_router_loss(checker: Checker, cfg: Section, source: ModelSource | None) -> None:
+    key = "train.router_loss_coefficient"
+    if not checker.is_valid(key) or not cfg["train"]["router_loss_coefficient"]:
+        return
+    if cfg["train"]["compile"]:
+        checker.add(key, "it cannot read the routers of compiled layers. Remove it, or train.compile.")
+    if checker.is_valid("parallel") and strategy_traits(cfg).layout.processes > 1:
+        checker.add(
+            key,
+            "it needs all layers and tokens of a micro-batch on one rank, and the megatron section splits the model. "
+            "Remove it, or use DistributedDataParallel, FullyShardedDataParallel or DeepSpeed.",
+        )
+    if source is not None:
+        with checker.at(key):
+            find_routers(source.meta_model)
 
 
 def _check_columns(checker: Checker, columns: Section, fields: Collection[str]) -> None:

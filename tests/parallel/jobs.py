@@ -69,6 +69,7 @@ RECIPES = {
     "encoder": ("embedding", "bert", _MATRYOSHKA),
     "padded": ("sft", "bloom", {}),
     **{family: ("sft", family, {}) for family in ("phi", "phi3", "olmo2", "mixtral", "gpt_oss")},
+    "router_loss": ("dpo", "mixtral", {"train.router_loss_coefficient": 0.5, "train.activation_checkpointing": True}),
     "plain_wrapper": ("plain-wrapper", "llama", {}),
     "torch_ddp": ("torch-ddp", "llama", {}),
     "own_optimizer": ("sft", "llama", {}),

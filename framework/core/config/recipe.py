@@ -12,6 +12,8 @@ from framework.core.config import schema
 from framework.core.config.signature import section_class
 
 _MAX_VALUE_LENGTH = 80
+# What the releases that lacked these keys did.
+_VALUES_BEFORE_KEYS_EXISTED = {"train.router_loss_coefficient": 0.0}
 
 
 def recipe_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
@@ -44,8 +46,10 @@ def _changes(before: Any, now: Any, key: str, ignored: Collection[str]) -> Itera
         return
     if isinstance(before, Mapping) and isinstance(now, Mapping):
         for name in now:
+            subkey = f"{key}.{name}" if key else name
             # A key that only one side has came with another release, or with another `type`, which is itself reported.
-            if name in before:
-                yield from _changes(before[name], now[name], f"{key}.{name}" if key else name, ignored)
+            if name in before or subkey in _VALUES_BEFORE_KEYS_EXISTED:
+                earlier = before.get(name, _VALUES_BEFORE_KEYS_EXISTED.get(subkey))
+                yield from _changes(earlier, now[name], subkey, ignored)
     elif before != now:
         yield f"{key}: was {json.dumps(before)[:_MAX_VALUE_LENGTH]}, now {json.dumps(now)[:_MAX_VALUE_LENGTH]}"

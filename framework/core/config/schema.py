@@ -275,6 +275,8 @@ class Train:
     """Whether the decoder layers are compiled with `torch.compile`."""
     loss: Component = None
     """The loss and its options. The default is the trainer's."""
+    router_loss_coefficient: Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)] = 0.0
+    """The weight of the load-balancing loss of a mixture of experts. With 0, there is none."""
     dataloader: Dataloader = field(default_factory=Dataloader)
     """The sizes of a step and of its micro-batches."""
     optimizer: Component = field(

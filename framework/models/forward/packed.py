@@ -63,6 +63,8 @@ class PackedModel(nn.Module):
     """See `summed`."""
     recasts = False
     """Whether backward makes autocast's copies of the weights again, instead of keeping them."""
+    reads_last_tokens = False
+    """Whether a tree keeps the tokens that the head has no use for."""
     takes_left_padding: bool | None = None
     """Whether generation is exact on left-padded prompts. It is None until that has been tried."""
 
@@ -164,7 +166,8 @@ class PackedModel(nn.Module):
         return self.head.output_count(example)
 
     def inputs(self, sequences: Sequence[TokenSequence]) -> list[Tokens]:
-        return [self.head.model_tokens(sequence, self.packing == "tree") for sequence in sequences]
+        may_shorten = self.packing == "tree" and not self.reads_last_tokens
+        return [self.head.model_tokens(sequence, may_shorten) for sequence in sequences]
 
     def position_ids(self, tree: TokenTree) -> np.ndarray:
         return self.head.position_ids(tree)

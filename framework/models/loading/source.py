@@ -1,6 +1,7 @@
 """`ModelSource`, which finds, checks, loads and exports a model, and its subclass for causal language models."""
 
 import copy
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
@@ -256,7 +257,9 @@ class ModelSource:
         with hiding_towers(model):
             adapted = add_lora(model, lora, self.lora_task)
         if tower_names(model):  # Plain peft sees the towers, where a name such as `q_proj` would match too.
-            adapted.active_peft_config.exclude_modules = tower_pattern(model)
+            config = adapted.active_peft_config
+            excluded = sorted(map(re.escape, config.exclude_modules or ()))
+            config.exclude_modules = "|".join([tower_pattern(model), *excluded])
         return adapted
 
     def complete(self, model: Any) -> Any:
