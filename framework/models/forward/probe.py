@@ -1,5 +1,7 @@
 """The start-up check, which chooses the fastest exact way to pack a model's batches, and says why if it is no tree."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -7,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from framework.core.console import warn
-from framework.core.errors import ConfigError, first_line
-from framework.core.runtime.device import Runtime
+from framework.core.errors import ConfigError, UserError, first_line
+from framework.core.runtime.device import Runtime, is_out_of_memory
 from framework.models.forward.attention import enable_tree_attention, stock_attention
 from framework.models.forward.heads import TokenSplit, find_linear_head
 from framework.models.forward.packed import PackedModel
@@ -29,7 +31,7 @@ def build_scorer(model: Any, runtime: Runtime, longest: int) -> LabelScorer:
     """Wrap a language model on its device, for sequences of up to `longest` tokens. It is left in eval mode."""
     enable_tree_recurrence(model.eval())
     input_ids = torch.from_numpy(probe_sequences(model)[0][None, :2]).long().to(runtime.device)
-    with plain_recurrent_kernels():
+    with plain_recurrent_kernels(), _refusing_failure(model):
         head = find_linear_head(model, input_ids)
     if head is None:
         warn("this model's head is not a plain linear layer, so all logits are computed, which takes more memory.")
@@ -51,7 +53,7 @@ def choose_packing(packed: PackedModel, longest: int) -> None:
     config, sequences = model.config.get_text_config(), probe_sequences(model)
     enable_tree_recurrence(model)
     packed.packing = "single"
-    with torch.no_grad():
+    with torch.no_grad(), _refusing_failure(model):
         alone = [packed.states([sequence])[0] for sequence in sequences]
     shared = common_prefix(sequences[0], sequences[1])
     packed.causal = is_close(alone[0][:shared], alone[1][:shared])
@@ -84,6 +86,21 @@ def probe_sequences(model: Any) -> list[Tokens]:
 def is_close(actual: Tensor, expected: Tensor) -> bool:
     """Return whether every vector of `actual` is within `TOLERANCE` of its counterpart."""
     return bool(((actual - expected).norm(dim=-1) <= TOLERANCE * expected.norm(dim=-1)).all())
+
+
+@contextmanager
+def _refusing_failure(model: Any) -> Iterator[None]:
+    """Turn a failure of the model's own forward pass into a ConfigError."""
+    try:
+        yield
+    except Exception as error:  # Models that need an image, or whose config is at odds with itself, fail in any way.
+        if isinstance(error, UserError) or (isinstance(error, RuntimeError) and is_out_of_memory(error)):
+            raise
+        raise ConfigError(
+            f"model.name_or_path: this {base_model_of(model).config.model_type} model's own forward pass fails on "
+            f"text alone ({type(error).__name__}: {first_line(error)}). Check that plain transformers runs it on "
+            "token ids, or choose another model."
+        ) from error
 
 
 class _PlainAttention(TokenSplit):

@@ -1,0 +1,188 @@
+"""Trains one tiny model for a DPO step, and compares the step with plain transformers on each sequence alone."""
+
+import io
+import json
+import math
+import re
+import traceback
+from contextlib import redirect_stderr
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from safetensors import safe_open
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from torch import Tensor
+from transformers import PreTrainedTokenizerFast
+
+import framework
+from framework.core.errors import ConfigError
+from framework.data import TokenSequence
+from framework.hooks import Hook
+from model_sweep.shrink import auto_class, tiny_model
+from model_sweep.table import FAILED, NO_MODEL, PADDED, REFUSED, SINGLE, TREE, Result
+
+TOLERANCE = 1e-4
+BETA = 0.1
+# A token is a byte. All rows share a beginning, and each pair shares its prompt and the start of its answers.
+ROWS = [
+    {
+        "prompt": [{"role": "user", "content": f"Be brief: {question}"}],
+        "chosen": [{"role": "assistant", "content": f"It {chosen}"}],
+        "rejected": [{"role": "assistant", "content": f"It {rejected}"}],
+    }
+    for question, chosen, rejected in [
+        ("why does the moon wax and wane?", "is lit from one side by the sun.", "shrinks."),
+        ("what is 6 x 7?", "makes 42, of course.", "might be 67, or 76, or just unknown!"),
+    ]
+]
+
+
+def run_trial(model_type: str, folder: Path) -> Result:
+    """Return how the trainer runs this type. A mismatch raises an AssertionError, and a crash raises its own error."""
+    try:
+        tiny_model(model_type).save_pretrained(folder / "model")
+        plain = _load(model_type, folder / "model")
+    except Exception as error:  # Default configs fail in any number of ways.
+        return Result(NO_MODEL, "transformers cannot build it from the shrunken config", _describe(error))
+    try:
+        plain(input_ids=torch.arange(5, 75)[None], use_cache=False).logits.sum().backward()
+        plain.zero_grad()
+        plain_error = None
+    except Exception as error:
+        plain_error = _describe(error)
+
+    messages, watcher = io.StringIO(), _Watcher()
+    try:
+        with redirect_stderr(messages):
+            trainer = _build_trainer(folder, watcher)
+            trainer.train()
+    except ConfigError as error:
+        if "own forward pass fails" not in str(error):
+            return Result(REFUSED, _refusal(str(error), model_type), str(error))
+        if plain_error is None:
+            raise
+        return Result(NO_MODEL, "transformers cannot run the tiny model on text alone", plain_error)
+    except Exception:
+        if plain_error is None:
+            raise
+        return Result(FAILED, "a traceback, where transformers fails too", plain_error)
+
+    _compare_step(plain, trainer, watcher)
+    _compare_export(model_type, folder / "model", trainer.folder.output)
+    return _outcome(trainer.engine.loaded.packed, messages.getvalue())
+
+
+class _Watcher(Hook):
+    """Notes the labels' log-probabilities before the step, and the gradients that the optimizer is given."""
+
+    logps: Tensor
+    gradients: dict[str, Tensor]
+
+    def before_run(self, trainer: Any) -> None:
+        self.logps = trainer.engine.forward(list(trainer.data.train.examples)).values
+
+        def note(*_: Any) -> None:
+            named = trainer.model.named_parameters()
+            self.gradients = {name: value.grad.clone() for name, value in named if value.grad is not None}
+
+        trainer.optimizer.register_step_pre_hook(note)
+
+
+def _build_trainer(folder: Path, watcher: Hook) -> Any:
+    train = {
+        "work_dir": str(folder / "run"),
+        "precision": "fp32",
+        "max_iters": 1,
+        "loss": {"type": "sigmoid", "beta": BETA},
+        "optimizer": {"options": {"grad_clip": None}},
+    }
+    cfg = {"device": "cpu", "model": {"name_or_path": str(folder / "model")}, "train": train}
+    # Some types make AutoTokenizer insist on their own class, so the tokenizer is also handed over.
+    tokenizer = _byte_tokenizer()
+    tokenizer.save_pretrained(folder / "model")
+    arguments = {"cfg_file": cfg, "train_dataset": ROWS, "tokenizer": tokenizer, "callbacks": watcher}
+    return framework.build_trainer("dpo-trainer", arguments)
+
+
+def _byte_tokenizer() -> Any:
+    special = ["<pad>", "<s>", "</s>"]
+    tokens = [*special, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(special)
+    template = (
+        "{% for m in messages %}<s>{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
+        "{% if add_generation_prompt %}<s>a:{% endif %}"
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", bos_token="<s>", eos_token="</s>", chat_template=template
+    )
+
+
+def _load(model_type: str, folder: Path) -> Any:
+    return auto_class(model_type).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def _label_logps(model: Any, sequence: TokenSequence) -> Tensor:
+    ids = torch.tensor(sequence.input_ids).long()
+    logps = model(input_ids=ids[None], use_cache=False).logits[0, :-1].float().log_softmax(-1)
+    return logps.gather(1, ids[1:, None])[torch.tensor(sequence.trained[1:]), 0]
+
+
+def _compare_step(plain: Any, trainer: Any, watcher: _Watcher) -> None:
+    logps = [_label_logps(plain, sequence) for row in trainer.data.train.examples for sequence in row.sequences]
+    # The model is its own reference, so the loss alone would hide most mistakes. The log-probabilities show them.
+    torch.testing.assert_close(watcher.logps, torch.cat(logps), rtol=TOLERANCE, atol=TOLERANCE)
+    totals = torch.stack([one.sum() for one in logps])
+    chosen, rejected = (totals - totals.detach()).view(-1, 2).unbind(1)
+    loss = -F.logsigmoid(BETA * (chosen - rejected)).mean()
+    assert math.isclose(trainer.train_outputs["loss"], loss.item(), rel_tol=TOLERANCE), "the loss differs"
+    loss.backward()
+    expected = {name: value.grad for name, value in plain.named_parameters() if value.grad is not None}
+    assert watcher.gradients.keys() <= dict(plain.named_parameters()).keys(), "the parameters have other names"
+    # Some gradients are zero but for rounding, such as that of a key's bias.
+    floor = 0.01 * max(gradient.norm() for gradient in expected.values())
+    for name in sorted(expected.keys() | watcher.gradients.keys()):
+        wanted, actual = (gradients.get(name, torch.zeros(())) for gradients in (expected, watcher.gradients))
+        error = (actual - wanted).norm() / max(wanted.norm(), floor)
+        assert error <= TOLERANCE, f"the gradient of {name} differs by {error:.1e}"
+
+
+def _compare_export(model_type: str, base: Path, export: Path) -> None:
+    classes = [json.loads((folder / "config.json").read_text())["architectures"] for folder in (base, export)]
+    assert classes[0] == classes[1], f"{classes[0]} was exported as {classes[1]}"
+    changed = _tensor_names(base) ^ _tensor_names(export)
+    assert not changed, f"the export lacks or adds {len(changed)} tensors, such as {min(changed)}"
+    assert [type(_load(model_type, export)).__name__] == classes[0], "the export reloads as another class"
+
+
+def _tensor_names(folder: Path) -> set[str]:
+    names: set[str] = set()
+    for path in folder.glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            names.update(file.keys())
+    return names
+
+
+def _outcome(packed: Any, messages: str) -> Result:
+    if packed.packing == "tree":
+        return Result(TREE, f"recurrent layers are {packed.recurrence}" if packed.recurrence else "")
+    found = re.search(r"cannot take a token tree \((.*)\)\. Falling back|one sequence at a time: (.*)\.", messages)
+    assert found, "the run did not say why it takes no tree"
+    detail = found[1] or found[2]
+    reason = re.sub(r"a test tree raised .*", "its own code fails on a test tree", detail)
+    return Result(PADDED if packed.packing == "padded" else SINGLE, reason, detail)
+
+
+def _refusal(message: str, model_type: str) -> str:
+    """Return the message's first sentence without the names in it, so that types with one reason share a row."""
+    sentence = message.partition(": ")[2].partition(". ")[0]
+    return re.sub(r"'/[^']*'", "it", sentence).replace(f" {model_type} ", " ")
+
+
+def _describe(error: Exception) -> str:
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} at {Path(place.filename).name}:{place.lineno}: {' '.join(str(error).split())}"
