@@ -17,6 +17,7 @@ from framework.engine import Engine, GenerationSettings, ReferenceScores, Step
 from framework.losses import AnswerScores, Loss, LossOutput, Totals, build_loss
 from framework.metrics import METRICS, Metric
 from framework.models import Generator, ModelOutput, ModelSource, PackedModel, build_scorer
+from framework.models.forward.probe import require_backward
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,7 @@ class Objective:
     def pack(self, model: Any) -> PackedModel:
         """Give `model`, which is in fp32 on its device, a head, and check how its batches can be packed."""
         scorer = build_scorer(model, self.runtime, self.longest_sequence())
+        require_backward(scorer)
         if self.cfg.evaluation.generation is not None:
             Generator(scorer, [], None).takes_left_padding()  # This is tried now, before sharding and rounding.
         return scorer

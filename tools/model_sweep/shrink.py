@@ -9,7 +9,7 @@ import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.auto import modeling_auto
 
-from model_sweep.sizes import DEPTH_KEYS, FIRST_UNUSED_TOKEN, LAYER_INDEX_KEYS, LIMITS, OVERRIDES
+from model_sweep.sizes import DEPTH_KEYS, FIRST_UNUSED_TOKEN, LAYER_INDEX_KEYS, LIMITS, OVERRIDES, REQUIRED
 
 Settings = dict[str, Any]
 MAX_PARAMETERS = 60_000_000
@@ -61,6 +61,8 @@ def _shrink(default: Settings, unused_tokens: Iterator[int]) -> Settings:
     for key, value in settings.items():
         if isinstance(value, dict) and ("model_type" in value or key.endswith("_config")):
             settings[key] = _shrink(value, unused_tokens)
+        elif value is None and key in REQUIRED:
+            settings[key] = LIMITS[key]
         elif key in _COMMON_TOKENS and value is not None:
             settings[key] = _COMMON_TOKENS[key]
         elif key.endswith(("_token_id", "_token_index")) and isinstance(value, int):
@@ -117,4 +119,4 @@ def _split_rotary_frequencies(settings: Settings) -> None:
         return
     fraction = rope.get("partial_rotary_factor") or 1.0
     frequencies = int((settings.get("head_dim") or LIMITS["head_dim"]) * fraction) // 2
-    rope["mrope_section"] = [frequencies - 2 * (frequencies // 3), frequencies // 3, frequencies // 3]
+    rope["mrope_section"] = [frequencies // 3, frequencies // 3, frequencies - 2 * (frequencies // 3)]

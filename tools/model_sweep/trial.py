@@ -45,10 +45,11 @@ def run_trial(model_type: str, folder: Path) -> Result:
         tiny_model(model_type).save_pretrained(folder / "model")
         plain = _load(model_type, folder / "model")
     except Exception as error:  # Default configs fail in any number of ways.
-        return Result(NO_MODEL, "transformers cannot build it from the shrunken config", _describe(error))
+        reason = "it needs timm" if "timm" in str(error) else "transformers cannot build it from the shrunken config"
+        return Result(NO_MODEL, reason, _describe(error))
     try:
-        plain(input_ids=torch.arange(5, 75)[None], use_cache=False).logits.sum().backward()
-        plain.zero_grad()
+        with torch.no_grad():
+            plain(input_ids=torch.arange(5, 75)[None], use_cache=False)
         plain_error = None
     except Exception as error:
         plain_error = _describe(error)
@@ -59,15 +60,13 @@ def run_trial(model_type: str, folder: Path) -> Result:
             trainer = _build_trainer(folder, watcher)
             trainer.train()
     except ConfigError as error:
-        if "own forward pass fails" not in str(error):
+        if "on text alone" not in str(error):
             return Result(REFUSED, _refusal(str(error), model_type), str(error))
         if plain_error is None:
             raise
-        return Result(NO_MODEL, "transformers cannot run the tiny model on text alone", plain_error)
-    except Exception:
-        if plain_error is None:
-            raise
-        return Result(FAILED, "a traceback, where transformers fails too", plain_error)
+        if re.search("pixel_values|missing . required|inputs_embeds", plain_error):
+            return Result(REFUSED, "it needs more than text, such as an image", plain_error)
+        return Result(NO_MODEL, "transformers cannot run the tiny model", plain_error)
 
     _compare_step(plain, trainer, watcher)
     _compare_export(model_type, folder / "model", trainer.folder.output)
@@ -179,8 +178,8 @@ def _outcome(packed: Any, messages: str) -> Result:
 
 def _refusal(message: str, model_type: str) -> str:
     """Return the message's first sentence without the names in it, so that types with one reason share a row."""
-    sentence = message.partition(": ")[2].partition(". ")[0]
-    return re.sub(r"'/[^']*'", "it", sentence).replace(f" {model_type} ", " ")
+    sentence = message.partition(": ")[2].partition(". ")[0].partition(" (")[0]
+    return re.sub(r"'/[^']*'", "it", sentence).replace(f" {model_type} ", " ").replace("is a model, which ", "")
 
 
 def _describe(error: Exception) -> str:

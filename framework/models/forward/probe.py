@@ -76,6 +76,17 @@ def choose_packing(packed: PackedModel, longest: int) -> None:
     warn(f"this model cannot take a token tree ({reason}). Falling back to {fallback}: the same result, but slower.")
 
 
+def require_backward(packed: PackedModel) -> None:
+    """Raise a ConfigError if the model cannot be differentiated. The check of a tree has shown that already."""
+    trained = next((parameter for parameter in packed.model.parameters() if parameter.requires_grad), None)
+    if packed.packing == "tree" or trained is None:
+        return
+    with torch.enable_grad(), plain_recurrent_kernels(), _refusing_failure(packed.model, "backward pass fails"):
+        states, _ = packed.states(probe_sequences(packed.model)[:1])
+        if states.requires_grad:  # It does not if only the output layer is trained.
+            torch.autograd.grad(states.sum(), trained, allow_unused=True)
+
+
 def probe_sequences(model: Any) -> list[Tokens]:
     """Return two sequences with a common prefix and two others, from the middle of the vocabulary."""
     size = base_model_of(model).config.get_text_config().vocab_size
@@ -89,17 +100,17 @@ def is_close(actual: Tensor, expected: Tensor) -> bool:
 
 
 @contextmanager
-def _refusing_failure(model: Any) -> Iterator[None]:
-    """Turn a failure of the model's own forward pass into a ConfigError."""
+def _refusing_failure(model: Any, problem: str = "forward pass fails on text alone") -> Iterator[None]:
+    """Turn a failure of the model's own code into a ConfigError."""
     try:
         yield
     except Exception as error:  # Models that need an image, or whose config is at odds with itself, fail in any way.
         if isinstance(error, UserError) or (isinstance(error, RuntimeError) and is_out_of_memory(error)):
             raise
         raise ConfigError(
-            f"model.name_or_path: this {base_model_of(model).config.model_type} model's own forward pass fails on "
-            f"text alone ({type(error).__name__}: {first_line(error)}). Check that plain transformers runs it on "
-            "token ids, or choose another model."
+            f"model.name_or_path: this {base_model_of(model).config.model_type} model's own {problem} "
+            f"({type(error).__name__}: {first_line(error)}). Check that plain transformers runs it on token ids, or "
+            "choose another model."
         ) from error
 
 
