@@ -86,6 +86,7 @@ _ZAMBA = {
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [4, 2, 2]}
 
 OVERRIDES: dict[str, dict[str, Any]] = {
+    "apertus1p5": {"image_token_offset": VOCABULARY - 32, "audio_token_offset": VOCABULARY - 16},
     "bamba": {"attn_layer_indices": [1]},
     "chameleon": {"vocabulary_map": {"<image>": VOCABULARY - 1}},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE}},
@@ -119,6 +120,7 @@ OVERRIDES: dict[str, dict[str, Any]] = {
         "num_hidden_layers": 4,
         "layer_types": ["sliding_attention", "indexed_attention"] * 2,
         "index_pool_size": 2 * BUDGET,
+        "index_num_heads": 2,
         "index_layers": [1],
         "kv_source_layers": [0, 1, 2, 1],
         "mlp_only_layers": [0],
@@ -126,7 +128,7 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "lfm2": {"layer_types": ["conv", "full_attention"], "full_attn_idxs": [1]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mamba2": {"num_heads": 8},
-    "minimax_m3_vl_text": {"layer_types": ["full_attention", "indexed_attention"]},
+    "minimax_m3_vl_text": {"layer_types": ["full_attention", "indexed_attention"], "index_n_heads": 2},
     "molmo2_adapter": _MOLMO,
     "molmo3_adapter": _MOLMO,
     "qwen2_5_omni_thinker": _OMNI,

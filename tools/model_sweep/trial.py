@@ -21,7 +21,7 @@ from framework.core.errors import ConfigError
 from framework.data import TokenSequence
 from framework.hooks import Hook
 from model_sweep.shrink import auto_class, tiny_model
-from model_sweep.table import FAILED, NO_MODEL, PADDED, REFUSED, SINGLE, TREE, Result
+from model_sweep.table import NO_MODEL, PADDED, REFUSED, SINGLE, TREE, Result
 
 TOLERANCE = 1e-4
 BETA = 0.1
@@ -47,12 +47,6 @@ def run_trial(model_type: str, folder: Path) -> Result:
     except Exception as error:  # Default configs fail in any number of ways.
         reason = "it needs timm" if "timm" in str(error) else "transformers cannot build it from the shrunken config"
         return Result(NO_MODEL, reason, _describe(error))
-    try:
-        with torch.no_grad():
-            plain(input_ids=torch.arange(5, 75)[None], use_cache=False)
-        plain_error = None
-    except Exception as error:
-        plain_error = _describe(error)
 
     messages, watcher = io.StringIO(), _Watcher()
     try:
@@ -62,15 +56,26 @@ def run_trial(model_type: str, folder: Path) -> Result:
     except ConfigError as error:
         if "on text alone" not in str(error):
             return Result(REFUSED, _refusal(str(error), model_type), str(error))
-        if plain_error is None:
+        if (result := _plain_failure(plain)) is None:
             raise
-        if re.search("pixel_values|missing . required|inputs_embeds", plain_error):
-            return Result(REFUSED, "it needs more than text, such as an image", plain_error)
-        return Result(NO_MODEL, "transformers cannot run the tiny model", plain_error)
+        return result
 
     _compare_step(plain, trainer, watcher)
     _compare_export(model_type, folder / "model", trainer.folder.output)
     return _outcome(trainer.engine.loaded.packed, messages.getvalue())
+
+
+@torch.no_grad()
+def _plain_failure(plain: Any) -> Result | None:
+    """Return why plain transformers cannot train the model on token ids either, or None if it can."""
+    ids = torch.arange(5, 75)[None]
+    try:
+        logits = plain.train()(input_ids=ids, use_cache=False).logits
+    except Exception as error:
+        if re.search("pixel_values|missing . required|inputs_embeds|token_type_ids", str(error)):
+            return Result(REFUSED, "it needs more than token ids, such as an image", _describe(error))
+        return Result(NO_MODEL, "transformers cannot run the tiny model", _describe(error))
+    return None if logits.shape[:2] == ids.shape else Result(REFUSED, "it does not predict each next token")
 
 
 class _Watcher(Hook):

@@ -18,6 +18,8 @@ from torch import Tensor, nn
 from framework.ops import AttentionOptions, TokenTree, tree_attention
 
 _PREFIX = "tree_or_"
+# Tree attention has no counterpart of these arguments. On a short test tree, leaving them out may change nothing.
+_UNSUPPORTED_ARGUMENTS = "block_indices", "indices", "position_bias", "sinks"
 Attend = Callable[[Tensor, Tensor, Tensor, TokenTree, AttentionOptions], Tensor]
 """Takes queries, keys and values of shape (tokens, heads, head size), and returns a tensor shaped like the queries."""
 
@@ -91,6 +93,9 @@ def _attend(
 ) -> tuple[Tensor, Tensor | None]:
     if not isinstance(attention_mask, _TreeMask):
         return _stock_function(stock, module)(module, query, key, value, attention_mask, **arguments)
+    for name in _UNSUPPORTED_ARGUMENTS:
+        if arguments.get(name) is not None:
+            raise NotImplementedError(f"its attention takes {name}")
     options = AttentionOptions(
         scale=arguments.get("scaling") or query.shape[-1] ** -0.5,
         window=attention_mask.window,

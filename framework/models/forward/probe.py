@@ -128,7 +128,8 @@ class _PlainAttention(TokenSplit):
 @torch.no_grad()
 def _features_in_training(packed: PackedModel, sequence: Tokens) -> list[AttentionFeatures]:
     packed.split = attention = _PlainAttention()
-    packed.train().states([sequence])
+    with _refusing_failure(packed.model):
+        packed.train().states([sequence])
     packed.eval().split = TokenSplit()
     return list(attention.features)
 
@@ -150,6 +151,8 @@ def _try_tree(packed: PackedModel, sequences: list[Tokens], expected: Tensor) ->
             return "a test tree gave other outputs than its sequences alone"
         if _leaks(packed, sequences):
             return "in a test tree, one sequence affected another"
+    except NotImplementedError as error:
+        return first_line(error)
     except Exception as error:  # Models with attention code of their own fail in any number of ways.
         return f"a test tree raised {type(error).__name__}: {first_line(error)}"
     return None

@@ -122,11 +122,12 @@ class _MixerForward:
             is_per_token = isinstance(value, Tensor) and value.shape[:2] == (1, len(entries))
             return value[0].index_select(0, tokens.flatten()).unflatten(0, tokens.shape) if is_per_token else value
 
-        def fold(output: Tensor) -> Tensor:
-            return output.flatten(0, 1).index_select(0, entries)[None]
+        def fold(value: Any) -> Any:
+            is_per_token = isinstance(value, Tensor) and value.shape[:2] == tokens.shape
+            return value.flatten(0, 1).index_select(0, entries)[None] if is_per_token else value
 
         result = self.forward(*map(unfold, args), **{name: unfold(value) for name, value in kwargs.items()})
-        return (fold(result[0]), *result[1:]) if isinstance(result, tuple) else fold(result)
+        return tuple(map(fold, result)) if isinstance(result, tuple) else fold(result)
 
     @torch.compiler.disable
     def _nodes_to_unfold(self) -> TreeNodes | None:

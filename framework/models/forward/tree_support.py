@@ -5,7 +5,7 @@ from typing import Any
 # Attention over all earlier tokens or over a window, recurrent mixers, and layers that treat each token alone.
 _TREE_LAYER_TYPES = {
     *("attention", "full_attention", "sliding_attention"),
-    *("conv", "hybrid", "linear_attention", "mamba"),
+    *("conv", "hybrid", "hybrid_sliding", "linear_attention", "mamba"),
     *("mlp", "moe"),
 }
 

@@ -44,7 +44,8 @@ class ModelSize:
         """Measure a model. With `lora`, every matrix of its layers is assumed to get an adapter."""
         base, layers = base_model_of(meta_model), decoder_layers(meta_model)
         config = base.config.get_text_config()
-        width, inner = config.hidden_size, vars(config).get("intermediate_size")
+        width = getattr(config, "hidden_size", None) or base.get_input_embeddings().weight.shape[-1]
+        inner = vars(config).get("intermediate_size")
         matrices = [p for layer in layers for name, p in layer.named_parameters() if p.ndim > 1 and "lora_" not in name]
         active_experts = getattr(config, "num_experts_per_tok", None)
         base_parameters = sum(p.numel() for name, p in base.named_parameters() if "lora_" not in name)

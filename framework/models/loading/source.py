@@ -344,6 +344,8 @@ class ModelSource:
             raise
         except UserError as error:
             raise ConfigError(f"{self.key}.name_or_path: cannot load '{self.name}': {error}") from None
+        except ImportError as error:  # Some towers come from another package, such as timm.
+            raise ConfigError(f"{self.key}.name_or_path: cannot load '{self.name}': {first_line(error)}") from None
         except (OSError, ValueError, SafetensorError) as error:
             if "trust_remote_code" in str(error):
                 fix = f"It brings its own code: read that, then set {self.key}.trust_remote_code to true."
@@ -384,6 +386,11 @@ class CausalLMSource(ModelSource):
             raise ConfigError(
                 f"{self.key}.name_or_path: '{self.name}' is a {self.config.model_type} model, not a causal language "
                 "model. Choose a decoder such as Llama or Qwen."
+            )
+        if not hasattr(self.config.get_text_config(), "vocab_size"):
+            raise ConfigError(
+                f"{self.key}.name_or_path: '{self.name}' is a {self.config.model_type} model, which has no vocabulary "
+                "of its own. Choose a decoder such as Llama or Qwen."
             )
 
 
