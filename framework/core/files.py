@@ -9,9 +9,11 @@ import os
 import pickle
 import shutil
 import sys
+import tarfile
+import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -69,6 +71,23 @@ def open_bytes(path: Path) -> Iterator[Any]:
         raise UserError(f"{path}: cannot read the file ({error.strerror}). Check the path.") from None
 
 
+def archive_kind(path: Path) -> str | None:
+    """Describe a file that must be unpacked before it can be read, as in "a zip archive". Return None for any other."""
+    with open_bytes(path) as stream:
+        start = io.BytesIO(stream.read(tarfile.BLOCKSIZE))
+    with suppress(tarfile.HeaderError):
+        tarfile.TarInfo.frombuf(start.getvalue(), "utf-8", "replace")
+        return "a tar archive"
+    with xopen(start, "rb", threads=0) as inner:
+        if inner is not start:
+            return "compressed twice"
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        # Workbooks are zip archives too, and unpacking one would not help.
+        if {"[Content_Types].xml", "mimetype"}.isdisjoint(archive.namelist()):
+            return "a zip archive"
+    return None
+
+
 @contextmanager
 def open_text(path: Path, legacy: str | None = None, fix: str = "Save the file as UTF-8.") -> Iterator[IO[str]]:
     """Open a text file, compressed or not, in UTF-8, UTF-16 or UTF-32, with any byte-order mark and line ending.
@@ -76,20 +95,21 @@ def open_text(path: Path, legacy: str | None = None, fix: str = "Save the file a
     Args:
         path: The file.
         legacy: The encoding to assume in place of UTF-8, unless the file's first bytes show that it is Unicode.
-        fix: The advice that ends the message if the text cannot be decoded.
+        fix: The advice that ends the message if the text cannot be decoded, and so may be in another encoding.
     """
     with open_bytes(path) as stream:
         encoding: str = json.detect_encoding(stream.peek(4)[:4])
-        if legacy and encoding == "utf-8":
-            encoding = legacy
+        if encoding == "utf-8":
+            encoding, expected = legacy or encoding, legacy or "UTF-8 or UTF-16"
+        else:  # The first bytes have settled the encoding, so naming another would not help.
+            expected = f"valid {encoding.removesuffix('-sig').upper()}"
+            fix = "The file is damaged or cut short. Copy or save it again."
         try:
             yield io.TextIOWrapper(stream, encoding)
         except UnicodeDecodeError as error:
             # The error's position counts from the start of a buffer, so the bytes around it are shown instead.
             nearby = error.object[max(0, error.start - 20) : error.end + 20]
-            raise UserError(
-                f"{path}: this is not {legacy or 'UTF-8 or UTF-16'} text ({error.reason}, at {nearby!r}). {fix}"
-            ) from None
+            raise UserError(f"{path}: this is not {expected} text ({error.reason}, at {nearby!r}). {fix}") from None
 
 
 def read_json_file(path: Path) -> Any:

@@ -200,15 +200,34 @@ def test_random_json_reads_alike_wherever_its_chunks_end(seed, monkeypatch):
     assert all(text.split("\n")[line - 1].lstrip(" [").startswith("{") for line in lines)
 
 
-def test_a_legacy_encoding_names_its_setting():
+def test_a_legacy_encoding_is_named_in_the_config():
     Path("rows.csv").write_bytes("prompt;completion\nCafé?;Oui, très.\n".encode("cp1252"))
-    with pytest.raises(UserError, match=r"rows\.csv: this is not UTF-8.*Caf\\xe9.*dataset\.encoding=cp1252"):
+    with pytest.raises(UserError, match=r"rows\.csv: this is not UTF-8.*Caf\\xe9.*encoding.: .cp1252"):
         load("rows.csv")
     with pytest.raises(UserError, match="'cp125' is not an encoding"):
         load("rows.csv", encoding="cp125")
     clean = tokens(load([{"prompt": "Café?", "completion": "Oui, très."}]))
     assert tokens(load("rows.csv", encoding="cp1252")) == clean
     assert tokens(load({"name_or_path": "rows.csv", "encoding": "latin-1"})) == clean
+
+
+def test_the_advised_entry_leaves_utf8_files_alone():
+    row = {"prompt": "Café?", "completion": "Oui, très."}
+    Path("rows.csv").write_bytes("prompt;completion\nCafé?;Oui, très.\n".encode("cp1252"))
+    Path("rows.jsonl").write_text(json.dumps(row, ensure_ascii=False), encoding="utf-8")
+    with pytest.raises(UserError) as caught:
+        load(["rows.jsonl", "rows.csv"])
+    entry = json.loads("{" + str(caught.value).rpartition("{")[2].removesuffix("."))
+    assert tokens(load(["rows.jsonl", entry])) == tokens(load([row, row]))
+    exempt = {"name_or_path": "rows.jsonl", "encoding": "utf-8"}
+    assert tokens(load([exempt, "rows.csv"], encoding="cp1252")) == tokens(load([row, row]))
+
+
+def test_an_encoding_that_fails_is_not_advised():
+    Path("rows.csv").write_bytes("prompt;completion\nÁ?;Sí\n".encode())
+    with pytest.raises(UserError, match=r"not cp1252 text .* The config names that encoding") as caught:
+        load("rows.csv", encoding="cp1252")
+    assert str(caught.value).count("cp1252") == 1
 
 
 def nested(depth):

@@ -1,6 +1,7 @@
 import gzip
 import json
 import re
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -63,6 +64,7 @@ def test_every_format_reads_alike_under_every_compression(suffix):
 def test_a_binary_file_is_named_whatever_its_extension():
     table = pyarrow.Table.from_pylist(ROWS)
     with zipfile.ZipFile("zip", "w") as archive:
+        archive.writestr("[Content_Types].xml", "")  # This makes it a workbook.
         archive.writestr("rows.jsonl", LINES)
     for name, new in (("arrow", pyarrow.ipc.new_file), ("arrow stream", pyarrow.ipc.new_stream)):
         with new(name, table.schema) as writer:
@@ -110,3 +112,27 @@ def test_patterns_and_lists():
     assert [row.fields["name"] for row in rows] == ["[c].json", "a.jsonl", "b.jsonl"]
     with pytest.raises(UserError, match=r"no file matches 'a\.json'\. Did you mean 'a\.jsonl'"):
         list(read_rows("a.json", "dataset.train"))
+
+
+@pytest.mark.parametrize("member", ["a.jsonl", "the_rows_of_our_training_set.jsonl"])
+def test_an_archive_is_to_be_unpacked(member):
+    Path(member).write_text(LINES, encoding="utf-8")
+    for name, mode in (("rows.tar", "w"), ("rows.tar.gz", "w:gz")):
+        with tarfile.open(name, mode) as archive:
+            archive.add(member)
+    with zipfile.ZipFile("rows.zip", "w") as archive:
+        archive.write(member)
+    for suffix in ("gz", "zst", "xz", "bz2"):
+        with xopen(f"once.{suffix}", "wb", threads=0) as file:
+            file.write(LINES.encode())
+        with pytest.raises(UserError, match=r"rows\.jsonl: this is compressed twice\. Unpack it"):
+            read(gzip.compress(Path(f"once.{suffix}").read_bytes()))
+    for name, kind in (("rows.tar", "tar"), ("rows.tar.gz", "tar"), ("rows.zip", "zip")):
+        with pytest.raises(UserError, match=rf"{name}: this is a {kind} archive\. Unpack it"):
+            list(read_rows(name, "dataset.train"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])
+def test_a_truncated_unicode_file_is_not_blamed_on_its_encoding(encoding):
+    with pytest.raises(UserError, match=rf"not valid {encoding.upper()} text .* cut short\. Copy or save it again\.$"):
+        read(LINES.encode(encoding)[:-1])

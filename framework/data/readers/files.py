@@ -7,7 +7,7 @@ from typing import IO, Any
 
 from framework.core.config.data_entries import find_files
 from framework.core.errors import DataError, first_line
-from framework.core.files import open_bytes
+from framework.core.files import archive_kind, open_bytes
 from framework.data.readers.json_rows import looks_like_json, read_json_rows
 from framework.data.readers.row import DataFile, FieldNames, Row, bounded_lines
 from framework.data.readers.table import MAX_TITLE_LINES, find_table, read_table
@@ -56,6 +56,8 @@ def read_file(file: DataFile, names: FieldNames) -> Iterator[Row]:
 
 def _read_head(file: DataFile) -> list[str]:
     """Return enough of the first non-blank lines to tell the format by: any title, a header and one row."""
+    if kind := archive_kind(file.path):
+        raise DataError(f"{file}: this is {kind}. Unpack it, and name the data files that it holds.")
     with file.open() as text:
         if _is_binary(text):
             raise DataError(

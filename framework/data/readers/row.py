@@ -1,5 +1,6 @@
 """A row as a file holds it, and how the file's field names map to those that layouts read."""
 
+import json
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -15,7 +16,7 @@ from framework.core.limits import MAX_CHARACTERS
 
 @dataclass(frozen=True)
 class Row:
-    """One row as it was read, before any layout interprets it."""
+    """One record of a file, before any layout interprets it. Once tokenized, it is an `Example`."""
 
     place: str
     """Where the row stands in its file, such as "train.jsonl, line 7"."""
@@ -53,8 +54,15 @@ class DataFile:
                 raise DataError(
                     f"dataset.encoding: {self.encoding!r} is not an encoding. Try cp1252 or gb18030."
                 ) from None
-        fix = "Save it as UTF-8, or name its encoding, as in dataset.encoding=cp1252 or gb18030."
-        return open_text(self.path, self.encoding, fix)
+        return open_text(self.path, self.encoding, self._encoding_advice())
+
+    def _encoding_advice(self) -> str:
+        """Recommend the file's own entry, since `dataset.encoding` would also garble the run's UTF-8 files."""
+        example = "cp1252" if self.encoding is None else "..."
+        entry = json.dumps({"name_or_path": str(self.path), "encoding": example}, ensure_ascii=False)
+        if self.encoding is None:
+            return f"Save it as UTF-8, or name its encoding in its entry in the config, as in {entry}."
+        return f"The config names that encoding. Name the right one in this file's own entry: {entry}."
 
 
 def bounded_lines(text: IO[str]) -> Iterator[str]:
