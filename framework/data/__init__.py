@@ -14,7 +14,7 @@ from framework.data.layouts import (
     dialogue_layouts,  # noqa: F401  (They register themselves.)
     text_layouts,  # noqa: F401  (They register themselves.)
 )
-from framework.data.layouts.dialogue import Dialogue, Document, RowError, Texts
+from framework.data.layouts.dialogue import Dialogue, Document, RowError, Texts, read_messages, read_number, read_text
 from framework.data.layouts.parser import LAYOUTS, Layout, RowParser
 from framework.data.readers.files import read_rows
 from framework.data.readers.row import Row
@@ -48,7 +48,10 @@ __all__ = [
     "cut_batch",
     "deal_rows",
     "find_files",
+    "read_messages",
+    "read_number",
     "read_rows",
+    "read_text",
     "tokenize_rows",
     "tokenize_sources",
 ]

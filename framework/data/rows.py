@@ -107,7 +107,9 @@ class LazySequence(Sequence[Any]):
 
 
 class Rows(LazySequence):
-    """A sequence of `Example`, each of which is loaded only when it is read.
+    """A data set's tokenized rows: a sequence of `Example`, each of which is loaded only when it is read.
+
+    It holds no `Row`, which is a record of a file before it is tokenized.
 
     Args:
         count: The number of examples.

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from framework.core.errors import DataError
 from framework.losses import LikelihoodLoss
 from framework.objectives.base import Defaults, Objective
 
@@ -12,6 +13,13 @@ class SftObjective(Objective):
     layouts = "sft"
     loss_family = LikelihoodLoss
     defaults = Defaults(loss="cross-entropy", lr=2e-5, lora_lr=2e-4, metrics=("ppl",))
+
+    def check_training_data(self) -> None:
+        for rows in (data.examples for data in self.data.sets):
+            counts = rows.column("answers")
+            if (counts != counts[:1]).any():
+                row = rows.first(counts > 1)
+                raise DataError(f"{row.place}: its layout returned {len(row.answers)} answers. SFT takes one.")
 
 
 class Gpt3Objective(SftObjective):

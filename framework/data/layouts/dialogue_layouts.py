@@ -201,6 +201,6 @@ _KTO_LAYOUTS = {
 } | {name: partial(_read_pair_as_labelled, reader) for name, reader in _DPO_LAYOUTS.items()}
 
 register_built_in("sft", _SFT_LAYOUTS, last_resort=_read_document)
-register_built_in("dpo", _DPO_LAYOUTS, last_resort=_read_document)
-register_built_in("kto", _KTO_LAYOUTS, last_resort=_read_document)
+register_built_in("dpo", _DPO_LAYOUTS)
+register_built_in("kto", _KTO_LAYOUTS)
 register_built_in("gpt3", _SFT_LAYOUTS | {"src_txt": _read_document}, last_resort=_read_document)

@@ -1,6 +1,7 @@
 """Finds the layout of a row and reads the row with it. `LAYOUTS` has a group of layouts for each kind of training."""
 
 import json
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -30,9 +31,9 @@ class Layout:
                 question = {"role": "user", "content": row["question"]}
                 return [Dialogue([question, {"role": "assistant", "content": row["answer"]}])]
 
-    No setting selects a layout. Each row is read by the first layout of the group whose fields it has, and a user's
-    layouts come first. A layout that ships with the package is instead an entry in the table at the end of
-    `dialogue_layouts.py` or `text_layouts.py`.
+    No setting selects a layout. Among the layouts whose fields a row has, one with all of them filled wins, unless it
+    `is_last_resort`, and then one with any of them filled. In a tie, a user's layouts come first. A layout that ships
+    with the package is instead an entry in the table at the end of `dialogue_layouts.py` or `text_layouts.py`.
     """
 
     fields: tuple[str, ...] = ()
@@ -49,7 +50,7 @@ class Layout:
 
         Args:
             row: The row's fields after the renaming of `dataset.columns`. It has all of `fields`, but a value may be
-                of any type, or None.
+                of any type, or None. `read_text` and `read_messages` check and convert one.
 
         Returns:
             A `Dialogue` for each answer: one for SFT, and the chosen and then the rejected one for DPO. For KTO, each
@@ -80,7 +81,7 @@ class _BuiltInLayout(Layout):
 def register_built_in(
     group: str,
     readers: Mapping[str, Callable[..., Any]],
-    last_resort: Callable[..., Any],
+    last_resort: Callable[..., Any] | None = None,
     optional_fields: tuple[str, ...] = Layout.optional_fields,
 ) -> None:
     """Register a table of layouts, in the order in which they are tried.
@@ -89,7 +90,7 @@ def register_built_in(
         group: The group of `LAYOUTS`.
         readers: Maps a layout's name, which is its fields joined by slashes, to a function that takes a row and the
             names of those fields, and returns what `Layout.read` does.
-        last_resort: The reader whose layouts get `is_last_resort`.
+        last_resort: The reader whose layouts get `is_last_resort`, if there is one.
         optional_fields: The optional fields of all these layouts.
     """
     for name, reader in readers.items():
@@ -130,7 +131,7 @@ class RowParser:
         if not candidates:
             raise RowError(self._explain_no_layout(fields))
         layout = max(candidates, key=lambda layout: _rank(layout, fields))
-        answers = layout.read(fields)
+        answers = layout.read(fields) if layout.is_built_in else _read_checked(layout, fields, self.group)
         if isinstance(answers, list):
             for index, answer in enumerate(answers):
                 is_rejected = index > 0 or getattr(answer, "desirable", None) is False
@@ -187,6 +188,56 @@ def _rank(layout: Layout, fields: Fields) -> tuple[bool, bool]:
     """
     filled = [fields[name] not in (None, "") for name in layout.fields]
     return all(filled) and not layout.is_last_resort, any(filled)
+
+
+def _read_checked(layout: Layout, fields: Fields, group: str) -> Answers | Texts:
+    """Read a row with a user's layout, and report the layout's mistakes as that row's, before any training."""
+    name = type(layout).__name__
+    try:
+        result = layout.read(fields)
+    except RowError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        frame = frames[1] if len(frames) > 1 else frames[0]  # The first is this function, and the second is `read`.
+        raise RowError(
+            f"the layout {name} raised {type(error).__name__} ({first_line(error)}) at {frame.filename}, line "
+            f"{frame.lineno}. Correct the row or the layout."
+        ) from error
+    if problem := _result_problem(result, group):
+        raise RowError(f"the layout {name} returned {problem}.")
+    return result
+
+
+def _result_problem(result: Any, group: str) -> str | None:
+    """Say how a layout's result differs from what its group takes, or return None if it does not."""
+    if group == "embedding":
+        if isinstance(result, Texts) and result.texts and all(isinstance(text, str) for text in result.texts):
+            return None
+        return f"{result!r:.80}. It should return one Texts, with a list of strings"
+    is_answers = isinstance(result, list | tuple) and all(isinstance(one, Dialogue | Document) for one in result)
+    if not is_answers or not result:
+        if group not in ("sft", "gpt3", "dpo", "kto"):  # A plug-in's group may have an encoder of its own.
+            return None
+        return f"{result!r:.80}. It should return a list with a Dialogue for each answer"
+    if group == "dpo" and len(result) != 2:
+        return f"a list of {len(result)}. It should return two answers: the chosen, then the rejected"
+    if group == "kto" and any(getattr(answer, "desirable", None) is None for answer in result):
+        return "an answer without a label. Each should be a Dialogue with desirable=True or False"
+    return next(filter(None, map(_answer_problem, result)), None)
+
+
+def _answer_problem(answer: Any) -> str | None:
+    if isinstance(answer, Document):
+        return None if isinstance(answer.text, str) else f"a Document of {kind_of(answer.text)}. Use read_text"
+    messages = answer.messages
+    if not isinstance(messages, list | tuple) or not all(isinstance(message, Mapping) for message in messages):
+        return "a Dialogue that does not hold a list of messages. Use read_messages"
+    for message in messages:
+        for key in ("role", "content"):
+            if not isinstance(message.get(key), str):
+                return f"a message whose '{key}' is {kind_of(message.get(key))}. Use read_text or read_messages"
+    return None
 
 
 def _check_answer(answer: Dialogue | Document, layout: Layout, may_be_blank: bool) -> None:
