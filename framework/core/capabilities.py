@@ -21,6 +21,8 @@ class Capability(Enum):
     """The class gives the same result for the same input and settings, so the result may be kept for later runs."""
     AS_CONFIGURED = auto()
     """The method builds the model that the config describes, so its memory can be estimated before it is loaded."""
+    STANDARD_EXPORT = auto()
+    """The method writes only the weights that transformers and peft save, so what it would leave out is known."""
     IGNORES_MEGATRON_SECTION = auto()
     """The strategy class never reads the config's `megatron` section, so sizes given there are a mistake."""
 

@@ -1,4 +1,4 @@
-"""`Engine`: forward passes, optimizer steps and generation, with the same results on any layout."""
+"""`Engine`: forward passes, optimizer steps and generation, with the same results however a batch is split."""
 
 import gc
 import math

@@ -12,6 +12,7 @@ from framework.models.forward.scorer import LabelScorer
 from framework.models.loading.embedding_source import EmbeddingSource
 from framework.models.loading.fingerprint import Fingerprint, fingerprint
 from framework.models.loading.source import MODELS, CausalLMSource, ModelSource, model_source
+from framework.models.lora import base_model_of
 from framework.models.reference_table import ReferenceTable
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "ModelSource",
     "PackedModel",
     "ReferenceTable",
+    "base_model_of",
     "build_scorer",
     "choose_packing",
     "export_model",

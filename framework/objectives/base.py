@@ -1,4 +1,4 @@
-"""`Objective`: all that tells one kind of training from another. It knows no strategy."""
+"""`Objective` defines a kind of training: its rows, head, loss and evaluation. It does not depend on the strategy."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -10,6 +10,7 @@ from torch import Tensor
 from framework.core.capabilities import Capability, declares, has_capability
 from framework.core.config.resolved import RunConfig
 from framework.core.console import warn
+from framework.core.errors import ConfigError
 from framework.core.runtime.device import Runtime, upload
 from framework.data import Batch, Encoder, Example, RowEncoder, RowParser, Rows, TokenizedSet
 from framework.data.run_data import RunData
@@ -187,9 +188,14 @@ class Objective:
         Returns:
             `logps` and `lengths`, each of shape (rows, answers), `token_logps` of shape (labels,), and the head's
             extras. With generation there are also `preds` and `tgts`: lists of text for the rows that have a target.
+            If the head does not give a value for each label, there are only its extras and, under `values_key`, its
+            values.
         """
         max_tokens = self.eval_max_tokens(engine)
         output = engine.forward(batch.examples, max_tokens)
+        if output.values.shape != (sum(sequence.label_count for sequence in batch.sequences),):
+            self._refuse_logps_metrics()
+            return {self.values_key: output.values, **output.extras}
         scores = self.scores(output.values, batch)
         outputs = {"logps": scores.logps, "lengths": scores.lengths, "token_logps": scores.token_logps, **output.extras}
         last_turns = [example.answers[0][-1] for example in batch.examples if example.has_target]
@@ -200,6 +206,15 @@ class Objective:
             outputs["preds"] = [self.data.decode(answer) for answer in engine.generate(prompts, settings)]
             outputs["tgts"] = batch["tgts"] = [self.data.decode(target) for target in targets]
         return outputs
+
+    def _refuse_logps_metrics(self) -> None:
+        sections: Any = self.cfg.evaluation.metrics
+        for section in sections:
+            if getattr(self.build_metric(section), "reads", None) == "logps":
+                raise ConfigError(
+                    f"evaluation.metrics: '{section.type}' needs the log-probability of each label, which the head of "
+                    f"{type(self).__name__} does not give. Remove it."
+                )
 
     def eval_max_tokens(self, engine: Engine) -> int:
         """Return the size of evaluation's micro-batches, in tokens."""

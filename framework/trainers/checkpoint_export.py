@@ -7,13 +7,16 @@ from typing import Any
 
 from framework.checkpoint import Checkpoint, CheckpointStore, open_checkpoint
 from framework.checkpoint.tensors import overwrite_weights
+from framework.core.capabilities import Capability, has_capability
 from framework.core.config.schema import Export, Precision
 from framework.core.console import say
 from framework.core.errors import ConfigError, UserError
 from framework.core.files import staged_folder, writing
+from framework.core.runtime.device import seed_everything
 from framework.data import Encoder
 from framework.data.tokens.template import read_template
 from framework.models import ModelSource, fingerprint, model_source
+from framework.models.export.coverage import check_export_coverage
 from framework.models.export.manifest import RunSummary
 
 
@@ -86,9 +89,13 @@ def _base_model_source(checkpoint: Checkpoint, base_model: str | None, trust_rem
 def _write_model(checkpoint: Checkpoint, source: ModelSource, folder: Path, settings: Export) -> None:
     source.mapped = True
     tokenizer = source.load_tokenizer()
+    # The fingerprint covers a new head's random weights, so they are drawn as the run drew them.
+    seed_everything(checkpoint.state["config"]["train"]["seed"], "model")
     model = source.complete(source.load_model())
     if fingerprint(model).weights != checkpoint.state["contents"]["model.name_or_path"]:
         raise UserError(f"{checkpoint.path} was trained from another model than '{source.name}'. Name it with --model.")
+    if all(has_capability(writer, Capability.STANDARD_EXPORT) for writer in (source.export, source.save)):
+        check_export_coverage(model, settings.merge_lora)
     overwrite_weights(checkpoint.path, model)
     _restore_chat_template(checkpoint, tokenizer)
     summary = _run_summary(checkpoint, source, tokenizer)

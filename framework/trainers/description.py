@@ -104,5 +104,10 @@ def _attention_kernels(engine: Engine) -> dict[str, str]:
         in_training = replace(features, dropout=features.dropout and engine.workload.uses_dropout)
         choice = choose_attention(engine.runtime.device, engine.runtime.dtype, in_training)
         kernels[choice.name] = choice.reason
-    reason = "no layer has attention" if engine.loaded.packed.packing == "tree" else "it takes no token tree"
-    return kernels or {"the model's own": reason}
+    if kernels:
+        return kernels
+    if engine.loaded.packed.packing != "tree":
+        return {"the model's own": "it takes no token tree"}
+    if engine.loaded.packed.recurrence is not None:
+        return {"the model's own": "no layer has attention"}
+    return {"unknown": "the objective's pack did not call choose_packing on the model that it returned"}

@@ -21,7 +21,7 @@ InvokeHook = Callable[[str], None]
 
 
 class Evaluator:
-    """Runs the validation sets. Every rank sees all outputs, so the results are the same on any layout."""
+    """Runs the validation sets. Every rank sees all outputs, so the results are the same on any number of ranks."""
 
     def __init__(self, objective: Objective, engine: Engine, folder: WorkFolder) -> None:
         self.objective, self.engine, self.folder, self.cfg = objective, engine, folder, objective.cfg

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from framework.core.capabilities import Capability, declares, has_capability
 from framework.core.config.schema import Export
 from framework.core.log import evaluations, read_log
 from framework.core.runtime import distributed
 from framework.engine import Engine
+from framework.models.export.coverage import check_export_coverage
 from framework.models.export.manifest import RunSummary
 from framework.objectives import Objective
 from framework.trainers.work_folder import WorkFolder
@@ -24,6 +26,12 @@ class Exporter:
         self.cfg, self.source = objective.cfg, objective.source
         self._step = 0
 
+    def check_model(self) -> None:
+        """Refuse to train a parameter that the export would leave out. A user's own writer is trusted to save all."""
+        writers = self.write_model, self.source.export, self.source.save
+        if all(has_capability(writer, Capability.STANDARD_EXPORT) for writer in writers):
+            check_export_coverage(self.engine.setup.model, self.cfg.train.export.merge_lora)
+
     def export(self, target: Path, step: int) -> None:
         """Replace `target` with the present model, which has been trained for `step` steps."""
         self._step, model = step, self.gather_model()
@@ -38,6 +46,7 @@ class Exporter:
         """Return a plain model with the present weights. It is complete on rank 0 at least."""
         return self.engine.setup.model_to_export(self.engine.load().strategy)
 
+    @declares(Capability.STANDARD_EXPORT)
     def write_model(self, model: Any, folder: Path) -> None:
         """Write the files of `model` into the empty `folder`."""
         cfg, tokenizer = self.cfg.to_dict(), self.objective.data.tokenizer

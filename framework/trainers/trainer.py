@@ -174,6 +174,7 @@ class EpochBasedTrainer:
         # as it was at step 0.
         reference_line = self.reference_pass.score_run(self.sampler, first_step, self.max_iters, self.evaluator)
         self.engine.load()
+        self.exporter.check_model()
         self.checkpointer.check_models(checkpoint, self.reference_pass.separate_model)
         self.engine.prepare_training(self.max_iters, self.iters_per_epoch, self.optimizers[1])
         self.optimizer, self.lr_scheduler = self.engine.optimizer, self.engine.schedule.scheduler

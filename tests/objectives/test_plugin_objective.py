@@ -23,7 +23,7 @@ from tests.support.runs import (
 )
 
 PAGE = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
-(PLUGIN,) = (code for code in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL) if "(Objective)" in code)
+(PLUGIN,) = (code for code in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL) if "RewardWeights" in code)
 ROWS = [{"messages": row["messages"][-2:], "reward": index % 3 - 1} for index, row in enumerate(chats(6))]
 
 
@@ -83,3 +83,9 @@ def test_two_processes_give_the_same_loss(options, saved, tmp_path):
     options |= {"train.precision": "fp32", "parallel.type": "FullyShardedDataParallel"}
     assert launch_jobs(2, {"fsdp": {"options": options, "rows": ROWS, "val": None}}, tmp_path) == {}
     assert read_log(tmp_path / "fsdp")[0]["loss"] == pytest.approx(expected_loss(oracle.load(saved())).item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("reward", [None, "high", [1], 1e9])
+def test_a_row_with_an_unusable_reward_is_named(reward, options, make, no_weights):
+    with pytest.raises(DataError, match=r"row 2: the reward gives no weight"):
+        make("reward-weighted", [ROWS[0], ROWS[1] | {"reward": reward}], options)

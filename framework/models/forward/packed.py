@@ -60,7 +60,7 @@ class PackedModel(nn.Module):
     recurrence: Recurrence | None = None
     """How a tree passes through the model's recurrent layers, if it has any."""
     is_summed = False
-    """See `summed`."""
+    """Whether every output of the present pass will get the same gradient, as `summed` promises."""
     recasts = False
     """Whether backward makes autocast's copies of the weights again, instead of keeping them."""
     reads_last_tokens = False

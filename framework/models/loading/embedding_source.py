@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from torch import nn
 
+from framework.core.capabilities import Capability, declares
 from framework.core.config.checker import Name
 from framework.core.config.schema import Export
 from framework.core.errors import ConfigError
@@ -133,6 +134,7 @@ class EmbeddingSource(ModelSource):
         with self.loading():
             return nn.Sequential(*(layer.load(self.find_file) for layer in self.folder.layers))
 
+    @declares(Capability.STANDARD_EXPORT)
     def save(self, model: Any, tokenizer: Any, origin: RunSummary, folder: Path, how: Export) -> None:
         """Write a sentence-transformers folder, in which the layers after pooling have files of their own."""
         base = base_model_of(model)

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import torch
 from safetensors import SafetensorError
 
+from framework.core.capabilities import Capability, declares
 from framework.core.config.checker import Name
 from framework.core.config.schema import Export, Hub, Lora
 from framework.core.errors import ConfigError, UserError, first_line
@@ -266,9 +267,12 @@ class ModelSource:
         """Add any modules that training needs, such as a head's weights, and return the model.
 
         `model` comes from `load_model`, or from a trainer's override of `build_model`. It is not sharded yet.
+        With LoRA it is a peft model, so add modules to `base_model_of(model)`. A merged export then holds them, but
+        an adapter does not.
         """
         return model
 
+    @declares(Capability.STANDARD_EXPORT)
     def export(
         self, model: Any, tokenizer: Any, cfg: Mapping[str, Any], origin: RunSummary, folder: Path, how: Export
     ) -> None:
@@ -365,6 +369,7 @@ class CausalLMSource(ModelSource):
     lora_task = "CAUSAL_LM"
     task = "text-generation"
 
+    @declares(Capability.STANDARD_EXPORT)
     def save(self, model: Any, tokenizer: Any, origin: RunSummary, folder: Path, how: Export) -> None:
         export_model(model, tokenizer, origin.stop_tokens, folder, how)
 

@@ -62,8 +62,8 @@ class Head:
     2. `hidden_states` runs the model.
     3. `outputs` picks the hidden states that it needs, by those indices, and computes the result.
 
-    A head owns no parameters. Weights that it needs are added to the model in `ModelSource.complete`, so that they are
-    sharded, trained and saved with it.
+    A head owns no parameters. Weights that it needs are added to `base_model_of(model)` in `ModelSource.complete`, so
+    that they are sharded, trained and saved with the model. Every `model` here may be a peft model.
     """
 
     layer: nn.Linear | None = None

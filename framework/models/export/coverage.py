@@ -1,0 +1,38 @@
+"""Checks that an export will hold every parameter that is trained."""
+
+from typing import Any
+
+from framework.core.console import warn
+from framework.core.errors import ConfigError
+from framework.models.lora import base_model_of, has_adapter
+
+
+def check_export_coverage(model: Any, merge_lora: bool) -> None:
+    """Refuse a trained parameter that no folder of the export would hold, and warn of one that the adapter lacks."""
+    if not has_adapter(model):
+        return
+    from peft import get_peft_model_state_dict
+
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    in_adapters = {
+        id(tensor)
+        for name in model.peft_config
+        for tensor in get_peft_model_state_dict(model, parameters, name, save_embedding_layers=False).values()
+    }
+    left_out = {name: p for name, p in parameters.items() if p.requires_grad and id(p) not in in_adapters}
+    in_base_model = {id(parameter) for parameter in base_model_of(model).parameters()}
+    for name, parameter in left_out.items():
+        if id(parameter) not in in_base_model:
+            raise ConfigError(
+                f"model.lora: {name} would be trained but never exported, since it was added to the peft model. Add "
+                "it to framework.models.base_model_of(model) instead."
+            )
+    if not left_out:
+        return
+    name = next(iter(left_out))
+    if not merge_lora:
+        raise ConfigError(
+            f"train.export.merge_lora: {name} would be trained but never exported, since it is no part of the "
+            "adapter. Set this key to true, or freeze that parameter."
+        )
+    warn(f"{name} is trained but is no part of the adapter. The merged model will hold it, and adapter/ will not.")
