@@ -6,7 +6,7 @@ sharded. Weights go in `model.safetensors`, `model-1.safetensors` and so on. Opt
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,8 @@ from framework.core.runtime import distributed
 MAX_FILE_BYTES = 2**31
 
 Entries = dict[TensorKey, Any]
+Rename = Callable[[str], str | None]
+"""Takes a saved name that the model lacks. Returns the model's name for that tensor, or None to skip it."""
 
 
 def save_tensors(folder: Path, state: TrainingState) -> None:
@@ -105,13 +107,13 @@ def _write_files(files: Mapping[Path, Mapping[str, Any]], non_finite: list[str])
             raise OSError(str(error)) from None
 
 
-def load_tensors(folder: Path, state: TrainingState) -> None:
+def load_tensors(folder: Path, state: TrainingState, rename: Rename = str) -> None:
     """Restore the weights, and the optimizer's state if `state` has an optimizer. Each rank reads only its shards.
 
     Raises:
         UserError: If the checkpoint holds other tensors than those that this model trains.
     """
-    weights = _map_weights(folder, state.whole)
+    weights = _map_weights(folder, state.whole, rename)
     mismatched = sorted(weights.keys() ^ state.whole.keys())
     if mismatched:
         raise UserError(
@@ -123,11 +125,12 @@ def load_tensors(folder: Path, state: TrainingState) -> None:
         entries: Entries = {}
         for stored_name, value in _map_files(folder, "optimizer").items():
             name, _, key = stored_name.rpartition("/")
-            entries[name, key] = value
+            if own_name := (name if name in state.whole else rename(name)):
+                entries[own_name, key] = value
         state.write_optimizer(entries)
 
 
-def overwrite_weights(folder: Path, model: nn.Module) -> None:
+def overwrite_weights(folder: Path, model: nn.Module, rename: Rename = str) -> None:
     """Replace the tensors of an unsharded model with the checkpoint's.
 
     The tensors keep the checkpoint's dtype, and stay memory-mapped from their files.
@@ -136,18 +139,21 @@ def overwrite_weights(folder: Path, model: nn.Module) -> None:
         UserError: If the model has no tensor of the same name and shape for one in the checkpoint.
     """
     targets = dict(model.named_buffers()) | dict(model.named_parameters())
-    for name, tensor in _map_weights(folder, targets).items():
+    for name, tensor in _map_weights(folder, targets, rename).items():
         if name not in targets or targets[name].shape != tensor.shape:
             raise UserError(f"{folder} has a weight {name} that this model lacks. Export it from its trainer's class.")
         targets[name].data = tensor
 
 
-def _map_weights(folder: Path, known: Mapping[str, Tensor]) -> dict[str, Any]:
-    """Return the checkpoint's weights, except for adapters that are not `known` and that never left zero.
+def _map_weights(folder: Path, known: Mapping[str, Tensor], rename: Rename) -> dict[str, Any]:
+    """Return the checkpoint's weights by the model's names, except for unknown adapters that never left zero.
 
     Earlier releases also put adapters on layers that the model never calls. They compute nothing.
     """
-    weights = _map_files(folder, "model")
+    weights = {}
+    for name, tensor in _map_files(folder, "model").items():
+        if own_name := (name if name in known else rename(name)):
+            weights[own_name] = tensor
     for name in weights.keys() - known.keys():
         if ".lora_B." in name and not weights[name].any():
             del weights[name], weights[name.replace(".lora_B.", ".lora_A.")]

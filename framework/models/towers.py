@@ -5,7 +5,7 @@ its published class and parameter names, so that its adapters fit the published 
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NoReturn
@@ -14,8 +14,11 @@ import torch
 from torch import nn
 
 from framework.core.errors import UserError, first_line
+from framework.models.lora import base_model_of, has_adapter
 
-_NAMES = "espalier_towers"
+PEFT_PREFIX = "base_model.model."
+"""What a peft model puts before the names of the transformers model inside it."""
+_NAMES, _RENAMES = "espalier_towers", "espalier_text_class_renames"
 
 
 class DetachedTower(nn.Module):
@@ -54,8 +57,11 @@ def is_in_tower(model: Any, name: str) -> bool:
 
 def freeze_towers(model: Any) -> None:
     """Find the towers of a transformers model, and freeze them. They stay in the model."""
+    if _NAMES in vars(model):
+        return
     language = {model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()}
     vars(model)[_NAMES] = list(_parts_outside(model, language))
+    vars(model)[_RENAMES] = _find_text_class_renames(model)
     for name in tower_names(model):
         getattr(*_place(model, name)).requires_grad_(False)
 
@@ -78,6 +84,38 @@ def hiding_towers(model: Any) -> Iterator[None]:
     finally:
         for name, tower in towers.items():
             setattr(*_place(model, name), tower)
+
+
+def text_class_renames(model: Any) -> dict[str, str]:
+    """Return the regular expressions and replacements that turn a text-only class's names into this model's.
+
+    For some multimodal types, such as Qwen3.5, `AutoModelForCausalLM` loads the language model alone, under other
+    names. Adapters that were made in that way have those names, and so have the checkpoints of release 0.1.0.
+    """
+    return vars(model).get(_RENAMES, {})
+
+
+def renamed(name: str, renames: Mapping[str, str]) -> str:
+    """Apply the first of `text_class_renames` that matches `name`, if any does."""
+    for pattern, replacement in renames.items():
+        if re.match(pattern, name):
+            return re.sub(pattern, replacement, name)
+    return name
+
+
+def present_name(model: Any, name: str) -> str | None:
+    """Return a transformers or peft model's name for a tensor in a checkpoint, or None for a tensor of a tower."""
+    base = base_model_of(model)
+    prefix = PEFT_PREFIX if has_adapter(model) and name.startswith(PEFT_PREFIX) else ""
+    inner = name.removeprefix(prefix)
+    return None if is_in_tower(base, inner) else prefix + renamed(inner, text_class_renames(base))
+
+
+def _find_text_class_renames(model: Any) -> dict[str, str]:
+    names = {module: name for name, module in model.named_modules()}
+    body, head = names[model.get_decoder().base_model], names.get(model.get_output_embeddings(), "lm_head")
+    published = "|".join(map(re.escape, [body, head, *tower_names(model)]))
+    return {rf"^(?!({published})(\.|$))model\.": f"{body}.", r"^lm_head\b": head}
 
 
 def _parts_outside(module: nn.Module, language: set[nn.Module], prefix: str = "") -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -21,6 +21,7 @@ from framework.core.runtime.host_memory import ALLOCATOR
 from framework.data import Batch, Example, deal_rows
 from framework.losses import LossOutput
 from framework.models import ModelSource, PackedModel
+from framework.models.towers import present_name
 from framework.parallel.exchange import sum_gradients
 
 PARALLEL = Registry("PARALLEL")
@@ -283,7 +284,7 @@ class Strategy(nn.Module):
 
     def load_tensors(self, folder: Path, model: nn.Module, optimizer: Optimizer | None = None) -> None:
         """Restore the trained tensors from the checkpoint `folder`, and the state of `optimizer` if one is given."""
-        load_tensors(folder, self.state(model, optimizer))
+        load_tensors(folder, self.state(model, optimizer), partial(present_name, model))
 
     def whole_model(self, trained_only: bool = False) -> Any:
         """Return an unsharded transformers or peft model with the current weights. Ranks other than 0 may get None.

@@ -8,6 +8,7 @@ from framework.core.errors import UserError, suggest
 from framework.models import EmbeddingSource
 from framework.models.export.manifest import PIPELINE, read_manifest
 from framework.models.loading.sentence_folder import MODULES_FILE
+from framework.models.towers import is_multimodal
 from framework.pipelines.base import PIPELINES, Pipeline
 
 _SOURCE_ARGUMENTS = "model_revision", "hub", "trust_remote_code"
@@ -63,7 +64,9 @@ def detect_task(
     with source.loading():
         task = read_manifest(source.own_file).get("task")
         if task is None:
-            embeds = source.find_file(MODULES_FILE) or not (trust_remote_code or source.is_decoder)
+            embeds = source.find_file(MODULES_FILE) or not (
+                trust_remote_code or source.is_decoder or is_multimodal(source.config)
+            )
             task = "sentence-embedding" if embeds else "text-generation"
     if prefers_chat and task == "text-generation" and source.load_tokenizer().chat_template:
         return "chat"

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from framework.data.tokens.template import read_template
 from framework.models import ModelSource, fingerprint, model_source
 from framework.models.export.coverage import check_export_coverage
 from framework.models.export.manifest import RunSummary
+from framework.models.towers import present_name
 
 
 def export_checkpoint(
@@ -92,11 +94,12 @@ def _write_model(checkpoint: Checkpoint, source: ModelSource, folder: Path, sett
     # The fingerprint covers a new head's random weights, so they are drawn as the run drew them.
     seed_everything(checkpoint.state["config"]["train"]["seed"], "model")
     model = source.complete(source.load_model())
-    if fingerprint(model).weights != checkpoint.state["contents"]["model.name_or_path"]:
+    saved_hash = checkpoint.state["contents"]["model.name_or_path"]
+    if fingerprint(model).weights != saved_hash and not source.had_weights_hash(saved_hash):
         raise UserError(f"{checkpoint.path} was trained from another model than '{source.name}'. Name it with --model.")
     if all(has_capability(writer, Capability.STANDARD_EXPORT) for writer in (source.export, source.save)):
         check_export_coverage(model, settings.merge_lora)
-    overwrite_weights(checkpoint.path, model)
+    overwrite_weights(checkpoint.path, model, partial(present_name, model))
     _restore_chat_template(checkpoint, tokenizer)
     summary = _run_summary(checkpoint, source, tokenizer)
     with writing(folder, "Free some space, or name another folder."):

@@ -16,7 +16,7 @@ from framework.core.runtime import distributed
 from framework.data import TokenizedSet
 from framework.engine import Engine
 from framework.hooks import Hook
-from framework.models import Fingerprint
+from framework.models import Fingerprint, model_source
 from framework.models.export.manifest import RunSummary
 from framework.trainers.work_folder import WorkFolder
 
@@ -102,7 +102,8 @@ class Checkpointer:
     def started_from_this_model(self, checkpoint: Checkpoint) -> bool:
         """Load the configured model, and return whether the checkpoint's run began with the same weights."""
         self.engine.load()
-        return checkpoint.state["contents"]["model.name_or_path"] == self.engine.fingerprint.weights
+        key = "model.name_or_path"
+        return self._is_same(key, checkpoint.state["contents"][key], self.engine.fingerprint.weights)
 
     def load_weights(self, checkpoint: Checkpoint) -> int:
         """Load a checkpoint's weights for evaluation, and return its step."""
@@ -116,10 +117,18 @@ class Checkpointer:
         say(f"evaluating {checkpoint.path}")
         return checkpoint.state["step"]
 
+    def _is_same(self, key: str, saved_hash: str, present_hash: str) -> bool:
+        """Return whether the content that the config's `key` names is what a checkpoint has `saved_hash` for."""
+        if saved_hash == present_hash:
+            return True
+        if key == "ref_model.name_or_path":
+            return model_source(self.cfg.ref_model, "ref_model").had_weights_hash(saved_hash)
+        return key == "model.name_or_path" and self.engine.setup.source.had_weights_hash(saved_hash)
+
     def _check_recipe(self, checkpoint: Checkpoint) -> None:
         changes, saved = recipe_changes(checkpoint.state["config"], self.cfg.to_dict()), checkpoint.state["contents"]
         for key, content_hash in self._content_hashes.items():
-            if saved.get(key, content_hash) != content_hash:
+            if not self._is_same(key, saved.get(key, content_hash), content_hash):
                 changes.append(f"{key}: its content differs")
         if changes:
             raise UserError(

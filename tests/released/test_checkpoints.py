@@ -20,7 +20,8 @@ FIXTURES = Path(__file__).parents[1] / "checkpoint"
 
 def resume(name, processes=1):
     """Copy a fixture into the working directory, train it to its end, and return its checkpoint's state."""
-    shutil.copytree(FIXTURES / "format_1" / "model", "model")
+    if not (FIXTURES / name / "model").exists():
+        shutil.copytree(FIXTURES / "format_1" / "model", "model")
     shutil.copytree(FIXTURES / name, ".", dirs_exist_ok=True)
     (path,) = Path("run").glob("checkpoints/*/state.json")
     state = json.loads(path.read_text())
@@ -38,7 +39,7 @@ def assert_weights_match(export, unbroken):
     oracle.assert_tensors_match(load_file(f"run/{export}/model.safetensors"), load_file(f"{unbroken}.safetensors"))
 
 
-def assert_ends_as_the_unbroken_run():
+def assert_logs_as_the_unbroken_run():
     unbroken = [json.loads(line) for line in Path("unbroken.jsonl").read_text().splitlines()]
     for mode in ("train", "eval", "best"):
         expected = [line for line in unbroken if line["mode"] == mode]
@@ -46,6 +47,10 @@ def assert_ends_as_the_unbroken_run():
             numbers = {key: value for key, value in released.items() if not isinstance(value, str)}
             # A later release may log more. A reward is a difference of log-probabilities near 100, with their rounding.
             assert {key: line[key] for key in numbers} == pytest.approx(numbers, rel=1e-4, abs=1e-5)
+
+
+def assert_ends_as_the_unbroken_run():
+    assert_logs_as_the_unbroken_run()
     assert_weights_match("output", "unbroken")
 
 
@@ -62,6 +67,20 @@ def test_a_released_run_reaches_the_same_losses_and_weights(name, processes):
     state = resume(f"format_1_{name}", processes)
     assert_ends_as_the_unbroken_run()
     assert read_log("run", "start")[-1]["max_tokens"] == state["budget"]["max_tokens"] == 160, "the memory plan is lost"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_a_released_run_of_a_multimodal_model_ends_alike_and_is_exported_whole(family, espalier):
+    """The release trained Gemma 3 with its tower attached, and Qwen3.5 as the text-only class."""
+    fixture = FIXTURES / f"format_1_{family}"
+    resume(fixture.name)
+    assert_logs_as_the_unbroken_run()
+    published, unbroken = load_file("model/model.safetensors"), load_file("unbroken.safetensors")
+    assert unbroken.keys() <= published.keys()
+    oracle.assert_tensors_match(load_file("run/output/model.safetensors"), published | unbroken)
+    assert espalier("export", fixture / "run", "half", "--model", "model")[0] == 0
+    assert load_file("half/model.safetensors").keys() == published.keys()
 
 
 def test_early_stopping_and_the_best_model_keep_their_state():

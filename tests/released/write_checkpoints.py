@@ -4,7 +4,7 @@
 
 Never write them with the present code: they show that it continues what the release began. Each folder holds the
 config and rows, the work folder of a run that was killed after step 2, and the log and weights of the same run left
-unbroken. All of them train the model in `format_1/model`.
+unbroken. They train the model in `format_1/model`, unless they have a multimodal one of their own.
 """
 
 import contextlib
@@ -18,8 +18,7 @@ from pathlib import Path
 import transformers
 
 import framework
-from tests.support import sentences
-from tests.support.ranks import free_port, rank_environment
+from tests.support import families, sentences
 from tests.support.runs import KillBefore, Killed, judged, pairs, without_timings, write_jsonl
 
 FIXTURES = Path(__file__).parents[1] / "checkpoint"
@@ -54,18 +53,28 @@ RUNS = {
     "embedding": (sentences.triples(16), {"train.type": "embedding-trainer", "train.loss.mrl_dims": [8, 4]}),
     # The saved memory plan names the parallel layout, and only Megatron on several processes has one.
     "megatron": (pairs(16), {"train.type": "dpo-trainer", "model.lora": {"r": 2}, "megatron.context_parallel_size": 2}),
+    "gemma3": (pairs(16), {"train.type": "dpo-trainer", "model.lora": {"r": 2}}),
+    "qwen3_5": (pairs(16), {"train.type": "dpo-trainer"}),
+}
+SMALL = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+# The release loaded Gemma 3 with its tower, and Qwen3.5 as the text-only class.
+OWN_MODELS = {
+    "gemma3": {**SMALL, "layer_types": ["sliding_attention", "full_attention"]},
+    "qwen3_5": {**SMALL, "layer_types": ["linear_attention", "full_attention"], "num_key_value_heads": 1},
 }
 
 
 def train(fixture, kill_before=0):
     """Train a fixture's config in the working directory, with a cache of its own."""
-    shutil.copytree(FIXTURES / "format_1" / "model", "model")
+    shutil.copytree((fixture if (fixture / "model").exists() else FIXTURES / "format_1") / "model", "model")
     for name in ("job.json", "rows.jsonl"):
         shutil.copy(fixture / name, name)
     os.environ["ESPALIER_CACHE"] = os.path.abspath("cache")
     if "megatron" not in json.loads(Path("job.json").read_text()):
         train_on_this_rank(kill_before)
         return
+    from tests.support.ranks import free_port, rank_environment
+
     port, context = free_port(), multiprocessing.get_context("spawn")
     environments = [rank_environment(rank, 2, port) for rank in range(2)]
     ranks = [
@@ -88,7 +97,11 @@ def train_on_this_rank(kill_before, environment=()):
 
 def write_fixture(name, rows, options):
     fixture = FIXTURES / f"format_1_{name}"
+    if fixture.exists():
+        return
     fixture.mkdir()
+    if name in OWN_MODELS:
+        families.save(fixture / "model", name, **OWN_MODELS[name])
     cfg = framework.Config()
     cfg.merge_from_dict(SHARED | options)
     cfg.dump(fixture / "job.json")

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from framework.core.config.schema import Export
 from framework.core.errors import UserError
 from framework.core.runtime.device import DTYPES
+from framework.models.export.published import save_processor, save_weights
 from framework.models.forward.generation import all_stop_tokens
-from framework.models.lora import has_adapter
+from framework.models.lora import base_model_of, has_adapter
 
 _DEFAULT_EXPORT = Export()
 
@@ -28,7 +29,7 @@ def save_model(model: Any, tokenizer: Any, folder: Path, how: Export = _DEFAULT_
     An adapter goes to `folder/adapter`. `folder` itself gets the merged model or, without merging, the adapter again.
     """
     if not has_adapter(model) and all(parameter.dtype == DTYPES[how.dtype] for parameter in model.parameters()):
-        model.save_pretrained(folder)
+        save_weights(model, folder)
         tokenizer.save_pretrained(folder)
         return
     # The copy shares the weights' memory. Each is replaced when its turn comes, so that none is held twice in fp32.
@@ -44,7 +45,7 @@ def save_model(model: Any, tokenizer: Any, folder: Path, how: Export = _DEFAULT_
             return
         model = _merged(model, how.dtype)
     _round_in_place(model.parameters(), how.dtype)
-    model.save_pretrained(folder)
+    save_weights(model, folder)
 
 
 def export_model(
@@ -60,6 +61,8 @@ def export_model(
         how: The dtype, and whether to merge an adapter into the weights.
     """
     save_model(model, tokenizer, folder, how)
+    for target in export_folders(model, folder):
+        save_processor(base_model_of(model), tokenizer, target)
     generation = copy.deepcopy(model.generation_config)
     stops = all_stop_tokens(generation, *stop_tokens)
     if stops != all_stop_tokens(generation):

@@ -1,7 +1,6 @@
 """`ModelSource`, which finds, checks, loads and exports a model, and its subclass for causal language models."""
 
 import copy
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
@@ -19,19 +18,14 @@ from framework.core.files import read_json_file
 from framework.core.hub import Location, locate
 from framework.core.registry import Registry
 from framework.models.export.manifest import RunSummary, read_manifest, write_manifest
+from framework.models.export.published import processor_chat_template, remember_published_files
 from framework.models.export.weights import export_folders, export_model
+from framework.models.loading.fingerprint import fingerprint
 from framework.models.loading.gpt3 import Gpt3Folder
 from framework.models.loading.mapped import appearing_as_fp32, restore_constants, stored_dtype
-from framework.models.lora import add_lora, base_model_of, check_lora, has_adapter
-from framework.models.towers import (
-    detach_towers,
-    freeze_towers,
-    hiding_towers,
-    is_in_tower,
-    is_multimodal,
-    tower_names,
-    tower_pattern,
-)
+from framework.models.loading.tower_adapters import add_new_adapter, load_adapter, published_lora
+from framework.models.lora import base_model_of, check_lora, has_adapter
+from framework.models.towers import detach_towers, freeze_towers, hiding_towers, is_in_tower, is_multimodal
 
 MODELS = Registry("MODELS")
 DEFAULT_MAX_LENGTH = 4096
@@ -95,12 +89,12 @@ class ModelSource:
                 raise ConfigError(f"{self.key}.name_or_path: '{self.name}' is quantized. Use its unquantized weights.")
         if self.lora is not None and self.adapter is None:
             with hiding_towers(self.meta_model):
-                check_lora(self.meta_model, self.lora)
+                check_lora(self.meta_model, published_lora(self.meta_model, self.lora))
 
     def check_kind(self) -> None:
         """Raise a ConfigError if `config` describes a kind of model that this source cannot train."""
 
-    @property
+    @cached_property
     def has_towers(self) -> bool:
         """Whether this is a multimodal model, of which only the language model is trained."""
         return False
@@ -216,6 +210,8 @@ class ModelSource:
                 return self.gpt3.load_tokenizer()
             location = self.location if adapter_has_tokenizer else self.base_location
             tokenizer = AutoTokenizer.from_pretrained(**self._pretrained_arguments(location))
+            if self.has_towers and not tokenizer.chat_template:
+                tokenizer.chat_template = processor_chat_template(self.find_file)
         # Without its files, transformers builds a tokenizer that knows only the special tokens.
         if not tokenizer.encode("a", add_special_tokens=False) or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise ConfigError(f"{self.key}.name_or_path: '{self.name}' has no tokenizer. Save one beside the weights.")
@@ -230,7 +226,7 @@ class ModelSource:
         """
         if self.loaded is not None:
             if self.lora and self.adapter is None:
-                return self._with_new_adapter(self.loaded, self.lora)
+                return add_new_adapter(self.loaded, self.lora, self.lora_task)
             return self.loaded
         with self.loading():
             for location in {self.location, self.base_location}:
@@ -243,25 +239,12 @@ class ModelSource:
 
     def _with_adapter(self, model: Any) -> Any:
         if self.adapter is not None:
-            from peft import PeftModel
-
             with self.loading():
-                return PeftModel.from_pretrained(
-                    model, self.location.path, revision=self.location.pinned, is_trainable=True
-                )
+                return load_adapter(model, self.location)
         if self.lora is not None:
-            model = self._with_new_adapter(model, self.lora)
+            model = add_new_adapter(model, self.lora, self.lora_task)
             model.active_peft_config.revision = self.revision
         return model
-
-    def _with_new_adapter(self, model: Any, lora: Lora) -> Any:
-        with hiding_towers(model):
-            adapted = add_lora(model, lora, self.lora_task)
-        if tower_names(model):  # Plain peft sees the towers, where a name such as `q_proj` would match too.
-            config = adapted.active_peft_config
-            excluded = sorted(map(re.escape, config.exclude_modules or ()))
-            config.exclude_modules = "|".join([tower_pattern(model), *excluded])
-        return adapted
 
     def complete(self, model: Any) -> Any:
         """Add any modules that training needs, such as a head's weights, and return the model.
@@ -271,6 +254,13 @@ class ModelSource:
         an adapter does not.
         """
         return model
+
+    def had_weights_hash(self, saved: str) -> bool:
+        """Return whether release 0.1.0 gave these weights the hash `saved`, which is not their `fingerprint` now.
+
+        It hashed a multimodal model's towers too. This may load the model once more, and all ranks must call it.
+        """
+        return False
 
     @declares(Capability.STANDARD_EXPORT)
     def export(
@@ -373,9 +363,32 @@ class CausalLMSource(ModelSource):
     def save(self, model: Any, tokenizer: Any, origin: RunSummary, folder: Path, how: Export) -> None:
         export_model(model, tokenizer, origin.stop_tokens, folder, how)
 
-    @property
+    @cached_property
     def has_towers(self) -> bool:
         return is_multimodal(self.config)
+
+    def complete(self, model: Any) -> Any:
+        """Freeze the towers of a multimodal model that came from somewhere else than `load_model`."""
+        base = base_model_of(model)
+        if is_multimodal(base.config):
+            freeze_towers(base)
+        return model
+
+    def _load_base(self) -> Any:
+        model = super()._load_base()
+        if not self.gpt3:
+            with self.loading():
+                remember_published_files(model, self.base_location.file)
+        return model
+
+    def had_weights_hash(self, saved: str) -> bool:
+        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+        if not self.has_towers or self.loaded is not None or type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            return False
+        released = copy.copy(self)
+        released.has_towers, released.mapped, released.lora = False, True, None
+        return fingerprint(released.load_model()).weights == saved
 
     def check_kind(self) -> None:
         from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
@@ -387,6 +400,7 @@ class CausalLMSource(ModelSource):
                     f"{self.key}.name_or_path: '{self.name}' is a {self.config.model_type} model, which has an encoder "
                     "and a decoder. Choose a multimodal model with a decoder alone, such as Gemma or Qwen."
                 )
+            _ = self.meta_model  # Building it refuses a model that needs an image.
         elif type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not self.trust_remote_code:
             raise ConfigError(
                 f"{self.key}.name_or_path: '{self.name}' is a {self.config.model_type} model, not a causal language "
