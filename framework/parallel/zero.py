@@ -147,6 +147,8 @@ class DeepSpeed(ShardedStrategy):
             # and experts run in an order that differs between ranks.
             for layer in decoder_layers(self.packed.model):
                 deepspeed.utils.set_z3_leaf_module(layer, True)
+                if any(parameter.requires_grad for parameter in layer.parameters()):
+                    layer.register_forward_pre_hook(_require_input_gradient, with_kwargs=True)
             output_layer = self.packed.head.layer
             if output_layer is not None:  # The head uses its weights without calling it, which ZeRO would not notice.
                 for parameter in output_layer.parameters():
@@ -188,6 +190,19 @@ class DeepSpeed(ShardedStrategy):
 
     def state_of(self, held: dict[str, Tensor], whole: dict[str, Tensor], optimizer: Optimizer | None) -> TrainingState:
         return _ZeroState(held, whole, optimizer, self._engine[0].optimizer)
+
+
+def _require_input_gradient(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Make a layer's hidden states a positional argument that needs a gradient, also above frozen embeddings.
+
+    ZeRO-3 reduces the layer's gradients when that one is ready. Without it, it would do so before they exist.
+    """
+    if not args:
+        kwargs = dict(kwargs)
+        args = (kwargs.pop("hidden_states"),)
+    if torch.is_grad_enabled() and not args[0].requires_grad:
+        args = (args[0].detach().requires_grad_(), *args[1:])
+    return args, kwargs
 
 
 def _zero_optimization(section: Mapping[str, Any]) -> dict[str, Any]:
