@@ -31,12 +31,14 @@ def for_text(family, **settings):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_a_padded_batch_gets_the_answers_of_plain_transformers(family):
-    plain, generator = families.model(family), Generator(build_scorer(for_text(family), CPU, 40), [], None)
+    plain, model = map(families.with_varied_answers, (families.model(family), for_text(family)))
+    generator = Generator(build_scorer(model, CPU, 40), [], None)
     expected = []
     for prompt in PROMPTS:
         tokens = plain.generate(input_ids=torch.from_numpy(prompt).long()[None], max_new_tokens=5, do_sample=False)
         expected.append(generator.until_stop(tokens[0, len(prompt) :].tolist()))
     assert generator(PROMPTS, 5, 1000) == expected
+    assert any(len(set(answer)) > 1 for answer in expected)
     assert generator.takes_left_padding()
 
 

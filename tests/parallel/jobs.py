@@ -91,6 +91,12 @@ RECIPES |= {
     for family in families.FAMILIES
     for name, (kind, options) in _FAMILY_RECIPES.items()
 }
+_EXPERTS = {"r": 2, "target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+RECIPES |= {
+    f"{family}.experts": ("sft", f"{family}.published", {**_GENERATE, **_LORA, "model.lora": _EXPERTS})
+    for family in ("gpt_oss", "qwen3_5_moe")
+}
+RECIPES |= {f"{family}.bf16_files": ("sft", f"{family}.published_bf16", _GENERATE) for family in ("gemma4", "qwen3_5")}
 DROPOUTS = "hidden_dropout_prob", "attention_probs_dropout_prob", "hidden_dropout", "attention_dropout"
 LAUNCH_TIMEOUT = 1200
 
@@ -104,8 +110,11 @@ def model_folder(root, name):
     if folder.exists():
         return str(folder)
     family = {"other": "llama"}.get(name, name.removesuffix("_bf16").removesuffix("_dropout"))
-    if name.endswith(".published"):
-        families.save(folder, name.removesuffix(".published"))
+    dtype = torch.bfloat16 if name.endswith("bf16") else torch.float32
+    if family.endswith(".published"):
+        model = families.with_varied_answers(families.model(family.removesuffix(".published")))
+        model.to(dtype).save_pretrained(folder)
+        tiny.tokenizer().save_pretrained(folder)
     elif name == "gpt3":
         write_gpt3(folder)
         settings = json.loads((folder / "config.json").read_text())
@@ -118,7 +127,7 @@ def model_folder(root, name):
         if name.endswith("_dropout"):
             depth["gpt2"] |= dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.2)
         model = tiny.model(family, nudge=0.02 if name == "other" else 0.0, **depth.get(family, {}))
-        model.to(torch.bfloat16 if name.endswith("bf16") else torch.float32).save_pretrained(folder)
+        model.to(dtype).save_pretrained(folder)
         tiny.tokenizer().save_pretrained(folder)
     return str(folder)
 
@@ -145,6 +154,8 @@ def job(root, recipe, layout=None):
         # For time, one recipe stands for all in these.
         **({} if recipe == "dpo" else {"evaluation.at_start": False, "train.logging.tensorboard": False}),
     }
+    if model.startswith("gemma4"):  # Its attention is so sharp that longer steps would blow rounding up.
+        shared["train.optimizer"] |= {"lr": 1e-3}
     if "ref_model.name_or_path" in options:
         options = options | {"ref_model.name_or_path": model_folder(root, "other")}
     extras = {"own_optimizer": recipe == "own_optimizer", "own_caches": recipe == "kto"}

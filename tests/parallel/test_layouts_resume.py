@@ -13,6 +13,8 @@ RELAYS = {
     "gpt2": ("zero3", "tp", "pp"),
     "lora": (None, "zero2", "vpp"),
     "encoder": ("zero1", "ddp", None),
+    "gemma4.sft": ("pp", "zero3_bare", "fsdp"),
+    "qwen3_5_moe.experts": ("zero3_bare", "pp", "fsdp"),
 }
 
 

@@ -190,6 +190,15 @@ def model(family, seed=0, **text_settings):
     return built.eval()
 
 
+@torch.no_grad()
+def with_varied_answers(built):
+    """Flip half of the final norm. With tied embeddings, a random model would only repeat its last token."""
+    decoder = built.get_decoder()
+    (norm,) = (getattr(decoder, name) for name in ("norm", "norm_f", "embedding_norm") if hasattr(decoder, name))
+    norm.weight[::2] -= 2
+    return built
+
+
 def save(folder, family, seed=0, **text_settings):
     model(family, seed, **text_settings).save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)

@@ -91,6 +91,8 @@ class TensorPlan:
         if not attention or any(module not in self.blocks for module in attention):
             return "transformers has no tensor-parallel plan for its attention"
         for block, styles in self.blocks.items():
+            if any(hasattr(getattr(block, name), "parameter_name") for name in styles):
+                return f"model.lora.target_parameters names a layer of its {type(block).__name__}; use target_modules"
             has_column_and_row = {style.is_column for style in styles.values()} == {True, False}
             splits_activations = {style.splits_activations for style in styles.values()}
             if not has_column_and_row or len(splits_activations) > 1:
