@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from framework.core.console import warn
 from framework.core.errors import ConfigError
 from framework.models.lora import base_model_of, has_adapter
@@ -14,12 +16,15 @@ def check_export_coverage(model: Any, merge_lora: bool) -> None:
     from peft import get_peft_model_state_dict
 
     parameters = dict(model.named_parameters(remove_duplicate=False))
+    # peft would gather sharded weights or warn of their shapes, so it picks from placeholders.
+    placeholders = {id(parameter): torch.zeros(1, 1) for parameter in parameters.values()}
+    state = {name: placeholders[id(parameter)] for name, parameter in parameters.items()}
     in_adapters = {
         id(tensor)
         for name in model.peft_config
-        for tensor in get_peft_model_state_dict(model, parameters, name, save_embedding_layers=False).values()
+        for tensor in get_peft_model_state_dict(model, state, name, save_embedding_layers=False).values()
     }
-    left_out = {name: p for name, p in parameters.items() if p.requires_grad and id(p) not in in_adapters}
+    left_out = {name: p for name, p in parameters.items() if p.requires_grad and id(state[name]) not in in_adapters}
     in_base_model = {id(parameter) for parameter in base_model_of(model).parameters()}
     for name, parameter in left_out.items():
         if id(parameter) not in in_base_model:
