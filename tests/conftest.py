@@ -117,7 +117,11 @@ def command(saved, capsys):
 @pytest.fixture
 def no_weights(monkeypatch):
     """Fails the test if any model's weights are loaded."""
-    for auto_class in (transformers.AutoModel, transformers.AutoModelForCausalLM):
+    for auto_class in (
+        transformers.AutoModel,
+        transformers.AutoModelForCausalLM,
+        transformers.AutoModelForImageTextToText,
+    ):
         monkeypatch.setattr(auto_class, "from_pretrained", lambda *args, **kwargs: pytest.fail("weights were loaded"))
 
 

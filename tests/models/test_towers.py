@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from framework import pipeline
 from framework.core.errors import ConfigError
-from framework.models import export_model, model_source
+from framework.models import export_model, fingerprint, model_source
 from framework.models.layers import layer_list
 from tests.support import families, oracle, tiny
 from tests.support.runs import ONE_STEP, chats, first_step, user, write_jsonl
@@ -68,6 +68,7 @@ def assert_is_whole(export, base):
         assert Path(export, name).read_bytes() == Path(base, name).read_bytes()
     configs = [json.loads(Path(folder, "config.json").read_text()) for folder in (export, base)]
     assert configs[0]["architectures"] == configs[1]["architectures"]
+    assert configs[0]["text_config"]["dtype"] == configs[0]["dtype"]
 
 
 def source_of(folder, **settings):
@@ -90,6 +91,8 @@ def test_only_the_language_model_is_loaded(family, published):
     assert list(model.state_dict()) == list(source.meta_model.state_dict()) == expected
     assert len(layer_list(model)) == whole.config.text_config.num_hidden_layers
     assert_same_logits(model, whole)
+    source.mapped = True
+    assert fingerprint(source.load_model()) == fingerprint(model)
 
 
 @pytest.mark.slow

@@ -37,6 +37,12 @@ def plain_twin(trainer, base, family):
     return PeftModel.from_pretrained(plain, "start", is_trainable=True).eval()
 
 
+def settings(folder):
+    """Loading adds a dtype to the config of each part."""
+    text = Path(folder, "config.json").read_text()
+    return json.loads(text, object_hook=lambda part: {key: value for key, value in part.items() if key != "dtype"})
+
+
 @torch.no_grad()
 def assert_exports_reload(trainer, base, family):
     output = Path(trainer.work_dir, "output")
@@ -46,8 +52,7 @@ def assert_exports_reload(trainer, base, family):
         towers = [name for name in before if "language_model" not in name and "lm_head" not in name]
         assert towers
         assert all(torch.equal(after[name], before[name]) for name in towers)
-    configs = [json.loads(Path(folder, "config.json").read_text()) for folder in (base, output)]
-    assert configs[0] == configs[1]
+    assert settings(output) == settings(base)
 
     reloaded = [families.load(output, family)]
     if trainer.cfg.model.get("lora") is not None:
@@ -58,7 +63,7 @@ def assert_exports_reload(trainer, base, family):
         oracle.assert_tensors_match({"logits": model(input_ids=IDS).logits}, {"logits": trained})
 
 
-@pytest.mark.slow_except("qwen3_5-dpo-lora")
+@pytest.mark.slow_except("qwen3_5-sft-lora")
 @pytest.mark.parametrize("lora", [None, {"r": 2, "alpha": 4}], ids=["full", "lora"])
 @pytest.mark.parametrize("kind", ["sft", "dpo"])
 @pytest.mark.parametrize("family", families.FAMILIES)
@@ -77,4 +82,5 @@ def test_a_step_on_the_tree_and_its_export(family, kind, lora, published, make):
 
     assert_step_matches(trainer, (loss.item(), oracle.gradients(loss, plain)))
     assert read_log(trainer.work_dir, "start")[0]["packing"] == "tree"
-    assert_exports_reload(trainer, base, family)
+    if kind == "sft":  # An export does not depend on the objective.
+        assert_exports_reload(trainer, base, family)

@@ -79,6 +79,9 @@ def save_weights(model: Any, folder: Path) -> None:
             f"the export needs the files of the model that the run started from ({first_line(error)}). Put them back, "
             "or run `espalier export` with --model."
         ) from None
+    for name in model.config.sub_configs:  # transformers updates only the outer config's dtype.
+        if (part := getattr(model.config, name)) is not None:
+            part.dtype = model.dtype
     model.save_pretrained(folder, state_dict=_with_trained_weights(published, model), save_original_format=False)
 
 

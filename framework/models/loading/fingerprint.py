@@ -11,6 +11,7 @@ from torch import Tensor
 
 from framework.core.runtime import distributed
 from framework.models.lora import base_model_of, has_adapter
+from framework.models.towers import tower_names
 
 # These settings say where the model came from and how it is run, not what it computes.
 _IGNORED_SETTINGS = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
@@ -33,7 +34,9 @@ def fingerprint(model: Any) -> Fingerprint:
     """
     base = base_model_of(model)
     tensors = {name.replace(".base_layer", ""): tensor for name, tensor in base.state_dict().items()}
-    settings = {key: value for key, value in base.config.to_dict().items() if key not in _IGNORED_SETTINGS}
+    settings = _deciding(base.config.to_dict())
+    if tower_names(base):  # Each part of a multimodal model has such settings too.
+        settings |= {name: _deciding(settings[name]) for name in base.config.sub_configs if settings.get(name)}
     if has_adapter(model):
         adapter = {name: tensors.pop(name) for name in list(tensors) if ".lora_" in name}
         is_trained = any(tensor.any() for name, tensor in adapter.items() if ".lora_A." not in name)
@@ -44,6 +47,10 @@ def fingerprint(model: Any) -> Fingerprint:
         found = distributed.map_across_ranks(lambda part: list(pool.map(_digest, part)), list(tensors.values()))
     digests = dict(zip(tensors, found, strict=True))
     return Fingerprint(weights=_hash(sorted(set(digests.values()))), whole=_hash([settings, sorted(digests.items())]))
+
+
+def _deciding(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in _IGNORED_SETTINGS}
 
 
 def _hash(value: Any) -> str:
