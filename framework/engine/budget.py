@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from framework.core.console import warn
@@ -10,7 +11,9 @@ from framework.core.runtime import distributed
 from framework.data import Batch
 from framework.engine.memory import Footprint, MemoryPlan, plan_memory, shortage
 from framework.engine.model_setup import ModelSetup
-from framework.models.loading.size import ModelSize
+from framework.models.forward.activations import measure_activations
+from framework.models.forward.recurrent import takes_fla
+from framework.models.loading.size import ModelSize, as_trained
 from framework.ops import head, head_cuda
 from framework.parallel.section import parallel_section
 
@@ -28,8 +31,10 @@ class MemoryBudget:
         cfg, runtime, source, traits = setup.cfg, setup.runtime, setup.source, setup.traits
         resident = setup.resident_bytes
         on_cpu = runtime.device.type == "cpu"
+        model = as_trained(setup.model if source.trust_remote_code else source.meta_model, source.lora)
+        has_fused_scans = takes_fla(runtime.device)
         self.footprint = Footprint(
-            ModelSize.of(setup.model if source.trust_remote_code else source.meta_model, source.lora),
+            ModelSize.of(model, source.lora),
             itemsize=runtime.dtype.itemsize,
             frozen_itemsize=runtime.dtype.itemsize if setup.frozen_in_half_precision else 4,
             states=Footprint.states_of(cfg.train.optimizer),
@@ -37,6 +42,9 @@ class MemoryBudget:
             zero_stage=traits.zero_stage,
             replicas=distributed.world_size() // traits.layout.processes,
             layout=traits.layout,
+            measure=cache(
+                partial(measure_activations, model, runtime.dtype, setup.frozen_in_half_precision, has_fused_scans)
+            ),
         )
         self.free, self.largest = min(distributed.gather(runtime.free_memory() + resident)), largest
         self._offloads = traits.offloads
@@ -48,8 +56,7 @@ class MemoryBudget:
 
     def require_room(self) -> None:
         """Refuse a model that does not fit. A user who sets both sizes may know better, and is only warned."""
-        needed = self.footprint.fixed + self.footprint.activations(self.largest, self.plan.recompute)
-        if needed <= self.free or self._offloads:
+        if self._offloads or self.footprint.fits(self.largest, self.plan.recompute, self.free - self.footprint.fixed):
             return
         if "auto" in (self._max_tokens, self._checkpointing):
             raise ConfigError(f"model.name_or_path: this model does not fit. {self._shortage()}")

@@ -1,17 +1,20 @@
 """Estimates a rank's memory, and from that chooses the size of micro-batches and whether to checkpoint activations."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from framework.core.config.schema import Lora
 from framework.core.errors import bullets
-from framework.models.loading.size import ModelSize
+from framework.models.loading.size import Activations, Bytes, ModelSize
 from framework.parallel import ParallelLayout
 
 GIB = 2**30
 # Activations may take this share of what weights and optimizer leave free. The rest is for what is not estimated.
 USABLE = 0.75
 MIN_TOKENS = 128
+# A model is taken to need less than this many times the activations of a Llama of its size.
+_AMPLE = 64
 # How many tensors of a parameter's size each optimizer keeps. Any other is taken to be like Adam.
 _OPTIMIZER_STATES = {"SGD": 0, "Adafactor": 0, "Adagrad": 1, "ASGD": 1, "Muon": 1, "RMSprop": 1}
 
@@ -29,6 +32,7 @@ class Footprint:
         zero_stage: What is sharded across replicas, as ZeRO numbers it. FSDP is stage 3.
         replicas: The number of data-parallel replicas.
         layout: The tensor, pipeline and context sizes.
+        measure: Returns the activations of this model, or None to take those of a Llama of its size.
     """
 
     size: ModelSize
@@ -39,6 +43,7 @@ class Footprint:
     zero_stage: int = 0
     replicas: int = 1
     layout: ParallelLayout = ParallelLayout()  # noqa: RUF009
+    measure: Callable[[], Activations | None] = lambda: None
 
     @staticmethod
     def states_of(optimizer: Mapping[str, Any]) -> int:
@@ -50,7 +55,7 @@ class Footprint:
     @property
     def weights(self) -> int:
         size, (tensor, pipeline, _) = self.size, self.layout.sizes
-        saved = min(size.multiplied, size.parameters - size.trained) * (4 - self.frozen_itemsize)
+        saved = min(size.linear, size.parameters - size.trained) * (4 - self.frozen_itemsize)
         return (4 * size.parameters - saved) // (tensor * pipeline * self._shards_from_stage(3))
 
     @property
@@ -63,21 +68,43 @@ class Footprint:
 
     def activations(self, tokens: int, recompute: bool) -> int:
         """Return the memory of a micro-batch of `tokens`, with or without activation checkpointing."""
-        size, (tensor, _, context) = self.size, self.layout.sizes
-        # A Llama layer keeps about four fp32 tensors of the model's width between its blocks. Inside them it keeps six
-        # more of that width and four of the MLP's, all in the compute dtype.
-        between = 4 * size.width * 4 // (tensor if self.layout.sequence_parallel else 1)
-        layer = between + (6 * max(size.width, size.attention_width) + 4 * size.inner) * self.itemsize // tensor
-        # Pipeline stages change nothing: the first has fewer layers, but as many more micro-batches in flight.
-        per_token = size.layers * between // 4 + layer if recompute else size.layers * layer
-        logits = min(self.head_bytes, tokens * size.head // size.width * self.itemsize // tensor)
-        return tokens * per_token // context + logits + self._autocast_copies(recompute)
+        return self._activations(self.measure() or self._typical, tokens, recompute)
 
-    def _autocast_copies(self, recompute: bool) -> int:
-        """Autocast keeps a half-precision copy of each fp32 matrix until backward, unless that makes it again."""
+    def fits(self, tokens: int, recompute: bool, room: float) -> bool:
+        """Return whether those activations fit in `room`. Measuring takes up to seconds, so a clear case skips it."""
+        is_clear = _AMPLE * self._activations(self._typical, tokens, False) <= room
+        return is_clear or self.activations(tokens, recompute) <= room
+
+    @property
+    def _typical(self) -> Activations:
+        return self.size.typical_activations(self.itemsize, self.frozen_itemsize)
+
+    def _activations(self, parts: Activations, tokens: int, recompute: bool) -> int:
+        size, (tensor, _, context) = self.size, self.layout.sizes
+        # Tensor parallelism splits a layer but for about four fp32 tensors of the model's width between its blocks.
+        # Pipeline stages change nothing: the first has fewer layers, but as many more micro-batches in flight.
+        between_shards = tensor if self.layout.sequence_parallel else 1
+
+        def of_layers(memory: Bytes, layers: int, has_copies: bool = True) -> int:
+            between = min(memory.per_token, layers * 4 * size.width * 4)
+            per_token = between // between_shards + (memory.per_token - between) // tensor
+            return tokens * per_token // context + (memory.constant // tensor if has_copies else 0)
+
+        if recompute:
+            kept = tokens * parts.checkpoints // (between_shards * context)
+            temporary = of_layers(parts.largest_layer, 1)
+        else:
+            kept = of_layers(parts.layers, size.layers, has_copies=not self._casts_weights_again)
+            temporary = of_layers(parts.temporary, 0)
+        logits = min(self.head_bytes, tokens * size.head // size.width * self.itemsize // tensor)
+        # What follows the layers is gone before the backward pass reaches them.
+        return kept + tokens * parts.before // context + max(tokens * parts.after // context + logits, temporary)
+
+    @property
+    def _casts_weights_again(self) -> bool:
+        """Whether backward makes autocast's copies of the weights again, so that none is kept until then."""
         is_sharded = self.zero_stage > 0 or self.layout.processes > 1
-        is_made_again = recompute or (is_sharded and self.size.trained == self.size.parameters)
-        return 2 * self.size.multiplied if self.itemsize < self.frozen_itemsize and not is_made_again else 0
+        return is_sharded and self.size.trained == self.size.parameters
 
     def _shards_from_stage(self, stage: int) -> int:
         return self.replicas if self.zero_stage >= stage else 1
@@ -107,7 +134,7 @@ def plan_memory(footprint: Footprint, free: int, largest: int, ideal: int, token
     """
 
     def fits(count: int, checkpoints: bool) -> bool:
-        return footprint.activations(count, checkpoints) <= USABLE * (free - footprint.fixed)
+        return footprint.fits(count, checkpoints, USABLE * (free - footprint.fixed))
 
     if recompute == "auto":
         recompute = not fits(max(largest, ideal // 4 if tokens == "auto" else tokens), False)
@@ -142,7 +169,7 @@ def _remedies(now: Footprint, recompute: bool, free: int, largest: int) -> Itera
     if not recompute:
         yield "train.activation_checkpointing=true", now, True
     if size.trained == size.parameters:
-        adapter = 16 * size.layers * (11 * size.width + 3 * size.inner)  # Rank 16 on a Llama's seven matrices.
+        adapter = Lora().r * size.entries_per_rank
         with_lora = replace(size, parameters=size.parameters + adapter, trained=adapter)
         yield "model.lora={}", replace(now, size=with_lora, frozen_itemsize=now.itemsize), True
     for devices in (2**power for power in range(1, 11)):

@@ -78,7 +78,8 @@ def check_lora(model: Any, lora: Lora) -> None:
     if not (lora.target_modules or lora.target_parameters):
         raise ConfigError("model.lora.target_modules: it is empty. Name some layers, or remove this key.")
     if lora.target_parameters or fused_experts(model):
-        add_meta_lora(model, lora)  # On some mixtures of experts, peft turns the names of layers into parameters.
+        # On some mixtures of experts, peft turns the names of layers into those of parameters.
+        add_meta_lora(meta_copy(model), lora)
 
 
 def _check_parameters(model: Any, targets: list[str]) -> None:
@@ -167,15 +168,16 @@ def add_lora(model: Any, lora: Lora, task: str | None = "CAUSAL_LM") -> Any:
 def meta_copy(module: nn.Module) -> Any:
     """Return a copy of `module` whose tensors are on the meta device. Their values are never copied."""
     memo: dict[int, Any] = {id(buffer): buffer.to("meta") for buffer in module.buffers()}
-    memo |= {id(p): nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in module.parameters()}
+    for parameter in module.parameters():
+        memo[id(parameter)] = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
     return copy.deepcopy(module, memo)
 
 
 def add_meta_lora(model: Any, lora: Lora) -> Any:
-    """Return a copy of `model` without weights, with the adapter that `add_lora` would give it."""
+    """Do what `add_lora` does to a model from `meta_copy`, without making any weights."""
     with torch.device("meta"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The real adapter repeats them.
-        return add_lora(meta_copy(model), lora, task=None)
+        return add_lora(model, lora, task=None)
 
 
 def has_adapter(model: Any) -> bool:

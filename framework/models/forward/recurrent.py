@@ -46,6 +46,7 @@ class _Pass:
 
 _current_pass: ContextVar[_Pass | None] = ContextVar("recurrent_pass", default=None)
 _plain_kernels: ContextVar[bool] = ContextVar("plain_recurrent_kernels", default=False)
+_scan_stand_in: ContextVar[Callable[..., Tensor] | None] = ContextVar("scan_stand_in", default=None)
 
 
 @contextmanager
@@ -65,6 +66,11 @@ def recurring_along(nodes: TreeNodes, recurrence: Recurrence | None) -> Any:
 def plain_recurrent_kernels() -> Any:
     """Return a context in which mixers use plain torch. Fused kernels round too coarsely for a check in fp32."""
     return _setting(_plain_kernels, True)
+
+
+def replacing_scans(stand_in: Callable[[ScanKind, list[Tensor]], Tensor] | None) -> Any:
+    """Return a context in which `stand_in` gives the output of each scan from its tokens' tensors."""
+    return _setting(_scan_stand_in, stand_in)
 
 
 def find_mixers(model: Any) -> list[nn.Module]:
@@ -189,7 +195,9 @@ def _scan(kind: ScanKind, function: Callable[..., Any], nodes: TreeNodes, argume
     tensors = [arguments.pop(name) for name in kind.token_arguments]
     reference = functools.partial(kind.reference, _torch_implementation(function), arguments)
     fused = functools.partial(kind.variable_length, arguments)
-    if not _plain_kernels.get() and _passes_check(kind, fused, reference, tensors):
+    if stand_in := _scan_stand_in.get():
+        output = stand_in(kind, tensors)
+    elif not _plain_kernels.get() and _passes_check(kind, fused, reference, tensors):
         output = tree_scan(fused, tensors, nodes.variable_length_plan)
     else:
         output = tree_scan(reference, tensors, nodes.batched_plan)

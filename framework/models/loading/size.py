@@ -4,14 +4,44 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from framework.core.config.schema import Lora
 from framework.data import Example
-from framework.models.layers import decoder_layers
-from framework.models.lora import base_model_of
+from framework.models.layers import decoder_layers, is_plain_linear
+from framework.models.lora import add_meta_lora, base_model_of, fused_experts, has_adapter, meta_copy
+from framework.models.towers import hiding_towers
 
 _ATTENTION_OUTPUTS = "o_proj", "out_proj", "c_proj", "dense", "o", "Wo", "out_lin", "o_b_proj"
+
+
+@dataclass(frozen=True)
+class Bytes:
+    """An amount of memory: `per_token` of the micro-batch, plus `constant` for tensors that are shaped like weights."""
+
+    per_token: int
+    constant: int = 0
+
+
+@dataclass(frozen=True)
+class Activations:
+    """The memory of a training pass, up to the last hidden states.
+
+    Attributes:
+        layers: What all layers together keep for backward.
+        checkpoints: The bytes for each token that they keep instead with activation checkpointing.
+        before: The bytes for each token that are kept before the first layer, such as the embeddings.
+        after: The bytes for each token that are kept after the last layer, such as by its norm.
+        largest_layer: The most that one layer holds at any moment of its forward and backward pass.
+        temporary: The most that the layers hold for a moment beyond all that they keep.
+    """
+
+    layers: Bytes
+    checkpoints: int
+    before: int
+    after: int
+    largest_layer: Bytes
+    temporary: Bytes
 
 
 @dataclass(frozen=True)
@@ -23,43 +53,71 @@ class ModelSize:
         trained: The number of parameters that are trained.
         multiplied: The entries of the layers' matrices that each token is multiplied with. Of experts, this counts
             only as many as a token is routed to.
+        linear: The entries of the plain linear matrices, an untied head's too, which are rounded if frozen.
         head: The entries of the output layer's matrix, or 0 without one.
         layers: The number of layers.
         width: The width of the hidden states.
-        inner: The inner width of an MLP.
-        attention_width: The number of query heads times their size, averaged over the layers.
+        attention_width: The number of query heads times their size, summed over the layers that have attention.
+        adapter_multiplied: The entries of an adapter that each token is multiplied with.
+        entries_per_rank: The size of an adapter of rank 1 on the layers' plain linear matrices.
     """
 
     parameters: int
     trained: int
     multiplied: int
+    linear: int
     head: int
     layers: int
     width: int
-    inner: int
     attention_width: int
+    adapter_multiplied: int
+    entries_per_rank: int
 
     @classmethod
     def of(cls, meta_model: Any, lora: Lora | None) -> "ModelSize":
-        """Measure a model. With `lora`, every matrix of its layers is assumed to get an adapter."""
-        base, layers = base_model_of(meta_model), decoder_layers(meta_model)
-        config = base.config.get_text_config()
-        width = getattr(config, "hidden_size", None) or base.get_input_embeddings().weight.shape[-1]
-        inner = vars(config).get("intermediate_size")
-        matrices = [p for layer in layers for name, p in layer.named_parameters() if p.ndim > 1 and "lora_" not in name]
-        active_experts = getattr(config, "num_experts_per_tok", None)
-        base_parameters = sum(p.numel() for name, p in base.named_parameters() if "lora_" not in name)
-        adapter_parameters = sum(lora.r * sum(matrix.shape) for matrix in matrices if matrix.ndim == 2) if lora else 0
-        output_layer = base.get_output_embeddings()
+        """Measure a model, with the adapter that it has or that `lora` would give it."""
+        model = as_trained(meta_model, lora)
+        base, layers = base_model_of(model), decoder_layers(model)
+        config, output_layer = base.config.get_text_config(), base.get_output_embeddings()
+        linear = [
+            module.weight
+            for layer in layers
+            for name, module in layer.named_modules()
+            if is_plain_linear(module) and "lora_" not in name
+        ]
+        head = 0 if output_layer is None else output_layer.weight.numel()
+        is_tied = output_layer is not None and output_layer.weight is base.get_input_embeddings().weight
+        products = [_entries_per_token(layer, active_experts(config)) for layer in layers]
+        parameters = sum(parameter.numel() for parameter in base.parameters())
+        adapter = sum(parameter.numel() for parameter in base.parameters() if parameter.requires_grad)
         return cls(
-            parameters=base_parameters + adapter_parameters,
-            trained=adapter_parameters or base_parameters,
-            multiplied=sum(_entries_per_token(matrix, active_experts) for matrix in matrices),
-            head=0 if output_layer is None else output_layer.weight.numel(),
+            parameters=parameters,
+            trained=adapter if has_adapter(model) else parameters,
+            multiplied=sum(of_weights for of_weights, _ in products),
+            linear=sum(matrix.numel() for matrix in linear) + (0 if is_tied else head),
+            head=head,
             layers=len(layers),
-            width=width,
-            inner=inner if isinstance(inner, int) else 4 * width,
-            attention_width=sum(map(_attention_width, layers)) // max(1, len(layers)),
+            width=getattr(config, "hidden_size", None) or base.get_input_embeddings().weight.shape[-1],
+            attention_width=sum(map(_attention_width, layers)),
+            adapter_multiplied=sum(of_adapter for _, of_adapter in products),
+            entries_per_rank=sum(sum(matrix.shape) for matrix in linear),
+        )
+
+    def typical_activations(self, itemsize: int, frozen_itemsize: int) -> Activations:
+        """Return the activations of a Llama of this size, for a model on which they cannot be measured."""
+        layers = max(1, self.layers)
+        inner = max(self.width, (self.multiplied // (layers * self.width) - 4 * self.width) // 3)
+        # A layer keeps about four fp32 tensors of the model's width between its blocks. Inside them it keeps six more
+        # of that width and four of the MLP's, all in the compute dtype.
+        per_token = 4 * self.width * 4 + (6 * self.width + 4 * inner) * itemsize
+        copies = itemsize * self.linear if itemsize < frozen_itemsize else 0  # Autocast's, of each fp32 matrix.
+        return Activations(
+            layers=Bytes(layers * per_token, copies),
+            checkpoints=layers * self.width * 4,
+            before=0,
+            after=0,
+            largest_layer=Bytes(per_token, copies // layers),
+            temporary=Bytes(0),
         )
 
     def operations(self, rows: Sequence[Example], causal: bool) -> float:
@@ -72,9 +130,24 @@ class ModelSize:
         products = self.multiplied * tokens + self.head * labels
         # A product costs 2 FLOPs each in forward, for the input's gradient and, unless frozen, for the weight's.
         is_full = self.trained == self.parameters
-        matrix_flops = 6 * products if is_full else 4 * products + 6 * self.trained * tokens
-        attention_flops = 12 * self.layers * self.attention_width * sum(map(_token_pairs, rows))
+        matrix_flops = 6 * products if is_full else 4 * products + 6 * self.adapter_multiplied * tokens
+        attention_flops = 12 * self.attention_width * sum(map(_token_pairs, rows))
         return matrix_flops + attention_flops / (2 if causal else 1)
+
+
+def as_trained(model: Any, lora: Lora | None) -> Any:
+    """Return `model` or, if it has yet to get the adapter `lora`, a copy without weights that has it."""
+    if lora is None or has_adapter(model):
+        return model
+    copied = meta_copy(model)
+    with hiding_towers(copied):
+        return add_meta_lora(copied, lora)
+
+
+def active_experts(config: Any) -> int | None:
+    """Return how many experts each token is routed to, by a text config, or None if it does not say."""
+    counts = (getattr(config, name, None) for name in ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k"))
+    return next((number for number in counts if isinstance(number, int)), None)
 
 
 def _attention_width(layer: nn.Module) -> int:
@@ -91,10 +164,19 @@ def _attention_width(layer: nn.Module) -> int:
     return width
 
 
-def _entries_per_token(matrix: Tensor, active_experts: int | None) -> int:
-    if matrix.ndim == 3 and active_experts:  # It stacks the matrices of all experts.
-        return active_experts * matrix[0].numel()
-    return matrix.numel()
+def _entries_per_token(layer: nn.Module, routes: int | None) -> tuple[int, int]:
+    """Return how many entries of the layer's own matrices, and of its adapter's, each token is multiplied with."""
+    experts = {name: layer.get_parameter(name).shape[0] for name in fused_experts(layer)}
+    of_weights = of_adapter = 0
+    for name, parameter in layer.named_parameters():
+        if "lora_" in name:
+            stacked = getattr(layer.get_submodule(name.partition(".lora_")[0]), "num_experts", 1)
+            of_adapter += parameter.numel() // stacked * min(stacked, routes or stacked)
+        elif name in experts:
+            of_weights += parameter.numel() // experts[name] * (routes or experts[name])
+        elif parameter.ndim > 1 and name.endswith("weight"):
+            of_weights += parameter.numel()
+    return of_weights, of_adapter
 
 
 def _token_pairs(row: Example) -> float:

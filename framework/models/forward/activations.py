@@ -1,0 +1,245 @@
+"""Measures the activations of a training pass without weights or arithmetic, on torch's fake tensors.
+
+One layer of each kind is run forward and backward, and stands for the others of its kind. No formula could keep up
+with what the layers of each family keep: experts, recurrent scans, shared keys, adapters.
+"""
+
+import weakref
+from functools import partial
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from framework.models.forward.attention import attending_to, enable_tree_attention
+from framework.models.forward.recurrent import enable_tree_recurrence, recurring_along, replacing_scans
+from framework.models.forward.scans import MAMBA2, ScanKind
+from framework.models.layers import decoder_layers
+from framework.models.loading.mapped import storage_dtype, store_frozen_in_half_precision
+from framework.models.loading.size import Activations, Bytes, active_experts
+from framework.models.lora import base_model_of, meta_copy
+from framework.ops.tree import TokenTree
+from framework.ops.tree_nodes import TreeNodes
+
+_SCAN_CHUNK = 64
+
+
+def measure_activations(model: Any, dtype: torch.dtype, frozen_in_half: bool, fused_scans: bool) -> Activations | None:
+    """Return what a pass of `model` takes, or None if its code needs real values to run.
+
+    Args:
+        model: A transformers or peft model. Its weights are not read, and it is not changed.
+        dtype: The dtype of the computation.
+        frozen_in_half: Whether the frozen matrices will be stored in that dtype.
+        fused_scans: Whether recurrent layers will use fused kernels, and not plain torch.
+    """
+    try:
+        return _measure(meta_copy(model), dtype, frozen_in_half, fused_scans)
+    except Exception:  # A model's code can fail on fake tensors in any number of ways.
+        return None
+
+
+def _measure(model: Any, dtype: torch.dtype, frozen_in_half: bool, fused_scans: bool) -> Activations:
+    base, tokens = base_model_of(model).eval(), _token_count(model)
+    if frozen_in_half:
+        store_frozen_in_half_precision(model, dtype)
+    if base.is_backend_compatible():
+        enable_tree_attention(base)
+    enable_tree_recurrence(model)
+    tree = TokenTree([np.zeros(tokens, np.int32)], torch.device("cpu"))
+    tracker = _Tracker({_unordered(parameter) for parameter in model.parameters()})
+    layers = _one_of_each_kind(model, tracker)
+    # With LoRA, a first layer keeps less than those that it stands for, since its input needs no gradient.
+    base.get_input_embeddings().register_forward_hook(lambda module, arguments, output: output.requires_grad_())
+
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad(), torch.random.fork_rng([]):
+        _make_fake(model)
+        ids = torch.zeros(1, tokens, dtype=torch.int64)
+        inputs = {"input_ids": ids, "position_ids": torch.arange(tokens)[None], "attention_mask": torch.ones_like(ids)}
+        with tracker:
+            with (
+                _StandIns(),
+                torch.autocast("cpu", dtype, enabled=dtype != torch.float32, cache_enabled=False),
+                attending_to(tree, partial(_attention, dtype)),
+                recurring_along(TreeNodes(tree), "shared"),
+                replacing_scans(_fused_scan if fused_scans else None),
+            ):
+                states = base.base_model(**inputs, use_cache=False)[0]
+            outside = tracker.live - sum(layer.kept for layer in set(layers))
+            states.sum().backward()
+    return _summary(layers, outside, tokens)
+
+
+def _summary(layers: "list[_Layer]", outside: np.ndarray, tokens: int) -> Activations:
+    """Add up the layers. While one of them runs, only those before it keep anything."""
+
+    def as_bytes(pair: np.ndarray) -> Bytes:
+        return Bytes(int(pair[0]) // tokens, int(pair[1]))
+
+    kept = np.array([layer.kept for layer in layers])
+    working = np.array([layer.peak - layer.before for layer in layers])
+    outputs = np.array([layer.output_bytes for layer in layers])
+    peak = (kept.cumsum(0) - kept + working).max(0)
+    peak_with_checkpoints = (outputs.cumsum() - outputs + working[:, 0]).max()
+    return Activations(
+        layers=as_bytes(kept.sum(0)),
+        checkpoints=int(peak_with_checkpoints - working[:, 0].max()) // tokens,
+        before=int(layers[0].before[0]) // tokens,
+        after=int(outside[0] - layers[0].before[0]) // tokens,
+        largest_layer=as_bytes(working.max(0)),
+        temporary=as_bytes(peak - kept.sum(0)),
+    )
+
+
+def _token_count(model: Any) -> int:
+    """Return a length that fills the chunks of scans, and at which no activation has the shape of a weight."""
+    config = base_model_of(model).config.get_text_config()
+    chunks = [vars(config).get(name) or 0 for name in ("chunk_size", "mamba_chunk_size")]
+    chunk, routes = max(_SCAN_CHUNK, *chunks), active_experts(config) or 1
+    sizes = {size for parameter in model.parameters() for size in parameter.shape}
+    return next(tokens for tokens in count(chunk, chunk) if not sizes & {tokens, tokens * routes})
+
+
+def _unordered(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(sorted(tensor.shape))
+
+
+def _make_fake(model: nn.Module) -> None:
+    """Replace the meta tensors with fake ones on the CPU, since autocast does not act on the meta device."""
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            fake = nn.Parameter(torch.empty(parameter.shape, dtype=storage_dtype(parameter)), parameter.requires_grad)
+            if fake.requires_grad:  # Gradients are estimated with the weights.
+                fake.register_post_accumulate_grad_hook(lambda tensor: setattr(tensor, "grad", None))
+            setattr(module, name, fake)
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, torch.empty(buffer.shape, dtype=storage_dtype(buffer)))
+
+
+class _Tracker(TorchDispatchMode):
+    """Follows the bytes of live tensors, as a pair: those that grow with the tokens, and those shaped like a weight.
+
+    It raises the `peak` of the `layer` that is running.
+    """
+
+    def __init__(self, weight_shapes: set[tuple[int, ...]]) -> None:
+        super().__init__()
+        self.weight_shapes, self.live = weight_shapes, np.zeros(2, np.int64)
+        self.layer: _Layer | None = None
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operation(*args, **(kwargs or {}))
+        if not (outputs := [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]):
+            return result
+        known = [leaf.untyped_storage() for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
+        for tensor in outputs:
+            storage = tensor.untyped_storage()
+            if not any(storage is other for other in known):
+                column = 1 if _unordered(tensor) in self.weight_shapes else 0
+                self.live[column] += storage.nbytes()
+                weakref.finalize(storage, self._release, column, storage.nbytes())
+        if self.layer is not None:
+            self.layer.peak = np.maximum(self.layer.peak, self.live)
+        return result
+
+    def _release(self, column: int, size: int) -> None:
+        self.live[column] -= size
+
+
+class _Layer:
+    """Measures one layer, in the tracker's pairs: what was live `before` it, what it `kept`, and its `peak`."""
+
+    def __init__(self, module: nn.Module, tracker: _Tracker) -> None:
+        self.tracker, self.output_bytes, self.returns_tuple = tracker, 0, False
+        self.before = self.kept = self.peak = np.zeros(2, np.int64)
+        module.register_forward_pre_hook(self._begin)
+        module.register_forward_hook(self._end)
+
+    def _begin(self, module: nn.Module, arguments: Any) -> None:
+        self.before, self.tracker.layer = self.tracker.live.copy(), self
+
+    def _end(self, module: nn.Module, arguments: Any, output: Any) -> None:
+        self.kept, self.tracker.layer = self.tracker.live - self.before, None
+        states, *self.other_outputs = output if isinstance(output, tuple) else (output,)
+        self.returns_tuple, self.output_bytes = isinstance(output, tuple), states.nbytes
+        states.register_hook(lambda gradient: setattr(self.tracker, "layer", self))
+
+    def skip(self, hidden_states: Tensor, *arguments: Any, **options: Any) -> Any:
+        """Take the place of the `forward` of a later layer of this kind."""
+        return (hidden_states, *self.other_outputs) if self.returns_tuple else hidden_states
+
+
+def _one_of_each_kind(model: Any, tracker: _Tracker) -> list[_Layer]:
+    """Measure the first layer of each kind and skip the others. Return the measurement that stands for each."""
+    first: dict[Any, _Layer] = {}
+    layers = []
+    for module in decoder_layers(model):
+        shapes = [(name, p.shape, p.requires_grad) for name, p in module.named_parameters()]
+        # Such switches say whether a layer shares its keys with later ones.
+        switches = [value for part in module.modules() for value in vars(part).values() if isinstance(value, bool)]
+        kind = *shapes, *switches
+        if kind in first:
+            module.forward = first[kind].skip
+        else:
+            first[kind] = _Layer(module, tracker)
+        layers.append(first[kind])
+    return layers
+
+
+class _Kernel(torch.autograd.Function):
+    """Stands for a fused kernel, which keeps its inputs and its output of the given shape, and nothing else."""
+
+    @staticmethod
+    def forward(ctx: Any, shape: tuple[int, ...], *inputs: Tensor) -> Tensor:
+        output = inputs[0].new_empty(shape)
+        ctx.save_for_backward(output, *inputs)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return None, *map(torch.empty_like, ctx.saved_tensors[1:])
+
+
+def _attention(dtype: torch.dtype, query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
+    return _Kernel.apply((*query.shape[:-1], value.shape[-1]), query.to(dtype), key.to(dtype), value.to(dtype))
+
+
+def _fused_scan(kind: ScanKind, tensors: list[Tensor]) -> Tensor:
+    if kind is not MAMBA2:
+        return _Kernel.apply(tensors[2].shape, *tensors)
+    inputs, step, *groups = tensors
+    per_head = [group.repeat_interleave(inputs.shape[2] // group.shape[2], dim=2) for group in groups]
+    return _Kernel.apply(inputs.shape, inputs, step, *per_head)
+
+
+class _GroupedProduct(torch.autograd.Function):
+    """Stands for the experts' matrix product, which torch can fake in bf16 only."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weights: Tensor) -> Tensor:
+        ctx.shapes = inputs.shape, weights.shape
+        ctx.save_for_backward(inputs if weights.requires_grad else None, weights)
+        return inputs.new_empty(len(inputs), weights.shape[-1])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        pairs = zip(ctx.shapes, ctx.needs_input_grad, strict=True)
+        return tuple(gradient.new_empty(shape) if is_needed else None for shape, is_needed in pairs)
+
+
+class _StandIns(TorchFunctionMode):
+    """Answers the calls that fake tensors cannot."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        if name == "__bool__":  # Models ask for the unusual: whether there is padding, or a length past a limit.
+            return False
+        if name in ("grouped_mm", "_grouped_mm"):
+            return _GroupedProduct.apply(*args[:2])
+        return function(*args, **(kwargs or {}))
