@@ -9,6 +9,11 @@ from typing import Any
 from framework.data.example import Example, TokenSequence
 from framework.ops.tree import common_prefix
 
+# Computing a shorter prefix again costs too little to be worth more memory.
+_MIN_LONG_PREFIX = 64
+# Once a micro-batch is this many times as long as its prefix, starting another one repeats little work.
+_MAX_TOKENS_PER_PREFIX_TOKEN = 8
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -46,6 +51,26 @@ class Batch:
         ]
 
 
+@dataclass(frozen=True)
+class LongPrefixes:
+    """Lets a micro-batch outgrow its token budget for the sake of a long shared prefix, such as a system prompt.
+
+    Attributes:
+        ceiling: The most tokens that memory has room for.
+        is_budget_firm: Whether the user chose the budget. Then it is passed only by rows that each exceed it anyway.
+    """
+
+    ceiling: int = 0
+    is_budget_firm: bool = True
+
+    def limit(self, example: Example, shared: int, max_tokens: int) -> int:
+        """Return the size up to which `example` joins a micro-batch with which it shares `shared` tokens."""
+        is_long = shared >= max(_MIN_LONG_PREFIX, max_tokens // 2)
+        if not is_long or (self.is_budget_firm and example.tokens <= max_tokens):
+            return max_tokens
+        return max(max_tokens, min(self.ceiling, _MAX_TOKENS_PER_PREFIX_TOKEN * shared))
+
+
 def deal_rows(examples: Sequence[Example], replicas: int) -> list[Sequence[Example]]:
     """Split examples across data-parallel ranks, so that each gets about the same number of tokens.
 
@@ -65,7 +90,13 @@ def deal_rows(examples: Sequence[Example], replicas: int) -> list[Sequence[Examp
     return list(shares)
 
 
-def cut_batch(examples: Sequence[Example], max_tokens: int, padded: bool = False, shared: bool = True) -> list[Batch]:
+def cut_batch(
+    examples: Sequence[Example],
+    max_tokens: int,
+    padded: bool = False,
+    shared: bool = True,
+    long_prefixes: LongPrefixes | None = None,
+) -> list[Batch]:
     """Sort examples and group them into micro-batches.
 
     Args:
@@ -73,6 +104,7 @@ def cut_batch(examples: Sequence[Example], max_tokens: int, padded: bool = False
         max_tokens: The token budget of a micro-batch. An example that exceeds it gets a micro-batch of its own.
         padded: Whether the model pads all sequences to the longest, so that padding counts too.
         shared: Whether the model packs sequences into a prefix tree, so that a common prefix counts once.
+        long_prefixes: How far examples that share a long prefix may exceed the budget together.
     """
     if padded or not shared:
         ordered = sorted(examples, key=lambda example: -example.length)
@@ -82,9 +114,13 @@ def cut_batch(examples: Sequence[Example], max_tokens: int, padded: bool = False
     groups: list[list[Example]] = []
     used = 0
     for example in ordered:
+        limit = max_tokens
         if groups:
-            used += _added_tokens(groups[-1], example, padded, shared)
-        if not groups or used > max_tokens:
+            added = _added_tokens(groups[-1], example, padded, shared)
+            used += added
+            if long_prefixes is not None and shared and not padded:
+                limit = long_prefixes.limit(example, example.tokens - added, max_tokens)
+        if not groups or used > limit:
             groups.append([])
             used = _added_tokens([], example, padded, shared)
         groups[-1].append(example)

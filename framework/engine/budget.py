@@ -9,17 +9,23 @@ from framework.core.console import warn
 from framework.core.errors import ConfigError, TrainingError
 from framework.core.runtime import distributed
 from framework.data import Batch
-from framework.engine.memory import Footprint, MemoryPlan, plan_memory, shortage
+from framework.data.batch import LongPrefixes
+from framework.engine.memory import USABLE, Footprint, MemoryPlan, plan_memory, shortage
 from framework.engine.model_setup import ModelSetup
 from framework.models.forward.activations import measure_activations
 from framework.models.forward.recurrent import takes_fla
 from framework.models.loading.size import ModelSize, as_trained
 from framework.ops import head, head_cuda
+from framework.ops.tree import TokenTree
 from framework.parallel.section import parallel_section
+
+_MAX_CEILING = 2**20
 
 
 class MemoryBudget:
     """Holds the memory estimate as `footprint`, and the present choice of micro-batch size as `plan`.
+
+    `ceiling` is the most tokens that fit, which a micro-batch may reach if its rows share a long prefix.
 
     Args:
         setup: The run's model and strategy.
@@ -50,9 +56,15 @@ class MemoryBudget:
         self._offloads = traits.offloads
         self._max_tokens, self._checkpointing = cfg.train.dataloader.max_tokens, cfg.train.activation_checkpointing
         self.plan = plan_memory(self.footprint, self.free, largest, ideal, self._max_tokens, self._checkpointing)
+        self.ceiling = self._most_tokens_that_fit()
         inputs = self._max_tokens, self._checkpointing, runtime.device.type, distributed.world_size()
         # Checkpoints of format 1 hold this text, in which the parallel layout is spelt `Layout(...)`.
         self._setting = repr((*inputs, parallel_section(cfg))).replace("ParallelLayout(", "Layout(")
+
+    @property
+    def long_prefixes(self) -> LongPrefixes:
+        """How far rows that share a long prefix may exceed the plan's micro-batch size together."""
+        return LongPrefixes(self.ceiling, is_budget_firm=self._max_tokens != "auto")
 
     def require_room(self) -> None:
         """Refuse a model that does not fit. A user who sets both sizes may know better, and is only warned."""
@@ -64,8 +76,15 @@ class MemoryBudget:
 
     def shrink(self, micro_batches: Sequence[Batch], step: int) -> None:
         """After memory has run out, halve the micro-batches or, if each is one row, checkpoint activations."""
-        sizes = [sum(row.tokens for row in batch.examples) for batch in micro_batches if len(batch.examples) > 1]
-        if sizes:
+        shared = [batch for batch in micro_batches if len(batch.examples) > 1]
+        sizes = [sum(row.tokens for row in batch.examples) for batch in shared]
+        trees = (TokenTree([sequence.input_ids for sequence in batch.sequences]) for batch in shared)
+        largest_tree = max(map(len, trees), default=0)
+        if self.plan.max_tokens < largest_tree <= self.ceiling:
+            self.ceiling = largest_tree // 2
+            remedy = f"in micro-batches of up to {max(self.ceiling, self.plan.max_tokens):,} tokens"
+        elif sizes:
+            self.ceiling = 0
             max_tokens = min(self.plan.max_tokens, max(sizes)) // 2
             self.plan = replace(self.plan, max_tokens=max_tokens, reason="after running out")
             remedy = f"in micro-batches of up to {max_tokens:,} tokens"
@@ -80,12 +99,20 @@ class MemoryBudget:
         return TrainingError(f"step {step} ran out of memory. {self._shortage()}")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"setting": self._setting, "max_tokens": self.plan.max_tokens, "recompute": self.plan.recompute}
+        plan = {"max_tokens": self.plan.max_tokens, "recompute": self.plan.recompute, "ceiling": self.ceiling}
+        return {"setting": self._setting, **plan}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take the saved plan if the settings are the same, so that a resumed run rounds as the first one did."""
         if state.get("setting") == self._setting:
             self.plan = MemoryPlan(state["max_tokens"], state["recompute"], "as before the checkpoint")
+            self.ceiling = state.get("ceiling", 0)
+
+    def _most_tokens_that_fit(self) -> int:
+        """Return a power of two, so that small changes in free memory do not change how a run rounds."""
+        room = USABLE * (self.free - self.footprint.fixed)
+        sizes = (2**power for power in range(_MAX_CEILING.bit_length()))
+        return max((size for size in sizes if self.footprint.activations(size, self.plan.recompute) <= room), default=0)
 
     def _shortage(self) -> str:
         return shortage(self.footprint, self.free, self.largest, self.plan.recompute)

@@ -121,7 +121,12 @@ class Engine:
         if max_tokens is None:
             return self._with_retries(rows, self._collect)
         units = list(self.workload.units(rows))
-        return self._collect(MicroBatches(units, self.strategy.cut(units, max_tokens)))
+        return self._collect(MicroBatches(units, self.cut(self.strategy, units, max_tokens)))
+
+    def cut(self, strategy: Strategy, units: Sequence[Example], max_tokens: int) -> list[Batch]:
+        """Return this rank's micro-batches for the trained model's or a frozen model's `strategy`."""
+        strategy.packed.long_prefixes = self.budget.long_prefixes
+        return strategy.cut(units, max_tokens)
 
     def generate(self, prompts: Sequence[Tokens], settings: GenerationSettings) -> list[list[int]]:
         """Return the greedy answer to each prompt, without its stop token."""
@@ -178,7 +183,7 @@ class Engine:
 
     def _pack(self, rows: Sequence[Example], max_tokens: int) -> MicroBatches:
         units = list(self.workload.units(rows))
-        batches = self.strategy.cut(units, max_tokens)
+        batches = self.cut(self.strategy, units, max_tokens)
         for batch in batches:
             self.loaded.packed.prepared(batch)
         return MicroBatches(units, batches)
@@ -199,6 +204,7 @@ class Engine:
             gc.collect()
             self.runtime.empty_cache()
             self.budget.shrink(micro.batches, self._step + 1)
+            self.prefetcher.clear()
             if self.budget.plan.recompute:
                 enable_activation_checkpointing(self.setup.model)
             self.seed_step()

@@ -37,6 +37,10 @@ class Prefetcher:
         assert self._pool is not None
         self._requests.append((list(rows), max_tokens, self._pool.submit(self._pack, rows, max_tokens)))
 
+    def clear(self) -> None:
+        """Forget what has been packed, since the memory plan has changed."""
+        self._requests.clear()
+
     def get(self, rows: Sequence[Example], max_tokens: int) -> MicroBatches:
         for requested, requested_tokens, future in self._requests:
             is_same = len(requested) == len(rows) and all(map(operator.is_, requested, rows))

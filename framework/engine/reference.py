@@ -100,7 +100,7 @@ class CachedReference:
 
     def _score(self, strategy: Strategy, rows: list[Example]) -> None:
         # These are the micro-batches that training will use, so that both passes round alike.
-        logps = strategy.eval().collect(rows, strategy.cut(rows, self.engine.budget.plan.max_tokens))
+        logps = strategy.eval().collect(rows, self.engine.cut(strategy, rows, self.engine.budget.plan.max_tokens))
         if distributed.local_rank() == 0:
             self.table.store(Batch(rows), logps)
         distributed.barrier()

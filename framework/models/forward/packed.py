@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from framework.core.runtime.device import Runtime, pinned, upload
 from framework.data import Batch, Example, TokenSequence, cut_batch
+from framework.data.batch import LongPrefixes
 from framework.models.forward.attention import attending_to, enable_tree_attention
 from framework.models.forward.heads import Head, ModelOutput, TokenSplit
 from framework.models.forward.recast import recasting
@@ -65,6 +66,8 @@ class PackedModel(nn.Module):
     """Whether backward makes autocast's copies of the weights again, instead of keeping them."""
     reads_last_tokens = False
     """Whether a tree keeps the tokens that the head has no use for."""
+    long_prefixes: LongPrefixes | None = None
+    """How far a micro-batch may exceed its budget to share a long prefix. The memory plan sets it."""
     takes_left_padding: bool | None = None
     """Whether generation is exact on left-padded prompts. It is None until that has been tried."""
 
@@ -104,7 +107,7 @@ class PackedModel(nn.Module):
     def cut(self, examples: Sequence[Example], max_tokens: int) -> list[Batch]:
         """Split rows into micro-batches of at most `max_tokens` tokens, as this model packs them."""
         is_padded = self.packing != "tree" or self.recurrence == "unfolded"
-        return cut_batch(examples, max_tokens, padded=is_padded, shared=self.causal)
+        return cut_batch(examples, max_tokens, padded=is_padded, shared=self.causal, long_prefixes=self.long_prefixes)
 
     def places(self, rows: Sequence[Example], batches: Sequence[Batch]) -> list[Tensor]:
         """Return, for each micro-batch, the indices of its outputs among those of the `rows` that it was cut from."""
