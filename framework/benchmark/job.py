@@ -41,6 +41,7 @@ PEERS = {
     "sft": _TRL,
     "embedding": Peer("sentence-transformers", "sentence_transformers", ("st", "st-malloc", "st-cached-malloc"), 1),
     "kto-head": Peer("liger-kernel", "liger_kernel", ("liger", "liger-uncompiled", PLAIN_HEAD), 3),
+    "memory": Peer("trl", "trl", (), 0),
     "startup": Peer("torch", "torch", (), 0),
     "parallel": Peer("torch", "torch", ("ddp", "fsdp", "tp", "pp", "zero3"), 4),
 }
@@ -65,6 +66,20 @@ SHAPES = {
     "qwen3-1.7b": _model_config("qwen3", 151_936, 2048, 6144, 28, 16, 8, head_dim=128, tie_word_embeddings=True),
     "llama-3-8b": _model_config("llama", 128_256, 4096, 14_336, 32, 32, 8),
     "llama-100m": _model_config("llama", 16_000, 768, 2048, 12, 12, 4),
+    # Three of every four layers have linear attention, and the heads have the published models' sizes.
+    "qwen3.5-100m": _model_config(
+        "qwen3_5_text",
+        49_152,
+        512,
+        1792,
+        16,
+        4,
+        1,
+        head_dim=256,
+        tie_word_embeddings=True,
+        linear_num_key_heads=8,
+        linear_num_value_heads=8,
+    ),
     "tiny": _model_config("llama", 300, 32, 48, 2, 4, 2),
 }
 """The transformers configs of the models that the benchmark can build with random weights."""

@@ -47,10 +47,10 @@ class BenchmarkOptions:
         for option, objectives in _APPLIES_TO.items():
             if getattr(self, option) and self.objective not in objectives:
                 raise UserError(f"--{option.replace('_', '-')} is for {', '.join(objectives)}. Remove it.")
-        needs_data = self.objective in (*_LANGUAGE_OBJECTIVES, "embedding") and not self.random
-        if needs_data and self.data is None:
+        takes_data = self.objective in (*_LANGUAGE_OBJECTIVES, "embedding")
+        if takes_data and self.data is None and not self.random:
             raise UserError("name a data file after the objective.")
-        if not needs_data and self.data is not None:
+        if not takes_data and self.data is not None:
             raise UserError("this takes no data file. Remove it.")
 
     def peer_variants(self) -> list[str]:
@@ -65,13 +65,14 @@ class BenchmarkOptions:
                 raise UserError(
                     f"--peers: {variant} does not run {self.objective}. Choose from: {', '.join(available)}."
                 )
-        if find_spec(peer.module) is None and set(variants) - _NEED_NO_PEER_PACKAGE:
+        needs_package = self.objective == "memory" or set(variants) - _NEED_NO_PEER_PACKAGE
+        if needs_package and find_spec(peer.module) is None:
             raise UserError('the benchmark needs its peers. In the checkout, run: pip install ".[benchmark]"')
         return variants
 
     def _default_variants(self, available: list[str]) -> list[str]:
-        """On random weights, choose the plain variant, and those with Liger Kernel where they can run."""
-        if not self.random and self.objective != "kto-head":
+        """On random rows, choose the plain variant, and those with Liger Kernel where they can run."""
+        if self.objective != "kto-head" and (self.data or not self.random):
             return available[: PEERS[self.objective].default_count]
         can_run_liger = find_spec("liger_kernel") is not None
         if self.random:

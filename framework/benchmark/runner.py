@@ -7,8 +7,9 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from framework.benchmark.job import ESPALIER, PEERS, TUNED_ALLOCATOR, HeadJob, Job, Measurement, Record
+from framework.benchmark.job import ESPALIER, PEERS, SHAPES, TUNED_ALLOCATOR, HeadJob, Job, Measurement, Record
 from framework.benchmark.measure import scratch_folder, worker_environment
+from framework.benchmark.memory import memory_table, run_memory
 from framework.benchmark.options import DEFAULT_DECODER, DEFAULT_ENCODER, BenchmarkOptions
 from framework.benchmark.records import read_classified_texts, read_records
 from framework.benchmark.scaling import run_scaling, scaling_table
@@ -46,28 +47,44 @@ def run_benchmark(options: BenchmarkOptions) -> BenchmarkResult:
     if options.objective == "startup":
         startups = run_startup(options.rows)
         return BenchmarkResult(startup_table(startups), startups)
+    if options.objective == "memory":
+        cases = run_memory(device, precision)
+        return BenchmarkResult(memory_table(cases), cases)
     if options.objective == "kto-head":
         head_job = HeadJob(options.shape, precision, device)
         return _compare(options, f"the KTO head at {head_job.shape}", head_job, [], peers)
     with scratch_folder() as model_folder:
         job = _training_job(options, precision, model_folder)
-        if options.random:
-            write_model(options.random, model_folder, device)
+        if options.data is None:
+            assert options.random is not None
             records = random_records(options.random, job.objective, job.batch_size * job.steps)
         else:
-            assert options.data is not None
             records = read_records(job, options.data)
+        if options.random:
+            write_model(
+                options.random, model_folder, device, tokenizer=options.data and _real_tokenizer(options.random)
+            )
         return _compare(options, _training_title(options, job), job, records, peers)
+
+
+def _real_tokenizer(shape: str) -> Any:
+    """Return the default model's tokenizer, with which a random model reads real text."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_DECODER)
+    if len(tokenizer) > SHAPES[shape]["vocab_size"]:
+        raise UserError(f"--random: the vocabulary of {shape} is too small for real text. Remove the data file.")
+    return tokenizer
 
 
 def _training_job(options: BenchmarkOptions, precision: str, random_model_folder: Path) -> Job:
     """Fill in the defaults of a training benchmark, and check what would otherwise fail only in a worker."""
-    if options.random:
-        model = str(random_model_folder)
+    default_model = DEFAULT_ENCODER if options.objective == "embedding" else DEFAULT_DECODER
+    model = str(random_model_folder) if options.random else options.model or default_model
+    if options.data is None:
         batch_size = options.batch_size or _RANDOM_MODEL_BATCH_SIZE
         peer_batch_size: int | None = options.peer_batch_size or 2
     else:
-        model = options.model or (DEFAULT_ENCODER if options.objective == "embedding" else DEFAULT_DECODER)
         batch_size = options.batch_size or _DEFAULT_BATCH_SIZES[options.objective]
         peer_batch_size = options.peer_batch_size
     if options.objective == "kto" and batch_size % 2:

@@ -1,36 +1,67 @@
 """Makes randomly initialised models and random records, so that the benchmark needs no network."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from framework.benchmark.job import SHAPES, Record
 
-_SPECIAL_TOKENS = ["</s>", "<pad>", "<user>", "<assistant>", "a"]
+_MARKERS = ["<|im_start|>", "<|im_end|>"]
+_SPECIAL_TOKENS = ["</s>", "<pad>", "<user>", "<assistant>", "a", *_MARKERS, "<think>", "</think>"]
 _CHAT_TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}> {{ m.content }} </s> {% endfor %}"
     "{% if add_generation_prompt %}<assistant> {% endif %}"
 )
 
 
-def write_model(shape: str, folder: Path, device: str = "cpu") -> None:
-    """Save a random model of one of `SHAPES` in bf16, as models are published, and a tokenizer of decimal numbers."""
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+def write_model(
+    shape: str | Mapping[str, Any],
+    folder: Path,
+    device: str = "cpu",
+    *,
+    tokenizer: Any = None,
+    chat_template: str = _CHAT_TEMPLATE,
+    max_length: int = 8192,
+) -> None:
+    """Save a random model in bf16, as models are published.
 
-    config = AutoConfig.for_model(**SHAPES[shape], max_position_embeddings=8192, eos_token_id=0, bos_token_id=None)
-    words = [*_SPECIAL_TOKENS, *map(str, range(len(_SPECIAL_TOKENS), config.vocab_size))]
-    backend = Tokenizer(models.WordLevel({word: token_id for token_id, word in enumerate(words)}, "a"))
-    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", pad_token="<pad>")
-    tokenizer.chat_template = _CHAT_TEMPLATE
+    Args:
+        shape: The name of one of `SHAPES`, or such a config.
+        folder: Where to save it.
+        device: Where to draw the weights.
+        tokenizer: A real tokenizer. By default one is made whose words are decimal numbers.
+        chat_template: The template of that default tokenizer.
+        max_length: The model's number of positions.
+    """
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    settings = SHAPES[shape] if isinstance(shape, str) else shape
+    tokenizer = tokenizer or _number_tokenizer(settings["vocab_size"], chat_template)
     tokenizer.save_pretrained(folder)
+    tokens = {"eos_token_id": tokenizer.eos_token_id, "bos_token_id": None}
+    config = AutoConfig.for_model(**settings, **tokens, max_position_embeddings=max_length)
     torch.manual_seed(0)
     with torch.device(device):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     if device == "cuda":
         torch.cuda.empty_cache()
+
+
+def _number_tokenizer(size: int, chat_template: str) -> Any:
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = [*_SPECIAL_TOKENS, *map(str, range(len(_SPECIAL_TOKENS), size))]
+    backend = Tokenizer(models.WordLevel({word: token_id for token_id, word in enumerate(words)}, "a"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    backend.add_special_tokens(_MARKERS)
+    end = "<|im_end|>" if "<|im_end|>" in chat_template else "</s>"
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token=end, pad_token="<pad>", chat_template=chat_template
+    )
 
 
 def random_text(rng: np.random.RandomState, shape: str, length: int) -> str:

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     models = parser.add_mutually_exclusive_group()
     models.add_argument("--model", help=f"default: {DEFAULT_DECODER}, or {DEFAULT_ENCODER} for embedding")
     models.add_argument(
-        "--random", choices=list(SHAPES), help="random weights of this shape and random rows; no network"
+        "--random", choices=list(SHAPES), help="random weights of this shape, and random rows unless a file is named"
     )
     parser.add_argument("--lora", action="store_true", help="rank 16 on all linear layers; always on for llama-3-8b")
     parser.add_argument("--compile", action="store_true", help="Espalier's train.compile")

@@ -9,6 +9,7 @@ import pytest
 from framework.benchmark import embedding, plain, worker
 from framework.benchmark.head import run_head
 from framework.benchmark.job import HeadJob, Job, Measurement
+from framework.benchmark.memory import run_memory
 from framework.benchmark.records import read_records
 from framework.benchmark.summary import summarize
 from framework.benchmark.synthetic import random_records, write_model
@@ -82,6 +83,16 @@ def test_ratios_are_taken_within_a_round():
 def test_the_heads_peers_compute_the_same_loss(peer):
     job = HeadJob((4, 6, 8, 50), "fp32", "cpu")
     assert run_head(job, peer).losses == pytest.approx(run_head(job, "espalier").losses, rel=1e-6)
+
+
+@pytest.mark.slow
+def test_memory_follows_the_tokens():
+    shared_prompt, chat, long_row = run_memory("cpu", "fp32", long_row=6000).values()
+    assert shared_prompt.tokens < 1500  # Sequence by sequence, it would be over 32,000.
+    assert shared_prompt.mib <= 1.5 * shared_prompt.baseline_mib
+    assert chat.mib <= 1.5 * chat.baseline_mib
+    assert long_row.tokens == 6000
+    assert long_row.mib <= long_row.baseline_mib
 
 
 def test_too_few_rows(capsys):
