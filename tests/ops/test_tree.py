@@ -29,3 +29,7 @@ def test_the_arguments_of_variable_length_attention():
     (run,) = segment_runs(tree)
     assert run.keys.tolist() == [0, 1, 2, 0, 1, 3, 4, 5]
     assert run.boundaries.tolist() == [[0, 3, 5, 6], [0, 3, 7, 8]]
+    # The release had these on the tree itself.
+    assert tree.key_index.equal(run.keys)
+    assert [ends.tolist() for ends in tree.boundaries] == run.boundaries.tolist()
+    assert tree.stacks.shapes == [(1, 3, 3), (1, 2, 4), (1, 1, 1)]
