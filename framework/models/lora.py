@@ -26,7 +26,7 @@ def unadaptable_layers(model: Any) -> list[str]:
         for name, child in parent.named_children():
             # Some routers subclass the linear layer and return several tensors, to which peft cannot add.
             is_router = isinstance(child, nn.Linear) and type(child).__name__.endswith("Router")
-            is_bypassed = isinstance(child, nn.Linear | nn.Conv1d) and name in _never_called(type(parent))
+            is_bypassed = isinstance(child, nn.Linear | nn.Conv1d) and name in _never_called(parent.__class__)
             if is_router or is_bypassed or (is_mamba and name in _MAMBA_LAYERS):
                 names.append(f"{prefix}.{name}" if prefix else name)
     return names

@@ -44,7 +44,8 @@ def find_routers(model: Any) -> list[Router]:
     if any(name.endswith(_BALANCING_BIASES) for name in names):
         raise _refusal("this model's routers are balanced by a bias on their scores, and not by this loss")
     # A model declares which modules' outputs are its `router_logits`.
-    recorders = [(getattr(part, "_can_record_outputs", None) or {}).get("router_logits") for part in base.modules()]
+    declared: list[Any] = [getattr(part, "_can_record_outputs", None) or {} for part in base.modules()]
+    recorders = [outputs.get("router_logits") for outputs in declared]
     indices = {recorder.target_class: recorder.index for recorder in recorders if hasattr(recorder, "target_class")}
     default_top_k = getattr(base.config.get_text_config(), "num_experts_per_tok", 0)
     routers = [
@@ -54,7 +55,7 @@ def find_routers(model: Any) -> list[Router]:
     ]
     if routers and all(router.top_k for router in routers):
         return routers
-    if indices or fused_experts(base):
+    if fused_experts(base) or any(type(module) in indices for module in modules):
         raise _refusal(f"transformers defines no such loss for the routers of {base.config.model_type} models")
     raise _refusal("this model is not a mixture of experts")
 
