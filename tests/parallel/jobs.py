@@ -219,7 +219,10 @@ def assert_same_run(actual, expected, tolerance=1e-4):
             # A reward is a difference of log-probabilities near 100, and has their rounding.
             assert line == pytest.approx(expected_line, rel=tolerance, abs=tolerance / 10)
     (weights,) = (path.relative_to(expected) for path in expected.glob("output/*.safetensors"))
-    oracle.assert_tensors_match(*(load_file(folder / weights) for folder in (actual, expected)), tolerance)
+    tensors, expected_tensors = (load_file(folder / weights) for folder in (actual, expected))
+    for name in [name for name, tensor in expected_tensors.items() if tensor.isinf().any()]:  # Gemma 4's clip limits.
+        assert tensors.pop(name).equal(expected_tensors.pop(name)), name
+    oracle.assert_tensors_match(tensors, expected_tensors, tolerance)
     for path in expected.glob("predictions/*") if tolerance <= 1e-4 else []:
         assert (actual / "predictions" / path.name).read_text() == path.read_text()
 

@@ -1,7 +1,7 @@
 """Today's families on two processes.
 
 Any `FAMILY.RECIPE-LAYOUT` is a valid case. For time, these are a selection in which every family appears, and every
-strategy gets recurrent layers and experts.
+strategy.
 """
 
 import pytest
@@ -9,14 +9,12 @@ import pytest
 from tests.parallel.jobs import assert_exports_again, assert_same_run
 
 pytestmark = pytest.mark.slow
+# Gemma 4's and Qwen3.5-MoE's further strategies are in test_layouts_resume.py.
 CASES = [
-    *["gemma4.sft-pp", "gemma4.sft-zero3_bare", "gemma4.sft-tp", "gemma4.dpo_lora-fsdp", "gemma4.dpo_lora-cp"],
-    *["qwen3_5_moe.sft-vpp", "qwen3_5_moe.sft-fsdp", "qwen3_5_moe.sft-tp"],
-    *["nemotron_h.sft_lora-pp", "nemotron_h.sft_lora-zero3_bare"],
-    *["granitemoehybrid.dpo-pp", "granitemoehybrid.dpo-zero3_bare"],
-    *["qwen3_vl.sft_lora-pp", "qwen3_vl.sft_lora-sp", "lfm2.sft-pp"],
-    *["deepseek_v3.dpo-zero2", "gpt_oss.dpo_lora-fsdp", "qwen3_next.dpo_lora-ddp"],
-    *["qwen3_5.dpo-zero2", "gemma3.sft-ddp", "mistral3.dpo_lora-pp"],
+    *["gemma4.sft-pp", "gemma4.sft-tp", "qwen3_5_moe.experts-ddp", "qwen3_5.bf16_files-vpp"],
+    *["nemotron_h.sft_lora-pp", "nemotron_h.sft_lora-zero3_bare", "granitemoehybrid.dpo-zero2", "lfm2.dpo_lora-tp"],
+    *["qwen3_next.dpo-fsdp", "deepseek_v3.dpo_lora-cp", "gpt_oss.experts-zero3_bare"],
+    *["qwen3_vl.sft_lora-pp", "gemma3.dpo-sp", "mistral3.dpo_lora-zero2"],
 ]
 
 
