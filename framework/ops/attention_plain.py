@@ -64,8 +64,8 @@ def blockwise_attention(
     if query.device.type == "cpu" and missing >= 0 and not (options.dropout or options.reshapes_scores):
         # The kernel takes values of the keys' size only. Latent attention has smaller ones.
         padded = F.pad(value, (0, missing)) if missing else value
-        inputs = (tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in (query, key, padded))
-        output = attend_in_pieces(*inputs, _CpuFlash(), tree.derived(_blocks, options.window, True), options)
+        query, key, padded = (part if part.stride(-1) == 1 else part.contiguous() for part in (query, key, padded))
+        output = attend_in_pieces(query, key, padded, _CpuFlash(), tree.derived(_blocks, options.window, True), options)
         return output[..., :-missing] if missing else output
     if not tree.causal and options.window is None and not options.reshapes_scores:
         return _attend_unshared(query, key, value, tree, options)
@@ -186,6 +186,8 @@ def _blocks(tree: TokenTree, window: int | None, is_cpu_flash: bool) -> list[Blo
             queries = range(top, min(top + size, length))
             last_key = queries.stop if tree.causal else min(length, queries.stop + reach - 1)
             keys = range(max(0, top + 1 - reach), last_key)
-            indices = (as_index(paths[:, span.start : span.stop].ravel(), tree.device) for span in (queries, keys))
-            blocks.append(Block(*indices, len(stack), queries, keys, tree.causal, is_square))
+            rows, columns = (
+                as_index(paths[:, span.start : span.stop].ravel(), tree.device) for span in (queries, keys)
+            )
+            blocks.append(Block(rows, columns, len(stack), queries, keys, tree.causal, is_square))
     return blocks

@@ -53,7 +53,8 @@ def tree_scan(scan: Scan, tensors: Sequence[Tensor], plan: ScanPlan) -> Tensor:
     sizes = [batch * length for level in plan.levels for batch, length in (call.shape for call in level)]
     ordered = [tensor[0] if plan.gather is None else tensor[0].index_select(0, plan.gather) for tensor in tensors]
     inputs = zip(*(tensor.split(sizes) for tensor in ordered), strict=True)
-    outputs, states = [], None
+    outputs = []
+    states: Tensor | None = None
     for level in plan.levels:
         final_states = []
         for call in level:

@@ -82,7 +82,8 @@ class TreeNodes:
         ends = [*starts[1:], len(self.tree)]
         node_ending_at = {end - 1: number for number, end in enumerate(ends)}
         parents = [node_ending_at.get(int(parent_tokens[start])) for start in starts]
-        inner, depths = set(parents), {}
+        inner = set(parents)
+        depths: dict[int, int] = {}
         levels: list[dict[int, Node]] = []
         for number, (start, end, parent) in enumerate(zip(starts, ends, parents, strict=True)):
             depths[number] = depth = 0 if parent is None else depths[parent] + 1
@@ -111,7 +112,8 @@ class TreeNodes:
 
     def _plan(self, groups_by_depth: Sequence[Sequence[list[int]]], end_to_end: bool) -> ScanPlan:
         device = self.tree.device
-        levels, gathered, state_of = [], [], {}
+        levels, gathered = [], []
+        state_of: dict[int, int] = {}
         scatter, size = np.empty(len(self.tree), np.int64), 0
         for nodes, groups in zip(self.levels, groups_by_depth, strict=True):
             calls: list[ScanCall] = []

@@ -9,6 +9,7 @@ import pytest
 from torch import nn
 
 from framework import Config, UserError
+from framework.core.runtime import distributed
 from framework.data import Encoder, RowParser, deal_rows, read_rows, tokenize_rows
 from framework.parallel import PARALLEL, DeepSpeed, ParallelLayout, Strategy
 from framework.parallel.section import StrategyTraits, strategy_traits
@@ -22,7 +23,8 @@ from tests.support import tiny
 @pytest.fixture
 def resolve(saved, monkeypatch):
     def resolved(processes, options, family="llama"):
-        monkeypatch.setenv("WORLD_SIZE", str(processes))
+        # An earlier test may have left a process group, which the environment would not override.
+        monkeypatch.setattr(distributed, "world_size", lambda: processes)
         cfg = Config({"model": {"name_or_path": saved(family)}})
         cfg.merge_from_dict(options)
         return resolve_config(cfg, SftTrainer.objective_class, datasets=["train"])

@@ -151,7 +151,8 @@ class _MixerForward:
 def _replace_functions(names: dict[str, Any]) -> None:
     """Wrap the convolution and the scans of one modeling file. Without a tree, they call the stock functions."""
     on_tree: dict[str, Callable[..., Any]] = {name: functools.partial(_scan, kind) for name, kind in SCAN_KINDS.items()}
-    on_tree |= {"causal_conv1d_fn": _convolve, **dict.fromkeys(_FUSED_MIXERS, lambda *args, **kwargs: None)}
+    on_tree["causal_conv1d_fn"] = _convolve
+    on_tree.update((name, lambda *args, **kwargs: None) for name in _FUSED_MIXERS)
     for name in on_tree.keys() & names.keys():
         if not hasattr(names[name], "follows_token_trees"):
             names[name] = _dispatcher(names[name], on_tree[name])
