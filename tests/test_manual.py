@@ -62,6 +62,7 @@ def run(words):
             pytest.fail(f"no rule for: {words}")
 
 
+@pytest.mark.slow
 def test_every_command_and_every_piece_of_python_runs(hubs, saved, encoder, monkeypatch):
     hubs.publish("huggingface", "HuggingFaceTB/SmolLM2-135M-Instruct", saved())
     hubs.publish("huggingface", "sentence-transformers/all-MiniLM-L6-v2", encoder())

@@ -31,6 +31,7 @@ def test_only_the_newest_are_kept():
     assert store.latest().state.items() >= {"format_version": 1, "step": 11, "note": 11}.items()
 
 
+@pytest.mark.slow
 def test_a_kill_during_a_save_leaves_the_last_whole_checkpoint():
     store = store_with(1)
     script = (

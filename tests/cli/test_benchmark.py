@@ -18,6 +18,7 @@ from tests.support import sentences
 from tests.support.runs import ROWS, pairs, write_jsonl
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sft", "dpo", "kto"])
 def test_losses_equal_trls_in_one_batch_and_in_micro_batches(kind, saved, monkeypatch):
     # Large enough that a wrong gradient would show in the next step's loss.
@@ -31,6 +32,7 @@ def test_losses_equal_trls_in_one_batch_and_in_micro_batches(kind, saved, monkey
         assert worker.run_trl(job, rows, Path("trl"), one_batch).losses == pytest.approx(losses, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sft", "dpo"])
 def test_losses_equal_plain_transformers_on_a_random_model(kind, monkeypatch):
     for module in (worker, plain):
@@ -45,6 +47,7 @@ def test_losses_equal_plain_transformers_on_a_random_model(kind, monkeypatch):
         assert run.losses[0] == pytest.approx(losses[0], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_embedding_losses_and_accuracies_equal_the_peers(encoder, monkeypatch):
     monkeypatch.setattr(embedding, "LEARNING_RATE", 1e-2)
     files = write_jsonl("known.jsonl", sentences.classed(30)), write_jsonl("asked.jsonl", sentences.classed(40))
@@ -58,6 +61,7 @@ def test_embedding_losses_and_accuracies_equal_the_peers(encoder, monkeypatch):
         assert peer_run.accuracies == espalier_run.accuracies
 
 
+@pytest.mark.slow
 def test_the_command_runs_each_variant_in_a_process_of_its_own(saved, capsys):
     data = write_jsonl("rows.jsonl", pairs(4))
     options = ["--model", saved(), "--steps", "2", "--device", "cpu", "--peers", "trl-one-batch", "--json", "all.json"]

@@ -19,6 +19,7 @@ def logged_evaluations():
     return [{k: v for k, v in line.items() if k not in ("mode", "step", "epoch")} for line in read_log("run", "eval")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "extra"), [("sft", []), ("dpo", ["model.lora={}"]), ("kto", [])])
 def test_it_evaluates_the_runs_checkpoints(kind, extra, command, monkeypatch):
     write_jsonl("val.jsonl", ROWS[kind](4, seed=1))
@@ -30,6 +31,7 @@ def test_it_evaluates_the_runs_checkpoints(kind, extra, command, monkeypatch):
         assert results(command("eval", *arguments, *choice, kind=kind)) == pytest.approx(expected, rel=1e-4, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_it_evaluates_an_export(command, saved):
     write_jsonl("val.jsonl", pairs(4, seed=1))
     arguments = write_jsonl("rows.jsonl", pairs(4)), *RUN

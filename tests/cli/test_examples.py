@@ -14,6 +14,7 @@ from tests.support.runs import assistant, read_log, user, weights
 CONFIGS = Path(__file__).parents[2] / "configs"
 
 
+@pytest.mark.slow_except("dpo_mix.json")
 @pytest.mark.parametrize("name", sorted(path.name for path in CONFIGS.iterdir() if path.suffix in (".json", ".yaml")))
 def test_an_example_lowers_its_held_out_loss(name, saved, encoder):
     Path("configs").symlink_to(CONFIGS)
@@ -26,6 +27,7 @@ def test_an_example_lowers_its_held_out_loss(name, saved, encoder):
     assert last["loss"] < first["loss"]
 
 
+@pytest.mark.slow
 def test_each_custom_component_does_its_part(saved, espalier):
     status, _, _ = espalier(
         "train",

@@ -24,6 +24,7 @@ def stored(folder, name="model.safetensors"):
     return load_file(Path(folder, name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, LORA, {**LORA, "train.precision": "bf16"}], ids=["full", "lora", "half"])
 def test_an_earlier_checkpoint_gives_the_model_of_a_run_that_ended_there(options, make, espalier):
     options = {**options, "train.lr_scheduler.type": "constant", "train.dataloader.global_batch_size": 2}
@@ -64,6 +65,7 @@ def test_it_needs_neither_the_data_nor_the_templates_file_nor_the_working_direct
     torch.testing.assert_close(stored("again"), stored("output"), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_an_unmerged_run_writes_no_base_weights_and_feeds_dpo(make, saved, espalier):
     trainer = make("sft", chats(4), {**LORA, "train.export.merge_lora": False})
     trainer.train()

@@ -16,6 +16,7 @@ def answer(saved):
     return lambda *messages: pipe(list(messages))["message"]["content"]
 
 
+@pytest.mark.slow
 def test_a_chat_remembers_until_it_is_cleared(espalier, saved, answer, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("the\n\nrest\n/clear\nrest\n/exit\nplan\n"))
     status, out, _ = espalier("infer", saved(), "max_new_tokens=12", "--system", "Be brief.")
@@ -25,6 +26,7 @@ def test_a_chat_remembers_until_it_is_cleared(espalier, saved, answer, monkeypat
     assert (status, out) == (0, "".join(printable(text) + "\n" for text in wanted))
 
 
+@pytest.mark.slow
 def test_words_are_printed_before_the_answer_is_complete(make, espalier, monkeypatch):
     options = {"train.max_epochs": 60, "train.optimizer.lr": 0.01, "train.checkpoint.period.interval": 60}
     trainer = make("sft", [{"prompt": "go", "completion": "a b c"}], options)
@@ -35,6 +37,7 @@ def test_words_are_printed_before_the_answer_is_complete(make, espalier, monkeyp
     assert [text.strip() for text in flushed if text.strip()] == ["a", "b", "c"]
 
 
+@pytest.mark.slow
 def test_a_file_of_training_rows_in_any_layout(espalier, saved, answer):
     rows = [*chats(2), {"instruction": "the", "input": "rest", "output": "x"}, {"prompt": "plan", "id": 7}]
     arguments = "infer", saved(), "max_new_tokens=12", "--input", write_jsonl("rows.jsonl", rows), "--batch-size", 3

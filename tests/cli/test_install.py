@@ -8,6 +8,8 @@ import sys
 import venv
 from pathlib import Path
 
+import pytest
+
 from tests.support.runs import read_log
 
 ROOT = Path(__file__).parents[2]
@@ -31,6 +33,7 @@ def installed(folder, source):
     return {str(path.relative_to(packages)) for path in (packages / "framework").rglob("*.*") if path.suffix != ".pyc"}
 
 
+@pytest.mark.slow
 def test_from_a_wheel_and_from_git_the_quick_start_runs(hubs, saved):
     for name in ("framework", "configs"):
         shutil.copytree(ROOT / name, Path("source", name), ignore=shutil.ignore_patterns("__pycache__"))

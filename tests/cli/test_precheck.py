@@ -65,6 +65,7 @@ def without_torch(document):
     return document | {"$defs": definitions, schema_file.TORCH_VERSION: None}
 
 
+@pytest.mark.slow
 def test_the_schema_is_fresh():
     # In another process, since tests register components of their own.
     subprocess.run([sys.executable, ROOT / "tools/generate_schema.py", "fresh.json"], check=True)

@@ -45,6 +45,7 @@ def config(saved):
     return "job.json"
 
 
+@pytest.mark.slow
 def test_torchrun_trains_once_and_speaks_once(config):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
     done = subprocess.run([*torchrun, ROOT / "tools/train.py", config], capture_output=True, text=True, timeout=300)
@@ -54,6 +55,7 @@ def test_torchrun_trains_once_and_speaks_once(config):
     assert [line["step"] for line in read_log("run")] == [1, 2]
 
 
+@pytest.mark.slow
 def test_when_one_rank_fails_all_exit_with_its_error(config):
     Path("trouble.py").write_text(PLUGIN)
     command, port = [sys.executable, ROOT / "tools/train.py", config, "plugins=trouble.py"], free_port()

@@ -12,6 +12,7 @@ SHARED = Path(__file__).parents[3] / "shared" / "data"
 pytestmark = pytest.mark.skipif(not SHARED.is_dir(), reason="needs shared/data")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "name", "rows"),
     [
@@ -31,6 +32,7 @@ def test_a_public_file_trains_with_no_row_lost(kind, name, rows, saved, command)
     assert [0 < line["grad_norm"] < math.inf for line in read_log("run")] == [True, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options", "rows"),
     [
@@ -44,6 +46,7 @@ def test_a_public_table_trains_with_no_row_lost(name, options, rows, command):
     assert f"dataset.train: {rows:,} rows" in err
 
 
+@pytest.mark.slow
 def test_every_public_file_loads_with_at_most_a_mapping_of_columns(saved, command):
     kinds = {"banking": "embedding", "stsb": "embedding", "gsm8k": "sft", "glaive": "sft", "kto": "kto"}
     model = f"model.name_or_path={saved(max_position_embeddings=2**15)}", f"preprocessor.max_length={2**15}"

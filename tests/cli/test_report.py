@@ -48,6 +48,7 @@ def table(browser, selector):
     return {name: cells for name, *cells in browser.execute_script(script, f"{selector} tbody tr")}
 
 
+@pytest.mark.slow
 def test_two_runs_with_markup_in_every_text(make, espalier, browser):
     rows, val = (
         [*chats(4), {"messages": [{"role": MARKUP, "content": "a"}]}],
@@ -92,6 +93,7 @@ def test_two_runs_with_markup_in_every_text(make, espalier, browser):
     assert browser.execute_script("return document.documentElement.scrollWidth <= window.innerWidth")
 
 
+@pytest.mark.slow
 def test_a_run_that_generated_nothing_is_asked_now(make, saved, espalier, browser):
     trainer = make("dpo", pairs(4), {"train.optimizer.lr": 0.05})
     trainer.train()

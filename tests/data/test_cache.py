@@ -108,6 +108,7 @@ def test_of_rows_in_memory_only_a_dataset_is_cached():
     assert identities == [dataset._fingerprint, None, None]
 
 
+@pytest.mark.slow
 def test_the_code_hash_follows_every_module_that_tokenizing_imports():
     root = Path(framework.__file__).parent
     script = (

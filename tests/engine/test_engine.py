@@ -59,6 +59,7 @@ def plain_mean(model):
     return torch.cat(terms).mean()
 
 
+@pytest.mark.slow_except("True-1")
 @pytest.mark.parametrize("max_tokens", [1, 4096])
 @pytest.mark.parametrize("couples_rows", [False, True])
 def test_a_heads_extras_reach_the_loss_with_their_gradients(couples_rows, max_tokens, make, saved):
@@ -69,6 +70,7 @@ def test_a_heads_extras_reach_the_loss_with_their_gradients(couples_rows, max_to
     assert trainer.baseline_values["loss"] == pytest.approx(loss.item(), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_step_is_prepared_once_however_often_it_is_retried(make, capsys):
     prepared = []
 

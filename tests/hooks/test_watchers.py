@@ -45,6 +45,7 @@ def assert_exported(folder, expected):
     assert all(tensor.equal(expected[name]) for name, tensor in weights(oracle.load(folder)).items())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rule", "steps"), [("max", [2, 3, 5]), ("min", [2, 7])])
 def test_the_best_model_is_exported(rule, steps, scripted):
     trainer = scripted({"train.checkpoint.best": {"metric_key": "score", "rule": rule}})
@@ -54,6 +55,7 @@ def test_the_best_model_is_exported(rule, steps, scripted):
     assert_exported("run/output", trainer.history[7])
 
 
+@pytest.mark.slow
 def test_the_best_so_far_survives_a_resume(scripted):
     options = {"train.checkpoint.best": {"metric_key": "score"}}
     first = scripted(options)
@@ -64,6 +66,7 @@ def test_the_best_so_far_survives_a_resume(scripted):
     assert_exported("run/output_best", first.history[5])
 
 
+@pytest.mark.slow
 def test_lower_is_better_for_a_loss(make):
     options = {"train.max_epochs": 3, "train.checkpoint.best.metric_key": "loss"}
     trainer = make("sft", chats(2), options, eval_dataset=chats(2))
@@ -71,6 +74,7 @@ def test_lower_is_better_for_a_loss(make):
     assert logged(trainer, "step", "best") == [1, 2, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("settings", "last"), [({"patience": 2}, 7), ({"patience": 2, "min_delta": 0.05}, 5)])
 def test_early_stopping_saves_exports_and_stays_stopped(settings, last, scripted):
     options = {

@@ -16,6 +16,7 @@ def curve(trainer, name):
     return [event.step for event in events], pytest.approx([event.value for event in events], rel=1e-6)
 
 
+@pytest.mark.slow
 def test_the_curves_are_the_log_also_after_a_kill(make):
     options = {
         "train.work_dir": "run",
@@ -31,6 +32,7 @@ def test_the_curves_are_the_log_also_after_a_kill(make):
     assert curve(trainer, "eval/ppl") == ([0, 7], logged(trainer, "ppl", "baseline") + logged(trainer, "ppl", "eval"))
 
 
+@pytest.mark.slow
 def test_curves_can_be_turned_off_and_never_end_a_run(make, capsys):
     off, blocked = make("sft", chats(2), {"train.logging.tensorboard": False}), make("sft", chats(2))
     blocked.folder.path.mkdir()
@@ -42,6 +44,7 @@ def test_curves_can_be_turned_off_and_never_end_a_run(make, capsys):
     assert "cannot write TensorBoard's files" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_summary_has_before_after_and_commands_that_run(make, saved, espalier, capsys):
     seen = []
 

@@ -45,6 +45,7 @@ def check(loss, expected, make, reference=None):
     return lines[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", AS_IN_TRL, ids=lambda loss: "-".join(map(str, loss.values())))
 def test_the_dpo_family_matches_trl(loss, saved, make):
     loss, reference = loss | {"beta": 0.4}, saved(nudge=0.01)

@@ -22,6 +22,7 @@ def logits(model):
     return model.eval()(input_ids=IDS).logits
 
 
+@pytest.mark.slow_except("lora1-qwen3")
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "gemma2", "mixtral", "lfm2"])
 @pytest.mark.parametrize("lora", [None, {"r": 2}])
 def test_the_export_gives_the_trained_models_logits(family, lora, saved, make):
@@ -64,6 +65,7 @@ def test_an_adapter_on_one_side_of_tied_embeddings(target, saved, make):
     torch.testing.assert_close(logits(oracle.load("run/output")), logits(trainer.model), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_base_model_learns_the_template_and_stops_where_it_does(make):
     base = tiny.save("base", tokens=tiny.tokenizer(template=None, eos="</s>"))
     Path("chat.jinja").write_text(tiny.CHATML)

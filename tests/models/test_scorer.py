@@ -43,6 +43,7 @@ def test_a_shared_prompt_is_computed_once_and_nothing_is_padded():
     assert shapes == [(1, 100 + 2 + 1 + 101)]
 
 
+@pytest.mark.slow
 def test_a_long_prompt_gets_no_logits():
     scorer = build_scorer(tiny.model(vocab_size=150_000), CPU, 3000)
     with PeakMemory() as memory:

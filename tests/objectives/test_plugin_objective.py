@@ -57,6 +57,7 @@ def test_it_evaluates(options, make, saved):
     assert list(results) == ["loss", "mean_weight", "ppl"]
 
 
+@pytest.mark.slow
 def test_it_resumes_and_notices_another_reward(options, make):
     def trainer(rows, work_dir):
         given = {"dataset.train": write_jsonl("rows.jsonl", rows), "train.max_epochs": 2, "train.work_dir": work_dir}

@@ -63,6 +63,7 @@ def test_a_label_outside_the_vocabulary_is_not_scored_as_another():
     assert label_logprobs(hidden, weight, torch.tensor([-100, 3, 10])).isnan().tolist() == [True, False, True]
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_tokens_times_vocabulary():
     peaks = []
     for tokens in (1024, 3072):

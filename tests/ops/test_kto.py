@@ -69,6 +69,7 @@ def assert_matches_plain(given, factor=1.0):
         assert (gradient - reference).norm() < (1e-4 if dtype == torch.float32 else 2e-2) * reference.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize("shape", [(8, 128, 1024, 4096), (3, 47, 31, 123), (2, 2, 8, 8)], ids=str)
@@ -135,6 +136,7 @@ def test_the_function_takes_its_defaults():
     torch.testing.assert_close(actual, outputs_and_gradients(plain, given), **TOLERANCES[torch.float32])
 
 
+@pytest.mark.slow
 def test_memory_is_one_group_of_logits():
     given = random_inputs((16, 64, 4, 100_000))
     with PeakMemory() as memory:

@@ -28,6 +28,7 @@ def failures(tmp_path_factory):
     return json.loads(path.read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.triton
 @pytest.mark.parametrize("name", INTERPRETED)
 def test_in_the_interpreter(name, failures):

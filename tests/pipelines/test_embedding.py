@@ -10,6 +10,7 @@ QUERIES, DOCUMENTS = ["the rest", "north"], ["a plan", "very other than the list
 ROWS = [{"query": f"the {word}", "positive": f"a {word}"} for word in ("rest", "plan", "list")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["bert", "qwen3"])
 def test_an_export_and_its_adapter_give_its_vectors_and_cosines(family, embedding):
     options = {

@@ -1,12 +1,14 @@
 """The real `modelscope.pipelines.pipeline` runs Espalier's exports."""
 
 import numpy as np
+import pytest
 
 from framework import pipeline
 from framework.pipelines import register_with_modelscope
 from tests.support.runs import chats, user
 
 
+@pytest.mark.slow
 def test_modelscope_runs_each_task_on_an_export(make, embedding):
     from modelscope.pipelines import pipeline as modelscope_pipeline
 

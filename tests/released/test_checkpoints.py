@@ -83,6 +83,7 @@ def test_a_released_run_of_a_multimodal_model_ends_alike_and_is_exported_whole(f
     assert load_file("half/model.safetensors").keys() == published.keys()
 
 
+@pytest.mark.slow
 def test_early_stopping_and_the_best_model_keep_their_state():
     state = resume("format_1_kto")
     assert state["hooks"].keys() == {"BestModelHook.1", "EarlyStopHook.1"}
@@ -90,6 +91,7 @@ def test_early_stopping_and_the_best_model_keep_their_state():
     assert_weights_match("output_best", "unbroken_best")
 
 
+@pytest.mark.slow
 def test_a_released_reference_cache_is_read_and_nothing_is_scored_again():
     fixture = FIXTURES / "format_1_lora"
     cache = shutil.copytree(fixture / "reference", Path(os.environ["ESPALIER_CACHE"], "reference"))
@@ -105,6 +107,7 @@ def test_a_released_reference_cache_is_read_and_nothing_is_scored_again():
     assert_ends_as_the_unbroken_run()
 
 
+@pytest.mark.slow
 def test_without_the_cache_the_same_rows_are_scored():
     resume("format_1_lora")
     assert read_log("run", "reference")[-1]["scored"] == 16

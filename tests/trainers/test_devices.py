@@ -125,6 +125,7 @@ def test_a_sharded_run_keeps_no_half_precision_copy_of_its_weights(family, make,
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_compiled_layers_give_the_same_run_and_compile_once(make, monkeypatch):
     """Without activation checkpointing, they run among the layouts."""
     torch._dynamo.reset()

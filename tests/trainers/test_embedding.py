@@ -97,6 +97,7 @@ FOLDERS = {
 }
 
 
+@pytest.mark.slow_except("None-dense")
 @pytest.mark.parametrize("name", FOLDERS)
 @pytest.mark.parametrize("lora", [None, {"r": 4}])
 def test_a_folder_brings_its_settings_and_the_export_keeps_them(name, lora, embedding, encoder):

@@ -33,6 +33,7 @@ def expected_step(kind, model, reference, rows):
     return loss.item(), oracle.gradients(loss, model)
 
 
+@pytest.mark.slow_except("qwen3_5_text-dpo")
 @pytest.mark.parametrize("kind", ["sft", "dpo"])
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_every_family_at_every_budget(family, kind, saved, make, capsys):

@@ -29,6 +29,7 @@ class SquaredHinge(PreferenceLoss):
 """
 
 
+@pytest.mark.slow
 def test_a_loss_from_a_plugin_file(make, saved):
     Path("json.py").write_text(PLUGIN)
     options = {"plugins": ["json.py"], "ref_model": saved(seed=1), "train.loss": {"type": "squared-hinge", "beta": 0.2}}

@@ -32,6 +32,7 @@ def predictions(trainer, name="val"):
     return [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n")[:-1]]
 
 
+@pytest.mark.slow_except("mixtral")
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "mixtral", "lfm2", "qwen3_5_text", "bloom", "rwkv"])
 def test_a_batch_generates_what_each_prompt_would_alone(family, saved, make):
     rows, model = chats(5), oracle.load(saved(family))
@@ -69,6 +70,7 @@ def test_only_a_prompt_near_the_last_position_gets_a_shorter_answer(saved, make)
     assert [line["prediction"] for line in predictions(trainer)] == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [None, {"target_modules": ["q_proj", "v_proj", "down_proj", "lm_head"]}])
 def test_a_learnt_answer_scores_one(lora, make):
     rows = [{"prompt": "你好", "completion": "很好"}, {"prompt": "Hi there", "completion": "the end"}]

@@ -67,6 +67,7 @@ def test_the_jieba_tokenizer_is_modelscopes_also_after_an_export(start, make):
     assert 0 < logged(trainer, "loss")[0] < 20
 
 
+@pytest.mark.slow
 def test_rows_with_targets_are_generated_and_others_run_forward(make, capsys):
     options = SHORT | {"train.optimizer.lr": 2e-2, "train.max_iters": 60, "evaluation.period.interval": 60}
     trainer = make("nlp-gpt3", ROWS, options, model=write_gpt3("gpt3"), eval_dataset={"qa": ROWS, "poems": DOCUMENTS})

@@ -31,6 +31,7 @@ def by_the_paper(model, reference, rows, partners, batch, uses_kl=True):
     return sum(losses) / len(batch), estimate, {row: ratio.item() for row, ratio in ratios.items()}
 
 
+@pytest.mark.slow_except("True-6-apo_zero_unpaired")
 @pytest.mark.parametrize("kind", ["kto", "apo_zero_unpaired"])
 @pytest.mark.parametrize("size", [1, 3, 6])
 @pytest.mark.parametrize("swapped", [False, True])

@@ -35,6 +35,7 @@ def test_sizes_are_the_published_ones():
     assert footprint("qwen3-1.7b").fixed == 16 * 1_720_574_976
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("options", [{}, {"model.lora": {"r": 4}}, {"train.precision": "bf16"}])
 def test_the_estimate_is_near_what_the_tensors_take(options, recompute, make, saved):
@@ -102,6 +103,7 @@ def short_of_memory(trainer, tokens):
     trainer.engine.load().packed.model.get_input_embeddings().register_forward_hook(watch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sft", "dpo", "kto", "embedding"])
 @pytest.mark.parametrize(
     ("tokens", "remedy"), [(150, "in micro-batches of up to"), (20, "with activation checkpointing")]
@@ -120,6 +122,7 @@ def test_a_step_that_runs_out_of_memory_is_taken_again(kind, tokens, remedy, mak
     oracle.assert_tensors_match(weights(tight.model), weights(roomy.model))
 
 
+@pytest.mark.slow
 def test_a_row_that_cannot_fit_ends_the_run_with_the_estimate(make):
     short_of_memory(trainer := make("sft", chats(4)), 2)
     with pytest.raises(TrainingError, match=r"step 1 ran out of memory\. By estimate"):

@@ -16,6 +16,7 @@ def scored(trainer):
     return logged(trainer, "scored", "reference")[0]
 
 
+@pytest.mark.slow
 def test_later_runs_pay_nothing(make):
     assert scored(make("dpo", pairs(6))) == 6
     for options in ({"train.loss.beta": 0.3, "train.seed": 7}, {"model.lora": {}}):
@@ -24,6 +25,7 @@ def test_later_runs_pay_nothing(make):
         assert logged(again, "cached", "reference") == [True]
 
 
+@pytest.mark.slow
 def test_the_cache_misses_when_anything_changes(make, saved):
     rows = pairs(6)
     first = make("dpo", rows)
@@ -37,6 +39,7 @@ def test_the_cache_misses_when_anything_changes(make, saved):
     assert scored(make("dpo", rows, shorter)) == 1
 
 
+@pytest.mark.slow
 def test_new_weights_in_the_same_folder_miss(make):
     for seed in (0, 1):
         assert scored(make("dpo", pairs(3), model=tiny.save("model", seed=seed))) == 3
@@ -46,6 +49,7 @@ def test_only_rows_that_the_run_uses_are_scored(make):
     assert scored(make("dpo", pairs(20), {"train.max_iters": 2, "train.dataloader.global_batch_size": 3})) == 6
 
 
+@pytest.mark.slow
 def test_a_damaged_table_is_named_and_filled_again(make, capsys):
     scored(make("dpo", pairs(3)))
     (table,) = Path("cache/reference").iterdir()
@@ -54,6 +58,7 @@ def test_a_damaged_table_is_named_and_filled_again(make, capsys):
     assert f"{table.name} is damaged" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_changed_entry_is_scored_again(make):
     trainer = make("dpo", pairs(3))
     scored(trainer)

@@ -39,6 +39,7 @@ def assert_same_run(resumed, unbroken):
     assert all(ours[name].equal(theirs[name]) for name in theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "extra"),
     [
@@ -63,6 +64,7 @@ def test_stopping_in_the_middle_of_epoch_two(kind, extra, saved, make):
     assert_same_run(resumed, unbroken)
 
 
+@pytest.mark.slow
 def test_rows_missing_from_the_cache_are_scored_with_the_initial_weights(make):
     unbroken = make("dpo", pairs(7), RUN)
     unbroken.train()
@@ -74,6 +76,7 @@ def test_rows_missing_from_the_cache_are_scored_with_the_initial_weights(make):
     assert logged(resumed, "loss") == pytest.approx(logged(unbroken, "loss"), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_full_disk_costs_no_earlier_checkpoint(make, monkeypatch):
     options = RUN | {"train.checkpoint.period.max_checkpoint_num": 1}
     unbroken = make("sft", chats(7), options)
@@ -96,6 +99,7 @@ def test_a_full_disk_costs_no_earlier_checkpoint(make, monkeypatch):
     assert_same_run(resumed, unbroken)
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_not_repeated_but_can_be_extended(make):
     options = RUN | {"train.lr_scheduler": {"type": "constant"}}
     unbroken = make("dpo", pairs(7), options)
@@ -122,6 +126,7 @@ def test_another_recipe_is_refused_by_its_keys_and_nothing_is_lost(make, saved):
     assert {path: path.read_bytes() for path in before} == before
 
 
+@pytest.mark.slow
 def test_budget_logging_and_the_models_place_may_change(make, saved):
     options = RUN | {"train.optimizer": {"type": "SGD", "lr": 0.05}}
     unbroken = make("sft", chats(7), options)

@@ -34,6 +34,7 @@ class Signal(Hook):
         self.epochs = state["epochs"]
 
 
+@pytest.mark.slow_except("1-15")
 @pytest.mark.parametrize(
     ("step", "number"), [(1, signal.SIGTERM), (2, signal.SIGINT), (3, signal.SIGINT), (4, signal.SIGTERM)]
 )
