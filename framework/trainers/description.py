@@ -78,13 +78,13 @@ def _recurrence_lines(engine: Engine) -> list[str]:
     packed, device = engine.loaded.packed, engine.runtime.device
     if packed.recurrence is None:
         return []
-    if packed.recurrence == "unfolded":
-        return ["  recurrent layers: unfolded (they compute shared tokens again, and the other layers do not)"]
     if device.type == "cuda" and has_scans(packed.model) and not takes_fla(device):
         warn(
             "flash-linear-attention is not installed, so the recurrent layers run in plain torch, which is much "
             'slower. In the checkout, run: pip install ".[fla]"'
         )
+    if packed.recurrence == "unfolded":
+        return ["  recurrent layers: unfolded (they compute shared tokens again, and the other layers do not)"]
     return ["  recurrent layers: shared (each branch continues from its parent's state)"]
 
 

@@ -14,6 +14,7 @@ from framework.core.runtime.device import Runtime
 from framework.models import build_scorer
 from framework.models.forward import recurrent
 from framework.models.forward.activation_checkpointing import enable_activation_checkpointing
+from framework.trainers import description
 from tests.models.test_scorer import CPU, batch, plain
 from tests.support import families, oracle
 
@@ -146,6 +147,23 @@ def test_a_kernel_that_fails_its_check_is_not_used(use_fla, capsys):
     use_fla(forgets_the_state)
     assert_exact(scorer, "qwen3_next")
     assert capsys.readouterr().err.count("flash-linear-attention failed its check") == 1
+
+
+@pytest.mark.parametrize(
+    ("family", "device", "is_installed", "warns"),
+    [
+        ("qwen3_next", "cuda", False, True),
+        ("qwen3_next", "cuda", True, False),
+        ("qwen3_next", "cpu", False, False),
+        ("lfm2", "cuda", False, False),  # It has convolutions, and no scan.
+    ],
+)
+def test_a_run_on_cuda_warns_of_missing_kernels(family, device, is_installed, warns, monkeypatch, capsys):
+    monkeypatch.setattr(recurrent, "find_spec", lambda name: object() if is_installed else None)
+    loaded = types.SimpleNamespace(packed=build_scorer(families.model(family), CPU, 200))
+    engine = types.SimpleNamespace(loaded=loaded, runtime=Runtime(torch.device(device), "fp32"))
+    assert "recurrent layers: shared" in description._recurrence_lines(engine)[0]
+    assert ("flash-linear-attention is not installed" in capsys.readouterr().err) == warns
 
 
 @pytest.mark.cuda

@@ -26,7 +26,7 @@ def plain(model, *sequences):
 SEQUENCES = list(range(10, 40)), [*range(10, 25), 90, 91], list(range(50, 62))
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", "lfm2", "bloom"])
 def test_changing_one_row_changes_no_other(family):
     scorer = build_scorer(tiny.model(family), CPU, 100)
     before, after = (scorer(batch([5, 6, 7, 8], [5, 6, *tail], [30, 31, 32])) for tail in ([9, 10, 11], [20, 21, 22]))
@@ -80,6 +80,28 @@ def test_what_a_short_probe_would_miss_or_trip_over(family, settings, packing, r
     assert scorer.packing == packing
     assert reason in capsys.readouterr().err
     torch.testing.assert_close(scorer(batch(*SEQUENCES)), plain(tiny.model(family, **settings), *SEQUENCES))
+
+
+def test_dynamic_rope_does_not_stretch_for_a_tree_longer_than_the_models_positions():
+    rope = {"rope_type": "dynamic", "rope_theta": 10000.0, "factor": 4.0}
+    settings = {"rope_parameters": rope, "max_position_embeddings": 30}
+    scorer = build_scorer(tiny.model(**settings), CPU, 30)
+    assert scorer.packing == "tree"
+    torch.testing.assert_close(scorer(batch(*SEQUENCES)), plain(tiny.model(**settings), *SEQUENCES))
+
+
+def test_an_argument_that_tree_attention_would_ignore_rules_out_the_tree(capsys):
+    model = tiny.model()
+    model.model.layers[0].self_attn.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, {**kwargs, "indices": torch.zeros(1)}), with_kwargs=True
+    )
+    assert build_scorer(model, CPU, 30).packing == "padded"
+    assert "its attention takes indices" in capsys.readouterr().err
+
+
+def test_a_model_whose_own_forward_pass_fails_is_refused():
+    with pytest.raises(ConfigError, match=r"llama model's own forward pass fails on text alone \(RuntimeError"):
+        build_scorer(tiny.model(num_key_value_heads=3), CPU, 30)
 
 
 def test_a_leak_below_the_tolerance_is_still_found(capsys):

@@ -22,7 +22,7 @@ def expected(folder, messages, **settings):
     return tokenizer.decode(model.generate(ids, **settings)[0, ids.shape[1] :], skip_special_tokens=True)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "lfm2", "bloom"])
 @pytest.mark.parametrize("settings", [{}, {"repetition_penalty": 1.8}, {"num_beams": 2}, {"no_repeat_ngram_size": 2}])
 def test_a_batch_gives_what_each_prompt_gives_alone(family, settings, saved):
     results = pipeline("text-generation", model=saved(family))(PROMPTS, max_new_tokens=8, **settings)

@@ -52,7 +52,7 @@ def test_every_family_at_every_budget(family, kind, saved, make, capsys):
     assert ("Falling back to padded batches" in capsys.readouterr().err) == falls_back
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "mixtral", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "mixtral", "lfm2", "bloom"])
 def test_activation_checkpointing_runs_layers_twice_and_changes_nothing(family, saved, make):
     rows = pairs(4)
     expected = expected_step("dpo", oracle.load(saved(family)), oracle.load(saved(family)), rows)
