@@ -60,7 +60,8 @@ def test_activation_checkpointing_runs_layers_twice_and_changes_nothing(family, 
     for recompute in (False, True):
         options = {"model.name_or_path": saved(family), "train.activation_checkpointing": recompute}
         trainer = make("dpo", rows, ONE_STEP | options)
-        norm = next(module for module in trainer.engine.load().packed.modules() if "Norm" in type(module).__name__)
+        modules = trainer.engine.load().packed.named_modules()
+        norm = next(module for name, module in modules if ".0." in name and "Norm" in type(module).__name__)
         seen = calls[recompute] = []
         norm.register_forward_pre_hook(lambda *_, seen=seen: seen.extend([1] * torch.is_grad_enabled()))
         assert_step_matches(trainer, expected)
