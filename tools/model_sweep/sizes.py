@@ -9,12 +9,12 @@ BUDGET = 32
 POSITIONS = 96
 """Every row is shorter than this, and their tree is longer."""
 
+_BUDGET_KEYS = """sliding_window sliding_window_size attention_chunk_size attention_window_size window_size
+    local_attention keep_window_size index_topk indexer_budget floor_scale log_scaling_n_floor rel_extent
+    original_max_position_embeddings local_attention_window_len"""
 _KEYS_BY_VALUE = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size output_vocab_size decoder_vocab_size",
     POSITIONS: "max_position_embeddings n_positions n_ctx max_seq_len max_target_positions context_length",
-    BUDGET: """sliding_window sliding_window_size attention_chunk_size attention_window_size window_size local_attention
-        keep_window_size index_topk indexer_budget floor_scale log_scaling_n_floor rel_extent index_pool_size
-        original_max_position_embeddings local_attention_window_len""",
     # Widths of the model, and of its feed-forward layers
     64: """hidden_size d_model n_embd emb_dim embed_dim embedding_dim embedding_size word_embed_proj_dim lru_width
         input_embedding_size output_embedding_size out_hidden_size text_hidden_size encoder_hidden_size projection_dim
@@ -47,6 +47,7 @@ _KEYS_BY_VALUE = {
 }
 LIMITS = {key: value for value, keys in _KEYS_BY_VALUE.items() for key in keys.split()}
 """A whole number under one of these keys is lowered to this value."""
+LIMITS |= dict.fromkeys(_BUDGET_KEYS.split(), BUDGET)
 REQUIRED = {"head_dim", "moe_intermediate_size", "n_routed_experts", "num_experts_per_tok", "num_key_value_heads"}
 """Some default configs leave these out, though their models need them."""
 
@@ -135,6 +136,7 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "qwen3_omni_moe_thinker": _OMNI,
     "qwen4_exp_text": _QWEN4,
     "recurrent_gemma": {"num_hidden_layers": 3},
+    "modernbert-decoder": {"local_attention": 2 * BUDGET},  # Its window is half of this.
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"], "local_attn_chunk_length": BUDGET},
     "step3p5": {"sliding_window": BUDGET},
     "xlm": {"causal": True},
