@@ -40,6 +40,7 @@ def test_the_script_agrees_with_the_table_in_the_docs(sweep, tmp_path):
     [
         ("deepseek_v32", "padded", "attention layers"),
         ("deepseek_v4", "padded", "compressed_sparse_attention"),
+        ("doge", "one sequence at a time", "past its budget"),
         ("ministral3", "tree", ""),  # It scales queries by their positions.
         ("zaya", "tree", "unfolded"),  # Its mixer returns three tensors.
         ("blt", "padded", "test tree"),  # Its config has no hidden size.

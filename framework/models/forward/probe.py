@@ -16,7 +16,7 @@ from framework.models.forward.heads import TokenSplit, find_linear_head
 from framework.models.forward.packed import PackedModel
 from framework.models.forward.recurrent import enable_tree_recurrence, find_mixers, plain_recurrent_kernels
 from framework.models.forward.scorer import LabelScorer
-from framework.models.forward.tree_support import rope_switch, why_no_tree
+from framework.models.forward.tree_support import why_no_batch, why_no_tree
 from framework.models.lora import base_model_of
 from framework.ops import AttentionOptions
 from framework.ops.attention import AttentionFeatures
@@ -57,8 +57,8 @@ def choose_packing(packed: PackedModel, longest: int) -> None:
         alone = [packed.states([sequence])[0] for sequence in sequences]
     shared = common_prefix(sequences[0], sequences[1])
     packed.causal = is_close(alone[0][:shared], alone[1][:shared])
-    if (switch := rope_switch(config)) is not None and longest > switch:
-        warn(f"running one sequence at a time: one of over {switch:,} tokens changes the positions of its whole batch.")
+    if reason := why_no_batch(config, longest):
+        warn(f"running one sequence at a time: {reason}.")
         return
 
     expected, stock = torch.cat(alone), stock_attention(model)

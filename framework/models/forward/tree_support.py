@@ -20,6 +20,16 @@ def why_no_tree(config: Any, longest: int) -> str | None:
     return None
 
 
+def why_no_batch(config: Any, longest: int) -> str | None:
+    """Return why sequences of up to `longest` tokens would change one another even in a padded batch, or None."""
+    if (switch := rope_switch(config)) is not None and longest > switch:
+        return f"one of over {switch:,} tokens changes the positions of its whole batch"
+    # Doge's repeated tokens have equal scores, and how its top-k breaks such ties depends on the batch's width.
+    if (budget := getattr(config, "keep_window_size", None)) and longest > budget:
+        return f"past its budget of {budget:,} keys, padding changes which ones its attention keeps"
+    return None
+
+
 def rope_switch(config: Any) -> int | None:
     """Return the length past which LongRoPE rotates every token of a batch differently, if the model uses it."""
     rope = getattr(config, "rope_parameters", None) or {}

@@ -400,7 +400,6 @@ class CausalLMSource(ModelSource):
                     f"{self.key}.name_or_path: '{self.name}' is a {self.config.model_type} model, which has an encoder "
                     "and a decoder. Choose a multimodal model with a decoder alone, such as Gemma or Qwen."
                 )
-            _ = self.meta_model  # Building it refuses a model that needs an image.
         elif type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not self.trust_remote_code:
             raise ConfigError(
                 f"{self.key}.name_or_path: '{self.name}' is a {self.config.model_type} model, not a causal language "
@@ -411,6 +410,8 @@ class CausalLMSource(ModelSource):
                 f"{self.key}.name_or_path: '{self.name}' is a {self.config.model_type} model, which has no vocabulary "
                 "of its own. Choose a decoder such as Llama or Qwen."
             )
+        if self.has_towers:
+            _ = self.meta_model  # Building it refuses a model that needs an image.
 
 
 def model_source(section: Mapping[str, Any], key: str = "model", model: Any = None) -> ModelSource:
