@@ -34,6 +34,7 @@ MEMORY_BYTES = 6 * 2**30
 def trial(model_type: str) -> Result:
     """Run one type's trial in a folder of its own, and turn any error into a result."""
     with tempfile.TemporaryDirectory() as folder:
+        os.environ["ESPALIER_CACHE"] = folder  # Reference scores from an earlier sweep would not be checked again.
         try:
             return run_trial(model_type, Path(folder))
         except Exception as error:
