@@ -7,6 +7,7 @@ from typing import Any
 from framework.core.config.schema import Lora
 from framework.core.errors import bullets
 from framework.models.loading.size import Activations, Bytes, ModelSize
+from framework.models.quantization.targets import BYTES_PER_WEIGHT
 from framework.parallel import ParallelLayout
 
 GIB = 2**30
@@ -16,7 +17,8 @@ MIN_TOKENS = 128
 # A model is taken to need less than this many times the activations of a Llama of its size.
 _AMPLE = 64
 # How many tensors of a parameter's size each optimizer keeps. Any other is taken to be like Adam.
-_OPTIMIZER_STATES = {"SGD": 0, "Adafactor": 0, "Adagrad": 1, "ASGD": 1, "Muon": 1, "RMSprop": 1}
+_OPTIMIZER_STATES: dict[str, float] = {"SGD": 0, "Adafactor": 0, "Adagrad": 1, "ASGD": 1, "Muon": 1, "RMSprop": 1}
+_OPTIMIZER_STATES["AdamW8bit"] = 2 * (1 / 4 + 1 / 256)  # A byte an entry, and a scale for each block.
 
 
 @dataclass(frozen=True)
@@ -33,20 +35,26 @@ class Footprint:
         replicas: The number of data-parallel replicas.
         layout: The tensor, pipeline and context sizes.
         measure: Returns the activations of this model, or None to take those of a Llama of its size.
+        quantization: The format of the frozen linear matrices, `nf4` or `int8`, if they are quantized.
+        quantizes_experts: Whether fused experts then have that format too.
+        may_quantize: Whether the strategy takes quantized weights and 8-bit optimizer state.
     """
 
     size: ModelSize
     itemsize: int
     frozen_itemsize: int
-    states: int
+    states: float
     head_bytes: int
     zero_stage: int = 0
     replicas: int = 1
     layout: ParallelLayout = ParallelLayout()  # noqa: RUF009
     measure: Callable[[], Activations | None] = lambda: None
+    quantization: str | None = None
+    quantizes_experts: bool = True
+    may_quantize: bool = True
 
     @staticmethod
-    def states_of(optimizer: Mapping[str, Any]) -> int:
+    def states_of(optimizer: Mapping[str, Any]) -> float:
         """Return `states` for a `train.optimizer` section."""
         states = _OPTIMIZER_STATES.get(optimizer["type"], 2)
         has_momentum_buffer = optimizer.get("momentum") and optimizer["type"] != "Muon"
@@ -56,7 +64,17 @@ class Footprint:
     def weights(self) -> int:
         size, (tensor, pipeline, _) = self.size, self.layout.sizes
         saved = min(size.linear, size.parameters - size.trained) * (4 - self.frozen_itemsize)
-        return (4 * size.parameters - saved) // (tensor * pipeline * self._shards_from_stage(3))
+        saved += self._saved_by_quantizing
+        dequantized = self.itemsize * size.dequantized_at_once if self.quantization else 0
+        return (4 * size.parameters - saved) // (tensor * pipeline * self._shards_from_stage(3)) + dequantized
+
+    @property
+    def _saved_by_quantizing(self) -> int:
+        if self.quantization is None:
+            return 0
+        size, itemsize = self.size, BYTES_PER_WEIGHT[self.quantization]
+        experts = size.quantizable_experts if self.quantizes_experts else 0
+        return int(size.quantizable_linear * (self.frozen_itemsize - itemsize) + experts * (4 - itemsize))
 
     @property
     def fixed(self) -> int:
@@ -64,7 +82,7 @@ class Footprint:
         tensor, pipeline, _ = self.layout.sizes
         trained = 4 * self.size.trained // (tensor * pipeline)
         gradients = trained // self._shards_from_stage(2)
-        return self.weights + gradients + self.states * trained // self._shards_from_stage(1)
+        return self.weights + gradients + int(self.states * trained) // self._shards_from_stage(1)
 
     def activations(self, tokens: int, recompute: bool) -> int:
         """Return the memory of a micro-batch of `tokens`, with or without activation checkpointing."""
@@ -165,13 +183,19 @@ def shortage(footprint: Footprint, free: int, largest: int, recompute: bool) -> 
 
 def _remedies(now: Footprint, recompute: bool, free: int, largest: int) -> Iterator[tuple[str, Footprint, bool]]:
     """Yield settings that save memory, each with its footprint and whether it checkpoints activations."""
-    size = now.size
+    size, frozen, lora = now.size, now, ""
     if not recompute:
         yield "train.activation_checkpointing=true", now, True
     if size.trained == size.parameters:
         adapter = Lora().r * size.entries_per_rank
         with_lora = replace(size, parameters=size.parameters + adapter, trained=adapter)
-        yield "model.lora={}", replace(now, size=with_lora, frozen_itemsize=now.itemsize), True
+        if now.may_quantize and now.states == 2:
+            yield "train.optimizer.type=AdamW8bit", replace(now, states=_OPTIMIZER_STATES["AdamW8bit"]), True
+        frozen, lora = replace(now, size=with_lora, frozen_itemsize=now.itemsize), "model.lora={} "
+        yield "model.lora={}", frozen, True
+    quantized = replace(frozen, quantization="nf4", quantizes_experts=True)
+    if now.may_quantize and quantized.weights < frozen.weights:
+        yield f"{lora}model.quantization=nf4", quantized, True
     for devices in (2**power for power in range(1, 11)):
         sharded = replace(now, zero_stage=3, replicas=devices, layout=ParallelLayout())
         if sharded.fixed + sharded.activations(largest, True) <= USABLE * free:

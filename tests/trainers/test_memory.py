@@ -66,9 +66,13 @@ def test_a_model_that_cannot_fit_gets_the_settings_that_would():
     message = shortage(footprint("llama-3-8b"), 78 * GIB, 1000, True)
     assert "119.7 for weights, gradients and optimizer state" in message
     assert re.findall(r"- (.*): about", message) == [
+        "train.optimizer.type=AdamW8bit",
         "model.lora={}",
+        "model.lora={} model.quantization=nf4",
         "parallel.type=FullyShardedDataParallel on 4 devices",
     ]
+    message = shortage(footprint("llama-3-8b", Lora()), 12 * GIB, 1000, True)
+    assert re.findall(r"- (.*): about", message)[0] == "model.quantization=nf4"
 
 
 def test_it_is_refused_before_its_weights_load(make, monkeypatch, no_weights):

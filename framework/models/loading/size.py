@@ -10,6 +10,7 @@ from framework.core.config.schema import Lora
 from framework.data import Example
 from framework.models.layers import decoder_layers, is_plain_linear
 from framework.models.lora import add_meta_lora, base_model_of, fused_experts, has_adapter, meta_copy
+from framework.models.quantization.targets import quantizable_experts, quantizable_linears
 from framework.models.towers import hiding_towers
 
 _ATTENTION_OUTPUTS = "o_proj", "out_proj", "c_proj", "dense", "o", "Wo", "out_lin", "o_b_proj"
@@ -60,6 +61,9 @@ class ModelSize:
         attention_width: The number of query heads times their size, summed over the layers that have attention.
         adapter_multiplied: The entries of an adapter that each token is multiplied with.
         entries_per_rank: The size of an adapter of rank 1 on the layers' plain linear matrices.
+        quantizable_linear: The entries of the linear matrices that `model.quantization` applies to.
+        quantizable_experts: The entries of the fused experts that it applies to.
+        dequantized_at_once: The entries of the largest of those matrices, or of one layer's experts.
     """
 
     parameters: int
@@ -72,6 +76,9 @@ class ModelSize:
     attention_width: int
     adapter_multiplied: int
     entries_per_rank: int
+    quantizable_linear: int = 0
+    quantizable_experts: int = 0
+    dequantized_at_once: int = 0
 
     @classmethod
     def of(cls, meta_model: Any, lora: Lora | None) -> "ModelSize":
@@ -90,6 +97,8 @@ class ModelSize:
         products = [_entries_per_token(layer, active_experts(config)) for layer in layers]
         parameters = sum(parameter.numel() for parameter in base.parameters())
         adapter = sum(parameter.numel() for parameter in base.parameters() if parameter.requires_grad)
+        quantizable = [module.weight.numel() for module in quantizable_linears(model)]
+        expert_entries = [sum(stack.numel() for stack in stacks) for stacks in quantizable_experts(model).values()]
         return cls(
             parameters=parameters,
             trained=adapter if has_adapter(model) else parameters,
@@ -101,6 +110,9 @@ class ModelSize:
             attention_width=sum(map(_attention_width, layers)),
             adapter_multiplied=sum(of_adapter for _, of_adapter in products),
             entries_per_rank=sum(sum(matrix.shape) for matrix in linear),
+            quantizable_linear=sum(quantizable),
+            quantizable_experts=sum(expert_entries),
+            dequantized_at_once=max(quantizable + expert_entries, default=0),
         )
 
     def typical_activations(self, itemsize: int, frozen_itemsize: int) -> Activations:
