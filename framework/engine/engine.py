@@ -18,6 +18,7 @@ from framework.core.runtime import distributed
 from framework.core.runtime.device import is_out_of_memory, seed_everything
 from framework.data import Batch, Example
 from framework.engine.budget import MemoryBudget
+from framework.engine.compiling import CompilePlan, gains_from_compiling
 from framework.engine.loading import LoadedModel
 from framework.engine.model_setup import ModelSetup
 from framework.engine.prefetch import MicroBatches, Prefetcher
@@ -75,11 +76,18 @@ class Engine:
         self._loaded: LoadedModel | None = None
         self._router_loss: RouterLoss | None = None
         self._step = 0
+        self._planned_flops = 0.0
+
+    def expect_steps(self, first_batches: Sequence[Sequence[Example]], total_steps: int) -> None:
+        """Estimate the length of the run from its first global batches, for `train.compile: auto`. `load` follows."""
+        units = [unit for rows in first_batches for unit in self.workload.units(rows)]
+        flops = self.budget.footprint.size.operations(units, causal=True)
+        self._planned_flops = flops * total_steps / max(1, len(first_batches))
 
     def load(self) -> LoadedModel:
         """Load, check, shard and compile the model, unless that has been done."""
         if self._loaded is None:
-            self._loaded = self.setup.load(self.workload.pack)
+            self._loaded = self.setup.load(self.workload.pack, self._compile_plan())
         return self._loaded
 
     @property
@@ -180,6 +188,16 @@ class Engine:
                 )
             # fp16 overflowed. The step is taken again at a smaller scale, since skipping it would skip its rows.
             self.scaler.update(self.scaler.get_scale() / 2)
+
+    def _compile_plan(self) -> CompilePlan | None:
+        setting = self.cfg.train.compile
+        is_possible = self.setup.traits.supports_compile and not self.cfg.train.router_loss_coefficient
+        if setting is not True and not (
+            setting == "auto" and is_possible and gains_from_compiling(self._planned_flops, self.runtime.device)
+        ):
+            return None
+        plan = self.budget.plan
+        return CompilePlan(setting is True, plan.max_tokens, plan.recompute, self.workload.uses_dropout)
 
     def _pack(self, rows: Sequence[Example], max_tokens: int) -> MicroBatches:
         units = list(self.workload.units(rows))

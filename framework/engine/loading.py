@@ -13,7 +13,7 @@ from framework.core.errors import first_line
 from framework.core.runtime.device import Runtime
 from framework.data import Example, TokenSequence
 from framework.models import Fingerprint, ModelSource, PackedModel, fingerprint
-from framework.models.forward.compile import enable_compilation
+from framework.engine.compiling import CompilePlan, compile_layers
 from framework.models.forward.probe import probe_sequences
 from framework.models.loading.mapped import move_to_device
 from framework.models.loading.probe_copy import copy_first_layers
@@ -35,7 +35,7 @@ class LoadPlan:
         build_optimizer: Takes the strategy and its trained parameters. A model that is never trained has none.
         grad_clip: The config's `grad_clip` section.
         takes_fingerprint: Whether to hash the weights as they were loaded.
-        compile: Whether to compile the decoder layers.
+        compile: How to compile the decoder layers, or None not to.
     """
 
     runtime: Runtime
@@ -47,7 +47,7 @@ class LoadPlan:
     build_optimizer: Callable[[Strategy, list[Tensor]], Optimizer] | None = None
     grad_clip: Mapping[str, Any] | None = None
     takes_fingerprint: bool = False
-    compile: bool = False
+    compile: CompilePlan | None = None
 
     @property
     def keeps_weights_mapped(self) -> bool:
@@ -96,7 +96,7 @@ def load_model(source: ModelSource, plan: LoadPlan) -> LoadedModel:
     strategy.prepare(plan.build_optimizer and partial(plan.build_optimizer, strategy), plan.grad_clip)
 
     # 6. Compile.
-    is_compiled = plan.compile and _compile(strategy)
+    is_compiled = plan.compile is not None and compile_layers(strategy, plan.compile)
     return LoadedModel(packed, strategy, initial, parameters, trained_parameters, is_compiled)
 
 
@@ -104,21 +104,3 @@ def load_weights(source: ModelSource, runtime: Runtime, build: Callable[[], Any]
     """Return the model that `build` makes, completed by `source`, and on the device unless it stays mapped."""
     model = source.complete(build())
     return model if source.mapped else move_to_device(model, runtime.device)
-
-
-def _compile(strategy: Strategy) -> bool:
-    """Compile the layers, and keep them so if they give the same outputs as before."""
-    packed = strategy.packed
-    if packed.packing != "tree":
-        warn("train.compile is not used: this model does not run as a token tree.")
-        return False
-    rows = [Example(0, "", [[TokenSequence(ids, ids != ids[0])]]) for ids in probe_sequences(packed.model)]
-    expected = strategy.collect(rows, strategy.cut(rows, 64))
-    undo = enable_compilation(packed.model)
-    try:
-        require_close([strategy.collect(rows, strategy.cut(rows, 64))], [expected], packed.runtime.dtype)
-    except Exception as error:  # Compilers fail in any number of ways.
-        warn(f"train.compile failed its check on this device ({first_line(error)}), and is not used.")
-        undo()
-        return False
-    return True

@@ -13,6 +13,7 @@ from framework.core.config.resolved import RunConfig
 from framework.core.errors import ConfigError
 from framework.core.runtime import distributed
 from framework.core.runtime.device import Runtime, seed_everything
+from framework.engine.compiling import CompilePlan
 from framework.engine.loading import LoadedModel, LoadPlan, load_model, load_weights
 from framework.models import ModelSource, PackedModel
 from framework.models.loading.mapped import store_frozen_in_half_precision
@@ -64,7 +65,7 @@ class ModelSetup:
         is_loaded = "model" in vars(self) or self.source.trust_remote_code
         return sum(p.nbytes for p in self.model.parameters()) if is_loaded and not self.source.mapped else 0
 
-    def load(self, pack: Callable[[Any], PackedModel]) -> LoadedModel:
+    def load(self, pack: Callable[[Any], PackedModel], compile_plan: CompilePlan | None = None) -> LoadedModel:
         """Load the model that is trained."""
         # Sharding replaces the parameters that the caller's optimizer was made for, so they are found again by name.
         unsharded = dict(self.model.named_parameters()) if self.given_optimizer is not None else {}
@@ -79,7 +80,7 @@ class ModelSetup:
             build_optimizer=partial(self._build_optimizer, unsharded),
             grad_clip=self.cfg.train.optimizer.options.grad_clip,
             takes_fingerprint=True,
-            compile=self.cfg.train.compile,
+            compile=compile_plan,
         )
         return load_model(self.source, plan)
 

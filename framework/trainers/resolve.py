@@ -107,7 +107,7 @@ def _check_router_loss(checker: Checker, cfg: Section, source: ModelSource | Non
     key = "train.router_loss_coefficient"
     if not checker.is_valid(key) or not cfg["train"]["router_loss_coefficient"]:
         return
-    if cfg["train"]["compile"]:
+    if cfg["train"]["compile"] is True:
         checker.add(key, "it cannot read the routers of compiled layers. Remove it, or train.compile.")
     if checker.is_valid("parallel") and strategy_traits(cfg).layout.processes > 1:
         checker.add(

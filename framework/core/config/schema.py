@@ -271,7 +271,7 @@ class Train:
     """The dtype of the computation. `auto` is bf16 where the hardware has it. Trained weights stay in fp32."""
     activation_checkpointing: bool | Auto = field(default="auto", metadata=may_change_on_resume())
     """Whether activations are recomputed in the backward pass. `auto` follows an estimate of the memory."""
-    compile: bool = field(default=False, metadata=may_change_on_resume())
+    compile: bool | Auto = field(default="auto", metadata=may_change_on_resume())
     """Whether the decoder layers are compiled with `torch.compile`."""
     loss: Component = None
     """The loss and its options. The default is the trainer's."""

@@ -15,7 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from framework.core.runtime.device import compute_dtype
 from framework.ops import AttentionOptions, TokenTree, tree_attention
+from framework.ops.eager_call import eager_call, register
 
 _PREFIX = "tree_or_"
 # Tree attention has no counterpart of these arguments. On a short test tree, leaving them out may change nothing.
@@ -52,6 +54,12 @@ def attending_to(tree: TokenTree, attend: Attend = tree_attention) -> Iterator[N
         _current_tree.reset(token)
 
 
+def current_tree() -> TokenTree | None:
+    """Return the tree of the forward pass that is under way, if it has one."""
+    mask = _current_tree.get()
+    return None if mask is None else mask.tree
+
+
 def is_tree(mask: Any) -> bool:
     """Return whether a layer's argument is a token tree that was passed as the attention mask."""
     return isinstance(mask, _TreeMask)
@@ -68,7 +76,7 @@ def enable_tree_attention(model: Any) -> None:
 
     # Other implementations are recognised by their name inside transformers, so they cannot be wrapped.
     stock = "eager" if stock_attention(model) == "eager" else "sdpa"
-    AttentionInterface.register(_PREFIX + stock, torch.compiler.disable(functools.partial(_attend, stock)))
+    AttentionInterface.register(_PREFIX + stock, functools.partial(_attend, stock))
     AttentionMaskInterface.register(_PREFIX + stock, functools.partial(_make_mask, stock))
     model.set_attn_implementation(_PREFIX + stock)
 
@@ -105,7 +113,24 @@ def _attend(
     )
     # transformers has the shape (1, heads, tokens, head size), and tree attention (tokens, heads, head size).
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    return attention_mask.attend(query, key, value, attention_mask.tree, options)[None], None
+    if not torch.compiler.is_compiling():
+        return attention_mask.attend(query, key, value, attention_mask.tree, options)[None], None
+    dtype = compute_dtype(query)
+    inputs = [query.to(dtype), key.to(dtype), value.to(dtype), *([] if options.sinks is None else [options.sinks])]
+    name = _register_attention(options.scale, options.window, options.softcap, options.dropout)
+    return eager_call(name, inputs, (*query.shape[:2], value.shape[2]), dtype)[None], None
+
+
+@torch.compiler.assume_constant_result
+def _register_attention(scale: float, window: int | None, softcap: float | None, dropout: float) -> str:
+    """Return the name under which a compiled layer calls attention with these options on the current tree."""
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
+        mask = _current_tree.get()
+        assert mask is not None
+        return mask.attend(query, key, value, mask.tree, AttentionOptions(scale, window, softcap, sinks, dropout))
+
+    return register(f"attention{scale, window, softcap, dropout}", attend)
 
 
 def _stock_function(stock: str, module: nn.Module) -> Any:

@@ -1,34 +1,120 @@
-"""Implements `train.compile`: compiles the decoder layers once for all lengths, and leaves attention uncompiled."""
+"""Compiles each decoder layer as one graph, which serves all layers of its kind and micro-batches of any length.
 
-import functools
+The compiler fuses norms, casts, rotations and activations, so that they cross the device's memory once. Attention and
+the recurrent scans are single operations in that graph (`ops/eager_call.py`).
+"""
+
+import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from framework.models.forward.attention import is_tree
+from framework import __version__
+from framework.core.console import warn
+from framework.core.errors import first_line
+from framework.core.files import cache_dir
+from framework.models.forward.attention import current_tree
 from framework.models.layers import decoder_layers
 
-BACKEND = "inductor"
-# Each layer is compiled with and without gradients, in training and evaluation, and the first has another input.
-_RECOMPILE_LIMIT = 32
+BACKEND: Any = "inductor"
+# torch specializes a graph for the sizes 0 and 1, and a micro-batch this short gains nothing.
+_MIN_TOKENS = 8
+_TRACING = {
+    # The limit counts the graphs of one class of layer: one for each kind of attention, mode and model.
+    "recompile_limit": 64,
+    # Otherwise DDP cuts each graph at the edges of its gradient buckets.
+    "optimize_ddp": False,
+    "specialize_float": True,
+}
+_PARTITIONING = {
+    # Backward keeps the results of matrix products and attention, and recomputes all that is cheap, such as
+    # activations, norms, rotations and the half-precision copies of the weights.
+    "ban_recompute_used_far_apart": False,
+    "ban_recompute_long_fusible_chains": False,
+    "ban_recompute_materialized_backward": False,
+    # A failure then shows in the forward pass, where the layer can still run uncompiled.
+    "force_non_lazy_backward_lowering": True,
+}
+_CODE_GENERATION = {
+    # Dropout draws the masks that it would draw uncompiled.
+    "fallback_random": True,
+    # No choice that affects rounding is made by timing, so that a resumed run repeats bit for bit.
+    "deterministic": True,
+}
 
 
-def enable_compilation(model: Any) -> Callable[[], None]:
-    """Compile the model's layers in place, and return a function that undoes that."""
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _RECOMPILE_LIMIT)
-    eager = {layer: layer.forward for layer in decoder_layers(model)}
-    for layer, forward in eager.items():
-        layer.forward = functools.partial(_forward, torch.compile(forward, dynamic=True, backend=BACKEND), forward)
+class CompiledForward:
+    """Replaces a layer's `forward`. It runs compiled on token trees while `is_on`, and as before in generation.
 
-    def undo() -> None:
-        for layer, forward in eager.items():
-            layer.forward = forward
+    Attributes:
+        failure: Why the compiler gave up on this layer, if it did.
+        warns: Whether to print that. The start-up check has a message of its own.
+    """
 
-    return undo
+    def __init__(self, forward: Callable[..., Any]) -> None:
+        self.eager, self.compiled = forward, torch.compile(forward, dynamic=False, backend=_compile_graph)
+        self.is_on = self.warns = False
+        self.failure: str | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        tree = current_tree()
+        if not self.is_on or tree is None or len(tree) < _MIN_TOKENS:
+            return self.eager(*args, **kwargs)
+        try:
+            return self._run(len(tree), args, kwargs)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            self.is_on, self.failure = False, first_line(getattr(error, "inner_exception", error))
+        if self.warns:
+            warn(f"a layer could not be compiled ({self.failure}), and runs uncompiled.")
+        return self.eager(*args, **kwargs)
+
+    def _run(self, tokens: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # One graph serves the first layer, whose input may need no gradient, and passes without gradients too. A
+        # reference pass thus rounds exactly as training does.
+        if args and not args[0].requires_grad:
+            args = args[0].detach().requires_grad_(), *args[1:]
+        for tensor in tree_leaves((args, kwargs)):
+            if isinstance(tensor, Tensor):
+                _mark_token_dimension(tensor, tokens)
+        with torch.enable_grad(), torch._dynamo.config.patch(_TRACING):
+            output = self.compiled(*args, **kwargs)
+        return output if torch.is_grad_enabled() else tree_map_only(Tensor, Tensor.detach, output)
 
 
-def _forward(compiled: Callable[..., Any], eager: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Use the compiled layer for token trees only. Generation has a cache and changing shapes, so it runs eagerly."""
-    forward = compiled if any(map(is_tree, (*args, *kwargs.values()))) else eager
-    return forward(*args, **kwargs)
+def enable_compilation(model: nn.Module) -> list[CompiledForward]:
+    """Give each of the model's layers a `CompiledForward`, and return those. They are not switched on yet."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    # torch's default lies in the temporary folder, which may not outlast a job. It writes that into the environment.
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_dir() / "compiled")
+    forwards = []
+    for layer in decoder_layers(model):
+        layer.forward = CompiledForward(layer.forward)
+        forwards.append(layer.forward)
+    return forwards
+
+
+def compile_seconds() -> float:
+    """Return the time that this process has spent compiling."""
+    return torch._dynamo.utils.calculate_time_spent().get("entire_frame_compile", 0.0)
+
+
+def _compile_graph(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    backend = torch._dynamo.lookup_backend(BACKEND)
+    with (
+        # The cache's key does not cover the backward formulas of custom operations.
+        torch.compiler.config.patch(cache_key_tag=f"espalier {__version__}"),
+        torch._functorch.config.patch(_PARTITIONING),
+        torch._inductor.config.patch(_CODE_GENERATION),
+    ):
+        return backend(graph, inputs)
+
+
+def _mark_token_dimension(tensor: Tensor, tokens: int) -> None:
+    """Leave the number of tokens open. It is the first long dimension, and all others are fixed sizes of the model."""
+    if tokens in tensor.shape:
+        torch._dynamo.maybe_mark_dynamic(tensor, tensor.shape.index(tokens))

@@ -29,6 +29,7 @@ from framework.core.runtime.device import compute_dtype
 from framework.models.forward.activation_checkpointing import keeping_context
 from framework.models.forward.scans import SCAN_KINDS, ScanKind
 from framework.models.layers import decoder_layers
+from framework.ops.eager_call import eager_call, register
 from framework.ops.kernel_choice import KernelChoice, first_that_passes
 from framework.ops.recurrence import Scan, check_variable_length_scan, tree_convolution, tree_scan
 from framework.ops.tree_nodes import TreeNodes
@@ -119,7 +120,7 @@ class _MixerForward:
         self.forward, self.had_tree = forward, False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        nodes = self._nodes_to_unfold()
+        nodes = None if torch.compiler.is_compiling() else self._nodes_to_unfold()  # Those are never compiled.
         if nodes is None:
             return self.forward(*args, **kwargs)
         tokens, entries = nodes.unfolded
@@ -135,7 +136,6 @@ class _MixerForward:
         result = self.forward(*map(unfold, args), **{name: unfold(value) for name, value in kwargs.items()})
         return tuple(map(fold, result)) if isinstance(result, tuple) else fold(result)
 
-    @torch.compiler.disable
     def _nodes_to_unfold(self) -> TreeNodes | None:
         current = _current_pass.get()
         is_recomputed = torch._C._current_graph_task_id() != -1
@@ -156,12 +156,17 @@ def _replace_functions(names: dict[str, Any]) -> None:
     for name in on_tree.keys() & names.keys():
         if not hasattr(names[name], "follows_token_trees"):
             names[name] = _dispatcher(names[name], on_tree[name])
+            if name in _FUSED_MIXERS:
+                names[name] = _unless_compiling(names[name])
+            else:
+                names[name] = _as_one_operation(names[name], f"{names['__name__']}.{name}", SCAN_KINDS.get(name))
+            vars(names[name])["follows_token_trees"] = True
 
 
 def _dispatcher(stock: Callable[..., Any], on_tree: Callable[..., Any]) -> Callable[..., Any]:
     plain = _torch_implementation(stock)
 
-    @torch.compiler.disable
+    @functools.wraps(plain, updated=())
     def dispatch(*args: Any, **kwargs: Any) -> Any:
         current = _current_pass.get()
         is_plain = _plain_kernels.get() or (current is not None and current.nodes.tree.device.type == "cpu")
@@ -172,8 +177,44 @@ def _dispatcher(stock: Callable[..., Any], on_tree: Callable[..., Any]) -> Calla
         arguments.pop("kwargs", None)  # Those of the model's forward pass, which hold nothing for a tree.
         return on_tree(function, current.nodes, arguments)
 
-    vars(dispatch)["follows_token_trees"] = True
     return dispatch
+
+
+def _unless_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: None if torch.compiler.is_compiling() else function(*args, **kwargs)
+
+
+def _as_one_operation(function: Callable[..., Any], name: str, kind: ScanKind | None) -> Callable[..., Any]:
+    """Make a scan of this `kind`, or else a convolution, a single operation in a compiled layer."""
+    parameters = tuple(_signature(function).parameters)
+    # The output has the shape of this argument.
+    like = "value" if kind is not None and "value" in kind.token_arguments else "hidden_states"
+    returns_state = kind is not None and kind.returns_state
+    _uncompiled[name] = function
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        given = {**dict(zip(parameters, args, strict=False)), **kwargs}
+        tensors = {key: value for key, value in given.items() if key in parameters and isinstance(value, Tensor)}
+        constants = tuple((key, value) for key, value in given.items() if key in parameters and key not in tensors)
+        operation = _register_call(name, tuple(tensors), constants, returns_state)
+        output = eager_call(operation, list(tensors.values()), given[like].shape, given[like].dtype)
+        return (output, None) if returns_state else output
+
+    return call
+
+
+_uncompiled: dict[str, Callable[..., Any]] = {}
+
+
+@torch.compiler.assume_constant_result
+def _register_call(name: str, tensor_names: tuple[str, ...], constants: tuple[Any, ...], returns_state: bool) -> str:
+    def call(*tensors: Tensor) -> Tensor:
+        result = _uncompiled[name](**dict(zip(tensor_names, tensors, strict=True)), **dict(constants))
+        return result[0] if returns_state else result
+
+    return register(f"{name}{tensor_names, constants}", call)
 
 
 def _torch_implementation(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,0 +1,101 @@
+"""Decides whether a run compiles its layers, and checks the compiled layers against the uncompiled ones."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from framework.core.console import say, warn
+from framework.core.errors import first_line
+from framework.core.runtime import distributed
+from framework.core.runtime.device import seed_everything
+from framework.data import Example, TokenSequence
+from framework.losses import LossOutput
+from framework.models.forward.activation_checkpointing import enable_activation_checkpointing
+from framework.models.forward.compile import enable_compilation
+from framework.models.forward.probe import probe_sequences
+from framework.ops.kernel_choice import require_close
+from framework.parallel import Strategy
+
+# From this many FLOPs for each process, compiling saves more than the minute or so that it takes. That is about ten
+# minutes of training on two cores, where it saves a tenth, and three on an H100, where by estimate it saves a third.
+_BREAK_EVEN_FLOPS = {"cpu": 6e13, "cuda": 4e16}
+# The compiler tunes its loops for the first length that it sees, which is the check's.
+_CHECK_TOKENS = {"cpu": 256}
+_ACCELERATOR_CHECK_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class CompilePlan:
+    """How training will run the layers, which the check must do too, so that they are compiled only once.
+
+    Attributes:
+        is_required: Whether the user asked for it, and so must be told of a model that cannot be compiled.
+        max_tokens: The size of a micro-batch.
+        recompute: Whether activations are checkpointed.
+        uses_dropout: Whether the model is in training mode.
+    """
+
+    is_required: bool
+    max_tokens: int
+    recompute: bool
+    uses_dropout: bool
+
+
+def gains_from_compiling(flops: float, device: torch.device) -> bool:
+    """Return whether a run of `flops` in all is long enough. Nothing is timed, so a resumed run decides alike."""
+    return flops / distributed.world_size() >= _BREAK_EVEN_FLOPS.get(device.type, np.inf)
+
+
+def compile_layers(strategy: Strategy, plan: CompilePlan) -> bool:
+    """Compile the layers, and keep them so if they give the same outputs and gradients. All ranks call it together."""
+    packed = strategy.packed
+    if packed.packing != "tree" or packed.recurrence == "unfolded":
+        if plan.is_required:
+            warn("train.compile is not used: not all of this model's layers run on a token tree.")
+        return False
+    say("compiling the layers, which takes up to a few minutes the first time")
+    forwards = enable_compilation(packed.model)
+    if plan.recompute:
+        enable_activation_checkpointing(packed.model)
+    rows = _check_rows(strategy, plan.max_tokens)
+    expected = _outputs_and_gradient_norm(strategy, rows, plan)
+    for forward in forwards:
+        forward.is_on = True
+    try:
+        actual = _outputs_and_gradient_norm(strategy, rows, plan)
+        problem = next((forward.failure for forward in forwards if forward.failure), None)
+        if problem is None:
+            require_close(actual, expected, packed.runtime.dtype)
+    except Exception as error:  # Compilers fail in any number of ways.
+        strategy.zero_grad()
+        problem = first_line(error)
+    problem = next(filter(None, distributed.gather(problem)), None)
+    for forward in forwards:
+        forward.is_on = forward.warns = problem is None
+    if problem is not None:
+        warn(f"train.compile failed its check on this device ({problem}), and is not used.")
+    return problem is None and bool(forwards)
+
+
+def _check_rows(strategy: Strategy, max_tokens: int) -> list[Example]:
+    """Return short rows that fill one micro-batch for each replica."""
+    tokens = min(max_tokens, _CHECK_TOKENS.get(strategy.packed.runtime.device.type, _ACCELERATOR_CHECK_TOKENS))
+    vocabulary, length = np.concatenate(probe_sequences(strategy.packed.model)), 29
+    ids = np.random.RandomState(0).choice(vocabulary, (strategy.replicas * max(1, tokens // length), length))
+    return [Example(0, "", [[TokenSequence(row, np.arange(length) > length - 5)]]) for row in ids]
+
+
+def _outputs_and_gradient_norm(strategy: Strategy, rows: list[Example], plan: CompilePlan) -> list[Tensor]:
+    def loss(values: Tensor, batch: Any) -> LossOutput:
+        # Squares would not do, since an embedding has a fixed norm.
+        return LossOutput(values.float().sum() / len(rows), {"size": values.detach().float().abs().sum()})
+
+    seed_everything("compile check")
+    scaler = torch.amp.GradScaler(strategy.packed.runtime.device.type, enabled=False)
+    sums = strategy.train(plan.uses_dropout).forward_backward(strategy.cut(rows, 2**20), loss, scaler)
+    norm = strategy.gradient_norm(2.0)
+    strategy.eval().zero_grad()
+    return [torch.tensor(sums["size"]), torch.tensor(float(norm))]
