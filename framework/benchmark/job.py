@@ -42,6 +42,7 @@ PEERS = {
     "embedding": Peer("sentence-transformers", "sentence_transformers", ("st", "st-malloc", "st-cached-malloc"), 1),
     "kto-head": Peer("liger-kernel", "liger_kernel", ("liger", "liger-uncompiled", PLAIN_HEAD), 3),
     "memory": Peer("trl", "trl", (), 0),
+    "roofline": Peer("torch", "torch", (), 0),
     "startup": Peer("torch", "torch", (), 0),
     "parallel": Peer("torch", "torch", ("ddp", "fsdp", "tp", "pp", "zero3"), 4),
 }
@@ -103,6 +104,7 @@ class Job:
     """Two files of texts with classes. Each test text, from the second, gets the class of its nearest in the first."""
     lora: bool = False
     compile: bool = False
+    """Whether Espalier compiles its layers even if the run is too short for `train.compile: auto` to do so."""
     peer_batch_size: int | None = None
     """The rows per micro-batch of the variants `transformers` and `trl-liger`. By default these are a whole step's."""
 
@@ -127,6 +129,8 @@ class Measurement:
     losses: list[float]
     first_call_seconds: float | None = None
     """The time of a head's first call, which includes any compilation."""
+    compile_seconds: float = 0.0
+    """The time that compiling and checking the layers took, with an empty cache. It is not part of `seconds`."""
     accuracies: dict[str, float] | None = None
     """The nearest-neighbour accuracy at each embedding dimension."""
     step_seconds: list[float] = field(default_factory=list)

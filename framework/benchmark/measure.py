@@ -37,8 +37,10 @@ def measure_espalier(job: Job, trainer: Any) -> Measurement:
     started = time.perf_counter()
     with suppress(_LastStepDone):
         trainer.train()
+    compile_seconds = trainer.engine.loaded.compile_seconds if trainer.engine.loaded.is_compiled else 0.0
     return replace(
-        finish_measurement(job, started, [step["loss"] for step in steps]),
+        finish_measurement(job, started + compile_seconds, [step["loss"] for step in steps]),
+        compile_seconds=compile_seconds,
         utilisations=[step["mfu"] for step in steps if "mfu" in step],
         step_seconds=[step["step_seconds"] for step in steps],
     )

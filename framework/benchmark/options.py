@@ -13,7 +13,7 @@ _LANGUAGE_OBJECTIVES = "sft", "dpo", "kto"
 # The options that apply to some benchmarks only.
 _APPLIES_TO = {
     "test": ("embedding",),
-    "random": _LANGUAGE_OBJECTIVES,
+    "random": (*_LANGUAGE_OBJECTIVES, "roofline"),
     "lora": _LANGUAGE_OBJECTIVES,
     "peer_batch_size": _LANGUAGE_OBJECTIVES,
 }

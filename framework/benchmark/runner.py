@@ -12,6 +12,7 @@ from framework.benchmark.measure import scratch_folder, worker_environment
 from framework.benchmark.memory import memory_table, run_memory
 from framework.benchmark.options import DEFAULT_DECODER, DEFAULT_ENCODER, BenchmarkOptions
 from framework.benchmark.records import read_classified_texts, read_records
+from framework.benchmark.roofline import DEFAULT_SHAPE, DEFAULT_TOKENS, roofline_table, run_roofline
 from framework.benchmark.scaling import run_scaling, scaling_table
 from framework.benchmark.startup import run_startup, startup_table
 from framework.benchmark.summary import summarize, summary_table
@@ -50,6 +51,8 @@ def run_benchmark(options: BenchmarkOptions) -> BenchmarkResult:
     if options.objective == "memory":
         cases = run_memory(device, precision)
         return BenchmarkResult(memory_table(cases), cases)
+    if options.objective == "roofline":
+        return _roofline(options)
     if options.objective == "kto-head":
         head_job = HeadJob(options.shape, precision, device)
         return _compare(options, f"the KTO head at {head_job.shape}", head_job, [], peers)
@@ -65,6 +68,14 @@ def run_benchmark(options: BenchmarkOptions) -> BenchmarkResult:
                 options.random, model_folder, device, tokenizer=options.data and _real_tokenizer(options.random)
             )
         return _compare(options, _training_title(options, job), job, records, peers)
+
+
+def _roofline(options: BenchmarkOptions) -> BenchmarkResult:
+    shape, tokens = options.random or DEFAULT_SHAPE, options.max_tokens or DEFAULT_TOKENS
+    precision = options.precision or "bf16"
+    counts = run_roofline(shape, tokens, precision)
+    title = f"an estimate for one layer of {shape}, forward and backward on {tokens:,} tokens in {precision}"
+    return BenchmarkResult(f"{title}\n\n{roofline_table(counts, tokens)}", counts)
 
 
 def _real_tokenizer(shape: str) -> Any:

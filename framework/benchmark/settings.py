@@ -21,7 +21,7 @@ def espalier_config(job: Job, folder: Path, lr: float) -> dict[str, Any]:
             "max_iters": job.steps,
             "precision": job.precision,
             "activation_checkpointing": False,
-            "compile": job.compile,
+            "compile": job.compile or "auto",
             "logging": {"tensorboard": False},
             "dataloader": {
                 "global_batch_size": job.batch_size,

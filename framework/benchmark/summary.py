@@ -33,6 +33,8 @@ def _statistics(runs: list[Measurement], espalier_runs: list[Measurement]) -> di
     }
     if first_calls := [run.first_call_seconds for run in runs if run.first_call_seconds is not None]:
         statistics["first_call_seconds"] = median(first_calls)
+    if compile_seconds := median(run.compile_seconds for run in runs):
+        statistics["compile_seconds"] = compile_seconds
     if after_first_step := [utilisation for run in runs for utilisation in run.utilisations[1:]]:
         statistics["utilisation"] = median(after_first_step)
     for size in runs[0].accuracies or {}:
@@ -46,13 +48,15 @@ def summary_table(title: str, packages: Sequence[str], summary: Summary) -> str:
     lines = [
         f"{title} ({versions})",
         "",
-        "| Run | Seconds | Peak MiB | Espalier's speed | Espalier's memory | Largest loss difference |",
+        "| Run | Seconds | Peak MiB | Speed-up | Memory ratio | Largest loss difference |",
         "|---|---|---|---|---|---|",
     ]
     for variant, stats in summary.items():
         seconds = f"{stats['seconds']:.2f}"
         if "first_call_seconds" in stats:
             seconds += f" (first call {stats['first_call_seconds']:.1f})"
+        if "compile_seconds" in stats:
+            seconds += f" (and {stats['compile_seconds']:.0f} to compile)"
         if variant == ESPALIER:
             ratios = "| |"
         else:

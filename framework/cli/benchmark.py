@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--random", choices=list(SHAPES), help="random weights of this shape, and random rows unless a file is named"
     )
     parser.add_argument("--lora", action="store_true", help="rank 16 on all linear layers; always on for llama-3-8b")
-    parser.add_argument("--compile", action="store_true", help="Espalier's train.compile")
+    parser.add_argument("--compile", action="store_true", help="compile Espalier's layers, however short the run")
     parser.add_argument(
         "--batch-size", type=whole_number, help="rows a step (dpo 2, kto 4, sft 8, embedding 64, others 16)"
     )

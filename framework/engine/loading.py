@@ -1,5 +1,6 @@
 """`load_model`: the one way from a model's files to a module that runs on the devices."""
 
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -8,16 +9,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from framework.core.console import warn
-from framework.core.errors import first_line
 from framework.core.runtime.device import Runtime
-from framework.data import Example, TokenSequence
-from framework.models import Fingerprint, ModelSource, PackedModel, fingerprint
 from framework.engine.compiling import CompilePlan, compile_layers
-from framework.models.forward.probe import probe_sequences
+from framework.models import Fingerprint, ModelSource, PackedModel, fingerprint
 from framework.models.loading.mapped import move_to_device
 from framework.models.loading.probe_copy import copy_first_layers
-from framework.ops.kernel_choice import require_close
 from framework.parallel import Strategy
 
 
@@ -65,6 +61,7 @@ class LoadedModel:
     parameters: int
     trained_parameters: int
     is_compiled: bool
+    compile_seconds: float
 
 
 def load_model(source: ModelSource, plan: LoadPlan) -> LoadedModel:
@@ -96,8 +93,11 @@ def load_model(source: ModelSource, plan: LoadPlan) -> LoadedModel:
     strategy.prepare(plan.build_optimizer and partial(plan.build_optimizer, strategy), plan.grad_clip)
 
     # 6. Compile.
+    started = time.perf_counter()
     is_compiled = plan.compile is not None and compile_layers(strategy, plan.compile)
-    return LoadedModel(packed, strategy, initial, parameters, trained_parameters, is_compiled)
+    return LoadedModel(
+        packed, strategy, initial, parameters, trained_parameters, is_compiled, time.perf_counter() - started
+    )
 
 
 def load_weights(source: ModelSource, runtime: Runtime, build: Callable[[], Any]) -> Any:

@@ -1,7 +1,7 @@
 """A custom operation that runs a differentiable function eagerly, as one node of a compiled graph.
 
-Tree attention and the recurrent scans depend on the shape of a token tree, which changes with every micro-batch. Traced,
-they would be compiled again each time, and left out, they would cut a layer's graph in pieces.
+Tree attention and the recurrent scans depend on the shape of a token tree, which changes with every micro-batch.
+Traced, they would be compiled again each time, and left out, they would cut a layer's graph in pieces.
 
 The function runs under ordinary autograd. Its graph waits for the backward pass behind a *ticket*, a tiny tensor that
 the compiled graph saves like any other, so that activation checkpointing drops and remakes both together. The inputs
@@ -38,7 +38,7 @@ def eager_call(name: str, inputs: Sequence[Tensor], shape: Sequence[int], dtype:
 
 @dataclass
 class _Saved:
-    """A tensor that the function saved for backward. If it is a view of an input or the output, only that view is kept."""
+    """A tensor that the function saved for backward. Of an input or the output, only its view is kept."""
 
     tensor: Tensor | None
     view: tuple[int, Any, Any, int] | None = None

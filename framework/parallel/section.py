@@ -29,6 +29,8 @@ class StrategyTraits:
     """The tensor, pipeline and context sizes. They are all 1 for a strategy that takes no layout."""
     allows_half_precision_storage: bool
     """Whether frozen weights may be stored in half precision beside trained ones in fp32."""
+    supports_compile: bool
+    """Whether it can run compiled layers."""
 
 
 def parallel_section(cfg: Mapping[str, Any]) -> dict[str, Any]:
@@ -60,6 +62,7 @@ def strategy_traits(cfg: Mapping[str, Any]) -> StrategyTraits:
         offloads=strategy_class.configured_to_offload(section),
         layout=section.get("layout", ParallelLayout()),
         allows_half_precision_storage=strategy_class.allows_half_precision_storage,
+        supports_compile=strategy_class.supports_compile,
     )
 
 
@@ -120,6 +123,6 @@ def _check_strategy(checker: Checker, cfg: dict[str, Any], source: ModelSource |
         checker.add("megatron", f"{name} does not use its sizes. Remove this section, or the section parallel.")
     if _shards(component) and optimizer in _NEED_UNSHARDED_TENSORS:
         checker.add("train.optimizer.type", f"{optimizer} needs whole tensors, which {name} splits. Use AdamW.")
-    if cfg["train"]["compile"] and not strategy_class.supports_compile:
+    if cfg["train"]["compile"] is True and not strategy_class.supports_compile:
         checker.add("train.compile", f"it is not supported under {name}. Remove it, or use DDP or FSDP.")
     strategy_class.check_config(checker, cfg, section, source)

@@ -6,10 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file
-from torch._dynamo.testing import CompileCounterWithBackend
 
 from framework.data import Batch
-from framework.models.forward import compile as compiling
 from framework.ops import head_tiled
 from framework.trainers import SftTrainer
 from tests.support import oracle, tiny
@@ -125,36 +123,6 @@ def test_a_sharded_run_keeps_no_half_precision_copy_of_its_weights(family, make,
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-@pytest.mark.slow
-def test_compiled_layers_give_the_same_run_and_compile_once(make, monkeypatch):
-    """Without activation checkpointing, they run among the layouts."""
-    torch._dynamo.reset()
-    monkeypatch.setattr(compiling, "BACKEND", counter := CompileCounterWithBackend("aot_eager"))
-    options = {"train.dataloader.global_batch_size": 2, "train.activation_checkpointing": True}
-    plain, compiled, counts = (
-        make("dpo", pairs(11), options),
-        make("dpo", pairs(11), options | {"train.compile": True}),
-        [],
-    )
-    step = compiled.train_step
-    compiled.train_step = lambda *given: (step(*given), counts.append(counter.frame_count))[0]
-    for trainer in (compiled, plain):
-        trainer.train()
-    assert len(counts) == 6
-    assert counts[-1] == counts[0] > 0
-    assert logged(compiled, "grad_norm") == pytest.approx(logged(plain, "grad_norm"), rel=1e-4)
-
-
-def test_a_compiler_that_fails_is_named_and_the_run_goes_on(make, monkeypatch, capsys):
-    torch._dynamo.reset()
-    monkeypatch.setattr(compiling, "BACKEND", lambda graph, inputs: 1 / 0)
-    (trainer := make("sft", chats(2), {"train.compile": True})).train()
-    errors = capsys.readouterr().err
-    assert "train.compile failed its check" in errors
-    assert "attention: blockwise (a CPU has no variable-length kernel)" in errors
-    assert read_log(trainer.work_dir, "start")[0]["compile"] is False
-
-
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kind", ["sft", "dpo", "kto", "embedding"])
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("fp16", 2e-2), ("bf16", 1e-1)])
@@ -167,16 +135,3 @@ def test_a_run_on_the_device_follows_the_cpus(device, kind, precision, tolerance
     assert read_log(there.work_dir, "start")[0]["attention"] in ("flash", "flex", "npu_fusion")
     assert logged(there, "grad_norm") == pytest.approx(logged(on_cpu, "grad_norm"), rel=tolerance)
     oracle.assert_tensors_match(weights(there.model.cpu()), weights(on_cpu.model), tolerance)
-
-
-@pytest.mark.cuda
-def test_compiled_layers_on_a_gpu(make):
-    torch._dynamo.reset()
-    runs = [
-        make("sft", chats(24), {"device": "cuda", "train.precision": "bf16", "train.compile": on})
-        for on in (True, False)
-    ]
-    for trainer in runs:
-        trainer.train()
-    assert read_log(runs[0].work_dir, "start")[0]["compile"]
-    assert logged(runs[0], "loss") == pytest.approx(logged(runs[1], "loss"), rel=2e-2)

@@ -272,7 +272,7 @@ class Train:
     activation_checkpointing: bool | Auto = field(default="auto", metadata=may_change_on_resume())
     """Whether activations are recomputed in the backward pass. `auto` follows an estimate of the memory."""
     compile: bool | Auto = field(default="auto", metadata=may_change_on_resume())
-    """Whether the decoder layers are compiled with `torch.compile`."""
+    """Whether the decoder layers are compiled with `torch.compile`. `auto` compiles a run that is long enough."""
     loss: Component = None
     """The loss and its options. The default is the trainer's."""
     router_loss_coefficient: Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)] = 0.0

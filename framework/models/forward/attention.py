@@ -60,11 +60,6 @@ def current_tree() -> TokenTree | None:
     return None if mask is None else mask.tree
 
 
-def is_tree(mask: Any) -> bool:
-    """Return whether a layer's argument is a token tree that was passed as the attention mask."""
-    return isinstance(mask, _TreeMask)
-
-
 def stock_attention(model: Any) -> str:
     """Return the name of the attention that the model uses without a tree, such as "sdpa"."""
     return str(model.config._attn_implementation).removeprefix(_PREFIX)

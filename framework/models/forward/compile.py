@@ -4,6 +4,7 @@ The compiler fuses norms, casts, rotations and activations, so that they cross t
 the recurrent scans are single operations in that graph (`ops/eager_call.py`).
 """
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -54,8 +55,9 @@ class CompiledForward:
         warns: Whether to print that. The start-up check has a message of its own.
     """
 
-    def __init__(self, forward: Callable[..., Any]) -> None:
-        self.eager, self.compiled = forward, torch.compile(forward, dynamic=False, backend=_compile_graph)
+    def __init__(self, forward: Callable[..., Any], backend: Any = None) -> None:
+        self.eager = forward
+        self.compiled = torch.compile(forward, dynamic=False, backend=_configured(backend or BACKEND))
         self.is_on = self.warns = False
         self.failure: str | None = None
 
@@ -98,13 +100,12 @@ def enable_compilation(model: nn.Module) -> list[CompiledForward]:
     return forwards
 
 
-def compile_seconds() -> float:
-    """Return the time that this process has spent compiling."""
-    return torch._dynamo.utils.calculate_time_spent().get("entire_frame_compile", 0.0)
+@functools.cache  # Layers share a graph only if they have the same backend object.
+def _configured(backend: Any) -> Callable[..., Any]:
+    return functools.partial(_compile_graph, torch._dynamo.lookup_backend(backend))
 
 
-def _compile_graph(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-    backend = torch._dynamo.lookup_backend(BACKEND)
+def _compile_graph(backend: Callable[..., Any], graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     with (
         # The cache's key does not cover the backward formulas of custom operations.
         torch.compiler.config.patch(cache_key_tag=f"espalier {__version__}"),
