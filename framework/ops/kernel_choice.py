@@ -10,9 +10,10 @@ from torch import Tensor
 
 from framework.core.console import warn
 from framework.core.errors import first_line
+from framework.core.runtime.true_fp32 import true_fp32
 
 # Each bounds the error relative to a tensor's norm, at a few times the dtype's rounding error.
-_TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
 @dataclass(frozen=True)
@@ -58,19 +59,20 @@ def require_close(actual: Sequence[Tensor], expected: Sequence[Tensor], dtype: t
     for result, reference in zip(actual, expected, strict=True):
         result, reference = result.detach().float(), reference.detach().float()
         error = float((result - reference).norm() / reference.norm())
-        if not error <= _TOLERANCES[dtype]:  # Written this way, a NaN fails too.
+        if not error <= TOLERANCES[dtype]:  # Written this way, a NaN fails too.
             raise ValueError(f"it differs from the reference by {error:.2%}")
 
 
 @contextmanager
 def _isolated_from_caller(device: torch.device) -> Iterator[None]:
-    """Run a check outside the caller's autograd, autocast and random state.
+    """Run a check outside the caller's autograd, autocast, TF32 and random state.
 
     The first check may happen inside a training step, which must neither record its work nor lose random numbers to it.
     """
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
+        true_fp32(),
         torch.autocast(device.type, enabled=False),
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
         torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),

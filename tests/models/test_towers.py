@@ -9,7 +9,7 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, modeling_utils
 
 from framework import pipeline
 from framework.core.errors import ConfigError
@@ -252,3 +252,12 @@ def test_a_model_that_needs_an_image_is_refused():
     AutoConfig.for_model("blip-2").save_pretrained("base")
     with pytest.raises(ConfigError, match="does not run on text alone"):
         source_of("base")
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "qwen3_5"])
+def test_transformers_has_nothing_to_say_about_the_attention_of_absent_towers(family, published, make, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(modeling_utils.logger, "warning", lambda message, *args, **kwargs: warnings.append(message))
+    trainer = make("sft", chats(2), {"model.name_or_path": published(family)})
+    assert trainer.engine.load().packed.packing == "tree"
+    assert [message for message in warnings if "attention implementation" in message] == []

@@ -73,7 +73,15 @@ def enable_tree_attention(model: Any) -> None:
     stock = "eager" if stock_attention(model) == "eager" else "sdpa"
     AttentionInterface.register(_PREFIX + stock, functools.partial(_attend, stock))
     AttentionMaskInterface.register(_PREFIX + stock, functools.partial(_make_mask, stock))
-    model.set_attn_implementation(_PREFIX + stock)
+    set_attention(model, _PREFIX + stock)
+
+
+def set_attention(model: Any, name: str) -> None:
+    """Set the attention of every part that the model has. transformers would warn about the configs of absent towers."""
+    config = model.config
+    in_use = {id(config.get_text_config()), *(id(getattr(module, "config", config)) for module in model.modules())}
+    parts = [key for key in config.sub_configs if id(getattr(config, key)) in in_use]
+    model.set_attn_implementation(dict.fromkeys(["", *parts], name))
 
 
 def _make_mask(stock: str, **arguments: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from framework.core.runtime.true_fp32 import true_fp32
 from framework.models.forward.packed import PackedModel
 from framework.models.forward.probe import is_close, probe_sequences
 from framework.models.lora import base_model_of
@@ -103,6 +104,7 @@ class Generator:
             self.scorer.takes_left_padding = self._test_left_padding()
         return self.scorer.takes_left_padding
 
+    @true_fp32()
     def _test_left_padding(self) -> bool:
         if self.scorer.packing == "single":
             return False

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from framework.core.console import warn
 from framework.core.errors import ConfigError, UserError, first_line
 from framework.core.runtime.device import Runtime, is_out_of_memory
-from framework.models.forward.attention import enable_tree_attention, stock_attention
+from framework.core.runtime.true_fp32 import true_fp32
+from framework.models.forward.attention import enable_tree_attention, set_attention, stock_attention
 from framework.models.forward.heads import TokenSplit, find_linear_head
 from framework.models.forward.packed import PackedModel
 from framework.models.forward.recurrent import enable_tree_recurrence, find_mixers, plain_recurrent_kernels
@@ -46,6 +47,7 @@ def build_scorer(model: Any, runtime: Runtime, longest: int) -> LabelScorer:
     return scorer
 
 
+@true_fp32()
 @plain_recurrent_kernels()
 def choose_packing(packed: PackedModel, longest: int) -> None:
     """Set `causal`, `packing` and `recurrence` of a packed model, for sequences of up to `longest` tokens."""
@@ -68,7 +70,7 @@ def choose_packing(packed: PackedModel, longest: int) -> None:
         packed.needs = _features_in_training(packed, sequences[-1])
         return
     if stock_attention(model) != model.config.get_text_config()._attn_implementation:
-        model.set_attn_implementation(stock)
+        set_attention(model, stock)
     packed.packing, packed.split, packed.recurrence = "padded", TokenSplit(), None
     if _differs(packed, sequences, expected):
         packed.packing = "single"
