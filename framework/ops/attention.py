@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from framework.core.runtime.device import compute_dtype
-from framework.ops.attention_cuda import flex_attention, varlen_attention
+from framework.ops.attention_cuda import flash3_attention, flex_attention, has_flash3, predates_flash, varlen_attention
 from framework.ops.attention_npu import fusion_attention
 from framework.ops.attention_plain import blockwise_attention
 from framework.ops.attention_reference import AttentionOptions, reference_attention
@@ -68,7 +68,9 @@ def candidates(kind: str, dtype: torch.dtype, needs: AttentionFeatures) -> list[
     is_plain = not needs.softcap and not needs.sinks and needs.width == needs.value_width
     takes_flash = is_plain and dtype != torch.float32 and needs.width <= 256 and needs.width % 8 == 0
     choices = []
-    if kind == "cuda" and takes_flash:
+    if kind == "cuda" and takes_flash and not needs.dropout and has_flash3():
+        choices.append(KernelChoice("flash3", "FlashAttention 3 is installed", flash3_attention))
+    if kind == "cuda" and takes_flash and not predates_flash():
         choices.append(KernelChoice("flash", "one variable-length call takes many segments", varlen_attention))
     if kind == "cuda" and not needs.dropout:
         choices.append(KernelChoice("flex", "flash does not take these layers here", flex_attention))

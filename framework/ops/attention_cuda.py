@@ -2,14 +2,33 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import attention as torch_attention
 
 from framework.ops.attention_pieces import SegmentRun, attend_in_pieces, segment_runs
 from framework.ops.attention_reference import AttentionOptions
 from framework.ops.tree import TokenTree
+
+# Flex attention is compiled again for each window, soft cap, dtype and gradient mode, and for short rows. Past the
+# limit, which is 8 by default, it would run unfused and keep all scores. A soft cap cannot be traced as a variable.
+_FLEX_COMPILER_SETTINGS = {"recompile_limit": 128, "specialize_float": True}
+
+
+def predates_flash() -> bool:
+    """Return whether the GPU is older than Ampere, and so has no flash attention."""
+    return torch.cuda.is_available() and torch.cuda.get_device_capability()[0] < 8
+
+
+def has_flash3() -> bool:
+    """Return whether FlashAttention 3 is installed on a Hopper GPU, and the user has not activated another version."""
+    if find_spec("flash_attn_interface") is None or torch_attention.current_flash_attention_impl() not in (None, "FA3"):
+        return False
+    return torch.cuda.get_device_capability()[0] == 9
 
 
 def varlen_attention(query: Tensor, key: Tensor, value: Tensor, tree: TokenTree, options: AttentionOptions) -> Tensor:
@@ -17,10 +36,27 @@ def varlen_attention(query: Tensor, key: Tensor, value: Tensor, tree: TokenTree,
     return attend_in_pieces(query, key, value, _Flash(), tree.derived(segment_runs), options)
 
 
+def flash3_attention(query: Tensor, key: Tensor, value: Tensor, tree: TokenTree, options: AttentionOptions) -> Tensor:
+    """Attend as `varlen_attention` does, with FlashAttention 3, which has no dropout."""
+    return attend_in_pieces(query, key, value, _Flash(uses_flash3=True), tree.derived(segment_runs), options)
+
+
+@dataclass(frozen=True)
 class _Flash:
     """The two calls behind torch's `varlen_attn`, which itself has no dropout, and no grouped heads in torch 2.11."""
 
+    uses_flash3: bool = False
+
+    def _activate(self) -> None:
+        """torch swaps the kernel of these calls for the whole process, so each call makes sure of its own."""
+        is_active = torch_attention.current_flash_attention_impl() == "FA3"
+        if self.uses_flash3 and not is_active:
+            torch_attention.activate_flash_attention_impl("FA3")
+        elif is_active and not self.uses_flash3:
+            torch_attention.restore_flash_attention_impl()
+
     def forward(self, inputs: Sequence[Tensor], piece: SegmentRun, options: AttentionOptions) -> Sequence[Tensor]:
+        self._activate()
         positional, named = _flash_arguments(piece, options)
         output, log_sum, random_state, unused, _ = torch.ops.aten._flash_attention_forward(
             *(tensor.contiguous() for tensor in inputs), *positional, False, **named
@@ -35,6 +71,7 @@ class _Flash:
         piece: SegmentRun,
         options: AttentionOptions,
     ) -> Sequence[Tensor]:
+        self._activate()
         positional, named = _flash_arguments(piece, options)
         output, log_sum, random_state, unused = saved
         contiguous = (tensor.contiguous() for tensor in inputs)
@@ -86,7 +123,17 @@ def _block_mask(tree: TokenTree, window: int | None) -> Any:
 def _compiled() -> tuple[Any, Any]:
     from torch.nn.attention import flex_attention as flex
 
-    return torch.compile(flex.create_block_mask, dynamic=True), torch.compile(flex.flex_attention, dynamic=True)
+    return _compile(flex.create_block_mask), _compile(flex.flex_attention)
+
+
+def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
+    compiled = torch.compile(function, dynamic=True)
+
+    def call(*arguments: Any, **options: Any) -> Any:
+        with torch._dynamo.config.patch(_FLEX_COMPILER_SETTINGS):
+            return compiled(*arguments, **options)
+
+    return call
 
 
 @functools.cache

@@ -1,13 +1,16 @@
 """Tests the accelerators' attention kernels under emulation, and on the real devices where there are any."""
 
+import functools
+import itertools
 import sys
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from torch.nn.attention import flex_attention
+from torch.nn.attention import current_flash_attention_impl, flex_attention, restore_flash_attention_impl
 
 from framework.ops import AttentionOptions, TokenTree, attention, attention_cuda, reference_attention, tree_attention
 from framework.ops.attention import AttentionFeatures, candidates, check_kernel, choose_attention
@@ -127,6 +130,81 @@ def test_a_kernel_that_differs_is_named_and_the_next_is_used(emulated, monkeypat
     monkeypatch.setattr(attention_cuda, "_compiled", lambda: 1 / 0)
     last = choose(CPU, torch.float32, needs)
     assert (last.name, last.reason) == ("blockwise", "flex failed its check")
+
+
+@pytest.fixture
+def flash3(emulated, monkeypatch):
+    """A Hopper GPU with FlashAttention 3, which torch really activates. It lists the version that served each call."""
+    Path("flash_attn_interface.py").touch()
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setattr(torch.ops, "flash_attn_3", SimpleNamespace(fwd=None, bwd=None), raising=False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    monkeypatch.setattr(attention, "candidates", lambda kind, dtype, needs: candidates("cuda", torch.bfloat16, needs))
+    served = SimpleNamespace(versions=[], factor=1)
+
+    def call(operation, *given, **options):
+        served.versions.append(current_flash_attention_impl())
+        first, *rest = operation(*given, **options)
+        is_scaled = served.versions[-1] and operation is emulations.flash_attention_backward
+        return first * served.factor if is_scaled else first, *rest
+
+    for name in ("flash_attention_forward", "flash_attention_backward"):
+        monkeypatch.setattr(torch.ops.aten, f"_{name}", functools.partial(call, getattr(emulations, name)))
+    yield served
+    sys.modules.pop("flash_attn_interface", None)
+    if current_flash_attention_impl():
+        restore_flash_attention_impl()
+
+
+def test_flash3_serves_both_passes_of_its_layers_and_none_with_dropout(flash3, monkeypatch):
+    choose, needs = choose_attention.__wrapped__, AttentionFeatures(8, 8)
+    choices = [choose(CPU, torch.float32, replace(needs, dropout=dropout)) for dropout in (False, True)]
+    assert [choice.name for choice in choices] == ["flash3", "flash"]
+    tree = TokenTree([np.arange(9, dtype=np.int32)])
+    query, key, value = random_inputs(tree)
+    flash3.versions.clear()
+    for choice in choices:
+        query = choice.implementation(query, key, key, tree, AttentionOptions(0.3))
+    query.sum().backward()
+    assert flash3.versions == ["FA3", None, None, "FA3"]
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 0))
+    assert choose(CPU, torch.float32, needs).name == "flash"
+
+
+def test_a_flash3_that_fails_its_check_is_switched_off_again(flash3, capsys):
+    flash3.factor = 2
+    assert choose_attention.__wrapped__(CPU, torch.float32, AttentionFeatures(8, 8)).name == "flash"
+    assert current_flash_attention_impl() is None
+    assert "flash3 failed its check" in capsys.readouterr().err
+
+
+def test_flash_is_not_tried_before_ampere(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 5))
+    assert [choice.name for choice in candidates("cuda", torch.float16, AttentionFeatures(64, 64))] == ["flex"]
+
+
+@pytest.mark.slow
+def test_flex_attention_traces_a_soft_cap_with_gradients_and_stays_compiled(monkeypatch):
+    """It is traced as on a GPU, and the graph then runs in torch's plain operations."""
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda *tensors: None)
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    attend = attention_cuda._compile(flex_attention.flex_attention)
+    monkeypatch.setattr(attention_cuda, "_compiled", lambda: (flex_attention.create_block_mask, attend))
+    ids = np.arange(60, dtype=np.int32)
+    # With a limit of 1 in place of 8, a second graph shows that it has been raised.
+    with torch._dynamo.config.patch(recompile_limit=1, fail_on_recompile_limit_hit=True):
+        for softcap, length in itertools.product((1.5, 3.0), (30, 41)):
+            tree = TokenTree([ids[:length], np.r_[ids[:14], ids[50:]]])
+            assert_matches(attention_cuda.flex_attention, tree, AttentionOptions(0.3, softcap=softcap))
+        assert (torch._dynamo.config.recompile_limit, torch._dynamo.config.specialize_float) == (1, False)
+    assert len(graphs) == 2
 
 
 def test_the_check_notices_dropout_that_is_ignored_or_not_replayed(emulated):
