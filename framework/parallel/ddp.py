@@ -1,12 +1,13 @@
 """The strategy for torch's DistributedDataParallel, which keeps the full model on every rank."""
 
 import warnings
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from framework.core.capabilities import Capability, declares
 from framework.core.runtime import distributed
@@ -43,7 +44,9 @@ class DistributedDataParallel(Strategy):
         distributed.join(even_alone=True)
         self.data_group = process_group
         self.in_step = broadcast_buffers  # Otherwise only a step's last backward pass communicates.
-        self._needs_warm_up = self.replicas > 2 and not static_graph
+        self._needs_warm_up = not static_graph
+        self._uses_bucket_views = gradient_as_bucket_view
+        self._bucket_views: dict[Tensor, Tensor] = {}
         if find_unused_parameters is None:
             find_unused_parameters = _may_have_unused_parameters(module)
         on_cpu = next(module.parameters()).device.type == "cpu"
@@ -66,28 +69,56 @@ class DistributedDataParallel(Strategy):
         if self._needs_warm_up:
             self._needs_warm_up = False
             self._warm_up()
-        return super().forward_backward(micro_batches, *arguments)
+        metrics = super().forward_backward(micro_batches, *arguments)
+        self._note_bucket_views()
+        return metrics
 
     def _warm_up(self) -> None:
-        """Run one backward pass on the filler, so that a resumed run's first step rounds as in an uninterrupted run.
+        """Run two passes on the filler, after which torch has rebuilt its gradient buckets, and their views are known.
 
-        torch rebuilds its gradient buckets after the first backward pass. With more than two ranks, that changes the
-        order of their sums.
+        With more than two ranks, the buckets decide the order of sums. So this also makes a resumed run's first step
+        round as in an uninterrupted run.
         """
         device = self.packed.runtime.device
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-            (self(self.packed.filler).sum() * 0).backward()
+            for _ in range(2):
+                self.zero_grad()
+                (self(self.packed.filler).sum() * 0).backward()
+        self._note_bucket_views()
         self.zero_grad()
+
+    def _note_bucket_views(self) -> None:
+        """Call this after a synchronized pass, which leaves each gradient as a view of its bucket."""
+        if self._uses_bucket_views:
+            self._bucket_views |= {p: p.grad for p in self.parameters() if p.grad is not None}
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
         module = self.engine if torch.is_grad_enabled() else self.module
         return module(*inputs, **named)
 
     def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
-        return nullcontext() if is_last else self.engine.no_sync()
+        return nullcontext() if is_last else self._accumulating_in_buckets()
+
+    @contextmanager
+    def _accumulating_in_buckets(self) -> Iterator[None]:
+        """Add gradients up in the buckets, where torch would allocate a second set until the step's last pass.
+
+        A parameter gets its view back only when a gradient arrives. One that gets none keeps None, so that the
+        optimizer leaves it alone, as it does in one process.
+        """
+        with self.engine.no_sync(), ExitStack() as hooks:
+            for parameter, view in self._bucket_views.items():
+                if parameter.grad is None and parameter.requires_grad:
+                    hooks.enter_context(parameter.register_hook(partial(_restore_view, parameter, view)))
+            yield
 
     def average_gradients(self) -> None:
         """Do nothing, since the last backward pass has averaged them."""
+
+
+def _restore_view(parameter: Tensor, view: Tensor, gradient: Tensor | None) -> None:
+    if gradient is not None and parameter.grad is None:
+        parameter.grad = view.zero_()
 
 
 def _may_have_unused_parameters(module: nn.Module) -> bool:
