@@ -1,5 +1,7 @@
 """A run's memory budget: the plan for its model, rows and device, and what to do when memory runs out."""
 
+import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -8,10 +10,12 @@ from typing import Any
 from framework.core.console import warn
 from framework.core.errors import ConfigError, TrainingError
 from framework.core.runtime import distributed
+from framework.core.runtime.host_memory import free_host_memory
 from framework.data import Batch
 from framework.data.batch import LongPrefixes
-from framework.engine.memory import USABLE, Footprint, MemoryPlan, plan_memory, shortage
+from framework.engine.memory import GIB, USABLE, Footprint, MemoryPlan, Savings, plan_memory, shortage
 from framework.engine.model_setup import ModelSetup
+from framework.models.forward.activation_checkpointing import LongBatches
 from framework.models.forward.activations import measure_activations
 from framework.models.forward.recurrent import takes_fla
 from framework.models.loading.size import ModelSize, as_trained
@@ -19,7 +23,8 @@ from framework.ops import head, head_cuda
 from framework.ops.tree import TokenTree
 from framework.parallel.section import parallel_section
 
-_MAX_CEILING = 2**20
+# Pinned memory cannot be swapped out, so offloaded checkpoints leave the rest to the data and the page cache.
+_HOST_SHARE = 0.8
 
 
 class MemoryBudget:
@@ -31,51 +36,70 @@ class MemoryBudget:
         setup: The run's model and strategy.
         largest: The number of tokens in the largest row, which no micro-batch can split.
         ideal: The micro-batch size, in tokens, beyond which a larger one gains no speed.
+        uses_dropout: Whether the model's dropout is on in training.
     """
 
-    def __init__(self, setup: ModelSetup, largest: int, ideal: int) -> None:
+    def __init__(self, setup: ModelSetup, largest: int, ideal: int, uses_dropout: bool = False) -> None:
         cfg, runtime, source, traits = setup.cfg, setup.runtime, setup.source, setup.traits
         resident = setup.resident_bytes
         on_cpu = runtime.device.type == "cpu"
         model = as_trained(setup.model if source.trust_remote_code else source.meta_model, source.lora)
-        has_fused_scans = takes_fla(runtime.device)
+        how = runtime.dtype, setup.frozen_in_half_precision, takes_fla(runtime.device), uses_dropout
         self.footprint = Footprint(
             ModelSize.of(model, source.lora),
             itemsize=runtime.dtype.itemsize,
             frozen_itemsize=runtime.dtype.itemsize if setup.frozen_in_half_precision else 4,
             states=Footprint.states_of(cfg.train.optimizer),
             head_bytes=head.KEPT_BYTES if on_cpu else head.ACCELERATOR_KEPT_BYTES + head_cuda.RUN_BYTES,
+            host_room=host_room(runtime.device.type),
+            may_tile=traits.supports_tiles,
             zero_stage=traits.zero_stage,
             replicas=distributed.world_size() // traits.layout.processes,
             layout=traits.layout,
-            measure=cache(
-                partial(measure_activations, model, runtime.dtype, setup.frozen_in_half_precision, has_fused_scans)
-            ),
+            measure=cache(partial(measure_activations, model, *how)),
         )
         self.free, self.largest = min(distributed.gather(runtime.free_memory() + resident)), largest
         self._offloads = traits.offloads
         self._max_tokens, self._checkpointing = cfg.train.dataloader.max_tokens, cfg.train.activation_checkpointing
-        self.plan = plan_memory(self.footprint, self.free, largest, ideal, self._max_tokens, self._checkpointing)
+        self._activation_offload = cfg.train.activation_offload
+        self.plan = plan_memory(
+            self.footprint, self.free, largest, ideal, self._max_tokens, self._checkpointing, self._activation_offload
+        )
         self.ceiling = self._most_tokens_that_fit()
         inputs = self._max_tokens, self._checkpointing, runtime.device.type, distributed.world_size()
         # Checkpoints of format 1 hold this text, in which the parallel layout is spelt `Layout(...)`.
         self._setting = repr((*inputs, parallel_section(cfg))).replace("ParallelLayout(", "Layout(")
+        if self._activation_offload != "auto":
+            self._setting += f" activation_offload={self._activation_offload}"
 
     @property
     def long_prefixes(self) -> LongPrefixes:
         """How far rows that share a long prefix may exceed the plan's micro-batch size together."""
         return LongPrefixes(self.ceiling, is_budget_firm=self._max_tokens != "auto")
 
+    @property
+    def long_batches(self) -> LongBatches:
+        """Above how many of a rank's tokens the layers offload their checkpoints, and run in tiles."""
+        limit, (offload, tiles) = self.plan.long_tokens // self.footprint.token_shards, self.plan.savings
+        offload_above = 0 if self._activation_offload is True else limit
+        return LongBatches(offload_above if offload else math.inf, limit if tiles else math.inf)
+
     def require_room(self) -> None:
         """Refuse a model that does not fit. A user who sets both sizes may know better, and is only warned."""
-        if self._offloads or self.footprint.fits(self.largest, self.plan.recompute, self.free - self.footprint.fixed):
+        footprint, plan = self.footprint, self.plan
+        if plan.savings.offload and 0 < footprint.host_room < (needed := footprint.offloaded(self.largest)):
+            warn(
+                f"train.activation_offload: the largest row needs {needed / GIB:.1f} GiB of host memory, which has "
+                f"{footprint.host_room / GIB:.1f} GiB to spare. If the process is killed, lower max_length."
+            )
+        if self._offloads or footprint.fits(self.largest, plan.recompute, self.free - footprint.fixed, plan.savings):
             return
         if "auto" in (self._max_tokens, self._checkpointing):
             raise ConfigError(f"model.name_or_path: this model does not fit. {self._shortage()}")
         warn(f"this model may not fit. {self._shortage()}")
 
     def shrink(self, micro_batches: Sequence[Batch], step: int) -> None:
-        """After memory has run out, halve the micro-batches or, if each is one row, checkpoint activations."""
+        """After memory has run out, halve the micro-batches or, if each is one row, checkpoint, offload and tile."""
         shared = [batch for batch in micro_batches if len(batch.examples) > 1]
         sizes = [sum(row.tokens for row in batch.examples) for batch in shared]
         trees = (TokenTree([sequence.input_ids for sequence in batch.sequences]) for batch in shared)
@@ -90,6 +114,11 @@ class MemoryBudget:
             remedy = f"in micro-batches of up to {max_tokens:,} tokens"
         elif self._checkpointing == "auto" and not self.plan.recompute:
             self.plan, remedy = replace(self.plan, recompute=True), "with activation checkpointing"
+        elif self.plan.recompute and (savings := self._further_savings()) is not None:
+            failed = max((row.tokens for batch in micro_batches for row in batch.examples), default=0)
+            limit = min(failed // 2, self.plan.long_tokens or failed)
+            self.plan = replace(self.plan, savings=savings, long_tokens=limit)
+            remedy = "with MLPs in tiles" if savings.tiles else "with checkpoints in host memory"
         else:
             raise self.exhausted(step)
         warn(f"step {step} ran out of memory, and is taken again {remedy}.")
@@ -100,19 +129,35 @@ class MemoryBudget:
 
     def state_dict(self) -> dict[str, Any]:
         plan = {"max_tokens": self.plan.max_tokens, "recompute": self.plan.recompute, "ceiling": self.ceiling}
+        plan |= {**self.plan.savings._asdict(), "long_tokens": self.plan.long_tokens}
         return {"setting": self._setting, **plan}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take the saved plan if the settings are the same, so that a resumed run rounds as the first one did."""
         if state.get("setting") == self._setting:
-            self.plan = MemoryPlan(state["max_tokens"], state["recompute"], "as before the checkpoint")
+            savings = Savings(state.get("offload", False), state.get("tiles", False))
+            reason, long_tokens = "as before the checkpoint", state.get("long_tokens", 0)
+            self.plan = MemoryPlan(state["max_tokens"], state["recompute"], reason, savings, long_tokens)
             self.ceiling = state.get("ceiling", 0)
 
     def _most_tokens_that_fit(self) -> int:
-        """Return a power of two, so that small changes in free memory do not change how a run rounds."""
         room = USABLE * (self.free - self.footprint.fixed)
-        sizes = (2**power for power in range(_MAX_CEILING.bit_length()))
-        return max((size for size in sizes if self.footprint.activations(size, self.plan.recompute) <= room), default=0)
+        return self.footprint.most_tokens(self.plan.recompute, room, Savings(offload=self._activation_offload is True))
+
+    def _further_savings(self) -> Savings | None:
+        """Return the cheapest choice that adds to the plan's savings, or None if there is none."""
+        now, choices = self.plan.savings, self.footprint.choices_of_savings(self.largest, self._activation_offload)
+        return next(
+            (new for new in choices if new != now and new.offload >= now.offload and new.tiles >= now.tiles), None
+        )
 
     def _shortage(self) -> str:
-        return shortage(self.footprint, self.free, self.largest, self.plan.recompute)
+        plan = self.plan
+        return shortage(self.footprint, self.free, self.largest, plan.recompute, plan.savings, self._activation_offload)
+
+
+def host_room(device_type: str) -> float:
+    """Return the host memory that each rank's offloaded checkpoints may take. All ranks call it together."""
+    if device_type == "cpu":
+        return 0
+    return min(distributed.gather(_HOST_SHARE * free_host_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))

@@ -108,7 +108,8 @@ class Engine:
     @cached_property
     def budget(self) -> MemoryBudget:
         """The memory plan. It needs no weights, so that a model that does not fit is refused before they load."""
-        return MemoryBudget(self.setup, self.workload.largest_unit(), self.workload.default_max_tokens())
+        workload = self.workload
+        return MemoryBudget(self.setup, workload.largest_unit(), workload.default_max_tokens(), workload.uses_dropout)
 
     @cached_property
     def generator(self) -> Generator:
@@ -134,6 +135,8 @@ class Engine:
     def cut(self, strategy: Strategy, units: Sequence[Example], max_tokens: int) -> list[Batch]:
         """Return this rank's micro-batches for the trained model's or a frozen model's `strategy`."""
         strategy.packed.long_prefixes = self.budget.long_prefixes
+        if self.budget.plan.savings.tiles:  # A reference pass needs them too, and comes before `prepare_training`.
+            enable_activation_checkpointing(strategy.packed.model, self.budget.long_batches)
         return strategy.cut(units, max_tokens)
 
     def generate(self, prompts: Sequence[Tokens], settings: GenerationSettings) -> list[list[int]]:
@@ -144,8 +147,7 @@ class Engine:
     def prepare_training(self, total_steps: int, steps_per_epoch: int, scheduler: LRScheduler | None) -> None:
         """Build the optimizer, the schedule and the loss scale. A ready `scheduler` replaces the config's."""
         self.optimizer = self.strategy.optimizer
-        if self.budget.plan.recompute:
-            enable_activation_checkpointing(self.setup.model)
+        self._checkpoint_as_planned()
         if coefficient := self.cfg.train.router_loss_coefficient:
             self._router_loss = RouterLoss(self.strategy, coefficient)
         section = self.cfg.train.lr_scheduler
@@ -206,6 +208,10 @@ class Engine:
             self.loaded.packed.prepared(batch)
         return MicroBatches(units, batches)
 
+    def _checkpoint_as_planned(self) -> None:
+        if self.budget.plan.recompute:
+            enable_activation_checkpointing(self.setup.model, self.budget.long_batches)
+
     def _with_retries(self, rows: Sequence[Example], run: Callable[[MicroBatches], T]) -> T:
         """Call `run` on the micro-batches of `rows`, and again with a smaller memory plan if memory runs out."""
         while True:
@@ -223,8 +229,7 @@ class Engine:
             self.runtime.empty_cache()
             self.budget.shrink(micro.batches, self._step + 1)
             self.prefetcher.clear()
-            if self.budget.plan.recompute:
-                enable_activation_checkpointing(self.setup.model)
+            self._checkpoint_as_planned()
             self.seed_step()
 
     def _collect(self, micro: MicroBatches) -> ModelOutput:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from framework.core.config.schema import Lora
 from framework.core.errors import bullets
@@ -14,11 +14,22 @@ GIB = 2**30
 # Activations may take this share of what weights and optimizer leave free. The rest is for what is not estimated.
 USABLE = 0.75
 MIN_TOKENS = 128
+_MAX_TOKENS = 2**20
 # A model is taken to need less than this many times the activations of a Llama of its size.
 _AMPLE = 64
 # How many tensors of a parameter's size each optimizer keeps. Any other is taken to be like Adam.
 _OPTIMIZER_STATES: dict[str, float] = {"SGD": 0, "Adafactor": 0, "Adagrad": 1, "ASGD": 1, "Muon": 1, "RMSprop": 1}
 _OPTIMIZER_STATES["AdamW8bit"] = 2 * (1 / 4 + 1 / 256)  # A byte an entry, and a scale for each block.
+
+
+class Savings(NamedTuple):
+    """What saves memory beyond activation checkpointing: checkpoints in host memory, and MLPs in tiles."""
+
+    offload: bool = False
+    tiles: bool = False
+
+
+NO_SAVINGS = Savings()
 
 
 @dataclass(frozen=True)
@@ -31,10 +42,13 @@ class Footprint:
         frozen_itemsize: Bytes per element of the frozen matrices.
         states: How many tensors the optimizer keeps for each trained parameter.
         head_bytes: The most memory that the head spends on logits.
+        host_room: The host memory that offloaded checkpoints may take. It is 0 on CPU, where offloading frees nothing.
+        may_tile: Whether the strategy can run MLPs in tiles.
         zero_stage: What is sharded across replicas, as ZeRO numbers it. FSDP is stage 3.
         replicas: The number of data-parallel replicas.
         layout: The tensor, pipeline and context sizes.
-        measure: Returns the activations of this model, or None to take those of a Llama of its size.
+        measure: Returns the activations of this model, with `tiles` or not, or None to take those of a Llama of its
+            size.
         quantization: The format of the frozen linear matrices, `nf4` or `int8`, if they are quantized.
         quantizes_experts: Whether fused experts then have that format too.
         may_quantize: Whether the strategy takes quantized weights and 8-bit optimizer state.
@@ -45,10 +59,12 @@ class Footprint:
     frozen_itemsize: int
     states: float
     head_bytes: int
+    host_room: float = 0
+    may_tile: bool = True
     zero_stage: int = 0
     replicas: int = 1
     layout: ParallelLayout = ParallelLayout()  # noqa: RUF009
-    measure: Callable[[], Activations | None] = lambda: None
+    measure: Callable[..., Activations | None] = lambda tiles: None
     quantization: str | None = None
     quantizes_experts: bool = True
     may_quantize: bool = True
@@ -84,20 +100,46 @@ class Footprint:
         gradients = trained // self._shards_from_stage(2)
         return self.weights + gradients + int(self.states * trained) // self._shards_from_stage(1)
 
-    def activations(self, tokens: int, recompute: bool) -> int:
+    def activations(self, tokens: int, recompute: bool, savings: Savings = NO_SAVINGS) -> int:
         """Return the memory of a micro-batch of `tokens`, with or without activation checkpointing."""
-        return self._activations(self.measure() or self._typical, tokens, recompute)
+        parts = self.measure(tiles=savings.tiles) or self._typical
+        return self._activations(parts, tokens, recompute, savings.offload and self.host_room > 0)
 
-    def fits(self, tokens: int, recompute: bool, room: float) -> bool:
+    def fits(self, tokens: int, recompute: bool, room: float, savings: Savings = NO_SAVINGS) -> bool:
         """Return whether those activations fit in `room`. Measuring takes up to seconds, so a clear case skips it."""
         is_clear = _AMPLE * self._activations(self._typical, tokens, False) <= room
-        return is_clear or self.activations(tokens, recompute) <= room
+        return is_clear or self.activations(tokens, recompute, savings) <= room
+
+    def most_tokens(self, recompute: bool, room: float, savings: Savings = NO_SAVINGS) -> int:
+        """Return a power of two that fits, so that small changes in free memory do not change how a run rounds."""
+        sizes = (2**power for power in range(_MAX_TOKENS.bit_length()))
+        return max((size for size in sizes if self.activations(size, recompute, savings) <= room), default=0)
+
+    def offloaded(self, tokens: int) -> int:
+        """Return the host memory that the checkpoints of a micro-batch take when they are offloaded."""
+        return tokens * self.size.layers * (self.measure(tiles=False) or self._typical).states // self.token_shards
+
+    def choices_of_savings(self, tokens: int, offload: Any) -> list[Savings]:
+        """Return the savings that are possible under `train.activation_offload`, the cheapest in time first."""
+        if offload != "auto":
+            offloads = [offload]
+        else:
+            offloads = [False, True] if self.host_room and self.offloaded(tokens) <= self.host_room else [False]
+        return [
+            Savings(choice, tiles) for tiles in ([False, True] if self.may_tile else [False]) for choice in offloads
+        ]
+
+    @property
+    def token_shards(self) -> int:
+        """Over how many ranks the tokens of a micro-batch are split between two layers."""
+        tensor, _, context = self.layout.sizes
+        return context * (tensor if self.layout.sequence_parallel else 1)
 
     @property
     def _typical(self) -> Activations:
         return self.size.typical_activations(self.itemsize, self.frozen_itemsize)
 
-    def _activations(self, parts: Activations, tokens: int, recompute: bool) -> int:
+    def _activations(self, parts: Activations, tokens: int, recompute: bool, offload: bool = False) -> int:
         size, (tensor, _, context) = self.size, self.layout.sizes
         # Tensor parallelism splits a layer but for about four fp32 tensors of the model's width between its blocks.
         # Pipeline stages change nothing: the first has fewer layers, but as many more micro-batches in flight.
@@ -109,7 +151,10 @@ class Footprint:
             return tokens * per_token // context + (memory.constant // tensor if has_copies else 0)
 
         if recompute:
-            kept = tokens * parts.checkpoints // (between_shards * context)
+            # With offloading, the checkpoint that backward needs next is on its way back while a layer runs.
+            kept = (
+                tokens * (min(parts.states, parts.checkpoints) if offload else parts.checkpoints) // self.token_shards
+            )
             temporary = of_layers(parts.largest_layer, 1)
         else:
             kept = of_layers(parts.layers, size.layers, has_copies=not self._casts_weights_again)
@@ -130,17 +175,25 @@ class Footprint:
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """The tokens in a micro-batch, whether activations are checkpointed, and the reason for that size."""
+    """The tokens in a micro-batch, whether activations are checkpointed, and the reason for that size.
+
+    The `savings` apply to micro-batches of more than `long_tokens` tokens.
+    """
 
     max_tokens: int
     recompute: bool
     reason: str
+    savings: Savings = NO_SAVINGS
+    long_tokens: int = 0
 
 
-def plan_memory(footprint: Footprint, free: int, largest: int, ideal: int, tokens: Any, recompute: Any) -> MemoryPlan:
-    """Settle whichever of `tokens` and `recompute` is `auto`.
+def plan_memory(
+    footprint: Footprint, free: int, largest: int, ideal: int, tokens: Any, recompute: Any, offload: Any = "auto"
+) -> MemoryPlan:
+    """Settle whichever of `tokens`, `recompute` and `offload` is `auto`.
 
     Smaller micro-batches are tried before activation checkpointing, down to a quarter of the `ideal` size.
+    Offloading and tiles come last, and only for the micro-batches that do not fit without them.
 
     Args:
         footprint: The estimate.
@@ -149,36 +202,58 @@ def plan_memory(footprint: Footprint, free: int, largest: int, ideal: int, token
         ideal: The micro-batch size, in tokens, beyond which a larger one gains no speed.
         tokens: The config's `train.dataloader.max_tokens`.
         recompute: The config's `train.activation_checkpointing`.
+        offload: The config's `train.activation_offload`.
     """
-
-    def fits(count: int, checkpoints: bool) -> bool:
-        return footprint.fits(count, checkpoints, USABLE * (free - footprint.fixed))
+    room, always = USABLE * (free - footprint.fixed), Savings(offload=offload is True)
 
     if recompute == "auto":
-        recompute = not fits(max(largest, ideal // 4 if tokens == "auto" else tokens), False)
-    if tokens != "auto":
-        return MemoryPlan(tokens, recompute, "as configured")
-    tokens = ideal
-    while tokens > MIN_TOKENS and not fits(tokens, recompute):
-        tokens //= 2
-    reason = "more would gain nothing" if tokens == ideal else f"what {free / GIB:.1f} GiB of free memory allow"
-    return MemoryPlan(tokens, recompute, reason)
+        least = max(largest, ideal // 4 if tokens == "auto" else tokens)
+        recompute = always.offload or not footprint.fits(least, False, room)
+    reason = "as configured"
+    if tokens == "auto":
+        tokens = ideal
+        while tokens > MIN_TOKENS and not footprint.fits(tokens, recompute, room, always):
+            tokens //= 2
+        reason = "more would gain nothing" if tokens == ideal else f"what {free / GIB:.1f} GiB of free memory allow"
+    longest = max(largest, tokens)
+    if not recompute or room <= 0 or footprint.fits(longest, True, room, always):
+        return MemoryPlan(tokens, recompute, reason, always)
+    choices = footprint.choices_of_savings(longest, offload)
+    fitting = (choice for choice in choices if footprint.fits(longest, True, room, choice))
+    return MemoryPlan(tokens, True, reason, next(fitting, choices[-1]), footprint.most_tokens(True, room, always))
 
 
-def shortage(footprint: Footprint, free: int, largest: int, recompute: bool) -> str:
+def shortage(
+    footprint: Footprint, free: int, largest: int, recompute: bool, savings: Savings = NO_SAVINGS, offload: Any = "auto"
+) -> str:
     """Return a message with the estimate, and with the settings under which the run would fit."""
+    settings = [(setting, changed, offload) for setting, changed, _ in _remedies(footprint, recompute, free, largest)]
+    if offload is False and 0 < footprint.offloaded(largest) <= footprint.host_room:
+        setting = "train.activation_offload=true" + ("" if recompute else " train.activation_checkpointing=true")
+        settings.insert(0, (setting, footprint, True))
     remedies = []
-    for setting, changed, checkpoints in _remedies(footprint, recompute, free, largest):
-        needed = changed.fixed + changed.activations(largest, checkpoints)
-        if needed <= free:
-            remedies.append(f"{setting}: about {needed / GIB:.1f} GiB")
-    activations = footprint.activations(largest, recompute)
+    for setting, changed, offloads in settings:
+        for choice in changed.choices_of_savings(largest, offloads) if changed.fixed < free else ():
+            if (needed := changed.fixed + changed.activations(largest, True, choice)) <= free:
+                remedies.append(f"{setting}: about {needed / GIB:.1f} GiB{_describe(changed, largest, choice)}")
+                break
+    activations = footprint.activations(largest, recompute, savings)
+    offloaded = footprint.offloaded(largest)
+    lacks_host = 0 < footprint.host_room < offloaded and not savings.offload
     return (
         f"By estimate it needs {(footprint.fixed + activations) / GIB:.1f} GiB a device, and {free / GIB:.1f} GiB are "
         f"free: {footprint.fixed / GIB:.1f} for weights, gradients and optimizer state, and {activations / GIB:.1f} "
-        f"for the activations of the largest row, of {largest:,} tokens. "
+        f"for the activations of the largest row, of {largest:,} tokens{_describe(footprint, largest, savings)}. "
+        + (f"The host cannot spare {offloaded / GIB:.1f} GiB for train.activation_offload. " if lacks_host else "")
         + (f"These would fit:\n{bullets(remedies)}" if remedies else "Use a smaller model, or a lower max_length.")
     )
+
+
+def _describe(footprint: Footprint, tokens: int, savings: Savings) -> str:
+    parts = ["MLPs in tiles"] if savings.tiles else []
+    if savings.offload:
+        parts.append(f"{footprint.offloaded(tokens) / GIB:.1f} GiB of checkpoints in host memory")
+    return f", with {' and '.join(parts)}" if parts else ""
 
 
 def _remedies(now: Footprint, recompute: bool, free: int, largest: int) -> Iterator[tuple[str, Footprint, bool]]:

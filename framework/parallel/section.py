@@ -25,6 +25,8 @@ class StrategyTraits:
     """What is split across replicas: nothing (0), the optimizer's state (1), also gradients (2), also weights (3)."""
     offloads: bool
     """Whether some of the training state is kept off the device."""
+    supports_tiles: bool
+    """Whether MLPs may run in tiles."""
     layout: ParallelLayout
     """The tensor, pipeline and context sizes. They are all 1 for a strategy that takes no layout."""
     allows_half_precision_storage: bool
@@ -60,6 +62,7 @@ def strategy_traits(cfg: Mapping[str, Any]) -> StrategyTraits:
         shards=_shards(component),
         zero_stage=strategy_class.configured_zero_stage(section),
         offloads=strategy_class.configured_to_offload(section),
+        supports_tiles=strategy_class.supports_tiles,
         layout=section.get("layout", ParallelLayout()),
         allows_half_precision_storage=strategy_class.allows_half_precision_storage,
         supports_compile=strategy_class.supports_compile,

@@ -52,6 +52,8 @@ class Strategy(nn.Module):
     """The pip extra that it needs, which has the name of the package that it imports."""
     supports_compile: ClassVar[bool] = True
     """Whether it works with `train.compile`."""
+    supports_tiles: ClassVar[bool] = True
+    """Whether ranks may call the modules inside a layer unequally often, as MLPs in tiles do."""
     allows_half_precision_storage: ClassVar[bool] = True
     """Whether frozen weights may be stored in half precision beside trained ones in fp32."""
     in_step = True

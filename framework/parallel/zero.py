@@ -99,6 +99,7 @@ class DeepSpeed(ShardedStrategy):
 
     required_extra = "deepspeed"
     supports_compile = False
+    supports_tiles = False
     allows_half_precision_storage = False  # ZeRO needs all parameters in one dtype.
 
     def __init__(

@@ -19,9 +19,11 @@ def describe_run(engine: Engine) -> dict[str, Any]:
     """Print the choices that were made for this run with their reasons, and return them as the log's `start` line."""
     runtime, loaded, plan = engine.runtime, engine.loaded, engine.budget.plan
     kernels, head = _attention_kernels(engine), loaded.packed.head_choice
-    local_parameters = loaded.strategy.local_parameters()
+    local_parameters, long = loaded.strategy.local_parameters(), engine.budget.long_batches
     options = {
         "activation checkpointing": plan.recompute,
+        f"checkpoints in host memory{_above(long.offload_above)}": plan.savings.offload,
+        f"MLPs in tiles{_above(long.tile_above)}": plan.savings.tiles,
         "compiled layers": loaded.is_compiled,
         f"frozen weights in {runtime.precision}": engine.setup.frozen_in_half_precision,
     }
@@ -53,8 +55,14 @@ def describe_run(engine: Engine) -> dict[str, Any]:
         "head": head.name,
         "max_tokens": plan.max_tokens,
         "activation_checkpointing": plan.recompute,
+        "activation_offload": plan.savings.offload,
+        "mlp_tiles": plan.savings.tiles,
         "compile": loaded.is_compiled,
     }
+
+
+def _above(tokens: float) -> str:
+    return f" above {tokens:,} tokens" if tokens else ""
 
 
 def step_speed(engine: Engine, rows: Sequence[Example], started: float) -> dict[str, float]:

@@ -62,6 +62,11 @@ def resolve_config(
     _check_columns(checker, cfg["dataset"]["columns"], objective.row_parser().field_names)
     _check_loss(checker, cfg, objective)
     _check_router_loss(checker, cfg, source)
+    if train["activation_offload"] is True and train["activation_checkpointing"] is False:
+        checker.add(
+            "train.activation_offload",
+            "it moves activation checkpoints, and train.activation_checkpointing is false. Remove one of the two.",
+        )
     _check_optimizer(checker, train)
     check_batch_sizes(checker, cfg, objective.defaults, check_parallel(checker, cfg, source))
     _check_hook_priorities(checker, train["hooks"])

@@ -271,6 +271,8 @@ class Train:
     """The dtype of the computation. `auto` is bf16 where the hardware has it. Trained weights stay in fp32."""
     activation_checkpointing: bool | Auto = field(default="auto", metadata=may_change_on_resume())
     """Whether activations are recomputed in the backward pass. `auto` follows an estimate of the memory."""
+    activation_offload: bool | Auto = field(default="auto", metadata=may_change_on_resume())
+    """Whether activation checkpoints wait in host memory. With `auto`, those of rows that would not fit do."""
     compile: bool | Auto = field(default="auto", metadata=may_change_on_resume())
     """Whether the decoder layers are compiled with `torch.compile`. `auto` compiles a run that is long enough."""
     loss: Component = None

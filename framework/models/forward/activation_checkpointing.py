@@ -3,27 +3,42 @@
 import contextvars
 import copy
 import functools
+import math
 from collections.abc import Callable, MutableMapping
+from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils.checkpoint import checkpoint
 
 from framework.core.errors import ConfigError
+from framework.models.forward.offload import ActivationOffload
+from framework.models.forward.tiles import find_tiled_modules, in_tiles
 from framework.models.layers import decoder_layers
 
 
-def enable_activation_checkpointing(model: Any) -> None:
-    """Make each layer recompute its activations in backward. A second call changes nothing.
+@dataclass(frozen=True)
+class LongBatches:
+    """Above how many tokens a layer's checkpoint waits in host memory, and above how many its MLP runs in tiles."""
+
+    offload_above: float = math.inf
+    tile_above: float = math.inf
+
+
+def enable_activation_checkpointing(model: Any, long: LongBatches | None = None) -> None:
+    """Make each layer recompute its activations in backward. A second call changes only what `long` says.
 
     transformers' switch for this acts in training mode only, which would tie it to dropout.
     """
-    layers = decoder_layers(model)
+    layers, offload = decoder_layers(model), ActivationOffload()
     if not layers:
         raise ConfigError("train.activation_checkpointing: this model does not mark its layers. Set it to false.")
     for layer in layers:
-        if getattr(layer.forward, "func", None) is not _recomputed:
-            layer.forward = functools.partial(_recomputed, layer.forward)
+        if not isinstance(layer.forward, _Recomputed):
+            layer.forward = _Recomputed(layer, layer.forward, long or LongBatches(), offload)
+        elif long is not None and long != layer.forward.long:
+            layer.forward = _Recomputed(layer, layer.forward.inner, long, offload)
 
 
 def keeping_context(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -31,12 +46,26 @@ def keeping_context(function: Callable[..., Any]) -> Callable[..., Any]:
     return functools.partial(contextvars.copy_context().run, function)
 
 
-def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    layer = keeping_context(_with_keywords(forward, kwargs))
-    # torch's determinism check compares shapes, and would fail on weights that ZeRO-3 has released meanwhile.
-    return checkpoint(layer, *args, use_reentrant=False, determinism_check="none")
+class _Recomputed:
+    """Replaces a layer's `forward`, which is `inner`."""
+
+    def __init__(
+        self, layer: torch.nn.Module, inner: Callable[..., Any], long: LongBatches, offload: ActivationOffload
+    ) -> None:
+        self.inner, self.long, self.offload = inner, long, offload
+        self.tiled_modules = find_tiled_modules(layer) if long.tile_above < math.inf else []
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        forward, tokens = self.inner, args[0].shape[:-1].numel() if args else 0
+        if tokens > self.long.tile_above:
+            # Tiles run uncompiled, since a graph would hold a copy of the MLP for each of them.
+            forward = functools.partial(in_tiles, self.tiled_modules, getattr(forward, "eager", forward))
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        layer = keeping_context(_with_keywords(forward, kwargs))
+        with self.offload.keeping_on_host(args[0]) if tokens > self.long.offload_above else nullcontext():
+            # torch's determinism check compares shapes, and would fail on weights that ZeRO-3 has released meanwhile.
+            return checkpoint(layer, *args, use_reentrant=False, determinism_check="none")
 
 
 def _with_keywords(forward: Callable[..., Any], kwargs: dict[str, Any]) -> Callable[..., Any]:

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 from framework.models.forward.attention import attending_to, enable_tree_attention
 from framework.models.forward.recurrent import enable_tree_recurrence, recurring_along, replacing_scans
 from framework.models.forward.scans import MAMBA2, ScanKind
+from framework.models.forward.tiles import TILES, find_tiled_modules, in_tiles
 from framework.models.layers import decoder_layers
 from framework.models.loading.mapped import storage_dtype, store_frozen_in_half_precision
 from framework.models.loading.size import Activations, Bytes, active_experts
@@ -30,7 +31,9 @@ from framework.ops.tree_nodes import TreeNodes
 _SCAN_CHUNK = 64
 
 
-def measure_activations(model: Any, dtype: torch.dtype, frozen_in_half: bool, fused_scans: bool) -> Activations | None:
+def measure_activations(
+    model: Any, dtype: torch.dtype, frozen_in_half: bool, fused_scans: bool, dropout: bool = False, tiles: bool = False
+) -> Activations | None:
     """Return what a pass of `model` takes, or None if its code needs real values to run.
 
     Args:
@@ -38,15 +41,19 @@ def measure_activations(model: Any, dtype: torch.dtype, frozen_in_half: bool, fu
         dtype: The dtype of the computation.
         frozen_in_half: Whether the frozen matrices will be stored in that dtype.
         fused_scans: Whether recurrent layers will use fused kernels, and not plain torch.
+        dropout: Whether the model's dropout is on.
+        tiles: Whether MLPs, experts and norms run in tiles.
     """
     try:
-        return _measure(meta_copy(model), dtype, frozen_in_half, fused_scans)
+        return _measure(meta_copy(model).train(dropout), dtype, frozen_in_half, fused_scans, tiles)
     except Exception:  # A model's code can fail on fake tensors in any number of ways.
         return None
 
 
-def _measure(model: Any, dtype: torch.dtype, frozen_in_half: bool, fused_scans: bool) -> Activations:
-    base, tokens = base_model_of(model).eval(), _token_count(model)
+def _measure(model: Any, dtype: torch.dtype, frozen_in_half: bool, fused_scans: bool, tiles: bool) -> Activations:
+    base, tokens = base_model_of(model), _token_count(model)
+    if tiles:
+        tokens = _token_count_for_tiles(model, tokens)
     if frozen_in_half:
         store_frozen_in_half_precision(model, dtype)
     if base.is_backend_compatible():
@@ -54,6 +61,8 @@ def _measure(model: Any, dtype: torch.dtype, frozen_in_half: bool, fused_scans: 
     enable_tree_recurrence(model)
     tree = TokenTree([np.zeros(tokens, np.int32)], torch.device("cpu"))
     tracker = _Tracker({_unordered(parameter) for parameter in model.parameters()})
+    for layer in decoder_layers(model) if tiles else ():
+        layer.forward = partial(in_tiles, find_tiled_modules(layer), layer.forward)
     layers = _one_of_each_kind(model, tracker)
     # With LoRA, a first layer keeps less than those that it stands for, since its input needs no gradient.
     base.get_input_embeddings().register_forward_hook(lambda module, arguments, output: output.requires_grad_())
@@ -94,6 +103,7 @@ def _summary(layers: "list[_Layer]", outside: np.ndarray, tokens: int) -> Activa
         after=int(outside[0] - layers[0].before[0]) // tokens,
         largest_layer=as_bytes(working.max(0)),
         temporary=as_bytes(peak - kept.sum(0)),
+        states=int(outputs.max()) // tokens,
     )
 
 
@@ -104,6 +114,14 @@ def _token_count(model: Any) -> int:
     chunk, routes = max(_SCAN_CHUNK, *chunks), active_experts(config) or 1
     sizes = {size for parameter in model.parameters() for size in parameter.shape}
     return next(tokens for tokens in count(chunk, chunk) if not sizes & {tokens, tokens * routes})
+
+
+def _token_count_for_tiles(model: Any, step: int) -> int:
+    """Return a multiple of `step` whose tiles are longer than a module's trial, and not shaped like a weight either."""
+    routes = active_experts(base_model_of(model).config.get_text_config()) or 1
+    sizes = {size for parameter in model.parameters() for size in parameter.shape}
+    lengths = (n for n in count(step, step) if n >= 8 * TILES)
+    return next(n for n in lengths if not sizes & {n, n * routes, n // TILES, n // TILES * routes})
 
 
 def _unordered(tensor: Tensor) -> tuple[int, ...]:

@@ -35,6 +35,7 @@ class Activations:
         after: The bytes for each token that are kept after the last layer, such as by its norm.
         largest_layer: The most that one layer holds at any moment of its forward and backward pass.
         temporary: The most that the layers hold for a moment beyond all that they keep.
+        states: The bytes for each token of the hidden states that one layer passes to the next.
     """
 
     layers: Bytes
@@ -43,6 +44,7 @@ class Activations:
     after: int
     largest_layer: Bytes
     temporary: Bytes
+    states: int
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,7 @@ class ModelSize:
             after=0,
             largest_layer=Bytes(per_token, copies // layers),
             temporary=Bytes(0),
+            states=self.width * 4,
         )
 
     def operations(self, rows: Sequence[Example], causal: bool) -> float:

@@ -58,6 +58,7 @@ class Megatron(ShardedStrategy):
 
     required_extra = "megatron"
     supports_compile = False
+    supports_tiles = False
     in_step = False
 
     def __init__(self, module: nn.Module, layout: ParallelLayout | None = None) -> None:
