@@ -101,10 +101,10 @@ class TrainingState:
         for (name, key), value in values.items():
             if name not in self.held:
                 continue
+            # Without a copy, the state would stay memory-mapped from a file that pruning is about to delete.
             if _is_nonscalar_tensor(value):
-                value = self.own_part(name, value)
-            if isinstance(value, Tensor):
-                # Without a copy, the state would stay memory-mapped from a file that pruning is about to delete.
+                value = self.own_part(name, value).to(self.held[name].device, copy=True)
+            elif isinstance(value, Tensor):
                 value = value.clone()
             index = index_by_id[id(self.held[name])]
             state.setdefault(index, {})[key] = value

@@ -62,9 +62,14 @@ class MemoryBudget:
         self._offloads = traits.offloads
         self._max_tokens, self._checkpointing = cfg.train.dataloader.max_tokens, cfg.train.activation_checkpointing
         self._activation_offload = cfg.train.activation_offload
-        self.plan = plan_memory(
-            self.footprint, self.free, largest, ideal, self._max_tokens, self._checkpointing, self._activation_offload
-        )
+        # Machines of unequal size would offer different choices.
+        shard_sizes = traits.shard_sizes if len(set(distributed.gather(traits.shard_sizes))) == 1 else ()
+        self._choose_shard_size(shard_sizes, ideal)
+        self.plan = self._plan_for(self.footprint, ideal)
+        # An adapter's matrices are too small to gain from a copy, and a sharded run has no room for a whole model.
+        is_whole = self.footprint.size.trained == self.footprint.size.parameters and not traits.shards
+        self._may_copy_weights = is_whole and runtime.precision != "fp32"
+        self._copy_weights_if_they_fit()
         self.ceiling = self._most_tokens_that_fit()
         inputs = self._max_tokens, self._checkpointing, runtime.device.type, distributed.world_size()
         # Checkpoints of format 1 hold this text, in which the parallel layout is spelt `Layout(...)`.
@@ -104,7 +109,9 @@ class MemoryBudget:
         sizes = [sum(row.tokens for row in batch.examples) for batch in shared]
         trees = (TokenTree([sequence.input_ids for sequence in batch.sequences]) for batch in shared)
         largest_tree = max(map(len, trees), default=0)
-        if self.plan.max_tokens < largest_tree <= self.ceiling:
+        if self.footprint.copies_weights:
+            self.footprint, remedy = replace(self.footprint, copies_weights=False), "without copies of the weights"
+        elif self.plan.max_tokens < largest_tree <= self.ceiling:
             self.ceiling = largest_tree // 2
             remedy = f"in micro-batches of up to {max(self.ceiling, self.plan.max_tokens):,} tokens"
         elif sizes:
@@ -130,7 +137,7 @@ class MemoryBudget:
     def state_dict(self) -> dict[str, Any]:
         plan = {"max_tokens": self.plan.max_tokens, "recompute": self.plan.recompute, "ceiling": self.ceiling}
         plan |= {**self.plan.savings._asdict(), "long_tokens": self.plan.long_tokens}
-        return {"setting": self._setting, **plan}
+        return {"setting": self._setting, "shard_size": self.footprint.replicas, **plan}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take the saved plan if the settings are the same, so that a resumed run rounds as the first one did."""
@@ -139,6 +146,31 @@ class MemoryBudget:
             reason, long_tokens = "as before the checkpoint", state.get("long_tokens", 0)
             self.plan = MemoryPlan(state["max_tokens"], state["recompute"], reason, savings, long_tokens)
             self.ceiling = state.get("ceiling", 0)
+            if self._chooses_shard_size:
+                self.footprint = replace(self.footprint, replicas=state.get("shard_size", distributed.world_size()))
+            self._copy_weights_if_they_fit()
+
+    def _plan_for(self, footprint: Footprint, ideal: int) -> MemoryPlan:
+        settings = self._max_tokens, self._checkpointing, self._activation_offload
+        return plan_memory(footprint, self.free, self.largest, ideal, *settings)
+
+    def _has_room(self, footprint: Footprint, plan: MemoryPlan) -> bool:
+        room = USABLE * (self.free - footprint.fixed)
+        return footprint.fits(max(self.largest, plan.max_tokens), plan.recompute, room, plan.savings)
+
+    def _choose_shard_size(self, sizes: Sequence[int], ideal: int) -> None:
+        """Take the first of `sizes` that has room for the plan that the last and largest would allow."""
+        self._chooses_shard_size = len(sizes) > 1
+        if sizes:
+            choices = [replace(self.footprint, replicas=size) for size in sizes]
+            plan = self._plan_for(choices[-1], ideal)
+            self.footprint = next((choice for choice in choices if self._has_room(choice, plan)), choices[-1])
+
+    def _copy_weights_if_they_fit(self) -> None:
+        """They come last, since they save less time than larger micro-batches do. They change no result."""
+        with_copies = replace(self.footprint, copies_weights=self._may_copy_weights)
+        fits = self._may_copy_weights and self._has_room(with_copies, self.plan)
+        self.footprint = replace(self.footprint, copies_weights=fits)
 
     def _most_tokens_that_fit(self) -> int:
         room = USABLE * (self.free - self.footprint.fixed)

@@ -95,7 +95,8 @@ def _outputs_and_gradient_norm(strategy: Strategy, rows: list[Example], plan: Co
 
     seed_everything("compile check")
     scaler = torch.amp.GradScaler(strategy.packed.runtime.device.type, enabled=False)
-    sums = strategy.train(plan.uses_dropout).forward_backward(strategy.cut(rows, 2**20), loss, scaler)
+    with strategy.packed.unchanging_weights():
+        sums = strategy.train(plan.uses_dropout).forward_backward(strategy.cut(rows, 2**20), loss, scaler)
     norm = strategy.gradient_norm(2.0)
     strategy.eval().zero_grad()
     return [torch.tensor(sums["size"]), torch.tensor(float(norm))]

@@ -87,8 +87,14 @@ class Engine:
     def load(self) -> LoadedModel:
         """Load, check, shard and compile the model, unless that has been done."""
         if self._loaded is None:
-            self._loaded = self.setup.load(self.workload.pack, self._compile_plan())
+            self._loaded = self.setup.load(self._pack_model, self._compile_plan(), self.budget.footprint.copies_weights)
         return self._loaded
+
+    def _pack_model(self, model: Any) -> PackedModel:
+        packed = self.workload.pack(model)
+        if self.setup.traits.shard_sizes:
+            packed.shard_size = self.budget.footprint.replicas
+        return packed
 
     @property
     def loaded(self) -> LoadedModel:
@@ -147,7 +153,7 @@ class Engine:
     def prepare_training(self, total_steps: int, steps_per_epoch: int, scheduler: LRScheduler | None) -> None:
         """Build the optimizer, the schedule and the loss scale. A ready `scheduler` replaces the config's."""
         self.optimizer = self.strategy.optimizer
-        self._checkpoint_as_planned()
+        self._follow_memory_plan()
         if coefficient := self.cfg.train.router_loss_coefficient:
             self._router_loss = RouterLoss(self.strategy, coefficient)
         section = self.cfg.train.lr_scheduler
@@ -208,7 +214,10 @@ class Engine:
             self.loaded.packed.prepared(batch)
         return MicroBatches(units, batches)
 
-    def _checkpoint_as_planned(self) -> None:
+    def _follow_memory_plan(self) -> None:
+        """Apply the plan, which a checkpoint or a lack of memory may have changed since the model was loaded."""
+        if not self.budget.footprint.copies_weights:
+            self.loaded.packed.weight_copies = None
         if self.budget.plan.recompute:
             enable_activation_checkpointing(self.setup.model, self.budget.long_batches)
 
@@ -229,7 +238,7 @@ class Engine:
             self.runtime.empty_cache()
             self.budget.shrink(micro.batches, self._step + 1)
             self.prefetcher.clear()
-            self._checkpoint_as_planned()
+            self._follow_memory_plan()
             self.seed_step()
 
     def _collect(self, micro: MicroBatches) -> ModelOutput:
@@ -253,9 +262,10 @@ class Engine:
         def share_of_loss(values: Tensor, batch: Batch) -> LossOutput:
             return loss(packed.output_of(values, batch), batch, step)
 
-        loss_function = self._coupled_loss(step, loss, micro) if step.couples_rows else share_of_loss
-        with self._with_router_loss(loss_function, micro) as loss_function, packed.summed(step.is_linear):
-            return self.strategy.forward_backward(micro.batches, loss_function, self.scaler)
+        with packed.unchanging_weights():
+            loss_function = self._coupled_loss(step, loss, micro) if step.couples_rows else share_of_loss
+            with self._with_router_loss(loss_function, micro) as loss_function, packed.summed(step.is_linear):
+                return self.strategy.forward_backward(micro.batches, loss_function, self.scaler)
 
     def _with_router_loss(self, loss: LossFunction, micro: MicroBatches) -> AbstractContextManager[LossFunction]:
         """Return a context that gives the loss function, with the router loss added if the config asks for it."""

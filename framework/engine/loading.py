@@ -12,8 +12,11 @@ from torch.optim import Optimizer
 from framework.core.runtime.device import Runtime
 from framework.engine.compiling import CompilePlan, compile_layers
 from framework.models import Fingerprint, ModelSource, PackedModel, fingerprint
+from framework.models.forward.experts import enable_grouped_experts
+from framework.models.forward.weight_copies import WeightCopies
 from framework.models.loading.mapped import move_to_device
 from framework.models.loading.probe_copy import copy_first_layers
+from framework.models.lora import fused_experts
 from framework.parallel import Strategy
 
 
@@ -32,6 +35,7 @@ class LoadPlan:
         grad_clip: The config's `grad_clip` section.
         takes_fingerprint: Whether to hash the weights as they were loaded.
         compile: How to compile the decoder layers, or None not to.
+        copies_weights: Whether the passes of a step share one half-precision copy of the trained matrices.
     """
 
     runtime: Runtime
@@ -44,6 +48,7 @@ class LoadPlan:
     grad_clip: Mapping[str, Any] | None = None
     takes_fingerprint: bool = False
     compile: CompilePlan | None = None
+    copies_weights: bool = False
 
     @property
     def keeps_weights_mapped(self) -> bool:
@@ -62,6 +67,7 @@ class LoadedModel:
     trained_parameters: int
     is_compiled: bool
     compile_seconds: float
+    has_experts: bool = False
 
 
 def load_model(source: ModelSource, plan: LoadPlan) -> LoadedModel:
@@ -82,6 +88,8 @@ def load_model(source: ModelSource, plan: LoadPlan) -> LoadedModel:
         packed = plan.pack(model)
 
     # 4. Set the precision. The marked weights are rounded as they move to the device.
+    has_experts = bool(fused_experts(model))
+    enable_grouped_experts(model, plan.runtime.dtype)
     if plan.mark_half_precision is not None:
         plan.mark_half_precision(model)
 
@@ -91,13 +99,14 @@ def load_model(source: ModelSource, plan: LoadPlan) -> LoadedModel:
     if not strategy.shards:
         move_to_device(strategy, plan.runtime.device)
     strategy.prepare(plan.build_optimizer and partial(plan.build_optimizer, strategy), plan.grad_clip)
+    if plan.copies_weights and not strategy.shards:
+        packed.weight_copies = WeightCopies(model, plan.runtime.dtype)
 
     # 6. Compile.
     started = time.perf_counter()
     is_compiled = plan.compile is not None and compile_layers(strategy, plan.compile)
-    return LoadedModel(
-        packed, strategy, initial, parameters, trained_parameters, is_compiled, time.perf_counter() - started
-    )
+    seconds = time.perf_counter() - started
+    return LoadedModel(packed, strategy, initial, parameters, trained_parameters, is_compiled, seconds, has_experts)
 
 
 def load_weights(source: ModelSource, runtime: Runtime, build: Callable[[], Any]) -> Any:

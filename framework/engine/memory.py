@@ -45,13 +45,14 @@ class Footprint:
         host_room: The host memory that offloaded checkpoints may take. It is 0 on CPU, where offloading frees nothing.
         may_tile: Whether the strategy can run MLPs in tiles.
         zero_stage: What is sharded across replicas, as ZeRO numbers it. FSDP is stage 3.
-        replicas: The number of data-parallel replicas.
+        replicas: The number of data-parallel replicas over which that is sharded.
         layout: The tensor, pipeline and context sizes.
         measure: Returns the activations of this model, with `tiles` or not, or None to take those of a Llama of its
             size.
         quantization: The format of the frozen linear matrices, `nf4` or `int8`, if they are quantized.
         quantizes_experts: Whether fused experts then have that format too.
         may_quantize: Whether the strategy takes quantized weights and 8-bit optimizer state.
+        copies_weights: Whether a step's passes share one half-precision copy of the trained matrices.
     """
 
     size: ModelSize
@@ -68,6 +69,7 @@ class Footprint:
     quantization: str | None = None
     quantizes_experts: bool = True
     may_quantize: bool = True
+    copies_weights: bool = False
 
     @staticmethod
     def states_of(optimizer: Mapping[str, Any]) -> float:
@@ -157,11 +159,17 @@ class Footprint:
             )
             temporary = of_layers(parts.largest_layer, 1)
         else:
-            kept = of_layers(parts.layers, size.layers, has_copies=not self._casts_weights_again)
+            kept = of_layers(parts.layers, size.layers, has_copies=not (self._casts_weights_again or self._copies))
             temporary = of_layers(parts.temporary, 0)
         logits = min(self.head_bytes, tokens * size.head // size.width * self.itemsize // tensor)
+        kept += self._copies
         # What follows the layers is gone before the backward pass reaches them.
         return kept + tokens * parts.before // context + max(tokens * parts.after // context + logits, temporary)
+
+    @property
+    def _copies(self) -> int:
+        """The memory of a step's half-precision copies. They are freed before the optimizer steps."""
+        return self.itemsize * (self.size.linear + self.size.tied_head) if self.copies_weights else 0
 
     @property
     def _casts_weights_again(self) -> bool:

@@ -65,7 +65,9 @@ class ModelSetup:
         is_loaded = "model" in vars(self) or self.source.trust_remote_code
         return sum(p.nbytes for p in self.model.parameters()) if is_loaded and not self.source.mapped else 0
 
-    def load(self, pack: Callable[[Any], PackedModel], compile_plan: CompilePlan | None = None) -> LoadedModel:
+    def load(
+        self, pack: Callable[[Any], PackedModel], compile_plan: CompilePlan | None = None, copies_weights: bool = False
+    ) -> LoadedModel:
         """Load the model that is trained."""
         # Sharding replaces the parameters that the caller's optimizer was made for, so they are found again by name.
         unsharded = dict(self.model.named_parameters()) if self.given_optimizer is not None else {}
@@ -81,6 +83,7 @@ class ModelSetup:
             grad_clip=self.cfg.train.optimizer.options.grad_clip,
             takes_fingerprint=True,
             compile=compile_plan,
+            copies_weights=copies_weights,
         )
         return load_model(self.source, plan)
 

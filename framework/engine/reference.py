@@ -61,7 +61,10 @@ class CachedReference:
             model = self._load()
             assert model.fingerprint is not None
             self.fingerprint = model.fingerprint
-            self.table = ReferenceTable(self.fingerprint.whole, self.engine.runtime.precision)
+            precision = self.engine.runtime.precision
+            # Release 0.1.0 ran experts in fp32 in any precision, so its scores of such a model are rounded otherwise.
+            suffix = "-experts" if model.has_experts and precision != "fp32" else ""
+            self.table = ReferenceTable(self.fingerprint.whole, precision + suffix)
         started, scored = time.perf_counter(), 0
         is_remembered = bool(key) and row_count > MAX_ROWS_CHECKED
         rows = min(distributed.gather(self.table.filled(key) if is_remembered else 0))

@@ -35,6 +35,11 @@ def is_plain_linear(module: Any) -> bool:
     return type(module) is nn.Linear or type(module).__name__ == "Conv1D"
 
 
+def uses_experts_interface(module: Any) -> bool:
+    """Return whether these are fused experts whose implementation transformers lets the caller choose."""
+    return hasattr(module, "has_gate") and hasattr(module, "is_transposed")
+
+
 def transform_input_states(module: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
     """Apply `function` to the hidden states that `module` is given, before each of its calls."""
 

@@ -42,6 +42,7 @@ def label_logprobs(
     softcap: float | None = None,
     part: VocabularyPart | None = None,
     direction: Tensor | None = None,
+    weight_copy: Tensor | None = None,
 ) -> Tensor:
     """Compute each label's log-probability, with memory that does not grow with tokens times vocabulary.
 
@@ -58,6 +59,7 @@ def label_logprobs(
         direction: (tokens,) Non-negative weights, of which the caller promises that the result's gradient will be a
             multiple. The gradients are then computed during the forward pass, a chunk of tokens at a time, and no
             logit is computed twice. If the promise is broken, they are NaN.
+        weight_copy: `weight` in the compute dtype, if the caller has that already.
 
     Returns:
         (tokens,) The log-probabilities, in fp32.
@@ -65,7 +67,7 @@ def label_logprobs(
     needs_grad = any(tensor is not None and tensor.requires_grad for tensor in (hidden, weight, bias))
     hidden = hidden.to(compute_dtype(hidden))
     head_class = choose_head(hidden.device, hidden.dtype).implementation
-    head = head_class(hidden, weight, bias, labels, scale, softcap, part)
+    head = head_class(hidden, weight if weight_copy is None else weight_copy, bias, labels, scale, softcap, part)
     kept_bytes = KEPT_BYTES if hidden.device.type == "cpu" else ACCELERATOR_KEPT_BYTES
     with torch.autocast(hidden.device.type, enabled=False):
         if not (needs_grad and torch.is_grad_enabled()):
@@ -88,7 +90,7 @@ class _GradientInBackward(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: TiledHead, kept_bytes: int
     ) -> Tensor:
         logps, ctx.softmax = head.forward(kept_bytes)
-        ctx.save_for_backward(hidden, weight, bias, head.labels)
+        ctx.save_for_backward(hidden, head.weight, bias, head.labels)
         # The head is rebuilt in backward, so that its tensors are held only through `save_for_backward`.
         ctx.build_head = functools.partial(type(head), scale=head.scale, softcap=head.softcap, part=head.part)
         return logps
@@ -119,7 +121,7 @@ class _GradientInForward(torch.autograd.Function):
         d_hidden, d_weight, d_bias = map(gradient_buffer, (hidden, weight, bias), ctx.needs_input_grad)
         ctx.gradients = d_hidden, d_weight, d_bias
         ctx.direction = direction
-        head = replace(head, weight=weight.to(hidden.dtype))
+        head = replace(head, weight=head.weight.to(hidden.dtype))
         # All ranks of a split vocabulary must use the same chunks, so the largest shard sets their size.
         vocabulary_size = head.part.widest if head.part else len(weight)
         chunk_size = max(1, kept_bytes // (head.bytes_per_kept_logit(hidden) * vocabulary_size))

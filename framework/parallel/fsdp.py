@@ -1,7 +1,10 @@
 """The strategy for torch's FSDP2: every rank holds a shard of each tensor, and gathers a layer while it runs."""
 
+import math
+import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -9,12 +12,20 @@ from torch.optim import Optimizer
 
 from framework.checkpoint.state import TrainingState
 from framework.core.capabilities import Capability, declares
+from framework.core.config.checker import Checker
 from framework.core.runtime import distributed
 from framework.data import Batch, Example
-from framework.models.layers import decoder_layers
+from framework.models import ModelSource
+from framework.models.layers import decoder_layers, is_plain_linear
 from framework.models.loading.mapped import move_to_device
+from framework.models.lora import fused_experts, unadaptable_layers
 from framework.parallel.sharded import ShardedStrategy
 from framework.parallel.strategy import PARALLEL
+
+# What stays in fp32 is gathered for the whole pass, so it may be only this share of a layer's matrices.
+_MOST_IN_FP32 = 1 / 16
+# Some models compute a router that is a linear layer in fp32, outside autocast.
+_ROUTER_NAMES = {"gate", "router", "wg", "classifier"}
 
 
 def _local_shard(tensor: Any) -> Tensor:
@@ -28,40 +39,92 @@ class _FsdpState(TrainingState):
         return part.full_tensor() if hasattr(part, "full_tensor") else part
 
     def own_part(self, name: str, whole: Tensor) -> Tensor:
-        from torch.distributed.tensor import DTensor, distribute_tensor
+        from torch.distributed.tensor import DTensor
 
         shard = self.held[name]
         if not isinstance(shard, DTensor):
             return whole
-        return distribute_tensor(whole, shard.device_mesh, shard.placements, src_data_rank=None)
+        # It is sliced while it is still mapped from its file, so that only this rank's rows are read and moved.
+        mesh = shard.device_mesh
+        rows = math.ceil(len(whole) / mesh.size(-1))
+        own = whole[mesh.get_coordinate()[-1] * rows :][:rows]
+        return DTensor.from_local(own, mesh, shard.placements, shape=shard.shape, stride=shard.stride())
 
 
 @PARALLEL.register_module()
 @declares(Capability.IGNORES_MEGATRON_SECTION)
 class FullyShardedDataParallel(ShardedStrategy):
-    """Shards the weights, the gradients and the optimizer's state across all ranks, with torch's `fully_shard`.
+    """Shards the weights, the gradients and the optimizer's state, with torch's `fully_shard`.
+
+    In half precision, the layers' matrices are gathered in that precision, to which autocast would round them anyway.
+    All other weights are gathered in fp32, and all gradients are reduced in fp32.
 
     Args:
         module: The model, still mapped from its files.
         reshard_after_forward: If false, layers stay gathered until backward, which saves a third of the traffic.
+        shard_size: How many consecutive ranks share one copy of the training state. With `auto`, these are the ranks
+            of one machine if the memory plan has room for that, and otherwise all ranks.
     """
 
     module: Any
 
-    def __init__(self, module: nn.Module, reshard_after_forward: bool = True) -> None:
+    def __init__(
+        self, module: nn.Module, reshard_after_forward: bool = True, shard_size: int | Literal["auto"] = "auto"
+    ) -> None:
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         super().__init__(module)
-        mesh = init_device_mesh(self.device.type, (distributed.world_size(),))
+        ranks, dtype = distributed.world_size(), self.packed.runtime.dtype
+        self.shard_size = (self.packed.shard_size or ranks) if shard_size == "auto" else shard_size
+        if self.shard_size == ranks:
+            mesh = init_device_mesh(self.device.type, (ranks,), mesh_dim_names=("shard",))
+        else:
+            shape = ranks // self.shard_size, self.shard_size
+            mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=("replicate", "shard"))
+        self._shard_group = mesh.get_group("shard")
+        # Inputs are not cast, so the residual stream stays in fp32.
+        half = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        # A group of weights has one dtype. Listed here as well, the layers' other weights join the root's group.
+        self.packed.gathered_in_fp32 = nn.ParameterList()
         for layer in decoder_layers(self.packed.model):
-            fully_shard(move_to_device(layer, self.device), mesh=mesh, reshard_after_forward=reshard_after_forward)
+            move_to_device(layer, self.device)
+            exact = None if dtype == torch.float32 else _beside_the_matrices(layer)
+            options: dict[str, Any] = {} if exact is None else {"mp_policy": half, "ignored_params": set(exact)}
+            fully_shard(layer, mesh=mesh, reshard_after_forward=reshard_after_forward, **options)
+            self.packed.gathered_in_fp32.extend(exact or [])
         # The embeddings and the output layer stay gathered through a pass, since the head uses that layer's weight.
         fully_shard(move_to_device(module, self.device), mesh=mesh, reshard_after_forward=False)
 
     @classmethod
     def configured_zero_stage(cls, section: Mapping[str, Any]) -> int:
         return 3
+
+    @classmethod
+    def check_config(
+        cls, checker: Checker, cfg: Mapping[str, Any], section: Mapping[str, Any], source: ModelSource | None
+    ) -> None:
+        size, ranks = section.get("shard_size", "auto"), distributed.world_size()
+        if size != "auto" and (size < 1 or ranks % size):
+            checker.add("parallel.shard_size", f"{size} does not divide the run's {ranks} processes. Use 'auto'.")
+
+    @classmethod
+    def configured_shard_sizes(cls, section: Mapping[str, Any]) -> tuple[int, ...]:
+        if (size := section.get("shard_size", "auto")) != "auto":
+            return (size,)
+        ranks = distributed.world_size()
+        on_machine = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+        return (on_machine, ranks) if 1 < on_machine < ranks and ranks % on_machine == 0 else (ranks,)
+
+    @property
+    def description(self) -> str:
+        is_hybrid = self.shard_size < distributed.world_size()
+        return super().description + (f", sharded in groups of {self.shard_size}" if is_hybrid else "")
+
+    def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
+        """Let only a step's last pass reduce across the groups. Each pass reduces within them."""
+        self.module.set_requires_all_reduce(is_last or self.shard_size == distributed.world_size())
+        return nullcontext()
 
     def local_parameters(self) -> int:
         return sum(_local_shard(parameter).numel() for parameter in self.parameters())
@@ -76,7 +139,7 @@ class FullyShardedDataParallel(ShardedStrategy):
 
     def gradient_norm(self, norm_type: float) -> Tensor:
         gradients = [_local_shard(p.grad) for p in self.parameters() if p.grad is not None]
-        return self.norm_over(gradients, None, norm_type)
+        return self.norm_over(gradients, self._shard_group, norm_type)
 
     def generate(self, generator: Callable[[Sequence[Any]], list[Any]], prompts: Sequence[Any]) -> list[Any]:
         """Generate all answers on all ranks together, since every token needs every rank's weights."""
@@ -93,3 +156,19 @@ class FullyShardedDataParallel(ShardedStrategy):
 
     def state_of(self, held: dict[str, Tensor], whole: dict[str, Tensor], optimizer: Optimizer | None) -> TrainingState:
         return _FsdpState(held, whole, optimizer)
+
+
+def _beside_the_matrices(layer: nn.Module) -> list[nn.Parameter] | None:
+    """Return the weights that a layer may use in fp32, such as norms, biases, routers and those of recurrent scans.
+
+    Return None if the layer is better gathered as it is stored, because its matrices are frozen in half precision or
+    because too much of it is of an unknown kind.
+    """
+    bypassed = unadaptable_layers(layer)
+    matrices = {layer.get_parameter(name) for name in fused_experts(layer)}
+    for name, module in layer.named_modules():
+        if is_plain_linear(module) and name not in bypassed and not _ROUTER_NAMES.intersection(name.split(".")):
+            matrices.add(module.get_parameter("weight"))
+    others = [parameter for parameter in layer.parameters() if parameter not in matrices]
+    is_small = sum(map(torch.numel, others)) <= _MOST_IN_FP32 * sum(map(torch.numel, matrices))
+    return others if is_small and all(p.dtype == torch.float32 for p in layer.parameters()) else None

@@ -33,6 +33,8 @@ class StrategyTraits:
     """Whether frozen weights may be stored in half precision beside trained ones in fp32."""
     supports_compile: bool
     """Whether it can run compiled layers."""
+    shard_sizes: tuple[int, ...] = ()
+    """The numbers of replicas that it could shard over, the fastest first. With none, it shards over all."""
 
 
 def parallel_section(cfg: Mapping[str, Any]) -> dict[str, Any]:
@@ -66,6 +68,7 @@ def strategy_traits(cfg: Mapping[str, Any]) -> StrategyTraits:
         layout=section.get("layout", ParallelLayout()),
         allows_half_precision_storage=strategy_class.allows_half_precision_storage,
         supports_compile=strategy_class.supports_compile,
+        shard_sizes=strategy_class.configured_shard_sizes(section),
     )
 
 

@@ -86,6 +86,14 @@ class Strategy(nn.Module):
         return 0
 
     @classmethod
+    def configured_shard_sizes(cls, section: Mapping[str, Any]) -> tuple[int, ...]:
+        """Return the numbers of replicas that it could shard over, the fastest first, or nothing to mean all of them.
+
+        The memory plan takes the first that costs it nothing, and puts that in `PackedModel.shard_size`.
+        """
+        return ()
+
+    @classmethod
     def configured_to_offload(cls, section: Mapping[str, Any]) -> bool:
         """Return whether these arguments keep state off the device, so that a model may fit against the estimate."""
         return False
@@ -157,7 +165,8 @@ class Strategy(nn.Module):
     @torch.no_grad()
     def collect(self, rows: Sequence[Example], micro_batches: Sequence[Batch]) -> Tensor:
         """Run this replica's `micro_batches` without gradients, and return the outputs of all `rows`, as `gather`."""
-        outputs = [self(batch) for batch, _, _ in self.passes(micro_batches)]
+        with self.packed.unchanging_weights():
+            outputs = [self(batch) for batch, _, _ in self.passes(micro_batches)]
         return self.gather(rows, micro_batches, outputs[: len(micro_batches)])
 
     def gather(self, rows: Sequence[Example], micro_batches: Sequence[Batch], outputs: Sequence[Tensor]) -> Tensor:

@@ -36,6 +36,10 @@ _NOTHING_KEPT = {
 LAYOUTS = {
     "ddp": {},
     "fsdp": {"parallel.type": "FullyShardedDataParallel"},
+    # For 4 processes, as two machines of two.
+    "hybrid": {"parallel.type": "FullyShardedDataParallel"},
+    "hybrid_by_hand": {"parallel": {"type": "FullyShardedDataParallel", "shard_size": 2}},
+    "hybrid_of_three": {"parallel": {"type": "FullyShardedDataParallel", "shard_size": 3}},
     **{f"zero{stage}": {"parallel": {"type": "DeepSpeed", "stage": stage}} for stage in (1, 2, 3)},
     # By default ZeRO-3 keeps small or soon reused weights gathered, which in a tiny model is all of them.
     "zero3_bare": {"parallel": {"type": "DeepSpeed", "config": {"zero_optimization": _NOTHING_KEPT}}},
@@ -52,6 +56,7 @@ LAYOUTS = {
 }
 _LORA = {"model.lora": {"r": 4}, "train.activation_checkpointing": True}
 _GENERATE = {"evaluation": {"metrics": ["ppl", "text-gen-metric"], "generation": {"max_new_tokens": 3}}}
+_SEVERAL_PASSES = {"train.dataloader": {"global_batch_size": 9, "max_tokens": 30}, "train.max_iters": 3}
 _MATRYOSHKA = {"train.loss.mrl_dims": [32, 8], "evaluation.metrics": ["infonce", "retrieval"]}
 # The trainer, the model, and the options. The vocabulary of 269 is a prime.
 RECIPES = {
@@ -76,6 +81,8 @@ RECIPES = {
     "half_lora": ("sft", "qwen3_bf16", {**_LORA, "train.precision": "bf16"}),
     "compiled": ("sft", "phi", {"train.compile": True, "train.dataloader.max_tokens": 1024}),
     "dropout": ("dropout-checking", "gpt2_dropout", {}),
+    "accumulated": ("sft", "llama", {**_GENERATE, **_SEVERAL_PASSES}),
+    "buckets": ("bucket-checking", "llama", {"train.dataloader.max_tokens": 30}),
     "fp16": ("sft", "llama", {"train.precision": "fp16"}),
     "bf16": ("sft", "llama", {"train.precision": "bf16"}),
 }
@@ -97,6 +104,12 @@ RECIPES |= {
     for family in ("gpt_oss", "qwen3_5_moe")
 }
 RECIPES |= {f"{family}.bf16_files": ("sft", f"{family}.published_bf16", _GENERATE) for family in ("gemma4", "qwen3_5")}
+# With one row a step, no layout changes the order of a sum.
+_ONE_ROW = {"train.precision": "bf16", "train.dataloader.global_batch_size": 1, "train.max_iters": 3}
+RECIPES |= {
+    f"{family}.bf16": ("gather-checking", f"{family}.published", {**_GENERATE, **_ONE_ROW})
+    for family in families.FAMILIES
+}
 DROPOUTS = "hidden_dropout_prob", "attention_probs_dropout_prob", "hidden_dropout", "attention_dropout"
 LAUNCH_TIMEOUT = 1200
 
@@ -159,6 +172,9 @@ def job(root, recipe, layout=None):
     if "ref_model.name_or_path" in options:
         options = options | {"ref_model.name_or_path": model_folder(root, "other")}
     extras = {"own_optimizer": recipe == "own_optimizer", "own_caches": recipe == "kto"}
+    extras["machine_size"] = 2 if layout == "hybrid" else None
+    if recipe == "buckets" and layout:
+        options = options | {"parallel": {"type": "DistributedDataParallel", "find_unused_parameters": True}}
     return {"options": shared | options | LAYOUTS.get(layout, {}), "rows": rows[:9], "val": rows[9:12], **extras}
 
 

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 CASES = [
     *["gpt2-sp", "gpt2-vpp", "gpt2_lora-sp", "gpt3-tp", "gpt3-pp"],
     *["phi-sp", "phi3-tp", "olmo2-sp", "mixtral-sp", "gpt_oss-cp", "padded-fsdp"],
-    *["own_optimizer-fsdp", "plain_wrapper-ddp", "torch_ddp-ddp", "compiled-fsdp"],
+    *["own_optimizer-fsdp", "plain_wrapper-ddp", "torch_ddp-ddp", "compiled-fsdp", "buckets-ddp"],
     *["router_loss-ddp", "router_loss-fsdp", "router_loss-zero3", "router_loss-mdp"],
 ]
 
@@ -25,6 +25,13 @@ def test_two_processes_give_one_processes_run(run, single_run):
 def test_half_precision_differs_by_its_rounding_only(case, run, single_run):
     epsilon = 2**-10 if case.startswith("fp16") else 2**-7
     assert_same_run(run, single_run, 4 * epsilon)
+
+
+@pytest.mark.parametrize("case", ["gpt_oss.bf16-fsdp", "qwen3_next.bf16-fsdp", "nemotron_h.bf16-fsdp"])
+def test_gathering_in_bf16_rounds_nothing_that_one_process_does_not(run, single_run):
+    first, expected = read_log(run)[0], read_log(single_run)[0]
+    assert first["loss"] == expected["loss"]
+    assert first["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-6)
 
 
 @pytest.mark.parametrize("case", ["dropout-tp", "dropout-vpp"])

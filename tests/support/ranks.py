@@ -3,6 +3,7 @@
 The ranks are forked after the imports, which take longer than the jobs.
 """
 
+import contextlib
 import json
 import multiprocessing.connection
 import os
@@ -17,6 +18,7 @@ import transformers
 import framework
 from framework.core.runtime import distributed
 from framework.models.forward import compile as compiling
+from framework.models.layers import decoder_layers
 from framework.trainers import TRAINERS, EmbeddingTrainer, SftTrainer
 from tests.support.runs import KillBefore, Killed
 
@@ -53,6 +55,47 @@ class DropoutChecking(EmbeddingTrainer):
             assert all(theirs.equal(norms[0]) for theirs in distributed.gather(norms[0]))
 
 
+@TRAINERS.register_module(module_name="bucket-checking-trainer", force=True)
+class BucketChecking(SftTrainer):
+    """Its second step leaves a layer's MLP unused. Under DDP, every gradient must accumulate in its bucket."""
+
+    def train_step(self, model, inputs):
+        shares_storage = []
+
+        def note(parameter):
+            if not getattr(getattr(model, "engine", None), "require_backward_grad_sync", True):
+                shares_storage.append(parameter.grad.untyped_storage().nbytes() > parameter.grad.nbytes)
+
+        with contextlib.ExitStack() as hooks:
+            for parameter in self.model.parameters():
+                hooks.enter_context(parameter.register_post_accumulate_grad_hook(note))
+            if self.step == 1:
+                mlp = self.model.model.layers[1].mlp
+                hooks.enter_context(mlp.register_forward_hook(lambda module, given, output: output.detach()))
+            super().train_step(model, inputs)
+        if distributed.world_size() > 1 and len(inputs) > 2:
+            assert shares_storage
+            assert all(shares_storage)
+
+
+@TRAINERS.register_module(module_name="gather-checking-trainer", force=True)
+class GatherChecking(SftTrainer):
+    """Under FSDP, most of each layer's weights must be gathered in bf16."""
+
+    def train_step(self, model, inputs):
+        shares = []
+
+        def note(layer, arguments):
+            half = sum(p.numel() for p in layer.parameters() if p.dtype == torch.bfloat16)
+            shares.append(half / sum(p.numel() for p in layer.parameters()))
+
+        with contextlib.ExitStack() as hooks:
+            for layer in decoder_layers(self.model):
+                hooks.enter_context(layer.register_forward_pre_hook(note))
+            super().train_step(model, inputs)
+        assert distributed.world_size() == 1 or 0.9 < max(shares) < 1, shares
+
+
 def run_job(job, work_dir):
     """`job` has `options`, `rows` and `val`, and may have `kill_before` a step, or `own_optimizer`."""
     options = {**job["options"], "train.work_dir": str(job.get("work_dir", work_dir))}
@@ -86,6 +129,9 @@ def _rank(rank, processes, port, folder):
         print(f"rank {rank}: {name}", file=sys.stderr, flush=True)
         # Or one job's reference pass would serve them all.
         os.environ["ESPALIER_CACHE"] = str(folder / "cache" / name / str(rank * job.get("own_caches", 0)))
+        os.environ.pop("LOCAL_WORLD_SIZE", None)
+        if job.get("machine_size"):
+            os.environ["LOCAL_WORLD_SIZE"] = str(job["machine_size"])
         try:
             run_job(job, folder / name)
         except framework.UserError as error:

@@ -18,6 +18,7 @@ CASES = [
     ("llama", None, "bf16", False),
     ("gpt_oss", EXPERTS, "fp32", False),
     ("gpt_oss", {"r": 4}, "fp32", True),
+    ("gpt_oss", EXPERTS, "bf16", False),
     ("deepseek_v3", None, "bf16", True),
     ("qwen3_next", None, "fp32", False),
     ("nemotron_h", {"r": 4}, "bf16", False),

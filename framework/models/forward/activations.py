@@ -18,13 +18,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from framework.models.forward.attention import attending_to, enable_tree_attention
+from framework.models.forward.experts import enable_grouped_experts
 from framework.models.forward.recurrent import enable_tree_recurrence, recurring_along, replacing_scans
 from framework.models.forward.scans import MAMBA2, ScanKind
 from framework.models.forward.tiles import TILES, find_tiled_modules, in_tiles
 from framework.models.layers import decoder_layers
 from framework.models.loading.mapped import storage_dtype, store_frozen_in_half_precision
 from framework.models.loading.size import Activations, Bytes, active_experts
-from framework.models.lora import base_model_of, meta_copy
+from framework.models.lora import base_model_of, fused_experts, meta_copy
 from framework.ops.tree import TokenTree
 from framework.ops.tree_nodes import TreeNodes
 
@@ -59,6 +60,7 @@ def _measure(model: Any, dtype: torch.dtype, frozen_in_half: bool, fused_scans: 
     if base.is_backend_compatible():
         enable_tree_attention(base)
     enable_tree_recurrence(model)
+    enable_grouped_experts(model, dtype)
     tree = TokenTree([np.zeros(tokens, np.int32)], torch.device("cpu"))
     tracker = _Tracker({_unordered(parameter) for parameter in model.parameters()})
     for layer in decoder_layers(model) if tiles else ():
@@ -113,7 +115,9 @@ def _token_count(model: Any) -> int:
     chunks = [vars(config).get(name) or 0 for name in ("chunk_size", "mamba_chunk_size")]
     chunk, routes = max(_SCAN_CHUNK, *chunks), active_experts(config) or 1
     sizes = {size for parameter in model.parameters() for size in parameter.shape}
-    return next(tokens for tokens in count(chunk, chunk) if not sizes & {tokens, tokens * routes})
+    # With fewer rows than experts, only some of those would be cast.
+    experts = max((len(model.get_parameter(name)) for name in fused_experts(model)), default=0)
+    return next(n for n in count(chunk, chunk) if n * routes >= experts and not sizes & {n, n * routes})
 
 
 def _token_count_for_tiles(model: Any, step: int) -> int:
@@ -258,6 +262,6 @@ class _StandIns(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         if name == "__bool__":  # Models ask for the unusual: whether there is padding, or a length past a limit.
             return False
-        if name in ("grouped_mm", "_grouped_mm"):
+        if name in ("grouped_mm", "_grouped_mm", "grouped_mm_fallback"):
             return _GroupedProduct.apply(*args[:2])
         return function(*args, **(kwargs or {}))

@@ -1,7 +1,7 @@
 """Runs a stock transformers model on a micro-batch, packed in the fastest form that the model can take."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -17,6 +17,7 @@ from framework.models.forward.attention import attending_to, enable_tree_attenti
 from framework.models.forward.heads import Head, ModelOutput, TokenSplit
 from framework.models.forward.recast import recasting
 from framework.models.forward.recurrent import Recurrence, enable_tree_recurrence, recurring_along
+from framework.models.forward.weight_copies import WeightCopies
 from framework.models.lora import base_model_of
 from framework.ops.attention import AttentionFeatures
 from framework.ops.kernel_choice import KernelChoice
@@ -64,6 +65,10 @@ class PackedModel(nn.Module):
     """Whether every output of the present pass will get the same gradient, as `summed` promises."""
     recasts = False
     """Whether backward makes autocast's copies of the weights again, instead of keeping them."""
+    weight_copies: WeightCopies | None = None
+    """The half-precision copies that a step's passes share, if the memory plan has room for them."""
+    shard_size: int | None = None
+    """Over how many ranks the memory plan shards the weights, if the strategy has left that to it."""
     reads_last_tokens = False
     """Whether a tree keeps the tokens that the head has no use for."""
     long_prefixes: LongPrefixes | None = None
@@ -124,6 +129,10 @@ class PackedModel(nn.Module):
             yield
         finally:
             self.is_summed = False
+
+    def unchanging_weights(self) -> AbstractContextManager[None]:
+        """Promise that no weight changes inside the block, so that its passes can share one cast of each."""
+        return nullcontext() if self.weight_copies is None else self.weight_copies.made()
 
     def prepared(self, batch: Batch) -> list[PackedInputs]:
         """Return the inputs of each call of the model. Any thread may ask for them ahead of the forward pass."""

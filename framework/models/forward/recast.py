@@ -16,7 +16,8 @@ class _CastWeight:
 
     parameter: Tensor
     dtype: torch.dtype
-    transposed: bool
+    shape: torch.Size
+    strides: tuple[int, ...]
 
 
 def recasting() -> torch.autograd.graph.saved_tensors_hooks:
@@ -27,18 +28,16 @@ def recasting() -> torch.autograd.graph.saved_tensors_hooks:
 def _pack(tensor: Tensor) -> Any:
     """Recognise `parameter.to(dtype)` and its transpose by their autograd nodes. Any other tensor is saved as it is."""
     node: Any = tensor.grad_fn
-    transposed = node is not None and node.name() == "TBackward0"
-    if transposed:
+    if node is not None and node.name() in ("TBackward0", "TransposeBackward0"):
         node = node.next_functions[0][0]
     if node is not None and node.name() == "ToCopyBackward0":
         source = getattr(node.next_functions[0][0], "variable", None)
         if isinstance(source, torch.nn.Parameter):
-            return _CastWeight(source, tensor.dtype, transposed)
+            return _CastWeight(source, tensor.dtype, tensor.shape, tensor.stride())
     return tensor.detach()
 
 
 def _unpack(saved: Any) -> Tensor:
     if not isinstance(saved, _CastWeight):
         return saved
-    copy = saved.parameter.detach().to(saved.dtype)
-    return copy.t() if saved.transposed else copy
+    return saved.parameter.detach().to(saved.dtype).as_strided(saved.shape, saved.strides)

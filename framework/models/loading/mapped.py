@@ -10,8 +10,8 @@ from safetensors import safe_open
 from torch import nn
 
 from framework.core.files import read_json_file
-from framework.models.layers import decoder_layers, is_plain_linear
-from framework.models.lora import base_model_of
+from framework.models.layers import decoder_layers, is_plain_linear, uses_experts_interface
+from framework.models.lora import base_model_of, fused_experts
 
 _HALF_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
@@ -57,7 +57,7 @@ def appearing_as_fp32(model: nn.Module) -> Iterator[None]:
 
 
 def store_frozen_in_half_precision(model: Any, dtype: torch.dtype) -> None:
-    """Mark the frozen matrices of linear layers for storage in `dtype`, to which autocast would round them anyway.
+    """Mark the frozen matrices of linear layers and experts for storage in `dtype`, to which each pass rounds them.
 
     Autocast leaves embeddings alone, so they are marked only if they have that dtype already, and nothing is rounded.
     """
@@ -72,6 +72,13 @@ def store_frozen_in_half_precision(model: Any, dtype: torch.dtype) -> None:
             vars(module.weight)["storage_dtype"] = dtype
         if hasattr(module, "cast_input_dtype_enabled"):  # peft would widen each input, for autocast to narrow again.
             module.cast_input_dtype_enabled = False
+    for layer in decoder_layers(model):
+        for name in fused_experts(layer):
+            owner, weight = name.rpartition(".")[0], layer.get_parameter(name)
+            # Outside the interface, peft adds an adapter to the stored weight, so that must not be rounded first.
+            gets_adapter_added = owner.endswith("base_layer") and not uses_experts_interface(layer.get_submodule(owner))
+            if weight.is_floating_point() and not (weight.requires_grad or gets_adapter_added):
+                vars(weight)["storage_dtype"] = dtype
 
 
 def storage_dtype(tensor: torch.Tensor) -> torch.dtype:

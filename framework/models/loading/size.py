@@ -56,7 +56,8 @@ class ModelSize:
         trained: The number of parameters that are trained.
         multiplied: The entries of the layers' matrices that each token is multiplied with. Of experts, this counts
             only as many as a token is routed to.
-        linear: The entries of the plain linear matrices, an untied head's too, which are rounded if frozen.
+        linear: The entries of the plain linear matrices, the fused experts and an untied head, which are rounded if
+            frozen.
         head: The entries of the output layer's matrix, or 0 without one.
         layers: The number of layers.
         width: The width of the hidden states.
@@ -66,6 +67,7 @@ class ModelSize:
         quantizable_linear: The entries of the linear matrices that `model.quantization` applies to.
         quantizable_experts: The entries of the fused experts that it applies to.
         dequantized_at_once: The entries of the largest of those matrices, or of one layer's experts.
+        tied_head: The entries of the output layer's matrix if that is also the embeddings', or else 0.
     """
 
     parameters: int
@@ -81,6 +83,7 @@ class ModelSize:
     quantizable_linear: int = 0
     quantizable_experts: int = 0
     dequantized_at_once: int = 0
+    tied_head: int = 0
 
     @classmethod
     def of(cls, meta_model: Any, lora: Lora | None) -> "ModelSize":
@@ -94,6 +97,7 @@ class ModelSize:
             for name, module in layer.named_modules()
             if is_plain_linear(module) and "lora_" not in name
         ]
+        experts = [layer.get_parameter(name) for layer in layers for name in fused_experts(layer)]
         head = 0 if output_layer is None else output_layer.weight.numel()
         is_tied = output_layer is not None and output_layer.weight is base.get_input_embeddings().weight
         products = [_entries_per_token(layer, active_experts(config)) for layer in layers]
@@ -105,7 +109,7 @@ class ModelSize:
             parameters=parameters,
             trained=adapter if has_adapter(model) else parameters,
             multiplied=sum(of_weights for of_weights, _ in products),
-            linear=sum(matrix.numel() for matrix in linear) + (0 if is_tied else head),
+            linear=sum(matrix.numel() for matrix in (*linear, *experts)) + (0 if is_tied else head),
             head=head,
             layers=len(layers),
             width=getattr(config, "hidden_size", None) or base.get_input_embeddings().weight.shape[-1],
@@ -115,6 +119,7 @@ class ModelSize:
             quantizable_linear=sum(quantizable),
             quantizable_experts=sum(expert_entries),
             dequantized_at_once=max(quantizable + expert_entries, default=0),
+            tied_head=head if is_tied else 0,
         )
 
     def typical_activations(self, itemsize: int, frozen_itemsize: int) -> Activations:

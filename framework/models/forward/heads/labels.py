@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from framework.core.runtime.device import Runtime
+from framework.core.runtime.device import Runtime, compute_dtype
 from framework.data import Example, TokenSequence
 from framework.models.forward.heads.base import Head, ModelOutput, TokenSplit
+from framework.models.forward.weight_copies import copy_of
 from framework.ops import label_logprobs
 from framework.ops.head import choose_head
 from framework.ops.head_tiled import VocabularyPart
@@ -88,7 +89,8 @@ class LinearLabelHead(LabelHead):
 
     def logprobs(self, states: Tensor, labels: Tensor, direction: Tensor | None) -> Tensor:
         weight, bias = self.layer.weight, self.layer.bias
-        return label_logprobs(states, weight, labels, bias, self.scale, self.softcap, self.part, direction)
+        copy = copy_of(self.layer, "weight", compute_dtype(states))
+        return label_logprobs(states, weight, labels, bias, self.scale, self.softcap, self.part, direction, copy)
 
 
 class FullLogitsHead(LabelHead):

@@ -1,0 +1,43 @@
+"""Applies peft's adapters on parameters, such as fused experts and routers, in a way that the compiler can trace.
+
+peft registers a parametrization for each call, which adds the adapter to the whole weight. For experts that also costs a
+second copy of them and its gradient, and in half precision it rounds small updates away. Importing this imports peft.
+"""
+
+from typing import Any
+
+import torch
+from peft.tuners.lora.layer import ParamWrapper
+from torch import Tensor
+
+from framework.models.forward.experts import IMPLEMENTATION, LowRank
+from framework.models.layers import uses_experts_interface
+
+
+def make_adapters_traceable(model: Any) -> None:
+    """Replace the forward pass of each adapter on a parameter. Its weights, names and merging stay peft's."""
+    for module in model.modules():
+        if type(module) is ParamWrapper:
+            module.__class__ = TraceableParamWrapper
+
+
+class TraceableParamWrapper(ParamWrapper):
+    """Hands its adapter to `grouped_experts`, or calls a router with the adapted weight. All else is left to peft."""
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        active = [name for name in self.active_adapters if name in self.lora_A]
+        if len(active) == 1 and not (self.disable_adapters or self.merged or "adapter_names" in kwargs):
+            base = self.get_base_layer()
+            if uses_experts_interface(base) and base.config._experts_implementation == IMPLEMENTATION:
+                adapters = {**kwargs.pop("adapters", {}), self.parameter_name: self._factors(active[0])}
+                return self.base_layer(x, *args, **kwargs, adapters=adapters)
+            if self.base_layer is base and self.parameter_name in base._parameters and self.num_experts == 1:
+                adapted = {self.parameter_name: self.get_param() + self.get_delta_weight(active[0])}
+                return torch.func.functional_call(base, adapted, (x, *args), kwargs, tie_weights=False)
+        return super().forward(x, *args, **kwargs)
+
+    def _factors(self, adapter: str) -> LowRank:
+        """peft stacks the experts along the rank: as the outer index in A, and as the inner index in B."""
+        down = self.lora_A[adapter].weight.unflatten(0, (self.num_experts, -1)).transpose(1, 2)
+        up = self.lora_B[adapter].weight.unflatten(1, (-1, self.num_experts)).permute(2, 1, 0)
+        return down, up, self.scaling[adapter]
