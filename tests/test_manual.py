@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 from torch.distributed.run import parse_args as parse_torchrun
 
-from framework.cli import benchmark, main
+from framework.cli import benchmark, doctor, main
 from framework.cli.precheck import precheck
 from framework.core import Config, ConfigError
 from framework.core.config import schema
@@ -49,6 +49,9 @@ def run(words):
         case ["espalier", "benchmark", *arguments]:
             benchmark.add_arguments(parser := argparse.ArgumentParser())
             benchmark.options_from(parser.parse_intermixed_args(arguments)).peer_variants()
+        case ["espalier", "doctor", *arguments]:
+            doctor.add_arguments(parser := argparse.ArgumentParser())
+            parser.parse_intermixed_args(arguments)
         case ["tensorboard", "--logdir", folder]:
             assert list(Path(folder).rglob("events.out.tfevents.*"))
         case ["torchrun", *arguments] if "--nnodes" in arguments:

@@ -24,6 +24,7 @@ COMMANDS = {
     "report": "Write one HTML page about a run, or comparing several.",
     "list": "Show the registered components and their options.",
     "examples": "Copy the example configs and data into ./configs.",
+    "doctor": "Check each kernel, precision, objective and strategy on this machine against the CPU.",
     "benchmark": "Compare time, memory and loss with TRL, sentence-transformers and Liger Kernel.",
 }
 _MODULES = {"list": "registered"}  # A module of that name would hide the built-in here.

@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from rich.console import Console
 
@@ -15,6 +17,7 @@ console = _stderr_console(quiet=os.environ.get("RANK", "0") != "0")
 """The console for ordinary messages, which is silent on all ranks but rank 0."""
 _all_ranks_console = _stderr_console(quiet=False)
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_records: list[list[str]] = []
 
 
 def printable(text: str) -> str:
@@ -29,7 +32,19 @@ def say(message: str, style: str | None = None) -> None:
 
 def warn(message: str) -> None:
     """Print a warning on rank 0."""
+    for record in _records:
+        record.append(message)
     say(f"warning: {message}", style="yellow")
+
+
+@contextmanager
+def recorded_warnings() -> Iterator[list[str]]:
+    """Yield a list that collects this rank's warnings during the block. They are printed as usual."""
+    _records.append([])
+    try:
+        yield _records[-1]
+    finally:
+        _records.pop()
 
 
 def say_error(message: str) -> None:

@@ -1,0 +1,137 @@
+"""Checks of single kernels. Each is called directly, so that no fallback can stand in for it."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from framework.core.runtime.device import Runtime
+from framework.doctor.check import Measurement
+from framework.ops import AttentionOptions, TokenTree, label_logprobs, reference_attention, reference_label_logprobs
+from framework.ops.attention import AttentionFeatures, candidates, check_kernel
+from framework.ops.attention_plain import blockwise_attention
+from framework.ops.head import choose_head
+from framework.ops.kernel_choice import TOLERANCES, KernelChoice
+
+BLOCKWISE = KernelChoice("blockwise", "", blockwise_attention)
+_CPU = torch.device("cpu")
+_TIMED_CALLS = 3
+
+
+def measure_attention(runtime: Runtime, needs: AttentionFeatures, kernel: KernelChoice | None = None) -> Measurement:
+    """Check an attention kernel, by default the one that training would try first for layers with these features."""
+    device, dtype = runtime.device, runtime.dtype
+    chosen = kernel or [*candidates(device.type, dtype, needs), BLOCKWISE][0]
+    heads, key_heads, timed_length = (4, 2, 128) if device.type == "cpu" else (16, 4, 2048)
+    window = 50 if needs.window else None
+    options = AttentionOptions(needs.width**-0.5, window, 1.5 if needs.softcap else None)
+
+    def inputs(tree: TokenTree) -> list[Tensor]:
+        shapes = (heads, needs.width), (key_heads, needs.width), (key_heads, needs.value_width)
+        tensors = [tensor.to(dtype) for tensor in _random(*((len(tree), *shape) for shape in shapes))]
+        return [*tensors, torch.linspace(0, 4, heads)] if needs.sinks else tensors
+
+    def attend(function: Callable[..., Tensor], tree: TokenTree, dropout: float, *tensors: Tensor) -> Tensor:
+        return function(
+            *tensors[:3], tree, replace(options, sinks=tensors[3] if needs.sinks else None, dropout=dropout)
+        )
+
+    tree, cpu_tree = _tree(100, device, needs.causal), _tree(100, _CPU, needs.causal)
+    errors = _errors(
+        ["query", "key", "value", "sinks"],
+        partial(attend, chosen.implementation, tree, 0.0),
+        partial(attend, reference_attention, cpu_tree, 0.0),
+        inputs(tree),
+        device,
+    )
+    if needs.dropout:  # Its masks cannot be compared with the CPU's, but those of the two passes can.
+        check_kernel(chosen.implementation, device, dtype, needs)
+    long_tree = _tree(timed_length, device, needs.causal)
+    timed = partial(attend, chosen.implementation, long_tree, 0.1 if needs.dropout else 0.0)
+    seconds = _seconds(timed, inputs(long_tree), runtime)
+    return Measurement(chosen.name, errors, TOLERANCES[dtype], len(long_tree) / seconds)
+
+
+def measure_head(runtime: Runtime, softcap: float | None = None, gradient_in_forward: bool = False) -> Measurement:
+    """Check the output head. With a soft cap it has a bias too. SFT takes its gradient in the forward pass."""
+    device, dtype = runtime.device, runtime.dtype
+    choose_head.cache_clear()
+
+    def inputs(tokens: int, width: int, vocabulary: int) -> list[Tensor]:
+        hidden, weight, bias = _random((tokens, width), (vocabulary, width), (vocabulary,))
+        # Trained weights are fp32. These lose nothing when they are rounded.
+        return [hidden.to(dtype), (weight * width**-0.5).to(dtype).float(), *([bias] if softcap else [])]
+
+    def logprobs(is_reference: bool, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        labels = torch.linspace(0, len(weight) - 1, len(hidden), device=hidden.device).long()
+        if is_reference:
+            return reference_label_logprobs(hidden, weight, labels, bias, 2.0, softcap)
+        direction = _upstream(labels.shape).to(device, non_blocking=True) if gradient_in_forward else None
+        return label_logprobs(hidden, weight, labels, bias, 2.0, softcap, direction=direction)
+
+    actual, expected = partial(logprobs, False), partial(logprobs, True)
+    errors = _errors(["hidden", "weight", "bias"], actual, expected, inputs(70, 64, 9001), device)
+    timed = inputs(64, 64, 4096) if device.type == "cpu" else inputs(4096, 1024, 32768)
+    speed = len(timed[0]) / _seconds(actual, timed, runtime)
+    return Measurement(choose_head(device, dtype).name, errors, TOLERANCES[dtype], speed)
+
+
+def _tree(length: int, device: torch.device, causal: bool) -> TokenTree:
+    """Return a tree with branches at two depths, a segment of one token, and a sequence that shares nothing."""
+    ids = np.arange(4 * length + 9, dtype=np.int32)
+    sequences = [
+        ids[: 2 * length],
+        np.r_[ids[:length], ids[2 * length : 3 * length]],
+        np.r_[ids[:3], ids[-1:]],
+        ids[3 * length : -2],
+    ]
+    return TokenTree(sequences, device, causal)
+
+
+def _random(*shapes: Sequence[int]) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator) for shape in shapes]
+
+
+def _upstream(shape: Sequence[int]) -> Tensor:
+    """Return the gradient of a kernel's output. It is not negative, as the head's `direction` must be."""
+    return torch.rand(shape, generator=torch.Generator().manual_seed(1))
+
+
+def _errors(
+    names: Sequence[str],
+    actual: Callable[..., Tensor],
+    expected: Callable[..., Tensor],
+    inputs: Sequence[Tensor],
+    device: torch.device,
+) -> dict[str, float]:
+    """Compare `actual` on the device with `expected` on the CPU in fp32, in the output and each input's gradient."""
+    results = []
+    for function, tensors in ((actual, [t.to(device) for t in inputs]), (expected, [t.float() for t in inputs])):
+        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+        output = function(*leaves)
+        gradients = torch.autograd.grad(output, leaves, _upstream(output.shape).to(output))
+        results.append([tensor.detach().cpu().float() for tensor in (output, *gradients)])
+    labels = ["the output", *(f"the gradient of {name}" for name in names[: len(inputs)])]
+    rows = zip(labels, *results, strict=True)
+    return {label: float((result - reference).norm() / reference.norm()) for label, result, reference in rows}
+
+
+def _seconds(function: Callable[..., Tensor], inputs: Sequence[Tensor], runtime: Runtime) -> float:
+    """Return the median time of a forward and backward pass, after one that warms up."""
+    leaves = [tensor.to(runtime.device).requires_grad_() for tensor in inputs]
+    times, upstream = [], None
+    for _ in range(1 + _TIMED_CALLS):
+        runtime.synchronize()
+        started = time.perf_counter()
+        output = function(*leaves)
+        upstream = _upstream(output.shape).to(output) if upstream is None else upstream
+        torch.autograd.grad(output, leaves, upstream)
+        runtime.synchronize()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times[1:])
