@@ -1,4 +1,4 @@
-"""Registers the optimizers of `torch.optim`, and builds the one that a config names."""
+"""Registers the optimizers of `torch.optim` and `AdamW8bit`, and builds the one that a config names."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,11 +9,13 @@ from torch.optim import Optimizer
 
 from framework.core.errors import ConfigError
 from framework.core.registry import Registry
+from framework.optim.adamw8bit import AdamW8bit
 
 OPTIMIZERS = Registry("OPTIMIZERS")
 for _name, _class in vars(torch.optim).items():
     if isinstance(_class, type) and issubclass(_class, Optimizer) and _class is not Optimizer:
         OPTIMIZERS.register_module(module_name=_name, module_cls=_class)
+OPTIMIZERS.register_module(module_name="AdamW8bit", module_cls=AdamW8bit)
 
 _FUSED_OPTIMIZERS = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 _UNSUPPORTED_REASONS = {

@@ -22,7 +22,7 @@ SHARED_KEYS = {"HOOKS": schema.AnyHook, "OPTIMIZERS": schema.AnyOptimizer, "LR_S
 """By registry, the dataclass of the keys that a component's section takes whatever its type."""
 DEFAULT_OPTIMIZER = "AdamW"
 DEFAULT_SCHEDULER = "linear"
-ADAM_OPTIMIZERS = "Adam", "AdamW"
+ADAM_OPTIMIZERS = "Adam", "AdamW", "AdamW8bit"
 """The optimizers that default to the trainer's learning rate and to no weight decay."""
 _EVALUATION_BATCH_SIZE = 64
 
