@@ -56,6 +56,9 @@ class MemoryBudget:
             zero_stage=traits.zero_stage,
             replicas=distributed.world_size() // traits.layout.processes,
             layout=traits.layout,
+            quantization=source.frozen_format,
+            quantizes_experts=source.quantization is not None,
+            may_quantize=traits.supports_quantization,
             measure=cache(partial(measure_activations, model, *how)),
         )
         self.free, self.largest = min(distributed.gather(runtime.free_memory() + resident)), largest

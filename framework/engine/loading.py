@@ -17,6 +17,7 @@ from framework.models.forward.weight_copies import WeightCopies
 from framework.models.loading.mapped import move_to_device
 from framework.models.loading.probe_copy import copy_first_layers
 from framework.models.lora import fused_experts
+from framework.models.quantization.marks import mark_quantized
 from framework.parallel import Strategy
 
 
@@ -73,12 +74,13 @@ class LoadedModel:
 def load_model(source: ModelSource, plan: LoadPlan) -> LoadedModel:
     """Load, adapt, check, set the precision, shard and compile a model, in that order. All ranks call it together."""
     # 1 and 2. Load the weights, and add LoRA and any layers that the head needs.
-    source.mapped = plan.keeps_weights_mapped
+    source.mapped = plan.keeps_weights_mapped or source.frozen_format is not None
     model = plan.build() if plan.build else load_weights(source, plan.runtime, source.load_model)
     model.eval()
     parameters = sum(parameter.numel() for parameter in model.parameters())
     trained_parameters = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    initial = fingerprint(model) if plan.takes_fingerprint else None
+    quantized = mark_quantized(model, source.quantization, plan.runtime.dtype) if source.frozen_format else None
+    initial = fingerprint(model, quantized) if plan.takes_fingerprint else None
 
     # 3. Check in fp32 whether the model can take a token tree. A mapped model is checked on a few copied layers.
     if source.mapped:
@@ -87,7 +89,7 @@ def load_model(source: ModelSource, plan: LoadPlan) -> LoadedModel:
     else:
         packed = plan.pack(model)
 
-    # 4. Set the precision. The marked weights are rounded as they move to the device.
+    # 4. Set the precision. The marked weights are rounded or quantized as they move to the device.
     has_experts = bool(fused_experts(model))
     enable_grouped_experts(model, plan.runtime.dtype)
     if plan.mark_half_precision is not None:

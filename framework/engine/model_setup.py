@@ -17,6 +17,7 @@ from framework.engine.compiling import CompilePlan
 from framework.engine.loading import LoadedModel, LoadPlan, load_model, load_weights
 from framework.models import ModelSource, PackedModel
 from framework.models.loading.mapped import store_frozen_in_half_precision
+from framework.models.quantization.marks import mark_quantized
 from framework.optim import build_optimizer
 from framework.parallel import Strategy
 from framework.parallel.section import strategy_traits
@@ -51,7 +52,7 @@ class ModelSetup:
         self.frozen_in_half_precision = (
             has_frozen and runtime.precision != "fp32" and self.traits.allows_half_precision_storage
         )
-        source.mapped = self.traits.shards or self.frozen_in_half_precision
+        source.mapped = self.traits.shards or self.frozen_in_half_precision or source.frozen_format is not None
 
     @cached_property
     def model(self) -> Any:
@@ -93,10 +94,13 @@ class ModelSetup:
         return load_model(source, replace(plan, wrap=self.to_parallel, shards=True) if self.traits.shards else plan)
 
     def model_to_export(self, strategy: Strategy) -> Any:
-        """Return a plain model with the present weights, none of them rounded. It is complete on rank 0 at least."""
+        """Return a plain model with the present weights, none of them rounded. It is complete on rank 0 at least.
+
+        The weights that the run holds quantized are marked so, and the export rounds them as it writes them.
+        """
         if not self.cfg.train.export.merge_lora:
             return strategy.whole_model(trained_only=True)
-        if not self.frozen_in_half_precision:
+        if not (self.frozen_in_half_precision or self.source.frozen_format):
             return strategy.whole_model()
         trained = strategy.whole_model(trained_only=True)
         if not distributed.is_main():
@@ -104,6 +108,8 @@ class ModelSetup:
         exact = self.source.complete(self._build_seeded())  # Its frozen weights are as their files hold them.
         for target, tensor in zip(trainable_tensors(exact).values(), trainable_tensors(trained).values(), strict=True):
             target.detach().copy_(tensor.detach())
+        if self.source.frozen_format:
+            mark_quantized(exact, self.source.quantization)
         return exact
 
     def _build_seeded(self) -> Any:

@@ -67,6 +67,7 @@ class FullyShardedDataParallel(ShardedStrategy):
     """
 
     module: Any
+    supports_quantization = True
 
     def __init__(
         self, module: nn.Module, reshard_after_forward: bool = True, shard_size: int | Literal["auto"] = "auto"

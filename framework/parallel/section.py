@@ -8,7 +8,8 @@ from typing import Any
 from framework.core.capabilities import Capability, has_capability
 from framework.core.config.checker import Checker, parameter_names
 from framework.core.runtime import distributed
-from framework.models import ModelSource
+from framework.models import ModelSource, model_source
+from framework.optim import OPTIMIZERS
 from framework.parallel import PARALLEL, ParallelLayout, Strategy
 
 # These optimizers' update of one entry depends on the rest of its matrix, which a rank would not hold.
@@ -33,6 +34,8 @@ class StrategyTraits:
     """Whether frozen weights may be stored in half precision beside trained ones in fp32."""
     supports_compile: bool
     """Whether it can run compiled layers."""
+    supports_quantization: bool
+    """Whether it works with quantized frozen weights, and with an optimizer whose state is quantized."""
     shard_sizes: tuple[int, ...] = ()
     """The numbers of replicas that it could shard over, the fastest first. With none, it shards over all."""
 
@@ -68,6 +71,7 @@ def strategy_traits(cfg: Mapping[str, Any]) -> StrategyTraits:
         layout=section.get("layout", ParallelLayout()),
         allows_half_precision_storage=strategy_class.allows_half_precision_storage,
         supports_compile=strategy_class.supports_compile,
+        supports_quantization=strategy_class.supports_quantization,
         shard_sizes=strategy_class.configured_shard_sizes(section),
     )
 
@@ -131,4 +135,18 @@ def _check_strategy(checker: Checker, cfg: dict[str, Any], source: ModelSource |
         checker.add("train.optimizer.type", f"{optimizer} needs whole tensors, which {name} splits. Use AdamW.")
     if cfg["train"]["compile"] is True and not strategy_class.supports_compile:
         checker.add("train.compile", f"it is not supported under {name}. Remove it, or use DDP or FSDP.")
+    if not strategy_class.supports_quantization:
+        _refuse_quantization(checker, cfg, source, name)
     strategy_class.check_config(checker, cfg, section, source)
+
+
+def _refuse_quantization(checker: Checker, cfg: dict[str, Any], source: ModelSource | None, name: str) -> None:
+    sources = [] if source is None else [source]
+    if cfg["ref_model"] is not None and checker.is_valid("ref_model"):
+        sources.append(model_source(cfg["ref_model"], "ref_model"))
+    for quantized in (source for source in sources if source.frozen_format):
+        key = f"{quantized.key}.{'quantization' if quantized.given_quantization else 'name_or_path'}"
+        checker.add(key, f"{name} cannot hold weights in {quantized.frozen_format}. Use one process, DDP or FSDP.")
+    optimizer = cfg["train"]["optimizer"]["type"]
+    if getattr(OPTIMIZERS.get(str(optimizer)), "has_quantized_state", False):
+        checker.add("train.optimizer.type", f"{name} cannot split the state of {optimizer}. Use AdamW, DDP or FSDP.")

@@ -22,6 +22,7 @@ class ShardedStrategy(Strategy):
     """
 
     shards = True
+    supports_quantization = False
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)

@@ -54,6 +54,8 @@ class Strategy(nn.Module):
     """Whether it works with `train.compile`."""
     supports_tiles: ClassVar[bool] = True
     """Whether ranks may call the modules inside a layer unequally often, as MLPs in tiles do."""
+    supports_quantization: ClassVar[bool] = True
+    """Whether it works with quantized frozen weights, and with an optimizer whose state is quantized."""
     allows_half_precision_storage: ClassVar[bool] = True
     """Whether frozen weights may be stored in half precision beside trained ones in fp32."""
     in_step = True

@@ -19,6 +19,7 @@ from framework.data.tokens.template import read_template
 from framework.models import ModelSource, fingerprint, model_source
 from framework.models.export.coverage import check_export_coverage
 from framework.models.export.manifest import RunSummary
+from framework.models.quantization.marks import mark_quantized, round_as_marked
 from framework.models.towers import present_name
 
 
@@ -97,8 +98,13 @@ def _write_model(checkpoint: Checkpoint, source: ModelSource, folder: Path, sett
     saved_hash = checkpoint.state["contents"]["model.name_or_path"]
     if fingerprint(model).weights != saved_hash and not source.had_weights_hash(saved_hash):
         raise UserError(f"{checkpoint.path} was trained from another model than '{source.name}'. Name it with --model.")
+    if source.frozen_format:
+        mark_quantized(model, source.quantization)
     if all(has_capability(writer, Capability.STANDARD_EXPORT) for writer in (source.export, source.save)):
         check_export_coverage(model, settings.merge_lora)
+    else:  # A writer of the user's own knows no marks.
+        for parameter in model.parameters():
+            round_as_marked(parameter)
     overwrite_weights(checkpoint.path, model, partial(present_name, model))
     _restore_chat_template(checkpoint, tokenizer)
     summary = _run_summary(checkpoint, source, tokenizer)

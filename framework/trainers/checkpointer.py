@@ -109,9 +109,11 @@ class Checkpointer:
         """Load a checkpoint's weights for evaluation, and return its step."""
         if not self.started_from_this_model(checkpoint):
             raise UserError(f"{checkpoint.path} was trained from another model. Set model.name_or_path to that one.")
-        lora = checkpoint.state["config"]["model"].get("lora")
-        if recipe_changes({"lora": lora}, {"lora": self.cfg.to_dict()["model"].get("lora")}):
-            raise ConfigError(f"model.lora: {checkpoint.path} was trained with {json.dumps(lora)}. Set it to that.")
+        for key in ("lora", "quantization"):
+            saved = checkpoint.state["config"]["model"].get(key)
+            if recipe_changes({key: saved}, {key: self.cfg.to_dict()["model"].get(key)}):
+                trained = f"{checkpoint.path} was trained with {json.dumps(saved)}"
+                raise ConfigError(f"model.{key}: {trained}. Set it to that.")
         self.engine.has_initial_weights = False
         self.engine.strategy.load_tensors(checkpoint.path, self.engine.setup.model)
         say(f"evaluating {checkpoint.path}")

@@ -25,6 +25,7 @@ def describe_run(engine: Engine) -> dict[str, Any]:
         f"checkpoints in host memory{_above(long.offload_above)}": plan.savings.offload,
         f"MLPs in tiles{_above(long.tile_above)}": plan.savings.tiles,
         "compiled layers": loaded.is_compiled,
+        f"frozen matrices in {engine.setup.source.frozen_format}": engine.setup.source.frozen_format is not None,
         f"frozen weights in {runtime.precision}": engine.setup.frozen_in_half_precision,
     }
     lines = [

@@ -12,6 +12,7 @@ from framework.core.runtime import distributed
 from framework.engine import Engine
 from framework.models.export.coverage import check_export_coverage
 from framework.models.export.manifest import RunSummary
+from framework.models.quantization.marks import round_as_marked
 from framework.objectives import Objective
 from framework.trainers.work_folder import WorkFolder
 
@@ -28,9 +29,13 @@ class Exporter:
 
     def check_model(self) -> None:
         """Refuse to train a parameter that the export would leave out. A user's own writer is trusted to save all."""
-        writers = self.write_model, self.source.export, self.source.save
-        if all(has_capability(writer, Capability.STANDARD_EXPORT) for writer in writers):
+        if self._has_standard_writers:
             check_export_coverage(self.engine.setup.model, self.cfg.train.export.merge_lora)
+
+    @property
+    def _has_standard_writers(self) -> bool:
+        writers = self.write_model, self.source.export, self.source.save
+        return all(has_capability(writer, Capability.STANDARD_EXPORT) for writer in writers)
 
     def export(self, target: Path, step: int) -> None:
         """Replace `target` with the present model, which has been trained for `step` steps."""
@@ -44,7 +49,11 @@ class Exporter:
 
     def gather_model(self) -> Any:
         """Return a plain model with the present weights. It is complete on rank 0 at least."""
-        return self.engine.setup.model_to_export(self.engine.load().strategy)
+        model = self.engine.setup.model_to_export(self.engine.load().strategy)
+        if distributed.is_main() and not self._has_standard_writers:  # Those round a layer at a time, to save memory.
+            for parameter in model.parameters():
+                round_as_marked(parameter)
+        return model
 
     @declares(Capability.STANDARD_EXPORT)
     def write_model(self, model: Any, folder: Path) -> None:

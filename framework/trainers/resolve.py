@@ -94,6 +94,8 @@ def _check_models(checker: Checker, cfg: Section, model_type: str, model: Any, l
             if key == "model" and source.adapter_lora is not None:
                 cfg[key]["lora"] = dataclasses.asdict(source.adapter_lora)
                 _check_same_adapter(checker, lora, cfg[key]["lora"])
+            if source.quantization and "quantization" in cfg[key]:  # An adapter may have brought it.
+                cfg[key]["quantization"] = source.quantization
     return sources["model"] if checker.is_valid("model") else None
 
 

@@ -24,6 +24,8 @@ EXTRA_FOLDERS = {
     "megatron": "parallel",
     "npu": "ops",
 }
+# This extra's packages are each imported by another folder.
+QUANTIZATION_FOLDERS = {"bitsandbytes": "models", "torchao": "optim"}
 
 
 def declared(requirements):
@@ -45,11 +47,13 @@ def imported(folder):
 def test_imports_and_declarations_agree():
     required = declared(PROJECT["dependencies"])
     extras = {name: declared(listed) for name, listed in PROJECT["optional-dependencies"].items()}
-    assert extras.keys() == {*EXTRA_FOLDERS, "lint", "test"}
+    assert extras.keys() == {*EXTRA_FOLDERS, "quantization", "lint", "test"}
+    assert extras["quantization"] == QUANTIZATION_FOLDERS.keys()
     used = set(NEEDED_INDIRECTLY)
     for part in [*ROOT.glob("framework/*/"), *ROOT.glob("framework/*.py")]:
         packages = imported(part)
         optional = set().union(*(extras[name] for name, folder in EXTRA_FOLDERS.items() if folder == part.name))
+        optional |= {package for package, folder in QUANTIZATION_FOLDERS.items() if folder == part.name}
         assert packages - required == optional, f"framework/{part.name}"
         used |= packages
     assert required - used == set()

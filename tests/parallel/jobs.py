@@ -85,6 +85,9 @@ RECIPES = {
     "buckets": ("bucket-checking", "llama", {"train.dataloader.max_tokens": 30}),
     "fp16": ("sft", "llama", {"train.precision": "fp16"}),
     "bf16": ("sft", "llama", {"train.precision": "bf16"}),
+    "nf4": ("dpo", "gpt_oss", {**_LORA, **_GENERATE, "model.quantization": "nf4"}),
+    "int8_bf16": ("sft", "qwen3_bf16", {**_LORA, "model.quantization": "int8", "train.precision": "bf16"}),
+    "adamw8bit": ("sft", "qwen3", {"train.optimizer.type": "AdamW8bit"}),
 }
 # Each of today's families has four recipes, such as `gemma4.dpo_lora`.
 _FAMILY_RECIPES = {

@@ -13,7 +13,11 @@ from framework.core.config.signature import section_class
 
 _MAX_VALUE_LENGTH = 80
 # What the releases that lacked these keys did.
-_VALUES_BEFORE_KEYS_EXISTED = {"train.router_loss_coefficient": 0.0}
+_VALUES_BEFORE_KEYS_EXISTED: dict[str, Any] = {
+    "model.quantization": None,
+    "ref_model.quantization": None,
+    "train.router_loss_coefficient": 0.0,
+}
 
 
 def recipe_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

@@ -19,6 +19,7 @@ Rule = Literal["auto", "max", "min"]
 Precision = Literal["fp32", "bf16", "fp16"]
 Device = Literal["auto", "cpu", "cuda", "npu"]
 Hub = Literal["auto", "huggingface", "modelscope"]
+Quantization = Literal["nf4", "int8"]
 ALL_LINEAR = "all-linear"
 # These need a function, a metric or other scheduler objects, which a config cannot give.
 SCHEDULERS_THAT_NEED_CODE = (
@@ -284,7 +285,7 @@ class Train:
     optimizer: Component = field(
         default=None, metadata=may_change_on_resume("fused", "foreach", "options.cumulative_iters")
     )
-    """A `torch.optim` class with its arguments. The default is AdamW, at the trainer's learning rate."""
+    """A `torch.optim` class or `AdamW8bit`, with its arguments. The default is AdamW, at the trainer's rate."""
     lr_scheduler: Component = None
     """`constant`, `linear`, `cosine`, or a torch scheduler with its arguments. The default is `linear`."""
     checkpoint: Checkpointing = field(default_factory=Checkpointing, metadata=may_change_on_resume())

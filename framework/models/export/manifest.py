@@ -58,6 +58,8 @@ def write_manifest(folder: Path, task: str, cfg: Mapping[str, Any], run: RunSumm
         "chat_template_kwargs": cfg["preprocessor"].get("chat_template_kwargs") or {},
         "base_hub": base_hub if is_adapter else None,
     }
+    if is_adapter and cfg["model"].get("quantization"):
+        section["quantization"] = cfg["model"]["quantization"]
     content = {"framework": "pytorch", "task": task, "pipeline": {"type": PIPELINE}, PIPELINE: section}
     (folder / CONFIGURATION).write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
     _model_card(cfg, run, task == _EMBEDDING_TASK, is_adapter).save(folder / "README.md")
@@ -94,6 +96,7 @@ def _card_text(cfg: Mapping[str, Any], run: RunSummary, is_embedder: bool, is_ad
         "Optimizer": train["optimizer"]["type"],
         "Learning rate": train["optimizer"].get("lr"),
         "LoRA": cfg["model"].get("lora"),
+        "Quantization of the base model": cfg["model"].get("quantization"),
         "Seed": train["seed"],
     }
     if is_embedder:

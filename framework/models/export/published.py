@@ -16,12 +16,12 @@ from torch import Tensor
 
 from framework.core.errors import UserError, first_line
 from framework.core.files import read_json_file
-from framework.models.towers import tower_names
+from framework.models.towers import is_in_tower, tower_names
 
 Find = Callable[[str], Path | None]
 """Takes the name of a file in a model's folder, and returns its local path, or None if there is no such file."""
 
-_FILES = "espalier_published_files"
+_FILES, _DEQUANTIZED = "espalier_published_files", "espalier_dequantized_towers"
 _TEMPLATE_HOLDERS = "chat_template.json", "processor_config.json"
 _PROCESSOR_FILES = (
     *_TEMPLATE_HOLDERS,
@@ -44,6 +44,20 @@ class PublishedFiles:
     weights: list[Path]
     processor: dict[str, Path]
     chat_templates: list[Any]
+
+
+class _SharedTensors(dict[str, Tensor]):
+    def __deepcopy__(self, memo: Any) -> "_SharedTensors":
+        return self
+
+
+def keep_dequantized_towers(model: Any, detached: Any) -> None:
+    """Keep the towers of a model that was just dequantized, since an export cannot take them from quantized files.
+
+    `detached` is a copy of the model, without weights, whose towers have been detached.
+    """
+    towers = {name: tensor for name, tensor in model.state_dict().items() if is_in_tower(detached, name)}
+    vars(model)[_DEQUANTIZED] = _SharedTensors(towers)
 
 
 def remember_published_files(model: Any, find: Find) -> None:
@@ -72,6 +86,12 @@ def save_weights(model: Any, folder: Path) -> None:
     if files is None:
         model.save_pretrained(folder)
         return
+    for name in model.config.sub_configs:  # transformers updates only the outer config's dtype.
+        if (part := getattr(model.config, name)) is not None:
+            part.dtype = model.dtype
+    if (towers := vars(model).get(_DEQUANTIZED)) is not None:
+        model.save_pretrained(folder, state_dict=towers | model.state_dict())
+        return
     try:
         published = dict(_stored_tensors(files.weights))
     except (OSError, SafetensorError) as error:
@@ -79,9 +99,6 @@ def save_weights(model: Any, folder: Path) -> None:
             f"the export needs the files of the model that the run started from ({first_line(error)}). Put them back, "
             "or run `espalier export` with --model."
         ) from None
-    for name in model.config.sub_configs:  # transformers updates only the outer config's dtype.
-        if (part := getattr(model.config, name)) is not None:
-            part.dtype = model.dtype
     model.save_pretrained(folder, state_dict=_with_trained_weights(published, model), save_original_format=False)
 
 

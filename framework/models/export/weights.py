@@ -14,6 +14,7 @@ from framework.core.runtime.device import DTYPES
 from framework.models.export.published import save_processor, save_weights
 from framework.models.forward.generation import all_stop_tokens
 from framework.models.lora import base_model_of, has_adapter
+from framework.models.quantization.marks import round_as_marked, with_mark_of
 
 _DEFAULT_EXPORT = Export()
 
@@ -27,13 +28,14 @@ def save_model(model: Any, tokenizer: Any, folder: Path, how: Export = _DEFAULT_
     """Write the weights and the tokenizer, in the dtype that `how` names. `model` is not changed.
 
     An adapter goes to `folder/adapter`. `folder` itself gets the merged model or, without merging, the adapter again.
+    Weights that are marked for quantization are written with the values that the quantized model computes with.
     """
     if not has_adapter(model) and all(parameter.dtype == DTYPES[how.dtype] for parameter in model.parameters()):
         save_weights(model, folder)
         tokenizer.save_pretrained(folder)
         return
     # The copy shares the weights' memory. Each is replaced when its turn comes, so that none is held twice in fp32.
-    shared = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters()}
+    shared = {id(p): with_mark_of(p, nn.Parameter(p.detach(), p.requires_grad)) for p in model.parameters()}
     model = copy.deepcopy(model, memo=shared)
     for target in export_folders(model, folder):
         if has_adapter(model) and not (how.merge_lora and target == folder):
@@ -80,6 +82,7 @@ def _rounded(tensor: Tensor, dtype: str) -> Tensor:
 
 def _round_in_place(parameters: Iterable[Tensor], dtype: str) -> None:
     for parameter in parameters:
+        round_as_marked(parameter)
         parameter.data = _rounded(parameter, dtype)
 
 
@@ -101,6 +104,7 @@ def _merged(model: Any, dtype: str) -> Any:
 
 def _merge_layer(layer: Any, merge: Callable[..., None], dtype: str, *arguments: Any, **options: Any) -> None:
     for parameter in layer.parameters():
+        round_as_marked(parameter)
         parameter.data = parameter.data.to("cpu", DTYPES["fp32"], copy=True)
     merge(*arguments, **options)
     if layer.base_layer is layer.get_base_layer():  # Otherwise an inner adapter has yet to be merged.

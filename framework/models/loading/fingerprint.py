@@ -27,16 +27,19 @@ class Fingerprint:
     """The hash of the values, their names and the model's settings."""
 
 
-def fingerprint(model: Any) -> Fingerprint:
+def fingerprint(model: Any, quantization: Any = None) -> Fingerprint:
     """Return the fingerprint of an unsharded transformers or peft model. All ranks must call this, and share the work.
 
-    A new LoRA adapter computes nothing yet, so a model has the same fingerprint with one as without.
+    A new LoRA adapter computes nothing yet, so a model has the same fingerprint with one as without. `quantization`
+    describes how the weights are about to be quantized, and counts as a setting.
     """
     base = base_model_of(model)
     tensors = {name.replace(".base_layer", ""): tensor for name, tensor in base.state_dict().items()}
     settings = _deciding(base.config.to_dict())
     if tower_names(base):  # Each part of a multimodal model has such settings too.
         settings |= {name: _deciding(settings[name]) for name in base.config.sub_configs if settings.get(name)}
+    if quantization:
+        settings["quantization"] = quantization
     if has_adapter(model):
         adapter = {name: tensors.pop(name) for name in list(tensors) if ".lora_" in name}
         is_trained = any(tensor.any() for name, tensor in adapter.items() if ".lora_A." not in name)

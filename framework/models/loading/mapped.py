@@ -12,6 +12,7 @@ from torch import nn
 from framework.core.files import read_json_file
 from framework.models.layers import decoder_layers, is_plain_linear, uses_experts_interface
 from framework.models.lora import base_model_of, fused_experts
+from framework.models.quantization.marks import quantize_marked
 
 _HALF_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
@@ -88,6 +89,7 @@ def storage_dtype(tensor: torch.Tensor) -> torch.dtype:
 
 def move_to_device(module: Any, device: torch.device) -> Any:
     """Put `module` on `device`, in fp32 except where another dtype is marked. Sharded tensors are left alone."""
+    quantize_marked(module, device)
     for tensor in (*module.parameters(), *module.buffers()):
         if not hasattr(tensor, "to_local"):
             tensor.data = tensor.data.to(storage_dtype(tensor))

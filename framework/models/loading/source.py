@@ -1,37 +1,35 @@
-"""`ModelSource`, which finds, checks, loads and exports a model, and its subclass for causal language models."""
+"""`ModelSource`, which checks, loads and exports a model, and its subclass for causal language models."""
 
 import copy
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import cached_property
+from collections.abc import Mapping
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from safetensors import SafetensorError
 
 from framework.core.capabilities import Capability, declares
 from framework.core.config.checker import Name
-from framework.core.config.schema import Export, Hub, Lora
-from framework.core.errors import ConfigError, UserError, first_line
-from framework.core.files import read_json_file
-from framework.core.hub import Location, locate
+from framework.core.config.schema import Export, Hub, Lora, Quantization
+from framework.core.errors import ConfigError
 from framework.core.registry import Registry
-from framework.models.export.manifest import RunSummary, read_manifest, write_manifest
-from framework.models.export.published import processor_chat_template, remember_published_files
+from framework.models.export.manifest import RunSummary, write_manifest
+from framework.models.export.published import keep_dequantized_towers, remember_published_files
 from framework.models.export.weights import export_folders, export_model
 from framework.models.loading.fingerprint import fingerprint
-from framework.models.loading.gpt3 import Gpt3Folder
 from framework.models.loading.mapped import appearing_as_fp32, restore_constants, stored_dtype
+from framework.models.loading.model_files import ModelFiles
 from framework.models.loading.tower_adapters import add_new_adapter, load_adapter, published_lora
 from framework.models.lora import base_model_of, check_lora, has_adapter
+from framework.models.quantization.checkpoints import bitsandbytes_kind, load_dequantized, saved_settings
+from framework.models.quantization.checks import check_quantization
 from framework.models.towers import detach_towers, freeze_towers, hiding_towers, is_in_tower, is_multimodal
 
 MODELS = Registry("MODELS")
 DEFAULT_MAX_LENGTH = 4096
 
 
-class ModelSource:
+class ModelSource(ModelFiles):
     """A transformers model, or a LoRA adapter for one, in a folder or on a hub.
 
     Only `load_model` reads weights, so a config is checked without them. The folder of one of ModelScope's GPT-3
@@ -44,6 +42,7 @@ class ModelSource:
         hub: Which hub to look on.
         trust_remote_code: Whether to run code that comes with the model.
         lora: The settings of a new adapter, or None to train all weights. An existing adapter keeps its settings.
+        quantization: The format of the frozen matrices under LoRA. An existing adapter keeps its own by default.
     """
 
     auto_class: ClassVar[str]
@@ -56,10 +55,6 @@ class ModelSource:
     """The name prefixes of weights that a checkpoint may lack."""
     mapped = False
     """Whether to leave the weights in their files, for a strategy that copies out only its shard."""
-    loaded: Any = None
-    """The model itself, if the caller has built it."""
-    key = "model"
-    """The config section that error messages name."""
 
     def __init__(
         self,
@@ -68,10 +63,12 @@ class ModelSource:
         hub: Hub = "auto",
         trust_remote_code: bool = False,
         lora: Lora | None = None,
+        quantization: Quantization | None = None,
     ) -> None:
         self.name = str(Path(name_or_path).expanduser()) if name_or_path.startswith("~") else name_or_path
         self.revision, self.hub, self.trust_remote_code = revision, hub, trust_remote_code
         self.lora = Lora(**lora) if isinstance(lora, dict) else lora
+        self.given_quantization = quantization
 
     def adopt(self, model: Any) -> None:
         """Use a transformers or peft `model` that the caller has built, instead of loading one."""
@@ -85,8 +82,7 @@ class ModelSource:
         """Raise a ConfigError for anything that would stop `load_model` and can be seen without the weights."""
         if self.loaded is None:
             self.check_kind()
-            if getattr(self.config, "quantization_config", None):
-                raise ConfigError(f"{self.key}.name_or_path: '{self.name}' is quantized. Use its unquantized weights.")
+        check_quantization(self)
         if self.lora is not None and self.adapter is None:
             with hiding_towers(self.meta_model):
                 check_lora(self.meta_model, published_lora(self.meta_model, self.lora))
@@ -94,32 +90,11 @@ class ModelSource:
     def check_kind(self) -> None:
         """Raise a ConfigError if `config` describes a kind of model that this source cannot train."""
 
-    @cached_property
-    def has_towers(self) -> bool:
-        """Whether this is a multimodal model, of which only the language model is trained."""
-        return False
-
-    @cached_property
-    def location(self) -> Location:
-        """The folder or hub repository that `name_or_path` names."""
-        with self.loading():
-            return locate(self.name, self.revision, self.hub)
-
-    @cached_property
-    def base_location(self) -> Location:
-        """The location of the model that an adapter was trained on, or `location` if this is no adapter."""
-        if self.adapter is None:
-            return self.location
-        name = self.adapter["base_model_name_or_path"] or ""
-        with self.loading():
-            default_hub = "auto" if self.location.hub else self.hub
-            hub = read_manifest(self.own_file).get("base_hub") or default_hub
-            try:
-                return locate(name, self.adapter.get("revision"), hub)
-            except UserError as error:
-                raise UserError(
-                    f"it is an adapter for '{name}', as its adapter_config.json says, and {error}"
-                ) from None
+    @property
+    def frozen_format(self) -> str | None:
+        """`quantization`, or else the format of a bitsandbytes checkpoint whose weights are not trained."""
+        is_frozen = self.loaded is None and (self.lora or self.adapter or self.key != "model")
+        return self.quantization or (bitsandbytes_kind(self.config) if is_frozen else None)
 
     @cached_property
     def meta_model(self) -> Any:
@@ -144,78 +119,6 @@ class ModelSource:
     def default_max_length(self, tokenizer: Any) -> int:
         """Return the limit on a sequence's tokens for a config that sets no `preprocessor.max_length`."""
         return min(DEFAULT_MAX_LENGTH, self.positions or DEFAULT_MAX_LENGTH)
-
-    def find_file(self, name: str) -> Path | None:
-        """Return the local path of a file in the model's folder or, for an adapter, its base model's, or else None."""
-        if self.loaded is not None and not base_model_of(self.loaded).name_or_path:
-            return None
-        path = self.own_file(name)
-        if path is None and self.adapter is not None:
-            return self.base_location.file(name)
-        return path
-
-    def own_file(self, name: str) -> Path | None:
-        """Return the local path of a file in the folder that `name_or_path` names, or None if it has no such file."""
-        return self.location.file(name)
-
-    @cached_property
-    def adapter(self) -> dict[str, Any] | None:
-        """The content of `adapter_config.json`, if this is an adapter."""
-        with self.loading():
-            found = self.own_file("adapter_config.json")
-            adapter = read_json_file(found) if found else None
-        if adapter is not None and adapter.get("peft_type") != "LORA":
-            raise ConfigError(f"{self.key}.name_or_path: '{self.name}' is not a LoRA adapter. Merge it into its base.")
-        return adapter
-
-    @property
-    def adapter_lora(self) -> Lora | None:
-        """The settings of the adapter that training continues, if this is one."""
-        if self.adapter is None:
-            return None
-        targets = self.adapter["target_modules"]
-        targets = targets if isinstance(targets, str) else sorted(targets or [])
-        parameters = sorted(self.adapter.get("target_parameters") or [])
-        return Lora(self.adapter["r"], self.adapter["lora_alpha"], self.adapter["lora_dropout"], targets, parameters)
-
-    @cached_property
-    def gpt3(self) -> Gpt3Folder | None:
-        """The reader of the model's folder, if that holds one of ModelScope's GPT-3 models."""
-        path = Path(self.base_location.path)
-        with self.loading():
-            if not Gpt3Folder.is_gpt3(path):
-                return None
-            self.base_location.fetch_weights()  # Their format decides the config and the tokenizer.
-            return Gpt3Folder(path)
-
-    @cached_property
-    def config(self) -> Any:
-        """The transformers config of the model, or of an adapter's base model."""
-        from transformers import AutoConfig
-
-        with self.loading():
-            return (
-                self.gpt3.config
-                if self.gpt3
-                else AutoConfig.from_pretrained(**self._pretrained_arguments(self.base_location))
-            )
-
-    def load_tokenizer(self) -> Any:
-        """Return the model's transformers tokenizer. An adapter that has none uses its base model's."""
-        from transformers import AutoTokenizer
-
-        with self.loading():
-            adapter_has_tokenizer = self.adapter is not None and self.own_file("tokenizer_config.json") is not None
-            if self.gpt3 and not adapter_has_tokenizer:
-                return self.gpt3.load_tokenizer()
-            location = self.location if adapter_has_tokenizer else self.base_location
-            tokenizer = AutoTokenizer.from_pretrained(**self._pretrained_arguments(location))
-            if self.has_towers and not tokenizer.chat_template:
-                tokenizer.chat_template = processor_chat_template(self.find_file)
-        # Without its files, transformers builds a tokenizer that knows only the special tokens.
-        if not tokenizer.encode("a", add_special_tokens=False) or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-            raise ConfigError(f"{self.key}.name_or_path: '{self.name}' has no tokenizer. Save one beside the weights.")
-        return tokenizer
 
     def load_model(self) -> Any:
         """Load the weights.
@@ -271,11 +174,6 @@ class ModelSource:
         for target in export_folders(model, folder):
             write_manifest(target, self.task, cfg, origin, self.base_location.hub if self.is_located else None)
 
-    @property
-    def is_located(self) -> bool:
-        """Whether `location` was looked up. A model that the caller built, or that a subclass loads, may have none."""
-        return "location" in vars(self) and self.loaded is None
-
     def save(self, model: Any, tokenizer: Any, origin: RunSummary, folder: Path, how: Export) -> None:
         """Write the weights, the tokenizer and whatever else is needed to load the model.
 
@@ -301,14 +199,20 @@ class ModelSource:
             return model.base_model if self.auto_class == "AutoModel" else model
         # torch's fused attention has no soft cap.
         soft_cap = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
+        load = partial(
+            self._auto_class.from_pretrained,
+            **self._pretrained_arguments(self.base_location),
+            attn_implementation="eager" if soft_cap else None,
+            output_loading_info=True,
+        )
         with self.loading():
-            dtype = stored_dtype(self.find_file) if self.mapped else torch.float32
-            model, report = self._auto_class.from_pretrained(
-                **self._pretrained_arguments(self.base_location),
-                dtype=dtype,
-                attn_implementation="eager" if soft_cap else None,
-                output_loading_info=True,
-            )
+            if saved_settings(self.config):
+                dtype = self.config.dtype or stored_dtype(self.find_file)
+                model, report = load_dequantized(load, self.config, dtype, self._build_from_config)
+                keep_dequantized_towers(model if self.mapped else model.float(), self.meta_model)
+            else:
+                dtype = stored_dtype(self.find_file) if self.mapped else torch.float32
+                model, report = load(dtype=dtype)
         if dtype != torch.float32:
             restore_constants(model, self._build_from_config)
         if self.has_towers:
@@ -321,33 +225,6 @@ class ModelSource:
                 f"{missing[0]}, which would start from noise. Use a whole model of this kind."
             )
         return model
-
-    def _pretrained_arguments(self, location: Location) -> dict[str, Any]:
-        return {
-            "pretrained_model_name_or_path": location.path,
-            "revision": location.pinned,
-            "trust_remote_code": self.trust_remote_code,
-        }
-
-    @contextmanager
-    def loading(self) -> Iterator[None]:
-        """Turn a failure to find or read the model's files into a ConfigError that names the model."""
-        try:
-            yield
-        except ConfigError:
-            raise
-        except UserError as error:
-            raise ConfigError(f"{self.key}.name_or_path: cannot load '{self.name}': {error}") from None
-        except ImportError as error:  # Some towers come from another package, such as timm.
-            raise ConfigError(f"{self.key}.name_or_path: cannot load '{self.name}': {first_line(error)}") from None
-        except (OSError, ValueError, SafetensorError) as error:
-            if "trust_remote_code" in str(error):
-                fix = f"It brings its own code: read that, then set {self.key}.trust_remote_code to true."
-            else:
-                fix = "Name a model's folder, or a hub id that this machine can reach or has cached."
-            raise ConfigError(
-                f"{self.key}.name_or_path: cannot load '{self.name}' ({first_line(error)}) {fix}"
-            ) from None
 
 
 @MODELS.register_module(module_name="gpt3")

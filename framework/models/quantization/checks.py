@@ -1,0 +1,26 @@
+"""Checks a model's quantization, before any weights are loaded."""
+
+from importlib.util import find_spec
+from typing import Any
+
+from framework.core.errors import ConfigError
+from framework.models.quantization.checkpoints import INSTALL, check_saved_format
+from framework.models.quantization.targets import quantizable_experts, quantizable_linears
+
+
+def check_quantization(source: Any) -> None:
+    """Raise a ConfigError if a `ModelSource` cannot be loaded from its files' format, or quantized as it asks."""
+    if source.loaded is None:
+        with source.loading():
+            check_saved_format(source.config)
+    if source.quantization is None:
+        return
+    key = f"{source.key}.quantization"
+    if source.loaded is not None:
+        raise ConfigError(f"{key}: a model that was passed as an object is never rounded. Pass its folder or hub id.")
+    if source.key == "model" and source.lora is None and source.adapter is None:
+        raise ConfigError(f"{key}: quantized weights cannot be trained. Add model.lora={{}}, or remove this key.")
+    if find_spec("bitsandbytes") is None:
+        raise ConfigError(f"{key}: {source.quantization} needs an extra. {INSTALL}")
+    if not (quantizable_linears(source.meta_model) or quantizable_experts(source.meta_model)):
+        raise ConfigError(f"{key}: this model marks no layers with plain matrices to quantize. Remove this key.")

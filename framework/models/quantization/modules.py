@@ -1,0 +1,141 @@
+"""Linear layers and fused experts whose matrices stay quantized, and are unpacked only while they are multiplied.
+
+A module is converted in place, to a subclass of its own class, so that its hooks, its adapter and its name remain.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from framework.models.quantization.formats import Packed, dequantize
+
+
+class PackedMatrix(nn.Module):
+    """Holds a `Packed` as a frozen parameter, which strategies move and shard like any other.
+
+    Its bytes are viewed as the `dtype` of the computation. FSDP in torch 2.11 takes only floating-point parameters,
+    and casts those of another dtype.
+    """
+
+    def __init__(self, packed: Packed, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.kind, self.block, self.shape = packed.kind, packed.block, packed.shape
+        self.packed = nn.Parameter(packed.data.view(dtype), requires_grad=False)
+        vars(self.packed)["storage_dtype"] = dtype
+
+    def dequantized(self) -> Tensor:
+        """Return the matrix in the dtype of the present computation."""
+        return dequantize(self.packed, self.kind, self.block, self.shape, _compute_dtype(self.packed), None)
+
+
+def _compute_dtype(tensor: Tensor) -> torch.dtype:
+    device = tensor.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
+
+
+class _Product(torch.autograd.Function):
+    """A linear layer that keeps only the packed matrix for backward, and unpacks it again there."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, bias: Tensor | None, data: Tensor, layout: tuple[Any, ...]) -> Tensor:
+        ctx.layout = layout
+        ctx.save_for_backward(data)
+        kind, block, shape = layout
+        return F.linear(inputs, dequantize(data, kind, block, shape, inputs.dtype, inputs), bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        (data,), (kind, block, shape) = ctx.saved_tensors, ctx.layout
+        of_inputs = of_bias = None
+        if ctx.needs_input_grad[0]:
+            of_inputs = gradient @ dequantize(data, kind, block, shape, gradient.dtype, gradient)
+        if ctx.needs_input_grad[1]:
+            of_bias = gradient.reshape(-1, shape[0]).sum(0)
+        return of_inputs, of_bias, None, None
+
+
+class _QuantizedLinear(nn.Module):
+    quantized: PackedMatrix
+    bias: Tensor | None
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        matrix, dtype = self.quantized, _compute_dtype(inputs)
+        bias = None if self.bias is None else self.bias.to(dtype)
+        return _Product.apply(inputs.to(dtype), bias, matrix.packed, (matrix.kind, matrix.block, matrix.shape))
+
+    @property
+    def weight(self) -> Tensor:
+        """A dequantized copy, for code that reads the matrix, as DoRA does."""
+        matrix = self.quantized.dequantized()
+        return matrix if isinstance(self, nn.Linear) else matrix.t()  # GPT-2's `Conv1D` stores it transposed.
+
+
+class _QuantizedExperts(nn.Module):
+    """Answers for each stack of matrices with a dequantized copy."""
+
+    is_unpacked = False
+    """Whether the stacks are buffers for the length of a call. peft takes one away while it puts its adapter on."""
+
+    def __getattr__(self, name: str) -> Any:
+        modules = self.__dict__.get("_modules", {})
+        if f"quantized_{name}" in modules and not self.is_unpacked:
+            return modules[f"quantized_{name}"].dequantized()
+        return super().__getattr__(name)
+
+
+class _Recomputed(nn.Module):
+    """Runs quantized experts, or the outermost adapter around them, again in backward.
+
+    The experts' own code would otherwise keep their dequantized matrices until then, in every layer.
+    """
+
+    def forward(self, *arguments: Any, **options: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self._run(*arguments, **options)
+        return checkpoint(self._run, *arguments, use_reentrant=False, **options)
+
+    def _run(self, *arguments: Any, **options: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return super().forward(*arguments, **options)
+        experts = _innermost(self)
+        # As buffers they are unpacked once however often they are read, and peft can add an adapter to them.
+        experts._buffers.update({name: getattr(experts, name) for name in experts.quantized_stacks})
+        experts.is_unpacked = True
+        try:
+            return super().forward(*arguments, **options)
+        finally:
+            experts.is_unpacked = False
+            for name in experts.quantized_stacks:
+                experts._buffers.pop(name, None)
+
+
+def _innermost(module: Any) -> Any:
+    return module.get_base_layer() if hasattr(module, "get_base_layer") else module
+
+
+@functools.cache
+def _subclass(mixin: type, original: type) -> type:
+    return type(original.__name__, (mixin, original), {})
+
+
+def quantize_linear(module: Any, packed: Packed, dtype: torch.dtype) -> None:
+    """Replace the weight of a plain linear module with `packed`, of shape (outputs, inputs)."""
+    del module.weight
+    module.quantized = PackedMatrix(packed, dtype)
+    module.__class__ = _subclass(_QuantizedLinear, type(module))
+
+
+def quantize_experts(outermost: Any, stacks: Mapping[str, Packed], dtype: torch.dtype) -> None:
+    """Replace the named stacks of fused experts. `outermost` is their module, or the outermost adapter around it."""
+    experts = _innermost(outermost)
+    for name, packed in stacks.items():
+        delattr(experts, name)
+        experts.add_module(f"quantized_{name}", PackedMatrix(packed, dtype))
+    experts.quantized_stacks = tuple(stacks)
+    experts.__class__ = _subclass(_QuantizedExperts, type(experts))
+    outermost.__class__ = _subclass(_Recomputed, type(outermost))
