@@ -17,7 +17,9 @@ from framework.engine.memory import GIB, USABLE, Footprint, MemoryPlan, Savings,
 from framework.engine.model_setup import ModelSetup
 from framework.models.forward.activation_checkpointing import LongBatches
 from framework.models.forward.activations import measure_activations
+from framework.models.forward.generation_memory import GenerationMemory
 from framework.models.forward.recurrent import takes_fla
+from framework.models.loading.mapped import store_frozen_in_half_precision
 from framework.models.loading.size import ModelSize, as_trained
 from framework.ops import head, head_cuda
 from framework.ops.tree import TokenTree
@@ -31,6 +33,7 @@ class MemoryBudget:
     """Holds the memory estimate as `footprint`, and the present choice of micro-batch size as `plan`.
 
     `ceiling` is the most tokens that fit, which a micro-batch may reach if its rows share a long prefix.
+    `generation` is the estimate for generating answers.
 
     Args:
         setup: The run's model and strategy.
@@ -61,6 +64,8 @@ class MemoryBudget:
             may_quantize=traits.supports_quantization,
             measure=cache(partial(measure_activations, model, *how)),
         )
+        mark = partial(store_frozen_in_half_precision, dtype=runtime.dtype) if setup.frozen_in_half_precision else None
+        self.generation = GenerationMemory(model, runtime.dtype, mark)
         self.free, self.largest = min(distributed.gather(runtime.free_memory() + resident)), largest
         self._offloads = traits.offloads
         self._max_tokens, self._checkpointing = cfg.train.dataloader.max_tokens, cfg.train.activation_checkpointing

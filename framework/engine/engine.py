@@ -119,7 +119,8 @@ class Engine:
 
     @cached_property
     def generator(self) -> Generator:
-        return Generator(self.load().packed, self.workload.stop_tokens(), self.setup.source.positions)
+        positions, memory = self.setup.source.positions, self.budget.generation
+        return Generator(self.load().packed, self.workload.stop_tokens(), positions, memory=memory)
 
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Yield each tensor that training can change, unsharded and under the model's own name, one at a time."""
@@ -147,8 +148,9 @@ class Engine:
 
     def generate(self, prompts: Sequence[Tokens], settings: GenerationSettings) -> list[list[int]]:
         """Return the greedy answer to each prompt, without its stop token."""
-        generate = partial(self.generator, max_new_tokens=settings.max_new_tokens, max_tokens=settings.max_tokens)
-        return self.strategy.generate(generate, prompts)
+        limits = {"max_new_tokens": settings.max_new_tokens, "max_tokens": settings.max_tokens}
+        free = min(distributed.gather(self.runtime.free_memory()))
+        return self.strategy.generate(partial(self.generator, **limits, free=free), prompts)
 
     def prepare_training(self, total_steps: int, steps_per_epoch: int, scheduler: LRScheduler | None) -> None:
         """Build the optimizer, the schedule and the loss scale. A ready `scheduler` replaces the config's."""

@@ -12,6 +12,7 @@ from framework.data import Dialogue, Encoder, RowError
 from framework.data.layouts.dialogue import kind_of, read_messages, read_text, read_tools
 from framework.models import Generator, LabelScorer, PackedModel
 from framework.models.export.manifest import PIPELINE
+from framework.models.forward.generation_memory import GenerationMemory
 from framework.models.forward.tree_support import rope_switch
 from framework.ops.tree import Tokens
 from framework.pipelines.base import PIPELINES, Pipeline, count_option
@@ -104,16 +105,23 @@ class TextGenerationPipeline(Pipeline):
         if not isinstance(extra_stop_tokens, list):
             extra_stop_tokens = [extra_stop_tokens]
         stop_tokens = [*self.stop_tokens, *extra_stop_tokens]
-        generator = Generator(self.packed, stop_tokens, self._length_limit(options), self._generate_settings(options))
+        settings = self._generate_settings(options)
+        generator = Generator(self.packed, stop_tokens, self._length_limit(options), settings, self._memory)
         max_new_tokens = (
             count_option(options, "max_new_tokens") or count_option(options, "max_length") or Generation.max_new_tokens
         )
         batch_size = 1 if options.get("streamer") else count_option(options, "batch_size")
+        free = self.runtime.free_memory() // (settings.get("num_beams") or 1)
         try:
-            answers = generator(prompts, max_new_tokens, self.runtime.default_max_tokens, batch_size)
+            answers = generator(prompts, max_new_tokens, self.runtime.default_max_tokens, batch_size, free)
         except (TypeError, ValueError) as error:
             raise UserError(f"cannot generate with these arguments: {first_line(error)}") from None
         return [self._decode(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)]
+
+    @cached_property
+    def _memory(self) -> GenerationMemory:
+        mark = None if self.runtime.precision == "fp32" else self._mark_half_precision
+        return GenerationMemory(self.source.meta_model, self.runtime.dtype, mark)
 
     def _decode(self, prompt: Tokens, answer: list[int]) -> str:
         """Decode an answer, restoring the leading space that some tokenizers drop from the first word."""

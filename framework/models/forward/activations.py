@@ -4,7 +4,6 @@ One layer of each kind is run forward and backward, and stands for the others of
 with what the layers of each family keep: experts, recurrent scans, shared keys, adapters.
 """
 
-import weakref
 from functools import partial
 from itertools import count
 from typing import Any
@@ -13,17 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from framework.models.forward.attention import attending_to, enable_tree_attention
 from framework.models.forward.experts import enable_grouped_experts
+from framework.models.forward.fake_tensors import StandIns, Tracker, make_fake
 from framework.models.forward.recurrent import enable_tree_recurrence, recurring_along, replacing_scans
 from framework.models.forward.scans import MAMBA2, ScanKind
 from framework.models.forward.tiles import TILES, find_tiled_modules, in_tiles
 from framework.models.layers import decoder_layers
-from framework.models.loading.mapped import storage_dtype, store_frozen_in_half_precision
+from framework.models.loading.mapped import store_frozen_in_half_precision
 from framework.models.loading.size import Activations, Bytes, active_experts
 from framework.models.lora import base_model_of, fused_experts, meta_copy
 from framework.ops.tree import TokenTree
@@ -62,7 +59,7 @@ def _measure(model: Any, dtype: torch.dtype, frozen_in_half: bool, fused_scans: 
     enable_tree_recurrence(model)
     enable_grouped_experts(model, dtype)
     tree = TokenTree([np.zeros(tokens, np.int32)], torch.device("cpu"))
-    tracker = _Tracker({_unordered(parameter) for parameter in model.parameters()})
+    tracker = Tracker(model)
     for layer in decoder_layers(model) if tiles else ():
         layer.forward = partial(in_tiles, find_tiled_modules(layer), layer.forward)
     layers = _one_of_each_kind(model, tracker)
@@ -70,12 +67,12 @@ def _measure(model: Any, dtype: torch.dtype, frozen_in_half: bool, fused_scans: 
     base.get_input_embeddings().register_forward_hook(lambda module, arguments, output: output.requires_grad_())
 
     with FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad(), torch.random.fork_rng([]):
-        _make_fake(model)
+        make_fake(model)
         ids = torch.zeros(1, tokens, dtype=torch.int64)
         inputs = {"input_ids": ids, "position_ids": torch.arange(tokens)[None], "attention_mask": torch.ones_like(ids)}
         with tracker:
             with (
-                _StandIns(),
+                StandIns(),
                 torch.autocast("cpu", dtype, enabled=dtype != torch.float32, cache_enabled=False),
                 attending_to(tree, partial(_attention, dtype)),
                 recurring_along(TreeNodes(tree), "shared"),
@@ -128,76 +125,30 @@ def _token_count_for_tiles(model: Any, step: int) -> int:
     return next(n for n in lengths if not sizes & {n, n * routes, n // TILES, n // TILES * routes})
 
 
-def _unordered(tensor: Tensor) -> tuple[int, ...]:
-    return tuple(sorted(tensor.shape))
-
-
-def _make_fake(model: nn.Module) -> None:
-    """Replace the meta tensors with fake ones on the CPU, since autocast does not act on the meta device."""
-    for module in model.modules():
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            fake = nn.Parameter(torch.empty(parameter.shape, dtype=storage_dtype(parameter)), parameter.requires_grad)
-            if fake.requires_grad:  # Gradients are estimated with the weights.
-                fake.register_post_accumulate_grad_hook(lambda tensor: setattr(tensor, "grad", None))
-            setattr(module, name, fake)
-        for name, buffer in list(module.named_buffers(recurse=False)):
-            setattr(module, name, torch.empty(buffer.shape, dtype=storage_dtype(buffer)))
-
-
-class _Tracker(TorchDispatchMode):
-    """Follows the bytes of live tensors, as a pair: those that grow with the tokens, and those shaped like a weight.
-
-    It raises the `peak` of the `layer` that is running.
-    """
-
-    def __init__(self, weight_shapes: set[tuple[int, ...]]) -> None:
-        super().__init__()
-        self.weight_shapes, self.live = weight_shapes, np.zeros(2, np.int64)
-        self.layer: _Layer | None = None
-
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = operation(*args, **(kwargs or {}))
-        if not (outputs := [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]):
-            return result
-        known = [leaf.untyped_storage() for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
-        for tensor in outputs:
-            storage = tensor.untyped_storage()
-            if not any(storage is other for other in known):
-                column = 1 if _unordered(tensor) in self.weight_shapes else 0
-                self.live[column] += storage.nbytes()
-                weakref.finalize(storage, self._release, column, storage.nbytes())
-        if self.layer is not None:
-            self.layer.peak = np.maximum(self.layer.peak, self.live)
-        return result
-
-    def _release(self, column: int, size: int) -> None:
-        self.live[column] -= size
-
-
 class _Layer:
     """Measures one layer, in the tracker's pairs: what was live `before` it, what it `kept`, and its `peak`."""
 
-    def __init__(self, module: nn.Module, tracker: _Tracker) -> None:
+    def __init__(self, module: nn.Module, tracker: Tracker) -> None:
         self.tracker, self.output_bytes, self.returns_tuple = tracker, 0, False
         self.before = self.kept = self.peak = np.zeros(2, np.int64)
         module.register_forward_pre_hook(self._begin)
         module.register_forward_hook(self._end)
 
     def _begin(self, module: nn.Module, arguments: Any) -> None:
-        self.before, self.tracker.layer = self.tracker.live.copy(), self
+        self.before, self.tracker.watcher = self.tracker.live.copy(), self
 
     def _end(self, module: nn.Module, arguments: Any, output: Any) -> None:
-        self.kept, self.tracker.layer = self.tracker.live - self.before, None
+        self.kept, self.tracker.watcher = self.tracker.live - self.before, None
         states, *self.other_outputs = output if isinstance(output, tuple) else (output,)
         self.returns_tuple, self.output_bytes = isinstance(output, tuple), states.nbytes
-        states.register_hook(lambda gradient: setattr(self.tracker, "layer", self))
+        states.register_hook(lambda gradient: setattr(self.tracker, "watcher", self))
 
     def skip(self, hidden_states: Tensor, *arguments: Any, **options: Any) -> Any:
         """Take the place of the `forward` of a later layer of this kind."""
         return (hidden_states, *self.other_outputs) if self.returns_tuple else hidden_states
 
 
-def _one_of_each_kind(model: Any, tracker: _Tracker) -> list[_Layer]:
+def _one_of_each_kind(model: Any, tracker: Tracker) -> list[_Layer]:
     """Measure the first layer of each kind and skip the others. Return the measurement that stands for each."""
     first: dict[Any, _Layer] = {}
     layers = []
@@ -238,30 +189,3 @@ def _fused_scan(kind: ScanKind, tensors: list[Tensor]) -> Tensor:
     inputs, step, *groups = tensors
     per_head = [group.repeat_interleave(inputs.shape[2] // group.shape[2], dim=2) for group in groups]
     return _Kernel.apply(inputs.shape, inputs, step, *per_head)
-
-
-class _GroupedProduct(torch.autograd.Function):
-    """Stands for the experts' matrix product, which torch can fake in bf16 only."""
-
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weights: Tensor) -> Tensor:
-        ctx.shapes = inputs.shape, weights.shape
-        ctx.save_for_backward(inputs if weights.requires_grad else None, weights)
-        return inputs.new_empty(len(inputs), weights.shape[-1])
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        pairs = zip(ctx.shapes, ctx.needs_input_grad, strict=True)
-        return tuple(gradient.new_empty(shape) if is_needed else None for shape, is_needed in pairs)
-
-
-class _StandIns(TorchFunctionMode):
-    """Answers the calls that fake tensors cannot."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(function, "__name__", "")
-        if name == "__bool__":  # Models ask for the unusual: whether there is padding, or a length past a limit.
-            return False
-        if name in ("grouped_mm", "_grouped_mm", "grouped_mm_fallback"):
-            return _GroupedProduct.apply(*args[:2])
-        return function(*args, **(kwargs or {}))

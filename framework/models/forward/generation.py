@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import takewhile
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 
 from framework.core.runtime.true_fp32 import true_fp32
+from framework.models.forward.generation_memory import GenerationMemory
 from framework.models.forward.packed import PackedModel
 from framework.models.forward.probe import is_close, probe_sequences
 from framework.models.lora import base_model_of
@@ -37,6 +39,7 @@ class Generator:
         positions: The length of the longest sequence that the model takes, or None for no limit.
         settings: Arguments of transformers' `generate`, on top of the model's generation config. With None, that
             config is ignored and decoding is greedy.
+        memory: The estimate of a batch's memory, if batches are to be kept within what is free.
     """
 
     def __init__(
@@ -45,13 +48,19 @@ class Generator:
         stop_tokens: Collection[int | None],
         positions: int | None,
         settings: Mapping[str, Any] | None = None,
+        memory: GenerationMemory | None = None,
     ) -> None:
         self.scorer, self.model, self.positions = scorer, base_model_of(scorer.model), positions
         self.stop_tokens = sorted(all_stop_tokens(self.model.generation_config, *stop_tokens))
-        self.settings = settings
+        self.settings, self.memory = settings, memory
 
     def __call__(
-        self, prompts: Sequence[Tokens], max_new_tokens: int, max_tokens: int, most_rows: int | None = None
+        self,
+        prompts: Sequence[Tokens],
+        max_new_tokens: int,
+        max_tokens: int,
+        most_rows: int | None = None,
+        free: int | None = None,
     ) -> list[list[int]]:
         """Return the token ids of each prompt's answer, without its stop token.
 
@@ -60,10 +69,12 @@ class Generator:
             max_new_tokens: The limit on an answer's length.
             max_tokens: The token budget of a training micro-batch, from which the size of a batch is derived.
             most_rows: The limit on the number of prompts in a batch, if any.
+            free: The bytes that a batch may take. Ranks that generate together must give the same number.
         """
         answers: list[list[int]] = [[] for _ in prompts]
-        for rows, limit in self._batches(prompts, max_new_tokens, max_tokens * CACHED_PER_TRAINED_TOKEN, most_rows):
-            with self.scorer.runtime.autocast():
+        budget = max_tokens * CACHED_PER_TRAINED_TOKEN
+        for rows, limit in self._batches(prompts, max_new_tokens, budget, most_rows, free):
+            with self.scorer.runtime.autocast(), _without_cudnn_attention():
                 generated = self._generate([prompts[row] for row in rows], limit, self.settings)
             for row, tokens in zip(rows, generated.sequences[:, len(prompts[rows[0]]) :].tolist(), strict=True):
                 answers[row] = self.until_stop(tokens)
@@ -74,14 +85,16 @@ class Generator:
         return list(takewhile(lambda token: token not in self.stop_tokens, tokens))
 
     def _batches(
-        self, prompts: Sequence[Tokens], max_new_tokens: int, budget: int, max_rows: int | None
+        self, prompts: Sequence[Tokens], max_new_tokens: int, budget: int, max_rows: int | None, free: int | None
     ) -> Iterator[tuple[list[int], int]]:
         """Yield the indices of prompts of similar length, longest first, and how many tokens they may generate."""
         rows = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
         while rows:
             width = len(prompts[rows[0]])
             limit = min(max_new_tokens, self.positions - width) if self.positions else max_new_tokens
-            size = max(1, min(budget // (width + limit), max_rows or len(rows)))
+            size = max(1, min(budget // (width + limit), max_rows or len(rows), len(rows)))
+            if self.memory is not None and free is not None:
+                size = self.memory.most_rows(size, width, limit, free)
             # Where padding would shorten or change an answer, only prompts of equal length share a batch.
             if limit < max_new_tokens or self._is_padding_sensitive or not self.takes_left_padding():
                 size = min(size, sum(len(prompts[row]) == width for row in rows))
@@ -132,6 +145,17 @@ class Generator:
             return self.model.generate(**tensors, **(settings or {}), **options)
         finally:
             self.model.generation_config = original
+
+
+@contextmanager
+def _without_cudnn_attention() -> Iterator[None]:
+    """cuDNN builds a plan for each new shape of attention, and so would for every decoded token."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 def _left_padded(prompts: Sequence[Tokens]) -> dict[str, np.ndarray]:
