@@ -1,7 +1,6 @@
 """Compiled layers. Most tests trace with `aot_eager`, which splits forward and backward but generates no code."""
 
 import math
-import os
 from pathlib import Path
 
 import pytest
@@ -23,7 +22,7 @@ SMALL_STEPS = {"train.dataloader.global_batch_size": 2, "train.optimizer": {"typ
 def _fresh_compiler(monkeypatch):
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
-    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(Path("compiled").absolute()))
 
 
 @pytest.fixture
@@ -58,11 +57,12 @@ def test_one_graph_serves_all_layers_lengths_and_passes(make, counter, options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_moe", "nemotron_h", "gemma4"])
-def test_layers_of_other_families_are_one_graph_each(make, tmp_path, counter, family):
+@pytest.mark.parametrize(("family", "kinds"), [("gpt_oss", 2), ("qwen3_5_moe", 2), ("nemotron_h", 4), ("gemma4", 7)])
+def test_each_kind_of_layer_is_one_graph(make, tmp_path, counter, family, kinds):
+    """Gemma 4's layers have a window or not, and keep, share or borrow their keys. One kind takes two graphs."""
     options = SMALL_STEPS | {"model.name_or_path": families.save(tmp_path / family, family), "train.max_iters": 2}
     assert_same_run(make("dpo", pairs(4), options | ON), make("dpo", pairs(4), options))
-    assert counter.frame_count <= 4
+    assert counter.frame_count <= kinds
 
 
 @pytest.mark.slow
@@ -73,7 +73,7 @@ def test_an_encoder_is_compiled_too(embedding, counter):
 
 @pytest.mark.slow
 def test_generated_code_gives_the_eager_run_and_resumes_from_the_cache_bit_for_bit(make, monkeypatch):
-    os.environ.pop("TORCHINDUCTOR_CACHE_DIR", None)
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR")
     options = SMALL_STEPS | {"model.lora": {}, "train.checkpoint.period": {"by_epoch": False, "interval": 2}}
     whole = make("dpo", pairs(8), options | ON)
     assert_same_run(whole, make("dpo", pairs(8), options))

@@ -1,6 +1,5 @@
 """One half-precision copy of the weights for each step, and how the memory plan settles it and FSDP's shard size."""
 
-import os
 from dataclasses import replace
 
 import pytest
@@ -107,9 +106,9 @@ def test_fsdp_shards_within_a_machine_only_if_that_costs_the_plan_nothing(make, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gpt2", "gpt_oss"])
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
 def test_compiled_layers_read_each_steps_copies_without_compiling_again(family, make, saved, monkeypatch):
-    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "compiled")
     options = BF16 | {"model.name_or_path": saved(family), "train.compile": True}
     options["train.dataloader.global_batch_size"] = 3
     copying, plain = (make("dpo", pairs(6), options, eval_dataset=pairs(2, 1)) for _ in range(2))

@@ -76,8 +76,7 @@ class CompiledForward:
     def _run(self, tokens: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # One graph serves the first layer, whose input may need no gradient, and passes without gradients too. A
         # reference pass thus rounds exactly as training does.
-        if args and not args[0].requires_grad:
-            args = args[0].detach().requires_grad_(), *args[1:]
+        args = tuple(map(_requiring_gradient, args))
         for tensor in tree_leaves((args, kwargs)):
             if isinstance(tensor, Tensor):
                 _mark_token_dimension(tensor, tokens)
@@ -113,6 +112,11 @@ def _compile_graph(backend: Callable[..., Any], graph: torch.fx.GraphModule, inp
         torch._inductor.config.patch(_CODE_GENERATION),
     ):
         return backend(graph, inputs)
+
+
+def _requiring_gradient(argument: Any) -> Any:
+    is_frozen = isinstance(argument, Tensor) and argument.is_floating_point() and not argument.requires_grad
+    return argument.detach().requires_grad_() if is_frozen else argument
 
 
 def _mark_token_dimension(tensor: Tensor, tokens: int) -> None:

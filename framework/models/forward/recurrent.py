@@ -19,6 +19,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from importlib.util import find_spec
+from types import MethodType
 from typing import Any, Literal
 
 import torch
@@ -88,8 +89,10 @@ def find_mixers(model: Any) -> list[nn.Module]:
 def enable_tree_recurrence(model: Any) -> None:
     """Make the mixers of `model` follow the tree of `recurring_along`."""
     for mixer in find_mixers(model):
-        if not isinstance(mixer.forward, _MixerForward):
-            mixer.forward = _MixerForward(mixer.forward)
+        if "stock_forward" not in vars(mixer):
+            # With any callable but a method, the compiler would give each layer a graph of its own.
+            vars(mixer).update(stock_forward=mixer.forward, had_tree=False)
+            mixer.forward = MethodType(_mixer_forward, mixer)
         for cls in type(mixer).__mro__:
             _replace_functions(vars(sys.modules[cls.__module__]))
     for layer in decoder_layers(model):
@@ -113,39 +116,35 @@ def _checkpoint_in_context(checkpoint: Callable[..., Any], function: Any, *args:
     return checkpoint(keeping_context(function), *args, **kwargs)
 
 
-class _MixerForward:
-    """Replaces a mixer's `forward`, to unfold its input where that is asked for."""
+def _mixer_forward(mixer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Replace a mixer's `forward`, to unfold its input where that is asked for."""
+    nodes = None if torch.compiler.is_compiling() else _nodes_to_unfold(mixer)  # Those are never compiled.
+    if nodes is None:
+        return mixer.stock_forward(*args, **kwargs)
+    tokens, entries = nodes.unfolded
 
-    def __init__(self, forward: Callable[..., Any]) -> None:
-        self.forward, self.had_tree = forward, False
+    def unfold(value: Any) -> Any:
+        is_per_token = isinstance(value, Tensor) and value.shape[:2] == (1, len(entries))
+        return value[0].index_select(0, tokens.flatten()).unflatten(0, tokens.shape) if is_per_token else value
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        nodes = None if torch.compiler.is_compiling() else self._nodes_to_unfold()  # Those are never compiled.
-        if nodes is None:
-            return self.forward(*args, **kwargs)
-        tokens, entries = nodes.unfolded
+    def fold(value: Any) -> Any:
+        is_per_token = isinstance(value, Tensor) and value.shape[:2] == tokens.shape
+        return value.flatten(0, 1).index_select(0, entries)[None] if is_per_token else value
 
-        def unfold(value: Any) -> Any:
-            is_per_token = isinstance(value, Tensor) and value.shape[:2] == (1, len(entries))
-            return value[0].index_select(0, tokens.flatten()).unflatten(0, tokens.shape) if is_per_token else value
+    result = mixer.stock_forward(*map(unfold, args), **{name: unfold(value) for name, value in kwargs.items()})
+    return tuple(map(fold, result)) if isinstance(result, tuple) else fold(result)
 
-        def fold(value: Any) -> Any:
-            is_per_token = isinstance(value, Tensor) and value.shape[:2] == tokens.shape
-            return value.flatten(0, 1).index_select(0, entries)[None] if is_per_token else value
 
-        result = self.forward(*map(unfold, args), **{name: unfold(value) for name, value in kwargs.items()})
-        return tuple(map(fold, result)) if isinstance(result, tuple) else fold(result)
-
-    def _nodes_to_unfold(self) -> TreeNodes | None:
-        current = _current_pass.get()
-        is_recomputed = torch._C._current_graph_task_id() != -1
-        if is_recomputed and self.had_tree and current is None:
-            raise TrainingError(
-                "a recurrent layer is being recomputed without its token tree, which would give wrong gradients. "
-                "Remove your own activation checkpointing, and set train.activation_checkpointing=true."
-            )
-        self.had_tree = current is not None
-        return current.nodes if current is not None and current.recurrence == "unfolded" else None
+def _nodes_to_unfold(mixer: Any) -> TreeNodes | None:
+    current = _current_pass.get()
+    is_recomputed = torch._C._current_graph_task_id() != -1
+    if is_recomputed and mixer.had_tree and current is None:
+        raise TrainingError(
+            "a recurrent layer is being recomputed without its token tree, which would give wrong gradients. "
+            "Remove your own activation checkpointing, and set train.activation_checkpointing=true."
+        )
+    mixer.had_tree = current is not None
+    return current.nodes if current is not None and current.recurrence == "unfolded" else None
 
 
 def _replace_functions(names: dict[str, Any]) -> None:

@@ -4,9 +4,9 @@ A copy exists only inside `WeightCopies.made`, in which no weight changes, so no
 where autocast would have made the same one, so results do not change.
 """
 
-import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import MethodType
 from typing import Any
 
 import torch
@@ -34,8 +34,11 @@ class WeightCopies:
         self._matrices: dict[nn.Module, list[str]] = {}
         for module in dict.fromkeys([*in_layers, base_model_of(model).get_output_embeddings()]):
             patched = vars(module).get("forward") if module is not None else None
-            if is_plain_linear(module) and (patched is None or getattr(patched, "func", None) in (_linear, _conv1d)):
-                module.forward = functools.partial(_linear if isinstance(module, nn.Linear) else _conv1d, module)
+            if is_plain_linear(module) and (
+                patched is None or getattr(patched, "__func__", None) in (_linear, _conv1d)
+            ):
+                # With any callable but a method, the compiler would give each layer a graph of its own.
+                module.forward = MethodType(_linear if isinstance(module, nn.Linear) else _conv1d, module)
                 self._matrices[module] = ["weight"]
             elif uses_experts_interface(module):
                 self._matrices[module] = [name for name, p in module.named_parameters(recurse=False) if p.ndim == 3]
