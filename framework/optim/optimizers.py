@@ -47,7 +47,9 @@ def build_optimizer(cfg: Mapping[str, Any], parameters: Sequence[Tensor]) -> Opt
     arguments = {key: tuple(value) if isinstance(value, list) else value for key, value in arguments.items()}
     device_type = parameters[0].device.type
     has_fused_kernel = device_type in ("cpu", "cuda") and optimizer_class in _FUSED_OPTIMIZERS
-    if has_fused_kernel and not _chooses_implementation(arguments):
+    # torch cannot run fused SGD on FSDP's sharded tensors.
+    is_sharded_sgd = optimizer_class is torch.optim.SGD and hasattr(parameters[0], "to_local")
+    if has_fused_kernel and not is_sharded_sgd and not _chooses_implementation(arguments):
         arguments["fused"] = True
     try:
         return optimizer_class(parameters, **arguments)
