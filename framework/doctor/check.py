@@ -7,7 +7,7 @@ from typing import Literal
 
 from framework.core.console import recorded_warnings
 
-GROUPS = "attention", "head", "precision", "objective", "experts", "recurrent", "compile", "quantization", "strategy"
+GROUPS = "attention", "head", "precision", "objective", "experts", "recurrent", "compile", "memory", "strategy"
 Status = Literal["pass", "FAIL", "skip"]
 # The row of a missing package says so itself.
 _HARMLESS_WARNINGS = ("flash-linear-attention is not installed",)
@@ -21,14 +21,14 @@ class Measurement:
         path: The kernels that ran.
         errors: The distance of each output and gradient from the reference, relative to the reference's norm.
         tolerance: The largest error that passes.
-        tokens_per_second: The speed of a forward and backward pass.
+        tokens_per_second: The speed of a forward and backward pass, if the check has one.
         problems: What else is wrong, such as a fallback to a slower path.
     """
 
     path: str
     errors: Mapping[str, float]
     tolerance: float
-    tokens_per_second: float
+    tokens_per_second: float | None
     problems: Sequence[str] = ()
 
 
@@ -66,7 +66,7 @@ class Check:
     processes: int = 1
 
     def run(self) -> Result:
-        """Run it in this process. A warning fails it, as every fallback gives one. An exception also gives `details`."""
+        """Run it in this process. A warning fails it, as every fallback gives one. An exception gives `details`."""
         try:
             with recorded_warnings() as warnings:
                 found = self.measure()

@@ -17,10 +17,12 @@ from framework.ops.attention import AttentionFeatures, candidates, check_kernel
 from framework.ops.attention_plain import blockwise_attention
 from framework.ops.head import choose_head
 from framework.ops.kernel_choice import TOLERANCES, KernelChoice
+from framework.optim.adamw8bit import AdamW8bit
 
 BLOCKWISE = KernelChoice("blockwise", "", blockwise_attention)
 _CPU = torch.device("cpu")
 _TIMED_CALLS = 3
+_EIGHT_BIT_TOLERANCE = 3e-2
 
 
 def measure_attention(runtime: Runtime, needs: AttentionFeatures, kernel: KernelChoice | None = None) -> Measurement:
@@ -79,6 +81,20 @@ def measure_head(runtime: Runtime, softcap: float | None = None, gradient_in_for
     timed = inputs(64, 64, 4096) if device.type == "cpu" else inputs(4096, 1024, 32768)
     speed = len(timed[0]) / _seconds(actual, timed, runtime)
     return Measurement(choose_head(device, dtype).name, errors, TOLERANCES[dtype], speed)
+
+
+def measure_adamw8bit(runtime: Runtime) -> Measurement:
+    """Compare five updates by `AdamW8bit` on the device with those of AdamW on the CPU."""
+    gradients, weights = _random(*[(24, 512)] * 5), []
+    for optimizer_class, device in ((AdamW8bit, runtime.device), (torch.optim.AdamW, _CPU)):
+        weight = torch.zeros_like(gradients[0], device=device, requires_grad=True)
+        optimizer = optimizer_class([weight], lr=0.01, weight_decay=0.0)
+        for gradient in gradients:
+            weight.grad = gradient.to(device)
+            optimizer.step()
+        weights.append(weight.detach().cpu())
+    error = float((weights[0] - weights[1]).norm() / weights[1].norm())
+    return Measurement("torchao", {"the update": error}, _EIGHT_BIT_TOLERANCE, None)
 
 
 def _tree(length: int, device: torch.device, causal: bool) -> TokenTree:

@@ -10,7 +10,7 @@ import torch
 
 from framework.core.runtime.device import DTYPES, Runtime, has_bf16
 from framework.doctor.check import Check
-from framework.doctor.kernels import BLOCKWISE, measure_attention, measure_head
+from framework.doctor.kernels import BLOCKWISE, measure_adamw8bit, measure_attention, measure_head
 from framework.doctor.training import TrainingRun
 from framework.models.forward.recurrent import takes_fla
 from framework.ops.attention import AttentionFeatures, candidates
@@ -48,6 +48,8 @@ def plan_checks(runtime: Runtime) -> list[Check]:
         *_attention_checks(usual, in_each),
         *_head_checks(usual, in_each),
         *_training_checks(usual, in_each),
+        *_compile_checks(usual),
+        *_small_memory_checks(usual),
         *_strategy_checks(in_each),
     ]
 
@@ -101,6 +103,24 @@ def _training_checks(usual: Runtime, in_each: Mapping[str, Runtime]) -> Iterator
         yield _run("recurrent", model, run)
     if device.type == "cuda" and not takes_fla(device):  # Otherwise the rows above have used it.
         yield Check("recurrent", "flash-linear-attention", run, 'it is not installed: pip install ".[fla]"')
+
+
+def _compile_checks(usual: Runtime) -> Iterator[Check]:
+    run = TrainingRun(usual, "dpo", settings={**_LORA, "train.compile": True}, promised={"compile": True})
+    yield _run("compile", "DPO with LoRA", run)
+
+
+def _small_memory_checks(usual: Runtime) -> Iterator[Check]:
+    settings = {"train.activation_checkpointing": True, "train.activation_offload": True}
+    run = TrainingRun(usual, settings=settings, promised={"activation_offload": True})
+    yield _run("memory", "offloaded checkpoints", run)
+    is_installed = all(map(find_spec, ("bitsandbytes", "torchao")))
+    obstacle = None if is_installed else 'it is not installed: pip install ".[quantization]"'
+    for kind in ("nf4", "int8"):
+        yield _run(
+            "memory", f"LoRA on {kind}", TrainingRun(usual, settings={**_LORA, "model.quantization": kind}), obstacle
+        )
+    yield Check("memory", "AdamW8bit", partial(measure_adamw8bit, usual), obstacle)
 
 
 def _strategy_checks(in_each: Mapping[str, Runtime]) -> Iterator[Check]:

@@ -1,4 +1,4 @@
-"""The first step of each objective in plain transformers: on the CPU in fp32, a sequence at a time, from the formula."""
+"""The first step of each objective from its formula, in plain transformers on the CPU, a sequence at a time."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,19 +10,24 @@ from torch import Tensor
 
 from framework.data import Example, TokenSequence
 from framework.models.forward.recurrent import enable_tree_recurrence, plain_recurrent_kernels
+from framework.models.quantization.marks import mark_quantized, round_as_marked
 
 BETA = 0.1
 TEMPERATURE = 0.2
 
 
-def load_plain_model(objective: str, folder: Path) -> Any:
-    """Load a model with none of the fast implementations that transformers has."""
+def load_plain_model(objective: str, folder: Path, quantization: str | None) -> Any:
+    """Load a model in fp32, with none of transformers' fast implementations, rounded as `quantization` rounds it."""
     from transformers import AutoModel, AutoModelForCausalLM
 
     loader = AutoModel if objective == "embedding" else AutoModelForCausalLM
     plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
     model = loader.from_pretrained(folder, dtype=torch.float32, **plain)
     enable_tree_recurrence(model)  # Only then can it be kept from an installed kernel, which needs a GPU.
+    if quantization is not None:
+        mark_quantized(model, quantization)
+        for parameter in model.parameters():
+            round_as_marked(parameter)
     return model
 
 

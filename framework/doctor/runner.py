@@ -16,6 +16,7 @@ from framework.doctor.check import Check, Result
 CHECK_TIMEOUT = 240.0
 """The seconds that one check may take, with its compiling and its workers' imports."""
 _OUTPUT_SHOWN = 4000
+_SECONDS_TO_END = 3
 
 
 def run_checks(checks: Sequence[Check], timeout: float = CHECK_TIMEOUT) -> Iterator[Result]:
@@ -84,11 +85,13 @@ class _Workers:
         return next((result for _, result in sorted(results.items()) if result.status != "pass"), results[0])
 
     def stop(self) -> None:
-        for process in self.processes:
-            process.kill()
-        for process, pipe in zip(self.processes, self.pipes, strict=True):
-            process.join()
+        """Let the workers end by themselves, which frees their semaphores, and kill those that do not."""
+        for pipe in self.pipes:
             pipe.close()
+        for process in self.processes:
+            process.join(_SECONDS_TO_END)
+            process.kill()
+            process.join()
 
     def _crash(self, check: Check, rank: int, note: str) -> Result:
         output = self.outputs[rank].read_text(errors="replace")[-_OUTPUT_SHOWN:]

@@ -67,8 +67,8 @@ class TrainingRun:
             trainer, first_step = self._trainer(folder), _FirstStep(self.grouped_experts)
             trainer.register_hook(first_step)
             trainer.train()
-            (start,), steps = (read_log(trainer.folder.log.path, mode=mode) for mode in ("start", "train"))
-            plain = reference.load_plain_model(self.objective, folder / "model")
+            (start,), steps = (list(read_log(trainer.folder.log.path, mode=mode)) for mode in ("start", "train"))
+            plain = reference.load_plain_model(self.objective, folder / "model", trainer.cfg.model.get("quantization"))
             loss, gradients = reference.loss_and_gradients(self.objective, plain, list(trainer.data.train.examples))
         if lora := trainer.cfg.model.get("lora"):
             gradients = _adapter_gradients(gradients, first_step.weights, lora["alpha"] / lora["r"])

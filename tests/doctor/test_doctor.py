@@ -33,13 +33,13 @@ def _forget_the_choice_of_kernels():
 
 @pytest.mark.slow
 def test_every_check_passes_on_the_cpu(espalier):
-    groups = [group for group in GROUPS if group not in ("compile", "quantization")]
-    status, output, _ = espalier("doctor", "--json", "--only", *groups)
+    status, output, _ = espalier("doctor", "--json")
     report = json.loads(output)
     assert [row for row in report["checks"] if row["status"] != "pass"] == []
     assert status == 0
-    assert list(dict.fromkeys(row["group"] for row in report["checks"])) == groups
-    assert all(row["error"] <= row["tolerance"] and row["tokens_per_second"] > 0 for row in report["checks"])
+    assert list(dict.fromkeys(row["group"] for row in report["checks"])) == list(GROUPS)
+    assert all(row["error"] <= row["tolerance"] for row in report["checks"])
+    assert [row["name"] for row in report["checks"] if not row["tokens_per_second"]] == ["AdamW8bit"]
     assert report["machine"]["torch"] == torch.__version__
     assert os.listdir() == []
 
