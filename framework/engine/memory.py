@@ -92,7 +92,7 @@ class Footprint:
             return 0
         size, itemsize = self.size, BYTES_PER_WEIGHT[self.quantization]
         experts = size.quantizable_experts if self.quantizes_experts else 0
-        return int(size.quantizable_linear * (self.frozen_itemsize - itemsize) + experts * (4 - itemsize))
+        return int((size.quantizable_linear + experts) * (self.frozen_itemsize - itemsize))
 
     @property
     def fixed(self) -> int:

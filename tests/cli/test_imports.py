@@ -1,4 +1,4 @@
-"""A run imports nothing that it does not use. Each import costs seconds, and can fail on a machine where ours would not."""
+"""A run imports nothing that it does not use. Each import costs seconds, and can fail on some machines."""
 
 import json
 import subprocess

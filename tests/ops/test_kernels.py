@@ -161,7 +161,7 @@ def test_flash3_serves_both_passes_of_its_layers_and_none_with_dropout(flash3, m
     choices = [choose(CPU, torch.float32, replace(needs, dropout=dropout)) for dropout in (False, True)]
     assert [choice.name for choice in choices] == ["flash3", "flash"]
     tree = TokenTree([np.arange(9, dtype=np.int32)])
-    query, key, value = random_inputs(tree)
+    query, key, _ = random_inputs(tree)
     flash3.versions.clear()
     for choice in choices:
         query = choice.implementation(query, key, key, tree, AttentionOptions(0.3))

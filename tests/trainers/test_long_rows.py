@@ -127,7 +127,6 @@ def test_llama_8b_with_qlora_takes_a_row_of_80000_tokens_in_24_gb(qlora):
     assert None not in (qlora.measure(tiles=False), qlora.measure(tiles=True))
     plan = plan_memory(qlora, 24 * 10**9, 80_000, 16384, "auto", "auto")
     assert (plan.recompute, plan.savings) == (True, BOTH)
-    print((qlora.fixed) / GIB, qlora.activations(80_000, True, BOTH) / GIB, qlora.offloaded(80000) / GIB, plan, qlora.measure(tiles=True))
     assert qlora.fixed + qlora.activations(80_000, True, BOTH) < 24 * 10**9
 
 

@@ -77,7 +77,7 @@ def enable_tree_attention(model: Any) -> None:
 
 
 def set_attention(model: Any, name: str) -> None:
-    """Set the attention of every part that the model has. transformers would warn about the configs of absent towers."""
+    """Set the attention of every part that the model has. transformers would warn about absent towers."""
     config = model.config
     in_use = {id(config.get_text_config()), *(id(getattr(module, "config", config)) for module in model.modules())}
     parts = [key for key in config.sub_configs if id(getattr(config, key)) in in_use]

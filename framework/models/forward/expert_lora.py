@@ -1,6 +1,6 @@
 """Applies peft's adapters on parameters, such as fused experts and routers, in a way that the compiler can trace.
 
-peft registers a parametrization for each call, which adds the adapter to the whole weight. For experts that also costs a
+peft registers a parametrization for each call, which adds the adapter to the whole weight. For experts that costs a
 second copy of them and its gradient, and in half precision it rounds small updates away. Importing this imports peft.
 """
 

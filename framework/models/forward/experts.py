@@ -22,7 +22,7 @@ IMPLEMENTATION = "espalier_grouped"
 _REPLACED = "auto", "grouped_mm"
 
 LowRank = tuple[Tensor, Tensor, float]
-"""An adapter on stacked matrices: (experts, inputs, rank), (experts, rank, outputs), and the factor on their product."""
+"""An adapter on stacked matrices: (experts, inputs, rank), (experts, rank, outputs), and their product's factor."""
 
 
 def enable_grouped_experts(model: Any, dtype: torch.dtype) -> None:
