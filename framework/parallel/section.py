@@ -70,7 +70,7 @@ def strategy_traits(cfg: Mapping[str, Any]) -> StrategyTraits:
         supports_tiles=strategy_class.supports_tiles,
         layout=section.get("layout", ParallelLayout()),
         allows_half_precision_storage=strategy_class.allows_half_precision_storage,
-        supports_compile=strategy_class.supports_compile,
+        supports_compile=strategy_class.configured_to_compile(section),
         supports_quantization=strategy_class.supports_quantization,
         shard_sizes=strategy_class.configured_shard_sizes(section),
     )
@@ -133,11 +133,11 @@ def _check_strategy(checker: Checker, cfg: dict[str, Any], source: ModelSource |
         checker.add("megatron", f"{name} does not use its sizes. Remove this section, or the section parallel.")
     if _shards(component) and optimizer in _NEED_UNSHARDED_TENSORS:
         checker.add("train.optimizer.type", f"{optimizer} needs whole tensors, which {name} splits. Use AdamW.")
-    if cfg["train"]["compile"] is True and not strategy_class.supports_compile:
-        checker.add("train.compile", f"it is not supported under {name}. Remove it, or use DDP or FSDP.")
     if not strategy_class.supports_quantization:
         _refuse_quantization(checker, cfg, source, name)
     strategy_class.check_config(checker, cfg, section, source)
+    if cfg["train"]["compile"] is True and not strategy_class.configured_to_compile(section):
+        checker.add("train.compile", f"it is not supported under {name} with these settings. Remove it, or use FSDP.")
 
 
 def _refuse_quantization(checker: Checker, cfg: dict[str, Any], source: ModelSource | None, name: str) -> None:

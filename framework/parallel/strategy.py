@@ -96,6 +96,11 @@ class Strategy(nn.Module):
         return ()
 
     @classmethod
+    def configured_to_compile(cls, section: Mapping[str, Any]) -> bool:
+        """Return whether it can run compiled layers with these arguments."""
+        return cls.supports_compile
+
+    @classmethod
     def configured_to_offload(cls, section: Mapping[str, Any]) -> bool:
         """Return whether these arguments keep state off the device, so that a model may fit against the estimate."""
         return False

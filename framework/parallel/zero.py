@@ -98,6 +98,7 @@ class DeepSpeed(ShardedStrategy):
     """
 
     required_extra = "deepspeed"
+    # ZeRO reduces gradients in the order of their arrival, which differs on a rank whose layer runs uncompiled.
     supports_compile = False
     supports_tiles = False
     allows_half_precision_storage = False  # ZeRO needs all parameters in one dtype.

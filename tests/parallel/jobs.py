@@ -81,7 +81,7 @@ RECIPES = {
     "half_lora": ("sft", "qwen3_bf16", {**_LORA, "train.precision": "bf16"}),
     "compiled": ("sft", "phi", {"train.compile": True, "train.dataloader.max_tokens": 1024}),
     "dropout": ("dropout-checking", "gpt2_dropout", {}),
-    "accumulated": ("sft", "llama", {**_GENERATE, **_SEVERAL_PASSES}),
+    "accumulated": ("sft", "llama", {**_GENERATE, **_SEVERAL_PASSES, "evaluation.period.interval": 3}),
     "buckets": ("bucket-checking", "llama", {"train.dataloader.max_tokens": 30}),
     "fp16": ("sft", "llama", {"train.precision": "fp16"}),
     "bf16": ("sft", "llama", {"train.precision": "bf16"}),

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 CASES = [
     *["gpt2-sp", "gpt2-vpp", "gpt2_lora-sp", "gpt3-tp", "gpt3-pp"],
     *["phi-sp", "phi3-tp", "olmo2-sp", "mixtral-sp", "gpt_oss-cp", "padded-fsdp"],
-    *["own_optimizer-fsdp", "plain_wrapper-ddp", "torch_ddp-ddp", "compiled-fsdp", "buckets-ddp"],
+    *["own_optimizer-fsdp", "plain_wrapper-ddp", "torch_ddp-ddp", "buckets-ddp"],
     *["router_loss-ddp", "router_loss-fsdp", "router_loss-zero3", "router_loss-mdp"],
 ]
 

@@ -132,8 +132,11 @@ def _rank(rank, processes, port, folder):
         os.environ.pop("LOCAL_WORLD_SIZE", None)
         if job.get("machine_size"):
             os.environ["LOCAL_WORLD_SIZE"] = str(job["machine_size"])
+        torch._dynamo.utils.counters.clear()
         try:
             run_job(job, folder / name)
+            # One graph serves all layers and lengths. Evaluation mode may take a second one.
+            assert torch._dynamo.utils.counters["frames"]["total"] <= 2
         except framework.UserError as error:
             (folder / f"{name}.refused").write_text(str(error))
         except BaseException:

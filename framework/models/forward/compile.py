@@ -62,11 +62,11 @@ class CompiledForward:
         self.failure: str | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        tree = current_tree()
-        if not self.is_on or tree is None or len(tree) < _MIN_TOKENS:
+        tokens = _token_count(args) if self.is_on else 0
+        if tokens < _MIN_TOKENS:
             return self.eager(*args, **kwargs)
         try:
-            return self._run(len(tree), args, kwargs)
+            return self._run(tokens, args, kwargs)
         except torch._dynamo.exc.TorchDynamoException as error:
             self.is_on, self.failure = False, first_line(getattr(error, "inner_exception", error))
         if self.warns:
@@ -112,6 +112,13 @@ def _compile_graph(backend: Callable[..., Any], graph: torch.fx.GraphModule, inp
         torch._inductor.config.patch(_CODE_GENERATION),
     ):
         return backend(graph, inputs)
+
+
+def _token_count(args: tuple[Any, ...]) -> int:
+    """Return the tokens in a layer's input, or 0 without a tree. Under context parallelism they are a part of it."""
+    if (tree := current_tree()) is None:
+        return 0
+    return args[0].shape[1] if args and len(tree) not in args[0].shape else len(tree)
 
 
 def _requiring_gradient(argument: Any) -> Any:

@@ -57,7 +57,6 @@ class Megatron(ShardedStrategy):
     """
 
     required_extra = "megatron"
-    supports_compile = False
     supports_tiles = False
     in_step = False
 
@@ -87,6 +86,11 @@ class Megatron(ShardedStrategy):
         trains_something = any(parameter.requires_grad for parameter in model.parameters())
         if not all(distributed.gather(trains_something)):
             raise ConfigError("megatron.pipeline_model_parallel_size: a stage has nothing to train. Use fewer stages.")
+
+    @classmethod
+    def configured_to_compile(cls, section: Mapping[str, Any]) -> bool:
+        """Megatron's tensor-parallel layers would cut a layer's graph into many pieces."""
+        return "layout" in section and section["layout"].tensor_model_parallel_size == 1
 
     @classmethod
     def check_config(
