@@ -202,7 +202,7 @@ def _counting_kernels(traffic: LayerTraffic) -> Iterator[None]:
         _stop()
 
     with (
-        torch.compiler.config.patch(force_disable_caches=True),
-        torch._inductor.config.patch(cpu_backend="triton", _post_fusion_custom_pass=count),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+        torch._inductor.config.patch(cpu_backend="triton", fx_graph_cache=False, _post_fusion_custom_pass=count),
     ):
         yield

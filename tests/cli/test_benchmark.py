@@ -11,6 +11,7 @@ from framework.benchmark.head import run_head
 from framework.benchmark.job import HeadJob, Job, Measurement
 from framework.benchmark.memory import run_memory
 from framework.benchmark.records import read_records
+from framework.benchmark.roofline import run_roofline
 from framework.benchmark.summary import summarize
 from framework.benchmark.synthetic import random_records, write_model
 from framework.cli import main
@@ -102,3 +103,16 @@ def test_memory_follows_the_tokens():
 def test_too_few_rows(capsys):
     assert main(["benchmark", "dpo", write_jsonl("rows.jsonl", pairs(3))]) == 2
     assert "has 3 rows, and 8 steps need 16" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_compiled_layer_moves_little_outside_its_products():
+    counts = run_roofline("qwen3-1.7b", 16_384, "bf16")
+    kib = {name: count.bytes / 16_384 / 1024 for name, count in counts.items()}
+    # A trace made apart from this code gave 1,312 KiB for plain transformers.
+    assert kib["Plain transformers"] == pytest.approx(1312, rel=0.01)
+    # A layer has seven products, each with two gradients. Around them, it must at least read and write its states.
+    assert {counts[name].products for name in ("Plain transformers", "Espalier")} == {21}
+    assert 300 < kib["Espalier"] <= 500
+    assert kib["Espalier"] < kib["Espalier, LoRA"] <= 700
+    assert counts["Espalier"].graph_breaks == counts["Espalier, LoRA"].graph_breaks == 0
