@@ -27,7 +27,9 @@ def unadaptable_layers(model: Any) -> list[str]:
             # Some routers subclass the linear layer and return several tensors, to which peft cannot add.
             is_router = isinstance(child, nn.Linear) and type(child).__name__.endswith("Router")
             is_bypassed = isinstance(child, nn.Linear | nn.Conv1d) and name in _never_called(parent.__class__)
-            if is_router or is_bypassed or (is_mamba and name in _MAMBA_LAYERS):
+            # Mixers read their short convolution's weight, and peft could not merge an adapter on it either.
+            is_depthwise = isinstance(child, nn.Conv1d) and child.groups > 1
+            if is_router or is_bypassed or is_depthwise or (is_mamba and name in _MAMBA_LAYERS):
                 names.append(f"{prefix}.{name}" if prefix else name)
     return names
 
@@ -110,8 +112,9 @@ def check_targets(model: Any, targets: str | list[str]) -> None:
     if targets == ALL_LINEAR:
         return
     names = [name for name, module in model.named_modules() if getattr(module, "weight", None) is not None]
-    last_parts = {name.rpartition(".")[2] for name in names}
     unadaptable = unadaptable_layers(model)
+    matrices = (name for name in names if model.get_submodule(name).weight.ndim > 1 and name not in unadaptable)
+    last_parts = {name.rpartition(".")[2] for name in matrices}
     for target, pattern in _patterns(targets).items():
         try:
             found = any(re.fullmatch(pattern, name) for name in names)

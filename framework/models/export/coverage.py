@@ -1,4 +1,4 @@
-"""Checks that an export will hold every parameter that is trained."""
+"""Checks before training that an export can be written, and will hold every parameter that is trained."""
 
 from typing import Any
 
@@ -15,6 +15,8 @@ def check_export_coverage(model: Any, merge_lora: bool) -> None:
         return
     from peft import get_peft_model_state_dict
 
+    if merge_lora:
+        _require_mergeable(model)
     parameters = dict(model.named_parameters(remove_duplicate=False))
     # peft would gather sharded weights or warn of their shapes, so it picks from placeholders.
     placeholders = {id(parameter): torch.zeros(1, 1) for parameter in parameters.values()}
@@ -41,3 +43,22 @@ def check_export_coverage(model: Any, merge_lora: bool) -> None:
             "adapter. Set this key to true, or freeze that parameter."
         )
     warn(f"{name} is trained but is no part of the adapter. The merged model will hold it, and adapter/ will not.")
+
+
+def _require_mergeable(model: Any) -> None:
+    """Refuse the adapters that peft trains, and then fails to merge."""
+    if getattr(base_model_of(model).config, "quantization_config", None):
+        raise ConfigError(
+            "model: an adapter cannot be merged into a model that you have quantized yourself. Pass its folder or hub "
+            "id with model.lora and model.quantization, or set train.export.merge_lora=false."
+        )
+    for name, layer in base_model_of(model).named_modules():
+        if hasattr(layer, "lora_bias"):
+            base = layer.get_base_layer()
+            lacks_bias = any(layer.lora_bias.values()) and getattr(base, "bias", None) is None
+            if lacks_bias or getattr(base, "groups", 1) > 1:
+                reason = "has no bias for the adapter's" if lacks_bias else "is a grouped convolution"
+                raise ConfigError(
+                    f"train.export.merge_lora: peft cannot merge the adapter on {name}, which {reason}. Set this key "
+                    "to false."
+                )

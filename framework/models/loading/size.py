@@ -9,6 +9,7 @@ from torch import nn
 from framework.core.config.schema import Lora
 from framework.data import Example
 from framework.models.layers import decoder_layers, is_plain_linear
+from framework.models.loading.tower_adapters import published_lora
 from framework.models.lora import add_meta_lora, base_model_of, fused_experts, has_adapter, meta_copy
 from framework.models.quantization.targets import quantizable_experts, quantizable_linears
 from framework.models.towers import hiding_towers
@@ -161,7 +162,7 @@ def as_trained(model: Any, lora: Lora | None) -> Any:
         return model
     copied = meta_copy(model)
     with hiding_towers(copied):
-        return add_meta_lora(copied, lora)
+        return add_meta_lora(copied, published_lora(copied, lora))
 
 
 def active_experts(config: Any) -> int | None:

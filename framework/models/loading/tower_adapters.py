@@ -39,8 +39,10 @@ def load_adapter(model: Any, location: Location) -> Any:
     _warn_of_adapted_towers(model, location)
     config = LoraConfig.from_pretrained(location.path, revision=location.pinned)
     with hiding_towers(model), warnings.catch_warnings():
-        for field in ("target_modules", "target_parameters", "exclude_modules"):
+        for field in ("target_modules", "target_parameters", "exclude_modules", "modules_to_save"):
             setattr(config, field, _published_targets(model, getattr(config, field)))
+        for field in ("alpha_pattern", "rank_pattern"):
+            setattr(config, field, _published_patterns(model, getattr(config, field) or {}))
         # peft would warn that it finds no towers to exclude, or to give their part of the adapter.
         towers = "|".join(map(re.escape, tower_names(model)))
         warnings.filterwarnings("ignore", "You have passed exclude_modules")
@@ -61,7 +63,21 @@ def load_adapter(model: Any, location: Location) -> Any:
 
 def published_lora(model: Any, lora: Lora) -> Lora:
     """Return `lora` with its targets in the model's names, if they were written for the text-only class."""
-    return replace(lora, target_modules=_published_targets(model, lora.target_modules))
+    modules, parameters = (_published_targets(model, names) for names in (lora.target_modules, lora.target_parameters))
+    return replace(lora, target_modules=modules, target_parameters=parameters)
+
+
+def _published_patterns(model: Any, patterns: dict[str, Any]) -> dict[str, Any]:
+    """Return the same values for the same layers, given peft's regular expressions for the end of a layer's name."""
+    body = next(iter(text_class_renames(model).values()))
+    names = [name for named in (model.named_modules(), model.named_parameters()) for name, _ in named]
+    published: dict[str, Any] = {}
+    for key, value in patterns.items():
+        matches = re.compile(rf"(.*\.)?({key})").fullmatch
+        in_text_class = [name for name in names if name.startswith(body) and matches(f"model.{name[len(body) :]}")]
+        for own_key in [key] if any(map(matches, names)) or not in_text_class else map(re.escape, in_text_class):
+            published.setdefault(own_key, value)  # peft takes the first that matches.
+    return published
 
 
 def _published_targets(model: Any, targets: Any) -> Any:
@@ -94,6 +110,9 @@ def _exclude_towers(config: Any, model: Any) -> None:
     if not any(tower_pattern(model) in pattern for pattern in patterns):
         patterns.append(tower_pattern(model))
     config.exclude_modules = "|".join(patterns)
+    if config.modules_to_save:  # These match the end of any name, and peft excludes nothing from them.
+        saved = [name for name, module in model.named_modules() if hasattr(module, "original_module")]
+        config.modules_to_save = saved or None
 
 
 def _warn_of_adapted_towers(model: Any, location: Location) -> None:
