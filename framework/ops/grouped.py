@@ -29,6 +29,12 @@ def grouped_low_rank_product(rows: Tensor, down: Tensor, up: Tensor, scale: floa
     `down` is (groups, inputs, rank) and `up` is (groups, rank, outputs). Both are cast to the dtype of `rows`.
     """
     padding = -up.shape[1] % (_ALIGNMENT // rows.dtype.itemsize)
-    down = F.pad(down.to(rows.dtype), (0, padding)).contiguous()
-    up = F.pad(up.to(rows.dtype), (0, 0, 0, padding)).contiguous()
+    down = _row_major(F.pad(down.to(rows.dtype), (0, padding)))
+    up = _row_major(F.pad(up.to(rows.dtype), (0, 0, 0, padding)))
     return grouped_product(grouped_product(rows, down, ends) * scale, up, ends)
+
+
+def _row_major(matrices: Tensor) -> Tensor:
+    """The compiler drops a plain `contiguous`, and would give the grouped product a layout that it refuses."""
+    _, rows, columns = matrices.shape
+    return matrices.contiguous().as_strided(matrices.shape, (rows * columns, columns, 1))

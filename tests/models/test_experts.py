@@ -2,6 +2,7 @@
 
 import copy
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from framework.models import ReferenceTable
 from framework.models.forward.experts import IMPLEMENTATION, enable_grouped_experts
 from framework.models.layers import uses_experts_interface
+from framework.ops.grouped import grouped_low_rank_product
 from tests.support import families, oracle
 from tests.support.runs import logged, pairs
 
@@ -125,3 +127,18 @@ def test_frozen_experts_in_half_precision_change_no_bit_and_ignore_older_referen
     torch.testing.assert_close(*exports, rtol=0, atol=0)
     reference = halved.reference_pass.reference
     assert reference.table.path != ReferenceTable(reference.fingerprint.whole, "bf16").path
+
+
+@pytest.mark.slow
+def test_generated_code_gives_the_adapters_matrices_a_layout_that_the_grouped_product_takes(monkeypatch):
+    def product(rows, down, up):  # They are laid out as peft stacks them.
+        down, up = down.unflatten(0, (4, -1)).transpose(1, 2), up.unflatten(1, (-1, 4)).permute(2, 1, 0)
+        return grouped_low_rank_product(rows, down, up, 2.0, torch.tensor([2, 2, 5, 9], dtype=torch.int32))
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(Path("compiled").absolute()))
+    torch.manual_seed(0)
+    inputs = [
+        tensor.requires_grad_() for tensor in (torch.randn(9, 32).bfloat16(), torch.randn(64, 32), torch.randn(32, 64))
+    ]
+    outputs = [function(*inputs) for function in (torch.compile(product, fullgraph=True), product)]
+    assert_close(*([y, *torch.autograd.grad(y.square().sum(), inputs)] for y in outputs), 2**-7)
