@@ -76,7 +76,8 @@ def compile_layers(strategy: Strategy, plan: CompilePlan) -> bool:
     for forward in forwards:
         forward.is_on = forward.warns = problem is None
     if problem is not None:
-        warn(f"train.compile failed its check on this device ({problem}), and is not used.")
+        advice = "Install g++ to compile" if "C++ compiler" in problem else "Set it to false to skip the attempt"
+        warn(f"train.compile failed its check on this device ({problem}), and is not used. {advice}.")
     return problem is None and bool(forwards)
 
 

@@ -282,5 +282,5 @@ def _remedies(now: Footprint, recompute: bool, free: int, largest: int) -> Itera
     for devices in (2**power for power in range(1, 11)):
         sharded = replace(now, zero_stage=3, replicas=devices, layout=ParallelLayout())
         if sharded.fixed + sharded.activations(largest, True) <= USABLE * free:
-            yield f"parallel.type=FullyShardedDataParallel on {devices} devices", sharded, True
+            yield f"parallel.type=FullyShardedDataParallel on {devices} devices with this much free each", sharded, True
             return

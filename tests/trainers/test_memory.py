@@ -69,7 +69,7 @@ def test_a_model_that_cannot_fit_gets_the_settings_that_would():
         "train.optimizer.type=AdamW8bit",
         "model.lora={}",
         "model.lora={} model.quantization=nf4",
-        "parallel.type=FullyShardedDataParallel on 4 devices",
+        "parallel.type=FullyShardedDataParallel on 4 devices with this much free each",
     ]
     message = shortage(footprint("llama-3-8b", Lora()), 12 * GIB, 1000, True)
     assert re.findall(r"- (.*): about", message)[0] == "model.quantization=nf4"

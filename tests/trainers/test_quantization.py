@@ -165,7 +165,7 @@ def test_a_run_resumes_bit_for_bit_and_only_with_its_quantization(make):
 
 @slow
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_every_export_is_the_model_that_was_trained(family, make, saved, espalier):
+def test_every_export_is_the_model_that_was_trained(family, make, saved, espalier, capsys):
     options = NF4 | {"model.name_or_path": saved(family), "train.work_dir": "run", "train.max_epochs": 2}
     trainer = make(
         "sft", chats(4), options | {"model.lora": {"target_modules": ["q_proj" if family == "llama" else "c_fc"]}}
@@ -176,6 +176,8 @@ def test_every_export_is_the_model_that_was_trained(family, make, saved, espalie
     torch.testing.assert_close(*(load_file(f"{f}/model.safetensors") for f in ("again", "run/output")), rtol=0, atol=0)
     continued = make("sft", chats(4), {"model.name_or_path": "adapter"})
     assert continued.cfg.model.quantization == "nf4"
+    make("sft", chats(4), {"model.name_or_path": "adapter", "model.quantization": "int8"})
+    assert "the adapter was trained on nf4, and now gets int8" in capsys.readouterr().err
     pipelines = [framework.pipeline("text-generation", model=f, device="cpu") for f in ("run/output/adapter", "again")]
     for model in (oracle.load("run/output"), continued.engine.load().packed.model, pipelines[0].model):
         torch.testing.assert_close(logits(model), expected, atol=1e-4, rtol=1e-4)

@@ -3,7 +3,9 @@
 from importlib.util import find_spec
 from typing import Any
 
+from framework.core.console import warn
 from framework.core.errors import ConfigError
+from framework.models.export.manifest import read_manifest
 from framework.models.quantization.checkpoints import INSTALL, check_saved_format
 from framework.models.quantization.targets import quantizable_experts, quantizable_linears
 
@@ -20,6 +22,12 @@ def check_quantization(source: Any) -> None:
         raise ConfigError(f"{key}: a model that was passed as an object is never rounded. Pass its folder or hub id.")
     if source.key == "model" and source.lora is None and source.adapter is None:
         raise ConfigError(f"{key}: quantized weights cannot be trained. Add model.lora={{}}, or remove this key.")
+    trained = read_manifest(source.own_file).get("quantization") if source.adapter is not None else None
+    if trained not in (None, source.quantization):
+        warn(
+            f"{key}: the adapter was trained on {trained}, and now gets {source.quantization}."
+            " Remove this key to keep its format."
+        )
     if find_spec("bitsandbytes") is None:
         raise ConfigError(f"{key}: {source.quantization} needs an extra. {INSTALL}")
     if not (quantizable_linears(source.meta_model) or quantizable_experts(source.meta_model)):
