@@ -1,6 +1,7 @@
 """The members of `TokenTree` that held indices for attention kernels, which now work out their own."""
 
 import itertools
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,13 +10,19 @@ import numpy as np
 
 def add_released_members(tree_class: Any) -> None:
     """Give `TokenTree` those members again."""
-    tree_class.query_lengths = property(lambda tree: [len(segment) for segment in tree.segments])
-    tree_class.key_lengths = property(lambda tree: [len(segment.path) for segment in tree.segments])
-    tree_class.key_index = property(lambda tree: _on_device(tree, _paths(tree.segments)))
+    members: dict[str, Any] = {
+        "query_lengths": lambda tree: [len(segment) for segment in tree.segments],
+        "key_lengths": lambda tree: [len(segment.path) for segment in tree.segments],
+        "key_index": lambda tree: _on_device(tree, _paths(tree.segments)),
+        "boundaries": _boundaries,
+        "stacks": _stacks,
+        "block_masks": lambda tree: {},
+    }
+    for name, function in members.items():
+        member = cached_property(function)
+        member.__set_name__(tree_class, name)
+        setattr(tree_class, name, member)
     tree_class.along_paths = _along_paths
-    tree_class.boundaries = property(_boundaries)
-    tree_class.stacks = property(_stacks)
-    tree_class.block_masks = property(lambda tree: vars(tree).setdefault("block_masks", {}))
 
 
 def _on_device(tree: Any, indices: np.ndarray) -> Any:
