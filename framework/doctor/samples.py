@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 
+from framework.core.config.schema import Export
+from framework.models.export.weights import save_model
+
 _SPECIAL_TOKENS = ["<pad>", "</s>", "<system>", "<user>", "<assistant>"]
 _VOCABULARY_SIZE = 256
 _CHAT_TEMPLATE = (
@@ -74,12 +77,12 @@ def write_model(name: str, folder: Path) -> None:
     backend = Tokenizer(models.WordLevel({word: token for token, word in enumerate(words)}, "<pad>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     special = {"eos_token": "</s>", "pad_token": "<pad>"}
-    PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=_CHAT_TEMPLATE, **special).save_pretrained(folder)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=_CHAT_TEMPLATE, **special)
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**MODELS[name]))
     for parameter in model.parameters():  # Fresh weights would hide mistakes: attention is uniform, and biases are 0.
         parameter.detach().add_(0.05 * torch.randn_like(parameter))
-    model.bfloat16().save_pretrained(folder)
+    save_model(model, tokenizer, folder, Export(dtype="bf16"))
 
 
 def sample_rows(objective: str, count: int = 6) -> list[dict[str, Any]]:

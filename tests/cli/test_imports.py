@@ -10,8 +10,9 @@ import pytest
 from tests.support.runs import pairs, write_jsonl
 
 ROOT = Path(__file__).parents[2]
+# torchao is not among them, since transformers imports that whenever it is installed.
 UNUSED = {
-    *("peft", "bitsandbytes", "torchao", "liger_kernel", "deepspeed", "megatron", "fla"),
+    *("peft", "bitsandbytes", "liger_kernel", "deepspeed", "megatron", "fla"),
     *("datasets", "pyarrow.parquet", "pyarrow.dataset", "modelscope", "modelscope_hub", "jieba"),
     *("trl", "sentence_transformers", "tensorboard", "sacrebleu", "rouge_score", "pytest"),
     *("framework.benchmark", "framework.report", "framework.pipelines"),

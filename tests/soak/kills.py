@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-import deepspeed  # noqa: F401  (Saving a model imports it, if it is installed.)
+import deepspeed  # noqa: F401
 import peft  # noqa: F401
 import torch
 

@@ -1,10 +1,13 @@
 """Writes the weights and the tokenizer of a model folder that plain transformers loads."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from torch import Tensor, nn
 
@@ -24,6 +27,14 @@ def export_folders(model: Any, folder: Path) -> list[Path]:
     return [folder, folder / "adapter"] if has_adapter(model) else [folder]
 
 
+@contextmanager
+def _without_importing_deepspeed() -> Iterator[None]:
+    """Saving asks accelerate to unwrap the model, which imports any DeepSpeed. That is slow, and may fail."""
+    with mock.patch("accelerate.utils.other.is_deepspeed_available", lambda: "deepspeed" in sys.modules):
+        yield
+
+
+@_without_importing_deepspeed()
 def save_model(model: Any, tokenizer: Any, folder: Path, how: Export = _DEFAULT_EXPORT) -> None:
     """Write the weights and the tokenizer, in the dtype that `how` names. `model` is not changed.
 
