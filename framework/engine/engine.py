@@ -148,7 +148,7 @@ class Engine:
 
     def generate(self, prompts: Sequence[Tokens], settings: GenerationSettings) -> list[list[int]]:
         """Return the greedy answer to each prompt, without its stop token."""
-        limits = {"max_new_tokens": settings.max_new_tokens, "max_tokens": settings.max_tokens}
+        limits: dict[str, Any] = {"max_new_tokens": settings.max_new_tokens, "max_tokens": settings.max_tokens}
         free = min(distributed.gather(self.runtime.free_memory()))
         return self.strategy.generate(partial(self.generator, **limits, free=free), prompts)
 

@@ -50,7 +50,8 @@ class _Saved:
             reach = sum((size - 1) * step for size, step in zip(self.tensor.shape, self.tensor.stride(), strict=True))
             is_alias = self.tensor.untyped_storage() is owner.untyped_storage() and self.tensor.dtype == owner.dtype
             if is_alias and 0 <= offset <= offset + reach < owner.numel():
-                self.tensor, self.view = None, (number, self.tensor.shape, self.tensor.stride(), offset)
+                self.view = number, self.tensor.shape, self.tensor.stride(), int(offset)
+                self.tensor = None
                 return
 
     def restore(self, owners: Sequence[Tensor]) -> None:

@@ -47,7 +47,7 @@ class _FsdpState(TrainingState):
         # It is sliced while it is still mapped from its file, so that only this rank's rows are read and moved.
         mesh = shard.device_mesh
         rows = math.ceil(len(whole) / mesh.size(-1))
-        own = whole[mesh.get_coordinate()[-1] * rows :][:rows]
+        own = whole[mesh.get_local_rank("shard") * rows :][:rows]
         return DTensor.from_local(own, mesh, shard.placements, shape=shard.shape, stride=shard.stride())
 
 

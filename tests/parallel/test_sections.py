@@ -67,9 +67,17 @@ def test_a_model_without_a_plan_is_not_split(resolve):
 
 
 UNSHARDED = StrategyTraits(
-    shards=False, zero_stage=0, offloads=False, layout=ParallelLayout(), allows_half_precision_storage=True
+    shards=False,
+    zero_stage=0,
+    offloads=False,
+    layout=ParallelLayout(),
+    allows_half_precision_storage=True,
+    supports_tiles=True,
+    supports_compile=True,
+    supports_quantization=True,
 )
-ZERO = {"shards": True, "allows_half_precision_storage": False}
+LIMITED = dict.fromkeys(("supports_tiles", "supports_compile", "supports_quantization"), False)
+ZERO = LIMITED | {"shards": True, "allows_half_precision_storage": False}
 OFFLOADING = {"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu"}}}
 
 
@@ -77,10 +85,10 @@ OFFLOADING = {"zero_optimization": {"stage": 3, "offload_optimizer": {"device": 
     ("options", "differences"),
     [
         ({}, {}),
-        ({"parallel.type": "FullyShardedDataParallel"}, {"shards": True, "zero_stage": 3}),
+        ({"parallel.type": "FullyShardedDataParallel"}, {"shards": True, "zero_stage": 3, "shard_sizes": (2,)}),
         ({"parallel.type": "DeepSpeed"}, ZERO | {"zero_stage": 2}),
         ({"parallel": {"type": "DeepSpeed", "config": OFFLOADING}}, ZERO | {"zero_stage": 3, "offloads": True}),
-        (megatron(tensor=2), {"shards": True, "layout": ParallelLayout(2)}),
+        (megatron(tensor=2), LIMITED | {"shards": True, "layout": ParallelLayout(2)}),
     ],
 )
 def test_the_traits_of_each_strategy(options, differences, resolve):

@@ -107,7 +107,7 @@ def _configured(backend: Any) -> Callable[..., Any]:
 def _compile_graph(backend: Callable[..., Any], graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     with (
         # The cache's key does not cover the backward formulas of custom operations.
-        torch.compiler.config.patch(cache_key_tag=f"espalier {__version__}"),
+        torch.compiler.config.patch(cache_key_tag=f"espalier {__version__}"),  # type: ignore[attr-defined]
         torch._functorch.config.patch(_PARTITIONING),
         torch._inductor.config.patch(_CODE_GENERATION),
     ):

@@ -70,7 +70,7 @@ def quantize_marked(root: nn.Module, device: torch.device) -> None:
     from framework.models.quantization.modules import quantize_experts, quantize_linear
 
     # Modules come before their children, so the outermost of nested adapters is the last one here.
-    adapters = [module for module in root.modules() if hasattr(module, "parameter_name")]
+    adapters: list[Any] = [module for module in root.modules() if hasattr(module, "parameter_name")]
     outermost = {adapter.get_base_layer(): adapter for adapter in reversed(adapters)}
     for module in list(root.modules()):
         packed = {}

@@ -119,7 +119,7 @@ def _innermost(module: Any) -> Any:
 
 
 @functools.cache
-def _subclass(mixin: type, original: type) -> type:
+def _subclass(mixin: type, original: type) -> Any:
     return type(original.__name__, (mixin, original), {})
 
 
@@ -127,7 +127,7 @@ def quantize_linear(module: Any, packed: Packed, dtype: torch.dtype) -> None:
     """Replace the weight of a plain linear module with `packed`, of shape (outputs, inputs)."""
     del module.weight
     module.quantized = PackedMatrix(packed, dtype)
-    module.__class__ = _subclass(_QuantizedLinear, type(module))
+    module.__class__ = _subclass(_QuantizedLinear, module.__class__)
 
 
 def quantize_experts(outermost: Any, stacks: Mapping[str, Packed], dtype: torch.dtype) -> None:
@@ -137,5 +137,5 @@ def quantize_experts(outermost: Any, stacks: Mapping[str, Packed], dtype: torch.
         delattr(experts, name)
         experts.add_module(f"quantized_{name}", PackedMatrix(packed, dtype))
     experts.quantized_stacks = tuple(stacks)
-    experts.__class__ = _subclass(_QuantizedExperts, type(experts))
-    outermost.__class__ = _subclass(_Recomputed, type(outermost))
+    experts.__class__ = _subclass(_QuantizedExperts, experts.__class__)
+    outermost.__class__ = _subclass(_Recomputed, outermost.__class__)

@@ -20,7 +20,7 @@ def quantizable_linears(model: Any) -> list[Any]:
     modules that the model asks to keep in fp32, and those whose weights it reads without calling them.
     """
     base = base_model_of(model)
-    in_layers = {module for layer in decoder_layers(model) for module in layer.modules()}
+    in_layers: set[Any] = {module for layer in decoder_layers(model) for module in layer.modules()}
     left_out = {base.get_submodule(name) for name in unadaptable_layers(base)}
     for module in in_layers:
         if hasattr(module, "parameter_name"):  # peft adds this adapter to the matrix itself.

@@ -54,7 +54,7 @@ class Shards:
 
     def __init__(self, model: nn.Module, groups: Groups, device: torch.device) -> None:
         self.groups, self.device = groups, device
-        self.names = {parameter: name for name, parameter in model.named_parameters()}
+        self.names: dict[Any, str] = {parameter: name for name, parameter in model.named_parameters()}
         self.held: dict[str, Tensor] = {}
         self.slices: dict[str, TensorSlice] = {}
         self.partial_gradients: set[str] = set()

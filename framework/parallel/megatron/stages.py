@@ -101,7 +101,7 @@ class Stages:
                 names += [name for name, _ in module.named_parameters(prefix, recurse=False)]
             shards.shared_by_stages |= dict.fromkeys(names, self.group)
         if self.output_layer is not None:
-            weight = base_model_of(model).get_input_embeddings().weight
+            weight: Any = base_model_of(model).get_input_embeddings().weight
             if self.output_layer.weight is weight:
                 shards.shared_by_stages.setdefault(shards.names[weight], shards.groups.embedding)
 
@@ -146,7 +146,8 @@ class Stages:
 
         last_layers = [(stage, self.layers[span[-1]]) for stage, span in enumerate(self.spans)]
         with ExitStack() as hooks:
-            for stage, module in [*last_layers, (self.count - 1, self.output_layer)]:
+            modules: list[tuple[int, Any]] = [*last_layers, (self.count - 1, self.output_layer)]
+            for stage, module in modules:
                 hooks.enter_context(module.register_forward_hook(partial(broadcast, stage)))
             yield
 
