@@ -4,6 +4,7 @@ A global batch may be split into micro-batches. Each one divides its sums by the
 result is called its share. The shares add up to the global batch's mean, however the batch was split.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from framework.core.contracts import broken_contract
 from framework.core.registry import Registry
 from framework.core.runtime.device import upload
 
@@ -91,6 +93,17 @@ class LossOutput:
     def detached(self) -> "LossOutput":
         """Return a copy that does not keep the autograd graph alive."""
         return LossOutput(self.loss.detach(), {name: value.detach() for name, value in self.metrics.items()})
+
+
+def checked_share(method: Callable[..., Any], *arguments: Any) -> LossOutput:
+    """Return `method(*arguments)`, or raise a UserError unless that is a `LossOutput` of single numbers."""
+    result = method(*arguments)
+    if not isinstance(result, LossOutput):
+        raise broken_contract(method, result, "a LossOutput, such as LossOutput(losses.sum() / totals.rows)")
+    for name, value in {"loss": result.loss, **result.metrics}.items():
+        if not (value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, int | float)):
+            raise broken_contract(method, value, f"its '{name}' as a tensor of shape ()", " Divide its sum by a total.")
+    return result
 
 
 class Loss:

@@ -68,7 +68,7 @@ class MarginLoss(PreferenceLoss):
         if self.per_token:
             scores = scores / pairs.lengths
         chosen, rejected = scores.unbind(1)
-        return self.per_pair(chosen, rejected).sum() / pairs.global_rows
+        return self._share_of_pairs(chosen, rejected, pairs.global_rows)
 
     def _scores(self, log_ratios: Tensor) -> Tensor:
         if self.divergence == "js_divergence":
@@ -245,7 +245,7 @@ class Aot(UnpairedAot):
         reference = (pairs.logps - pairs.log_ratios).detach()
         policy_margins = pairs.logps[:, 0] - pairs.logps[:, 1]
         reference_margins = reference[:, 0] - reference[:, 1]
-        return self.per_pair(policy_margins, reference_margins).sum() / pairs.global_rows
+        return self._share_of_pairs(policy_margins, reference_margins, pairs.global_rows)
 
 
 @LOSSES.register_module(module_name="sft")

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from framework.core.capabilities import Capability, declares
 from framework.core.config.checker import NonNegative, Positive
+from framework.core.contracts import checked_call
 from framework.core.errors import ConfigError
 from framework.losses.base import LOSSES, Loss, LossOutput, Totals
 from framework.ops.vectors import Relations, Vectors
@@ -66,7 +67,7 @@ class EmbeddingLoss(Loss):
     @declares(Capability.KNOWN_METRICS)
     def __call__(self, scores: Vectors, totals: Totals) -> LossOutput:
         sizes = self.sizes.items() or [(None, 1.0)]
-        losses = [weight * self.at_size(scores.cut(size)) for size, weight in sizes]
+        losses = [weight * checked_call(self.at_size, (), "the mean loss", scores.cut(size)) for size, weight in sizes]
         return LossOutput(torch.stack(losses).sum())
 
 

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from framework.core.capabilities import Capability, declares, has_capability
+from framework.core.contracts import checked_call
 from framework.losses.base import LOSSES, AnswerScores, Loss, LossOutput, Totals
 
 
@@ -22,7 +23,8 @@ class LikelihoodLoss(Loss):
 
     @declares(Capability.LINEAR, Capability.KNOWN_METRICS)
     def __call__(self, scores: AnswerScores, totals: Totals) -> LossOutput:
-        return LossOutput(self.per_token(scores.token_logps).sum() / sum(totals.labels))
+        losses = checked_call(self.per_token, scores.token_logps.shape, "a loss for each label", scores.token_logps)
+        return LossOutput(losses.sum() / sum(totals.labels))
 
 
 @LOSSES.register_module(module_name="cross-entropy")

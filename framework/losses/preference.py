@@ -9,6 +9,7 @@ from torch import Tensor
 
 from framework.core.capabilities import Capability, declares
 from framework.core.config.checker import NonNegative, Positive, Share
+from framework.core.contracts import checked_call
 from framework.core.runtime.device import upload
 from framework.losses.base import AnswerScores, Loss, LossOutput, Totals
 
@@ -87,7 +88,10 @@ class PreferenceLoss(Loss):
             A scalar: the sum of these pairs' losses divided by `pairs.global_rows`, without the `rpo_alpha` term.
         """
         chosen, rejected = pairs.log_ratios.unbind(1)
-        return self.per_pair(chosen, rejected).sum() / pairs.global_rows
+        return self._share_of_pairs(chosen, rejected, pairs.global_rows)
+
+    def _share_of_pairs(self, first: Tensor, second: Tensor, global_rows: int) -> Tensor:
+        return checked_call(self.per_pair, first.shape, "a loss for each pair", first, second).sum() / global_rows
 
     def rewards(self, pairs: Pairs) -> Tensor:
         """Return each answer's implicit reward, as (pairs, 2). The `rewards/` metrics are computed from these."""
@@ -110,10 +114,11 @@ class PreferenceLoss(Loss):
     @declares(Capability.KNOWN_METRICS)
     def __call__(self, scores: AnswerScores, totals: Totals) -> LossOutput:
         pairs = self._pairs(scores, totals)
-        loss = self.share(pairs)
+        loss = checked_call(self.share, (), "these pairs' share of the loss", pairs)
         if self.rpo_alpha:
             loss = loss + self.rpo_alpha * pairs.chosen_nll
-        chosen, rejected = self.rewards(pairs).detach().unbind(1)
+        rewards = checked_call(self.rewards, pairs.logps.shape, "a reward for each answer", pairs)
+        chosen, rejected = rewards.detach().unbind(1)
         per_row = {
             "logps/chosen": pairs.logps[:, 0].detach(),
             "logps/rejected": pairs.logps[:, 1].detach(),

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from framework.core.capabilities import Capability, declares
 from framework.core.config.checker import Positive
+from framework.core.contracts import checked_call
 from framework.core.runtime.device import upload
 from framework.losses.base import LOSSES, AnswerScores, Loss, LossOutput, Totals
 
@@ -68,7 +69,8 @@ class UnpairedLoss(Loss):
         logps = scores.logps[:, 0].detach()
         desirable = upload(scores.desirable, logps.device)
         gain = torch.where(desirable, 1, -1) * (log_ratios - totals.kl)
-        losses = torch.where(desirable, self.desirable_weight, self.undesirable_weight) * self.per_row(gain)
+        losses = checked_call(self.per_row, gain.shape, "a loss for each row", gain)
+        losses = torch.where(desirable, self.desirable_weight, self.undesirable_weight) * losses
 
         metrics = {"kl": logps.new_full((), totals.kl * len(logps) / totals.rows)}
         classes = [

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from framework.core.config.checker import Count
+from framework.core.contracts import checked_metrics
 from framework.metrics.base import METRICS, Metric
 from framework.ops.vectors import Vectors
 
@@ -202,7 +203,7 @@ class AtSizes(Metric):
     def evaluate(self) -> dict[str, float]:
         results = {}
         for size, metric in self.members.items():
-            for name, value in metric.evaluate().items():
+            for name, value in checked_metrics(metric.evaluate).items():
                 results[_name_at_size(size, name)] = value
         return results
 

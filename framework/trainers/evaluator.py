@@ -7,10 +7,12 @@ from typing import Any
 import torch
 
 from framework.core.capabilities import Capability, has_capability
+from framework.core.contracts import checked_metrics
 from framework.core.errors import ConfigError
 from framework.core.progress import ProgressBar
 from framework.data import Batch, Example, Sampler, TokenizedSet
 from framework.engine import Engine
+from framework.losses.base import checked_share
 from framework.metrics import Metric
 from framework.models import ModelOutput
 from framework.objectives import Objective
@@ -118,14 +120,14 @@ class Evaluator:
                 bar.advance(len(batch.examples))
         results = self._loss(data, model_outputs) if model_outputs and self.objective.has_loss(data) else {}
         for metric in metrics:
-            results.update(metric.evaluate())
+            results.update(checked_metrics(metric.evaluate))
         return results, predictions
 
     def _loss(self, data: TokenizedSet, model_outputs: list[ModelOutput]) -> dict[str, float]:
         """Take the set as one global batch, so that a loss that couples rows does not depend on the batch size."""
         rows = list(data.examples)
         step = self.objective.prepare_step(rows, self.engine)
-        result = self.objective.loss(ModelOutput.concatenate(model_outputs), Batch(rows), step)
+        result = checked_share(self.objective.loss, ModelOutput.concatenate(model_outputs), Batch(rows), step)
         return {key: float(value) for key, value in {"loss": result.loss, **result.metrics}.items()}
 
     def _prediction_lines(self, outputs: Mapping[str, Any], batch: Batch) -> list[dict[str, Any]]:
