@@ -19,6 +19,7 @@ from framework.core.runtime import distributed
 POLL_SECONDS = 0.2
 # torchrun kills the other ranks when one exits, so a failing rank first gives them this long to print the error.
 EXIT_GRACE_SECONDS = 15.0
+_SILENCE_VARIABLE = "ESPALIER_SILENCE_TIMEOUT"
 
 
 class _FailureChannel:
@@ -32,13 +33,38 @@ class _FailureChannel:
         self.store = dist.PrefixStore(f"espalier/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
         self.exit_lock = threading.Lock()
         self.finished = threading.Event()
+        self.neighbour, self.neighbours_beats = (distributed.rank() + 1) % distributed.world_size(), 0
+        self.rank, self.patience = distributed.rank(), distributed.seconds_from_environment(_SILENCE_VARIABLE, 300)
 
     def watch(self) -> None:
-        """Poll until the command has finished, and end this process if any rank reports a failure."""
-        with suppress(RuntimeError):  # The store has gone with its host, which the main thread will notice.
+        """Give a heartbeat until the command has finished, and end this process if any rank reports a failure."""
+        with suppress(RuntimeError):  # The store has gone with its host, which `listen` will notice.
             while not self.finished.wait(POLL_SECONDS):
+                self.store.add(f"beats/{self.rank}", 1)
+                self.neighbours_beats = self.store.add(f"beats/{self.neighbour}", 0)
                 if self.store.check(["failure"]):
                     self._exit(self.store.get("failure"))
+
+    def listen(self) -> None:
+        """End this process if the next rank's heartbeat stops arriving. A cut link gives no error, only silence.
+
+        It counts its own polls and not the time, so that a pause of this process is not taken for the other's.
+        """
+        heard, silent_polls = 0, 0
+        while not self.finished.wait(POLL_SECONDS):
+            silent_polls = silent_polls + 1 if heard == self.neighbours_beats else 0
+            heard = self.neighbours_beats
+            if silent_polls * POLL_SECONDS > self.patience:
+                error = TrainingError(
+                    f"nothing has come from rank {self.neighbour} for {self.patience:g} seconds. Check the machines "
+                    f"and their network, and run the same command to resume. {_SILENCE_VARIABLE} sets this limit."
+                )
+                # Reporting needs the store, which may be on the other side of the cut.
+                threading.Thread(target=self.report, args=(error,), daemon=True).start()
+                time.sleep(min(EXIT_GRACE_SECONDS, self.patience))
+                if self.exit_lock.acquire(blocking=False):
+                    say_error(f"error on rank {self.rank}: {error}")
+                os._exit(exit_status(error))
 
     def report(self, error: Exception) -> NoReturn:
         """Publish `error` unless another rank has failed first, and end this process with the first failure."""
@@ -78,8 +104,9 @@ def process_group() -> Iterator[None]:
     """Join the other ranks for the duration of the block. An error on any rank ends every process."""
     distributed.join()
     channel = _FailureChannel()
-    watcher = threading.Thread(target=channel.watch, daemon=True)
-    watcher.start()
+    threads = [threading.Thread(target=target, daemon=True) for target in (channel.watch, channel.listen)]
+    for thread in threads:
+        thread.start()
     try:
         yield
         distributed.barrier()
@@ -87,5 +114,6 @@ def process_group() -> Iterator[None]:
         channel.report(error)
     finally:
         channel.finished.set()
-        watcher.join()
-    dist.destroy_process_group()
+        for thread in threads:
+            thread.join(EXIT_GRACE_SECONDS)
+    distributed.leave()

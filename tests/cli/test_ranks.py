@@ -13,7 +13,7 @@ from tests.support.runs import pairs, read_log, write_jsonl
 
 # One rank is slow to read its rows, and the other then fails while the first waits for it in a collective.
 PLUGIN = """
-import os, time
+import os, signal, time
 from framework import HOOKS, UserError
 from framework.hooks import Hook
 
@@ -78,3 +78,52 @@ def test_when_one_rank_fails_all_exit_with_its_error(config):
         for rank in ranks:
             rank.kill()
     assert not Path("run/output").exists()
+
+
+@pytest.mark.slow
+def test_a_rank_that_falls_silent_ends_the_others_with_a_message(config):
+    Path("trouble.py").write_text(
+        PLUGIN.replace('raise UserError("rank one has had enough")', "os.kill(os.getpid(), signal.SIGSTOP)")
+    )
+    command = [sys.executable, ROOT / "tools/train.py", config, "plugins=trouble.py", 'train.hooks=["Trouble"]']
+    environment, port = os.environ | {"ESPALIER_SILENCE_TIMEOUT": "6"}, free_port()
+    ranks = [
+        subprocess.Popen(command, env=environment | rank_environment(rank, 2, port), stderr=subprocess.PIPE, text=True)
+        for rank in (0, 1)
+    ]
+    try:
+        errors = ranks[0].communicate(timeout=300)[1]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert ranks[0].returncode == 1
+    assert errors.count("nothing has come from rank 1 for 6 seconds") == 1
+    assert len(read_log("run")) == 1
+
+
+STUCK = """
+import time, torch
+from framework import HOOKS
+from framework.hooks import Hook
+
+@HOOKS.register_module()
+class Stuck(Hook):
+    def after_init(self, trainer):
+        time.sleep(18 * trainer.is_main)  # As if it were tokenizing.
+
+    def before_train_iter(self, trainer):
+        print("training has begun", flush=True)
+        torch.distributed.all_reduce(torch.zeros(1)) if trainer.is_main else time.sleep(600)
+"""
+
+
+@pytest.mark.slow
+def test_a_stuck_collective_ends_sooner_than_a_wait_for_another_ranks_work(config):
+    Path("stuck.py").write_text(STUCK)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
+    command = [*torchrun, ROOT / "tools/train.py", config, "plugins=stuck.py", 'train.hooks=["Stuck"]']
+    environment = os.environ | {"ESPALIER_COLLECTIVE_TIMEOUT": "15"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert done.stdout.count("training has begun") == 2, done.stderr
+    assert done.returncode == 1
+    assert "Timed out waiting 15000ms" in done.stderr

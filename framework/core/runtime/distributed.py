@@ -1,20 +1,42 @@
 """Coordinates the processes of a run. Every function here also works in one process, without torch.distributed."""
 
 import os
+import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from framework.core.errors import TrainingError, UserError
+from framework.core.errors import TrainingError, UserError, first_line
+from framework.core.runtime.network import interface_towards_peers
 
 T = TypeVar("T")
 # The other ranks wait this long while one rank tokenizes or exports. A rank that fails ends the wait at once.
-COLLECTIVE_TIMEOUT = timedelta(hours=24)
+WAITING_TIMEOUT = timedelta(hours=24)
+_JOINING_TIMEOUT = timedelta(minutes=30)
+# NFS remembers for up to a minute that a name does not exist.
+SHARED_FOLDER_SECONDS = 90.0
 _BACKENDS = {"cuda": "cpu:gloo,cuda:nccl", "npu": "cpu:gloo,npu:hccl"}
+_waiting_groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+
+
+def seconds_from_environment(name: str, default: float) -> float:
+    """Return the positive number of seconds that the environment variable `name` sets, or else `default`."""
+    text = os.environ.get(name, str(default))
+    with suppress(ValueError):
+        if 0 < float(text) < 1e9:
+            return float(text)
+    raise UserError(f"{name}: expected a number of seconds above 0, got '{text}'.")
+
+
+def collective_timeout() -> timedelta:
+    """Return how long a collective on tensors may take. A stuck one idles every device for that long."""
+    return timedelta(seconds=seconds_from_environment("ESPALIER_COLLECTIVE_TIMEOUT", 1800))
 
 
 def _is_initialized() -> bool:
@@ -54,13 +76,30 @@ def join(even_alone: bool = False) -> None:
     """
     if _is_initialized() or (world_size() == 1 and not even_alone):
         return
-    options: dict[str, Any] = {}
-    if world_size() == 1:  # Without torchrun there is no address to meet at.
-        options = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    backend, ranks = _BACKENDS.get(accelerator(), "gloo"), world_size()
+    if ranks == 1:  # Without torchrun there is no address to meet at.
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        return
     try:
-        dist.init_process_group(_BACKENDS.get(accelerator(), "gloo"), timeout=COLLECTIVE_TIMEOUT, **options)
+        store, own_rank, _ = next(dist.rendezvous("env://", timeout=_JOINING_TIMEOUT))
+        store = dist.PrefixStore(f"espalier/join/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+        if interface := interface_towards_peers(store, own_rank, ranks):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        dist.init_process_group(backend, store=store, rank=own_rank, world_size=ranks, timeout=collective_timeout())
+        _waiting_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=WAITING_TIMEOUT)
     except ValueError as error:
-        raise UserError(f"WORLD_SIZE is {world_size()}, but: {error}. Start with torchrun, or unset it.") from None
+        raise UserError(f"WORLD_SIZE is {ranks}, but: {error}. Start with torchrun, or unset it.") from None
+    except (OSError, RuntimeError) as error:
+        raise TrainingError(
+            f"the ranks cannot connect ({first_line(error)}). Check MASTER_ADDR, and set GLOO_SOCKET_IFNAME to the "
+            "network interface that leads to the other machines."
+        ) from None
+
+
+def leave() -> None:
+    """End all process groups, and with them gloo's threads, before the interpreter shuts down."""
+    _waiting_groups.clear()
+    dist.destroy_process_group()
 
 
 def gather(value: T, group: Any = None) -> list[T]:
@@ -68,7 +107,7 @@ def gather(value: T, group: Any = None) -> list[T]:
     if not _is_initialized() or dist.get_world_size(group) == 1:
         return [value]
     values = [value] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group)
+    dist.all_gather_object(values, value, _waiting_groups.get(dist.group.WORLD) if group is None else group)
     return values
 
 
@@ -100,6 +139,21 @@ def run_on_main(function: Callable[[], T]) -> T:
     """Call `function` on rank 0. Every rank waits, and gets its result or its error."""
     result: Any = run_on_all_ranks(lambda: function() if is_main() else None)[0]
     return result
+
+
+def run_once_per_machine(function: Callable[[], object]) -> None:
+    """Call `function` on rank 0, and then on each other machine's first rank, which may share rank 0's files."""
+    run_on_main(function)
+    run_on_all_ranks(lambda: function() if local_rank() == 0 and not is_main() else None)
+
+
+def wait_for(path: Path) -> bool:
+    """Return whether a file or folder that another rank has made exists, giving a network file system time for it."""
+    is_one_machine = int(os.environ.get("LOCAL_WORLD_SIZE", world_size())) == world_size()
+    deadline = time.monotonic() + (0 if is_one_machine else SHARED_FOLDER_SECONDS)
+    while not path.exists() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return path.exists()
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Sets up megatron-core's process groups."""
 
 import functools
+import math
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -37,7 +38,7 @@ def megatron_groups(tensor: int, pipeline: int, context: int) -> Groups:
         tensor_model_parallel_size=tensor,
         pipeline_model_parallel_size=pipeline,
         context_parallel_size=context,
-        distributed_timeout_minutes=int(distributed.COLLECTIVE_TIMEOUT.total_seconds() // 60),
+        distributed_timeout_minutes=math.ceil(distributed.collective_timeout().total_seconds() / 60),
         create_gloo_process_groups=False,
     )
     return Groups(
