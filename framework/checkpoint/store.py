@@ -10,7 +10,14 @@ from typing import Any
 from framework.core.console import warn
 from framework.core.errors import UserError
 from framework.core.files import checksum, remove_folder, staged_folder, writing
-from framework.core.runtime.distributed import entered_on_main, map_across_ranks, run_on_main
+from framework.core.runtime.distributed import (
+    entered_on_main,
+    map_across_ranks,
+    rank,
+    run_on_all_ranks,
+    run_on_main,
+    wait_for,
+)
 
 FORMAT_VERSION = 1
 STATE_FILE = "state.json"
@@ -60,9 +67,10 @@ class CheckpointStore:
         """
         target = self.folder / f"step-{step:08d}"
         with writing(target), entered_on_main(staged_folder(target, self.work_dir)) as staging:
+            run_on_all_ranks(lambda: _require_visible([staging]))
             write_tensors(staging)
-            names = run_on_main(lambda: sorted(path.name for path in staging.iterdir()))
-            files = _checksums(staging, names)
+            files = _checksums_of_writers(staging)
+            run_on_main(lambda: _require_visible([staging / name for name in files]))
             content = {"format_version": FORMAT_VERSION, "step": step, "files": files, **state}
             run_on_main(lambda: (staging / STATE_FILE).write_text(json.dumps(content, indent=2), encoding="utf-8"))
         run_on_main(lambda: self._prune(step, keep))
@@ -119,10 +127,40 @@ def _read_and_verify(path: Path) -> Checkpoint:
             f"{path} has format version {state['format_version']}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade Espalier."
         )
+    _require_complete(list(state["files"]), run_on_main(lambda: [file.name for file in path.glob("*.safetensors")]))
     for name, actual in _checksums(path, list(state["files"])).items():
         if actual != state["files"][name]:
             raise ValueError(f"{name} has changed since it was written")
     return Checkpoint(path, state)
+
+
+def _require_complete(listed: list[str], present: list[str]) -> None:
+    """Raise a ValueError for a tensor file that is no part of the checkpoint, or for a gap in their numbers."""
+    if strays := sorted(set(present) - set(listed)):
+        raise ValueError(f"{strays[0]} is not one of its files")
+    for name in listed:
+        if numbered := re.fullmatch(r"(model|optimizer)-(\d+)\.safetensors", name):
+            previous = f"{numbered[1]}-{int(numbered[2]) - 1}".removesuffix("-0") + ".safetensors"
+            if previous not in listed:
+                raise ValueError(f"{previous} was never written")
+
+
+def _require_visible(paths: list[Path]) -> None:
+    for path in paths:
+        if not wait_for(path):
+            raise OSError(f"rank {rank()} cannot see {path.name}, which another rank has made")
+
+
+def _checksums_of_writers(folder: Path) -> dict[str, int]:
+    """Return the checksum of every file that any rank sees. A machine may not see those of the others yet."""
+    listings = run_on_all_ranks(lambda: {path.name for path in folder.iterdir()})
+    own = []
+    for index, name in enumerate(sorted(set().union(*listings))):
+        seen_by = [number for number, listing in enumerate(listings) if name in listing]
+        if seen_by[index % len(seen_by)] == rank():
+            own.append(name)
+    parts = run_on_all_ranks(lambda: {name: checksum(folder / name) for name in own})
+    return dict(sorted(entry for part in parts for entry in part.items()))
 
 
 def _checksums(folder: Path, names: list[str]) -> dict[str, int]:

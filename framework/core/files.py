@@ -10,6 +10,7 @@ import pickle
 import shutil
 import sys
 import tarfile
+import uuid
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
@@ -121,6 +122,11 @@ def read_json_file(path: Path) -> Any:
             raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
 
 
+def write_json_file(path: Path, content: Any) -> None:
+    """Write `content` as indented JSON in UTF-8, for people to read too."""
+    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
 def read_torch_file(path: Path) -> Any:
     """Load what `torch.save` wrote onto the CPU. Anything but tensors and plain values is refused."""
     import torch
@@ -170,6 +176,10 @@ def writing(path: Path, fix: str = "Earlier checkpoints are intact: free some sp
         yield
     except (OSError, SafetensorError) as error:
         raise TrainingError(f"cannot write {path} ({error}). {fix}") from None
+    except Exception as error:
+        if "(os error " not in str(error):  # The library `tokenizers` has no class for these.
+            raise
+        raise TrainingError(f"cannot write {path} ({error}). {fix}") from None
 
 
 def write_text(path: Path, text: str | Iterable[str]) -> None:
@@ -192,8 +202,10 @@ def remove_folder(folder: Path, scratch: Path) -> None:
 @contextmanager
 def staged_folder(target: Path, scratch: Path) -> Iterator[Path]:
     """Yield an empty folder in `scratch`, which replaces `target` once it is completely on disk."""
-    stage = scratch / ".partial"
-    shutil.rmtree(stage, ignore_errors=True)
+    for abandoned in scratch.glob(".partial*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
+    # Another machine may remember a name that was used before, and would then write into the folder that had it.
+    stage = scratch / f".partial-{uuid.uuid4().hex}"
     stage.mkdir(parents=True)
     try:
         yield stage

@@ -1,10 +1,14 @@
 """Caches the reference model's log-probability of every label on disk, where later runs find it."""
 
 import hashlib
+import os
 import sqlite3
+import time
+import uuid
 import weakref
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,17 +17,24 @@ from torch import Tensor
 
 from framework.core.console import warn
 from framework.core.errors import TrainingError
-from framework.core.files import cache_dir
+from framework.core.files import cache_dir, sync
+from framework.core.runtime import distributed
 from framework.data import Batch, Example, TokenSequence
 
 # This is part of the file name. Raise it when the same weights and tokens would score differently.
 FORMAT_VERSION = 1
+# A long pass that is killed loses the scores of this many seconds at most.
+_SECONDS_BETWEEN_PARTS = 300
+# Each part is an open file, so beyond this many the smaller half is merged into the next.
+_MOST_PARTS = 64
 
 
 class ReferenceTable:
-    """An SQLite file for one model and precision, with an entry for each sequence, keyed by its tokens and labels.
+    """The scores of one model and precision, with an entry for each sequence, keyed by its tokens and labels.
 
-    An entry that fails its checksum counts as missing, and a damaged file is replaced.
+    They are kept in SQLite files: `path`, and further parts beside it. A part is written once, under another name,
+    and never changed. So no reader or writer needs a lock, which would be unsafe on NFS, and the cache may be
+    read-only. An entry that fails its checksum counts as missing, and a damaged part is removed.
 
     Args:
         weights: The hash that identifies the model, from its `Fingerprint`.
@@ -32,13 +43,24 @@ class ReferenceTable:
 
     def __init__(self, weights: str, precision: str) -> None:
         self.path = cache_dir() / "reference" / f"v{FORMAT_VERSION}-{weights[:32]}-{precision}.sqlite"
-        try:
+        self._parts: dict[Path, sqlite3.Connection] = {}
+        self._unsaved = [_temporary()]  # This is a list so that the finalizer sees the latest.
+        self._save_at, self._is_writable, self._passes_used = 0.0, True, set[str]()
+        weakref.finalize(self, _close, self._parts.values(), self._unsaved)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Open the parts that other processes have added."""
+        for path in [self.path, *sorted(self.path.parent.glob(f"{self.path.stem}.*.sqlite"))]:
+            if path not in self._parts and path.is_file() and (part := _open_part(path)) is not None:
+                self._parts[path] = part
+
+    @property
+    def can_save(self) -> bool:
+        """Whether the cache's folder exists or can be made, and may be written to."""
+        with suppress(OSError):
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            self._db = _open_or_replace(self.path)
-        except (OSError, sqlite3.Error) as error:
-            warn(f"cannot use {self.path} ({error}), so later runs will score again. Set ESPALIER_CACHE to a folder.")
-            self._db = _open("")  # SQLite takes an empty name to mean a temporary file.
-        weakref.finalize(self, self._db.close)
+        return self._is_writable and os.access(self.path.parent, os.W_OK)
 
     def has(self, example: Example) -> bool:
         """Return whether the table has an entry for each of the example's sequences."""
@@ -56,62 +78,126 @@ class ReferenceTable:
         ]
         self._write("INSERT OR REPLACE INTO logps VALUES (?, ?, ?)", entries)
 
+    @contextmanager
+    def filling(self) -> Iterator[None]:
+        """Collect what the block stores in few parts, instead of one for each call."""
+        self._save_at = time.monotonic() + _SECONDS_BETWEEN_PARTS
+        try:
+            yield
+        finally:
+            self._save_at = 0.0
+            self._save()
+
     def filled(self, name: str) -> int:
         """Return how many rows the reference pass `name` covered, or 0 if it has not been completed."""
-        return sum(rows for (rows,) in self._db.execute("SELECT rows FROM passes WHERE name = ?", (name,)))
+        self._passes_used.add(name)
+        for part in reversed([*self._parts.values(), *self._unsaved]):  # The latest word counts.
+            if found := part.execute("SELECT rows FROM passes WHERE name = ?", (name,)).fetchone():
+                return found[0]
+        return 0
 
     def mark_filled(self, name: str, rows: int) -> None:
         """Record that the reference pass `name` is complete, and covered this many rows."""
         self._write("INSERT OR REPLACE INTO passes VALUES (?, ?)", [(name, rows)])
 
-    def _write(self, statement: str, entries: Sequence[tuple[object, ...]]) -> None:
-        try:
-            with self._db:
-                self._db.executemany(statement, entries)
-        except sqlite3.Error as error:
-            raise TrainingError(
-                f"cannot write {self.path} ({error}). Free some space or move ESPALIER_CACHE."
-            ) from None
-
     def lookup(self, sequences: Sequence[TokenSequence]) -> Tensor:
         """Return the log-probabilities of the sequences' labels, of shape (labels,), in fp32 on the CPU."""
         found = [blob for sequence in sequences if (blob := self._find(sequence)) is not None]
         if len(found) < len(sequences):
-            self._write("DELETE FROM passes", [()])  # This makes the next run check every row.
+            for name in self._passes_used:  # This makes the next run check every row.
+                self.mark_filled(name, 0)
             raise TrainingError(f"{self.path} lacks a row that this run needs. Start the run again to score it.")
         return torch.from_numpy(np.frombuffer(b"".join(found), "<f4").astype(np.float32))
 
     def _find(self, sequence: TokenSequence) -> bytes | None:
-        entry = self._db.execute("SELECT logps, crc FROM logps WHERE key = ?", (_key(sequence),)).fetchone()
-        if entry is None:
-            return None
-        blob, checksum = entry
-        return blob if zlib.crc32(blob) == checksum else None
+        key = (_key(sequence),)
+        for part in (*self._parts.values(), *self._unsaved):
+            try:
+                entry = part.execute("SELECT logps, crc FROM logps WHERE key = ?", key).fetchone()
+            except sqlite3.Error:  # Another machine may have removed the part.
+                continue
+            if entry is not None and zlib.crc32(entry[0]) == entry[1]:
+                return entry[0]
+        return None
+
+    def _write(self, statement: str, entries: Iterable[tuple[object, ...]]) -> None:
+        try:
+            with self._unsaved[0] as unsaved:
+                unsaved.executemany(statement, entries)
+        except sqlite3.Error as error:
+            raise TrainingError(f"cannot keep reference scores ({error}). Free some space in TMPDIR.") from None
+        if time.monotonic() >= self._save_at:
+            self._save_at = self._save_at and time.monotonic() + _SECONDS_BETWEEN_PARTS
+            self._save()
+
+    def _save(self) -> None:
+        """Write the unsaved entries as a new part. If that fails, they stay in this process's temporary file."""
+        (unsaved,) = self._unsaved
+        if not (self._is_writable and unsaved.total_changes):
+            return
+        later = self.path.with_suffix(f".{time.time_ns():020}-{uuid.uuid4().hex}.sqlite")
+        partial = later.with_suffix(".partial")
+        try:
+            merged = self._merge_smaller_parts() if len(self._parts) >= _MOST_PARTS else []
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with closing(sqlite3.connect(f"{partial.absolute().as_uri()}?nolock=1", uri=True)) as file:
+                unsaved.backup(file)
+            sync(partial)
+            is_first = distributed.is_main() and not self._parts and not self.path.exists()
+            saved = partial.rename(self.path if is_first else later)
+            for path in merged:
+                self._parts.pop(path).close()
+                path.unlink(missing_ok=True)
+        except (OSError, sqlite3.Error) as error:
+            warn(f"cannot use {self.path} ({error}), so later runs will score again. Set ESPALIER_CACHE to a folder.")
+            self._is_writable = False
+            if partial.is_file():
+                partial.unlink()
+            return
+        # This process goes on reading its own copy, whatever becomes of the file.
+        self._parts[saved], self._unsaved[0] = unsaved, _temporary()
+
+    def _merge_smaller_parts(self) -> list[Path]:
+        sizes = {path: part.execute("PRAGMA page_count").fetchone() for path, part in self._parts.items()}
+        smaller = sorted(sizes, key=sizes.__getitem__)[: _MOST_PARTS // 2]
+        with self._unsaved[0] as unsaved:
+            for path in smaller:
+                entries = self._parts[path].execute("SELECT key, logps, crc FROM logps")
+                intact = (entry for entry in entries if zlib.crc32(entry[1]) == entry[2])
+                unsaved.executemany("INSERT OR IGNORE INTO logps VALUES (?, ?, ?)", intact)
+        return smaller
 
 
 def _key(sequence: TokenSequence) -> bytes:
     return hashlib.sha256(sequence.input_ids.astype("<i4").tobytes() + sequence.trained.tobytes()).digest()
 
 
-def _open(path: Path | str) -> sqlite3.Connection:
-    db = sqlite3.connect(path, timeout=600, check_same_thread=False)
-    try:
-        if db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
-            raise sqlite3.DatabaseError("its pages are inconsistent")
-        db.execute("CREATE TABLE IF NOT EXISTS logps (key BLOB PRIMARY KEY, logps BLOB NOT NULL, crc INTEGER NOT NULL)")
-        db.execute("CREATE TABLE IF NOT EXISTS passes (name TEXT PRIMARY KEY, rows INTEGER NOT NULL)")
-    except sqlite3.Error:
-        db.close()
-        raise
+def _temporary() -> sqlite3.Connection:
+    db = sqlite3.connect("", check_same_thread=False)  # SQLite takes an empty name to mean a temporary file.
+    db.execute("CREATE TABLE logps (key BLOB PRIMARY KEY, logps BLOB NOT NULL, crc INTEGER NOT NULL)")
+    db.execute("CREATE TABLE passes (name TEXT PRIMARY KEY, rows INTEGER NOT NULL)")
     return db
 
 
-def _open_or_replace(path: Path) -> sqlite3.Connection:
+def _open_part(path: Path) -> sqlite3.Connection | None:
     try:
-        return _open(path)
-    except sqlite3.OperationalError:  # The file is locked or read-only, or the disk is full. It is not damaged.
-        raise
+        db = sqlite3.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True, check_same_thread=False)
+    except sqlite3.OperationalError:  # It belongs to another user, or has just been merged away.
+        return None
+    try:
+        if db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+            raise sqlite3.DatabaseError("its pages are inconsistent")
+        db.execute("SELECT crc, rows FROM logps, passes LIMIT 0")
     except sqlite3.DatabaseError as error:
+        db.close()
         warn(f"{path} is damaged ({error}); scoring its rows again.")
-        path.unlink(missing_ok=True)
-        return _open(path)
+        with suppress(OSError):
+            path.unlink()
+        return None
+    return db
+
+
+def _close(*groups: Iterable[sqlite3.Connection]) -> None:
+    for group in groups:
+        for db in group:
+            db.close()

@@ -47,7 +47,8 @@ def sources_of(given: Any, key: str, encoding: str | None = None) -> list[Source
             continue
         for path in find_files(entry.name_or_path):
             file = DataFile(path, entry.encoding or encoding)
-            sources.append(Source(str(file), partial(read_file, file), partial(_file_identity, file), entry.weight))
+            read = partial(_read_unchanged, file, _stamp(file))
+            sources.append(Source(str(file), read, partial(_file_identity, file), entry.weight))
     return sources
 
 
@@ -61,6 +62,21 @@ def _memory_identity(rows: Any) -> str | None:
     dataset_class = getattr(sys.modules.get("datasets"), "Dataset", None)
     # A subclass is left out, because it may change the rows as they are read, which the hash would not show.
     return rows._fingerprint if type(rows) is dataset_class else None
+
+
+def _stamp(file: DataFile) -> tuple[int, ...] | None:
+    """Return what changes whenever a file is written, or None if it is no ordinary file."""
+    if not file.path.is_file():
+        return None
+    status = file.path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _read_unchanged(file: DataFile, stamp: tuple[int, ...] | None, names: FieldNames) -> Iterator[Row]:
+    """Yield a file's rows, and then refuse them if it has changed since `stamp`, which is older than its hash."""
+    yield from read_file(file, names)
+    if _stamp(file) != stamp:
+        raise DataError(f"{file}: it changed while it was being read. Run again when nothing is writing to it.")
 
 
 def _file_identity(file: DataFile) -> str:

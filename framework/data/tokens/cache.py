@@ -7,6 +7,7 @@ import functools
 import hashlib
 import json
 import tempfile
+import uuid
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -46,11 +47,13 @@ def open_store(key: str | None, source_name: str, write: StoreWriter) -> tuple[T
     if key is not None:
         path = cache_dir() / "tokens" / f"{hashlib.sha256((code_hash() + key).encode()).hexdigest()[:32]}.arrow"
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(path.with_suffix(".lock")):
-                manifest = _verified_manifest(path) or _write_entry(path, write)
-                with path.open("rb") as file:
-                    return TokenStore(file, source_name), manifest["summary"]
+            manifest = _verified_manifest(path)  # A complete entry needs no lock, which a read-only cache cannot give.
+            if manifest is None:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with filelock.FileLock(path.with_suffix(".lock")):
+                    manifest = _verified_manifest(path) or _write_entry(path, write)
+            with path.open("rb") as file:
+                return TokenStore(file, source_name), manifest["summary"]
         except OSError as error:
             warn(f"cannot use {path} ({error}), so later runs will tokenize again. Set ESPALIER_CACHE to a folder.")
     try:
@@ -65,21 +68,22 @@ def open_store(key: str | None, source_name: str, write: StoreWriter) -> tuple[T
 
 def _verified_manifest(path: Path) -> dict[str, Any] | None:
     """Return the content of the entry's JSON file, or None if the entry is missing or damaged."""
-    if not path.with_suffix(".json").exists():
-        return None
     try:
         manifest = json.loads(path.with_suffix(".json").read_bytes())
         if manifest["checksum"] == checksum(path) and "summary" in manifest:
             return manifest
     except (FileNotFoundError, KeyError, TypeError, ValueError):
         pass
-    warn(f"{path} is damaged; tokenizing its rows again.")
     return None
 
 
 def _write_entry(path: Path, write: StoreWriter) -> dict[str, Any]:
     """Write an entry and return its manifest. The manifest is written last, so it marks the entry as complete."""
-    partial = path.with_suffix(".partial")
+    if path.with_suffix(".json").exists():
+        warn(f"{path} is damaged; tokenizing its rows again.")
+    for abandoned in path.parent.glob(f"{path.stem}*.partial"):
+        abandoned.unlink(missing_ok=True)
+    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")  # A network file system may not honour the lock.
     try:
         with partial.open("wb") as file:
             summary = write(file)
