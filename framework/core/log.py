@@ -112,6 +112,9 @@ def before_and_after(lines: Iterable[Line]) -> dict[str, tuple[float | None, flo
         return {name: (before.get(name), after.get(name)) for name in after or before}
     losses = [line["loss"] for line in lines if line["mode"] == "train" and "loss" in metrics_of(line)]
     tenth = max(1, len(losses) // 10)
+    if len(losses) == 1:  # A step's loss is taken before its update, so only the first step's is that of the start.
+        is_first = any(line["mode"] == "train" and line["step"] == 1 for line in lines)
+        return {"training loss": (losses[0], None) if is_first else (None, losses[0])}
     return {"training loss": (fmean(losses[:tenth]), fmean(losses[-tenth:]))} if losses else {}
 
 

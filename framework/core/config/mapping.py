@@ -10,6 +10,7 @@ from typing import Any, Self
 import addict
 import yaml
 
+from framework.core.console import warn
 from framework.core.errors import ConfigError, excerpt, suggest
 from framework.core.files import open_text, write_text
 from framework.core.limits import TOO_DEEP, exceeded_limit
@@ -17,12 +18,14 @@ from framework.core.limits import TOO_DEEP, exceeded_limit
 MAX_CONFIG_CHARACTERS = 2**20
 _YAML_SUFFIXES = (".yaml", ".yml")
 _ABSENT = object()
+_PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 # YAML 1.1 wants a dot and a signed exponent, so PyYAML alone reads 1e-4 as text.
 _SCIENTIFIC_NOTATION = (
     "tag:yaml.org,2002:float",
     re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
     list("-+.0123456789"),
 )
+_LEADING_ZEROS = "tag:yaml.org,2002:int", re.compile(r"^[-+]?0\d+$"), list("-+0")
 
 
 class _Dumper(yaml.SafeDumper):
@@ -30,6 +33,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 _Dumper.add_implicit_resolver(*_SCIENTIFIC_NOTATION)
+_Dumper.add_implicit_resolver(*_LEADING_ZEROS)
 
 
 class ConfigDict(addict.Dict):
@@ -127,7 +131,10 @@ class Config(ConfigDict):
 
 
 def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
-    """Turn `dotted.key=value` arguments into options for `Config.merge_from_dict`. A value is JSON, or else text."""
+    """Turn `dotted.key=value` arguments into options for `Config.merge_from_dict`.
+
+    A value is JSON, Python's `True`, `False` or `None`, or else text.
+    """
     options = {}
     for argument in arguments:
         key, equals, text = argument.partition("=")
@@ -136,7 +143,7 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
         try:
             options[key] = json.loads(text)
         except json.JSONDecodeError:
-            options[key] = text
+            options[key] = _PYTHON_CONSTANTS.get(text, text)
     return options
 
 
@@ -201,8 +208,20 @@ def _parse_yaml(text: str, path: Path) -> Any:
     class Loader(yaml.SafeLoader):
         def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
             _refuse_repeated_keys([(key.value, value) for key, value in node.value], path)
+            for key, value in node.value:
+                if key.value == "lora" and value.tag.endswith(":null") and not value.value:
+                    warn(
+                        f"{path}, line {key.start_mark.line + 1}: lora has no value, so all weights are trained. Write "
+                        "`lora: {}` for an adapter with the default settings, or `lora: null` for none."
+                    )
             return super().construct_mapping(node, deep)
 
+        def construct_decimal(self, node: yaml.ScalarNode) -> int:
+            """YAML 1.1 reads 016 as the octal for 14."""
+            return int(node.value) if re.fullmatch(r"[-+]?\d+", node.value) else self.construct_yaml_int(node)
+
+    Loader.add_constructor("tag:yaml.org,2002:int", Loader.construct_decimal)
+    Loader.add_implicit_resolver(*_LEADING_ZEROS)
     Loader.add_implicit_resolver(*_SCIENTIFIC_NOTATION)
     try:
         return yaml.load(text, Loader)
