@@ -9,5 +9,6 @@ from tests.support.hubs import Hubs
 
 HUBS, _HOME = Hubs(), tempfile.mkdtemp(prefix="espalier-tests-")
 os.environ.pop("HF_HUB_OFFLINE", None)
-os.environ.update(HUBS.environment(_HOME))
+if "ESPALIER_TEST_HUBS" not in os.environ:  # Otherwise this is a rank of a test, which has set its own hubs up.
+    os.environ.update(HUBS.environment(_HOME))
 atexit.register(shutil.rmtree, _HOME, ignore_errors=True)

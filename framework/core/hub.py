@@ -3,13 +3,17 @@
 import logging
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, cast
 
 from framework.core.config.schema import Hub
 from framework.core.console import say, warn
 from framework.core.errors import UserError, first_line
+from framework.core.files import read_json_file
 
 _TITLES = {"huggingface": "Hugging Face", "modelscope": "ModelScope"}
 _LOGINS = {"huggingface": "hf auth login", "modelscope": "modelscope login"}
@@ -19,6 +23,8 @@ _UNUSED_FILES = {
     "dataset": ["*.py", "dataset_infos.json"],
 }
 _PICKLED_WEIGHTS = ["*.bin", "*.pt", "*.pth"]
+_MISTRAL_COPY = "consolidated*.safetensors"
+_decisions: ContextVar[dict[Any, "Location"] | None] = ContextVar("hub_decisions", default=None)
 
 
 class _NotOnHub(UserError):
@@ -38,7 +44,9 @@ class Location:
     folder: str | None = None
     """The cached copy on this machine, if it must be read from there and not by its id."""
     is_offline: bool = False
-    """Whether the hub was not reached, so that only the cache can be read."""
+    """Whether the hub was not reached or is not to be asked again, so that only the cache is read."""
+    commit: str | None = None
+    """The commit that `revision` stood for when a model was found on Hugging Face."""
 
     @property
     def path(self) -> str:
@@ -48,7 +56,7 @@ class Location:
     @property
     def pinned(self) -> str | None:
         """The revision to pass along with `path`. A cached folder holds one revision only, and needs none."""
-        return None if self.folder else self.revision
+        return None if self.folder else self.commit or self.revision
 
     @property
     def portable_name(self) -> str:
@@ -66,10 +74,26 @@ class Location:
         """Download the weights from ModelScope, which `locate` does not. transformers fetches Hugging Face's itself."""
         if self.hub != "modelscope" or self.is_offline:
             return
-        for skipped in (_PICKLED_WEIGHTS, []):  # Pickled weights are fetched only if there are no safetensors.
+        folder = Path(self.path)
+        # Mistral's repositories hold the weights twice. Pickled ones are fetched only if there are no safetensors.
+        for skipped in ([*_PICKLED_WEIGHTS, _MISTRAL_COPY], [_MISTRAL_COPY]):
             _download_from_modelscope(self.name, self.revision, "model", skipped)
-            if any(Path(self.path).glob("*.safetensors")):
-                return
+            if any(folder.glob("*.safetensors")):
+                break
+        # The layers of a sentence-transformers folder may be pickled although its transformer is not.
+        layers = [config.parent for config in folder.glob("*_Dense/config.json")]
+        if pickled := [f"{layer.name}/pytorch_model.bin" for layer in layers if not any(layer.glob("*.safetensors"))]:
+            _download_from_modelscope(self.name, self.revision, "model", [], pickled)
+
+    def weight_files(self) -> list[Path]:
+        """Return the files from which transformers or peft loads the weights, and fetch them from Hugging Face."""
+        for name in ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin"):
+            if single := self.file(name):
+                return [single.absolute()]
+            if not name.startswith("adapter") and (index := self.file(f"{name}.index.json")):
+                shards = sorted(set(read_json_file(index)["weight_map"].values()))
+                return [(self.file(shard) or index.parent / shard).absolute() for shard in shards]
+        return []
 
 
 def check_path(name: str) -> None:
@@ -94,6 +118,47 @@ def locate(name: str, revision: str | None = None, hub: Hub = "auto", kind: str 
     Raises:
         UserError: No hub gives it. The message says why for each.
     """
+    decisions, question = _decisions.get(), (name, revision, hub, kind)
+    if decisions is None:
+        return _locate(name, revision, hub, kind)
+    if question not in decisions:
+        decisions[question] = _locate_together(name, revision, hub, kind)
+    return decisions[question]
+
+
+@contextmanager
+def deciding_together() -> Iterator[None]:
+    """Let `locate` look for each name once, and give all ranks rank 0's answer. All ranks must make the same calls."""
+    token = _decisions.set({})
+    try:
+        yield
+    finally:
+        _decisions.reset(token)
+
+
+def _locate_together(name: str, revision: str | None, hub: Hub, kind: str) -> Location:
+    from framework.core.runtime import distributed
+
+    found = distributed.run_on_main(lambda: _locate(name, revision, hub, kind))
+    if found.hub is None:
+        distributed.run_on_all_ranks(lambda: _require_folder(name))
+        return _locate(name, revision, hub, kind)
+    if found.folder is None:
+        return found
+    # The folder is in rank 0's cache. Each machine's first rank makes sure of its own.
+    chosen, is_first = cast(Hub, found.hub), distributed.local_rank() == 0
+    own = distributed.run_on_all_ranks(
+        lambda: (found if distributed.is_main() else _locate(name, revision, chosen, kind)) if is_first else None
+    )
+    return own[distributed.rank() - distributed.local_rank()] or found
+
+
+def _require_folder(name: str) -> None:
+    if not Path(name).expanduser().is_dir():
+        raise UserError(f"only some of the machines have the folder '{name}'. Copy it to all of them.")
+
+
+def _locate(name: str, revision: str | None, hub: Hub, kind: str) -> Location:
     check_path(name)
     if Path(name).expanduser().is_dir():
         return Location(str(Path(name).expanduser()) if name.startswith("~") else name)
@@ -188,7 +253,12 @@ def _locate_on_huggingface(name: str, revision: str | None, kind: str) -> Locati
         if _http_status(error) in (401, 403, 404) and not is_cached:
             raise _not_found_error("huggingface", kind, revision) from None
         return _from_cache("huggingface", name, revision, is_cached, folder)
-    return Location(name, revision, "huggingface")
+    found = Location(name, revision, "huggingface")
+    if kind != "model":
+        return found
+    # Fetching a file by the revision's name also records its commit in the cache, for use without a network.
+    config = found.file("config.json") or found.file("adapter_config.json")
+    return replace(found, commit=config.parent.name if config else None)
 
 
 def _http_status(error: BaseException) -> int | None:
@@ -216,12 +286,19 @@ def _modelscope_cache_folder(name: str, revision: str | None, kind: str) -> str 
         return None
 
 
-def _download_from_modelscope(name: str, revision: str | None, kind: str, skipped: Sequence[str]) -> str:
-    """Download all but the `skipped` patterns and return the folder. A hub that is down raises ConnectionError."""
+def _download_from_modelscope(
+    name: str, revision: str | None, kind: str, skipped: Sequence[str], only: Sequence[str] | None = None
+) -> str:
+    """Download all files, or `only` some, but not the `skipped` patterns, and return the folder.
+
+    A hub that is down raises ConnectionError.
+    """
     from modelscope_hub.errors import HubError
 
     try:
-        return _modelscope_snapshot(name, revision, kind, ignore_patterns=[*_UNUSED_FILES[kind], *skipped])
+        return _modelscope_snapshot(
+            name, revision, kind, ignore_patterns=[*_UNUSED_FILES[kind], *skipped], allow_patterns=only
+        )
     except (HubError, OSError) as error:
         failures = [error, *getattr(error, "failed_files", {}).values()]
         if {401, 403} & set(map(_http_status, failures)):

@@ -1,5 +1,6 @@
 """A run's tokenizer and tokenized data sets, checked against the model's config without loading its weights."""
 
+import copy
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -41,7 +42,7 @@ class RunData:
     Args:
         cfg: The run's config.
         model: The limits of the model that will be trained.
-        tokenizer: The model's tokenizer. It is given the config's chat template, if there is one.
+        tokenizer: The model's tokenizer. A copy of it is given the config's chat template, if there is one.
         parser: Reads each row by its layout.
         build_encoder: Takes the tokenizer, and returns what turns parsed rows into tokens.
         train_rows: Rows or paths that replace `dataset.train`.
@@ -68,6 +69,7 @@ class RunData:
     ) -> None:
         self.cfg, self.tokenizer, self.positions = cfg, tokenizer, model.positions
         if cfg.preprocessor.chat_template is not None:
+            self.tokenizer = tokenizer = copy.copy(tokenizer)  # Another trainer may have been given it too.
             tokenizer.chat_template = read_template(cfg.preprocessor.chat_template)
         self.encoder = build_encoder(tokenizer)
         max_length = cfg.preprocessor.max_length

@@ -16,6 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from framework.core.errors import TrainingError, bullets
 from framework.core.runtime import distributed
 from framework.core.runtime.device import is_out_of_memory, seed_everything
+from framework.core.user_code import describe_code
 from framework.data import Batch, Example
 from framework.engine.budget import MemoryBudget
 from framework.engine.compiling import CompilePlan, gains_from_compiling
@@ -25,6 +26,7 @@ from framework.engine.prefetch import MicroBatches, Prefetcher
 from framework.engine.router_loss import RouterLoss
 from framework.engine.step import CoupledLoss, Step, StepLoss
 from framework.losses import LossOutput
+from framework.losses.base import checked_share
 from framework.models import Fingerprint, Generator, ModelOutput, PackedModel
 from framework.models.forward.activation_checkpointing import enable_activation_checkpointing
 from framework.ops.tree import Tokens
@@ -44,6 +46,8 @@ class Workload(Protocol):
     def units(self, examples: Sequence[Example]) -> Sequence[Example]: ...
 
     def largest_unit(self) -> int: ...
+
+    def longest_sequence(self) -> int: ...
 
     def default_max_tokens(self) -> int: ...
 
@@ -122,6 +126,11 @@ class Engine:
         positions, memory = self.setup.source.positions, self.budget.generation
         return Generator(self.load().packed, self.workload.stop_tokens(), positions, memory=memory)
 
+    @property
+    def has_users_model_code(self) -> bool:
+        """Whether the user's code has built the model or runs inside it, which a plain folder may not hold."""
+        return bool(self.fingerprint.code or describe_code(self.setup.build_model, self.setup.source))
+
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Yield each tensor that training can change, unsharded and under the model's own name, one at a time."""
         state = self.strategy.state(self.setup.model)
@@ -182,6 +191,7 @@ class Engine:
 
     def train_batch(self, step: Step, loss: StepLoss) -> dict[str, float]:
         """Take one optimizer step on a global batch, and return `loss`, `grad_norm`, `lr` and the loss's metrics."""
+        loss = partial(checked_share, loss)
         while True:
             metrics = self._with_retries(step.rows, partial(self._forward_backward, step, loss))
             step_loss = metrics.pop("loss")

@@ -14,7 +14,7 @@ from framework.engine.compiling import CompilePlan, compile_layers
 from framework.models import Fingerprint, ModelSource, PackedModel, fingerprint
 from framework.models.forward.experts import enable_grouped_experts
 from framework.models.forward.weight_copies import WeightCopies
-from framework.models.loading.mapped import move_to_device
+from framework.models.loading.mapped import copy_out_of_files, move_to_device
 from framework.models.loading.probe_copy import copy_first_layers
 from framework.models.lora import fused_experts
 from framework.models.quantization.marks import mark_quantized
@@ -75,12 +75,15 @@ def load_model(source: ModelSource, plan: LoadPlan) -> LoadedModel:
     """Load, adapt, check, set the precision, shard and compile a model, in that order. All ranks call it together."""
     # 1 and 2. Load the weights, and add LoRA and any layers that the head needs.
     source.mapped = plan.keeps_weights_mapped or source.frozen_format is not None
+    source.download_once_per_machine()
     model = plan.build() if plan.build else load_weights(source, plan.runtime, source.load_model)
     model.eval()
     parameters = sum(parameter.numel() for parameter in model.parameters())
     trained_parameters = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     quantized = mark_quantized(model, source.quantization, plan.runtime.dtype) if source.frozen_format else None
-    initial = fingerprint(model, quantized) if plan.takes_fingerprint else None
+    initial = fingerprint(model, quantized) if plan.takes_fingerprint or source.expected_base else None
+    if initial is not None:
+        source.check_base_weights(initial)
 
     # 3. Check in fp32 whether the model can take a token tree. A mapped model is checked on a few copied layers.
     if source.mapped:
@@ -101,6 +104,7 @@ def load_model(source: ModelSource, plan: LoadPlan) -> LoadedModel:
     if not strategy.shards:
         move_to_device(strategy, plan.runtime.device)
     strategy.prepare(plan.build_optimizer and partial(plan.build_optimizer, strategy), plan.grad_clip)
+    copy_out_of_files(strategy)
     if plan.copies_weights and not strategy.shards:
         packed.weight_copies = WeightCopies(model, plan.runtime.dtype)
 

@@ -9,14 +9,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from framework.checkpoint.state import trainable_tensors
+from framework.core.capabilities import Capability, has_capability
 from framework.core.config.resolved import RunConfig
-from framework.core.errors import ConfigError
-from framework.core.runtime import distributed
+from framework.core.errors import ConfigError, UserError
 from framework.core.runtime.device import Runtime, seed_everything
 from framework.engine.compiling import CompilePlan
 from framework.engine.loading import LoadedModel, LoadPlan, load_model, load_weights
-from framework.models import ModelSource, PackedModel
+from framework.models import Fingerprint, ModelSource, PackedModel, fingerprint
+from framework.models.export.published import carry_published_files
 from framework.models.loading.mapped import store_frozen_in_half_precision
+from framework.models.lora import base_model_of
 from framework.models.quantization.marks import mark_quantized
 from framework.optim import build_optimizer
 from framework.parallel import Strategy
@@ -93,28 +95,41 @@ class ModelSetup:
         plan = LoadPlan(self.runtime, pack, takes_fingerprint=True)
         return load_model(source, replace(plan, wrap=self.to_parallel, shards=True) if self.traits.shards else plan)
 
-    def model_to_export(self, strategy: Strategy) -> Any:
-        """Return a plain model with the present weights, none of them rounded. It is complete on rank 0 at least.
+    @property
+    def is_as_configured(self) -> bool:
+        """Whether the model is the one that the config describes, and not one that the caller's code has built."""
+        return self.source.loaded is None and has_capability(self.build_model, Capability.AS_CONFIGURED)
+
+    @property
+    def merges_into_files(self) -> bool:
+        """Whether the run holds its frozen weights rounded, so that a merged export must start from their files."""
+        is_rounded = self.frozen_in_half_precision or self.source.frozen_format is not None
+        return is_rounded and self.cfg.train.export.merge_lora
+
+    def with_exact_base(self, trained: Any, initial: Fingerprint) -> Any:
+        """Load the model from its files again, and give it the adapter of `trained`. One rank calls this.
 
         The weights that the run holds quantized are marked so, and the export rounds them as it writes them.
+
+        Raises:
+            UserError: The files are gone, or no longer hold the weights that the run began with.
         """
-        if not self.cfg.train.export.merge_lora:
-            return strategy.whole_model(trained_only=True)
-        if not (self.frozen_in_half_precision or self.source.frozen_format):
-            return strategy.whole_model()
-        trained = strategy.whole_model(trained_only=True)
-        if not distributed.is_main():
-            return trained
-        exact = self.source.complete(self._build_seeded())  # Its frozen weights are as their files hold them.
+        exact = self.source.complete(self._build_seeded())
+        if fingerprint(exact, alone=True).base != initial.base:
+            raise UserError(f"the weights of '{self.source.base_location.name}' have changed since the run began")
+        carry_published_files(base_model_of(trained), base_model_of(exact))
         for target, tensor in zip(trainable_tensors(exact).values(), trainable_tensors(trained).values(), strict=True):
-            target.detach().copy_(tensor.detach())
+            target.data = tensor.detach().to("cpu", copy=True)
         if self.source.frozen_format:
             mark_quantized(exact, self.source.quantization)
         return exact
 
     def _build_seeded(self) -> Any:
         seed_everything(self.cfg.train.seed, "model")
-        return self.build_model()
+        model = self.build_model()
+        if not self.is_as_configured:
+            self.source.note_published_files(model)
+        return model
 
     def _build_optimizer(self, unsharded: dict[str, Tensor], strategy: Strategy, parameters: list[Tensor]) -> Optimizer:
         optimizer = self.given_optimizer

@@ -1,5 +1,7 @@
 """The reference model's log-probabilities, which preference losses compare the trained model with."""
 
+import hashlib
+import json
 import time
 from collections.abc import Iterable
 from typing import Any, Protocol
@@ -10,9 +12,11 @@ from framework.core.console import say
 from framework.core.errors import TrainingError
 from framework.core.progress import ProgressBar
 from framework.core.runtime import distributed
+from framework.core.user_code import describe_code
 from framework.data import Batch, Example
 from framework.engine.engine import Engine
 from framework.engine.loading import LoadedModel
+from framework.engine.output_probe import take_probe
 from framework.models import Fingerprint, ModelSource, ReferenceTable
 from framework.parallel import Strategy
 
@@ -64,26 +68,38 @@ class CachedReference:
             precision = self.engine.runtime.precision
             # Release 0.1.0 ran experts in fp32 in any precision, so its scores of such a model are rounded otherwise.
             suffix = "-experts" if model.has_experts and precision != "fp32" else ""
-            self.table = ReferenceTable(self.fingerprint.whole, precision + suffix)
+            self.table = ReferenceTable(self._identity(model), precision + suffix)
         started, scored = time.perf_counter(), 0
         is_remembered = bool(key) and row_count > MAX_ROWS_CHECKED
         rows = min(distributed.gather(self.table.filled(key) if is_remembered else 0))
         if not rows:
             seen: set[int] = set()
-            with ProgressBar("reference", row_count) as bar:
+            stores = self._stores_scores()
+            with ProgressBar("reference", row_count) as bar, self.table.filling():
                 for batch in batches:
-                    if missing := self._missing(batch, seen):
+                    if missing := self._missing(batch, seen, stores):
                         model = model or self._load()
-                        self._score(model.strategy, missing)
+                        self._score(model.strategy, missing, stores)
                     scored += len(missing)
                     bar.advance(len(batch))
-            rows = len(seen)
-            if is_remembered:
-                self.table.mark_filled(key, rows)
+                rows = len(seen)
+                if is_remembered and stores:
+                    self.table.mark_filled(key, rows)
+            distributed.barrier()
+            self.table.refresh()
         seconds = time.perf_counter() - started
         if model is not None:
             say(f"reference: {scored:,} rows scored and {rows - scored:,} found in the cache, in {seconds:.1f} s")
         return {"seconds": seconds, "cached": scored == 0, "rows": rows, "scored": scored}
+
+    def _identity(self, model: LoadedModel) -> str:
+        """Return the model's hash. If the user's code takes part in it, that code and its outputs count too."""
+        setup = self.engine.setup
+        builders = [self.source] if self.source is not None else [setup.source, setup.build_model]
+        if not (code := self.fingerprint.code | describe_code(*builders, self.engine.workload.pack)):
+            return self.fingerprint.whole
+        parts = [self.fingerprint.whole, sorted(code.items()), take_probe(self.engine, model)]
+        return distributed.gather(hashlib.sha256(json.dumps(parts).encode()).hexdigest())[0]
 
     def _load(self) -> LoadedModel:
         if self.source is not None:
@@ -92,20 +108,23 @@ class CachedReference:
             raise TrainingError("rows need reference scores, but the model has been trained. Build a new trainer.")
         return self.engine.load()
 
-    def _missing(self, batch: list[Example], seen: set[int]) -> list[Example]:
+    def _missing(self, batch: list[Example], seen: set[int], stores: bool) -> list[Example]:
         """Return the rows of `batch` that are new to this pass and that any rank's table lacks."""
-        keyed = {hash((row.row, row.place)): row for row in batch}
+        # Two splits of one data set number and place their rows alike.
+        keyed = {hash((row.row, row.place, *(s.input_ids.tobytes() for s in row.sequences))): row for row in batch}
         new_rows = [row for key, row in keyed.items() if key not in seen]
         seen.update(keyed)
         # Machines have their own caches. A row that any of them lacks is scored by all together.
-        lacking = zip(*distributed.gather([not self.table.has(row) for row in new_rows]), strict=True)
+        lacking = zip(*distributed.gather([stores and not self.table.has(row) for row in new_rows]), strict=True)
         return [row for row, by_rank in zip(new_rows, lacking, strict=True) if any(by_rank)]
 
-    def _score(self, strategy: Strategy, rows: list[Example]) -> None:
+    def _score(self, strategy: Strategy, rows: list[Example], stores: bool) -> None:
         # These are the micro-batches that training will use, so that both passes round alike.
         logps = strategy.eval().collect(rows, self.engine.cut(strategy, rows, self.engine.budget.plan.max_tokens))
-        if distributed.local_rank() == 0:
-            self.table.store(Batch(rows), logps)
-        distributed.barrier()
-        if distributed.local_rank() != 0 and not all(map(self.table.has, rows)):  # It has a cache of its own.
-            self.table.store(Batch(rows), logps)
+        distributed.run_on_all_ranks(lambda: self.table.store(Batch(rows), logps) if stores else None)
+
+    def _stores_scores(self) -> bool:
+        """Return whether this rank stores what is scored. The others of its machine that share its cache read that."""
+        cache = distributed.rank() - distributed.local_rank(), str(self.table.path.resolve())
+        is_first = distributed.gather(cache).index(cache) == distributed.rank()
+        return is_first or not self.table.can_save

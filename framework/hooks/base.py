@@ -51,6 +51,8 @@ class Hook:
     PRIORITY: int | str = Priority.NORMAL
     runs_last = False
     """Whether it runs after all other hooks, whatever their priorities."""
+    acted_at: int | None = None
+    """For a hook that must act on a run's last step, the latest step on which it did. Others leave it at None."""
 
     def after_init(self, trainer: Trainer) -> None: ...
 

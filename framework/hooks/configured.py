@@ -2,7 +2,7 @@
 
 from framework.core.config.checker import Checker
 from framework.core.config.resolved import RunConfig
-from framework.hooks.base import HOOKS, Hook, priority_value
+from framework.hooks.base import HOOKS, Hook, Trainer, priority_value
 from framework.hooks.checkpoint import CheckpointHook
 from framework.hooks.evaluation import EvaluationHook
 from framework.hooks.logger import LogHook, ProgressHook
@@ -33,6 +33,15 @@ def configured_hooks(cfg: RunConfig, has_validation: bool) -> list[Hook]:
             hooks.append(hook)
     checker.finish()
     return hooks
+
+
+def finish_stopped_run(trainer: Trainer) -> None:
+    """Log, evaluate and save the last step, if `trainer.stop` came after the turn of the hooks that do so."""
+    late = [hook for hook in trainer.hooks if getattr(hook, "acted_at", None) not in (None, trainer.step)]
+    for hook in late:
+        hook.after_train_iter(trainer)
+    if trainer.checkpointer.saved_step != trainer.step or any(hook.acted_at == trainer.step for hook in late):
+        trainer.save_checkpoint()
 
 
 def sort_hooks(hooks: list[Hook]) -> None:

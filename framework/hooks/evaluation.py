@@ -9,6 +9,7 @@ class EvaluationHook(PeriodicHook):
     """Evaluates periodically, and before the first step as `evaluation.at_start` says."""
 
     PRIORITY = Priority.ABOVE_NORMAL
+    acted_at = 0
 
     def __init__(self, by_epoch: bool, interval: int, at_start: bool | str = False) -> None:
         super().__init__(by_epoch, interval)
@@ -22,6 +23,7 @@ class EvaluationHook(PeriodicHook):
 
     def after_train_iter(self, trainer: Trainer) -> None:
         if self.is_due(trainer):
+            self.acted_at = trainer.step
             self._evaluate(trainer, trainer.epoch + 1)
 
     def _evaluate(self, trainer: Trainer, epoch: int) -> None:

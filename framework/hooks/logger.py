@@ -8,9 +8,11 @@ class LogHook(PeriodicHook):
     """Logs the metrics of the step itself, not their average since the last line."""
 
     PRIORITY = Priority.HIGH
+    acted_at = 0
 
     def after_train_iter(self, trainer: Trainer) -> None:
         if self.is_due(trainer):
+            self.acted_at = trainer.step
             trainer.log.write("train", step=trainer.step, epoch=trainer.epoch + 1, **trainer.train_outputs)
 
 

@@ -30,7 +30,7 @@ class SummaryHook(Hook):
         if not trainer.data.val:
             say("  To measure it on rows that it has not seen, set dataset.val_ratio=0.1 in a new run.")
         say(f"the model is in {trainer.folder.output}")
-        if trainer.folder.output_best.is_dir():
+        if trainer.folder.output_best.is_dir() and any(read_log(trainer.log.path, mode="best")):
             say(f"the best one is in {trainer.folder.output_best}")
         say("next:")
         say(f"  espalier infer {_shell_argument(trainer.folder.output)}")

@@ -20,6 +20,8 @@ class MetricWatcher(Hook):
 
     PRIORITY = Priority.VERY_LOW
     section = "train.hooks"
+    acted_at = 0
+    validation: dict[str, str] | None = None
 
     def __init__(self, metric_key: Name, rule: Rule = "auto", min_delta: NonNegative = 0.0) -> None:
         self.metric_key, self.min_delta = metric_key, min_delta
@@ -32,6 +34,7 @@ class MetricWatcher(Hook):
     def after_init(self, trainer: Trainer) -> None:
         if not trainer.data.val:
             raise ConfigError(f"{self.section}: watching '{self.metric_key}' needs dataset.val or dataset.val_ratio.")
+        self.validation = {name: data.fingerprint() for name, data in trainer.data.val.items()}
         if (names := trainer.metric_names()) is not None:
             self._require_key(names)
 
@@ -43,7 +46,7 @@ class MetricWatcher(Hook):
     def after_train_iter(self, trainer: Trainer) -> None:
         if not self.is_due(trainer):
             return
-        value = self.latest_value(trainer)
+        self.acted_at, value = trainer.step, self.latest_value(trainer)
         sign = 1 if self.rule == "max" else -1
         improved = math.isfinite(value) and (self.best is None or sign * (value - self.best) > self.min_delta)
         self.best, self.stale = (value, 0) if improved else (self.best, self.stale + 1)
@@ -67,10 +70,17 @@ class MetricWatcher(Hook):
             raise ConfigError(f"{self.section}.metric_key: evaluation gives no '{self.metric_key}'. {hint}")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"metric_key": self.metric_key, "rule": self.rule, "best": self.best, "stale": self.stale}
+        watched = {"metric_key": self.metric_key, "rule": self.rule, "validation": self.validation}
+        return {**watched, "best": self.best, "stale": self.stale}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if (state_dict["metric_key"], state_dict["rule"]) == (self.metric_key, self.rule):
+        """Take the best value so far, unless it was of another metric or of other rows."""
+        saved = state_dict.get("validation") or self.validation or {}
+        # A named set's metric depends on that set alone.
+        names = [name for name in self.validation or {} if self.metric_key.startswith(f"{name}/")] or self.validation
+        if any(saved.get(name) != (self.validation or {})[name] for name in names or ()):
+            say(f"the validation rows have changed, so the search for the best {self.metric_key} starts anew")
+        elif (state_dict["metric_key"], state_dict["rule"]) == (self.metric_key, self.rule):
             self.best, self.stale = state_dict["best"], state_dict["stale"]
 
 

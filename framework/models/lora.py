@@ -16,6 +16,7 @@ from framework.core.errors import ConfigError, first_line, suggest
 # peft refuses these layers in these model types, since a fused Mamba kernel may read their weights.
 _MAMBA_TYPES = "falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"
 _MAMBA_LAYERS = "out_proj", "conv1d"
+_RESIZED = "espalier_resized_embeddings"
 
 
 def unadaptable_layers(model: Any) -> list[str]:
@@ -186,6 +187,15 @@ def add_meta_lora(model: Any, lora: Lora) -> Any:
 def has_adapter(model: Any) -> bool:
     """Return whether this is a peft model, without importing peft."""
     return hasattr(model, "get_base_model")
+
+
+def note_resized_embeddings(model: Any) -> None:
+    """Note that the model's embeddings have other rows than those in its base's files, so an adapter must hold them."""
+    vars(base_model_of(model))[_RESIZED] = True
+
+
+def has_resized_embeddings(model: Any) -> bool:
+    return _RESIZED in vars(base_model_of(model))
 
 
 def base_model_of(model: Any) -> Any:

@@ -16,9 +16,12 @@ from framework.data import Batch, Encoder, Example, RowEncoder, RowParser, Rows,
 from framework.data.run_data import RunData
 from framework.engine import Engine, GenerationSettings, ReferenceScores, Step
 from framework.losses import AnswerScores, Loss, LossOutput, Totals, build_loss
+from framework.losses.base import checked_share
 from framework.metrics import METRICS, Metric
 from framework.models import Generator, ModelOutput, ModelSource, PackedModel, build_scorer
+from framework.models.end_token import cannot_learn_token
 from framework.models.forward.probe import require_backward
+from framework.models.lora import has_adapter
 
 
 @dataclass(frozen=True)
@@ -110,9 +113,19 @@ class Objective:
         """Give `model`, which is in fp32 on its device, a head, and check how its batches can be packed."""
         scorer = build_scorer(model, self.runtime, self.longest_sequence())
         require_backward(scorer)
+        self._warn_of_untrained_end(model)
         if self.cfg.evaluation.generation is not None:
             Generator(scorer, [], None).takes_left_padding()  # This is tried now, before sharding and rounding.
         return scorer
+
+    def _warn_of_untrained_end(self, model: Any) -> None:
+        for token in self.stop_tokens()[:1] if has_adapter(model) else ():
+            if cannot_learn_token(model, token):
+                warn(
+                    f"model.lora: the end token {self.data.tokenizer.convert_ids_to_tokens(token)} was never trained "
+                    "in this model, and the adapter leaves the output layer frozen, so it will not learn to stop. "
+                    "Add that layer, usually lm_head, to model.lora.target_modules, or start from an instruct model."
+                )
 
     def units(self, examples: Sequence[Example]) -> Sequence[Example]:
         """Return the pieces of which micro-batches are made. Only a loss that couples rows may have rows split."""
@@ -170,7 +183,7 @@ class Objective:
             batch: The rows of the micro-batch, or all rows if `step.couples_rows`.
             step: What `prepare_step` returned.
         """
-        return self.criterion(self.scores(output.values, batch), step.totals)
+        return checked_share(self.criterion.__call__, self.scores(output.values, batch), step.totals)
 
     @declares(Capability.LINEAR)
     def scores(self, values: Tensor, batch: Batch) -> Any:

@@ -6,15 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR
 
 from framework.core.config import Config, modelscope_keys
 from framework.core.config.checker import Checker
 from framework.core.config.plugins import import_plugins
 from framework.core.errors import ConfigError, suggest
 from framework.core.hub import locate
-from framework.optim import LR_SCHEDULERS
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
 # The arguments that stand for a key of the config.
@@ -54,7 +51,6 @@ def read_config(
     cfg.merge_from_dict(cfg_options or {})
     _apply_settings(settings, cfg)
     modelscope_keys.translate(cfg)
-    _register_lambda_scheduler(cfg)
     import_plugins(cfg.get("plugins") or [])
     return cfg
 
@@ -97,15 +93,11 @@ def _apply_settings(settings: Mapping[str, Any], cfg: Config) -> None:
             cfg.merge_from_dict({key: os.fspath(value) if isinstance(value, os.PathLike) else value})
 
 
-def _register_lambda_scheduler(cfg: Config) -> None:
-    """A config holds JSON only, so a LambdaLR with its function becomes a type that is named after the function."""
+def take_lr_lambda(cfg: Config) -> Callable[[int], float] | None:
+    """Take a LambdaLR's function out of the config, which holds JSON only, and name the type after the function."""
     if cfg.safe_get("train.lr_scheduler.type") != "LambdaLR":
-        return
+        return None
     if not callable(function := cfg.train.lr_scheduler.pop("lr_lambda", None)):
         raise ConfigError("train.lr_scheduler.lr_lambda: LambdaLR needs a function. Set it in cfg_modify_fn.")
-
-    def build(optimizer: Optimizer) -> LambdaLR:
-        return LambdaLR(optimizer, function)
-
-    name = cfg.train.lr_scheduler.type = f"LambdaLR({getattr(function, '__name__', type(function).__name__)})"
-    LR_SCHEDULERS.register_module(module_name=name, module_cls=build, force=True)
+    cfg.train.lr_scheduler.type = f"LambdaLR({getattr(function, '__name__', type(function).__name__)})"
+    return function

@@ -1,8 +1,12 @@
 """Turns a saved checkpoint into a model folder, with no need for a trainer or for the run's data."""
 
+import itertools
+import json
 import os
 import tempfile
+from collections.abc import Mapping
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +16,7 @@ from framework.core.capabilities import Capability, has_capability
 from framework.core.config.schema import Export, Precision
 from framework.core.console import say
 from framework.core.errors import ConfigError, UserError
-from framework.core.files import staged_folder, writing
+from framework.core.files import read_json_file, writing
 from framework.core.runtime.device import seed_everything
 from framework.data import Encoder
 from framework.data.tokens.template import read_template
@@ -21,6 +25,10 @@ from framework.models.export.coverage import check_export_coverage
 from framework.models.export.manifest import RunSummary
 from framework.models.quantization.marks import mark_quantized, round_as_marked
 from framework.models.towers import present_name
+from framework.trainers.checked_export import ExportCheck, export_checked
+from framework.trainers.identity import vocabulary_hash
+
+_OPTIONS_BEYOND_THE_CONFIG = "use_rslora", "use_dora", "alpha_pattern", "rank_pattern", "modules_to_save", "lora_bias"
 
 
 def export_checkpoint(
@@ -50,7 +58,7 @@ def export_checkpoint(
     """
     checkpoint = _find_checkpoint(Path(path))
     step = checkpoint.state["step"]
-    if not merge_lora and not checkpoint.state["config"]["model"].get("lora"):
+    if not merge_lora and not (checkpoint.state["config"]["model"].get("lora") or _users_adapter(checkpoint)):
         raise UserError(f"--no-merge: {checkpoint.path} was trained without LoRA, so it has no adapter. Remove it.")
     if output is None:
         suffix = "" if merge_lora else "-adapter"
@@ -89,29 +97,92 @@ def _base_model_source(checkpoint: Checkpoint, base_model: str | None, trust_rem
     return source
 
 
-def _write_model(checkpoint: Checkpoint, source: ModelSource, folder: Path, settings: Export) -> None:
-    source.mapped = True
-    tokenizer = source.load_tokenizer()
+def _users_adapter(checkpoint: Checkpoint) -> dict[str, Any] | None:
+    """Return the whole config of the run's adapter, if the user's code has made that, and the config cannot."""
+    if identity := checkpoint.state.get("identity"):
+        return None if identity["is_as_configured"] else identity["peft_config"]
+    # Release 0.1.0 kept it only with the run's exports.
+    exported = _in_exports(checkpoint, "adapter/adapter_config.json")
+    adapter = read_json_file(exported[0]) if exported else {}
+    return adapter if any(map(adapter.get, _OPTIONS_BEYOND_THE_CONFIG)) else None
+
+
+def _in_exports(checkpoint: Checkpoint, name: str) -> list[Path]:
+    """Return the files of this name in the run's own exports."""
+    paths = (checkpoint.path.parent.parent / export / name for export in ("output", "output_best"))
+    return [path for path in paths if path.exists()]
+
+
+def _load_as_trained(checkpoint: Checkpoint, source: ModelSource) -> Any:
+    """Return the model as the run began with it, or raise a UserError if the source's weights are others."""
+    identity = checkpoint.state.get("identity", {})
+    source.mapped, source.peft_config = True, _users_adapter(checkpoint)
+    if identity.get("transformers") == version("transformers"):  # Another release may spell the settings otherwise.
+        _restore_settings(source.published_config, identity["model.config"])
     # The fingerprint covers a new head's random weights, so they are drawn as the run drew them.
     seed_everything(checkpoint.state["config"]["train"]["seed"], "model")
-    model = source.complete(source.load_model())
-    saved_hash = checkpoint.state["contents"]["model.name_or_path"]
-    if fingerprint(model).weights != saved_hash and not source.had_weights_hash(saved_hash):
-        raise UserError(f"{checkpoint.path} was trained from another model than '{source.name}'. Name it with --model.")
+    another = f"{checkpoint.path} was trained from another model than '{source.name}'. Name it with --model."
+    try:
+        model = source.complete(source.load_model())
+    except RuntimeError as error:  # Its tensors have other shapes than the run's config gives them.
+        raise UserError(another) from error
+    found, saved_hash = fingerprint(model), checkpoint.state["contents"]["model.name_or_path"]
+    if identity:
+        # A model that was passed as an object held its towers itself, so its whole hash is compared.
+        is_same = found.base == identity["base_weights"] and identity["left_out_weights"] in ("", found.left_out)
+        is_same = is_same or (not identity["is_as_configured"] and source.had_weights_hash(saved_hash))
+    else:
+        is_same = found.weights == saved_hash or source.had_weights_hash(saved_hash)
+    if not is_same:
+        raise UserError(another)
+    return model
+
+
+def _restore_settings(config: Any, saved: Mapping[str, Any]) -> None:
+    """Give a transformers config the values that the run's had, in case its file or the user's code has changed any."""
+    present = json.loads(json.dumps(config.to_dict(), default=str))
+    for key in saved.keys() & present.keys() - {"vocab_size"}:
+        if key in config.sub_configs and saved[key] and present[key]:
+            _restore_settings(getattr(config, key), saved[key])
+        elif saved[key] != present[key]:
+            setattr(config, key, saved[key])
+
+
+def _load_tokenizer(checkpoint: Checkpoint, source: ModelSource) -> Any:
+    """Return the run's tokenizer: the model's, or else the one in an export of the run."""
+    tokenizer, expected = source.load_tokenizer(), checkpoint.state.get("identity", {}).get("tokenizer")
+    exports = (ModelSource(str(file.parent)) for file in _in_exports(checkpoint, "tokenizer_config.json"))
+    for candidate in itertools.chain([tokenizer], (export.load_tokenizer() for export in exports)):
+        if expected in (None, vocabulary_hash(candidate)):
+            return candidate
+    raise UserError(
+        f"{checkpoint.path} was trained with another tokenizer than '{source.name}' has. Save that tokenizer in a "
+        "copy of the model's folder, and name it with --model."
+    )
+
+
+def _write_model(checkpoint: Checkpoint, source: ModelSource, folder: Path, settings: Export) -> None:
+    model, tokenizer, check = _load_as_trained(checkpoint, source), _load_tokenizer(checkpoint, source), None
     if source.frozen_format:
         mark_quantized(model, source.quantization)
     if all(has_capability(writer, Capability.STANDARD_EXPORT) for writer in (source.export, source.save)):
         check_export_coverage(model, settings.merge_lora)
+        if probe := checkpoint.state.get("probe"):
+            check = ExportCheck(source, probe, settings, not checkpoint.state["identity"]["has_model_code"])
     else:  # A writer of the user's own knows no marks.
         for parameter in model.parameters():
             round_as_marked(parameter)
     overwrite_weights(checkpoint.path, model, partial(present_name, model))
     _restore_chat_template(checkpoint, tokenizer)
     summary = _run_summary(checkpoint, source, tokenizer)
+
+    def write(stage: Path) -> None:
+        source.export(model, tokenizer, checkpoint.state["config"], summary, stage, settings)
+
     with writing(folder, "Free some space, or name another folder."):
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, staged_folder(folder, Path(scratch)) as stage:
-            source.export(model, tokenizer, checkpoint.state["config"], summary, stage, settings)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            export_checked(folder, Path(scratch), write, check)
 
 
 def _restore_chat_template(checkpoint: Checkpoint, tokenizer: Any) -> None:

@@ -1,5 +1,7 @@
 """`Exporter`: what a run leaves for others to use, which is its model and the prompts for its report."""
 
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -7,13 +9,17 @@ import numpy as np
 
 from framework.core.capabilities import Capability, declares, has_capability
 from framework.core.config.schema import Export
+from framework.core.errors import TrainingError, UserError
 from framework.core.log import evaluations, read_log
 from framework.core.runtime import distributed
 from framework.engine import Engine
+from framework.engine.output_probe import take_probe
 from framework.models.export.coverage import check_export_coverage
 from framework.models.export.manifest import RunSummary
+from framework.models.loading.fingerprint import left_out_hash
 from framework.models.quantization.marks import round_as_marked
 from framework.objectives import Objective
+from framework.trainers.checked_export import ExportCheck, export_checked
 from framework.trainers.work_folder import WorkFolder
 
 SAMPLE_PROMPTS = 16
@@ -25,7 +31,10 @@ class Exporter:
     def __init__(self, objective: Objective, engine: Engine, folder: WorkFolder) -> None:
         self.objective, self.engine, self.folder = objective, engine, folder
         self.cfg, self.source = objective.cfg, objective.source
-        self._step = 0
+        self._step, self._given_optimizer = 0, None
+        if (optimizer := engine.setup.given_optimizer) is not None:
+            rates = list(dict.fromkeys(float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups))
+            self._given_optimizer = {"type": type(optimizer).__name__, "lr": rates[0] if len(rates) == 1 else rates}
 
     def check_model(self) -> None:
         """Refuse to train a parameter that the export would leave out. A user's own writer is trusted to save all."""
@@ -39,27 +48,65 @@ class Exporter:
 
     def export(self, target: Path, step: int) -> None:
         """Replace `target` with the present model, which has been trained for `step` steps."""
-        self._step, model = step, self.gather_model()
+        self._step, setup = step, self.engine.setup
+        probe = take_probe(self.engine) if self._has_standard_writers else None
+        model, initial = self.gather_model(), self.engine.fingerprint
 
         def write() -> None:
-            with self.folder.writing_output(target) as staged:
-                self.write_model(model, staged)
+            merges = self._settings.merge_lora
+            if merges and left_out_hash(model) != initial.left_out:
+                raise TrainingError(
+                    f"the files of '{self.source.base_location.name}' have changed since the run began, and the export "
+                    "copies their towers. The checkpoints are intact: restore the files and run again."
+                )
+            is_binding = not self.engine.has_users_model_code and (merges or setup.is_as_configured)
+            check = ExportCheck(self.source, probe, self._settings, is_binding) if probe else None
+            export_checked(target, self.folder.path, partial(self.write_model, model), check)
 
         distributed.run_on_main(write)
 
     def gather_model(self) -> Any:
-        """Return a plain model with the present weights. It is complete on rank 0 at least."""
-        model = self.engine.setup.model_to_export(self.engine.load().strategy)
-        if distributed.is_main() and not self._has_standard_writers:  # Those round a layer at a time, to save memory.
-            for parameter in model.parameters():
-                round_as_marked(parameter)
+        """Return a plain model with the present weights, none of them rounded. It is complete on rank 0 at least."""
+        setup = self.engine.setup
+        trained_only = setup.merges_into_files or not self._settings.merge_lora
+        model = self.engine.load().strategy.whole_model(trained_only=trained_only)
+
+        def complete() -> None:
+            nonlocal model
+            if setup.merges_into_files:
+                model = self._with_exact_base(model)
+            if not self._has_standard_writers:  # Those round a layer at a time, to save memory.
+                for parameter in model.parameters():
+                    round_as_marked(parameter)
+
+        distributed.run_on_main(complete)
         return model
+
+    def _with_exact_base(self, trained: Any) -> Any:
+        """Return the model to merge. If its base cannot be had, export the adapter alone, and raise an error."""
+        try:
+            return self.engine.setup.with_exact_base(trained, self.engine.fingerprint)
+        except UserError as error:
+            kept = self.folder.path / "output-adapter"
+            write = partial(self._write, trained, replace(self._settings, merge_lora=False))
+            export_checked(kept, self.folder.path, write, None)
+            raise TrainingError(
+                f"the adapter cannot be merged: {str(error).rstrip('.')}. It is in {kept}, and the checkpoints are "
+                "intact. Restore the base model and run again, or run `espalier export` with --model."
+            ) from None
+
+    @property
+    def _settings(self) -> Export:
+        return Export(**self.cfg.to_dict()["train"]["export"])
 
     @declares(Capability.STANDARD_EXPORT)
     def write_model(self, model: Any, folder: Path) -> None:
         """Write the files of `model` into the empty `folder`."""
+        self._write(model, self._settings, folder)
+
+    def _write(self, model: Any, settings: Export, folder: Path) -> None:
         cfg, tokenizer = self.cfg.to_dict(), self.objective.data.tokenizer
-        self.source.export(model, tokenizer, cfg, self.summary(self._step), folder, Export(**cfg["train"]["export"]))
+        self.source.export(model, tokenizer, cfg, self.summary(self._step), folder, settings)
 
     def summary(self, step: int) -> RunSummary:
         """Return what an export of `step` must know about the run. Checkpoints keep it for `espalier export`."""
@@ -73,12 +120,16 @@ class Exporter:
             chat_template=data.tokenizer.chat_template,
             rows=len(data.train.examples),
             metrics=evaluations(read_log(self.folder.log.path, mode="eval")).get(step, {}),
+            base_weights=self.engine.fingerprint.base if self.engine.setup.is_as_configured else None,
+            origin=self.source.manifest.get("origin") if location else None,
+            optimizer=self._given_optimizer,
         )
 
     def write_sample_prompts(self) -> None:
         """Save where the run's model came from, and the first rows that have a target, from a validation set if any."""
         model = {}
         if self.source.is_located:
+            _ = self.source.manifest  # It is read now, since nothing later may depend on the model's files.
             location = self.source.location
             model = {"name_or_path": location.portable_name, "hub": location.hub, "revision": location.revision}
         data = self.objective.data

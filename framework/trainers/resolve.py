@@ -23,6 +23,7 @@ from framework.objectives import Objective
 from framework.optim import LR_SCHEDULERS, OPTIMIZERS, build_optimizer, build_schedule
 from framework.parallel import PARALLEL
 from framework.parallel.section import check_parallel, strategy_traits
+from framework.trainers.cautions import warn_of_unlikely_settings
 
 _REGISTRIES = {registry.name: registry for registry in (HOOKS, LR_SCHEDULERS, METRICS, MODELS, OPTIMIZERS, PARALLEL)}
 
@@ -36,14 +37,22 @@ def resolve_arguments(
         given: The config from the trainer's arguments.
         rebuild: The trainer's `rebuild_config`.
         objective: The class of the trainer's objective.
-        passed: What the caller gave as objects, or None for each of `model`, `train`, `val` and `scheduler`.
+        passed: What the caller gave as objects, or None for each of `model`, `train`, `val`, `scheduler` and
+            `lr_lambda`.
     """
     if passed["scheduler"] is not None and given.safe_get("train.lr_scheduler") is None:
         given.merge_from_dict({"train.lr_scheduler": {}})  # Or the default schedule would add its warm-up.
     given = rebuild(given)
     modelscope_keys.translate(given)
     datasets = [split for split in ("train", "val") if passed[split] is not None]
-    return resolve_config(given, objective, passed["model"], datasets)
+    warn_of_unlikely_settings(given)
+    if passed["lr_lambda"] is None:
+        return resolve_config(given, objective, passed["model"], datasets)
+    # The function belongs to this trainer alone, so it is in no registry. It takes the keys that `constant` takes.
+    name, given.train.lr_scheduler.type = given.train.lr_scheduler.type, "constant"
+    resolved = resolve_config(given, objective, passed["model"], datasets)
+    resolved.train.lr_scheduler.type = name
+    return resolved
 
 
 def resolve_config(

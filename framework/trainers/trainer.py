@@ -11,10 +11,11 @@ from typing import Any, ClassVar
 
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from framework import compat
 from framework.checkpoint import Checkpoint
+from framework.core import hub
 from framework.core.capabilities import Capability, declares, has_capability
 from framework.core.config import Config
 from framework.core.console import say
@@ -26,16 +27,18 @@ from framework.data import Batch, Example
 from framework.engine import Engine
 from framework.engine.model_setup import ModelSetup
 from framework.hooks import Hook
-from framework.hooks.configured import configured_hooks, sort_hooks
+from framework.hooks.configured import configured_hooks, finish_stopped_run, sort_hooks
 from framework.models import model_source
 from framework.objectives import Objective, SftObjective
 from framework.parallel import Strategy, build_parallel
 from framework.parallel.section import parallel_section
-from framework.trainers.arguments import ConfigSource, read_config
+from framework.trainers.arguments import ConfigSource, read_config, take_lr_lambda
+from framework.trainers.cautions import warn_before_training
 from framework.trainers.checkpointer import Checkpointer
 from framework.trainers.description import describe_run, step_speed
 from framework.trainers.evaluator import Evaluator
 from framework.trainers.exporter import Exporter
+from framework.trainers.identity import RunIdentity
 from framework.trainers.reference_pass import ReferencePass
 from framework.trainers.resolve import resolve_arguments
 from framework.trainers.run_length import plan_run
@@ -61,6 +64,7 @@ class EpochBasedTrainer:
     baseline_values: dict[str, float] | None = None
     evaluated_step: int | None = None
 
+    @hub.deciding_together()
     def __init__(
         self,
         model: nn.Module | str | os.PathLike[str] | None = None,
@@ -79,8 +83,10 @@ class EpochBasedTrainer:
         distributed.join()
         settings |= {"model": model, "work_dir": work_dir, "seed": seed}
         given = read_config(cfg_file, cfg_modify_fn, cfg_options, settings)
+        self._lr_lambda = take_lr_lambda(given)
         objective_class, loaded = compat.objective_class_of(self), model if isinstance(model, nn.Module) else None
         passed = {"model": loaded, "train": train_dataset, "val": eval_dataset, "scheduler": optimizers[1]}
+        passed["lr_lambda"] = self._lr_lambda
         self.cfg = cfg = resolve_arguments(given, self.rebuild_config, objective_class, passed)
         self.runtime, self.source = pick_runtime(cfg.device, cfg.train.precision), model_source(cfg.model, model=loaded)
         self.folder = WorkFolder(Path(cfg.train.work_dir).expanduser())
@@ -91,7 +97,8 @@ class EpochBasedTrainer:
         self.engine = Engine(setup, objective)
         self.evaluator = Evaluator(objective, self.engine, self.folder)
         self.exporter = Exporter(objective, self.engine, self.folder)
-        self.checkpointer = Checkpointer(self.engine, self.folder)
+        self.identity = RunIdentity(objective, self.engine, optimizers, type(self), self._lr_lambda)
+        self.checkpointer = Checkpointer(self.engine, self.folder, self.identity)
         compat.connect_released_methods(self)
 
         objective.set_up(tokenizer, train_dataset, eval_dataset)
@@ -146,9 +153,12 @@ class EpochBasedTrainer:
                 self.cleanup.enter_context(self.engine.prefetcher.running(self.runtime))
                 self.invoke_hook("before_run")
                 stop_requests = self.cleanup.enter_context(StopRequests())
+                first_step, planned_steps = self.step, self.max_iters
                 while self.step < self.max_iters:
                     self._train_epoch(stop_requests)
                     self._stop_if_asked(stop_requests)
+                if first_step < self.step < planned_steps:
+                    finish_stopped_run(self)
             self.export(self.folder.output)
             self.invoke_hook("after_run")
 
@@ -160,13 +170,14 @@ class EpochBasedTrainer:
         self.evaluator.check_sets()
         self.folder.protect_models(self.cfg)
         self.objective.check_training_data()
+        warn_before_training(self.objective)
 
     def _start(self) -> None:
         """Do everything between the checks of the config and data and the first step."""
-        checkpoint = self.checkpointer.find_resumable(self.data.train, self.step, self.max_iters)
+        checkpoint = self.checkpointer.find_resumable(self.step, self.max_iters)
         first_step = checkpoint.state["step"] if checkpoint else 0
         self.engine.budget.load_state_dict(checkpoint.state.get("budget", {}) if checkpoint else {})
-        if has_capability(self.build_model, Capability.AS_CONFIGURED) and self.source.loaded is None:
+        if self.engine.setup.is_as_configured:
             self.engine.budget.require_room()
         if self.runtime.device.type == "cpu":
             ALLOCATOR.keep_freed_memory()
@@ -177,13 +188,14 @@ class EpochBasedTrainer:
         self.engine.load()
         self.exporter.check_model()
         self.checkpointer.check_models(checkpoint, self.reference_pass.separate_model)
-        self.engine.prepare_training(self.max_iters, self.iters_per_epoch, self.optimizers[1])
+        own_schedule = self._lr_lambda and LambdaLR(self.engine.strategy.optimizer, self._lr_lambda)
+        self.engine.prepare_training(self.max_iters, self.iters_per_epoch, self.optimizers[1] or own_schedule)
         self.optimizer, self.lr_scheduler = self.engine.optimizer, self.engine.schedule.scheduler
         start_line = describe_run(self.engine)
         if checkpoint:
             self.step = self.iter = first_step
             self.checkpointer.restore(checkpoint, self.hooks, self.max_iters)
-        distributed.run_on_main(lambda: self.folder.begin(self.cfg, checkpoint, self.data.sets))
+        distributed.run_on_main(lambda: self.folder.begin(self.identity.state_dict(), checkpoint, self.data.sets))
         distributed.run_on_main(self.exporter.write_sample_prompts)
         self.log.write("start", **start_line, first_step=self.step + 1, max_iters=self.max_iters)
         if reference_line:
@@ -198,6 +210,8 @@ class EpochBasedTrainer:
             self.iter, self.inner_iter = self.step, self.step % self.iters_per_epoch
             self.engine.begin_step(self.step)
             self.invoke_hook("before_train_iter")
+            if self.step >= self.max_iters:  # A hook has stopped the run.
+                break
             started = time.perf_counter()
             self.engine.prefetch(next_rows)
             self.train_outputs = self.train_step(self.engine.strategy, rows) or self.train_outputs

@@ -13,10 +13,12 @@ from framework.checkpoint import Checkpoint, CheckpointStore
 from framework.core.config import Config
 from framework.core.console import warn
 from framework.core.errors import ConfigError
-from framework.core.files import staged_folder, write_text, writing
+from framework.core.files import read_json_file, write_text, writing
 from framework.core.log import PROMPTS, RunLog
 from framework.core.runtime import distributed
 from framework.data import TokenizedSet
+
+_IDENTITY = "identity.json"
 
 
 class WorkFolder:
@@ -32,16 +34,17 @@ class WorkFolder:
     def claim(self) -> Iterator[None]:
         """Lock the folder against other runs, and check that all ranks see it."""
         with distributed.entered_on_main(self._locked()) as token:
-            marker = self.path / ".run"
-            if not all(distributed.gather(token is None or (marker.exists() and marker.read_text() == token))):
+            if not all(distributed.gather(token is None or distributed.wait_for(self.path / token))):
                 raise ConfigError(f"train.work_dir: not all ranks see the same '{self.path}'. Use a shared folder.")
             yield
 
     @contextmanager
     def _locked(self) -> Iterator[str | None]:
-        """Lock the folder. With several ranks, also leave a random token in it for the others to find, and yield it."""
+        """Lock the folder. With several ranks, also leave a file there for the others to find, and yield its name."""
         holds_a_run = self.log.path.exists() or self.checkpoints.paths()
-        taken = [name for name in ("config.json", PROMPTS, "output", "output_best") if (self.path / name).exists()]
+        taken = [
+            name for name in ("config.json", _IDENTITY, PROMPTS, "output", "output_best") if (self.path / name).exists()
+        ]
         if taken and not holds_a_run:
             raise ConfigError(
                 f"train.work_dir: '{self.path}' has a '{taken[0]}' that no run wrote, and it would be overwritten. "
@@ -55,9 +58,12 @@ class WorkFolder:
         except OSError as error:
             raise ConfigError(f"train.work_dir: cannot write to '{self.path}' ({error.strerror}).") from None
         with lock:
-            token = uuid.uuid4().hex if distributed.world_size() > 1 else None
+            for earlier in self.path.glob(".run-*"):
+                earlier.unlink()
+            token = f".run-{uuid.uuid4().hex}" if distributed.world_size() > 1 else None
             if token:
-                write_text(self.path / ".run", token)
+                with writing(self.path):
+                    (self.path / token).touch()
             yield token
 
     def protect_models(self, cfg: Config) -> None:
@@ -67,8 +73,17 @@ class WorkFolder:
             if cfg[key] and any(map(Path(cfg[key].name_or_path).expanduser().resolve().is_relative_to, outputs)):
                 raise ConfigError(f"train.work_dir: this run's export would overwrite its {key}. Use another folder.")
 
-    def begin(self, cfg: Config, checkpoint: Checkpoint | None, sets: Sequence[TokenizedSet]) -> None:
-        """Cut the log back to `checkpoint`, and write the config and the list of dropped rows."""
+    def identity_of_outputs(self) -> dict[str, Any] | None:
+        """Return the identity of the run whose exports are here, or None if there are none."""
+        if not (self.output.exists() or self.output_best.exists()):
+            return None
+        if (self.path / _IDENTITY).exists():
+            return read_json_file(self.path / _IDENTITY)
+        # Release 0.1.0 kept only the config.
+        return {"config": read_json_file(self.path / "config.json")} if (self.path / "config.json").exists() else None
+
+    def begin(self, identity: Mapping[str, Any], checkpoint: Checkpoint | None, sets: Sequence[TokenizedSet]) -> None:
+        """Cut the log back to `checkpoint`, and write the config, the identity and the list of dropped rows."""
         dropped = (
             json.dumps({"dataset": data.name, "row": row.row, "place": row.place, "reason": row.reason}) + "\n"
             for data in sets
@@ -76,7 +91,8 @@ class WorkFolder:
         )
         with writing(self.path):
             self.log.rewind(checkpoint.state["log_size"] if checkpoint else 0)
-            cfg.dump(self.path / "config.json")
+            Config(identity["config"]).dump(self.path / "config.json")
+            write_text(self.path / _IDENTITY, json.dumps(identity, indent=2) + "\n")
             if any(data.dropped for data in sets):
                 write_text(self.path / "dropped.jsonl", dropped)
             else:
@@ -95,9 +111,3 @@ class WorkFolder:
             write_text(path, "".join(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines))
         except OSError as error:
             warn(f"cannot write {path} ({error.strerror}), so these predictions are not saved.")
-
-    @contextmanager
-    def writing_output(self, target: Path) -> Iterator[Path]:
-        """Yield an empty folder that replaces `target` once it is completely on disk."""
-        with writing(target), staged_folder(target, self.path) as stage:
-            yield stage

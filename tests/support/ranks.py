@@ -16,6 +16,7 @@ import torch
 import transformers
 
 import framework
+from framework.core import hub
 from framework.core.runtime import distributed
 from framework.models.forward import compile as compiling
 from framework.models.layers import decoder_layers
@@ -132,6 +133,8 @@ def _rank(rank, processes, port, folder):
         os.environ.pop("LOCAL_WORLD_SIZE", None)
         if job.get("machine_size"):
             os.environ["LOCAL_WORLD_SIZE"] = str(job["machine_size"])
+        if job.get("forbids_hub_on_rank") == rank:
+            hub._locate_on_huggingface = hub._modelscope_snapshot = lambda *given, **options: 1 / 0
         torch._dynamo.utils.counters.clear()
         try:
             run_job(job, folder / name)

@@ -12,6 +12,8 @@ from framework.core.config import schema
 from framework.core.config.signature import section_class
 
 _MAX_VALUE_LENGTH = 80
+_COMPONENTS = "model", "ref_model", "train.loss", "train.optimizer", "train.lr_scheduler"
+_SECTIONS_OF_COMPONENTS = "lora", "options"
 # What the releases that lacked these keys did.
 _VALUES_BEFORE_KEYS_EXISTED: dict[str, Any] = {
     "model.quantization": None,
@@ -27,7 +29,13 @@ def recipe_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[st
         before: The checked config that the checkpoint holds.
         now: The checked config of the run that is about to resume.
     """
-    return list(_changes(before, now, "", keys_that_may_change()))
+    # A checkpoint holds JSON, in which a number as a key has become text.
+    return list(_changes(before, json.loads(json.dumps(now)), "", keys_that_may_change()))
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Return such lines for any two JSON objects. A key that only one of them has came with another release."""
+    return list(_changes(before, now, "", ()))
 
 
 def keys_that_may_change(section: type = schema.Root, prefix: str = "") -> set[str]:
@@ -48,7 +56,7 @@ def keys_that_may_change(section: type = schema.Root, prefix: str = "") -> set[s
 def _changes(before: Any, now: Any, key: str, ignored: Collection[str]) -> Iterator[str]:
     if key in ignored:
         return
-    if isinstance(before, Mapping) and isinstance(now, Mapping):
+    if isinstance(before, Mapping) and isinstance(now, Mapping) and not _is_argument(key, now):
         for name in now:
             subkey = f"{key}.{name}" if key else name
             # A key that only one side has came with another release, or with another `type`, which is itself reported.
@@ -57,3 +65,10 @@ def _changes(before: Any, now: Any, key: str, ignored: Collection[str]) -> Itera
                 yield from _changes(earlier, now[name], subkey, ignored)
     elif before != now:
         yield f"{key}: was {json.dumps(before)[:_MAX_VALUE_LENGTH]}, now {json.dumps(now)[:_MAX_VALUE_LENGTH]}"
+
+
+def _is_argument(key: str, value: Mapping[str, Any]) -> bool:
+    """Return whether this mapping is a component's argument, such as `mrl_dims`, whose keys are the user's own."""
+    component, _, name = key.rpartition(".")
+    is_of_component = component in _COMPONENTS or component.startswith("train.loss.")
+    return is_of_component and name not in _SECTIONS_OF_COMPONENTS and "type" not in value

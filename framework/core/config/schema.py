@@ -20,6 +20,7 @@ Precision = Literal["fp32", "bf16", "fp16"]
 Device = Literal["auto", "cpu", "cuda", "npu"]
 Hub = Literal["auto", "huggingface", "modelscope"]
 Quantization = Literal["nf4", "int8"]
+Change = Literal["code", "train.loss", "model.config", "ref_model.config", "tokenizer", "optimizers"]
 ALL_LINEAR = "all-linear"
 # These need a function, a metric or other scheduler objects, which a config cannot give.
 SCHEDULERS_THAT_NEED_CODE = (
@@ -260,6 +261,8 @@ class Train:
     """The registered trainer, such as `sft-trainer`, `dpo-trainer`, `kto-trainer` or `embedding-trainer`."""
     work_dir: Name = field(default="work_dir", metadata=may_change_on_resume())
     """The folder for the run's log, checkpoints and output. A run that is found there is resumed."""
+    resume_despite: list[Change] | Change = field(default_factory=list, metadata=may_change_on_resume())
+    """The kinds of change that are meant, and so do not keep a run from resuming."""
     max_epochs: Count | None = field(default=None, metadata=may_change_on_resume())
     """The number of epochs. Without this key and `max_iters`, a run has one epoch."""
     max_iters: Count | None = field(default=None, metadata=may_change_on_resume())

@@ -122,6 +122,14 @@ class Template:
         matches_nothing = r"(?!)"
         return re.compile("|".join(map(re.escape, special_tokens)) or matches_nothing)
 
+    @property
+    def text_around_answer(self) -> tuple[str, str]:
+        """All that the template writes around a question and its answer, and the part of that after the answer."""
+        try:
+            return "".join(self._scaffold), self._scaffold.after_answer
+        except RowError:
+            return "", ""
+
     def _special_tokens_in(self, text: str) -> list[str]:
         added = self.vocabulary.added_tokens
         return sorted({added[token] for token in self.vocabulary.ids(text) if token in added} - _ORDINARY_MARKERS)

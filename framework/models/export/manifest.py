@@ -4,17 +4,19 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from framework import __version__
 from framework.core.config.modelscope_keys import CONFIGURATION
-from framework.core.files import read_json_file
+from framework.core.files import read_json_file, write_json_file
 from framework.core.log import format_metric
 
 PIPELINE = "espalier"
 """The name of this package's pipeline in every task, and of its section in `configuration.json`."""
 _EMBEDDING_TASK = "sentence-embedding"
+_EXPORT_FOLDERS = "output", "output_best", "adapter"
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,21 @@ class RunSummary:
     rows: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     """The validation metrics of this step, if it was evaluated."""
+    base_weights: str | None = None
+    """The hash of the weights under an adapter, if they came from `model`'s files."""
+    origin: str | None = None
+    """If `model` is itself an export, the name of the model that its chain of runs began with."""
+    optimizer: dict[str, Any] | None = None
+    """The `type` and `lr` of an optimizer that the caller built, which replaces the config's."""
+
+    @property
+    def model_name(self) -> str:
+        """The name of `model` without its path. A run's export is named together with its work folder."""
+        if self.hub:
+            return self.model
+        parts = Path(self.model).parts or ("",)
+        generic = len(list(takewhile(_EXPORT_FOLDERS.__contains__, reversed(parts))))
+        return "/".join(parts[-generic - 1 :]).lstrip("/")
 
 
 def read_manifest(find: Callable[[str], Path | None]) -> dict[str, Any]:
@@ -57,11 +74,14 @@ def write_manifest(folder: Path, task: str, cfg: Mapping[str, Any], run: RunSumm
         "stop_tokens": run.stop_tokens,
         "chat_template_kwargs": cfg["preprocessor"].get("chat_template_kwargs") or {},
         "base_hub": base_hub if is_adapter else None,
+        "origin": run.origin or run.model_name,
     }
+    if is_adapter and run.base_weights:
+        section["base_weights"] = run.base_weights
     if is_adapter and cfg["model"].get("quantization"):
         section["quantization"] = cfg["model"]["quantization"]
     content = {"framework": "pytorch", "task": task, "pipeline": {"type": PIPELINE}, PIPELINE: section}
-    (folder / CONFIGURATION).write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    write_json_file(folder / CONFIGURATION, content)
     _model_card(cfg, run, task == _EMBEDDING_TASK, is_adapter).save(folder / "README.md")
 
 
@@ -85,16 +105,18 @@ def _model_card(cfg: Mapping[str, Any], run: RunSummary, is_embedder: bool, is_a
 def _card_text(cfg: Mapping[str, Any], run: RunSummary, is_embedder: bool, is_adapter: bool) -> str:
     """Return the card's Markdown. A card may be published, so it names folders and files without their paths."""
     train = cfg["train"]
-    base_name = run.model if run.hub else Path(run.model).name
+    optimizer = run.optimizer or train["optimizer"]
+    base_name = run.model_name if is_adapter else run.origin or run.model_name
     settings = {
+        "Started from": run.model_name if run.origin else None,
         "Trainer": train["type"],
         "Loss": train["loss"],
         "Data": _data_names(cfg["dataset"]["train"]),
         "Rows": run.rows,
         "Steps": run.step,
         "Rows a step": train["dataloader"]["global_batch_size"],
-        "Optimizer": train["optimizer"]["type"],
-        "Learning rate": train["optimizer"].get("lr"),
+        "Optimizer": optimizer["type"],
+        "Learning rate": optimizer.get("lr"),
         "LoRA": cfg["model"].get("lora"),
         "Quantization of the base model": cfg["model"].get("quantization"),
         "Seed": train["seed"],

@@ -3,8 +3,6 @@
 That is a multimodal model's towers and processor, and the layers for multi-token prediction, which transformers skips.
 """
 
-import json
-import shutil
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +13,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from framework.core.errors import UserError, first_line
-from framework.core.files import read_json_file
+from framework.core.files import read_json_file, write_json_file
+from framework.core.hub import Location
+from framework.models.export.older_readers import add_older_config_keys
 from framework.models.towers import is_in_tower, tower_names
 
 Find = Callable[[str], Path | None]
@@ -28,6 +28,7 @@ _PROCESSOR_FILES = (
     "preprocessor_config.json",
     "video_preprocessor_config.json",
     "audio_tokenizer_config.json",
+    "LICENSE",  # It is no processor's, but is copied in the same way.
 )
 
 
@@ -36,14 +37,18 @@ class PublishedFiles:
     """The local files of the model that a run started from.
 
     Attributes:
-        weights: The files that hold tensors.
-        processor: The processor's files, by name.
+        weights: The files that hold tensors, if they hold any that the model does not.
+        left_out: The names of those tensors.
+        processor: The content of the processor's files, by name.
         chat_templates: The templates that came with the model, for its tokenizer and for its processor.
+        config: The content of `config.json`.
     """
 
     weights: list[Path]
-    processor: dict[str, Path]
+    left_out: list[str]
+    processor: dict[str, bytes]
     chat_templates: list[Any]
+    config: dict[str, Any]
 
 
 class _SharedTensors(dict[str, Tensor]):
@@ -56,23 +61,44 @@ def keep_dequantized_towers(model: Any, detached: Any) -> None:
 
     `detached` is a copy of the model, without weights, whose towers have been detached.
     """
-    towers = {name: tensor for name, tensor in model.state_dict().items() if is_in_tower(detached, name)}
+    towers = {name: tensor.clone() for name, tensor in model.state_dict().items() if is_in_tower(detached, name)}
     vars(model)[_DEQUANTIZED] = _SharedTensors(towers)
 
 
-def remember_published_files(model: Any, find: Find) -> None:
-    """Note on a model that was just loaded where its files are, if they hold more than it does.
+def remember_published_files(model: Any, location: Location, holds_all_weights: bool = False) -> None:
+    """Note on a model that was just loaded what its files hold and it does not.
 
-    They are looked up now, so that an export does not depend on a hub that was reached hours before.
+    Small files are read now, so that an export depends neither on them nor on a hub that was reached hours before.
+    With `holds_all_weights`, as for a model that the caller has built, the files of weights are left alone.
     """
-    weights = _weight_files(find)
-    if not tower_names(model) and not _predicts_several_tokens(model, weights):
-        return
-    processor = {name: path.absolute() for name in _PROCESSOR_FILES if (path := find(name))}
+    find, weights, left_out = location.file, [] if holds_all_weights else location.weight_files(), []
+    if weights and (tower_names(model) or _predicts_several_tokens(model, weights)):
+        state = model.state_dict(keep_vars=True)
+        left_out = [name for name, _ in _stored_tensors(weights) if _loaded_as(name, model, state)[0] not in state]
+    else:
+        weights = []
+    processor = {name: path.read_bytes() for name in _PROCESSOR_FILES if (path := find(name))}
     templates = [_template_in(find(name)) for name in (*_TEMPLATE_HOLDERS, "tokenizer_config.json")]
     if jinja := find("chat_template.jinja"):
         templates.append(jinja.read_text(encoding="utf-8"))
-    vars(model)[_FILES] = PublishedFiles(weights, processor, templates)
+    config = read_json_file(path) if not holds_all_weights and (path := find("config.json")) else {}
+    vars(model)[_FILES] = PublishedFiles(weights, left_out, processor, templates, config)
+
+
+def carry_published_files(model: Any, reloaded: Any) -> None:
+    """Give a model that was loaded again what the run's own `model` has remembered since its start."""
+    if _FILES in vars(model) and _FILES in vars(reloaded):
+        vars(reloaded)[_FILES] = vars(model)[_FILES]
+    if hasattr(model, "generation_config"):
+        reloaded.generation_config = model.generation_config
+
+
+def left_out_tensors(model: Any) -> Iterator[tuple[str, Tensor]]:
+    """Yield the tensors that an export would copy from the files of a transformers model."""
+    files = vars(model).get(_FILES)
+    if files is not None and files.left_out and _DEQUANTIZED not in vars(model):
+        published = _published_tensors(files)
+        yield from ((name, published[name]) for name in files.left_out if name in published)
 
 
 def processor_chat_template(find: Find) -> str | None:
@@ -83,54 +109,44 @@ def processor_chat_template(find: Find) -> str | None:
 def save_weights(model: Any, folder: Path) -> None:
     """Write a transformers model's config and weights, with those that were left in its files, bit for bit."""
     files = vars(model).get(_FILES)
-    if files is None:
-        model.save_pretrained(folder)
-        return
     for name in model.config.sub_configs:  # transformers updates only the outer config's dtype.
         if (part := getattr(model.config, name)) is not None:
             part.dtype = model.dtype
-    if (towers := vars(model).get(_DEQUANTIZED)) is not None:
+    if files is None or not files.weights:
+        model.save_pretrained(folder)
+    elif (towers := vars(model).get(_DEQUANTIZED)) is not None:
         model.save_pretrained(folder, state_dict=towers | model.state_dict())
+    else:
+        tensors = _with_trained_weights(_published_tensors(files), model)
+        model.save_pretrained(folder, state_dict=tensors, save_original_format=False)
+    add_older_config_keys(folder, model.config, files.config if files else {})
+
+
+def save_processor(model: Any, tokenizer: Any, folder: Path) -> None:
+    """Write the processor's files. If the run brought a chat template of its own, the processor gets that too."""
+    files = vars(model).get(_FILES)
+    if files is None:
         return
+    template = tokenizer.chat_template
+    for name, content in files.processor.items():
+        (path := folder / name).write_bytes(content)
+        if isinstance(template, str) and template not in files.chat_templates and _template_in(path):
+            write_json_file(path, {**read_json_file(path), "chat_template": template})
+
+
+def _published_tensors(files: PublishedFiles) -> dict[str, Tensor]:
     try:
-        published = dict(_stored_tensors(files.weights))
+        return dict(_stored_tensors(files.weights))
     except (OSError, SafetensorError) as error:
         raise UserError(
             f"the export needs the files of the model that the run started from ({first_line(error)}). Put them back, "
             "or run `espalier export` with --model."
         ) from None
-    model.save_pretrained(folder, state_dict=_with_trained_weights(published, model), save_original_format=False)
-
-
-def save_processor(model: Any, tokenizer: Any, folder: Path) -> None:
-    """Copy the processor's files. If the run brought a chat template of its own, the processor gets that too."""
-    files = vars(model).get(_FILES)
-    if files is None:
-        return
-    template = tokenizer.chat_template
-    for name, path in files.processor.items():
-        if isinstance(template, str) and template not in files.chat_templates and _template_in(path):
-            content = {**read_json_file(path), "chat_template": template}
-            (folder / name).write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-        else:
-            shutil.copyfile(path, folder / name)
 
 
 def _template_in(path: Path | None) -> Any:
     content = read_json_file(path) if path else None
     return content.get("chat_template") if isinstance(content, dict) else None
-
-
-def _weight_files(find: Find) -> list[Path]:
-    """Return the files from which transformers loads a model, which it looks for in this order."""
-    for name in ("model.safetensors", "pytorch_model.bin"):
-        if single := find(name):
-            return [single.absolute()]
-        if index := find(f"{name}.index.json"):
-            return [
-                index.absolute().parent / shard for shard in sorted(set(read_json_file(index)["weight_map"].values()))
-            ]
-    return []
 
 
 def _predicts_several_tokens(model: Any, weights: Iterable[Path]) -> bool:

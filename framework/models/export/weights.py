@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from framework.core.config.schema import Export
 from framework.core.errors import UserError
 from framework.core.runtime.device import DTYPES
+from framework.models.export.older_readers import save_tokenizer
 from framework.models.export.published import save_processor, save_weights
 from framework.models.forward.generation import all_stop_tokens
-from framework.models.lora import base_model_of, has_adapter
+from framework.models.lora import base_model_of, has_adapter, has_resized_embeddings
 from framework.models.quantization.marks import round_as_marked, with_mark_of
 
 _DEFAULT_EXPORT = Export()
@@ -43,7 +44,7 @@ def save_model(model: Any, tokenizer: Any, folder: Path, how: Export = _DEFAULT_
     """
     if not has_adapter(model) and all(parameter.dtype == DTYPES[how.dtype] for parameter in model.parameters()):
         save_weights(model, folder)
-        tokenizer.save_pretrained(folder)
+        save_tokenizer(tokenizer, folder)
         return
     # The copy shares the weights' memory. Each is replaced when its turn comes, so that none is held twice in fp32.
     shared = {id(p): with_mark_of(p, nn.Parameter(p.detach(), p.requires_grad)) for p in model.parameters()}
@@ -51,8 +52,11 @@ def save_model(model: Any, tokenizer: Any, folder: Path, how: Export = _DEFAULT_
     for target in export_folders(model, folder):
         if has_adapter(model) and not (how.merge_lora and target == folder):
             trained = {name: _rounded(p, how.dtype) for name, p in model.named_parameters() if p.requires_grad}
-            model.save_pretrained(target, state_dict=model.state_dict() | trained, save_embedding_layers=False)
-        tokenizer.save_pretrained(target)
+            with_embeddings = has_resized_embeddings(model)
+            model.save_pretrained(
+                target, state_dict=model.state_dict() | trained, save_embedding_layers=with_embeddings
+            )
+        save_tokenizer(tokenizer, target)
     if has_adapter(model):
         if not how.merge_lora:
             return

@@ -6,7 +6,9 @@ the recurrent scans are single operations in that graph (`ops/eager_call.py`).
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -45,6 +47,17 @@ _CODE_GENERATION = {
     # No choice that affects rounding is made by timing, so that a resumed run repeats bit for bit.
     "deterministic": True,
 }
+_is_paused = ContextVar("compilation_paused", default=False)
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Run all layers uncompiled inside the block, where a single small pass is not worth another graph."""
+    token = _is_paused.set(True)
+    try:
+        yield
+    finally:
+        _is_paused.reset(token)
 
 
 class CompiledForward:
@@ -62,7 +75,7 @@ class CompiledForward:
         self.failure: str | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        tokens = _token_count(args) if self.is_on else 0
+        tokens = _token_count(args) if self.is_on and not _is_paused.get() else 0
         if tokens < _MIN_TOKENS:
             return self.eager(*args, **kwargs)
         try:

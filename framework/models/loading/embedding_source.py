@@ -1,5 +1,6 @@
 """The source of embedding models: an encoder, a decoder, or a sentence-transformers folder."""
 
+import copy
 import dataclasses
 from functools import cached_property
 from pathlib import Path
@@ -101,10 +102,14 @@ class EmbeddingSource(ModelSource):
         positions, padding = super().positions, position_padding(self.meta_model)
         return positions if positions is None or padding is None else positions - padding - 1
 
+    def tokenizer_options(self) -> dict[str, Any]:
+        return self.folder.tokenizer_options
+
     def default_max_length(self, tokenizer: Any) -> int:
         if self.own_folder is None:
             return super().default_max_length(tokenizer)
-        limit = self.folder.transformer.get("max_seq_length") or tokenizer.model_max_length
+        limit = self.tokenizer_options().get("model_max_length") or self.folder.transformer.get("max_seq_length")
+        limit = limit or tokenizer.model_max_length
         if self.positions:
             return min(limit, self.positions)
         return DEFAULT_MAX_LENGTH if limit > _MAX_REAL_LIMIT else limit
@@ -130,7 +135,15 @@ class EmbeddingSource(ModelSource):
             raise ConfigError("model.pooling: in a decoder the first token sees no other, so cls fails. Use last.")
         return embedder
 
+    def plain_packed(self, model: Any, runtime: Runtime) -> Embedder:
+        return Embedder(model, runtime, self.folder.poolings, self.width)
+
     def _load_layers(self) -> nn.Sequential:
+        return copy.deepcopy(self._saved_layers)
+
+    @cached_property
+    def _saved_layers(self) -> nn.Sequential:
+        """The layers after pooling, read once, so that an export does not depend on their files."""
         with self.loading():
             return nn.Sequential(*(layer.load(self.find_file) for layer in self.folder.layers))
 

@@ -2,42 +2,55 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from framework.core.runtime import distributed
+from framework.core.user_code import describe_model_code
+from framework.models.export.published import left_out_tensors
 from framework.models.lora import base_model_of, has_adapter
 from framework.models.towers import tower_names
 
 # These settings say where the model came from and how it is run, not what it computes.
 _IGNORED_SETTINGS = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
+_ADAPTER_PARTS = ".lora_", ".modules_to_save.", ".trainable_tokens_"
 
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """Two SHA-256 hashes of a model, in hexadecimal. Checkpoints and the reference table's file names store them."""
+    """SHA-256 hashes of a model, in hexadecimal. Checkpoints and the reference table's file names store them."""
 
     weights: str
     """The hash of the tensors' values alone. It outlasts upgrades of transformers that rename tensors or settings."""
     whole: str
     """The hash of the values, their names and the model's settings."""
+    base: str = ""
+    """The hash of the values that an adapter does not hold. Without an adapter, it is `weights`."""
+    left_out: str = ""
+    """The hash of the tensors that stay in the model's files until the export, such as towers, if there are any."""
+    settings: dict[str, Any] = field(default_factory=dict, compare=False)
+    """The entries of the model's config that decide its output, as JSON values."""
+    code: dict[str, str] = field(default_factory=dict, compare=False)
+    """The hashes of the user's own modules and hooks in the model."""
 
 
-def fingerprint(model: Any, quantization: Any = None) -> Fingerprint:
+def fingerprint(model: Any, quantization: Any = None, alone: bool = False) -> Fingerprint:
     """Return the fingerprint of an unsharded transformers or peft model. All ranks must call this, and share the work.
 
     A new LoRA adapter computes nothing yet, so a model has the same fingerprint with one as without. `quantization`
-    describes how the weights are about to be quantized, and counts as a setting.
+    describes how the weights are about to be quantized, and counts as a setting. With `alone`, only this rank calls it.
     """
     base = base_model_of(model)
     tensors = {name.replace(".base_layer", ""): tensor for name, tensor in base.state_dict().items()}
     settings = _deciding(base.config.to_dict())
     if tower_names(base):  # Each part of a multimodal model has such settings too.
         settings |= {name: _deciding(settings[name]) for name in base.config.sub_configs if settings.get(name)}
+    described = json.loads(json.dumps(settings, default=str))
     if quantization:
         settings["quantization"] = quantization
     if has_adapter(model):
@@ -47,9 +60,35 @@ def fingerprint(model: Any, quantization: Any = None) -> Fingerprint:
             tensors |= adapter
             settings["lora_scaling"] = [layer.scaling for layer in base.modules() if hasattr(layer, "lora_A")]
     with ThreadPoolExecutor(min(8, torch.get_num_threads())) as pool:
-        found = distributed.map_across_ranks(lambda part: list(pool.map(_digest, part)), list(tensors.values()))
+        found = (_map_alone if alone else distributed.map_across_ranks)(
+            lambda part: list(pool.map(_digest, part)), list(tensors.values())
+        )
     digests = dict(zip(tensors, found, strict=True))
-    return Fingerprint(weights=_hash(sorted(set(digests.values()))), whole=_hash([settings, sorted(digests.items())]))
+    return Fingerprint(
+        weights=_hash(sorted(set(digests.values()))),
+        whole=_hash([settings, sorted(digests.items())]),
+        base=_hash(sorted({digest for name, digest in digests.items() if not _is_in_adapter(model, name)})),
+        left_out=left_out_hash(model) if alone else distributed.run_on_main(lambda: left_out_hash(model)),
+        settings=described,
+        code=describe_model_code(model),
+    )
+
+
+def left_out_hash(model: Any) -> str:
+    """Return the hash of the tensors that an export of `model` would copy from its files now, or "" without any."""
+    digests = sorted((name, _digest(tensor)) for name, tensor in left_out_tensors(base_model_of(model)))
+    return _hash(digests) if digests else ""
+
+
+def _map_alone(function: Callable[[Any], list[str]], items: Any) -> list[str]:
+    return function(items)
+
+
+def _is_in_adapter(model: Any, name: str) -> bool:
+    if not has_adapter(model):
+        return False
+    trains_biases = getattr(model.active_peft_config, "bias", "none") != "none"
+    return any(part in name for part in _ADAPTER_PARTS) or (trains_biases and name.endswith("bias"))
 
 
 def _deciding(settings: dict[str, Any]) -> dict[str, Any]:

@@ -93,4 +93,12 @@ def move_to_device(module: Any, device: torch.device) -> Any:
     for tensor in (*module.parameters(), *module.buffers()):
         if not hasattr(tensor, "to_local"):
             tensor.data = tensor.data.to(storage_dtype(tensor))
-    return module.to(device)
+    return copy_out_of_files(module.to(device))
+
+
+def copy_out_of_files(module: Any) -> Any:
+    """Give each tensor that still lies in a file's mapping memory of its own, since writing to the file changes it."""
+    for tensor in (*module.parameters(), *module.buffers()):
+        if tensor.is_cpu and not hasattr(tensor, "to_local") and not tensor.untyped_storage().resizable():
+            tensor.data = tensor.data.clone()
+    return module

@@ -1,21 +1,31 @@
 """Finds a model's files, in a folder or on a hub, and reads all of them but the weights."""
 
+import copy
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
 from framework.core.config.schema import Hub, Lora
 from framework.core.errors import ConfigError, UserError, first_line
 from framework.core.files import read_json_file
 from framework.core.hub import Location, locate
+from framework.core.runtime import distributed
 from framework.models.export.manifest import read_manifest
+from framework.models.export.older_readers import remember_vocabulary_files
 from framework.models.export.published import processor_chat_template
 from framework.models.loading.gpt3 import Gpt3Folder
 from framework.models.lora import base_model_of
+
+# An adapter holds a whole matrix with a row for each token under one of these names.
+_EMBEDDINGS = re.compile(
+    r"\.(embed_tokens|embed_in|embed_out|wte|word_embeddings|lm_head)(\.\w*(base_layer|token_adapter))*\.weight$"
+)
 
 
 class ModelFiles:
@@ -45,7 +55,7 @@ class ModelFiles:
         name = self.adapter["base_model_name_or_path"] or ""
         with self.loading():
             default_hub = "auto" if self.location.hub else self.hub
-            hub = read_manifest(self.own_file).get("base_hub") or default_hub
+            hub = self.manifest.get("base_hub") or default_hub
             try:
                 return locate(name, self.adapter.get("revision"), hub)
             except UserError as error:
@@ -57,6 +67,33 @@ class ModelFiles:
     def is_located(self) -> bool:
         """Whether `location` was looked up. A model that the caller built, or that a subclass loads, may have none."""
         return "location" in vars(self) and self.loaded is None
+
+    def fetch_weights(self) -> None:
+        """Download the weights that transformers would not. ModelScope is not asked again afterwards."""
+        with self.loading():
+            for location in {self.location, self.base_location}:
+                location.fetch_weights()
+        self._stop_asking()
+
+    def download_once_per_machine(self) -> None:
+        """Let one rank of each machine download the weights for the others. All ranks call it together."""
+        if distributed.world_size() == 1 or not self.is_located or not (self.location.hub or self.base_location.hub):
+            return
+
+        def download() -> None:
+            self.fetch_weights()
+            with self.loading():
+                for location in {self.location, self.base_location}:
+                    location.weight_files()
+
+        distributed.run_once_per_machine(download)
+        self._stop_asking()
+
+    def _stop_asking(self) -> None:
+        self.location, self.base_location = (
+            replace(location, is_offline=True) if location.hub == "modelscope" else location
+            for location in (self.location, self.base_location)
+        )
 
     def find_file(self, name: str) -> Path | None:
         """Return the local path of a file in the model's folder or, for an adapter, its base model's, or else None."""
@@ -96,8 +133,7 @@ class ModelFiles:
         """The format to which frozen matrices are quantized: the config's, or the one an adapter was trained with."""
         if self.given_quantization or self.loaded is not None or self.adapter is None:
             return self.given_quantization
-        with self.loading():
-            return read_manifest(self.own_file).get("quantization")
+        return self.manifest.get("quantization")
 
     @cached_property
     def gpt3(self) -> Gpt3Folder | None:
@@ -112,19 +148,47 @@ class ModelFiles:
     @cached_property
     def config(self) -> Any:
         """The transformers config of the model, or of an adapter's base model."""
+        config = copy.deepcopy(self.published_config)
+        if self.resized_vocabulary:
+            config.get_text_config().vocab_size = self.resized_vocabulary
+        return config
+
+    @cached_property
+    def published_config(self) -> Any:
+        """The config as the base model's files had it when it was first read."""
         from transformers import AutoConfig
 
         with self.loading():
-            return (
-                self.gpt3.config
-                if self.gpt3
-                else AutoConfig.from_pretrained(**self._pretrained_arguments(self.base_location))
-            )
+            if self.gpt3:
+                return self.gpt3.config
+            return AutoConfig.from_pretrained(**self._pretrained_arguments(self.base_location))
+
+    @cached_property
+    def resized_vocabulary(self) -> int | None:
+        """The number of embeddings that an adapter was trained with, if its base model has another."""
+        with self.loading():
+            path = self.own_file("adapter_model.safetensors") if self.adapter is not None else None
+            if path is None:
+                return None
+            with safe_open(path, "pt") as file:
+                sizes = [file.get_slice(name).get_shape()[0] for name in file.keys() if _EMBEDDINGS.search(name)]  # noqa: SIM118
+        published = getattr(self.published_config.get_text_config(), "vocab_size", None)
+        return sizes[0] if sizes and sizes[0] != published else None
+
+    @cached_property
+    def manifest(self) -> dict[str, Any]:
+        """What this package wrote about the folder when it exported it, or else `{}`."""
+        with self.loading():
+            return read_manifest(self.own_file)
 
     @cached_property
     def has_towers(self) -> bool:
         """Whether this is a multimodal model, of which only the language model is trained."""
         return False
+
+    def tokenizer_options(self) -> dict[str, Any]:
+        """Return further arguments for the tokenizer's `from_pretrained`."""
+        return {}
 
     def load_tokenizer(self) -> Any:
         """Return the model's transformers tokenizer. An adapter that has none uses its base model's."""
@@ -135,7 +199,10 @@ class ModelFiles:
             if self.gpt3 and not adapter_has_tokenizer:
                 return self.gpt3.load_tokenizer()
             location = self.location if adapter_has_tokenizer else self.base_location
-            tokenizer = AutoTokenizer.from_pretrained(**self._pretrained_arguments(location))
+            tokenizer = AutoTokenizer.from_pretrained(
+                **self._pretrained_arguments(location), **self.tokenizer_options()
+            )
+            remember_vocabulary_files(tokenizer, location.file)
             if self.has_towers and not tokenizer.chat_template:
                 tokenizer.chat_template = processor_chat_template(self.find_file)
         # Without its files, transformers builds a tokenizer that knows only the special tokens.

@@ -1,6 +1,5 @@
 """Reads and writes what sentence-transformers adds to a model: pooling, further layers, prompts and a length limit."""
 
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from framework.core.errors import UserError
-from framework.core.files import read_json_file, read_torch_file
+from framework.core.files import read_json_file, read_torch_file, write_json_file
 from framework.data import TextFormat
 from framework.models.forward.heads.pooling import POOLINGS
 
@@ -31,6 +30,13 @@ _POOLING_FLAGS = dict(
         strict=True,
     )
 )
+# A folder's arguments could also name files or code, so only these are passed on to the tokenizer.
+_TOKENIZER_OPTIONS = {
+    *("add_bos_token", "add_eos_token", "add_prefix_space", "clean_up_tokenization_spaces", "do_lower_case"),
+    *("model_max_length", "padding_side", "strip_accents", "tokenize_chinese_chars", "truncation_side"),
+}
+# These say how a model is loaded, and change no vector beyond rounding.
+_LOADING_OPTIONS = {"attn_implementation", "dtype", "torch_dtype", "trust_remote_code", "use_cache", "use_fast"}
 _POOLED_FEATURE = "sentence_embedding"
 """sentence-transformers' name for the pooled vector, which its layers read and write by default."""
 
@@ -162,11 +168,23 @@ class SentenceFolder:
             *(f"the pooling {kind!r}" for kind in self.poolings if kind not in POOLINGS),
             *(f"a layer on {feature}" for feature in features if feature not in (None, _POOLED_FEATURE)),
             *(f"processing_kwargs.{key}" for key, value in processing.items() if value and key != "chat_template"),
+            *(f"tokenizer_args.{key}" for key in self.tokenizer_options.keys() - _TOKENIZER_OPTIONS),
+            *(f"config_args.{key}" for key in self._options("config_args", "config_kwargs").keys() - _LOADING_OPTIONS),
+            *(f"model_args.{key}" for key in self._options("model_args", "model_kwargs").keys() - _LOADING_OPTIONS),
             *(key for key in ("query_length", "document_length", "query_expansion") if self.transformer.get(key)),
             *({self.transformer.get("transformer_task", "feature-extraction")} - {"feature-extraction"}),
         ]
         if unsupported:
             raise UserError(f"it uses {unsupported[0]}, which cannot be trained here. Save it without that.")
+
+    def _options(self, older_name: str, name: str) -> dict[str, Any]:
+        return {**(self.transformer.get(older_name) or {}), **(self.transformer.get(name) or {})}
+
+    @property
+    def tokenizer_options(self) -> dict[str, Any]:
+        """The arguments with which sentence-transformers loads the tokenizer."""
+        options = self._options("tokenizer_args", "processor_kwargs")
+        return {key: value for key, value in options.items() if key not in _LOADING_OPTIONS}
 
     @property
     def dense_layers(self) -> list[Layer]:
@@ -214,15 +232,22 @@ class SentenceFolder:
                 for index, (path, layer) in enumerate(zip(paths, modules, strict=True))
             ],
             MODEL_FILE: {"similarity_fn_name": "cosine", **self.model, **self._prompt_config(text_format)},
-            _TRANSFORMER_FILES[0]: {**self.transformer, "max_seq_length": max_length},
+            _TRANSFORMER_FILES[0]: self._transformer_config(max_length),
             **{f"{path}/config.json": layer.settings for path, layer in zip(paths[1:], modules[1:], strict=True)},
         }
         for name, content in files.items():
             (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+            write_json_file(folder / name, content)
         for path, module in zip(paths[2:], layers, strict=True):
             if tensors := module.state_dict():
                 save_file(tensors, folder / path / "model.safetensors")
+
+    def _transformer_config(self, max_length: int) -> dict[str, Any]:
+        config = {**self.transformer, "max_seq_length": max_length}
+        for name in ("tokenizer_args", "processor_kwargs"):
+            if "model_max_length" in (config.get(name) or {}):  # It wins over `max_seq_length`.
+                config[name] = {**config[name], "model_max_length": max_length}
+        return config
 
     def _pooling_config(self, hidden_size: int) -> dict[str, Any]:
         config: dict[str, Any] = {"word_embedding_dimension": hidden_size, "include_prompt": self.pools_prompt}

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,14 +14,22 @@ from framework.core.config.checker import Name
 from framework.core.config.schema import Export, Hub, Lora, Quantization
 from framework.core.errors import ConfigError
 from framework.core.registry import Registry
+from framework.core.runtime.device import Runtime
 from framework.models.export.manifest import RunSummary, write_manifest
 from framework.models.export.published import keep_dequantized_towers, remember_published_files
 from framework.models.export.weights import export_folders, export_model
-from framework.models.loading.fingerprint import fingerprint
+from framework.models.forward.packed import PackedModel
+from framework.models.forward.scorer import LabelScorer
+from framework.models.loading.fingerprint import Fingerprint, fingerprint
 from framework.models.loading.mapped import appearing_as_fp32, restore_constants, stored_dtype
 from framework.models.loading.model_files import ModelFiles
-from framework.models.loading.tower_adapters import add_new_adapter, load_adapter, published_lora
-from framework.models.lora import base_model_of, check_lora, has_adapter
+from framework.models.loading.tower_adapters import (
+    add_configured_adapter,
+    add_new_adapter,
+    load_adapter,
+    published_lora,
+)
+from framework.models.lora import base_model_of, check_lora, has_adapter, note_resized_embeddings
 from framework.models.quantization.checkpoints import bitsandbytes_kind, load_dequantized, saved_settings
 from framework.models.quantization.checks import check_quantization
 from framework.models.towers import detach_towers, freeze_towers, hiding_towers, is_in_tower, is_multimodal
@@ -55,6 +64,8 @@ class ModelSource(ModelFiles):
     """The name prefixes of weights that a checkpoint may lack."""
     mapped = False
     """Whether to leave the weights in their files, for a strategy that copies out only its shard."""
+    peft_config: dict[str, Any] | None = None
+    """The whole config of a new adapter, in place of `lora`, with which a checkpoint rebuilds one that a user made."""
 
     def __init__(
         self,
@@ -77,6 +88,7 @@ class ModelSource(ModelFiles):
         if self.has_towers:
             freeze_towers(base_model_of(model))
         self.adapter = model.active_peft_config.to_dict() if has_adapter(model) else None
+        self.resized_vocabulary = None
 
     def check(self) -> None:
         """Raise a ConfigError for anything that would stop `load_model` and can be seen without the weights."""
@@ -106,8 +118,8 @@ class ModelSource(ModelFiles):
                 detach_towers(model)
         return model
 
-    def _build_from_config(self) -> Any:
-        config = copy.deepcopy(self.config)
+    def _build_from_config(self, config: Any = None) -> Any:
+        config = copy.deepcopy(self.config if config is None else config)
         return self._auto_class.from_config(config, dtype=torch.float32, trust_remote_code=self.trust_remote_code)
 
     @cached_property
@@ -131,12 +143,13 @@ class ModelSource(ModelFiles):
             if self.lora and self.adapter is None:
                 return add_new_adapter(self.loaded, self.lora, self.lora_task)
             return self.loaded
-        with self.loading():
-            for location in {self.location, self.base_location}:
-                location.fetch_weights()
+        self.fetch_weights()
         model = self._load_base()
         # An exported adapter records this name, which must lead to its base model from any working directory.
         model.name_or_path = self.base_location.portable_name
+        if self.resized_vocabulary:
+            model.resize_token_embeddings(self.resized_vocabulary, mean_resizing=False)  # The adapter fills them.
+            note_resized_embeddings(model)
         with appearing_as_fp32(model):
             return self._with_adapter(model)
 
@@ -144,6 +157,8 @@ class ModelSource(ModelFiles):
         if self.adapter is not None:
             with self.loading():
                 return load_adapter(model, self.location)
+        if self.peft_config is not None:
+            return add_configured_adapter(model, self.peft_config)
         if self.lora is not None:
             model = add_new_adapter(model, self.lora, self.lora_task)
             model.active_peft_config.revision = self.revision
@@ -157,6 +172,42 @@ class ModelSource(ModelFiles):
         an adapter does not.
         """
         return model
+
+    def plain_packed(self, model: Any, runtime: Runtime) -> PackedModel:
+        """Give `model` this kind of source's usual head, with no fast path. Exports are checked through it."""
+        raise NotImplementedError
+
+    def check_base_weights(self, loaded: Fingerprint) -> None:
+        """Refuse an exported adapter whose base model is no longer the one that it was trained on."""
+        if self.expected_base not in (None, loaded.base):
+            raise ConfigError(
+                f"{self.key}.name_or_path: '{self.name}' was trained on other weights than '{self.base_location.name}' "
+                "has now. Restore them, or name their new place in its adapter_config.json. To use it on these "
+                "weights anyway, remove base_weights from its configuration.json."
+            )
+
+    @property
+    def expected_base(self) -> str | None:
+        """The hash of the weights that an exported adapter was trained on, if it has recorded them."""
+        return self.manifest.get("base_weights") if self.is_located and self.adapter is not None else None
+
+    def note_published_files(self, model: Any) -> None:
+        """Compare a model that the user's code has built with the files that it names, for the sake of its exports.
+
+        They get those files' processor, and an adapter gets the embeddings if these have been resized.
+        """
+        base = base_model_of(model)
+        if not base.name_or_path:
+            return
+        files = ModelSource(base.name_or_path, self.revision, self.hub) if self.loaded is not None else self
+        with suppress(ConfigError), files.loading():  # The model need not have come from any files.
+            vocabularies = {
+                getattr(c.get_text_config(), "vocab_size", 0) for c in (files.published_config, base.config)
+            }
+            if len(vocabularies) > 1:
+                note_resized_embeddings(model)
+            if self.loaded is not None:
+                remember_published_files(base, files.location, holds_all_weights=True)
 
     def had_weights_hash(self, saved: str) -> bool:
         """Return whether release 0.1.0 gave these weights the hash `saved`, which is not their `fingerprint` now.
@@ -202,19 +253,22 @@ class ModelSource(ModelFiles):
         load = partial(
             self._auto_class.from_pretrained,
             **self._pretrained_arguments(self.base_location),
+            config=copy.deepcopy(self.published_config),
             attn_implementation="eager" if soft_cap else None,
             output_loading_info=True,
         )
+        keeps_dtype = self.mapped and not self._adapter_reads_weights
+        build = partial(self._build_from_config, self.published_config)
         with self.loading():
             if saved_settings(self.config):
                 dtype = self.config.dtype or stored_dtype(self.find_file)
-                model, report = load_dequantized(load, self.config, dtype, self._build_from_config)
-                keep_dequantized_towers(model if self.mapped else model.float(), self.meta_model)
+                model, report = load_dequantized(load, self.published_config, dtype, build)
+                keep_dequantized_towers(model if keeps_dtype else model.float(), self.meta_model)
             else:
-                dtype = stored_dtype(self.find_file) if self.mapped else torch.float32
+                dtype = stored_dtype(self.find_file) if keeps_dtype else torch.float32
                 model, report = load(dtype=dtype)
         if dtype != torch.float32:
-            restore_constants(model, self._build_from_config)
+            restore_constants(model, build)
         if self.has_towers:
             with self.loading():
                 detach_towers(model)
@@ -224,7 +278,18 @@ class ModelSource(ModelFiles):
                 f"{self.key}.name_or_path: '{self.name}' lacks {len(missing)} of the model's weights, such as "
                 f"{missing[0]}, which would start from noise. Use a whole model of this kind."
             )
+        with self.loading():
+            remember_published_files(model, self.base_location)
         return model
+
+    @property
+    def _adapter_reads_weights(self) -> bool:
+        """Whether adding the adapter copies or changes weights of the model, which must then be in fp32."""
+        adapter = self.adapter or self.peft_config or {}
+        is_plain = adapter.get("init_lora_weights", True) in (True, False, "gaussian") and not self.resized_vocabulary
+        return not is_plain or any(
+            map(adapter.get, ("modules_to_save", "trainable_token_indices", "layer_replication"))
+        )
 
 
 @MODELS.register_module(module_name="gpt3")
@@ -251,12 +316,8 @@ class CausalLMSource(ModelSource):
             freeze_towers(base)
         return model
 
-    def _load_base(self) -> Any:
-        model = super()._load_base()
-        if not self.gpt3:
-            with self.loading():
-                remember_published_files(model, self.base_location.file)
-        return model
+    def plain_packed(self, model: Any, runtime: Runtime) -> PackedModel:
+        return LabelScorer(model, runtime, "single", None)
 
     def had_weights_hash(self, saved: str) -> bool:
         from transformers import MODEL_FOR_CAUSAL_LM_MAPPING

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +27,16 @@ def add_new_adapter(model: Any, lora: Lora, task: str) -> Any:
     """Add a new adapter to the language model of any transformers model, and return the peft model around it."""
     with hiding_towers(model):
         adapted = add_lora(model, published_lora(model, lora), task)
+    _exclude_towers(adapted.active_peft_config, model)
+    return adapted
+
+
+def add_configured_adapter(model: Any, settings: Mapping[str, Any]) -> Any:
+    """Add a new adapter with all of peft's `settings`, as its `adapter_config.json` would hold them."""
+    from peft import LoraConfig, get_peft_model
+
+    with hiding_towers(model):
+        adapted = get_peft_model(model, LoraConfig.from_peft_type(**settings))
     _exclude_towers(adapted.active_peft_config, model)
     return adapted
 

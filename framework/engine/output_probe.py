@@ -1,0 +1,49 @@
+"""Records what the model under training gives for a few fixed tokens, so that an export can be checked against it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from framework.core.runtime.true_fp32 import true_fp32
+from framework.data import Example, TokenSequence
+from framework.engine.engine import Engine
+from framework.engine.loading import LoadedModel
+from framework.models.forward.compile import uncompiled
+from framework.models.forward.embedder import Embedder
+from framework.models.forward.heads.labels import FullLogitsHead, LinearLabelHead
+from framework.models.forward.heads.pooling import PoolingHead
+from framework.models.forward.probe import probe_sequences
+from framework.models.forward.scorer import LabelScorer
+
+_MOST_VALUES = 64
+
+
+def take_probe(engine: Engine, model: LoadedModel | None = None) -> dict[str, Any] | None:
+    """Return the tokens, the outputs and their precision as JSON values. All ranks call it together.
+
+    Return None for a head of the user's own, whose outputs an export's plain head would not give.
+    """
+    model = model or engine.load()
+    packed, strategy = model.packed, model.strategy
+    heads = FullLogitsHead, LinearLabelHead, PoolingHead
+    if type(packed) not in (LabelScorer, Embedder) or type(packed.head) not in heads:
+        return None
+    ids = np.concatenate(probe_sequences(packed.model))[: max(2, engine.workload.longest_sequence())].tolist()
+    rows, was_training = [probe_row(ids, isinstance(packed, Embedder))], strategy.training
+    with true_fp32(), uncompiled():
+        values = strategy.eval().collect(rows, strategy.cut(rows, len(ids)))
+    strategy.train(was_training)
+    return {"input_ids": ids, "values": probe_values(values), "precision": engine.runtime.precision}
+
+
+def probe_row(input_ids: Sequence[int], is_pooled: bool) -> Example:
+    """Return the probe as a row in which every token is pooled, or every token but the first is a label."""
+    trained = np.ones(len(input_ids), bool)
+    trained[0] = is_pooled
+    return Example(0, "the probe", [[TokenSequence(np.array(input_ids, np.int32), trained)]])
+
+
+def probe_values(outputs: Tensor) -> list[float]:
+    return outputs.flatten()[:_MOST_VALUES].float().tolist()

@@ -1,0 +1,31 @@
+"""Finds out whether a model under LoRA can learn to write the token that ends an answer."""
+
+from typing import Any
+
+import torch
+
+from framework.models.lora import base_model_of
+
+_ROWS_AT_ONCE = 4096
+# A row that is this much nearer to another, or to zero or the mean, than rows usually are has never been trained.
+_NEAR = 0.05
+
+
+@torch.no_grad()
+def cannot_learn_token(model: Any, token: int) -> bool:
+    """Return whether the output layer is frozen, and its row for `token` has never been trained.
+
+    Pre-training leaves the rows of unused tokens at zero, or pushes them all the same way, and resizing puts new ones
+    at the mean. No hidden state can then make such a token likelier than its twins.
+    """
+    layer = base_model_of(model).get_output_embeddings()
+    if layer is None or any(parameter.requires_grad for parameter in layer.parameters()):
+        return False
+    weight = layer.weight
+    if token >= len(weight):
+        return False
+    row, parts = weight[token].float(), weight.split(_ROWS_AT_ONCE)
+    distances = torch.cat([(part.float() - row).norm(dim=1) for part in parts])
+    mean = sum(part.float().sum(0) for part in parts) / len(weight)
+    usual, distances[token] = distances.median(), torch.inf
+    return bool(min(distances.min(), row.norm(), (row - mean).norm()) < _NEAR * usual)

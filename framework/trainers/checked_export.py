@@ -1,0 +1,141 @@
+"""Every export is written aside, loaded again and compared with the trained model, before it is put in place."""
+
+import shutil
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from framework.core.config.schema import Export
+from framework.core.console import warn
+from framework.core.errors import TrainingError, first_line
+from framework.core.files import staged_folder, writing
+from framework.core.runtime.device import pick_runtime
+from framework.core.runtime.host_memory import free_host_memory
+from framework.data import Batch
+from framework.engine.output_probe import probe_row, probe_values
+from framework.models import ModelSource, model_source
+from framework.models.forward.recurrent import enable_tree_recurrence, plain_recurrent_kernels
+from framework.models.layers import decoder_layers
+from framework.models.lora import fused_experts
+from framework.models.quantization.marks import mark_quantized, round_as_marked
+
+# The median difference that passes, as a share of the outputs' standard deviation, by the coarsest dtype involved.
+_TOLERANCES = {"fp32": 1e-3, "fp16": 3e-2, "bf16": 0.15}
+
+
+@dataclass(frozen=True)
+class ExportCheck:
+    """What an export must give when it is loaded again.
+
+    Attributes:
+        source: The run's model.
+        probe: What `take_probe` returned for the trained model.
+        settings: How the export is written.
+        is_binding: Whether a difference is an error. With the user's own code in the model it is only a warning, since
+            plain transformers cannot know that code.
+    """
+
+    source: ModelSource
+    probe: Mapping[str, Any]
+    settings: Export
+    is_binding: bool
+
+    def problem(self, folder: Path) -> str | None:
+        """Load `folder` on the CPU, and return why it is not the trained model, or None if it is."""
+        try:
+            with warnings.catch_warnings(), torch.random.fork_rng([]):
+                warnings.simplefilter("ignore")  # The run has shown them when it loaded its own model.
+                actual = self._outputs(folder)
+        except Exception as error:  # A folder can fail to load in any number of ways.
+            return f"it cannot be loaded again: {first_line(error).replace(str(folder), 'the export').rstrip('.')}"
+        if actual is None:
+            warn("the export is not loaded again to be checked, since the host's memory is too short for that.")
+            return None
+        expected = torch.tensor(self.probe["values"])
+        distance = float((torch.tensor(actual) - expected).abs().median())
+        tolerance = max(_TOLERANCES[self.probe["precision"]], _TOLERANCES[self.settings.dtype])
+        # The outputs of an untrained model hardly vary, and then their own rounding sets the limit.
+        limit = tolerance * max(float(expected.std(correction=0)), 0.1 * float(expected.abs().mean()))
+        if distance <= limit:
+            return None
+        return f"its outputs differ from the trained model's by {distance:.3g}, and rounding explains {limit:.3g}"
+
+    def _outputs(self, folder: Path) -> list[float] | None:
+        is_embedder = self.source.auto_class == "AutoModel"
+        section = {"name_or_path": str(folder), "trust_remote_code": self.source.trust_remote_code}
+        source = model_source({"type": "embedding" if is_embedder else "causal-lm", **section})
+        if source.adapter is not None and self.source.is_located:
+            source.base_location = self.source.base_location
+        if _unmapped_bytes(source.meta_model) > free_host_memory():
+            return None
+        source.mapped = True
+        model = source.complete(source.load_model()).eval()
+        if source.frozen_format:
+            mark_quantized(model, source.quantization)
+        _compute_in_fp32(model)
+        enable_tree_recurrence(model)  # Only then can it be kept from an installed kernel, which needs a GPU.
+        with torch.no_grad(), plain_recurrent_kernels():
+            packed = source.plain_packed(model, pick_runtime("cpu", "fp32"))
+            return probe_values(packed(Batch([probe_row(self.probe["input_ids"], is_embedder)])))
+
+
+def export_checked(target: Path, scratch: Path, write: Callable[[Path], None], check: ExportCheck | None) -> None:
+    """Replace `target` with what `write` puts into an empty folder in `scratch`, if that passes the `check`.
+
+    Raises:
+        TrainingError: It cannot be written, or it fails the check. It is then kept beside `target`.
+    """
+    fix = "The checkpoints are intact: free some space and run again."
+    with writing(target, fix), staged_folder(target, scratch) as stage:
+        write(stage)
+        if check is None or (problem := check.problem(stage)) is None:
+            return
+        if not check.is_binding:
+            warn(f"without your own code, {target} is not the model that was trained: {problem}.")
+            return
+        kept = target.with_name(f"{target.name}-unverified")
+        shutil.rmtree(kept, ignore_errors=True)
+        stage.rename(kept)
+        raise TrainingError(
+            f"the export is not the model that was trained: {problem}. It is in {kept}, and the checkpoints are "
+            "intact. Check that the model's config describes its modules, and that its base has not changed."
+        )
+
+
+def _unmapped_bytes(model: Any) -> int:
+    """Return the most that a mapped model takes. Fused experts are put together from several tensors as they load."""
+    layers = decoder_layers(model)
+    sizes = [sum(parameter.numel() for parameter in layer.parameters()) for layer in layers]
+    outside = sum(parameter.numel() for parameter in model.parameters()) - sum(sizes)
+    experts = sum(model.get_parameter(name).numel() for name in fused_experts(model))
+    return 4 * (outside + experts + max(sizes, default=0))
+
+
+def _compute_in_fp32(model: nn.Module) -> None:
+    """Widen each layer's weights only while it runs, so that the others stay in their files."""
+    stored: list[tuple[Tensor, Tensor]] = []
+
+    def widen(layer: nn.Module, arguments: Any) -> None:
+        for parameter in layer.parameters():
+            stored.append((parameter, parameter.data))
+            round_as_marked(parameter)
+            parameter.data = parameter.data.float() if parameter.is_floating_point() else parameter.data
+
+    def restore(layer: nn.Module, arguments: Any, output: Any) -> None:
+        while stored:
+            parameter, parameter_data = stored.pop()
+            parameter.data = parameter_data
+
+    in_layers: set[Tensor] = set()
+    for layer in decoder_layers(model):
+        layer.register_forward_pre_hook(widen)
+        layer.register_forward_hook(restore)
+        in_layers.update(layer.parameters())
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_floating_point() and tensor not in in_layers:
+            tensor.data = tensor.data.float()

@@ -1,0 +1,201 @@
+"""`RunIdentity`: all that a run was made from, taken once at its start."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Mapping
+from importlib.metadata import version
+from typing import Any, get_args
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from framework.core.config.recipe import differences, recipe_changes
+from framework.core.config.schema import Change
+from framework.core.console import warn
+from framework.core.errors import ConfigError, UserError, bullets
+from framework.core.runtime import distributed
+from framework.core.user_code import describe_code
+from framework.engine import Engine
+from framework.losses import LOSSES
+from framework.models import Fingerprint, model_source
+from framework.models.lora import has_adapter
+from framework.objectives import Objective
+from framework.optim import LR_SCHEDULERS, OPTIMIZERS
+
+# These say how an optimizer computes, or where an adapter came from, and not what either does.
+_IGNORED_OF_OPTIMIZERS = {"params", "param_names", "fused", "foreach", "capturable", "initial_lr"}
+_IGNORED_OF_ADAPTERS = {"base_model_name_or_path", "revision", "peft_version", "inference_mode", "auto_mapping"}
+_JSON_TYPES = bool, int, float, str, tuple, list, type(None)
+
+
+class RunIdentity:
+    """The recipe, the content of the data and the models, and the user's code. Resuming and exports check it.
+
+    Files are compared by what they hold, so they may move. A part that a saved identity lacks is not compared.
+
+    Args:
+        objective: The run's objective.
+        engine: The run's engine.
+        optimizers: The optimizer and the scheduler that the caller has built, or None for each.
+        components: Further classes or functions that shape the result, such as the trainer's class.
+
+    Attributes:
+        contents: The hashes of data and weights, by the config key that names them.
+        details: The other parts, as JSON values.
+    """
+
+    def __init__(
+        self,
+        objective: Objective,
+        engine: Engine,
+        optimizers: tuple[Optimizer | None, LRScheduler | None],
+        *components: Any,
+    ) -> None:
+        self.objective, self.engine, self.cfg = objective, engine, objective.cfg
+        train = self.cfg.train
+        code = describe_code(
+            *components,
+            objective,
+            objective.source,
+            *map(LOSSES.get, _types_in(train.loss)),
+            optimizers[0] or OPTIMIZERS.get(train.optimizer.type),
+            optimizers[1] or LR_SCHEDULERS.get(train.lr_scheduler.type),
+            *getattr(optimizers[1], "lr_lambdas", ()),
+        )
+        self.contents: dict[str, str] = {}
+        self.details: dict[str, Any] = {"code": code, "optimizers": _describe_optimizers(*optimizers)}
+
+    def add_data(self) -> None:
+        """Add the training rows and the tokenizer. All ranks call it together."""
+        self.contents["dataset.train"] = self.objective.data.train.fingerprint()
+        if len(set(distributed.gather(self.contents["dataset.train"]))) > 1:
+            raise ConfigError("dataset.train: the ranks have read different rows. Give every machine the same files.")
+        self.details["tokenizer"] = vocabulary_hash(self.objective.data.tokenizer)
+
+    def add_models(self, reference: Fingerprint | None) -> None:
+        """Add the loaded model, and any separate `reference`."""
+        own, model = self.engine.fingerprint, self.engine.setup.model
+        for key, fingerprint in (("ref_model", reference), ("model", own)):
+            if fingerprint is not None:
+                self.contents[f"{key}.name_or_path"] = fingerprint.weights
+                self.details[f"{key}.config"] = fingerprint.settings
+                self.details["code"] |= fingerprint.code
+        adapter = model.active_peft_config.to_dict() if has_adapter(model) else None
+        self.details |= {
+            "base_weights": own.base,
+            "left_out_weights": own.left_out,
+            "peft_config": json.loads(json.dumps(adapter, default=_as_json)),
+            "is_as_configured": self.engine.setup.is_as_configured,
+            "has_model_code": self.engine.has_users_model_code,
+            "transformers": version("transformers"),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the entries that a checkpoint's `state.json` and the work folder's `identity.json` keep."""
+        return {"config": self.cfg.to_dict(), "contents": self.contents, "identity": self.details}
+
+    def require_same(self, saved: Mapping[str, Any], problem: str, warns: bool = True) -> None:
+        """Raise a UserError that starts with `problem` if a part that is known so far differs from the `saved` one."""
+        meant = self.cfg.train.resume_despite
+        meant = [meant] if isinstance(meant, str) else meant
+        changes = distributed.gather([(_kind_of(line), line) for line in self._changes(saved)])[0]
+        if refused := [(kind, line) for kind, line in changes if kind not in meant]:
+            advice = "Change these back to continue it, or set another train.work_dir to start anew."
+            if all(kind for kind, _ in refused):
+                kinds = json.dumps(sorted({kind for kind, _ in changes if kind}))
+                advice += f" If they are meant, go on with train.resume_despite='{kinds}'."
+            raise UserError(f"{problem}:\n{bullets([line for _, line in refused])}\n{advice}")
+        if changes and warns:
+            warn(f"going on despite these changes:\n{bullets([line for _, line in changes])}")
+
+    def has_content(self, key: str, saved_hash: str, present_hash: str) -> bool:
+        """Return whether the content that the config's `key` names is what a checkpoint has `saved_hash` for."""
+        if saved_hash == present_hash:
+            return True
+        if key == "ref_model.name_or_path":
+            return model_source(self.cfg.ref_model, "ref_model").had_weights_hash(saved_hash)
+        return key == "model.name_or_path" and self.engine.setup.source.had_weights_hash(saved_hash)
+
+    def model_changes(self, saved: Mapping[str, Any]) -> list[str]:
+        """Return how the loaded model's config and adapter differ from those of the `saved` identity."""
+        before, now = saved.get("identity", {}), self.details
+        lines: list[str] = []
+        for key in ("model.config", "ref_model.config"):
+            if key in before and key in now:
+                lines += (f"{key}.{line}" for line in differences(before[key], now[key]))
+        # An adapter of the config's is compared there, where peft's own names for its layers do not matter.
+        if "peft_config" in before.keys() & now.keys() and not (before["is_as_configured"] and now["is_as_configured"]):
+            adapters = [{"peft_config": _without(side["peft_config"], _IGNORED_OF_ADAPTERS)} for side in (before, now)]
+            lines += differences(*adapters)
+        return lines
+
+    def _changes(self, saved: Mapping[str, Any]) -> Iterator[str]:
+        before, now = saved.get("identity", {}), self.details
+        yield from recipe_changes(saved["config"], self.cfg.to_dict())
+        for key, content_hash in self.contents.items():
+            if not self.has_content(key, saved.get("contents", {}).get(key, content_hash), content_hash):
+                yield f"{key}: its content differs"
+        yield from self.model_changes(saved)
+        for key, line in (
+            ("tokenizer", "tokenizer: its vocabulary differs"),
+            ("left_out_weights", "model.name_or_path: its towers or other untrained layers differ"),
+        ):
+            if key in before and key in now and before[key] != now[key]:
+                yield line
+        if "optimizers" in before:
+            yield from differences({"optimizers": before["optimizers"]}, {"optimizers": now["optimizers"]})
+        if "code" in before:
+            # The code inside the model is known only once that is loaded.
+            names = now["code"].keys() | (before["code"].keys() if "base_weights" in now else set())
+            for name in sorted(names):
+                was, is_now = before["code"].get(name), now["code"].get(name)
+                if was != is_now:
+                    yield f"code: {name} {'is new' if not was else 'has been edited' if is_now else 'is gone'}"
+
+
+def vocabulary_hash(tokenizer: Any) -> str:
+    """Return a hash of a tokenizer's tokens and their ids."""
+    return hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()
+
+
+def _kind_of(line: str) -> str | None:
+    """Return the value of `train.resume_despite` that allows this change, if any does."""
+    return next((kind for kind in get_args(Change) if re.match(rf"{re.escape(kind)}[.:]", line)), None)
+
+
+def _types_in(section: Any) -> Iterator[str]:
+    """Yield the type of a component's section, and of each section inside it."""
+    if isinstance(section, Mapping) and isinstance(section.get("type"), str):
+        yield section["type"]
+    for part in section.values() if isinstance(section, Mapping) else section if isinstance(section, list) else ():
+        yield from _types_in(part)
+
+
+def _describe_optimizers(optimizer: Optimizer | None, scheduler: LRScheduler | None) -> dict[str, Any]:
+    """Return the settings of the caller's own optimizer and scheduler, before a step changes them."""
+    described: dict[str, Any] = {"optimizer": None, "scheduler": None}
+    if optimizer is not None:
+        groups = {
+            f"group {number}": _without(group, _IGNORED_OF_OPTIMIZERS) | {"lr": group.get("initial_lr", group["lr"])}
+            for number, group in enumerate(optimizer.param_groups)
+        }
+        described["optimizer"] = {"type": type(optimizer).__name__, "groups": len(groups), **groups}
+    if scheduler is not None:
+        settings = {name: value for name, value in vars(scheduler).items() if isinstance(value, _JSON_TYPES)}
+        progress = {name for name in settings if name.startswith("_") or name in ("last_epoch", "optimizer")}
+        described["scheduler"] = {"type": type(scheduler).__name__, **_without(settings, progress)}
+    return json.loads(json.dumps(described, default=_as_json))
+
+
+def _without(mapping: Mapping[str, Any] | None, keys: set[str]) -> Any:
+    return None if mapping is None else {key: value for key, value in mapping.items() if key not in keys}
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, set | frozenset):
+        return sorted(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    # transformers gives its schedules their lengths as the keywords of a partial function.
+    return getattr(value, "keywords", type(value).__name__)
