@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 import deepspeed  # noqa: F401
+import megatron.core  # noqa: F401
 import peft  # noqa: F401
 import torch
 
@@ -33,6 +34,9 @@ RUNS = [
     ("dpo", 2, []),
     ("embedding", 2, []),
     ("sft", 3, []),
+    ("dpo", 2, ["parallel.type=FullyShardedDataParallel"]),
+    ("sft", 2, ['parallel={"type": "DeepSpeed", "stage": 3}']),
+    ("kto", 2, ["megatron.pipeline_model_parallel_size=2"]),
 ]
 
 
@@ -128,7 +132,7 @@ def soak(kills):
             finished += 1
         shutil.rmtree("unbroken")
         total += done
-        print(f"{kind} on {processes}: {done} kills in {finished} runs, all equal to the unbroken one", flush=True)
+        print(f"{kind} on {processes}", *options, f"- {done} kills in {finished} runs, none lost", flush=True)
     print(f"{total} kills, none lost")
 
 
