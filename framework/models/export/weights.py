@@ -31,7 +31,7 @@ def export_folders(model: Any, folder: Path) -> list[Path]:
 @contextmanager
 def _without_importing_deepspeed() -> Iterator[None]:
     """Saving asks accelerate to unwrap the model, which imports any DeepSpeed. That is slow, and may fail."""
-    with mock.patch("accelerate.utils.other.is_deepspeed_available", lambda: "deepspeed" in sys.modules):
+    with mock.patch("accelerate.utils.other.is_deepspeed_available", return_value="deepspeed" in sys.modules):
         yield
 
 
