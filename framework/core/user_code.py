@@ -7,11 +7,13 @@ name and the file's other definitions do not count. A constant counts by the sta
 import ast
 import functools
 import hashlib
+import importlib.util
 import inspect
 import sys
 import sysconfig
 import textwrap
 from collections.abc import Iterator
+from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -61,8 +63,11 @@ def _is_users(definition: Any, package: str | None) -> bool:
     """Return whether it is no library's. Of installed packages, only the component's own `package` counts."""
     module = definition if isinstance(definition, ModuleType) else sys.modules.get(definition.__module__)
     own_package, path = _package_of(definition), getattr(module, "__file__", None) or ""
-    is_installed = path.startswith(_INSTALLED) or "site-packages" in path
-    return own_package not in _LIBRARIES and (own_package == package or not is_installed)
+    return own_package not in _LIBRARIES and (own_package == package or not _is_installed(path))
+
+
+def _is_installed(path: str) -> bool:
+    return path.startswith(_INSTALLED) or "site-packages" in path
 
 
 class _Walk:
@@ -74,7 +79,14 @@ class _Walk:
 
     def add(self, component: Any, package: str) -> None:
         definition = _definition_of(component)
-        if definition in self._seen or not _is_users(definition, package):
+        if not _is_users(definition, package):
+            return
+        if isinstance(component, functools.partial):
+            given = [
+                value for value in (*component.args, *component.keywords.values()) if isinstance(value, int | float)
+            ]
+            self.found.setdefault(definition.__qualname__, set()).add(repr(given))
+        if definition in self._seen:
             return
         self._seen.add(definition)
         if inspect.ismethod(component):  # It may call any other method of its object.
@@ -94,6 +106,7 @@ class _Walk:
                 self.add(member, package)
         if (tree := _parsed(cls)) is not None:
             namespace = vars(sys.modules[cls.__module__])
+            self._add_names({cls.__name__}, namespace, package)  # Its attributes may be set after it.
             for statement in tree.body[0].body:
                 if isinstance(statement, ast.Assign | ast.AnnAssign):
                     self._add_statement(cls.__qualname__, statement, namespace, package)
@@ -104,6 +117,8 @@ class _Walk:
         self.found.setdefault(function.__qualname__, set()).add(text)
         names = set(_names(function.__code__)) if tree is None else set(_names_in(tree))
         self._add_names(names, function.__globals__, package)
+        for module, imported in _imports_in(tree, function.__globals__.get("__package__")):
+            self._add_names(imported | _attributes(names), vars(module), package)
         for cell in function.__closure__ or ():
             try:
                 if isinstance(cell.cell_contents, FunctionType):
@@ -122,8 +137,7 @@ class _Walk:
             if isinstance(value, ModuleType):
                 if _is_users(value, package) and (marker := (value, *sorted(names))) not in self._seen:
                     self._seen.add(marker)
-                    attributes = {name for name in names if name.startswith(".")}
-                    self._add_names(attributes | {name[1:] for name in attributes}, vars(value), package)
+                    self._add_names(_attributes(names), vars(value), package)
                 continue
             self.add(value, package)
             statements = _assignments(sys.modules.get(namespace.get("__name__", ""))).get(name, [])
@@ -147,19 +161,43 @@ def _parsed(definition: Any) -> Any:
 
 
 def _assignments(module: ModuleType | None) -> dict[str, list[ast.stmt]]:
-    """Return the statements outside functions and classes that set each global of a module."""
+    """Return the statements outside functions and classes that set each global or its parts, and their `if`s."""
     tree = None if module is None else _parsed(module)
     found: dict[str, list[ast.stmt]] = {}
-    waiting = [] if tree is None else list(tree.body)
+    waiting: list[tuple[ast.AST, list[ast.stmt]]] = [] if tree is None else [(tree, [])]
     while waiting:
-        node = waiting.pop()
+        node, conditions = waiting.pop()
         if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign):
-            for part in ast.walk(node):
-                if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):
-                    found.setdefault(part.id, []).append(node)
+            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                for name in (part.id for part in ast.walk(target) if isinstance(part, ast.Name)):
+                    found.setdefault(name, []).extend([node, *conditions])
         elif not isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
-            waiting += ast.iter_child_nodes(node)
+            if isinstance(node, ast.If):
+                conditions = [*conditions, ast.Expr(node.test)]
+            waiting += [(child, conditions) for child in ast.iter_child_nodes(node)]
     return found
+
+
+def _imports_in(tree: ast.AST | None, package: str | None) -> Iterator[tuple[ModuleType, set[str]]]:
+    """Import the user's own modules that a function imports when it runs, and yield each with the names it takes."""
+    for node in ast.walk(tree) if tree is not None else ():
+        if isinstance(node, ast.ImportFrom):
+            wanted = {"." * node.level + (node.module or ""): {alias.name for alias in node.names}}
+        elif isinstance(node, ast.Import):
+            wanted = {alias.name: set() for alias in node.names}
+        else:
+            continue
+        for name, names in wanted.items():
+            with suppress(Exception):  # The function will report that itself, if it ever gets there.
+                top = importlib.util.resolve_name(name, package).split(".")[0]
+                spec = None if top in _LIBRARIES else importlib.util.find_spec(top)
+                if spec is not None and not _is_installed(spec.origin or ""):
+                    yield importlib.import_module(name, package), names
+
+
+def _attributes(names: set[str]) -> set[str]:
+    """Return the attributes among `names`, each also as a name that may be looked up in a module."""
+    return {form for name in names if name.startswith(".") for form in (name, name[1:])}
 
 
 def _names_in(tree: ast.AST) -> Iterator[str]:

@@ -93,10 +93,11 @@ class CachedReference:
         return {"seconds": seconds, "cached": scored == 0, "rows": rows, "scored": scored}
 
     def _identity(self, model: LoadedModel) -> str:
-        """Return the model's hash. If the user's code takes part in it, that code and its outputs count too."""
+        """Return the model's hash. If the user's code builds it or runs in it, that code and its outputs count too."""
         setup = self.engine.setup
         builders = [self.source] if self.source is not None else [setup.source, setup.build_model]
-        if not (code := self.fingerprint.code | describe_code(*builders, self.engine.workload.pack)):
+        code = self.fingerprint.code | describe_code(*builders, self.engine.workload.pack)
+        if not code and (self.source is not None or setup.is_as_configured):
             return self.fingerprint.whole
         parts = [self.fingerprint.whole, sorted(code.items()), take_probe(self.engine, model)]
         return distributed.gather(hashlib.sha256(json.dumps(parts).encode()).hexdigest())[0]

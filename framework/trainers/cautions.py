@@ -56,13 +56,14 @@ def _warn_of_dropped_head(objective: Objective) -> None:
 
 
 def _warn_of_template_options(objective: Objective, encoder: Encoder) -> None:
-    words = set(re.findall(r"[A-Za-z_]\w*", str(encoder.tokenizer.chat_template).replace("\\n", " ")))
+    template = str(encoder.tokenizer.chat_template).replace("\\n", " ")
+    words, texts = set(re.findall(r"[A-Za-z_]\w*", template)), re.findall(r"""['"](\w+)\\?['"]""", template)
     for name, value in objective.cfg.preprocessor.chat_template_kwargs.items():
         key = f"preprocessor.chat_template_kwargs.{name}"
         if name not in words:
             hint = suggest(name, words)
             warn(f"{key}: the chat template never reads it. {hint if hint.startswith('Did') else 'Remove it.'}")
-        elif isinstance(value, str) and value.lower() in ("false", "no", "off"):
+        elif isinstance(value, str) and value.lower() in ("false", "no", "off") and value not in texts:
             warn(f'{key}: it is the text "{value}", which a template takes for true. Write false, without quotes.')
 
 

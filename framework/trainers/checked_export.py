@@ -38,12 +38,15 @@ class ExportCheck:
         settings: How the export is written.
         is_binding: Whether a difference is an error. With the user's own code in the model it is only a warning, since
             plain transformers cannot know that code.
+        includes_adapter: Whether to check the adapter beside a merged model too. One that the user's code has made
+            may depend on more than its files hold, as after a random PiSSA initialisation.
     """
 
     source: ModelSource
     probe: Mapping[str, Any]
     settings: Export
     is_binding: bool
+    includes_adapter: bool = False
 
     def problem(self, folder: Path) -> str | None:
         """Load `folder` on the CPU, and return why it is not the trained model, or None if it is."""
@@ -93,10 +96,18 @@ def export_checked(target: Path, scratch: Path, write: Callable[[Path], None], c
     fix = "The checkpoints are intact: free some space and run again."
     with writing(target, fix), staged_folder(target, scratch) as stage:
         write(stage)
-        if check is None or (problem := check.problem(stage)) is None:
+        if check is None:
+            return
+        problem = check.problem(stage)
+        if problem is None and check.includes_adapter and (of_adapter := check.problem(stage / "adapter")):
+            warn(f"{target / 'adapter'} on its base is not the model that was trained: {of_adapter}. Use {target}.")
+        if problem is None:
             return
         if not check.is_binding:
-            warn(f"without your own code, {target} is not the model that was trained: {problem}.")
+            warn(
+                f"{target} alone is not the model that was trained: {problem}. It lacks whatever your code did to the "
+                "model in memory, so do that again after loading it."
+            )
             return
         kept = target.with_name(f"{target.name}-unverified")
         shutil.rmtree(kept, ignore_errors=True)

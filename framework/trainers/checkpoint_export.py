@@ -122,9 +122,11 @@ def _load_as_trained(checkpoint: Checkpoint, source: ModelSource) -> Any:
     # The fingerprint covers a new head's random weights, so they are drawn as the run drew them.
     seed_everything(checkpoint.state["config"]["train"]["seed"], "model")
     another = f"{checkpoint.path} was trained from another model than '{source.name}'. Name it with --model."
+    if not identity.get("is_as_configured", True):
+        another += " If your code has changed or resized its weights, only the run's own output/ has those."
     try:
         model = source.complete(source.load_model())
-    except RuntimeError as error:  # Its tensors have other shapes than the run's config gives them.
+    except (IndexError, RuntimeError) as error:  # Its tensors have other shapes than the run's config gives them.
         raise UserError(another) from error
     found, saved_hash = fingerprint(model), checkpoint.state["contents"]["model.name_or_path"]
     if identity:
@@ -168,7 +170,10 @@ def _write_model(checkpoint: Checkpoint, source: ModelSource, folder: Path, sett
     if all(has_capability(writer, Capability.STANDARD_EXPORT) for writer in (source.export, source.save)):
         check_export_coverage(model, settings.merge_lora)
         if probe := checkpoint.state.get("probe"):
-            check = ExportCheck(source, probe, settings, not checkpoint.state["identity"]["has_model_code"])
+            includes_adapter = settings.merge_lora and source.peft_config is not None
+            check = ExportCheck(
+                source, probe, settings, not checkpoint.state["identity"]["has_model_code"], includes_adapter
+            )
     else:  # A writer of the user's own knows no marks.
         for parameter in model.parameters():
             round_as_marked(parameter)

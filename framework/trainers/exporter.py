@@ -17,6 +17,7 @@ from framework.engine.output_probe import take_probe
 from framework.models.export.coverage import check_export_coverage
 from framework.models.export.manifest import RunSummary
 from framework.models.loading.fingerprint import left_out_hash
+from framework.models.lora import has_adapter
 from framework.models.quantization.marks import round_as_marked
 from framework.objectives import Objective
 from framework.trainers.checked_export import ExportCheck, export_checked
@@ -60,7 +61,8 @@ class Exporter:
                     "copies their towers. The checkpoints are intact: restore the files and run again."
                 )
             is_binding = not self.engine.has_users_model_code and (merges or setup.is_as_configured)
-            check = ExportCheck(self.source, probe, self._settings, is_binding) if probe else None
+            includes_adapter = merges and has_adapter(setup.model) and not setup.is_as_configured
+            check = ExportCheck(self.source, probe, self._settings, is_binding, includes_adapter) if probe else None
             export_checked(target, self.folder.path, partial(self.write_model, model), check)
 
         distributed.run_on_main(write)

@@ -64,7 +64,10 @@ class RunIdentity:
             *getattr(optimizers[1], "lr_lambdas", ()),
         )
         self.contents: dict[str, str] = {}
-        self.details: dict[str, Any] = {"code": code, "optimizers": _describe_optimizers(*optimizers)}
+        self.details: dict[str, Any] = {
+            "code": code,
+            "optimizers": _describe_optimizers(*optimizers, objective.source.loaded),
+        }
 
     def add_data(self) -> None:
         """Add the training rows and the tokenizer. All ranks call it together."""
@@ -135,7 +138,8 @@ class RunIdentity:
         yield from recipe_changes(saved["config"], self.cfg.to_dict())
         for key, content_hash in self.contents.items():
             if not self.has_content(key, saved.get("contents", {}).get(key, content_hash), content_hash):
-                yield f"{key}: its content differs"
+                is_built = key == "model.name_or_path" and not self.engine.setup.is_as_configured
+                yield f"{key}: its content differs" + (". If your code draws weights, seed it" if is_built else "")
         yield from self.model_changes(saved)
         for key, line in (
             ("tokenizer", "tokenizer: its vocabulary differs"),
@@ -172,7 +176,7 @@ def _types_in(section: Any) -> Iterator[str]:
         yield from _types_in(part)
 
 
-def _describe_optimizers(optimizer: Optimizer | None, scheduler: LRScheduler | None) -> dict[str, Any]:
+def _describe_optimizers(optimizer: Optimizer | None, scheduler: LRScheduler | None, model: Any) -> dict[str, Any]:
     """Return the settings of the caller's own optimizer and scheduler, before a step changes them."""
     described: dict[str, Any] = {"optimizer": None, "scheduler": None}
     if optimizer is not None:
@@ -180,6 +184,10 @@ def _describe_optimizers(optimizer: Optimizer | None, scheduler: LRScheduler | N
             f"group {number}": _without(group, _IGNORED_OF_OPTIMIZERS) | {"lr": group.get("initial_lr", group["lr"])}
             for number, group in enumerate(optimizer.param_groups)
         }
+        names = {} if model is None else {parameter: name for name, parameter in model.named_parameters()}
+        for described_group, group in zip(groups.values(), optimizer.param_groups, strict=True):
+            members = sorted(names.get(parameter, "") for parameter in group["params"])
+            described_group["parameters"] = hashlib.sha256(repr(members).encode()).hexdigest()[:8]
         described["optimizer"] = {"type": type(optimizer).__name__, "groups": len(groups), **groups}
     if scheduler is not None:
         settings = {name: value for name, value in vars(scheduler).items() if isinstance(value, _JSON_TYPES)}

@@ -20,8 +20,17 @@ BASE = 2.0
 SCALE = BASE * 1.5
 RANK = int(os.environ.get("SOME_RANK", 0))
 
+BIG = False
+if BIG:
+    LIMIT = 5
+else:
+    LIMIT = 1
+TABLE = {}
+TABLE['k'] = 7
+
 def helper(x):
-    return SCALE * x + OFFSET + constants.POWER + 0 * RANK
+    from lazy import late
+    return late(LIMIT) + TABLE['k'] + SCALE * x + OFFSET + constants.POWER + 0 * RANK
 
 def unrelated():
     return EPOCHS
@@ -35,6 +44,8 @@ class Mine(PreferenceLoss):
 
     def evaluate(self):
         return 1
+
+Mine.extra = 8
 """
 CONSTANTS = "OFFSET = 1\nPOWER = 2\nOTHER = 3\n"
 
@@ -47,13 +58,14 @@ def described(monkeypatch):
     def describe(old="", new=""):
         (folder := Path(f"copy{next(numbers)}")).mkdir()
         (folder / "constants.py").write_text(CONSTANTS.replace(old, new))
+        (folder / "lazy.py").write_text("def late(x):\n    return x + 9\n".replace(old, new))
         (folder / "plugin.py").write_text(PLUGIN.replace(old, new))
         monkeypatch.syspath_prepend(folder.absolute())
         before = set(sys.modules)
         import_plugin(str(folder / "plugin.py"))
         (name,) = (name for name in sys.modules.keys() - before if name.startswith("espalier_plugin_"))
         found = describe_code(sys.modules[name].Mine)
-        del sys.modules["constants"]
+        del sys.modules["constants"], sys.modules["lazy"]
         return found
 
     return describe
@@ -68,6 +80,10 @@ def described(monkeypatch):
         ("BASE = 2.0", "BASE = 3.0", "BASE"),
         ("OFFSET = 1", "OFFSET = 5", "OFFSET"),
         ("POWER = 2", "POWER = 5", "POWER"),
+        ("BIG = False", "BIG = True", "BIG"),
+        ("= 7", "= 70", "TABLE"),
+        ("extra = 8", "extra = 80", "Mine"),
+        ("x + 9", "x + 90", "late"),
         ("A docstring.", "Another.", None),
         ("  # A comment.", "\n\n", None),
         ("EPOCHS = 3", "EPOCHS = 4", None),

@@ -38,6 +38,7 @@ def rope(theta=50.0, **scaling):
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 2.0, 3.0, 4.0], "long_factor": [5.0, 6.0, 7.0, 8.0]}
 CASES = {
     "llama": {"rope_parameters": rope(rope_type="llama3", **LLAMA3)},
     "qwen3": {"rope_parameters": rope(**YARN)},
@@ -53,6 +54,8 @@ CASES = {
     "qwen3_moe": {"rope_parameters": rope(), "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "gpt_oss": {},
     "gpt2": {},
+    "phi3": {"rope_parameters": rope(**LONGROPE), "original_max_position_embeddings": 32},
+    "mamba2": {"num_heads": 4, "head_dim": 16, "n_groups": 1, "state_size": 8, "chunk_size": 8},
     "lfm2": {"rope_parameters": rope()},
 }
 TOKENIZERS = {"llama": LlamaTokenizer, "qwen2": Qwen2Tokenizer, "gemma2": GemmaTokenizer, "gpt2": GPT2Tokenizer}

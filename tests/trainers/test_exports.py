@@ -133,8 +133,16 @@ def test_a_hook_of_the_users_in_the_model_gives_only_a_warning(make, saved, caps
     model = oracle.load(saved())
     model.model.layers[0].mlp.register_forward_hook(lambda module, given, output: 3 * output)
     make("sft", chats(2), FAST, model=model).train()
-    assert "without your own code, run/output is not the model that was trained" in capsys.readouterr().err
+    assert "run/output alone is not the model that was trained" in capsys.readouterr().err
     assert Path("run/output/model.safetensors").exists()
+
+
+def test_an_adapter_that_its_files_do_not_describe_is_named_beside_its_merged_model(make, saved, capsys):
+    model = get_peft_model(oracle.load(saved()), LoraConfig(target_modules=["v_proj"]))
+    model.base_model.model.model.layers[0].self_attn.v_proj.set_scale("default", 3)
+    make("sft", chats(2), FAST, model=model).train()
+    assert "run/output/adapter on its base is not the model that was trained" in capsys.readouterr().err
+    assert distance(logits(oracle.load("run/output")), logits(model)) < 1e-5
 
 
 def random_adapter(draw):

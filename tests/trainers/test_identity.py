@@ -15,7 +15,7 @@ from framework.core.errors import DataError
 from framework.data.readers import sources
 from framework.hooks import Hook
 from tests.support import oracle, sentences, tiny
-from tests.support.runs import ROWS, chats, logged, pairs, read_log, weights, write_jsonl
+from tests.support.runs import ROWS, KillBefore, Killed, chats, logged, pairs, read_log, weights, write_jsonl
 
 RUN = {"train.work_dir": "run", "train.max_iters": 1}
 LONGER = RUN | {"train.max_iters": 2}
@@ -72,6 +72,18 @@ def test_an_edited_build_model_gets_its_own_reference_scores(make):
         scored += logged(trainer, "scored", "reference")
         assert Path(trainer.work_dir, "output").exists()
     assert scored == [3, 3, 0]
+
+
+@pytest.mark.slow
+def test_a_model_that_was_changed_in_memory_shares_no_reference_scores(make, saved):
+    (changed := oracle.load(saved())).model.norm.variance_epsilon = 0.5
+    for model in (changed, None):
+        trainer = make(
+            "dpo", pairs(3), LONGER | {"train.work_dir": f"run-{model is None}"}, model=model, callbacks=KillBefore(2)
+        )
+        with pytest.raises(Killed):
+            trainer.train()
+        assert logged(trainer, "loss") == pytest.approx([math.log(2)], abs=1e-5)
 
 
 def test_an_edited_model_config_is_named(make):

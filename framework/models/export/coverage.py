@@ -52,6 +52,11 @@ def _require_mergeable(model: Any) -> None:
             "model: an adapter cannot be merged into a model that you have quantized yourself. Pass its folder or hub "
             "id with model.lora and model.quantization, or set train.export.merge_lora=false."
         )
+    for option in ("alora_invocation_tokens", "layer_replication"):
+        if getattr(model.active_peft_config, option, None):
+            raise ConfigError(
+                f"train.export.merge_lora: an adapter with {option} cannot be merged. Set this key to false."
+            )
     for name, layer in base_model_of(model).named_modules():
         if hasattr(layer, "lora_bias"):
             base = layer.get_base_layer()

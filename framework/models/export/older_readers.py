@@ -49,6 +49,8 @@ def _with_older_keys(saved: Mapping[str, Any], published: Mapping[str, Any], con
             content[alias] = saved[name]
     if "torch_dtype" in content:
         content["torch_dtype"] = saved.get("dtype")
+    if content.get("time_step_limit") == [0.0, {"__float__": "Infinity"}]:  # This default has a new spelling.
+        del content["time_step_limit"]
     return content | _older_rope_keys(saved.get("rope_parameters") or {}, config.model_type)
 
 
@@ -59,6 +61,8 @@ def _older_rope_keys(parameters: Mapping[str, Any], model_type: str) -> dict[str
     scaling = {key: value for key, value in (by_layer["full_attention"] or {}).items() if key != "rope_theta"}
     if keys and (share := scaling.pop("partial_rotary_factor", None)) is not None:
         keys["rotary_pct" if model_type == "gpt_neox" else "partial_rotary_factor"] = share
+    if model_type == "phi3" and "long_factor" in scaling:  # It takes exactly these three.
+        scaling = {"type": "longrope", **{key: scaling[key] for key in ("short_factor", "long_factor")}}
     if keys:
         keys["rope_scaling"] = None if scaling in ({}, {"rope_type": "default"}) else scaling
     return keys
