@@ -2,11 +2,12 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -112,6 +113,7 @@ class DeepSpeed(ShardedStrategy):
             warn(note)
         self.stage = self.settings["zero_optimization"]["stage"]
         self._engine: list[Any] = []  # The list keeps it from being registered as a submodule.
+        self._linear: Any = None
 
     @classmethod
     def check_config(
@@ -137,8 +139,22 @@ class DeepSpeed(ShardedStrategy):
     def description(self) -> str:
         return f"{super().description}, ZeRO-{self.stage}"
 
+    @contextmanager
+    def _with_own_linear(self) -> Iterator[None]:
+        """ZeRO-3 replaces torch's `linear` for the whole process. This keeps that to its own passes."""
+        stock = F.linear
+        vars(F)["linear"] = self._linear or stock
+        try:
+            yield
+        finally:
+            self._linear, vars(F)["linear"] = F.linear, stock
+
     def prepare(self, build_optimizer: OptimizerBuilder | None, clip: Mapping[str, Any] | None = None) -> None:
         super().prepare(build_optimizer, clip)
+        with self._with_own_linear():
+            self._initialize(build_optimizer)
+
+    def _initialize(self, build_optimizer: OptimizerBuilder | None) -> None:
         deepspeed = _import_deepspeed(self.device.type)
         settings = {**self.settings, "gradient_clipping": self.clip["max_norm"] or 0.0}
         if self.stage == 3:
@@ -168,14 +184,16 @@ class DeepSpeed(ShardedStrategy):
         return sum(getattr(parameter, "ds_tensor", parameter).numel() for parameter in self.parameters())
 
     def forward(self, batch: Any) -> Any:
-        return self._engine[0](batch) if self._engine else self.module(batch)
+        with self._with_own_linear():
+            return self._engine[0](batch) if self._engine else self.module(batch)
 
     def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
         self._engine[0].set_gradient_accumulation_boundary(is_last)
         return nullcontext()
 
     def backward(self, loss: Tensor) -> None:
-        self._engine[0].backward(loss)
+        with self._with_own_linear():
+            self._engine[0].backward(loss)
 
     def average_gradients(self) -> None:
         """Do nothing, since DeepSpeed's backward pass has averaged them."""

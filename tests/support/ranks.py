@@ -138,6 +138,7 @@ def _rank(rank, processes, port, folder):
         torch._dynamo.utils.counters.clear()
         try:
             run_job(job, folder / name)
+            assert torch.nn.functional.linear is torch._C._nn.linear  # ZeRO-3 replaces it.
             # One graph serves all layers and lengths. Evaluation mode may take a second one.
             assert torch._dynamo.utils.counters["frames"]["total"] <= 2
         except framework.UserError as error:
