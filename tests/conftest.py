@@ -126,6 +126,13 @@ def no_weights(monkeypatch):
 
 
 @pytest.fixture
+def no_probe(monkeypatch):
+    """Checkpoints and exports take no probe, so that a test which counts passes sees only those of training."""
+    for module in ("checkpointer", "exporter"):
+        monkeypatch.setattr(f"framework.trainers.{module}.take_probe", lambda engine: None)
+
+
+@pytest.fixture
 def hubs(monkeypatch, tmp_path):
     """The loopback hubs, empty, and empty caches for their clients."""
     HUBS.clear()

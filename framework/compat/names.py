@@ -6,7 +6,7 @@ import sys
 from importlib import import_module
 from typing import Any
 
-from framework.compat import objective, trainer
+from framework.compat import objective, trainer, tree
 from framework.compat.alias import Alias
 from framework.compat.modules import register_old_path
 
@@ -39,8 +39,7 @@ def add_released_names(package_name: str) -> None:
         class_name, old = argument.split(".")
         _accept_argument(getattr(package, class_name), old, new)
     if package_name == "framework.ops":
-        # It needs numpy, which `--help` should not wait for.
-        import_module("framework.compat.tree").add_released_members(package.TokenTree)
+        tree.add_released_members(package.TokenTree)
     if package_name == "framework.models":
         # Importing this path later would replace the package's function `fingerprint` with the module.
         register_old_path("framework.models.fingerprint")

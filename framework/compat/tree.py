@@ -1,11 +1,12 @@
-"""The members of `TokenTree` that held indices for attention kernels, which now work out their own."""
+"""The members of `TokenTree` that held indices for attention kernels, which now work out their own.
+
+numpy and torch are imported late, since `--help` imports this module.
+"""
 
 import itertools
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
-
-import numpy as np
 
 
 def add_released_members(tree_class: Any) -> None:
@@ -25,13 +26,15 @@ def add_released_members(tree_class: Any) -> None:
     tree_class.along_paths = _along_paths
 
 
-def _on_device(tree: Any, indices: np.ndarray) -> Any:
+def _on_device(tree: Any, indices: Any) -> Any:
     import torch
 
     return torch.from_numpy(indices).to(tree.device)
 
 
-def _paths(segments: list[Any]) -> np.ndarray:
+def _paths(segments: list[Any]) -> Any:
+    import numpy as np
+
     return np.concatenate([segment.path for segment in segments])
 
 
@@ -40,10 +43,14 @@ def _along_paths(self: Any, tensor: Any) -> Any:
 
 
 def _boundaries(tree: Any) -> tuple[Any, ...]:
+    import numpy as np
+
     return tuple(_on_device(tree, np.cumsum([[0, *tree.query_lengths], [0, *tree.key_lengths]], 1, np.int32)))
 
 
 def _stacks(tree: Any) -> SimpleNamespace:
+    import numpy as np
+
     by_shape: dict[tuple[int, int], list[Any]] = {}
     for segment in tree.segments:
         by_shape.setdefault((len(segment), len(segment.path)), []).append(segment)

@@ -62,7 +62,7 @@ def test_a_checkpoint_with_a_gap_or_a_stray_shard_is_damaged():
 
 
 def test_only_several_machines_wait_for_a_name(monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(distributed, "world_size", lambda: 2)
     (late := threading.Timer(0.3, Path("late").touch)).start()
     assert not distributed.wait_for(Path("late"))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")

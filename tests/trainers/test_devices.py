@@ -61,6 +61,7 @@ def test_a_micro_batch_does_not_wait_for_the_gpu(kind, make):
     assert all(parameter.grad.isfinite().all() for parameter in trainer.engine.load().packed.parameters())
 
 
+@pytest.mark.usefixtures("no_probe")
 def test_every_step_but_an_epochs_first_is_laid_out_ahead(make, monkeypatch):
     trainer, threads = make("sft", chats(24)), []
     indices = trainer.engine.load().packed.indices
@@ -69,6 +70,7 @@ def test_every_step_but_an_epochs_first_is_laid_out_ahead(make, monkeypatch):
     assert (len(threads), threads.count(threading.main_thread())) == (3, 1)
 
 
+@pytest.mark.usefixtures("no_probe")
 def test_sft_computes_no_logit_twice_unless_its_loss_is_changed(make, monkeypatch):
     class Weighted(SftTrainer):
         def scores(self, token_logps, batch):

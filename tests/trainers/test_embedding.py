@@ -64,6 +64,7 @@ def test_paired_losses_match_the_peers(kind, peer_loss, levels, max_tokens, embe
 
 
 @pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.usefixtures("no_probe")
 def test_the_second_pass_replays_the_firsts_dropout(recompute, embedding):
     options = {"train.dataloader.max_tokens": 40, "train.activation_checkpointing": recompute}
     trainer = embedding(triples(6), ONE_STEP | options, hidden_dropout_prob=0.3, attention_probs_dropout_prob=0.3)

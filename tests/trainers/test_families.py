@@ -8,6 +8,7 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
+from transformers import AutoConfig
 
 from tests.support import families, oracle, tiny
 from tests.support.runs import ONE_STEP, ROWS, assert_step_matches, read_log
@@ -38,9 +39,10 @@ def plain_twin(trainer, base, family):
 
 
 def settings(folder):
-    """Loading adds a dtype to the config of each part."""
-    text = Path(folder, "config.json").read_text()
-    return json.loads(text, object_hook=lambda part: {key: value for key, value in part.items() if key != "dtype"})
+    """Loading adds a dtype to the config of each part, and an export the names that transformers 4.57 reads."""
+    added = {"dtype", "rope_theta", "rope_scaling", "rope_local_base_freq", "partial_rotary_factor"}
+    config = AutoConfig.from_pretrained(folder).to_dict() | {"_name_or_path": None}
+    return json.loads(json.dumps(config), object_hook=lambda part: {key: part[key] for key in part.keys() - added})
 
 
 @torch.no_grad()

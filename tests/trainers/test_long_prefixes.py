@@ -30,6 +30,7 @@ def test_it_is_computed_once(prompt_length, max_tokens, make):
     assert tokens_of_each_pass(trainer) == tokens_of_each_pass(roomy)
 
 
+@pytest.mark.usefixtures("no_probe")
 def test_a_budget_that_the_rows_fit_in_is_kept(make):
     sizes = tokens_of_each_pass(make("sft", rows(300), SGD | {"train.dataloader.max_tokens": 400}))
     assert 300 < min(sizes) <= max(sizes) <= 400
