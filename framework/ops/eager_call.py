@@ -96,7 +96,7 @@ def _with_autograd() -> Iterator[None]:
         yield
 
 
-@torch.library.custom_op("espalier::eager_call", mutates_args=(), tags=torch.Tag.needs_exact_strides)
+@torch.library.custom_op("espalier::eager_call", mutates_args=(), tags=(torch.Tag.needs_exact_strides,))
 def _forward(
     name: str,
     inputs: list[Tensor],
@@ -140,7 +140,7 @@ def _forward_shapes(
     return inputs[0].new_empty(shape, dtype=dtype), torch.empty(1, dtype=torch.int64, device="cpu")
 
 
-@torch.library.custom_op("espalier::eager_call_backward", mutates_args=(), tags=torch.Tag.needs_exact_strides)
+@torch.library.custom_op("espalier::eager_call_backward", mutates_args=(), tags=(torch.Tag.needs_exact_strides,))
 def _backward(
     gradient: Tensor, ticket: Tensor, inputs: list[Tensor], output: Tensor, needs_gradient: list[bool]
 ) -> list[Tensor]:
