@@ -42,26 +42,32 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _print_json(dataset: "TokenizedSet") -> None:
     """Print a line for every row, kept or dropped, in the order of the data."""
-    item: Any
-    for item in heapq.merge(dataset.examples, dataset.dropped, key=lambda item: item.row):
-        if hasattr(item, "reason"):
-            print(json.dumps({"row": item.row, "dropped": item.reason}))
+    merged: Any = heapq.merge(dataset.examples, dataset.dropped, key=lambda item: item.row)
+    for row, group in itertools.groupby(merged, lambda item: item.row):
+        items = list(group)
+        if hasattr(items[0], "reason"):
+            print(json.dumps({"row": row, "dropped": items[0].reason}))
         else:
-            sequences = [
-                {"input_ids": sequence.input_ids.tolist(), "labels": sequence.labels.tolist()}
-                for sequence in item.sequences
-            ]
-            print(json.dumps({"row": item.row, "sequences": sequences}))
+            sequences = [_as_json(sequence) for item in items for sequence in item.sequences]
+            weight = {} if items[0].weight == 1 else {"weight": items[0].weight}
+            print(json.dumps({"row": row, "sequences": sequences, **weight}))
+
+
+def _as_json(sequence: "TokenSequence") -> dict[str, Any]:
+    weights = {} if sequence.weights is None else {"weights": (sequence.weights * sequence.trained).tolist()}
+    return {"input_ids": sequence.input_ids.tolist(), "labels": sequence.labels.tolist(), **weights}
 
 
 def _print_text(dataset: "TokenizedSet", tokenizer: Any, count: int, is_embedding: bool) -> None:
-    """Print the first `count` examples, and then every dropped row with its reason."""
+    """Print the first `count` examples, and then the reasons for which rows were dropped."""
+    from framework.data.dataset import describe_dropped
+
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     console.print(f"{'Pooled' if is_embedding else 'Trained'} tokens stand between {OPEN} and {CLOSE}.")
     for example in dataset.examples[: max(0, count)]:
         _print_example(console, example, tokenizer)
-    for dropped in dataset.dropped:
-        console.print(printable(f"dropped {dropped.place}: {dropped.reason}"), style="yellow")
+    for line in describe_dropped(dataset.dropped):
+        console.print(printable(f"dropped {line}"), style="yellow")
 
 
 def _print_example(console: Console, example: "Example", tokenizer: Any) -> None:
@@ -69,6 +75,8 @@ def _print_example(console: Console, example: "Example", tokenizer: Any) -> None
     names = _embedding_text_names(example) if is_embedding else _answer_names(example)
     verb = "pooled" if is_embedding else "trained"
     note = ", truncated" if example.truncated else ""
+    if example.weight != 1:
+        note += f", weight {example.weight:g}"
     for name, answer in zip(names, example.answers, strict=True):
         for sequence in answer:
             title = f"\n{example.place}, {name}: {len(sequence)} tokens, {sequence.label_count} {verb}{note}"
@@ -99,11 +107,14 @@ def _embedding_text_names(example: "Example") -> list[str]:
 def _highlight_trained(sequence: "TokenSequence", tokenizer: Any) -> Text:
     """Decode the sequence, with each span of trained tokens in colour and between brackets."""
     text = Text()
-    tokens = zip(sequence.trained, sequence.input_ids, strict=True)
-    for is_trained, span in itertools.groupby(tokens, key=lambda pair: pair[0]):
+    weights = sequence.trained if sequence.weights is None else sequence.weights * sequence.trained
+    tokens = zip(weights, sequence.input_ids, strict=True)
+    for weight, span in itertools.groupby(tokens, key=lambda pair: pair[0]):
         decoded = printable(tokenizer.decode([int(token) for _, token in span]))
-        if is_trained:
+        if weight:
             text.append(f"{OPEN}{decoded}{CLOSE}", style="green")
+            if weight != 1:
+                text.append(f"(weight {weight:g})", style="bold")
         else:
             text.append(decoded, style="dim")
     return text

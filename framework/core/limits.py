@@ -6,12 +6,21 @@ from typing import Any
 MAX_CHARACTERS = 2**24
 MAX_LEVELS = 64
 MAX_VALUES = 2**20
+MAX_BLANK_CHARACTERS = 2**20
+TOO_BLANK = f"it has over {MAX_BLANK_CHARACTERS:,} blank lines or spaces in a row, which is the limit. Remove them."
 TOO_LONG = f"it has over {MAX_CHARACTERS:,} characters, which is the limit. Split it."
+TOO_MANY = f"it has over {MAX_VALUES:,} values, which is the limit. Split it."
 TOO_DEEP = f"it is nested over {MAX_LEVELS} levels deep, which is the limit. Simplify it."
+_CONTAINERS = dict, list, tuple, Mapping  # The first three are much faster to check.
 
 
 def exceeded_limit(value: Any) -> str | None:
-    """Return a message for the limit that `value` exceeds, or None if it is within all of them.
+    """Return a message for the limit that `value` exceeds, or None if it is within all of them."""
+    return measured(value)[1]
+
+
+def measured(value: Any) -> tuple[int, str | None]:
+    """Return the number of characters and values in `value`, and what `exceeded_limit` does.
 
     The walk stops at the first limit, so a value that contains itself does no harm.
     """
@@ -21,14 +30,14 @@ def exceeded_limit(value: Any) -> str | None:
         for item in level:
             if isinstance(item, str):
                 characters += len(item)
-            elif isinstance(item, list | tuple | Mapping):
+            elif isinstance(item, _CONTAINERS):
                 values += len(item)
                 if values > MAX_VALUES:
-                    return f"it has over {MAX_VALUES:,} values, which is the limit. Split it."
-                next_level += item.values() if isinstance(item, Mapping) else item
+                    return 0, TOO_MANY
+                next_level += item if isinstance(item, list | tuple) else item.values()
         if characters > MAX_CHARACTERS:
-            return TOO_LONG
+            return 0, TOO_LONG
         if not next_level:
-            return None
+            return characters + values, None
         level = next_level
-    return TOO_DEEP
+    return 0, TOO_DEEP

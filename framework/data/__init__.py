@@ -14,7 +14,16 @@ from framework.data.layouts import (
     dialogue_layouts,  # noqa: F401  (They register themselves.)
     text_layouts,  # noqa: F401  (They register themselves.)
 )
-from framework.data.layouts.dialogue import Dialogue, Document, RowError, Texts, read_messages, read_number, read_text
+from framework.data.layouts.dialogue import (
+    Dialogue,
+    Document,
+    RowError,
+    Texts,
+    Verbatim,
+    read_messages,
+    read_number,
+    read_text,
+)
 from framework.data.layouts.parser import LAYOUTS, Layout, RowParser
 from framework.data.readers.files import read_rows
 from framework.data.readers.row import Row
@@ -45,6 +54,7 @@ __all__ = [
     "Texts",
     "TokenSequence",
     "TokenizedSet",
+    "Verbatim",
     "cut_batch",
     "deal_rows",
     "find_files",

@@ -16,6 +16,14 @@ _FLAG_WARNINGS = {
     RowFlag.LOST_REASONING: (
         "{count} rows have reasoning that the chat template does not render, so it is not trained, first at {place}."
     ),
+    RowFlag.LOST_TEXT: (
+        "in {count} rows the chat template leaves out text beside a call, or a system prompt, a tool or another part "
+        "of the prompt, first at {place}. `espalier preview` shows what is left."
+    ),
+    RowFlag.UNKNOWN_TOKENS: (
+        "in {count} rows over a fifth of a text is the tokenizer's unknown token, first at {place}. The model cannot "
+        "read it. Use a model that knows this language or script."
+    ),
     RowFlag.MARKED_BAD: (
         "{count} rows have the label false, first at {place}. Only kto-trainer reads labels; here their answers count "
         "as good ones."
@@ -23,6 +31,7 @@ _FLAG_WARNINGS = {
 }
 _REPEAT_WARNING = "{count} rows repeat an earlier one, first at {place}."
 _LEAK_WARNING = "{count} rows are in the training set too, first at {place}, so its figures will look too good."
+_MAX_FIELDS_SHOWN = 30
 
 
 def data_warnings(data: TokenizedSet, train: TokenizedSet | None = None) -> Iterator[str]:
@@ -45,3 +54,16 @@ def data_warnings(data: TokenizedSet, train: TokenizedSet | None = None) -> Iter
     for warning, mask in masks.items():
         if mask.any():
             yield f"{data.name}: " + warning.format(count=f"{mask.sum():,}", place=examples.first(mask).place)
+    for remark, (count, place) in data.tally.remarks.items():
+        yield f"{data.name}: {count:,} rows {remark}, first at {place}."
+    if empty := data.empty_sources:
+        yield f"{data.name}: {empty[0]} is empty" + (
+            f", and so are {len(empty) - 1:,} more files." if empty[1:] else "."
+        )
+    if unused := data.tally.unused:
+        shown = [f"{name} ({count:,} {'row' if count == 1 else 'rows'})" for name, (count, _) in unused.items()]
+        more = ", and more" if len(shown) > _MAX_FIELDS_SHOWN else ""
+        yield (
+            f"{data.name}: these fields are not used: {', '.join(shown[:_MAX_FIELDS_SHOWN])}{more}. The first is at "
+            f"{next(iter(unused.values()))[1]}. If one should be trained, name it in dataset.columns."
+        )

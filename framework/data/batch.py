@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from framework.data.example import Example, TokenSequence
 from framework.ops.tree import common_prefix
 
@@ -49,6 +51,13 @@ class Batch:
             [sum(sequence.label_count for sequence in answer) for answer in example.answers]
             for example in self.examples
         ]
+
+    @cached_property
+    def label_weights(self) -> np.ndarray | None:
+        """The weight of each label within its row, of shape [labels], or None if all are 1."""
+        if all(sequence.weights is None for sequence in self.sequences):
+            return None
+        return np.concatenate([sequence.label_weights for sequence in self.sequences])
 
 
 @dataclass(frozen=True)

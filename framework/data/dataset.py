@@ -2,21 +2,25 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from framework.core.console import warn
 from framework.core.errors import MAX_PROBLEMS_SHOWN, DataError, bullets
 from framework.data.example import RowFlag
+from framework.data.layouts.accounting import Tally
 from framework.data.layouts.parser import RowParser
-from framework.data.readers.row import Row
+from framework.data.readers.row import EmptyFile, Row
 from framework.data.readers.sources import Source
-from framework.data.rows import LazySequence, Rows
+from framework.data.rows import LazySequence, Rows, group_together
 from framework.data.tokens.cache import open_store
 from framework.data.tokens.store import Dropped, Fate, TokenStore
 from framework.data.tokens.tokenizing import RowEncoder, SourceTokenizer
+
+_MAX_LINES_PER_REASON = 4
 
 
 @dataclass
@@ -29,6 +33,12 @@ class TokenizedSet:
     """The rows that were kept. Any sequence of `Example` is accepted."""
     dropped: Sequence[Dropped] = field(default_factory=list)
     """The rows that were left out, each with its reason."""
+    tally: Tally = field(default_factory=Tally)
+    """The fields that were left unused, and what reading the rows had to assume."""
+    empty_sources: Sequence[str] = ()
+    """The names of the files that hold no rows."""
+    source_starts: np.ndarray = field(default_factory=lambda: np.zeros(1, int))
+    """The index among the examples at which each source begins."""
 
     def __post_init__(self) -> None:
         self.examples = Rows.of(self.examples)
@@ -43,6 +53,10 @@ class TokenizedSet:
             text += f", {examples.column('labels').sum():,} tokens {'pooled' if examples[0].keys else 'with a label'}"
         if truncated := examples.having(RowFlag.TRUNCATED).sum():
             text += f"; {truncated:,} truncated"
+        if extra := examples.having(RowFlag.CONTINUES_ROW).sum():
+            text += f"; {extra:,} come from splitting rows"
+        if weighted := ((examples.column("loss_weight") != 1) | examples.having(RowFlag.WEIGHTED_TOKENS)).sum():
+            text += f"; {weighted:,} have weights"
         if self.dropped:
             text += f"; {len(self.dropped):,} dropped:\n{_list_reasons(self.dropped, 3)}"
         return text
@@ -58,20 +72,51 @@ class TokenizedSet:
         contents, weights = self.examples.column("content"), self.examples.column("weight")
         return hashlib.sha256(contents.tobytes() + weights.tobytes()).hexdigest()
 
-    def hold_out(self, ratio: float, seed: int, name: str) -> tuple["TokenizedSet", "TokenizedSet"]:
+    def limited(self, max_rows: int) -> "TokenizedSet":
+        """Return the first rows of each source, `max_rows` in all, to which each contributes by its size."""
+        if max_rows >= len(self.examples):
+            return self
+        starts = np.append(self.source_starts, len(self.examples))
+        counts = np.diff(starts * max_rows // len(self.examples))
+        kept = np.concatenate([np.arange(start, start + count) for start, count in zip(starts, counts, strict=False)])
+        return replace(self, examples=self.examples.picked(kept), source_starts=counts.cumsum() - counts)
+
+    def hold_out(self, ratio: float, seed: int, name: str, by: str = "prompt") -> tuple["TokenizedSet", "TokenizedSet"]:
         """Split off a random share of the examples, which is at least one, for validation.
 
+        Args:
+            ratio: The share.
+            seed: Decides which examples they are.
+            name: What the new set is called.
+            by: `prompt` keeps the examples of one prompt, query or document on one side. `row` draws each alone.
+
         Returns:
-            This set without those examples, and a set of them that is called `name`.
+            This set without those examples, and a set of them.
         """
         count = max(1, round(ratio * len(self.examples)))
         if count >= len(self.examples):
             raise DataError(f"dataset.val_ratio: {ratio} of {len(self.examples)} rows leaves none to train. Lower it.")
-        held_out, rest = np.split(np.random.RandomState(seed).permutation(len(self.examples)), [count])
+        order = np.random.RandomState(seed).permutation(len(self.examples))
+        held_out = _whole_groups(self.examples.column("group"), order, count) if by == "prompt" else order[:count]
+        if len(held_out) == len(order):
+            warn(f"all rows of {self.name} have one prompt or are one document, so {name} shares it.")
+            held_out = order[:count]
         return (
-            TokenizedSet(self.name, self.examples.picked(np.sort(rest)), self.dropped),
+            replace(self, examples=self.examples.picked(np.setdiff1d(order, held_out))),
             TokenizedSet(name, self.examples.picked(np.sort(held_out))),
         )
+
+
+def _whole_groups(groups: np.ndarray, order: np.ndarray, count: int) -> np.ndarray:
+    """Return the indices of whole groups, about `count` in all, taken as they first appear in `order`."""
+    grouped, sizes = group_together(groups, order)
+    # A group that is larger than the whole share stays in training, unless all are.
+    fits = sizes <= max(count, sizes.min())
+    ends = sizes[fits].cumsum()
+    last = min(int(ends.searchsorted(count)), len(ends) - 1)
+    if ends[last] == len(order) and last > 0:
+        last -= 1
+    return grouped[fits.repeat(sizes)][: ends[last]]
 
 
 def tokenize_sources(
@@ -92,21 +137,32 @@ def tokenize_sources(
         parser: Reads each row by its layout.
         encoder: Turns what the layout has read into tokens.
         max_length: The most tokens that a sequence may have.
-        overflow: What to do with a longer row: "drop", "truncate" or "error".
+        overflow: What to do with a longer row: "drop", "truncate", "split" or "error".
         on_bad_row: What to do with a malformed row: "skip" or "error".
         needs_columns: Whether each field that the parser renames must occur in some row.
 
     Raises:
         DataError: Rows or columns are refused. All rows are read first, so that one error lists them together.
     """
-    tokenizer = SourceTokenizer(parser, encoder, max_length, truncates=overflow == "truncate")
-    stores = []
+    tokenizer = SourceTokenizer(parser, encoder, max_length, overflow)
+    stores, weights, tally = [], [], Tally()
+    empty_sources: list[str] = []
     unseen_fields = list(parser.names.columns)
     for source in sources:
-        store, unseen_here = open_store(tokenizer.cache_key(source), source.name, partial(tokenizer.write, source))
+        try:
+            store, summary = open_store(tokenizer.cache_key(source), source.name, partial(tokenizer.write, source))
+        except EmptyFile:
+            if len(empty_sources) == len(sources) - 1:
+                raise
+            empty_sources.append(source.name)
+            continue
+        if not store and len(sources) > 1:
+            empty_sources.append(source.name)
         stores.append(store)
-        unseen_fields = [unseen for unseen in unseen_fields if unseen in unseen_here]
-    all_rows = _concatenate(stores, [source.weight for source in sources])
+        weights.append(source.weight)
+        tally.add(Tally(**summary["tally"]), source.name)
+        unseen_fields = [unseen for unseen in unseen_fields if unseen in summary["unseen"]]
+    all_rows = _concatenate(stores, weights)
 
     if unseen_fields and needs_columns and all_rows:
         unseen = unseen_fields[-1]
@@ -122,11 +178,21 @@ def tokenize_sources(
     if refused := all_rows.picked(np.flatnonzero(np.isin(fates, refused_fates))):
         raise DataError(
             f"{name} has {len(refused):,} {'row' if len(refused) == 1 else 'rows'} that cannot be used:\n"
-            f"{_list_reasons(refused, MAX_PROBLEMS_SHOWN)}\n"
-            "To train without broken rows, set dataset.on_bad_row=skip; without long ones, preprocessor.overflow=drop."
+            + _list_reasons(refused, MAX_PROBLEMS_SHOWN)
+            + _advice_on_skipping(fates, refused_fates)
         )
-    is_kept = fates == Fate.KEPT
-    return TokenizedSet(name, all_rows.picked(np.flatnonzero(is_kept)), all_rows.picked(np.flatnonzero(~is_kept)))
+    kept = np.flatnonzero(fates == Fate.KEPT)
+    source_starts = kept.searchsorted(np.cumsum([0, *map(len, stores)])[:-1])
+    dropped = all_rows.picked(np.flatnonzero(fates != Fate.KEPT))
+    return TokenizedSet(name, all_rows.picked(kept), dropped, tally, empty_sources, source_starts)
+
+
+def _advice_on_skipping(fates: np.ndarray, refused_fates: Sequence[Fate]) -> str:
+    """Say how to train without the refused rows, unless most are refused, which means that the cause is elsewhere."""
+    if np.isin(fates, refused_fates).sum() > max(2, len(fates) / 2) or Fate.KEPT not in fates:
+        return ""
+    settings = {Fate.BAD: "dataset.on_bad_row=skip", Fate.LONG: "preprocessor.overflow=drop"}
+    return f"\nTo train without them, set {' and '.join(settings[fate] for fate in refused_fates if fate in fates)}."
 
 
 def tokenize_rows(name: str, rows: Iterable[Row], *settings: Any, **options: Any) -> TokenizedSet:
@@ -137,10 +203,14 @@ def tokenize_rows(name: str, rows: Iterable[Row], *settings: Any, **options: Any
 def _concatenate(stores: Sequence[TokenStore], weights: Sequence[float]) -> Rows:
     """Return the rows of all stores, dropped ones included, numbered from 1. Each has the weight of its store."""
     starts = np.cumsum([0, *map(len, stores)])
+    continuations = np.flatnonzero(
+        np.concatenate([store.column("remarks") for store in stores]) & RowFlag.CONTINUES_ROW
+    )
 
     def make(index: int) -> Any:
         store_index = int(starts.searchsorted(index, "right")) - 1
-        return stores[store_index].row(index - int(starts[store_index]), index + 1)
+        number = index + 1 - int(continuations.searchsorted(index, "right"))
+        return stores[store_index].row(index - int(starts[store_index]), number)
 
     def column(name: str) -> np.ndarray:
         if name == "weight":
@@ -150,6 +220,30 @@ def _concatenate(stores: Sequence[TokenStore], weights: Sequence[float]) -> Rows
     return Rows(int(starts[-1]), make, column)
 
 
+def describe_dropped(dropped: Sequence[Dropped]) -> Sequence[str]:
+    """Return a line for each dropped row, except that many rows with one reason share a line, which counts them."""
+    if not isinstance(dropped, Rows):
+        return [f"{row.place}: {row.reason}" for row in dropped]
+    rows: Any = dropped
+    order, sizes = group_together(dropped.column("group"), np.arange(len(dropped)))
+    lines = [
+        line
+        for start, size in zip((sizes.cumsum() - sizes).tolist(), sizes.tolist(), strict=True)
+        for line in ([(start, size)] if size > _MAX_LINES_PER_REASON else [(start + step, 1) for step in range(size)])
+    ]
+    lines.sort(key=lambda line: order[line[0]])
+
+    def describe(index: int) -> str:
+        start, size = lines[index]
+        first, *others = (rows[int(row)] for row in order[start : start + min(size, _MAX_LINES_PER_REASON)])
+        if size == 1:
+            return f"{first.place}: {first.reason}"
+        file = first.place.rpartition(", ")[0] + ", "
+        places = "; ".join(row.place.removeprefix(file) for row in others)
+        return f"{first.place}: {first.reason} The same holds for {size - 1:,} more rows, such as {places}."
+
+    return LazySequence(len(lines), describe)
+
+
 def _list_reasons(dropped: Sequence[Dropped], limit: int) -> str:
-    reasons = LazySequence(len(dropped), lambda index: f"{dropped[index].place}: {dropped[index].reason}")
-    return bullets(reasons, limit)
+    return bullets(describe_dropped(dropped), limit)

@@ -29,6 +29,18 @@ class RowFlag(IntFlag):
     """The row has the label false, and the objective does not read labels."""
     SYMMETRIC = 32
     """The texts to embed are of one kind, rather than a query and its documents."""
+    LOST_TEXT = 64
+    """The chat template leaves out text of the prompt, or text beside a call."""
+    UNKNOWN_TOKENS = 128
+    """Much of the text has become the tokenizer's unknown token."""
+    DOCUMENT = 256
+    """The row is running text, which may be split."""
+    UNMEASURED = 512
+    """Only as much of the row was tokenized as shows that it is too long."""
+    CONTINUES_ROW = 1024
+    """It comes from the row of the example before it, as a document's next part or a query's next positive does."""
+    WEIGHTED_TOKENS = 2048
+    """Some labels have a weight other than 1."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +54,8 @@ class TokenSequence:
 
     The first token is never a label, because nothing predicts it.
     """
+    weights: NDArray[np.float32] | None = None
+    """The factor on each token's loss, of shape [length], or None if it is 1 for every label."""
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -52,7 +66,8 @@ class TokenSequence:
         return np.where(self.trained, self.input_ids, IGNORED)
 
     def __getitem__(self, tokens: slice) -> "TokenSequence":
-        return TokenSequence(self.input_ids[tokens], self.trained[tokens])
+        weights = None if self.weights is None else self.weights[tokens]
+        return TokenSequence(self.input_ids[tokens], self.trained[tokens], weights)
 
     @property
     def last_answer(self) -> int:
@@ -63,6 +78,16 @@ class TokenSequence:
     def label_count(self) -> int:
         """The number of trained tokens."""
         return int(np.count_nonzero(self.trained))
+
+    @property
+    def label_weights(self) -> NDArray[np.float32]:
+        """The weight of each label, of shape [labels]."""
+        return np.ones(self.label_count, np.float32) if self.weights is None else self.weights[self.trained]
+
+    @property
+    def label_weight(self) -> float:
+        """The sum of `label_weights`."""
+        return self.label_count if self.weights is None else float(self.label_weights.sum(dtype=np.float64))
 
 
 @dataclass(frozen=True)
@@ -96,6 +121,8 @@ class Example:
     """What was noticed about the row while it was tokenized."""
     extras: Mapping[str, Any] = field(default_factory=dict)
     """The JSON values of the fields in `RowParser.extra_fields`, such as the columns that a reward function reads."""
+    weight: float = 1.0
+    """The factor on the row's loss. A row of weight 2 counts as that row twice in its step."""
 
     @property
     def sequences(self) -> list[TokenSequence]:

@@ -21,9 +21,11 @@ COLUMN_TYPES = {
     "has_target": np.bool_,
     "desirable": np.int8,  # The first answer's class: 1, 0, or -1 if it has none.
     "score": np.float64,  # NaN if the row has none.
-    # These three are hashes. The category's is 0 if the row has none.
+    "loss_weight": np.float64,  # `Example.weight`.
+    # These four are hashes. The category's is 0 if the row has none.
     "content": np.int64,
     "prompt": np.int64,
+    "group": np.int64,  # Rows that share it are held out together.
     "category": np.int64,
     # These describe the first and the last sequence, so that a pair can be split without loading it.
     "first_length": np.int32,
@@ -45,6 +47,10 @@ def _content_hash(example: Example) -> int:
     parts = [repr((lengths, example.desirable, example.score, example.category)).encode()]
     for sequence in example.sequences:
         parts += [sequence.input_ids.tobytes(), sequence.trained.tobytes()]
+        if sequence.weights is not None:
+            parts.append(sequence.label_weights.tobytes())
+    if example.weight != 1:
+        parts.append(repr(example.weight).encode())
     if example.extras:
         parts.append(json.dumps(dict(example.extras), sort_keys=True).encode())
     return _hash(*parts)
@@ -62,18 +68,26 @@ def column_values(example: Example) -> dict[str, Any]:
     sequences = example.sequences
     first = sequences[0]
     label_counts = [sequence.label_count for sequence in sequences]
+    content, prompt = _content_hash(example), _hash(first.input_ids[: first.trained.argmax()].tobytes())
+    remarks = int(example.remarks)
+    if _is_tie(example):
+        remarks |= RowFlag.TIE
+    if any(sequence.weights is not None for sequence in sequences):
+        remarks |= RowFlag.WEIGHTED_TOKENS
     return {
         "answers": len(example.answers),
         "length": example.length,
         "tokens": example.tokens,
         "labels": sum(label_counts),
         "highest_id": max(int(sequence.input_ids.max()) for sequence in sequences),
-        "remarks": int(example.remarks | RowFlag.TIE if _is_tie(example) else example.remarks),
+        "remarks": int(remarks),
         "has_target": example.has_target,
         "desirable": int(example.desirable[0]) if example.desirable else -1,
         "score": np.nan if example.score is None else example.score,
-        "content": _content_hash(example),
-        "prompt": _hash(first.input_ids[: first.trained.argmax()].tobytes()),
+        "loss_weight": example.weight,
+        "content": content,
+        "prompt": prompt,
+        "group": example.keys[0] if example.keys else content if RowFlag.DOCUMENT in example.remarks else prompt,
         "category": 0 if example.category is None else _hash(example.category.encode(errors="replace")),
         "first_length": len(first),
         "last_length": len(sequences[-1]),

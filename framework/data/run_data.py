@@ -49,7 +49,7 @@ class RunData:
         val_rows: Rows or paths, or a mapping from names to these, that replace `dataset.val`.
 
     Attributes:
-        rows: All of `dataset.train`.
+        rows: All of `dataset.train`, up to `dataset.max_rows`.
         train: The rows that are trained, which excludes those that `dataset.val_ratio` holds out.
         unprepared: The rows of `train` as they were before the objective prepared them.
         val: The validation sets by name. A single one has the name "".
@@ -85,9 +85,12 @@ class RunData:
         given = {_TRAIN: train_rows if self.has_training_set else []}
         given |= {f"dataset.val.{name}".removesuffix("."): rows for name, rows in val_rows.items()}
         self.rows, *val_sets = self._tokenize_all(given, parser)
+        if cfg.dataset.max_rows is not None:
+            self.rows = self.rows.limited(cfg.dataset.max_rows)
         self.train, self.val = self.rows, dict(zip(val_rows, val_sets, strict=True))
         if cfg.dataset.val_ratio and self.rows.examples:
-            self.train, self.val[""] = self.rows.hold_out(cfg.dataset.val_ratio, cfg.train.seed, "dataset.val")
+            by = "row" if cfg.dataset.val_split == "row" else "prompt"
+            self.train, self.val[""] = self.rows.hold_out(cfg.dataset.val_ratio, cfg.train.seed, "dataset.val", by)
         self.longest = max(data.examples.largest("length") for data in self.sets)
         self.unprepared = self.train.examples
         self.check_model(model)

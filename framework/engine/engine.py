@@ -24,9 +24,8 @@ from framework.engine.loading import LoadedModel
 from framework.engine.model_setup import ModelSetup
 from framework.engine.prefetch import MicroBatches, Prefetcher
 from framework.engine.router_loss import RouterLoss
-from framework.engine.step import CoupledLoss, Step, StepLoss
+from framework.engine.step import CoupledLoss, Step, StepLoss, weighted_share
 from framework.losses import LossOutput
-from framework.losses.base import checked_share
 from framework.models import Fingerprint, Generator, ModelOutput, PackedModel
 from framework.models.forward.activation_checkpointing import enable_activation_checkpointing
 from framework.ops.tree import Tokens
@@ -191,7 +190,7 @@ class Engine:
 
     def train_batch(self, step: Step, loss: StepLoss) -> dict[str, float]:
         """Take one optimizer step on a global batch, and return `loss`, `grad_norm`, `lr` and the loss's metrics."""
-        loss = partial(checked_share, loss)
+        loss = partial(weighted_share, loss, self.loaded.packed.output_count)
         while True:
             metrics = self._with_retries(step.rows, partial(self._forward_backward, step, loss))
             step_loss = metrics.pop("loss")

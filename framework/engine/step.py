@@ -1,13 +1,16 @@
 """A step's global batch, and how its loss is divided among micro-batches."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from framework.data import Batch, Example
 from framework.losses import LossOutput, Totals
+from framework.losses.base import checked_share
 from framework.models import ModelOutput
 
 
@@ -31,6 +34,27 @@ class Step:
 
 StepLoss = Callable[[ModelOutput, Batch, Step], LossOutput]
 """Takes the model's output for some of a step's rows, and returns their share of the step's loss."""
+
+
+def weighted_share(
+    loss: StepLoss, output_count: Callable[[Example], int], output: ModelOutput, batch: Batch, step: Step
+) -> LossOutput:
+    """Return a micro-batch's share of `loss`, in which each row counts with its weight.
+
+    A share is a sum over rows, so `loss` is called on each run of rows of one weight, and need not know of weights.
+    """
+    if all(example.weight == 1 for example in batch.examples):
+        return checked_share(loss, output, batch, step)
+    total: dict[str, Any] = {}
+    start = 0
+    for weight, run in itertools.groupby(batch.examples, lambda example: example.weight):
+        rows = list(run)
+        entries = slice(start, start := start + sum(map(output_count, rows)))
+        part = ModelOutput(output.values[entries], {name: extra[entries] for name, extra in output.extras.items()})
+        share = checked_share(loss, part, Batch(rows), step)
+        for name, value in {**share.metrics, "loss": share.loss}.items():
+            total[name] = total.get(name, 0) + weight * value
+    return LossOutput(total.pop("loss"), total)
 
 
 class CoupledLoss:

@@ -30,12 +30,15 @@ class AnswerScores:
         label_counts: The number of labels in each answer, indexed as `[row][answer]`.
         reference_token_logps: (labels,) The reference model's log-probabilities, if the loss uses a reference.
         desirable: Whether each row's answer is desirable, if the rows are marked so, as in KTO.
+        weights: (labels,) The weight of each label, or None if all are 1. `lengths`, `logps` and `log_ratios` are
+            weighted sums.
     """
 
     token_logps: Tensor
     label_counts: list[list[int]]
     reference_token_logps: Tensor | None = None
     desirable: list[bool] | None = None
+    weights: Tensor | None = None
 
     def weighted(self, weights: Tensor) -> "AnswerScores":
         """Return a copy with the policy's and the reference's log-probabilities multiplied by `weights` (labels,)."""
@@ -43,13 +46,17 @@ class AnswerScores:
         return replace(self, token_logps=self.token_logps * weights, reference_token_logps=reference)
 
     def per_answer(self, values: Tensor) -> Tensor:
-        """Sum `values` (labels,) over each answer, and return (rows, answers)."""
+        """Sum `values` (labels,) times their `weights` over each answer, and return (rows, answers)."""
+        if self.weights is not None:
+            values = values * self.weights
         parts = values.split([count for row in self.label_counts for count in row])
         return torch.stack([part.sum() for part in parts]).view(len(self.label_counts), -1)
 
     @cached_property
     def lengths(self) -> Tensor:
         """Return the number of labels in each answer, as (rows, answers)."""
+        if self.weights is not None:
+            return self.per_answer(torch.ones_like(self.weights))
         return upload(self.label_counts, self.token_logps.device)
 
     @cached_property
@@ -69,13 +76,15 @@ class AnswerScores:
 class Totals:
     """Holds the counts of the global batch, by which every micro-batch divides its sums.
 
+    Each row and label counts with its weight, so a count need not be whole.
+
     Attributes:
         rows: The number of rows.
         labels: The number of labels in all first answers, in all second answers, and so on.
     """
 
-    rows: int
-    labels: tuple[int, ...]
+    rows: float
+    labels: tuple[float, ...]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from framework.losses.base import LOSSES, AnswerScores, Loss, LossOutput, Totals
 
 
 class LikelihoodLoss(Loss):
-    """Averages `per_token` over all labels of the global batch."""
+    """Averages `per_token` over all labels of the global batch, each with its weight."""
 
     def per_token(self, logps: Tensor) -> Tensor:
         """Compute the loss of each label.
@@ -24,6 +24,8 @@ class LikelihoodLoss(Loss):
     @declares(Capability.LINEAR, Capability.KNOWN_METRICS)
     def __call__(self, scores: AnswerScores, totals: Totals) -> LossOutput:
         losses = checked_call(self.per_token, scores.token_logps.shape, "a loss for each label", scores.token_logps)
+        if scores.weights is not None:
+            losses = losses * scores.weights
         return LossOutput(losses.sum() / sum(totals.labels))
 
 

@@ -31,7 +31,7 @@ class Pairs:
     log_ratios: Tensor
     lengths: Tensor
     chosen_nll: Tensor
-    global_rows: int
+    global_rows: float
 
     @cached_property
     def mean_logps(self) -> Tensor:
@@ -90,7 +90,7 @@ class PreferenceLoss(Loss):
         chosen, rejected = pairs.log_ratios.unbind(1)
         return self._share_of_pairs(chosen, rejected, pairs.global_rows)
 
-    def _share_of_pairs(self, first: Tensor, second: Tensor, global_rows: int) -> Tensor:
+    def _share_of_pairs(self, first: Tensor, second: Tensor, global_rows: float) -> Tensor:
         return checked_call(self.per_pair, first.shape, "a loss for each pair", first, second).sum() / global_rows
 
     def rewards(self, pairs: Pairs) -> Tensor:

@@ -22,7 +22,7 @@ class UnpairedTotals(Totals):
             paired with another row's prompt, clamped at 0 from below.
     """
 
-    desirable: int
+    desirable: float
     kl: float
 
 
@@ -81,7 +81,7 @@ class UnpairedLoss(Loss):
             if count:  # A class that the global batch lacks has no mean.
                 metrics[f"logps/{name}"] = (logps * mask).sum() / count
                 metrics[f"rewards/{name}"] = self.beta * (log_ratios.detach() * mask).sum() / count
-        if 0 < totals.desirable < totals.rows:
+        if "rewards/chosen" in metrics and "rewards/rejected" in metrics:
             metrics["rewards/margins"] = metrics["rewards/chosen"] - metrics["rewards/rejected"]
         return LossOutput(losses.sum() / totals.rows, metrics)
 

@@ -17,11 +17,15 @@ class AverageLoss(Metric):
 
     def __init__(self) -> None:
         self.total = 0.0
-        self.tokens = 0
+        self.tokens = 0.0
 
     def add(self, outputs: Mapping[str, Any], inputs: Any) -> None:
-        self.total -= float(outputs["logps"][:, 0].sum())
-        self.tokens += int(outputs["lengths"][:, 0].sum())
+        logps, lengths = outputs["logps"][:, 0], outputs["lengths"][:, 0]
+        weights = [example.weight for example in getattr(inputs, "examples", ())]
+        if any(weight != 1 for weight in weights):
+            logps, lengths = logps * logps.new_tensor(weights), lengths * logps.new_tensor(weights)
+        self.total -= float(logps.sum())
+        self.tokens += float(lengths.sum())
 
     def merge(self, other: Self) -> None:
         self.total += other.total

@@ -10,7 +10,7 @@ from torch import Tensor
 from framework.core.capabilities import Capability, declares, has_capability
 from framework.core.config.resolved import RunConfig
 from framework.core.console import warn
-from framework.core.errors import ConfigError
+from framework.core.errors import ConfigError, DataError
 from framework.core.runtime.device import Runtime, upload
 from framework.data import Batch, Encoder, Example, RowEncoder, RowParser, Rows, TokenizedSet
 from framework.data.run_data import RunData
@@ -87,6 +87,12 @@ class Objective:
         parser = self.row_parser(self.cfg.dataset.columns)
         self.data = RunData(self.cfg, self.source, tokenizer, parser, self.build_encoder, train_rows, val_rows)
         self.data.prepare(self.prepare_dataset)
+        for rows in (data.examples for data in self.data.sets if self.criterion.couples_rows):
+            if (is_weighted := rows.column("loss_weight") != 1).any():
+                raise DataError(
+                    f"{rows.first(is_weighted).place}: the row has a weight, and this loss compares rows with one "
+                    "another, so it has no term for one row. Remove the weights, or choose another train.loss."
+                )
 
     @classmethod
     def row_parser(cls, columns: Any = None) -> RowParser:
@@ -94,7 +100,10 @@ class Objective:
 
     def build_encoder(self, tokenizer: Any) -> RowEncoder:
         """Return what turns a parsed row into tokens."""
-        return Encoder(tokenizer, self.cfg.to_dict()["preprocessor"]["chat_template_kwargs"])
+        section = self.cfg.to_dict()["preprocessor"]
+        return Encoder(
+            tokenizer, section["chat_template_kwargs"], section["train_turns"], section["overflow"] == "split"
+        )
 
     def prepare_dataset(self, rows: Rows) -> Sequence[Example]:
         """Return the rows to train or evaluate on, given a data set's tokenized rows."""
@@ -160,23 +169,29 @@ class Objective:
         """Return all that the loss must know about the global batch `rows` before it sees any part of it.
 
         This runs once for each step, on every rank and with the same rows. It may call `engine.forward` and
-        `engine.generate`.
+        `engine.generate`. In evaluation, `rows` is a whole validation set, whose rows are loaded as they are read.
         """
         passes_outputs_on = all(has_capability(method, Capability.LINEAR) for method in (self.loss, self.scores))
-        is_linear = passes_outputs_on and self.criterion.is_sum_of_outputs
+        is_linear = passes_outputs_on and self.criterion.is_sum_of_outputs and not any(map(_has_weights, rows))
         return Step(rows, self.totals(rows, engine), self.criterion.couples_rows, is_linear)
 
     def totals(self, rows: Sequence[Example], engine: Engine) -> Totals:
         """Return the `totals` of `prepare_step`: the numbers of rows and of labels in the global batch."""
-        labels_by_answer = zip(*Batch(rows).label_counts, strict=True)
-        return Totals(len(rows), tuple(map(sum, labels_by_answer)))
+        row_count: float = 0
+        labels: list[float] = []
+        for row in rows:
+            weight = 1 if row.weight == 1 else row.weight  # Without weights, the counts stay whole numbers.
+            counts = [weight * sum(sequence.label_weight for sequence in answer) for answer in row.answers]
+            labels = [sum(pair) for pair in zip(labels, counts, strict=True)] if labels else counts
+            row_count += weight
+        return Totals(row_count, tuple(labels))
 
     @declares(Capability.LINEAR, Capability.KNOWN_METRICS)
     def loss(self, output: ModelOutput, batch: Batch, step: Step) -> LossOutput:
         """Return a micro-batch's share of the step's loss and metrics.
 
         The shares of all micro-batches are added up. So divide sums by the counts in `step`, never by those of
-        `batch`, and the result will not depend on how the global batch was split.
+        `batch`, and the result will not depend on how the global batch was split. The caller applies the rows' weights.
 
         Args:
             output: The model's output for `batch`. For a language model, `output.values` has the shape (labels,).
@@ -190,7 +205,8 @@ class Objective:
         """Return the first argument of the `Loss`: here an `AnswerScores`, with the reference's scores if any."""
         reference = None if self.reference is None else upload(self.reference.logprobs(batch), values.device)
         is_desirable = [desirable for example in batch.examples for desirable in example.desirable]
-        return AnswerScores(values, batch.label_counts, reference, is_desirable or None)
+        weights = None if batch.label_weights is None else upload(batch.label_weights, values.device)
+        return AnswerScores(values, batch.label_counts, reference, is_desirable or None, weights)
 
     # Evaluation
 
@@ -256,3 +272,7 @@ class Objective:
     def is_detail(self, metric_name: str) -> bool:
         """Return whether this metric is left out of the terminal."""
         return self.detail_metrics is not None and re.search(self.detail_metrics, metric_name) is not None
+
+
+def _has_weights(row: Example) -> bool:
+    return row.weight != 1 or any(sequence.weights is not None for sequence in row.sequences)

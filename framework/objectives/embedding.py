@@ -61,6 +61,9 @@ class EmbeddingObjective(Objective):
             )
         if self.cfg.preprocessor.chat_template_kwargs:
             raise ConfigError("preprocessor.chat_template_kwargs: an embedding model's folder has its own. Remove it.")
+        for key, value in (("train_turns", "last"), ("overflow", "split")):
+            if getattr(self.cfg.preprocessor, key) == value:
+                raise ConfigError(f"preprocessor.{key}: '{value}' is for language models. Remove it.")
         return TextEncoder(tokenizer, self.source.text_format)
 
     def prepare_dataset(self, rows: Rows) -> Sequence[Example]:

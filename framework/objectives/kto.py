@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from framework.core.console import warn
 from framework.data import Batch, Example, Rows, TokenizedSet, TokenSequence
@@ -16,6 +17,8 @@ from framework.objectives.base import Defaults, Objective
 # The paper wants the total weight of the desirable rows at 1 to 4/3 times that of the others. The run warns outside
 # this wider range.
 BALANCED_RATIOS = (2 / 3, 2.0)
+# A validation set is scored this many rows at a time, or a step's if those are more.
+_MIN_KL_ROWS_AT_ONCE = 256
 
 
 class KtoObjective(Objective):
@@ -50,12 +53,19 @@ class KtoObjective(Objective):
 
     def totals(self, rows: Sequence[Example], engine: Engine) -> Totals:
         """Add the KL estimate to the counts. It has no gradient, so it is taken before the step's backward passes."""
+        log_ratios, weights = [], []
+        size = max(_MIN_KL_ROWS_AT_ONCE, self.cfg.train.dataloader.global_batch_size or 0)
+        for start in range(0, len(rows), size):
+            lent = [row for row in rows[start : start + size] if row.borrowed is not None]
+            if kl_rows := [replace(row, answers=[[mismatched(row)]]) for row in lent]:
+                log_ratios.append(self.scores(engine.forward(kl_rows).values, Batch(kl_rows)).log_ratios)
+                weights += [row.weight for row in kl_rows]
         kl = 0.0
-        if kl_rows := [replace(row, answers=[[mismatched(row)]]) for row in rows if row.borrowed is not None]:
-            scores = self.scores(engine.forward(kl_rows).values, Batch(kl_rows))
-            kl = float(scores.log_ratios.mean().clamp(min=0))
+        if log_ratios:
+            relative_weights = log_ratios[0].new_tensor(np.array(weights) / np.mean(weights))
+            kl = float((torch.cat(log_ratios) * relative_weights[:, None]).mean().clamp(min=0))
         counts = super().totals(rows, engine)
-        return UnpairedTotals(counts.rows, counts.labels, _count_desirable(rows), kl)
+        return UnpairedTotals(counts.rows, counts.labels, sum(row.weight for row in rows if row.desirable[0]), kl)
 
     def loss_metric_names(self, data: TokenizedSet) -> list[str]:
         names, desirable = super().loss_metric_names(data), _count_desirable(data.examples)
@@ -148,7 +158,9 @@ def mismatched(example: Example) -> TokenSequence:
     """Return the row's prompt, followed by the answer that it has borrowed."""
     assert example.borrowed is not None
     parts = _prompt(example), example.borrowed
-    return TokenSequence(np.concatenate([p.input_ids for p in parts]), np.concatenate([p.trained for p in parts]))
+    ids, trained = np.concatenate([p.input_ids for p in parts]), np.concatenate([p.trained for p in parts])
+    weights = example.borrowed.weights
+    return TokenSequence(ids, trained, None if weights is None else np.pad(weights, (len(parts[0]), 0)))
 
 
 def _prompt(example: Example) -> TokenSequence:

@@ -11,8 +11,8 @@ from framework.core.contracts import checked_metrics
 from framework.core.errors import ConfigError
 from framework.core.progress import ProgressBar
 from framework.data import Batch, Example, Sampler, TokenizedSet
-from framework.engine import Engine
-from framework.losses.base import checked_share
+from framework.engine import Engine, Step
+from framework.engine.step import weighted_share
 from framework.metrics import Metric
 from framework.models import ModelOutput
 from framework.objectives import Objective
@@ -103,14 +103,15 @@ class Evaluator:
     def _run_set(
         self, name: str, data: TokenizedSet, evaluation_step: EvaluationStep, invoke_hook: InvokeHook
     ) -> tuple[dict[str, float], list[dict[str, Any]]]:
-        metrics, model_outputs, predictions = self.metrics(data), [], []
+        metrics, predictions, loss = self.metrics(data), [], _SetLoss(self.objective, self.engine, data)
+        has_loss = self.objective.has_loss(data)
         values_key, extra_names = self.objective.values_key, self.engine.loaded.packed.head.extra_names
         with ProgressBar(f"eval {name}".strip(), len(data.examples)) as bar:
             for batch in map(Batch, self._batches(data)):
                 invoke_hook("before_val_iter")
                 outputs = evaluation_step(batch)
-                if values_key in outputs:
-                    model_outputs.append(ModelOutput(outputs[values_key], {key: outputs[key] for key in extra_names}))
+                if has_loss and values_key in outputs:
+                    loss.add(ModelOutput(outputs[values_key], {key: outputs[key] for key in extra_names}), batch)
                 if "preds" in outputs:
                     predictions += self._prediction_lines(outputs, batch)
                 for metric in metrics:
@@ -118,17 +119,10 @@ class Evaluator:
                         metric.add(outputs, batch)
                 invoke_hook("after_val_iter")
                 bar.advance(len(batch.examples))
-        results = self._loss(data, model_outputs) if model_outputs and self.objective.has_loss(data) else {}
+        results = loss.results()
         for metric in metrics:
             results.update(checked_metrics(metric.evaluate))
         return results, predictions
-
-    def _loss(self, data: TokenizedSet, model_outputs: list[ModelOutput]) -> dict[str, float]:
-        """Take the set as one global batch, so that a loss that couples rows does not depend on the batch size."""
-        rows = list(data.examples)
-        step = self.objective.prepare_step(rows, self.engine)
-        result = checked_share(self.objective.loss, ModelOutput.concatenate(model_outputs), Batch(rows), step)
-        return {key: float(value) for key, value in {"loss": result.loss, **result.metrics}.items()}
 
     def _prediction_lines(self, outputs: Mapping[str, Any], batch: Batch) -> list[dict[str, Any]]:
         preds = list(outputs["preds"])
@@ -143,6 +137,36 @@ class Evaluator:
             {"place": row.place, "prompt": prompt, **line}
             for row, prompt, line in zip(rows, prompts, lines, strict=True)
         ]
+
+
+class _SetLoss:
+    """The loss of a validation set that is taken as one global batch, so that no batch size changes it.
+
+    Only a loss that couples rows needs the outputs of all rows in memory.
+    """
+
+    def __init__(self, objective: Objective, engine: Engine, data: TokenizedSet) -> None:
+        self.objective, self.engine, self.rows = objective, engine, data.examples
+        self.step: Step | None = None
+        self.kept: list[ModelOutput] = []
+        self.sums: dict[str, float] = {}
+
+    def add(self, output: ModelOutput, batch: Batch) -> None:
+        self.step = self.step or self.objective.prepare_step(self.rows, self.engine)
+        if self.step.couples_rows:
+            self.kept.append(output)
+        else:
+            self._add_share(output, batch, self.step)
+
+    def results(self) -> dict[str, float]:
+        if self.step is not None and self.step.couples_rows:
+            self._add_share(ModelOutput.concatenate(self.kept), Batch(list(self.rows)), self.step)
+        return self.sums
+
+    def _add_share(self, output: ModelOutput, batch: Batch, step: Step) -> None:
+        share = weighted_share(self.objective.loss, self.engine.loaded.packed.output_count, output, batch, step)
+        for key, value in {"loss": share.loss, **share.metrics}.items():
+            self.sums[key] = self.sums.get(key, 0.0) + float(value)
 
 
 def _qualified(set_name: str, key: str) -> str:

@@ -91,6 +91,8 @@ class EpochBasedTrainer:
         self.runtime, self.source = pick_runtime(cfg.device, cfg.train.precision), model_source(cfg.model, model=loaded)
         self.folder = WorkFolder(Path(cfg.train.work_dir).expanduser())
         self.work_dir, self.log, self.optimizers = str(self.folder.path), self.folder.log, optimizers
+        if cfg.dataset.val_ratio and cfg.dataset.val_split == "auto":
+            cfg.merge_from_dict({"dataset.val_split": self.folder.held_out_split()})
 
         self.objective = objective = objective_class(cfg, self.source, self.runtime)
         setup = ModelSetup(cfg, self.runtime, self.source, self.build_model, self.to_parallel, optimizers[0])

@@ -3,7 +3,7 @@
 import json
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import filelock
 from framework.checkpoint import Checkpoint, CheckpointStore
 from framework.core.config import Config
 from framework.core.console import warn
-from framework.core.errors import ConfigError
+from framework.core.errors import ConfigError, UserError
 from framework.core.files import read_json_file, write_text, writing
 from framework.core.log import PROMPTS, RunLog
 from framework.core.runtime import distributed
@@ -72,6 +72,15 @@ class WorkFolder:
         for key in ("model", "ref_model"):
             if cfg[key] and any(map(Path(cfg[key].name_or_path).expanduser().resolve().is_relative_to, outputs)):
                 raise ConfigError(f"train.work_dir: this run's export would overwrite its {key}. Use another folder.")
+
+    def held_out_split(self) -> str:
+        """Return how the run in this folder drew its held-out rows. Release 0.1.0 drew each row alone."""
+        states = [path / "state.json" for path in reversed(self.checkpoints.paths())]
+        for path in [self.path / "config.json", *states] if states or self.output.exists() else []:
+            with suppress(KeyError, TypeError, UserError):  # Damage is reported when the run resumes.
+                saved = read_json_file(path)
+                return saved.get("config", saved)["dataset"].get("val_split", "row")
+        return "prompt"
 
     def identity_of_outputs(self) -> dict[str, Any] | None:
         """Return the identity of the run whose exports are here, or None if there are none."""

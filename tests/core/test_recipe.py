@@ -12,8 +12,12 @@ RELEASED = {
 }
 
 
-def test_the_keys_that_may_change_are_the_released_ones_and_two_more():
-    assert keys_that_may_change() == RELEASED | {"train.activation_offload", "train.resume_despite"}
+def test_the_keys_that_may_change_are_the_released_ones_and_three_more():
+    assert keys_that_may_change() == RELEASED | {
+        "dataset.val_split",
+        "train.activation_offload",
+        "train.resume_despite",
+    }
 
 
 def test_only_changes_of_the_recipe_are_listed():

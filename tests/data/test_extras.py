@@ -11,7 +11,7 @@ from framework.core import DataError
 from framework.data import Encoder, Example, RowParser, Rows, TokenizedSet, TokenSequence, tokenize_sources
 from framework.data.example import RowFlag
 from framework.data.readers.sources import sources_of
-from framework.data.tokens.store import TokenStore, write_rows
+from framework.data.tokens.store import TokenStore, to_batch, write_batches
 from tests.support import tiny
 from tests.support.runs import write_jsonl
 
@@ -105,10 +105,11 @@ def test_the_store_keeps_every_field_of_an_example():
         "keys": (2**55,),
         "remarks": RowFlag.TRUNCATED | RowFlag.SYMMETRIC,
         "extras": {"place": [1], "lengths": None},
+        "weight": 0.5,
     }
     assert {field.name for field in dataclasses.fields(Example)} == {*fields, "row", "place", "answers", "borrowed"}
     with open("store.arrow", "w+b") as file:
-        write_rows(file, [[Example(1, "old, line 4", [[sequence(1, 2, 3)]], **fields)]], "old")
-        example = TokenStore(file, "new").row(0, 9)
+        write_batches(file, [to_batch([Example(1, "old, line 4", [[sequence(1, 2, 3)]], **fields)], "old")])
+        example = TokenStore("store.arrow", "new").row(0, 9)
     assert (example.row, example.place) == (9, "new, line 4")
     assert repr({name: getattr(example, name) for name in fields}) == repr(fields)

@@ -130,7 +130,7 @@ def test_tool_calls_are_the_same_in_openais_form_and_sharegpts():
         ("kto", {"messages": [Q, A, Q], "label": True}, "should end with the answer that 'label' judges"),
         ("dpo", {"prompt": "Q", "chosen": "A"}, "field 'rejected' is missing"),
         ("dpo", {"prompt": "Q", "chosen": "A", "rejected": None}, "field 'rejected' is null"),
-        ("dpo", {"question": "Q", "chosen": "A", "rejected": "B"}, "field 'prompt' is missing"),
+        ("dpo", {"task": "Q", "chosen": "A", "rejected": "B"}, "field 'prompt' is missing"),
         ("dpo", {"chosen": [Q, A], "rejected": [user("other"), B]}, "should share a prompt"),
         ("dpo", {"prompt": [Q, A], "chosen": "A", "rejected": "B"}, "already ends with an answer"),
     ],

@@ -62,15 +62,11 @@ def test_every_format_reads_alike_under_every_compression(suffix):
 
 
 def test_a_binary_file_is_named_whatever_its_extension():
-    table = pyarrow.Table.from_pylist(ROWS)
     with zipfile.ZipFile("zip", "w") as archive:
         archive.writestr("[Content_Types].xml", "")  # This makes it a workbook.
         archive.writestr("rows.jsonl", LINES)
-    for name, new in (("arrow", pyarrow.ipc.new_file), ("arrow stream", pyarrow.ipc.new_stream)):
-        with new(name, table.schema) as writer:
-            writer.write(table)
     old_workbook, pdf = bytes.fromhex("d0cf11e0a1b11ae1") + bytes(16), b"%PDF-1.4\n1 0 obj\n"
-    for content in (*(Path(name).read_bytes() for name in ("zip", "arrow", "arrow stream")), old_workbook, pdf):
+    for content in (Path("zip").read_bytes(), old_workbook, pdf):
         for stored in (content, gzip.compress(content)):
             with pytest.raises(UserError, match=r"rows\.txt: .* binary file.* Save its rows as CSV"):
                 read(stored, "rows.txt")

@@ -140,7 +140,7 @@ def test_layouts_of_rows_to_embed(row, expected):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"query": "q", "positive": ["a", "b"]}, "'positive' holds 2 texts"),
+        ({"query": "q", "positive": []}, "'positive' holds 0 texts"),
         ({"query": " ", "positive": "p"}, "'query' is empty"),
         ({"query": "q", "positive": "p", "negatives": ["m", None]}, "'negatives[1]' is null"),
         ({"sentence1": "a", "sentence2": "b", "score": "nan"}, "'score' is 'nan'. It should be a number"),

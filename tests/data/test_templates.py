@@ -1,17 +1,13 @@
 """Every stock chat template that TRL installs, with plain turns, reasoning and tool calls."""
 
 import re
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
 from framework.data import Encoder, RowError, RowParser
-from tests.support import tiny
+from tests.support.rows import TEMPLATE_NAMES, tokenizer_for
 from tests.support.runs import assistant, user
 
-FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
-NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja") if "_training" not in path.stem)
 BLOCKS = [("<think>", "</think>"), ("<|channel>", "<channel|>"), ("[THINK]", "[/THINK]")]
 WEATHER = {"name": "weather", "description": "Tells it.", "parameters": {"type": "object", "properties": {}}}
 CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
@@ -62,14 +58,6 @@ REFUSALS = [
 REFUSED = {(name, kind): reason for kind, reason, names in REFUSALS for name in names.split()}
 
 
-def tokenizer_for(name):
-    """Whatever the template writes in angle or capital brackets is a token, as in the model's own tokenizer."""
-    text = (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
-    tokenizer = tiny.tokenizer(text, eos="</s>")
-    tokenizer.add_tokens(sorted(set(re.findall(r"<[^<>\s{}'\"]{2,40}>|\[/?[A-Z_]{3,}\]", text))), special_tokens=True)
-    return tokenizer
-
-
 def trained_turns(name, row, **options):
     """Return the tokenizer, the dialogue, and for each span of trained tokens the text before it and its own."""
     tokenizer = tokenizer_for(name)
@@ -86,11 +74,11 @@ def trained_turns(name, row, **options):
 
 
 def test_all_are_here():
-    assert len(NAMES) == 108
-    assert {name for name, _ in REFUSED} <= set(NAMES)
+    assert len(TEMPLATE_NAMES) == 108
+    assert {name for name, _ in REFUSED} <= set(TEMPLATE_NAMES)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", TEMPLATE_NAMES)
 def test_each_turn_follows_its_inference_prompt_is_well_formed_and_stops(name):
     for kind, row in ROWS.items():
         if (name, kind) in REFUSED:

@@ -63,6 +63,8 @@ RECIPES = {
     "sft": ("sft", "llama", _GENERATE),
     "dpo": ("dpo", "qwen3", {}),  # Tied embeddings, and a norm on each head.
     "kto": ("kto", "llama", {"train.activation_checkpointing": True}),
+    "weighted": ("sft", "llama", {}),
+    "weighted_kto": ("kto", "llama", {}),
     "embedding": ("embedding", "qwen3", _MATRYOSHKA),
     "lora": ("dpo", "gemma2_bf16", _LORA),
     "unmerged": ("dpo", "gemma2_bf16", {**_LORA, "train.export.merge_lora": False}),
@@ -148,6 +150,11 @@ def model_folder(root, name):
     return str(folder)
 
 
+def _weighted(row, number):
+    key = "messages" if "messages" in row else "completion"
+    return row | {"weight": 0.5 + number % 3, key: [*row[key][:-1], row[key][-1] | {"weight": 1 + number % 2}]}
+
+
 def job(root, recipe, layout=None):
     kind, model, options = RECIPES[recipe]
     if kind in ("embedding", "dropout-checking"):
@@ -156,6 +163,8 @@ def job(root, recipe, layout=None):
         rows = [{"src_txt": "the an " * (1 + i % 4), "tgt_txt": "is the " * (1 + i % 3)} for i in range(14)]
     else:
         rows = ROWS.get(kind, ROWS["sft"])(14)
+    if recipe.startswith("weighted"):
+        rows = [_weighted(row, number) for number, row in enumerate(rows)]
     shared = {
         "device": "cpu",
         "model.name_or_path": model_folder(root, model),

@@ -10,6 +10,7 @@ CASES = [
     *cases(["ref_model"], ["ddp", "fsdp", "zero3", "pp"]),
     *["kto-zero1", "embedding-zero2", "one_pass-ddp", "one_pass-cp", "encoder-ddp", "encoder-fsdp"],
     *["unmerged-fsdp", "unmerged-pp"],
+    *["weighted-fsdp", "weighted-cp", "weighted_kto-pp"],
 ]
 
 

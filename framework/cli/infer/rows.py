@@ -13,13 +13,14 @@ from framework.core.files import writing
 from framework.core.progress import ProgressBar
 from framework.data import Row, RowError, read_rows
 from framework.data.layouts.dialogue import Message, read_text
-from framework.data.layouts.dialogue_layouts import PROMPT_FIELDS, read_prompt
+from framework.data.layouts.dialogue_layouts import CONTEXT_FIELDS, PROMPT_FIELDS, read_prompt
 from framework.data.readers.row import FieldNames
 from framework.pipelines import ChatPipeline, Pipeline, SentenceEmbeddingPipeline
 
 _EMBEDDING_FIELDS = "source_sentence", "text", "query", "anchor", "sentence", "sentence1"
 _QUERY_FIELDS = "source_sentence", "query", "anchor"
-_CONTEXT_FIELDS = "system", "history", "input", "tools", "chat_template_kwargs", "sentences_to_compare"
+_VAGUE_FIELDS = *CONTEXT_FIELDS, "conversation", "contents"
+_CONTEXT_FIELDS = *CONTEXT_FIELDS, "sentences_to_compare"
 
 
 def run_over_file(
@@ -68,7 +69,7 @@ def _preprocess_rows(
     embeds = isinstance(pipe, SentenceEmbeddingPipeline)
     input_fields = _EMBEDDING_FIELDS if embeds else PROMPT_FIELDS
     column_field = "text" if embeds else "prompt"  # The field that --column is read as.
-    names = FieldNames((*input_fields, *_CONTEXT_FIELDS), {column_field: column} if column else {})
+    names = FieldNames((*input_fields, *_CONTEXT_FIELDS), {column_field: column} if column else {}, _VAGUE_FIELDS)
     candidates = [column_field] if column else input_fields
     for row in read_rows(file, "", names):
         try:

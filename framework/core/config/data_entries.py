@@ -6,17 +6,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from framework.core.config.checker import Checker, Name, Positive
 from framework.core.config.schema import Hub
 from framework.core.errors import DataError, suggest
-from framework.core.files import COMPRESSION_SUFFIXES
+from framework.core.files import COMPRESSION_SUFFIXES, read_json_file
 
-SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".txt", *COMPRESSION_SUFFIXES)
+SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".arrow", ".xlsx", ".txt", *COMPRESSION_SUFFIXES)
 """The extensions that mark a name as a data file's, and not a hub id."""
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _MAX_FILES_SUGGESTED = 20
+# The library `datasets` writes the first into the folder of one split, and the second into that of several.
+_SAVED_STATE, _SAVED_SPLITS = "state.json", "dataset_dict.json"
 
 
 @dataclass(frozen=True)
@@ -24,15 +26,19 @@ class DataEntry:
     """One item of `dataset.train` or of a validation set. A bare name stands for `name_or_path`."""
 
     name_or_path: Name
-    """A file, a glob pattern, or the id of a data set on a hub."""
+    """A file, a glob pattern, a folder that `save_to_disk` wrote, or the id of a data set on a hub."""
     weight: Positive = 1.0
     """How many times each of its rows is seen in an epoch."""
     encoding: Name | None = None
     """The encoding of its files, in place of `dataset.encoding`."""
+    sample_by: Literal["line", "paragraph", "document"] | None = None
+    """Reads its files as plain text, with a row for each line, each paragraph, or each whole file."""
+    sheet: Name | None = None
+    """The sheet of its Excel workbooks to read."""
     subset: Name | None = None
     """The subset of a hub's data set."""
     split: Name | None = None
-    """The split of a hub's data set. Training defaults to `train`, and a validation set must name one."""
+    """The split of a hub's or a saved data set. Training defaults to `train`, and a validation set must name one."""
     revision: Name | None = None
     """The branch, tag or commit of a hub's data set."""
     hub: Hub = "auto"
@@ -44,12 +50,29 @@ class DataEntry:
 
         An id has one slash and no data file's extension, and its first part is not a local folder.
         """
+        if _is_saved_dataset(Path(self.name_or_path).expanduser()):
+            return False
         if self.subset or self.split or self.revision or self.hub != "auto":
             return True
         path = Path(self.name_or_path)
         if not _HUB_ID.fullmatch(self.name_or_path) or path.suffix.lower() in SUFFIXES:
             return False
         return not path.parent.exists()
+
+    def files(self, key: str) -> list[Path]:
+        """Return the files of an entry that is not on a hub. `key` is the config key of its data set."""
+        path = Path(self.name_or_path).expanduser()
+        if not (path / _SAVED_SPLITS).is_file():
+            if self.split:
+                raise DataError(f"'{self.name_or_path}' holds one split only. Remove 'split' from its entry.")
+            return find_files(self.name_or_path)
+        splits = read_json_file(path / _SAVED_SPLITS)["splits"]
+        split = self.split or ("train" if key == "dataset.train" else None)
+        if split is None or split not in splits:
+            raise DataError(
+                f"'{self.name_or_path}' has the splits {', '.join(splits)}. Name one in its entry's 'split'."
+            )
+        return find_files(path / split)
 
 
 def is_entry(given: Any) -> bool:
@@ -75,8 +98,16 @@ def find_files(source: str | PathLike[str] | Sequence[str]) -> list[Path]:
     return [file for pattern in patterns for file in _matching_files(pattern)]
 
 
+def _is_saved_dataset(path: Path) -> bool:
+    return (path / _SAVED_SPLITS).is_file() or ((path / _SAVED_STATE).is_file() and any(path.glob("*.arrow")))
+
+
 def _matching_files(pattern: str | PathLike[str]) -> list[Path]:
     path = Path(pattern).expanduser()
+    if (path / _SAVED_SPLITS).is_file():
+        raise DataError(f"'{pattern}' holds several splits. Name the folder of one, such as '{path / 'train'}'.")
+    if _is_saved_dataset(path):
+        return [path / file["filename"] for file in read_json_file(path / _SAVED_STATE)["_data_files"]]
     if path.is_dir():
         raise DataError(f"'{pattern}' is a folder. Name a file in it, or a pattern such as '{path / '*.jsonl'}'.")
     matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))

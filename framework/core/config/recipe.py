@@ -16,6 +16,8 @@ _COMPONENTS = "model", "ref_model", "train.loss", "train.optimizer", "train.lr_s
 _SECTIONS_OF_COMPONENTS = "lora", "options"
 # What the releases that lacked these keys did.
 _VALUES_BEFORE_KEYS_EXISTED: dict[str, Any] = {
+    "dataset.max_rows": None,
+    "preprocessor.train_turns": "all",
     "model.quantization": None,
     "ref_model.quantization": None,
     "train.router_loss_coefficient": 0.0,

@@ -70,6 +70,10 @@ class Dataset:
     """The validation data, given like `train`, or several such sets by name."""
     val_ratio: Fraction = 0.0
     """The share of the training rows to hold out for validation, drawn by the seed."""
+    val_split: Literal["auto", "prompt", "row"] = field(default="auto", metadata=may_change_on_resume())
+    """Whether rows with one `prompt` are held out together, or each `row` alone. `auto` keeps a begun run's choice."""
+    max_rows: Count | None = None
+    """Uses only this many rows of the training data: the first ones of each file, in proportion to its size."""
     columns: dict[str, Name | Natural] | list[Name | None] = field(default_factory=dict)
     """Maps the trainer's field names to the file's column names or positions, or lists the columns' names in order."""
     on_bad_row: Literal["error", "skip"] = field(default="error", metadata=may_change_on_resume())
@@ -84,8 +88,10 @@ class Preprocessor:
 
     max_length: Count | Auto = "auto"
     """The most tokens in a sequence. `auto` is the model's number of positions, and at most 4,096."""
-    overflow: Literal["drop", "truncate", "error"] = "drop"
-    """What happens to a row that is longer than `max_length`. `truncate` cuts off its end."""
+    overflow: Literal["drop", "truncate", "split", "error"] = "drop"
+    """What happens to a row that is longer than `max_length`. `truncate` cuts its end off; `split` cuts text up."""
+    train_turns: Literal["all", "last"] = "all"
+    """Whether all assistant turns of a row are trained, or only the last one that is not masked."""
     chat_template: Name | None = None
     """A Jinja file, or its text, to use in place of the tokenizer's chat template."""
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from framework.core.config import schema
 from framework.core.config.checker import Checker
-from framework.core.config.data_entries import entries_of, find_files, is_entry
+from framework.core.config.data_entries import entries_of, is_entry
 from framework.core.hub import check_path
 from framework.core.registry import Registry
 
@@ -182,7 +182,7 @@ def _check_entries(checker: Checker, given: Any, key: str) -> None:
             if entry.weight != 1 and key != "dataset.train":
                 raise ValueError("only the rows of dataset.train can have a weight. Remove it.")
             if not entry.is_on_hub:
-                find_files(entry.name_or_path)
+                entry.files(key)
 
 
 def _check_optimizer(checker: Checker, registry: Registry, given: Any, default_lr: float) -> Section:

@@ -1,37 +1,95 @@
 """The built-in layouts of rows for language models. The tables at the end list them."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from framework.data.layouts.dialogue import (
-    Dialogue,
-    Document,
-    Message,
+from framework.data.layouts.accounting import note_unused, peek, remark
+from framework.data.layouts.content import is_part, read_content
+from framework.data.layouts.dialogue import Dialogue, Document
+from framework.data.layouts.messages import Message, continued, is_message, read_messages
+from framework.data.layouts.parser import Answers, Fields, register_built_in
+from framework.data.layouts.tools import read_tools, without_padding
+from framework.data.layouts.values import (
     RowError,
+    is_filled,
     kind_of,
     read_cell,
     read_json,
-    read_messages,
     read_text,
-    read_tools,
+    read_text_or_json,
     read_truth,
 )
-from framework.data.layouts.parser import Answers, Fields, register_built_in
+from framework.data.layouts.verbatim_layouts import VERBATIM_FIELDS, read_segments, read_token_ids
 
-PROMPT_FIELDS = "messages", "conversations", "prompt", "instruction", "query", "src_txt", "text"
+_CHAT_FIELDS = "messages", "conversations", "conversation", "contents"
+PROMPT_FIELDS = *_CHAT_FIELDS, "prompt", "instruction", "query", "src_txt", "text", "question"
 """The fields that may hold the prompt of a row given for inference, in order of preference."""
+_SYSTEM_FIELDS = "system", "system_prompt", "systemInstruction", "system_instruction"
+CONTEXT_FIELDS = (
+    *_SYSTEM_FIELDS,
+    "history",
+    "input",
+    "context",
+    "tools",
+    "functions",
+    "toolConfig",
+    "chat_template_kwargs",
+)
+"""The optional fields that add to a prompt."""
+_TRANSCRIPT_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
-def _build_dialogue(row: Fields, messages: list[Message], from_text: bool = False) -> Dialogue:
+def _filled(row: Fields, *names: str) -> str | None:
+    """Return the first of these fields that holds anything. None of them counts as used yet."""
+    return next((name for name in names if name in row and is_filled(peek(row, name))), None)
+
+
+def _build_dialogue(row: Fields, messages: list[Message], from_text: bool = False, tools_name: str = "") -> Dialogue:
     """Build a dialogue from `messages` and the row's system prompt, tools and template options."""
     options = read_json(row.get("chat_template_kwargs") or {}, "chat_template_kwargs")
     if not isinstance(options, Mapping):
         raise RowError(f"field 'chat_template_kwargs' is {kind_of(options)}. It should be an object.")
-    if row.get("system") and messages[0]["role"] != "system":
-        messages = [{"role": "system", "content": read_text(row["system"], "system")}, *messages]
-    tools = read_tools(row.get("tools"), "tools")
+    if name := _filled(row, *_SYSTEM_FIELDS):
+        if messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": _read_system(row[name], name)}, *messages]
+        elif peek(row, name) == messages[0]["content"]:
+            row.get(name)  # It only repeats the message, so nothing of it is unused.
+    tools = _read_row_tools(row, tools_name)
+    if tools:
+        messages = [
+            {**one, "tool_calls": [without_padding(call, tools) for call in one["tool_calls"]]}
+            if "tool_calls" in one
+            else one
+            for one in messages
+        ]
+    opens_with_answer = messages[0]["role"] == "assistant" and len(messages) > 1
+    if opens_with_answer and messages[0].get("weight", 1):
+        remark("open with the assistant's turn, which is trained after an empty message of the user")
+        return Dialogue([{"role": "user", "content": ""}, *messages], 0, tools, options, needs_prompt=False)
     return Dialogue(messages, tools=tools, template_options=options, from_text=from_text)
+
+
+def _read_system(value: Any, name: str) -> str:
+    if isinstance(value, Mapping) and (key := _filled(value, "parts", "content")):
+        note_unused(value, name, (key, "role"))
+        value, name = value[key], f"{name}.{key}"
+    pieces = read_content(value, name)
+    if any(piece.kind != "text" for piece in pieces):
+        raise RowError(f"field '{name}' holds more than text. Remove the other parts.")
+    return "".join(piece.value for piece in pieces)
+
+
+def _read_row_tools(row: Fields, preferred_name: str) -> list[Any] | None:
+    name = _filled(row, preferred_name, "tools", "functions", "toolConfig")
+    if name != "toolConfig":
+        return None if name is None else read_tools(row[name], name)
+    if not isinstance(peek(row, name), Mapping) or "tools" not in peek(row, name):  # Gemini's holds other settings.
+        return None
+    note_unused(row[name], name, ("tools",))
+    return read_tools(row[name]["tools"], f"{name}.tools")
 
 
 def _read_history(row: Fields) -> list[Message]:
@@ -45,24 +103,69 @@ def _read_history(row: Fields) -> list[Message]:
     ]
 
 
-def _read_prompt_field(row: Fields, name: str) -> Dialogue:
-    """Read a field that holds messages, or a question as text that follows the row's `history`."""
+def _as_messages(value: Any) -> list[Any] | None:
+    """Return the messages that `value` holds, as they are or as JSON text. Return None if it holds anything else."""
+    items = read_cell(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
+    items = [items] if isinstance(items, Mapping) else items
+    if not isinstance(items, list) or not items:
+        return None
+    return items if (all if isinstance(value, str) else any)(map(is_message, items)) else None
+
+
+def _prompt_messages(value: Any, name: str) -> list[Message] | None:
+    """Read a prompt that is given as messages. Return None for one that is text."""
+    if name in _CHAT_FIELDS and not isinstance(read_cell(value), str):
+        return read_messages(value, name)
+    items = _as_messages(value)
+    if items is None:
+        return None
+    messages = read_messages(items[0] if isinstance(value, Mapping) else items, name)
+    # JSON text that ends with an answer is a conversation for the model to read, as when it is to judge one.
+    return None if isinstance(value, str) and messages[-1]["role"] == "assistant" else messages
+
+
+def _read_plain(value: Any, name: str, role: str) -> list[Message]:
+    """Read what `role` says: text, content parts, or an object that stands for its JSON."""
+    if isinstance(value, list) and any(
+        isinstance(part, Mapping) and "type" in part and is_part(part) for part in value
+    ):
+        return read_messages({"role": role, "content": value}, name)
+    if value == []:
+        raise RowError(f"field '{name}' is empty. It should be text.")
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str) and name in ("answers", "targets"):
+        value = value[0]
+    elif isinstance(value, list | Mapping):
+        remark(f"have an object or a list in '{name}', which is trained as JSON text")
+    return [{"role": role, "content": read_text_or_json(value, name)}]
+
+
+def _read_prompt_field(row: Fields, name: str) -> tuple[Dialogue, bool]:
+    """Read messages, or a question that follows the row's `history`. Also return whether they were messages."""
     value = row[name]
-    if name == "instruction" and row.get("input") not in (None, ""):
-        parts = [read_text(value, name), read_text(row["input"], "input")]
+    if name == "instruction" and (input_name := _filled(row, "input", "context")):  # Alpaca's name, and Dolly's.
+        parts = [read_text(value, name), read_text_or_json(row[input_name], input_name)]
         value = "\n".join(part for part in parts if part)
-    if isinstance(value, list | Mapping):
-        return _build_dialogue(row, read_messages(value, name))
+    if (messages := _prompt_messages(value, name)) is not None:
+        return _build_dialogue(row, messages), True
     history = _read_history(row)
-    return _build_dialogue(row, history + read_messages(value, name, "user"), from_text=not history)
+    return _build_dialogue(row, history + _read_plain(value, name, "user"), from_text=not history), False
+
+
+def _read_answer(value: Any, name: str, prompt: Dialogue, prompt_is_messages: bool) -> list[Message]:
+    """Read a field that holds an answer. JSON text counts as messages only where it fits the prompt as such."""
+    if (items := _as_messages(value)) is None:
+        return _read_plain(value, name, "assistant")
+    messages = read_messages(items[0] if isinstance(value, Mapping) else items, name)
+    fits = prompt_is_messages or messages[0]["role"] == "assistant" or prompt.messages[-1] in messages
+    return messages if fits or not isinstance(value, str) else _read_plain(value, name, "assistant")
 
 
 def read_prompt(row: Fields, name: str) -> Dialogue:
     """Read a row for inference, up to where its last answer would begin. `name` is one of `PROMPT_FIELDS`."""
-    if name in ("messages", "conversations"):
+    if name in _CHAT_FIELDS:
         dialogue = _build_dialogue(row, read_messages(row[name], name))
     else:
-        dialogue = _read_prompt_field(row, name)
+        dialogue, _ = _read_prompt_field(row, name)
     questions = [index for index, message in enumerate(dialogue.messages) if message["role"] != "assistant"]
     if not questions:
         raise RowError(f"field '{name}' holds only answers. Add a question.")
@@ -78,16 +181,24 @@ def _append_answer(prompt: Dialogue, answer: list[Message], first_answer: int) -
 
 def _read_conversation(row: Fields, name: str) -> Answers:
     dialogue = _build_dialogue(row, read_messages(row[name], name))
-    if dialogue.messages[-1]["role"] != "assistant" and row.get("chosen") is not None:
+    last = dialogue.messages[-1]
+    if last["role"] != "assistant" and peek(row, "chosen") is not None:
         raise RowError("the answers are in 'chosen' and 'rejected', so this is a preference row. Use dpo-trainer.")
+    if len(dialogue.messages) == 1 and last == {"role": "assistant", "content": last["content"]}:
+        return [Document(last["content"])]  # This is how ms-swift writes text for pre-training.
     return [dialogue]
 
 
 def _read_prompt_and_answer(row: Fields, prompt_name: str, answer_name: str) -> Answers:
-    prompt = _read_prompt_field(row, prompt_name)
+    prompt, is_messages = _read_prompt_field(row, prompt_name)
+    answer = _read_answer(row[answer_name], answer_name, prompt, is_messages)
     # Assistant turns in a list that the row itself calls the prompt are only context. Those of `history` are trained.
-    first_answer = len(prompt.messages) if isinstance(row[prompt_name], list) else 0
-    return [_append_answer(prompt, read_messages(row[answer_name], answer_name, "assistant"), first_answer)]
+    first_answer = len(prompt.messages) if is_messages else 0
+    last = prompt.messages[-1]
+    if last["role"] == answer[0]["role"] == "assistant" and "tool_calls" not in last:  # The prompt begins the answer.
+        prompt, answer = replace(prompt, messages=prompt.messages[:-1]), [continued(last, answer[0]), *answer[1:]]
+        first_answer -= 1
+    return [_append_answer(prompt, answer, first_answer)]
 
 
 def _read_document(row: Fields, name: str) -> Answers:
@@ -107,24 +218,39 @@ def _mark_shared_prompt(chosen: Dialogue, rejected: Dialogue, names: str) -> Ans
     return [replace(dialogue, first_answer=shared) for dialogue in (chosen, rejected)]
 
 
-def _read_two_dialogues(row: Fields, chosen_name: str, rejected_name: str) -> Answers:
-    """Read a preference row in which each of the two fields holds a complete dialogue, prompt included."""
-    if isinstance(row[chosen_name], str):
+def _read_whole_dialogue(value: Any, name: str) -> list[Message]:
+    """Read messages, or a transcript in which "Human:" and "Assistant:" begin the turns, as in Anthropic's HH data."""
+    if not isinstance(value, str) or _as_messages(value):
+        return read_messages(value, name)
+    before, *turns = _TRANSCRIPT_SPEAKER.split(value)
+    if before or "Assistant" not in turns[::2]:
         raise RowError(
-            f"field 'prompt' is missing, and '{chosen_name}' is text rather than a list of messages. "
+            f"field 'prompt' is missing, and '{name}' is text rather than a list of messages. "
             "Add it, or name the field that holds it in dataset.columns."
         )
-    chosen, rejected = (_build_dialogue(row, read_messages(row[name], name)) for name in (chosen_name, rejected_name))
+    return read_messages(
+        [{"from": role, "value": text} for role, text in zip(turns[::2], turns[1::2], strict=True)], name
+    )
+
+
+def _read_two_dialogues(row: Fields, chosen_name: str, rejected_name: str) -> Answers:
+    """Read a preference row in which each of the two fields holds a complete dialogue, prompt included."""
+    chosen = _build_dialogue(row, _read_whole_dialogue(row[chosen_name], chosen_name))
+    rejected = _build_dialogue(
+        row, _read_whole_dialogue(row[rejected_name], rejected_name), tools_name="rejected_tools"
+    )
     return _mark_shared_prompt(chosen, rejected, f"'{chosen_name}' and '{rejected_name}'")
 
 
 def _read_pair(row: Fields, prompt_name: str, *answer_names: str) -> Answers:
     """Read a preference row with one field for the prompt, one for the chosen answer and one for the rejected."""
-    answers = [read_messages(row[name], name, "assistant") for name in answer_names]
-    prompt = _read_prompt_field(row, prompt_name)
+    prompt, is_messages = _read_prompt_field(row, prompt_name)
+    answers = [_read_answer(row[name], name, prompt, is_messages) for name in answer_names]
     repeats_prompt = prompt.messages[-1]["role"] == "user" or prompt.messages == answers[0]
     if answers[0][0]["role"] in ("system", "user") and repeats_prompt:
         # The answers repeat the prompt, as in UltraFeedback, where `messages` is the chosen dialogue too.
+        if prompt.messages[-1] not in answers[0]:
+            remark(f"have a '{prompt_name}' that '{answer_names[0]}' does not repeat, and which is left out")
         return _read_two_dialogues(row, *answer_names)
     chosen, rejected = (_append_answer(prompt, answer, len(prompt.messages)) for answer in answers)
     if prompt.messages[-1]["role"] == "assistant" and answers[0][0]["role"] == "assistant":
@@ -133,14 +259,16 @@ def _read_pair(row: Fields, prompt_name: str, *answer_names: str) -> Answers:
 
 
 def _read_swift_pair(row: Fields, name: str, rejected_name: str) -> Answers:
-    """Read ms-swift's preference row: the chosen dialogue, and a rejected last answer or complete dialogue."""
+    """Read ms-swift's preference row: the chosen dialogue, and a rejected one or what follows its last user turn."""
     chosen = _build_dialogue(row, read_messages(row[name], name))
     if chosen.messages[-1]["role"] != "assistant":
         raise RowError(f"field '{name}' should end with the chosen answer, as an assistant turn.")
-    rejected = read_messages(row[rejected_name], rejected_name, "assistant")
+    rejected = _read_answer(row[rejected_name], rejected_name, chosen, prompt_is_messages=True)
     if rejected[0]["role"] == "assistant":
-        rejected = chosen.messages[:-1] + rejected
-    return _mark_shared_prompt(chosen, _build_dialogue(row, rejected), f"'{name}' and '{rejected_name}'")
+        questions = [index for index, message in enumerate(chosen.messages) if message["role"] == "user"]
+        rejected = chosen.messages[: questions[-1] + 1 if questions else -1] + rejected
+    other = _build_dialogue(row, rejected, tools_name="rejected_tools")
+    return _mark_shared_prompt(chosen, other, f"'{name}' and '{rejected_name}'")
 
 
 def _read_openai_pair(row: Fields, name: str, *answer_names: str) -> Answers:
@@ -148,15 +276,18 @@ def _read_openai_pair(row: Fields, name: str, *answer_names: str) -> Answers:
     request = row[name]
     if not isinstance(request, Mapping) or "messages" not in request:
         raise RowError(f"field '{name}' should be an object with 'messages'.")
+    note_unused(request, name, ("messages", "tools"))
     inner = f"{name}.messages"
-    return _read_pair({**row, inner: request["messages"], "tools": request.get("tools")}, inner, *answer_names)
+    outer = {key: row[key] for key in (*answer_names, *_SYSTEM_FIELDS, "chat_template_kwargs") if key in row}
+    return _read_pair({**outer, inner: request["messages"], "tools": request.get("tools")}, inner, *answer_names)
 
 
 def _read_labelled(reader: Callable[..., Answers], row: Fields, *names: str) -> Answers:
     """Read an SFT row for KTO. Its last field labels the last turn, and all earlier turns are the prompt."""
     *sft_names, label_name = names
     (dialogue,) = reader(row, *sft_names)
-    assert isinstance(dialogue, Dialogue)
+    if not isinstance(dialogue, Dialogue):
+        raise RowError(f"'{sft_names[0]}' has no prompt before its first answer. Add one or remove the row.")
     if dialogue.messages[-1]["role"] != "assistant":
         raise RowError(f"field '{sft_names[-1]}' should end with the answer that '{label_name}' judges.")
     desirable = read_truth(row[label_name], label_name)
@@ -172,14 +303,21 @@ def _read_pair_as_labelled(reader: Callable[..., Answers], row: Fields, *names: 
 
 
 # A layout's name is its fields, joined by slashes. Its reader is called with a row and the names of those fields.
-_SFT_LAYOUTS: dict[str, Callable[..., Answers]] = {
+_SFT_DIALOGUES: dict[str, Callable[..., Answers]] = {
     "prompt/completion": _read_prompt_and_answer,
     "messages": _read_conversation,
     "conversations": _read_conversation,
     "instruction/output": _read_prompt_and_answer,
     "query/response": _read_prompt_and_answer,
     "src_txt/tgt_txt": _read_prompt_and_answer,
+    "conversation": _read_conversation,
+    "contents": _read_conversation,
+}
+_SFT_LAYOUTS = _SFT_DIALOGUES | {
+    "segments": read_segments,
+    "input_ids/labels": read_token_ids,
     "text": _read_document,
+    "input_ids": read_token_ids,
 }
 _DPO_LAYOUTS: dict[str, Callable[..., Answers]] = {
     "conversations/chosen/rejected": _read_pair,
@@ -191,16 +329,46 @@ _DPO_LAYOUTS: dict[str, Callable[..., Answers]] = {
     "messages/rejected_messages": _read_swift_pair,
     "messages/chosen/rejected": _read_pair,
     "chosen/rejected": _read_two_dialogues,
+    "chosen_messages/rejected_messages": _read_two_dialogues,
+    "conversation/rejected_response": _read_swift_pair,
 }
 # KTO takes any SFT dialogue that has a label, and any preference row.
 _KTO_LAYOUTS = {
     f"{name}/{label}": partial(_read_labelled, reader)
-    for name, reader in _SFT_LAYOUTS.items()
-    if reader is not _read_document
+    for name, reader in _SFT_DIALOGUES.items()
     for label in ("label", "kto_tag")
 } | {name: partial(_read_pair_as_labelled, reader) for name, reader in _DPO_LAYOUTS.items()}
 
-register_built_in("sft", _SFT_LAYOUTS, last_resort=_read_document)
-register_built_in("dpo", _DPO_LAYOUTS)
-register_built_in("kto", _KTO_LAYOUTS)
-register_built_in("gpt3", _SFT_LAYOUTS | {"src_txt": _read_document}, last_resort=_read_document)
+# ms-swift takes any of these names for a question and its answer. They are tried when no layout fits a row better.
+QUESTION_NAMES = "instruction", "query", "prompt", "question", "problem", "input"
+_ANSWER_NAMES = (
+    "response",
+    "answer",
+    "output",
+    "completion",
+    "targets",
+    "target",
+    "answer_key",
+    "answers",
+    "solution",
+    "content",
+)
+_SFT_FALLBACKS = {
+    f"{question}/{answer}": _read_prompt_and_answer for question in QUESTION_NAMES for answer in _ANSWER_NAMES
+}
+_DPO_FALLBACKS = {f"{question}/chosen/rejected": _read_pair for question in QUESTION_NAMES} | {
+    f"{name}/rejected_response": _read_pair for name in _SFT_FALLBACKS
+}
+_KTO_FALLBACKS = {
+    f"{name}/{label}": partial(_read_labelled, reader)
+    for name, reader in _SFT_FALLBACKS.items()
+    for label in ("label", "kto_tag")
+} | {name: partial(_read_pair_as_labelled, reader) for name, reader in _DPO_FALLBACKS.items()}
+
+_LAST_RESORTS = "text", "src_txt", "input_ids"
+_SFT_FIELDS = *CONTEXT_FIELDS, *VERBATIM_FIELDS
+_PAIR_FIELDS = *CONTEXT_FIELDS, "rejected_tools"
+register_built_in("sft", _SFT_LAYOUTS, _LAST_RESORTS, _SFT_FIELDS, _SFT_FALLBACKS)
+register_built_in("dpo", _DPO_LAYOUTS, (), _PAIR_FIELDS, _DPO_FALLBACKS)
+register_built_in("kto", _KTO_LAYOUTS, (), _PAIR_FIELDS, _KTO_FALLBACKS)
+register_built_in("gpt3", _SFT_LAYOUTS | {"src_txt": _read_document}, _LAST_RESORTS, _SFT_FIELDS, _SFT_FALLBACKS)

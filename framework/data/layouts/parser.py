@@ -1,20 +1,26 @@
 """Finds the layout of a row and reads the row with it. `LAYOUTS` has a group of layouts for each kind of training."""
 
 import json
-import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from framework.core.errors import first_line
 from framework.core.registry import Registry
-from framework.data.layouts.dialogue import Dialogue, Document, RowError, Texts, kind_of
+from framework.data.layouts.accounting import TrackedFields, note_unused, peek, remark
+from framework.data.layouts.checks import check_answer, read_checked, refuse_media
+from framework.data.layouts.dialogue import Dialogue, Document, Texts, Verbatim
+from framework.data.layouts.values import MaskedRow, RowError, is_filled, kind_of, read_number
 from framework.data.readers.row import FieldNames
 
 Fields = Mapping[str, Any]
-Answers = list[Dialogue | Document]
+Answers = list[Dialogue | Document | Verbatim]
 
 LAYOUTS = Registry("LAYOUTS")
+ROW_WEIGHT_FIELDS = "weight", "sample_weight", "loss_weight", "loss_scale"
+_MAX_NAMES_SHOWN = 20
+# Layouts under the other names that peers take for a field. They are too many to list, and too vague to try first.
+_FALLBACKS: dict[str, list["Layout"]] = {}
 
 
 class Layout:
@@ -50,7 +56,8 @@ class Layout:
 
         Args:
             row: The row's fields after the renaming of `dataset.columns`. It has all of `fields`, but a value may be
-                of any type, or None. `read_text` and `read_messages` check and convert one.
+                of any type, or None. `read_text` and `read_messages` check and convert one. A field that is not
+                taken from it by name is reported as unused.
 
         Returns:
             A `Dialogue` for each answer: one for SFT, and the chosen and then the rejected one for DPO. For KTO, each
@@ -81,8 +88,9 @@ class _BuiltInLayout(Layout):
 def register_built_in(
     group: str,
     readers: Mapping[str, Callable[..., Any]],
-    last_resort: Callable[..., Any] | None = None,
+    last_resorts: Collection[str] = (),
     optional_fields: tuple[str, ...] = Layout.optional_fields,
+    fallbacks: Mapping[str, Callable[..., Any]] | None = None,
 ) -> None:
     """Register a table of layouts, in the order in which they are tried.
 
@@ -90,12 +98,22 @@ def register_built_in(
         group: The group of `LAYOUTS`.
         readers: Maps a layout's name, which is its fields joined by slashes, to a function that takes a row and the
             names of those fields, and returns what `Layout.read` does.
-        last_resort: The reader whose layouts get `is_last_resort`, if there is one.
+        last_resorts: The names of the layouts that get `is_last_resort`.
         optional_fields: The optional fields of all these layouts.
+        fallbacks: Further readers, for rows that no registered layout reads, or reads only in part.
     """
     for name, reader in readers.items():
-        build = partial(_BuiltInLayout, name, reader, optional_fields, reader is last_resort)
+        build = partial(_BuiltInLayout, name, reader, optional_fields, name in last_resorts)
         LAYOUTS.register_module(group, name, module_cls=build)
+    _FALLBACKS[group] = [_BuiltInLayout(name, reader, (), False) for name, reader in (fallbacks or {}).items()]
+
+
+class ParsedRow(NamedTuple):
+    """All that training takes from a row: what its layout has read, its weight, and its extra fields."""
+
+    answers: Answers | Texts
+    weight: float
+    extras: dict[str, Any]
 
 
 class RowParser:
@@ -116,27 +134,88 @@ class RowParser:
         layouts = [build() for build in LAYOUTS.modules[group].values()]
         # A user's layout comes before the built-in ones, which its rows may also fit.
         self.layouts: list[Layout] = sorted(layouts, key=lambda layout: layout.is_built_in)
-        self.names = FieldNames(self.field_names, columns or {})
+        self.fallbacks = _FALLBACKS.get(group, [])
+        # In a table's header, a name that is also an ordinary word counts only beside another known name.
+        required = {name for layout in self.layouts for name in layout.fields}.difference(("conversation", "contents"))
+        sure = required.union(
+            self.extra_fields, *(layout.optional_fields for layout in self.layouts if not layout.is_built_in)
+        )
+        self.names = FieldNames(self.field_names, columns or {}, vague=self.field_names - sure)
+        self._candidates: dict[tuple[str, ...], tuple[list[Layout], list[Layout]]] = {}
 
     @property
     def field_names(self) -> set[str]:
         """The fields that any layout of the group reads, and the extra fields."""
-        layout_fields = {name for layout in self.layouts for name in (*layout.fields, *layout.optional_fields)}
-        return layout_fields.union(self.extra_fields)
+        layouts = *self.layouts, *self.fallbacks
+        layout_fields = {name for layout in layouts for name in (*layout.fields, *layout.optional_fields)}
+        return layout_fields.union(self.extra_fields, ROW_WEIGHT_FIELDS)
 
     def __call__(self, row: Any) -> Answers | Texts:
         """Return what the row's layout reads from its fields, or raise `RowError`."""
+        return self._answers(self._renamed(row))
+
+    def parse(self, row: Any) -> ParsedRow:
+        """Read the whole row, and tell the present `accounting` of each field that is left unused."""
         fields = self._renamed(row)
-        candidates = [layout for layout in self.layouts if all(name in fields for name in layout.fields)]
-        if not candidates:
-            raise RowError(self._explain_no_layout(fields))
-        layout = max(candidates, key=lambda layout: _rank(layout, fields))
-        answers = layout.read(fields) if layout.is_built_in else _read_checked(layout, fields, self.group)
+        weight = self._weight(fields)
+        parsed = ParsedRow(self._answers(fields), weight, self.read_extras(row))
+        note_unused(fields, "", fields.used.union(self.extra_fields))
+        return parsed
+
+    def _answers(self, fields: TrackedFields) -> Answers | Texts:
+        layout = self._layout_of(fields)
+        fields.used.update(layout.fields)
+        answers = layout.read(fields) if layout.is_built_in else read_checked(layout, fields, self.group)
+        if layout.is_built_in:
+            refuse_media(fields, answers)
         if isinstance(answers, list):
             for index, answer in enumerate(answers):
                 is_rejected = index > 0 or getattr(answer, "desirable", None) is False
-                _check_answer(answer, layout, may_be_blank=is_rejected)
+                check_answer(answer, "/".join(layout.fields), may_be_blank=is_rejected)
         return answers
+
+    def _layout_of(self, fields: TrackedFields) -> Layout:
+        names = tuple(fields)
+        if names not in self._candidates:
+            if len(self._candidates) > 1000:
+                self._candidates.clear()
+            registered, fallbacks = (
+                [layout for layout in layouts if all(name in fields for name in layout.fields)]
+                for layouts in (self.layouts, self.fallbacks)
+            )
+            self._candidates[names] = registered, fallbacks
+        registered, fallbacks = self._candidates[names]
+        best = max(registered, key=lambda layout: _rank(layout, fields), default=None)
+        if best is not None and _rank(best, fields)[1]:
+            fallbacks = [one for one in fallbacks if best.is_built_in and set(one.fields) > set(best.fields)]
+        if filled := [layout for layout in fallbacks if _rank(layout, fields)[0]]:
+            _refuse_ambiguity(filled, fields)
+            return filled[0]
+        if best is None and not fallbacks:
+            raise RowError(self._explain_no_layout(fields))
+        return best or fallbacks[0]
+
+    def _weight(self, fields: TrackedFields) -> float:
+        """Return the product of the row's weights. A column of that name that holds no number is not one."""
+        weight = 1.0
+        for name in ROW_WEIGHT_FIELDS:
+            if name not in fields or name in self.extra_fields or not is_filled(peek(fields, name)):
+                continue
+            try:
+                factor = read_number(peek(fields, name), name)
+            except RowError:
+                if isinstance(peek(fields, name), float):
+                    raise
+                remark(f"have a '{name}' that is not a number, and so get the weight 1")
+                continue
+            if factor < 0:
+                raise RowError(f"field '{name}' is negative. It should be 0 to leave the row out, or more.")
+            if factor == 0:
+                raise MaskedRow(f"its '{name}' is 0.")
+            if factor == 1 or self.group != "embedding":  # A loss that compares rows has no term for one of them.
+                weight *= factor
+                fields.used.add(name)
+        return weight
 
     def read_extras(self, row: Any) -> dict[str, Any]:
         """Return the row's extra fields as plain JSON values. Raise `RowError` if one is missing or is not JSON."""
@@ -159,10 +238,10 @@ class RowParser:
                 ) from None
         return extras
 
-    def _renamed(self, row: Any) -> Fields:
+    def _renamed(self, row: Any) -> TrackedFields:
         if not isinstance(row, Mapping):
             raise RowError(f"the row is {kind_of(row)}. It should be an object with named fields.")
-        return self.names.renamed(row)
+        return TrackedFields(self.names.renamed(row))
 
     def _explain_no_layout(self, fields: Fields) -> str:
         present = _list_names(fields)
@@ -178,7 +257,18 @@ class RowParser:
 
 
 def _list_names(fields: Fields) -> str:
-    return ", ".join(map(str, fields)) or "none"
+    shown = ", ".join(str(name)[:80] for name in list(fields)[:_MAX_NAMES_SHOWN]) or "none"
+    return shown if len(fields) <= _MAX_NAMES_SHOWN else f"{shown} and {len(fields) - _MAX_NAMES_SHOWN:,} more"
+
+
+def _refuse_ambiguity(layouts: Sequence[Layout], fields: Fields) -> None:
+    """Refuse a row in which two fields could each be the question, or each the answer."""
+    for other in layouts[1:]:
+        for role, name, rival in zip(("prompt", "completion"), layouts[0].fields, other.fields, strict=False):
+            if peek(fields, name) != peek(fields, rival) and (name, rival) != ("instruction", "input"):
+                mapping = json.dumps(dict(zip(("prompt", "completion"), layouts[0].fields, strict=False)))
+                advice = f", as in dataset.columns={mapping}" if len(other.fields) == 2 else " in dataset.columns"
+                raise RowError(f"either '{name}' or '{rival}' could be the {role}. Name the right fields{advice}.")
 
 
 def _rank(layout: Layout, fields: Fields) -> tuple[bool, bool]:
@@ -186,74 +276,5 @@ def _rank(layout: Layout, fields: Fields) -> tuple[bool, bool]:
 
     A row that lacks only its answer must be reported, not trained on a `text` field that it happens to have too.
     """
-    filled = [fields[name] not in (None, "") for name in layout.fields]
+    filled = [is_filled(peek(fields, name)) for name in layout.fields]
     return all(filled) and not layout.is_last_resort, any(filled)
-
-
-def _read_checked(layout: Layout, fields: Fields, group: str) -> Answers | Texts:
-    """Read a row with a user's layout, and report the layout's mistakes as that row's, before any training."""
-    name = type(layout).__name__
-    try:
-        result = layout.read(fields)
-    except RowError:
-        raise
-    except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        frame = frames[1] if len(frames) > 1 else frames[0]  # The first is this function, and the second is `read`.
-        raise RowError(
-            f"the layout {name} raised {type(error).__name__} ({first_line(error)}) at {frame.filename}, line "
-            f"{frame.lineno}. Correct the row or the layout."
-        ) from error
-    if problem := _result_problem(result, group):
-        raise RowError(f"the layout {name} returned {problem}.")
-    return result
-
-
-def _result_problem(result: Any, group: str) -> str | None:
-    """Say how a layout's result differs from what its group takes, or return None if it does not."""
-    if group == "embedding":
-        if isinstance(result, Texts) and result.texts and all(isinstance(text, str) for text in result.texts):
-            return None
-        return f"{result!r:.80}. It should return one Texts, with a list of strings"
-    is_answers = isinstance(result, list | tuple) and all(isinstance(one, Dialogue | Document) for one in result)
-    if not is_answers or not result:
-        if group not in ("sft", "gpt3", "dpo", "kto"):  # A plug-in's group may have an encoder of its own.
-            return None
-        return f"{result!r:.80}. It should return a list with a Dialogue for each answer"
-    if group == "dpo" and len(result) != 2:
-        return f"a list of {len(result)}. It should return two answers: the chosen, then the rejected"
-    if group == "kto" and any(getattr(answer, "desirable", None) is None for answer in result):
-        return "an answer without a label. Each should be a Dialogue with desirable=True or False"
-    return next(filter(None, map(_answer_problem, result)), None)
-
-
-def _answer_problem(answer: Any) -> str | None:
-    if isinstance(answer, Document):
-        return None if isinstance(answer.text, str) else f"a Document of {kind_of(answer.text)}. Use read_text"
-    messages = answer.messages
-    if not isinstance(messages, list | tuple) or not all(isinstance(message, Mapping) for message in messages):
-        return "a Dialogue that does not hold a list of messages. Use read_messages"
-    for message in messages:
-        for key in ("role", "content"):
-            if not isinstance(message.get(key), str):
-                return f"a message whose '{key}' is {kind_of(message.get(key))}. Use read_text or read_messages"
-    return None
-
-
-def _check_answer(answer: Dialogue | Document, layout: Layout, may_be_blank: bool) -> None:
-    names = "/".join(layout.fields)
-    if isinstance(answer, Document):
-        if not answer.text.strip():
-            raise RowError(f"field '{names}' is empty. Fill it in or remove the row.")
-        return
-    turns = answer.trained_turns
-    if not turns:
-        raise RowError(f"'{names}' has no assistant turn to train. Add the answer or remove the row.")
-    if all(map(_is_blank, answer.messages[: turns[0]])):
-        raise RowError(f"'{names}' has no prompt before its first answer. Add one or remove the row.")
-    if not may_be_blank and any(_is_blank(answer.messages[turn]) for turn in turns):
-        raise RowError(f"'{names}' has an empty answer. Fill it in or remove the row.")
-
-
-def _is_blank(message: Mapping[str, Any]) -> bool:
-    return not message["content"].strip() and not message.get("tool_calls")

@@ -64,15 +64,15 @@ def _read_score_and_category(row: Fields) -> tuple[float | None, str | None]:
 
 def _read_retrieval(row: Fields, query_name: str, positive_name: str) -> Texts:
     positives = _read_text_list(row[positive_name], positive_name)
-    if len(positives) != 1:
-        raise RowError(f"field '{positive_name}' holds {len(positives)} texts. Write one row for each positive.")
+    if not positives:
+        raise RowError(f"field '{positive_name}' holds 0 texts. Add a positive or remove the row.")
     negatives = []
-    for name, value in row.items():
+    for name in row:
         if _NEGATIVE_FIELD.fullmatch(normalize_name(name)):
-            negatives += _read_text_list(value, name)
+            negatives += _read_text_list(row[name], name)
     query = _read_one_text(row[query_name], query_name)
     score, category = _read_score_and_category(row)
-    return Texts([query, *positives, *negatives], score, category)
+    return Texts([query, positives[0], *negatives], score, category, more_positives=tuple(positives[1:]))
 
 
 def _read_scored_pair(row: Fields, first_name: str, second_name: str, score_name: str) -> Texts:
@@ -97,6 +97,6 @@ register_built_in(
         "text/label": _read_classified_text,
         "text/category": _read_classified_text,
     },
-    last_resort=_read_classified_text,
+    last_resorts=("text/label", "text/category"),
     optional_fields=("negatives", "negative", "neg", "negative_messages"),
 )

@@ -3,24 +3,24 @@
 import itertools
 from collections.abc import Iterator
 from os import PathLike
-from typing import IO, Any
+from typing import Any
 
 from framework.core.config.data_entries import find_files
-from framework.core.errors import DataError, first_line
+from framework.core.errors import DataError
 from framework.core.files import archive_kind, open_bytes
+from framework.data.readers.columnar import is_columnar, read_columnar, records_in_memory
 from framework.data.readers.json_rows import looks_like_json, read_json_rows
-from framework.data.readers.row import DataFile, FieldNames, Row, bounded_lines
+from framework.data.readers.plain_text import read_plain_text
+from framework.data.readers.row import DataFile, EmptyFile, FieldNames, Row, bounded_lines
 from framework.data.readers.table import MAX_TITLE_LINES, find_table, read_table
-
-_PARQUET_SIGNATURE = b"PAR1"
-_PARQUET_BATCH_ROWS = 1024
+from framework.data.readers.workbook import is_workbook, read_workbook
 
 
 def read_rows(source: Any, name: str, names: FieldNames | None = None) -> Iterator[Row]:
     """Yield the rows of files, or of data in memory.
 
     Args:
-        source: A path, a glob pattern, a list of those, or any iterable of mappings.
+        source: A path, a glob pattern, a list of those, a DataFrame, or any iterable of mappings.
         name: What messages call data in memory. Files go by their paths.
         names: The fields to expect, usually `RowParser.names`. They tell a table's header from its data.
     """
@@ -29,23 +29,28 @@ def read_rows(source: Any, name: str, names: FieldNames | None = None) -> Iterat
         for path in find_files(source):
             yield from read_file(DataFile(path), names or FieldNames())
     else:
-        for number, fields in enumerate(source, 1):
+        for number, fields in enumerate(records_in_memory(source), 1):
             yield Row(f"{name}, row {number}", fields)
 
 
 def read_file(file: DataFile, names: FieldNames) -> Iterator[Row]:
-    """Yield the rows of a Parquet, JSON, JSON Lines, CSV, TSV or plain text file, which may be compressed."""
+    """Yield the rows of a file in any of the formats that docs/data.md lists."""
+    if file.sheet is not None or is_workbook(file):
+        yield from read_workbook(file, names)
+        return
     with open_bytes(file.path) as stream:
-        if stream.peek(len(_PARQUET_SIGNATURE)).startswith(_PARQUET_SIGNATURE):
-            yield from _read_parquet(stream, file)
+        if is_columnar(stream):
+            yield from read_columnar(stream, file)
             return
     head = _read_head(file)
-    if looks_like_json(head[:2], file.suffix in (".json", ".jsonl")):
+    if file.sample_by is not None:
+        yield from read_plain_text(file)
+    elif looks_like_json(head[:2], file.suffix in (".json", ".jsonl")):
         yield from read_json_rows(file, head[:2])
     elif table := find_table(file, head, names):
         yield from read_table(file, table)
     elif file.suffix in (".txt", ".text") and "text" in names.expected:
-        yield from _read_plain_text(file)
+        yield from read_plain_text(file)
     else:
         raise DataError(
             f"{file}: this is not JSON, and its first line, {head[0].strip()[:80]!r}, is not a header with a known "
@@ -61,13 +66,13 @@ def _read_head(file: DataFile) -> list[str]:
     with file.open() as text:
         if _is_binary(text):
             raise DataError(
-                f"{file}: this is not text but a binary file, such as an Excel workbook, a zip archive, a PDF or an "
-                "Arrow file. Save its rows as CSV, JSON Lines or Parquet."
+                f"{file}: this is not text but a binary file, such as a PDF, or an Excel workbook that is compressed "
+                "or not in .xlsx format. Save its rows as CSV, JSON Lines, Parquet or .xlsx."
             )
-        lines = (line for line in bounded_lines(text) if line.strip())
+        lines = (line for line in bounded_lines(text, file) if line.strip())
         head = list(itertools.islice(lines, MAX_TITLE_LINES + 2))
     if not head:
-        raise DataError(f"{file}: the file is empty. It should hold rows as JSON, CSV, TSV or Parquet.")
+        raise EmptyFile(f"{file}: the file is empty. It should hold rows as JSON, CSV, TSV or Parquet.")
     return head
 
 
@@ -78,24 +83,3 @@ def _is_binary(text: Any) -> bool:
     """
     start = text.buffer.peek(16)[:16].decode(text.encoding, errors="replace")
     return "\0" in start or start.startswith("%PDF")
-
-
-def _read_plain_text(file: DataFile) -> Iterator[Row]:
-    with file.open() as text:
-        for number, line in enumerate(bounded_lines(text), 1):
-            if line.strip():
-                yield Row(f"{file}, line {number}", {"text": line.removesuffix("\n")})
-
-
-def _read_parquet(stream: IO[bytes], file: DataFile) -> Iterator[Row]:
-    import pyarrow
-    import pyarrow.parquet
-
-    # A Parquet file is read from its end, where a compressed stream cannot seek.
-    source = stream if stream.seekable() else pyarrow.BufferReader(stream.read())
-    try:
-        batches = pyarrow.parquet.ParquetFile(source).iter_batches(_PARQUET_BATCH_ROWS)
-        for number, fields in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            yield Row(f"{file}, row {number}", fields)
-    except (pyarrow.ArrowException, OSError, ValueError) as error:
-        raise DataError(f"{file}: the Parquet data is damaged ({first_line(error)}). Copy the file again.") from None

@@ -3,11 +3,12 @@
 import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
 from framework.core.errors import DataError, excerpt
-from framework.core.limits import MAX_CHARACTERS, MAX_LEVELS, TOO_LONG
+from framework.core.limits import MAX_BLANK_CHARACTERS, MAX_CHARACTERS, MAX_LEVELS, TOO_BLANK, TOO_LONG
 from framework.data.readers.row import DataFile, Row, WrittenFloat, bounded_lines
 
 CHUNK_CHARACTERS = 2**20
@@ -22,8 +23,7 @@ class _RepeatedKey(ValueError):
 def _dict_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     content = dict(pairs)
     if len(content) < len(pairs):
-        keys = [key for key, _ in pairs]
-        raise _RepeatedKey(next(key for key in content if keys.count(key) > 1))
+        raise _RepeatedKey(Counter(key for key, _ in pairs).most_common(1)[0][0])
     return content
 
 
@@ -42,7 +42,7 @@ def read_json_rows(file: DataFile, head: Sequence[str]) -> Iterator[Row]:
     """Yield the rows of a JSON or JSON Lines file, whose first two non-blank lines are `head`."""
     with file.open() as text:
         if _is_json_lines(head):
-            yield from _read_lines(bounded_lines(text), file)
+            yield from _read_lines(bounded_lines(text, file), file)
         else:
             yield from _read_document(text, file)
 
@@ -95,9 +95,13 @@ class _Window:
 
     def peek(self) -> str:
         """Skip any whitespace, and return the next character, or "" at the end of the file."""
+        skipped = 0
         while True:
             if space := _SPACE.match(self.text, self.position):
+                skipped += space.end() - self.position
                 self.advance(space.end())
+            if skipped > MAX_BLANK_CHARACTERS:
+                raise OverflowError(TOO_BLANK)
             if self.position < len(self.text) or not self.read_more():
                 return self.text[self.position : self.position + 1]
 
@@ -123,7 +127,7 @@ class _Window:
                 if not may_be_cut:
                     raise
                 if len(self.text) - self.position > MAX_CHARACTERS:
-                    raise OverflowError from None
+                    raise OverflowError(TOO_LONG) from None
                 if not self.read_more():
                     raise
 
@@ -155,7 +159,7 @@ def _describe(error: Exception) -> str:
         where = f"column {error.colno}, at {excerpt(error.doc, error.pos)}"
         return f"not valid JSON ({error.msg}, {where}). Check its quotes, commas and brackets, and remove comments."
     if isinstance(error, OverflowError):
-        return TOO_LONG
+        return str(error)
     if isinstance(error, _RepeatedKey):
         return f"field '{error}' is given twice. Keep one."
     return f"the row is nested over {MAX_LEVELS} levels deep, or holds a number too long to read. Simplify it."

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -11,7 +11,7 @@ from typing import IO, Any, Self
 
 from framework.core.errors import DataError
 from framework.core.files import COMPRESSION_SUFFIXES, open_text
-from framework.core.limits import MAX_CHARACTERS
+from framework.core.limits import MAX_BLANK_CHARACTERS, MAX_CHARACTERS, TOO_BLANK
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,12 @@ class Row:
     """A mapping from field names to values, if the row is well formed. It is None if the row has a `problem`."""
     problem: str | None = None
     """Why the row could not be parsed, and the fix."""
+    remark: str | None = None
+    """What looks wrong with a row that can be used, as the end of the sentence "12 rows ..."."""
+
+
+class EmptyFile(DataError):
+    """A file holds nothing. Among other files, that is only worth a warning."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,10 @@ class DataFile:
     path: Path
     encoding: str | None = None
     """The encoding that the config names for text that is not Unicode."""
+    sample_by: str | None = None
+    """What makes one row of plain text: a `line`, a `paragraph` or the whole `document`."""
+    sheet: str | None = None
+    """The sheet of a workbook to read."""
 
     def __str__(self) -> str:
         return str(self.path)
@@ -65,9 +75,13 @@ class DataFile:
         return f"The config names that encoding. Name the right one in this file's own entry: {entry}."
 
 
-def bounded_lines(text: IO[str]) -> Iterator[str]:
+def bounded_lines(text: IO[str], file: DataFile) -> Iterator[str]:
     """Yield a file's lines. One that is past the size limit is cut just after it, so that it never fills the memory."""
+    blank_characters = 0
     while line := text.readline(MAX_CHARACTERS + 2):
+        blank_characters = blank_characters + len(line) if line.isspace() else 0
+        if blank_characters > MAX_BLANK_CHARACTERS:
+            raise DataError(f"{file}: {TOO_BLANK}")
         rest = line
         while rest and not rest.endswith("\n"):
             rest = text.readline(2**20)
@@ -99,6 +113,8 @@ class FieldNames:
     """The fields that layouts read."""
     columns: Mapping[str, str | int] = field(default_factory=dict)
     """The file's name, or its column number from 0, for some of those fields."""
+    vague: Collection[str] = ()
+    """The expected fields whose names alone do not show that a line is a table's header."""
 
     @cached_property
     def positions(self) -> dict[str, int]:
@@ -109,11 +125,20 @@ class FieldNames:
         """Return whether a cell of a table's header names an expected field, directly or through `columns`."""
         return normalize_name(name) in self._known_names
 
+    def count_known(self, cells: Sequence[str]) -> int:
+        """Return how many cells of a line name a field. One vague name, which may as well be text, counts as none."""
+        known = [normalize_name(cell) for cell in cells if self.is_known(cell)]
+        mapped = map(normalize_name, self.columns.values())
+        is_vague = len(known) == 1 and self._spellings.get(known[0]) in self.vague and known[0] not in mapped
+        return 0 if is_vague else len(known)
+
     def renamed(self, row: Mapping[Any, Any]) -> dict[str, Any]:
         """Return the row under the expected names.
 
         A field that `columns` maps wins over an exact name, and that wins over a name that differs in case or spaces.
         """
+        if not self.columns and all(key in self.expected for key in row):
+            return dict(row)
         mapped_keys = {}
         for name, column in self.columns.items():
             if (key := find_key(row, column)) is not None:

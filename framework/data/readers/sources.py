@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from framework.core.config.data_entries import DataEntry, entries_of, find_files
+from framework.core.config.data_entries import DataEntry, entries_of
 from framework.core.errors import DataError, UserError, first_line
 from framework.core.files import open_bytes
 from framework.core.hub import locate
@@ -27,6 +27,8 @@ class Source:
     """Returns a hash of the content, or None if there is none, in which case the tokens are not cached."""
     weight: float = 1.0
     """How many times each row is seen in an epoch."""
+    has_plain_rows: bool = False
+    """Whether its rows are known to hold only values that can be sent to another process."""
 
 
 def sources_of(given: Any, key: str, encoding: str | None = None) -> list[Source]:
@@ -45,15 +47,21 @@ def sources_of(given: Any, key: str, encoding: str | None = None) -> list[Source
         if entry.is_on_hub:
             sources.append(_memory_source(_load_from_hub(entry, key), entry.name_or_path, entry.weight))
             continue
-        for path in find_files(entry.name_or_path):
-            file = DataFile(path, entry.encoding or encoding)
+        for path in entry.files(key):
+            file = DataFile(path, entry.encoding or encoding, entry.sample_by, entry.sheet)
             read = partial(_read_unchanged, file, _stamp(file))
-            sources.append(Source(str(file), read, partial(_file_identity, file), entry.weight))
+            sources.append(Source(str(file), read, partial(_file_identity, file), entry.weight, has_plain_rows=True))
     return sources
 
 
 def _memory_source(rows: Any, name: str, weight: float = 1.0) -> Source:
-    return Source(name, partial(read_rows, rows, name), partial(_memory_identity, rows), weight)
+    return Source(
+        name,
+        partial(read_rows, rows, name),
+        partial(_memory_identity, rows),
+        weight,
+        _memory_identity(rows) is not None,
+    )
 
 
 def _memory_identity(rows: Any) -> str | None:
@@ -81,7 +89,8 @@ def _read_unchanged(file: DataFile, stamp: tuple[int, ...] | None, names: FieldN
 
 def _file_identity(file: DataFile) -> str:
     with open_bytes(file.path) as stream:
-        return repr((hashlib.file_digest(stream, "sha256").hexdigest(), file.suffix, file.encoding))
+        digest = hashlib.file_digest(stream, "sha256").hexdigest()
+    return repr((digest, file.suffix, file.encoding, file.sample_by, file.sheet))
 
 
 def _load_from_hub(entry: DataEntry, key: str) -> Any:

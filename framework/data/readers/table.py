@@ -1,6 +1,7 @@
 """Reads CSV and TSV files as people save them. Every cell stays text, unless it holds a list of messages."""
 
 import csv
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 from framework.core.console import say
 from framework.core.errors import DataError
 from framework.core.limits import MAX_CHARACTERS
-from framework.data.layouts.dialogue import read_cell
+from framework.data.layouts.values import read_cell
 from framework.data.readers.row import DataFile, FieldNames, Row, bounded_lines, normalize_name
 
 MAX_TITLE_LINES = 10
@@ -57,7 +58,7 @@ def find_table(file: DataFile, head: Sequence[str], names: FieldNames) -> TableF
             return _headerless_format(file, head, names.positions)
     if header is None:
         return None
-    _refuse_repeated_columns(file, header.cells, names)
+    refuse_repeated_columns(file, header.cells, names)
     if header.line_index > 0:
         title = head[header.line_index - 1].strip()[:60]
         say(f"{file}: the table begins after {title!r}, which is taken for its title.")
@@ -76,7 +77,7 @@ def _find_header(head: Sequence[str], names: FieldNames) -> _Header | None:
         widest_above = 0  # The most filled cells in any earlier line. A title has fewer than the header.
         for index, line in enumerate(head[: MAX_TITLE_LINES + 1]):
             cells = _trim_end(next(_lenient_records([line], delimiter), []))
-            known_fields = sum(map(names.is_known, cells))
+            known_fields = names.count_known(cells)
             filled = sum(cell != "" for cell in cells)
             # A header under a title needs more evidence than one in the first line.
             follows_title = known_fields > 1 and filled > widest_above
@@ -92,9 +93,10 @@ def _has_space_after(lines: Sequence[str], delimiter: str) -> bool:
     return all(0 < line.count(delimiter) == line.count(f"{delimiter} ") for line in lines)
 
 
-def _refuse_repeated_columns(file: DataFile, header: Sequence[str], names: FieldNames) -> None:
-    known = [normalize_name(name) for name in header if names.is_known(name)]
-    if repeated := [name for name in known if known.count(name) > 1]:
+def refuse_repeated_columns(file: DataFile, header: Sequence[str], names: FieldNames) -> None:
+    """Raise `DataError` if a header names a field twice, since one of the two columns would be lost."""
+    known = Counter(normalize_name(name) for name in header if names.is_known(name))
+    if repeated := [name for name, count in known.items() if count > 1]:
         raise DataError(f"{file}: the header has the column '{repeated[0]}' twice. Rename one.")
 
 
@@ -127,7 +129,7 @@ def read_table(file: DataFile, table: TableFormat) -> Iterator[Row]:
         elif not _has_width(cells, width):
             yield Row(place, None, f"it has {len(cells)} cells, and the table {width} columns. {_QUOTING_ADVICE}")
         elif not _repeats_header(cells, table):
-            yield Row(place, dict(zip(table.header, map(_messages_or_text, cells), strict=False)))
+            yield Row(place, dict(zip(table.header, map(messages_or_text, cells), strict=False)))
 
 
 def _has_width(cells: list[str], width: int) -> bool:
@@ -141,7 +143,8 @@ def _repeats_header(cells: list[str], table: TableFormat) -> bool:
     return all(cell.strip('\ufeff" ') == name.strip() for cell, name in zip(cells, table.header, strict=False))
 
 
-def _messages_or_text(cell: str) -> Any:
+def messages_or_text(cell: str) -> Any:
+    """Return the messages that a cell holds as JSON, or else the cell."""
     if not cell.startswith("[{"):
         return cell
     items = read_cell(cell)
@@ -155,7 +158,7 @@ def _records(file: DataFile, table: TableFormat, quoted: bool) -> Iterator[tuple
     with file.open() as text:
         offset = _skip_lines(text, table.skipped_lines)
         reader = _csv_reader(
-            bounded_lines(text),
+            bounded_lines(text, file),
             table.delimiter,
             strict=True,
             skipinitialspace=table.has_space_after_delimiter,

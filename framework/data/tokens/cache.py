@@ -26,7 +26,7 @@ StoreWriter = Callable[[IO[bytes]], Any]
 _PACKAGE_ROOT = Path(__file__).parents[2]
 # These are this package and all that it may import, so no code that decides a row's tokens can be left out.
 _HASHED_PACKAGES = "data", "ops", "core"
-_HASHED_LIBRARIES = "transformers", "tokenizers", "jinja2"
+_HASHED_LIBRARIES = "transformers", "tokenizers", "jinja2", "openpyxl"
 
 
 @functools.cache
@@ -52,14 +52,13 @@ def open_store(key: str | None, source_name: str, write: StoreWriter) -> tuple[T
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with filelock.FileLock(path.with_suffix(".lock")):
                     manifest = _verified_manifest(path) or _write_entry(path, write)
-            with path.open("rb") as file:
-                return TokenStore(file, source_name), manifest["summary"]
+            return TokenStore(path, source_name), manifest["summary"]
         except OSError as error:
             warn(f"cannot use {path} ({error}), so later runs will tokenize again. Set ESPALIER_CACHE to a folder.")
     try:
-        with tempfile.TemporaryFile() as temporary:
+        with tempfile.NamedTemporaryFile() as temporary:
             summary = write(temporary)
-            return TokenStore(temporary, source_name), summary
+            return TokenStore(temporary.name, source_name), summary
     except OSError as error:
         raise TrainingError(
             f"cannot write tokens to {tempfile.gettempdir()} ({error}). Free some space there."

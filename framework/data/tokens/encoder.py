@@ -1,7 +1,7 @@
 """Turns dialogues into tokens, so that each answer is trained after exactly the prompt that inference would give it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,23 +9,32 @@ import numpy as np
 
 from framework.core.capabilities import Capability, declares
 from framework.data.example import Example, RowFlag, TokenSequence
-from framework.data.layouts.dialogue import Dialogue, Document, Message, RowError
+from framework.data.layouts.dialogue import Dialogue, Document, Message, RowError, Verbatim
 from framework.data.tokens.template import Template, Turn
+from framework.data.tokens.tracing import has_reasoning, trace_turn
 from framework.data.tokens.vocabulary import Vocabulary
+from framework.data.tokens.weights import Span, token_weights, weighted_spans
 
 # A prompt with this many characters for each token of the length limit is measured before any later turn is rendered.
-_CHARACTERS_PER_TOKEN = 16
+_CHARACTERS_PER_TOKEN = 4
+# Earlier turns of a long dialogue share nearly all their text with these, and the rest is tokenized when it is needed.
+_MAX_TURNS_AHEAD = 8
 # Texts after which an answer is tokenized when its first token would merge with the end of its real prompt.
 _NEUTRAL_PREFIXES = "\n", "0", "."
+
+
+Answer = Dialogue | Document | Verbatim
 
 
 @dataclass(frozen=True)
 class _Draft:
     """One answer of a row, rendered but not yet tokenized."""
 
-    answer: Dialogue | Document
+    answer: Answer
     turns: list[Turn]
-    """The trained turns. A document has none."""
+    """The trained turns. Only a dialogue has any."""
+    spans: Sequence[list[Span]] = ()
+    """The weights within each of those turns."""
     is_templated: bool = False
     remarks: RowFlag = RowFlag.NONE
 
@@ -37,25 +46,36 @@ class Encoder:
     Args:
         tokenizer: A transformers tokenizer.
         template_options: Keyword arguments for the chat template. A row's `chat_template_kwargs` override them.
+        train_turns: Whether `all` of a dialogue's answers are trained, or only the `last` that is not masked.
+        splits: Whether long documents will be split, and so must be tokenized to their end.
     """
 
-    def __init__(self, tokenizer: Any, template_options: Mapping[str, Any] | None = None) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self,
+        tokenizer: Any,
+        template_options: Mapping[str, Any] | None = None,
+        train_turns: str = "all",
+        splits: bool = False,
+    ) -> None:
+        self.tokenizer, self.train_turns, self.splits = tokenizer, train_turns, splits
         self.vocabulary = Vocabulary(tokenizer)
         self.template = Template(self.vocabulary, template_options or {})
         self._ids = self.vocabulary.ids
+        self._too_long: Turn | None = None
+        self.vocabulary.cut_before(self.template.structural_tokens)
 
     def settings(self) -> Any:
-        """Return the template's options, which are part of the cache key."""
-        return dict(self.template.options)
+        """Return the template's options and the choice of turns, which are part of the cache key."""
+        return [dict(self.template.options), self.train_turns]
 
-    def encode(self, answer: Dialogue | Document) -> list[TokenSequence]:
+    def encode(self, answer: Answer) -> list[TokenSequence]:
         """Tokenize one dialogue or document, with no length limit.
 
         Returns:
             One sequence, and one more for each turn before which the template rewrites the earlier turns.
         """
-        return self._sequences(self._draft(answer, None))
+        with self.vocabulary.remembering():
+            return self._sequences(self._draft(answer, None))
 
     def prompt(self, dialogue: Dialogue, as_it_is: bool = False) -> list[int]:
         """Return the token ids after which an answer to `dialogue` is generated, and would be trained.
@@ -68,26 +88,28 @@ class Encoder:
             return self._with_start_tokens(self._ids("\n".join(message["content"] for message in dialogue.messages)))
         return self._ids(self.template.prompt(dialogue))
 
-    def draft(self, answers: Sequence[Dialogue | Document], max_length: int) -> tuple[list[_Draft], list[str]]:
+    def draft(self, answers: Sequence[Answer], max_length: int) -> tuple[list[_Draft], list[str]]:
         """Render a row's answers. Return a draft of each, and the texts that `example` will tokenize."""
         drafts = [self._draft(answer, max_length) for answer in answers]
         texts = []
         for draft in drafts:
-            for turn in draft.turns:
+            for turn in draft.turns[-_MAX_TURNS_AHEAD:]:
                 texts += [turn.prompt, turn.prompt + turn.answer]
-        return drafts, texts + [answer.text for answer in answers if isinstance(answer, Document)]
+            if isinstance(draft.answer, Document):
+                texts.append(draft.answer.text)
+        return drafts, texts
 
     def example(self, number: int, place: str, draft: Sequence[_Draft]) -> Example:
         """Tokenize what `draft` returned for a row. `number` and `place` become the example's `row` and `place`."""
         answers = [answer_draft.answer for answer_draft in draft]
-        dialogues = [answer for answer in answers if not isinstance(answer, Document)]
+        dialogues = [answer for answer in answers if isinstance(answer, Dialogue)]
         desirable = tuple(dialogue.desirable for dialogue in dialogues if dialogue.desirable is not None)
         is_undesirable = len(desirable) > 0 and not desirable[0]
         return Example(
             number,
             place,
             [self._sequences(answer_draft) for answer_draft in draft],
-            has_target=not isinstance(answers[0], Document) and not is_undesirable,
+            has_target=RowFlag.DOCUMENT not in draft[0].remarks and not is_undesirable,
             desirable=desirable,
             remarks=draft[0].remarks | draft[-1].remarks,
         )
@@ -103,35 +125,75 @@ class Encoder:
         tokens = [*self.template.stop_tokens, self.tokenizer.eos_token_id]
         return [token for token in dict.fromkeys(tokens) if token is not None]
 
-    def _draft(self, answer: Dialogue | Document, max_length: int | None) -> _Draft:
+    def _draft(self, answer: Answer, max_length: int | None) -> _Draft:
+        if isinstance(answer, Verbatim):
+            is_running_text = all(weight for _, weight in answer.parts[1:]) and (
+                answer.parts[0][1] or len(answer.parts[0][0]) == 1
+            )
+            return _Draft(answer, [], remarks=RowFlag.DOCUMENT if is_running_text else RowFlag.NONE)
         if isinstance(answer, Document):
-            return _Draft(answer, [])
+            text = self.vocabulary.enough_of(answer.text, max_length) if max_length and not self.splits else answer.text
+            is_whole = len(text) == len(answer.text)
+            return _Draft(
+                Document(text), [], remarks=RowFlag.DOCUMENT if is_whole else RowFlag.DOCUMENT | RowFlag.UNMEASURED
+            )
         if self._skips_template(answer, answer.messages[-2]):
             *context, reply = (message["content"] for message in answer.messages)
-            return _Draft(answer, [Turn("\n".join(context), reply)])
-        turns = []
-        remarks = RowFlag.NONE
-        for index in answer.trained_turns:
-            turn = self.template.turn(answer, index)
-            turns.append(turn)
-            if answer.messages[index].get("reasoning", "").strip() not in turn.answer:
-                remarks |= RowFlag.LOST_REASONING
-            # Every turn renders all before it, so a row that is too long already is not followed to its end.
-            if max_length and self._is_far_too_long(turn.prompt, max_length):
-                break
-        if any(self.template.typed_marker.search(message["content"]) for message in answer.messages):
-            remarks |= RowFlag.TYPED_MARKER
-        return _Draft(answer, turns, is_templated=True, remarks=remarks)
+            draft = _Draft(answer, [Turn("\n".join(context), reply)], [[Span(0, 1.0)]])
+        else:
+            draft = self._draft_turns(answer, max_length)
+        return self._shortened(draft, max_length) if max_length else draft
 
-    def _is_far_too_long(self, prompt: str, max_length: int) -> bool:
-        return len(prompt) > _CHARACTERS_PER_TOKEN * max_length and len(self._ids(prompt)) > max_length
+    def _draft_turns(self, dialogue: Dialogue, max_length: int | None) -> _Draft:
+        indices = dialogue.trained_turns[-1:] if self.train_turns == "last" else dialogue.trained_turns
+        turns: list[Turn] = []
+        spans, remarks, traced = [], RowFlag.NONE, 0
+        for index in indices:
+            # Every turn renders all before it. Once a row is too long, only its last turn is needed, for its length.
+            if max_length and turns and index != indices[-1] and self._stays_too_long(dialogue, turns[-1], max_length):
+                if has_reasoning(dialogue):
+                    remarks |= RowFlag.UNMEASURED
+                continue
+            turns.append(turn := self.template.turn(dialogue, index))
+            remarks |= trace_turn(dialogue, traced, index, turn)
+            spans.append(weighted_spans(self.template, dialogue, index, turn))
+            traced = index
+        if any(self.template.typed_marker.search(message["content"]) for message in dialogue.messages):
+            remarks |= RowFlag.TYPED_MARKER
+        return _Draft(dialogue, turns, spans, is_templated=True, remarks=remarks)
+
+    def _stays_too_long(self, dialogue: Dialogue, turn: Turn, max_length: int) -> bool:
+        """Return whether no later turn can have a label within the limit, even if reasoning is removed."""
+        if len(turn.prompt) <= _CHARACTERS_PER_TOKEN * max_length:
+            return False
+        if self._too_long is not turn:
+            if len(turn.prompt) <= 4 * _CHARACTERS_PER_TOKEN * max_length and has_reasoning(dialogue):
+                return False
+            if len(self._ids(self.vocabulary.enough_of(turn.prompt, max_length))) > max_length:
+                self._too_long = turn
+        return self._too_long is turn
+
+    def _shortened(self, draft: _Draft, max_length: int) -> _Draft:
+        """Leave out the ends of huge texts, which would take long to tokenize and could not be trained."""
+        turns = [Turn(*(self.vocabulary.enough_of(text, max_length) for text in turn)) for turn in draft.turns]
+        return (
+            draft if turns == draft.turns else replace(draft, turns=turns, remarks=draft.remarks | RowFlag.UNMEASURED)
+        )
 
     def _sequences(self, draft: _Draft) -> list[TokenSequence]:
+        if isinstance(draft.answer, Verbatim):
+            parts = [
+                (self._ids(part) if isinstance(part, str) else part, weight) for part, weight in draft.answer.parts
+            ]
+            weights = np.repeat(np.array([weight for _, weight in parts], np.float32), [len(ids) for ids, _ in parts])
+            weights[:1] = 0  # Nothing predicts the first token.
+            return [_to_sequence([token for ids, _ in parts for token in ids], weights)]
         if isinstance(draft.answer, Document):
             ids = self._with_start_tokens(self._ids(draft.answer.text)) + self._missing_eos(draft.answer.text)
-            return [_to_sequence(ids, [False] + [True] * (len(ids) - 1))]
-        sequences: list[tuple[list[int], list[bool]]] = []
-        for turn in draft.turns:
+            return [_to_sequence(ids, np.arange(len(ids)) > 0)]
+        sequences: list[TokenSequence] = []
+        ids, weights = [], np.zeros(0, np.float32)
+        for turn, spans in zip(draft.turns, draft.spans, strict=True):
             prompt, answer = self._tokenize_turn(turn)
             if not draft.is_templated:
                 prompt = self._with_start_tokens(prompt)
@@ -139,12 +201,14 @@ class Encoder:
             elif not any(token in answer for token in self.stop_tokens):
                 answer = answer + self._missing_eos("")
             # A turn extends the previous sequence if its prompt begins with all of it, and else starts a new one.
-            trained: list[bool] = []
-            if sequences and _starts_with(prompt, sequences[-1][0]):
-                _, trained = sequences.pop()
-            trained += [False] * (len(prompt) - len(trained)) + [True] * len(answer)
-            sequences.append((prompt + answer, trained))
-        return [_to_sequence(ids, trained) for ids, trained in sequences]
+            if not _starts_with(prompt, ids):
+                sequences.append(_to_sequence(ids, weights))
+                weights = weights[:0]
+            earlier, ids = weights, prompt + answer
+            weights = np.zeros(len(ids), np.float32)
+            weights[: len(earlier)] = earlier
+            weights[len(prompt) :] = token_weights(spans, turn, answer, self._tokenize_turn)
+        return [*sequences, _to_sequence(ids, weights)]
 
     def _skips_template(self, dialogue: Dialogue, question: Message) -> bool:
         """Return whether the row is plain text that has been through the template already, or there is no template."""
@@ -196,7 +260,9 @@ def _starts_with(ids: list[int], prefix: list[int]) -> bool:
     return ids[: len(prefix)] == prefix
 
 
-def _to_sequence(ids: list[int], trained: list[bool]) -> TokenSequence:
-    if not any(trained) or trained[0]:
+def _to_sequence(ids: list[int], weights: np.ndarray) -> TokenSequence:
+    trained = weights > 0
+    if not trained.any() or trained[0]:
         raise RowError("the row gives no token to train, or no token before it. Lengthen it or remove it.")
-    return TokenSequence(np.array(ids, np.int32), np.array(trained, bool))
+    is_uniform = (weights == trained).all()
+    return TokenSequence(np.array(ids, np.int32), trained, None if is_uniform else weights)

@@ -2,10 +2,12 @@
 
 import dataclasses
 import json
-import mmap
+import re
+import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -16,11 +18,12 @@ from framework.data.rows import COLUMN_TYPES, column_values
 
 
 class Fate(IntEnum):
-    """What became of a row: it was kept, or dropped because it is malformed or too long."""
+    """What became of a row: it was kept, or dropped because it is malformed, too long, or masked by its own flags."""
 
     KEPT = 0
     BAD = 1
     LONG = 2
+    MASKED = 3
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ _SCHEMA = pa.schema(
         "metadata": pa.large_string(),  # A JSON object.
         "input_ids": pa.large_binary(),  # All sequences of the row end to end, as little-endian int32.
         "trained": pa.large_binary(),
+        "weights": pa.large_binary(),  # As little-endian float32. It is empty if no sequence has any.
         **{name: pa.from_numpy_dtype(dtype) for name, dtype in COLUMN_TYPES.items()},
     }
 )
@@ -52,11 +56,22 @@ _JSON_FIELDS = [
 _TYPES_LOST_IN_JSON: dict[str, Callable[[Any], Any]] = {"desirable": tuple, "keys": tuple, "remarks": RowFlag}
 
 
-def write_rows(file: IO[bytes], batches: Iterable[list[Example | Dropped]], source_name: str) -> None:
-    """Write a store. Places are stored without the prefix `source_name`, so the store outlives a move of its source."""
+def to_batch(rows: Iterable[Example | Dropped], source_name: str) -> pa.RecordBatch:
+    """Return rows as a store keeps them. Places lose the prefix `source_name`, so that the source may move."""
+    records: list[dict[str, Any]] = []
+    for row in rows:
+        record = _to_record(row, source_name)
+        if record["remarks"] & RowFlag.CONTINUES_ROW:
+            record["group"] = records[-1]["group"]
+        records.append(record)
+    return pa.RecordBatch.from_pylist(records, _SCHEMA)
+
+
+def write_batches(file: IO[bytes], batches: Iterable[pa.RecordBatch]) -> None:
+    """Write a store."""
     with pa.ipc.new_file(file, _SCHEMA) as writer:
         for batch in batches:
-            writer.write_batch(pa.RecordBatch.from_pylist([_to_record(row, source_name) for row in batch], _SCHEMA))
+            writer.write_batch(batch)
     file.flush()
 
 
@@ -66,31 +81,41 @@ def _to_record(row: Example | Dropped, source_name: str) -> dict[str, Any]:
         return {
             "fate": int(row.fate),
             "metadata": json.dumps({"place": place, "reason": row.reason}),
-            "input_ids": b"",
-            "trained": b"",
+            **dict.fromkeys(("input_ids", "trained", "weights"), b""),
             **_ZERO_COLUMNS,
+            # Rows that were dropped for one reason, apart from its numbers, are reported together.
+            "group": zlib.crc32(re.sub(r"\d[\d,]*", "", row.reason).encode(errors="replace")),
         }
+    sequences = row.sequences
     metadata = {
         "place": place,
         "lengths": [list(map(len, answer)) for answer in row.answers],
         "fields": {name: getattr(row, name) for name in _JSON_FIELDS},
     }
+    weights = []
+    if any(sequence.weights is not None for sequence in sequences):
+        weights = [sequence.trained if sequence.weights is None else sequence.weights for sequence in sequences]
     return {
         "fate": int(Fate.KEPT),
         "metadata": json.dumps(metadata),
-        "input_ids": b"".join(sequence.input_ids.astype("<i4").tobytes() for sequence in row.sequences),
-        "trained": b"".join(sequence.trained.tobytes() for sequence in row.sequences),
+        "input_ids": _joined([sequence.input_ids for sequence in sequences], "<i4"),
+        "trained": _joined([sequence.trained for sequence in sequences], "?"),
+        "weights": _joined(weights, "<f4"),
         **column_values(row),
     }
 
 
-class TokenStore:
-    """Reads a file that `write_rows` wrote. It stays readable after `file` is closed or deleted."""
+def _joined(arrays: Iterable[np.ndarray], dtype: str) -> bytes:
+    return b"".join([np.ascontiguousarray(array, dtype).data for array in arrays])
 
-    def __init__(self, file: IO[bytes], source_name: str) -> None:
+
+class TokenStore:
+    """Reads a file that `write_batches` wrote. It keeps no file open, and stays readable if the file is deleted."""
+
+    def __init__(self, path: Path | str, source_name: str) -> None:
         self.source_name = source_name
-        reader = pa.ipc.open_file(pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
-        self._table = reader.read_all()
+        with pa.memory_map(str(path)) as mapped:
+            self._table = pa.ipc.open_file(mapped).read_all()
         self._columns = dict(zip(self._table.column_names, self._table.columns, strict=True))
 
     def __len__(self) -> int:
@@ -102,14 +127,18 @@ class TokenStore:
 
     def row(self, index: int, number: int) -> Any:
         """Return the `Example` or `Dropped` at `index`, with `number` as its row number in the data set."""
-        fate, metadata, input_ids, trained = (
-            self._columns[name][index].as_py() for name in ("fate", "metadata", "input_ids", "trained")
+        fate, metadata, input_ids, trained, weights = (
+            self._columns[name][index].as_py() for name in ("fate", "metadata", "input_ids", "trained", "weights")
         )
         metadata = json.loads(metadata)
         place = self.source_name + metadata["place"]
         if fate != Fate.KEPT:
             return Dropped(number, place, metadata["reason"], Fate(fate))
-        joined = TokenSequence(np.frombuffer(input_ids, "<i4").astype(np.int32), np.frombuffer(trained, bool).copy())
+        joined = TokenSequence(
+            np.frombuffer(input_ids, "<i4").astype(np.int32),
+            np.frombuffer(trained, bool).copy(),
+            np.frombuffer(weights, "<f4").astype(np.float32) if weights else None,
+        )
         fields = metadata["fields"]
         for name, restore_type in _TYPES_LOST_IN_JSON.items():
             fields[name] = restore_type(fields[name])

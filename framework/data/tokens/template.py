@@ -17,8 +17,8 @@ from framework.data.tokens.vocabulary import Vocabulary
 
 _PROBE_QUESTION = "Probe question"
 _PROBE_ANSWER = "Probe answer"
-_PROBE_CALL = {"id": "probecall", "type": "function", "function": {"name": "probe_tool", "arguments": {}}}
-_ADVICE = "Change the row, or give another template in preprocessor.chat_template."
+_PROBE_CALL: Message = {"id": "probecall", "type": "function", "function": {"name": "probe_tool", "arguments": {}}}
+TEMPLATE_ADVICE = "Change the row, or give another template in preprocessor.chat_template."
 # These special tokens also occur in ordinary text: <s> is an HTML tag.
 _ORDINARY_MARKERS = {"<s>", "</s>", *REASONING_MARKERS, *REASONING_MARKERS.values()}
 
@@ -73,7 +73,7 @@ class Template:
         return self._render(dialogue, add_generation_prompt=True)
 
     def turn(self, dialogue: Dialogue, index: int) -> Turn:
-        """Render the assistant's message at `index`. Raise `RowError` if the template cannot do so faithfully."""
+        """Render the assistant's message at `index`. Raise `RowError` if it does not follow the generation prompt."""
         prompt = self._render(dialogue, end=index, add_generation_prompt=True)
         rendered = self._render(dialogue, end=index + 1, add_generation_prompt=False)
         rendered = rendered.removesuffix(self._forced_generation_prompt)
@@ -83,9 +83,8 @@ class Template:
         if answer is None:
             raise RowError(
                 f"the chat template does not render message {index + 1} as a continuation of its generation "
-                f"prompt, which ends with {prompt[-40:]!r}. {_ADVICE}"
+                f"prompt, which ends with {prompt[-40:]!r}. {TEMPLATE_ADVICE}"
             )
-        _check_rendered(dialogue, index, prompt, answer)
         return Turn(prompt, answer)
 
     @cached_property
@@ -100,6 +99,8 @@ class Template:
         try:
             call = self.turn(probe, len(probe.messages) - 1).answer
         except RowError:
+            return [answer_end]
+        if _PROBE_CALL["function"]["name"] not in call:
             return [answer_end]
         call_ids = self.vocabulary.ids(call.rstrip())
         if call_ids and call_ids[-1] in added and answer_end not in call_ids:
@@ -121,6 +122,12 @@ class Template:
         special_tokens = self._special_tokens_in("".join(self._scaffold))
         matches_nothing = r"(?!)"
         return re.compile("|".join(map(re.escape, special_tokens)) or matches_nothing)
+
+    @property
+    def structural_tokens(self) -> list[str]:
+        """The added tokens that the template writes around a question and its answer."""
+        added = self.vocabulary.added_tokens
+        return sorted({added[token] for token in self.vocabulary.ids(self.text_around_answer[0]) if token in added})
 
     @property
     def text_around_answer(self) -> tuple[str, str]:
@@ -148,7 +155,7 @@ class Template:
                 messages, tools=dialogue.tools, add_generation_prompt=add_generation_prompt, tokenize=False, **options
             )
         except (jinja2.TemplateError, LookupError, TypeError, ValueError) as error:
-            raise RowError(f"the chat template refuses the row ({first_line(error)}). {_ADVICE}") from None
+            raise RowError(f"the chat template refuses the row ({first_line(error)}). {TEMPLATE_ADVICE}") from None
 
     @cached_property
     def _needs_content_parts(self) -> bool:
@@ -208,20 +215,6 @@ def _continuation_after_rewrite(prompt: str, rendered: str, previous: Message) -
         return None
     _, found, answer = rendered.rpartition(prompt[prompt.rindex(word) :])
     return answer if found else None
-
-
-def _check_rendered(dialogue: Dialogue, index: int, prompt: str, answer: str) -> None:
-    """Raise `RowError` if part of the turn is missing, since a template silently skips what it does not know."""
-    message, previous = dialogue.messages[index], dialogue.messages[index - 1]
-    if any(call["function"]["name"] not in answer for call in message.get("tool_calls", [])):
-        raise RowError(f"the row has tool calls, which the chat template does not render. {_ADVICE}")
-    names = [tool["function"].get("name") for tool in dialogue.tools or [] if isinstance(tool.get("function"), dict)]
-    if names and not any(str(name) in prompt for name in names):
-        raise RowError(f"the row has tools, which the chat template does not render. {_ADVICE}")
-    if not message.get("tool_calls") and _last_word(message) not in answer:
-        raise RowError(f"the chat template leaves out the text of an answer. {_ADVICE}")
-    if previous["role"] in ("user", "tool") and _last_word(previous) not in prompt:
-        raise RowError(f"the chat template leaves out the text of a {previous['role']} message. {_ADVICE}")
 
 
 def _last_word(message: Message) -> str:

@@ -40,7 +40,7 @@ class _RenderedText(NamedTuple):
     without_prompt: str
 
 
-_Draft = tuple[Texts, list[_RenderedText]]
+_Draft = tuple[Texts, list[_RenderedText], RowFlag]
 
 
 @declares(Capability.CACHEABLE)
@@ -65,8 +65,11 @@ class TextEncoder:
 
     def draft(self, answers: Texts, max_length: int) -> tuple[_Draft, list[str]]:
         """Render each text of a row with its prompt and without. Return the draft, and all the rendered texts."""
-        rendered, to_tokenize = [], []
-        for index, text in enumerate(answers.texts):
+        rendered, to_tokenize, remarks = [], [], RowFlag.SYMMETRIC if answers.symmetric else RowFlag.NONE
+        for index, whole in enumerate([*answers.texts, *answers.more_positives]):
+            text = self.vocabulary.enough_of(whole, max_length, from_end=self.tokenizer.truncation_side == "left")
+            if len(text) < len(whole):
+                remarks |= RowFlag.UNMEASURED
             if answers.symmetric:
                 prompt = self.form.default_prompt
             elif index == 0:
@@ -76,26 +79,32 @@ class TextEncoder:
             with_prompt, without_prompt = self._render(text, prompt), self._render(text)
             rendered.append(_RenderedText(prompt, with_prompt, without_prompt))
             to_tokenize += [with_prompt, without_prompt]
-        return (answers, rendered), to_tokenize
+        return (answers, rendered, remarks), to_tokenize
 
-    def example(self, number: int, place: str, draft: _Draft) -> Example:
-        """Tokenize what `draft` returned for a row. `number` and `place` become the example's `row` and `place`."""
-        texts, rendered = draft
+    def example(self, number: int, place: str, draft: _Draft) -> Example | list[Example]:
+        """Tokenize what `draft` returned for a row. A row with several positives gives an example for each."""
+        texts, rendered, remarks = draft
         answers, keys = [], []
         for prompt, with_prompt, without_prompt in rendered:
             answers.append([self._sequence(prompt, with_prompt, without_prompt)])
             digest = hashlib.blake2b(self._ids(without_prompt).tobytes(), digest_size=7).digest()
             keys.append(int.from_bytes(digest))
-        return Example(
-            number,
-            place,
-            answers,
-            has_target=False,
-            score=texts.score,
-            category=texts.category,
-            keys=tuple(keys),
-            remarks=RowFlag.SYMMETRIC if texts.symmetric else RowFlag.NONE,
-        )
+        count = len(texts.texts)
+        choices = [range(count), *([0, positive, *range(2, count)] for positive in range(count, len(answers)))]
+        examples = [
+            Example(
+                number,
+                place,
+                [answers[index] for index in chosen],
+                has_target=False,
+                score=texts.score,
+                category=texts.category,
+                keys=tuple(keys[index] for index in chosen),
+                remarks=remarks,
+            )
+            for chosen in choices
+        ]
+        return examples if texts.more_positives else examples[0]
 
     def sequence(self, text: str, prompt: str) -> TokenSequence:
         """Tokenize one text after `prompt`, with no length limit. `trained` marks the tokens to pool."""

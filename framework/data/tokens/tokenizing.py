@@ -4,23 +4,31 @@ import hashlib
 import json
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import IO, Any, NamedTuple, Protocol
+
+import numpy as np
 
 from framework.core.capabilities import Capability, has_capability
 from framework.core.console import say
-from framework.core.limits import exceeded_limit
+from framework.core.errors import DataError
+from framework.core.limits import TOO_LONG, measured
 from framework.core.progress import SECONDS_BETWEEN_LINES
 from framework.data.example import Example, RowFlag, TokenSequence
-from framework.data.layouts.dialogue import RowError
-from framework.data.layouts.parser import RowParser
+from framework.data.layouts.accounting import Tally, accounting
+from framework.data.layouts.parser import ParsedRow, RowParser
+from framework.data.layouts.values import MaskedRow, RowError
 from framework.data.readers.row import Row, find_key
 from framework.data.readers.sources import Source
-from framework.data.tokens.store import Dropped, Fate, write_rows
+from framework.data.tokens.store import Dropped, Fate, to_batch, write_batches
 from framework.data.tokens.vocabulary import Vocabulary
+from framework.data.tokens.workers import map_in_order
 
-BATCH_ROWS = 1024
-BATCH_CHARACTERS = 2**20
+BATCH_ROWS = 512
+BATCH_CHARACTERS = 2**19
+# Each takes a moment to refuse, and a small compressed file can hold any number of them.
+MAX_OVERSIZED_ROWS = 8
+_MAX_UNKNOWN_SHARE = 0.2
 
 
 class RowEncoder(Protocol):
@@ -49,8 +57,8 @@ class RowEncoder(Protocol):
             A draft of any type, which is passed on to `example`, and the texts whose tokens `example` will need.
         """
 
-    def example(self, number: int, place: str, draft: Any) -> Example:
-        """Build the example from a draft. `number` and `place` become its `row` and `place`."""
+    def example(self, number: int, place: str, draft: Any) -> Example | list[Example]:
+        """Build the example, or several, from a draft. `number` and `place` become its `row` and `place`."""
 
     def truncate(self, sequence: TokenSequence, max_length: int) -> TokenSequence | None:
         """Return the sequence cut to at most `max_length` tokens, or None if nothing to train would be left."""
@@ -62,7 +70,7 @@ class _DraftedRow(NamedTuple):
     number: int
     row: Row
     draft: Any
-    extras: dict[str, Any]
+    parsed: ParsedRow
 
 
 @dataclass(frozen=True)
@@ -72,40 +80,43 @@ class SourceTokenizer:
     parser: RowParser
     encoder: RowEncoder
     max_length: int
-    truncates: bool
-    """Whether a row past `max_length` is truncated, rather than dropped."""
+    overflow: str
+    """What happens to a row past `max_length`: `truncate`, `split` for running text, and otherwise it is dropped."""
+
+    @property
+    def _runs_no_users_code(self) -> bool:
+        is_built_in = all(layout.is_built_in for layout in self.parser.layouts)
+        is_declared = has_capability(type(self.encoder), Capability.CACHEABLE)
+        return is_built_in and is_declared and self.encoder.vocabulary.identity is not None
 
     def cache_key(self, source: Source) -> str | None:
         """Return a hash of the data and settings that decide the source's tokens.
 
         Return None if the tokens cannot be cached, as when a user's layout or encoder takes part in making them.
         """
-        encoder_class = type(self.encoder)
-        if not has_capability(encoder_class, Capability.CACHEABLE):
-            return None
-        if not all(layout.is_built_in for layout in self.parser.layouts):
-            return None
-        tokenizer_hash = self.encoder.vocabulary.identity
-        if tokenizer_hash is None:
-            return None
-        content_hash = source.identity()
+        content_hash = source.identity() if self._runs_no_users_code else None
         if content_hash is None:
             return None
-        parts = {
+        parts: dict[str, Any] = {
             "content": content_hash,
-            "tokenizer": tokenizer_hash,
-            "encoder": [repr(encoder_class), self.encoder.settings()],
+            "tokenizer": self.encoder.vocabulary.identity,
+            "encoder": [repr(type(self.encoder)), self.encoder.settings()],
             "layouts": self.parser.group,
             "columns": dict(self.parser.names.columns),
             "max_length": self.max_length,
-            "truncates": self.truncates,
+            "overflow": self.overflow if self.overflow in ("truncate", "split") else "drop",
         }
         if self.parser.extra_fields:
             parts["extra_fields"] = self.parser.extra_fields
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
-    def write(self, source: Source, file: IO[bytes]) -> list[str]:
-        """Write the source's token store to `file`, and return the fields of `dataset.columns` that no row has."""
+    def write(self, source: Source, file: IO[bytes]) -> dict[str, Any]:
+        """Write the source's token store to `file`.
+
+        Returns:
+            `unseen`, the fields of `dataset.columns` that no row has, and `tally`, the fields of a `Tally` whose places
+            lack the source's name.
+        """
         names = self.parser.names
         unseen = list(names.columns)
 
@@ -121,63 +132,128 @@ class SourceTokenizer:
                     unseen[:] = [field for field in unseen if not is_in_row(field, row)]
                 yield row
 
-        write_rows(file, self._batches(rows()), source.name)
-        return unseen
+        def encode(batch: list[tuple[int, Row]]) -> tuple[Any, Tally]:
+            tally = Tally()
+            return to_batch(self._encode_batch(batch, tally, source.name), source.name), tally
 
-    def _batches(self, rows: Iterable[Row]) -> Iterator[list[Example | Dropped]]:
-        batch: list[_DraftedRow | Dropped] = []
+        def record_batches() -> Iterator[Any]:
+            # The user's code may keep state or hold objects that cannot be sent to another process.
+            in_parallel = self._runs_no_users_code and source.has_plain_rows
+            for record_batch, tally in map_in_order(encode, _batches(rows()), in_parallel):
+                total.add(tally)
+                yield record_batch
+
+        total = Tally()
+        write_batches(file, record_batches())
+        return {"unseen": unseen, "tally": asdict(total)}
+
+    def _encode_batch(
+        self, batch: Sequence[tuple[int, Row]], tally: Tally, source_name: str
+    ) -> list[Example | Dropped]:
+        drafted: list[_DraftedRow | Dropped] = []
         texts: list[str] = []
-        characters = 0
-        for number, row in enumerate(rows, 1):
-            drafted, row_texts = self._draft(number, row)
-            batch.append(drafted)
-            texts += row_texts
-            characters += sum(map(len, row_texts))
-            if len(batch) == BATCH_ROWS or characters > BATCH_CHARACTERS:
-                yield self._encode_batch(batch, texts)
-                batch, texts, characters = [], [], 0
-        if batch:
-            yield self._encode_batch(batch, texts)
+        with self.encoder.vocabulary.remembering():
+            for number, row in batch:
+                try:
+                    if row.problem:
+                        raise RowError(row.problem)
+                    with accounting() as account:
+                        parsed = self.parser.parse(row.fields)
+                    draft, row_texts = self.encoder.draft(parsed.answers, self.max_length)
+                except RowError as error:
+                    drafted.append(
+                        Dropped(
+                            number, row.place, str(error), Fate.MASKED if isinstance(error, MaskedRow) else Fate.BAD
+                        )
+                    )
+                    continue
+                if row.remark:
+                    account.remarks.append(row.remark)
+                tally.add_row(account, row.place.removeprefix(source_name))
+                drafted.append(_DraftedRow(number, row, draft, parsed))
+                texts += row_texts
+            with self.encoder.vocabulary.pretokenized(texts):
+                return [
+                    one for item in drafted for one in ([item] if isinstance(item, Dropped) else self._encode_row(item))
+                ]
 
-    def _draft(self, number: int, row: Row) -> tuple[_DraftedRow | Dropped, list[str]]:
-        if problem := row.problem or exceeded_limit(row.fields):
-            return Dropped(number, row.place, problem), []
+    def _encode_row(self, drafted: _DraftedRow) -> Sequence[Example | Dropped]:
+        number, row, draft, parsed = drafted
         try:
-            answers = self.parser(row.fields)
-            extras = self.parser.read_extras(row.fields)
-            draft, texts = self.encoder.draft(answers, self.max_length)
+            built = self.encoder.example(number, row.place, draft)
         except RowError as error:
-            return Dropped(number, row.place, str(error)), []
-        return _DraftedRow(number, row, draft, extras), texts
+            return [Dropped(number, row.place, str(error))]
+        examples: list[Example] = []
+        for example in built if isinstance(built, list) else [built]:
+            fitted = self._fit(self._annotated(example, row, parsed))
+            if isinstance(fitted, Dropped):
+                return [fitted]
+            examples += fitted
+        return [examples[0], *(replace(one, remarks=one.remarks | RowFlag.CONTINUES_ROW) for one in examples[1:])]
 
-    def _encode_batch(self, batch: Sequence[_DraftedRow | Dropped], texts: Sequence[str]) -> list[Example | Dropped]:
-        with self.encoder.vocabulary.pretokenized(texts):
-            return [item if isinstance(item, Dropped) else self._encode_row(item) for item in batch]
-
-    def _encode_row(self, drafted: _DraftedRow) -> Example | Dropped:
-        number, row, draft, extras = drafted
-        try:
-            example = self.encoder.example(number, row.place, draft)
-        except RowError as error:
-            return Dropped(number, row.place, str(error))
-        if extras:
-            example = replace(example, extras={**example.extras, **extras})
+    def _annotated(self, example: Example, row: Row, parsed: ParsedRow) -> Example:
+        if parsed.extras or parsed.weight != 1:
+            example = replace(
+                example, extras={**example.extras, **parsed.extras}, weight=example.weight * parsed.weight
+            )
         # Rows for KTO, which have `desirable`, and rows to embed, which have `keys`, do make use of their label.
         if not example.desirable and not example.keys and _has_false_label(row):
             example = replace(example, remarks=example.remarks | RowFlag.MARKED_BAD)
+        if (unknown := self.encoder.vocabulary.unknown_id) is not None:
+            texts = (one.input_ids[one.trained] for one in example.sequences)
+            if any(np.count_nonzero(ids == unknown) > _MAX_UNKNOWN_SHARE * len(ids) for ids in texts):
+                example = replace(example, remarks=example.remarks | RowFlag.UNKNOWN_TOKENS)
+        return example
+
+    def _fit(self, example: Example) -> list[Example] | Dropped:
+        """Apply the length limit."""
         if example.length <= self.max_length:
-            return example
-        reason = f"{example.length:,} tokens, more than preprocessor.max_length ({self.max_length:,})"
-        if self.truncates:
+            return [example]
+        is_document = RowFlag.DOCUMENT in example.remarks
+        if is_document and self.overflow == "split" and self.max_length > 1:
+            return _split(example, self.max_length)
+        length = f"at least {example.length:,}" if RowFlag.UNMEASURED in example.remarks else f"{example.length:,}"
+        reason = f"{length} tokens, more than preprocessor.max_length ({self.max_length:,})"
+        if self.overflow == "truncate":
             answers = [self._truncate_answer(answer) for answer in example.answers]
             if all(answers):
-                return replace(example, answers=answers, truncated=True, remarks=example.remarks | RowFlag.TRUNCATED)
+                return [replace(example, answers=answers, truncated=True, remarks=example.remarks | RowFlag.TRUNCATED)]
             reason += ", and truncating leaves no answer"
-        return Dropped(number, row.place, f"{reason}. Raise the limit to keep it.", Fate.LONG)
+        advice = "Set preprocessor.overflow=split to train all of it" if is_document else "Raise the limit to keep it"
+        return Dropped(example.row, example.place, f"{reason}. {advice}.", Fate.LONG)
 
     def _truncate_answer(self, answer: list[TokenSequence]) -> list[TokenSequence]:
         truncated = (self.encoder.truncate(sequence, self.max_length) for sequence in answer)
         return [sequence for sequence in truncated if sequence]
+
+
+def _batches(rows: Iterable[Row]) -> Iterator[list[tuple[int, Row]]]:
+    """Number the rows, refuse those that are past a limit of size, and group them."""
+    batch: list[tuple[int, Row]] = []
+    characters = oversized = 0
+    for number, row in enumerate(rows, 1):
+        size, problem = (0, row.problem) if row.problem else measured(row.fields)
+        oversized += problem == TOO_LONG
+        if oversized > MAX_OVERSIZED_ROWS:
+            raise DataError(f"{row.place}, and {MAX_OVERSIZED_ROWS} rows before it: {problem}")
+        batch.append((number, Row(row.place, None, problem) if problem else row))
+        characters += size
+        if len(batch) == BATCH_ROWS or characters > BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch
+
+
+def _split(example: Example, max_length: int) -> list[Example]:
+    """Cut a document into parts. Each begins with the last token of the one before, so every token is a label once."""
+    (whole,) = example.sequences
+    parts = []
+    for number, start in enumerate(range(0, len(whole) - 1, max_length - 1), 1):
+        part = whole[start : start + max_length]
+        part = replace(part, trained=part.trained & (np.arange(len(part)) > 0))
+        parts.append(replace(example, place=f"{example.place}, part {number}", answers=[[part]]))
+    return parts
 
 
 def _has_false_label(row: Row) -> bool:

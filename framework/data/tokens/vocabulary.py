@@ -1,9 +1,10 @@
 """Wraps a tokenizer so that many texts are tokenized in one call, and gives it an identity for the token cache."""
 
 import hashlib
+import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -12,6 +13,10 @@ from framework.data.layouts.dialogue import check_unicode
 from framework.data.tokens.segmenter import word_segmenter
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_SPACE_BETWEEN_WORDS = re.compile(r"(?<=\S) (?=\S)")
+_MAX_SECTION_CHARACTERS = 2**20
+_CHARACTERS_PER_CALL = 2**18
+_CHARACTERS_PER_TOKEN = 16
 
 
 class Vocabulary:
@@ -26,26 +31,87 @@ class Vocabulary:
         self.tokenizer = tokenizer
         self.add_special_tokens = add_special_tokens
         self.segmenter = word_segmenter(tokenizer)
-        self._pretokenized: dict[str, list[int]] = {}
+        self._known: dict[str, list[int]] | None = None
+        self._cuts: re.Pattern[str] | None = None
+
+    def cut_before(self, tokens: Collection[str]) -> None:
+        """Tokenize texts in sections that begin at these added tokens, so that texts share the work on equal sections.
+
+        A fast tokenizer first splits a text at its added tokens, and treats each part alone, so this changes no
+        result. Tokens for which that does not hold are left out.
+        """
+        tokenizer = self.tokenizer
+        if self.segmenter or self.add_special_tokens or not self._is_stock or tokenizer.split_special_tokens:
+            return
+        added = {str(token): token for token in tokenizer.backend_tokenizer.get_added_tokens_decoder().values()}
+
+        def is_safe(text: str) -> bool:
+            token = added[text]
+            if token.lstrip or token.normalized or token.single_word:
+                return False
+            # No other token may begin earlier and reach into it.
+            return not any(_reaches_into(other, text) for other in added)
+
+        if safe := [token for token in tokens if token in added and is_safe(token)]:
+            self._cuts = re.compile(f"(?={'|'.join(map(re.escape, safe))})")
 
     def ids(self, text: str) -> list[int]:
         """Return the token ids of a text. The list may be shared between calls, and must not be changed."""
-        if text in self._pretokenized:
-            return self._pretokenized[text]
-        check_unicode(text)
-        return self._encode([text])[0]
+        known = {} if self._known is None else self._known
+        sections = self._sections(text)
+        if missing := [section for section in dict.fromkeys(sections) if section not in known]:
+            check_unicode(text)
+            self._learn(missing, known)
+        if len(sections) == 1:
+            return known[sections[0]]
+        return list(itertools.chain.from_iterable(map(known.__getitem__, sections)))
+
+    def enough_of(self, text: str, max_length: int, from_end: bool = False) -> str:
+        """Return a part of a huge text that has well over `max_length` tokens, or else the whole text."""
+        size = _CHARACTERS_PER_TOKEN * max_length
+        while len(text) > max(_MAX_SECTION_CHARACTERS, size):
+            part = text[-size:] if from_end else text[:size]
+            if len(self.ids(part)) > 2 * max_length:
+                return part
+            size *= 4
+        return text
 
     @contextmanager
-    def pretokenized(self, texts: Sequence[str]) -> Iterator[None]:
-        """Tokenize `texts` in one call, on all cores, so that inside the block `ids` only looks them up."""
-        # One lone surrogate would fail the whole call. Left out, it fails only its own row, in `ids`.
-        valid = [text for text in dict.fromkeys(texts) if text.isascii() or not _SURROGATE.search(text)]
-        if valid:
-            self._pretokenized = dict(zip(valid, self._encode(valid), strict=True))
+    def remembering(self) -> Iterator[None]:
+        """Tokenize no section twice inside the block."""
+        outer, self._known = self._known, {} if self._known is None else self._known
         try:
             yield
         finally:
-            self._pretokenized = {}
+            self._known = outer
+
+    @contextmanager
+    def pretokenized(self, texts: Sequence[str]) -> Iterator[None]:
+        """Tokenize `texts` in few calls, so that inside the block `ids` only looks them up."""
+        with self.remembering():
+            assert self._known is not None
+            sections: dict[str, None] = {}
+            for text in texts:
+                sections.update(dict.fromkeys(self._sections(text)))
+            # One lone surrogate would fail the whole call. Left out, it fails only its own row, in `ids`.
+            new = [one for one in sections if one not in self._known and (one.isascii() or not _SURROGATE.search(one))]
+            self._learn(new, self._known)
+            yield
+
+    def _sections(self, text: str) -> list[str]:
+        sections = [text] if self._cuts is None else self._cuts.split(text)
+        if len(text) <= _MAX_SECTION_CHARACTERS or self.add_special_tokens:
+            return sections
+        return [part for section in sections for part in _cut_between_words(section)]
+
+    def _learn(self, sections: Sequence[str], known: dict[str, list[int]]) -> None:
+        """A tokenizer takes some hundred bytes for each character of a call, so a call gets a limited number."""
+        start = characters = 0
+        for end, section in enumerate(sections, 1):
+            characters += len(section)
+            if characters > _CHARACTERS_PER_CALL or end == len(sections):
+                known.update(zip(sections[start:end], self._encode(sections[start:end]), strict=True))
+                start, characters = end, 0
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
         options = {"add_special_tokens": self.add_special_tokens, "verbose": False}
@@ -64,17 +130,26 @@ class Vocabulary:
         return {token: text for token, text in added.items() if text.strip()}
 
     @cached_property
-    def identity(self) -> str | None:
-        """A hash of the tokenizer, or None if its files and the version of transformers do not fully describe it."""
+    def unknown_id(self) -> int | None:
+        """The id of the token for text that the tokenizer does not know, unless it has another job too."""
+        unknown, *others = (getattr(self.tokenizer, f"{kind}_token_id", None) for kind in ("unk", "bos", "eos"))
+        return None if unknown in others else unknown
+
+    @property
+    def _is_stock(self) -> bool:
+        """Whether it is a fast tokenizer of transformers. Any other class, such as a user's, has code of its own."""
         import transformers
 
+        kind = type(self.tokenizer)
+        return hasattr(self.tokenizer, "backend_tokenizer") and getattr(transformers, kind.__name__, None) is kind
+
+    @cached_property
+    def identity(self) -> str | None:
+        """A hash of the tokenizer, or None if its files and the version of transformers do not fully describe it."""
+        if not self._is_stock:
+            return None
         tokenizer = self.tokenizer
         class_name = type(tokenizer).__name__
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            return None
-        # Any class that transformers does not export, such as a user's subclass, has code that no hash covers.
-        if getattr(transformers, class_name, None) is not type(tokenizer):
-            return None
         # Padding and truncation hold whatever the latest call asked for.
         backend = {**json.loads(tokenizer.backend_tokenizer.to_str()), "padding": None, "truncation": None}
         settings = [
@@ -82,3 +157,21 @@ class Vocabulary:
         ]
         description = class_name, backend, settings, tokenizer.special_tokens_map, self.segmenter is None
         return hashlib.sha256(json.dumps(description, default=str, sort_keys=True).encode()).hexdigest()
+
+
+def _reaches_into(earlier: str, token: str) -> bool:
+    """Return whether `token` can begin inside `earlier`."""
+    tails = (earlier[start:] for start in range(1, len(earlier)) if earlier[start] == token[0])
+    return any(tail.startswith(token) or token.startswith(tail) for tail in tails)
+
+
+def _cut_between_words(text: str) -> Iterator[str]:
+    """Cut a book into parts that can be tokenized in little memory, before a space where there is one."""
+    start = 0
+    while len(text) - start > _MAX_SECTION_CHARACTERS:
+        limit = start + _MAX_SECTION_CHARACTERS
+        space = _SPACE_BETWEEN_WORDS.search(text, limit - _MAX_SECTION_CHARACTERS // 2, limit)
+        end = space.start() if space else limit
+        yield text[start:end]
+        start = end
+    yield text[start:]

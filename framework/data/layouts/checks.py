@@ -1,0 +1,108 @@
+"""Checks what a layout has read from a row."""
+
+import re
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+from framework.core.errors import first_line
+from framework.data.layouts.accounting import peek, remark
+from framework.data.layouts.dialogue import Dialogue, Document, Texts, Verbatim
+from framework.data.layouts.values import MEDIA_KEYS, MaskedRow, RowError, is_filled, kind_of, media_error
+
+_MEDIA_TAG = re.compile("<(image|video|audio)>")
+
+
+def read_checked(layout: Any, fields: Mapping[str, Any], group: str) -> Any:
+    """Read a row with a user's layout, and report the layout's mistakes as that row's, before any training."""
+    name = type(layout).__name__
+    try:
+        result = layout.read(fields)
+    except RowError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        frame = frames[1] if len(frames) > 1 else frames[0]  # The first is this function, and the second is `read`.
+        raise RowError(
+            f"the layout {name} raised {type(error).__name__} ({first_line(error)}) at {frame.filename}, line "
+            f"{frame.lineno}. Correct the row or the layout."
+        ) from error
+    if problem := _result_problem(result, group):
+        raise RowError(f"the layout {name} returned {problem}.")
+    return result
+
+
+def _result_problem(result: Any, group: str) -> str | None:
+    """Say how a layout's result differs from what its group takes, or return None if it does not."""
+    if group == "embedding":
+        if isinstance(result, Texts) and result.texts and all(isinstance(text, str) for text in result.texts):
+            return None
+        return f"{result!r:.80}. It should return one Texts, with a list of strings"
+    is_answers = isinstance(result, list | tuple) and all(
+        isinstance(one, Dialogue | Document | Verbatim) for one in result
+    )
+    if not is_answers or not result:
+        if group not in ("sft", "gpt3", "dpo", "kto"):  # A plug-in's group may have an encoder of its own.
+            return None
+        return f"{result!r:.80}. It should return a list with a Dialogue for each answer"
+    if group == "dpo" and len(result) != 2:
+        return f"a list of {len(result)}. It should return two answers: the chosen, then the rejected"
+    if group == "kto" and any(getattr(answer, "desirable", None) is None for answer in result):
+        return "an answer without a label. Each should be a Dialogue with desirable=True or False"
+    return next(filter(None, map(_answer_problem, result)), None)
+
+
+def _answer_problem(answer: Any) -> str | None:
+    if isinstance(answer, Verbatim):
+        return None
+    if isinstance(answer, Document):
+        return None if isinstance(answer.text, str) else f"a Document of {kind_of(answer.text)}. Use read_text"
+    messages = answer.messages
+    if not isinstance(messages, list | tuple) or not all(isinstance(message, Mapping) for message in messages):
+        return "a Dialogue that does not hold a list of messages. Use read_messages"
+    for message in messages:
+        for key in ("role", "content"):
+            if not isinstance(message.get(key), str):
+                return f"a message whose '{key}' is {kind_of(message.get(key))}. Use read_text or read_messages"
+    return None
+
+
+def check_answer(answer: Dialogue | Document | Verbatim, names: str, may_be_blank: bool) -> None:
+    """Raise `RowError` if an answer has nothing to train. `names` are the fields that it was read from."""
+    if isinstance(answer, Document):
+        if not answer.text.strip():
+            raise RowError(f"field '{names}' is empty. Fill it in or remove the row.")
+        return
+    if isinstance(answer, Verbatim):
+        if not any(weight for _, weight in answer.parts):
+            raise MaskedRow("all of its tokens are masked.")
+        return
+    turns, messages = answer.trained_turns, answer.messages
+    if not turns:
+        if any(message["role"] == "assistant" for message in messages[answer.first_answer :]):
+            raise MaskedRow("every turn of its answer is masked.")
+        raise RowError(f"'{names}' has no assistant turn to train. Add the answer or remove the row.")
+    if answer.needs_prompt and all(map(_is_blank, messages[: turns[0]])):
+        raise RowError(f"'{names}' has no prompt before its first answer. Add one or remove the row.")
+    if not may_be_blank and any(_is_blank(messages[turn]) for turn in turns):
+        raise RowError(f"'{names}' has an empty answer. Fill it in or remove the row.")
+    if messages[-1]["role"] != "assistant":
+        remark("end with messages that no answer follows, which are left out")
+
+
+def refuse_media(fields: Mapping[str, Any], answers: Any) -> None:
+    """Raise `RowError` if the row's text refers to pictures or sounds. A document may merely have come with some."""
+    name = next((name for name in fields if name in MEDIA_KEYS and _holds_anything(peek(fields, name))), None)
+    if name is None:
+        return
+    texts = answers.texts if isinstance(answers, Texts) else [getattr(answer, "text", None) for answer in answers]
+    if any(text is None or _MEDIA_TAG.search(text) for text in texts):
+        raise media_error(name)
+
+
+def _holds_anything(value: Any) -> bool:
+    return any(map(_holds_anything, value)) if isinstance(value, list) else is_filled(value) and value != "[]"
+
+
+def _is_blank(message: Mapping[str, Any]) -> bool:
+    return not message["content"].strip() and not message.get("tool_calls")

@@ -1,0 +1,134 @@
+"""Reads a message's content: text, or a list of parts in the form of OpenAI, Anthropic, Gemini, Bedrock or a peer."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+from framework.data.layouts.accounting import note_unused, remark
+from framework.data.layouts.tools import read_calls
+from framework.data.layouts.values import (
+    WEIGHT_KEYS,
+    RowError,
+    first_filled,
+    media_error,
+    read_text,
+    read_text_or_json,
+    read_weight,
+)
+
+
+class Piece(NamedTuple):
+    """A part of a message.
+
+    Attributes:
+        kind: What it is.
+        value: The text, the `Call`, or for a tool's result its whole message.
+        weight: The factor on its loss, or None if the row gives none.
+    """
+
+    kind: Literal["reasoning", "text", "call", "result"]
+    value: Any
+    weight: float | None = None
+
+
+_TEXT_KEYS = "text", "thinking", "content", "value", "refusal"
+_TEXT_TYPES = "text", "input_text", "output_text", "refusal", "summary_text", "reasoning_text"
+_REASONING_TYPES = "thinking", "reasoning"
+_CALL_TYPES = "tool_call", "tool_use", "function_call"
+_RESULT_TYPES = "tool_result", "tool_response", "function_call_output"
+# Gemini and Bedrock give a part no type. Its one key says what it is.
+_CALL_KEYS = "functionCall", "function_call", "toolUse"
+_RESULT_KEYS = "functionResponse", "function_response", "toolResult"
+_MEDIA_KEYS = "inlineData", "inline_data", "fileData", "file_data", "image", "image_url", "video", "audio", "document"
+_MEDIA_TYPES = frozenset(
+    form.format(kind)
+    for kind in ("image", "audio", "video", "file", "document")
+    for form in ("{}", "{}_url", "input_{}")
+)
+_TYPES = frozenset((*_TEXT_TYPES, *_REASONING_TYPES, *_CALL_TYPES, *_RESULT_TYPES, *_MEDIA_TYPES))
+_UNTYPED_KEYS = frozenset(("text", "json", "reasoningContent", *_CALL_KEYS, *_RESULT_KEYS, *_MEDIA_KEYS))
+
+
+def read_content(content: Any, name: str) -> list[Piece]:
+    """Read text, one part, or a list of parts. Any other object stands for its JSON."""
+    if isinstance(content, Mapping) and is_part(content):
+        return list(_read_part(content, name))
+    if not isinstance(content, list) or not any(isinstance(part, str) or _may_be_part(part) for part in content):
+        return [Piece("text", read_text_or_json(content, name))] if content != [] else []
+    return [piece for index, part in enumerate(content) for piece in _read_part(part, f"{name}[{index}]")]
+
+
+def is_part(value: Any) -> bool:
+    """Return whether this is surely a content part, and not an object of the user's own that has a similar key."""
+    if not isinstance(value, Mapping):
+        return False
+    if isinstance(value.get("type"), str):
+        return value["type"] in _TYPES
+    return len(value) == 1 and next(iter(value)) in _UNTYPED_KEYS
+
+
+def _may_be_part(value: Any) -> bool:
+    return isinstance(value, Mapping) and not _UNTYPED_KEYS.union(_TEXT_KEYS, ["type"]).isdisjoint(value)
+
+
+def _read_part(part: Any, name: str) -> Iterator[Piece]:
+    if not isinstance(part, Mapping):
+        yield Piece("text", read_text(part, name))
+        return
+    kind, weight = part.get("type") or "text", read_weight(part, name)
+    key = first_filled(part, (*_CALL_KEYS, *_RESULT_KEYS, *_MEDIA_KEYS, "reasoningContent", "json"))
+    if kind in _RESULT_TYPES:
+        yield read_result(part, name)
+        return
+    if kind in _CALL_TYPES and "name" in part:
+        yield from (Piece("call", call, weight) for call, _ in read_calls(part, name))
+        return
+    if kind in _CALL_TYPES:
+        key = first_filled(part, ("value", "content", "tool_call", *_CALL_KEYS, "function")) or "value"
+    if kind in _CALL_TYPES or key in _CALL_KEYS:
+        for call, own_weight in read_calls(part.get(key), f"{name}.{key}"):
+            yield Piece("call", call, weight if own_weight is None else own_weight)
+    elif kind == "redacted_thinking":
+        remark("have redacted reasoning, which is left out")
+        return
+    elif kind not in _TEXT_TYPES and kind not in _REASONING_TYPES:
+        raise RowError(f"field '{name}' is a part of type '{kind}'. Only text can be trained; remove it.")
+    elif key in _MEDIA_KEYS:
+        raise media_error(f"{name}.{key}")
+    elif key in _RESULT_KEYS:
+        yield read_result(part[key], f"{name}.{key}")
+    elif key == "json":
+        yield Piece("text", read_text_or_json(part[key], f"{name}.json"), weight)
+    elif key == "reasoningContent":
+        reasoning = part[key].get("reasoningText") if isinstance(part[key], Mapping) else None
+        for piece in _read_part(reasoning, f"{name}.reasoningContent.reasoningText"):
+            yield Piece("reasoning", piece.value, weight)
+    else:
+        key = next((key for key in _TEXT_KEYS if part.get(key) is not None), "text")
+        is_reasoning = kind in _REASONING_TYPES or part.get("thought") is True
+        yield Piece("reasoning" if is_reasoning else "text", read_text(part.get(key), f"{name}.{key}"), weight)
+    note_unused(part, name, ("type", "thought", key, *WEIGHT_KEYS))
+
+
+def read_result(result: Any, name: str) -> Piece:
+    """Read a tool's result that is given as a part, or as an item of OpenAI's Responses API."""
+    keys = ("content", "response", "output", "value", "text") if isinstance(result, Mapping) else ()
+    key = next((key for key in keys if result.get(key) is not None), None)
+    if key is None:
+        raise RowError(f"field '{name}' is a tool's result without 'content'. Add what the tool returned.")
+    message = {"role": "tool"}
+    if result.get("name"):
+        message["name"] = result["name"]
+    if id_key := first_filled(result, ("tool_use_id", "toolUseId", "tool_call_id", "call_id", "id")):
+        message["tool_call_id"] = result[id_key]
+    note_unused(result, name, ("type", "name", key, id_key))
+    return Piece("result", message | {"content": read_tool_output(result[key], f"{name}.{key}")})
+
+
+def read_tool_output(content: Any, name: str) -> str:
+    """Read what a tool returned. A list is JSON unless it consists of parts."""
+    if not (isinstance(content, list) and content and all(map(is_part, content))):
+        return read_text_or_json(content, name)
+    pieces = read_content(content, name)
+    if any(piece.kind != "text" for piece in pieces):
+        raise RowError(f"field '{name}' is a tool's result, and holds more than text. Remove the other parts.")
+    return "".join(piece.value for piece in pieces)

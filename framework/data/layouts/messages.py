@@ -1,0 +1,290 @@
+"""Reads chat messages in any peer's or provider's form into the form that chat templates take."""
+
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from framework.core.errors import suggest
+from framework.data.layouts.accounting import note_unused, remark
+from framework.data.layouts.content import Piece, read_content, read_result, read_tool_output
+from framework.data.layouts.tools import read_calls
+from framework.data.layouts.values import (
+    MEDIA_KEYS,
+    WEIGHT_KEYS,
+    RowError,
+    first_filled,
+    kind_of,
+    media_error,
+    read_cell,
+    read_text,
+    read_weight,
+)
+
+Message = dict[str, Any]
+"""A chat message as transformers takes it, with a "role", a "content" that is text, and optional keys.
+
+An assistant's message may have a "weight" for its loss. If its parts differ in weight, it has "piece_weights" instead:
+`(kind, characters, weight)` for each part of its reasoning, then of its content, and then for each call.
+"""
+
+REASONING_KEYS = "reasoning_content", "reasoning", "thinking"
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model", "bot"), "assistant"),
+    **dict.fromkeys(("function_call", "tool_call"), "tool_call"),
+    **dict.fromkeys(("tool", "function", "observation", "observations", "ipython"), "tool"),
+    **dict.fromkeys(("tool_response", "function_response"), "tool"),
+}
+_KINDS = "reasoning", "text", "call"
+_PLAIN_KEYS = {"role", "content"}
+_DETAIL_KEYS = "train_detail", "training_detail"
+_THOUGHT_BEFORE_CALL = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
+
+
+@dataclass
+class _Turn:
+    """A message as its pieces, which can still be joined with those of the next."""
+
+    role: str
+    pieces: list[Piece]
+    labels: dict[str, Any] = field(default_factory=dict)
+    """Its "name" and "tool_call_id", if it has them."""
+
+
+def read_messages(value: Any, name: str, role: str | None = None) -> list[Message]:
+    """Read a list of messages, a single message or, if `role` is given, plain text that this role says.
+
+    Assistant messages that follow one another become one turn, in which each keeps its own weight.
+    """
+    if role is None:
+        value = read_cell(value)
+    if isinstance(value, Mapping):
+        turns = list(_read_item(value, name))
+    elif isinstance(value, list) and value:
+        turns = [turn for index, item in enumerate(value) for turn in _read_item(item, f"{name}[{index}]")]
+    elif role is None:
+        raise RowError(f"field '{name}' is {kind_of(value)}. It should be a list of messages.")
+    else:
+        return [{"role": role, "content": read_text(value, name)}]
+    return [_message(turn) for turn in _joined(turns)]
+
+
+def is_message(value: Any) -> bool:
+    """Return whether `value` is meant as a message, rather than being an object of the user's own."""
+    if not isinstance(value, Mapping):
+        return False
+    role = value.get("role") or value.get("from")
+    if isinstance(role, str) and _role_of(role):
+        return True
+    # One whose role is misspelt or missing must be reported, and not trained as JSON.
+    return value.keys() >= {"from", "value"} or ("content" in value and ("role" in value or len(value) == 1))
+
+
+def continued(start: Message, rest: Message) -> Message:
+    """Return one turn in which `rest` goes on from `start`, and only `rest` is trained."""
+    pieces = [piece._replace(weight=0.0) for piece in pieces_of(start)] + pieces_of(rest)
+    return _message(_Turn("assistant", pieces))
+
+
+def _role_of(spelling: str) -> str | None:
+    return _ROLES.get(spelling.strip().lower().replace("-", "_"))
+
+
+def _read_item(item: Any, name: str) -> Iterator[_Turn]:
+    if not isinstance(item, Mapping):
+        raise RowError(f"field '{name}' is {kind_of(item)}. It should be an object with 'role' and 'content'.")
+    if item.keys() == _PLAIN_KEYS and type(item["content"]) is str and item["role"] in ("system", "user", "assistant"):
+        yield _Turn(item["role"], [Piece("text", item["content"])])
+    elif role_key := first_filled(item, ("role", "from")):
+        yield from _read_message(item, name, role_key)
+    elif item.get("type") == "function_call":  # This and the next are items of OpenAI's Responses API.
+        yield _Turn("assistant", [Piece("call", *call) for call in read_calls(item, name)])
+    elif item.get("type") == "function_call_output":
+        yield _result_turn(read_result(item, name))
+    elif (question := first_filled(item, ("human", "user"))) and (
+        answer := first_filled(item, ("assistant", "gpt", "bot"))
+    ):
+        # ms-swift's ShareGPT form holds a question and its answer in one item.
+        note_unused(item, name, (question, answer))
+        yield _Turn("user", read_content(item[question], f"{name}.{question}"))
+        yield _Turn("assistant", read_content(item[answer], f"{name}.{answer}"))
+    else:
+        raise RowError(f"field '{name}' has no 'role'. Give it one, such as 'user' or 'assistant'.")
+
+
+def _read_message(item: Mapping[str, Any], name: str, role_key: str) -> Iterator[_Turn]:
+    spelling = read_text(item[role_key], f"{name}.{role_key}")
+    role = _role_of(spelling)
+    if role is None:
+        raise RowError(f"field '{name}.{role_key}' is the unknown role '{spelling}'. {suggest(spelling, _ROLES)}")
+    if media_key := first_filled(item, MEDIA_KEYS.intersection(item)):
+        raise media_error(f"{name}.{media_key}")
+    content_key = next(
+        (key for key in ("content", "value", "parts", "refusal") if item.get(key) is not None), "content"
+    )
+    content, content_name = item.get(content_key), f"{name}.{content_key}"
+    labels = {key: item[key] for key in ("name", "tool_call_id") if item.get(key)}
+    used = [role_key, content_key, *labels, *(["type"] if item.get("type") == "message" else [])]
+    weight = read_weight(item, name)
+
+    if role in ("assistant", "tool_call"):
+        pieces = _read_call_message(content, content_name) if role == "tool_call" else _read_answer(item, name, used)
+        pieces = [piece._replace(weight=weight) if piece.weight is None else piece for piece in pieces]
+        if any(piece.kind == "result" for piece in pieces):
+            raise RowError(
+                f"field '{content_name}' holds a tool's result. Move that to a message with the role 'tool'."
+            )
+        yield _Turn("assistant", pieces or [Piece("text", "", weight)], labels if role == "assistant" else {})
+    elif role == "tool" and content_key != "parts" and not _holds_results(content):
+        yield _Turn(role, [Piece("text", read_tool_output(content, content_name))], labels)
+    else:
+        yield from _split_at_results(_Turn(role, read_content(content, content_name), labels), content_name)
+    if weight and role not in ("assistant", "tool_call"):
+        remark("ask to train a message that is not the assistant's, which is never trained")
+    note_unused(item, name, (*used, *WEIGHT_KEYS))
+
+
+def _holds_results(content: Any) -> bool:
+    return isinstance(content, list) and any(
+        isinstance(part, Mapping) and ("toolResult" in part or part.get("type") == "tool_result") for part in content
+    )
+
+
+def _read_call_message(content: Any, name: str) -> list[Piece]:
+    """Read a message with the role `tool_call`. LLaMA-Factory lets reasoning and tags stand around its JSON."""
+    pieces = []
+    if isinstance(content, str):
+        if thought := _THOUGHT_BEFORE_CALL.match(content):
+            pieces, content = [Piece("text", thought[0])], content[thought.end() :]
+        if content.lstrip().startswith("<tool_call>"):
+            content = [call.strip().removesuffix("</tool_call>") for call in content.split("<tool_call>")[1:]]
+    return pieces + [Piece("call", *call) for call in read_calls(content, name)]
+
+
+def _read_answer(item: Mapping[str, Any], name: str, used: list[str]) -> list[Piece]:
+    """Read an assistant's reasoning, content and calls, and add their keys to `used`, whose second is the content's."""
+    content_key = used[1]
+    calls_key, reasoning_key = first_filled(item, ("tool_calls", "function_call")), first_filled(item, REASONING_KEYS)
+    pieces = []
+    if item.get(content_key) is not None or not calls_key:
+        pieces = read_content(item.get(content_key), f"{name}.{content_key}")
+    if detail_key := first_filled(item, _DETAIL_KEYS):
+        pieces = _cut_by_offsets(pieces, item[detail_key], f"{name}.{detail_key}")
+        used.append(detail_key)
+    if reasoning_key:
+        reasoning = [
+            piece._replace(kind="reasoning") for piece in read_content(item[reasoning_key], f"{name}.{reasoning_key}")
+        ]
+        if _text_of(reasoning, "reasoning") != _text_of(pieces, "reasoning"):
+            pieces = reasoning + pieces
+        used += [key for key in REASONING_KEYS if item.get(key) == item[reasoning_key]]
+    if calls_key:
+        pieces += [Piece("call", *call) for call in read_calls(item[calls_key], f"{name}.{calls_key}")]
+        used.append(calls_key)
+    return pieces
+
+
+def _cut_by_offsets(pieces: list[Piece], details: Any, name: str) -> list[Piece]:
+    """Apply axolotl's spans of characters, whose ends are inclusive. What no span covers is not trained."""
+    text = _text_of(pieces, "text")
+    weights = [0.0] * len(text)
+    for index, detail in enumerate(details if isinstance(details, list) else [details]):
+        begin, end = (
+            detail.get(key) if isinstance(detail, Mapping) else None for key in ("begin_offset", "end_offset")
+        )
+        weight = read_weight(detail, f"{name}[{index}]") if isinstance(detail, Mapping) else None
+        if not (isinstance(begin, int) and isinstance(end, int) and 0 <= begin <= end <= len(text)) or weight is None:
+            raise RowError(
+                f"field '{name}[{index}]' should have 'train', and a 'begin_offset' and an 'end_offset' within the "
+                f"{len(text)} characters of the content."
+            )
+        weights[begin : end + 1] = [weight] * len(weights[begin : end + 1])
+    spans = itertools.groupby(zip(text, weights, strict=True), lambda pair: pair[1])
+    cut = [Piece("text", "".join(character for character, _ in span), weight) for weight, span in spans]
+    return [piece for piece in pieces if piece.kind != "text"] + cut
+
+
+def _split_at_results(turn: _Turn, name: str) -> Iterator[_Turn]:
+    """Anthropic, Gemini and Bedrock put the results of tools into the user's message."""
+    if any(piece.kind in ("call", "reasoning") for piece in turn.pieces):
+        raise RowError(
+            f"field '{name}' holds a call or reasoning, which only an assistant's message may. Move it there."
+        )
+    if not turn.pieces:
+        yield turn
+    for is_result, pieces in itertools.groupby(turn.pieces, lambda piece: piece.kind == "result"):
+        if is_result:
+            yield from map(_result_turn, pieces)
+        else:
+            yield _Turn(turn.role, list(pieces), turn.labels)
+
+
+def _result_turn(result: Piece) -> _Turn:
+    labels = {key: value for key, value in result.value.items() if key not in _PLAIN_KEYS}
+    return _Turn("tool", [Piece("text", result.value["content"])], labels)
+
+
+def _joined(turns: Sequence[_Turn]) -> list[_Turn]:
+    joined: list[_Turn] = []
+    for turn in turns:
+        previous = joined[-1] if joined else None
+        if previous is None or not previous.role == turn.role == "assistant":
+            joined.append(turn)
+            continue
+        before, after = _text_of(previous.pieces, "text"), _text_of(turn.pieces, "text")
+        # Templates write a turn's text before its calls, so text that follows a call needs a turn of its own.
+        if after and any(piece.kind == "call" for piece in previous.pieces):
+            joined.append(turn)
+            continue
+        if before and after:
+            remark("have assistant messages that follow one another, which are trained as one turn")
+            # Messages with weights are pieces of one text. Others are whole sentences, which must not run together.
+            has_weights = any(piece.weight is not None for piece in previous.pieces + turn.pieces)
+            if not (has_weights or before[-1].isspace() or after[0].isspace()):
+                previous.pieces.append(Piece("text", "\n"))
+        previous.pieces += turn.pieces
+    return joined
+
+
+def _text_of(pieces: Sequence[Piece], kind: str) -> str:
+    return "".join([piece.value for piece in pieces if piece.kind == kind])
+
+
+def _message(turn: _Turn) -> Message:
+    message: Message = {"role": turn.role, **turn.labels}
+    if calls := [piece.value for piece in turn.pieces if piece.kind == "call"]:
+        message["tool_calls"] = calls
+    message["content"] = _text_of(turn.pieces, "text")
+    if reasoning := _text_of(turn.pieces, "reasoning"):
+        # Templates disagree on the key, so the reasoning goes under all of them.
+        message.update(dict.fromkeys(REASONING_KEYS, reasoning))
+    if turn.role == "assistant" and any(piece.weight not in (None, 1) for piece in turn.pieces):
+        message |= _weights(turn.pieces)
+    return message
+
+
+def _weights(pieces: Sequence[Piece]) -> Message:
+    weighted = [piece._replace(weight=1.0) if piece.weight is None else piece for piece in pieces]
+    visible = [piece for piece in weighted if piece.kind == "call" or piece.value.strip()] or weighted
+    if len({piece.weight for piece in visible}) == 1:
+        return {} if visible[0].weight == 1 else {"weight": visible[0].weight}
+    ordered = sorted(weighted, key=lambda piece: _KINDS.index(piece.kind))
+    return {"piece_weights": [(kind, 0 if kind == "call" else len(value), weight) for kind, value, weight in ordered]}
+
+
+def pieces_of(message: Message) -> list[Piece]:
+    """Return the reasoning, the text and the calls of an assistant's message, cut where their weights change."""
+    calls = list(message.get("tool_calls", ()))
+    rest = {"reasoning": message.get("reasoning", ""), "text": message["content"]}
+    sizes = [*((kind, len(text)) for kind, text in rest.items()), *(("call", 0) for _ in calls)]
+    pieces = []
+    for kind, size, weight in message.get("piece_weights") or [(*one, message.get("weight", 1.0)) for one in sizes]:
+        if kind == "call":
+            pieces.append(Piece(kind, calls.pop(0), weight))
+        else:
+            pieces.append(Piece(kind, rest[kind][:size], weight))
+            rest[kind] = rest[kind][size:]
+    return pieces

@@ -1,0 +1,138 @@
+"""Reads Parquet and Arrow files and tables in memory, and undoes what their columns' types have done to nested values.
+
+A column has one type for all its rows. So each object has gained the keys of all others as nulls, and a whole number
+has become a float if any other is one. A template would write both into a tool call.
+"""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+
+from framework.core.errors import DataError, first_line
+from framework.core.limits import MAX_CHARACTERS
+from framework.data.readers.row import DataFile, Row
+
+_PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
+_BATCH_ROWS = 1024
+_MAX_EXACT_FLOAT = 2**53
+
+Restore = Callable[[Any], Any]
+
+
+def is_columnar(stream: Any) -> bool:
+    """Return whether a buffered stream holds Parquet or Arrow data."""
+    return stream.peek(len(_ARROW_FILE)).startswith((_PARQUET, _ARROW_FILE, _ARROW_STREAM))
+
+
+def read_columnar(stream: Any, file: DataFile) -> Iterator[Row]:
+    """Yield the rows of a stream for which `is_columnar` holds."""
+    start, number = stream.peek(len(_ARROW_FILE)), 0
+    kind = "Parquet" if start.startswith(_PARQUET) else "Arrow"
+    try:
+        if start.startswith(_ARROW_STREAM):
+            batches: Iterable[Any] = pa.ipc.open_stream(stream)
+        else:  # These are read from their end, where a compressed stream cannot seek.
+            source = stream if stream.seekable() else pa.BufferReader(stream.read())
+            batches = _parquet_batches(source) if kind == "Parquet" else _arrow_batches(source)
+        for number, fields in enumerate(_records(batches), 1):
+            yield Row(f"{file}, row {number}", fields)
+    except MemoryError:
+        raise DataError(f"{file}: the rows after row {number} are too large for the memory. Split them.") from None
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise DataError(f"{file}: the {kind} data is damaged ({first_line(error)}). Copy the file again.") from None
+
+
+def records_in_memory(rows: Any) -> Iterable[Any]:
+    """Return the rows of a DataFrame, an Arrow table or a `datasets.Dataset` as mappings. Others stay as they are."""
+    library = type(rows).__module__.partition(".")[0]
+    if library == "pandas":
+        cells = rows.astype(object).where(rows.notna(), None).itertuples(index=False, name=None)
+        return (dict(zip(rows.columns, map(_from_pandas, row), strict=True)) for row in cells)
+    if library == "datasets" and isinstance(rows, Mapping):
+        raise DataError(f"the data set has the splits {', '.join(rows)}. Give one of them, as in dataset['train'].")
+    if library == "datasets" and getattr(rows, "features", None):
+        return map(_restorer_of_rows(rows.features.arrow_schema, parses_json=False), rows)
+    if hasattr(rows, "__arrow_c_stream__"):
+        return _records(pa.RecordBatchReader.from_stream(rows))
+    return rows
+
+
+def _parquet_batches(source: IO[bytes]) -> Iterator[Any]:
+    import pyarrow.parquet
+
+    metadata = pyarrow.parquet.read_metadata(source)
+    columns = [metadata.schema.column(index) for index in range(metadata.num_columns)]
+    # A text that many rows repeat is stored once. Kept so, it cannot fill the memory before a row has been checked.
+    texts = [column.path for column in columns if str(column.logical_type) == "String"]
+    file = pyarrow.parquet.ParquetFile(source, metadata=metadata, read_dictionary=texts)
+    for index in range(metadata.num_row_groups):
+        group = metadata.row_group(index)
+        rows = MAX_CHARACTERS * group.num_rows // max(1, group.total_byte_size)
+        yield from file.iter_batches(max(1, min(_BATCH_ROWS, rows)), [index])
+
+
+def _arrow_batches(source: IO[bytes]) -> Iterator[Any]:
+    reader = pa.ipc.open_file(source)
+    return map(reader.get_batch, range(reader.num_record_batches))
+
+
+def _records(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
+    for batch in batches:
+        restore = _restorer_of_rows(batch.schema, parses_json=True)
+        step = max(1, 4 * MAX_CHARACTERS // max(1, batch.nbytes))  # Any row may repeat the batch's longest text.
+        for start in range(0, len(batch), step):
+            yield from map(restore, batch.slice(start, step).to_pylist(maps_as_pydicts="lossy"))
+
+
+def _restorer_of_rows(schema: Any, parses_json: bool) -> Restore:
+    restorers = {field.name: _restorer(field.type, parses_json, in_object=False) for field in schema}
+    if not any(restorers.values()):
+        return lambda row: row
+    return lambda row: {name: _apply(restorers.get(name), value) for name, value in row.items()}
+
+
+def _restorer(kind: Any, parses_json: bool, in_object: bool) -> Restore | None:
+    """Return the function that restores a value of this Arrow type, or None if it needs none."""
+    if isinstance(kind, pa.JsonType):
+        return json.loads if parses_json else None
+    if pa.types.is_floating(kind) and in_object:
+        return _whole_if_it_is
+    if pa.types.is_struct(kind):
+        inner = {field.name: _restorer(field.type, parses_json, in_object=True) for field in kind}
+
+        def restore_object(value: Any) -> Any:
+            if not isinstance(value, dict):  # `datasets` has decoded it, as it does with a picture.
+                return value
+            return {key: _apply(inner.get(key), item) for key, item in value.items() if item is not None}
+
+        return restore_object
+    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    if is_list and (restore_item := _restorer(kind.value_type, parses_json, in_object)):
+        return lambda items: [_apply(restore_item, item) for item in items] if isinstance(items, list) else items
+    return None
+
+
+def _apply(restore: Restore | None, value: Any) -> Any:
+    return value if restore is None or value is None else restore(value)
+
+
+def _whole_if_it_is(value: Any) -> Any:
+    is_whole = (
+        isinstance(value, float) and math.isfinite(value) and value.is_integer() and abs(value) < _MAX_EXACT_FLOAT
+    )
+    return int(value) if is_whole else value
+
+
+def _from_pandas(value: Any, is_padded: bool = False) -> Any:
+    """pandas holds a list as an array only if it has come through Arrow, and so has been padded."""
+    if isinstance(value, np.ndarray):
+        return [_from_pandas(item, is_padded=value.dtype == object or is_padded) for item in value.tolist()]
+    if is_padded and isinstance(value, dict):
+        return {key: _from_pandas(item, is_padded) for key, item in value.items() if item is not None}
+    if isinstance(value, np.generic):
+        return value.item()
+    return _whole_if_it_is(value) if is_padded else value

@@ -1,0 +1,55 @@
+"""Reads plain text as documents: one for each line, for each paragraph, or for the whole file."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from framework.core.limits import MAX_CHARACTERS, TOO_LONG
+from framework.data.readers.row import DataFile, Row, bounded_lines
+
+_WRAPPED = (
+    "go on with the sentence of the line before, and each line ends with an end token. If the text is wrapped, give "
+    'the file\'s entry "sample_by": "paragraph" or "document"'
+)
+_ENDS_IN_A_WORD = re.compile(r"[\w,]\s*\Z")
+_MIN_WRAPPED_WIDTH = 40
+
+
+def read_plain_text(file: DataFile) -> Iterator[Row]:
+    """Yield rows with a `text` field. Line breaks inside a paragraph or a document are kept."""
+    with file.open() as text:
+        lines = enumerate(bounded_lines(text, file), 1)
+        yield from _each_line(lines, file) if file.sample_by in (None, "line") else _each_block(lines, file)
+
+
+def _each_line(lines: Iterable[tuple[int, str]], file: DataFile) -> Iterator[Row]:
+    previous = ""
+    for number, line in lines:
+        if line.strip():
+            is_wrapped = (
+                line[0].islower() and len(previous) > _MIN_WRAPPED_WIDTH and _ENDS_IN_A_WORD.search(previous[-9:])
+            )
+            remark = _WRAPPED if is_wrapped and file.sample_by is None else None
+            yield Row(f"{file}, line {number}", {"text": line.removesuffix("\n")}, remark=remark)
+        previous = line
+
+
+def _each_block(lines: Iterable[tuple[int, str]], file: DataFile) -> Iterator[Row]:
+    block: list[str] = []
+    first = characters = 0
+
+    def finished() -> Row:
+        if characters > MAX_CHARACTERS:
+            return Row(f"{file}, line {first}", None, TOO_LONG)
+        return Row(f"{file}, line {first}", {"text": "".join(block).rstrip("\n")})
+
+    for number, line in lines:
+        if line.strip() or (block and file.sample_by == "document"):
+            first = first if block else number
+            characters += len(line)
+            if characters <= MAX_CHARACTERS or not block:
+                block.append(line)
+        elif block:
+            yield finished()
+            block, characters = [], 0
+    if block:
+        yield finished()
