@@ -39,7 +39,7 @@ def write_model(
     from transformers import AutoConfig, AutoModelForCausalLM
 
     settings = SHAPES[shape] if isinstance(shape, str) else shape
-    tokenizer = tokenizer or _number_tokenizer(settings["vocab_size"], chat_template)
+    tokenizer = tokenizer or number_tokenizer(settings["vocab_size"], chat_template)
     tokenizer.save_pretrained(folder)
     tokens = {"eos_token_id": tokenizer.eos_token_id, "bos_token_id": None}
     config = AutoConfig.for_model(**settings, **tokens, max_position_embeddings=max_length)
@@ -50,7 +50,7 @@ def write_model(
         torch.cuda.empty_cache()
 
 
-def _number_tokenizer(size: int, chat_template: str) -> Any:
+def number_tokenizer(size: int, chat_template: str) -> Any:
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 

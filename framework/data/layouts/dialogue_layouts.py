@@ -44,7 +44,10 @@ _TRANSCRIPT_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 def _filled(row: Fields, *names: str) -> str | None:
     """Return the first of these fields that holds anything. None of them counts as used yet."""
-    return next((name for name in names if name in row and is_filled(peek(row, name))), None)
+    for name in names:
+        if name in row and is_filled(peek(row, name)):
+            return name
+    return None
 
 
 def _build_dialogue(row: Fields, messages: list[Message], from_text: bool = False, tools_name: str = "") -> Dialogue:

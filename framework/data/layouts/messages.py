@@ -61,6 +61,8 @@ def read_messages(value: Any, name: str, role: str | None = None) -> list[Messag
     """
     if role is None:
         value = read_cell(value)
+    if _is_plain_chat(value):
+        return [{"role": item["role"], "content": item["content"]} for item in value]
     if isinstance(value, Mapping):
         turns = list(_read_item(value, name))
     elif isinstance(value, list) and value:
@@ -89,6 +91,20 @@ def continued(start: Message, rest: Message) -> Message:
     return _message(_Turn("assistant", pieces))
 
 
+def _is_plain_chat(value: Any) -> bool:
+    """Return whether these messages are in their final form already, as most are."""
+    if type(value) is not list or not value:
+        return False
+    previous = None
+    for item in value:
+        if type(item) is not dict or item.keys() != _PLAIN_KEYS or type(item["content"]) is not str:
+            return False
+        if item["role"] not in ("system", "user", "assistant") or item["role"] == previous:
+            return False
+        previous = item["role"]
+    return True
+
+
 def _role_of(spelling: str) -> str | None:
     return _ROLES.get(spelling.strip().lower().replace("-", "_"))
 
@@ -96,9 +112,7 @@ def _role_of(spelling: str) -> str | None:
 def _read_item(item: Any, name: str) -> Iterator[_Turn]:
     if not isinstance(item, Mapping):
         raise RowError(f"field '{name}' is {kind_of(item)}. It should be an object with 'role' and 'content'.")
-    if item.keys() == _PLAIN_KEYS and type(item["content"]) is str and item["role"] in ("system", "user", "assistant"):
-        yield _Turn(item["role"], [Piece("text", item["content"])])
-    elif role_key := first_filled(item, ("role", "from")):
+    if role_key := first_filled(item, ("role", "from")):
         yield from _read_message(item, name, role_key)
     elif item.get("type") == "function_call":  # This and the next are items of OpenAI's Responses API.
         yield _Turn("assistant", [Piece("call", *call) for call in read_calls(item, name)])

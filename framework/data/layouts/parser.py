@@ -185,6 +185,8 @@ class RowParser:
             )
             self._candidates[names] = registered, fallbacks
         registered, fallbacks = self._candidates[names]
+        if len(registered) == 1 and not fallbacks:
+            return registered[0]
         best = max(registered, key=lambda layout: _rank(layout, fields), default=None)
         if best is not None and _rank(best, fields)[1]:
             fallbacks = [one for one in fallbacks if best.is_built_in and set(one.fields) > set(best.fields)]

@@ -12,7 +12,7 @@ from framework.data.example import Example, RowFlag, TokenSequence
 from framework.data.layouts.dialogue import Dialogue, Document, Message, RowError, Verbatim
 from framework.data.tokens.template import Template, Turn
 from framework.data.tokens.tracing import has_reasoning, trace_turn
-from framework.data.tokens.vocabulary import Vocabulary
+from framework.data.tokens.vocabulary import MAX_SECTION_CHARACTERS, Vocabulary
 from framework.data.tokens.weights import Span, token_weights, weighted_spans
 
 # A prompt with this many characters for each token of the length limit is measured before any later turn is rendered.
@@ -175,6 +175,8 @@ class Encoder:
 
     def _shortened(self, draft: _Draft, max_length: int) -> _Draft:
         """Leave out the ends of huge texts, which would take long to tokenize and could not be trained."""
+        if all(len(turn.prompt) + len(turn.answer) <= MAX_SECTION_CHARACTERS for turn in draft.turns):
+            return draft
         turns = [Turn(*(self.vocabulary.enough_of(text, max_length) for text in turn)) for turn in draft.turns]
         return (
             draft if turns == draft.turns else replace(draft, turns=turns, remarks=draft.remarks | RowFlag.UNMEASURED)

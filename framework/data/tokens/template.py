@@ -1,5 +1,6 @@
 """Renders dialogues with a chat template, and finds out what the template does by rendering small probe dialogues."""
 
+import inspect
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -67,6 +68,12 @@ class Template:
         self.vocabulary = vocabulary
         self.tokenizer = vocabulary.tokenizer
         self.options = options
+        self._render_directly = None
+        if vocabulary.inherits("apply_chat_template"):
+            from transformers.utils.chat_template_utils import render_jinja_template
+
+            self._render_directly, self._special_tokens = render_jinja_template, self.tokenizer.special_tokens_map
+            self._own_arguments = set(inspect.signature(self.tokenizer.apply_chat_template).parameters)
 
     def prompt(self, dialogue: Dialogue) -> str:
         """Return the text that the model is given to answer the dialogue's last message."""
@@ -151,6 +158,16 @@ class Template:
     def _apply(self, messages: list[Message], dialogue: Dialogue, add_generation_prompt: bool) -> str:
         options = {**self.options, **dialogue.template_options}
         try:
+            has_nulls = any(None in message.values() for message in messages)
+            if self._render_directly and not has_nulls and options.keys().isdisjoint(self._own_arguments):
+                # This is all that `apply_chat_template` does for plain messages, without two more copies of them.
+                return self._render_directly(
+                    [messages],
+                    tools=dialogue.tools,
+                    chat_template=self.tokenizer.get_chat_template(None, dialogue.tools),
+                    add_generation_prompt=add_generation_prompt,
+                    **(self._special_tokens | options),
+                )[0][0]
             return self.tokenizer.apply_chat_template(
                 messages, tools=dialogue.tools, add_generation_prompt=add_generation_prompt, tokenize=False, **options
             )

@@ -14,7 +14,7 @@ from framework.data.tokens.segmenter import word_segmenter
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SPACE_BETWEEN_WORDS = re.compile(r"(?<=\S) (?=\S)")
-_MAX_SECTION_CHARACTERS = 2**20
+MAX_SECTION_CHARACTERS = 2**20
 _CHARACTERS_PER_CALL = 2**18
 _CHARACTERS_PER_TOKEN = 16
 
@@ -69,7 +69,7 @@ class Vocabulary:
     def enough_of(self, text: str, max_length: int, from_end: bool = False) -> str:
         """Return a part of a huge text that has well over `max_length` tokens, or else the whole text."""
         size = _CHARACTERS_PER_TOKEN * max_length
-        while len(text) > max(_MAX_SECTION_CHARACTERS, size):
+        while len(text) > max(MAX_SECTION_CHARACTERS, size):
             part = text[-size:] if from_end else text[:size]
             if len(self.ids(part)) > 2 * max_length:
                 return part
@@ -100,7 +100,7 @@ class Vocabulary:
 
     def _sections(self, text: str) -> list[str]:
         sections = [text] if self._cuts is None else self._cuts.split(text)
-        if len(text) <= _MAX_SECTION_CHARACTERS or self.add_special_tokens:
+        if len(text) <= MAX_SECTION_CHARACTERS or self.add_special_tokens:
             return sections
         return [part for section in sections for part in _cut_between_words(section)]
 
@@ -115,6 +115,11 @@ class Vocabulary:
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
         options = {"add_special_tokens": self.add_special_tokens, "verbose": False}
+        if self.segmenter is None and self.inherits("__call__", "_encode_plus"):
+            # The first call sets the back end's padding and truncation. The second computes no offsets, unlike it.
+            self.tokenizer("", **options)
+            fast = self.tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=self.add_special_tokens)
+            return [encoding.ids for encoding in fast]
         if self.segmenter is None:
             encoded = self.tokenizer(texts, return_attention_mask=False, return_token_type_ids=False, **options)
             return encoded["input_ids"]
@@ -134,6 +139,13 @@ class Vocabulary:
         """The id of the token for text that the tokenizer does not know, unless it has another job too."""
         unknown, *others = (getattr(self.tokenizer, f"{kind}_token_id", None) for kind in ("unk", "bos", "eos"))
         return None if unknown in others else unknown
+
+    def inherits(self, *methods: str) -> bool:
+        """Return whether these methods of the tokenizer are those of transformers' plain fast tokenizer."""
+        from transformers import PreTrainedTokenizerFast
+
+        own = (getattr(getattr(self.tokenizer, name, None), "__func__", None) for name in methods)
+        return self._is_stock and list(own) == [getattr(PreTrainedTokenizerFast, name) for name in methods]
 
     @property
     def _is_stock(self) -> bool:
@@ -168,9 +180,9 @@ def _reaches_into(earlier: str, token: str) -> bool:
 def _cut_between_words(text: str) -> Iterator[str]:
     """Cut a book into parts that can be tokenized in little memory, before a space where there is one."""
     start = 0
-    while len(text) - start > _MAX_SECTION_CHARACTERS:
-        limit = start + _MAX_SECTION_CHARACTERS
-        space = _SPACE_BETWEEN_WORDS.search(text, limit - _MAX_SECTION_CHARACTERS // 2, limit)
+    while len(text) - start > MAX_SECTION_CHARACTERS:
+        limit = start + MAX_SECTION_CHARACTERS
+        space = _SPACE_BETWEEN_WORDS.search(text, limit - MAX_SECTION_CHARACTERS // 2, limit)
         end = space.start() if space else limit
         yield text[start:end]
         start = end

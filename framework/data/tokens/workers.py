@@ -1,5 +1,6 @@
 """Spreads batches of rows over the machine's cores. Rendering a template is Python code, so threads would not help."""
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -59,6 +60,7 @@ def map_in_order(function: Callable[[Item], Result], items: Iterable[Item], in_p
 def _start_worker(function: Callable[[Any], Any]) -> None:
     global _work
     _work = function
+    gc.freeze()  # Or each collection would walk, and so copy, all that the parent has imported.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends the pool.
     threading.Thread(target=_end_with_parent, daemon=True).start()
