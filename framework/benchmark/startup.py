@@ -124,7 +124,7 @@ def _train_one_step(folder: Path, run_name: str) -> None:
 
 
 def _tokenize_trace(is_kept: bool) -> None:
-    """Tokenize one agent's trace of about 100 kB under Qwen3's template, which makes a sequence of each of its turns."""
+    """Tokenize an agent's trace of about 100 kB under Qwen3's template, which makes a sequence of each turn."""
     from framework.data import Encoder, Row, RowParser, tokenize_rows
 
     rng = np.random.RandomState(0)

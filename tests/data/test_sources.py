@@ -60,7 +60,7 @@ def test_tables_give_the_tokens_of_the_json_file(source):
 def test_a_saved_data_set_trains_and_validates_by_its_splits(make):
     rows = chats(6)
     saved(datasets.DatasetDict(train=datasets.Dataset.from_list(rows[:4]), test=datasets.Dataset.from_list(rows[4:])))
-    with pytest.raises(UserError, match="has the splits train, test. Name one"):
+    with pytest.raises(UserError, match=r"has the splits train, test\. Name one"):
         make("sft", None, {"dataset": {"train": "saved", "val": "saved"}})
     data = make("sft", None, {"dataset": {"train": "saved", "val": {"name_or_path": "saved", "split": "test"}}}).data
     assert [len(one.examples) for one in data.sets] == [4, 2]

@@ -1,4 +1,4 @@
-"""Under every stock template, each text and call of a random dialogue is trained with its weight, masked, or reported."""
+"""Under every stock template, each part of a random dialogue is trained with its weight, masked, or reported."""
 
 import itertools
 import random
