@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.data.test_templates import FOLDER
+from tests.support.rows import TEMPLATES
 from tests.support.runs import read_log
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"
@@ -56,7 +56,7 @@ def test_every_public_file_loads_with_at_most_a_mapping_of_columns(saved, comman
         kind = next((kind for word, kind in kinds.items() if word in path.name), "dpo")
         options = {
             "stsb": ['dataset.columns=["sentence1","sentence2","score"]', "train.loss.type=cosent"],
-            "glai": [f"preprocessor.chat_template={FOLDER / 'qwen2_5.jinja'}"],  # One that has tools.
+            "glai": [f"preprocessor.chat_template={TEMPLATES / 'qwen2_5.jinja'}"],  # One that has tools.
         }
         status, _, err = command("preview", path, *model, *options.get(path.name[:4], []), kind=kind)
         assert (status, "dropped" in err) == (0, False), err
