@@ -65,5 +65,6 @@ def data_warnings(data: TokenizedSet, train: TokenizedSet | None = None) -> Iter
         more = ", and more" if len(shown) > _MAX_FIELDS_SHOWN else ""
         yield (
             f"{data.name}: these fields are not used: {', '.join(shown[:_MAX_FIELDS_SHOWN])}{more}. The first is at "
-            f"{next(iter(unused.values()))[1]}. If one should be trained, name it in dataset.columns."
+            f"{next(iter(unused.values()))[1]}. If one should be trained, name it in dataset.columns. If one is "
+            "meant as a mask, call it 'weight' and give it 0 or 1."
         )

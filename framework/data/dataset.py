@@ -101,6 +101,11 @@ class TokenizedSet:
         if len(held_out) == len(order):
             warn(f"all rows of {self.name} have one prompt or are one document, so {name} shares it.")
             held_out = order[:count]
+        if abs(len(held_out) - count) > max(2, count / 2):
+            warn(
+                f"{name} has {len(held_out):,} rows and not {count:,}, because rows with one prompt stay together. Set "
+                "dataset.val_split=row to draw each row alone."
+            )
         return (
             replace(self, examples=self.examples.picked(np.setdiff1d(order, held_out))),
             TokenizedSet(name, self.examples.picked(np.sort(held_out))),
@@ -167,7 +172,10 @@ def tokenize_sources(
     if unseen_fields and needs_columns and all_rows:
         unseen = unseen_fields[-1]
         column = parser.names.columns[unseen]
-        raise DataError(f"dataset.columns.{unseen}: no row of {name} has a field '{column}'. Check its spelling.")
+        order = f' Our name comes first: {{"{column}": "{unseen}"}}.' if column in parser.field_names else ""
+        raise DataError(
+            f"dataset.columns.{unseen}: no row of {name} has a field '{column}'. Check its spelling.{order}"
+        )
 
     fates = all_rows.column("fate")
     refused_fates = []

@@ -121,8 +121,9 @@ class RunData:
             is_beyond = rows.column("highest_id") >= vocabulary_size
             if is_beyond.any():
                 token_id = int(rows.column("highest_id")[is_beyond][0])
+                token = self.tokenizer.convert_ids_to_tokens(token_id)
                 raise DataError(
-                    f"{rows.first(is_beyond).place}: the token {self.tokenizer.convert_ids_to_tokens(token_id)!r} has "
+                    f"{rows.first(is_beyond).place}: {'a token' if token is None else f'the token {token!r}'} has "
                     f"id {token_id}, but {model.key} has only {vocabulary_size} embeddings. Use its own tokenizer."
                 )
 

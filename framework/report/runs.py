@@ -72,7 +72,7 @@ class Run:
         first: list[Line] = []
         for row in read_json_lines(self.path / "dropped.jsonl"):
             # Rows that are too long are counted together, whatever their length.
-            reason = re.sub(r"^[\d,]+ tokens, more", "More tokens", str(row.get("reason")))
+            reason = re.sub(r"^(at least )?[\d,]+ tokens, more", "More tokens", str(row.get("reason")))
             counts[str(row.get("dataset")), reason] += 1
             if len(first) < MAX_DROPPED_SHOWN:
                 first.append(row)

@@ -62,7 +62,7 @@ def test_a_file_is_embedded(name, content, extra, espalier, encoder):
 
 
 def test_bad_rows_are_named_together_before_any_is_run(espalier, saved):
-    data = write_jsonl("rows.jsonl", [{"prompt": "a"}, {"question": "b"}, {"prompt": "z" * 9000}, {"prompt": " "}])
+    data = write_jsonl("rows.jsonl", [{"prompt": "a"}, {"note": "b"}, {"prompt": "z" * 9000}, {"prompt": " "}])
     status, _, err = espalier("infer", saved(), "--input", data, "--output", "out.jsonl")
     assert status == 2
     assert "rows.jsonl, line 2: it has no field messages or" in err

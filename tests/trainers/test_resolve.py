@@ -42,7 +42,7 @@ MISTAKES = [
     ({"model": None}, "model.name_or_path: missing"),
     ({"ref_model.name_or_path": "./nowhere"}, "ref_model.name_or_path: there is no folder"),
     ({"dataset.val": "nowhere.jsonl"}, "dataset.val: no file matches 'nowhere.jsonl'"),
-    ({"dataset.columns": {"question": "prompt"}}, 'Our name comes first: {"prompt": "question"}'),
+    ({"dataset.columns": {"ask": "prompt"}}, 'Our name comes first: {"prompt": "ask"}'),
     ({"preprocessor.chat_template": "nowhere.jinja"}, "preprocessor.chat_template: there is no file"),
     ({"preprocessor.chat_template": "{% for %}"}, "preprocessor.chat_template: not valid Jinja at line 1"),
     ({"megatron.tensor_model_parallel_size": 2}, "start it with: torchrun --nproc-per-node 2"),

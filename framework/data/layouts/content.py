@@ -102,6 +102,10 @@ def _read_part(part: Any, name: str) -> Iterator[Piece]:
         reasoning = part[key].get("reasoningText") if isinstance(part[key], Mapping) else None
         for piece in _read_part(reasoning, f"{name}.reasoningContent.reasoningText"):
             yield Piece("reasoning", piece.value, weight)
+    elif "cachePoint" in part and not first_filled(part, _TEXT_KEYS):
+        key = None  # It is an instruction to Bedrock's cache.
+    elif part and "type" not in part and part.keys().isdisjoint(_TEXT_KEYS):
+        raise RowError(f"field '{name}' is a part with '{next(iter(part))}'. Only text can be trained; remove it.")
     else:
         key = next((key for key in _TEXT_KEYS if part.get(key) is not None), "text")
         is_reasoning = kind in _REASONING_TYPES or part.get("thought") is True

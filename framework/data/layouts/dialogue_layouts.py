@@ -9,7 +9,7 @@ from typing import Any
 from framework.data.layouts.accounting import note_unused, peek, remark
 from framework.data.layouts.content import is_part, read_content
 from framework.data.layouts.dialogue import Dialogue, Document
-from framework.data.layouts.messages import Message, continued, is_message, read_messages
+from framework.data.layouts.messages import Message, continued, is_message, read_messages, says_the_same
 from framework.data.layouts.parser import Answers, Fields, register_built_in
 from framework.data.layouts.tools import read_tools, without_padding
 from framework.data.layouts.values import (
@@ -40,6 +40,7 @@ CONTEXT_FIELDS = (
 )
 """The optional fields that add to a prompt."""
 _TRANSCRIPT_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+_PRINTED_ARRAY = re.compile(r"\[\{'(role|content|from|value)': ")
 
 
 def _filled(row: Fields, *names: str) -> str | None:
@@ -50,7 +51,9 @@ def _filled(row: Fields, *names: str) -> str | None:
     return None
 
 
-def _build_dialogue(row: Fields, messages: list[Message], from_text: bool = False, tools_name: str = "") -> Dialogue:
+def _build_dialogue(
+    row: Fields, messages: list[Message], from_text: bool = False, tools_name: str = "tools"
+) -> Dialogue:
     """Build a dialogue from `messages` and the row's system prompt, tools and template options."""
     options = read_json(row.get("chat_template_kwargs") or {}, "chat_template_kwargs")
     if not isinstance(options, Mapping):
@@ -106,9 +109,14 @@ def _read_history(row: Fields) -> list[Message]:
     ]
 
 
-def _as_messages(value: Any) -> list[Any] | None:
+def _as_messages(value: Any, name: str) -> list[Any] | None:
     """Return the messages that `value` holds, as they are or as JSON text. Return None if it holds anything else."""
     items = read_cell(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
+    if isinstance(items, str) and _PRINTED_ARRAY.match(items) and items.endswith("}]"):
+        raise RowError(
+            f"field '{name}' holds messages as NumPy prints them, which cannot be read back. Save the data set as JSON "
+            "Lines or Parquet."
+        )
     items = [items] if isinstance(items, Mapping) else items
     if not isinstance(items, list) or not items:
         return None
@@ -119,7 +127,7 @@ def _prompt_messages(value: Any, name: str) -> list[Message] | None:
     """Read a prompt that is given as messages. Return None for one that is text."""
     if name in _CHAT_FIELDS and not isinstance(read_cell(value), str):
         return read_messages(value, name)
-    items = _as_messages(value)
+    items = _as_messages(value, name)
     if items is None:
         return None
     messages = read_messages(items[0] if isinstance(value, Mapping) else items, name)
@@ -156,7 +164,7 @@ def _read_prompt_field(row: Fields, name: str) -> tuple[Dialogue, bool]:
 
 def _read_answer(value: Any, name: str, prompt: Dialogue, prompt_is_messages: bool) -> list[Message]:
     """Read a field that holds an answer. JSON text counts as messages only where it fits the prompt as such."""
-    if (items := _as_messages(value)) is None:
+    if (items := _as_messages(value, name)) is None:
         return _read_plain(value, name, "assistant")
     messages = read_messages(items[0] if isinstance(value, Mapping) else items, name)
     fits = prompt_is_messages or messages[0]["role"] == "assistant" or prompt.messages[-1] in messages
@@ -212,7 +220,7 @@ def _mark_shared_prompt(chosen: Dialogue, rejected: Dialogue, names: str) -> Ans
     """Mark the messages that two complete dialogues begin with as their prompt. `names` is for the error message."""
     shared = 0
     shortest = min(len(chosen.messages), len(rejected.messages))
-    while shared < shortest - 1 and chosen.messages[shared] == rejected.messages[shared]:
+    while shared < shortest - 1 and says_the_same(chosen.messages[shared], rejected.messages[shared]):
         shared += 1
     if {chosen.messages[shared]["role"], rejected.messages[shared]["role"]} != {"assistant"}:
         raise RowError(
@@ -221,9 +229,13 @@ def _mark_shared_prompt(chosen: Dialogue, rejected: Dialogue, names: str) -> Ans
     return [replace(dialogue, first_answer=shared) for dialogue in (chosen, rejected)]
 
 
+def _is_transcript(value: Any) -> bool:
+    return isinstance(value, str) and value.lstrip().startswith("Human:") and "\n\nAssistant:" in value
+
+
 def _read_whole_dialogue(value: Any, name: str) -> list[Message]:
     """Read messages, or a transcript in which "Human:" and "Assistant:" begin the turns, as in Anthropic's HH data."""
-    if not isinstance(value, str) or _as_messages(value):
+    if not isinstance(value, str) or _as_messages(value, name):
         return read_messages(value, name)
     before, *turns = _TRANSCRIPT_SPEAKER.split(value)
     if before or "Assistant" not in turns[::2]:
@@ -248,6 +260,8 @@ def _read_two_dialogues(row: Fields, chosen_name: str, rejected_name: str) -> An
 def _read_pair(row: Fields, prompt_name: str, *answer_names: str) -> Answers:
     """Read a preference row with one field for the prompt, one for the chosen answer and one for the rejected."""
     prompt, is_messages = _read_prompt_field(row, prompt_name)
+    if all(_is_transcript(row[name]) for name in answer_names):
+        return _read_two_dialogues(row, *answer_names)
     answers = [_read_answer(row[name], name, prompt, is_messages) for name in answer_names]
     repeats_prompt = prompt.messages[-1]["role"] == "user" or prompt.messages == answers[0]
     if answers[0][0]["role"] in ("system", "user") and repeats_prompt:
@@ -318,7 +332,7 @@ _SFT_DIALOGUES: dict[str, Callable[..., Answers]] = {
 }
 _SFT_LAYOUTS = _SFT_DIALOGUES | {
     "segments": read_segments,
-    "input_ids/labels": read_token_ids,
+    **{f"input_ids/{name}": read_token_ids for name in VERBATIM_FIELDS if name != "attention_mask"},
     "text": _read_document,
     "input_ids": read_token_ids,
 }

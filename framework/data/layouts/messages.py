@@ -71,7 +71,32 @@ def read_messages(value: Any, name: str, role: str | None = None) -> list[Messag
         raise RowError(f"field '{name}' is {kind_of(value)}. It should be a list of messages.")
     else:
         return [{"role": role, "content": read_text(value, name)}]
-    return [_message(turn) for turn in _joined(turns)]
+    messages = [_message(turn) for turn in _joined(turns)]
+    _check_order_of_results(messages)
+    return messages
+
+
+def says_the_same(first: Message, second: Message) -> bool:
+    """Return whether two messages differ in nothing but their weights and the ids of their calls."""
+
+    def said(message: Message) -> Any:
+        calls = [call["function"] for call in message.get("tool_calls", ())]
+        return message["role"], message["content"], message.get("reasoning"), calls
+
+    return said(first) == said(second)
+
+
+def _check_order_of_results(messages: Sequence[Message]) -> None:
+    waiting: list[Any] = []
+    for message in messages:
+        if "tool_calls" in message:
+            waiting = [call.get("id") for call in message["tool_calls"]]
+        elif message["role"] == "tool" and waiting:
+            expected, found = waiting.pop(0), message.get("tool_call_id")
+            if None not in (expected, found) and expected != found:
+                remark(
+                    "have a tool's result whose id is not that of the call in its place, and most templates omit ids"
+                )
 
 
 def is_message(value: Any) -> bool:
@@ -114,8 +139,13 @@ def _read_item(item: Any, name: str) -> Iterator[_Turn]:
         raise RowError(f"field '{name}' is {kind_of(item)}. It should be an object with 'role' and 'content'.")
     if role_key := first_filled(item, ("role", "from")):
         yield from _read_message(item, name, role_key)
-    elif item.get("type") == "function_call":  # This and the next are items of OpenAI's Responses API.
+    elif item.get("type") == "function_call":  # This and the next two are items of OpenAI's Responses API.
         yield _Turn("assistant", [Piece("call", *call) for call in read_calls(item, name)])
+    elif item.get("type") == "reasoning":
+        key = first_filled(item, ("content", "summary"))
+        note_unused(item, name, ("type", key))
+        pieces = read_content(item[key], f"{name}.{key}") if key else []
+        yield _Turn("assistant", [piece._replace(kind="reasoning") for piece in pieces])
     elif item.get("type") == "function_call_output":
         yield _result_turn(read_result(item, name))
     elif (question := first_filled(item, ("human", "user"))) and (
@@ -146,7 +176,7 @@ def _read_message(item: Mapping[str, Any], name: str, role_key: str) -> Iterator
 
     if role in ("assistant", "tool_call"):
         pieces = _read_call_message(content, content_name) if role == "tool_call" else _read_answer(item, name, used)
-        pieces = [piece._replace(weight=weight) if piece.weight is None else piece for piece in pieces]
+        pieces = [piece._replace(weight=weight) if piece.weight is None else piece for piece in _spaced(pieces)]
         if any(piece.kind == "result" for piece in pieces):
             raise RowError(
                 f"field '{content_name}' holds a tool's result. Move that to a message with the role 'tool'."
@@ -159,6 +189,20 @@ def _read_message(item: Mapping[str, Any], name: str, role_key: str) -> Iterator
     if weight and role not in ("assistant", "tool_call"):
         remark("ask to train a message that is not the assistant's, which is never trained")
     note_unused(item, name, (*used, *WEIGHT_KEYS))
+
+
+def _spaced(pieces: Sequence[Piece]) -> Iterator[Piece]:
+    """Templates write a turn's text before its calls. Texts that a call stood between must then not run together."""
+    text, follows_call = "", False
+    for piece in pieces:
+        if piece.kind == "text" and piece.value:
+            if text and follows_call:
+                remark("have text after a call in one message, which is trained before the call")
+                if not (text[-1].isspace() or piece.value[0].isspace()):
+                    piece = piece._replace(value="\n" + piece.value)
+            text, follows_call = piece.value, False
+        follows_call = follows_call or piece.kind == "call"
+        yield piece
 
 
 def _holds_results(content: Any) -> bool:

@@ -198,7 +198,7 @@ class RowParser:
         return best or fallbacks[0]
 
     def _weight(self, fields: TrackedFields) -> float:
-        """Return the product of the row's weights. A column of that name that holds no number is not one."""
+        """Return the product of the row's weights. A plain `weight` that holds no number is something else."""
         weight = 1.0
         for name in ROW_WEIGHT_FIELDS:
             if name not in fields or name in self.extra_fields or not is_filled(peek(fields, name)):
@@ -206,7 +206,7 @@ class RowParser:
             try:
                 factor = read_number(peek(fields, name), name)
             except RowError:
-                if isinstance(peek(fields, name), float):
+                if name != "weight" or isinstance(peek(fields, name), float):
                     raise
                 remark(f"have a '{name}' that is not a number, and so get the weight 1")
                 continue
@@ -243,6 +243,10 @@ class RowParser:
     def _renamed(self, row: Any) -> TrackedFields:
         if not isinstance(row, Mapping):
             raise RowError(f"the row is {kind_of(row)}. It should be an object with named fields.")
+        if row and all(
+            isinstance(column, Mapping) and str(next(iter(column), "")).isdigit() for column in row.values()
+        ):
+            raise RowError('it holds whole columns, as pandas writes by default. Save it with orient="records".')
         return TrackedFields(self.names.renamed(row))
 
     def _explain_no_layout(self, fields: Fields) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 
 from framework.data.readers.row import WrittenFloat
 
-WEIGHT_KEYS = "weight", "loss_weight", "loss_scale", "loss", "train", "training"
+WEIGHT_KEYS = "weight", "loss_weight", "loss_scale", "loss_mask", "loss", "train", "training"
 """The keys with which other tools mask or weight a message, a part of its content, or a call."""
 MEDIA_KEYS = frozenset(
     f"{side}{kind}{plural}"

@@ -36,6 +36,8 @@ def read_token_ids(row: Fields, name: str, *_: str) -> Answers:
         raise RowError(f"field '{name}' should hold token ids, which are whole numbers from 0.")
     given = {key: _read_numbers(row, key, len(ids)) for key in VERBATIM_FIELDS if is_filled(peek(row, key))}
     is_real = given.get("attention_mask", [1] * len(ids))
+    if not set(is_real) <= {0, 1}:
+        raise RowError("field 'attention_mask' should hold only 0 and 1. Give each packed sequence a row of its own.")
     weights = [1.0] * len(ids)
     for index, label in enumerate(given.get("labels", ())):
         if label == IGNORED:

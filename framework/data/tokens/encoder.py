@@ -204,13 +204,14 @@ class Encoder:
                 answer = answer + self._missing_eos("")
             # A turn extends the previous sequence if its prompt begins with all of it, and else starts a new one.
             if not _starts_with(prompt, ids):
-                sequences.append(_to_sequence(ids, weights))
+                if weights.any():  # The template may have left out all of a turn that is not masked.
+                    sequences.append(_to_sequence(ids, weights))
                 weights = weights[:0]
             earlier, ids = weights, prompt + answer
             weights = np.zeros(len(ids), np.float32)
             weights[: len(earlier)] = earlier
             weights[len(prompt) :] = token_weights(spans, turn, answer, self._tokenize_turn)
-        return [*sequences, _to_sequence(ids, weights)]
+        return [*sequences, _to_sequence(ids, weights)] if weights.any() or not sequences else sequences
 
     def _skips_template(self, dialogue: Dialogue, question: Message) -> bool:
         """Return whether the row is plain text that has been through the template already, or there is no template."""
