@@ -1,5 +1,6 @@
 """Records what the model under training gives for a few fixed tokens, so that an export can be checked against it."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,8 +33,13 @@ def take_probe(engine: Engine, model: LoadedModel | None = None) -> dict[str, An
         return None
     ids = np.concatenate(probe_sequences(packed.model))[: max(2, engine.workload.longest_sequence())].tolist()
     rows, was_training = [probe_row(ids, isinstance(packed, Embedder))], strategy.training
-    with true_fp32(), uncompiled():
-        values = strategy.eval().collect(rows, strategy.cut(rows, len(ids)))
+    head, packed.head = packed.head, copy.copy(packed.head)
+    vars(packed.head).pop("temperature", None)  # An export has none.
+    try:
+        with true_fp32(), uncompiled():
+            values = strategy.eval().collect(rows, strategy.cut(rows, len(ids)))
+    finally:
+        packed.head = head
     strategy.train(was_training)
     return {"input_ids": ids, "values": probe_values(values), "precision": engine.runtime.precision}
 

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -143,10 +144,9 @@ class FullyShardedDataParallel(ShardedStrategy):
         return self.norm_over(gradients, self._shard_group, norm_type)
 
     def generate(self, generator: Callable[[Sequence[Any]], list[Any]], prompts: Sequence[Any]) -> list[Any]:
-        """Generate all answers on all ranks together, since every token needs every rank's weights."""
         with torch.no_grad():
             self.module(self.packed.filler)  # FSDP must start from its root module, which this leaves gathered.
-        answers = generator(prompts)
+        answers = super().generate(partial(self.generating_in_step, generator), prompts)
         self._reshard()
         return answers
 

@@ -20,7 +20,7 @@ from framework.core.runtime import distributed
 from framework.core.runtime.host_memory import ALLOCATOR
 from framework.data import Batch, Example, deal_rows
 from framework.losses import LossOutput
-from framework.models import ModelSource, PackedModel
+from framework.models import ModelSource, PackedModel, base_model_of
 from framework.models.towers import present_name
 from framework.parallel.exchange import sum_gradients
 
@@ -282,6 +282,23 @@ class Strategy(nn.Module):
         """
         answers = distributed.gather(generator(prompts[self.replica :: self.replicas]), self.data_group)
         return [answers[index % len(answers)][index // len(answers)] for index in range(len(prompts))]
+
+    def generating_in_step(self, generator: Callable[[Sequence[Any]], list[Any]], prompts: Sequence[Any]) -> list[Any]:
+        """Call `generator` where every call of the model needs all ranks. A rank that has finished makes idle ones."""
+
+        def is_any_busy(is_busy: bool) -> bool:
+            return any(distributed.gather(is_busy))
+
+        def announce_call(model: nn.Module, arguments: Any) -> None:
+            is_any_busy(True)
+
+        model, runtime = base_model_of(self.packed.model), self.packed.runtime
+        with model.register_forward_pre_hook(announce_call, prepend=True):
+            answers = generator(prompts)
+        with torch.no_grad(), runtime.autocast():
+            while is_any_busy(False):
+                model(input_ids=torch.zeros(1, 2, dtype=torch.int64, device=runtime.device), use_cache=False)
+        return answers
 
     def held(self) -> dict[str, Tensor]:
         """Return this rank's shards of the parameters and buffers, by their names in the unsharded model."""

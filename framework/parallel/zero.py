@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -205,8 +206,7 @@ class DeepSpeed(ShardedStrategy):
         return float(engine.get_global_grad_norm()) if engine.was_step_applied() else math.inf
 
     def generate(self, generator: Callable[[Sequence[Any]], list[Any]], prompts: Sequence[Any]) -> list[Any]:
-        """Under ZeRO-3, generate all answers on all ranks together, since every token needs every rank's weights."""
-        return generator(prompts) if self.stage == 3 else super().generate(generator, prompts)
+        return super().generate(partial(self.generating_in_step, generator) if self.stage == 3 else generator, prompts)
 
     def state_of(self, held: dict[str, Tensor], whole: dict[str, Tensor], optimizer: Optimizer | None) -> TrainingState:
         return _ZeroState(held, whole, optimizer, self._engine[0].optimizer)

@@ -40,7 +40,7 @@ class TextGenerationPipeline(Pipeline):
         # With LongRoPE, one long sequence would change the rotation of its whole batch.
         runs_singly = rope_switch(self.source.config.get_text_config()) is not None
         scorer = LabelScorer(model, self.runtime, "single" if runs_singly else "padded", None)
-        Generator(scorer, [], None).takes_left_padding()
+        Generator(scorer, [], None).check_model()
         return scorer
 
     def dialogue(self, one: Any, template_options: Mapping[str, Any]) -> Dialogue:

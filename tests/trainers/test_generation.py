@@ -48,7 +48,7 @@ def test_generation_is_batched_and_cached(make):
     trainer, shapes = make("sft", None, TEXT, eval_dataset=chats(5)), []
     trainer.model.get_input_embeddings().register_forward_pre_hook(lambda _, given: shapes.append(given[0].shape))
     trainer.evaluate()
-    assert shapes[-9:] == [(5, 1)] * 9
+    assert [shape.numel() for shape in shapes[-9:]] == [5] * 9
 
 
 def test_the_models_own_sampling_settings_are_neither_used_nor_lost(make):

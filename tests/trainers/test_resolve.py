@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 
 from framework import UserError
 from framework.core import ConfigError, DataError
@@ -71,6 +72,8 @@ def test_sft_takes_no_reference(make, saved):
 
 
 def test_a_world_size_without_torchrun_is_named(make, monkeypatch):
+    if torch.distributed.is_initialized():  # An earlier test has run a sharding strategy in this process.
+        torch.distributed.destroy_process_group()
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(UserError, match="Start with torchrun"):
         make("sft", chats(2))

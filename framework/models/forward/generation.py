@@ -1,23 +1,25 @@
-"""Generates answers in batches, through transformers' `generate` with a key-value cache."""
+"""Generates answers in batches: with `TokenSampler`, or with transformers' `generate` for settings that it lacks."""
 
 import copy
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from itertools import takewhile
 from typing import Any
 
-import numpy as np
 import torch
 
 from framework.core.runtime.true_fp32 import true_fp32
+from framework.models.forward.decoding import Decoder, decoder_class, left_padded
+from framework.models.forward.drawing import Sampling
 from framework.models.forward.generation_memory import GenerationMemory
 from framework.models.forward.packed import PackedModel
 from framework.models.forward.probe import is_close, probe_sequences
+from framework.models.forward.sampling import CACHED_PER_TRAINED_TOKEN, Request, TokenSampler, without_cudnn_attention
 from framework.models.lora import base_model_of
 from framework.ops.tree import Tokens
 
-# A token in the key-value cache takes far less memory than one whose activations are kept for backward.
-CACHED_PER_TRAINED_TOKEN = 16
+_SAMPLING = "do_sample", "temperature", "top_p", "top_k"
+# These fields of a generation config are replaced for every call, or change no token.
+_WITHOUT_EFFECT = "max_length", "max_new_tokens", "use_cache", "cache_implementation", "transformers_version"
 # These settings count or look at padding tokens, so padding would change an answer.
 _PADDING_SENSITIVE = "min_length", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"
 
@@ -71,14 +73,48 @@ class Generator:
             most_rows: The limit on the number of prompts in a batch, if any.
             free: The bytes that a batch may take. Ranks that generate together must give the same number.
         """
+        if (sampling := self._plain_sampling()) is not None and decoder_class(self.scorer) is not Decoder:
+            requests = [Request(one, min(max_new_tokens, (self.positions or 2**62) - len(one))) for one in prompts]
+            samples = self.sampler(requests, sampling, max_tokens, most_rows, free)
+            return [self.until_stop(sample.tokens) for sample in samples]
         answers: list[list[int]] = [[] for _ in prompts]
         budget = max_tokens * CACHED_PER_TRAINED_TOKEN
         for rows, limit in self._batches(prompts, max_new_tokens, budget, most_rows, free):
-            with self.scorer.runtime.autocast(), _without_cudnn_attention():
+            with self.scorer.runtime.autocast(), without_cudnn_attention():
                 generated = self._generate([prompts[row] for row in rows], limit, self.settings)
             for row, tokens in zip(rows, generated.sequences[:, len(prompts[rows[0]]) :].tolist(), strict=True):
                 answers[row] = self.until_stop(tokens)
         return answers
+
+    @property
+    def sampler(self) -> TokenSampler:
+        return TokenSampler(self.scorer, self.stop_tokens, self.memory)
+
+    def check_model(self) -> None:
+        """Find out how the model can be decoded. Call this while it is in fp32, and before it is sharded."""
+        if decoder_class(self.scorer) is Decoder:
+            self.takes_left_padding()
+        else:
+            self.scorer.takes_left_padding = decoder_class(self.scorer).pads
+
+    def _plain_sampling(self) -> Sampling | None:
+        """Return the distribution that the settings ask for, or None if they need more of `generate` than that."""
+        from transformers import GenerationConfig
+
+        if self.settings is None:
+            return Sampling(0.0)
+        defaults = GenerationConfig._get_default_generation_params()
+        given = {
+            name: value
+            for name, value in {**self.model.generation_config.to_diff_dict(), **self.settings}.items()
+            if not (name.startswith("_") or name.endswith("_token_id") or name in _WITHOUT_EFFECT or value is None)
+        }
+        if any(value not in (defaults.get(name), False) for name, value in given.items() if name not in _SAMPLING):
+            return None
+        is_sampled, temperature, top_p, top_k = (given.get(name, defaults[name]) for name in _SAMPLING)
+        if not is_sampled:
+            return Sampling(0.0)
+        return Sampling(temperature, top_p, top_k) if temperature > 0 and 0 <= top_p <= 1 and top_k >= 0 else None
 
     def until_stop(self, tokens: list[int]) -> list[int]:
         """Return the tokens before the first stop token."""
@@ -132,7 +168,7 @@ class Generator:
         from transformers import GenerationConfig
 
         device = self.scorer.runtime.device
-        tensors = {name: torch.from_numpy(array).to(device) for name, array in _left_padded(prompts).items()}
+        tensors = {name: torch.from_numpy(array).to(device) for name, array in left_padded(prompts).items()}
         # The model's generation config fills in whatever a call leaves open, so greedy decoding must replace it.
         original = self.model.generation_config
         config = GenerationConfig(do_sample=False) if settings is None else copy.copy(original)
@@ -145,23 +181,3 @@ class Generator:
             return self.model.generate(**tensors, **(settings or {}), **options)
         finally:
             self.model.generation_config = original
-
-
-@contextmanager
-def _without_cudnn_attention() -> Iterator[None]:
-    """cuDNN builds a plan for each new shape of attention, and so would for every decoded token."""
-    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    try:
-        yield
-    finally:
-        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
-
-
-def _left_padded(prompts: Sequence[Tokens]) -> dict[str, np.ndarray]:
-    lengths = np.array([len(prompt) for prompt in prompts])
-    is_real = np.arange(lengths.max()) >= (lengths.max() - lengths)[:, None]
-    # Each prompt is padded with its first token, which a repetition penalty counts anyway.
-    ids = np.array([prompt[0] for prompt in prompts], np.int64)[:, None].repeat(is_real.shape[1], 1)
-    ids[is_real] = np.concatenate(prompts)
-    return {"input_ids": ids, "attention_mask": is_real.astype(np.int64)}

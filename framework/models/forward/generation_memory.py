@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from framework.models.forward.decoding import CACHE_ARGUMENTS
 from framework.models.forward.experts import enable_grouped_experts
 from framework.models.forward.fake_tensors import StandIns, Tracker, make_fake
 from framework.models.forward.recurrent import enable_tree_recurrence, find_mixers, plain_recurrent_kernels
@@ -25,7 +26,6 @@ _AMPLE, _AMPLE_WITH_SCANS = 4, 64
 _LOGITS_COPIES = 2
 # Lengths are rounded up to this, so that few are measured.
 _GRAIN = 32
-_CACHE_ARGUMENTS = "cache", "past_key_values", "cache_params"
 
 
 class GenerationMemory:
@@ -81,7 +81,7 @@ class GenerationMemory:
         from transformers import Cache
 
         base, tracker, past, seen = base_model_of(model), Tracker(model), None, 0
-        name = next(name for name in _CACHE_ARGUMENTS if name in inspect.signature(base.forward).parameters)
+        name = next(name for name in CACHE_ARGUMENTS if name in inspect.signature(base.forward).parameters)
         with tracker, StandIns(), torch.autocast("cpu", self.dtype, enabled=self.dtype != torch.float32):
             for length in lengths:
                 tracker.watcher, seen = SimpleNamespace(peak=tracker.live.copy()), seen + length

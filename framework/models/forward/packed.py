@@ -75,6 +75,8 @@ class PackedModel(nn.Module):
     """How far a micro-batch may exceed its budget to share a long prefix. The memory plan sets it."""
     takes_left_padding: bool | None = None
     """Whether generation is exact on left-padded prompts. It is None until that has been tried."""
+    decoder: type[Any] | None = None
+    """The `Decoder` that runs the model a token at a time. It is None until `decoder_class` has chosen one."""
 
     def __init__(self, model: Any, runtime: Runtime, packing: Packing, head: Head | None = None) -> None:
         super().__init__()

@@ -21,6 +21,9 @@ from framework.ops.tree import Tokens
 class LabelHead(Head):
     """Gives one log-probability for each label, in the order of the sequences and of their tokens."""
 
+    temperature = 1.0
+    """What the logits are divided by, so that the log-probabilities are those that tokens were sampled with."""
+
     def logprobs(self, states: Tensor, labels: Tensor, direction: Tensor | None) -> Tensor:
         """Return the log-probabilities, of shape (labels,), given the states that predict the `labels`.
 
@@ -90,7 +93,8 @@ class LinearLabelHead(LabelHead):
     def logprobs(self, states: Tensor, labels: Tensor, direction: Tensor | None) -> Tensor:
         weight, bias = self.layer.weight, self.layer.bias
         copy = copy_of(self.layer, "weight", compute_dtype(states))
-        return label_logprobs(states, weight, labels, bias, self.scale, self.softcap, self.part, direction, copy)
+        scale, softcap = self.scale / self.temperature, self.softcap and self.softcap / self.temperature
+        return label_logprobs(states, weight, labels, bias, scale, softcap, self.part, direction, copy)
 
 
 class FullLogitsHead(LabelHead):
@@ -105,7 +109,8 @@ class FullLogitsHead(LabelHead):
         return model(**inputs, use_cache=False).logits
 
     def logprobs(self, states: Tensor, labels: Tensor, direction: Tensor | None) -> Tensor:
-        return states.float().log_softmax(-1).gather(1, labels[:, None])[:, 0]
+        logits = states.float() if self.temperature == 1 else states.float() / self.temperature
+        return logits.log_softmax(-1).gather(1, labels[:, None])[:, 0]
 
 
 @torch.no_grad()

@@ -1,0 +1,52 @@
+"""Draws tokens from logits, such that a sample's tokens depend on its own seed and on nothing else in its batch."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from framework.core.runtime.device import upload
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The distribution that tokens are drawn from. A `temperature` of 0 is greedy, and a `top_k` of 0 is no limit."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+
+
+def draw(logits: Tensor, sampling: Sampling, streams: Sequence[np.random.RandomState] | None) -> tuple[Tensor, Tensor]:
+    """Return a token for each row of `logits` (samples, vocabulary), and the row's entropy after the temperature.
+
+    The token wins a race in which each log-probability gets Gumbel noise. Rounding changes the winner only in a near
+    tie, whereas it would move every boundary of a cumulative sum. A race among blocks of the vocabulary, and then one
+    within the winning block, need only twice the square root of the vocabulary's size in random numbers.
+
+    Without `streams`, torch's global generator draws as it does in transformers' `generate`.
+    """
+    from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+    if sampling.temperature == 0:
+        return logits.argmax(-1), logits.new_zeros(len(logits), dtype=torch.float32)
+    logits = logits.float() / sampling.temperature
+    probabilities = logits.softmax(-1)
+    entropies = torch.special.entr(probabilities).sum(-1)
+    if sampling.top_k or sampling.top_p < 1:
+        if sampling.top_k:
+            logits = TopKLogitsWarper(sampling.top_k)(None, logits)
+        if sampling.top_p < 1:
+            logits = TopPLogitsWarper(sampling.top_p)(None, logits)
+        probabilities = logits.softmax(-1)
+    if streams is None:
+        return torch.multinomial(probabilities, 1)[:, 0], entropies
+    side = math.isqrt(logits.shape[1] - 1) + 1
+    blocks = torch.nn.functional.pad(probabilities, (0, side * side - logits.shape[1])).unflatten(1, (side, side))
+    noise = upload(np.stack([stream.gumbel(size=(2, side)) for stream in streams]).astype(np.float32), logits.device)
+    block = (blocks.sum(-1).log() + noise[:, 0]).argmax(-1)
+    within = blocks[torch.arange(len(block), device=block.device), block]
+    return block * side + (within.log() + noise[:, 1]).argmax(-1), entropies
