@@ -23,6 +23,8 @@ _PACKAGES = {
     "OPTIMIZERS": "optim",
     "MODELS": "models",
     "HOOKS": "hooks",
+    "REWARDS": "rewards",
+    "TOOLS": "rollouts",
     "PARALLEL": "parallel",
     "build_parallel": "parallel",
     "PIPELINES": "pipelines",

@@ -90,6 +90,8 @@ def _answer_names(example: "Example") -> list[str]:
         return ["desirable" if desirable else "undesirable" for desirable in example.desirable]
     if len(example.answers) == 2:
         return ["chosen", "rejected"]
+    if not example.sequences[0].label_count:
+        return ["prompt"]
     return ["answer"] * len(example.answers)
 
 

@@ -14,6 +14,8 @@ from framework.core.errors import UserError, suggest
 _REGISTRIES = {
     "TRAINERS": "train.type",
     "LOSSES": "train.loss",
+    "REWARDS": "train.rewards",
+    "TOOLS": "train.rollout.tools",
     "METRICS": "evaluation.metrics",
     "HOOKS": "train.hooks",
     "PARALLEL": "parallel",
@@ -23,7 +25,7 @@ _REGISTRIES = {
     "LAYOUTS": "detected in the rows",
     "PIPELINES": "framework.pipeline",
 }
-_WITHOUT_OPTIONS = "TRAINERS", "LAYOUTS"
+_WITHOUT_OPTIONS = "TRAINERS", "LAYOUTS", "TOOLS"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -83,7 +85,8 @@ def _registry_entries(registry: str) -> list[dict[str, Any]]:
     entries = []
     for group, members in getattr(framework, registry).modules.items():
         for name, component in members.items():
-            required, options = ([], {}) if registry in _WITHOUT_OPTIONS else defaults_of(component, supplied)
+            is_plain = registry in _WITHOUT_OPTIONS or (registry == "REWARDS" and not inspect.isclass(component))
+            required, options = ([], {}) if is_plain else defaults_of(component, supplied)
             entries.append(
                 {
                     "registry": registry,

@@ -35,6 +35,10 @@ class TrainingError(Exception):
     """A run that cannot go on although its input passed the checks. The commands exit with status 1."""
 
 
+class StepNotTaken(TrainingError):
+    """A failure, on all ranks alike, that has left the weights as the last step made them. The trainer saves them."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A run that has saved after SIGTERM or Ctrl-C. The commands exit with 128 plus the signal's number."""
 

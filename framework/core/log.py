@@ -11,6 +11,7 @@ from typing import Any
 from framework.core.files import sync, writing
 
 Line = Mapping[str, Any]
+ROLLOUTS = "rollouts"
 PROMPTS = "sample_prompts.json"
 """The file beside the log with the prompts whose answers a report shows before and after training."""
 CURVES = {"train": "train", "eval": "eval", "baseline": "eval"}
@@ -102,7 +103,7 @@ def evaluations(lines: Iterable[Line]) -> dict[int, dict[str, float]]:
 def before_and_after(lines: Iterable[Line]) -> dict[str, tuple[float | None, float | None]]:
     """Return each validation metric's value before training and at the last evaluation, or None where it has none.
 
-    A run without evaluations gets the mean training loss of the first and the last tenth of its logged steps.
+    A run without evaluations gets the mean training loss, or reward, of the first and the last tenth of its steps.
     """
     lines = list(lines)
     if by_step := evaluations(lines):
@@ -110,12 +111,14 @@ def before_and_after(lines: Iterable[Line]) -> dict[str, tuple[float | None, flo
         before = by_step.get(0, {})
         after = by_step[last_step] if last_step != 0 else {}
         return {name: (before.get(name), after.get(name)) for name in after or before}
-    losses = [line["loss"] for line in lines if line["mode"] == "train" and "loss" in metrics_of(line)]
+    steps = [metrics_of(line) for line in lines if line["mode"] == "train"]
+    key = "reward" if any("rollout_seconds" in step and "reward" in step for step in steps) else "loss"
+    name, losses = f"training {key}", [step[key] for step in steps if key in step]
     tenth = max(1, len(losses) // 10)
     if len(losses) == 1:  # A step's loss is taken before its update, so only the first step's is that of the start.
         is_first = any(line["mode"] == "train" and line["step"] == 1 for line in lines)
-        return {"training loss": (losses[0], None) if is_first else (None, losses[0])}
-    return {"training loss": (fmean(losses[:tenth]), fmean(losses[-tenth:]))} if losses else {}
+        return {name: (losses[0], None) if is_first else (None, losses[0])}
+    return {name: (fmean(losses[:tenth]), fmean(losses[-tenth:]))} if losses else {}
 
 
 def format_metric(value: float | None) -> str:

@@ -25,6 +25,7 @@ from framework.data.layouts.dialogue import (
     read_text,
 )
 from framework.data.layouts.parser import LAYOUTS, Layout, RowParser
+from framework.data.prompts import PromptEncoder, PromptParser
 from framework.data.readers.files import read_rows
 from framework.data.readers.row import Row
 from framework.data.rows import Rows
@@ -43,6 +44,8 @@ __all__ = [
     "Encoder",
     "Example",
     "Layout",
+    "PromptEncoder",
+    "PromptParser",
     "Row",
     "RowEncoder",
     "RowError",

@@ -1,6 +1,7 @@
 """Splits a global batch across data-parallel ranks, and cuts a rank's share into micro-batches under a token budget."""
 
 import heapq
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from framework.data.example import Example, TokenSequence
+from framework.data.example import Example, RowFlag, TokenSequence
 from framework.ops.tree import common_prefix
 
 # Computing a shorter prefix again costs too little to be worth more memory.
@@ -91,6 +92,12 @@ def deal_rows(examples: Sequence[Example], replicas: int) -> list[Sequence[Examp
     if replicas == 1:
         return [examples]
     shares: list[list[Example]] = [[] for _ in range(replicas)]
+    if examples and all(RowFlag.SAMPLED in example.remarks for example in examples):
+        # Consecutive shares split few groups of samples, and so compute few prompts twice.
+        sizes = np.array([example.tokens for example in examples])
+        for example, middle in zip(examples, sizes.cumsum() - sizes / 2, strict=True):
+            shares[int(middle * replicas / sizes.sum())].append(example)
+        return list(shares)
     loads = [(0, replica) for replica in range(replicas)]
     for example in sorted(examples, key=lambda example: -example.tokens):
         load, replica = loads[0]
@@ -122,18 +129,26 @@ def cut_batch(
         ordered = sorted(examples, key=lambda example: example.sequences[0].input_ids.tobytes())
     groups: list[list[Example]] = []
     used = 0
-    for example in ordered:
+    for index, example in enumerate(ordered):
         limit = max_tokens
         if groups:
             added = _added_tokens(groups[-1], example, padded, shared)
             used += added
             if long_prefixes is not None and shared and not padded:
                 limit = long_prefixes.limit(example, example.tokens - added, max_tokens)
+            if RowFlag.SAMPLED in example.remarks and example.row != groups[-1][-1].row and not padded:
+                limit -= _tokens_of_siblings(ordered[index:])  # A group joins a micro-batch whole, or begins one.
         if not groups or used > limit:
             groups.append([])
             used = _added_tokens([], example, padded, shared)
         groups[-1].append(example)
     return [Batch(group) for group in groups]
+
+
+def _tokens_of_siblings(examples: Sequence[Example]) -> int:
+    """Return what the samples that follow the first one, and have its row, add to a tree."""
+    group = itertools.takewhile(lambda example: example.row == examples[0].row, examples)
+    return sum(_added_tokens([before], example, False, True) for before, example in itertools.pairwise(group))
 
 
 def _added_tokens(group: list[Example], example: Example, padded: bool, shared: bool) -> int:

@@ -50,7 +50,8 @@ class TokenizedSet:
         if examples:
             lengths = examples.column("length")
             text += f" of {lengths.min():,} to {lengths.max():,} tokens (median {np.median(lengths):,.0f})"
-            text += f", {examples.column('labels').sum():,} tokens {'pooled' if examples[0].keys else 'with a label'}"
+            if labels := examples.column("labels").sum():
+                text += f", {labels:,} tokens {'pooled' if examples[0].keys else 'with a label'}"
         if truncated := examples.having(RowFlag.TRUNCATED).sum():
             text += f"; {truncated:,} truncated"
         if extra := examples.having(RowFlag.CONTINUES_ROW).sum():

@@ -41,6 +41,8 @@ class RowFlag(IntFlag):
     """It comes from the row of the example before it, as a document's next part or a query's next positive does."""
     WEIGHTED_TOKENS = 2048
     """Some labels have a weight other than 1."""
+    SAMPLED = 4096
+    """The model has written the answer. Such examples of one `row` share its prompt, and so are best kept together."""
 
 
 @dataclass(frozen=True)
@@ -71,8 +73,9 @@ class TokenSequence:
 
     @property
     def last_answer(self) -> int:
-        """The index at which the last span of labels begins."""
-        return int(np.flatnonzero(self.trained[1:] & ~self.trained[:-1])[-1]) + 1
+        """The index at which the last span of labels begins. A prompt without an answer gives its length."""
+        starts = np.flatnonzero(self.trained[1:] & ~self.trained[:-1])
+        return int(starts[-1]) + 1 if len(starts) else len(self)
 
     @property
     def label_count(self) -> int:

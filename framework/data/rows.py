@@ -68,7 +68,8 @@ def column_values(example: Example) -> dict[str, Any]:
     sequences = example.sequences
     first = sequences[0]
     label_counts = [sequence.label_count for sequence in sequences]
-    content, prompt = _content_hash(example), _hash(first.input_ids[: first.trained.argmax()].tobytes())
+    prompt_length = first.trained.argmax() if label_counts[0] else len(first)
+    content, prompt = _content_hash(example), _hash(first.input_ids[:prompt_length].tobytes())
     remarks = int(example.remarks)
     if _is_tie(example):
         remarks |= RowFlag.TIE

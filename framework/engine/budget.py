@@ -40,9 +40,12 @@ class MemoryBudget:
         largest: The number of tokens in the largest row, which no micro-batch can split.
         ideal: The micro-batch size, in tokens, beyond which a larger one gains no speed.
         uses_dropout: Whether the model's dropout is on in training.
+        reserved: The bytes that other models will take on each device.
     """
 
-    def __init__(self, setup: ModelSetup, largest: int, ideal: int, uses_dropout: bool = False) -> None:
+    def __init__(
+        self, setup: ModelSetup, largest: int, ideal: int, uses_dropout: bool = False, reserved: int = 0
+    ) -> None:
         cfg, runtime, source, traits = setup.cfg, setup.runtime, setup.source, setup.traits
         resident = setup.resident_bytes
         on_cpu = runtime.device.type == "cpu"
@@ -66,7 +69,7 @@ class MemoryBudget:
         )
         mark = partial(store_frozen_in_half_precision, dtype=runtime.dtype) if setup.frozen_in_half_precision else None
         self.generation = GenerationMemory(model, runtime.dtype, mark)
-        self.free, self.largest = min(distributed.gather(runtime.free_memory() + resident)), largest
+        self.free, self.largest = min(distributed.gather(runtime.free_memory() + resident - reserved)), largest
         self._offloads = traits.offloads
         self._max_tokens, self._checkpointing = cfg.train.dataloader.max_tokens, cfg.train.activation_checkpointing
         self._activation_offload = cfg.train.activation_offload

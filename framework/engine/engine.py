@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, Protocol, TypeVar
+from statistics import fmean
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,10 +25,13 @@ from framework.engine.loading import LoadedModel
 from framework.engine.model_setup import ModelSetup
 from framework.engine.prefetch import MicroBatches, Prefetcher
 from framework.engine.router_loss import RouterLoss
+from framework.engine.sampling import sample_across_replicas
 from framework.engine.step import CoupledLoss, Step, StepLoss, weighted_share
 from framework.losses import LossOutput
 from framework.models import Fingerprint, Generator, ModelOutput, PackedModel
 from framework.models.forward.activation_checkpointing import enable_activation_checkpointing
+from framework.models.forward.drawing import Sampling
+from framework.models.forward.sampling import Request, Sample
 from framework.ops.tree import Tokens
 from framework.optim import Schedule, build_schedule
 from framework.parallel import LossFunction, Strategy
@@ -39,6 +43,7 @@ class Workload(Protocol):
     """What the engine must know about the rows that it will be given. `Objective` provides and describes each."""
 
     uses_dropout: bool
+    samples_rows: ClassVar[bool]
 
     def pack(self, model: Any) -> PackedModel: ...
 
@@ -51,6 +56,10 @@ class Workload(Protocol):
     def default_max_tokens(self) -> int: ...
 
     def stop_tokens(self) -> list[int]: ...
+
+    def reserved_bytes(self, setup: ModelSetup) -> int: ...
+
+    def load_other_models(self, engine: "Engine") -> None: ...
 
 
 @dataclass(frozen=True)
@@ -78,19 +87,23 @@ class Engine:
         self.has_initial_weights = True
         self._loaded: LoadedModel | None = None
         self._router_loss: RouterLoss | None = None
-        self._step = 0
+        self._step = self.total_steps = 0
+        self.latest_rows: Sequence[Example] = ()
         self._planned_flops = 0.0
 
     def expect_steps(self, first_batches: Sequence[Sequence[Example]], total_steps: int) -> None:
         """Estimate the length of the run from its first global batches, for `train.compile: auto`. `load` follows."""
         units = [unit for rows in first_batches for unit in self.workload.units(rows)]
         flops = self.budget.footprint.size.operations(units, causal=True)
+        self.total_steps = total_steps
         self._planned_flops = flops * total_steps / max(1, len(first_batches))
 
     def load(self) -> LoadedModel:
         """Load, check, shard and compile the model, unless that has been done."""
         if self._loaded is None:
-            self._loaded = self.setup.load(self._pack_model, self._compile_plan(), self.budget.footprint.copies_weights)
+            copies_weights = self.budget.footprint.copies_weights
+            self.workload.load_other_models(self)
+            self._loaded = self.setup.load(self._pack_model, self._compile_plan(), copies_weights)
         return self._loaded
 
     def _pack_model(self, model: Any) -> PackedModel:
@@ -103,6 +116,11 @@ class Engine:
     def loaded(self) -> LoadedModel:
         assert self._loaded is not None, "call Engine.load() first"
         return self._loaded
+
+    @property
+    def step(self) -> int:
+        """The step that is under way, counted from 0."""
+        return self._step
 
     @property
     def strategy(self) -> Strategy:
@@ -118,7 +136,8 @@ class Engine:
     def budget(self) -> MemoryBudget:
         """The memory plan. It needs no weights, so that a model that does not fit is refused before they load."""
         workload = self.workload
-        return MemoryBudget(self.setup, workload.largest_unit(), workload.default_max_tokens(), workload.uses_dropout)
+        sizes = workload.largest_unit(), workload.default_max_tokens()
+        return MemoryBudget(self.setup, *sizes, workload.uses_dropout, workload.reserved_bytes(self.setup))
 
     @cached_property
     def generator(self) -> Generator:
@@ -160,6 +179,12 @@ class Engine:
         free = min(distributed.gather(self.runtime.free_memory()))
         return self.strategy.generate(partial(self.generator, **limits, free=free), prompts)
 
+    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
+        """Return a sample for each request, drawn without dropout. Each replica draws those of some of the prompts."""
+        return sample_across_replicas(
+            self.strategy, self.generator.sampler, requests, sampling, self.budget.plan.max_tokens
+        )
+
     def prepare_training(self, total_steps: int, steps_per_epoch: int, scheduler: LRScheduler | None) -> None:
         """Build the optimizer, the schedule and the loss scale. A ready `scheduler` replaces the config's."""
         self.optimizer = self.strategy.optimizer
@@ -186,11 +211,18 @@ class Engine:
 
     def prefetch(self, rows: Sequence[Example]) -> None:
         """Start packing the rows of the next step in the background."""
-        self.prefetcher.request(rows, self.budget.plan.max_tokens)
+        if not self.workload.samples_rows:
+            self.prefetcher.request(rows, self.budget.plan.max_tokens)
 
     def train_batch(self, step: Step, loss: StepLoss) -> dict[str, float]:
         """Take one optimizer step on a global batch, and return `loss`, `grad_norm`, `lr` and the loss's metrics."""
-        loss = partial(weighted_share, loss, self.loaded.packed.output_count)
+        loss, self.latest_rows = partial(weighted_share, loss, self.loaded.packed.output_count), step.rows
+        metrics, *others = (self._train_once(step, loss) for _ in range(step.updates))
+        if others:
+            metrics = {name: fmean(one[name] for one in (metrics, *others)) for name in metrics}
+        return metrics | {name: metrics.get(name, 0) + value for name, value in step.metrics.items()}
+
+    def _train_once(self, step: Step, loss: StepLoss) -> dict[str, float]:
         while True:
             metrics = self._with_retries(step.rows, partial(self._forward_backward, step, loss))
             step_loss = metrics.pop("loss")

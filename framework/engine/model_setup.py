@@ -12,6 +12,7 @@ from framework.checkpoint.state import trainable_tensors
 from framework.core.capabilities import Capability, has_capability
 from framework.core.config.resolved import RunConfig
 from framework.core.errors import ConfigError, UserError
+from framework.core.runtime import distributed
 from framework.core.runtime.device import Runtime, seed_everything
 from framework.engine.compiling import CompilePlan
 from framework.engine.loading import LoadedModel, LoadPlan, load_model, load_weights
@@ -94,6 +95,13 @@ class ModelSetup:
         """Load another model, which is never trained, and shard it if the trained one is sharded."""
         plan = LoadPlan(self.runtime, pack, takes_fingerprint=True)
         return load_model(source, replace(plan, wrap=self.to_parallel, shards=True) if self.traits.shards else plan)
+
+    @property
+    def shard_count(self) -> int:
+        """Over how many ranks a frozen model's weights are split, at the least."""
+        if self.traits.zero_stage == 3:
+            return min(self.traits.shard_sizes or [distributed.world_size()])
+        return self.traits.layout.tensor_model_parallel_size * self.traits.layout.pipeline_model_parallel_size
 
     @property
     def is_as_configured(self) -> bool:

@@ -1,8 +1,8 @@
 """A step's global batch, and how its loss is divided among micro-batches."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -24,12 +24,16 @@ class Step:
         couples_rows: Whether one row's loss depends on the others. The loss is then given all rows at once.
         is_linear: Whether the loss is one constant times the sum of the model's outputs. The head can then compute
             its gradient in the forward pass, and no logit is computed twice.
+        updates: How many optimizer updates are made on the rows. The step's metrics are their means.
+        metrics: What is known of the step before its passes. Each value is added to the passes' result of its name.
     """
 
     rows: Sequence[Example]
     totals: Totals
     couples_rows: bool = False
     is_linear: bool = False
+    updates: int = field(default=1, kw_only=True)
+    metrics: Mapping[str, float] = field(default_factory=dict, kw_only=True)
 
 
 StepLoss = Callable[[ModelOutput, Batch, Step], LossOutput]

@@ -5,6 +5,7 @@ from framework.losses.base import LOSSES, AnswerScores, Loss, LossOutput, Totals
 from framework.losses.dpo import MarginLoss, Sigmoid
 from framework.losses.embedding import EmbeddingLoss, InfoNce, PairedLoss
 from framework.losses.likelihood import CrossEntropy, LikelihoodLoss
+from framework.losses.policy import PolicyLoss, PolicyScores, PolicyTotals
 from framework.losses.preference import Pairs, PreferenceLoss
 from framework.losses.section import build_loss, check_loss
 from framework.losses.unpaired import UnpairedLoss, UnpairedTotals
@@ -21,6 +22,9 @@ __all__ = [
     "MarginLoss",
     "PairedLoss",
     "Pairs",
+    "PolicyLoss",
+    "PolicyScores",
+    "PolicyTotals",
     "PreferenceLoss",
     "Sigmoid",
     "Totals",

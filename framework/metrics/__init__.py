@@ -3,6 +3,7 @@
 from framework.metrics.base import METRICS, Metric
 from framework.metrics.embedding import AtSizes, Contrast, Correlation, Retrieval
 from framework.metrics.likelihood import AverageLoss, Perplexity
+from framework.metrics.reward import MeanReward
 from framework.metrics.text import TextGeneration
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "AverageLoss",
     "Contrast",
     "Correlation",
+    "MeanReward",
     "Metric",
     "Perplexity",
     "Retrieval",

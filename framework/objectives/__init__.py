@@ -3,6 +3,7 @@
 from framework.objectives.base import Defaults, Objective
 from framework.objectives.dpo import DpoObjective
 from framework.objectives.embedding import EmbeddingObjective
+from framework.objectives.grpo import GrpoObjective
 from framework.objectives.kto import KtoObjective
 from framework.objectives.sft import Gpt3Objective, SftObjective
 
@@ -11,6 +12,7 @@ __all__ = [
     "DpoObjective",
     "EmbeddingObjective",
     "Gpt3Objective",
+    "GrpoObjective",
     "KtoObjective",
     "Objective",
     "SftObjective",

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from framework.core.capabilities import Capability, declares, has_capability
+from framework.core.config.checker import Checker
 from framework.core.config.resolved import RunConfig
 from framework.core.console import warn
 from framework.core.errors import ConfigError, DataError
@@ -15,6 +16,9 @@ from framework.core.runtime.device import Runtime, upload
 from framework.data import Batch, Encoder, Example, RowEncoder, RowParser, Rows, TokenizedSet
 from framework.data.run_data import RunData
 from framework.engine import Engine, GenerationSettings, ReferenceScores, Step
+from framework.engine.live_reference import LiveReference
+from framework.engine.model_setup import ModelSetup
+from framework.hooks import Hook
 from framework.losses import AnswerScores, Loss, LossOutput, Totals, build_loss
 from framework.losses.base import checked_share
 from framework.metrics import METRICS, Metric
@@ -69,22 +73,44 @@ class Objective:
     """The training metrics that the progress bar shows."""
     detail_metrics: ClassVar[str | None] = None
     """A regular expression for the metrics that are logged, but left out of the terminal."""
+    own_keys: ClassVar[tuple[str, ...]] = ()
+    """Which of the config's keys for some trainers only, such as `train.rollout`, it takes."""
+    samples_rows: ClassVar[bool] = False
+    """Whether `prepare_step` makes the rows that are trained. A loss's reference is then `live_reference`."""
 
     criterion: Loss
     data: RunData
     reference: ReferenceScores | None = None
+    live_reference: LiveReference | None = None
 
     def __init__(self, cfg: RunConfig, source: ModelSource, runtime: Runtime) -> None:
         self.cfg, self.source, self.runtime = cfg, source, runtime
 
+    @classmethod
+    def check_config(cls, checker: Checker, cfg: dict[str, Any]) -> None:
+        """Check the `own_keys`, and fill in their defaults. The rest of `cfg` has its defaults already."""
+
+    def hooks(self) -> list[Hook]:
+        """Return the hooks that a run of this objective needs besides the config's."""
+        return []
+
+    def users_components(self) -> list[Any]:
+        """Return further functions or objects that shape the result. A run resumes only with the same code in them."""
+        return []
+
     # Data
+
+    @classmethod
+    def field_names(cls, cfg: Mapping[str, Any]) -> set[str]:
+        """Return the fields to which `dataset.columns` may give a column."""
+        return cls.row_parser().field_names
 
     def set_up(self, tokenizer: Any = None, train_rows: Any = None, val_rows: Any = None) -> None:
         """Build the loss, and tokenize and prepare the data sets. The arguments replace those of the config."""
         self.criterion = self.build_loss()
         if tokenizer is None:
             tokenizer = self.source.load_tokenizer()
-        parser = self.row_parser(self.cfg.dataset.columns)
+        parser = self.build_parser()
         self.data = RunData(self.cfg, self.source, tokenizer, parser, self.build_encoder, train_rows, val_rows)
         self.data.prepare(self.prepare_dataset)
         for rows in (data.examples for data in self.data.sets if self.criterion.couples_rows):
@@ -97,6 +123,10 @@ class Objective:
     @classmethod
     def row_parser(cls, columns: Any = None) -> RowParser:
         return RowParser(cls.layouts, columns, cls.extra_fields)
+
+    def build_parser(self) -> RowParser:
+        """Return what reads this run's rows."""
+        return self.row_parser(self.cfg.dataset.columns)
 
     def build_encoder(self, tokenizer: Any) -> RowEncoder:
         """Return what turns a parsed row into tokens."""
@@ -124,7 +154,7 @@ class Objective:
         require_backward(scorer)
         self._warn_of_untrained_end(model)
         if self.cfg.evaluation.generation is not None:
-            Generator(scorer, [], None).takes_left_padding()  # This is tried now, before sharding and rounding.
+            Generator(scorer, [], None).check_model()
         return scorer
 
     def _warn_of_untrained_end(self, model: Any) -> None:
@@ -151,6 +181,13 @@ class Objective:
     def default_max_tokens(self) -> int:
         """Return the micro-batch size, in tokens, beyond which a larger one gains no speed."""
         return self.runtime.default_max_tokens
+
+    def reserved_bytes(self, setup: ModelSetup) -> int:
+        """Return the memory that other models than the trained one will take on each device."""
+        return 0
+
+    def load_other_models(self, engine: Engine) -> None:
+        """Load those models. This is called once, after the memory is planned and before the trained one loads."""
 
     def stop_tokens(self) -> list[int]:
         """Return the tokens that end a generated answer."""

@@ -17,7 +17,7 @@ from framework.report.samples import Samples
 
 # The template has this near its top, which is how a file is recognised as a report.
 GENERATOR_TAG = '<meta name="generator" content="Espalier report">'
-_PERFORMANCE_METRICS = "step_seconds", "tokens_per_second", "peak_memory_mib", "mfu"
+_PERFORMANCE_METRICS = "step_seconds", "rollout_seconds", "tokens_per_second", "peak_memory_mib", "mfu"
 
 
 def render(runs: Sequence[Run], samples: Sequence[Samples]) -> str:

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 from framework.core.config import Config
 from framework.core.errors import UserError
-from framework.core.log import CURVES, Line, metrics_of, read_json_lines, read_log
+from framework.core.log import CURVES, ROLLOUTS, Line, metrics_of, read_json_lines, read_log
 
 MAX_DROPPED_SHOWN = 50
+MAX_ROLLOUTS_SHOWN = 4
 
 
 class DroppedRows(NamedTuple):
@@ -65,6 +66,15 @@ class Run:
     def settings(self) -> dict[str, str]:
         """Every value that the config sets, as text, by its dotted key."""
         return dict(_flatten(self.cfg.to_dict(), ""))
+
+    @cached_property
+    def extreme_rollouts(self) -> dict[str, list[Line]]:
+        """The completions with the highest and the lowest reward in the latest step, if the run samples any."""
+        files = sorted((self.path / ROLLOUTS).glob("step-*.jsonl"))
+        lines = [line for line in read_json_lines(files[-1]) if line.get("reward") is not None] if files else []
+        distinct = {(line.get("row"), line.get("completion")): line for line in lines}.values()
+        ranked = sorted(distinct, key=lambda line: -line["reward"])
+        return {"Best": ranked[:MAX_ROLLOUTS_SHOWN], "Worst": ranked[::-1][:MAX_ROLLOUTS_SHOWN]} if ranked else {}
 
     @cached_property
     def dropped(self) -> DroppedRows:

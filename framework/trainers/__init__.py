@@ -5,7 +5,7 @@ from framework.trainers.builder import TRAINERS, build_trainer
 from framework.trainers.checkpoint_export import export_checkpoint
 from framework.trainers.checkpointer import Checkpointer
 from framework.trainers.evaluator import Evaluator
-from framework.trainers.named import DpoTrainer, EmbeddingTrainer, Gpt3Trainer, KtoTrainer, SftTrainer
+from framework.trainers.named import DpoTrainer, EmbeddingTrainer, Gpt3Trainer, GrpoTrainer, KtoTrainer, SftTrainer
 from framework.trainers.trainer import EpochBasedTrainer
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "EpochBasedTrainer",
     "Evaluator",
     "Gpt3Trainer",
+    "GrpoTrainer",
     "KtoTrainer",
     "SftTrainer",
     "build_trainer",

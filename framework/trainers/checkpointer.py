@@ -3,7 +3,8 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ from pathlib import Path
 from framework.checkpoint import Checkpoint, open_checkpoint
 from framework.core.config.recipe import recipe_changes
 from framework.core.console import say, warn
-from framework.core.errors import ConfigError, TrainingError, UserError, bullets
+from framework.core.errors import ConfigError, StepNotTaken, TrainingError, UserError, bullets
 from framework.core.runtime import distributed
 from framework.engine import Engine
 from framework.engine.output_probe import take_probe
@@ -70,6 +71,16 @@ class Checkpointer:
         return self.folder.checkpoints.save(
             step, state, write_tensors, self.cfg.train.checkpoint.period.max_checkpoint_num
         )
+
+    @contextmanager
+    def keeping_steps(self, steps_done: Callable[[], int], save: Callable[[], object]) -> Iterator[None]:
+        """Call `save` if the block fails in a way that has left the state whole, and the state is not saved yet."""
+        try:
+            yield
+        except StepNotTaken:
+            if steps_done() > self.saved_step:
+                save()
+            raise
 
     def restore(self, checkpoint: Checkpoint, hooks: Sequence[Hook], max_steps: int) -> None:
         """Restore the weights, the optimizer, the loss scale and the hooks."""

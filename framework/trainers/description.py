@@ -68,7 +68,7 @@ def _above(tokens: float) -> str:
 
 def step_speed(engine: Engine, rows: Sequence[Example], started: float) -> dict[str, float]:
     """Wait for the device, and return the speed and memory of the step that began at `started` (`perf_counter`)."""
-    runtime, units = engine.runtime, engine.workload.units(rows)
+    runtime, units = engine.runtime, engine.workload.units(engine.latest_rows if engine.workload.samples_rows else rows)
     runtime.synchronize()
     seconds = time.perf_counter() - started
     metrics = {
@@ -76,7 +76,7 @@ def step_speed(engine: Engine, rows: Sequence[Example], started: float) -> dict[
         "tokens_per_second": sum(unit.tokens for unit in units) / seconds,
         "peak_memory_mib": runtime.peak_memory() / 2**20,
     }
-    if runtime.peak_flops:
+    if runtime.peak_flops and not engine.workload.samples_rows:
         operations = engine.budget.footprint.size.operations(units, engine.loaded.packed.causal)
         metrics["mfu"] = operations / (seconds * runtime.peak_flops * distributed.world_size())
     return metrics

@@ -67,9 +67,22 @@ class Exporter:
 
         distributed.run_on_main(write)
 
-    def gather_model(self) -> Any:
-        """Return a plain model with the present weights, none of them rounded. It is complete on rank 0 at least."""
+    def write_for_serving(self, model: Any, folder: Path) -> None:
+        """Write what `gather_model(merged=True)` returned, in the precision of the computation and without checks."""
+        precision: Any = self.engine.runtime.precision
+        self._write(model, Export(merge_lora=True, dtype=precision), folder)
+
+    def gather_model(self, merged: bool = False) -> Any:
+        """Return a plain model with the present weights, none of them rounded. It is complete on rank 0 at least.
+
+        If `merged`, any adapter will be merged whatever the config says, and the frozen weights may stay rounded.
+        """
         setup = self.engine.setup
+        if merged and setup.source.frozen_format is None:
+            return self.engine.load().strategy.whole_model()
+        if merged:
+            trained = self.engine.load().strategy.whole_model(trained_only=True)
+            return setup.with_exact_base(trained, self.engine.fingerprint) if distributed.is_main() else None
         trained_only = setup.merges_into_files or not self._settings.merge_lora
         model = self.engine.load().strategy.whole_model(trained_only=trained_only)
 

@@ -58,6 +58,7 @@ class RunIdentity:
             *components,
             objective,
             objective.source,
+            *objective.users_components(),
             *map(LOSSES.get, _types_in(train.loss)),
             optimizers[0] or OPTIMIZERS.get(train.optimizer.type),
             optimizers[1] or LR_SCHEDULERS.get(train.lr_scheduler.type),
@@ -165,7 +166,7 @@ def vocabulary_hash(tokenizer: Any) -> str:
 
 def _kind_of(line: str) -> str | None:
     """Return the value of `train.resume_despite` that allows this change, if any does."""
-    return next((kind for kind in get_args(Change) if re.match(rf"{re.escape(kind)}[.:]", line)), None)
+    return next((kind for kind in get_args(Change) if re.match(rf"{re.escape(kind)}[.:\[]", line)), None)
 
 
 def _types_in(section: Any) -> Iterator[str]:

@@ -1,7 +1,14 @@
 """The built-in trainers. Each is a registered name and an objective."""
 
 from framework.core.capabilities import Capability, declares
-from framework.objectives import DpoObjective, EmbeddingObjective, Gpt3Objective, KtoObjective, SftObjective
+from framework.objectives import (
+    DpoObjective,
+    EmbeddingObjective,
+    Gpt3Objective,
+    GrpoObjective,
+    KtoObjective,
+    SftObjective,
+)
 from framework.trainers.builder import TRAINERS
 from framework.trainers.trainer import EpochBasedTrainer
 
@@ -43,3 +50,10 @@ class KtoTrainer(EpochBasedTrainer):
     """Preference training on single answers, each desirable or not."""
 
     objective_class = KtoObjective
+
+
+@TRAINERS.register_module(module_name="grpo-trainer")
+class GrpoTrainer(EpochBasedTrainer):
+    """Online RL: samples completions for each prompt, and makes those with a higher reward likelier."""
+
+    objective_class = GrpoObjective

@@ -6,9 +6,10 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from framework.core.errors import ConfigError
+from framework.core.errors import ConfigError, TrainingError
 from framework.data import Example, Sampler
 from framework.engine import CachedReference, Engine
+from framework.engine.live_reference import LiveReference
 from framework.models import Fingerprint, ModelSource, model_source
 from framework.objectives import Objective
 from framework.trainers.evaluator import Evaluator
@@ -26,12 +27,15 @@ class ReferencePass:
     def __init__(self, objective: Objective, engine: Engine, is_cacheable: bool) -> None:
         self.objective, self.is_cacheable = objective, is_cacheable
         self.reference: CachedReference | None = None
-        if objective.criterion.uses_reference:
+        self.engine = engine
+        if objective.criterion.uses_reference and not objective.samples_rows:
             self.reference = objective.reference = CachedReference(engine, self._separate_source())
 
     @property
     def separate_model(self) -> Fingerprint | None:
         """The fingerprint of `ref_model`, after a pass, or None if the config has no such section."""
+        if self.objective.live_reference is not None:
+            return self.objective.live_reference.fingerprint
         return self.reference.fingerprint if self.reference and self.reference.source else None
 
     def score(self, batches: Iterable[list[Example]], row_count: int = 0, key: str = "") -> dict[str, Any] | None:
@@ -44,6 +48,13 @@ class ReferencePass:
 
     def score_run(self, sampler: Sampler, start: int, stop: int, evaluator: Evaluator) -> dict[str, Any] | None:
         """Score the rows of the steps from `start` to `stop`, and all validation rows."""
+        objective = self.objective
+        if objective.criterion.uses_reference and objective.samples_rows and objective.live_reference is None:
+            if not self.engine.has_initial_weights:
+                raise TrainingError(
+                    "the reference is the model as it starts, which has been changed. Build a new trainer."
+                )
+            objective.live_reference = LiveReference(self.engine, self._separate_source())
         if self.reference is None:
             return None
         batches = itertools.chain(sampler.batches(start, stop), evaluator.batches())

@@ -26,6 +26,7 @@ from framework.parallel.section import check_parallel, strategy_traits
 from framework.trainers.cautions import warn_of_unlikely_settings
 
 _REGISTRIES = {registry.name: registry for registry in (HOOKS, LR_SCHEDULERS, METRICS, MODELS, OPTIMIZERS, PARALLEL)}
+_KEYS_OF_SOME_TRAINERS = {"train.rewards": "grpo-trainer", "train.rollout": "grpo-trainer"}
 
 
 def resolve_arguments(
@@ -68,8 +69,12 @@ def resolve_config(
     with checker.at("device"):
         pick_runtime(cfg["device"], train["precision"])
     source = _check_models(checker, cfg, objective.defaults.model, model, given.safe_get("model.lora") or {})
-    _check_columns(checker, cfg["dataset"]["columns"], objective.row_parser().field_names)
     _check_loss(checker, cfg, objective)
+    for key, trainers in _KEYS_OF_SOME_TRAINERS.items():
+        if given.safe_get(key) is not None and key not in objective.own_keys:
+            checker.add(key, f"{train['type']} does not use it. Remove it, or set train.type to {trainers}.")
+    objective.check_config(checker, cfg)
+    _check_columns(checker, cfg["dataset"]["columns"], objective.field_names(cfg))
     _check_router_loss(checker, cfg, source)
     if train["activation_offload"] is True and train["activation_checkpointing"] is False:
         checker.add(

@@ -113,7 +113,7 @@ class EpochBasedTrainer:
 
         self.hooks: list[Hook] = []
         extra_hooks = [callbacks] if isinstance(callbacks, Hook) else callbacks or []
-        for hook in [*configured_hooks(cfg, has_validation=bool(self.data.val)), *extra_hooks]:
+        for hook in [*configured_hooks(cfg, bool(self.data.val)), *objective.hooks(), *extra_hooks]:
             self.register_hook(hook)
         self.invoke_hook("after_init")
 
@@ -153,6 +153,7 @@ class EpochBasedTrainer:
             self._start()
             with ExitStack() as self.cleanup:
                 self.cleanup.enter_context(self.engine.prefetcher.running(self.runtime))
+                self.cleanup.enter_context(self.checkpointer.keeping_steps(lambda: self.step, self.save_checkpoint))
                 self.invoke_hook("before_run")
                 stop_requests = self.cleanup.enter_context(StopRequests())
                 first_step, planned_steps = self.step, self.max_iters

@@ -12,11 +12,13 @@ RELEASED = {
 }
 
 
-def test_the_keys_that_may_change_are_the_released_ones_and_three_more():
+def test_the_keys_that_may_change_are_the_released_ones_and_those_since():
     assert keys_that_may_change() == RELEASED | {
         "dataset.val_split",
         "train.activation_offload",
         "train.resume_despite",
+        *(f"train.rollout.{key}" for key in ("num_generations_eval", "timeout")),
+        *(f"train.rollout.engine.{key}" for key in ("url", "timeout", "retries", "concurrency")),
     }
 
 

@@ -98,5 +98,5 @@ def test_a_held_out_share_far_from_the_ratio_is_reported(capsys):
 
 
 def test_a_mapping_that_is_the_wrong_way_round_is_named():
-    with pytest.raises(DataError, match='Our name comes first: {"prompt": "question"}'):
+    with pytest.raises(DataError, match='"prompt": "question"'):
         load([{"question": "Why?", "completion": "So."}], columns={"question": "prompt"})

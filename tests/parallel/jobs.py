@@ -16,7 +16,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support import families, oracle, ranks, sentences, tiny
+from tests.support import families, online, oracle, ranks, sentences, tiny
 from tests.support.gpt3 import write_gpt3
 from tests.support.runs import ROWS, read_log, without_timings
 
@@ -57,12 +57,17 @@ LAYOUTS = {
 _LORA = {"model.lora": {"r": 4}, "train.activation_checkpointing": True}
 _GENERATE = {"evaluation": {"metrics": ["ppl", "text-gen-metric"], "generation": {"max_new_tokens": 3}}}
 _SEVERAL_PASSES = {"train.dataloader": {"global_batch_size": 9, "max_tokens": 30}, "train.max_iters": 3}
+_ONLINE = {"train.rewards": online.REWARD, "train.rollout": online.ROLLOUT | {"temperature": 0.9}}
 _MATRYOSHKA = {"train.loss.mrl_dims": [32, 8], "evaluation.metrics": ["infonce", "retrieval"]}
 # The trainer, the model, and the options. The vocabulary of 269 is a prime.
 RECIPES = {
     "sft": ("sft", "llama", _GENERATE),
     "dpo": ("dpo", "qwen3", {}),  # Tied embeddings, and a norm on each head.
     "kto": ("kto", "llama", {"train.activation_checkpointing": True}),
+    "grpo": ("grpo", "llama", {**_ONLINE, "train.loss": {"beta": 0.1, "num_iterations": 2}}),
+    "grpo_lora": ("grpo", "qwen3", {**_ONLINE, **_LORA, "train.loss.type": "rloo"}),
+    "grpo_hybrid": ("grpo", "qwen3_5.published", _ONLINE),
+    "grpo_idle": ("grpo", "llama", {**_ONLINE, "train.rewards": {"type": "regex", "pattern": "never this"}}),
     "weighted": ("sft", "llama", {}),
     "weighted_kto": ("kto", "llama", {}),
     "embedding": ("embedding", "qwen3", _MATRYOSHKA),
@@ -251,6 +256,9 @@ def assert_same_run(actual, expected, tolerance=1e-4):
     for name in [name for name, tensor in expected_tensors.items() if tensor.isinf().any()]:  # Gemma 4's clip limits.
         assert tensors.pop(name).equal(expected_tensors.pop(name)), name
     oracle.assert_tensors_match(tensors, expected_tensors, tolerance)
+    for step in range(1, 4) if (expected / "rollouts").exists() else ():
+        samples = ([line["completion_ids"] for line in online.rollouts(run, step)] for run in (actual, expected))
+        assert next(samples) == next(samples)
     for path in expected.glob("predictions/*") if tolerance <= 1e-4 else []:
         assert (actual / "predictions" / path.name).read_text() == path.read_text()
 

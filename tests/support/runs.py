@@ -73,7 +73,7 @@ def read_log(work_dir, mode="train"):
 
 
 def without_timings(line):
-    timings = "step_seconds", "tokens_per_second", "peak_memory_mib", "mfu"
+    timings = "step_seconds", "rollout_seconds", "tokens_per_second", "peak_memory_mib", "mfu"
     return {name: value for name, value in line.items() if name not in timings}
 
 

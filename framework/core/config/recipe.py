@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from framework.core.config import schema
+from framework.core.config.fields import MAY_CHANGE_ON_RESUME
 from framework.core.config.signature import section_class
 
 _MAX_VALUE_LENGTH = 80
@@ -45,7 +46,7 @@ def keys_that_may_change(section: type = schema.Root, prefix: str = "") -> set[s
     keys: set[str] = set()
     for field in dataclasses.fields(section):
         key = prefix + field.name
-        subkeys = field.metadata.get(schema.MAY_CHANGE_ON_RESUME)
+        subkeys = field.metadata.get(MAY_CHANGE_ON_RESUME)
         if subkeys:
             keys.update(f"{key}.{subkey}" for subkey in subkeys)
         elif subkeys is not None:

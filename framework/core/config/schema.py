@@ -10,9 +10,9 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from framework.core.config.checker import Count, Fraction, Name, Natural, Positive, Share
+from framework.core.config.fields import Component, may_change_on_resume
+from framework.core.config.rollout import Rollout
 
-Component = Any
-"""A section `{type, ...}`, which is checked against the signature of the registered class that it names."""
 Entries = Name | dict[str, Any] | list[Name | dict[str, Any]]
 Auto = Literal["auto"]
 Rule = Literal["auto", "max", "min"]
@@ -20,7 +20,7 @@ Precision = Literal["fp32", "bf16", "fp16"]
 Device = Literal["auto", "cpu", "cuda", "npu"]
 Hub = Literal["auto", "huggingface", "modelscope"]
 Quantization = Literal["nf4", "int8"]
-Change = Literal["code", "train.loss", "model.config", "ref_model.config", "tokenizer", "optimizers"]
+Change = Literal["code", "train.loss", "train.rewards", "model.config", "ref_model.config", "tokenizer", "optimizers"]
 ALL_LINEAR = "all-linear"
 # These need a function, a metric or other scheduler objects, which a config cannot give.
 SCHEDULERS_THAT_NEED_CODE = (
@@ -31,17 +31,8 @@ SCHEDULERS_THAT_NEED_CODE = (
     "ReduceLROnPlateau",
     "SequentialLR",
 )
-MAY_CHANGE_ON_RESUME = "may_change_on_resume"
 # Models and data are compared by their content, so their files may move.
 _MODEL_LOCATION_KEYS = "name_or_path", "hub", "trust_remote_code"
-
-
-def may_change_on_resume(*subkeys: str) -> dict[str, tuple[str, ...]]:
-    """Return field metadata that lets a key, with all that is under it, differ when a run resumes.
-
-    A component's section has no fields to mark, so its field names the dotted `subkeys` that alone may differ.
-    """
-    return {MAY_CHANGE_ON_RESUME: subkeys}
 
 
 @dataclass(frozen=True)
@@ -287,6 +278,10 @@ class Train:
     """Whether the decoder layers are compiled with `torch.compile`. `auto` compiles a run that is long enough."""
     loss: Component = None
     """The loss and its options. The default is the trainer's."""
+    rewards: list[Component] | Name | dict[str, Any] | None = None
+    """The reward functions of `grpo-trainer`, each as a name or as `{type, weight, name, ...}`."""
+    rollout: Rollout | None = None
+    """How `grpo-trainer` samples its completions."""
     router_loss_coefficient: Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)] = 0.0
     """The weight of the load-balancing loss of a mixture of experts. With 0, there is none."""
     dataloader: Dataloader = field(default_factory=Dataloader)

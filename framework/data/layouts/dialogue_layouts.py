@@ -24,8 +24,8 @@ from framework.data.layouts.values import (
 )
 from framework.data.layouts.verbatim_layouts import VERBATIM_FIELDS, read_segments, read_token_ids
 
-_CHAT_FIELDS = "messages", "conversations", "conversation", "contents"
-PROMPT_FIELDS = *_CHAT_FIELDS, "prompt", "instruction", "query", "src_txt", "text", "question"
+CHAT_FIELDS = "messages", "conversations", "conversation", "contents"
+PROMPT_FIELDS = *CHAT_FIELDS, "prompt", "instruction", "query", "src_txt", "text", "question"
 """The fields that may hold the prompt of a row given for inference, in order of preference."""
 _SYSTEM_FIELDS = "system", "system_prompt", "systemInstruction", "system_instruction"
 CONTEXT_FIELDS = (
@@ -125,7 +125,7 @@ def _as_messages(value: Any, name: str) -> list[Any] | None:
 
 def _prompt_messages(value: Any, name: str) -> list[Message] | None:
     """Read a prompt that is given as messages. Return None for one that is text."""
-    if name in _CHAT_FIELDS and not isinstance(read_cell(value), str):
+    if name in CHAT_FIELDS and not isinstance(read_cell(value), str):
         return read_messages(value, name)
     items = _as_messages(value, name)
     if items is None:
@@ -173,7 +173,7 @@ def _read_answer(value: Any, name: str, prompt: Dialogue, prompt_is_messages: bo
 
 def read_prompt(row: Fields, name: str) -> Dialogue:
     """Read a row for inference, up to where its last answer would begin. `name` is one of `PROMPT_FIELDS`."""
-    if name in _CHAT_FIELDS:
+    if name in CHAT_FIELDS:
         dialogue = _build_dialogue(row, read_messages(row[name], name))
     else:
         dialogue, _ = _read_prompt_field(row, name)

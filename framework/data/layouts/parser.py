@@ -224,13 +224,9 @@ class RowParser:
         if not self.extra_fields:
             return {}
         fields = self._renamed(row)
+        self.require_extras(fields)
         extras = {}
         for name in self.extra_fields:
-            if name not in fields:
-                raise RowError(
-                    f"field '{name}' is missing (the row has: {_list_names(fields)}). Add it, or name the field that "
-                    "holds it in dataset.columns."
-                )
             try:
                 extras[name] = json.loads(json.dumps(fields[name], allow_nan=False))
             except (RecursionError, TypeError, ValueError) as error:
@@ -239,6 +235,15 @@ class RowParser:
                     "true, false or null, or a list or an object of those."
                 ) from None
         return extras
+
+    def require_extras(self, fields: Fields) -> None:
+        """Raise `RowError` if one of the extra fields is missing."""
+        for name in self.extra_fields:
+            if name not in fields:
+                raise RowError(
+                    f"field '{name}' is missing (the row has: {_list_names(fields)}). Add it, or name the field that "
+                    "holds it in dataset.columns."
+                )
 
     def _renamed(self, row: Any) -> TrackedFields:
         if not isinstance(row, Mapping):

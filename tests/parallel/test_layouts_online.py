@@ -1,0 +1,17 @@
+"""Online training draws the same samples, and makes the same updates, on any layout."""
+
+import pytest
+
+from tests.parallel.jobs import assert_same_run, cases
+
+pytestmark = pytest.mark.slow
+CASES = [
+    *cases(["grpo"], ["ddp", "fsdp", "zero2", "zero3_bare", "sp", "pp", "cp"]),
+    *cases(["grpo_lora"], ["fsdp", "zero1", "zero3", "zero3_bare", "tp", "pp"]),
+    *["grpo_hybrid-fsdp", "grpo_idle-ddp", "grpo_idle-pp"],
+]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_two_processes_give_one_processes_run(run, single_run):
+    assert_same_run(run, single_run)
