@@ -39,6 +39,7 @@ PEERS = {
     "dpo": _TRL,
     "kto": _TRL,
     "sft": _TRL,
+    "grpo": Peer("trl", "trl", ("trl-micro-batches-malloc", "trl-continuous-malloc", "trl-one-batch"), 1),
     "embedding": Peer("sentence-transformers", "sentence_transformers", ("st", "st-malloc", "st-cached-malloc"), 1),
     "kto-head": Peer("liger-kernel", "liger_kernel", ("liger", "liger-uncompiled", PLAIN_HEAD), 3),
     "memory": Peer("trl", "trl", (), 0),
@@ -136,3 +137,5 @@ class Measurement:
     step_seconds: list[float] = field(default_factory=list)
     utilisations: list[float] = field(default_factory=list)
     """The model FLOPs utilisation of each step, on a device whose peak speed is known."""
+    sampled_tokens: int | None = None
+    """How many tokens were sampled, in online training."""

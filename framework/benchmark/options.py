@@ -9,7 +9,7 @@ from framework.core.errors import UserError
 
 DEFAULT_DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-_LANGUAGE_OBJECTIVES = "sft", "dpo", "kto"
+_LANGUAGE_OBJECTIVES = "sft", "dpo", "kto", "grpo"
 # The options that apply to some benchmarks only.
 _APPLIES_TO = {
     "test": ("embedding",),
@@ -72,7 +72,8 @@ class BenchmarkOptions:
 
     def _default_variants(self, available: list[str]) -> list[str]:
         """On random rows, choose the plain variant, and those with Liger Kernel where they can run."""
-        if self.objective != "kto-head" and (self.data or not self.random):
+        has_plain_variant = not _NEED_NO_PEER_PACKAGE.isdisjoint(available) or self.objective == "kto"
+        if not has_plain_variant or (self.objective != "kto-head" and (self.data or not self.random)):
             return available[: PEERS[self.objective].default_count]
         can_run_liger = find_spec("liger_kernel") is not None
         if self.random:

@@ -4,12 +4,13 @@ import itertools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
 from framework.benchmark.job import Job, Record
 from framework.core.errors import DataError
-from framework.data import Dialogue, Row, RowError, RowParser, Texts, read_rows
+from framework.data import Dialogue, PromptParser, Row, RowError, RowParser, Texts, read_rows
 from framework.data.text_pairs import classmates
 
 
@@ -23,6 +24,10 @@ def read_records(job: Job, path: str) -> list[Record]:
     if job.objective == "embedding":
         records = _shuffled_pairs(path)[:needed]
         has_enough = math.ceil(len(records) / job.batch_size) >= job.steps  # The last batch may be short.
+    elif job.objective == "grpo":
+        parser: RowParser = PromptParser("prompt")
+        records = [_prompt_record(row, parser) for row in itertools.islice(read_rows(path, path, parser.names), needed)]
+        has_enough = len(records) >= needed
     else:
         parser = RowParser(job.objective)
         rows = itertools.islice(read_rows(path, path, parser.names), needed)
@@ -66,6 +71,12 @@ def _read_texts(path: str) -> list[Texts]:
                 raise RowError("the benchmark takes texts with a class, or pairs of a query and its positive.")
             parsed.append(texts)
     return parsed
+
+
+def _prompt_record(row: Row, parser: RowParser) -> Record:
+    with _errors_at(row):
+        parsed: Any = parser(row.fields)
+    return {"prompt": parsed[0].messages}
 
 
 def _dialogue_record(row: Row, parser: RowParser) -> Record:

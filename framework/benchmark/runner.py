@@ -10,6 +10,7 @@ from typing import Any
 from framework.benchmark.job import ESPALIER, PEERS, SHAPES, TUNED_ALLOCATOR, HeadJob, Job, Measurement, Record
 from framework.benchmark.measure import scratch_folder, worker_environment
 from framework.benchmark.memory import memory_table, run_memory
+from framework.benchmark.online import SAMPLES
 from framework.benchmark.options import DEFAULT_DECODER, DEFAULT_ENCODER, BenchmarkOptions
 from framework.benchmark.records import read_classified_texts, read_records
 from framework.benchmark.roofline import DEFAULT_SHAPE, DEFAULT_TOKENS, roofline_table, run_roofline
@@ -21,7 +22,7 @@ from framework.core.console import say
 from framework.core.errors import TrainingError, UserError
 from framework.core.runtime.device import pick_runtime
 
-_DEFAULT_BATCH_SIZES = {"dpo": 2, "kto": 4, "sft": 8, "embedding": 64}
+_DEFAULT_BATCH_SIZES = {"dpo": 2, "kto": 4, "sft": 8, "grpo": 2, "embedding": 64}
 _RANDOM_MODEL_BATCH_SIZE = 16
 
 
@@ -60,7 +61,7 @@ def run_benchmark(options: BenchmarkOptions) -> BenchmarkResult:
         job = _training_job(options, precision, model_folder)
         if options.data is None:
             assert options.random is not None
-            records = random_records(options.random, job.objective, job.batch_size * job.steps)
+            records = random_records(options.random, job.objective.replace("grpo", "sft"), job.batch_size * job.steps)
         else:
             records = read_records(job, options.data)
         if options.random:
@@ -100,7 +101,7 @@ def _training_job(options: BenchmarkOptions, precision: str, random_model_folder
         peer_batch_size = options.peer_batch_size
     if options.objective == "kto" and batch_size % 2:
         raise UserError("--batch-size: TRL's KTO takes its rows two at a time at least. Give an even number.")
-    if peer_batch_size and batch_size % peer_batch_size:
+    if peer_batch_size and batch_size * (SAMPLES if options.objective == "grpo" else 1) % peer_batch_size:
         raise UserError(f"--peer-batch-size: {peer_batch_size} does not divide a step's {batch_size} rows.")
     accuracy_files = None
     if options.test:

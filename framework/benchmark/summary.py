@@ -23,14 +23,17 @@ def _statistics(runs: list[Measurement], espalier_runs: list[Measurement]) -> di
     statistics = {
         "seconds": median(run.seconds for run in runs),
         "peak_mib": median(run.peak_mib for run in runs),
-        "speedup": median(run.seconds / espalier.seconds for espalier, run in rounds),
+        "speedup": median(_seconds_per_unit(run) / _seconds_per_unit(espalier) for espalier, run in rounds),
         "memory_ratio": median(espalier.peak_mib / run.peak_mib for espalier, run in rounds),
-        "loss_difference": max(
+    }
+    if runs[0].sampled_tokens:
+        statistics["sampled_tokens"] = median(run.sampled_tokens or 0 for run in runs)
+    else:
+        statistics["loss_difference"] = max(
             abs(espalier_loss - loss)
             for espalier, run in rounds
             for espalier_loss, loss in zip(espalier.losses, run.losses, strict=True)
-        ),
-    }
+        )
     if first_calls := [run.first_call_seconds for run in runs if run.first_call_seconds is not None]:
         statistics["first_call_seconds"] = median(first_calls)
     if compile_seconds := median(run.compile_seconds for run in runs):
@@ -40,6 +43,10 @@ def _statistics(runs: list[Measurement], espalier_runs: list[Measurement]) -> di
     for size in runs[0].accuracies or {}:
         statistics[f"accuracy at {size}"] = median((run.accuracies or {})[size] for run in runs)
     return statistics
+
+
+def _seconds_per_unit(run: Measurement) -> float:
+    return run.seconds / (run.sampled_tokens or 1)
 
 
 def summary_table(title: str, packages: Sequence[str], summary: Summary) -> str:
@@ -57,10 +64,13 @@ def summary_table(title: str, packages: Sequence[str], summary: Summary) -> str:
             seconds += f" (first call {stats['first_call_seconds']:.1f})"
         if "compile_seconds" in stats:
             seconds += f" (and {stats['compile_seconds']:.0f} to compile)"
+        if "sampled_tokens" in stats:
+            seconds += f" (for {stats['sampled_tokens']:,.0f} sampled tokens)"
         if variant == ESPALIER:
             ratios = "| |"
         else:
-            ratios = f"{stats['speedup']:.2f}x | {stats['memory_ratio']:.0%} | {stats['loss_difference']:.1e}"
+            difference = f"{stats['loss_difference']:.1e}" if "loss_difference" in stats else "-"
+            ratios = f"{stats['speedup']:.2f}x | {stats['memory_ratio']:.0%} | {difference}"
         lines.append(f"| {variant} | {seconds} | {stats['peak_mib']:,.0f} | {ratios} |")
     for variant, stats in summary.items():
         notes = [f"{name} {value:.1%}" for name, value in stats.items() if name.startswith(("accuracy", "utilisation"))]

@@ -16,6 +16,7 @@ from framework.benchmark.embedding import run_embedding
 from framework.benchmark.head import run_head
 from framework.benchmark.job import ESPALIER, LEARNING_RATE, PLAIN_TRANSFORMERS, HeadJob, Job, Measurement, Record
 from framework.benchmark.measure import measure_espalier, measure_peer
+from framework.benchmark.online import run_grpo
 from framework.benchmark.plain import run_plain
 from framework.benchmark.settings import SEED, espalier_config, peer_arguments, peer_dtype, peer_lora_config
 
@@ -87,6 +88,8 @@ def _run_variant(variant: str, folder: Path) -> Measurement:
     records = json.loads((folder / "rows.json").read_text(encoding="utf-8"))
     if job.objective == "embedding":
         return run_embedding(job, records, folder, variant)
+    if job.objective == "grpo":
+        return run_grpo(job, records, folder, variant)
     if variant == ESPALIER:
         return run_espalier(job, records, folder)
     if variant == PLAIN_TRANSFORMERS:

@@ -21,10 +21,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--lora", action="store_true", help="rank 16 on all linear layers; always on for llama-3-8b")
     parser.add_argument("--compile", action="store_true", help="compile Espalier's layers, however short the run")
     parser.add_argument(
-        "--batch-size", type=whole_number, help="rows a step (dpo 2, kto 4, sft 8, embedding 64, others 16)"
+        "--batch-size", type=whole_number, help="rows a step (dpo and grpo 2, kto 4, sft 8, embedding 64, others 16)"
     )
     parser.add_argument(
-        "--peer-batch-size", type=whole_number, help="rows per micro-batch of transformers and trl-liger"
+        "--peer-batch-size",
+        type=whole_number,
+        help="rows per micro-batch of transformers and trl-liger, and of TRL in grpo",
     )
     parser.add_argument("--max-tokens", type=whole_number, help="Espalier's tokens per micro-batch (default: auto)")
     parser.add_argument(
