@@ -142,6 +142,7 @@ class SchemaBuilder:
         choices: dict[tuple[str, str], list[Json]] = {
             ("Root", "model"): [_ref("MODELS"), _NULL],
             ("Root", "ref_model"): [{**_ref("MODELS"), "properties": {"lora": False}}, _NULL],
+            ("Root", "teacher"): [{**_ref("MODELS"), "properties": {"lora": False}}, _NULL],
             ("Root", "parallel"): [_ref("PARALLEL"), _NULL],
             ("Dataset", "train"): [*entries, _NULL],
             ("Dataset", "val"): [*entries, named_entries, _NULL],

@@ -40,6 +40,10 @@ PEERS = {
     "kto": _TRL,
     "sft": _TRL,
     "grpo": Peer("trl", "trl", ("trl-micro-batches-malloc", "trl-continuous-malloc", "trl-one-batch"), 1),
+    **dict.fromkeys(
+        ("reward", "distill", "distill-online"), Peer("trl", "trl", ("trl-micro-batches-malloc", "trl-one-batch"), 1)
+    ),
+    "reranker": Peer("sentence-transformers", "sentence_transformers", ("st-malloc", "st"), 1),
     "embedding": Peer("sentence-transformers", "sentence_transformers", ("st", "st-malloc", "st-cached-malloc"), 1),
     "kto-head": Peer("liger-kernel", "liger_kernel", ("liger", "liger-uncompiled", PLAIN_HEAD), 3),
     "memory": Peer("trl", "trl", (), 0),
@@ -103,6 +107,7 @@ class Job:
     """The Matryoshka dimensions that embeddings are trained and tested at."""
     accuracy_files: tuple[str, str] | None = None
     """Two files of texts with classes. Each test text, from the second, gets the class of its nearest in the first."""
+    teacher: str | None = None
     lora: bool = False
     compile: bool = False
     """Whether Espalier compiles its layers even if the run is too short for `train.compile: auto` to do so."""

@@ -9,13 +9,17 @@ from framework.core.errors import UserError
 
 DEFAULT_DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+DEFAULT_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+DEFAULT_TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_OTHER_TRAINERS = "reward", "reranker", "distill", "distill-online"
 _LANGUAGE_OBJECTIVES = "sft", "dpo", "kto", "grpo"
 # The options that apply to some benchmarks only.
 _APPLIES_TO = {
     "test": ("embedding",),
     "random": (*_LANGUAGE_OBJECTIVES, "roofline"),
     "lora": _LANGUAGE_OBJECTIVES,
-    "peer_batch_size": _LANGUAGE_OBJECTIVES,
+    "peer_batch_size": (*_LANGUAGE_OBJECTIVES, *_OTHER_TRAINERS),
+    "teacher": ("distill", "distill-online"),
 }
 _NEED_NO_PEER_PACKAGE = {PLAIN_TRANSFORMERS, PLAIN_HEAD}
 
@@ -27,6 +31,7 @@ class BenchmarkOptions:
     objective: str
     data: str | None = None
     model: str | None = None
+    teacher: str | None = None
     random: str | None = None
     lora: bool = False
     compile: bool = False
@@ -47,7 +52,7 @@ class BenchmarkOptions:
         for option, objectives in _APPLIES_TO.items():
             if getattr(self, option) and self.objective not in objectives:
                 raise UserError(f"--{option.replace('_', '-')} is for {', '.join(objectives)}. Remove it.")
-        takes_data = self.objective in (*_LANGUAGE_OBJECTIVES, "embedding")
+        takes_data = self.objective in (*_LANGUAGE_OBJECTIVES, *_OTHER_TRAINERS, "embedding")
         if takes_data and self.data is None and not self.random:
             raise UserError("name a data file after the objective.")
         if not takes_data and self.data is not None:

@@ -13,6 +13,8 @@ from framework.core.errors import DataError
 from framework.data import Dialogue, PromptParser, Row, RowError, RowParser, Texts, read_rows
 from framework.data.text_pairs import classmates
 
+_LAYOUTS = {"grpo": "prompt", "distill-online": "prompt", "distill": "sft", "reward": "dpo"}
+
 
 def read_records(job: Job, path: str) -> list[Record]:
     """Read as many records as the job's steps need.
@@ -24,15 +26,14 @@ def read_records(job: Job, path: str) -> list[Record]:
     if job.objective == "embedding":
         records = _shuffled_pairs(path)[:needed]
         has_enough = math.ceil(len(records) / job.batch_size) >= job.steps  # The last batch may be short.
-    elif job.objective == "grpo":
-        parser: RowParser = PromptParser("prompt")
-        records = [_prompt_record(row, parser) for row in itertools.islice(read_rows(path, path, parser.names), needed)]
-        has_enough = len(records) >= needed
     else:
-        parser = RowParser(job.objective)
-        rows = itertools.islice(read_rows(path, path, parser.names), needed)
-        records = [_dialogue_record(row, parser) for row in rows]
+        group = _LAYOUTS.get(job.objective, job.objective)
+        parser = PromptParser(group) if group == "prompt" else RowParser(group)
+        to_record = {"prompt": _prompt_record, "reranker": _ranking_record}.get(group, _dialogue_record)
+        records = [to_record(row, parser) for row in itertools.islice(read_rows(path, path, parser.names), needed)]
         has_enough = len(records) >= needed
+        if len({len(record.get("negatives", ())) for record in records}) > 1:
+            raise DataError(f"{path}: the benchmark takes rows with one number of negatives. Use another file.")
     if not has_enough:
         raise DataError(f"{path} has {len(records)} rows, and {job.steps} steps need {needed}. Lower --steps.")
     return records
@@ -71,6 +72,14 @@ def _read_texts(path: str) -> list[Texts]:
                 raise RowError("the benchmark takes texts with a class, or pairs of a query and its positive.")
             parsed.append(texts)
     return parsed
+
+
+def _ranking_record(row: Row, parser: RowParser) -> Record:
+    with _errors_at(row):
+        parsed: Any = parser(row.fields)
+        if len(parsed.texts) < 3 or parsed.labels:
+            raise RowError("the benchmark takes a query, a positive and negatives, as `espalier mine` writes them.")
+    return {"query": parsed.texts[0], "positive": parsed.texts[1], "negatives": parsed.texts[2:]}
 
 
 def _prompt_record(row: Row, parser: RowParser) -> Record:

@@ -11,7 +11,13 @@ from framework.benchmark.job import ESPALIER, PEERS, SHAPES, TUNED_ALLOCATOR, He
 from framework.benchmark.measure import scratch_folder, worker_environment
 from framework.benchmark.memory import memory_table, run_memory
 from framework.benchmark.online import SAMPLES
-from framework.benchmark.options import DEFAULT_DECODER, DEFAULT_ENCODER, BenchmarkOptions
+from framework.benchmark.options import (
+    DEFAULT_DECODER,
+    DEFAULT_ENCODER,
+    DEFAULT_RERANKER,
+    DEFAULT_TEACHER,
+    BenchmarkOptions,
+)
 from framework.benchmark.records import read_classified_texts, read_records
 from framework.benchmark.roofline import DEFAULT_SHAPE, DEFAULT_TOKENS, roofline_table, run_roofline
 from framework.benchmark.scaling import run_scaling, scaling_table
@@ -22,7 +28,7 @@ from framework.core.console import say
 from framework.core.errors import TrainingError, UserError
 from framework.core.runtime.device import pick_runtime
 
-_DEFAULT_BATCH_SIZES = {"dpo": 2, "kto": 4, "sft": 8, "grpo": 2, "embedding": 64}
+_DEFAULT_BATCH_SIZES = {"dpo": 2, "grpo": 2, "reward": 2, "kto": 4, "reranker": 16, "embedding": 64}
 _RANDOM_MODEL_BATCH_SIZE = 16
 
 
@@ -91,13 +97,13 @@ def _real_tokenizer(shape: str) -> Any:
 
 def _training_job(options: BenchmarkOptions, precision: str, random_model_folder: Path) -> Job:
     """Fill in the defaults of a training benchmark, and check what would otherwise fail only in a worker."""
-    default_model = DEFAULT_ENCODER if options.objective == "embedding" else DEFAULT_DECODER
+    default_model = {"embedding": DEFAULT_ENCODER, "reranker": DEFAULT_RERANKER}.get(options.objective, DEFAULT_DECODER)
     model = str(random_model_folder) if options.random else options.model or default_model
     if options.data is None:
         batch_size = options.batch_size or _RANDOM_MODEL_BATCH_SIZE
         peer_batch_size: int | None = options.peer_batch_size or 2
     else:
-        batch_size = options.batch_size or _DEFAULT_BATCH_SIZES[options.objective]
+        batch_size = options.batch_size or _DEFAULT_BATCH_SIZES.get(options.objective, 8)
         peer_batch_size = options.peer_batch_size
     if options.objective == "kto" and batch_size % 2:
         raise UserError("--batch-size: TRL's KTO takes its rows two at a time at least. Give an even number.")
@@ -119,6 +125,7 @@ def _training_job(options: BenchmarkOptions, precision: str, random_model_folder
         max_tokens=options.max_tokens,
         sizes=tuple(options.sizes),
         accuracy_files=accuracy_files,
+        teacher=options.teacher or DEFAULT_TEACHER if options.objective.startswith("distill") else None,
         lora=options.lora or options.random == "llama-3-8b",
         compile=options.compile,
         peer_batch_size=peer_batch_size,

@@ -18,7 +18,16 @@ from framework.benchmark.job import ESPALIER, LEARNING_RATE, PLAIN_TRANSFORMERS,
 from framework.benchmark.measure import measure_espalier, measure_peer
 from framework.benchmark.online import run_grpo
 from framework.benchmark.plain import run_plain
+from framework.benchmark.scorers import run_distill, run_reranker, run_reward
 from framework.benchmark.settings import SEED, espalier_config, peer_arguments, peer_dtype, peer_lora_config
+
+_OWN_RUNNERS = {
+    "embedding": run_embedding,
+    "grpo": run_grpo,
+    "reward": run_reward,
+    "reranker": run_reranker,
+    **dict.fromkeys(("distill", "distill-online"), run_distill),
+}
 
 
 def run_espalier(job: Job, records: list[Record], folder: Path) -> Measurement:
@@ -86,10 +95,8 @@ def _run_variant(variant: str, folder: Path) -> Measurement:
         return run_head(HeadJob(**job_fields), variant)
     job = Job(**job_fields)
     records = json.loads((folder / "rows.json").read_text(encoding="utf-8"))
-    if job.objective == "embedding":
-        return run_embedding(job, records, folder, variant)
-    if job.objective == "grpo":
-        return run_grpo(job, records, folder, variant)
+    if job.objective in _OWN_RUNNERS:
+        return _OWN_RUNNERS[job.objective](job, records, folder, variant)
     if variant == ESPALIER:
         return run_espalier(job, records, folder)
     if variant == PLAIN_TRANSFORMERS:

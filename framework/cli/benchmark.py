@@ -5,7 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from framework.benchmark.job import PEERS, SHAPES
-from framework.benchmark.options import DEFAULT_DECODER, DEFAULT_ENCODER, BenchmarkOptions
+from framework.benchmark.options import DEFAULT_DECODER, DEFAULT_ENCODER, DEFAULT_TEACHER, BenchmarkOptions
 from framework.cli.arguments import whole_number
 from framework.core.errors import UserError
 
@@ -18,15 +18,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     models.add_argument(
         "--random", choices=list(SHAPES), help="random weights of this shape, and random rows unless a file is named"
     )
+    parser.add_argument("--teacher", help=f"distillation: the model to learn from (default: {DEFAULT_TEACHER})")
     parser.add_argument("--lora", action="store_true", help="rank 16 on all linear layers; always on for llama-3-8b")
     parser.add_argument("--compile", action="store_true", help="compile Espalier's layers, however short the run")
     parser.add_argument(
-        "--batch-size", type=whole_number, help="rows a step (dpo and grpo 2, kto 4, sft 8, embedding 64, others 16)"
+        "--batch-size", type=whole_number, help="rows a step (2 to 64 by objective, and 16 for random rows)"
     )
     parser.add_argument(
         "--peer-batch-size",
         type=whole_number,
-        help="rows per micro-batch of transformers and trl-liger, and of TRL in grpo",
+        help="rows per micro-batch of the peers",
     )
     parser.add_argument("--max-tokens", type=whole_number, help="Espalier's tokens per micro-batch (default: auto)")
     parser.add_argument(

@@ -34,9 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.json:
             _print_json(data.rows)
         else:
-            _print_text(
-                data.rows, data.tokenizer, arguments.rows, is_embedding=trainer.objective.layouts == "embedding"
-            )
+            _print_text(data.rows, data.tokenizer, arguments.rows, trainer.objective.marks)
     trainer.report()
 
 
@@ -58,22 +56,20 @@ def _as_json(sequence: "TokenSequence") -> dict[str, Any]:
     return {"input_ids": sequence.input_ids.tolist(), "labels": sequence.labels.tolist(), **weights}
 
 
-def _print_text(dataset: "TokenizedSet", tokenizer: Any, count: int, is_embedding: bool) -> None:
+def _print_text(dataset: "TokenizedSet", tokenizer: Any, count: int, marks: str) -> None:
     """Print the first `count` examples, and then the reasons for which rows were dropped."""
     from framework.data.dataset import describe_dropped
 
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    console.print(f"{'Pooled' if is_embedding else 'Trained'} tokens stand between {OPEN} and {CLOSE}.")
+    console.print(f"{marks.capitalize()} tokens stand between {OPEN} and {CLOSE}.")
     for example in dataset.examples[: max(0, count)]:
-        _print_example(console, example, tokenizer)
+        _print_example(console, example, tokenizer, marks)
     for line in describe_dropped(dataset.dropped):
         console.print(printable(f"dropped {line}"), style="yellow")
 
 
-def _print_example(console: Console, example: "Example", tokenizer: Any) -> None:
-    is_embedding = bool(example.keys)
-    names = _embedding_text_names(example) if is_embedding else _answer_names(example)
-    verb = "pooled" if is_embedding else "trained"
+def _print_example(console: Console, example: "Example", tokenizer: Any, verb: str) -> None:
+    names = _embedding_text_names(example) if example.keys else _answer_names(example)
     note = ", truncated" if example.truncated else ""
     if example.weight != 1:
         note += f", weight {example.weight:g}"
@@ -96,6 +92,8 @@ def _answer_names(example: "Example") -> list[str]:
 
 
 def _embedding_text_names(example: "Example") -> list[str]:
+    if "labels" in example.extras:
+        return [f"document with label {label:g}" for label in example.extras["labels"]]
     of_class = "" if example.category is None else f" of class {example.category!r}"
     if len(example.answers) == 1:
         return [f"text{of_class}"]

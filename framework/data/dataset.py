@@ -50,7 +50,7 @@ class TokenizedSet:
         if examples:
             lengths = examples.column("length")
             text += f" of {lengths.min():,} to {lengths.max():,} tokens (median {np.median(lengths):,.0f})"
-            if labels := examples.column("labels").sum():
+            if (labels := examples.column("labels").sum()) and "labels" not in examples[0].extras:
                 text += f", {labels:,} tokens {'pooled' if examples[0].keys else 'with a label'}"
         if truncated := examples.having(RowFlag.TRUNCATED).sum():
             text += f"; {truncated:,} truncated"

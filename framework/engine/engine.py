@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from statistics import fmean
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -43,7 +43,7 @@ class Workload(Protocol):
     """What the engine must know about the rows that it will be given. `Objective` provides and describes each."""
 
     uses_dropout: bool
-    samples_rows: ClassVar[bool]
+    samples_rows: bool
 
     def pack(self, model: Any) -> PackedModel: ...
 

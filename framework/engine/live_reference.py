@@ -19,10 +19,14 @@ def frozen_source(setup: ModelSetup, separate: ModelSource | None) -> ModelSourc
     return separate
 
 
-def frozen_bytes(source: ModelSource, setup: ModelSetup) -> int:
+def frozen_bytes(source: ModelSource, setup: ModelSetup, in_half: bool = False) -> int:
     """Return the device memory that a model takes on each rank, once `load_frozen` has loaded it."""
     size = sum(parameter.nbytes for parameter in source.meta_model.parameters())
-    return size // (setup.shard_count if source.frozen_format is None else 3 * setup.shard_count)
+    if source.frozen_format is not None:
+        size //= 3  # At most, with its embeddings left as they are.
+    elif in_half and not setup.traits.shards:
+        size = size * setup.runtime.dtype.itemsize // 4
+    return size // setup.shard_count
 
 
 class LiveReference:

@@ -91,9 +91,19 @@ class ModelSetup:
         )
         return load_model(self.source, plan)
 
-    def load_frozen(self, source: ModelSource, pack: Callable[[Any], PackedModel]) -> LoadedModel:
-        """Load another model, which is never trained, and shard it if the trained one is sharded."""
-        plan = LoadPlan(self.runtime, pack, takes_fingerprint=True)
+    def load_frozen(
+        self, source: ModelSource, pack: Callable[[Any], PackedModel], in_half: bool = False
+    ) -> LoadedModel:
+        """Load another model, which is never trained, and shard it if the trained one is sharded.
+
+        With `in_half`, one that is not sharded stores its matrices in the precision of the computation.
+        """
+
+        def mark(model: Any) -> None:
+            store_frozen_in_half_precision(model.requires_grad_(False), self.runtime.dtype)
+
+        is_rounded = in_half and self.runtime.precision != "fp32" and not self.traits.shards
+        plan = LoadPlan(self.runtime, pack, mark_half_precision=mark if is_rounded else None, takes_fingerprint=True)
         return load_model(source, replace(plan, wrap=self.to_parallel, shards=True) if self.traits.shards else plan)
 
     @property

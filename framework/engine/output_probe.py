@@ -13,12 +13,17 @@ from framework.engine.engine import Engine
 from framework.engine.loading import LoadedModel
 from framework.models.forward.compile import uncompiled
 from framework.models.forward.embedder import Embedder
+from framework.models.forward.heads import Head
+from framework.models.forward.heads.distillation import StudentHead
 from framework.models.forward.heads.labels import FullLogitsHead, LinearLabelHead
 from framework.models.forward.heads.pooling import PoolingHead
+from framework.models.forward.heads.scalar import CrossEncoderHead, LastTokenHead, ScalarHead
+from framework.models.forward.packed import PackedModel
 from framework.models.forward.probe import probe_sequences
 from framework.models.forward.scorer import LabelScorer
 
 _MOST_VALUES = 64
+_BUILT_IN_HEADS = FullLogitsHead, LinearLabelHead, StudentHead, PoolingHead, ScalarHead, LastTokenHead, CrossEncoderHead
 
 
 def take_probe(engine: Engine, model: LoadedModel | None = None) -> dict[str, Any] | None:
@@ -28,11 +33,10 @@ def take_probe(engine: Engine, model: LoadedModel | None = None) -> dict[str, An
     """
     model = model or engine.load()
     packed, strategy = model.packed, model.strategy
-    heads = FullLogitsHead, LinearLabelHead, PoolingHead
-    if type(packed) not in (LabelScorer, Embedder) or type(packed.head) not in heads:
+    if type(packed) not in (LabelScorer, Embedder, PackedModel) or type(packed.head) not in _BUILT_IN_HEADS:
         return None
     ids = np.concatenate(probe_sequences(packed.model))[: max(2, engine.workload.longest_sequence())].tolist()
-    rows, was_training = [probe_row(ids, isinstance(packed, Embedder))], strategy.training
+    rows, was_training = [probe_row(ids, packed.head)], strategy.training
     head, packed.head = packed.head, copy.copy(packed.head)
     vars(packed.head).pop("temperature", None)  # An export has none.
     try:
@@ -44,10 +48,13 @@ def take_probe(engine: Engine, model: LoadedModel | None = None) -> dict[str, An
     return {"input_ids": ids, "values": probe_values(values), "precision": engine.runtime.precision}
 
 
-def probe_row(input_ids: Sequence[int], is_pooled: bool) -> Example:
-    """Return the probe as a row in which every token is pooled, or every token but the first is a label."""
+def probe_row(input_ids: Sequence[int], head: Head) -> Example:
+    """Return the probe as a row: with every token pooled, every token but the first a label, or its prefixes scored."""
+    if isinstance(head, ScalarHead):
+        whole = TokenSequence(np.array(input_ids, np.int32), np.zeros(len(input_ids), bool))
+        return Example(0, "the probe", [[whole[:length]] for length in range(len(whole), 1, -3)])
     trained = np.ones(len(input_ids), bool)
-    trained[0] = is_pooled
+    trained[0] = isinstance(head, PoolingHead)
     return Example(0, "the probe", [[TokenSequence(np.array(input_ids, np.int32), trained)]])
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -17,7 +17,7 @@ from framework.data import Batch, Example
 from framework.engine.engine import Engine
 from framework.engine.loading import LoadedModel
 from framework.engine.output_probe import take_probe
-from framework.models import Fingerprint, ModelSource, ReferenceTable
+from framework.models import Fingerprint, ModelSource, PackedModel, ReferenceTable
 from framework.parallel import Strategy
 
 # A pass over more rows than this is remembered by its key, so that a later start need not look up each row.
@@ -37,6 +37,8 @@ class CachedReference:
     Args:
         engine: The run's engine.
         source: The reference model, or None for the engine's own model as it is before training.
+        pack: Gives the model another head than the objective's, whose values for each label are then stored.
+        variant: What that head computes, which becomes part of the table's name.
 
     Attributes:
         table: The cache file. It exists after the first `fill`, and so does `fingerprint`.
@@ -46,8 +48,15 @@ class CachedReference:
     table: ReferenceTable
     fingerprint: Fingerprint
 
-    def __init__(self, engine: Engine, source: ModelSource | None) -> None:
-        self.engine, self.source = engine, source
+    def __init__(
+        self,
+        engine: Engine,
+        source: ModelSource | None,
+        pack: Callable[[Any], PackedModel] | None = None,
+        variant: str = "",
+    ) -> None:
+        self.engine, self.source, self.variant = engine, source, variant
+        self.pack = pack or engine.workload.pack
 
     def logprobs(self, batch: Batch) -> Tensor:
         return self.table.lookup(batch.sequences)
@@ -68,7 +77,7 @@ class CachedReference:
             precision = self.engine.runtime.precision
             # Release 0.1.0 ran experts in fp32 in any precision, so its scores of such a model are rounded otherwise.
             suffix = "-experts" if model.has_experts and precision != "fp32" else ""
-            self.table = ReferenceTable(self._identity(model), precision + suffix)
+            self.table = ReferenceTable(self._identity(model), precision + suffix + self.variant)
         started, scored = time.perf_counter(), 0
         is_remembered = bool(key) and row_count > MAX_ROWS_CHECKED
         rows = min(distributed.gather(self.table.filled(key) if is_remembered else 0))
@@ -96,7 +105,7 @@ class CachedReference:
         """Return the model's hash. If the user's code builds it or runs in it, that code and its outputs count too."""
         setup = self.engine.setup
         builders = [self.source] if self.source is not None else [setup.source, setup.build_model]
-        code = self.fingerprint.code | describe_code(*builders, self.engine.workload.pack)
+        code = self.fingerprint.code | describe_code(*builders, self.pack)
         if not code and (self.source is not None or setup.is_as_configured):
             return self.fingerprint.whole
         parts = [self.fingerprint.whole, sorted(code.items()), take_probe(self.engine, model)]
@@ -104,7 +113,7 @@ class CachedReference:
 
     def _load(self) -> LoadedModel:
         if self.source is not None:
-            return self.engine.setup.load_frozen(self.source, self.engine.workload.pack)
+            return self.engine.setup.load_frozen(self.source, self.pack)
         if not self.engine.has_initial_weights:
             raise TrainingError("rows need reference scores, but the model has been trained. Build a new trainer.")
         return self.engine.load()

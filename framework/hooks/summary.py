@@ -33,7 +33,8 @@ class SummaryHook(Hook):
         if trainer.folder.output_best.is_dir() and any(read_log(trainer.log.path, mode="best")):
             say(f"the best one is in {trainer.folder.output_best}")
         say("next:")
-        say(f"  espalier infer {_shell_argument(trainer.folder.output)}")
+        rows_argument = " --input FILE" if trainer.source.task in ("reward", "text-ranking") else ""
+        say(f"  espalier infer {_shell_argument(trainer.folder.output)}{rows_argument}")
         say(f"  espalier report {_shell_argument(trainer.folder.path)}")
 
 

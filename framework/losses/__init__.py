@@ -2,11 +2,13 @@
 
 from framework.compat import add_released_names
 from framework.losses.base import LOSSES, AnswerScores, Loss, LossOutput, Totals
+from framework.losses.distillation import Jsd
 from framework.losses.dpo import MarginLoss, Sigmoid
 from framework.losses.embedding import EmbeddingLoss, InfoNce, PairedLoss
 from framework.losses.likelihood import CrossEntropy, LikelihoodLoss
 from framework.losses.policy import PolicyLoss, PolicyScores, PolicyTotals
 from framework.losses.preference import Pairs, PreferenceLoss
+from framework.losses.ranking import RankingLoss, RankingScores, RewardLoss, RewardScores
 from framework.losses.section import build_loss, check_loss
 from framework.losses.unpaired import UnpairedLoss, UnpairedTotals
 
@@ -16,6 +18,7 @@ __all__ = [
     "CrossEntropy",
     "EmbeddingLoss",
     "InfoNce",
+    "Jsd",
     "LikelihoodLoss",
     "Loss",
     "LossOutput",
@@ -26,6 +29,10 @@ __all__ = [
     "PolicyScores",
     "PolicyTotals",
     "PreferenceLoss",
+    "RankingLoss",
+    "RankingScores",
+    "RewardLoss",
+    "RewardScores",
     "Sigmoid",
     "Totals",
     "UnpairedLoss",

@@ -3,6 +3,7 @@
 from framework.metrics.base import METRICS, Metric
 from framework.metrics.embedding import AtSizes, Contrast, Correlation, Retrieval
 from framework.metrics.likelihood import AverageLoss, Perplexity
+from framework.metrics.ranking import Ranking
 from framework.metrics.reward import MeanReward
 from framework.metrics.text import TextGeneration
 
@@ -15,6 +16,7 @@ __all__ = [
     "MeanReward",
     "Metric",
     "Perplexity",
+    "Ranking",
     "Retrieval",
     "TextGeneration",
 ]

@@ -45,3 +45,17 @@ class Perplexity(AverageLoss):
         # The cap keeps `exp` from raising OverflowError for a model that has diverged.
         nll = min(self.total / self.tokens, math.log(sys.float_info.max))
         return {"ppl": math.exp(nll)}
+
+
+@METRICS.register_module(module_name="divergence")
+class MeanDivergence(AverageLoss):
+    """Reports as `loss` the divergence from the teacher per token."""
+
+    names = ("loss",)
+    reads = "divergences"
+
+    def add(self, outputs: Mapping[str, Any], inputs: Any) -> None:
+        super().add({"logps": -outputs["divergences"], "lengths": outputs["lengths"]}, inputs)
+
+    def evaluate(self) -> dict[str, float]:
+        return {"loss": self.total / self.tokens}

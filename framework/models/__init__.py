@@ -9,8 +9,10 @@ from framework.models.forward.heads import Head, ModelOutput
 from framework.models.forward.packed import PackedModel
 from framework.models.forward.probe import build_scorer, choose_packing
 from framework.models.forward.scorer import LabelScorer
+from framework.models.loading.classifier_source import ClassifierSource
 from framework.models.loading.embedding_source import EmbeddingSource
 from framework.models.loading.fingerprint import Fingerprint, fingerprint
+from framework.models.loading.reranker_source import RerankerSource
 from framework.models.loading.source import MODELS, CausalLMSource, ModelSource, model_source
 from framework.models.lora import base_model_of
 from framework.models.reference_table import ReferenceTable
@@ -18,6 +20,7 @@ from framework.models.reference_table import ReferenceTable
 __all__ = [
     "MODELS",
     "CausalLMSource",
+    "ClassifierSource",
     "Embedder",
     "EmbeddingSource",
     "Fingerprint",
@@ -29,6 +32,7 @@ __all__ = [
     "ModelSource",
     "PackedModel",
     "ReferenceTable",
+    "RerankerSource",
     "base_model_of",
     "build_scorer",
     "choose_packing",

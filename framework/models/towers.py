@@ -60,6 +60,7 @@ def freeze_towers(model: Any) -> None:
     if _NAMES in vars(model):
         return
     language = {model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()}
+    language.add(getattr(model, "score", None))  # A classifier has this in place of the output layer.
     vars(model)[_NAMES] = list(_parts_outside(model, language))
     vars(model)[_RENAMES] = _find_text_class_renames(model)
     for name in tower_names(model):

@@ -15,14 +15,14 @@ from framework.core.errors import ConfigError, DataError
 from framework.core.runtime.device import Runtime, upload
 from framework.data import Batch, Encoder, Example, RowEncoder, RowParser, Rows, TokenizedSet
 from framework.data.run_data import RunData
-from framework.engine import Engine, GenerationSettings, ReferenceScores, Step
+from framework.engine import CachedReference, Engine, GenerationSettings, ReferenceScores, Step
 from framework.engine.live_reference import LiveReference
 from framework.engine.model_setup import ModelSetup
 from framework.hooks import Hook
 from framework.losses import AnswerScores, Loss, LossOutput, Totals, build_loss
 from framework.losses.base import checked_share
 from framework.metrics import METRICS, Metric
-from framework.models import Generator, ModelOutput, ModelSource, PackedModel, build_scorer
+from framework.models import Fingerprint, Generator, ModelOutput, ModelSource, PackedModel, build_scorer, model_source
 from framework.models.end_token import cannot_learn_token
 from framework.models.forward.probe import require_backward
 from framework.models.lora import has_adapter
@@ -73,15 +73,19 @@ class Objective:
     """The training metrics that the progress bar shows."""
     detail_metrics: ClassVar[str | None] = None
     """A regular expression for the metrics that are logged, but left out of the terminal."""
+    marks: ClassVar[str] = "trained"
+    """What `espalier preview` says of the tokens that `TokenSequence.trained` marks."""
     own_keys: ClassVar[tuple[str, ...]] = ()
     """Which of the config's keys for some trainers only, such as `train.rollout`, it takes."""
-    samples_rows: ClassVar[bool] = False
+    samples_rows: bool = False
     """Whether `prepare_step` makes the rows that are trained. A loss's reference is then `live_reference`."""
 
     criterion: Loss
     data: RunData
     reference: ReferenceScores | None = None
     live_reference: LiveReference | None = None
+    other_model: Fingerprint | None = None
+    """The hash of a reference or a teacher that stays loaded, for the run's identity."""
 
     def __init__(self, cfg: RunConfig, source: ModelSource, runtime: Runtime) -> None:
         self.cfg, self.source, self.runtime = cfg, source, runtime
@@ -198,6 +202,27 @@ class Objective:
     def build_loss(self) -> Loss:
         return build_loss(self.cfg.train.loss)
 
+    def cached_reference(self, engine: Engine) -> CachedReference | None:
+        """Return what scores the run's rows before training, if anything does. It becomes `reference`."""
+        if not self.criterion.uses_reference or self.samples_rows:
+            return None
+        return CachedReference(engine, self.other_source("ref_model"))
+
+    def other_source(self, key: str) -> ModelSource | None:
+        """Return the model of the config's section `key`, if it has that, after checking that it can read the rows."""
+        if self.cfg[key] is None:
+            return None
+        source = model_source(self.cfg[key], key)
+        vocabulary = source.load_tokenizer().get_vocab()
+        for token, token_id in self.data.tokenizer.get_vocab().items():
+            if vocabulary.get(token) != token_id:
+                raise ConfigError(
+                    f"{key}.name_or_path: its tokenizer differs from the model's, as for the token {token!r}. "
+                    "Use one with the same vocabulary."
+                )
+        self.data.check_model(source)
+        return source
+
     def reference_row(self, example: Example) -> Example:
         """Return `example` with every answer that the reference model must score for it."""
         return example
@@ -264,6 +289,11 @@ class Objective:
             return {self.values_key: output.values, **output.extras}
         scores = self.scores(output.values, batch)
         outputs = {"logps": scores.logps, "lengths": scores.lengths, "token_logps": scores.token_logps, **output.extras}
+        return outputs | self.generated_outputs(batch, engine)
+
+    def generated_outputs(self, batch: Batch, engine: Engine) -> dict[str, Any]:
+        """Return `preds` and `tgts`, if evaluation generates and any row has a target."""
+        outputs, max_tokens = {}, self.eval_max_tokens(engine)
         last_turns = [example.answers[0][-1] for example in batch.examples if example.has_target]
         if self.cfg.evaluation.generation is not None and last_turns:
             prompts = [turn.input_ids[: turn.last_answer] for turn in last_turns]

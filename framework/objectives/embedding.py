@@ -33,6 +33,7 @@ class EmbeddingObjective(Objective):
     defaults = Defaults(
         loss="infonce", lr=2e-5, lora_lr=2e-4, metrics=("infonce",), global_batch_size=64, model="embedding"
     )
+    marks = "pooled"
     unit_size = "length"
     metric_input = values_key = "embeddings"
     detail_metrics = r"_(euclidean|manhattan|dot_product)|\bdim\d+/(?!margin|ndcg|spearman_cosine)"

@@ -28,13 +28,10 @@ from framework.models.forward.sampling import Request, Sample
 from framework.objectives.base import Defaults, Objective
 from framework.objectives.policy_step import policy_step
 from framework.rewards import Reward, RewardScorer, Scores, check_rewards, required_columns
-from framework.rollouts import Episode, EpisodeRunner, Toolbox
+from framework.rollouts import EVALUATION_STEP, Episode, EpisodeRunner, Toolbox
 from framework.rollouts.hooks import HandOverHook, RolloutLogHook
 from framework.rollouts.records import as_completion, episode_values, rollout_lines, step_metrics
 from framework.rollouts.vllm import VllmClient
-
-# It takes the step's place in the seed, so that every evaluation has the same draws, which no step has.
-_EVALUATION = 2**32 - 1
 
 
 class GrpoObjective(Objective):
@@ -132,6 +129,10 @@ class GrpoObjective(Objective):
         # A template may write an earlier turn otherwise than it was drawn, and the tree then holds both.
         return self.longest_sequence() + (self.settings.max_new_tokens if self.settings.tools else 0)
 
+    def default_max_tokens(self) -> int:
+        """A CPU is as fast on a few completions as on many, and a long prompt may exceed this size anyway."""
+        return 384 if self.runtime.device.type == "cpu" else super().default_max_tokens()
+
     def reserved_bytes(self, setup: ModelSetup) -> int:
         reserved = sum(one.resident_bytes() for one in self.scorer.functions.values() if isinstance(one, Reward))
         separate = self.cfg.ref_model and model_source(self.cfg.ref_model, "ref_model")
@@ -202,7 +203,7 @@ class GrpoObjective(Objective):
     def eval_outputs(self, batch: Batch, engine: Engine) -> dict[str, Any]:
         """Return `rewards`, which has a value for each completion by name, and each row's first completion."""
         count = self.settings.num_generations_eval
-        episodes = self._sample(batch.examples, count, _EVALUATION, engine)
+        episodes = self._sample(batch.examples, count, EVALUATION_STEP, engine)
         return {
             "rewards": episode_values(episodes, self._score(episodes, engine), bool(self.settings.tools)),
             "preds": [episode.messages[-1]["content"] for episode in episodes[::count]],

@@ -1,9 +1,10 @@
 """Supervised fine-tuning."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 from framework.core.errors import DataError
-from framework.losses import LikelihoodLoss
+from framework.losses import LikelihoodLoss, Loss
 from framework.objectives.base import Defaults, Objective
 
 
@@ -11,7 +12,7 @@ class SftObjective(Objective):
     """Raises the likelihood of every assistant turn, or of a whole document."""
 
     layouts = "sft"
-    loss_family = LikelihoodLoss
+    loss_family: ClassVar[type[Loss]] = LikelihoodLoss
     defaults = Defaults(loss="cross-entropy", lr=2e-5, lora_lr=2e-4, metrics=("ppl",))
 
     def check_training_data(self) -> None:

@@ -138,14 +138,16 @@ class _GradientInForward(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients, direction = ctx.gradients, ctx.direction
         del ctx.gradients  # They are scaled in place, so they can be used only once.
-        factor = upstream.sum() / direction.sum().clamp(min=torch.finfo().tiny)
-        # A wrong `direction` must not train silently. Raising would need a device sync, so the gradients become NaN.
-        is_multiple = ((upstream - factor * direction).abs() <= 1e-3 * upstream.abs()).all()
-        factor = torch.where(is_multiple, factor, torch.nan)
-        for gradient in gradients:
-            if gradient is not None:
-                gradient.mul_(factor)
-        return *gradients, None, None, None
+        return *scaled_to(gradients, direction, upstream), None, None, None
+
+
+def scaled_to(gradients: tuple[Tensor | None, ...], direction: Tensor, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    """Turn gradients that were computed for `direction`, in place, into those for `upstream`, a multiple of it."""
+    factor = upstream.sum() / direction.sum().clamp(min=torch.finfo().tiny)
+    # A wrong `direction` must not train silently. Raising would need a device sync, so the gradients become NaN.
+    is_multiple = ((upstream - factor * direction).abs() <= 1e-3 * upstream.abs()).all()
+    factor = torch.where(is_multiple, factor, torch.nan)
+    return tuple(None if gradient is None else gradient.mul_(factor) for gradient in gradients)
 
 
 @functools.cache

@@ -3,14 +3,17 @@
 from framework.pipelines.base import PIPELINES, Pipeline
 from framework.pipelines.builder import pipeline, register_with_modelscope
 from framework.pipelines.embedding import SentenceEmbeddingPipeline
+from framework.pipelines.scoring import RewardPipeline, TextRankingPipeline
 from framework.pipelines.text import ChatPipeline, TextGenerationPipeline
 
 __all__ = [
     "PIPELINES",
     "ChatPipeline",
     "Pipeline",
+    "RewardPipeline",
     "SentenceEmbeddingPipeline",
     "TextGenerationPipeline",
+    "TextRankingPipeline",
     "pipeline",
     "register_with_modelscope",
 ]

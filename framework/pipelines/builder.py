@@ -5,7 +5,7 @@ from typing import Any
 
 from framework.core.config.schema import Hub
 from framework.core.errors import UserError, suggest
-from framework.models import EmbeddingSource
+from framework.models import ClassifierSource, EmbeddingSource
 from framework.models.export.manifest import PIPELINE, read_manifest
 from framework.models.loading.sentence_folder import MODULES_FILE
 from framework.models.towers import is_multimodal
@@ -18,7 +18,7 @@ def pipeline(task: str | None = None, model: Any = None, pipeline_name: str = PI
     """Load a model for inference.
 
     Args:
-        task: `text-generation`, `chat` or `sentence-embedding`. By default it is detected from the model.
+        task: `text-generation`, `chat`, `sentence-embedding`, `text-ranking` or `reward`. By default, the model's own.
         model: A model's folder, an adapter's folder or a hub id.
         pipeline_name: The name of the pipeline in the task's group of `PIPELINES`.
         **arguments: The other arguments of `Pipeline`, such as `device`, and default options for its calls.
@@ -63,6 +63,9 @@ def detect_task(
     source = EmbeddingSource(name, revision=model_revision, hub=hub, trust_remote_code=trust_remote_code)
     with source.loading():
         task = read_manifest(source.own_file).get("task")
+        classifier = ClassifierSource(name, model_revision, hub, trust_remote_code)
+        if task is None and classifier.is_trained and classifier.config.num_labels == 1:
+            task = "reward" if classifier.is_decoder else "text-ranking"
         if task is None:
             embeds = source.find_file(MODULES_FILE) or not (
                 trust_remote_code or source.is_decoder or is_multimodal(source.config)

@@ -1,6 +1,6 @@
 """The pipeline that embeds texts, without padding where the model allows it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -97,11 +97,16 @@ class SentenceEmbeddingPipeline(Pipeline):
     def _embed(self, examples: list[Example], batch_size: int) -> torch.Tensor:
         """Return the vectors on the CPU, in the order of `examples`, with shape `[examples, dimensions]`."""
         max_tokens = 4 * self.runtime.default_max_tokens  # No activations are kept, so more fit than in training.
-        batches = []
-        for start in range(0, len(examples), batch_size):
-            batches += self.packed.cut(examples[start : start + batch_size], max_tokens)
-        order = torch.cat(self.packed.places(examples, batches)).argsort().cpu()
-        return torch.cat([self.packed(batch).cpu() for batch in batches])[order]
+        starts = range(0, len(examples), batch_size)
+        return torch.cat([self.packed.run(examples[start : start + batch_size], max_tokens) for start in starts])
+
+    def unit_vectors(self, texts: Sequence[str], are_queries: bool) -> torch.Tensor:
+        """Return the vectors of queries or of documents, scaled to unit length."""
+        form = self.source.text_format
+        examples = self._field_examples(
+            {"text": texts}, "text", form.query_prompt if are_queries else form.document_prompt
+        )
+        return F.normalize(self._embed(examples, len(examples)).float(), dim=1)
 
     def _field_examples(self, fields: Mapping[str, Any], name: str, prompt: str | None) -> list[Example]:
         texts = fields.get(name) or []

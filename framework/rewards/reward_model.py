@@ -3,18 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
+import numpy as np
 
 from framework.core.config.checker import Name
 from framework.core.config.schema import Hub
 from framework.core.runtime.device import Runtime
-from framework.models import ModelSource
+from framework.data import Dialogue, Example, TokenSequence
+from framework.data.tokens.reward_encoder import RewardEncoder
+from framework.engine import LoadPlan, load_model
+from framework.models import ClassifierSource
 from framework.rewards.base import REWARDS, Reward
-
-
-class _Classifier(ModelSource):
-    auto_class = "AutoModelForSequenceClassification"
-    key = "train.rewards"
 
 
 @REWARDS.register_module(module_name="reward-model")
@@ -30,38 +28,37 @@ class RewardModel(Reward):
     def __init__(
         self, name_or_path: Name, revision: Name | None = None, hub: Hub = "auto", trust_remote_code: bool = False
     ) -> None:
-        self.source = _Classifier(name_or_path, revision, hub, trust_remote_code)
-        config = self.source.config
-        is_classifier = self.source.adapter or any("Classification" in name for name in config.architectures or ())
-        if not is_classifier or config.num_labels != 1:
+        self.source = ClassifierSource(name_or_path, revision, hub, trust_remote_code)
+        self.source.key = "train.rewards"
+        if not self.source.is_trained or self.source.config.num_labels != 1:
             raise ValueError(f"'{name_or_path}' is no sequence classifier with one label. Name a reward model.")
 
     def resident_bytes(self) -> int:
         return sum(parameter.nbytes for parameter in self.source.meta_model.parameters())
 
     def load(self, runtime: Runtime) -> None:
-        self.source.download_once_per_machine()
-        self.runtime, self.tokenizer = runtime, self.source.load_tokenizer()
-        self.model = self.source.load_model().to(runtime.device).eval().requires_grad_(False)
+        source, self.runtime = self.source, runtime
+        self.tokenizer = source.load_tokenizer()
+        self.encoder = RewardEncoder(self.tokenizer, source.manifest.get("chat_template_kwargs"))
+        longest = source.positions or 2**31
+        self.packed = load_model(source, LoadPlan(runtime, lambda model: source.packed(model, runtime, longest))).packed
 
-    @torch.no_grad()
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Any]) -> list[float]:
-        scores = []
-        with self.runtime.autocast():
-            for ids in map(self._tokens, prompts, completions):  # Alone, each is free of padding.
-                scores.append(self.model(torch.tensor([ids], device=self.runtime.device)).logits[0, 0])
-        return torch.stack(scores).tolist()
+        rows = [Example(1, "", [[sequence]]) for sequence in map(self._sequence, prompts, completions)]
+        return self.packed.run(rows, self.runtime.default_max_tokens).tolist()
 
-    def _tokens(self, prompt: Any, completion: Any) -> list[int]:
+    def _sequence(self, prompt: Any, completion: Any) -> TokenSequence:
         if isinstance(prompt, str):
             prompt, completion = [{"role": "user", "content": prompt}], [{"role": "assistant", "content": completion}]
-        if self.tokenizer.chat_template:
-            ids = self.tokenizer.apply_chat_template([*prompt, *completion], return_dict=False)
+        if self.tokenizer.chat_template or self.source.is_decoder:
+            ids = self.encoder.tokens(Dialogue([*prompt, *completion], from_text=not self.tokenizer.chat_template))
+            types = np.zeros(len(ids))
         else:
-            question, answer = ("\n".join(one["content"] for one in messages) for messages in (prompt, completion))
-            ids = self.tokenizer(question, answer)["input_ids"]
+            encoded = self.tokenizer(*(["\n".join(one["content"] for one in part)] for part in (prompt, completion)))
+            ids = np.array(encoded["input_ids"][0], np.int32)
+            types = np.array(encoded.get("token_type_ids", [[0] * len(ids)])[0])
         if self.source.positions and len(ids) > self.source.positions:
             raise ValueError(
                 f"{len(ids):,} tokens are more than the reward model's {self.source.positions:,} positions"
             )
-        return ids
+        return TokenSequence(ids, types == 1)

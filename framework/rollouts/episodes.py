@@ -18,6 +18,8 @@ from framework.ops.tree import Tokens
 from framework.rollouts.tools import KEY, Toolbox
 
 SampleAll = Callable[[Sequence[Request]], list[Sample]]
+EVALUATION_STEP = 2**32 - 1
+"""It takes the step's place in a seed, so that every evaluation has the same draws, which no step has."""
 _MOST_CHARACTERS_PER_TOKEN = 64
 
 

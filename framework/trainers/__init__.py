@@ -5,12 +5,23 @@ from framework.trainers.builder import TRAINERS, build_trainer
 from framework.trainers.checkpoint_export import export_checkpoint
 from framework.trainers.checkpointer import Checkpointer
 from framework.trainers.evaluator import Evaluator
-from framework.trainers.named import DpoTrainer, EmbeddingTrainer, Gpt3Trainer, GrpoTrainer, KtoTrainer, SftTrainer
+from framework.trainers.named import (
+    DistillTrainer,
+    DpoTrainer,
+    EmbeddingTrainer,
+    Gpt3Trainer,
+    GrpoTrainer,
+    KtoTrainer,
+    RerankerTrainer,
+    RewardTrainer,
+    SftTrainer,
+)
 from framework.trainers.trainer import EpochBasedTrainer
 
 __all__ = [
     "TRAINERS",
     "Checkpointer",
+    "DistillTrainer",
     "DpoTrainer",
     "EmbeddingTrainer",
     "EpochBasedTrainer",
@@ -18,6 +29,8 @@ __all__ = [
     "Gpt3Trainer",
     "GrpoTrainer",
     "KtoTrainer",
+    "RerankerTrainer",
+    "RewardTrainer",
     "SftTrainer",
     "build_trainer",
     "export_checkpoint",

@@ -6,6 +6,7 @@ from framework.core.config import Config
 from framework.core.console import warn
 from framework.core.errors import suggest
 from framework.data import Encoder
+from framework.models import ClassifierSource
 from framework.objectives import Objective
 
 _MARKER = re.compile(r"<\|[^<>|\s]+\|>|<｜[^<>]+｜>|<(?:start|end)_of_\w+>")  # noqa: RUF001
@@ -47,11 +48,15 @@ def _warn_of_unused_evaluation(objective: Objective) -> None:
 
 def _warn_of_dropped_head(objective: Objective) -> None:
     source = objective.source
-    if source.loaded is None and (heads := list(filter(_TASK_HEAD.search, source.config.architectures or []))):
+    if (
+        source.loaded is None
+        and not isinstance(source, ClassifierSource)
+        and (heads := list(filter(_TASK_HEAD.search, source.config.architectures or [])))
+    ):
         warn(
             f"model.name_or_path: '{source.name}' is a {heads[0]}, as a cross-encoder or a reward model is. "
             f"{objective.cfg.train.type} drops its head, so the export will not give its scores. If you need them, "
-            "train it with a tool for that kind of model."
+            "use reward-trainer or reranker-trainer."
         )
 
 

@@ -69,9 +69,8 @@ class ExportCheck:
         return f"its outputs differ from the trained model's by {distance:.3g}, and rounding explains {limit:.3g}"
 
     def _outputs(self, folder: Path) -> list[float] | None:
-        is_embedder = self.source.auto_class == "AutoModel"
         section = {"name_or_path": str(folder), "trust_remote_code": self.source.trust_remote_code}
-        source = model_source({"type": "embedding" if is_embedder else "causal-lm", **section})
+        source = model_source({"type": self.source.export_type, **section})
         if source.adapter is not None and self.source.is_located:
             source.base_location = self.source.base_location
         if _unmapped_bytes(source.meta_model) > free_host_memory():
@@ -84,7 +83,7 @@ class ExportCheck:
         enable_tree_recurrence(model)  # Only then can it be kept from an installed kernel, which needs a GPU.
         with torch.no_grad(), plain_recurrent_kernels():
             packed = source.plain_packed(model, pick_runtime("cpu", "fp32"))
-            return probe_values(packed(Batch([probe_row(self.probe["input_ids"], is_embedder)])))
+            return probe_values(packed(Batch([probe_row(self.probe["input_ids"], packed.head)])))
 
 
 def export_checked(target: Path, scratch: Path, write: Callable[[Path], None], check: ExportCheck | None) -> None:

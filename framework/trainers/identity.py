@@ -78,9 +78,9 @@ class RunIdentity:
         self.details["tokenizer"] = vocabulary_hash(self.objective.data.tokenizer)
 
     def add_models(self, reference: Fingerprint | None) -> None:
-        """Add the loaded model, and any separate `reference`."""
+        """Add the loaded model, and any separate `reference` or teacher."""
         own, model = self.engine.fingerprint, self.engine.setup.model
-        for key, fingerprint in (("ref_model", reference), ("model", own)):
+        for key, fingerprint in (("teacher" if self.cfg.teacher else "ref_model", reference), ("model", own)):
             if fingerprint is not None:
                 self.contents[f"{key}.name_or_path"] = fingerprint.weights
                 self.details[f"{key}.config"] = fingerprint.settings
@@ -125,7 +125,7 @@ class RunIdentity:
         """Return how the loaded model's config and adapter differ from those of the `saved` identity."""
         before, now = saved.get("identity", {}), self.details
         lines: list[str] = []
-        for key in ("model.config", "ref_model.config"):
+        for key in ("model.config", "ref_model.config", "teacher.config"):
             if key in before and key in now:
                 lines += (f"{key}.{line}" for line in differences(before[key], now[key]))
         # An adapter of the config's is compared there, where peft's own names for its layers do not matter.

@@ -2,11 +2,14 @@
 
 from framework.core.capabilities import Capability, declares
 from framework.objectives import (
+    DistillObjective,
     DpoObjective,
     EmbeddingObjective,
     Gpt3Objective,
     GrpoObjective,
     KtoObjective,
+    RerankerObjective,
+    RewardObjective,
     SftObjective,
 )
 from framework.trainers.builder import TRAINERS
@@ -57,3 +60,25 @@ class GrpoTrainer(EpochBasedTrainer):
     """Online RL: samples completions for each prompt, and makes those with a higher reward likelier."""
 
     objective_class = GrpoObjective
+
+
+@TRAINERS.register_module(module_name="distill-trainer")
+@declares(Capability.CACHEABLE)
+class DistillTrainer(EpochBasedTrainer):
+    """Teaches a student the next-token distributions of a teacher."""
+
+    objective_class = DistillObjective
+
+
+@TRAINERS.register_module(module_name="reward-trainer")
+class RewardTrainer(EpochBasedTrainer):
+    """Trains a reward model on pairs of a chosen and a rejected answer."""
+
+    objective_class = RewardObjective
+
+
+@TRAINERS.register_module(module_name="reranker-trainer")
+class RerankerTrainer(EpochBasedTrainer):
+    """Trains a cross-encoder, or a decoder that answers yes or no, to rank a query's documents."""
+
+    objective_class = RerankerObjective

@@ -6,11 +6,11 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from framework.core.errors import ConfigError, TrainingError
+from framework.core.errors import TrainingError
 from framework.data import Example, Sampler
-from framework.engine import CachedReference, Engine
+from framework.engine import Engine
 from framework.engine.live_reference import LiveReference
-from framework.models import Fingerprint, ModelSource, model_source
+from framework.models import Fingerprint
 from framework.objectives import Objective
 from framework.trainers.evaluator import Evaluator
 
@@ -26,16 +26,14 @@ class ReferencePass:
 
     def __init__(self, objective: Objective, engine: Engine, is_cacheable: bool) -> None:
         self.objective, self.is_cacheable = objective, is_cacheable
-        self.reference: CachedReference | None = None
-        self.engine = engine
-        if objective.criterion.uses_reference and not objective.samples_rows:
-            self.reference = objective.reference = CachedReference(engine, self._separate_source())
+        self.engine, self.reference = engine, objective.cached_reference(engine)
+        objective.reference = self.reference
 
     @property
     def separate_model(self) -> Fingerprint | None:
-        """The fingerprint of `ref_model`, after a pass, or None if the config has no such section."""
-        if self.objective.live_reference is not None:
-            return self.objective.live_reference.fingerprint
+        """The fingerprint of `ref_model` or `teacher`, once that has been loaded, or None if there is neither."""
+        if self.objective.other_model is not None:
+            return self.objective.other_model
         return self.reference.fingerprint if self.reference and self.reference.source else None
 
     def score(self, batches: Iterable[list[Example]], row_count: int = 0, key: str = "") -> dict[str, Any] | None:
@@ -54,7 +52,8 @@ class ReferencePass:
                 raise TrainingError(
                     "the reference is the model as it starts, which has been changed. Build a new trainer."
                 )
-            objective.live_reference = LiveReference(self.engine, self._separate_source())
+            objective.live_reference = LiveReference(self.engine, objective.other_source("ref_model"))
+            objective.other_model = objective.live_reference.fingerprint
         if self.reference is None:
             return None
         batches = itertools.chain(sampler.batches(start, stop), evaluator.batches())
@@ -70,17 +69,3 @@ class ReferencePass:
         contents = [data_set.fingerprint() for data_set in data.sets]
         order = [train[key] for key in ("type", "seed", "loss", "dataloader", "train_iters_per_epoch")]
         return json.dumps([contents, order, data.longest_allowed, start, stop])
-
-    def _separate_source(self) -> ModelSource | None:
-        if self.objective.cfg.ref_model is None:
-            return None
-        source, data = model_source(self.objective.cfg.ref_model, "ref_model"), self.objective.data
-        vocabulary = source.load_tokenizer().get_vocab()
-        for token, token_id in data.tokenizer.get_vocab().items():
-            if vocabulary.get(token) != token_id:
-                raise ConfigError(
-                    f"ref_model.name_or_path: its tokenizer differs from the model's, as for the token {token!r}. "
-                    "Use a reference with the same vocabulary."
-                )
-        data.check_model(source)
-        return source

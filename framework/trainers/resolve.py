@@ -26,7 +26,10 @@ from framework.parallel.section import check_parallel, strategy_traits
 from framework.trainers.cautions import warn_of_unlikely_settings
 
 _REGISTRIES = {registry.name: registry for registry in (HOOKS, LR_SCHEDULERS, METRICS, MODELS, OPTIMIZERS, PARALLEL)}
-_KEYS_OF_SOME_TRAINERS = {"train.rewards": "grpo-trainer", "train.rollout": "grpo-trainer"}
+_KEYS_OF_SOME_TRAINERS = {
+    **dict.fromkeys(("train.rewards", "train.rollout"), "grpo-trainer"),
+    **dict.fromkeys(("teacher", "train.on_policy", "train.teacher_top_k"), "distill-trainer"),
+}
 
 
 def resolve_arguments(
@@ -71,7 +74,7 @@ def resolve_config(
     source = _check_models(checker, cfg, objective.defaults.model, model, given.safe_get("model.lora") or {})
     _check_loss(checker, cfg, objective)
     for key, trainers in _KEYS_OF_SOME_TRAINERS.items():
-        if given.safe_get(key) is not None and key not in objective.own_keys:
+        if given.safe_get(key) and key not in objective.own_keys:
             checker.add(key, f"{train['type']} does not use it. Remove it, or set train.type to {trainers}.")
     objective.check_config(checker, cfg)
     _check_columns(checker, cfg["dataset"]["columns"], objective.field_names(cfg))
@@ -95,14 +98,15 @@ def resolve_config(
 
 
 def _check_models(checker: Checker, cfg: Section, model_type: str, model: Any, lora: Section) -> ModelSource | None:
-    """Check `model` and `ref_model`, and return the source of the trained model if nothing is wrong with it."""
+    """Check the sections of all models, and return the source of the trained model if nothing is wrong with it."""
     sources = {}
-    for key in ("model", "ref_model"):
+    for key in ("model", "ref_model", "teacher"):
         if cfg[key] is None or not checker.is_valid(key):
             continue
         with checker.at(key):
             source = sources[key] = model_source(cfg[key], key, model if key == "model" else None)
-            if source.auto_class != MODELS.get(model_type).auto_class:
+            expected = MODELS.get(model_type)
+            if not isinstance(source, expected) and source.auto_class != expected.auto_class:
                 checker.add(f"{key}.type", f"{cfg['train']['type']} takes '{model_type}' models. Remove this key.")
             source.check()
             if key == "model" and source.adapter_lora is not None:
@@ -195,7 +199,7 @@ def _check_metrics(checker: Checker, cfg: Section, objective: type[Objective]) -
         if checker.is_valid(key):
             with checker.at(key):
                 metric = METRICS.build_from_cfg(section)
-                if getattr(metric, "reads", None) not in (None, objective.metric_input):
+                if getattr(metric, "reads", None) not in (None, objective.metric_input, objective.values_key):
                     checker.add(key, f"{section['type']!r} does not measure this trainer's models. Remove it.")
                 elif getattr(metric, "needs_text", False):
                     evaluation["generation"] = evaluation["generation"] or vars(Generation())

@@ -69,7 +69,7 @@ class WorkFolder:
     def protect_models(self, cfg: Config) -> None:
         """Refuse a run whose export would overwrite the model or the reference model that it reads."""
         outputs = self.output.resolve(), self.output_best.resolve()
-        for key in ("model", "ref_model"):
+        for key in ("model", "ref_model", "teacher"):
             if cfg[key] and any(map(Path(cfg[key].name_or_path).expanduser().resolve().is_relative_to, outputs)):
                 raise ConfigError(f"train.work_dir: this run's export would overwrite its {key}. Use another folder.")
 

@@ -17,6 +17,7 @@ def test_the_keys_that_may_change_are_the_released_ones_and_those_since():
         "dataset.val_split",
         "train.activation_offload",
         "train.resume_despite",
+        *(f"teacher.{key}" for key in ("name_or_path", "hub", "trust_remote_code")),
         *(f"train.rollout.{key}" for key in ("num_generations_eval", "timeout")),
         *(f"train.rollout.engine.{key}" for key in ("url", "timeout", "retries", "concurrency")),
     }

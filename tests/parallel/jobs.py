@@ -68,6 +68,12 @@ RECIPES = {
     "grpo_lora": ("grpo", "qwen3", {**_ONLINE, **_LORA, "train.loss.type": "rloo"}),
     "grpo_hybrid": ("grpo", "qwen3_5.published", _ONLINE),
     "grpo_idle": ("grpo", "llama", {**_ONLINE, "train.rewards": {"type": "regex", "pattern": "never this"}}),
+    "distill": ("distill", "llama", {"teacher": "wider", "train.on_policy": 0.5, "train.rollout.max_new_tokens": 4}),
+    "distill_top_k": ("distill", "qwen3", {**_LORA, "teacher": "wider", "train.teacher_top_k": 6}),
+    "reward": ("reward", "llama", {"train.loss.center_rewards_coefficient": 0.1}),
+    "reward_lora": ("reward", "gemma2_bf16", _LORA),
+    "cross_encoder": ("reranker", "bert.pairs", {"train.loss.type": "listwise"}),
+    "yes_no": ("reranker", "qwen3.pairs", {}),
     "weighted": ("sft", "llama", {}),
     "weighted_kto": ("kto", "llama", {}),
     "embedding": ("embedding", "qwen3", _MATRYOSHKA),
@@ -142,6 +148,10 @@ def model_folder(root, name):
         write_gpt3(folder)
         settings = json.loads((folder / "config.json").read_text())
         (folder / "config.json").write_text(json.dumps(settings | dict.fromkeys(DROPOUTS, 0)))
+    elif name.endswith(".pairs"):
+        sentences.save_for_pairs(folder, name.removesuffix(".pairs"))
+    elif name == "wider":
+        tiny.save(folder, seed=1, hidden_size=48, vocab_size=tiny.VOCABULARY + 19)
     elif name == "bert":
         sentences.save(folder)
     else:
@@ -162,12 +172,12 @@ def _weighted(row, number):
 
 def job(root, recipe, layout=None):
     kind, model, options = RECIPES[recipe]
-    if kind in ("embedding", "dropout-checking"):
-        rows = sentences.triples(14, None)
+    if kind in ("embedding", "dropout-checking", "reranker"):
+        rows = sentences.triples(14, 2 if kind == "reranker" else None)
     elif kind == "nlp-gpt3":
         rows = [{"src_txt": "the an " * (1 + i % 4), "tgt_txt": "is the " * (1 + i % 3)} for i in range(14)]
     else:
-        rows = ROWS.get(kind, ROWS["sft"])(14)
+        rows = ROWS.get(kind.replace("reward", "dpo"), ROWS["sft"])(14)
     if recipe.startswith("weighted"):
         rows = [_weighted(row, number) for number, row in enumerate(rows)]
     shared = {
@@ -188,6 +198,8 @@ def job(root, recipe, layout=None):
         shared["train.optimizer"] |= {"lr": 1e-3}
     if "ref_model.name_or_path" in options:
         options = options | {"ref_model.name_or_path": model_folder(root, "other")}
+    if "teacher" in options:
+        options = options | {"teacher": model_folder(root, options["teacher"])}
     extras = {"own_optimizer": recipe == "own_optimizer", "own_caches": recipe == "kto"}
     extras["machine_size"] = 2 if layout == "hybrid" else None
     if recipe == "buckets" and layout:

@@ -47,6 +47,32 @@ def save(folder, family="bert", **settings):
     return str(folder)
 
 
+def save_for_pairs(folder, family="bert"):
+    """A model to start a reranker from: an encoder whose tokenizer takes pairs, or a decoder that has yes and no."""
+    if family in DECODERS:
+        merges = [("y", "e"), ("ye", "s"), ("n", "o"), ("t", "h"), ("th", "e")]
+        return tiny.save(folder, family, tokens=tiny.tokenizer(merges=merges))
+    save(
+        folder,
+        family,
+        **{"modernbert": {"classifier_pooling": "mean"}, "distilbert": {"seq_classif_dropout": 0}}.get(family, {}),
+    )
+    tokenizer = tiny.tokenizer(template=None)
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single="<|im_start|> $A </s>",
+        pair="<|im_start|> $A </s> $B:1 </s>:1",
+        special_tokens=[("<|im_start|>", 3), ("</s>", 2)],
+    )
+    if family == "bert":
+        tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = [
+            "input_ids",
+            "token_type_ids",
+            "attention_mask",
+        ]
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
 def peer(folder, pooling="mean", layers=(), include_prompt=True, chat=False, **arguments):
     text = {"text": {"method": "forward", "method_output_name": "last_hidden_state"}}
     plain = {} if chat else {"modality_config": text, "module_output_name": "token_embeddings"}

@@ -22,7 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--column", metavar="NAME", help="the field of --input that holds the prompt or text")
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     parser.add_argument(
-        "--task", choices=["chat", "text-generation", "sentence-embedding"], help="default: the model's"
+        "--task",
+        choices=["chat", "text-generation", "sentence-embedding", "text-ranking", "reward"],
+        help="default: the model's",
     )
     parser.add_argument(
         "--batch-size", type=whole_number, default=64, help="rows of --input at a time (default %(default)s)"
@@ -39,8 +41,8 @@ def run(arguments: argparse.Namespace) -> None:
     from framework.core.config.plugins import import_plugins
 
     options = parse_overrides(arguments.options)
-    _check_files(arguments)
-    model = _resolve_model(arguments.model)
+    check_files(arguments)
+    model = resolve_model(arguments.model)
     import_plugins(arguments.plugins)
 
     from framework.cli.infer.conversation import converse
@@ -57,6 +59,8 @@ def run(arguments: argparse.Namespace) -> None:
     task = arguments.task or detect_task(model, prefers_chat=True, **source)
     if arguments.system is not None and task != "chat":
         raise UserError(f"--system: only a chat has a system message, and the task here is {task}. Remove it.")
+    if task in ("text-ranking", "reward") and not arguments.input:
+        raise UserError(f"--input: the task {task} scores the rows of a file. Name one.")
     pipe = pipeline(task, model, device=arguments.device, precision=arguments.precision, **source)
     pipe.defaults = options
     system_messages = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
@@ -66,19 +70,21 @@ def run(arguments: argparse.Namespace) -> None:
         converse(pipe, system_messages, arguments.prompt)
 
 
-def _check_files(arguments: argparse.Namespace) -> None:
+def check_files(arguments: argparse.Namespace) -> None:
+    """Raise a UserError unless the files to read exist, and the one to write can be made."""
     for name in ("output", "column"):
-        if getattr(arguments, name) and not arguments.input:
+        if getattr(arguments, name, None) and not arguments.input:
             raise UserError(f"--{name} belongs to --input. Name a file of rows there, or remove it.")
-    if arguments.input and not arguments.input.is_file():
-        raise UserError(f"--input: there is no file '{arguments.input}'. Check the path.")
+    for name in ("input", "corpus"):
+        if (path := getattr(arguments, name, None)) and not path.is_file():
+            raise UserError(f"--{name}: there is no file '{path}'. Check the path.")
     if arguments.output and arguments.output.exists():
         raise UserError(f"--output: '{arguments.output}' exists. Name another file, or remove it.")
     if arguments.output and not arguments.output.parent.is_dir():
         raise UserError(f"--output: there is no folder '{arguments.output.parent}'. Create it first.")
 
 
-def _resolve_model(name: str) -> str:
+def resolve_model(name: str) -> str:
     """Return the exported model of a work folder, and any other name as it is."""
     folder = Path(name).expanduser()
     if not (folder / "log.jsonl").is_file():

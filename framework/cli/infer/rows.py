@@ -11,14 +11,16 @@ from typing import Any
 from framework.core.errors import DataError, bullets
 from framework.core.files import writing
 from framework.core.progress import ProgressBar
-from framework.data import Row, RowError, read_rows
+from framework.data import Row, RowError, RowParser, read_rows
 from framework.data.layouts.dialogue import Message, read_text
 from framework.data.layouts.dialogue_layouts import CONTEXT_FIELDS, PROMPT_FIELDS, read_prompt
+from framework.data.layouts.values import first_filled
 from framework.data.readers.row import FieldNames
-from framework.pipelines import ChatPipeline, Pipeline, SentenceEmbeddingPipeline
+from framework.pipelines import ChatPipeline, Pipeline, RewardPipeline, SentenceEmbeddingPipeline, TextRankingPipeline
 
 _EMBEDDING_FIELDS = "source_sentence", "text", "query", "anchor", "sentence", "sentence1"
 _QUERY_FIELDS = "source_sentence", "query", "anchor"
+_DOCUMENT_FIELDS = "sentences_to_compare", "documents", "docs", "document", "passage"
 _VAGUE_FIELDS = *CONTEXT_FIELDS, "conversation", "contents"
 _CONTEXT_FIELDS = *CONTEXT_FIELDS, "sentences_to_compare"
 
@@ -66,6 +68,9 @@ def _preprocess_rows(
     pipe: Pipeline, system_messages: list[Message], file: Path, column: str | None
 ) -> Iterator[tuple[Row, Any]]:
     """Yield each row with its preprocessed input, or with the `RowError` that says why it cannot be run."""
+    if isinstance(pipe, RewardPipeline | TextRankingPipeline):
+        yield from _rows_to_score(pipe, file)
+        return
     embeds = isinstance(pipe, SentenceEmbeddingPipeline)
     input_fields = _EMBEDDING_FIELDS if embeds else PROMPT_FIELDS
     column_field = "text" if embeds else "prompt"  # The field that --column is read as.
@@ -86,6 +91,28 @@ def _preprocess_rows(
             else:
                 pipeline_input = _generation_input(pipe, system_messages, fields, name)
             yield row, pipe.preprocess(pipeline_input, pipe.defaults)
+        except RowError as error:
+            yield row, error
+
+
+def _rows_to_score(pipe: Pipeline, file: Path) -> Iterator[tuple[Row, Any]]:
+    """A reward model takes SFT's rows, and a reranker a query with its documents."""
+    parser = RowParser("sft")
+    names = parser.names if isinstance(pipe, RewardPipeline) else FieldNames((*_QUERY_FIELDS, *_DOCUMENT_FIELDS), {})
+    for row in read_rows(file, "", names):
+        try:
+            if row.problem or not isinstance(row.fields, Mapping):
+                raise RowError(row.problem or "it should be an object with named fields.")
+            if isinstance(pipe, RewardPipeline):
+                answers: Any = parser(row.fields)
+                one = {name: getattr(answers[0], name, None) for name in ("messages", "tools")}
+            else:
+                fields = names.renamed(row.fields)
+                query, documents = (
+                    fields.get(first_filled(fields, keys) or "") for keys in (_QUERY_FIELDS, _DOCUMENT_FIELDS)
+                )
+                one = {"source_sentence": query, "sentences_to_compare": documents}
+            yield row, pipe.preprocess(one, pipe.defaults)
         except RowError as error:
             yield row, error
 

@@ -13,7 +13,7 @@ from framework.core.config.fields import MAY_CHANGE_ON_RESUME
 from framework.core.config.signature import section_class
 
 _MAX_VALUE_LENGTH = 80
-_COMPONENTS = "model", "ref_model", "train.loss", "train.optimizer", "train.lr_scheduler"
+_COMPONENTS = "model", "ref_model", "teacher", "train.loss", "train.optimizer", "train.lr_scheduler"
 _SECTIONS_OF_COMPONENTS = "lora", "options"
 # What the releases that lacked these keys did.
 _VALUES_BEFORE_KEYS_EXISTED: dict[str, Any] = {

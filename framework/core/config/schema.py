@@ -281,7 +281,11 @@ class Train:
     rewards: list[Component] | Name | dict[str, Any] | None = None
     """The reward functions of `grpo-trainer`, each as a name or as `{type, weight, name, ...}`."""
     rollout: Rollout | None = None
-    """How `grpo-trainer` samples its completions."""
+    """How `grpo-trainer` and `distill-trainer` sample."""
+    on_policy: Share = 0.0
+    """The share of its rows that `distill-trainer` lets the student answer itself."""
+    teacher_top_k: Count | None = None
+    """Stores this many of the teacher's likeliest tokens before training, so that no teacher stays in memory."""
     router_loss_coefficient: Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)] = 0.0
     """The weight of the load-balancing loss of a mixture of experts. With 0, there is none."""
     dataloader: Dataloader = field(default_factory=Dataloader)
@@ -364,6 +368,8 @@ class Root:
     """The model to train: a folder, a LoRA adapter's folder or a hub id, alone or as `{name_or_path, ...}`."""
     ref_model: Component = field(default=None, metadata=may_change_on_resume(*_MODEL_LOCATION_KEYS))
     """A reference model with the same vocabulary. The default is the model as training starts."""
+    teacher: Component = field(default=None, metadata=may_change_on_resume(*_MODEL_LOCATION_KEYS))
+    """The model that `distill-trainer` learns from, given like `ref_model`."""
     dataset: Dataset = field(default_factory=Dataset)
     """The training and validation data."""
     preprocessor: Preprocessor = field(default_factory=Preprocessor)

@@ -136,10 +136,9 @@ def _check_component(checker: Checker, registry: Registry, given: Any, key: str)
 def _check_models(
     checker: Checker, cfg: Section, default_type: str, registry: Registry, passed: Collection[str]
 ) -> None:
-    keys = ["model"] if cfg["ref_model"] is None else ["model", "ref_model"]
-    for key in keys:
+    for key in ("model", *(other for other in ("ref_model", "teacher") if cfg[other] is not None)):
         given = {"name_or_path": cfg[key]} if isinstance(cfg[key], str) else cfg[key]
-        refused_keys = ["lora"] if key == "ref_model" else []
+        refused_keys = [] if key == "model" else ["lora"]
         cfg[key] = checker.component(registry, with_default_type(given, default_type), key, refused_keys)
         if checker.is_valid(key) and key not in passed and cfg[key]["type"] == default_type:
             with checker.at(f"{key}.name_or_path"):

@@ -34,7 +34,7 @@ def read_checked(layout: Any, fields: Mapping[str, Any], group: str) -> Any:
 
 def _result_problem(result: Any, group: str) -> str | None:
     """Say how a layout's result differs from what its group takes, or return None if it does not."""
-    if group == "embedding":
+    if group in ("embedding", "reranker"):
         if isinstance(result, Texts) and result.texts and all(isinstance(text, str) for text in result.texts):
             return None
         return f"{result!r:.80}. It should return one Texts, with a list of strings"

@@ -80,3 +80,5 @@ class Texts:
     """Whether the texts are of one kind, and so take neither the query's prompt nor the document's."""
     more_positives: tuple[str, ...] = ()
     """Further positives of the query. Each makes a row of its own, with the same negatives."""
+    labels: tuple[float, ...] | None = None
+    """For a reranker, the graded relevance of each text after the query."""

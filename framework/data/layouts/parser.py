@@ -124,13 +124,18 @@ class RowParser:
         columns: The config's `dataset.columns`. It maps a field to the name, or the column number from 0, that the
             data gives it.
         extra_fields: Fields that every row must have besides those of its layout, and that go to `Example.extras`.
+        number_fields: Fields that a row may have, which must hold numbers, and go there too.
     """
 
     def __init__(
-        self, group: str, columns: Mapping[str, str | int] | None = None, extra_fields: Sequence[str] = ()
+        self,
+        group: str,
+        columns: Mapping[str, str | int] | None = None,
+        extra_fields: Sequence[str] = (),
+        number_fields: Sequence[str] = (),
     ) -> None:
         self.group = group
-        self.extra_fields = tuple(extra_fields)
+        self.extra_fields, self.number_fields = tuple(extra_fields), tuple(number_fields)
         layouts = [build() for build in LAYOUTS.modules[group].values()]
         # A user's layout comes before the built-in ones, which its rows may also fit.
         self.layouts: list[Layout] = sorted(layouts, key=lambda layout: layout.is_built_in)
@@ -148,7 +153,7 @@ class RowParser:
         """The fields that any layout of the group reads, and the extra fields."""
         layouts = *self.layouts, *self.fallbacks
         layout_fields = {name for layout in layouts for name in (*layout.fields, *layout.optional_fields)}
-        return layout_fields.union(self.extra_fields, ROW_WEIGHT_FIELDS)
+        return layout_fields.union(self.extra_fields, self.number_fields, ROW_WEIGHT_FIELDS)
 
     def __call__(self, row: Any) -> Answers | Texts:
         """Return what the row's layout reads from its fields, or raise `RowError`."""
@@ -158,7 +163,8 @@ class RowParser:
         """Read the whole row, and tell the present `accounting` of each field that is left unused."""
         fields = self._renamed(row)
         weight = self._weight(fields)
-        parsed = ParsedRow(self._answers(fields), weight, self.read_extras(row))
+        numbers = {name: read_number(fields[name], name) for name in self.number_fields if is_filled(fields.get(name))}
+        parsed = ParsedRow(self._answers(fields), weight, self.read_extras(row) | numbers)
         note_unused(fields, "", fields.used.union(self.extra_fields))
         return parsed
 

@@ -1,7 +1,7 @@
-"""The built-in layouts of rows to embed. The table at the end lists them."""
+"""The built-in layouts of rows to embed or to rerank. The table at the end lists them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from framework.data.layouts.dialogue import RowError, Texts, read_cell, read_messages, read_number, read_text
@@ -85,18 +85,28 @@ def _read_classified_text(row: Fields, text_name: str, class_name: str) -> Texts
     return Texts([text], category=_read_category(row[class_name], class_name), symmetric=True)
 
 
-register_built_in(
-    "embedding",
-    {
-        "query/positive": _read_retrieval,
-        "anchor/positive": _read_retrieval,
-        "query/pos": _read_retrieval,
-        "messages/positive_messages": _read_retrieval,
-        "sentence1/sentence2/score": _read_scored_pair,
-        "sentence1/sentence2/label": _read_scored_pair,
-        "text/label": _read_classified_text,
-        "text/category": _read_classified_text,
-    },
-    last_resorts=("text/label", "text/category"),
-    optional_fields=("negatives", "negative", "neg", "negative_messages"),
-)
+def _read_graded(row: Fields, query_name: str, documents_name: str, labels_name: str) -> Texts:
+    documents, labels = _read_text_list(row[documents_name], documents_name), read_cell(row[labels_name])
+    labels = labels if isinstance(labels, list) else [labels]
+    if not documents or len(labels) != len(documents):
+        raise RowError(
+            f"field '{labels_name}' has {len(labels)} values for {len(documents)} documents. Give one for each."
+        )
+    grades = tuple(read_number(label, labels_name) for label in labels)
+    return Texts([_read_one_text(row[query_name], query_name), *documents], labels=grades)
+
+
+_LAYOUTS: dict[str, Callable[..., Texts]] = {
+    "query/positive": _read_retrieval,
+    "anchor/positive": _read_retrieval,
+    "query/pos": _read_retrieval,
+    "messages/positive_messages": _read_retrieval,
+    "sentence1/sentence2/score": _read_scored_pair,
+    "sentence1/sentence2/label": _read_scored_pair,
+    "text/label": _read_classified_text,
+    "text/category": _read_classified_text,
+}
+_GRADED = ["documents/labels", "documents/scores", "docs/labels", "document/label", "document/score", "passage/label"]
+_LAST_RESORTS, _NEGATIVES = ("text/label", "text/category"), ("negatives", "negative", "neg", "negative_messages")
+register_built_in("embedding", _LAYOUTS, _LAST_RESORTS, _NEGATIVES)
+register_built_in("reranker", _LAYOUTS | {f"query/{name}": _read_graded for name in _GRADED}, _LAST_RESORTS, _NEGATIVES)

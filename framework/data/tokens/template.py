@@ -79,6 +79,10 @@ class Template:
         """Return the text that the model is given to answer the dialogue's last message."""
         return self._render(dialogue, add_generation_prompt=True)
 
+    def whole(self, dialogue: Dialogue) -> str:
+        """Return the text of the finished dialogue."""
+        return self._render(dialogue, add_generation_prompt=False)
+
     def turn(self, dialogue: Dialogue, index: int) -> Turn:
         """Render the assistant's message at `index`. Raise `RowError` if it does not follow the generation prompt."""
         prompt = self._render(dialogue, end=index, add_generation_prompt=True)

@@ -106,8 +106,8 @@ class SourceTokenizer:
             "max_length": self.max_length,
             "overflow": self.overflow if self.overflow in ("truncate", "split") else "drop",
         }
-        if self.parser.extra_fields:
-            parts["extra_fields"] = self.parser.extra_fields
+        if self.parser.extra_fields or self.parser.number_fields:
+            parts["extra_fields"] = self.parser.extra_fields, self.parser.number_fields
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
     def write(self, source: Source, file: IO[bytes]) -> dict[str, Any]:

@@ -15,7 +15,25 @@ from framework.core.log import format_metric
 
 PIPELINE = "espalier"
 """The name of this package's pipeline in every task, and of its section in `configuration.json`."""
-_EMBEDDING_TASK = "sentence-embedding"
+# For each task, the library and the hub's tag of a merged export, and a call of its pipeline.
+_TASKS = {
+    "text-generation": ("transformers", "text-generation", '("Hello")["text"]'),
+    "sentence-embedding": (
+        "sentence-transformers",
+        "sentence-similarity",
+        '({"source_sentence": ["Hello"]})["text_embedding"]',
+    ),
+    "text-ranking": (
+        "sentence-transformers",
+        "text-ranking",
+        '({"source_sentence": "Where?", "sentences_to_compare": ["Here."]})["scores"]',
+    ),
+    "reward": (
+        "transformers",
+        "text-classification",
+        '([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}])["score"]',
+    ),
+}
 _EXPORT_FOLDERS = "output", "output_best", "adapter"
 
 
@@ -82,27 +100,25 @@ def write_manifest(folder: Path, task: str, cfg: Mapping[str, Any], run: RunSumm
         section["quantization"] = cfg["model"]["quantization"]
     content = {"framework": "pytorch", "task": task, "pipeline": {"type": PIPELINE}, PIPELINE: section}
     write_json_file(folder / CONFIGURATION, content)
-    _model_card(cfg, run, task == _EMBEDDING_TASK, is_adapter).save(folder / "README.md")
+    _model_card(cfg, run, task if task in _TASKS else "text-generation", is_adapter).save(folder / "README.md")
 
 
-def _model_card(cfg: Mapping[str, Any], run: RunSummary, is_embedder: bool, is_adapter: bool) -> Any:
+def _model_card(cfg: Mapping[str, Any], run: RunSummary, task: str, is_adapter: bool) -> Any:
     from huggingface_hub import ModelCard, ModelCardData
 
-    library = "peft" if is_adapter else "transformers"
-    if is_embedder:
-        library = "sentence-transformers"
+    library, tag, _ = _TASKS[task]
     metadata = ModelCardData(
-        library_name=library,
-        pipeline_tag="sentence-similarity" if is_embedder else "text-generation",
+        library_name="peft" if is_adapter and library == "transformers" else library,
+        pipeline_tag=tag,
         tags=["espalier", cfg["train"]["type"]],
         base_model=run.model if run.hub else None,
     )
     front_matter = metadata.to_yaml(original_order=["library_name", "pipeline_tag", "tags", "base_model"])
     # The text holds names that users chose, so it must not go through `ModelCard.from_template` as a Jinja template.
-    return ModelCard(f"---\n{front_matter}\n---\n\n{_card_text(cfg, run, is_embedder, is_adapter)}\n")
+    return ModelCard(f"---\n{front_matter}\n---\n\n{_card_text(cfg, run, task, is_adapter)}\n")
 
 
-def _card_text(cfg: Mapping[str, Any], run: RunSummary, is_embedder: bool, is_adapter: bool) -> str:
+def _card_text(cfg: Mapping[str, Any], run: RunSummary, task: str, is_adapter: bool) -> str:
     """Return the card's Markdown. A card may be published, so it names folders and files without their paths."""
     train = cfg["train"]
     optimizer = run.optimizer or train["optimizer"]
@@ -121,10 +137,7 @@ def _card_text(cfg: Mapping[str, Any], run: RunSummary, is_embedder: bool, is_ad
         "Quantization of the base model": cfg["model"].get("quantization"),
         "Seed": train["seed"],
     }
-    if is_embedder:
-        task, call = _EMBEDDING_TASK, '({"source_sentence": ["Hello"]})["text_embedding"]'
-    else:
-        task, call = "text-generation", '("Hello")["text"]'
+    call = _TASKS[task][2]
     paragraphs = [
         f"# {'A LoRA adapter for' if is_adapter else 'A fine-tune of'} {_code_span(base_name)}",
         f"Trained with Espalier {__version__}. The licences of that model and of the data apply.",

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from framework.models.forward.recurrent import plain_recurrent_kernels
 from framework.models.lora import base_model_of
 from framework.ops import AttentionOptions, tree_attention
 from framework.ops.attention_decoding import Branches, LayerCache, decoding_attention
+from framework.ops.thin_products import ThinProducts
 from framework.ops.tree import Tokens, TokenTree
 
 CACHE_ARGUMENTS = "cache", "past_key_values", "cache_params"
@@ -63,7 +64,9 @@ class Decoder:
         def narrow(layer: Any, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             return arguments[0][:, wanted], *arguments[1:]
 
-        with self.model.get_output_embeddings().register_forward_pre_hook(narrow):
+        is_plain_cpu = self.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
+        products = ThinProducts() if is_plain_cpu else nullcontext()
+        with self.model.get_output_embeddings().register_forward_pre_hook(narrow), products:
             return self.model(**inputs)
 
 

@@ -27,6 +27,7 @@ from framework.ops.tree_nodes import TreeNodes
 Packing = Literal["tree", "padded", "single"]
 """A micro-batch is one token tree, a right-padded batch, or a call of the model for each sequence."""
 _EXTRAS = "output extras"
+_MODEL_INPUTS = "input_ids", "attention_mask", "position_ids", "token_type_ids"
 
 
 @dataclass(frozen=True)
@@ -88,11 +89,19 @@ class PackedModel(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         """Return the head's values for `batch`, in which each row has `output_count` entries."""
+        self.head.begin(batch)
         with self.runtime.autocast(cached=False), recasting() if self.recasts else nullcontext():
             parts = [self.outputs(*self._run(inputs)) for inputs in self.prepared(batch)]
         output = ModelOutput.concatenate([ModelOutput(p) if isinstance(p, Tensor) else p for p in parts])
         batch.prepared[_EXTRAS] = output.extras
         return output.values
+
+    @torch.no_grad()
+    def run(self, rows: Sequence[Example], max_tokens: int) -> Tensor:
+        """Return the values of `rows` on the CPU, in their order, computed by this process alone without gradients."""
+        batches = self.cut(rows, max_tokens)
+        order = torch.cat(self.places(rows, batches)).argsort().cpu()
+        return torch.cat([self(batch).cpu() for batch in batches])[order]
 
     def output_of(self, values: Tensor, batch: Batch) -> ModelOutput:
         """Return the whole output of the latest forward pass on `batch`, which returned `values`."""
@@ -162,10 +171,14 @@ class PackedModel(nn.Module):
     def _run(self, packed: PackedInputs) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the hidden states and the head's indices, both on the device."""
         tensors = {name: upload(tensor, self.runtime.device) for name, tensor in packed.tensors.items()}
+        inputs = {name: tensors.pop(name) for name in _MODEL_INPUTS if name in tensors}
+        if "token_type_ids" in inputs:
+            inputs["token_type_ids"] = inputs["token_type_ids"][: inputs["input_ids"].numel()].view_as(
+                inputs["input_ids"]
+            )
         if packed.tree is None:
-            inputs = {name: tensors.pop(name) for name in ("input_ids", "attention_mask")}
             return self.run_model(inputs).flatten(0, 1), tensors
-        inputs = {name: self.split.take(tensors.pop(name)[0])[None] for name in ("input_ids", "position_ids")}
+        inputs = {name: self.split.take(tensor[0])[None] for name, tensor in inputs.items()}
         with attending_to(packed.tree, self.split.attend), recurring_along(TreeNodes(packed.tree), self.recurrence):
             states = self.run_model({**inputs, "attention_mask": torch.ones_like(inputs["input_ids"])})
         return self.split.join(states.flatten(0, 1), len(packed.tree)), tensors

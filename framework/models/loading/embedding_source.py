@@ -161,15 +161,3 @@ class EmbeddingSource(ModelSource):
             layers = self._load_layers()  # They are frozen, so they may not have been gathered from the ranks.
         for target in export_folders(model, folder):
             self.folder.write(target, layers, self.config.hidden_size, self.text_format, origin.max_length)
-
-    @property
-    def is_decoder(self) -> bool:
-        """Whether the model's config says that a token sees only earlier tokens."""
-        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
-
-        config = self.config
-        if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", False):
-            return False
-        if type(config) in MODEL_FOR_MASKED_LM_MAPPING:
-            return bool(getattr(config, "is_decoder", False))
-        return type(config) in MODEL_FOR_CAUSAL_LM_MAPPING

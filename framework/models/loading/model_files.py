@@ -21,6 +21,7 @@ from framework.models.export.older_readers import remember_vocabulary_files
 from framework.models.export.published import processor_chat_template
 from framework.models.loading.gpt3 import Gpt3Folder
 from framework.models.lora import base_model_of
+from framework.models.towers import is_multimodal
 
 # An adapter holds a whole matrix with a row for each token under one of these names.
 _EMBEDDINGS = re.compile(
@@ -156,6 +157,9 @@ class ModelFiles:
     @cached_property
     def published_config(self) -> Any:
         """The config as the base model's files had it when it was first read."""
+        return self.read_config()
+
+    def read_config(self) -> Any:
         from transformers import AutoConfig
 
         with self.loading():
@@ -185,6 +189,23 @@ class ModelFiles:
     def has_towers(self) -> bool:
         """Whether this is a multimodal model, of which only the language model is trained."""
         return False
+
+    @property
+    def is_decoder(self) -> bool:
+        """Whether the model's config says that a token sees only earlier tokens."""
+        return self.describes_decoder(self.config)
+
+    @staticmethod
+    def describes_decoder(config: Any) -> bool:
+        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
+
+        if is_multimodal(config):
+            return True
+        if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", False):
+            return False
+        if type(config) in MODEL_FOR_MASKED_LM_MAPPING:
+            return bool(getattr(config, "is_decoder", False))
+        return type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
 
     def tokenizer_options(self) -> dict[str, Any]:
         """Return further arguments for the tokenizer's `from_pretrained`."""

@@ -99,6 +99,11 @@ class ModelSource(ModelFiles):
             with hiding_towers(self.meta_model):
                 check_lora(self.meta_model, published_lora(self.meta_model, self.lora))
 
+    @property
+    def export_type(self) -> str:
+        """The entry of MODELS that loads this source's exports."""
+        return "embedding" if self.auto_class == "AutoModel" else "causal-lm"
+
     def check_kind(self) -> None:
         """Raise a ConfigError if `config` describes a kind of model that this source cannot train."""
 
@@ -241,7 +246,8 @@ class ModelSource(ModelFiles):
     def _auto_class(self) -> Any:
         import transformers
 
-        return getattr(transformers, "AutoModelForImageTextToText" if self.has_towers else self.auto_class)
+        is_generative = self.has_towers and self.auto_class == "AutoModelForCausalLM"
+        return getattr(transformers, "AutoModelForImageTextToText" if is_generative else self.auto_class)
 
     def _load_base(self) -> Any:
         if self.gpt3:
@@ -273,7 +279,7 @@ class ModelSource(ModelFiles):
             with self.loading():
                 detach_towers(model)
         needed = (name for name in report["missing_keys"] if not is_in_tower(model, name))
-        if missing := sorted(name for name in needed if not name.startswith(self.unused_weights)):
+        if missing := self.fill_missing(model, sorted(needed)):
             raise ConfigError(
                 f"{self.key}.name_or_path: '{self.name}' lacks {len(missing)} of the model's weights, such as "
                 f"{missing[0]}, which would start from noise. Use a whole model of this kind."
@@ -281,6 +287,10 @@ class ModelSource(ModelFiles):
         with self.loading():
             remember_published_files(model, self.base_location)
         return model
+
+    def fill_missing(self, model: Any, names: list[str]) -> list[str]:
+        """Give values to those weights that the files may lack, and return the names of the others."""
+        return [name for name in names if not name.startswith(self.unused_weights)]
 
     @property
     def _adapter_reads_weights(self) -> bool:

@@ -17,7 +17,7 @@ from framework.core.runtime import distributed
 from framework.core.runtime.host_memory import ALLOCATOR
 from framework.data import Batch, Example, deal_rows
 from framework.losses import LossOutput
-from framework.models import EmbeddingSource, ModelSource
+from framework.models import ClassifierSource, EmbeddingSource, ModelSource
 from framework.models.layers import decoder_layers, layer_list
 from framework.models.lora import base_model_of
 from framework.parallel.exchange import sum_gradients
@@ -100,7 +100,11 @@ class Megatron(ShardedStrategy):
         if source is None or layout is None:
             return
         with checker.at("megatron"):
-            if layout.processes > 1 and isinstance(source, EmbeddingSource) and not source.is_decoder:
+            if (
+                layout.processes > 1
+                and isinstance(source, EmbeddingSource | ClassifierSource)
+                and not source.is_decoder
+            ):
                 checker.add("megatron", f"it takes decoders, and this model is an encoder. {_USE_ANOTHER}")
             else:
                 layout.check(source.meta_model, distributed.world_size())

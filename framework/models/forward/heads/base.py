@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from framework.core.runtime.device import Runtime
-from framework.data import Example, TokenSequence
+from framework.data import Batch, Example, TokenSequence
 from framework.ops import AttentionOptions, tree_attention
 from framework.ops.head_tiled import VocabularyPart
 from framework.ops.kernel_choice import KernelChoice
@@ -100,11 +100,16 @@ class Head:
     def indices(self, sequences: Sequence[TokenSequence], paths: list[np.ndarray]) -> dict[str, np.ndarray]:
         """Return the integer arrays that `outputs` will need, by name.
 
+        One called `token_type_ids` has a value for each row of the hidden states, and goes to the model instead.
+
         Args:
             sequences: The sequences of the micro-batch.
             paths: For each sequence, which rows of the hidden states hold its tokens.
         """
         raise NotImplementedError
+
+    def begin(self, batch: Batch) -> None:
+        """Take note of the micro-batch whose forward pass begins. It may take several calls of the model."""
 
     def hidden_states(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         """Run `model` on its keyword arguments `inputs`, and return states of shape (batch, tokens, width)."""

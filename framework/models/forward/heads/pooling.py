@@ -29,6 +29,18 @@ def position_padding(model: Any) -> int | None:
     return None
 
 
+def encoder_positions(tree: TokenTree, padding_token: int | None) -> np.ndarray:
+    """Return the position id of each of the tree's tokens, given the model's `position_padding`."""
+    if padding_token is None:
+        return tree.positions
+    # A padding token inside a text has the padding position, and is not counted.
+    is_real = tree.tokens != padding_token
+    positions = np.empty_like(tree.positions)
+    for path in tree.paths:
+        positions[path] = np.where(is_real[path], is_real[path].cumsum(), 0) + padding_token
+    return positions
+
+
 class PoolingHead(Head):
     """Gives vectors of shape (texts, width). Several `poolings` are concatenated, and then cut to `width` entries."""
 
@@ -49,14 +61,7 @@ class PoolingHead(Head):
         return len(example.sequences)
 
     def position_ids(self, tree: TokenTree) -> np.ndarray:
-        if self._padding_token is None:
-            return tree.positions
-        # A padding token inside a text has the padding position, and is not counted.
-        is_real = tree.tokens != self._padding_token
-        positions = np.empty_like(tree.positions)
-        for path in tree.paths:
-            positions[path] = np.where(is_real[path], is_real[path].cumsum(), 0) + self._padding_token
-        return positions
+        return encoder_positions(tree, self._padding_token)
 
     def indices(self, sequences: Sequence[TokenSequence], paths: list[np.ndarray]) -> dict[str, np.ndarray]:
         pooled = [path[sequence.trained] for sequence, path in zip(sequences, paths, strict=True)]

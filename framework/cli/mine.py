@@ -1,0 +1,68 @@
+"""`espalier mine` adds hard negatives to rows of a query and its positive."""
+
+import argparse
+import json
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from framework.cli.arguments import add_code_arguments, whole_number
+from framework.core.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    from_zero = partial(whole_number, minimum=0)
+    parser.add_argument("model", help="an embedding model's folder or hub id, or a work folder for its output/")
+    parser.add_argument("--input", type=Path, required=True, metavar="FILE", help="queries with positives, or classes")
+    parser.add_argument("--output", type=Path, required=True, metavar="FILE", help="a new file for the JSON Lines")
+    parser.add_argument(
+        "--corpus", type=Path, metavar="FILE", help="further documents, in a field 'text' or a line each"
+    )
+    parser.add_argument("--columns", type=json.loads, metavar="JSON", help="as dataset.columns, for --input")
+    parser.add_argument("--negatives", type=whole_number, default=5, help="how many for each row (default %(default)s)")
+    parser.add_argument("--range-min", type=from_zero, default=0, help="skip this many of the nearest (default 0)")
+    parser.add_argument("--range-max", type=whole_number, default=50, help="look among this many (default %(default)s)")
+    parser.add_argument("--margin", type=float, help="by how much a negative's cosine must be below the positive's")
+    parser.add_argument("--sampling", choices=["top", "random"], default="top", help="which of the range to take")
+    parser.add_argument("--seed", type=from_zero, default=42)
+    parser.add_argument("--hub", choices=["auto", "huggingface", "modelscope"], default="auto")
+    parser.add_argument("--device", choices=["auto", "cpu", "cuda", "npu"], default="auto")
+    add_code_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from framework.cli.infer import check_files, resolve_model
+    from framework.core.config.plugins import import_plugins
+
+    check_files(arguments)
+    if arguments.range_max - arguments.range_min < arguments.negatives:
+        raise UserError(f"--range-max: the range holds fewer than {arguments.negatives} negatives. Raise it.")
+    if not isinstance(arguments.columns, dict | None):
+        raise UserError("""--columns: expected an object, such as '{"query": "question"}'.""")
+    model = resolve_model(arguments.model)
+    import_plugins(arguments.plugins)
+
+    from framework.core.console import say, warn
+    from framework.core.files import writing
+    from framework.core.progress import hide_loading_bars
+    from framework.pipelines import SentenceEmbeddingPipeline
+    from framework.pipelines.builder import detect_task
+    from framework.pipelines.mining import Miner, Mining
+
+    hide_loading_bars()
+    how = Mining(**{name: getattr(arguments, name) for name in Mining.__dataclass_fields__})
+    source = {"hub": arguments.hub, "trust_remote_code": arguments.trust_remote_code}
+    with closing(Miner(arguments.input, arguments.corpus, arguments.columns)) as miner:
+        if (task := detect_task(model, **source)) != "sentence-embedding":
+            raise UserError(f"'{model}' is a model for {task}, and mining needs one that embeds texts.")
+        pipe = SentenceEmbeddingPipeline(model, device=arguments.device, **source)
+        unfinished = arguments.output.with_name(f"{arguments.output.name}.partial")
+        with writing(arguments.output, "Name another file."):
+            with unfinished.open("w", encoding="utf-8", errors="backslashreplace") as file:
+                counts = miner.mine(pipe, how, file)
+            unfinished.rename(arguments.output)
+    say(f"wrote {miner.row_count:,} rows to {arguments.output}, with negatives from {miner.corpus_size:,} documents")
+    if counts["short"]:
+        warn(f"{counts['short']:,} rows got fewer than {how.negatives}. Raise --range-max, or lower --margin.")
+    if counts["alone"]:
+        warn(f"{counts['alone']:,} texts are alone in their class, and serve as their own positive.")

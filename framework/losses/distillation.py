@@ -1,0 +1,28 @@
+"""The loss of distillation. The model's head has computed each token's divergence, with the options given here."""
+
+from framework.core.capabilities import Capability, declares, has_capability
+from framework.core.config.checker import Positive, Share
+from framework.losses.base import LOSSES, AnswerScores, Loss, LossOutput, Totals
+
+
+@LOSSES.register_module(module_name="jsd")
+class Jsd(Loss):
+    """Averages the generalized Jensen-Shannon divergence between teacher and student over all trained tokens.
+
+    Args:
+        beta: 0 is KL(teacher, student), 1 is KL(student, teacher), and any other is the teacher's share of a mixture.
+        temperature: What both models' logits are divided by.
+    """
+
+    def __init__(self, beta: Share = 0.5, temperature: Positive = 1.0) -> None:
+        self.beta, self.temperature = beta, temperature
+
+    @property
+    def is_sum_of_outputs(self) -> bool:
+        return has_capability(self.__call__, Capability.LINEAR)
+
+    @declares(Capability.LINEAR, Capability.KNOWN_METRICS)
+    def __call__(self, scores: AnswerScores, totals: Totals) -> LossOutput:
+        """Here `scores.token_logps` holds the divergences."""
+        divergences = scores.token_logps if scores.weights is None else scores.token_logps * scores.weights
+        return LossOutput(divergences.sum() / sum(totals.labels))

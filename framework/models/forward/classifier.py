@@ -1,0 +1,52 @@
+"""The packed model of reward models and cross-encoders."""
+
+import inspect
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from framework.core.console import warn
+from framework.core.runtime.device import Runtime, pick_runtime
+from framework.core.runtime.true_fp32 import true_fp32
+from framework.data import Batch, Example, TokenSequence
+from framework.models.forward.heads.scalar import CrossEncoderHead, LastTokenHead, ScalarHead
+from framework.models.forward.packed import PackedModel
+from framework.models.forward.probe import choose_packing, is_close, probe_sequences, require_backward
+from framework.models.forward.recurrent import enable_tree_recurrence, plain_recurrent_kernels
+from framework.models.lora import base_model_of
+
+
+def plain_classifier(model: Any, runtime: Runtime, is_decoder: bool) -> PackedModel:
+    """Wrap a classifier so that it scores each sequence with its own forward pass."""
+    takes_types = not is_decoder and "token_type_ids" in inspect.signature(base_model_of(model).forward).parameters
+    return PackedModel(model, runtime, "single", ScalarHead(model, takes_types))
+
+
+def build_classifier(model: Any, runtime: Runtime, longest: int, is_decoder: bool) -> PackedModel:
+    """Wrap a classifier, which is in fp32 on its device, in the fastest way that gives its own scores."""
+    plain = plain_classifier(model.eval(), pick_runtime(runtime.device.type, "fp32"), is_decoder)
+    assert isinstance(plain.head, ScalarHead)
+    head = (LastTokenHead if is_decoder else CrossEncoderHead)(model, plain.head.takes_types)
+    packed = PackedModel(model, plain.runtime, "single", head)
+    enable_tree_recurrence(model)
+    if _has_same_scores(packed, plain):
+        choose_packing(packed, longest)
+        require_backward(packed)
+    else:
+        warn("this model's head is of an unknown kind, so it runs one sequence at a time: the same result, but slower.")
+        packed = plain
+    packed.runtime = runtime
+    return packed
+
+
+@torch.no_grad()
+@true_fp32()
+@plain_recurrent_kernels()
+def _has_same_scores(packed: PackedModel, plain: PackedModel) -> bool:
+    row = Example(0, "", [[TokenSequence(ids, np.zeros(len(ids), bool))] for ids in probe_sequences(plain.model)])
+    expected = plain(Batch([row]))
+    with suppress(AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+        return is_close(packed(Batch([row])), expected)
+    return False

@@ -1,0 +1,113 @@
+"""The heads of sequence classifiers with one label, which give a score for each sequence."""
+
+from collections.abc import Sequence
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from framework.core.runtime.device import Runtime
+from framework.data import Example, TokenSequence
+from framework.models.forward.heads.base import Head, ModelOutput, TokenSplit
+from framework.models.forward.heads.pooling import encoder_positions, position_padding
+from framework.models.lora import base_model_of
+from framework.ops import TokenTree
+from framework.ops.kernel_choice import KernelChoice
+from framework.ops.tree import Tokens
+
+
+class ScalarHead(Head):
+    """Lets the classifier compute its own score, which it can for one sequence at a time.
+
+    Args:
+        model: The classifier.
+        takes_types: Whether `TokenSequence.trained` holds token types, which go to the model.
+    """
+
+    calls_model_head = True
+
+    def __init__(self, model: Any, takes_types: bool) -> None:
+        self.takes_types = takes_types
+        self.attach(model)
+
+    def describe(self, runtime: Runtime) -> KernelChoice:
+        return KernelChoice("score", "the model gives one number for each sequence", None)
+
+    def attach(self, model: Any) -> None:
+        self.classifier = base_model_of(model)
+
+    def output_count(self, example: Example) -> int:
+        return len(example.sequences)
+
+    def indices(self, sequences: Sequence[TokenSequence], paths: list[np.ndarray]) -> dict[str, np.ndarray]:
+        if not self.takes_types:
+            return {}
+        types = np.zeros(len(paths) * max(map(len, paths)), np.int64)
+        types[np.concatenate(paths)] = np.concatenate([sequence.trained for sequence in sequences])
+        return {"token_type_ids": types}
+
+    def hidden_states(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+        return self.classifier(**inputs).logits[:, None]
+
+    def outputs(self, states: Tensor, indices: dict[str, Tensor], split: TokenSplit, is_summed: bool) -> ModelOutput:
+        return ModelOutput(states[:, 0].float())
+
+
+class LastTokenHead(ScalarHead):
+    """For decoders. As in transformers, the score is that of the last token that is not the padding token."""
+
+    calls_model_head = False
+
+    def model_tokens(self, sequence: TokenSequence, as_tree: bool) -> Tokens:
+        real = np.flatnonzero(sequence.input_ids != self.classifier.config.get_text_config().pad_token_id)
+        return sequence.input_ids[: real[-1] + 1] if len(real) else sequence.input_ids
+
+    def indices(self, sequences: Sequence[TokenSequence], paths: list[np.ndarray]) -> dict[str, np.ndarray]:
+        return {"last": np.array([path[-1] for path in paths])}
+
+    def hidden_states(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+        return self.classifier.base_model(**inputs, use_cache=False)[0]
+
+    def outputs(self, states: Tensor, indices: dict[str, Tensor], split: TokenSplit, is_summed: bool) -> ModelOutput:
+        with torch.autocast(states.device.type, enabled=False):  # In bf16, near scores would often be equal.
+            return ModelOutput(self.classifier.score(states[indices["last"]].float())[:, 0])
+
+
+class CrossEncoderHead(ScalarHead):
+    """For encoders. The layers run without padding, and the classifier's own code then pools their padded states."""
+
+    def attach(self, model: Any) -> None:
+        super().attach(model)
+        self._padding_token = position_padding(model)
+
+    def position_ids(self, tree: TokenTree) -> np.ndarray:
+        return encoder_positions(tree, self._padding_token)
+
+    def indices(self, sequences: Sequence[TokenSequence], paths: list[np.ndarray]) -> dict[str, np.ndarray]:
+        width = max(map(len, paths))
+        columns = np.stack([np.pad(path, (0, width - len(path)), constant_values=-1) for path in paths])
+        return super().indices(sequences, paths) | {"columns": columns}
+
+    def hidden_states(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+        encoder = self.classifier.base_model
+        with mock.patch.dict(encoder._modules, pooler=None):
+            return encoder(**inputs)[0]
+
+    def outputs(self, states: Tensor, indices: dict[str, Tensor], split: TokenSplit, is_summed: bool) -> ModelOutput:
+        from transformers.modeling_outputs import BaseModelOutputWithPooling
+
+        columns, encoder = indices["columns"], self.classifier.base_model
+        padded = states.float().index_select(0, columns.clamp(min=0).flatten()).unflatten(0, columns.shape)
+        with torch.autocast(states.device.type, enabled=False):
+            output = BaseModelOutputWithPooling(padded, None if self._pooler is None else self._pooler(padded))
+            with mock.patch.dict(vars(encoder), forward=lambda *arguments, **options: output):
+                logits = self.classifier(
+                    input_ids=torch.zeros_like(columns), attention_mask=(columns >= 0).long()
+                ).logits
+        return ModelOutput(logits[:, 0])
+
+    @property
+    def _pooler(self) -> Any:
+        return getattr(self.classifier.base_model, "pooler", None)

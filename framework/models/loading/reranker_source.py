@@ -1,0 +1,166 @@
+"""The source of rerankers: cross-encoders, and decoders that score the answer yes against no."""
+
+import copy
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from framework.core.capabilities import Capability, declares
+from framework.core.config.checker import Name
+from framework.core.config.schema import Export
+from framework.core.errors import ConfigError
+from framework.core.files import read_json_file, write_json_file
+from framework.core.runtime.device import Runtime
+from framework.data.tokens.pair_encoder import PairEncoder, PairFormat, is_pair_template, pair_template
+from framework.models.export.manifest import RunSummary
+from framework.models.export.weights import export_folders
+from framework.models.forward.packed import PackedModel
+from framework.models.forward.probe import build_scorer
+from framework.models.forward.scorer import LabelScorer
+from framework.models.loading.classifier_source import ClassifierSource
+from framework.models.loading.sentence_folder import MODEL_FILE, MODULES_FILE
+from framework.models.loading.source import MODELS
+
+_TRANSFORMER_FILE, _SCORE_FOLDER = "sentence_bert_config.json", "1_LogitScore"
+_MODULE_TYPES = {
+    "": "sentence_transformers.base.modules.transformer.Transformer",
+    _SCORE_FOLDER: "sentence_transformers.cross_encoder.modules.logit_score.LogitScore",
+}
+
+
+@MODELS.register_module(module_name="reranker")
+class RerankerSource(ClassifierSource):
+    """A model that scores a query with a document.
+
+    An encoder, or any sequence classifier, is a cross-encoder. A language model's score is its logit of "yes" minus
+    that of "no".
+
+    Args:
+        name_or_path: A folder, or a model's id on a hub.
+        instruction: What a language model is told makes a document relevant, if it has no template for pairs yet.
+        **arguments: The other arguments of `ModelSource`.
+    """
+
+    task = "text-ranking"
+
+    def __init__(self, name_or_path: Name, instruction: Name | None = None, **arguments: Any) -> None:
+        super().__init__(name_or_path, **arguments)
+        self.instruction = instruction
+
+    @property
+    def export_type(self) -> str:
+        return "reranker"
+
+    @cached_property
+    def has_score_head(self) -> bool:
+        return self.is_trained or not self.describes_decoder(
+            self._stored_config if self.loaded is None else self.config
+        )
+
+    @property
+    def auto_class(self) -> str:  # type: ignore[override]
+        return ClassifierSource.auto_class if self.has_score_head else "AutoModelForCausalLM"
+
+    @property
+    def lora_task(self) -> str:  # type: ignore[override]
+        return ClassifierSource.lora_task if self.has_score_head else "CAUSAL_LM"
+
+    def check_kind(self) -> None:
+        if self.has_score_head:
+            super().check_kind()
+        kinds = [module["type"].rpartition(".")[2] for module in self._saved(MODULES_FILE) or ()]
+        if set(kinds) - {"Transformer", "LogitScore"}:
+            raise ConfigError(
+                f"{self.key}.name_or_path: '{self.name}' has the modules {', '.join(kinds)}. Only a sequence "
+                "classifier, or a language model with a LogitScore, can be trained as a reranker."
+            )
+
+    def _saved(self, name: str) -> Any:
+        """Return the content of a file of sentence-transformers, if that has saved the model as a `CrossEncoder`."""
+        return self._sentence_files.get(name, {})
+
+    @cached_property
+    def _sentence_files(self) -> dict[str, Any]:
+        with self.loading():
+            names = MODEL_FILE, MODULES_FILE, _TRANSFORMER_FILE, f"{_SCORE_FOLDER}/config.json"
+            files = {name: read_json_file(path) for name in names if (path := self.find_file(name))}
+        return files if files.get(MODEL_FILE, {}).get("model_type") == "CrossEncoder" else {}
+
+    @property
+    def gives_probabilities(self) -> bool:
+        """Whether `CrossEncoder` puts this model's scores through a sigmoid, as it does unless told otherwise."""
+        in_config = getattr(self.config, "sentence_transformers", {}).get("activation_fn")
+        older = getattr(self.config, "sbert_ce_default_activation_function", None)
+        return (self._saved(MODEL_FILE).get("activation_fn") or in_config or older or "Sigmoid").endswith("Sigmoid")
+
+    def default_max_length(self, tokenizer: Any) -> int:
+        return min(super().default_max_length(tokenizer), tokenizer.model_max_length)
+
+    def load_tokenizer(self) -> Any:
+        """A language model's chat template is replaced by one that writes a query and a document."""
+        tokenizer = super().load_tokenizer()
+        if not self.has_score_head and not is_pair_template(tokenizer):
+            tokenizer.chat_template = pair_template(tokenizer, self.instruction)
+        elif self.instruction is not None and self.has_score_head:
+            raise ConfigError(f"{self.key}.instruction: a cross-encoder takes none. Remove it.")
+        elif self.instruction is not None and self.instruction not in tokenizer.chat_template:
+            raise ConfigError(f"{self.key}.instruction: the model has a template for pairs already. Remove it.")
+        return tokenizer
+
+    def encoder(self, tokenizer: Any, truncates: bool) -> PairEncoder:
+        """Return what turns a query and its documents into the tokens that `CrossEncoder` would give them."""
+        settings = self._saved(MODEL_FILE)
+        options = (self._saved(_TRANSFORMER_FILE).get("processing_kwargs") or {}).get("chat_template") or {}
+        prompt = (settings.get("prompts") or {}).get(settings.get("default_prompt_name")) or ""
+        if self.is_decoder and not is_pair_template(tokenizer) and (tokenizer.chat_template or not self.has_score_head):
+            raise ConfigError(
+                "preprocessor.chat_template: a reranker's template must write messages with the roles 'query' and "
+                "'document'. Give such a one, or start from a language model, which gets one made for it."
+            )
+        answers = None if self.has_score_head else self._answer_tokens(tokenizer)
+        return PairEncoder(tokenizer, PairFormat(answers, prompt, options, truncates))
+
+    def _answer_tokens(self, tokenizer: Any) -> tuple[int, int]:
+        saved, vocabulary = self._saved(f"{_SCORE_FOLDER}/config.json"), tokenizer.get_vocab()
+        yes, no = saved.get("true_token_id", vocabulary.get("yes")), saved.get("false_token_id", vocabulary.get("no"))
+        if yes is None or no is None:
+            raise ConfigError(
+                f"{self.key}.name_or_path: '{self.name}' has no single tokens for 'yes' and 'no'. Choose another model."
+            )
+        return yes, no
+
+    def document_scores(self, values: Tensor) -> Tensor:
+        """Return each document's score, given the packed model's values."""
+        return values if self.has_score_head else values[0::2] - values[1::2]
+
+    def packed(self, model: Any, runtime: Runtime, longest: int) -> PackedModel:
+        return super().packed(model, runtime, longest) if self.has_score_head else build_scorer(model, runtime, longest)
+
+    def plain_packed(self, model: Any, runtime: Runtime) -> PackedModel:
+        return (
+            super().plain_packed(model, runtime) if self.has_score_head else LabelScorer(model, runtime, "single", None)
+        )
+
+    @declares(Capability.STANDARD_EXPORT)
+    def save(self, model: Any, tokenizer: Any, origin: RunSummary, folder: Path, how: Export) -> None:
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.model_max_length = origin.max_length
+        super().save(model, tokenizer, origin, folder, how)
+        files = self._sentence_files
+        if not self.has_score_head:
+            yes, no = self._answer_tokens(tokenizer)
+            modules = enumerate(_MODULE_TYPES.items())
+            files = {
+                MODEL_FILE: {"model_type": "CrossEncoder"},
+                MODULES_FILE: [
+                    {"idx": at, "name": str(at), "path": path, "type": kind} for at, (path, kind) in modules
+                ],
+                _TRANSFORMER_FILE: {"transformer_task": "text-generation"},
+                f"{_SCORE_FOLDER}/config.json": {"true_token_id": yes, "false_token_id": no},
+            } | files
+        for target in export_folders(model, folder):
+            for name, content in files.items():
+                (target / name).parent.mkdir(exist_ok=True)
+                write_json_file(target / name, content)

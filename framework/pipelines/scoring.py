@@ -1,0 +1,98 @@
+"""The pipelines of rerankers and reward models."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from framework.core.errors import UserError
+from framework.data import Dialogue, Example, RowError, TokenSequence, read_messages, read_text
+from framework.data.layouts.dialogue import read_cell, read_tools
+from framework.data.tokens.pair_encoder import PairEncoder
+from framework.data.tokens.reward_encoder import RewardEncoder
+from framework.models import ClassifierSource, PackedModel, RerankerSource
+from framework.models.export.manifest import PIPELINE
+from framework.pipelines.base import PIPELINES, Pipeline
+
+
+class ScoringPipeline(Pipeline):
+    """The base of the pipelines whose models give one number for each sequence."""
+
+    source: ClassifierSource
+
+    @cached_property
+    def max_length(self) -> int:
+        return self.source.default_max_length(self.tokenizer)
+
+    def pack(self, model: Any) -> PackedModel:
+        if self.source.has_score_head and not self.source.is_trained:
+            raise UserError(
+                f"model: '{self.source.name}' has no head that scores, so it would give noise. Train it first."
+            )
+        return self.source.packed(model, self.runtime, self.max_length)
+
+    def keeps_fp32(self, name: str) -> bool:
+        return not {"score", "classifier", "pre_classifier", "pooler", "head"}.isdisjoint(name.split("."))
+
+    def values(self, rows: Sequence[Example], options: Mapping[str, Any]) -> Tensor:
+        if options:
+            raise UserError(f"{next(iter(options))}: this pipeline takes no such argument. Remove it.")
+        return self.packed.run(rows, 4 * self.runtime.default_max_tokens)
+
+
+@PIPELINES.register_module("text-ranking", PIPELINE)
+class TextRankingPipeline(ScoringPipeline):
+    """Takes `source_sentence` and `sentences_to_compare`, and gives the `scores` that `CrossEncoder.predict` would."""
+
+    model_type = "reranker"
+    source: RerankerSource
+
+    @cached_property
+    def encoder(self) -> PairEncoder:
+        return self.source.encoder(self.tokenizer, truncates=True)
+
+    def preprocess(self, one: Any, options: dict[str, Any]) -> list[Example]:
+        if not isinstance(one, Mapping) or not one.get("source_sentence") or not one.get("sentences_to_compare"):
+            raise RowError('expected {"source_sentence": query, "sentences_to_compare": [documents]}.')
+        query, documents = one["source_sentence"], read_cell(one["sentences_to_compare"])
+        query = query[0] if isinstance(query, list | tuple) and len(query) == 1 else query
+        documents = documents if isinstance(documents, list | tuple) else [documents]
+        texts = [read_text(document, "sentences_to_compare") for document in documents]
+        answers, _ = self.encoder.answers(read_text(query, "source_sentence"), texts, self.max_length)
+        return [Example(0, "", [answer]) for answer in answers]
+
+    def forward(self, prepared: list[Any], options: dict[str, Any]) -> list[dict[str, Any]]:
+        scores = self.source.document_scores(self.values([row for rows in prepared for row in rows], options))
+        scores = scores.sigmoid() if self.source.gives_probabilities else scores
+        return [{"scores": part.tolist()} for part in scores.split([len(rows) for rows in prepared])]
+
+
+@PIPELINES.register_module("reward", PIPELINE)
+class RewardPipeline(ScoringPipeline):
+    """Takes `messages` that end with an answer, with optional `tools`, and gives its `score`."""
+
+    model_type = "sequence-classifier"
+
+    @cached_property
+    def encoder(self) -> RewardEncoder:
+        return RewardEncoder(self.tokenizer, self.manifest.get("chat_template_kwargs"))
+
+    def is_one_input(self, inputs: Sequence[Any]) -> bool:
+        return bool(inputs) and isinstance(inputs[0], Mapping) and "role" in inputs[0]
+
+    def preprocess(self, one: Any, options: dict[str, Any]) -> Example:
+        fields = one if isinstance(one, Mapping) else {"messages": one}
+        messages, tools = read_messages(fields.get("messages"), "messages"), read_tools(fields.get("tools"), "tools")
+        if messages[-1]["role"] != "assistant":
+            raise RowError("field 'messages' should end with the answer to score.")
+        ids = self.encoder.tokens(Dialogue(messages, tools=tools, from_text=not self.tokenizer.chat_template))
+        if self.source.positions and len(ids) > self.source.positions:
+            raise RowError(
+                f"it has {len(ids):,} tokens, and the model {self.source.positions:,} positions. Shorten it."
+            )
+        return Example(0, "", [[TokenSequence(ids, np.zeros(len(ids), bool))]])
+
+    def forward(self, prepared: list[Any], options: dict[str, Any]) -> list[dict[str, Any]]:
+        return [{"score": score} for score in self.values(prepared, options).tolist()]

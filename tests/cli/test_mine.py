@@ -1,0 +1,71 @@
+"""`espalier mine` against a search of the whole corpus with sentence-transformers."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from framework.pipelines import mining
+from tests.support import sentences
+from tests.support.runs import write_jsonl
+
+TEXTS = list(dict.fromkeys(sentences.texts(90)))[:60]
+
+
+@pytest.fixture
+def mine(espalier, encoder, monkeypatch):
+    monkeypatch.setattr(mining, "TEXTS_AT_ONCE", 4)
+    monkeypatch.setattr(mining, "VECTORS_AT_ONCE", 7)
+
+    def run(rows, *arguments):
+        status, _, err = espalier(
+            "mine", encoder(), "--input", write_jsonl("in.jsonl", rows), "--output", "out.jsonl", *arguments
+        )
+        assert status == 0, err
+        return [json.loads(line) for line in Path("out.jsonl").read_text().splitlines()]
+
+    return run
+
+
+@pytest.mark.parametrize("margin", [None, 0.001])
+def test_the_negatives_are_the_nearest_that_are_not_known(margin, mine, encoder):
+    rows = [{"query": TEXTS[at % 6], "positive": TEXTS[10 + at], "id": at} for at in range(9)]
+    rows[0]["negatives"] = [TEXTS[30]]
+    Path("corpus.txt").write_text("\n".join([*TEXTS[20:], TEXTS[10].upper(), TEXTS[0]]))
+    options = "--corpus", "corpus.txt", "--range-min", 2, "--range-max", 30, "--negatives", 3
+    mined = mine(rows, *options, *(["--margin", margin] if margin else []))
+    peer = sentences.peer(encoder())
+    for row, result in zip(rows, mined, strict=True):
+        known = [other["positive"] for other in rows if other["query"] == row["query"]] + [
+            row["query"],
+            *row.get("negatives", []),
+        ]
+        candidates = [text for text in [*TEXTS[10:19], *TEXTS[20:], TEXTS[0]] if text not in known]
+        own, *scores = peer.similarity(peer.encode(row["query"]), peer.encode([row["positive"], *candidates]))[
+            0
+        ].tolist()
+        ranked = sorted(zip(scores, candidates, strict=True), reverse=True)[2:30]
+        expected = [text for score, text in ranked if margin is None or score <= own - margin][:3]
+        assert result == row | {"negatives": row.get("negatives", []) + expected}
+
+
+def test_classes_give_rows_that_train_an_embedder_and_a_reranker(mine, make, encoder):
+    classes = {text: f"class {at % 3}" for at, text in enumerate(TEXTS[:12])}
+    mined = mine([{"text": text, "label": name} for text, name in classes.items()], "--sampling", "random")
+    for row in mined:
+        assert row["positive"] != row["query"]
+        assert classes[row["positive"]] == classes[row["query"]] == row["category"]
+        assert [classes[text] != row["category"] for text in set(row["negatives"])] == [True] * 5
+    for kind in ("embedding", "reranker"):
+        trainer = make(kind, "out.jsonl", {"model.name_or_path": encoder()})
+        trainer.train()
+        assert [len(row.answers) for row in trainer.data.train.examples] == [7 if kind == "embedding" else 6] * 12
+
+
+def test_bad_rows_are_named_and_nothing_is_written(espalier, encoder, no_weights):
+    rows = write_jsonl(
+        "in.jsonl", [{"query": "a", "positive": "b"}, {"query": "a"}, {"query": "a", "positive": "c", "score": 0}]
+    )
+    status, _, err = espalier("mine", encoder(), "--input", rows, "--output", "out.jsonl")
+    assert (status, "line 2" in err, "line 3: it has a score" in err) == (2, True, True)
+    assert not list(Path().glob("out*"))

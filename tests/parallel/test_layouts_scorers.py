@@ -1,0 +1,20 @@
+"""Distillation, reward models and rerankers give the single process's run."""
+
+import pytest
+
+from tests.parallel.jobs import assert_same_run, cases
+
+pytestmark = pytest.mark.slow
+CASES = [
+    *cases(["distill"], ["ddp", "fsdp", "zero3_bare", "sp", "pp", "cp"]),
+    *cases(["distill_top_k"], ["fsdp", "tp", "pp"]),
+    *cases(["reward"], ["ddp", "fsdp", "zero3_bare", "sp", "pp", "cp"]),
+    *cases(["reward_lora"], ["ddp", "fsdp", "zero3_bare", "tp", "pp"]),
+    *cases(["cross_encoder"], ["ddp", "fsdp", "zero3_bare"]),
+    *cases(["yes_no"], ["zero2", "tp"]),
+]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_two_processes_give_one_processes_run(run, single_run):
+    assert_same_run(run, single_run)
