@@ -24,6 +24,13 @@ from framework.models.loading.sentence_folder import MODEL_FILE, MODULES_FILE
 from framework.models.loading.source import MODELS
 
 _TRANSFORMER_FILE, _SCORE_FOLDER = "sentence_bert_config.json", "1_LogitScore"
+_LOGITS = {"method": "forward", "method_output_name": "logits"}
+# Without the modality `message`, sentence-transformers would join the two texts and skip the template.
+_TEMPLATED_LOGITS = {
+    "transformer_task": "text-generation",
+    "modality_config": {"text": _LOGITS, "message": _LOGITS | {"format": "flat"}},
+    "module_output_name": "causal_logits",
+}
 _MODULE_TYPES = {
     "": "sentence_transformers.base.modules.transformer.Transformer",
     _SCORE_FOLDER: "sentence_transformers.cross_encoder.modules.logit_score.LogitScore",
@@ -157,9 +164,9 @@ class RerankerSource(ClassifierSource):
                 MODULES_FILE: [
                     {"idx": at, "name": str(at), "path": path, "type": kind} for at, (path, kind) in modules
                 ],
-                _TRANSFORMER_FILE: {"transformer_task": "text-generation"},
                 f"{_SCORE_FOLDER}/config.json": {"true_token_id": yes, "false_token_id": no},
             } | files
+            files[_TRANSFORMER_FILE] = self._saved(_TRANSFORMER_FILE) | _TEMPLATED_LOGITS
         for target in export_folders(model, folder):
             for name, content in files.items():
                 (target / name).parent.mkdir(exist_ok=True)
