@@ -117,6 +117,10 @@ class DistillObjective(SftObjective):
         longest = self.data.longest + (rollout.max_new_tokens if rollout else 0)
         return min(longest, self.source.positions or longest, self.teacher_source.positions or longest)
 
+    def default_max_tokens(self) -> int:
+        """The teacher takes memory too."""
+        return self.runtime.short_rows_max_tokens
+
     def largest_unit(self) -> int:
         return max(super().largest_unit(), self.longest_sequence())
 

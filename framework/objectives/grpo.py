@@ -131,7 +131,7 @@ class GrpoObjective(Objective):
 
     def default_max_tokens(self) -> int:
         """A CPU is as fast on a few completions as on many, and a long prompt may exceed this size anyway."""
-        return 384 if self.runtime.device.type == "cpu" else super().default_max_tokens()
+        return self.runtime.short_rows_max_tokens
 
     def reserved_bytes(self, setup: ModelSetup) -> int:
         reserved = sum(one.resident_bytes() for one in self.scorer.functions.values() if isinstance(one, Reward))

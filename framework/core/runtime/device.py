@@ -41,6 +41,11 @@ class Runtime:
         return 1024 if self.device.type == "cpu" else 16384
 
     @property
+    def short_rows_max_tokens(self) -> int:
+        """A smaller size for runs that also sample or hold a teacher, at which a CPU is nearly as fast."""
+        return 640 if self.device.type == "cpu" else self.default_max_tokens
+
+    @property
     def _module(self) -> Any:
         """The device's module, such as `torch.cuda` or `torch.npu`, which have the same functions."""
         return torch.get_device_module(self.device)
