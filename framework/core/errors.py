@@ -69,6 +69,11 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(sorted(names.values()))}." if names else "Remove it."
 
 
+def missing_extra(feature: str, extra: str) -> str:
+    """Return the sentences that tell how to install what `feature` needs."""
+    return f'{feature} needs the extra "{extra}". In the checkout, run: pip install ".[{extra}]"'
+
+
 def excerpt(text: str, position: int) -> str:
     """Quote the part of a line around the index `position`, with tabs and invisible characters spelt out."""
     start = max(text.rfind("\n", 0, position) + 1, position - 20)

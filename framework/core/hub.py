@@ -15,8 +15,8 @@ from framework.core.console import say, warn
 from framework.core.errors import UserError, first_line
 from framework.core.files import read_json_file
 
-_TITLES = {"huggingface": "Hugging Face", "modelscope": "ModelScope"}
-_LOGINS = {"huggingface": "hf auth login", "modelscope": "modelscope login"}
+HUB_TITLES = {"huggingface": "Hugging Face", "modelscope": "ModelScope"}
+HUB_LOGINS = {"huggingface": "hf auth login", "modelscope": "modelscope login"}
 # Other programs' copies of a model, and the scripts and descriptions that the library `datasets` must not be given.
 _UNUSED_FILES = {
     "model": ["*.gguf", "*.h5", "*.msgpack", "*.onnx", "*.ot", "*.tflite", "onnx/*", "openvino/*", "original/*"],
@@ -172,11 +172,11 @@ def _locate(name: str, revision: str | None, hub: Hub, kind: str) -> Location:
             reasons.append(str(absent))
             continue
         if reasons:
-            say(f"{reasons[0]}, so '{name}' comes from {_TITLES[tried]}.")
+            say(f"{reasons[0]}, so '{name}' comes from {HUB_TITLES[tried]}.")
         return location
     if kind == "model":
         reasons[0] = f"there is no such folder, {reasons[0]}"
-    logins = " or ".join(f"`{_LOGINS[tried]}`" for tried in hubs)
+    logins = " or ".join(f"`{HUB_LOGINS[tried]}`" for tried in hubs)
     raise UserError(
         f"{', and '.join(reasons)}. Check the name and the network. For a private one, log in with {logins}."
     )
@@ -198,12 +198,12 @@ def _is_offline() -> bool:
 
 def _not_found_error(hub: str, kind: str, revision: str | None) -> _NotOnHub:
     what = "data set" if kind == "dataset" else kind
-    return _NotOnHub(f"{_TITLES[hub]} has no such {what}" + (f" at the revision '{revision}'" if revision else ""))
+    return _NotOnHub(f"{HUB_TITLES[hub]} has no such {what}" + (f" at the revision '{revision}'" if revision else ""))
 
 
 def _gated_error(hub: str) -> UserError:
     return UserError(
-        f"it is gated or private on {_TITLES[hub]}. Ask for access on its page there, then run `{_LOGINS[hub]}`."
+        f"it is gated or private on {HUB_TITLES[hub]}. Ask for access on its page there, then run `{HUB_LOGINS[hub]}`."
     )
 
 
@@ -211,9 +211,9 @@ def _from_cache(hub: str, name: str, revision: str | None, is_cached: bool, fold
     """Return the location of the cached copy when the hub is offline or cannot be reached."""
     state = "is not asked, since HF_HUB_OFFLINE is set" if _is_offline() else "cannot be reached"
     if not is_cached:
-        raise _NotOnHub(f"{_TITLES[hub]} {state}, and its cache has no copy")
+        raise _NotOnHub(f"{HUB_TITLES[hub]} {state}, and its cache has no copy")
     if not _is_offline():
-        warn(f"{_TITLES[hub]} {state}, so '{name}' comes from its cache.")
+        warn(f"{HUB_TITLES[hub]} {state}, so '{name}' comes from its cache.")
     return Location(name, revision, hub, folder, is_offline=True)
 
 

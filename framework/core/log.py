@@ -12,6 +12,8 @@ from framework.core.files import sync, writing
 
 Line = Mapping[str, Any]
 ROLLOUTS = "rollouts"
+TRACKED_RUNS = "trackers.json"
+"""The file beside the log with the id that each experiment tracker knows the run by."""
 PROMPTS = "sample_prompts.json"
 """The file beside the log with the prompts whose answers a report shows before and after training."""
 CURVES = {"train": "train", "eval": "eval", "baseline": "eval"}
@@ -50,6 +52,14 @@ class RunLog:
     def size(self) -> int:
         """The log's size in bytes, which is 0 before it exists."""
         return self.path.stat().st_size if self.path.exists() else 0
+
+    def final_metrics(self) -> dict[str, float]:
+        """Return the last `step`, its training metrics as `train_<name>`, and its evaluation's by their own names."""
+        lines = list(read_log(self.path))
+        if not (steps := [line for line in lines if line["mode"] == "train"]):
+            return {}
+        trained = {f"train_{name}": value for name, value in metrics_of(steps[-1]).items()}
+        return {"step": steps[-1]["step"], **trained, **evaluations(lines).get(steps[-1]["step"], {})}
 
     def rewind(self, size: int) -> None:
         """Cut the log back to `size` bytes, to forget the steps after a checkpoint that are about to be repeated."""

@@ -1,16 +1,18 @@
-"""A progress bar with the time left, which becomes occasional plain lines when stderr is not a terminal."""
+"""A progress bar with the time left, in a terminal or a notebook. Anywhere else it is occasional plain lines."""
 
+import html
 import sys
 import time
 from datetime import timedelta
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from framework.core.console import console, say
 
 SECONDS_BETWEEN_LINES = 10.0
+_SECONDS_BETWEEN_REDRAWS = 0.5
 
 
 class ProgressBar:
@@ -25,6 +27,7 @@ class ProgressBar:
     def __init__(self, label: str, total: int, done: int = 0) -> None:
         self.label, self.total, self.done = label, total, done
         self._done_at_start = done
+        self._cell: Any = None
         self._started = self._last_line = time.monotonic()
         self._bar = Progress(
             TextColumn(label, markup=False),
@@ -39,12 +42,16 @@ class ProgressBar:
         self._task = self._bar.add_task("", total=total, completed=done)
 
     def __enter__(self) -> Self:
-        if console.is_terminal:
+        if console.is_jupyter:
+            from IPython.display import display
+
+            self._cell = None if console.quiet else display(self._as_cell(""), raw=True, display_id=True)
+        elif console.is_terminal:
             self._bar.start()
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        if console.is_terminal:
+        if console.is_terminal and not console.is_jupyter:
             self._bar.stop()
 
     def advance(self, amount: int = 1, note: str = "") -> None:
@@ -54,11 +61,21 @@ class ProgressBar:
         seconds_per_unit = (now - self._started) / max(1, self.done - self._done_at_start)
         time_left = timedelta(seconds=round(seconds_per_unit * max(0, self.total - self.done)))
         status = f"{time_left} left  {note}".rstrip()
-        if console.is_terminal:
+        if self._cell is not None:
+            if now - self._last_line >= _SECONDS_BETWEEN_REDRAWS or self.done >= self.total:
+                self._last_line = now
+                self._cell.update(self._as_cell(status), raw=True)
+        elif console.is_terminal:
             self._bar.update(self._task, completed=self.done, description=status)
         elif now - self._last_line >= SECONDS_BETWEEN_LINES:
             self._last_line = now
             say(f"{self.label} {self.done}/{self.total}  {status}")
+
+    def _as_cell(self, status: str) -> dict[str, str]:
+        """Return the bar as a notebook's output. rich's own would need ipywidgets."""
+        text = f"{self.label} {self.done}/{self.total}  {status}".rstrip()
+        bar = f'<progress value="{self.done}" max="{self.total}"></progress>'
+        return {"text/plain": text, "text/html": f"{bar} <code>{html.escape(text)}</code>"}
 
 
 def hide_loading_bars() -> None:

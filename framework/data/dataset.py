@@ -151,7 +151,7 @@ def tokenize_sources(
         DataError: Rows or columns are refused. All rows are read first, so that one error lists them together.
     """
     tokenizer = SourceTokenizer(parser, encoder, max_length, overflow)
-    stores, weights, tally = [], [], Tally()
+    stores, weights, limits, tally = [], [], [], Tally()
     empty_sources: list[str] = []
     unseen_fields = list(parser.names.columns)
     for source in sources:
@@ -166,6 +166,7 @@ def tokenize_sources(
             empty_sources.append(source.name)
         stores.append(store)
         weights.append(source.weight)
+        limits.append(source.max_rows)
         tally.add(Tally(**summary["tally"]), source.name)
         unseen_fields = [unseen for unseen in unseen_fields if unseen in summary["unseen"]]
     all_rows = _concatenate(stores, weights)
@@ -190,8 +191,11 @@ def tokenize_sources(
             + _list_reasons(refused, MAX_PROBLEMS_SHOWN)
             + _advice_on_skipping(fates, refused_fates)
         )
-    kept = np.flatnonzero(fates == Fate.KEPT)
-    source_starts = kept.searchsorted(np.cumsum([0, *map(len, stores)])[:-1])
+    kept, starts = np.flatnonzero(fates == Fate.KEPT), np.cumsum([0, *map(len, stores)])[:-1]
+    if any(limits):
+        parts = np.split(kept, kept.searchsorted(starts[1:]))
+        kept = np.concatenate([part[:limit] for part, limit in zip(parts, limits, strict=True)])
+    source_starts = kept.searchsorted(starts)
     dropped = all_rows.picked(np.flatnonzero(fates != Fate.KEPT))
     return TokenizedSet(name, all_rows.picked(kept), dropped, tally, empty_sources, source_starts)
 

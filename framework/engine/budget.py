@@ -49,7 +49,9 @@ class MemoryBudget:
         cfg, runtime, source, traits = setup.cfg, setup.runtime, setup.source, setup.traits
         resident = setup.resident_bytes
         on_cpu = runtime.device.type == "cpu"
-        model = as_trained(setup.model if source.trust_remote_code else source.meta_model, source.lora)
+        model = as_trained(
+            setup.model if source.trust_remote_code else source.meta_model, source.new_adapter or source.lora
+        )
         how = runtime.dtype, setup.frozen_in_half_precision, takes_fla(runtime.device), uses_dropout
         self.footprint = Footprint(
             ModelSize.of(model, source.lora),

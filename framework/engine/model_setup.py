@@ -16,12 +16,15 @@ from framework.core.runtime import distributed
 from framework.core.runtime.device import Runtime, seed_everything
 from framework.engine.compiling import CompilePlan
 from framework.engine.loading import LoadedModel, LoadPlan, load_model, load_weights
+from framework.engine.parameter_roles import parameter_roles
 from framework.models import Fingerprint, ModelSource, PackedModel, fingerprint
 from framework.models.export.published import carry_published_files
+from framework.models.freezing import freeze
 from framework.models.loading.mapped import store_frozen_in_half_precision
-from framework.models.lora import base_model_of
+from framework.models.lora import base_model_of, has_adapter
 from framework.models.quantization.marks import mark_quantized
 from framework.optim import build_optimizer
+from framework.optim.optimizers import Role
 from framework.parallel import Strategy
 from framework.parallel.section import strategy_traits
 
@@ -75,6 +78,7 @@ class ModelSetup:
         """Load the model that is trained."""
         # Sharding replaces the parameters that the caller's optimizer was made for, so they are found again by name.
         unsharded = dict(self.model.named_parameters()) if self.given_optimizer is not None else {}
+        roles = {} if self.given_optimizer is not None else parameter_roles(self.model, self.cfg.train.optimizer)
         mark = partial(store_frozen_in_half_precision, dtype=self.runtime.dtype)
         plan = LoadPlan(
             self.runtime,
@@ -83,7 +87,7 @@ class ModelSetup:
             mark_half_precision=mark if self.frozen_in_half_precision else None,
             wrap=self.to_parallel,
             shards=self.traits.shards,
-            build_optimizer=partial(self._build_optimizer, unsharded),
+            build_optimizer=partial(self._build_optimizer, unsharded, roles),
             grad_clip=self.cfg.train.optimizer.options.grad_clip,
             takes_fingerprint=True,
             compile=compile_plan,
@@ -147,12 +151,17 @@ class ModelSetup:
         model = self.build_model()
         if not self.is_as_configured:
             self.source.note_published_files(model)
+            if self.source.freeze and not has_adapter(model):
+                freeze(model, self.source.freeze)
         return model
 
-    def _build_optimizer(self, unsharded: dict[str, Tensor], strategy: Strategy, parameters: list[Tensor]) -> Optimizer:
+    def _build_optimizer(
+        self, unsharded: dict[str, Tensor], roles: dict[str, Role], strategy: Strategy, parameters: list[Tensor]
+    ) -> Optimizer:
         optimizer = self.given_optimizer
         if optimizer is None:
-            return build_optimizer(self.cfg.train.optimizer, parameters)
+            by_id = {id(tensor): roles[name] for name, tensor in strategy.held().items() if name in roles}
+            return build_optimizer(self.cfg.train.optimizer, parameters, [by_id.get(id(p), Role()) for p in parameters])
         names = {id(parameter): name for name, parameter in unsharded.items()}
         if not any(id(parameter) in names for group in optimizer.param_groups for parameter in group["params"]):
             raise ConfigError("optimizers: it holds the parameters of another model. Pass that one as `model`.")

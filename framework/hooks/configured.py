@@ -1,6 +1,7 @@
 """Builds the hooks that a config asks for."""
 
 from framework.core.config.checker import Checker
+from framework.core.config.lora import split_commas
 from framework.core.config.resolved import RunConfig
 from framework.hooks.base import HOOKS, Hook, Trainer, priority_value
 from framework.hooks.checkpoint import CheckpointHook
@@ -8,6 +9,7 @@ from framework.hooks.evaluation import EvaluationHook
 from framework.hooks.logger import LogHook, ProgressHook
 from framework.hooks.summary import SummaryHook
 from framework.hooks.tensorboard import TensorboardHook
+from framework.hooks.trackers import TrackerHook
 from framework.hooks.watchers import BestModelHook
 
 
@@ -17,6 +19,7 @@ def configured_hooks(cfg: RunConfig, has_validation: bool) -> list[Hook]:
     hooks = [LogHook(by_epoch=False, interval=logging.interval), ProgressHook(), SummaryHook()]
     if logging.tensorboard:
         hooks.append(TensorboardHook())
+    hooks.extend(map(TrackerHook, dict.fromkeys(split_commas(logging.report_to))))
     hooks.append(CheckpointHook(checkpoint.period.by_epoch, checkpoint.period.interval))
     if has_validation:
         hooks.append(EvaluationHook(evaluation.period.by_epoch, evaluation.period.interval, evaluation.at_start))

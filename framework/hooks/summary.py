@@ -29,12 +29,20 @@ class SummaryHook(Hook):
             say(f"  {name:<{width}}  {before_text:>10}  {after_text:>10}")
         if not trainer.data.val:
             say("  To measure it on rows that it has not seen, set dataset.val_ratio=0.1 in a new run.")
-        say(f"the model is in {trainer.folder.output}")
+        is_exported = trainer.cfg.train.export.enabled
+        say(
+            f"the model is in {trainer.folder.output}"
+            if is_exported
+            else "train.export is off, so no model was written"
+        )
         if trainer.folder.output_best.is_dir() and any(read_log(trainer.log.path, mode="best")):
             say(f"the best one is in {trainer.folder.output_best}")
         say("next:")
         rows_argument = " --input FILE" if trainer.source.task in ("reward", "text-ranking") else ""
-        say(f"  espalier infer {_shell_argument(trainer.folder.output)}{rows_argument}")
+        if is_exported:
+            say(f"  espalier infer {_shell_argument(trainer.folder.output)}{rows_argument}")
+        else:
+            say(f"  espalier export {_shell_argument(trainer.folder.path)}")
         say(f"  espalier report {_shell_argument(trainer.folder.path)}")
 
 

@@ -9,11 +9,12 @@ from framework.models.forward.heads import Head, ModelOutput
 from framework.models.forward.packed import PackedModel
 from framework.models.forward.probe import build_scorer, choose_packing
 from framework.models.forward.scorer import LabelScorer
+from framework.models.loading.causal_source import CausalLMSource
 from framework.models.loading.classifier_source import ClassifierSource
 from framework.models.loading.embedding_source import EmbeddingSource
 from framework.models.loading.fingerprint import Fingerprint, fingerprint
 from framework.models.loading.reranker_source import RerankerSource
-from framework.models.loading.source import MODELS, CausalLMSource, ModelSource, model_source
+from framework.models.loading.source import MODELS, ModelSource, model_source
 from framework.models.lora import base_model_of
 from framework.models.reference_table import ReferenceTable
 

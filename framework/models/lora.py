@@ -5,18 +5,29 @@ import functools
 import inspect
 import re
 import warnings
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from framework.core.config.schema import ALL_LINEAR, Lora
+from framework.core.config.lora import ALL_LINEAR, PEFT_OPTIONS, Lora
 from framework.core.errors import ConfigError, first_line, suggest
 
 # peft refuses these layers in these model types, since a fused Mamba kernel may read their weights.
 _MAMBA_TYPES = "falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"
 _MAMBA_LAYERS = "out_proj", "conv1d"
 _RESIZED = "espalier_resized_embeddings"
+
+
+@dataclass(frozen=True)
+class NewAdapter(Lora):
+    """`model.lora`, with what other keys of the model's section add to it."""
+
+    token_ids: tuple[int, ...] = ()
+    """The tokens whose rows of the embeddings and of the output layer are trained too."""
+    frozen_layers: tuple[str, ...] = ()
+    """The layers that get no adapter, although they are among the targets."""
 
 
 def unadaptable_layers(model: Any) -> list[str]:
@@ -80,9 +91,30 @@ def check_lora(model: Any, lora: Lora) -> None:
     _check_parameters(model, lora.target_parameters)
     if not (lora.target_modules or lora.target_parameters):
         raise ConfigError("model.lora.target_modules: it is empty. Name some layers, or remove this key.")
-    if lora.target_parameters or fused_experts(model):
-        # On some mixtures of experts, peft turns the names of layers into those of parameters.
-        add_meta_lora(meta_copy(model), lora)
+    # On some mixtures of experts, peft turns the names of layers into those of parameters.
+    if lora.target_parameters or fused_experts(model) or any(getattr(lora, option) for option in PEFT_OPTIONS):
+        _check_options(add_meta_lora(meta_copy(model), lora), lora)
+
+
+def _check_options(adapted: Any, lora: Lora) -> None:
+    """peft says nothing of a name or a pattern that matches nothing."""
+    modules = dict(base_model_of(adapted).named_modules())
+    saved = [name for name, module in modules.items() if hasattr(module, "modules_to_save")]
+    for target in lora.modules_to_save:
+        if not any(f"{name}.".endswith(f"{target}.") or f".{target}." in name for name in saved):
+            hint = suggest(target, {name.rpartition(".")[2] for name in modules if name and "lora_" not in name})
+            raise ConfigError(f"model.lora.modules_to_save: the model has no module '{target}'. {hint}")
+    layers = [
+        ".".join(filter(None, [name.replace(".base_layer", ""), getattr(module, "parameter_name", None)]))
+        for name, module in modules.items()
+        if hasattr(module, "lora_A")
+    ]
+    for option in ("rank_pattern", "alpha_pattern"):
+        for pattern in getattr(lora, option):
+            if not any(re.fullmatch(rf"(.*\.)?({pattern})", layer) for layer in layers):
+                raise ConfigError(
+                    f"model.lora.{option}: '{pattern}' matches the end of no adapted layer's name, such as {layers[0]}."
+                )
 
 
 def _check_parameters(model: Any, targets: list[str]) -> None:
@@ -112,6 +144,7 @@ def check_targets(model: Any, targets: str | list[str]) -> None:
     """
     if targets == ALL_LINEAR:
         return
+    targets = targets if isinstance(targets, str) else [target for target in targets if target != ALL_LINEAR]
     names = [name for name, module in model.named_modules() if getattr(module, "weight", None) is not None]
     unadaptable = unadaptable_layers(model)
     matrices = (name for name in names if model.get_submodule(name).weight.ndim > 1 and name not in unadaptable)
@@ -122,7 +155,7 @@ def check_targets(model: Any, targets: str | list[str]) -> None:
         except re.error as error:
             raise ConfigError(f"model.lora.target_modules: not a regular expression ({error}).") from None
         if not found:
-            hint = f'Write it as a list: ["{target}"].' if target in last_parts else suggest(target, last_parts)
+            hint = suggest(target, last_parts)
             if fused := sorted({_short_name(name) for name in fused_experts(model) if target in name}):
                 hint = f"Its experts are fused, so list them in model.lora.target_parameters: {fused}."
             raise ConfigError(f"model.lora.target_modules: the model has no layer '{target}'. {hint}")
@@ -145,28 +178,77 @@ def add_lora(model: Any, lora: Lora, task: str | None = "CAUSAL_LM") -> Any:
     from peft import LoraConfig, get_peft_model
     from transformers.pytorch_utils import Conv1D
 
-    patterns = _patterns(lora.target_modules).values()
-    excluded = [name for name in unadaptable_layers(model) if any(re.fullmatch(pattern, name) for pattern in patterns)]
+    targets = _with_all_linear(model, lora.target_modules)
+    left_out = dict.fromkeys([*unadaptable_layers(model), *getattr(lora, "frozen_layers", ())])
+    excluded = [name for name in left_out if any(re.fullmatch(one, name) for one in _patterns(targets).values())]
+    options = {option: getattr(lora, option) for option in PEFT_OPTIONS if getattr(lora, option)}
     config = LoraConfig(
         task_type=task,
         r=lora.r,
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,
-        target_modules=lora.target_modules,
+        target_modules=targets,
         target_parameters=list(lora.target_parameters) or None,
         exclude_modules=excluded or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        **copy.deepcopy(options),  # peft adds to these.
+        **_vocabulary_options(model, lora, targets),
     )
     try:
         return get_peft_model(model, config)
+    except re.error as error:
+        raise ConfigError(f"model.lora: a pattern is not a regular expression ({error}).") from None
+    except TypeError as error:
+        if "modules_to_save" not in str(error):
+            raise
+        raise ConfigError(f"model.lora.modules_to_save: {first_line(error)}. Name the modules inside it.") from None
     except ValueError as error:
         if "lora_dropout" in str(error):
             raise ConfigError(
                 "model.lora.dropout: peft has no dropout for adapters on fused experts or routers, which these "
                 "targets include. Remove this key, or adapt only the attention's layers."
             ) from None
+        if "use_dora" in str(error):
+            raise ConfigError(
+                "model.lora.use_dora: peft has no DoRA for fused experts or routers, which these targets include. "
+                "Remove this key, or adapt only the attention's layers."
+            ) from None
         key = "target_parameters" if lora.target_parameters else "target_modules"
         raise ConfigError(f"model.lora.{key}: {first_line(error)} Name other layers.") from None
+
+
+def _with_all_linear(model: Any, targets: str | list[str]) -> str | list[str]:
+    """Spell out `all-linear` in a list of further names, since peft takes it only alone."""
+    from transformers.pytorch_utils import Conv1D
+
+    if isinstance(targets, str) or ALL_LINEAR not in targets:
+        return targets
+    head = model.get_output_embeddings()
+    linear = [name for name, one in model.named_modules() if isinstance(one, nn.Linear | Conv1D) and one is not head]
+    return sorted({*(name.rpartition(".")[2] for name in linear), *targets} - {ALL_LINEAR})
+
+
+def _vocabulary_options(model: Any, lora: Lora, targets: str | list[str]) -> dict[str, Any]:
+    """Return peft's options for the two matrices with a row for each token, which may be one."""
+    token_ids = list(getattr(lora, "token_ids", ()))
+    if not (token_ids or lora.modules_to_save):
+        return {}
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    names = [name for layer in layers for name, module in model.named_modules() if module is layer]
+    is_tied = layers[1] is not None and layers[0].weight is layers[1].weight
+    in_full = [name for name in names if name.endswith(tuple(lora.modules_to_save))]
+    if is_tied and in_full:
+        return {"ensure_weight_tying": True}
+    if not token_ids or in_full == names:
+        return {}
+    patterns = [] if targets == ALL_LINEAR else _patterns(targets).values()
+    if adapted := [name for name in names if any(re.fullmatch(pattern, name) for pattern in patterns)]:
+        raise ConfigError(
+            f"model.new_tokens: their rows of {adapted[0]} are trained, so it cannot have an adapter too. Take it out "
+            "of model.lora.target_modules. To train all its rows, name it in model.lora.modules_to_save."
+        )
+    in_rows = [name for name in names if name not in in_full]
+    return {"trainable_token_indices": token_ids if is_tied else dict.fromkeys(in_rows, token_ids)}
 
 
 def meta_copy(module: nn.Module) -> Any:

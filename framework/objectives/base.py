@@ -114,6 +114,8 @@ class Objective:
         self.criterion = self.build_loss()
         if tokenizer is None:
             tokenizer = self.source.load_tokenizer()
+        elif self.source.new_tokens:
+            raise ConfigError("model.new_tokens: they are added to the model's own tokenizer. Do not pass another.")
         parser = self.build_parser()
         self.data = RunData(self.cfg, self.source, tokenizer, parser, self.build_encoder, train_rows, val_rows)
         self.data.prepare(self.prepare_dataset)
@@ -167,7 +169,7 @@ class Objective:
                 warn(
                     f"model.lora: the end token {self.data.tokenizer.convert_ids_to_tokens(token)} was never trained "
                     "in this model, and the adapter leaves the output layer frozen, so it will not learn to stop. "
-                    "Add that layer, usually lm_head, to model.lora.target_modules, or start from an instruct model."
+                    "Name the token in model.new_tokens, which trains its row, or start from an instruct model."
                 )
 
     def units(self, examples: Sequence[Example]) -> Sequence[Example]:

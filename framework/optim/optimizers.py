@@ -1,7 +1,7 @@
 """Registers the optimizers of `torch.optim` and `AdamW8bit`, and builds the one that a config names."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from framework.core.errors import ConfigError
 from framework.core.registry import Registry
 from framework.optim.adamw8bit import AdamW8bit
+from framework.optim.muon import MuonWithAdamW
 
 OPTIMIZERS = Registry("OPTIMIZERS")
 for _name, _class in vars(torch.optim).items():
@@ -24,7 +25,18 @@ _UNSUPPORTED_REASONS = {
 }
 
 
-def build_optimizer(cfg: Mapping[str, Any], parameters: Sequence[Tensor]) -> Optimizer:
+class Role(NamedTuple):
+    """What decides how a parameter is updated."""
+
+    group: int | None = None
+    """Its index in `train.optimizer.options.groups`, if it belongs to one."""
+    is_hidden_matrix: bool = True
+    """Whether it is a matrix inside a layer or of an adapter, which is what Muon is made for."""
+
+
+def build_optimizer(
+    cfg: Mapping[str, Any], parameters: Sequence[Tensor], roles: Sequence[Role] | None = None
+) -> Optimizer:
     """Build the optimizer of a checked `train.optimizer` section.
 
     Adam, AdamW and SGD use their fused kernels on CPU and CUDA, unless the section chooses an implementation.
@@ -32,6 +44,7 @@ def build_optimizer(cfg: Mapping[str, Any], parameters: Sequence[Tensor]) -> Opt
     Args:
         cfg: The section. Every key but `type` and `options` is passed to the optimizer's constructor.
         parameters: The tensors to train.
+        roles: The role of each of them. Without these, all are in one group.
 
     Raises:
         ConfigError: If the optimizer cannot be used in this training loop, or refuses its arguments.
@@ -51,10 +64,25 @@ def build_optimizer(cfg: Mapping[str, Any], parameters: Sequence[Tensor]) -> Opt
     is_sharded_sgd = optimizer_class is torch.optim.SGD and hasattr(parameters[0], "to_local")
     if has_fused_kernel and not is_sharded_sgd and not _chooses_implementation(arguments):
         arguments["fused"] = True
+    members = list(zip(parameters, roles or [Role()] * len(parameters), strict=True))
     try:
-        return optimizer_class(parameters, **arguments)
+        if optimizer_class is torch.optim.Muon and not all(role.is_hidden_matrix for _, role in members):
+            matrices, others = ([one for one in members if one[1].is_hidden_matrix == kind] for kind in (True, False))
+            return MuonWithAdamW(_groups(cfg, matrices), _groups(cfg, others), **arguments)
+        is_grouped = roles and cfg.get("options", {}).get("groups")
+        return optimizer_class(_groups(cfg, members) if is_grouped else parameters, **arguments)
     except (AssertionError, RuntimeError, ValueError) as error:
         raise ConfigError(f"train.optimizer: {name} refuses its arguments: {error}") from None
+
+
+def _groups(cfg: Mapping[str, Any], members: Sequence[tuple[Tensor, Role]]) -> list[dict[str, Any]]:
+    """Return torch's parameter groups. The default one comes first even if it is empty, since its rate is logged."""
+    groups = [{"params": [parameter for parameter, role in members if role.group is None]}]
+    for index, group in enumerate(cfg["options"]["groups"]):
+        if parameters := [parameter for parameter, role in members if role.group == index]:
+            settings = {name: group[name] for name in ("lr", "weight_decay") if group[name] is not None}
+            groups.append({"params": parameters, **settings})
+    return groups
 
 
 def _chooses_implementation(arguments: Mapping[str, Any]) -> bool:

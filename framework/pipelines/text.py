@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from framework.core.config.schema import Generation
+from framework.core.console import warn
 from framework.core.errors import UserError, first_line, suggest
 from framework.data import Dialogue, Encoder, RowError
 from framework.data.layouts.dialogue import kind_of, read_messages, read_text, read_tools
+from framework.data.tokens.replies import ReplyParser
 from framework.models import Generator, LabelScorer, PackedModel
 from framework.models.export.manifest import PIPELINE
 from framework.models.forward.generation_memory import GenerationMemory
@@ -101,6 +103,10 @@ class TextGenerationPipeline(Pipeline):
         Returns:
             The generated text of each prompt, without the prompt and without special tokens.
         """
+        answers = self._generate(prompts, options)
+        return [self._decode(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)]
+
+    def _generate(self, prompts: Sequence[Tokens], options: Mapping[str, Any]) -> list[list[int]]:
         extra_stop_tokens = options.get("eos_token_id")
         if not isinstance(extra_stop_tokens, list):
             extra_stop_tokens = [extra_stop_tokens]
@@ -113,10 +119,9 @@ class TextGenerationPipeline(Pipeline):
         batch_size = 1 if options.get("streamer") else count_option(options, "batch_size")
         free = self.runtime.free_memory() // (settings.get("num_beams") or 1)
         try:
-            answers = generator(prompts, max_new_tokens, self.runtime.default_max_tokens, batch_size, free)
+            return generator(prompts, max_new_tokens, self.runtime.default_max_tokens, batch_size, free)
         except (TypeError, ValueError) as error:
             raise UserError(f"cannot generate with these arguments: {first_line(error)}") from None
-        return [self._decode(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)]
 
     @cached_property
     def _memory(self) -> GenerationMemory:
@@ -160,9 +165,41 @@ class TextGenerationPipeline(Pipeline):
         return settings
 
 
+class _PromptWithTools(NamedTuple):
+    ids: Tokens
+    tools: Any
+
+
 @PIPELINES.register_module("chat", PIPELINE)
 class ChatPipeline(TextGenerationPipeline):
-    """Takes `messages`, with optional `tools`, and gives `message`: the assistant's next one."""
+    """Takes `messages`, with optional `tools`, and gives `message`: the assistant's next one, with its `tool_calls`."""
+
+    @cached_property
+    def _parser(self) -> ReplyParser:
+        parser = ReplyParser(self.encoder)
+        if parser.response_template is None:
+            warn("this model's chat template writes no calls that can be read back, so replies stay plain text.")
+        return parser
+
+    def preprocess(self, one: Any, options: dict[str, Any]) -> Any:
+        """Tokenize one input. The option `tools` serves the inputs that have none of their own."""
+        if options.get("tools") and not (isinstance(one, Mapping) and one.get("tools")):
+            one = {**(one if isinstance(one, Mapping) else {"messages": one}), "tools": options["tools"]}
+        ids = super().preprocess(one, options)
+        tools = read_tools(one.get("tools"), "tools") if isinstance(one, Mapping) else None
+        return _PromptWithTools(ids, tools) if tools else ids
+
+    def forward(self, prepared: list[Any], options: dict[str, Any]) -> list[dict[str, Any]]:
+        """Return each input's reply. That of an input with tools is parsed into text, reasoning and calls."""
+        options = {name: value for name, value in options.items() if name != "tools"}
+        if not any(isinstance(one, _PromptWithTools) for one in prepared):
+            return super().forward(prepared, options)
+        prompts = [one if isinstance(one, _PromptWithTools) else _PromptWithTools(one, None) for one in prepared]
+        answers = self._generate([ids for ids, _ in prompts], options)
+        return [
+            {"message": self._parser(ids.tolist(), answer, tools)} if tools else self.result(self._decode(ids, answer))
+            for (ids, tools), answer in zip(prompts, answers, strict=True)
+        ]
 
     def is_one_input(self, inputs: Sequence[Any]) -> bool:
         """Return whether the list holds the messages of one chat, as opposed to several inputs."""

@@ -9,6 +9,7 @@ from torch import nn
 
 from framework.core.config import Config, modelscope_keys
 from framework.core.config.checker import Checker
+from framework.core.config.peer_keys import peer_hint
 from framework.core.config.plugins import import_plugins
 from framework.core.errors import ConfigError, suggest
 from framework.core.hub import locate
@@ -82,7 +83,7 @@ def _apply_function(cfg: Config, function: Callable[[Config], Config | None]) ->
 def _apply_settings(settings: Mapping[str, Any], cfg: Config) -> None:
     for name, value in settings.items():
         if name not in SETTINGS:
-            raise ConfigError(f"{name}: a trainer takes no such argument. {suggest(name, SETTINGS)}")
+            raise ConfigError(f"{name}: a trainer takes no such argument. {peer_hint(name) or suggest(name, SETTINGS)}")
         if isinstance(value, nn.Module):
             value = cfg.safe_get("model.name_or_path") or getattr(value, "name_or_path", "") or type(value).__name__
         elif name == "use_fp16":

@@ -5,6 +5,7 @@ from typing import Any
 
 from framework.core.config.checker import Checker
 from framework.core.config.schema import Root, Train
+from framework.core.config.sections import with_long_forms
 from framework.core.errors import ConfigError
 from framework.core.registry import Registry
 from framework.trainers.arguments import read_config
@@ -23,6 +24,6 @@ def build_trainer(name: str | None = None, default_args: Mapping[str, Any] | Non
         trainer_class = TRAINERS.require(cfg.safe_get("train.type", Train.type), key="train.type")
     except ConfigError as error:
         checker = Checker()
-        checker.section(Root, cfg.to_dict())
+        checker.section(Root, with_long_forms(cfg.to_dict()))
         raise ConfigError([*error.problems, *checker.problems]) from None
     return trainer_class(cfg_file=cfg, **arguments)

@@ -1,6 +1,8 @@
 """Warnings before training about settings that will be ignored, and about what would make the model useless."""
 
+import json
 import re
+import shlex
 
 from framework.core.config import Config
 from framework.core.console import warn
@@ -20,7 +22,7 @@ def warn_of_unlikely_settings(given: Config) -> None:
     if isinstance(ratio, float) and ratio > 0 and given.safe_get(f"{_WARMUP}.warmup_iters") is None:
         warn(
             f"{_WARMUP}.warmup_ratio: it is the factor on the learning rate at the first step, and not the share of "
-            "the run that warms up. Set warmup_iters beside it to the number of steps."
+            "the run that warms up. Set warmup_iters beside it, to a number of steps or to that share."
         )
 
 
@@ -81,6 +83,6 @@ def _warn_of_markers(objective: Objective, encoder: Encoder) -> None:
     if markers and len(encoder.vocabulary.ids(markers[0])) > 1:
         warn(
             f"preprocessor.chat_template: the tokenizer splits its marker {markers[0]} into pieces, so the model will "
-            "write it as text, and may not stop there. Use a template that was made for this tokenizer, or add the "
-            "markers to the tokenizer as special tokens and resize the model's embeddings."
+            "write it as text, and may not stop there. Use a template that was made for this tokenizer, or set "
+            f"model.new_tokens={shlex.quote(json.dumps(list(dict.fromkeys(markers)), ensure_ascii=False))}."
         )

@@ -2,7 +2,7 @@
 
 import shutil
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from framework.core.config.schema import Export
 from framework.core.console import warn
-from framework.core.errors import TrainingError, first_line
+from framework.core.errors import TrainingError, UserError, first_line
 from framework.core.files import staged_folder, writing
 from framework.core.runtime.device import pick_runtime
 from framework.core.runtime.host_memory import free_host_memory
@@ -53,7 +53,7 @@ class ExportCheck:
         try:
             with warnings.catch_warnings(), torch.random.fork_rng([]):
                 warnings.simplefilter("ignore")  # The run has shown them when it loaded its own model.
-                actual = self._outputs(folder)
+                actual = plain_outputs(folder, self.source, self.probe["input_ids"])
         except Exception as error:  # A folder can fail to load in any number of ways.
             return f"it cannot be loaded again: {first_line(error).replace(str(folder), 'the export').rstrip('.')}"
         if actual is None:
@@ -68,22 +68,30 @@ class ExportCheck:
             return None
         return f"its outputs differ from the trained model's by {distance:.3g}, and rounding explains {limit:.3g}"
 
-    def _outputs(self, folder: Path) -> list[float] | None:
-        section = {"name_or_path": str(folder), "trust_remote_code": self.source.trust_remote_code}
-        source = model_source({"type": self.source.export_type, **section})
-        if source.adapter is not None and self.source.is_located:
-            source.base_location = self.source.base_location
-        if _unmapped_bytes(source.meta_model) > free_host_memory():
-            return None
-        source.mapped = True
-        model = source.complete(source.load_model()).eval()
-        if source.frozen_format:
-            mark_quantized(model, source.quantization)
-        _compute_in_fp32(model)
-        enable_tree_recurrence(model)  # Only then can it be kept from an installed kernel, which needs a GPU.
-        with torch.no_grad(), plain_recurrent_kernels():
-            packed = source.plain_packed(model, pick_runtime("cpu", "fp32"))
-            return probe_values(packed(Batch([probe_row(self.probe["input_ids"], packed.head)])))
+
+def plain_outputs(folder: Path, trained: ModelSource, input_ids: Sequence[int]) -> list[float] | None:
+    """Load `folder` as a model of the kind of `trained`, and return its outputs, or None if memory is too short."""
+    section = {"name_or_path": str(folder), "trust_remote_code": trained.trust_remote_code}
+    source = model_source({"type": trained.export_type, **section})
+    if source.adapter is not None and trained.is_located:
+        source.base_location = trained.base_location
+    if _unmapped_bytes(source.meta_model) > free_host_memory():
+        return None
+    source.mapped = True
+    model = source.complete(source.load_model()).eval()
+    if source.frozen_format:
+        mark_quantized(model, source.quantization)
+    _compute_in_fp32(model)
+    enable_tree_recurrence(model)  # Only then can it be kept from an installed kernel, which needs a GPU.
+    with torch.no_grad(), plain_recurrent_kernels():
+        packed = source.plain_packed(model, pick_runtime("cpu", "fp32"))
+        return probe_values(packed(Batch([probe_row(input_ids, packed.head)])))
+
+
+def require_empty(folder: Path) -> None:
+    """Refuse to export into a folder that holds anything."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"'{folder}' exists and is not empty. Name another folder, or remove it.")
 
 
 def export_checked(target: Path, scratch: Path, write: Callable[[Path], None], check: ExportCheck | None) -> None:

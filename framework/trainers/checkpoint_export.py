@@ -25,7 +25,7 @@ from framework.models.export.coverage import check_export_coverage
 from framework.models.export.manifest import RunSummary
 from framework.models.quantization.marks import mark_quantized, round_as_marked
 from framework.models.towers import present_name
-from framework.trainers.checked_export import ExportCheck, export_checked
+from framework.trainers.checked_export import ExportCheck, export_checked, require_empty
 from framework.trainers.identity import vocabulary_hash
 
 _OPTIONS_BEYOND_THE_CONFIG = "use_rslora", "use_dora", "alpha_pattern", "rank_pattern", "modules_to_save", "lora_bias"
@@ -64,8 +64,7 @@ def export_checkpoint(
         suffix = "" if merge_lora else "-adapter"
         output = checkpoint.path.parent.parent / f"export-step-{step}-{dtype}{suffix}"
     folder = Path(output)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"'{folder}' exists and is not empty. Name another folder, or remove it.")
+    require_empty(folder)
     source = _base_model_source(checkpoint, base_model, trust_remote_code)
     _write_model(checkpoint, source, folder.resolve(), Export(merge_lora, dtype))
     say(f"step {step} of the run is in {folder}")

@@ -115,7 +115,7 @@ class Checkpointer:
             raise UserError(f"{checkpoint.path} was trained from another model. Set model.name_or_path to that one.")
         for key in ("lora", "quantization"):
             saved = checkpoint.state["config"]["model"].get(key)
-            if recipe_changes({key: saved}, {key: self.cfg.to_dict()["model"].get(key)}):
+            if recipe_changes({"model": {key: saved}}, {"model": {key: self.cfg.to_dict()["model"].get(key)}}):
                 trained = f"{checkpoint.path} was trained with {json.dumps(saved)}"
                 raise ConfigError(f"model.{key}: {trained}. Set it to that.")
         self.identity.add_models(None)

@@ -105,7 +105,7 @@ class RunIdentity:
         meant = [meant] if isinstance(meant, str) else meant
         changes = distributed.gather([(_kind_of(line), line) for line in self._changes(saved)])[0]
         if refused := [(kind, line) for kind, line in changes if kind not in meant]:
-            advice = "Change these back to continue it, or set another train.work_dir to start anew."
+            advice = "Change these back to continue it, or start anew with --overwrite or another train.work_dir."
             if all(kind for kind, _ in refused):
                 kinds = json.dumps(sorted({kind for kind, _ in changes if kind}))
                 advice += f" If they are meant, go on with train.resume_despite='{kinds}'."

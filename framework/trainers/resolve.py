@@ -8,13 +8,15 @@ import torch
 
 from framework.core.config import Config, modelscope_keys
 from framework.core.config.checker import Checker
+from framework.core.config.lora import ALL_LINEAR, PEFT_OPTIONS, Lora
 from framework.core.config.resolved import RunConfig
-from framework.core.config.schema import ALL_LINEAR, Generation
+from framework.core.config.schema import Generation
 from framework.core.config.sections import Section, check_batch_sizes, check_metrics, check_sections, with_default_type
 from framework.core.errors import suggest
 from framework.core.runtime.device import pick_runtime
 from framework.hooks import HOOKS
 from framework.hooks.base import priority_value
+from framework.hooks.trackers import check_trackers
 from framework.losses import LOSSES, build_loss, check_loss
 from framework.metrics import METRICS
 from framework.models import MODELS, ModelSource, model_source
@@ -87,6 +89,7 @@ def resolve_config(
     _check_optimizer(checker, train)
     check_batch_sizes(checker, cfg, objective.defaults, check_parallel(checker, cfg, source))
     _check_hook_priorities(checker, train["hooks"])
+    check_trackers(checker, train["logging"]["report_to"])
     _check_metrics(checker, cfg, objective)
     if not (train["export"]["merge_lora"] or cfg["model"].get("lora")) and source is not None:
         checker.add("train.export.merge_lora", "the model has no LoRA to leave unmerged. Remove this key.")
@@ -110,19 +113,23 @@ def _check_models(checker: Checker, cfg: Section, model_type: str, model: Any, l
                 checker.add(f"{key}.type", f"{cfg['train']['type']} takes '{model_type}' models. Remove this key.")
             source.check()
             if key == "model" and source.adapter_lora is not None:
-                cfg[key]["lora"] = dataclasses.asdict(source.adapter_lora)
-                _check_same_adapter(checker, lora, cfg[key]["lora"])
+                actual = dataclasses.asdict(source.adapter_lora)
+                _check_same_adapter(checker, lora, actual)
+                # The adapter's files decide peft's other options, which older checkpoints do not record.
+                cfg[key]["lora"] = {name: value for name, value in actual.items() if name not in PEFT_OPTIONS}
             if source.quantization and "quantization" in cfg[key]:  # An adapter may have brought it.
                 cfg[key]["quantization"] = source.quantization
     return sources["model"] if checker.is_valid("model") else None
 
 
 def _check_same_adapter(checker: Checker, configured: Section, actual: Section) -> None:
-    for name, value in configured.items():
-        if isinstance(value, list):
-            value = sorted(value)
+    spelt_out = Lora(**configured)
+    for name in configured:
+        value, present = (
+            sorted(one) if isinstance(one, list) else one for one in (getattr(spelt_out, name), actual[name])
+        )
         # peft stores `all-linear` as the names that it stood for.
-        if value not in (actual[name], ALL_LINEAR):
+        if value not in (present, ALL_LINEAR):
             checker.add(
                 f"model.lora.{name}", f"training continues an adapter that has {actual[name]}. Remove this key."
             )

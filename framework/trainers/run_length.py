@@ -1,5 +1,6 @@
 """Which rows each step of a run gets, and how many steps there are."""
 
+from framework.core.config.optimizing import steps_in
 from framework.data import Sampler
 from framework.objectives import Objective
 
@@ -19,5 +20,5 @@ def plan_run(objective: Objective) -> tuple[Sampler, int]:
     )
     limits = [train.max_iters]
     if train.max_epochs is not None:
-        limits.append(train.max_epochs * sampler.steps_per_epoch)
+        limits.append(steps_in(train.max_epochs, sampler.steps_per_epoch))
     return sampler, min(limit for limit in limits if limit is not None)

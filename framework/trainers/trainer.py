@@ -146,10 +146,10 @@ class EpochBasedTrainer:
 
     # Training
 
-    def train(self) -> None:
-        """Train to the end of the run, from the work folder's latest checkpoint if it has one, and export."""
+    def train(self, *, overwrite: bool = False) -> dict[str, float]:
+        """Train from the latest checkpoint, or with `overwrite` afresh, and export. Return the last step's metrics."""
         self.report()
-        with self.folder.claim():
+        with self.folder.claim(self.cfg if overwrite else None):
             self._start()
             with ExitStack() as self.cleanup:
                 self.cleanup.enter_context(self.engine.prefetcher.running(self.runtime))
@@ -162,8 +162,10 @@ class EpochBasedTrainer:
                     self._stop_if_asked(stop_requests)
                 if first_step < self.step < planned_steps:
                     finish_stopped_run(self)
-            self.export(self.folder.output)
+            if self.cfg.train.export.enabled:
+                self.export(self.folder.output)
             self.invoke_hook("after_run")
+            return distributed.run_on_main(self.log.final_metrics)
 
     def report(self) -> None:
         """Print what will be trained on and what looks wrong with it, and refuse what cannot be trained."""

@@ -1,6 +1,8 @@
 """A run's work folder: its lock, its log, and the files that the run writes there."""
 
+import glob
 import json
+import os
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -13,12 +15,25 @@ from framework.checkpoint import Checkpoint, CheckpointStore
 from framework.core.config import Config
 from framework.core.console import warn
 from framework.core.errors import ConfigError, UserError
-from framework.core.files import read_json_file, write_text, writing
-from framework.core.log import PROMPTS, RunLog
+from framework.core.files import read_json_file, remove_folder, write_text, writing
+from framework.core.log import PROMPTS, ROLLOUTS, TRACKED_RUNS, RunLog
 from framework.core.runtime import distributed
 from framework.data import TokenizedSet
 
 _IDENTITY = "identity.json"
+# All that a run writes besides its checkpoints.
+_WRITTEN = (
+    *("output", "output_best", "output-adapter", "output-unverified", "output_best-unverified", "rollout_weights"),
+    *("predictions/*-step-????????.jsonl", f"{ROLLOUTS}/step-????????.jsonl", "tensorboard/events.*.espalier"),
+    *("config.json", _IDENTITY, PROMPTS, TRACKED_RUNS, "dropped.jsonl", "log.jsonl"),
+)
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    for part in value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ():
+        yield from _texts_in(part)
 
 
 class WorkFolder:
@@ -31,16 +46,37 @@ class WorkFolder:
         self.output, self.output_best = path / "output", path / "output_best"
 
     @contextmanager
-    def claim(self) -> Iterator[None]:
-        """Lock the folder against other runs, and check that all ranks see it."""
+    def claim(self, overwriting: Config | None = None) -> Iterator[None]:
+        """Lock the folder, and check that all ranks see it. The config of a run that is `overwriting` clears it."""
         with distributed.entered_on_main(self._locked()) as token:
             if not all(distributed.gather(token is None or distributed.wait_for(self.path / token))):
                 raise ConfigError(f"train.work_dir: not all ranks see the same '{self.path}'. Use a shared folder.")
+            if overwriting is not None:
+                distributed.run_on_main(lambda: self._clear(overwriting))
             yield
 
-    @contextmanager
-    def _locked(self) -> Iterator[str | None]:
-        """Lock the folder. With several ranks, also leave a file there for the others to find, and yield its name."""
+    def files_of_run(self, cfg: Config) -> list[Path]:
+        """Return what a run has written here, the log last. Refuse a new run's `cfg` that reads any of it."""
+        paths = [*self.checkpoints.paths(), *(path for pattern in _WRITTEN for path in self.path.glob(pattern))]
+        for key in ("model", "ref_model", "teacher", "dataset", "preprocessor", "train.rewards"):
+            for name in _texts_in(cfg.safe_get(key)):
+                read = [Path(found).resolve() for found in glob.glob(os.path.expanduser(name))]
+                if any(one.is_relative_to(path.resolve()) for one in read for path in paths):
+                    raise ConfigError(
+                        f"{key}: it reads '{name}', which overwriting would remove. Move that, or use another folder."
+                    )
+        return paths
+
+    def _clear(self, cfg: Config) -> None:
+        with writing(self.path):
+            for path in self.files_of_run(cfg):
+                if path.is_dir() and not path.is_symlink():
+                    remove_folder(path, self.path)
+                else:
+                    path.unlink()
+
+    def require_no_foreign_files(self) -> None:
+        """Refuse a folder in which something else than a run has written files with a run's names."""
         holds_a_run = self.log.path.exists() or self.checkpoints.paths()
         taken = [
             name for name in ("config.json", _IDENTITY, PROMPTS, "output", "output_best") if (self.path / name).exists()
@@ -50,6 +86,11 @@ class WorkFolder:
                 f"train.work_dir: '{self.path}' has a '{taken[0]}' that no run wrote, and it would be overwritten. "
                 "Use another folder."
             )
+
+    @contextmanager
+    def _locked(self) -> Iterator[str | None]:
+        """Lock the folder. With several ranks, also leave a file there for the others to find, and yield its name."""
+        self.require_no_foreign_files()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = filelock.FileLock(self.path / ".lock", timeout=0).acquire()

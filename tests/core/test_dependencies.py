@@ -10,9 +10,16 @@ from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-DISTRIBUTIONS = {"fla": "flash-linear-attention", "megatron": "megatron-core", "yaml": "pyyaml"}
+DISTRIBUTIONS = {
+    "fla": "flash-linear-attention",
+    "megatron": "megatron-core",
+    "mlflow": "mlflow-skinny",
+    "yaml": "pyyaml",
+}
 # torch.utils.tensorboard imports it.
 NEEDED_INDIRECTLY = {"tensorboard"}
+# MLflow imports the first two for a local store, and the third is imported only inside a notebook.
+UNPAIRED = {"alembic", "sqlalchemy", "ipython"}
 # The folders that may import an extra's packages.
 EXTRA_FOLDERS = {
     "benchmark": "benchmark",
@@ -22,7 +29,10 @@ EXTRA_FOLDERS = {
     "fla": "models",
     "gpt3": "data",
     "megatron": "parallel",
+    "mlflow": "hooks",
     "npu": "ops",
+    "swanlab": "hooks",
+    "wandb": "hooks",
 }
 # This extra's packages are each imported by another folder.
 QUANTIZATION_FOLDERS = {"bitsandbytes": "models", "torchao": "optim"}
@@ -54,6 +64,6 @@ def test_imports_and_declarations_agree():
         packages = imported(part)
         optional = set().union(*(extras[name] for name, folder in EXTRA_FOLDERS.items() if folder == part.name))
         optional |= {package for package, folder in QUANTIZATION_FOLDERS.items() if folder == part.name}
-        assert packages - required == optional, f"framework/{part.name}"
+        assert packages - required - UNPAIRED == optional - UNPAIRED, f"framework/{part.name}"
         used |= packages
     assert required - used == set()

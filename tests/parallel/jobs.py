@@ -58,6 +58,8 @@ _LORA = {"model.lora": {"r": 4}, "train.activation_checkpointing": True}
 _GENERATE = {"evaluation": {"metrics": ["ppl", "text-gen-metric"], "generation": {"max_new_tokens": 3}}}
 _SEVERAL_PASSES = {"train.dataloader": {"global_batch_size": 9, "max_tokens": 30}, "train.max_iters": 3}
 _ONLINE = {"train.rewards": online.REWARD, "train.rollout": online.ROLLOUT | {"temperature": 0.9}}
+_NEW_TOKENS = {"model.new_tokens": ["assistant", "north"]}
+_GROUPS = {"train.optimizer.options.groups": [{"pattern": "norm", "weight_decay": 0.5}, {"pattern": "mlp", "lr": 1e-4}]}
 _MATRYOSHKA = {"train.loss.mrl_dims": [32, 8], "evaluation.metrics": ["infonce", "retrieval"]}
 # The trainer, the model, and the options. The vocabulary of 269 is a prime.
 RECIPES = {
@@ -74,6 +76,14 @@ RECIPES = {
     "reward_lora": ("reward", "gemma2_bf16", _LORA),
     "cross_encoder": ("reranker", "bert.pairs", {"train.loss.type": "listwise"}),
     "yes_no": ("reranker", "qwen3.pairs", {}),
+    "new_tokens": ("sft", "qwen3", {**_LORA, **_NEW_TOKENS}),
+    "new_tokens_bf16_files": ("dpo", "gemma2_bf16", {**_LORA, **_NEW_TOKENS}),
+    "new_tokens_full": ("sft", "llama", _NEW_TOKENS),
+    "dora": ("sft", "llama", {"model.lora": {"r": 4, "use_dora": True, "modules_to_save": ["lm_head"]}}),
+    "ranks": ("sft", "llama", {"model.lora": {"use_rslora": True, "rank_pattern": {"q_proj": 2}}}),
+    "frozen": ("sft", "llama", {"model.freeze": ["embed", r"layers\.[01]\."], **_GROUPS}),
+    "groups": ("sft", "qwen3", _GROUPS),
+    "muon": ("sft", "llama", {"train.optimizer.type": "Muon", **_GROUPS}),
     "weighted": ("sft", "llama", {}),
     "weighted_kto": ("kto", "llama", {}),
     "embedding": ("embedding", "qwen3", _MATRYOSHKA),

@@ -1,5 +1,6 @@
 """Both hubs on loopback. The routes are those that huggingface_hub and modelscope_hub ask for in their source."""
 
+import base64
 import hashlib
 import json
 import re
@@ -25,6 +26,12 @@ class _Handler(BaseHTTPRequestHandler):
         url, hubs = urlsplit(self.path), self.server
         if hubs.is_down:
             return self.connection.close()
+        if found := re.fullmatch(r"/(?:openapi/v1|api/v1|api)/models/([^/]+/[^/]+)(/tree/main)?", url.path):
+            hub = "modelscope" if "/v1/" in url.path else "huggingface"
+            if upload := hubs.uploads.get((hub, found[1])):
+                described = {"id": found[1], "private": upload["private"]}
+                tree = [{"type": "file", "path": path, "size": 1, "oid": "0"} for path in upload["files"]]
+                return self._send(200, tree if found[2] else {**described, "success": True, "data": described})
         query = {key: values[0] for key, values in parse_qs(url.query).items()}
         if found := re.fullmatch(r"/api/v1/(model|dataset)s/([^/]+/[^/]+)/repo(/files|/tree)?", url.path):
             return self._modelscope(*found.groups(), query)
@@ -35,6 +42,49 @@ class _Handler(BaseHTTPRequestHandler):
         return self._send(404)
 
     do_HEAD = do_GET
+
+    def do_POST(self):
+        """Uploads. Every file goes inside its commit, or for ModelScope's large ones to `do_PUT` before that."""
+        hubs, path = self.server, urlsplit(self.path).path
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if hubs.is_read_only:
+            return self._send(403, {"error": "no permission", "Success": False, "Message": "no permission"})
+        if path == "/api/repos/create":
+            asked = json.loads(body)
+            name = f"{asked['organization']}/{asked['name']}"
+            is_private = asked.get("private") or asked.get("visibility") == "private"
+            hubs.uploads.setdefault(("huggingface", name), {"private": is_private, "files": {}})
+            return self._send(200, {"url": f"{hubs.url}/{name}"})
+        if path == "/api/v1/models":
+            asked = json.loads(body)
+            upload = {"private": asked["Visibility"] == 1, "files": {}}
+            hubs.uploads.setdefault(("modelscope", f"{asked['Path']}/{asked['Name']}"), upload)
+        elif "/preupload/" in path:
+            files = [{**file, "uploadMode": "regular", "shouldIgnore": False} for file in json.loads(body)["files"]]
+            return self._send(200, {"files": files})
+        elif path.endswith("/objects/batch"):
+            objects = [
+                {**one, "actions": {"upload": {"href": f"{hubs.url}/blobs/{one['oid']}"}}}
+                for one in json.loads(body)["objects"]
+            ]
+            return self._send(200, {"Code": 200, "Success": True, "Data": {"objects": objects}})
+        elif found := re.fullmatch(r"/api/(v1/repos/)?models/([^/]+/[^/]+)/commit/\w+", path):
+            files = hubs.uploads["modelscope" if found[1] else "huggingface", found[2]]["files"]
+            lines = [] if found[1] else map(json.loads, body.splitlines())
+            for change in json.loads(body)["actions"] if found[1] else [line["value"] for line in lines][1:]:
+                if change.get("type") == "lfs":
+                    files[change["path"]] = hubs.blobs[change["sha256"]]
+                elif "content" in change:
+                    files[change["path"]] = base64.b64decode(change["content"])
+                else:
+                    del files[change["path"]]
+            commit = {"commitUrl": f"{hubs.url}/{found[2]}/commit/{'0' * 40}", "commitOid": "0" * 40}
+            return self._send(200, commit)
+        return self._send(200, {"Code": 200, "Success": True, "Data": {}})
+
+    def do_PUT(self):
+        self.server.blobs[self.path.rpartition("/")[2]] = self.rfile.read(int(self.headers["Content-Length"]))
+        self._send(200, {})
 
     def _send(self, status, body=b"", headers=()):
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
@@ -105,6 +155,7 @@ class Hubs(ThreadingHTTPServer):
 
     def clear(self):
         self.repositories, self.gated, self.sent, self.is_down = {}, set(), [], False
+        self.uploads, self.blobs, self.is_read_only = {}, {}, False
 
     def publish(self, hub, name, folder, revision=None, kind="model"):
         revision = revision or ("master" if hub == "modelscope" else "main")

@@ -21,6 +21,7 @@ from typing import Annotated, Any
 
 import pydantic
 
+from framework.core.config.peer_keys import peer_hint
 from framework.core.config.signature import Signature, read_signature, section_class, union_members
 from framework.core.errors import ConfigError, UserError, first_line, suggest
 from framework.core.registry import Registry
@@ -153,6 +154,8 @@ class Checker:
         problem = _type_problem(parameter.annotation, value)
         if problem is None:
             return _json_copy(value)
+        if isinstance(value, float) and value.is_integer() and not _type_problem(parameter.annotation, int(value)):
+            return int(value)  # Such as 3.0 or 1e4.
         self.add(key, f"{problem}, got {_show(value)}.")
         return _json_copy(parameter.default) if _is_json(parameter.default) else None
 
@@ -181,12 +184,12 @@ def defaults_of(target: Callable[..., Any], supplied: Collection[str] = ()) -> t
 
 
 def _suggest_key(name: str, parameters: Mapping[str, Parameter], prefix: str) -> str:
-    """Point to the nested section that has this very key, or else to the nearest key of this section."""
+    """Point to the nested section that has this very key, to our name for a peer's, or else to the nearest key."""
     for parent, parameter in parameters.items():
         subsection = section_class(parameter.annotation)
         if subsection is not None and name in parameter_names(subsection):
             return f"Did you mean '{prefix}{parent}.{name}'?"
-    return suggest(name, parameters)
+    return peer_hint(name, prefix) or suggest(name, parameters)
 
 
 def _type_problem(annotation: Any, value: Any) -> str | None:

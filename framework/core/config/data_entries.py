@@ -8,7 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
-from framework.core.config.checker import Checker, Name, Positive
+from framework.core.config.checker import Checker, Count, Name, Positive
 from framework.core.config.schema import Hub
 from framework.core.errors import DataError, suggest
 from framework.core.files import COMPRESSION_SUFFIXES, read_json_file
@@ -29,6 +29,8 @@ class DataEntry:
     """A file, a glob pattern, a folder that `save_to_disk` wrote, or the id of a data set on a hub."""
     weight: Positive = 1.0
     """How many times each of its rows is seen in an epoch."""
+    max_rows: Count | None = None
+    """Uses only its first usable rows. Each file of a pattern gives this many."""
     encoding: Name | None = None
     """The encoding of its files, in place of `dataset.encoding`."""
     sample_by: Literal["line", "paragraph", "document"] | None = None

@@ -13,7 +13,7 @@ from framework.core.config.fields import MAY_CHANGE_ON_RESUME
 from framework.core.config.signature import section_class
 
 _MAX_VALUE_LENGTH = 80
-_COMPONENTS = "model", "ref_model", "teacher", "train.loss", "train.optimizer", "train.lr_scheduler"
+_COMPONENTS = "model", "model.lora", "ref_model", "teacher", "train.loss", "train.optimizer", "train.lr_scheduler"
 _SECTIONS_OF_COMPONENTS = "lora", "options"
 # What the releases that lacked these keys did.
 _VALUES_BEFORE_KEYS_EXISTED: dict[str, Any] = {
@@ -21,6 +21,14 @@ _VALUES_BEFORE_KEYS_EXISTED: dict[str, Any] = {
     "preprocessor.train_turns": "all",
     "model.quantization": None,
     "ref_model.quantization": None,
+    "model.new_tokens": None,
+    "model.freeze": None,
+    "model.lora.use_dora": False,
+    "model.lora.use_rslora": False,
+    "model.lora.modules_to_save": [],
+    "model.lora.rank_pattern": {},
+    "model.lora.alpha_pattern": {},
+    "train.optimizer.options.groups": [],
     "train.router_loss_coefficient": 0.0,
 }
 

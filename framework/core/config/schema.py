@@ -11,6 +11,14 @@ import pydantic
 
 from framework.core.config.checker import Count, Fraction, Name, Natural, Positive, Share
 from framework.core.config.fields import Component, may_change_on_resume
+from framework.core.config.lora import ALL_LINEAR as ALL_LINEAR
+from framework.core.config.lora import Lora as Lora
+from framework.core.config.optimizing import AnyOptimizer as AnyOptimizer
+from framework.core.config.optimizing import AnyScheduler as AnyScheduler
+from framework.core.config.optimizing import GradClip as GradClip
+from framework.core.config.optimizing import OptimizerOptions as OptimizerOptions
+from framework.core.config.optimizing import SchedulerOptions as SchedulerOptions
+from framework.core.config.optimizing import Warmup as Warmup
 from framework.core.config.rollout import Rollout
 
 Entries = Name | dict[str, Any] | list[Name | dict[str, Any]]
@@ -21,7 +29,7 @@ Device = Literal["auto", "cpu", "cuda", "npu"]
 Hub = Literal["auto", "huggingface", "modelscope"]
 Quantization = Literal["nf4", "int8"]
 Change = Literal["code", "train.loss", "train.rewards", "model.config", "ref_model.config", "tokenizer", "optimizers"]
-ALL_LINEAR = "all-linear"
+Tracker = Literal["wandb", "mlflow", "swanlab"]
 # These need a function, a metric or other scheduler objects, which a config cannot give.
 SCHEDULERS_THAT_NEED_CODE = (
     "LRScheduler",
@@ -33,22 +41,6 @@ SCHEDULERS_THAT_NEED_CODE = (
 )
 # Models and data are compared by their content, so their files may move.
 _MODEL_LOCATION_KEYS = "name_or_path", "hub", "trust_remote_code"
-
-
-@dataclass(frozen=True)
-class Lora:
-    """The LoRA adapter that is trained in place of the model's weights."""
-
-    r: Count = 16
-    """The rank of the adapter's matrices."""
-    alpha: Positive = 32
-    """The adapter's output is scaled by `alpha / r`."""
-    dropout: Fraction = 0.0
-    """The dropout probability on the adapter's input."""
-    target_modules: Name | list[Name] = ALL_LINEAR
-    """`all-linear` (every linear layer but the head), layer names, or a regular expression for the whole name."""
-    target_parameters: list[Name] = field(default_factory=list)
-    """The names of matrices that are not linear layers and get an adapter too, such as `experts.gate_up_proj`."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +76,7 @@ class Preprocessor:
     train_turns: Literal["all", "last"] = "all"
     """Whether all assistant turns of a row are trained, or only the last one that is not masked."""
     chat_template: Name | None = None
-    """A Jinja file, or its text, to use in place of the tokenizer's chat template."""
+    """In place of the tokenizer's chat template: `chatml`, a model to take it from, a Jinja file, or its text."""
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     """The chat template's options for rows that give none, such as `{"enable_thinking": true}`."""
 
@@ -109,79 +101,6 @@ class EvaluationDataloader(Dataloader):
 
     shuffle: Literal[False] = False
     """Validation rows are never shuffled."""
-
-
-@dataclass(frozen=True)
-class GradClip:
-    """Clipping of the gradient by its global norm."""
-
-    max_norm: Positive | None = 1.0
-    """A gradient with a larger norm is scaled down to this one. `null` turns clipping off."""
-    norm_type: Positive = 2.0
-    """The order of the norm."""
-
-
-@dataclass(frozen=True)
-class OptimizerOptions:
-    """The settings of an optimizer step that are not arguments of the optimizer's class."""
-
-    cumulative_iters: Count = 1
-    """Multiplies `train.dataloader.batch_size_per_gpu`, as gradient accumulation does."""
-    grad_clip: GradClip | None = field(default_factory=GradClip)
-    """How the gradient is clipped. `null` turns clipping off."""
-
-
-@dataclass(frozen=True)
-class AnyOptimizer:
-    """The keys that `train.optimizer` takes whatever its type."""
-
-    options: OptimizerOptions = field(default_factory=OptimizerOptions)
-    """Gradient clipping and accumulation."""
-
-
-@dataclass(frozen=True)
-class Warmup:
-    """A factor on the learning rate that reaches 1 after the first steps of a run."""
-
-    type: Literal["LinearWarmup", "ConstantWarmup", "ExponentialWarmup"] = "LinearWarmup"
-    """How the factor moves from `warmup_ratio` to 1."""
-    warmup_iters: Natural | Literal["auto"] = "auto"
-    """The number of warm-up steps. `auto` is a tenth of the run, and at most 100 steps."""
-    warmup_ratio: Share = 0.1
-    """The factor on the learning rate at the first step."""
-
-    def steps(self, total_steps: int) -> int:
-        """Return the number of warm-up steps in a run of `total_steps` optimizer steps."""
-        return min(100, total_steps // 10) if self.warmup_iters == "auto" else self.warmup_iters
-
-    def factor(self, step: int, total_steps: int) -> float:
-        """Return the factor on the learning rate at `step`, counted from 0, in a run of `total_steps` steps."""
-        if step >= self.steps(total_steps):
-            return 1.0
-        remaining = 1 - step / self.steps(total_steps)
-        if self.type == "LinearWarmup":
-            return 1 - remaining * (1 - self.warmup_ratio)
-        if self.type == "ExponentialWarmup":
-            return self.warmup_ratio**remaining
-        return self.warmup_ratio
-
-
-@dataclass(frozen=True)
-class SchedulerOptions:
-    """The settings of a learning-rate schedule that are not arguments of the scheduler's class."""
-
-    by_epoch: bool = False
-    """Whether the scheduler steps once an epoch, instead of after every optimizer step."""
-    warmup: Warmup | None = None
-    """The warm-up. It is on by default only if the config has no `train.lr_scheduler` section."""
-
-
-@dataclass(frozen=True)
-class AnyScheduler:
-    """The keys that `train.lr_scheduler` takes whatever its type."""
-
-    options: SchedulerOptions = field(default_factory=SchedulerOptions)
-    """The warm-up, and how often the scheduler steps."""
 
 
 @dataclass(frozen=True)
@@ -238,6 +157,8 @@ class Logging:
     """The number of steps between log lines."""
     tensorboard: bool = True
     """Whether the metrics are written for TensorBoard too."""
+    report_to: list[Tracker] | Tracker = field(default_factory=list)
+    """The experiment trackers that get the metrics and the config. Each needs the extra of its name."""
 
 
 @dataclass(frozen=True)
@@ -248,6 +169,8 @@ class Export:
     """Whether a LoRA adapter is merged into the exported weights."""
     dtype: Precision = "fp32"
     """The dtype of the exported weights."""
+    enabled: bool = True
+    """Whether a run writes `output/`. `train.export: false` is short for turning this off."""
 
 
 @dataclass(frozen=True)
@@ -260,8 +183,8 @@ class Train:
     """The folder for the run's log, checkpoints and output. A run that is found there is resumed."""
     resume_despite: list[Change] | Change = field(default_factory=list, metadata=may_change_on_resume())
     """The kinds of change that are meant, and so do not keep a run from resuming."""
-    max_epochs: Count | None = field(default=None, metadata=may_change_on_resume())
-    """The number of epochs. Without this key and `max_iters`, a run has one epoch."""
+    max_epochs: Count | Positive | None = field(default=None, metadata=may_change_on_resume())
+    """The number of epochs, which may be a fraction. Without this key and `max_iters`, a run has one epoch."""
     max_iters: Count | None = field(default=None, metadata=may_change_on_resume())
     """The number of optimizer steps. With `max_epochs` too, the earlier of the two ends the run."""
     train_iters_per_epoch: Count | None = None
@@ -299,7 +222,7 @@ class Train:
     checkpoint: Checkpointing = field(default_factory=Checkpointing, metadata=may_change_on_resume())
     """When checkpoints are saved, and whether the best model is kept."""
     logging: Logging = field(default_factory=Logging, metadata=may_change_on_resume())
-    """How often metrics are logged, and whether TensorBoard gets them."""
+    """How often metrics are logged, and who else gets them."""
     export: Export = field(default_factory=Export, metadata=may_change_on_resume())
     """How the trained model is written to `output/`."""
     hooks: list[Component] = field(default_factory=list, metadata=may_change_on_resume())

@@ -1,11 +1,13 @@
 """The checks of a config that need only the signatures of its components, and so no torch."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any, Protocol
 
 from framework.core.config import schema
 from framework.core.config.checker import Checker
 from framework.core.config.data_entries import entries_of, is_entry
+from framework.core.config.optimizing import ParameterGroup
 from framework.core.hub import check_path
 from framework.core.registry import Registry
 
@@ -66,7 +68,7 @@ def check_sections(
     Returns:
         The config with its defaults filled in.
     """
-    cfg = checker.section(schema.Root, given)
+    cfg = checker.section(schema.Root, with_long_forms(given))
     train, evaluation = cfg["train"], cfg["evaluation"]
     _check_models(checker, cfg, defaults.model, registries["MODELS"], passed)
     _check_dataset(checker, cfg["dataset"], passed)
@@ -82,6 +84,14 @@ def check_sections(
     if evaluation["metrics"] is not None:
         evaluation["metrics"] = check_metrics(checker, registries["METRICS"], evaluation["metrics"])
     return cfg
+
+
+def with_long_forms(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return a config in which `train.export: false` is spelt out."""
+    train = given.get("train")
+    if isinstance(train, Mapping) and isinstance(train.get("export"), bool):
+        return {**given, "train": {**train, "export": {"enabled": train["export"]}}}
+    return given
 
 
 def with_default_type(section: Any, default_type: str) -> Any:
@@ -138,7 +148,7 @@ def _check_models(
 ) -> None:
     for key in ("model", *(other for other in ("ref_model", "teacher") if cfg[other] is not None)):
         given = {"name_or_path": cfg[key]} if isinstance(cfg[key], str) else cfg[key]
-        refused_keys = [] if key == "model" else ["lora"]
+        refused_keys = [] if key == "model" else ["lora", "freeze"]
         cfg[key] = checker.component(registry, with_default_type(given, default_type), key, refused_keys)
         if checker.is_valid(key) and key not in passed and cfg[key]["type"] == default_type:
             with checker.at(f"{key}.name_or_path"):
@@ -193,7 +203,23 @@ def _check_optimizer(checker: Checker, registry: Registry, given: Any, default_l
     optimizer = _check_component(checker, registry, given, "train.optimizer")
     if "lr" in optimizer and "lr" not in given:
         checker.add("train.optimizer.lr", f"missing. Only Adam and AdamW have a default; give one for {given['type']}.")
+    if checker.is_valid("train.optimizer") and "options" in optimizer:
+        groups, key = optimizer["options"]["groups"], "train.optimizer.options.groups"
+        for index, given_group in enumerate(groups):
+            groups[index] = group = checker.section(ParameterGroup, given_group, f"{key}[{index}]")
+            check_pattern(checker, group.get("pattern") or "", f"{key}[{index}].pattern")
+            for name in ("lr", "weight_decay"):
+                if group[name] is not None and name not in optimizer:
+                    checker.add(f"{key}[{index}].{name}", f"{optimizer['type']} has no such setting. Remove it.")
     return optimizer
+
+
+def check_pattern(checker: Checker, pattern: str, key: str) -> None:
+    """Record a problem of `key` unless `pattern` is a regular expression."""
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        checker.add(key, f"'{pattern}' is not a regular expression ({error}). Write .* for any text.")
 
 
 def _check_scheduler(checker: Checker, registry: Registry, given: Any) -> Section:

@@ -3,7 +3,7 @@
 import hashlib
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -29,6 +29,8 @@ class Source:
     """How many times each row is seen in an epoch."""
     has_plain_rows: bool = False
     """Whether its rows are known to hold only values that can be sent to another process."""
+    max_rows: int | None = None
+    """How many of its usable rows are taken, or None for all."""
 
 
 def sources_of(given: Any, key: str, encoding: str | None = None) -> list[Source]:
@@ -45,12 +47,13 @@ def sources_of(given: Any, key: str, encoding: str | None = None) -> list[Source
     sources = []
     for entry in entries:
         if entry.is_on_hub:
-            sources.append(_memory_source(_load_from_hub(entry, key), entry.name_or_path, entry.weight))
+            source = _memory_source(_load_from_hub(entry, key), entry.name_or_path, entry.weight)
+            sources.append(replace(source, max_rows=entry.max_rows))
             continue
         for path in entry.files(key):
             file = DataFile(path, entry.encoding or encoding, entry.sample_by, entry.sheet)
             read = partial(_read_unchanged, file, _stamp(file))
-            sources.append(Source(str(file), read, partial(_file_identity, file), entry.weight, has_plain_rows=True))
+            sources.append(Source(str(file), read, partial(_file_identity, file), entry.weight, True, entry.max_rows))
     return sources
 
 

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from framework.core.errors import ConfigError, first_line
+from framework.core.errors import ConfigError, UserError, first_line
 from framework.core.files import open_text
+from framework.core.hub import locate
 from framework.data.layouts.dialogue import Dialogue, Message, RowError
 from framework.data.tokens.thinking import REASONING_MARKERS, continuation
 from framework.data.tokens.vocabulary import Vocabulary
@@ -24,14 +25,16 @@ TEMPLATE_ADVICE = "Change the row, or give another template in preprocessor.chat
 _ORDINARY_MARKERS = {"<s>", "</s>", *REASONING_MARKERS, *REASONING_MARKERS.values()}
 
 
-def read_template(value: str) -> str:
-    """Return the checked Jinja text of `preprocessor.chat_template`, whose value is that text or a file's name."""
+def read_template(value: str) -> Any:
+    """Return the checked template that `preprocessor.chat_template` gives or names. A model's may be several."""
     from transformers.utils.chat_template_utils import render_jinja_template
 
     if "{{" not in value and "{%" not in value:
         path = Path(value).expanduser()
+        if value == "chatml" and not path.is_file():
+            path = Path(__file__).with_name("chatml.jinja")
         if not path.is_file():
-            raise ConfigError(f"preprocessor.chat_template: there is no file '{value}'. Give a Jinja file or its text.")
+            return _template_of_model(value)
         with open_text(path) as file:
             value = file.read()
     try:
@@ -39,6 +42,25 @@ def read_template(value: str) -> str:
     except jinja2.TemplateSyntaxError as error:
         raise ConfigError(f"preprocessor.chat_template: not valid Jinja at line {error.lineno} ({error}).") from None
     return value
+
+
+def _template_of_model(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    key, path = "preprocessor.chat_template", Path(name).expanduser()
+    is_hub_id = name.count("/") == 1 and not path.parent.exists() and path.suffix not in (".jinja", ".j2", ".txt")
+    if not (is_hub_id or path.is_dir()):
+        raise ConfigError(
+            f"{key}: there is no file '{name}'. Give chatml, the folder or hub id of a model, a Jinja file or its text."
+        )
+    try:
+        location = locate(name)
+        tokenizer = AutoTokenizer.from_pretrained(location.path, revision=location.pinned, trust_remote_code=False)
+    except (OSError, UserError, ValueError) as error:
+        raise ConfigError(f"{key}: cannot load the tokenizer of '{name}': {first_line(error)}") from None
+    if not tokenizer.chat_template:
+        raise ConfigError(f"{key}: '{name}' has no chat template. Name an instruct model, or use chatml.")
+    return tokenizer.chat_template
 
 
 class Turn(NamedTuple):

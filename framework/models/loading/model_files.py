@@ -11,7 +11,8 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from framework.core.config.schema import Hub, Lora
+from framework.core.config.lora import PEFT_OPTIONS, Lora
+from framework.core.config.schema import Hub
 from framework.core.errors import ConfigError, UserError, first_line
 from framework.core.files import read_json_file
 from framework.core.hub import Location, locate
@@ -127,7 +128,9 @@ class ModelFiles:
         targets = self.adapter["target_modules"]
         targets = targets if isinstance(targets, str) else sorted(targets or [])
         parameters = sorted(self.adapter.get("target_parameters") or [])
-        return Lora(self.adapter["r"], self.adapter["lora_alpha"], self.adapter["lora_dropout"], targets, parameters)
+        sizes = self.adapter["r"], self.adapter["lora_alpha"], self.adapter["lora_dropout"]
+        options = {option: self.adapter[option] for option in PEFT_OPTIONS if self.adapter.get(option)}
+        return Lora(*sizes, targets, parameters, **options)
 
     @cached_property
     def quantization(self) -> str | None:

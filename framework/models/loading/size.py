@@ -103,12 +103,12 @@ class ModelSize:
         is_tied = output_layer is not None and output_layer.weight is base.get_input_embeddings().weight
         products = [_entries_per_token(layer, active_experts(config)) for layer in layers]
         parameters = sum(parameter.numel() for parameter in base.parameters())
-        adapter = sum(parameter.numel() for parameter in base.parameters() if parameter.requires_grad)
+        trained = sum(parameter.numel() for parameter in base.parameters() if parameter.requires_grad)
         quantizable = [module.weight.numel() for module in quantizable_linears(model)]
         expert_entries = [sum(stack.numel() for stack in stacks) for stacks in quantizable_experts(model).values()]
         return cls(
             parameters=parameters,
-            trained=adapter if has_adapter(model) else parameters,
+            trained=trained,
             multiplied=sum(of_weights for of_weights, _ in products),
             linear=sum(matrix.numel() for matrix in (*linear, *experts)) + (0 if is_tied else head),
             head=head,
@@ -150,7 +150,7 @@ class ModelSize:
         labels = sum(sequence.label_count for row in rows for sequence in row.sequences)
         products = self.multiplied * tokens + self.head * labels
         # A product costs 2 FLOPs each in forward, for the input's gradient and, unless frozen, for the weight's.
-        is_full = self.trained == self.parameters
+        is_full = not self.adapter_multiplied
         matrix_flops = 6 * products if is_full else 4 * products + 6 * self.adapter_multiplied * tokens
         attention_flops = 12 * self.attention_width * sum(map(_token_pairs, rows))
         return matrix_flops + attention_flops / (2 if causal else 1)

@@ -1,8 +1,9 @@
-"""`ModelSource`, which checks, loads and exports a model, and its subclass for causal language models."""
+"""`ModelSource`, which checks, loads and exports a model."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -17,10 +18,10 @@ from framework.core.registry import Registry
 from framework.core.runtime.device import Runtime
 from framework.models.export.manifest import RunSummary, write_manifest
 from framework.models.export.published import keep_dequantized_towers, remember_published_files
-from framework.models.export.weights import export_folders, export_model
+from framework.models.export.weights import export_folders
 from framework.models.forward.packed import PackedModel
-from framework.models.forward.scorer import LabelScorer
-from framework.models.loading.fingerprint import Fingerprint, fingerprint
+from framework.models.freezing import freeze, frozen_names
+from framework.models.loading.fingerprint import Fingerprint
 from framework.models.loading.mapped import appearing_as_fp32, restore_constants, stored_dtype
 from framework.models.loading.model_files import ModelFiles
 from framework.models.loading.tower_adapters import (
@@ -29,10 +30,11 @@ from framework.models.loading.tower_adapters import (
     load_adapter,
     published_lora,
 )
-from framework.models.lora import base_model_of, check_lora, has_adapter, note_resized_embeddings
+from framework.models.lora import NewAdapter, base_model_of, check_lora, has_adapter, note_resized_embeddings
+from framework.models.new_tokens import NewTokens
 from framework.models.quantization.checkpoints import bitsandbytes_kind, load_dequantized, saved_settings
 from framework.models.quantization.checks import check_quantization
-from framework.models.towers import detach_towers, freeze_towers, hiding_towers, is_in_tower, is_multimodal
+from framework.models.towers import detach_towers, freeze_towers, hiding_towers, is_in_tower
 
 MODELS = Registry("MODELS")
 DEFAULT_MAX_LENGTH = 4096
@@ -52,6 +54,7 @@ class ModelSource(ModelFiles):
         trust_remote_code: Whether to run code that comes with the model.
         lora: The settings of a new adapter, or None to train all weights. An existing adapter keeps its settings.
         quantization: The format of the frozen matrices under LoRA. An existing adapter keeps its own by default.
+        freeze: Regular expressions for the names of parameters that are not trained, and get no adapter.
     """
 
     auto_class: ClassVar[str]
@@ -66,6 +69,9 @@ class ModelSource(ModelFiles):
     """Whether to leave the weights in their files, for a strategy that copies out only its shard."""
     peft_config: dict[str, Any] | None = None
     """The whole config of a new adapter, in place of `lora`, with which a checkpoint rebuilds one that a user made."""
+    new_tokens: Sequence[str] = ()
+    """The special tokens that are added, which only a language model takes."""
+    freeze: Sequence[str] = ()
 
     def __init__(
         self,
@@ -75,11 +81,13 @@ class ModelSource(ModelFiles):
         trust_remote_code: bool = False,
         lora: Lora | None = None,
         quantization: Quantization | None = None,
+        freeze: list[Name] | Name | None = None,
     ) -> None:
         self.name = str(Path(name_or_path).expanduser()) if name_or_path.startswith("~") else name_or_path
         self.revision, self.hub, self.trust_remote_code = revision, hub, trust_remote_code
         self.lora = Lora(**lora) if isinstance(lora, dict) else lora
         self.given_quantization = quantization
+        self.freeze = [freeze] if isinstance(freeze, str) else list(freeze or [])
 
     def adopt(self, model: Any) -> None:
         """Use a transformers or peft `model` that the caller has built, instead of loading one."""
@@ -95,9 +103,36 @@ class ModelSource(ModelFiles):
         if self.loaded is None:
             self.check_kind()
         check_quantization(self)
-        if self.lora is not None and self.adapter is None:
+        if self.freeze and self.adapter is not None:
+            raise ConfigError("model.freeze: training continues an adapter, all of which is trained. Remove this key.")
+        if self.new_adapter is not None:
             with hiding_towers(self.meta_model):
-                check_lora(self.meta_model, published_lora(self.meta_model, self.lora))
+                check_lora(self.meta_model, published_lora(self.meta_model, self.new_adapter))
+        elif self.freeze:
+            freeze(self.meta_model, self.freeze)
+
+    @cached_property
+    def added_tokens(self) -> NewTokens | None:
+        """The ids of `new_tokens`, if there are any."""
+        return None
+
+    @property
+    def new_adapter(self) -> Lora | None:
+        """The adapter that loading adds, if it adds one."""
+        if self.lora is None or self.adapter is not None:
+            return None
+        if not (self.freeze or self.added_tokens):
+            return self.lora
+        return NewAdapter(
+            **asdict(self.lora),
+            token_ids=self.added_tokens.ids if self.added_tokens else (),
+            frozen_layers=self._frozen_layers,
+        )
+
+    @cached_property
+    def _frozen_layers(self) -> tuple[str, ...]:
+        names = frozen_names(self.meta_model, self.freeze) if self.freeze else ()
+        return tuple(sorted(name.removesuffix(".weight") for name in names if name.endswith(".weight")))
 
     @property
     def export_type(self) -> str:
@@ -145,8 +180,8 @@ class ModelSource(ModelFiles):
             It is in fp32 unless `mapped` is set. The parameters that require gradients are the ones to be trained.
         """
         if self.loaded is not None:
-            if self.lora and self.adapter is None:
-                return add_new_adapter(self.loaded, self.lora, self.lora_task)
+            if self.new_adapter is not None:
+                return add_new_adapter(self.loaded, self.new_adapter, self.lora_task)
             return self.loaded
         self.fetch_weights()
         model = self._load_base()
@@ -164,9 +199,11 @@ class ModelSource(ModelFiles):
                 return load_adapter(model, self.location)
         if self.peft_config is not None:
             return add_configured_adapter(model, self.peft_config)
-        if self.lora is not None:
-            model = add_new_adapter(model, self.lora, self.lora_task)
+        if self.new_adapter is not None:
+            model = add_new_adapter(model, self.new_adapter, self.lora_task)
             model.active_peft_config.revision = self.revision
+        elif self.freeze:
+            freeze(model, self.freeze)
         return model
 
     def complete(self, model: Any) -> Any:
@@ -295,71 +332,10 @@ class ModelSource(ModelFiles):
     @property
     def _adapter_reads_weights(self) -> bool:
         """Whether adding the adapter copies or changes weights of the model, which must then be in fp32."""
-        adapter = self.adapter or self.peft_config or {}
+        adapter = self.adapter or self.peft_config or (asdict(self.lora) if self.lora else {})
         is_plain = adapter.get("init_lora_weights", True) in (True, False, "gaussian") and not self.resized_vocabulary
-        return not is_plain or any(
-            map(adapter.get, ("modules_to_save", "trainable_token_indices", "layer_replication"))
-        )
-
-
-@MODELS.register_module(module_name="gpt3")
-@MODELS.register_module(module_name="causal-lm")
-class CausalLMSource(ModelSource):
-    """A decoder that predicts the next token. It takes the arguments of `ModelSource`."""
-
-    auto_class = "AutoModelForCausalLM"
-    lora_task = "CAUSAL_LM"
-    task = "text-generation"
-
-    @declares(Capability.STANDARD_EXPORT)
-    def save(self, model: Any, tokenizer: Any, origin: RunSummary, folder: Path, how: Export) -> None:
-        export_model(model, tokenizer, origin.stop_tokens, folder, how)
-
-    @cached_property
-    def has_towers(self) -> bool:
-        return is_multimodal(self.config)
-
-    def complete(self, model: Any) -> Any:
-        """Freeze the towers of a multimodal model that came from somewhere else than `load_model`."""
-        base = base_model_of(model)
-        if is_multimodal(base.config):
-            freeze_towers(base)
-        return model
-
-    def plain_packed(self, model: Any, runtime: Runtime) -> PackedModel:
-        return LabelScorer(model, runtime, "single", None)
-
-    def had_weights_hash(self, saved: str) -> bool:
-        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
-
-        if not self.has_towers or self.loaded is not None or type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-            return False
-        released = copy.copy(self)
-        released.has_towers, released.mapped, released.lora = False, True, None
-        return fingerprint(released.load_model()).weights == saved
-
-    def check_kind(self) -> None:
-        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
-
-        if self.has_towers:
-            parts = self.config, getattr(self.config, "text_config", None)
-            if any(getattr(part, "is_encoder_decoder", False) for part in parts):
-                raise ConfigError(
-                    f"{self.key}.name_or_path: '{self.name}' is a {self.config.model_type} model, which has an encoder "
-                    "and a decoder. Choose a multimodal model with a decoder alone, such as Gemma or Qwen."
-                )
-        elif type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not self.trust_remote_code:
-            raise ConfigError(
-                f"{self.key}.name_or_path: '{self.name}' is a {self.config.model_type} model, not a causal language "
-                "model. Choose a decoder such as Llama or Qwen."
-            )
-        if not hasattr(self.config.get_text_config(), "vocab_size"):
-            raise ConfigError(
-                f"{self.key}.name_or_path: '{self.name}' is a {self.config.model_type} model, which has no vocabulary "
-                "of its own. Choose a decoder such as Llama or Qwen."
-            )
-        if self.has_towers:
-            _ = self.meta_model  # Building it refuses a model that needs an image.
+        options = "modules_to_save", "trainable_token_indices", "layer_replication", "use_dora"
+        return not is_plain or any(map(adapter.get, options))
 
 
 def model_source(section: Mapping[str, Any], key: str = "model", model: Any = None) -> ModelSource:

@@ -121,7 +121,8 @@ def find_linear_head(model: Any, input_ids: Tensor) -> LinearLabelHead | None:
     replaced with known values, and the logits show what the model did to them.
     """
     layer = model.get_output_embeddings()
-    if type(layer) is not nn.Linear:
+    # peft's wrappers for trained tokens and for `modules_to_save` give the weight that they compute with.
+    if type(getattr(layer, "original_module", layer)) is not nn.Linear:
         return None
     tiny, huge = 2.0**-16, 2.0**40
     known = torch.linspace(-60, 60, layer.out_features, device=input_ids.device)

@@ -1,0 +1,82 @@
+"""The hook that reports a run to an experiment tracker."""
+
+import json
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+from framework.core.config.checker import Checker
+from framework.core.config.lora import split_commas
+from framework.core.console import warn
+from framework.core.errors import first_line, missing_extra
+from framework.core.files import read_json_file, write_text
+from framework.core.log import CURVES, TRACKED_RUNS, metrics_of, read_log
+from framework.hooks.base import Hook, Priority, Trainer
+from framework.hooks.tracker_clients import CLIENTS, TrackedRun
+
+
+def check_trackers(checker: Checker, names: Any) -> None:
+    """Record each tracker of `train.logging.report_to` whose client is not installed."""
+    for name in split_commas(names):
+        if find_spec(name) is None:
+            checker.add("train.logging.report_to", missing_extra(name, name))
+
+
+class TrackerHook(Hook):
+    """Copies each new line of the log to one tracker. A failure there never ends the run.
+
+    Its state is how much of the log the tracker has got, so a resumed run first sends what is missing.
+    """
+
+    PRIORITY = Priority.VERY_LOW
+
+    def __init__(self, name: str) -> None:
+        self.name, self.offsets = name, {name: 0}
+        self.run: TrackedRun | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self.offsets)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.offsets[self.name] = state_dict.get(self.name, 0)
+
+    def before_run(self, trainer: Trainer) -> None:
+        self.is_working = trainer.is_main and trainer.step < trainer.max_iters
+        self._guarded(partial(self._open, trainer))
+        trainer.cleanup.push(lambda kind, error, trace: self._close(trainer, has_failed=kind is not None))
+
+    def after_train_iter(self, trainer: Trainer) -> None:
+        self._guarded(partial(self._copy, trainer))
+
+    def _open(self, trainer: Trainer) -> None:
+        path = trainer.folder.path / TRACKED_RUNS
+        ids = read_json_file(path) if path.exists() else {}
+        run_id = ids.get(self.name) if trainer.step else None
+        self.run = CLIENTS[self.name](trainer.folder.path.resolve(), trainer.cfg.to_dict(), run_id)
+        if self.run.id != run_id:
+            self.offsets[self.name] = 0
+        write_text(path, json.dumps({**ids, self.name: self.run.id}) + "\n")
+
+    def _copy(self, trainer: Trainer) -> None:
+        assert self.run is not None
+        for line in read_log(trainer.log.path, self.offsets[self.name]):
+            if curve := CURVES.get(line["mode"]):
+                self.run.log(line["step"], {f"{curve}/{name}": value for name, value in metrics_of(line).items()})
+        self.offsets[self.name] = trainer.log.size
+
+    def _close(self, trainer: Trainer, has_failed: bool) -> None:
+        self.after_train_iter(trainer)
+        if self.run is not None:
+            self.is_working = True
+            self._guarded(partial(self.run.finish, has_failed))
+        self.run, self.is_working = None, False
+
+    def _guarded(self, action: Callable[[], None]) -> None:
+        if not self.is_working:
+            return
+        try:
+            action()
+        except (Exception, SystemExit) as error:  # A client can fail in any way.
+            self.is_working = False
+            warn(f"{self.name} has failed ({first_line(error)}), so its curves end here. Training and the log go on.")

@@ -1,0 +1,128 @@
+"""`CausalLMSource`, which checks, loads and exports a causal language model."""
+
+import copy
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from framework.core.capabilities import Capability, declares
+from framework.core.config.checker import Name
+from framework.core.config.lora import split_commas
+from framework.core.config.schema import Export
+from framework.core.errors import ConfigError
+from framework.core.runtime.device import Runtime
+from framework.models.export.manifest import RunSummary
+from framework.models.export.weights import export_model
+from framework.models.forward.packed import PackedModel
+from framework.models.forward.scorer import LabelScorer
+from framework.models.loading.fingerprint import fingerprint
+from framework.models.loading.source import MODELS, ModelSource
+from framework.models.lora import base_model_of
+from framework.models.new_tokens import NewTokens, add_to_model, add_to_tokenizer
+from framework.models.towers import freeze_towers, is_multimodal
+
+
+@MODELS.register_module(module_name="gpt3")
+@MODELS.register_module(module_name="causal-lm")
+class CausalLMSource(ModelSource):
+    """A decoder that predicts the next token. It takes the arguments of `ModelSource` too.
+
+    Args:
+        new_tokens: Special tokens to add. Their embeddings are trained, under LoRA too.
+    """
+
+    auto_class = "AutoModelForCausalLM"
+    lora_task = "CAUSAL_LM"
+    task = "text-generation"
+
+    def __init__(
+        self, name_or_path: Name, *args: Any, new_tokens: list[Name] | Name | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(name_or_path, *args, **kwargs)
+        self.new_tokens = split_commas(new_tokens)
+
+    def load_tokenizer(self) -> Any:
+        tokenizer = super().load_tokenizer()
+        if self.new_tokens:
+            add_to_tokenizer(tokenizer, self.new_tokens)
+        return tokenizer
+
+    @cached_property
+    def added_tokens(self) -> NewTokens | None:
+        return add_to_tokenizer(super().load_tokenizer(), self.new_tokens) if self.new_tokens else None
+
+    @cached_property
+    def config(self) -> Any:
+        config = super().config
+        if self.added_tokens:
+            text = config.get_text_config()
+            text.vocab_size = max(text.vocab_size, max(self.added_tokens.ids) + 1)
+        return config
+
+    def _load_base(self) -> Any:
+        model = super()._load_base()
+        if self.added_tokens:
+            add_to_model(model, self.added_tokens)
+        return model
+
+    def check(self) -> None:
+        if self.new_tokens and self.loaded is not None:
+            raise ConfigError(f"{self.key}.new_tokens: the model was passed as an object. Add them to it yourself.")
+        if self.new_tokens and self.adapter is not None:
+            raise ConfigError(
+                f"{self.key}.new_tokens: '{self.name}' is an adapter, which keeps the tokens that it has. Remove this "
+                "key, or merge the adapter first with `espalier export`."
+            )
+        if blank := [token for token in self.new_tokens if not token.strip()]:
+            raise ConfigError(f"{self.key}.new_tokens: {blank[0]!r} is only whitespace. Remove it.")
+        super().check()
+
+    @declares(Capability.STANDARD_EXPORT)
+    def save(self, model: Any, tokenizer: Any, origin: RunSummary, folder: Path, how: Export) -> None:
+        export_model(model, tokenizer, origin.stop_tokens, folder, how)
+
+    @cached_property
+    def has_towers(self) -> bool:
+        return is_multimodal(self.config)
+
+    def complete(self, model: Any) -> Any:
+        """Freeze the towers of a multimodal model that came from somewhere else than `load_model`."""
+        base = base_model_of(model)
+        if is_multimodal(base.config):
+            freeze_towers(base)
+        return model
+
+    def plain_packed(self, model: Any, runtime: Runtime) -> PackedModel:
+        return LabelScorer(model, runtime, "single", None)
+
+    def had_weights_hash(self, saved: str) -> bool:
+        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+        if not self.has_towers or self.loaded is not None or type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            return False
+        released = copy.copy(self)
+        released.has_towers, released.mapped, released.lora = False, True, None
+        return fingerprint(released.load_model()).weights == saved
+
+    def check_kind(self) -> None:
+        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+        if self.has_towers:
+            parts = self.config, getattr(self.config, "text_config", None)
+            if any(getattr(part, "is_encoder_decoder", False) for part in parts):
+                raise ConfigError(
+                    f"{self.key}.name_or_path: '{self.name}' is a {self.config.model_type} model, which has an encoder "
+                    "and a decoder. Choose a multimodal model with a decoder alone, such as Gemma or Qwen."
+                )
+        elif type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not self.trust_remote_code:
+            raise ConfigError(
+                f"{self.key}.name_or_path: '{self.name}' is a {self.config.model_type} model, not a causal language "
+                "model. Choose a decoder such as Llama or Qwen."
+            )
+        if not hasattr(self.config.get_text_config(), "vocab_size"):
+            raise ConfigError(
+                f"{self.key}.name_or_path: '{self.name}' is a {self.config.model_type} model, which has no vocabulary "
+                "of its own. Choose a decoder such as Llama or Qwen."
+            )
+        if self.has_towers:
+            _ = self.meta_model  # Building it refuses a model that needs an image.

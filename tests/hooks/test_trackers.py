@@ -1,0 +1,112 @@
+"""Experiment trackers, through their real clients and without their servers."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from framework.core.errors import ConfigError
+from framework.hooks import tracker_clients
+from tests.support import runs
+
+
+@pytest.fixture
+def run(make):
+    def trainer(names, **arguments):
+        options = {"train.logging.report_to": names, "train.max_iters": 4, "train.export": False}
+        return make("sft", runs.chats(2), options, eval_dataset=runs.chats(2, 1), work_dir="run", **arguments)
+
+    return trainer
+
+
+def cut_and_resume(run, name):
+    """Return the run's id, and the logged training losses by step."""
+    with pytest.raises(runs.Killed):
+        run([name], callbacks=runs.KillBefore(3)).train()
+    first = json.loads(Path("run/trackers.json").read_text())
+    run(name).train()
+    assert json.loads(Path("run/trackers.json").read_text()) == first
+    return first[name], [(line["step"], line["loss"]) for line in runs.read_log("run")]
+
+
+@pytest.mark.slow
+def test_mlflow_gets_one_run(run, monkeypatch):
+    import mlflow
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{Path('mlflow.db').resolve()}")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    run_id, losses = cut_and_resume(run, "mlflow")
+    client = mlflow.MlflowClient()
+    assert [(point.step, point.value) for point in client.get_metric_history(run_id, "train/loss")] == losses
+    assert [point.step for point in client.get_metric_history(run_id, "eval/ppl")] == [0, 1, 2, 3, 4]
+    assert client.get_run(run_id).data.params["train.max_iters"] == "4"
+    assert client.get_run(run_id).info.status == "FINISHED"
+
+
+@pytest.mark.slow
+def test_wandb_gets_one_run(run, monkeypatch):
+    import wandb
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "CONSOLE": "off"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    run_id, losses = cut_and_resume(run, "wandb")
+    wandb.teardown()
+    points = []
+    for path in sorted(Path("run/wandb").glob(f"offline-run-*/run-{run_id}.wandb")):
+        for data in leveldb_records(path):
+            items = Record.FromString(data).history.item
+            line = {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in items}
+            points += [(line["step"], line["train/loss"])] if "train/loss" in line else []
+    assert points == losses
+
+
+def leveldb_records(path):
+    """Both clients write LevelDB's log after a header of 7 bytes: parts with a length and a type, in 32 KiB blocks."""
+    data, position, record = path.read_bytes(), 7, b""
+    while position + 7 <= len(data):
+        if (room := -position % 2**15) and room < 7:
+            position += room
+            continue
+        length, kind = int.from_bytes(data[position + 4 : position + 6], "little"), data[position + 6]
+        record, position = record + data[position + 7 : position + 7 + length], position + 7 + length
+        if kind in (1, 4):
+            yield record
+            record = b""
+
+
+@pytest.mark.slow
+def test_swanlab_gets_one_run(run, monkeypatch):
+    monkeypatch.setenv("SWANLAB_MODE", "offline")
+    run_id, losses = cut_and_resume(run, "swanlab")
+    assert run_id is None, (losses, list(Path("run/swanlog").rglob("*")))
+
+
+def test_a_failing_tracker_ends_no_run_and_catches_up_later(run, monkeypatch, capsys):
+    sent = []
+
+    class Flaky(tracker_clients.TrackedRun):
+        id, is_down = "one", True
+
+        def log(self, step, metrics):
+            if step == 2 and self.is_down:
+                raise ConnectionError("the server has gone")
+            sent.extend([step] * ("train/loss" in metrics))
+
+        def finish(self, has_failed):
+            raise SystemExit(1)
+
+    monkeypatch.setitem(tracker_clients.CLIENTS, "wandb", Flaky)
+    with pytest.raises(runs.Killed):
+        run("wandb", callbacks=runs.KillBefore(4)).train()
+    assert "wandb has failed (the server has gone)" in capsys.readouterr().err
+    assert sent == [1]
+    Flaky.is_down = False
+    assert run("wandb").train()["step"] == 4
+    assert sent == [1, 2, 3, 4]
+
+
+def test_a_missing_client_names_its_extra(run, monkeypatch):
+    monkeypatch.setattr("framework.hooks.trackers.find_spec", lambda name: None)
+    with pytest.raises(ConfigError, match=r'pip install ".\[swanlab\]"'):
+        run("swanlab")

@@ -1,0 +1,20 @@
+"""New tokens, peft's options, frozen parameters and parameter groups give the single process's run."""
+
+import pytest
+
+from tests.parallel.jobs import assert_same_run, cases
+
+pytestmark = pytest.mark.slow
+CASES = [
+    *cases(["new_tokens", "dora"], ["ddp", "fsdp", "zero3_bare", "cp"]),
+    *cases(["new_tokens_bf16_files"], ["fsdp"]),
+    *cases(["new_tokens_full", "ranks"], ["fsdp", "tp"]),
+    *cases(["frozen"], ["ddp", "fsdp", "zero3_bare", "sp", "pp"]),
+    *cases(["groups"], ["zero2", "pp"]),
+    *cases(["muon"], ["ddp"]),
+]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_two_processes_give_one_processes_run(run, single_run):
+    assert_same_run(run, single_run)
