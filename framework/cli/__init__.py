@@ -19,7 +19,8 @@ COMMANDS = {
     "train": "Train, evaluate and export. Run again, it resumes.",
     "eval": "Evaluate the run's newest checkpoint, or else the model, and print the metrics as JSON.",
     "preview": "Show the rows as they will be trained, without loading weights.",
-    "export": "Make a model folder from a checkpoint.",
+    "export": "Make a model folder from a checkpoint or an adapter, and upload it.",
+    "convert": "Turn a job of LLaMA-Factory, TRL or ms-swift into a config.",
     "infer": "Chat with a model, or run it over a file: generate, embed or score.",
     "mine": "Add hard negatives from a corpus to rows of a query and its positive.",
     "report": "Write one HTML page about a run, or comparing several.",
@@ -29,6 +30,7 @@ COMMANDS = {
     "benchmark": "Compare time, memory and loss with TRL, sentence-transformers and Liger Kernel.",
 }
 _MODULES = {"list": "registered"}  # A module of that name would hide the built-in here.
+_PEER_FLAGS = {"--model": "model_name_or_path", "--dataset": "dataset_name"}  # In a config, these are our sections.
 _DISTRIBUTED_COMMANDS = "train", "eval", "preview"
 
 
@@ -39,7 +41,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = import_module(f"{__name__}.{_MODULES.get(name, name)}")
     parser = argparse.ArgumentParser(f"espalier {name}", description=COMMANDS[name])
     command.add_arguments(parser)
-    arguments = parser.parse_intermixed_args(argv[1:])
+    arguments, unknown = parser.parse_known_intermixed_args(argv[1:])
+    if unknown:
+        parser.error(_describe_unknown(unknown, takes_config="overrides" in arguments))
 
     from framework.core.console import say, say_error
     from framework.core.errors import TrainingError, UserError, exit_status
@@ -69,6 +73,18 @@ def _command_parser() -> argparse.ArgumentParser:
     parser.add_argument("command", choices=COMMANDS)
     parser.add_argument("--version", action="version", version=__version__)
     return parser
+
+
+def _describe_unknown(unknown: Sequence[str], takes_config: bool) -> str:
+    """Return the complaint about arguments that the command lacks, with our names for those that a peer has."""
+    from framework.core.config.peer_keys import peer_hint
+
+    lines = [f"unrecognized arguments: {' '.join(unknown)}"]
+    flags = [argument.partition("=")[0] for argument in unknown if argument.startswith("--") and takes_config]
+    lines += [f"  {flag}: {hint}" for flag in flags if (hint := peer_hint(_PEER_FLAGS.get(flag, flag)))]
+    if flags:
+        lines.append("Set a key of the config as dotted.key=value. `espalier convert` translates a whole command.")
+    return "\n".join(lines)
 
 
 @contextmanager

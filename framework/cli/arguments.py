@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shlex
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -47,6 +48,7 @@ def config_from(arguments: argparse.Namespace) -> "Config":
     from framework.core.config import Config, parse_overrides
     from framework.core.config.modelscope_keys import name_own_folder
     from framework.core.console import say
+    from framework.core.errors import ConfigError
 
     overrides = list(arguments.overrides)
     if overrides and "=" not in overrides[0]:
@@ -57,6 +59,11 @@ def config_from(arguments: argparse.Namespace) -> "Config":
         cfg = Config(resolve_example_paths(Config.from_file(example)))
     else:
         cfg = Config.from_file(arguments.config)
+        if "train" not in cfg and cfg.keys() & {"model_name_or_path", "output_dir"}:
+            raise ConfigError(
+                f"{arguments.config}: this looks like a job for another tool. "
+                f"Run: espalier convert {shlex.quote(arguments.config)} -o config.json"
+            )
         name_own_folder(cfg, Path(arguments.config))
     cfg.merge_from_dict(parse_overrides(overrides))
     return cfg
@@ -67,6 +74,9 @@ def trainer_from(arguments: argparse.Namespace, trains: bool = True) -> Any:
     cfg = config_from(arguments)
     if not trains and cfg.safe_get("dataset.val"):
         cfg.dataset.train = None  # Otherwise all of it would be tokenized for nothing.
+    is_fresh = getattr(arguments, "overwrite", False)
+    if is_fresh and cfg.safe_get("dataset.val_ratio") and cfg.safe_get("dataset.val_split", "auto") == "auto":
+        cfg.dataset.val_split = "prompt"  # Otherwise it would follow the run that is about to be removed.
     if "torch" not in sys.modules:  # The precheck only spares the wait for torch. The trainer repeats its checks.
         from framework.cli.precheck import precheck
 

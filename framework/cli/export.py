@@ -1,21 +1,28 @@
-"""`espalier export` makes a model folder from a checkpoint."""
+"""`espalier export` makes a model folder from a checkpoint or an adapter, and uploads it."""
 
 import argparse
 from pathlib import Path
 
 from framework.cli.arguments import add_code_arguments
+from framework.core.console import say
 from framework.core.errors import UserError
 from framework.core.progress import hide_loading_bars
+from framework.core.upload import check_repository, upload_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "checkpoint", type=Path, help="a folder in a run's checkpoints/, or a work folder for its newest"
+        "checkpoint",
+        type=Path,
+        help="a folder in a run's checkpoints/, a work folder for its newest, a LoRA adapter, or an export to push",
     )
     parser.add_argument("output", type=Path, nargs="?", help="a new or empty folder (default: in the work folder)")
-    parser.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], default="fp32", help="default: %(default)s")
+    parser.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], help="default: fp32")
     parser.add_argument("--no-merge", action="store_true", help="write the LoRA adapter alone")
     parser.add_argument("--model", help="the model that the run started from, if it has moved")
+    parser.add_argument("--push", metavar="REPO", help="upload the export to this repository, as owner/name")
+    parser.add_argument("--hub", choices=["huggingface", "modelscope"], help="default: huggingface")
+    parser.add_argument("--public", action="store_true", help="let --push create, or write to, a public repository")
     add_code_arguments(parser)
 
 
@@ -24,20 +31,45 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError(
             f"there is no folder '{arguments.checkpoint}'. Name a run's work folder, or a checkpoint in it."
         )
+    if arguments.push is not None:
+        check_repository(arguments.push)
+    elif arguments.hub or arguments.public:
+        raise UserError("--hub and --public belong to --push. Name a repository there, or remove them.")
+    folder = arguments.checkpoint if _is_finished(arguments) else _export(arguments)
+    if arguments.push:
+        say(f"uploaded to {upload_model(folder, arguments.push, arguments.hub or 'huggingface', arguments.public)}")
+    print(folder)
 
+
+def _is_finished(arguments: argparse.Namespace) -> bool:
+    """Return whether the folder is to be pushed as it is."""
+    given = arguments.checkpoint
+    if (given / "adapter_config.json").is_file():
+        is_finished = arguments.no_merge
+    else:
+        is_finished = any(given.glob("model*.safetensors")) and (given / "config.json").is_file()
+    if is_finished and (arguments.output or arguments.dtype or not arguments.push):
+        raise UserError(
+            f"'{given}' is an export already, which can only be uploaded as it is, with --push. To write another, name "
+            "the run's work folder."
+        )
+    return is_finished
+
+
+def _export(arguments: argparse.Namespace) -> Path:
     from framework.core.config.plugins import import_plugins
 
     import_plugins(arguments.plugins)
 
+    from framework.trainers.adapter_export import merge_adapter
     from framework.trainers.checkpoint_export import export_checkpoint
 
     hide_loading_bars()
-    folder = export_checkpoint(
-        arguments.checkpoint,
-        arguments.output,
-        dtype=arguments.dtype,
-        merge_lora=not arguments.no_merge,
-        base_model=arguments.model,
-        trust_remote_code=arguments.trust_remote_code,
-    )
-    print(folder)
+    options = {
+        "dtype": arguments.dtype or "fp32",
+        "base_model": arguments.model,
+        "trust_remote_code": arguments.trust_remote_code,
+    }
+    if (arguments.checkpoint / "adapter_config.json").is_file():
+        return merge_adapter(arguments.checkpoint, arguments.output, **options)
+    return export_checkpoint(arguments.checkpoint, arguments.output, merge_lora=not arguments.no_merge, **options)

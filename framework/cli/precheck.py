@@ -10,7 +10,7 @@ from typing import Any
 from framework.cli.schema_file import load_registries
 from framework.core.config import Config, modelscope_keys, schema
 from framework.core.config.checker import Checker, parameter_names
-from framework.core.config.sections import check_batch_sizes, check_sections, with_default_type
+from framework.core.config.sections import check_batch_sizes, check_sections, with_default_type, with_long_forms
 from framework.core.registry import DEFAULT_GROUP, Registry
 
 
@@ -24,7 +24,7 @@ def precheck(given: Config) -> None:
         with checker.at("train.type"):
             defaults = registries["TRAINERS"].require(cfg.safe_get("train.type", schema.Train.type), key="train.type")
     if defaults is None:
-        checker.section(schema.Root, cfg.to_dict())
+        checker.section(schema.Root, with_long_forms(cfg.to_dict()))
     else:
         filled = check_sections(checker, cfg.to_dict(), defaults, registries)
         _check_loss(checker, with_default_type(filled["train"]["loss"], defaults.loss), registries["LOSSES"])

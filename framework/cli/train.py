@@ -7,7 +7,21 @@ from framework.cli.arguments import add_config_arguments, trainer_from
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
+    parser.add_argument(
+        "--dry-run", action="store_true", help="check everything, print steps, tokens, memory and disk, and stop"
+    )
+    parser.add_argument(
+        "--overwrite", action="store_true", help="remove what an earlier run wrote in the work folder, and start afresh"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    trainer_from(arguments).train()
+    trainer = trainer_from(arguments)
+    if arguments.dry_run:
+        from framework.trainers.dry_run import dry_run
+
+        dry_run(trainer, arguments.overwrite)
+    elif arguments.overwrite:
+        trainer.train(overwrite=True)
+    else:
+        trainer.train()  # A subclass's method may take no arguments.

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from framework.cli.arguments import add_code_arguments, whole_number
 from framework.core.errors import UserError
+from framework.core.files import read_json_file
 from framework.core.progress import hide_loading_bars
 
 
@@ -21,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--column", metavar="NAME", help="the field of --input that holds the prompt or text")
     parser.add_argument("--system", metavar="TEXT", help="a system message")
+    parser.add_argument("--tools", type=Path, metavar="FILE", help="a JSON list of the tools that a chat may call")
     parser.add_argument(
         "--task",
         choices=["chat", "text-generation", "sentence-embedding", "text-ranking", "reward"],
@@ -42,6 +44,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     options = parse_overrides(arguments.options)
     check_files(arguments)
+    if arguments.tools:
+        options["tools"] = read_json_file(arguments.tools)
     model = resolve_model(arguments.model)
     import_plugins(arguments.plugins)
 
@@ -59,6 +63,8 @@ def run(arguments: argparse.Namespace) -> None:
     task = arguments.task or detect_task(model, prefers_chat=True, **source)
     if arguments.system is not None and task != "chat":
         raise UserError(f"--system: only a chat has a system message, and the task here is {task}. Remove it.")
+    if arguments.tools and task != "chat":
+        raise UserError(f"--tools: only a chat has tools, and the task here is {task}. Remove it.")
     if task in ("text-ranking", "reward") and not arguments.input:
         raise UserError(f"--input: the task {task} scores the rows of a file. Name one.")
     pipe = pipeline(task, model, device=arguments.device, precision=arguments.precision, **source)
@@ -75,7 +81,7 @@ def check_files(arguments: argparse.Namespace) -> None:
     for name in ("output", "column"):
         if getattr(arguments, name, None) and not arguments.input:
             raise UserError(f"--{name} belongs to --input. Name a file of rows there, or remove it.")
-    for name in ("input", "corpus"):
+    for name in ("input", "corpus", "tools"):
         if (path := getattr(arguments, name, None)) and not path.is_file():
             raise UserError(f"--{name}: there is no file '{path}'. Check the path.")
     if arguments.output and arguments.output.exists():

@@ -69,11 +69,30 @@ def _read_lines(is_interactive: bool) -> Iterator[str]:
 def _answer(pipe: Pipeline, messages: list[Message], text: str) -> list[Message]:
     """Print the answer to `text`, or its embedding, and return the chat's messages so far."""
     if isinstance(pipe, ChatPipeline):
-        messages = [*messages, {"role": "user", "content": text}]
-        reply = pipe({"messages": messages}, streamer=_Streamer(pipe))["message"]
-        return [*messages, reply]
+        return _chat(pipe, messages, text)
     if isinstance(pipe, TextGenerationPipeline):
         pipe(text, streamer=_Streamer(pipe))
     else:
         print(json.dumps(pipe(text)["text_embedding"][0].tolist()), flush=True)
     return messages
+
+
+def _chat(pipe: ChatPipeline, messages: list[Message], text: str) -> list[Message]:
+    """Print the reply, with each call as a line of JSON. No call is run: the next lines of input are their results."""
+    last = max((index for index, message in enumerate(messages) if message["role"] == "assistant"), default=None)
+    open_calls = [] if last is None else messages[last].get("tool_calls", [])[len(messages) - last - 1 :]
+    if open_calls:
+        result = {"role": "tool", "name": open_calls[0]["function"]["name"], "content": text}
+        messages = [*messages, result | ({"tool_call_id": open_calls[0]["id"]} if open_calls[0].get("id") else {})]
+        if len(open_calls) > 1:
+            return messages
+    else:
+        messages = [*messages, {"role": "user", "content": text}]
+    if not pipe.defaults.get("tools"):
+        return [*messages, pipe({"messages": messages}, streamer=_Streamer(pipe))["message"]]
+    reply = pipe({"messages": messages})["message"]
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in reply.get("tool_calls", [])]
+    print(printable("\n".join(filter(None, [reply["content"], *calls]))), flush=True)
+    if calls and sys.stdin.isatty():
+        say("Type the result of each call on a line.")
+    return [*messages, reply]

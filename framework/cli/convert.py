@@ -1,0 +1,46 @@
+"""`espalier convert`: turns a job of LLaMA-Factory, TRL or ms-swift into a config."""
+
+import argparse
+from pathlib import Path
+
+from framework.cli.schema_file import load_registries
+from framework.convert import convert_job
+from framework.convert.peers import TRAINERS_OF_KINDS
+from framework.core.config import Config
+from framework.core.console import say, warn
+from framework.core.errors import UserError, bullets, first_line
+from framework.core.files import writing
+
+_SECTIONS = "model", "ref_model", "teacher", "dataset", "preprocessor", "train", "evaluation", "parallel", "megatron"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, help="a YAML file of settings, or a shell script with the command")
+    parser.add_argument("-o", "--output", type=Path, metavar="CONFIG", help="a new JSON or YAML file (default: stdout)")
+    parser.add_argument("--trainer", choices=TRAINERS_OF_KINDS, help="what the job trains, if its file does not say")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    output = arguments.output
+    if output is not None and output.exists():
+        raise UserError(f"--output: '{output}' exists. Name another file, or remove it.")
+    try:
+        job = convert_job(arguments.file, load_registries()["LOSSES"], arguments.trainer)
+    except (AttributeError, KeyError, TypeError) as error:  # Such as a list where the peer takes a name.
+        raise UserError(
+            f"{arguments.file}: a setting has a form that its tool does not take ({first_line(error)}). Check that the "
+            "job runs there."
+        ) from None
+    config = Config({name: job.config[name] for name in _SECTIONS if name in job.config})
+    if output is None:
+        print(config.dump(), end="")
+    else:
+        with writing(output, "Name another file."):
+            config.dump(output)
+    say(f"converted a {job.kind} job of {job.peer}" + (f" into {output}" if output else ""))
+    if job.not_needed:
+        say(f"not needed here: {', '.join(job.not_needed)}")
+    if job.notes:
+        say(f"note:\n{bullets(job.notes, len(job.notes))}")
+    if lines := job.not_carried:
+        warn(f"these settings were not carried over:\n{bullets(lines, len(lines))}")

@@ -1,0 +1,43 @@
+"""Turns a job of LLaMA-Factory, TRL or ms-swift into a config, and accounts for each of its settings."""
+
+from pathlib import Path
+
+from framework.convert.data import convert_data
+from framework.convert.job import Job
+from framework.convert.losses import convert_loss
+from framework.convert.model import convert_model
+from framework.convert.peers import read_job
+from framework.convert.training import convert_training
+from framework.core.config.peer_keys import SAME_VALUE
+from framework.core.registry import Registry
+
+__all__ = ["Job", "convert_job"]
+# The converters of these sections know when such a key applies.
+_CONDITIONAL = (
+    "model.lora.",
+    "train.loss.",
+    "train.rollout.",
+    "train.on_policy",
+    "train.teacher_top_k",
+    "teacher.",
+    "ref_",
+)
+
+
+def convert_job(path: Path, losses: Registry, trainer: str | None = None) -> Job:
+    """Return the job in the file `path`, with its `config` and what could not be carried over.
+
+    Args:
+        path: A YAML or JSON file of settings, or a shell script with the command. Nothing in it is run.
+        losses: The losses, whose signatures say which options each takes.
+        trainer: The kind of job, such as `dpo`, which TRL's files do not say.
+    """
+    job = read_job(path, trainer)
+    convert_model(job)
+    convert_data(job)
+    convert_loss(job, losses)
+    convert_training(job)
+    for name, key in SAME_VALUE.items():
+        if not key.startswith(_CONDITIONAL) and name not in job.taken:
+            job.carry(name)
+    return job

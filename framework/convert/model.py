@@ -1,0 +1,124 @@
+"""Converts the settings of a peer's job that say which model is trained, and which part of it."""
+
+import re
+from typing import Any
+
+from framework.convert.job import LLAMA_FACTORY, SWIFT, TRL, Job
+from framework.convert.peers import find_beside
+from framework.core.errors import UserError, first_line
+from framework.core.files import open_text, read_json_file
+from framework.core.hub import locate
+
+_LAYER = r"(?:^|\.)(?:layers|h|blocks)\.(?:{})\."
+_LORA_SETTINGS = "lora_rank lora_r lora_alpha lora_dropout lora_target lora_target_modules target_modules"
+
+
+def convert_model(job: Job) -> None:
+    name = job.take("model_name_or_path", "model")
+    if not isinstance(name, str):
+        raise UserError(
+            f"{job.path}: it names no model. Add {'--model' if job.peer == SWIFT else 'model_name_or_path'}."
+        )
+    adapters = job.items("adapter_name_or_path", "adapters")
+    continues_adapter = len(adapters) == 1 and not job.take("create_new_adapter")
+    if adapters and not continues_adapter:
+        job.leave("adapter_name_or_path", "merge it with `espalier export`, and train from the result")
+    job.put("model.name_or_path", adapters[0] if continues_adapter else name)
+    if uses_modelscope(job) and not name.startswith((".", "/", "~")):
+        job.notes.append(f"{job.peer} takes names from ModelScope. Set model.hub=modelscope to ask only there.")
+    method = "lora" if job.take("use_peft") else job.take("finetuning_type", "tuner_type", "train_type") or "full"
+    if continues_adapter or method in ("full", "freeze"):
+        job.take(*_LORA_SETTINGS.split())  # The peer ignores them too.
+    else:
+        _convert_lora(job, method)
+    if method == "freeze":
+        _convert_trainable_layers(job, name)
+    elif method == "full":
+        prefixes = [f"^{re.escape(prefix)}" for prefix in job.items("freeze_parameters")]
+        job.put("model.freeze", [*prefixes, *filter(None, [job.take("freeze_parameters_regex")])] or None)
+    _convert_quantization(job)
+    if job.kind not in ("rm", "reward", "embedding", "reranker", "generative_reranker"):
+        _convert_tokens(job)
+
+
+def uses_modelscope(job: Job) -> bool:
+    """Return whether the peer would look for names on ModelScope."""
+    if job.peer == SWIFT:
+        return not job.take("use_hf") and job.environment.get("USE_HF") != "1"
+    return job.environment.get("USE_MODELSCOPE_HUB") == "1"
+
+
+def _convert_lora(job: Job, method: Any) -> None:
+    if method != "lora":
+        name = next(name for name in ("finetuning_type", "tuner_type", "train_type") if name in job.given)
+        job.leave(name, "plain LoRA takes its place")
+    rank = job.number("lora_rank", "lora_r")
+    job.put("model.lora", {"r": rank, "alpha": job.number("lora_alpha") or 2 * rank})
+    job.put("model.lora.dropout", job.number("lora_dropout") or None)
+    targets = job.items("lora_target", "lora_target_modules", "target_modules")
+    targets = ["all-linear" if target == "all" else target for target in targets]
+    if not targets and job.peer == TRL:
+        targets = ["q_proj", "v_proj"]
+        job.notes.append("TRL leaves the adapted layers to peft, whose choice for most models is q_proj and v_proj.")
+    regex = job.take("target_regex")
+    job.put("model.lora.target_modules", regex or ("all-linear" if targets in ([], ["all-linear"]) else targets))
+    job.put("model.lora.target_parameters", job.items("lora_target_parameters", "target_parameters") or None)
+    saved = job.items("additional_target", "lora_modules_to_save", "modules_to_save")
+    # A scalar head is trained anyway.
+    job.put("model.lora.modules_to_save", [name for name in saved if name != "score"] or None)
+    job.take("lora_task_type")
+    for switch in ("use_dora", "use_rslora"):
+        job.put(f"model.lora.{switch}", job.take(switch) or None)
+
+
+def _convert_trainable_layers(job: Job, name: str) -> None:
+    """LLaMA-Factory names what is trained: the last layers, or with a negative number the first ones."""
+    count, modules = job.number("freeze_trainable_layers"), job.items("freeze_trainable_modules")
+    if job.given.get("use_llama_pro"):
+        return job.leave("freeze_trainable_layers", "all weights are trained; set model.freeze")
+    first = 0
+    if count > 0:
+        try:
+            config = read_json_file(locate(name).file("config.json") or find_beside(job.path, name) / "config.json")
+            config = config.get("text_config", config)
+            first = max(0, (config.get("num_hidden_layers") or config["n_layer"]) - count)
+        except (KeyError, OSError, UserError) as error:
+            reason = f"the model's depth is unknown, so all weights are trained; set model.freeze. {first_line(error)}"
+            return job.leave("freeze_trainable_layers", reason)
+    trained = _LAYER.format("|".join(map(str, range(first, first + abs(count)))))
+    if modules and "all" not in modules:
+        trained += f"(?:{'|'.join(map(re.escape, modules))})"
+    others = "".join(f"|{re.escape(module)}" for module in job.items("freeze_extra_modules"))
+    job.put("model.freeze", [f"^(?!.*(?:{trained}{others}))"])
+
+
+def _convert_quantization(job: Job) -> None:
+    if job.config.safe_get("model.lora") is None:
+        return
+    bits = (
+        4
+        if job.take("load_in_4bit")
+        else 8
+        if job.take("load_in_8bit")
+        else job.number("quantization_bit", "quant_bits")
+    )
+    if bits in (4, 8):
+        job.put("model.quantization", "nf4" if bits == 4 else "int8")
+        for name in ("quantization_method", "quant_method", "quantization_type", "bnb_4bit_quant_type"):
+            if job.take(name) not in (None, "bnb", "bitsandbytes", "auto", "nf4"):
+                job.leave(name, f"{job.config.model.quantization} takes its place")
+    elif bits:
+        job.leave("quantization_bit" if job.peer == LLAMA_FACTORY else "quant_bits", "there are only 4 and 8 bits")
+
+
+def _convert_tokens(job: Job) -> None:
+    tokens = []
+    for item in map(str, job.items("add_special_tokens") + job.items("new_special_tokens") + job.items("add_tokens")):
+        if not item.endswith(".txt"):
+            tokens.append(item)
+        elif (path := find_beside(job.path, item)).is_file():
+            with open_text(path) as file:
+                tokens += file.read().split()
+        else:
+            job.leave("new_special_tokens", "there is no such file; list them in model.new_tokens")
+    job.put("model.new_tokens", tokens or None)

@@ -1,0 +1,227 @@
+"""Reads a job's file, tells which tool it is for and what it trains, and supplies that tool's defaults.
+
+The defaults are those of LLaMA-Factory 0.9, ms-swift 4 and TRL 1.20.
+"""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from framework.convert.job import LLAMA_FACTORY, SWIFT, TRL, Job
+from framework.convert.shell import read_commands, read_flags
+from framework.core.config import Config
+from framework.core.config.mapping import MAX_CONFIG_CHARACTERS
+from framework.core.errors import UserError, suggest
+from framework.core.files import open_text
+
+TRAINERS_OF_KINDS = {
+    **dict.fromkeys(("sft", "pt"), "sft-trainer"),
+    **dict.fromkeys(("dpo", "orpo", "simpo", "cpo"), "dpo-trainer"),
+    "kto": "kto-trainer",
+    **dict.fromkeys(("rm", "reward"), "reward-trainer"),
+    **dict.fromkeys(("grpo", "rloo"), "grpo-trainer"),
+    "gkd": "distill-trainer",
+    "embedding": "embedding-trainer",
+    **dict.fromkeys(("reranker", "generative_reranker"), "reranker-trainer"),
+}
+_SIGNS = {
+    LLAMA_FACTORY: {"stage", "finetuning_type", "cutoff_len", "dataset_dir", "lora_target", "model_class"},
+    TRL: {"dataset_name", "datasets", "use_peft", "lora_r"},
+    SWIFT: {"model", "tuner_type", "train_type", "rlhf_type"},
+}
+_TRL_KINDS = "sft|dpo|kto|grpo|rloo|reward|orpo|cpo|gkd"
+# For each tool, a pattern for its training command. Its group, if it has one, says what is trained.
+_COMMANDS = {
+    LLAMA_FACTORY: r"(?:llamafactory-cli|lmf) (?:train|(sft|dpo|rm))|src/train\.py",
+    SWIFT: r"(?:swift |megatron |swift[/.]cli[/.])(sft|pt|rlhf)(?:\.py)?",
+    TRL: rf"(?:trl |scripts[/.])({_TRL_KINDS})(?:\.py)?",
+}
+_TRANSFORMERS = {
+    **{"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1, "learning_rate": 5e-5},
+    **{"num_train_epochs": 3, "lr_scheduler_type": "linear", "save_strategy": "steps", "save_steps": 500},
+}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    LLAMA_FACTORY: {
+        **{"finetuning_type": "lora", "lora_rank": 8, "lora_target": "all", "freeze_trainable_layers": 2},
+        **{"cutoff_len": 2048, "truncation_strategy": "right", "dataset_dir": "data"},
+    },
+    SWIFT: {
+        **{"tuner_type": "lora", "lora_rank": 8, "lora_alpha": 32, "lora_dropout": 0.05, "use_hf": False},
+        **{"per_device_train_batch_size": 1, "weight_decay": 0.1, "adam_beta2": 0.95, "lr_scheduler_type": "cosine"},
+        **{"logging_steps": 5, "truncation_strategy": "delete"},
+    },
+    TRL: {"lora_r": 16, "lora_alpha": 32, "lora_dropout": 0.05, "logging_steps": 10},
+}
+_SWIFT_LOSSES: dict[str, dict[str, Any]] = {
+    "simpo": {"simpo_gamma": 1.0},
+    "grpo": {"beta": 0.04, "loss_type": "grpo", "temperature": 0.9},
+    "gkd": {"lmbda": 0.5, "temperature": 0.9},
+}
+_TRL_RATES = {"sft": 2e-5, "reward": 1e-4, "gkd": 2e-5}
+_LLAMA_FACTORY_V1 = {"per_device_train_batch_size": 1, "learning_rate": 1e-4, "lr_scheduler_type": "constant"}
+_LLAMA_FACTORY_V1 |= {"finetuning_type": "full", "weight_decay": 0.01}
+# The names of Megatron's arguments, which ms-swift and LLaMA-Factory also take, in transformers.
+_FROM_MEGATRON = {"micro_batch_size": "per_device_train_batch_size", "lr": "learning_rate", "train_iters": "max_steps"}
+_FROM_MEGATRON |= {"lr_warmup_fraction": "warmup_ratio", "moe_aux_loss_coeff": "router_aux_loss_coef"}
+
+
+def read_job(path: Path, kind: str | None) -> Job:
+    """Return the job that a file describes. `kind` replaces what the file says that it trains."""
+    with open_text(path) as file:
+        text = file.read(MAX_CONFIG_CHARACTERS + 1)
+    if len(text) > MAX_CONFIG_CHARACTERS:
+        raise UserError(f"{path}: it has over {MAX_CONFIG_CHARACTERS:,} characters. Is it data, and no job?")
+    is_settings = path.suffix.lower() in (".yaml", ".yml", ".json") or re.search(r"^(\w+:\s|\{)", text, re.MULTILINE)
+    job = _from_settings(path) if is_settings and path.suffix != ".sh" else _from_script(path, text)
+    job.given = {_FROM_MEGATRON.get(name, name): value for name, value in job.given.items()}
+    job.defaults = _TRANSFORMERS | _DEFAULTS[job.peer]
+    if job.peer == LLAMA_FACTORY and "model" in job.given:
+        _flatten_v1(job)
+    job.kind = _kind_of(job, kind)
+    if job.kind not in TRAINERS_OF_KINDS:
+        raise UserError(f"{path}: Espalier has no trainer for '{job.kind}'. {suggest(job.kind, TRAINERS_OF_KINDS)}")
+    job.defaults |= _defaults_of_kind(job)
+    return job
+
+
+def _from_settings(path: Path) -> Job:
+    given = {str(name): value for name, value in Config.from_file(path).to_dict().items()}
+    if isinstance(given.get("train"), Mapping) or isinstance(given.get("dataset"), Mapping):
+        raise UserError(f"{path}: this is a config of Espalier's already. Run: espalier train")
+    peer = next((peer for peer, signs in _SIGNS.items() if signs & given.keys()), None)
+    if peer is None and "model_name_or_path" not in given:
+        raise UserError(f"{path}: it names no model, so it is no job of LLaMA-Factory, TRL or ms-swift.")
+    environment = given.pop("env", None) or given.pop("ENV", None) or {}
+    peer = peer or (LLAMA_FACTORY if {"dataset", "template"} & given.keys() else TRL)
+    environment = {name: str(value) for name, value in environment.items()} if isinstance(environment, dict) else {}
+    return Job(path, peer, "", given, environment=environment, processes=_processes({}, environment))
+
+
+def _from_script(path: Path, text: str) -> Job:
+    try:
+        commands = list(read_commands(text))
+    except ValueError as error:
+        raise UserError(f"{path}: it cannot be read as a shell script: {error}.") from None
+    jobs = [job for words, variables in commands if (job := _from_command(path, words, variables))]
+    if not jobs:
+        raise UserError(
+            f"{path}: it has no training command, such as `swift sft`, `swift rlhf`, `llamafactory-cli train` or "
+            "`trl dpo`. Name a script with one, or a YAML file of settings."
+        )
+    if len(jobs) > 1:
+        jobs[0].notes.append(f"The file has {len(jobs)} training commands, and this is the first.")
+    return jobs[0]
+
+
+def _from_command(path: Path, words: list[str], variables: Mapping[str, str]) -> Job | None:
+    for end in range(1, len(words) + 1):
+        for peer, pattern in _COMMANDS.items():
+            if found := re.search(rf"(?:^|[ /.])(?:{pattern})$", " ".join(words[max(0, end - 2) : end])):
+                flags, launcher = read_flags(words[end:]), read_flags(words[:end])
+                plain = words[end : next((i for i in range(end, len(words)) if words[i].startswith("--")), len(words))]
+                files = [word for word in plain if "=" not in word] + flags.pop("config", [])
+                flags |= {name: [value] for name, _, value in (word.partition("=") for word in plain if "=" in word)}
+                launcher |= {name: flags.pop(name) for name in ("num_processes",) if name in flags}
+                given = Config.from_file(find_beside(path, files[0])).to_dict() if files else {}
+                given |= {name: _typed_flag(values) for name, values in flags.items()}
+                _refuse_unknown_variables(path, flags)
+                return Job(path, peer, found[1] or "", given, {}, _processes(launcher, variables), variables)
+    return None
+
+
+def _refuse_unknown_variables(path: Path, flags: Mapping[str, list[str]]) -> None:
+    for name, values in flags.items():
+        if name != "system" and (unknown := [value for value in values if re.search(r"\$[({\w]", value)]):
+            raise UserError(
+                f"{path}: --{name} is {unknown[0]}, and the file does not say what that stands for. Write the value."
+            )
+
+
+def find_beside(job_path: Path, name: str) -> Path:
+    """Return a file that a job names: from the working directory, or else from a folder above the job."""
+    candidates = [Path(name).expanduser(), *(folder / name for folder in job_path.absolute().parents)]
+    return next((candidate for candidate in candidates if candidate.exists()), candidates[0])
+
+
+def _typed_flag(values: list[str]) -> Any:
+    def typed(text: str) -> Any:
+        try:
+            value = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+        except (RecursionError, ValueError):
+            return float(text) if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", text) else text
+        return text if isinstance(value, float) and not math.isfinite(value) else value
+
+    return [typed(value) for value in values] if len(values) > 1 else typed(values[0]) if values else True
+
+
+def _processes(launcher: Mapping[str, list[str]], variables: Mapping[str, str]) -> int | None:
+    """Return how many processes the command starts, if that can be told."""
+    flags = {name: values[0] for name, values in launcher.items() if values}
+    if flags.get("num_processes", "").isdecimal():
+        return int(flags["num_processes"])
+    counts = (
+        flags.get("nproc_per_node") or variables.get("NPROC_PER_NODE", ""),
+        flags.get("nnodes") or variables.get("NNODES", "1"),
+    )
+    return math.prod(map(int, counts)) or None if all(count.isdecimal() for count in counts) else None
+
+
+def _kind_of(job: Job, chosen: str | None) -> str:
+    stage, task = job.take("stage"), job.take("task_type")
+    if job.kind == "rlhf" or "rlhf_type" in job.given:
+        stage = job.take("rlhf_type") or "dpo"
+    if chosen:
+        return chosen
+    if task not in (None, "causal_lm"):
+        return str(task)
+    if stage or job.kind:
+        return str(stage or job.kind)
+    if job.peer != TRL and "model_class" not in job.given:
+        return "sft"
+    # These files leave it to the command.
+    signs = {"num_generations": "grpo", "reward_funcs": "grpo", "desirable_weight": "kto", "beta": "dpo"}
+    names = f"{job.path.stem} {job.given.get('output_dir', '')}".lower()
+    named = re.search(rf"(?<![a-z])({_TRL_KINDS})(?![a-z])", names)
+    kind = named[1] if named else next((kind for name, kind in signs.items() if name in job.given), "sft")
+    job.notes.append(
+        f"The file does not say what it trains, and '{kind}' was assumed. If that is wrong, use --trainer."
+    )
+    return kind
+
+
+def _defaults_of_kind(job: Job) -> dict[str, Any]:
+    if job.peer == SWIFT:
+        is_full = "full" in (job.given.get("tuner_type"), job.given.get("train_type"))
+        defaults = {"learning_rate": 1e-5 if is_full else 1e-4, "gradient_accumulation_steps": None}
+        return defaults | _SWIFT_LOSSES.get(job.kind, {})
+    if job.peer == TRL:
+        defaults = {"learning_rate": _TRL_RATES.get(job.kind, 1e-6)}
+        if job.kind in ("grpo", "rloo"):
+            return defaults | {"num_generations": 2 if job.kind == "rloo" else 8}
+        return defaults | {"max_length": 1024, "truncation_strategy": "delete" if job.kind == "reward" else "right"}
+    if job.kind == "pt":
+        return {"truncation_strategy": "split"}
+    return {"pref_beta": 0.1}
+
+
+def _flatten_v1(job: Job) -> None:
+    """Bring the nested settings of LLaMA-Factory's v1 files under the names of its other files."""
+    given = job.given
+    job.defaults |= _LLAMA_FACTORY_V1
+    job.taken |= {"model_class"}
+    renamed = {"r": "lora_rank", "wd": "weight_decay", "config_file": "deepspeed"}
+    for section, name in (
+        ("peft", "finetuning_type"),
+        ("optim", "optim"),
+        ("quant", "quantization_method"),
+        ("dist", "fsdp"),
+    ):
+        if isinstance(settings := given.get(f"{section}_config"), dict):
+            del given[f"{section}_config"]
+            names: dict[str, str] = {"name": name, **renamed}
+            given |= {names.get(key) or key: value for key, value in settings.items()}
+    if given.get("fsdp") == "deepspeed":
+        del given["fsdp"]

@@ -1,0 +1,85 @@
+"""Reads the commands of a saved shell script, with its own variables and arithmetic. Nothing is ever run."""
+
+import ast
+import operator
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+_TOKEN = re.compile(
+    r"""(?P<skip>[ \t]+|\\[ \t]*\n|\#[^\n]*)|(?P<end>[\n;&|]|\d?>[^\n]*)"""
+    r"""|(?:'[^']*'|"(?:\\.|[^"\\])*"|\$\(\([^\n]*?\)\)|\$\([^()]*\)|`[^`]*`|\\[^\n]|[^\s;&|>'"\\])+|(?P<stray>.)""",
+    re.DOTALL,
+)
+_QUOTED = re.compile(r"""('[^']*'|"(?:\\.|[^"\\])*")""")
+_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?-([^}]*))?\})")
+_ARITHMETIC = re.compile(r"\$\(\((.*?)\)\)|\$\(expr ([^()]*)\)|`expr ([^`]*)`")
+_OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.floordiv}
+_LONGEST_WORD = 2**16
+
+
+def read_commands(text: str) -> Iterator[tuple[list[str], dict[str, str]]]:
+    """Yield the words of each command, and the variables that it sees. What cannot be worked out keeps its `$`.
+
+    Raises:
+        ValueError: A quote is not closed.
+    """
+    variables: dict[str, str] = {}
+    words: list[str] = []
+    own: dict[str, str] = {}
+    for token in _TOKEN.finditer(text + "\n"):
+        if token["stray"]:
+            raise ValueError(
+                f"line {text.count(chr(10), 0, token.start()) + 1} has a {token['stray']} that is not closed"
+            )
+        if token["end"]:
+            if words:
+                yield words, variables | own
+            else:
+                variables |= own
+            words, own = [], {}
+        elif token["skip"] or (not words and token[0] in ("export", "env")):
+            continue
+        elif not words and (assignment := re.fullmatch(r"(\w+)=(.*)", token[0], re.DOTALL)):
+            own[assignment[1]] = " ".join(_expand(assignment[2], variables | own))
+        else:
+            words += _expand(token[0], variables)
+
+
+def _expand(word: str, variables: dict[str, str]) -> list[str]:
+    def substitute(part: str) -> str:
+        if part.startswith("'"):
+            return part
+        part = _VARIABLE.sub(lambda found: variables.get(found[1] or found[2], found[3] or found[0]), part)
+        return _ARITHMETIC.sub(lambda found: _calculate(found, variables), part)
+
+    expanded = "".join(map(substitute, _QUOTED.split(word)))
+    if len(expanded) > _LONGEST_WORD:
+        raise ValueError(f"a value has over {_LONGEST_WORD:,} characters")
+    return [expanded] if "$(" in _QUOTED.sub("", expanded) else shlex.split(expanded)
+
+
+def _calculate(found: re.Match[str], variables: dict[str, str]) -> str:
+    def value(node: Any) -> int:
+        if isinstance(node, ast.BinOp):
+            return _OPERATORS[type(node.op)](value(node.left), value(node.right))
+        return int(variables[node.id] if isinstance(node, ast.Name) else node.value)
+
+    with suppress(ArithmeticError, AttributeError, KeyError, RecursionError, SyntaxError, TypeError, ValueError):
+        return str(value(ast.parse(next(filter(None, found.groups()), "").replace("\\", "").strip(), mode="eval").body))
+    return found[0]
+
+
+def read_flags(words: Sequence[str]) -> dict[str, list[str]]:
+    """Return the values that follow each `--flag`, by its name with underscores. A repeated flag's last ones count."""
+    flags: dict[str, list[str]] = {}
+    values: list[str] = []
+    for word in words:
+        if word.startswith("--"):
+            name, equals, value = word[2:].partition("=")
+            values = flags[name.replace("-", "_")] = [value] if equals else []
+        else:
+            values.append(word)
+    return flags

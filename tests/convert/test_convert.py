@@ -1,0 +1,198 @@
+"""`espalier convert`, on jobs that are written as the peers' own examples are."""
+
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+
+from framework.convert.shell import read_commands
+from framework.core.config import Config
+from tests.support import runs
+
+LLAMA_FACTORY = {
+    "stage": "sft",
+    "dataset": "chats, more",
+    "template": "qwen",
+    "output_dir": "run",
+    "per_device_train_batch_size": 2,
+    "gradient_accumulation_steps": 2,
+    "num_train_epochs": 2.0,
+    "warmup_ratio": 0.3,
+    "learning_rate": 1e-3,
+}
+
+
+@pytest.fixture
+def convert(espalier):
+    def run(job, name="job.yaml", *arguments):
+        Path(name).write_text(job if isinstance(job, str) else yaml.safe_dump(job))
+        status, out, err = espalier("convert", name, *arguments)
+        assert status == 0, err
+        return Config(json.loads(out)), err
+
+    return run
+
+
+@pytest.fixture
+def llama_factory(saved):
+    Path("data").mkdir()
+    runs.write_jsonl("data/chats.jsonl", runs.chats(6))
+    runs.write_jsonl("data/more.jsonl", [{"ask": f"the {index}", "say": "north"} for index in range(9)])
+    runs.write_jsonl("data/pairs.jsonl", runs.pairs(4))
+    runs.write_jsonl("data/judged.jsonl", runs.judged(4))
+    runs.write_jsonl("data/texts.jsonl", [{"body": "the plan is north " * 30}] * 2)
+    described = {name: {"file_name": f"{name}.jsonl"} for name in ("chats", "more", "pairs", "judged", "texts")}
+    described["chats"] |= {"formatting": "sharegpt", "columns": {"messages": "messages"}}
+    described["more"] |= {"columns": {"prompt": "ask", "response": "say"}, "num_samples": 4}
+    described["texts"] |= {"columns": {"prompt": "body"}}
+    described["hub"] = {"hf_hub_url": "a/b", "ms_hub_url": "c/d", "subset": "s"}
+    Path("data/dataset_info.json").write_text(json.dumps(described))
+    return {**LLAMA_FACTORY, "model_name_or_path": saved()}
+
+
+def train(espalier, cfg, *overrides):
+    cfg.dump("ours.json")
+    status, _, err = espalier("train", "ours.json", *overrides)
+    assert status == 0, err
+    return runs.read_log(cfg.train.work_dir)
+
+
+def test_a_llama_factory_job_keeps_its_rows_steps_and_rates(convert, espalier, llama_factory):
+    cfg, err = convert(llama_factory | {"max_samples": 5, "use_galore": True, "flash_attn": "fa2"})
+    assert cfg.model.lora == {"r": 8, "alpha": 16, "target_modules": "all-linear"}
+    assert [entry["max_rows"] for entry in cfg.dataset.train] == [5, 4]
+    assert "use_galore: true" in err
+    assert 'template: "qwen"' in err
+    assert "not needed here: flash_attn" in err
+    # 9 rows in steps of 4 are 3 steps an epoch, and transformers warms up for ceil(0.3 * 6) of them.
+    assert [line["lr"] for line in train(espalier, cfg)] == pytest.approx([0, 5e-4, 1e-3, 7.5e-4, 5e-4, 2.5e-4])
+
+
+@pytest.mark.slow_except("*dpo*")
+@pytest.mark.parametrize(
+    ("settings", "key", "value"),
+    [
+        pytest.param({"stage": "dpo", "dataset": "pairs", "pref_ftx": 0.5}, "train.loss.rpo_alpha", 0.5, id="dpo"),
+        ({"stage": "dpo", "dataset": "pairs", "pref_loss": "simpo"}, "train.loss.beta", 0.1),
+        ({"stage": "kto", "dataset": "judged", "kto_chosen_weight": 2}, "train.loss.desirable_weight", 2),
+        ({"stage": "rm", "dataset": "pairs"}, "train.type", "reward-trainer"),
+        ({"stage": "pt", "dataset": "texts", "cutoff_len": 32}, "preprocessor.overflow", "split"),
+        ({"finetuning_type": "full", "use_muon": True, "weight_decay": 0.1}, "train.optimizer.type", "Muon"),
+        ({"loraplus_lr_ratio": 4}, "train.optimizer.options.groups[0].lr", 4e-3),
+        ({"quantization_bit": 4, "lora_target": "q_proj,v_proj"}, "model.lora.target_modules", ["q_proj", "v_proj"]),
+    ],
+)
+def test_each_stage_trains(convert, espalier, llama_factory, settings, key, value):
+    cfg, _ = convert(llama_factory | settings | {"max_steps": 1})
+    assert cfg.safe_get(key) == value
+    assert len(train(espalier, cfg)) == 1
+
+
+def test_freeze_tuning_trains_the_last_layers(convert, make, llama_factory):
+    cfg, _ = convert(llama_factory | {"finetuning_type": "freeze", "freeze_trainable_layers": 1})
+    model = make("sft", runs.chats(2), {"model.freeze": cfg.model.freeze}).model
+    trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    assert trained == {name for name, _ in model.named_parameters() if f"layers.{len(model.model.layers) - 1}." in name}
+
+
+def test_a_hub_data_set_follows_the_chosen_hub(convert, llama_factory):
+    Path("job.yaml").write_text(yaml.safe_dump(llama_factory))
+    cfg, _ = convert("USE_MODELSCOPE_HUB=1 llamafactory-cli train job.yaml dataset=hub seed=7", "run.sh")
+    assert cfg.dataset.train == {"name_or_path": "c/d", "hub": "modelscope", "subset": "s", "split": "train"}
+    assert cfg.train.seed == 7
+
+
+SWIFT = """#!/bin/bash
+# swift sft --model in/a-comment
+n=2; export NNODES=2
+touch marker
+NPROC_PER_NODE=$n CUDA_VISIBLE_DEVICES=0,1 \\
+swift rlhf --rlhf_type dpo \\
+    --model "${MODEL:-some/model}" --dataset pairs.jsonl#3 'a/b:sub#5' \\
+    --gradient_accumulation_steps $(expr 16 / $n) --max_length=$((n * 64)) \\
+    --target_modules q_proj v_proj --system 'It costs $5.' --deepspeed zero3_offload \\
+    --loss_type sigmoid sft --loss_weights 0.8 1.0 --warmup_ratio .05 2>&1 | tee log.txt
+"""
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_swift_command_is_read_and_never_run(convert, newline):
+    cfg, err = convert(SWIFT.replace("\n", newline), "train.sh")
+    assert not Path("marker").exists()
+    assert cfg.model == {
+        "name_or_path": "some/model",
+        "lora": {"r": 8, "alpha": 32, "dropout": 0.05, "target_modules": ["q_proj", "v_proj"]},
+    }
+    assert cfg.dataset.train == [
+        {"name_or_path": "pairs.jsonl", "max_rows": 3},
+        {"name_or_path": "a/b", "hub": "modelscope", "subset": "sub", "max_rows": 5},
+    ]
+    assert (cfg.train.dataloader.global_batch_size, cfg.preprocessor.max_length) == (32, 128)
+    assert cfg.train.loss == {"type": ["sigmoid", "sft"], "loss_weights": [0.8, 1.0]}
+    assert cfg.train.optimizer == {"type": "AdamW", "lr": 1e-4, "weight_decay": 0.1, "betas": [0.9, 0.95]}
+    assert cfg.train.lr_scheduler.options.warmup == {"warmup_iters": 0.05, "warmup_ratio": 0}
+    assert cfg.parallel.stage == 3
+    assert 'system: "It costs $5."' in err
+
+
+def test_words_keep_their_quoted_spaces_and_lines():
+    assert list(read_commands("""a=1\nrun "x $a" '$a' b\\ c '{"k":\n 1}' # d""")) == [
+        (["run", "x 1", "$a", "b c", '{"k":\n 1}'], {"a": "1"})
+    ]
+
+
+def test_a_step_of_online_rl_counts_prompts(convert):
+    job = "accelerate launch --num_processes 4 trl/scripts/grpo.py --model_name_or_path a/b --dataset_name c/d "
+    cfg, _ = convert(job + "--per_device_train_batch_size 16 --reward_funcs accuracy_reward --beta 0.02", "job.sh")
+    assert cfg.train.dataloader.global_batch_size == 8
+    assert (cfg.train.rewards, cfg.train.loss) == ([{"type": "math"}], {"type": "dapo", "beta": 0.02})
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "complaint"),
+    [
+        ("swift infer --model a/b", "job.sh", "no training command"),
+        ("swift sft --model $(cat name)", "job.sh", "--model is $(cat name)"),
+        ("swift sft --model 'a/b", "job.sh", "line 1 has a ' that is not closed"),
+        ("swift sft --dataset a/b", "job.sh", "names no model"),
+        ("swift rlhf --rlhf_type ppo --model a/b", "job.sh", "no trainer for 'ppo'"),
+        ("model_name_or_path: a/b\nlearning_rate: fast", "job.yaml", "learning_rate is 'fast'"),
+        ("model: a/b\ntrain: {type: sft-trainer}", "job.yaml", "Espalier's already"),
+    ],
+)
+def test_what_cannot_be_converted_is_named(espalier, text, name, complaint):
+    Path(name).write_text(text)
+    status, out, err = espalier("convert", name, "-o", "ours.json")
+    assert (status, out) == (2, "")
+    assert complaint in err
+    assert not Path("ours.json").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["sft", "dpo"])
+def test_a_trl_job_gives_trls_losses(convert, espalier, saved, kind):
+    import datasets
+    import trl
+
+    rows = runs.pairs(10)
+    rows = rows if kind == "dpo" else [{"prompt": row["prompt"], "completion": row["chosen"]} for row in rows]
+    Path("rows").mkdir()
+    runs.write_jsonl("rows/train.jsonl", rows)
+    settings = {
+        **{"output_dir": "run", "per_device_train_batch_size": 5, "gradient_accumulation_steps": 1, "bf16": False},
+        **{"num_train_epochs": 2.5, "learning_rate": 3e-3, "weight_decay": 0.5, "lr_scheduler_type": "cosine"},
+        **{"warmup_steps": 0.3, "max_grad_norm": 0.5, "adam_beta2": 0.9, "logging_steps": 1, "report_to": "none"},
+        **{"train_sampling_strategy": "sequential", "use_cpu": True, "gradient_checkpointing": False},
+    }
+    cfg, _ = convert({"model_name_or_path": saved(), "dataset_name": "rows", **settings}, f"{kind}.yaml")
+    ours = train(espalier, cfg)
+    arguments = getattr(trl, f"{kind.upper()}Config")(**settings | {"output_dir": "theirs"})
+    peer = getattr(trl, f"{kind.upper()}Trainer")(
+        saved(), args=arguments, train_dataset=datasets.Dataset.from_list(rows)
+    )
+    peer.train()
+    theirs = [line for line in peer.state.log_history if "loss" in line]
+    assert len(ours) == len(theirs) == 5
+    for name, peers_name in (("loss", "loss"), ("lr", "learning_rate"), ("grad_norm", "grad_norm")):
+        assert [line[name] for line in ours] == pytest.approx([line[peers_name] for line in theirs], rel=1e-3)
