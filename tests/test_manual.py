@@ -20,10 +20,15 @@ from framework.cli.precheck import precheck
 from framework.core import Config, ConfigError
 from framework.core.config import schema
 from framework.core.config.checker import defaults_of
-from framework.models import EmbeddingSource
+from framework.models import CausalLMSource, EmbeddingSource, RerankerSource
+from tests.support import sentences
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# Other pages use the tutorials' runs.
+PAGES = [
+    ROOT / "README.md",
+    *sorted((ROOT / "docs").glob("*.md"), key=lambda page: ("tutorial" not in page.name, page)),
+]
 
 
 def blocks(page, language):
@@ -52,6 +57,8 @@ def run(words):
         case ["espalier", "doctor", *arguments]:
             doctor.add_arguments(parser := argparse.ArgumentParser())
             parser.parse_intermixed_args(arguments)
+        case ["transformers", "serve", folder, *_]:  # tests/cli/test_shipping.py starts the server.
+            assert Path(folder, "config.json").exists()
         case ["tensorboard", "--logdir", folder]:
             assert list(Path(folder).rglob("events.out.tfevents.*"))
         case ["torchrun", *arguments] if "--nnodes" in arguments:
@@ -69,6 +76,10 @@ def run(words):
 def test_every_command_and_every_piece_of_python_runs(hubs, saved, encoder, monkeypatch):
     hubs.publish("huggingface", "HuggingFaceTB/SmolLM2-135M-Instruct", saved())
     hubs.publish("huggingface", "sentence-transformers/all-MiniLM-L6-v2", encoder())
+    hubs.publish("huggingface", "HuggingFaceTB/SmolLM2-360M-Instruct", saved(seed=1))
+    hubs.publish("huggingface", "cross-encoder/ms-marco-MiniLM-L6-v2", sentences.save_for_pairs("cross-encoder-files"))
+    hubs.publish("huggingface", "distilbert/distilgpt2", saved("gpt2", n_positions=1024))
+    monkeypatch.setenv("MODELSCOPE_API_TOKEN", "mock")
     hubs.publish("modelscope", "Qwen/Qwen3-0.6B", saved(seed=1))
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
@@ -114,8 +125,9 @@ def test_the_config_reference_has_every_key_and_default_and_no_other():
     keys |= dict(leaves(schema.AnyOptimizer, "train.optimizer.")) | dict(
         leaves(schema.AnyScheduler, "train.lr_scheduler.")
     )
-    keys |= {f"model.{name}": default for name, default in defaults_of(EmbeddingSource)[1].items()}
-    components = ["model.name_or_path", "ref_model.name_or_path", "train.lr_scheduler.type"]
+    for source in (CausalLMSource, EmbeddingSource, RerankerSource):
+        keys |= {f"model.{name}": default for name, default in defaults_of(source)[1].items()}
+    components = ["model.name_or_path", "ref_model.name_or_path", "teacher.name_or_path", "train.lr_scheduler.type"]
     keys |= dict.fromkeys([*components, *(f"train.optimizer.{name}" for name in ("type", "lr", "weight_decay"))])
 
     rows = {}
