@@ -61,7 +61,7 @@ def _to_modelscope(folder: Path, name: str, is_public: bool) -> str:
         api.create_repo(name, "model", visibility="public" if is_public else "private")
     elif not is_public and not _is_private(api.get_repo(name, "model")):
         raise _refuse_public(name)
-    api.upload_folder(name, "model", folder)
+    api.upload_folder(name, "model", folder, use_cache=False)  # Its cache would be a file in the export.
     return f"{get_default_config().endpoint}/models/{name}"
 
 

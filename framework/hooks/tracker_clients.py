@@ -94,10 +94,13 @@ class SwanlabRun(TrackedRun):
     def __init__(self, folder: Path, config: Mapping[str, Any], run_id: str | None) -> None:
         import swanlab
 
+        def unless_set(default: str, *variables: str) -> str | None:
+            return None if any(f"SWANLAB_{name}" in os.environ for name in variables) else default
+
         self.run = swanlab.init(
-            project=os.environ.get("SWANLAB_PROJ_NAME", _PROJECT),
-            name=os.environ.get("SWANLAB_EXP_NAME", folder.name),
-            log_dir=os.environ.get("SWANLAB_LOG_DIR", str(folder / "swanlog")),
+            project=unless_set(_PROJECT, "PROJECT_NAME", "PROJ_NAME"),
+            name=unless_set(folder.name, "EXPERIMENT_NAME", "EXP_NAME"),
+            log_dir=unless_set(str(folder / "swanlog"), "LOG_DIR", "LOGDIR"),
             config=dict(config),
             id=run_id,
             resume="allow" if run_id else None,

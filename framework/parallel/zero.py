@@ -34,6 +34,13 @@ class _ZeroState(TrainingState):
     ) -> None:
         super().__init__(held, whole, optimizer)
         self.zero = zero  # DeepSpeed's wrapper around the optimizer.
+        self._link_optimizer_state()
+
+    def _link_optimizer_state(self) -> None:
+        """Stages 1 and 2 link parameters to their optimizer state once, when only the first group has any."""
+        if hasattr(self.zero, "_hp_optimizer_states_linked") and any(self.zero.optimizer.state.values()):
+            self.zero._hp_optimizer_states_linked = False
+            self.zero._lazy_init_hp_params_optimizer_state()
 
     @property
     def _flat_partitions(self) -> list[Tensor]:
@@ -81,8 +88,7 @@ class _ZeroState(TrainingState):
                     state[key] = values[entry].to(scalar_device, copy=True)
                 else:
                     state[key] = values[entry]
-        if hasattr(self.zero, "_lazy_init_hp_params_optimizer_state"):
-            self.zero._lazy_init_hp_params_optimizer_state()
+        self._link_optimizer_state()
         for (name, key), value in per_element.items():
             safe_set_full_optimizer_state(self.held[name], value.to(self.held[name].device), key)
 

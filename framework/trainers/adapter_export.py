@@ -63,8 +63,9 @@ def merge_adapter(
         if source.manifest:
             content = read_json_file(adapter / CONFIGURATION)
             write_json_file(stage / "adapter" / CONFIGURATION, content)
-            of_adapter = "base_hub", "base_weights", "quantization"
+            of_adapter = "base_weights", "quantization"
             content[PIPELINE] = {key: value for key, value in content[PIPELINE].items() if key not in of_adapter}
+            content[PIPELINE]["base_hub"] = None
             write_json_file(stage / CONFIGURATION, content)
 
     with writing(folder, "Free some space, or name another folder."):

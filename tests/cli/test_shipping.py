@@ -30,7 +30,8 @@ def test_an_export_is_uploaded_whole_and_privately(make, espalier, hubs, monkeyp
     assert status == 2
     assert "The model is in 'model'" in err
     hubs.is_read_only, exported = False, files_of("model")
-    assert espalier("export", "model", "--push", "acme/tiny", "--hub", hub)[0] == 0
+    status, _, err = espalier("export", "model", "--push", "acme/tiny", "--hub", hub)
+    assert status == 0, err
     assert hubs.uploads == {(hub, "acme/tiny"): {"private": True, "files": exported}}
     assert files_of("model") == exported
     assert espalier("export", "model", "--push", "acme/open", "--hub", hub, "--public")[0] == 0

@@ -91,7 +91,7 @@ def test_each_stage_trains(convert, espalier, llama_factory, settings, key, valu
 
 def test_freeze_tuning_trains_the_last_layers(convert, make, llama_factory):
     cfg, _ = convert(llama_factory | {"finetuning_type": "freeze", "freeze_trainable_layers": 1})
-    model = make("sft", runs.chats(2), {"model.freeze": cfg.model.freeze}).model
+    model = make("sft", runs.chats(2), {"model.freeze": cfg.to_dict()["model"]["freeze"]}).model
     trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
     assert trained == {name for name, _ in model.named_parameters() if f"layers.{len(model.model.layers) - 1}." in name}
 

@@ -77,9 +77,13 @@ def leveldb_records(path):
 
 @pytest.mark.slow
 def test_swanlab_gets_one_run(run, monkeypatch):
+    from swanlab.proto.swanlab.record.v1.record_pb2 import Record
+
     monkeypatch.setenv("SWANLAB_MODE", "offline")
     run_id, losses = cut_and_resume(run, "swanlab")
-    assert run_id is None, (losses, list(Path("run/swanlog").rglob("*")))
+    paths = Path("run/swanlog").glob(f"run-*/run-{run_id}.swanlab")
+    scalars = [Record.FromString(data).scalar for path in paths for data in leveldb_records(path)]
+    assert sorted((scalar.step, scalar.value.number) for scalar in scalars if scalar.key == "train/loss") == losses
 
 
 def test_a_failing_tracker_ends_no_run_and_catches_up_later(run, monkeypatch, capsys):

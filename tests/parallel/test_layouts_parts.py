@@ -11,10 +11,15 @@ CASES = [
     *cases(["new_tokens_full", "ranks"], ["fsdp", "tp"]),
     *cases(["frozen"], ["ddp", "fsdp", "zero3_bare", "sp", "pp"]),
     *cases(["groups"], ["zero2", "pp"]),
-    *cases(["muon"], ["ddp"]),
 ]
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_two_processes_give_one_processes_run(run, single_run):
     assert_same_run(run, single_run)
+
+
+@pytest.mark.parametrize("case", cases(["muon"], ["ddp"]))
+def test_muon_differs_by_the_rounding_of_bf16_only(run, single_run):
+    """torch orthogonalizes each update in bf16, whatever the run's precision."""
+    assert_same_run(run, single_run, 4 * 2**-7)

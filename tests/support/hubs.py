@@ -92,7 +92,7 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in {**dict(headers), "Content-Length": len(body)}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body)
 
     def _modelscope(self, kind, name, listing, query):

@@ -156,6 +156,8 @@ class ModelSource(ModelFiles):
                 model = self._build_from_config()
             if self.has_towers:
                 detach_towers(model)
+        if self.freeze and self.lora is None:
+            freeze(model, self.freeze)
         return model
 
     def _build_from_config(self, config: Any = None) -> Any:

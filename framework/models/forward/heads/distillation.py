@@ -25,7 +25,7 @@ class TeacherHead(LinearLabelHead):
 
     def __init__(self, plain: LinearLabelHead, how: Divergence, dtype: torch.dtype, top_k: int | None) -> None:
         super().__init__(plain.layer, plain.scale, plain.softcap)
-        weight, bias = plain.layer.weight.detach().to(dtype), plain.layer.bias
+        weight, bias = plain.layer.weight.detach().to(dtype), plain.bias
         layer = OutputLayer(weight, None if bias is None else bias.detach(), len(weight), plain.scale, plain.softcap)
         self.how, self.top_k = replace(how, teacher=layer), top_k
         self.states: dict[int, Tensor] = {}
@@ -83,8 +83,7 @@ class StudentHead(LinearLabelHead):
         predictors, labels, counts, firsts = (
             split.take(indices[name]) for name in ("predictors", "labels", "counts", "firsts")
         )
-        layer = self.layer
-        student = OutputLayer(layer.weight, layer.bias, layer.out_features, self.scale, self.softcap, self.part)
+        student = OutputLayer(self.layer.weight, self.bias, self.vocabulary_size, self.scale, self.softcap, self.part)
         results = label_divergences(
             states.index_select(0, predictors),
             student,

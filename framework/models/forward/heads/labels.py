@@ -62,6 +62,14 @@ class LinearLabelHead(LabelHead):
         self.layer, self.scale, self.softcap = layer, scale, softcap
         self.part: VocabularyPart | None = None
 
+    @property
+    def vocabulary_size(self) -> int:
+        return _unwrapped(self.layer).out_features
+
+    @property
+    def bias(self) -> Tensor | None:
+        return getattr(self.layer, "bias", _unwrapped(self.layer).bias)
+
     def describe(self, runtime: Runtime) -> KernelChoice:
         return choose_head(runtime.device, runtime.dtype)
 
@@ -77,7 +85,7 @@ class LinearLabelHead(LabelHead):
 
         def capture(hidden: Tensor) -> Tensor:
             captured.append(hidden)
-            return hidden.new_empty(len(hidden), 0, self.layer.out_features)
+            return hidden.new_empty(len(hidden), 0, self.vocabulary_size)
 
         attributes = vars(self.layer)
         patched_before = attributes.get("forward")
@@ -91,7 +99,7 @@ class LinearLabelHead(LabelHead):
         return captured.pop()
 
     def logprobs(self, states: Tensor, labels: Tensor, direction: Tensor | None) -> Tensor:
-        weight, bias = self.layer.weight, self.layer.bias
+        weight, bias = self.layer.weight, self.bias
         copy = copy_of(self.layer, "weight", compute_dtype(states))
         scale, softcap = self.scale / self.temperature, self.softcap and self.softcap / self.temperature
         return label_logprobs(states, weight, labels, bias, scale, softcap, self.part, direction, copy)
@@ -113,6 +121,11 @@ class FullLogitsHead(LabelHead):
         return logits.log_softmax(-1).gather(1, labels[:, None])[:, 0]
 
 
+def _unwrapped(layer: Any) -> Any:
+    """peft's wrappers for trained tokens and `modules_to_save` give the weight in use, but not always its sizes."""
+    return getattr(layer, "original_module", layer)
+
+
 @torch.no_grad()
 def find_linear_head(model: Any, input_ids: Tensor) -> LinearLabelHead | None:
     """Return a head for `model` if its logits are a linear layer's output, at most scaled and soft-capped.
@@ -121,11 +134,10 @@ def find_linear_head(model: Any, input_ids: Tensor) -> LinearLabelHead | None:
     replaced with known values, and the logits show what the model did to them.
     """
     layer = model.get_output_embeddings()
-    # peft's wrappers for trained tokens and for `modules_to_save` give the weight that they compute with.
-    if type(getattr(layer, "original_module", layer)) is not nn.Linear:
+    if type(_unwrapped(layer)) is not nn.Linear:
         return None
     tiny, huge = 2.0**-16, 2.0**40
-    known = torch.linspace(-60, 60, layer.out_features, device=input_ids.device)
+    known = torch.linspace(-60, 60, _unwrapped(layer).out_features, device=input_ids.device)
     known[:2] = torch.tensor([tiny, huge])
     shapes = []
 
