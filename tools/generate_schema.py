@@ -161,7 +161,8 @@ class SchemaBuilder:
         for name, definition in self.definitions.items():
             base = getattr(getattr(schema, name, None), "__base__", None)
             if isinstance(base, type) and dataclasses.is_dataclass(base):
-                for key, inherited in self.definitions[base.__name__]["properties"].items():
+                described = pydantic.TypeAdapter(tuple[base], config=_PYDANTIC_CONFIG).json_schema()  # type: ignore[valid-type]
+                for key, inherited in described["$defs"][base.__name__]["properties"].items():
                     definition["properties"][key].setdefault("description", inherited["description"])
 
 

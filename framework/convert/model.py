@@ -11,6 +11,11 @@ from framework.core.hub import locate
 
 _LAYER = r"(?:^|\.)(?:layers|h|blocks)\.(?:{})\."
 _LORA_SETTINGS = "lora_rank lora_r lora_alpha lora_dropout lora_target lora_target_modules target_modules"
+_MEGATRON_LAYERS = {
+    **{"linear_qkv": ["q_proj", "k_proj", "v_proj"], "linear_proj": ["o_proj"]},
+    **{"linear_fc1": ["gate_proj", "up_proj"], "linear_fc2": ["down_proj"]},
+    **{"word_embeddings": ["embed_tokens"], "output_layer": ["lm_head"]},
+}
 
 
 def convert_model(job: Job) -> None:
@@ -36,6 +41,12 @@ def convert_model(job: Job) -> None:
     elif method == "full":
         prefixes = [f"^{re.escape(prefix)}" for prefix in job.items("freeze_parameters")]
         job.put("model.freeze", [*prefixes, *filter(None, [job.take("freeze_parameters_regex")])] or None)
+    for tower in ("freeze_vit", "freeze_aligner", "freeze_vision_tower", "freeze_multi_modal_projector"):
+        if job.take(tower) is False:
+            job.leave(tower, "only the language model is trained")
+    for language_model in ("freeze_llm", "freeze_language_model"):
+        if job.take(language_model):
+            job.leave(language_model, "only the language model is trained")
     _convert_quantization(job)
     if job.kind not in ("rm", "reward", "embedding", "reranker", "generative_reranker"):
         _convert_tokens(job)
@@ -55,7 +66,7 @@ def _convert_lora(job: Job, method: Any) -> None:
     rank = job.number("lora_rank", "lora_r")
     job.put("model.lora", {"r": rank, "alpha": job.number("lora_alpha") or 2 * rank})
     job.put("model.lora.dropout", job.number("lora_dropout") or None)
-    targets = job.items("lora_target", "lora_target_modules", "target_modules")
+    targets = _layer_names(job, "lora_target", "lora_target_modules", "target_modules")
     targets = ["all-linear" if target == "all" else target for target in targets]
     if not targets and job.peer == TRL:
         targets = ["q_proj", "v_proj"]
@@ -63,12 +74,21 @@ def _convert_lora(job: Job, method: Any) -> None:
     regex = job.take("target_regex")
     job.put("model.lora.target_modules", regex or ("all-linear" if targets in ([], ["all-linear"]) else targets))
     job.put("model.lora.target_parameters", job.items("lora_target_parameters", "target_parameters") or None)
-    saved = job.items("additional_target", "lora_modules_to_save", "modules_to_save")
+    saved = _layer_names(job, "additional_target", "lora_modules_to_save", "modules_to_save")
     # A scalar head is trained anyway.
     job.put("model.lora.modules_to_save", [name for name in saved if name != "score"] or None)
     job.take("lora_task_type")
     for switch in ("use_dora", "use_rslora"):
         job.put(f"model.lora.{switch}", job.take(switch) or None)
+
+
+def _layer_names(job: Job, *settings: str) -> list[Any]:
+    """Return a setting's list of layers. In a job for Megatron, their names become those in most of transformers."""
+    names = job.items(*settings)
+    renamed = [name for name in names if name in _MEGATRON_LAYERS] if "global_batch_size" in job.given else []
+    if renamed:
+        job.notes.append(f"Megatron's {', '.join(renamed)} got the names that Llama has. Your model's may differ.")
+    return [ours for name in names for ours in (_MEGATRON_LAYERS[name] if name in renamed else [name])]
 
 
 def _convert_trainable_layers(job: Job, name: str) -> None:

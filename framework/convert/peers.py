@@ -66,6 +66,7 @@ _LLAMA_FACTORY_V1 |= {"finetuning_type": "full", "weight_decay": 0.01}
 # The names of Megatron's arguments, which ms-swift and LLaMA-Factory also take, in transformers.
 _FROM_MEGATRON = {"micro_batch_size": "per_device_train_batch_size", "lr": "learning_rate", "train_iters": "max_steps"}
 _FROM_MEGATRON |= {"lr_warmup_fraction": "warmup_ratio", "moe_aux_loss_coeff": "router_aux_loss_coef"}
+_FROM_MEGATRON |= {"lr_warmup_iters": "warmup_steps"}
 
 
 def read_job(path: Path, kind: str | None) -> Job:
@@ -89,7 +90,7 @@ def read_job(path: Path, kind: str | None) -> Job:
 
 def _from_settings(path: Path) -> Job:
     given = {str(name): value for name, value in Config.from_file(path).to_dict().items()}
-    if isinstance(given.get("train"), Mapping) or isinstance(given.get("dataset"), Mapping):
+    if any(isinstance(given.get(name), Mapping) for name in ("model", "train", "dataset")) and "rlhf_type" not in given:
         raise UserError(f"{path}: this is a config of Espalier's already. Run: espalier train")
     peer = next((peer for peer, signs in _SIGNS.items() if signs & given.keys()), None)
     if peer is None and "model_name_or_path" not in given:

@@ -122,9 +122,8 @@ def _convert_periods(job: Job) -> None:
     if set(map(str, trackers)) - {*get_args(Tracker), "tensorboard", "none"}:
         job.leave("report_to", f"there are only TensorBoard, {', '.join(get_args(Tracker))}")
     saving = _period(job, "save_steps", job.take("save_strategy"), job.number("save_steps"))
-    job.config.merge_from_dict(
-        {"train.checkpoint.period": {**saving, "max_checkpoint_num": job.number("save_total_limit")}}
-    )
+    limit = max(job.number("save_total_limit") or 0, 0) or None
+    job.config.merge_from_dict({"train.checkpoint.period": {**saving, "max_checkpoint_num": limit}})
     strategy, steps = job.take("eval_strategy", "evaluation_strategy"), job.number("eval_steps")
     if not (job.config.safe_get("dataset.val") or job.config.safe_get("dataset.val_ratio")):
         return
@@ -150,8 +149,14 @@ def _convert_strategy(job: Job) -> None:
     sizes = {name: job.number(name) or 1 for name in _MEGATRON_SIZES}
     sizes["context_parallel_size"] *= job.number("sequence_parallel_size") or 1
     deepspeed, fsdp = job.take("deepspeed"), job.take("fsdp")
-    if any(size > 1 for size in sizes.values()):
-        is_sequence_parallel = bool(job.take("sequence_parallel")) and sizes["tensor_model_parallel_size"] > 1
+    is_sequence_parallel = bool(job.take("sequence_parallel")) and sizes["tensor_model_parallel_size"] > 1
+    optimizer, is_split = job.config.train.optimizer.type, any(size > 1 for size in sizes.values())
+    if optimizer in ("Adafactor", "Muon") and (is_split or deepspeed or fsdp):
+        job.notes.append(f"{optimizer} needs whole matrices here, so the model is not sharded, and must fit a device.")
+    elif (optimizer == "AdamW8bit" or job.config.safe_get("model.quantization")) and (is_split or deepspeed):
+        job.put("parallel.type", "FullyShardedDataParallel")
+        job.notes.append("FSDP shards the model, since DeepSpeed and Megatron take nothing that is quantized here.")
+    elif is_split:
         job.put("megatron", {name: size for name, size in sizes.items() if size > 1})
         job.put("megatron.sequence_parallel", is_sequence_parallel or None)
         if deepspeed or fsdp:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from framework.core.capabilities import Capability, declares, has_capability
-from framework.core.config.schema import Export
+from framework.core.config.schema import Export, RunExport
 from framework.core.errors import TrainingError, UserError
 from framework.core.log import evaluations, read_log
 from framework.core.runtime import distributed
@@ -112,7 +112,7 @@ class Exporter:
 
     @property
     def _settings(self) -> Export:
-        return Export(**self.cfg.to_dict()["train"]["export"])
+        return RunExport(**self.cfg.to_dict()["train"]["export"])
 
     @declares(Capability.STANDARD_EXPORT)
     def write_model(self, model: Any, folder: Path) -> None:

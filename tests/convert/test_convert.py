@@ -91,7 +91,7 @@ def test_each_stage_trains(convert, espalier, llama_factory, settings, key, valu
 
 def test_freeze_tuning_trains_the_last_layers(convert, make, llama_factory):
     cfg, _ = convert(llama_factory | {"finetuning_type": "freeze", "freeze_trainable_layers": 1})
-    model = make("sft", runs.chats(2), {"model.freeze": cfg.to_dict()["model"]["freeze"]}).model
+    model = make("sft", runs.chats(2), {"model.freeze": list(cfg.model.freeze)}).model
     trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
     assert trained == {name for name, _ in model.named_parameters() if f"layers.{len(model.model.layers) - 1}." in name}
 
@@ -134,6 +134,25 @@ def test_a_swift_command_is_read_and_never_run(convert, newline):
     assert cfg.train.lr_scheduler.options.warmup == {"warmup_iters": 0.05, "warmup_ratio": 0}
     assert cfg.parallel.stage == 3
     assert 'system: "It costs $5."' in err
+
+
+def test_a_megatron_job_gets_transformers_names_for_its_layers(convert):
+    job = "megatron sft --model a/b --global_batch_size 16 --target_modules linear_qkv --modules_to_save output_layer "
+    cfg, err = convert(job + "--save_total_limit -1 --freeze_vit true --freeze_aligner false", "job.sh")
+    assert cfg.model.lora.target_modules == ["q_proj", "k_proj", "v_proj"]
+    assert cfg.model.lora.modules_to_save == ["lm_head"]
+    assert cfg.train.checkpoint.period.max_checkpoint_num is None
+    assert "freeze_aligner: false" in err
+    assert "freeze_vit" not in err
+
+
+@pytest.mark.parametrize(
+    ("flags", "strategy"), [("--optimizer muon", None), ("--quant_bits 4", "FullyShardedDataParallel")]
+)
+def test_a_strategy_that_would_be_refused_is_replaced(convert, flags, strategy):
+    cfg, err = convert(f"swift sft --model a/b --deepspeed zero2 {flags}", "job.sh")
+    assert cfg.safe_get("parallel.type") == strategy
+    assert "shard" in err
 
 
 def test_words_keep_their_quoted_spaces_and_lines():

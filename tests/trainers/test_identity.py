@@ -59,7 +59,7 @@ def test_an_edited_loss_is_named_and_can_be_meant(make, capsys):
     assert "going on despite these changes" in capsys.readouterr().err
     make("sft", chats(2), LONGER | loss | {"train.max_iters": 3}).train()
     assert [line["step"] for line in read_log("run")] == [1, 2, 3]
-    with pytest.raises(UserError, match=r"train\.seed: was 42, now 1\nChange these back .* anew\.$"):
+    with pytest.raises(UserError, match=r"train\.seed: was 42, now 1\nChange these back .* anew with --overwrite"):
         make("sft", chats(2), LONGER | loss | {"train.seed": 1, "train.resume_despite": "code"}).train()
 
 

@@ -78,24 +78,30 @@ _OTHER_VALUE = {
 _NOT_NEEDED = {
     "batches have no padding, and attention picks its own kernel": (
         "attn_impl attn_implementation flash_attn group_by_length neat_packing packing packing_strategy "
-        "pad_to_multiple_of padding_free"
+        "pad_to_multiple_of padding_free attention_backend batching_strategy use_packed_sequences"
     ),
     "only labelled tokens get logits, and kernels are chosen for the device": (
-        "enable_liger_kernel experts_impl use_liger_kernel use_logits_to_keep use_unsloth use_v1_kernels"
+        "enable_liger_kernel experts_impl use_liger_kernel use_logits_to_keep use_unsloth use_v1_kernels "
+        "apply_rope_fusion bias_activation_fusion cross_entropy_fusion_impl cross_entropy_loss_fusion "
+        "gradient_accumulation_fusion kernel_config masked_softmax_fusion moe_grouped_gemm moe_permute_fusion"
     ),
     "rows are tokenized on all cores, and cached on disk": (
         "dataloader_num_workers dataloader_pin_memory dataset_num_proc lazy_tokenize load_from_cache_file "
         "overwrite_cache preprocessing_batch_size preprocessing_num_workers remove_unused_columns"
     ),
     "the reference's log-probabilities are always computed beforehand": "precompute_ref_log_probs",
-    "the same command resumes a run": "resume_from_checkpoint save_only_model",
+    "activation checkpointing is on when memory needs it": (
+        "recompute_granularity recompute_method recompute_modules recompute_num_layers"
+    ),
+    "the same command resumes a run": "finetune no_save_optim no_save_rng resume_from_checkpoint save_only_model",
+    "a run exports safetensors, both merged and as an adapter": "merge_lora save_safetensors",
     "`espalier train --overwrite` starts afresh": "overwrite_output_dir",
     "`espalier report` draws the curves": "plot_loss",
     "`espalier export --push` uploads a model": "hub_model_id push_to_hub",
     "the command says what is done": "do_eval do_train",
     "the strategy sets this itself": (
         "ddp_find_unused_parameters ddp_timeout fsdp_transformer_layer_cls_to_wrap gradient_checkpointing_kwargs "
-        "use_reentrant_gc"
+        "moe_shared_expert_overlap overlap_grad_reduce overlap_param_gather use_reentrant_gc"
     ),
 }
 

@@ -169,6 +169,12 @@ class Export:
     """Whether a LoRA adapter is merged into the exported weights."""
     dtype: Precision = "fp32"
     """The dtype of the exported weights."""
+
+
+@dataclass(frozen=True)
+class RunExport(Export):
+    """Whether and how a run writes the trained model."""
+
     enabled: bool = True
     """Whether a run writes `output/`. `train.export: false` is short for turning this off."""
 
@@ -223,7 +229,7 @@ class Train:
     """When checkpoints are saved, and whether the best model is kept."""
     logging: Logging = field(default_factory=Logging, metadata=may_change_on_resume())
     """How often metrics are logged, and who else gets them."""
-    export: Export = field(default_factory=Export, metadata=may_change_on_resume())
+    export: RunExport = field(default_factory=RunExport, metadata=may_change_on_resume())
     """How the trained model is written to `output/`."""
     hooks: list[Component] = field(default_factory=list, metadata=may_change_on_resume())
     """Further hooks, each as `{type, priority, ...}`: `EarlyStopHook`, or a plug-in's."""

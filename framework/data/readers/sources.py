@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from framework.core.config.data_entries import DataEntry, entries_of
-from framework.core.errors import DataError, UserError, first_line
+from framework.core.errors import DataError, UserError, first_line, missing_extra
 from framework.core.files import open_bytes
 from framework.core.hub import locate
 from framework.data.readers.files import read_file, read_rows
@@ -101,7 +101,7 @@ def _load_from_hub(entry: DataEntry, key: str) -> Any:
         import datasets
     except ImportError:
         raise DataError(
-            f"{key}: '{entry.name_or_path}' is no file, and hub data sets need: pip install datasets"
+            f"{key}: '{entry.name_or_path}' is no file, and {missing_extra('a data set on a hub', 'datasets')}"
         ) from None
     if entry.split is None and key != "dataset.train":
         raise DataError(f'{key}: name the split of \'{entry.name_or_path}\': {{"name_or_path": ..., "split": "test"}}.')

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from framework.core.errors import UserError
+from framework.core.errors import UserError, missing_extra
 
 # This is a key of `tokenizer_config.json`, which transformers keeps through saving and loading.
 SEGMENTER_KEY = "word_segmenter"
@@ -17,6 +17,8 @@ def word_segmenter(tokenizer: Any) -> Callable[[str], list[str]] | None:
     try:
         import jieba
     except ImportError:
-        raise UserError("this model's tokenizer cuts text into words with jieba. Run: pip install jieba") from None
+        raise UserError(
+            missing_extra("this model's tokenizer, which cuts text into words with jieba,", "gpt3")
+        ) from None
     jieba.setLogLevel(logging.INFO)
     return jieba.lcut

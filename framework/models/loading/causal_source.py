@@ -8,7 +8,7 @@ from typing import Any
 from framework.core.capabilities import Capability, declares
 from framework.core.config.checker import Name
 from framework.core.config.lora import split_commas
-from framework.core.config.schema import Export
+from framework.core.config.schema import Export, Hub, Lora, Quantization
 from framework.core.errors import ConfigError
 from framework.core.runtime.device import Runtime
 from framework.models.export.manifest import RunSummary
@@ -36,9 +36,17 @@ class CausalLMSource(ModelSource):
     task = "text-generation"
 
     def __init__(
-        self, name_or_path: Name, *args: Any, new_tokens: list[Name] | Name | None = None, **kwargs: Any
+        self,
+        name_or_path: Name,
+        revision: Name | None = None,
+        hub: Hub = "auto",
+        trust_remote_code: bool = False,
+        lora: Lora | None = None,
+        quantization: Quantization | None = None,
+        freeze: list[Name] | Name | None = None,
+        new_tokens: list[Name] | Name | None = None,
     ) -> None:
-        super().__init__(name_or_path, *args, **kwargs)
+        super().__init__(name_or_path, revision, hub, trust_remote_code, lora, quantization, freeze)
         self.new_tokens = split_commas(new_tokens)
 
     def load_tokenizer(self) -> Any:
