@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from framework.core.runtime.device import Runtime
+from framework.core.runtime.host_memory import ALLOCATOR
 from framework.engine.compiling import CompilePlan, compile_layers
 from framework.models import Fingerprint, ModelSource, PackedModel, fingerprint
 from framework.models.forward.experts import enable_grouped_experts
@@ -107,6 +108,8 @@ def load_model(source: ModelSource, plan: LoadPlan) -> LoadedModel:
     copy_out_of_files(strategy)
     if plan.copies_weights and not strategy.shards:
         packed.weight_copies = WeightCopies(model, plan.runtime.dtype)
+
+    ALLOCATOR.release()  # Loading leaves holes in the heap that the passes do not reuse.
 
     # 6. Compile.
     started = time.perf_counter()

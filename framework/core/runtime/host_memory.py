@@ -57,7 +57,12 @@ class _Allocator:
 
         Tensors of varying sizes leave holes in the heap, with which memory would creep up over a long step.
         """
-        if self._libc is not None and passes >= _MIN_PASSES_TO_TRIM:
+        if passes >= _MIN_PASSES_TO_TRIM:
+            self.release()
+
+    def release(self) -> None:
+        """Give free heap memory back to the system now."""
+        if self._libc is not None:
             self._libc.malloc_trim(0)
 
 
