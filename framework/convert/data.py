@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from framework.convert.job import LLAMA_FACTORY, SWIFT, TRL, Job
+from framework.convert.launch import find_beside
 from framework.convert.model import uses_modelscope
-from framework.convert.peers import find_beside
 from framework.core.config import Config
 from framework.core.config.data_entries import SUFFIXES
 from framework.core.errors import UserError, suggest
@@ -45,6 +45,12 @@ def convert_data(job: Job) -> None:
 
 
 def _convert_preprocessor(job: Job) -> None:
+    if job.peer == TRL and job.given.get("max_length", 0) is None:
+        job.defaults |= {"max_length": None, "truncation_strategy": None}
+        job.put("preprocessor.overflow", "error")
+        job.notes.append(
+            "The job limits no row's length. A long row stops this run: then raise preprocessor.max_length."
+        )
     job.put("preprocessor.max_length", job.number("cutoff_len", "max_length", "max_seq_length"))
     strategy = job.take("truncation_strategy")
     job.put("preprocessor.overflow", _OVERFLOW.get(strategy))

@@ -1,7 +1,9 @@
 """`Job`: a peer's settings, the config that they become, and an account of which have been used."""
 
 import json
+import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -51,7 +53,9 @@ class Job:
     def number(self, *names: str) -> Any:
         """Return such a value, which must be a number. A whole one becomes an int."""
         value = self.take(*names)
-        if value is not None and type(value) not in (int, float):
+        with suppress(ValueError):
+            value = float(value) if isinstance(value, str) else value
+        if value is not None and not (type(value) is int or (type(value) is float and math.isfinite(value))):
             name = next(name for name in names if name in self.given)
             raise UserError(f"{self.path}: {name} is {value!r}. Write a number there.")
         return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from framework.convert.job import LLAMA_FACTORY, SWIFT, TRL, Job
-from framework.convert.peers import find_beside
+from framework.convert.launch import find_beside
 from framework.core.errors import UserError, first_line
 from framework.core.files import open_text, read_json_file
 from framework.core.hub import locate
@@ -29,6 +29,8 @@ def convert_model(job: Job) -> None:
     if adapters and not continues_adapter:
         job.leave("adapter_name_or_path", "merge it with `espalier export`, and train from the result")
     job.put("model.name_or_path", adapters[0] if continues_adapter else name)
+    if continues_adapter and job.peer != TRL:  # For their reference, these tools turn the adapter off.
+        job.defaults["ref_model"] = (job.items("ref_adapters") or [name])[0]
     if uses_modelscope(job) and not name.startswith((".", "/", "~")):
         job.notes.append(f"{job.peer} takes names from ModelScope. Set model.hub=modelscope to ask only there.")
     method = "lora" if job.take("use_peft") else job.take("finetuning_type", "tuner_type", "train_type") or "full"

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.convert.job import LLAMA_FACTORY, SWIFT, TRL, Job
+from framework.convert.launch import find_beside, read_launch
 from framework.convert.shell import read_commands, read_flags
 from framework.core.config import Config
 from framework.core.config.mapping import MAX_CONFIG_CHARACTERS
@@ -37,7 +38,7 @@ _TRL_KINDS = "sft|dpo|kto|grpo|rloo|reward|orpo|cpo|gkd"
 _COMMANDS = {
     LLAMA_FACTORY: r"(?:llamafactory-cli|lmf) (?:train|(sft|dpo|rm))|src/train\.py",
     SWIFT: r"(?:swift |megatron |swift[/.]cli[/.])(sft|pt|rlhf)(?:\.py)?",
-    TRL: rf"(?:trl |scripts[/.])({_TRL_KINDS})(?:\.py)?",
+    TRL: rf"(?:trl |scripts[/.]|(?=\w+\.py))({_TRL_KINDS})(?:\.py)?",
 }
 _TRANSFORMERS = {
     **{"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1, "learning_rate": 5e-5},
@@ -67,6 +68,7 @@ _LLAMA_FACTORY_V1 |= {"finetuning_type": "full", "weight_decay": 0.01}
 _FROM_MEGATRON = {"micro_batch_size": "per_device_train_batch_size", "lr": "learning_rate", "train_iters": "max_steps"}
 _FROM_MEGATRON |= {"lr_warmup_fraction": "warmup_ratio", "moe_aux_loss_coeff": "router_aux_loss_coef"}
 _FROM_MEGATRON |= {"lr_warmup_iters": "warmup_steps"}
+_NEGATED = "no_gradient_checkpointing", "no_remove_unused_columns", "no_bf16"
 
 
 def read_job(path: Path, kind: str | None) -> Job:
@@ -79,6 +81,10 @@ def read_job(path: Path, kind: str | None) -> Job:
     job = _from_settings(path) if is_settings and path.suffix != ".sh" else _from_script(path, text)
     job.given = {_FROM_MEGATRON.get(name, name): value for name, value in job.given.items()}
     job.defaults = _TRANSFORMERS | _DEFAULTS[job.peer]
+    for name, command in (("export_dir", "export"), ("infer_backend", "infer")):
+        if name in job.given and "output_dir" not in job.given:
+            raise UserError(f"{path}: it has {name}, and trains nothing. That job is done by: espalier {command}")
+    job.given |= {name[3:]: not job.given.pop(name) for name in _NEGATED if name in job.given}
     if job.peer == LLAMA_FACTORY and "model" in job.given:
         _flatten_v1(job)
     job.kind = _kind_of(job, kind)
@@ -98,7 +104,9 @@ def _from_settings(path: Path) -> Job:
     environment = given.pop("env", None) or given.pop("ENV", None) or {}
     peer = peer or (LLAMA_FACTORY if {"dataset", "template"} & given.keys() else TRL)
     environment = {name: str(value) for name, value in environment.items()} if isinstance(environment, dict) else {}
-    return Job(path, peer, "", given, environment=environment, processes=_processes({}, environment))
+    job = Job(path, peer, "", given, environment=environment)
+    read_launch(job, [], {})
+    return job
 
 
 def _from_script(path: Path, text: str) -> Job:
@@ -114,6 +122,10 @@ def _from_script(path: Path, text: str) -> Job:
         )
     if len(jobs) > 1:
         jobs[0].notes.append(f"The file has {len(jobs)} training commands, and this is the first.")
+    if loose := [words[0] for words, _ in commands if words[0].startswith("--")]:
+        jobs[0].notes.append(
+            f"A comment or a missing backslash ends the command before {loose[0]}, so the rest is left out."
+        )
     return jobs[0]
 
 
@@ -125,11 +137,13 @@ def _from_command(path: Path, words: list[str], variables: Mapping[str, str]) ->
                 plain = words[end : next((i for i in range(end, len(words)) if words[i].startswith("--")), len(words))]
                 files = [word for word in plain if "=" not in word] + flags.pop("config", [])
                 flags |= {name: [value] for name, _, value in (word.partition("=") for word in plain if "=" in word)}
-                launcher |= {name: flags.pop(name) for name in ("num_processes",) if name in flags}
+                launcher |= {name: flags.pop(name) for name in ("num_processes", "accelerate_config") if name in flags}
+                _refuse_unknown_variables(path, flags | {"config": files})
                 given = Config.from_file(find_beside(path, files[0])).to_dict() if files else {}
                 given |= {name: _typed_flag(values) for name, values in flags.items()}
-                _refuse_unknown_variables(path, flags)
-                return Job(path, peer, found[1] or "", given, {}, _processes(launcher, variables), variables)
+                job = Job(path, peer, found[1] or "", given, environment=variables)
+                read_launch(job, words[:end], launcher)
+                return job
     return None
 
 
@@ -141,12 +155,6 @@ def _refuse_unknown_variables(path: Path, flags: Mapping[str, list[str]]) -> Non
             )
 
 
-def find_beside(job_path: Path, name: str) -> Path:
-    """Return a file that a job names: from the working directory, or else from a folder above the job."""
-    candidates = [Path(name).expanduser(), *(folder / name for folder in job_path.absolute().parents)]
-    return next((candidate for candidate in candidates if candidate.exists()), candidates[0])
-
-
 def _typed_flag(values: list[str]) -> Any:
     def typed(text: str) -> Any:
         try:
@@ -156,18 +164,6 @@ def _typed_flag(values: list[str]) -> Any:
         return text if isinstance(value, float) and not math.isfinite(value) else value
 
     return [typed(value) for value in values] if len(values) > 1 else typed(values[0]) if values else True
-
-
-def _processes(launcher: Mapping[str, list[str]], variables: Mapping[str, str]) -> int | None:
-    """Return how many processes the command starts, if that can be told."""
-    flags = {name: values[0] for name, values in launcher.items() if values}
-    if flags.get("num_processes", "").isdecimal():
-        return int(flags["num_processes"])
-    counts = (
-        flags.get("nproc_per_node") or variables.get("NPROC_PER_NODE", ""),
-        flags.get("nnodes") or variables.get("NNODES", "1"),
-    )
-    return math.prod(map(int, counts)) or None if all(count.isdecimal() for count in counts) else None
 
 
 def _kind_of(job: Job, chosen: str | None) -> str:

@@ -4,7 +4,7 @@ import ast
 import operator
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -18,6 +18,8 @@ _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?-([^}]*))?\})")
 _ARITHMETIC = re.compile(r"\$\(\((.*?)\)\)|\$\(expr ([^()]*)\)|`expr ([^`]*)`")
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.floordiv}
 _LONGEST_WORD = 2**16
+_OPENS_BLOCK = "if", "case", "for", "while", "until"
+_ENDS_BRANCH = "else", "elif", "fi", "esac", "done"
 
 
 def read_commands(text: str) -> Iterator[tuple[list[str], dict[str, str]]]:
@@ -29,6 +31,8 @@ def read_commands(text: str) -> Iterator[tuple[list[str], dict[str, str]]]:
     variables: dict[str, str] = {}
     words: list[str] = []
     own: dict[str, str] = {}
+    blocks: list[set[str]] = []  # The names that each open `if`, `case` or loop has set.
+    follows_test = False
     for token in _TOKEN.finditer(text + "\n"):
         if token["stray"]:
             raise ValueError(
@@ -37,15 +41,32 @@ def read_commands(text: str) -> Iterator[tuple[list[str], dict[str, str]]]:
         if token["end"]:
             if words:
                 yield words, variables | own
-            else:
-                variables |= own
+                follows_test = words[0] in ("[", "[[", "test") and token[0] in "&|"
+            elif own:
+                variables |= _unknown(own) if follows_test else own
+                for names in blocks:
+                    names.update(own)
+                follows_test = False
             words, own = [], {}
-        elif token["skip"] or (not words and token[0] in ("export", "env")):
+        elif token["skip"] or (not words and token[0] in ("export", "env", "then", "do")):
             continue
+        elif not words and token[0] in _OPENS_BLOCK:
+            blocks.append(set())
+            words += [token[0]]
+        elif not words and blocks and token[0] in _ENDS_BRANCH:
+            variables |= _unknown(blocks[-1] if token[0] in ("else", "elif") else blocks.pop())
+        elif blocks and len(words) == 1 and words[0].endswith(")") and "=" in token[0]:  # A pattern of `case`.
+            name = token[0].partition("=")[0]
+            variables |= _unknown([name])
         elif not words and (assignment := re.fullmatch(r"(\w+)=(.*)", token[0], re.DOTALL)):
             own[assignment[1]] = " ".join(_expand(assignment[2], variables | own))
         else:
             words += _expand(token[0], variables)
+
+
+def _unknown(names: Iterable[str]) -> dict[str, str]:
+    """Whether a branch runs is not worked out, so what it sets stands for itself afterwards."""
+    return {name: f"${name}" for name in names}
 
 
 def _expand(word: str, variables: dict[str, str]) -> list[str]:

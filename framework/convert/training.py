@@ -5,7 +5,7 @@ import re
 from typing import Any, get_args
 
 from framework.convert.job import SWIFT, Job
-from framework.convert.peers import find_beside
+from framework.convert.launch import find_beside
 from framework.core.config.schema import Tracker
 from framework.core.files import read_json_file
 
@@ -46,6 +46,9 @@ def _convert_batch_size(job: Job) -> None:
     if rows:
         job.put("train.dataloader.global_batch_size", rows)
     else:
+        job.notes.append(
+            "The file does not say how many processes ran. The batch size counts for each, so start as many."
+        )
         job.put("train.dataloader.batch_size_per_gpu", each)
         job.put("train.optimizer.options.cumulative_iters", accumulation if accumulation > 1 else None)
     if (
@@ -140,6 +143,7 @@ def _period(job: Job, name: str, strategy: Any, steps: Any) -> dict[str, Any]:
     if strategy != "steps" or not steps:
         return {}
     if steps < 1:
+        job.defaults[name] = steps
         job.leave(name, "once an epoch takes its place")
         return {}
     return {"by_epoch": False, "interval": steps}

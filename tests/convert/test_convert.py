@@ -91,7 +91,7 @@ def test_each_stage_trains(convert, espalier, llama_factory, settings, key, valu
 
 def test_freeze_tuning_trains_the_last_layers(convert, make, llama_factory):
     cfg, _ = convert(llama_factory | {"finetuning_type": "freeze", "freeze_trainable_layers": 1})
-    model = make("sft", runs.chats(2), {"model.freeze": list(cfg.model.freeze)}).model
+    model = make("sft", runs.chats(2), {"model.freeze": cfg.model.freeze}).model
     trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
     assert trained == {name for name, _ in model.named_parameters() if f"layers.{len(model.model.layers) - 1}." in name}
 
@@ -215,3 +215,53 @@ def test_a_trl_job_gives_trls_losses(convert, espalier, saved, kind):
     assert len(ours) == len(theirs) == 5
     for name, peers_name in (("loss", "loss"), ("lr", "learning_rate"), ("grad_norm", "grad_norm")):
         assert [line[name] for line in ours] == pytest.approx([line[peers_name] for line in theirs], rel=1e-3)
+
+
+FLAGS = "--model_name_or_path m --dataset_name d --per_device_train_batch_size 2"
+
+
+@pytest.mark.parametrize(
+    ("command", "rows"),
+    [
+        (f"accelerate launch --config_file eight.yaml examples/dpo.py {FLAGS}", 16),
+        (f"trl dpo --accelerate_config eight.yaml {FLAGS}", 16),
+        (f"deepspeed --include localhost:0,1,2 dpo.py {FLAGS}", 6),
+        ("CUDA_VISIBLE_DEVICES=0,1,2,3 llamafactory-cli train lf.yaml", 16),
+        ("CUDA_VISIBLE_DEVICES=0,1,2,3 swift sft --model m --dataset d", None),
+        (f"CUDA_VISIBLE_DEVICES=0,1 accelerate launch --config_file gone.yaml dpo.py {FLAGS}", None),
+    ],
+)
+def test_the_processes_are_counted_or_said_to_be_unknown(command, rows, convert, llama_factory):
+    Path("lf.yaml").write_text(yaml.safe_dump(llama_factory))
+    Path("eight.yaml").write_text("num_processes: 8\nmixed_precision: bf16\ndistributed_type: FSDP\n")
+    cfg, err = convert(command, "run.sh")
+    assert cfg.train.dataloader.get("global_batch_size") == rows
+    assert ("how many processes" in err) == (rows is None)
+    if "eight" in command:
+        assert (cfg.train.precision, cfg.parallel.type) == ("bf16", "FullyShardedDataParallel")
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        'if [ "$BIG" = 1 ]; then n=16; fi',
+        'if [ "$BIG" = 1 ]\nthen\n  :\nelse\n  export n=16\nfi',
+        '[ -n "$BIG" ] && n=16',
+        "case $SIZE in\n  big) n=16 ;;\nesac",
+    ],
+)
+def test_a_value_that_depends_on_a_branch_is_refused(lines, espalier):
+    Path("run.sh").write_text(f"n=2\n{lines}\nswift sft --model m --dataset d --max_steps ${{n:-3}}\n")
+    status, _, err = espalier("convert", "run.sh")
+    assert (status, "--max_steps is $n" in err) == (2, True)
+
+
+def test_trls_no_limit_truncates_nothing(convert):
+    cfg, _ = convert(f"trl sft {FLAGS} --max_length None --use_peft --lora_r '\"64\"'", "run.sh")
+    assert (cfg.preprocessor, cfg.model.lora.r) == ({"overflow": "error"}, 64)
+
+
+@pytest.mark.parametrize(("flags", "reference"), [("dpo", "base"), ("dpo --ref_adapters a", "a"), ("simpo", None)])
+def test_a_continued_adapter_has_the_peers_reference(flags, reference, convert):
+    cfg, _ = convert(f"swift rlhf --model base --adapters a --dataset d --rlhf_type {flags}", "run.sh")
+    assert (cfg.model.name_or_path, cfg.safe_get("ref_model.name_or_path")) == ("a", reference)

@@ -50,6 +50,14 @@ class ConfigDict(addict.Dict):
     def __setitem__(self, key: str, value: Any) -> None:
         super().__setitem__(key, _as_config_dict(value))
 
+    def __setattr__(self, key: str, value: Any) -> None:
+        (self.__setitem__ if key == "freeze" else super().__setattr__)(key, value)
+
+    @property
+    def freeze(self) -> Any:
+        """The key of that name, as in `model.freeze`. Where there is none, this is addict's method."""
+        return self["freeze"] if "freeze" in self else super().freeze
+
     def to_dict(self) -> dict[str, Any]:
         """Return a deep copy that is made of plain dicts and lists."""
         return _as_builtin(self)
