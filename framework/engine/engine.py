@@ -87,7 +87,7 @@ class Engine:
         self.has_initial_weights = True
         self._loaded: LoadedModel | None = None
         self._router_loss: RouterLoss | None = None
-        self._step = self.total_steps = 0
+        self._step = self.total_steps = self.steps_per_epoch = 0
         self.latest_rows: Sequence[Example] = ()
         self._planned_flops = 0.0
 
@@ -187,7 +187,7 @@ class Engine:
 
     def prepare_training(self, total_steps: int, steps_per_epoch: int, scheduler: LRScheduler | None) -> None:
         """Build the optimizer, the schedule and the loss scale. A ready `scheduler` replaces the config's."""
-        self.optimizer = self.strategy.optimizer
+        self.optimizer, self.steps_per_epoch = self.strategy.optimizer, steps_per_epoch
         self._follow_memory_plan()
         if coefficient := self.cfg.train.router_loss_coefficient:
             self._router_loss = RouterLoss(self.strategy, coefficient)

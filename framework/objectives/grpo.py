@@ -195,7 +195,8 @@ class GrpoObjective(Objective):
     def _score(self, episodes: Sequence[Episode], engine: Engine) -> Scores:
         from transformers import TrainerState
 
-        state = TrainerState(global_step=engine.step, max_steps=engine.total_steps)
+        epoch = engine.step / (engine.steps_per_epoch or 1)
+        state = TrainerState(epoch=epoch, global_step=engine.step, max_steps=engine.total_steps)
         return self.scorer(list(map(as_completion, episodes)), state)
 
     # Evaluation

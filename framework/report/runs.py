@@ -46,6 +46,12 @@ class Run:
 
     @property
     def is_finished(self) -> bool:
+        if self.cfg.safe_get("train.export") is False:
+            return self.last_step >= self.start_line.get("max_iters", 1)
+        return self.has_model
+
+    @property
+    def has_model(self) -> bool:
         return (self.path / "output").is_dir()
 
     @property
@@ -72,9 +78,10 @@ class Run:
         """The completions with the highest and the lowest reward in the latest step, if the run samples any."""
         files = sorted((self.path / ROLLOUTS).glob("step-*.jsonl"))
         lines = [line for line in read_json_lines(files[-1]) if line.get("reward") is not None] if files else []
-        distinct = {(line.get("row"), line.get("completion")): line for line in lines}.values()
+        distinct = {(line.get("row"), str(line.get("completion_ids")), line["reward"]): line for line in lines}.values()
         ranked = sorted(distinct, key=lambda line: -line["reward"])
-        return {"Best": ranked[:MAX_ROLLOUTS_SHOWN], "Worst": ranked[::-1][:MAX_ROLLOUTS_SHOWN]} if ranked else {}
+        count = min(MAX_ROLLOUTS_SHOWN, (len(ranked) + 1) // 2)
+        return {"Best": ranked[:count], "Worst": ranked[::-1][:count]} if ranked else {}
 
     @cached_property
     def dropped(self) -> DroppedRows:

@@ -8,7 +8,7 @@ from typing import Any
 from framework.core.console import say, warn
 from framework.core.errors import UserError
 from framework.core.files import read_json_file
-from framework.core.log import PROMPTS, read_json_lines
+from framework.core.log import PROMPTS, ROLLOUTS, read_json_lines
 from framework.core.progress import hide_loading_bars
 from framework.report.runs import Run
 
@@ -57,10 +57,14 @@ def _generate_samples(run: Run, count: int, trust_remote_code: bool) -> Samples:
     prompts_file = run.path / PROMPTS
     saved = read_json_file(prompts_file) if prompts_file.is_file() else {}
     prompts = saved.get("prompts", [])[:count]
+    if not prompts and (run.path / ROLLOUTS).is_dir():
+        return Samples("The run's own rollouts follow.")
     if not prompts:
         return Samples("This run has no rows with a prompt to answer.")
     if not run.is_finished:
         return Samples("The run has not finished, so it has no model to answer yet.")
+    if not run.has_model:
+        return Samples("The run exported no model that could answer.")
     rows = [{**prompt, "before": None} for prompt in prompts]
     note = f"Rows of {prompts[0]['dataset']}, answered greedily for this report, up to {MAX_NEW_TOKENS} tokens."
 

@@ -78,7 +78,7 @@ class RewardScorer:
         context = {
             "trainer_state": state,
             "log_metric": lambda name, value: logged.setdefault(name, []).append(float(value)),
-            "log_extra": lambda column, values: columns.setdefault(column, []).extend(values),
+            "log_extra": lambda column, values: columns.setdefault(column, []).extend(map(_plain, values)),
         }
         results = call_all([self._bound(name, completions, context) for name in names], self.timeout)
         by_name = {}
@@ -111,14 +111,18 @@ class RewardScorer:
         return ()
 
 
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _checked(name: str, result: Any, completions: Sequence[Completion]) -> list[float]:
-    values = result.tolist() if hasattr(result, "tolist") else result
+    values = _plain(result)
     if not isinstance(values, list | tuple) or len(values) != len(completions):
         found = f"{len(values)} rewards" if isinstance(values, list | tuple) else f"{values!r:.60}"
         raise _failure(
             name, f"returned {found}, and not a list of {len(completions)}: one for each completion", completions
         )
-    values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
+    values = list(map(_plain, values))
     for value, completion in zip(values, completions, strict=True):
         if value is not None and not (isinstance(value, numbers.Real) and math.isfinite(value)):
             raise _failure(name, f"returned {value!r:.60}, which is neither a finite number nor None", [completion])

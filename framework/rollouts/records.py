@@ -1,7 +1,7 @@
 """What reward functions, the log and the files of rollouts are told of episodes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,8 @@ import numpy as np
 from framework.losses.policy import centred
 from framework.rewards import Completion, Scores
 from framework.rollouts.episodes import Episode
+
+_LOGGED_BY_THE_RUN = "mode", "step", "epoch", "loss", "kl", "lr", "grad_norm", "step_seconds", "rollout_seconds"
 
 
 def as_completion(episode: Episode) -> Completion:
@@ -37,13 +39,12 @@ def step_metrics(episodes: Sequence[Episode], scores: Scores, group_size: int, h
     values = episode_values(episodes, scores, has_tools)
     metrics = {name: float(np.nanmean(one)) for name, one in values.items() if np.isfinite(one).any()}
     entropy = sum(sample.entropy for episode in episodes for _, sample in episode.turns)
-    return {
-        **{name: value for name, value in scores.metrics.items() if name not in ("loss", "kl", "lr", "grad_norm")},
-        **metrics,
+    metrics |= {
         "reward_std": float(np.nanstd(scores.total, ddof=1)) if np.isfinite(scores.total).sum() > 1 else 0.0,
         "no_signal_share": float(1 - centred(scores.total.reshape(-1, group_size)).filled(0).any(1).mean()),
         "entropy": entropy / float(values["completion_length"].sum()),
     }
+    return metrics | _apart_from({*metrics, *_LOGGED_BY_THE_RUN}, scores.metrics)
 
 
 def rollout_lines(episodes: Sequence[Episode], scores: Scores, advantages: np.ndarray) -> list[dict[str, Any]]:
@@ -62,12 +63,17 @@ def rollout_lines(episodes: Sequence[Episode], scores: Scores, advantages: np.nd
             "prompt_ids": episode.turns[0][0].tolist(),
             "completion_ids": episode.tokens,
         }
-        if "tool_calls" in episode.messages[0]:
+        if episode.messages[0].keys() - {"role", "content"}:
             line["messages"] = episode.messages
             line["turns"] = [{"prompt_ids": ids.tolist(), "completion_ids": one.tokens} for ids, one in episode.turns]
         logged = {name: values[index] for name, values in scores.columns.items() if len(values) == len(episodes)}
-        lines.append(line | {name: value for name, value in logged.items() if name not in line})
+        lines.append(line | _apart_from({*line, "messages", "turns"}, logged))
     return lines
+
+
+def _apart_from(taken: Collection[str], logged: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what reward functions have logged, under names that are not `taken`."""
+    return {f"logged/{name}" if name in taken else name: value for name, value in logged.items()}
 
 
 def _number(value: float) -> float | None:

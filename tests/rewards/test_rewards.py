@@ -37,7 +37,8 @@ def test_functions_get_what_trl_gives_them(train):
     def plain(completions, **others):
         seen.update(others, completions=[*completions])
         others["log_metric"]("mine", 2)
-        others["log_extra"]("note", list(range(8)))
+        others["log_metric"]("step", 55)
+        others["log_extra"]("note", torch.arange(8))
         completions.clear()
         return torch.arange(8)
 
@@ -55,6 +56,7 @@ def test_functions_get_what_trl_gives_them(train):
     assert (seen["solution"], seen["trainer_state"].max_steps) == (["0"] * 4 + ["1"] * 4, 1)
     assert [line["reward"] - line["rewards"]["accuracy_reward"] for line in lines] == [0, 1, 2, 3, 5.5, 6.5, 7.5, 8.5]
     assert [line["note"] for line in lines] == list(range(8))
+    assert (logged(trainer, "step"), logged(trainer, "logged/step")) == ([1], [55])
     assert (logged(trainer, "mine"), logged(trainer, "rewards/waiting")) == ([2], [3])
 
 
@@ -144,9 +146,18 @@ def test_a_failure_names_the_function_and_the_row_and_loses_no_step(fault, train
                 ("<think>7</think>8", 7, 0),
                 ("<think>It is 7", 7, 0),
                 ("7", None, None),
+                ("It is 3, or <answer>4</answer>", "4", 1),
+                (r"2\sqrt{2}", r"2\sqrt{2}", 1),
+                (r"2\sqrt{2}", "2", 0),
+                ("1,200.", 1200, 1),
+                (r"\boxed{0.00001}", 1e-5, 1),
+                (r"\boxed{e-5}", 1e-5, 0),
+                (r"\boxed{4}", ["4", "5"], 1),
+                (r"\boxed{5}", "#### Step 1\n\\boxed{5}\n#### Check\n2+1=3", 1),
             ],
         ),
         ({"type": "exact-match"}, [(" Oslo\n", "Oslo", 1), ("oslo", "Oslo", 0), ("7", 7, 1), ("b", ["a", "b"], 1)]),
+        ({"type": "exact-match"}, [("4", 4.0, 1), ("4.0", "4", 0), ("four", 4, 0), ("true", True, 1), ("1", True, 0)]),
         (
             {"type": "exact-match", "pattern": "<a>(.*?)</a>", "ignore_case": True},
             [("<a>x</a> <a>oslo</a>", "Oslo", 1), ("Oslo", "Oslo", 0)],
@@ -156,6 +167,40 @@ def test_a_failure_names_the_function_and_the_row_and_loses_no_step(fault, train
 def test_answers_are_compared_with_solutions(section, cases):
     completions, solutions, expected = zip(*cases, strict=True)
     assert build_reward(section)(completions=completions, solution=solutions) == list(expected)
+
+
+def test_a_function_sees_the_epoch_advance(train):
+    epochs = []
+
+    def scheduled(completions, trainer_state):
+        epochs.append(trainer_state.epoch)
+        return [0] * len(completions)
+
+    train([scheduled], online.prompts(4), **{"train.max_epochs": 2})
+    assert epochs == [0, 0.5, 1, 1.5]
+
+
+def test_a_pattern_sees_reasoning_that_was_parsed():
+    completions = [[{"reasoning_content": "hm", "content": "4"}], [{"content": "4"}]]
+    assert build_reward({"type": "regex", "pattern": r"^<think>.*</think>\s*4"})(completions=completions) == [1, 0]
+
+
+def test_a_schema_judges_numbers_as_they_are_written():
+    schema = {"$ref": "#/$defs/price", "$defs": {"price": {"type": "number", "multipleOf": 0.01}}}
+    texts = ["0.07", "3", "0.075", "1e999", "9" * 400]
+    assert build_reward({"type": "json-schema", "schema": schema})(completions=texts) == [1, 1, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        ({"properties": {"a": {"$ref": "#/$defs/no"}}}, "has no part"),
+        ({"name": "x", "schema": {}}, "all JSON would fit"),
+    ],
+)
+def test_a_schema_that_cannot_judge_is_refused(schema, message):
+    with pytest.raises(ValueError, match=message):
+        build_reward({"type": "json-schema", "schema": schema})
 
 
 def test_the_rewards_of_form():

@@ -195,7 +195,8 @@ def _suggest_key(name: str, parameters: Mapping[str, Parameter], prefix: str) ->
 def _type_problem(annotation: Any, value: Any) -> str | None:
     """Return what `value` should be, or None if it fits `annotation`. Nothing is coerced: "8" is not 8."""
     if not _is_json(value):
-        return "should be a finite JSON value"
+        has_function = any(map(callable, value if isinstance(value, list) else [value]))
+        return "should be a finite JSON value" + (", such as the name of a registered function" * has_function)
     # pydantic refuses a `config` for a dataclass or a model, but takes one for a tuple that holds it.
     adapter = pydantic.TypeAdapter(tuple[annotation], config=_ALLOW_ANY_CLASS)
     try:
