@@ -31,6 +31,8 @@ def run(arguments: argparse.Namespace) -> None:
             say(f"the run in {trainer.work_dir} started from another model, so its checkpoints are not used.")
     if checkpoint is None:
         say(f"evaluating {trainer.cfg.model.name_or_path} as it is")
+        if getattr(trainer.objective.source, "has_new_head", False):
+            warn("this model has no head that scores yet, so these are the results of a random one.")
         if trainer.objective.reference and trainer.cfg.ref_model is None:
             warn("this model is its own reference, so every reward is 0. To compare it with another, set ref_model.")
     results = trainer.evaluate(checkpoint)

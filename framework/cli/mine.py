@@ -2,9 +2,10 @@
 
 import argparse
 import json
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from framework.cli.arguments import add_code_arguments, whole_number
 from framework.core.errors import UserError
@@ -18,7 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--corpus", type=Path, metavar="FILE", help="further documents, in a field 'text' or a line each"
     )
-    parser.add_argument("--columns", type=json.loads, metavar="JSON", help="as dataset.columns, for --input")
+    parser.add_argument("--columns", type=_columns, metavar="JSON", help="as dataset.columns, for --input")
+    parser.add_argument("--corpus-columns", type=_columns, metavar="JSON", help="the same for --corpus")
     parser.add_argument("--negatives", type=whole_number, default=5, help="how many for each row (default %(default)s)")
     parser.add_argument("--range-min", type=from_zero, default=0, help="skip this many of the nearest (default 0)")
     parser.add_argument("--range-max", type=whole_number, default=50, help="look among this many (default %(default)s)")
@@ -30,6 +32,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_code_arguments(parser)
 
 
+def _columns(text: str) -> dict[str, Any]:
+    """A list names the columns in their order."""
+    with suppress(TypeError, ValueError):
+        given = json.loads(text)
+        columns = {name: at for at, name in enumerate(given) if name} if isinstance(given, list) else dict(given)
+        if all(isinstance(name, str) and isinstance(column, str | int) for name, column in columns.items()):
+            return columns
+    raise argparse.ArgumentTypeError("""expected JSON such as '{"text": "body"}' or '["id", "text"]'""")
+
+
 def run(arguments: argparse.Namespace) -> None:
     from framework.cli.infer import check_files, resolve_model
     from framework.core.config.plugins import import_plugins
@@ -37,8 +49,8 @@ def run(arguments: argparse.Namespace) -> None:
     check_files(arguments)
     if arguments.range_max - arguments.range_min < arguments.negatives:
         raise UserError(f"--range-max: the range holds fewer than {arguments.negatives} negatives. Raise it.")
-    if not isinstance(arguments.columns, dict | None):
-        raise UserError("""--columns: expected an object, such as '{"query": "question"}'.""")
+    if not -2 <= (arguments.margin or 0) <= 2:
+        raise UserError("--margin: it is a difference of cosines. Give a number from -2 to 2.")
     model = resolve_model(arguments.model)
     import_plugins(arguments.plugins)
 
@@ -52,7 +64,7 @@ def run(arguments: argparse.Namespace) -> None:
     hide_loading_bars()
     how = Mining(**{name: getattr(arguments, name) for name in Mining.__dataclass_fields__})
     source = {"hub": arguments.hub, "trust_remote_code": arguments.trust_remote_code}
-    with closing(Miner(arguments.input, arguments.corpus, arguments.columns)) as miner:
+    with closing(Miner(arguments.input, arguments.corpus, arguments.columns, arguments.corpus_columns)) as miner:
         if (task := detect_task(model, **source)) != "sentence-embedding":
             raise UserError(f"'{model}' is a model for {task}, and mining needs one that embeds texts.")
         pipe = SentenceEmbeddingPipeline(model, device=arguments.device, **source)
@@ -63,6 +75,7 @@ def run(arguments: argparse.Namespace) -> None:
             unfinished.rename(arguments.output)
     say(f"wrote {miner.row_count:,} rows to {arguments.output}, with negatives from {miner.corpus_size:,} documents")
     if counts["short"]:
-        warn(f"{counts['short']:,} rows got fewer than {how.negatives}. Raise --range-max, or lower --margin.")
+        fix = "Add documents with --corpus" if how.margin is None else "Raise --range-max, or lower --margin"
+        warn(f"{counts['short']:,} rows got fewer than {how.negatives} negatives. {fix}.")
     if counts["alone"]:
         warn(f"{counts['alone']:,} texts are alone in their class, and serve as their own positive.")

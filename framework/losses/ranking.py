@@ -62,6 +62,11 @@ class RankingScores:
 class RankingLoss(Loss):
     """The base of the losses of rerankers. Each is the mean of its terms over the global batch."""
 
+    lowest: float = 0
+    """The label of a document that is not relevant at all, which a row's negatives get."""
+    highest: float = 1
+    """The label that a row's positives get."""
+
     def term_count(self, labels: Sequence[float]) -> int:
         """Return how many terms a row with these labels has."""
         raise NotImplementedError

@@ -14,8 +14,9 @@ from framework.metrics.base import METRICS, Metric
 class Ranking(Metric):
     """Reports MRR and nDCG of each query's own documents, sorted by score. Rows with one query count as one list.
 
-    A label is the gain of nDCG, and for MRR any label above 0 is relevant. Among equal scores the worse document comes
-    first, so that their order in the file earns nothing. A query whose labels are all equal is left out.
+    What a label has above that of a negative is the gain of nDCG, and for MRR any gain is relevant. Among equal scores
+    the worse document comes first, so that their order in the file earns nothing. A query whose labels are all equal
+    is left out.
 
     Args:
         k: How many of the first documents count.
@@ -30,7 +31,7 @@ class Ranking(Metric):
     def add(self, outputs: Mapping[str, Any], inputs: Any) -> None:
         scores = iter(outputs["scores"].tolist())
         for row in inputs.examples:
-            self.lists.setdefault(row.keys[0], []).extend((next(scores), label) for label in row.extras["labels"])
+            self.lists.setdefault(row.keys[0], []).extend((next(scores), gain) for gain in row.extras["gains"])
 
     def merge(self, other: Self) -> None:
         for query, documents in other.lists.items():

@@ -216,12 +216,14 @@ class Objective:
             return None
         source = model_source(self.cfg[key], key)
         vocabulary = source.load_tokenizer().get_vocab()
-        for token, token_id in self.data.tokenizer.get_vocab().items():
-            if vocabulary.get(token) != token_id:
-                raise ConfigError(
-                    f"{key}.name_or_path: its tokenizer differs from the model's, as for the token {token!r}. "
-                    "Use one with the same vocabulary."
-                )
+        own = self.data.tokenizer.get_vocab()
+        if differing := [token for token in own if vocabulary.get(token) != own[token]]:
+            token = min(differing, key=own.get)
+            is_new = token in self.source.new_tokens
+            raise ConfigError(
+                f"{key}.name_or_path: its tokenizer differs from the model's, as for the token {token!r}. "
+                + (f"Set {key}.new_tokens as well." if is_new else "Use one with the same vocabulary.")
+            )
         self.data.check_model(source)
         return source
 

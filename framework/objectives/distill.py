@@ -94,6 +94,8 @@ class DistillObjective(SftObjective):
 
     def check_training_data(self) -> None:
         super().check_training_data()
+        if 0 < self.cfg.train.on_policy < 1 and not self.data.train.examples.column("has_target").any():
+            raise ConfigError("train.on_policy: no row has a prompt for the student to answer. Remove this key.")
         if self.cfg.train.on_policy == 1 and self.data.longest >= self.longest_sequence():
             raise ConfigError(
                 "preprocessor.max_length: a prompt leaves the models no position for an answer. Lower it."

@@ -33,7 +33,13 @@ class RerankerObjective(Objective):
             raise ConfigError("evaluation.generation: a reranker generates nothing. Remove it and text metrics.")
         if self.cfg.preprocessor.chat_template_kwargs:
             raise ConfigError("preprocessor.chat_template_kwargs: a reranker's folder has its own. Remove it.")
-        return self.source.encoder(tokenizer, self.cfg.preprocessor.overflow == "truncate")
+        if self.source.is_shifted_by_padding:
+            warn(
+                f"model.name_or_path: '{self.source.name}' has absolute positions, which CrossEncoder shifts when it "
+                "pads a batch. Score the export with the pipeline text-ranking, or there with batch_size=1."
+            )
+        label_range = self.criterion.lowest, self.criterion.highest
+        return self.source.encoder(tokenizer, self.cfg.preprocessor.overflow == "truncate", label_range)
 
     def check_training_data(self) -> None:
         for data in self.data.sets:

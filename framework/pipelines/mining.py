@@ -5,8 +5,10 @@ Texts wait in a temporary database and vectors in a temporary file, so memory do
 
 import itertools
 import json
+import re
 import sqlite3
 import tempfile
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -26,10 +28,13 @@ from framework.data.readers.row import FieldNames
 from framework.pipelines.embedding import SentenceEmbeddingPipeline
 
 TEXTS_AT_ONCE, VECTORS_AT_ONCE = 512, 16384
+Columns = Mapping[str, str | int] | None
 _CORPUS_FIELDS = "text", "document", "passage", "content", "contents"
+_OTHER_CORPUS_FIELDS = "id", "_id", "docid", "title", "url"  # They only help to find a header.
 _TABLES = """
     CREATE TABLE documents (id INTEGER PRIMARY KEY, key TEXT UNIQUE, text TEXT);
     CREATE TABLE known (owner TEXT, document INTEGER, PRIMARY KEY (owner, document)) WITHOUT ROWID;
+    CREATE TABLE members (owner TEXT, key TEXT);
     CREATE TABLE rows (line TEXT);
 """
 
@@ -47,8 +52,8 @@ class Mining:
 
 
 def _key(text: str) -> str:
-    """Texts that differ only in case and spacing count as one."""
-    return " ".join(text.casefold().split())
+    """Texts that differ only in case, spacing and Unicode's forms count as one."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 class Miner:
@@ -58,16 +63,21 @@ class Miner:
         rows: A file of rows to embed: queries with positives, or texts with classes.
         corpus: A file of further documents, if any. The rows' own positives and negatives are always candidates.
         columns: As `dataset.columns`.
+        corpus_columns: The same for the corpus.
     """
 
-    def __init__(self, rows: Path, corpus: Path | None = None, columns: Mapping[str, str | int] | None = None) -> None:
+    def __init__(
+        self, rows: Path, corpus: Path | None = None, columns: Columns = None, corpus_columns: Columns = None
+    ) -> None:
         self.db = sqlite3.connect("")  # SQLite takes an empty name to mean a temporary file.
         self.db.executescript(_TABLES)
         parser = RowParser("embedding", columns)
-        _read_all(read_rows(rows, "", parser.names), lambda fields: self._add_row(parser, fields))
+        _read_all(read_rows(rows, "", parser.names), lambda fields: self._add_row(parser, fields), "--columns")
         if corpus is not None:
-            names = FieldNames(_CORPUS_FIELDS, {})
-            _read_all(read_rows(corpus, "", names), lambda fields: self._add_document(_corpus_text(fields, names)))
+            names = FieldNames((*_CORPUS_FIELDS, *_OTHER_CORPUS_FIELDS), corpus_columns or {}, _OTHER_CORPUS_FIELDS)
+            documents = read_rows(corpus, "", names)
+            _read_all(documents, lambda fields: self._add_document(_corpus_text(fields, names)), "--corpus-columns")
+        self.db.execute("INSERT OR IGNORE INTO known SELECT owner, id - 1 FROM members JOIN documents USING (key)")
         self.row_count, self.corpus_size = (self._one(f"SELECT count(*) FROM {name}") for name in ("rows", "documents"))
         if not self.row_count:
             raise DataError(f"{rows} has no rows. Add some.")
@@ -121,7 +131,8 @@ class Miner:
         check_unicode(query + (texts.category or ""))
         for text in documents[1:]:
             self._add_document(text)
-        owners = [f"query {_key(query)}", *([] if texts.category is None else [f"class {texts.category}"])]
+        owners = [f"query {_key(query)}", *([] if texts.category is None else [f"class {_key(texts.category)}"])]
+        self.db.executemany("INSERT INTO members VALUES (?, ?)", itertools.product(owners[1:], [_key(query)]))
         known = itertools.product(owners, map(self._add_document, positives or [query]))
         self.db.executemany("INSERT OR IGNORE INTO known VALUES (?, ?)", known)
         row = {name: fields[name] for name in account.unused if name in fields}
@@ -139,7 +150,7 @@ class Miner:
         if not row["positive"]:
             own = self._id(row["query"])
             later = "SELECT min(document) FROM known WHERE owner = ? AND document > ?"
-            found = (self._one(later, f"class {row['category']}", after) for after in (own, -1))
+            found = (self._one(later, f"class {_key(row['category'])}", after) for after in (own, -1))
             classmate = next(one for one in found if one is not None)
             counts["alone"] += classmate == own
             row["positive"] = [self._one("SELECT text FROM documents WHERE id = ?", classmate + 1)]
@@ -155,7 +166,7 @@ class Miner:
             cosines = queries @ torch.tensor(vectors[start : start + VECTORS_AT_ONCE]).T
             stop = start + cosines.shape[1]
             for index, row in enumerate(rows):
-                owners = f"query {_key(row['query'])}", f"class {row['category']}" if "category" in row else ""
+                owners = f"query {_key(row['query'])}", f"class {_key(str(row.get('category', '')))}"
                 query = "SELECT document FROM known WHERE owner IN (?, ?) AND document >= ? AND document < ?"
                 known = [one for (one,) in self.db.execute(query, (*owners, start, stop))]
                 cosines[index, [one - start for one in (*known, *own[index]) if start <= one < stop]] = -torch.inf
@@ -183,14 +194,23 @@ def _corpus_text(fields: Any, names: FieldNames) -> str:
     return text
 
 
-def _read_all(rows: Iterable[Row], add: Any) -> None:
+def _read_all(rows: Iterable[Row], add: Any, option: str) -> None:
+    """Pass each row's fields to `add`. Advice about columns names `option`, since there is no config."""
     problems = []
-    for row in rows:
-        try:
-            if row.problem:
-                raise RowError(row.problem)
-            add(row.fields)
-        except RowError as error:
-            problems.append(f"{row.place}: {error}")
+    try:
+        for row in rows:
+            try:
+                if row.problem:
+                    raise RowError(row.problem)
+                add(row.fields)
+            except RowError as error:
+                problems.append(f"{row.place}: {error}")
+        _refuse(problems)
+    except DataError as error:
+        advice = re.sub(r"dataset\.columns=(\{.*?\}|\[.*?\])", rf"{option} '\1'", str(error))
+        raise DataError(advice.replace("dataset.columns", option)) from None
+
+
+def _refuse(problems: Sequence[str]) -> None:
     if problems:
         raise DataError(f"{len(problems):,} rows cannot be used:\n{bullets(problems)}")

@@ -27,7 +27,7 @@ class ScoringPipeline(Pipeline):
         return self.source.default_max_length(self.tokenizer)
 
     def pack(self, model: Any) -> PackedModel:
-        if self.source.has_score_head and not self.source.is_trained:
+        if self.source.has_new_head:
             raise UserError(
                 f"model: '{self.source.name}' has no head that scores, so it would give noise. Train it first."
             )

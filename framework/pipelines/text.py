@@ -177,7 +177,9 @@ class ChatPipeline(TextGenerationPipeline):
     @cached_property
     def _parser(self) -> ReplyParser:
         parser = ReplyParser(self.encoder)
-        if parser.response_template is None:
+        if parser.hides_tools:
+            warn("this model's chat template leaves out tools, so the model never sees them, and will call none.")
+        elif parser.response_template is None:
             warn("this model's chat template writes no calls that can be read back, so replies stay plain text.")
         return parser
 

@@ -69,3 +69,22 @@ def test_bad_rows_are_named_and_nothing_is_written(espalier, encoder, no_weights
     status, _, err = espalier("mine", encoder(), "--input", rows, "--output", "out.jsonl")
     assert (status, "line 2" in err, "line 3: it has a score" in err) == (2, True, True)
     assert not list(Path().glob("out*"))
+
+
+def test_another_spelling_of_a_known_text_or_class_is_no_negative(mine):
+    rows = [{"query": "lost", "positive": "caf\u00e9", "category": "card"}]
+    rows += [{"query": "stolen", "positive": "call", "category": "Card"}]
+    Path("corpus.txt").write_text("Shipping, content, and returns\ncafe\u0301\nstolen\n", encoding="utf-8")
+    assert [row["negatives"] for row in mine(rows, "--corpus", "corpus.txt")] == [
+        ["Shipping, content, and returns"]
+    ] * 2
+
+
+def test_the_advice_on_a_corpus_without_a_header_can_be_followed(mine, espalier, encoder):
+    rows = [{"query": "a", "positive": "b"}]
+    Path("corpus.tsv").write_text("7\tthe first\n8\tthe second\n")
+    arguments = "--input", write_jsonl("rows.jsonl", rows), "--output", "out.jsonl", "--corpus", "corpus.tsv"
+    status, _, err = espalier("mine", encoder(), *arguments)
+    assert (status, "--corpus-columns '[" in err) == (2, True)
+    (row,) = mine(rows, "--corpus", "corpus.tsv", "--corpus-columns", '["id", "text"]')
+    assert sorted(row["negatives"]) == ["the first", "the second"]

@@ -118,5 +118,7 @@ def test_mistakes_are_named_before_weights_load(make, saved, no_weights):
             make("distill", ROWS, options)
     with pytest.raises(DataError, match=r"Rows without answers need train.on_policy=1"):
         make("distill", [{"prompt": "Why?"}], {"teacher": saved()})
+    with pytest.raises(ConfigError, match="no row has a prompt"):
+        make("distill", [{"text": "the plan"}], {"teacher": saved(), "train.on_policy": 0.5}).train()
     with pytest.raises(ConfigError, match="teacher: sft-trainer does not use it"):
         make("sft", ROWS, {"teacher": saved()})

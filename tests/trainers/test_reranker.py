@@ -6,12 +6,13 @@ import torch.nn.functional as F
 from sentence_transformers import CrossEncoder
 from sentence_transformers.cross_encoder.losses import BinaryCrossEntropyLoss
 from sklearn.metrics import ndcg_score
+from transformers import AutoTokenizer
 
 from framework import pipeline
 from framework.core.errors import DataError
 from framework.models import RerankerSource
-from tests.support import oracle, sentences
-from tests.support.runs import ONE_STEP, assert_step_matches, logged, write_jsonl
+from tests.support import oracle, sentences, tiny
+from tests.support.runs import ONE_STEP, assert_step_matches, first_step, logged, write_jsonl
 
 TEXTS = iter(sentences.texts(99))
 ROWS = [
@@ -64,7 +65,13 @@ def test_the_listwise_loss_picks_each_document_among_those_below_it(max_tokens, 
     loss = torch.stack([F.cross_entropy(one / 0.5, torch.tensor(0)) for one in scores]).mean()
     options = {"model.name_or_path": folder, "train.loss": {"type": "listwise", "temperature": 0.5}}
     trainer = make("reranker", [*ROWS, graded], ONE_STEP | options | {"train.dataloader.max_tokens": max_tokens})
-    assert_step_matches(trainer, (loss.item(), oracle.gradients(loss, peer.model)))
+    (ours, gradients), expected = first_step(trainer), oracle.gradients(loss, peer.model)
+    # Adding one number to all scores changes no loss. So this gradient is 0, and either side has only the rounding of
+    # terms whose sizes add up to at most 2 / temperature.
+    for side in (gradients, expected):
+        assert side.pop("classifier.bias").abs() <= 2 / 0.5 * torch.finfo().eps
+    assert ours == pytest.approx(loss.item(), rel=1e-4)
+    oracle.assert_tensors_match(gradients, expected)
 
 
 @pytest.mark.slow_except("bert-True", "qwen3-False")
@@ -143,3 +150,29 @@ def test_the_metrics_are_those_of_each_querys_list(make):
 def test_rows_that_teach_nothing_are_refused(rows, options, message, make, encoder, no_weights):
     with pytest.raises(DataError, match=message):
         make("reranker", rows, {"model.name_or_path": encoder(), **options}).train()
+
+
+def test_a_range_of_labels_changes_nothing_for_positives_and_negatives(make):
+    options = {"model.name_or_path": as_cross_encoder("bert")}
+    plain, ranged = (
+        make("reranker", None, options | {"train.loss.score_range": ends}, eval_dataset=ROWS).evaluate()
+        for ends in ([0, 1], [1, 5])
+    )
+    assert plain["mrr@10"] < 1
+    assert ranged == pytest.approx(plain)
+
+
+def test_a_decoder_is_cut_as_cross_encoder_cuts_it(make):
+    options = {"model.name_or_path": sentences.save_for_pairs("start", "qwen3"), "train.optimizer.lr": 1e-2}
+    limit = make("reranker", ROWS, options).data.longest
+    (trainer := make("reranker", ROWS, options | {"preprocessor.max_length": limit})).train()
+    document = " ".join(sentences.texts(200))
+    ours = pipeline(model=trainer.folder.output)({"source_sentence": "the", "sentences_to_compare": [document]})
+    assert ours["scores"] == pytest.approx(peer_of(trainer.folder.output).predict([("the", document)]), abs=1e-6)
+
+
+@pytest.mark.parametrize(("family", "warns"), [("gpt2", True), ("qwen3", False)])
+def test_absolute_positions_are_warned_of(family, warns, make, capsys):
+    start = tiny.save("start", family, tokens=AutoTokenizer.from_pretrained(sentences.save_for_pairs("words", "qwen3")))
+    assert make("reranker", ROWS, {"model.name_or_path": start}).data.longest
+    assert ("absolute positions" in capsys.readouterr().err) == warns

@@ -48,11 +48,14 @@ def test_the_loss_and_the_gradient_are_trls(family, max_tokens, make):
 ENDS_WITH_EOS = tiny.CHATML.replace("<|im_end|>\n", "<|im_end|>")
 
 
-@pytest.mark.slow_except("lora", "no-pad")
-@pytest.mark.parametrize("case", ["full", "lora", "bf16", "no-pad", "qwen3_5", "gemma3"])
+@pytest.mark.slow_except("lora", "left")
+@pytest.mark.parametrize("case", ["full", "lora", "bf16", "no-pad", "left", "qwen3_5", "gemma3"])
 def test_the_export_gives_the_trained_scores(case, make, espalier):
     tokens = tiny.tokenizer(ENDS_WITH_EOS, pad=None) if case == "no-pad" else None
     start = families.save("start", case) if case in families.FAMILIES else tiny.save("start", tokens=tokens)
+    if case == "left":
+        start = tiny.save("absolute", "gpt2")
+        AutoTokenizer.from_pretrained(start, padding_side="left").save_pretrained(start)
     options = {"model.name_or_path": str(start), "train.optimizer.lr": 1e-2, "train.max_epochs": 6}
     options |= {"model.lora": {"r": 4}} if case in ("lora", "bf16", "qwen3_5") else {}
     options |= {"train.precision": "bf16" if case == "bf16" else "fp32", "train.checkpoint.period.interval": 9}
@@ -80,7 +83,8 @@ def test_the_export_serves_as_a_reward_and_scores_a_file(make, espalier):
     rows = write_jsonl("rows.jsonl", [{"messages": dialogues[0]}])
     assert espalier("infer", trainer.work_dir, "--input", rows, "--output", "out.jsonl")[0] == 0
     assert json.loads(Path("out.jsonl").read_text())["score"] == pytest.approx(expected[0], abs=1e-5)
-    assert espalier("report", trainer.work_dir)[0] == 0
+    status, out, err = espalier("report", trainer.work_dir)
+    assert (status, "answering" in out + err) == (0, False)
 
 
 def test_an_encoder_is_refused(make, encoder, no_weights):

@@ -104,6 +104,8 @@ def _rows_to_score(pipe: Pipeline, file: Path) -> Iterator[tuple[Row, Any]]:
             if row.problem or not isinstance(row.fields, Mapping):
                 raise RowError(row.problem or "it should be an object with named fields.")
             if isinstance(pipe, RewardPipeline):
+                if {"chosen", "rejected"} <= row.fields.keys():
+                    raise RowError("it is a pair. Give each answer a row of its own, with 'prompt' and 'completion'.")
                 answers: Any = parser(row.fields)
                 one = {name: getattr(answers[0], name, None) for name in ("messages", "tools")}
             else:
@@ -111,6 +113,8 @@ def _rows_to_score(pipe: Pipeline, file: Path) -> Iterator[tuple[Row, Any]]:
                 query, documents = (
                     fields.get(first_filled(fields, keys) or "") for keys in (_QUERY_FIELDS, _DOCUMENT_FIELDS)
                 )
+                if not (query and documents):
+                    raise RowError("it needs a 'query', and the list of 'documents' to score. Add or rename them.")
                 one = {"source_sentence": query, "sentences_to_compare": documents}
             yield row, pipe.preprocess(one, pipe.defaults)
         except RowError as error:

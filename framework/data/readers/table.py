@@ -56,7 +56,7 @@ def find_table(file: DataFile, head: Sequence[str], names: FieldNames) -> TableF
         is_header = header is not None and header.known_fields >= min(2, len(header.cells))
         if not is_header:
             return _headerless_format(file, head, names.positions)
-    if header is None:
+    if header is None or (file.suffix in (".txt", ".text") and _is_prose(header, head)):
         return None
     refuse_repeated_columns(file, header.cells, names)
     if header.line_index > 0:
@@ -87,6 +87,12 @@ def _find_header(head: Sequence[str], names: FieldNames) -> _Header | None:
                 filled = 1  # A title may have commas in its text. Only a spreadsheet's padding shows real cells.
             widest_above = max(widest_above, filled)
     return max(candidates, key=lambda line: (line.known_fields, -line.line_index, len(line.cells)), default=None)
+
+
+def _is_prose(header: _Header, head: Sequence[str]) -> bool:
+    """Tell "Shipping, content, and returns" from a header."""
+    has_phrase = any(" " in cell.strip() for cell in header.cells)
+    return header.known_fields == 1 and has_phrase and _has_space_after(head[:1], header.delimiter)
 
 
 def _has_space_after(lines: Sequence[str], delimiter: str) -> bool:

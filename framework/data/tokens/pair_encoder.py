@@ -61,12 +61,14 @@ class PairFormat:
         prompt: The model's saved prompt. It is the system message, or else goes before the query.
         template_options: Keyword arguments for the chat template.
         truncates: Whether a pair that is too long is cut.
+        label_range: The labels of a negative and of a positive.
     """
 
     answers: tuple[int, int] | None = None
     prompt: str = ""
     template_options: dict[str, Any] = field(default_factory=dict)
     truncates: bool = False
+    label_range: tuple[float, float] = (0, 1)
 
 
 @declares(Capability.CACHEABLE)
@@ -74,7 +76,8 @@ class PairEncoder:
     """The `RowEncoder` for rerankers. An example has an answer for each document, and their `labels` as an extra.
 
     For a classifier, an answer is one sequence, whose mask holds the token types. For a language model, it is the
-    prompt followed by "yes" and the prompt followed by "no", which differ only in their label.
+    prompt followed by "yes" and the prompt followed by "no", which differ only in their label. The extra `gains` has
+    each label's distance from that of a negative.
     """
 
     def __init__(self, tokenizer: Any, form: PairFormat) -> None:
@@ -93,7 +96,9 @@ class PairEncoder:
         texts, max_length = draft
         query, first, *negatives = texts.texts
         positives = [first, *texts.more_positives]
-        labels = texts.labels or [1.0 if texts.score is None else texts.score] * len(positives) + [0.0] * len(negatives)
+        lowest, highest = map(float, self.form.label_range)
+        best = highest if texts.score is None else texts.score
+        labels = texts.labels or [best] * len(positives) + [lowest] * len(negatives)
         answers, is_cut = self.answers(query, positives + negatives, max_length)
         return Example(
             number,
@@ -103,7 +108,7 @@ class PairEncoder:
             has_target=False,
             keys=(int.from_bytes(hashlib.blake2b(query.encode(), digest_size=7).digest()),),
             remarks=RowFlag.TRUNCATED if is_cut else RowFlag.NONE,
-            extras={"labels": list(labels)},
+            extras={"labels": list(labels), "gains": [label - lowest for label in labels]},
         )
 
     def answers(self, query: str, documents: list[str], max_length: int) -> tuple[list[list[TokenSequence]], bool]:

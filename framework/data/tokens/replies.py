@@ -57,11 +57,13 @@ class ReplyParser:
     Attributes:
         response_template: The first response template, the tokenizer's own or a common one, that reads back a call
             which the chat template has written. It is None if the model's calls cannot be read.
+        hides_tools: Whether the chat template leaves the tools out of the prompt.
     """
 
     def __init__(self, encoder: Encoder) -> None:
         self.tokenizer, self.stop_tokens = encoder.tokenizer, encoder.stop_tokens
         self.response_template: Mapping[str, Any] | None = None
+        self.hides_tools = False
         call = {"id": "probecall", "type": "function", "function": _PROBE_FUNCTION}
         messages: list[Message] = [
             {"role": "user", "content": "Probe"},
@@ -73,6 +75,7 @@ class ReplyParser:
         except RowError:
             return
         if _PROBE_TOOL["description"] not in turn.prompt:
+            self.hides_tools = True
             return
         prompt, answer = (encoder.vocabulary.ids(text) for text in (turn.prompt, turn.answer.rstrip()))
         # A reply begins after the template's last header, which may be followed by an opening tag of its reasoning.

@@ -1,12 +1,13 @@
 """Turns a finished dialogue into the one sequence that a reward model scores."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from framework.core.capabilities import Capability, declares
-from framework.data.example import RowFlag, TokenSequence
+from framework.data.example import Example, RowFlag, TokenSequence
 from framework.data.layouts.dialogue import Dialogue, RowError
 from framework.data.tokens.encoder import Encoder
 from framework.data.tokens.template import Turn
@@ -27,6 +28,10 @@ class RewardEncoder(Encoder):
         *context, reply = (message["content"] for message in dialogue.messages)
         prompt, answer = self._tokenize_turn(Turn("\n".join(context), reply))
         return np.array(self._with_start_tokens(prompt) + answer + self._missing_eos(reply), np.int32)
+
+    def example(self, number: int, place: str, draft: Any) -> Example:
+        """A reward model writes no answers, so no answer is a target to compare with."""
+        return replace(super().example(number, place, draft), has_target=False)
 
     def _sequences(self, draft: Any) -> list[TokenSequence]:
         if not isinstance(draft.answer, Dialogue):

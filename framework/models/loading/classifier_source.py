@@ -73,6 +73,11 @@ class ClassifierSource(ModelSource):
         positions, padding = super().positions, position_padding(self.meta_model)
         return positions if positions is None or padding is None else positions - padding - 1
 
+    @property
+    def has_new_head(self) -> bool:
+        """Whether its scores are noise until it is trained."""
+        return self.has_score_head and not self.is_trained
+
     def check_kind(self) -> None:
         from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
@@ -131,6 +136,8 @@ class ClassifierSource(ModelSource):
         tokenizer = copy.deepcopy(tokenizer)
         if self.has_score_head and self.is_decoder:
             tokenizer.pad_token_id = base_model_of(model).config.get_text_config().pad_token_id
+            # Padding on the left would shift absolute positions. Only a setting that was given is saved.
+            tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
         elif tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
         save_model(model, tokenizer, folder, how)

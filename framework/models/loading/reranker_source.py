@@ -103,7 +103,17 @@ class RerankerSource(ClassifierSource):
         return (self._saved(MODEL_FILE).get("activation_fn") or in_config or older or "Sigmoid").endswith("Sigmoid")
 
     def default_max_length(self, tokenizer: Any) -> int:
-        return min(super().default_max_length(tokenizer), tokenizer.model_max_length)
+        return min(super().default_max_length(tokenizer), tokenizer.model_max_length + self._answer_length)
+
+    @property
+    def _answer_length(self) -> int:
+        """A run's length limit counts the "yes" after a prompt, and the tokenizer's does not."""
+        return 0 if self.has_score_head else 1
+
+    @property
+    def is_shifted_by_padding(self) -> bool:
+        """Whether `CrossEncoder`, which pads a language model on the left, would change its absolute positions."""
+        return not self.has_score_head and hasattr(self.meta_model.base_model, "wpe")
 
     def load_tokenizer(self) -> Any:
         """A language model's chat template is replaced by one that writes a query and a document."""
@@ -116,7 +126,7 @@ class RerankerSource(ClassifierSource):
             raise ConfigError(f"{self.key}.instruction: the model has a template for pairs already. Remove it.")
         return tokenizer
 
-    def encoder(self, tokenizer: Any, truncates: bool) -> PairEncoder:
+    def encoder(self, tokenizer: Any, truncates: bool, label_range: tuple[float, float] = (0, 1)) -> PairEncoder:
         """Return what turns a query and its documents into the tokens that `CrossEncoder` would give them."""
         settings = self._saved(MODEL_FILE)
         options = (self._saved(_TRANSFORMER_FILE).get("processing_kwargs") or {}).get("chat_template") or {}
@@ -127,7 +137,7 @@ class RerankerSource(ClassifierSource):
                 "'document'. Give such a one, or start from a language model, which gets one made for it."
             )
         answers = None if self.has_score_head else self._answer_tokens(tokenizer)
-        return PairEncoder(tokenizer, PairFormat(answers, prompt, options, truncates))
+        return PairEncoder(tokenizer, PairFormat(answers, prompt, options, truncates, label_range))
 
     def _answer_tokens(self, tokenizer: Any) -> tuple[int, int]:
         saved, vocabulary = self._saved(f"{_SCORE_FOLDER}/config.json"), tokenizer.get_vocab()
@@ -153,7 +163,7 @@ class RerankerSource(ClassifierSource):
     @declares(Capability.STANDARD_EXPORT)
     def save(self, model: Any, tokenizer: Any, origin: RunSummary, folder: Path, how: Export) -> None:
         tokenizer = copy.copy(tokenizer)
-        tokenizer.model_max_length = origin.max_length
+        tokenizer.model_max_length = origin.max_length - self._answer_length
         super().save(model, tokenizer, origin, folder, how)
         files = self._sentence_files
         if not self.has_score_head:
