@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 
 from framework.benchmark.job import PEERS, PLAIN_HEAD, PLAIN_TRANSFORMERS
-from framework.core.errors import UserError
+from framework.core.errors import UserError, install_advice
 
 DEFAULT_DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -72,7 +72,7 @@ class BenchmarkOptions:
                 )
         needs_package = self.objective == "memory" or set(variants) - _NEED_NO_PEER_PACKAGE
         if needs_package and find_spec(peer.module) is None:
-            raise UserError('the benchmark needs its peers. In the checkout, run: pip install ".[benchmark]"')
+            raise UserError(f"the benchmark needs its peers. {install_advice('benchmark')}")
         return variants
 
     def _default_variants(self, available: list[str]) -> list[str]:

@@ -71,7 +71,20 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 def missing_extra(feature: str, extra: str) -> str:
     """Return the sentences that tell how to install what `feature` needs."""
-    return f'{feature} needs the extra "{extra}". In the checkout, run: pip install ".[{extra}]"'
+    return f'{feature} needs the extra "{extra}". {install_advice(extra)}'
+
+
+def install_advice(extra: str) -> str:
+    """Return how to add an extra. It names the extra's own packages, which works however Espalier was installed."""
+    import shlex
+    from importlib import metadata
+
+    try:
+        requirements = metadata.requires("espalier") or []
+    except metadata.PackageNotFoundError:
+        requirements = []
+    packages = [line.partition(";")[0].strip() for line in requirements if line.endswith(f'extra == "{extra}"')]
+    return f"Run: pip install {shlex.join(packages)}" if packages else f'In the checkout, run: pip install ".[{extra}]"'
 
 
 def excerpt(text: str, position: int) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from framework.core.errors import install_advice
 from framework.core.runtime.device import DTYPES, Runtime, has_bf16
 from framework.doctor.check import Check
 from framework.doctor.kernels import BLOCKWISE, measure_adamw8bit, measure_attention, measure_head
@@ -102,7 +103,7 @@ def _training_checks(usual: Runtime, in_each: Mapping[str, Runtime]) -> Iterator
         run = TrainingRun(usual, model=model, promised={"recurrence": "shared"})
         yield _run("recurrent", model, run)
     if device.type == "cuda" and not takes_fla(device):  # Otherwise the rows above have used it.
-        yield Check("recurrent", "flash-linear-attention", run, 'it is not installed: pip install ".[fla]"')
+        yield Check("recurrent", "flash-linear-attention", run, f"it is not installed. {install_advice('fla')}")
 
 
 def _compile_checks(usual: Runtime) -> Iterator[Check]:
@@ -115,7 +116,7 @@ def _small_memory_checks(usual: Runtime) -> Iterator[Check]:
     run = TrainingRun(usual, settings=settings, promised={"activation_offload": True})
     yield _run("memory", "offloaded checkpoints", run)
     is_installed = all(map(find_spec, ("bitsandbytes", "torchao")))
-    obstacle = None if is_installed else 'it is not installed: pip install ".[quantization]"'
+    obstacle = None if is_installed else f"it is not installed. {install_advice('quantization')}"
     for kind in ("nf4", "int8"):
         yield _run(
             "memory", f"LoRA on {kind}", TrainingRun(usual, settings={**_LORA, "model.quantization": kind}), obstacle
@@ -132,6 +133,6 @@ def _strategy_checks(in_each: Mapping[str, Runtime]) -> Iterator[Check]:
         extra = PARALLEL.require(settings["parallel"]["type"]).required_extra
         obstacle = f"it needs {RANKS} devices" if too_few else None
         if extra is not None and find_spec(extra) is None:
-            obstacle = obstacle or f'it is not installed: pip install ".[{extra}]"'
+            obstacle = obstacle or f"it is not installed. {install_advice(extra)}"
         run = TrainingRun(runtime, "dpo", settings=settings, promised={"world_size": RANKS})
         yield _run("strategy", name, run, obstacle, RANKS)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from framework.core.errors import ConfigError
+from framework.core.errors import ConfigError, install_advice
 
 _MOMENTS = "exp_avg", "exp_avg_sq"
 _LARGEST_BLOCK, _SMALLEST_BLOCK = 256, 8
@@ -48,9 +48,7 @@ class AdamW8bit(Optimizer):
         weight_decay: float = 0.0,
     ) -> None:
         if find_spec("torchao") is None:
-            raise ConfigError(
-                'train.optimizer.type: AdamW8bit is an extra. In the checkout, run: pip install ".[quantization]"'
-            )
+            raise ConfigError(f"train.optimizer.type: AdamW8bit is an extra. {install_advice('quantization')}")
         if min(lr, eps, weight_decay, *betas) < 0 or max(betas) >= 1:
             raise ValueError("lr, eps and weight_decay must be 0 or more, and betas at least 0 and below 1.")
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})

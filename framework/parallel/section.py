@@ -7,6 +7,7 @@ from typing import Any
 
 from framework.core.capabilities import Capability, has_capability
 from framework.core.config.checker import Checker, parameter_names
+from framework.core.errors import install_advice
 from framework.core.runtime import distributed
 from framework.models import ModelSource, model_source
 from framework.optim import OPTIMIZERS
@@ -128,7 +129,7 @@ def _check_strategy(checker: Checker, cfg: dict[str, Any], source: ModelSource |
 
     extra = strategy_class.required_extra
     if extra is not None and find_spec(extra) is None:
-        checker.add("parallel.type", f'{name} is an extra. In the checkout, run: pip install ".[{extra}]"')
+        checker.add("parallel.type", f"{name} is an extra. {install_advice(extra)}")
     if _configured_layout(cfg) != ParallelLayout() and has_capability(component, Capability.IGNORES_MEGATRON_SECTION):
         checker.add("megatron", f"{name} does not use its sizes. Remove this section, or the section parallel.")
     if _shards(component) and optimizer in _NEED_UNSHARDED_TENSORS:

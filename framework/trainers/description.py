@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from framework.core.console import say, warn
+from framework.core.errors import install_advice
 from framework.core.runtime import distributed
 from framework.data import Example
 from framework.engine import Engine
@@ -90,7 +91,7 @@ def _recurrence_lines(engine: Engine) -> list[str]:
     if device.type == "cuda" and has_scans(packed.model) and not takes_fla(device):
         warn(
             "flash-linear-attention is not installed, so the recurrent layers run in plain torch, which is much "
-            'slower. In the checkout, run: pip install ".[fla]"'
+            f"slower. {install_advice('fla')}"
         )
     if packed.recurrence == "unfolded":
         return ["  recurrent layers: unfolded (they compute shared tokens again, and the other layers do not)"]

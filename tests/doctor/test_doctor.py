@@ -139,7 +139,7 @@ def test_the_table_says_why_and_the_status_is_1(espalier, monkeypatch):
 def test_what_cannot_run_is_skipped_with_the_reason(monkeypatch):
     monkeypatch.setattr(plan, "find_spec", lambda name: None)
     (result,) = runner.run_checks([check("strategy", "ZeRO-3, fp32")])
-    assert (result.status, result.note) == ("skip", 'it is not installed: pip install ".[deepspeed]"')
+    assert (result.status, result.note) == ("skip", "it is not installed. Run: pip install 'deepspeed==0.20.*'")
 
 
 @pytest.mark.slow

@@ -224,3 +224,8 @@ def test_chatml_teaches_calls_that_a_chat_gives_back(make, saved, espalier, monk
     monkeypatch.setattr("sys.stdin", io.StringIO("the plan\nrest\n"))
     status, out, _ = espalier("infer", trainer.work_dir, "--tools", "tools.json")
     assert (status, out.splitlines()) == (0, [json.dumps(CALL["function"]), "very"])
+
+
+def test_new_tokens_need_embeddings_that_are_not_frozen(make, no_weights):
+    with pytest.raises(ConfigError, match=r"model.new_tokens would not be learnt"):
+        make("sft", runs.chats(2), {"model.new_tokens": ["<|x|>"], "model.freeze": "embed_tokens"}).train()

@@ -110,6 +110,12 @@ class ModelSource(ModelFiles):
                 check_lora(self.meta_model, published_lora(self.meta_model, self.new_adapter))
         elif self.freeze:
             freeze(self.meta_model, self.freeze)
+            layers = self.meta_model.get_input_embeddings(), self.meta_model.get_output_embeddings()
+            if self.added_tokens and not all(layer.weight.requires_grad for layer in layers if layer is not None):
+                raise ConfigError(
+                    "model.freeze: it matches the embeddings, so model.new_tokens would not be learnt. Narrow it, or "
+                    "use model.lora, which trains only their rows."
+                )
 
     @cached_property
     def added_tokens(self) -> NewTokens | None:

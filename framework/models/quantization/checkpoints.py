@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from framework.core.errors import UserError, first_line
+from framework.core.errors import UserError, first_line, install_advice
 from framework.models.quantization.marks import remember_stored
 
-INSTALL = 'In the checkout, run: pip install ".[quantization]"'
 _USE_UNQUANTIZED = "Use its unquantized weights, with model.quantization if memory is short."
 
 
@@ -36,7 +35,7 @@ def check_saved_format(config: Any) -> None:
         return
     if bitsandbytes_kind(config):
         if find_spec("bitsandbytes") is None:
-            raise UserError(f"it is in bitsandbytes' format, which needs an extra. {INSTALL}")
+            raise UserError(f"it is in bitsandbytes' format, which needs an extra. {install_advice('quantization')}")
         return
     from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 

@@ -4,9 +4,9 @@ from importlib.util import find_spec
 from typing import Any
 
 from framework.core.console import warn
-from framework.core.errors import ConfigError
+from framework.core.errors import ConfigError, install_advice
 from framework.models.export.manifest import read_manifest
-from framework.models.quantization.checkpoints import INSTALL, check_saved_format
+from framework.models.quantization.checkpoints import check_saved_format
 from framework.models.quantization.targets import quantizable_experts, quantizable_linears
 
 
@@ -29,6 +29,6 @@ def check_quantization(source: Any) -> None:
             " Remove this key to keep its format."
         )
     if find_spec("bitsandbytes") is None:
-        raise ConfigError(f"{key}: {source.quantization} needs an extra. {INSTALL}")
+        raise ConfigError(f"{key}: {source.quantization} needs an extra. {install_advice('quantization')}")
     if not (quantizable_linears(source.meta_model) or quantizable_experts(source.meta_model)):
         raise ConfigError(f"{key}: this model marks no layers with plain matrices to quantize. Remove this key.")
