@@ -78,12 +78,19 @@ class ModelSetup:
         """Load the model that is trained."""
         # Sharding replaces the parameters that the caller's optimizer was made for, so they are found again by name.
         unsharded = dict(self.model.named_parameters()) if self.given_optimizer is not None else {}
-        roles = {} if self.given_optimizer is not None else parameter_roles(self.model, self.cfg.train.optimizer)
+        roles: dict[str, Role] = {}
+
+        def build() -> Any:
+            """Read the weights only now, when one rank of each machine has downloaded them."""
+            if self.given_optimizer is None:
+                roles.update(parameter_roles(self.model, self.cfg.train.optimizer))
+            return self.model
+
         mark = partial(store_frozen_in_half_precision, dtype=self.runtime.dtype)
         plan = LoadPlan(
             self.runtime,
             pack,
-            build=lambda: self.model,
+            build=build,
             mark_half_precision=mark if self.frozen_in_half_precision else None,
             wrap=self.to_parallel,
             shards=self.traits.shards,

@@ -37,6 +37,11 @@ class Exporter:
             rates = list(dict.fromkeys(float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups))
             self._given_optimizer = {"type": type(optimizer).__name__, "lr": rates[0] if len(rates) == 1 else rates}
 
+    def check_given_model(self) -> None:
+        """Check a model that the caller has quantized before any pass, which on some CPUs fails with a vaguer error."""
+        if getattr(getattr(self.source.loaded, "config", None), "quantization_config", None):
+            self.check_model()
+
     def check_model(self) -> None:
         """Refuse to train a parameter that the export would leave out. A user's own writer is trusted to save all."""
         if self._has_standard_writers:

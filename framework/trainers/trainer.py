@@ -187,6 +187,7 @@ class EpochBasedTrainer:
         if self.runtime.device.type == "cpu":
             ALLOCATOR.keep_freed_memory()
         self.engine.expect_steps(list(self.sampler.batches(0, min(4, self.max_iters))), self.max_iters)
+        self.exporter.check_given_model()
         # The reference goes first. A separate one is then gone before the model loads, and the model itself is still
         # as it was at step 0.
         reference_line = self.reference_pass.score_run(self.sampler, first_step, self.max_iters, self.evaluator)

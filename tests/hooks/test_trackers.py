@@ -112,5 +112,5 @@ def test_a_failing_tracker_ends_no_run_and_catches_up_later(run, monkeypatch, ca
 
 def test_a_missing_client_names_its_extra(run, monkeypatch):
     monkeypatch.setattr("framework.hooks.trackers.find_spec", lambda name: None)
-    with pytest.raises(ConfigError, match=r'pip install ".\[swanlab\]"'):
+    with pytest.raises(ConfigError, match=r"pip install 'swanlab>="):
         run("swanlab")

@@ -78,5 +78,5 @@ def test_what_cannot_take_it_is_refused(make, monkeypatch, no_weights):
     with pytest.raises(ConfigError, match="AdamW8bit refuses its arguments"):
         make("sft", chats(2), options | {"train.optimizer.betas": [0.9, 1.0]})
     monkeypatch.setattr(adamw8bit, "find_spec", lambda name: None)
-    with pytest.raises(ConfigError, match=r'pip install "\.\[quantization\]"'):
+    with pytest.raises(ConfigError, match=r"pip install 'bitsandbytes.* 'torchao"):
         make("sft", chats(2), options)

@@ -294,5 +294,5 @@ def test_what_cannot_be_quantized_is_refused_before_it_loads(make, monkeypatch, 
     with pytest.raises(ConfigError, match="passed as an object"):
         make("sft", chats(2), NF4, model=tiny.model(), tokenizer=tiny.tokenizer())
     monkeypatch.setattr(checks, "find_spec", lambda name: None)
-    with pytest.raises(ConfigError, match=r'pip install "\.\[quantization\]"'):
+    with pytest.raises(ConfigError, match=r"pip install 'bitsandbytes.* 'torchao"):
         make("sft", chats(2), NF4)
