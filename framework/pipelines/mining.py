@@ -74,7 +74,8 @@ class Miner:
         parser = RowParser("embedding", columns)
         _read_all(read_rows(rows, "", parser.names), lambda fields: self._add_row(parser, fields), "--columns")
         if corpus is not None:
-            names = FieldNames((*_CORPUS_FIELDS, *_OTHER_CORPUS_FIELDS), corpus_columns or {}, _OTHER_CORPUS_FIELDS)
+            expected = (*_CORPUS_FIELDS, *_OTHER_CORPUS_FIELDS)
+            names = FieldNames(expected, corpus_columns or {}, _OTHER_CORPUS_FIELDS, prefers_prose=True)
             documents = read_rows(corpus, "", names)
             _read_all(documents, lambda fields: self._add_document(_corpus_text(fields, names)), "--corpus-columns")
         self.db.execute("INSERT OR IGNORE INTO known SELECT owner, id - 1 FROM members JOIN documents USING (key)")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from framework.data import RowParser, read_rows
 from framework.pipelines import mining
 from tests.support import sentences
 from tests.support.runs import write_jsonl
@@ -88,3 +89,8 @@ def test_the_advice_on_a_corpus_without_a_header_can_be_followed(mine, espalier,
     assert (status, "--corpus-columns '[" in err) == (2, True)
     (row,) = mine(rows, "--corpus", "corpus.tsv", "--corpus-columns", '["id", "text"]')
     assert sorted(row["negatives"]) == ["the first", "the second"]
+
+
+def test_outside_a_corpus_such_a_line_stays_a_header():
+    Path("rows.txt").write_text("row id, text\n1, north\n")
+    assert [row.fields["text"] for row in read_rows("rows.txt", "", RowParser("sft").names)] == ["north"]

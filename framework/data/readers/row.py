@@ -115,6 +115,8 @@ class FieldNames:
     """The file's name, or its column number from 0, for some of those fields."""
     vague: Collection[str] = ()
     """The expected fields whose names alone do not show that a line is a table's header."""
+    prefers_prose: bool = False
+    """Whether the first line of a text file is taken for a sentence when it could be that or a header."""
 
     @cached_property
     def positions(self) -> dict[str, int]:

@@ -56,7 +56,7 @@ def find_table(file: DataFile, head: Sequence[str], names: FieldNames) -> TableF
         is_header = header is not None and header.known_fields >= min(2, len(header.cells))
         if not is_header:
             return _headerless_format(file, head, names.positions)
-    if header is None or (file.suffix in (".txt", ".text") and _is_prose(header, head)):
+    if header is None or (names.prefers_prose and file.suffix in (".txt", ".text") and _is_prose(header, head)):
         return None
     refuse_repeated_columns(file, header.cells, names)
     if header.line_index > 0:
