@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from importlib import import_module
 
 from framework import __version__
+from framework.cli import peer_usage
 
 COMMANDS = {
     "train": "Train, evaluate and export. Run again, it resumes.",
@@ -30,20 +31,19 @@ COMMANDS = {
     "benchmark": "Compare time, memory and loss with TRL, sentence-transformers and Liger Kernel.",
 }
 _MODULES = {"list": "registered"}  # A module of that name would hide the built-in here.
-_PEER_FLAGS = {"--model": "model_name_or_path", "--dataset": "dataset_name"}  # In a config, these are our sections.
 _DISTRIBUTED_COMMANDS = "train", "eval", "preview"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command that `argv` names, by default from `sys.argv`, and return the exit status."""
     argv = list(sys.argv[1:] if argv is None else argv)
+    if argv and (complaint := peer_usage.describe_command(argv[0])):
+        _command_parser().error(complaint)
     name = _command_parser().parse_args(argv[:1] or ["--help"]).command
     command = import_module(f"{__name__}.{_MODULES.get(name, name)}")
-    parser = argparse.ArgumentParser(f"espalier {name}", description=COMMANDS[name])
+    parser = peer_usage.CommandParser(name, COMMANDS[name], argv[1:])
     command.add_arguments(parser)
-    arguments, unknown = parser.parse_known_intermixed_args(argv[1:])
-    if unknown:
-        parser.error(_describe_unknown(unknown, takes_config="overrides" in arguments))
+    arguments = parser.parse_intermixed_args(argv[1:])
 
     from framework.core.console import say, say_error
     from framework.core.errors import TrainingError, UserError, exit_status
@@ -73,18 +73,6 @@ def _command_parser() -> argparse.ArgumentParser:
     parser.add_argument("command", choices=COMMANDS)
     parser.add_argument("--version", action="version", version=__version__)
     return parser
-
-
-def _describe_unknown(unknown: Sequence[str], takes_config: bool) -> str:
-    """Return the complaint about arguments that the command lacks, with our names for those that a peer has."""
-    from framework.core.config.peer_keys import peer_hint
-
-    lines = [f"unrecognized arguments: {' '.join(unknown)}"]
-    flags = [argument.partition("=")[0] for argument in unknown if argument.startswith("--") and takes_config]
-    lines += [f"  {flag}: {hint}" for flag in flags if (hint := peer_hint(_PEER_FLAGS.get(flag, flag)))]
-    if flags:
-        lines.append("Set a key of the config as dotted.key=value. `espalier convert` translates a whole command.")
-    return "\n".join(lines)
 
 
 @contextmanager

@@ -42,6 +42,23 @@ def test_a_peers_flag_and_file_get_our_names(train, espalier, capsys):
     assert "espalier convert theirs.yaml" in espalier("train", "theirs.yaml")[2]
 
 
+@pytest.mark.parametrize(
+    ("typed", "hint"),
+    [
+        ("sft --model a/b", "`espalier convert` writes that config"),
+        ("chat job.yaml", "Here it is `espalier infer MODEL`"),
+        ("export --adapters run --merge_lora true", "--adapters: Give the folder as the first argument"),
+        ("export --adapters=run", "--adapters: Give the folder as the first argument"),
+        ("infer run --max_new_tokens 8", "--max_new_tokens: Here it is max_new_tokens=VALUE"),
+        ("train --model=a/b", "--model: Here it is 'model.name_or_path'"),
+    ],
+)
+def test_a_peers_command_gets_ours(espalier, capsys, typed, hint):
+    with pytest.raises(SystemExit, match="2"):
+        espalier(*typed.split())
+    assert hint in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(("override", "steps"), [("max_epochs=1.0", 10), ("max_epochs=0.3", 3), ("max_iters=2e0", 2)])
 def test_lengths_as_people_type_them(make, override, steps):
     key, value = override.split("=")
