@@ -9,11 +9,17 @@ from typing import Any
 from framework.core.console import say, warn
 from framework.core.errors import install_advice
 from framework.core.runtime import distributed
-from framework.data import Example
+from framework.data import Example, Sampler
 from framework.engine import Engine
 from framework.models.forward.recurrent import has_scans, takes_fla
 from framework.models.lora import experts_without_adapter, has_adapter
 from framework.ops.attention import choose_attention
+
+
+def describe_epoch(sampler: Sampler, row_count: int) -> None:
+    """Print the length of an epoch, if it is not the training set's `row_count`."""
+    if sampler.rows_per_epoch != row_count:
+        say(f"with its files' weights, an epoch has {sampler.rows_per_epoch:,} rows")
 
 
 def describe_run(engine: Engine) -> dict[str, Any]:

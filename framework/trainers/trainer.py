@@ -18,7 +18,6 @@ from framework.checkpoint import Checkpoint
 from framework.core import hub
 from framework.core.capabilities import Capability, declares, has_capability
 from framework.core.config import Config
-from framework.core.console import say
 from framework.core.errors import Interrupted
 from framework.core.runtime import distributed
 from framework.core.runtime.device import pick_runtime
@@ -35,7 +34,7 @@ from framework.parallel.section import parallel_section
 from framework.trainers.arguments import ConfigSource, read_config, take_lr_lambda
 from framework.trainers.cautions import warn_before_training
 from framework.trainers.checkpointer import Checkpointer
-from framework.trainers.description import describe_run, step_speed
+from framework.trainers.description import describe_epoch, describe_run, step_speed
 from framework.trainers.evaluator import Evaluator
 from framework.trainers.exporter import Exporter
 from framework.trainers.identity import RunIdentity
@@ -170,8 +169,7 @@ class EpochBasedTrainer:
     def report(self) -> None:
         """Print what will be trained on and what looks wrong with it, and refuse what cannot be trained."""
         self.data.report()
-        if self.sampler.rows_per_epoch != len(self.data.train.examples):
-            say(f"with its files' weights, an epoch has {self.sampler.rows_per_epoch:,} rows")
+        describe_epoch(self.sampler, len(self.data.train.examples))
         self.evaluator.check_sets()
         self.folder.protect_models(self.cfg)
         self.objective.check_training_data()
