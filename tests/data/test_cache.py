@@ -1,5 +1,6 @@
 """Tokens are made once, streamed, and found again by content."""
 
+import cProfile
 import json
 import os
 import random
@@ -257,3 +258,12 @@ def test_a_dialogue_that_is_too_long_is_not_rendered_to_its_end():
     data = load([{"messages": chats(1)[0]["messages"] * 5000}], tokenizer)
     assert len(data.dropped) == 1
     assert len(calls) < 200
+
+
+def test_the_work_on_a_dialogue_that_is_too_long_grows_with_its_length_and_not_its_square():
+    def calls(repeats):
+        with cProfile.Profile() as profile:
+            load([{"messages": chats(1)[0]["messages"] * repeats}], tiny.tokenizer())
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(2400) < 4.5 * calls(600)

@@ -151,13 +151,13 @@ class Encoder:
         for index in indices:
             # Every turn renders all before it. Once a row is too long, only its last turn is needed, for its length.
             if max_length and turns and index != indices[-1] and self._stays_too_long(dialogue, turns[-1], max_length):
-                if has_reasoning(dialogue):
-                    remarks |= RowFlag.UNMEASURED
                 continue
             turns.append(turn := self.template.turn(dialogue, index))
             remarks |= trace_turn(dialogue, traced, index, turn)
             spans.append(weighted_spans(self.template, dialogue, index, turn))
             traced = index
+        if len(turns) < len(indices) and has_reasoning(dialogue):
+            remarks |= RowFlag.UNMEASURED
         if any(self.template.typed_marker.search(message["content"]) for message in dialogue.messages):
             remarks |= RowFlag.TYPED_MARKER
         return _Draft(dialogue, turns, spans, is_templated=True, remarks=remarks)
