@@ -66,6 +66,7 @@ def test_lengths_as_people_type_them(make, override, steps):
     assert repr(make("sft", runs.chats(10), options).max_iters) == str(steps)
 
 
+@pytest.mark.slow
 def test_a_dry_run_predicts_the_run_and_writes_nothing(train, make, request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("framework.engine.engine.Engine.load", lambda self: pytest.fail("weights were loaded"))

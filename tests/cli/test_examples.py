@@ -14,7 +14,7 @@ from tests.support.runs import assistant, read_log, user, weights
 CONFIGS = Path(__file__).parents[2] / "configs"
 
 
-@pytest.mark.slow_except("dpo_mix.json")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(path.name for path in CONFIGS.iterdir() if path.suffix in (".json", ".yaml")))
 def test_an_example_lowers_its_held_out_loss(name, saved, encoder):
     Path("configs").symlink_to(CONFIGS)

@@ -39,6 +39,7 @@ def test_an_earlier_checkpoint_gives_the_model_of_a_run_that_ended_there(options
     assert json.loads(Path(out.strip(), "config.json").read_text())["dtype"] == "bfloat16"
 
 
+@pytest.mark.slow
 def test_it_needs_neither_the_data_nor_the_templates_file_nor_the_working_directory(make, espalier, monkeypatch):
     Path("template.jinja").write_text(template := "north" + tiny.CHATML)
     tiny.save("base", tokens=tiny.tokenizer(eos="</s>"))

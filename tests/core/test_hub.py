@@ -25,6 +25,7 @@ def loss_of(folder):
     return pytest.approx(oracle.sft_loss(oracle.load(folder), tiny.tokenizer(), chats(2)).item(), rel=1e-5)
 
 
+@pytest.mark.slow_except("huggingface")
 @BOTH
 def test_a_model_by_id_and_revision_and_then_from_the_cache(hub, hubs, make, saved, capsys):
     hubs.publish(hub, "acme/tiny", saved())
@@ -69,6 +70,7 @@ def test_modelscope_shows_progress_and_skips_other_copies_of_the_weights(hubs, m
     assert "Downloading: 100%" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_an_adapter_finds_its_base_on_the_hub_that_it_came_from(hubs, make, saved):
     hubs.publish("modelscope", "acme/tiny", saved())
     hubs.publish("huggingface", "acme/tiny", saved(seed=1))

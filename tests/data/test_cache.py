@@ -156,6 +156,7 @@ def test_a_cache_that_cannot_be_written_does_not_stop_the_run(capsys):
     assert "Set ESPALIER_CACHE" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_list", [False, True])
 def test_memory_does_not_follow_the_file(as_list, monkeypatch):
     monkeypatch.setattr("framework.data.tokens.tokenizing.BATCH_ROWS", 16)

@@ -134,6 +134,7 @@ def test_splitting_trains_every_token_of_a_document_once():
     assert {row.row for row in data.hold_out(0.1, 0, "val")[1].examples} == {2}
 
 
+@pytest.mark.slow
 def test_more_shards_than_open_files_and_an_empty_one():
     for number, row in enumerate(chats(150)):
         write_jsonl(f"shard-{number:03d}.jsonl", [row])

@@ -49,7 +49,7 @@ def random_row(draw):
     return {"messages": messages, "tools": TOOLS if uses_tools else None}, words
 
 
-@pytest.mark.slow_except("qwen*", "gptoss*", "llama3_1", "gemma4")
+@pytest.mark.slow_except("gemma4", "gptoss", "llama3_1", "qwen2_5", "qwen3")
 @pytest.mark.parametrize("name", TEMPLATE_NAMES)
 def test_nothing_is_lost_or_trained_unnoticed(name):
     tokenizer = tokenizer_for(name)

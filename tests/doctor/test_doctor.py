@@ -152,6 +152,7 @@ def test_a_crash_does_not_end_the_other_checks():
     assert (raised.status, raised.note) == ("FAIL", "RuntimeError: an illegal memory access was encountered")
 
 
+@pytest.mark.slow
 def test_a_check_that_hangs_is_ended():
     (result,) = runner.run_checks([Check("head", "hangs", functools.partial(time.sleep, 600))], timeout=0.2)
     assert (result.status, result.note) == ("FAIL", "it did not finish in 0.2 seconds")

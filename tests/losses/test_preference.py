@@ -87,6 +87,7 @@ BY_FORMULA = [
 ]
 
 
+@pytest.mark.slow_except("{'type': 'simpo'}")
 @pytest.mark.parametrize(("loss", "formula"), BY_FORMULA, ids=[str(loss) for loss, _ in BY_FORMULA])
 def test_the_rest_match_their_formulas(loss, formula, saved, make):
     model, tokenizer = oracle.load(saved()), tiny.tokenizer()

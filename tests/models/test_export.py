@@ -80,6 +80,7 @@ def test_a_base_model_learns_the_template_and_stops_where_it_does(make):
     assert tokenizer.decode(reply) == "Hello<|im_end|>"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["sft/output", "sft/output/adapter"])
 def test_sft_output_feeds_dpo(start, make):
     sft = make("sft", chats(3), FAST | {"model.lora": {"r": 2}}, work_dir="sft")

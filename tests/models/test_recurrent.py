@@ -39,6 +39,7 @@ def assert_exact(scorer, family, tolerance=1e-4):
     oracle.assert_tensors_match(gradients, oracle.gradients(expected @ weights, model), tolerance)
 
 
+@pytest.mark.slow_except("qwen3_5", "lfm2")
 @pytest.mark.parametrize("family", ALL)
 def test_the_check_shares_every_mixer_whose_scan_can_continue(family):
     scorer = build_scorer(families.model(family), CPU, 200)
@@ -67,6 +68,7 @@ def test_a_mixer_that_mixes_in_an_unknown_way_is_unfolded():
     assert build_scorer(model, CPU, 200).recurrence == "unfolded"
 
 
+@pytest.mark.slow_except("espalier-shared")
 @pytest.mark.parametrize("recurrence", ["shared", "unfolded"])
 @pytest.mark.parametrize("owner", ["espalier", "transformers"])
 def test_a_recomputed_layer_gets_its_own_tree(owner, recurrence):
@@ -130,6 +132,7 @@ def use_fla(monkeypatch):
     return install
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_next", "kimi_linear", "nemotron_h"])
 def test_flash_linear_attention_is_called_once_a_depth(family, use_fla):
     scorer, calls = build_scorer(families.model(family), CPU, 200), []

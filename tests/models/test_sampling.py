@@ -37,7 +37,7 @@ def plain_sample(model, request, sampling):
     return tokens, pytest.approx(entropy, rel=1e-4)
 
 
-@pytest.mark.slow_except("llama-*", "gpt_oss-*", "qwen3_5_text-*")
+@pytest.mark.slow_except("llama-*")
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, *(f"{name}.published" for name in families.FAMILIES)])
 def test_batches_give_what_each_request_gives_alone(family, device):
@@ -71,6 +71,7 @@ def test_a_prompt_is_read_once_and_a_finished_sample_no_further(family):
     assert sum(fed) == 30 + sum(len(sample.tokens) - 1 for sample in samples) < 30 + 8 * 11
 
 
+@pytest.mark.slow_except("*temperature=0.6*")
 @pytest.mark.parametrize("sampling", [Sampling(), Sampling(0.6), Sampling(1.3, top_k=9), Sampling(top_p=0.8)], ids=str)
 def test_tokens_follow_the_models_distribution(sampling):
     model, prompt, count = tiny.model(), np.arange(60, 66, dtype=np.int32), 6000

@@ -254,6 +254,7 @@ def test_a_model_that_needs_an_image_is_refused():
         source_of("base")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma3", "gemma4", "qwen3_5"])
 def test_transformers_has_nothing_to_say_about_the_attention_of_absent_towers(family, published, make, monkeypatch):
     warnings = []

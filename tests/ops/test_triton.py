@@ -35,6 +35,7 @@ def test_in_the_interpreter(name, failures):
     assert failures[name] is None, failures[name]
 
 
+@pytest.mark.slow_except("bf16-False-*-90")
 @pytest.mark.triton
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize("name", ["softmax_kernel", "gradient_kernel"])

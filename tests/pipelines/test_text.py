@@ -22,6 +22,7 @@ def expected(folder, messages, **settings):
     return tokenizer.decode(model.generate(ids, **settings)[0, ids.shape[1] :], skip_special_tokens=True)
 
 
+@pytest.mark.slow_except("settings0-llama", "settings1-lfm2")
 @pytest.mark.parametrize("family", ["llama", "gpt2", "lfm2", "bloom"])
 @pytest.mark.parametrize("settings", [{}, {"repetition_penalty": 1.8}, {"num_beams": 2}, {"no_repeat_ngram_size": 2}])
 def test_a_batch_gives_what_each_prompt_gives_alone(family, settings, saved):
@@ -64,6 +65,7 @@ def test_sampling_follows_torchs_seed(saved):
     )
 
 
+@pytest.mark.slow
 def test_an_export_and_its_adapter_use_the_training_template_and_its_options(make):
     template = "{{ note }}" + tiny.CHATML
     options = {"model.lora": {}, "train.optimizer.lr": 0.05, "preprocessor.chat_template": template}

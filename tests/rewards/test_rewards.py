@@ -105,6 +105,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow_except("raises")
 @pytest.mark.parametrize("fault", [*FAULTS, "count", "async"])
 def test_a_failure_names_the_function_and_the_row_and_loses_no_step(fault, train):
     def judge(solution, completion_ids):

@@ -28,6 +28,7 @@ def trainer(make, server):
     return build
 
 
+@pytest.mark.slow_except("options0")
 @pytest.mark.parametrize(
     "options",
     [
@@ -70,6 +71,7 @@ def test_a_busy_server_is_asked_again(trainer, server):
     assert (server.routes.count("/v1/completions"), len(online.rollouts("run"))) == (9, 8)
 
 
+@pytest.mark.slow
 def test_a_server_that_hangs_loses_no_step(trainer, server):
     server.fault = lambda route: time.sleep(1.2) if server.routes.count("/collective_rpc") == 2 else None
     with pytest.raises(TrainingError, match="did not answer /collective_rpc"):

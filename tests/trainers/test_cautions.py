@@ -119,6 +119,7 @@ def test_one_log_line_is_not_both_before_and_after():
     assert [before_and_after([line])["training loss"] for line in lines] == [(2.0, None), (None, 2.0)]
 
 
+@pytest.mark.slow_except("*-per_token-*")
 @pytest.mark.parametrize(
     ("kind", "family", "method", "body", "message"),
     [

@@ -103,6 +103,7 @@ def test_auto_compiles_only_a_run_that_is_long_enough(make, counter, monkeypatch
     assert list(map(was_compiled, runs)) == [False, True, False]
 
 
+@pytest.mark.slow
 def test_a_compiler_that_fails_is_named_and_the_run_goes_on(make, monkeypatch, capsys):
     monkeypatch.setattr(compiled_layers, "BACKEND", lambda graph, inputs: 1 / 0)
     (trainer := make("sft", chats(2), ON)).train()

@@ -29,6 +29,7 @@ def test_files_are_mixed_by_weight_and_a_fraction_takes_turns(make):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["sigmoid", "aot"])
 def test_a_weight_of_two_is_the_file_given_twice(loss, make):
     path, options = write_jsonl("rows.jsonl", pairs(3)), {"train.max_epochs": 2, "train.loss.type": loss}
@@ -100,6 +101,7 @@ def test_doubtful_rows_are_reported_also_from_the_cache(name, command):
             assert words in err
 
 
+@pytest.mark.slow
 def test_a_long_reference_pass_is_remembered_whole(make, monkeypatch):
     monkeypatch.setattr("framework.engine.reference.MAX_ROWS_CHECKED", 4)
     make("dpo", pairs(8), ONE_STEP).train()

@@ -29,6 +29,7 @@ def one_micro_batch(trainer, totals):
     trainer.objective.criterion(trainer.objective.scores(outputs, Batch(rows)), totals).loss.backward()
 
 
+@pytest.mark.slow_except("sft")
 @pytest.mark.parametrize("kind", ["sft", "dpo", "kto", "embedding"])
 def test_a_micro_batch_asks_the_device_for_no_value(kind, make):
     """A tensor on the meta device has no values, so asking for one raises."""
@@ -89,6 +90,7 @@ def test_sft_computes_no_logit_twice_unless_its_loss_is_changed(make, monkeypatc
     assert sum(counts) == 3 * labels
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "stored"), [("llama", torch.float32), ("gpt2", torch.bfloat16)])
 def test_frozen_weights_in_half_precision_change_no_bit_and_are_exported_whole(family, stored, make):
     tiny.model(family).to(stored).save_pretrained("model")

@@ -53,7 +53,7 @@ CASES = [
 ]
 
 
-@pytest.mark.slow_except("0-cpu-False", "1-cpu-True")
+@pytest.mark.slow_except("0-cpu-False")
 @pytest.mark.parametrize("is_weighted", [False, True])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("number", range(len(CASES)))
@@ -91,6 +91,7 @@ def test_the_students_own_answers_are_trained(share, make, saved):
     oracle.assert_tensors_match(gradients, expected[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"train.on_policy": 0.5, "train.rollout.max_new_tokens": 4}, {"train.teacher_top_k": 4}]
 )

@@ -30,6 +30,7 @@ def vectors_of(trainer):
     return trainer.evaluation_step(Batch(trainer.data.train.examples))["embeddings"]
 
 
+@pytest.mark.slow_except("40-bert", "40-qwen3")
 @pytest.mark.parametrize("family", sentences.FAMILIES)
 @pytest.mark.parametrize("max_tokens", [4096, 40])
 def test_a_step_matches_the_peers(family, max_tokens, embedding, encoder):
@@ -41,6 +42,7 @@ def test_a_step_matches_the_peers(family, max_tokens, embedding, encoder):
     assert read_log(trainer.work_dir, "start")[0]["packing"] == ("padded" if family == "mpnet" else "tree")
 
 
+@pytest.mark.slow_except("40-cosent-*")
 @pytest.mark.parametrize(
     ("kind", "peer_loss", "levels"),
     [
@@ -78,6 +80,7 @@ def test_the_second_pass_replays_the_firsts_dropout(recompute, embedding):
     assert abs(loss - first_step(embedding(triples(6), ONE_STEP))[0]) > 1e-2
 
 
+@pytest.mark.slow_except("left-bert")
 @pytest.mark.parametrize("family", ["bert", "roberta", "mpnet", "llama"])
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_a_text_has_the_vector_that_it_has_alone(family, side, embedding, encoder):
@@ -138,6 +141,7 @@ def test_a_plain_models_export_has_the_configs_pooling_and_prompts(family, embed
     assert loaded.max_seq_length == (199 if family == "roberta" else 4096)
 
 
+@pytest.mark.slow
 def test_classmates_change_by_epoch_and_a_resumed_run_gets_the_same(embedding):
     options = {
         "train.max_epochs": 2,
@@ -164,6 +168,7 @@ def test_classmates_change_by_epoch_and_a_resumed_run_gets_the_same(embedding):
     torch.testing.assert_close(weights(resumed.model), weights(whole.model), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_memory_follows_max_tokens_and_not_the_batch(embedding, monkeypatch):
     monkeypatch.setattr("framework.ops.vectors.CPU_SCORES", 2**12)
 

@@ -39,6 +39,7 @@ def test_dpo_figures_are_means_over_pairs(loader, saved, make):
     assert results == pytest.approx({name: rows.mean().item() for name, rows in expected.items()}, rel=1e-4)
 
 
+@pytest.mark.slow_except("period0-steps0")
 @pytest.mark.parametrize(
     ("period", "steps"), [({}, [3, 6, 9]), ({"interval": 2}, [6, 9]), ({"by_epoch": False, "interval": 4}, [4, 8, 9])]
 )

@@ -52,6 +52,7 @@ def test_every_family_at_every_budget(family, kind, saved, make, capsys):
     assert ("Falling back to padded batches" in capsys.readouterr().err) == falls_back
 
 
+@pytest.mark.slow_except("llama")
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "mixtral", "lfm2", "bloom"])
 def test_activation_checkpointing_runs_layers_twice_and_changes_nothing(family, saved, make):
     rows = pairs(4)
@@ -77,6 +78,7 @@ def adapter(saved):
     return "adapter"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recompute", [False, True])
 def test_dpo_from_an_adapter_takes_the_adapter_as_its_reference(adapter, recompute, saved, make):
     rows = pairs(4)
@@ -159,6 +161,7 @@ def test_mixed_precision_is_as_close_to_fp32_as_plain_autocast(precision, device
     assert {parameter.dtype for parameter in trainer.model.parameters()} == {torch.float32}
 
 
+@pytest.mark.slow_except("None-fp32-*")
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize("lora", [None, {"dropout": 0.1}])

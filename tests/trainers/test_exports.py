@@ -98,6 +98,7 @@ def test_towers_that_change_are_not_exported(make):
         make("sft", chats(2), options).train()
 
 
+@pytest.mark.slow
 def test_an_adapter_names_a_base_that_has_changed(make):
     make("sft", chats(2), FAST | {"model.lora": {}, "model.name_or_path": tiny.save("base")}).train()
     framework.pipeline("text-generation", "run/output/adapter")
@@ -108,6 +109,7 @@ def test_an_adapter_names_a_base_that_has_changed(make):
         make("sft", chats(2), {"model.name_or_path": "run/output/adapter"}).train()
 
 
+@pytest.mark.slow
 def test_an_export_that_is_another_model_fails_and_is_kept_aside(make, monkeypatch, espalier):
     merged = export_weights._merged
 

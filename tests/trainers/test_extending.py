@@ -154,6 +154,7 @@ def test_a_passed_scheduler_gets_no_warm_up_that_nobody_asked_for(make):
     assert logged(trainer, "lr") == [0.01] * 10
 
 
+@pytest.mark.slow
 def test_the_written_config_is_whole_and_gives_the_same_run(make):
     first = make("dpo", None, {"dataset.train": write_jsonl("pairs.jsonl", pairs(10)), "model.lora": {}})
     first.train()

@@ -53,6 +53,7 @@ def test_shards_give_modelscopes_logits(shards, settings, make):
     torch.testing.assert_close(trainer.model(IDS).logits, logits(IDS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["gpt3", "run/output", "run/output/adapter"])
 def test_the_jieba_tokenizer_is_modelscopes_also_after_an_export(start, make):
     write_sharded_gpt3("gpt3", 2)

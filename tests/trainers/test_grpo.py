@@ -95,7 +95,7 @@ LOSSES = [
 ]
 
 
-@pytest.mark.slow_except("0", "10")
+@pytest.mark.slow_except("0")
 @pytest.mark.parametrize("number", range(len(LOSSES)))
 def test_each_loss_is_trls_in_value_and_update(number, make, stopping_model, saved):
     loss, reference = LOSSES[number], saved("phi", 1)
@@ -124,6 +124,7 @@ def test_each_loss_is_trls_in_value_and_update(number, make, stopping_model, sav
         assert ours["entropy"] == pytest.approx(history[0]["entropy"], rel=1e-4)
 
 
+@pytest.mark.slow_except("gemma2-*")
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("family", ["gemma2", "qwen3_5_text", "bloom"])
 def test_the_gradient_is_the_formulas_on_the_sampled_tokens(family, device, make, saved):
@@ -137,6 +138,7 @@ def test_the_gradient_is_the_formulas_on_the_sampled_tokens(family, device, make
     oracle.assert_tensors_match({name: gradient.cpu() for name, gradient in gradients.items()}, expected)
 
 
+@pytest.mark.slow_except("None")
 @pytest.mark.parametrize("lora", [None, {"r": 2}])
 def test_a_killed_run_resumes_bit_for_bit(lora, make):
     options = BASE | {"model.lora": lora, "train.loss.beta": 0.1, "train.optimizer.lr": 1e-2, "train.max_iters": 4}
@@ -152,6 +154,7 @@ def test_a_killed_run_resumes_bit_for_bit(lora, make):
     assert (whole.objective.live_reference.model is None) == (lora is not None)
 
 
+@pytest.mark.slow
 def test_an_adapter_that_is_trained_further_is_its_own_reference(make):
     options = BASE | {"model.lora": {"r": 2}, "train.optimizer.lr": 0.1, "train.export.merge_lora": False}
     (first := make("grpo", online.prompts(3), options)).train()
@@ -181,6 +184,7 @@ def test_groups_without_signal_take_no_pass_and_are_warned_of(make, capsys):
     assert "for 2 steps, the completions of each prompt have all had the same reward" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_validation_rewards_rise_and_reach_the_report(make, espalier):
     options = BASE | {"train.optimizer.lr": 2e-2, "train.max_iters": 12, "evaluation.period.interval": 99}
     options |= {"train.rewards": {"type": "regex", "pattern": "^[a-z]"}, "train.rollout.num_generations": 16}

@@ -50,6 +50,7 @@ def plugin(text, factor):
     return {"plugins": "mine.py"}
 
 
+@pytest.mark.slow
 def test_an_edited_loss_is_named_and_can_be_meant(make, capsys):
     loss = {"train.loss.type": "mine"}
     make("sft", chats(2), RUN | loss | plugin(LOSS, "1")).train()
@@ -86,6 +87,7 @@ def test_a_model_that_was_changed_in_memory_shares_no_reference_scores(make, sav
         assert logged(trainer, "loss") == pytest.approx([math.log(2)], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_an_edited_model_config_is_named(make):
     options = {"model.name_or_path": tiny.save("model")}
     make("sft", chats(2), RUN | options).train()
@@ -96,6 +98,7 @@ def test_an_edited_model_config_is_named(make):
     assert oracle.load("run/output").config.rms_norm_eps == 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [{"32": 1, "16": 1}, {"32": 1}, {"32": 1, "8": 1, "4": 1}])
 def test_other_matryoshka_sizes_are_named(sizes, embedding):
     embedding(sentences.triples(4), RUN | {"train.loss.mrl_dims": {"32": 1, "8": 1}}).train()
@@ -132,6 +135,7 @@ def test_every_option_of_a_passed_adapter_is_part_of_the_recipe(make, saved):
     run(LONGER)
 
 
+@pytest.mark.slow
 def test_outputs_without_a_checkpoint_are_not_overwritten_by_another_recipe(make, saved):
     make("sft", chats(2), RUN).train()
     shutil.rmtree("run/checkpoints")

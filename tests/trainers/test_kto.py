@@ -107,6 +107,7 @@ def test_pairs_are_split_and_stay_on_one_side_of_the_hold_out(make, command):
     assert [len(json.loads(line)["sequences"]) for line in lines] == [2, 2]
 
 
+@pytest.mark.slow_except("labels0-*")
 @pytest.mark.parametrize(
     ("labels", "loss", "advice"),
     [

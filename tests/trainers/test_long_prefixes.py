@@ -23,6 +23,7 @@ def tokens_of_each_pass(trainer):
     return sizes
 
 
+@pytest.mark.slow_except("300-128")
 @pytest.mark.parametrize(("prompt_length", "max_tokens"), [(300, 128), (900, "auto"), (1100, "auto")])
 def test_it_is_computed_once(prompt_length, max_tokens, make):
     trainer = make("sft", rows(prompt_length), SGD | {"train.dataloader.max_tokens": max_tokens})
@@ -46,6 +47,7 @@ def test_memory_sets_the_limit(make, monkeypatch):
     assert max(sizes) <= 512
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_gives_the_sharing_up(make, capsys):
     roomy, tight = (make("sft", rows(300), SGD | {"train.dataloader.max_tokens": 128}) for _ in range(2))
     short_of_memory(tight, 400)

@@ -29,6 +29,7 @@ def footprint(shape, lora=None):
     return Footprint(ModelSize.of(meta_model, lora), 2, 2 if lora else 4, 2, 3 * GIB)
 
 
+@pytest.mark.slow
 def test_sizes_are_the_published_ones():
     assert footprint("llama-3-8b").size.parameters == 8_030_261_248
     assert footprint("llama-3-8b", Lora()).size.trained == 41_943_040
@@ -50,6 +51,7 @@ def test_the_estimate_is_near_what_the_tensors_take(options, recompute, make, sa
     assert 0.7 < (estimate.fixed - estimate.weights + estimate.activations(tokens, recompute)) / memory.peak < 1.5
 
 
+@pytest.mark.slow
 def test_auto_shrinks_micro_batches_before_it_recomputes():
     def plan(shape, lora, gib, tokens="auto"):
         found = plan_memory(footprint(shape, lora), gib * GIB, 1000, 16384, tokens, "auto")
@@ -75,6 +77,7 @@ def test_a_model_that_cannot_fit_gets_the_settings_that_would():
     assert re.findall(r"- (.*): about", message)[0] == "model.quantization=nf4"
 
 
+@pytest.mark.slow
 def test_it_is_refused_before_its_weights_load(make, monkeypatch, no_weights):
     monkeypatch.setattr(Runtime, "free_memory", lambda self: 400_000)
     with pytest.raises(UserError, match=r"does not fit\. By estimate"):
@@ -133,6 +136,7 @@ def test_a_row_that_cannot_fit_ends_the_run_with_the_estimate(make):
         trainer.train()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [None, {"r": 4}])
 def test_utilisation_counts_what_torch_counts(lora, make, saved, monkeypatch):
     monkeypatch.setattr(Runtime, "peak_flops", 1e9)

@@ -51,6 +51,7 @@ def folder_with(configuration, folder="model"):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["command", "model"])
 def test_a_configuration_json_with_its_hooks(way, espalier):
     folder, data = folder_with(CONFIGURATION), write_jsonl("chats.jsonl", chats(4))

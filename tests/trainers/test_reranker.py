@@ -39,7 +39,7 @@ def as_cross_encoder(family):
     return "start"
 
 
-@pytest.mark.slow_except("bert-*", "qwen3-1")
+@pytest.mark.slow_except("bert-1")
 @pytest.mark.parametrize("max_tokens", [1, 4096])
 @pytest.mark.parametrize("family", ["bert", "roberta", "distilbert", "modernbert", "mpnet", "qwen3"])
 def test_the_pointwise_loss_is_sentence_transformers(family, max_tokens, make):
@@ -74,7 +74,7 @@ def test_the_listwise_loss_picks_each_document_among_those_below_it(max_tokens, 
     oracle.assert_tensors_match(gradients, expected)
 
 
-@pytest.mark.slow_except("bert-True", "qwen3-False")
+@pytest.mark.slow_except("bert-True")
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("family", ["bert", "roberta", "modernbert", "qwen3"])
 def test_the_export_gives_the_trained_scores(family, lora, make, espalier):
@@ -162,6 +162,7 @@ def test_a_range_of_labels_changes_nothing_for_positives_and_negatives(make):
     assert ranged == pytest.approx(plain)
 
 
+@pytest.mark.slow
 def test_a_decoder_is_cut_as_cross_encoder_cuts_it(make):
     options = {"model.name_or_path": sentences.save_for_pairs("start", "qwen3"), "train.optimizer.lr": 1e-2}
     limit = make("reranker", ROWS, options).data.longest

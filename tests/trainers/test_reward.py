@@ -48,7 +48,7 @@ def test_the_loss_and_the_gradient_are_trls(family, max_tokens, make):
 ENDS_WITH_EOS = tiny.CHATML.replace("<|im_end|>\n", "<|im_end|>")
 
 
-@pytest.mark.slow_except("lora", "left")
+@pytest.mark.slow_except("lora")
 @pytest.mark.parametrize("case", ["full", "lora", "bf16", "no-pad", "left", "qwen3_5", "gemma3"])
 def test_the_export_gives_the_trained_scores(case, make, espalier):
     tokens = tiny.tokenizer(ENDS_WITH_EOS, pad=None) if case == "no-pad" else None
@@ -72,6 +72,7 @@ def test_the_export_gives_the_trained_scores(case, make, espalier):
     torch.testing.assert_close(plain_scores("again", dialogues), trained, **close)
 
 
+@pytest.mark.slow
 def test_the_export_serves_as_a_reward_and_scores_a_file(make, espalier):
     (trainer := make("reward", ROWS, {"model.lora": {}, "train.optimizer.lr": 1e-2})).train()
     judge = {"type": "reward-model", "name_or_path": str(trainer.folder.output)}

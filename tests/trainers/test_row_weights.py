@@ -41,6 +41,7 @@ def test_the_loss_is_the_weighted_mean_over_tokens(max_tokens, make, saved):
     assert_step_matches(trainer, (loss.item(), oracle.gradients(loss, model)))
 
 
+@pytest.mark.slow_except("sft-loss0")
 @pytest.mark.parametrize(
     ("kind", "loss"),
     [("sft", {}), ("dpo", {"rpo_alpha": 0.5}), ("dpo", {"type": "orpo"}), ("kto", {"type": "apo_zero_unpaired"})],
@@ -83,6 +84,7 @@ def test_rows_with_one_prompt_are_held_out_together(make):
     assert (len(data.val[""].examples), len(prompts(data.val[""])), len(prompts(data.train))) == (8, 2, 8)
 
 
+@pytest.mark.slow
 def test_a_run_that_began_with_a_split_by_row_keeps_it(make):
     options = {"dataset.val_ratio": 0.2, "train.work_dir": "run"}
     begun = make("dpo", FOUR_PER_PROMPT, options | {"dataset.val_split": "row", "train.max_iters": 1})

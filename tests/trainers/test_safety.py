@@ -57,6 +57,7 @@ def test_a_signal_saves_the_step_under_way(step, number, make):
     torch.testing.assert_close(weights(resumed.model), weights(whole.model), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_the_command_exits_with_the_signals_status_and_a_second_ctrl_c_does_not_wait(command):
     HOOKS.register_module(module_cls=Signal)
     rows = write_jsonl("rows.jsonl", pairs(16))
@@ -66,6 +67,7 @@ def test_the_command_exits_with_the_signals_status_and_a_second_ctrl_c_does_not_
     assert (status, "The same command continues" in err) == (143, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["log.jsonl", ".config.json.partial"])
 def test_a_full_disk_is_named_wherever_it_shows(name, make, monkeypatch):
     opened = Path.open
@@ -90,6 +92,7 @@ def test_weights_that_an_update_has_overflowed_are_not_saved(make):
     assert not Path("run/checkpoints").exists()
 
 
+@pytest.mark.slow
 def test_resuming_unpickles_nothing(make, monkeypatch):
     rows = write_jsonl("rows.jsonl", pairs(4))
     make("dpo", rows, work_dir="run").train()

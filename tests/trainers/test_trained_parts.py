@@ -74,7 +74,7 @@ def test_new_tokens_are_trained_and_exported(make, saved, espalier, lora, is_tie
         assert further.train()["train_loss"] == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.slow_except("dora", "tokens")
+@pytest.mark.slow_except("dora")
 @pytest.mark.parametrize(
     "options",
     [
@@ -134,6 +134,7 @@ def reference_optimizers(model, kind):
     ]
 
 
+@pytest.mark.slow_except("AdamW")
 @pytest.mark.parametrize("kind", ["AdamW", "Muon"])
 def test_groups_and_muon_step_as_torchs_optimizers_and_resume(make, saved, kind):
     options = {

@@ -37,6 +37,7 @@ class Shrinking(Hook):
             parameter.data.mul_(0.9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "family", "recompute"),
     [("sft", "gpt2", False), pytest.param("dpo", "gpt_oss", True, marks=pytest.mark.slow)],
@@ -54,6 +55,7 @@ def test_copies_change_no_bit_though_a_hook_changes_the_weights(kind, family, re
     torch.testing.assert_close(weights(copying.model), weights(plain.model), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_step_casts_each_matrix_once_and_drops_its_copies_if_memory_runs_out(make, capsys):
     options = BF16 | {"train.activation_checkpointing": True, "train.dataloader.global_batch_size": 3}
     trainer, counts = make("sft", chats(6), options), []
