@@ -26,6 +26,7 @@ class Job:
         kind: What it trains, in the peers' words, such as `sft`, `pt`, `dpo` or `rm`.
         given: The settings that the file gives.
         defaults: The peer's defaults, where they matter and differ from ours.
+        is_megatron: Whether it is for ms-swift's `megatron` command, whose defaults and layer names are its own.
         processes: The number of processes, if the file says.
         environment: The variables that the file sets.
         taken: The names of the settings that have been dealt with.
@@ -37,6 +38,7 @@ class Job:
     kind: str
     given: dict[str, Any]
     defaults: dict[str, Any] = field(default_factory=dict)
+    is_megatron: bool = False
     processes: int | None = None
     environment: Mapping[str, str] = field(default_factory=dict)
     config: Config = field(default_factory=Config)

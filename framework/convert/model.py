@@ -67,7 +67,6 @@ def _convert_lora(job: Job, method: Any) -> None:
         job.leave(name, "plain LoRA takes its place")
     rank = job.number("lora_rank", "lora_r")
     job.put("model.lora", {"r": rank, "alpha": job.number("lora_alpha") or 2 * rank})
-    job.put("model.lora.dropout", job.number("lora_dropout") or None)
     targets = _layer_names(job, "lora_target", "lora_target_modules", "target_modules")
     targets = ["all-linear" if target == "all" else target for target in targets]
     if not targets and job.peer == TRL:
@@ -76,6 +75,11 @@ def _convert_lora(job: Job, method: Any) -> None:
     regex = job.take("target_regex")
     job.put("model.lora.target_modules", regex or ("all-linear" if targets in ([], ["all-linear"]) else targets))
     job.put("model.lora.target_parameters", job.items("lora_target_parameters", "target_parameters") or None)
+    dropout = job.number("lora_dropout")
+    if dropout and _may_adapt_experts(job):
+        job.leave("lora_dropout", "peft has no dropout for adapters on fused experts")
+    else:
+        job.put("model.lora.dropout", dropout or None)
     saved = _layer_names(job, "additional_target", "lora_modules_to_save", "modules_to_save")
     # A scalar head is trained anyway.
     job.put("model.lora.modules_to_save", [name for name in saved if name != "score"] or None)
@@ -84,10 +88,19 @@ def _convert_lora(job: Job, method: Any) -> None:
         job.put(f"model.lora.{switch}", job.take(switch) or None)
 
 
+def _may_adapt_experts(job: Job) -> bool:
+    """Return whether the settings show a mixture of experts, with an adapter on more than its attention."""
+    lora = job.config.model.lora
+    has_experts = any(value and re.match(r"moe_|experts?_|router_aux", name) for name, value in job.given.items())
+    targets = lora.target_modules
+    is_attention = isinstance(targets, list) and all(re.search(r"\b[qkvo]_proj$", str(name)) for name in targets)
+    return "target_parameters" in lora or (has_experts and not is_attention)
+
+
 def _layer_names(job: Job, *settings: str) -> list[Any]:
     """Return a setting's list of layers. In a job for Megatron, their names become those in most of transformers."""
     names = job.items(*settings)
-    renamed = [name for name in names if name in _MEGATRON_LAYERS] if "global_batch_size" in job.given else []
+    renamed = [name for name in names if name in _MEGATRON_LAYERS] if job.is_megatron else []
     if renamed:
         job.notes.append(f"Megatron's {', '.join(renamed)} got the names that Llama has. Your model's may differ.")
     return [ours for name in names for ours in (_MEGATRON_LAYERS[name] if name in renamed else [name])]

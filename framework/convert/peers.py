@@ -67,7 +67,11 @@ _LLAMA_FACTORY_V1 |= {"finetuning_type": "full", "weight_decay": 0.01}
 # The names of Megatron's arguments, which ms-swift and LLaMA-Factory also take, in transformers.
 _FROM_MEGATRON = {"micro_batch_size": "per_device_train_batch_size", "lr": "learning_rate", "train_iters": "max_steps"}
 _FROM_MEGATRON |= {"lr_warmup_fraction": "warmup_ratio", "moe_aux_loss_coeff": "router_aux_loss_coef"}
-_FROM_MEGATRON |= {"lr_warmup_iters": "warmup_steps"}
+_FROM_MEGATRON |= {"lr_warmup_iters": "warmup_steps", "lr_decay_style": "lr_scheduler_type"}
+_FROM_MEGATRON |= {"clip_grad": "max_grad_norm", "adam_eps": "adam_epsilon"}
+_SWIFT_MEGATRON = {"tuner_type": "full", "global_batch_size": 16, "max_completion_length": 512}
+# A file of settings does not name its command. Of ms-swift's, only `megatron` takes these.
+_ONLY_MEGATRON = r"(micro|global)_batch_size|\w+_model_parallel_size|train_iters"
 _NEGATED = "no_gradient_checkpointing", "no_remove_unused_columns", "no_bf16"
 
 
@@ -79,8 +83,11 @@ def read_job(path: Path, kind: str | None) -> Job:
         raise UserError(f"{path}: it has over {MAX_CONFIG_CHARACTERS:,} characters. Is it data, and no job?")
     is_settings = path.suffix.lower() in (".yaml", ".yml", ".json") or re.search(r"^(\w+:\s|\{)", text, re.MULTILINE)
     job = _from_settings(path) if is_settings and path.suffix != ".sh" else _from_script(path, text)
+    job.is_megatron |= job.peer == SWIFT and any(re.fullmatch(_ONLY_MEGATRON, name) for name in job.given)
+    if job.given.get("lr_decay_style") == "constant":  # Unlike transformers' schedule of that name, it warms up.
+        job.given["lr_decay_style"] = "constant_with_warmup"
     job.given = {_FROM_MEGATRON.get(name, name): value for name, value in job.given.items()}
-    job.defaults = _TRANSFORMERS | _DEFAULTS[job.peer]
+    job.defaults = _TRANSFORMERS | _DEFAULTS[job.peer] | (_SWIFT_MEGATRON if job.is_megatron else {})
     for name, command in (("export_dir", "export"), ("infer_backend", "infer")):
         if name in job.given and "output_dir" not in job.given:
             raise UserError(f"{path}: it has {name}, and trains nothing. That job is done by: espalier {command}")
@@ -142,6 +149,7 @@ def _from_command(path: Path, words: list[str], variables: Mapping[str, str]) ->
                 given = Config.from_file(find_beside(path, files[0])).to_dict() if files else {}
                 given |= {name: _typed_flag(values) for name, values in flags.items()}
                 job = Job(path, peer, found[1] or "", given, environment=variables)
+                job.is_megatron = "megatron " in found[0]
                 read_launch(job, words[:end], launcher)
                 return job
     return None
@@ -191,7 +199,7 @@ def _kind_of(job: Job, chosen: str | None) -> str:
 
 def _defaults_of_kind(job: Job) -> dict[str, Any]:
     if job.peer == SWIFT:
-        is_full = "full" in (job.given.get("tuner_type"), job.given.get("train_type"))
+        is_full = job.take("tuner_type", "train_type") == "full" and not job.given.get("adapters")
         defaults = {"learning_rate": 1e-5 if is_full else 1e-4, "gradient_accumulation_steps": None}
         return defaults | _SWIFT_LOSSES.get(job.kind, {})
     if job.peer == TRL:

@@ -137,13 +137,42 @@ def test_a_swift_command_is_read_and_never_run(convert, newline):
 
 
 def test_a_megatron_job_gets_transformers_names_for_its_layers(convert):
-    job = "megatron sft --model a/b --global_batch_size 16 --target_modules linear_qkv --modules_to_save output_layer "
+    job = "megatron sft --model a/b --tuner_type lora --target_modules linear_qkv --modules_to_save output_layer "
     cfg, err = convert(job + "--save_total_limit -1 --freeze_vit true --freeze_aligner false", "job.sh")
     assert cfg.model.lora.target_modules == ["q_proj", "k_proj", "v_proj"]
     assert cfg.model.lora.modules_to_save == ["lm_head"]
     assert cfg.train.checkpoint.period.max_checkpoint_num is None
     assert "freeze_aligner: false" in err
     assert "freeze_vit" not in err
+
+
+@pytest.mark.parametrize(
+    ("job", "name"),
+    [("megatron sft --model a/b --dataset c", "job.sh"), ("model: a/b\ndataset: c\nmicro_batch_size: 3", "job.yaml")],
+)
+def test_megatrons_defaults_are_full_weights_and_sixteen_rows(convert, job, name):
+    cfg, _ = convert(job, name)
+    assert "lora" not in cfg.model
+    assert cfg.train.optimizer.lr == 1e-5
+    assert cfg.train.dataloader.global_batch_size == 16
+
+
+def test_megatrons_names_for_the_optimizers_settings(convert):
+    flags = "--lr_decay_style constant --lr_warmup_iters 7 --clip_grad 0.5 --adam_eps 1e-6"
+    cfg, err = convert(f"megatron sft --model a/b --dataset c {flags}", "job.sh")
+    assert (cfg.train.lr_scheduler.type, cfg.train.lr_scheduler.options.warmup.warmup_iters) == ("constant", 7)
+    assert (cfg.train.optimizer.options.grad_clip.max_norm, cfg.train.optimizer.eps) == (0.5, 1e-6)
+    assert "not carried" not in err
+
+
+@pytest.mark.parametrize(("targets", "dropout"), [("all-linear", None), ("q_proj v_proj", 0.05)])
+def test_lora_on_experts_trains_without_the_peers_dropout(convert, espalier, saved, targets, dropout):
+    data = runs.write_jsonl("chats.jsonl", runs.chats(2))
+    job = f"swift sft --model {saved('mixtral')} --dataset {data} --output_dir run --max_steps 1"
+    cfg, err = convert(f"{job} --router_aux_loss_coef 0.01 --target_modules {targets}", "job.sh")
+    assert cfg.safe_get("model.lora.dropout") == dropout
+    assert ("lora_dropout: 0.05" in err) == (dropout is None)
+    assert train(espalier, cfg)[0]["grad_norm"] > 0
 
 
 @pytest.mark.parametrize(
