@@ -17,6 +17,8 @@ from framework.core.errors import ConfigError, first_line, suggest
 # peft refuses these layers in these model types, since a fused Mamba kernel may read their weights.
 _MAMBA_TYPES = "falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"
 _MAMBA_LAYERS = "out_proj", "conv1d"
+# What an expert's linear layers were called before transformers 5 fused them.
+_UNFUSED_LAYERS = "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"
 _RESIZED = "espalier_resized_embeddings"
 
 
@@ -87,13 +89,26 @@ def _short_name(parameter: str) -> str:
 
 def check_lora(model: Any, lora: Lora) -> None:
     """Raise a ConfigError if `model`, which needs no weights, cannot take this adapter."""
-    check_targets(model, lora.target_modules)
+    targets, unfused = lora.target_modules, _names_of_fused_layers(model, lora.target_modules)
+    check_targets(model, [target for target in targets if target not in unfused] if unfused else targets)
     _check_parameters(model, lora.target_parameters)
     if not (lora.target_modules or lora.target_parameters):
         raise ConfigError("model.lora.target_modules: it is empty. Name some layers, or remove this key.")
     # On some mixtures of experts, peft turns the names of layers into those of parameters.
     if lora.target_parameters or fused_experts(model) or any(getattr(lora, option) for option in PEFT_OPTIONS):
         _check_options(add_meta_lora(meta_copy(model), lora), lora)
+
+
+def _names_of_fused_layers(model: Any, targets: str | list[str]) -> set[str]:
+    """Return the targets that name no layer any longer, and that peft takes to mean the fused experts."""
+    names = [] if isinstance(targets, str) else [target for target in targets if target in _UNFUSED_LAYERS]
+    if not names or not fused_experts(model):
+        return set()
+    try:
+        config = add_meta_lora(meta_copy(model), Lora(target_modules=names)).peft_config["default"]
+    except ConfigError:  # peft knows these names only for some families.
+        return set()
+    return set(names) - set(config.target_modules) if config.target_parameters else set()
 
 
 def _check_options(adapted: Any, lora: Lora) -> None:
@@ -156,7 +171,8 @@ def check_targets(model: Any, targets: str | list[str]) -> None:
             raise ConfigError(f"model.lora.target_modules: not a regular expression ({error}).") from None
         if not found:
             hint = suggest(target, last_parts)
-            if fused := sorted({_short_name(name) for name in fused_experts(model) if target in name}):
+            experts = sorted({_short_name(name) for name in fused_experts(model)})
+            if fused := [name for name in experts if target in name] or (target in _UNFUSED_LAYERS and experts):
                 hint = f"Its experts are fused, so list them in model.lora.target_parameters: {fused}."
             raise ConfigError(f"model.lora.target_modules: the model has no layer '{target}'. {hint}")
         if unusable := [name for name in unadaptable if re.fullmatch(pattern, name)]:

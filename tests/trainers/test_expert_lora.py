@@ -44,6 +44,31 @@ def test_loss_and_gradients_are_plain_pefts(family, recompute, make, folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
+    ("family", "names"), [("qwen3_moe", ["gate_proj", "up_proj", "down_proj"]), ("mixtral", ["w1", "w2", "w3"])]
+)
+def test_the_experts_names_from_transformers_4_mean_what_they_mean_in_peft(family, names, make, saved):
+    base = saved(family, num_local_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
+    lora, rows = {"r": 2, "target_modules": ["q_proj", *names]}, chats(4)
+    trainer = make("sft", rows, ONE_STEP | {"model.name_or_path": base, "model.lora": lora})
+    plain = get_peft_model(oracle.load(base), LoraConfig(lora_alpha=32, **lora))
+    with torch.no_grad():
+        for name, parameter in plain.named_parameters():
+            if parameter.requires_grad:
+                trainer.model.get_parameter(name).copy_(parameter.normal_(std=0.05))
+    loss = oracle.sft_loss(plain, tiny.tokenizer(), rows)
+    gradients = oracle.gradients(loss, plain)
+    assert any("experts.base_layer.lora_A" in name for name in gradients)
+    assert_step_matches(trainer, (loss.item(), gradients))
+    for targets, message in (
+        ([*names, "q_prj"], "no layer 'q_prj'"),
+        (names[:1], "list them in model.lora.target_par"),
+    ):
+        with pytest.raises(ConfigError, match=message):
+            make("sft", rows, {"model.name_or_path": base, "model.lora.target_modules": targets})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
     ("family", "lora"), [("gpt_oss", {"target_modules": [], "target_parameters": GATED}), ("deepseek_v3", {})]
 )
 def test_the_adapter_loads_merges_and_continues(family, lora, make, folder, capsys):
