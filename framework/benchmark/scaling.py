@@ -96,9 +96,7 @@ def _local_bytes(tensor: Any) -> int:
     """Return the size of this rank's shard of `tensor`."""
     if hasattr(tensor, "ds_tensor"):  # A parameter under ZeRO stage 3.
         return tensor.ds_tensor.nbytes
-    if hasattr(tensor, "to_local"):  # A DTensor.
-        return tensor.to_local().nbytes
-    return tensor.nbytes
+    return distributed.local_shard(tensor).nbytes
 
 
 def _run_rank(variant: str, folder: Path, steps: int, batch_size: int, half: int | None = None) -> None:

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from framework.core.errors import ConfigError, install_advice
+from framework.core.runtime.distributed import local_shard
 
 _MOMENTS = "exp_avg", "exp_avg_sq"
 _LARGEST_BLOCK, _SMALLEST_BLOCK = 256, 8
@@ -69,7 +70,7 @@ class AdamW8bit(Optimizer):
             state.update(_initial_state(parameter))
         state["step"] += 1
         names = [name for name in (*_MOMENTS, *(f"{moment}_scale" for moment in _MOMENTS)) if name in state]
-        tensors = [_local(tensor).detach() for tensor in (parameter, parameter.grad, *map(state.get, names))]
+        tensors = [local_shard(tensor).detach() for tensor in (parameter, parameter.grad, *map(state.get, names))]
         if not tensors[0].numel():
             return
         tables = _code_tables(parameter.device)
@@ -89,7 +90,7 @@ class AdamW8bit(Optimizer):
         indices = [index for group in state_dict["param_groups"] for index in group["params"]]
         for index, parameter in zip(indices, parameters, strict=True):
             for key, value in state_dict["state"].get(index, {}).items():
-                restored = value if key == "step" else _sharded_like(parameter, _local(value).to(parameter.device))
+                restored = value if key == "step" else _sharded_like(parameter, local_shard(value).to(parameter.device))
                 self.state[parameter][key] = restored
 
 
@@ -126,7 +127,7 @@ def _initial_state(parameter: Tensor) -> dict[str, Tensor]:
     row = math.prod(parameter.shape[1:])
     block = max(size for size in range(1, _LARGEST_BLOCK + 1) if row % size == 0)
     is_quantized = block >= _SMALLEST_BLOCK and parameter.numel() >= _SMALLEST_QUANTIZED
-    state, local = {"step": torch.tensor(0.0)}, _local(parameter)
+    state, local = {"step": torch.tensor(0.0)}, local_shard(parameter)
     for moment in _MOMENTS:
         zeros = local.new_zeros(local.shape, dtype=torch.uint8 if is_quantized else torch.float32)
         state[moment] = _sharded_like(parameter, zeros)
@@ -146,7 +147,3 @@ def _sharded_like(parameter: Any, rows: Tensor) -> Tensor:
     return DTensor.from_local(
         rows, parameter.device_mesh, parameter.placements, shape=whole.shape, stride=whole.stride()
     )
-
-
-def _local(tensor: Any) -> Tensor:
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor

@@ -29,10 +29,6 @@ _MOST_IN_FP32 = 1 / 16
 _ROUTER_NAMES = {"gate", "router", "wg", "classifier"}
 
 
-def _local_shard(tensor: Any) -> Tensor:
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
-
-
 class _FsdpState(TrainingState):
     """The training state of a model whose parameters are DTensors."""
 
@@ -129,7 +125,7 @@ class FullyShardedDataParallel(ShardedStrategy):
         return nullcontext()
 
     def local_parameters(self) -> int:
-        return sum(_local_shard(parameter).numel() for parameter in self.parameters())
+        return sum(distributed.local_shard(parameter).numel() for parameter in self.parameters())
 
     def collect(self, rows: Sequence[Example], micro_batches: Sequence[Batch]) -> Tensor:
         outputs = super().collect(rows, micro_batches)
@@ -140,7 +136,7 @@ class FullyShardedDataParallel(ShardedStrategy):
         """Do nothing. Each backward pass has reduced them, so that no rank holds a full gradient for long."""
 
     def gradient_norm(self, norm_type: float) -> Tensor:
-        gradients = [_local_shard(p.grad) for p in self.parameters() if p.grad is not None]
+        gradients = [distributed.local_shard(p.grad) for p in self.parameters() if p.grad is not None]
         return self.norm_over(gradients, self._shard_group, norm_type)
 
     def generate(self, generator: Callable[[Sequence[Any]], list[Any]], prompts: Sequence[Any]) -> list[Any]:

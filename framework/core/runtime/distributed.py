@@ -102,6 +102,11 @@ def leave() -> None:
     dist.destroy_process_group()
 
 
+def local_shard(tensor: Any) -> torch.Tensor:
+    """Return this rank's shard of a DTensor, or any other tensor as it is."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
 def gather(value: T, group: Any = None) -> list[T]:
     """Return on every rank the picklable `value` of each rank in the process `group`, in the order of the ranks."""
     if not _is_initialized() or dist.get_world_size(group) == 1:
