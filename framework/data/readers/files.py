@@ -72,7 +72,7 @@ def _read_head(file: DataFile) -> list[str]:
         lines = (line for line in bounded_lines(text, file) if line.strip())
         head = list(itertools.islice(lines, MAX_TITLE_LINES + 2))
     if not head:
-        raise EmptyFile(f"{file}: the file is empty. It should hold rows as JSON, CSV, TSV or Parquet.")
+        raise EmptyFile(f"{file}: the file is empty. It should hold rows as JSON, CSV, TSV, Excel or Parquet.")
     return head
 
 
