@@ -1,4 +1,4 @@
-"""Runs that release 0.1.0 left half done. They are never written again: every later release must finish them alike."""
+"""Runs that a release left half done. They are never written again: every later release must finish them alike."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 from safetensors.torch import load_file
 
@@ -67,6 +68,31 @@ def test_a_released_run_reaches_the_same_losses_and_weights(name, processes):
     state = resume(f"format_1_{name}", processes)
     assert_ends_as_the_unbroken_run()
     assert read_log("run", "start")[-1]["max_tokens"] == state["budget"]["max_tokens"] == 160, "the memory plan is lost"
+
+
+@pytest.mark.slow_except("reward-1")
+@pytest.mark.parametrize(
+    ("name", "processes"), [("grpo", 1), ("distill", 1), ("reward", 1), ("plugin", 1), ("fsdp", 2), ("bf16_base", 1)]
+)
+def test_a_released_run_with_an_identity_reaches_the_same_losses_and_weights(name, processes, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)  # As where the runs began.
+    state = resume(f"identity_{name}", processes)
+    assert_ends_as_the_unbroken_run()
+    assert read_log("run", "start")[-1]["max_tokens"] == state["budget"]["max_tokens"] == 160, "the memory plan is lost"
+    if name == "plugin":
+        assert json.loads(Path("run/spikes.json").read_text()) == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.slow
+def test_a_released_run_in_bf16_keeps_its_rounding_and_its_export_in_fp32():
+    """Processors round bf16 products differently, so the update is compared, and not the losses."""
+    resume("identity_bf16")
+    base, unbroken, export = (
+        torch.cat([tensor.flatten() for _, tensor in sorted(load_file(f"{name}.safetensors").items())])
+        for name in ("model/model", "unbroken", "run/output/model")
+    )
+    assert export.dtype == torch.float32
+    assert (export - unbroken).norm() < 0.1 * (unbroken - base).norm()
 
 
 @pytest.mark.slow

@@ -1,10 +1,10 @@
-"""Write the half-done runs in `tests/checkpoint/format_1_*` with release 0.1.0 (commit 587deb7).
+"""Write the half-done runs in `tests/checkpoint/` with the release that is named: 587deb7 or 170c43a.
 
-    PYTHONPATH=RELEASED_CHECKOUT python tests/released/write_checkpoints.py
+    PYTHONPATH=RELEASED_CHECKOUT python tests/released/write_checkpoints.py RELEASE
 
 Never write them with the present code: they show that it continues what the release began. Each folder holds the
 config and rows, the work folder of a run that was killed after step 2, and the log and weights of the same run left
-unbroken. They train the model in `format_1/model`, unless they have a multimodal one of their own.
+unbroken. They train the model in `format_1/model`, unless they have one of their own.
 """
 
 import contextlib
@@ -12,14 +12,16 @@ import json
 import multiprocessing
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
+import torch
 import transformers
 
 import framework
-from tests.support import families, sentences
-from tests.support.runs import KillBefore, Killed, judged, pairs, without_timings, write_jsonl
+from tests.support import families, online, sentences, tiny
+from tests.support.runs import KillBefore, Killed, chats, judged, pairs, without_timings, write_jsonl
 
 FIXTURES = Path(__file__).parents[1] / "checkpoint"
 # A size that the planner would never choose here, so a resumed run can only have it from the checkpoint.
@@ -39,7 +41,7 @@ SHARED = {
     "evaluation.period.by_epoch": False,
     "dataset.val_ratio": 0.25,
 }
-RUNS = {
+RUNS_OF_587DEB7 = {
     "lora": (pairs(16), {"train.type": "dpo-trainer", "model.lora": {"r": 2}}),
     "kto": (
         judged(16),
@@ -56,6 +58,42 @@ RUNS = {
     "gemma3": (pairs(16), {"train.type": "dpo-trainer", "model.lora": {"r": 2}}),
     "qwen3_5": (pairs(16), {"train.type": "dpo-trainer"}),
 }
+_PLUG_IN = {
+    "plugins": ["custom.py"],
+    "train.type": "top-layer-dpo-trainer",
+    "train.loss": {"type": "squared-hinge", "beta": 0.1},
+    "train.hooks": [{"type": "SpikeHook", "limit": 0.0}],
+    "evaluation.metrics": ["win-rate"],
+}
+RUNS_OF_170C43A = {
+    "grpo": (
+        online.prompts(16),
+        {
+            "train.type": "grpo-trainer",
+            "train.rewards": online.REWARD,
+            "train.rollout": online.ROLLOUT,
+            "train.loss.beta": 0.1,
+            "model.lora": {"r": 2},
+        },
+    ),
+    "distill": (
+        chats(16),
+        {
+            "train.type": "distill-trainer",
+            "teacher": "teacher",
+            "train.on_policy": 0.5,
+            "train.rollout.max_new_tokens": 4,
+        },
+    ),
+    "reward": (pairs(16), {"train.type": "reward-trainer"}),
+    "plugin": (pairs(16), _PLUG_IN),
+    "fsdp": (pairs(16), {"train.type": "dpo-trainer", "parallel.type": "FullyShardedDataParallel"}),
+    # These two have a base in bf16, and updates far below its resolution.
+    "bf16": (pairs(16), {"train.type": "dpo-trainer", "train.precision": "bf16", "train.optimizer": {"lr": 1e-6}}),
+    "bf16_base": (pairs(16), {"train.type": "dpo-trainer", "model.lora": {"r": 2}, "train.precision": "auto"}),
+}
+# The prefix of each release's folders, and its runs.
+RELEASES = {"587deb7": ("format_1", RUNS_OF_587DEB7), "170c43a": ("identity", RUNS_OF_170C43A)}
 SMALL = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
 # The release loaded Gemma 3 with its tower, and Qwen3.5 as the text-only class.
 OWN_MODELS = {
@@ -67,16 +105,15 @@ OWN_MODELS = {
 def train(fixture, kill_before=0):
     """Train a fixture's config in the working directory, with a cache of its own."""
     shutil.copytree((fixture if (fixture / "model").exists() else FIXTURES / "format_1") / "model", "model")
-    for name in ("job.json", "rows.jsonl"):
-        shutil.copy(fixture / name, name)
+    shutil.copytree(fixture, ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("unbroken*"))
     os.environ["ESPALIER_CACHE"] = os.path.abspath("cache")
-    if "megatron" not in json.loads(Path("job.json").read_text()):
-        train_on_this_rank(kill_before)
-        return
     from tests.support.ranks import free_port, rank_environment
 
-    port, context = free_port(), multiprocessing.get_context("spawn")
-    environments = [rank_environment(rank, 2, port) for rank in range(2)]
+    environments = [{}]
+    if json.loads(Path("job.json").read_text()).keys() & {"megatron", "parallel"}:
+        port = free_port()
+        environments = [rank_environment(rank, 2, port) for rank in range(2)]
+    context = multiprocessing.get_context("fork")  # Each run has processes of its own, where it registers its plug-ins.
     ranks = [
         context.Process(target=train_on_this_rank, args=(kill_before, environment)) for environment in environments
     ]
@@ -87,7 +124,7 @@ def train(fixture, kill_before=0):
         assert rank.exitcode == 0
 
 
-def train_on_this_rank(kill_before, environment=()):
+def train_on_this_rank(kill_before, environment):
     os.environ.update(environment)
     trainer = framework.build_trainer(default_args={"cfg_file": "job.json", "callbacks": KillBefore(kill_before)})
     trainer.max_tokens = MAX_TOKENS
@@ -95,13 +132,28 @@ def train_on_this_rank(kill_before, environment=()):
         trainer.train()
 
 
-def write_fixture(name, rows, options):
-    fixture = FIXTURES / f"format_1_{name}"
+def write_inputs(fixture, name):
+    """Write the models and the code that a run has of its own."""
+    shared = FIXTURES / "format_1" / "model"
+    if name in OWN_MODELS:
+        families.save(fixture / "model", name, **OWN_MODELS[name])
+    if name.startswith("bf16"):
+        shutil.copytree(shared, fixture / "model")
+        transformers.AutoModelForCausalLM.from_pretrained(shared, dtype=torch.bfloat16).save_pretrained(
+            fixture / "model"
+        )
+    if name == "distill":
+        tiny.save(fixture / "teacher", seed=1, **SMALL)
+    if name == "plugin":
+        shutil.copy(Path(framework.__file__).parents[1] / "configs" / "custom.py", fixture)
+
+
+def write_fixture(prefix, name, rows, options):
+    fixture = FIXTURES / f"{prefix}_{name}"
     if fixture.exists():
         return
     fixture.mkdir()
-    if name in OWN_MODELS:
-        families.save(fixture / "model", name, **OWN_MODELS[name])
+    write_inputs(fixture, name)
     cfg = framework.Config()
     cfg.merge_from_dict(SHARED | options)
     cfg.dump(fixture / "job.json")
@@ -128,5 +180,6 @@ def write_fixture(name, rows, options):
 if __name__ == "__main__":
     if Path(framework.__file__).parents[1] == Path(__file__).parents[2]:
         raise SystemExit("This would run the present code. Set PYTHONPATH to a checkout of the release.")
-    for name, (rows, options) in RUNS.items():
-        write_fixture(name, rows, options)
+    prefix, runs = RELEASES[sys.argv[1]]
+    for name, (rows, options) in runs.items():
+        write_fixture(prefix, name, rows, options)
