@@ -7,8 +7,11 @@ import tempfile
 
 from tests.support.hubs import Hubs
 
-HUBS, _HOME = Hubs(), tempfile.mkdtemp(prefix="espalier-tests-")
+# The simulator runs a user's command with this, and so with the user's own hubs.
+ORIGINAL_ENVIRONMENT = dict(os.environ)
+HUBS = Hubs()
+HUB_FOLDER = tempfile.mkdtemp(prefix="espalier-tests-")
 os.environ.pop("HF_HUB_OFFLINE", None)
 if "ESPALIER_TEST_HUBS" not in os.environ:  # Otherwise this is a rank of a test, which has set its own hubs up.
-    os.environ.update(HUBS.environment(_HOME))
-atexit.register(shutil.rmtree, _HOME, ignore_errors=True)
+    os.environ.update(HUBS.environment(HUB_FOLDER))
+atexit.register(shutil.rmtree, HUB_FOLDER, ignore_errors=True)

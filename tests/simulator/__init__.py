@@ -1,0 +1,18 @@
+"""A simulated accelerator for a machine that has none: `python -m tests.simulator CARD -m framework ...`.
+
+It registers a real `cuda` or `npu` device with torch. Tensors on it hold real values, which the CPU's kernels compute,
+so device branches, autocast and the backward thread all run. As on a card, mixing devices raises, fresh memory holds
+no zeros, and memory runs out. Nothing runs asynchronously, so it shows no race and no speed.
+
+| File | Job |
+|---|---|
+| `cards.py` | The cards, and the settings that a process inherits. |
+| `startup/`, `installer.py`, `import_hooks.py` | Installing the device in each process, as that imports torch. |
+| `core/`, `native.py` | The C++ core, and building and loading it. |
+| `operations.py` | Giving the device torch's operations. |
+| `device_api.py` | `torch.cuda` and `torch.npu`. |
+| `kernels.py`, `ascend.py` | Emulations of the kernels that only a device has. |
+| `stand_ins.py` | What runs in place of Triton, flex attention and Inductor. |
+| `collectives.py` | NCCL and HCCL, over gloo. |
+| `counters.py` | Counting launches and host waits, and limiting memory. |
+"""

@@ -1,0 +1,74 @@
+"""What runs in place of the code that is compiled for a GPU: Inductor's graphs, flex attention and Triton kernels.
+
+Each gives real values. A compiled function is still traced by Dynamo and split by AOTAutograd, and its graphs then run
+one operation at a time. `real_compiler` hands them to Inductor instead.
+"""
+
+import functools
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+
+import torch
+
+from tests.simulator import flex_stand_in, triton_stand_ins
+from tests.simulator.cards import Card, current_card
+from tests.simulator.import_hooks import after_import
+
+_uses_real_compiler = False
+
+
+@contextmanager
+def real_compiler() -> Iterator[None]:
+    """Inside the block, let `torch.compile` reach Inductor, for flex attention too. Triton kernels stay emulated."""
+    global _uses_real_compiler
+    before = _uses_real_compiler
+    _uses_real_compiler = True
+    try:
+        yield
+    finally:
+        _uses_real_compiler = before
+
+
+def install(card: Card) -> None:
+    """Arrange for the stand-ins."""
+    after_import("torch._inductor.compile_fx", _replace_inductor)
+    if card.kind == "cuda":
+        after_import("torch.nn.attention.flex_attention", _replace_compiled_flex)
+        after_import("framework.ops.head_kernels", triton_stand_ins.replace_head_kernels)
+        # Without its CUDA kernels, bitsandbytes uses those that it has in plain torch.
+        sys.modules["bitsandbytes.backends.cuda.ops"] = ModuleType("bitsandbytes.backends.cuda.ops")
+
+
+def _replace_inductor(module: ModuleType) -> None:
+    inductor = module.compile_fx
+
+    @functools.wraps(inductor)
+    def compile_fx(graph, inputs, *arguments, **options):
+        kinds = {value.device.type for value in inputs if isinstance(value, torch.Tensor)}
+        if _uses_real_compiler or current_card().kind not in kinds:
+            return inductor(graph, inputs, *arguments, **options)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    module.compile_fx = compile_fx
+
+
+def _replace_compiled_flex(flex: ModuleType) -> None:
+    """Tracing flex attention takes seconds for each shape and option, so its two functions are not traced at all."""
+    stand_ins = {flex.flex_attention: flex_stand_in.flex_attention, flex.create_block_mask: flex_stand_in.block_mask}
+    real_compile = torch.compile
+
+    @functools.wraps(real_compile)
+    def compile_or_stand_in(model=None, **options):
+        compiled = real_compile(model, **options)
+        if model is not flex.flex_attention and model is not flex.create_block_mask:
+            return compiled
+
+        def call(*arguments, **keywords):
+            function = compiled if _uses_real_compiler else stand_ins[model]
+            return function(*arguments, **keywords)
+
+        return call
+
+    torch.compile = compile_or_stand_in
