@@ -22,7 +22,7 @@ def load_plain_model(objective: str, folder: Path, quantization: str | None) -> 
 
     loader = AutoModel if objective == "embedding" else AutoModelForCausalLM
     plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    model = loader.from_pretrained(folder, dtype=torch.float32, **plain)
+    model = loader.from_pretrained(folder, dtype=torch.float32, use_kernels=False, **plain)
     enable_tree_recurrence(model)  # Only then can it be kept from an installed kernel, which needs a GPU.
     if quantization is not None:
         mark_quantized(model, quantization)

@@ -15,6 +15,7 @@ from framework.engine.compiling import CompilePlan, compile_layers
 from framework.models import Fingerprint, ModelSource, PackedModel, fingerprint
 from framework.models.forward.experts import enable_grouped_experts
 from framework.models.forward.weight_copies import WeightCopies
+from framework.models.loading.hub_kernels import remove_hub_kernels
 from framework.models.loading.mapped import copy_out_of_files, move_to_device
 from framework.models.loading.probe_copy import copy_first_layers
 from framework.models.lora import fused_experts
@@ -121,4 +122,5 @@ def load_model(source: ModelSource, plan: LoadPlan) -> LoadedModel:
 def load_weights(source: ModelSource, runtime: Runtime, build: Callable[[], Any]) -> Any:
     """Return the model that `build` makes, completed by `source`, and on the device unless it stays mapped."""
     model = source.complete(build())
+    remove_hub_kernels(model)
     return model if source.mapped else move_to_device(model, runtime.device)

@@ -157,7 +157,9 @@ class Gpt3Folder:
         weights = dict(self._convert(name, [part[name] for part in parts], shapes) for name in parts[0])
         if missing := sorted(shapes.keys() - weights.keys()):
             raise UserError(f"it lacks {len(missing)} of the weights that config.json calls for, such as {missing[0]}.")
-        return GPT2LMHeadModel.from_pretrained(None, config=self.config, state_dict=weights, dtype=torch.float32)
+        return GPT2LMHeadModel.from_pretrained(
+            None, config=self.config, state_dict=weights, dtype=torch.float32, use_kernels=False
+        )
 
     def _convert(self, name: str, parts: Sequence[Tensor], shapes: Mapping[str, torch.Size]) -> tuple[str, Tensor]:
         """Return a weight's name and value in GPT-2, given its name in the files and its part from each shard."""

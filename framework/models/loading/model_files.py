@@ -21,6 +21,7 @@ from framework.models.export.manifest import read_manifest
 from framework.models.export.older_readers import remember_vocabulary_files
 from framework.models.export.published import processor_chat_template
 from framework.models.loading.gpt3 import Gpt3Folder
+from framework.models.loading.hub_kernels import forget_named_kernels
 from framework.models.lora import base_model_of
 from framework.models.towers import is_multimodal
 
@@ -168,7 +169,9 @@ class ModelFiles:
         with self.loading():
             if self.gpt3:
                 return self.gpt3.config
-            return AutoConfig.from_pretrained(**self._pretrained_arguments(self.base_location))
+            config = AutoConfig.from_pretrained(**self._pretrained_arguments(self.base_location))
+        forget_named_kernels(config)
+        return config
 
     @cached_property
     def resized_vocabulary(self) -> int | None:

@@ -22,6 +22,7 @@ from framework.models.export.weights import export_folders
 from framework.models.forward.packed import PackedModel
 from framework.models.freezing import freeze, frozen_names
 from framework.models.loading.fingerprint import Fingerprint
+from framework.models.loading.hub_kernels import refusing_kernel_downloads, remove_hub_kernels
 from framework.models.loading.mapped import appearing_as_fp32, restore_constants, stored_dtype
 from framework.models.loading.model_files import ModelFiles
 from framework.models.loading.tower_adapters import (
@@ -91,6 +92,7 @@ class ModelSource(ModelFiles):
 
     def adopt(self, model: Any) -> None:
         """Use a transformers or peft `model` that the caller has built, instead of loading one."""
+        remove_hub_kernels(model)
         self.loaded, self.config = model, base_model_of(model).config
         self.meta_model = model
         if self.has_towers:
@@ -168,7 +170,8 @@ class ModelSource(ModelFiles):
 
     def _build_from_config(self, config: Any = None) -> Any:
         config = copy.deepcopy(self.config if config is None else config)
-        return self._auto_class.from_config(config, dtype=torch.float32, trust_remote_code=self.trust_remote_code)
+        with refusing_kernel_downloads():
+            return self._auto_class.from_config(config, dtype=torch.float32, trust_remote_code=self.trust_remote_code)
 
     @cached_property
     def positions(self) -> int | None:
@@ -307,10 +310,11 @@ class ModelSource(ModelFiles):
             config=copy.deepcopy(self.published_config),
             attn_implementation="eager" if soft_cap else None,
             output_loading_info=True,
+            use_kernels=False,
         )
         keeps_dtype = self.mapped and not self._adapter_reads_weights
         build = partial(self._build_from_config, self.published_config)
-        with self.loading():
+        with self.loading(), refusing_kernel_downloads():
             if saved_settings(self.config):
                 dtype = self.config.dtype or stored_dtype(self.find_file)
                 model, report = load_dequantized(load, self.published_config, dtype, build)
