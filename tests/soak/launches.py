@@ -3,7 +3,6 @@
 The ranks are forked after the imports, and then shut down as any interpreter does. Run it on a busy machine.
 """
 
-import faulthandler
 import os
 import shutil
 import sys
@@ -26,7 +25,6 @@ def start_rank(rank, port):
     output = os.open(f"rank{rank}.txt", os.O_WRONLY | os.O_TRUNC | os.O_CREAT)
     for stream in (1, 2):
         os.dup2(output, stream)
-    faulthandler.enable()
     sys.exit(main(ARGUMENTS))
 
 

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from framework.core.errors import TrainingError, UserError, first_line
+from framework.core.runtime.crash_stacks import CRASH_STACKS
 from framework.core.runtime.network import interface_towards_peers
 
 T = TypeVar("T")
@@ -73,10 +74,17 @@ def join(even_alone: bool = False) -> None:
     """Connect to the other processes that torchrun started. A tensor's device then picks gloo, NCCL or HCCL.
 
     A single process gets a process group only with `even_alone`, for strategies that cannot run without one.
+    From here on, a rank that dies of a fatal signal prints its stacks.
     """
-    if _is_initialized() or (world_size() == 1 and not even_alone):
-        return
-    backend, ranks = _BACKENDS.get(accelerator(), "gloo"), world_size()
+    if not _is_initialized() and (world_size() > 1 or even_alone):
+        _connect()
+    if world_size() > 1 or "TORCHELASTIC_RUN_ID" in os.environ:
+        CRASH_STACKS.enable()
+
+
+def _connect() -> None:
+    backend = _BACKENDS.get(accelerator(), "gloo")
+    ranks = world_size()
     if ranks == 1:  # Without torchrun there is no address to meet at.
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         return
