@@ -6,7 +6,6 @@ A case is named `recipe-layout`, such as `dpo-fsdp`, after an entry of `RECIPES`
 import contextlib
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -235,13 +234,13 @@ def launch_jobs(processes, jobs, folder):
         succeeded, output = _run_ranks(processes, folder)
         if succeeded:
             break
-        last_started = dict(re.findall(r"rank (\d+): (\S+)\n", output))
-        started = [waiting.index(name) for name in last_started.values() if name in waiting]
+        started = [name for name in waiting if ranks.job_heading(name) in output]
         if not started:
             return failures | dict.fromkeys(waiting, output[-6000:])
-        failed = min(started)  # A rank that saw no error may have gone on to the next job.
-        failures[waiting[failed]] = output[-6000:]
-        waiting = waiting[failed + 1 :]
+        failed = started[-1]
+        # All of the job's output is kept, since the cause of a crash comes before the stacks of many threads.
+        failures[failed] = output[output.index(ranks.job_heading(failed)) :]
+        waiting = waiting[waiting.index(failed) + 1 :]
     return failures
 
 

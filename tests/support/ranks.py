@@ -7,9 +7,12 @@ import contextlib
 import json
 import multiprocessing.connection
 import os
+import signal
 import socket
 import sys
+import time
 import traceback
+import warnings
 from pathlib import Path
 
 import torch
@@ -18,12 +21,15 @@ import transformers
 import framework
 from framework.core import hub
 from framework.core.runtime import distributed
+from framework.core.runtime.crash_stacks import CRASH_STACKS
 from framework.models.forward import compile as compiling
 from framework.models.layers import decoder_layers
 from framework.trainers import TRAINERS, EmbeddingTrainer, SftTrainer
 from tests.support.runs import KillBefore, Killed
 
 ROOT = Path(__file__).parents[2]
+# Over gloo, these corrupt the heap now and then. `tests/soak/gloo_race.py` says why.
+COALESCED_COLLECTIVES = "allgather_coalesced_", "allgather_into_tensor_coalesced_", "allreduce_coalesced_"
 
 
 @TRAINERS.register_module(module_name="plain-wrapper-trainer", force=True)
@@ -97,6 +103,26 @@ class GatherChecking(SftTrainer):
         assert distributed.world_size() == 1 or 0.9 < max(shares) < 1, shares
 
 
+@TRAINERS.register_module(module_name="lingering-trainer", force=True)
+class Lingering(SftTrainer):
+    """Its main rank is still in the job well after the others have finished it."""
+
+    def train(self):
+        super().train()
+        if self.is_main:
+            time.sleep(2)
+
+
+@TRAINERS.register_module(module_name="aborting-trainer", force=True)
+class Aborting(SftTrainer):
+    """Its last rank dies of a signal, as it would on a corrupt heap."""
+
+    def train_step(self, model, inputs):
+        if distributed.rank() == distributed.world_size() - 1:
+            os.abort()
+        super().train_step(model, inputs)
+
+
 def run_job(job, work_dir):
     """`job` has `options`, `rows` and `val`, and may have `kill_before` a step, or `own_optimizer`."""
     options = {**job["options"], "train.work_dir": str(job.get("work_dir", work_dir))}
@@ -124,10 +150,32 @@ def rank_environment(rank, processes, port):
     return {name: str(value) for name, value in names.items()}
 
 
-def _rank(rank, processes, port, folder):
+def _forbid_coalesced_collectives():
+    """Make a job fail every time that it would risk the heap. That lasts while the returned library is alive."""
+
+    def refuse(*arguments, **options):
+        raise AssertionError("a coalesced collective, such as DTensor's full_tensor(), can corrupt the heap over gloo")
+
+    library = torch.library.Library("c10d", "IMPL")
+    with warnings.catch_warnings(action="ignore"):  # torch warns that the kernels are replaced.
+        for name in COALESCED_COLLECTIVES:
+            library.impl(name, refuse, "CPU")
+    return library
+
+
+def job_heading(name):
+    """Return the line that each rank writes to the log as it starts a job."""
+    return f"== job {name} ==\n"
+
+
+def _rank(rank, processes, port, folder, between_jobs):
     os.environ.update(rank_environment(rank, processes, port))
+    CRASH_STACKS.enable()
+    _library = _forbid_coalesced_collectives()
     for name, job in json.loads((folder / "jobs.json").read_text()).items():
-        print(f"rank {rank}: {name}", file=sys.stderr, flush=True)
+        # No rank starts a job before all have finished the last, so a failure belongs to the job that started last.
+        between_jobs.wait()
+        os.write(2, job_heading(name).encode())  # One write, which another rank's output cannot split.
         # Or one job's reference pass would serve them all.
         os.environ["ESPALIER_CACHE"] = str(folder / "cache" / name / str(rank * job.get("own_caches", 0)))
         os.environ.pop("LOCAL_WORLD_SIZE", None)
@@ -146,7 +194,7 @@ def _rank(rank, processes, port, folder):
         except BaseException:
             traceback.print_exc()
             os._exit(1)
-    distributed.barrier()
+    between_jobs.wait()
     os._exit(0)
 
 
@@ -158,14 +206,18 @@ def _main(processes, folder):
     torch.set_num_threads(1)
     compiling.BACKEND = "aot_eager"  # It traces as Inductor does, and needs no C compiler.
     transformers.utils.logging.disable_progress_bar()
-    port, fork = free_port(), multiprocessing.get_context("fork")
-    ranks = [fork.Process(target=_rank, args=(rank, processes, port, folder), daemon=True) for rank in range(processes)]
+    fork = multiprocessing.get_context("fork")
+    shared = processes, free_port(), folder, fork.Barrier(processes)
+    ranks = [fork.Process(target=_rank, args=(rank, *shared), daemon=True) for rank in range(processes)]
     for rank in ranks:
         rank.start()
     while alive := [rank.sentinel for rank in ranks if rank.exitcode is None]:
         multiprocessing.connection.wait(alive, timeout=1)
         if any(rank.exitcode for rank in ranks):
             break
+    for number, rank in enumerate(ranks):
+        if rank.exitcode and rank.exitcode < 0:
+            print(f"rank {number} died of {signal.Signals(-rank.exitcode).name}", file=sys.stderr, flush=True)
     sys.exit(any(rank.exitcode != 0 for rank in ranks))
 
 
