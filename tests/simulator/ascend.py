@@ -1,6 +1,7 @@
-"""Stands in for torch-npu: its module, its attention kernel and its autocast."""
+"""Stands in for torch-npu: its module, its attention and grouped kernels, and its autocast."""
 
 import importlib.machinery
+import itertools
 import sys
 import types
 
@@ -8,7 +9,7 @@ import torch
 
 from tests.simulator import counters
 from tests.simulator.band_attention import BandAttention, draw_seed
-from tests.simulator.host_views import dtype_name, require_on_device
+from tests.simulator.host_views import dtype_name, on_device, on_host, require_on_device
 
 # torch-npu's autocast follows CUDA's. These are the operations of its lists that our models call.
 _IN_HALF_PRECISION = ("addmm", "baddbmm", "bmm", "conv1d", "linear", "matmul", "mm", "scaled_dot_product_attention")
@@ -27,6 +28,7 @@ def install() -> None:
     module.__spec__ = importlib.machinery.ModuleSpec("torch_npu", None)
     module.npu = torch.npu
     module.npu_fusion_attention = npu_fusion_attention
+    module.npu_grouped_matmul = npu_grouped_matmul
     sys.modules["torch_npu"] = module
     _fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for name in (*_IN_HALF_PRECISION, *_IN_FP32):
@@ -99,3 +101,31 @@ def npu_fusion_attention(
             seed=draw_seed(query.device) if keep_prob < 1 else 0,
         )
         return (_FusionAttention.apply(query, key, value, band),)
+
+
+def npu_grouped_matmul(x, weight, *, group_list, split_item, group_type, group_list_type):
+    """Emulate torch-npu's function for one tensor in each list. Like that, it has no gradient."""
+    (left,) = x
+    (right,) = weight
+    require_on_device(left, right, group_list)
+    ends = on_host(group_list).tolist()
+    conditions = {
+        "one output needs split_item 2 or 3": split_item in (2, 3),
+        "group_list must hold cumulative sums in int64": group_list_type == 0 and group_list.dtype == torch.int64,
+        "there are at most 1,024 groups, in order": len(ends) <= 1024 and ends == sorted(ends),
+        "x and weight need one dtype": left.dtype == right.dtype,
+        "x is transposed if and only if group_type is 2": (left.T if group_type == 2 else left).is_contiguous(),
+        "the groups must end where their axis does": ends[-1] == left.shape[1 if group_type == 2 else 0],
+    }
+    for message, holds in conditions.items():
+        if not holds:
+            raise RuntimeError(f"npu_grouped_matmul: {message}.")
+    counters.add_launch("npu_grouped_matmul", dtype_name(left))
+    groups = [slice(start, end) for start, end in itertools.pairwise([0, *ends])]
+    host_left = on_host(left).float()
+    host_right = on_host(right).float()
+    if group_type == 2:
+        result = torch.stack([host_left[:, group] @ host_right[group] for group in groups])
+    else:
+        result = torch.cat([host_left[group] @ matrix for group, matrix in zip(groups, host_right, strict=True)])
+    return [on_device(result, left.dtype)]

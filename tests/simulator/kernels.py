@@ -20,7 +20,10 @@ def install(card: Card) -> None:
         kernels["addmm.dtype_out"] = _addmm_into
         kernels["mm.dtype"] = _mm_as
     for name, kernel in kernels.items():
-        _library.impl(name, kernel, dispatch_key(card))
+        _library.impl(name, kernel, dispatch_key(card), allow_override=True)
+    # Only a CUDA build has a kernel for this, which would call the driver.
+    for key in ("CUDA", "AutogradCUDA"):
+        _library.impl("_fused_rms_norm", torch.ops.aten._fused_rms_norm.default.decompose, key, allow_override=True)
 
 
 def _histc(tensor, bins=100, min=0, max=0):

@@ -59,10 +59,11 @@ def build() -> Path:
 @functools.cache
 def library() -> ctypes.CDLL:
     """Return the loaded core."""
-    # Loading torch's libraries first lets one build serve every environment that has this version of torch.
+    # Loading torch's libraries first lets one build serve every environment that has this version of torch. It also
+    # lets a CUDA build register its real device, which the core then replaces.
     folder = _torch_folder() / "lib"
     ctypes.CDLL(str(folder / "libtorch_global_deps.so"), ctypes.RTLD_GLOBAL)
-    ctypes.CDLL(str(folder / "libtorch_cpu.so"))
+    ctypes.CDLL(str(folder / "libtorch.so"))
     core = ctypes.CDLL(str(build()))
     for name, (result, arguments) in _SIGNATURES.items():
         function = getattr(core, name)

@@ -196,4 +196,10 @@ inline void run_compute_operation(const c10::OperatorHandle& operation, Stack* s
   Call(operation, stack).run(stack);
 }
 
+// For an operation without a kernel, torch-npu copies the arguments to the host, and the results back.
+inline void run_host_operation(const c10::OperatorHandle& operation, Stack* stack) {
+  wait_for_device("no kernel for " + c10::toString(operation.operator_name()));
+  Call(operation, stack).run(stack);
+}
+
 }  // namespace simulator

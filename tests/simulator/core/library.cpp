@@ -2,6 +2,7 @@
 // values in host memory, and are computed by torch's CPU kernels.
 #define TORCH_ASSERT_ONLY_METHOD_OPERATORS
 
+#include <ATen/native/transformers/attention.h>
 #include <torch/library.h>
 
 #include "compute.h"
@@ -14,9 +15,16 @@ using namespace simulator;
 
 namespace {
 
+struct IgnoredWarnings : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+};
+
 template <c10::BoxedKernel::BoxedKernelFunction* kernel>
 void register_kernel(const char* name) {
   static auto* library = new torch::Library(torch::Library::IMPL, "aten", dispatch_key, __FILE__, __LINE__);
+  // torch warns that the kernels of a CUDA build are overridden.
+  IgnoredWarnings ignored;
+  c10::WarningUtils::WarningHandlerGuard guard(&ignored);
   library->impl(name, torch::CppFunction::makeFromBoxedFunction<kernel>());
 }
 
@@ -30,6 +38,8 @@ void create_cuda() {
   dispatch_key = c10::DispatchKey::CUDA;
   auto make_hooks = [](at::CUDAHooksArgs) { return std::make_unique<CudaHooks>(); };
   at::CUDAHooksRegistry()->Register("CUDAHooks", make_hooks, c10::REGISTRY_PREFERRED);
+  // A CUDA build would ask the driver which fused kernel serves `scaled_dot_product_attention`.
+  at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(nullptr);
 }
 
 void create_npu() {
@@ -46,6 +56,7 @@ void register_runtime() {
 }
 
 void register_compute_operation(const char* name) { register_kernel<&run_compute_operation>(name); }
+void register_host_operation(const char* name) { register_kernel<&run_host_operation>(name); }
 void register_view_operation(const char* name) { register_kernel<&run_view_operation>(name); }
 void register_storage_operation(const char* name) { register_kernel<&run_storage_operation>(name); }
 
