@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from framework.ops.grouped_npu import npu_grouped_product, takes_matrices
+
 # torch's grouped product needs every row of a matrix to start at a multiple of this many bytes.
 _ALIGNMENT = 16
 
@@ -18,6 +20,8 @@ def grouped_product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     """
     from transformers.integrations import moe
 
+    if takes_matrices(matrices):
+        return npu_grouped_product(rows, matrices, ends)
     if any(size * rows.dtype.itemsize % _ALIGNMENT for size in matrices.shape[1:]):
         return torch.ops.transformers.grouped_mm_fallback(rows, matrices, ends)
     return moe._grouped_mm(rows, matrices, ends)  # It knows which devices and compilers lack the kernel.

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from framework.core.errors import ConfigError
 from framework.core.registry import Registry
+from framework.core.runtime.device import has_bf16
 from framework.optim.adamw8bit import AdamW8bit
 from framework.optim.muon import MuonWithAdamW
 
@@ -58,8 +59,7 @@ def build_optimizer(
     arguments = {key: value for key, value in cfg.items() if key not in ("type", "options")}
     # JSON has no tuples, which torch expects for arguments such as `betas`.
     arguments = {key: tuple(value) if isinstance(value, list) else value for key, value in arguments.items()}
-    device_type = parameters[0].device.type
-    has_fused_kernel = device_type in ("cpu", "cuda") and optimizer_class in _FUSED_OPTIMIZERS
+    has_fused_kernel = _has_fused_kernel(optimizer_class, parameters[0].device.type)
     # torch cannot run fused SGD on FSDP's sharded tensors.
     is_sharded_sgd = optimizer_class is torch.optim.SGD and hasattr(parameters[0], "to_local")
     if has_fused_kernel and not is_sharded_sgd and not _chooses_implementation(arguments):
@@ -73,6 +73,14 @@ def build_optimizer(
         return optimizer_class(_groups(cfg, members) if is_grouped else parameters, **arguments)
     except (AssertionError, RuntimeError, ValueError) as error:
         raise ConfigError(f"train.optimizer: {name} refuses its arguments: {error}") from None
+
+
+def _has_fused_kernel(optimizer_class: type, device_type: str) -> bool:
+    if device_type == "npu":
+        # AdamW's is the only one in every release of torch-npu, and it needs a 910B or later, as bf16 does. It neither
+        # unscales gradients nor skips a step that overflows, so the strategy must do both before it steps.
+        return optimizer_class is torch.optim.AdamW and has_bf16(device_type)
+    return device_type in ("cpu", "cuda") and optimizer_class in _FUSED_OPTIMIZERS
 
 
 def _groups(cfg: Mapping[str, Any], members: Sequence[tuple[Tensor, Role]]) -> list[dict[str, Any]]:

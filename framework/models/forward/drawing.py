@@ -35,7 +35,7 @@ def draw(logits: Tensor, sampling: Sampling, streams: Sequence[np.random.RandomS
         return logits.argmax(-1), logits.new_zeros(len(logits), dtype=torch.float32)
     logits = logits.float() / sampling.temperature
     probabilities = logits.softmax(-1)
-    entropies = torch.special.entr(probabilities).sum(-1)
+    entropies = -torch.xlogy(probabilities, probabilities).sum(-1)  # Ascend has no kernel for `special.entr`.
     if sampling.top_k or sampling.top_p < 1:
         if sampling.top_k:
             logits = TopKLogitsWarper(sampling.top_k)(None, logits)
