@@ -2,12 +2,14 @@
 
 import copy
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
 import torch
 
 from framework.core.runtime.true_fp32 import true_fp32
+from framework.models.forward.batch_limit import BatchLimit
 from framework.models.forward.decoding import Decoder, decoder_class, left_padded
 from framework.models.forward.drawing import Sampling
 from framework.models.forward.generation_memory import GenerationMemory
@@ -42,6 +44,7 @@ class Generator:
         settings: Arguments of transformers' `generate`, on top of the model's generation config. With None, that
             config is ignored and decoding is greedy.
         memory: The estimate of a batch's memory, if batches are to be kept within what is free.
+        batch_limit: What splits a batch that runs out of memory all the same. By default it is a new one.
     """
 
     def __init__(
@@ -51,10 +54,12 @@ class Generator:
         positions: int | None,
         settings: Mapping[str, Any] | None = None,
         memory: GenerationMemory | None = None,
+        batch_limit: BatchLimit | None = None,
     ) -> None:
         self.scorer, self.model, self.positions = scorer, base_model_of(scorer.model), positions
         self.stop_tokens = sorted(all_stop_tokens(self.model.generation_config, *stop_tokens))
         self.settings, self.memory = settings, memory
+        self.batch_limit = batch_limit or BatchLimit(scorer.runtime)
 
     def __call__(
         self,
@@ -78,17 +83,21 @@ class Generator:
             samples = self.sampler(requests, sampling, max_tokens, most_rows, free)
             return [self.until_stop(sample.tokens) for sample in samples]
         answers: list[list[int]] = [[] for _ in prompts]
-        budget = max_tokens * CACHED_PER_TRAINED_TOKEN
-        for rows, limit in self._batches(prompts, max_new_tokens, budget, most_rows, free):
+
+        def answer_rows(limit: int, rows: Sequence[int]) -> None:
             with self.scorer.runtime.autocast(), without_cudnn_attention():
                 generated = self._generate([prompts[row] for row in rows], limit, self.settings)
             for row, tokens in zip(rows, generated.sequences[:, len(prompts[rows[0]]) :].tolist(), strict=True):
                 answers[row] = self.until_stop(tokens)
+
+        budget = max_tokens * CACHED_PER_TRAINED_TOKEN
+        for rows, limit in self._batches(prompts, max_new_tokens, budget, most_rows, free):
+            self.batch_limit.run(partial(answer_rows, limit), rows, len(prompts[rows[0]]) + limit)
         return answers
 
     @property
     def sampler(self) -> TokenSampler:
-        return TokenSampler(self.scorer, self.stop_tokens, self.memory)
+        return TokenSampler(self.scorer, self.stop_tokens, self.memory, self.batch_limit)
 
     def check_model(self) -> None:
         """Find out how the model can be decoded. Call this while it is in fp32, and before it is sharded."""

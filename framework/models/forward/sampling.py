@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from framework.models.forward.batch_limit import BatchLimit
 from framework.models.forward.compile import uncompiled
 from framework.models.forward.decoding import decoder_class
 from framework.models.forward.drawing import Sampling, draw
@@ -47,12 +48,20 @@ class TokenSampler:
         packed: The language model.
         stop_tokens: The ids that end a sample.
         memory: The estimate of a batch's memory, if batches are to be kept within what is free.
+        batch_limit: What splits a batch that runs out of memory all the same. By default it is a new one.
     """
 
     def __init__(
-        self, packed: PackedModel, stop_tokens: Collection[int], memory: GenerationMemory | None = None
+        self,
+        packed: PackedModel,
+        stop_tokens: Collection[int],
+        memory: GenerationMemory | None = None,
+        batch_limit: BatchLimit | None = None,
     ) -> None:
-        self.packed, self.stop_tokens, self.memory = packed, frozenset(stop_tokens), memory
+        self.packed = packed
+        self.stop_tokens = frozenset(stop_tokens)
+        self.memory = memory
+        self.batch_limit = batch_limit or BatchLimit(packed.runtime)
         self.decoder = decoder_class(packed)
 
     @torch.no_grad()
@@ -74,9 +83,16 @@ class TokenSampler:
             free: The bytes that a batch may take. Ranks that sample together must give the same number.
         """
         samples = [Sample() for _ in requests]
+
+        def sample_rows(rows: Sequence[int]) -> None:
+            drawn = self._sample_batch([requests[row] for row in rows], sampling)
+            for row, sample in zip(rows, drawn, strict=True):
+                samples[row] = sample
+
         with self.packed.unchanging_weights(), self.packed.runtime.autocast(), without_cudnn_attention(), uncompiled():
             for rows in self._batches(requests, max_tokens * CACHED_PER_TRAINED_TOKEN, most_rows, free):
-                self._fill([requests[row] for row in rows], [samples[row] for row in rows], sampling)
+                length = len(requests[rows[0]].prompt) + max(requests[row].limit for row in rows)
+                self.batch_limit.run(sample_rows, rows, length)
         return samples
 
     def _batches(
@@ -99,7 +115,8 @@ class TokenSampler:
             yield rows[:size]
             rows = rows[size:]
 
-    def _fill(self, requests: Sequence[Request], samples: Sequence[Sample], sampling: Sampling) -> None:
+    def _sample_batch(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
+        samples = [Sample() for _ in requests]
         prompts = {request.prompt.tobytes(): request.prompt for request in requests}
         numbers = {key: number for number, key in enumerate(prompts)}
         parents = np.array([numbers[request.prompt.tobytes()] for request in requests])
@@ -118,7 +135,7 @@ class TokenSampler:
                 if token not in self.stop_tokens and len(samples[row].tokens) < requests[row].limit:
                     kept.append(index)
             if not kept:
-                return
+                return samples
             if len(kept) == len(active):
                 logits = decoder.advance(tokens, None)
             else:
