@@ -4,10 +4,10 @@ import ctypes
 import os
 import platform
 import sys
-from contextlib import suppress
-from pathlib import Path
 
 import psutil
+
+from framework.core.runtime import cgroups
 
 # Giving the heap's holes back costs page faults in the next pass, so a step of fewer passes keeps them.
 _MIN_PASSES_TO_TRIM = 8
@@ -18,11 +18,9 @@ _M_MMAP_MAX = -4
 
 def free_host_memory() -> int:
     """Return the machine's available bytes, or fewer if a container's limit leaves fewer."""
-    free, cgroup = psutil.virtual_memory().available, Path("/sys/fs/cgroup")
-    with suppress(KeyError, OSError, ValueError):  # Without a limit, memory.max holds the word "max".
-        used = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())["anon"]
-        free = min(free, int((cgroup / "memory.max").read_text()) - int(used))
-    return free
+    available = psutil.virtual_memory().available
+    left = cgroups.memory_left()
+    return available if left is None else min(available, left)
 
 
 def peak_host_memory() -> int:
