@@ -25,9 +25,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from framework.core.console import warn
 from framework.core.errors import TrainingError
 from framework.core.runtime.device import compute_dtype
 from framework.models.forward.activation_checkpointing import keeping_context
+from framework.models.forward.fla_versions import triton_advice
 from framework.models.forward.scans import SCAN_KINDS, ScanKind
 from framework.models.layers import decoder_layers
 from framework.ops.eager_call import eager_call, register
@@ -104,7 +106,17 @@ def enable_tree_recurrence(model: Any) -> None:
 
 def has_scans(model: Any) -> bool:
     """Return whether any mixer has a scan for which flash-linear-attention has a kernel."""
-    return any(SCAN_KINDS.keys() & vars(sys.modules[type(mixer).__module__]).keys() for mixer in find_mixers(model))
+    return bool(_scan_kinds(model))
+
+
+def _scan_kinds(model: nn.Module) -> list[ScanKind]:
+    files = {sys.modules[type(mixer).__module__] for mixer in find_mixers(model)}
+    return [kind for name, kind in SCAN_KINDS.items() if any(hasattr(file, name) for file in files)]
+
+
+def has_fused_scans(model: nn.Module, device: torch.device) -> bool:
+    """Return whether the model's scans can be counted on to run in flash-linear-attention, which takes far less memory."""
+    return takes_fla(device) and not any(triton_advice(kind, device) for kind in _scan_kinds(model))
 
 
 def takes_fla(device: torch.device) -> bool:
@@ -256,4 +268,6 @@ def _passes_check(kind: ScanKind, fused: Scan, reference: Scan, tensors: list[Te
         offers = [KernelChoice("flash-linear-attention", "", fused)] if takes_fla(device) else []
         check = functools.partial(check_variable_length_scan, reference=reference, samples=tensors, dtype=dtype)
         _checked[key] = first_that_passes(offers, KernelChoice("torch", "", None), check, device) in offers
+        if offers and not _checked[key] and (advice := triton_advice(kind, device)):
+            warn(advice)
     return _checked[key]

@@ -21,12 +21,14 @@ class ScanKind:
         returns_state: Whether that function always returns a pair of the output and the final state.
         reference: Takes transformers' function in plain torch and the options, and then the arguments of a `Scan`.
         variable_length: Takes the options, and then the arguments of a `Scan`, and calls flash-linear-attention.
+        has_scalar_gate: Whether a head has one gate, and not one for each channel. See `fla_versions.py`.
     """
 
     token_arguments: tuple[str, ...]
     returns_state: bool
     reference: Callable[..., tuple[Tensor, Tensor | None]]
     variable_length: Callable[..., tuple[Tensor, Tensor | None]]
+    has_scalar_gate: bool = True
 
 
 def _delta_rule(
@@ -88,16 +90,15 @@ def _fla_mamba2(options: Options, tensors: Sequence[Tensor], state: Any, keeps_s
     return output, final_state
 
 
-def _delta_rule_kind(kernel_name: str) -> ScanKind:
-    return ScanKind(
-        ("query", "key", "value", "g", "beta"), True, _delta_rule, lambda *given: _fla_delta_rule(kernel_name, *given)
-    )
+def _delta_rule_kind(kernel_name: str, has_scalar_gate: bool = True) -> ScanKind:
+    arguments = "query", "key", "value", "g", "beta"
+    return ScanKind(arguments, True, _delta_rule, lambda *given: _fla_delta_rule(kernel_name, *given), has_scalar_gate)
 
 
 MAMBA2 = ScanKind(("hidden_states", "dt", "B", "C"), False, _mamba2, _fla_mamba2)
 SCAN_KINDS = {
     "torch_chunk_gated_delta_rule": _delta_rule_kind("chunk_gated_delta_rule"),
-    "chunk_kimi_delta_attention": _delta_rule_kind("chunk_kda"),
+    "chunk_kimi_delta_attention": _delta_rule_kind("chunk_kda", has_scalar_gate=False),
     "mamba2_chunk_scan": MAMBA2,
 }
 """By the name that the function has in each modeling file of transformers."""
