@@ -143,8 +143,9 @@ def _check_strategy(checker: Checker, cfg: dict[str, Any], source: ModelSource |
 
 def _refuse_quantization(checker: Checker, cfg: dict[str, Any], source: ModelSource | None, name: str) -> None:
     sources = [] if source is None else [source]
-    if cfg["ref_model"] is not None and checker.is_valid("ref_model"):
-        sources.append(model_source(cfg["ref_model"], "ref_model"))
+    for section in ("ref_model", "teacher"):
+        if cfg[section] is not None and checker.is_valid(section):
+            sources.append(model_source(cfg[section], section))
     for quantized in (source for source in sources if source.frozen_format):
         key = f"{quantized.key}.{'quantization' if quantized.given_quantization else 'name_or_path'}"
         checker.add(key, f"{name} cannot hold weights in {quantized.frozen_format}. Use one process, DDP or FSDP.")
