@@ -14,12 +14,14 @@ from framework.core.runtime.device import Runtime
 from framework.doctor.check import Measurement
 from framework.ops import AttentionOptions, TokenTree, label_logprobs, reference_attention, reference_label_logprobs
 from framework.ops.attention import AttentionFeatures, candidates, check_kernel
+from framework.ops.attention_efficient import efficient_attention
 from framework.ops.attention_plain import blockwise_attention
 from framework.ops.head import choose_head
 from framework.ops.kernel_choice import TOLERANCES, KernelChoice
 from framework.optim.adamw8bit import AdamW8bit
 
 BLOCKWISE = KernelChoice("blockwise", "", blockwise_attention)
+EFFICIENT = KernelChoice("efficient", "", efficient_attention)
 _CPU = torch.device("cpu")
 _TIMED_CALLS = 3
 _EIGHT_BIT_TOLERANCE = 3e-2
@@ -43,14 +45,20 @@ def measure_attention(runtime: Runtime, needs: AttentionFeatures, kernel: Kernel
             *tensors[:3], tree, replace(options, sinks=tensors[3] if needs.sinks else None, dropout=dropout)
         )
 
-    tree, cpu_tree = _tree(100, device, needs.causal), _tree(100, _CPU, needs.causal)
-    errors = _errors(
-        ["query", "key", "value", "sinks"],
-        partial(attend, chosen.implementation, tree, 0.0),
-        partial(attend, reference_attention, cpu_tree, 0.0),
-        inputs(tree),
-        device,
-    )
+    errors: dict[str, float] = {}
+    # Kernels take other paths for a row that is shorter than their tiles.
+    for length, remark in ((100, ""), (4, " on a short row")):
+        tree = _tree(length, device, needs.causal)
+        found = _errors(
+            ["query", "key", "value", "sinks"],
+            partial(attend, chosen.implementation, tree, 0.0),
+            partial(attend, reference_attention, _tree(length, _CPU, needs.causal), 0.0),
+            inputs(tree),
+            device,
+        )
+        for label, error in found.items():
+            if not remark or errors[label] <= TOLERANCES[dtype]:  # One fault is reported once.
+                errors[label + remark] = error
     if needs.dropout:  # Its masks cannot be compared with the CPU's, but those of the two passes can.
         check_kernel(chosen.implementation, device, dtype, needs)
     long_tree = _tree(timed_length, device, needs.causal)

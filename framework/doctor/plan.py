@@ -11,7 +11,7 @@ import torch
 from framework.core.errors import install_advice
 from framework.core.runtime.device import DTYPES, Runtime, has_bf16
 from framework.doctor.check import Check
-from framework.doctor.kernels import BLOCKWISE, measure_adamw8bit, measure_attention, measure_head
+from framework.doctor.kernels import BLOCKWISE, EFFICIENT, measure_adamw8bit, measure_attention, measure_head
 from framework.doctor.training import TrainingRun
 from framework.models.forward.recurrent import takes_fla
 from framework.ops.attention import AttentionFeatures, candidates
@@ -28,6 +28,11 @@ _ATTENTION_VARIANTS = {
     "sinks and a window": replace(_PLAIN, sinks=True, window=True),
     "dropout": replace(_PLAIN, dropout=True),
     "heads of size 256": AttentionFeatures(256, 256),
+}
+# These layers take other kernels than flash attention on every GPU.
+_CUDA_ATTENTION_VARIANTS = {
+    "heads of size 512": AttentionFeatures(512, 512),
+    "values narrower than keys": AttentionFeatures(192, 128),
 }
 _STRATEGIES: dict[str, dict[str, Any]] = {
     "DDP": {"parallel": {"type": "DistributedDataParallel"}},
@@ -70,6 +75,11 @@ def _attention_checks(usual: Runtime, in_each: Mapping[str, Runtime]) -> Iterato
     if usual.device.type == "cpu":
         return
     yield Check("attention", f"fallback, {usual.precision}", partial(measure_attention, usual, _PLAIN, BLOCKWISE))
+    if usual.device.type == "cuda":
+        for name, needs in _CUDA_ATTENTION_VARIANTS.items():
+            yield Check("attention", f"{name}, {usual.precision}", partial(measure_attention, usual, needs))
+        measure = partial(measure_attention, usual, replace(_PLAIN, window=True), EFFICIENT)
+        yield Check("attention", f"memory-efficient with a window, {usual.precision}", measure)
     names = [choice.name for choice in candidates(usual.device.type, usual.dtype, _PLAIN)]
     if usual.device.type == "cuda" and "flash3" not in names:  # Otherwise the rows above have used it.
         obstacle = "it needs a Hopper GPU and the package flash_attn_interface"

@@ -1,15 +1,19 @@
 """Attention over a token tree, with the fastest kernel that is exact for a layer's options on the device."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from framework.core.console import warn
 from framework.core.runtime.device import compute_dtype
-from framework.ops.attention_cuda import flash3_attention, flex_attention, has_flash3, predates_flash, varlen_attention
+from framework.ops.attention_cuda import flash3_attention, has_flash3, predates_flash, varlen_attention
+from framework.ops.attention_efficient import efficient_attention
+from framework.ops.attention_flex import MIN_WIDTH, CompileFailure, flex_attention
+from framework.ops.attention_flex_tiles import fitting_tiles, has_fast_tiles
 from framework.ops.attention_npu import fusion_attention
 from framework.ops.attention_plain import blockwise_attention
 from framework.ops.attention_reference import AttentionOptions, reference_attention
@@ -21,7 +25,7 @@ Kernel = Callable[[Tensor, Tensor, Tensor, TokenTree, AttentionOptions], Tensor]
 
 @dataclass(frozen=True)
 class AttentionFeatures:
-    """What decides which kernels can serve a layer: the sizes of its key and value heads, and the options it uses."""
+    """What decides which kernels can serve a layer: the sizes and numbers of its heads, and the options it uses."""
 
     width: int
     value_width: int
@@ -30,6 +34,8 @@ class AttentionFeatures:
     softcap: bool = False
     sinks: bool = False
     dropout: bool = False
+    heads: int = 4
+    key_heads: int = 2
 
     @classmethod
     def of(cls, query: Tensor, value: Tensor, tree: TokenTree, options: AttentionOptions) -> "AttentionFeatures":
@@ -42,7 +48,13 @@ class AttentionFeatures:
             softcap=options.softcap is not None,
             sinks=options.sinks is not None,
             dropout=options.dropout > 0,
+            heads=query.shape[-2],
+            key_heads=value.shape[-2],
         )
+
+
+# These are the kernels that could not be compiled for some call, by the arguments of `choose_attention`.
+_failed: dict[tuple[torch.device, torch.dtype, AttentionFeatures], tuple[str, ...]] = {}
 
 
 def tree_attention(query: Tensor, key: Tensor, value: Tensor, tree: TokenTree, options: AttentionOptions) -> Tensor:
@@ -59,34 +71,77 @@ def tree_attention(query: Tensor, key: Tensor, value: Tensor, tree: TokenTree, o
         A tensor of shape (tokens, heads, value size), in autocast's dtype if that is on.
     """
     dtype = compute_dtype(query)
-    kernel = choose_attention(query.device, dtype, AttentionFeatures.of(query, value, tree, options)).implementation
-    return kernel(query.to(dtype), key.to(dtype), value.to(dtype), tree, options)
+    needs = AttentionFeatures.of(query, value, tree, options)
+    kind = query.device, dtype, needs
+    inputs = query.to(dtype), key.to(dtype), value.to(dtype)
+    # A layer that backward recomputes must get the kernel that it had, even if that has failed for another since.
+    choices = tree.derived(_choices)
+    layer = kind, options.scale, options.softcap
+    while True:
+        if layer not in choices:
+            choices[layer] = choose_attention(*kind, _failed[kind]) if kind in _failed else choose_attention(*kind)
+        try:
+            return choices[layer].implementation(*inputs, tree, options)
+        except CompileFailure as failure:
+            name = choices.pop(layer).name
+            _failed[kind] = (*_failed.get(kind, ()), name)
+            warn(f"{name} attention could not be compiled ({failure}), so these layers go on with another kernel.")
+
+
+def _choices(tree: TokenTree) -> dict[Hashable, KernelChoice]:
+    """Return the table, still empty, in which a tree keeps the kernel of each kind of layer."""
+    return {}
 
 
 def candidates(kind: str, dtype: torch.dtype, needs: AttentionFeatures) -> list[KernelChoice]:
     """Return the kernels of this type of device that have these features, the fastest first."""
-    is_plain = not needs.softcap and not needs.sinks and needs.width == needs.value_width
-    takes_flash = is_plain and dtype != torch.float32 and needs.width <= 256 and needs.width % 8 == 0
+    if kind == "cuda":
+        return [*_flash_candidates(dtype, needs), *_other_cuda_candidates(dtype, needs)]
+    if kind == "npu" and _is_plain(needs):
+        return [KernelChoice("npu_fusion", "one variable-length call takes many segments", fusion_attention)]
+    return []
+
+
+def _is_plain(needs: AttentionFeatures) -> bool:
+    return not needs.softcap and not needs.sinks and needs.width == needs.value_width
+
+
+def _flash_candidates(dtype: torch.dtype, needs: AttentionFeatures) -> list[KernelChoice]:
+    if not _is_plain(needs) or dtype == torch.float32 or needs.width > 256 or needs.width % 8 or predates_flash():
+        return []
+    flash = KernelChoice("flash", "one variable-length call takes many segments", varlen_attention)
+    if has_flash3() and not needs.dropout:
+        return [KernelChoice("flash3", "FlashAttention 3 is installed", flash3_attention), flash]
+    return [flash]
+
+
+def _other_cuda_candidates(dtype: torch.dtype, needs: AttentionFeatures) -> list[KernelChoice]:
+    if needs.dropout:
+        return []
+    reason = "flash does not take these layers here"
     choices = []
-    if kind == "cuda" and takes_flash and not needs.dropout and has_flash3():
-        choices.append(KernelChoice("flash3", "FlashAttention 3 is installed", flash3_attention))
-    if kind == "cuda" and takes_flash and not predates_flash():
-        choices.append(KernelChoice("flash", "one variable-length call takes many segments", varlen_attention))
-    if kind == "cuda" and not needs.dropout:
-        choices.append(KernelChoice("flex", "flash does not take these layers here", flex_attention))
-    if kind == "npu" and is_plain:
-        choices.append(KernelChoice("npu_fusion", "one variable-length call takes many segments", fusion_attention))
+    # The memory-efficient kernel reads 16 bytes at a time.
+    is_aligned = all(size * dtype.itemsize % 16 == 0 for size in (needs.width, needs.value_width))
+    if is_aligned and not needs.softcap and not needs.sinks and (needs.causal or not needs.window):
+        choices.append(KernelChoice("efficient", reason, efficient_attention))
+    flex = KernelChoice("flex", reason, flex_attention)
+    width = max(needs.width, needs.value_width, MIN_WIDTH)
+    if has_fast_tiles(dtype, width):
+        choices.insert(0, flex)
+    elif fitting_tiles(dtype, width):
+        choices.append(flex)
     return choices
 
 
 @functools.cache
-def choose_attention(device: torch.device, dtype: torch.dtype, needs: AttentionFeatures) -> KernelChoice:
-    """Return the fastest kernel that matches the reference on this device."""
+def choose_attention(
+    device: torch.device, dtype: torch.dtype, needs: AttentionFeatures, without: tuple[str, ...] = ()
+) -> KernelChoice:
+    """Return the fastest kernel that matches the reference on this device, of those not named in `without`."""
     reason = "a CPU has no variable-length kernel" if device.type == "cpu" else "no fused kernel takes these layers"
     check = functools.partial(check_kernel, device=device, dtype=dtype, needs=needs)
-    return first_that_passes(
-        candidates(device.type, dtype, needs), KernelChoice("blockwise", reason, blockwise_attention), check, device
-    )
+    fast = [choice for choice in candidates(device.type, dtype, needs) if choice.name not in without]
+    return first_that_passes(fast, KernelChoice("blockwise", reason, blockwise_attention), check, device)
 
 
 def check_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype, needs: AttentionFeatures) -> None:
@@ -96,11 +151,16 @@ def check_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype, needs
         [ids[:140], np.r_[ids[:30], ids[200:290]], np.r_[ids[:3], ids[150:152]], ids[298:]], device, needs.causal
     )
     generator = torch.Generator().manual_seed(0)
-    shapes = (4, needs.width), (2, needs.width), (2, needs.value_width), (4, needs.value_width)
+    shapes = [
+        (needs.heads, needs.width),
+        (needs.key_heads, needs.width),
+        (needs.key_heads, needs.value_width),
+        (needs.heads, needs.value_width),
+    ]
     query, key, value, upstream = (
         torch.randn(len(tree), *shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes
     )
-    sinks = torch.linspace(0, 4, 4, device=device).requires_grad_() if needs.sinks else None
+    sinks = torch.linspace(0, 4, needs.heads, device=device).requires_grad_() if needs.sinks else None
     options = AttentionOptions(needs.width**-0.5, 3 if needs.window else None, 1.5 if needs.softcap else None, sinks)
     inputs = [query, key, value, *([] if sinks is None else [sinks])]
     actual = kernel(query, key, value, tree, options)

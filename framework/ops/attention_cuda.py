@@ -1,8 +1,7 @@
-"""Tree attention on CUDA, with flash attention or flex attention."""
+"""Tree attention on CUDA, with flash attention."""
 
-import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -10,13 +9,19 @@ import torch
 from torch import Tensor
 from torch.nn import attention as torch_attention
 
-from framework.ops.attention_pieces import SegmentRun, attend_in_pieces, segment_runs
+from framework.ops.attention_pieces import MAX_KEY_COPIES, SegmentRun, attend_in_pieces, key_copies, segment_runs
 from framework.ops.attention_reference import AttentionOptions
 from framework.ops.tree import TokenTree
 
-# Flex attention is compiled again for each window, soft cap, dtype and gradient mode, and for short rows. Past the
-# limit, which is 8 by default, it would run unfused and keep all scores. A soft cap cannot be traced as a variable.
-_FLEX_COMPILER_SETTINGS = {"recompile_limit": 128, "specialize_float": True}
+# The sequences of a call are one side of the kernel's grid, which CUDA limits.
+MAX_SEQUENCES_PER_CALL = 65535
+# A small tree waits for the host, not for the GPU. It may gather this many keys to stay one call.
+MIN_KEYS_PER_CALL = 8192
+
+
+def max_keys_per_call(tree: TokenTree) -> int:
+    """Return how many keys, copies included, a call of a variable-length kernel may gather."""
+    return max(MAX_KEY_COPIES * len(tree), MIN_KEYS_PER_CALL)
 
 
 def predates_flash() -> bool:
@@ -33,12 +38,19 @@ def has_flash3() -> bool:
 
 def varlen_attention(query: Tensor, key: Tensor, value: Tensor, tree: TokenTree, options: AttentionOptions) -> Tensor:
     """Attend with variable-length flash attention, in which each segment is a sequence whose keys are its path."""
-    return attend_in_pieces(query, key, value, _Flash(), tree.derived(segment_runs), options)
+    return attend_in_pieces(query, key, value, _Flash(), tree.derived(_runs), options)
 
 
 def flash3_attention(query: Tensor, key: Tensor, value: Tensor, tree: TokenTree, options: AttentionOptions) -> Tensor:
     """Attend as `varlen_attention` does, with FlashAttention 3, which has no dropout."""
-    return attend_in_pieces(query, key, value, _Flash(uses_flash3=True), tree.derived(segment_runs), options)
+    return attend_in_pieces(query, key, value, _Flash(uses_flash3=True), tree.derived(_runs), options)
+
+
+def _runs(tree: TokenTree) -> list[SegmentRun]:
+    runs = segment_runs(tree, MAX_SEQUENCES_PER_CALL, max_keys_per_call(tree))
+    if len(runs) > 1:
+        return runs
+    return [replace(runs[0], key_copies=key_copies(tree.segments, tree))]
 
 
 @dataclass(frozen=True)
@@ -88,54 +100,3 @@ def _flash_arguments(run: SegmentRun, options: AttentionOptions) -> tuple[tuple[
     lengths = max(2, run.longest_segment), run.longest_path
     positional = *run.boundaries, *lengths, options.dropout, (left, right) == (-1, 0)
     return positional, {"scale": options.scale, "window_size_left": left, "window_size_right": right}
-
-
-def flex_attention(query: Tensor, key: Tensor, value: Tensor, tree: TokenTree, options: AttentionOptions) -> Tensor:
-    """Attend with soft caps, sinks or fp32. It reads the flat row in place, and skips the blocks that no query sees."""
-    from torch.nn.attention.flex_attention import AuxRequest
-
-    _, attend = _compiled()
-    output, extra = attend(
-        *(tensor.transpose(0, 1)[None] for tensor in (query, key, value)),
-        score_mod=options.softcap and _capped(options.softcap),
-        block_mask=tree.derived(_block_mask, options.window),
-        scale=options.scale,
-        enable_gqa=True,
-        return_aux=AuxRequest(lse=options.sinks is not None),
-    )
-    if options.sinks is not None:  # A sink takes its share of the softmax, and adds nothing to the output.
-        output = output * torch.sigmoid(extra.lse - options.sinks[:, None])[..., None].to(output.dtype)
-    return output[0].transpose(0, 1)
-
-
-def _block_mask(tree: TokenTree, window: int | None) -> Any:
-    first, end, positions = tree.viewers
-
-    def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        seen = (query >= first[key]) & (query < end[key])
-        return seen if window is None else seen & ((positions[query] - positions[key]).abs() < window)
-
-    create_block_mask, _ = _compiled()
-    return create_block_mask(sees, None, None, len(tree), len(tree), tree.device)
-
-
-@functools.cache
-def _compiled() -> tuple[Any, Any]:
-    from torch.nn.attention import flex_attention as flex
-
-    return _compile(flex.create_block_mask), _compile(flex.flex_attention)
-
-
-def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
-    compiled = torch.compile(function, dynamic=True)
-
-    def call(*arguments: Any, **options: Any) -> Any:
-        with torch._dynamo.config.patch(_FLEX_COMPILER_SETTINGS):
-            return compiled(*arguments, **options)
-
-    return call
-
-
-@functools.cache
-def _capped(softcap: float) -> Callable[..., Tensor]:
-    return lambda score, *indices: softcap * torch.tanh(score / softcap)

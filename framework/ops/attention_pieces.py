@@ -7,11 +7,12 @@ would keep all those copies, in every layer. Here they are dropped after each ca
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from framework.core.runtime.device import upload
@@ -24,12 +25,29 @@ Index = slice | Tensor
 MAX_KEY_COPIES = 2
 
 
+class KeyCopies(NamedTuple):
+    """Where a piece's keys hold each token of the flat row.
+
+    Attributes:
+        rows: The rows of the piece's keys, sorted by the token that they are a copy of.
+        starts: Where each token's rows begin in `rows`.
+    """
+
+    rows: Tensor
+    starts: Tensor
+
+
 @dataclass(frozen=True)
 class Piece:
-    """The tokens of one kernel call. Each query is in exactly one piece, while a key may be in many."""
+    """The tokens of one kernel call. Each query is in exactly one piece, while a key may be in many.
+
+    Attributes:
+        key_copies: If this is the tree's only piece, it may say how to add up its keys' gradients in one kernel.
+    """
 
     queries: Index
     keys: Index
+    key_copies: KeyCopies | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -81,20 +99,35 @@ def take(tensor: Tensor, index: Index) -> Tensor:
     return tensor[index] if isinstance(index, slice) else tensor.index_select(0, index)
 
 
-def segment_runs(tree: TokenTree, max_segments: int | None = None) -> list[SegmentRun]:
-    """Split a tree into as few runs as `MAX_KEY_COPIES` and the kernel's `max_segments` allow."""
+def segment_runs(tree: TokenTree, max_segments: int | None = None, max_keys: int | None = None) -> list[SegmentRun]:
+    """Split a tree into as few runs as the kernel's limits allow. `max_keys` follows from `MAX_KEY_COPIES` if unset."""
+    if max_keys is None:
+        max_keys = MAX_KEY_COPIES * len(tree)
     runs: list[list[Segment]] = [[]]
     keys = 0
     for segment in tree.segments:
-        if keys + len(segment.path) > MAX_KEY_COPIES * len(tree) or len(runs[-1]) == max_segments:
+        if keys + len(segment.path) > max_keys or len(runs[-1]) == max_segments:
             runs.append([])
             keys = 0
         runs[-1].append(segment)
         keys += len(segment.path)
-    return [_segment_run(segments, tree) for segments in runs]
+    return [segment_run(segments, tree) for segments in runs]
 
 
-def _segment_run(segments: list[Segment], tree: TokenTree) -> SegmentRun:
+def key_copies(segments: Sequence[Segment], tree: TokenTree) -> KeyCopies | None:
+    """Return where the paths of `segments` hold each token, or None unless they are a whole tree that shares some."""
+    tokens = np.concatenate([segment.path for segment in segments])
+    if len(segments) < len(tree.segments) or len(tokens) == len(tree):
+        return None
+    counts = np.bincount(tokens)
+    return KeyCopies(
+        rows=upload(tokens.argsort(kind="stable"), tree.device),
+        starts=upload(counts.cumsum() - counts, tree.device),
+    )
+
+
+def segment_run(segments: Sequence[Segment], tree: TokenTree) -> SegmentRun:
+    """Return consecutive segments as one run."""
     lengths = [len(segment) for segment in segments], [len(segment.path) for segment in segments]
     query_ends, key_ends = (list(itertools.accumulate(column, initial=0)) for column in lengths)
     return SegmentRun(
@@ -208,6 +241,10 @@ def _added(total: Tensor | None, part: Tensor, piece: Piece, pieces: Sequence[Pi
     """Add `part` to the rows of `total` that are the piece's keys. The sum is in fp32, as a prefix has many terms."""
     if len(pieces) == 1 and _is_whole_row(piece.keys, tokens):
         return part
+    if piece.key_copies is not None:
+        # This one kernel gathers each token's rows, adds them in fp32 and in a fixed order, and rounds the sum.
+        rows, starts = piece.key_copies
+        return F.embedding_bag(rows, part.flatten(1), starts, mode="sum").unflatten(1, part.shape[1:])
     if total is None:
         total = part.new_zeros(tokens, *part.shape[1:], dtype=torch.promote_types(part.dtype, torch.float32))
     if isinstance(piece.keys, slice):

@@ -90,9 +90,14 @@ class TokenTree:
 
         The tokens that attend to it are consecutive, since sequences that begin alike are neighbours.
         """
-        first, end = np.arange(len(self)), np.empty(len(self), np.int64)
+        return upload(np.stack([*self.viewer_ranges(), self.positions]), self.device).unbind()
+
+    def viewer_ranges(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Return the first two of `viewers`, on the host."""
+        first = np.arange(len(self))
+        end = np.empty(len(self), np.int64)
         for segment in self.segments:
             end[segment.path] = segment.end
             if not self.causal:
                 first[segment.path] = segment.start
-        return upload(np.stack([first, end, self.positions]), self.device).unbind()
+        return first, end

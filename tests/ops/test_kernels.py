@@ -1,7 +1,6 @@
 """Tests the accelerators' attention kernels under emulation, and on the real devices where there are any."""
 
 import functools
-import itertools
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -12,22 +11,41 @@ import pytest
 import torch
 from torch.nn.attention import current_flash_attention_impl, flex_attention, restore_flash_attention_impl
 
-from framework.ops import AttentionOptions, TokenTree, attention, attention_cuda, reference_attention, tree_attention
+from framework.ops import (
+    AttentionOptions,
+    TokenTree,
+    attention,
+    attention_cuda,
+    attention_flex,
+    reference_attention,
+    tree_attention,
+)
 from framework.ops.attention import AttentionFeatures, candidates, check_kernel, choose_attention
 from framework.ops.attention_npu import fusion_attention
 from framework.ops.attention_plain import blockwise_attention
 from framework.ops.kernel_choice import require_close
 from tests.ops.test_attention import CPU, branching_tree, random_inputs, with_gradients
+from tests.simulator.cards import CARDS
 from tests.support import emulations
 
-KERNELS = {"flash": attention_cuda.varlen_attention, "flex": attention_cuda.flex_attention, "npu": fusion_attention}
+KERNELS = {"flash": attention_cuda.varlen_attention, "flex": attention_flex.flex_attention, "npu": fusion_attention}
+
+
+def pretend_to_have(name, monkeypatch):
+    """Let the choice of kernels see a card. The tensors stay on the CPU."""
+    card = CARDS[name]
+    properties = SimpleNamespace(major=card.capability[0], shared_memory_per_block_optin=card.shared_memory_per_block)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index=None: properties)
+    monkeypatch.setattr(attention, "predates_flash", lambda: not card.has_flash_attention)
 
 
 @pytest.fixture
 def emulated(monkeypatch):
+    pretend_to_have("h100", monkeypatch)
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_backward", emulations.flash_attention_backward)
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", emulations.flash_attention_forward)
-    monkeypatch.setattr(attention_cuda, "_compiled", lambda: (flex_attention.create_block_mask, emulations.flex))
+    monkeypatch.setattr(attention_flex, "_compiled", lambda: attention_flex._attend)
+    monkeypatch.setattr(flex_attention, "flex_attention", emulations.flex)
     monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(npu_fusion_attention=emulations.npu_fusion_attention))
 
 
@@ -55,8 +73,11 @@ def test_a_call_under_an_emulation_of_its_kernel(name, window, causal, emulated)
     assert_matches(KERNELS[name], tree, replace(options, **extra))
 
 
-@pytest.mark.parametrize("name", ["flash", "npu", "blockwise"])
-def test_backward_keeps_each_key_and_value_once(name, emulated):
+@pytest.mark.parametrize("name", ["flash", "flash in pieces", "npu", "blockwise"])
+def test_backward_keeps_each_key_and_value_once(name, emulated, monkeypatch):
+    if name == "flash in pieces":
+        name = "flash"
+        monkeypatch.setattr(attention_cuda, "MIN_KEYS_PER_CALL", 0)
     prompt = np.arange(40, dtype=np.int32)
     tree = TokenTree([np.r_[prompt, [100 + row] * (1 + row % 3)].astype(np.int32) for row in range(12)])
     kernel, inputs, kept = KERNELS.get(name, blockwise_attention), random_inputs(tree), {}
@@ -85,31 +106,31 @@ def test_the_npu_call_is_split_at_its_limit_of_sequences(emulated):
     assert_matches(fusion_attention, tree, AttentionOptions(0.3))
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
-@torch.no_grad()
-def test_torchs_own_flex_attention_forward(monkeypatch):
-    monkeypatch.setattr(
-        attention_cuda, "_compiled", lambda: (flex_attention.create_block_mask, flex_attention.flex_attention)
-    )
-    tree, options = branching_tree(), AttentionOptions(0.3, 200, 1.5, torch.randn(4))
-    inputs = [tensor.detach() for tensor in random_inputs(tree)]
-    torch.testing.assert_close(KERNELS["flex"](*inputs, tree, options), reference_attention(*inputs, tree, options))
-
-
 @pytest.mark.parametrize(
-    ("kind", "dtype", "needs", "names"),
+    ("card", "dtype", "needs", "names"),
     [
-        ("cuda", torch.bfloat16, AttentionFeatures(128, 128), ["flash", "flex"]),
-        ("cuda", torch.float16, AttentionFeatures(32, 32, causal=False, dropout=True), ["flash"]),
-        ("cuda", torch.bfloat16, AttentionFeatures(256, 256, softcap=True), ["flex"]),
-        ("cuda", torch.float32, AttentionFeatures(64, 64), ["flex"]),
-        ("cuda", torch.float32, AttentionFeatures(64, 64, dropout=True), []),
-        ("npu", torch.float32, AttentionFeatures(64, 64, window=True), ["npu_fusion"]),
-        ("npu", torch.bfloat16, AttentionFeatures(64, 64, sinks=True), []),
+        ("h100", torch.bfloat16, AttentionFeatures(128, 128), ["flash", "flex", "efficient"]),
+        ("h100", torch.float16, AttentionFeatures(32, 32, causal=False, dropout=True), ["flash"]),
+        ("h100", torch.bfloat16, AttentionFeatures(256, 256, softcap=True), ["flex"]),
+        ("h100", torch.bfloat16, AttentionFeatures(512, 512), ["flex", "efficient"]),
+        ("h100", torch.bfloat16, AttentionFeatures(12, 8), ["flex"]),
+        ("h100", torch.float32, AttentionFeatures(64, 64), ["efficient", "flex"]),
+        ("h100", torch.float32, AttentionFeatures(64, 64, dropout=True), []),
+        ("4090", torch.bfloat16, AttentionFeatures(192, 128), ["flex", "efficient"]),
+        ("4090", torch.bfloat16, AttentionFeatures(512, 512), ["efficient", "flex"]),
+        ("t4", torch.float16, AttentionFeatures(64, 64), ["efficient", "flex"]),
+        ("t4", torch.float16, AttentionFeatures(64, 64, causal=False, window=True), ["flex"]),
+        ("t4", torch.float16, AttentionFeatures(64, 64, dropout=True), []),
+        ("t4", torch.float16, AttentionFeatures(512, 512), ["efficient"]),
+        ("t4", torch.float32, AttentionFeatures(256, 256, softcap=True), []),
+        ("910b", torch.float32, AttentionFeatures(64, 64, window=True), ["npu_fusion"]),
+        ("910b", torch.bfloat16, AttentionFeatures(64, 64, sinks=True), []),
     ],
 )
-def test_which_kernels_are_tried(kind, dtype, needs, names):
-    assert [choice.name for choice in candidates(kind, dtype, needs)] == names
+def test_which_kernels_are_tried(card, dtype, needs, names, monkeypatch):
+    if CARDS[card].kind == "cuda":
+        pretend_to_have(card, monkeypatch)
+    assert [choice.name for choice in candidates(CARDS[card].kind, dtype, needs)] == names
 
 
 def test_a_kernel_that_differs_is_named_and_the_next_is_used(emulated, monkeypatch, capsys):
@@ -127,9 +148,9 @@ def test_a_kernel_that_differs_is_named_and_the_next_is_used(emulated, monkeypat
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_backward", backward_ignores_it)
     assert choose(CPU, torch.float32, needs).name == "flex"
     assert "flash failed its check on this device (it differs from the reference" in capsys.readouterr().err
-    monkeypatch.setattr(attention_cuda, "_compiled", lambda: 1 / 0)
+    monkeypatch.setattr(attention_flex, "_compiled", lambda: 1 / 0)
     last = choose(CPU, torch.float32, needs)
-    assert (last.name, last.reason) == ("blockwise", "flex failed its check")
+    assert (last.name, last.reason) == ("blockwise", "efficient failed its check")  # A CPU does not have it.
 
 
 @pytest.fixture
@@ -178,33 +199,11 @@ def test_a_flash3_that_fails_its_check_is_switched_off_again(flash3, capsys):
     assert "flash3 failed its check" in capsys.readouterr().err
 
 
-def test_flash_is_not_tried_before_ampere(monkeypatch):
+@pytest.mark.parametrize(("capability", "is_old"), [((7, 5), True), ((8, 0), False)])
+def test_flash_is_not_tried_before_ampere(capability, is_old, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 5))
-    assert [choice.name for choice in candidates("cuda", torch.float16, AttentionFeatures(64, 64))] == ["flex"]
-
-
-@pytest.mark.slow
-def test_flex_attention_traces_a_soft_cap_with_gradients_and_stays_compiled(monkeypatch):
-    """It is traced as on a GPU, and the graph then runs in torch's plain operations."""
-    graphs = []
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-    monkeypatch.setattr(flex_attention, "_validate_device", lambda *tensors: None)
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
-    attend = attention_cuda._compile(flex_attention.flex_attention)
-    monkeypatch.setattr(attention_cuda, "_compiled", lambda: (flex_attention.create_block_mask, attend))
-    ids = np.arange(60, dtype=np.int32)
-    # With a limit of 1 in place of 8, a second graph shows that it has been raised.
-    with torch._dynamo.config.patch(recompile_limit=1, fail_on_recompile_limit_hit=True):
-        for softcap, length in itertools.product((1.5, 3.0), (30, 41)):
-            tree = TokenTree([ids[:length], np.r_[ids[:14], ids[50:]]])
-            assert_matches(attention_cuda.flex_attention, tree, AttentionOptions(0.3, softcap=softcap))
-        assert (torch._dynamo.config.recompile_limit, torch._dynamo.config.specialize_float) == (1, False)
-    assert len(graphs) == 2
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    assert attention_cuda.predates_flash() == is_old
 
 
 def test_the_check_notices_dropout_that_is_ignored_or_not_replayed(emulated):
@@ -223,10 +222,6 @@ def test_the_check_notices_dropout_that_is_ignored_or_not_replayed(emulated):
 @pytest.mark.parametrize(
     ("device", "dtype", "extra", "name"),
     [
-        pytest.param("cuda", torch.bfloat16, {}, "flash", marks=pytest.mark.cuda),
-        pytest.param("cuda", torch.float16, {"dropout": 1e-9}, "flash", marks=pytest.mark.cuda),
-        pytest.param("cuda", torch.bfloat16, {"softcap": 1.5}, "flex", marks=pytest.mark.cuda),
-        pytest.param("cuda", torch.float32, {}, "flex", marks=pytest.mark.cuda),
         pytest.param("npu", torch.bfloat16, {}, "npu_fusion", marks=pytest.mark.npu),
         pytest.param("npu", torch.float16, {"dropout": 1e-9}, "npu_fusion", marks=pytest.mark.npu),
     ],

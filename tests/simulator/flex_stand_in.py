@@ -8,14 +8,6 @@ from tests.simulator import counters
 from tests.simulator.host_views import dtype_name, require_on_device
 
 
-def block_mask(*arguments, **options):
-    """Return the result of torch's `create_block_mask`."""
-    from torch.nn.attention.flex_attention import create_block_mask
-
-    with counters.one_launch("flex block mask"):
-        return create_block_mask(*arguments, **options)
-
-
 def flex_attention(
     query,
     key,

@@ -28,12 +28,22 @@ def _after_torch(torch: ModuleType) -> None:
     core.register_runtime()
     core.set_capacity(int(os.environ.get(MEMORY_VARIABLE, card.memory)))
 
-    from tests.simulator import ascend, collectives, counters, device_api, kernels, operations, stand_ins
+    from tests.simulator import (
+        ascend,
+        collectives,
+        counters,
+        device_api,
+        efficient_attention,
+        kernels,
+        operations,
+        stand_ins,
+    )
 
     counters.install()
     device_api.install(card)
     operations.install(card)
     kernels.install(card)
+    efficient_attention.install(card)
     if card.kind == "npu":
         ascend.install()
     stand_ins.install(card)

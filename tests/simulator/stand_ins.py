@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
+from unittest import mock
 
 import torch
 
@@ -35,7 +36,7 @@ def install(card: Card) -> None:
     """Arrange for the stand-ins."""
     after_import("torch._inductor.compile_fx", _replace_inductor)
     if card.kind == "cuda":
-        after_import("torch.nn.attention.flex_attention", _replace_compiled_flex)
+        after_import("framework.ops.attention_flex", _replace_compiled_flex)
         after_import("framework.ops.head_kernels", triton_stand_ins.replace_head_kernels)
         # Without its CUDA kernels, bitsandbytes uses those that it has in plain torch.
         sys.modules["bitsandbytes.backends.cuda.ops"] = ModuleType("bitsandbytes.backends.cuda.ops")
@@ -54,21 +55,12 @@ def _replace_inductor(module: ModuleType) -> None:
     module.compile_fx = compile_fx
 
 
-def _replace_compiled_flex(flex: ModuleType) -> None:
-    """Tracing flex attention takes seconds for each shape and option, so its two functions are not traced at all."""
-    stand_ins = {flex.flex_attention: flex_stand_in.flex_attention, flex.create_block_mask: flex_stand_in.block_mask}
-    real_compile = torch.compile
+def _replace_compiled_flex(module: ModuleType) -> None:
+    """Tracing flex attention takes seconds for each shape and option, so the function around it is not traced."""
+    compiled = module._compiled
 
-    @functools.wraps(real_compile)
-    def compile_or_stand_in(model=None, **options):
-        compiled = real_compile(model, **options)
-        if model is not flex.flex_attention and model is not flex.create_block_mask:
-            return compiled
+    def attend(*arguments):
+        with mock.patch.object(module.flex, "flex_attention", flex_stand_in.flex_attention):
+            return module._attend(*arguments)
 
-        def call(*arguments, **keywords):
-            function = compiled if _uses_real_compiler else stand_ins[model]
-            return function(*arguments, **keywords)
-
-        return call
-
-    torch.compile = compile_or_stand_in
+    module._compiled = lambda: compiled() if _uses_real_compiler else attend

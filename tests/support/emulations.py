@@ -65,15 +65,27 @@ def flash_attention_backward(*args, **kwargs):
     return torch.autograd.grad(output, inputs, given.grad_out)
 
 
-def flex(query, key, value, score_mod, block_mask, scale, enable_gqa, return_aux):
-    """torch's own has no backward pass on CPU."""
+def flex(query, key, value, score_mod, block_mask, scale, enable_gqa, kernel_options, return_aux):
+    """torch's own has no backward pass on CPU. The mask's function is asked only in the blocks that are partly seen."""
     assert enable_gqa
     key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
     scores = query @ key.mT * scale
     scores = score_mod(scores, None, None, None, None) if score_mod else scores
     mask = flex_attention.create_mask(block_mask.mask_mod, 1, 1, *block_mask.seq_lengths, device="cpu")
-    scores = scores.masked_fill(~mask, -torch.inf)
+    partly = _listed(block_mask.kv_num_blocks, block_mask.kv_indices, block_mask)
+    wholly = _listed(block_mask.full_kv_num_blocks, block_mask.full_kv_indices, block_mask)
+    scores = scores.masked_fill(~(wholly | (partly & mask)), -torch.inf)
     return scores.softmax(-1) @ value, flex_attention.AuxOutput(lse=scores.logsumexp(-1) if return_aux.lse else None)
+
+
+def _listed(counts, columns, block_mask):
+    """Return whether each pair of a query and a key lies in one of these blocks."""
+    table = torch.zeros(columns.shape[2:], dtype=torch.bool)
+    for row, count in enumerate(counts[0, 0]):
+        table[row, columns[0, 0, row, :count]] = True
+    height, width = block_mask.BLOCK_SIZE
+    queries, keys = block_mask.seq_lengths
+    return table.repeat_interleave(height, 0).repeat_interleave(width, 1)[:queries, :keys]
 
 
 def npu_fusion_attention(
