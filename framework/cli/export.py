@@ -17,7 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a folder in a run's checkpoints/, a work folder for its newest, a LoRA adapter, or an export to push",
     )
     parser.add_argument("output", type=Path, nargs="?", help="a new or empty folder (default: in the work folder)")
-    parser.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], default="fp32", help="default: fp32")
+    parser.add_argument(
+        "--dtype", choices=["auto", "fp32", "bf16", "fp16"], default="auto", help="default: the base model's"
+    )
     parser.add_argument("--no-merge", action="store_true", help="write the LoRA adapter alone")
     parser.add_argument("--model", help="the model that the run started from, if it has moved")
     parser.add_argument("--push", metavar="REPO", help="upload the export to this repository, as owner/name")
@@ -48,7 +50,7 @@ def _is_finished(arguments: argparse.Namespace) -> bool:
         is_finished = arguments.no_merge
     else:
         is_finished = any(given.glob("model*.safetensors")) and (given / "config.json").is_file()
-    if is_finished and (arguments.output or arguments.dtype != "fp32" or not arguments.push):
+    if is_finished and (arguments.output or arguments.dtype != "auto" or not arguments.push):
         raise UserError(
             f"'{given}' is an export already, which can only be uploaded as it is, with --push. To write another, name "
             "the run's work folder."

@@ -15,10 +15,11 @@ from framework.data import Batch
 from framework.data.batch import LongPrefixes
 from framework.engine.memory import GIB, USABLE, Footprint, MemoryPlan, Savings, plan_memory, shortage
 from framework.engine.model_setup import ModelSetup
+from framework.engine.pace import busy_tokens
 from framework.models.forward.activation_checkpointing import LongBatches
 from framework.models.forward.activations import measure_activations
 from framework.models.forward.generation_memory import GenerationMemory
-from framework.models.forward.recurrent import takes_fla
+from framework.models.forward.recurrent import has_fused_scans
 from framework.models.loading.mapped import store_frozen_in_half_precision
 from framework.models.loading.size import ModelSize, as_trained
 from framework.ops import head, head_cuda
@@ -38,7 +39,8 @@ class MemoryBudget:
     Args:
         setup: The run's model and strategy.
         largest: The number of tokens in the largest row, which no micro-batch can split.
-        ideal: The micro-batch size, in tokens, beyond which a larger one gains no speed.
+        ideal: The micro-batch size, in tokens, beyond which a larger one gains no speed. A small model on a fast card
+            gets more.
         uses_dropout: Whether the model's dropout is on in training.
         reserved: The bytes that other models will take on each device.
     """
@@ -52,7 +54,7 @@ class MemoryBudget:
         model = as_trained(
             setup.model if source.trust_remote_code else source.meta_model, source.new_adapter or source.lora
         )
-        how = runtime.dtype, setup.frozen_in_half_precision, takes_fla(runtime.device), uses_dropout
+        how = runtime.dtype, setup.frozen_in_half_precision, has_fused_scans(model, runtime.device), uses_dropout
         self.footprint = Footprint(
             ModelSize.of(model, source.lora),
             itemsize=runtime.dtype.itemsize,
@@ -75,6 +77,12 @@ class MemoryBudget:
         self._offloads = traits.offloads
         self._max_tokens, self._checkpointing = cfg.train.dataloader.max_tokens, cfg.train.activation_checkpointing
         self._activation_offload = cfg.train.activation_offload
+        self._least = ideal // 4
+        if not on_cpu:
+            busy = min(distributed.gather(busy_tokens(self.footprint.size, runtime)))
+            ideal = max(ideal, busy)
+            if not traits.shards:  # Otherwise each micro-batch also pays for gathering the weights.
+                self._least = min(self._least, busy)
         # Machines of unequal size would offer different choices.
         shard_sizes = traits.shard_sizes if len(set(distributed.gather(traits.shard_sizes))) == 1 else ()
         self._choose_shard_size(shard_sizes, ideal)
@@ -165,7 +173,7 @@ class MemoryBudget:
 
     def _plan_for(self, footprint: Footprint, ideal: int) -> MemoryPlan:
         settings = self._max_tokens, self._checkpointing, self._activation_offload
-        return plan_memory(footprint, self.free, self.largest, ideal, *settings)
+        return plan_memory(footprint, self.free, self.largest, ideal, *settings, least=self._least)
 
     def _has_room(self, footprint: Footprint, plan: MemoryPlan) -> bool:
         room = USABLE * (self.free - footprint.fixed)

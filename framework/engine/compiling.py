@@ -1,4 +1,4 @@
-"""Decides whether a run compiles its layers, and checks the compiled layers against the uncompiled ones."""
+"""Compiles a run's layers, and checks them against the uncompiled ones."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -19,9 +19,6 @@ from framework.models.forward.probe import probe_sequences
 from framework.ops.kernel_choice import require_close
 from framework.parallel import Strategy
 
-# From this many FLOPs for each process, compiling saves more than the minute or so that it takes. That is about ten
-# minutes of training on two cores, where it saves a tenth, and three on an H100, where by estimate it saves a third.
-_BREAK_EVEN_FLOPS = {"cpu": 6e13, "cuda": 4e16}
 # The compiler tunes its loops for the first length that it sees, which is the check's.
 _CHECK_TOKENS = {"cpu": 256}
 _ACCELERATOR_CHECK_TOKENS = 2048
@@ -42,11 +39,6 @@ class CompilePlan:
     max_tokens: int
     recompute: bool
     uses_dropout: bool
-
-
-def gains_from_compiling(flops: float, device: torch.device) -> bool:
-    """Return whether a run of `flops` in all is long enough. Nothing is timed, so a resumed run decides alike."""
-    return flops / distributed.world_size() >= _BREAK_EVEN_FLOPS.get(device.type, np.inf)
 
 
 def compile_layers(strategy: Strategy, plan: CompilePlan) -> bool:

@@ -20,9 +20,10 @@ from framework.core.runtime.device import is_out_of_memory, seed_everything
 from framework.core.user_code import describe_code
 from framework.data import Batch, Example
 from framework.engine.budget import MemoryBudget
-from framework.engine.compiling import CompilePlan, gains_from_compiling
+from framework.engine.compiling import CompilePlan
 from framework.engine.loading import LoadedModel
 from framework.engine.model_setup import ModelSetup
+from framework.engine.pace import RunLength, gains_from_compiling
 from framework.engine.prefetch import MicroBatches, Prefetcher
 from framework.engine.router_loss import RouterLoss
 from framework.engine.sampling import sample_across_replicas
@@ -30,6 +31,7 @@ from framework.engine.step import CoupledLoss, Step, StepLoss, weighted_share
 from framework.losses import LossOutput
 from framework.models import Fingerprint, Generator, ModelOutput, PackedModel
 from framework.models.forward.activation_checkpointing import enable_activation_checkpointing
+from framework.models.forward.batch_limit import BatchLimit
 from framework.models.forward.drawing import Sampling
 from framework.models.forward.sampling import Request, Sample
 from framework.ops.tree import Tokens
@@ -37,6 +39,11 @@ from framework.optim import Schedule, build_schedule
 from framework.parallel import LossFunction, Strategy
 
 T = TypeVar("T")
+# Some models' gradients overflow fp16 even unscaled, in the norms on their queries and keys.
+_LEAST_LOSS_SCALE = 2**-8
+_FP16_ADVICE = (
+    "If the model exceeds the range of fp16, go on with train.precision=fp32 train.resume_despite=train.precision. "
+)
 
 
 class Workload(Protocol):
@@ -89,14 +96,20 @@ class Engine:
         self._router_loss: RouterLoss | None = None
         self._step = self.total_steps = self.steps_per_epoch = 0
         self.latest_rows: Sequence[Example] = ()
-        self._planned_flops = 0.0
+        self.length = RunLength()
+        self._began_compiled: bool | None = None
 
     def expect_steps(self, first_batches: Sequence[Sequence[Example]], total_steps: int) -> None:
         """Estimate the length of the run from its first global batches, for `train.compile: auto`. `load` follows."""
         units = [unit for rows in first_batches for unit in self.workload.units(rows)]
         flops = self.budget.footprint.size.operations(units, causal=True)
         self.total_steps = total_steps
-        self._planned_flops = flops * total_steps / max(1, len(first_batches))
+        self.length = RunLength(flops * total_steps / max(1, len(first_batches)), total_steps)
+
+    def keep_earlier_defaults(self, began_compiled: bool | None) -> None:
+        """Go on with a run that began under a release that rounded to nearest and seldom compiled. `load` follows."""
+        self.setup.keeps_small_updates = False
+        self._began_compiled = began_compiled
 
     def load(self) -> LoadedModel:
         """Load, check, shard and compile the model, unless that has been done."""
@@ -142,7 +155,8 @@ class Engine:
     @cached_property
     def generator(self) -> Generator:
         positions, memory = self.setup.source.positions, self.budget.generation
-        return Generator(self.load().packed, self.workload.stop_tokens(), positions, memory=memory)
+        limit = BatchLimit(self.runtime, can_retry=not self.setup.traits.shards)
+        return Generator(self.load().packed, self.workload.stop_tokens(), positions, memory=memory, batch_limit=limit)
 
     @property
     def has_users_model_code(self) -> bool:
@@ -231,21 +245,26 @@ class Engine:
                 lr = float(self.optimizer.param_groups[0]["lr"])
                 return {"loss": step_loss, "grad_norm": norm, "lr": lr, **metrics}
             self.strategy.zero_grad()
-            if not math.isfinite(step_loss) or self.scaler.get_scale() <= 1:
+            may_retry = self.scaler.is_enabled() and self.scaler.get_scale() > _LEAST_LOSS_SCALE
+            if not (math.isfinite(step_loss) and may_retry):
                 raise TrainingError(
                     f"step {self._step + 1} gave loss {step_loss} and gradient norm {norm}, so the weights were "
-                    "not updated. Lower train.optimizer.lr, or look at the step's rows:\n"
+                    f"not updated. {_FP16_ADVICE if self.scaler.is_enabled() else ''}"
+                    "Lower train.optimizer.lr, or look at the step's rows:\n"
                     + bullets([row.place for row in step.rows])
                 )
-            # fp16 overflowed. The step is taken again at a smaller scale, since skipping it would skip its rows.
+            # fp16 overflowed. The step is taken again at a smaller scale, since skipping it would skip its rows, and
+            # with the same dropout, since how often it overflows depends on the layout.
             self.scaler.update(self.scaler.get_scale() / 2)
+            self.seed_step()
 
     def _compile_plan(self) -> CompilePlan | None:
         setting = self.cfg.train.compile
         is_possible = self.setup.traits.supports_compile and not self.cfg.train.router_loss_coefficient
-        if setting is not True and not (
-            setting == "auto" and is_possible and gains_from_compiling(self._planned_flops, self.runtime.device)
-        ):
+        is_wanted = self._began_compiled
+        if is_wanted is None:
+            is_wanted = gains_from_compiling(self.length, self.budget.footprint.size, self.runtime)
+        if setting is not True and not (setting == "auto" and is_possible and is_wanted):
             return None
         plan = self.budget.plan
         return CompilePlan(setting is True, plan.max_tokens, plan.recompute, self.workload.uses_dropout)

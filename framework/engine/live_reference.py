@@ -59,7 +59,8 @@ class LiveReference:
         return strategy.collect(rows, self.engine.cut(strategy, rows, self.engine.budget.plan.max_tokens))
 
     def _trained_tensors(self) -> dict[str, Tensor]:
-        return {name: tensor.to("cpu", copy=True) for name, tensor in self.engine.named_weights()}
+        """Copy them to the host without waiting. Only the device reads the copies, in the order of its stream."""
+        return {name: tensor.to("cpu", non_blocking=True, copy=True) for name, tensor in self.engine.named_weights()}
 
     @contextmanager
     def _as_it_started(self) -> Iterator[None]:
@@ -73,4 +74,4 @@ class LiveReference:
     def _write(self, tensors: dict[str, Tensor]) -> None:
         state = self.engine.strategy.state(self.engine.setup.model)
         for name, tensor in tensors.items():
-            state.write(name, tensor)
+            state.write(name, tensor.to(self.engine.runtime.device, non_blocking=True))

@@ -12,13 +12,16 @@ from torch.optim import Optimizer
 from framework.core.runtime.device import Runtime
 from framework.core.runtime.host_memory import ALLOCATOR
 from framework.engine.compiling import CompilePlan, compile_layers
+from framework.engine.small_updates import Rounding, WeightRewrite
 from framework.models import Fingerprint, ModelSource, PackedModel, fingerprint
+from framework.models.export.change import WeightSample, sample_trained_weights
 from framework.models.forward.experts import enable_grouped_experts
 from framework.models.forward.weight_copies import WeightCopies
+from framework.models.half_precision import widen_output_norms
 from framework.models.loading.hub_kernels import remove_hub_kernels
 from framework.models.loading.mapped import copy_out_of_files, move_to_device
 from framework.models.loading.probe_copy import copy_first_layers
-from framework.models.lora import fused_experts
+from framework.models.lora import fused_experts, has_adapter
 from framework.models.quantization.marks import mark_quantized
 from framework.parallel import Strategy
 
@@ -39,6 +42,7 @@ class LoadPlan:
         takes_fingerprint: Whether to hash the weights as they were loaded.
         compile: How to compile the decoder layers, or None not to.
         copies_weights: Whether the passes of a step share one half-precision copy of the trained matrices.
+        keeps_small_updates: False for a run that began under a release that rounded to nearest throughout.
     """
 
     runtime: Runtime
@@ -52,6 +56,7 @@ class LoadPlan:
     takes_fingerprint: bool = False
     compile: CompilePlan | None = None
     copies_weights: bool = False
+    keeps_small_updates: bool = True
 
     @property
     def keeps_weights_mapped(self) -> bool:
@@ -61,7 +66,13 @@ class LoadPlan:
 
 @dataclass
 class LoadedModel:
-    """What `load_model` returns. The fingerprint and the counts are those of the model before it was sharded."""
+    """What `load_model` returns. The fingerprint and the counts are those of the model before it was sharded.
+
+    Attributes:
+        rounding: How the weights relate to half precision.
+        initial_weights: A sample of the trained weights as they were loaded, against which exports are checked.
+        variant: Names each way in which this model's outputs are rounded otherwise than the stock model's.
+    """
 
     packed: PackedModel
     strategy: Strategy
@@ -70,7 +81,9 @@ class LoadedModel:
     trained_parameters: int
     is_compiled: bool
     compile_seconds: float
-    has_experts: bool = False
+    rounding: Rounding
+    initial_weights: WeightSample
+    variant: str
 
 
 def load_model(source: ModelSource, plan: LoadPlan) -> LoadedModel:
@@ -95,10 +108,19 @@ def load_model(source: ModelSource, plan: LoadPlan) -> LoadedModel:
         packed = plan.pack(model)
 
     # 4. Set the precision. The marked weights are rounded or quantized as they move to the device.
-    has_experts = bool(fused_experts(model))
+    is_half = plan.runtime.precision != "fp32"
+    is_trained = plan.build_optimizer is not None
+    initial_weights = sample_trained_weights(model) if is_trained else {}
+    # Release 0.1.0 ran experts in fp32 in any precision.
+    variants = {"experts": is_half and bool(fused_experts(model))}
     enable_grouped_experts(model, plan.runtime.dtype)
     if plan.mark_half_precision is not None:
         plan.mark_half_precision(model)
+    rewrite = WeightRewrite(model, plan.runtime, is_trained) if plan.keeps_small_updates else None
+    if rewrite is not None:
+        rewrite.prepare_model()
+        variants["stochastic"] = rewrite.rounding.was_stochastic
+        variants["wide"] = plan.runtime.precision == "fp16" and widen_output_norms(model)
 
     # 5. Shard the model, or move all of it to the device.
     wrapped = plan.wrap(packed if plan.shards else move_to_device(packed, plan.runtime.device))
@@ -107,6 +129,12 @@ def load_model(source: ModelSource, plan: LoadPlan) -> LoadedModel:
         move_to_device(strategy, plan.runtime.device)
     strategy.prepare(plan.build_optimizer and partial(plan.build_optimizer, strategy), plan.grad_clip)
     copy_out_of_files(strategy)
+    if rewrite is not None:
+        rewrite.write(strategy)
+        if is_half and has_adapter(model):
+            from framework.models.forward.lora_products import keep_adapter_outputs
+
+            variants["bias"] = keep_adapter_outputs(model)
     if plan.copies_weights and not strategy.shards:
         packed.weight_copies = WeightCopies(model, plan.runtime.dtype)
 
@@ -116,7 +144,19 @@ def load_model(source: ModelSource, plan: LoadPlan) -> LoadedModel:
     started = time.perf_counter()
     is_compiled = plan.compile is not None and compile_layers(strategy, plan.compile)
     seconds = time.perf_counter() - started
-    return LoadedModel(packed, strategy, initial, parameters, trained_parameters, is_compiled, seconds, has_experts)
+    variants["compiled"] = is_half and is_compiled and plan.keeps_small_updates
+    return LoadedModel(
+        packed,
+        strategy,
+        initial,
+        parameters,
+        trained_parameters,
+        is_compiled,
+        seconds,
+        rounding=Rounding() if rewrite is None else rewrite.rounding,
+        initial_weights=initial_weights,
+        variant="".join(f"-{name}" for name, applies in variants.items() if applies),
+    )
 
 
 def load_weights(source: ModelSource, runtime: Runtime, build: Callable[[], Any]) -> Any:

@@ -196,11 +196,18 @@ class MemoryPlan:
 
 
 def plan_memory(
-    footprint: Footprint, free: int, largest: int, ideal: int, tokens: Any, recompute: Any, offload: Any = "auto"
+    footprint: Footprint,
+    free: int,
+    largest: int,
+    ideal: int,
+    tokens: Any,
+    recompute: Any,
+    offload: Any = "auto",
+    least: int | None = None,
 ) -> MemoryPlan:
     """Settle whichever of `tokens`, `recompute` and `offload` is `auto`.
 
-    Smaller micro-batches are tried before activation checkpointing, down to a quarter of the `ideal` size.
+    Smaller micro-batches are tried before activation checkpointing, down to the `least` size.
     Offloading and tiles come last, and only for the micro-batches that do not fit without them.
 
     Args:
@@ -211,12 +218,13 @@ def plan_memory(
         tokens: The config's `train.dataloader.max_tokens`.
         recompute: The config's `train.activation_checkpointing`.
         offload: The config's `train.activation_offload`.
+        least: The smallest micro-batch that is faster than checkpointing. The default is a quarter of `ideal`.
     """
     room, always = USABLE * (free - footprint.fixed), Savings(offload=offload is True)
 
     if recompute == "auto":
-        least = max(largest, ideal // 4 if tokens == "auto" else tokens)
-        recompute = always.offload or not footprint.fits(least, False, room)
+        wanted = (least or ideal // 4) if tokens == "auto" else tokens
+        recompute = always.offload or not footprint.fits(max(largest, wanted), False, room)
     reason = "as configured"
     if tokens == "auto":
         tokens = ideal

@@ -53,6 +53,7 @@ class ModelSetup:
         self.cfg, self.runtime, self.source, self.given_optimizer = cfg, runtime, source, optimizer
         self.build_model, self.to_parallel = build_model, to_parallel
         self.traits = strategy_traits(cfg)
+        self.keeps_small_updates = True  # A run that began under a release without this goes on without it.
         # A model that the caller has built is never rounded.
         has_frozen = cfg.model.get("lora") is not None and source.loaded is None
         self.frozen_in_half_precision = (
@@ -99,6 +100,7 @@ class ModelSetup:
             takes_fingerprint=True,
             compile=compile_plan,
             copies_weights=copies_weights,
+            keeps_small_updates=self.keeps_small_updates,
         )
         return load_model(self.source, plan)
 
@@ -114,7 +116,13 @@ class ModelSetup:
             store_frozen_in_half_precision(model.requires_grad_(False), self.runtime.dtype)
 
         is_rounded = in_half and self.runtime.precision != "fp32" and not self.traits.shards
-        plan = LoadPlan(self.runtime, pack, mark_half_precision=mark if is_rounded else None, takes_fingerprint=True)
+        plan = LoadPlan(
+            self.runtime,
+            pack,
+            mark_half_precision=mark if is_rounded else None,
+            takes_fingerprint=True,
+            keeps_small_updates=self.keeps_small_updates,
+        )
         return load_model(source, replace(plan, wrap=self.to_parallel, shards=True) if self.traits.shards else plan)
 
     @property

@@ -74,10 +74,8 @@ class CachedReference:
             model = self._load()
             assert model.fingerprint is not None
             self.fingerprint = model.fingerprint
-            precision = self.engine.runtime.precision
-            # Release 0.1.0 ran experts in fp32 in any precision, so its scores of such a model are rounded otherwise.
-            suffix = "-experts" if model.has_experts and precision != "fp32" else ""
-            self.table = ReferenceTable(self._identity(model), precision + suffix + self.variant)
+            rounding = self.engine.runtime.precision + model.variant
+            self.table = ReferenceTable(self._identity(model), rounding + self.variant)
         started, scored = time.perf_counter(), 0
         is_remembered = bool(key) and row_count > MAX_ROWS_CHECKED
         rows = min(distributed.gather(self.table.filled(key) if is_remembered else 0))

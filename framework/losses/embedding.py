@@ -240,11 +240,13 @@ class OnlineContrastive(Contrastive):
     is_binary = True
 
     def of_cosines(self, cosines: Tensor, scores: Tensor) -> Tensor:
+        # Selecting by a mask would make the host wait for the number of matches.
         is_match = scores > 0.5
-        matches = cosines.detach()[is_match]
-        non_matches = cosines.detach()[~is_match]
-        match_threshold = non_matches.max() if len(non_matches) else matches.mean()
-        non_match_threshold = matches.min() if len(matches) else non_matches.mean()
+        values = cosines.detach()
+        highest_non_match = values.masked_fill(is_match, -math.inf).max()
+        lowest_match = values.masked_fill(~is_match, math.inf).min()
+        match_threshold = torch.where(is_match.all(), values.mean(), highest_non_match)
+        non_match_threshold = torch.where(is_match.any(), lowest_match, values.mean())
         is_hard = torch.where(is_match, cosines < match_threshold, cosines > non_match_threshold)
         return (self.terms(cosines, scores) * is_hard).sum()
 
@@ -270,5 +272,5 @@ class CoSent(PairedLoss):
         scores, order = scores.sort()
         logits = cosines[order] / self.temperature
         num_lower = torch.searchsorted(scores, scores)
-        terms = (logits.logcumsumexp(0)[num_lower - 1] - logits)[num_lower > 0]
+        terms = (logits.logcumsumexp(0)[num_lower - 1] - logits).masked_fill(num_lower == 0, -math.inf)
         return torch.cat([logits.new_zeros(1), terms]).logsumexp(0)

@@ -287,6 +287,11 @@ def has_adapter(model: Any) -> bool:
     return hasattr(model, "get_base_model")
 
 
+def plain_name(name: str) -> str:
+    """Return what a peft model's parameter or module is called in the model without its adapter."""
+    return name.removeprefix("base_model.model.").replace(".base_layer", "").replace(".modules_to_save.default", "")
+
+
 def note_resized_embeddings(model: Any) -> None:
     """Note that the model's embeddings have other rows than those in its base's files, so an adapter must hold them."""
     vars(base_model_of(model))[_RESIZED] = True

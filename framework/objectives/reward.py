@@ -6,6 +6,7 @@ from torch import Tensor
 
 from framework.core.capabilities import Capability, declares
 from framework.core.errors import ConfigError
+from framework.core.runtime.device import upload
 from framework.data import Batch, RowParser
 from framework.data.tokens.reward_encoder import RewardEncoder
 from framework.engine import Engine
@@ -47,8 +48,8 @@ class RewardObjective(Objective):
         return []
 
     def scores(self, values: Tensor, batch: Batch) -> RewardScores:
-        margins = values.new_tensor([example.extras.get("margin", 0.0) for example in batch.examples])
-        return RewardScores(values[0::2], values[1::2], margins)
+        margins = [example.extras.get("margin", 0.0) for example in batch.examples]
+        return RewardScores(values[0::2], values[1::2], upload(margins, values.device, values.dtype))
 
     @declares(Capability.KNOWN_METRICS)
     def eval_outputs(self, batch: Batch, engine: Engine) -> dict[str, Any]:

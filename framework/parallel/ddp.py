@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from framework.core.capabilities import Capability, declares
 from framework.core.runtime import distributed
+from framework.parallel.accumulation import adding_gradients_together
 from framework.parallel.strategy import PARALLEL, Strategy
 
 
@@ -110,7 +111,8 @@ class DistributedDataParallel(Strategy):
             for parameter, view in self._bucket_views.items():
                 if parameter.grad is None and parameter.requires_grad:
                     hooks.enter_context(parameter.register_hook(partial(_restore_view, parameter, view)))
-            yield
+            with adding_gradients_together(self.adapter_matrices):
+                yield
 
     def average_gradients(self) -> None:
         """Do nothing, since the last backward pass has averaged them."""

@@ -18,16 +18,15 @@ from framework.core.config.checker import Checker
 from framework.core.runtime import distributed
 from framework.data import Batch, Example
 from framework.models import ModelSource
-from framework.models.layers import decoder_layers, is_plain_linear
+from framework.models.half_precision import autocast_linears
+from framework.models.layers import decoder_layers
 from framework.models.loading.mapped import move_to_device
-from framework.models.lora import fused_experts, unadaptable_layers
+from framework.models.lora import fused_experts
 from framework.parallel.sharded import ShardedStrategy
 from framework.parallel.strategy import PARALLEL
 
 # What stays in fp32 is gathered for the whole pass, so it may be only this share of a layer's matrices.
 _MOST_IN_FP32 = 1 / 16
-# Some models compute a router that is a linear layer in fp32, outside autocast.
-_ROUTER_NAMES = {"gate", "router", "wg", "classifier"}
 # Newer releases of torch have renamed this collective, and warn of its old name.
 _all_gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
@@ -181,11 +180,8 @@ def _beside_the_matrices(layer: nn.Module) -> list[nn.Parameter] | None:
     Return None if the layer is better gathered as it is stored, because its matrices are frozen in half precision or
     because too much of it is of an unknown kind.
     """
-    bypassed = unadaptable_layers(layer)
     matrices = {layer.get_parameter(name) for name in fused_experts(layer)}
-    for name, module in layer.named_modules():
-        if is_plain_linear(module) and name not in bypassed and not _ROUTER_NAMES.intersection(name.split(".")):
-            matrices.add(module.get_parameter("weight"))
+    matrices.update(module.weight for module in autocast_linears(layer))
     others = [parameter for parameter in layer.parameters() if parameter not in matrices]
     is_small = sum(map(torch.numel, others)) <= _MOST_IN_FP32 * sum(map(torch.numel, matrices))
     return others if is_small and all(p.dtype == torch.float32 for p in layer.parameters()) else None

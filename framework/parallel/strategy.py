@@ -22,6 +22,7 @@ from framework.data import Batch, Example, deal_rows
 from framework.losses import LossOutput
 from framework.models import ModelSource, PackedModel, base_model_of
 from framework.models.towers import present_name
+from framework.parallel.accumulation import adding_gradients_together
 from framework.parallel.exchange import sum_gradients
 
 PARALLEL = Registry("PARALLEL")
@@ -126,6 +127,11 @@ class Strategy(nn.Module):
         """The `PackedModel` inside `module`, whatever wraps it."""
         return next(module for module in self.modules() if isinstance(module, PackedModel))
 
+    @cached_property
+    def adapter_matrices(self) -> list[Tensor]:
+        """LoRA's matrices on an accelerator, for which launching a kernel takes longer than running it."""
+        return [matrix for name, matrix in self.named_parameters() if ".lora_" in name and not matrix.is_cpu]
+
     @property
     def replicas(self) -> int:
         """The number of data-parallel replicas."""
@@ -227,6 +233,8 @@ class Strategy(nn.Module):
 
     def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
         """Return the context of one forward and backward pass. Only a step's last pass need synchronize gradients."""
+        if self.replicas == 1 and isinstance(self.module, PackedModel):
+            return adding_gradients_together(self.adapter_matrices)
         no_sync = getattr(self.module, "no_sync", None)
         return nullcontext() if is_last or no_sync is None else no_sync()
 
@@ -310,8 +318,8 @@ class Strategy(nn.Module):
 
         `model` is the transformers or peft model inside `module`. Checkpoints use its names, whatever wraps it.
         """
-        tensors = trainable_tensors(model)
-        return TrainingState(tensors, tensors, optimizer)
+        held = {**dict(model.named_buffers()), **dict(model.named_parameters())}
+        return TrainingState(held, trainable_tensors(model), optimizer)
 
     def save_tensors(self, folder: Path, model: nn.Module, optimizer: Optimizer) -> None:
         """Write `state(model, optimizer)` into the checkpoint `folder`."""

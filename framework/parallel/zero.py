@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Literal
 
@@ -18,11 +18,10 @@ from framework.core.config.checker import Checker
 from framework.core.console import warn
 from framework.core.errors import ConfigError, first_line
 from framework.core.runtime import distributed
-from framework.core.runtime.device import pick_runtime
 from framework.models import ModelSource
 from framework.models.layers import decoder_layers
 from framework.parallel.sharded import ShardedStrategy
-from framework.parallel.strategy import PARALLEL, OptimizerBuilder
+from framework.parallel.strategy import PARALLEL, LossFunction, OptimizerBuilder
 from framework.parallel.zero_config import zero_config
 
 
@@ -34,6 +33,7 @@ class _ZeroState(TrainingState):
     ) -> None:
         super().__init__(held, whole, optimizer)
         self.zero = zero  # DeepSpeed's wrapper around the optimizer.
+        self.optimizes = hasattr(zero, "optimizer")  # A frozen model has none.
         self._link_optimizer_state()
 
     def _link_optimizer_state(self) -> None:
@@ -68,7 +68,7 @@ class _ZeroState(TrainingState):
         tensor = self.held[name]
         with zero.GatheredParameters([tensor], modifier_rank=0):
             tensor.data.copy_(whole)
-        if tensor.requires_grad:
+        if tensor.requires_grad and self.optimizes:
             safe_set_full_fp32_param(tensor, whole.to(tensor.device))
 
     def write_optimizer(self, values: dict[TensorKey, Any]) -> None:
@@ -128,8 +128,6 @@ class DeepSpeed(ShardedStrategy):
     ) -> None:
         with checker.at("parallel"):
             _zero_optimization(section)
-        if checker.is_valid("device") and pick_runtime(cfg["device"], cfg["train"]["precision"]).precision == "fp16":
-            checker.add("train.precision", "fp16 is not supported under DeepSpeed. Use bf16 or fp32, or FSDP.")
         clip = cfg["train"]["optimizer"].get("options", {}).get("grad_clip") or {}
         if clip.get("norm_type", 2) != 2:
             checker.add("train.optimizer.options.grad_clip.norm_type", "DeepSpeed clips by the 2-norm only. Remove it.")
@@ -194,6 +192,18 @@ class DeepSpeed(ShardedStrategy):
         with self._with_own_linear():
             return self._engine[0](batch) if self._engine else self.module(batch)
 
+    def forward_backward(
+        self, micro_batches: Sequence[Any], loss_function: LossFunction, scaler: torch.amp.GradScaler
+    ) -> dict[str, float]:
+        """Unscale each gradient as it arrives in fp32, since DeepSpeed reduces, clips and steps by itself."""
+        with ExitStack() as hooks:
+            if scaler.is_enabled():
+                unscale = partial(torch.mul, other=1 / scaler.get_scale())
+                for parameter in self.parameters():
+                    if parameter.requires_grad:
+                        hooks.enter_context(parameter.register_hook(unscale))
+            return super().forward_backward(micro_batches, loss_function, scaler)
+
     def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
         self._engine[0].set_gradient_accumulation_boundary(is_last)
         return nullcontext()
@@ -209,13 +219,25 @@ class DeepSpeed(ShardedStrategy):
         """Let DeepSpeed clip and step. It leaves the weights unchanged if the gradient is not finite."""
         engine = self._engine[0]
         engine.step()
-        return float(engine.get_global_grad_norm()) if engine.was_step_applied() else math.inf
+        if not engine.was_step_applied():
+            return math.inf
+        if scaler.is_enabled():
+            _count_finite_step(scaler, self.device)
+        return float(engine.get_global_grad_norm())
 
     def generate(self, generator: Callable[[Sequence[Any]], list[Any]], prompts: Sequence[Any]) -> list[Any]:
         return super().generate(partial(self.generating_in_step, generator) if self.stage == 3 else generator, prompts)
 
     def state_of(self, held: dict[str, Tensor], whole: dict[str, Tensor], optimizer: Optimizer | None) -> TrainingState:
-        return _ZeroState(held, whole, optimizer, self._engine[0].optimizer)
+        return _ZeroState(held, whole, optimizer, self._engine[0].optimizer if self._engine else None)
+
+
+def _count_finite_step(scaler: torch.amp.GradScaler, device: torch.device) -> None:
+    """Let the loss scale grow in its usual rhythm. A scaler counts a step only once it has seen finite gradients."""
+    stand_in = torch.zeros(1, device=device, requires_grad=True)
+    stand_in.grad = torch.zeros_like(stand_in)
+    scaler.unscale_(torch.optim.SGD([stand_in]))
+    scaler.update()
 
 
 def _require_input_gradient(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

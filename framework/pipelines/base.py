@@ -31,7 +31,7 @@ class Pipeline:
         hub: Which hub to ask.
         trust_remote_code: Whether the model's own code may run.
         device: `auto`, `cpu`, `cuda`, `npu`, or one device such as `cuda:1`.
-        precision: `auto` is bf16 on an accelerator that has it, and otherwise fp32.
+        precision: `auto` is bf16 on an accelerator that has it, fp16 on another, and fp32 on a CPU.
         defaults: Options for every call, which the call's own options replace.
     """
 

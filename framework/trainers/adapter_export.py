@@ -3,23 +3,25 @@
 import os
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from framework.core.config.modelscope_keys import CONFIGURATION
-from framework.core.config.schema import Export, Precision
+from framework.core.config.schema import Auto, Export, Precision
 from framework.core.console import say
 from framework.core.errors import ConfigError, UserError
 from framework.core.files import read_json_file, write_json_file, writing
 from framework.core.hub import locate
 from framework.data import Encoder
 from framework.models import ModelSource, fingerprint, model_source
+from framework.models.export.change import Change
 from framework.models.export.coverage import check_export_coverage
 from framework.models.export.manifest import PIPELINE, RunSummary, read_manifest
 from framework.models.forward.probe import probe_sequences
+from framework.models.half_precision import published_precision
 from framework.models.quantization.marks import mark_quantized
-from framework.trainers.checked_export import ExportCheck, export_checked, plain_outputs, require_empty
+from framework.trainers.checked_export import ExportCheck, export_checked, load_export, plain_outputs, require_empty
 
 # The entry of MODELS for the task of one of our exports, and for peft's task type.
 _MODEL_TYPES = {
@@ -33,7 +35,7 @@ def merge_adapter(
     path: str | os.PathLike[str],
     output: str | os.PathLike[str] | None = None,
     *,
-    dtype: Precision = "fp32",
+    dtype: Literal[Auto, Precision] = "auto",
     base_model: str | None = None,
     trust_remote_code: bool = False,
 ) -> Path:
@@ -42,20 +44,26 @@ def merge_adapter(
     The other arguments are those of `export_checkpoint`. By default, the folder lies beside the adapter's.
     """
     adapter = Path(path).resolve()
-    folder = Path(output) if output is not None else adapter.with_name(f"{adapter.name}-merged-{dtype}")
-    require_empty(folder)
+    if output is not None:
+        require_empty(Path(output))
     source = _adapter_source(adapter, base_model, trust_remote_code)
     settings, tokenizer = Export(dtype=dtype), source.load_tokenizer()
     source.mapped = True
     model = source.complete(source.load_model()).eval()
+    precision = published_precision(model) if dtype == "auto" else dtype
+    folder = Path(output or adapter.with_name(f"{adapter.name}-merged-{precision}"))
+    require_empty(folder)
     if source.expected_base:
         source.check_base_weights(fingerprint(model))
     if source.frozen_format:
         mark_quantized(model, source.quantization)
     check_export_coverage(model, merge_lora=True)
-    ids = np.concatenate(probe_sequences(model)).tolist()
-    probe = {"input_ids": ids, "values": plain_outputs(adapter, source, ids), "precision": "fp32"}
-    check = ExportCheck(source, probe, settings, is_binding=True) if probe["values"] else None
+    check = None
+    if (unmerged := load_export(adapter, source)) is not None:
+        ids = np.concatenate(probe_sequences(model)).tolist()
+        probe = {"input_ids": ids, "values": plain_outputs(*unmerged, ids), "precision": "fp32"}
+        check = ExportCheck(source, probe, Change.of(model, {}, merges=True), precision, is_binding=True)
+        del unmerged
     summary = RunSummary(0, _stop_tokens(source, tokenizer), source.default_max_length(tokenizer), source.name)
 
     def write(stage: Path) -> None:

@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from framework.core.config.schema import Export
+from framework.core.config.schema import Precision
 from framework.core.console import warn
 from framework.core.errors import TrainingError, UserError, first_line
 from framework.core.files import staged_folder, writing
-from framework.core.runtime.device import pick_runtime
+from framework.core.runtime.device import DTYPES, pick_runtime
 from framework.core.runtime.host_memory import free_host_memory
 from framework.data import Batch
 from framework.engine.output_probe import probe_row, probe_values
 from framework.models import ModelSource, model_source
+from framework.models.export.change import Change
 from framework.models.forward.recurrent import enable_tree_recurrence, plain_recurrent_kernels
 from framework.models.layers import decoder_layers
 from framework.models.lora import fused_experts
@@ -35,7 +36,8 @@ class ExportCheck:
     Attributes:
         source: The run's model.
         probe: What `take_probe` returned for the trained model.
-        settings: How the export is written.
+        change: How the trained model's weights differ from the base model's.
+        precision: The dtype that the export is written in.
         is_binding: Whether a difference is an error. With the user's own code in the model it is only a warning, since
             plain transformers cannot know that code.
         includes_adapter: Whether to check the adapter beside a merged model too. One that the user's code has made
@@ -44,7 +46,8 @@ class ExportCheck:
 
     source: ModelSource
     probe: Mapping[str, Any]
-    settings: Export
+    change: Change
+    precision: Precision
     is_binding: bool
     includes_adapter: bool = False
 
@@ -53,24 +56,25 @@ class ExportCheck:
         try:
             with warnings.catch_warnings(), torch.random.fork_rng([]):
                 warnings.simplefilter("ignore")  # The run has shown them when it loaded its own model.
-                actual = plain_outputs(folder, self.source, self.probe["input_ids"])
+                if (loaded := load_export(folder, self.source)) is None:
+                    warn("the export is not loaded again to be checked, since the host's memory is too short for that.")
+                    return None
+                source, model = loaded
+                actual = plain_outputs(source, model, self.probe["input_ids"])
         except Exception as error:  # A folder can fail to load in any number of ways.
             return f"it cannot be loaded again: {first_line(error).replace(str(folder), 'the export').rstrip('.')}"
-        if actual is None:
-            warn("the export is not loaded again to be checked, since the host's memory is too short for that.")
-            return None
         expected = torch.tensor(self.probe["values"])
         distance = float((torch.tensor(actual) - expected).abs().median())
-        tolerance = max(_TOLERANCES[self.probe["precision"]], _TOLERANCES[self.settings.dtype])
+        tolerance = max(_TOLERANCES[self.probe["precision"]], _TOLERANCES[self.precision])
         # The outputs of an untrained model hardly vary, and then their own rounding sets the limit.
         limit = tolerance * max(float(expected.std(correction=0)), 0.1 * float(expected.abs().mean()))
         if distance <= limit:
-            return None
+            return self.change.problem(model, DTYPES[self.precision])
         return f"its outputs differ from the trained model's by {distance:.3g}, and rounding explains {limit:.3g}"
 
 
-def plain_outputs(folder: Path, trained: ModelSource, input_ids: Sequence[int]) -> list[float] | None:
-    """Load `folder` as a model of the kind of `trained`, and return its outputs, or None if memory is too short."""
+def load_export(folder: Path, trained: ModelSource) -> tuple[ModelSource, Any] | None:
+    """Return the source and the model of `folder`, of the kind of `trained`, or None if memory is too short."""
     section = {"name_or_path": str(folder), "trust_remote_code": trained.trust_remote_code}
     source = model_source({"type": trained.export_type, **section})
     if source.adapter is not None and trained.is_located:
@@ -81,6 +85,11 @@ def plain_outputs(folder: Path, trained: ModelSource, input_ids: Sequence[int]) 
     model = source.complete(source.load_model()).eval()
     if source.frozen_format:
         mark_quantized(model, source.quantization)
+    return source, model
+
+
+def plain_outputs(source: ModelSource, model: Any, input_ids: Sequence[int]) -> list[float]:
+    """Return the outputs in fp32 of what `load_export` returned."""
     _compute_in_fp32(model)
     enable_tree_recurrence(model)  # Only then can it be kept from an installed kernel, which needs a GPU.
     with torch.no_grad(), plain_recurrent_kernels():

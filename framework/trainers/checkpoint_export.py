@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from framework.checkpoint import Checkpoint, CheckpointStore, open_checkpoint
 from framework.checkpoint.tensors import overwrite_weights
 from framework.core.capabilities import Capability, has_capability
-from framework.core.config.schema import Export, Precision
+from framework.core.config.schema import Auto, Export, Precision
 from framework.core.console import say
 from framework.core.errors import ConfigError, UserError
 from framework.core.files import read_json_file, writing
@@ -21,8 +21,11 @@ from framework.core.runtime.device import seed_everything
 from framework.data import Encoder
 from framework.data.tokens.template import read_template
 from framework.models import ModelSource, fingerprint, model_source
+from framework.models.export.change import Change, sample_trained_weights
 from framework.models.export.coverage import check_export_coverage
 from framework.models.export.manifest import RunSummary
+from framework.models.export.weights import settled_export
+from framework.models.half_precision import published_precision, without_dither
 from framework.models.quantization.marks import mark_quantized, round_as_marked
 from framework.models.towers import present_name
 from framework.trainers.checked_export import ExportCheck, export_checked, require_empty
@@ -35,7 +38,7 @@ def export_checkpoint(
     path: str | os.PathLike[str],
     output: str | os.PathLike[str] | None = None,
     *,
-    dtype: Precision = "fp32",
+    dtype: Literal[Auto, Precision] = "auto",
     merge_lora: bool = True,
     base_model: str | None = None,
     trust_remote_code: bool = False,
@@ -45,7 +48,7 @@ def export_checkpoint(
     Args:
         path: A folder in a run's `checkpoints/`, or a work folder for its newest checkpoint.
         output: A new or empty folder. By default, one inside the work folder is named after the step and the dtype.
-        dtype: The dtype of the exported weights: `fp32`, `bf16` or `fp16`.
+        dtype: The dtype of the exported weights: `fp32`, `bf16`, `fp16`, or `auto` for the base model's.
         merge_lora: Whether a LoRA adapter is merged into the weights. Otherwise the adapter alone is written.
         base_model: The model that the run started from, if it has moved.
         trust_remote_code: Whether the model's own code may run. The run's saved config never decides this.
@@ -60,13 +63,17 @@ def export_checkpoint(
     step = checkpoint.state["step"]
     if not merge_lora and not (checkpoint.state["config"]["model"].get("lora") or _users_adapter(checkpoint)):
         raise UserError(f"--no-merge: {checkpoint.path} was trained without LoRA, so it has no adapter. Remove it.")
-    if output is None:
-        suffix = "" if merge_lora else "-adapter"
-        output = checkpoint.path.parent.parent / f"export-step-{step}-{dtype}{suffix}"
-    folder = Path(output)
-    require_empty(folder)
+    if output is not None:
+        require_empty(Path(output))
     source = _base_model_source(checkpoint, base_model, trust_remote_code)
-    _write_model(checkpoint, source, folder.resolve(), Export(merge_lora, dtype))
+    model = _load_as_trained(checkpoint, source)
+    published = published_precision(model)
+    precision = published if dtype == "auto" else dtype
+    suffix = "" if merge_lora else "-adapter"
+    folder = Path(output or checkpoint.path.parent.parent / f"export-step-{step}-{precision}{suffix}")
+    require_empty(folder)
+    settings = settled_export(Export(merge_lora, dtype), model, published)
+    _write_model(checkpoint, source, model, folder.resolve(), settings, precision)
     say(f"step {step} of the run is in {folder}")
     return folder
 
@@ -162,21 +169,29 @@ def _load_tokenizer(checkpoint: Checkpoint, source: ModelSource) -> Any:
     )
 
 
-def _write_model(checkpoint: Checkpoint, source: ModelSource, folder: Path, settings: Export) -> None:
-    model, tokenizer, check = _load_as_trained(checkpoint, source), _load_tokenizer(checkpoint, source), None
+def _write_model(
+    checkpoint: Checkpoint, source: ModelSource, model: Any, folder: Path, settings: Export, precision: Precision
+) -> None:
+    """Give `model`, which is as the run began with it, the checkpoint's weights, and write it in `precision`."""
+    tokenizer = _load_tokenizer(checkpoint, source)
     if source.frozen_format:
         mark_quantized(model, source.quantization)
-    if all(has_capability(writer, Capability.STANDARD_EXPORT) for writer in (source.export, source.save)):
+    is_standard = all(has_capability(writer, Capability.STANDARD_EXPORT) for writer in (source.export, source.save))
+    if is_standard:
         check_export_coverage(model, settings.merge_lora)
-        if probe := checkpoint.state.get("probe"):
-            includes_adapter = settings.merge_lora and source.peft_config is not None
-            check = ExportCheck(
-                source, probe, settings, not checkpoint.state["identity"]["has_model_code"], includes_adapter
-            )
     else:  # A writer of the user's own knows no marks.
         for parameter in model.parameters():
             round_as_marked(parameter)
+    initial_weights = sample_trained_weights(model)
     overwrite_weights(checkpoint.path, model, partial(present_name, model))
+    if dither := checkpoint.state.get("dither"):
+        model = without_dither(model, dither, stays_fp32=not is_standard)
+    check = None
+    if is_standard and (probe := checkpoint.state.get("probe")):
+        change = Change.of(model, initial_weights, settings.merge_lora)
+        is_binding = not checkpoint.state["identity"]["has_model_code"]
+        includes_adapter = settings.merge_lora and source.peft_config is not None
+        check = ExportCheck(source, probe, change, precision, is_binding, includes_adapter)
     _restore_chat_template(checkpoint, tokenizer)
     summary = _run_summary(checkpoint, source, tokenizer)
 

@@ -9,6 +9,8 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
+from torch.optim import Optimizer
+
 from framework.checkpoint import Checkpoint, open_checkpoint
 from framework.core.config.recipe import recipe_changes
 from framework.core.console import say, warn
@@ -16,6 +18,7 @@ from framework.core.errors import ConfigError, StepNotTaken, TrainingError, User
 from framework.core.runtime import distributed
 from framework.engine import Engine
 from framework.engine.output_probe import take_probe
+from framework.engine.small_updates import adapt_restored_weights
 from framework.hooks import Hook
 from framework.models import Fingerprint
 from framework.models.export.manifest import RunSummary
@@ -62,6 +65,8 @@ class Checkpointer:
             "probe": take_probe(engine),
             "log_size": self.folder.log.sync(),
             "loss_scale": engine.scaler.state_dict(),
+            "keeps_small_updates": engine.setup.keeps_small_updates,
+            "dither": engine.loaded.rounding.dither,
             "budget": engine.budget.state_dict(),
             "origin": asdict(summary),
             "hooks": {key: hook_state for key, hook_state in hook_states.items() if hook_state},
@@ -85,9 +90,8 @@ class Checkpointer:
     def restore(self, checkpoint: Checkpoint, hooks: Sequence[Hook], max_steps: int) -> None:
         """Restore the weights, the optimizer, the loss scale and the hooks."""
         engine, state = self.engine, checkpoint.state
-        engine.has_initial_weights = False
-        engine.strategy.load_tensors(checkpoint.path, engine.setup.model, engine.optimizer)
-        if state["loss_scale"]:
+        self._load_tensors(checkpoint, engine.optimizer)
+        if state["loss_scale"] and engine.scaler.is_enabled():
             engine.scaler.load_state_dict(state["loss_scale"])
         for key, hook in _by_key(hooks).items():
             if key in state["hooks"]:
@@ -121,10 +125,16 @@ class Checkpointer:
         self.identity.add_models(None)
         if changes := self.identity.model_changes(checkpoint.state):
             warn(f"{checkpoint.path} was trained with other settings of the model:\n{bullets(changes)}")
-        self.engine.has_initial_weights = False
-        self.engine.strategy.load_tensors(checkpoint.path, self.engine.setup.model)
+        self._load_tensors(checkpoint, None)
         say(f"evaluating {checkpoint.path}")
         return checkpoint.state["step"]
+
+    def _load_tensors(self, checkpoint: Checkpoint, optimizer: Optimizer | None) -> None:
+        engine = self.engine
+        model = engine.setup.model
+        engine.has_initial_weights = False
+        engine.strategy.load_tensors(checkpoint.path, model, optimizer)
+        adapt_restored_weights(engine.strategy, model, engine.loaded.rounding, checkpoint.state.get("dither"))
 
     def _require_same_run(self, checkpoint: Checkpoint | None, warns: bool) -> None:
         if checkpoint:

@@ -87,9 +87,9 @@ def _disk(trainer: EpochBasedTrainer, nearest: Path) -> str:
     at_once = min(saves, (period.max_checkpoint_num or saves) + 1)  # An old one goes only when the new one is whole.
     has_adapter = trainer.cfg.model.get("lora") is not None
     entries = (size.parameters if train.export.merge_lora else size.trained) + size.trained * has_adapter
-    exports = (
-        (train.export.enabled + (train.checkpoint.best is not None)) * entries * DTYPES[train.export.dtype].itemsize
-    )
+    # No weight is read here, so for `auto` the model's config stands in for them.
+    dtype = DTYPES.get(train.export.dtype) or trainer.source.config.dtype or DTYPES["fp32"]
+    exports = (train.export.enabled + (train.checkpoint.best is not None)) * entries * dtype.itemsize
     needed, free = at_once * checkpoint + exports, shutil.disk_usage(nearest).free
     if needed > free:
         warn("train.work_dir: its disk is too small. Keep fewer checkpoints, export in bf16, or use another folder.")

@@ -8,14 +8,17 @@ from typing import Any
 import numpy as np
 
 from framework.core.capabilities import Capability, declares, has_capability
-from framework.core.config.schema import Export, RunExport
+from framework.core.config.schema import Export, Precision, RunExport
 from framework.core.errors import TrainingError, UserError
 from framework.core.log import evaluations, read_log
 from framework.core.runtime import distributed
 from framework.engine import Engine
 from framework.engine.output_probe import take_probe
+from framework.models.export.change import Change
 from framework.models.export.coverage import check_export_coverage
 from framework.models.export.manifest import RunSummary
+from framework.models.export.weights import settled_export
+from framework.models.half_precision import without_dither
 from framework.models.loading.fingerprint import left_out_hash
 from framework.models.lora import has_adapter
 from framework.models.quantization.marks import round_as_marked
@@ -67,21 +70,36 @@ class Exporter:
                 )
             is_binding = not self.engine.has_users_model_code and (merges or setup.is_as_configured)
             includes_adapter = merges and has_adapter(setup.model) and not setup.is_as_configured
-            check = ExportCheck(self.source, probe, self._settings, is_binding, includes_adapter) if probe else None
+            check = None
+            if probe:
+                change = Change.of(model, self.engine.loaded.initial_weights, merges)
+                check = ExportCheck(self.source, probe, change, self._precision, is_binding, includes_adapter)
             export_checked(target, self.folder.path, partial(self.write_model, model), check)
 
         distributed.run_on_main(write)
 
     def write_for_serving(self, model: Any, folder: Path) -> None:
-        """Write what `gather_model(merged=True)` returned, in the precision of the computation and without checks."""
-        precision: Any = self.engine.runtime.precision
+        """Write what `gather_model(merged=True)` returned, without checks.
+
+        A server rounds to nearest as it loads, by default to the base model's dtype, so that is what it is given.
+        """
+        published = self.engine.loaded.rounding.published
+        precision: Any = self.engine.runtime.precision if published == "fp32" else published
         self._write(model, Export(merge_lora=True, dtype=precision), folder)
 
     def gather_model(self, merged: bool = False) -> Any:
-        """Return a plain model with the present weights, none of them rounded. It is complete on rank 0 at least.
+        """Return a plain model with the present weights. It is complete on rank 0 at least.
 
-        If `merged`, any adapter will be merged whatever the config says, and the frozen weights may stay rounded.
+        Dithered weights are rounded as every pass rounds them, and no others are. If `merged`, any adapter will be
+        merged whatever the config says, and the frozen weights may stay rounded.
         """
+        model = self._gather(merged)
+        dither = self.engine.loaded.rounding.dither
+        if not distributed.is_main() or dither is None:
+            return model
+        return without_dither(model, dither, stays_fp32=not self._has_standard_writers)
+
+    def _gather(self, merged: bool) -> Any:
         setup = self.engine.setup
         if merged and setup.source.frozen_format is None:
             return self.engine.load().strategy.whole_model()
@@ -117,7 +135,15 @@ class Exporter:
 
     @property
     def _settings(self) -> Export:
-        return RunExport(**self.cfg.to_dict()["train"]["export"])
+        settings = RunExport(**self.cfg.to_dict()["train"]["export"])
+        if settings.dtype == "auto" and not self.engine.setup.keeps_small_updates:
+            return replace(settings, dtype="fp32")  # It was the default when this run began.
+        return settled_export(settings, self.engine.setup.model, self.engine.load().rounding.published)
+
+    @property
+    def _precision(self) -> Precision:
+        dtype = self._settings.dtype
+        return self.engine.loaded.rounding.published if dtype == "auto" else dtype
 
     @declares(Capability.STANDARD_EXPORT)
     def write_model(self, model: Any, folder: Path) -> None:

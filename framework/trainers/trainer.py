@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -20,7 +21,7 @@ from framework.core.capabilities import Capability, declares, has_capability
 from framework.core.config import Config
 from framework.core.errors import Interrupted
 from framework.core.runtime import distributed
-from framework.core.runtime.device import pick_runtime
+from framework.core.runtime.device import Runtime, pick_runtime
 from framework.core.runtime.host_memory import ALLOCATOR
 from framework.data import Batch, Example
 from framework.engine import Engine
@@ -42,7 +43,7 @@ from framework.trainers.reference_pass import ReferencePass
 from framework.trainers.resolve import resolve_arguments
 from framework.trainers.run_length import plan_run
 from framework.trainers.signals import StopRequests
-from framework.trainers.work_folder import WorkFolder
+from framework.trainers.work_folder import WorkFolder, has_earlier_defaults
 
 
 class EpochBasedTrainer:
@@ -87,8 +88,9 @@ class EpochBasedTrainer:
         passed = {"model": loaded, "train": train_dataset, "val": eval_dataset, "scheduler": optimizers[1]}
         passed["lr_lambda"] = self._lr_lambda
         self.cfg = cfg = resolve_arguments(given, self.rebuild_config, objective_class, passed)
-        self.runtime, self.source = pick_runtime(cfg.device, cfg.train.precision), model_source(cfg.model, model=loaded)
+        self.source = model_source(cfg.model, model=loaded)
         self.folder = WorkFolder(Path(cfg.train.work_dir).expanduser())
+        self.runtime = self._pick_runtime()
         self.work_dir, self.log, self.optimizers = str(self.folder.path), self.folder.log, optimizers
         if cfg.dataset.val_ratio and cfg.dataset.val_split == "auto":
             cfg.merge_from_dict({"dataset.val_split": self.folder.held_out_split()})
@@ -115,6 +117,13 @@ class EpochBasedTrainer:
         for hook in [*configured_hooks(cfg, bool(self.data.val)), *objective.hooks(), *extra_hooks]:
             self.register_hook(hook)
         self.invoke_hook("after_init")
+
+    def _pick_runtime(self) -> Runtime:
+        runtime = pick_runtime(self.cfg.device, self.cfg.train.precision)
+        chose_fp16 = self.cfg.train.precision == "auto" and runtime.precision == "fp16"
+        if chose_fp16 and self.folder.start_under_earlier_defaults().get("precision") == "fp32":
+            return replace(runtime, precision="fp32", precision_reason="as the run in the work folder began")
+        return runtime
 
     # What a subclass may override
 
@@ -180,6 +189,9 @@ class EpochBasedTrainer:
         checkpoint = self.checkpointer.find_resumable(self.step, self.max_iters)
         first_step = checkpoint.state["step"] if checkpoint else 0
         self.engine.budget.load_state_dict(checkpoint.state.get("budget", {}) if checkpoint else {})
+        if checkpoint and has_earlier_defaults(checkpoint.state):
+            start = distributed.run_on_main(self.folder.start_under_earlier_defaults)
+            self.engine.keep_earlier_defaults(start.get("compile"))
         if self.engine.setup.is_as_configured:
             self.engine.budget.require_room()
         if self.runtime.device.type == "cpu":

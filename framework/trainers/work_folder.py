@@ -16,7 +16,7 @@ from framework.core.config import Config
 from framework.core.console import warn
 from framework.core.errors import ConfigError, UserError
 from framework.core.files import read_json_file, remove_folder, write_text, writing
-from framework.core.log import PROMPTS, ROLLOUTS, TRACKED_RUNS, RunLog
+from framework.core.log import PROMPTS, ROLLOUTS, TRACKED_RUNS, RunLog, read_log
 from framework.core.runtime import distributed
 from framework.data import TokenizedSet
 
@@ -34,6 +34,11 @@ def _texts_in(value: Any) -> Iterator[str]:
         yield value
     for part in value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ():
         yield from _texts_in(part)
+
+
+def has_earlier_defaults(state: Mapping[str, Any]) -> bool:
+    """Return whether the run of a checkpoint with this `state.json` began with the defaults of 170c43a or before."""
+    return not state.get("keeps_small_updates")
 
 
 class WorkFolder:
@@ -122,6 +127,16 @@ class WorkFolder:
                 saved = read_json_file(path)
                 return saved.get("config", saved)["dataset"].get("val_split", "row")
         return "prompt"
+
+    def start_under_earlier_defaults(self) -> Mapping[str, Any]:
+        """Return the log's last `start` line if the run here began with the defaults of 170c43a, or else nothing."""
+        for path in reversed(self.checkpoints.paths()):
+            with suppress(AttributeError, UserError):  # Damage is reported when the run resumes.
+                if not has_earlier_defaults(read_json_file(path / "state.json")):
+                    return {}
+                starts = list(read_log(self.log.path, mode="start"))
+                return starts[-1] if starts else {}
+        return {}
 
     def identity_of_outputs(self) -> dict[str, Any] | None:
         """Return the identity of the run whose exports are here, or None if there are none."""

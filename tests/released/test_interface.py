@@ -58,6 +58,10 @@ def test_config_keys_keep_their_defaults():
     for name in [name for name in present if name.endswith(": train.compile")]:
         assert present[name] == {"default": "auto"}
         present[name] = {"default": False}
+    # An export now has its base's dtype, in which a server keeps the whole update. A half-done run keeps fp32.
+    for name in [name for name in present if name.endswith(": train.export.dtype")]:
+        assert present[name] == {"default": "auto"}
+        present[name] = {"default": "fp32"}
     assert_honoured("config", present)
 
 

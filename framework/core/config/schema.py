@@ -28,7 +28,16 @@ Precision = Literal["fp32", "bf16", "fp16"]
 Device = Literal["auto", "cpu", "cuda", "npu"]
 Hub = Literal["auto", "huggingface", "modelscope"]
 Quantization = Literal["nf4", "int8"]
-Change = Literal["code", "train.loss", "train.rewards", "model.config", "ref_model.config", "tokenizer", "optimizers"]
+Change = Literal[
+    "code",
+    "train.loss",
+    "train.rewards",
+    "train.precision",
+    "model.config",
+    "ref_model.config",
+    "tokenizer",
+    "optimizers",
+]
 Tracker = Literal["wandb", "mlflow", "swanlab"]
 # These need a function, a metric or other scheduler objects, which a config cannot give.
 SCHEDULERS_THAT_NEED_CODE = (
@@ -167,8 +176,8 @@ class Export:
 
     merge_lora: bool = True
     """Whether a LoRA adapter is merged into the exported weights."""
-    dtype: Precision = "fp32"
-    """The dtype of the exported weights."""
+    dtype: Literal[Auto, Precision] = "auto"
+    """The dtype of the exported weights. `auto` is that of the model that the run started from."""
 
 
 @dataclass(frozen=True)
@@ -198,7 +207,7 @@ class Train:
     seed: Annotated[int, pydantic.Field(ge=0, lt=2**32)] = 42
     """Decides the order of rows, dropout, new adapters and the held-out rows."""
     precision: Literal[Auto, Precision] = "auto"
-    """The dtype of the computation. `auto` is bf16 where the hardware has it. Trained weights stay in fp32."""
+    """The dtype of the computation. `auto` is bf16 where the hardware has it, else fp16 on a GPU and fp32 on a CPU."""
     activation_checkpointing: bool | Auto = field(default="auto", metadata=may_change_on_resume())
     """Whether activations are recomputed in the backward pass. `auto` follows an estimate of the memory."""
     activation_offload: bool | Auto = field(default="auto", metadata=may_change_on_resume())

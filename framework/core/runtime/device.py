@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from framework.core.errors import ConfigError
+from framework.core.errors import ConfigError, TrainingError
 from framework.core.runtime import distributed
 from framework.core.runtime.host_memory import free_host_memory, peak_host_memory
 from framework.core.runtime.peak_flops import peak_flops
@@ -109,17 +109,35 @@ def pick_runtime(device: str, precision: str) -> Runtime:
     kind, device_reason, precision_reason = device, "as configured", "as configured"
     if device == "auto":
         kind = available
-        device_reason = "torch finds no accelerator" if available == "cpu" else "the accelerator torch finds"
+        device_reason = _why_no_accelerator() if available == "cpu" else "the accelerator torch finds"
     if kind != "cpu" and distributed.world_size() > 1:
         count = torch.get_device_module(kind).device_count()
         if distributed.local_rank() >= count:
             raise ConfigError(f"device: this machine has {count} {kind} devices. Start at most that many processes.")
         torch.get_device_module(kind).set_device(distributed.local_rank())
     if precision == "auto":
-        precision = "bf16" if has_bf16(kind) else "fp32"
+        precision = _fastest_precision(kind)
         precision_reason = "the hardware has it" if precision == "bf16" else "the hardware has no bf16"
     name = kind if kind == "cpu" else f"{kind}:{torch.get_device_module(kind).current_device()}"
     return Runtime(torch.device(name), precision, device_reason, precision_reason)
+
+
+def _why_no_accelerator() -> str:
+    """Return why `auto` takes the CPU, on a machine that has neither CUDA nor an NPU."""
+    found = torch.accelerator.current_accelerator(check_available=True)
+    if found is None:
+        return "torch finds no accelerator"
+    name = "this Mac's GPU" if found.type == "mps" else f"the {found.type} device"
+    return f"Espalier runs on CUDA and Ascend, and cannot use {name}"
+
+
+def _fastest_precision(kind: str) -> str:
+    if has_bf16(kind):
+        return "bf16"
+    # GPUs before Volta have no tensor cores, and most of them are far slower in fp16 than in fp32.
+    if kind == "npu" or (kind == "cuda" and torch.cuda.get_device_capability()[0] >= 7):
+        return "fp16"
+    return "fp32"
 
 
 def pinned(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -138,6 +156,13 @@ def is_out_of_memory(error: RuntimeError) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or any(
         words in str(error) for words in ("out of memory", "can't allocate memory")
     )
+
+
+def not_finite_error(runtime: Runtime) -> TrainingError:
+    """Return the error for a model whose outputs are NaN or infinite."""
+    if runtime.precision == "fp16":
+        return TrainingError("the model's outputs exceed the range of fp16. Set the precision to fp32.")
+    return TrainingError("the model's outputs are not finite. Its weights are damaged, or its training has diverged.")
 
 
 def has_bf16(kind: str) -> bool:

@@ -4,6 +4,7 @@ import copy
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,16 +12,26 @@ from unittest import mock
 
 from torch import Tensor, nn
 
-from framework.core.config.schema import Export
+from framework.core.config.schema import Export, Precision
 from framework.core.errors import UserError
 from framework.core.runtime.device import DTYPES
 from framework.models.export.older_readers import save_tokenizer
 from framework.models.export.published import save_processor, save_weights
 from framework.models.forward.generation import all_stop_tokens
-from framework.models.lora import base_model_of, has_adapter, has_resized_embeddings
-from framework.models.quantization.marks import round_as_marked, with_mark_of
+from framework.models.half_precision import published_precision
+from framework.models.lora import base_model_of, has_adapter, has_resized_embeddings, plain_name
+from framework.models.quantization.marks import copy_sharing_weights, round_as_marked
+from framework.ops.rounding import round_keeping_updates
 
 _DEFAULT_EXPORT = Export()
+
+
+def settled_export(how: Export, model: Any, published: Precision) -> Export:
+    """Return `how` with the dtype `auto` replaced by `published`, the precision of the model before training.
+
+    Trained weights may no longer show it. Those under an adapter do, so there `save_model` can tell by itself.
+    """
+    return replace(how, dtype=published) if how.dtype == "auto" and not has_adapter(model) else how
 
 
 def export_folders(model: Any, folder: Path) -> list[Path]:
@@ -41,17 +52,21 @@ def save_model(model: Any, tokenizer: Any, folder: Path, how: Export = _DEFAULT_
 
     An adapter goes to `folder/adapter`. `folder` itself gets the merged model or, without merging, the adapter again.
     Weights that are marked for quantization are written with the values that the quantized model computes with.
+    Rounding keeps small updates. With the dtype `auto`, LoRA's own matrices stay in fp32, so that training can go on.
     """
-    if not has_adapter(model) and all(parameter.dtype == DTYPES[how.dtype] for parameter in model.parameters()):
+    dtype = published_precision(model) if how.dtype == "auto" else how.dtype
+    if not has_adapter(model) and all(parameter.dtype == DTYPES[dtype] for parameter in model.parameters()):
         save_weights(model, folder)
         save_tokenizer(tokenizer, folder)
         return
-    # The copy shares the weights' memory. Each is replaced when its turn comes, so that none is held twice in fp32.
-    shared = {id(p): with_mark_of(p, nn.Parameter(p.detach(), p.requires_grad)) for p in model.parameters()}
-    model = copy.deepcopy(model, memo=shared)
+    model = copy_sharing_weights(model)  # Each is replaced when its turn comes, so that none is held twice in fp32.
     for target in export_folders(model, folder):
         if has_adapter(model) and not (how.merge_lora and target == folder):
-            trained = {name: _rounded(p, how.dtype) for name, p in model.named_parameters() if p.requires_grad}
+            trained = {
+                name: _rounded(name, weight, "fp32" if how.dtype == "auto" and ".lora_" in name else dtype)
+                for name, weight in model.named_parameters()
+                if weight.requires_grad
+            }
             with_embeddings = has_resized_embeddings(model)
             model.save_pretrained(
                 target, state_dict=model.state_dict() | trained, save_embedding_layers=with_embeddings
@@ -60,8 +75,8 @@ def save_model(model: Any, tokenizer: Any, folder: Path, how: Export = _DEFAULT_
     if has_adapter(model):
         if not how.merge_lora:
             return
-        model = _merged(model, how.dtype)
-    _round_in_place(model.parameters(), how.dtype)
+        model = _merged(model, dtype)
+    _round_in_place(model.named_parameters(), dtype)
     save_weights(model, folder)
 
 
@@ -88,17 +103,19 @@ def export_model(
             generation.save_pretrained(target)
 
 
-def _rounded(tensor: Tensor, dtype: str) -> Tensor:
-    rounded = tensor.detach().to("cpu", DTYPES[dtype] if tensor.is_floating_point() else tensor.dtype)
+def _rounded(name: str, tensor: Tensor, dtype: str) -> Tensor:
+    if not tensor.is_floating_point():
+        return tensor.detach().cpu()
+    rounded = round_keeping_updates(tensor, DTYPES[dtype], plain_name(name)).cpu()
     if dtype == "fp16" and rounded.isinf().any():
         raise UserError("a weight of this model is too large for fp16. Export it in bf16 or fp32.")
     return rounded
 
 
-def _round_in_place(parameters: Iterable[Tensor], dtype: str) -> None:
-    for parameter in parameters:
+def _round_in_place(parameters: Iterable[tuple[str, Tensor]], dtype: str) -> None:
+    for name, parameter in parameters:
         round_as_marked(parameter)
-        parameter.data = _rounded(parameter, dtype)
+        parameter.data = _rounded(name, parameter, dtype)
 
 
 def _merged(model: Any, dtype: str) -> Any:
@@ -111,16 +128,23 @@ def _merged(model: Any, dtype: str) -> Any:
         # The weight is untied first, since merging one layer's adapter into it would change the other layer too.
         getattr(head, "base_layer", head).weight = nn.Parameter(head.weight.detach())
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-    for layer in model.modules():
+    for name, layer in model.named_modules():
         if isinstance(layer, BaseTunerLayer):
-            layer.merge = partial(_merge_layer, layer, layer.merge, dtype)
+            layer.merge = partial(_merge_and_round, name, layer, layer.merge, dtype)
     return model.merge_and_unload()
 
 
-def _merge_layer(layer: Any, merge: Callable[..., None], dtype: str, *arguments: Any, **options: Any) -> None:
+def merge_layer(layer: nn.Module, merge: Callable[[], None]) -> None:
+    """Give an adapted layer weights of its own, in fp32 on the host, and call `merge`, which is peft's method."""
     for parameter in layer.parameters():
         round_as_marked(parameter)
         parameter.data = parameter.data.to("cpu", DTYPES["fp32"], copy=True)
-    merge(*arguments, **options)
+    merge()
+
+
+def _merge_and_round(
+    name: str, layer: Any, merge: Callable[..., None], dtype: str, *arguments: Any, **options: Any
+) -> None:
+    merge_layer(layer, partial(merge, *arguments, **options))
     if layer.base_layer is layer.get_base_layer():  # Otherwise an inner adapter has yet to be merged.
-        _round_in_place(layer.base_layer.parameters(recurse=False), dtype)
+        _round_in_place(layer.base_layer.named_parameters(name, recurse=False), dtype)

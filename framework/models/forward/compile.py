@@ -47,6 +47,10 @@ _CODE_GENERATION = {
     # No choice that affects rounding is made by timing, so that a resumed run repeats bit for bit.
     "deterministic": True,
 }
+_ACCELERATOR_CODE_GENERATION = {
+    # Kernels that do not depend on each other, such as the casts of a layer's weights and gradients, share a launch.
+    "combo_kernels": True,
+}
 _is_paused = ContextVar("compilation_paused", default=False)
 
 
@@ -118,11 +122,12 @@ def _configured(backend: Any) -> Callable[..., Any]:
 
 
 def _compile_graph(backend: Callable[..., Any], graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    is_on_cuda = any(isinstance(value, Tensor) and value.is_cuda for value in inputs)
     with (
         # The cache's key does not cover the backward formulas of custom operations.
         torch.compiler.config.patch(cache_key_tag=f"espalier {__version__}"),  # type: ignore[attr-defined]
         torch._functorch.config.patch(_PARTITIONING),
-        torch._inductor.config.patch(_CODE_GENERATION),
+        torch._inductor.config.patch(_CODE_GENERATION | (_ACCELERATOR_CODE_GENERATION if is_on_cuda else {})),
     ):
         return backend(graph, inputs)
 

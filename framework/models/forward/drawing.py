@@ -23,6 +23,8 @@ class Sampling:
 def draw(logits: Tensor, sampling: Sampling, streams: Sequence[np.random.RandomState] | None) -> tuple[Tensor, Tensor]:
     """Return a token for each row of `logits` (samples, vocabulary), and the row's entropy after the temperature.
 
+    The entropy is NaN where the logits have overflowed, in greedy decoding too.
+
     The token wins a race in which each log-probability gets Gumbel noise. Rounding changes the winner only in a near
     tie, whereas it would move every boundary of a cumulative sum. A race among blocks of the vocabulary, and then one
     within the winning block, need only twice the square root of the vocabulary's size in random numbers.
@@ -32,7 +34,7 @@ def draw(logits: Tensor, sampling: Sampling, streams: Sequence[np.random.RandomS
     from transformers import TopKLogitsWarper, TopPLogitsWarper
 
     if sampling.temperature == 0:
-        return logits.argmax(-1), logits.new_zeros(len(logits), dtype=torch.float32)
+        return logits.argmax(-1), logits.amax(-1).float() * 0
     logits = logits.float() / sampling.temperature
     probabilities = logits.softmax(-1)
     entropies = -torch.xlogy(probabilities, probabilities).sum(-1)  # Ascend has no kernel for `special.entr`.

@@ -16,6 +16,7 @@ from framework.models.forward.weight_copies import cast_weight
 from framework.models.layers import uses_experts_interface
 from framework.ops.grouped import grouped_low_rank_product, grouped_product
 from framework.ops.kernel_choice import require_close
+from framework.ops.rounding import round_sum
 
 IMPLEMENTATION = "espalier_grouped"
 # These are transformers' defaults. Any other implementation is the choice of whoever built the model.
@@ -106,7 +107,8 @@ def grouped_experts(
             matrices, own_ends = matrices.index_select(0, experts).to(dtype), _group_ends(experts, experts)
         output = grouped_product(rows, matrices if module.is_transposed else matrices.transpose(1, 2), own_ends)
         if adapters and name in adapters:
-            output = output + grouped_low_rank_product(rows, *adapters[name], ends)
+            output = output.float() + grouped_low_rank_product(rows, *adapters[name], ends)
+            output = output if dtype == torch.float32 else round_sum(output, dtype)
         if module.has_bias:
             output = output + getattr(module, f"{name}_bias").index_select(0, experts).to(dtype)
         return output

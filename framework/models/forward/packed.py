@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from framework.core.runtime.device import Runtime, pinned, upload
+from framework.core.runtime.device import Runtime, not_finite_error, pinned, upload
 from framework.data import Batch, Example, TokenSequence, cut_batch
 from framework.data.batch import LongPrefixes
 from framework.models.forward.attention import attending_to, enable_tree_attention
@@ -43,6 +43,18 @@ class PackedInputs:
     tree: TokenTree | None
     paths: list[np.ndarray]
     tensors: dict[str, Tensor]
+
+
+class _MaskOfOnes(Tensor):
+    """Answers `mask == 1` on the host. Models with recurrent layers ask that, and would wait for the device."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __hash__ = Tensor.__hash__
+
+    def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
+        if isinstance(other, int):
+            return torch.full(self.shape, other == 1)
+        return super().__eq__(other)  # type: ignore[return-value]
 
 
 class PackedModel(nn.Module):
@@ -101,7 +113,10 @@ class PackedModel(nn.Module):
         """Return the values of `rows` on the CPU, in their order, computed by this process alone without gradients."""
         batches = self.cut(rows, max_tokens)
         order = torch.cat(self.places(rows, batches)).argsort().cpu()
-        return torch.cat([self(batch).cpu() for batch in batches])[order]
+        values = torch.cat([self(batch).cpu() for batch in batches])[order]
+        if values.isnan().any():
+            raise not_finite_error(self.runtime)
+        return values
 
     def output_of(self, values: Tensor, batch: Batch) -> ModelOutput:
         """Return the whole output of the latest forward pass on `batch`, which returned `values`."""
@@ -179,8 +194,11 @@ class PackedModel(nn.Module):
         if packed.tree is None:
             return self.run_model(inputs).flatten(0, 1), tensors
         inputs = {name: self.split.take(tensor[0])[None] for name, tensor in inputs.items()}
+        mask = torch.ones_like(inputs["input_ids"])
+        if self.recurrence is not None and not mask.is_cpu:
+            mask = mask.as_subclass(_MaskOfOnes)
         with attending_to(packed.tree, self.split.attend), recurring_along(TreeNodes(packed.tree), self.recurrence):
-            states = self.run_model({**inputs, "attention_mask": torch.ones_like(inputs["input_ids"])})
+            states = self.run_model({**inputs, "attention_mask": mask})
         return self.split.join(states.flatten(0, 1), len(packed.tree)), tensors
 
     # The rest is the head's part of a pass. `Head` describes each method.

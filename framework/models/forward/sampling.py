@@ -1,5 +1,6 @@
 """`TokenSampler`, which continues prompts for online training, evaluation and the pipelines."""
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from framework.core.runtime.device import not_finite_error
 from framework.models.forward.batch_limit import BatchLimit
 from framework.models.forward.compile import uncompiled
 from framework.models.forward.decoding import decoder_class
@@ -130,6 +132,8 @@ class TokenSampler:
             for index, (row, token, entropy) in enumerate(
                 zip(active, tokens.tolist(), entropies.tolist(), strict=True)
             ):
+                if math.isnan(entropy):
+                    raise not_finite_error(self.packed.runtime)
                 samples[row].tokens.append(token)
                 samples[row].entropy += entropy
                 if token not in self.stop_tokens and len(samples[row].tokens) < requests[row].limit:

@@ -3,6 +3,7 @@
 Until then the model is a plain one, which can be mapped from its files, hashed, checked and given an adapter.
 """
 
+import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -65,7 +66,7 @@ def mark_quantized(model: Any, kind: str | None, dtype: torch.dtype = torch.floa
 
 def quantize_marked(root: nn.Module, device: torch.device) -> None:
     """Quantize the marked parameters under `root` onto `device`, one at a time, and convert their modules."""
-    if not any(_MARK in vars(parameter) for parameter in root.parameters()):
+    if not any(map(is_marked, root.parameters())):
         return
     from framework.models.quantization.modules import quantize_experts, quantize_linear
 
@@ -83,11 +84,19 @@ def quantize_marked(root: nn.Module, device: torch.device) -> None:
             quantize_experts(outermost.get(module, module), packed, dtype)
 
 
-def with_mark_of(original: Tensor, copy: nn.Parameter) -> nn.Parameter:
-    """Return `copy`, marked as `original` is."""
-    if _MARK in vars(original):
-        vars(copy)[_MARK] = vars(original)[_MARK]
-    return copy
+def is_marked(parameter: Tensor) -> bool:
+    """Return whether `parameter` is to be quantized."""
+    return _MARK in vars(parameter)
+
+
+def copy_sharing_weights(module: Any) -> Any:
+    """Return a copy of `module` whose parameters keep their marks, and share their memory until they are replaced."""
+    shared = {}
+    for parameter in module.parameters():
+        twin = shared[id(parameter)] = nn.Parameter(parameter.detach(), parameter.requires_grad)
+        if is_marked(parameter):
+            vars(twin)[_MARK] = vars(parameter)[_MARK]
+    return copy.deepcopy(module, memo=shared)
 
 
 def round_as_marked(parameter: Tensor) -> None:

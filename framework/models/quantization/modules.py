@@ -39,11 +39,15 @@ def _compute_dtype(tensor: Tensor) -> torch.dtype:
 
 
 class _Product(torch.autograd.Function):
-    """A linear layer that keeps only the packed matrix for backward, and unpacks it again there."""
+    """A linear layer that keeps only the packed matrix for backward, and unpacks it again there.
+
+    Its `bias` is one row, or else has a row for each of the inputs.
+    """
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, bias: Tensor | None, data: Tensor, layout: tuple[Any, ...]) -> Tensor:
         ctx.layout = layout
+        ctx.has_bias_per_row = bias is not None and bias.ndim > 1
         ctx.save_for_backward(data)
         kind, block, shape = layout
         return F.linear(inputs, dequantize(data, kind, block, shape, inputs.dtype, inputs), bias)
@@ -55,7 +59,7 @@ class _Product(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             of_inputs = gradient @ dequantize(data, kind, block, shape, gradient.dtype, gradient)
         if ctx.needs_input_grad[1]:
-            of_bias = gradient.reshape(-1, shape[0]).sum(0)
+            of_bias = gradient if ctx.has_bias_per_row else gradient.reshape(-1, shape[0]).sum(0)
         return of_inputs, of_bias, None, None
 
 
@@ -64,9 +68,13 @@ class _QuantizedLinear(nn.Module):
     bias: Tensor | None
 
     def forward(self, inputs: Tensor) -> Tensor:
-        matrix, dtype = self.quantized, _compute_dtype(inputs)
-        bias = None if self.bias is None else self.bias.to(dtype)
-        return _Product.apply(inputs.to(dtype), bias, matrix.packed, (matrix.kind, matrix.block, matrix.shape))
+        dtype = _compute_dtype(inputs)
+        return self.add_product_to(None if self.bias is None else self.bias.to(dtype), inputs.to(dtype))
+
+    def add_product_to(self, total: Tensor | None, inputs: Tensor) -> Tensor:
+        """Return `total` plus the product of `inputs` and the matrix, which is rounded only once."""
+        matrix = self.quantized
+        return _Product.apply(inputs, total, matrix.packed, (matrix.kind, matrix.block, matrix.shape))
 
     @property
     def weight(self) -> Tensor:
