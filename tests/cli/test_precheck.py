@@ -158,7 +158,9 @@ print(statuses + [len(sys.modules.keys() & {{"torch", "transformers", "numpy"}})
     assert json.loads(done.stdout.splitlines()[-1]) == [0] * (1 + len(COMMANDS)) + [2, 2, 2, 0]
 
 
-def test_unchecked_options_beside_an_unknown_optimizer_give_a_message(saved):
+def test_unchecked_options_beside_an_unknown_optimizer_give_a_message(saved, monkeypatch):
+    # With any other torch, the optimizer's name is left to the trainer.
+    monkeypatch.setattr(schema_file, "installed_torch_version", lambda: SCHEMA[schema_file.TORCH_VERSION])
     options = {"train.optimizer": {"type": "Adm", "options": {"cumulative_iters": "2"}}}
     with pytest.raises(ConfigError, match="'Adm' is not in OPTIMIZERS"):
         precheck(config(saved, options))

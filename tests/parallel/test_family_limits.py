@@ -26,9 +26,10 @@ def without_weights(family, **settings):
 @pytest.mark.parametrize("family", families.RECURRENT)
 def test_the_tokens_of_a_recurrent_model_are_not_split(family):
     model = without_weights(family)
-    with pytest.raises(
-        UserError, match=r"context_parallel_size: .* recurrent layers.*1 x 1 x 1, 2 x 1 x 1, 1 x 2 x 1\."
-    ):
+    # Some of these families have a tensor-parallel plan only in newer releases of transformers.
+    has_plan = bool(model.config.get_text_config().base_model_tp_plan)
+    sizes = "1 x 1 x 1, 2 x 1 x 1, 1 x 2 x 1" if has_plan else "1 x 1 x 1, 1 x 2 x 1"
+    with pytest.raises(UserError, match=rf"context_parallel_size: .* recurrent layers.*{sizes}\."):
         CONTEXT.check(model, 2)
     with pytest.raises(UserError, match=r"sequence_parallel: .* recurrent layers"):
         SEQUENCE.check(model, 2)

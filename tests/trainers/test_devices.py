@@ -122,6 +122,7 @@ def test_a_sharded_run_keeps_no_half_precision_copy_of_its_weights(family, make,
             loss = trainer.engine.load().packed(Batch(list(trainer.data.train.examples))).sum()
         return sum(memory.live.values()), oracle.gradients(loss, trainer.model), trainer.engine.budget.footprint.size
 
+    one_pass(False)  # Attention caches its masks, which would count against whichever pass came first.
     (plain, expected, size), (held, actual, _) = one_pass(False), one_pass(True)
     assert plain - held == 2 * size.multiplied
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
