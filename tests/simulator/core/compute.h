@@ -1,6 +1,7 @@
 // Runs an operation for the device: it checks the arguments as a GPU would, counts, and calls the CPU kernel.
 #pragma once
 
+#include <algorithm>
 #include <set>
 
 #include "runtime.h"
@@ -17,6 +18,8 @@ inline const std::set<std::string> kTakeHostScalars = {
 inline const std::set<std::string> kWaiting = {
     "_local_scalar_dense", "nonzero",  "masked_select", "_unique", "_unique2", "unique_dim",
     "unique_consecutive",  "bincount", "equal"};
+// A card accumulates these in fp32 and rounds once. Most CPUs do the same in half precision, but 20 times as slowly.
+inline const std::set<std::string> kProducts = {"mm", "addmm", "addmm_", "bmm", "baddbmm"};
 
 // Lends the device's random state to the CPU's default generator, which the CPU kernels draw from.
 struct DeviceRandomState {
@@ -45,7 +48,11 @@ class Call {
       host.push_back(value_on_host(given_[index], schema_.arguments()[index]));
     }
     count();
-    call_cpu_kernel(&host);
+    if (kProducts.count(name_)) {
+      multiply_in_fp32(&host);
+    } else {
+      call_cpu_kernel(&host);
+    }
     keep_resized_outputs();
     for (size_t index = 0; index < host.size(); index++) {
       stack->push_back(result_on_device(host[index], schema_.returns()[index]));
@@ -143,6 +150,30 @@ class Call {
       random_state.emplace();
     }
     operation_.callBoxed(host);
+  }
+
+  // Operands of different dtypes are left as they are, so that the kernel refuses them.
+  void multiply_in_fp32(Stack* host) const {
+    const at::ScalarType dtype = host->front().toTensor().scalar_type();
+    const auto has_other_dtype = [&](const IValue& value) {
+      return value.isTensor() && value.toTensor().scalar_type() != dtype;
+    };
+    if (!at::isReducedFloatingType(dtype) || std::ranges::any_of(*host, has_other_dtype)) {
+      return call_cpu_kernel(host);
+    }
+    c10::impl::ExcludeDispatchKeyGuard plain(c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+    for (IValue& value : *host) {
+      if (value.isTensor()) {
+        value = value.toTensor().to(at::kFloat);
+      }
+    }
+    call_cpu_kernel(host);
+    const Tensor product = host->front().toTensor();
+    if (written_.empty()) {
+      host->front() = product.to(dtype);
+    } else {
+      written_.front().second.resize_(product.sizes()).copy_(product);
+    }
   }
 
   // A kernel that resizes an `out` argument has resized only the view, and may have moved it to new memory.
