@@ -31,7 +31,7 @@ from framework.ops import TokenTree
 DEFAULT_SHAPE = "qwen3-1.7b"
 DEFAULT_TOKENS = 16_384
 H100_BYTES_PER_SECOND = 2.8e12
-_PRODUCTS = "aten.mm", "aten.addmm", "aten.bmm"
+_PRODUCTS = "aten.mm", "aten.addmm", "aten.bmm", "espalier.add_product_"
 # These move no data, although their schemas do not call them views.
 _FREE = "aten._unsafe_view", "aten.new_empty", "prim.device"
 
@@ -60,6 +60,8 @@ class _Stop(Exception):
 
 def run_roofline(shape: str, tokens: int, precision: str) -> dict[str, LayerTraffic]:
     """Count the layer as plain transformers and as Espalier run it, with all weights trained and with LoRA."""
+    from framework.models.forward.lora_products import keep_adapter_outputs
+
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     counts = {}
     for has_lora, suffix in ((False, ""), (True, ", LoRA")):
@@ -69,6 +71,8 @@ def run_roofline(shape: str, tokens: int, precision: str) -> dict[str, LayerTraf
         if has_lora:
             store_frozen_in_half_precision(model, dtype)
         move_to_device(model, torch.device("cpu"))
+        if has_lora and dtype != torch.float32:
+            keep_adapter_outputs(model)
         counts[f"Espalier uncompiled{suffix}"] = _count(model, tokens, dtype, _traced)
         counts[f"Espalier{suffix}"] = _count(model, tokens, dtype, _planned)
     return counts

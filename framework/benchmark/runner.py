@@ -26,7 +26,7 @@ from framework.benchmark.summary import summarize, summary_table
 from framework.benchmark.synthetic import random_records, write_model
 from framework.core.console import say
 from framework.core.errors import TrainingError, UserError
-from framework.core.runtime.device import pick_runtime
+from framework.core.runtime.device import has_bf16, pick_runtime
 
 _DEFAULT_BATCH_SIZES = {"dpo": 2, "grpo": 2, "reward": 2, "kto": 4, "reranker": 16, "embedding": 64}
 _RANDOM_MODEL_BATCH_SIZE = 16
@@ -46,7 +46,7 @@ class BenchmarkResult:
 def run_benchmark(options: BenchmarkOptions) -> BenchmarkResult:
     """Run the benchmark that `options` describe, reporting progress on stderr, and return its results."""
     device = pick_runtime(options.device, "fp32").device.type
-    precision = options.precision or ("fp32" if device == "cpu" else "bf16")
+    precision = options.precision or ("bf16" if device != "cpu" and has_bf16(device) else "fp32")
     options = replace(options, device=device)
     peers = options.peer_variants()
 
@@ -127,7 +127,7 @@ def _training_job(options: BenchmarkOptions, precision: str, random_model_folder
         accuracy_files=accuracy_files,
         teacher=options.teacher or DEFAULT_TEACHER if options.objective.startswith("distill") else None,
         lora=options.lora or options.random == "llama-3-8b",
-        compile=options.compile,
+        compile=options.compile or options.device == "cuda",  # It stands for a real run, which a GPU compiles.
         peer_batch_size=peer_batch_size,
     )
 
@@ -165,6 +165,10 @@ def _measure_in_worker(job: Job | HeadJob, variant: str, records: list[Record]) 
         worker = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
         if worker.returncode:
             raise TrainingError(f"the run '{variant}' ended with status {worker.returncode}:\n{worker.stderr[-3000:]}")
+        if variant == ESPALIER:  # A fallback to slower code must not go unseen.
+            for line in worker.stderr.splitlines():
+                if line.startswith("warning:"):
+                    say(line)
         return Measurement(**json.loads((folder / "result.json").read_text(encoding="utf-8")))
 
 

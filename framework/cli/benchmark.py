@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--teacher", help=f"distillation: the model to learn from (default: {DEFAULT_TEACHER})")
     parser.add_argument("--lora", action="store_true", help="rank 16 on all linear layers; always on for llama-3-8b")
-    parser.add_argument("--compile", action="store_true", help="compile Espalier's layers, however short the run")
+    parser.add_argument("--compile", action="store_true", help="compile Espalier's layers on a CPU too, as on a GPU")
     parser.add_argument(
         "--batch-size", type=whole_number, help="rows a step (2 to 64 by objective, and 16 for random rows)"
     )
@@ -57,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--repeats", type=whole_number, default=1, help="rounds of alternating runs; medians are reported"
     )
-    parser.add_argument("--precision", choices=["fp32", "bf16"], help="default: bf16 on a GPU, else fp32")
+    parser.add_argument("--precision", choices=["fp32", "bf16"], help="default: bf16 on a GPU that has it, else fp32")
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     variants = list(dict.fromkeys(variant for peer in PEERS.values() for variant in peer.variants))
     parser.add_argument(
