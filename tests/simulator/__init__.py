@@ -14,5 +14,6 @@ no zeros, and memory runs out. Nothing runs asynchronously, so it shows no race 
 | `kernels.py`, `ascend.py` | Emulations of the kernels that only a device has. |
 | `stand_ins.py` | What runs in place of Triton, flex attention and Inductor. |
 | `collectives.py` | NCCL and HCCL, over gloo. |
+| `worker.py`, `launching.py` | Starting a process that has a card, for tests to call. |
 | `counters.py` | Counting launches and host waits, and limiting memory. |
 """

@@ -33,6 +33,16 @@ def install() -> None:
     _fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for name in (*_IN_HALF_PRECISION, *_IN_FP32):
         _library.impl(name, _with_autocast(name), "AutocastPrivateUse1")
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):
+        _library.impl("repeat_interleave.self_Tensor", _repeat_interleave, key)
+
+
+def _repeat_interleave(tensor, repeats, dim=None, *, output_size=None):
+    """torch-npu has a kernel for this, and none for the operation that torch builds it from."""
+    if output_size is None:
+        counters.add_wait("repeat_interleave")
+    with counters.one_launch("repeat_interleave", dtype_name(tensor)):
+        return torch.ops.aten.repeat_interleave.self_Tensor.decompose(tensor, repeats, dim, output_size=output_size)
 
 
 def _with_autocast(name):

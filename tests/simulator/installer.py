@@ -1,6 +1,7 @@
 """Installs the simulated card in this process, at the moment when it imports torch."""
 
 import os
+import warnings
 from types import ModuleType
 
 from tests.simulator import native
@@ -20,6 +21,12 @@ def _before_torch() -> None:
 
 
 def _after_torch(torch: ModuleType) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        _install(torch)
+
+
+def _install(torch: ModuleType) -> None:
     card = current_card()
     core = native.library()
     if card.kind == "npu":

@@ -28,6 +28,15 @@ void register_kernel(const char* name) {
   library->impl(name, torch::CppFunction::makeFromBoxedFunction<kernel>());
 }
 
+// With this, which torch-npu has too, a parameter stays the same object as it moves, and so tied weights stay tied.
+bool has_compatible_shallow_copy_type(const Tensor& self, const Tensor& from) {
+  auto is_dense = [](const Tensor& tensor) {
+    return tensor.layout() == c10::kStrided && (tensor.is_cpu() || tensor.is_privateuseone());
+  };
+  const bool changes_device = is_dense(self) && is_dense(from) && self.is_cpu() != from.is_cpu();
+  return changes_device || self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
+}
+
 }  // namespace
 
 extern "C" {
@@ -46,6 +55,10 @@ void create_npu() {
   device_type = c10::kPrivateUse1;
   dispatch_key = c10::DispatchKey::PrivateUse1;
   at::RegisterPrivateUse1HooksInterface(new Hooks<at::PrivateUse1HooksInterface>());
+  static auto* library = new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
+  IgnoredWarnings ignored;
+  c10::WarningUtils::WarningHandlerGuard guard(&ignored);
+  library->impl("_has_compatible_shallow_copy_type", &has_compatible_shallow_copy_type);
 }
 
 void register_runtime() {
