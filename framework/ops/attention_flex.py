@@ -1,7 +1,7 @@
 """Tree attention with torch's flex attention, which is compiled for a layer's heads, soft cap and sinks.
 
 It reads the flat row in place, and skips the blocks that no query sees. One graph serves every tree and window, with or
-without gradients, so the start-up check compiles and checks the very kernels that training then runs.
+without gradients, so no micro-batch compiles it again.
 """
 
 import functools
@@ -90,9 +90,9 @@ def _attend_with_tiles_that_fit(
     """Run the graph with the largest tiles that fit. What Triton needs for them differs between its versions."""
     query, key, value = inputs
     for tensor in inputs:
-        torch._dynamo.mark_dynamic(tensor, 0)
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
     for tensor in tree_leaves(mask):
-        torch._dynamo.mark_dynamic(tensor, [0] if tensor.dim() == 1 else list(range(2, tensor.dim())))
+        torch._dynamo.maybe_mark_dynamic(tensor, [0] if tensor.dim() == 1 else list(range(2, tensor.dim())))
     heads = query.device, query.dtype, query.shape[2], value.shape[2]
     for tiles in fitting_tiles(query.dtype, max(query.shape[2], value.shape[2])):
         if (tiles, *heads) in _too_large:

@@ -78,6 +78,16 @@ def test_the_mask_lists_exactly_the_blocks_that_are_seen_and_those_seen_whole(wi
         np.testing.assert_array_equal(sees(None, None, rows[:, None], rows), seen[:tokens, :tokens])
 
 
+def test_the_mask_is_the_one_that_torch_would_make():
+    tree = branching_tree()
+    ours = attention_flex.block_mask(flex_mask(tree, 280), len(tree))
+    theirs = flex_attention.create_block_mask(ours.mask_mod, None, None, len(tree), len(tree), "cpu")
+    assert theirs.full_kv_num_blocks.any()
+    for side in ("kv", "full_kv", "q", "full_q"):
+        for part in ("num_blocks", "indices"):
+            torch.testing.assert_close(getattr(ours, f"{side}_{part}"), getattr(theirs, f"{side}_{part}"))
+
+
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 def test_torchs_own_flex_attention_forward(monkeypatch):
     monkeypatch.setattr(attention_flex, "_compiled", lambda: torch.no_grad()(attention_flex._attend))

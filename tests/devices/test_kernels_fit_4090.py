@@ -1,0 +1,18 @@
+"""The real Inductor and Triton compile our kernels for the 4090, and each fits its shared memory."""
+
+import pytest
+
+from tests.devices.kernels_fit import CASES, check_case
+
+CARD = "4090"
+pytestmark = [pytest.mark.slow, pytest.mark.triton]
+
+
+@pytest.fixture(scope="module")
+def caches(tmp_path_factory):
+    return tmp_path_factory.mktemp("compiled")
+
+
+@pytest.mark.parametrize("name", CASES[CARD])
+def test_the_kernels_compile_and_fit(name, worker, caches):
+    check_case(worker, name, caches)
