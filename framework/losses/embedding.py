@@ -272,5 +272,14 @@ class CoSent(PairedLoss):
         scores, order = scores.sort()
         logits = cosines[order] / self.temperature
         num_lower = torch.searchsorted(scores, scores)
-        terms = (logits.logcumsumexp(0)[num_lower - 1] - logits).masked_fill(num_lower == 0, -math.inf)
+        terms = (_log_cumulative_sum_exp(logits)[num_lower - 1] - logits).masked_fill(num_lower == 0, -math.inf)
         return torch.cat([logits.new_zeros(1), terms]).logsumexp(0)
+
+
+def _log_cumulative_sum_exp(values: Tensor) -> Tensor:
+    """Return `values.logcumsumexp(0)`, which Ascend has no kernel for. Each round doubles the span of every sum."""
+    span = 1
+    while span < len(values):
+        values = torch.cat([values[:span], torch.logaddexp(values[span:], values[:-span])])
+        span *= 2
+    return values
