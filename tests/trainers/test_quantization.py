@@ -296,3 +296,10 @@ def test_what_cannot_be_quantized_is_refused_before_it_loads(make, monkeypatch, 
     monkeypatch.setattr(checks, "find_spec", lambda name: None)
     with pytest.raises(ConfigError, match=r"pip install 'bitsandbytes.* 'torchao"):
         make("sft", chats(2), NF4)
+
+
+@pytest.mark.parametrize("strategy", ["DeepSpeed", "Megatron"])
+def test_a_quantized_teacher_is_refused_where_it_cannot_be_held(strategy, make, saved, no_weights):
+    options = {"teacher": {"name_or_path": saved(), "quantization": "nf4"}, "parallel.type": strategy}
+    with pytest.raises(ConfigError, match=f"teacher.quantization: {strategy} cannot hold weights in nf4"):
+        make("distill", chats(4), options)
