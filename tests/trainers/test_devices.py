@@ -137,6 +137,6 @@ def test_a_run_on_the_device_follows_the_cpus(device, kind, precision, tolerance
     there = make(kind, rows_of(kind, 16), options | {"device": device, "train.precision": precision})
     for trainer in (on_cpu, there):
         trainer.train()
-    assert read_log(there.work_dir, "start")[0]["attention"] in ("flash", "flex", "npu_fusion")
+    assert read_log(there.work_dir, "start")[0]["attention"] in ("flash", "efficient", "flex", "npu_fusion")
     assert logged(there, "grad_norm") == pytest.approx(logged(on_cpu, "grad_norm"), rel=tolerance)
     oracle.assert_tensors_match(weights(there.model.cpu()), weights(on_cpu.model), tolerance)
