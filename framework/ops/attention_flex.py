@@ -132,7 +132,8 @@ def _attend(
         assert softcap is not None
         return softcap * torch.tanh(score / softcap)
 
-    output, extra = flex.flex_attention(
+    # torch's type for the kernel options lacks the names with the prefixes `fwd_` and `bwd_`.
+    output, extra = flex.flex_attention(  # type: ignore[call-overload]
         query.transpose(0, 1)[None],
         key.transpose(0, 1)[None],
         value.transpose(0, 1)[None],

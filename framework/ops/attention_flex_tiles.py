@@ -25,7 +25,7 @@ class Tiles:
 
     def kernel_options(self) -> dict[str, int]:
         """Return the tiles under flex attention's names. What is left out takes torch's default."""
-        options = {}
+        options: dict[str, int] = {}
         if self.forward is not None:
             queries, keys, stages = self.forward
             options.update(fwd_BLOCK_M=queries, fwd_BLOCK_N=keys, fwd_num_stages=stages, fwd_num_warps=4)
@@ -53,11 +53,13 @@ _WITHOUT_TENSOR_CORES = (
 def fitting_tiles(dtype: torch.dtype, width: int) -> list[Tiles]:
     """Return the tiles that should fit this process's GPU for heads of this size, the largest first, if any do."""
     card = torch.cuda.get_device_properties()
+    # torch's builds for ROCm may not report it, and their GPUs have at least 64 KiB.
+    shared_memory = getattr(card, "shared_memory_per_block_optin", 2**16)
     # The kernels round the size of a head up to a power of two.
     row_bytes = dtype.itemsize << (width - 1).bit_length()
     has_tensor_cores = dtype != torch.float32 and card.major >= 8
     choices = _ON_TENSOR_CORES if has_tensor_cores else _WITHOUT_TENSOR_CORES
-    return [tiles for tiles in choices if tiles.rows * row_bytes <= card.shared_memory_per_block_optin]
+    return [tiles for tiles in choices if tiles.rows * row_bytes <= shared_memory]
 
 
 def has_fast_tiles(dtype: torch.dtype, width: int) -> bool:
