@@ -134,7 +134,7 @@ def load_model(source: ModelSource, plan: LoadPlan) -> LoadedModel:
         if is_half and has_adapter(model):
             from framework.models.forward.lora_products import keep_adapter_outputs
 
-            variants["bias"] = keep_adapter_outputs(model)
+            variants["adapter"] = keep_adapter_outputs(model)
     if plan.copies_weights and not strategy.shards:
         packed.weight_copies = WeightCopies(model, plan.runtime.dtype)
 

@@ -21,7 +21,8 @@ class Rounding:
     """How a loaded model's weights relate to half precision.
 
     Attributes:
-        published: The precision that the weights came from, in which an export is written by default.
+        published: The precision that the weights came from, in which an export is written by default. A run that
+            began under an earlier release has fp32 here, which was the default then.
         dither: The precision within whose cells the trained weights were moved, or None if they were not.
         names: The names of the trained weights that passes round.
         was_stochastic: Whether the files held small updates, so that loading rounded some weights stochastically.

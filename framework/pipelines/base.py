@@ -101,7 +101,8 @@ class Pipeline:
 
     def _mark_half_precision(self, model: Any) -> None:
         for name, parameter in model.named_parameters():
-            if not self.keeps_fp32(name):
+            # DoRA's magnitudes are divided by norms in fp32, from which they differ by less than their rounding.
+            if not self.keeps_fp32(name) and ".lora_magnitude_vector." not in name:
                 vars(parameter)["storage_dtype"] = DTYPES[self.runtime.precision]
 
     def keeps_fp32(self, name: str) -> bool:

@@ -18,6 +18,7 @@ from framework.models import ModelSource, fingerprint, model_source
 from framework.models.export.change import Change
 from framework.models.export.coverage import check_export_coverage
 from framework.models.export.manifest import PIPELINE, RunSummary, read_manifest
+from framework.models.export.weights import SettledExport
 from framework.models.forward.probe import probe_sequences
 from framework.models.half_precision import published_precision
 from framework.models.quantization.marks import mark_quantized
@@ -47,11 +48,11 @@ def merge_adapter(
     if output is not None:
         require_empty(Path(output))
     source = _adapter_source(adapter, base_model, trust_remote_code)
-    settings, tokenizer = Export(dtype=dtype), source.load_tokenizer()
+    tokenizer = source.load_tokenizer()
     source.mapped = True
     model = source.complete(source.load_model()).eval()
-    precision = published_precision(model) if dtype == "auto" else dtype
-    folder = Path(output or adapter.with_name(f"{adapter.name}-merged-{precision}"))
+    settings = SettledExport.of(Export(dtype=dtype), published_precision(model))
+    folder = Path(output or adapter.with_name(f"{adapter.name}-merged-{settings.dtype}"))
     require_empty(folder)
     if source.expected_base:
         source.check_base_weights(fingerprint(model))
@@ -62,7 +63,7 @@ def merge_adapter(
     if (unmerged := load_export(adapter, source)) is not None:
         ids = np.concatenate(probe_sequences(model)).tolist()
         probe = {"input_ids": ids, "values": plain_outputs(*unmerged, ids), "precision": "fp32"}
-        check = ExportCheck(source, probe, Change.of(model, {}, merges=True), precision, is_binding=True)
+        check = ExportCheck(source, probe, Change.of(model, {}, merges=True), settings.dtype, is_binding=True)
         del unmerged
     summary = RunSummary(0, _stop_tokens(source, tokenizer), source.default_max_length(tokenizer), source.name)
 

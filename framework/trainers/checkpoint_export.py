@@ -24,7 +24,7 @@ from framework.models import ModelSource, fingerprint, model_source
 from framework.models.export.change import Change, sample_trained_weights
 from framework.models.export.coverage import check_export_coverage
 from framework.models.export.manifest import RunSummary
-from framework.models.export.weights import settled_export
+from framework.models.export.weights import SettledExport
 from framework.models.half_precision import published_precision, without_dither
 from framework.models.quantization.marks import mark_quantized, round_as_marked
 from framework.models.towers import present_name
@@ -67,13 +67,11 @@ def export_checkpoint(
         require_empty(Path(output))
     source = _base_model_source(checkpoint, base_model, trust_remote_code)
     model = _load_as_trained(checkpoint, source)
-    published = published_precision(model)
-    precision = published if dtype == "auto" else dtype
+    settings = SettledExport.of(Export(merge_lora, dtype), published_precision(model))
     suffix = "" if merge_lora else "-adapter"
-    folder = Path(output or checkpoint.path.parent.parent / f"export-step-{step}-{precision}{suffix}")
+    folder = Path(output or checkpoint.path.parent.parent / f"export-step-{step}-{settings.dtype}{suffix}")
     require_empty(folder)
-    settings = settled_export(Export(merge_lora, dtype), model, published)
-    _write_model(checkpoint, source, model, folder.resolve(), settings, precision)
+    _write_model(checkpoint, source, model, folder.resolve(), settings)
     say(f"step {step} of the run is in {folder}")
     return folder
 
@@ -170,9 +168,9 @@ def _load_tokenizer(checkpoint: Checkpoint, source: ModelSource) -> Any:
 
 
 def _write_model(
-    checkpoint: Checkpoint, source: ModelSource, model: Any, folder: Path, settings: Export, precision: Precision
+    checkpoint: Checkpoint, source: ModelSource, model: Any, folder: Path, settings: SettledExport
 ) -> None:
-    """Give `model`, which is as the run began with it, the checkpoint's weights, and write it in `precision`."""
+    """Give `model`, which is as the run began with it, the checkpoint's weights, and write it."""
     tokenizer = _load_tokenizer(checkpoint, source)
     if source.frozen_format:
         mark_quantized(model, source.quantization)
@@ -191,7 +189,7 @@ def _write_model(
         change = Change.of(model, initial_weights, settings.merge_lora)
         is_binding = not checkpoint.state["identity"]["has_model_code"]
         includes_adapter = settings.merge_lora and source.peft_config is not None
-        check = ExportCheck(source, probe, change, precision, is_binding, includes_adapter)
+        check = ExportCheck(source, probe, change, settings.dtype, is_binding, includes_adapter)
     _restore_chat_template(checkpoint, tokenizer)
     summary = _run_summary(checkpoint, source, tokenizer)
 

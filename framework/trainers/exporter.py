@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from framework.core.capabilities import Capability, declares, has_capability
-from framework.core.config.schema import Export, Precision, RunExport
+from framework.core.config.schema import Export, RunExport
 from framework.core.errors import TrainingError, UserError
 from framework.core.log import evaluations, read_log
 from framework.core.runtime import distributed
@@ -17,7 +17,7 @@ from framework.engine.output_probe import take_probe
 from framework.models.export.change import Change
 from framework.models.export.coverage import check_export_coverage
 from framework.models.export.manifest import RunSummary
-from framework.models.export.weights import settled_export
+from framework.models.export.weights import SettledExport
 from framework.models.half_precision import without_dither
 from framework.models.loading.fingerprint import left_out_hash
 from framework.models.lora import has_adapter
@@ -73,7 +73,7 @@ class Exporter:
             check = None
             if probe:
                 change = Change.of(model, self.engine.loaded.initial_weights, merges)
-                check = ExportCheck(self.source, probe, change, self._precision, is_binding, includes_adapter)
+                check = ExportCheck(self.source, probe, change, self._settings.dtype, is_binding, includes_adapter)
             export_checked(target, self.folder.path, partial(self.write_model, model), check)
 
         distributed.run_on_main(write)
@@ -134,16 +134,9 @@ class Exporter:
             ) from None
 
     @property
-    def _settings(self) -> Export:
+    def _settings(self) -> SettledExport:
         settings = RunExport(**self.cfg.to_dict()["train"]["export"])
-        if settings.dtype == "auto" and not self.engine.setup.keeps_small_updates:
-            return replace(settings, dtype="fp32")  # It was the default when this run began.
-        return settled_export(settings, self.engine.setup.model, self.engine.load().rounding.published)
-
-    @property
-    def _precision(self) -> Precision:
-        dtype = self._settings.dtype
-        return self.engine.loaded.rounding.published if dtype == "auto" else dtype
+        return SettledExport.of(settings, self.engine.load().rounding.published)
 
     @declares(Capability.STANDARD_EXPORT)
     def write_model(self, model: Any, folder: Path) -> None:

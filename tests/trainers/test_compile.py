@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from framework.models.forward import compile as compiled_layers
 from framework.ops import eager_call
-from tests.support import families, oracle
+from tests.support import families, oracle, tiny
 from tests.support.runs import KillBefore, Killed, chats, logged, pairs, read_log, weights
 from tests.support.sentences import triples
 
@@ -127,3 +127,19 @@ def test_compiled_layers_on_a_gpu(make):
         trainer.train()
     assert was_compiled(compiled)
     assert logged(compiled, "loss") == pytest.approx(logged(plain, "loss"), rel=2e-2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "precision", "lora"), [("qwen3", "bf16", {"use_dora": True}), ("gemma3_text", "fp16", {"dropout": 0.1})]
+)
+def test_what_half_precision_adds_to_a_layer_keeps_it_one_graph(make, counter, family, precision, lora):
+    model = tiny.save("model", family, layer_types=["full_attention"] * 2)
+    options = {"model.name_or_path": model, "train.precision": precision, "model.lora": lora}
+    compiled, plain = (make("sft", chats(4), SMALL_STEPS | options | on) for on in (ON, {}))
+    for trainer in (compiled, plain):
+        trainer.train()
+    assert was_compiled(compiled)
+    assert counter.frame_count == 1
+    assert not torch._dynamo.utils.counters["graph_break"]
+    assert logged(compiled, "grad_norm") == pytest.approx(logged(plain, "grad_norm"), rel=3e-2)

@@ -4,7 +4,7 @@ import copy
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,12 +26,19 @@ from framework.ops.rounding import round_keeping_updates
 _DEFAULT_EXPORT = Export()
 
 
-def settled_export(how: Export, model: Any, published: Precision) -> Export:
-    """Return `how` with the dtype `auto` replaced by `published`, the precision of the model before training.
+@dataclass(frozen=True)
+class SettledExport(Export):
+    """How a model is written, with nothing left to `auto`. LoRA's own matrices have the dtype `lora_dtype`."""
 
-    Trained weights may no longer show it. Those under an adapter do, so there `save_model` can tell by itself.
-    """
-    return replace(how, dtype=published) if how.dtype == "auto" and not has_adapter(model) else how
+    dtype: Precision = "fp32"
+    lora_dtype: Precision = "fp32"
+
+    @classmethod
+    def of(cls, how: Export, published: Precision) -> "SettledExport":
+        """Settle `how` for a model that came in `published`. `auto` leaves LoRA in fp32, so that training can go on."""
+        if how.dtype == "auto":
+            return cls(how.merge_lora, published, "fp32")
+        return cls(how.merge_lora, how.dtype, how.dtype)
 
 
 def export_folders(model: Any, folder: Path) -> list[Path]:
@@ -52,9 +59,11 @@ def save_model(model: Any, tokenizer: Any, folder: Path, how: Export = _DEFAULT_
 
     An adapter goes to `folder/adapter`. `folder` itself gets the merged model or, without merging, the adapter again.
     Weights that are marked for quantization are written with the values that the quantized model computes with.
-    Rounding keeps small updates. With the dtype `auto`, LoRA's own matrices stay in fp32, so that training can go on.
+    Rounding keeps small updates.
     """
-    dtype = published_precision(model) if how.dtype == "auto" else how.dtype
+    if not isinstance(how, SettledExport):
+        how = SettledExport.of(how, published_precision(model))
+    dtype = how.dtype
     if not has_adapter(model) and all(parameter.dtype == DTYPES[dtype] for parameter in model.parameters()):
         save_weights(model, folder)
         save_tokenizer(tokenizer, folder)
@@ -63,7 +72,7 @@ def save_model(model: Any, tokenizer: Any, folder: Path, how: Export = _DEFAULT_
     for target in export_folders(model, folder):
         if has_adapter(model) and not (how.merge_lora and target == folder):
             trained = {
-                name: _rounded(name, weight, "fp32" if how.dtype == "auto" and ".lora_" in name else dtype)
+                name: _rounded(name, weight, how.lora_dtype if ".lora_" in name else dtype)
                 for name, weight in model.named_parameters()
                 if weight.requires_grad
             }

@@ -20,28 +20,29 @@ def keep_adapter_outputs(model: Any) -> bool:
     """Change the forward pass of each adapter on a linear layer. Its weights, names and merging stay peft's.
 
     Returns:
-        Whether a new adapter's layers now round otherwise than the bare ones, which add their bias before rounding.
+        Whether a new adapter's layers now round otherwise than the bare ones, as with a bias or DoRA.
     """
-    adds_bias_apart = False
+    rounds_otherwise = False
     for layer in model.modules():
         if type(layer) is not Linear:
             continue
         if _is_fusable(layer):
             layer.__class__ = FusedLinear
-            adds_bias_apart = adds_bias_apart or layer.base_layer.bias is not None
+            has_dora = any(layer.use_dora.values())
+            rounds_otherwise = rounds_otherwise or has_dora or layer.base_layer.bias is not None
         else:
             # peft sums in the dtype of the frozen layer's output.
             layer.__class__ = WideLinear
             layer.base_layer.register_forward_hook(_widen_output)
-    return adds_bias_apart
+    return rounds_otherwise
 
 
 def _is_fusable(layer: Any) -> bool:
-    """Return whether this is plain LoRA on a whole matrix, with no hook that calling its parts would have run."""
+    """Return whether this is LoRA or DoRA on a whole matrix, with no hook that calling its parts would have run."""
     base = layer.base_layer
     parts = [base, *layer.lora_A.values(), *layer.lora_B.values()]
     is_patched = any("forward" in vars(part) or part._forward_hooks or part._forward_pre_hooks for part in parts)
-    is_plain = not layer.lora_variant and not any(layer.lora_bias.values())
+    is_plain = all(layer.use_dora[name] for name in layer.lora_variant) and not any(layer.lora_bias.values())
     return is_plain and not is_patched and (is_plain_linear(base) or hasattr(base, "add_product_to"))
 
 
@@ -50,7 +51,7 @@ def _widen_output(module: nn.Module, arguments: Any, output: Tensor) -> Tensor:
 
 
 class WideLinear(Linear):
-    """Sums in fp32 and rounds stochastically. It serves DoRA, and layers that tensor parallelism has split."""
+    """Sums in fp32 and rounds stochastically. It serves peft's other variants, and tensor parallelism's layers."""
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         total = super().forward(x, *args, **kwargs)
@@ -66,16 +67,36 @@ class FusedLinear(Linear):
         if len(active) != 1 or self.disable_adapters or self.merged or args or kwargs:
             return super().forward(x, *args, **kwargs)
         (adapter,) = active
-        base = self.base_layer
         dtype = compute_dtype(x)
         rows = x.reshape(-1, x.shape[-1]).to(dtype)
-        down = self.lora_A[adapter].weight.to(dtype)
-        up = (self.lora_B[adapter].weight * self.scaling[adapter]).to(dtype)
-        narrow = self.lora_dropout[adapter](rows) @ down.T
-        if is_plain_linear(base):
-            output = sum_of_products(narrow, up, rows, base.weight, isinstance(base, nn.Linear))
+        dropped = self.lora_dropout[adapter](rows)
+        if self.use_dora[adapter]:
+            output = self._with_magnitudes(adapter, rows, dropped)
         else:
-            output = base.add_product_to(narrow @ up.T, rows)
-        if base.bias is not None:  # It lies on the grid, so it would swallow the adapter's term if it came first.
-            output = output + base.bias.to(dtype)
+            output = self._products(adapter, rows, dropped)
+        if (
+            self.base_layer.bias is not None
+        ):  # It lies on the grid, and would swallow the adapter's term if added first.
+            output = output + self.base_layer.bias.to(dtype)
         return output.view(*x.shape[:-1], -1)
+
+    def _products(self, adapter: str, rows: Tensor, dropped: Tensor) -> Tensor:
+        """Return the frozen layer's product with `rows`, plus the adapter's with `dropped`."""
+        base = self.base_layer
+        narrow = dropped @ self.lora_A[adapter].weight.to(rows.dtype).T
+        up = (self.lora_B[adapter].weight * self.scaling[adapter]).to(rows.dtype)
+        if is_plain_linear(base):
+            return sum_of_products(narrow, up, rows, base.weight, isinstance(base, nn.Linear))
+        return base.add_product_to(narrow @ up.T, rows)
+
+    def _with_magnitudes(self, adapter: str, rows: Tensor, dropped: Tensor) -> Tensor:
+        """Apply DoRA. peft takes the norms in the input's dtype, whose rounding is far larger than their updates."""
+        base = self.base_layer
+        weight = base.weight if isinstance(base, nn.Linear) else base.weight.T
+        with torch.no_grad(), torch.autocast(rows.device.type, enabled=False):
+            change = self.lora_B[adapter].weight.float() @ self.lora_A[adapter].weight.float()
+            norms = torch.linalg.vector_norm(weight + self.scaling[adapter] * change, dim=1)
+        total = self._products(adapter, dropped, dropped) * (self.lora_magnitude_vector[adapter].weight.float() / norms)
+        if self.training and not isinstance(self.lora_dropout[adapter], nn.Identity):
+            total = total + (rows - dropped) @ weight.to(rows.dtype).T  # Only the adapter's change is dropped.
+        return total if rows.dtype == torch.float32 else round_sum(total, rows.dtype)
