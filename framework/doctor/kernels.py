@@ -24,6 +24,9 @@ BLOCKWISE = KernelChoice("blockwise", "", blockwise_attention)
 EFFICIENT = KernelChoice("efficient", "", efficient_attention)
 _CPU = torch.device("cpu")
 _TIMED_CALLS = 3
+# These sizes keep an accelerator busy. The head's are its tokens, its width and its vocabulary.
+TIMED_LENGTH = 2048
+TIMED_HEAD = 4096, 1024, 32768
 _EIGHT_BIT_TOLERANCE = 3e-2
 
 
@@ -31,7 +34,7 @@ def measure_attention(runtime: Runtime, needs: AttentionFeatures, kernel: Kernel
     """Check an attention kernel, by default the one that training would try first for layers with these features."""
     device, dtype = runtime.device, runtime.dtype
     chosen = kernel or [*candidates(device.type, dtype, needs), BLOCKWISE][0]
-    heads, key_heads, timed_length = (4, 2, 128) if device.type == "cpu" else (16, 4, 2048)
+    heads, key_heads, timed_length = (4, 2, 128) if device.type == "cpu" else (16, 4, TIMED_LENGTH)
     window = 50 if needs.window else None
     options = AttentionOptions(needs.width**-0.5, window, 1.5 if needs.softcap else None)
 
@@ -86,7 +89,7 @@ def measure_head(runtime: Runtime, softcap: float | None = None, gradient_in_for
 
     actual, expected = partial(logprobs, False), partial(logprobs, True)
     errors = _errors(["hidden", "weight", "bias"], actual, expected, inputs(70, 64, 9001), device)
-    timed = inputs(64, 64, 4096) if device.type == "cpu" else inputs(4096, 1024, 32768)
+    timed = inputs(64, 64, 4096) if device.type == "cpu" else inputs(*TIMED_HEAD)
     speed = len(timed[0]) / _seconds(actual, timed, runtime)
     return Measurement(choose_head(device, dtype).name, errors, TOLERANCES[dtype], speed)
 

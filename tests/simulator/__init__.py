@@ -17,3 +17,13 @@ no zeros, and memory runs out. Nothing runs asynchronously, so it shows no race 
 | `worker.py`, `launching.py` | Starting a process that has a card, for tests to call. |
 | `counters.py` | Counting launches and host waits, and limiting memory. |
 """
+
+import importlib
+from pathlib import Path
+
+
+def __getattr__(name):
+    """Serve `from tests.simulator import cards`, for which Python itself would import `tests`, and so its mock hubs."""
+    if not Path(__file__).with_name(f"{name}.py").exists():
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")

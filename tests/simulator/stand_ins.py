@@ -35,11 +35,18 @@ def real_compiler() -> Iterator[None]:
 def install(card: Card) -> None:
     """Arrange for the stand-ins."""
     after_import("torch._inductor.compile_fx", _replace_inductor)
+    after_import("framework.doctor.kernels", _shrink_timed_calls)
     if card.kind == "cuda":
         after_import("framework.ops.attention_flex", _replace_compiled_flex)
         after_import("framework.ops.head_kernels", triton_stand_ins.replace_head_kernels)
         # Without its CUDA kernels, bitsandbytes uses those that it has in plain torch.
         sys.modules["bitsandbytes.backends.cuda.ops"] = ModuleType("bitsandbytes.backends.cuda.ops")
+
+
+def _shrink_timed_calls(module: ModuleType) -> None:
+    """The doctor times kernels at sizes that take a CPU many minutes. Its comparisons keep their own sizes."""
+    module.TIMED_LENGTH = 64
+    module.TIMED_HEAD = 64, 64, 4096
 
 
 def _replace_inductor(module: ModuleType) -> None:
