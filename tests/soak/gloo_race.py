@@ -5,7 +5,8 @@ A gloo group has two worker threads. After each collective, `ProcessGroupGloo::r
 two workers that finish together both free the old one. The short names of the plain collectives are stored in place.
 `DTensor.full_tensor` uses a coalesced one, and that is why `framework/parallel/fsdp.py` does without it.
 
-With many collectives in flight, one process shows the fault within seconds. It needs two cores, and glibc.
+With many collectives in flight, one process shows the fault within seconds. It needs glibc, and both workers must run
+at the same moment, so a process that lasts proves little unless two cores were free for it.
 """
 
 import os
