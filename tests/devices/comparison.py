@@ -18,9 +18,11 @@ _HEADS = {"cuda": "triton", "npu": "chunked"}
 _LANGUAGE_MODEL_TRAINERS = {"sft", "dpo", "kto", "grpo"}
 
 _QUESTIONS = ["the plan", "is north other than the rest?", "list an other very north plan", "very"]
+# For the other two, the beams are closer together than bf16 can tell apart.
+_CHATS = [{"messages": [user(text)]} for text in _QUESTIONS[1:3]]
 PIPELINES = {
     "text-generation": ("llama", _QUESTIONS, {"max_new_tokens": 2}),
-    "chat": ("qwen3", [{"messages": [user(text)]} for text in _QUESTIONS], {"max_new_tokens": 2, "num_beams": 2}),
+    "chat": ("qwen3", _CHATS, {"max_new_tokens": 2, "num_beams": 2}),
     "sentence-embedding": ("bert", {"source_sentence": _QUESTIONS}, {}),
     "text-ranking": ("yes or no", {"source_sentence": ["the plan"], "sentences_to_compare": _QUESTIONS}, {}),
     "reward": ("classifier", [{"messages": row["messages"]} for row in cases.chats(4)], {}),
