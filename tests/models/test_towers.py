@@ -100,6 +100,7 @@ def test_only_the_language_model_is_loaded(family, published):
 def test_every_export_has_all_that_the_base_had(hub, lora, published, make, hubs, espalier):
     base = published("qwen3_5_moe")
     options = {**STEP, "model.name_or_path": base, "model.lora": lora, "train.checkpoint.best": {"metric_key": "loss"}}
+    options["train.export.dtype"] = "fp32"
     if hub:
         hubs.publish(hub, "acme/seer", base)
         options |= {"model.name_or_path": "acme/seer", "model.hub": hub}
@@ -120,7 +121,7 @@ def test_a_tied_weight_that_the_files_hold_twice_is_exported_twice_as_trained(pu
     for path in base.glob("model*"):
         path.unlink()
     torch.save(tensors, base / "pytorch_model.bin")
-    trainer = make("sft", chats(4), {**STEP, "model.name_or_path": "base"})
+    trainer = make("sft", chats(4), {**STEP, "model.name_or_path": "base", "train.export.dtype": "fp32"})
     trainer.train()
     exported = stored(Path(trainer.work_dir, "output"))
     assert exported.keys() == tensors.keys()

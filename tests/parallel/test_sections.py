@@ -48,7 +48,6 @@ def resolve(saved, monkeypatch):
         (2, {"megatron.world_size": 4}, "it is 4, and the run has 2"),
         (2, megatron(tensor=2) | {"parallel.type": "DistributedDataParallel"}, "does not use its sizes"),
         (2, {"parallel.type": "FullyShardedDataParallel", "train.optimizer": {"type": "Adafactor", "lr": 1}}, "whole"),
-        (2, {"parallel.type": "DeepSpeed", "train.precision": "fp16"}, "fp16 is not supported under DeepSpeed"),
         (2, {"parallel": {"type": "DeepSpeed", "config": "none.json"}}, "parallel.config: none.json: cannot read"),
         (2, {"parallel.type": "DeepSpeed", "train.compile": True}, "not supported under DeepSpeed"),
         (2, megatron(tensor=2) | {"train.compile": True}, "not supported under Megatron"),
@@ -116,8 +115,8 @@ def test_a_users_component_gets_the_defaults_and_may_read_the_megatron_section(c
 
 def test_a_subclass_inherits_its_strategys_checks(resolve, monkeypatch):
     monkeypatch.setitem(PARALLEL.modules["default"], "Custom", type("Custom", (DeepSpeed,), {}))
-    with pytest.raises(UserError, match="fp16 is not supported"):
-        resolve(2, {"parallel.type": "Custom", "train.precision": "fp16"})
+    with pytest.raises(UserError, match="clips by the 2-norm only"):
+        resolve(2, {"parallel.type": "Custom", "train.optimizer.options.grad_clip": {"max_norm": 1, "norm_type": 1}})
 
 
 def test_a_missing_extra_is_named(resolve, monkeypatch):

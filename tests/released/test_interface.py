@@ -27,7 +27,11 @@ def assert_honoured(section, present):
 
 @pytest.mark.parametrize("package", [section for section in RELEASED if section.startswith("framework")])
 def test_exported_names_keep_their_arguments_and_members(package):
-    assert_honoured(package, interface.describe_package(package))
+    present = interface.describe_package(package)
+    if package == "framework.models":  # An export's dtype now follows its base's, as the changelog says.
+        assert present["export_model"]["arguments"].pop() == "how=(True, 'auto')"
+        present["export_model"]["arguments"].append("how=(True, 'fp32')")
+    assert_honoured(package, present)
 
 
 def test_every_module_path_imports():
@@ -49,7 +53,10 @@ def test_registered_names_keep_their_options():
 
 
 def test_commands_keep_their_flags():
-    assert_honoured("commands", interface.describe_commands())
+    present = interface.describe_commands()
+    assert present["export --dtype"]["default"] == "'auto'"  # It now follows the base's, as the changelog says.
+    present["export --dtype"]["default"] = "'fp32'"
+    assert_honoured("commands", present)
 
 
 def test_config_keys_keep_their_defaults():
