@@ -40,7 +40,7 @@ def policy_step(
     def score(name: str, run: Any, chosen: np.ndarray) -> None:
         if indices := [index for index in np.flatnonzero(chosen) if name not in extras[index]]:
             logps: Tensor = run([rows[index] for index in indices])
-            parts = np.split(logps.double().cpu().numpy(), lengths[indices].cumsum()[:-1])
+            parts = np.split(logps.cpu().double().numpy(), lengths[indices].cumsum()[:-1])
             for index, part in zip(indices, parts, strict=True):
                 extras[index][name] = part
 

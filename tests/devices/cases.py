@@ -117,7 +117,8 @@ VARIANTS = {
     "sinks": Case("dpo", pairs(8), LORA, "gpt_oss"),
     "soft-cap": Case("dpo", pairs(8), LORA, "gemma2"),
     "windows": Case("dpo", pairs(8), LORA, "gemma3_text"),
-    "recurrent": Case("dpo", pairs(8), LORA, "qwen3_5_text"),
+    "recurrent": Case("dpo", pairs(8), LORA | GENERATING, "qwen3_5_text"),
+    # In bf16 this gradient is 8% from that in fp32, on a CPU too, so it is compared in fp16.
     "recurrent-grpo": Case("grpo", online.prompts(8), GRPO, "qwen3_5_text"),
     "padded": Case("sft", chats(8), model="bloom", has_fused_attention=False),
     "gpt2-lora": Case("sft", chats(8), LORA, "gpt2"),

@@ -26,7 +26,7 @@ VARIANTS = [
     "experts",
     "experts-lora",
     "windows",
-    "recurrent-grpo",
+    "recurrent",
     "padded",
 ]
 

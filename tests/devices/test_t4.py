@@ -17,6 +17,7 @@ VARIANTS = [
     "embedding-classes",
     "experts",
     "windows",
+    "recurrent-grpo",
     "gpt2-lora",
 ]
 
