@@ -83,6 +83,8 @@ def worker_environment(folder: Path) -> dict[str, str]:
         paths.append(inherited)
     cache = str(folder / "cache")
     return {
+        # The peers load their models with transformers' defaults, which would download kernels from the Hub.
+        "USE_HUB_KERNELS": "NO",
         **os.environ,
         "ESPALIER_CACHE": cache,
         "TORCHINDUCTOR_CACHE_DIR": cache,

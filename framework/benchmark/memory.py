@@ -115,7 +115,7 @@ def _max_length(model: Path) -> int:
 def _plain_peak(folder: Path, tokens: int, device: str, precision: str) -> float:
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, use_kernels=False).to(device)
     input_ids = torch.randint(model.config.vocab_size, (1, tokens), device=device)
     with PeakMemory() as memory:
         with torch.autocast(device, torch.bfloat16, enabled=precision == "bf16"):
