@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from framework.core.errors import TrainingError, bullets
 from framework.core.runtime import distributed
-from framework.core.runtime.device import is_out_of_memory, seed_everything
+from framework.core.runtime.device import FP32_OVERRIDES, is_out_of_memory, seed_everything
 from framework.core.user_code import describe_code
 from framework.data import Batch, Example
 from framework.engine.budget import MemoryBudget
@@ -41,9 +41,7 @@ from framework.parallel import LossFunction, Strategy
 T = TypeVar("T")
 # Some models' gradients overflow fp16 even unscaled, in the norms on their queries and keys.
 _LEAST_LOSS_SCALE = 2**-8
-_FP16_ADVICE = (
-    "If the model exceeds the range of fp16, go on with train.precision=fp32 train.resume_despite=train.precision. "
-)
+_FP16_ADVICE = f"If the model exceeds the range of fp16, go on with {FP32_OVERRIDES}. "
 
 
 class Workload(Protocol):

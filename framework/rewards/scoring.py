@@ -18,7 +18,7 @@ from framework.core.runtime import distributed
 from framework.core.user_calls import call_all, describe_failure
 from framework.rewards.base import build_reward
 
-_ADVICE = "No step is lost. After correcting the function, go on with train.resume_despite=code."
+_ADVICE = "No step is lost. If you correct the function, go on with train.resume_despite=code."
 
 
 @dataclass(frozen=True)

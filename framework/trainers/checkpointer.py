@@ -23,7 +23,7 @@ from framework.hooks import Hook
 from framework.models import Fingerprint
 from framework.models.export.manifest import RunSummary
 from framework.trainers.identity import RunIdentity
-from framework.trainers.work_folder import WorkFolder
+from framework.trainers.work_folder import WorkFolder, has_earlier_defaults
 
 
 class Checkpointer:
@@ -42,6 +42,8 @@ class Checkpointer:
         saved_steps = checkpoint.state["step"] if checkpoint else 0
         if saved_steps < steps_done:
             raise TrainingError("this trainer's weights are ahead of its last checkpoint. Build a new one to resume.")
+        if checkpoint and has_earlier_defaults(checkpoint.state):
+            self._keep_earlier_rate(checkpoint.state["config"]["train"]["optimizer"].get("lr"))
         self.identity.add_data()
         self._require_same_run(checkpoint, warns=False)
         if saved_steps > max_steps:
@@ -50,6 +52,14 @@ class Checkpointer:
                 f"is at step {saved_steps}. Raise them, or set another train.work_dir."
             )
         return checkpoint
+
+    def _keep_earlier_rate(self, saved: float | None) -> None:
+        """Earlier releases continued an adapter at the default rate of full weights, and their runs go on at that."""
+        defaults = self.identity.objective.defaults
+        is_continued = self.engine.setup.source.adapter is not None
+        if is_continued and saved == defaults.lr and self.cfg.train.optimizer.get("lr") == defaults.lora_lr:
+            say(f"this run began with a learning rate of {saved:g}, which was the default then, and keeps it.")
+            self.cfg.merge_from_dict({"train.optimizer.lr": saved})
 
     def check_models(self, checkpoint: Checkpoint | None, reference: Fingerprint | None) -> None:
         """Complete the identity with the loaded model and any separate `reference`, and compare it once more."""

@@ -8,8 +8,9 @@ import torch
 
 from framework.core.capabilities import Capability, has_capability
 from framework.core.contracts import checked_metrics
-from framework.core.errors import ConfigError
+from framework.core.errors import ConfigError, StepNotTaken
 from framework.core.progress import ProgressBar
+from framework.core.runtime.device import not_finite_error
 from framework.data import Batch, Example, Sampler, TokenizedSet
 from framework.engine import Engine, Step
 from framework.engine.step import weighted_share
@@ -110,6 +111,10 @@ class Evaluator:
             for batch in map(Batch, self._batches(data)):
                 invoke_hook("before_val_iter")
                 outputs = evaluation_step(batch)
+                values = outputs.get(values_key)
+                if isinstance(values, torch.Tensor) and not values.isfinite().all():
+                    # A ranking of NaN would even look perfect.
+                    raise StepNotTaken(f"in evaluation, {not_finite_error(self.engine.runtime)}")
                 if has_loss and values_key in outputs:
                     loss.add(ModelOutput(outputs[values_key], {key: outputs[key] for key in extra_names}), batch)
                 if "preds" in outputs:

@@ -11,7 +11,14 @@ from framework.core.config.checker import Checker
 from framework.core.config.lora import ALL_LINEAR, PEFT_OPTIONS, Lora
 from framework.core.config.resolved import RunConfig
 from framework.core.config.schema import Generation
-from framework.core.config.sections import Section, check_batch_sizes, check_metrics, check_sections, with_default_type
+from framework.core.config.sections import (
+    ADAM_OPTIMIZERS,
+    Section,
+    check_batch_sizes,
+    check_metrics,
+    check_sections,
+    with_default_type,
+)
 from framework.core.errors import suggest
 from framework.core.runtime.device import pick_runtime
 from framework.hooks import HOOKS
@@ -74,6 +81,8 @@ def resolve_config(
     with checker.at("device"):
         pick_runtime(cfg["device"], train["precision"])
     source = _check_models(checker, cfg, objective.defaults.model, model, given.safe_get("model.lora") or {})
+    if source is not None and source.adapter is not None and _has_default_rate(given, train):
+        train["optimizer"]["lr"] = objective.defaults.lora_lr  # The config alone did not show that LoRA is trained.
     _check_loss(checker, cfg, objective)
     for key, trainers in _KEYS_OF_SOME_TRAINERS.items():
         if given.safe_get(key) and key not in objective.own_keys:
@@ -98,6 +107,12 @@ def resolve_config(
     checker.finish()
     resolved: Any = Config(cfg)
     return resolved
+
+
+def _has_default_rate(given: Config, train: Section) -> bool:
+    optimizer = given.safe_get("train.optimizer")
+    is_given = isinstance(optimizer, Mapping) and "lr" in optimizer
+    return not is_given and train["optimizer"].get("type") in ADAM_OPTIMIZERS
 
 
 def _check_models(checker: Checker, cfg: Section, model_type: str, model: Any, lora: Section) -> ModelSource | None:

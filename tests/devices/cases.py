@@ -54,6 +54,8 @@ def save_model(name, folder):
     if name in ("mixtral", "gpt_oss"):
         # With a choice of experts, rounding would send a token at a near tie to another one than on the CPU.
         return tiny.save(folder, name, num_experts_per_tok=4)
+    if name == "qwen3_moe":  # Its router takes a softmax from fp16 to fp32.
+        return tiny.save(folder, name, num_experts=4, num_experts_per_tok=4, moe_intermediate_size=16)
     return tiny.save(folder, name)
 
 
@@ -113,6 +115,7 @@ VARIANTS = {
     "embedding-cosent": Case("embedding", scored(8), {"train.loss.type": "cosent"}, "bert"),
     "embedding-online": Case("embedding", scored(8, 2), {"train.loss.type": "online_contrastive"}, "qwen3"),
     "experts": Case("sft", chats(8), GENERATING | {"train.router_loss_coefficient": 0.01}, "mixtral"),
+    "qwen-experts": Case("sft", chats(8), model="qwen3_moe"),
     "experts-lora": Case("sft", chats(8), _EXPERT_LORA, "mixtral"),
     "sinks": Case("dpo", pairs(8), LORA, "gpt_oss"),
     "soft-cap": Case("dpo", pairs(8), LORA, "gemma2"),

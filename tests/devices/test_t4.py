@@ -15,7 +15,7 @@ VARIANTS = [
     "distill-on-policy",
     "reranker-yes-or-no",
     "embedding-classes",
-    "experts",
+    "qwen-experts",
     "windows",
     "recurrent-grpo",
     "gpt2-lora",

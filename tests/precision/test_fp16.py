@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 from framework import pipeline
 from framework.core.errors import TrainingError
 from framework.hooks import Hook
-from tests.support import tiny
-from tests.support.runs import KillBefore, Killed, chats, logged
+from tests.support import sentences, tiny
+from tests.support.runs import KillBefore, Killed, chats, logged, pairs
 
 FP16 = {"train.precision": "fp16", "train.max_iters": 3, "train.dataloader.global_batch_size": 4}
 ROWS = chats(12)
@@ -95,11 +95,32 @@ def test_a_model_whose_products_overflow_stops_with_advice_that_works(make):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("task", "given"), [("text-generation", "the plan"), ("sentence-embedding", {"source_sentence": ["the plan"]})]
+    ("task", "given", "options"),
+    [
+        ("text-generation", "the plan", {"max_new_tokens": 3}),
+        ("text-generation", "the plan", {"max_new_tokens": 3, "temperature": 0.7}),
+        ("text-generation", "the plan", {"max_new_tokens": 3, "repetition_penalty": 1.2}),
+        ("sentence-embedding", {"source_sentence": ["the plan"]}, {}),
+    ],
 )
-def test_a_pipeline_that_overflows_gives_an_error_and_no_answer(task, given):
+def test_a_pipeline_that_overflows_gives_an_error_and_no_answer(task, given, options):
     save_changed("llama", "down_proj", 5e4)
-    options = {"max_new_tokens": 3} if task == "text-generation" else {}
     with pytest.raises(TrainingError, match="exceed the range of fp16"):
         pipeline(task, model="model", device="cpu", precision="fp16")(given, **options)
     assert pipeline(task, model="model", device="cpu", precision="fp32")(given, **options)
+
+
+@pytest.mark.slow
+def test_a_streamed_answer_that_overflows_is_an_error(espalier):
+    save_changed("llama", "down_proj", 5e4)
+    status, answer, errors = espalier("infer", "model", "--prompt", "the", "--device", "cpu", "--precision", "fp16")
+    assert (status, answer.strip()) == (1, "")
+    assert "--precision fp32" in errors
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "rows"), [("sft", ROWS), ("reward", pairs(4)), ("embedding", sentences.triples(4))])
+def test_an_evaluation_that_overflows_gives_an_error_and_no_metrics(make, kind, rows):
+    trainer = make(kind, rows, FP16 | save_changed("llama", "down_proj", 5e4), eval_dataset=rows)
+    with pytest.raises(TrainingError, match="in evaluation, the model's outputs exceed the range of fp16"):
+        trainer.evaluate()

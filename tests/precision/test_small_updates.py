@@ -12,7 +12,7 @@ from framework import pipeline
 from framework.core.errors import TrainingError
 from framework.models.export import weights as export_weights
 from tests.precision.support import as_served, dtypes_in, share_of_update
-from tests.support import online
+from tests.support import families, online, tiny
 from tests.support.runs import KillBefore, Killed, logged, pairs, read_log
 
 ROWS = pairs(8)
@@ -230,3 +230,15 @@ def test_the_check_refuses_an_export_that_has_lost_the_change(dpo, base, espalie
     status, _, errors = espalier("export", run.work_dir, "again")
     assert status == 1
     assert "% of the change from the base model" in errors
+
+
+@pytest.mark.slow
+def test_a_new_adapter_does_not_depend_on_the_precision(make):
+    """Gemma 3's vision tower draws numbers as it is built, which only a run in half precision does a second time."""
+    families.model("gemma3").bfloat16().save_pretrained("model")
+    tiny.tokenizer().save_pretrained("model")
+    adapters = []
+    for precision in ("fp32", "bf16"):
+        model = make("dpo", ROWS, {"model.name_or_path": "model", "model.lora": {}, "train.precision": precision}).model
+        adapters.append({name: weight for name, weight in model.named_parameters() if weight.requires_grad})
+    torch.testing.assert_close(*adapters, rtol=0, atol=0)

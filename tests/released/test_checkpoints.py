@@ -72,7 +72,8 @@ def test_a_released_run_reaches_the_same_losses_and_weights(name, processes):
 
 @pytest.mark.slow_except("reward-1")
 @pytest.mark.parametrize(
-    ("name", "processes"), [("grpo", 1), ("distill", 1), ("reward", 1), ("plugin", 1), ("fsdp", 2), ("bf16_base", 1)]
+    ("name", "processes"),
+    [("grpo", 1), ("distill", 1), ("reward", 1), ("plugin", 1), ("fsdp", 2), ("bf16_base", 1), ("adapter", 1)],
 )
 def test_a_released_run_with_an_identity_reaches_the_same_losses_and_weights(name, processes, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)  # As where the runs began.

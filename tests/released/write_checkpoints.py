@@ -16,6 +16,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import peft
 import torch
 import transformers
 
@@ -88,6 +89,11 @@ RUNS_OF_170C43A = {
     "reward": (pairs(16), {"train.type": "reward-trainer"}),
     "plugin": (pairs(16), _PLUG_IN),
     "fsdp": (pairs(16), {"train.type": "dpo-trainer", "parallel.type": "FullyShardedDataParallel"}),
+    # It continues an adapter, at what was then the default rate.
+    "adapter": (
+        pairs(16),
+        {"train.type": "dpo-trainer", "model.name_or_path": "adapter", "train.optimizer": {"eps": 1e-3}},
+    ),
     # These two have a base in bf16, and updates far below its resolution.
     "bf16": (pairs(16), {"train.type": "dpo-trainer", "train.precision": "bf16", "train.optimizer": {"lr": 1e-6}}),
     "bf16_base": (pairs(16), {"train.type": "dpo-trainer", "model.lora": {"r": 2}, "train.precision": "auto"}),
@@ -144,6 +150,12 @@ def write_inputs(fixture, name):
         )
     if name == "distill":
         tiny.save(fixture / "teacher", seed=1, **SMALL)
+    if name == "adapter":
+        base = transformers.AutoModelForCausalLM.from_pretrained(shared)
+        adapted = peft.get_peft_model(base, peft.LoraConfig(r=2, init_lora_weights=False, task_type="CAUSAL_LM"))
+        adapted.active_peft_config.base_model_name_or_path = "model"
+        adapted.save_pretrained(fixture / "adapter")
+        (fixture / "adapter" / "README.md").unlink()
     if name == "plugin":
         shutil.copy(Path(framework.__file__).parents[1] / "configs" / "custom.py", fixture)
 

@@ -263,3 +263,14 @@ def test_a_full_disk_while_the_tokenizer_is_saved_gets_a_message(make, monkeypat
     monkeypatch.setattr(trainer.tokenizer, "save_pretrained", lambda folder: backend.save("/dev/full"))
     with pytest.raises(TrainingError, match=r"cannot write .*output \(No space left on device"):
         trainer.train()
+
+
+@pytest.mark.slow
+def test_an_adapter_that_is_continued_or_passed_has_the_default_rate_of_lora(make, saved):
+    model = get_peft_model(oracle.load(saved()), LoraConfig(task_type="CAUSAL_LM"))
+    model.save_pretrained("adapter")
+    rate = make("sft", chats(2), {"model.lora": {}}).cfg.train.optimizer.lr
+    assert rate == 10 * make("sft", chats(2)).cfg.train.optimizer.lr
+    assert make("sft", chats(2), {"model.name_or_path": "adapter"}).cfg.train.optimizer.lr == rate
+    assert make("sft", chats(2), model=model).cfg.train.optimizer.lr == rate
+    assert make("sft", chats(2), {"train.optimizer.lr": 2e-5}, model=model).cfg.train.optimizer.lr == 2e-5

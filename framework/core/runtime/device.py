@@ -17,6 +17,8 @@ from framework.core.runtime.peak_flops import peak_flops
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
+FP32_OVERRIDES = "train.precision=fp32 train.resume_despite=train.precision"
+
 
 @dataclass(frozen=True)
 class Runtime:
@@ -161,7 +163,10 @@ def is_out_of_memory(error: RuntimeError) -> bool:
 def not_finite_error(runtime: Runtime) -> TrainingError:
     """Return the error for a model whose outputs are NaN or infinite."""
     if runtime.precision == "fp16":
-        return TrainingError("the model's outputs exceed the range of fp16. Set the precision to fp32.")
+        return TrainingError(
+            f"the model's outputs exceed the range of fp16. For a config, add {FP32_OVERRIDES}. For `espalier infer`, "
+            'add --precision fp32, and for a pipeline precision="fp32".'
+        )
     return TrainingError("the model's outputs are not finite. Its weights are damaged, or its training has diverged.")
 
 

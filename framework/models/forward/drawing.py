@@ -45,7 +45,8 @@ def draw(logits: Tensor, sampling: Sampling, streams: Sequence[np.random.RandomS
             logits = TopPLogitsWarper(sampling.top_p)(None, logits)
         probabilities = logits.softmax(-1)
     if streams is None:
-        return torch.multinomial(probabilities, 1)[:, 0], entropies
+        # On a GPU, NaN would fail an assertion that ends the process, before the caller has seen the entropy.
+        return torch.multinomial(probabilities.nan_to_num(1.0), 1)[:, 0], entropies
     side = math.isqrt(logits.shape[1] - 1) + 1
     blocks = torch.nn.functional.pad(probabilities, (0, side * side - logits.shape[1])).unflatten(1, (side, side))
     noise = upload(np.stack([stream.gumbel(size=(2, side)) for stream in streams]).astype(np.float32), logits.device)

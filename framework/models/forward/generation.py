@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from framework.core.runtime.device import not_finite_error
 from framework.core.runtime.true_fp32 import true_fp32
 from framework.models.forward.batch_limit import BatchLimit
 from framework.models.forward.decoding import Decoder, decoder_class, left_padded
@@ -85,7 +86,8 @@ class Generator:
         answers: list[list[int]] = [[] for _ in prompts]
 
         def answer_rows(limit: int, rows: Sequence[int]) -> None:
-            with self.scorer.runtime.autocast(), without_cudnn_attention():
+            checking = self.model.register_forward_hook(self._require_finite_logits)
+            with checking, self.scorer.runtime.autocast(), without_cudnn_attention():
                 generated = self._generate([prompts[row] for row in rows], limit, self.settings)
             for row, tokens in zip(rows, generated.sequences[:, len(prompts[rows[0]]) :].tolist(), strict=True):
                 answers[row] = self.until_stop(tokens)
@@ -94,6 +96,10 @@ class Generator:
         for rows, limit in self._batches(prompts, max_new_tokens, budget, most_rows, free):
             self.batch_limit.run(partial(answer_rows, limit), rows, len(prompts[rows[0]]) + limit)
         return answers
+
+    def _require_finite_logits(self, model: Any, arguments: Any, output: Any) -> None:
+        if not output.logits[:, -1].amax(-1).isfinite().all():
+            raise not_finite_error(self.scorer.runtime)
 
     @property
     def sampler(self) -> TokenSampler:

@@ -114,7 +114,7 @@ class PackedModel(nn.Module):
         batches = self.cut(rows, max_tokens)
         order = torch.cat(self.places(rows, batches)).argsort().cpu()
         values = torch.cat([self(batch).cpu() for batch in batches])[order]
-        if values.isnan().any():
+        if not values.isfinite().all():
             raise not_finite_error(self.runtime)
         return values
 

@@ -115,7 +115,7 @@ def _scan_kinds(model: nn.Module) -> list[ScanKind]:
 
 
 def has_fused_scans(model: nn.Module, device: torch.device) -> bool:
-    """Return whether the model's scans can be counted on to run in flash-linear-attention, which takes far less memory."""
+    """Return whether the model's scans are sure to run in flash-linear-attention, which takes far less memory."""
     return takes_fla(device) and not any(triton_advice(kind, device) for kind in _scan_kinds(model))
 
 

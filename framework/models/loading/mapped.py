@@ -36,7 +36,8 @@ def restore_constants(model: Any, build: Callable[[], nn.Module]) -> None:
     """
     from accelerate import init_empty_weights
 
-    with init_empty_weights(include_buffers=False):
+    # Some modules draw numbers as they are built. A new adapter must not depend on whether this has run.
+    with init_empty_weights(include_buffers=False), torch.random.fork_rng([]):
         exact = build()
     stored = model.state_dict().keys()
     for name, buffer in exact.named_buffers(remove_duplicate=False):

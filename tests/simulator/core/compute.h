@@ -50,6 +50,8 @@ class Call {
     count();
     if (kProducts.count(name_)) {
       multiply_in_fp32(&host);
+    } else if (name_.ends_with("softmax") || name_.ends_with("softmax_backward_data")) {
+      softmax_across_dtypes(&host);
     } else {
       call_cpu_kernel(&host);
     }
@@ -173,6 +175,25 @@ class Call {
       host->front() = product.to(dtype);
     } else {
       written_.front().second.resize_(product.sizes()).copy_(product);
+    }
+  }
+
+  // A card's softmax can read fp16 and write fp32, and its backward pass the reverse. The CPU's cannot.
+  void softmax_across_dtypes(Stack* host) const {
+    c10::impl::ExcludeDispatchKeyGuard plain(c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+    IValue& last = host->back();
+    const std::string& option = schema_.arguments().back().name();
+    const Tensor first = host->front().toTensor();
+    const bool narrows = option == "input_dtype" && last.toScalarType() == at::kHalf && first.dtype() == at::kFloat;
+    if (option == "half_to_float" && last.toBool()) {
+      host->front() = first.to(at::kFloat);
+      last = false;
+    } else if (narrows) {
+      last = at::kFloat;
+    }
+    call_cpu_kernel(host);
+    if (narrows) {
+      host->front() = host->front().toTensor().to(at::kHalf);
     }
   }
 
