@@ -21,6 +21,7 @@ from framework.core.user_code import describe_code
 from framework.data import Batch, Example
 from framework.engine.budget import MemoryBudget
 from framework.engine.compiling import CompilePlan
+from framework.engine.dither import Dither
 from framework.engine.loading import LoadedModel
 from framework.engine.model_setup import ModelSetup
 from framework.engine.pace import RunLength, gains_from_compiling
@@ -151,6 +152,11 @@ class Engine:
         return MemoryBudget(self.setup, *sizes, workload.uses_dropout, workload.reserved_bytes(self.setup))
 
     @cached_property
+    def dither(self) -> Dither:
+        loaded = self.load()
+        return Dither(loaded.strategy, self.setup.model, loaded.rounding)
+
+    @cached_property
     def generator(self) -> Generator:
         positions, memory = self.setup.source.positions, self.budget.generation
         limit = BatchLimit(self.runtime, can_retry=not self.setup.traits.shards)
@@ -229,7 +235,9 @@ class Engine:
     def train_batch(self, step: Step, loss: StepLoss) -> dict[str, float]:
         """Take one optimizer step on a global batch, and return `loss`, `grad_norm`, `lr` and the loss's metrics."""
         loss, self.latest_rows = partial(weighted_share, loss, self.loaded.packed.output_count), step.rows
+        self.dither.ensure()
         metrics, *others = (self._train_once(step, loss) for _ in range(step.updates))
+        self.dither.watch(self._step)
         if others:
             metrics = {name: fmean(one[name] for one in (metrics, *others)) for name in metrics}
         return metrics | {name: metrics.get(name, 0) + value for name, value in step.metrics.items()}

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from framework.core.config.schema import Precision
 from framework.core.runtime.device import DTYPES, compute_dtype
 from framework.models.layers import decoder_layers, is_plain_linear
-from framework.models.lora import fused_experts, unadaptable_layers
+from framework.models.lora import fused_experts, plain_name, unadaptable_layers
 from framework.models.quantization.marks import copy_sharing_weights
-from framework.ops.rounding import clusters_at_grid, lies_on_grid, sample_of
+from framework.ops.rounding import clusters_at_grid, lies_on_grid, round_keeping_updates, sample_of
 
 # Some models compute a router that is a linear layer in fp32, outside autocast.
 _ROUTER_NAMES = {"gate", "router", "wg", "classifier"}
@@ -59,7 +59,8 @@ def published_precision(model: Any) -> Precision:
 
 
 def _precision_of(values: Tensor) -> Precision:
-    if not clusters_at_grid(values, torch.bfloat16):
+    # Dequantized weights repeat their digits, which would look like clusters wherever those lie.
+    if not clusters_at_grid(values.abs().frexp().mantissa.unique(), torch.bfloat16):
         return "fp32"
     if lies_on_grid(values, torch.float16) and not lies_on_grid(values, torch.bfloat16):
         return "fp16"
@@ -81,9 +82,9 @@ def without_dither(model: Any, precision: Precision, stays_fp32: bool) -> Any:
     They move to the host in that dtype, unless the caller needs a model that `stays_fp32`.
     """
     copy = copy_sharing_weights(model)
-    for weight in rounded_weights(copy).values():
+    for name, weight in rounded_weights(copy).items():
         if weight.requires_grad:
-            rounded = weight.data.to(DTYPES[precision])
+            rounded = round_keeping_updates(weight, DTYPES[precision], plain_name(name))
             weight.data = rounded.float() if stays_fp32 else rounded.cpu()
     return copy
 

@@ -275,9 +275,10 @@ class Strategy(nn.Module):
     def clip_gradients(self, max_norm: float | None, norm_type: float = 2.0) -> float:
         """Clip the joint norm of all gradients to `max_norm`, unless that is None. Return the norm before clipping."""
         norm = self.gradient_norm(norm_type)
-        if max_norm is not None and norm > max_norm:
+        value = float(norm)
+        if max_norm is not None and value > max_norm:
             nn.utils.clip_grads_with_norm_(self.parameters(), max_norm, norm)
-        return float(norm)
+        return value
 
     def gradient_norm(self, norm_type: float) -> Tensor:
         """Return the norm of the full model's gradient, as a scalar that is the same on every rank."""

@@ -1,5 +1,6 @@
 """The strategy for DeepSpeed's ZeRO. Weights stay in fp32, and the run's autocast and optimizer are used."""
 
+import logging
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -258,6 +259,11 @@ def _zero_optimization(section: Mapping[str, Any]) -> dict[str, Any]:
     return settings["zero_optimization"]
 
 
+def _is_not_about_overflow(record: logging.LogRecord) -> bool:
+    """DeepSpeed says that it skips such a step. The engine takes it again, or stops with an error of its own."""
+    return "OVERFLOW!" not in record.getMessage()
+
+
 def _import_deepspeed(device: str) -> Any:
     os.environ.setdefault("DS_ACCELERATOR", device)
     if distributed.world_size() == 1:
@@ -268,5 +274,6 @@ def _import_deepspeed(device: str) -> Any:
         raise ConfigError(f"device: DeepSpeed has already chosen another device. Set DS_ACCELERATOR={device}.")
     # On CPU it would first compile a shared-memory all-reduce, for minutes. gloo needs no compiler.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.utils.logger.addFilter(_is_not_about_overflow)
     deepspeed.init_distributed()
     return deepspeed

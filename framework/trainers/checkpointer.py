@@ -18,7 +18,6 @@ from framework.core.errors import ConfigError, StepNotTaken, TrainingError, User
 from framework.core.runtime import distributed
 from framework.engine import Engine
 from framework.engine.output_probe import take_probe
-from framework.engine.small_updates import adapt_restored_weights
 from framework.hooks import Hook
 from framework.models import Fingerprint
 from framework.models.export.manifest import RunSummary
@@ -69,6 +68,7 @@ class Checkpointer:
     def save(self, step: int, hooks: Sequence[Hook], summary: RunSummary) -> Path:
         """Save the state after `step` steps, and return the checkpoint's folder."""
         engine = self.engine
+        engine.dither.ensure()
         hook_states = {key: hook.state_dict() for key, hook in _by_key(hooks).items()}
         state = {
             **self.identity.state_dict(),
@@ -141,10 +141,9 @@ class Checkpointer:
 
     def _load_tensors(self, checkpoint: Checkpoint, optimizer: Optimizer | None) -> None:
         engine = self.engine
-        model = engine.setup.model
         engine.has_initial_weights = False
-        engine.strategy.load_tensors(checkpoint.path, model, optimizer)
-        adapt_restored_weights(engine.strategy, model, engine.loaded.rounding, checkpoint.state.get("dither"))
+        engine.strategy.load_tensors(checkpoint.path, engine.setup.model, optimizer)
+        engine.dither.adopt(checkpoint.state.get("dither"), checkpoint.state["step"])
 
     def _require_same_run(self, checkpoint: Checkpoint | None, warns: bool) -> None:
         if checkpoint:

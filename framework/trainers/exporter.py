@@ -58,6 +58,7 @@ class Exporter:
     def export(self, target: Path, step: int) -> None:
         """Replace `target` with the present model, which has been trained for `step` steps."""
         self._step, setup = step, self.engine.setup
+        self.engine.dither.repair()
         probe = take_probe(self.engine) if self._has_standard_writers else None
         model, initial = self.gather_model(), self.engine.fingerprint
 
@@ -93,6 +94,7 @@ class Exporter:
         Dithered weights are rounded as every pass rounds them, and no others are. If `merged`, any adapter will be
         merged whatever the config says, and the frozen weights may stay rounded.
         """
+        self.engine.dither.repair()
         model = self._gather(merged)
         dither = self.engine.loaded.rounding.dither
         if not distributed.is_main() or dither is None:

@@ -172,6 +172,7 @@ class EpochBasedTrainer:
                     finish_stopped_run(self)
             if self.cfg.train.export.enabled:
                 self.export(self.folder.output)
+            self.engine.dither.remove()
             self.invoke_hook("after_run")
             return distributed.run_on_main(self.log.final_metrics)
 
@@ -250,13 +251,14 @@ class EpochBasedTrainer:
 
     @declares(Capability.KNOWN_METRICS)
     def evaluate(self, checkpoint_path: str | os.PathLike[str] | Checkpoint | None = None) -> dict[str, float]:
-        """Return the loss and the metrics of the present weights, or load a checkpoint's weights and return theirs."""
+        """Return the loss and the metrics of the present weights, or of a checkpoint's, which then stay loaded."""
         self.evaluator.require_sets()
         checkpoint = self.checkpointer.open(checkpoint_path)
         self.reference_pass.score(self.evaluator.batches(), self.data.val_row_count)
         self.engine.load()
         if checkpoint is not None:
             self.step = self.checkpointer.load_weights(checkpoint)
+        self.engine.dither.repair()
         with self.evaluator.evaluating(self.invoke_hook):
             self.metric_values = self.evaluator.run(self.evaluation_step, self.invoke_hook, self.step)
         return self.metric_values

@@ -14,7 +14,7 @@ from tests.simulator.launching import environment
 pytestmark = pytest.mark.slow
 LAUNCH_BUDGETS = {"full": 2000, "lora": 3000}
 # A step reads its loss and the gradient's norm, and is timed. A few objectives first read a count or a score.
-WAITS_PER_UPDATE = 4
+WAITS_PER_UPDATE = 3
 WAITS_BEFORE_THE_PASSES = 4
 # Sampling reads each of a completion's six tokens, and its entropy.
 SAMPLING_WAITS = 12

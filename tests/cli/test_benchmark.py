@@ -114,5 +114,6 @@ def test_a_compiled_layer_moves_little_outside_its_products():
     # A layer has seven products, each with two gradients. Around them, it must at least read and write its states.
     assert {counts[name].products for name in ("Plain transformers", "Espalier")} == {21}
     assert 300 < kib["Espalier"] <= 500
-    assert kib["Espalier"] < kib["Espalier, LoRA"] <= 700
+    # Frozen weights are never cast and get no gradient, and LoRA's sums happen inside the products.
+    assert 300 < kib["Espalier, LoRA"] < kib["Espalier"]
     assert counts["Espalier"].graph_breaks == counts["Espalier, LoRA"].graph_breaks == 0

@@ -200,6 +200,7 @@ def job(root, recipe, layout=None):
         # With the usual epsilon, Adam would blow rounding up wherever a gradient is zero in theory.
         "train.optimizer": {"lr": 1e-2, "eps": 1e-3, "weight_decay": 0.1, "options": {"grad_clip": {"max_norm": 0.5}}},
         "evaluation.dataloader.global_batch_size": 2,
+        "train.export.dtype": "fp32",  # In a base's bf16, the last bit of a sum could move a weight by a whole step.
         # For time, one recipe stands for all in these.
         **({} if recipe == "dpo" else {"evaluation.at_start": False, "train.logging.tensorboard": False}),
     }
@@ -286,6 +287,6 @@ def assert_same_run(actual, expected, tolerance=1e-4):
 
 def assert_exports_again(work_dir, espalier):
     """One process exports a run's last checkpoint to just the weights that the run exported itself."""
-    assert espalier("export", work_dir, "model")[0] == 0
+    assert espalier("export", work_dir, "model", "--dtype", "fp32")[0] == 0
     exports = (load_file(Path(folder, "model.safetensors")) for folder in ("model", work_dir / "output"))
     torch.testing.assert_close(*exports, rtol=0, atol=0)

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from framework import pipeline
 from framework.core.errors import TrainingError
+from framework.hooks import Hook
 from framework.models.export import weights as export_weights
 from tests.precision.support import as_served, dtypes_in, share_of_update
 from tests.support import families, online, tiny
@@ -242,3 +243,42 @@ def test_a_new_adapter_does_not_depend_on_the_precision(make):
         model = make("dpo", ROWS, {"model.name_or_path": "model", "model.lora": {}, "train.precision": precision}).model
         adapters.append({name: weight for name, weight in model.named_parameters() if weight.requires_grad})
     torch.testing.assert_close(*adapters, rtol=0, atol=0)
+
+
+class Pull(Hook):
+    """After step `step`, moves the weights by `share` of the way back to the base's, past autograd's counters."""
+
+    def __init__(self, base, step, share):
+        self.base = load_file(f"{base}/model.safetensors")
+        self.step = step
+        self.share = share
+
+    def after_train_iter(self, trainer):
+        if trainer.step == self.step:
+            for name, weight in trainer.model.named_parameters():
+                weight.data.lerp_(self.base[name].float(), self.share)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("step", "share"), [(1, 1.0), (2, 0.5), (4, 0.5)])
+def test_a_hook_that_writes_weights_does_not_lose_the_update(dpo, base, step, share):
+    runs = [dpo(options | {"train.optimizer.lr": 2e-5}) for options in (EXACT, {"train.precision": "bf16"})]
+    for run in runs:
+        run.register_hook(Pull(base(), step, share))
+        run.train()
+    assert share_of_update(as_served(output(runs[1])), base(), output(runs[0])) == pytest.approx(1, abs=0.2)
+
+
+@pytest.mark.slow
+def test_a_model_that_was_passed_is_unchanged_by_evaluating_and_is_the_export_after_training(make, base):
+    model = AutoModelForCausalLM.from_pretrained(base(), dtype=torch.float32)
+
+    def as_vector():
+        return torch.cat([weight.detach().double().flatten() for _, weight in sorted(model.named_parameters())])
+
+    options = {"model.name_or_path": base(), "train.precision": "bf16", "train.export.dtype": "fp32"}
+    run = make("dpo", ROWS, options, model=model, eval_dataset=ROWS)
+    run.evaluate()
+    assert as_vector().equal(as_served(base()))
+    run.train()
+    assert as_vector().equal(as_served(output(run), torch.float32))

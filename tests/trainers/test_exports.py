@@ -12,7 +12,6 @@ from safetensors.torch import load_file, save_file
 
 import framework
 from framework.core.errors import ConfigError, TrainingError
-from framework.core.runtime.device import DTYPES
 from framework.hooks import Hook
 from framework.models.export import weights as export_weights
 from tests.support import families, oracle, tiny
@@ -182,10 +181,6 @@ def test_every_export_is_the_trained_model(seed, make, espalier):
         options["model.lora"] = {"r": 4, "target_modules": ["q_proj", "lm_head"]}
     options["train.export.merge_lora"] = not has_adapter or draw.random() < 0.7
     (trainer := make("sft", chats(4), options, model=model, eval_dataset=chats(1))).train()
-    rounding = trainer.engine.loaded.rounding
-    for name in rounding.names if rounding.dither else ():  # The model that was trained is the one that passes saw.
-        weight = trainer.model.get_parameter(name)
-        weight.data = weight.data.to(DTYPES[precision]).float()
     expected, untrained = logits(trainer.model.float()), logits(oracle.load("base"))
     folders = ["run/output", "run/output_best", "merged", *["run/output/adapter", "adapter"] * has_adapter]
     assert espalier("export", "run", "merged", "--dtype", dtype)[0] == 0

@@ -269,10 +269,11 @@ def save_mxfp4(model):
 def test_what_transformers_can_dequantize_trains(family, save, make):
     model, rows = tiny.model(family, intermediate_size=64), chats(4)
     save(model)
-    trainer = make("sft", rows, ONE_STEP | {"model.name_or_path": "stored"})
+    stored = {"model.name_or_path": "stored", "train.export.dtype": "fp32"}
+    trainer = make("sft", rows, ONE_STEP | stored)
     loss = oracle.sft_loss(model, tiny.tokenizer(), rows)
     assert_step_matches(trainer, (loss.item(), oracle.gradients(loss, model)))
-    quantized = make("sft", rows, NF4 | {"model.name_or_path": "stored"})
+    quantized = make("sft", rows, NF4 | stored)
     quantized.train()
     for run in (trainer, quantized):
         output = Path(run.work_dir, "output")

@@ -107,8 +107,9 @@ def grouped_experts(
             matrices, own_ends = matrices.index_select(0, experts).to(dtype), _group_ends(experts, experts)
         output = grouped_product(rows, matrices if module.is_transposed else matrices.transpose(1, 2), own_ends)
         if adapters and name in adapters:
-            output = output.float() + grouped_low_rank_product(rows, *adapters[name], ends)
-            output = output if dtype == torch.float32 else round_sum(output, dtype)
+            low_rank = grouped_low_rank_product(rows, *adapters[name], ends)
+            keeps_term = dtype != torch.float32 and getattr(module, "keeps_adapter_outputs", False)
+            output = round_sum(output.float() + low_rank, dtype) if keeps_term else output + low_rank
         if module.has_bias:
             output = output + getattr(module, f"{name}_bias").index_select(0, experts).to(dtype)
         return output

@@ -11,19 +11,21 @@ from peft.tuners.lora.layer import Linear
 from torch import Tensor, nn
 
 from framework.core.runtime.device import compute_dtype
-from framework.models.layers import is_plain_linear
+from framework.models.layers import is_plain_linear, uses_experts_interface
 from framework.ops.rounding import round_sum
 from framework.ops.summed_products import sum_of_products
 
 
 def keep_adapter_outputs(model: Any) -> bool:
-    """Change the forward pass of each adapter on a linear layer. Its weights, names and merging stay peft's.
+    """Change the forward pass of each adapter on a linear layer or on experts. Weights and merging stay peft's.
 
     Returns:
         Whether a new adapter's layers now round otherwise than the bare ones, as with a bias or DoRA.
     """
     rounds_otherwise = False
     for layer in model.modules():
+        if uses_experts_interface(layer):
+            layer.keeps_adapter_outputs = True  # `grouped_experts` reads it.
         if type(layer) is not Linear:
             continue
         if _is_fusable(layer):
