@@ -11,7 +11,7 @@ from framework.core.runtime.device import DTYPES
 from framework.engine.small_updates import Rounding
 from framework.models.half_precision import hides_updates
 from framework.models.lora import plain_name
-from framework.ops.rounding import clusters_at_grid, dithered, sample_of
+from framework.ops.rounding import clusters_at_grid, dithered, round_keeping_updates, sample_of
 from framework.parallel import Strategy
 
 _WATCHED_ENTRIES = 8
@@ -90,14 +90,15 @@ class Dither:
         self.watch(step - 1)
 
     @torch.no_grad()
-    def remove(self) -> None:
-        """Leave an unsharded model, which a program may go on to use, with the values that its passes saw."""
+    def remove(self, exported: torch.dtype) -> None:
+        """Leave an unsharded model, which a program may go on to save, with the values of an export in `exported`."""
         if self.dtype is None or self._watched is None or self.strategy.shards:
             return
         self.repair()
         state = self.strategy.state(self.model)
         for name in self.names:
-            state.write(name, state.read(name).to(self.dtype))
+            weight = state.read(name).to(self.dtype)
+            state.write(name, round_keeping_updates(weight, exported, plain_name(name)))
         self._watched = None
 
     @torch.no_grad()

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from framework.core.capabilities import Capability, declares, has_capability
 from framework.core.config.schema import Export, RunExport
 from framework.core.errors import TrainingError, UserError
 from framework.core.log import evaluations, read_log
 from framework.core.runtime import distributed
+from framework.core.runtime.device import DTYPES
 from framework.engine import Engine
 from framework.engine.output_probe import take_probe
 from framework.models.export.change import Change
@@ -139,6 +141,11 @@ class Exporter:
     def _settings(self) -> SettledExport:
         settings = RunExport(**self.cfg.to_dict()["train"]["export"])
         return SettledExport.of(settings, self.engine.load().rounding.published)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the exported weights."""
+        return DTYPES[self._settings.dtype]
 
     @declares(Capability.STANDARD_EXPORT)
     def write_model(self, model: Any, folder: Path) -> None:

@@ -172,7 +172,7 @@ class EpochBasedTrainer:
                     finish_stopped_run(self)
             if self.cfg.train.export.enabled:
                 self.export(self.folder.output)
-            self.engine.dither.remove()
+            self.engine.dither.remove(self.exporter.dtype)
             self.invoke_hook("after_run")
             return distributed.run_on_main(self.log.final_metrics)
 

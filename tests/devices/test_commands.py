@@ -40,10 +40,12 @@ def test_the_doctors_workers_have_the_card():
 
 
 def test_two_ranks_of_torchrun_train_as_one_cpu_does(saved, espalier):
+    """Generating before the first step leaves FSDP with a gather that it ends through an event."""
     cfg = {
         "model": {"name_or_path": saved()},
-        "dataset": {"train": write_jsonl("pairs.jsonl", pairs(8))},
+        "dataset": {"train": write_jsonl("pairs.jsonl", pairs(8)), "val": "pairs.jsonl"},
         "train": {"type": "dpo-trainer", "logging": {"interval": 1}, "dataloader": {"global_batch_size": 4}},
+        "evaluation": {"generation": {"max_new_tokens": 2}},
     }
     Path("job.json").write_text(json.dumps(cfg))
     torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from framework import pipeline
 from framework.core.errors import TrainingError
 from framework.hooks import Hook
+from framework.models import export_model
 from framework.models.export import weights as export_weights
 from tests.precision.support import as_served, dtypes_in, share_of_update
 from tests.support import families, online, tiny
@@ -282,3 +283,11 @@ def test_a_model_that_was_passed_is_unchanged_by_evaluating_and_is_the_export_af
     assert as_vector().equal(as_served(base()))
     run.train()
     assert as_vector().equal(as_served(output(run), torch.float32))
+
+
+@pytest.mark.slow
+def test_a_model_that_was_trained_in_fp16_is_exported_by_hand_as_the_run_exported_it(dpo):
+    run = trained(dpo({"train.precision": "fp16"}))
+    export_model(run.model, run.tokenizer, [], Path("by_hand"))
+    assert dtypes_in("by_hand/model.safetensors") == {torch.bfloat16}
+    assert as_served("by_hand").equal(as_served(output(run)))

@@ -16,8 +16,11 @@ def device() -> torch.device:
     return torch.device(current_card().kind, _core.get_device_index())
 
 
-class Event:
+class Event(torch.Event):
     """An event that has always happened already, since nothing runs asynchronously."""
+
+    def __new__(cls, *arguments, **options):
+        return super().__new__(cls, device())  # torch's own streams read it in C++.
 
     def __init__(self, enable_timing=False, blocking=False, interprocess=False):
         pass
