@@ -1,5 +1,6 @@
 """Sampling and generating go on in smaller batches when the card's memory runs out, with the same draws."""
 
+import gc
 from unittest import mock
 
 import numpy as np
@@ -24,6 +25,7 @@ TEXTS = [f"{row} the plan is very north" for row in range(16)]
 def with_less_memory(generate, share, repeats=1):
     """Call `generate` freely, and then with a `share` of the memory that it took. The estimate does not notice."""
     generate()  # The first call runs the checks, and leaves buffers behind.
+    gc.collect()  # Or what earlier tests have left would be freed under the limit, and make room.
     torch.cuda.reset_peak_memory_stats()
     expected = generate()
     needed = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
