@@ -212,6 +212,7 @@ class EpochBasedTrainer:
         if checkpoint:
             self.step = self.iter = first_step
             self.checkpointer.restore(checkpoint, self.hooks, self.max_iters)
+        self.engine.dither.ensure()  # Before any hook, which would otherwise take the dither for a part of an update.
         distributed.run_on_main(lambda: self.folder.begin(self.identity.state_dict(), checkpoint, self.data.sets))
         distributed.run_on_main(self.exporter.write_sample_prompts)
         self.log.write("start", **start_line, first_step=self.step + 1, max_iters=self.max_iters)
