@@ -77,8 +77,7 @@ def test_a_crash_prints_both_kinds_of_stack_and_keeps_its_signal(name, body, nat
 def test_each_of_two_ranks_prints_the_stacks_of_gloos_threads():
     port = free_port()
     environments = [os.environ | rank_environment(rank, 2, port) | {"PYTHONPATH": str(ROOT)} for rank in (0, 1)]
-    # gloo's threads free the barrier's tensors after it returns. One that is caught inside malloc cannot print its
-    # stack, which is the case of the next test.
+    # gloo's threads free the barrier's tensors after it returns, and one that is inside malloc cannot print its stack.
     command = program("distributed.barrier()\ntime.sleep(2)\nos.abort()")
     ranks = [subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) for env in environments]
     try:

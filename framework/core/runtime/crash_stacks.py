@@ -6,6 +6,7 @@ would idle all the others, so faulthandler writes through a small process, `cras
 """
 
 import atexit
+import ctypes
 import faulthandler
 import os
 import signal
@@ -19,6 +20,13 @@ import torch
 PRINTING_SECONDS = 20.0
 """How long a crashed process may take over its stacks before it is killed."""
 _STDERR = 2
+_SIGNAL_STACK_BYTES = 2**20
+
+
+class _SignalStack(ctypes.Structure):
+    """Linux's `stack_t`."""
+
+    _fields_ = (("start", ctypes.c_void_p), ("flags", ctypes.c_int), ("size", ctypes.c_size_t))
 
 
 class _CrashStacks:
@@ -45,6 +53,7 @@ class _CrashStacks:
         faulthandler.disable()  # The handler that is installed last runs first, and faulthandler's cannot hang.
         _set_native_handler(True)
         faulthandler.enable(self._pipe)
+        _enlarge_signal_stack()
 
     def _start_watcher(self) -> int:
         """Return the pipe to a new watcher, which ends when the pipe is closed."""
@@ -86,6 +95,14 @@ def _can_print_native_stacks() -> bool:
         return False
     # torch's handler takes SIGUSR2 as well, and crashes on one that the process was told to ignore.
     return signal.getsignal(signal.SIGUSR2) != signal.SIG_IGN
+
+
+def _enlarge_signal_stack() -> None:
+    """torch's handler runs on faulthandler's small stack, which lies in the heap, and would write past its end."""
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    start = libc.malloc(ctypes.c_size_t(_SIGNAL_STACK_BYTES))  # It is never freed, since a signal may come at any time.
+    libc.sigaltstack(ctypes.byref(_SignalStack(start, 0, _SIGNAL_STACK_BYTES)), None)
 
 
 def _set_native_handler(is_on: bool) -> None:
