@@ -22,7 +22,7 @@ from framework.models.forward.tiles import TILES, find_tiled_modules, in_tiles
 from framework.models.layers import decoder_layers
 from framework.models.loading.mapped import store_frozen_in_half_precision
 from framework.models.loading.size import Activations, Bytes, active_experts
-from framework.models.lora import base_model_of, fused_experts, meta_copy
+from framework.models.lora import base_model_of, fused_experts, has_adapter, meta_copy
 from framework.ops.tree import TokenTree
 from framework.ops.tree_nodes import TreeNodes
 
@@ -58,6 +58,10 @@ def _measure(model: Any, dtype: torch.dtype, frozen_in_half: bool, fused_scans: 
         enable_tree_attention(base)
     enable_tree_recurrence(model)
     enable_grouped_experts(model, dtype)
+    if dtype != torch.float32 and has_adapter(model):
+        from framework.models.forward.lora_products import keep_adapter_outputs
+
+        keep_adapter_outputs(model)
     tree = TokenTree([np.zeros(tokens, np.int32)], torch.device("cpu"))
     tracker = Tracker(model)
     for layer in decoder_layers(model) if tiles else ():
