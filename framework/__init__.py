@@ -1,18 +1,13 @@
 """Espalier: post-train language models from one config."""
 
-import sys
 from importlib import import_module
 from typing import Any
 
-from framework.compat.modules import MovedModuleFinder
-
-__version__ = "0.1.0"
-
-sys.meta_path.append(MovedModuleFinder())
+__version__ = "0.2.0"
 
 # Resolved on first use, so that `--help` does not wait for torch.
 _PACKAGES = {
-    "Config": "core",
+    "Config": "config",
     "Registry": "core",
     "UserError": "core",
     "build_from_cfg": "core",
@@ -23,8 +18,8 @@ _PACKAGES = {
     "OPTIMIZERS": "optim",
     "MODELS": "models",
     "HOOKS": "hooks",
-    "REWARDS": "rewards",
-    "TOOLS": "rollouts",
+    "REWARDS": "rl",
+    "TOOLS": "rl",
     "PARALLEL": "parallel",
     "build_parallel": "parallel",
     "PIPELINES": "pipelines",

@@ -128,8 +128,8 @@ def no_weights(monkeypatch):
 @pytest.fixture
 def no_probe(monkeypatch):
     """Checkpoints and exports take no probe, so that a test which counts passes sees only those of training."""
-    for module in ("checkpointer", "exporter"):
-        monkeypatch.setattr(f"framework.trainers.{module}.take_probe", lambda engine: None)
+    for module in ("run.checkpointer", "export.from_run"):
+        monkeypatch.setattr(f"framework.{module}.take_probe", lambda engine: None)
 
 
 @pytest.fixture

@@ -17,9 +17,9 @@ from torch.distributed.run import parse_args as parse_torchrun
 
 from framework.cli import benchmark, doctor, main
 from framework.cli.precheck import precheck
-from framework.core import Config, ConfigError
-from framework.core.config import schema
-from framework.core.config.checker import defaults_of
+from framework.config import Config, schema
+from framework.config.checker import defaults_of
+from framework.core import ConfigError
 from framework.models import CausalLMSource, EmbeddingSource, RerankerSource
 from tests.support import sentences
 
@@ -121,7 +121,7 @@ def leaves(section, prefix=""):
 
 
 def test_the_config_reference_has_every_key_and_default_and_no_other():
-    keys = dict(leaves(schema.Root)) | dict(leaves(schema.Lora, "model.lora."))
+    keys = dict(leaves(schema.RunConfig)) | dict(leaves(schema.Lora, "model.lora."))
     keys |= dict(leaves(schema.AnyOptimizer, "train.optimizer.")) | dict(
         leaves(schema.AnyScheduler, "train.lr_scheduler.")
     )

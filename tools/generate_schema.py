@@ -21,9 +21,9 @@ from pydantic.json_schema import GenerateJsonSchema
 
 import framework
 from framework.cli import schema_file
-from framework.core.config import schema, sections
-from framework.core.config.checker import SCHEMA_KEY, defaults_of, section_signature
-from framework.core.config.data_entries import DataEntry
+from framework.config import schema, sections
+from framework.config.checker import SCHEMA_KEY, defaults_of, section_signature
+from framework.config.data_entries import DataEntry
 from framework.core.registry import DEFAULT_GROUP
 
 Json = dict[str, Any]
@@ -60,12 +60,12 @@ class SchemaBuilder:
             "OPTIMIZERS": {sections.DEFAULT_OPTIMIZER},
             "LR_SCHEDULERS": {sections.DEFAULT_SCHEDULER},
         }
-        self._type_schema(schema.Root)
+        self._type_schema(schema.RunConfig)
         for registry in schema_file.COMPONENT_REGISTRIES:
             self._add_registry(registry, default_types.get(registry, ()))
         self._link_sections()
         self._inherit_descriptions()
-        root = self.definitions.pop("Root")
+        root = self.definitions.pop("RunConfig")
         root["properties"][SCHEMA_KEY] = {**_STRING, "description": "Tells an editor where this schema is."}
         return {
             "$schema": "https://json-schema.org/draft/2020-12/schema",
@@ -140,10 +140,10 @@ class SchemaBuilder:
         entries = [entry, _array(entry)]
         named_entries = {"type": "object", "additionalProperties": {"anyOf": entries}}
         choices: dict[tuple[str, str], list[Json]] = {
-            ("Root", "model"): [_ref("MODELS"), _NULL],
-            ("Root", "ref_model"): [{**_ref("MODELS"), "properties": {"lora": False}}, _NULL],
-            ("Root", "teacher"): [{**_ref("MODELS"), "properties": {"lora": False}}, _NULL],
-            ("Root", "parallel"): [_ref("PARALLEL"), _NULL],
+            ("RunConfig", "model"): [_ref("MODELS"), _NULL],
+            ("RunConfig", "ref_model"): [{**_ref("MODELS"), "properties": {"lora": False}}, _NULL],
+            ("RunConfig", "teacher"): [{**_ref("MODELS"), "properties": {"lora": False}}, _NULL],
+            ("RunConfig", "parallel"): [_ref("PARALLEL"), _NULL],
             ("Dataset", "train"): [*entries, _NULL],
             ("Dataset", "val"): [*entries, named_entries, _NULL],
             ("Train", "type"): [_names_schema("TRAINERS")],

@@ -30,7 +30,7 @@ def run_grpo(job: Job, records: list[Record], folder: Path, variant: str) -> Mea
 
 
 def _run_espalier(job: Job, prompts: list[Record], folder: Path, reward: Any) -> Measurement:
-    from framework.rewards import REWARDS
+    from framework.rl.rewards import REWARDS
     from framework.trainers import GrpoTrainer
 
     REWARDS.register_module(module_name="checksum", module_cls=reward)

@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from framework.benchmark.job import SHAPES
-from framework.core.config.schema import Lora
+from framework.config.lora import Lora
 from framework.models.forward.attention import attending_to, enable_tree_attention
 from framework.models.forward.compile import CompiledForward
 from framework.models.layers import decoder_layers

@@ -125,7 +125,8 @@ def _train_one_step(folder: Path, run_name: str) -> None:
 
 def _tokenize_trace(is_kept: bool) -> None:
     """Tokenize an agent's trace of about 100 kB under Qwen3's template, which makes a sequence of each turn."""
-    from framework.data import Encoder, Row, RowParser, tokenize_rows
+    from framework.data import Encoder, Row, RowParser, tokenize_sources
+    from framework.data.readers.sources import Source
 
     rng = np.random.RandomState(0)
     messages: list[dict[str, Any]] = [{"role": "user", "content": random_text(rng, "tiny", QUESTION_TOKENS)}]
@@ -135,9 +136,13 @@ def _tokenize_trace(is_kept: bool) -> None:
         messages.append({"role": "tool", "content": random_text(rng, "tiny", 85)})
     row = Row("the trace", {"messages": [*messages, {"role": "assistant", "content": "10"}]})
     tokenizer = number_tokenizer(300, (files("trl") / "chat_templates/qwen3.jinja").read_text(encoding="utf-8"))
-    tokenize_rows("", [Row("", {"text": "10 11"})], RowParser("sft"), Encoder(tokenizer), 9)  # This does the imports.
+    tokenize_sources(
+        "", [Source("", lambda names: iter([Row("", {"text": "10 11"})]))], RowParser("sft"), Encoder(tokenizer), 9
+    )  # This does the imports.
     before, peak_mib, started = private_mib(), _peak_tracker(), time.perf_counter()
-    tokenize_rows("", [row], RowParser("sft"), Encoder(tokenizer), 2**17 if is_kept else 4096)
+    tokenize_sources(
+        "", [Source("", lambda names: iter([row]))], RowParser("sft"), Encoder(tokenizer), 2**17 if is_kept else 4096
+    )
     print(json.dumps({"seconds": time.perf_counter() - started, "private_mib": peak_mib() - before}))
 
 

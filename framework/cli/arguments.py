@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from framework.core.config import Config
+    from framework.config import Config
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,8 +45,8 @@ def whole_number(text: str, minimum: int = 1) -> int:
 def config_from(arguments: argparse.Namespace) -> "Config":
     """Read the config file or the example that the arguments name, and apply their overrides."""
     from framework.cli.examples import find_example, resolve_example_paths
-    from framework.core.config import Config, parse_overrides
-    from framework.core.config.modelscope_keys import name_own_folder
+    from framework.config import Config, parse_overrides
+    from framework.config.modelscope_keys import name_own_folder
     from framework.core.console import say
     from framework.core.errors import ConfigError
 
@@ -74,9 +74,6 @@ def trainer_from(arguments: argparse.Namespace, trains: bool = True) -> Any:
     cfg = config_from(arguments)
     if not trains and cfg.safe_get("dataset.val"):
         cfg.dataset.train = None  # Otherwise all of it would be tokenized for nothing.
-    is_fresh = getattr(arguments, "overwrite", False)
-    if is_fresh and cfg.safe_get("dataset.val_ratio") and cfg.safe_get("dataset.val_split", "auto") == "auto":
-        cfg.dataset.val_split = "prompt"  # Otherwise it would follow the run that is about to be removed.
     if "torch" not in sys.modules:  # The precheck only spares the wait for torch. The trainer repeats its checks.
         from framework.cli.precheck import precheck
 
@@ -86,4 +83,5 @@ def trainer_from(arguments: argparse.Namespace, trains: bool = True) -> Any:
     from framework.trainers import build_trainer
 
     hide_loading_bars()
-    return build_trainer(default_args={"cfg_file": cfg})
+    overwriting = {"overwrite": True} if getattr(arguments, "overwrite", False) else {}
+    return build_trainer(default_args={"cfg_file": cfg, **overwriting})

@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from framework.cli.schema_file import load_registries
+from framework.config import Config
 from framework.convert import convert_job
 from framework.convert.peers import TRAINERS_OF_KINDS
-from framework.core.config import Config
 from framework.core.console import say, warn
 from framework.core.errors import UserError, bullets, first_line
 from framework.core.files import writing

@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> None:
         say(data.summary())
     trainer.evaluator.check_sets()
     checkpoint = arguments.checkpoint
-    if checkpoint is None and not arguments.untrained and (latest := trainer.folder.checkpoints.latest()):
+    if checkpoint is None and not arguments.untrained and (latest := trainer.folder.latest_checkpoint()):
         if trainer.checkpointer.started_from_this_model(latest):
             checkpoint = latest
         else:

@@ -7,7 +7,7 @@ from framework.cli.arguments import add_code_arguments
 from framework.core.console import say
 from framework.core.errors import UserError
 from framework.core.progress import hide_loading_bars
-from framework.core.upload import check_repository, upload_model
+from framework.export.upload import check_repository, upload_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,12 +59,12 @@ def _is_finished(arguments: argparse.Namespace) -> bool:
 
 
 def _export(arguments: argparse.Namespace) -> Path:
-    from framework.core.config.plugins import import_plugins
+    from framework.config.plugins import import_plugins
 
     import_plugins(arguments.plugins)
 
-    from framework.trainers.adapter_export import merge_adapter
-    from framework.trainers.checkpoint_export import export_checkpoint
+    from framework.export.from_adapter import merge_adapter
+    from framework.export.from_checkpoint import export_checkpoint
 
     hide_loading_bars()
     options = {

@@ -44,7 +44,7 @@ def _columns(text: str) -> dict[str, Any]:
 
 def run(arguments: argparse.Namespace) -> None:
     from framework.cli.infer import check_files, resolve_model
-    from framework.core.config.plugins import import_plugins
+    from framework.config.plugins import import_plugins
 
     check_files(arguments)
     if arguments.range_max - arguments.range_min < arguments.negatives:

@@ -52,7 +52,7 @@ class CommandParser(argparse.ArgumentParser):
         self._command, self._typed = command, typed
 
     def error(self, message: str) -> NoReturn:
-        from framework.core.config.peer_keys import peer_hint
+        from framework.config.peer_keys import peer_hint
 
         own = {"--help", *re.findall(r"--[\w-]+", self.format_usage())}
         flags = [flag for word in self._typed if word.startswith("--") and (flag := word.partition("=")[0]) not in own]

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from framework.cli.schema_file import load_registries
-from framework.core.config import Config, modelscope_keys, schema
-from framework.core.config.checker import Checker, parameter_names
-from framework.core.config.sections import check_batch_sizes, check_sections, with_default_type, with_long_forms
+from framework.config import Config, modelscope_keys, schema
+from framework.config.checker import Checker, parameter_names
+from framework.config.sections import check_batch_sizes, check_sections, with_default_type, with_long_forms
 from framework.core.registry import DEFAULT_GROUP, Registry
 
 
@@ -24,7 +24,9 @@ def precheck(given: Config) -> None:
         with checker.at("train.type"):
             defaults = registries["TRAINERS"].require(cfg.safe_get("train.type", schema.Train.type), key="train.type")
     if defaults is None:
-        checker.section(schema.Root, with_long_forms(cfg.to_dict()))
+        if cfg.get("plugins") and isinstance(cfg.get("train"), dict):  # They may add keys to this section.
+            cfg.train = {key: value for key, value in cfg.train.items() if key in parameter_names(schema.Train)}
+        checker.section(schema.RunConfig, with_long_forms(cfg.to_dict()))
     else:
         filled = check_sections(checker, cfg.to_dict(), defaults, registries)
         _check_loss(checker, with_default_type(filled["train"]["loss"], defaults.loss), registries["LOSSES"])

@@ -14,6 +14,7 @@ from framework.core.console import printable
 
 if TYPE_CHECKING:
     from framework.data import Example, TokenizedSet, TokenSequence
+    from framework.data.targets import TextRelations
 
 OPEN, CLOSE = "⟦", "⟧"
 
@@ -34,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.json:
             _print_json(data.rows)
         else:
-            _print_text(data.rows, data.tokenizer, arguments.rows, trainer.objective.marks)
+            _print_text(data.rows, data.tokenizer, arguments.rows, trainer.display.marks)
     trainer.report()
 
 
@@ -69,8 +70,10 @@ def _print_text(dataset: "TokenizedSet", tokenizer: Any, count: int, marks: str)
 
 
 def _print_example(console: Console, example: "Example", tokenizer: Any, verb: str) -> None:
-    names = _embedding_text_names(example) if example.keys else _answer_names(example)
-    note = ", truncated" if example.truncated else ""
+    from framework.data.example import RowFlag
+
+    names = _answer_names(example)
+    note = ", truncated" if RowFlag.TRUNCATED in example.remarks else ""
     if example.weight != 1:
         note += f", weight {example.weight:g}"
     for name, answer in zip(names, example.answers, strict=True):
@@ -82,8 +85,12 @@ def _print_example(console: Console, example: "Example", tokenizer: Any, verb: s
 
 
 def _answer_names(example: "Example") -> list[str]:
-    if example.desirable:
-        return ["desirable" if desirable else "undesirable" for desirable in example.desirable]
+    from framework.data.targets import Feedback, TextRelations
+
+    if isinstance(example.targets, TextRelations):
+        return _embedding_text_names(example, example.targets)
+    if isinstance(example.targets, Feedback):
+        return ["desirable" if desirable else "undesirable" for desirable in example.targets.desirable]
     if len(example.answers) == 2:
         return ["chosen", "rejected"]
     if not example.sequences[0].label_count:
@@ -91,16 +98,16 @@ def _answer_names(example: "Example") -> list[str]:
     return ["answer"] * len(example.answers)
 
 
-def _embedding_text_names(example: "Example") -> list[str]:
+def _embedding_text_names(example: "Example", relations: "TextRelations") -> list[str]:
     if "labels" in example.extras:
         return [f"document with label {label:g}" for label in example.extras["labels"]]
-    of_class = "" if example.category is None else f" of class {example.category!r}"
+    of_class = "" if relations.category is None else f" of class {relations.category!r}"
     if len(example.answers) == 1:
         return [f"text{of_class}"]
-    if example.score is None:
+    if relations.score is None:
         pair = [f"query{of_class}", "positive"]
     else:
-        pair = ["first text", f"second text, with score {example.score:g}"]
+        pair = ["first text", f"second text, with score {relations.score:g}"]
     return pair + ["negative"] * (len(example.answers) - 2)
 
 

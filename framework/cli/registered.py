@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from framework.core.config.plugins import import_plugins
+    from framework.config.plugins import import_plugins
 
     import_plugins(arguments.plugins)
     entries = _find_entries(arguments.what)
@@ -78,8 +78,8 @@ def _print_text(entries: list[dict[str, Any]]) -> None:
 
 def _registry_entries(registry: str) -> list[dict[str, Any]]:
     """Describe each component of a registry, with the keys that `--json` prints."""
-    from framework.core.config.checker import defaults_of
-    from framework.core.config.sections import SUPPLIED_ARGUMENTS
+    from framework.config.checker import defaults_of
+    from framework.config.sections import SUPPLIED_ARGUMENTS
 
     supplied = SUPPLIED_ARGUMENTS.get(registry, ())
     entries = []

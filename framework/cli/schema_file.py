@@ -16,7 +16,7 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from framework.core.config import schema
+from framework.config import schema
 from framework.core.registry import DEFAULT_GROUP, Registry
 
 SCHEMA_FILE = Path(__file__).parents[1] / "config.schema.json"

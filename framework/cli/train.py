@@ -21,7 +21,5 @@ def run(arguments: argparse.Namespace) -> None:
         from framework.trainers.dry_run import dry_run
 
         dry_run(trainer, arguments.overwrite)
-    elif arguments.overwrite:
-        trainer.train(overwrite=True)
     else:
-        trainer.train()  # A subclass's method may take no arguments.
+        trainer.train()

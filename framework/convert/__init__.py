@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
+from framework.config.peer_keys import SAME_VALUE
 from framework.convert.data import convert_data
 from framework.convert.job import Job
 from framework.convert.losses import convert_loss
 from framework.convert.model import convert_model
 from framework.convert.peers import read_job
 from framework.convert.training import convert_training
-from framework.core.config.peer_keys import SAME_VALUE
 from framework.core.registry import Registry
 
 __all__ = ["Job", "convert_job"]

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from framework.config import Config
+from framework.config.data_entries import SUFFIXES
 from framework.convert.job import LLAMA_FACTORY, SWIFT, TRL, Job
 from framework.convert.launch import find_beside
 from framework.convert.model import uses_modelscope
-from framework.core.config import Config
-from framework.core.config.data_entries import SUFFIXES
 from framework.core.errors import UserError, suggest
 from framework.core.files import read_json_file
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from framework.core.config import Config
-from framework.core.config.lora import split_commas
-from framework.core.config.peer_keys import NOT_NEEDED, SAME_VALUE
+from framework.config import Config
+from framework.config.lora import split_commas
+from framework.config.peer_keys import NOT_NEEDED, SAME_VALUE
 from framework.core.errors import UserError
 
 LLAMA_FACTORY, SWIFT, TRL = "LLaMA-Factory", "ms-swift", "TRL"

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from framework.config import Config
 from framework.convert.job import LLAMA_FACTORY, Job
-from framework.core.config import Config
 
 
 def find_beside(job_path: Path, name: str) -> Path:

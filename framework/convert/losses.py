@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from framework.config.checker import parameter_names
+from framework.config.peer_keys import SAME_VALUE
 from framework.convert.job import LLAMA_FACTORY, Job
 from framework.convert.peers import TRAINERS_OF_KINDS
-from framework.core.config.checker import parameter_names
-from framework.core.config.peer_keys import SAME_VALUE
 from framework.core.registry import Registry
 
 _DEFAULT_LOSSES = {

@@ -10,11 +10,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from framework.config import Config
+from framework.config.mapping import MAX_CONFIG_CHARACTERS
 from framework.convert.job import LLAMA_FACTORY, SWIFT, TRL, Job
 from framework.convert.launch import find_beside, read_launch
 from framework.convert.shell import read_commands, read_flags
-from framework.core.config import Config
-from framework.core.config.mapping import MAX_CONFIG_CHARACTERS
 from framework.core.errors import UserError, suggest
 from framework.core.files import open_text
 

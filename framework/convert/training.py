@@ -4,9 +4,9 @@ import math
 import re
 from typing import Any, get_args
 
+from framework.config.schema import Tracker
 from framework.convert.job import SWIFT, Job
 from framework.convert.launch import find_beside
-from framework.core.config.schema import Tracker
 from framework.core.files import read_json_file
 
 # transformers decays no bias and no norm.

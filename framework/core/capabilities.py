@@ -15,8 +15,6 @@ _ATTRIBUTE = "_declared_capabilities"
 class Capability(Enum):
     LINEAR = auto()
     """The method passes every model output on to the loss with one and the same constant factor."""
-    KNOWN_METRICS = auto()
-    """The method reports exactly the metrics that the loss and the metric objects name beforehand."""
     CACHEABLE = auto()
     """The class gives the same result for the same input and settings, so the result may be kept for later runs."""
     AS_CONFIGURED = auto()

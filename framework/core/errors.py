@@ -52,7 +52,7 @@ def exit_status(error: BaseException) -> int:
     return 2 if isinstance(error, UserError) else 1
 
 
-def bullets(lines: Sequence[str], limit: int = MAX_PROBLEMS_SHOWN) -> str:
+def bullets(lines: Sequence[object], limit: int = MAX_PROBLEMS_SHOWN) -> str:
     """Format `lines` as an indented list, and replace those past `limit` with their count."""
     shown = [f"  - {line}" for line in lines[:limit]]
     if len(lines) > limit:

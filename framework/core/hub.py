@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Literal, cast
 
-from framework.core.config.schema import Hub
 from framework.core.console import say, warn
 from framework.core.errors import UserError, first_line
 from framework.core.files import read_json_file
 
+Hub = Literal["auto", "huggingface", "modelscope"]
 HUB_TITLES = {"huggingface": "Hugging Face", "modelscope": "ModelScope"}
 HUB_LOGINS = {"huggingface": "hf auth login", "modelscope": "modelscope login"}
 # Other programs' copies of a model, and the scripts and descriptions that the library `datasets` must not be given.

@@ -12,6 +12,8 @@ from framework.core.files import sync, writing
 
 Line = Mapping[str, Any]
 ROLLOUTS = "rollouts"
+SERVED_WEIGHTS = "rollout_weights"
+"""The folder beside the log from which a server reads the present weights during a run."""
 TRACKED_RUNS = "trackers.json"
 """The file beside the log with the id that each experiment tracker knows the run by."""
 PROMPTS = "sample_prompts.json"

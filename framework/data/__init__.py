@@ -3,13 +3,13 @@
 1. `readers/` read a file into `Row`s of named fields.
 2. `layouts/` recognise a row's fields, and read them into `Dialogue`s, `Document`s or `Texts`.
 3. `tokens/` turn those into an `Example`, and cache the result. `dataset.py` joins the examples into a `TokenizedSet`.
-4. `sampler.py` draws each step's global batch, and `batch.py` splits it across ranks and into micro-batches.
+4. `global_batches.py` draws each step's global batch, and `batch.py` splits it across ranks and into micro-batches.
 """
 
-from framework.core.config.data_entries import find_files
 from framework.data.batch import Batch, cut_batch, deal_rows
-from framework.data.dataset import TokenizedSet, tokenize_rows, tokenize_sources
+from framework.data.dataset import TokenizedSet, tokenize_sources
 from framework.data.example import Example, TokenSequence
+from framework.data.global_batches import GlobalBatches
 from framework.data.layouts import (
     dialogue_layouts,  # noqa: F401  (They register themselves.)
     text_layouts,  # noqa: F401  (They register themselves.)
@@ -29,7 +29,6 @@ from framework.data.prompts import PromptEncoder, PromptParser
 from framework.data.readers.files import read_rows
 from framework.data.readers.row import Row
 from framework.data.rows import Rows
-from framework.data.sampler import Sampler
 from framework.data.tokens.encoder import Encoder
 from framework.data.tokens.store import Dropped
 from framework.data.tokens.text_encoder import TextEncoder, TextFormat
@@ -43,6 +42,7 @@ __all__ = [
     "Dropped",
     "Encoder",
     "Example",
+    "GlobalBatches",
     "Layout",
     "PromptEncoder",
     "PromptParser",
@@ -51,7 +51,6 @@ __all__ = [
     "RowError",
     "RowParser",
     "Rows",
-    "Sampler",
     "TextEncoder",
     "TextFormat",
     "Texts",
@@ -60,11 +59,9 @@ __all__ = [
     "Verbatim",
     "cut_batch",
     "deal_rows",
-    "find_files",
     "read_messages",
     "read_number",
     "read_rows",
     "read_text",
-    "tokenize_rows",
     "tokenize_sources",
 ]

@@ -62,23 +62,25 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class LongPrefixes:
-    """Lets a micro-batch outgrow its token budget for the sake of a long shared prefix, such as a system prompt.
+class TokenBudget:
+    """The size of a micro-batch, which it may outgrow for the sake of a long shared prefix, such as a system prompt.
 
     Attributes:
+        max_tokens: The usual limit. An example that exceeds it gets a micro-batch of its own.
         ceiling: The most tokens that memory has room for.
-        is_budget_firm: Whether the user chose the budget. Then it is passed only by rows that each exceed it anyway.
+        is_firm: Whether the user chose `max_tokens`. Then it is passed only by rows that each exceed it anyway.
     """
 
+    max_tokens: int
     ceiling: int = 0
-    is_budget_firm: bool = True
+    is_firm: bool = True
 
-    def limit(self, example: Example, shared: int, max_tokens: int) -> int:
+    def limit(self, example: Example, shared: int) -> int:
         """Return the size up to which `example` joins a micro-batch with which it shares `shared` tokens."""
-        is_long = shared >= max(_MIN_LONG_PREFIX, max_tokens // 2)
-        if not is_long or (self.is_budget_firm and example.tokens <= max_tokens):
-            return max_tokens
-        return max(max_tokens, min(self.ceiling, _MAX_TOKENS_PER_PREFIX_TOKEN * shared))
+        is_long = shared >= max(_MIN_LONG_PREFIX, self.max_tokens // 2)
+        if not is_long or (self.is_firm and example.tokens <= self.max_tokens):
+            return self.max_tokens
+        return max(self.max_tokens, min(self.ceiling, _MAX_TOKENS_PER_PREFIX_TOKEN * shared))
 
 
 def deal_rows(examples: Sequence[Example], replicas: int) -> list[Sequence[Example]]:
@@ -108,34 +110,32 @@ def deal_rows(examples: Sequence[Example], replicas: int) -> list[Sequence[Examp
 
 def cut_batch(
     examples: Sequence[Example],
-    max_tokens: int,
+    budget: TokenBudget,
     padded: bool = False,
     shared: bool = True,
-    long_prefixes: LongPrefixes | None = None,
 ) -> list[Batch]:
     """Sort examples and group them into micro-batches.
 
     Args:
         examples: One rank's share of a global batch.
-        max_tokens: The token budget of a micro-batch. An example that exceeds it gets a micro-batch of its own.
+        budget: The size of a micro-batch.
         padded: Whether the model pads all sequences to the longest, so that padding counts too.
         shared: Whether the model packs sequences into a prefix tree, so that a common prefix counts once.
-        long_prefixes: How far examples that share a long prefix may exceed the budget together.
     """
     if padded or not shared:
         ordered = sorted(examples, key=lambda example: -example.length)
     else:
         # Examples that begin alike become neighbours, and so share their prefix.
-        ordered = sorted(examples, key=lambda example: example.sequences[0].input_ids.tobytes())
+        ordered = sorted(examples, key=lambda example: example.sequences[0].content)
     groups: list[list[Example]] = []
     used = 0
     for index, example in enumerate(ordered):
-        limit = max_tokens
+        limit = budget.max_tokens
         if groups:
             added = _added_tokens(groups[-1], example, padded, shared)
             used += added
-            if long_prefixes is not None and shared and not padded:
-                limit = long_prefixes.limit(example, example.tokens - added, max_tokens)
+            if shared and not padded:
+                limit = budget.limit(example, example.tokens - added)
             if RowFlag.SAMPLED in example.remarks and example.row != groups[-1][-1].row and not padded:
                 limit -= _tokens_of_siblings(ordered[index:])  # A group joins a micro-batch whole, or begins one.
         if not groups or used > limit:
@@ -161,4 +161,4 @@ def _added_tokens(group: list[Example], example: Example, padded: bool, shared: 
         return sum(map(len, sequences))
     if not group:
         return example.tokens
-    return example.tokens - common_prefix(group[-1].sequences[0].input_ids, sequences[0].input_ids)
+    return example.tokens - common_prefix(group[-1].sequences[0].content_keys, sequences[0].content_keys)

@@ -1,7 +1,7 @@
 """Builds a tokenized data set from its sources, and accounts for every row that is left out."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -13,9 +13,10 @@ from framework.core.errors import MAX_PROBLEMS_SHOWN, DataError, bullets
 from framework.data.example import RowFlag
 from framework.data.layouts.accounting import Tally
 from framework.data.layouts.parser import RowParser
-from framework.data.readers.row import EmptyFile, Row
+from framework.data.readers.row import EmptyFile
 from framework.data.readers.sources import Source
 from framework.data.rows import LazySequence, Rows, group_together
+from framework.data.targets import TextRelations
 from framework.data.tokens.cache import open_store
 from framework.data.tokens.store import Dropped, Fate, TokenStore
 from framework.data.tokens.tokenizing import RowEncoder, SourceTokenizer
@@ -51,7 +52,8 @@ class TokenizedSet:
             lengths = examples.column("length")
             text += f" of {lengths.min():,} to {lengths.max():,} tokens (median {np.median(lengths):,.0f})"
             if (labels := examples.column("labels").sum()) and "labels" not in examples[0].extras:
-                text += f", {labels:,} tokens {'pooled' if examples[0].keys else 'with a label'}"
+                is_pooled = isinstance(examples[0].targets, TextRelations)
+                text += f", {labels:,} tokens {'pooled' if is_pooled else 'with a label'}"
         if truncated := examples.having(RowFlag.TRUNCATED).sum():
             text += f"; {truncated:,} truncated"
         if extra := examples.having(RowFlag.CONTINUES_ROW).sum():
@@ -206,11 +208,6 @@ def _advice_on_skipping(fates: np.ndarray, refused_fates: Sequence[Fate]) -> str
         return ""
     settings = {Fate.BAD: "dataset.on_bad_row=skip", Fate.LONG: "preprocessor.overflow=drop"}
     return f"\nTo train without them, set {' and '.join(settings[fate] for fate in refused_fates if fate in fates)}."
-
-
-def tokenize_rows(name: str, rows: Iterable[Row], *settings: Any, **options: Any) -> TokenizedSet:
-    """Tokenize rows that have been read already, without the cache. Other arguments go to `tokenize_sources`."""
-    return tokenize_sources(name, [Source("", lambda names: iter(rows))], *settings, **options)
 
 
 def _concatenate(stores: Sequence[TokenStore], weights: Sequence[float]) -> Rows:

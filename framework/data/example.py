@@ -1,17 +1,19 @@
 """A tokenized row, and the token sequences that it is made of."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntFlag
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from framework.ops.tree import Tokens, TokenTree
+from framework.data.targets import Targets
+from framework.ops.tree import Tokens, TokenTree, content_bytes
 
 IGNORED = -100
+T = TypeVar("T", bound=Targets)
 
 
 class RowFlag(IntFlag):
@@ -63,6 +65,19 @@ class TokenSequence:
         return len(self.input_ids)
 
     @property
+    def content_keys(self) -> Tokens:
+        """What each token stands for, of shape [length]. For text, that is its id.
+
+        Whatever shares work between sequences or remembers one compares these keys, and never `input_ids`.
+        """
+        return self.input_ids
+
+    @property
+    def content(self) -> bytes:
+        """The `content_keys` as one value that can be hashed and sorted."""
+        return content_bytes(self.content_keys)
+
+    @property
     def labels(self) -> Tokens:
         """The token ids, of shape [length], with -100 where a token is not trained. They are not shifted."""
         return np.where(self.trained, self.input_ids, IGNORED)
@@ -106,26 +121,21 @@ class Example:
 
     In a row to embed, each text is an answer: the query, its positive, and any negatives.
     """
-    truncated: bool = False
-    """Whether the row was cut to the length limit."""
-    has_target: bool = True
-    """Whether the first answer is a target for generation: it follows a prompt, and is not undesirable."""
-    desirable: tuple[bool, ...] = ()
-    """Whether each answer is desirable, in a row for KTO."""
-    borrowed: TokenSequence | None = None
-    """Another row's answer, which KTO uses for its KL estimate."""
-    score: float | None = None
-    """How similar a pair of texts is."""
-    category: str | None = None
-    """The class that a query and its positive belong to."""
-    keys: tuple[int, ...] = ()
-    """A hash of each text to embed. Equal texts share it, whatever their prompts."""
+    has_gold_answer: bool = True
+    """Whether generation can be compared with the first answer: that follows a prompt, and is not undesirable."""
+    targets: Targets | None = None
+    """What the loss needs besides the tokens, such as KTO's `Feedback`."""
     remarks: RowFlag = RowFlag.NONE
     """What was noticed about the row while it was tokenized."""
     extras: Mapping[str, Any] = field(default_factory=dict)
     """The JSON values of the fields in `RowParser.extra_fields`, such as the columns that a reward function reads."""
     weight: float = 1.0
     """The factor on the row's loss. A row of weight 2 counts as that row twice in its step."""
+
+    def targets_of(self, kind: type[T]) -> T:
+        """Return `targets`, which must be a record of this kind."""
+        assert isinstance(self.targets, kind), f"{self.place} has no {kind.__name__}"
+        return self.targets
 
     @property
     def sequences(self) -> list[TokenSequence]:
@@ -140,7 +150,11 @@ class Example:
     @cached_property
     def tokens(self) -> int:
         """The number of tokens in the row's prefix tree, where a shared prefix counts once."""
-        input_ids = [sequence.input_ids for sequence in self.sequences]
-        if len(input_ids) == 1:
-            return len(input_ids[0])
-        return len(TokenTree(input_ids))
+        return tree_size(self.sequences)
+
+
+def tree_size(sequences: Sequence[TokenSequence]) -> int:
+    """Return the number of tokens in the token tree of these sequences."""
+    if len(sequences) == 1:
+        return len(sequences[0])
+    return len(TokenTree([sequence.content_keys for sequence in sequences]))

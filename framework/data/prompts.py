@@ -99,7 +99,7 @@ class PromptEncoder(Encoder):
             number,
             place,
             [[TokenSequence(ids, np.zeros(len(ids), bool))]],
-            has_target=False,
+            has_gold_answer=False,
             remarks=RowFlag.TYPED_MARKER if has_marker and not draft.from_text else RowFlag.NONE,
             extras={"dialogue": json.loads(json.dumps(fields, default=_as_json))},
         )

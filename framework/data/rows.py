@@ -8,7 +8,10 @@ from typing import Any, overload
 import numpy as np
 
 from framework.data.example import Example, RowFlag
+from framework.data.targets import Feedback, TextRelations
+from framework.ops.tree import content_bytes
 
+_NO_RELATIONS = TextRelations(())
 Column = Callable[[str], np.ndarray]
 
 COLUMN_TYPES = {
@@ -18,7 +21,7 @@ COLUMN_TYPES = {
     "labels": np.int64,  # The number of trained tokens.
     "highest_id": np.int32,
     "remarks": np.int32,
-    "has_target": np.bool_,
+    "has_gold_answer": np.bool_,
     "desirable": np.int8,  # The first answer's class: 1, 0, or -1 if it has none.
     "score": np.float64,  # NaN if the row has none.
     "loss_weight": np.float64,  # `Example.weight`.
@@ -38,15 +41,24 @@ def _hash(*parts: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(b"".join(parts), digest_size=8).digest(), "little", signed=True)
 
 
+def _desirable(example: Example) -> tuple[bool, ...]:
+    return example.targets.desirable if isinstance(example.targets, Feedback) else ()
+
+
+def _relations(example: Example) -> TextRelations:
+    return example.targets if isinstance(example.targets, TextRelations) else _NO_RELATIONS
+
+
 def _content_hash(example: Example) -> int:
     """Hash all that training reads of an example.
 
     A checkpoint records these hashes to recognise its data, so any change here stops earlier runs from resuming.
     """
     lengths = [list(map(len, answer)) for answer in example.answers]
-    parts = [repr((lengths, example.desirable, example.score, example.category)).encode()]
+    relations = _relations(example)
+    parts = [repr((lengths, _desirable(example), relations.score, relations.category)).encode()]
     for sequence in example.sequences:
-        parts += [sequence.input_ids.tobytes(), sequence.trained.tobytes()]
+        parts += [sequence.content, sequence.trained.tobytes()]
         if sequence.weights is not None:
             parts.append(sequence.label_weights.tobytes())
     if example.weight != 1:
@@ -57,10 +69,10 @@ def _content_hash(example: Example) -> int:
 
 
 def _is_tie(example: Example) -> bool:
-    if len(example.answers) != 2 or example.keys:
+    if len(example.answers) != 2 or isinstance(example.targets, TextRelations):
         return False
     chosen, rejected = example.answers
-    return np.array_equal(chosen[-1].input_ids, rejected[-1].input_ids)
+    return chosen[-1].content == rejected[-1].content
 
 
 def column_values(example: Example) -> dict[str, Any]:
@@ -69,7 +81,11 @@ def column_values(example: Example) -> dict[str, Any]:
     first = sequences[0]
     label_counts = [sequence.label_count for sequence in sequences]
     prompt_length = first.trained.argmax() if label_counts[0] else len(first)
-    content, prompt = _content_hash(example), _hash(first.input_ids[:prompt_length].tobytes())
+    content = _content_hash(example)
+    prompt = _hash(content_bytes(first.content_keys[:prompt_length]))
+    desirable = _desirable(example)
+    relations = _relations(example)
+    group = content if RowFlag.DOCUMENT in example.remarks else prompt
     remarks = int(example.remarks)
     if _is_tie(example):
         remarks |= RowFlag.TIE
@@ -82,14 +98,14 @@ def column_values(example: Example) -> dict[str, Any]:
         "labels": sum(label_counts),
         "highest_id": max(int(sequence.input_ids.max()) for sequence in sequences),
         "remarks": int(remarks),
-        "has_target": example.has_target,
-        "desirable": int(example.desirable[0]) if example.desirable else -1,
-        "score": np.nan if example.score is None else example.score,
+        "has_gold_answer": example.has_gold_answer,
+        "desirable": int(desirable[0]) if desirable else -1,
+        "score": np.nan if relations.score is None else relations.score,
         "loss_weight": example.weight,
         "content": content,
         "prompt": prompt,
-        "group": example.keys[0] if example.keys else content if RowFlag.DOCUMENT in example.remarks else prompt,
-        "category": 0 if example.category is None else _hash(example.category.encode(errors="replace")),
+        "group": relations.text_hashes[0] if relations.text_hashes else group,
+        "category": 0 if relations.category is None else _hash(relations.category.encode(errors="replace")),
         "first_length": len(first),
         "last_length": len(sequences[-1]),
         "first_labels": label_counts[0],

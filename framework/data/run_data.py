@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
-from framework.core.config.data_entries import is_entry
-from framework.core.config.resolved import RunConfig
-from framework.core.config.sections import NO_TRAINING_SET
+from framework.config.data_entries import is_entry
+from framework.config.schema import RunConfig
+from framework.config.sections import NO_TRAINING_SET
 from framework.core.console import say, warn
 from framework.core.errors import ConfigError, DataError
 from framework.data.audit import data_warnings
@@ -51,7 +51,6 @@ class RunData:
     Attributes:
         rows: All of `dataset.train`, up to `dataset.max_rows`.
         train: The rows that are trained, which excludes those that `dataset.val_ratio` holds out.
-        unprepared: The rows of `train` as they were before the objective prepared them.
         val: The validation sets by name. A single one has the name "".
         longest: The length of the longest sequence in any set.
         longest_allowed: The greatest length that both the config and the model allow.
@@ -92,7 +91,6 @@ class RunData:
             by = "row" if cfg.dataset.val_split == "row" else "prompt"
             self.train, self.val[""] = self.rows.hold_out(cfg.dataset.val_ratio, cfg.train.seed, "dataset.val", by)
         self.longest = max(data.examples.largest("length") for data in self.sets)
-        self.unprepared = self.train.examples
         self.check_model(model)
 
     @property
@@ -103,10 +101,12 @@ class RunData:
     def val_row_count(self) -> int:
         return sum(len(data.examples) for data in self.val.values())
 
-    def prepare(self, function: Callable[[Rows], Sequence[Example]]) -> None:
-        """Replace the rows of each set with what `function` makes of them."""
-        self.train = replace(self.train, examples=Rows.of(function(self.train.examples)))
-        self.val = {name: replace(data, examples=Rows.of(function(data.examples))) for name, data in self.val.items()}
+    def mapped(self, function: Callable[[Rows], Sequence[Example]]) -> "RunData":
+        """Return a copy in which each set has the rows that `function` makes of its own."""
+        result = copy.copy(self)
+        result.train = replace(self.train, examples=Rows.of(function(self.train.examples)))
+        result.val = {name: replace(data, examples=Rows.of(function(data.examples))) for name, data in self.val.items()}
+        return result
 
     def check_model(self, model: ModelLimits) -> None:
         """Refuse rows that are too long for `model`, or have a token for which it has no embedding."""

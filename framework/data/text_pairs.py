@@ -7,6 +7,7 @@ import numpy as np
 
 from framework.data.example import Example
 from framework.data.rows import Rows, group_together
+from framework.data.targets import TextRelations
 
 
 def split_texts(examples: Sequence[Example]) -> list[Example]:
@@ -47,7 +48,9 @@ def pair_classmates(rows: Rows, seed: int, epoch: int) -> Rows:
         if not is_lone[index]:
             return example
         partner = rows[int(partners[index])]
-        return replace(example, answers=example.answers + partner.answers, keys=example.keys + partner.keys)
+        relations = example.targets_of(TextRelations)
+        targets = replace(relations, text_hashes=relations.text_hashes + partner.targets_of(TextRelations).text_hashes)
+        return replace(example, answers=example.answers + partner.answers, targets=targets)
 
     def column(name: str) -> np.ndarray:
         if name == "answers":

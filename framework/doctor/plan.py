@@ -4,12 +4,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
 from framework.core.errors import install_advice
-from framework.core.runtime.device import DTYPES, Runtime, has_bf16
+from framework.core.precision import Precision
+from framework.core.runtime.device import Runtime, has_bf16
 from framework.doctor.check import Check
 from framework.doctor.kernels import BLOCKWISE, EFFICIENT, measure_adamw8bit, measure_attention, measure_head
 from framework.doctor.training import TrainingRun
@@ -47,7 +48,7 @@ _STRATEGIES: dict[str, dict[str, Any]] = {
 
 def plan_checks(runtime: Runtime) -> list[Check]:
     """Return all checks for the runtime's device, in the order of `GROUPS`."""
-    in_each = {precision: replace(runtime, precision=precision) for precision in DTYPES}
+    in_each = {precision: replace(runtime, precision=precision) for precision in get_args(Precision)}
     # On CPU every precision takes the same path, and fp32 shows the smallest mistakes.
     usual = in_each["fp32"] if runtime.device.type == "cpu" else runtime
     return [

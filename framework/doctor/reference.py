@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from framework.data import Example, TokenSequence
+from framework.data.targets import Feedback
 from framework.models.forward.recurrent import enable_tree_recurrence, plain_recurrent_kernels
 from framework.models.quantization.marks import mark_quantized, round_as_marked
 
@@ -48,7 +49,7 @@ def _language_loss(objective: str, model: Any, rows: Sequence[Example]) -> Tenso
     rewards = BETA * (logps - logps.detach())
     if objective == "dpo":
         return -F.logsigmoid(rewards[:, 0] - rewards[:, 1]).mean()
-    signs = torch.tensor([1.0 if row.desirable[0] else -1.0 for row in rows])
+    signs = torch.tensor([1.0 if row.targets_of(Feedback).desirable[0] else -1.0 for row in rows])
     return (1 - torch.sigmoid(signs * rewards[:, 0])).mean()
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from framework.core.config.schema import Export
-from framework.models.export.weights import save_model
+from framework.config.schema import Export
+from framework.models.saving.weights import save_model
 
 _SPECIAL_TOKENS = ["<pad>", "</s>", "<system>", "<user>", "<assistant>"]
 _VOCABULARY_SIZE = 256

@@ -19,11 +19,10 @@ from framework.doctor import reference
 from framework.doctor.check import Measurement
 from framework.doctor.samples import sample_rows, write_model
 from framework.hooks import Hook
-from framework.hooks.base import Trainer
 from framework.models.towers import PEFT_PREFIX
 from framework.ops.attention import choose_attention
 from framework.ops.head import choose_head
-from framework.trainers import build_trainer
+from framework.trainers import EpochBasedTrainer, build_trainer
 
 # A model's gradient has been through many roundings, so half precision gets twice the tolerance of one kernel.
 TOLERANCES = {"fp32": 1e-4, "fp16": 8e-3, "bf16": 6e-2}
@@ -77,7 +76,7 @@ class TrainingRun:
         problems = self._fallbacks(start, first_step.products.dtypes)
         return Measurement(path, errors, TOLERANCES[self.runtime.precision], steps[-1]["tokens_per_second"], problems)
 
-    def _trainer(self, folder: Path) -> Trainer:
+    def _trainer(self, folder: Path) -> EpochBasedTrainer:
         rows = sample_rows(self.objective)
         train = {
             "work_dir": str(folder / "run"),
@@ -135,19 +134,19 @@ class _FirstStep(Hook):
         self.gradients: dict[str, Tensor] = {}
         self.products, self.watches_products, self._watching = _GroupedProducts(), watches_products, ExitStack()
 
-    def before_run(self, trainer: Trainer) -> None:
+    def before_run(self, trainer: Any) -> None:
         self.weights = _whole_weights(trainer)
         if self.watches_products:
             trainer.cleanup.enter_context(self._watching).enter_context(self.products)
 
-    def after_train_iter(self, trainer: Trainer) -> None:
+    def after_train_iter(self, trainer: Any) -> None:
         if trainer.step == 1:
             self._watching.close()
             after = _whole_weights(trainer)
             self.gradients = {name: self.weights[name] - after[name] for name in after}
 
 
-def _whole_weights(trainer: Trainer) -> dict[str, Tensor]:
+def _whole_weights(trainer: EpochBasedTrainer) -> dict[str, Tensor]:
     return {name: tensor.detach().to("cpu", copy=True) for name, tensor in trainer.engine.named_weights()}
 
 

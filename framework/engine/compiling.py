@@ -12,6 +12,7 @@ from framework.core.errors import first_line
 from framework.core.runtime import distributed
 from framework.core.runtime.device import seed_everything
 from framework.data import Example, TokenSequence
+from framework.data.batch import TokenBudget
 from framework.losses import LossOutput
 from framework.models.forward.activation_checkpointing import enable_activation_checkpointing
 from framework.models.forward.compile import enable_compilation
@@ -89,7 +90,7 @@ def _outputs_and_gradient_norm(strategy: Strategy, rows: list[Example], plan: Co
     seed_everything("compile check")
     scaler = torch.amp.GradScaler(strategy.packed.runtime.device.type, enabled=False)
     with strategy.packed.unchanging_weights():
-        sums = strategy.train(plan.uses_dropout).forward_backward(strategy.cut(rows, 2**20), loss, scaler)
+        sums = strategy.train(plan.uses_dropout).forward_backward(strategy.cut(rows, TokenBudget(2**20)), loss, scaler)
     norm = strategy.gradient_norm(2.0)
     strategy.eval().zero_grad()
     return [torch.tensor(sums["size"]), torch.tensor(float(norm))]

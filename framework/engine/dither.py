@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from framework.core.config.schema import Precision
+from framework.core.precision import Precision
 from framework.core.runtime import distributed
 from framework.core.runtime.device import DTYPES
 from framework.engine.small_updates import Rounding

@@ -2,12 +2,12 @@
 
 import gc
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from statistics import fmean
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,53 +19,37 @@ from framework.core.runtime import distributed
 from framework.core.runtime.device import FP32_OVERRIDES, is_out_of_memory, seed_everything
 from framework.core.user_code import describe_code
 from framework.data import Batch, Example
-from framework.engine.budget import MemoryBudget
+from framework.data.batch import TokenBudget
 from framework.engine.compiling import CompilePlan
+from framework.engine.coupled import CoupledLoss
 from framework.engine.dither import Dither
 from framework.engine.loading import LoadedModel
 from framework.engine.model_setup import ModelSetup
-from framework.engine.pace import RunLength, gains_from_compiling
 from framework.engine.prefetch import MicroBatches, Prefetcher
 from framework.engine.router_loss import RouterLoss
 from framework.engine.sampling import sample_across_replicas
-from framework.engine.step import CoupledLoss, Step, StepLoss, weighted_share
+from framework.engine.step import Step, StepLoss, weighted_share
+from framework.engine.workload import Workload
+from framework.generation.batch_limit import BatchLimit
+from framework.generation.drawing import Sampling
+from framework.generation.generator import Generator
+from framework.generation.memory_estimate import GenerationMemory
+from framework.generation.sampler import Request, Sample
 from framework.losses import LossOutput
-from framework.models import Fingerprint, Generator, ModelOutput, PackedModel
+from framework.memory.budget import MemoryBudget
+from framework.memory.estimate import estimate_footprint
+from framework.memory.pace import RunLength, gains_from_compiling
+from framework.models import Fingerprint, ModelOutput
 from framework.models.forward.activation_checkpointing import enable_activation_checkpointing
-from framework.models.forward.batch_limit import BatchLimit
-from framework.models.forward.drawing import Sampling
-from framework.models.forward.sampling import Request, Sample
 from framework.ops.tree import Tokens
 from framework.optim import Schedule, build_schedule
 from framework.parallel import LossFunction, Strategy
+from framework.parallel.section import parallel_section
 
 T = TypeVar("T")
 # Some models' gradients overflow fp16 even unscaled, in the norms on their queries and keys.
 _LEAST_LOSS_SCALE = 2**-8
 _FP16_ADVICE = f"If the model exceeds the range of fp16, go on with {FP32_OVERRIDES}. "
-
-
-class Workload(Protocol):
-    """What the engine must know about the rows that it will be given. `Objective` provides and describes each."""
-
-    uses_dropout: bool
-    samples_rows: bool
-
-    def pack(self, model: Any) -> PackedModel: ...
-
-    def units(self, examples: Sequence[Example]) -> Sequence[Example]: ...
-
-    def largest_unit(self) -> int: ...
-
-    def longest_sequence(self) -> int: ...
-
-    def default_max_tokens(self) -> int: ...
-
-    def stop_tokens(self) -> list[int]: ...
-
-    def reserved_bytes(self, setup: ModelSetup) -> int: ...
-
-    def load_other_models(self, engine: "Engine") -> None: ...
 
 
 @dataclass(frozen=True)
@@ -88,41 +72,65 @@ class Engine:
     scaler: torch.amp.GradScaler
 
     def __init__(self, setup: ModelSetup, workload: Workload) -> None:
-        self.setup, self.workload, self.cfg, self.runtime = setup, workload, setup.cfg, setup.runtime
+        self.setup = setup
+        self.workload = workload
+        self.cfg = setup.cfg
+        self.runtime = setup.runtime
         self.prefetcher = Prefetcher(self._pack)
         self.has_initial_weights = True
-        self._loaded: LoadedModel | None = None
-        self._router_loss: RouterLoss | None = None
-        self._step = self.total_steps = self.steps_per_epoch = 0
         self.latest_rows: Sequence[Example] = ()
         self.length = RunLength()
+        self.total_steps = 0
+        self.steps_per_epoch = 0
+        self._step = 0
+        self._loaded: LoadedModel | None = None
+        self._router_loss: RouterLoss | None = None
         self._began_compiled: bool | None = None
 
-    def expect_steps(self, first_batches: Sequence[Sequence[Example]], total_steps: int) -> None:
-        """Estimate the length of the run from its first global batches, for `train.compile: auto`. `load` follows."""
+    def plan_run(self, first_batches: Sequence[Sequence[Example]], total_steps: int, saved: Mapping[str, Any]) -> None:
+        """Settle how the model will be loaded for a run. `load` follows.
+
+        Args:
+            first_batches: The run's first global batches, from which `train.compile: auto` estimates its length.
+            total_steps: The number of steps in the run.
+            saved: The state of the checkpoint that the run resumes from, which is empty for a new run.
+        """
+        if saved:
+            self.budget.load_state_dict(saved["budget"])
+            self._began_compiled = saved["began_compiled"]
+            if not saved["keeps_small_updates"]:
+                self.setup.round_to_nearest()
+        if self.setup.is_as_configured:
+            self.budget.require_room()
         units = [unit for rows in first_batches for unit in self.workload.units(rows)]
         flops = self.budget.footprint.size.operations(units, causal=True)
         self.total_steps = total_steps
         self.length = RunLength(flops * total_steps / max(1, len(first_batches)), total_steps)
 
-    def keep_earlier_defaults(self, began_compiled: bool | None) -> None:
-        """Go on with a run that began under a release that rounded to nearest and seldom compiled. `load` follows."""
-        self.setup.keeps_small_updates = False
-        self._began_compiled = began_compiled
+    def state_dict(self) -> dict[str, Any]:
+        """Return the engine's entries of a checkpoint's `state.json`."""
+        return {
+            "loss_scale": self.scaler.state_dict(),
+            "keeps_small_updates": self.setup.keeps_small_updates,
+            "dither": self.loaded.rounding.dither,
+            "budget": self.budget.state_dict(),
+        }
 
     def load(self) -> LoadedModel:
         """Load, check, shard and compile the model, unless that has been done."""
         if self._loaded is None:
             copies_weights = self.budget.footprint.copies_weights
-            self.workload.load_other_models(self)
-            self._loaded = self.setup.load(self._pack_model, self._compile_plan(), copies_weights)
+            for companion in self.workload.companions:
+                companion.load(self.setup)
+            self._loaded = self.setup.load(self.workload.pack, self._compile_plan(), copies_weights)
         return self._loaded
 
-    def _pack_model(self, model: Any) -> PackedModel:
-        packed = self.workload.pack(model)
-        if self.setup.traits.shard_sizes:
-            packed.shard_size = self.budget.footprint.replicas
-        return packed
+    def parallel_section(self) -> dict[str, Any]:
+        """Return the strategy's section for `build_parallel`, with the memory plan's choice of `shard_size`."""
+        section = parallel_section(self.cfg)
+        if self.setup.traits.shard_sizes and section.get("shard_size") == "auto":
+            section["shard_size"] = self.budget.footprint.replicas
+        return section
 
     @property
     def loaded(self) -> LoadedModel:
@@ -147,9 +155,27 @@ class Engine:
     @cached_property
     def budget(self) -> MemoryBudget:
         """The memory plan. It needs no weights, so that a model that does not fit is refused before they load."""
+        setup = self.setup
         workload = self.workload
-        sizes = workload.largest_unit(), workload.default_max_tokens()
-        return MemoryBudget(self.setup, *sizes, workload.uses_dropout, workload.reserved_bytes(self.setup))
+        footprint = estimate_footprint(
+            setup.outline,
+            setup.source,
+            self.runtime,
+            setup.traits,
+            self.cfg.train.optimizer,
+            setup.frozen_in_half_precision,
+            workload.uses_dropout,
+        )
+        reserved = sum(companion.resident_bytes(setup) for companion in workload.companions)
+        free = self.runtime.free_memory() + setup.resident_bytes - reserved
+        sizes = workload.largest_unit, workload.ideal_tokens
+        return MemoryBudget(self.cfg, self.runtime, setup.traits, footprint, free, *sizes)
+
+    @property
+    def eval_max_tokens(self) -> int:
+        """The size of evaluation's micro-batches, in tokens."""
+        configured = self.cfg.evaluation.dataloader.max_tokens
+        return self.budget.plan.max_tokens if configured == "auto" else configured
 
     @cached_property
     def dither(self) -> Dither:
@@ -158,9 +184,10 @@ class Engine:
 
     @cached_property
     def generator(self) -> Generator:
-        positions, memory = self.setup.source.positions, self.budget.generation
+        positions = self.setup.source.positions
+        memory = GenerationMemory(self.setup.outline, self.runtime.dtype, self.setup.mark_half_precision)
         limit = BatchLimit(self.runtime, can_retry=not self.setup.traits.shards)
-        return Generator(self.load().packed, self.workload.stop_tokens(), positions, memory=memory, batch_limit=limit)
+        return Generator(self.load().packed, self.workload.stop_tokens, positions, memory=memory, batch_limit=limit)
 
     @property
     def has_users_model_code(self) -> bool:
@@ -181,15 +208,21 @@ class Engine:
         """
         if max_tokens is None:
             return self._with_retries(rows, self._collect)
-        units = list(self.workload.units(rows))
-        return self._collect(MicroBatches(units, self.cut(self.strategy, units, max_tokens)))
+        units = self.workload.units(rows)
+        return self._collect(MicroBatches(units, self._cut(self.strategy, units, self.budget.token_budget(max_tokens))))
 
-    def cut(self, strategy: Strategy, units: Sequence[Example], max_tokens: int) -> list[Batch]:
-        """Return this rank's micro-batches for the trained model's or a frozen model's `strategy`."""
-        strategy.packed.long_prefixes = self.budget.long_prefixes
+    def forward_with(self, model: LoadedModel, rows: Sequence[Example]) -> Tensor:
+        """Return the values of another `model`, such as a reference, for `rows`, without dropout and gradients.
+
+        It gets the micro-batches that training will use, so that both passes round alike.
+        """
+        strategy = model.strategy.eval()
+        return strategy.collect(rows, self._cut(strategy, rows, self.budget.token_budget()))
+
+    def _cut(self, strategy: Strategy, units: Sequence[Example], budget: TokenBudget) -> list[Batch]:
         if self.budget.plan.savings.tiles:  # A reference pass needs them too, and comes before `prepare_training`.
             enable_activation_checkpointing(strategy.packed.model, self.budget.long_batches)
-        return strategy.cut(units, max_tokens)
+        return strategy.cut(units, budget)
 
     def generate(self, prompts: Sequence[Tokens], settings: GenerationSettings) -> list[list[int]]:
         """Return the greedy answer to each prompt, without its stop token."""
@@ -230,11 +263,11 @@ class Engine:
     def prefetch(self, rows: Sequence[Example]) -> None:
         """Start packing the rows of the next step in the background."""
         if not self.workload.samples_rows:
-            self.prefetcher.request(rows, self.budget.plan.max_tokens)
+            self.prefetcher.request(rows, self.budget.token_budget())
 
     def train_batch(self, step: Step, loss: StepLoss) -> dict[str, float]:
         """Take one optimizer step on a global batch, and return `loss`, `grad_norm`, `lr` and the loss's metrics."""
-        loss, self.latest_rows = partial(weighted_share, loss, self.loaded.packed.output_count), step.rows
+        self.latest_rows = step.rows
         self.dither.ensure()
         metrics, *others = (self._train_once(step, loss) for _ in range(step.updates))
         self.dither.watch(self._step)
@@ -275,9 +308,9 @@ class Engine:
         plan = self.budget.plan
         return CompilePlan(setting is True, plan.max_tokens, plan.recompute, self.workload.uses_dropout)
 
-    def _pack(self, rows: Sequence[Example], max_tokens: int) -> MicroBatches:
-        units = list(self.workload.units(rows))
-        batches = self.cut(self.strategy, units, max_tokens)
+    def _pack(self, rows: Sequence[Example], budget: TokenBudget) -> MicroBatches:
+        units = self.workload.units(rows)
+        batches = self._cut(self.strategy, units, budget)
         for batch in batches:
             self.loaded.packed.prepared(batch)
         return MicroBatches(units, batches)
@@ -285,14 +318,14 @@ class Engine:
     def _follow_memory_plan(self) -> None:
         """Apply the plan, which a checkpoint or a lack of memory may have changed since the model was loaded."""
         if not self.budget.footprint.copies_weights:
-            self.loaded.packed.weight_copies = None
+            self.loaded.packed.keep_weight_copies(False)
         if self.budget.plan.recompute:
             enable_activation_checkpointing(self.setup.model, self.budget.long_batches)
 
     def _with_retries(self, rows: Sequence[Example], run: Callable[[MicroBatches], T]) -> T:
         """Call `run` on the micro-batches of `rows`, and again with a smaller memory plan if memory runs out."""
         while True:
-            micro = self.prefetcher.get(rows, self.budget.plan.max_tokens)
+            micro = self.prefetcher.get(rows, self.budget.token_budget())
             try:
                 return run(micro)
             except RuntimeError as error:
@@ -328,7 +361,7 @@ class Engine:
         packed = self.loaded.packed
 
         def share_of_loss(values: Tensor, batch: Batch) -> LossOutput:
-            return loss(packed.output_of(values, batch), batch, step)
+            return weighted_share(loss, packed.head, packed.output_of(values, batch), batch, step)
 
         with packed.unchanging_weights():
             loss_function = self._coupled_loss(step, loss, micro) if step.couples_rows else share_of_loss
@@ -347,18 +380,20 @@ class Engine:
 
     def _coupled_loss(self, step: Step, loss: StepLoss, micro: MicroBatches) -> LossFunction:
         """Return the loss function of a step whose loss needs the outputs of all rows at once."""
-        packed, coupled = self.loaded.packed, None
+        packed = self.loaded.packed
+        loss_of_all = partial(weighted_share, loss, packed.head, batch=Batch(step.rows), step=step)
+        coupled = None
         indices = dict(zip(map(id, micro.batches), packed.places(micro.units, micro.batches), strict=True))
         if set(distributed.gather(len(micro.batches))) != {1}:
             # A first pass without gradients collects the outputs, with the same dropout as the second pass.
             self.seed_step()
-            coupled = CoupledLoss(step, loss, self._collect(micro))
+            coupled = CoupledLoss(loss_of_all, self._collect(micro))
             self.seed_step()
 
         def share_of_loss(values: Tensor, batch: Batch) -> LossOutput:
             output = packed.output_of(values, batch)
             # With one micro-batch on each rank, the training pass itself gives all outputs.
-            whole = coupled or CoupledLoss(step, loss, self._gather(micro, output))
+            whole = coupled or CoupledLoss(loss_of_all, self._gather(micro, output))
             has_first_unit = any(unit is micro.units[0] for unit in batch.examples)
             return whole.share(output, indices[id(batch)], reports=has_first_unit)
 

@@ -1,7 +1,7 @@
 """`load_model`: the one way from a model's files to a module that runs on the devices."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,20 +9,20 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from framework.config.optimizing import GradClip
 from framework.core.runtime.device import Runtime
 from framework.core.runtime.host_memory import ALLOCATOR
 from framework.engine.compiling import CompilePlan, compile_layers
 from framework.engine.small_updates import Rounding, WeightRewrite
 from framework.models import Fingerprint, ModelSource, PackedModel, fingerprint
-from framework.models.export.change import WeightSample, sample_trained_weights
 from framework.models.forward.experts import enable_grouped_experts
-from framework.models.forward.weight_copies import WeightCopies
 from framework.models.half_precision import widen_output_norms
 from framework.models.loading.hub_kernels import remove_hub_kernels
 from framework.models.loading.mapped import copy_out_of_files, move_to_device
 from framework.models.loading.probe_copy import copy_first_layers
-from framework.models.lora import fused_experts, has_adapter
+from framework.models.lora import has_adapter
 from framework.models.quantization.marks import mark_quantized
+from framework.models.weight_sample import WeightSample, sample_trained_weights
 from framework.parallel import Strategy
 
 
@@ -42,7 +42,7 @@ class LoadPlan:
         takes_fingerprint: Whether to hash the weights as they were loaded.
         compile: How to compile the decoder layers, or None not to.
         copies_weights: Whether the passes of a step share one half-precision copy of the trained matrices.
-        keeps_small_updates: False for a run that began under a release that rounded to nearest throughout.
+        keeps_small_updates: Whether rounding to half precision is unbiased, instead of to nearest.
     """
 
     runtime: Runtime
@@ -52,7 +52,7 @@ class LoadPlan:
     wrap: Callable[[PackedModel], nn.Module] = Strategy
     shards: bool = False
     build_optimizer: Callable[[Strategy, list[Tensor]], Optimizer] | None = None
-    grad_clip: Mapping[str, Any] | None = None
+    grad_clip: GradClip | None = None
     takes_fingerprint: bool = False
     compile: CompilePlan | None = None
     copies_weights: bool = False
@@ -89,16 +89,17 @@ class LoadedModel:
 def load_model(source: ModelSource, plan: LoadPlan) -> LoadedModel:
     """Load, adapt, check, set the precision, shard and compile a model, in that order. All ranks call it together."""
     # 1 and 2. Load the weights, and add LoRA and any layers that the head needs.
-    source.mapped = plan.keeps_weights_mapped or source.frozen_format is not None
-    source.download_once_per_machine()
+    if plan.keeps_weights_mapped or source.frozen_format is not None:
+        source = source.mapped_copy()
+    source.files.download_once_per_machine()
     model = plan.build() if plan.build else load_weights(source, plan.runtime, source.load_model)
     model.eval()
     parameters = sum(parameter.numel() for parameter in model.parameters())
     trained_parameters = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     quantized = mark_quantized(model, source.quantization, plan.runtime.dtype) if source.frozen_format else None
-    initial = fingerprint(model, quantized) if plan.takes_fingerprint or source.expected_base else None
+    initial = fingerprint(model, quantized) if plan.takes_fingerprint or source.files.expected_base else None
     if initial is not None:
-        source.check_base_weights(initial)
+        source.files.check_base_weights(initial.base)
 
     # 3. Check in fp32 whether the model can take a token tree. A mapped model is checked on a few copied layers.
     if source.mapped:
@@ -111,8 +112,7 @@ def load_model(source: ModelSource, plan: LoadPlan) -> LoadedModel:
     is_half = plan.runtime.precision != "fp32"
     is_trained = plan.build_optimizer is not None
     initial_weights = sample_trained_weights(model) if is_trained else {}
-    # Release 0.1.0 ran experts in fp32 in any precision.
-    variants = {"experts": is_half and bool(fused_experts(model))}
+    variants: dict[str, bool] = {}
     enable_grouped_experts(model, plan.runtime.dtype)
     if plan.mark_half_precision is not None:
         plan.mark_half_precision(model)
@@ -135,8 +135,7 @@ def load_model(source: ModelSource, plan: LoadPlan) -> LoadedModel:
             from framework.models.forward.lora_products import keep_adapter_outputs
 
             variants["adapter"] = keep_adapter_outputs(model)
-    if plan.copies_weights and not strategy.shards:
-        packed.weight_copies = WeightCopies(model, plan.runtime.dtype)
+    packed.keep_weight_copies(plan.copies_weights and not strategy.shards)
 
     ALLOCATOR.release()  # Loading leaves holes in the heap that the passes do not reuse.
 

@@ -9,20 +9,22 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from framework.checkpoint.state import trainable_tensors
+from framework.config.schema import RunConfig
 from framework.core.capabilities import Capability, has_capability
-from framework.core.config.resolved import RunConfig
 from framework.core.errors import ConfigError, UserError
+from framework.core.library_types import Model
 from framework.core.runtime import distributed
 from framework.core.runtime.device import Runtime, seed_everything
 from framework.engine.compiling import CompilePlan
 from framework.engine.loading import LoadedModel, LoadPlan, load_model, load_weights
 from framework.engine.parameter_roles import parameter_roles
+from framework.memory.size import as_trained
 from framework.models import Fingerprint, ModelSource, PackedModel, fingerprint
-from framework.models.export.published import carry_published_files
 from framework.models.freezing import freeze
 from framework.models.loading.mapped import store_frozen_in_half_precision
+from framework.models.loading.source import load_exact
 from framework.models.lora import base_model_of, has_adapter
-from framework.models.quantization.marks import mark_quantized
+from framework.models.saving.published import carry_published_files
 from framework.optim import build_optimizer
 from framework.optim.optimizers import Role
 from framework.parallel import Strategy
@@ -50,28 +52,55 @@ class ModelSetup:
         to_parallel: Callable[[nn.Module], nn.Module],
         optimizer: Optimizer | None = None,
     ) -> None:
-        self.cfg, self.runtime, self.source, self.given_optimizer = cfg, runtime, source, optimizer
-        self.build_model, self.to_parallel = build_model, to_parallel
+        self.cfg = cfg
+        self.runtime = runtime
+        self.build_model = build_model
+        self.to_parallel = to_parallel
+        self.given_optimizer = optimizer
         self.traits = strategy_traits(cfg)
-        self.keeps_small_updates = True  # A run that began under a release without this goes on without it.
+        self.keeps_small_updates = True
         # A model that the caller has built is never rounded.
         has_frozen = cfg.model.get("lora") is not None and source.loaded is None
         self.frozen_in_half_precision = (
             has_frozen and runtime.precision != "fp32" and self.traits.allows_half_precision_storage
         )
-        source.mapped = self.traits.shards or self.frozen_in_half_precision or source.frozen_format is not None
+        is_mapped = self.traits.shards or self.frozen_in_half_precision or source.frozen_format is not None
+        self.source = source.mapped_copy() if is_mapped else source
+        self._model: Model | None = None
+
+    def round_to_nearest(self) -> None:
+        """Load models without unbiased rounding, for a run that began without it."""
+        self.keeps_small_updates = False
+
+    @property
+    def model(self) -> Model:
+        """The transformers or peft model. Reading this loads the weights, and neither wraps nor shards them."""
+        if self._model is None:
+            self._model = load_weights(self.source, self.runtime, self._build_seeded)
+        return self._model
+
+    @model.setter
+    def model(self, model: Model) -> None:
+        self._model = model
 
     @cached_property
-    def model(self) -> Any:
-        """The transformers or peft model. Reading this loads the weights, and neither wraps nor shards them."""
-        return load_weights(self.source, self.runtime, self._build_seeded)
+    def outline(self) -> Model:
+        """The model with its adapter, and without weights unless it has code of its own, which may need them."""
+        model = self.model if self.source.trust_remote_code else self.source.meta_model
+        return as_trained(model, self.source.new_adapter or self.source.lora)
+
+    @property
+    def mark_half_precision(self) -> Callable[[Model], None] | None:
+        """What marks the frozen weights that are stored in the precision of the computation, if any are."""
+        mark = partial(store_frozen_in_half_precision, dtype=self.runtime.dtype)
+        return mark if self.frozen_in_half_precision else None
 
     @property
     def resident_bytes(self) -> int:
         """The device memory that the model takes already."""
-        # The memory estimate loads a model that has code of its own, since that code need not run without weights.
-        is_loaded = "model" in vars(self) or self.source.trust_remote_code
-        return sum(p.nbytes for p in self.model.parameters()) if is_loaded and not self.source.mapped else 0
+        if self._model is None or self.source.mapped:
+            return 0
+        return sum(parameter.nbytes for parameter in self._model.parameters())
 
     def load(
         self, pack: Callable[[Any], PackedModel], compile_plan: CompilePlan | None = None, copies_weights: bool = False
@@ -87,12 +116,11 @@ class ModelSetup:
                 roles.update(parameter_roles(self.model, self.cfg.train.optimizer))
             return self.model
 
-        mark = partial(store_frozen_in_half_precision, dtype=self.runtime.dtype)
         plan = LoadPlan(
             self.runtime,
             pack,
             build=build,
-            mark_half_precision=mark if self.frozen_in_half_precision else None,
+            mark_half_precision=self.mark_half_precision,
             wrap=self.to_parallel,
             shards=self.traits.shards,
             build_optimizer=partial(self._build_optimizer, unsharded, roles),
@@ -151,14 +179,12 @@ class ModelSetup:
         Raises:
             UserError: The files are gone, or no longer hold the weights that the run began with.
         """
-        exact = self.source.complete(self._build_seeded())
+        exact = load_exact(self.source, self._build_seeded)
         if fingerprint(exact, alone=True).base != initial.base:
-            raise UserError(f"the weights of '{self.source.base_location.name}' have changed since the run began")
+            raise UserError(f"the weights of '{self.source.files.base_location.name}' have changed since the run began")
         carry_published_files(base_model_of(trained), base_model_of(exact))
         for target, tensor in zip(trainable_tensors(exact).values(), trainable_tensors(trained).values(), strict=True):
             target.data = tensor.detach().to("cpu", copy=True)
-        if self.source.frozen_format:
-            mark_quantized(exact, self.source.quantization)
         return exact
 
     def _build_seeded(self) -> Any:

@@ -1,6 +1,5 @@
 """Records what the model under training gives for a few fixed tokens, so that an export can be checked against it."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,18 +8,18 @@ from torch import Tensor
 
 from framework.core.runtime.true_fp32 import true_fp32
 from framework.data import Example, TokenSequence
+from framework.data.batch import TokenBudget
 from framework.engine.engine import Engine
 from framework.engine.loading import LoadedModel
 from framework.models.forward.compile import uncompiled
 from framework.models.forward.embedder import Embedder
 from framework.models.forward.heads import Head
 from framework.models.forward.heads.distillation import StudentHead
-from framework.models.forward.heads.labels import FullLogitsHead, LinearLabelHead
+from framework.models.forward.heads.labels import FullLogitsHead, LabelHead, LinearLabelHead
 from framework.models.forward.heads.pooling import PoolingHead
 from framework.models.forward.heads.scalar import CrossEncoderHead, LastTokenHead, ScalarHead
 from framework.models.forward.packed import PackedModel
 from framework.models.forward.probe import probe_sequences
-from framework.models.forward.scorer import LabelScorer
 
 _MOST_VALUES = 64
 _BUILT_IN_HEADS = FullLogitsHead, LinearLabelHead, StudentHead, PoolingHead, ScalarHead, LastTokenHead, CrossEncoderHead
@@ -33,17 +32,13 @@ def take_probe(engine: Engine, model: LoadedModel | None = None) -> dict[str, An
     """
     model = model or engine.load()
     packed, strategy = model.packed, model.strategy
-    if type(packed) not in (LabelScorer, Embedder, PackedModel) or type(packed.head) not in _BUILT_IN_HEADS:
+    if type(packed) not in (Embedder, PackedModel) or type(packed.head) not in _BUILT_IN_HEADS:
         return None
-    ids = np.concatenate(probe_sequences(packed.model))[: max(2, engine.workload.longest_sequence())].tolist()
+    ids = np.concatenate(probe_sequences(packed.model))[: max(2, engine.workload.longest_sequence)].tolist()
     rows, was_training = [probe_row(ids, packed.head)], strategy.training
-    head, packed.head = packed.head, copy.copy(packed.head)
-    vars(packed.head).pop("temperature", None)  # An export has none.
-    try:
-        with true_fp32(), uncompiled():
-            values = strategy.eval().collect(rows, strategy.cut(rows, len(ids)))
-    finally:
-        packed.head = head
+    head = packed.head.without_temperature() if isinstance(packed.head, LabelHead) else packed.head
+    with packed.using_head(head), true_fp32(), uncompiled():
+        values = strategy.eval().collect(rows, strategy.cut(rows, TokenBudget(len(ids))))
     strategy.train(was_training)
     return {"input_ids": ids, "values": probe_values(values), "precision": engine.runtime.precision}
 

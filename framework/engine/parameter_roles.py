@@ -1,15 +1,15 @@
 """Assigns each trained parameter to a group of the optimizer, by its name in the unsharded model."""
 
-from collections.abc import Mapping
 from typing import Any
 
+from framework.config.optimizing import OptimizerSection
 from framework.models.freezing import matching
 from framework.models.layers import decoder_layers
 from framework.models.towers import PEFT_PREFIX
 from framework.optim.optimizers import Role
 
 
-def parameter_roles(model: Any, optimizer: Mapping[str, Any]) -> dict[str, Role]:
+def parameter_roles(model: Any, optimizer: OptimizerSection) -> dict[str, Role]:
     """Return the role of each trained parameter. Raise a ConfigError if a group of the config would be empty."""
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     aliases = {
@@ -18,10 +18,10 @@ def parameter_roles(model: Any, optimizer: Mapping[str, Any]) -> dict[str, Role]
         if parameter.requires_grad
     }
     groups: dict[int, int] = {}
-    for index, group in enumerate(optimizer["options"]["groups"]):
+    for index, group in enumerate(optimizer.options.groups):
         free = [name for name, parameter in aliases.items() if id(parameter) not in groups]
         what = "trained parameter" + (" that the groups before it have left" if index else "")
-        for name in matching(group["pattern"], free, f"train.optimizer.options.groups[{index}].pattern", what):
+        for name in matching(group.pattern, free, f"train.optimizer.options.groups[{index}].pattern", what):
             groups[id(aliases[name])] = index
     in_layers = {id(parameter) for layer in decoder_layers(model) for parameter in layer.parameters()}
     return {

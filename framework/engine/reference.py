@@ -4,12 +4,13 @@ import hashlib
 import json
 import time
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor
 
 from framework.core.console import say
 from framework.core.errors import TrainingError
+from framework.core.library_types import Model
 from framework.core.progress import ProgressBar
 from framework.core.runtime import distributed
 from framework.core.user_code import describe_code
@@ -18,65 +19,57 @@ from framework.engine.engine import Engine
 from framework.engine.loading import LoadedModel
 from framework.engine.output_probe import take_probe
 from framework.models import Fingerprint, ModelSource, PackedModel, ReferenceTable
-from framework.parallel import Strategy
 
 # A pass over more rows than this is remembered by its key, so that a later start need not look up each row.
 MAX_ROWS_CHECKED = 20_000
-
-
-class ReferenceScores(Protocol):
-    """What an objective asks of a reference, be it a table or a frozen model."""
-
-    def logprobs(self, batch: Batch) -> Tensor:
-        """Return the reference's log-probability of each label of `batch`, of shape (labels,)."""
 
 
 class CachedReference:
     """Scores rows once, before training, and keeps the results on disk. No second model stays in memory.
 
     Args:
-        engine: The run's engine.
-        source: The reference model, or None for the engine's own model as it is before training.
-        pack: Gives the model another head than the objective's, whose values for each label are then stored.
-        variant: What that head computes, which becomes part of the table's name.
+        source: The reference model, or None for the trained model as it is before training.
+        pack: Gives the model the head whose values for each label are stored.
+        variant: What that head computes, if not log-probabilities. It becomes part of the table's name.
 
     Attributes:
-        table: The cache file. It exists after the first `fill`, and so does `fingerprint`.
-        fingerprint: The hash of the reference model.
+        fingerprint: The hash of the model of `source`, once `fill` has loaded it.
     """
 
-    table: ReferenceTable
-    fingerprint: Fingerprint
+    def __init__(self, source: ModelSource | None, pack: Callable[[Model], PackedModel], variant: str = "") -> None:
+        self.source = source
+        self.pack = pack
+        self.variant = variant
+        self.fingerprint: Fingerprint | None = None
+        self._table: ReferenceTable | None = None
 
-    def __init__(
-        self,
-        engine: Engine,
-        source: ModelSource | None,
-        pack: Callable[[Any], PackedModel] | None = None,
-        variant: str = "",
-    ) -> None:
-        self.engine, self.source, self.variant = engine, source, variant
-        self.pack = pack or engine.workload.pack
+    @property
+    def table(self) -> ReferenceTable:
+        """The cache's files, which are known after the first `fill`."""
+        assert self._table is not None, "call CachedReference.fill() first"
+        return self._table
 
     def logprobs(self, batch: Batch) -> Tensor:
+        """Return the reference's log-probability of each label of `batch`, of shape (labels,)."""
         return self.table.lookup(batch.sequences)
 
-    def fill(self, batches: Iterable[list[Example]], row_count: int = 0, key: str = "") -> dict[str, Any]:
+    def fill(self, engine: Engine, batches: Iterable[list[Example]], row_count: int, key: str = "") -> dict[str, Any]:
         """Score the rows that the table lacks, and return the log's `reference` line.
 
         Args:
+            engine: The run's engine.
             batches: The global batches that will be looked up.
             row_count: About how many rows they hold.
             key: A cache key that stands for exactly these rows, if the caller has one.
         """
         model = None
-        if not hasattr(self, "table"):
-            model = self._load()
-            assert model.fingerprint is not None
-            self.fingerprint = model.fingerprint
-            rounding = self.engine.runtime.precision + model.variant
-            self.table = ReferenceTable(self._identity(model), rounding + self.variant)
-        started, scored = time.perf_counter(), 0
+        if self._table is None:
+            model = self._load(engine)
+            self.fingerprint = None if self.source is None else model.fingerprint
+            rounding = engine.runtime.precision + model.variant
+            self._table = ReferenceTable(self._identity(engine, model), rounding + self.variant)
+        started = time.perf_counter()
+        scored = 0
         is_remembered = bool(key) and row_count > MAX_ROWS_CHECKED
         rows = min(distributed.gather(self.table.filled(key) if is_remembered else 0))
         if not rows:
@@ -85,8 +78,8 @@ class CachedReference:
             with ProgressBar("reference", row_count) as bar, self.table.filling():
                 for batch in batches:
                     if missing := self._missing(batch, seen, stores):
-                        model = model or self._load()
-                        self._score(model.strategy, missing, stores)
+                        model = model or self._load(engine)
+                        self._store(missing, engine.forward_with(model, missing), stores)
                     scored += len(missing)
                     bar.advance(len(batch))
                 rows = len(seen)
@@ -99,36 +92,35 @@ class CachedReference:
             say(f"reference: {scored:,} rows scored and {rows - scored:,} found in the cache, in {seconds:.1f} s")
         return {"seconds": seconds, "cached": scored == 0, "rows": rows, "scored": scored}
 
-    def _identity(self, model: LoadedModel) -> str:
+    def _identity(self, engine: Engine, model: LoadedModel) -> str:
         """Return the model's hash. If the user's code builds it or runs in it, that code and its outputs count too."""
-        setup = self.engine.setup
+        assert model.fingerprint is not None
+        setup = engine.setup
         builders = [self.source] if self.source is not None else [setup.source, setup.build_model]
-        code = self.fingerprint.code | describe_code(*builders, self.pack)
+        code = model.fingerprint.code | describe_code(*builders, self.pack)
         if not code and (self.source is not None or setup.is_as_configured):
-            return self.fingerprint.whole
-        parts = [self.fingerprint.whole, sorted(code.items()), take_probe(self.engine, model)]
+            return model.fingerprint.whole
+        parts = [model.fingerprint.whole, sorted(code.items()), take_probe(engine, model)]
         return distributed.gather(hashlib.sha256(json.dumps(parts).encode()).hexdigest())[0]
 
-    def _load(self) -> LoadedModel:
+    def _load(self, engine: Engine) -> LoadedModel:
         if self.source is not None:
-            return self.engine.setup.load_frozen(self.source, self.pack)
-        if not self.engine.has_initial_weights:
+            return engine.setup.load_frozen(self.source, self.pack)
+        if not engine.has_initial_weights:
             raise TrainingError("rows need reference scores, but the model has been trained. Build a new trainer.")
-        return self.engine.load()
+        return engine.load()
 
     def _missing(self, batch: list[Example], seen: set[int], stores: bool) -> list[Example]:
         """Return the rows of `batch` that are new to this pass and that any rank's table lacks."""
         # Two splits of one data set number and place their rows alike.
-        keyed = {hash((row.row, row.place, *(s.input_ids.tobytes() for s in row.sequences))): row for row in batch}
+        keyed = {hash((row.row, row.place, *(one.content for one in row.sequences))): row for row in batch}
         new_rows = [row for key, row in keyed.items() if key not in seen]
         seen.update(keyed)
         # Machines have their own caches. A row that any of them lacks is scored by all together.
         lacking = zip(*distributed.gather([stores and not self.table.has(row) for row in new_rows]), strict=True)
         return [row for row, by_rank in zip(new_rows, lacking, strict=True) if any(by_rank)]
 
-    def _score(self, strategy: Strategy, rows: list[Example], stores: bool) -> None:
-        # These are the micro-batches that training will use, so that both passes round alike.
-        logps = strategy.eval().collect(rows, self.engine.cut(strategy, rows, self.engine.budget.plan.max_tokens))
+    def _store(self, rows: list[Example], logps: Tensor, stores: bool) -> None:
         distributed.run_on_all_ranks(lambda: self.table.store(Batch(rows), logps) if stores else None)
 
     def _stores_scores(self) -> bool:

@@ -41,7 +41,7 @@ class RouterLoss:
     def __init__(self, strategy: Strategy, coefficient: float) -> None:
         self.strategy, self.packed, self.coefficient = strategy, strategy.packed, coefficient
         self.routers = find_routers(self.packed.model)
-        self.packed.reads_last_tokens = True  # They predict nothing, but they are routed.
+        self.packed.keep_last_tokens()  # They predict nothing, but they are routed.
         self._outputs: list[tuple[Router, Any]] | None = None
         self._has_gradients = False
 

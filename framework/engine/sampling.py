@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from framework.core.runtime import distributed
-from framework.models.forward.drawing import Sampling
-from framework.models.forward.sampling import Request, Sample, TokenSampler
+from framework.generation.drawing import Sampling
+from framework.generation.sampler import Request, Sample, TokenSampler
 from framework.parallel import Strategy
 
 
@@ -14,7 +14,7 @@ def sample_across_replicas(
     """Return all samples on every rank. The requests with one prompt go to one replica, which reads it once."""
     by_prompt: dict[bytes, list[int]] = {}
     for index, request in enumerate(requests):
-        by_prompt.setdefault(request.prompt.tobytes(), []).append(index)
+        by_prompt.setdefault(request.content, []).append(index)
     free = min(distributed.gather(strategy.packed.runtime.free_memory()))
 
     def sample_groups(groups: Sequence[list[int]]) -> list[dict[int, Sample]]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from framework.core.config.schema import Precision
+from framework.core.precision import Precision
 from framework.core.runtime.device import Runtime
 from framework.models.half_precision import hides_updates, published_precision, round_tied_lookups, rounded_weights
 from framework.models.loading.mapped import storage_dtype

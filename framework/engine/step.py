@@ -5,13 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from framework.data import Batch, Example
 from framework.losses import LossOutput, Totals
 from framework.losses.base import checked_share
-from framework.models import ModelOutput
+from framework.models import Head, ModelOutput
 
 
 @dataclass(frozen=True)
@@ -40,9 +37,7 @@ StepLoss = Callable[[ModelOutput, Batch, Step], LossOutput]
 """Takes the model's output for some of a step's rows, and returns their share of the step's loss."""
 
 
-def weighted_share(
-    loss: StepLoss, output_count: Callable[[Example], int], output: ModelOutput, batch: Batch, step: Step
-) -> LossOutput:
+def weighted_share(loss: StepLoss, head: Head, output: ModelOutput, batch: Batch, step: Step) -> LossOutput:
     """Return a micro-batch's share of `loss`, in which each row counts with its weight.
 
     A share is a sum over rows, so `loss` is called on each run of rows of one weight, and need not know of weights.
@@ -53,39 +48,9 @@ def weighted_share(
     start = 0
     for weight, run in itertools.groupby(batch.examples, lambda example: example.weight):
         rows = list(run)
-        entries = slice(start, start := start + sum(map(output_count, rows)))
+        entries = slice(start, start := start + sum(map(head.output_count, rows)))
         part = ModelOutput(output.values[entries], {name: extra[entries] for name, extra in output.extras.items()})
         share = checked_share(loss, part, Batch(rows), step)
         for name, value in {**share.metrics, "loss": share.loss}.items():
             total[name] = total.get(name, 0) + weight * value
     return LossOutput(total.pop("loss"), total)
-
-
-class CoupledLoss:
-    """Spreads a loss that couples rows over micro-batches.
-
-    The loss is computed once, from the outputs of all rows, and differentiated in those outputs. Each micro-batch
-    then carries its part of that gradient back through the model.
-
-    Args:
-        step: The step.
-        loss: The objective's loss.
-        all_outputs: The outputs of all of the step's rows, without gradients.
-    """
-
-    def __init__(self, step: Step, loss: StepLoss, all_outputs: ModelOutput) -> None:
-        inputs = [tensor.requires_grad_() for tensor in all_outputs.tensors]
-        result = loss(all_outputs, Batch(step.rows), step)
-        self.gradients = torch.autograd.grad(result.loss, inputs, materialize_grads=True)
-        self.result = result.detached()
-
-    def share(self, output: ModelOutput, indices: Tensor, reports: bool) -> LossOutput:
-        """Return a loss with the right gradient for the micro-batch whose outputs lie at `indices`.
-
-        Its value is the whole step's for the one micro-batch that `reports`, and zero for every other.
-        """
-        pairs = zip(output.tensors, self.gradients, strict=True)
-        zero_with_gradient = sum(((tensor - tensor.detach()) * gradient[indices]).sum() for tensor, gradient in pairs)
-        weight = 1.0 if reports else 0.0
-        metrics = {name: weight * value for name, value in self.result.metrics.items()}
-        return LossOutput(zero_with_gradient + weight * self.result.loss, metrics)

@@ -1,16 +1,11 @@
 """The base classes of hooks, with ModelScope's stages and priorities."""
 
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any
 
 from framework.core.errors import suggest
 from framework.core.registry import Registry
-
-if TYPE_CHECKING:
-    from framework.trainers.trainer import EpochBasedTrainer
-
-Trainer: TypeAlias = "EpochBasedTrainer"
-"""What every stage of a hook is given."""
+from framework.hooks.trainer_protocol import Trainer
 
 HOOKS = Registry("HOOKS")
 

@@ -1,6 +1,7 @@
 """The hook that saves checkpoints."""
 
-from framework.hooks.base import PeriodicHook, Priority, Trainer
+from framework.hooks.base import PeriodicHook, Priority
+from framework.hooks.trainer_protocol import Trainer
 
 
 class CheckpointHook(PeriodicHook):

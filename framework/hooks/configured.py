@@ -1,9 +1,9 @@
 """Builds the hooks that a config asks for."""
 
-from framework.core.config.checker import Checker
-from framework.core.config.lora import split_commas
-from framework.core.config.resolved import RunConfig
-from framework.hooks.base import HOOKS, Hook, Trainer, priority_value
+from framework.config.checker import Checker
+from framework.config.lora import split_commas
+from framework.config.schema import RunConfig
+from framework.hooks.base import HOOKS, Hook, priority_value
 from framework.hooks.checkpoint import CheckpointHook
 from framework.hooks.evaluation import EvaluationHook
 from framework.hooks.logger import LogHook, ProgressHook
@@ -26,27 +26,14 @@ def configured_hooks(cfg: RunConfig, has_validation: bool) -> list[Hook]:
     if checkpoint.best is not None:
         hooks.append(BestModelHook(checkpoint.best.metric_key, checkpoint.best.rule))
     checker = Checker()
-    for index, section in enumerate(cfg.to_dict()["train"]["hooks"]):
-        priority = section.pop("priority")
+    for index, section in enumerate(cfg.train.hooks):
+        arguments = dict(section)
+        priority = arguments.pop("priority")
         with checker.at(f"train.hooks[{index}]"):
-            hook = HOOKS.build_from_cfg(section)
+            hook = HOOKS.build_from_cfg(arguments)
             if priority is not None:
                 hook.PRIORITY = priority
             priority_value(hook.PRIORITY)
             hooks.append(hook)
     checker.finish()
     return hooks
-
-
-def finish_stopped_run(trainer: Trainer) -> None:
-    """Log, evaluate and save the last step, if `trainer.stop` came after the turn of the hooks that do so."""
-    late = [hook for hook in trainer.hooks if getattr(hook, "acted_at", None) not in (None, trainer.step)]
-    for hook in late:
-        hook.after_train_iter(trainer)
-    if trainer.checkpointer.saved_step != trainer.step or any(hook.acted_at == trainer.step for hook in late):
-        trainer.save_checkpoint()
-
-
-def sort_hooks(hooks: list[Hook]) -> None:
-    """Sort by priority. Hooks of equal priority keep their order."""
-    hooks.sort(key=lambda hook: priority_value(hook.PRIORITY))

@@ -2,7 +2,8 @@
 
 from framework.core.console import say
 from framework.core.log import format_metric
-from framework.hooks.base import PeriodicHook, Priority, Trainer
+from framework.hooks.base import PeriodicHook, Priority
+from framework.hooks.trainer_protocol import Trainer
 
 
 class EvaluationHook(PeriodicHook):
@@ -33,6 +34,6 @@ class EvaluationHook(PeriodicHook):
         # The terminal gets what fits a line. The log has the rest.
         shown = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
         parts = [
-            f"{name} {format_metric(value)}" for name, value in shown.items() if not trainer.objective.is_detail(name)
+            f"{name} {format_metric(value)}" for name, value in shown.items() if not trainer.display.is_detail(name)
         ]
         say(f"eval at step {trainer.step}: {'  '.join(parts)}")

@@ -1,7 +1,8 @@
 """The hooks that report on training steps: to `log.jsonl` and to the terminal."""
 
 from framework.core.progress import ProgressBar
-from framework.hooks.base import Hook, PeriodicHook, Priority, Trainer
+from framework.hooks.base import Hook, PeriodicHook, Priority
+from framework.hooks.trainer_protocol import Trainer
 
 
 class LogHook(PeriodicHook):
@@ -25,5 +26,5 @@ class ProgressHook(Hook):
         self.bar = trainer.cleanup.enter_context(ProgressBar("train", trainer.max_iters, trainer.step))
 
     def after_train_iter(self, trainer: Trainer) -> None:
-        shown = [name for name in trainer.objective.progress_metrics if name in trainer.train_outputs]
+        shown = [name for name in trainer.display.progress_metrics if name in trainer.train_outputs]
         self.bar.advance(note="  ".join(f"{name} {trainer.train_outputs[name]:.4f}" for name in shown))

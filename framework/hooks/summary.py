@@ -5,7 +5,8 @@ from pathlib import Path
 
 from framework.core.console import say
 from framework.core.log import before_and_after, format_metric, read_log
-from framework.hooks.base import Hook, Priority, Trainer
+from framework.hooks.base import Hook, Priority
+from framework.hooks.trainer_protocol import Trainer
 
 
 class SummaryHook(Hook):
@@ -19,7 +20,7 @@ class SummaryHook(Hook):
         rows = [
             (name, format_metric(before), format_metric(after))
             for name, (before, after) in before_and_after(read_log(trainer.log.path)).items()
-            if not trainer.objective.is_detail(name)
+            if not trainer.display.is_detail(name)
         ]
         if rows:
             rows.insert(0, ("validation" if trainer.data.val else "", "before", "after"))

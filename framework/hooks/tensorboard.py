@@ -6,7 +6,8 @@ from typing import Any
 from framework.core.console import warn
 from framework.core.log import CURVES, metrics_of, read_log
 from framework.core.runtime import distributed
-from framework.hooks.base import Hook, Priority, Trainer
+from framework.hooks.base import Hook, Priority
+from framework.hooks.trainer_protocol import Trainer
 
 _SUFFIX = ".espalier"
 

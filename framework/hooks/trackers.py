@@ -6,14 +6,15 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from framework.core.config.checker import Checker
-from framework.core.config.lora import split_commas
+from framework.config.checker import Checker
+from framework.config.lora import split_commas
 from framework.core.console import warn
 from framework.core.errors import first_line, missing_extra
 from framework.core.files import read_json_file, write_text
 from framework.core.log import CURVES, TRACKED_RUNS, metrics_of, read_log
-from framework.hooks.base import Hook, Priority, Trainer
+from framework.hooks.base import Hook, Priority
 from framework.hooks.tracker_clients import CLIENTS, TrackedRun
+from framework.hooks.trainer_protocol import Trainer
 
 
 def check_trackers(checker: Checker, names: Any) -> None:

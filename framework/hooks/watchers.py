@@ -3,11 +3,12 @@
 import math
 from typing import Any
 
-from framework.core.config.checker import Count, Name, NonNegative
-from framework.core.config.schema import Rule
+from framework.config.checker import Count, Name, NonNegative
+from framework.config.schema import Rule
 from framework.core.console import say
 from framework.core.errors import ConfigError, suggest
-from framework.hooks.base import HOOKS, Hook, PeriodicHook, Priority, Trainer
+from framework.hooks.base import HOOKS, Hook, PeriodicHook, Priority
+from framework.hooks.trainer_protocol import Trainer
 
 
 class MetricWatcher(Hook):
@@ -35,13 +36,11 @@ class MetricWatcher(Hook):
         if not trainer.data.val:
             raise ConfigError(f"{self.section}: watching '{self.metric_key}' needs dataset.val or dataset.val_ratio.")
         self.validation = {name: data.fingerprint() for name, data in trainer.data.val.items()}
-        if (names := trainer.metric_names()) is not None:
-            self._require_key(names)
 
     def before_run(self, trainer: Trainer) -> None:
-        # Only an evaluation shows the names that users' code gives, and a wrong key must not cost an epoch.
-        if trainer.step == 0 and trainer.metric_names() is None:
-            self._require_key(trainer.metric_values or trainer.baseline_values or trainer.evaluate())
+        # Only an evaluation shows the metrics' names, and a wrong key must not cost an epoch.
+        if self.best is None and trainer.step < trainer.max_iters:
+            self._require_key(trainer.metric_values or trainer.baseline_values or trainer.evaluate_baseline())
 
     def after_train_iter(self, trainer: Trainer) -> None:
         if not self.is_due(trainer):

@@ -1,6 +1,5 @@
 """Losses turn the log-probabilities of labels, or the embeddings of texts, into the number that is minimised."""
 
-from framework.compat import add_released_names
 from framework.losses.base import LOSSES, AnswerScores, Loss, LossOutput, Totals
 from framework.losses.distillation import Jsd
 from framework.losses.dpo import MarginLoss, Sigmoid
@@ -40,5 +39,3 @@ __all__ = [
     "build_loss",
     "check_loss",
 ]
-
-add_released_names(__name__)

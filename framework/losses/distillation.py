@@ -1,7 +1,7 @@
 """The loss of distillation. The model's head has computed each token's divergence, with the options given here."""
 
+from framework.config.checker import Positive, Share
 from framework.core.capabilities import Capability, declares, has_capability
-from framework.core.config.checker import Positive, Share
 from framework.losses.base import LOSSES, AnswerScores, Loss, LossOutput, Totals
 
 
@@ -21,7 +21,7 @@ class Jsd(Loss):
     def is_sum_of_outputs(self) -> bool:
         return has_capability(self.__call__, Capability.LINEAR)
 
-    @declares(Capability.LINEAR, Capability.KNOWN_METRICS)
+    @declares(Capability.LINEAR)
     def __call__(self, scores: AnswerScores, totals: Totals) -> LossOutput:
         """Here `scores.token_logps` holds the divergences."""
         divergences = scores.token_logps if scores.weights is None else scores.token_logps * scores.weights

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from framework.core.capabilities import Capability, declares
-from framework.core.config.checker import NonNegative, Positive
+from framework.config.checker import NonNegative, Positive
 from framework.core.contracts import checked_call
 from framework.core.errors import ConfigError
 from framework.losses.base import LOSSES, Loss, LossOutput, Totals
@@ -64,7 +63,6 @@ class EmbeddingLoss(Loss):
         """
         return None
 
-    @declares(Capability.KNOWN_METRICS)
     def __call__(self, scores: Vectors, totals: Totals) -> LossOutput:
         sizes = self.sizes.items() or [(None, 1.0)]
         losses = [weight * checked_call(self.at_size, (), "the mean loss", scores.cut(size)) for size, weight in sizes]

@@ -21,7 +21,7 @@ class LikelihoodLoss(Loss):
         """
         raise NotImplementedError
 
-    @declares(Capability.LINEAR, Capability.KNOWN_METRICS)
+    @declares(Capability.LINEAR)
     def __call__(self, scores: AnswerScores, totals: Totals) -> LossOutput:
         losses = checked_call(self.per_token, scores.token_logps.shape, "a loss for each label", scores.token_logps)
         if scores.weights is not None:

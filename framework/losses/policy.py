@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from framework.core.capabilities import Capability, declares
-from framework.core.config.checker import Count, NonNegative, Positive
+from framework.config.checker import Count, NonNegative, Positive
 from framework.losses.base import LOSSES, AnswerScores, Loss, LossOutput, Totals
 
 _STD_FLOOR = 1e-4
@@ -146,7 +145,6 @@ class Dapo(PolicyLoss):
         """Return the micro-batch's share of the loss, given its tokens' `losses`."""
         return losses.sum() / totals.labels[0]
 
-    @declares(Capability.KNOWN_METRICS)
     def __call__(self, scores: PolicyScores, totals: Any) -> LossOutput:
         log_ratios = scores.log_changes
         if self.importance_sampling_level == "sequence":
@@ -241,7 +239,6 @@ class Rloo(PolicyLoss):
     def masked_loss(self, advantage: float) -> float:
         return -advantage
 
-    @declares(Capability.KNOWN_METRICS)
     def __call__(self, scores: PolicyScores, totals: Totals) -> LossOutput:
         losses = self.clipped(scores.per_answer(scores.log_changes)[:, 0].exp(), scores.advantages)
         if scores.corrections is not None:

@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from framework.core.capabilities import Capability, declares
-from framework.core.config.checker import NonNegative, Positive, Share
+from framework.config.checker import NonNegative, Positive, Share
 from framework.core.contracts import checked_call
 from framework.core.runtime.device import upload
 from framework.losses.base import AnswerScores, Loss, LossOutput, Totals
@@ -111,7 +110,6 @@ class PreferenceLoss(Loss):
             names.append("nll_loss")
         return tuple(names)
 
-    @declares(Capability.KNOWN_METRICS)
     def __call__(self, scores: AnswerScores, totals: Totals) -> LossOutput:
         pairs = self._pairs(scores, totals)
         loss = checked_call(self.share, (), "these pairs' share of the loss", pairs)

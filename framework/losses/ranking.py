@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from framework.core.capabilities import Capability, declares
-from framework.core.config.checker import NonNegative, Positive
+from framework.config.checker import NonNegative, Positive
 from framework.core.runtime.device import upload
 from framework.losses.base import LOSSES, Loss, LossOutput, Totals
 
@@ -43,7 +42,6 @@ class BradleyTerry(RewardLoss):
     def metric_names(self) -> tuple[str, ...]:
         return "accuracy", "margin", "mean_reward"
 
-    @declares(Capability.KNOWN_METRICS)
     def __call__(self, scores: RewardScores, totals: Totals) -> LossOutput:
         difference, total = scores.chosen - scores.rejected, scores.chosen + scores.rejected
         losses = -F.logsigmoid(difference - scores.margins) + self.centring * total.square()
@@ -79,7 +77,6 @@ class RankingLoss(Loss):
         """Return the terms of all rows. Further zeros do no harm."""
         raise NotImplementedError
 
-    @declares(Capability.KNOWN_METRICS)
     def __call__(self, scores: RankingScores, totals: Any) -> LossOutput:
         return LossOutput(self.terms(scores).sum() / (totals.labels[0] or 1))
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from framework.core.capabilities import Capability, declares
-from framework.core.config.checker import Positive
+from framework.config.checker import Positive
 from framework.core.contracts import checked_call
 from framework.core.runtime.device import upload
 from framework.losses.base import LOSSES, AnswerScores, Loss, LossOutput, Totals
@@ -62,7 +61,6 @@ class UnpairedLoss(Loss):
     def metric_names(self) -> tuple[str, ...]:
         return "kl", "logps/chosen", "logps/rejected", "rewards/chosen", "rewards/rejected", "rewards/margins"
 
-    @declares(Capability.KNOWN_METRICS)
     def __call__(self, scores: AnswerScores, totals: Totals) -> LossOutput:
         assert isinstance(totals, UnpairedTotals)
         log_ratios = scores.log_ratios[:, 0]

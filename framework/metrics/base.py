@@ -32,7 +32,7 @@ class Metric:
 
     def suits(self, examples: Sequence[Any]) -> bool:
         """Return whether the metric applies to a validation set with these tokenized examples."""
-        return not self.needs_text or any(example.has_target for example in examples)
+        return not self.needs_text or any(example.has_gold_answer for example in examples)
 
     def add(self, outputs: Mapping[str, Any], inputs: Any) -> None:
         """Accumulate one batch.

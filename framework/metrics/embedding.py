@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from framework.core.config.checker import Count
+from framework.config.checker import Count
 from framework.core.contracts import checked_metrics
 from framework.metrics.base import METRICS, Metric
 from framework.ops.vectors import Vectors
@@ -32,10 +32,10 @@ class _EmbeddingMetric(Metric):
         self.rows += other.rows
 
     def suits(self, examples: Sequence[Any]) -> bool:
-        return all(example.score in (None, 1) for example in examples)
+        return all(example.targets.score in (None, 1) for example in examples)
 
     def evaluate(self) -> dict[str, float]:
-        vectors = Vectors.of_rows(torch.cat(self.parts), self.rows)
+        vectors = Vectors.of_rows(torch.cat(self.parts), [row.targets for row in self.rows])
         return dict(zip(self.names, self.measure(vectors), strict=True))
 
     def measure(self, vectors: Vectors) -> list[float]:
@@ -84,7 +84,7 @@ class Correlation(_EmbeddingMetric):
     )
 
     def suits(self, examples: Sequence[Any]) -> bool:
-        return all(example.score is not None for example in examples)
+        return all(example.targets.score is not None for example in examples)
 
     def measure(self, vectors: Vectors) -> list[float]:
         assert vectors.scores is not None

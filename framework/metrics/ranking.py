@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from framework.core.config.checker import Count
+from framework.config.checker import Count
 from framework.metrics.base import METRICS, Metric
 
 
@@ -31,7 +31,9 @@ class Ranking(Metric):
     def add(self, outputs: Mapping[str, Any], inputs: Any) -> None:
         scores = iter(outputs["scores"].tolist())
         for row in inputs.examples:
-            self.lists.setdefault(row.keys[0], []).extend((next(scores), gain) for gain in row.extras["gains"])
+            self.lists.setdefault(row.targets.text_hashes[0], []).extend(
+                (next(scores), gain) for gain in row.extras["gains"]
+            )
 
     def merge(self, other: Self) -> None:
         for query, documents in other.lists.items():

@@ -29,3 +29,11 @@ def cannot_learn_token(model: Any, token: int) -> bool:
     mean = sum(part.float().sum(0) for part in parts) / len(weight)
     usual, distances[token] = distances.median(), torch.inf
     return bool(min(distances.min(), row.norm(), (row - mean).norm()) < _NEAR * usual)
+
+
+def all_stop_tokens(generation_config: Any, *others: int | None) -> list[int]:
+    """Return the config's end-of-sequence tokens and then `others`, without repeats."""
+    configured = generation_config.eos_token_id
+    if not isinstance(configured, list):
+        configured = [configured]
+    return [token for token in dict.fromkeys([*configured, *others]) if token is not None]

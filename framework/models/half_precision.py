@@ -13,7 +13,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from framework.core.config.schema import Precision
+from framework.core.precision import Precision
 from framework.core.runtime.device import DTYPES, compute_dtype
 from framework.models.layers import decoder_layers, is_plain_linear
 from framework.models.lora import fused_experts, plain_name, unadaptable_layers

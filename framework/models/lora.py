@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from framework.core.config.lora import ALL_LINEAR, PEFT_OPTIONS, Lora
+from framework.config.lora import ALL_LINEAR, PEFT_OPTIONS, Lora
 from framework.core.errors import ConfigError, first_line, suggest
 
 # peft refuses these layers in these model types, since a fused Mamba kernel may read their weights.

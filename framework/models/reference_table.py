@@ -169,7 +169,7 @@ class ReferenceTable:
 
 
 def _key(sequence: TokenSequence) -> bytes:
-    return hashlib.sha256(sequence.input_ids.astype("<i4").tobytes() + sequence.trained.tobytes()).digest()
+    return hashlib.sha256(sequence.content + sequence.trained.tobytes()).digest()
 
 
 def _temporary() -> sqlite3.Connection:

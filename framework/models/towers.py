@@ -180,3 +180,16 @@ def _towers_run_on_text(model: Any) -> set[str]:
                 "Choose one that does, such as Gemma or Qwen."
             ) from None
     return used
+
+
+def describes_decoder(config: Any) -> bool:
+    """Return whether a model's config says that a token sees only earlier tokens."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
+
+    if is_multimodal(config):
+        return True
+    if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", False):
+        return False
+    if type(config) in MODEL_FOR_MASKED_LM_MAPPING:
+        return bool(getattr(config, "is_decoder", False))
+    return type(config) in MODEL_FOR_CAUSAL_LM_MAPPING

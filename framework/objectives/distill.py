@@ -1,8 +1,7 @@
 """Distillation: the student learns a teacher's whole distribution over the next token."""
 
-import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
@@ -11,40 +10,89 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from framework.config.checker import Checker
+from framework.config.rollout import Rollout
+from framework.config.schema import RunConfig
 from framework.core.capabilities import Capability, declares
-from framework.core.config.checker import Checker
-from framework.core.config.rollout import Rollout
-from framework.core.errors import ConfigError, DataError
-from framework.core.runtime.device import upload
+from framework.core.errors import ConfigError
+from framework.core.library_types import Model, Tokenizer
+from framework.core.runtime.device import Runtime, upload
 from framework.data import Batch, Example, PromptEncoder, PromptParser, RowEncoder, RowParser, TokenizedSet
 from framework.data.example import RowFlag
-from framework.engine import CachedReference, Engine, LoadedModel, Step
-from framework.engine.live_reference import frozen_bytes
+from framework.data.run_data import RunData
+from framework.engine import Engine, Step
+from framework.engine.frozen_model import FrozenModel
 from framework.engine.model_setup import ModelSetup
+from framework.engine.reference import CachedReference
+from framework.engine.workload import Workload
+from framework.generation.decoders import require_decoder
+from framework.generation.drawing import Sampling
+from framework.generation.sampler import Request
 from framework.losses import AnswerScores, Jsd
 from framework.models import ModelSource, PackedModel, build_scorer
-from framework.models.forward.decoding import require_decoder
-from framework.models.forward.drawing import Sampling
 from framework.models.forward.heads.distillation import StudentHead, TeacherHead
 from framework.models.forward.heads.labels import LinearLabelHead
-from framework.models.forward.sampling import Request
 from framework.objectives.base import Defaults
+from framework.objectives.generated_answers import generated_answers
+from framework.objectives.row_reader import RowReader
+from framework.objectives.second_model import second_model
 from framework.objectives.sft import SftObjective
 from framework.ops.divergence import Divergence
-from framework.rollouts import EVALUATION_STEP, Episode
+from framework.rl.episodes import EVALUATION_STEP, Episode
 
 _SAMPLING_KEYS = "max_new_tokens", "temperature", "top_p", "top_k"
+
+
+class DistillReader(RowReader):
+    """Reads SFT's rows, or with `train.on_policy` at 1 their prompts alone."""
+
+    def parser(self, columns: dict[str, str | int]) -> RowParser:
+        if self.cfg.train.on_policy == 1:
+            return PromptParser("prompt", columns)
+        advice = "Rows without answers need train.on_policy=1."
+        return RowParser(self.layouts, columns, self.extra_fields, advice_without_answer=advice)
+
+    def field_names(self) -> set[str]:
+        return super().parser({}).field_names | PromptParser("prompt").field_names
+
+    def encoder(self, tokenizer: Tokenizer, source: ModelSource) -> RowEncoder:
+        if self.cfg.train.on_policy == 1:
+            return PromptEncoder(tokenizer, self.cfg.preprocessor.chat_template_kwargs)
+        return super().encoder(tokenizer, source)
+
+
+class Teacher(FrozenModel):
+    """A teacher that stays loaded, with a `TeacherHead`, which holds a whole copy of its output layer."""
+
+    @property
+    def head(self) -> TeacherHead:
+        assert isinstance(self.loaded.packed.head, TeacherHead)
+        return self.loaded.packed.head
+
+    def resident_bytes(self, setup: ModelSetup) -> int:
+        output_layer = self.source.meta_model.get_output_embeddings().weight
+        return super().resident_bytes(setup) + output_layer.numel() * setup.runtime.dtype.itemsize
 
 
 class DistillObjective(SftObjective):
     """SFT's rows, of which the student may answer a share itself. With `train.on_policy` at 1, rows are prompts."""
 
+    reader_class = DistillReader
     loss_family = Jsd
     defaults = Defaults(loss="jsd", lr=2e-5, lora_lr=2e-4, metrics=("divergence", "ppl"))
-    own_keys = "teacher", "train.on_policy", "train.teacher_top_k", "train.rollout"
+    optional_keys = "teacher", "train.on_policy", "train.teacher_top_k", "train.rollout"
     values_key = "divergences"
     criterion: Jsd
-    teacher: LoadedModel | None = None
+
+    def __init__(self, cfg: RunConfig, source: ModelSource, runtime: Runtime, tokenized: RunData) -> None:
+        super().__init__(cfg, source, runtime, tokenized)
+        self.samples_rows = cfg.train.on_policy > 0
+        teacher_source = second_model(cfg, "teacher", tokenized)
+        assert teacher_source is not None
+        self.teacher_source = teacher_source
+        self.teacher = None if cfg.train.teacher_top_k else Teacher(teacher_source, self._pack_teacher, in_half=True)
+        vocabulary = min(one.config.get_text_config().vocab_size for one in (source, teacher_source))
+        self.divergence = Divergence(self.criterion.beta, self.criterion.temperature, vocabulary)
 
     @classmethod
     def check_config(cls, checker: Checker, cfg: dict[str, Any]) -> None:
@@ -69,32 +117,9 @@ class DistillObjective(SftObjective):
                     "evaluation.metrics", "with train.on_policy at 1, rows have no answers to measure. Remove it."
                 )
 
-    @classmethod
-    def field_names(cls, cfg: Mapping[str, Any]) -> set[str]:
-        return super().field_names(cfg) | PromptParser("prompt").field_names
-
-    def set_up(self, tokenizer: Any = None, train_rows: Any = None, val_rows: Any = None) -> None:
-        self.samples_rows = self.cfg.train.on_policy > 0
-        try:
-            super().set_up(tokenizer, train_rows, val_rows)
-        except DataError as error:
-            lacks_answers = self.cfg.train.on_policy < 1 and re.search("is missing|no assistant turn", str(error))
-            raise (
-                DataError(f"{error}\nRows without answers need train.on_policy=1.") if lacks_answers else error
-            ) from None
-        _ = self.divergence  # This checks the teacher's tokenizer before any weights load.
-
-    def build_parser(self) -> RowParser:
-        columns: Any = self.cfg.dataset.columns
-        return PromptParser("prompt", columns) if self.cfg.train.on_policy == 1 else super().build_parser()
-
-    def build_encoder(self, tokenizer: Any) -> RowEncoder:
-        options = self.cfg.to_dict()["preprocessor"]["chat_template_kwargs"]
-        return PromptEncoder(tokenizer, options) if self.cfg.train.on_policy == 1 else super().build_encoder(tokenizer)
-
     def check_training_data(self) -> None:
         super().check_training_data()
-        if 0 < self.cfg.train.on_policy < 1 and not self.data.train.examples.column("has_target").any():
+        if 0 < self.cfg.train.on_policy < 1 and not self.data.train.examples.column("has_gold_answer").any():
             raise ConfigError("train.on_policy: no row has a prompt for the student to answer. Remove this key.")
         if self.cfg.train.on_policy == 1 and self.data.longest >= self.longest_sequence():
             raise ConfigError(
@@ -103,71 +128,46 @@ class DistillObjective(SftObjective):
 
     # The two models
 
-    @cached_property
-    def teacher_source(self) -> ModelSource:
-        source = self.other_source("teacher")
-        assert source is not None
-        return source
-
-    @cached_property
-    def divergence(self) -> Divergence:
-        sizes = (source.config.get_text_config().vocab_size for source in (self.source, self.teacher_source))
-        return Divergence(self.criterion.beta, self.criterion.temperature, min(sizes))
-
     def longest_sequence(self) -> int:
         rollout = self.cfg.train.rollout
         longest = self.data.longest + (rollout.max_new_tokens if rollout else 0)
         return min(longest, self.source.positions or longest, self.teacher_source.positions or longest)
 
-    def default_max_tokens(self) -> int:
-        """The teacher takes memory too."""
-        return self.runtime.short_rows_max_tokens
+    def workload(self) -> Workload:
+        workload = super().workload()
+        return replace(
+            workload,
+            largest_unit=max(workload.largest_unit, workload.longest_sequence),
+            ideal_tokens=self.runtime.short_rows_max_tokens,  # The teacher takes memory too.
+            companions=(self.teacher,) if self.teacher else (),
+        )
 
-    def largest_unit(self) -> int:
-        return max(super().largest_unit(), self.longest_sequence())
-
-    def pack(self, model: Any) -> PackedModel:
+    def pack(self, model: Model) -> PackedModel:
         packed = super().pack(model)
         if self.samples_rows:
             require_decoder(packed)
-        how = self.divergence if self.teacher is None else self._teacher_head.how
-        packed.head = StudentHead(_linear_head(packed, "model"), how, self._targets)
-        return packed
+        how = self.teacher.head.how if self.teacher else self.divergence
+        return packed.with_head(StudentHead(_linear_head(packed, "model"), how, self._targets))
 
-    def pack_teacher(self, model: Any) -> PackedModel:
-        packed, top_k = build_scorer(model, self.runtime, self.longest_sequence()), self.cfg.train.teacher_top_k
-        top_k = top_k and min(top_k, self.divergence.vocabulary)
-        packed.head = TeacherHead(_linear_head(packed, "teacher"), self.divergence, self.runtime.dtype, top_k)
-        return packed
+    def _pack_teacher(self, model: Model) -> PackedModel:
+        packed = build_scorer(model, self.runtime, self.longest_sequence())
+        top_k = self.cfg.train.teacher_top_k and min(self.cfg.train.teacher_top_k, self.divergence.vocabulary)
+        return packed.with_head(
+            TeacherHead(_linear_head(packed, "teacher"), self.divergence, self.runtime.dtype, top_k)
+        )
 
-    def cached_reference(self, engine: Engine) -> CachedReference | None:
+    @cached_property
+    def reference(self) -> CachedReference | None:
+        """The teacher's likeliest tokens, if `train.teacher_top_k` has them stored before training."""
         if (top_k := self.cfg.train.teacher_top_k) is None:
             return None
         variant = f"-top{top_k}-of{self.divergence.vocabulary}-at{self.divergence.temperature:g}".replace(".", "_")
-        return CachedReference(engine, self.teacher_source, self.pack_teacher, variant)
-
-    def reserved_bytes(self, setup: ModelSetup) -> int:
-        if self.cfg.train.teacher_top_k:
-            return 0
-        output_layer = (
-            self.teacher_source.meta_model.get_output_embeddings().weight.numel() * self.runtime.dtype.itemsize
-        )
-        return frozen_bytes(self.teacher_source, setup, in_half=True) + output_layer
-
-    def load_other_models(self, engine: Engine) -> None:
-        if self.cfg.train.teacher_top_k is None:
-            self.teacher = engine.setup.load_frozen(self.teacher_source, self.pack_teacher, in_half=True)
-            self.other_model = self.teacher.fingerprint
-
-    @property
-    def _teacher_head(self) -> TeacherHead:
-        assert self.teacher is not None
-        assert isinstance(self.teacher.packed.head, TeacherHead)
-        return self.teacher.packed.head
+        return CachedReference(self.teacher_source, self._pack_teacher, variant)
 
     def _targets(self, batch: Batch) -> Tensor:
-        if self.reference is None:
-            return torch.cat([self._teacher_head.states[id(sequence)] for sequence in batch.sequences])
+        if self.teacher is not None:
+            return torch.cat([self.teacher.head.states[id(sequence)] for sequence in batch.sequences])
+        assert self.reference is not None
         labels = sum(sequence.label_count for sequence in batch.sequences)
         return upload(self.reference.logprobs(batch).view(labels, -1), self.runtime.device)
 
@@ -189,9 +189,8 @@ class DistillObjective(SftObjective):
     def _run_teacher(self, rows: Sequence[Example], engine: Engine) -> None:
         """Leave the teacher's states on the ranks on which the student's head will get the same rows."""
         if self.teacher is not None:
-            self._teacher_head.states.clear()
-            strategy = self.teacher.strategy.eval()
-            strategy.collect(rows, engine.cut(strategy, rows, engine.budget.plan.max_tokens))
+            self.teacher.head.states.clear()
+            engine.forward_with(self.teacher.loaded, rows)
 
     def _with_own_answers(self, rows: Sequence[Example], step: int, engine: Engine) -> list[Example]:
         """Replace the last answer of the rows that are drawn, and train those on that answer alone."""
@@ -200,7 +199,7 @@ class DistillObjective(SftObjective):
         requests, repeats = {}, Counter[int]()
         for index, row in enumerate(rows):
             seed, repeats[row.row] = (self.cfg.train.seed, step, row.row, repeats[row.row]), repeats[row.row] + 1
-            if share == 1 or (row.has_target and np.random.RandomState((*seed, 1)).rand() < share):
+            if share == 1 or (row.has_gold_answer and np.random.RandomState((*seed, 1)).rand() < share):
                 prompt = row.sequences[-1].input_ids[: row.sequences[-1].last_answer]
                 requests[index] = Request(
                     prompt, min(settings.max_new_tokens, self.longest_sequence() - len(prompt)), seed
@@ -216,7 +215,6 @@ class DistillObjective(SftObjective):
     def has_loss(self, data: TokenizedSet) -> bool:
         return False  # The number of sampled tokens is not known ahead, so the metric `divergence` reports it.
 
-    @declares(Capability.KNOWN_METRICS)
     def eval_outputs(self, batch: Batch, engine: Engine) -> dict[str, Any]:
         """Return SFT's outputs, and `divergences`: the sum over each row's labels, of shape (rows, 1)."""
         scored = (
@@ -225,10 +223,10 @@ class DistillObjective(SftObjective):
             else batch
         )
         self._run_teacher(scored.examples, engine)
-        output = engine.forward(scored.examples, self.eval_max_tokens(engine))
+        output = engine.forward(scored.examples, engine.eval_max_tokens)
         scores = self.scores(output.extras["token_logps"], scored)
         outputs = {"logps": scores.logps, "lengths": scores.lengths, "token_logps": scores.token_logps}
-        return outputs | {"divergences": scores.per_answer(output.values)} | self.generated_outputs(batch, engine)
+        return outputs | {"divergences": scores.per_answer(output.values)} | generated_answers(batch, engine, self.data)
 
 
 def _linear_head(packed: PackedModel, key: str) -> LinearLabelHead:

@@ -1,5 +1,6 @@
 """Preference training on pairs of a chosen and a rejected answer: DPO, its variants, SimPO, ORPO and CPO."""
 
+from framework.hooks.display import Display
 from framework.losses import PreferenceLoss
 from framework.objectives.base import Defaults, Objective
 
@@ -11,5 +12,4 @@ class DpoObjective(Objective):
     loss_family = PreferenceLoss
     defaults = Defaults(loss="sigmoid", lr=5e-6, lora_lr=5e-5)
     uses_dropout = False  # Its noise would count as a difference from the reference.
-    progress_metrics = ("loss", "rewards/accuracies")
-    detail_metrics = r"logps/|rewards/(chosen|rejected)"
+    display = Display(("loss", "rewards/accuracies"), detail_metrics=r"logps/|rewards/(chosen|rejected)")

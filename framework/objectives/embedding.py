@@ -3,40 +3,65 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from framework.core.capabilities import Capability, declares
 from framework.core.console import say, warn
 from framework.core.errors import ConfigError, DataError, bullets
+from framework.core.library_types import Model, Tokenizer
 from framework.data import Batch, Example, Rows, TextEncoder, TokenizedSet
 from framework.data.example import RowFlag
+from framework.data.targets import TextRelations
 from framework.data.text_pairs import pair_classmates, split_texts
 from framework.engine import Engine
+from framework.engine.workload import Workload
+from framework.hooks.display import Display
 from framework.losses import EmbeddingLoss, InfoNce, Totals
 from framework.metrics import METRICS, AtSizes, Metric
-from framework.models import Embedder, EmbeddingSource
+from framework.models import Embedder, EmbeddingSource, ModelSource
 from framework.objectives.base import Defaults, Objective
+from framework.objectives.row_reader import RowReader
 from framework.ops import Vectors
 
 _MAX_ROWS_SHOWN = 3
+
+
+class EmbeddingReader(RowReader):
+    """Reads texts that belong together, and refuses the settings that are for language models."""
+
+    def encoder(self, tokenizer: Tokenizer, source: ModelSource) -> TextEncoder:
+        assert isinstance(source, EmbeddingSource)
+        if self.cfg.preprocessor.chat_template is not None and source.text_format.chat is None:
+            raise ConfigError("preprocessor.chat_template: this model embeds plain text. Use model.query_prompt.")
+        if self.cfg.evaluation.generation is not None:
+            raise ConfigError(
+                "evaluation.generation: an embedding model generates nothing. Remove it and text metrics."
+            )
+        if self.cfg.preprocessor.chat_template_kwargs:
+            raise ConfigError("preprocessor.chat_template_kwargs: an embedding model's folder has its own. Remove it.")
+        for key, value in (("train_turns", "last"), ("overflow", "split")):
+            if getattr(self.cfg.preprocessor, key) == value:
+                raise ConfigError(f"preprocessor.{key}: '{value}' is for language models. Remove it.")
+        return TextEncoder(tokenizer, source.text_format)
 
 
 class EmbeddingObjective(Objective):
     """Each row has a query, its positive and any negatives. The loss compares the vectors of the whole global batch."""
 
     layouts = "embedding"
+    reader_class = EmbeddingReader
     loss_family = EmbeddingLoss
     defaults = Defaults(
         loss="infonce", lr=2e-5, lora_lr=2e-4, metrics=("infonce",), global_batch_size=64, model="embedding"
     )
-    marks = "pooled"
-    unit_size = "length"
     metric_input = values_key = "embeddings"
-    detail_metrics = r"_(euclidean|manhattan|dot_product)|\bdim\d+/(?!margin|ndcg|spearman_cosine)"
+    display = Display(
+        detail_metrics=r"_(euclidean|manhattan|dot_product)|\bdim\d+/(?!margin|ndcg|spearman_cosine)", marks="pooled"
+    )
     criterion: EmbeddingLoss
     source: EmbeddingSource
 
@@ -53,51 +78,35 @@ class EmbeddingObjective(Objective):
             warn(f"train.loss.mrl_dims: skipping {', '.join(map(str, too_large))}, above the model's size of {width}.")
         return loss
 
-    def build_encoder(self, tokenizer: Any) -> TextEncoder:
-        if self.cfg.preprocessor.chat_template is not None and self.source.text_format.chat is None:
-            raise ConfigError("preprocessor.chat_template: this model embeds plain text. Use model.query_prompt.")
-        if self.cfg.evaluation.generation is not None:
-            raise ConfigError(
-                "evaluation.generation: an embedding model generates nothing. Remove it and text metrics."
-            )
-        if self.cfg.preprocessor.chat_template_kwargs:
-            raise ConfigError("preprocessor.chat_template_kwargs: an embedding model's folder has its own. Remove it.")
-        for key, value in (("train_turns", "last"), ("overflow", "split")):
-            if getattr(self.cfg.preprocessor, key) == value:
-                raise ConfigError(f"preprocessor.{key}: '{value}' is for language models. Remove it.")
-        return TextEncoder(tokenizer, self.source.text_format)
-
     def prepare_dataset(self, rows: Rows) -> Sequence[Example]:
         return pair_classmates(rows, self.cfg.train.seed, 0)
 
     def epoch_rows(self, epoch: int) -> Sequence[Example]:
         """A text that has only a class gets another text of that class as its positive in each epoch."""
-        return pair_classmates(self.data.unprepared, self.cfg.train.seed, epoch)
+        return pair_classmates(self.tokenized.train.examples, self.cfg.train.seed, epoch)
 
-    def pack(self, model: Any) -> Embedder:
+    def pack(self, model: Model) -> Embedder:
         return self.source.embedder(model, self.runtime, self.data.longest)
 
-    def units(self, examples: Sequence[Example]) -> Sequence[Example]:
+    def workload(self) -> Workload:
         """Each text is a unit of its own."""
-        return split_texts(examples)
-
-    def default_max_tokens(self) -> int:
-        """These models are small and have no logits, and a step that fits one micro-batch saves a forward pass."""
-        return 4 * self.runtime.default_max_tokens
-
-    def stop_tokens(self) -> list[int]:
-        return []
+        return replace(
+            super().workload(),
+            units=split_texts,
+            largest_unit=max(data.examples.largest("length") for data in self.data.sets),
+            # These models are small and have no logits, and a step that fits one micro-batch saves a forward pass.
+            ideal_tokens=4 * self.runtime.default_max_tokens,
+        )
 
     def totals(self, rows: Sequence[Example], engine: Engine) -> Totals:
         return Totals(len(rows), ())
 
     def scores(self, values: Tensor, batch: Batch) -> Vectors:
-        return Vectors.of_rows(values, batch.examples)
+        return Vectors.of_rows(values, [row.targets_of(TextRelations) for row in batch.examples])
 
-    @declares(Capability.KNOWN_METRICS)
     def eval_outputs(self, batch: Batch, engine: Engine) -> dict[str, Any]:
         """Return `embeddings` of shape (texts, width): each row's query, positive and negatives, row after row."""
-        output = engine.forward(batch.examples, self.eval_max_tokens(engine))
+        output = engine.forward(batch.examples, engine.eval_max_tokens)
         return {"embeddings": output.values, **output.extras}
 
     def build_metric(self, section: Mapping[str, Any]) -> Metric:
@@ -113,7 +122,7 @@ class EmbeddingObjective(Objective):
         fix = "Pairs with a score take the metric paired; matching pairs and classes take infonce or retrieval."
         if not metrics and not self.has_loss(data):
             raise ConfigError(f"evaluation.metrics: neither these nor the loss suit the rows of {data.name}. {fix}")
-        if len(metrics) < len(self.cfg.evaluation.metrics or ()):
+        if len(metrics) < len(self.cfg.evaluation.metrics):
             warn(f"{data.name} gets only the metrics that suit its rows. {fix}")
 
     def check_training_data(self) -> None:
@@ -124,7 +133,7 @@ class EmbeddingObjective(Objective):
         classes, class_of_row, sizes = np.unique(rows.column("category"), return_inverse=True, return_counts=True)
         if count := np.count_nonzero(classes):
             say(f"dataset.train has {count:,} classes, whose texts are never each other's negatives")
-        is_alone = (self.data.unprepared.column("answers") == 1) & (sizes[class_of_row] == 1)
+        is_alone = (self.tokenized.train.examples.column("answers") == 1) & (sizes[class_of_row] == 1)
         if is_alone.any():
             warn(
                 f"{is_alone.sum():,} texts are alone in their class and serve as their own positive, "
@@ -150,9 +159,8 @@ class EmbeddingObjective(Objective):
             if has_one_row_a_step:
                 raise ConfigError("train.dataloader.global_batch_size: one pair a step has no negative. Use more rows.")
             if is_one_class:
-                raise DataError(
-                    f"every row of dataset.train has the class {rows[0].category!r}, so none has a negative."
-                )
+                category = rows[0].targets_of(TextRelations).category
+                raise DataError(f"every row of dataset.train has the class {category!r}, so none has a negative.")
         if self.cfg.train.loss.type == "cosent" and (has_one_row_a_step or np.ptp(rows.column("score")) == 0):
             raise DataError("cosent ranks the pairs of a step by score. It needs several a step, with unequal scores.")
 

@@ -1,53 +1,78 @@
 """Online RL: the model answers each prompt several times, and learns from which answers got the higher reward."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from framework.core.config.checker import Checker
-from framework.core.config.rollout import Rollout, VllmEngine
+from framework.config.checker import Checker
+from framework.config.rollout import Rollout, VllmEngine
+from framework.config.schema import RunConfig
 from framework.core.console import warn
 from framework.core.errors import ConfigError
-from framework.core.runtime import distributed
-from framework.core.runtime.device import upload
+from framework.core.library_types import Model, Tokenizer
+from framework.core.runtime.device import Runtime, upload
 from framework.data import Batch, Example, PromptEncoder, PromptParser, RowParser, TokenizedSet
+from framework.data.run_data import RunData
 from framework.engine import Engine, Step
-from framework.engine.live_reference import frozen_bytes, frozen_source
-from framework.engine.model_setup import ModelSetup
+from framework.engine.workload import Workload
+from framework.generation.decoders import require_decoder
+from framework.generation.drawing import Sampling
+from framework.generation.sampler import Request, Sample
 from framework.hooks import Hook
+from framework.hooks.display import Display
 from framework.losses import PolicyLoss, PolicyScores
-from framework.models import PackedModel, model_source
-from framework.models.forward.decoding import require_decoder
-from framework.models.forward.drawing import Sampling
-from framework.models.forward.sampling import Request, Sample
+from framework.models import ModelSource, PackedModel
 from framework.objectives.base import Defaults, Objective
-from framework.objectives.policy_step import policy_step
-from framework.rewards import Reward, RewardScorer, Scores, check_rewards, required_columns
-from framework.rollouts import EVALUATION_STEP, Episode, EpisodeRunner, Toolbox
-from framework.rollouts.hooks import HandOverHook, RolloutLogHook
-from framework.rollouts.records import as_completion, episode_values, rollout_lines, step_metrics
-from framework.rollouts.vllm import VllmClient
+from framework.objectives.policy_step import PolicyTargets, policy_step
+from framework.objectives.row_reader import RowReader
+from framework.rl.episodes import EVALUATION_STEP, Episode, EpisodeRunner
+from framework.rl.hooks import RolloutLogHook
+from framework.rl.records import as_completion, episode_values, rollout_lines, step_metrics
+from framework.rl.rewards import Reward, RewardScorer, Scores, check_rewards, required_columns
+from framework.rl.served_model import ServedModel
+from framework.rl.tools import Toolbox
+
+
+class PromptReader(RowReader):
+    """Reads prompts, with the columns that the reward functions need, and offers the tools in each."""
+
+    def parser(self, columns: dict[str, str | int]) -> RowParser:
+        needed = required_columns(self.cfg.train.rewards or ())
+        return PromptParser(self.layouts, columns, (*self.extra_fields, *needed))
+
+    def encoder(self, tokenizer: Tokenizer, source: ModelSource) -> PromptEncoder:
+        settings = self.cfg.train.rollout or Rollout()
+        tools = Toolbox(settings.tools, settings.timeout).descriptions
+        return PromptEncoder(tokenizer, self.cfg.preprocessor.chat_template_kwargs, tools)
 
 
 class GrpoObjective(Objective):
     """Its rows are prompts. `prepare_step` samples and scores their completions, and those are the step's rows."""
 
     layouts = "prompt"
+    reader_class = PromptReader
     loss_family = PolicyLoss
     defaults = Defaults(loss="dapo", lr=1e-6, lora_lr=1e-5, metrics=("reward",))
     uses_dropout = False  # The distribution that is trained must be the one that was sampled.
     samples_rows = True
-    own_keys = "train.rewards", "train.rollout"
+    optional_keys = "train.rewards", "train.rollout"
     metric_input = "rewards"
-    progress_metrics = "reward", "completion_length"
+    display = Display(progress_metrics=("reward", "completion_length"))
     criterion: PolicyLoss
     latest_rollouts: Sequence[dict[str, Any]] = ()
     """The lines of the latest step's file of rollouts."""
+
+    def __init__(self, cfg: RunConfig, source: ModelSource, runtime: Runtime, tokenized: RunData) -> None:
+        super().__init__(cfg, source, runtime, tokenized)
+        self.settings = settings = cfg.train.rollout or Rollout()
+        self.scorer = RewardScorer(cfg.train.rewards or (), settings.timeout)
+        toolbox = Toolbox(settings.tools, settings.timeout)
+        self.runner = EpisodeRunner(settings, tokenized.encoder, toolbox, source.positions)
+        self.server = None if settings.engine == "local" else ServedModel(settings.engine, tokenized.tokenizer)
 
     @classmethod
     def check_config(cls, checker: Checker, cfg: dict[str, Any]) -> None:
@@ -61,44 +86,11 @@ class GrpoObjective(Objective):
         if cfg["evaluation"]["generation"] is not None:
             checker.add("evaluation.generation", "validation samples as train.rollout says. Remove this section.")
 
-    @cached_property
-    def settings(self) -> Rollout:
-        return Rollout(**self.cfg.to_dict()["train"]["rollout"])
-
-    @cached_property
-    def scorer(self) -> RewardScorer:
-        return RewardScorer(self.cfg.to_dict()["train"]["rewards"], self.settings.timeout)
-
-    @cached_property
-    def toolbox(self) -> Toolbox:
-        return Toolbox(self.settings.tools, self.settings.timeout)
-
-    @cached_property
-    def server(self) -> VllmClient | None:
-        return VllmClient(VllmEngine(**self.settings.engine)) if isinstance(self.settings.engine, dict) else None
-
     def hooks(self) -> list[Hook]:
-        return [RolloutLogHook(lambda: self.latest_rollouts), *([HandOverHook(self.server)] if self.server else [])]
+        return [RolloutLogHook(lambda: self.latest_rollouts)]
 
-    def users_components(self) -> list[Any]:
-        return [*self.scorer.functions.values(), *self.toolbox.functions.values()]
-
-    # Data
-
-    @classmethod
-    def field_names(cls, cfg: Mapping[str, Any]) -> set[str]:
-        return super().field_names(cfg).union(required_columns(cfg["train"]["rewards"]))
-
-    def build_parser(self) -> RowParser:
-        columns: Any = self.cfg.dataset.columns
-        needed = required_columns(self.cfg.to_dict()["train"]["rewards"])
-        return PromptParser(self.layouts, columns, (*self.extra_fields, *needed))
-
-    def build_encoder(self, tokenizer: Any) -> PromptEncoder:
-        options = self.cfg.to_dict()["preprocessor"]["chat_template_kwargs"]
-        encoder = PromptEncoder(tokenizer, options, self.toolbox.descriptions)
-        self.runner = EpisodeRunner(self.settings, encoder, self.toolbox, self.source.positions)
-        return encoder
+    def users_components(self) -> list[object]:
+        return [*self.scorer.functions.values(), *self.runner.toolbox.functions.values()]
 
     def check_training_data(self) -> None:
         positions, longest = self.source.positions, self.data.longest
@@ -115,80 +107,69 @@ class GrpoObjective(Objective):
 
     # The model
 
-    def pack(self, model: Any) -> PackedModel:
-        packed = super().pack(model)
+    def pack(self, model: Model) -> PackedModel:
+        packed = self._pack_language_model(model, self.settings.temperature)
         require_decoder(packed)
-        vars(packed.head)["temperature"] = self.settings.temperature
         return packed
 
     def longest_sequence(self) -> int:
         longest = self.data.longest + self.settings.max_new_tokens
         return min(longest, self.source.positions or longest)
 
-    def largest_unit(self) -> int:
-        # A template may write an earlier turn otherwise than it was drawn, and the tree then holds both.
-        return self.longest_sequence() + (self.settings.max_new_tokens if self.settings.tools else 0)
-
-    def default_max_tokens(self) -> int:
-        """A CPU is as fast on a few completions as on many, and a long prompt may exceed this size anyway."""
-        return self.runtime.short_rows_max_tokens
-
-    def reserved_bytes(self, setup: ModelSetup) -> int:
-        reserved = sum(one.resident_bytes() for one in self.scorer.functions.values() if isinstance(one, Reward))
-        separate = self.cfg.ref_model and model_source(self.cfg.ref_model, "ref_model")
-        source = frozen_source(setup, separate) if self.criterion.uses_reference else None
-        return reserved + (frozen_bytes(source, setup) if source else 0)
-
-    def load_other_models(self, engine: Engine) -> None:
-        if self.server is not None:
-            distributed.run_on_main(self.server.check)
-        for function in self.scorer.functions.values():
-            if isinstance(function, Reward):
-                function.load(self.runtime)
+    def workload(self) -> Workload:
+        workload = super().workload()
+        rewards = [function for function in self.scorer.functions.values() if isinstance(function, Reward)]
+        servers = [self.server] if self.server else []
+        return replace(
+            workload,
+            # A template may write an earlier turn otherwise than it was drawn, and the tree then holds both.
+            largest_unit=workload.longest_sequence + (self.settings.max_new_tokens if self.settings.tools else 0),
+            # A CPU is as fast on a few completions as on many, and a long prompt may exceed this size anyway.
+            ideal_tokens=self.runtime.short_rows_max_tokens,
+            companions=(*workload.companions, *servers, *rewards),
+        )
 
     # A step
 
     def prepare_step(self, rows: Sequence[Example], engine: Engine) -> Step:
-        started, count = time.perf_counter(), self.settings.num_generations
+        if self.server is not None:
+            self.server.update(engine)
+        started = time.perf_counter()
+        count = self.settings.num_generations
         episodes = self._sample(rows, count, engine.step, engine, self.server)
         seconds = time.perf_counter() - started
         scores = self._score(episodes, engine)
-        engine_settings = self.server.settings if self.server else None
-        step, advantages = policy_step(
-            episodes, scores.total.reshape(-1, count), self, engine, self.settings.max_new_tokens, engine_settings
-        )
+        rewards = scores.total.reshape(-1, count)
+        step, advantages = policy_step(episodes, rewards, self.criterion, self.live_reference, engine, self.settings)
         self.latest_rollouts = rollout_lines(episodes, scores, advantages)
         metrics = step_metrics(episodes, scores, count, bool(self.settings.tools)) | {"rollout_seconds": seconds}
         return replace(step, metrics={**metrics, **step.metrics})
 
     def scores(self, values: Tensor, batch: Batch) -> PolicyScores:
-        def joined(name: str) -> Tensor | None:
-            if name not in batch.examples[0].extras:
-                return None
-            parts = [np.atleast_1d(example.extras[name]) for example in batch.examples]
-            return upload(np.concatenate(parts).astype(np.float32), values.device)
+        targets = [example.targets_of(PolicyTargets) for example in batch.examples]
 
-        advantages, old = joined("advantage"), joined("old")
-        assert advantages is not None
+        def joined(parts: Sequence[np.ndarray | None]) -> Tensor | None:
+            present = [part for part in parts if part is not None]
+            return upload(np.concatenate(present).astype(np.float32), values.device) if present else None
+
+        old = joined([one.old_logps for one in targets])
         return PolicyScores(
             values,
             batch.label_counts,
-            joined("reference"),
-            advantages=advantages,
+            joined([one.reference_logps for one in targets]),
+            advantages=upload(np.array([one.advantage for one in targets], np.float32), values.device),
             old_token_logps=values.detach() if old is None else old,
-            corrections=joined("corrections"),
+            corrections=joined([one.corrections for one in targets]),
         )
 
     def _sample(
-        self, rows: Sequence[Example], count: int, step: int, engine: Engine, server: VllmClient | None = None
+        self, rows: Sequence[Example], count: int, step: int, engine: Engine, server: ServedModel | None = None
     ) -> list[Episode]:
-        settings, stop_tokens = self.settings, engine.generator.stop_tokens
-        sampling = Sampling(settings.temperature, settings.top_p, settings.top_k)
+        stop_tokens = engine.generator.stop_tokens
+        sampling = Sampling(self.settings.temperature, self.settings.top_p, self.settings.top_k)
 
         def sample(requests: Sequence[Request]) -> list[Sample]:
-            if server is None:
-                return engine.sample(requests, sampling)
-            return distributed.run_on_main(partial(server.sample, requests, sampling, stop_tokens))
+            return server.sample(requests, sampling, stop_tokens) if server else engine.sample(requests, sampling)
 
         return self.runner(rows, count, (self.cfg.train.seed, step), sample, stop_tokens)
 

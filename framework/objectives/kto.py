@@ -1,16 +1,18 @@
 """KTO: preference training on single answers, each of which is marked as desirable or not."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from framework.core.console import warn
-from framework.data import Batch, Example, Rows, TokenizedSet, TokenSequence
+from framework.data import Batch, Example, Rows, TokenSequence
 from framework.data.rows import group_together
+from framework.data.targets import Feedback
 from framework.engine import Engine
+from framework.hooks.display import Display
 from framework.losses import Totals, UnpairedLoss, UnpairedTotals
 from framework.objectives.base import Defaults, Objective
 
@@ -21,6 +23,13 @@ BALANCED_RATIOS = (2 / 3, 2.0)
 _MIN_KL_ROWS_AT_ONCE = 256
 
 
+@dataclass(frozen=True)
+class FeedbackWithPartner(Feedback):
+    """The targets of a row that also has another row's answer, for the KL estimate."""
+
+    borrowed: TokenSequence
+
+
 class KtoObjective(Objective):
     """Each row has one answer. For the KL estimate, its prompt is also scored with an answer from another row."""
 
@@ -28,18 +37,14 @@ class KtoObjective(Objective):
     loss_family = UnpairedLoss
     defaults = Defaults(loss="kto", lr=5e-6, lora_lr=5e-5)
     uses_dropout = False  # Its noise would count as a difference from the reference.
-    detail_metrics = r"logps/|rewards/(chosen|rejected)"
+    display = Display(detail_metrics=r"logps/|rewards/(chosen|rejected)")
     criterion: UnpairedLoss
 
     def prepare_dataset(self, rows: Rows) -> Sequence[Example]:
         rows = split_pairs(rows)
         if not self.criterion.uses_kl or len(rows) < 2:
             return rows
-        return borrow_answers(rows, self.partners(rows), self.data.longest_allowed)
-
-    def partners(self, examples: Sequence[Example]) -> list[int]:
-        """Return, for each row, the index of the row whose answer it borrows."""
-        return choose_partners(examples, self.cfg.train.seed)
+        return borrow_answers(rows, choose_partners(rows, self.cfg.train.seed), self.tokenized.longest_allowed)
 
     def longest_sequence(self) -> int:
         # One row's prompt may be followed by another row's answer.
@@ -47,16 +52,16 @@ class KtoObjective(Objective):
         return min(self.data.longest_allowed, longest)
 
     def reference_row(self, example: Example) -> Example:
-        if example.borrowed is None:
+        if not isinstance(example.targets, FeedbackWithPartner):
             return example
         return replace(example, answers=[*example.answers, [mismatched(example)]])
 
     def totals(self, rows: Sequence[Example], engine: Engine) -> Totals:
         """Add the KL estimate to the counts. It has no gradient, so it is taken before the step's backward passes."""
         log_ratios, weights = [], []
-        size = max(_MIN_KL_ROWS_AT_ONCE, self.cfg.train.dataloader.global_batch_size or 0)
+        size = max(_MIN_KL_ROWS_AT_ONCE, self.cfg.train.dataloader.global_batch_size)
         for start in range(0, len(rows), size):
-            lent = [row for row in rows[start : start + size] if row.borrowed is not None]
+            lent = [row for row in rows[start : start + size] if isinstance(row.targets, FeedbackWithPartner)]
             if kl_rows := [replace(row, answers=[[mismatched(row)]]) for row in lent]:
                 log_ratios.append(self.scores(engine.forward(kl_rows).values, Batch(kl_rows)).log_ratios)
                 weights += [row.weight for row in kl_rows]
@@ -65,20 +70,14 @@ class KtoObjective(Objective):
             relative_weights = log_ratios[0].new_tensor(np.array(weights) / np.mean(weights))
             kl = float((torch.cat(log_ratios) * relative_weights[:, None]).mean().clamp(min=0))
         counts = super().totals(rows, engine)
-        return UnpairedTotals(counts.rows, counts.labels, sum(row.weight for row in rows if row.desirable[0]), kl)
-
-    def loss_metric_names(self, data: TokenizedSet) -> list[str]:
-        names, desirable = super().loss_metric_names(data), _count_desirable(data.examples)
-        if 0 < desirable < len(data.examples):
-            return names
-        absent_class = "/rejected" if desirable else "/chosen"
-        return [name for name in names if not name.endswith((absent_class, "/margins"))]
+        desirable = sum(row.weight for row in rows if row.targets_of(Feedback).desirable[0])
+        return UnpairedTotals(counts.rows, counts.labels, desirable, kl)
 
     def check_training_data(self) -> None:
         for data in self.data.sets:
             if self.criterion.uses_kl and len(data.examples) == 1:
                 warn(f"{data.name} has one row, which has no answer to borrow, so its KL estimate is 0.")
-        good = _count_desirable(self.data.train.examples)
+        good = int(self.data.train.examples.column("desirable").sum())
         bad = len(self.data.train.examples) - good
         if not good or not bad:
             warn(f"every row of dataset.train is {'desirable' if good else 'undesirable'}. Check its labels.")
@@ -109,9 +108,11 @@ def split_pairs(examples: Sequence[Example]) -> Rows:
         if not is_from_pair[index]:
             return row
         side = 1 if is_second[index] else 0
-        desirable = row.desirable[side]
+        desirable = row.targets_of(Feedback).desirable[side]
         place = f"{row.place} ({'chosen' if desirable else 'rejected'})"
-        return replace(row, place=place, answers=[row.answers[side]], desirable=(desirable,), has_target=desirable)
+        return replace(
+            row, place=place, answers=[row.answers[side]], targets=Feedback((desirable,)), has_gold_answer=desirable
+        )
 
     def column(name: str) -> np.ndarray:
         """Derive a column from those of the pairs, without reading any row."""
@@ -121,7 +122,7 @@ def split_pairs(examples: Sequence[Example]) -> Rows:
             "length": lambda: (pairs("first_length"), pairs("last_length")),
             "tokens": lambda: (pairs("first_length"), pairs("last_length")),
             "labels": lambda: (pairs("first_labels"), pairs("labels") - pairs("first_labels")),
-            "has_target": lambda: (True, False),
+            "has_gold_answer": lambda: (True, False),
             "desirable": lambda: (1, 0),
             "content": lambda: (pairs("content"), ~pairs("content")),
         }
@@ -149,26 +150,21 @@ def borrow_answers(rows: Rows, partners: Sequence[int], max_length: int) -> Rows
 
     def make_row(index: int) -> Example:
         row, lender = rows[index], rows[partners[index]].sequences[-1]
-        return replace(row, borrowed=lender[lender.last_answer :][: max_length - len(_prompt(row))])
+        borrowed = lender[lender.last_answer :][: max_length - len(_prompt(row))]
+        return replace(row, targets=FeedbackWithPartner(row.targets_of(Feedback).desirable, borrowed))
 
     return Rows(len(rows), make_row, rows.column)
 
 
 def mismatched(example: Example) -> TokenSequence:
     """Return the row's prompt, followed by the answer that it has borrowed."""
-    assert example.borrowed is not None
-    parts = _prompt(example), example.borrowed
+    borrowed = example.targets_of(FeedbackWithPartner).borrowed
+    parts = _prompt(example), borrowed
     ids, trained = np.concatenate([p.input_ids for p in parts]), np.concatenate([p.trained for p in parts])
-    weights = example.borrowed.weights
+    weights = borrowed.weights
     return TokenSequence(ids, trained, None if weights is None else np.pad(weights, (len(parts[0]), 0)))
 
 
 def _prompt(example: Example) -> TokenSequence:
     first = example.sequences[0]
     return first[: int(first.trained.argmax())]
-
-
-def _count_desirable(examples: Sequence[Example]) -> int:
-    if isinstance(examples, Rows):
-        return int(examples.column("desirable").sum())
-    return sum(example.desirable[0] for example in examples)

@@ -1,84 +1,98 @@
 """Turns scored episodes into a step: their advantages, and the log-probabilities that the loss compares with."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from itertools import compress
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from torch import Tensor
 
-from framework.core.config.rollout import VllmEngine
+from framework.config.rollout import Rollout
+from framework.data import Example
+from framework.data.targets import Targets
 from framework.engine import Engine, Step
+from framework.engine.live_reference import LiveReference
 from framework.losses import PolicyLoss, PolicyTotals
-from framework.objectives.base import Objective
-from framework.rollouts import Episode
-from framework.rollouts.vllm import importance_weights
+from framework.rl.episodes import Episode
+from framework.rl.vllm import importance_weights
+
+ByEpisode = dict[int, np.ndarray]
+"""A value for each label of some episodes, by the episode's index."""
+
+
+@dataclass(frozen=True)
+class PolicyTargets(Targets):
+    """The targets of an episode. Each array has a value for each label, and is None unless the loss needs it."""
+
+    advantage: float
+    old_logps: np.ndarray | None
+    """The log-probabilities under the weights that sampled."""
+    reference_logps: np.ndarray | None
+    """The log-probabilities under the reference model."""
+    corrections: np.ndarray | None
+    """The importance weights for a server whose distribution differs from the trained model's."""
 
 
 def policy_step(
     episodes: Sequence[Episode],
     rewards: np.ndarray,
-    objective: Objective,
+    loss: PolicyLoss,
+    reference: LiveReference | None,
     engine: Engine,
-    max_new_tokens: int,
-    server: VllmEngine | None,
+    settings: Rollout,
 ) -> tuple[Step, np.ndarray]:
     """Return the step, and each episode's advantage. `rewards` is (prompts, samples).
 
-    A row of the step is one episode. Its extras are its `advantage` and, where the loss needs them, a value for each
-    label under `old`, `reference` and `corrections`. An episode whose gradient is zero is only counted in the totals.
+    A row of the step is one episode, with its `PolicyTargets`. One whose gradient is zero only counts in the totals.
     """
-    loss, reference = objective.criterion, objective.live_reference
-    assert isinstance(loss, PolicyLoss)
     rows = [episode.as_example() for episode in episodes]
-    weights, lengths = np.array([row.weight for row in rows]), np.array([len(one.tokens) for one in episodes])
-    is_unmasked = np.array([not (one.is_truncated and loss.mask_truncated_completions) for one in episodes])
-    totals = PolicyTotals(float(weights.sum()), (float((weights * lengths)[is_unmasked].sum()) or 1.0,), max_new_tokens)
-    extras: list[dict[str, Any]] = [{} for _ in rows]
+    weights = np.array([row.weight for row in rows])
+    lengths = np.array([len(episode.tokens) for episode in episodes])
+    is_unmasked = np.array([not (episode.is_truncated and loss.mask_truncated_completions) for episode in episodes])
+    label_count = float((weights * lengths)[is_unmasked].sum()) or 1.0
+    totals = PolicyTotals(float(weights.sum()), (label_count,), settings.max_new_tokens)
 
-    def score(name: str, run: Any, chosen: np.ndarray) -> None:
-        if indices := [index for index in np.flatnonzero(chosen) if name not in extras[index]]:
-            logps: Tensor = run([rows[index] for index in indices])
-            parts = np.split(logps.cpu().double().numpy(), lengths[indices].cumsum()[:-1])
-            for index, part in zip(indices, parts, strict=True):
-                extras[index][name] = part
+    def logps_of(chosen: np.ndarray, run: Callable[[list[Example]], Tensor]) -> ByEpisode:
+        indices = np.flatnonzero(chosen).tolist()
+        if not indices:
+            return {}
+        logps = run([rows[index] for index in indices]).cpu().double().numpy()
+        return dict(zip(indices, np.split(logps, lengths[indices].cumsum()[:-1]), strict=True))
 
-    def score_old(chosen: np.ndarray) -> None:
-        score("old", lambda some: engine.forward(some).values, chosen)
+    def own_logps(some: list[Example]) -> Tensor:
+        return engine.forward(some).values
 
-    metrics, divergences = {}, np.zeros(len(rows))
+    metrics = {}
+    divergences = np.zeros(len(rows))
+    of_reference: ByEpisode = {}
+    old: ByEpisode = {}
     if reference is not None:
-        score("reference", reference.logprobs, is_unmasked)
+        of_reference = logps_of(is_unmasked, partial(reference.logprobs, engine))
         if loss.has_kl_in_reward:
-            score_old(is_unmasked)
-            divergences[is_unmasked] = [(one["old"] - one["reference"]).sum() for one in extras if one]
-        metrics["kl"] = float(divergences @ weights) / totals.labels[0]  # Otherwise the passes add it.
+            old = logps_of(is_unmasked, own_logps)
+            divergences[is_unmasked] = [(old[index] - of_reference[index]).sum() for index in old]
+        metrics["kl"] = float(divergences @ weights) / label_count  # Otherwise the passes add it.
     advantages = loss.advantages(rewards, divergences.reshape(rewards.shape)).ravel()
     is_trained = is_unmasked & ((advantages != 0) | (reference is not None and not loss.has_kl_in_reward))
+    trained = np.flatnonzero(is_trained).tolist()
     masked_losses = [weights[index] * loss.masked_loss(advantages[index]) for index in np.flatnonzero(~is_unmasked)]
     metrics["loss"] = float(sum(masked_losses)) / totals.rows
 
-    if loss.num_iterations > 1:
-        score_old(is_trained)
-    if server is not None and server.importance_sampling != "none" and is_trained.any():
-        score_old(is_trained)
-        metrics |= _add_corrections(list(compress(zip(episodes, extras, strict=True), is_trained)), server)
-    trained = [
-        replace(rows[index], extras=extras[index] | {"advantage": advantages[index]})
-        for index in np.flatnonzero(is_trained)
-    ]
-    return Step(trained, totals, updates=loss.num_iterations, metrics=metrics), advantages
+    server = None if settings.engine == "local" or settings.engine.importance_sampling == "none" else settings.engine
+    if not old and (loss.num_iterations > 1 or server):
+        old = logps_of(is_trained, own_logps)
+    corrections: ByEpisode = {}
+    if server and trained:
+        differences = {index: old[index] - _served_logps(episodes[index]) for index in trained}
+        corrections = {index: importance_weights(differences[index], server) for index in trained}
+        metrics["engine_logp_difference"] = float(np.abs(np.concatenate(list(differences.values()))).mean())
+        metrics["importance_weight"] = float(np.concatenate(list(corrections.values())).mean())
+    step_rows = []
+    for index in trained:
+        targets = PolicyTargets(advantages[index], old.get(index), of_reference.get(index), corrections.get(index))
+        step_rows.append(replace(rows[index], targets=targets))
+    return Step(step_rows, totals, updates=loss.num_iterations, metrics=metrics), advantages
 
 
-def _add_corrections(pairs: Sequence[tuple[Episode, dict[str, Any]]], server: VllmEngine) -> dict[str, float]:
-    """Give each episode's extras its importance weights, and return how far the server is from the trained model."""
-    differences = []
-    for episode, extras in pairs:
-        theirs = np.concatenate([sample.logprobs or () for _, sample in episode.turns])
-        differences.append(extras["old"] - theirs)
-        extras["corrections"] = importance_weights(differences[-1], server)
-    return {
-        "engine_logp_difference": float(np.abs(np.concatenate(differences)).mean()),
-        "importance_weight": float(np.concatenate([extras["corrections"] for _, extras in pairs]).mean()),
-    }
+def _served_logps(episode: Episode) -> np.ndarray:
+    return np.concatenate([sample.logprobs or () for _, sample in episode.turns])

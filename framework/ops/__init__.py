@@ -1,6 +1,5 @@
 """The token tree and the performance-critical operations, each with a plain implementation to check it against."""
 
-from framework.compat import add_released_names
 from framework.ops.attention import tree_attention
 from framework.ops.attention_reference import AttentionOptions, reference_attention
 from framework.ops.head import label_logprobs, reference_label_logprobs
@@ -20,5 +19,3 @@ __all__ = [
     "reference_label_logprobs",
     "tree_attention",
 ]
-
-add_released_names(__name__)

@@ -16,6 +16,11 @@ Tokens = NDArray[np.int32]
 T = TypeVar("T")
 
 
+def content_bytes(keys: Tokens) -> bytes:
+    """Return the content keys of a sequence's tokens as bytes. Checkpoints and caches hold hashes of these."""
+    return keys.astype("<i4", copy=False).tobytes()
+
+
 def common_prefix(first: Tokens, second: Tokens) -> int:
     """Return the number of tokens with which both sequences begin."""
     length = min(len(first), len(second))
@@ -43,6 +48,8 @@ class TokenTree:
         sequences: The token ids of each sequence.
         device: The device on which attention will need its indices.
         causal: Whether a token depends only on the tokens before it. If not, nothing can be shared.
+        content_keys: What each token of each sequence stands for, by which prefixes are compared. The default is
+            the ids.
 
     Attributes:
         tokens: The flat row's token ids, of shape (tokens,).
@@ -51,25 +58,34 @@ class TokenTree:
         segments: The parts of the flat row, in order. A sequence that adds no token has none.
     """
 
-    def __init__(self, sequences: Sequence[Tokens], device: torch.device | str = "cpu", causal: bool = True) -> None:
-        self.device, self.causal = torch.device(device), causal
+    def __init__(
+        self,
+        sequences: Sequence[Tokens],
+        device: torch.device | str = "cpu",
+        causal: bool = True,
+        content_keys: Sequence[Tokens] | None = None,
+    ) -> None:
+        self.device = torch.device(device)
+        self.causal = causal
+        keys = sequences if content_keys is None else content_keys
         self.segments: list[Segment] = []
         self.paths = [np.empty(0, np.int64)] * len(sequences)
         self._derived: dict[Any, Any] = {}
         tokens, positions = [], []
         previous, path, size = np.empty(0, np.int32), np.empty(0, np.int64), 0
         # In sorted order, no earlier sequence shares more with this one than the one just before it.
-        keys: list[Any] = [sequence.tobytes() if causal else len(sequence) for sequence in sequences]
-        for index in sorted(range(len(sequences)), key=keys.__getitem__):
+        order: list[Any] = [content_bytes(one) if causal else len(one) for one in keys]
+        for index in sorted(range(len(sequences)), key=order.__getitem__):
             sequence = sequences[index]
-            shared = common_prefix(previous, sequence) if causal else 0
+            shared = common_prefix(previous, keys[index]) if causal else 0
             end = size + len(sequence) - shared
             self.paths[index] = path = np.concatenate([path[:shared], np.arange(size, end)])
             if end > size:
                 self.segments.append(Segment(size, end, path))
                 tokens.append(sequence[shared:])
                 positions.append(np.arange(shared, len(sequence)))
-            previous, size = sequence, end
+            previous = keys[index]
+            size = end
         self.tokens = np.concatenate(tokens)
         self.positions = np.concatenate(positions)
 

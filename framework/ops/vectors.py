@@ -7,7 +7,7 @@ batch's texts are numbered in one sequence, row after row, in that order.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Protocol, Self
 
 import numpy as np
 import torch
@@ -19,6 +19,19 @@ from framework.core.runtime.device import upload
 # At most this many similarities between a query and a text are in memory at once.
 CPU_SCORES = 2**19
 ACCELERATOR_SCORES = 2**25
+
+
+class RelatedTexts(Protocol):
+    """What is known of a row's texts. `data.targets.TextRelations` provides and describes it."""
+
+    @property
+    def text_hashes(self) -> tuple[int, ...]: ...
+
+    @property
+    def score(self) -> float | None: ...
+
+    @property
+    def category(self) -> str | None: ...
 
 
 class Relations:
@@ -114,9 +127,9 @@ class Vectors:
     scores: Tensor | None = None
 
     @classmethod
-    def of_rows(cls, values: Tensor, rows: Sequence[Any]) -> Self:
-        """Build from `values` (texts, width) and tokenized examples, each with `keys`, a `category` and a `score`."""
-        relations = Relations([row.keys for row in rows], [row.category for row in rows], values.device)
+    def of_rows(cls, values: Tensor, rows: Sequence[RelatedTexts]) -> Self:
+        """Build from `values` (texts, width) and the targets of the rows that those texts belong to."""
+        relations = Relations([row.text_hashes for row in rows], [row.category for row in rows], values.device)
         scores = [row.score for row in rows]
         return cls(values, relations, None if None in scores else upload(scores, values.device))
 

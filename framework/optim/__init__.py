@@ -1,6 +1,6 @@
 """Optimizers and learning-rate schedules."""
 
-from framework.core.config.schema import Warmup
+from framework.config.optimizing import Warmup
 from framework.optim.optimizers import OPTIMIZERS, build_optimizer
 from framework.optim.schedules import LR_SCHEDULERS, Schedule, build_schedule
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from framework.config.optimizing import OptimizerSection
 from framework.core.errors import ConfigError
 from framework.core.registry import Registry
 from framework.core.runtime.device import has_bf16
@@ -36,27 +37,27 @@ class Role(NamedTuple):
 
 
 def build_optimizer(
-    cfg: Mapping[str, Any], parameters: Sequence[Tensor], roles: Sequence[Role] | None = None
+    section: OptimizerSection, parameters: Sequence[Tensor], roles: Sequence[Role] | None = None
 ) -> Optimizer:
     """Build the optimizer of a checked `train.optimizer` section.
 
     Adam, AdamW and SGD use their fused kernels on CPU and CUDA, unless the section chooses an implementation.
 
     Args:
-        cfg: The section. Every key but `type` and `options` is passed to the optimizer's constructor.
+        section: The section. Every key but `type` and `options` is passed to the optimizer's constructor.
         parameters: The tensors to train.
         roles: The role of each of them. Without these, all are in one group.
 
     Raises:
         ConfigError: If the optimizer cannot be used in this training loop, or refuses its arguments.
     """
-    name = cfg["type"]
+    name = section.type
     if name in _UNSUPPORTED_REASONS:
         raise ConfigError(
             f"train.optimizer.type: {name} {_UNSUPPORTED_REASONS[name]}, so it cannot train here. Use AdamW."
         )
     optimizer_class = OPTIMIZERS.require(name)
-    arguments = {key: value for key, value in cfg.items() if key not in ("type", "options")}
+    arguments = {key: value for key, value in section.items() if key not in ("type", "options")}
     # JSON has no tuples, which torch expects for arguments such as `betas`.
     arguments = {key: tuple(value) if isinstance(value, list) else value for key, value in arguments.items()}
     has_fused_kernel = _has_fused_kernel(optimizer_class, parameters[0].device.type)
@@ -68,9 +69,9 @@ def build_optimizer(
     try:
         if optimizer_class is torch.optim.Muon and not all(role.is_hidden_matrix for _, role in members):
             matrices, others = ([one for one in members if one[1].is_hidden_matrix == kind] for kind in (True, False))
-            return MuonWithAdamW(_groups(cfg, matrices), _groups(cfg, others), **arguments)
-        is_grouped = roles and cfg.get("options", {}).get("groups")
-        return optimizer_class(_groups(cfg, members) if is_grouped else parameters, **arguments)
+            return MuonWithAdamW(_groups(section, matrices), _groups(section, others), **arguments)
+        is_grouped = roles and section.options.groups
+        return optimizer_class(_groups(section, members) if is_grouped else parameters, **arguments)
     except (AssertionError, RuntimeError, ValueError) as error:
         raise ConfigError(f"train.optimizer: {name} refuses its arguments: {error}") from None
 
@@ -83,12 +84,12 @@ def _has_fused_kernel(optimizer_class: type, device_type: str) -> bool:
     return device_type in ("cpu", "cuda") and optimizer_class in _FUSED_OPTIMIZERS
 
 
-def _groups(cfg: Mapping[str, Any], members: Sequence[tuple[Tensor, Role]]) -> list[dict[str, Any]]:
+def _groups(section: OptimizerSection, members: Sequence[tuple[Tensor, Role]]) -> list[dict[str, Any]]:
     """Return torch's parameter groups. The default one comes first even if it is empty, since its rate is logged."""
     groups = [{"params": [parameter for parameter, role in members if role.group is None]}]
-    for index, group in enumerate(cfg["options"]["groups"]):
+    for index, group in enumerate(section.options.groups):
         if parameters := [parameter for parameter, role in members if role.group == index]:
-            settings = {name: group[name] for name in ("lr", "weight_decay") if group[name] is not None}
+            settings = {name: value for name in ("lr", "weight_decay") if (value := getattr(group, name)) is not None}
             groups.append({"params": parameters, **settings})
     return groups
 

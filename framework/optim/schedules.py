@@ -2,14 +2,13 @@
 
 import math
 import warnings
-from collections.abc import Mapping
-from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
-from framework.core.config.checker import Share
-from framework.core.config.schema import SCHEDULERS_THAT_NEED_CODE, Warmup
+from framework.config.checker import Share
+from framework.config.optimizing import SchedulerSection, Warmup
+from framework.config.schema import SCHEDULERS_THAT_NEED_CODE
 from framework.core.errors import ConfigError
 from framework.core.registry import Registry
 
@@ -102,7 +101,7 @@ class Schedule:
 
 
 def build_schedule(
-    cfg: Mapping[str, Any],
+    section: SchedulerSection,
     optimizer: Optimizer,
     total_steps: int,
     steps_per_epoch: int,
@@ -111,7 +110,7 @@ def build_schedule(
     """Build the schedule of a checked `train.lr_scheduler` section.
 
     Args:
-        cfg: The section. Every key but `type` and `options` is passed to the scheduler's constructor.
+        section: The section. Every key but `type` and `options` is passed to the scheduler's constructor.
         optimizer: The optimizer whose learning rates the schedule sets.
         total_steps: The number of optimizer steps in the run.
         steps_per_epoch: The number of optimizer steps in an epoch, for a scheduler that steps `by_epoch`.
@@ -120,20 +119,19 @@ def build_schedule(
     Raises:
         ConfigError: If the scheduler refuses its arguments, or ends before the run does.
     """
-    options = cfg["options"]
-    warmup = Warmup(**options["warmup"]) if options["warmup"] else None
-    period = steps_per_epoch if options["by_epoch"] else 1
+    warmup = section.options.warmup
+    period = steps_per_epoch if section.options.by_epoch else 1
     scheduler_steps = math.ceil(total_steps / period)
     if scheduler is None:
-        scheduler_class = LR_SCHEDULERS.require(cfg["type"])
-        arguments = {key: value for key, value in cfg.items() if key not in ("type", "options")}
+        scheduler_class = LR_SCHEDULERS.require(section.type)
+        arguments = {key: value for key, value in section.items() if key not in ("type", "options")}
         if isinstance(scheduler_class, type) and issubclass(scheduler_class, _Decay):
             warmup_steps = warmup.steps(total_steps) if warmup else 0
             arguments.update(start=warmup_steps // period, end=scheduler_steps)
         try:
             scheduler = scheduler_class(optimizer, **arguments)
         except (KeyError, TypeError, ValueError) as error:
-            raise ConfigError(f"train.lr_scheduler: {cfg['type']} refuses its arguments: {error}") from None
+            raise ConfigError(f"train.lr_scheduler: {section.type} refuses its arguments: {error}") from None
     # A scheduler with a fixed length, such as OneCycleLR, would raise in the middle of the run.
     if getattr(scheduler, "total_steps", scheduler_steps) < scheduler_steps:
         raise ConfigError(

@@ -1,6 +1,5 @@
 """The strategies in `PARALLEL`, which run a step's passes and update. No other code shards a model."""
 
-from framework.compat import add_released_names
 from framework.parallel.ddp import DistributedDataParallel
 from framework.parallel.fsdp import FullyShardedDataParallel
 from framework.parallel.megatron import Megatron, ParallelLayout
@@ -18,5 +17,3 @@ __all__ = [
     "Strategy",
     "build_parallel",
 ]
-
-add_released_names(__name__)

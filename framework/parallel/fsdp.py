@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from framework.checkpoint.state import TrainingState
+from framework.config.checker import Checker
+from framework.config.schema import RunConfig
 from framework.core.capabilities import Capability, declares
-from framework.core.config.checker import Checker
 from framework.core.runtime import distributed
 from framework.data import Batch, Example
 from framework.models import ModelSource
@@ -93,7 +94,7 @@ class FullyShardedDataParallel(ShardedStrategy):
 
         super().__init__(module)
         ranks, dtype = distributed.world_size(), self.packed.runtime.dtype
-        self.shard_size = (self.packed.shard_size or ranks) if shard_size == "auto" else shard_size
+        self.shard_size = ranks if shard_size == "auto" else shard_size
         if self.shard_size == ranks:
             mesh = init_device_mesh(self.device.type, (ranks,), mesh_dim_names=("shard",))
         else:
@@ -119,7 +120,7 @@ class FullyShardedDataParallel(ShardedStrategy):
 
     @classmethod
     def check_config(
-        cls, checker: Checker, cfg: Mapping[str, Any], section: Mapping[str, Any], source: ModelSource | None
+        cls, checker: Checker, cfg: RunConfig, section: Mapping[str, Any], source: ModelSource | None
     ) -> None:
         size, ranks = section.get("shard_size", "auto"), distributed.world_size()
         if size != "auto" and (size < 1 or ranks % size):

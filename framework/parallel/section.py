@@ -1,17 +1,18 @@
 """Checks the config's `parallel` and `megatron` sections, and describes the strategy that they ask for."""
 
 import dataclasses
-from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
+from framework.config.checker import Checker, parameter_names
+from framework.config.schema import Megatron, RunConfig
 from framework.core.capabilities import Capability, has_capability
-from framework.core.config.checker import Checker, parameter_names
 from framework.core.errors import install_advice
 from framework.core.runtime import distributed
 from framework.models import ModelSource, model_source
 from framework.optim import OPTIMIZERS
-from framework.parallel import PARALLEL, ParallelLayout, Strategy
+from framework.parallel.megatron.layout import ParallelLayout
+from framework.parallel.strategy import PARALLEL, Strategy
 
 # These optimizers' update of one entry depends on the rest of its matrix, which a rank would not hold.
 _NEED_UNSHARDED_TENSORS = ("Adafactor", "Muon")
@@ -41,16 +42,16 @@ class StrategyTraits:
     """The numbers of replicas that it could shard over, the fastest first. With none, it shards over all."""
 
 
-def parallel_section(cfg: Mapping[str, Any]) -> dict[str, Any]:
+def parallel_section(cfg: RunConfig) -> dict[str, Any]:
     """Return the config for `build_parallel`, except for its `module`.
 
     A strategy that has a `layout` argument is given the sizes of the `megatron` section there.
     """
-    layout = _configured_layout(cfg)
+    layout = configured_layout(cfg.megatron)
     is_distributed = distributed.world_size() > 1
-    if cfg["parallel"] is not None:
-        section = dict(cfg["parallel"])
-    elif cfg["megatron"] is not None and (is_distributed or layout != ParallelLayout()):
+    if cfg.parallel is not None:
+        section = dict(cfg.parallel)
+    elif cfg.megatron is not None and (is_distributed or layout != ParallelLayout()):
         section = {"type": "Megatron"}
     else:
         section = {"type": "DistributedDataParallel" if is_distributed else "SingleProcess"}
@@ -59,7 +60,7 @@ def parallel_section(cfg: Mapping[str, Any]) -> dict[str, Any]:
     return section
 
 
-def strategy_traits(cfg: Mapping[str, Any]) -> StrategyTraits:
+def strategy_traits(cfg: RunConfig) -> StrategyTraits:
     """Return the traits of the strategy that a checked config asks for."""
     section = parallel_section(cfg)
     component = PARALLEL.require(section["type"])
@@ -77,20 +78,17 @@ def strategy_traits(cfg: Mapping[str, Any]) -> StrategyTraits:
     )
 
 
-def check_parallel(checker: Checker, cfg: dict[str, Any], source: ModelSource | None) -> int:
-    """Add the problems of both sections to `checker`, and return the number of data-parallel replicas.
-
-    `source` is None if the `model` section has problems of its own.
-    """
-    _check_megatron_counts(checker, cfg["megatron"] or {}, source)
+def check_parallel(checker: Checker, cfg: RunConfig, source: ModelSource | None) -> None:
+    """Add the problems of both sections to `checker`. `source` is None if the `model` section has problems."""
+    _check_megatron_counts(checker, cfg.megatron or Megatron(), source)
     if checker.is_valid("parallel"):
         _check_strategy(checker, cfg, source)
-    return max(1, distributed.world_size() // _configured_layout(cfg).processes)
 
 
-def _configured_layout(cfg: Mapping[str, Any]) -> ParallelLayout:
-    names = [field.name for field in dataclasses.fields(ParallelLayout)]
-    return ParallelLayout(**{name: value for name, value in (cfg["megatron"] or {}).items() if name in names})
+def configured_layout(megatron: Megatron | None) -> ParallelLayout:
+    """Return the sizes of the config's `megatron` section, which are all 1 without one."""
+    sizes = {field.name: getattr(megatron or Megatron(), field.name) for field in dataclasses.fields(ParallelLayout)}
+    return ParallelLayout(**sizes)
 
 
 def _strategy_class(component: Any) -> type[Strategy]:
@@ -103,17 +101,17 @@ def _shards(component: Any) -> bool:
     return getattr(component, "shards", Strategy.shards)
 
 
-def _check_megatron_counts(checker: Checker, megatron: Mapping[str, Any], source: ModelSource | None) -> None:
+def _check_megatron_counts(checker: Checker, megatron: Megatron, source: ModelSource | None) -> None:
     """Compare the numbers of processes and of checkpoint shards that the section states with the real ones."""
     world_size = distributed.world_size()
-    if megatron.get("world_size") not in (None, world_size):
+    if megatron.world_size not in (None, world_size):
         checker.add(
             "megatron.world_size",
-            f"it is {megatron['world_size']}, and the run has {world_size}. Remove this key, or start that many.",
+            f"it is {megatron.world_size}, and the run has {world_size}. Remove this key, or start that many.",
         )
-    stated_shards = megatron.get("checkpoint_tensor_model_parallel_size")
+    stated_shards = megatron.checkpoint_tensor_model_parallel_size
     if stated_shards and source is not None and source.loaded is None:
-        found = len(source.gpt3.shards) if source.gpt3 and source.gpt3.shards else 1
+        found = len(source.files.gpt3.shards) if source.files.gpt3 and source.files.gpt3.shards else 1
         if stated_shards != found:
             checker.add(
                 "megatron.checkpoint_tensor_model_parallel_size",
@@ -121,34 +119,36 @@ def _check_megatron_counts(checker: Checker, megatron: Mapping[str, Any], source
             )
 
 
-def _check_strategy(checker: Checker, cfg: dict[str, Any], source: ModelSource | None) -> None:
+def _check_strategy(checker: Checker, cfg: RunConfig, source: ModelSource | None) -> None:
     section = parallel_section(cfg)
-    name, optimizer = section["type"], cfg["train"]["optimizer"]["type"]
+    name, optimizer = section["type"], cfg.train.optimizer.type
     component = PARALLEL.require(name)
     strategy_class = _strategy_class(component)
 
     extra = strategy_class.required_extra
     if extra is not None and find_spec(extra) is None:
         checker.add("parallel.type", f"{name} is an extra. {install_advice(extra)}")
-    if _configured_layout(cfg) != ParallelLayout() and has_capability(component, Capability.IGNORES_MEGATRON_SECTION):
+    if configured_layout(cfg.megatron) != ParallelLayout() and has_capability(
+        component, Capability.IGNORES_MEGATRON_SECTION
+    ):
         checker.add("megatron", f"{name} does not use its sizes. Remove this section, or the section parallel.")
     if _shards(component) and optimizer in _NEED_UNSHARDED_TENSORS:
         checker.add("train.optimizer.type", f"{optimizer} needs whole tensors, which {name} splits. Use AdamW.")
     if not strategy_class.supports_quantization:
         _refuse_quantization(checker, cfg, source, name)
     strategy_class.check_config(checker, cfg, section, source)
-    if cfg["train"]["compile"] is True and not strategy_class.configured_to_compile(section):
+    if cfg.train.compile is True and not strategy_class.configured_to_compile(section):
         checker.add("train.compile", f"it is not supported under {name} with these settings. Remove it, or use FSDP.")
 
 
-def _refuse_quantization(checker: Checker, cfg: dict[str, Any], source: ModelSource | None, name: str) -> None:
+def _refuse_quantization(checker: Checker, cfg: RunConfig, source: ModelSource | None, name: str) -> None:
     sources = [] if source is None else [source]
-    for section in ("ref_model", "teacher"):
-        if cfg[section] is not None and checker.is_valid(section):
-            sources.append(model_source(cfg[section], section))
+    for role, section in cfg.models.items():
+        if role != "model" and checker.is_valid(role):
+            sources.append(model_source(section, role))
     for quantized in (source for source in sources if source.frozen_format):
         key = f"{quantized.key}.{'quantization' if quantized.given_quantization else 'name_or_path'}"
         checker.add(key, f"{name} cannot hold weights in {quantized.frozen_format}. Use one process, DDP or FSDP.")
-    optimizer = cfg["train"]["optimizer"]["type"]
+    optimizer = cfg.train.optimizer.type
     if getattr(OPTIMIZERS.get(str(optimizer)), "has_quantized_state", False):
         checker.add("train.optimizer.type", f"{name} cannot split the state of {optimizer}. Use AdamW, DDP or FSDP.")

@@ -28,7 +28,7 @@ class ShardedStrategy(Strategy):
         super().__init__(module)
         distributed.join(even_alone=True)
         self.device = self.packed.runtime.device
-        self.packed.recasts = self.packed.runtime.precision != "fp32"
+        self.packed.run_sharded()
         if self.packed.packing == "single":
             raise ConfigError(
                 "parallel.type: this model runs one sequence at a time, so its ranks cannot keep in step. "

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property, partial
-from pathlib import Path
+from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -12,16 +11,17 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from framework.checkpoint.state import TrainingState, trainable_tensors
-from framework.checkpoint.tensors import load_tensors, save_tensors
+from framework.config.checker import Checker
+from framework.config.optimizing import GradClip
+from framework.config.schema import RunConfig
 from framework.core.capabilities import Capability, declares
-from framework.core.config.checker import Checker
 from framework.core.registry import Registry
 from framework.core.runtime import distributed
 from framework.core.runtime.host_memory import ALLOCATOR
 from framework.data import Batch, Example, deal_rows
+from framework.data.batch import TokenBudget
 from framework.losses import LossOutput
 from framework.models import ModelSource, PackedModel, base_model_of
-from framework.models.towers import present_name
 from framework.parallel.accumulation import adding_gradients_together
 from framework.parallel.exchange import sum_gradients
 
@@ -68,11 +68,11 @@ class Strategy(nn.Module):
         super().__init__()
         self.module = module
         self._build_optimizer: OptimizerBuilder | None = None
-        self.clip: Mapping[str, Any] = {"max_norm": None}
+        self.clip = GradClip(max_norm=None)
 
     @classmethod
     def check_config(
-        cls, checker: Checker, cfg: Mapping[str, Any], section: Mapping[str, Any], source: ModelSource | None
+        cls, checker: Checker, cfg: RunConfig, section: Mapping[str, Any], source: ModelSource | None
     ) -> None:
         """Report the settings that this strategy cannot run with, before any weights are loaded.
 
@@ -92,7 +92,7 @@ class Strategy(nn.Module):
     def configured_shard_sizes(cls, section: Mapping[str, Any]) -> tuple[int, ...]:
         """Return the numbers of replicas that it could shard over, the fastest first, or nothing to mean all of them.
 
-        The memory plan takes the first that costs it nothing, and puts that in `PackedModel.shard_size`.
+        The memory plan takes the first that costs it nothing, and passes it in place of a `shard_size` of `auto`.
         """
         return ()
 
@@ -106,12 +106,12 @@ class Strategy(nn.Module):
         """Return whether these arguments keep state off the device, so that a model may fit against the estimate."""
         return False
 
-    def prepare(self, build_optimizer: OptimizerBuilder | None, clip: Mapping[str, Any] | None = None) -> None:
+    def prepare(self, build_optimizer: OptimizerBuilder | None, clip: GradClip | None = None) -> None:
         """Finish setting up. This is called once, before any pass.
 
         Args:
             build_optimizer: Builds the optimizer, or is None for a model that is never trained.
-            clip: The keyword arguments of `clip_gradients`, or None for no clipping.
+            clip: How the gradient is clipped, or None for no clipping.
         """
         self._build_optimizer = build_optimizer
         self.clip = clip or self.clip
@@ -157,9 +157,9 @@ class Strategy(nn.Module):
         """Return the number of parameter elements that this rank holds."""
         return sum(parameter.numel() for parameter in self.parameters())
 
-    def cut(self, rows: Sequence[Example], max_tokens: int) -> list[Batch]:
-        """Return this replica's micro-batches of the global batch `rows`, within `max_tokens`. There may be none."""
-        return self.packed.cut(deal_rows(rows, self.replicas)[self.replica], max_tokens)
+    def cut(self, rows: Sequence[Example], budget: TokenBudget) -> list[Batch]:
+        """Return this replica's micro-batches of the global batch `rows`, within the `budget`. There may be none."""
+        return self.packed.cut(deal_rows(rows, self.replicas)[self.replica], budget)
 
     def forward(self, batch: Any) -> Any:
         """Return the module's output for one micro-batch."""
@@ -265,7 +265,7 @@ class Strategy(nn.Module):
             The gradients' norm before clipping. It is not finite if the weights were left unchanged.
         """
         scaler.unscale_(self.optimizer)
-        norm = self.clip_gradients(**self.clip)
+        norm = self.clip_gradients(self.clip.max_norm, self.clip.norm_type)
         if norm < torch.inf:
             scaler.step(self.optimizer)
             scaler.update()
@@ -321,14 +321,6 @@ class Strategy(nn.Module):
         """
         held = {**dict(model.named_buffers()), **dict(model.named_parameters())}
         return TrainingState(held, trainable_tensors(model), optimizer)
-
-    def save_tensors(self, folder: Path, model: nn.Module, optimizer: Optimizer) -> None:
-        """Write `state(model, optimizer)` into the checkpoint `folder`."""
-        save_tensors(folder, self.state(model, optimizer))
-
-    def load_tensors(self, folder: Path, model: nn.Module, optimizer: Optimizer | None = None) -> None:
-        """Restore the trained tensors from the checkpoint `folder`, and the state of `optimizer` if one is given."""
-        load_tensors(folder, self.state(model, optimizer), partial(present_name, model))
 
     def whole_model(self, trained_only: bool = False) -> Any:
         """Return an unsharded transformers or peft model with the current weights. Ranks other than 0 may get None.

@@ -14,8 +14,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from framework.checkpoint.state import TensorKey, TrainingState
+from framework.config.checker import Checker
+from framework.config.optimizing import GradClip
+from framework.config.schema import RunConfig
 from framework.core.capabilities import Capability, declares
-from framework.core.config.checker import Checker
 from framework.core.console import warn
 from framework.core.errors import ConfigError, first_line
 from framework.core.runtime import distributed
@@ -125,12 +127,12 @@ class DeepSpeed(ShardedStrategy):
 
     @classmethod
     def check_config(
-        cls, checker: Checker, cfg: Mapping[str, Any], section: Mapping[str, Any], source: ModelSource | None
+        cls, checker: Checker, cfg: RunConfig, section: Mapping[str, Any], source: ModelSource | None
     ) -> None:
         with checker.at("parallel"):
             _zero_optimization(section)
-        clip = cfg["train"]["optimizer"].get("options", {}).get("grad_clip") or {}
-        if clip.get("norm_type", 2) != 2:
+        clip = cfg.train.optimizer.options.grad_clip
+        if clip is not None and clip.norm_type != 2:
             checker.add("train.optimizer.options.grad_clip.norm_type", "DeepSpeed clips by the 2-norm only. Remove it.")
 
     @classmethod
@@ -155,14 +157,14 @@ class DeepSpeed(ShardedStrategy):
         finally:
             self._linear, vars(F)["linear"] = F.linear, stock
 
-    def prepare(self, build_optimizer: OptimizerBuilder | None, clip: Mapping[str, Any] | None = None) -> None:
+    def prepare(self, build_optimizer: OptimizerBuilder | None, clip: GradClip | None = None) -> None:
         super().prepare(build_optimizer, clip)
         with self._with_own_linear():
             self._initialize(build_optimizer)
 
     def _initialize(self, build_optimizer: OptimizerBuilder | None) -> None:
         deepspeed = _import_deepspeed(self.device.type)
-        settings = {**self.settings, "gradient_clipping": self.clip["max_norm"] or 0.0}
+        settings = {**self.settings, "gradient_clipping": self.clip.max_norm or 0.0}
         if self.stage == 3:
             for part in (*decoder_layers(self.packed.model), self.module):
                 part.to(self.device, torch.float32)

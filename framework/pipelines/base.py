@@ -8,15 +8,17 @@ from typing import Any, ClassVar, Literal
 
 import torch
 
-from framework.core.config.checker import Checker, Name
-from framework.core.config.schema import Auto, Hub, Precision
+from framework.config.checker import Checker, Name
+from framework.config.schema import Auto
 from framework.core.errors import UserError
+from framework.core.hub import Hub
+from framework.core.precision import Precision
 from framework.core.registry import Registry
 from framework.core.runtime.device import DTYPES, Runtime, pick_runtime
 from framework.data import RowError
-from framework.engine import LoadPlan, load_model
+from framework.engine.loading import LoadPlan, load_model
 from framework.models import ModelSource, PackedModel, model_source
-from framework.models.export.manifest import read_manifest
+from framework.models.manifest import read_manifest
 
 PIPELINES = Registry("PIPELINES")
 """The pipelines, in a group for each task."""
@@ -60,8 +62,8 @@ class Pipeline:
             {"type": self.model_type, **section, "trust_remote_code": trust_remote_code}
         )
         self.source.check()
-        with self.source.loading():
-            self.manifest = read_manifest(self.source.find_file)
+        with self.source.files.loading():
+            self.manifest = read_manifest(self.source.files.find_file)
         self.tokenizer, self.defaults = self.source.load_tokenizer(), defaults
         self.packed = self._load()
         self.model = self.packed.model

@@ -3,11 +3,11 @@
 import os
 from typing import Any
 
-from framework.core.config.schema import Hub
 from framework.core.errors import UserError, suggest
+from framework.core.hub import Hub
 from framework.models import ClassifierSource, EmbeddingSource
-from framework.models.export.manifest import PIPELINE, read_manifest
 from framework.models.loading.sentence_folder import MODULES_FILE
+from framework.models.manifest import PIPELINE, read_manifest
 from framework.models.towers import is_multimodal
 from framework.pipelines.base import PIPELINES, Pipeline
 
@@ -61,13 +61,13 @@ def detect_task(
     With `prefers_chat`, a language model that has a chat template gets `chat` in place of `text-generation`.
     """
     source = EmbeddingSource(name, revision=model_revision, hub=hub, trust_remote_code=trust_remote_code)
-    with source.loading():
-        task = read_manifest(source.own_file).get("task")
+    with source.files.loading():
+        task = read_manifest(source.files.own_file).get("task")
         classifier = ClassifierSource(name, model_revision, hub, trust_remote_code)
         if task is None and classifier.is_trained and classifier.config.num_labels == 1:
             task = "reward" if classifier.is_decoder else "text-ranking"
         if task is None:
-            embeds = source.find_file(MODULES_FILE) or not (
+            embeds = source.files.find_file(MODULES_FILE) or not (
                 trust_remote_code or source.is_decoder or is_multimodal(source.config)
             )
             task = "sentence-embedding" if embeds else "text-generation"

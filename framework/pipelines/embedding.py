@@ -11,8 +11,8 @@ from framework.core.errors import UserError, suggest
 from framework.data import Example, RowError, TextEncoder
 from framework.data.layouts.dialogue import kind_of, read_text
 from framework.models import EmbeddingSource, PackedModel
-from framework.models.export.manifest import PIPELINE
-from framework.models.forward.embedder import AFTER_POOLING
+from framework.models.forward.heads.pooling import AFTER_POOLING
+from framework.models.manifest import PIPELINE
 from framework.pipelines.base import PIPELINES, Pipeline, count_option
 
 _OPTIONS = "batch_size", "truncate_dim"

@@ -13,7 +13,7 @@ from framework.data.layouts.dialogue import read_cell, read_tools
 from framework.data.tokens.pair_encoder import PairEncoder
 from framework.data.tokens.reward_encoder import RewardEncoder
 from framework.models import ClassifierSource, PackedModel, RerankerSource
-from framework.models.export.manifest import PIPELINE
+from framework.models.manifest import PIPELINE
 from framework.pipelines.base import PIPELINES, Pipeline
 
 

@@ -6,16 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from framework.core.config.schema import Generation
+from framework.config.schema import Generation
 from framework.core.console import warn
 from framework.core.errors import UserError, first_line, suggest
 from framework.data import Dialogue, Encoder, RowError
 from framework.data.layouts.dialogue import kind_of, read_messages, read_text, read_tools
 from framework.data.tokens.replies import ReplyParser
-from framework.models import Generator, LabelScorer, PackedModel
-from framework.models.export.manifest import PIPELINE
-from framework.models.forward.generation_memory import GenerationMemory
+from framework.generation.generator import Generator
+from framework.generation.memory_estimate import GenerationMemory
+from framework.models import PackedModel
+from framework.models.forward.heads import FullLogitsHead
 from framework.models.forward.tree_support import rope_switch
+from framework.models.manifest import PIPELINE
 from framework.ops.tree import Tokens
 from framework.pipelines.base import PIPELINES, Pipeline, count_option
 
@@ -41,7 +43,7 @@ class TextGenerationPipeline(Pipeline):
         """Wrap the loaded model for generation, and find out whether its prompts can be batched."""
         # With LongRoPE, one long sequence would change the rotation of its whole batch.
         runs_singly = rope_switch(self.source.config.get_text_config()) is not None
-        scorer = LabelScorer(model, self.runtime, "single" if runs_singly else "padded", None)
+        scorer = PackedModel(model, self.runtime, "single" if runs_singly else "padded", FullLogitsHead())
         Generator(scorer, [], None).check_model()
         return scorer
 

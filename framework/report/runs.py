@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from framework.core.config import Config
+from framework.config import Config
 from framework.core.errors import UserError
 from framework.core.log import CURVES, ROLLOUTS, Line, metrics_of, read_json_lines, read_log
 

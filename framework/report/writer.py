@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from framework.core.config.plugins import import_plugins
+from framework.config.plugins import import_plugins
 from framework.core.errors import UserError
 from framework.core.files import write_text
 from framework.report.page import GENERATOR_TAG, render

@@ -1,10 +1,7 @@
-"""The training loop, its evaluator, checkpointer and exporter, and the named trainers in TRAINERS."""
+"""The training loop, its evaluation, and the named trainers in TRAINERS."""
 
-from framework.compat import add_released_names
+from framework.export.from_checkpoint import export_checkpoint
 from framework.trainers.builder import TRAINERS, build_trainer
-from framework.trainers.checkpoint_export import export_checkpoint
-from framework.trainers.checkpointer import Checkpointer
-from framework.trainers.evaluator import Evaluator
 from framework.trainers.named import (
     DistillTrainer,
     DpoTrainer,
@@ -20,12 +17,10 @@ from framework.trainers.trainer import EpochBasedTrainer
 
 __all__ = [
     "TRAINERS",
-    "Checkpointer",
     "DistillTrainer",
     "DpoTrainer",
     "EmbeddingTrainer",
     "EpochBasedTrainer",
-    "Evaluator",
     "Gpt3Trainer",
     "GrpoTrainer",
     "KtoTrainer",
@@ -35,5 +30,3 @@ __all__ = [
     "build_trainer",
     "export_checkpoint",
 ]
-
-add_released_names(__name__)

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from framework.core.config import Config, modelscope_keys
-from framework.core.config.checker import Checker
-from framework.core.config.peer_keys import peer_hint
-from framework.core.config.plugins import import_plugins
+from framework.config import Config, modelscope_keys
+from framework.config.checker import Checker
+from framework.config.peer_keys import peer_hint
+from framework.config.plugins import import_plugins
 from framework.core.errors import ConfigError, suggest
 from framework.core.hub import locate
 

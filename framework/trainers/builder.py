@@ -3,17 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
-from framework.core.config.checker import Checker
-from framework.core.config.schema import Root, Train
-from framework.core.config.sections import with_long_forms
+from framework.config.checker import Checker
+from framework.config.schema import RunConfig, Train
+from framework.config.sections import with_long_forms
 from framework.core.errors import ConfigError
 from framework.core.registry import Registry
 from framework.trainers.arguments import read_config
+from framework.trainers.trainer import EpochBasedTrainer
 
 TRAINERS = Registry("TRAINERS")
 
 
-def build_trainer(name: str | None = None, default_args: Mapping[str, Any] | None = None) -> Any:
+def build_trainer(name: str | None = None, default_args: Mapping[str, Any] | None = None) -> EpochBasedTrainer:
     """Build the trainer `name`, by default the config's `train.type`, with `default_args` as its arguments."""
     arguments = dict(default_args or {})
     source, modify, options = (arguments.pop(key, None) for key in ("cfg_file", "cfg_modify_fn", "cfg_options"))
@@ -24,6 +25,6 @@ def build_trainer(name: str | None = None, default_args: Mapping[str, Any] | Non
         trainer_class = TRAINERS.require(cfg.safe_get("train.type", Train.type), key="train.type")
     except ConfigError as error:
         checker = Checker()
-        checker.section(Root, with_long_forms(cfg.to_dict()))
+        checker.section(RunConfig, with_long_forms(cfg.to_dict()))
         raise ConfigError([*error.problems, *checker.problems]) from None
     return trainer_class(cfg_file=cfg, **arguments)

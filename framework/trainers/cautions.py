@@ -4,7 +4,7 @@ import json
 import re
 import shlex
 
-from framework.core.config import Config
+from framework.config import Config
 from framework.core.console import warn
 from framework.core.errors import suggest
 from framework.data import Encoder
@@ -40,8 +40,7 @@ def _warn_of_unused_evaluation(objective: Objective) -> None:
         return
     defaults = objective.criterion.default_metrics
     defaults = objective.defaults.metrics if defaults is None else defaults
-    metrics = objective.cfg.to_dict()["evaluation"]["metrics"]
-    if chosen := [section["type"] for section in metrics if section["type"] not in defaults]:
+    if chosen := [section.type for section in objective.cfg.evaluation.metrics if section.type not in defaults]:
         warn(
             f"evaluation.metrics: '{chosen[0]}' will not be measured, since there is no validation set. Set "
             "dataset.val or dataset.val_ratio."

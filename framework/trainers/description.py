@@ -9,14 +9,14 @@ from typing import Any
 from framework.core.console import say, warn
 from framework.core.errors import install_advice
 from framework.core.runtime import distributed
-from framework.data import Example, Sampler
+from framework.data import Example, GlobalBatches
 from framework.engine import Engine
 from framework.models.forward.recurrent import has_scans, takes_fla
 from framework.models.lora import experts_without_adapter, has_adapter
 from framework.ops.attention import choose_attention
 
 
-def describe_epoch(sampler: Sampler, row_count: int) -> None:
+def describe_epoch(sampler: GlobalBatches, row_count: int) -> None:
     """Print the length of an epoch, if it is not the training set's `row_count`."""
     if sampler.rows_per_epoch != row_count:
         say(f"with its files' weights, an epoch has {sampler.rows_per_epoch:,} rows")
@@ -25,7 +25,7 @@ def describe_epoch(sampler: Sampler, row_count: int) -> None:
 def describe_run(engine: Engine) -> dict[str, Any]:
     """Print the choices that were made for this run with their reasons, and return them as the log's `start` line."""
     runtime, loaded, plan = engine.runtime, engine.loaded, engine.budget.plan
-    kernels, head = _attention_kernels(engine), loaded.packed.head_choice
+    kernels, head = _attention_kernels(engine), loaded.packed.head.describe(runtime)
     local_parameters, long = loaded.strategy.local_parameters(), engine.budget.long_batches
     options = {
         "activation checkpointing": plan.recompute,

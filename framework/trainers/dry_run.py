@@ -8,9 +8,8 @@ from framework.core.console import say, warn
 from framework.core.errors import ConfigError
 from framework.core.runtime import distributed
 from framework.core.runtime.device import DTYPES
-from framework.engine.memory import GIB
 from framework.engine.parameter_roles import parameter_roles
-from framework.models.loading.size import as_trained
+from framework.memory.plan import GIB
 from framework.trainers.trainer import EpochBasedTrainer
 
 _MEASURED_STEPS = 200
@@ -18,7 +17,8 @@ _MEASURED_STEPS = 200
 
 def dry_run(trainer: EpochBasedTrainer, overwrite: bool = False) -> None:
     """Print the steps, tokens, memory and disk of `trainer.train()`, and write nothing in its work folder."""
-    cfg, folder, source = trainer.cfg, trainer.folder, trainer.source
+    cfg = trainer.cfg
+    folder = trainer.folder
     trainer.report()
     folder.require_no_foreign_files()
     nearest = next(path for path in (folder.path.absolute(), *folder.path.absolute().parents) if path.exists())
@@ -26,10 +26,8 @@ def dry_run(trainer: EpochBasedTrainer, overwrite: bool = False) -> None:
         raise ConfigError(f"train.work_dir: cannot write to '{folder.path}'. Use another folder.")
     removed = folder.files_of_run(cfg) if overwrite else []
     checkpoint = None if overwrite else trainer.checkpointer.find_resumable(0, trainer.max_iters)
-    for key in ("ref_model", "teacher"):
-        trainer.objective.other_source(key)
     if cfg.train.optimizer.options.groups:
-        parameter_roles(as_trained(source.meta_model, source.new_adapter or source.lora), cfg.train.optimizer)
+        parameter_roles(trainer.engine.setup.outline, cfg.train.optimizer)
     trainer.engine.budget.require_room()
 
     lines = {
@@ -49,7 +47,7 @@ def dry_run(trainer: EpochBasedTrainer, overwrite: bool = False) -> None:
 def _steps(trainer: EpochBasedTrainer) -> str:
     epochs = round(trainer.max_iters / trainer.iters_per_epoch, 2)
     length = f"{epochs:g} epoch{'s' * (epochs != 1)}"
-    return f"{trainer.max_iters:,} of up to {trainer.sampler.batch_size:,} rows each, for {length}"
+    return f"{trainer.max_iters:,} of up to {trainer.global_batches.batch_size:,} rows each, for {length}"
 
 
 def _parameters(trainer: EpochBasedTrainer) -> str:
@@ -59,7 +57,7 @@ def _parameters(trainer: EpochBasedTrainer) -> str:
 
 def _tokens(trainer: EpochBasedTrainer) -> str:
     steps = min(trainer.max_iters, _MEASURED_STEPS)
-    tokens = sum(row.tokens for rows in trainer.sampler.batches(0, steps) for row in rows)
+    tokens = sum(row.tokens for rows in trainer.global_batches.batches(0, steps) for row in rows)
     total = f"{'about ' * (steps < trainer.max_iters)}{tokens * trainer.max_iters // steps:,}"
     return (
         f"{total}, or {tokens // steps:,} a step" + ", besides those that are sampled" * trainer.objective.samples_rows

@@ -6,18 +6,17 @@ from typing import Any
 
 import torch
 
-from framework.core.capabilities import Capability, has_capability
 from framework.core.contracts import checked_metrics
 from framework.core.errors import ConfigError, StepNotTaken
 from framework.core.progress import ProgressBar
 from framework.core.runtime.device import not_finite_error
-from framework.data import Batch, Example, Sampler, TokenizedSet
+from framework.data import Batch, Example, GlobalBatches, TokenizedSet
 from framework.engine import Engine, Step
 from framework.engine.step import weighted_share
 from framework.metrics import Metric
 from framework.models import ModelOutput
 from framework.objectives import Objective
-from framework.trainers.work_folder import WorkFolder
+from framework.run.work_folder import WorkFolder
 
 EvaluationStep = Callable[[Batch], dict[str, Any]]
 InvokeHook = Callable[[str], None]
@@ -53,25 +52,8 @@ class Evaluator:
 
     def metrics(self, data: TokenizedSet) -> list[Metric]:
         """Build fresh metrics that apply to the validation set. A user's metric need not derive from `Metric`."""
-        sections: Any = self.cfg.evaluation.metrics
-        metrics = map(self.objective.build_metric, sections)
+        metrics = map(self.objective.build_metric, self.cfg.evaluation.metrics)
         return [metric for metric in metrics if not hasattr(metric, "suits") or metric.suits(data.examples)]
-
-    def metric_names(self, *callers: Callable[..., Any]) -> list[str] | None:
-        """Return the keys of `run`'s result, or None unless all code involved, `callers` too, declares them."""
-        objective = self.objective
-        involved = *callers, objective.eval_outputs, objective.loss, objective.criterion.__call__
-        if not all(has_capability(method, Capability.KNOWN_METRICS) for method in involved):
-            return None
-        names = []
-        for set_name, data in self.sets.items():
-            keys = ["loss", *objective.loss_metric_names(data)] if objective.has_loss(data) else []
-            for metric in self.metrics(data):
-                if not isinstance(metric, Metric) or not metric.declared_names():
-                    return None
-                keys += metric.names
-            names += [_qualified(set_name, key) for key in keys]
-        return names
 
     @contextmanager
     def evaluating(self, invoke_hook: InvokeHook) -> Iterator[None]:
@@ -97,9 +79,7 @@ class Evaluator:
         return results
 
     def _batches(self, data: TokenizedSet) -> Iterator[list[Example]]:
-        size = self.cfg.evaluation.dataloader.global_batch_size
-        assert size is not None
-        return Sampler(data.examples, size).batches()
+        return GlobalBatches(data.examples, self.cfg.evaluation.dataloader.global_batch_size).batches()
 
     def _run_set(
         self, name: str, data: TokenizedSet, evaluation_step: EvaluationStep, invoke_hook: InvokeHook
@@ -133,7 +113,7 @@ class Evaluator:
         preds = list(outputs["preds"])
         tgts = outputs.get("tgts", batch.notes.get("tgts", [None] * len(preds)))
         lines = [{"prediction": pred, "target": tgt} for pred, tgt in zip(preds, tgts, strict=True)]
-        rows = [row for row in batch.examples if row.has_target or len(lines) == len(batch.examples)]
+        rows = [row for row in batch.examples if row.has_gold_answer or len(lines) == len(batch.examples)]
         if len(rows) != len(lines):  # A user's `evaluation_step` has answered some other choice of rows.
             return lines
         last_turns = [row.answers[0][-1] for row in rows]
@@ -169,7 +149,7 @@ class _SetLoss:
         return self.sums
 
     def _add_share(self, output: ModelOutput, batch: Batch, step: Step) -> None:
-        share = weighted_share(self.objective.loss, self.engine.loaded.packed.output_count, output, batch, step)
+        share = weighted_share(self.objective.loss, self.engine.loaded.packed.head, output, batch, step)
         for key, value in {"loss": share.loss, **share.metrics}.items():
             self.sums[key] = self.sums.get(key, 0.0) + float(value)
 

@@ -6,17 +6,16 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from framework.core.errors import TrainingError
-from framework.data import Example, Sampler
+from framework.config.frozen import as_json
+from framework.data import Example, GlobalBatches
 from framework.engine import Engine
-from framework.engine.live_reference import LiveReference
 from framework.models import Fingerprint
 from framework.objectives import Objective
 from framework.trainers.evaluator import Evaluator
 
 
 class ReferencePass:
-    """Gives the objective its `reference`, and fills it. If the loss uses no reference model, it does nothing.
+    """Fills the objective's `reference`, or starts its `live_reference`. Without either, it does nothing.
 
     Args:
         objective: The run's objective, with its data loaded.
@@ -25,35 +24,29 @@ class ReferencePass:
     """
 
     def __init__(self, objective: Objective, engine: Engine, is_cacheable: bool) -> None:
-        self.objective, self.is_cacheable = objective, is_cacheable
-        self.engine, self.reference = engine, objective.cached_reference(engine)
-        objective.reference = self.reference
+        self.objective = objective
+        self.engine = engine
+        self.is_cacheable = is_cacheable
+        self.reference = objective.reference
 
     @property
     def separate_model(self) -> Fingerprint | None:
         """The fingerprint of `ref_model` or `teacher`, once that has been loaded, or None if there is neither."""
-        if self.objective.other_model is not None:
-            return self.objective.other_model
-        return self.reference.fingerprint if self.reference and self.reference.source else None
+        if self.reference is not None:
+            return self.reference.fingerprint
+        return next((one.fingerprint for one in self.engine.workload.companions if one.fingerprint), None)
 
     def score(self, batches: Iterable[list[Example]], row_count: int = 0, key: str = "") -> dict[str, Any] | None:
         """Score the rows of `batches` that the cache lacks. `CachedReference.fill` has the arguments and the result."""
         if self.reference is None:
             return None
-        return self.reference.fill(
-            ([self.objective.reference_row(row) for row in rows] for rows in batches), row_count, key
-        )
+        reference_rows = ([self.objective.reference_row(row) for row in rows] for rows in batches)
+        return self.reference.fill(self.engine, reference_rows, row_count, key)
 
-    def score_run(self, sampler: Sampler, start: int, stop: int, evaluator: Evaluator) -> dict[str, Any] | None:
+    def score_run(self, sampler: GlobalBatches, start: int, stop: int, evaluator: Evaluator) -> dict[str, Any] | None:
         """Score the rows of the steps from `start` to `stop`, and all validation rows."""
-        objective = self.objective
-        if objective.criterion.uses_reference and objective.samples_rows and objective.live_reference is None:
-            if not self.engine.has_initial_weights:
-                raise TrainingError(
-                    "the reference is the model as it starts, which has been changed. Build a new trainer."
-                )
-            objective.live_reference = LiveReference(self.engine, objective.other_source("ref_model"))
-            objective.other_model = objective.live_reference.fingerprint
+        if self.objective.live_reference is not None:
+            self.objective.live_reference.start(self.engine)
         if self.reference is None:
             return None
         batches = itertools.chain(sampler.batches(start, stop), evaluator.batches())
@@ -65,7 +58,8 @@ class ReferencePass:
 
     def _cache_key(self, start: int, stop: int) -> str:
         """Return the cache key of this run's reference pass."""
-        data, train = self.objective.data, self.objective.cfg.to_dict()["train"]
+        data = self.objective.data
+        train = self.objective.cfg.train
         contents = [data_set.fingerprint() for data_set in data.sets]
-        order = [train[key] for key in ("type", "seed", "loss", "dataloader", "train_iters_per_epoch")]
+        order = as_json([train.type, train.seed, train.loss, train.dataloader, train.train_iters_per_epoch])
         return json.dumps([contents, order, data.longest_allowed, start, stop])

@@ -1,17 +1,17 @@
 """Checks a whole config against the real components, without loading weights, and fills in every default."""
 
-import dataclasses
-from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
-from framework.core.config import Config, modelscope_keys
-from framework.core.config.checker import Checker
-from framework.core.config.lora import ALL_LINEAR, PEFT_OPTIONS, Lora
-from framework.core.config.resolved import RunConfig
-from framework.core.config.schema import Generation
-from framework.core.config.sections import (
+from framework.config import Config
+from framework.config.checker import Checker
+from framework.config.frozen import as_json, frozen_section
+from framework.config.lora import ALL_LINEAR, PEFT_OPTIONS, Lora
+from framework.config.schema import MODEL_ROLES, Generation, Megatron, RunConfig, Train, with_extra_keys
+from framework.config.sections import (
     ADAM_OPTIMIZERS,
     Section,
     check_batch_sizes,
@@ -19,8 +19,11 @@ from framework.core.config.sections import (
     check_sections,
     with_default_type,
 )
+from framework.core.console import say
 from framework.core.errors import suggest
-from framework.core.runtime.device import pick_runtime
+from framework.core.library_types import Model
+from framework.core.runtime import distributed
+from framework.core.runtime.device import Runtime, pick_runtime
 from framework.hooks import HOOKS
 from framework.hooks.base import priority_value
 from framework.hooks.trackers import check_trackers
@@ -31,8 +34,8 @@ from framework.models.routers import find_routers
 from framework.objectives import Objective
 from framework.optim import LR_SCHEDULERS, OPTIMIZERS, build_optimizer, build_schedule
 from framework.parallel import PARALLEL
-from framework.parallel.section import check_parallel, strategy_traits
-from framework.trainers.cautions import warn_of_unlikely_settings
+from framework.parallel.section import check_parallel, configured_layout, strategy_traits
+from framework.run.work_folder import WorkFolder
 
 _REGISTRIES = {registry.name: registry for registry in (HOOKS, LR_SCHEDULERS, METRICS, MODELS, OPTIMIZERS, PARALLEL)}
 _KEYS_OF_SOME_TRAINERS = {
@@ -41,72 +44,124 @@ _KEYS_OF_SOME_TRAINERS = {
 }
 
 
-def resolve_arguments(
-    given: Config, rebuild: Callable[[Config], Config], objective: type[Objective], passed: Mapping[str, Any]
-) -> RunConfig:
-    """Return the checked config of a trainer.
+@dataclass(frozen=True)
+class GivenObjects:
+    """What the caller has given a trainer as Python objects, in place of keys of the config. Each may be None."""
 
-    Args:
-        given: The config from the trainer's arguments.
-        rebuild: The trainer's `rebuild_config`.
-        objective: The class of the trainer's objective.
-        passed: What the caller gave as objects, or None for each of `model`, `train`, `val`, `scheduler` and
-            `lr_lambda`.
+    model: Model | None = None
+    train_rows: object = None
+    val_rows: object = None
+    scheduler: LRScheduler | None = None
+    lr_lambda: Callable[[int], float] | None = None
+
+
+@dataclass(frozen=True)
+class ResolvedConfig:
+    """A checked config, with the device and the precision that it stands for.
+
+    Attributes:
+        kept_defaults: The keys that the config leaves open, and for which the run in its work folder has another value
+            than a new run would get. That run goes on with its own.
     """
-    if passed["scheduler"] is not None and given.safe_get("train.lr_scheduler") is None:
-        given.merge_from_dict({"train.lr_scheduler": {}})  # Or the default schedule would add its warm-up.
-    given = rebuild(given)
-    modelscope_keys.translate(given)
-    datasets = [split for split in ("train", "val") if passed[split] is not None]
-    warn_of_unlikely_settings(given)
-    if passed["lr_lambda"] is None:
-        return resolve_config(given, objective, passed["model"], datasets)
-    # The function belongs to this trainer alone, so it is in no registry. It takes the keys that `constant` takes.
-    name, given.train.lr_scheduler.type = given.train.lr_scheduler.type, "constant"
-    resolved = resolve_config(given, objective, passed["model"], datasets)
-    resolved.train.lr_scheduler.type = name
-    return resolved
+
+    cfg: RunConfig
+    runtime: Runtime
+    kept_defaults: tuple[str, ...]
 
 
 def resolve_config(
-    given: Config, objective: type[Objective], model: Any = None, datasets: Collection[str] = ()
-) -> RunConfig:
+    given: Config, objective: type[Objective], objects: GivenObjects, extra_keys: Sequence[type], resumes: bool
+) -> ResolvedConfig:
     """Return the config with all defaults, or raise one ConfigError with every problem.
 
-    `model` and the named `datasets` were passed as objects, so their keys need not be set.
+    Args:
+        given: The config as the user and the trainer's `rebuild_config` have left it.
+        objective: The class of the trainer's objective.
+        objects: What replaces keys of the config, which then need not be set.
+        extra_keys: The dataclasses of the keys that the trainer and its objective add to the section `train`.
+        resumes: Whether a run that is in the work folder will be continued.
     """
-    checker, passed = Checker(), list(datasets) if model is None else [*datasets, "model"]
-    cfg = check_sections(checker, given.to_dict(), objective.defaults, _REGISTRIES, passed)
-    train = cfg["train"]
-    with checker.at("device"):
-        pick_runtime(cfg["device"], train["precision"])
-    source = _check_models(checker, cfg, objective.defaults.model, model, given.safe_get("model.lora") or {})
-    if source is not None and source.adapter is not None and _has_default_rate(given, train):
-        train["optimizer"]["lr"] = objective.defaults.lora_lr  # The config alone did not show that LoRA is trained.
-    _check_loss(checker, cfg, objective)
+    checker = Checker()
+    config_class = with_extra_keys(extra_keys)
+    values, source = _filled_in(checker, given, objective, objects, config_class)
+    _check_together(checker, frozen_section(config_class, values), objective, source)
+    checker.finish()
+    train = values["train"]
+    if objects.lr_lambda is not None:
+        train["lr_scheduler"]["type"] = given.train.lr_scheduler.type
+    runtime = pick_runtime(values["device"], train["precision"])
+
+    saved = distributed.run_on_main(WorkFolder(train["work_dir"]).saved_state) if resumes else None
+    kept = []
+    dataset = values["dataset"]
+    if dataset["val_ratio"] and dataset["val_split"] == "auto":
+        dataset["val_split"] = "prompt"
+        if saved and saved["config"]["dataset"]["val_split"] == "row":
+            dataset["val_split"] = "row"
+            kept.append("dataset.val_split")
+    if saved and saved["began_in"] == "fp32" and train["precision"] == "auto" and runtime.precision == "fp16":
+        runtime = replace(runtime, precision="fp32", precision_reason="as the run in the work folder began")
+        kept.append("train.precision")
+    # A run from before unbiased rounding also continued an adapter at the default rate of full weights.
+    if saved and "step" in saved and not saved["keeps_small_updates"] and _has_default_rate(given, train):
+        rate = saved["config"]["train"]["optimizer"].get("lr")
+        if source is not None and source.files.adapter is not None and rate == objective.defaults.lr:
+            say(f"this run began with a learning rate of {rate:g}, which was the default then, and keeps it.")
+            train["optimizer"]["lr"] = rate
+            kept.append("train.optimizer.lr")
+    return ResolvedConfig(frozen_section(config_class, values), runtime, tuple(kept))
+
+
+def _filled_in(
+    checker: Checker, given: Config, objective: type[Objective], objects: GivenObjects, config_class: type[RunConfig]
+) -> tuple[Section, ModelSource | None]:
+    """Check each section, and return all values with their defaults, and the model if nothing is wrong with it."""
+    defaults = objective.defaults
+    written = given.to_dict()
+    if objects.lr_lambda is not None:
+        # The function belongs to this trainer alone, so it is in no registry. It takes the keys that `constant` takes.
+        written["train"]["lr_scheduler"]["type"] = "constant"
+    passed = {"model": objects.model, "train": objects.train_rows, "val": objects.val_rows}
+    passed_names = [name for name, value in passed.items() if value is not None]
+    values = check_sections(checker, written, defaults, _REGISTRIES, passed_names, config_class)
+    train = values["train"]
+    source = _check_models(checker, values, defaults.model, objects.model, given.safe_get("model.lora") or {})
+    if source is not None and source.files.adapter is not None and _has_default_rate(given, train):
+        train["optimizer"]["lr"] = defaults.lora_lr  # The config alone did not show that LoRA is trained.
+    _check_loss(checker, values, objective)
     for key, trainers in _KEYS_OF_SOME_TRAINERS.items():
-        if given.safe_get(key) and key not in objective.own_keys:
+        if given.safe_get(key) and key not in objective.optional_keys:
             checker.add(key, f"{train['type']} does not use it. Remove it, or set train.type to {trainers}.")
-    objective.check_config(checker, cfg)
-    _check_columns(checker, cfg["dataset"]["columns"], objective.field_names(cfg))
+    objective.check_config(checker, values)
+    layout = configured_layout(values["megatron"] and frozen_section(Megatron, values["megatron"]))
+    check_batch_sizes(checker, values, defaults, max(1, distributed.world_size() // layout.processes))
+    _check_metrics(checker, values, objective)
+    if train["max_epochs"] is None and train["max_iters"] is None:
+        train["max_epochs"] = defaults.max_epochs
+    return values, source
+
+
+def _check_together(checker: Checker, cfg: RunConfig, objective: type[Objective], source: ModelSource | None) -> None:
+    """Check that the sections suit one another, the model and this machine. Nothing is filled in any more."""
+    train = cfg.train
+    with checker.at("device"):
+        pick_runtime(cfg.device, train.precision)
+    _check_columns(checker, cfg.dataset.columns, objective.reader(cfg).field_names())
     _check_router_loss(checker, cfg, source)
-    if train["activation_offload"] is True and train["activation_checkpointing"] is False:
+    if train.activation_offload is True and train.activation_checkpointing is False:
         checker.add(
             "train.activation_offload",
             "it moves activation checkpoints, and train.activation_checkpointing is false. Remove one of the two.",
         )
     _check_optimizer(checker, train)
-    check_batch_sizes(checker, cfg, objective.defaults, check_parallel(checker, cfg, source))
-    _check_hook_priorities(checker, train["hooks"])
-    check_trackers(checker, train["logging"]["report_to"])
-    _check_metrics(checker, cfg, objective)
-    if not (train["export"]["merge_lora"] or cfg["model"].get("lora")) and source is not None:
+    check_parallel(checker, cfg, source)
+    for index, hook in enumerate(train.hooks):
+        if hook.get("priority") is not None:
+            with checker.at(f"train.hooks[{index}].priority"):
+                priority_value(hook["priority"])
+    check_trackers(checker, train.logging.report_to)
+    if not (train.export.merge_lora or cfg.model.get("lora")) and source is not None:
         checker.add("train.export.merge_lora", "the model has no LoRA to leave unmerged. Remove this key.")
-    if train["max_epochs"] is None and train["max_iters"] is None:
-        train["max_epochs"] = objective.defaults.max_epochs
-    checker.finish()
-    resolved: Any = Config(cfg)
-    return resolved
 
 
 def _has_default_rate(given: Config, train: Section) -> bool:
@@ -115,10 +170,12 @@ def _has_default_rate(given: Config, train: Section) -> bool:
     return not is_given and train["optimizer"].get("type") in ADAM_OPTIMIZERS
 
 
-def _check_models(checker: Checker, cfg: Section, model_type: str, model: Any, lora: Section) -> ModelSource | None:
+def _check_models(
+    checker: Checker, cfg: Section, model_type: str, model: Model | None, lora: Section
+) -> ModelSource | None:
     """Check the sections of all models, and return the source of the trained model if nothing is wrong with it."""
     sources = {}
-    for key in ("model", "ref_model", "teacher"):
+    for key in MODEL_ROLES:
         if cfg[key] is None or not checker.is_valid(key):
             continue
         with checker.at(key):
@@ -127,10 +184,10 @@ def _check_models(checker: Checker, cfg: Section, model_type: str, model: Any, l
             if not isinstance(source, expected) and source.auto_class != expected.auto_class:
                 checker.add(f"{key}.type", f"{cfg['train']['type']} takes '{model_type}' models. Remove this key.")
             source.check()
-            if key == "model" and source.adapter_lora is not None:
-                actual = dataclasses.asdict(source.adapter_lora)
+            if key == "model" and source.files.adapter_lora is not None:
+                actual = as_json(source.files.adapter_lora)
                 _check_same_adapter(checker, lora, actual)
-                # The adapter's files decide peft's other options, which older checkpoints do not record.
+                # The adapter's files alone decide peft's other options, so a resumed run does not compare them.
                 cfg[key]["lora"] = {name: value for name, value in actual.items() if name not in PEFT_OPTIONS}
             if source.quantization and "quantization" in cfg[key]:  # An adapter may have brought it.
                 cfg[key]["quantization"] = source.quantization
@@ -150,11 +207,11 @@ def _check_same_adapter(checker: Checker, configured: Section, actual: Section) 
             )
 
 
-def _check_router_loss(checker: Checker, cfg: Section, source: ModelSource | None) -> None:
+def _check_router_loss(checker: Checker, cfg: RunConfig, source: ModelSource | None) -> None:
     key = "train.router_loss_coefficient"
-    if not checker.is_valid(key) or not cfg["train"]["router_loss_coefficient"]:
+    if not checker.is_valid(key) or not cfg.train.router_loss_coefficient:
         return
-    if cfg["train"]["compile"] is True:
+    if cfg.train.compile is True:
         checker.add(key, "it cannot read the routers of compiled layers. Remove it, or train.compile.")
     if checker.is_valid("parallel") and strategy_traits(cfg).layout.processes > 1:
         checker.add(
@@ -191,20 +248,13 @@ def _check_loss(checker: Checker, cfg: Section, objective: type[Objective]) -> N
             checker.add("ref_model", f"the loss {section['type']!r} uses no reference model here. Remove this section.")
 
 
-def _check_optimizer(checker: Checker, train: Section) -> None:
+def _check_optimizer(checker: Checker, train: Train) -> None:
     """Optimizers and schedulers check their own values, so they are built once for a dummy parameter."""
     if checker.is_valid("train.optimizer"):
         with checker.at("train.optimizer"):
-            optimizer = build_optimizer(train["optimizer"], [torch.zeros(2, 2, requires_grad=True)])
+            optimizer = build_optimizer(train.optimizer, [torch.zeros(2, 2, requires_grad=True)])
             if checker.is_valid("train.lr_scheduler"):
-                build_schedule(train["lr_scheduler"], optimizer, total_steps=1, steps_per_epoch=1)
-
-
-def _check_hook_priorities(checker: Checker, hooks: list[Section]) -> None:
-    for index, hook in enumerate(hooks):
-        if hook.get("priority") is not None:
-            with checker.at(f"train.hooks[{index}].priority"):
-                priority_value(hook["priority"])
+                build_schedule(train.lr_scheduler, optimizer, total_steps=1, steps_per_epoch=1)
 
 
 def _check_metrics(checker: Checker, cfg: Section, objective: type[Objective]) -> None:
@@ -224,4 +274,4 @@ def _check_metrics(checker: Checker, cfg: Section, objective: type[Objective]) -
                 if getattr(metric, "reads", None) not in (None, objective.metric_input, objective.values_key):
                     checker.add(key, f"{section['type']!r} does not measure this trainer's models. Remove it.")
                 elif getattr(metric, "needs_text", False):
-                    evaluation["generation"] = evaluation["generation"] or vars(Generation())
+                    evaluation["generation"] = evaluation["generation"] or as_json(Generation())

@@ -1,15 +1,14 @@
 """Which rows each step of a run gets, and how many steps there are."""
 
-from framework.core.config.optimizing import steps_in
-from framework.data import Sampler
+from framework.config.optimizing import steps_in
+from framework.data import GlobalBatches
 from framework.objectives import Objective
 
 
-def plan_run(objective: Objective) -> tuple[Sampler, int]:
+def plan_run(objective: Objective) -> tuple[GlobalBatches, int]:
     """Return the sampler of the training rows, and the number of steps after which the run ends."""
     train, rows = objective.cfg.train, objective.data.train.examples
-    assert train.dataloader.global_batch_size is not None
-    sampler = Sampler(
+    sampler = GlobalBatches(
         rows,
         train.dataloader.global_batch_size,
         train.dataloader.shuffle,

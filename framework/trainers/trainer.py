@@ -6,7 +6,6 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,44 +13,61 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
-from framework import compat
 from framework.checkpoint import Checkpoint
+from framework.config import Config, modelscope_keys
 from framework.core import hub
 from framework.core.capabilities import Capability, declares, has_capability
-from framework.core.config import Config
-from framework.core.errors import Interrupted
+from framework.core.errors import ConfigError, Interrupted
+from framework.core.library_types import Model, Tokenizer
 from framework.core.runtime import distributed
-from framework.core.runtime.device import Runtime, pick_runtime
+from framework.core.runtime.device import DTYPES
 from framework.core.runtime.host_memory import ALLOCATOR
 from framework.data import Batch, Example
 from framework.engine import Engine
 from framework.engine.model_setup import ModelSetup
+from framework.export.from_run import Exporter
 from framework.hooks import Hook
-from framework.hooks.configured import configured_hooks, finish_stopped_run, sort_hooks
+from framework.hooks.base import priority_value
+from framework.hooks.configured import configured_hooks
 from framework.models import model_source
 from framework.objectives import Objective, SftObjective
 from framework.parallel import Strategy, build_parallel
-from framework.parallel.section import parallel_section
+from framework.run.checkpointer import Checkpointer
+from framework.run.identity import RunIdentity
+from framework.run.signals import StopRequests
+from framework.run.summary import write_sample_prompts
+from framework.run.work_folder import WorkFolder
 from framework.trainers.arguments import ConfigSource, read_config, take_lr_lambda
-from framework.trainers.cautions import warn_before_training
-from framework.trainers.checkpointer import Checkpointer
+from framework.trainers.cautions import warn_before_training, warn_of_unlikely_settings
 from framework.trainers.description import describe_epoch, describe_run, step_speed
 from framework.trainers.evaluator import Evaluator
-from framework.trainers.exporter import Exporter
-from framework.trainers.identity import RunIdentity
 from framework.trainers.reference_pass import ReferencePass
-from framework.trainers.resolve import resolve_arguments
+from framework.trainers.resolve import GivenObjects, ResolvedConfig, resolve_config
 from framework.trainers.run_length import plan_run
-from framework.trainers.signals import StopRequests
-from framework.trainers.work_folder import WorkFolder, has_earlier_defaults
 
 
 class EpochBasedTrainer:
-    """Trains a model on an objective. docs/extending.md lists its arguments, which are ModelScope's.
+    """Trains a model on an objective. Its arguments are ModelScope's.
 
     Building a trainer checks its config and data, and writes only to the token cache. Weights load when first needed.
 
+    Args:
+        model: A model's folder or hub id, or a loaded transformers or peft model.
+        cfg_file: A path, a mapping or a `Config`. The default is the model's `configuration.json`.
+        cfg_modify_fn: Changes the `Config` in place, or returns another.
+        cfg_options: Values by dotted key, which are set after `cfg_modify_fn`.
+        train_dataset: Paths, or any iterable of rows, in place of `dataset.train`.
+        eval_dataset: The same in place of `dataset.val`, or a mapping from names to these.
+        optimizers: An optimizer and a scheduler in place of the config's. Either may be None.
+        work_dir: Replaces `train.work_dir`.
+        seed: Replaces `train.seed`.
+        tokenizer: A loaded tokenizer in place of the model's.
+        callbacks: Further hooks.
+        overwrite: Whether the first `train()` removes a run that is in the work folder, instead of continuing it.
+        **settings: Further values that replace the config's, such as `max_epochs` or `device`.
+
     Attributes:
+        cfg: The checked config with all its defaults, which cannot be changed.
         step: The number of optimizer steps done. `iter`, `inner_iter` and `epoch` number the one under way, from 0.
         train_outputs: The metrics of the latest step. A hook may add its own before they are logged.
         metric_values: The results of the latest evaluation.
@@ -59,6 +75,9 @@ class EpochBasedTrainer:
     """
 
     objective_class: ClassVar[type[Objective]] = SftObjective
+    extra_keys: ClassVar[type | None] = None
+    """A dataclass whose fields become further keys of the config's section `train`, and so of `cfg.train`."""
+    cleanup: ExitStack
     train_outputs: dict[str, float]
     metric_values: dict[str, float] | None = None
     baseline_values: dict[str, float] | None = None
@@ -71,46 +90,50 @@ class EpochBasedTrainer:
         cfg_file: ConfigSource = None,
         cfg_modify_fn: Callable[[Config], Config | None] | None = None,
         cfg_options: Mapping[str, Any] | None = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
+        train_dataset: object = None,
+        eval_dataset: object = None,
         optimizers: tuple[Optimizer | None, LRScheduler | None] = (None, None),
         work_dir: str | os.PathLike[str] | None = None,
         seed: int | None = None,
-        tokenizer: Any = None,
+        tokenizer: Tokenizer | None = None,
         callbacks: Hook | Sequence[Hook] | None = None,
+        overwrite: bool = False,
         **settings: Any,
     ) -> None:
         distributed.join()
         settings |= {"model": model, "work_dir": work_dir, "seed": seed}
         given = read_config(cfg_file, cfg_modify_fn, cfg_options, settings)
-        self._lr_lambda = take_lr_lambda(given)
-        objective_class, loaded = compat.objective_class_of(self), model if isinstance(model, nn.Module) else None
-        passed = {"model": loaded, "train": train_dataset, "val": eval_dataset, "scheduler": optimizers[1]}
-        passed["lr_lambda"] = self._lr_lambda
-        self.cfg = cfg = resolve_arguments(given, self.rebuild_config, objective_class, passed)
-        self.source = model_source(cfg.model, model=loaded)
-        self.folder = WorkFolder(Path(cfg.train.work_dir).expanduser())
-        self.runtime = self._pick_runtime()
-        self.work_dir, self.log, self.optimizers = str(self.folder.path), self.folder.log, optimizers
-        if cfg.dataset.val_ratio and cfg.dataset.val_split == "auto":
-            cfg.merge_from_dict({"dataset.val_split": self.folder.held_out_split()})
+        loaded = model if isinstance(model, nn.Module) else None
+        self._given = GivenObjects(loaded, train_dataset, eval_dataset, optimizers[1], take_lr_lambda(given))
+        self._overwrite = overwrite
+        resolved = self._resolve(given)
+        self._kept_defaults = resolved.kept_defaults
+        self.cfg = cfg = resolved.cfg
+        self.runtime = resolved.runtime
+        self.folder = WorkFolder(cfg.train.work_dir)
+        self.work_dir = str(self.folder.path)
+        self.log = self.folder.log
+        self.display = self.objective_class.display
 
-        self.objective = objective = objective_class(cfg, self.source, self.runtime)
-        setup = ModelSetup(cfg, self.runtime, self.source, self.build_model, self.to_parallel, optimizers[0])
-        self.engine = Engine(setup, objective)
+        source = model_source(cfg.model, model=loaded)
+        setup = ModelSetup(cfg, self.runtime, source, self.build_model, self.to_parallel, optimizers[0])
+        self.source = setup.source
+        tokenized = self.objective_class.reader(cfg).read(self.source, tokenizer, train_dataset, eval_dataset)
+        self.objective = objective = self.objective_class(cfg, self.source, self.runtime, tokenized)
+        self.data = objective.data
+        self.tokenizer = self.data.tokenizer
+        self.engine = Engine(setup, objective.workload())
+
+        self.identity = RunIdentity(objective, self.engine, optimizers, type(self), self._given.lr_lambda)
+        self.reference_pass = ReferencePass(objective, self.engine, has_capability(type(self), Capability.CACHEABLE))
         self.evaluator = Evaluator(objective, self.engine, self.folder)
-        self.exporter = Exporter(objective, self.engine, self.folder)
-        self.identity = RunIdentity(objective, self.engine, optimizers, type(self), self._lr_lambda)
         self.checkpointer = Checkpointer(self.engine, self.folder, self.identity)
-        compat.connect_released_methods(self)
+        self.exporter = Exporter(self.identity, self.folder)
 
-        objective.set_up(tokenizer, train_dataset, eval_dataset)
-        self.data, self.tokenizer = objective.data, objective.data.tokenizer
-        self.sampler, self.max_iters = plan_run(objective)
-        self.iters_per_epoch = self.sampler.steps_per_epoch
+        self.global_batches, self.max_iters = plan_run(objective)
+        self.iters_per_epoch = self.global_batches.steps_per_epoch
         self.max_epochs = math.ceil(self.max_iters / max(1, self.iters_per_epoch))
         self.step = self.iter = self.inner_iter = self.epoch = 0
-        self.reference_pass = ReferencePass(objective, self.engine, has_capability(type(self), Capability.CACHEABLE))
 
         self.hooks: list[Hook] = []
         extra_hooks = [callbacks] if isinstance(callbacks, Hook) else callbacks or []
@@ -118,12 +141,14 @@ class EpochBasedTrainer:
             self.register_hook(hook)
         self.invoke_hook("after_init")
 
-    def _pick_runtime(self) -> Runtime:
-        runtime = pick_runtime(self.cfg.device, self.cfg.train.precision)
-        chose_fp16 = self.cfg.train.precision == "auto" and runtime.precision == "fp16"
-        if chose_fp16 and self.folder.start_under_earlier_defaults().get("precision") == "fp32":
-            return replace(runtime, precision="fp32", precision_reason="as the run in the work folder began")
-        return runtime
+    def _resolve(self, given: Config) -> ResolvedConfig:
+        if self._given.scheduler is not None and given.safe_get("train.lr_scheduler") is None:
+            given.merge_from_dict({"train.lr_scheduler": {}})  # Or the default schedule would add its warm-up.
+        given = self.rebuild_config(given)
+        modelscope_keys.translate(given)
+        warn_of_unlikely_settings(given)
+        extra_keys = [keys for keys in dict.fromkeys((self.extra_keys, self.objective_class.extra_keys)) if keys]
+        return resolve_config(given, self.objective_class, self._given, extra_keys, resumes=not self._overwrite)
 
     # What a subclass may override
 
@@ -138,7 +163,7 @@ class EpochBasedTrainer:
 
     def to_parallel(self, model: nn.Module) -> nn.Module:
         """Wrap `model`, whose forward pass takes a `Batch`, in a `Strategy` or in any data-parallel wrapper."""
-        return build_parallel({**parallel_section(self.cfg), "module": model})
+        return build_parallel({**self.engine.parallel_section(), "module": model})
 
     def train_step(self, model: Strategy, inputs: list[Example]) -> dict[str, float]:
         """Take one optimizer step on the global batch `inputs`. Set `train_outputs` to its metrics, and return them."""
@@ -146,7 +171,6 @@ class EpochBasedTrainer:
         self.train_outputs = self.engine.train_batch(step, self.objective.loss)
         return self.train_outputs
 
-    @declares(Capability.KNOWN_METRICS)
     def evaluation_step(self, data: Batch) -> dict[str, Any]:
         """Return what the metrics are given for one batch of validation rows. See `Objective.eval_outputs`."""
         self.engine.load()
@@ -156,8 +180,14 @@ class EpochBasedTrainer:
 
     def train(self, *, overwrite: bool = False) -> dict[str, float]:
         """Train from the latest checkpoint, or with `overwrite` afresh, and export. Return the last step's metrics."""
+        if overwrite and self._kept_defaults:
+            raise ConfigError(
+                f"{self._kept_defaults[0]}: this trainer has taken it from the run in '{self.work_dir}', to continue "
+                "that. To start anew, build the trainer with overwrite=True."
+            )
         self.report()
-        with self.folder.claim(self.cfg if overwrite else None):
+        with self.folder.claim(self.cfg if overwrite or self._overwrite else None):
+            self._overwrite = False
             self._start()
             with ExitStack() as self.cleanup:
                 self.cleanup.enter_context(self.engine.prefetcher.running(self.runtime))
@@ -169,17 +199,17 @@ class EpochBasedTrainer:
                     self._train_epoch(stop_requests)
                     self._stop_if_asked(stop_requests)
                 if first_step < self.step < planned_steps:
-                    finish_stopped_run(self)
+                    self._finish_stopped_run()
             if self.cfg.train.export.enabled:
                 self.export(self.folder.output)
-            self.engine.dither.remove(self.exporter.dtype)
+            self.engine.dither.remove(DTYPES[self.exporter.settings.dtype])
             self.invoke_hook("after_run")
             return distributed.run_on_main(self.log.final_metrics)
 
     def report(self) -> None:
         """Print what will be trained on and what looks wrong with it, and refuse what cannot be trained."""
         self.data.report()
-        describe_epoch(self.sampler, len(self.data.train.examples))
+        describe_epoch(self.global_batches, len(self.data.train.examples))
         self.evaluator.check_sets()
         self.folder.protect_models(self.cfg)
         self.objective.check_training_data()
@@ -189,24 +219,21 @@ class EpochBasedTrainer:
         """Do everything between the checks of the config and data and the first step."""
         checkpoint = self.checkpointer.find_resumable(self.step, self.max_iters)
         first_step = checkpoint.state["step"] if checkpoint else 0
-        self.engine.budget.load_state_dict(checkpoint.state.get("budget", {}) if checkpoint else {})
-        if checkpoint and has_earlier_defaults(checkpoint.state):
-            start = distributed.run_on_main(self.folder.start_under_earlier_defaults)
-            self.engine.keep_earlier_defaults(start.get("compile"))
-        if self.engine.setup.is_as_configured:
-            self.engine.budget.require_room()
+        first_batches = list(self.global_batches.batches(0, min(4, self.max_iters)))
+        self.engine.plan_run(first_batches, self.max_iters, checkpoint.state if checkpoint else {})
         if self.runtime.device.type == "cpu":
             ALLOCATOR.keep_freed_memory()
-        self.engine.expect_steps(list(self.sampler.batches(0, min(4, self.max_iters))), self.max_iters)
         self.exporter.check_given_model()
         # The reference goes first. A separate one is then gone before the model loads, and the model itself is still
         # as it was at step 0.
-        reference_line = self.reference_pass.score_run(self.sampler, first_step, self.max_iters, self.evaluator)
+        reference_line = self.reference_pass.score_run(self.global_batches, first_step, self.max_iters, self.evaluator)
         self.engine.load()
         self.exporter.check_model()
         self.checkpointer.check_models(checkpoint, self.reference_pass.separate_model)
-        own_schedule = self._lr_lambda and LambdaLR(self.engine.strategy.optimizer, self._lr_lambda)
-        self.engine.prepare_training(self.max_iters, self.iters_per_epoch, self.optimizers[1] or own_schedule)
+        scheduler = self._given.scheduler
+        if scheduler is None and self._given.lr_lambda is not None:
+            scheduler = LambdaLR(self.engine.strategy.optimizer, self._given.lr_lambda)
+        self.engine.prepare_training(self.max_iters, self.iters_per_epoch, scheduler)
         self.optimizer, self.lr_scheduler = self.engine.optimizer, self.engine.schedule.scheduler
         start_line = describe_run(self.engine)
         if checkpoint:
@@ -214,7 +241,7 @@ class EpochBasedTrainer:
             self.checkpointer.restore(checkpoint, self.hooks, self.max_iters)
         self.engine.dither.ensure()  # Before any hook, which would otherwise take the dither for a part of an update.
         distributed.run_on_main(lambda: self.folder.begin(self.identity.state_dict(), checkpoint, self.data.sets))
-        distributed.run_on_main(self.exporter.write_sample_prompts)
+        distributed.run_on_main(lambda: write_sample_prompts(self.folder, self.source, self.data))
         self.log.write("start", **start_line, first_step=self.step + 1, max_iters=self.max_iters)
         if reference_line:
             self.log.write("reference", **reference_line)
@@ -223,7 +250,7 @@ class EpochBasedTrainer:
         self.epoch, self.inner_iter = divmod(self.step, self.iters_per_epoch)
         if self.inner_iter == 0:  # Otherwise it ran before the checkpoint that this run resumes from.
             self.invoke_hook("before_train_epoch")
-        batches = self.sampler.batches(self.step, min(self.max_iters, (self.epoch + 1) * self.iters_per_epoch))
+        batches = self.global_batches.batches(self.step, min(self.max_iters, (self.epoch + 1) * self.iters_per_epoch))
         for rows, next_rows in itertools.pairwise(itertools.chain(batches, [[]])):
             self.iter, self.inner_iter = self.step, self.step % self.iters_per_epoch
             self.engine.begin_step(self.step)
@@ -242,6 +269,14 @@ class EpochBasedTrainer:
                 self._stop_if_asked(stop_requests)
         self.invoke_hook("after_train_epoch")
 
+    def _finish_stopped_run(self) -> None:
+        """Log, evaluate and save the last step, if `stop` came after the turn of the hooks that do so."""
+        late = [hook for hook in self.hooks if getattr(hook, "acted_at", None) not in (None, self.step)]
+        for hook in late:
+            hook.after_train_iter(self)
+        if self.checkpointer.saved_step != self.step or any(hook.acted_at == self.step for hook in late):
+            self.save_checkpoint()
+
     def _stop_if_asked(self, stop_requests: StopRequests) -> None:
         if signal_number := stop_requests.pending():
             if self.checkpointer.saved_step != self.step:
@@ -250,7 +285,6 @@ class EpochBasedTrainer:
 
     # What hooks and programs call
 
-    @declares(Capability.KNOWN_METRICS)
     def evaluate(self, checkpoint_path: str | os.PathLike[str] | Checkpoint | None = None) -> dict[str, float]:
         """Return the loss and the metrics of the present weights, or of a checkpoint's, which then stay loaded."""
         self.evaluator.require_sets()
@@ -273,13 +307,9 @@ class EpochBasedTrainer:
         finally:
             self.hooks, self.metric_values = hooks, metric_values
 
-    def metric_names(self) -> list[str] | None:
-        """Return the keys that `evaluate` will return, or None if only an evaluation can tell."""
-        return self.evaluator.metric_names(self.evaluate, self.evaluation_step)
-
     def save_checkpoint(self) -> Path:
         """Save the present step, and return the checkpoint's folder."""
-        return self.checkpointer.save(self.step, self.hooks, self.exporter.summary(self.step))
+        return self.checkpointer.save(self.step, self.hooks)
 
     def export(self, folder: Path) -> None:
         """Replace `folder`, which lies in the work folder, with the present model."""
@@ -290,8 +320,9 @@ class EpochBasedTrainer:
         self.max_iters = self.step
 
     def register_hook(self, hook: Hook) -> None:
+        """Add a hook. It runs after those of its priority that are there already."""
         self.hooks.append(hook)
-        sort_hooks(self.hooks)
+        self.hooks.sort(key=lambda one: priority_value(one.PRIORITY))
 
     def invoke_hook(self, stage: str) -> None:
         # Saving comes last even among the hooks of the lowest priority, so that a checkpoint has their state.
@@ -299,12 +330,12 @@ class EpochBasedTrainer:
             getattr(hook, stage)(self)
 
     @property
-    def model(self) -> Any:
+    def model(self) -> Model:
         """The transformers or peft model. Reading this loads the weights, and neither wraps nor shards them."""
         return self.engine.setup.model
 
     @model.setter
-    def model(self, model: Any) -> None:
+    def model(self, model: Model) -> None:
         self.engine.setup.model = model
 
     @property

@@ -13,7 +13,7 @@ from sentence_transformers.sentence_transformer import modules
 from transformers import AutoTokenizer, GenerationConfig
 
 from framework import UserError, pipeline
-from framework.trainers.checkpoint_export import export_checkpoint
+from framework.export.from_checkpoint import export_checkpoint
 from tests.support import oracle, sentences, tiny
 from tests.support.runs import chats, logged, pairs, weights, write_jsonl
 

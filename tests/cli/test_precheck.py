@@ -12,10 +12,10 @@ from jsonschema import Draft202012Validator
 import framework
 from framework.cli import COMMANDS, schema_file
 from framework.cli.precheck import precheck
-from framework.core import Config, ConfigError
-from framework.core.config import modelscope_keys
-from framework.core.config.checker import Checker, parameter_names
-from framework.core.config.sections import SHARED_KEYS, SUPPLIED_ARGUMENTS
+from framework.config import Config, modelscope_keys
+from framework.config.checker import Checker, parameter_names
+from framework.config.sections import SHARED_KEYS, SUPPLIED_ARGUMENTS
+from framework.core import ConfigError
 from tests.support.runs import pairs, write_jsonl
 
 ROOT = Path(__file__).parents[2]

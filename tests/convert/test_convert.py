@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from framework.config import Config
 from framework.convert.shell import read_commands
-from framework.core.config import Config
 from tests.support import runs
 
 LLAMA_FACTORY = {

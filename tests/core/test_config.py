@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from framework import Config, UserError
-from framework.core.config import parse_overrides
+from framework.config import parse_overrides
 
 CONTENT = {"train": {"optimizer": {"type": "AdamW", "lr": 1e-4}, "hooks": [{"type": "A"}], "work_dir": "数据"}}
 JSON = '{"train": {"optimizer": {"type": "AdamW", "lr": 1e-4},\n"hooks": [{"type": "A"}], "work_dir": "数据"}}'

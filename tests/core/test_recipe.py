@@ -1,4 +1,4 @@
-from framework.core.config.recipe import keys_that_may_change, recipe_changes
+from framework.config.recipe import keys_that_may_change, recipe_changes
 
 RELEASED = {
     *("framework", "task", "pipeline", "plugins", "device", "parallel", "megatron", "evaluation"),

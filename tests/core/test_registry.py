@@ -1,7 +1,7 @@
 import pytest
 
 from framework import Registry, UserError, build_from_cfg
-from framework.core.config.checker import Checker, Count
+from framework.config.checker import Checker, Count
 
 
 class Base:

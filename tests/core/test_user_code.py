@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from framework.core.config.plugins import import_plugin
+from framework.config.plugins import import_plugin
 from framework.core.user_code import describe_code
 
 PLUGIN = """

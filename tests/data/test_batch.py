@@ -1,6 +1,6 @@
 import pytest
 
-from framework.data import Encoder, RowParser, Sampler, cut_batch, read_rows, tokenize_rows
+from framework.data import Encoder, GlobalBatches, RowParser, cut_batch, read_rows, tokenize_rows
 from framework.ops import TokenTree
 from tests.support import tiny
 from tests.support.runs import pairs
@@ -32,7 +32,7 @@ def test_a_common_system_prompt_counts_once():
 
 def test_the_order_depends_on_the_seed_and_the_epoch_alone():
     def steps(seed, start=0):
-        return list(Sampler(range(10), 4, shuffle=True, seed=seed).batches(start, 6))
+        return list(GlobalBatches(range(10), 4, shuffle=True, seed=seed).batches(start, 6))
 
     first, second = ([row for batch in epoch for row in batch] for epoch in (steps(1)[:3], steps(1)[3:]))
     assert sorted(first) == sorted(second) == list(range(10))

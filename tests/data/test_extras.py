@@ -98,7 +98,7 @@ def test_hashes_are_those_that_released_checkpoints_hold():
 def test_the_store_keeps_every_field_of_an_example():
     fields = {
         "truncated": True,
-        "has_target": False,
+        "has_gold_answer": False,
         "desirable": (False,),
         "score": 0.25,
         "category": "faq",

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import framework
-from framework.models.forward.drawing import Sampling
-from framework.models.forward.generation_memory import GenerationMemory
-from framework.models.forward.sampling import Request
+from framework.generation.drawing import Sampling
+from framework.generation.memory_estimate import GenerationMemory
+from framework.generation.sampler import Request
 from tests.devices import cases, jobs
 from tests.simulator import counters
 from tests.simulator.worker import FailedOnCard

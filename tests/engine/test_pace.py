@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from framework.core.runtime.peak_flops import peak_flops
-from framework.engine.pace import RunLength, busy_tokens, gains_from_compiling
+from framework.memory.pace import RunLength, busy_tokens, gains_from_compiling
 
 SMALL = SimpleNamespace(multiplied=106e6, layers=30)  # SmolLM2-135M
 MEDIUM = SimpleNamespace(multiplied=1.41e9, layers=28)  # Qwen3-1.7B

@@ -9,8 +9,8 @@ import torch
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from framework.core.runtime.device import pick_runtime
+from framework.generation.generator import Generator
 from framework.models.forward.activation_checkpointing import enable_activation_checkpointing
-from framework.models.forward.generation import Generator
 from framework.models.forward.probe import build_scorer
 from framework.models.layers import decoder_layers
 from framework.models.loading.probe_copy import copy_first_layers

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from framework.core.runtime.device import pick_runtime
+from framework.generation.memory_estimate import GenerationMemory
 from framework.models import Generator, LabelScorer
 from framework.models.forward.experts import enable_grouped_experts
-from framework.models.forward.generation_memory import GenerationMemory
 from tests.support import families, tiny
 from tests.support.memory import PeakMemory
 

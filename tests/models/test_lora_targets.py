@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from framework.core.config.schema import Lora
+from framework.config.lora import Lora
 from framework.core.errors import ConfigError
-from framework.models.loading.size import ModelSize
+from framework.memory.size import ModelSize
 from framework.models.lora import add_lora, check_targets
 from tests.support import families
 

@@ -6,10 +6,10 @@ import torch
 from scipy import stats
 
 from framework.core.runtime.device import pick_runtime
+from framework.generation import decoders as decoding
+from framework.generation.drawing import Sampling, draw
+from framework.generation.sampler import Request, TokenSampler
 from framework.models import build_scorer
-from framework.models.forward import decoding
-from framework.models.forward.drawing import Sampling, draw
-from framework.models.forward.sampling import Request, TokenSampler
 from tests.support import families, tiny
 
 STOPS = range(5, 45)

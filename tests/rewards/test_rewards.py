@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from framework import REWARDS
 from framework.core.errors import ConfigError, DataError, TrainingError, UserError
-from framework.rewards.base import build_reward
+from framework.rl.rewards.base import build_reward
 from tests.support import online, tiny
 from tests.support.runs import assistant, logged, user
 

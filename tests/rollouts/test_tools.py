@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from framework import REWARDS, TOOLS
+from framework.config.rollout import Rollout
 from framework.core import ConfigError
-from framework.core.config.rollout import Rollout
 from framework.data import Dialogue, PromptEncoder
-from framework.models.forward.sampling import Sample
-from framework.rollouts import EpisodeRunner, Toolbox
+from framework.generation.sampler import Sample
+from framework.rl import EpisodeRunner, Toolbox
 from tests.support import online, oracle, tiny
 from tests.support.rows import tokenizer_for
 from tests.support.runs import assistant, first_step, logged, user

@@ -8,8 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from framework import LOSSES, METRICS, UserError
-from framework.core import Config
-from framework.core.config import parse_overrides
+from framework.config import Config, parse_overrides
 from framework.core.log import before_and_after
 from framework.losses import LikelihoodLoss, LossOutput, PreferenceLoss, UnpairedLoss
 from framework.metrics import Metric

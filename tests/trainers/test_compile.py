@@ -94,7 +94,7 @@ def test_generated_code_gives_the_eager_run_and_resumes_from_the_cache_bit_for_b
 @pytest.mark.slow
 def test_auto_compiles_only_a_run_that_is_long_enough(make, counter, monkeypatch):
     (short := make("sft", chats(2), {"train.max_iters": 1})).train()
-    monkeypatch.setattr("framework.engine.pace._BREAK_EVEN_CPU_FLOPS", 2.5 * short.engine.length.flops)
+    monkeypatch.setattr("framework.memory.pace._BREAK_EVEN_CPU_FLOPS", 2.5 * short.engine.length.flops)
     runs = [make("sft", chats(2), {"train.max_iters": steps}) for steps in (2, 3)]
     runs.append(make("sft", chats(2), {"train.max_iters": 3, "train.compile": False}))
     for trainer in runs:

@@ -11,13 +11,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from framework import UserError
 from framework.benchmark.job import SHAPES
-from framework.engine import budget
-from framework.engine.memory import GIB, Footprint, MemoryPlan, Savings, plan_memory, shortage
+from framework.memory import budget
+from framework.memory.activations import measure_activations
+from framework.memory.plan import GIB, Footprint, MemoryPlan, Savings, plan_memory, shortage
+from framework.memory.size import ModelSize, as_trained
 from framework.models import Lora
 from framework.models.forward import compile as compiled_layers
 from framework.models.forward import offload, tiles
-from framework.models.forward.activations import measure_activations
-from framework.models.loading.size import ModelSize, as_trained
 from framework.ops import head, head_cuda
 from tests.support import oracle
 from tests.support.runs import ROWS, KillBefore, Killed, chats, logged, pairs, read_log, weights

@@ -12,9 +12,9 @@ from framework.benchmark.job import SHAPES
 from framework.core import TrainingError
 from framework.core.runtime.device import Runtime
 from framework.core.runtime.peak_flops import peak_flops
-from framework.engine.memory import GIB, Footprint, plan_memory, shortage
+from framework.memory.plan import GIB, Footprint, plan_memory, shortage
+from framework.memory.size import ModelSize
 from framework.models import Lora
-from framework.models.loading.size import ModelSize
 from tests.support import oracle
 from tests.support.memory import PeakMemory
 from tests.support.runs import ONE_STEP, ROWS, KillBefore, Killed, chats, logged, read_log, weights

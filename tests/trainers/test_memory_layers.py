@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from framework.models.forward.activations import measure_activations
-from framework.models.loading.size import ModelSize
+from framework.memory.activations import measure_activations
+from framework.memory.size import ModelSize
 from framework.models.towers import freeze_towers
 from tests.support import families, tiny
 from tests.support.memory import PeakMemory

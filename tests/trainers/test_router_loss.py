@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from framework.core.config.recipe import recipe_changes
+from framework.config.recipe import recipe_changes
 from framework.core.errors import ConfigError
 from tests.support import families, oracle, tiny
 from tests.support.runs import ONE_STEP, ROWS, assert_step_matches, chats, logged

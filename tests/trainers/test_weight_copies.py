@@ -8,9 +8,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from framework.core.runtime.device import Runtime
-from framework.engine.budget import MemoryBudget
-from framework.engine.memory import USABLE
 from framework.hooks import Hook
+from framework.memory.budget import MemoryBudget
+from framework.memory.plan import USABLE
 from framework.models.forward import compile as compiled_layers
 from tests.support import tiny
 from tests.support.runs import ROWS, chats, logged, pairs, weights

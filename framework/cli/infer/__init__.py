@@ -39,8 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from framework.core.config import parse_overrides
-    from framework.core.config.plugins import import_plugins
+    from framework.config import parse_overrides
+    from framework.config.plugins import import_plugins
 
     options = parse_overrides(arguments.options)
     check_files(arguments)

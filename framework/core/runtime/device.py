@@ -5,17 +5,18 @@ import os
 import random
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from framework.core.errors import ConfigError, TrainingError
+from framework.core.precision import Precision
 from framework.core.runtime import distributed
 from framework.core.runtime.host_memory import free_host_memory, peak_host_memory
 from framework.core.runtime.peak_flops import peak_flops
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES: dict[str, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 FP32_OVERRIDES = "train.precision=fp32 train.resume_despite=train.precision"
 
@@ -25,7 +26,7 @@ class Runtime:
     """Where a run computes, and in which precision. Trained weights are fp32 in all of them."""
 
     device: torch.device
-    precision: str
+    precision: Precision
     """`fp32`, `bf16` or `fp16`."""
     device_reason: str = field(default="", compare=False)
     """Why this device was picked, in words for the user."""
@@ -121,7 +122,7 @@ def pick_runtime(device: str, precision: str) -> Runtime:
         precision = _fastest_precision(kind)
         precision_reason = "the hardware has it" if precision == "bf16" else "the hardware has no bf16"
     name = kind if kind == "cpu" else f"{kind}:{torch.get_device_module(kind).current_device()}"
-    return Runtime(torch.device(name), precision, device_reason, precision_reason)
+    return Runtime(torch.device(name), cast(Precision, precision), device_reason, precision_reason)
 
 
 def _why_no_accelerator() -> str:

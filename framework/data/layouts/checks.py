@@ -67,8 +67,11 @@ def _answer_problem(answer: Any) -> str | None:
     return None
 
 
-def check_answer(answer: Dialogue | Document | Verbatim, names: str, may_be_blank: bool) -> None:
-    """Raise `RowError` if an answer has nothing to train. `names` are the fields that it was read from."""
+def check_answer(answer: Dialogue | Document | Verbatim, names: str, may_be_blank: bool, advice: str = "") -> None:
+    """Raise `RowError` if an answer has nothing to train. `names` are the fields that it was read from.
+
+    `advice` is added to the error of a dialogue without an assistant turn.
+    """
     if isinstance(answer, Document):
         if not answer.text.strip():
             raise RowError(f"field '{names}' is empty. Fill it in or remove the row.")
@@ -81,7 +84,7 @@ def check_answer(answer: Dialogue | Document | Verbatim, names: str, may_be_blan
     if not turns:
         if any(message["role"] == "assistant" for message in messages[answer.first_answer :]):
             raise MaskedRow("every turn of its answer is masked.")
-        raise RowError(f"'{names}' has no assistant turn to train. Add the answer or remove the row.")
+        raise RowError(f"'{names}' has no assistant turn to train. Add the answer or remove the row. {advice}".rstrip())
     if answer.needs_prompt and all(map(_is_blank, messages[: turns[0]])):
         raise RowError(f"'{names}' has no prompt before its first answer. Add one or remove the row.")
     if not may_be_blank and any(_is_blank(messages[turn]) for turn in turns):

@@ -125,6 +125,7 @@ class RowParser:
             data gives it.
         extra_fields: Fields that every row must have besides those of its layout, and that go to `Example.extras`.
         number_fields: Fields that a row may have, which must hold numbers, and go there too.
+        advice_without_answer: A sentence that is added to the error of a row that lacks a field or an answer.
     """
 
     def __init__(
@@ -133,8 +134,10 @@ class RowParser:
         columns: Mapping[str, str | int] | None = None,
         extra_fields: Sequence[str] = (),
         number_fields: Sequence[str] = (),
+        advice_without_answer: str = "",
     ) -> None:
         self.group = group
+        self.advice_without_answer = advice_without_answer
         self.extra_fields, self.number_fields = tuple(extra_fields), tuple(number_fields)
         layouts = [build() for build in LAYOUTS.modules[group].values()]
         # A user's layout comes before the built-in ones, which its rows may also fit.
@@ -177,7 +180,7 @@ class RowParser:
         if isinstance(answers, list):
             for index, answer in enumerate(answers):
                 is_rejected = index > 0 or getattr(answer, "desirable", None) is False
-                check_answer(answer, "/".join(layout.fields), may_be_blank=is_rejected)
+                check_answer(answer, "/".join(layout.fields), is_rejected, self.advice_without_answer)
         return answers
 
     def _layout_of(self, fields: TrackedFields) -> Layout:
@@ -267,8 +270,8 @@ class RowParser:
         if len(missing) < len(nearest.fields):
             return (
                 f"field '{missing[0]}' is missing (the row has: {present}). Add it, name the field that holds it in "
-                "dataset.columns, or check that train.type suits this file."
-            )
+                f"dataset.columns, or check that train.type suits this file. {self.advice_without_answer}"
+            ).rstrip()
         known = "; ".join("/".join(layout.fields) for layout in self.layouts)
         return f"no layout has these fields: {present}. Map them with dataset.columns to one of: {known}."
 

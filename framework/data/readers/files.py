@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from os import PathLike
 from typing import Any
 
-from framework.core.config.data_entries import find_files
+from framework.config.data_entries import find_files
 from framework.core.errors import DataError
 from framework.core.files import archive_kind, open_bytes
 from framework.data.readers.columnar import is_columnar, read_columnar, records_in_memory

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from framework.core.config.data_entries import DataEntry, entries_of
+from framework.config.data_entries import DataEntry, entries_of
 from framework.core.errors import DataError, UserError, first_line, missing_extra
 from framework.core.files import open_bytes
 from framework.core.hub import locate

@@ -10,6 +10,7 @@ import numpy as np
 from framework.core.capabilities import Capability, declares
 from framework.data.example import Example, RowFlag, TokenSequence
 from framework.data.layouts.dialogue import Dialogue, Document, Message, RowError, Verbatim
+from framework.data.targets import Feedback
 from framework.data.tokens.template import Template, Turn
 from framework.data.tokens.tracing import has_reasoning, trace_turn
 from framework.data.tokens.vocabulary import MAX_SECTION_CHARACTERS, Vocabulary
@@ -109,8 +110,8 @@ class Encoder:
             number,
             place,
             [self._sequences(answer_draft) for answer_draft in draft],
-            has_target=RowFlag.DOCUMENT not in draft[0].remarks and not is_undesirable,
-            desirable=desirable,
+            has_gold_answer=RowFlag.DOCUMENT not in draft[0].remarks and not is_undesirable,
+            targets=Feedback(desirable) if desirable else None,
             remarks=draft[0].remarks | draft[-1].remarks,
         )
 

@@ -12,6 +12,7 @@ import numpy as np
 from framework.core.capabilities import Capability, declares
 from framework.data.example import Example, RowFlag, TokenSequence
 from framework.data.layouts.dialogue import Dialogue, RowError, Texts, check_unicode
+from framework.data.targets import TextRelations
 from framework.data.tokens.encoder import Encoder
 from framework.data.tokens.vocabulary import Vocabulary
 from framework.ops.tree import Tokens, common_prefix
@@ -104,9 +105,8 @@ class PairEncoder:
             number,
             place,
             answers,
-            truncated=is_cut,
-            has_target=False,
-            keys=(int.from_bytes(hashlib.blake2b(query.encode(), digest_size=7).digest()),),
+            has_gold_answer=False,
+            targets=TextRelations((int.from_bytes(hashlib.blake2b(query.encode(), digest_size=7).digest()),)),
             remarks=RowFlag.TRUNCATED if is_cut else RowFlag.NONE,
             extras={"labels": list(labels), "gains": [label - lowest for label in labels]},
         )

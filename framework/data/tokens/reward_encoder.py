@@ -31,7 +31,7 @@ class RewardEncoder(Encoder):
 
     def example(self, number: int, place: str, draft: Any) -> Example:
         """A reward model writes no answers, so no answer is a target to compare with."""
-        return replace(super().example(number, place, draft), has_target=False)
+        return replace(super().example(number, place, draft), has_gold_answer=False)
 
     def _sequences(self, draft: Any) -> list[TokenSequence]:
         if not isinstance(draft.answer, Dialogue):

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from framework.data.example import Example, RowFlag, TokenSequence
 from framework.data.rows import COLUMN_TYPES, column_values
+from framework.data.targets import Feedback, TextRelations
 
 
 class Fate(IntEnum):
@@ -49,11 +50,9 @@ _SCHEMA = pa.schema(
 )
 _ZERO_COLUMNS = {name: dtype(0).item() for name, dtype in COLUMN_TYPES.items()}
 # A new field of `Example` is stored under its name with no change here, unless JSON loses its type. The row's number
-# and `borrowed` depend on other rows, so they are not stored.
-_JSON_FIELDS = [
-    field.name for field in dataclasses.fields(Example) if field.name not in ("row", "place", "answers", "borrowed")
-]
-_TYPES_LOST_IN_JSON: dict[str, Callable[[Any], Any]] = {"desirable": tuple, "keys": tuple, "remarks": RowFlag}
+# depends on other rows, so it is not stored.
+_JSON_FIELDS = [field.name for field in dataclasses.fields(Example) if field.name not in ("row", "place", "answers")]
+_TARGET_CLASSES = {kind.__name__: kind for kind in (Feedback, TextRelations)}
 
 
 def to_batch(rows: Iterable[Example | Dropped], source_name: str) -> pa.RecordBatch:
@@ -87,11 +86,11 @@ def _to_record(row: Example | Dropped, source_name: str) -> dict[str, Any]:
             "group": zlib.crc32(re.sub(r"\d[\d,]*", "", row.reason).encode(errors="replace")),
         }
     sequences = row.sequences
-    metadata = {
-        "place": place,
-        "lengths": [list(map(len, answer)) for answer in row.answers],
-        "fields": {name: getattr(row, name) for name in _JSON_FIELDS},
-    }
+    fields = {name: getattr(row, name) for name in _JSON_FIELDS}
+    if row.targets is not None:
+        values = (getattr(row.targets, field.name) for field in dataclasses.fields(row.targets))
+        fields["targets"] = [type(row.targets).__name__, *values]
+    metadata = {"place": place, "lengths": [list(map(len, answer)) for answer in row.answers], "fields": fields}
     weights = []
     if any(sequence.weights is not None for sequence in sequences):
         weights = [sequence.trained if sequence.weights is None else sequence.weights for sequence in sequences]
@@ -140,8 +139,10 @@ class TokenStore:
             np.frombuffer(weights, "<f4").astype(np.float32) if weights else None,
         )
         fields = metadata["fields"]
-        for name, restore_type in _TYPES_LOST_IN_JSON.items():
-            fields[name] = restore_type(fields[name])
+        fields["remarks"] = RowFlag(fields["remarks"])
+        if fields["targets"] is not None:
+            kind, per_answer, *others = fields["targets"]
+            fields["targets"] = _TARGET_CLASSES[kind](tuple(per_answer), *others)
         return Example(number, place, _split_answers(joined, metadata["lengths"]), **fields)
 
 

@@ -10,8 +10,9 @@ import numpy as np
 from framework.core.capabilities import Capability, declares
 from framework.data.example import Example, RowFlag, TokenSequence
 from framework.data.layouts.dialogue import RowError, Texts
+from framework.data.targets import TextRelations
 from framework.data.tokens.vocabulary import Vocabulary
-from framework.ops.tree import Tokens, common_prefix
+from framework.ops.tree import Tokens, common_prefix, content_bytes
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class TextEncoder:
         answers, keys = [], []
         for prompt, with_prompt, without_prompt in rendered:
             answers.append([self._sequence(prompt, with_prompt, without_prompt)])
-            digest = hashlib.blake2b(self._ids(without_prompt).tobytes(), digest_size=7).digest()
+            digest = hashlib.blake2b(content_bytes(self._ids(without_prompt)), digest_size=7).digest()
             keys.append(int.from_bytes(digest))
         count = len(texts.texts)
         choices = [range(count), *([0, positive, *range(2, count)] for positive in range(count, len(answers)))]
@@ -96,10 +97,8 @@ class TextEncoder:
                 number,
                 place,
                 [answers[index] for index in chosen],
-                has_target=False,
-                score=texts.score,
-                category=texts.category,
-                keys=tuple(keys[index] for index in chosen),
+                has_gold_answer=False,
+                targets=TextRelations(tuple(keys[index] for index in chosen), texts.score, texts.category),
                 remarks=remarks,
             )
             for chosen in choices

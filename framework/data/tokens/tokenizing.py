@@ -108,6 +108,8 @@ class SourceTokenizer:
         }
         if self.parser.extra_fields or self.parser.number_fields:
             parts["extra_fields"] = self.parser.extra_fields, self.parser.number_fields
+        if self.parser.advice_without_answer:
+            parts["advice"] = self.parser.advice_without_answer
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
     def write(self, source: Source, file: IO[bytes]) -> dict[str, Any]:
@@ -196,8 +198,8 @@ class SourceTokenizer:
             example = replace(
                 example, extras={**example.extras, **parsed.extras}, weight=example.weight * parsed.weight
             )
-        # Rows for KTO, which have `desirable`, and rows to embed, which have `keys`, do make use of their label.
-        if not example.desirable and not example.keys and _has_false_label(row):
+        # Rows for KTO and rows to embed, which have targets, do make use of their label.
+        if example.targets is None and _has_false_label(row):
             example = replace(example, remarks=example.remarks | RowFlag.MARKED_BAD)
         if (unknown := self.encoder.vocabulary.unknown_id) is not None:
             texts = (one.input_ids[one.trained] for one in example.sequences)
@@ -217,7 +219,7 @@ class SourceTokenizer:
         if self.overflow == "truncate":
             answers = [self._truncate_answer(answer) for answer in example.answers]
             if all(answers):
-                return [replace(example, answers=answers, truncated=True, remarks=example.remarks | RowFlag.TRUNCATED)]
+                return [replace(example, answers=answers, remarks=example.remarks | RowFlag.TRUNCATED)]
             reason += ", and truncating leaves no answer"
         advice = "Set preprocessor.overflow=split to train all of it" if is_document else "Raise the limit to keep it"
         return Dropped(example.row, example.place, f"{reason}. {advice}.", Fate.LONG)

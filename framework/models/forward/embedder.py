@@ -7,10 +7,9 @@ from typing import Any
 
 from framework.core.runtime.device import Runtime
 from framework.data import Batch, Example
-from framework.models.forward.heads.pooling import AFTER_POOLING, POOLINGS, PoolingHead, position_padding
+from framework.data.batch import TokenBudget
+from framework.models.forward.heads.pooling import PoolingHead
 from framework.models.forward.packed import PackedModel
-
-__all__ = ["AFTER_POOLING", "POOLINGS", "Embedder", "position_padding"]
 
 # A step of several micro-batches takes two passes, which cost a third more. So texts are padded into one batch until
 # that makes it this many times as large.
@@ -24,16 +23,16 @@ class Embedder(PackedModel):
         super().__init__(model, runtime, "single", PoolingHead(model, poolings, width))
         self.poolings, self.width = poolings, width
 
-    def cut(self, examples: Sequence[Example], max_tokens: int) -> list[Batch]:
+    def cut(self, examples: Sequence[Example], budget: TokenBudget) -> list[Batch]:
         """Where batches must be padded, put texts of very different lengths into different ones."""
         lengths = [example.length for example in examples]
         if self.packing != "padded" or max(lengths, default=0) * len(lengths) <= MAX_PADDING * sum(lengths):
-            return super().cut(examples, max_tokens)
+            return super().cut(examples, budget)
 
         def length_bucket(example: Example) -> int:
             return int(math.log(max(example.length, 16), MAX_PADDING))
 
         batches = []
         for _, bucket in itertools.groupby(sorted(examples, key=length_bucket), length_bucket):
-            batches += super().cut(list(bucket), max_tokens)
+            batches += super().cut(list(bucket), budget)
         return batches

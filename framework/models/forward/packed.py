@@ -1,10 +1,11 @@
 """Runs a stock transformers model on a micro-batch, packed in the fastest form that the model can take."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from framework.core.runtime.device import Runtime, not_finite_error, pinned, upload
 from framework.data import Batch, Example, TokenSequence, cut_batch
-from framework.data.batch import LongPrefixes
+from framework.data.batch import TokenBudget
 from framework.models.forward.attention import attending_to, enable_tree_attention
 from framework.models.forward.heads import Head, ModelOutput, TokenSplit
 from framework.models.forward.recast import recasting
@@ -20,7 +21,6 @@ from framework.models.forward.recurrent import Recurrence, enable_tree_recurrenc
 from framework.models.forward.weight_copies import WeightCopies
 from framework.models.lora import base_model_of
 from framework.ops.attention import AttentionFeatures
-from framework.ops.kernel_choice import KernelChoice
 from framework.ops.tree import Tokens, TokenTree
 from framework.ops.tree_nodes import TreeNodes
 
@@ -80,12 +80,8 @@ class PackedModel(nn.Module):
     """Whether backward makes autocast's copies of the weights again, instead of keeping them."""
     weight_copies: WeightCopies | None = None
     """The half-precision copies that a step's passes share, if the memory plan has room for them."""
-    shard_size: int | None = None
-    """Over how many ranks the memory plan shards the weights, if the strategy has left that to it."""
     reads_last_tokens = False
     """Whether a tree keeps the tokens that the head has no use for."""
-    long_prefixes: LongPrefixes | None = None
-    """How far a micro-batch may exceed its budget to share a long prefix. The memory plan sets it."""
     takes_left_padding: bool | None = None
     """Whether generation is exact on left-padded prompts. It is None until that has been tried."""
     decoder: type[Any] | None = None
@@ -100,18 +96,18 @@ class PackedModel(nn.Module):
         self.filler = Batch([Example(0, "", [[TokenSequence(np.zeros(5, np.int32), np.arange(5) > 0)]])])
 
     def forward(self, batch: Batch) -> Tensor:
-        """Return the head's values for `batch`, in which each row has `output_count` entries."""
+        """Return the head's values for `batch`, in which each row has `head.output_count` entries."""
         self.head.begin(batch)
         with self.runtime.autocast(cached=False), recasting() if self.recasts else nullcontext():
-            parts = [self.outputs(*self._run(inputs)) for inputs in self.prepared(batch)]
-        output = ModelOutput.concatenate([ModelOutput(p) if isinstance(p, Tensor) else p for p in parts])
+            parts = [self.head.outputs(*self._run(one), self.split, self.is_summed) for one in self.prepared(batch)]
+        output = ModelOutput.concatenate(parts)
         batch.prepared[_EXTRAS] = output.extras
         return output.values
 
     @torch.no_grad()
     def run(self, rows: Sequence[Example], max_tokens: int) -> Tensor:
         """Return the values of `rows` on the CPU, in their order, computed by this process alone without gradients."""
-        batches = self.cut(rows, max_tokens)
+        batches = self.cut(rows, TokenBudget(max_tokens))
         order = torch.cat(self.places(rows, batches)).argsort().cpu()
         values = torch.cat([self(batch).cpu() for batch in batches])[order]
         if not values.isfinite().all():
@@ -124,7 +120,7 @@ class PackedModel(nn.Module):
 
     def states(self, sequences: Sequence[Tokens]) -> tuple[Tensor, list[np.ndarray]]:
         """Return hidden states of shape (tokens, width), and for each sequence which of those rows are its own."""
-        inputs = self._pack(sequences, lambda paths: {})
+        inputs = self._pack(sequences, sequences, lambda paths: {})
         return self._run(inputs)[0], inputs.paths
 
     def adopt(self, model: Any) -> None:
@@ -135,14 +131,43 @@ class PackedModel(nn.Module):
         self.model = model.eval()
         self.head.attach(model)
 
-    def cut(self, examples: Sequence[Example], max_tokens: int) -> list[Batch]:
-        """Split rows into micro-batches of at most `max_tokens` tokens, as this model packs them."""
+    def with_head(self, head: Head) -> Self:
+        """Return a packed model that runs the same model in the same way, and ends in another head."""
+        twin = copy.copy(self)
+        twin.head = head
+        return twin
+
+    @contextmanager
+    def using_head(self, head: Head) -> Iterator[None]:
+        """Let the passes inside the block end in `head`, whatever wraps this module."""
+        own = self.head
+        self.head = head
+        try:
+            yield
+        finally:
+            self.head = own
+
+    def run_sharded(self, split: TokenSplit | None = None) -> None:
+        """Prepare for a strategy that shards the weights, and that with a `split` also divides the tokens."""
+        self.recasts = self.runtime.precision != "fp32"
+        self.split = split or self.split
+
+    def keep_weight_copies(self, is_on: bool) -> None:
+        """Say whether the passes of a step share one half-precision copy of the trained matrices."""
+        self.weight_copies = WeightCopies(self.model, self.runtime.dtype) if is_on else None
+
+    def keep_last_tokens(self) -> None:
+        """Let a tree hold the tokens that the head has no use for, such as each sequence's last."""
+        self.reads_last_tokens = True
+
+    def cut(self, examples: Sequence[Example], budget: TokenBudget) -> list[Batch]:
+        """Split rows into micro-batches within the `budget`, as this model packs them."""
         is_padded = self.packing != "tree" or self.recurrence == "unfolded"
-        return cut_batch(examples, max_tokens, padded=is_padded, shared=self.causal, long_prefixes=self.long_prefixes)
+        return cut_batch(examples, budget, padded=is_padded, shared=self.causal)
 
     def places(self, rows: Sequence[Example], batches: Sequence[Batch]) -> list[Tensor]:
         """Return, for each micro-batch, the indices of its outputs among those of the `rows` that it was cut from."""
-        ends = np.cumsum([0, *map(self.output_count, rows)])
+        ends = np.cumsum([0, *map(self.head.output_count, rows)])
         spans = {id(row): np.arange(ends[index], ends[index + 1]) for index, row in enumerate(rows)}
         per_batch = (np.concatenate([spans[id(row)] for row in batch.examples]) for batch in batches)
         return [upload(indices, self.runtime.device) for indices in per_batch]
@@ -165,13 +190,27 @@ class PackedModel(nn.Module):
         key = id(self), self.packing
         if key not in batch.prepared:
             calls = [[sequence] for sequence in batch.sequences] if self.packing == "single" else [batch.sequences]
-            batch.prepared[key] = [self._pack(self.inputs(call), partial(self.indices, call)) for call in calls]
+            batch.prepared[key] = list(map(self._pack_call, calls))
         return batch.prepared[key]
 
-    def _pack(self, sequences: Sequence[Tokens], indices: Callable[[list[np.ndarray]], dict[str, Any]]) -> PackedInputs:
+    def _pack_call(self, sequences: Sequence[TokenSequence]) -> PackedInputs:
+        may_shorten = self.packing == "tree" and not self.reads_last_tokens
+        tokens = [self.head.model_tokens(sequence, may_shorten) for sequence in sequences]
+        keys = [sequence.content_keys[: len(ids)] for sequence, ids in zip(sequences, tokens, strict=True)]
+        return self._pack(tokens, keys, partial(self.head.indices, sequences))
+
+    def _pack(
+        self,
+        sequences: Sequence[Tokens],
+        content_keys: Sequence[Tokens],
+        indices: Callable[[list[np.ndarray]], dict[str, np.ndarray]],
+    ) -> PackedInputs:
         if self.packing == "tree":
-            tree = TokenTree(sequences, self.runtime.device, self.causal)
-            paths, arrays = tree.paths, {"input_ids": tree.tokens[None], "position_ids": self.position_ids(tree)[None]}
+            tree = TokenTree(sequences, self.runtime.device, self.causal, content_keys)
+            paths, arrays = (
+                tree.paths,
+                {"input_ids": tree.tokens[None], "position_ids": self.head.position_ids(tree)[None]},
+            )
         else:
             lengths = np.array([len(sequence) for sequence in sequences])
             width = lengths.max()
@@ -192,36 +231,11 @@ class PackedModel(nn.Module):
                 inputs["input_ids"]
             )
         if packed.tree is None:
-            return self.run_model(inputs).flatten(0, 1), tensors
+            return self.head.hidden_states(self.model, inputs).flatten(0, 1), tensors
         inputs = {name: self.split.take(tensor[0])[None] for name, tensor in inputs.items()}
         mask = torch.ones_like(inputs["input_ids"])
         if self.recurrence is not None and not mask.is_cpu:
             mask = mask.as_subclass(_MaskOfOnes)
         with attending_to(packed.tree, self.split.attend), recurring_along(TreeNodes(packed.tree), self.recurrence):
-            states = self.run_model({**inputs, "attention_mask": mask})
+            states = self.head.hidden_states(self.model, {**inputs, "attention_mask": mask})
         return self.split.join(states.flatten(0, 1), len(packed.tree)), tensors
-
-    # The rest is the head's part of a pass. `Head` describes each method.
-
-    @property
-    def head_choice(self) -> KernelChoice:
-        return self.head.describe(self.runtime)
-
-    def output_count(self, example: Example) -> int:
-        return self.head.output_count(example)
-
-    def inputs(self, sequences: Sequence[TokenSequence]) -> list[Tokens]:
-        may_shorten = self.packing == "tree" and not self.reads_last_tokens
-        return [self.head.model_tokens(sequence, may_shorten) for sequence in sequences]
-
-    def position_ids(self, tree: TokenTree) -> np.ndarray:
-        return self.head.position_ids(tree)
-
-    def indices(self, sequences: Sequence[TokenSequence], paths: list[np.ndarray]) -> dict[str, np.ndarray]:
-        return self.head.indices(sequences, paths)
-
-    def run_model(self, inputs: dict[str, Any]) -> Tensor:
-        return self.head.hidden_states(self.model, inputs)
-
-    def outputs(self, states: Tensor, indices: dict[str, Tensor]) -> ModelOutput | Tensor:
-        return self.head.outputs(states, indices, self.split, self.is_summed)

@@ -13,10 +13,9 @@ from framework.core.errors import ConfigError, UserError, first_line
 from framework.core.runtime.device import Runtime, is_out_of_memory
 from framework.core.runtime.true_fp32 import true_fp32
 from framework.models.forward.attention import enable_tree_attention, set_attention, stock_attention
-from framework.models.forward.heads import TokenSplit, find_linear_head
+from framework.models.forward.heads import FullLogitsHead, TokenSplit, find_linear_head
 from framework.models.forward.packed import PackedModel
 from framework.models.forward.recurrent import enable_tree_recurrence, find_mixers, plain_recurrent_kernels
-from framework.models.forward.scorer import LabelScorer
 from framework.models.forward.tree_support import why_no_batch, why_no_tree
 from framework.models.lora import base_model_of
 from framework.ops import AttentionOptions
@@ -28,15 +27,22 @@ TOLERANCE = 2e-4
 """How far a token's hidden state may differ from the plain forward pass, relative to its norm."""
 
 
-def build_scorer(model: Any, runtime: Runtime, longest: int) -> LabelScorer:
-    """Wrap a language model on its device, for sequences of up to `longest` tokens. It is left in eval mode."""
+def build_scorer(model: Any, runtime: Runtime, longest: int, temperature: float = 1.0) -> PackedModel:
+    """Wrap a language model on its device so that it gives each label's log-probability. It is left in eval mode.
+
+    Args:
+        model: The transformers or peft model, in fp32.
+        runtime: The device and the precision.
+        longest: A length that no sequence exceeds.
+        temperature: What the logits are divided by.
+    """
     enable_tree_recurrence(model.eval())
     input_ids = torch.from_numpy(probe_sequences(model)[0][None, :2]).long().to(runtime.device)
     with plain_recurrent_kernels(), _refusing_failure(model):
-        head = find_linear_head(model, input_ids)
+        head = find_linear_head(model, input_ids, temperature)
     if head is None:
         warn("this model's head is not a plain linear layer, so all logits are computed, which takes more memory.")
-    scorer = LabelScorer(model, runtime, "single", head)
+    scorer = PackedModel(model, runtime, "single", head or FullLogitsHead(temperature))
     choose_packing(scorer, longest)
     # transformers also loads encoders such as BERT as causal language models, without making them causal.
     if not scorer.causal:

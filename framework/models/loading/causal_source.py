@@ -1,24 +1,24 @@
 """`CausalLMSource`, which checks, loads and exports a causal language model."""
 
-import copy
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from framework.config.checker import Name
+from framework.config.lora import Lora, split_commas
+from framework.config.schema import Export, Quantization
 from framework.core.capabilities import Capability, declares
-from framework.core.config.checker import Name
-from framework.core.config.lora import split_commas
-from framework.core.config.schema import Export, Hub, Lora, Quantization
 from framework.core.errors import ConfigError
+from framework.core.hub import Hub
 from framework.core.runtime.device import Runtime
-from framework.models.export.manifest import RunSummary
-from framework.models.export.weights import export_model
+from framework.models.forward.heads import FullLogitsHead
 from framework.models.forward.packed import PackedModel
-from framework.models.forward.scorer import LabelScorer
 from framework.models.loading.fingerprint import fingerprint
 from framework.models.loading.source import MODELS, ModelSource
 from framework.models.lora import base_model_of
+from framework.models.manifest import RunSummary
 from framework.models.new_tokens import NewTokens, add_to_model, add_to_tokenizer
+from framework.models.saving.weights import export_model
 from framework.models.towers import freeze_towers, is_multimodal
 
 
@@ -62,7 +62,7 @@ class CausalLMSource(ModelSource):
     @cached_property
     def config(self) -> Any:
         config = super().config
-        if self.added_tokens:
+        if self.loaded is None and self.added_tokens:
             text = config.get_text_config()
             text.vocab_size = max(text.vocab_size, max(self.added_tokens.ids) + 1)
         return config
@@ -76,7 +76,7 @@ class CausalLMSource(ModelSource):
     def check(self) -> None:
         if self.new_tokens and self.loaded is not None:
             raise ConfigError(f"{self.key}.new_tokens: the model was passed as an object. Add them to it yourself.")
-        if self.new_tokens and self.adapter is not None:
+        if self.new_tokens and self.files.adapter is not None:
             raise ConfigError(
                 f"{self.key}.new_tokens: '{self.name}' is an adapter, which keeps the tokens that it has. Remove this "
                 "key, or merge the adapter first with `espalier export`."
@@ -101,15 +101,16 @@ class CausalLMSource(ModelSource):
         return model
 
     def plain_packed(self, model: Any, runtime: Runtime) -> PackedModel:
-        return LabelScorer(model, runtime, "single", None)
+        return PackedModel(model, runtime, "single", FullLogitsHead())
 
     def had_weights_hash(self, saved: str) -> bool:
         from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
         if not self.has_towers or self.loaded is not None or type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
             return False
-        released = copy.copy(self)
-        released.has_towers, released.mapped, released.lora = False, True, None
+        released = self.mapped_copy()
+        released.has_towers = False
+        released.lora = None
         return fingerprint(released.load_model()).weights == saved
 
     def check_kind(self) -> None:

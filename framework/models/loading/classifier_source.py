@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
+from framework.config.schema import Export
 from framework.core.capabilities import Capability, declares
-from framework.core.config.schema import Export
 from framework.core.errors import ConfigError
 from framework.core.runtime.device import Runtime
-from framework.models.export.manifest import RunSummary
-from framework.models.export.published import save_processor
-from framework.models.export.weights import export_folders, save_model
 from framework.models.forward.classifier import build_classifier, plain_classifier
 from framework.models.forward.heads.pooling import position_padding
 from framework.models.forward.packed import PackedModel
 from framework.models.loading.source import MODELS, ModelSource
 from framework.models.lora import base_model_of
+from framework.models.manifest import RunSummary
+from framework.models.saving.published import save_processor
+from framework.models.saving.weights import export_folders, save_model
 from framework.models.towers import is_multimodal
 
 _NEW_WEIGHTS_STD = 0.02
@@ -49,8 +49,8 @@ class ClassifierSource(ModelSource):
         """Whether the files hold a classifier's head already."""
         if self.loaded is not None:
             return _names_classifier([type(base_model_of(self.loaded)).__name__])
-        if self.adapter is not None:
-            return self.adapter.get("task_type") == "SEQ_CLS"
+        if self.files.adapter is not None:
+            return self.files.adapter.get("task_type") == "SEQ_CLS"
         return _names_classifier(self._stored_config.architectures)
 
     @cached_property
@@ -59,7 +59,7 @@ class ClassifierSource(ModelSource):
 
     @cached_property
     def _stored_config(self) -> Any:
-        return self.read_config()
+        return self.files.read_config()
 
     @cached_property
     def published_config(self) -> Any:
@@ -90,7 +90,7 @@ class ClassifierSource(ModelSource):
             )
         if config.num_labels != 1:
             raise ConfigError(f"{key}: '{self.name}' has {config.num_labels} labels. Choose a model with one, or none.")
-        if self.adapter is not None and not self.is_trained:
+        if self.files.adapter is not None and not self.is_trained:
             raise ConfigError(f"{key}: '{self.name}' is an adapter without a head. Name the merged model instead.")
 
     def fill_missing(self, model: Any, names: list[str]) -> list[str]:
@@ -109,7 +109,7 @@ class ClassifierSource(ModelSource):
     def complete(self, model: Any) -> Any:
         """Tell a decoder its padding token, by which transformers finds the token to score."""
         config = base_model_of(model).config
-        is_known = self.is_trained and self.adapter is None and config.get_text_config().pad_token_id is not None
+        is_known = self.is_trained and self.files.adapter is None and config.get_text_config().pad_token_id is not None
         if self.has_score_head and self.is_decoder and not is_known:
             config.pad_token_id = config.get_text_config().pad_token_id = self._padding_token
         return model

@@ -8,20 +8,20 @@ from typing import Any, Literal
 
 from torch import nn
 
+from framework.config.checker import Name
+from framework.config.schema import Export
 from framework.core.capabilities import Capability, declares
-from framework.core.config.checker import Name
-from framework.core.config.schema import Export
 from framework.core.errors import ConfigError
 from framework.core.runtime.device import Runtime
 from framework.data import TextFormat
-from framework.models.export.manifest import RunSummary
-from framework.models.export.weights import export_folders, save_model
 from framework.models.forward.embedder import Embedder
 from framework.models.forward.heads.pooling import AFTER_POOLING, position_padding
 from framework.models.forward.probe import choose_packing
 from framework.models.loading.sentence_folder import SentenceFolder
 from framework.models.loading.source import DEFAULT_MAX_LENGTH, MODELS, ModelSource
 from framework.models.lora import base_model_of, has_adapter
+from framework.models.manifest import RunSummary
+from framework.models.saving.weights import export_folders, save_model
 
 # A tokenizer without a limit reports a `model_max_length` far above this.
 _MAX_REAL_LIMIT = 10**9
@@ -75,8 +75,8 @@ class EmbeddingSource(ModelSource):
     @cached_property
     def own_folder(self) -> SentenceFolder | None:
         """The sentence-transformers settings that were saved with the model, or None if it has none."""
-        with self.loading():
-            return SentenceFolder.read(self.find_file)
+        with self.files.loading():
+            return SentenceFolder.read(self.files.find_file)
 
     @cached_property
     def folder(self) -> SentenceFolder:
@@ -144,8 +144,8 @@ class EmbeddingSource(ModelSource):
     @cached_property
     def _saved_layers(self) -> nn.Sequential:
         """The layers after pooling, read once, so that an export does not depend on their files."""
-        with self.loading():
-            return nn.Sequential(*(layer.load(self.find_file) for layer in self.folder.layers))
+        with self.files.loading():
+            return nn.Sequential(*(layer.load(self.files.find_file) for layer in self.folder.layers))
 
     @declares(Capability.STANDARD_EXPORT)
     def save(self, model: Any, tokenizer: Any, origin: RunSummary, folder: Path, how: Export) -> None:

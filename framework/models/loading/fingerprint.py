@@ -12,8 +12,8 @@ from torch import Tensor
 
 from framework.core.runtime import distributed
 from framework.core.user_code import describe_model_code
-from framework.models.export.published import left_out_tensors
 from framework.models.lora import base_model_of, has_adapter
+from framework.models.saving.published import left_out_tensors
 from framework.models.towers import tower_names
 
 # These settings say where the model came from and how it is run, not what it computes.

@@ -1,8 +1,7 @@
 """Finds a model's files, in a folder or on a hub, and reads all of them but the weights."""
 
-import copy
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -11,19 +10,18 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from framework.core.config.lora import PEFT_OPTIONS, Lora
-from framework.core.config.schema import Hub
+from framework.config.lora import PEFT_OPTIONS, Lora
 from framework.core.errors import ConfigError, UserError, first_line
 from framework.core.files import read_json_file
-from framework.core.hub import Location, locate
+from framework.core.hub import Hub, Location, locate
+from framework.core.library_types import Model, ModelConfig, Tokenizer
 from framework.core.runtime import distributed
-from framework.models.export.manifest import read_manifest
-from framework.models.export.older_readers import remember_vocabulary_files
-from framework.models.export.published import processor_chat_template
 from framework.models.loading.gpt3 import Gpt3Folder
 from framework.models.loading.hub_kernels import forget_named_kernels
-from framework.models.lora import base_model_of
-from framework.models.towers import is_multimodal
+from framework.models.lora import base_model_of, has_adapter
+from framework.models.manifest import read_manifest
+from framework.models.saving.older_readers import remember_vocabulary_files
+from framework.models.saving.published import processor_chat_template
 
 # An adapter holds a whole matrix with a row for each token under one of these names.
 _EMBEDDINGS = re.compile(
@@ -32,35 +30,58 @@ _EMBEDDINGS = re.compile(
 
 
 class ModelFiles:
-    """The part of a `ModelSource` that finds its files. That class's constructor sets the attributes."""
+    """The files of a model or of an adapter. Nothing is looked up before it is asked for.
 
-    name: str
-    revision: str | None
-    hub: Hub
-    trust_remote_code: bool
-    given_quantization: str | None = None
-    loaded: Any = None
-    """The model itself, if the caller has built it."""
-    key = "model"
-    """The config section that error messages name."""
+    Args:
+        name: A folder, or a model's id on a hub.
+        revision: The branch, tag or commit on the hub.
+        hub: Which hub to look on.
+        trust_remote_code: Whether to run code that comes with the model.
+        key: The config section that error messages name.
+        loaded: The model itself, if the caller has built it.
+        base_location: Where an adapter's base model is, if not where the adapter says.
+    """
 
-    @cached_property
+    def __init__(
+        self,
+        name: str,
+        revision: str | None,
+        hub: Hub,
+        trust_remote_code: bool,
+        key: str = "model",
+        loaded: Model | None = None,
+        base_location: Location | None = None,
+    ) -> None:
+        self.name = name
+        self.revision = revision
+        self.hub = hub
+        self.trust_remote_code = trust_remote_code
+        self.key = key
+        self.loaded = loaded
+        self._location: Location | None = None
+        self._base_location = base_location
+
+    @property
     def location(self) -> Location:
-        """The folder or hub repository that `name_or_path` names."""
-        with self.loading():
-            return locate(self.name, self.revision, self.hub)
+        """The folder or hub repository that `name` names."""
+        if self._location is None:
+            with self.loading():
+                self._location = locate(self.name, self.revision, self.hub)
+        return self._location
 
-    @cached_property
+    @property
     def base_location(self) -> Location:
         """The location of the model that an adapter was trained on, or `location` if this is no adapter."""
-        if self.adapter is None:
-            return self.location
-        name = self.adapter["base_model_name_or_path"] or ""
+        if self._base_location is None:
+            self._base_location = self.location if self.adapter is None else self._locate_base(self.adapter)
+        return self._base_location
+
+    def _locate_base(self, adapter: dict[str, Any]) -> Location:
+        name = adapter["base_model_name_or_path"] or ""
         with self.loading():
             default_hub = "auto" if self.location.hub else self.hub
-            hub = self.manifest.get("base_hub") or default_hub
             try:
-                return locate(name, self.adapter.get("revision"), hub)
+                return locate(name, adapter.get("revision"), self.manifest.get("base_hub") or default_hub)
             except UserError as error:
                 raise UserError(
                     f"it is an adapter for '{name}', as its adapter_config.json says, and {error}"
@@ -69,7 +90,7 @@ class ModelFiles:
     @property
     def is_located(self) -> bool:
         """Whether `location` was looked up. A model that the caller built, or that a subclass loads, may have none."""
-        return "location" in vars(self) and self.loaded is None
+        return self._location is not None and self.loaded is None
 
     def fetch_weights(self) -> None:
         """Download the weights that transformers would not. ModelScope is not asked again afterwards."""
@@ -93,7 +114,7 @@ class ModelFiles:
         self._stop_asking()
 
     def _stop_asking(self) -> None:
-        self.location, self.base_location = (
+        self._location, self._base_location = (
             replace(location, is_offline=True) if location.hub == "modelscope" else location
             for location in (self.location, self.base_location)
         )
@@ -114,6 +135,8 @@ class ModelFiles:
     @cached_property
     def adapter(self) -> dict[str, Any] | None:
         """The content of `adapter_config.json`, if this is an adapter."""
+        if self.loaded is not None:
+            return self.loaded.active_peft_config.to_dict() if has_adapter(self.loaded) else None
         with self.loading():
             found = self.own_file("adapter_config.json")
             adapter = read_json_file(found) if found else None
@@ -134,13 +157,6 @@ class ModelFiles:
         return Lora(*sizes, targets, parameters, **options)
 
     @cached_property
-    def quantization(self) -> str | None:
-        """The format to which frozen matrices are quantized: the config's, or the one an adapter was trained with."""
-        if self.given_quantization or self.loaded is not None or self.adapter is None:
-            return self.given_quantization
-        return self.manifest.get("quantization")
-
-    @cached_property
     def gpt3(self) -> Gpt3Folder | None:
         """The reader of the model's folder, if that holds one of ModelScope's GPT-3 models."""
         path = Path(self.base_location.path)
@@ -150,40 +166,27 @@ class ModelFiles:
             self.base_location.fetch_weights()  # Their format decides the config and the tokenizer.
             return Gpt3Folder(path)
 
-    @cached_property
-    def config(self) -> Any:
-        """The transformers config of the model, or of an adapter's base model."""
-        config = copy.deepcopy(self.published_config)
-        if self.resized_vocabulary:
-            config.get_text_config().vocab_size = self.resized_vocabulary
-        return config
-
-    @cached_property
-    def published_config(self) -> Any:
-        """The config as the base model's files had it when it was first read."""
-        return self.read_config()
-
-    def read_config(self) -> Any:
+    def read_config(self) -> ModelConfig:
+        """Read the transformers config of the model, or of an adapter's base model."""
         from transformers import AutoConfig
 
         with self.loading():
             if self.gpt3:
                 return self.gpt3.config
-            config = AutoConfig.from_pretrained(**self._pretrained_arguments(self.base_location))
+            config = AutoConfig.from_pretrained(**self.pretrained_arguments(self.base_location))
         forget_named_kernels(config)
         return config
 
     @cached_property
-    def resized_vocabulary(self) -> int | None:
-        """The number of embeddings that an adapter was trained with, if its base model has another."""
+    def adapter_vocabulary(self) -> int | None:
+        """The number of embeddings in an adapter's file, if that holds any."""
         with self.loading():
             path = self.own_file("adapter_model.safetensors") if self.adapter is not None else None
             if path is None:
                 return None
             with safe_open(path, "pt") as file:
                 sizes = [file.get_slice(name).get_shape()[0] for name in file.keys() if _EMBEDDINGS.search(name)]  # noqa: SIM118
-        published = getattr(self.published_config.get_text_config(), "vocab_size", None)
-        return sizes[0] if sizes and sizes[0] != published else None
+        return sizes[0] if sizes else None
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
@@ -191,34 +194,11 @@ class ModelFiles:
         with self.loading():
             return read_manifest(self.own_file)
 
-    @cached_property
-    def has_towers(self) -> bool:
-        """Whether this is a multimodal model, of which only the language model is trained."""
-        return False
+    def load_tokenizer(self, options: Mapping[str, Any], is_multimodal: bool) -> Tokenizer:
+        """Return the model's transformers tokenizer. An adapter that has none uses its base model's.
 
-    @property
-    def is_decoder(self) -> bool:
-        """Whether the model's config says that a token sees only earlier tokens."""
-        return self.describes_decoder(self.config)
-
-    @staticmethod
-    def describes_decoder(config: Any) -> bool:
-        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
-
-        if is_multimodal(config):
-            return True
-        if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", False):
-            return False
-        if type(config) in MODEL_FOR_MASKED_LM_MAPPING:
-            return bool(getattr(config, "is_decoder", False))
-        return type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
-
-    def tokenizer_options(self) -> dict[str, Any]:
-        """Return further arguments for the tokenizer's `from_pretrained`."""
-        return {}
-
-    def load_tokenizer(self) -> Any:
-        """Return the model's transformers tokenizer. An adapter that has none uses its base model's."""
+        `options` are further arguments for `from_pretrained`. A multimodal model's template may be its processor's.
+        """
         from transformers import AutoTokenizer
 
         with self.loading():
@@ -226,18 +206,31 @@ class ModelFiles:
             if self.gpt3 and not adapter_has_tokenizer:
                 return self.gpt3.load_tokenizer()
             location = self.location if adapter_has_tokenizer else self.base_location
-            tokenizer = AutoTokenizer.from_pretrained(
-                **self._pretrained_arguments(location), **self.tokenizer_options()
-            )
+            tokenizer = AutoTokenizer.from_pretrained(**self.pretrained_arguments(location), **options)
             remember_vocabulary_files(tokenizer, location.file)
-            if self.has_towers and not tokenizer.chat_template:
+            if is_multimodal and not tokenizer.chat_template:
                 tokenizer.chat_template = processor_chat_template(self.find_file)
         # Without its files, transformers builds a tokenizer that knows only the special tokens.
         if not tokenizer.encode("a", add_special_tokens=False) or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise ConfigError(f"{self.key}.name_or_path: '{self.name}' has no tokenizer. Save one beside the weights.")
         return tokenizer
 
-    def _pretrained_arguments(self, location: Location) -> dict[str, Any]:
+    def check_base_weights(self, base_hash: str) -> None:
+        """Refuse an exported adapter whose base model is no longer the one that it was trained on."""
+        if self.expected_base not in (None, base_hash):
+            raise ConfigError(
+                f"{self.key}.name_or_path: '{self.name}' was trained on other weights than '{self.base_location.name}' "
+                "has now. Restore them, or name their new place in its adapter_config.json. To use it on these "
+                "weights anyway, remove base_weights from its configuration.json."
+            )
+
+    @property
+    def expected_base(self) -> str | None:
+        """The hash of the weights that an exported adapter was trained on, if it has recorded them."""
+        return self.manifest.get("base_weights") if self.is_located and self.adapter is not None else None
+
+    def pretrained_arguments(self, location: Location) -> dict[str, Any]:
+        """Return the arguments with which transformers' `from_pretrained` reads from `location`."""
         return {
             "pretrained_model_name_or_path": location.path,
             "revision": location.pinned,

@@ -7,21 +7,22 @@ from typing import Any
 
 from torch import Tensor
 
+from framework.config.checker import Name
+from framework.config.schema import Export
 from framework.core.capabilities import Capability, declares
-from framework.core.config.checker import Name
-from framework.core.config.schema import Export
 from framework.core.errors import ConfigError
 from framework.core.files import read_json_file, write_json_file
 from framework.core.runtime.device import Runtime
 from framework.data.tokens.pair_encoder import PairEncoder, PairFormat, is_pair_template, pair_template
-from framework.models.export.manifest import RunSummary
-from framework.models.export.weights import export_folders
+from framework.models.forward.heads import FullLogitsHead
 from framework.models.forward.packed import PackedModel
 from framework.models.forward.probe import build_scorer
-from framework.models.forward.scorer import LabelScorer
 from framework.models.loading.classifier_source import ClassifierSource
 from framework.models.loading.sentence_folder import MODEL_FILE, MODULES_FILE
 from framework.models.loading.source import MODELS
+from framework.models.manifest import RunSummary
+from framework.models.saving.weights import export_folders
+from framework.models.towers import describes_decoder
 
 _TRANSFORMER_FILE, _SCORE_FOLDER = "sentence_bert_config.json", "1_LogitScore"
 _LOGITS = {"method": "forward", "method_output_name": "logits"}
@@ -62,9 +63,7 @@ class RerankerSource(ClassifierSource):
 
     @cached_property
     def has_score_head(self) -> bool:
-        return self.is_trained or not self.describes_decoder(
-            self._stored_config if self.loaded is None else self.config
-        )
+        return self.is_trained or not describes_decoder(self._stored_config if self.loaded is None else self.config)
 
     @property
     def auto_class(self) -> str:  # type: ignore[override]
@@ -90,9 +89,9 @@ class RerankerSource(ClassifierSource):
 
     @cached_property
     def _sentence_files(self) -> dict[str, Any]:
-        with self.loading():
+        with self.files.loading():
             names = MODEL_FILE, MODULES_FILE, _TRANSFORMER_FILE, f"{_SCORE_FOLDER}/config.json"
-            files = {name: read_json_file(path) for name in names if (path := self.find_file(name))}
+            files = {name: read_json_file(path) for name in names if (path := self.files.find_file(name))}
         return files if files.get(MODEL_FILE, {}).get("model_type") == "CrossEncoder" else {}
 
     @property
@@ -157,7 +156,9 @@ class RerankerSource(ClassifierSource):
 
     def plain_packed(self, model: Any, runtime: Runtime) -> PackedModel:
         return (
-            super().plain_packed(model, runtime) if self.has_score_head else LabelScorer(model, runtime, "single", None)
+            super().plain_packed(model, runtime)
+            if self.has_score_head
+            else PackedModel(model, runtime, "single", FullLogitsHead())
         )
 
     @declares(Capability.STANDARD_EXPORT)

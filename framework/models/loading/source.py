@@ -1,27 +1,27 @@
-"""`ModelSource`, which checks, loads and exports a model."""
+"""`ModelSource`, which checks, loads and saves a model."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 
-from framework.core.capabilities import Capability, declares
-from framework.core.config.checker import Name
-from framework.core.config.schema import Export, Hub, Lora, Quantization
+from framework.config.checker import Name
+from framework.config.lora import Lora
+from framework.config.schema import Export, Quantization
+from framework.core.capabilities import Capability, has_capability
 from framework.core.errors import ConfigError
+from framework.core.hub import Hub, Location
+from framework.core.library_types import Model, ModelConfig, Tokenizer
 from framework.core.registry import Registry
 from framework.core.runtime.device import Runtime
-from framework.models.export.manifest import RunSummary, write_manifest
-from framework.models.export.published import keep_dequantized_towers, remember_published_files
-from framework.models.export.weights import export_folders
+from framework.data import Encoder
 from framework.models.forward.packed import PackedModel
 from framework.models.freezing import freeze, frozen_names
-from framework.models.loading.fingerprint import Fingerprint
 from framework.models.loading.hub_kernels import refusing_kernel_downloads, remove_hub_kernels
 from framework.models.loading.mapped import appearing_as_fp32, restore_constants, stored_dtype
 from framework.models.loading.model_files import ModelFiles
@@ -31,17 +31,20 @@ from framework.models.loading.tower_adapters import (
     load_adapter,
     published_lora,
 )
-from framework.models.lora import NewAdapter, base_model_of, check_lora, has_adapter, note_resized_embeddings
+from framework.models.lora import NewAdapter, base_model_of, check_lora, note_resized_embeddings
+from framework.models.manifest import RunSummary
 from framework.models.new_tokens import NewTokens
 from framework.models.quantization.checkpoints import bitsandbytes_kind, load_dequantized, saved_settings
 from framework.models.quantization.checks import check_quantization
-from framework.models.towers import detach_towers, freeze_towers, hiding_towers, is_in_tower
+from framework.models.quantization.marks import mark_quantized
+from framework.models.saving.published import keep_dequantized_towers, remember_published_files
+from framework.models.towers import describes_decoder, detach_towers, freeze_towers, hiding_towers, is_in_tower
 
 MODELS = Registry("MODELS")
 DEFAULT_MAX_LENGTH = 4096
 
 
-class ModelSource(ModelFiles):
+class ModelSource:
     """A transformers model, or a LoRA adapter for one, in a folder or on a hub.
 
     Only `load_model` reads weights, so a config is checked without them. The folder of one of ModelScope's GPT-3
@@ -66,6 +69,10 @@ class ModelSource(ModelFiles):
     """The task of the pipeline that runs the exported model."""
     unused_weights: ClassVar[tuple[str, ...]] = ()
     """The name prefixes of weights that a checkpoint may lack."""
+    key = "model"
+    """The config section that error messages name."""
+    loaded: Model | None = None
+    """The model itself, if the caller has built it."""
     mapped = False
     """Whether to leave the weights in their files, for a strategy that copies out only its shard."""
     peft_config: dict[str, Any] | None = None
@@ -73,6 +80,8 @@ class ModelSource(ModelFiles):
     new_tokens: Sequence[str] = ()
     """The special tokens that are added, which only a language model takes."""
     freeze: Sequence[str] = ()
+    given_quantization: str | None = None
+    _base_location: Location | None = None
 
     def __init__(
         self,
@@ -90,22 +99,72 @@ class ModelSource(ModelFiles):
         self.given_quantization = quantization
         self.freeze = [freeze] if isinstance(freeze, str) else list(freeze or [])
 
-    def adopt(self, model: Any) -> None:
-        """Use a transformers or peft `model` that the caller has built, instead of loading one."""
-        remove_hub_kernels(model)
-        self.loaded, self.config = model, base_model_of(model).config
-        self.meta_model = model
-        if self.has_towers:
-            freeze_towers(base_model_of(model))
-        self.adapter = model.active_peft_config.to_dict() if has_adapter(model) else None
-        self.resized_vocabulary = None
+    @cached_property
+    def files(self) -> ModelFiles:
+        """Finds and reads the model's files."""
+        where = self.name, self.revision, self.hub, self.trust_remote_code
+        return ModelFiles(*where, self.key, self.loaded, self._base_location)
+
+    def mapped_copy(self) -> Self:
+        """Return a source of the same model whose weights stay in their files, in their own dtype, as they load."""
+        twin = copy.copy(self)
+        twin.mapped = True
+        return twin
+
+    @cached_property
+    def quantization(self) -> str | None:
+        """The format to which frozen matrices are quantized: the config's, or the one an adapter was trained with."""
+        if self.given_quantization or self.loaded is not None or self.files.adapter is None:
+            return self.given_quantization
+        return self.files.manifest.get("quantization")
+
+    @cached_property
+    def config(self) -> ModelConfig:
+        """The transformers config of the model, or of an adapter's base model."""
+        if self.loaded is not None:
+            return base_model_of(self.loaded).config
+        config = copy.deepcopy(self.published_config)
+        if self.resized_vocabulary:
+            config.get_text_config().vocab_size = self.resized_vocabulary
+        return config
+
+    @cached_property
+    def published_config(self) -> ModelConfig:
+        """The config as the base model's files had it when it was first read."""
+        return self.files.read_config()
+
+    @cached_property
+    def resized_vocabulary(self) -> int | None:
+        """The number of embeddings that an adapter was trained with, if its base model has another."""
+        if self.loaded is not None or (size := self.files.adapter_vocabulary) is None:
+            return None
+        return size if size != getattr(self.published_config.get_text_config(), "vocab_size", None) else None
+
+    @cached_property
+    def has_towers(self) -> bool:
+        """Whether this is a multimodal model, of which only the language model is trained."""
+        return False
+
+    @property
+    def is_decoder(self) -> bool:
+        """Whether the model's config says that a token sees only earlier tokens."""
+        return describes_decoder(self.config)
+
+    def tokenizer_options(self) -> dict[str, Any]:
+        """Return further arguments for the tokenizer's `from_pretrained`."""
+        return {}
+
+    def load_tokenizer(self) -> Tokenizer:
+        """Return the model's transformers tokenizer."""
+        with self.files.loading():
+            return self.files.load_tokenizer(self.tokenizer_options(), self.has_towers)
 
     def check(self) -> None:
         """Raise a ConfigError for anything that would stop `load_model` and can be seen without the weights."""
         if self.loaded is None:
             self.check_kind()
         check_quantization(self)
-        if self.freeze and self.adapter is not None:
+        if self.freeze and self.files.adapter is not None:
             raise ConfigError("model.freeze: training continues an adapter, all of which is trained. Remove this key.")
         if self.new_adapter is not None:
             with hiding_towers(self.meta_model):
@@ -127,7 +186,7 @@ class ModelSource(ModelFiles):
     @property
     def new_adapter(self) -> Lora | None:
         """The adapter that loading adds, if it adds one."""
-        if self.lora is None or self.adapter is not None:
+        if self.lora is None or self.files.adapter is not None:
             return None
         if not (self.freeze or self.added_tokens):
             return self.lora
@@ -153,13 +212,15 @@ class ModelSource(ModelFiles):
     @property
     def frozen_format(self) -> str | None:
         """`quantization`, or else the format of a bitsandbytes checkpoint whose weights are not trained."""
-        is_frozen = self.loaded is None and (self.lora or self.adapter or self.key != "model")
+        is_frozen = self.loaded is None and (self.lora or self.files.adapter or self.key != "model")
         return self.quantization or (bitsandbytes_kind(self.config) if is_frozen else None)
 
     @cached_property
     def meta_model(self) -> Any:
-        """The model on the meta device: its modules and shapes, without weights."""
-        with self.loading():
+        """The model on the meta device: its modules and shapes, without weights. Or the caller's own model."""
+        if self.loaded is not None:
+            return self.loaded
+        with self.files.loading():
             with torch.device("meta"):
                 model = self._build_from_config()
             if self.has_towers:
@@ -183,6 +244,10 @@ class ModelSource(ModelFiles):
         """Return the limit on a sequence's tokens for a config that sets no `preprocessor.max_length`."""
         return min(DEFAULT_MAX_LENGTH, self.positions or DEFAULT_MAX_LENGTH)
 
+    def stop_tokens(self, encoder: object) -> list[int]:
+        """Return the tokens that end an answer in the rows of `encoder`, which are none unless the model generates."""
+        return encoder.stop_tokens if self.task == "text-generation" and isinstance(encoder, Encoder) else []
+
     def load_model(self) -> Any:
         """Load the weights.
 
@@ -194,10 +259,10 @@ class ModelSource(ModelFiles):
             if self.new_adapter is not None:
                 return add_new_adapter(self.loaded, self.new_adapter, self.lora_task)
             return self.loaded
-        self.fetch_weights()
+        self.files.fetch_weights()
         model = self._load_base()
         # An exported adapter records this name, which must lead to its base model from any working directory.
-        model.name_or_path = self.base_location.portable_name
+        model.name_or_path = self.files.base_location.portable_name
         if self.resized_vocabulary:
             model.resize_token_embeddings(self.resized_vocabulary, mean_resizing=False)  # The adapter fills them.
             note_resized_embeddings(model)
@@ -205,9 +270,9 @@ class ModelSource(ModelFiles):
             return self._with_adapter(model)
 
     def _with_adapter(self, model: Any) -> Any:
-        if self.adapter is not None:
-            with self.loading():
-                return load_adapter(model, self.location)
+        if self.files.adapter is not None:
+            with self.files.loading():
+                return load_adapter(model, self.files.location)
         if self.peft_config is not None:
             return add_configured_adapter(model, self.peft_config)
         if self.new_adapter is not None:
@@ -230,20 +295,6 @@ class ModelSource(ModelFiles):
         """Give `model` this kind of source's usual head, with no fast path. Exports are checked through it."""
         raise NotImplementedError
 
-    def check_base_weights(self, loaded: Fingerprint) -> None:
-        """Refuse an exported adapter whose base model is no longer the one that it was trained on."""
-        if self.expected_base not in (None, loaded.base):
-            raise ConfigError(
-                f"{self.key}.name_or_path: '{self.name}' was trained on other weights than '{self.base_location.name}' "
-                "has now. Restore them, or name their new place in its adapter_config.json. To use it on these "
-                "weights anyway, remove base_weights from its configuration.json."
-            )
-
-    @property
-    def expected_base(self) -> str | None:
-        """The hash of the weights that an exported adapter was trained on, if it has recorded them."""
-        return self.manifest.get("base_weights") if self.is_located and self.adapter is not None else None
-
     def note_published_files(self, model: Any) -> None:
         """Compare a model that the user's code has built with the files that it names, for the sake of its exports.
 
@@ -252,15 +303,15 @@ class ModelSource(ModelFiles):
         base = base_model_of(model)
         if not base.name_or_path:
             return
-        files = ModelSource(base.name_or_path, self.revision, self.hub) if self.loaded is not None else self
-        with suppress(ConfigError), files.loading():  # The model need not have come from any files.
+        named = ModelSource(base.name_or_path, self.revision, self.hub) if self.loaded is not None else self
+        with suppress(ConfigError), named.files.loading():  # The model need not have come from any files.
             vocabularies = {
-                getattr(c.get_text_config(), "vocab_size", 0) for c in (files.published_config, base.config)
+                getattr(c.get_text_config(), "vocab_size", 0) for c in (named.published_config, base.config)
             }
             if len(vocabularies) > 1:
                 note_resized_embeddings(model)
             if self.loaded is not None:
-                remember_published_files(base, files.location, holds_all_weights=True)
+                remember_published_files(base, named.files.location, holds_all_weights=True)
 
     def had_weights_hash(self, saved: str) -> bool:
         """Return whether release 0.1.0 gave these weights the hash `saved`, which is not their `fingerprint` now.
@@ -268,15 +319,6 @@ class ModelSource(ModelFiles):
         It hashed a multimodal model's towers too. This may load the model once more, and all ranks must call it.
         """
         return False
-
-    @declares(Capability.STANDARD_EXPORT)
-    def export(
-        self, model: Any, tokenizer: Any, cfg: Mapping[str, Any], origin: RunSummary, folder: Path, how: Export
-    ) -> None:
-        """Call `save`, and add `configuration.json` and a model card that describe the run of config `cfg`."""
-        self.save(model, tokenizer, origin, folder, how)
-        for target in export_folders(model, folder):
-            write_manifest(target, self.task, cfg, origin, self.base_location.hub if self.is_located else None)
 
     def save(self, model: Any, tokenizer: Any, origin: RunSummary, folder: Path, how: Export) -> None:
         """Write the weights, the tokenizer and whatever else is needed to load the model.
@@ -291,6 +333,11 @@ class ModelSource(ModelFiles):
         raise NotImplementedError
 
     @property
+    def saves_stock_files(self) -> bool:
+        """Whether `save` writes what transformers and peft would. A writer of the user's own cannot be checked."""
+        return has_capability(self.save, Capability.STANDARD_EXPORT)
+
+    @property
     def _auto_class(self) -> Any:
         import transformers
 
@@ -298,15 +345,15 @@ class ModelSource(ModelFiles):
         return getattr(transformers, "AutoModelForImageTextToText" if is_generative else self.auto_class)
 
     def _load_base(self) -> Any:
-        if self.gpt3:
-            with self.loading():
-                model = self.gpt3.load_model()
+        if self.files.gpt3:
+            with self.files.loading():
+                model = self.files.gpt3.load_model()
             return model.base_model if self.auto_class == "AutoModel" else model
         # torch's fused attention has no soft cap.
         soft_cap = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
         load = partial(
             self._auto_class.from_pretrained,
-            **self._pretrained_arguments(self.base_location),
+            **self.files.pretrained_arguments(self.files.base_location),
             config=copy.deepcopy(self.published_config),
             attn_implementation="eager" if soft_cap else None,
             output_loading_info=True,
@@ -314,18 +361,18 @@ class ModelSource(ModelFiles):
         )
         keeps_dtype = self.mapped and not self._adapter_reads_weights
         build = partial(self._build_from_config, self.published_config)
-        with self.loading(), refusing_kernel_downloads():
+        with self.files.loading(), refusing_kernel_downloads():
             if saved_settings(self.config):
-                dtype = self.config.dtype or stored_dtype(self.find_file)
+                dtype = self.config.dtype or stored_dtype(self.files.find_file)
                 model, report = load_dequantized(load, self.published_config, dtype, build)
                 keep_dequantized_towers(model if keeps_dtype else model.float(), self.meta_model)
             else:
-                dtype = stored_dtype(self.find_file) if keeps_dtype else torch.float32
+                dtype = stored_dtype(self.files.find_file) if keeps_dtype else torch.float32
                 model, report = load(dtype=dtype)
         if dtype != torch.float32:
             restore_constants(model, build)
         if self.has_towers:
-            with self.loading():
+            with self.files.loading():
                 detach_towers(model)
         needed = (name for name in report["missing_keys"] if not is_in_tower(model, name))
         if missing := self.fill_missing(model, sorted(needed)):
@@ -333,8 +380,8 @@ class ModelSource(ModelFiles):
                 f"{self.key}.name_or_path: '{self.name}' lacks {len(missing)} of the model's weights, such as "
                 f"{missing[0]}, which would start from noise. Use a whole model of this kind."
             )
-        with self.loading():
-            remember_published_files(model, self.base_location)
+        with self.files.loading():
+            remember_published_files(model, self.files.base_location)
         return model
 
     def fill_missing(self, model: Any, names: list[str]) -> list[str]:
@@ -344,16 +391,48 @@ class ModelSource(ModelFiles):
     @property
     def _adapter_reads_weights(self) -> bool:
         """Whether adding the adapter copies or changes weights of the model, which must then be in fp32."""
-        adapter = self.adapter or self.peft_config or (asdict(self.lora) if self.lora else {})
+        adapter = self.files.adapter or self.peft_config or (asdict(self.lora) if self.lora else {})
         is_plain = adapter.get("init_lora_weights", True) in (True, False, "gaussian") and not self.resized_vocabulary
         options = "modules_to_save", "trainable_token_indices", "layer_replication", "use_dora"
         return not is_plain or any(map(adapter.get, options))
 
 
-def model_source(section: Mapping[str, Any], key: str = "model", model: Any = None) -> ModelSource:
-    """Build the source that the config's `section`, found at `key`, describes. It adopts `model` if one is given."""
+def model_source(
+    section: Mapping[str, Any],
+    key: str = "model",
+    model: Model | None = None,
+    base_location: Location | None = None,
+    peft_config: dict[str, Any] | None = None,
+) -> ModelSource:
+    """Build the source that a section of the config describes.
+
+    The constructor of a registered source takes the section's keys alone, so this gives it all the rest.
+
+    Args:
+        section: The section, whose `type` names an entry of `MODELS`.
+        key: Where the config has that section.
+        model: A transformers or peft model that the caller has built, and that is used instead of loading one.
+        base_location: Where an adapter's base model is, if not where the adapter says.
+        peft_config: The whole config of a new adapter, in place of `lora`.
+    """
     source = MODELS.build_from_cfg(section)
     source.key = key
+    source.loaded = model
+    source.peft_config = peft_config
+    source._base_location = base_location
     if model is not None:
-        source.adopt(model)
+        remove_hub_kernels(model)
+        if source.has_towers:
+            freeze_towers(base_model_of(model))
     return source
+
+
+def load_exact(source: ModelSource, build: Callable[[], Model] | None = None) -> Model:
+    """Return the model with the weights of its files, as an export needs it. `build` replaces `source.load_model`.
+
+    The weights that a run holds quantized are only marked so, and are rounded one at a time as they are written.
+    """
+    model = source.complete(build() if build else source.load_model()).eval()
+    if source.frozen_format:
+        mark_quantized(model, source.quantization)
+    return model

@@ -8,7 +8,7 @@ from typing import Any
 
 from safetensors import safe_open
 
-from framework.core.config.schema import ALL_LINEAR, Lora
+from framework.config.lora import ALL_LINEAR, Lora
 from framework.core.console import warn
 from framework.core.hub import Location
 from framework.models.lora import add_lora

@@ -1,9 +1,6 @@
 """Tensor, sequence, pipeline and context parallelism over stock transformers layers, on megatron-core's groups."""
 
-from framework.compat import add_released_names
 from framework.parallel.megatron.layout import ParallelLayout
 from framework.parallel.megatron.strategy import Megatron
 
 __all__ = ["Megatron", "ParallelLayout"]
-
-add_released_names(__name__)

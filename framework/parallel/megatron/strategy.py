@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -11,11 +12,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from framework.checkpoint.state import TrainingState
-from framework.core.config.checker import Checker
+from framework.config.checker import Checker
+from framework.config.schema import RunConfig
 from framework.core.errors import ConfigError
 from framework.core.runtime import distributed
 from framework.core.runtime.host_memory import ALLOCATOR
 from framework.data import Batch, Example, deal_rows
+from framework.data.batch import TokenBudget
 from framework.losses import LossOutput
 from framework.models import ClassifierSource, EmbeddingSource, ModelSource
 from framework.models.layers import decoder_layers, layer_list
@@ -70,7 +73,8 @@ class Megatron(ShardedStrategy):
         self.data_group = groups.data
         self.mode = SequenceParallelMode(splits_tokens=layout.sequence_parallel)
         self.token_shares = groups.tensor.size() if layout.sequence_parallel else 1
-        packed.split = self.split = ContextSplit(groups.context, self.token_shares)
+        self.split = ContextSplit(groups.context, self.token_shares)
+        packed.run_sharded(self.split)
 
         self.parts = Shards(model, groups, self.device)
         # These two describe the full model, from which `Stages` removes other ranks' layers.
@@ -94,7 +98,7 @@ class Megatron(ShardedStrategy):
 
     @classmethod
     def check_config(
-        cls, checker: Checker, cfg: Mapping[str, Any], section: Mapping[str, Any], source: ModelSource | None
+        cls, checker: Checker, cfg: RunConfig, section: Mapping[str, Any], source: ModelSource | None
     ) -> None:
         layout = section.get("layout")  # A subclass may choose its layout itself.
         if source is None or layout is None:
@@ -134,12 +138,13 @@ class Megatron(ShardedStrategy):
     def dropout_stream(self) -> int:
         return self.groups.data_and_context.rank()
 
-    def cut(self, rows: Sequence[Example], max_tokens: int) -> list[Batch]:
+    def cut(self, rows: Sequence[Example], budget: TokenBudget) -> list[Batch]:
         local_rows = deal_rows(rows, self.replicas)[self.replica]
         if self.stages is not None and local_rows:
             min_micro_batches = MIN_MICRO_BATCHES_PER_RANK * self.groups.pipeline.size()
-            max_tokens = min(max_tokens, math.ceil(sum(row.tokens for row in local_rows) / min_micro_batches))
-        return self.packed.cut(local_rows, max_tokens)
+            share = math.ceil(sum(row.tokens for row in local_rows) / min_micro_batches)
+            budget = replace(budget, max_tokens=min(budget.max_tokens, share))
+        return self.packed.cut(local_rows, budget)
 
     def _run(self, micro_batches: Sequence[Batch], handle_output: OutputHandler) -> None:
         """Run each micro-batch forward and, if gradients are enabled, backward from what `handle_output` returns."""

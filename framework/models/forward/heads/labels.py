@@ -1,7 +1,8 @@
 """The heads of language models, which give the log-probability of each label token."""
 
+import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -19,10 +20,20 @@ from framework.ops.tree import Tokens
 
 
 class LabelHead(Head):
-    """Gives one log-probability for each label, in the order of the sequences and of their tokens."""
+    """Gives one log-probability for each label, in the order of the sequences and of their tokens.
 
-    temperature = 1.0
-    """What the logits are divided by, so that the log-probabilities are those that tokens were sampled with."""
+    Args:
+        temperature: What the logits are divided by, so that the results are those that tokens were sampled with.
+    """
+
+    def __init__(self, temperature: float = 1.0) -> None:
+        self.temperature = temperature
+
+    def without_temperature(self) -> Self:
+        """Return this head as an export of its model would have it."""
+        twin = copy.copy(self)
+        twin.temperature = 1.0
+        return twin
 
     def logprobs(self, states: Tensor, labels: Tensor, direction: Tensor | None) -> Tensor:
         """Return the log-probabilities, of shape (labels,), given the states that predict the `labels`.
@@ -58,7 +69,10 @@ class LinearLabelHead(LabelHead):
 
     layer: nn.Linear
 
-    def __init__(self, layer: nn.Linear, scale: float = 1.0, softcap: float | None = None) -> None:
+    def __init__(
+        self, layer: nn.Linear, scale: float = 1.0, softcap: float | None = None, temperature: float = 1.0
+    ) -> None:
+        super().__init__(temperature)
         self.layer, self.scale, self.softcap = layer, scale, softcap
         self.part: VocabularyPart | None = None
 
@@ -127,7 +141,7 @@ def _unwrapped(layer: Any) -> Any:
 
 
 @torch.no_grad()
-def find_linear_head(model: Any, input_ids: Tensor) -> LinearLabelHead | None:
+def find_linear_head(model: Any, input_ids: Tensor, temperature: float = 1.0) -> LinearLabelHead | None:
     """Return a head for `model` if its logits are a linear layer's output, at most scaled and soft-capped.
 
     Model families keep those two numbers under many names, so they are measured instead: the layer's output is
@@ -154,4 +168,6 @@ def find_linear_head(model: Any, input_ids: Tensor) -> LinearLabelHead | None:
         scale = 1.0
     softcap = ceiling if ceiling < scale * huge / 2 else None
     expected = known * scale if softcap is None else softcap * torch.tanh(known * scale / softcap)
-    return LinearLabelHead(layer, scale, softcap) if torch.allclose(logits, expected, rtol=1e-5, atol=1e-6) else None
+    if not torch.allclose(logits, expected, rtol=1e-5, atol=1e-6):
+        return None
+    return LinearLabelHead(layer, scale, softcap, temperature)

@@ -1,0 +1,226 @@
+"""Checks config sections against the signatures that will receive them, and collects every problem.
+
+pydantic judges each value and words the complaint. The walk from key to key is done here, because a pydantic model
+of a whole section would not give three things:
+
+- A result in spite of errors. Later checks go on with the section, so that all problems are reported together.
+- The values as they were written. Even in strict mode pydantic turns 32 into 32.0 and a list into a tuple, which
+  would change the saved config.
+- One message for each key. pydantic reports each member of a union apart, at a location that mixes keys with the
+  members' labels, and does not say which keys an unknown one could have been.
+"""
+
+import dataclasses
+import json
+import types
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from inspect import Parameter
+from typing import Annotated, Any
+
+import pydantic
+
+from framework.config.frozen import as_json
+from framework.config.peer_keys import peer_hint
+from framework.config.signature import Signature, read_signature, section_class, union_members
+from framework.core.errors import ConfigError, UserError, first_line, suggest
+from framework.core.registry import Registry
+
+# Annotations for config fields and for the parameters of components.
+Count = Annotated[int, pydantic.Field(ge=1)]
+Natural = Annotated[int, pydantic.Field(ge=0)]
+Positive = Annotated[float, pydantic.Field(gt=0)]
+Fraction = Annotated[float, pydantic.Field(ge=0, lt=1)]
+NonNegative = Annotated[float, pydantic.Field(ge=0)]
+Share = Annotated[float, pydantic.Field(ge=0, le=1)]
+Name = Annotated[str, pydantic.Field(min_length=1)]
+
+SCHEMA_KEY = "$schema"
+"""The top-level key that tells an editor where the JSON Schema is. The checks ignore it."""
+
+_ALLOW_ANY_CLASS = pydantic.ConfigDict(arbitrary_types_allowed=True)
+# These errors ask for an object that a config cannot hold, such as the Tensor in torch's `lr: float | Tensor`.
+_NEEDS_PYTHON_OBJECT = "is_instance_of", "needs_python_object"
+
+
+class Checker:
+    """Collects the problems of a config, so that `finish` can raise them together.
+
+    Each check returns its section with the defaults filled in. A wrong value comes back as its default.
+
+    Attributes:
+        problems: The messages so far. Each starts with its dotted key.
+    """
+
+    def __init__(self) -> None:
+        self.problems: list[str] = []
+
+    def add(self, key: str, problem: str) -> None:
+        """Record a problem of the dotted `key`, unless the same one is recorded already."""
+        message = f"{key}: {problem}"
+        if message not in self.problems:
+            self.problems.append(message)
+
+    def unknown_keys(self, given: Collection[str], known: Collection[str], key: str) -> None:
+        """Record each of the `given` names in the section `key` that is not `known`."""
+        for name in given:
+            if name not in known:
+                self.add(f"{key}.{name}", f"unknown key. {suggest(str(name), known)}")
+
+    def is_valid(self, key: str) -> bool:
+        """Return whether no problem has been found at or under `key`."""
+        return not any(problem.startswith((f"{key}:", f"{key}.", f"{key}[")) for problem in self.problems)
+
+    def finish(self) -> None:
+        """Raise one ConfigError with all the problems, if there are any."""
+        if self.problems:
+            raise ConfigError(self.problems)
+
+    @contextmanager
+    def at(self, key: str) -> Iterator[None]:
+        """Record an error that the block raises, such as a constructor's ValueError, as a problem of `key`."""
+        try:
+            yield
+        except ConfigError as error:
+            self.problems.extend(error.problems)
+        except (UserError, ValueError, TypeError) as error:
+            self.add(key, first_line(error))
+
+    def component(
+        self, registry: Registry, given: Any, key: str, supplied: Collection[str] = (), shared: type | None = None
+    ) -> dict[str, Any]:
+        """Check a section `{type, ...}` against the signature of the registered component that it names.
+
+        Args:
+            registry: Where `type` is looked up.
+            given: The section as the config has it. A bare name stands for `{type: name}`.
+            key: The section's dotted key.
+            supplied: The arguments that the framework passes itself, and that the config therefore may not give.
+            shared: A dataclass of further keys that the section takes whatever its type.
+
+        Returns:
+            The section with its defaults filled in. It always has the key `type`.
+        """
+        if isinstance(given, str):
+            given = {"type": given}
+        if not isinstance(given, Mapping):
+            self.add(key, f'expected an object such as {{"type": ...}}, got {_show(given)}.')
+            return {"type": None}
+        arguments = {name: value for name, value in given.items() if name != "type"}
+        with self.at(key):
+            component = registry.require(given.get("type"), key=f"{key}.type")
+            arguments = self._check_keys(section_signature(component, supplied, shared), arguments, key)
+        return {"type": given.get("type"), **arguments}
+
+    def section(self, target: Callable[..., Any], given: Any, key: str = "") -> dict[str, Any]:
+        """Check a mapping against the signature of `target`, and return it with its defaults filled in.
+
+        Parameters that are annotated with a dataclass are nested sections. `key` is empty for the whole config.
+        """
+        if not isinstance(given, Mapping):
+            self.add(key, f"expected an object, got {_show(given)}.")
+            return Checker().section(target, {}, key)
+        if not key:
+            given = {name: value for name, value in given.items() if name != SCHEMA_KEY}
+        return self._check_keys(read_signature(target), given, key)
+
+    def _check_keys(self, signature: Signature, given: Mapping[str, Any], key: str) -> dict[str, Any]:
+        filled = {}
+        prefix = f"{key}." if key else ""
+        for name, parameter in signature.parameters.items():
+            default = parameter.default
+            if name in given:
+                filled[name] = self._check_value(parameter, given[name], prefix + name)
+            elif dataclasses.is_dataclass(default):
+                filled[name] = as_json(default)
+            elif default is Parameter.empty:
+                self.add(prefix + name, "missing. This key is required.")
+            elif _is_json(default):
+                filled[name] = _json_copy(default)
+        for name in given:
+            if name in signature.parameters:
+                continue
+            if signature.takes_any_key:
+                filled[name] = given[name]
+            else:
+                self.add(f"{prefix}{name}", f"unknown key. {_suggest_key(str(name), signature.parameters, prefix)}")
+        return filled
+
+    def _check_value(self, parameter: Parameter, value: Any, key: str) -> Any:
+        subsection = section_class(parameter.annotation)
+        is_turned_off = value is None and types.NoneType in union_members(parameter.annotation)
+        if subsection is not None and not is_turned_off:
+            return self.section(subsection, value, key)
+        problem = _type_problem(parameter.annotation, value)
+        if problem is None:
+            return _json_copy(value)
+        if isinstance(value, float) and value.is_integer() and not _type_problem(parameter.annotation, int(value)):
+            return int(value)  # Such as 3.0 or 1e4.
+        self.add(key, f"{problem}, got {_show(value)}.")
+        return _json_copy(parameter.default) if _is_json(parameter.default) else None
+
+
+def section_signature(
+    component: Callable[..., Any], supplied: Collection[str] = (), shared: type | None = None
+) -> Signature:
+    """Return the keys that a component's section takes besides `type`. The arguments are `Checker.component`'s."""
+    signature = read_signature(component)
+    parameters = {name: parameter for name, parameter in signature.parameters.items() if name not in supplied}
+    if shared is not None:
+        parameters |= read_signature(shared).parameters
+    return Signature(parameters, signature.takes_any_key)
+
+
+def parameter_names(target: Callable[..., Any]) -> set[str]:
+    """Return the names of the arguments that a class or function takes."""
+    return set(read_signature(target).parameters)
+
+
+def defaults_of(target: Callable[..., Any], supplied: Collection[str] = ()) -> tuple[list[str], dict[str, Any]]:
+    """Return the keys that a section for `target` must have, and the other keys with their defaults."""
+    signature = section_signature(target, supplied)
+    required = [name for name, parameter in signature.parameters.items() if parameter.default is Parameter.empty]
+    return required, Checker()._check_keys(signature, {}, "")
+
+
+def _suggest_key(name: str, parameters: Mapping[str, Parameter], prefix: str) -> str:
+    """Point to the nested section that has this very key, to our name for a peer's, or else to the nearest key."""
+    for parent, parameter in parameters.items():
+        subsection = section_class(parameter.annotation)
+        if subsection is not None and name in parameter_names(subsection):
+            return f"Did you mean '{prefix}{parent}.{name}'?"
+    return peer_hint(name, prefix) or suggest(name, parameters)
+
+
+def _type_problem(annotation: Any, value: Any) -> str | None:
+    """Return what `value` should be, or None if it fits `annotation`. Nothing is coerced: "8" is not 8."""
+    if not _is_json(value):
+        has_function = any(map(callable, value if isinstance(value, list) else [value]))
+        return "should be a finite JSON value" + (", such as the name of a registered function" * has_function)
+    # pydantic refuses a `config` for a dataclass or a model, but takes one for a tuple that holds it.
+    adapter = pydantic.TypeAdapter(tuple[annotation], config=_ALLOW_ANY_CLASS)
+    try:
+        adapter.validate_json(json.dumps([value]), strict=True)
+    except pydantic.ValidationError as error:
+        fixable = [item for item in error.errors() if item["type"] not in _NEEDS_PYTHON_OBJECT]
+        expectations = dict.fromkeys(item["msg"].removeprefix("Input ") for item in fixable or error.errors())
+        return " or ".join(expectations).replace(" or should be ", " or ")
+    return None
+
+
+def _is_json(value: Any) -> bool:
+    try:
+        json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _json_copy(value: Any) -> Any:
+    """Return `value` as a saved config will give it back, with lists for tuples."""
+    return json.loads(json.dumps(value))
+
+
+def _show(value: Any) -> str:
+    text = json.dumps(value, default=repr, ensure_ascii=False)
+    return text if len(text) <= 80 else f"{text[:77]}..."

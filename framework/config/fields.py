@@ -1,0 +1,58 @@
+"""What the sections of the config are made of."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pydantic
+
+MAY_CHANGE_ON_RESUME = "may_change_on_resume"
+FILLED_IN: Any = None
+"""The default of a key that a config may leave out, and to which the check then gives a value."""
+
+
+class Component(Mapping[str, Any]):
+    """A checked section `{type, ...}`, whose other keys are the arguments of the registered class that it names.
+
+    It cannot be changed. `section["lora"]` gives a copy of a value, and `section.lora.r` reads through nested ones.
+    """
+
+    __slots__ = ("_values",)
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = dict(values)
+
+    def __getitem__(self, key: str) -> Any:
+        return copy.deepcopy(self._values[key])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __getattr__(self, key: str) -> Any:
+        if key.startswith("_") or key not in self:
+            raise AttributeError(f"this section of the config has no key '{key}'")
+        return Component(self[key]) if isinstance(self[key], dict) else self[key]
+
+    def __repr__(self) -> str:
+        return repr(self._values)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: type, handler: pydantic.GetCoreSchemaHandler) -> Any:
+        """Let any value pass. It is checked against the signature of the class that it names."""
+        return handler(Any)
+
+
+def written_as(annotation: object) -> pydantic.GetPydanticSchema:
+    """Return the mark for `Annotated` of a key that a config writes as `annotation`, and that the check converts."""
+    return pydantic.GetPydanticSchema(lambda source, handler: handler(annotation))
+
+
+def may_change_on_resume(*subkeys: str) -> dict[str, tuple[str, ...]]:
+    """Return field metadata that lets a key, with all that is under it, differ when a run resumes.
+
+    A component's section has no fields to mark, so its field names the dotted `subkeys` that alone may differ.
+    """
+    return {MAY_CHANGE_ON_RESUME: subkeys}

@@ -1,0 +1,62 @@
+"""The config's sections for online training. `schema.py` describes their form."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+import pydantic
+
+from framework.config.checker import Count, Name, Natural, Positive
+from framework.config.fields import may_change_on_resume, written_as
+
+
+@dataclass(frozen=True)
+class VllmEngine:
+    """The keys of `train.rollout.engine` for a vLLM server."""
+
+    type: Literal["vllm"]
+    url: Annotated[str, pydantic.Field(pattern=r"^https?://[^/]")]
+    timeout: Positive = 600
+    retries: Natural = 3
+    concurrency: Count = 256
+    importance_sampling: Literal["sequence_mask", "sequence_truncate", "token_mask", "token_truncate", "none"] = (
+        "sequence_mask"
+    )
+    importance_sampling_cap: Positive = 3.0
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """How completions are sampled."""
+
+    num_generations: Annotated[int, pydantic.Field(ge=2)] = 8
+    """The completions for each prompt, which are compared with one another."""
+    num_generations_eval: Count = field(default=1, metadata=may_change_on_resume())
+    """The completions for each validation prompt."""
+    max_new_tokens: Count = 512
+    """The most tokens in a completion, over all its turns and with the tools' results."""
+    temperature: Positive = 1.0
+    """What the logits are divided by, in sampling and in the loss."""
+    top_p: Annotated[float, pydantic.Field(gt=0, le=1)] = 1.0
+    """Samples among the likeliest tokens that together have this probability."""
+    top_k: Natural = 0
+    """Samples among this many of the likeliest tokens. With 0, there is no limit."""
+    tools: list[Name] = field(default_factory=list)
+    """The names, in the registry TOOLS, of the functions that the model may call."""
+    max_tool_turns: Count = 8
+    """The most turns of a completion whose calls are answered."""
+    timeout: Positive = field(default=300, metadata=may_change_on_resume())
+    """The seconds that one call of a reward function or of a tool may take."""
+    engine: Annotated[Literal["local"] | VllmEngine, written_as(Literal["local"] | dict[str, Any])] = field(
+        default="local", metadata=may_change_on_resume("url", "timeout", "retries", "concurrency")
+    )
+    """`local` samples in the training processes, and `{"type": "vllm", "url": ...}` on a server."""
+
+
+@dataclass(frozen=True)
+class AnyReward:
+    """The keys that an item of `train.rewards` takes whatever its type."""
+
+    weight: float = 1.0
+    """The factor on this function's result in the total reward."""
+    name: Name | None = None
+    """What the log calls it. The default is its type."""

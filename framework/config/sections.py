@@ -1,0 +1,232 @@
+"""The checks of a config that need only the signatures of its components, and so no torch."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any, Protocol
+
+from framework.config import schema
+from framework.config.checker import Checker
+from framework.config.data_entries import entries_of, is_entry
+from framework.config.optimizing import AnyOptimizer, AnyScheduler, ParameterGroup
+from framework.core.hub import check_path
+from framework.core.registry import Registry
+
+Section = dict[str, Any]
+NO_TRAINING_SET = "missing. Name a data file, a pattern, or a list of them."
+SUPPLIED_ARGUMENTS = {
+    "PARALLEL": ("module", "layout"),
+    "OPTIMIZERS": ("params",),
+    "LR_SCHEDULERS": ("optimizer", "start", "end", "last_epoch"),
+    "PIPELINES": ("model",),
+}
+"""By registry, the arguments of a component that the framework passes itself."""
+SHARED_KEYS = {"HOOKS": schema.AnyHook, "OPTIMIZERS": AnyOptimizer, "LR_SCHEDULERS": AnyScheduler}
+"""By registry, the dataclass of the keys that a component's section takes whatever its type."""
+DEFAULT_OPTIMIZER = "AdamW"
+DEFAULT_SCHEDULER = "linear"
+ADAM_OPTIMIZERS = "Adam", "AdamW", "AdamW8bit"
+"""The optimizers that default to the trainer's learning rate and to no weight decay."""
+_EVALUATION_BATCH_SIZE = 64
+
+
+class Defaults(Protocol):
+    """The values that a trainer gives to the keys that a config leaves out."""
+
+    @property
+    def model(self) -> str:
+        """The default of `model.type`."""
+
+    @property
+    def lr(self) -> float:
+        """The default learning rate when all weights are trained."""
+
+    @property
+    def lora_lr(self) -> float:
+        """The default learning rate with LoRA."""
+
+    @property
+    def global_batch_size(self) -> int:
+        """The default number of rows per step."""
+
+
+def check_sections(
+    checker: Checker,
+    given: Mapping[str, Any],
+    defaults: Defaults,
+    registries: Mapping[str, Registry],
+    passed: Collection[str] = (),
+    config_class: type[schema.RunConfig] = schema.RunConfig,
+) -> Section:
+    """Check a whole config, except for `train.loss` and the batch sizes.
+
+    Args:
+        checker: Collects the problems.
+        given: The config as the user gave it.
+        defaults: The trainer's defaults.
+        registries: HOOKS, LR_SCHEDULERS, METRICS, MODELS, OPTIMIZERS and PARALLEL, by name.
+        passed: Which of `model`, `train` and `val` the caller gave as Python objects, so that no path is needed.
+        config_class: The schema, which may have a plug-in's keys.
+
+    Returns:
+        The config with its defaults filled in.
+    """
+    cfg = checker.section(config_class, {"train": {}, **with_long_forms(given)})
+    train, evaluation = cfg["train"], cfg["evaluation"]
+    _check_models(checker, cfg, defaults.model, registries["MODELS"], passed)
+    _check_dataset(checker, cfg["dataset"], passed)
+    lr = defaults.lora_lr if cfg["model"].get("lora") else defaults.lr
+    train["optimizer"] = _check_optimizer(checker, registries["OPTIMIZERS"], train["optimizer"], lr)
+    train["lr_scheduler"] = _check_scheduler(checker, registries["LR_SCHEDULERS"], train["lr_scheduler"])
+    if cfg["parallel"] is not None:
+        cfg["parallel"] = _check_component(checker, registries["PARALLEL"], cfg["parallel"], "parallel")
+    train["hooks"] = [
+        _check_component(checker, registries["HOOKS"], hook, f"train.hooks[{index}]")
+        for index, hook in enumerate(train["hooks"] or [])
+    ]
+    if evaluation["metrics"] is not None:
+        evaluation["metrics"] = check_metrics(checker, registries["METRICS"], evaluation["metrics"])
+    return cfg
+
+
+def with_long_forms(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return a config in which `train.export: false` is spelt out."""
+    train = given.get("train")
+    if isinstance(train, Mapping) and isinstance(train.get("export"), bool):
+        return {**given, "train": {**train, "export": {"enabled": train["export"]}}}
+    return given
+
+
+def with_default_type(section: Any, default_type: str) -> Any:
+    """Return a component's section with its `type` filled in. What is neither a mapping nor None stays as it is."""
+    if section is None:
+        return {"type": default_type}
+    if isinstance(section, Mapping):
+        return {"type": default_type, **section}
+    return section
+
+
+def check_metrics(checker: Checker, registry: Registry, given: Any) -> list[Section]:
+    """Check `evaluation.metrics`, which is one metric or a list, and return a list of filled-in sections."""
+    metrics = given if isinstance(given, list) else [given]
+    return [checker.component(registry, metric, f"evaluation.metrics[{index}]") for index, metric in enumerate(metrics)]
+
+
+def check_batch_sizes(checker: Checker, cfg: Section, defaults: Defaults, replicas: int) -> None:
+    """Fill in both dataloaders' `global_batch_size` in a checked config, for `replicas` data-parallel ranks."""
+    # Beside an unknown optimizer type, the options have not been checked, and may hold anything.
+    is_checked = checker.is_valid("train.optimizer.type")
+    cumulative_iters = cfg["train"]["optimizer"].get("options", {}).get("cumulative_iters", 1) if is_checked else 1
+    if cumulative_iters > 1 and cfg["train"]["dataloader"]["batch_size_per_gpu"] is None:
+        checker.add(
+            "train.optimizer.options.cumulative_iters",
+            "it multiplies train.dataloader.batch_size_per_gpu, which is not set. Set that, or remove this key: "
+            "global_batch_size is the rows of a step, and max_tokens bounds the memory.",
+        )
+    _fill_batch_size(checker, cfg, "train", cumulative_iters * replicas, defaults.global_batch_size)
+    _fill_batch_size(checker, cfg, "evaluation", replicas, _EVALUATION_BATCH_SIZE)
+
+
+def _fill_batch_size(checker: Checker, cfg: Section, key: str, batches_per_step: int, default: int) -> None:
+    loader = cfg[key]["dataloader"]
+    size = loader["global_batch_size"]
+    implied_size = None
+    if loader["batch_size_per_gpu"] is not None:
+        implied_size = loader["batch_size_per_gpu"] * batches_per_step
+        if size not in (None, implied_size):
+            checker.add(
+                f"{key}.dataloader.global_batch_size",
+                f"it is {size}, but batch_size_per_gpu makes {implied_size} rows a step. Keep one of the two.",
+            )
+    loader["global_batch_size"] = size or implied_size or default
+
+
+def _check_component(checker: Checker, registry: Registry, given: Any, key: str) -> Section:
+    supplied = SUPPLIED_ARGUMENTS.get(registry.name, ())
+    return checker.component(registry, given, key, supplied, SHARED_KEYS.get(registry.name))
+
+
+def _check_models(
+    checker: Checker, cfg: Section, default_type: str, registry: Registry, passed: Collection[str]
+) -> None:
+    for key in schema.MODEL_ROLES:
+        if key != "model" and cfg[key] is None:
+            continue
+        given = {"name_or_path": cfg[key]} if isinstance(cfg[key], str) else cfg[key]
+        refused_keys = [] if key == "model" else ["lora", "freeze"]
+        cfg[key] = checker.component(registry, with_default_type(given, default_type), key, refused_keys)
+        if checker.is_valid(key) and key not in passed and cfg[key]["type"] == default_type:
+            with checker.at(f"{key}.name_or_path"):
+                check_path(cfg[key]["name_or_path"])
+
+
+def _check_dataset(checker: Checker, section: Section, passed: Collection[str]) -> None:
+    if "train" not in passed:
+        _check_entries(checker, section["train"], "dataset.train")
+    if "val" not in passed:
+        has_named_sets = isinstance(section["val"], dict) and not is_entry(section["val"])
+        validation_sets = section["val"] if has_named_sets else {"": section["val"]}
+        for name, given in validation_sets.items():
+            _check_entries(checker, given, f"dataset.val.{name}".removesuffix("."))
+
+    has_training_set = section["train"] or "train" in passed
+    has_validation_set = section["val"] or "val" in passed
+    # A validation set alone is enough to evaluate.
+    if not has_training_set and not has_validation_set and checker.is_valid("dataset.train"):
+        checker.add("dataset.train", NO_TRAINING_SET)
+    if section["val_ratio"] and has_validation_set:
+        checker.add("dataset.val_ratio", "there is a validation set already. Keep one of the two.")
+
+    if isinstance(section["columns"], list):  # The names of a file's columns, in order.
+        names = [name for name in section["columns"] if name]
+        if len(names) > len(set(names)):
+            checker.add("dataset.columns", "a name is listed twice. Write null for a column that is not used.")
+        section["columns"] = {name: position for position, name in enumerate(section["columns"]) if name}
+
+
+def _check_entries(checker: Checker, given: Any, key: str) -> None:
+    """Record the first problem of one data set's entries."""
+    if given in (None, []):
+        return
+    with checker.at(key):
+        entries = entries_of(given, key)
+        if entries is None:
+            raise ValueError('expected a file, a hub id, {"name_or_path": ...}, or a list of them.')
+        for entry in entries:
+            if entry.weight != 1 and key != "dataset.train":
+                raise ValueError("only the rows of dataset.train can have a weight. Remove it.")
+            if not entry.is_on_hub:
+                entry.files(key)
+
+
+def _check_optimizer(checker: Checker, registry: Registry, given: Any, default_lr: float) -> Section:
+    if isinstance(given, str):
+        given = {"type": given}
+    given = with_default_type(given, DEFAULT_OPTIMIZER)
+    if isinstance(given, dict) and given["type"] in ADAM_OPTIMIZERS:
+        given = {"lr": default_lr, "weight_decay": 0.0, **given}
+    optimizer = _check_component(checker, registry, given, "train.optimizer")
+    if "lr" in optimizer and "lr" not in given:
+        checker.add("train.optimizer.lr", f"missing. Only Adam and AdamW have a default; give one for {given['type']}.")
+    if checker.is_valid("train.optimizer") and "options" in optimizer:
+        groups, key = optimizer["options"]["groups"], "train.optimizer.options.groups"
+        for index, given_group in enumerate(groups):
+            groups[index] = group = checker.section(ParameterGroup, given_group, f"{key}[{index}]")
+            check_pattern(checker, group.get("pattern") or "", f"{key}[{index}].pattern")
+            for name in ("lr", "weight_decay"):
+                if group[name] is not None and name not in optimizer:
+                    checker.add(f"{key}[{index}].{name}", f"{optimizer['type']} has no such setting. Remove it.")
+    return optimizer
+
+
+def check_pattern(checker: Checker, pattern: str, key: str) -> None:
+    """Record a problem of `key` unless `pattern` is a regular expression."""
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        checker.add(key, f"'{pattern}' is not a regular expression ({error}). Write .* for any text.")
+
+
+def _check_scheduler(checker: Checker, registry: Registry, given: Any) -> Section:
+    if given is None:
+        given = {"options": {"warmup": {}}}
+    return _check_component(checker, registry, with_default_type(given, DEFAULT_SCHEDULER), "train.lr_scheduler")

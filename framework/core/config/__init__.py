@@ -1,5 +1,0 @@
-"""The config: reading it, its schema, and checking it. Nothing here imports torch."""
-
-from framework.core.config.mapping import Config, ConfigDict, parse_overrides
-
-__all__ = ["Config", "ConfigDict", "parse_overrides"]

@@ -1,0 +1,1 @@
+"""Turns trained weights into a checked model folder, and sends that to a hub."""

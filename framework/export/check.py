@@ -1,0 +1,120 @@
+"""Loads an export again, and compares it with the trained model."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from framework.core.console import warn
+from framework.core.errors import first_line
+from framework.core.precision import Precision
+from framework.core.runtime.device import DTYPES, pick_runtime
+from framework.core.runtime.host_memory import free_host_memory
+from framework.data import Batch
+from framework.engine.output_probe import probe_row, probe_values
+from framework.export.change import Change
+from framework.models import ModelSource, model_source
+from framework.models.forward.recurrent import enable_tree_recurrence, plain_recurrent_kernels
+from framework.models.layers import decoder_layers
+from framework.models.loading.source import load_exact
+from framework.models.lora import fused_experts
+from framework.models.quantization.marks import round_as_marked
+
+# The median difference that passes, as a share of the outputs' standard deviation, by the coarsest dtype involved.
+_TOLERANCES = {"fp32": 1e-3, "fp16": 3e-2, "bf16": 0.15}
+
+
+@dataclass(frozen=True)
+class ExportCheck:
+    """What an export must give when it is loaded again.
+
+    Attributes:
+        source: The run's model.
+        probe: What `take_probe` returned for the trained model.
+        change: How the trained model's weights differ from the base model's.
+        precision: The dtype that the export is written in.
+    """
+
+    source: ModelSource
+    probe: Mapping[str, Any]
+    change: Change
+    precision: Precision
+
+    def problem(self, folder: Path) -> str | None:
+        """Load `folder` on the CPU, and return why it is not the trained model, or None if it is."""
+        try:
+            with warnings.catch_warnings(), torch.random.fork_rng([]):
+                warnings.simplefilter("ignore")  # The run has shown them when it loaded its own model.
+                if (loaded := load_export(folder, self.source)) is None:
+                    warn("the export is not loaded again to be checked, since the host's memory is too short for that.")
+                    return None
+                source, model = loaded
+                actual = plain_outputs(source, model, self.probe["input_ids"])
+        except Exception as error:  # A folder can fail to load in any number of ways.
+            return f"it cannot be loaded again: {first_line(error).replace(str(folder), 'the export').rstrip('.')}"
+        expected = torch.tensor(self.probe["values"])
+        distance = float((torch.tensor(actual) - expected).abs().median())
+        tolerance = max(_TOLERANCES[self.probe["precision"]], _TOLERANCES[self.precision])
+        # The outputs of an untrained model hardly vary, and then their own rounding sets the limit.
+        limit = tolerance * max(float(expected.std(correction=0)), 0.1 * float(expected.abs().mean()))
+        if distance <= limit:
+            return self.change.problem(model, DTYPES[self.precision])
+        return f"its outputs differ from the trained model's by {distance:.3g}, and rounding explains {limit:.3g}"
+
+
+def load_export(folder: Path, trained: ModelSource) -> tuple[ModelSource, Any] | None:
+    """Return the source and the model of `folder`, of the kind of `trained`, or None if memory is too short."""
+    section = {"name_or_path": str(folder), "trust_remote_code": trained.trust_remote_code}
+    is_adapter = (folder / "adapter_config.json").exists()
+    base_location = trained.files.base_location if is_adapter and trained.files.is_located else None
+    source = model_source({"type": trained.export_type, **section}, base_location=base_location)
+    if _unmapped_bytes(source.meta_model) > free_host_memory():
+        return None
+    return source, load_exact(source.mapped_copy())
+
+
+def plain_outputs(source: ModelSource, model: Any, input_ids: Sequence[int]) -> list[float]:
+    """Return the outputs in fp32 of what `load_export` returned."""
+    _compute_in_fp32(model)
+    enable_tree_recurrence(model)  # Only then can it be kept from an installed kernel, which needs a GPU.
+    with torch.no_grad(), plain_recurrent_kernels():
+        packed = source.plain_packed(model, pick_runtime("cpu", "fp32"))
+        return probe_values(packed(Batch([probe_row(input_ids, packed.head)])))
+
+
+def _unmapped_bytes(model: Any) -> int:
+    """Return the most that a mapped model takes. Fused experts are put together from several tensors as they load."""
+    layers = decoder_layers(model)
+    sizes = [sum(parameter.numel() for parameter in layer.parameters()) for layer in layers]
+    outside = sum(parameter.numel() for parameter in model.parameters()) - sum(sizes)
+    experts = sum(model.get_parameter(name).numel() for name in fused_experts(model))
+    return 4 * (outside + experts + max(sizes, default=0))
+
+
+def _compute_in_fp32(model: nn.Module) -> None:
+    """Widen each layer's weights only while it runs, so that the others stay in their files."""
+    stored: list[tuple[Tensor, Tensor]] = []
+
+    def widen(layer: nn.Module, arguments: Any) -> None:
+        for parameter in layer.parameters():
+            stored.append((parameter, parameter.data))
+            round_as_marked(parameter)
+            parameter.data = parameter.data.float() if parameter.is_floating_point() else parameter.data
+
+    def restore(layer: nn.Module, arguments: Any, output: Any) -> None:
+        while stored:
+            parameter, parameter_data = stored.pop()
+            parameter.data = parameter_data
+
+    in_layers: set[Tensor] = set()
+    for layer in decoder_layers(model):
+        layer.register_forward_pre_hook(widen)
+        layer.register_forward_hook(restore)
+        in_layers.update(layer.parameters())
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_floating_point() and tensor not in in_layers:
+            tensor.data = tensor.data.float()

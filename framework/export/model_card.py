@@ -1,0 +1,106 @@
+"""Writes the `README.md` of an export. A card may be published, so it names folders and files without their paths."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from framework import __version__
+from framework.core.log import format_metric
+from framework.models.manifest import RunSummary
+
+# For each task, the library and the hub's tag of a merged export, and a call of its pipeline.
+_TASKS = {
+    "text-generation": ("transformers", "text-generation", '("Hello")["text"]'),
+    "sentence-embedding": (
+        "sentence-transformers",
+        "sentence-similarity",
+        '({"source_sentence": ["Hello"]})["text_embedding"]',
+    ),
+    "text-ranking": (
+        "sentence-transformers",
+        "text-ranking",
+        '({"source_sentence": "Where?", "sentences_to_compare": ["Here."]})["scores"]',
+    ),
+    "reward": (
+        "transformers",
+        "text-classification",
+        '([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}])["score"]',
+    ),
+}
+
+
+def write_model_card(folder: Path, cfg: Mapping[str, Any], run: RunSummary, task: str, is_adapter: bool) -> None:
+    """Write the card of a model for `task` into `folder`. `cfg` is the run's config as a checkpoint holds it."""
+    from huggingface_hub import ModelCard, ModelCardData
+
+    library, tag, _ = _TASKS[task]
+    metadata = ModelCardData(
+        library_name="peft" if is_adapter and library == "transformers" else library,
+        pipeline_tag=tag,
+        tags=["espalier", cfg["train"]["type"]],
+        base_model=run.model if run.hub else None,
+    )
+    front_matter = metadata.to_yaml(original_order=["library_name", "pipeline_tag", "tags", "base_model"])
+    # The text holds names that users chose, so it must not go through `ModelCard.from_template` as a Jinja template.
+    text = _card_text(cfg, run, task, is_adapter)
+    ModelCard(f"---\n{front_matter}\n---\n\n{text}\n").save(folder / "README.md")
+
+
+def _card_text(cfg: Mapping[str, Any], run: RunSummary, task: str, is_adapter: bool) -> str:
+    train = cfg["train"]
+    optimizer = run.optimizer or train["optimizer"]
+    base_name = run.model_name if is_adapter else run.origin or run.model_name
+    settings = {
+        "Started from": run.model_name if run.origin else None,
+        "Trainer": train["type"],
+        "Loss": train["loss"],
+        "Data": _data_names(cfg["dataset"]["train"]),
+        "Rows": run.rows,
+        "Steps": run.step,
+        "Rows a step": train["dataloader"]["global_batch_size"],
+        "Optimizer": optimizer["type"],
+        "Learning rate": optimizer.get("lr"),
+        "LoRA": cfg["model"].get("lora"),
+        "Quantization of the base model": cfg["model"].get("quantization"),
+        "Seed": train["seed"],
+    }
+    call = _TASKS[task][2]
+    paragraphs = [
+        f"# {'A LoRA adapter for' if is_adapter else 'A fine-tune of'} {_code_span(base_name)}",
+        f"Trained with Espalier {__version__}. The licences of that model and of the data apply.",
+        "## Use",
+        f'```python\nfrom framework import pipeline\n\npipeline("{task}", model="path/to/this/folder"){call}\n```',
+        "## Training",
+        _table("Setting", {name: _code_span(value) for name, value in settings.items() if value is not None}),
+    ]
+    if run.metrics:
+        results = {_code_span(name): format_metric(value) for name, value in run.metrics.items()}
+        paragraphs += ["## Validation", _table("Metric", results)]
+    return "\n\n".join(paragraphs)
+
+
+def _data_names(entries: Any) -> str | None:
+    if not entries:
+        return None
+    if not isinstance(entries, list):
+        entries = [entries]
+    paths = [entry["name_or_path"] if isinstance(entry, Mapping) else entry for entry in entries]
+    return ", ".join(Path(path).name for path in paths) or None
+
+
+def _table(title: str, values: Mapping[str, str]) -> str:
+    lines = [f"| {title} | Value |", "|---|---|"]
+    for cells in values.items():
+        name, value = (cell.replace("|", r"\|") for cell in cells)
+        lines.append(f"| {name} | {value} |")
+    return "\n".join(lines)
+
+
+def _code_span(value: Any) -> str:
+    """Return `value` as Markdown code on one line, with a fence that no backticks inside it can close."""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = " ".join(text.split())
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"`{text}`" if fence == "`" else f"{fence} {text} {fence}"

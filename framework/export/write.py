@@ -1,0 +1,142 @@
+"""`export`: the one way from trained weights to a model folder.
+
+A run, a checkpoint and an adapter each bring their `Weights` and a `Description`. The folder is written aside, loaded
+again and compared with the trained model, before it is put in place.
+"""
+
+import shutil
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from framework.core.console import warn
+from framework.core.errors import TrainingError, UserError
+from framework.core.files import staged_folder, writing
+from framework.core.library_types import Model, Tokenizer
+from framework.core.precision import Precision
+from framework.data import Encoder
+from framework.export.change import Change
+from framework.export.check import ExportCheck
+from framework.export.manifest import copy_adapter_manifest, write_manifest
+from framework.models import ModelSource
+from framework.models.half_precision import without_dither
+from framework.models.manifest import RunSummary
+from framework.models.quantization.marks import round_as_marked
+from framework.models.saving.weights import SettledExport, export_folders
+from framework.models.weight_sample import WeightSample
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A trained model, and what its export must give when it is loaded again.
+
+    Attributes:
+        source: Where the model came from. Its `save` writes the files.
+        model: The unsharded transformers or peft model.
+        settings: The dtype, and whether an adapter is merged.
+        dither: The precision for which the trained weights are dithered, if they are.
+        probe: What `take_probe` returned for the model, or None to leave the export unchecked.
+        initial: What `sample_trained_weights` returned before training.
+        is_binding: Whether a difference is an error. With the user's own code in the model it is only a warning, since
+            plain transformers cannot know that code.
+        has_users_adapter: Whether the user's code has made the adapter. It may then depend on more than its files hold,
+            as after a random PiSSA initialisation, and so is checked beside the merged model.
+    """
+
+    source: ModelSource
+    model: Model
+    settings: SettledExport
+    dither: Precision | None = None
+    probe: Mapping[str, Any] | None = None
+    initial: WeightSample = field(default_factory=dict)
+    is_binding: bool = True
+    has_users_adapter: bool = False
+
+
+@dataclass(frozen=True)
+class Description:
+    """All that an export holds besides the weights.
+
+    Attributes:
+        tokenizer: The run's tokenizer.
+        summary: Facts about the run.
+        config: The run's config as JSON values, for `configuration.json` and the model card, or None without a run.
+    """
+
+    tokenizer: Tokenizer
+    summary: RunSummary
+    config: Mapping[str, Any] | None
+
+
+def export(weights: Weights, description: Description, target: Path, scratch: Path) -> None:
+    """Replace the folder `target` with a checked model. It is put together in `scratch`, on the same file system.
+
+    Raises:
+        TrainingError: It fails the check. It is then kept beside `target`.
+    """
+    source = weights.source
+    settings = weights.settings
+    model = weights.model
+    if not source.saves_stock_files:  # A writer of the user's own knows no marks.
+        for parameter in model.parameters():
+            round_as_marked(parameter)
+    if weights.dither is not None:
+        model = without_dither(model, weights.dither, stays_fp32=not source.saves_stock_files)
+    check = None
+    if weights.probe is not None and source.saves_stock_files:
+        change = Change.of(model, weights.initial, settings.merge_lora)
+        check = ExportCheck(source, weights.probe, change, settings.dtype)
+    with staged_folder(target, scratch) as stage:
+        source.save(model, description.tokenizer, description.summary, stage, settings)
+        if description.config is not None:
+            base_hub = source.files.base_location.hub if source.files.is_located else None
+            for folder in export_folders(model, stage):
+                write_manifest(folder, source.task, description.config, description.summary, base_hub)
+        elif source.files.manifest:
+            copy_adapter_manifest(Path(source.name), stage)
+        if check is not None:
+            _verify(check, weights, stage, target)
+
+
+def export_to_new_folder(weights: Weights, description: Description, folder: Path) -> None:
+    """Call `export` for a `folder` outside any work folder, which `require_empty` has passed."""
+    with writing(folder, "Free some space, or name another folder."):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.resolve().parent) as scratch:
+            export(weights, description, folder.resolve(), Path(scratch))
+
+
+def require_empty(folder: Path) -> None:
+    """Refuse to export into a folder that holds anything."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"'{folder}' exists and is not empty. Name another folder, or remove it.")
+
+
+def default_stop_tokens(
+    source: ModelSource, tokenizer: Tokenizer, template_options: Mapping[str, Any] | None
+) -> list[int]:
+    """Return the tokens that end an answer under the tokenizer's template, for a model whose run recorded none."""
+    return Encoder(tokenizer, template_options).stop_tokens if source.task == "text-generation" else []
+
+
+def _verify(check: ExportCheck, weights: Weights, stage: Path, target: Path) -> None:
+    problem = check.problem(stage)
+    if problem is None:
+        checks_adapter = weights.has_users_adapter and weights.settings.merge_lora
+        if checks_adapter and (problem := check.problem(stage / "adapter")):
+            warn(f"{target / 'adapter'} on its base is not the model that was trained: {problem}. Use {target}.")
+    elif not weights.is_binding:
+        warn(
+            f"{target} alone is not the model that was trained: {problem}. It lacks whatever your code did to the "
+            "model in memory, so do that again after loading it."
+        )
+    else:
+        kept = target.with_name(f"{target.name}-unverified")
+        shutil.rmtree(kept, ignore_errors=True)
+        stage.rename(kept)
+        raise TrainingError(
+            f"the export is not the model that was trained: {problem}. It is in {kept}, and the checkpoints are "
+            "intact. Check that the model's config describes its modules, and that its base has not changed."
+        )

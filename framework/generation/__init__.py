@@ -1,0 +1,1 @@
+"""Decodes tokens from a packed model, for training, evaluation and the pipelines."""

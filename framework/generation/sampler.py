@@ -1,0 +1,162 @@
+"""`TokenSampler`, which continues prompts for online training, evaluation and the pipelines."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from framework.core.runtime.device import not_finite_error
+from framework.generation.batch_limit import BatchLimit
+from framework.generation.decoders import decoder_class
+from framework.generation.drawing import Sampling, draw
+from framework.generation.memory_estimate import GenerationMemory
+from framework.models.forward.compile import uncompiled
+from framework.models.forward.packed import PackedModel
+from framework.ops.tree import Tokens, content_bytes
+
+# A token in the key-value cache takes far less memory than one whose activations are kept for backward.
+CACHED_PER_TRAINED_TOKEN = 16
+
+
+@dataclass(frozen=True)
+class Request:
+    """Asks for one sample of at most `limit` tokens after `prompt`.
+
+    Its draws depend on the numbers of `seed` alone. Without any, they come from torch's global generator.
+    """
+
+    prompt: Tokens
+    limit: int
+    seed: tuple[int, ...] = ()
+
+    @property
+    def content(self) -> bytes:
+        """What the prompt holds. Requests that have the same share its computation."""
+        return content_bytes(self.prompt)
+
+
+@dataclass
+class Sample:
+    """The tokens that were drawn, with the stop token if one ended them, and the sum of their entropies."""
+
+    tokens: list[int] = field(default_factory=list)
+    entropy: float = 0.0
+    logprobs: list[float] | None = None
+    """Each token's log-probability, if the sample comes from another engine than the model under training."""
+
+
+class TokenSampler:
+    """Samples in batches. A prompt is read once for all its samples in a batch, and a finished sample leaves it.
+
+    Args:
+        packed: The language model.
+        stop_tokens: The ids that end a sample.
+        memory: The estimate of a batch's memory, if batches are to be kept within what is free.
+        batch_limit: What splits a batch that runs out of memory all the same. By default it is a new one.
+    """
+
+    def __init__(
+        self,
+        packed: PackedModel,
+        stop_tokens: Collection[int],
+        memory: GenerationMemory | None = None,
+        batch_limit: BatchLimit | None = None,
+    ) -> None:
+        self.packed = packed
+        self.stop_tokens = frozenset(stop_tokens)
+        self.memory = memory
+        self.batch_limit = batch_limit or BatchLimit(packed.runtime)
+        self.decoder = decoder_class(packed)
+
+    @torch.no_grad()
+    def __call__(
+        self,
+        requests: Sequence[Request],
+        sampling: Sampling,
+        max_tokens: int,
+        most_rows: int | None = None,
+        free: int | None = None,
+    ) -> list[Sample]:
+        """Return a sample for each request.
+
+        Args:
+            requests: What to sample.
+            sampling: The distribution.
+            max_tokens: The token budget of a training micro-batch, from which the size of a batch is derived.
+            most_rows: The limit on the number of samples in a batch, if any.
+            free: The bytes that a batch may take. Ranks that sample together must give the same number.
+        """
+        samples = [Sample() for _ in requests]
+
+        def sample_rows(rows: Sequence[int]) -> None:
+            drawn = self._sample_batch([requests[row] for row in rows], sampling)
+            for row, sample in zip(rows, drawn, strict=True):
+                samples[row] = sample
+
+        with self.packed.unchanging_weights(), self.packed.runtime.autocast(), without_cudnn_attention(), uncompiled():
+            for rows in self._batches(requests, max_tokens * CACHED_PER_TRAINED_TOKEN, most_rows, free):
+                length = len(requests[rows[0]].prompt) + max(requests[row].limit for row in rows)
+                self.batch_limit.run(sample_rows, rows, length)
+        return samples
+
+    def _batches(
+        self, requests: Sequence[Request], budget: int, most_rows: int | None, free: int | None
+    ) -> Iterator[list[int]]:
+        """Yield the indices of requests with prompts of similar length, longest first. Equal prompts are neighbours."""
+        keys = [(-len(request.prompt), request.content) for request in requests]
+        rows = sorted((row for row, request in enumerate(requests) if request.limit > 0), key=keys.__getitem__)
+        while rows:
+            width, limit, size, prompts = len(requests[rows[0]].prompt), 0, 0, 0
+            for row in rows[:most_rows]:
+                prompts += not (self.decoder.shares_prompts and size and keys[row] == keys[rows[size - 1]])
+                limit = max(limit, requests[row].limit)
+                is_unpadded = len(requests[row].prompt) == width
+                if size and (prompts * width + (size + 1) * limit > budget or not (is_unpadded or self.decoder.pads)):
+                    break
+                size += 1
+            if self.memory is not None and free is not None:
+                size = self.memory.most_rows(size, width, limit, free)
+            yield rows[:size]
+            rows = rows[size:]
+
+    def _sample_batch(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
+        samples = [Sample() for _ in requests]
+        prompts = {request.content: request.prompt for request in requests}
+        numbers = {key: number for number, key in enumerate(prompts)}
+        parents = np.array([numbers[request.content] for request in requests])
+        decoder = self.decoder(self.packed, list(prompts.values()), parents, max(one.limit for one in requests))
+        # Unlike the newer generators, RandomState gives the same stream in every release of NumPy.
+        streams = [np.random.RandomState(request.seed) for request in requests if request.seed]
+        active, logits = list(range(len(requests))), decoder.start()
+        while True:
+            tokens, entropies = draw(logits, sampling, [streams[row] for row in active] if streams else None)
+            kept = []
+            for index, (row, token, entropy) in enumerate(
+                zip(active, tokens.tolist(), entropies.tolist(), strict=True)
+            ):
+                if math.isnan(entropy):
+                    raise not_finite_error(self.packed.runtime)
+                samples[row].tokens.append(token)
+                samples[row].entropy += entropy
+                if token not in self.stop_tokens and len(samples[row].tokens) < requests[row].limit:
+                    kept.append(index)
+            if not kept:
+                return samples
+            if len(kept) == len(active):
+                logits = decoder.advance(tokens, None)
+            else:
+                active, logits = [active[index] for index in kept], decoder.advance(tokens[kept], np.array(kept))
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """cuDNN builds a plan for each new shape of attention, and so would for every decoded token."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)

@@ -1,0 +1,195 @@
+"""Measures the activations of a training pass without weights or arithmetic, on torch's fake tensors.
+
+One layer of each kind is run forward and backward, and stands for the others of its kind. No formula could keep up
+with what the layers of each family keep: experts, recurrent scans, shared keys, adapters.
+"""
+
+from functools import partial
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from framework.memory.fake_tensors import StandIns, Tracker, make_fake
+from framework.memory.size import Activations, Bytes, active_experts
+from framework.models.forward.attention import attending_to, enable_tree_attention
+from framework.models.forward.experts import enable_grouped_experts
+from framework.models.forward.recurrent import enable_tree_recurrence, recurring_along, replacing_scans
+from framework.models.forward.scans import MAMBA2, ScanKind
+from framework.models.forward.tiles import TILES, find_tiled_modules, in_tiles
+from framework.models.layers import decoder_layers
+from framework.models.loading.mapped import store_frozen_in_half_precision
+from framework.models.lora import base_model_of, fused_experts, has_adapter, meta_copy
+from framework.ops.tree import TokenTree
+from framework.ops.tree_nodes import TreeNodes
+
+_SCAN_CHUNK = 64
+
+
+def measure_activations(
+    model: Any, dtype: torch.dtype, frozen_in_half: bool, fused_scans: bool, dropout: bool = False, tiles: bool = False
+) -> Activations | None:
+    """Return what a pass of `model` takes, or None if its code needs real values to run.
+
+    Args:
+        model: A transformers or peft model. Its weights are not read, and it is not changed.
+        dtype: The dtype of the computation.
+        frozen_in_half: Whether the frozen matrices will be stored in that dtype.
+        fused_scans: Whether recurrent layers will use fused kernels, and not plain torch.
+        dropout: Whether the model's dropout is on.
+        tiles: Whether MLPs, experts and norms run in tiles.
+    """
+    try:
+        return _measure(meta_copy(model).train(dropout), dtype, frozen_in_half, fused_scans, tiles)
+    except Exception:  # A model's code can fail on fake tensors in any number of ways.
+        return None
+
+
+def _measure(model: Any, dtype: torch.dtype, frozen_in_half: bool, fused_scans: bool, tiles: bool) -> Activations:
+    base, tokens = base_model_of(model), _token_count(model)
+    if tiles:
+        tokens = _token_count_for_tiles(model, tokens)
+    if frozen_in_half:
+        store_frozen_in_half_precision(model, dtype)
+    if base.is_backend_compatible():
+        enable_tree_attention(base)
+    enable_tree_recurrence(model)
+    enable_grouped_experts(model, dtype)
+    if dtype != torch.float32 and has_adapter(model):
+        from framework.models.forward.lora_products import keep_adapter_outputs
+
+        keep_adapter_outputs(model)
+    tree = TokenTree([np.zeros(tokens, np.int32)], torch.device("cpu"))
+    tracker = Tracker(model)
+    for layer in decoder_layers(model) if tiles else ():
+        layer.forward = partial(in_tiles, find_tiled_modules(layer), layer.forward)
+    layers = _one_of_each_kind(model, tracker)
+    # With LoRA, a first layer keeps less than those that it stands for, since its input needs no gradient.
+    base.get_input_embeddings().register_forward_hook(lambda module, arguments, output: output.requires_grad_())
+
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad(), torch.random.fork_rng([]):
+        make_fake(model)
+        ids = torch.zeros(1, tokens, dtype=torch.int64)
+        inputs = {"input_ids": ids, "position_ids": torch.arange(tokens)[None], "attention_mask": torch.ones_like(ids)}
+        with tracker:
+            with (
+                StandIns(),
+                torch.autocast("cpu", dtype, enabled=dtype != torch.float32, cache_enabled=False),
+                attending_to(tree, partial(_attention, dtype)),
+                recurring_along(TreeNodes(tree), "shared"),
+                replacing_scans(_fused_scan if fused_scans else None),
+            ):
+                states = base.base_model(**inputs, use_cache=False)[0]
+            outside = tracker.live - sum(layer.kept for layer in set(layers))
+            states.sum().backward()
+    return _summary(layers, outside, tokens)
+
+
+def _summary(layers: "list[_Layer]", outside: np.ndarray, tokens: int) -> Activations:
+    """Add up the layers. While one of them runs, only those before it keep anything."""
+
+    def as_bytes(pair: np.ndarray) -> Bytes:
+        return Bytes(int(pair[0]) // tokens, int(pair[1]))
+
+    kept = np.array([layer.kept for layer in layers])
+    working = np.array([layer.peak - layer.before for layer in layers])
+    outputs = np.array([layer.output_bytes for layer in layers])
+    peak = (kept.cumsum(0) - kept + working).max(0)
+    peak_with_checkpoints = (outputs.cumsum() - outputs + working[:, 0]).max()
+    return Activations(
+        layers=as_bytes(kept.sum(0)),
+        checkpoints=int(peak_with_checkpoints - working[:, 0].max()) // tokens,
+        before=int(layers[0].before[0]) // tokens,
+        after=int(outside[0] - layers[0].before[0]) // tokens,
+        largest_layer=as_bytes(working.max(0)),
+        temporary=as_bytes(peak - kept.sum(0)),
+        states=int(outputs.max()) // tokens,
+    )
+
+
+def _token_count(model: Any) -> int:
+    """Return a length that fills the chunks of scans, and at which no activation has the shape of a weight."""
+    config = base_model_of(model).config.get_text_config()
+    chunks = [vars(config).get(name) or 0 for name in ("chunk_size", "mamba_chunk_size")]
+    chunk, routes = max(_SCAN_CHUNK, *chunks), active_experts(config) or 1
+    sizes = {size for parameter in model.parameters() for size in parameter.shape}
+    # With fewer rows than experts, only some of those would be cast.
+    experts = max((len(model.get_parameter(name)) for name in fused_experts(model)), default=0)
+    return next(n for n in count(chunk, chunk) if n * routes >= experts and not sizes & {n, n * routes})
+
+
+def _token_count_for_tiles(model: Any, step: int) -> int:
+    """Return a multiple of `step` whose tiles are longer than a module's trial, and not shaped like a weight either."""
+    routes = active_experts(base_model_of(model).config.get_text_config()) or 1
+    sizes = {size for parameter in model.parameters() for size in parameter.shape}
+    lengths = (n for n in count(step, step) if n >= 8 * TILES)
+    return next(n for n in lengths if not sizes & {n, n * routes, n // TILES, n // TILES * routes})
+
+
+class _Layer:
+    """Measures one layer, in the tracker's pairs: what was live `before` it, what it `kept`, and its `peak`."""
+
+    def __init__(self, module: nn.Module, tracker: Tracker) -> None:
+        self.tracker, self.output_bytes, self.returns_tuple = tracker, 0, False
+        self.before = self.kept = self.peak = np.zeros(2, np.int64)
+        module.register_forward_pre_hook(self._begin)
+        module.register_forward_hook(self._end)
+
+    def _begin(self, module: nn.Module, arguments: Any) -> None:
+        self.before, self.tracker.watcher = self.tracker.live.copy(), self
+
+    def _end(self, module: nn.Module, arguments: Any, output: Any) -> None:
+        self.kept, self.tracker.watcher = self.tracker.live - self.before, None
+        states, *self.other_outputs = output if isinstance(output, tuple) else (output,)
+        self.returns_tuple, self.output_bytes = isinstance(output, tuple), states.nbytes
+        states.register_hook(lambda gradient: setattr(self.tracker, "watcher", self))
+
+    def skip(self, hidden_states: Tensor, *arguments: Any, **options: Any) -> Any:
+        """Take the place of the `forward` of a later layer of this kind."""
+        return (hidden_states, *self.other_outputs) if self.returns_tuple else hidden_states
+
+
+def _one_of_each_kind(model: Any, tracker: Tracker) -> list[_Layer]:
+    """Measure the first layer of each kind and skip the others. Return the measurement that stands for each."""
+    first: dict[Any, _Layer] = {}
+    layers = []
+    for module in decoder_layers(model):
+        shapes = [(name, p.shape, p.requires_grad) for name, p in module.named_parameters()]
+        # Such switches say whether a layer shares its keys with later ones.
+        switches = [value for part in module.modules() for value in vars(part).values() if isinstance(value, bool)]
+        kind = *shapes, *switches
+        if kind in first:
+            module.forward = first[kind].skip
+        else:
+            first[kind] = _Layer(module, tracker)
+        layers.append(first[kind])
+    return layers
+
+
+class _Kernel(torch.autograd.Function):
+    """Stands for a fused kernel, which keeps its inputs and its output of the given shape, and nothing else."""
+
+    @staticmethod
+    def forward(ctx: Any, shape: tuple[int, ...], *inputs: Tensor) -> Tensor:
+        output = inputs[0].new_empty(shape)
+        ctx.save_for_backward(output, *inputs)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return None, *map(torch.empty_like, ctx.saved_tensors[1:])
+
+
+def _attention(dtype: torch.dtype, query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
+    return _Kernel.apply((*query.shape[:-1], value.shape[-1]), query.to(dtype), key.to(dtype), value.to(dtype))
+
+
+def _fused_scan(kind: ScanKind, tensors: list[Tensor]) -> Tensor:
+    if kind is not MAMBA2:
+        return _Kernel.apply(tensors[2].shape, *tensors)
+    inputs, step, *groups = tensors
+    per_head = [group.repeat_interleave(inputs.shape[2] // group.shape[2], dim=2) for group in groups]
+    return _Kernel.apply(inputs.shape, inputs, step, *per_head)

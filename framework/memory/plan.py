@@ -1,0 +1,294 @@
+"""Estimates a rank's memory, and from that chooses the size of micro-batches and whether to checkpoint activations."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from framework.config.lora import Lora
+from framework.core.errors import bullets
+from framework.memory.size import Activations, Bytes, ModelSize
+from framework.models.quantization.targets import BYTES_PER_WEIGHT
+from framework.parallel import ParallelLayout
+
+GIB = 2**30
+# Activations may take this share of what weights and optimizer leave free. The rest is for what is not estimated.
+USABLE = 0.75
+MIN_TOKENS = 128
+_MAX_TOKENS = 2**20
+# A model is taken to need less than this many times the activations of a Llama of its size.
+_AMPLE = 64
+# How many tensors of a parameter's size each optimizer keeps. Any other is taken to be like Adam.
+_OPTIMIZER_STATES: dict[str, float] = {"SGD": 0, "Adafactor": 0, "Adagrad": 1, "ASGD": 1, "Muon": 1, "RMSprop": 1}
+_OPTIMIZER_STATES["AdamW8bit"] = 2 * (1 / 4 + 1 / 256)  # A byte an entry, and a scale for each block.
+
+
+class Savings(NamedTuple):
+    """What saves memory beyond activation checkpointing: checkpoints in host memory, and MLPs in tiles."""
+
+    offload: bool = False
+    tiles: bool = False
+
+
+NO_SAVINGS = Savings()
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The memory that one rank needs. All results are in bytes.
+
+    Attributes:
+        size: The model's dimensions.
+        itemsize: Bytes per element of the compute dtype.
+        frozen_itemsize: Bytes per element of the frozen matrices.
+        states: How many tensors the optimizer keeps for each trained parameter.
+        head_bytes: The most memory that the head spends on logits.
+        host_room: The host memory that offloaded checkpoints may take. It is 0 on CPU, where offloading frees nothing.
+        may_tile: Whether the strategy can run MLPs in tiles.
+        zero_stage: What is sharded across replicas, as ZeRO numbers it. FSDP is stage 3.
+        replicas: The number of data-parallel replicas over which that is sharded.
+        layout: The tensor, pipeline and context sizes.
+        measure: Returns the activations of this model, with `tiles` or not, or None to take those of a Llama of its
+            size.
+        quantization: The format of the frozen linear matrices, `nf4` or `int8`, if they are quantized.
+        quantizes_experts: Whether fused experts then have that format too.
+        may_quantize: Whether the strategy takes quantized weights and 8-bit optimizer state.
+        copies_weights: Whether a step's passes share one half-precision copy of the trained matrices.
+    """
+
+    size: ModelSize
+    itemsize: int
+    frozen_itemsize: int
+    states: float
+    head_bytes: int
+    host_room: float = 0
+    may_tile: bool = True
+    zero_stage: int = 0
+    replicas: int = 1
+    layout: ParallelLayout = ParallelLayout()  # noqa: RUF009
+    measure: Callable[..., Activations | None] = lambda tiles: None
+    quantization: str | None = None
+    quantizes_experts: bool = True
+    may_quantize: bool = True
+    copies_weights: bool = False
+
+    @staticmethod
+    def states_of(optimizer: Mapping[str, Any]) -> float:
+        """Return `states` for a `train.optimizer` section."""
+        states = _OPTIMIZER_STATES.get(optimizer["type"], 2)
+        has_momentum_buffer = optimizer.get("momentum") and optimizer["type"] != "Muon"
+        return states + 1 if has_momentum_buffer else states
+
+    @property
+    def weights(self) -> int:
+        size, (tensor, pipeline, _) = self.size, self.layout.sizes
+        saved = min(size.linear, size.parameters - size.trained) * (4 - self.frozen_itemsize)
+        saved += self._saved_by_quantizing
+        dequantized = self.itemsize * size.dequantized_at_once if self.quantization else 0
+        return (4 * size.parameters - saved) // (tensor * pipeline * self._shards_from_stage(3)) + dequantized
+
+    @property
+    def _saved_by_quantizing(self) -> int:
+        if self.quantization is None:
+            return 0
+        size, itemsize = self.size, BYTES_PER_WEIGHT[self.quantization]
+        experts = size.quantizable_experts if self.quantizes_experts else 0
+        return int((size.quantizable_linear + experts) * (self.frozen_itemsize - itemsize))
+
+    @property
+    def fixed(self) -> int:
+        """The memory of weights, gradients and optimizer state, which does not depend on the batch."""
+        tensor, pipeline, _ = self.layout.sizes
+        trained = 4 * self.size.trained // (tensor * pipeline)
+        gradients = trained // self._shards_from_stage(2)
+        return self.weights + gradients + int(self.states * trained) // self._shards_from_stage(1)
+
+    def activations(self, tokens: int, recompute: bool, savings: Savings = NO_SAVINGS) -> int:
+        """Return the memory of a micro-batch of `tokens`, with or without activation checkpointing."""
+        parts = self.measure(tiles=savings.tiles) or self._typical
+        return self._activations(parts, tokens, recompute, savings.offload and self.host_room > 0)
+
+    def fits(self, tokens: int, recompute: bool, room: float, savings: Savings = NO_SAVINGS) -> bool:
+        """Return whether those activations fit in `room`. Measuring takes up to seconds, so a clear case skips it."""
+        is_clear = _AMPLE * self._activations(self._typical, tokens, False) <= room
+        return is_clear or self.activations(tokens, recompute, savings) <= room
+
+    def most_tokens(self, recompute: bool, room: float, savings: Savings = NO_SAVINGS) -> int:
+        """Return a power of two that fits, so that small changes in free memory do not change how a run rounds."""
+        sizes = (2**power for power in range(_MAX_TOKENS.bit_length()))
+        return max((size for size in sizes if self.activations(size, recompute, savings) <= room), default=0)
+
+    def offloaded(self, tokens: int) -> int:
+        """Return the host memory that the checkpoints of a micro-batch take when they are offloaded."""
+        return tokens * self.size.layers * (self.measure(tiles=False) or self._typical).states // self.token_shards
+
+    def choices_of_savings(self, tokens: int, offload: Any) -> list[Savings]:
+        """Return the savings that are possible under `train.activation_offload`, the cheapest in time first."""
+        if offload != "auto":
+            offloads = [offload]
+        else:
+            offloads = [False, True] if self.host_room and self.offloaded(tokens) <= self.host_room else [False]
+        return [
+            Savings(choice, tiles) for tiles in ([False, True] if self.may_tile else [False]) for choice in offloads
+        ]
+
+    @property
+    def token_shards(self) -> int:
+        """Over how many ranks the tokens of a micro-batch are split between two layers."""
+        tensor, _, context = self.layout.sizes
+        return context * (tensor if self.layout.sequence_parallel else 1)
+
+    @property
+    def _typical(self) -> Activations:
+        return self.size.typical_activations(self.itemsize, self.frozen_itemsize)
+
+    def _activations(self, parts: Activations, tokens: int, recompute: bool, offload: bool = False) -> int:
+        size, (tensor, _, context) = self.size, self.layout.sizes
+        # Tensor parallelism splits a layer but for about four fp32 tensors of the model's width between its blocks.
+        # Pipeline stages change nothing: the first has fewer layers, but as many more micro-batches in flight.
+        between_shards = tensor if self.layout.sequence_parallel else 1
+
+        def of_layers(memory: Bytes, layers: int, has_copies: bool = True) -> int:
+            between = min(memory.per_token, layers * 4 * size.width * 4)
+            per_token = between // between_shards + (memory.per_token - between) // tensor
+            return tokens * per_token // context + (memory.constant // tensor if has_copies else 0)
+
+        if recompute:
+            # With offloading, the checkpoint that backward needs next is on its way back while a layer runs.
+            kept = (
+                tokens * (min(parts.states, parts.checkpoints) if offload else parts.checkpoints) // self.token_shards
+            )
+            temporary = of_layers(parts.largest_layer, 1)
+        else:
+            kept = of_layers(parts.layers, size.layers, has_copies=not (self._casts_weights_again or self._copies))
+            temporary = of_layers(parts.temporary, 0)
+        logits = min(self.head_bytes, tokens * size.head // size.width * self.itemsize // tensor)
+        kept += self._copies
+        # What follows the layers is gone before the backward pass reaches them.
+        return kept + tokens * parts.before // context + max(tokens * parts.after // context + logits, temporary)
+
+    @property
+    def _copies(self) -> int:
+        """The memory of a step's half-precision copies. They are freed before the optimizer steps."""
+        return self.itemsize * (self.size.linear + self.size.tied_head) if self.copies_weights else 0
+
+    @property
+    def _casts_weights_again(self) -> bool:
+        """Whether backward makes autocast's copies of the weights again, so that none is kept until then."""
+        is_sharded = self.zero_stage > 0 or self.layout.processes > 1
+        return is_sharded and self.size.trained == self.size.parameters
+
+    def _shards_from_stage(self, stage: int) -> int:
+        return self.replicas if self.zero_stage >= stage else 1
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """The tokens in a micro-batch, whether activations are checkpointed, and the reason for that size.
+
+    The `savings` apply to micro-batches of more than `long_tokens` tokens.
+    """
+
+    max_tokens: int
+    recompute: bool
+    reason: str
+    savings: Savings = NO_SAVINGS
+    long_tokens: int = 0
+
+
+def plan_memory(
+    footprint: Footprint,
+    free: int,
+    largest: int,
+    ideal: int,
+    tokens: Any,
+    recompute: Any,
+    offload: Any = "auto",
+    least: int | None = None,
+) -> MemoryPlan:
+    """Settle whichever of `tokens`, `recompute` and `offload` is `auto`.
+
+    Smaller micro-batches are tried before activation checkpointing, down to the `least` size.
+    Offloading and tiles come last, and only for the micro-batches that do not fit without them.
+
+    Args:
+        footprint: The estimate.
+        free: The bytes that are free on the device.
+        largest: The number of tokens in the largest row.
+        ideal: The micro-batch size, in tokens, beyond which a larger one gains no speed.
+        tokens: The config's `train.dataloader.max_tokens`.
+        recompute: The config's `train.activation_checkpointing`.
+        offload: The config's `train.activation_offload`.
+        least: The smallest micro-batch that is faster than checkpointing. The default is a quarter of `ideal`.
+    """
+    room, always = USABLE * (free - footprint.fixed), Savings(offload=offload is True)
+
+    if recompute == "auto":
+        wanted = (least or ideal // 4) if tokens == "auto" else tokens
+        recompute = always.offload or not footprint.fits(max(largest, wanted), False, room)
+    reason = "as configured"
+    if tokens == "auto":
+        tokens = ideal
+        while tokens > MIN_TOKENS and not footprint.fits(tokens, recompute, room, always):
+            tokens //= 2
+        reason = "more would gain nothing" if tokens == ideal else f"what {free / GIB:.1f} GiB of free memory allow"
+    longest = max(largest, tokens)
+    if not recompute or room <= 0 or footprint.fits(longest, True, room, always):
+        return MemoryPlan(tokens, recompute, reason, always)
+    choices = footprint.choices_of_savings(longest, offload)
+    fitting = (choice for choice in choices if footprint.fits(longest, True, room, choice))
+    return MemoryPlan(tokens, True, reason, next(fitting, choices[-1]), footprint.most_tokens(True, room, always))
+
+
+def shortage(
+    footprint: Footprint, free: int, largest: int, recompute: bool, savings: Savings = NO_SAVINGS, offload: Any = "auto"
+) -> str:
+    """Return a message with the estimate, and with the settings under which the run would fit."""
+    settings = [(setting, changed, offload) for setting, changed, _ in _remedies(footprint, recompute, free, largest)]
+    if offload is False and 0 < footprint.offloaded(largest) <= footprint.host_room:
+        setting = "train.activation_offload=true" + ("" if recompute else " train.activation_checkpointing=true")
+        settings.insert(0, (setting, footprint, True))
+    remedies = []
+    for setting, changed, offloads in settings:
+        for choice in changed.choices_of_savings(largest, offloads) if changed.fixed < free else ():
+            if (needed := changed.fixed + changed.activations(largest, True, choice)) <= free:
+                remedies.append(f"{setting}: about {needed / GIB:.1f} GiB{_describe(changed, largest, choice)}")
+                break
+    activations = footprint.activations(largest, recompute, savings)
+    offloaded = footprint.offloaded(largest)
+    lacks_host = 0 < footprint.host_room < offloaded and not savings.offload
+    return (
+        f"By estimate it needs {(footprint.fixed + activations) / GIB:.1f} GiB a device, and {free / GIB:.1f} GiB are "
+        f"free: {footprint.fixed / GIB:.1f} for weights, gradients and optimizer state, and {activations / GIB:.1f} "
+        f"for the activations of the largest row, of {largest:,} tokens{_describe(footprint, largest, savings)}. "
+        + (f"The host cannot spare {offloaded / GIB:.1f} GiB for train.activation_offload. " if lacks_host else "")
+        + (f"These would fit:\n{bullets(remedies)}" if remedies else "Use a smaller model, or a lower max_length.")
+    )
+
+
+def _describe(footprint: Footprint, tokens: int, savings: Savings) -> str:
+    parts = ["MLPs in tiles"] if savings.tiles else []
+    if savings.offload:
+        parts.append(f"{footprint.offloaded(tokens) / GIB:.1f} GiB of checkpoints in host memory")
+    return f", with {' and '.join(parts)}" if parts else ""
+
+
+def _remedies(now: Footprint, recompute: bool, free: int, largest: int) -> Iterator[tuple[str, Footprint, bool]]:
+    """Yield settings that save memory, each with its footprint and whether it checkpoints activations."""
+    size, frozen, lora = now.size, now, ""
+    if not recompute:
+        yield "train.activation_checkpointing=true", now, True
+    if size.trained == size.parameters:
+        adapter = Lora().r * size.entries_per_rank
+        with_lora = replace(size, parameters=size.parameters + adapter, trained=adapter)
+        if now.may_quantize and now.states == 2:
+            yield "train.optimizer.type=AdamW8bit", replace(now, states=_OPTIMIZER_STATES["AdamW8bit"]), True
+        frozen, lora = replace(now, size=with_lora, frozen_itemsize=now.itemsize), "model.lora={} "
+        yield "model.lora={}", frozen, True
+    quantized = replace(frozen, quantization="nf4", quantizes_experts=True)
+    if now.may_quantize and quantized.weights < frozen.weights:
+        yield f"{lora}model.quantization=nf4", quantized, True
+    for devices in (2**power for power in range(1, 11)):
+        sharded = replace(now, zero_stage=3, replicas=devices, layout=ParallelLayout())
+        if sharded.fixed + sharded.activations(largest, True) <= USABLE * free:
+            yield f"parallel.type=FullyShardedDataParallel on {devices} devices with this much free each", sharded, True
+            return

@@ -1,1 +1,0 @@
-"""Writes a model folder that other programs load."""

@@ -1,0 +1,1 @@
+"""Writes a model and its tokenizer as the files that transformers and peft load."""

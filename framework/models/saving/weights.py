@@ -1,0 +1,160 @@
+"""Writes the weights and the tokenizer of a model folder that plain transformers loads."""
+
+import copy
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from torch import Tensor, nn
+
+from framework.config.schema import Export
+from framework.core.errors import UserError
+from framework.core.precision import Precision
+from framework.core.runtime.device import DTYPES
+from framework.models.end_token import all_stop_tokens
+from framework.models.half_precision import published_precision
+from framework.models.lora import base_model_of, has_adapter, has_resized_embeddings, plain_name
+from framework.models.quantization.marks import copy_sharing_weights, round_as_marked
+from framework.models.saving.older_readers import save_tokenizer
+from framework.models.saving.published import save_processor, save_weights
+from framework.ops.rounding import round_keeping_updates
+
+_DEFAULT_EXPORT = Export()
+
+
+@dataclass(frozen=True)
+class SettledExport(Export):
+    """How a model is written, with nothing left to `auto`. LoRA's own matrices have the dtype `lora_dtype`."""
+
+    dtype: Precision = "fp32"
+    lora_dtype: Precision = "fp32"
+
+    @classmethod
+    def of(cls, how: Export, published: Precision) -> "SettledExport":
+        """Settle `how` for a model that came in `published`. `auto` leaves LoRA in fp32, so that training can go on."""
+        if how.dtype == "auto":
+            return cls(how.merge_lora, published, "fp32")
+        return cls(how.merge_lora, how.dtype, how.dtype)
+
+
+def export_folders(model: Any, folder: Path) -> list[Path]:
+    """Return the folders of an export. Each holds a model or an adapter that can be loaded by itself."""
+    return [folder, folder / "adapter"] if has_adapter(model) else [folder]
+
+
+@contextmanager
+def _without_importing_deepspeed() -> Iterator[None]:
+    """Saving asks accelerate to unwrap the model, which imports any DeepSpeed. That is slow, and may fail."""
+    with mock.patch("accelerate.utils.other.is_deepspeed_available", return_value="deepspeed" in sys.modules):
+        yield
+
+
+@_without_importing_deepspeed()
+def save_model(model: Any, tokenizer: Any, folder: Path, how: Export = _DEFAULT_EXPORT) -> None:
+    """Write the weights and the tokenizer, in the dtype that `how` names. `model` is not changed.
+
+    An adapter goes to `folder/adapter`. `folder` itself gets the merged model or, without merging, the adapter again.
+    Weights that are marked for quantization are written with the values that the quantized model computes with.
+    Rounding keeps small updates.
+    """
+    if not isinstance(how, SettledExport):
+        how = SettledExport.of(how, published_precision(model))
+    dtype = how.dtype
+    if not has_adapter(model) and all(parameter.dtype == DTYPES[dtype] for parameter in model.parameters()):
+        save_weights(model, folder)
+        save_tokenizer(tokenizer, folder)
+        return
+    model = copy_sharing_weights(model)  # Each is replaced when its turn comes, so that none is held twice in fp32.
+    for target in export_folders(model, folder):
+        if has_adapter(model) and not (how.merge_lora and target == folder):
+            trained = {
+                name: _rounded(name, weight, how.lora_dtype if ".lora_" in name else dtype)
+                for name, weight in model.named_parameters()
+                if weight.requires_grad
+            }
+            with_embeddings = has_resized_embeddings(model)
+            model.save_pretrained(
+                target, state_dict=model.state_dict() | trained, save_embedding_layers=with_embeddings
+            )
+        save_tokenizer(tokenizer, target)
+    if has_adapter(model):
+        if not how.merge_lora:
+            return
+        model = _merged(model, dtype)
+    _round_in_place(model.named_parameters(), dtype)
+    save_weights(model, folder)
+
+
+def export_model(
+    model: Any, tokenizer: Any, stop_tokens: Sequence[int], folder: Path, how: Export = _DEFAULT_EXPORT
+) -> None:
+    """Write a language model as a folder that transformers loads.
+
+    Args:
+        model: An unsharded transformers or peft model. It is not changed.
+        tokenizer: The tokenizer to save beside it.
+        stop_tokens: The ids at which generation is to stop, besides the model's end-of-sequence tokens.
+        folder: Where to write. An adapter is also written to its subfolder `adapter`.
+        how: The dtype, and whether to merge an adapter into the weights.
+    """
+    save_model(model, tokenizer, folder, how)
+    for target in export_folders(model, folder):
+        save_processor(base_model_of(model), tokenizer, target)
+    generation = copy.deepcopy(model.generation_config)
+    stops = all_stop_tokens(generation, *stop_tokens)
+    if stops != all_stop_tokens(generation):
+        generation.eos_token_id = stops
+        for target in export_folders(model, folder):
+            generation.save_pretrained(target)
+
+
+def _rounded(name: str, tensor: Tensor, dtype: str) -> Tensor:
+    if not tensor.is_floating_point():
+        return tensor.detach().cpu()
+    rounded = round_keeping_updates(tensor, DTYPES[dtype], plain_name(name)).cpu()
+    if dtype == "fp16" and rounded.isinf().any():
+        raise UserError("a weight of this model is too large for fp16. Export it in bf16 or fp32.")
+    return rounded
+
+
+def _round_in_place(parameters: Iterable[tuple[str, Tensor]], dtype: str) -> None:
+    for name, parameter in parameters:
+        round_as_marked(parameter)
+        parameter.data = _rounded(name, parameter, dtype)
+
+
+def _merged(model: Any, dtype: str) -> Any:
+    """Merge the adapter in fp32 in host memory, a layer at a time, and round each layer to `dtype` at once."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    is_tied = head is not None and embeddings.weight is head.weight
+    if is_tied and any(hasattr(layer, "base_layer") for layer in (embeddings, head)):
+        # The weight is untied first, since merging one layer's adapter into it would change the other layer too.
+        getattr(head, "base_layer", head).weight = nn.Parameter(head.weight.detach())
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    for name, layer in model.named_modules():
+        if isinstance(layer, BaseTunerLayer):
+            layer.merge = partial(_merge_and_round, name, layer, layer.merge, dtype)
+    return model.merge_and_unload()
+
+
+def merge_layer(layer: nn.Module, merge: Callable[[], None]) -> None:
+    """Give an adapted layer weights of its own, in fp32 on the host, and call `merge`, which is peft's method."""
+    for parameter in layer.parameters():
+        round_as_marked(parameter)
+        parameter.data = parameter.data.to("cpu", DTYPES["fp32"], copy=True)
+    merge()
+
+
+def _merge_and_round(
+    name: str, layer: Any, merge: Callable[..., None], dtype: str, *arguments: Any, **options: Any
+) -> None:
+    merge_layer(layer, partial(merge, *arguments, **options))
+    if layer.base_layer is layer.get_base_layer():  # Otherwise an inner adapter has yet to be merged.
+        _round_in_place(layer.base_layer.named_parameters(name, recurse=False), dtype)

@@ -1,0 +1,45 @@
+"""`RowReader`: how an objective's files become tokenized data sets."""
+
+from framework.config.schema import RunConfig
+from framework.core.errors import ConfigError
+from framework.core.library_types import Tokenizer
+from framework.data import Encoder, RowEncoder, RowParser
+from framework.data.run_data import RunData
+from framework.models import ModelSource
+
+
+class RowReader:
+    """Chooses the parser and the encoder of an objective's rows. As it stands, it reads dialogues and documents.
+
+    Args:
+        cfg: The run's config.
+        layouts: The group of `LAYOUTS` that reads the rows.
+        extra_fields: Further fields that every row must have.
+    """
+
+    def __init__(self, cfg: RunConfig, layouts: str, extra_fields: tuple[str, ...]) -> None:
+        self.cfg = cfg
+        self.layouts = layouts
+        self.extra_fields = extra_fields
+
+    def parser(self, columns: dict[str, str | int]) -> RowParser:
+        """Return what reads a row's fields, after renaming them by `columns`."""
+        return RowParser(self.layouts, columns, self.extra_fields)
+
+    def field_names(self) -> set[str]:
+        """Return the fields to which `dataset.columns` may give a column."""
+        return self.parser({}).field_names
+
+    def encoder(self, tokenizer: Tokenizer, source: ModelSource) -> RowEncoder:
+        """Return what turns a parsed row into tokens for the model of `source`."""
+        section = self.cfg.preprocessor
+        return Encoder(tokenizer, section.chat_template_kwargs, section.train_turns, section.overflow == "split")
+
+    def read(self, source: ModelSource, tokenizer: Tokenizer | None, train_rows: object, val_rows: object) -> RunData:
+        """Tokenize the data sets. Each argument after `source` replaces the config's, unless it is None."""
+        if tokenizer is None:
+            tokenizer = source.load_tokenizer()
+        elif source.new_tokens:
+            raise ConfigError("model.new_tokens: they are added to the model's own tokenizer. Do not pass another.")
+        parser = self.parser(self.cfg.dataset.columns)
+        return RunData(self.cfg, source, tokenizer, parser, lambda own: self.encoder(own, source), train_rows, val_rows)

@@ -1,7 +1,0 @@
-"""Reward functions, which score sampled completions. REWARDS holds them."""
-
-from framework.rewards import built_in, reward_model  # noqa: F401  (They register themselves.)
-from framework.rewards.base import REWARDS, Reward, check_rewards, required_columns
-from framework.rewards.scoring import Completion, RewardScorer, Scores
-
-__all__ = ["REWARDS", "Completion", "Reward", "RewardScorer", "Scores", "check_rewards", "required_columns"]

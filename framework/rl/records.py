@@ -1,0 +1,80 @@
+"""What reward functions, the log and the files of rollouts are told of episodes."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from framework.losses.policy import centred
+from framework.rl.episodes import Episode
+from framework.rl.rewards import Completion, Scores
+
+_LOGGED_BY_THE_RUN = "mode", "step", "epoch", "loss", "kl", "lr", "grad_norm", "step_seconds", "rollout_seconds"
+
+
+def as_completion(episode: Episode) -> Completion:
+    """As in TRL, a prompt that is plain text gets its completion as text, and messages get messages."""
+    dialogue, row = episode.row.extras["dialogue"], episode.row
+    prompt, text = dialogue["messages"], episode.messages
+    if dialogue["from_text"]:
+        prompt, text = prompt[-1]["content"], text[-1]["content"]
+    return Completion(row.place, prompt, text, episode.tokens, row.extras["columns"])
+
+
+def episode_values(episodes: Sequence[Episode], scores: Scores, has_tools: bool) -> dict[str, np.ndarray]:
+    """Return a value for each episode under the name of the metric that is their mean. NaN stands for none."""
+    values = {"reward": scores.total, **{f"rewards/{name}": one for name, one in scores.by_name.items()}}
+    values["completion_length"] = np.array([len(episode.tokens) for episode in episodes], float)
+    values["truncated_share"] = np.array([episode.is_truncated for episode in episodes], float)
+    if has_tools:
+        calls = [sum(len(message.get("tool_calls", ())) for message in episode.messages) for episode in episodes]
+        values["tool_calls"] = np.array(calls, float)
+        values["failed_tool_calls"] = np.array([episode.failed_calls for episode in episodes], float)
+    return values
+
+
+def step_metrics(episodes: Sequence[Episode], scores: Scores, group_size: int, has_tools: bool) -> dict[str, float]:
+    """Return what the log says of a step's episodes."""
+    values = episode_values(episodes, scores, has_tools)
+    metrics = {name: float(np.nanmean(one)) for name, one in values.items() if np.isfinite(one).any()}
+    entropy = sum(sample.entropy for episode in episodes for _, sample in episode.turns)
+    metrics |= {
+        "reward_std": float(np.nanstd(scores.total, ddof=1)) if np.isfinite(scores.total).sum() > 1 else 0.0,
+        "no_signal_share": float(1 - centred(scores.total.reshape(-1, group_size)).filled(0).any(1).mean()),
+        "entropy": entropy / float(values["completion_length"].sum()),
+    }
+    return metrics | _apart_from({*metrics, *_LOGGED_BY_THE_RUN}, scores.metrics)
+
+
+def rollout_lines(episodes: Sequence[Episode], scores: Scores, advantages: np.ndarray) -> list[dict[str, Any]]:
+    """Return a line of the step's file for each episode."""
+    lines = []
+    for index, episode in enumerate(episodes):
+        line = {
+            "row": episode.row.row,
+            "place": episode.row.place,
+            "question": episode.row.extras["dialogue"]["messages"][-1]["content"],
+            "completion": episode.messages[-1]["content"],
+            "reward": _number(scores.total[index]),
+            "rewards": {name: _number(values[index]) for name, values in scores.by_name.items()},
+            "advantage": float(advantages[index]),
+            "truncated": episode.is_truncated,
+            "prompt_ids": episode.turns[0][0].tolist(),
+            "completion_ids": episode.tokens,
+        }
+        if episode.messages[0].keys() - {"role", "content"}:
+            line["messages"] = episode.messages
+            line["turns"] = [{"prompt_ids": ids.tolist(), "completion_ids": one.tokens} for ids, one in episode.turns]
+        logged = {name: values[index] for name, values in scores.columns.items() if len(values) == len(episodes)}
+        lines.append(line | _apart_from({*line, "messages", "turns"}, logged))
+    return lines
+
+
+def _apart_from(taken: Collection[str], logged: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what reward functions have logged, under names that are not `taken`."""
+    return {f"logged/{name}" if name in taken else name: value for name, value in logged.items()}
+
+
+def _number(value: float) -> float | None:
+    return None if math.isnan(value) else float(value)

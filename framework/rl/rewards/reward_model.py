@@ -1,0 +1,66 @@
+"""A reward model as a reward function."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from framework.config.checker import Name
+from framework.core.hub import Hub
+from framework.data import Dialogue, Example, TokenSequence
+from framework.data.tokens.reward_encoder import RewardEncoder
+from framework.engine.loading import LoadPlan, load_model
+from framework.engine.model_setup import ModelSetup
+from framework.models import ClassifierSource, model_source
+from framework.rl.rewards.base import KEY, REWARDS, Reward
+
+
+@REWARDS.register_module(module_name="reward-model")
+class RewardModel(Reward):
+    """Gives the score of a sequence classifier with one label. Every rank holds it, and scores a part of the batch.
+
+    It reads the dialogue through its own chat template and tokenizer. Without a template, it reads the prompt's text
+    followed by the completion's.
+    """
+
+    scores_each_alone = True
+
+    def __init__(
+        self, name_or_path: Name, revision: Name | None = None, hub: Hub = "auto", trust_remote_code: bool = False
+    ) -> None:
+        section = {"name_or_path": name_or_path, "revision": revision, "hub": hub}
+        source = model_source({"type": ClassifierSource, "trust_remote_code": trust_remote_code, **section}, KEY)
+        self.source = cast(ClassifierSource, source)
+        if not self.source.is_trained or self.source.config.num_labels != 1:
+            raise ValueError(f"'{name_or_path}' is no sequence classifier with one label. Name a reward model.")
+
+    def resident_bytes(self, setup: ModelSetup) -> int:
+        return sum(parameter.nbytes for parameter in self.source.meta_model.parameters())
+
+    def load(self, setup: ModelSetup) -> None:
+        source = self.source
+        runtime = setup.runtime
+        self.tokenizer = source.load_tokenizer()
+        self.encoder = RewardEncoder(self.tokenizer, source.files.manifest.get("chat_template_kwargs"))
+        longest = source.positions or 2**31
+        self.packed = load_model(source, LoadPlan(runtime, lambda model: source.packed(model, runtime, longest))).packed
+
+    def __call__(self, prompts: Sequence[Any], completions: Sequence[Any]) -> list[float]:
+        rows = [Example(1, "", [[sequence]]) for sequence in map(self._sequence, prompts, completions)]
+        return self.packed.run(rows, self.packed.runtime.default_max_tokens).tolist()
+
+    def _sequence(self, prompt: Any, completion: Any) -> TokenSequence:
+        if isinstance(prompt, str):
+            prompt, completion = [{"role": "user", "content": prompt}], [{"role": "assistant", "content": completion}]
+        if self.tokenizer.chat_template or self.source.is_decoder:
+            ids = self.encoder.tokens(Dialogue([*prompt, *completion], from_text=not self.tokenizer.chat_template))
+            types = np.zeros(len(ids))
+        else:
+            encoded = self.tokenizer(*(["\n".join(one["content"] for one in part)] for part in (prompt, completion)))
+            ids = np.array(encoded["input_ids"][0], np.int32)
+            types = np.array(encoded.get("token_type_ids", [[0] * len(ids)])[0])
+        if self.source.positions and len(ids) > self.source.positions:
+            raise ValueError(
+                f"{len(ids):,} tokens are more than the reward model's {self.source.positions:,} positions"
+            )
+        return TokenSequence(ids, types == 1)

@@ -1,0 +1,110 @@
+"""Samples on a vLLM server, which gets the weights through files."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import requests
+from requests.adapters import HTTPAdapter, Retry
+
+from framework.config.rollout import VllmEngine
+from framework.core.errors import StepNotTaken, first_line
+from framework.generation.drawing import Sampling
+from framework.generation.sampler import Request, Sample
+
+_BUSY_STATUSES = 429, 500, 502, 503, 504
+
+
+class VllmClient:
+    """Talks to one server. Every request may be repeated safely, and is, if it fails or takes too long."""
+
+    def __init__(self, settings: VllmEngine) -> None:
+        self.settings, self.url = settings, settings.url.rstrip("/").removesuffix("/v1")
+        retry = Retry(
+            settings.retries,
+            allowed_methods=None,
+            status_forcelist=_BUSY_STATUSES,
+            backoff_factor=1,
+            raise_on_status=False,
+        )
+        self.session = requests.Session()
+        self.session.mount(self.url, HTTPAdapter(pool_maxsize=settings.concurrency, max_retries=retry))
+        if key := os.environ.get("VLLM_API_KEY"):
+            self.session.headers["Authorization"] = f"Bearer {key}"
+
+    def check(self) -> None:
+        """Raise unless the server answers, and has the routes through which it takes weights."""
+        self._post("/reset_prefix_cache")
+
+    def load_weights(self, folder: Path) -> None:
+        """Make the server read the model in `folder`, and forget what the earlier weights have computed."""
+        self._post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder.resolve())}})
+        answer = self._post("/reset_prefix_cache")
+        if isinstance(answer, Mapping) and answer.get("success") is False:
+            raise self._failure("cannot clear its prefix cache. Let no other client use it during the run")
+
+    def sample(self, wanted: Sequence[Request], sampling: Sampling, stop_tokens: Collection[int]) -> list[Sample]:
+        """Return a sample for each request, with the server's log-probabilities."""
+
+        def sample_one(request: Request) -> Sample:
+            body = {
+                "prompt": request.prompt.tolist(),
+                "max_tokens": request.limit,
+                "seed": int(np.random.RandomState(request.seed).randint(2**31)),
+                **asdict(sampling),
+                # The server would otherwise take these two from the model's generation config.
+                "repetition_penalty": 1.0,
+                "min_p": 0.0,
+                "stop_token_ids": list(stop_tokens),
+                "logprobs": 0,
+                "return_token_ids": True,
+            }
+            return self._read_sample(self._post("/v1/completions", body), request.limit)
+
+        pool = ThreadPoolExecutor(self.settings.concurrency)
+        try:
+            return list(pool.map(sample_one, wanted))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _read_sample(self, answer: Any, limit: int) -> Sample:
+        try:
+            choice = answer["choices"][0]
+            tokens, logprobs = (
+                list(map(int, choice["token_ids"])),
+                list(map(float, choice["logprobs"]["token_logprobs"])),
+            )
+        except (LookupError, TypeError, ValueError):
+            raise self._failure("gave no token ids with log-probabilities. Use vLLM 0.36 or later") from None
+        if not 0 < len(tokens) == len(logprobs) <= limit or choice.get("finish_reason") not in ("stop", "length"):
+            raise self._failure(
+                f"ended a sample of {len(tokens)} tokens with the reason {choice.get('finish_reason')!r}"
+            )
+        # The mean surprise of the drawn tokens is an unbiased estimate of the entropy.
+        return Sample(tokens, -sum(logprobs), logprobs)
+
+    def _post(self, route: str, body: Any = None) -> Any:
+        try:
+            response = self.session.post(self.url + route, json=body, timeout=self.settings.timeout)
+            if response.status_code == 404 and not route.startswith("/v1"):
+                raise self._failure(f"has no route {route}. Start it with VLLM_SERVER_DEV_MODE=1")
+            if not response.ok:
+                raise self._failure(f"answered {route} with status {response.status_code}: {response.text[:300]!r}")
+            return response.json() if response.content else None
+        except requests.RequestException as error:
+            raise self._failure(f"did not answer {route} ({first_line(error)}). Check that it runs") from None
+
+    def _failure(self, problem: str) -> StepNotTaken:
+        return StepNotTaken(f"train.rollout.engine: the server at {self.url} {problem}. No step is lost.")
+
+
+def importance_weights(log_ratios: np.ndarray, settings: VllmEngine) -> np.ndarray:
+    """Return a weight for each token of a completion, given our log-probabilities minus the server's."""
+    level, _, treatment = settings.importance_sampling.partition("_")
+    ratios = np.exp((np.full_like(log_ratios, log_ratios.sum()) if level == "sequence" else log_ratios).clip(max=50))
+    cap = settings.importance_sampling_cap
+    return np.where(ratios > cap, cap if treatment == "truncate" else 0.0, ratios)

@@ -1,0 +1,219 @@
+"""`RunIdentity`: all that a run was made from, taken once at its start."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from importlib.metadata import version
+from typing import Any, get_args
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from framework.config.lora import split_commas
+from framework.config.recipe import Difference, differences, recipe_changes
+from framework.config.schema import MODEL_ROLES, Change
+from framework.core.console import warn
+from framework.core.errors import ConfigError, UserError, bullets
+from framework.core.runtime import distributed
+from framework.core.user_code import SCHEME, describe_code
+from framework.engine import Engine
+from framework.losses import LOSSES
+from framework.models import Fingerprint, model_source
+from framework.models.lora import has_adapter
+from framework.objectives import Objective
+from framework.optim import LR_SCHEDULERS, OPTIMIZERS
+
+# These say how an optimizer computes, or where an adapter came from, and not what either does.
+_IGNORED_OF_OPTIMIZERS = {"params", "param_names", "fused", "foreach", "capturable", "initial_lr"}
+_IGNORED_OF_ADAPTERS = {"base_model_name_or_path", "revision", "peft_version", "inference_mode", "auto_mapping"}
+_JSON_TYPES = bool, int, float, str, tuple, list, type(None)
+_CHANGED_PARTS = {
+    "tokenizer": Difference("tokenizer", "its vocabulary differs"),
+    "left_out_weights": Difference("model.name_or_path", "its towers or other untrained layers differ"),
+}
+
+
+class RunIdentity:
+    """The recipe, the content of the data and the models, and the user's code. Resuming and exports check it.
+
+    Files are compared by what they hold, so they may move. A part that a saved identity lacks is not compared.
+
+    Args:
+        objective: The run's objective.
+        engine: The run's engine.
+        optimizers: The optimizer and the scheduler that the caller has built, or None for each.
+        components: Further classes or functions that shape the result, such as the trainer's class.
+
+    Attributes:
+        contents: The hashes of data and weights, by the config key that names them.
+        details: The other parts, as JSON values.
+    """
+
+    def __init__(
+        self,
+        objective: Objective,
+        engine: Engine,
+        optimizers: tuple[Optimizer | None, LRScheduler | None],
+        *components: Any,
+    ) -> None:
+        self.objective, self.engine, self.cfg = objective, engine, objective.cfg
+        train = self.cfg.train
+        code = describe_code(
+            *components,
+            objective,
+            objective.source,
+            *objective.users_components(),
+            *map(LOSSES.get, _types_in(train.loss)),
+            optimizers[0] or OPTIMIZERS.get(train.optimizer.type),
+            optimizers[1] or LR_SCHEDULERS.get(train.lr_scheduler.type),
+            *getattr(optimizers[1], "lr_lambdas", ()),
+        )
+        self.contents: dict[str, str] = {}
+        self.details: dict[str, Any] = {
+            "code": code,
+            "code_scheme": SCHEME,
+            "optimizers": _describe_optimizers(*optimizers, objective.source.loaded),
+        }
+
+    def add_data(self) -> None:
+        """Add the training rows and the tokenizer. All ranks call it together."""
+        self.contents["dataset.train"] = self.objective.data.train.fingerprint()
+        if len(set(distributed.gather(self.contents["dataset.train"]))) > 1:
+            raise ConfigError("dataset.train: the ranks have read different rows. Give every machine the same files.")
+        self.details["tokenizer"] = vocabulary_hash(self.objective.data.tokenizer)
+
+    def add_models(self, reference: Fingerprint | None) -> None:
+        """Add the loaded model, and any separate `reference` or teacher."""
+        own = self.engine.fingerprint
+        model = self.engine.setup.model
+        for key in reversed(self.cfg.models):
+            if fingerprint := own if key == "model" else reference:
+                self.contents[f"{key}.name_or_path"] = fingerprint.weights
+                self.details[f"{key}.config"] = fingerprint.settings
+                self.details["code"] |= fingerprint.code
+        adapter = model.active_peft_config.to_dict() if has_adapter(model) else None
+        self.details |= {
+            "base_weights": own.base,
+            "left_out_weights": own.left_out,
+            "peft_config": json.loads(json.dumps(adapter, default=_as_json)),
+            "is_as_configured": self.engine.setup.is_as_configured,
+            "has_model_code": self.engine.has_users_model_code,
+            "transformers": version("transformers"),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the entries that a checkpoint's `state.json` and the work folder's `identity.json` keep."""
+        return {"config": self.cfg.to_dict(), "contents": self.contents, "identity": self.details}
+
+    def require_same(self, saved: Mapping[str, Any], problem: str, warns: bool = True) -> None:
+        """Raise a UserError that starts with `problem` if a part that is known so far differs from the `saved` one."""
+        meant = split_commas(self.cfg.train.resume_despite)
+        changes = distributed.gather(list(self._changes(saved)))[0]
+        if refused := [change for change in changes if _kind_of(change) not in meant]:
+            advice = "Change these back to continue it, or start anew with --overwrite or another train.work_dir."
+            if all(map(_kind_of, refused)):
+                kinds = json.dumps(sorted({kind for change in changes if (kind := _kind_of(change))}))
+                advice += f" If they are meant, go on with train.resume_despite='{kinds}'."
+            raise UserError(f"{problem}:\n{bullets(refused)}\n{advice}")
+        if changes and warns:
+            warn(f"going on despite these changes:\n{bullets(changes)}")
+
+    def has_content(self, key: str, saved_hash: str, present_hash: str) -> bool:
+        """Return whether the content that the config's `key` names is what a checkpoint has `saved_hash` for."""
+        if saved_hash == present_hash:
+            return True
+        if key == "ref_model.name_or_path":
+            return model_source(self.cfg.models["ref_model"], "ref_model").had_weights_hash(saved_hash)
+        return key == "model.name_or_path" and self.engine.setup.source.had_weights_hash(saved_hash)
+
+    def model_changes(self, saved: Mapping[str, Any]) -> list[Difference]:
+        """Return how the loaded model's config and adapter differ from those of the `saved` identity."""
+        before = saved["identity"]
+        now = self.details
+        changes = []
+        for key in (f"{role}.config" for role in MODEL_ROLES):
+            if key in before and key in now:
+                found = differences(before[key], now[key])
+                changes += [Difference(f"{key}.{one.key}", one.description) for one in found]
+        # An adapter of the config's is compared there, where peft's own names for its layers do not matter.
+        if "peft_config" in before.keys() & now.keys() and not (before["is_as_configured"] and now["is_as_configured"]):
+            was, is_now = (_without(side["peft_config"], _IGNORED_OF_ADAPTERS) for side in (before, now))
+            changes += differences(was, is_now, "peft_config")
+        return changes
+
+    def _changes(self, saved: Mapping[str, Any]) -> Iterator[Difference]:
+        before = saved["identity"]
+        now = self.details
+        yield from recipe_changes(saved["config"], self.cfg)
+        for key, content_hash in self.contents.items():
+            if not self.has_content(key, saved["contents"].get(key, content_hash), content_hash):
+                is_built = key == "model.name_or_path" and not self.engine.setup.is_as_configured
+                advice = ". If your code draws weights, seed it" if is_built else ""
+                yield Difference(key, f"its content differs{advice}")
+        yield from self.model_changes(saved)
+        for part, change in _CHANGED_PARTS.items():
+            if part in before and part in now and before[part] != now[part]:
+                yield change
+        if "optimizers" in before:
+            yield from differences(before["optimizers"], now["optimizers"], "optimizers")
+        if "code" in before:
+            # The code inside the model is known only once that is loaded.
+            names = now["code"].keys() | (before["code"].keys() if "base_weights" in now else set())
+            for name in sorted(names):
+                if name not in before["code"]:
+                    yield Difference("code", f"{name} is new")
+                elif name not in now["code"]:
+                    yield Difference("code", f"{name} is gone")
+                elif before["code"][name] != now["code"][name]:
+                    yield Difference("code", f"{name} has been edited")
+
+
+def vocabulary_hash(tokenizer: Any) -> str:
+    """Return a hash of a tokenizer's tokens and their ids."""
+    return hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()
+
+
+def _kind_of(change: Difference) -> str | None:
+    """Return the value of `train.resume_despite` that allows this change, if any does."""
+    return next((kind for kind in get_args(Change) if f"{change.key}.".startswith(f"{kind}.")), None)
+
+
+def _types_in(section: Any) -> Iterator[str]:
+    """Yield the type of a component's section, and of each section inside it."""
+    if isinstance(section, Mapping) and isinstance(section.get("type"), str):
+        yield section["type"]
+    for part in section.values() if isinstance(section, Mapping) else section if isinstance(section, list) else ():
+        yield from _types_in(part)
+
+
+def _describe_optimizers(optimizer: Optimizer | None, scheduler: LRScheduler | None, model: Any) -> dict[str, Any]:
+    """Return the settings of the caller's own optimizer and scheduler, before a step changes them."""
+    described: dict[str, Any] = {"optimizer": None, "scheduler": None}
+    if optimizer is not None:
+        groups = {
+            f"group {number}": _without(group, _IGNORED_OF_OPTIMIZERS) | {"lr": group.get("initial_lr", group["lr"])}
+            for number, group in enumerate(optimizer.param_groups)
+        }
+        names = {} if model is None else {parameter: name for name, parameter in model.named_parameters()}
+        for described_group, group in zip(groups.values(), optimizer.param_groups, strict=True):
+            members = sorted(names.get(parameter, "") for parameter in group["params"])
+            described_group["parameters"] = hashlib.sha256(repr(members).encode()).hexdigest()[:8]
+        described["optimizer"] = {"type": type(optimizer).__name__, "groups": len(groups), **groups}
+    if scheduler is not None:
+        settings = {name: value for name, value in vars(scheduler).items() if isinstance(value, _JSON_TYPES)}
+        progress = {name for name in settings if name.startswith("_") or name in ("last_epoch", "optimizer")}
+        described["scheduler"] = {"type": type(scheduler).__name__, **_without(settings, progress)}
+    return json.loads(json.dumps(described, default=_as_json))
+
+
+def _without(mapping: Mapping[str, Any] | None, keys: set[str]) -> Any:
+    return None if mapping is None else {key: value for key, value in mapping.items() if key not in keys}
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, set | frozenset):
+        return sorted(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    # transformers gives its schedules their lengths as the keywords of a partial function.
+    return getattr(value, "keywords", type(value).__name__)
