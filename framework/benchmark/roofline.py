@@ -21,11 +21,11 @@ from torch.utils._pytree import tree_leaves
 
 from framework.benchmark.job import SHAPES
 from framework.config.lora import Lora
-from framework.models.forward.attention import attending_to, enable_tree_attention
 from framework.models.forward.compile import CompiledForward
 from framework.models.layers import decoder_layers
 from framework.models.loading.mapped import move_to_device, store_frozen_in_half_precision
 from framework.models.lora import add_lora, base_model_of
+from framework.models.patches.attention import attending_to, enable_tree_attention
 from framework.ops import TokenTree
 
 DEFAULT_SHAPE = "qwen3-1.7b"
@@ -60,7 +60,7 @@ class _Stop(Exception):
 
 def run_roofline(shape: str, tokens: int, precision: str) -> dict[str, LayerTraffic]:
     """Count the layer as plain transformers and as Espalier run it, with all weights trained and with LoRA."""
-    from framework.models.forward.lora_products import keep_adapter_outputs
+    from framework.models.patches.lora_products import keep_adapter_outputs
 
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     counts = {}

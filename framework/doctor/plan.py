@@ -14,7 +14,7 @@ from framework.core.runtime.device import Runtime, has_bf16
 from framework.doctor.check import Check
 from framework.doctor.kernels import BLOCKWISE, EFFICIENT, measure_adamw8bit, measure_attention, measure_head
 from framework.doctor.training import TrainingRun
-from framework.models.forward.recurrent import takes_fla
+from framework.models.patches.recurrent import takes_fla
 from framework.ops.attention import AttentionFeatures, candidates
 from framework.parallel import PARALLEL
 

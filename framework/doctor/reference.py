@@ -10,7 +10,7 @@ from torch import Tensor
 
 from framework.data import Example, TokenSequence
 from framework.data.targets import Feedback
-from framework.models.forward.recurrent import enable_tree_recurrence, plain_recurrent_kernels
+from framework.models.patches.recurrent import enable_tree_recurrence, plain_recurrent_kernels
 from framework.models.quantization.marks import mark_quantized, round_as_marked
 
 BETA = 0.1

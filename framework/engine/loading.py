@@ -15,12 +15,12 @@ from framework.core.runtime.host_memory import ALLOCATOR
 from framework.engine.compiling import CompilePlan, compile_layers
 from framework.engine.small_updates import Rounding, WeightRewrite
 from framework.models import Fingerprint, ModelSource, PackedModel, fingerprint
-from framework.models.forward.experts import enable_grouped_experts
 from framework.models.half_precision import widen_output_norms
-from framework.models.loading.hub_kernels import remove_hub_kernels
 from framework.models.loading.mapped import copy_out_of_files, move_to_device
 from framework.models.loading.probe_copy import copy_first_layers
 from framework.models.lora import has_adapter
+from framework.models.patches.experts import enable_grouped_experts
+from framework.models.patches.hub_kernels import remove_hub_kernels
 from framework.models.quantization.marks import mark_quantized
 from framework.models.weight_sample import WeightSample, sample_trained_weights
 from framework.parallel import Strategy
@@ -132,7 +132,7 @@ def load_model(source: ModelSource, plan: LoadPlan) -> LoadedModel:
     if rewrite is not None:
         rewrite.write(strategy)
         if is_half and has_adapter(model):
-            from framework.models.forward.lora_products import keep_adapter_outputs
+            from framework.models.patches.lora_products import keep_adapter_outputs
 
             variants["adapter"] = keep_adapter_outputs(model)
     packed.keep_weight_copies(plan.copies_weights and not strategy.shards)

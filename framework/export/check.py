@@ -18,10 +18,10 @@ from framework.data import Batch
 from framework.engine.output_probe import probe_row, probe_values
 from framework.export.change import Change
 from framework.models import ModelSource, model_source
-from framework.models.forward.recurrent import enable_tree_recurrence, plain_recurrent_kernels
 from framework.models.layers import decoder_layers
 from framework.models.loading.source import load_exact
 from framework.models.lora import fused_experts
+from framework.models.patches.recurrent import enable_tree_recurrence, plain_recurrent_kernels
 from framework.models.quantization.marks import round_as_marked
 
 # The median difference that passes, as a share of the outputs' standard deviation, by the coarsest dtype involved.

@@ -12,11 +12,11 @@ from torch import Tensor
 from framework.core.console import warn
 from framework.core.runtime.device import compute_dtype, upload
 from framework.core.runtime.true_fp32 import true_fp32
-from framework.models.forward.attention import attending_to
 from framework.models.forward.packed import PackedModel
 from framework.models.forward.probe import is_close, probe_sequences
-from framework.models.forward.recurrent import plain_recurrent_kernels
 from framework.models.lora import base_model_of
+from framework.models.patches.attention import attending_to
+from framework.models.patches.recurrent import plain_recurrent_kernels
 from framework.ops import AttentionOptions, tree_attention
 from framework.ops.attention_decoding import Branches, LayerCache, decoding_attention
 from framework.ops.thin_products import ThinProducts

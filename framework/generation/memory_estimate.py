@@ -13,10 +13,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from framework.generation.decoders import CACHE_ARGUMENTS
 from framework.memory.fake_tensors import StandIns, Tracker, make_fake
-from framework.models.forward.experts import enable_grouped_experts
-from framework.models.forward.recurrent import enable_tree_recurrence, find_mixers, plain_recurrent_kernels
 from framework.models.layers import decoder_layers
 from framework.models.lora import base_model_of, meta_copy
+from framework.models.patches.experts import enable_grouped_experts
+from framework.models.patches.recurrent import enable_tree_recurrence, find_mixers, plain_recurrent_kernels
 
 # A batch may take this share of the free memory. The rest is for what is not estimated.
 _USABLE = 0.75

@@ -15,14 +15,14 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from framework.memory.fake_tensors import StandIns, Tracker, make_fake
 from framework.memory.size import Activations, Bytes, active_experts
-from framework.models.forward.attention import attending_to, enable_tree_attention
-from framework.models.forward.experts import enable_grouped_experts
-from framework.models.forward.recurrent import enable_tree_recurrence, recurring_along, replacing_scans
-from framework.models.forward.scans import MAMBA2, ScanKind
 from framework.models.forward.tiles import TILES, find_tiled_modules, in_tiles
 from framework.models.layers import decoder_layers
 from framework.models.loading.mapped import store_frozen_in_half_precision
 from framework.models.lora import base_model_of, fused_experts, has_adapter, meta_copy
+from framework.models.patches.attention import attending_to, enable_tree_attention
+from framework.models.patches.experts import enable_grouped_experts
+from framework.models.patches.recurrent import enable_tree_recurrence, recurring_along, replacing_scans
+from framework.models.patches.scans import MAMBA2, ScanKind
 from framework.ops.tree import TokenTree
 from framework.ops.tree_nodes import TreeNodes
 
@@ -59,7 +59,7 @@ def _measure(model: Any, dtype: torch.dtype, frozen_in_half: bool, fused_scans: 
     enable_tree_recurrence(model)
     enable_grouped_experts(model, dtype)
     if dtype != torch.float32 and has_adapter(model):
-        from framework.models.forward.lora_products import keep_adapter_outputs
+        from framework.models.patches.lora_products import keep_adapter_outputs
 
         keep_adapter_outputs(model)
     tree = TokenTree([np.zeros(tokens, np.int32)], torch.device("cpu"))

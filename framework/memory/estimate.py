@@ -12,7 +12,7 @@ from framework.memory.activations import measure_activations
 from framework.memory.plan import Footprint
 from framework.memory.size import ModelSize
 from framework.models import ModelSource
-from framework.models.forward.recurrent import has_fused_scans
+from framework.models.patches.recurrent import has_fused_scans
 from framework.ops import head, head_cuda
 from framework.parallel.section import StrategyTraits
 

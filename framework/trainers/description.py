@@ -11,8 +11,8 @@ from framework.core.errors import install_advice
 from framework.core.runtime import distributed
 from framework.data import Example, GlobalBatches
 from framework.engine import Engine
-from framework.models.forward.recurrent import has_scans, takes_fla
 from framework.models.lora import experts_without_adapter, has_adapter
+from framework.models.patches.recurrent import has_scans, takes_fla
 from framework.ops.attention import choose_attention
 
 

@@ -13,8 +13,8 @@ import framework
 from framework.core.console import recorded_warnings
 from framework.core.runtime.device import DTYPES
 from framework.engine import compiling as compiled_layers
-from framework.models.forward.attention import attending_to, enable_tree_attention
 from framework.models.forward.compile import enable_compilation
+from framework.models.patches.attention import attending_to, enable_tree_attention
 from framework.ops import TokenTree, attention, attention_flex, head_cuda, head_kernels, tree_attention
 from framework.ops.attention_flex_tiles import Tiles
 from framework.optim.adamw8bit import AdamW8bit

@@ -12,12 +12,12 @@ from tests.simulator.launching import environment
 TESTS = Path(__file__).parents[1]
 LEFT_TO_HARDWARE = (
     # On the simulator, it would test the stand-in for the compiler.
-    "tests/trainers/test_compile.py::test_compiled_layers_on_a_gpu",
+    "tests/engine/test_compile.py::test_compiled_layers_on_a_gpu",
     # It is there for its size, which takes a CPU many seconds. The smaller shapes run.
     "tests/ops/test_kto.py::test_loss_sums_and_gradients[(8, 128",
     # The test file of each card makes this comparison in half precision, for every objective.
-    "tests/trainers/test_devices.py::test_a_run_on_the_device_follows_the_cpus[bf16",
-    "tests/trainers/test_devices.py::test_a_run_on_the_device_follows_the_cpus[fp16",
+    "tests/engine/test_devices.py::test_a_run_on_the_device_follows_the_cpus[bf16",
+    "tests/engine/test_devices.py::test_a_run_on_the_device_follows_the_cpus[fp16",
 )
 
 

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from framework.models import ReferenceTable
-from framework.models.forward.experts import IMPLEMENTATION, enable_grouped_experts
 from framework.models.layers import uses_experts_interface
+from framework.models.patches.experts import IMPLEMENTATION, enable_grouped_experts
 from framework.ops.grouped import grouped_low_rank_product
 from tests.support import families, oracle
 from tests.support.runs import logged, pairs

@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from framework.core import TrainingError
 from framework.core.runtime.device import Runtime
 from framework.models import build_scorer
-from framework.models.forward import recurrent
 from framework.models.forward.activation_checkpointing import enable_activation_checkpointing
+from framework.models.patches import recurrent
 from framework.trainers import description
 from tests.models.test_scorer import CPU, batch, plain
 from tests.support import families, oracle

@@ -8,7 +8,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from framework.models.forward.lora_products import keep_adapter_outputs
+from framework.models.patches.lora_products import keep_adapter_outputs
 from framework.ops.kernel_choice import require_close
 
 LAYERS = {

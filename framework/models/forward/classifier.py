@@ -14,8 +14,8 @@ from framework.data import Batch, Example, TokenSequence
 from framework.models.forward.heads.scalar import CrossEncoderHead, LastTokenHead, ScalarHead
 from framework.models.forward.packed import PackedModel
 from framework.models.forward.probe import choose_packing, is_close, probe_sequences, require_backward
-from framework.models.forward.recurrent import enable_tree_recurrence, plain_recurrent_kernels
 from framework.models.lora import base_model_of
+from framework.models.patches.recurrent import enable_tree_recurrence, plain_recurrent_kernels
 
 
 def plain_classifier(model: Any, runtime: Runtime, is_decoder: bool) -> PackedModel:

@@ -19,8 +19,8 @@ from framework import __version__
 from framework.core.console import warn
 from framework.core.errors import first_line
 from framework.core.files import cache_dir
-from framework.models.forward.attention import current_tree
 from framework.models.layers import decoder_layers
+from framework.models.patches.attention import current_tree
 
 BACKEND: Any = "inductor"
 # torch specializes a graph for the sizes 0 and 1, and a micro-batch this short gains nothing.

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from framework.core.runtime.device import Runtime, not_finite_error, pinned, upload
 from framework.data import Batch, Example, TokenSequence, cut_batch
 from framework.data.batch import TokenBudget
-from framework.models.forward.attention import attending_to, enable_tree_attention
 from framework.models.forward.heads import Head, ModelOutput, TokenSplit
 from framework.models.forward.recast import recasting
-from framework.models.forward.recurrent import Recurrence, enable_tree_recurrence, recurring_along
 from framework.models.forward.weight_copies import WeightCopies
 from framework.models.lora import base_model_of
+from framework.models.patches.attention import attending_to, enable_tree_attention
+from framework.models.patches.recurrent import Recurrence, enable_tree_recurrence, recurring_along
 from framework.ops.attention import AttentionFeatures
 from framework.ops.tree import Tokens, TokenTree
 from framework.ops.tree_nodes import TreeNodes

@@ -12,12 +12,12 @@ from framework.core.console import warn
 from framework.core.errors import ConfigError, UserError, first_line
 from framework.core.runtime.device import Runtime, is_out_of_memory
 from framework.core.runtime.true_fp32 import true_fp32
-from framework.models.forward.attention import enable_tree_attention, set_attention, stock_attention
 from framework.models.forward.heads import FullLogitsHead, TokenSplit, find_linear_head
 from framework.models.forward.packed import PackedModel
-from framework.models.forward.recurrent import enable_tree_recurrence, find_mixers, plain_recurrent_kernels
 from framework.models.forward.tree_support import why_no_batch, why_no_tree
 from framework.models.lora import base_model_of
+from framework.models.patches.attention import enable_tree_attention, set_attention, stock_attention
+from framework.models.patches.recurrent import enable_tree_recurrence, find_mixers, plain_recurrent_kernels
 from framework.ops import AttentionOptions
 from framework.ops.attention import AttentionFeatures
 from framework.ops.attention_plain import blockwise_attention

@@ -17,9 +17,9 @@ from framework.core.hub import Hub, Location, locate
 from framework.core.library_types import Model, ModelConfig, Tokenizer
 from framework.core.runtime import distributed
 from framework.models.loading.gpt3 import Gpt3Folder
-from framework.models.loading.hub_kernels import forget_named_kernels
 from framework.models.lora import base_model_of, has_adapter
 from framework.models.manifest import read_manifest
+from framework.models.patches.hub_kernels import forget_named_kernels
 from framework.models.saving.older_readers import remember_vocabulary_files
 from framework.models.saving.published import processor_chat_template
 

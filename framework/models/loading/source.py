@@ -22,7 +22,6 @@ from framework.core.runtime.device import Runtime
 from framework.data import Encoder
 from framework.models.forward.packed import PackedModel
 from framework.models.freezing import freeze, frozen_names
-from framework.models.loading.hub_kernels import refusing_kernel_downloads, remove_hub_kernels
 from framework.models.loading.mapped import appearing_as_fp32, restore_constants, stored_dtype
 from framework.models.loading.model_files import ModelFiles
 from framework.models.loading.tower_adapters import (
@@ -34,6 +33,7 @@ from framework.models.loading.tower_adapters import (
 from framework.models.lora import NewAdapter, base_model_of, check_lora, note_resized_embeddings
 from framework.models.manifest import RunSummary
 from framework.models.new_tokens import NewTokens
+from framework.models.patches.hub_kernels import refusing_kernel_downloads, remove_hub_kernels
 from framework.models.quantization.checkpoints import bitsandbytes_kind, load_dequantized, saved_settings
 from framework.models.quantization.checks import check_quantization
 from framework.models.quantization.marks import mark_quantized

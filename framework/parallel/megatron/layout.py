@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from framework.core.errors import ConfigError
-from framework.models.forward.recurrent import find_mixers
 from framework.models.lora import base_model_of
+from framework.models.patches.recurrent import find_mixers
 from framework.parallel.megatron.cuts import has_per_layer_embeddings, why_not_cut
 from framework.parallel.megatron.plan import TensorPlan
 

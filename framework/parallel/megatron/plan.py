@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from framework.models.forward.recurrent import find_mixers
 from framework.models.layers import decoder_layers, is_plain_linear
 from framework.models.lora import base_model_of
+from framework.models.patches.recurrent import find_mixers
 
 
 def linear_features(layer: Any) -> tuple[int, int]:

@@ -10,8 +10,8 @@ import torch
 from peft.tuners.lora.layer import ParamWrapper
 from torch import Tensor
 
-from framework.models.forward.experts import IMPLEMENTATION, LowRank
 from framework.models.layers import uses_experts_interface
+from framework.models.patches.experts import IMPLEMENTATION, LowRank
 
 
 def make_adapters_traceable(model: Any) -> None:

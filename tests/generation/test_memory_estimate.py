@@ -7,7 +7,7 @@ import torch
 from framework.core.runtime.device import pick_runtime
 from framework.generation.memory_estimate import GenerationMemory
 from framework.models import Generator, LabelScorer
-from framework.models.forward.experts import enable_grouped_experts
+from framework.models.patches.experts import enable_grouped_experts
 from tests.support import families, tiny
 from tests.support.memory import PeakMemory
 

@@ -29,9 +29,9 @@ from framework.core.console import warn
 from framework.core.errors import TrainingError
 from framework.core.runtime.device import compute_dtype
 from framework.models.forward.activation_checkpointing import keeping_context
-from framework.models.forward.fla_versions import triton_advice
-from framework.models.forward.scans import SCAN_KINDS, ScanKind
 from framework.models.layers import decoder_layers
+from framework.models.patches.fla_versions import triton_advice
+from framework.models.patches.scans import SCAN_KINDS, ScanKind
 from framework.ops.eager_call import eager_call, register
 from framework.ops.kernel_choice import KernelChoice, first_that_passes
 from framework.ops.recurrence import Scan, check_variable_length_scan, tree_convolution, tree_scan

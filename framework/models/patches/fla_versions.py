@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import torch
 
-from framework.models.forward.scans import ScanKind
+from framework.models.patches.scans import ScanKind
 
 # From the first of these versions up to the second, Triton compiles wrong gradients for one kernel on Hopper.
 _FIRST_FAULTY_TRITON = (3, 4, 0)

@@ -3,9 +3,9 @@
 import pytest
 
 from framework.core.runtime.device import Runtime
+from tests.memory.test_memory import short_of_memory
 from tests.support import oracle
 from tests.support.runs import assistant, user, weights
-from tests.trainers.test_memory import short_of_memory
 
 SGD = {"train.optimizer": {"type": "SGD", "lr": 0.1}, "train.max_iters": 1, "train.dataloader.global_batch_size": 12}
 

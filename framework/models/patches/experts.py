@@ -39,7 +39,7 @@ def enable_grouped_experts(model: Any, dtype: torch.dtype) -> None:
     if found := [module for module in found if module.config._experts_implementation in _REPLACED]:
         _switch(found)
     if has_adapters:
-        from framework.models.forward.expert_lora import make_adapters_traceable
+        from framework.models.patches.expert_lora import make_adapters_traceable
 
         make_adapters_traceable(model)
 

@@ -1,0 +1,1 @@
+"""Every change to the code of torch, transformers and peft."""
