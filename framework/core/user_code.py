@@ -15,6 +15,8 @@ from types import FunctionType
 
 from torch import nn
 
+from framework.core.private.torch_names import forward_hooks
+
 SCHEME = 2
 """The version of this way of hashing. A run's identity records it, since hashes of two ways cannot be compared."""
 
@@ -41,7 +43,7 @@ def describe_model_code(model: nn.Module) -> dict[str, str]:
     """Do the same for a model's modules and forward hooks, except for those of installed packages."""
     parts: list[object] = []
     for module in model.modules():
-        parts += [type(module), module.forward, *module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+        parts += [type(module), module.forward, *forward_hooks(module)]
     return describe_code(*(part for part in parts if not _is_installed(_definition_of(part))))
 
 
