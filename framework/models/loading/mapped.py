@@ -12,6 +12,7 @@ from torch import nn
 from framework.core.files import read_json_file
 from framework.models.layers import decoder_layers, is_plain_linear, uses_experts_interface
 from framework.models.lora import base_model_of, fused_experts
+from framework.models.notes import STORAGE_DTYPE
 from framework.models.quantization.marks import quantize_marked
 
 _HALF_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
@@ -66,12 +67,12 @@ def store_frozen_in_half_precision(model: Any, dtype: torch.dtype) -> None:
     base = base_model_of(model)
     output_layer, embeddings = base.get_output_embeddings(), base.get_input_embeddings()
     if type(embeddings) is nn.Embedding and embeddings.weight.dtype == dtype and not embeddings.weight.requires_grad:
-        vars(embeddings.weight)["storage_dtype"] = dtype
+        set_storage_dtype(embeddings.weight, dtype)
         embeddings.register_forward_hook(lambda module, arguments, output: output.float())
     in_layers = [module for layer in decoder_layers(model) for module in layer.modules()]
     for module in [*in_layers, output_layer]:
         if is_plain_linear(module) and not module.weight.requires_grad and module.weight is not embeddings.weight:
-            vars(module.weight)["storage_dtype"] = dtype
+            set_storage_dtype(module.weight, dtype)
         if hasattr(module, "cast_input_dtype_enabled"):  # peft would widen each input, for autocast to narrow again.
             module.cast_input_dtype_enabled = False
     for layer in decoder_layers(model):
@@ -80,12 +81,17 @@ def store_frozen_in_half_precision(model: Any, dtype: torch.dtype) -> None:
             # Outside the interface, peft adds an adapter to the stored weight, so that must not be rounded first.
             gets_adapter_added = owner.endswith("base_layer") and not uses_experts_interface(layer.get_submodule(owner))
             if weight.is_floating_point() and not (weight.requires_grad or gets_adapter_added):
-                vars(weight)["storage_dtype"] = dtype
+                set_storage_dtype(weight, dtype)
 
 
 def storage_dtype(tensor: torch.Tensor) -> torch.dtype:
     """Return the dtype that `tensor` is to have on the device: the one it is marked with, or else fp32 for floats."""
-    return getattr(tensor, "storage_dtype", torch.float32 if tensor.is_floating_point() else tensor.dtype)
+    return STORAGE_DTYPE.get(tensor) or (torch.float32 if tensor.is_floating_point() else tensor.dtype)
+
+
+def set_storage_dtype(parameter: torch.Tensor, dtype: torch.dtype) -> None:
+    """Mark `parameter` to be kept in `dtype`, and not in fp32, when it moves to the device."""
+    STORAGE_DTYPE.set(parameter, dtype)
 
 
 def move_to_device(module: Any, device: torch.device) -> Any:
