@@ -72,7 +72,7 @@ def store_frozen_in_half_precision(model: Any, dtype: torch.dtype) -> None:
     in_layers = [module for layer in decoder_layers(model) for module in layer.modules()]
     for module in [*in_layers, output_layer]:
         if is_plain_linear(module) and not module.weight.requires_grad and module.weight is not embeddings.weight:
-            set_storage_dtype(module.weight, dtype)
+            set_storage_dtype(module.get_parameter("weight"), dtype)
         if hasattr(module, "cast_input_dtype_enabled"):  # peft would widen each input, for autocast to narrow again.
             module.cast_input_dtype_enabled = False
     for layer in decoder_layers(model):
