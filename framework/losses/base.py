@@ -40,16 +40,18 @@ class AnswerScores:
     desirable: list[bool] | None = None
     weights: Tensor | None = None
 
-    def weighted(self, weights: Tensor) -> "AnswerScores":
-        """Return a copy with the policy's and the reference's log-probabilities multiplied by `weights` (labels,)."""
-        reference = None if self.reference_token_logps is None else self.reference_token_logps * weights
-        return replace(self, token_logps=self.token_logps * weights, reference_token_logps=reference)
+    def weighted(self, factors: Tensor) -> "AnswerScores":
+        """Return a copy with the policy's and the reference's log-probabilities multiplied by `factors` (labels,)."""
+        reference = None if self.reference_token_logps is None else self.reference_token_logps * factors
+        return replace(self, token_logps=self.token_logps * factors, reference_token_logps=reference)
+
+    def times_weights(self, values: Tensor) -> Tensor:
+        """Multiply `values` (labels,) by the labels' `weights`."""
+        return values if self.weights is None else values * self.weights
 
     def per_answer(self, values: Tensor) -> Tensor:
         """Sum `values` (labels,) times their `weights` over each answer, and return (rows, answers)."""
-        if self.weights is not None:
-            values = values * self.weights
-        parts = values.split([count for row in self.label_counts for count in row])
+        parts = self.times_weights(values).split([count for row in self.label_counts for count in row])
         return torch.stack([part.sum() for part in parts]).view(len(self.label_counts), -1)
 
     @cached_property
@@ -104,13 +106,13 @@ class LossOutput:
         return LossOutput(self.loss.detach(), {name: value.detach() for name, value in self.metrics.items()})
 
 
-def checked_share(method: Callable[..., Any], *arguments: Any) -> LossOutput:
+def checked_share(method: Callable[..., object], *arguments: object) -> LossOutput:
     """Return `method(*arguments)`, or raise a UserError unless that is a `LossOutput` of single numbers."""
     result = method(*arguments)
     if not isinstance(result, LossOutput):
         raise broken_contract(method, result, "a LossOutput, such as LossOutput(losses.sum() / totals.rows)")
     for name, value in {"loss": result.loss, **result.metrics}.items():
-        if not (value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, int | float)):
+        if not (isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)):
             raise broken_contract(method, value, f"its '{name}' as a tensor of shape ()", " Divide its sum by a total.")
     return result
 
@@ -120,14 +122,16 @@ class Loss:
 
     A new loss usually extends `LikelihoodLoss`, `PreferenceLoss`, `UnpairedLoss`, `EmbeddingLoss` or `PairedLoss`,
     and overrides one small method.
+
+    Attributes:
+        uses_reference: Whether the loss needs the reference model's log-probabilities.
+        couples_rows: Whether a row's loss depends on other rows. Such a loss is always given the whole global batch.
+        default_metrics: The metrics to evaluate if the config names none. None leaves the choice to the objective.
     """
 
     uses_reference = False
-    """Whether the loss needs the reference model's log-probabilities."""
     couples_rows = False
-    """Whether a row's loss depends on other rows. Such a loss is always given the whole global batch."""
     default_metrics: tuple[str, ...] | None = None
-    """The metrics to evaluate if the config names none. None leaves the choice to the objective."""
 
     @property
     def is_sum_of_outputs(self) -> bool:
@@ -137,16 +141,12 @@ class Loss:
         """
         return False
 
-    @property
-    def metric_names(self) -> tuple[str, ...]:
-        """Return the keys that `LossOutput.metrics` may have."""
-        return ()
-
     def __call__(self, scores: Any, totals: Totals) -> LossOutput:
         """Compute one micro-batch's share of the loss and of its metrics.
 
         Args:
-            scores: The model's outputs: `AnswerScores` from a language model, or `Vectors` from an embedding model.
+            scores: The model's outputs, in the record of the objective: `AnswerScores` from a language model,
+                `Vectors` from an embedding model, `RewardScores` from a reward model, `RankingScores` from a reranker.
             totals: The counts of the global batch.
         """
         raise NotImplementedError

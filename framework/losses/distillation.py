@@ -9,13 +9,16 @@ from framework.losses.base import LOSSES, AnswerScores, Loss, LossOutput, Totals
 class Jsd(Loss):
     """Averages the generalized Jensen-Shannon divergence between teacher and student over all trained tokens.
 
+    In the scores that it is given, `token_logps` holds each token's divergence in place of its log-probability.
+
     Args:
         beta: 0 is KL(teacher, student), 1 is KL(student, teacher), and any other is the teacher's share of a mixture.
         temperature: What both models' logits are divided by.
     """
 
     def __init__(self, beta: Share = 0.5, temperature: Positive = 1.0) -> None:
-        self.beta, self.temperature = beta, temperature
+        self.beta = beta
+        self.temperature = temperature
 
     @property
     def is_sum_of_outputs(self) -> bool:
@@ -23,6 +26,4 @@ class Jsd(Loss):
 
     @declares(Capability.LINEAR)
     def __call__(self, scores: AnswerScores, totals: Totals) -> LossOutput:
-        """Here `scores.token_logps` holds the divergences."""
-        divergences = scores.token_logps if scores.weights is None else scores.token_logps * scores.weights
-        return LossOutput(divergences.sum() / sum(totals.labels))
+        return LossOutput(scores.times_weights(scores.token_logps).sum() / sum(totals.labels))

@@ -33,10 +33,12 @@ class MarginLoss(PreferenceLoss):
         f_divergence_type: The divergence that keeps the policy near the reference.
         f_alpha_divergence_coef: The alpha of `alpha_divergence`.
         **options: The arguments of `PreferenceLoss`.
+
+    Attributes:
+        per_token: Whether each score is divided by its answer's length.
     """
 
     per_token = False
-    """Whether each score is divided by its answer's length."""
 
     def __init__(
         self, f_divergence_type: Divergence = "reverse_kl", f_alpha_divergence_coef: float = 0.5, **options: Any
@@ -67,8 +69,7 @@ class MarginLoss(PreferenceLoss):
         scores = self._scores(pairs.log_ratios)
         if self.per_token:
             scores = scores / pairs.lengths
-        chosen, rejected = scores.unbind(1)
-        return self._share_of_pairs(chosen, rejected, pairs.global_rows)
+        return self._share_of_pairs(scores.unbind(1), pairs)
 
     def _scores(self, log_ratios: Tensor) -> Tensor:
         if self.divergence == "js_divergence":
@@ -128,10 +129,8 @@ class Exo(Sigmoid):
     def of_margin(self, margin: Tensor) -> Tensor:
         model_chosen = F.logsigmoid(self.beta * margin)
         model_rejected = F.logsigmoid(-self.beta * margin)
-        label_chosen = math.log1p(-self.label_smoothing)
-        label_rejected = math.log(self.label_smoothing)
-        chosen_term = model_chosen.exp() * (model_chosen - label_chosen)
-        rejected_term = model_rejected.exp() * (model_rejected - label_rejected)
+        chosen_term = model_chosen.exp() * (model_chosen - math.log1p(-self.label_smoothing))
+        rejected_term = model_rejected.exp() * (model_rejected - math.log(self.label_smoothing))
         return chosen_term + rejected_term
 
 
@@ -243,9 +242,8 @@ class Aot(UnpairedAot):
 
     def share(self, pairs: Pairs) -> Tensor:
         reference = (pairs.logps - pairs.log_ratios).detach()
-        policy_margins = pairs.logps[:, 0] - pairs.logps[:, 1]
-        reference_margins = reference[:, 0] - reference[:, 1]
-        return self._share_of_pairs(policy_margins, reference_margins, pairs.global_rows)
+        margins = [logps[:, 0] - logps[:, 1] for logps in (pairs.logps, reference)]
+        return self._share_of_pairs(margins, pairs)
 
 
 @LOSSES.register_module(module_name="sft")

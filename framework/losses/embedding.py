@@ -113,9 +113,10 @@ class InfoNce(EmbeddingLoss):
         if len(chunks) > 1 and vectors.values.requires_grad:
             # Recomputing each chunk's cosines in backward keeps only one chunk's in memory at a time.
             chunk_loss = partial(checkpoint, self._chunk_loss, use_reentrant=False)
-        queries, positives, documents = vectors.queries, vectors.positives, vectors.documents
-        losses = [chunk_loss(vectors.relations, rows, queries, positives, documents) for rows in chunks]
-        return torch.stack(losses).sum() / len(queries)
+        # The embeddings are gathered here, since `checkpoint` must record the same operations each time it runs.
+        embeddings = vectors.queries, vectors.positives, vectors.documents
+        losses = [chunk_loss(vectors.relations, rows, *embeddings) for rows in chunks]
+        return torch.stack(losses).sum() / len(vectors.queries)
 
     def _chunk_loss(
         self, relations: Relations, rows: slice, queries: Tensor, positives: Tensor, documents: Tensor
@@ -146,13 +147,15 @@ class PairedLoss(EmbeddingLoss):
     Args:
         score_range: The scores that are mapped to 0 and to 1, such as (0, 5). By default scores are used as given.
         mrl_dims: See `EmbeddingLoss`.
+
+    Attributes:
+        score_limits: The lowest and the highest score that the loss accepts when no `score_range` is given.
+        is_binary: Whether every score must be exactly the lowest or the highest.
     """
 
     default_metrics = ("paired",)
-    takes = (-math.inf, math.inf)
-    """The lowest and the highest score that the loss accepts when no `score_range` is given."""
+    score_limits = (-math.inf, math.inf)
     is_binary = False
-    """Whether every score must be exactly the lowest or the highest."""
 
     def __init__(self, score_range: tuple[float, float] | None = None, mrl_dims: Sizes | None = None) -> None:
         super().__init__(mrl_dims)
@@ -177,7 +180,7 @@ class PairedLoss(EmbeddingLoss):
             return "it has no score, which this loss needs. Add one, or set train.loss.type to infonce."
         if texts > 2:
             return "it has negatives, which this loss would not use. Give each a row with its own score."
-        low, high = self.score_range or self.takes
+        low, high = self.score_range or self.score_limits
         if self.is_binary and score not in (low, high):
             return f"its score is {score:g}, and this loss takes {low:g} or {high:g} only. Use cosent for graded ones."
         if not low <= score <= high:
@@ -198,7 +201,7 @@ class PairedLoss(EmbeddingLoss):
 class CosineSimilarity(PairedLoss):
     """Computes the mean squared error between each pair's cosine and its score."""
 
-    takes = (-1, 1)
+    score_limits = (-1, 1)
 
     def of_cosines(self, cosines: Tensor, scores: Tensor) -> Tensor:
         return (cosines - scores).square().mean()
@@ -211,7 +214,7 @@ class Contrastive(PairedLoss):
     With the cosine distance `d`, a pair's loss is `(score * d**2 + (1 - score) * relu(margin - d)**2) / 2`.
     """
 
-    takes = (0, 1)
+    score_limits = (0, 1)
 
     def __init__(
         self, margin: Positive = 0.5, score_range: tuple[float, float] | None = None, mrl_dims: Sizes | None = None

@@ -24,9 +24,7 @@ class LikelihoodLoss(Loss):
     @declares(Capability.LINEAR)
     def __call__(self, scores: AnswerScores, totals: Totals) -> LossOutput:
         losses = checked_call(self.per_token, scores.token_logps.shape, "a loss for each label", scores.token_logps)
-        if scores.weights is not None:
-            losses = losses * scores.weights
-        return LossOutput(losses.sum() / sum(totals.labels))
+        return LossOutput(scores.times_weights(losses).sum() / sum(totals.labels))
 
 
 @LOSSES.register_module(module_name="cross-entropy")

@@ -1,4 +1,4 @@
-"""The losses of online RL, with the formulas, option names and defaults of TRL 1.20."""
+"""The losses of online RL, with the formulas, option names and defaults of TRL."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +12,7 @@ from framework.config.checker import Count, NonNegative, Positive
 from framework.losses.base import LOSSES, AnswerScores, Loss, LossOutput, Totals
 
 _STD_FLOOR = 1e-4
+_SCALING_OF_BOOLEAN: dict[bool | str, str] = {True: "group", False: "none"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,20 +22,21 @@ class PolicyScores(AnswerScores):
     Attributes:
         advantages: (rows,) The advantage of each completion.
         old_token_logps: (labels,) The log-probabilities under the weights that sampled, without gradients.
-        corrections: (labels,) The importance weights for an engine whose distribution differs from that, or None.
+        corrections: (labels,) The importance weights that make up for a sampling engine, such as vLLM, whose
+            probabilities differ from `old_token_logps`. None means that they need no correction.
     """
 
     advantages: Tensor
     old_token_logps: Tensor
     corrections: Tensor | None = None
 
-    def per_token(self, values: Tensor) -> Tensor:
+    def repeat_per_label(self, values: Tensor) -> Tensor:
         """Repeat `values` (rows,) for each label of its completion."""
         return values.repeat_interleave(self.lengths[:, 0], output_size=len(self.token_logps))
 
     @cached_property
     def log_changes(self) -> Tensor:
-        """(labels,) The logarithm of each token's importance ratio."""
+        """Return the logarithm of each token's importance ratio, as (labels,)."""
         return self.token_logps - self.old_token_logps
 
 
@@ -54,10 +56,12 @@ class PolicyLoss(Loss):
         epsilon_high: How far it may rise above 1. The default is `epsilon`.
         num_iterations: The number of optimizer updates on each step's completions.
         mask_truncated_completions: Whether a completion that has reached the limit on its length is left untrained.
+
+    Attributes:
+        has_kl_in_reward: Whether the divergence is subtracted from the rewards, rather than added to the loss.
     """
 
     has_kl_in_reward = False
-    """Whether the divergence is subtracted from the rewards, rather than added to the loss."""
 
     def __init__(
         self,
@@ -67,13 +71,12 @@ class PolicyLoss(Loss):
         num_iterations: Count = 1,
         mask_truncated_completions: bool = False,
     ) -> None:
-        self.beta, self.uses_reference = beta, beta > 0
-        self.epsilon, self.epsilon_high = epsilon, epsilon if epsilon_high is None else epsilon_high
-        self.num_iterations, self.mask_truncated_completions = num_iterations, mask_truncated_completions
-
-    @property
-    def metric_names(self) -> tuple[str, ...]:
-        return ("kl",) if self.uses_reference and not self.has_kl_in_reward else ()
+        self.beta = beta
+        self.uses_reference = beta > 0
+        self.epsilon = epsilon
+        self.epsilon_high = epsilon if epsilon_high is None else epsilon_high
+        self.num_iterations = num_iterations
+        self.mask_truncated_completions = mask_truncated_completions
 
     def advantages(self, rewards: np.ndarray, divergences: np.ndarray) -> np.ndarray:
         """Return the advantages of the global batch. All arrays are (prompts, samples).
@@ -88,14 +91,14 @@ class PolicyLoss(Loss):
         """Return the loss of a completion that has no trained token, before the division by the totals."""
         return 0.0
 
-    def clipped(self, ratios: Tensor, advantages: Tensor, most: float | None = None) -> Tensor:
-        """Return PPO's clipped loss. `most` bounds the ratio where the advantage is negative."""
-        bounded = ratios if most is None else ratios.clamp(max=most)
+    def clipped(self, ratios: Tensor, advantages: Tensor, max_ratio: float | None = None) -> Tensor:
+        """Return PPO's clipped loss of each ratio. `max_ratio` also bounds those whose advantage is negative."""
+        bounded = ratios if max_ratio is None else ratios.clamp(max=max_ratio)
         return -torch.min(bounded * advantages, ratios.clamp(1 - self.epsilon, 1 + self.epsilon_high) * advantages)
 
 
 def centred(rewards: np.ndarray) -> np.ma.MaskedArray:
-    """Subtract each group's mean, with NaN masked. Equal rewards give exactly 0."""
+    """Subtract each prompt's mean from `rewards` (prompts, samples), and mask NaN. Equal rewards give exactly 0."""
     masked = np.ma.masked_invalid(rewards)
     shifted = masked - masked.min(1, keepdims=True)
     return shifted - shifted.mean(1, keepdims=True)
@@ -122,34 +125,31 @@ class Dapo(PolicyLoss):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self.scale_rewards = (
-            ("group" if scale_rewards else "none") if isinstance(scale_rewards, bool) else scale_rewards
-        )
-        self.importance_sampling_level, self.delta = importance_sampling_level, delta
+        self.scale_rewards = _SCALING_OF_BOOLEAN.get(scale_rewards, scale_rewards)
+        self.importance_sampling_level = importance_sampling_level
+        self.delta = delta
         self.use_bias_correction_kl = use_bias_correction_kl
 
     def advantages(self, rewards: np.ndarray, divergences: np.ndarray) -> np.ndarray:
         advantages = centred(rewards)
         if self.scale_rewards != "none":
-            spread = np.ma.masked_invalid(rewards).std(
-                1 if self.scale_rewards == "group" else None, ddof=1, keepdims=True
-            )
-            advantages = advantages / (spread + _STD_FLOOR)
+            axis = 1 if self.scale_rewards == "group" else None
+            advantages = advantages / (np.ma.masked_invalid(rewards).std(axis, ddof=1, keepdims=True) + _STD_FLOOR)
         return advantages.filled(0.0)
 
     def per_token(self, ratios: Tensor, advantages: Tensor, logps: Tensor) -> Tensor:
         """Return each token's loss. All tensors are (labels,)."""
         return self.clipped(ratios, advantages, self.delta)
 
-    def reduced(self, losses: Tensor, scores: PolicyScores, totals: PolicyTotals) -> Tensor:
+    def reduced(self, losses: Tensor, scores: PolicyScores, totals: Totals) -> Tensor:
         """Return the micro-batch's share of the loss, given its tokens' `losses`."""
         return losses.sum() / totals.labels[0]
 
-    def __call__(self, scores: PolicyScores, totals: Any) -> LossOutput:
+    def __call__(self, scores: PolicyScores, totals: Totals) -> LossOutput:
         log_ratios = scores.log_changes
         if self.importance_sampling_level == "sequence":
-            log_ratios = scores.per_token((scores.per_answer(log_ratios) / scores.lengths)[:, 0])
-        losses = self.per_token(log_ratios.exp(), scores.per_token(scores.advantages), scores.token_logps)
+            log_ratios = scores.repeat_per_label((scores.per_answer(log_ratios) / scores.lengths)[:, 0])
+        losses = self.per_token(log_ratios.exp(), scores.repeat_per_label(scores.advantages), scores.token_logps)
         if scores.corrections is not None:
             losses = losses * scores.corrections
         if scores.reference_token_logps is None:
@@ -166,7 +166,7 @@ class Dapo(PolicyLoss):
 class Grpo(Dapo):
     """Averages the clipped loss over each completion's tokens, and then over the completions."""
 
-    def reduced(self, losses: Tensor, scores: PolicyScores, totals: PolicyTotals) -> Tensor:
+    def reduced(self, losses: Tensor, scores: PolicyScores, totals: Totals) -> Tensor:
         return (scores.per_answer(losses) / scores.lengths).sum() / totals.rows
 
 
@@ -174,7 +174,8 @@ class Grpo(Dapo):
 class DrGrpo(Dapo):
     """Divides the clipped loss by the most tokens that the completions could have had."""
 
-    def reduced(self, losses: Tensor, scores: PolicyScores, totals: PolicyTotals) -> Tensor:
+    def reduced(self, losses: Tensor, scores: PolicyScores, totals: Totals) -> Tensor:
+        assert isinstance(totals, PolicyTotals)
         return losses.sum() / (totals.rows * totals.max_new_tokens)
 
 
@@ -224,7 +225,8 @@ class Rloo(PolicyLoss):
         **options: Any,
     ) -> None:
         super().__init__(beta, **options)
-        self.normalize_advantages, self.reward_clip_range = normalize_advantages, reward_clip_range
+        self.normalize_advantages = normalize_advantages
+        self.reward_clip_range = reward_clip_range
 
     def advantages(self, rewards: np.ndarray, divergences: np.ndarray) -> np.ndarray:
         if self.reward_clip_range is not None:

@@ -1,5 +1,6 @@
 """The base class of all losses on pairs of a chosen and a rejected answer."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -46,11 +47,13 @@ class PreferenceLoss(Loss):
         reference_free: Whether to use no reference model, and take its log-probabilities as 0.
         rpo_alpha: The weight with which the chosen answers' NLL is added to the loss.
         ld_alpha: The weight of the tokens by which one answer is longer than the other (Liu et al., 2024).
+
+    Attributes:
+        uses_nll: Whether the loss itself has a term in the chosen answers' NLL.
     """
 
     uses_reference = True
     uses_nll = False
-    """Whether the loss itself has a term in the chosen answers' NLL."""
 
     def __init__(
         self,
@@ -86,29 +89,14 @@ class PreferenceLoss(Loss):
         Returns:
             A scalar: the sum of these pairs' losses divided by `pairs.global_rows`, without the `rpo_alpha` term.
         """
-        chosen, rejected = pairs.log_ratios.unbind(1)
-        return self._share_of_pairs(chosen, rejected, pairs.global_rows)
+        return self._share_of_pairs(pairs.log_ratios.unbind(1), pairs)
 
-    def _share_of_pairs(self, first: Tensor, second: Tensor, global_rows: float) -> Tensor:
-        return checked_call(self.per_pair, first.shape, "a loss for each pair", first, second).sum() / global_rows
+    def _share_of_pairs(self, sides: Sequence[Tensor], pairs: Pairs) -> Tensor:
+        return checked_call(self.per_pair, sides[0].shape, "a loss for each pair", *sides).sum() / pairs.global_rows
 
     def rewards(self, pairs: Pairs) -> Tensor:
         """Return each answer's implicit reward, as (pairs, 2). The `rewards/` metrics are computed from these."""
         return self.beta * pairs.log_ratios
-
-    @property
-    def metric_names(self) -> tuple[str, ...]:
-        names = [
-            "logps/chosen",
-            "logps/rejected",
-            "rewards/chosen",
-            "rewards/rejected",
-            "rewards/accuracies",
-            "rewards/margins",
-        ]
-        if self.uses_nll or self.rpo_alpha:
-            names.append("nll_loss")
-        return tuple(names)
 
     def __call__(self, scores: AnswerScores, totals: Totals) -> LossOutput:
         pairs = self._pairs(scores, totals)
@@ -126,7 +114,7 @@ class PreferenceLoss(Loss):
             "rewards/margins": chosen - rejected,
         }
         metrics = {name: values.sum() / totals.rows for name, values in per_row.items()}
-        if "nll_loss" in self.metric_names:
+        if self.uses_nll or self.rpo_alpha:
             metrics["nll_loss"] = pairs.chosen_nll.detach()
         return LossOutput(loss, metrics)
 

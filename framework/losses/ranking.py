@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -38,15 +37,13 @@ class BradleyTerry(RewardLoss):
     def __init__(self, center_rewards_coefficient: NonNegative | None = None) -> None:
         self.centring = center_rewards_coefficient or 0.0
 
-    @property
-    def metric_names(self) -> tuple[str, ...]:
-        return "accuracy", "margin", "mean_reward"
-
     def __call__(self, scores: RewardScores, totals: Totals) -> LossOutput:
-        difference, total = scores.chosen - scores.rejected, scores.chosen + scores.rejected
+        difference = scores.chosen - scores.rejected
+        total = scores.chosen + scores.rejected
         losses = -F.logsigmoid(difference - scores.margins) + self.centring * total.square()
-        metrics = zip(self.metric_names, (difference > 0, difference, total / 2), strict=True)
-        return LossOutput(losses.sum() / totals.rows, {name: one.detach().sum() / totals.rows for name, one in metrics})
+        per_row = {"accuracy": difference > 0, "margin": difference, "mean_reward": total / 2}
+        metrics = {name: values.detach().sum() / totals.rows for name, values in per_row.items()}
+        return LossOutput(losses.sum() / totals.rows, metrics)
 
 
 @dataclass(frozen=True)
@@ -58,12 +55,15 @@ class RankingScores:
 
 
 class RankingLoss(Loss):
-    """The base of the losses of rerankers. Each is the mean of its terms over the global batch."""
+    """The base of the losses of rerankers. Each is the mean of its terms over the global batch.
+
+    Attributes:
+        lowest: The label of a document that is not relevant at all, which a row's negatives get.
+        highest: The label that a row's positives get.
+    """
 
     lowest: float = 0
-    """The label of a document that is not relevant at all, which a row's negatives get."""
     highest: float = 1
-    """The label that a row's positives get."""
 
     def term_count(self, labels: Sequence[float]) -> int:
         """Return how many terms a row with these labels has."""
@@ -74,10 +74,10 @@ class RankingLoss(Loss):
         return None
 
     def terms(self, scores: RankingScores) -> Tensor:
-        """Return the terms of all rows. Further zeros do no harm."""
+        """Return the terms of all rows, in any shape. They are summed, so zeros may pad them."""
         raise NotImplementedError
 
-    def __call__(self, scores: RankingScores, totals: Any) -> LossOutput:
+    def __call__(self, scores: RankingScores, totals: Totals) -> LossOutput:
         return LossOutput(self.terms(scores).sum() / (totals.labels[0] or 1))
 
 
@@ -93,16 +93,18 @@ class Pointwise(RankingLoss):
     def __init__(self, pos_weight: Positive = 1.0, score_range: tuple[float, float] = (0, 1)) -> None:
         if score_range[0] >= score_range[1]:
             raise ValueError("score_range should be the lowest label and then the highest.")
-        self.pos_weight, (self.lowest, self.highest) = pos_weight, score_range
+        self.pos_weight = pos_weight
+        self.lowest, self.highest = score_range
 
     def term_count(self, labels: Sequence[float]) -> int:
         return len(labels)
 
     def objection(self, labels: Sequence[float]) -> str | None:
-        if outside := [label for label in labels if not self.lowest <= label <= self.highest]:
-            return (
-                f"its label {outside[0]:g} is outside {self.lowest:g} to {self.highest:g}. Set train.loss.score_range."
-            )
+        for label in labels:
+            if not self.lowest <= label <= self.highest:
+                return (
+                    f"its label {label:g} is outside {self.lowest:g} to {self.highest:g}. Set train.loss.score_range."
+                )
         return None
 
     def terms(self, scores: RankingScores) -> Tensor:

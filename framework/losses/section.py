@@ -1,6 +1,6 @@
 """Checks and builds a `train.loss` section, whose `type` is one name or a list of names to mix."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,7 +53,7 @@ def build_loss(section: Mapping[str, Any]) -> Loss:
     return Mix(members, weights, **_accepted_options(PreferenceLoss, section))
 
 
-def check_loss(checker: Checker, given: Any) -> dict[str, Any]:
+def check_loss(checker: Checker, given: object) -> dict[str, Any]:
     """Check a `train.loss` section.
 
     Args:
@@ -88,11 +88,10 @@ def check_loss(checker: Checker, given: Any) -> dict[str, Any]:
 
 
 def _member_section(name: str, section: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the section of one loss in a mix."""
     return {"type": name, **_accepted_options(LOSSES.get(name), section)}
 
 
-def _accepted_options(component: Any, section: Mapping[str, Any]) -> dict[str, Any]:
+def _accepted_options(component: Callable[..., object], section: Mapping[str, Any]) -> dict[str, Any]:
     """Return the options that `component` takes. A null is left out, so that the component's default applies."""
     names = parameter_names(component)
     return {key: value for key, value in section.items() if key in names and value is not None}
@@ -120,7 +119,6 @@ def _remove_inapplicable_options(checker: Checker, section: dict[str, Any], name
 
 
 def _check_mix(checker: Checker, section: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
-    """Check a section whose `type` is a list, and return it with its defaults filled in."""
     for name in names:
         component = LOSSES.get(name)
         is_pairwise = isinstance(component, type) and issubclass(component, PreferenceLoss)
@@ -152,6 +150,5 @@ def _merge_sections(members: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     merged = {}
     for member in members:
         for key, value in member.items():
-            all_agree = all(other.get(key, value) == value for other in members)
-            merged[key] = value if all_agree else None
+            merged[key] = value if all(other.get(key, value) == value for other in members) else None
     return merged

@@ -32,11 +32,13 @@ class UnpairedLoss(Loss):
         beta: The factor that turns a log-ratio into a reward.
         desirable_weight: The factor on the loss of each desirable row.
         undesirable_weight: The factor on the loss of each undesirable row.
+
+    Attributes:
+        uses_kl: Whether the KL divergence is estimated at each step. If not, it counts as 0.
     """
 
     uses_reference = True
     uses_kl = True
-    """Whether the KL divergence is estimated at each step. If not, it counts as 0."""
 
     def __init__(
         self, beta: Positive = 0.1, desirable_weight: Positive = 1.0, undesirable_weight: Positive = 1.0
@@ -56,10 +58,6 @@ class UnpairedLoss(Loss):
             (rows,) The losses, not reduced.
         """
         raise NotImplementedError
-
-    @property
-    def metric_names(self) -> tuple[str, ...]:
-        return "kl", "logps/chosen", "logps/rejected", "rewards/chosen", "rewards/rejected", "rewards/margins"
 
     def __call__(self, scores: AnswerScores, totals: Totals) -> LossOutput:
         assert isinstance(totals, UnpairedTotals)

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from framework.core.registry import Registry
+from framework.data.batch import Batch
+from framework.data.example import Example
 
 METRICS = Registry("METRICS")
 
@@ -12,29 +14,21 @@ class Metric:
     """Accumulates the outputs of one validation set. A new instance is built for each evaluation.
 
     `add` is called for every batch, and then `evaluate` once.
+
+    Attributes:
+        needs_text: Whether evaluation must generate text, so that `outputs` has `preds` and `tgts`.
+        reads: The entry of `outputs` that the metric needs, such as `logps` or `embeddings`. An objective that does not
+            give it refuses the metric. None suits every objective.
     """
 
-    names: tuple[str, ...] = ()
-    """The keys that `evaluate` returns. If they are set, a wrong `metric_key` is reported before any weights load."""
     needs_text = False
-    """Whether evaluation must generate text, so that `outputs` has `preds` and `tgts`."""
     reads: str | None = None
-    """The entry of `outputs` that the metric needs, if it suits only one kind of model: `logps` or `embeddings`."""
 
-    def declared_names(self) -> tuple[str, ...]:
-        """Return the `names` that this very instance or its class sets.
-
-        Inherited names do not count, since a subclass may return other keys from `evaluate`.
-        """
-        if "names" in vars(self) or "names" in vars(type(self)):
-            return self.names
-        return ()
-
-    def suits(self, examples: Sequence[Any]) -> bool:
+    def suits(self, examples: Sequence[Example]) -> bool:
         """Return whether the metric applies to a validation set with these tokenized examples."""
         return not self.needs_text or any(example.has_gold_answer for example in examples)
 
-    def add(self, outputs: Mapping[str, Any], inputs: Any) -> None:
+    def add(self, outputs: Mapping[str, Any], inputs: Batch) -> None:
         """Accumulate one batch.
 
         Args:

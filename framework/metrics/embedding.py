@@ -1,7 +1,7 @@
 """Metrics on text embeddings: cosine statistics, correlation with scores, and retrieval quality."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +10,9 @@ from torch import Tensor
 
 from framework.config.checker import Count
 from framework.core.contracts import checked_metrics
+from framework.data.batch import Batch
+from framework.data.example import Example
+from framework.data.targets import TextRelations
 from framework.metrics.base import METRICS, Metric
 from framework.ops.vectors import Vectors
 
@@ -21,26 +24,17 @@ class _EmbeddingMetric(Metric):
 
     def __init__(self) -> None:
         self.parts: list[Tensor] = []
-        self.rows: list[Any] = []
+        self.rows: list[TextRelations] = []
 
-    def add(self, outputs: Mapping[str, Any], inputs: Any) -> None:
+    def add(self, outputs: Mapping[str, Any], inputs: Batch) -> None:
         self.parts.append(outputs["embeddings"].float())
-        self.rows += inputs.examples
+        self.rows += [example.targets_of(TextRelations) for example in inputs.examples]
 
-    def merge(self, other: Self) -> None:
-        self.parts += other.parts
-        self.rows += other.rows
+    def suits(self, examples: Sequence[Example]) -> bool:
+        return all(example.targets_of(TextRelations).score in (None, 1) for example in examples)
 
-    def suits(self, examples: Sequence[Any]) -> bool:
-        return all(example.targets.score in (None, 1) for example in examples)
-
-    def evaluate(self) -> dict[str, float]:
-        vectors = Vectors.of_rows(torch.cat(self.parts), [row.targets for row in self.rows])
-        return dict(zip(self.names, self.measure(vectors), strict=True))
-
-    def measure(self, vectors: Vectors) -> list[float]:
-        """Return one value for each of `names`, given the validation set's embeddings as the model produced them."""
-        raise NotImplementedError
+    def _vectors(self) -> Vectors:
+        return Vectors.of_rows(torch.cat(self.parts), self.rows)
 
 
 @METRICS.register_module(module_name="infonce")
@@ -51,10 +45,8 @@ class Contrast(_EmbeddingMetric):
     the validation set that do not belong with it.
     """
 
-    names = ("mean_pos", "mean_neg", "margin")
-
-    def measure(self, vectors: Vectors) -> list[float]:
-        vectors = vectors.cut(None)
+    def evaluate(self) -> dict[str, float]:
+        vectors = self._vectors().cut(None)
         relations = vectors.relations
         positive_cosines = (vectors.queries * vectors.positives).sum(1)
         negative_sum = 0.0
@@ -70,36 +62,31 @@ class Contrast(_EmbeddingMetric):
         margins = positive_cosines - torch.cat(hardest)
         # A query without any negative has an infinite margin, and is left out.
         mean_margin = float(margins[margins.isfinite()].mean())
-        return [float(positive_cosines.mean()), mean_negative, mean_margin]
+        return {"mean_pos": float(positive_cosines.mean()), "mean_neg": mean_negative, "margin": mean_margin}
 
 
 @METRICS.register_module(module_name="paired")
 class Correlation(_EmbeddingMetric):
     """Reports the Pearson and Spearman correlations of the pairs' scores with four similarity measures."""
 
-    names = tuple(
-        f"{kind}_{measure}"
-        for kind in ("pearson", "spearman")
-        for measure in ("cosine", "euclidean", "manhattan", "dot_product")
-    )
+    def suits(self, examples: Sequence[Example]) -> bool:
+        return all(example.targets_of(TextRelations).score is not None for example in examples)
 
-    def suits(self, examples: Sequence[Any]) -> bool:
-        return all(example.targets.score is not None for example in examples)
-
-    def measure(self, vectors: Vectors) -> list[float]:
+    def evaluate(self) -> dict[str, float]:
+        vectors = self._vectors()
         assert vectors.scores is not None
         first = vectors.queries.cpu().double()
         second = vectors.positives.cpu().double()
         scores = vectors.scores.cpu().double()
-        similarities = [
-            F.cosine_similarity(first, second),
-            -(first - second).norm(2, dim=1),
-            -(first - second).norm(1, dim=1),
-            (first * second).sum(1),
-        ]
-        pearson = [_pearson(values, scores) for values in similarities]
-        spearman = [_pearson(_ranks(values), _ranks(scores)) for values in similarities]
-        return pearson + spearman
+        similarities = {
+            "cosine": F.cosine_similarity(first, second),
+            "euclidean": -(first - second).norm(2, dim=1),
+            "manhattan": -(first - second).norm(1, dim=1),
+            "dot_product": (first * second).sum(1),
+        }
+        pearson = {f"pearson_{name}": _pearson(one, scores) for name, one in similarities.items()}
+        spearman = {f"spearman_{name}": _pearson(_ranks(one), _ranks(scores)) for name, one in similarities.items()}
+        return pearson | spearman
 
 
 def _ranks(values: Tensor) -> Tensor:
@@ -110,7 +97,8 @@ def _ranks(values: Tensor) -> Tensor:
 
 
 def _pearson(x: Tensor, y: Tensor) -> float:
-    x, y = x - x.mean(), y - y.mean()
+    x = x - x.mean()
+    y = y - y.mean()
     return float(x @ y / (x.norm() * y.norm()))
 
 
@@ -130,20 +118,20 @@ class Retrieval(_EmbeddingMetric):
         self.depths = sorted(set(k if isinstance(k, list) else [k]))
         if not self.depths:
             raise ValueError("k is empty. Give the ranks at which to measure, such as [1, 10].")
-        per_depth = (f"{kind}@{depth}" for kind in ("recall", "accuracy") for depth in self.depths)
-        self.names = (*per_depth, f"mrr@{self.depths[-1]}", f"ndcg@{self.depths[-1]}")
 
-    def measure(self, vectors: Vectors) -> list[float]:
-        hits, num_relevant = self._search(vectors.cut(None))
+    def evaluate(self) -> dict[str, float]:
+        hits, num_relevant = self._search(self._vectors().cut(None))
         ranks = torch.arange(1, hits.shape[1] + 1)
         discounts = 1 / (ranks + 1.0).log2()
         ideal_dcg = ((ranks <= num_relevant[:, None]) * discounts).sum(1)
 
-        recalls = [hits[:, :k].sum(1) / num_relevant for k in self.depths]
-        accuracies = [hits[:, :k].amax(1) for k in self.depths]
-        reciprocal_rank = (hits / ranks).amax(1)
-        ndcg = (hits * discounts).sum(1) / ideal_dcg
-        return [float(per_query.mean()) for per_query in (*recalls, *accuracies, reciprocal_rank, ndcg)]
+        per_query = {
+            **{f"recall@{k}": hits[:, :k].sum(1) / num_relevant for k in self.depths},
+            **{f"accuracy@{k}": hits[:, :k].amax(1) for k in self.depths},
+            f"mrr@{self.depths[-1]}": (hits / ranks).amax(1),
+            f"ndcg@{self.depths[-1]}": (hits * discounts).sum(1) / ideal_dcg,
+        }
+        return {name: float(values.mean()) for name, values in per_query.items()}
 
     def _search(self, vectors: Vectors) -> tuple[Tensor, Tensor]:
         """Rank the documents for each distinct query that has a relevant one.
@@ -156,7 +144,8 @@ class Retrieval(_EmbeddingMetric):
         corpus = relations.first_of_each(relations.documents)
         documents = vectors.values[corpus]
         depth = min(self.depths[-1], len(corpus))
-        chunk_hits, chunk_counts = [], []
+        chunk_hits = []
+        chunk_counts = []
         for rows in relations.chunks():
             is_query_text = relations.identities[relations.queries[rows], None] == relations.identities[corpus]
             relevant = relations.answers(rows)[:, corpus] & ~is_query_text
@@ -178,35 +167,24 @@ class AtSizes(Metric):
 
     Attributes:
         members: The metric's instance for each size. The key None means the full size.
-        whole: The instance for the full size.
     """
 
     def __init__(self, build: Callable[[], Metric], sizes: Sequence[int]) -> None:
         self.members = {size: build() for size in (None, *sizes)}
-        self.whole = self.members[None]
-        self.names = tuple(_name_at_size(size, name) for size in self.members for name in self.whole.declared_names())
 
-    def suits(self, examples: Sequence[Any]) -> bool:
-        return self.whole.suits(examples)
+    def suits(self, examples: Sequence[Example]) -> bool:
+        return self.members[None].suits(examples)
 
-    def add(self, outputs: Mapping[str, Any], inputs: Any) -> None:
+    def add(self, outputs: Mapping[str, Any], inputs: Batch) -> None:
         for size, metric in self.members.items():
             outputs_at_size = dict(outputs)
             if size:
                 outputs_at_size["embeddings"] = F.normalize(outputs["embeddings"][:, :size], dim=1)
             metric.add(outputs_at_size, inputs)
 
-    def merge(self, other: Self) -> None:
-        for size, metric in self.members.items():
-            metric.merge(other.members[size])
-
     def evaluate(self) -> dict[str, float]:
         results = {}
         for size, metric in self.members.items():
             for name, value in checked_metrics(metric.evaluate).items():
-                results[_name_at_size(size, name)] = value
+                results[f"dim{size}/{name}" if size else name] = value
         return results
-
-
-def _name_at_size(size: int | None, name: str) -> str:
-    return f"dim{size}/{name}" if size else name

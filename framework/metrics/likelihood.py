@@ -3,8 +3,9 @@
 import math
 import sys
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
+from framework.data.batch import Batch
 from framework.metrics.base import METRICS, Metric
 
 
@@ -12,24 +13,21 @@ from framework.metrics.base import METRICS, Metric
 class AverageLoss(Metric):
     """Reports the negative log-likelihood per token of the rows' first answers."""
 
-    names = ("avg_loss",)
     reads = "logps"
 
     def __init__(self) -> None:
         self.total = 0.0
         self.tokens = 0.0
 
-    def add(self, outputs: Mapping[str, Any], inputs: Any) -> None:
-        logps, lengths = outputs["logps"][:, 0], outputs["lengths"][:, 0]
-        weights = [example.weight for example in getattr(inputs, "examples", ())]
+    def add(self, outputs: Mapping[str, Any], inputs: Batch) -> None:
+        logps = outputs["logps"][:, 0]
+        lengths = outputs["lengths"][:, 0]
+        weights = [example.weight for example in inputs.examples]
         if any(weight != 1 for weight in weights):
-            logps, lengths = logps * logps.new_tensor(weights), lengths * logps.new_tensor(weights)
+            logps = logps * logps.new_tensor(weights)
+            lengths = lengths * logps.new_tensor(weights)
         self.total -= float(logps.sum())
         self.tokens += float(lengths.sum())
-
-    def merge(self, other: Self) -> None:
-        self.total += other.total
-        self.tokens += other.tokens
 
     def evaluate(self) -> dict[str, float]:
         return {"avg_loss": self.total / self.tokens}
@@ -38,8 +36,6 @@ class AverageLoss(Metric):
 @METRICS.register_module(module_name="ppl")
 class Perplexity(AverageLoss):
     """Reports the exponential of the negative log-likelihood per token of the rows' first answers."""
-
-    names = ("ppl",)
 
     def evaluate(self) -> dict[str, float]:
         # The cap keeps `exp` from raising OverflowError for a model that has diverged.
@@ -51,10 +47,9 @@ class Perplexity(AverageLoss):
 class MeanDivergence(AverageLoss):
     """Reports as `loss` the divergence from the teacher per token."""
 
-    names = ("loss",)
     reads = "divergences"
 
-    def add(self, outputs: Mapping[str, Any], inputs: Any) -> None:
+    def add(self, outputs: Mapping[str, Any], inputs: Batch) -> None:
         super().add({"logps": -outputs["divergences"], "lengths": outputs["lengths"]}, inputs)
 
     def evaluate(self) -> dict[str, float]:

@@ -1,30 +1,29 @@
 """The metric of online RL."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
+from framework.data.batch import Batch
 from framework.metrics.base import METRICS, Metric
 
 
 @METRICS.register_module(module_name="reward")
 class MeanReward(Metric):
-    """Reports the mean reward, each function's mean, and the completions' length."""
+    """Reports the mean reward, each function's mean, and the completions' length.
+
+    `outputs["rewards"]` maps each of those names to one value for each completion. A NaN is left out of the mean.
+    """
 
     reads = "rewards"
 
     def __init__(self) -> None:
         self.sums: dict[str, np.ndarray] = {}
 
-    def add(self, outputs: Mapping[str, Any], inputs: Any) -> None:
-        """`outputs["rewards"]` has a value for each completion, by name. NaN stands for none."""
+    def add(self, outputs: Mapping[str, Any], inputs: Batch) -> None:
         for name, values in outputs["rewards"].items():
             self.sums[name] = self.sums.get(name, 0) + np.array([np.nansum(values), np.isfinite(values).sum()])
-
-    def merge(self, other: Self) -> None:
-        for name, sums in other.sums.items():
-            self.sums[name] = self.sums.get(name, 0) + sums
 
     def evaluate(self) -> dict[str, float]:
         return {name: float(total / count) for name, (total, count) in self.sums.items() if count}

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from statistics import fmean
-from typing import Any, Self
+from typing import Any
 
 import regex
 
+from framework.data.batch import Batch
 from framework.metrics.base import METRICS, Metric
 
 # These scripts put no spaces between words, so each character counts as one.
@@ -27,7 +28,6 @@ class _WordTokenizer:
 class TextGeneration(Metric):
     """Reports the mean ROUGE F1 from rouge-score and the corpus BLEU from sacreBLEU, all from 0 to 1."""
 
-    names = ("rouge-1", "rouge-l", "bleu-1", "bleu-4")
     needs_text = True
     reads = "logps"
 
@@ -35,13 +35,9 @@ class TextGeneration(Metric):
         self.preds: list[str] = []
         self.tgts: list[str] = []
 
-    def add(self, outputs: Mapping[str, Any], inputs: Any) -> None:
+    def add(self, outputs: Mapping[str, Any], inputs: Batch) -> None:
         self.preds += outputs["preds"]
         self.tgts += outputs["tgts"] if "tgts" in outputs else inputs["tgts"]
-
-    def merge(self, other: Self) -> None:
-        self.preds += other.preds
-        self.tgts += other.tgts
 
     def evaluate(self) -> dict[str, float]:
         from rouge_score.rouge_scorer import RougeScorer
@@ -56,9 +52,10 @@ class TextGeneration(Metric):
             "rouge-l": fmean(row["rougeL"].fmeasure for row in rouges),
         }
         has_chinese = any(regex.search(r"\p{Han}", target) for target in self.tgts)
-        bleu_tokenizer = "zh" if has_chinese else "13a"
         for order in (1, 4):
             # With `effective_order`, correct answers of fewer than four words do not score 0.
-            bleu = BLEU(tokenize=bleu_tokenizer, max_ngram_order=order, effective_order=True, force=True)
+            bleu = BLEU(
+                tokenize="zh" if has_chinese else "13a", max_ngram_order=order, effective_order=True, force=True
+            )
             results[f"bleu-{order}"] = bleu.corpus_score(self.preds, [self.tgts]).score / 100
         return results

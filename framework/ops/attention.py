@@ -10,14 +10,14 @@ from torch import Tensor
 
 from framework.core.console import warn
 from framework.core.runtime.device import compute_dtype
-from framework.ops.attention_cuda import flash3_attention, has_flash3, predates_flash, varlen_attention
+from framework.ops.attention_cuda import has_flash3, predates_flash, varlen_attention
 from framework.ops.attention_efficient import efficient_attention
 from framework.ops.attention_flex import MIN_WIDTH, CompileFailure, flex_attention
 from framework.ops.attention_flex_tiles import fitting_tiles, has_fast_tiles
 from framework.ops.attention_npu import fusion_attention
 from framework.ops.attention_plain import blockwise_attention
 from framework.ops.attention_reference import AttentionOptions, reference_attention
-from framework.ops.kernel_choice import KernelChoice, first_that_passes, require_close
+from framework.ops.kernel_choice import KernelChoice, first_that_passes, require_close, with_gradients
 from framework.ops.tree import TokenTree
 
 Kernel = Callable[[Tensor, Tensor, Tensor, TokenTree, AttentionOptions], Tensor]
@@ -79,6 +79,7 @@ def tree_attention(query: Tensor, key: Tensor, value: Tensor, tree: TokenTree, o
     layer = kind, options.scale, options.softcap
     while True:
         if layer not in choices:
+            # An empty `without` is left out, since the cache would take it for another call and check again.
             choices[layer] = choose_attention(*kind, _failed[kind]) if kind in _failed else choose_attention(*kind)
         try:
             return choices[layer].implementation(*inputs, tree, options)
@@ -93,11 +94,11 @@ def _choices(tree: TokenTree) -> dict[Hashable, KernelChoice]:
     return {}
 
 
-def candidates(kind: str, dtype: torch.dtype, needs: AttentionFeatures) -> list[KernelChoice]:
+def candidates(device_type: str, dtype: torch.dtype, needs: AttentionFeatures) -> list[KernelChoice]:
     """Return the kernels of this type of device that have these features, the fastest first."""
-    if kind == "cuda":
+    if device_type == "cuda":
         return [*_flash_candidates(dtype, needs), *_other_cuda_candidates(dtype, needs)]
-    if kind == "npu" and _is_plain(needs):
+    if device_type == "npu" and _is_plain(needs):
         return [KernelChoice("npu_fusion", "one variable-length call takes many segments", fusion_attention)]
     return []
 
@@ -111,7 +112,8 @@ def _flash_candidates(dtype: torch.dtype, needs: AttentionFeatures) -> list[Kern
         return []
     flash = KernelChoice("flash", "one variable-length call takes many segments", varlen_attention)
     if has_flash3() and not needs.dropout:
-        return [KernelChoice("flash3", "FlashAttention 3 is installed", flash3_attention), flash]
+        flash3 = functools.partial(varlen_attention, uses_flash3=True)
+        return [KernelChoice("flash3", "FlashAttention 3 is installed", flash3), flash]
     return [flash]
 
 
@@ -161,12 +163,16 @@ def check_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype, needs
         torch.randn(len(tree), *shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes
     )
     sinks = torch.linspace(0, 4, needs.heads, device=device).requires_grad_() if needs.sinks else None
-    options = AttentionOptions(needs.width**-0.5, 3 if needs.window else None, 1.5 if needs.softcap else None, sinks)
-    inputs = [query, key, value, *([] if sinks is None else [sinks])]
+    options = AttentionOptions(
+        needs.width**-0.5,
+        window=3 if needs.window else None,
+        softcap=1.5 if needs.softcap else None,
+        sinks=sinks,
+    )
+    inputs = [tensor for tensor in (query, key, value, sinks) if tensor is not None]
     actual = kernel(query, key, value, tree, options)
     expected = reference_attention(query.float(), key.float(), value.float(), tree, options)
-    results = [(out, *torch.autograd.grad(out, inputs, upstream.to(out.dtype))) for out in (actual, expected)]
-    require_close(results[0], results[1], dtype)
+    require_close(with_gradients(actual, inputs, upstream), with_gradients(expected, inputs, upstream), dtype)
     if needs.dropout:
         # The output is linear in the values, so these two sums agree only if backward drops what forward did.
         dropped = kernel(query, key, value, tree, replace(options, dropout=0.5))

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import attention as torch_attention
 
+from framework.core.private import torch_names
 from framework.ops.attention_pieces import MAX_KEY_COPIES, SegmentRun, attend_in_pieces, key_copies, segment_runs
 from framework.ops.attention_reference import AttentionOptions
 from framework.ops.tree import TokenTree
@@ -36,14 +36,14 @@ def has_flash3() -> bool:
     return torch.cuda.get_device_capability()[0] == 9
 
 
-def varlen_attention(query: Tensor, key: Tensor, value: Tensor, tree: TokenTree, options: AttentionOptions) -> Tensor:
-    """Attend with variable-length flash attention, in which each segment is a sequence whose keys are its path."""
-    return attend_in_pieces(query, key, value, _Flash(), tree.derived(_runs), options)
+def varlen_attention(
+    query: Tensor, key: Tensor, value: Tensor, tree: TokenTree, options: AttentionOptions, uses_flash3: bool = False
+) -> Tensor:
+    """Attend with variable-length flash attention, in which each segment is a sequence whose keys are its path.
 
-
-def flash3_attention(query: Tensor, key: Tensor, value: Tensor, tree: TokenTree, options: AttentionOptions) -> Tensor:
-    """Attend as `varlen_attention` does, with FlashAttention 3, which has no dropout."""
-    return attend_in_pieces(query, key, value, _Flash(uses_flash3=True), tree.derived(_runs), options)
+    It takes and returns what `tree_attention` does. With `uses_flash3` it runs FlashAttention 3, which has no dropout.
+    """
+    return attend_in_pieces(query, key, value, _Flash(uses_flash3), tree.derived(_runs), options)
 
 
 def _runs(tree: TokenTree) -> list[SegmentRun]:
@@ -55,9 +55,9 @@ def _runs(tree: TokenTree) -> list[SegmentRun]:
 
 @dataclass(frozen=True)
 class _Flash:
-    """The two calls behind torch's `varlen_attn`, which itself has no dropout, and no grouped heads in torch 2.11."""
+    """The two calls behind torch's `varlen_attn`, which has no dropout, and in older torch no grouped heads."""
 
-    uses_flash3: bool = False
+    uses_flash3: bool
 
     def _activate(self) -> None:
         """torch swaps the kernel of these calls for the whole process, so each call makes sure of its own."""
@@ -70,7 +70,7 @@ class _Flash:
     def forward(self, inputs: Sequence[Tensor], piece: SegmentRun, options: AttentionOptions) -> Sequence[Tensor]:
         self._activate()
         positional, named = _flash_arguments(piece, options)
-        output, log_sum, random_state, unused, _ = torch.ops.aten._flash_attention_forward(
+        output, log_sum, random_state, unused, _ = torch_names.flash_attention(
             *(tensor.contiguous() for tensor in inputs), *positional, False, **named
         )
         return output, log_sum, random_state, unused
@@ -87,12 +87,12 @@ class _Flash:
         positional, named = _flash_arguments(piece, options)
         output, log_sum, random_state, unused = saved
         contiguous = (tensor.contiguous() for tensor in inputs)
-        return torch.ops.aten._flash_attention_backward(
+        return torch_names.flash_attention_backward(
             gradient, *contiguous, output, log_sum, *positional, random_state, unused, **named
         )
 
 
-def _flash_arguments(run: SegmentRun, options: AttentionOptions) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _flash_arguments(run: SegmentRun, options: AttentionOptions) -> tuple[tuple[object, ...], dict[str, float]]:
     # A window counts the keys to the left and to the right of the query, without the query itself. -1 is no limit.
     left = -1 if options.window is None else options.window - 1
     right = 0 if run.causal else left

@@ -18,24 +18,28 @@ class Branches:
         lengths: The length of each prompt.
         width: The length to which the prompts' keys are padded.
         device: Where the tensors go.
+
+    Attributes:
+        distances: (samples, 1, 1, width) How far each key lies before the sample's first token. Padding has 0 or less.
+        is_padding: The mask of the padding, in that shape, or None if there is none.
     """
 
     def __init__(self, parents: np.ndarray, lengths: np.ndarray, width: int, device: torch.device) -> None:
         counts = np.bincount(parents)
-        self.prompts, self.most = len(counts), int(counts.max())
         # The samples of a prompt are the rows of one matrix product, and a prompt that has fewer gets idle rows.
-        slots = parents * self.most + np.arange(len(parents)) - (counts.cumsum() - counts)[parents]
-        self._slots = None if len(slots) == self.prompts * self.most else upload(slots, device)
+        self._grid = len(counts), int(counts.max())
+        slots = parents * counts.max() + np.arange(len(parents)) - (counts.cumsum() - counts)[parents]
+        self._slots = None if counts.min() == counts.max() else upload(slots, device)
         self.distances = upload(lengths[parents, None] - np.arange(width), device)[:, None, None]
-        """(samples, 1, 1, width) How far each key lies before the sample's first token. Padding has 0 or less."""
         self.is_padding = None if lengths.min() == width else self.distances <= 0
 
     def times_prompt(self, rows: Tensor, matrices: Tensor) -> Tensor:
         """Multiply each sample's `rows` (samples, heads, n, a) by its prompt's `matrices` (prompts, heads, a, b)."""
+        prompts, samples = self._grid
         if self._slots is not None:
-            rows = rows.new_zeros(self.prompts * self.most, *rows.shape[1:]).index_copy_(0, self._slots, rows)
-        grouped = rows.unflatten(0, (self.prompts, self.most)).transpose(1, 2).flatten(2, 3)
-        products = (grouped @ matrices).unflatten(2, (self.most, -1)).transpose(1, 2).flatten(0, 1)
+            rows = rows.new_zeros(prompts * samples, *rows.shape[1:]).index_copy_(0, self._slots, rows)
+        grouped = rows.unflatten(0, (prompts, samples)).transpose(1, 2).flatten(2, 3)
+        products = (grouped @ matrices).unflatten(2, (samples, -1)).transpose(1, 2).flatten(0, 1)
         return products if self._slots is None else products[self._slots]
 
 
@@ -61,13 +65,29 @@ def decoding_attention(
     index: int,
     options: AttentionOptions,
 ) -> Tensor:
-    """Store each sample's token number `index` in `cache`, and attend from it. Tensors are (samples, heads, size)."""
-    (prompt_keys, prompt_values), (own_keys, own_values) = cache.of_prompts, cache.of_samples
-    own_keys[:, :, index], own_values[:, :, index] = key, value
+    """Store the new token of each sample in `cache`, and attend from it to its prompt and to the sample so far.
+
+    Args:
+        query: (samples, heads, head size) The new tokens' queries.
+        key: (samples, key heads, head size) Their keys.
+        value: (samples, key heads, value size) Their values.
+        cache: The layer's earlier keys and values.
+        branches: Which prompt each sample continues.
+        index: How many tokens each sample has in `cache` already.
+        options: The layer's scale, window, soft cap and sinks.
+
+    Returns:
+        A tensor of shape (samples, heads, value size).
+    """
+    prompt_keys, prompt_values = cache.of_prompts
+    own_keys, own_values = cache.of_samples
+    own_keys[:, :, index] = key
+    own_values[:, :, index] = value
+    width = prompt_keys.shape[2]
     own = slice(max(0, index + 1 - (options.window or index + 1)), index + 1)
     query = query.to(own_keys.dtype).unflatten(1, (key.shape[1], -1))
     parts = branches.times_prompt(query, prompt_keys.mT), query @ own_keys[:, :, own].mT
-    scores, width = torch.cat(parts, -1).float().mul_(options.scale), prompt_keys.shape[2]
+    scores = torch.cat(parts, -1).float().mul_(options.scale)
     if options.softcap is not None:
         scores = scores.div_(options.softcap).tanh_().mul_(options.softcap)
     if branches.is_padding is not None:

@@ -5,21 +5,20 @@ It has no soft cap, no sinks and no window without a causal mask. It cannot be g
 sequences in a call its backward pass draws other masks than its forward pass did.
 """
 
-import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from framework.core.private import torch_names
 from framework.core.runtime.device import upload
 from framework.ops.attention_cuda import MAX_SEQUENCES_PER_CALL, max_keys_per_call
 from framework.ops.attention_pieces import Piece, SegmentRun, attend_in_pieces, key_copies, segment_run
 from framework.ops.attention_reference import AttentionOptions, repeat_heads
 from framework.ops.tree import Segment, TokenTree
 
-# These are values of its `custom_mask_type`. The second puts a sequence's last query at its last key.
+# These are values of the kernel's `custom_mask_type`. The second aligns the last query with the last key.
 _NO_MASK = 0
 _CAUSAL = 2
 # Backward's scratch memory has room for the call's longest sequence in each of its sequences, in tiles of this size.
@@ -68,12 +67,12 @@ def efficient_attention(
 
 
 class _Efficient:
-    """The two operations behind torch's memory-efficient attention. Before torch 2.14 they take no grouped heads."""
+    """The two operations behind torch's memory-efficient attention. In older torch they take no grouped heads."""
 
     def forward(self, inputs: Sequence[Tensor], piece: _Call, options: AttentionOptions) -> Sequence[Tensor]:
         query, key, value = inputs
         query_ends, longest_query = piece.query_lengths()
-        output, log_sum, seed, offset, _, _ = torch.ops.aten._efficient_attention_forward(
+        output, log_sum, seed, offset, _, _ = torch_names.efficient_attention(
             piece.spread(query),
             repeat_heads(key, query).contiguous()[None],
             repeat_heads(value, query).contiguous()[None],
@@ -101,7 +100,7 @@ class _Efficient:
         query, key, value = inputs
         output, log_sum, seed, offset = saved
         query_ends, longest_query = piece.query_lengths()
-        d_query, d_key, d_value, _ = torch.ops.aten._efficient_attention_backward(
+        d_query, d_key, d_value, _ = torch_names.efficient_attention_backward(
             piece.spread(gradient),
             piece.spread(query),
             repeat_heads(key, query).contiguous()[None],
@@ -139,7 +138,8 @@ def _calls(tree: TokenTree, window: int | None) -> list[_Call]:
     keys = 0
     longest = _TILE
     for segment in tree.segments:
-        segment = _within_reach(segment, window)
+        if window is not None:  # The keys before the window of the segment's first token are left out.
+            segment = replace(segment, path=segment.path[-(len(segment) + window - 1) :])
         queries = len(segment.path) if has_window else len(segment)
         count = len(groups[-1]) + 1
         scratch = count * max(longest, queries)
@@ -152,13 +152,6 @@ def _calls(tree: TokenTree, window: int | None) -> list[_Call]:
         keys += len(segment.path)
         longest = max(longest, queries)
     return [_call(segments, tree, window) for segments in groups]
-
-
-def _within_reach(segment: Segment, window: int | None) -> Segment:
-    """Return the segment without the keys of its prefix that lie outside the window of its first token."""
-    if window is None:
-        return segment
-    return dataclasses.replace(segment, path=segment.path[-(len(segment) + window - 1) :])
 
 
 def _call(segments: list[Segment], tree: TokenTree, window: int | None) -> _Call:

@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import flex_attention as flex
-from torch.utils._pytree import tree_leaves
 
 from framework.core.errors import first_line
+from framework.core.private import torch_names
 from framework.core.runtime.device import is_out_of_memory
 from framework.ops.attention_flex_mask import BLOCK, FlexMask, flex_mask
 from framework.ops.attention_flex_tiles import Tiles, fitting_tiles
@@ -42,7 +42,7 @@ def flex_attention(query: Tensor, key: Tensor, value: Tensor, tree: TokenTree, o
         CompileFailure: If the kernels of the forward or the backward pass cannot be built for this GPU.
     """
     mask = tree.derived(flex_mask, options.window)
-    given = [query, key, value] if options.sinks is None else [query, key, value, options.sinks]
+    given = [tensor for tensor in (query, key, value, options.sinks) if tensor is not None]
     needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(query.device.type, enabled=False):
         inputs = [_as_input(_padded(tensor, len(mask.positions))) for tensor in (query, key, value)]
@@ -89,20 +89,21 @@ def _attend_with_tiles_that_fit(
 ) -> Tensor:
     """Run the graph with the largest tiles that fit. What Triton needs for them differs between its versions."""
     query, key, value = inputs
+    mark_dynamic = torch_names.maybe_mark_dynamic
     for tensor in inputs:
-        torch._dynamo.maybe_mark_dynamic(tensor, 0)
-    for tensor in tree_leaves(mask):
-        torch._dynamo.maybe_mark_dynamic(tensor, [0] if tensor.dim() == 1 else list(range(2, tensor.dim())))
+        mark_dynamic(tensor, 0)
+    for tensor in torch_names.tree_leaves(mask):
+        mark_dynamic(tensor, [0] if tensor.dim() == 1 else list(range(2, tensor.dim())))
     heads = query.device, query.dtype, query.shape[2], value.shape[2]
     for tiles in fitting_tiles(query.dtype, max(query.shape[2], value.shape[2])):
         if (tiles, *heads) in _too_large:
             continue
         try:
-            with torch._dynamo.config.patch(_TRACING), torch._functorch.config.patch(_BACKWARD_AT_ONCE):
+            with torch_names.dynamo_config.patch(_TRACING), torch_names.functorch_config.patch(_BACKWARD_AT_ONCE):
                 return _compiled()(
                     query, key, value, sinks, mask, options.scale, options.softcap, tiles.kernel_options()
                 )
-        except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
+        except (torch_names.TorchDynamoException, torch_names.FailOnRecompileLimitHit) as error:
             if "out of resource" in str(error):
                 _too_large.add((tiles, *heads))
             elif isinstance(error, RuntimeError) and is_out_of_memory(error):

@@ -113,9 +113,8 @@ def _wholly_seen(
 
 
 def _block_lists(table: NDArray[np.bool_], device: torch.device) -> BlockLists:
-    counts = table.sum(axis=1)
     columns = np.ascontiguousarray(np.argsort(~table, axis=1, kind="stable"))
     return BlockLists(
-        counts=upload(counts.reshape(1, 1, -1), device, torch.int32),
+        counts=upload(table.sum(axis=1).reshape(1, 1, -1), device, torch.int32),
         columns=upload(columns.reshape(1, 1, *table.shape), device, torch.int32),
     )

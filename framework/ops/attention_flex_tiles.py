@@ -14,7 +14,7 @@ class Tiles:
     """The sizes in which the kernels walk over queries and keys.
 
     Attributes:
-        rows: How many heads' worth of shared memory the larger of the two kernels is expected to need.
+        rows: The shared memory that the larger of the two kernels is expected to need, in vectors of one head's size.
         forward: The queries and the keys in a tile, and the stages of the pipeline that loads them.
         backward: The tokens that a program steps by, those whose gradient it holds, and the stages.
     """
@@ -31,8 +31,14 @@ class Tiles:
             options.update(fwd_BLOCK_M=queries, fwd_BLOCK_N=keys, fwd_num_stages=stages, fwd_num_warps=4)
         if self.backward is not None:
             step, held, stages = self.backward
-            options.update(bwd_BLOCK_M1=step, bwd_BLOCK_N1=held, bwd_BLOCK_M2=held, bwd_BLOCK_N2=step)
-            options.update(bwd_num_stages=stages, bwd_num_warps=4)
+            options.update(
+                bwd_BLOCK_M1=step,
+                bwd_BLOCK_N1=held,
+                bwd_BLOCK_M2=held,
+                bwd_BLOCK_N2=step,
+                bwd_num_stages=stages,
+                bwd_num_warps=4,
+            )
         return options
 
 

@@ -6,18 +6,20 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from framework.ops.attention_pieces import Recomputed, SegmentRun, attend_in_pieces, segment_runs
+from framework.ops.attention_pieces import MAX_KEY_COPIES, Recomputed, SegmentRun, attend_in_pieces, segment_runs
 from framework.ops.attention_reference import AttentionOptions
 from framework.ops.tree import TokenTree
 
-# The values of its `sparse_mode`. The last two align the mask at the bottom right corner.
-_NO_MASK, _CAUSAL, _BAND = 0, 3, 4
+# These are values of the kernel's `sparse_mode`. The last two align the mask at the bottom right corner.
+_NO_MASK = 0
+_CAUSAL = 3
+_BAND = 4
 _MAX_SEQUENCES_PER_CALL = 1024
 
 
 def fusion_attention(query: Tensor, key: Tensor, value: Tensor, tree: TokenTree, options: AttentionOptions) -> Tensor:
     """Attend with Ascend's kernel. If the tree shares a prefix, backward repeats the call, so as to keep no copy."""
-    runs = tree.derived(segment_runs, _MAX_SEQUENCES_PER_CALL)
+    runs = tree.derived(segment_runs, _MAX_SEQUENCES_PER_CALL, MAX_KEY_COPIES * len(tree))
     if len(runs) == 1 and isinstance(runs[0].keys, slice):
         return _attend_run((query, key, value), runs[0], options)
     return attend_in_pieces(query, key, value, Recomputed(_attend_run), runs, options)

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -17,10 +17,11 @@ from torch import Tensor
 
 from framework.core.runtime.device import upload
 from framework.ops.attention_reference import AttentionOptions
+from framework.ops.autograd import Context
 from framework.ops.tree import Segment, TokenTree
 
+# This selects some tokens of the flat row. A slice needs no copy.
 Index = slice | Tensor
-"""Some tokens of the flat row. A slice needs no copy."""
 # A piece gathers at most this many times the tree's tokens. With 2, any batch of preference pairs is one piece.
 MAX_KEY_COPIES = 2
 
@@ -68,20 +69,23 @@ class SegmentRun(Piece):
     causal: bool
 
 
-class PieceKernel(Protocol):
+P = TypeVar("P", bound=Piece, contravariant=True)
+
+
+class PieceKernel(Protocol[P]):
     """Attention on one piece. `inputs` are its queries, keys and values, each of shape (tokens, heads, head size)."""
 
-    def forward(self, inputs: Sequence[Tensor], piece: Any, options: AttentionOptions) -> Sequence[Tensor]:
+    def forward(self, inputs: Sequence[Tensor], piece: P, options: AttentionOptions) -> Sequence[Tensor]:
         """Return the output, followed by any small tensors that `backward` needs, such as the log-sum-exp."""
 
     def backward(
-        self, gradient: Tensor, inputs: Sequence[Tensor], saved: Sequence[Tensor], piece: Any, options: AttentionOptions
+        self, gradient: Tensor, inputs: Sequence[Tensor], saved: Sequence[Tensor], piece: P, options: AttentionOptions
     ) -> Sequence[Tensor]:
         """Return the gradients of `inputs`, and then that of any sinks. `saved` is what `forward` returned."""
 
 
 def attend_in_pieces(
-    query: Tensor, key: Tensor, value: Tensor, kernel: PieceKernel, pieces: Sequence[Piece], options: AttentionOptions
+    query: Tensor, key: Tensor, value: Tensor, kernel: PieceKernel[P], pieces: Sequence[P], options: AttentionOptions
 ) -> Tensor:
     """Return the attention output of the whole flat row, of shape (tokens, heads, value size)."""
     return _PiecewiseAttention.apply(query, key, value, options.sinks, kernel, pieces, replace(options, sinks=None))
@@ -99,10 +103,8 @@ def take(tensor: Tensor, index: Index) -> Tensor:
     return tensor[index] if isinstance(index, slice) else tensor.index_select(0, index)
 
 
-def segment_runs(tree: TokenTree, max_segments: int | None = None, max_keys: int | None = None) -> list[SegmentRun]:
-    """Split a tree into as few runs as the kernel's limits allow. `max_keys` follows from `MAX_KEY_COPIES` if unset."""
-    if max_keys is None:
-        max_keys = MAX_KEY_COPIES * len(tree)
+def segment_runs(tree: TokenTree, max_segments: int, max_keys: int) -> list[SegmentRun]:
+    """Split a tree into as few runs as the kernel's limits on a call's sequences and keys allow."""
     runs: list[list[Segment]] = [[]]
     keys = 0
     for segment in tree.segments:
@@ -128,34 +130,34 @@ def key_copies(segments: Sequence[Segment], tree: TokenTree) -> KeyCopies | None
 
 def segment_run(segments: Sequence[Segment], tree: TokenTree) -> SegmentRun:
     """Return consecutive segments as one run."""
-    lengths = [len(segment) for segment in segments], [len(segment.path) for segment in segments]
-    query_ends, key_ends = (list(itertools.accumulate(column, initial=0)) for column in lengths)
+    query_ends = list(itertools.accumulate(map(len, segments), initial=0))
+    key_ends = list(itertools.accumulate((len(segment.path) for segment in segments), initial=0))
     return SegmentRun(
         queries=slice(segments[0].start, segments[-1].end),
         keys=as_index(np.concatenate([segment.path for segment in segments]), tree.device),
         query_ends=query_ends,
         key_ends=key_ends,
         boundaries=upload([query_ends, key_ends], tree.device, torch.int32),
-        longest_segment=max(lengths[0]),
-        longest_path=max(lengths[1]),
+        longest_segment=max(map(len, segments)),
+        longest_path=max(len(segment.path) for segment in segments),
         causal=tree.causal,
     )
 
 
 @dataclass(frozen=True)
-class Recomputed:
+class Recomputed(Generic[P]):
     """Makes a `PieceKernel` of any differentiable function of the same arguments, by running it again in backward."""
 
-    attend: Callable[[Sequence[Tensor], Any, AttentionOptions], Tensor]
+    attend: Callable[[Sequence[Tensor], P, AttentionOptions], Tensor]
 
-    def forward(self, inputs: Sequence[Tensor], piece: Any, options: AttentionOptions) -> Sequence[Tensor]:
+    def forward(self, inputs: Sequence[Tensor], piece: P, options: AttentionOptions) -> Sequence[Tensor]:
         # Dropout's seed comes from the run's own generator, so that a step repeats exactly.
         seed = torch.randint(2**62, ()) if options.dropout else torch.zeros((), dtype=torch.int64)
         with _seeded(seed, inputs[0].device, options):
             return self.attend(inputs, piece, options), seed
 
     def backward(
-        self, gradient: Tensor, inputs: Sequence[Tensor], saved: Sequence[Tensor], piece: Any, options: AttentionOptions
+        self, gradient: Tensor, inputs: Sequence[Tensor], saved: Sequence[Tensor], piece: P, options: AttentionOptions
     ) -> Sequence[Tensor]:
         leaves = [tensor.detach().requires_grad_() for tensor in (*inputs, options.sinks) if tensor is not None]
         if options.sinks is not None:
@@ -180,17 +182,18 @@ def _seeded(seed: Tensor, device: torch.device, options: AttentionOptions) -> It
 class _PiecewiseAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
+        ctx: Context[tuple[PieceKernel[P], Sequence[P], AttentionOptions]],
         query: Tensor,
         key: Tensor,
         value: Tensor,
         sinks: Tensor | None,
-        kernel: PieceKernel,
-        pieces: Sequence[Piece],
+        kernel: PieceKernel[P],
+        pieces: Sequence[P],
         options: AttentionOptions,
     ) -> Tensor:
-        ctx.kernel, ctx.pieces, ctx.options = kernel, pieces, options
-        output, kept = None, []
+        ctx.carried = kernel, pieces, options
+        output = None
+        kept = []
         with torch.autocast(query.device.type, enabled=False):
             for piece in pieces:
                 inputs = take(query, piece.queries), take(key, piece.keys), take(value, piece.keys)
@@ -203,20 +206,24 @@ class _PiecewiseAttention(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Context[tuple[PieceKernel[P], Sequence[P], AttentionOptions]], gradient: Tensor
+    ) -> tuple[Tensor | None, ...]:
         query, key, value, sinks, output, *kept = ctx.saved_tensors
-        options, kept_per_piece = replace(ctx.options, sinks=sinks), len(kept) // len(ctx.pieces)
+        kernel, pieces, options = ctx.carried
+        options = replace(options, sinks=sinks)
+        kept_per_piece = len(kept) // len(pieces)
         query_gradient = key_gradient = value_gradient = None
         sink_gradient = None if sinks is None else torch.zeros_like(sinks)
         with torch.autocast(query.device.type, enabled=False):
-            for number, piece in enumerate(ctx.pieces):
+            for number, piece in enumerate(pieces):
                 inputs = take(query, piece.queries), take(key, piece.keys), take(value, piece.keys)
                 saved = take(output, piece.queries), *kept[number * kept_per_piece : (number + 1) * kept_per_piece]
-                parts = ctx.kernel.backward(take(gradient, piece.queries).contiguous(), inputs, saved, piece, options)
+                parts = kernel.backward(take(gradient, piece.queries).contiguous(), inputs, saved, piece, options)
                 del inputs
                 query_gradient = _placed(query_gradient, parts[0], piece.queries, len(query))
-                key_gradient = _added(key_gradient, parts[1], piece, ctx.pieces, len(key))
-                value_gradient = _added(value_gradient, parts[2], piece, ctx.pieces, len(key))
+                key_gradient = _added(key_gradient, parts[1], piece, pieces, len(key))
+                value_gradient = _added(value_gradient, parts[2], piece, pieces, len(key))
                 if sink_gradient is not None:
                     sink_gradient += parts[3]
                 del parts

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from framework.core.private import torch_names
 from framework.ops.attention_pieces import Index, Piece, Recomputed, as_index, attend_in_pieces, take
 from framework.ops.attention_reference import AttentionOptions, explicit_attention, repeat_heads
 from framework.ops.tree import Segment, TokenTree
@@ -44,15 +45,16 @@ class Block(Piece):
 
     def mask(self, window: int | None, like: Tensor) -> Tensor | None:
         """Return the additive mask, of shape (queries, keys), or None if the kernel needs none."""
-        queries, keys = self.query_positions, self.key_positions
         if self.is_square or (not self.causal and window is None):
             return None
         if self.causal:
             # Every causal mask is the bottom right corner of a larger one, so a few sizes serve all blocks.
-            size = _query_block(like.device), 1 << max(10, (len(keys) - 1).bit_length())
-            return _causal_mask(*size, window, like.dtype, like.device)[-len(queries) :, -len(keys) :]
+            width = 1 << max(10, (len(self.key_positions) - 1).bit_length())
+            larger = _causal_mask(_query_block(like.device), width, window, like.dtype, like.device)
+            return larger[-len(self.query_positions) :, -len(self.key_positions) :]
         assert window is not None
-        rows, columns = (torch.arange(span.start, span.stop, device=like.device) for span in (queries, keys))
+        rows = torch.arange(self.query_positions.start, self.query_positions.stop, device=like.device)
+        columns = torch.arange(self.key_positions.start, self.key_positions.stop, device=like.device)
         return torch.where((rows[:, None] - columns).abs() < window, 0, -torch.inf).to(like.dtype)
 
 
@@ -77,7 +79,7 @@ class _CpuFlash:
     """torch's flash attention for CPUs. Unlike the public function, these two calls leave the saving to the caller."""
 
     def forward(self, inputs: Sequence[Tensor], piece: Block, options: AttentionOptions) -> Sequence[Tensor]:
-        output, log_sum = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        output, log_sum = torch_names.cpu_flash_attention(
             *map(piece.batched, inputs),
             is_causal=piece.is_square,
             attn_mask=piece.mask(options.window, inputs[0]),
@@ -94,7 +96,7 @@ class _CpuFlash:
         options: AttentionOptions,
     ) -> Sequence[Tensor]:
         output, log_sum = saved
-        gradients = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        gradients = torch_names.cpu_flash_attention_backward(
             *map(piece.batched, (gradient, *inputs, output)),
             log_sum,
             dropout_p=0.0,
@@ -114,7 +116,8 @@ def _attend_block(inputs: Sequence[Tensor], block: Block, options: AttentionOpti
     on_cpu = query.device.type == "cpu"
     if not on_cpu:
         # The kernels that take a mask there take no grouped heads, and want the mask aligned in memory.
-        key, value = repeat_heads(key, query), repeat_heads(value, query)
+        key = repeat_heads(key, query)
+        value = repeat_heads(value, query)
         mask = None if mask is None else mask.clone()
     output = F.scaled_dot_product_attention(
         block.batched(query),
@@ -177,7 +180,8 @@ def _blocks(tree: TokenTree, window: int | None, is_cpu_flash: bool) -> list[Blo
     for stack in _stacks(tree):
         paths = np.stack([segment.path for segment in stack])
         length = paths.shape[1]
-        shared, reach = length - len(stack[0]), window or length
+        shared = length - len(stack[0])
+        reach = window or length
         is_square = is_cpu_flash and tree.causal and shared == 0 and _CPU_LONG_SEQUENCE <= length <= reach
         size = len(stack[0])
         if not is_square and (tree.causal or reach < length):
@@ -186,8 +190,7 @@ def _blocks(tree: TokenTree, window: int | None, is_cpu_flash: bool) -> list[Blo
             queries = range(top, min(top + size, length))
             last_key = queries.stop if tree.causal else min(length, queries.stop + reach - 1)
             keys = range(max(0, top + 1 - reach), last_key)
-            rows, columns = (
-                as_index(paths[:, span.start : span.stop].ravel(), tree.device) for span in (queries, keys)
-            )
+            rows = as_index(paths[:, queries.start : queries.stop].ravel(), tree.device)
+            columns = as_index(paths[:, keys.start : keys.stop].ravel(), tree.device)
             blocks.append(Block(rows, columns, len(stack), queries, keys, tree.causal, is_square))
     return blocks

@@ -16,18 +16,21 @@ from framework.ops.tree import TokenTree
 
 @dataclass(frozen=True)
 class AttentionOptions:
-    """How a layer turns query-key products into attention weights."""
+    """How a layer turns query-key products into attention weights.
+
+    Attributes:
+        scale: The factor of each product.
+        window: A query attends only to the keys that are fewer than this many positions away.
+        softcap: If given, each score `s` becomes `softcap * tanh(s / softcap)`.
+        sinks: (heads,) One logit for each head, which takes part in the softmax and has no value.
+        dropout: The probability that an attention weight is dropped.
+    """
 
     scale: float
-    """The factor of each product."""
     window: int | None = None
-    """A query attends only to the keys that are fewer than this many positions away."""
     softcap: float | None = None
-    """If given, each score `s` becomes `softcap * tanh(s / softcap)`."""
     sinks: Tensor | None = None
-    """One logit for each head, which takes part in the softmax and has no value."""
     dropout: float = 0.0
-    """The probability that an attention weight is dropped."""
 
     @property
     def reshapes_scores(self) -> bool:
@@ -51,7 +54,8 @@ def explicit_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: AttentionOptions
 ) -> Tensor:
     """Attend with all scores in memory. Tensors may have a batch dimension, and `mask` is added to the scores."""
-    key, value = repeat_heads(key, query).transpose(-3, -2), repeat_heads(value, query).transpose(-3, -2)
+    key = repeat_heads(key, query).transpose(-3, -2)
+    value = repeat_heads(value, query).transpose(-3, -2)
     scores = (query.transpose(-3, -2) @ key.mT).float() * options.scale
     if options.softcap is not None:
         scores = options.softcap * torch.tanh(scores / options.softcap)

@@ -19,6 +19,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from framework.core.private import torch_names
+from framework.ops.autograd import Context
+
 _functions: dict[str, Callable[..., Tensor]] = {}
 
 
@@ -41,7 +44,7 @@ class _Saved:
     """A tensor that the function saved for backward. Of an input or the output, only its view is kept."""
 
     tensor: Tensor | None
-    view: tuple[int, Any, Any, int] | None = None
+    view: tuple[int, torch.Size, tuple[int, ...], int] | None = None
 
     def release(self, owners: Sequence[Tensor]) -> None:
         assert self.tensor is not None
@@ -77,22 +80,22 @@ class _Attached(torch.autograd.Function):
     """Makes a tensor require a gradient without making it a leaf, which its graph would keep alive."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, tensor: Tensor) -> Tensor:
+    def forward(ctx: Context[None], anchor: Tensor, tensor: Tensor) -> Tensor:
         return tensor.detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None]:
+    def backward(ctx: Context[None], gradient: Tensor) -> tuple[None, None]:
         return None, None
 
 
 @contextmanager
 def _with_autograd() -> Iterator[None]:
     """Turn autograd back on, which the dispatcher turns off inside an operation."""
-    excluded = torch._C._dispatch_tls_local_exclude_set()
-    keys = torch._C.DispatchKey
+    excluded = torch_names.excluded_dispatch_keys()
+    keys = torch_names.DispatchKey
     for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.AutogradNestedTensor, keys.ADInplaceOrView):
         excluded = excluded.remove(key)
-    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded), torch.enable_grad():
+    with torch_names.ForceDispatchKeyGuard(torch_names.included_dispatch_keys(), excluded), torch.enable_grad():
         yield
 
 
@@ -135,7 +138,12 @@ def _forward(
 
 @_forward.register_fake
 def _forward_shapes(
-    name: str, inputs: list[Tensor], needs_gradient: Any, shape: Sequence[int], dtype: torch.dtype, autocast: Any
+    name: str,
+    inputs: list[Tensor],
+    needs_gradient: list[bool],
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    autocast: torch.dtype | None,
 ) -> tuple[Tensor, Tensor]:
     return inputs[0].new_empty(shape, dtype=dtype), torch.empty(1, dtype=torch.int64, device="cpu")
 
@@ -166,15 +174,17 @@ def _backward_shapes(
     return [tensor.new_empty(tensor.shape) for tensor in itertools.compress(inputs, needs_gradient)]
 
 
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    _, tensors, ctx.needs_gradient, *_ = inputs
+def _keep(ctx: Context[list[bool]], inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    _, tensors, ctx.carried, *_ = inputs  # It carries `needs_gradient`.
     ctx.save_for_backward(*output, *tensors)
 
 
-def _differentiate(ctx: Any, gradient: Tensor, _: Any) -> tuple[Any, ...]:
+def _differentiate(
+    ctx: Context[list[bool]], gradient: Tensor, unused: Tensor
+) -> tuple[list[Tensor | None] | None, ...]:
     output, ticket, *inputs = ctx.saved_tensors
-    gradients = iter(_backward(gradient.contiguous(), ticket, inputs, output, ctx.needs_gradient))
-    return None, [next(gradients) if needed else None for needed in ctx.needs_gradient], None, None, None, None
+    gradients = iter(_backward(gradient.contiguous(), ticket, inputs, output, ctx.carried))
+    return None, [next(gradients) if needed else None for needed in ctx.carried], None, None, None, None
 
 
 _forward.register_autograd(_differentiate, setup_context=_keep)

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from framework.core.private.transformers_names import grouped_mm
 from framework.ops.grouped_npu import npu_grouped_product, takes_matrices
 
 # torch's grouped product needs every row of a matrix to start at a multiple of this many bytes.
@@ -18,13 +19,13 @@ def grouped_product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
         matrices: (groups, inputs, outputs)
         ends: (groups,) The index after each group's last row, in int32. The last is the number of rows.
     """
-    from transformers.integrations import moe
+    from transformers.integrations import moe  # noqa: F401 (It registers the fallback below.)
 
     if takes_matrices(matrices):
         return npu_grouped_product(rows, matrices, ends)
     if any(size * rows.dtype.itemsize % _ALIGNMENT for size in matrices.shape[1:]):
         return torch.ops.transformers.grouped_mm_fallback(rows, matrices, ends)
-    return moe._grouped_mm(rows, matrices, ends)  # It knows which devices and compilers lack the kernel.
+    return grouped_mm(rows, matrices, ends)
 
 
 def grouped_low_rank_product(rows: Tensor, down: Tensor, up: Tensor, scale: float, ends: Tensor) -> Tensor:

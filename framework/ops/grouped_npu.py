@@ -5,35 +5,20 @@ has no gradient formula, and its use for the matrices' gradient is not in torch-
 """
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from framework.ops.autograd import Context
 from framework.ops.kernel_choice import KernelChoice, first_that_passes, require_close
 
-# The values of its `group_type`, which is the axis that the groups divide.
+# These are values of the kernel's `group_type`, which is the axis that the groups divide.
 _BY_ROWS = 0
 _BY_INNER_AXIS = 2
 # These values of `split_item` both ask for a single output tensor.
 _ONE_OUTPUT = {_BY_ROWS: 2, _BY_INNER_AXIS: 3}
 _MOST_GROUPS = 1024
 _MOST_COLUMNS = 65535
-
-
-class _Products(NamedTuple):
-    """The two products that a forward and a backward pass need. Each takes two tensors and the groups' ends."""
-
-    forward: Callable[[Tensor, Tensor, Tensor], Tensor]
-    matrix_gradient: Callable[[Tensor, Tensor, Tensor], Tensor]
-
-
-class _Context(Protocol):
-    saved_tensors: tuple[Tensor, ...]
-    needs_input_grad: tuple[bool, ...]
-
-    def save_for_backward(self, *tensors: Tensor) -> None: ...
 
 
 def takes_matrices(matrices: Tensor) -> bool:
@@ -63,11 +48,11 @@ def _empty_matrix_gradient(rows: Tensor, upstream: Tensor, ends: Tensor) -> Tens
     return rows.new_empty(ends.shape[0], rows.shape[1], upstream.shape[1])
 
 
-def _save_inputs(ctx: _Context, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+def _save_inputs(ctx: Context[None], inputs: tuple[Tensor, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs)
 
 
-def _backward(ctx: _Context, upstream: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+def _backward(ctx: Context[None], upstream: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
     rows, matrices, ends = ctx.saved_tensors
     d_rows = npu_grouped_product(upstream, matrices.mT, ends) if ctx.needs_input_grad[0] else None
     d_matrices = _matrix_gradient(rows, upstream, ends) if ctx.needs_input_grad[1] else None
@@ -77,14 +62,27 @@ def _backward(ctx: _Context, upstream: Tensor) -> tuple[Tensor | None, Tensor | 
 npu_grouped_product.register_autograd(_backward, setup_context=_save_inputs)
 
 
-def _fused_forward(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    # The kernel reads transposed matrices in place.
-    dense = matrices if matrices.mT.is_contiguous() else matrices.contiguous()
-    return _call_kernel(rows.contiguous(), dense, ends, _BY_ROWS)
+class _Products:
+    """The two products that a forward and a backward pass need, as a loop over the groups."""
+
+    def forward(self, rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+        groups = rows.tensor_split(ends[:-1].tolist())
+        return torch.cat([group @ matrix for group, matrix in zip(groups, matrices, strict=True)])
+
+    def matrix_gradient(self, rows: Tensor, upstream: Tensor, ends: Tensor) -> Tensor:
+        cuts = ends[:-1].tolist()
+        pairs = zip(rows.tensor_split(cuts), upstream.tensor_split(cuts), strict=True)
+        return torch.stack([group.T @ gradient for group, gradient in pairs])
 
 
-def _fused_matrix_gradient(rows: Tensor, upstream: Tensor, ends: Tensor) -> Tensor:
-    return _call_kernel(rows.contiguous().T, upstream.contiguous(), ends, _BY_INNER_AXIS)
+class _FusedProducts(_Products):
+    def forward(self, rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+        # The kernel reads transposed matrices in place.
+        dense = matrices if matrices.mT.is_contiguous() else matrices.contiguous()
+        return _call_kernel(rows.contiguous(), dense, ends, _BY_ROWS)
+
+    def matrix_gradient(self, rows: Tensor, upstream: Tensor, ends: Tensor) -> Tensor:
+        return _call_kernel(rows.contiguous().T, upstream.contiguous(), ends, _BY_INNER_AXIS)
 
 
 def _call_kernel(left: Tensor, right: Tensor, ends: Tensor, axis: int) -> Tensor:
@@ -96,26 +94,11 @@ def _call_kernel(left: Tensor, right: Tensor, ends: Tensor, axis: int) -> Tensor
     return output
 
 
-def _looped_forward(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    groups = rows.tensor_split(ends[:-1].tolist())
-    return torch.cat([group @ matrix for group, matrix in zip(groups, matrices, strict=True)])
-
-
-def _looped_matrix_gradient(rows: Tensor, upstream: Tensor, ends: Tensor) -> Tensor:
-    cuts = ends[:-1].tolist()
-    pairs = zip(rows.tensor_split(cuts), upstream.tensor_split(cuts), strict=True)
-    return torch.stack([group.T @ gradient for group, gradient in pairs])
-
-
-_FUSED = _Products(_fused_forward, _fused_matrix_gradient)
-_LOOPED = _Products(_looped_forward, _looped_matrix_gradient)
-
-
 @functools.cache
 def _choose(device: torch.device, dtype: torch.dtype) -> _Products:
     check = functools.partial(_check, device=device, dtype=dtype)
-    fused = KernelChoice("npu_grouped_matmul", "", _FUSED)
-    return first_that_passes([fused], KernelChoice("a loop", "", _LOOPED), check, device).implementation
+    fused = KernelChoice("npu_grouped_matmul", "", _FusedProducts())
+    return first_that_passes([fused], KernelChoice("a loop", "", _Products()), check, device).implementation
 
 
 def _check(products: _Products, device: torch.device, dtype: torch.dtype) -> None:
@@ -126,7 +109,10 @@ def _check(products: _Products, device: torch.device, dtype: torch.dtype) -> Non
     ends = torch.tensor([0, 7, 7, 8, 40], dtype=torch.int32, device=device)
 
     def results(of: _Products) -> list[Tensor]:
-        forward = of.forward(rows, matrices, ends)
-        return [forward, of.forward(upstream, matrices.mT, ends), of.matrix_gradient(rows, upstream, ends)]
+        return [
+            of.forward(rows, matrices, ends),
+            of.forward(upstream, matrices.mT, ends),
+            of.matrix_gradient(rows, upstream, ends),
+        ]
 
-    require_close(results(products), results(_LOOPED), dtype)
+    require_close(results(products), results(_Products()), dtype)

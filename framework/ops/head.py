@@ -1,17 +1,18 @@
 """Computes the log-probability of each label from the hidden states, without ever holding all logits."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from framework.core.runtime.device import compute_dtype
+from framework.ops.autograd import Context
 from framework.ops.head_cuda import TritonHead
-from framework.ops.head_tiled import TiledHead, VocabularyPart
-from framework.ops.kernel_choice import KernelChoice, first_that_passes, require_close
+from framework.ops.head_tiled import Gradients, SoftmaxState, TiledHead, VocabularyPart
+from framework.ops.kernel_choice import KernelChoice, first_that_passes, require_close, with_gradients
 
 # Logits are kept for backward up to this many bytes, which saves one matrix product in four. The rest are recomputed.
 KEPT_BYTES = 256 * 2**20
@@ -87,21 +88,26 @@ class _GradientInBackward(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: TiledHead, kept_bytes: int
+        ctx: Context[tuple[SoftmaxState, Callable[..., TiledHead]]],
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        head: TiledHead,
+        kept_bytes: int,
     ) -> Tensor:
-        logps, ctx.softmax = head.forward(kept_bytes)
+        logps, softmax = head.forward(kept_bytes)
         ctx.save_for_backward(hidden, head.weight, bias, head.labels)
         # The head is rebuilt in backward, so that its tensors are held only through `save_for_backward`.
-        ctx.build_head = functools.partial(type(head), scale=head.scale, softcap=head.softcap, part=head.part)
+        ctx.carried = softmax, functools.partial(type(head), scale=head.scale, softcap=head.softcap, part=head.part)
         return logps
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context[tuple[SoftmaxState, Callable[..., TiledHead]]], upstream: Tensor) -> Gradients:
         hidden, weight, bias, labels = ctx.saved_tensors
+        softmax, build_head = ctx.carried
         d_hidden, d_weight, d_bias = map(gradient_buffer, (hidden, weight, bias), ctx.needs_input_grad)
-        head = ctx.build_head(hidden, weight, bias, labels)
         with torch.autocast(upstream.device.type, enabled=False):
-            head.add_gradients(ctx.softmax, upstream, d_hidden, d_weight, d_bias)
+            build_head(hidden, weight, bias, labels).add_gradients(softmax, upstream, d_hidden, d_weight, d_bias)
         return d_hidden, d_weight, d_bias, None, None
 
 
@@ -110,7 +116,7 @@ class _GradientInForward(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
+        ctx: Context[tuple[Gradients, Tensor]],
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
@@ -119,8 +125,7 @@ class _GradientInForward(torch.autograd.Function):
         direction: Tensor,
     ) -> Tensor:
         d_hidden, d_weight, d_bias = map(gradient_buffer, (hidden, weight, bias), ctx.needs_input_grad)
-        ctx.gradients = d_hidden, d_weight, d_bias
-        ctx.direction = direction
+        ctx.carried = (d_hidden, d_weight, d_bias), direction
         head = replace(head, weight=head.weight.to(hidden.dtype))
         # All ranks of a split vocabulary must use the same chunks, so the largest shard sets their size.
         vocabulary_size = head.part.widest if head.part else len(weight)
@@ -135,13 +140,13 @@ class _GradientInForward(torch.autograd.Function):
         return logps
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, direction = ctx.gradients, ctx.direction
-        del ctx.gradients  # They are scaled in place, so they can be used only once.
+    def backward(ctx: Context[tuple[Gradients, Tensor]], upstream: Tensor) -> Gradients:
+        gradients, direction = ctx.carried
+        del ctx.carried  # The gradients are scaled in place, so they can be used only once.
         return *scaled_to(gradients, direction, upstream), None, None, None
 
 
-def scaled_to(gradients: tuple[Tensor | None, ...], direction: Tensor, upstream: Tensor) -> tuple[Tensor | None, ...]:
+def scaled_to(gradients: Gradients, direction: Tensor, upstream: Tensor) -> Gradients:
     """Turn gradients that were computed for `direction`, in place, into those for `upstream`, a multiple of it."""
     factor = upstream.sum() / direction.sum().clamp(min=torch.finfo().tiny)
     # A wrong `direction` must not train silently. Raising would need a device sync, so the gradients become NaN.
@@ -156,8 +161,7 @@ def choose_head(device: torch.device, dtype: torch.dtype) -> KernelChoice:
     triton = KernelChoice("triton", "one kernel each way reads the logits of labelled tokens once", TritonHead)
     plain = KernelChoice("chunked", "logits are made a tile at a time, for labelled tokens only", TiledHead)
     check = functools.partial(check_head, device=device, dtype=dtype)
-    fast = [triton] if device.type == "cuda" else []
-    return first_that_passes(fast, plain, check, device)
+    return first_that_passes([triton] if device.type == "cuda" else [], plain, check, device)
 
 
 def check_head(head_class: type[TiledHead], device: torch.device, dtype: torch.dtype) -> None:
@@ -174,6 +178,4 @@ def check_head(head_class: type[TiledHead], device: torch.device, dtype: torch.d
         expected = reference_label_logprobs(hidden, weight, labels, bias, scale, softcap)
         head = head_class(hidden.to(dtype), weight, bias, labels, scale, softcap)
         actual = _GradientInBackward.apply(head.hidden, weight, bias, head, kept_bytes)
-        actual_gradients = torch.autograd.grad(actual, inputs, upstream)
-        expected_gradients = torch.autograd.grad(expected, inputs, upstream)
-        require_close([actual, *actual_gradients], [expected, *expected_gradients], dtype)
+        require_close(with_gradients(actual, inputs, upstream), with_gradients(expected, inputs, upstream), dtype)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from framework.ops.head_tiled import SoftmaxState, TiledHead, add_product
+from framework.ops.head_tiled import Gradients, SoftmaxState, TiledHead, add_tile_gradients
 
 # This bounds the (tokens, vocabulary) products of one chunk. With a few thousand tokens in a chunk, computing the
 # weight's gradient is not memory-bound.
@@ -41,29 +41,18 @@ class TritonHead(TiledHead):
                 kept[index] = (products,)
         return label_logits, SoftmaxState(max_logit, sum_exp, kept)
 
-    def add_local_gradients(
-        self,
-        softmax: SoftmaxState,
-        upstream: Tensor,
-        d_hidden: Tensor | None,
-        d_weight: Tensor | None,
-        d_bias: Tensor | None,
-    ) -> None:
+    def add_local_gradients(self, softmax: SoftmaxState, upstream: Tensor, gradients: Gradients) -> None:
         from framework.ops.head_kernels import gradient_kernel
 
-        weight, upstream = self.weight.to(self.hidden.dtype), upstream.float().contiguous()
+        weight = self.weight.to(self.hidden.dtype)
+        upstream = upstream.float().contiguous()
         blocks = math.ceil(len(weight) / BLOCK)
         for index, rows in enumerate(self._chunks()):
             kept = softmax.kept.pop(index, None)
             products = self.hidden[rows] @ weight.T if kept is None else kept[0]
             # The kernel overwrites `products` with their gradient.
             self._launch(gradient_kernel, blocks, products, rows, upstream, softmax.max_logit, softmax.sum_exp)
-            if d_bias is not None:
-                d_bias.add_(products.sum(0, dtype=torch.float32))
-            if d_hidden is not None:
-                add_product(d_hidden[rows], products, weight)
-            if d_weight is not None:
-                add_product(d_weight, products.T, self.hidden[rows])
+            add_tile_gradients(gradients, products, self.hidden, weight, rows)
 
     def _chunks(self) -> Iterator[slice]:
         chunk_size = max(1, RUN_BYTES // (len(self.weight) * self.hidden.itemsize))

@@ -7,7 +7,6 @@ file, `rows` is a tile's slice of the tokens and `columns` its slice of the voca
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,6 +16,8 @@ from torch import Tensor
 # so that few kernels are launched.
 CPU_TILE = (1024, 1024)
 ACCELERATOR_TILE = (4096, 16384)
+# These are the fp32 gradients of the hidden states, the weight and the bias. One that is not needed is None.
+Gradients = tuple[Tensor | None, ...]
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class VocabularyPart:
 
     first: int
     widest: int
-    group: Any
+    group: dist.ProcessGroup
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ class TiledHead:
             d_weight: (vocabulary, width)
             d_bias: (vocabulary,)
         """
-        self.add_local_gradients(softmax, upstream, d_hidden, d_weight, d_bias)
+        self.add_local_gradients(softmax, upstream, (d_hidden, d_weight, d_bias))
         if self.part is not None and d_hidden is not None:
             dist.all_reduce(d_hidden, group=self.part.group)
 
@@ -142,14 +143,7 @@ class TiledHead:
                 kept[index] = (exps, running_max) if self.softcap is None else (logits,)
         return label_logits, SoftmaxState(max_logit, sum_exp, kept)
 
-    def add_local_gradients(
-        self,
-        softmax: SoftmaxState,
-        upstream: Tensor,
-        d_hidden: Tensor | None,
-        d_weight: Tensor | None,
-        d_bias: Tensor | None,
-    ) -> None:
+    def add_local_gradients(self, softmax: SoftmaxState, upstream: Tensor, gradients: Gradients) -> None:
         """Do the work of `add_gradients` for this rank's shard of the vocabulary, without communication."""
         factor = self.scale * upstream[:, None]
         for index, (rows, columns, weights) in enumerate(self._tiles()):
@@ -170,14 +164,7 @@ class TiledHead:
             d_logits.scatter_add_(1, label_column, in_tile * factor[rows])
             if cap_derivative is not None:
                 d_logits.mul_(cap_derivative)
-
-            if d_bias is not None:
-                d_bias[columns].add_(d_logits.sum(0))
-            d_logits = d_logits.to(self.hidden.dtype)
-            if d_hidden is not None:
-                add_product(d_hidden[rows], d_logits, weights)
-            if d_weight is not None:
-                add_product(d_weight[columns], d_logits.T, self.hidden[rows])
+            add_tile_gradients(gradients, d_logits, self.hidden, weights, rows, columns)
 
     def _tiles(self) -> Iterator[tuple[slice, slice, Tensor]]:
         """Yield each tile's slice of the tokens, its slice of the vocabulary, and that slice of the weight."""
@@ -192,9 +179,7 @@ class TiledHead:
         logits = (self.hidden[rows] @ weights.T).float()
         if self.bias is not None:
             logits.add_(self.bias[columns])
-        if self.softcap is not None:
-            return logits.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap)
-        return logits if self.scale == 1.0 else logits.mul_(self.scale)
+        return scale_and_cap_(logits, self.scale, self.softcap)
 
     def _locate_labels(self, rows: slice, columns: slice, width: int) -> tuple[Tensor, Tensor]:
         """Return each label's column, clamped into the tile, and whether the label is in it. Both are (rows, 1)."""
@@ -203,8 +188,9 @@ class TiledHead:
         return column, column == offset
 
 
-def _combine_across_ranks(label_logits: Tensor, softmax: SoftmaxState, group: Any) -> tuple[Tensor, SoftmaxState]:
-    """Combine the results of every rank's `local_softmax` into those for the full vocabulary."""
+def _combine_across_ranks(
+    label_logits: Tensor, softmax: SoftmaxState, group: dist.ProcessGroup
+) -> tuple[Tensor, SoftmaxState]:
     local = torch.stack([label_logits, softmax.max_logit, softmax.sum_exp])
     gathered = [torch.empty_like(local) for _ in range(group.size())]
     dist.all_gather(gathered, local, group)
@@ -215,7 +201,37 @@ def _combine_across_ranks(label_logits: Tensor, softmax: SoftmaxState, group: An
     return rank_label_logits.nanmean(0), SoftmaxState(max_logit, sum_exp, softmax.kept)
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def scale_and_cap_(logits: Tensor, scale: float, softcap: float | None) -> Tensor:
+    """Turn `logits` in place into `softcap * tanh(scale * logits / softcap)`, or without a cap only scale them."""
+    if softcap is not None:
+        return logits.mul_(scale / softcap).tanh_().mul_(softcap)
+    return logits if scale == 1 else logits.mul_(scale)
+
+
+def add_tile_gradients(
+    gradients: Gradients, d_logits: Tensor, hidden: Tensor, weights: Tensor, rows: slice, columns: slice = slice(None)
+) -> None:
+    """Run the backward pass of one tile of the linear layer, and add its results to `gradients`.
+
+    Args:
+        gradients: The buffers for all tokens and all of this rank's vocabulary.
+        d_logits: (rows, columns) The gradient of the tile's `hidden @ weights.T + bias`.
+        hidden: (tokens, width) The hidden states of all tokens.
+        weights: (columns, width) The tile's part of the weight, in the dtype of `hidden`.
+        rows: The tile's tokens.
+        columns: The tile's part of the vocabulary.
+    """
+    d_hidden, d_weight, d_bias = gradients
+    if d_bias is not None:
+        d_bias[columns].add_(d_logits.sum(0, dtype=torch.float32))
+    d_logits = d_logits.to(hidden.dtype)
+    if d_hidden is not None:
+        _add_product(d_hidden[rows], d_logits, weights)
+    if d_weight is not None:
+        _add_product(d_weight[columns], d_logits.T, hidden[rows])
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Add `left @ right` to the fp32 matrix `total` in place. The two factors may be in half precision."""
     if left.dtype == total.dtype:
         total.addmm_(left, right)
@@ -228,7 +244,8 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 @functools.cache
 def _adds_into_fp32(device: torch.device, dtype: torch.dtype) -> bool:
     """Return whether the device can add a half-precision product straight into fp32, which saves a memory pass."""
-    total, ones = torch.ones(8, 8, device=device), torch.ones(8, 8, device=device, dtype=dtype)
+    total = torch.ones(8, 8, device=device)
+    ones = torch.ones(8, 8, device=device, dtype=dtype)
     try:
         torch.addmm(total, ones, ones, out_dtype=total.dtype, out=total)
     except RuntimeError:

@@ -57,10 +57,15 @@ def first_that_passes(
 def require_close(actual: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype) -> None:
     """Raise ValueError unless each `actual` tensor is within `dtype`'s tolerance of the `expected` one."""
     for result, reference in zip(actual, expected, strict=True):
-        result, reference = result.detach().float(), reference.detach().float()
-        error = float((result - reference).norm() / reference.norm())
+        reference = reference.detach().float()
+        error = float((result.detach().float() - reference).norm() / reference.norm())
         if not error <= TOLERANCES[dtype]:  # Written this way, a NaN fails too.
             raise ValueError(f"it differs from the reference by {error:.2%}")
+
+
+def with_gradients(output: Tensor, inputs: Sequence[Tensor], upstream: Tensor) -> list[Tensor]:
+    """Return `output`, followed by the gradient of each of `inputs` when `upstream` is that of `output`."""
+    return [output, *torch.autograd.grad(output, inputs, upstream.to(output.dtype))]
 
 
 @contextmanager

@@ -1,12 +1,12 @@
-"""Fuses a linear head and the KTO loss into one operation, with the interface of Liger Kernel 0.8."""
+"""Fuses a linear head and the KTO loss into one operation, with the interface of Liger Kernel."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from framework.core.runtime.device import compute_dtype
+from framework.ops.autograd import Context
 from framework.ops.head import choose_head, gradient_buffer
 
 # A row's gradient depends only on its own logits, so the forward pass differentiates one group of rows at a time,
@@ -23,7 +23,7 @@ class FusedLinearKTOFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
+        ctx: Context[None],
         _input: Tensor,
         weight: Tensor,
         target: Tensor,
@@ -43,7 +43,8 @@ class FusedLinearKTOFunction(torch.autograd.Function):
         _check_shapes(_input, target, preference_labels, kl)
         if use_ref_model and (ref_input is None or ref_weight is None):
             raise ValueError("use_ref_model needs ref_input and ref_weight. Pass them, or set it to False.")
-        device, dtype = _input.device, compute_dtype(_input)
+        device = _input.device
+        dtype = compute_dtype(_input)
         num_rows = len(target)
         chosen = preference_labels.to(device, torch.bool)
 
@@ -64,7 +65,8 @@ class FusedLinearKTOFunction(torch.autograd.Function):
         d_bias = gradient_buffer(bias, needs_grad[4])
         any_gradient = any(gradient is not None for gradient in (d_hidden, d_weight, d_bias))
 
-        group_bytes = _group_bytes(device, weight)
+        least_bytes = CPU_GROUP_BYTES if device.type == "cpu" else ACCELERATOR_GROUP_BYTES
+        group_bytes = max(least_bytes, torch.float32.itemsize * weight.numel() // 16)
         max_group_tokens = group_bytes // (torch.float32.itemsize * len(weight))
         logps, log_ratios, losses = torch.zeros(3, num_rows, device=device, dtype=torch.float32)
         head_class = choose_head(device, dtype).implementation
@@ -97,8 +99,8 @@ class FusedLinearKTOFunction(torch.autograd.Function):
         return losses.mean(), tuple(sums)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, *unused: Any) -> tuple[Tensor | None, ...]:
-        gradients = ctx.saved_tensors
+    def backward(ctx: Context[None], upstream: Tensor, *unused: object) -> tuple[Tensor | None, ...]:
+        gradients: Sequence[Tensor | None] = ctx.saved_tensors
         # A factor of 1 is the usual case, and skipping it saves a copy of the weight's gradient.
         if upstream != 1:
             gradients = [None if gradient is None else gradient * upstream for gradient in gradients]
@@ -151,12 +153,26 @@ def fused_linear_kto(
         chosen and the rejected rows' logits, and the chosen and the rejected rows' rewards. All are scalars.
     """
     if not torch.is_grad_enabled():
-        _input, weight = _input.detach(), weight.detach()
+        _input = _input.detach()
+        weight = weight.detach()
         if bias is not None:
             bias = bias.detach()
-    tensors = _input, weight, target, preference_labels, bias, ref_input, ref_weight, ref_bias, kl
     return FusedLinearKTOFunction.apply(
-        *tensors, ignore_index, beta, compiled, use_ref_model, average_log_prob, chunk_size
+        _input,
+        weight,
+        target,
+        preference_labels,
+        bias,
+        ref_input,
+        ref_weight,
+        ref_bias,
+        kl,
+        ignore_index,
+        beta,
+        compiled,
+        use_ref_model,
+        average_log_prob,
+        chunk_size,
     )
 
 
@@ -196,9 +212,23 @@ class FusedLinearKTOLoss(nn.Module):
         kl: Tensor | float | None = None,
     ) -> Result:
         """Return the loss and six sums. As in Liger, `bias` comes before `preference_labels` here."""
-        tensors = _input, lin_weight, target, preference_labels, bias, ref_input, ref_weight, ref_bias, kl
-        options = self.ignore_index, self.beta, self.compiled, self.use_ref_model, self.average_log_prob
-        return fused_linear_kto(*tensors, *options, self.chunk_size)
+        return fused_linear_kto(
+            _input,
+            lin_weight,
+            target,
+            preference_labels,
+            bias,
+            ref_input,
+            ref_weight,
+            ref_bias,
+            kl,
+            self.ignore_index,
+            self.beta,
+            self.compiled,
+            self.use_ref_model,
+            self.average_log_prob,
+            self.chunk_size,
+        )
 
 
 def _check_shapes(hidden: Tensor, target: Tensor, preference_labels: Tensor | None, kl: Tensor | float | None) -> None:
@@ -213,19 +243,14 @@ def _check_shapes(hidden: Tensor, target: Tensor, preference_labels: Tensor | No
         raise ValueError(f"kl should be one number or one for each of the {len(target)} rows, got {kl.numel()}.")
 
 
-def _group_bytes(device: torch.device, weight: Tensor) -> int:
-    device_bytes = CPU_GROUP_BYTES if device.type == "cpu" else ACCELERATOR_GROUP_BYTES
-    weight_gradient_bytes = torch.float32.itemsize * weight.numel()
-    return max(device_bytes, weight_gradient_bytes // 16)
-
-
 def _group_rows(counts: Sequence[int], max_tokens: int) -> Iterator[tuple[slice, slice]]:
     """Yield each group's slice of the rows and of the labelled tokens. A row over `max_tokens` is not split."""
     first_row = first_token = end = 0
     for row, count in enumerate(counts):
         if end > first_token and end + count - first_token > max_tokens:
             yield slice(first_row, row), slice(first_token, end)
-            first_row, first_token = row, end
+            first_row = row
+            first_token = end
         end += count
     yield slice(first_row, len(counts)), slice(first_token, end)
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from framework.ops.kernel_choice import require_close
+from framework.ops.kernel_choice import require_close, with_gradients
 from framework.ops.tree import TokenTree
 from framework.ops.tree_nodes import ScanPlan, TreeNodes
 
@@ -50,7 +50,7 @@ def tree_scan(scan: Scan, tensors: Sequence[Tensor], plan: ScanPlan) -> Tensor:
 
     The `tensors` and the result have the shape (1, tokens, ...).
     """
-    sizes = [batch * length for level in plan.levels for batch, length in (call.shape for call in level)]
+    sizes = [call.shape[0] * call.shape[1] for level in plan.levels for call in level]
     ordered = [tensor[0] if plan.gather is None else tensor[0].index_select(0, plan.gather) for tensor in tensors]
     inputs = zip(*(tensor.split(sizes) for tensor in ordered), strict=True)
     outputs = []
@@ -74,7 +74,8 @@ def check_variable_length_scan(scan: Scan, reference: Scan, samples: Sequence[Te
 
     The inputs are drawn from `samples`, which are a real layer's, so that they have its shapes and ranges.
     """
-    ids, device = np.arange(300, dtype=np.int32), samples[0].device
+    ids = np.arange(300, dtype=np.int32)
+    device = samples[0].device
     sequences = [ids[:140], np.r_[ids[:70], ids[200:290]], np.r_[ids[:3], ids[150:152]], ids[298:]]
     nodes = TreeNodes(TokenTree(sequences, device))
     picks = torch.arange(len(nodes.tree), device=device) % samples[0].shape[1]
@@ -82,8 +83,7 @@ def check_variable_length_scan(scan: Scan, reference: Scan, samples: Sequence[Te
     actual = tree_scan(scan, inputs, nodes.variable_length_plan)
     expected = tree_scan(reference, [tensor.float() for tensor in inputs], nodes.batched_plan)
     upstream = torch.randn(expected.shape, generator=torch.Generator().manual_seed(0)).to(device)
-    results = [(out, *torch.autograd.grad(out, inputs, upstream.to(out.dtype))) for out in (actual, expected)]
-    require_close(results[0], results[1], dtype)
+    require_close(with_gradients(actual, inputs, upstream), with_gradients(expected, inputs, upstream), dtype)
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:

@@ -7,7 +7,6 @@ Adding noise of one cell's width first, which is called dithering, makes the rou
 
 import functools
 import zlib
-from typing import Any
 
 import numpy as np
 import torch
@@ -83,14 +82,14 @@ def round_sum(total: Tensor, dtype: torch.dtype) -> Tensor:
 
 class _RoundSum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, total: Tensor, dtype: torch.dtype) -> Tensor:
+    def forward(ctx: torch.autograd.function.FunctionCtx, total: Tensor, dtype: torch.dtype) -> Tensor:
         cells = (total.view(torch.int32) + 2 ** (_DROPPED_BITS[dtype] - 1)) >> _DROPPED_BITS[dtype]
         columns = torch.arange(total.shape[-1], dtype=torch.int32, device=total.device)
         noise = ((cells + 257 * columns) & 0x7FFF) * _SPREADING_FACTOR & 0xFFFF
         return _shifted(total, noise, dtype).to(dtype)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: torch.autograd.function.FunctionCtx, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient.float(), None
 
 

@@ -1,9 +1,9 @@
 """The sum of an adapter's product and its layer's, which is accumulated in fp32 and rounded once."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
+
+from framework.ops.autograd import Context
 
 # The compiler would turn `addmm_` into a copy and a product, or take it apart and round twice.
 _LIBRARY = torch.library.Library("espalier", "FRAGMENT")
@@ -33,8 +33,10 @@ def sum_of_products(narrow: Tensor, up: Tensor, rows: Tensor, weight: Tensor, is
 
 class _SumOfProducts(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, narrow: Tensor, up: Tensor, rows: Tensor, weight: Tensor, is_transposed: bool) -> Tensor:
-        ctx.is_transposed = is_transposed
+    def forward(
+        ctx: Context[bool], narrow: Tensor, up: Tensor, rows: Tensor, weight: Tensor, is_transposed: bool
+    ) -> Tensor:
+        ctx.carried = is_transposed
         ctx.save_for_backward(narrow, up, rows if weight.requires_grad else None, weight)
         matrix = weight.to(rows.dtype)
         total = narrow @ up.T
@@ -42,15 +44,16 @@ class _SumOfProducts(torch.autograd.Function):
         return total
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context[bool], gradient: Tensor) -> tuple[Tensor | None, ...]:
         narrow, up, rows, weight = ctx.saved_tensors
+        is_transposed = ctx.carried
         of_narrow = gradient @ up if ctx.needs_input_grad[0] else None
         of_up = gradient.T @ narrow if ctx.needs_input_grad[1] else None
         of_rows = None
         of_weight = None
         if ctx.needs_input_grad[2]:
             matrix = weight.to(gradient.dtype)
-            of_rows = gradient @ (matrix if ctx.is_transposed else matrix.T)
+            of_rows = gradient @ (matrix if is_transposed else matrix.T)
         if ctx.needs_input_grad[3]:
-            of_weight = gradient.T @ rows if ctx.is_transposed else rows.T @ gradient
+            of_weight = gradient.T @ rows if is_transposed else rows.T @ gradient
         return of_narrow, of_up, of_rows, of_weight, None

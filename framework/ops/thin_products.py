@@ -1,6 +1,6 @@
 """Speeds up linear layers on the few rows of a decoding step, on CPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +14,17 @@ _MOST_ROWS = 64
 class ThinProducts(TorchFunctionMode):
     """Computes `linear` as the weight times the transposed input, which spares the BLAS from repacking the weight."""
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         if func is not F.linear or kwargs or not _is_thin(*args[:2]):
             return func(*args, **(kwargs or {}))
-        inputs, weight, bias = args[0], args[1], args[2] if len(args) == 3 else None
+        inputs, weight = args[:2]
+        bias = args[2] if len(args) == 3 else None
         output = (weight @ inputs.reshape(-1, inputs.shape[-1]).T).T.contiguous().view(*inputs.shape[:-1], -1)
         return output if bias is None else output.add_(bias)
 

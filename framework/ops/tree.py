@@ -1,16 +1,12 @@
 """The token tree: sequences laid end to end in one flat row, with every shared prefix stored once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
-
-from framework.core.runtime.device import upload
 
 Tokens = NDArray[np.int32]
 T = TypeVar("T")
@@ -30,12 +26,15 @@ def common_prefix(first: Tokens, second: Tokens) -> int:
 
 @dataclass(frozen=True)
 class Segment:
-    """The tokens `start:end` of the flat row, which one sequence adds to those before it."""
+    """The tokens `start:end` of the flat row, which one sequence adds to those before it.
+
+    Attributes:
+        path: The indices of the whole sequence in the flat row: its shared prefix, and then `start:end`.
+    """
 
     start: int
     end: int
     path: NDArray[np.int64]
-    """The indices of the whole sequence in the flat row: its shared prefix, and then `start:end`."""
 
     def __len__(self) -> int:
         return self.end - self.start
@@ -70,9 +69,11 @@ class TokenTree:
         keys = sequences if content_keys is None else content_keys
         self.segments: list[Segment] = []
         self.paths = [np.empty(0, np.int64)] * len(sequences)
-        self._derived: dict[Any, Any] = {}
-        tokens, positions = [], []
-        previous, path, size = np.empty(0, np.int32), np.empty(0, np.int64), 0
+        self._derived: dict[Hashable, Any] = {}
+        tokens = []
+        previous = np.empty(0, np.int32)
+        path = np.empty(0, np.int64)
+        size = 0
         # In sorted order, no earlier sequence shares more with this one than the one just before it.
         order: list[Any] = [content_bytes(one) if causal else len(one) for one in keys]
         for index in sorted(range(len(sequences)), key=order.__getitem__):
@@ -83,16 +84,15 @@ class TokenTree:
             if end > size:
                 self.segments.append(Segment(size, end, path))
                 tokens.append(sequence[shared:])
-                positions.append(np.arange(shared, len(sequence)))
             previous = keys[index]
             size = end
         self.tokens = np.concatenate(tokens)
-        self.positions = np.concatenate(positions)
+        self.positions = np.concatenate([np.arange(len(one.path) - len(one), len(one.path)) for one in self.segments])
 
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def derived(self, build: Callable[..., T], *arguments: Any) -> T:
+    def derived(self, build: Callable[..., T], *arguments: Hashable) -> T:
         """Return `build(self, *arguments)`, computed once, so that all layers share a kernel's indices and masks."""
         key = build, *arguments
         if key not in self._derived:
@@ -100,16 +100,11 @@ class TokenTree:
                 self._derived[key] = build(self, *arguments)
         return self._derived[key]
 
-    @cached_property
-    def viewers(self) -> tuple[Tensor, ...]:
-        """For each token: the first token that attends to it, the one after the last that does, and its position.
+    def viewer_ranges(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Return, for each token, the first token that attends to it, and the one after the last that does.
 
         The tokens that attend to it are consecutive, since sequences that begin alike are neighbours.
         """
-        return upload(np.stack([*self.viewer_ranges(), self.positions]), self.device).unbind()
-
-    def viewer_ranges(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Return the first two of `viewers`, on the host."""
         first = np.arange(len(self))
         end = np.empty(len(self), np.int64)
         for segment in self.segments:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from framework.core.runtime.device import upload
@@ -74,7 +73,7 @@ class TreeNodes:
         """The nodes of each depth, by their numbers."""
         parent_tokens = np.arange(len(self.tree)) - 1
         for segment in self.tree.segments:
-            shared = len(segment.path) - (segment.end - segment.start)
+            shared = len(segment.path) - len(segment)
             parent_tokens[segment.start] = segment.path[shared - 1] if shared else -1
         jumps = np.flatnonzero(parent_tokens != np.arange(len(self.tree)) - 1)
         # A node starts where the row jumps to another branch, and after each token from which such a branch grows.
@@ -99,9 +98,8 @@ class TreeNodes:
         for nodes in self.levels:
             groups: dict[tuple[bool, int], list[int]] = {}
             for number, node in nodes.items():
-                groups.setdefault((node.is_leaf, _size_class(len(node)) if node.is_leaf else len(node)), []).append(
-                    number
-                )
+                size = _size_class(len(node)) if node.is_leaf else len(node)
+                groups.setdefault((node.is_leaf, size), []).append(number)
             levels.append(list(groups.values()))
         return self._plan(levels, end_to_end=False)
 
@@ -112,9 +110,11 @@ class TreeNodes:
 
     def _plan(self, groups_by_depth: Sequence[Sequence[list[int]]], end_to_end: bool) -> ScanPlan:
         device = self.tree.device
-        levels, gathered = [], []
+        levels = []
+        gathered = []
         state_of: dict[int, int] = {}
-        scatter, size = np.empty(len(self.tree), np.int64), 0
+        scatter = np.empty(len(self.tree), np.int64)
+        size = 0
         for nodes, groups in zip(self.levels, groups_by_depth, strict=True):
             calls: list[ScanCall] = []
             with_state: list[int] = []
@@ -152,11 +152,10 @@ class TreeNodes:
             zero; and for each token of the flat row, its entry.
         """
         if context not in self._windows:
-            parts = []
-            for segment in self.tree.segments:
-                parts.append(
-                    np.pad(segment.path, (context, 0), constant_values=-1)[segment.start - segment.end - context :]
-                )
+            parts = [
+                np.pad(segment.path, (context, 0), constant_values=-1)[-len(segment) - context :]
+                for segment in self.tree.segments
+            ]
             tokens = np.concatenate(parts)
             segment_of_token = np.arange(len(parts)).repeat([len(part) - context for part in parts])
             entries = np.arange(len(self.tree)) + context * (segment_of_token + 1)
@@ -170,7 +169,7 @@ class TreeNodes:
 
     @cached_property
     def unfolded(self) -> tuple[Tensor, Tensor]:
-        """The tree as a right-padded batch of its sequences.
+        """The indices that turn the flat row into a right-padded batch of its sequences, and back.
 
         The first tensor, of shape (segments, longest path), has each entry's token. The second has, for each token of
         the flat row, the index of one of its entries in the flattened batch.
@@ -178,8 +177,8 @@ class TreeNodes:
         segments = self.tree.segments
         width = max(len(segment.path) for segment in segments)
         tokens = np.stack([np.pad(segment.path, (0, width - len(segment.path)), mode="edge") for segment in segments])
-        entries: list[NDArray[np.int64]] = [
-            row * width + np.arange(len(segment.path) - (segment.end - segment.start), len(segment.path))
+        entries = [
+            row * width + np.arange(len(segment.path) - len(segment), len(segment.path))
             for row, segment in enumerate(segments)
         ]
         return upload(tokens, self.tree.device), upload(np.concatenate(entries), self.tree.device)

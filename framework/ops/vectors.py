@@ -49,18 +49,15 @@ class Relations:
         owners: (texts,) The row that each text comes from.
         identities: (texts,) An id below `distinct`, which equal texts share.
         distinct: The number of different texts.
-        groups: (rows,) An id that rows of the same class share. A row without a class has one to itself.
+        groups: (rows,) The first row with each row's class. For a row without a class, that is the row itself.
     """
 
     def __init__(self, keys: Sequence[Sequence[int]], classes: Sequence[str | None], device: torch.device) -> None:
         text_counts = np.array([len(row) for row in keys])
         queries = text_counts.cumsum() - text_counts
         distinct_keys, identities = np.unique([key for row in keys for key in row], return_inverse=True)
-        group_ids: dict[str | int, int] = {}
-        groups = []
-        for row, class_name in enumerate(classes):
-            group_key = row if class_name is None else class_name
-            groups.append(group_ids.setdefault(group_key, len(group_ids)))
+        first_rows: dict[str, int] = {}
+        groups = [row if name is None else first_rows.setdefault(name, row) for row, name in enumerate(classes)]
 
         self.queries = upload(queries, device)
         self.positives = self.queries + 1

@@ -7,22 +7,26 @@ tensors that are the same on any layout, and a checkpoint holds them as they are
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim.optimizer import Optimizer, ParamsT
 
 from framework.core.errors import ConfigError, install_advice
+from framework.core.private import torch_names
 from framework.core.runtime.distributed import local_shard
 
 _MOMENTS = "exp_avg", "exp_avg_sq"
-_LARGEST_BLOCK, _SMALLEST_BLOCK = 256, 8
+_LARGEST_BLOCK = 256
+_SMALLEST_BLOCK = 8
 _SMALLEST_QUANTIZED = 4096
 # Uncompiled, an update takes many temporary copies of what it is given.
 _ENTRIES_AT_ONCE = 2**18
+# These are the learning rate, the two betas, the weight decay and eps, in the order in which torchao takes them.
+_Settings = tuple[Tensor, float, float, float, float]
 
 
 class AdamW8bit(Optimizer):
@@ -42,7 +46,7 @@ class AdamW8bit(Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: ParamsT,
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -55,27 +59,28 @@ class AdamW8bit(Optimizer):
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
 
     @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Callable[[], float] | None = None) -> Any:
         loss = None if closure is None else torch.enable_grad()(closure)()
         for group in self.param_groups:
-            settings = torch.tensor(float(group["lr"])), *group["betas"], group["weight_decay"], group["eps"]
+            beta1, beta2 = group["betas"]
+            settings = torch.tensor(float(group["lr"])), beta1, beta2, group["weight_decay"], group["eps"]
             for parameter in group["params"]:
                 if parameter.grad is not None:
                     self._step(parameter, settings)
         return loss
 
-    def _step(self, parameter: Any, settings: tuple[Any, ...]) -> None:
+    def _step(self, parameter: Tensor, settings: _Settings) -> None:
         state = self.state[parameter]
         if not state:
             state.update(_initial_state(parameter))
         state["step"] += 1
-        names = [name for name in (*_MOMENTS, *(f"{moment}_scale" for moment in _MOMENTS)) if name in state]
-        tensors = [local_shard(tensor).detach() for tensor in (parameter, parameter.grad, *map(state.get, names))]
+        stored = [state[name] for name in (*_MOMENTS, "exp_avg_scale", "exp_avg_sq_scale") if name in state]
+        tensors = [local_shard(tensor).detach() for tensor in (parameter, parameter.grad, *stored)]
         if not tensors[0].numel():
             return
         tables = _code_tables(parameter.device)
         if parameter.device.type == "cuda":
-            with torch._dynamo.utils.disable_cache_limit():  # It compiles once for each shape.
+            with torch_names.disable_cache_limit():  # It compiles once for each shape.
                 _compiled_update()(tensors, tables, state["step"], settings)
             return
         tensors = [torch.atleast_1d(tensor) for tensor in tensors]
@@ -94,8 +99,8 @@ class AdamW8bit(Optimizer):
                 self.state[parameter][key] = restored
 
 
-def _update(tensors: list[Tensor], tables: list[Tensor], step: Tensor, settings: tuple[Any, ...]) -> None:
-    """Update, in place, a parameter, its gradient's two moments and, if those are codes, their scales."""
+def _update(tensors: list[Tensor], tables: list[Tensor], step: Tensor, settings: _Settings) -> None:
+    """Take one step in place. `tensors` are a parameter, its gradient, the two moments and any scales of theirs."""
     from torchao.optim.adam import single_param_adam
     from torchao.optim.quant_utils import dequant_with_qmap, quantize_8bit_with_qmap, scale_tensor
 
@@ -127,7 +132,8 @@ def _initial_state(parameter: Tensor) -> dict[str, Tensor]:
     row = math.prod(parameter.shape[1:])
     block = max(size for size in range(1, _LARGEST_BLOCK + 1) if row % size == 0)
     is_quantized = block >= _SMALLEST_BLOCK and parameter.numel() >= _SMALLEST_QUANTIZED
-    state, local = {"step": torch.tensor(0.0)}, local_shard(parameter)
+    state = {"step": torch.tensor(0.0)}
+    local = local_shard(parameter)
     for moment in _MOMENTS:
         zeros = local.new_zeros(local.shape, dtype=torch.uint8 if is_quantized else torch.float32)
         state[moment] = _sharded_like(parameter, zeros)

@@ -1,6 +1,7 @@
 """Registers the optimizers of `torch.optim` and `AdamW8bit`, and builds the one that a config names."""
 
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +16,8 @@ from framework.optim.adamw8bit import AdamW8bit
 from framework.optim.muon import MuonWithAdamW
 
 OPTIMIZERS = Registry("OPTIMIZERS")
-for _name, _class in vars(torch.optim).items():
-    if isinstance(_class, type) and issubclass(_class, Optimizer) and _class is not Optimizer:
+for _name, _class in inspect.getmembers(torch.optim, inspect.isclass):
+    if issubclass(_class, Optimizer) and _class is not Optimizer:
         OPTIMIZERS.register_module(module_name=_name, module_cls=_class)
 OPTIMIZERS.register_module(module_name="AdamW8bit", module_cls=AdamW8bit)
 
@@ -28,12 +29,15 @@ _UNSUPPORTED_REASONS = {
 
 
 class Role(NamedTuple):
-    """What decides how a parameter is updated."""
+    """What decides how a parameter is updated.
+
+    Attributes:
+        group: Its index in `train.optimizer.options.groups`, if it belongs to one.
+        is_hidden_matrix: Whether it is a matrix inside a layer or of an adapter, which is what Muon is made for.
+    """
 
     group: int | None = None
-    """Its index in `train.optimizer.options.groups`, if it belongs to one."""
     is_hidden_matrix: bool = True
-    """Whether it is a matrix inside a layer or of an adapter, which is what Muon is made for."""
 
 
 def build_optimizer(
@@ -63,12 +67,14 @@ def build_optimizer(
     has_fused_kernel = _has_fused_kernel(optimizer_class, parameters[0].device.type)
     # torch cannot run fused SGD on FSDP's sharded tensors.
     is_sharded_sgd = optimizer_class is torch.optim.SGD and hasattr(parameters[0], "to_local")
-    if has_fused_kernel and not is_sharded_sgd and not _chooses_implementation(arguments):
+    chooses_kernel = any(arguments.get(key) is not None for key in ("fused", "foreach"))
+    if has_fused_kernel and not (is_sharded_sgd or chooses_kernel or arguments.get("differentiable")):
         arguments["fused"] = True
     members = list(zip(parameters, roles or [Role()] * len(parameters), strict=True))
     try:
         if optimizer_class is torch.optim.Muon and not all(role.is_hidden_matrix for _, role in members):
-            matrices, others = ([one for one in members if one[1].is_hidden_matrix == kind] for kind in (True, False))
+            matrices = [(parameter, role) for parameter, role in members if role.is_hidden_matrix]
+            others = [(parameter, role) for parameter, role in members if not role.is_hidden_matrix]
             return MuonWithAdamW(_groups(section, matrices), _groups(section, others), **arguments)
         is_grouped = roles and section.options.groups
         return optimizer_class(_groups(section, members) if is_grouped else parameters, **arguments)
@@ -86,15 +92,10 @@ def _has_fused_kernel(optimizer_class: type, device_type: str) -> bool:
 
 def _groups(section: OptimizerSection, members: Sequence[tuple[Tensor, Role]]) -> list[dict[str, Any]]:
     """Return torch's parameter groups. The default one comes first even if it is empty, since its rate is logged."""
-    groups = [{"params": [parameter for parameter, role in members if role.group is None]}]
+    groups: list[dict[str, Any]] = [{"params": [parameter for parameter, role in members if role.group is None]}]
     for index, group in enumerate(section.options.groups):
-        if parameters := [parameter for parameter, role in members if role.group == index]:
-            settings = {name: value for name in ("lr", "weight_decay") if (value := getattr(group, name)) is not None}
-            groups.append({"params": parameters, **settings})
+        parameters = [parameter for parameter, role in members if role.group == index]
+        if parameters:
+            settings = {"params": parameters, "lr": group.lr, "weight_decay": group.weight_decay}
+            groups.append({name: value for name, value in settings.items() if value is not None})
     return groups
-
-
-def _chooses_implementation(arguments: Mapping[str, Any]) -> bool:
-    if arguments.get("differentiable"):
-        return True
-    return arguments.get("fused") is not None or arguments.get("foreach") is not None

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from dataclasses import dataclass, field
 
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
@@ -60,10 +61,11 @@ class Constant(LambdaLR):
         super().__init__(optimizer, lambda step: 1.0)
 
 
+@dataclass(eq=False)
 class Schedule:
     """Sets an optimizer's learning rates to those of a torch scheduler, times a warm-up factor.
 
-    Args:
+    Attributes:
         optimizer: The optimizer whose rates are set.
         scheduler: A torch scheduler of that optimizer.
         total_steps: The number of optimizer steps in the run.
@@ -71,16 +73,13 @@ class Schedule:
         warmup: The warm-up, if there is one.
     """
 
-    def __init__(
-        self, optimizer: Optimizer, scheduler: LRScheduler, total_steps: int, period: int, warmup: Warmup | None
-    ) -> None:
-        self.optimizer = optimizer
-        self.scheduler = scheduler
-        self.total_steps = total_steps
-        self.period = period
-        self.warmup = warmup
-        self._scheduler_steps = 0
-        self._scheduler_rates: list[float] = []
+    optimizer: Optimizer
+    scheduler: LRScheduler
+    total_steps: int
+    period: int
+    warmup: Warmup | None
+    _scheduler_steps: int = field(default=0, init=False)
+    _scheduler_rates: list[float] = field(default_factory=list, init=False)
 
     def move_to(self, step: int) -> None:
         """Set the learning rates for optimizer step `step`, counted from 0. Calls may skip ahead, but not go back."""

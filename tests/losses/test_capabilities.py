@@ -2,8 +2,7 @@
 
 import pytest
 
-from framework.core.capabilities import Capability, has_capability
-from framework.losses import LOSSES, CrossEntropy, LikelihoodLoss, Sigmoid, build_loss
+from framework.losses import CrossEntropy, LikelihoodLoss, Sigmoid
 
 
 class Unchanged(CrossEntropy):
@@ -39,12 +38,3 @@ def test_a_function_set_on_the_instance_gets_the_general_path():
     loss = CrossEntropy()
     loss.per_token = lambda logps: logps.square()
     assert not loss.is_sum_of_outputs
-
-
-@pytest.mark.parametrize("loss_type", [*LOSSES.modules["default"], ["sigmoid", "sft"]], ids=str)
-def test_a_built_in_loss_declares_that_its_metrics_are_known(loss_type):
-    assert has_capability(build_loss({"type": loss_type}).__call__, Capability.KNOWN_METRICS)
-
-
-def test_an_overridden_call_has_unknown_metrics():
-    assert not has_capability(OverriddenCall().__call__, Capability.KNOWN_METRICS)

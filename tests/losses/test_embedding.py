@@ -2,7 +2,6 @@
 
 import itertools
 import random
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,13 +9,14 @@ import torch.nn.functional as F
 from sentence_transformers.sentence_transformer import losses
 
 from framework import LOSSES
+from framework.data.targets import TextRelations
 from framework.ops import Vectors
 
 
 def loss_and_gradient(values, keys, classes=None, scores=None, kind="infonce", **options):
     none = [None] * len(keys)
     fields = zip(keys, classes or none, scores or none, strict=True)
-    rows = [SimpleNamespace(keys=row, category=name, score=score) for row, name, score in fields]
+    rows = [TextRelations(tuple(row), score, name) for row, name, score in fields]
     return with_gradient(LOSSES.get(kind)(**options)(Vectors.of_rows(values, rows), None).loss, values)
 
 

@@ -30,18 +30,21 @@ AS_IN_TRL = [
     {"type": ["hinge", "nca_pair", "aot"], "label_smoothing": 0.1},
     {"type": ["hinge", "sft"], "f_divergence_type": "js_divergence"},
 ]
+# These change only the formula of one pair's loss, so the cases without them show how a batch is split.
+OPTIONS_OF_A_PAIR = {"label_smoothing", "f_divergence_type", "discopop_tau"}
 
 
 def check(loss, expected, make, reference=None):
     """Check one step against `expected`, row by row and as a single micro-batch, and return its log line."""
     options = ONE_STEP | {"train.loss": loss, "ref_model": reference}
     lines = []
-    for budget in (1, 10_000):
+    budgets = [1] if OPTIONS_OF_A_PAIR & loss.keys() else [1, 10_000]
+    for budget in budgets:
         trainer = make("dpo", ROWS, options | {"train.dataloader.max_tokens": budget})
         assert_step_matches(trainer, expected)
         assert len(read_log(trainer.work_dir, "reference")) == (reference is not None)
         lines.append({k: v for k, v in without_timings(read_log(trainer.work_dir)[0]).items() if k != "mode"})
-    assert lines[0] == pytest.approx(lines[1], rel=1e-4, abs=1e-5)
+    assert lines[0] == pytest.approx(lines[-1], rel=1e-4, abs=1e-5)
     return lines[0]
 
 
@@ -178,7 +181,7 @@ def test_the_written_config_of_a_mix_keeps_each_losss_own_default(make):
     first = make("dpo", ROWS, {"train.loss.type": ["sigmoid", "exo_pair"]}, work_dir="run")
     first.train()
     second = make("dpo", ROWS, {"train.loss": json.loads(Path("run/config.json").read_text())["train"]["loss"]})
-    assert [member.label_smoothing for member in second.loss.members] == [0, 1e-3]
+    assert [member.label_smoothing for member in second.objective.criterion.members] == [0, 1e-3]
     assert second.cfg.train.loss == first.cfg.train.loss
     with pytest.raises(UserError, match=r"train\.loss\.label_smoothing: was null, now 0\.1"):
-        make("dpo", ROWS, {"train.loss": first.cfg.train.loss | {"label_smoothing": 0.1}}, work_dir="run").train()
+        make("dpo", ROWS, {"train.loss": dict(first.cfg.train.loss) | {"label_smoothing": 0.1}}, work_dir="run").train()

@@ -1,7 +1,5 @@
 """Compares the embedding metrics with SciPy, with sentence-transformers and with their definitions."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,23 +7,22 @@ from scipy import stats
 from sentence_transformers.sentence_transformer.evaluation import InformationRetrievalEvaluator
 from sklearn.metrics import pairwise
 
+from framework.data.batch import Batch
+from framework.data.example import Example
+from framework.data.targets import TextRelations
 from framework.metrics import AtSizes, Contrast, Correlation, Retrieval
 
 TEXTS = torch.randn(60, 8, generator=torch.Generator().manual_seed(0))
 
 
 def measured(build, keys, classes=None, scores=None):
-    """Evaluate a metric on these rows, half of which reach it through `merge`."""
+    """Evaluate a metric on these rows, each in a batch of its own."""
     none = [None] * len(keys)
-    fields = zip(keys, classes or none, scores or none, strict=True)
-    rows = [SimpleNamespace(keys=row, category=name, score=score) for row, name, score in fields]
-    halves = build(), build()
-    for index, row in enumerate(rows):
-        halves[index % 2].add({"embeddings": TEXTS[row.keys]}, SimpleNamespace(examples=[row]))
-    halves[0].merge(halves[1])
-    results = halves[0].evaluate()
-    assert tuple(results) == halves[0].declared_names()
-    return results
+    metric = build()
+    for row, name, score in zip(keys, classes or none, scores or none, strict=True):
+        example = Example(1, "", [], targets=TextRelations(tuple(row), score, name))
+        metric.add({"embeddings": TEXTS[row]}, Batch([example]))
+    return metric.evaluate()
 
 
 def correlations(first, second, scores):

@@ -5,20 +5,23 @@ import math
 import pytest
 import torch
 
+from framework.data.batch import Batch
+from framework.data.example import Example
 from framework.metrics import Perplexity
 
 
-def gathered(logp, length):
+def perplexity(*answers):
+    """Add each (log-probability, length) as a batch of one pair, whose second answer must not count."""
     metric = Perplexity()
-    metric.add({"logps": torch.tensor([[logp, -99.0]]), "lengths": torch.tensor([[length, 5]])}, None)
-    return metric
+    for logp, length in answers:
+        outputs = {"logps": torch.tensor([[logp, -99.0]]), "lengths": torch.tensor([[length, 5]])}
+        metric.add(outputs, Batch([Example(1, "", [])]))
+    return metric.evaluate()["ppl"]
 
 
-def test_merging_weighs_by_token():
-    metric = gathered(-1.0, 1)
-    metric.merge(gathered(-19.0, 9))
-    assert metric.evaluate() == pytest.approx({"ppl": math.exp(2)})
+def test_batches_are_weighed_by_token():
+    assert perplexity((-1.0, 1), (-19.0, 9)) == pytest.approx(math.exp(2))
 
 
 def test_a_diverged_model_gives_a_number():
-    assert 1e300 < gathered(-1e6, 1).evaluate()["ppl"] < math.inf
+    assert 1e300 < perplexity((-1e6, 1)) < math.inf

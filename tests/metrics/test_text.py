@@ -5,22 +5,21 @@ import math
 import pytest
 from rouge_score.rouge_scorer import RougeScorer
 
+from framework.data.batch import Batch
 from framework.metrics import TextGeneration
 
 
 def scored(*rows):
-    """Add each (prediction, target) to a separate instance, merge them all, and evaluate."""
-    merged = TextGeneration()
+    """Add each (prediction, target) as a batch of its own, and evaluate."""
+    metric = TextGeneration()
     for prediction, target in rows:
-        part = TextGeneration()
-        part.add({"preds": [prediction]}, {"tgts": [target]})
-        merged.merge(part)
-    return merged.evaluate()
+        metric.add({"preds": [prediction]}, Batch([], {"tgts": [target]}))
+    return metric.evaluate()
 
 
 @pytest.mark.parametrize("text", ["The cat sat on the mat.", "今天天气很好。", "Привет, мир", "42"])
 def test_the_target_itself_scores_one(text):
-    assert scored((text, text)) == pytest.approx(dict.fromkeys(TextGeneration.names, 1.0))
+    assert scored((text, text)) == pytest.approx(dict.fromkeys(["rouge-1", "rouge-l", "bleu-1", "bleu-4"], 1.0))
 
 
 @pytest.mark.parametrize("prediction", ["今天天气不好", "今 天 天 气 不 好"])

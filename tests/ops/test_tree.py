@@ -26,10 +26,6 @@ def test_a_tree_holds_each_distinct_prefix_once(seed):
 def test_the_arguments_of_variable_length_attention():
     tree = TokenTree([np.array(tokens, np.int32) for tokens in ([1, 2, 3], [1, 2, 4, 5], [6])])
     assert tree.tokens.tolist() == [1, 2, 3, 4, 5, 6]
-    (run,) = segment_runs(tree)
+    (run,) = segment_runs(tree, max_segments=3, max_keys=8)
     assert run.keys.tolist() == [0, 1, 2, 0, 1, 3, 4, 5]
     assert run.boundaries.tolist() == [[0, 3, 5, 6], [0, 3, 7, 8]]
-    # The release had these on the tree itself.
-    assert tree.key_index.equal(run.keys)
-    assert [ends.tolist() for ends in tree.boundaries] == run.boundaries.tolist()
-    assert tree.stacks.shapes == [(1, 3, 3), (1, 2, 4), (1, 1, 1)]

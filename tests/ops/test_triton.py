@@ -60,8 +60,8 @@ def test_a_kernel_compiles(name, capability, dtype, options, monkeypatch, tmp_pa
 
 def test_the_start_up_check_tells_a_right_head_from_a_wrong_one():
     class WithoutBiasGradient(TiledHead):
-        def add_local_gradients(self, *arguments):
-            super().add_local_gradients(*arguments[:-1], None)
+        def add_local_gradients(self, softmax, upstream, gradients):
+            super().add_local_gradients(softmax, upstream, (*gradients[:2], None))
 
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         check_head(TiledHead, torch.device("cpu"), dtype)

@@ -65,7 +65,7 @@ def split_vocabulary(device):
         assert label_logits.isnan()[:, 0].equal((labels < rows.start) | (labels >= rows.stop))
         shard_label_logits.append(label_logits.nan_to_num())
         sums.append(local.max_logit + local.sum_exp.log())
-        part.add_local_gradients(softmax, upstream, actual[0], actual[1][rows], actual[2][rows])
+        part.add_local_gradients(softmax, upstream, (actual[0], actual[1][rows], actual[2][rows]))
     require_close(
         [(sum(shard_label_logits) - torch.logaddexp(*sums))[:, 0], *actual], [logps, *expected], torch.float32
     )

@@ -4,13 +4,14 @@ import pytest
 import torch
 import transformers
 
+from framework.config.optimizing import OptimizerSection, SchedulerSection
 from framework.optim import build_optimizer, build_schedule
 
 
 def rates(kind, steps=range(12), by_epoch=False, warmup=None, **arguments):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
     cfg = {"type": kind, **arguments, "options": {"by_epoch": by_epoch, "warmup": warmup}}
-    schedule = build_schedule(cfg, optimizer, total_steps=12, steps_per_epoch=4)
+    schedule = build_schedule(SchedulerSection(cfg), optimizer, total_steps=12, steps_per_epoch=4)
     seen = []
     for step in steps:
         schedule.move_to(step)
@@ -57,5 +58,5 @@ def test_skipping_ahead_gives_the_same_rates(cfg, start):
 
 @pytest.mark.parametrize(("given", "fused"), [({}, True), ({"foreach": True}, None), ({"fused": False}, False)])
 def test_adamw_is_fused_unless_the_config_says_otherwise(given, fused):
-    optimizer = build_optimizer({"type": "AdamW", "betas": [0.8, 0.9], **given}, [torch.zeros(1)])
+    optimizer = build_optimizer(OptimizerSection({"type": "AdamW", "betas": [0.8, 0.9], **given}), [torch.zeros(1)])
     assert (optimizer.defaults["fused"], optimizer.defaults["betas"]) == (fused, (0.8, 0.9))
