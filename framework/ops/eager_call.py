@@ -19,7 +19,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from framework.core.private import torch_names
+from framework.core.private.torch_names import (
+    DispatchKey,
+    ForceDispatchKeyGuard,
+    excluded_dispatch_keys,
+    included_dispatch_keys,
+)
 from framework.ops.autograd import Context
 
 _functions: dict[str, Callable[..., Tensor]] = {}
@@ -91,11 +96,15 @@ class _Attached(torch.autograd.Function):
 @contextmanager
 def _with_autograd() -> Iterator[None]:
     """Turn autograd back on, which the dispatcher turns off inside an operation."""
-    excluded = torch_names.excluded_dispatch_keys()
-    keys = torch_names.DispatchKey
-    for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.AutogradNestedTensor, keys.ADInplaceOrView):
+    excluded = excluded_dispatch_keys()
+    for key in (
+        DispatchKey.AutogradFunctionality,
+        DispatchKey.AutogradOther,
+        DispatchKey.AutogradNestedTensor,
+        DispatchKey.ADInplaceOrView,
+    ):
         excluded = excluded.remove(key)
-    with torch_names.ForceDispatchKeyGuard(torch_names.included_dispatch_keys(), excluded), torch.enable_grad():
+    with ForceDispatchKeyGuard(included_dispatch_keys(), excluded), torch.enable_grad():
         yield
 
 
