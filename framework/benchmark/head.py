@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +22,8 @@ def run_head(job: HeadJob, variant: str) -> Measurement:
     """Measure one variant of the head. Its memory is what a call takes beyond its inputs, gradients included."""
     inputs = _random_inputs(job)
     loss_function = _loss_function(variant)
-    seconds, peaks = [], []
+    seconds = []
+    peaks = []
     for _ in range(1 + TIMED_CALLS):
         inputs["_input"].grad = inputs["lin_weight"].grad = None
         bytes_before = _reset_peak(job.device)
@@ -56,7 +56,7 @@ def _random_inputs(job: HeadJob) -> dict[str, Tensor]:
     }
 
 
-def _loss_function(variant: str) -> Callable[..., Any]:
+def _loss_function(variant: str) -> Callable[..., tuple[Tensor, ...]]:
     if variant == ESPALIER:
         return FusedLinearKTOLoss(beta=BETA, use_ref_model=True)
     if variant == PLAIN_HEAD:

@@ -54,7 +54,14 @@ PEERS = {
 
 
 def _model_config(
-    model_type: str, vocab: int, hidden: int, intermediate: int, layers: int, heads: int, kv_heads: int, **others: Any
+    model_type: str,
+    vocab: int,
+    hidden: int,
+    intermediate: int,
+    layers: int,
+    heads: int,
+    kv_heads: int,
+    **others: object,
 ) -> dict[str, Any]:
     return {
         "model_type": model_type,
@@ -93,7 +100,16 @@ SHAPES = {
 
 @dataclass(frozen=True)
 class Job:
-    """A training run that every variant repeats."""
+    """A training run that every variant repeats.
+
+    Attributes:
+        max_tokens: Espalier's tokens per micro-batch. By default it chooses them itself.
+        sizes: The Matryoshka dimensions that embeddings are trained and tested at.
+        accuracy_files: Two files of texts with classes. Each test text, from the second, gets the class of its nearest
+            text in the first.
+        compile: Whether Espalier compiles its layers even if the run is too short for `train.compile: auto` to do so.
+        peer_batch_size: The rows in a peer's micro-batch. Each variant has a default of its own.
+    """
 
     objective: str
     model: str
@@ -102,45 +118,47 @@ class Job:
     precision: str
     device: str
     max_tokens: int | None = None
-    """Espalier's tokens per micro-batch. By default it chooses them itself."""
     sizes: tuple[int, ...] = ()
-    """The Matryoshka dimensions that embeddings are trained and tested at."""
     accuracy_files: tuple[str, str] | None = None
-    """Two files of texts with classes. Each test text, from the second, gets the class of its nearest in the first."""
     teacher: str | None = None
     lora: bool = False
     compile: bool = False
-    """Whether Espalier compiles its layers even if the run is too short for `train.compile: auto` to do so."""
     peer_batch_size: int | None = None
-    """The rows per micro-batch of the variants `transformers` and `trl-liger`. By default these are a whole step's."""
+    learning_rate: float = LEARNING_RATE
 
 
 @dataclass(frozen=True)
 class HeadJob:
-    """A forward and backward pass of the KTO head alone, on random tensors."""
+    """A forward and backward pass of the KTO head alone, on random tensors.
+
+    Attributes:
+        shape: The batch size, sequence length, hidden size and vocabulary size.
+    """
 
     shape: tuple[int, int, int, int]
-    """The batch size, sequence length, hidden size and vocabulary size."""
     precision: str
     device: str
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """The time, memory and losses of one variant on one job."""
+    """The time, memory and losses of one variant on one job.
+
+    Attributes:
+        seconds: The time from the model being loaded to the end of the last step. For a head, that of a warm call.
+        first_call_seconds: The time of a head's first call, which includes any compilation.
+        compile_seconds: The time to compile and check the layers, with an empty cache. It is not part of `seconds`.
+        accuracies: The nearest-neighbour accuracy at each embedding dimension.
+        utilisations: The model FLOPs utilisation of each step, on a device whose peak speed is known.
+        sampled_tokens: How many tokens were sampled, in online training.
+    """
 
     seconds: float
-    """The time from the model being loaded to the end of the last step. For a head, the time of a warm call."""
     peak_mib: float
     losses: list[float]
     first_call_seconds: float | None = None
-    """The time of a head's first call, which includes any compilation."""
     compile_seconds: float = 0.0
-    """The time that compiling and checking the layers took, with an empty cache. It is not part of `seconds`."""
     accuracies: dict[str, float] | None = None
-    """The nearest-neighbour accuracy at each embedding dimension."""
     step_seconds: list[float] = field(default_factory=list)
     utilisations: list[float] = field(default_factory=list)
-    """The model FLOPs utilisation of each step, on a device whose peak speed is known."""
     sampled_tokens: int | None = None
-    """How many tokens were sampled, in online training."""

@@ -1,52 +1,31 @@
 """Measures the time and memory of a training run in this process, and gives worker processes a clean start."""
 
 import os
+import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import psutil
 import torch
 
 from framework.benchmark.job import Job, Measurement
+from framework.core.errors import TrainingError
 from framework.core.runtime.host_memory import peak_host_memory
 
-
-class _LastStepDone(Exception):
-    """Ends a run before it saves, because neither side is timed for saving."""
-
-
-def measure_espalier(job: Job, trainer: Any) -> Measurement:
-    """Train with an Espalier trainer up to the end of its last step, and return the measurement."""
-    from framework.hooks import Hook
-
-    steps = []
-
-    class Recorder(Hook):
-        def after_train_iter(self, trainer: Any) -> None:
-            steps.append(trainer.train_outputs)
-            if self.is_last_iter(trainer):
-                raise _LastStepDone
-
-    trainer.register_hook(Recorder())
-    trainer.model.train()  # This loads the weights before the clock starts.
-    started = time.perf_counter()
-    with suppress(_LastStepDone):
-        trainer.train()
-    compile_seconds = trainer.engine.loaded.compile_seconds if trainer.engine.loaded.is_compiled else 0.0
-    return replace(
-        finish_measurement(job, started + compile_seconds, [step["loss"] for step in steps]),
-        compile_seconds=compile_seconds,
-        utilisations=[step["mfu"] for step in steps if "mfu" in step],
-        step_seconds=[step["step_seconds"] for step in steps],
-    )
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 
-def measure_peer(job: Job, trainer: Any) -> Measurement:
+class MeasurementDone(Exception):
+    """Breaks off a run, or a pass, once the part that is measured is over."""
+
+
+def measure_peer(job: Job, trainer: "Trainer") -> Measurement:
     """Train with a subclass of transformers' `Trainer`, and return the measurement."""
     started = time.perf_counter()
     trainer.train()
@@ -78,9 +57,7 @@ def scratch_folder() -> Iterator[Path]:
 
 def worker_environment(folder: Path) -> dict[str, str]:
     """Return the environment of a worker that imports this copy of the package and keeps its caches in `folder`."""
-    paths = [str(Path(__file__).parents[2])]
-    if inherited := os.environ.get("PYTHONPATH"):
-        paths.append(inherited)
+    paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
     cache = str(folder / "cache")
     return {
         # The peers load their models with transformers' defaults, which would download kernels from the Hub.
@@ -88,5 +65,16 @@ def worker_environment(folder: Path) -> dict[str, str]:
         **os.environ,
         "ESPALIER_CACHE": cache,
         "TORCHINDUCTOR_CACHE_DIR": cache,
-        "PYTHONPATH": os.pathsep.join(paths),
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
     }
+
+
+def run_worker(
+    name: str, module: str, arguments: Sequence[str], environment: Mapping[str, str]
+) -> subprocess.CompletedProcess[str]:
+    """Run a module in a fresh process, and return its output. If it fails, the error calls it the run `name`."""
+    command = [sys.executable, "-m", module, *arguments]
+    worker = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if worker.returncode:
+        raise TrainingError(f"the run '{name}' ended with status {worker.returncode}:\n{worker.stderr[-3000:]}")
+    return worker

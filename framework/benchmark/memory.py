@@ -1,26 +1,27 @@
 """Measures whether a token tree's memory follows its tokens, where rows share the most and where a row is longest."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from framework.benchmark.job import SHAPES, Job, Record
-from framework.benchmark.measure import scratch_folder
-from framework.benchmark.settings import espalier_config
-from framework.benchmark.synthetic import random_text, write_model
+from framework.benchmark.measure import MeasurementDone, scratch_folder
+from framework.benchmark.summary import markdown_table
+from framework.benchmark.synthetic import qwen3_template, random_text, write_model
 from framework.benchmark.tensor_memory import PeakMemory
+from framework.benchmark.with_espalier import trainer_for
+from framework.models.patches.replace import replacing
+from framework.ops import TokenTree
 
-_FOUR_LAYERS = {**SHAPES["tiny"], "num_hidden_layers": 4}
+# This model has so few activations that a mask shows. Its keys are 16 wide.
+NARROW_KEYS = {**SHAPES["tiny"], "num_hidden_layers": 4}
 # Keys are nearly all of this model's activations, so any copy of them shows.
-WIDE_KEYS = {**_FOUR_LAYERS, "hidden_size": 64, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
-# This one has so few activations that a mask shows. Its keys are 16 wide.
-NARROW_KEYS = _FOUR_LAYERS
+WIDE_KEYS = {**NARROW_KEYS, "hidden_size": 64, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,6 @@ class MemoryCase:
     mib: float
     baseline: str
     baseline_mib: float
-
-
-class _PassesDone(Exception):
-    """Ends a run before its update, which is the same on both sides."""
 
 
 def run_memory(device: str, precision: str, long_row: int = 32_000) -> dict[str, MemoryCase]:
@@ -54,10 +51,9 @@ def run_memory(device: str, precision: str, long_row: int = 32_000) -> dict[str,
             {"messages": [turn(role, 20) for _ in range(30) for role in ("user", "assistant")]}
         ],
     }
-    template = (files("trl") / "chat_templates/qwen3.jinja").read_text(encoding="utf-8")
     cases = {}
     with scratch_folder() as wide, scratch_folder() as narrow:
-        write_model(WIDE_KEYS, wide, chat_template=template)
+        write_model(WIDE_KEYS, wide, chat_template=qwen3_template())
         write_model(NARROW_KEYS, narrow, max_length=long_row + 1)
         for name, records in trees.items():
             tokens, mib = _espalier_peak(wide, records, device, precision)
@@ -72,49 +68,42 @@ def run_memory(device: str, precision: str, long_row: int = 32_000) -> dict[str,
 
 def memory_table(cases: Mapping[str, MemoryCase]) -> str:
     """Format the cases as Markdown."""
-    lines = ["| Case | Tokens | Peak MiB | Baseline | Its peak MiB | Memory ratio |", "|---|---|---|---|---|---|"]
-    lines += [
-        f"| {name} | {case.tokens:,} | {case.mib:,.0f} | {case.baseline} | {case.baseline_mib:,.0f} "
-        f"| {case.mib / case.baseline_mib:.0%} |"
+    rows = [
+        [
+            name,
+            f"{case.tokens:,}",
+            f"{case.mib:,.0f}",
+            case.baseline,
+            f"{case.baseline_mib:,.0f}",
+            f"{case.mib / case.baseline_mib:.0%}",
+        ]
         for name, case in cases.items()
     ]
-    return "\n".join(lines)
+    return markdown_table(["Case", "Tokens", "Peak MiB", "Baseline", "Its peak MiB", "Memory ratio"], rows)
 
 
 def _espalier_peak(model: Path, records: list[Record], device: str, precision: str) -> tuple[int, float]:
     """Return the tokens of `records` as one tree, and the peak MiB of a training step's passes over them."""
-    from framework.ops import TokenTree
-    from framework.trainers import SftTrainer
-
     memory = PeakMemory()
     with scratch_folder() as folder:
-        config = espalier_config(Job("sft", str(model), len(records), 1, precision, device, 2**20), folder, lr=1e-5)
-        config["preprocessor"]["max_length"] = _max_length(model)
-        trainer = SftTrainer(cfg_file=config, train_dataset=records)
+        job = Job("sft", str(model), len(records), 1, precision, device, max_tokens=2**20)
+        max_length = AutoConfig.from_pretrained(model).max_position_embeddings
+        trainer = trainer_for(job, records, folder, {"preprocessor.max_length": max_length})
         strategy = trainer.engine.load().strategy
-        passes = strategy.forward_backward
+        passes: Callable[..., object] = strategy.forward_backward
 
-        def measured(*arguments: Any) -> None:
+        def measured(*arguments: object) -> None:
             with memory:
                 passes(*arguments)
-            raise _PassesDone
+            raise MeasurementDone  # The update is the same on both sides.
 
-        vars(strategy)["forward_backward"] = measured
-        with suppress(_PassesDone):
+        with replacing(strategy, "forward_backward", measured), suppress(MeasurementDone):
             trainer.train()
         sequences = [sequence.input_ids for row in trainer.data.train.examples for sequence in row.sequences]
         return len(TokenTree(sequences)), memory.peak / 2**20
 
 
-def _max_length(model: Path) -> int:
-    from transformers import AutoConfig
-
-    return AutoConfig.from_pretrained(model).max_position_embeddings
-
-
 def _plain_peak(folder: Path, tokens: int, device: str, precision: str) -> float:
-    from transformers import AutoModelForCausalLM
-
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, use_kernels=False).to(device)
     input_ids = torch.randint(model.config.vocab_size, (1, tokens), device=device)
     with PeakMemory() as memory:

@@ -76,9 +76,9 @@ class BenchmarkOptions:
         return variants
 
     def _default_variants(self, available: list[str]) -> list[str]:
-        """On random rows, choose the plain variant, and those with Liger Kernel where they can run."""
-        has_plain_variant = not _NEED_NO_PEER_PACKAGE.isdisjoint(available) or self.objective == "kto"
-        if not has_plain_variant or (self.objective != "kto-head" and (self.data or not self.random)):
+        """On random rows or tensors, choose the plain variant, and those with Liger Kernel where they can run."""
+        is_on_random_rows = self.objective in ("sft", "dpo", "kto") and self.random and not self.data
+        if not is_on_random_rows and self.objective != "kto-head":
             return available[: PEERS[self.objective].default_count]
         can_run_liger = find_spec("liger_kernel") is not None
         if self.random:

@@ -2,16 +2,17 @@
 
 import copy
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from framework.benchmark.job import LEARNING_RATE, Job, Measurement, Record
+from framework.benchmark.job import Job, Measurement, Record
 from framework.benchmark.measure import finish_measurement
 from framework.benchmark.settings import peer_dtype, peer_lora_config
+from framework.core.library_types import Model, Tokenizer
 
 DPO_BETA = 0.1
 
@@ -32,9 +33,9 @@ def run_plain(job: Job, records: list[Record]) -> Measurement:
     model = AutoModelForCausalLM.from_pretrained(job.model, dtype=peer_dtype(job)).to(job.device).eval()
     reference = copy.deepcopy(model) if job.objective == "dpo" and not job.lora else None
     if job.lora:
-        model = get_peft_model(model, peer_lora_config())
+        model = get_peft_model(model, peer_lora_config(job))
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trainable, LEARNING_RATE, weight_decay=0.0, fused=True)
+    optimizer = torch.optim.AdamW(trainable, job.learning_rate, weight_decay=0.0, fused=True)
     examples = [_tokenize(tokenizer, record) for record in records]
     micro_batch_size = job.peer_batch_size or job.batch_size
 
@@ -62,14 +63,14 @@ def run_plain(job: Job, records: list[Record]) -> Measurement:
     return finish_measurement(job, started, losses)
 
 
-def _tokenize(tokenizer: Any, record: Record) -> list[_Answer]:
+def _tokenize(tokenizer: Tokenizer, record: Record) -> list[_Answer]:
     start = len(tokenizer.apply_chat_template(record["prompt"], add_generation_prompt=True)["input_ids"])
     chats = [record["prompt"] + record[name] for name in ("completion", "chosen", "rejected") if name in record]
     return [_Answer(torch.tensor(tokenizer.apply_chat_template(chat)["input_ids"]), start) for chat in chats]
 
 
 @torch.no_grad()
-def _reference_logprobs(job: Job, model: Any, reference: Any, answers: list[_Answer]) -> Tensor:
+def _reference_logprobs(job: Job, model: Model, reference: Model | None, answers: list[_Answer]) -> Tensor:
     """Score with the frozen copy. With LoRA there is none, and the reference is `model` without its adapter."""
     if reference is not None:
         return _logprobs(job, reference, answers)
@@ -77,7 +78,7 @@ def _reference_logprobs(job: Job, model: Any, reference: Any, answers: list[_Ans
         return _logprobs(job, model, answers)
 
 
-def _logprobs(job: Job, model: Any, answers: list[_Answer]) -> Tensor:
+def _logprobs(job: Job, model: Model, answers: list[_Answer]) -> Tensor:
     """Return the log-probability of each answer, with shape `[answers]`."""
     padded = pad_sequence([answer.input_ids for answer in answers], batch_first=True, padding_value=-100).to(job.device)
     starts = torch.tensor([answer.start for answer in answers], device=job.device)

@@ -2,17 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 
 from framework.benchmark.job import Job, Record
 from framework.core.errors import DataError
-from framework.data import Dialogue, PromptParser, Row, RowError, RowParser, Texts, read_rows
+from framework.data import Dialogue, PromptParser, RowError, RowParser, Texts, read_rows
 from framework.data.text_pairs import classmates
 
+T = TypeVar("T")
 _LAYOUTS = {"grpo": "prompt", "distill-online": "prompt", "distill": "sft", "reward": "dpo"}
 
 
@@ -30,7 +30,7 @@ def read_records(job: Job, path: str) -> list[Record]:
         group = _LAYOUTS.get(job.objective, job.objective)
         parser = PromptParser(group) if group == "prompt" else RowParser(group)
         to_record = {"prompt": _prompt_record, "reranker": _ranking_record}.get(group, _dialogue_record)
-        records = [to_record(row, parser) for row in itertools.islice(read_rows(path, path, parser.names), needed)]
+        records = _read(path, parser, to_record, needed)
         has_enough = len(records) >= needed
         if len({len(record.get("negatives", ())) for record in records}) > 1:
             raise DataError(f"{path}: the benchmark takes rows with one number of negatives. Use another file.")
@@ -41,7 +41,7 @@ def read_records(job: Job, path: str) -> list[Record]:
 
 def read_classified_texts(path: str) -> tuple[list[str], list[str]]:
     """Return the first text of each row of the file, and the class of each row."""
-    rows = _read_texts(path)
+    rows = _read(path, RowParser("embedding"), _texts_to_embed)
     if any(row.category is None for row in rows):
         raise DataError(f"{path}: accuracy is measured on texts that all have a class. Use another file.")
     return [row.texts[0] for row in rows], [str(row.category) for row in rows]
@@ -49,7 +49,7 @@ def read_classified_texts(path: str) -> tuple[list[str], list[str]]:
 
 def _shuffled_pairs(path: str) -> list[Record]:
     """Return the file's pairs of a query and its positive. A single text is paired with another of its class."""
-    rows = _read_texts(path)
+    rows = _read(path, RowParser("embedding"), _texts_to_embed)
     is_single = np.array([len(row.texts) == 1 for row in rows])
     partners = classmates(np.array([str(row.category) for row in rows]), is_single, seed=0, epoch=0)
     return [
@@ -62,55 +62,44 @@ def _shuffled_pairs(path: str) -> list[Record]:
     ]
 
 
-def _read_texts(path: str) -> list[Texts]:
-    parser = RowParser("embedding")
-    parsed = []
-    for row in read_rows(path, path, parser.names):
-        with _errors_at(row):
-            texts = parser(row.fields)
-            if not isinstance(texts, Texts) or len(texts.texts) > 2 or texts.score is not None:
-                raise RowError("the benchmark takes texts with a class, or pairs of a query and its positive.")
-            parsed.append(texts)
+def _read(path: str, parser: RowParser, convert: Callable[[object], T], limit: int | None = None) -> list[T]:
+    """Parse the file's first `limit` rows and convert each. A problem raises a `DataError` with the row's place."""
+    converted = []
+    for row in itertools.islice(read_rows(path, path, parser.names), limit):
+        try:
+            if row.problem:
+                raise RowError(row.problem)
+            converted.append(convert(parser(row.fields)))
+        except RowError as error:
+            raise DataError(f"{row.place}: {error}") from None
+    return converted
+
+
+def _texts_to_embed(parsed: object) -> Texts:
+    if not isinstance(parsed, Texts) or len(parsed.texts) > 2 or parsed.score is not None:
+        raise RowError("the benchmark takes texts with a class, or pairs of a query and its positive.")
     return parsed
 
 
-def _ranking_record(row: Row, parser: RowParser) -> Record:
-    with _errors_at(row):
-        parsed: Any = parser(row.fields)
-        if len(parsed.texts) < 3 or parsed.labels:
-            raise RowError("the benchmark takes a query, a positive and negatives, as `espalier mine` writes them.")
+def _ranking_record(parsed: object) -> Record:
+    if not isinstance(parsed, Texts) or len(parsed.texts) < 3 or parsed.labels:
+        raise RowError("the benchmark takes a query, a positive and negatives, as `espalier mine` writes them.")
     return {"query": parsed.texts[0], "positive": parsed.texts[1], "negatives": parsed.texts[2:]}
 
 
-def _prompt_record(row: Row, parser: RowParser) -> Record:
-    with _errors_at(row):
-        parsed: Any = parser(row.fields)
+def _prompt_record(parsed: object) -> Record:
+    assert isinstance(parsed, list)
     return {"prompt": parsed[0].messages}
 
 
-def _dialogue_record(row: Row, parser: RowParser) -> Record:
-    with _errors_at(row):
-        parsed = parser(row.fields)
-        dialogues = [item for item in parsed if isinstance(item, Dialogue)] if isinstance(parsed, list) else []
-        if len(dialogues) > 1 and dialogues[0].desirable is not None:
-            raise RowError("the KTO benchmark takes labelled answers, not pairs. Use another file.")
-        if not dialogues or any(dialogue.messages[:-1] != dialogues[0].messages[:-1] for dialogue in dialogues):
-            raise RowError("the benchmark takes rows of one prompt and single answers. Use another file.")
+def _dialogue_record(parsed: object) -> Record:
+    dialogues = [item for item in parsed if isinstance(item, Dialogue)] if isinstance(parsed, list) else []
+    if len(dialogues) > 1 and dialogues[0].desirable is not None:
+        raise RowError("the KTO benchmark takes labelled answers, not pairs. Use another file.")
+    if not dialogues or any(dialogue.messages[:-1] != dialogues[0].messages[:-1] for dialogue in dialogues):
+        raise RowError("the benchmark takes rows of one prompt and single answers. Use another file.")
     record: Record = {"prompt": dialogues[0].messages[:-1]}
     if dialogues[0].desirable is not None:
         record["label"] = dialogues[0].desirable
     answer_fields = ["completion"] if len(dialogues) == 1 else ["chosen", "rejected"]
-    for name, dialogue in zip(answer_fields, dialogues, strict=True):
-        record[name] = dialogue.messages[-1:]
-    return record
-
-
-@contextmanager
-def _errors_at(row: Row) -> Iterator[None]:
-    """Raise a problem with `row`, from its reader or from the block, as a `DataError` that gives the row's place."""
-    try:
-        if row.problem:
-            raise RowError(row.problem)
-        yield
-    except RowError as error:
-        raise DataError(f"{row.place}: {error}") from None
+    return record | {name: dialogue.messages[-1:] for name, dialogue in zip(answer_fields, dialogues, strict=True)}

@@ -6,21 +6,23 @@ taken to read its inputs and write its outputs once, with no help from a cache.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from framework.benchmark.job import SHAPES
+from framework.benchmark.measure import MeasurementDone
+from framework.benchmark.summary import markdown_table
 from framework.config.lora import Lora
+from framework.core.library_types import Model
+from framework.core.private import torch_names
 from framework.models.forward.compile import CompiledForward
 from framework.models.layers import decoder_layers
 from framework.models.loading.mapped import move_to_device, store_frozen_in_half_precision
@@ -54,10 +56,6 @@ class LayerTraffic:
             self.bytes += size
 
 
-class _Stop(Exception):
-    """Ends a pass whose results are not needed."""
-
-
 def run_roofline(shape: str, tokens: int, precision: str) -> dict[str, LayerTraffic]:
     """Count the layer as plain transformers and as Espalier run it, with all weights trained and with LoRA."""
     from framework.models.patches.lora_products import keep_adapter_outputs
@@ -80,20 +78,24 @@ def run_roofline(shape: str, tokens: int, precision: str) -> dict[str, LayerTraf
 
 def roofline_table(counts: Mapping[str, LayerTraffic], tokens: int) -> str:
     """Format the counts as Markdown."""
-    lines = [
-        "| Layer | KiB per token outside products | Their ms on an H100 | Their kernels | Products | Graph breaks |",
-        "|---|---|---|---|---|---|",
+    rows = [
+        [
+            name,
+            f"{count.bytes / tokens / 1024:,.0f}",
+            f"{1000 * count.bytes / H100_BYTES_PER_SECOND:.1f}",
+            str(count.kernels),
+            str(count.products),
+            "" if count.graph_breaks is None else str(count.graph_breaks),
+        ]
+        for name, count in counts.items()
     ]
-    for name, count in counts.items():
-        breaks = "" if count.graph_breaks is None else count.graph_breaks
-        kib, milliseconds = count.bytes / tokens / 1024, 1000 * count.bytes / H100_BYTES_PER_SECOND
-        lines.append(f"| {name} | {kib:,.0f} | {milliseconds:.1f} | {count.kernels} | {count.products} | {breaks} |")
-    return "\n".join(lines)
+    return markdown_table(
+        ["Layer", "KiB per token outside products", "Their ms on an H100", "Their kernels", "Products", "Graph breaks"],
+        rows,
+    )
 
 
-def _one_layer_model(shape: str, dtype: torch.dtype, has_lora: bool) -> Any:
-    from transformers import AutoConfig, AutoModelForCausalLM
-
+def _one_layer_model(shape: str, dtype: torch.dtype, has_lora: bool) -> Model:
     one_layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "vocab_size": 8}
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[shape] | one_layer), dtype=dtype)
@@ -102,17 +104,18 @@ def _one_layer_model(shape: str, dtype: torch.dtype, has_lora: bool) -> Any:
     return (add_lora(model, Lora()) if has_lora else model).eval()
 
 
-def _count(model: Any, tokens: int, autocast: torch.dtype | None, counter: Callable[..., None]) -> LayerTraffic:
+def _count(model: Model, tokens: int, autocast: torch.dtype | None, counter: Callable[..., None]) -> LayerTraffic:
     """Run the model up to its layer, and give that call to `counter`."""
-    (layer,), traffic = decoder_layers(model), LayerTraffic()
+    (layer,) = decoder_layers(model)
+    traffic = LayerTraffic()
 
-    def intercept(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def intercept(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         counter(traffic, layer, (args[0].detach().requires_grad_(), *args[1:]), kwargs)
-        raise _Stop
+        raise MeasurementDone
 
     ids = torch.zeros(1, tokens, dtype=torch.int64)
     with (
-        suppress(_Stop),
+        suppress(MeasurementDone),
         layer.register_forward_pre_hook(intercept, with_kwargs=True),
         torch.autocast("cpu", autocast, enabled=autocast == torch.bfloat16, cache_enabled=False),
         attending_to(TokenTree([np.zeros(tokens, np.int32)]), partial(_attention, autocast)),
@@ -134,19 +137,22 @@ class _FreeAttention(torch.autograd.Function):
         return tuple(gradient.new_empty(shape) for shape in ctx.shapes)
 
 
-def _attention(dtype: torch.dtype | None, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+def _attention(dtype: torch.dtype | None, query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tensor:
     return _FreeAttention.apply(*(tensor.to(dtype or tensor.dtype) for tensor in (query, key, value)))
 
 
-class _Tracer(TorchDispatchMode):
+class _Tracer(torch_names.TorchDispatchMode):
     def __init__(self, traffic: LayerTraffic) -> None:
         super().__init__()
         self.traffic = traffic
 
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = operation(*args, **(kwargs or {})), str(operation.overloadpacket)
+    def __torch_dispatch__(
+        self, operation: Any, types: object, args: tuple[object, ...] = (), kwargs: dict[str, object] | None = None
+    ) -> object:
+        result = operation(*args, **(kwargs or {}))
+        name = str(operation.overloadpacket)
         if not operation.is_view and name not in _FREE:
-            tensors = [leaf for leaf in tree_leaves((args, result)) if isinstance(leaf, Tensor)]
+            tensors = [leaf for leaf in torch_names.tree_leaves((args, result)) if isinstance(leaf, Tensor)]
             self.traffic.add(name, sum(map(_distinct_bytes, tensors)))
         return result
 
@@ -156,57 +162,47 @@ def _distinct_bytes(tensor: Tensor) -> int:
     return tensor.itemsize * math.prod(size for size, step in zip(tensor.shape, tensor.stride(), strict=True) if step)
 
 
-def _traced(traffic: LayerTraffic, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _traced(traffic: LayerTraffic, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     trained = [args[0], *(parameter for parameter in layer.parameters() if parameter.requires_grad)]
-    with FakeTensorMode(allow_non_fake_inputs=True), _Tracer(traffic):
+    with torch_names.FakeTensorMode(allow_non_fake_inputs=True), _Tracer(traffic):
         output = layer.forward(*args, **kwargs)
         with torch.autocast("cpu", enabled=False):
             torch.autograd.grad(output, trained, output.new_empty(output.shape))
 
 
-def _planned(traffic: LayerTraffic, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _planned(traffic: LayerTraffic, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Compile the layer as training does, up to the point where the kernels of both passes are chosen."""
-    from torch._inductor.compile_fx import compile_fx
 
-    torch._dynamo.reset()
-    torch._dynamo.utils.counters.clear()
-    forward = CompiledForward(layer.forward, partial(compile_fx, inner_compile=_plan_kernels))
-    forward.is_on = True
-    with suppress(_Stop), _counting_kernels(traffic):
-        forward(*args, **kwargs)
-        raise RuntimeError(f"the layer was not compiled: {forward.failure}")
-    traffic.graph_breaks = len(torch._dynamo.utils.counters["graph_break"])
-
-
-def _stop(*_: Any) -> None:
-    raise _Stop
-
-
-def _plan_kernels(*args: Any, **kwargs: Any) -> Any:
-    from torch._inductor.compile_fx import compile_fx_inner
-
-    try:
-        compile_fx_inner(*args, **kwargs)
-    except torch._inductor.exc.InductorError as error:
-        if not isinstance(error.inner_exception, _Stop):
-            raise
-    return torch._functorch.aot_autograd.make_boxed_func(_stop)
-
-
-@contextmanager
-def _counting_kernels(traffic: LayerTraffic) -> Iterator[None]:
-    from torch._inductor.scheduler import NopKernelSchedulerNode
-
-    def count(nodes: list[Any]) -> None:
+    def count(nodes: list[Any]) -> NoReturn:
         for node in nodes:
             operator = getattr(getattr(node, "node", None), "op_overload", None) if node.is_extern() else None
             only_unpacks = node.is_extern() and operator is None
-            if not only_unpacks and not isinstance(node, NopKernelSchedulerNode):
+            if not only_unpacks and not isinstance(node, torch_names.NopKernelSchedulerNode):
                 traffic.add(str(operator.overloadpacket) if operator else "fused", node.get_read_write_buffers_sizes())
-        _stop()
+        raise MeasurementDone
 
+    torch.compiler.reset()
+    torch_names.dynamo_counters.clear()
+    forward = CompiledForward(layer.forward, partial(torch_names.compile_fx, inner_compile=_plan_kernels))
+    forward.is_on = True
     with (
-        torch._functorch.config.patch(enable_autograd_cache=False),
-        torch._inductor.config.patch(cpu_backend="triton", fx_graph_cache=False, _post_fusion_custom_pass=count),
+        suppress(MeasurementDone),
+        torch_names.functorch_config.patch(enable_autograd_cache=False),
+        torch_names.inductor_config.patch(cpu_backend="triton", fx_graph_cache=False, _post_fusion_custom_pass=count),
     ):
-        yield
+        forward(*args, **kwargs)
+        raise RuntimeError(f"the layer was not compiled: {forward.failure}")
+    traffic.graph_breaks = len(torch_names.dynamo_counters["graph_break"])
+
+
+def _stop(*_: object) -> NoReturn:
+    raise MeasurementDone
+
+
+def _plan_kernels(*args: object, **kwargs: object) -> Callable[..., NoReturn]:
+    try:
+        torch_names.compile_fx_inner(*args, **kwargs)
+    except torch_names.InductorError as error:
+        if not isinstance(error.inner_exception, MeasurementDone):
+            raise
+    return torch_names.make_boxed_func(_stop)

@@ -1,16 +1,25 @@
 """Runs a benchmark: Espalier and its peers do the same work, each in a fresh process, and the results are compared."""
 
 import json
-import subprocess
-import sys
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from framework.benchmark.job import ESPALIER, PEERS, SHAPES, TUNED_ALLOCATOR, HeadJob, Job, Measurement, Record
-from framework.benchmark.measure import scratch_folder, worker_environment
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from framework.benchmark.job import (
+    ESPALIER,
+    LEARNING_RATE,
+    PEERS,
+    SHAPES,
+    TUNED_ALLOCATOR,
+    HeadJob,
+    Job,
+    Measurement,
+    Record,
+)
+from framework.benchmark.measure import run_worker, scratch_folder, worker_environment
 from framework.benchmark.memory import memory_table, run_memory
-from framework.benchmark.online import SAMPLES
 from framework.benchmark.options import (
     DEFAULT_DECODER,
     DEFAULT_ENCODER,
@@ -21,15 +30,17 @@ from framework.benchmark.options import (
 from framework.benchmark.records import read_classified_texts, read_records
 from framework.benchmark.roofline import DEFAULT_SHAPE, DEFAULT_TOKENS, roofline_table, run_roofline
 from framework.benchmark.scaling import run_scaling, scaling_table
+from framework.benchmark.settings import SAMPLES
 from framework.benchmark.startup import run_startup, startup_table
 from framework.benchmark.summary import summarize, summary_table
 from framework.benchmark.synthetic import random_records, write_model
 from framework.core.console import say
-from framework.core.errors import TrainingError, UserError
+from framework.core.errors import UserError
 from framework.core.runtime.device import has_bf16, pick_runtime
 
 _DEFAULT_BATCH_SIZES = {"dpo": 2, "grpo": 2, "reward": 2, "kto": 4, "reranker": 16, "embedding": 64}
 _RANDOM_MODEL_BATCH_SIZE = 16
+_LEARNING_RATES = {"grpo": 1e-6, "embedding": 1e-4}
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,7 @@ class BenchmarkResult:
     measurements: dict[str, Any]
 
     def to_json(self) -> str:
+        """Return the measurements as indented JSON."""
         return json.dumps(self.measurements, default=asdict, indent=2)
 
 
@@ -67,28 +79,26 @@ def run_benchmark(options: BenchmarkOptions) -> BenchmarkResult:
         job = _training_job(options, precision, model_folder)
         if options.data is None:
             assert options.random is not None
-            records = random_records(options.random, job.objective.replace("grpo", "sft"), job.batch_size * job.steps)
+            records = random_records(options.random, job.objective, job.batch_size * job.steps)
         else:
             records = read_records(job, options.data)
         if options.random:
-            write_model(
-                options.random, model_folder, device, tokenizer=options.data and _real_tokenizer(options.random)
-            )
+            tokenizer = _real_tokenizer(options.random) if options.data else None
+            write_model(options.random, model_folder, device, tokenizer=tokenizer)
         return _compare(options, _training_title(options, job), job, records, peers)
 
 
 def _roofline(options: BenchmarkOptions) -> BenchmarkResult:
-    shape, tokens = options.random or DEFAULT_SHAPE, options.max_tokens or DEFAULT_TOKENS
+    shape = options.random or DEFAULT_SHAPE
+    tokens = options.max_tokens or DEFAULT_TOKENS
     precision = options.precision or "bf16"
     counts = run_roofline(shape, tokens, precision)
     title = f"an estimate for one layer of {shape}, forward and backward on {tokens:,} tokens in {precision}"
     return BenchmarkResult(f"{title}\n\n{roofline_table(counts, tokens)}", counts)
 
 
-def _real_tokenizer(shape: str) -> Any:
+def _real_tokenizer(shape: str) -> PreTrainedTokenizerBase:
     """Return the default model's tokenizer, with which a random model reads real text."""
-    from transformers import AutoTokenizer
-
     tokenizer = AutoTokenizer.from_pretrained(DEFAULT_DECODER)
     if len(tokenizer) > SHAPES[shape]["vocab_size"]:
         raise UserError(f"--random: the vocabulary of {shape} is too small for real text. Remove the data file.")
@@ -110,8 +120,7 @@ def _training_job(options: BenchmarkOptions, precision: str, random_model_folder
     if peer_batch_size and batch_size * (SAMPLES if options.objective == "grpo" else 1) % peer_batch_size:
         raise UserError(f"--peer-batch-size: {peer_batch_size} does not divide a step's {batch_size} rows.")
     accuracy_files = None
-    if options.test:
-        assert options.data is not None
+    if options.data and options.test:
         accuracy_files = options.data, options.test
         for file in accuracy_files:
             read_classified_texts(file)
@@ -129,6 +138,7 @@ def _training_job(options: BenchmarkOptions, precision: str, random_model_folder
         lora=options.lora or options.random == "llama-3-8b",
         compile=options.compile or options.device == "cuda",  # It stands for a real run, which a GPU compiles.
         peer_batch_size=peer_batch_size,
+        learning_rate=_LEARNING_RATES.get(options.objective, LEARNING_RATE),
     )
 
 
@@ -161,10 +171,7 @@ def _measure_in_worker(job: Job | HeadJob, variant: str, records: list[Record]) 
         environment = worker_environment(folder)
         if variant.endswith("-malloc"):
             environment |= TUNED_ALLOCATOR
-        command = [sys.executable, "-m", "framework.benchmark.worker", variant, str(folder)]
-        worker = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-        if worker.returncode:
-            raise TrainingError(f"the run '{variant}' ended with status {worker.returncode}:\n{worker.stderr[-3000:]}")
+        worker = run_worker(variant, "framework.benchmark.worker", [variant, str(folder)], environment)
         if variant == ESPALIER:  # A fallback to slower code must not go unseen.
             for line in worker.stderr.splitlines():
                 if line.startswith("warning:"):

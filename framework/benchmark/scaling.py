@@ -9,21 +9,21 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 from framework.benchmark.job import Job
-from framework.benchmark.measure import measure_espalier, private_mib, scratch_folder, worker_environment
-from framework.benchmark.settings import espalier_config
+from framework.benchmark.measure import private_mib, scratch_folder, worker_environment
+from framework.benchmark.summary import markdown_table
 from framework.benchmark.synthetic import random_text, write_model
+from framework.benchmark.with_espalier import measure_trainer, trainer_for
 from framework.core.console import say
 from framework.core.errors import TrainingError
 from framework.core.runtime import distributed
 
 INDEPENDENT = "independent"
-CONFIG_OPTIONS: dict[str, dict[str, Any]] = {
+CONFIG_OPTIONS: dict[str, dict[str, object]] = {
     INDEPENDENT: {},
     "ddp": {},
     "fsdp": {"parallel.type": "FullyShardedDataParallel"},
@@ -32,6 +32,15 @@ CONFIG_OPTIONS: dict[str, dict[str, Any]] = {
     "pp": {"megatron.pipeline_model_parallel_size": 2},
 }
 SHAPE = "llama-100m"
+_HEADINGS = (
+    "Run",
+    "Tokens a second",
+    "Of two independent runs",
+    "Weights and optimizer MiB",
+    "Of one process's",
+    "MiB after loading",
+    "Peak MiB",
+)
 
 
 def run_scaling(variants: Sequence[str], steps: int, batch_size: int) -> dict[str, dict[str, float]]:
@@ -56,14 +65,9 @@ def run_scaling(variants: Sequence[str], steps: int, batch_size: int) -> dict[st
 
 def scaling_table(results: dict[str, dict[str, float]]) -> str:
     """Format the results of `run_scaling` as Markdown."""
-    lines = [
-        "| Run | Tokens a second | Of two independent runs | Weights and optimizer MiB | Of one process's "
-        "| MiB after loading | Peak MiB |",
-        "|---|---|---|---|---|---|---|",
-    ]
     baseline = results[INDEPENDENT]
-    for variant, result in results.items():
-        cells = [
+    rows = [
+        [
             variant,
             f"{result['tokens_per_second']:,.0f}",
             f"{result['tokens_per_second'] / baseline['tokens_per_second']:.0%}",
@@ -72,8 +76,9 @@ def scaling_table(results: dict[str, dict[str, float]]) -> str:
             f"{result['loaded_mib']:,.0f}",
             f"{result['peak_mib']:,.0f}",
         ]
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+        for variant, result in results.items()
+    ]
+    return markdown_table(_HEADINGS, rows)
 
 
 def _launch_ranks(variant: str, folder: Path, steps: int, batch_size: int) -> list[dict[str, float]]:
@@ -92,7 +97,7 @@ def _launch_ranks(variant: str, folder: Path, steps: int, batch_size: int) -> li
     return [json.loads((folder / f"{variant}-{rank}.json").read_text(encoding="utf-8")) for rank in (0, 1)]
 
 
-def _local_bytes(tensor: Any) -> int:
+def _local_bytes(tensor: torch.Tensor) -> int:
     """Return the size of this rank's shard of `tensor`."""
     if hasattr(tensor, "ds_tensor"):  # A parameter under ZeRO stage 3.
         return tensor.ds_tensor.nbytes
@@ -101,8 +106,6 @@ def _local_bytes(tensor: Any) -> int:
 
 def _run_rank(variant: str, folder: Path, steps: int, batch_size: int, half: int | None = None) -> None:
     """Train as one rank, write its measurements, and exit. An independent run takes one `half` of the rows."""
-    from framework.trainers import SftTrainer
-
     rng = np.random.RandomState(0)
     lengths = rng.randint(100, 400, (steps + 1) * batch_size)
     records = [{"text": random_text(rng, SHAPE, length)} for length in lengths]
@@ -114,14 +117,13 @@ def _run_rank(variant: str, folder: Path, steps: int, batch_size: int, half: int
         run_folder = folder / f"{variant}-{half}"
         records = records[half::2]
         batch_size //= 2
-    job = Job("sft", str(folder / "model"), batch_size, steps + 1, "fp32", "cpu")
-    cfg = espalier_config(job, run_folder, 1e-5)
-    trainer = SftTrainer(cfg_file=cfg, cfg_options=CONFIG_OPTIONS[variant], train_dataset=records)
+    job = Job("sft", str(folder / "model"), batch_size, steps + 1, "fp32", "cpu", learning_rate=1e-5)
+    trainer = trainer_for(job, records, run_folder, CONFIG_OPTIONS[variant])
 
     mib_before_loading = private_mib()
     strategy = trainer.engine.load().strategy  # This loads and shards the model.
     loaded_mib = private_mib() - mib_before_loading
-    measurement = measure_espalier(job, trainer)
+    measurement = measure_trainer(job, trainer)
     optimizer_tensors = [
         value for state in trainer.optimizer.state.values() for value in state.values() if torch.is_tensor(value)
     ]

@@ -5,28 +5,38 @@ Each start is a process of its own: `python -m framework.benchmark.startup FOLDE
 
 import json
 import os
-import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
-from framework.benchmark.measure import private_mib, scratch_folder, worker_environment
-from framework.benchmark.synthetic import number_tokenizer, random_text, write_model
+from framework.benchmark.measure import private_mib, run_worker, scratch_folder, worker_environment
+from framework.benchmark.summary import markdown_table
+from framework.benchmark.synthetic import number_tokenizer, qwen3_template, random_text, write_model
 from framework.core.console import say
-from framework.core.errors import TrainingError
+from framework.data import Encoder, Row, RowParser, tokenize_sources
+from framework.data.readers.sources import Source
+from framework.data.run_data import RunData
+from framework.hooks import Hook
+from framework.models.patches.replace import replacing
+from framework.trainers import SftTrainer
 
 BASELINE_ROWS = 100
 QUESTION_TOKENS = 40
 ANSWER_TOKENS = 60
 TRACE_CALLS = 200
+_COLUMNS = (
+    ("Seconds to step 1", "seconds", "{:.1f}"),
+    ("Private MiB", "private_mib", "{:,.0f}"),
+    ("On a second start", "second_seconds", "{:.1f}"),
+    ("Private MiB", "second_private_mib", "{:,.0f}"),
+    ("Rows tokenized a second", "rows_per_second", "{:,.0f}"),
+)
 
 
 def run_startup(row_counts: Sequence[int]) -> dict[str, dict[str, float]]:
@@ -50,16 +60,15 @@ def run_startup(row_counts: Sequence[int]) -> dict[str, dict[str, float]]:
 
 def startup_table(results: dict[str, dict[str, float]]) -> str:
     """Format the results of `run_startup` as Markdown."""
-    header = "| Rows | Seconds to step 1 | Private MiB | On a second start | Private MiB | Rows tokenized a second |"
-    lines, traces = [header, "|---|---|---|---|---|---|"], []
-    for row_count, result in results.items():
-        if not row_count.isdecimal():
-            traces += ["", f"{row_count}: {result['seconds']:.1f} s, {result['private_mib']:,.0f} MiB more memory"]
-            continue
-        first = f"{result['seconds']:.1f} | {result['private_mib']:,.0f}"
-        second = f"{result['second_seconds']:.1f} | {result['second_private_mib']:,.0f}"
-        lines.append(f"| {int(row_count):,} | {first} | {second} | {result['rows_per_second']:,.0f} |")
-    return "\n".join(lines + traces)
+    rows = []
+    traces = []
+    for name, result in results.items():
+        if name.isdecimal():
+            rows.append([f"{int(name):,}", *(pattern.format(result[key]) for _, key, pattern in _COLUMNS)])
+        else:
+            traces.append(f"{name}: {result['seconds']:.1f} s, {result['private_mib']:,.0f} MiB more memory")
+    table = markdown_table(["Rows", *(heading for heading, _, _ in _COLUMNS)], rows)
+    return "\n\n".join([table, *traces])
 
 
 def _write_chats(path: Path, count: int) -> None:
@@ -77,11 +86,8 @@ def _write_chats(path: Path, count: int) -> None:
 
 
 def _measure_start(folder: Path, run_name: str) -> dict[str, float]:
-    command = [sys.executable, "-m", __name__, str(folder), run_name]
     started = time.perf_counter()
-    worker = subprocess.run(command, env=worker_environment(folder), capture_output=True, text=True, check=False)
-    if worker.returncode:
-        raise TrainingError(f"the run ended with status {worker.returncode}:\n{worker.stderr[-3000:]}")
+    worker = run_worker(run_name, __name__, [str(folder), run_name], worker_environment(folder))
     return {"seconds": time.perf_counter() - started, **json.loads(worker.stdout.splitlines()[-1])}
 
 
@@ -101,23 +107,21 @@ def _peak_tracker() -> Callable[[], float]:
 
 def _train_one_step(folder: Path, run_name: str) -> None:
     """Train for one step, print the peak of private memory and the rate of tokenizing, and end the process."""
-    from framework.data.run_data import RunData
-    from framework.hooks import Hook
-    from framework.trainers import SftTrainer
+    peak_mib = _peak_tracker()
+    figures = {}
+    tokenize: Callable[..., None] = RunData.__init__
 
-    peak_mib, figures, tokenize = _peak_tracker(), {}, RunData.__init__
-
-    def timed_tokenize(data: RunData, *arguments: Any) -> None:
+    def timed_tokenize(data: RunData, *arguments: object, **options: object) -> None:
         started = time.perf_counter()
-        tokenize(data, *arguments)
+        tokenize(data, *arguments, **options)
         figures["rows_per_second"] = len(data.rows.examples) / (time.perf_counter() - started)
 
     class ExitAfterStep(Hook):
-        def after_train_iter(self, trainer: Any) -> None:
+        def after_train_iter(self, trainer: object) -> None:
             print(json.dumps({"private_mib": peak_mib(), **figures}), flush=True)
             os._exit(0)
 
-    with mock.patch.object(RunData, "__init__", timed_tokenize):
+    with replacing(RunData, "__init__", timed_tokenize):
         trainer = SftTrainer(str(folder / "model"), train_dataset=folder / "rows.jsonl", work_dir=folder / run_name)
     trainer.register_hook(ExitAfterStep())
     trainer.train()
@@ -125,24 +129,23 @@ def _train_one_step(folder: Path, run_name: str) -> None:
 
 def _tokenize_trace(is_kept: bool) -> None:
     """Tokenize an agent's trace of about 100 kB under Qwen3's template, which makes a sequence of each turn."""
-    from framework.data import Encoder, Row, RowParser, tokenize_sources
-    from framework.data.readers.sources import Source
-
     rng = np.random.RandomState(0)
     messages: list[dict[str, Any]] = [{"role": "user", "content": random_text(rng, "tiny", QUESTION_TOKENS)}]
     for _ in range(TRACE_CALLS):
         call = {"name": "search", "arguments": {"query": random_text(rng, "tiny", 5)}}
         messages.append({"role": "assistant", "content": random_text(rng, "tiny", 10), "tool_calls": [call]})
         messages.append({"role": "tool", "content": random_text(rng, "tiny", 85)})
-    row = Row("the trace", {"messages": [*messages, {"role": "assistant", "content": "10"}]})
-    tokenizer = number_tokenizer(300, (files("trl") / "chat_templates/qwen3.jinja").read_text(encoding="utf-8"))
-    tokenize_sources(
-        "", [Source("", lambda names: iter([Row("", {"text": "10 11"})]))], RowParser("sft"), Encoder(tokenizer), 9
-    )  # This does the imports.
-    before, peak_mib, started = private_mib(), _peak_tracker(), time.perf_counter()
-    tokenize_sources(
-        "", [Source("", lambda names: iter([row]))], RowParser("sft"), Encoder(tokenizer), 2**17 if is_kept else 4096
-    )
+    messages.append({"role": "assistant", "content": "10"})
+    tokenizer = number_tokenizer(300, qwen3_template())
+
+    def tokenize(row: Row, max_length: int) -> None:
+        tokenize_sources("", [Source("", lambda names: iter([row]))], RowParser("sft"), Encoder(tokenizer), max_length)
+
+    tokenize(Row("", {"text": "10 11"}), 9)  # This does the imports.
+    before = private_mib()
+    peak_mib = _peak_tracker()
+    started = time.perf_counter()
+    tokenize(Row("the trace", {"messages": messages}), 2**17 if is_kept else 4096)
     print(json.dumps({"seconds": time.perf_counter() - started, "private_mib": peak_mib() - before}))
 
 

@@ -1,6 +1,6 @@
 """Turns the measurements of several variants into ratios, and formats them as a table."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.metadata import distributions, version
 from statistics import median
 
@@ -8,6 +8,12 @@ from framework.benchmark.job import ESPALIER, Measurement
 
 Summary = dict[str, dict[str, float]]
 """The statistics of each variant, by name."""
+_TIME_CELL = {
+    "seconds": "{:.2f}",
+    "first_call_seconds": " (first call {:.1f})",
+    "compile_seconds": " (and {:.0f} to compile)",
+    "sampled_tokens": " (for {:,.0f} sampled tokens)",
+}
 
 
 def summarize(runs: dict[str, list[Measurement]]) -> Summary:
@@ -52,28 +58,23 @@ def _seconds_per_unit(run: Measurement) -> float:
 def summary_table(title: str, packages: Sequence[str], summary: Summary) -> str:
     """Format `summary` as Markdown, under a title that gives the versions of those `packages` that are installed."""
     versions = ", ".join(f"{name} {version(name)}" for name in packages if any(distributions(name=name)))
-    lines = [
-        f"{title} ({versions})",
-        "",
-        "| Run | Seconds | Peak MiB | Speed-up | Memory ratio | Largest loss difference |",
-        "|---|---|---|---|---|---|",
-    ]
+    rows = []
+    remarks = []
     for variant, stats in summary.items():
-        seconds = f"{stats['seconds']:.2f}"
-        if "first_call_seconds" in stats:
-            seconds += f" (first call {stats['first_call_seconds']:.1f})"
-        if "compile_seconds" in stats:
-            seconds += f" (and {stats['compile_seconds']:.0f} to compile)"
-        if "sampled_tokens" in stats:
-            seconds += f" (for {stats['sampled_tokens']:,.0f} sampled tokens)"
-        if variant == ESPALIER:
-            ratios = "| |"
-        else:
+        seconds = "".join(pattern.format(stats[key]) for key, pattern in _TIME_CELL.items() if key in stats)
+        ratios = ["", "", ""]
+        if variant != ESPALIER:
             difference = f"{stats['loss_difference']:.1e}" if "loss_difference" in stats else "-"
-            ratios = f"{stats['speedup']:.2f}x | {stats['memory_ratio']:.0%} | {difference}"
-        lines.append(f"| {variant} | {seconds} | {stats['peak_mib']:,.0f} | {ratios} |")
-    for variant, stats in summary.items():
+            ratios = [f"{stats['speedup']:.2f}x", f"{stats['memory_ratio']:.0%}", difference]
+        rows.append([variant, seconds, f"{stats['peak_mib']:,.0f}", *ratios])
         notes = [f"{name} {value:.1%}" for name, value in stats.items() if name.startswith(("accuracy", "utilisation"))]
         if notes:
-            lines += ["", f"{variant}: {', '.join(notes)}"]
-    return "\n".join(lines)
+            remarks.append(f"{variant}: {', '.join(notes)}")
+    table = markdown_table(["Run", "Seconds", "Peak MiB", "Speed-up", "Memory ratio", "Largest loss difference"], rows)
+    return "\n\n".join([f"{title} ({versions})", table, *remarks])
+
+
+def markdown_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Return a Markdown table, given the text of each cell."""
+    heading, *body = (f"| {' | '.join(cells)} |" for cells in (headings, *rows))
+    return "\n".join([heading, "|---" * len(headings) + "|", *body])

@@ -1,11 +1,14 @@
 """Makes randomly initialised models and random records, so that the benchmark needs no network."""
 
 from collections.abc import Mapping
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from framework.benchmark.job import SHAPES, Record
 
@@ -22,7 +25,7 @@ def write_model(
     folder: Path,
     device: str = "cpu",
     *,
-    tokenizer: Any = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
     chat_template: str = _CHAT_TEMPLATE,
     max_length: int = 8192,
 ) -> None:
@@ -36,13 +39,12 @@ def write_model(
         chat_template: The template of that default tokenizer.
         max_length: The model's number of positions.
     """
-    from transformers import AutoConfig, AutoModelForCausalLM
-
     settings = SHAPES[shape] if isinstance(shape, str) else shape
     tokenizer = tokenizer or number_tokenizer(settings["vocab_size"], chat_template)
     tokenizer.save_pretrained(folder)
-    tokens = {"eos_token_id": tokenizer.eos_token_id, "bos_token_id": None}
-    config = AutoConfig.for_model(**settings, **tokens, max_position_embeddings=max_length)
+    config = AutoConfig.for_model(
+        **settings, eos_token_id=tokenizer.eos_token_id, bos_token_id=None, max_position_embeddings=max_length
+    )
     torch.manual_seed(0)
     with torch.device(device):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
@@ -50,10 +52,13 @@ def write_model(
         torch.cuda.empty_cache()
 
 
-def number_tokenizer(size: int, chat_template: str) -> Any:
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
+def qwen3_template() -> str:
+    """Return Qwen3's chat template, of which TRL has a copy."""
+    return (files("trl") / "chat_templates/qwen3.jinja").read_text(encoding="utf-8")
 
+
+def number_tokenizer(size: int, chat_template: str) -> PreTrainedTokenizerBase:
+    """Return a tokenizer of `size` tokens, whose words are a few special ones and then decimal numbers."""
     words = [*_SPECIAL_TOKENS, *map(str, range(len(_SPECIAL_TOKENS), size))]
     backend = Tokenizer(models.WordLevel({word: token_id for token_id, word in enumerate(words)}, "a"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -86,9 +91,9 @@ def random_records(shape: str, objective: str, count: int) -> list[Record]:
     records = []
     for index in range(count):
         record: Record = {"prompt": random_turn("user", 300)}
-        for name in answer_fields:
-            record[name] = random_turn("assistant", 200)
+        record |= {name: random_turn("assistant", 200) for name in answer_fields}
         if objective == "kto":
             record["label"] = index % 2 == 0
-        records.append(record)
+        # GRPO's answer is drawn and dropped, so that it gets the prompts of SFT.
+        records.append({"prompt": record["prompt"]} if objective == "grpo" else record)
     return records

@@ -1,11 +1,11 @@
 """Counts the memory that tensors take, which unlike a process's size does not depend on the allocator."""
 
 import weakref
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from framework.core.private.torch_names import TorchDispatchMode, tree_leaves
 
 
 class PeakMemory(TorchDispatchMode):
@@ -14,13 +14,21 @@ class PeakMemory(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.live: dict[int, int] = {}
-        self.total = self.peak = 0
+        self.total = 0
+        self.peak = 0
 
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        operation: Callable[..., object],
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         result = operation(*args, **(kwargs or {}))
-        given = {leaf.untyped_storage().data_ptr() for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)}
-        for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)):
-            if (address := storage.data_ptr()) not in given and address not in self.live:
+        given = {storage.data_ptr() for storage in _storages(args)}
+        for storage in _storages(result):
+            address = storage.data_ptr()
+            if address not in given and address not in self.live:
                 self.live[address] = storage.nbytes()
                 self.total += storage.nbytes()
                 weakref.finalize(storage, self._forget, address)
@@ -29,3 +37,7 @@ class PeakMemory(TorchDispatchMode):
 
     def _forget(self, address: int) -> None:
         self.total -= self.live.pop(address, 0)
+
+
+def _storages(values: object) -> list[torch.UntypedStorage]:
+    return [leaf.untyped_storage() for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
