@@ -75,7 +75,8 @@ def main() -> int:
         metavar="PAGE",
         help="put the results into the table of this page (default: docs/models.md)",
     )
-    arguments, known = parser.parse_args(), model_types()
+    arguments = parser.parse_args()
+    known = model_types()
     if unknown := sorted(set(arguments.types) - set(known)):
         parser.error(f"transformers has no causal or image-text type named {', '.join(unknown)}")
 

@@ -21,35 +21,32 @@ class Peer:
     """The library that a benchmark compares Espalier with.
 
     Attributes:
-        package: Its name on PyPI.
-        module: The name that it is imported by.
+        package: Its name on PyPI. It is imported by that name, with underscores in place of hyphens.
         variants: The setups that `--peers` may name.
         default_count: How many of the first variants run when none are named.
     """
 
     package: str
-    module: str
     variants: tuple[str, ...]
     default_count: int
 
 
-_TRL_VARIANTS = "trl-one-batch", "trl-micro-batches", "trl-micro-batches-malloc", "trl-liger", PLAIN_TRANSFORMERS
-_TRL = Peer("trl", "trl", _TRL_VARIANTS, 2)
+_TRL_VARIANTS = "trl-one-batch", "trl-micro-batches", "trl-micro-batches-malloc", "trl-liger"
 PEERS = {
-    "dpo": _TRL,
-    "kto": _TRL,
-    "sft": _TRL,
-    "grpo": Peer("trl", "trl", ("trl-micro-batches-malloc", "trl-continuous-malloc", "trl-one-batch"), 1),
+    "dpo": Peer("trl", (*_TRL_VARIANTS, PLAIN_TRANSFORMERS), 2),
+    "kto": Peer("trl", _TRL_VARIANTS, 2),
+    "sft": Peer("trl", (*_TRL_VARIANTS, PLAIN_TRANSFORMERS), 2),
+    "grpo": Peer("trl", ("trl-micro-batches-malloc", "trl-continuous-malloc", "trl-one-batch"), 1),
     **dict.fromkeys(
-        ("reward", "distill", "distill-online"), Peer("trl", "trl", ("trl-micro-batches-malloc", "trl-one-batch"), 1)
+        ("reward", "distill", "distill-online"), Peer("trl", ("trl-micro-batches-malloc", "trl-one-batch"), 1)
     ),
-    "reranker": Peer("sentence-transformers", "sentence_transformers", ("st-malloc", "st"), 1),
-    "embedding": Peer("sentence-transformers", "sentence_transformers", ("st", "st-malloc", "st-cached-malloc"), 1),
-    "kto-head": Peer("liger-kernel", "liger_kernel", ("liger", "liger-uncompiled", PLAIN_HEAD), 3),
-    "memory": Peer("trl", "trl", (), 0),
-    "roofline": Peer("torch", "torch", (), 0),
-    "startup": Peer("torch", "torch", (), 0),
-    "parallel": Peer("torch", "torch", ("ddp", "fsdp", "tp", "pp", "zero3"), 4),
+    "reranker": Peer("sentence-transformers", ("st-malloc", "st"), 1),
+    "embedding": Peer("sentence-transformers", ("st", "st-malloc", "st-cached-malloc"), 1),
+    "kto-head": Peer("liger-kernel", ("liger", "liger-uncompiled", PLAIN_HEAD), 3),
+    "memory": Peer("trl", (), 0),
+    "roofline": Peer("torch", (), 0),
+    "startup": Peer("torch", (), 0),
+    "parallel": Peer("torch", ("ddp", "fsdp", "tp", "pp", "zero3"), 4),
 }
 
 

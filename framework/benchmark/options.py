@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-from framework.benchmark.job import PEERS, PLAIN_HEAD, PLAIN_TRANSFORMERS
+from framework.benchmark.job import PEERS, PLAIN_HEAD, PLAIN_TRANSFORMERS, Peer
 from framework.core.errors import UserError, install_advice
 
 DEFAULT_DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -61,26 +61,23 @@ class BenchmarkOptions:
     def peer_variants(self) -> list[str]:
         """Return the variants to compare Espalier with, after checking that they apply and are installed."""
         peer = PEERS[self.objective]
-        available = list(peer.variants)
-        if self.objective == "kto":
-            available.remove(PLAIN_TRANSFORMERS)
-        variants = self._default_variants(available) if self.peers is None else list(self.peers)
+        variants = self._default_variants(peer) if self.peers is None else list(self.peers)
         for variant in variants:
-            if variant not in available:
+            if variant not in peer.variants:
                 raise UserError(
-                    f"--peers: {variant} does not run {self.objective}. Choose from: {', '.join(available)}."
+                    f"--peers: {variant} does not run {self.objective}. Choose from: {', '.join(peer.variants)}."
                 )
         needs_package = self.objective == "memory" or set(variants) - _NEED_NO_PEER_PACKAGE
-        if needs_package and find_spec(peer.module) is None:
+        if needs_package and find_spec(peer.package.replace("-", "_")) is None:
             raise UserError(f"the benchmark needs its peers. {install_advice('benchmark')}")
         return variants
 
-    def _default_variants(self, available: list[str]) -> list[str]:
+    def _default_variants(self, peer: Peer) -> list[str]:
         """On random rows or tensors, choose the plain variant, and those with Liger Kernel where they can run."""
         is_on_random_rows = self.objective in ("sft", "dpo", "kto") and self.random and not self.data
         if not is_on_random_rows and self.objective != "kto-head":
-            return available[: PEERS[self.objective].default_count]
+            return list(peer.variants[: peer.default_count])
         can_run_liger = find_spec("liger_kernel") is not None
         if self.random:
             can_run_liger = can_run_liger and find_spec("trl") is not None and self.device == "cuda"
-        return [name for name in available if name in _NEED_NO_PEER_PACKAGE or (can_run_liger and "liger" in name)]
+        return [name for name in peer.variants if name in _NEED_NO_PEER_PACKAGE or (can_run_liger and "liger" in name)]

@@ -40,6 +40,7 @@ from framework.core.runtime.device import has_bf16, pick_runtime
 
 _DEFAULT_BATCH_SIZES = {"dpo": 2, "grpo": 2, "reward": 2, "kto": 4, "reranker": 16, "embedding": 64}
 _RANDOM_MODEL_BATCH_SIZE = 16
+_DEFAULT_MODELS = {"embedding": DEFAULT_ENCODER, "reranker": DEFAULT_RERANKER}
 _LEARNING_RATES = {"grpo": 1e-6, "embedding": 1e-4}
 
 
@@ -107,14 +108,10 @@ def _real_tokenizer(shape: str) -> PreTrainedTokenizerBase:
 
 def _training_job(options: BenchmarkOptions, precision: str, random_model_folder: Path) -> Job:
     """Fill in the defaults of a training benchmark, and check what would otherwise fail only in a worker."""
-    default_model = {"embedding": DEFAULT_ENCODER, "reranker": DEFAULT_RERANKER}.get(options.objective, DEFAULT_DECODER)
-    model = str(random_model_folder) if options.random else options.model or default_model
-    if options.data is None:
-        batch_size = options.batch_size or _RANDOM_MODEL_BATCH_SIZE
-        peer_batch_size: int | None = options.peer_batch_size or 2
-    else:
-        batch_size = options.batch_size or _DEFAULT_BATCH_SIZES.get(options.objective, 8)
-        peer_batch_size = options.peer_batch_size
+    model = options.model or _DEFAULT_MODELS.get(options.objective, DEFAULT_DECODER)
+    default_batch_size = _DEFAULT_BATCH_SIZES.get(options.objective, 8) if options.data else _RANDOM_MODEL_BATCH_SIZE
+    batch_size = options.batch_size or default_batch_size
+    peer_batch_size = options.peer_batch_size or (None if options.data else 2)
     if options.objective == "kto" and batch_size % 2:
         raise UserError("--batch-size: TRL's KTO takes its rows two at a time at least. Give an even number.")
     if peer_batch_size and batch_size * (SAMPLES if options.objective == "grpo" else 1) % peer_batch_size:
@@ -126,7 +123,7 @@ def _training_job(options: BenchmarkOptions, precision: str, random_model_folder
             read_classified_texts(file)
     return Job(
         objective=options.objective,
-        model=model,
+        model=str(random_model_folder) if options.random else model,
         batch_size=batch_size,
         steps=options.steps,
         precision=precision,
@@ -144,9 +141,9 @@ def _training_job(options: BenchmarkOptions, precision: str, random_model_folder
 
 def _training_title(options: BenchmarkOptions, job: Job) -> str:
     model = f"a random {options.random}" if options.random else job.model
-    if job.lora:
-        model += " with LoRA"
-    return f"{job.objective} of {model} on {options.data or 'random rows'}: {job.steps} steps of {job.batch_size} rows"
+    adapter = " with LoRA" if job.lora else ""
+    data = options.data or "random rows"
+    return f"{job.objective} of {model}{adapter} on {data}: {job.steps} steps of {job.batch_size} rows"
 
 
 def _compare(
@@ -168,14 +165,11 @@ def _measure_in_worker(job: Job | HeadJob, variant: str, records: list[Record]) 
     with scratch_folder() as folder:
         (folder / "job.json").write_text(json.dumps(asdict(job)), encoding="utf-8")
         (folder / "rows.json").write_text(json.dumps(records), encoding="utf-8")
-        environment = worker_environment(folder)
-        if variant.endswith("-malloc"):
-            environment |= TUNED_ALLOCATOR
+        environment = worker_environment(folder) | (TUNED_ALLOCATOR if variant.endswith("-malloc") else {})
         worker = run_worker(variant, "framework.benchmark.worker", [variant, str(folder)], environment)
-        if variant == ESPALIER:  # A fallback to slower code must not go unseen.
-            for line in worker.stderr.splitlines():
-                if line.startswith("warning:"):
-                    say(line)
+        for line in worker.stderr.splitlines():
+            if variant == ESPALIER and line.startswith("warning:"):  # A fallback to slower code must not go unseen.
+                say(line)
         return Measurement(**json.loads((folder / "result.json").read_text(encoding="utf-8")))
 
 

@@ -109,10 +109,9 @@ def _run_rank(variant: str, folder: Path, steps: int, batch_size: int, half: int
     rng = np.random.RandomState(0)
     lengths = rng.randint(100, 400, (steps + 1) * batch_size)
     records = [{"text": random_text(rng, SHAPE, length)} for length in lengths]
-    if half is None:
-        rank = distributed.rank()
-        run_folder = folder / variant
-    else:
+    rank = distributed.rank()
+    run_folder = folder / variant
+    if half is not None:
         rank = half
         run_folder = folder / f"{variant}-{half}"
         records = records[half::2]

@@ -40,15 +40,14 @@ def _statistics(runs: list[Measurement], espalier_runs: list[Measurement]) -> di
             for espalier, run in rounds
             for espalier_loss, loss in zip(espalier.losses, run.losses, strict=True)
         )
-    if first_calls := [run.first_call_seconds for run in runs if run.first_call_seconds is not None]:
-        statistics["first_call_seconds"] = median(first_calls)
     if compile_seconds := median(run.compile_seconds for run in runs):
         statistics["compile_seconds"] = compile_seconds
-    if after_first_step := [utilisation for run in runs for utilisation in run.utilisations[1:]]:
-        statistics["utilisation"] = median(after_first_step)
-    for size in runs[0].accuracies or {}:
-        statistics[f"accuracy at {size}"] = median((run.accuracies or {})[size] for run in runs)
-    return statistics
+    optional = {
+        "first_call_seconds": [run.first_call_seconds for run in runs if run.first_call_seconds is not None],
+        "utilisation": [utilisation for run in runs for utilisation in run.utilisations[1:]],
+        **{f"accuracy at {size}": [(run.accuracies or {})[size] for run in runs] for size in runs[0].accuracies or {}},
+    }
+    return statistics | {name: median(values) for name, values in optional.items() if values}
 
 
 def _seconds_per_unit(run: Measurement) -> float:

@@ -1,4 +1,4 @@
-"""What a check is, and what comes of it."""
+"""Describes one comparison of this machine with the reference, and judges what it measures."""
 
 import traceback
 from collections.abc import Callable, Mapping, Sequence

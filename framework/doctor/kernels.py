@@ -3,7 +3,6 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -24,6 +23,9 @@ BLOCKWISE = KernelChoice("blockwise", "", blockwise_attention)
 EFFICIENT = KernelChoice("efficient", "", efficient_attention)
 _CPU = torch.device("cpu")
 _TIMED_CALLS = 3
+# The numbers of query heads and of key heads.
+_HEADS_ON_CPU = 4, 2
+_HEADS_ON_ACCELERATORS = 16, 4
 # These sizes keep an accelerator busy. The head's are its tokens, its width and its vocabulary.
 TIMED_LENGTH = 2048
 TIMED_HEAD = 4096, 1024, 32768
@@ -32,11 +34,10 @@ _EIGHT_BIT_TOLERANCE = 3e-2
 
 def measure_attention(runtime: Runtime, needs: AttentionFeatures, kernel: KernelChoice | None = None) -> Measurement:
     """Check an attention kernel, by default the one that training would try first for layers with these features."""
-    device, dtype = runtime.device, runtime.dtype
+    device = runtime.device
+    dtype = runtime.dtype
     chosen = kernel or [*candidates(device.type, dtype, needs), BLOCKWISE][0]
-    heads, key_heads, timed_length = (4, 2, 128) if device.type == "cpu" else (16, 4, TIMED_LENGTH)
-    window = 50 if needs.window else None
-    options = AttentionOptions(needs.width**-0.5, window, 1.5 if needs.softcap else None)
+    heads, key_heads = _HEADS_ON_CPU if device.type == "cpu" else _HEADS_ON_ACCELERATORS
 
     def inputs(tree: TokenTree) -> list[Tensor]:
         shapes = (heads, needs.width), (key_heads, needs.width), (key_heads, needs.value_width)
@@ -44,9 +45,14 @@ def measure_attention(runtime: Runtime, needs: AttentionFeatures, kernel: Kernel
         return [*tensors, torch.linspace(0, 4, heads)] if needs.sinks else tensors
 
     def attend(function: Callable[..., Tensor], tree: TokenTree, dropout: float, *tensors: Tensor) -> Tensor:
-        return function(
-            *tensors[:3], tree, replace(options, sinks=tensors[3] if needs.sinks else None, dropout=dropout)
+        options = AttentionOptions(
+            needs.width**-0.5,
+            window=50 if needs.window else None,
+            softcap=1.5 if needs.softcap else None,
+            sinks=tensors[3] if needs.sinks else None,
+            dropout=dropout,
         )
+        return function(*tensors[:3], tree, options)
 
     errors: dict[str, float] = {}
     # Kernels take other paths for a row that is shorter than their tiles.
@@ -64,7 +70,7 @@ def measure_attention(runtime: Runtime, needs: AttentionFeatures, kernel: Kernel
                 errors[label + remark] = error
     if needs.dropout:  # Its masks cannot be compared with the CPU's, but those of the two passes can.
         check_kernel(chosen.implementation, device, dtype, needs)
-    long_tree = _tree(timed_length, device, needs.causal)
+    long_tree = _tree(128 if device.type == "cpu" else TIMED_LENGTH, device, needs.causal)
     timed = partial(attend, chosen.implementation, long_tree, 0.1 if needs.dropout else 0.0)
     seconds = _seconds(timed, inputs(long_tree), runtime)
     return Measurement(chosen.name, errors, TOLERANCES[dtype], len(long_tree) / seconds)
@@ -72,7 +78,8 @@ def measure_attention(runtime: Runtime, needs: AttentionFeatures, kernel: Kernel
 
 def measure_head(runtime: Runtime, softcap: float | None = None, gradient_in_forward: bool = False) -> Measurement:
     """Check the output head. With a soft cap it has a bias too. SFT takes its gradient in the forward pass."""
-    device, dtype = runtime.device, runtime.dtype
+    device = runtime.device
+    dtype = runtime.dtype
     choose_head.cache_clear()
 
     def inputs(tokens: int, width: int, vocabulary: int) -> list[Tensor]:
@@ -87,8 +94,8 @@ def measure_head(runtime: Runtime, softcap: float | None = None, gradient_in_for
         direction = _upstream(labels.shape).to(device, non_blocking=True) if gradient_in_forward else None
         return label_logprobs(hidden, weight, labels, bias, 2.0, softcap, direction=direction)
 
-    actual, expected = partial(logprobs, False), partial(logprobs, True)
-    errors = _errors(["hidden", "weight", "bias"], actual, expected, inputs(70, 64, 9001), device)
+    actual = partial(logprobs, False)
+    errors = _errors(["hidden", "weight", "bias"], actual, partial(logprobs, True), inputs(70, 64, 9001), device)
     timed = inputs(64, 64, 4096) if device.type == "cpu" else inputs(*TIMED_HEAD)
     speed = len(timed[0]) / _seconds(actual, timed, runtime)
     return Measurement(choose_head(device, dtype).name, errors, TOLERANCES[dtype], speed)
@@ -96,16 +103,18 @@ def measure_head(runtime: Runtime, softcap: float | None = None, gradient_in_for
 
 def measure_adamw8bit(runtime: Runtime) -> Measurement:
     """Compare five updates by `AdamW8bit` on the device with those of AdamW on the CPU."""
-    gradients, weights = _random(*[(24, 512)] * 5), []
-    for optimizer_class, device in ((AdamW8bit, runtime.device), (torch.optim.AdamW, _CPU)):
-        weight = torch.zeros_like(gradients[0], device=device, requires_grad=True)
-        optimizer = optimizer_class([weight], lr=0.01, weight_decay=0.0)
-        for gradient in gradients:
-            weight.grad = gradient.to(device)
-            optimizer.step()
-        weights.append(weight.detach().cpu())
-    error = float((weights[0] - weights[1]).norm() / weights[1].norm())
+    actual = _updated_weight(AdamW8bit, runtime.device)
+    error = _relative_error(actual, _updated_weight(torch.optim.AdamW, _CPU))
     return Measurement("torchao", {"the update": error}, _EIGHT_BIT_TOLERANCE, None)
+
+
+def _updated_weight(optimizer_class: Callable[..., torch.optim.Optimizer], device: torch.device) -> Tensor:
+    weight = torch.zeros(24, 512, device=device, requires_grad=True)
+    optimizer = optimizer_class([weight], lr=0.01, weight_decay=0.0)
+    for gradient in _random(*[weight.shape] * 5):
+        weight.grad = gradient.to(device)
+        optimizer.step()
+    return weight
 
 
 def _tree(length: int, device: torch.device, causal: bool) -> TokenTree:
@@ -138,21 +147,28 @@ def _errors(
     device: torch.device,
 ) -> dict[str, float]:
     """Compare `actual` on the device with `expected` on the CPU in fp32, in the output and each input's gradient."""
-    results = []
-    for function, tensors in ((actual, [t.to(device) for t in inputs]), (expected, [t.float() for t in inputs])):
-        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
-        output = function(*leaves)
-        gradients = torch.autograd.grad(output, leaves, _upstream(output.shape).to(output))
-        results.append([tensor.detach().cpu().float() for tensor in (output, *gradients)])
+    found = _output_and_gradients(actual, [tensor.to(device) for tensor in inputs])
+    wanted = _output_and_gradients(expected, [tensor.float() for tensor in inputs])
     labels = ["the output", *(f"the gradient of {name}" for name in names[: len(inputs)])]
-    rows = zip(labels, *results, strict=True)
-    return {label: float((result - reference).norm() / reference.norm()) for label, result, reference in rows}
+    return dict(zip(labels, map(_relative_error, found, wanted), strict=True))
+
+
+def _output_and_gradients(function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    output = function(*leaves)
+    return [output, *torch.autograd.grad(output, leaves, _upstream(output.shape).to(output))]
+
+
+@torch.no_grad()
+def _relative_error(actual: Tensor, expected: Tensor) -> float:
+    return float((actual.cpu().float() - expected.float()).norm() / expected.float().norm())
 
 
 def _seconds(function: Callable[..., Tensor], inputs: Sequence[Tensor], runtime: Runtime) -> float:
     """Return the median time of a forward and backward pass, after one that warms up."""
     leaves = [tensor.to(runtime.device).requires_grad_() for tensor in inputs]
-    times, upstream = [], None
+    times = []
+    upstream = None
     for _ in range(1 + _TIMED_CALLS):
         runtime.synchronize()
         started = time.perf_counter()

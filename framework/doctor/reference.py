@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from framework.core.library_types import BaseModel
 from framework.data import Example, TokenSequence
 from framework.data.targets import Feedback
 from framework.models.patches.recurrent import enable_tree_recurrence, plain_recurrent_kernels
@@ -17,13 +17,14 @@ BETA = 0.1
 TEMPERATURE = 0.2
 
 
-def load_plain_model(objective: str, folder: Path, quantization: str | None) -> Any:
+def load_plain_model(objective: str, folder: Path, quantization: str | None) -> BaseModel:
     """Load a model in fp32, with none of transformers' fast implementations, rounded as `quantization` rounds it."""
     from transformers import AutoModel, AutoModelForCausalLM
 
     loader = AutoModel if objective == "embedding" else AutoModelForCausalLM
-    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    model = loader.from_pretrained(folder, dtype=torch.float32, use_kernels=False, **plain)
+    model = loader.from_pretrained(
+        folder, dtype=torch.float32, use_kernels=False, attn_implementation="eager", experts_implementation="eager"
+    )
     enable_tree_recurrence(model)  # Only then can it be kept from an installed kernel, which needs a GPU.
     if quantization is not None:
         mark_quantized(model, quantization)
@@ -33,7 +34,7 @@ def load_plain_model(objective: str, folder: Path, quantization: str | None) -> 
 
 
 @plain_recurrent_kernels()
-def loss_and_gradients(objective: str, model: Any, rows: Sequence[Example]) -> tuple[float, dict[str, Tensor]]:
+def loss_and_gradients(objective: str, model: BaseModel, rows: Sequence[Example]) -> tuple[float, dict[str, Tensor]]:
     """Return the loss of the global batch `rows`, and its gradient for each parameter."""
     loss = _embedding_loss(model, rows) if objective == "embedding" else _language_loss(objective, model, rows)
     names, parameters = zip(*model.named_parameters(), strict=True)
@@ -41,7 +42,7 @@ def loss_and_gradients(objective: str, model: Any, rows: Sequence[Example]) -> t
     return loss.item(), dict(zip(names, gradients, strict=True))
 
 
-def _language_loss(objective: str, model: Any, rows: Sequence[Example]) -> Tensor:
+def _language_loss(objective: str, model: BaseModel, rows: Sequence[Example]) -> Tensor:
     logps = torch.stack([torch.stack([_log_probability(model, one) for one in row.sequences]) for row in rows])
     if objective == "sft":
         return -logps.sum() / sum(sequence.label_count for row in rows for sequence in row.sequences)
@@ -53,13 +54,12 @@ def _language_loss(objective: str, model: Any, rows: Sequence[Example]) -> Tenso
     return (1 - torch.sigmoid(signs * rewards[:, 0])).mean()
 
 
-def _log_probability(model: Any, sequence: TokenSequence) -> Tensor:
-    input_ids, labels = torch.tensor(sequence.input_ids).long(), torch.tensor(sequence.labels).long()
-    logits = model(input_ids=input_ids[None], use_cache=False).logits[0]
-    return -F.cross_entropy(logits[:-1], labels[1:], reduction="sum")
+def _log_probability(model: BaseModel, sequence: TokenSequence) -> Tensor:
+    logits = model(input_ids=torch.tensor(sequence.input_ids).long()[None], use_cache=False).logits[0]
+    return -F.cross_entropy(logits[:-1], torch.tensor(sequence.labels[1:]).long(), reduction="sum")
 
 
-def _embedding_loss(model: Any, rows: Sequence[Example]) -> Tensor:
+def _embedding_loss(model: BaseModel, rows: Sequence[Example]) -> Tensor:
     """Return InfoNCE over mean-pooled texts. Each row has a query, its positive and one negative."""
 
     def embed(sequence: TokenSequence) -> Tensor:

@@ -1,6 +1,5 @@
 """Runs checks in worker processes, so that one that crashes, hangs or spoils the device does not end the others."""
 
-import itertools
 import multiprocessing
 import os
 import signal
@@ -8,6 +7,7 @@ import socket
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
@@ -21,42 +21,34 @@ _SECONDS_TO_END = 3
 
 def run_checks(checks: Sequence[Check], timeout: float = CHECK_TIMEOUT) -> Iterator[Result]:
     """Yield the result of each check, in order. Checks with the same number of processes share their workers."""
-    with tempfile.TemporaryDirectory(prefix="espalier-doctor-") as folder:
-        for _, group in itertools.groupby(checks, lambda check: check.processes):
-            waiting = list(group)
-            while waiting:
-                yield from _until_a_crash(waiting, Path(folder), timeout)
-
-
-def _until_a_crash(waiting: list[Check], folder: Path, timeout: float) -> Iterator[Result]:
-    """Take checks from the front of `waiting`, and run them on one set of workers."""
     workers = None
-    try:
-        while waiting:
-            check = waiting.pop(0)
+    with tempfile.TemporaryDirectory(prefix="espalier-doctor-") as folder, ExitStack() as running:
+        for check in checks:
             if check.obstacle is not None:
                 yield Result(check.group, check.name, "skip", note=check.obstacle)
                 continue
-            workers = workers or _Workers(check.processes, folder)
-            yield (result := workers.run(check, timeout))
+            if workers is None or len(workers.processes) != check.processes:
+                running.close()
+                workers = running.enter_context(closing(_Workers(check.processes, Path(folder))))
+            result = workers.run(check, timeout)
+            yield result
             if result.details is not None:  # After an exception a device may be unusable, and ranks out of step.
-                return
-    finally:
-        if workers is not None:
-            workers.stop()
+                workers = None
 
 
 class _Workers:
     """One process for each rank. They are spawned, since a forked process cannot use CUDA."""
 
     def __init__(self, count: int, folder: Path) -> None:
-        context, port = multiprocessing.get_context("spawn"), _free_port()
+        context = multiprocessing.get_context("spawn")
+        port = _free_port()
         self.outputs = [folder / f"output-{rank}.txt" for rank in range(count)]
-        self.pipes, self.processes = [], []
+        self.pipes = []
+        self.processes = []
         for rank, output in enumerate(self.outputs):
             output.write_bytes(b"")
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, output, _environment(rank, count, port)))
+            process = context.Process(target=_serve, args=(theirs, output, rank, count, port))
             process.start()
             theirs.close()
             self.pipes.append(ours)
@@ -65,7 +57,8 @@ class _Workers:
     def run(self, check: Check, timeout: float) -> Result:
         """Return a failure of any rank, or else the result of rank 0."""
         results: dict[int, Result] = {}
-        deadline, rank = time.monotonic() + timeout, 0
+        deadline = time.monotonic() + timeout
+        rank = 0
         try:
             for rank in range(len(self.pipes)):
                 self.pipes[rank].send(check)
@@ -84,7 +77,7 @@ class _Workers:
             return self._crash(check, rank, f"its process died ({ending})")
         return next((result for _, result in sorted(results.items()) if result.status != "pass"), results[0])
 
-    def stop(self) -> None:
+    def close(self) -> None:
         """Let the workers end by themselves, which frees their semaphores, and kill those that do not."""
         for pipe in self.pipes:
             pipe.close()
@@ -104,23 +97,18 @@ def _free_port() -> int:
         return listener.getsockname()[1]
 
 
-def _environment(rank: int, count: int, port: int) -> dict[str, str]:
-    """Return what torchrun would set."""
-    variables = {
-        "RANK": rank,
-        "LOCAL_RANK": rank,
-        "WORLD_SIZE": count,
-        "LOCAL_WORLD_SIZE": count,
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": port,
-        "HF_HUB_OFFLINE": 1,
-    }
-    return {name: str(value) for name, value in variables.items()}
-
-
-def _serve(pipe: Connection, output: Path, environment: dict[str, str]) -> None:
+def _serve(pipe: Connection, output: Path, rank: int, count: int, port: int) -> None:
     """Run each check that arrives, until the pipe closes. What the libraries print goes to `output`."""
-    os.environ.update(environment)
+    # All but the last are what torchrun would set.
+    os.environ.update(
+        RANK=str(rank),
+        LOCAL_RANK=str(rank),
+        WORLD_SIZE=str(count),
+        LOCAL_WORLD_SIZE=str(count),
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT=str(port),
+        HF_HUB_OFFLINE="1",
+    )
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends this process.
     with output.open("ab") as file:
         for stream in (1, 2):

@@ -11,6 +11,7 @@ from framework.models.saving.weights import save_model
 
 _SPECIAL_TOKENS = ["<pad>", "</s>", "<system>", "<user>", "<assistant>"]
 _VOCABULARY_SIZE = 256
+_NUMBERS = [str(token) for token in range(len(_SPECIAL_TOKENS), _VOCABULARY_SIZE)]
 _CHAT_TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}> {{ m.content }} </s> {% endfor %}"
     "{% if add_generation_prompt %}<assistant> {% endif %}"
@@ -73,11 +74,13 @@ def write_model(name: str, folder: Path) -> None:
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-    words = [*_SPECIAL_TOKENS, *map(str, range(len(_SPECIAL_TOKENS), _VOCABULARY_SIZE))]
-    backend = Tokenizer(models.WordLevel({word: token for token, word in enumerate(words)}, "<pad>"))
+    backend = Tokenizer(
+        models.WordLevel({word: token for token, word in enumerate(_SPECIAL_TOKENS + _NUMBERS)}, "<pad>")
+    )
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    special = {"eos_token": "</s>", "pad_token": "<pad>"}
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=_CHAT_TEMPLATE, **special)
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend, chat_template=_CHAT_TEMPLATE, eos_token="</s>", pad_token="<pad>"
+    )
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**MODELS[name]))
     for parameter in model.parameters():  # Fresh weights would hide mistakes: attention is uniform, and biases are 0.
@@ -90,17 +93,17 @@ def sample_rows(objective: str, count: int = 6) -> list[dict[str, Any]]:
     generator = random.Random(0)
 
     def text() -> str:
-        tokens = generator.choices(range(len(_SPECIAL_TOKENS), _VOCABULARY_SIZE), k=generator.randint(5, 25))
-        return " ".join(map(str, tokens))
+        return " ".join(generator.choices(_NUMBERS, k=generator.randint(5, 25)))
 
     def turn(role: str) -> list[dict[str, str]]:
         return [{"role": role, "content": text()}]
 
     if objective == "embedding":
         return [{"query": text(), "positive": text(), "negatives": [text()]} for _ in range(count)]
-    system, rows = turn("system"), []
+    system = turn("system")
+    answer_fields = ["chosen", "rejected"] if objective == "dpo" else ["completion"]
+    rows: list[dict[str, Any]] = []
     for index in range(count):
-        row: dict[str, Any] = {"prompt": system + turn("user")}
-        row |= {name: turn("assistant") for name in (["chosen", "rejected"] if objective == "dpo" else ["completion"])}
-        rows.append(row | {"label": index % 3 != 1} if objective == "kto" else row)
+        row = {"prompt": system + turn("user"), **{name: turn("assistant") for name in answer_fields}}
+        rows.append({**row, "label": index % 3 != 1} if objective == "kto" else row)
     return rows

@@ -47,8 +47,8 @@ def describe_machine(runtime: Runtime) -> dict[str, str]:
 
 def format_row(result: Result) -> str:
     """Return the table's line for one result. The reason for a failure or a skip follows the path."""
-    numbers = (result.error, "{:.1e}"), (result.tolerance, "{:.0e}"), (result.tokens_per_second, "{:,.0f}")
-    cells = ["" if number is None else pattern.format(number) for number, pattern in numbers]
+    numbers = (result.error, ".1e"), (result.tolerance, ".0e"), (result.tokens_per_second, ",.0f")
+    cells = ["" if number is None else format(number, style) for number, style in numbers]
     remarks = ": ".join(filter(None, (result.path, result.note)))
     return _ROW.format(result.group, result.name, result.status, *cells, remarks)
 

@@ -1,7 +1,7 @@
 """Checks of whole training runs. A real trainer takes a few steps, and its first is compared with the reference."""
 
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,16 +9,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from framework.core.files import cache_dir
 from framework.core.log import read_log
+from framework.core.private import torch_names
 from framework.core.runtime import distributed
 from framework.core.runtime.device import Runtime
 from framework.doctor import reference
 from framework.doctor.check import Measurement
 from framework.doctor.samples import sample_rows, write_model
+from framework.engine import Engine
 from framework.hooks import Hook
+from framework.hooks.trainer_protocol import Trainer
 from framework.models.towers import PEFT_PREFIX
 from framework.ops.attention import choose_attention
 from framework.ops.head import choose_head
@@ -63,10 +65,12 @@ class TrainingRun:
         with distributed.entered_on_main(_temporary_folder()) as name:
             folder = Path(name)
             distributed.run_on_main(lambda: write_model(self.model, folder / "model"))
-            trainer, first_step = self._trainer(folder), _FirstStep(self.grouped_experts)
+            trainer = self._trainer(folder)
+            first_step = _FirstStep(trainer.engine, self.grouped_experts)
             trainer.register_hook(first_step)
             trainer.train()
-            (start,), steps = (list(read_log(trainer.folder.log.path, mode=mode)) for mode in ("start", "train"))
+            (start,) = read_log(trainer.log.path, mode="start")
+            steps = list(read_log(trainer.log.path, mode="train"))
             plain = reference.load_plain_model(self.objective, folder / "model", trainer.cfg.model.get("quantization"))
             loss, gradients = reference.loss_and_gradients(self.objective, plain, list(trainer.data.train.examples))
         if lora := trainer.cfg.model.get("lora"):
@@ -92,14 +96,16 @@ class TrainingRun:
         }
         cfg = {"device": self.runtime.device.type, "model": {"name_or_path": str(folder / "model")}, "train": train}
         options = {**_OBJECTIVE_SETTINGS[self.objective], **self.settings}
-        arguments = {"cfg_file": cfg, "cfg_options": options, "train_dataset": rows}
-        return build_trainer(f"{self.objective}-trainer", arguments)
+        return build_trainer(
+            f"{self.objective}-trainer", {"cfg_file": cfg, "cfg_options": options, "train_dataset": rows}
+        )
 
     def _fallbacks(self, start: Mapping[str, Any], grouped_dtypes: set[torch.dtype]) -> list[str]:
-        found = []
-        for key, value in {"packing": "tree", **self.promised}.items():
-            if start[key] != value:
-                found.append(f"the run fell back: its {key} is {start[key]}, not {value}")
+        found = [
+            f"the run fell back: its {key} is {start[key]}, not {value}"
+            for key, value in {"packing": "tree", **self.promised}.items()
+            if start[key] != value
+        ]
         if self.grouped_experts and grouped_dtypes != {self.runtime.dtype}:
             found.append(f"the experts did not run as grouped products in {self.runtime.precision}")
         return found
@@ -113,41 +119,44 @@ def _temporary_folder() -> Iterator[str]:
         yield name
 
 
-class _GroupedProducts(TorchDispatchMode):
+class _GroupedProducts(torch_names.TorchDispatchMode):
     """Notes the dtypes in which torch's grouped product is called."""
 
     def __init__(self) -> None:
         super().__init__()
         self.dtypes: set[torch.dtype] = set()
 
-    def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
-        if operation is torch.ops.aten._grouped_mm.default:
+    def __torch_dispatch__(
+        self,
+        operation: Callable[..., object],
+        types: object,
+        arguments: tuple[Tensor, ...] = (),
+        options: Mapping[str, object] | None = None,
+    ) -> object:
+        if operation is torch_names.grouped_mm.default:
             self.dtypes.add(arguments[0].dtype)
         return operation(*arguments, **options or {})
 
 
+@dataclass(eq=False)
 class _FirstStep(Hook):
     """Keeps the initial weights and the first gradients, whole and on the CPU."""
 
-    def __init__(self, watches_products: bool) -> None:
-        self.weights: dict[str, Tensor] = {}
-        self.gradients: dict[str, Tensor] = {}
-        self.products, self.watches_products, self._watching = _GroupedProducts(), watches_products, ExitStack()
+    engine: Engine
+    watches_products: bool
+    products: _GroupedProducts = field(default_factory=_GroupedProducts)
+    watching: ExitStack = field(default_factory=ExitStack)
 
-    def before_run(self, trainer: Any) -> None:
-        self.weights = _whole_weights(trainer)
+    def before_run(self, trainer: Trainer) -> None:
+        self.weights = {name: tensor.detach().to("cpu", copy=True) for name, tensor in self.engine.named_weights()}
         if self.watches_products:
-            trainer.cleanup.enter_context(self._watching).enter_context(self.products)
+            trainer.cleanup.enter_context(self.watching).enter_context(self.products)
 
-    def after_train_iter(self, trainer: Any) -> None:
+    def after_train_iter(self, trainer: Trainer) -> None:
         if trainer.step == 1:
-            self._watching.close()
-            after = _whole_weights(trainer)
-            self.gradients = {name: self.weights[name] - after[name] for name in after}
-
-
-def _whole_weights(trainer: EpochBasedTrainer) -> dict[str, Tensor]:
-    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in trainer.engine.named_weights()}
+            self.watching.close()
+            updated = self.engine.named_weights()
+            self.gradients = {name: self.weights[name] - tensor.detach().cpu() for name, tensor in updated}
 
 
 def _adapter_gradients(

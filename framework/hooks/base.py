@@ -1,4 +1,4 @@
-"""The base classes of hooks, with ModelScope's stages and priorities."""
+"""The base class of hooks, with ModelScope's stages and priorities."""
 
 from enum import IntEnum
 from typing import Any
@@ -41,13 +41,15 @@ class Hook:
     `before_epoch`, `after_epoch`, `before_iter` and `after_iter` are called in both training and evaluation, unless
     the more specific stage is overridden. `trainer.iter`, `trainer.epoch` and `trainer.inner_iter` count from 0, and
     advance only after the `after_` stages. A hook runs on every rank.
+
+    Attributes:
+        runs_last: Whether it runs after all other hooks, whatever their priorities.
+        acted_at: For a hook that must act on a run's last step, the latest step on which it did. Otherwise None.
     """
 
     PRIORITY: int | str = Priority.NORMAL
     runs_last = False
-    """Whether it runs after all other hooks, whatever their priorities."""
     acted_at: int | None = None
-    """For a hook that must act on a run's last step, the latest step on which it did. Others leave it at None."""
 
     def after_init(self, trainer: Trainer) -> None: ...
 
@@ -115,15 +117,3 @@ class Hook:
 
     def is_last_epoch(self, trainer: Trainer) -> bool:
         return trainer.epoch + 1 == trainer.max_epochs
-
-
-class PeriodicHook(Hook):
-    """Acts every `interval` epochs or steps, and after the run's last step."""
-
-    def __init__(self, by_epoch: bool, interval: int) -> None:
-        self.by_epoch, self.interval = by_epoch, interval
-
-    def is_due(self, trainer: Trainer) -> bool:
-        """Return whether the hook should act after the step just taken."""
-        period = self.interval * (trainer.iters_per_epoch if self.by_epoch else 1)
-        return trainer.step % period == 0 or self.is_last_iter(trainer)

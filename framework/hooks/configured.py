@@ -4,18 +4,18 @@ from framework.config.checker import Checker
 from framework.config.lora import split_commas
 from framework.config.schema import RunConfig
 from framework.hooks.base import HOOKS, Hook, priority_value
-from framework.hooks.checkpoint import CheckpointHook
-from framework.hooks.evaluation import EvaluationHook
-from framework.hooks.logger import LogHook, ProgressHook
-from framework.hooks.summary import SummaryHook
+from framework.hooks.periodic import CheckpointHook, EvaluationHook, LogHook
 from framework.hooks.tensorboard import TensorboardHook
+from framework.hooks.terminal import ProgressHook, SummaryHook
 from framework.hooks.trackers import TrackerHook
 from framework.hooks.watchers import BestModelHook
 
 
 def configured_hooks(cfg: RunConfig, has_validation: bool) -> list[Hook]:
     """Return the built-in hooks for the config's sections, followed by those of `train.hooks`."""
-    logging, checkpoint, evaluation = cfg.train.logging, cfg.train.checkpoint, cfg.evaluation
+    logging = cfg.train.logging
+    checkpoint = cfg.train.checkpoint
+    evaluation = cfg.evaluation
     hooks = [LogHook(by_epoch=False, interval=logging.interval), ProgressHook(), SummaryHook()]
     if logging.tensorboard:
         hooks.append(TensorboardHook())

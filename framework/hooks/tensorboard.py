@@ -5,7 +5,6 @@ from typing import Any
 
 from framework.core.console import warn
 from framework.core.log import CURVES, metrics_of, read_log
-from framework.core.runtime import distributed
 from framework.hooks.base import Hook, Priority
 from framework.hooks.trainer_protocol import Trainer
 
@@ -20,7 +19,7 @@ class TensorboardHook(Hook):
     def before_run(self, trainer: Trainer) -> None:
         self.writer: Any = None
         self.offset = trainer.log.size if trainer.step else 0
-        if distributed.is_main() and trainer.step < trainer.max_iters:
+        if trainer.is_main and trainer.step < trainer.max_iters:
             self._guarded(self._open, trainer)
 
     def after_train_iter(self, trainer: Trainer) -> None:

@@ -8,10 +8,10 @@ import re
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 _PROJECT = "espalier"
-_MOST_MLFLOW_PARAMETERS, _LONGEST_MLFLOW_VALUE = 100, 500
+_MOST_MLFLOW_PARAMETERS = 100
+_LONGEST_MLFLOW_VALUE = 500
 
 
 class TrackedRun:
@@ -25,17 +25,17 @@ class TrackedRun:
 
     id: str
 
-    def __init__(self, folder: Path, config: Mapping[str, Any], run_id: str | None) -> None: ...
+    def __init__(self, folder: Path, config: Mapping[str, object], run_id: str | None) -> None: ...
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        raise NotImplementedError
+        """Send the metrics of one step. A step may come again, after an evaluation or a resume."""
 
     def finish(self, has_failed: bool) -> None:
-        raise NotImplementedError
+        """End the run on the tracker, unless the user's own program has started it."""
 
 
 class WandbRun(TrackedRun):
-    def __init__(self, folder: Path, config: Mapping[str, Any], run_id: str | None) -> None:
+    def __init__(self, folder: Path, config: Mapping[str, object], run_id: str | None) -> None:
         import wandb
 
         self.is_own = wandb.run is None  # A sweep's agent, or the user's program, may have started one.
@@ -60,24 +60,27 @@ class WandbRun(TrackedRun):
 
 
 class MlflowRun(TrackedRun):
-    def __init__(self, folder: Path, config: Mapping[str, Any], run_id: str | None) -> None:
+    def __init__(self, folder: Path, config: Mapping[str, object], run_id: str | None) -> None:
         import mlflow
         from mlflow.entities import Param
 
-        self.client, active = mlflow.MlflowClient(), mlflow.active_run()
+        self.client = mlflow.MlflowClient()
+        active = mlflow.active_run()
         self.is_own = active is None
-        if active is None and run_id is not None:
+        if active is not None:
+            self.id = active.info.run_id
+        elif run_id is not None:
             self.id = run_id
             self.client.update_run(run_id, status="RUNNING")
-            return  # MLflow lets no parameter change.
-        name = os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
-        if active is None:
+        else:
+            name = os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
             experiment = self.client.get_experiment_by_name(name)
             experiment_id = experiment.experiment_id if experiment else self.client.create_experiment(name)
-        self.id = (active or self.client.create_run(experiment_id, run_name=folder.name)).info.run_id
-        parameters = [Param(_mlflow_key(key), str(value)[:_LONGEST_MLFLOW_VALUE]) for key, value in _flat(config)]
-        for start in range(0, len(parameters) if self.id != run_id else 0, _MOST_MLFLOW_PARAMETERS):
-            self.client.log_batch(self.id, params=parameters[start : start + _MOST_MLFLOW_PARAMETERS])
+            self.id = self.client.create_run(experiment_id, run_name=folder.name).info.run_id
+        if self.id != run_id:  # MLflow lets no parameter of a continued run change.
+            parameters = [Param(_mlflow_key(key), str(value)[:_LONGEST_MLFLOW_VALUE]) for key, value in _flat(config)]
+            for start in range(0, len(parameters), _MOST_MLFLOW_PARAMETERS):
+                self.client.log_batch(self.id, params=parameters[start : start + _MOST_MLFLOW_PARAMETERS])
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         from mlflow.entities import Metric
@@ -91,7 +94,7 @@ class MlflowRun(TrackedRun):
 
 
 class SwanlabRun(TrackedRun):
-    def __init__(self, folder: Path, config: Mapping[str, Any], run_id: str | None) -> None:
+    def __init__(self, folder: Path, config: Mapping[str, object], run_id: str | None) -> None:
         import swanlab
 
         def unless_set(default: str, *variables: str) -> str | None:
@@ -117,7 +120,7 @@ class SwanlabRun(TrackedRun):
 CLIENTS: dict[str, type[TrackedRun]] = {"wandb": WandbRun, "mlflow": MlflowRun, "swanlab": SwanlabRun}
 
 
-def _flat(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flat(section: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
     for name, value in section.items():
         if isinstance(value, Mapping):
             yield from _flat(value, f"{prefix}{name}.")

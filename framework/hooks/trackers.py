@@ -1,7 +1,8 @@
 """The hook that reports a run to an experiment tracker."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -17,30 +18,33 @@ from framework.hooks.tracker_clients import CLIENTS, TrackedRun
 from framework.hooks.trainer_protocol import Trainer
 
 
-def check_trackers(checker: Checker, names: Any) -> None:
+def check_trackers(checker: Checker, names: str | Sequence[str]) -> None:
     """Record each tracker of `train.logging.report_to` whose client is not installed."""
     for name in split_commas(names):
         if find_spec(name) is None:
             checker.add("train.logging.report_to", missing_extra(name, name))
 
 
+@dataclass(eq=False)
 class TrackerHook(Hook):
     """Copies each new line of the log to one tracker. A failure there never ends the run.
 
-    Its state is how much of the log the tracker has got, so a resumed run first sends what is missing.
+    Attributes:
+        name: The tracker's key in `CLIENTS`.
+        offset: How many bytes of the log the tracker has got. It is saved, so a resumed run sends what is missing.
+        run: The run on the tracker, while it is open.
     """
 
     PRIORITY = Priority.VERY_LOW
-
-    def __init__(self, name: str) -> None:
-        self.name, self.offsets = name, {name: 0}
-        self.run: TrackedRun | None = None
+    name: str
+    offset: int = 0
+    run: TrackedRun | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self.offsets)
+        return {self.name: self.offset}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.offsets[self.name] = state_dict.get(self.name, 0)
+        self.offset = state_dict.get(self.name, 0)
 
     def before_run(self, trainer: Trainer) -> None:
         self.is_working = trainer.is_main and trainer.step < trainer.max_iters
@@ -56,22 +60,23 @@ class TrackerHook(Hook):
         run_id = ids.get(self.name) if trainer.step else None
         self.run = CLIENTS[self.name](trainer.folder.path.resolve(), trainer.cfg.to_dict(), run_id)
         if self.run.id != run_id:
-            self.offsets[self.name] = 0
+            self.offset = 0
         write_text(path, json.dumps({**ids, self.name: self.run.id}) + "\n")
 
     def _copy(self, trainer: Trainer) -> None:
         assert self.run is not None
-        for line in read_log(trainer.log.path, self.offsets[self.name]):
+        for line in read_log(trainer.log.path, self.offset):
             if curve := CURVES.get(line["mode"]):
                 self.run.log(line["step"], {f"{curve}/{name}": value for name, value in metrics_of(line).items()})
-        self.offsets[self.name] = trainer.log.size
+        self.offset = trainer.log.size
 
     def _close(self, trainer: Trainer, has_failed: bool) -> None:
         self.after_train_iter(trainer)
         if self.run is not None:
             self.is_working = True
             self._guarded(partial(self.run.finish, has_failed))
-        self.run, self.is_working = None, False
+        self.run = None
+        self.is_working = False
 
     def _guarded(self, action: Callable[[], None]) -> None:
         if not self.is_working:

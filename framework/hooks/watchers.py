@@ -1,13 +1,15 @@
 """Hooks that act on whether an evaluation is the best so far."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 from framework.config.checker import Count, Name, NonNegative
 from framework.config.schema import Rule
 from framework.core.console import say
 from framework.core.errors import ConfigError, suggest
-from framework.hooks.base import HOOKS, Hook, PeriodicHook, Priority
+from framework.hooks.base import HOOKS, Hook, Priority
+from framework.hooks.periodic import PeriodicHook
 from framework.hooks.trainer_protocol import Trainer
 
 
@@ -17,20 +19,23 @@ class MetricWatcher(Hook):
     Attributes:
         best: The best value of `metric_key` so far.
         stale: The number of evaluations since then.
+        validation: The fingerprint of each validation set, by its name.
     """
 
     PRIORITY = Priority.VERY_LOW
     section = "train.hooks"
     acted_at = 0
-    validation: dict[str, str] | None = None
 
     def __init__(self, metric_key: Name, rule: Rule = "auto", min_delta: NonNegative = 0.0) -> None:
-        self.metric_key, self.min_delta = metric_key, min_delta
+        self.metric_key = metric_key
+        self.min_delta = min_delta
         if rule == "auto":
             rule = "min" if metric_key.endswith(("loss", "ppl")) else "max"
         self.rule = rule
         self.best: float | None = None
         self.stale = 0
+        self.validation: dict[str, str] = {}
+        self._is_key_checked = False
 
     def after_init(self, trainer: Trainer) -> None:
         if not trainer.data.val:
@@ -39,16 +44,20 @@ class MetricWatcher(Hook):
 
     def before_run(self, trainer: Trainer) -> None:
         # Only an evaluation shows the metrics' names, and a wrong key must not cost an epoch.
-        if self.best is None and trainer.step < trainer.max_iters:
+        if not self._is_key_checked and trainer.step < trainer.max_iters:
             self._require_key(trainer.metric_values or trainer.baseline_values or trainer.evaluate_baseline())
 
     def after_train_iter(self, trainer: Trainer) -> None:
         if not self.is_due(trainer):
             return
-        self.acted_at, value = trainer.step, self.latest_value(trainer)
+        self.acted_at = trainer.step
+        value = self.latest_value(trainer)
         sign = 1 if self.rule == "max" else -1
-        improved = math.isfinite(value) and (self.best is None or sign * (value - self.best) > self.min_delta)
-        self.best, self.stale = (value, 0) if improved else (self.best, self.stale + 1)
+        if math.isfinite(value) and (self.best is None or sign * (value - self.best) > self.min_delta):
+            self.best = value
+            self.stale = 0
+        else:
+            self.stale += 1
         self.act(trainer)
 
     def is_due(self, trainer: Trainer) -> bool:
@@ -61,9 +70,8 @@ class MetricWatcher(Hook):
 
     def act(self, trainer: Trainer) -> None:
         """Do what follows from `best` and `stale`."""
-        raise NotImplementedError
 
-    def _require_key(self, names: Any) -> None:
+    def _require_key(self, names: Collection[str]) -> None:
         if self.metric_key not in names:
             hint = suggest(self.metric_key, names)
             raise ConfigError(f"{self.section}.metric_key: evaluation gives no '{self.metric_key}'. {hint}")
@@ -74,13 +82,15 @@ class MetricWatcher(Hook):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take the best value so far, unless it was of another metric or of other rows."""
-        saved = state_dict.get("validation") or self.validation or {}
+        saved = state_dict.get("validation") or self.validation
         # A named set's metric depends on that set alone.
-        names = [name for name in self.validation or {} if self.metric_key.startswith(f"{name}/")] or self.validation
-        if any(saved.get(name) != (self.validation or {})[name] for name in names or ()):
+        names = [name for name in self.validation if self.metric_key.startswith(f"{name}/")] or self.validation
+        if any(saved.get(name) != self.validation[name] for name in names):
             say(f"the validation rows have changed, so the search for the best {self.metric_key} starts anew")
         elif (state_dict["metric_key"], state_dict["rule"]) == (self.metric_key, self.rule):
-            self.best, self.stale = state_dict["best"], state_dict["stale"]
+            self.best = state_dict["best"]
+            self.stale = state_dict["stale"]
+            self._is_key_checked = True  # The run that saved this has done so.
 
 
 class BestModelHook(MetricWatcher):
@@ -113,7 +123,8 @@ class EarlyStopHook(MetricWatcher):
         by_epoch: bool | None = None,
     ) -> None:
         super().__init__(metric_key, rule, min_delta)
-        self.patience, self.check_finite = patience, check_finite
+        self.patience = patience
+        self.check_finite = check_finite
         self.period = None
         if interval is not None or by_epoch is not None:
             self.period = PeriodicHook(by_epoch is not False, interval or 1)

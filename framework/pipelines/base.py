@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -12,12 +13,14 @@ from framework.config.checker import Checker, Name
 from framework.config.schema import Auto
 from framework.core.errors import UserError
 from framework.core.hub import Hub
+from framework.core.library_types import Model
 from framework.core.precision import Precision
 from framework.core.registry import Registry
-from framework.core.runtime.device import DTYPES, Runtime, pick_runtime
+from framework.core.runtime.device import Runtime, pick_runtime
 from framework.data import RowError
 from framework.engine.loading import LoadPlan, load_model
 from framework.models import ModelSource, PackedModel, model_source
+from framework.models.loading.mapped import set_storage_dtype
 from framework.models.manifest import read_manifest
 
 PIPELINES = Registry("PIPELINES")
@@ -35,10 +38,13 @@ class Pipeline:
         device: `auto`, `cpu`, `cuda`, `npu`, or one device such as `cuda:1`.
         precision: `auto` is bf16 on an accelerator that has it, fp16 on another, and fp32 on a CPU.
         defaults: Options for every call, which the call's own options replace.
+
+    Attributes:
+        model_type: The entry of `MODELS` that loads this class's models.
+        model: The transformers or peft model.
     """
 
     model_type: ClassVar[str]
-    """The entry of MODELS that loads its models."""
 
     def __init__(
         self,
@@ -48,27 +54,42 @@ class Pipeline:
         trust_remote_code: bool = False,
         device: str = "auto",
         precision: Literal[Auto, Precision] = "auto",
-        **defaults: Any,
+        **defaults: object,
     ) -> None:
         if not isinstance(model, str | os.PathLike):
             raise UserError(f"model: expected a folder or a hub id, got a {type(model).__name__}.")
         checker = Checker()
-        given = {"model_revision": model_revision, "hub": hub, "device": device, "precision": precision}
-        checker.section(Pipeline, {"model": os.fspath(model), **given})
+        checker.section(
+            Pipeline,
+            {
+                "model": os.fspath(model),
+                "model_revision": model_revision,
+                "hub": hub,
+                "device": device,
+                "precision": precision,
+            },
+        )
         checker.finish()
         self.runtime = _runtime(device, precision)
-        section = {"name_or_path": os.fspath(model), "revision": model_revision, "hub": hub}
         self.source: ModelSource = model_source(
-            {"type": self.model_type, **section, "trust_remote_code": trust_remote_code}
+            {
+                "type": self.model_type,
+                "name_or_path": os.fspath(model),
+                "revision": model_revision,
+                "hub": hub,
+                "trust_remote_code": trust_remote_code,
+            }
         )
         self.source.check()
         with self.source.files.loading():
             self.manifest = read_manifest(self.source.files.find_file)
-        self.tokenizer, self.defaults = self.source.load_tokenizer(), defaults
-        self.packed = self._load()
+        self.tokenizer = self.source.load_tokenizer()
+        self.defaults: dict[str, Any] = defaults
+        mark = None if self.runtime.precision == "fp32" else self._mark_half_precision
+        self.packed = load_model(self.source, LoadPlan(self.runtime, self.pack, mark_half_precision=mark)).packed.eval()
         self.model = self.packed.model
 
-    def __call__(self, inputs: Any, **options: Any) -> Any:
+    def __call__(self, inputs: Any, **options: object) -> Any:
         is_single = not isinstance(inputs, list | tuple) or self.is_one_input(inputs)
         options = self.defaults | options
         prepared = []
@@ -80,15 +101,20 @@ class Pipeline:
         results = self.forward(prepared, options) if prepared else []
         return results[0] if is_single else results
 
-    def is_one_input(self, inputs: Sequence[Any]) -> bool:
+    @cached_property
+    def max_length(self) -> int:
+        """The most tokens that the model takes in one text."""
+        return self.source.default_max_length(self.tokenizer)
+
+    def is_one_input(self, inputs: Sequence[object]) -> bool:
         """Return whether this list is a single input, as a list of chat messages is."""
         return False
 
-    def pack(self, model: Any) -> PackedModel:
+    def pack(self, model: Model) -> PackedModel:
         """Give `model`, which is in fp32 on its device, a head, and check how its batches can be packed."""
         raise NotImplementedError
 
-    def preprocess(self, one: Any, options: dict[str, Any]) -> Any:
+    def preprocess(self, one: object, options: dict[str, Any]) -> Any:
         """Return one input in the form that `forward` takes, or raise a RowError that says what is wrong with it."""
         raise NotImplementedError
 
@@ -96,16 +122,11 @@ class Pipeline:
         """Return a result for each of the inputs that `preprocess` has prepared."""
         raise NotImplementedError
 
-    def _load(self) -> PackedModel:
-        is_half = self.runtime.precision != "fp32"
-        plan = LoadPlan(self.runtime, self.pack, mark_half_precision=self._mark_half_precision if is_half else None)
-        return load_model(self.source, plan).packed.eval()
-
-    def _mark_half_precision(self, model: Any) -> None:
+    def _mark_half_precision(self, model: Model) -> None:
         for name, parameter in model.named_parameters():
             # DoRA's magnitudes are divided by norms in fp32, from which they differ by less than their rounding.
             if not self.keeps_fp32(name) and ".lora_magnitude_vector." not in name:
-                vars(parameter)["storage_dtype"] = DTYPES[self.runtime.precision]
+                set_storage_dtype(parameter, self.runtime.dtype)
 
     def keeps_fp32(self, name: str) -> bool:
         """Return whether the parameter `name` is used outside autocast, and so must stay in fp32."""
@@ -113,14 +134,16 @@ class Pipeline:
 
 
 def _runtime(device: str, precision: str) -> Runtime:
-    if not (named := re.fullmatch(r"(auto|cpu)|(gpu|cuda|npu)(?::(\d+))?", device)):
+    named = re.fullmatch(r"(auto|cpu)|(gpu|cuda|npu)(?::(\d+))?", device)
+    if not named:
         raise UserError(f"device: expected auto, cpu, cuda, npu or one such as cuda:1, got {device!r}.")
     # gpu is ModelScope's default, and falls back to the CPU there too.
     runtime = pick_runtime((named[1] or named[2]).replace("gpu", "auto"), precision)
     if runtime.device.type == "cpu":
         return pick_runtime("cpu", precision.replace("auto", "fp32"))
     if named[3]:
-        if int(named[3]) >= (count := torch.get_device_module(runtime.device).device_count()):
+        count = torch.get_device_module(runtime.device).device_count()
+        if int(named[3]) >= count:
             raise UserError(f"device: this machine has {count} such devices, counted from 0. Choose one of them.")
         runtime = replace(runtime, device=torch.device(runtime.device.type, int(named[3])))
     return runtime

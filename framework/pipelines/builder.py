@@ -14,7 +14,12 @@ from framework.pipelines.base import PIPELINES, Pipeline
 _SOURCE_ARGUMENTS = "model_revision", "hub", "trust_remote_code"
 
 
-def pipeline(task: str | None = None, model: Any = None, pipeline_name: str = PIPELINE, **arguments: Any) -> Pipeline:
+def pipeline(
+    task: str | None = None,
+    model: str | os.PathLike[str] | None = None,
+    pipeline_name: str = PIPELINE,
+    **arguments: Any,
+) -> Pipeline:
     """Load a model for inference.
 
     Args:

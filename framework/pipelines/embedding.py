@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from framework.core.errors import UserError, suggest
+from framework.core.library_types import Model
 from framework.data import Example, RowError, TextEncoder
 from framework.data.layouts.dialogue import kind_of, read_text
 from framework.models import EmbeddingSource, PackedModel
@@ -31,23 +32,15 @@ class SentenceEmbeddingPipeline(Pipeline):
 
     @cached_property
     def encoder(self) -> TextEncoder:
-        """The encoder that turns a text into the tokens that it would have in training."""
         return TextEncoder(self.tokenizer, self.source.text_format)
 
-    @cached_property
-    def max_length(self) -> int:
-        """The number of tokens at which a text is truncated."""
-        return self.source.default_max_length(self.tokenizer)
-
-    def pack(self, model: Any) -> PackedModel:
-        """Wrap the loaded model in a module that maps a micro-batch to pooled vectors."""
+    def pack(self, model: Model) -> PackedModel:
         return self.source.embedder(model, self.runtime, self.max_length)
 
     def keeps_fp32(self, name: str) -> bool:
-        """Return whether the parameter `name` belongs to a layer after pooling, which runs outside autocast."""
-        return AFTER_POOLING in name
+        return AFTER_POOLING in name  # The layers after pooling run outside autocast.
 
-    def preprocess(self, one: Any, options: dict[str, Any]) -> tuple[list[Example], int]:
+    def preprocess(self, one: object, options: dict[str, Any]) -> tuple[list[Example], int]:
         """Tokenize one input, putting the model's query or document prompt before each text.
 
         Args:
@@ -67,7 +60,7 @@ class SentenceEmbeddingPipeline(Pipeline):
         return queries + documents, len(queries)
 
     @torch.no_grad()
-    def forward(self, prepared: list[Any], options: dict[str, Any]) -> list[dict[str, Any]]:
+    def forward(self, prepared: list[tuple[list[Example], int]], options: dict[str, Any]) -> list[dict[str, Any]]:
         """Embed the texts of all inputs together.
 
         Args:
@@ -114,7 +107,7 @@ class SentenceEmbeddingPipeline(Pipeline):
             texts = [texts]
         return [self._example(text, name, prompt or self.source.text_format.default_prompt) for text in texts]
 
-    def _example(self, text: Any, name: str, prompt: str) -> Example:
+    def _example(self, text: object, name: str, prompt: str) -> Example:
         """Tokenize a text of the field `name`, truncated at the model's limit as sentence-transformers does."""
         sequence = self.encoder.truncate(self.encoder.sequence(read_text(text, name), prompt), self.max_length)
         if sequence is None:

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from framework.core.errors import UserError
+from framework.core.library_types import Model
 from framework.data import Dialogue, Example, RowError, TokenSequence, read_messages, read_text
 from framework.data.layouts.dialogue import read_cell, read_tools
 from framework.data.tokens.pair_encoder import PairEncoder
@@ -22,11 +23,7 @@ class ScoringPipeline(Pipeline):
 
     source: ClassifierSource
 
-    @cached_property
-    def max_length(self) -> int:
-        return self.source.default_max_length(self.tokenizer)
-
-    def pack(self, model: Any) -> PackedModel:
+    def pack(self, model: Model) -> PackedModel:
         if self.source.has_new_head:
             raise UserError(
                 f"model: '{self.source.name}' has no head that scores, so it would give noise. Train it first."
@@ -37,6 +34,7 @@ class ScoringPipeline(Pipeline):
         return not {"score", "classifier", "pre_classifier", "pooler", "head"}.isdisjoint(name.split("."))
 
     def values(self, rows: Sequence[Example], options: Mapping[str, Any]) -> Tensor:
+        """Return the head's output for each sequence of `rows`, in their order. No option is accepted."""
         if options:
             raise UserError(f"{next(iter(options))}: this pipeline takes no such argument. Remove it.")
         return self.packed.run(rows, 4 * self.runtime.default_max_tokens)
@@ -53,10 +51,11 @@ class TextRankingPipeline(ScoringPipeline):
     def encoder(self) -> PairEncoder:
         return self.source.encoder(self.tokenizer, truncates=True)
 
-    def preprocess(self, one: Any, options: dict[str, Any]) -> list[Example]:
+    def preprocess(self, one: object, options: dict[str, Any]) -> list[Example]:
         if not isinstance(one, Mapping) or not one.get("source_sentence") or not one.get("sentences_to_compare"):
             raise RowError('expected {"source_sentence": query, "sentences_to_compare": [documents]}.')
-        query, documents = one["source_sentence"], read_cell(one["sentences_to_compare"])
+        query = one["source_sentence"]
+        documents = read_cell(one["sentences_to_compare"])
         query = query[0] if isinstance(query, list | tuple) and len(query) == 1 else query
         documents = documents if isinstance(documents, list | tuple) else [documents]
         texts = [read_text(document, "sentences_to_compare") for document in documents]
@@ -79,12 +78,13 @@ class RewardPipeline(ScoringPipeline):
     def encoder(self) -> RewardEncoder:
         return RewardEncoder(self.tokenizer, self.manifest.get("chat_template_kwargs"))
 
-    def is_one_input(self, inputs: Sequence[Any]) -> bool:
+    def is_one_input(self, inputs: Sequence[object]) -> bool:
         return bool(inputs) and isinstance(inputs[0], Mapping) and "role" in inputs[0]
 
-    def preprocess(self, one: Any, options: dict[str, Any]) -> Example:
+    def preprocess(self, one: object, options: dict[str, Any]) -> Example:
         fields = one if isinstance(one, Mapping) else {"messages": one}
-        messages, tools = read_messages(fields.get("messages"), "messages"), read_tools(fields.get("tools"), "tools")
+        messages = read_messages(fields.get("messages"), "messages")
+        tools = read_tools(fields.get("tools"), "tools")
         if messages[-1]["role"] != "assistant":
             raise RowError("field 'messages' should end with the answer to score.")
         ids = self.encoder.tokens(Dialogue(messages, tools=tools, from_text=not self.tokenizer.chat_template))

@@ -9,6 +9,7 @@ import numpy as np
 from framework.config.schema import Generation
 from framework.core.console import warn
 from framework.core.errors import UserError, first_line, suggest
+from framework.core.library_types import Model
 from framework.data import Dialogue, Encoder, RowError
 from framework.data.layouts.dialogue import kind_of, read_messages, read_text, read_tools
 from framework.data.tokens.replies import ReplyParser
@@ -39,15 +40,15 @@ class TextGenerationPipeline(Pipeline):
         """The encoder that applies the chat template, with the template options that the model was trained with."""
         return Encoder(self.tokenizer, self.manifest.get("chat_template_kwargs"))
 
-    def pack(self, model: Any) -> PackedModel:
+    def pack(self, model: Model) -> PackedModel:
         """Wrap the loaded model for generation, and find out whether its prompts can be batched."""
         # With LongRoPE, one long sequence would change the rotation of its whole batch.
         runs_singly = rope_switch(self.source.config.get_text_config()) is not None
-        scorer = PackedModel(model, self.runtime, "single" if runs_singly else "padded", FullLogitsHead())
-        Generator(scorer, [], None).check_model()
-        return scorer
+        packed = PackedModel(model, self.runtime, "single" if runs_singly else "padded", FullLogitsHead())
+        Generator(packed, [], None).check_model()
+        return packed
 
-    def dialogue(self, one: Any, template_options: Mapping[str, Any]) -> Dialogue:
+    def dialogue(self, one: object, template_options: Mapping[str, Any]) -> Dialogue:
         """Convert one input to the dialogue that the model continues.
 
         Args:
@@ -62,7 +63,7 @@ class TextGenerationPipeline(Pipeline):
             raise RowError(f'expected text or {{"text": ...}}, got {kind_of(one)}. Messages are for the task chat.')
         return Dialogue([{"role": "user", "content": read_text(text, "text")}], 0, None, template_options, True)
 
-    def preprocess(self, one: Any, options: dict[str, Any]) -> Tokens:
+    def preprocess(self, one: object, options: dict[str, Any]) -> Tokens:
         """Tokenize one input.
 
         Args:
@@ -82,7 +83,6 @@ class TextGenerationPipeline(Pipeline):
         return np.array(ids, np.int32)
 
     def forward(self, prepared: list[Any], options: dict[str, Any]) -> list[dict[str, Any]]:
-        """Return a result for each of the tokenized prompts in `prepared`. `complete` describes the options."""
         return [self.result(text) for text in self.complete(prepared, options)]
 
     def result(self, text: str) -> dict[str, Any]:
@@ -136,9 +136,7 @@ class TextGenerationPipeline(Pipeline):
         context = self.tokenizer.decode(context_ids, skip_special_tokens=True)
         in_context = self.tokenizer.decode(context_ids + answer, skip_special_tokens=True)
         text = self.tokenizer.decode(answer, skip_special_tokens=True)
-        if context and in_context == f"{context} {text}":
-            return f" {text}"
-        return text
+        return f" {text}" if context and in_context == f"{context} {text}" else text
 
     def _length_limit(self, options: Mapping[str, Any]) -> int | None:
         """Return the limit on the tokens of a prompt and its answer. `max_new_tokens` overrides `max_length`."""
@@ -149,7 +147,7 @@ class TextGenerationPipeline(Pipeline):
         """Check the call's options, and return the arguments that go to transformers' `generate`."""
         from transformers import GenerationConfig
 
-        config_fields = [name for name in vars(GenerationConfig()) if not name.startswith("_")]
+        config_fields = [name for name in GenerationConfig().to_dict() if not name.startswith("_")]
         known = [*_PIPELINE_OPTIONS, *_GENERATE_ARGUMENTS, *config_fields]
         for name in options:
             if name not in known:
@@ -169,7 +167,7 @@ class TextGenerationPipeline(Pipeline):
 
 class _PromptWithTools(NamedTuple):
     ids: Tokens
-    tools: Any
+    tools: Sequence[Mapping[str, Any]] | None
 
 
 @PIPELINES.register_module("chat", PIPELINE)
@@ -185,7 +183,7 @@ class ChatPipeline(TextGenerationPipeline):
             warn("this model's chat template writes no calls that can be read back, so replies stay plain text.")
         return parser
 
-    def preprocess(self, one: Any, options: dict[str, Any]) -> Any:
+    def preprocess(self, one: object, options: dict[str, Any]) -> Any:
         """Tokenize one input. The option `tools` serves the inputs that have none of their own."""
         if options.get("tools") and not (isinstance(one, Mapping) and one.get("tools")):
             one = {**(one if isinstance(one, Mapping) else {"messages": one}), "tools": options["tools"]}
@@ -205,11 +203,10 @@ class ChatPipeline(TextGenerationPipeline):
             for (ids, tools), answer in zip(prompts, answers, strict=True)
         ]
 
-    def is_one_input(self, inputs: Sequence[Any]) -> bool:
-        """Return whether the list holds the messages of one chat, as opposed to several inputs."""
+    def is_one_input(self, inputs: Sequence[object]) -> bool:
         return bool(inputs) and all(isinstance(item, Mapping) and "role" in item for item in inputs)
 
-    def dialogue(self, one: Any, template_options: Mapping[str, Any]) -> Dialogue:
+    def dialogue(self, one: object, template_options: Mapping[str, Any]) -> Dialogue:
         """Convert one input to the dialogue that the model answers.
 
         Args:
@@ -219,7 +216,7 @@ class ChatPipeline(TextGenerationPipeline):
         Returns:
             The dialogue, which does not end with an assistant's message.
         """
-        fields = one if isinstance(one, Mapping) else {"messages": one}
+        fields: Mapping[str, Any] = one if isinstance(one, Mapping) else {"messages": one}
         if fields.get("messages") is None:
             raise RowError("""field 'messages' is missing. Give {"messages": [{"role": "user", "content": ...}]}.""")
         messages = read_messages(fields["messages"], "messages", "user")
@@ -235,5 +232,4 @@ class ChatPipeline(TextGenerationPipeline):
         )
 
     def result(self, text: str) -> dict[str, Any]:
-        """Return the generated text as the assistant's message."""
         return {"message": {"role": "assistant", "content": text}}

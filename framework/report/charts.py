@@ -6,9 +6,13 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
-WIDTH, HEIGHT = 360, 200
+WIDTH = 360
+HEIGHT = 200
 # The edges of the plot area. The axis labels lie outside it.
-LEFT, RIGHT, TOP, BOTTOM = 62, 346, 10, 176
+LEFT = 62
+RIGHT = 346
+TOP = 10
+BOTTOM = 176
 # A curve with more points than this is averaged down.
 MAX_POINTS = 300
 # A curve with no more points than this gets a dot on each.
@@ -30,13 +34,17 @@ class Dot(NamedTuple):
 
 @dataclass(frozen=True)
 class Chart:
-    """What the page's template needs to draw one metric. A tick is a coordinate and its label."""
+    """What the page's template needs to draw one metric. A tick is a coordinate and its label.
+
+    Attributes:
+        lines: The `points` attribute of each run's SVG polyline, by the run's index.
+        is_averaged: Whether any curve has had too many points to draw them all.
+    """
 
     title: str
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     lines: dict[int, str]
-    """The `points` attribute of each run's SVG polyline, by the run's index."""
     dots: list[Dot]
     is_averaged: bool
 

@@ -1,22 +1,27 @@
 """Fills in the template `page.html`. Every value is escaped, and the page may load and run nothing."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import TypeVar
 
 import jinja2
 
 from framework import __version__
-from framework.core.log import before_and_after, format_metric, metrics_of
+from framework.core.log import before_and_after, format_metric
 from framework.report import charts
 from framework.report.runs import Run
 from framework.report.samples import Samples
 
 # The template has this near its top, which is how a file is recognised as a report.
 GENERATOR_TAG = '<meta name="generator" content="Espalier report">'
+T = TypeVar("T")
+# These metrics of preferences and of embeddings go after the others. The report has no objective to ask.
+_SECONDARY_METRICS = re.compile(
+    r"logps/|rewards/(chosen|rejected)|_(euclidean|manhattan|dot_product)|\bdim\d+/(?!margin|ndcg|spearman_cosine)"
+)
 _PERFORMANCE_METRICS = "step_seconds", "rollout_seconds", "tokens_per_second", "peak_memory_mib", "mfu"
 
 
@@ -42,18 +47,17 @@ def render(runs: Sequence[Run], samples: Sequence[Samples]) -> str:
     return page.replace("\0", "\ufffd").encode(errors="backslashreplace").decode()
 
 
-def _side_by_side(columns: Sequence[dict[str, Any]], missing: Any = None) -> dict[str, list[Any]]:
+def _side_by_side(columns: Sequence[Mapping[str, T]], missing: T | None = None) -> dict[str, list[T | None]]:
     """Turn a dictionary for each run into a table, with a line for each key and a column for each run."""
     keys = dict.fromkeys(key for column in columns for key in column)
     return {key: [column.get(key, missing) for column in columns] for key in keys}
 
 
-def _overview(run: Run) -> dict[str, Any]:
+def _overview(run: Run) -> dict[str, object]:
     """Return the run's column of the page's first table. None stands for what the log does not say."""
     start = run.start_line
-    step_metrics = [metrics_of(line) for line in run.train_lines]
-    speeds = [metrics["tokens_per_second"] for metrics in step_metrics if "tokens_per_second" in metrics]
-    seconds = [metrics["step_seconds"] for metrics in step_metrics if "step_seconds" in metrics]
+    speeds = [value for _, value in run.curves.get(("train", "tokens_per_second"), [])]
+    seconds = [value for _, value in run.curves.get(("train", "step_seconds"), [])]
     parameters = f"{start['trained_parameters']:,} of {start['parameters']:,}" if "parameters" in start else None
     return {
         "Trainer": run.settings.get("train.type"),
@@ -95,7 +99,4 @@ def _chart_groups(runs: Sequence[Run]) -> dict[str, list[charts.Chart]]:
 
 
 def _is_secondary(metric_name: str) -> bool:
-    """Return whether a metric goes after the others. The report reads only logs, and has no objective to ask."""
-    of_preferences = r"logps/|rewards/(chosen|rejected)"
-    of_embeddings = r"_(euclidean|manhattan|dot_product)|\bdim\d+/(?!margin|ndcg|spearman_cosine)"
-    return re.search(f"{of_preferences}|{of_embeddings}", metric_name) is not None
+    return _SECONDARY_METRICS.search(metric_name) is not None

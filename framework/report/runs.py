@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from framework.config import Config
 from framework.core.errors import UserError
@@ -15,24 +16,34 @@ from framework.core.log import CURVES, ROLLOUTS, Line, metrics_of, read_json_lin
 
 MAX_DROPPED_SHOWN = 50
 MAX_ROLLOUTS_SHOWN = 4
+_TOO_LONG = r"^(at least )?[\d,]+ tokens, more"
 
 
 class DroppedRows(NamedTuple):
-    """The rows that a run left out of its data sets."""
+    """The rows that a run left out of its data sets.
+
+    Attributes:
+        counts: The number of rows for each data set and kind of reason.
+        first: The first lines of `dropped.jsonl`.
+    """
 
     counts: Counter[tuple[str, str]]
-    """The number of rows for each data set and kind of reason."""
     first: list[Line]
-    """The first lines of `dropped.jsonl`."""
 
 
 @dataclass
 class Run:
-    """A finished or ongoing run, with the name that the report gives it and the lines of its log."""
+    """A finished or ongoing run, as its work folder shows it.
+
+    Attributes:
+        name: What the report calls it.
+        settings: Every value that its config sets, as text, by the dotted key.
+        lines: The lines of its log.
+    """
 
     name: str
     path: Path
-    cfg: Config
+    settings: dict[str, str]
     lines: list[Line]
 
     @cached_property
@@ -40,13 +51,9 @@ class Run:
         """The line that the run logged when it last started or resumed."""
         return next((line for line in reversed(self.lines) if line["mode"] == "start"), {})
 
-    @cached_property
-    def train_lines(self) -> list[Line]:
-        return [line for line in self.lines if line["mode"] == "train"]
-
     @property
     def is_finished(self) -> bool:
-        if self.cfg.safe_get("train.export") is False:
+        if "false" in (self.settings.get("train.export"), self.settings.get("train.export.enabled")):
             return self.last_step >= self.start_line.get("max_iters", 1)
         return self.has_model
 
@@ -69,11 +76,6 @@ class Run:
         return curves
 
     @cached_property
-    def settings(self) -> dict[str, str]:
-        """Every value that the config sets, as text, by its dotted key."""
-        return dict(_flatten(self.cfg.to_dict(), ""))
-
-    @cached_property
     def extreme_rollouts(self) -> dict[str, list[Line]]:
         """The completions with the highest and the lowest reward in the latest step, if the run samples any."""
         files = sorted((self.path / ROLLOUTS).glob("step-*.jsonl"))
@@ -85,15 +87,13 @@ class Run:
 
     @cached_property
     def dropped(self) -> DroppedRows:
-        counts: Counter[tuple[str, str]] = Counter()
-        first: list[Line] = []
-        for row in read_json_lines(self.path / "dropped.jsonl"):
-            # Rows that are too long are counted together, whatever their length.
-            reason = re.sub(r"^(at least )?[\d,]+ tokens, more", "More tokens", str(row.get("reason")))
-            counts[str(row.get("dataset")), reason] += 1
-            if len(first) < MAX_DROPPED_SHOWN:
-                first.append(row)
-        return DroppedRows(counts, first)
+        path = self.path / "dropped.jsonl"
+        # Rows that are too long are counted together, whatever their length.
+        counts = Counter(
+            (str(row.get("dataset")), re.sub(_TOO_LONG, "More tokens", str(row.get("reason"))))
+            for row in read_json_lines(path)
+        )
+        return DroppedRows(counts, list(islice(read_json_lines(path), MAX_DROPPED_SHOWN)))
 
 
 def read_runs(paths: Sequence[Path]) -> list[Run]:
@@ -103,13 +103,14 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
     for path, name in zip(paths, names, strict=True):
         if not (path / "log.jsonl").is_file() or not (path / "config.json").is_file():
             raise UserError(f"'{path}' has no log.jsonl and config.json. Name a run's train.work_dir.")
-        cfg = Config.from_file(path / "config.json")
-        lines = list(read_log(path / "log.jsonl"))
-        runs.append(Run(name if names.count(name) == 1 else str(path), path, cfg, lines))
+        settings = dict(_flatten(Config.from_file(path / "config.json"), ""))
+        runs.append(
+            Run(name if names.count(name) == 1 else str(path), path, settings, list(read_log(path / "log.jsonl")))
+        )
     return runs
 
 
-def _flatten(section: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
+def _flatten(section: Mapping[str, object], prefix: str) -> Iterator[tuple[str, str]]:
     for key, value in section.items():
         if isinstance(value, Mapping):
             yield from _flatten(value, f"{prefix}{key}.")

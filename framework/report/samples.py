@@ -17,12 +17,15 @@ MAX_NEW_TOKENS = 128
 
 @dataclass(frozen=True)
 class Samples:
-    """The sample answers of one run."""
+    """The sample answers of one run.
+
+    Attributes:
+        note: A sentence that says where the answers come from, or why there are none.
+        rows: Each has the keys `place`, `prompt`, `target`, `before` and `after`.
+    """
 
     note: str
-    """A sentence that says where the answers come from, or why there are none."""
     rows: list[dict[str, Any]] = field(default_factory=list)
-    """Each row has the keys `place`, `prompt`, `target`, `before` and `after`."""
 
 
 def collect_samples(run: Run, count: int, trust_remote_code: bool) -> Samples:
@@ -68,36 +71,34 @@ def _generate_samples(run: Run, count: int, trust_remote_code: bool) -> Samples:
     rows = [{**prompt, "before": None} for prompt in prompts]
     note = f"Rows of {prompts[0]['dataset']}, answered greedily for this report, up to {MAX_NEW_TOKENS} tokens."
 
-    def answer(when: str, stop_tokens: list[int], **model: Any) -> list[int]:
+    def answer(when: str, extra_stop_tokens: list[int], **model: Any) -> list[int]:
+        """Load a model, put its greedy answers into the rows under `when`, and return its own stop tokens."""
+        import numpy as np
+
+        from framework.pipelines import TextGenerationPipeline
+
         say(f"{run.name}: answering {len(rows)} prompts with the model from {when} training (--samples 0 skips this)")
-        answers, model_stop_tokens = _generate(prompts, stop_tokens, trust_remote_code=trust_remote_code, **model)
-        gc.collect()  # Free this model before the next is loaded.
+        gc.collect()  # Free any earlier model before this one is loaded.
+        hide_loading_bars()
+        pipe = TextGenerationPipeline(trust_remote_code=trust_remote_code, **model)
+        options = {"max_new_tokens": MAX_NEW_TOKENS, "do_sample": False, "eos_token_id": extra_stop_tokens}
+        answers = pipe.complete([np.array(prompt["input_ids"], np.int32) for prompt in prompts], options)
         for row, text in zip(rows, answers, strict=True):
             row[when] = text.strip()
-        return model_stop_tokens
+        return pipe.stop_tokens
 
     # The prompts use the training template, so the base model must stop at that template's tokens too.
     stop_tokens = answer("after", [], model=run.path / "output")
     if base := saved["model"]:
-        hub = base["hub"] or "auto"
         try:
-            answer("before", stop_tokens, model=base["name_or_path"], model_revision=base["revision"], hub=hub)
+            answer(
+                "before",
+                stop_tokens,
+                model=base["name_or_path"],
+                model_revision=base["revision"],
+                hub=base["hub"] or "auto",
+            )
         except UserError as error:
             warn(f"{run.name} gets no answers from before training: {error}")
             return Samples(f"{note} The model that the run started from cannot be loaded.", rows)
     return Samples(note, rows)
-
-
-def _generate(
-    prompts: list[dict[str, Any]], extra_stop_tokens: list[int], **pipeline_arguments: Any
-) -> tuple[list[str], list[int]]:
-    """Load a model, and return its greedy answers and its own stop tokens."""
-    import numpy as np
-
-    from framework.pipelines import TextGenerationPipeline
-
-    hide_loading_bars()
-    pipe = TextGenerationPipeline(**pipeline_arguments)
-    options = {"max_new_tokens": MAX_NEW_TOKENS, "do_sample": False, "eos_token_id": extra_stop_tokens}
-    answers = pipe.complete([np.array(prompt["input_ids"], np.int32) for prompt in prompts], options)
-    return answers, pipe.stop_tokens

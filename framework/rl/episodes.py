@@ -62,13 +62,16 @@ class EpisodeRunner:
 
     Args:
         settings: The config's `train.rollout`.
-        encoder: What has made the rows.
+        encoder: The encoder that has tokenized the rows, which also writes the prompts of later turns.
         toolbox: The tools, which may be none.
         positions: The length of the longest sequence that the model takes, or None for no limit.
     """
 
     def __init__(self, settings: Rollout, encoder: PromptEncoder, toolbox: Toolbox, positions: int | None) -> None:
-        self.settings, self.encoder, self.toolbox, self.positions = settings, encoder, toolbox, positions
+        self.settings = settings
+        self.encoder = encoder
+        self.toolbox = toolbox
+        self.positions = positions
         self.parser = ReplyParser(encoder) if toolbox.functions else None
         if self.parser is not None and self.parser.response_template is None:
             raise ConfigError(
@@ -80,7 +83,8 @@ class EpisodeRunner:
         self, rows: Sequence[Example], count: int, seed: Sequence[int], sample: SampleAll, stop_tokens: Collection[int]
     ) -> list[Episode]:
         """Return `count` episodes for each row, row after row. `seed` is the same for all of them."""
-        episodes, repeats = [], Counter[int]()
+        episodes = []
+        repeats = Counter[int]()
         for row in rows:
             # A row that a step has twice, because of its file's weight, gets further samples and not the same ones.
             numbers = range(repeats[row.row], repeats[row.row] + count)
@@ -118,8 +122,14 @@ class EpisodeRunner:
         results = distributed.map_across_ranks(self.toolbox, [call["function"] for _, call in calls]) if calls else []
         for (episode, call), (text, has_failed) in zip(calls, results, strict=True):
             call.setdefault("id", f"call{len(episode.messages):05d}")  # Mistral's template wants nine characters.
-            labels = {"name": call["function"]["name"], "tool_call_id": call["id"]}
-            episode.messages.append({"role": "tool", **labels, "content": self._as_plain_text(text)})
+            episode.messages.append(
+                {
+                    "role": "tool",
+                    "name": call["function"]["name"],
+                    "tool_call_id": call["id"],
+                    "content": self._as_plain_text(text),
+                }
+            )
             episode.failed_calls += has_failed
         going_on = []
         for episode in calling:

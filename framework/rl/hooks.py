@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from framework.core.console import warn
@@ -15,28 +16,33 @@ from framework.hooks.trainer_protocol import Trainer
 _STEPS_WITHOUT_SIGNAL = 10
 
 
+@dataclass(eq=False)
 class RolloutLogHook(Hook):
-    """Writes each step's completions, which `latest` returns, and warns if their rewards have stopped differing."""
+    """Writes each step's completions to a file, and warns if their rewards have stopped differing.
+
+    Attributes:
+        latest: Returns the lines of the step just taken.
+        idle_steps: For how many steps in a row all completions of each prompt have had the same reward.
+    """
 
     PRIORITY = Priority.HIGH
-
-    def __init__(self, latest: Callable[[], Sequence[dict[str, Any]]]) -> None:
-        self.latest, self.idle_steps = latest, 0
+    latest: Callable[[], Sequence[dict[str, Any]]]
+    idle_steps: int = 0
 
     def before_run(self, trainer: Trainer) -> None:
-        for path in (trainer.folder.path / ROLLOUTS).glob("step-????????.jsonl") if trainer.is_main else ():
-            if path.name > _file_name(trainer.step):  # It is from after the checkpoint that this run resumes from.
-                path.unlink()
         if trainer.is_main:
             trainer.cleanup.callback(shutil.rmtree, trainer.folder.path / SERVED_WEIGHTS, ignore_errors=True)
+            for path in (trainer.folder.path / ROLLOUTS).glob("step-????????.jsonl"):
+                if path.name > _file_name(trainer.step):  # It is from after the checkpoint that this run resumes from.
+                    path.unlink()
 
     def after_train_iter(self, trainer: Trainer) -> None:
-        lines, path = self.latest(), trainer.folder.path / ROLLOUTS / _file_name(trainer.step)
+        path = trainer.folder.path / ROLLOUTS / _file_name(trainer.step)
 
         def write() -> None:
             with writing(path):
                 path.parent.mkdir(exist_ok=True)
-                texts = (json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines)
+                texts = (json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in self.latest())
                 write_text(path, (text.encode(errors="backslashreplace").decode() for text in texts))
 
         distributed.run_on_main(write)

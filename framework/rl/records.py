@@ -1,4 +1,4 @@
-"""What reward functions, the log and the files of rollouts are told of episodes."""
+"""Converts episodes to the arguments of reward functions, to metrics, and to the lines of the files of rollouts."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -14,19 +14,24 @@ _LOGGED_BY_THE_RUN = "mode", "step", "epoch", "loss", "kl", "lr", "grad_norm", "
 
 
 def as_completion(episode: Episode) -> Completion:
-    """As in TRL, a prompt that is plain text gets its completion as text, and messages get messages."""
-    dialogue, row = episode.row.extras["dialogue"], episode.row
-    prompt, text = dialogue["messages"], episode.messages
-    if dialogue["from_text"]:
-        prompt, text = prompt[-1]["content"], text[-1]["content"]
-    return Completion(row.place, prompt, text, episode.tokens, row.extras["columns"])
+    """Return an episode as reward functions see it. As in TRL, a prompt of plain text gets its completion as text."""
+    row = episode.row
+    prompt = row.extras["dialogue"]["messages"]
+    if row.extras["dialogue"]["from_text"]:
+        return Completion(
+            row.place, prompt[-1]["content"], episode.messages[-1]["content"], episode.tokens, row.extras["columns"]
+        )
+    return Completion(row.place, prompt, episode.messages, episode.tokens, row.extras["columns"])
 
 
 def episode_values(episodes: Sequence[Episode], scores: Scores, has_tools: bool) -> dict[str, np.ndarray]:
     """Return a value for each episode under the name of the metric that is their mean. NaN stands for none."""
-    values = {"reward": scores.total, **{f"rewards/{name}": one for name, one in scores.by_name.items()}}
-    values["completion_length"] = np.array([len(episode.tokens) for episode in episodes], float)
-    values["truncated_share"] = np.array([episode.is_truncated for episode in episodes], float)
+    values = {
+        "reward": scores.total,
+        **{f"rewards/{name}": rewards for name, rewards in scores.by_name.items()},
+        "completion_length": np.array([len(episode.tokens) for episode in episodes], float),
+        "truncated_share": np.array([episode.is_truncated for episode in episodes], float),
+    }
     if has_tools:
         calls = [sum(len(message.get("tool_calls", ())) for message in episode.messages) for episode in episodes]
         values["tool_calls"] = np.array(calls, float)

@@ -18,7 +18,7 @@ from framework.rl.vllm import VllmClient
 
 
 class ServedModel(Companion):
-    """All ranks make the same calls, and rank 0 talks to the server.
+    """Keeps a vLLM server's weights up to date, and samples there. All ranks call it, and rank 0 talks to the server.
 
     Args:
         settings: The config's `train.rollout.engine`.

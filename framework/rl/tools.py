@@ -26,7 +26,9 @@ class Toolbox:
         from transformers.utils import get_json_schema
 
         self.functions = {name: TOOLS.require(name, key=KEY) for name in names}
-        self.timeout, self.descriptions, self._checked = timeout, [], {}
+        self.timeout = timeout
+        self.descriptions = []
+        self._checked = {}
         for name, function in self.functions.items():
             try:
                 description = get_json_schema(function)
@@ -43,7 +45,7 @@ class Toolbox:
         """Return the text for each call, which has a `name` and `arguments`, and whether that reports an error."""
         return list(map(_as_text, call_all([partial(self._call, call) for call in calls], self.timeout)))
 
-    def _call(self, call: Mapping[str, Any]) -> Any:
+    def _call(self, call: Mapping[str, Any]) -> object:
         if call["name"] not in self._checked:
             raise LookupError(f"there is no tool '{call['name']}'. The tools are: {', '.join(self.functions)}")
         if not isinstance(call["arguments"], Mapping):
@@ -51,13 +53,13 @@ class Toolbox:
         return self._checked[call["name"]](**call["arguments"])
 
 
-def _as_text(result: Any) -> tuple[str, bool]:
+def _as_text(result: object) -> tuple[str, bool]:
     if isinstance(result, pydantic.ValidationError):
         problems = [f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in result.errors()]
         return f"Error: {'; '.join(problems)}", True
     if isinstance(result, BaseException):
         return f"Error: {type(result).__name__}: {result}", True
     try:
-        return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str), False
+        return (result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)), False
     except (TypeError, ValueError):
         return str(result), False

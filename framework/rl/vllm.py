@@ -23,7 +23,8 @@ class VllmClient:
     """Talks to one server. Every request may be repeated safely, and is, if it fails or takes too long."""
 
     def __init__(self, settings: VllmEngine) -> None:
-        self.settings, self.url = settings, settings.url.rstrip("/").removesuffix("/v1")
+        self.settings = settings
+        self.url = settings.url.rstrip("/").removesuffix("/v1")
         retry = Retry(
             settings.retries,
             allowed_methods=None,
@@ -50,44 +51,43 @@ class VllmClient:
     def sample(self, wanted: Sequence[Request], sampling: Sampling, stop_tokens: Collection[int]) -> list[Sample]:
         """Return a sample for each request, with the server's log-probabilities."""
 
-        def sample_one(request: Request) -> Sample:
-            body = {
-                "prompt": request.prompt.tolist(),
-                "max_tokens": request.limit,
-                "seed": int(np.random.RandomState(request.seed).randint(2**31)),
-                **asdict(sampling),
-                # The server would otherwise take these two from the model's generation config.
-                "repetition_penalty": 1.0,
-                "min_p": 0.0,
-                "stop_token_ids": list(stop_tokens),
-                "logprobs": 0,
-                "return_token_ids": True,
-            }
-            return self._read_sample(self._post("/v1/completions", body), request.limit)
-
         pool = ThreadPoolExecutor(self.settings.concurrency)
         try:
-            return list(pool.map(sample_one, wanted))
+            return list(pool.map(lambda request: self._sample_one(request, sampling, stop_tokens), wanted))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _read_sample(self, answer: Any, limit: int) -> Sample:
+    def _sample_one(self, request: Request, sampling: Sampling, stop_tokens: Collection[int]) -> Sample:
+        body = {
+            "prompt": request.prompt.tolist(),
+            "max_tokens": request.limit,
+            "seed": int(np.random.RandomState(request.seed).randint(2**31)),
+            **asdict(sampling),
+            # The server would otherwise take these two from the model's generation config.
+            "repetition_penalty": 1.0,
+            "min_p": 0.0,
+            "stop_token_ids": list(stop_tokens),
+            "logprobs": 0,
+            "return_token_ids": True,
+        }
+        answer = self._post("/v1/completions", body)
         try:
             choice = answer["choices"][0]
-            tokens, logprobs = (
-                list(map(int, choice["token_ids"])),
-                list(map(float, choice["logprobs"]["token_logprobs"])),
-            )
+            tokens = list(map(int, choice["token_ids"]))
+            logprobs = list(map(float, choice["logprobs"]["token_logprobs"]))
         except (LookupError, TypeError, ValueError):
             raise self._failure("gave no token ids with log-probabilities. Use vLLM 0.36 or later") from None
-        if not 0 < len(tokens) == len(logprobs) <= limit or choice.get("finish_reason") not in ("stop", "length"):
+        if not 0 < len(tokens) == len(logprobs) <= request.limit or choice.get("finish_reason") not in (
+            "stop",
+            "length",
+        ):
             raise self._failure(
                 f"ended a sample of {len(tokens)} tokens with the reason {choice.get('finish_reason')!r}"
             )
         # The mean surprise of the drawn tokens is an unbiased estimate of the entropy.
         return Sample(tokens, -sum(logprobs), logprobs)
 
-    def _post(self, route: str, body: Any = None) -> Any:
+    def _post(self, route: str, body: Mapping[str, Any] | None = None) -> Any:
         try:
             response = self.session.post(self.url + route, json=body, timeout=self.settings.timeout)
             if response.status_code == 404 and not route.startswith("/v1"):
@@ -105,6 +105,8 @@ class VllmClient:
 def importance_weights(log_ratios: np.ndarray, settings: VllmEngine) -> np.ndarray:
     """Return a weight for each token of a completion, given our log-probabilities minus the server's."""
     level, _, treatment = settings.importance_sampling.partition("_")
-    ratios = np.exp((np.full_like(log_ratios, log_ratios.sum()) if level == "sequence" else log_ratios).clip(max=50))
+    if level == "sequence":
+        log_ratios = np.full_like(log_ratios, log_ratios.sum())
+    ratios = np.exp(log_ratios.clip(max=50))
     cap = settings.importance_sampling_cap
     return np.where(ratios > cap, cap if treatment == "truncate" else 0.0, ratios)

@@ -7,7 +7,7 @@ from framework.core import ConfigError
 from framework.hooks import Hook
 from framework.metrics import Metric
 from tests.support import oracle
-from tests.support.runs import KillBefore, Killed, chats, judged, logged, weights
+from tests.support.runs import KillBefore, Killed, chats, logged, weights
 
 SCORES = [math.nan, 0.2, 0.5, 0.4, 0.51, 0.3, 0.1, 0.9]
 
@@ -19,8 +19,6 @@ def scripted(make):
 
     @METRICS.register_module(module_name="scripted")
     class Scripted(Metric):
-        names = ("score",)
-
         def add(self, outputs, inputs): ...
 
         def evaluate(self):
@@ -91,27 +89,55 @@ def test_early_stopping_saves_exports_and_stays_stopped(settings, last, scripted
 
 
 @pytest.mark.usefixtures("no_weights")
-def test_a_key_that_evaluation_will_not_give_is_named_at_once(make):
-    with pytest.raises(ConfigError, match=r"best\.metric_key: evaluation gives no 'pll'\. Did you mean 'ppl'"):
-        make("sft", chats(2), {"train.checkpoint.best.metric_key": "pll"}, eval_dataset=chats(1))
-    with pytest.raises(ConfigError, match="gives no 'rewards/margins'"):
-        make("kto", judged(3), {"train.checkpoint.best.metric_key": "rewards/margins"}, eval_dataset=judged(1))
+def test_a_watcher_without_a_key_or_a_validation_set_is_refused_at_once(make):
     with pytest.raises(ConfigError, match=r"train\.hooks: watching 'loss' needs dataset\.val"):
         make("sft", chats(2), {"train.hooks": [{"type": "EarlyStopHook", "metric_key": "loss"}]})
     with pytest.raises(ConfigError, match=r"best\.metric_key: missing"):
         make("sft", chats(2), {"train.checkpoint.best.rule": "max"}, eval_dataset=chats(1))
 
 
-def test_a_wrong_key_for_a_users_metric_costs_no_step(make):
-    @METRICS.register_module(module_name="unnamed")
-    class Unnamed(Metric):
+@pytest.fixture
+def evaluations():
+    """A list with an item for each evaluation of the metric `counted`, whose result is called `score`."""
+    seen = []
+
+    @METRICS.register_module(module_name="counted")
+    class Counted(Metric):
         def add(self, outputs, inputs): ...
 
         def evaluate(self):
+            seen.append(self)
             return {"score": 1.0}
 
-    options = {"evaluation.metrics": "unnamed", "train.checkpoint.best.metric_key": "scor"}
-    trainer = make("sft", chats(2), options, eval_dataset=chats(1))
-    with pytest.raises(ConfigError, match="Did you mean 'score'"):
+    return seen
+
+
+@pytest.mark.parametrize("at_start", ["auto", True, False])
+def test_a_wrong_key_costs_one_evaluation_and_no_step(at_start, make, evaluations):
+    options = {"evaluation.metrics": "counted", "train.checkpoint.best.metric_key": "scor"}
+    trainer = make("sft", chats(2), options | {"evaluation.at_start": at_start}, eval_dataset=chats(1))
+    with pytest.raises(ConfigError, match=r"best\.metric_key: evaluation gives no 'scor'\. Did you mean 'score'"):
         trainer.train()
-    assert trainer.step == 0
+    assert (trainer.step, len(evaluations)) == (0, 1)
+
+
+def test_a_resumed_run_checks_its_key_only_if_that_has_changed(make, evaluations):
+    def build(key, **arguments):
+        options = {
+            "evaluation.metrics": "counted",
+            "train.checkpoint.best.metric_key": key,
+            "train.checkpoint.period": {"by_epoch": False, "interval": 1},
+            "train.dataloader.global_batch_size": 1,
+            "train.export": False,
+        }
+        return make("sft", chats(2), options, eval_dataset=chats(1), work_dir="run", **arguments)
+
+    with pytest.raises(Killed):
+        build("score", callbacks=KillBefore(2)).train()
+    assert len(evaluations) == 1
+    changed = build("scor")
+    with pytest.raises(ConfigError, match="gives no 'scor'"):
+        changed.train()
+    assert (changed.step, len(evaluations)) == (1, 2)
+    build("score").train()
+    assert len(evaluations) == 3

@@ -8,7 +8,8 @@ from framework.config.rollout import Rollout
 from framework.core import ConfigError
 from framework.data import Dialogue, PromptEncoder
 from framework.generation.sampler import Sample
-from framework.rl import EpisodeRunner, Toolbox
+from framework.rl.episodes import EpisodeRunner
+from framework.rl.tools import Toolbox
 from tests.support import online, oracle, tiny
 from tests.support.rows import tokenizer_for
 from tests.support.runs import assistant, first_step, logged, user

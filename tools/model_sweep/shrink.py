@@ -6,7 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import (
+    CONFIG_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PretrainedConfig,
+    PreTrainedModel,
+)
 from transformers.models.auto import modeling_auto
 
 from model_sweep.sizes import DEPTH_KEYS, FIRST_UNUSED_TOKEN, LAYER_INDEX_KEYS, LIMITS, OVERRIDES, REQUIRED
@@ -22,13 +28,13 @@ def model_types() -> list[str]:
     return sorted({*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *image_text})
 
 
-def auto_class(model_type: str) -> Any:
+def auto_class(model_type: str) -> type[AutoModelForCausalLM | AutoModelForImageTextToText]:
     """Return the class that builds the whole model, with its other towers if it has any."""
     has_towers = model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     return AutoModelForImageTextToText if has_towers else AutoModelForCausalLM
 
 
-def tiny_model(model_type: str) -> Any:
+def tiny_model(model_type: str) -> PreTrainedModel:
     """Return a model with one layer of each kind, whose weights are far enough from their start to show a mistake."""
     config = tiny_config(model_type)
     with torch.device("meta"):
@@ -46,7 +52,7 @@ def tiny_model(model_type: str) -> Any:
     return model
 
 
-def tiny_config(model_type: str) -> Any:
+def tiny_config(model_type: str) -> PretrainedConfig:
     """Return the type's default config, with every size lowered."""
     config_class = CONFIG_MAPPING[model_type]
     settings = _shrink(config_class().to_dict(), itertools.count(FIRST_UNUSED_TOKEN))
@@ -80,7 +86,7 @@ def _shrink(default: Settings, unused_tokens: Iterator[int]) -> Settings:
     return settings | copy.deepcopy(OVERRIDES.get(default.get("model_type", ""), {}))
 
 
-def _lowered(key: str, value: Any) -> Any:
+def _lowered(key: str, value: object) -> object:
     if isinstance(value, dict):
         return {name: _lowered(name, inner) for name, inner in value.items()}
     if isinstance(value, list):

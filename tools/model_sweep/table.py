@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 OUTCOMES = "tree", "padded", "one sequence at a time", "refused", "no tiny model", "FAILED"
 TREE, PADDED, SINGLE, REFUSED, NO_MODEL, FAILED = OUTCOMES
-_START, _END = "<!-- Written by tools/sweep_models.py -->", "<!-- End of the sweep's table -->"
+_START = "<!-- Written by tools/sweep_models.py -->"
+_END = "<!-- End of the sweep's table -->"
 
 
 class Result(NamedTuple):

@@ -7,19 +7,19 @@ import re
 import traceback
 from contextlib import redirect_stderr
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from safetensors import safe_open
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
-from transformers import PreTrainedTokenizerFast
+from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
-import framework
 from framework.core.errors import ConfigError
 from framework.data import TokenSequence
 from framework.hooks import Hook
+from framework.models import PackedModel
+from framework.trainers import DpoTrainer
 from model_sweep.shrink import auto_class, tiny_model
 from model_sweep.table import NO_MODEL, PADDED, REFUSED, SINGLE, TREE, Result
 
@@ -48,7 +48,8 @@ def run_trial(model_type: str, folder: Path) -> Result:
         reason = "it needs timm" if "timm" in str(error) else "transformers cannot build it from the shrunken config"
         return Result(NO_MODEL, reason, _describe(error))
 
-    messages, watcher = io.StringIO(), _Watcher()
+    messages = io.StringIO()
+    watcher = _Watcher()
     try:
         with redirect_stderr(messages):
             trainer = _build_trainer(folder, watcher)
@@ -56,7 +57,8 @@ def run_trial(model_type: str, folder: Path) -> Result:
     except ConfigError as error:
         if "on text alone" not in str(error):
             return Result(REFUSED, _refusal(str(error), model_type), str(error))
-        if (result := _plain_failure(plain)) is None:
+        result = _plain_failure(plain)
+        if result is None:
             raise
         return result
 
@@ -66,7 +68,7 @@ def run_trial(model_type: str, folder: Path) -> Result:
 
 
 @torch.no_grad()
-def _plain_failure(plain: Any) -> Result | None:
+def _plain_failure(plain: PreTrainedModel) -> Result | None:
     """Return why plain transformers cannot train the model on token ids either, or None if it can."""
     ids = torch.arange(5, 75)[None]
     try:
@@ -84,17 +86,18 @@ class _Watcher(Hook):
     logps: Tensor
     gradients: dict[str, Tensor]
 
-    def before_run(self, trainer: Any) -> None:
+    def before_run(self, trainer: object) -> None:
+        assert isinstance(trainer, DpoTrainer)
         self.logps = trainer.engine.forward(list(trainer.data.train.examples)).values
 
-        def note(*_: Any) -> None:
+        def note(*_: object) -> None:
             named = trainer.model.named_parameters()
             self.gradients = {name: value.grad.clone() for name, value in named if value.grad is not None}
 
         trainer.optimizer.register_step_pre_hook(note)
 
 
-def _build_trainer(folder: Path, watcher: Hook) -> Any:
+def _build_trainer(folder: Path, watcher: Hook) -> DpoTrainer:
     train = {
         "work_dir": str(folder / "run"),
         "precision": "fp32",
@@ -106,11 +109,10 @@ def _build_trainer(folder: Path, watcher: Hook) -> Any:
     # Some types make AutoTokenizer insist on their own class, so the tokenizer is also handed over.
     tokenizer = _byte_tokenizer()
     tokenizer.save_pretrained(folder / "model")
-    arguments = {"cfg_file": cfg, "train_dataset": ROWS, "tokenizer": tokenizer, "callbacks": watcher}
-    return framework.build_trainer("dpo-trainer", arguments)
+    return DpoTrainer(cfg_file=cfg, train_dataset=ROWS, tokenizer=tokenizer, callbacks=watcher)
 
 
-def _byte_tokenizer() -> Any:
+def _byte_tokenizer() -> PreTrainedTokenizerFast:
     special = ["<pad>", "<s>", "</s>"]
     tokens = [*special, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     core = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, []))
@@ -126,17 +128,17 @@ def _byte_tokenizer() -> Any:
     )
 
 
-def _load(model_type: str, folder: Path) -> Any:
+def _load(model_type: str, folder: Path) -> PreTrainedModel:
     return auto_class(model_type).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
 
 
-def _label_logps(model: Any, sequence: TokenSequence) -> Tensor:
+def _label_logps(model: PreTrainedModel, sequence: TokenSequence) -> Tensor:
     ids = torch.tensor(sequence.input_ids).long()
     logps = model(input_ids=ids[None], use_cache=False).logits[0, :-1].float().log_softmax(-1)
     return logps.gather(1, ids[1:, None])[torch.tensor(sequence.trained[1:]), 0]
 
 
-def _compare_step(plain: Any, trainer: Any, watcher: _Watcher) -> None:
+def _compare_step(plain: PreTrainedModel, trainer: DpoTrainer, watcher: _Watcher) -> None:
     logps = [_label_logps(plain, sequence) for row in trainer.data.train.examples for sequence in row.sequences]
     # The model is its own reference, so the loss alone would hide most mistakes. The log-probabilities show them.
     torch.testing.assert_close(watcher.logps, torch.cat(logps), rtol=TOLERANCE, atol=TOLERANCE)
@@ -150,7 +152,8 @@ def _compare_step(plain: Any, trainer: Any, watcher: _Watcher) -> None:
     # Some gradients are zero but for rounding, such as that of a key's bias.
     floor = 0.01 * max(gradient.norm() for gradient in expected.values())
     for name in sorted(expected.keys() | watcher.gradients.keys()):
-        wanted, actual = (gradients.get(name, torch.zeros(())) for gradients in (expected, watcher.gradients))
+        wanted = expected.get(name, torch.zeros(()))
+        actual = watcher.gradients.get(name, torch.zeros(()))
         error = (actual - wanted).norm() / max(wanted.norm(), floor)
         assert error <= TOLERANCE, f"the gradient of {name} differs by {error:.1e}"
 
@@ -171,7 +174,7 @@ def _tensor_names(folder: Path) -> set[str]:
     return names
 
 
-def _outcome(packed: Any, messages: str) -> Result:
+def _outcome(packed: PackedModel, messages: str) -> Result:
     if packed.packing == "tree":
         return Result(TREE, f"recurrent layers are {packed.recurrence}" if packed.recurrence else "")
     found = re.search(r"cannot take a token tree \((.*)\)\. Falling back|one sequence at a time: (.*)\.", messages)

@@ -11,12 +11,14 @@ from framework.config.checker import Checker, parameter_names
 from framework.config.rollout import AnyReward
 from framework.config.signature import read_signature
 from framework.core.registry import Registry
+from framework.data.layouts.messages import Message
 from framework.engine.workload import Companion
 
 REWARDS = Registry("REWARDS")
 KEY = "train.rewards"
 GIVEN_ARGUMENTS = "prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"
 """What every function is offered besides the rows' columns."""
+TextOrMessages = str | list[Message]
 
 
 class Reward(Companion):
@@ -25,13 +27,16 @@ class Reward(Companion):
     An instance is called as a plain reward function is: by keyword, with `prompts`, `completions`, `completion_ids`
     and a list for each column. It returns a number or None for each completion. One that has weights overrides
     `resident_bytes` and `load`.
+
+    Attributes:
+        scores_each_alone: Whether a completion's score depends on no other. All ranks then share the work, which
+            rank 0 otherwise does alone.
     """
 
     scores_each_alone = False
-    """Whether a completion's score depends on no other. All ranks then share the work, which rank 0 otherwise does."""
 
 
-def text_of(completion: Any) -> str:
+def text_of(completion: TextOrMessages) -> str:
     """Return a completion's text, or if it is a list of messages that of the last."""
     return completion if isinstance(completion, str) else completion[-1]["content"]
 
@@ -45,12 +50,13 @@ def build_reward(section: Mapping[str, Any]) -> Callable[..., Any]:
     return partial(component, **options) if options else component
 
 
-def check_rewards(checker: Checker, given: Any) -> list[dict[str, Any]]:
+def check_rewards(checker: Checker, given: object) -> list[dict[str, Any]]:
     """Check `train.rewards`, and return its sections with their defaults filled in."""
     if not given and checker.is_valid(KEY):
         checker.add(KEY, f"missing. Register a function in a plug-in, or use: {', '.join(REWARDS.modules['default'])}.")
     sections: list[dict[str, Any]] = []
-    for index, item in enumerate(given if isinstance(given, list) else [given] if given else []):
+    items: list[Any] = given if isinstance(given, list) else list(filter(None, [given]))
+    for index, item in enumerate(items):
         key = f"{KEY}[{index}]"
         item = {"type": item} if isinstance(item, str) else item
         component = REWARDS.get(str(item.get("type"))) if isinstance(item, Mapping) else None

@@ -6,22 +6,25 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from framework.config.checker import Count, Name, Natural
 from framework.core.files import read_json_file
-from framework.rl.rewards.base import REWARDS, Reward, text_of
+from framework.rl.rewards.base import REWARDS, Reward, TextOrMessages, text_of
+
+if TYPE_CHECKING:
+    from referencing import Resource
 
 _CODE_BLOCK = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL)
 _DELIMITER = r"\$|\\boxed|\\[(\[]|\n"  # math-verify finds a formula only between these, and people write one bare.
 
 
-def _answer_of(completion: Any) -> str:
+def _answer_of(completion: TextOrMessages) -> str:
     """Return what follows any reasoning. Reasoning that has not ended holds no answer."""
     return text_of(completion).rpartition("</think>")[2].partition("<think>")[0].strip()
 
 
-def _with_reasoning(completion: Any) -> str:
+def _with_reasoning(completion: TextOrMessages) -> str:
     """In a run with tools, the parser has moved the reasoning out of the content."""
     reasoning = None if isinstance(completion, str) else completion[-1].get("reasoning_content")
     return text_of(completion) if reasoning is None else f"<think>\n{reasoning}\n</think>\n\n{text_of(completion)}"
@@ -34,16 +37,18 @@ def _compiled(pattern: str) -> re.Pattern[str]:
         raise ValueError(f"'pattern' is not a regular expression ({error}).") from None
 
 
-@REWARDS.register_module(module_name="math")
-class MathAnswer(Reward):
-    """Gives 1 if the answer equals the column `solution` as math-verify judges it, and otherwise 0."""
-
+class _RuleReward(Reward):
     scores_each_alone = True
 
-    def __call__(self, completions: Sequence[Any], solution: Sequence[Any]) -> list[float | None]:
+
+@REWARDS.register_module(module_name="math")
+class MathAnswer(_RuleReward):
+    """Gives 1 if the answer equals the column `solution` as math-verify judges it, and otherwise 0."""
+
+    def __call__(self, completions: Sequence[TextOrMessages], solution: Sequence[object]) -> list[float | None]:
         return list(map(self._score, completions, solution))
 
-    def _score(self, completion: Any, solution: Any) -> float | None:
+    def _score(self, completion: TextOrMessages, solution: object) -> float | None:
         from math_verify import parse, verify
 
         accepted = [one for one in map(_parsed_solution, solution if isinstance(solution, list) else [solution]) if one]
@@ -56,7 +61,7 @@ class MathAnswer(Reward):
         return float(any(verify(expected, given) for expected in accepted))
 
 
-def _parsed_solution(solution: Any) -> list[Any]:
+def _parsed_solution(solution: object) -> list[object]:
     from math_verify import parse
 
     # As text, 1e-05 would be Euler's number minus 5.
@@ -68,7 +73,7 @@ def _parsed_solution(solution: Any) -> list[Any]:
 
 
 @REWARDS.register_module(module_name="exact-match")
-class ExactMatch(Reward):
+class ExactMatch(_RuleReward):
     """Gives 1 if the answer is the column `solution`, or one of a list of them, and otherwise 0.
 
     Args:
@@ -76,54 +81,50 @@ class ExactMatch(Reward):
         ignore_case: Whether capitals make no difference.
     """
 
-    scores_each_alone = True
-
     def __init__(self, pattern: Name | None = None, ignore_case: bool = False) -> None:
-        self.pattern, self.ignore_case = pattern and _compiled(pattern), ignore_case
+        self.pattern = _compiled(pattern) if pattern else None
+        self.ignore_case = ignore_case
 
-    def __call__(self, completions: Sequence[Any], solution: Sequence[Any]) -> list[float | None]:
+    def __call__(self, completions: Sequence[TextOrMessages], solution: Sequence[object]) -> list[float | None]:
         return list(map(self._score, completions, solution))
 
-    def _score(self, completion: Any, solution: Any) -> float | None:
+    def _score(self, completion: TextOrMessages, solution: object) -> float | None:
         if solution is None:
             return None
         answer = _answer_of(completion)
         if self.pattern:
-            if not (matches := list(self.pattern.finditer(answer))):
+            matches = list(self.pattern.finditer(answer))
+            if not matches:
                 return 0.0
             answer = matches[-1][min(1, self.pattern.groups)] or ""
         accepted = solution if isinstance(solution, list) else [solution]
         return float(any(self._is_same(answer.strip(), one) for one in accepted))
 
-    def _is_same(self, answer: str, solution: Any) -> bool:
+    def _is_same(self, answer: str, solution: object) -> bool:
         """A solution that is a number or a truth value has no spelling of its own."""
         if isinstance(solution, int | float) and not isinstance(solution, bool):
             with suppress(ArithmeticError):
                 return Decimal(answer) == Decimal(str(solution))
         text = str(solution).strip()
-        return (
-            answer.casefold() == text.casefold() if self.ignore_case or isinstance(solution, bool) else answer == text
-        )
+        if self.ignore_case or isinstance(solution, bool):
+            return answer.casefold() == text.casefold()
+        return answer == text
 
 
 @REWARDS.register_module(module_name="regex")
-class Regex(Reward):
+class Regex(_RuleReward):
     """Gives 1 if `pattern` is found in the completion, reasoning included, and otherwise 0. A dot matches a newline."""
-
-    scores_each_alone = True
 
     def __init__(self, pattern: Name) -> None:
         self.pattern = _compiled(pattern)
 
-    def __call__(self, completions: Sequence[Any]) -> list[float]:
+    def __call__(self, completions: Sequence[TextOrMessages]) -> list[float]:
         return [float(self.pattern.search(_with_reasoning(completion)) is not None) for completion in completions]
 
 
 @REWARDS.register_module(module_name="json-schema")
-class JsonSchema(Reward):
+class JsonSchema(_RuleReward):
     """Gives 1 if the answer, bare or as one code block, is JSON that fits `schema`, which is an object or a file."""
-
-    scores_each_alone = True
 
     def __init__(self, schema: dict[str, Any] | Name) -> None:
         import jsonschema
@@ -143,7 +144,7 @@ class JsonSchema(Reward):
             raise ValueError(f"'schema' has no part '{reference}', and nothing is fetched. Put it under '$defs'.")
         self.validator = validator(_exact_json(json.dumps(document)), registry=registry)
 
-    def __call__(self, completions: Sequence[Any]) -> list[float]:
+    def __call__(self, completions: Sequence[TextOrMessages]) -> list[float]:
         return [float(self._fits(_answer_of(completion))) for completion in completions]
 
     def _fits(self, text: str) -> bool:
@@ -154,16 +155,16 @@ class JsonSchema(Reward):
             return False
 
 
-def _exact_json(text: str) -> Any:
+def _exact_json(text: str) -> object:
     """Read fractions as decimals, so that 0.07 is a multiple of 0.01. `int` refuses NaN, which is not JSON."""
 
     def number(written: str) -> int | Decimal:
-        return int(value) if (value := float(written)).is_integer() else Decimal(written)
+        return int(float(written)) if float(written).is_integer() else Decimal(written)
 
     return json.loads(text, parse_float=number, parse_constant=int)
 
 
-def _dangling_references(part: Any, resolver: Any) -> Iterator[str]:
+def _dangling_references(part: "Resource[Any]", resolver: Any) -> Iterator[str]:
     from referencing.exceptions import Unresolvable
 
     if isinstance(part.contents, dict) and (reference := part.contents.get("$ref")):
@@ -176,16 +177,14 @@ def _dangling_references(part: Any, resolver: Any) -> Iterator[str]:
 
 
 @REWARDS.register_module(module_name="length-penalty")
-class LengthPenalty(Reward):
+class LengthPenalty(_RuleReward):
     """Gives 0 up to `free_tokens` tokens, and falls evenly to -1 at `max_tokens`."""
-
-    scores_each_alone = True
 
     def __init__(self, max_tokens: Count, free_tokens: Natural = 0) -> None:
         if free_tokens >= max_tokens:
             raise ValueError("'free_tokens' should be less than 'max_tokens'.")
-        self.max_tokens, self.free_tokens = max_tokens, free_tokens
+        self.free_tokens = free_tokens
+        self.span = max_tokens - free_tokens
 
     def __call__(self, completion_ids: Sequence[Sequence[int]]) -> list[float]:
-        span = self.max_tokens - self.free_tokens
-        return [max(-1.0, min(0.0, (self.free_tokens - len(ids)) / span)) for ids in completion_ids]
+        return [max(-1.0, min(0.0, (self.free_tokens - len(ids)) / self.span)) for ids in completion_ids]

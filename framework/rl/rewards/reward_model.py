@@ -1,7 +1,7 @@
 """A reward model as a reward function."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from framework.data.tokens.reward_encoder import RewardEncoder
 from framework.engine.loading import LoadPlan, load_model
 from framework.engine.model_setup import ModelSetup
 from framework.models import ClassifierSource, model_source
-from framework.rl.rewards.base import KEY, REWARDS, Reward
+from framework.rl.rewards.base import KEY, REWARDS, Reward, TextOrMessages
 
 
 @REWARDS.register_module(module_name="reward-model")
@@ -28,8 +28,16 @@ class RewardModel(Reward):
     def __init__(
         self, name_or_path: Name, revision: Name | None = None, hub: Hub = "auto", trust_remote_code: bool = False
     ) -> None:
-        section = {"name_or_path": name_or_path, "revision": revision, "hub": hub}
-        source = model_source({"type": ClassifierSource, "trust_remote_code": trust_remote_code, **section}, KEY)
+        source = model_source(
+            {
+                "type": ClassifierSource,
+                "name_or_path": name_or_path,
+                "revision": revision,
+                "hub": hub,
+                "trust_remote_code": trust_remote_code,
+            },
+            KEY,
+        )
         self.source = cast(ClassifierSource, source)
         if not self.source.is_trained or self.source.config.num_labels != 1:
             raise ValueError(f"'{name_or_path}' is no sequence classifier with one label. Name a reward model.")
@@ -45,13 +53,15 @@ class RewardModel(Reward):
         longest = source.positions or 2**31
         self.packed = load_model(source, LoadPlan(runtime, lambda model: source.packed(model, runtime, longest))).packed
 
-    def __call__(self, prompts: Sequence[Any], completions: Sequence[Any]) -> list[float]:
+    def __call__(self, prompts: Sequence[TextOrMessages], completions: Sequence[TextOrMessages]) -> list[float]:
         rows = [Example(1, "", [[sequence]]) for sequence in map(self._sequence, prompts, completions)]
         return self.packed.run(rows, self.packed.runtime.default_max_tokens).tolist()
 
-    def _sequence(self, prompt: Any, completion: Any) -> TokenSequence:
+    def _sequence(self, prompt: TextOrMessages, completion: TextOrMessages) -> TokenSequence:
         if isinstance(prompt, str):
-            prompt, completion = [{"role": "user", "content": prompt}], [{"role": "assistant", "content": completion}]
+            prompt = [{"role": "user", "content": prompt}]
+        if isinstance(completion, str):
+            completion = [{"role": "assistant", "content": completion}]
         if self.tokenizer.chat_template or self.source.is_decoder:
             ids = self.encoder.tokens(Dialogue([*prompt, *completion], from_text=not self.tokenizer.chat_template))
             types = np.zeros(len(ids))

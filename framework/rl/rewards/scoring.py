@@ -16,7 +16,7 @@ from framework.config.signature import read_signature
 from framework.core.errors import StepNotTaken, bullets
 from framework.core.runtime import distributed
 from framework.core.user_calls import call_all, describe_failure
-from framework.rl.rewards.base import build_reward
+from framework.rl.rewards.base import TextOrMessages, build_reward
 
 _ADVICE = "No step is lost. If you correct the function, go on with train.resume_despite=code."
 
@@ -26,8 +26,8 @@ class Completion:
     """What reward functions are told of one completion. Its `prompt` and `text` are both strings or both messages."""
 
     place: str
-    prompt: Any
-    text: Any
+    prompt: TextOrMessages
+    text: TextOrMessages
     ids: list[int]
     columns: Mapping[str, Any]
 
@@ -57,9 +57,11 @@ class RewardScorer:
 
     def __init__(self, sections: Sequence[Mapping[str, Any]], timeout: float) -> None:
         self.functions: dict[str, Any] = {section["name"]: build_reward(section) for section in sections}
-        self.weights, self.timeout = [section["weight"] for section in sections], timeout
+        self.weights = [section["weight"] for section in sections]
+        self.timeout = timeout
 
-    def __call__(self, completions: Sequence[Completion], trainer_state: Any) -> Scores:
+    def __call__(self, completions: Sequence[Completion], trainer_state: object) -> Scores:
+        """Return the scores of a global batch. `trainer_state` is passed on to the functions that take it."""
         shared = [name for name, function in self.functions.items() if getattr(function, "scores_each_alone", False)]
         whole = [name for name in self.functions if name not in shared]
         by_name, metrics, columns = distributed.run_on_main(lambda: self._run(whole, completions, trainer_state))
@@ -69,10 +71,12 @@ class RewardScorer:
         total = np.where(np.isnan(table).all(0), np.nan, np.nansum(table * np.array(self.weights)[:, None], 0))
         return Scores(dict(zip(self.functions, table, strict=True)), total, metrics, columns)
 
-    def _run_one(self, name: str, state: Any, completions: Sequence[Completion]) -> list[float]:
+    def _run_one(self, name: str, state: object, completions: Sequence[Completion]) -> list[float]:
         return self._run([name], completions, state)[0][name] if completions else []
 
-    def _run(self, names: Sequence[str], completions: Sequence[Completion], state: Any) -> tuple[Any, Any, Any]:
+    def _run(
+        self, names: Sequence[str], completions: Sequence[Completion], state: object
+    ) -> tuple[dict[str, list[float]], dict[str, float], dict[str, list[Any]]]:
         logged: dict[str, list[float]] = {}
         columns: dict[str, list[Any]] = {}
         context = {
@@ -84,38 +88,46 @@ class RewardScorer:
         by_name = {}
         for name, result in zip(names, results, strict=True):
             if isinstance(result, BaseException):
-                culprits = self._first_failing_row(name, completions, context) or completions
+                culprits = self._failing_completions(name, completions, context)
                 raise _failure(name, f"raised {describe_failure(result)}", culprits)
             by_name[name] = _checked(name, result, completions)
         return by_name, {name: fmean(values) for name, values in logged.items()}, columns
 
-    def _bound(self, name: str, completions: Sequence[Completion], context: Mapping[str, Any]) -> Callable[[], Any]:
+    def _bound(
+        self, name: str, completions: Sequence[Completion], context: Mapping[str, object]
+    ) -> Callable[[], object]:
         """Return a call of the function with copies of the arguments that it takes, since it may change them."""
         function = self.functions[name]
         column_names = dict.fromkeys(column for one in completions for column in one.columns)
         arguments = {column: [one.columns.get(column) for one in completions] for column in column_names}
-        for argument, attribute in (("prompts", "prompt"), ("completions", "text"), ("completion_ids", "ids")):
-            arguments[argument] = [getattr(one, attribute) for one in completions]
-        signature, options = read_signature(function), getattr(function, "keywords", {})
+        arguments |= {
+            "prompts": [one.prompt for one in completions],
+            "completions": [one.text for one in completions],
+            "completion_ids": [one.ids for one in completions],
+        }
         offered = {key: [copy.deepcopy(value) for value in values] for key, values in arguments.items()} | dict(context)
+        signature = read_signature(function)
         taken = offered.keys() if signature.takes_any_key else offered.keys() & signature.parameters.keys()
+        options = function.keywords if isinstance(function, partial) else {}
         return partial(function, **{key: offered[key] for key in offered if key in taken and key not in options})
 
-    def _first_failing_row(
-        self, name: str, completions: Sequence[Completion], context: Mapping[str, Any]
+    def _failing_completions(
+        self, name: str, completions: Sequence[Completion], context: Mapping[str, object]
     ) -> Sequence[Completion]:
+        """Return the completions of the first row on which the function fails by itself, or else all of them."""
         groups = [list(group) for _, group in itertools.groupby(completions, lambda one: one.place)]
-        for group in groups if len(groups) > 1 else ():
-            if isinstance(call_all([self._bound(name, group, context)], self.timeout)[0], BaseException):
-                return group
-        return ()
+        if len(groups) > 1:
+            for group in groups:
+                if isinstance(call_all([self._bound(name, group, context)], self.timeout)[0], BaseException):
+                    return group
+        return completions
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _checked(name: str, result: Any, completions: Sequence[Completion]) -> list[float]:
+def _checked(name: str, result: object, completions: Sequence[Completion]) -> list[float]:
     values = _plain(result)
     if not isinstance(values, list | tuple) or len(values) != len(completions):
         found = f"{len(values)} rewards" if isinstance(values, list | tuple) else f"{values!r:.60}"

@@ -1,12 +1,26 @@
-"""The hook that sums up a finished run."""
+"""The hooks that show a run in the terminal: its progress, and a summary at the end."""
 
 import shlex
 from pathlib import Path
 
 from framework.core.console import say
 from framework.core.log import before_and_after, format_metric, read_log
+from framework.core.progress import ProgressBar
 from framework.hooks.base import Hook, Priority
 from framework.hooks.trainer_protocol import Trainer
+
+
+class ProgressHook(Hook):
+    """Shows the progress bar, with the objective's main metrics."""
+
+    PRIORITY = Priority.HIGH
+
+    def before_run(self, trainer: Trainer) -> None:
+        self.bar = trainer.cleanup.enter_context(ProgressBar("train", trainer.max_iters, trainer.step))
+
+    def after_train_iter(self, trainer: Trainer) -> None:
+        shown = [name for name in trainer.display.progress_metrics if name in trainer.train_outputs]
+        self.bar.advance(note="  ".join(f"{name} {trainer.train_outputs[name]:.4f}" for name in shown))
 
 
 class SummaryHook(Hook):
@@ -30,21 +44,16 @@ class SummaryHook(Hook):
             say(f"  {name:<{width}}  {before_text:>10}  {after_text:>10}")
         if not trainer.data.val:
             say("  To measure it on rows that it has not seen, set dataset.val_ratio=0.1 in a new run.")
-        is_exported = trainer.cfg.train.export.enabled
-        say(
-            f"the model is in {trainer.folder.output}"
-            if is_exported
-            else "train.export is off, so no model was written"
-        )
+        if trainer.cfg.train.export.enabled:
+            say(f"the model is in {trainer.folder.output}")
+            rows_argument = " --input FILE" if trainer.source.task in ("reward", "text-ranking") else ""
+            command = f"infer {_shell_argument(trainer.folder.output)}{rows_argument}"
+        else:
+            say("train.export is off, so no model was written")
+            command = f"export {_shell_argument(trainer.folder.path)}"
         if trainer.folder.output_best.is_dir() and any(read_log(trainer.log.path, mode="best")):
             say(f"the best one is in {trainer.folder.output_best}")
-        say("next:")
-        rows_argument = " --input FILE" if trainer.source.task in ("reward", "text-ranking") else ""
-        if is_exported:
-            say(f"  espalier infer {_shell_argument(trainer.folder.output)}{rows_argument}")
-        else:
-            say(f"  espalier export {_shell_argument(trainer.folder.path)}")
-        say(f"  espalier report {_shell_argument(trainer.folder.path)}")
+        say(f"next:\n  espalier {command}\n  espalier report {_shell_argument(trainer.folder.path)}")
 
 
 def _shell_argument(path: Path) -> str:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from framework.benchmark import embedding, plain, worker
 from framework.benchmark.head import run_head
 from framework.benchmark.job import HeadJob, Job, Measurement
 from framework.benchmark.memory import run_memory
@@ -14,6 +13,7 @@ from framework.benchmark.records import read_records
 from framework.benchmark.roofline import run_roofline
 from framework.benchmark.summary import summarize
 from framework.benchmark.synthetic import random_records, write_model
+from framework.benchmark.worker import run_variant
 from framework.cli import main
 from tests.support import sentences
 from tests.support.runs import ROWS, pairs, write_jsonl
@@ -21,43 +21,41 @@ from tests.support.runs import ROWS, pairs, write_jsonl
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sft", "dpo", "kto"])
-def test_losses_equal_trls_in_one_batch_and_in_micro_batches(kind, saved, monkeypatch):
-    # Large enough that a wrong gradient would show in the next step's loss.
-    monkeypatch.setattr(worker, "LEARNING_RATE", 1e-3)
-    job = Job(kind, saved(), batch_size=3, steps=4, precision="fp32", device="cpu")
+def test_losses_equal_trls_in_one_batch_and_in_micro_batches(kind, saved):
+    # The rate is large enough that a wrong gradient would show in the next step's loss.
+    job = Job(kind, saved(), batch_size=3, steps=4, precision="fp32", device="cpu", learning_rate=1e-3)
     rows = read_records(job, write_jsonl("rows.jsonl", ROWS[kind](12)))
-    losses = worker.run_espalier(job, rows, Path("espalier")).losses
+    losses = run_variant(job, rows, Path("espalier"), "espalier").losses
     assert abs(losses[-1] - losses[0]) > 0.02
     # In micro-batches, TRL takes KTO's KL estimate within each, which is another loss.
-    for one_batch in (True,) if kind == "kto" else (True, False):
-        assert worker.run_trl(job, rows, Path("trl"), one_batch).losses == pytest.approx(losses, rel=1e-4)
+    variants = ["trl-one-batch"] if kind == "kto" else ["trl-one-batch", "trl-micro-batches"]
+    for variant in variants:
+        assert run_variant(job, rows, Path("trl"), variant).losses == pytest.approx(losses, rel=1e-4)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sft", "dpo"])
-def test_losses_equal_plain_transformers_on_a_random_model(kind, monkeypatch):
-    for module in (worker, plain):
-        monkeypatch.setattr(module, "LEARNING_RATE", 1e-3)
+def test_losses_equal_plain_transformers_on_a_random_model(kind):
     write_model("tiny", Path("model"))
-    job, rows = Job(kind, "model", 4, 3, "fp32", "cpu", peer_batch_size=2), random_records("tiny", kind, 12)
-    losses = worker.run_espalier(job, rows, Path("espalier")).losses
-    assert plain.run_plain(job, rows).losses == pytest.approx(losses, rel=1e-5)
+    job = Job(kind, "model", 4, 3, "fp32", "cpu", peer_batch_size=2, learning_rate=1e-3)
+    rows = random_records("tiny", kind, 12)
+    losses = run_variant(job, rows, Path("espalier"), "espalier").losses
+    assert run_variant(job, rows, Path("plain"), "transformers").losses == pytest.approx(losses, rel=1e-5)
     # Each side draws its own adapter, so with one only the first step is the same.
-    job = replace(job, lora=True)
-    for run in (plain.run_plain(job, rows), worker.run_trl(job, rows, Path("trl"), False)):
-        assert run.losses[0] == pytest.approx(losses[0], rel=1e-5)
+    job = replace(job, lora=True, steps=1)
+    for variant in ("transformers", "trl-micro-batches"):
+        assert run_variant(job, rows[:4], Path(variant), variant).losses[0] == pytest.approx(losses[0], rel=1e-5)
 
 
 @pytest.mark.slow
-def test_embedding_losses_and_accuracies_equal_the_peers(encoder, monkeypatch):
-    monkeypatch.setattr(embedding, "LEARNING_RATE", 1e-2)
+def test_embedding_losses_and_accuracies_equal_the_peers(encoder):
     files = write_jsonl("known.jsonl", sentences.classed(30)), write_jsonl("asked.jsonl", sentences.classed(40))
-    job = Job("embedding", encoder(), 4, 4, "fp32", "cpu", sizes=(32, 8), accuracy_files=files)
+    job = Job("embedding", encoder(), 4, 4, "fp32", "cpu", sizes=(32, 8), accuracy_files=files, learning_rate=1e-2)
     rows = read_records(job, write_jsonl("rows.jsonl", sentences.triples(15, 0)))
-    espalier_run = embedding.run_embedding(job, rows, Path("espalier"), "espalier")
+    espalier_run = run_variant(job, rows, Path("espalier"), "espalier")
     assert 0.75 <= espalier_run.accuracies["32"] < 1  # Three in four are known texts.
     for variant in ("st", "st-cached-malloc"):
-        peer_run = embedding.run_embedding(job, rows, Path(variant), variant)
+        peer_run = run_variant(job, rows, Path(variant), variant)
         assert peer_run.losses == pytest.approx(espalier_run.losses, rel=1e-4)
         assert peer_run.accuracies == espalier_run.accuracies
 

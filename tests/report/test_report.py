@@ -9,6 +9,7 @@ import pytest
 from selenium import webdriver
 
 from framework import pipeline
+from framework.report import write_report
 from framework.report.charts import BOTTOM, LEFT, MAX_POINTS, RIGHT, TOP, build_chart
 from tests.support.runs import chats, logged, pairs, read_log
 
@@ -115,6 +116,12 @@ def test_a_run_under_way_and_files_that_are_not_reports(make, espalier):
     assert "not finished" in (trainer.folder.path / "report.html").read_text()
     assert "is no report" in espalier("report", trainer.work_dir, "-o", trainer.log.path)[2]
     assert "has no log.jsonl" in espalier("report", ".")[2]
+
+
+def test_a_run_that_exports_nothing_is_finished_after_its_last_step(make):
+    trainer = make("sft", chats(2), {"train.export": False})
+    trainer.train()
+    assert "not finished" not in write_report([trainer.work_dir]).read_text()
 
 
 @pytest.mark.parametrize("values", [[0.0], [2e-5] * 3, [-3.0, 1.7e308], [1 / step for step in range(1, 5000)]])

@@ -1,0 +1,81 @@
+"""The hooks that log, evaluate and save, each every so many steps or epochs."""
+
+from dataclasses import dataclass
+
+from framework.core.console import say
+from framework.core.log import format_metric
+from framework.hooks.base import Hook, Priority
+from framework.hooks.trainer_protocol import Trainer
+
+
+@dataclass(eq=False)
+class PeriodicHook(Hook):
+    """Acts every `interval` epochs or steps, and after the run's last step."""
+
+    by_epoch: bool
+    interval: int
+
+    def is_due(self, trainer: Trainer) -> bool:
+        """Return whether the hook should act after the step just taken."""
+        period = self.interval * (trainer.iters_per_epoch if self.by_epoch else 1)
+        return trainer.step % period == 0 or self.is_last_iter(trainer)
+
+
+class LogHook(PeriodicHook):
+    """Logs the metrics of the step itself, not their average since the last line."""
+
+    PRIORITY = Priority.HIGH
+    acted_at = 0
+
+    def after_train_iter(self, trainer: Trainer) -> None:
+        if self.is_due(trainer):
+            self.acted_at = trainer.step
+            trainer.log.write("train", step=trainer.step, epoch=trainer.epoch + 1, **trainer.train_outputs)
+
+
+@dataclass(eq=False)
+class EvaluationHook(PeriodicHook):
+    """Evaluates periodically, and before the first step as `evaluation.at_start` says."""
+
+    PRIORITY = Priority.ABOVE_NORMAL
+    acted_at = 0
+    at_start: bool | str = False
+
+    def before_run(self, trainer: Trainer) -> None:
+        if self.at_start == "auto" and trainer.step == 0:
+            trainer.log.write("baseline", step=0, epoch=0, **trainer.evaluate_baseline())
+        elif self.at_start and trainer.step == 0:
+            self._evaluate(trainer, epoch=0)
+
+    def after_train_iter(self, trainer: Trainer) -> None:
+        if self.is_due(trainer):
+            self.acted_at = trainer.step
+            self._evaluate(trainer, trainer.epoch + 1)
+
+    def _evaluate(self, trainer: Trainer, epoch: int) -> None:
+        metrics = trainer.metric_values = trainer.evaluate()
+        trainer.evaluated_step = trainer.step
+        trainer.log.write("eval", step=trainer.step, epoch=epoch, **metrics)
+        # The terminal gets what fits a line. The log has the rest.
+        parts = [
+            f"{name} {format_metric(value)}"
+            for name, value in metrics.items()
+            if isinstance(value, int | float) and not trainer.display.is_detail(name)
+        ]
+        say(f"eval at step {trainer.step}: {'  '.join(parts)}")
+
+
+class CheckpointHook(PeriodicHook):
+    """Saves after every other hook has run, so that the checkpoint holds their state too."""
+
+    PRIORITY = Priority.LOWEST
+    runs_last = True
+
+    def after_train_iter(self, trainer: Trainer) -> None:
+        # At the end of an epoch or of the run, it waits for the epoch's hooks.
+        if self.is_due(trainer) and not (self.end_of_epoch(trainer) or self.is_last_iter(trainer)):
+            trainer.save_checkpoint()
+
+    def after_train_epoch(self, trainer: Trainer) -> None:
+        if self.is_due(trainer):
+            trainer.save_checkpoint()
