@@ -1,7 +1,6 @@
 """Compiles a run's layers, and checks them against the uncompiled ones."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from framework.core.console import say, warn
 from framework.core.errors import first_line
 from framework.core.runtime import distributed
 from framework.core.runtime.device import seed_everything
-from framework.data import Example, TokenSequence
+from framework.data import Batch, Example, TokenSequence
 from framework.data.batch import TokenBudget
 from framework.losses import LossOutput
 from framework.models.forward.activation_checkpointing import enable_activation_checkpointing
@@ -23,6 +22,7 @@ from framework.parallel import Strategy
 # The compiler tunes its loops for the first length that it sees, which is the check's.
 _CHECK_TOKENS = {"cpu": 256}
 _ACCELERATOR_CHECK_TOKENS = 2048
+_CHECK_ROW_LENGTH = 29
 
 
 @dataclass(frozen=True)
@@ -77,13 +77,15 @@ def compile_layers(strategy: Strategy, plan: CompilePlan) -> bool:
 def _check_rows(strategy: Strategy, max_tokens: int) -> list[Example]:
     """Return short rows that fill one micro-batch for each replica."""
     tokens = min(max_tokens, _CHECK_TOKENS.get(strategy.packed.runtime.device.type, _ACCELERATOR_CHECK_TOKENS))
-    vocabulary, length = np.concatenate(probe_sequences(strategy.packed.model)), 29
-    ids = np.random.RandomState(0).choice(vocabulary, (strategy.replicas * max(1, tokens // length), length))
-    return [Example(0, "", [[TokenSequence(row, np.arange(length) > length - 5)]]) for row in ids]
+    vocabulary = np.concatenate(probe_sequences(strategy.packed.model))
+    shape = strategy.replicas * max(1, tokens // _CHECK_ROW_LENGTH), _CHECK_ROW_LENGTH
+    is_label = np.arange(_CHECK_ROW_LENGTH) > _CHECK_ROW_LENGTH - 5
+    rows = np.random.RandomState(0).choice(vocabulary, shape)
+    return [Example(0, "", [[TokenSequence(row, is_label)]]) for row in rows]
 
 
 def _outputs_and_gradient_norm(strategy: Strategy, rows: list[Example], plan: CompilePlan) -> list[Tensor]:
-    def loss(values: Tensor, batch: Any) -> LossOutput:
+    def loss(values: Tensor, batch: Batch) -> LossOutput:
         # Squares would not do, since an embedding has a fixed norm.
         return LossOutput(values.float().sum() / len(rows), {"size": values.detach().float().abs().sum()})
 

@@ -1,10 +1,11 @@
 """Keeps the trained weights dithered while they are updated (`models/half_precision.py` says why)."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from framework.core.library_types import Model
 from framework.core.precision import Precision
 from framework.core.runtime import distributed
 from framework.core.runtime.device import DTYPES
@@ -28,7 +29,7 @@ class Dither:
         rounding: Which weights are dithered, and for which precision.
     """
 
-    def __init__(self, strategy: Strategy, model: Any, rounding: Rounding) -> None:
+    def __init__(self, strategy: Strategy, model: Model, rounding: Rounding) -> None:
         self.strategy = strategy
         self.model = model
         self.names = rounding.names
@@ -37,36 +38,34 @@ class Dither:
         self._watched: Tensor | None = None
         self._step = 0
 
-    @torch.no_grad()
     def ensure(self) -> None:
         """Make the weights ready for an update, or for a checkpoint."""
-        if self.dtype is None or self._watched is not None:
+        dtype = self.dtype
+        if dtype is None or self._watched is not None:
             self.repair()
             return
-        state = self.strategy.state(self.model)
-        for name in self.names:
-            weight = state.read(name)
-            if not hides_updates(weight, self.dtype):
-                weight = weight.to(self.dtype)
-            state.write(name, dithered(weight, self.dtype, plain_name(name)))
+
+        def first_dither(weight: Tensor, name: str) -> Tensor:
+            return dithered(weight if hides_updates(weight, dtype) else weight.to(dtype), dtype, name)
+
+        self._rewrite(self.names, first_dither)
         self.watch(self._step)
 
-    @torch.no_grad()
     def repair(self) -> None:
         """Dither again those weights that a hook or a program has loaded or averaged since the last update."""
-        if self.dtype is None or self._watched is None:
+        dtype = self.dtype
+        if dtype is None or self._watched is None:
             return
-        differs = (self._entries() != self._watched).any(1).tolist()
-        changed = [name for name, *ranks in zip(self.names, *distributed.gather(differs), strict=True) if any(ranks)]
-        if not changed:
-            return
-        state = self.strategy.state(self.model)
-        for name in changed:
-            weight = state.read(name)
-            if clusters_at_grid(sample_of(weight), self.dtype):
-                # A part of the first noise may be left, so this must be another.
-                state.write(name, dithered(weight, self.dtype, f"{plain_name(name)} {self._step}"))
-        self.watch(self._step)
+
+        def dither_again(weight: Tensor, name: str) -> Tensor | None:
+            # A part of the first noise may be left, so this must be another.
+            is_bare = clusters_at_grid(sample_of(weight), dtype)
+            return dithered(weight, dtype, f"{name} {self._step}") if is_bare else None
+
+        differs_by_rank = distributed.gather((self._entries() != self._watched).any(1).tolist())
+        if changed := [name for name, *ranks in zip(self.names, *differs_by_rank, strict=True) if any(ranks)]:
+            self._rewrite(changed, dither_again)
+            self.watch(self._step)
 
     def watch(self, step: int) -> None:
         """Note the weights as the update of `step` has left them."""
@@ -74,32 +73,32 @@ class Dither:
         if self.dtype is not None:
             self._watched = self._entries()
 
-    @torch.no_grad()
     def adopt(self, saved: Precision | None, step: int) -> None:
         """Take over the weights of a checkpoint after `step` steps, which has the dither of `saved` or none."""
         saved_dtype = DTYPES[saved] if saved else None
+
+        def change_dither(weight: Tensor, name: str) -> Tensor:
+            bare = weight.to(saved_dtype).float() if saved_dtype else weight
+            return dithered(bare, self.dtype, name) if self.dtype else bare
+
         if saved_dtype != self.dtype:
-            state = self.strategy.state(self.model)
-            for name in self.names:
-                weight = state.read(name)
-                if saved_dtype is not None:
-                    weight = weight.to(saved_dtype).float()
-                if self.dtype is not None:
-                    weight = dithered(weight, self.dtype, plain_name(name))
-                state.write(name, weight)
+            self._rewrite(self.names, change_dither)
         self.watch(step - 1)
 
-    @torch.no_grad()
     def remove(self, exported: torch.dtype) -> None:
         """Leave an unsharded model, which a program may go on to save, with the values of an export in `exported`."""
-        if self.dtype is None or self._watched is None or self.strategy.shards:
-            return
-        self.repair()
+        if self._watched is not None and not self.strategy.shards:
+            self.repair()
+            self._rewrite(self.names, lambda weight, name: round_keeping_updates(weight.to(self.dtype), exported, name))
+            self._watched = None
+
+    @torch.no_grad()
+    def _rewrite(self, names: Sequence[str], change: Callable[[Tensor, str], Tensor | None]) -> None:
+        """Give `change` each whole weight with its plain name, and write back what it returns, if anything."""
         state = self.strategy.state(self.model)
-        for name in self.names:
-            weight = state.read(name).to(self.dtype)
-            state.write(name, round_keeping_updates(weight, exported, plain_name(name)))
-        self._watched = None
+        for name in names:
+            if (changed := change(state.read(name), plain_name(name))) is not None:
+                state.write(name, changed)
 
     @torch.no_grad()
     def _entries(self) -> Tensor:

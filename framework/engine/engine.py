@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from framework.checkpoint import Checkpoint
+from framework.checkpoint.tensors import load_tensors
 from framework.core.errors import TrainingError, bullets
 from framework.core.runtime import distributed
 from framework.core.runtime.device import FP32_OVERRIDES, is_out_of_memory, seed_everything
@@ -41,6 +43,7 @@ from framework.memory.estimate import estimate_footprint
 from framework.memory.pace import RunLength, gains_from_compiling
 from framework.models import Fingerprint, ModelOutput
 from framework.models.forward.activation_checkpointing import enable_activation_checkpointing
+from framework.models.towers import present_name
 from framework.ops.tree import Tokens
 from framework.optim import Schedule, build_schedule
 from framework.parallel import LossFunction, Strategy
@@ -54,7 +57,12 @@ _FP16_ADVICE = f"If the model exceeds the range of fp16, go on with {FP32_OVERRI
 
 @dataclass(frozen=True)
 class GenerationSettings:
-    """The greatest length of an answer, and the token budget that sizes the batches."""
+    """The limits of `Engine.generate`.
+
+    Attributes:
+        max_new_tokens: The greatest length of an answer.
+        max_tokens: The size of a training micro-batch, from which the size of a batch of prompts is derived.
+    """
 
     max_new_tokens: int
     max_tokens: int
@@ -65,6 +73,15 @@ class Engine:
 
     Every rank makes the same calls with the same rows, and gets the same results. `load` comes first, and
     `prepare_training` before the first `train_batch`.
+
+    Args:
+        setup: Builds the run's model.
+        workload: What the objective will ask of it.
+
+    Attributes:
+        step: The step that is under way, counted from 0.
+        has_initial_weights: Whether no update or checkpoint has changed the weights yet.
+        latest_rows: The rows that the latest step trained on.
     """
 
     optimizer: Optimizer
@@ -82,7 +99,7 @@ class Engine:
         self.length = RunLength()
         self.total_steps = 0
         self.steps_per_epoch = 0
-        self._step = 0
+        self.step = 0
         self._loaded: LoadedModel | None = None
         self._router_loss: RouterLoss | None = None
         self._began_compiled: bool | None = None
@@ -116,6 +133,13 @@ class Engine:
             "budget": self.budget.state_dict(),
         }
 
+    def load_tensors(self, checkpoint: Checkpoint, optimizer: Optimizer | None) -> None:
+        """Take the trained weights from a checkpoint, and the state of `optimizer` if one is given."""
+        self.has_initial_weights = False
+        model = self.setup.model
+        load_tensors(checkpoint.path, self.strategy.state(model, optimizer), partial(present_name, model))
+        self.dither.adopt(checkpoint.state["dither"], checkpoint.state["step"])
+
     def load(self) -> LoadedModel:
         """Load, check, shard and compile the model, unless that has been done."""
         if self._loaded is None:
@@ -136,11 +160,6 @@ class Engine:
     def loaded(self) -> LoadedModel:
         assert self._loaded is not None, "call Engine.load() first"
         return self._loaded
-
-    @property
-    def step(self) -> int:
-        """The step that is under way, counted from 0."""
-        return self._step
 
     @property
     def strategy(self) -> Strategy:
@@ -226,9 +245,10 @@ class Engine:
 
     def generate(self, prompts: Sequence[Tokens], settings: GenerationSettings) -> list[list[int]]:
         """Return the greedy answer to each prompt, without its stop token."""
-        limits: dict[str, Any] = {"max_new_tokens": settings.max_new_tokens, "max_tokens": settings.max_tokens}
         free = min(distributed.gather(self.runtime.free_memory()))
-        return self.strategy.generate(partial(self.generator, **limits, free=free), prompts)
+        return self.strategy.generate(
+            lambda own: self.generator(own, settings.max_new_tokens, settings.max_tokens, free=free), prompts
+        )
 
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
         """Return a sample for each request, drawn without dropout. Each replica draws those of some of the prompts."""
@@ -238,7 +258,8 @@ class Engine:
 
     def prepare_training(self, total_steps: int, steps_per_epoch: int, scheduler: LRScheduler | None) -> None:
         """Build the optimizer, the schedule and the loss scale. A ready `scheduler` replaces the config's."""
-        self.optimizer, self.steps_per_epoch = self.strategy.optimizer, steps_per_epoch
+        self.optimizer = self.strategy.optimizer
+        self.steps_per_epoch = steps_per_epoch
         self._follow_memory_plan()
         if coefficient := self.cfg.train.router_loss_coefficient:
             self._router_loss = RouterLoss(self.strategy, coefficient)
@@ -248,7 +269,8 @@ class Engine:
 
     def begin_step(self, step: int) -> None:
         """Set the random seeds, the learning rate and dropout for `step`, which counts from 0."""
-        self._step, self.has_initial_weights = step, False
+        self.step = step
+        self.has_initial_weights = False
         self.seed_step()
         self.schedule.move_to(step)
         self.strategy.train(self.workload.uses_dropout)
@@ -256,9 +278,9 @@ class Engine:
     def seed_step(self) -> None:
         """Seed every generator from the run's seed and the step, so that a checkpoint need hold none of them."""
         if stream := self.strategy.dropout_stream:
-            seed_everything(self.cfg.train.seed, self._step, stream)
+            seed_everything(self.cfg.train.seed, self.step, stream)
         else:
-            seed_everything(self.cfg.train.seed, self._step)
+            seed_everything(self.cfg.train.seed, self.step)
 
     def prefetch(self, rows: Sequence[Example]) -> None:
         """Start packing the rows of the next step in the background."""
@@ -269,10 +291,9 @@ class Engine:
         """Take one optimizer step on a global batch, and return `loss`, `grad_norm`, `lr` and the loss's metrics."""
         self.latest_rows = step.rows
         self.dither.ensure()
-        metrics, *others = (self._train_once(step, loss) for _ in range(step.updates))
-        self.dither.watch(self._step)
-        if others:
-            metrics = {name: fmean(one[name] for one in (metrics, *others)) for name in metrics}
+        updates = [self._train_once(step, loss) for _ in range(step.updates)]
+        self.dither.watch(self.step)
+        metrics = {name: fmean(update[name] for update in updates) for name in updates[0]}
         return metrics | {name: metrics.get(name, 0) + value for name, value in step.metrics.items()}
 
     def _train_once(self, step: Step, loss: StepLoss) -> dict[str, float]:
@@ -287,7 +308,7 @@ class Engine:
             may_retry = self.scaler.is_enabled() and self.scaler.get_scale() > _LEAST_LOSS_SCALE
             if not (math.isfinite(step_loss) and may_retry):
                 raise TrainingError(
-                    f"step {self._step + 1} gave loss {step_loss} and gradient norm {norm}, so the weights were "
+                    f"step {self.step + 1} gave loss {step_loss} and gradient norm {norm}, so the weights were "
                     f"not updated. {_FP16_ADVICE if self.scaler.is_enabled() else ''}"
                     "Lower train.optimizer.lr, or look at the step's rows:\n"
                     + bullets([row.place for row in step.rows])
@@ -333,11 +354,11 @@ class Engine:
                     raise
             # This is outside the handler, whose traceback holds the tensors of the failed pass.
             if distributed.world_size() > 1 or self.strategy.shards:  # The other ranks are in the middle of the step.
-                raise self.budget.exhausted(self._step + 1)
+                raise self.budget.exhausted(self.step + 1)
             self.strategy.zero_grad()
             gc.collect()
             self.runtime.empty_cache()
-            self.budget.shrink(micro.batches, self._step + 1)
+            self.budget.shrink(micro.batches, self.step + 1)
             self.prefetcher.clear()
             self._follow_memory_plan()
             self.seed_step()
@@ -410,5 +431,5 @@ class Engine:
             return self.strategy.update(self.scaler)
         except RuntimeError as error:
             if is_out_of_memory(error):
-                raise self.budget.exhausted(self._step + 1) from None
+                raise self.budget.exhausted(self.step + 1) from None
             raise

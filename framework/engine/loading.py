@@ -4,12 +4,12 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from framework.config.optimizing import GradClip
+from framework.core.library_types import Model
 from framework.core.runtime.device import Runtime
 from framework.core.runtime.host_memory import ALLOCATOR
 from framework.engine.compiling import CompilePlan, compile_layers
@@ -46,9 +46,9 @@ class LoadPlan:
     """
 
     runtime: Runtime
-    pack: Callable[[Any], PackedModel]
-    build: Callable[[], Any] | None = None
-    mark_half_precision: Callable[[Any], None] | None = None
+    pack: Callable[[Model], PackedModel]
+    build: Callable[[], Model] | None = None
+    mark_half_precision: Callable[[Model], None] | None = None
     wrap: Callable[[PackedModel], nn.Module] = Strategy
     shards: bool = False
     build_optimizer: Callable[[Strategy, list[Tensor]], Optimizer] | None = None
@@ -158,7 +158,7 @@ def load_model(source: ModelSource, plan: LoadPlan) -> LoadedModel:
     )
 
 
-def load_weights(source: ModelSource, runtime: Runtime, build: Callable[[], Any]) -> Any:
+def load_weights(source: ModelSource, runtime: Runtime, build: Callable[[], Model]) -> Model:
     """Return the model that `build` makes, completed by `source`, and on the device unless it stays mapped."""
     model = source.complete(build())
     remove_hub_kernels(model)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -103,14 +102,17 @@ class ModelSetup:
         return sum(parameter.nbytes for parameter in self._model.parameters())
 
     def load(
-        self, pack: Callable[[Any], PackedModel], compile_plan: CompilePlan | None = None, copies_weights: bool = False
+        self,
+        pack: Callable[[Model], PackedModel],
+        compile_plan: CompilePlan | None = None,
+        copies_weights: bool = False,
     ) -> LoadedModel:
         """Load the model that is trained."""
         # Sharding replaces the parameters that the caller's optimizer was made for, so they are found again by name.
         unsharded = dict(self.model.named_parameters()) if self.given_optimizer is not None else {}
         roles: dict[str, Role] = {}
 
-        def build() -> Any:
+        def build() -> Model:
             """Read the weights only now, when one rank of each machine has downloaded them."""
             if self.given_optimizer is None:
                 roles.update(parameter_roles(self.model, self.cfg.train.optimizer))
@@ -133,14 +135,14 @@ class ModelSetup:
         return load_model(self.source, plan)
 
     def load_frozen(
-        self, source: ModelSource, pack: Callable[[Any], PackedModel], in_half: bool = False
+        self, source: ModelSource, pack: Callable[[Model], PackedModel], in_half: bool = False
     ) -> LoadedModel:
         """Load another model, which is never trained, and shard it if the trained one is sharded.
 
         With `in_half`, one that is not sharded stores its matrices in the precision of the computation.
         """
 
-        def mark(model: Any) -> None:
+        def mark(model: Model) -> None:
             store_frozen_in_half_precision(model.requires_grad_(False), self.runtime.dtype)
 
         is_rounded = in_half and self.runtime.precision != "fp32" and not self.traits.shards
@@ -171,7 +173,7 @@ class ModelSetup:
         is_rounded = self.frozen_in_half_precision or self.source.frozen_format is not None
         return is_rounded and self.cfg.train.export.merge_lora
 
-    def with_exact_base(self, trained: Any, initial: Fingerprint) -> Any:
+    def with_exact_base(self, trained: Model, initial: Fingerprint) -> Model:
         """Load the model from its files again, and give it the adapter of `trained`. One rank calls this.
 
         The weights that the run holds quantized are marked so, and the export rounds them as it writes them.
@@ -187,7 +189,7 @@ class ModelSetup:
             target.data = tensor.detach().to("cpu", copy=True)
         return exact
 
-    def _build_seeded(self) -> Any:
+    def _build_seeded(self) -> Model:
         seed_everything(self.cfg.train.seed, "model")
         model = self.build_model()
         if not self.is_as_configured:

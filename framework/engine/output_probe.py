@@ -31,11 +31,13 @@ def take_probe(engine: Engine, model: LoadedModel | None = None) -> dict[str, An
     Return None for a head of the user's own, whose outputs an export's plain head would not give.
     """
     model = model or engine.load()
-    packed, strategy = model.packed, model.strategy
+    packed = model.packed
+    strategy = model.strategy
     if type(packed) not in (Embedder, PackedModel) or type(packed.head) not in _BUILT_IN_HEADS:
         return None
     ids = np.concatenate(probe_sequences(packed.model))[: max(2, engine.workload.longest_sequence)].tolist()
-    rows, was_training = [probe_row(ids, packed.head)], strategy.training
+    rows = [probe_row(ids, packed.head)]
+    was_training = strategy.training
     head = packed.head.without_temperature() if isinstance(packed.head, LabelHead) else packed.head
     with packed.using_head(head), true_fp32(), uncompiled():
         values = strategy.eval().collect(rows, strategy.cut(rows, TokenBudget(len(ids))))

@@ -1,15 +1,14 @@
 """Assigns each trained parameter to a group of the optimizer, by its name in the unsharded model."""
 
-from typing import Any
-
 from framework.config.optimizing import OptimizerSection
+from framework.core.library_types import Model
 from framework.models.freezing import matching
 from framework.models.layers import decoder_layers
 from framework.models.towers import PEFT_PREFIX
 from framework.optim.optimizers import Role
 
 
-def parameter_roles(model: Any, optimizer: OptimizerSection) -> dict[str, Role]:
+def parameter_roles(model: Model, optimizer: OptimizerSection) -> dict[str, Role]:
     """Return the role of each trained parameter. Raise a ConfigError if a group of the config would be empty."""
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     aliases = {

@@ -8,11 +8,11 @@ it is known the loss is a sum over tokens, of which each micro-batch takes its o
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from framework.core.errors import TrainingError
 from framework.core.runtime import distributed
@@ -39,10 +39,12 @@ class RouterLoss:
     """
 
     def __init__(self, strategy: Strategy, coefficient: float) -> None:
-        self.strategy, self.packed, self.coefficient = strategy, strategy.packed, coefficient
+        self.strategy = strategy
+        self.packed = strategy.packed
+        self.coefficient = coefficient
         self.routers = find_routers(self.packed.model)
         self.packed.keep_last_tokens()  # They predict nothing, but they are routed.
-        self._outputs: list[tuple[Router, Any]] | None = None
+        self._outputs: list[tuple[Router, object]] | None = None
         self._has_gradients = False
 
     def count(self, micro: MicroBatches) -> Tensor | None:
@@ -71,7 +73,8 @@ class RouterLoss:
             latest[:] = [] if batch is self.packed.filler else routed
 
         def with_router_loss(values: Tensor, batch: Batch) -> LossOutput:
-            routed, latest[:] = list(latest), []
+            routed = list(latest)
+            latest[:] = []
             share = loss_function(values, batch)
             sent = self._summed_over_replicas([_tokens_per_expert(routed)]) if counts is None else counts
             tokens = sent.sum() / self.routers[0].top_k
@@ -86,11 +89,13 @@ class RouterLoss:
     def _watching(self, note: Callable[[Batch, list[_Routed]], None]) -> Iterator[None]:
         """After each forward pass, give `note` the batch and the routers' calls."""
 
-        def begin(module: Any, arguments: Any) -> None:
-            self._outputs, self._has_gradients = [], torch.is_grad_enabled()
+        def begin(module: nn.Module, arguments: tuple[Batch]) -> None:
+            self._outputs = []
+            self._has_gradients = torch.is_grad_enabled()
 
-        def end(module: Any, arguments: Any, output: Any) -> None:
-            found, self._outputs = self._outputs, None
+        def end(module: nn.Module, arguments: tuple[Batch], output: object) -> None:
+            found = self._outputs
+            self._outputs = None
             note(arguments[0], self._weighted(arguments[0], found or []))
 
         with ExitStack() as hooks:
@@ -103,7 +108,7 @@ class RouterLoss:
             finally:
                 self._outputs = None
 
-    def _keep_output(self, router: Router, module: Any, arguments: Any, output: Any) -> None:
+    def _keep_output(self, router: Router, module: nn.Module, arguments: object, output: object) -> None:
         """This computes nothing, so that a layer saves the same tensors when backward runs it again."""
         if self._outputs is None:
             return
@@ -114,7 +119,7 @@ class RouterLoss:
             )
         self._outputs.append((router, output))
 
-    def _weighted(self, batch: Batch, found: Sequence[tuple[Router, Any]]) -> list[_Routed]:
+    def _weighted(self, batch: Batch, found: Sequence[tuple[Router, object]]) -> list[_Routed]:
         calls = self.packed.prepared(batch)
         per_call = len(found) // len(calls)
         routed = []

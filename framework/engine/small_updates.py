@@ -1,10 +1,10 @@
 """Writes the weights of a loaded model so that passes in half precision see its small updates."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
+from framework.core.library_types import Model
 from framework.core.precision import Precision
 from framework.core.runtime.device import Runtime
 from framework.models.half_precision import hides_updates, published_precision, round_tied_lookups, rounded_weights
@@ -21,7 +21,7 @@ class Rounding:
 
     Attributes:
         published: The precision that the weights came from, in which an export is written by default. A run that
-            began under an earlier release has fp32 here, which was the default then.
+            rounds to nearest has fp32 here.
         dither: The precision within whose cells updates move the trained weights, or None if none is needed.
         names: The names of the trained weights that passes round.
         was_stochastic: Whether the files held small updates, so that loading rounded some weights stochastically.
@@ -44,21 +44,21 @@ class WeightRewrite:
         is_trained: Whether the weights that require gradients will be updated.
     """
 
-    def __init__(self, model: Any, runtime: Runtime, is_trained: bool) -> None:
+    def __init__(self, model: Model, runtime: Runtime, is_trained: bool) -> None:
         self.model = model
         self.runtime = runtime
         rounded = rounded_weights(model)
         trained = {name: weight for name, weight in rounded.items() if is_trained and weight.requires_grad}
         published = published_precision(model) if is_trained else "fp32"
-        precision: Any = runtime.precision
-        dither = None if "fp32" in (precision, published) or not trained else precision
+        is_half = runtime.precision != "fp32"
+        dither = runtime.precision if is_half and trained and published != "fp32" else None
         self._originals: dict[str, Tensor] = {}
-        for name, weight in model.named_parameters() if precision != "fp32" else ():
+        for name, weight in model.named_parameters():
             if name in trained:
                 is_rewritable = dither is not None
             else:  # A frozen weight that a trained model holds in fp32 is exported from there, and must stay as it is.
                 is_rewritable = storage_dtype(weight) == runtime.dtype or (name in rounded and not is_trained)
-            if is_rewritable and not is_marked(weight) and hides_updates(weight, runtime.dtype):
+            if is_half and is_rewritable and not is_marked(weight) and hides_updates(weight, runtime.dtype):
                 self._originals[name] = weight.data
         self.rounding = Rounding(published, dither, tuple(trained), bool(self._originals))
 

@@ -96,7 +96,8 @@ class DistillObjective(SftObjective):
 
     @classmethod
     def check_config(cls, checker: Checker, cfg: dict[str, Any]) -> None:
-        train, evaluation = cfg["train"], cfg["evaluation"]
+        train = cfg["train"]
+        evaluation = cfg["evaluation"]
         if cfg["teacher"] is None:
             checker.add("teacher.name_or_path", "missing. Name the model to learn from.")
         if train["on_policy"] and train["teacher_top_k"]:
@@ -194,11 +195,14 @@ class DistillObjective(SftObjective):
 
     def _with_own_answers(self, rows: Sequence[Example], step: int, engine: Engine) -> list[Example]:
         """Replace the last answer of the rows that are drawn, and train those on that answer alone."""
-        settings, share = self.cfg.train.rollout, self.cfg.train.on_policy
+        settings = self.cfg.train.rollout
+        share = self.cfg.train.on_policy
         assert settings is not None
-        requests, repeats = {}, Counter[int]()
+        requests = {}
+        repeats = Counter[int]()
         for index, row in enumerate(rows):
-            seed, repeats[row.row] = (self.cfg.train.seed, step, row.row, repeats[row.row]), repeats[row.row] + 1
+            seed = self.cfg.train.seed, step, row.row, repeats[row.row]
+            repeats[row.row] += 1
             if share == 1 or (row.has_gold_answer and np.random.RandomState((*seed, 1)).rand() < share):
                 prompt = row.sequences[-1].input_ids[: row.sequences[-1].last_answer]
                 requests[index] = Request(

@@ -67,7 +67,8 @@ class EmbeddingObjective(Objective):
 
     def build_loss(self) -> EmbeddingLoss:
         """Build the loss, without the Matryoshka sizes that exceed the model's."""
-        loss, width = super().build_loss(), self.source.width
+        loss = super().build_loss()
+        width = self.source.width
         assert isinstance(loss, EmbeddingLoss)
         if too_large := [size for size in loss.sizes if size > width]:
             loss.sizes = {size: weight for size, weight in loss.sizes.items() if size <= width}

@@ -93,7 +93,8 @@ class GrpoObjective(Objective):
         return [*self.scorer.functions.values(), *self.runner.toolbox.functions.values()]
 
     def check_training_data(self) -> None:
-        positions, longest = self.source.positions, self.data.longest
+        positions = self.source.positions
+        longest = self.data.longest
         if positions and longest >= positions:
             raise ConfigError(
                 f"preprocessor.max_length: a prompt fills all {positions:,} positions of the model. Set it lower, to "

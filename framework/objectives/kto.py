@@ -58,7 +58,8 @@ class KtoObjective(Objective):
 
     def totals(self, rows: Sequence[Example], engine: Engine) -> Totals:
         """Add the KL estimate to the counts. It has no gradient, so it is taken before the step's backward passes."""
-        log_ratios, weights = [], []
+        log_ratios = []
+        weights = []
         size = max(_MIN_KL_ROWS_AT_ONCE, self.cfg.train.dataloader.global_batch_size)
         for start in range(0, len(rows), size):
             lent = [row for row in rows[start : start + size] if isinstance(row.targets, FeedbackWithPartner)]
@@ -82,7 +83,8 @@ class KtoObjective(Objective):
         if not good or not bad:
             warn(f"every row of dataset.train is {'desirable' if good else 'undesirable'}. Check its labels.")
             return
-        good_weight, bad_weight = good * self.criterion.desirable_weight, bad * self.criterion.undesirable_weight
+        good_weight = good * self.criterion.desirable_weight
+        bad_weight = bad * self.criterion.undesirable_weight
         if BALANCED_RATIOS[0] <= good_weight / bad_weight <= BALANCED_RATIOS[1]:
             return
         if good_weight > bad_weight:
@@ -100,7 +102,8 @@ def split_pairs(examples: Sequence[Example]) -> Rows:
     rows = Rows.of(examples)
     counts = rows.column("answers")
     repeated = rows.picked(np.arange(len(rows)).repeat(counts))
-    is_from_pair, is_second = (counts > 1).repeat(counts), np.zeros(len(repeated), bool)
+    is_from_pair = (counts > 1).repeat(counts)
+    is_second = np.zeros(len(repeated), bool)
     is_second[counts.cumsum()[counts > 1] - 1] = True
 
     def make_row(index: int) -> Example:
@@ -149,7 +152,8 @@ def borrow_answers(rows: Rows, partners: Sequence[int], max_length: int) -> Rows
     """Give each row its partner's answer as `borrowed`, truncated so that prompt and answer fit `max_length`."""
 
     def make_row(index: int) -> Example:
-        row, lender = rows[index], rows[partners[index]].sequences[-1]
+        row = rows[index]
+        lender = rows[partners[index]].sequences[-1]
         borrowed = lender[lender.last_answer :][: max_length - len(_prompt(row))]
         return replace(row, targets=FeedbackWithPartner(row.targets_of(Feedback).desirable, borrowed))
 
@@ -160,7 +164,8 @@ def mismatched(example: Example) -> TokenSequence:
     """Return the row's prompt, followed by the answer that it has borrowed."""
     borrowed = example.targets_of(FeedbackWithPartner).borrowed
     parts = _prompt(example), borrowed
-    ids, trained = np.concatenate([p.input_ids for p in parts]), np.concatenate([p.trained for p in parts])
+    ids = np.concatenate([p.input_ids for p in parts])
+    trained = np.concatenate([p.trained for p in parts])
     weights = borrowed.weights
     return TokenSequence(ids, trained, None if weights is None else np.pad(weights, (len(parts[0]), 0)))
 

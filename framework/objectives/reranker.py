@@ -55,7 +55,8 @@ class RerankerObjective(Objective):
 
     def check_training_data(self) -> None:
         for data in self.data.sets:
-            labels, without_terms = set(), []
+            labels = set()
+            without_terms = []
             for row in data.examples:
                 if objection := self.criterion.objection(row.extras["labels"]):
                     raise DataError(f"{row.place}: {objection}")

@@ -1,5 +1,7 @@
 """`RowReader`: how an objective's files become tokenized data sets."""
 
+from dataclasses import dataclass
+
 from framework.config.schema import RunConfig
 from framework.core.errors import ConfigError
 from framework.core.library_types import Tokenizer
@@ -8,19 +10,19 @@ from framework.data.run_data import RunData
 from framework.models import ModelSource
 
 
+@dataclass(frozen=True)
 class RowReader:
     """Chooses the parser and the encoder of an objective's rows. As it stands, it reads dialogues and documents.
 
-    Args:
+    Attributes:
         cfg: The run's config.
         layouts: The group of `LAYOUTS` that reads the rows.
         extra_fields: Further fields that every row must have.
     """
 
-    def __init__(self, cfg: RunConfig, layouts: str, extra_fields: tuple[str, ...]) -> None:
-        self.cfg = cfg
-        self.layouts = layouts
-        self.extra_fields = extra_fields
+    cfg: RunConfig
+    layouts: str
+    extra_fields: tuple[str, ...]
 
     def parser(self, columns: dict[str, str | int]) -> RowParser:
         """Return what reads a row's fields, after renaming them by `columns`."""

@@ -5,14 +5,11 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
-from functools import partial
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from torch.optim import Optimizer
-
 from framework.checkpoint import Checkpoint, open_checkpoint
-from framework.checkpoint.tensors import load_tensors, save_tensors
+from framework.checkpoint.tensors import save_tensors
 from framework.config.recipe import differences
 from framework.core.console import say, warn
 from framework.core.errors import ConfigError, StepNotTaken, TrainingError, UserError, bullets
@@ -21,22 +18,23 @@ from framework.engine import Engine
 from framework.engine.output_probe import take_probe
 from framework.hooks import Hook
 from framework.models import Fingerprint
-from framework.models.towers import present_name
 from framework.run.identity import RunIdentity
 from framework.run.summary import summarize_run
 from framework.run.upgrade import upgraded
 from framework.run.work_folder import WorkFolder
 
 
+@dataclass(eq=False)
 class Checkpointer:
     """Decides what a checkpoint holds. `framework.checkpoint` has the file format. All ranks make the same calls.
 
-    A run resumes only with the same `identity`.
+    A run resumes only with the same `identity`. `saved_step` is the step that this process has saved last.
     """
 
-    def __init__(self, engine: Engine, folder: WorkFolder, identity: RunIdentity) -> None:
-        self.engine, self.folder, self.identity, self.cfg = engine, folder, identity, engine.cfg
-        self.saved_step = 0
+    engine: Engine
+    folder: WorkFolder
+    identity: RunIdentity
+    saved_step: int = 0
 
     def find_resumable(self, steps_done: int, max_steps: int) -> Checkpoint | None:
         """Return the latest checkpoint, if there is one, after all the checks that need no weights."""
@@ -77,7 +75,7 @@ class Checkpointer:
             save_tensors(folder, engine.strategy.state(engine.setup.model, engine.optimizer))
 
         return self.folder.checkpoints.save(
-            step, state, write_tensors, self.cfg.train.checkpoint.period.max_checkpoint_num
+            step, state, write_tensors, self.engine.cfg.train.checkpoint.period.max_checkpoint_num
         )
 
     @contextmanager
@@ -92,8 +90,9 @@ class Checkpointer:
 
     def restore(self, checkpoint: Checkpoint, hooks: Sequence[Hook], max_steps: int) -> None:
         """Restore the weights, the optimizer, the loss scale and the hooks."""
-        engine, state = self.engine, checkpoint.state
-        self._load_tensors(checkpoint, engine.optimizer)
+        engine = self.engine
+        state = checkpoint.state
+        engine.load_tensors(checkpoint, engine.optimizer)
         if state["loss_scale"] and engine.scaler.is_enabled():
             engine.scaler.load_state_dict(state["loss_scale"])
         for key, hook in _by_key(hooks).items():
@@ -124,22 +123,15 @@ class Checkpointer:
             raise UserError(f"{checkpoint.path} was trained from another model. Set model.name_or_path to that one.")
         for key in ("lora", "quantization"):
             saved = checkpoint.state["config"]["model"].get(key)
-            if differences(saved, self.cfg.model.get(key), f"model.{key}"):
+            if differences(saved, self.engine.cfg.model.get(key), f"model.{key}"):
                 trained = f"{checkpoint.path} was trained with {json.dumps(saved)}"
                 raise ConfigError(f"model.{key}: {trained}. Set it to that.")
         self.identity.add_models(None)
         if changes := self.identity.model_changes(checkpoint.state):
             warn(f"{checkpoint.path} was trained with other settings of the model:\n{bullets(changes)}")
-        self._load_tensors(checkpoint, None)
+        self.engine.load_tensors(checkpoint, None)
         say(f"evaluating {checkpoint.path}")
         return checkpoint.state["step"]
-
-    def _load_tensors(self, checkpoint: Checkpoint, optimizer: Optimizer | None) -> None:
-        engine = self.engine
-        engine.has_initial_weights = False
-        model = engine.setup.model
-        load_tensors(checkpoint.path, engine.strategy.state(model, optimizer), partial(present_name, model))
-        engine.dither.adopt(checkpoint.state["dither"], checkpoint.state["step"])
 
     def _require_same_run(self, checkpoint: Checkpoint | None, warns: bool) -> None:
         if checkpoint:

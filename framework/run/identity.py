@@ -14,6 +14,7 @@ from framework.config.recipe import Difference, differences, recipe_changes
 from framework.config.schema import MODEL_ROLES, Change
 from framework.core.console import warn
 from framework.core.errors import ConfigError, UserError, bullets
+from framework.core.library_types import Model, Tokenizer
 from framework.core.runtime import distributed
 from framework.core.user_code import SCHEME, describe_code
 from framework.engine import Engine
@@ -54,16 +55,18 @@ class RunIdentity:
         objective: Objective,
         engine: Engine,
         optimizers: tuple[Optimizer | None, LRScheduler | None],
-        *components: Any,
+        *components: object,
     ) -> None:
-        self.objective, self.engine, self.cfg = objective, engine, objective.cfg
+        self.objective = objective
+        self.engine = engine
+        self.cfg = objective.cfg
         train = self.cfg.train
         code = describe_code(
             *components,
             objective,
             objective.source,
             *objective.users_components(),
-            *map(LOSSES.get, _types_in(train.loss)),
+            *(LOSSES.get(str(part.get("type"))) for part in nested_values(train.loss) if isinstance(part, Mapping)),
             optimizers[0] or OPTIMIZERS.get(train.optimizer.type),
             optimizers[1] or LR_SCHEDULERS.get(train.lr_scheduler.type),
             *getattr(optimizers[1], "lr_lambdas", ()),
@@ -168,7 +171,7 @@ class RunIdentity:
                     yield Difference("code", f"{name} has been edited")
 
 
-def vocabulary_hash(tokenizer: Any) -> str:
+def vocabulary_hash(tokenizer: Tokenizer) -> str:
     """Return a hash of a tokenizer's tokens and their ids."""
     return hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()
 
@@ -178,15 +181,17 @@ def _kind_of(change: Difference) -> str | None:
     return next((kind for kind in get_args(Change) if f"{change.key}.".startswith(f"{kind}.")), None)
 
 
-def _types_in(section: Any) -> Iterator[str]:
-    """Yield the type of a component's section, and of each section inside it."""
-    if isinstance(section, Mapping) and isinstance(section.get("type"), str):
-        yield section["type"]
-    for part in section.values() if isinstance(section, Mapping) else section if isinstance(section, list) else ():
-        yield from _types_in(part)
+def nested_values(value: object) -> Iterator[object]:
+    """Yield a JSON value, and every value inside it."""
+    yield value
+    if isinstance(value, Mapping | list):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from nested_values(part)
 
 
-def _describe_optimizers(optimizer: Optimizer | None, scheduler: LRScheduler | None, model: Any) -> dict[str, Any]:
+def _describe_optimizers(
+    optimizer: Optimizer | None, scheduler: LRScheduler | None, model: Model | None
+) -> dict[str, Any]:
     """Return the settings of the caller's own optimizer and scheduler, before a step changes them."""
     described: dict[str, Any] = {"optimizer": None, "scheduler": None}
     if optimizer is not None:
@@ -210,7 +215,7 @@ def _without(mapping: Mapping[str, Any] | None, keys: set[str]) -> Any:
     return None if mapping is None else {key: value for key, value in mapping.items() if key not in keys}
 
 
-def _as_json(value: Any) -> Any:
+def _as_json(value: object) -> object:
     if isinstance(value, set | frozenset):
         return sorted(value)
     if hasattr(value, "tolist"):

@@ -3,7 +3,7 @@
 import signal
 import threading
 from types import FrameType
-from typing import Any, Self
+from typing import Self
 
 from framework.core.console import say
 from framework.core.runtime import distributed
@@ -20,7 +20,7 @@ class StopRequests:
                 self._previous_handlers[number] = signal.signal(number, self._handle)
         return self
 
-    def __exit__(self, *details: Any) -> None:
+    def __exit__(self, *details: object) -> None:
         for number, handler in self._previous_handlers.items():
             signal.signal(number, handler or signal.SIG_DFL)
 

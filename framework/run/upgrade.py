@@ -80,7 +80,7 @@ def upgrade(stored: Mapping[str, Any], work_dir: Path) -> dict[str, Any]:
     # A run that began before rounding kept small updates also seldom compiled, and took fp32 on a card without bf16.
     start: Mapping[str, Any] = {}
     if not state.setdefault("keeps_small_updates", False) and "step" in state:
-        *_, start = {}, *read_log(work_dir / "log.jsonl", mode="start")
+        start = [start, *read_log(work_dir / "log.jsonl", mode="start")][-1]
     state["began_compiled"] = start.get("compile")
     state["began_in"] = start.get("precision")
     return state

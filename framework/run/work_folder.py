@@ -21,6 +21,7 @@ from framework.core.files import read_json_file, remove_folder, write_text, writ
 from framework.core.log import PROMPTS, ROLLOUTS, SERVED_WEIGHTS, TRACKED_RUNS, RunLog
 from framework.core.runtime import distributed
 from framework.data import TokenizedSet
+from framework.run.identity import nested_values
 from framework.run.upgrade import upgrade, upgraded
 
 _IDENTITY = "identity.json"
@@ -32,13 +33,6 @@ _WRITTEN = (
 )
 
 
-def _texts_in(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    for part in value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ():
-        yield from _texts_in(part)
-
-
 class WorkFolder:
     """Names the folder's parts. Nothing is written before `claim`."""
 
@@ -46,7 +40,8 @@ class WorkFolder:
         self.path = path = Path(work_dir).expanduser()
         self.log = RunLog(path / "log.jsonl", distributed.is_main())
         self.checkpoints = CheckpointStore(path)
-        self.output, self.output_best = path / "output", path / "output_best"
+        self.output = path / "output"
+        self.output_best = path / "output_best"
 
     @contextmanager
     def claim(self, overwriting: RunConfig | None = None) -> Iterator[None]:
@@ -62,7 +57,7 @@ class WorkFolder:
         """Return what a run has written here, the log last. Refuse a new run's `cfg` that reads any of it."""
         paths = [*self.checkpoints.paths(), *(path for pattern in _WRITTEN for path in self.path.glob(pattern))]
         for key in (*MODEL_ROLES, "dataset", "preprocessor", "train.rewards"):
-            for name in _texts_in(cfg.safe_get(key)):
+            for name in (value for value in nested_values(cfg.safe_get(key)) if isinstance(value, str)):
                 read = [Path(found).resolve() for found in glob.glob(os.path.expanduser(name))]
                 if any(one.is_relative_to(path.resolve()) for one in read for path in paths):
                     raise ConfigError(

@@ -60,7 +60,8 @@ def _config_of_model(settings: Mapping[str, Any], options: Mapping[str, Any]) ->
     """Return the model's `configuration.json`, which is the config if none is given, as in ModelScope."""
     if not isinstance(name := settings.get("model"), str | os.PathLike):
         return {}
-    checker, file = Checker(), None
+    checker = Checker()
+    file = None
     with checker.at("model.name_or_path"):
         revision = settings.get("model_revision") or options.get("model.revision")
         file = locate(os.fspath(name), revision, options.get("model.hub", "auto")).file(modelscope_keys.CONFIGURATION)

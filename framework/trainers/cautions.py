@@ -63,7 +63,8 @@ def _warn_of_dropped_head(objective: Objective) -> None:
 
 def _warn_of_template_options(objective: Objective, encoder: Encoder) -> None:
     template = str(encoder.tokenizer.chat_template).replace("\\n", " ")
-    words, texts = set(re.findall(r"[A-Za-z_]\w*", template)), re.findall(r"""['"](\w+)\\?['"]""", template)
+    words = set(re.findall(r"[A-Za-z_]\w*", template))
+    texts = re.findall(r"""['"](\w+)\\?['"]""", template)
     for name, value in objective.cfg.preprocessor.chat_template_kwargs.items():
         key = f"preprocessor.chat_template_kwargs.{name}"
         if name not in words:

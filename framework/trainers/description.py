@@ -16,17 +16,21 @@ from framework.models.patches.recurrent import has_scans, takes_fla
 from framework.ops.attention import choose_attention
 
 
-def describe_epoch(sampler: GlobalBatches, row_count: int) -> None:
+def describe_epoch(global_batches: GlobalBatches, row_count: int) -> None:
     """Print the length of an epoch, if it is not the training set's `row_count`."""
-    if sampler.rows_per_epoch != row_count:
-        say(f"with its files' weights, an epoch has {sampler.rows_per_epoch:,} rows")
+    if global_batches.rows_per_epoch != row_count:
+        say(f"with its files' weights, an epoch has {global_batches.rows_per_epoch:,} rows")
 
 
 def describe_run(engine: Engine) -> dict[str, Any]:
     """Print the choices that were made for this run with their reasons, and return them as the log's `start` line."""
-    runtime, loaded, plan = engine.runtime, engine.loaded, engine.budget.plan
-    kernels, head = _attention_kernels(engine), loaded.packed.head.describe(runtime)
-    local_parameters, long = loaded.strategy.local_parameters(), engine.budget.long_batches
+    runtime = engine.runtime
+    loaded = engine.loaded
+    plan = engine.budget.plan
+    kernels = _attention_kernels(engine)
+    head = loaded.packed.head.describe(runtime)
+    local_parameters = loaded.strategy.local_parameters()
+    long = engine.budget.long_batches
     options = {
         "activation checkpointing": plan.recompute,
         f"checkpoints in host memory{_above(long.offload_above)}": plan.savings.offload,
@@ -75,7 +79,8 @@ def _above(tokens: float) -> str:
 
 def step_speed(engine: Engine, rows: Sequence[Example], started: float) -> dict[str, float]:
     """Wait for the device, and return the speed and memory of the step that began at `started` (`perf_counter`)."""
-    runtime, units = engine.runtime, engine.workload.units(engine.latest_rows if engine.workload.samples_rows else rows)
+    runtime = engine.runtime
+    units = engine.workload.units(engine.latest_rows if engine.workload.samples_rows else rows)
     runtime.synchronize()
     seconds = time.perf_counter() - started
     metrics = {
@@ -91,7 +96,8 @@ def step_speed(engine: Engine, rows: Sequence[Example], started: float) -> dict[
 
 def _recurrence_lines(engine: Engine) -> list[str]:
     """Return the line on recurrent layers, if the tree passes through any, and warn if their kernels are missing."""
-    packed, device = engine.loaded.packed, engine.runtime.device
+    packed = engine.loaded.packed
+    device = engine.runtime.device
     if packed.recurrence is None:
         return []
     if device.type == "cuda" and has_scans(packed.model) and not takes_fla(device):

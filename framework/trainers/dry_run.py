@@ -1,5 +1,6 @@
 """Checks all that a run can check without weights, and prints what it would take."""
 
+import math
 import os
 import shutil
 from pathlib import Path
@@ -59,36 +60,38 @@ def _tokens(trainer: EpochBasedTrainer) -> str:
     steps = min(trainer.max_iters, _MEASURED_STEPS)
     tokens = sum(row.tokens for rows in trainer.global_batches.batches(0, steps) for row in rows)
     total = f"{'about ' * (steps < trainer.max_iters)}{tokens * trainer.max_iters // steps:,}"
-    return (
-        f"{total}, or {tokens // steps:,} a step" + ", besides those that are sampled" * trainer.objective.samples_rows
-    )
+    sampled = ", besides those that are sampled" if trainer.objective.samples_rows else ""
+    return f"{total}, or {tokens // steps:,} a step{sampled}"
 
 
 def _memory(trainer: EpochBasedTrainer) -> str:
     budget = trainer.engine.budget
-    footprint, plan = budget.footprint, budget.plan
+    footprint = budget.footprint
+    plan = budget.plan
     activations = footprint.activations(max(plan.max_tokens, budget.largest), plan.recompute, plan.savings)
     return (
         f"about {_size(footprint.fixed + activations)} for each process, of {_size(budget.free)} free on "
         f"{trainer.runtime.device.type}: {_size(footprint.fixed)} for weights, gradients and the optimizer, and the "
         f"rest for micro-batches of up to {plan.max_tokens:,} tokens"
-        + " with activation checkpointing"
-        * plan.recompute
+        + (" with activation checkpointing" if plan.recompute else "")
     )
 
 
 def _disk(trainer: EpochBasedTrainer, nearest: Path) -> str:
-    train, footprint = trainer.cfg.train, trainer.engine.budget.footprint
-    size, period = footprint.size, train.checkpoint.period
+    train = trainer.cfg.train
+    footprint = trainer.engine.budget.footprint
+    size = footprint.size
+    period = train.checkpoint.period
     checkpoint = int(4 * size.trained * (1 + (2 if train.optimizer.type == "AdamW8bit" else footprint.states)))
-    saves = -(-trainer.max_iters // (period.interval * (trainer.iters_per_epoch if period.by_epoch else 1)))
+    saves = math.ceil(trainer.max_iters / (period.interval * (trainer.iters_per_epoch if period.by_epoch else 1)))
     at_once = min(saves, (period.max_checkpoint_num or saves) + 1)  # An old one goes only when the new one is whole.
     has_adapter = trainer.cfg.model.get("lora") is not None
     entries = (size.parameters if train.export.merge_lora else size.trained) + size.trained * has_adapter
     # No weight is read here, so for `auto` the model's config stands in for them.
     dtype = DTYPES.get(train.export.dtype) or trainer.source.config.dtype or DTYPES["fp32"]
     exports = (train.export.enabled + (train.checkpoint.best is not None)) * entries * dtype.itemsize
-    needed, free = at_once * checkpoint + exports, shutil.disk_usage(nearest).free
+    needed = at_once * checkpoint + exports
+    free = shutil.disk_usage(nearest).free
     if needed > free:
         warn("train.work_dir: its disk is too small. Keep fewer checkpoints, export in bf16, or use another folder.")
     return (

@@ -1,7 +1,8 @@
 """`Evaluator`: the loss and the metrics of each validation set."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -22,11 +23,13 @@ EvaluationStep = Callable[[Batch], dict[str, Any]]
 InvokeHook = Callable[[str], None]
 
 
+@dataclass(eq=False)
 class Evaluator:
     """Runs the validation sets. Every rank sees all outputs, so the results are the same on any number of ranks."""
 
-    def __init__(self, objective: Objective, engine: Engine, folder: WorkFolder) -> None:
-        self.objective, self.engine, self.folder, self.cfg = objective, engine, folder, objective.cfg
+    objective: Objective
+    engine: Engine
+    folder: WorkFolder
 
     @property
     def sets(self) -> dict[str, TokenizedSet]:
@@ -52,7 +55,7 @@ class Evaluator:
 
     def metrics(self, data: TokenizedSet) -> list[Metric]:
         """Build fresh metrics that apply to the validation set. A user's metric need not derive from `Metric`."""
-        metrics = map(self.objective.build_metric, self.cfg.evaluation.metrics)
+        metrics = map(self.objective.build_metric, self.engine.cfg.evaluation.metrics)
         return [metric for metric in metrics if not hasattr(metric, "suits") or metric.suits(data.examples)]
 
     @contextmanager
@@ -79,14 +82,16 @@ class Evaluator:
         return results
 
     def _batches(self, data: TokenizedSet) -> Iterator[list[Example]]:
-        return GlobalBatches(data.examples, self.cfg.evaluation.dataloader.global_batch_size).batches()
+        return GlobalBatches(data.examples, self.engine.cfg.evaluation.dataloader.global_batch_size).batches()
 
     def _run_set(
         self, name: str, data: TokenizedSet, evaluation_step: EvaluationStep, invoke_hook: InvokeHook
     ) -> tuple[dict[str, float], list[dict[str, Any]]]:
-        metrics, predictions, loss = self.metrics(data), [], _SetLoss(self.objective, self.engine, data)
+        metrics = self.metrics(data)
+        predictions = []
+        loss = _SetLoss(self.objective, self.engine, data.examples)
         has_loss = self.objective.has_loss(data)
-        values_key, extra_names = self.objective.values_key, self.engine.loaded.packed.head.extra_names
+        values_key = self.objective.values_key
         with ProgressBar(f"eval {name}".strip(), len(data.examples)) as bar:
             for batch in map(Batch, self._batches(data)):
                 invoke_hook("before_val_iter")
@@ -96,7 +101,8 @@ class Evaluator:
                     # A ranking of NaN would even look perfect.
                     raise StepNotTaken(f"in evaluation, {not_finite_error(self.engine.runtime)}")
                 if has_loss and values_key in outputs:
-                    loss.add(ModelOutput(outputs[values_key], {key: outputs[key] for key in extra_names}), batch)
+                    extras = {name: outputs[name] for name in self.engine.loaded.packed.head.extra_names}
+                    loss.add(ModelOutput(outputs[values_key], extras), batch)
                 if "preds" in outputs:
                     predictions += self._prediction_lines(outputs, batch)
                 for metric in metrics:
@@ -124,17 +130,19 @@ class Evaluator:
         ]
 
 
+@dataclass(eq=False)
 class _SetLoss:
     """The loss of a validation set that is taken as one global batch, so that no batch size changes it.
 
     Only a loss that couples rows needs the outputs of all rows in memory.
     """
 
-    def __init__(self, objective: Objective, engine: Engine, data: TokenizedSet) -> None:
-        self.objective, self.engine, self.rows = objective, engine, data.examples
-        self.step: Step | None = None
-        self.kept: list[ModelOutput] = []
-        self.sums: dict[str, float] = {}
+    objective: Objective
+    engine: Engine
+    rows: Sequence[Example]
+    step: Step | None = None
+    kept: list[ModelOutput] = field(default_factory=list)
+    sums: dict[str, float] = field(default_factory=dict)
 
     def add(self, output: ModelOutput, batch: Batch) -> None:
         self.step = self.step or self.objective.prepare_step(self.rows, self.engine)

@@ -4,6 +4,7 @@ import gc
 import itertools
 import json
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from framework.config.frozen import as_json
@@ -14,45 +15,46 @@ from framework.objectives import Objective
 from framework.trainers.evaluator import Evaluator
 
 
+@dataclass(frozen=True)
 class ReferencePass:
     """Fills the objective's `reference`, or starts its `live_reference`. Without either, it does nothing.
 
-    Args:
+    Attributes:
         objective: The run's objective, with its data loaded.
         engine: The run's engine.
         is_cacheable: Whether the config and the data alone decide which sequences the run looks up.
     """
 
-    def __init__(self, objective: Objective, engine: Engine, is_cacheable: bool) -> None:
-        self.objective = objective
-        self.engine = engine
-        self.is_cacheable = is_cacheable
-        self.reference = objective.reference
+    objective: Objective
+    engine: Engine
+    is_cacheable: bool
 
     @property
     def separate_model(self) -> Fingerprint | None:
         """The fingerprint of `ref_model` or `teacher`, once that has been loaded, or None if there is neither."""
-        if self.reference is not None:
-            return self.reference.fingerprint
+        if self.objective.reference is not None:
+            return self.objective.reference.fingerprint
         return next((one.fingerprint for one in self.engine.workload.companions if one.fingerprint), None)
 
     def score(self, batches: Iterable[list[Example]], row_count: int = 0, key: str = "") -> dict[str, Any] | None:
         """Score the rows of `batches` that the cache lacks. `CachedReference.fill` has the arguments and the result."""
-        if self.reference is None:
+        if self.objective.reference is None:
             return None
         reference_rows = ([self.objective.reference_row(row) for row in rows] for rows in batches)
-        return self.reference.fill(self.engine, reference_rows, row_count, key)
+        return self.objective.reference.fill(self.engine, reference_rows, row_count, key)
 
-    def score_run(self, sampler: GlobalBatches, start: int, stop: int, evaluator: Evaluator) -> dict[str, Any] | None:
+    def score_run(
+        self, global_batches: GlobalBatches, start: int, stop: int, evaluator: Evaluator
+    ) -> dict[str, Any] | None:
         """Score the rows of the steps from `start` to `stop`, and all validation rows."""
         if self.objective.live_reference is not None:
             self.objective.live_reference.start(self.engine)
-        if self.reference is None:
+        if self.objective.reference is None:
             return None
-        batches = itertools.chain(sampler.batches(start, stop), evaluator.batches())
-        row_count = (stop - start) * sampler.batch_size + self.objective.data.val_row_count
+        batches = itertools.chain(global_batches.batches(start, stop), evaluator.batches())
+        row_count = (stop - start) * global_batches.batch_size + self.objective.data.val_row_count
         log_line = self.score(batches, row_count, self._cache_key(start, stop) if self.is_cacheable else "")
-        if self.reference.source is not None:
+        if self.objective.reference.source is not None:
             gc.collect()  # This frees the reference model before the trained one loads.
         return log_line
 

@@ -6,9 +6,10 @@ from framework.objectives import Objective
 
 
 def plan_run(objective: Objective) -> tuple[GlobalBatches, int]:
-    """Return the sampler of the training rows, and the number of steps after which the run ends."""
-    train, rows = objective.cfg.train, objective.data.train.examples
-    sampler = GlobalBatches(
+    """Return the global batches of the training rows, and the number of steps after which the run ends."""
+    train = objective.cfg.train
+    rows = objective.data.train.examples
+    global_batches = GlobalBatches(
         rows,
         train.dataloader.global_batch_size,
         train.dataloader.shuffle,
@@ -19,5 +20,5 @@ def plan_run(objective: Objective) -> tuple[GlobalBatches, int]:
     )
     limits = [train.max_iters]
     if train.max_epochs is not None:
-        limits.append(steps_in(train.max_epochs, sampler.steps_per_epoch))
-    return sampler, min(limit for limit in limits if limit is not None)
+        limits.append(steps_in(train.max_epochs, global_batches.steps_per_epoch))
+    return global_batches, min(limit for limit in limits if limit is not None)

@@ -194,7 +194,8 @@ class EpochBasedTrainer:
                 self.cleanup.enter_context(self.checkpointer.keeping_steps(lambda: self.step, self.save_checkpoint))
                 self.invoke_hook("before_run")
                 stop_requests = self.cleanup.enter_context(StopRequests())
-                first_step, planned_steps = self.step, self.max_iters
+                first_step = self.step
+                planned_steps = self.max_iters
                 while self.step < self.max_iters:
                     self._train_epoch(stop_requests)
                     self._stop_if_asked(stop_requests)
@@ -234,7 +235,8 @@ class EpochBasedTrainer:
         if scheduler is None and self._given.lr_lambda is not None:
             scheduler = LambdaLR(self.engine.strategy.optimizer, self._given.lr_lambda)
         self.engine.prepare_training(self.max_iters, self.iters_per_epoch, scheduler)
-        self.optimizer, self.lr_scheduler = self.engine.optimizer, self.engine.schedule.scheduler
+        self.optimizer = self.engine.optimizer
+        self.lr_scheduler = self.engine.schedule.scheduler
         start_line = describe_run(self.engine)
         if checkpoint:
             self.step = self.iter = first_step
@@ -252,7 +254,8 @@ class EpochBasedTrainer:
             self.invoke_hook("before_train_epoch")
         batches = self.global_batches.batches(self.step, min(self.max_iters, (self.epoch + 1) * self.iters_per_epoch))
         for rows, next_rows in itertools.pairwise(itertools.chain(batches, [[]])):
-            self.iter, self.inner_iter = self.step, self.step % self.iters_per_epoch
+            self.iter = self.step
+            self.inner_iter = self.step % self.iters_per_epoch
             self.engine.begin_step(self.step)
             self.invoke_hook("before_train_iter")
             if self.step >= self.max_iters:  # A hook has stopped the run.
@@ -300,12 +303,15 @@ class EpochBasedTrainer:
 
     def evaluate_baseline(self) -> dict[str, float]:
         """Evaluate for the summary only: no hook is called, and `metric_values` stays as it is."""
-        hooks, metric_values, self.hooks = self.hooks, self.metric_values, []
+        hooks = self.hooks
+        metric_values = self.metric_values
+        self.hooks = []
         try:
             self.baseline_values = self.evaluate()
             return self.baseline_values
         finally:
-            self.hooks, self.metric_values = hooks, metric_values
+            self.hooks = hooks
+            self.metric_values = metric_values
 
     def save_checkpoint(self) -> Path:
         """Save the present step, and return the checkpoint's folder."""
@@ -325,6 +331,7 @@ class EpochBasedTrainer:
         self.hooks.sort(key=lambda one: priority_value(one.PRIORITY))
 
     def invoke_hook(self, stage: str) -> None:
+        """Call the method `stage`, such as `after_train_iter`, of every hook."""
         # Saving comes last even among the hooks of the lowest priority, so that a checkpoint has their state.
         for hook in sorted(self.hooks, key=lambda hook: getattr(hook, "runs_last", False)):
             getattr(hook, stage)(self)

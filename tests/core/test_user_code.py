@@ -1,72 +1,67 @@
 """Which edits of a plug-in count as another recipe."""
 
+import functools
 import itertools
-import sys
+import runpy
 from pathlib import Path
 
 import pytest
 
-from framework.config.plugins import import_plugin
 from framework.core.user_code import describe_code
 
-PLUGIN = """
-import os
-import constants
-from constants import OFFSET
+PLUGIN = '''
+import functools
+
 from framework.losses import PreferenceLoss
 
 EPOCHS = 3
-BASE = 2.0
-SCALE = BASE * 1.5
-RANK = int(os.environ.get("SOME_RANK", 0))
 
-BIG = False
-if BIG:
-    LIMIT = 5
-else:
-    LIMIT = 1
-TABLE = {}
-TABLE['k'] = 7
 
-def helper(x):
-    from lazy import late
-    return late(LIMIT) + TABLE['k'] + SCALE * x + OFFSET + constants.POWER + 0 * RANK
+class Base(PreferenceLoss):
+    def scale(self):
+        text = """
+not indented"""
+        return 4
 
-def unrelated():
-    return EPOCHS
 
-class Mine(PreferenceLoss):
+class Mine(Base):
     weight = 0.5
 
     def per_pair(self, chosen, rejected):
-        '''A docstring.'''
-        return helper(rejected - chosen)  # A comment.
+        """A docstring."""
+        return self.scale() * (rejected - chosen)  # A comment.
+
+    @functools.cached_property
+    def limit(self):
+        return 6
 
     def evaluate(self):
         return 1
 
+
+def unrelated():
+    return EPOCHS
+
+
+@functools.cache
+async def reward(completions, bonus=7):
+    return [bonus for _ in completions]
+
+
 Mine.extra = 8
-"""
-CONSTANTS = "OFFSET = 1\nPOWER = 2\nOTHER = 3\n"
+options = {"max_iters": 10, "lr_lambda": lambda step: 0.9**step}
+'''
 
 
 @pytest.fixture
-def described(monkeypatch):
+def described():
     numbers = itertools.count()
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
 
     def describe(old="", new=""):
-        (folder := Path(f"copy{next(numbers)}")).mkdir()
-        (folder / "constants.py").write_text(CONSTANTS.replace(old, new))
-        (folder / "lazy.py").write_text("def late(x):\n    return x + 9\n".replace(old, new))
-        (folder / "plugin.py").write_text(PLUGIN.replace(old, new))
-        monkeypatch.syspath_prepend(folder.absolute())
-        before = set(sys.modules)
-        import_plugin(str(folder / "plugin.py"))
-        (name,) = (name for name in sys.modules.keys() - before if name.startswith("espalier_plugin_"))
-        found = describe_code(sys.modules[name].Mine)
-        del sys.modules["constants"], sys.modules["lazy"]
-        return found
+        path = Path(f"plugin{next(numbers)}.py")
+        path.write_text(PLUGIN.replace(old, new))
+        plugin = runpy.run_path(str(path.resolve()), run_name="plugin")
+        return describe_code(plugin["Mine"], plugin["reward"], plugin["options"]["lr_lambda"])
 
     return describe
 
@@ -76,24 +71,20 @@ def described(monkeypatch):
     [
         ("rejected - chosen", "chosen - rejected", "Mine.per_pair"),
         ("weight = 0.5", "weight = 0.6", "Mine"),
-        ("SCALE * x", "SCALE / x", "helper"),
-        ("BASE = 2.0", "BASE = 3.0", "BASE"),
-        ("OFFSET = 1", "OFFSET = 5", "OFFSET"),
-        ("POWER = 2", "POWER = 5", "POWER"),
-        ("BIG = False", "BIG = True", "BIG"),
-        ("= 7", "= 70", "TABLE"),
         ("extra = 8", "extra = 80", "Mine"),
-        ("x + 9", "x + 90", "late"),
+        ("return 4", "return 5", "Base.scale"),
+        ("return 6", "return 7", "Mine.limit"),
+        ("bonus=7", "bonus=8", "reward"),
+        ("0.9**step", "0.8**step", "<lambda>"),
         ("A docstring.", "Another.", None),
         ("  # A comment.", "\n\n", None),
         ("EPOCHS = 3", "EPOCHS = 4", None),
-        ("OTHER = 3", "OTHER = 4", None),
+        ('"max_iters": 10', '"max_iters": 20', None),
         ("return 1", "return 2", None),
     ],
 )
-def test_only_what_shapes_the_result_counts(old, new, changed, described, monkeypatch):
+def test_only_what_shapes_the_result_counts(old, new, changed, described):
     before = described()
-    monkeypatch.setenv("SOME_RANK", "1")
     after = described(old, new)
     assert after.keys() == before.keys()
     assert [name for name in after if after[name] != before[name]] == [changed] * bool(changed)
@@ -102,4 +93,12 @@ def test_only_what_shapes_the_result_counts(old, new, changed, described, monkey
 def test_code_without_a_source_file_counts_by_its_instructions():
     functions = [eval(f"lambda step: {factor} ** step") for factor in (0.5, 0.5, 0.6)]
     first, same, other = map(describe_code, functions)
+    assert first == same != other
+
+
+def test_the_numbers_of_a_partial_function_count():
+    def decay(step, rate):
+        return rate**step
+
+    first, same, other = (describe_code(functools.partial(decay, rate=rate)) for rate in (0.5, 0.5, 0.6))
     assert first == same != other

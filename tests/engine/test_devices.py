@@ -25,7 +25,7 @@ def rows_of(kind, count):
 def one_micro_batch(trainer, totals):
     rows = trainer.data.train.examples
     with trainer.engine.load().packed.summed(trainer.objective.criterion.is_sum_of_outputs):
-        outputs = trainer.engine.load().packed(Batch(trainer.objective.units(rows)))
+        outputs = trainer.engine.load().packed(Batch(trainer.engine.workload.units(rows)))
     trainer.objective.criterion(trainer.objective.scores(outputs, Batch(rows)), totals).loss.backward()
 
 

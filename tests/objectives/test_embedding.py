@@ -153,7 +153,7 @@ def test_classmates_change_by_epoch_and_a_resumed_run_gets_the_same(embedding):
         return embedding(classed(24), options | {"train.work_dir": work_dir}, hidden_dropout_prob=0.1)
 
     whole, broken = build("whole"), build("broken")
-    classes = {row.keys[0]: row.category for row in whole.data.rows.examples}
+    classes = {row.targets.text_hashes[0]: row.targets.category for row in whole.data.rows.examples}
     epochs = [{row.keys for row in whole.epoch_rows(epoch)} for epoch in (0, 1)]
     assert epochs[0] != epochs[1]
     for pairs in epochs:

@@ -43,7 +43,7 @@ def test_a_step_matches_the_formula_at_any_budget(swapped, size, kind, saved, ma
     for budget in (1, 10_000):
         loader = {"global_batch_size": size, "shuffle": False, "max_tokens": budget}
         trainer = make("kto", rows, options | {"train.dataloader": loader}, model=folders[0])
-        partners = trainer.objective.partners(trainer.data.train.examples)
+        partners = choose_partners(trainer.data.train.examples, trainer.cfg.train.seed)
         loss, estimate, ratios = by_the_paper(model, reference, rows, partners, range(size), kind == "kto")
         assert_step_matches(trainer, (loss.item(), oracle.gradients(loss, model)))
 
@@ -62,7 +62,7 @@ def test_evaluation_takes_the_whole_set_as_its_batch(loader, saved, make):
     rows = judged(5, seed=1)
     options = {"train.loss": LOSS, "ref_model": saved(nudge=0.05), "evaluation.dataloader": loader}
     trainer = make("kto", judged(2), options, eval_dataset=rows)
-    partners = trainer.objective.partners(trainer.data.val[""].examples)
+    partners = choose_partners(trainer.data.val[""].examples, trainer.cfg.train.seed)
     loss, estimate, _ = by_the_paper(oracle.load(saved()), oracle.load(saved(nudge=0.05)), rows, partners, range(5))
     results = trainer.evaluate()
     assert estimate > 0
@@ -97,7 +97,7 @@ def test_a_borrowed_answer_is_cut_to_the_models_positions(saved, make):
 
 def test_pairs_are_split_and_stay_on_one_side_of_the_hold_out(make, command):
     trainer = make("kto", pairs(8), {"dataset.val_ratio": 0.25})
-    train, val = ([(row.row, *row.desirable) for row in data.examples] for data in trainer.data.sets)
+    train, val = ([(row.row, *row.targets.desirable) for row in data.examples] for data in trainer.data.sets)
     assert sorted(train + val) == [(row, label) for row in range(1, 9) for label in (False, True)]
     assert not {row for row, _ in train} & {row for row, _ in val}
     trainer.train()

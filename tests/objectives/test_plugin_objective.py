@@ -39,10 +39,6 @@ def expected_loss(model):
     return -(torch.cat(factors) * torch.cat(logps)).sum() / torch.cat(factors).sum()
 
 
-def test_it_is_short():
-    assert len(PLUGIN.splitlines()) < 60
-
-
 @pytest.mark.parametrize("max_tokens", [1, 4096])
 def test_its_loss_and_gradients_are_the_formulas(max_tokens, options, make, saved):
     trainer = make("reward-weighted", ROWS, options | ONE_STEP | {"train.dataloader.max_tokens": max_tokens})

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 
 from framework import pipeline
 from framework.core.errors import DataError
+from framework.data.example import RowFlag
 from framework.models import RerankerSource
 from tests.support import oracle, sentences, tiny
 from tests.support.runs import ONE_STEP, assert_step_matches, first_step, logged, write_jsonl
@@ -86,7 +87,7 @@ def test_the_export_gives_the_trained_scores(family, lora, make, espalier):
     options |= {"preprocessor": {"overflow": "truncate", "max_length": limit}, "train.checkpoint.period.interval": 9}
     options |= {"train.optimizer.lr": 3e-3, "train.max_epochs": 4}
     (trainer := make("reranker", ROWS, options, eval_dataset=ROWS)).train()
-    assert any(row.truncated for row in trainer.data.train.examples)
+    assert trainer.data.train.examples.having(RowFlag.TRUNCATED).any()
     assert logged(trainer, "loss", "eval")[-1] < logged(trainer, "loss", "baseline")[0]
     trained = trainer.source.document_scores(trainer.engine.forward(list(trainer.data.train.examples)).values).sigmoid()
     is_whole = [

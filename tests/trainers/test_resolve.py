@@ -95,7 +95,7 @@ def test_rows_must_fit_the_models_positions_and_embeddings(make, saved):
 def test_modelscopes_way_to_give_the_batch_size(make):
     options = {"train.dataloader.batch_size_per_gpu": 2, "train.optimizer.options.cumulative_iters": 3}
     trainer = make("sft", chats(13), options)
-    assert [len(batch) for batch in trainer.sampler.batches()] == [6, 6, 1]
+    assert [len(batch) for batch in trainer.global_batches.batches()] == [6, 6, 1]
 
 
 @pytest.mark.parametrize(
