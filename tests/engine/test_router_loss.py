@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from framework.config.recipe import recipe_changes
 from framework.core.errors import ConfigError
 from tests.support import families, oracle, tiny
 from tests.support.runs import ONE_STEP, ROWS, assert_step_matches, chats, logged
@@ -89,8 +88,3 @@ def test_it_is_added_to_any_loss_at_any_micro_batch_size(kind, options, make, fo
 def test_it_is_refused_where_it_would_be_wrong(family, options, reason, make, folder, no_weights):
     with pytest.raises(ConfigError, match=f"{KEY}: {reason}"):
         make("sft", chats(2), options | {"model.name_or_path": folder(family), KEY: 0.1})
-
-
-def test_a_run_from_before_the_key_resumes_only_without_it():
-    assert recipe_changes({"train": {}}, {"train": {"router_loss_coefficient": 0.0}}) == []
-    assert recipe_changes({"train": {}}, {"train": {"router_loss_coefficient": 0.1}}) == [f"{KEY}: was 0.0, now 0.1"]

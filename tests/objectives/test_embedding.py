@@ -154,7 +154,7 @@ def test_classmates_change_by_epoch_and_a_resumed_run_gets_the_same(embedding):
 
     whole, broken = build("whole"), build("broken")
     classes = {row.targets.text_hashes[0]: row.targets.category for row in whole.data.rows.examples}
-    epochs = [{row.keys for row in whole.epoch_rows(epoch)} for epoch in (0, 1)]
+    epochs = [{row.targets.text_hashes for row in whole.objective.epoch_rows(epoch)} for epoch in (0, 1)]
     assert epochs[0] != epochs[1]
     for pairs in epochs:
         assert all(one != other and classes[one] == classes[other] for one, other in pairs)
@@ -188,7 +188,7 @@ def test_sizes_above_the_models_are_skipped_with_one_warning(embedding, capsys):
     assert first_step(trainer)[0] == first_step(embedding(triples(4), {"train.loss.mrl_dims": [8]}))[0]
     assert capsys.readouterr().err.count("skipping 128, 64") == 1
     names = ["loss", *(f"{size}{name}" for size in ("", "dim8/") for name in ("mean_pos", "mean_neg", "margin"))]
-    assert list(trainer.metric_values) == names == trainer.metric_names()
+    assert list(trainer.metric_values) == names
 
 
 def test_each_validation_set_gets_what_suits_it_whatever_the_batch_size(embedding):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
+from framework.data.batch import TokenBudget
 from tests.support import oracle, tiny
 from tests.support.runs import (
     ONE_STEP,
@@ -105,7 +106,8 @@ def test_dropout_is_off_in_dpo_and_on_in_sft(saved, make):
 def test_tokens_weigh_the_same_in_short_and_long_answers(budget, saved, make):
     rows = [{"messages": [user("q"), assistant("x" * length)]} for length in (1, 3, 20, 50)]
     trainer = make("sft", rows, ONE_STEP | {"train.dataloader.max_tokens": budget})
-    assert len(trainer.engine.load().packed.cut(trainer.data.train.examples, budget)) == (4 if budget == 1 else 1)
+    batches = trainer.engine.load().packed.cut(trainer.data.train.examples, TokenBudget(budget))
+    assert len(batches) == (4 if budget == 1 else 1)
     assert_step_matches(trainer, expected_step("sft", oracle.load(saved()), None, rows))
 
 

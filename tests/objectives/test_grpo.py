@@ -151,7 +151,7 @@ def test_a_killed_run_resumes_bit_for_bit(lora, make):
     assert [*map(without_timings, read_log("killed"))] == [*map(without_timings, read_log(whole.work_dir))]
     assert online.rollouts("killed", 4) == online.rollouts(whole.work_dir, 4)
     assert logged(whole, "kl")[0] < 1e-9 < 1e-5 < logged(whole, "kl")[-1]
-    assert (whole.objective.live_reference.model is None) == (lora is not None)
+    assert (whole.objective.live_reference.resident_bytes(whole.engine.setup) == 0) == (lora is not None)
 
 
 @pytest.mark.slow

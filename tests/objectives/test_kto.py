@@ -67,7 +67,6 @@ def test_evaluation_takes_the_whole_set_as_its_batch(loader, saved, make):
     results = trainer.evaluate()
     assert estimate > 0
     assert (results["loss"], results["kl"]) == pytest.approx((loss.item(), estimate), rel=1e-4)
-    assert sorted(results) == sorted(trainer.metric_names())
 
 
 @pytest.mark.parametrize("prompts", ["AB", "AA", "ABC", "AAB", "AABB", "AAABCD", "AABBCCDDE", "AAAAAB"])

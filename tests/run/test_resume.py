@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
+from framework.checkpoint.tensors import save_tensors
 from framework.core import TrainingError, UserError
 from framework.hooks import Hook
 from tests.support import oracle
@@ -83,16 +84,16 @@ def test_a_full_disk_costs_no_earlier_checkpoint(make, monkeypatch):
     unbroken.train()
 
     trainer = make("sft", chats(7), options, work_dir="broken")
-    save = trainer.engine.load().strategy.save_tensors
 
-    def fill_the_disk(folder, **parts):
-        save(folder, **parts)
+    def fill_the_disk(folder, state):
+        save_tensors(folder, state)
         if trainer.step == 4:
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(trainer.engine.load().strategy, "save_tensors", fill_the_disk)
+    monkeypatch.setattr("framework.run.checkpointer.save_tensors", fill_the_disk)
     with pytest.raises(TrainingError, match=r"step-00000004.*No space left"):
         trainer.train()
+    monkeypatch.setattr("framework.run.checkpointer.save_tensors", save_tensors)
     assert [path.name for path in Path("broken/checkpoints").iterdir()] == ["step-00000002"]
     resumed = make("sft", chats(7), options, work_dir="broken")
     resumed.train()

@@ -57,3 +57,13 @@ def test_a_rate_that_the_config_gives_is_not_replaced(continued_adapter):
     rate = continued_adapter().objective.defaults.lora_lr
     with pytest.raises(UserError, match=r"train\.optimizer\.lr: was"):
         continued_adapter(cfg_options={"train.optimizer.lr": rate}).train()
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("preprocessor.train_turns", "last"), ("model.lora.use_rslora", True), ("dataset.max_rows", 99)]
+)
+def test_a_run_from_before_a_key_resumes_only_without_it(key, value):
+    shutil.copytree(FIXTURES / "format_1" / "model", "model")
+    shutil.copytree(FIXTURES / "format_1_lora", ".", dirs_exist_ok=True)
+    with pytest.raises(UserError, match=f"{key}: was"):
+        build_trainer(default_args={"cfg_file": "job.json", "cfg_options": {key: value}}).train()
