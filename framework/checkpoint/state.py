@@ -20,6 +20,11 @@ class TensorPlaceholder:
     nbytes: int
 
 
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Return all buffers and parameters of a model, by name."""
+    return dict(model.named_buffers()) | dict(model.named_parameters())
+
+
 def trainable_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Return the tensors that training can change: the persistent buffers and the trainable parameters.
 
@@ -30,23 +35,23 @@ def trainable_tensors(model: nn.Module) -> dict[str, Tensor]:
     return tensors | {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
+@dataclass(eq=False, repr=False)
 class TrainingState:
     """Gives checkpoints access to a model's tensors and its optimizer's state.
 
     This base class serves a rank that holds every tensor in full. A strategy that shards the model subclasses it.
     All ranks must make the same calls in the same order.
 
-    Args:
+    Attributes:
         held: This rank's shard of each tensor, by name. A tensor of which the rank holds nothing is absent.
         whole: For each tensor that training can change, a tensor with its full shape and dtype. Its values are not
             read. Without sharding, these are the tensors of `held`.
         optimizer: The optimizer, if its state is to be saved or restored too.
     """
 
-    def __init__(self, held: dict[str, Tensor], whole: dict[str, Tensor], optimizer: Optimizer | None = None) -> None:
-        self.held = held
-        self.whole = whole
-        self.optimizer = optimizer
+    held: dict[str, Tensor]
+    whole: dict[str, Tensor]
+    optimizer: Optimizer | None = None
 
     def gathered(self, name: str, part: Tensor | None) -> Tensor:
         """Assemble a full tensor from the shards of all ranks.
@@ -76,7 +81,7 @@ class TrainingState:
                 if _is_nonscalar_tensor(value):
                     local_entries[name, key] = TensorPlaceholder(tensor.nbytes)
                 else:
-                    local_entries[name, key] = _copy_to_cpu(value)
+                    local_entries[name, key] = value.detach().to("cpu", copy=True) if torch.is_tensor(value) else value
         return {entry: value for entries in distributed.gather(local_entries) for entry, value in entries.items()}
 
     @torch.no_grad()
@@ -106,14 +111,9 @@ class TrainingState:
                 value = self.own_part(name, value).to(self.held[name].device, copy=True)
             elif isinstance(value, Tensor):
                 value = value.clone()
-            index = index_by_id[id(self.held[name])]
-            state.setdefault(index, {})[key] = value
+            state.setdefault(index_by_id[id(self.held[name])], {})[key] = value
         self.optimizer.load_state_dict({"state": state, "param_groups": self.optimizer.state_dict()["param_groups"]})
 
 
-def _is_nonscalar_tensor(value: Any) -> bool:
+def _is_nonscalar_tensor(value: object) -> bool:
     return isinstance(value, Tensor) and value.ndim > 0
-
-
-def _copy_to_cpu(value: Any) -> Any:
-    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value

@@ -73,12 +73,11 @@ class CheckpointStore:
             run_on_main(lambda: _require_visible([staging / name for name in files]))
             content = {"format_version": FORMAT_VERSION, "step": step, "files": files, **state}
             run_on_main(lambda: (staging / STATE_FILE).write_text(json.dumps(content, indent=2), encoding="utf-8"))
-        run_on_main(lambda: self._prune(step, keep))
+        if keep:
+            run_on_main(lambda: self._prune(step, keep))
         return target
 
-    def _prune(self, step: int, keep: int | None) -> None:
-        if not keep:
-            return
+    def _prune(self, step: int, keep: int) -> None:
         # A checkpoint of a later step must be damaged, or the run would have resumed from it. It does not count
         # towards `keep`, so that it cannot displace the one just saved.
         candidates = [path for path in self.paths() if _step_of(path) <= step]
@@ -127,8 +126,10 @@ def _read_and_verify(path: Path) -> Checkpoint:
             f"{path} has format version {state['format_version']}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade Espalier."
         )
-    _require_complete(list(state["files"]), run_on_main(lambda: [file.name for file in path.glob("*.safetensors")]))
-    for name, actual in _checksums(path, list(state["files"])).items():
+    names = list(state["files"])
+    _require_complete(names, run_on_main(lambda: [file.name for file in path.glob("*.safetensors")]))
+    checksums = map_across_ranks(lambda own_names: [checksum(path / name) for name in own_names], names)
+    for name, actual in zip(names, checksums, strict=True):
         if actual != state["files"][name]:
             raise ValueError(f"{name} has changed since it was written")
     return Checkpoint(path, state)
@@ -161,9 +162,3 @@ def _checksums_of_writers(folder: Path) -> dict[str, int]:
             own.append(name)
     parts = run_on_all_ranks(lambda: {name: checksum(folder / name) for name in own})
     return dict(sorted(entry for part in parts for entry in part.items()))
-
-
-def _checksums(folder: Path, names: list[str]) -> dict[str, int]:
-    """Return the checksum of each named file. The ranks divide the files among them."""
-    checksums = map_across_ranks(lambda local_names: [checksum(folder / name) for name in local_names], names)
-    return dict(zip(names, checksums, strict=True))

@@ -7,7 +7,6 @@ sharded. Weights go in `model.safetensors`, `model-1.safetensors` and so on. Opt
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from framework.checkpoint.state import TensorKey, TensorPlaceholder, TrainingState
+from framework.checkpoint.state import TensorKey, TensorPlaceholder, TrainingState, named_tensors
 from framework.core.errors import TrainingError, UserError
 from framework.core.runtime import distributed
 
@@ -42,7 +41,6 @@ def save_tensors(folder: Path, state: TrainingState) -> None:
 
 
 def _plan_files(folder: Path, state: TrainingState, world_size: int) -> list[tuple[Path, Entries]]:
-    """Return the path of each file, with the entries that go in it."""
     weights: Entries = {(name, None): TensorPlaceholder(tensor.nbytes) for name, tensor in state.whole.items()}
     max_bytes = MAX_FILE_BYTES
     if world_size > 1:
@@ -65,7 +63,8 @@ def _split_by_size(entries: Entries, max_bytes: int) -> Iterator[Entries]:
         nbytes = value.nbytes if isinstance(value, TensorPlaceholder) else 0
         if group_bytes and nbytes and group_bytes + nbytes > max_bytes:
             yield group
-            group, group_bytes = {}, 0
+            group = {}
+            group_bytes = 0
         group[key] = value
         group_bytes += nbytes
     yield group
@@ -73,38 +72,34 @@ def _split_by_size(entries: Entries, max_bytes: int) -> Iterator[Entries]:
 
 def _save_round(files: Sequence[tuple[Path, Entries]], state: TrainingState) -> None:
     """Have rank i collect and write the i-th of `files`."""
-    local_files: dict[Path, dict[str, Any]] = {}
+    rank = distributed.rank()
+    values: dict[str, object] = {}
     non_finite: list[str] = []
-    for writer_rank, (path, entries) in enumerate(files):
-        is_writer = writer_rank == distributed.rank()
-        if is_writer:
-            local_files[path] = {}
+    for writer_rank, (_, entries) in enumerate(files):
         for (name, key), value in entries.items():
             if isinstance(value, TensorPlaceholder):
                 value = state.read(name, key)  # Gathering is collective, so every rank takes part.
-            if not is_writer:
-                continue
-            if isinstance(value, Tensor):
-                if state.whole[name].requires_grad and not value.isfinite().all():
-                    non_finite.append(name)
-                value = value.cpu()
-            stored_name = f"{name}/{key}" if key else name
-            local_files[path][stored_name] = value
-    distributed.run_on_all_ranks(partial(_write_files, local_files, non_finite))
+            if writer_rank == rank:
+                if isinstance(value, Tensor):
+                    if state.whole[name].requires_grad and not value.isfinite().all():
+                        non_finite.append(name)
+                    value = value.cpu()
+                values[f"{name}/{key}" if key else name] = value
+    # The last round may have fewer files than there are ranks.
+    distributed.run_on_all_ranks(lambda: _write_file(files[rank][0], values, non_finite) if rank < len(files) else None)
 
 
-def _write_files(files: Mapping[Path, Mapping[str, Any]], non_finite: list[str]) -> None:
+def _write_file(path: Path, values: Mapping[str, object], non_finite: list[str]) -> None:
     if non_finite:
         raise TrainingError(
             f"an update has left {non_finite[0]} not finite, so it is not saved. Lower train.optimizer.lr."
         )
-    for path, values in files.items():
-        tensors = {name: value.contiguous() for name, value in values.items() if isinstance(value, Tensor)}
-        others = {name: value for name, value in values.items() if name not in tensors}
-        try:
-            save_file(tensors, path, metadata={"others": json.dumps(others)})
-        except SafetensorError as error:
-            raise OSError(str(error)) from None
+    tensors = {name: value.contiguous() for name, value in values.items() if isinstance(value, Tensor)}
+    others = {name: value for name, value in values.items() if name not in tensors}
+    try:
+        save_file(tensors, path, metadata={"others": json.dumps(others)})
+    except SafetensorError as error:
+        raise OSError(str(error)) from None
 
 
 def load_tensors(folder: Path, state: TrainingState, rename: Rename = str) -> None:
@@ -125,7 +120,8 @@ def load_tensors(folder: Path, state: TrainingState, rename: Rename = str) -> No
         entries: Entries = {}
         for stored_name, value in _map_files(folder, "optimizer").items():
             name, _, key = stored_name.rpartition("/")
-            if own_name := (name if name in state.whole else rename(name)):
+            own_name = name if name in state.whole else rename(name)
+            if own_name:
                 entries[own_name, key] = value
         state.write_optimizer(entries)
 
@@ -138,21 +134,23 @@ def overwrite_weights(folder: Path, model: nn.Module, rename: Rename = str) -> N
     Raises:
         UserError: If the model has no tensor of the same name and shape for one in the checkpoint.
     """
-    targets = dict(model.named_buffers()) | dict(model.named_parameters())
+    targets = named_tensors(model)
     for name, tensor in _map_weights(folder, targets, rename).items():
         if name not in targets or targets[name].shape != tensor.shape:
             raise UserError(f"{folder} has a weight {name} that this model lacks. Export it from its trainer's class.")
         targets[name].data = tensor
 
 
-def _map_weights(folder: Path, known: Mapping[str, Tensor], rename: Rename) -> dict[str, Any]:
-    """Return the checkpoint's weights by the model's names, except for unknown adapters that never left zero.
+def _map_weights(folder: Path, known: Mapping[str, Tensor], rename: Rename) -> dict[str, Tensor]:
+    """Return the checkpoint's weights by the model's names.
 
-    Earlier releases also put adapters on layers that the model never calls. They compute nothing.
+    A checkpoint may hold an adapter for a layer that the model never calls, and so does not adapt. Its `lora_B` is
+    still zero, so it computes nothing and is left out.
     """
     weights = {}
     for name, tensor in _map_files(folder, "model").items():
-        if own_name := (name if name in known else rename(name)):
+        own_name = name if name in known else rename(name)
+        if own_name:
             weights[own_name] = tensor
     for name in weights.keys() - known.keys():
         if ".lora_B." in name and not weights[name].any():

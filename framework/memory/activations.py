@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 
+from framework.core.library_types import Model
+from framework.core.private.torch_names import FakeTensorMode
 from framework.memory.fake_tensors import StandIns, Tracker, make_fake
 from framework.memory.size import Activations, Bytes, active_experts
 from framework.models.forward.tiles import TILES, find_tiled_modules, in_tiles
@@ -22,6 +23,7 @@ from framework.models.lora import base_model_of, fused_experts, has_adapter, met
 from framework.models.patches.attention import attending_to, enable_tree_attention
 from framework.models.patches.experts import enable_grouped_experts
 from framework.models.patches.recurrent import enable_tree_recurrence, recurring_along, replacing_scans
+from framework.models.patches.replace import replace_forward
 from framework.models.patches.scans import MAMBA2, ScanKind
 from framework.ops.tree import TokenTree
 from framework.ops.tree_nodes import TreeNodes
@@ -30,7 +32,12 @@ _SCAN_CHUNK = 64
 
 
 def measure_activations(
-    model: Any, dtype: torch.dtype, frozen_in_half: bool, fused_scans: bool, dropout: bool = False, tiles: bool = False
+    model: Model,
+    dtype: torch.dtype,
+    frozen_in_half: bool,
+    fused_scans: bool,
+    dropout: bool = False,
+    tiles: bool = False,
 ) -> Activations | None:
     """Return what a pass of `model` takes, or None if its code needs real values to run.
 
@@ -48,10 +55,9 @@ def measure_activations(
         return None
 
 
-def _measure(model: Any, dtype: torch.dtype, frozen_in_half: bool, fused_scans: bool, tiles: bool) -> Activations:
-    base, tokens = base_model_of(model), _token_count(model)
-    if tiles:
-        tokens = _token_count_for_tiles(model, tokens)
+def _measure(model: Model, dtype: torch.dtype, frozen_in_half: bool, fused_scans: bool, tiles: bool) -> Activations:
+    base = base_model_of(model)
+    tokens = _token_count(model, tiles)
     if frozen_in_half:
         store_frozen_in_half_precision(model, dtype)
     if base.is_backend_compatible():
@@ -64,8 +70,9 @@ def _measure(model: Any, dtype: torch.dtype, frozen_in_half: bool, fused_scans: 
         keep_adapter_outputs(model)
     tree = TokenTree([np.zeros(tokens, np.int32)], torch.device("cpu"))
     tracker = Tracker(model)
-    for layer in decoder_layers(model) if tiles else ():
-        layer.forward = partial(in_tiles, find_tiled_modules(layer), layer.forward)
+    if tiles:
+        for layer in decoder_layers(model):
+            replace_forward(layer, partial(in_tiles, find_tiled_modules(layer), layer.forward))
     layers = _one_of_each_kind(model, tracker)
     # With LoRA, a first layer keeps less than those that it stands for, since its input needs no gradient.
     base.get_input_embeddings().register_forward_hook(lambda module, arguments, output: output.requires_grad_())
@@ -110,22 +117,20 @@ def _summary(layers: "list[_Layer]", outside: np.ndarray, tokens: int) -> Activa
     )
 
 
-def _token_count(model: Any) -> int:
+def _token_count(model: Model, tiles: bool) -> int:
     """Return a length that fills the chunks of scans, and at which no activation has the shape of a weight."""
     config = base_model_of(model).config.get_text_config()
-    chunks = [vars(config).get(name) or 0 for name in ("chunk_size", "mamba_chunk_size")]
-    chunk, routes = max(_SCAN_CHUNK, *chunks), active_experts(config) or 1
+    settings = config.to_dict()
+    chunk = max(_SCAN_CHUNK, settings.get("chunk_size") or 0, settings.get("mamba_chunk_size") or 0)
+    routes = active_experts(config) or 1
     sizes = {size for parameter in model.parameters() for size in parameter.shape}
     # With fewer rows than experts, only some of those would be cast.
     experts = max((len(model.get_parameter(name)) for name in fused_experts(model)), default=0)
-    return next(n for n in count(chunk, chunk) if n * routes >= experts and not sizes & {n, n * routes})
-
-
-def _token_count_for_tiles(model: Any, step: int) -> int:
-    """Return a multiple of `step` whose tiles are longer than a module's trial, and not shaped like a weight either."""
-    routes = active_experts(base_model_of(model).config.get_text_config()) or 1
-    sizes = {size for parameter in model.parameters() for size in parameter.shape}
-    lengths = (n for n in count(step, step) if n >= 8 * TILES)
+    tokens = next(n for n in count(chunk, chunk) if n * routes >= experts and not sizes & {n, n * routes})
+    if not tiles:
+        return tokens
+    # A tile must be longer than the trial that a module gets before it is tiled, and not shaped like a weight either.
+    lengths = (n for n in count(tokens, tokens) if n >= 8 * TILES)
     return next(n for n in lengths if not sizes & {n, n * routes, n // TILES, n // TILES * routes})
 
 
@@ -133,28 +138,34 @@ class _Layer:
     """Measures one layer, in the tracker's pairs: what was live `before` it, what it `kept`, and its `peak`."""
 
     def __init__(self, module: nn.Module, tracker: Tracker) -> None:
-        self.tracker, self.output_bytes, self.returns_tuple = tracker, 0, False
+        self.tracker = tracker
+        self.output_bytes = 0
+        self.other_outputs: tuple[Tensor, ...] | None = None  # What it returns beside the states, if it is a tuple.
         self.before = self.kept = self.peak = np.zeros(2, np.int64)
         module.register_forward_pre_hook(self._begin)
         module.register_forward_hook(self._end)
 
-    def _begin(self, module: nn.Module, arguments: Any) -> None:
-        self.before, self.tracker.watcher = self.tracker.live.copy(), self
+    def _begin(self, module: nn.Module, arguments: object) -> None:
+        self.before = self.tracker.live.copy()
+        self.tracker.watcher = self
 
-    def _end(self, module: nn.Module, arguments: Any, output: Any) -> None:
-        self.kept, self.tracker.watcher = self.tracker.live - self.before, None
-        states, *self.other_outputs = output if isinstance(output, tuple) else (output,)
-        self.returns_tuple, self.output_bytes = isinstance(output, tuple), states.nbytes
-        states.register_hook(lambda gradient: setattr(self.tracker, "watcher", self))
+    def _end(self, module: nn.Module, arguments: object, output: Tensor | tuple[Tensor, ...]) -> None:
+        self.kept = self.tracker.live - self.before
+        self.tracker.watcher = None
+        if isinstance(output, tuple):
+            self.other_outputs = output[1:]
+            output = output[0]
+        self.output_bytes = output.nbytes
+        output.register_hook(lambda gradient: setattr(self.tracker, "watcher", self))
 
-    def skip(self, hidden_states: Tensor, *arguments: Any, **options: Any) -> Any:
+    def skip(self, hidden_states: Tensor, *arguments: object, **options: object) -> Tensor | tuple[Tensor, ...]:
         """Take the place of the `forward` of a later layer of this kind."""
-        return (hidden_states, *self.other_outputs) if self.returns_tuple else hidden_states
+        return hidden_states if self.other_outputs is None else (hidden_states, *self.other_outputs)
 
 
-def _one_of_each_kind(model: Any, tracker: Tracker) -> list[_Layer]:
+def _one_of_each_kind(model: Model, tracker: Tracker) -> list[_Layer]:
     """Measure the first layer of each kind and skip the others. Return the measurement that stands for each."""
-    first: dict[Any, _Layer] = {}
+    first: dict[object, _Layer] = {}
     layers = []
     for module in decoder_layers(model):
         shapes = [(name, p.shape, p.requires_grad) for name, p in module.named_parameters()]
@@ -162,7 +173,7 @@ def _one_of_each_kind(model: Any, tracker: Tracker) -> list[_Layer]:
         switches = [value for part in module.modules() for value in vars(part).values() if isinstance(value, bool)]
         kind = *shapes, *switches
         if kind in first:
-            module.forward = first[kind].skip
+            replace_forward(module, first[kind].skip)
         else:
             first[kind] = _Layer(module, tracker)
         layers.append(first[kind])
@@ -179,11 +190,11 @@ class _Kernel(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return None, *map(torch.empty_like, ctx.saved_tensors[1:])
 
 
-def _attention(dtype: torch.dtype, query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
+def _attention(dtype: torch.dtype, query: Tensor, key: Tensor, value: Tensor, *settings: object) -> Tensor:
     return _Kernel.apply((*query.shape[:-1], value.shape[-1]), query.to(dtype), key.to(dtype), value.to(dtype))
 
 

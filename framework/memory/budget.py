@@ -10,13 +10,12 @@ from framework.core.console import warn
 from framework.core.errors import ConfigError, TrainingError
 from framework.core.runtime import distributed
 from framework.core.runtime.device import Runtime
-from framework.data import Batch
-from framework.data.batch import TokenBudget
+from framework.data.batch import Batch, TokenBudget
 from framework.data.example import tree_size
 from framework.memory.pace import busy_tokens
-from framework.memory.plan import GIB, USABLE, Footprint, MemoryPlan, Savings, plan_memory, shortage
+from framework.memory.plan import GIB, Footprint, MemoryPlan, Savings, plan_memory, shortage
 from framework.models.forward.activation_checkpointing import LongBatches
-from framework.parallel.section import StrategyTraits
+from framework.parallel.strategy import StrategyTraits
 
 
 class MemoryBudget:
@@ -51,9 +50,7 @@ class MemoryBudget:
         self.free = min(distributed.gather(free))
         self.largest = largest
         self._offloads = traits.offloads
-        self._max_tokens = cfg.train.dataloader.max_tokens
-        self._checkpointing = cfg.train.activation_checkpointing
-        self._activation_offload = cfg.train.activation_offload
+        self._train = cfg.train
         self._settings = plan_settings(cfg.to_dict(), runtime.device.type, distributed.world_size())
         self._least = ideal // 4
         if runtime.device.type != "cpu":
@@ -63,37 +60,45 @@ class MemoryBudget:
                 self._least = min(self._least, busy)
         # Machines of unequal size would offer different choices.
         shard_sizes = traits.shard_sizes if len(set(distributed.gather(traits.shard_sizes))) == 1 else ()
-        self._choose_shard_size(shard_sizes, ideal)
+        self._chooses_shard_size = len(shard_sizes) > 1
+        if shard_sizes:
+            # Take the first size that has room for the plan that the last and largest would allow.
+            choices = [replace(footprint, replicas=size) for size in shard_sizes]
+            best = self._plan_for(choices[-1], ideal)
+            self.footprint = next((choice for choice in choices if self._has_room(choice, best)), choices[-1])
         self.plan = self._plan_for(self.footprint, ideal)
         # An adapter's matrices are too small to gain from a copy, and a sharded run has no room for a whole model.
         is_whole = footprint.size.trained == footprint.size.parameters and not traits.shards
         self._may_copy_weights = is_whole and runtime.precision != "fp32"
         self._copy_weights_if_they_fit()
-        self.ceiling = self._most_tokens_that_fit()
+        always = Savings(offload=cfg.train.activation_offload is True)
+        self.ceiling = self.footprint.most_tokens(self.plan.recompute, self.footprint.room(self.free), always)
 
     def token_budget(self, max_tokens: int | None = None) -> TokenBudget:
         """Return the size of a micro-batch: the plan's, unless `max_tokens` is given."""
         max_tokens = self.plan.max_tokens if max_tokens is None else max_tokens
-        return TokenBudget(max_tokens, self.ceiling, is_firm=self._max_tokens != "auto")
+        return TokenBudget(max_tokens, self.ceiling, is_firm=self._train.dataloader.max_tokens != "auto")
 
     @property
     def long_batches(self) -> LongBatches:
         """Above how many of a rank's tokens the layers offload their checkpoints, and run in tiles."""
-        limit, (offload, tiles) = self.plan.long_tokens // self.footprint.token_shards, self.plan.savings
-        offload_above = 0 if self._activation_offload is True else limit
+        limit = self.plan.long_tokens // self.footprint.token_shards
+        offload_above = 0 if self._train.activation_offload is True else limit
+        offload, tiles = self.plan.savings
         return LongBatches(offload_above if offload else math.inf, limit if tiles else math.inf)
 
     def require_room(self) -> None:
         """Refuse a model that does not fit. A user who sets both sizes may know better, and is only warned."""
-        footprint, plan = self.footprint, self.plan
-        if plan.savings.offload and 0 < footprint.host_room < (needed := footprint.offloaded(self.largest)):
+        host_room = self.footprint.host_room
+        if self.plan.savings.offload and 0 < host_room < (needed := self.footprint.offloaded(self.largest)):
             warn(
                 f"train.activation_offload: the largest row needs {needed / GIB:.1f} GiB of host memory, which has "
-                f"{footprint.host_room / GIB:.1f} GiB to spare. If the process is killed, lower max_length."
+                f"{host_room / GIB:.1f} GiB to spare. If the process is killed, lower max_length."
             )
-        if self._offloads or footprint.fits(self.largest, plan.recompute, self.free - footprint.fixed, plan.savings):
+        room = self.free - self.footprint.fixed
+        if self._offloads or self.footprint.fits(self.largest, self.plan.recompute, room, self.plan.savings):
             return
-        if "auto" in (self._max_tokens, self._checkpointing):
+        if "auto" in (self._train.dataloader.max_tokens, self._train.activation_checkpointing):
             raise ConfigError(f"model.name_or_path: this model does not fit. {self._shortage()}")
         warn(f"this model may not fit. {self._shortage()}")
 
@@ -103,7 +108,8 @@ class MemoryBudget:
         sizes = [sum(row.tokens for row in batch.examples) for batch in shared]
         largest_tree = max((tree_size(batch.sequences) for batch in shared), default=0)
         if self.footprint.copies_weights:
-            self.footprint, remedy = replace(self.footprint, copies_weights=False), "without copies of the weights"
+            self.footprint = replace(self.footprint, copies_weights=False)
+            remedy = "without copies of the weights"
         elif self.plan.max_tokens < largest_tree <= self.ceiling:
             self.ceiling = largest_tree // 2
             remedy = f"in micro-batches of up to {max(self.ceiling, self.plan.max_tokens):,} tokens"
@@ -112,8 +118,9 @@ class MemoryBudget:
             max_tokens = min(self.plan.max_tokens, max(sizes)) // 2
             self.plan = replace(self.plan, max_tokens=max_tokens, reason="after running out")
             remedy = f"in micro-batches of up to {max_tokens:,} tokens"
-        elif self._checkpointing == "auto" and not self.plan.recompute:
-            self.plan, remedy = replace(self.plan, recompute=True), "with activation checkpointing"
+        elif self._train.activation_checkpointing == "auto" and not self.plan.recompute:
+            self.plan = replace(self.plan, recompute=True)
+            remedy = "with activation checkpointing"
         elif self.plan.recompute and (savings := self._further_savings()) is not None:
             failed = max((row.tokens for batch in micro_batches for row in batch.examples), default=0)
             limit = min(failed // 2, self.plan.long_tokens or failed)
@@ -128,57 +135,73 @@ class MemoryBudget:
         return TrainingError(f"step {step} ran out of memory. {self._shortage()}")
 
     def state_dict(self) -> dict[str, Any]:
-        plan = {"max_tokens": self.plan.max_tokens, "recompute": self.plan.recompute, "ceiling": self.ceiling}
-        plan |= {**self.plan.savings._asdict(), "long_tokens": self.plan.long_tokens}
-        return {"settings": self._settings, "shard_size": self.footprint.replicas, **plan}
+        """Return the plan as JSON values, with the settings under which it holds."""
+        return {
+            "settings": self._settings,
+            "shard_size": self.footprint.replicas,
+            "max_tokens": self.plan.max_tokens,
+            "recompute": self.plan.recompute,
+            "ceiling": self.ceiling,
+            "offload": self.plan.savings.offload,
+            "tiles": self.plan.savings.tiles,
+            "long_tokens": self.plan.long_tokens,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take the saved plan if the settings are the same, so that a resumed run rounds as the first one did."""
         if state.get("settings") == self._settings:
-            savings = Savings(state["offload"], state["tiles"])
-            reason = "as before the checkpoint"
-            self.plan = MemoryPlan(state["max_tokens"], state["recompute"], reason, savings, state["long_tokens"])
+            self.plan = MemoryPlan(
+                max_tokens=state["max_tokens"],
+                recompute=state["recompute"],
+                reason="as before the checkpoint",
+                savings=Savings(state["offload"], state["tiles"]),
+                long_tokens=state["long_tokens"],
+            )
             self.ceiling = state["ceiling"]
             if self._chooses_shard_size:
                 self.footprint = replace(self.footprint, replicas=state["shard_size"])
             self._copy_weights_if_they_fit()
 
     def _plan_for(self, footprint: Footprint, ideal: int) -> MemoryPlan:
-        settings = self._max_tokens, self._checkpointing, self._activation_offload
-        return plan_memory(footprint, self.free, self.largest, ideal, *settings, least=self._least)
+        return plan_memory(
+            footprint,
+            self.free,
+            self.largest,
+            ideal,
+            tokens=self._train.dataloader.max_tokens,
+            recompute=self._train.activation_checkpointing,
+            offload=self._train.activation_offload,
+            least=self._least,
+        )
 
     def _has_room(self, footprint: Footprint, plan: MemoryPlan) -> bool:
-        room = USABLE * (self.free - footprint.fixed)
-        return footprint.fits(max(self.largest, plan.max_tokens), plan.recompute, room, plan.savings)
-
-    def _choose_shard_size(self, sizes: Sequence[int], ideal: int) -> None:
-        """Take the first of `sizes` that has room for the plan that the last and largest would allow."""
-        self._chooses_shard_size = len(sizes) > 1
-        if sizes:
-            choices = [replace(self.footprint, replicas=size) for size in sizes]
-            plan = self._plan_for(choices[-1], ideal)
-            self.footprint = next((choice for choice in choices if self._has_room(choice, plan)), choices[-1])
+        return footprint.fits(
+            max(self.largest, plan.max_tokens), plan.recompute, footprint.room(self.free), plan.savings
+        )
 
     def _copy_weights_if_they_fit(self) -> None:
-        """They come last, since they save less time than larger micro-batches do. They change no result."""
-        with_copies = replace(self.footprint, copies_weights=self._may_copy_weights)
-        fits = self._may_copy_weights and self._has_room(with_copies, self.plan)
-        self.footprint = replace(self.footprint, copies_weights=fits)
-
-    def _most_tokens_that_fit(self) -> int:
-        room = USABLE * (self.free - self.footprint.fixed)
-        return self.footprint.most_tokens(self.plan.recompute, room, Savings(offload=self._activation_offload is True))
+        """Copies come last in the plan, since they save less time than larger micro-batches. They change no result."""
+        if self._may_copy_weights:
+            fits = self._has_room(replace(self.footprint, copies_weights=True), self.plan)
+            self.footprint = replace(self.footprint, copies_weights=fits)
 
     def _further_savings(self) -> Savings | None:
         """Return the cheapest choice that adds to the plan's savings, or None if there is none."""
-        now, choices = self.plan.savings, self.footprint.choices_of_savings(self.largest, self._activation_offload)
-        return next(
-            (new for new in choices if new != now and new.offload >= now.offload and new.tiles >= now.tiles), None
-        )
+        now = self.plan.savings
+        for choice in self.footprint.choices_of_savings(self.largest, self._train.activation_offload):
+            if choice != now and choice.offload >= now.offload and choice.tiles >= now.tiles:
+                return choice
+        return None
 
     def _shortage(self) -> str:
-        plan = self.plan
-        return shortage(self.footprint, self.free, self.largest, plan.recompute, plan.savings, self._activation_offload)
+        return shortage(
+            self.footprint,
+            self.free,
+            self.largest,
+            self.plan.recompute,
+            self.plan.savings,
+            self._train.activation_offload,
+        )
 
 
 def plan_settings(config: Mapping[str, Any], device_type: str, world_size: int) -> dict[str, Any]:

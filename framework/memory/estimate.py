@@ -14,7 +14,7 @@ from framework.memory.size import ModelSize
 from framework.models import ModelSource
 from framework.models.patches.recurrent import has_fused_scans
 from framework.ops import head, head_cuda
-from framework.parallel.section import StrategyTraits
+from framework.parallel.strategy import StrategyTraits
 
 # Pinned memory cannot be swapped out, so offloaded checkpoints leave the rest to the data and the page cache.
 _HOST_SHARE = 0.8

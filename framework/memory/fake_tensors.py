@@ -1,15 +1,15 @@
 """Runs a model on fake tensors, which have shapes and no values, and follows the memory that real ones would take."""
 
 import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from framework.core.private.torch_names import TorchDispatchMode, tree_leaves
 from framework.models.loading.mapped import storage_dtype
 
 
@@ -24,9 +24,9 @@ def make_fake(model: nn.Module) -> None:
             fake = nn.Parameter(torch.empty(parameter.shape, dtype=storage_dtype(parameter)), parameter.requires_grad)
             if fake.requires_grad:  # Gradients are estimated with the weights.
                 fake.register_post_accumulate_grad_hook(lambda tensor: setattr(tensor, "grad", None))
-            setattr(module, name, fake)
+            module.register_parameter(name, fake)
         for name, buffer in list(module.named_buffers(recurse=False)):
-            setattr(module, name, torch.empty(buffer.shape, dtype=storage_dtype(buffer)))
+            module.register_buffer(name, torch.empty(buffer.shape, dtype=storage_dtype(buffer)))
 
 
 class Tracker(TorchDispatchMode):
@@ -41,9 +41,16 @@ class Tracker(TorchDispatchMode):
         self.live = np.zeros(2, np.int64)
         self.watcher: Any = None
 
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        operation: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         result = operation(*args, **(kwargs or {}))
-        if not (outputs := [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]):
+        outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+        if not outputs:
             return result
         known = [leaf.untyped_storage() for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
         for tensor in outputs:
@@ -70,7 +77,7 @@ class _GroupedProduct(torch.autograd.Function):
         return inputs.new_empty(len(inputs), weights.shape[-1])
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         pairs = zip(ctx.shapes, ctx.needs_input_grad, strict=True)
         return tuple(gradient.new_empty(shape) if is_needed else None for shape, is_needed in pairs)
 
@@ -78,7 +85,13 @@ class _GroupedProduct(torch.autograd.Function):
 class StandIns(TorchFunctionMode):
     """Answers the calls that fake tensors cannot."""
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         name = getattr(function, "__name__", "")
         if name == "__bool__":  # Models ask for the unusual: whether there is padding, or a length past a limit.
             return False

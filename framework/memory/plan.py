@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from framework.config.lora import Lora
 from framework.core.errors import bullets
@@ -18,8 +18,15 @@ _MAX_TOKENS = 2**20
 # A model is taken to need less than this many times the activations of a Llama of its size.
 _AMPLE = 64
 # How many tensors of a parameter's size each optimizer keeps. Any other is taken to be like Adam.
-_OPTIMIZER_STATES: dict[str, float] = {"SGD": 0, "Adafactor": 0, "Adagrad": 1, "ASGD": 1, "Muon": 1, "RMSprop": 1}
-_OPTIMIZER_STATES["AdamW8bit"] = 2 * (1 / 4 + 1 / 256)  # A byte an entry, and a scale for each block.
+_OPTIMIZER_STATES: dict[str, float] = {
+    "SGD": 0,
+    "Adafactor": 0,
+    "Adagrad": 1,
+    "ASGD": 1,
+    "Muon": 1,
+    "RMSprop": 1,
+    "AdamW8bit": 2 * (1 / 4 + 1 / 256),  # A byte an entry, and a scale for each block.
+}
 
 
 class Savings(NamedTuple):
@@ -80,19 +87,16 @@ class Footprint:
 
     @property
     def weights(self) -> int:
-        size, (tensor, pipeline, _) = self.size, self.layout.sizes
+        """The memory of the rank's weights, with that of the quantized matrices that are expanded for a moment."""
+        size = self.size
         saved = min(size.linear, size.parameters - size.trained) * (4 - self.frozen_itemsize)
-        saved += self._saved_by_quantizing
-        dequantized = self.itemsize * size.dequantized_at_once if self.quantization else 0
+        dequantized = 0
+        if self.quantization is not None:
+            quantized = size.quantizable_linear + (size.quantizable_experts if self.quantizes_experts else 0)
+            saved += int(quantized * (self.frozen_itemsize - BYTES_PER_WEIGHT[self.quantization]))
+            dequantized = self.itemsize * size.dequantized_at_once
+        tensor, pipeline, _ = self.layout.sizes
         return (4 * size.parameters - saved) // (tensor * pipeline * self._shards_from_stage(3)) + dequantized
-
-    @property
-    def _saved_by_quantizing(self) -> int:
-        if self.quantization is None:
-            return 0
-        size, itemsize = self.size, BYTES_PER_WEIGHT[self.quantization]
-        experts = size.quantizable_experts if self.quantizes_experts else 0
-        return int((size.quantizable_linear + experts) * (self.frozen_itemsize - itemsize))
 
     @property
     def fixed(self) -> int:
@@ -101,6 +105,10 @@ class Footprint:
         trained = 4 * self.size.trained // (tensor * pipeline)
         gradients = trained // self._shards_from_stage(2)
         return self.weights + gradients + int(self.states * trained) // self._shards_from_stage(1)
+
+    def room(self, free: int) -> float:
+        """Return what a plan may spend on activations, out of the bytes that are `free` on the device."""
+        return USABLE * (free - self.fixed)
 
     def activations(self, tokens: int, recompute: bool, savings: Savings = NO_SAVINGS) -> int:
         """Return the memory of a micro-batch of `tokens`, with or without activation checkpointing."""
@@ -121,15 +129,15 @@ class Footprint:
         """Return the host memory that the checkpoints of a micro-batch take when they are offloaded."""
         return tokens * self.size.layers * (self.measure(tiles=False) or self._typical).states // self.token_shards
 
-    def choices_of_savings(self, tokens: int, offload: Any) -> list[Savings]:
+    def choices_of_savings(self, tokens: int, offload: bool | Literal["auto"]) -> list[Savings]:
         """Return the savings that are possible under `train.activation_offload`, the cheapest in time first."""
         if offload != "auto":
-            offloads = [offload]
+            choices = [Savings(offload)]
+        elif self.host_room and self.offloaded(tokens) <= self.host_room:
+            choices = [NO_SAVINGS, Savings(offload=True)]
         else:
-            offloads = [False, True] if self.host_room and self.offloaded(tokens) <= self.host_room else [False]
-        return [
-            Savings(choice, tiles) for tiles in ([False, True] if self.may_tile else [False]) for choice in offloads
-        ]
+            choices = [NO_SAVINGS]
+        return choices + [Savings(choice.offload, tiles=True) for choice in choices if self.may_tile]
 
     @property
     def token_shards(self) -> int:
@@ -142,7 +150,8 @@ class Footprint:
         return self.size.typical_activations(self.itemsize, self.frozen_itemsize)
 
     def _activations(self, parts: Activations, tokens: int, recompute: bool, offload: bool = False) -> int:
-        size, (tensor, _, context) = self.size, self.layout.sizes
+        size = self.size
+        tensor, _, context = self.layout.sizes
         # Tensor parallelism splits a layer but for about four fp32 tensors of the model's width between its blocks.
         # Pipeline stages change nothing: the first has fewer layers, but as many more micro-batches in flight.
         between_shards = tensor if self.layout.sequence_parallel else 1
@@ -152,30 +161,22 @@ class Footprint:
             per_token = between // between_shards + (memory.per_token - between) // tensor
             return tokens * per_token // context + (memory.constant // tensor if has_copies else 0)
 
+        # A step's half-precision copies of the weights are freed before the optimizer steps.
+        copies = self.itemsize * (size.linear + size.tied_head) if self.copies_weights else 0
         if recompute:
             # With offloading, the checkpoint that backward needs next is on its way back while a layer runs.
-            kept = (
-                tokens * (min(parts.states, parts.checkpoints) if offload else parts.checkpoints) // self.token_shards
-            )
+            on_device = min(parts.states, parts.checkpoints) if offload else parts.checkpoints
+            kept = tokens * on_device // self.token_shards
             temporary = of_layers(parts.largest_layer, 1)
         else:
-            kept = of_layers(parts.layers, size.layers, has_copies=not (self._casts_weights_again or self._copies))
+            # In a sharded run without frozen weights, backward makes autocast's copies again, so none is kept.
+            casts_again = (self.zero_stage > 0 or self.layout.processes > 1) and size.trained == size.parameters
+            kept = of_layers(parts.layers, size.layers, has_copies=not (casts_again or copies))
             temporary = of_layers(parts.temporary, 0)
         logits = min(self.head_bytes, tokens * size.head // size.width * self.itemsize // tensor)
-        kept += self._copies
+        kept += copies
         # What follows the layers is gone before the backward pass reaches them.
         return kept + tokens * parts.before // context + max(tokens * parts.after // context + logits, temporary)
-
-    @property
-    def _copies(self) -> int:
-        """The memory of a step's half-precision copies. They are freed before the optimizer steps."""
-        return self.itemsize * (self.size.linear + self.size.tied_head) if self.copies_weights else 0
-
-    @property
-    def _casts_weights_again(self) -> bool:
-        """Whether backward makes autocast's copies of the weights again, so that none is kept until then."""
-        is_sharded = self.zero_stage > 0 or self.layout.processes > 1
-        return is_sharded and self.size.trained == self.size.parameters
 
     def _shards_from_stage(self, stage: int) -> int:
         return self.replicas if self.zero_stage >= stage else 1
@@ -200,9 +201,9 @@ def plan_memory(
     free: int,
     largest: int,
     ideal: int,
-    tokens: Any,
-    recompute: Any,
-    offload: Any = "auto",
+    tokens: int | Literal["auto"],
+    recompute: bool | Literal["auto"],
+    offload: bool | Literal["auto"] = "auto",
     least: int | None = None,
 ) -> MemoryPlan:
     """Settle whichever of `tokens`, `recompute` and `offload` is `auto`.
@@ -220,7 +221,8 @@ def plan_memory(
         offload: The config's `train.activation_offload`.
         least: The smallest micro-batch that is faster than checkpointing. The default is a quarter of `ideal`.
     """
-    room, always = USABLE * (free - footprint.fixed), Savings(offload=offload is True)
+    room = footprint.room(free)
+    always = Savings(offload=offload is True)  # What every micro-batch uses, however short.
 
     if recompute == "auto":
         wanted = (least or ideal // 4) if tokens == "auto" else tokens
@@ -240,17 +242,21 @@ def plan_memory(
 
 
 def shortage(
-    footprint: Footprint, free: int, largest: int, recompute: bool, savings: Savings = NO_SAVINGS, offload: Any = "auto"
+    footprint: Footprint,
+    free: int,
+    largest: int,
+    recompute: bool,
+    savings: Savings = NO_SAVINGS,
+    offload: bool | Literal["auto"] = "auto",
 ) -> str:
     """Return a message with the estimate, and with the settings under which the run would fit."""
-    settings = [(setting, changed, offload) for setting, changed, _ in _remedies(footprint, recompute, free, largest)]
-    if offload is False and 0 < footprint.offloaded(largest) <= footprint.host_room:
-        setting = "train.activation_offload=true" + ("" if recompute else " train.activation_checkpointing=true")
-        settings.insert(0, (setting, footprint, True))
     remedies = []
-    for setting, changed, offloads in settings:
-        for choice in changed.choices_of_savings(largest, offloads) if changed.fixed < free else ():
-            if (needed := changed.fixed + changed.activations(largest, True, choice)) <= free:
+    for setting, changed, offloads in _remedies(footprint, recompute, free, largest, offload):
+        if changed.fixed >= free:
+            continue
+        for choice in changed.choices_of_savings(largest, offloads):
+            needed = changed.fixed + changed.activations(largest, True, choice)
+            if needed <= free:
                 remedies.append(f"{setting}: about {needed / GIB:.1f} GiB{_describe(changed, largest, choice)}")
                 break
     activations = footprint.activations(largest, recompute, savings)
@@ -272,23 +278,33 @@ def _describe(footprint: Footprint, tokens: int, savings: Savings) -> str:
     return f", with {' and '.join(parts)}" if parts else ""
 
 
-def _remedies(now: Footprint, recompute: bool, free: int, largest: int) -> Iterator[tuple[str, Footprint, bool]]:
-    """Yield settings that save memory, each with its footprint and whether it checkpoints activations."""
-    size, frozen, lora = now.size, now, ""
+def _remedies(
+    now: Footprint, recompute: bool, free: int, largest: int, offload: bool | Literal["auto"]
+) -> Iterator[tuple[str, Footprint, bool | Literal["auto"]]]:
+    """Yield settings that save memory beside activation checkpointing, each with its footprint and its `offload`."""
+    if offload is False and 0 < now.offloaded(largest) <= now.host_room:
+        yield "train.activation_offload=true" + ("" if recompute else " train.activation_checkpointing=true"), now, True
+    frozen = now
+    lora = ""
     if not recompute:
-        yield "train.activation_checkpointing=true", now, True
-    if size.trained == size.parameters:
-        adapter = Lora().r * size.entries_per_rank
-        with_lora = replace(size, parameters=size.parameters + adapter, trained=adapter)
+        yield "train.activation_checkpointing=true", now, offload
+    if now.size.trained == now.size.parameters:
+        adapter = Lora().r * now.size.entries_per_rank
+        with_lora = replace(now.size, parameters=now.size.parameters + adapter, trained=adapter)
         if now.may_quantize and now.states == 2:
-            yield "train.optimizer.type=AdamW8bit", replace(now, states=_OPTIMIZER_STATES["AdamW8bit"]), True
-        frozen, lora = replace(now, size=with_lora, frozen_itemsize=now.itemsize), "model.lora={} "
-        yield "model.lora={}", frozen, True
+            yield "train.optimizer.type=AdamW8bit", replace(now, states=_OPTIMIZER_STATES["AdamW8bit"]), offload
+        frozen = replace(now, size=with_lora, frozen_itemsize=now.itemsize)
+        lora = "model.lora={} "
+        yield "model.lora={}", frozen, offload
     quantized = replace(frozen, quantization="nf4", quantizes_experts=True)
     if now.may_quantize and quantized.weights < frozen.weights:
-        yield f"{lora}model.quantization=nf4", quantized, True
+        yield f"{lora}model.quantization=nf4", quantized, offload
     for devices in (2**power for power in range(1, 11)):
         sharded = replace(now, zero_stage=3, replicas=devices, layout=ParallelLayout())
         if sharded.fixed + sharded.activations(largest, True) <= USABLE * free:
-            yield f"parallel.type=FullyShardedDataParallel on {devices} devices with this much free each", sharded, True
+            yield (
+                f"parallel.type=FullyShardedDataParallel on {devices} devices with this much free each",
+                sharded,
+                offload,
+            )
             return

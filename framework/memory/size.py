@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch import nn
 
 from framework.config.lora import Lora
+from framework.core.library_types import Model, ModelConfig
 from framework.data import Example
 from framework.models.layers import decoder_layers, is_plain_linear
 from framework.models.loading.tower_adapters import published_lora
@@ -87,11 +87,13 @@ class ModelSize:
     tied_head: int = 0
 
     @classmethod
-    def of(cls, meta_model: Any, lora: Lora | None) -> "ModelSize":
+    def of(cls, meta_model: Model, lora: Lora | None) -> "ModelSize":
         """Measure a model, with the adapter that it has or that `lora` would give it."""
         model = as_trained(meta_model, lora)
-        base, layers = base_model_of(model), decoder_layers(model)
-        config, output_layer = base.config.get_text_config(), base.get_output_embeddings()
+        base = base_model_of(model)
+        layers = decoder_layers(model)
+        config = base.config.get_text_config()
+        output_layer = base.get_output_embeddings()
         linear = [
             module.weight
             for layer in layers
@@ -102,13 +104,11 @@ class ModelSize:
         head = 0 if output_layer is None else output_layer.weight.numel()
         is_tied = output_layer is not None and output_layer.weight is base.get_input_embeddings().weight
         products = [_entries_per_token(layer, active_experts(config)) for layer in layers]
-        parameters = sum(parameter.numel() for parameter in base.parameters())
-        trained = sum(parameter.numel() for parameter in base.parameters() if parameter.requires_grad)
         quantizable = [module.weight.numel() for module in quantizable_linears(model)]
         expert_entries = [sum(stack.numel() for stack in stacks) for stacks in quantizable_experts(model).values()]
         return cls(
-            parameters=parameters,
-            trained=trained,
+            parameters=sum(parameter.numel() for parameter in base.parameters()),
+            trained=sum(parameter.numel() for parameter in base.parameters() if parameter.requires_grad),
             multiplied=sum(of_weights for of_weights, _ in products),
             linear=sum(matrix.numel() for matrix in (*linear, *experts)) + (0 if is_tied else head),
             head=head,
@@ -156,7 +156,7 @@ class ModelSize:
         return matrix_flops + attention_flops / (2 if causal else 1)
 
 
-def as_trained(model: Any, lora: Lora | None) -> Any:
+def as_trained(model: Model, lora: Lora | None) -> Model:
     """Return `model` or, if it has yet to get the adapter `lora`, a copy without weights that has it."""
     if lora is None or has_adapter(model):
         return model
@@ -165,7 +165,7 @@ def as_trained(model: Any, lora: Lora | None) -> Any:
         return add_meta_lora(copied, published_lora(copied, lora))
 
 
-def active_experts(config: Any) -> int | None:
+def active_experts(config: ModelConfig) -> int | None:
     """Return how many experts each token is routed to, by a text config, or None if it does not say."""
     counts = (getattr(config, name, None) for name in ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k"))
     return next((number for number in counts if isinstance(number, int)), None)

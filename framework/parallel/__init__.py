@@ -2,7 +2,8 @@
 
 from framework.parallel.ddp import DistributedDataParallel
 from framework.parallel.fsdp import FullyShardedDataParallel
-from framework.parallel.megatron import Megatron, ParallelLayout
+from framework.parallel.megatron.layout import ParallelLayout
+from framework.parallel.megatron.strategy import Megatron
 from framework.parallel.strategy import PARALLEL, LossFunction, Strategy, build_parallel
 from framework.parallel.zero import DeepSpeed
 

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from framework.core.capabilities import Capability, declares
 from framework.core.runtime import distributed
-from framework.parallel.accumulation import adding_gradients_together
-from framework.parallel.strategy import PARALLEL, Strategy
+from framework.data import Batch
+from framework.parallel.strategy import PARALLEL, LossFunction, Strategy
+from framework.parallel.sums import adding_gradients_together
 
 
 @PARALLEL.register_module()
@@ -26,7 +27,7 @@ class DistributedDataParallel(Strategy):
         engine: torch's wrapper, on which communication hooks can be registered.
     """
 
-    in_step = False
+    _averages_in_backward = True
 
     def __init__(
         self,
@@ -35,7 +36,7 @@ class DistributedDataParallel(Strategy):
         output_device: int | None = None,
         dim: int = 0,
         broadcast_buffers: bool = False,
-        process_group: Any = None,
+        process_group: Any = None,  # The config is checked against these annotations, and JSON has no such type.
         bucket_cap_mb: int | None = None,
         find_unused_parameters: bool | None = None,
         gradient_as_bucket_view: bool = True,
@@ -44,7 +45,7 @@ class DistributedDataParallel(Strategy):
         super().__init__(module)
         distributed.join(even_alone=True)
         self.data_group = process_group
-        self.in_step = broadcast_buffers  # Otherwise only a step's last backward pass communicates.
+        self._in_step = broadcast_buffers  # Otherwise only a step's last backward pass communicates.
         self._needs_warm_up = not static_graph
         self._uses_bucket_views = gradient_as_bucket_view
         self._bucket_views: dict[Tensor, Tensor] = {}
@@ -66,11 +67,13 @@ class DistributedDataParallel(Strategy):
                 static_graph=static_graph,
             )
 
-    def forward_backward(self, micro_batches: Sequence[Any], *arguments: Any) -> dict[str, float]:
+    def forward_backward(
+        self, micro_batches: Sequence[Batch], loss_function: LossFunction, scaler: torch.amp.GradScaler
+    ) -> dict[str, float]:
         if self._needs_warm_up:
             self._needs_warm_up = False
             self._warm_up()
-        metrics = super().forward_backward(micro_batches, *arguments)
+        metrics = super().forward_backward(micro_batches, loss_function, scaler)
         self._note_bucket_views()
         return metrics
 
@@ -93,11 +96,11 @@ class DistributedDataParallel(Strategy):
         if self._uses_bucket_views:
             self._bucket_views |= {p: p.grad for p in self.parameters() if p.grad is not None}
 
-    def forward(self, *inputs: Any, **named: Any) -> Any:
+    def forward(self, *inputs: object, **named: object) -> Tensor:
         module = self.engine if torch.is_grad_enabled() else self.module
         return module(*inputs, **named)
 
-    def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
+    def _accumulating(self, is_last: bool) -> AbstractContextManager[None]:
         return nullcontext() if is_last else self._accumulating_in_buckets()
 
     @contextmanager
@@ -111,11 +114,8 @@ class DistributedDataParallel(Strategy):
             for parameter, view in self._bucket_views.items():
                 if parameter.grad is None and parameter.requires_grad:
                     hooks.enter_context(parameter.register_hook(partial(_restore_view, parameter, view)))
-            with adding_gradients_together(self.adapter_matrices):
+            with adding_gradients_together(self._adapter_matrices):
                 yield
-
-    def average_gradients(self) -> None:
-        """Do nothing, since the last backward pass has averaged them."""
 
 
 def _restore_view(parameter: Tensor, view: Tensor, gradient: Tensor | None) -> None:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from framework.checkpoint.state import TrainingState
+from framework.checkpoint.state import TrainingState, trainable_tensors
 from framework.config.checker import Checker
 from framework.config.schema import RunConfig
 from framework.core.capabilities import Capability, declares
@@ -24,7 +24,7 @@ from framework.models.layers import decoder_layers
 from framework.models.loading.mapped import move_to_device
 from framework.models.lora import fused_experts
 from framework.parallel.sharded import ShardedStrategy
-from framework.parallel.strategy import PARALLEL
+from framework.parallel.strategy import PARALLEL, Prompt, StrategyTraits, T
 
 # What stays in fp32 is gathered for the whole pass, so it may be only this share of a layer's matrices.
 _MOST_IN_FP32 = 1 / 16
@@ -35,7 +35,7 @@ _all_gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tenso
 class _FsdpState(TrainingState):
     """The training state of a model whose parameters are DTensors."""
 
-    def gathered(self, name: str, part: Any) -> Tensor:
+    def gathered(self, name: str, part: Tensor | None) -> Tensor:
         """Concatenate the rows of the ranks that share one copy of the tensor.
 
         `DTensor.full_tensor` would use a coalesced collective, which can corrupt the heap over gloo: the group's worker
@@ -44,15 +44,14 @@ class _FsdpState(TrainingState):
         from torch.distributed.tensor import DTensor
 
         if not isinstance(part, DTensor):
-            return part
-        mesh = part.device_mesh
-        ranks = mesh.size(-1)
+            return super().gathered(name, part)
+        ranks = part.device_mesh.size(-1)
         own = part.to_local()
         # The last ranks may have fewer rows, or none, but all must send the same number.
         padded = own.new_zeros(math.ceil(len(part) / ranks), *part.shape[1:])
         padded[: len(own)] = own
         whole = padded.new_empty(len(padded) * ranks, *part.shape[1:])
-        _all_gather_into(whole, padded, mesh.get_group("shard"))
+        _all_gather_into(whole, padded, part.device_mesh.get_group("shard"))
         return whole[: len(part)]
 
     def own_part(self, name: str, whole: Tensor) -> Tensor:
@@ -83,8 +82,8 @@ class FullyShardedDataParallel(ShardedStrategy):
             of one machine if the memory plan has room for that, and otherwise all ranks.
     """
 
-    module: Any
-    supports_quantization = True
+    module: Any  # `fully_shard` gives it the methods of an `FSDPModule`.
+    _averages_in_backward = True  # Each pass reduces, so that no rank holds a full gradient for long.
 
     def __init__(
         self, module: nn.Module, reshard_after_forward: bool = True, shard_size: int | Literal["auto"] = "auto"
@@ -93,76 +92,71 @@ class FullyShardedDataParallel(ShardedStrategy):
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         super().__init__(module)
-        ranks, dtype = distributed.world_size(), self.packed.runtime.dtype
+        ranks = distributed.world_size()
+        dtype = self.packed.runtime.dtype
         self.shard_size = ranks if shard_size == "auto" else shard_size
-        if self.shard_size == ranks:
-            mesh = init_device_mesh(self.device.type, (ranks,), mesh_dim_names=("shard",))
-        else:
-            shape = ranks // self.shard_size, self.shard_size
-            mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=("replicate", "shard"))
+        sizes = {"shard": self.shard_size}
+        if self.shard_size != ranks:
+            sizes = {"replicate": ranks // self.shard_size, **sizes}
+        mesh = init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         self._shard_group = mesh.get_group("shard")
         # Inputs are not cast, so the residual stream stays in fp32.
         half = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        # A group of weights has one dtype. Listed here as well, the layers' other weights join the root's group.
-        self.packed.gathered_in_fp32 = nn.ParameterList()
+        # FSDP gathers a group of weights in one dtype. So each layer's group leaves out its fp32 weights, which are
+        # registered a second time under the root module, and join that group.
+        gathered_in_fp32 = nn.ParameterList()
         for layer in decoder_layers(self.packed.model):
             move_to_device(layer, self.device)
-            exact = None if dtype == torch.float32 else _beside_the_matrices(layer)
+            exact = None if dtype == torch.float32 else _fp32_weights(layer)
             options: dict[str, Any] = {} if exact is None else {"mp_policy": half, "ignored_params": set(exact)}
             fully_shard(layer, mesh=mesh, reshard_after_forward=reshard_after_forward, **options)
-            self.packed.gathered_in_fp32.extend(exact or [])
+            gathered_in_fp32.extend(exact or [])
+        self.packed.add_module("gathered_in_fp32", gathered_in_fp32)
         # The embeddings and the output layer stay gathered through a pass, since the head uses that layer's weight.
         fully_shard(move_to_device(module, self.device), mesh=mesh, reshard_after_forward=False)
 
     @classmethod
-    def configured_zero_stage(cls, section: Mapping[str, Any]) -> int:
-        return 3
+    def traits_for(cls, section: Mapping[str, Any]) -> StrategyTraits:
+        size = section.get("shard_size", "auto")
+        if size != "auto":
+            return StrategyTraits(zero_stage=3, shard_sizes=(size,))
+        ranks = distributed.world_size()
+        on_machine = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+        has_equal_machines = 1 < on_machine < ranks and ranks % on_machine == 0
+        return StrategyTraits(zero_stage=3, shard_sizes=(on_machine, ranks) if has_equal_machines else (ranks,))
 
     @classmethod
     def check_config(
         cls, checker: Checker, cfg: RunConfig, section: Mapping[str, Any], source: ModelSource | None
     ) -> None:
-        size, ranks = section.get("shard_size", "auto"), distributed.world_size()
+        size = section.get("shard_size", "auto")
+        ranks = distributed.world_size()
         if size != "auto" and (size < 1 or ranks % size):
             checker.add("parallel.shard_size", f"{size} does not divide the run's {ranks} processes. Use 'auto'.")
-
-    @classmethod
-    def configured_shard_sizes(cls, section: Mapping[str, Any]) -> tuple[int, ...]:
-        if (size := section.get("shard_size", "auto")) != "auto":
-            return (size,)
-        ranks = distributed.world_size()
-        on_machine = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-        return (on_machine, ranks) if 1 < on_machine < ranks and ranks % on_machine == 0 else (ranks,)
 
     @property
     def description(self) -> str:
         is_hybrid = self.shard_size < distributed.world_size()
         return super().description + (f", sharded in groups of {self.shard_size}" if is_hybrid else "")
 
-    def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
+    def _accumulating(self, is_last: bool) -> AbstractContextManager[None]:
         """Let only a step's last pass reduce across the groups. Each pass reduces within them."""
         self.module.set_requires_all_reduce(is_last or self.shard_size == distributed.world_size())
         return nullcontext()
-
-    def local_parameters(self) -> int:
-        return sum(distributed.local_shard(parameter).numel() for parameter in self.parameters())
 
     def collect(self, rows: Sequence[Example], micro_batches: Sequence[Batch]) -> Tensor:
         outputs = super().collect(rows, micro_batches)
         self._reshard()
         return outputs
 
-    def average_gradients(self) -> None:
-        """Do nothing. Each backward pass has reduced them, so that no rank holds a full gradient for long."""
-
     def gradient_norm(self, norm_type: float) -> Tensor:
         gradients = [distributed.local_shard(p.grad) for p in self.parameters() if p.grad is not None]
-        return self.norm_over(gradients, self._shard_group, norm_type)
+        return self._norm_over(gradients, self._shard_group, norm_type)
 
-    def generate(self, generator: Callable[[Sequence[Any]], list[Any]], prompts: Sequence[Any]) -> list[Any]:
+    def generate(self, generator: Callable[[Sequence[Prompt]], list[T]], prompts: Sequence[Prompt]) -> list[T]:
         with torch.no_grad():
             self.module(self.packed.filler)  # FSDP must start from its root module, which this leaves gathered.
-        answers = super().generate(partial(self.generating_in_step, generator), prompts)
+        answers = super().generate(partial(self._generate_in_step, generator), prompts)
         self._reshard()
         return answers
 
@@ -171,11 +165,11 @@ class FullyShardedDataParallel(ShardedStrategy):
             if hasattr(module, "reshard"):
                 module.reshard()
 
-    def state_of(self, held: dict[str, Tensor], whole: dict[str, Tensor], optimizer: Optimizer | None) -> TrainingState:
-        return _FsdpState(held, whole, optimizer)
+    def state(self, model: nn.Module, optimizer: Optimizer | None = None) -> TrainingState:
+        return _FsdpState(self.held(), trainable_tensors(self.meta_model), optimizer)
 
 
-def _beside_the_matrices(layer: nn.Module) -> list[nn.Parameter] | None:
+def _fp32_weights(layer: nn.Module) -> list[nn.Parameter] | None:
     """Return the weights that a layer may use in fp32, such as norms, biases, routers and those of recurrent scans.
 
     Return None if the layer is better gathered as it is stored, because its matrices are frozen in half precision or

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
@@ -10,28 +11,63 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from framework.checkpoint.state import TrainingState, trainable_tensors
+from framework.checkpoint.state import TrainingState, named_tensors, trainable_tensors
 from framework.config.checker import Checker
 from framework.config.optimizing import GradClip
 from framework.config.schema import RunConfig
 from framework.core.capabilities import Capability, declares
+from framework.core.library_types import Model
 from framework.core.registry import Registry
 from framework.core.runtime import distributed
 from framework.core.runtime.host_memory import ALLOCATOR
 from framework.data import Batch, Example, deal_rows
 from framework.data.batch import TokenBudget
 from framework.losses import LossOutput
-from framework.models import ModelSource, PackedModel, base_model_of
-from framework.parallel.accumulation import adding_gradients_together
-from framework.parallel.exchange import sum_gradients
+from framework.models import ModelSource, PackedModel
+from framework.parallel.megatron.layout import ParallelLayout
+from framework.parallel.sums import adding_gradients_together, sum_gradients, sum_shares
 
 PARALLEL = Registry("PARALLEL")
 T = TypeVar("T")
+Prompt = TypeVar("Prompt")
 
-LossFunction = Callable[[Any, Any], LossOutput]
+LossFunction = Callable[[Tensor, Batch], LossOutput]
 """Takes the module's output for a micro-batch and that micro-batch, and returns its share of the step's loss."""
 OptimizerBuilder = Callable[[list[Tensor]], Optimizer]
 """Takes the parameters that this rank trains, and returns their optimizer."""
+
+
+@dataclass(frozen=True)
+class StrategyTraits:
+    """What model loading and the memory plan need to know about a strategy. The defaults are those of one process.
+
+    Attributes:
+        shards: Whether it takes a model that is still mapped from its files, and moves only this rank's shard to the
+            device.
+        zero_stage: What is split across replicas: nothing (0), the optimizer's state (1), also the gradients (2), or
+            also the weights (3).
+        offloads: Whether some of the training state is kept off the device, so that a model may fit against the
+            estimate.
+        supports_tiles: Whether ranks may call the modules inside a layer unequally often, as MLPs in tiles do.
+        layout: The tensor, pipeline and context sizes. They are all 1 for a strategy that takes no layout.
+        allows_half_precision_storage: Whether frozen weights may be stored in half precision beside trained ones in
+            fp32.
+        supports_compile: Whether it can run compiled layers.
+        supports_quantization: Whether it works with quantized frozen weights, and with an optimizer whose state is
+            quantized.
+        shard_sizes: The numbers of replicas that it could shard over, the fastest first. With none, it shards over all.
+            The memory plan takes the first that costs it nothing, and passes it in place of a `shard_size` of `auto`.
+    """
+
+    shards: bool = False
+    zero_stage: int = 0
+    offloads: bool = False
+    supports_tiles: bool = True
+    layout: ParallelLayout = ParallelLayout()  # noqa: RUF009
+    allows_half_precision_storage: bool = True
+    supports_compile: bool = True
+    supports_quantization: bool = True
+    shard_sizes: tuple[int, ...] = ()
 
 
 @PARALLEL.register_module(module_name="SingleProcess")
@@ -45,24 +81,21 @@ class Strategy(nn.Module):
 
     Args:
         module: A `PackedModel`, or a wrapper around one. Its forward pass takes a micro-batch.
+
+    Attributes:
+        shards: Whether it takes a model that is still mapped from its files, and moves only this rank's shard to the
+            device.
+        required_extra: The pip extra that it needs, which has the name of the package that it imports.
+        data_group: The process group that has one rank of each replica. None means all ranks.
     """
 
     shards: ClassVar[bool] = False
-    """Whether it takes a model that is still mapped from its files, and moves only this rank's shard to the device."""
     required_extra: ClassVar[str | None] = None
-    """The pip extra that it needs, which has the name of the package that it imports."""
-    supports_compile: ClassVar[bool] = True
-    """Whether it works with `train.compile`."""
-    supports_tiles: ClassVar[bool] = True
-    """Whether ranks may call the modules inside a layer unequally often, as MLPs in tiles do."""
-    supports_quantization: ClassVar[bool] = True
-    """Whether it works with quantized frozen weights, and with an optimizer whose state is quantized."""
-    allows_half_precision_storage: ClassVar[bool] = True
-    """Whether frozen weights may be stored in half precision beside trained ones in fp32."""
-    in_step = True
-    """Whether replicas may communicate in any pass, so that all of them must make the same number of passes."""
-    data_group: Any = None
-    """The process group that has one rank of each replica. None means all ranks."""
+    data_group: dist.ProcessGroup | None = None
+    # Whether replicas may communicate in any pass, so that all of them must make the same number of passes.
+    _in_step = True
+    # Whether a step's backward passes leave the gradients averaged over the replicas.
+    _averages_in_backward = False
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -84,27 +117,12 @@ class Strategy(nn.Module):
         """
 
     @classmethod
-    def configured_zero_stage(cls, section: Mapping[str, Any]) -> int:
-        """Return the ZeRO stage that the memory plan should assume for these arguments, or 0 for none."""
-        return 0
+    def traits_for(cls, section: Mapping[str, Any]) -> StrategyTraits:
+        """Return what this strategy does and supports with the constructor's arguments in `section`.
 
-    @classmethod
-    def configured_shard_sizes(cls, section: Mapping[str, Any]) -> tuple[int, ...]:
-        """Return the numbers of replicas that it could shard over, the fastest first, or nothing to mean all of them.
-
-        The memory plan takes the first that costs it nothing, and passes it in place of a `shard_size` of `auto`.
+        `strategy_traits` fills in `shards` and `layout`.
         """
-        return ()
-
-    @classmethod
-    def configured_to_compile(cls, section: Mapping[str, Any]) -> bool:
-        """Return whether it can run compiled layers with these arguments."""
-        return cls.supports_compile
-
-    @classmethod
-    def configured_to_offload(cls, section: Mapping[str, Any]) -> bool:
-        """Return whether these arguments keep state off the device, so that a model may fit against the estimate."""
-        return False
+        return StrategyTraits()
 
     def prepare(self, build_optimizer: OptimizerBuilder | None, clip: GradClip | None = None) -> None:
         """Finish setting up. This is called once, before any pass.
@@ -128,7 +146,7 @@ class Strategy(nn.Module):
         return next(module for module in self.modules() if isinstance(module, PackedModel))
 
     @cached_property
-    def adapter_matrices(self) -> list[Tensor]:
+    def _adapter_matrices(self) -> list[Tensor]:
         """LoRA's matrices on an accelerator, for which launching a kernel takes longer than running it."""
         return [matrix for name, matrix in self.named_parameters() if ".lora_" in name and not matrix.is_cpu]
 
@@ -138,14 +156,14 @@ class Strategy(nn.Module):
         return distributed.world_size() if self.data_group is None else dist.get_world_size(self.data_group)
 
     @property
-    def replica(self) -> int:
+    def _replica(self) -> int:
         """The index of the replica that this rank belongs to."""
         return distributed.rank() if self.data_group is None else dist.get_rank(self.data_group)
 
     @property
     def dropout_stream(self) -> int:
         """The index of this rank's random stream. Ranks must share one if they compute on the same tokens."""
-        return self.replica
+        return self._replica
 
     @property
     def description(self) -> str:
@@ -155,19 +173,19 @@ class Strategy(nn.Module):
 
     def local_parameters(self) -> int:
         """Return the number of parameter elements that this rank holds."""
-        return sum(parameter.numel() for parameter in self.parameters())
+        return sum(distributed.local_shard(parameter).numel() for parameter in self.parameters())
 
     def cut(self, rows: Sequence[Example], budget: TokenBudget) -> list[Batch]:
         """Return this replica's micro-batches of the global batch `rows`, within the `budget`. There may be none."""
-        return self.packed.cut(deal_rows(rows, self.replicas)[self.replica], budget)
+        return self.packed.cut(deal_rows(rows, self.replicas)[self._replica], budget)
 
-    def forward(self, batch: Any) -> Any:
+    def forward(self, batch: Batch) -> Tensor:
         """Return the module's output for one micro-batch."""
         return self.module(batch)
 
     def passes(self, micro_batches: Sequence[Batch]) -> Iterator[tuple[Batch, bool, bool]]:
         """Yield `(batch, is_real, is_last)` for each pass. Filler batches, which are not real, keep ranks in step."""
-        counts = distributed.gather(len(micro_batches), self.data_group) if self.in_step else [len(micro_batches)]
+        counts = distributed.gather(len(micro_batches), self.data_group) if self._in_step else [len(micro_batches)]
         count = max(1, *counts)
         for index in range(count):
             is_real = index < len(micro_batches)
@@ -208,7 +226,7 @@ class Strategy(nn.Module):
         return make()
 
     def forward_backward(
-        self, micro_batches: Sequence[Any], loss_function: LossFunction, scaler: torch.amp.GradScaler
+        self, micro_batches: Sequence[Batch], loss_function: LossFunction, scaler: torch.amp.GradScaler
     ) -> dict[str, float]:
         """Add the gradient of the global batch's loss to the parameters' gradients.
 
@@ -222,41 +240,26 @@ class Strategy(nn.Module):
         """
         shares = []
         for batch, is_real, is_last in self.passes(micro_batches):
-            with self.accumulating(is_last):
+            with self._accumulating(is_last):
                 outputs = self(batch)
                 share = loss_function(outputs, batch) if is_real else LossOutput(outputs.sum() * 0)
                 # DDP, FSDP and DeepSpeed average gradients over the replicas, whereas shares must add up.
-                self.backward(scaler.scale(share.loss * self.replicas))
+                self._backward(scaler.scale(share.loss * self.replicas))
             shares.append(share.detached())
-        self.average_gradients()
-        return self.added_up(shares)
+        is_averaged = self._averages_in_backward or isinstance(self.module, nn.parallel.DistributedDataParallel)
+        if self.replicas > 1 and not is_averaged:  # If another wrapper has averaged them, this costs nothing but time.
+            sum_gradients(list(self.parameters()), self.data_group, 1 / self.replicas)
+        return sum_shares(shares, self.data_group)
 
-    def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
+    def _accumulating(self, is_last: bool) -> AbstractContextManager[None]:
         """Return the context of one forward and backward pass. Only a step's last pass need synchronize gradients."""
         if self.replicas == 1 and isinstance(self.module, PackedModel):
-            return adding_gradients_together(self.adapter_matrices)
+            return adding_gradients_together(self._adapter_matrices)
         no_sync = getattr(self.module, "no_sync", None)
         return nullcontext() if is_last or no_sync is None else no_sync()
 
-    def backward(self, loss: Tensor) -> None:
-        """Backpropagate one micro-batch's scalar `loss`, which is already scaled."""
+    def _backward(self, loss: Tensor) -> None:
         loss.backward()
-
-    def average_gradients(self) -> None:
-        """Average the gradients over the replicas. If a wrapper has done so already, this costs nothing but time."""
-        if self.replicas > 1 and not isinstance(self.module, nn.parallel.DistributedDataParallel):
-            sum_gradients(list(self.parameters()), self.data_group, 1 / self.replicas)
-
-    def added_up(self, shares: Sequence[LossOutput]) -> dict[str, float]:
-        """Return the loss and each metric by name, summed over the `shares` of all replicas."""
-        sums: dict[str, Any] = {}
-        for share in shares:
-            for name, value in {"loss": share.loss, **share.metrics}.items():
-                sums[name] = value + sums.get(name, 0)
-        local_sums = dict(zip(sums, torch.stack(list(sums.values())).tolist(), strict=True))
-        all_sums = distributed.gather(local_sums, self.data_group)
-        names = max(all_sums, key=len)  # A replica without rows has no metrics.
-        return {name: sum(rank_sums.get(name, 0.0) for rank_sums in all_sums) for name in names}
 
     def update(self, scaler: torch.amp.GradScaler) -> float:
         """Unscale and clip the gradients, step the optimizer unless they are not finite, and clear them.
@@ -284,45 +287,26 @@ class Strategy(nn.Module):
         """Return the norm of the full model's gradient, as a scalar that is the same on every rank."""
         return nn.utils.get_total_norm([p.grad for p in self.parameters() if p.grad is not None], norm_type)
 
-    def generate(self, generator: Callable[[Sequence[Any]], list[Any]], prompts: Sequence[Any]) -> list[Any]:
+    def generate(self, generator: Callable[[Sequence[Prompt]], list[T]], prompts: Sequence[Prompt]) -> list[T]:
         """Split `prompts` across the replicas, and return all answers in the prompts' order.
 
         `generator` takes some prompts and returns their answers. It calls the transformers model, not `module`.
         """
-        answers = distributed.gather(generator(prompts[self.replica :: self.replicas]), self.data_group)
+        answers = distributed.gather(generator(prompts[self._replica :: self.replicas]), self.data_group)
         return [answers[index % len(answers)][index // len(answers)] for index in range(len(prompts))]
-
-    def generating_in_step(self, generator: Callable[[Sequence[Any]], list[Any]], prompts: Sequence[Any]) -> list[Any]:
-        """Call `generator` where every call of the model needs all ranks. A rank that has finished makes idle ones."""
-
-        def is_any_busy(is_busy: bool) -> bool:
-            return any(distributed.gather(is_busy))
-
-        def announce_call(model: nn.Module, arguments: Any) -> None:
-            is_any_busy(True)
-
-        model, runtime = base_model_of(self.packed.model), self.packed.runtime
-        with model.register_forward_pre_hook(announce_call, prepend=True):
-            answers = generator(prompts)
-        with torch.no_grad(), runtime.autocast():
-            while is_any_busy(False):
-                model(input_ids=torch.zeros(1, 2, dtype=torch.int64, device=runtime.device), use_cache=False)
-        return answers
 
     def held(self) -> dict[str, Tensor]:
         """Return this rank's shards of the parameters and buffers, by their names in the unsharded model."""
-        model = self.packed.model
-        return {**dict(model.named_buffers()), **dict(model.named_parameters())}
+        return named_tensors(self.packed.model)
 
     def state(self, model: nn.Module, optimizer: Optimizer | None = None) -> TrainingState:
         """Return an object that reads and writes the trained tensors and the optimizer's state, unsharded.
 
         `model` is the transformers or peft model inside `module`. Checkpoints use its names, whatever wraps it.
         """
-        held = {**dict(model.named_buffers()), **dict(model.named_parameters())}
-        return TrainingState(held, trainable_tensors(model), optimizer)
+        return TrainingState(named_tensors(model), trainable_tensors(model), optimizer)
 
-    def whole_model(self, trained_only: bool = False) -> Any:
+    def whole_model(self, trained_only: bool = False) -> Model | None:
         """Return an unsharded transformers or peft model with the current weights. Ranks other than 0 may get None.
 
         If `trained_only`, its frozen parameters may be on the meta device, without values.

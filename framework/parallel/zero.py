@@ -1,11 +1,12 @@
 """The strategy for DeepSpeed's ZeRO. Weights stay in fp32, and the run's autocast and optimizer are used."""
 
 import logging
-import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
+from types import ModuleType
 from typing import Any, Literal
 
 import torch
@@ -13,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from framework.checkpoint.state import TensorKey, TrainingState
+from framework.checkpoint.state import TensorKey, TrainingState, trainable_tensors
 from framework.config.checker import Checker
 from framework.config.optimizing import GradClip
 from framework.config.schema import RunConfig
@@ -21,22 +22,27 @@ from framework.core.capabilities import Capability, declares
 from framework.core.console import warn
 from framework.core.errors import ConfigError, first_line
 from framework.core.runtime import distributed
+from framework.data import Batch
 from framework.models import ModelSource
 from framework.models.layers import decoder_layers
+from framework.models.patches.replace import replacing
 from framework.parallel.sharded import ShardedStrategy
-from framework.parallel.strategy import PARALLEL, LossFunction, OptimizerBuilder
+from framework.parallel.strategy import PARALLEL, LossFunction, OptimizerBuilder, Prompt, StrategyTraits, T
 from framework.parallel.zero_config import zero_config
 
 
+@dataclass(eq=False, repr=False)
 class _ZeroState(TrainingState):
-    """The training state under ZeRO, whose optimizer updates flat fp32 copies of this rank's share of the weights."""
+    """The training state under ZeRO, whose optimizer updates flat fp32 copies of this rank's share of the weights.
 
-    def __init__(
-        self, held: dict[str, Tensor], whole: dict[str, Tensor], optimizer: Optimizer | None, zero: Any
-    ) -> None:
-        super().__init__(held, whole, optimizer)
-        self.zero = zero  # DeepSpeed's wrapper around the optimizer.
-        self.optimizes = hasattr(zero, "optimizer")  # A frozen model has none.
+    Attributes:
+        zero: DeepSpeed's wrapper around the optimizer, of a class that depends on the stage. For a frozen model it
+            wraps no optimizer, or is None.
+    """
+
+    zero: Any = None
+
+    def __post_init__(self) -> None:
         self._link_optimizer_state()
 
     def _link_optimizer_state(self) -> None:
@@ -55,24 +61,22 @@ class _ZeroState(TrainingState):
         return self.zero.optimizer.state.get(self._flat_partitions[0], {}) if is_trained else {}
 
     def read(self, name: str, key: str | None = None) -> Tensor:
-        from deepspeed import zero
-        from deepspeed.utils import safe_get_full_optimizer_state
+        from deepspeed import utils, zero
 
         if key is not None:
-            return safe_get_full_optimizer_state(self.held[name], key).clone()
+            return utils.safe_get_full_optimizer_state(self.held[name], key).clone()
         with zero.GatheredParameters([self.held[name]]):
             return self.held[name].detach().clone()
 
     @torch.no_grad()
     def write(self, name: str, whole: Tensor) -> None:
-        from deepspeed import zero
-        from deepspeed.utils import safe_set_full_fp32_param
+        from deepspeed import utils, zero
 
         tensor = self.held[name]
         with zero.GatheredParameters([tensor], modifier_rank=0):
             tensor.data.copy_(whole)
-        if tensor.requires_grad and self.optimizes:
-            safe_set_full_fp32_param(tensor, whole.to(tensor.device))
+        if tensor.requires_grad and hasattr(self.zero, "optimizer"):
+            utils.safe_set_full_fp32_param(tensor, whole.to(tensor.device))
 
     def write_optimizer(self, values: dict[TensorKey, Any]) -> None:
         from deepspeed.utils import safe_set_full_optimizer_state
@@ -109,10 +113,7 @@ class DeepSpeed(ShardedStrategy):
     """
 
     required_extra = "deepspeed"
-    # ZeRO reduces gradients in the order of their arrival, which differs on a rank whose layer runs uncompiled.
-    supports_compile = False
-    supports_tiles = False
-    allows_half_precision_storage = False  # ZeRO needs all parameters in one dtype.
+    _averages_in_backward = True
 
     def __init__(
         self, module: nn.Module, stage: Literal[1, 2, 3] | None = None, config: str | dict[str, Any] | None = None
@@ -122,8 +123,8 @@ class DeepSpeed(ShardedStrategy):
         for note in notes:
             warn(note)
         self.stage = self.settings["zero_optimization"]["stage"]
-        self._engine: list[Any] = []  # The list keeps it from being registered as a submodule.
-        self._linear: Any = None
+        self._engine: tuple[Any, ...] = ()  # The tuple keeps it from being registered as a submodule.
+        self._linear = F.linear
 
     @classmethod
     def check_config(
@@ -136,12 +137,20 @@ class DeepSpeed(ShardedStrategy):
             checker.add("train.optimizer.options.grad_clip.norm_type", "DeepSpeed clips by the 2-norm only. Remove it.")
 
     @classmethod
-    def configured_zero_stage(cls, section: Mapping[str, Any]) -> int:
-        return _zero_optimization(section)["stage"]
-
-    @classmethod
-    def configured_to_offload(cls, section: Mapping[str, Any]) -> bool:
-        return any(key.startswith("offload") for key in _zero_optimization(section))
+    def traits_for(cls, section: Mapping[str, Any]) -> StrategyTraits:
+        try:
+            zero = _zero_optimization(section)
+        except ConfigError:  # `check_config` reports it, together with the problems that these traits show.
+            zero = {"stage": 0}
+        return StrategyTraits(
+            zero_stage=zero["stage"],
+            offloads=any(key.startswith("offload") for key in zero),
+            supports_tiles=False,
+            allows_half_precision_storage=False,  # ZeRO needs all parameters in one dtype.
+            # ZeRO reduces gradients in the order of their arrival, which differs on a rank whose layer runs uncompiled.
+            supports_compile=False,
+            supports_quantization=False,
+        )
 
     @property
     def description(self) -> str:
@@ -150,53 +159,52 @@ class DeepSpeed(ShardedStrategy):
     @contextmanager
     def _with_own_linear(self) -> Iterator[None]:
         """ZeRO-3 replaces torch's `linear` for the whole process. This keeps that to its own passes."""
-        stock = F.linear
-        vars(F)["linear"] = self._linear or stock
-        try:
-            yield
-        finally:
-            self._linear, vars(F)["linear"] = F.linear, stock
+        with replacing(F, "linear", self._linear):
+            try:
+                yield
+            finally:
+                self._linear = F.linear
 
     def prepare(self, build_optimizer: OptimizerBuilder | None, clip: GradClip | None = None) -> None:
         super().prepare(build_optimizer, clip)
-        with self._with_own_linear():
-            self._initialize(build_optimizer)
-
-    def _initialize(self, build_optimizer: OptimizerBuilder | None) -> None:
-        deepspeed = _import_deepspeed(self.device.type)
         settings = {**self.settings, "gradient_clipping": self.clip.max_norm or 0.0}
-        if self.stage == 3:
-            for part in (*decoder_layers(self.packed.model), self.module):
-                part.to(self.device, torch.float32)
-                deepspeed.zero.Init(part, config_dict_or_path=settings, dtype=torch.float32, mem_efficient_linear=False)
-            # Each layer is gathered as a whole. Mixers and routers use their children's weights without calling them,
-            # and experts run in an order that differs between ranks.
-            for layer in decoder_layers(self.packed.model):
-                deepspeed.utils.set_z3_leaf_module(layer, True)
-                if any(parameter.requires_grad for parameter in layer.parameters()):
-                    layer.register_forward_pre_hook(_require_input_gradient, with_kwargs=True)
-            output_layer = self.packed.head.layer
-            if output_layer is not None:  # The head uses its weights without calling it, which ZeRO would not notice.
-                for parameter in output_layer.parameters():
-                    deepspeed.zero.register_external_parameter(self.module, parameter)
-        else:
-            self.module.to(self.device, torch.float32)
-        if build_optimizer is not None or self.stage == 3:
-            optimizer = self.optimizer if build_optimizer else None
-            try:
-                self._engine.append(deepspeed.initialize(model=self.module, optimizer=optimizer, config=settings)[0])
-            except (AssertionError, ValueError) as error:
-                raise ConfigError(f"parallel.config: DeepSpeed refuses it ({first_line(error)}). {error}") from None
+        with self._with_own_linear():
+            deepspeed = _import_deepspeed(self.device.type)
+            if self.stage == 3:
+                self._shard_weights(deepspeed, settings)
+            else:
+                self.module.to(self.device, torch.float32)
+            if build_optimizer is not None or self.stage == 3:
+                optimizer = self.optimizer if build_optimizer else None
+                try:
+                    self._engine = deepspeed.initialize(model=self.module, optimizer=optimizer, config=settings)[:1]
+                except (AssertionError, ValueError) as error:
+                    raise ConfigError(f"parallel.config: DeepSpeed refuses it ({first_line(error)}). {error}") from None
+
+    def _shard_weights(self, deepspeed: ModuleType, settings: dict[str, Any]) -> None:
+        for part in (*decoder_layers(self.packed.model), self.module):
+            part.to(self.device, torch.float32)
+            deepspeed.zero.Init(part, config_dict_or_path=settings, dtype=torch.float32, mem_efficient_linear=False)
+        # Each layer is gathered as a whole. Mixers and routers use their children's weights without calling them,
+        # and experts run in an order that differs between ranks.
+        for layer in decoder_layers(self.packed.model):
+            deepspeed.utils.set_z3_leaf_module(layer, True)
+            if any(parameter.requires_grad for parameter in layer.parameters()):
+                layer.register_forward_pre_hook(_require_input_gradient, with_kwargs=True)
+        # The head uses the output layer's weights without calling it, which ZeRO would not notice.
+        if self.packed.head.layer is not None:
+            for parameter in self.packed.head.layer.parameters():
+                deepspeed.zero.register_external_parameter(self.module, parameter)
 
     def local_parameters(self) -> int:
         return sum(getattr(parameter, "ds_tensor", parameter).numel() for parameter in self.parameters())
 
-    def forward(self, batch: Any) -> Any:
+    def forward(self, batch: Batch) -> Tensor:
         with self._with_own_linear():
             return self._engine[0](batch) if self._engine else self.module(batch)
 
     def forward_backward(
-        self, micro_batches: Sequence[Any], loss_function: LossFunction, scaler: torch.amp.GradScaler
+        self, micro_batches: Sequence[Batch], loss_function: LossFunction, scaler: torch.amp.GradScaler
     ) -> dict[str, float]:
         """Unscale each gradient as it arrives in fp32, since DeepSpeed reduces, clips and steps by itself."""
         with ExitStack() as hooks:
@@ -207,32 +215,30 @@ class DeepSpeed(ShardedStrategy):
                         hooks.enter_context(parameter.register_hook(unscale))
             return super().forward_backward(micro_batches, loss_function, scaler)
 
-    def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
+    def _accumulating(self, is_last: bool) -> AbstractContextManager[None]:
         self._engine[0].set_gradient_accumulation_boundary(is_last)
         return nullcontext()
 
-    def backward(self, loss: Tensor) -> None:
+    def _backward(self, loss: Tensor) -> None:
         with self._with_own_linear():
             self._engine[0].backward(loss)
-
-    def average_gradients(self) -> None:
-        """Do nothing, since DeepSpeed's backward pass has averaged them."""
 
     def update(self, scaler: torch.amp.GradScaler) -> float:
         """Let DeepSpeed clip and step. It leaves the weights unchanged if the gradient is not finite."""
         engine = self._engine[0]
         engine.step()
         if not engine.was_step_applied():
-            return math.inf
+            return torch.inf
         if scaler.is_enabled():
             _count_finite_step(scaler, self.device)
         return float(engine.get_global_grad_norm())
 
-    def generate(self, generator: Callable[[Sequence[Any]], list[Any]], prompts: Sequence[Any]) -> list[Any]:
-        return super().generate(partial(self.generating_in_step, generator) if self.stage == 3 else generator, prompts)
+    def generate(self, generator: Callable[[Sequence[Prompt]], list[T]], prompts: Sequence[Prompt]) -> list[T]:
+        return super().generate(partial(self._generate_in_step, generator) if self.stage == 3 else generator, prompts)
 
-    def state_of(self, held: dict[str, Tensor], whole: dict[str, Tensor], optimizer: Optimizer | None) -> TrainingState:
-        return _ZeroState(held, whole, optimizer, self._engine[0].optimizer if self._engine else None)
+    def state(self, model: nn.Module, optimizer: Optimizer | None = None) -> TrainingState:
+        zero = self._engine[0].optimizer if self._engine else None
+        return _ZeroState(self.held(), trainable_tensors(self.meta_model), optimizer, zero)
 
 
 def _count_finite_step(scaler: torch.amp.GradScaler, device: torch.device) -> None:
@@ -243,7 +249,9 @@ def _count_finite_step(scaler: torch.amp.GradScaler, device: torch.device) -> No
     scaler.update()
 
 
-def _require_input_gradient(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _require_input_gradient(
+    layer: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Tensor, ...], dict[str, Any]]:
     """Make a layer's hidden states a positional argument that needs a gradient, also above frozen embeddings.
 
     ZeRO-3 reduces the layer's gradients when that one is ready. Without it, it would do so before they exist.
@@ -257,8 +265,7 @@ def _require_input_gradient(layer: nn.Module, args: tuple[Any, ...], kwargs: dic
 
 
 def _zero_optimization(section: Mapping[str, Any]) -> dict[str, Any]:
-    settings, _ = zero_config(section.get("stage"), section.get("config"))
-    return settings["zero_optimization"]
+    return zero_config(section.get("stage"), section.get("config"))[0]["zero_optimization"]
 
 
 def _is_not_about_overflow(record: logging.LogRecord) -> bool:
@@ -266,7 +273,7 @@ def _is_not_about_overflow(record: logging.LogRecord) -> bool:
     return "OVERFLOW!" not in record.getMessage()
 
 
-def _import_deepspeed(device: str) -> Any:
+def _import_deepspeed(device: str) -> ModuleType:
     os.environ.setdefault("DS_ACCELERATOR", device)
     if distributed.world_size() == 1:
         os.environ.setdefault("LOCAL_RANK", "0")

@@ -32,7 +32,8 @@ def zero_config(stage: int | None, config: str | dict[str, Any] | None) -> tuple
         stage: The ZeRO stage, if `parallel.stage` gives one.
         config: The path of a DeepSpeed JSON file, or its content.
     """
-    settings, notes = _without_auto(_read(config)), []
+    settings = _without_auto(_read(config))
+    notes = []
     for key, config_key in _OVERRULED_BY.items():
         if _is_in_use(settings.pop(key, None)):
             notes.append(f"parallel.config: its {key} is not used. {config_key} decides that.")
@@ -60,14 +61,13 @@ def _read(config: str | dict[str, Any] | None) -> dict[str, Any]:
     return given
 
 
-def _without_auto(section: Any) -> Any:
+def _without_auto(section: dict[str, Any]) -> dict[str, Any]:
     """Drop each "auto", which transformers' users write for what their trainer fills in, so that defaults apply."""
-    if not isinstance(section, dict):
-        return section
-    return {key: _without_auto(value) for key, value in section.items() if value != "auto"}
+    kept = {key: value for key, value in section.items() if value != "auto"}
+    return {key: _without_auto(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
-def _is_in_use(setting: Any) -> bool:
+def _is_in_use(setting: object) -> bool:
     if isinstance(setting, dict):
         return bool(setting.get("enabled", setting.get("type")))
     return setting is not None

@@ -11,11 +11,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from framework import UserError
 from framework.benchmark.job import SHAPES
-from framework.memory import budget
+from framework.config.lora import Lora
+from framework.memory import estimate
 from framework.memory.activations import measure_activations
 from framework.memory.plan import GIB, Footprint, MemoryPlan, Savings, plan_memory, shortage
 from framework.memory.size import ModelSize, as_trained
-from framework.models import Lora
 from framework.models.forward import compile as compiled_layers
 from framework.models.forward import offload, tiles
 from framework.ops import head, head_cuda
@@ -104,7 +104,7 @@ def test_a_step_that_runs_out_of_memory_is_offloaded_and_then_tiled(make, monkey
         if tight.engine.budget.plan.savings != BOTH and torch.is_grad_enabled():
             raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr(budget, "host_room", lambda device_type: GIB)
+    monkeypatch.setattr(estimate, "host_room", lambda device_type: GIB)
     tight, roomy = (make("sft", chats(2), STEPS | {"train.dataloader.global_batch_size": 1}) for _ in range(2))
     tight.engine.load().packed.model.get_input_embeddings().register_forward_pre_hook(fail)
     assert_same_run(tight, roomy)

@@ -9,12 +9,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from framework import UserError
 from framework.benchmark.job import SHAPES
+from framework.config.lora import Lora
 from framework.core import TrainingError
 from framework.core.runtime.device import Runtime
 from framework.core.runtime.peak_flops import peak_flops
 from framework.memory.plan import GIB, Footprint, plan_memory, shortage
 from framework.memory.size import ModelSize
-from framework.models import Lora
 from tests.support import oracle
 from tests.support.memory import PeakMemory
 from tests.support.runs import ONE_STEP, ROWS, KillBefore, Killed, chats, logged, read_log, weights
@@ -93,7 +93,7 @@ def test_a_resumed_run_keeps_the_budget_that_auto_chose(make, monkeypatch):
             first.train()
     make("sft", chats(8), options).train()
     assert [line["max_tokens"] for line in read_log("run", "start")] == [256, 256]
-    assert make("sft", chats(8)).max_tokens == 1024
+    assert make("sft", chats(8)).engine.budget.plan.max_tokens == 1024
 
 
 def short_of_memory(trainer, tokens):
@@ -111,15 +111,17 @@ def short_of_memory(trainer, tokens):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["sft", "dpo", "kto", "embedding"])
 @pytest.mark.parametrize(
-    ("tokens", "remedy"), [(150, "in micro-batches of up to"), (20, "with activation checkpointing")]
+    ("kind", "tokens", "remedy"),
+    [
+        *[(kind, 150, "in micro-batches of up to") for kind in ("sft", "dpo")],
+        # These steps shrink their micro-batches first.
+        *[(kind, 20, "with activation checkpointing") for kind in ("sft", "kto", "embedding")],
+    ],
 )
 def test_a_step_that_runs_out_of_memory_is_taken_again(kind, tokens, remedy, make, capsys):
-    rows, options = (
-        triples(16) if kind == "embedding" else ROWS[kind](16),
-        {"train.optimizer": {"type": "SGD", "lr": 0.1}},
-    )
+    rows = triples(16) if kind == "embedding" else ROWS[kind](16)
+    options = {"train.optimizer": {"type": "SGD", "lr": 0.1}}
     roomy, tight = make(kind, rows, options), make(kind, rows, options)
     short_of_memory(tight, tokens)
     roomy.train()

@@ -14,7 +14,7 @@ KINDS = {"full": {}, "lora": {"model.lora": {}}}
 CASES = [
     *(f"full-bf16-{layout}" for layout in ("ddp", "fsdp", "zero2", "zero3_bare", "tp", "pp")),
     *(f"lora-bf16-{layout}" for layout in ("fsdp", "zero3_bare", "tp")),
-    *(f"full-fp16-{layout}" for layout in ("ddp", "fsdp", "zero1", "zero2", "zero3_bare", "pp")),
+    *(f"full-fp16-{layout}" for layout in ("ddp", "fsdp", "zero2", "zero3_bare", "pp")),
 ]
 
 

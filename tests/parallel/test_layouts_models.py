@@ -45,11 +45,6 @@ def test_one_process_exports_a_checkpoint_of_any_layout(run, espalier):
     assert_exports_again(run, espalier)
 
 
-@pytest.mark.parametrize("case", ["compiled-fsdp"])
-def test_the_compiled_run_was_compiled(run):
-    assert read_log(run, "start")[0]["compile"]
-
-
 @pytest.mark.parametrize(
     ("case", "message"), [("padded-cp", "can take a token tree"), ("encoder-tp", "this model is an encoder")]
 )

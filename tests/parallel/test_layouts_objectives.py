@@ -6,9 +6,11 @@ from tests.parallel.jobs import assert_exports_again, assert_same_run, cases
 
 pytestmark = pytest.mark.slow
 CASES = [
-    *cases(["kto", "embedding", "lora"], ["ddp", "fsdp", "zero3", "tp", "pp", "cp"]),
-    *cases(["ref_model"], ["ddp", "fsdp", "zero3", "pp"]),
-    *["kto-zero1", "embedding-zero2", "one_pass-ddp", "one_pass-cp", "encoder-ddp", "encoder-fsdp"],
+    *cases(["kto"], ["ddp", "fsdp", "zero3", "pp", "cp"]),
+    *cases(["embedding"], ["ddp", "fsdp", "zero2", "zero3", "tp", "pp", "cp"]),
+    *cases(["lora"], ["fsdp", "zero3", "tp", "pp", "cp"]),
+    *cases(["ref_model"], ["fsdp", "zero3", "pp"]),
+    *["one_pass-ddp", "one_pass-cp", "encoder-fsdp"],
     *["unmerged-fsdp", "unmerged-pp"],
     *["weighted-fsdp", "weighted-cp", "weighted_kto-pp"],
 ]

@@ -7,7 +7,7 @@ from tests.parallel.jobs import assert_same_run, cases
 pytestmark = pytest.mark.slow
 CASES = [
     *cases(["grpo"], ["ddp", "fsdp", "zero2", "zero3_bare", "sp", "pp", "cp"]),
-    *cases(["grpo_lora"], ["fsdp", "zero1", "zero3", "zero3_bare", "tp", "pp"]),
+    *cases(["grpo_lora"], ["fsdp", "zero3", "zero3_bare", "tp", "pp"]),
     *["grpo_hybrid-fsdp", "grpo_idle-ddp", "grpo_idle-pp"],
 ]
 

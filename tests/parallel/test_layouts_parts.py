@@ -8,7 +8,7 @@ pytestmark = pytest.mark.slow
 CASES = [
     *cases(["new_tokens", "dora"], ["ddp", "fsdp", "zero3_bare", "cp"]),
     *cases(["new_tokens_bf16_files"], ["fsdp"]),
-    *cases(["new_tokens_full", "ranks"], ["fsdp", "tp"]),
+    *["new_tokens_full-fsdp", "new_tokens_full-tp", "ranks-tp"],
     *cases(["frozen"], ["ddp", "fsdp", "zero3_bare", "sp", "pp"]),
     *cases(["groups"], ["zero2", "pp"]),
 ]

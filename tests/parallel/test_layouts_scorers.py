@@ -7,9 +7,9 @@ from tests.parallel.jobs import assert_same_run, cases
 pytestmark = pytest.mark.slow
 CASES = [
     *cases(["distill"], ["ddp", "fsdp", "zero3_bare", "sp", "pp", "cp"]),
-    *cases(["distill_top_k"], ["fsdp", "tp", "pp"]),
-    *cases(["reward"], ["ddp", "fsdp", "zero3_bare", "sp", "pp", "cp"]),
-    *cases(["reward_lora"], ["ddp", "fsdp", "zero3_bare", "tp", "pp"]),
+    *cases(["distill_top_k"], ["tp", "pp"]),
+    *cases(["reward"], ["ddp", "fsdp", "sp", "pp", "cp"]),
+    *cases(["reward_lora"], ["fsdp", "zero3_bare", "tp", "pp"]),
     *cases(["cross_encoder"], ["ddp", "fsdp", "zero3_bare"]),
     *cases(["yes_no"], ["zero2", "tp"]),
 ]

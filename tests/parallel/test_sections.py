@@ -5,19 +5,20 @@ import json
 import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 from torch import nn
 
 from framework import Config, UserError
 from framework.core.runtime import distributed
-from framework.data import Encoder, RowParser, deal_rows, read_rows, tokenize_rows
+from framework.data import Example, TokenSequence, deal_rows
 from framework.parallel import PARALLEL, DeepSpeed, ParallelLayout, Strategy
-from framework.parallel.section import StrategyTraits, strategy_traits
+from framework.parallel.section import strategy_traits
+from framework.parallel.strategy import StrategyTraits
 from framework.parallel.zero_config import zero_config
 from framework.trainers import SftTrainer
 from framework.trainers.resolve import resolve_config
 from tests.parallel.jobs import megatron
-from tests.support import tiny
 
 
 @pytest.fixture
@@ -58,6 +59,11 @@ def resolve(saved, monkeypatch):
 def test_an_impossible_layout_is_refused(processes, options, message, resolve):
     with pytest.raises(UserError, match=message):
         resolve(processes, options)
+
+
+def test_a_broken_deepspeed_config_hides_no_other_problem(resolve):
+    with pytest.raises(UserError, match=r"(?s)none\.json: cannot read.*not supported under DeepSpeed"):
+        resolve(2, {"parallel": {"type": "DeepSpeed", "config": "none.json"}, "train.compile": True})
 
 
 def test_a_model_without_a_plan_is_not_split(resolve):
@@ -150,8 +156,11 @@ def test_a_deepspeed_file_written_for_transformers():
 @pytest.mark.parametrize("seed", range(10))
 def test_replicas_get_every_row_once_and_about_equal_tokens(seed):
     draw = random.Random(seed)
-    texts = [{"text": "x" * draw.choice([3, 20, 200])} for _ in range(draw.randint(1, 60))]
-    rows = tokenize_rows("set", read_rows(texts, "set"), RowParser("sft"), Encoder(tiny.tokenizer()), 999).examples
+    lengths = [draw.choice([3, 20, 200]) for _ in range(draw.randint(1, 60))]
+    rows = [
+        Example(number, "", [[TokenSequence(np.ones(length, np.int32), np.arange(length) > 0)]])
+        for number, length in enumerate(lengths)
+    ]
     hands = deal_rows(rows, draw.randint(2, 8))
     assert sorted(row.row for hand in hands for row in hand) == [row.row for row in rows]
     loads = [sum(row.length for row in hand) for hand in hands]

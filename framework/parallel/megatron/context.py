@@ -2,30 +2,30 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from framework.models.forward.heads import TokenSplit
 from framework.ops import AttentionOptions, TokenTree, tree_attention
-from framework.parallel.exchange import all_gather, all_to_all, exchange, reduce_scatter
+from framework.parallel.megatron.exchange import all_gather, all_to_all, exchange, reduce_scatter, undo_all_to_all
 
-_TOKENS, _HEADS = 0, 1  # The dimensions of queries, keys and values.
+_HEADS = 1  # Queries, keys and values have the shape (tokens, heads, size).
 
 
+@dataclasses.dataclass(eq=False)
 class ContextSplit(TokenSplit):
     """Splits the packed tokens evenly across the ranks of `group`, padding them at the end.
 
     Every rank ends with the same outputs and the same loss, so gradients come out `group.size()` times too large.
 
-    Args:
+    Attributes:
         group: The context-parallel process group.
         multiple: A rank's number of tokens is a multiple of this, so that sequence parallelism can split them again.
     """
 
-    def __init__(self, group: Any, multiple: int) -> None:
-        self.group, self.multiple = group, multiple
+    group: torch.distributed.ProcessGroup
+    multiple: int
 
     def local_length(self, length: int) -> int:
         """Return how many tokens each rank gets out of `length`, padding included."""
@@ -47,15 +47,14 @@ class ContextSplit(TokenSplit):
             # Every rank needs the keys and values of its query heads, so shared heads are repeated until they divide.
             repeats = ranks // math.gcd(key.shape[_HEADS], ranks)
             key, value = (tensor.repeat_interleave(repeats, dim=_HEADS) for tensor in (key, value))
-            query, key, value = (self._reshard(tensor, _TOKENS, _HEADS) for tensor in (query, key, value))
+            query, key, value = (
+                exchange(tensor, all_to_all, undo_all_to_all, _HEADS, self.group) for tensor in (query, key, value)
+            )
             if options.sinks is not None:
                 options = dataclasses.replace(options, sinks=options.sinks.chunk(ranks)[self.group.rank()])
         output = tree_attention(query[: len(tree)], key[: len(tree)], value[: len(tree)], tree, options)
         output = _padded(output, len(query))
-        return self._reshard(output, _HEADS, _TOKENS) if ranks > 1 else output
-
-    def _reshard(self, tensor: Tensor, from_dim: int, to_dim: int) -> Tensor:
-        return exchange(tensor, all_to_all, all_to_all, to_dim, self.group, backward_dim=from_dim)
+        return exchange(output, undo_all_to_all, all_to_all, _HEADS, self.group) if ranks > 1 else output
 
 
 def _padded(tensor: Tensor, length: int) -> Tensor:

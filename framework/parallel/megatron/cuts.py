@@ -1,10 +1,10 @@
 """Decides whether and where a model's layers can be cut into pipeline stages. It needs no weights."""
 
 import math
-from typing import Any
 
 from torch import nn
 
+from framework.core.library_types import Model
 from framework.models.layers import layer_list
 from framework.models.lora import base_model_of
 
@@ -12,23 +12,25 @@ from framework.models.lora import base_model_of
 _CUTTABLE_WITHOUT_PLAN = {"gpt2", "granitemoehybrid", "lfm2", "nemotron_h", "qwen3_vl_text"}
 
 
-def has_per_layer_embeddings(model: Any) -> bool:
+def has_per_layer_embeddings(model: Model) -> bool:
     """Return whether each layer also gets an input of its own from the embeddings, as in Gemma 4."""
     return bool(getattr(base_model_of(model).config.get_text_config(), "hidden_size_per_layer_input", 0))
 
 
-def why_not_cut(model: Any, stages: int) -> str | None:
+def why_not_cut(model: Model, stages: int) -> str | None:
     """Return why `model` cannot be cut into this many stages, or None if it can."""
     if stages == 1:
         return None
-    config, layers = base_model_of(model).config.get_text_config(), list(layer_list(model) or [])
+    config = base_model_of(model).config.get_text_config()
+    layers = list(layer_list(model) or [])
     if not config.base_model_pp_plan and config.model_type not in _CUTTABLE_WITHOUT_PLAN:
         return "transformers does not say that this model can be cut into stages."
     if getattr(config, "altup_num_inputs", 0):
         return "this model's layers pass on several hidden states for each token, and a stage can send only one."
     if stages > len(layers):
         return f"{stages} stages need as many layers, and the model has {len(layers)}."
-    if stages > (most := len(_stage_ends(layers))):
+    most = len(_stage_ends(layers))
+    if stages > most:
         group = _sharing_keys(layers)
         return (
             f"layers {group[0]} to {group[-1]} share their keys and values, so they must be on one stage. "
@@ -39,7 +41,8 @@ def why_not_cut(model: Any, stages: int) -> str | None:
 
 def stage_spans(layers: list[nn.Module], stages: int) -> list[range]:
     """Return the layer indices of each stage, as evenly as the layers that share keys allow."""
-    spans, start = [], 0
+    spans = []
+    start = 0
     for later_stages in reversed(range(stages)):
         ends = [end for end in _stage_ends(layers) if end > start]
         # The head costs about as much as a layer, so earlier stages get the layers that are left over.

@@ -4,25 +4,29 @@ import functools
 import math
 import warnings
 from dataclasses import dataclass
-from typing import Any
+
+from torch.distributed import ProcessGroup
 
 from framework.core.runtime import distributed
 
 
 @dataclass(frozen=True)
 class Groups:
-    """The process groups that this rank belongs to, one for each kind of parallelism."""
+    """The process groups that this rank belongs to, one for each kind of parallelism.
 
-    tensor: Any
-    pipeline: Any
-    context: Any
-    data: Any
-    data_and_context: Any
-    """The ranks that hold the same weights as this one."""
-    model: Any
-    """The tensor- and pipeline-parallel ranks, which hold one full model between them."""
-    embedding: Any
-    """The ranks of the first and the last pipeline stage, which both hold tied embeddings."""
+    Attributes:
+        data_and_context: The ranks that hold the same weights as this one.
+        model: The tensor- and pipeline-parallel ranks, which hold one full model between them.
+        embedding: The ranks of the first and the last pipeline stage, which both hold tied embeddings.
+    """
+
+    tensor: ProcessGroup
+    pipeline: ProcessGroup
+    context: ProcessGroup
+    data: ProcessGroup
+    data_and_context: ProcessGroup
+    model: ProcessGroup
+    embedding: ProcessGroup
 
 
 @functools.cache

@@ -2,9 +2,9 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
 
 from framework.core.errors import ConfigError
+from framework.core.library_types import Model
 from framework.models.lora import base_model_of
 from framework.models.patches.recurrent import find_mixers
 from framework.parallel.megatron.cuts import has_per_layer_embeddings, why_not_cut
@@ -40,15 +40,14 @@ class ParallelLayout:
     @property
     def processes(self) -> int:
         """The number of processes of one replica."""
-        tensor, pipeline, context = self.sizes
-        return tensor * pipeline * context
+        return self.tensor_model_parallel_size * self.pipeline_model_parallel_size * self.context_parallel_size
 
     @property
     def stages(self) -> int:
         """The number of pipeline stages, virtual ones included."""
         return self.pipeline_model_parallel_size * (self.virtual_pipeline_model_parallel_size or 1)
 
-    def check(self, model: Any, world_size: int) -> None:
+    def check(self, model: Model, world_size: int) -> None:
         """Raise a ConfigError if `model` cannot take this layout on `world_size` processes, and name those it can."""
         plan = TensorPlan(model)
         problems = self._problems(model, plan, world_size)
@@ -63,7 +62,7 @@ class ParallelLayout:
             hint += f" For this layout, start it with: torchrun --nproc-per-node {self.processes}"
         raise ConfigError([*problems[:-1], problems[-1] + hint])
 
-    def _problems(self, model: Any, plan: TensorPlan, world_size: int) -> list[str]:
+    def _problems(self, model: Model, plan: TensorPlan, world_size: int) -> list[str]:
         """Return a message for the first problem of each config key."""
         problems = {
             "megatron.tensor_model_parallel_size": self._tensor_problem(model, plan),
@@ -79,24 +78,24 @@ class ParallelLayout:
             )
         return [f"{key}: {problem}" for key, problem in problems.items() if problem]
 
-    def _tensor_problem(self, model: Any, plan: TensorPlan) -> str | None:
+    def _tensor_problem(self, model: Model, plan: TensorPlan) -> str | None:
         size = self.tensor_model_parallel_size
         if size == 1:
             return None
         if plan.unsupported_reason:
             return f"this model cannot be split: {plan.unsupported_reason}."
-        for heads in _head_counts(model, "num_attention_heads"):
-            if heads % size:
-                return f"{size} does not divide the model's {heads} attention heads."
-        for heads in _head_counts(model, "num_key_value_heads"):
-            if heads % size:
-                return f"{size} does not divide the model's {heads} key-value heads."
-        for width in sorted(plan.widths()):
-            if width % size:
-                return f"{size} does not divide the model's layer width of {width}."
+        must_divide = {
+            "{} attention heads": _head_counts(model, "num_attention_heads"),
+            "{} key-value heads": _head_counts(model, "num_key_value_heads"),
+            "layer width of {}": sorted(plan.widths()),
+        }
+        for wording, counts in must_divide.items():
+            for count in counts:
+                if count % size:
+                    return f"{size} does not divide the model's {wording.format(count)}."
         return None
 
-    def _context_problem(self, model: Any) -> str | None:
+    def _context_problem(self, model: Model) -> str | None:
         tensor, _, size = self.sizes
         if size > 1 and find_mixers(model):
             return f"{_NEEDS_ALL_TOKENS} Set it to 1."
@@ -105,7 +104,7 @@ class ParallelLayout:
                 return f"{size} does not divide a rank's {heads // tensor} attention heads."
         return None
 
-    def _sequence_problem(self, model: Any) -> str | None:
+    def _sequence_problem(self, model: Model) -> str | None:
         if not self.sequence_parallel:
             return None
         if self.tensor_model_parallel_size == 1:
@@ -117,14 +116,15 @@ class ParallelLayout:
         return None
 
 
-def _head_counts(model: Any, name: str) -> list[int]:
+def _head_counts(model: Model, name: str) -> list[int]:
     """Return the values that a setting has in the model's layers, which may differ from one another."""
     config = base_model_of(model).config.get_text_config()
     layer_configs = config.per_layer_config if config.is_heterogeneous else [config]
-    return sorted({count for layer_config in layer_configs if (count := getattr(layer_config, name, None))})
+    counts = {getattr(layer_config, name, None) for layer_config in layer_configs}
+    return sorted(count for count in counts if count)
 
 
-def _valid_layouts(model: Any, plan: TensorPlan, world_size: int) -> list[ParallelLayout]:
+def _valid_layouts(model: Model, plan: TensorPlan, world_size: int) -> list[ParallelLayout]:
     divisors = [size for size in range(1, world_size + 1) if world_size % size == 0]
     layouts = (
         ParallelLayout(tensor, pipeline, context_parallel_size=context)

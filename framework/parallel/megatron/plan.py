@@ -6,29 +6,44 @@ from typing import Any
 
 from torch import nn
 
+from framework.core.library_types import Model
 from framework.models.layers import decoder_layers, is_plain_linear
 from framework.models.lora import base_model_of
 from framework.models.patches.recurrent import find_mixers
 
 
-def linear_features(layer: Any) -> tuple[int, int]:
+def linear_features(layer: nn.Module) -> tuple[int, int]:
     """Return the input and output widths of a linear layer, of GPT-2's `Conv1D`, or of an adapter around either."""
-    layer = getattr(layer, "base_layer", layer)
-    return (layer.in_features, layer.out_features) if isinstance(layer, nn.Linear) else (layer.nx, layer.nf)
+    plain: Any = getattr(layer, "base_layer", layer)
+    return (plain.in_features, plain.out_features) if isinstance(plain, nn.Linear) else (plain.nx, plain.nf)
+
+
+@dataclass
+class SequenceParallelMode:
+    """A switch that all split layers share, so that generation can turn sequence parallelism off.
+
+    Attributes:
+        splits_tokens: Whether each rank holds only its share of the tokens between attention and MLP blocks.
+    """
+
+    splits_tokens: bool
 
 
 @dataclass(frozen=True)
 class SplitStyle:
-    """How one linear layer is split."""
+    """How one linear layer is split.
+
+    Attributes:
+        is_column: Whether its outputs are split across the ranks. Otherwise its inputs are.
+        splits_activations: Whether the activations between the block's column and row layers stay split.
+        sections: How many matrices a fused layer holds, each of which is split.
+    """
 
     is_column: bool
-    """Whether its outputs are split across the ranks. Otherwise its inputs are."""
     splits_activations: bool = True
-    """Whether the activations between the block's column and row layers stay split."""
     sections: int = 1
-    """How many matrices a fused layer holds, each of which is split."""
 
-    def split_width(self, layer: Any) -> int:
+    def split_width(self, layer: nn.Module) -> int:
         """Return the size of the dimension of `layer` that is split."""
         inputs, outputs = linear_features(layer)
         return outputs if self.is_column else inputs
@@ -64,19 +79,17 @@ class TensorPlan:
         unsupported_reason: Why the model cannot be split at all, or None if it can.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Model) -> None:
         base = base_model_of(model)
         config = base.config.get_text_config()
         plan = _EXTRA_PLANS.get(config.model_type) or config.base_model_tp_plan or {}
         language_model = base.base_model if config is base.config else base.get_decoder()
-        modules = dict(language_model.named_modules())
         # Every rank runs the recurrent mixers whole, since transformers has no plan that splits their heads.
         unsplit = {module for mixer in find_mixers(model) for module in mixer.modules()}
-        self.blocks: dict[Any, dict[str, SplitStyle]] = {}
+        modules = {name: module for name, module in language_model.named_modules() if module not in unsplit}
+        self.blocks: dict[nn.Module, dict[str, SplitStyle]] = {}
         per_head_modules = set()
         for name, module in modules.items():
-            if module in unsplit:
-                continue
             style_name = plan.get(_LAYER_NUMBER.sub(".*", name))
             if style_name == _PER_HEAD_STYLE:
                 per_head_modules.add(module)
@@ -91,7 +104,7 @@ class TensorPlan:
         if not attention or any(module not in self.blocks for module in attention):
             return "transformers has no tensor-parallel plan for its attention"
         for block, styles in self.blocks.items():
-            if any(hasattr(getattr(block, name), "parameter_name") for name in styles):
+            if any(hasattr(block.get_submodule(name), "parameter_name") for name in styles):
                 return f"model.lora.target_parameters names a layer of its {type(block).__name__}; use target_modules"
             has_column_and_row = {style.is_column for style in styles.values()} == {True, False}
             splits_activations = {style.splits_activations for style in styles.values()}
@@ -109,7 +122,7 @@ class TensorPlan:
     def widths(self) -> set[int]:
         """Return the widths that the number of tensor-parallel ranks must divide."""
         return {
-            style.split_width(getattr(block, name)) // style.sections
+            style.split_width(block.get_submodule(name)) // style.sections
             for block, styles in self.blocks.items()
             for name, style in styles.items()
         }

@@ -1,12 +1,10 @@
 """Records which shard of each tensor this rank holds, and gathers the shards for checkpoints and exports."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from framework.checkpoint.state import TrainingState
 from framework.models.loading.mapped import storage_dtype
@@ -32,7 +30,7 @@ class TensorSlice:
         target.index_copy_(self.dim, self.indices.to(full.device), shard.to(full.dtype))
 
 
-def local_indices(size: int, group: Any, sections: int = 1) -> Tensor:
+def local_indices(size: int, group: dist.ProcessGroup, sections: int = 1) -> Tensor:
     """Return this rank's indices of a dimension that consists of `sections` equal parts, each of which is split.
 
     The ranks' shares of a section differ by at most one entry.
@@ -53,14 +51,15 @@ class Shards:
     """
 
     def __init__(self, model: nn.Module, groups: Groups, device: torch.device) -> None:
-        self.groups, self.device = groups, device
-        self.names: dict[Any, str] = {parameter: name for name, parameter in model.named_parameters()}
+        self.groups = groups
+        self.device = device
+        self.names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
         self.held: dict[str, Tensor] = {}
         self.slices: dict[str, TensorSlice] = {}
         self.partial_gradients: set[str] = set()
-        self.shared_by_stages: dict[str, Any] = {}
+        self.shared_by_stages: dict[str, dist.ProcessGroup] = {}
 
-    def take(self, full: nn.Parameter, tensor_slice: TensorSlice | None = None) -> nn.Parameter:
+    def take(self, full: Tensor, tensor_slice: TensorSlice | None = None) -> nn.Parameter:
         """Return a copy of `full`, or of a slice of it, on the device. Tied weights get the same copy."""
         name = self.names[full]
         if name not in self.held:
@@ -69,15 +68,15 @@ class Shards:
                 values = tensor_slice.select(values)
                 self.slices[name] = tensor_slice
             values = values.to(self.device, storage_dtype(full), copy=True, memory_format=torch.contiguous_format)
-            shard = nn.Parameter(values, full.requires_grad)
-            self.held[name], self.names[shard] = shard, name
+            self.held[name] = nn.Parameter(values, full.requires_grad)
+            self.names[self.held[name]] = name
         return self.held[name]  # type: ignore[return-value]
 
     def take_the_rest(self, model: nn.Module) -> None:
         """Copy every parameter that has not been split, and every buffer, to the device in full."""
         for module in model.modules():
             for name, parameter in list(module.named_parameters(recurse=False)):
-                setattr(module, name, self.take(parameter))
+                module.register_parameter(name, self.take(parameter))
         for buffer in model.buffers():
             buffer.data = buffer.data.to(storage_dtype(buffer))
         model.to(self.device)
@@ -90,14 +89,17 @@ class Shards:
         return name in self.held and is_first_stage and (name in self.slices or self.groups.tensor.rank() == 0)
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class ShardedState(TrainingState):
-    """The training state of tensor and pipeline shards. `shapes` has an unsharded tensor for every name."""
+    """The training state of tensor and pipeline shards.
 
-    def __init__(
-        self, shards: Shards, shapes: dict[str, Tensor], whole: dict[str, Tensor], optimizer: Optimizer | None
-    ) -> None:
-        super().__init__(shards.held, whole, optimizer)
-        self.shards, self.shapes = shards, shapes
+    Attributes:
+        shards: This rank's shards.
+        shapes: A tensor of the unsharded shape for every name, frozen parameters included.
+    """
+
+    shards: Shards
+    shapes: dict[str, Tensor]
 
     def gathered(self, name: str, part: Tensor | None) -> Tensor:
         full = torch.zeros_like(self.shapes[name], device=self.shards.device, requires_grad=False)

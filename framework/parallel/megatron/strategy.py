@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from framework.checkpoint.state import TrainingState
+from framework.checkpoint.state import TrainingState, trainable_tensors
 from framework.config.checker import Checker
 from framework.config.schema import RunConfig
 from framework.core.errors import ConfigError
@@ -23,23 +23,19 @@ from framework.losses import LossOutput
 from framework.models import ClassifierSource, EmbeddingSource, ModelSource
 from framework.models.layers import decoder_layers, layer_list
 from framework.models.lora import base_model_of
-from framework.parallel.exchange import sum_gradients
 from framework.parallel.megatron.context import ContextSplit
 from framework.parallel.megatron.groups import megatron_groups
 from framework.parallel.megatron.layout import ParallelLayout
-from framework.parallel.megatron.pipeline import OutputHandler, run_pipeline
-from framework.parallel.megatron.plan import TensorPlan
+from framework.parallel.megatron.pipeline import OutputHandler, Stages, run_pipeline
+from framework.parallel.megatron.plan import SequenceParallelMode, TensorPlan
 from framework.parallel.megatron.shards import ShardedState, Shards
-from framework.parallel.megatron.stages import Stages
-from framework.parallel.megatron.tensor import SequenceParallelMode, TensorSplitter
 from framework.parallel.sharded import ShardedStrategy
-from framework.parallel.strategy import PARALLEL, LossFunction
+from framework.parallel.strategy import PARALLEL, LossFunction, Prompt, StrategyTraits, T
+from framework.parallel.sums import sum_gradients, sum_shares
 
 # With fewer micro-batches than this for each pipeline rank, stages mostly wait for one another.
 MIN_MICRO_BATCHES_PER_RANK = 2
 _USE_ANOTHER = "Use DistributedDataParallel or FullyShardedDataParallel."
-
-T = TypeVar("T")
 
 
 @PARALLEL.register_module()
@@ -55,36 +51,37 @@ class Megatron(ShardedStrategy):
         parts: This rank's shards, and how they relate to those of other ranks.
         stages: This rank's pipeline stages, or None without a pipeline.
         split: How context parallelism divides the tokens.
-        token_shares: Into how many parts sequence parallelism divides a rank's tokens again.
         mode: The switch for sequence parallelism.
     """
 
     required_extra = "megatron"
-    supports_tiles = False
-    in_step = False
 
     def __init__(self, module: nn.Module, layout: ParallelLayout | None = None) -> None:
         super().__init__(module)
-        self.layout = layout = layout or ParallelLayout()
-        packed, model = self.packed, self.packed.model
-        layout.check(model, distributed.world_size())
+        self.layout = layout or ParallelLayout()
+        model = self.packed.model
+        self.layout.check(model, distributed.world_size())
         self._check_model()
-        self.groups = groups = megatron_groups(*layout.sizes)
-        self.data_group = groups.data
-        self.mode = SequenceParallelMode(splits_tokens=layout.sequence_parallel)
-        self.token_shares = groups.tensor.size() if layout.sequence_parallel else 1
-        self.split = ContextSplit(groups.context, self.token_shares)
-        packed.run_sharded(self.split)
+        self.groups = megatron_groups(*self.layout.sizes)
+        self.data_group = self.groups.data
+        self.mode = SequenceParallelMode(splits_tokens=self.layout.sequence_parallel)
+        self.split = ContextSplit(
+            self.groups.context, multiple=self.groups.tensor.size() if self.layout.sequence_parallel else 1
+        )
+        self.packed.run_sharded(self.split)
 
-        self.parts = Shards(model, groups, self.device)
+        self.parts = Shards(model, self.groups, self.device)
         # These two describe the full model, from which `Stages` removes other ranks' layers.
-        plan, layers = TensorPlan(model), list(layer_list(model) or [])
-        self.stages = Stages(packed, layout.stages, self.parts) if layout.stages > 1 else None
-        if groups.tensor.size() > 1:
+        plan = TensorPlan(model)
+        layers = list(layer_list(model) or [])
+        self.stages = Stages(self.packed, self.layout.stages, self.parts) if self.layout.stages > 1 else None
+        if self.groups.tensor.size() > 1:
+            from framework.parallel.megatron.tensor import TensorSplitter
+
             splitter = TensorSplitter(self.parts, self.mode)
             splitter.split_layers(plan, decoder_layers(model))
-            splitter.split_vocabulary(packed)
-            if layout.sequence_parallel:
+            splitter.split_vocabulary(self.packed)
+            if self.layout.sequence_parallel:
                 splitter.split_tokens(layers[0], layers[-1])
         self.parts.take_the_rest(model)
         trains_something = any(parameter.requires_grad for parameter in model.parameters())
@@ -92,9 +89,13 @@ class Megatron(ShardedStrategy):
             raise ConfigError("megatron.pipeline_model_parallel_size: a stage has nothing to train. Use fewer stages.")
 
     @classmethod
-    def configured_to_compile(cls, section: Mapping[str, Any]) -> bool:
-        """Megatron's tensor-parallel layers would cut a layer's graph into many pieces."""
-        return "layout" in section and section["layout"].tensor_model_parallel_size == 1
+    def traits_for(cls, section: Mapping[str, Any]) -> StrategyTraits:
+        return StrategyTraits(
+            supports_tiles=False,
+            # Tensor-parallel layers would cut a layer's graph into many pieces.
+            supports_compile="layout" in section and section["layout"].tensor_model_parallel_size == 1,
+            supports_quantization=False,
+        )
 
     @classmethod
     def check_config(
@@ -114,14 +115,14 @@ class Megatron(ShardedStrategy):
                 layout.check(source.meta_model, distributed.world_size())
 
     def _check_model(self) -> None:
-        packed, base = self.packed, base_model_of(self.packed.model)
         if self.layout.processes == 1:
             return
-        if not packed.causal:
+        if not self.packed.causal:
             raise ConfigError(f"megatron: it takes decoders, and this model is an encoder. {_USE_ANOTHER}")
-        if packed.packing != "tree":
+        if self.packed.packing != "tree":
             raise ConfigError(f"megatron: it takes only models that can take a token tree. {_USE_ANOTHER}")
-        is_plain = isinstance(base.get_input_embeddings(), nn.Embedding) and not packed.head.calls_model_head
+        base = base_model_of(self.packed.model)
+        is_plain = isinstance(base.get_input_embeddings(), nn.Embedding) and not self.packed.head.calls_model_head
         has_variants = any(getattr(module, "lora_variant", None) for module in base.modules())
         splits_weights = self.layout.processes > self.layout.context_parallel_size
         if splits_weights and (has_variants or not is_plain):
@@ -131,15 +132,17 @@ class Megatron(ShardedStrategy):
 
     @property
     def description(self) -> str:
-        sizes = zip(("tensor", "pipeline", "context", "data"), (*self.layout.sizes, self.replicas), strict=True)
-        return f"{super().description}, {' x '.join(f'{name} {size}' for name, size in sizes)}"
+        tensor, pipeline, context = self.layout.sizes
+        return (
+            f"{super().description}, tensor {tensor} x pipeline {pipeline} x context {context} x data {self.replicas}"
+        )
 
     @property
     def dropout_stream(self) -> int:
         return self.groups.data_and_context.rank()
 
     def cut(self, rows: Sequence[Example], budget: TokenBudget) -> list[Batch]:
-        local_rows = deal_rows(rows, self.replicas)[self.replica]
+        local_rows = deal_rows(rows, self.replicas)[self._replica]
         if self.stages is not None and local_rows:
             min_micro_batches = MIN_MICRO_BATCHES_PER_RANK * self.groups.pipeline.size()
             share = math.ceil(sum(row.tokens for row in local_rows) / min_micro_batches)
@@ -154,17 +157,13 @@ class Megatron(ShardedStrategy):
                 if loss.requires_grad:
                     loss.backward()
                 ALLOCATOR.after_pass(len(micro_batches))
-            return
-
-        def handle_unless_filler(outputs: Tensor, batch: Batch) -> Tensor:
-            return outputs.sum() * 0 if batch is self.packed.filler else handle_output(outputs, batch)
-
-        hidden_size = base_model_of(self.meta_model).config.get_text_config().hidden_size
-        run_pipeline(self.stages, micro_batches, self._local_token_count, hidden_size, handle_unless_filler)
+        else:
+            hidden_size = base_model_of(self.meta_model).config.get_text_config().hidden_size
+            run_pipeline(self.stages, micro_batches, self._local_token_count, hidden_size, handle_output)
 
     def _local_token_count(self, batch: Batch) -> int:
         packed_length = self.packed.prepared(batch)[0].tensors["input_ids"].shape[1]
-        return self.split.local_length(packed_length) // self.token_shares
+        return self.split.local_length(packed_length) // self.split.multiple
 
     def from_output_ranks(self, make: Callable[[], T]) -> T:
         if self.stages is None:
@@ -187,7 +186,7 @@ class Megatron(ShardedStrategy):
         return self.from_output_ranks(lambda: self.gather(rows, micro_batches, outputs).cpu()).to(self.device)
 
     def forward_backward(
-        self, micro_batches: Sequence[Any], loss_function: LossFunction, scaler: torch.amp.GradScaler
+        self, micro_batches: Sequence[Batch], loss_function: LossFunction, scaler: torch.amp.GradScaler
     ) -> dict[str, float]:
         shares = [LossOutput(torch.zeros((), device=self.device))]
         scaler.scale(shares[0].loss)  # A scaler starts at its first loss, which only the last stage sees.
@@ -200,22 +199,22 @@ class Megatron(ShardedStrategy):
 
         self._run(micro_batches, scaled_loss)
         self._sum_gradients()
-        return self.from_output_ranks(lambda: self.added_up(shares))
+        return self.from_output_ranks(lambda: sum_shares(shares, self.data_group))
 
     def _sum_gradients(self) -> None:
         """Sum each gradient over all the ranks that hold a copy of its weight, so that the copies stay equal."""
-        held, groups = self.parts.held, self.groups
-        sum_gradients([held[name] for name in sorted(self.parts.partial_gradients)], groups.tensor)
-        for group in dict.fromkeys((groups.pipeline, groups.embedding)):
+        held = self.parts.held
+        sum_gradients([held[name] for name in sorted(self.parts.partial_gradients)], self.groups.tensor)
+        for group in dict.fromkeys((self.groups.pipeline, self.groups.embedding)):
             shared = sorted(name for name, holders in self.parts.shared_by_stages.items() if holders is group)
             sum_gradients([held[name] for name in shared if name in held], group)
-        sum_gradients(list(self.parameters()), groups.data_and_context)
+        sum_gradients(list(self.parameters()), self.groups.data_and_context)
 
     def gradient_norm(self, norm_type: float) -> Tensor:
         gradients = [tensor.grad for name, tensor in self.parts.held.items() if self.parts.is_first_holder(name)]
-        return self.norm_over([grad for grad in gradients if grad is not None], self.groups.model, norm_type)
+        return self._norm_over([grad for grad in gradients if grad is not None], self.groups.model, norm_type)
 
-    def generate(self, generator: Callable[[Sequence[Any]], list[Any]], prompts: Sequence[Any]) -> list[Any]:
+    def generate(self, generator: Callable[[Sequence[Prompt]], list[T]], prompts: Sequence[Prompt]) -> list[T]:
         self.mode.splits_tokens = False  # A single new token cannot be split across the ranks.
         try:
             with self.stages.broadcasting_outputs() if self.stages else nullcontext():
@@ -226,5 +225,7 @@ class Megatron(ShardedStrategy):
     def held(self) -> dict[str, Tensor]:
         return self.parts.held
 
-    def state_of(self, held: dict[str, Tensor], whole: dict[str, Tensor], optimizer: Optimizer | None) -> TrainingState:
-        return ShardedState(self.parts, whole | dict(self.meta_model.named_parameters()), whole, optimizer)
+    def state(self, model: nn.Module, optimizer: Optimizer | None = None) -> TrainingState:
+        whole = trainable_tensors(self.meta_model)
+        shapes = whole | dict(self.meta_model.named_parameters())
+        return ShardedState(self.parts.held, whole, optimizer, shards=self.parts, shapes=shapes)
