@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from framework.cli.schema_file import load_registries
+from framework.cli.schema_file import load_definitions, loss_options
 from framework.config import Config
 from framework.convert import convert_job
 from framework.convert.peers import TRAINERS_OF_KINDS
@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
     if output is not None and output.exists():
         raise UserError(f"--output: '{output}' exists. Name another file, or remove it.")
     try:
-        job = convert_job(arguments.file, load_registries()["LOSSES"], arguments.trainer)
+        job = convert_job(arguments.file, loss_options(load_definitions()["LOSSES"]), arguments.trainer)
     except (AttributeError, KeyError, TypeError) as error:  # Such as a list where the peer takes a name.
         raise UserError(
             f"{arguments.file}: a setting has a form that its tool does not take ({first_line(error)}). Check that the "

@@ -13,7 +13,7 @@ of a whole section would not give three things:
 import dataclasses
 import json
 import types
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from inspect import Parameter
 from typing import Annotated, Any
@@ -35,14 +35,16 @@ NonNegative = Annotated[float, pydantic.Field(ge=0)]
 Share = Annotated[float, pydantic.Field(ge=0, le=1)]
 Name = Annotated[str, pydantic.Field(min_length=1)]
 
+# The top-level key that tells an editor where the JSON Schema is. The checks ignore it.
 SCHEMA_KEY = "$schema"
-"""The top-level key that tells an editor where the JSON Schema is. The checks ignore it."""
+MISSING_KEY = "missing. This key is required."
 
 _ALLOW_ANY_CLASS = pydantic.ConfigDict(arbitrary_types_allowed=True)
 # These errors ask for an object that a config cannot hold, such as the Tensor in torch's `lr: float | Tensor`.
 _NEEDS_PYTHON_OBJECT = "is_instance_of", "needs_python_object"
 
 
+@dataclasses.dataclass(eq=False)
 class Checker:
     """Collects the problems of a config, so that `finish` can raise them together.
 
@@ -52,14 +54,30 @@ class Checker:
         problems: The messages so far. Each starts with its dotted key.
     """
 
-    def __init__(self) -> None:
-        self.problems: list[str] = []
+    problems: list[str] = dataclasses.field(default_factory=list)
 
     def add(self, key: str, problem: str) -> None:
         """Record a problem of the dotted `key`, unless the same one is recorded already."""
         message = f"{key}: {problem}"
         if message not in self.problems:
             self.problems.append(message)
+
+    def add_wrong_value(self, key: str, value: object, expectations: Iterable[str]) -> None:
+        """Record that `value` meets none of the `expectations`, which are phrases such as "should be a number"."""
+        expected = " or ".join(dict.fromkeys(expectations)).replace(" or should be ", " or ")
+        self.add(key, f"{expected}, got {_show(value)}.")
+
+    def add_unknown_key(self, name: str, known: Mapping[str, type | None], prefix: str) -> None:
+        """Record an unknown key, and point to the subsection that has it, to our name for a peer's, or to a near one.
+
+        Args:
+            name: The key as the config has it.
+            known: The section's keys, each with its dataclass if it is a subsection.
+            prefix: The section's dotted key, with a dot at its end. It is empty for the whole config.
+        """
+        owners = [key for key, subsection in known.items() if subsection and name in parameter_names(subsection)]
+        hint = f"Did you mean '{prefix}{owners[0]}.{name}'?" if owners else peer_hint(str(name), prefix)
+        self.add(f"{prefix}{name}", f"unknown key. {hint or suggest(str(name), known)}")
 
     def unknown_keys(self, given: Collection[str], known: Collection[str], key: str) -> None:
         """Record each of the `given` names in the section `key` that is not `known`."""
@@ -87,7 +105,7 @@ class Checker:
             self.add(key, first_line(error))
 
     def component(
-        self, registry: Registry, given: Any, key: str, supplied: Collection[str] = (), shared: type | None = None
+        self, registry: Registry, given: object, key: str, supplied: Collection[str] = (), shared: type | None = None
     ) -> dict[str, Any]:
         """Check a section `{type, ...}` against the signature of the registered component that it names.
 
@@ -109,10 +127,16 @@ class Checker:
         arguments = {name: value for name, value in given.items() if name != "type"}
         with self.at(key):
             component = registry.require(given.get("type"), key=f"{key}.type")
-            arguments = self._check_keys(section_signature(component, supplied, shared), arguments, key)
+            arguments = self.check_arguments(component, arguments, key, supplied, shared)
         return {"type": given.get("type"), **arguments}
 
-    def section(self, target: Callable[..., Any], given: Any, key: str = "") -> dict[str, Any]:
+    def check_arguments(
+        self, component: Any, given: Mapping[str, object], key: str, supplied: Collection[str], shared: type | None
+    ) -> dict[str, object]:
+        """Check a section's keys other than `type`, for the `component` that the registry holds under that type."""
+        return self._check_keys(section_signature(component, supplied, shared), given, key)
+
+    def section(self, target: Callable[..., object], given: object, key: str = "") -> dict[str, Any]:
         """Check a mapping against the signature of `target`, and return it with its defaults filled in.
 
         Parameters that are annotated with a dataclass are nested sections. `key` is empty for the whole config.
@@ -134,34 +158,33 @@ class Checker:
             elif dataclasses.is_dataclass(default):
                 filled[name] = as_json(default)
             elif default is Parameter.empty:
-                self.add(prefix + name, "missing. This key is required.")
+                self.add(prefix + name, MISSING_KEY)
             elif _is_json(default):
                 filled[name] = _json_copy(default)
-        for name in given:
-            if name in signature.parameters:
-                continue
-            if signature.takes_any_key:
-                filled[name] = given[name]
-            else:
-                self.add(f"{prefix}{name}", f"unknown key. {_suggest_key(str(name), signature.parameters, prefix)}")
+        subsections = {name: section_class(parameter.annotation) for name, parameter in signature.parameters.items()}
+        others = {name: value for name, value in given.items() if name not in signature.parameters}
+        if signature.takes_any_key:
+            return filled | others
+        for name in others:
+            self.add_unknown_key(name, subsections, prefix)
         return filled
 
-    def _check_value(self, parameter: Parameter, value: Any, key: str) -> Any:
+    def _check_value(self, parameter: Parameter, value: object, key: str) -> object:
         subsection = section_class(parameter.annotation)
         is_turned_off = value is None and types.NoneType in union_members(parameter.annotation)
         if subsection is not None and not is_turned_off:
             return self.section(subsection, value, key)
-        problem = _type_problem(parameter.annotation, value)
-        if problem is None:
+        problems = json_problem(value) or _type_problems(parameter.annotation, value)
+        if not problems:
             return _json_copy(value)
-        if isinstance(value, float) and value.is_integer() and not _type_problem(parameter.annotation, int(value)):
+        if isinstance(value, float) and value.is_integer() and not _type_problems(parameter.annotation, int(value)):
             return int(value)  # Such as 3.0 or 1e4.
-        self.add(key, f"{problem}, got {_show(value)}.")
+        self.add_wrong_value(key, value, problems)
         return _json_copy(parameter.default) if _is_json(parameter.default) else None
 
 
 def section_signature(
-    component: Callable[..., Any], supplied: Collection[str] = (), shared: type | None = None
+    component: Callable[..., object], supplied: Collection[str] = (), shared: type | None = None
 ) -> Signature:
     """Return the keys that a component's section takes besides `type`. The arguments are `Checker.component`'s."""
     signature = read_signature(component)
@@ -171,44 +194,40 @@ def section_signature(
     return Signature(parameters, signature.takes_any_key)
 
 
-def parameter_names(target: Callable[..., Any]) -> set[str]:
+def parameter_names(target: Callable[..., object]) -> set[str]:
     """Return the names of the arguments that a class or function takes."""
     return set(read_signature(target).parameters)
 
 
-def defaults_of(target: Callable[..., Any], supplied: Collection[str] = ()) -> tuple[list[str], dict[str, Any]]:
+def defaults_of(target: Callable[..., object], supplied: Collection[str] = ()) -> tuple[list[str], dict[str, Any]]:
     """Return the keys that a section for `target` must have, and the other keys with their defaults."""
     signature = section_signature(target, supplied)
     required = [name for name, parameter in signature.parameters.items() if parameter.default is Parameter.empty]
     return required, Checker()._check_keys(signature, {}, "")
 
 
-def _suggest_key(name: str, parameters: Mapping[str, Parameter], prefix: str) -> str:
-    """Point to the nested section that has this very key, to our name for a peer's, or else to the nearest key."""
-    for parent, parameter in parameters.items():
-        subsection = section_class(parameter.annotation)
-        if subsection is not None and name in parameter_names(subsection):
-            return f"Did you mean '{prefix}{parent}.{name}'?"
-    return peer_hint(name, prefix) or suggest(name, parameters)
+def json_problem(value: object) -> list[str]:
+    """Return what a value that JSON cannot hold should be, as a list of one phrase. It is empty for any other value."""
+    if _is_json(value):
+        return []
+    if any(map(callable, value if isinstance(value, list) else [value])):
+        return ["should be a finite JSON value, such as the name of a registered function"]
+    return ["should be a finite JSON value"]
 
 
-def _type_problem(annotation: Any, value: Any) -> str | None:
-    """Return what `value` should be, or None if it fits `annotation`. Nothing is coerced: "8" is not 8."""
-    if not _is_json(value):
-        has_function = any(map(callable, value if isinstance(value, list) else [value]))
-        return "should be a finite JSON value" + (", such as the name of a registered function" * has_function)
+def _type_problems(annotation: object, value: object) -> list[str]:
+    """Return what the JSON `value` should be, or nothing if it fits `annotation`. Nothing is coerced: "8" is not 8."""
     # pydantic refuses a `config` for a dataclass or a model, but takes one for a tuple that holds it.
-    adapter = pydantic.TypeAdapter(tuple[annotation], config=_ALLOW_ANY_CLASS)
+    adapter: pydantic.TypeAdapter = pydantic.TypeAdapter(types.GenericAlias(tuple, annotation), config=_ALLOW_ANY_CLASS)
     try:
         adapter.validate_json(json.dumps([value]), strict=True)
     except pydantic.ValidationError as error:
         fixable = [item for item in error.errors() if item["type"] not in _NEEDS_PYTHON_OBJECT]
-        expectations = dict.fromkeys(item["msg"].removeprefix("Input ") for item in fixable or error.errors())
-        return " or ".join(expectations).replace(" or should be ", " or ")
-    return None
+        return [item["msg"].removeprefix("Input ") for item in fixable or error.errors()]
+    return []
 
 
-def _is_json(value: Any) -> bool:
+def _is_json(value: object) -> bool:
     try:
         json.dumps(value, allow_nan=False)
     except (TypeError, ValueError):
@@ -216,11 +235,11 @@ def _is_json(value: Any) -> bool:
     return True
 
 
-def _json_copy(value: Any) -> Any:
+def _json_copy(value: object) -> object:
     """Return `value` as a saved config will give it back, with lists for tuples."""
     return json.loads(json.dumps(value))
 
 
-def _show(value: Any) -> str:
+def _show(value: object) -> str:
     text = json.dumps(value, default=repr, ensure_ascii=False)
     return text if len(text) <= 80 else f"{text[:77]}..."

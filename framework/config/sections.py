@@ -96,16 +96,16 @@ def with_long_forms(given: Mapping[str, Any]) -> Mapping[str, Any]:
     return given
 
 
-def with_default_type(section: Any, default_type: str) -> Any:
-    """Return a component's section with its `type` filled in. What is neither a mapping nor None stays as it is."""
-    if section is None:
-        return {"type": default_type}
-    if isinstance(section, Mapping):
-        return {"type": default_type, **section}
+def with_default_type(section: object, default_type: str) -> object:
+    """Return a component's section as a dict with its `type`. What is no name, mapping or None stays as it is."""
+    if isinstance(section, str):
+        return {"type": section}
+    if section is None or isinstance(section, Mapping):
+        return {"type": default_type, **(section or {})}
     return section
 
 
-def check_metrics(checker: Checker, registry: Registry, given: Any) -> list[Section]:
+def check_metrics(checker: Checker, registry: Registry, given: object) -> list[Section]:
     """Check `evaluation.metrics`, which is one metric or a list, and return a list of filled-in sections."""
     metrics = given if isinstance(given, list) else [given]
     return [checker.component(registry, metric, f"evaluation.metrics[{index}]") for index, metric in enumerate(metrics)]
@@ -140,7 +140,7 @@ def _fill_batch_size(checker: Checker, cfg: Section, key: str, batches_per_step:
     loader["global_batch_size"] = size or implied_size or default
 
 
-def _check_component(checker: Checker, registry: Registry, given: Any, key: str) -> Section:
+def _check_component(checker: Checker, registry: Registry, given: object, key: str) -> Section:
     supplied = SUPPLIED_ARGUMENTS.get(registry.name, ())
     return checker.component(registry, given, key, supplied, SHARED_KEYS.get(registry.name))
 
@@ -183,7 +183,7 @@ def _check_dataset(checker: Checker, section: Section, passed: Collection[str]) 
         section["columns"] = {name: position for position, name in enumerate(section["columns"]) if name}
 
 
-def _check_entries(checker: Checker, given: Any, key: str) -> None:
+def _check_entries(checker: Checker, given: object, key: str) -> None:
     """Record the first problem of one data set's entries."""
     if given in (None, []):
         return
@@ -198,24 +198,27 @@ def _check_entries(checker: Checker, given: Any, key: str) -> None:
                 entry.files(key)
 
 
-def _check_optimizer(checker: Checker, registry: Registry, given: Any, default_lr: float) -> Section:
-    if isinstance(given, str):
-        given = {"type": given}
+def _check_optimizer(checker: Checker, registry: Registry, given: object, default_lr: float) -> Section:
     given = with_default_type(given, DEFAULT_OPTIMIZER)
     if isinstance(given, dict) and given["type"] in ADAM_OPTIMIZERS:
         given = {"lr": default_lr, "weight_decay": 0.0, **given}
     optimizer = _check_component(checker, registry, given, "train.optimizer")
-    if "lr" in optimizer and "lr" not in given:
+    if isinstance(given, dict) and "lr" in optimizer and "lr" not in given:
         checker.add("train.optimizer.lr", f"missing. Only Adam and AdamW have a default; give one for {given['type']}.")
     if checker.is_valid("train.optimizer") and "options" in optimizer:
-        groups, key = optimizer["options"]["groups"], "train.optimizer.options.groups"
-        for index, given_group in enumerate(groups):
-            groups[index] = group = checker.section(ParameterGroup, given_group, f"{key}[{index}]")
-            check_pattern(checker, group.get("pattern") or "", f"{key}[{index}].pattern")
-            for name in ("lr", "weight_decay"):
-                if group[name] is not None and name not in optimizer:
-                    checker.add(f"{key}[{index}].{name}", f"{optimizer['type']} has no such setting. Remove it.")
+        groups = optimizer["options"]["groups"]
+        for index, group in enumerate(groups):
+            groups[index] = _check_group(checker, optimizer, group, f"train.optimizer.options.groups[{index}]")
     return optimizer
+
+
+def _check_group(checker: Checker, optimizer: Section, given: object, key: str) -> Section:
+    group = checker.section(ParameterGroup, given, key)
+    check_pattern(checker, group.get("pattern") or "", f"{key}.pattern")
+    for name in ("lr", "weight_decay"):
+        if group[name] is not None and name not in optimizer:
+            checker.add(f"{key}.{name}", f"{optimizer['type']} has no such setting. Remove it.")
+    return group
 
 
 def check_pattern(checker: Checker, pattern: str, key: str) -> None:
@@ -226,7 +229,7 @@ def check_pattern(checker: Checker, pattern: str, key: str) -> None:
         checker.add(key, f"'{pattern}' is not a regular expression ({error}). Write .* for any text.")
 
 
-def _check_scheduler(checker: Checker, registry: Registry, given: Any) -> Section:
+def _check_scheduler(checker: Checker, registry: Registry, given: object) -> Section:
     if given is None:
         given = {"options": {"warmup": {}}}
     return _check_component(checker, registry, with_default_type(given, DEFAULT_SCHEDULER), "train.lr_scheduler")

@@ -1,6 +1,7 @@
 """Help and mistakes in a config need no torch, which alone takes longer to import than they may."""
 
 import json
+import math
 import re
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from jsonschema import Draft202012Validator
 
 import framework
 from framework.cli import COMMANDS, schema_file
-from framework.cli.precheck import precheck
+from framework.cli.precheck import DefinitionChecker, precheck
 from framework.config import Config, modelscope_keys
 from framework.config.checker import Checker, parameter_names
 from framework.config.sections import SHARED_KEYS, SUPPLIED_ARGUMENTS
@@ -39,6 +40,7 @@ ACCEPTED = [
     {"train.loss": {"type": ["sigmoid", "sft"], "loss_weights": [1, 2]}, "$schema": "config.schema.json"},
     {"train.optimizer": {"type": "SGD", "lr": 1, "momentum": 0.9}, "train.lr_scheduler": "cosine"},
     {"train.hooks": ["IterTimerHook"], "train.dataloader.workers_per_gpu": 2},
+    {"model.lora": {"r": 4.0}, "train.lr_scheduler": {"type": "StepLR", "step_size": 1e1}},
 ]
 
 
@@ -48,12 +50,13 @@ def config(saved, options):
     return cfg
 
 
-def problems(registry, section):
-    checker = Checker()
+def problems(checker, registry, section):
     checker.component(
         registry, section, "key", SUPPLIED_ARGUMENTS.get(registry.name, ()), SHARED_KEYS.get(registry.name)
     )
-    return checker.problems
+    # pydantic words a tuple of the wrong length in its own way.
+    wrong_length = r": .*(Field required|Tuple should have|should have \d items).*, got"
+    return sorted(re.sub(wrong_length, ": the length is wrong, got", problem) for problem in checker.problems)
 
 
 def without_torch(document):
@@ -76,25 +79,34 @@ def test_the_schema_is_fresh():
 
 
 @pytest.mark.parametrize("name", schema_file.COMPONENT_REGISTRIES)
-def test_the_stubs_give_the_messages_of_the_real_classes(name):
-    stubs, real = schema_file.load_registries()[name], getattr(framework, name)
-    assert stubs.modules["default"]
-    for kind in stubs.modules["default"]:
-        assert problems(stubs, kind) == problems(real, kind)
-        keys = [*sorted(parameter_names(real.get(kind))), "options", "unheard_of"]
-        for value in (None, True, -1, 0, 0.5, 2, "", "x", [0.5, 0], [1, "x", 3], {"r": -1}):
-            section = {"type": kind, **dict.fromkeys(keys, value)}
-            assert problems(stubs, section) == problems(real, section)
+def test_the_definitions_give_the_messages_of_the_real_classes(name):
+    definitions = schema_file.load_definitions()[name]
+    real = getattr(framework, name)
+    assert definitions.modules["default"]
+    for kind in definitions.modules["default"]:
+        keys = [*sorted(parameter_names(real.get(kind))), "options", "grad_clip", "unheard_of"]
+        values = None, True, -1, 0, 0.5, 2, "", "x", [0.5, 0], [1, "x", 3], {"r": -1}, math.inf
+        for section in [kind, *({"type": kind, **dict.fromkeys(keys, value)} for value in values)]:
+            assert problems(DefinitionChecker(), definitions, section) == problems(Checker(), real, section)
 
 
 def test_another_torchs_classes_are_left_to_the_trainer(saved, monkeypatch):
     monkeypatch.setattr(schema_file, "installed_torch_version", lambda: "9.0.0")
     precheck(config(saved, {"train.optimizer": {"type": "Future", "lr": 1}, "train.lr_scheduler": "StepLR"}))
+    groups = [{"pattern": "bias", "weight_decay": 0}]
+    precheck(config(saved, {"train.optimizer": {"type": "SGD", "lr": 1, "options": {"groups": groups}}}))
     options = {"train.optimizer": {"novel": 1, "options": {"clip": 1}}, "train.lr_scheduler.min_lr_ratio": 2}
     with pytest.raises(ConfigError) as caught:
         precheck(config(saved, options))
     keys = [problem.partition(":")[0] for problem in caught.value.problems]
     assert keys == ["train.optimizer.options.clip", "train.lr_scheduler.min_lr_ratio"]
+
+
+def test_a_plugins_components_and_keys_are_left_to_the_trainer(saved):
+    options = {"plugins": ["mine.py"], "train.type": "mine", "train.loss": "mine", "train.own_key": 1}
+    precheck(config(saved, options))
+    with pytest.raises(ConfigError, match=r"^train\.seed: should be a valid integer"):
+        precheck(config(saved, options | {"train.seed": "1"}))
 
 
 def test_an_editor_accepts_the_examples_and_marks_mistakes(saved):
@@ -152,7 +164,7 @@ for call in {calls!r}:
         statuses.append(main(call))
     except SystemExit as stop:
         statuses.append(stop.code)
-print(statuses + [len(sys.modules.keys() & {{"torch", "transformers", "numpy"}})])
+print(statuses + [len(sys.modules.keys() & {{"torch", "transformers", "numpy", "jsonschema"}})])
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert json.loads(done.stdout.splitlines()[-1]) == [0] * (1 + len(COMMANDS)) + [2, 2, 2, 0]
