@@ -9,7 +9,7 @@ import inspect
 import json
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +25,16 @@ from framework.config import schema, sections
 from framework.config.checker import SCHEMA_KEY, defaults_of, section_signature
 from framework.config.data_entries import DataEntry
 from framework.core.registry import DEFAULT_GROUP
+from framework.trainers import EpochBasedTrainer
 
 Json = dict[str, Any]
 _PYDANTIC_CONFIG = pydantic.ConfigDict(arbitrary_types_allowed=True, use_attribute_docstrings=True, extra="forbid")
-_STRING, _NULL = {"type": "string"}, {"type": "null"}
+_STRING = {"type": "string"}
+_NULL = {"type": "null"}
 _TORCH_MODULES = torch.optim, torch.optim.lr_scheduler
 
 
-def trainer_defaults(trainer_class: Any) -> Json:
+def trainer_defaults(trainer_class: type[EpochBasedTrainer]) -> Json:
     """Return the defaults of a registered trainer that the precheck needs."""
     defaults = trainer_class.objective_class.defaults
     return {name: getattr(defaults, name) for name in ("loss", "model", "lr", "lora_lr", "global_batch_size")}
@@ -41,7 +43,7 @@ def trainer_defaults(trainer_class: Any) -> Json:
 class _WithoutTitles(GenerateJsonSchema):
     """Leaves out the titles that pydantic makes up from the fields' names."""
 
-    def field_title_should_be_set(self, schema: Any) -> bool:
+    def field_title_should_be_set(self, schema: object) -> bool:
         return False
 
 
@@ -106,8 +108,9 @@ class SchemaBuilder:
         # A bare string is a model's name or path, and any other component's type.
         self.definitions[registry] = {"anyOf": [_STRING if registry == "MODELS" else names, section]}
 
-    def _component_schema(self, registry: str, name: str, component: Any) -> Json:
-        supplied, shared = sections.SUPPLIED_ARGUMENTS.get(registry, ()), sections.SHARED_KEYS.get(registry)
+    def _component_schema(self, registry: str, name: str, component: Callable[..., object]) -> Json:
+        supplied = sections.SUPPLIED_ARGUMENTS.get(registry, ())
+        shared = sections.SHARED_KEYS.get(registry)
         signature = section_signature(component, supplied, shared)
         required, defaults = defaults_of(component, supplied)
         descriptions = {} if _is_from_torch(component) else _argument_descriptions(component)
@@ -139,10 +142,10 @@ class SchemaBuilder:
         entry = {"anyOf": [_STRING, self._type_schema(DataEntry)]}
         entries = [entry, _array(entry)]
         named_entries = {"type": "object", "additionalProperties": {"anyOf": entries}}
+        without_lora = {**_ref("MODELS"), "properties": {"lora": False}}
         choices: dict[tuple[str, str], list[Json]] = {
             ("RunConfig", "model"): [_ref("MODELS"), _NULL],
-            ("RunConfig", "ref_model"): [{**_ref("MODELS"), "properties": {"lora": False}}, _NULL],
-            ("RunConfig", "teacher"): [{**_ref("MODELS"), "properties": {"lora": False}}, _NULL],
+            **{("RunConfig", role): [without_lora, _NULL] for role in schema.MODEL_ROLES[1:]},
             ("RunConfig", "parallel"): [_ref("PARALLEL"), _NULL],
             ("Dataset", "train"): [*entries, _NULL],
             ("Dataset", "val"): [*entries, named_entries, _NULL],
@@ -184,22 +187,22 @@ def _names_schema(registry: str) -> Json:
     return {"anyOf": [*names, _STRING]}
 
 
-def _is_from_torch(component: Any) -> bool:
+def _is_from_torch(component: Callable[..., object]) -> bool:
     return any(getattr(module, component.__name__, None) is component for module in _TORCH_MODULES)
 
 
-def _summary(component: Any) -> str:
+def _summary(component: Callable[..., object]) -> str:
     """Return the first paragraph of a component's docstring, on one line."""
     if _is_from_torch(component):
         return f"torch's {component.__name__}, with its arguments."
     return " ".join(inspect.cleandoc(component.__doc__ or "").partition("\n\n")[0].split())
 
 
-def _argument_descriptions(component: Any) -> dict[str, str]:
+def _argument_descriptions(component: Callable[..., object]) -> dict[str, str]:
     """Return what the `Args:` sections of a class, its bases and their constructors say about each argument."""
     descriptions = {}
     for owner in reversed(getattr(component, "__mro__", [component])):
-        for documented in (owner, vars(owner).get("__init__", owner)):
+        for documented in (owner, owner.__init__):
             text = inspect.cleandoc(documented.__doc__ or "")
             section = text.partition("Args:\n")[2].partition("\n\n")[0]
             for name, description in re.findall(r"^ {4}(\w+): (.*(?:\n {5,}.*)*)", section, re.MULTILINE):

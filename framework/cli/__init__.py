@@ -15,6 +15,7 @@ from importlib import import_module
 
 from framework import __version__
 from framework.cli import peer_usage
+from framework.core.errors import Interrupted, TrainingError, UserError, exit_status
 
 COMMANDS = {
     "train": "Train, evaluate and export. Run again, it resumes.",
@@ -31,7 +32,6 @@ COMMANDS = {
     "benchmark": "Compare time, memory and loss with TRL, sentence-transformers and Liger Kernel.",
 }
 _MODULES = {"list": "registered"}  # A module of that name would hide the built-in here.
-_DISTRIBUTED_COMMANDS = "train", "eval", "preview"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -46,12 +46,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_intermixed_args(argv[1:])
 
     from framework.core.console import say, say_error
-    from framework.core.errors import TrainingError, UserError, exit_status
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # Rows may hold text that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with _participation(name in _DISTRIBUTED_COMMANDS) as takes_part:
+        with _participation(name in peer_usage.COMMANDS_WITH_CONFIG) as takes_part:
             if takes_part:
                 command.run(arguments)
         sys.stdout.flush()
@@ -60,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return exit_status(error)
     except KeyboardInterrupt as interrupt:
         say(str(interrupt) or "interrupted")
-        return 128 + getattr(interrupt, "number", signal.SIGINT)
+        return 128 + (interrupt.number if isinstance(interrupt, Interrupted) else signal.SIGINT)
     except BrokenPipeError:  # The reader closed the pipe, as `head` does. The flush at exit must not fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0

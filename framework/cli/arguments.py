@@ -5,10 +5,15 @@ import json
 import shlex
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from framework.cli.examples import find_example, resolve_example_paths
+from framework.core.console import say
+from framework.core.errors import ConfigError, UserError
 
 if TYPE_CHECKING:
     from framework.config import Config
+    from framework.trainers import EpochBasedTrainer
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +35,7 @@ def add_code_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_plugins_argument(parser: argparse.ArgumentParser) -> None:
+    """Add `--plugins`, for a command that has no config to name them in."""
     parser.add_argument(
         "--plugins", action="append", default=[], metavar="FILE", help="import this first; may be repeated"
     )
@@ -42,18 +48,35 @@ def whole_number(text: str, minimum: int = 1) -> int:
     return int(text)
 
 
+def check_files(output: Path | None, **inputs: Path | None) -> None:
+    """Raise a UserError unless `output` can be made as a new file, and the `inputs`, by their flags' names, exist."""
+    for name, path in inputs.items():
+        if path and not path.is_file():
+            raise UserError(f"--{name}: there is no file '{path}'. Check the path.")
+    if output and output.exists():
+        raise UserError(f"--output: '{output}' exists. Name another file, or remove it.")
+    if output and not output.parent.is_dir():
+        raise UserError(f"--output: there is no folder '{output.parent}'. Create it first.")
+
+
+def resolve_model(name: str) -> str:
+    """Return the exported model of a work folder, and any other name as it is."""
+    folder = Path(name).expanduser()
+    if not (folder / "log.jsonl").is_file():
+        return name
+    if not (folder / "output").is_dir():
+        raise UserError(f"the run in '{folder}' has not finished. Make a model of its checkpoint with: espalier export")
+    return str(folder / "output")
+
+
 def config_from(arguments: argparse.Namespace) -> "Config":
     """Read the config file or the example that the arguments name, and apply their overrides."""
-    from framework.cli.examples import find_example, resolve_example_paths
     from framework.config import Config, parse_overrides
     from framework.config.modelscope_keys import name_own_folder
-    from framework.core.console import say
-    from framework.core.errors import ConfigError
 
-    overrides = list(arguments.overrides)
+    overrides = arguments.overrides
     if overrides and "=" not in overrides[0]:
-        trainer_name = overrides.pop(0)
-        overrides.append(f"train.type={json.dumps(trainer_name)}")
+        overrides = [*overrides[1:], f"train.type={json.dumps(overrides[0])}"]
     if example := find_example(arguments.config):
         say(f"using the example {example}")
         cfg = Config(resolve_example_paths(Config.from_file(example)))
@@ -69,7 +92,7 @@ def config_from(arguments: argparse.Namespace) -> "Config":
     return cfg
 
 
-def trainer_from(arguments: argparse.Namespace, trains: bool = True) -> Any:
+def trainer_from(arguments: argparse.Namespace, trains: bool = True, overwrite: bool = False) -> "EpochBasedTrainer":
     """Build the trainer that the arguments describe. Pass `trains=False` if it will only evaluate."""
     cfg = config_from(arguments)
     if not trains and cfg.safe_get("dataset.val"):
@@ -83,5 +106,5 @@ def trainer_from(arguments: argparse.Namespace, trains: bool = True) -> Any:
     from framework.trainers import build_trainer
 
     hide_loading_bars()
-    overwriting = {"overwrite": True} if getattr(arguments, "overwrite", False) else {}
+    overwriting = {"overwrite": True} if overwrite else {}  # A plug-in's trainer need not take this argument.
     return build_trainer(default_args={"cfg_file": cfg, **overwriting})

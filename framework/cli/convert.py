@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from framework.cli.arguments import check_files
 from framework.cli.schema_file import load_definitions, loss_options
 from framework.config import Config
 from framework.convert import convert_job
@@ -22,8 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     output = arguments.output
-    if output is not None and output.exists():
-        raise UserError(f"--output: '{output}' exists. Name another file, or remove it.")
+    check_files(output)
     try:
         job = convert_job(arguments.file, loss_options(load_definitions()["LOSSES"]), arguments.trainer)
     except (AttributeError, KeyError, TypeError) as error:  # Such as a list where the peer takes a name.

@@ -29,9 +29,10 @@ def run(arguments: argparse.Namespace) -> None:
             print(text, flush=True)
 
     runtime = pick_runtime("auto", "auto")
-    machine, results = table.describe_machine(runtime), []
+    machine = table.describe_machine(runtime)
     show("".join(f"{name}: {value}\n" for name, value in machine.items()))
     show(table.HEADING)
+    results = []
     for result in run_checks([check for check in plan_checks(runtime) if check.group in arguments.only]):
         results.append(result)
         show(table.format_row(result))

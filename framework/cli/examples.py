@@ -3,7 +3,6 @@
 import argparse
 import shutil
 from pathlib import Path
-from typing import Any
 
 from framework.core.console import say
 from framework.core.errors import UserError
@@ -45,7 +44,7 @@ def find_example(name: str) -> Path | None:
     return None
 
 
-def resolve_example_paths(value: Any) -> Any:
+def resolve_example_paths(value: object) -> object:
     """Return a copy of an example config, or of a part of one, whose paths point to the installed data and plug-ins."""
     if isinstance(value, dict):
         return {key: resolve_example_paths(item) for key, item in value.items()}

@@ -3,11 +3,11 @@
 import argparse
 import json
 from contextlib import closing, suppress
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from framework.cli.arguments import add_code_arguments, whole_number
+from framework.cli.arguments import add_code_arguments, check_files, resolve_model, whole_number
 from framework.core.errors import UserError
 
 
@@ -32,8 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_code_arguments(parser)
 
 
-def _columns(text: str) -> dict[str, Any]:
-    """A list names the columns in their order."""
+def _columns(text: str) -> dict[str, str | int]:
+    """Parse what `dataset.columns` takes, as an argparse `type`. A list names the columns in their order."""
     with suppress(TypeError, ValueError):
         given = json.loads(text)
         columns = {name: at for at, name in enumerate(given) if name} if isinstance(given, list) else dict(given)
@@ -43,10 +43,9 @@ def _columns(text: str) -> dict[str, Any]:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from framework.cli.infer import check_files, resolve_model
     from framework.config.plugins import import_plugins
 
-    check_files(arguments)
+    check_files(arguments.output, input=arguments.input, corpus=arguments.corpus)
     if arguments.range_max - arguments.range_min < arguments.negatives:
         raise UserError(f"--range-max: the range holds fewer than {arguments.negatives} negatives. Raise it.")
     if not -2 <= (arguments.margin or 0) <= 2:
@@ -62,7 +61,7 @@ def run(arguments: argparse.Namespace) -> None:
     from framework.pipelines.mining import Miner, Mining
 
     hide_loading_bars()
-    how = Mining(**{name: getattr(arguments, name) for name in Mining.__dataclass_fields__})
+    how = Mining(**{field.name: getattr(arguments, field.name) for field in fields(Mining)})
     source = {"hub": arguments.hub, "trust_remote_code": arguments.trust_remote_code}
     with closing(Miner(arguments.input, arguments.corpus, arguments.columns, arguments.corpus_columns)) as miner:
         if (task := detect_task(model, **source)) != "sentence-embedding":

@@ -35,7 +35,7 @@ _FLAGS = {
         "default_system": "Here it is --system.",
     },
 }
-_COMMANDS_WITH_CONFIG = "train", "eval", "preview"
+COMMANDS_WITH_CONFIG = "train", "eval", "preview"
 _SECTION_FLAGS = {"model": "model_name_or_path", "dataset": "dataset_name"}  # In a config, these are our sections.
 
 
@@ -45,18 +45,19 @@ def describe_command(name: str) -> str | None:
 
 
 class CommandParser(argparse.ArgumentParser):
-    """The parser of one command. Its errors go on to name our counterpart of each peer's flag in `typed`."""
+    """The parser of one command. If the words in `typed` hold a peer's flag, its error names our counterpart."""
 
     def __init__(self, command: str, summary: str, typed: Sequence[str]) -> None:
         super().__init__(f"espalier {command}", description=summary)
-        self._command, self._typed = command, typed
+        self._command = command
+        self._flags = [word.partition("=")[0] for word in typed if word.startswith("--")]
 
     def error(self, message: str) -> NoReturn:
         from framework.config.peer_keys import peer_hint
 
         own = {"--help", *re.findall(r"--[\w-]+", self.format_usage())}
-        flags = [flag for word in self._typed if word.startswith("--") and (flag := word.partition("=")[0]) not in own]
-        takes_config = self._command in _COMMANDS_WITH_CONFIG
+        flags = [flag for flag in self._flags if flag not in own]
+        takes_config = self._command in COMMANDS_WITH_CONFIG
         for flag in flags:
             name = flag.lstrip("-").replace("-", "_")
             hint = (

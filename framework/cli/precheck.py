@@ -8,7 +8,7 @@ not read here allows any value, and so leaves that value to the trainer.
 """
 
 import operator
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from types import NoneType, SimpleNamespace
 from typing import Any
 
@@ -32,7 +32,7 @@ _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
     "object": ((dict,), "an object"),
     "string": ((str,), "a valid string"),
 }
-_BOUNDS = {
+_BOUNDS: dict[str, tuple[Callable[..., bool], str]] = {
     "minimum": (operator.ge, "greater than or equal to"),
     "exclusiveMinimum": (operator.gt, "greater than"),
     "maximum": (operator.le, "less than or equal to"),

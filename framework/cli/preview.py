@@ -11,12 +11,14 @@ from rich.text import Text
 
 from framework.cli.arguments import add_config_arguments, trainer_from
 from framework.core.console import printable
+from framework.core.library_types import Tokenizer
 
 if TYPE_CHECKING:
     from framework.data import Example, TokenizedSet, TokenSequence
     from framework.data.targets import TextRelations
 
-OPEN, CLOSE = "⟦", "⟧"
+OPEN = "⟦"
+CLOSE = "⟧"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,7 +59,7 @@ def _as_json(sequence: "TokenSequence") -> dict[str, Any]:
     return {"input_ids": sequence.input_ids.tolist(), "labels": sequence.labels.tolist(), **weights}
 
 
-def _print_text(dataset: "TokenizedSet", tokenizer: Any, count: int, marks: str) -> None:
+def _print_text(dataset: "TokenizedSet", tokenizer: Tokenizer, count: int, marks: str) -> None:
     """Print the first `count` examples, and then the reasons for which rows were dropped."""
     from framework.data.dataset import describe_dropped
 
@@ -69,7 +71,7 @@ def _print_text(dataset: "TokenizedSet", tokenizer: Any, count: int, marks: str)
         console.print(printable(f"dropped {line}"), style="yellow")
 
 
-def _print_example(console: Console, example: "Example", tokenizer: Any, verb: str) -> None:
+def _print_example(console: Console, example: "Example", tokenizer: Tokenizer, verb: str) -> None:
     from framework.data.example import RowFlag
 
     names = _answer_names(example)
@@ -111,7 +113,7 @@ def _embedding_text_names(example: "Example", relations: "TextRelations") -> lis
     return pair + ["negative"] * (len(example.answers) - 2)
 
 
-def _highlight_trained(sequence: "TokenSequence", tokenizer: Any) -> Text:
+def _highlight_trained(sequence: "TokenSequence", tokenizer: Tokenizer) -> Text:
     """Decode the sequence, with each span of trained tokens in colour and between brackets."""
     text = Text()
     weights = sequence.trained if sequence.weights is None else sequence.weights * sequence.trained

@@ -33,8 +33,10 @@ class _FailureChannel:
         self.store = dist.PrefixStore(f"espalier/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
         self.exit_lock = threading.Lock()
         self.finished = threading.Event()
-        self.neighbour, self.neighbours_beats = (distributed.rank() + 1) % distributed.world_size(), 0
-        self.rank, self.patience = distributed.rank(), distributed.seconds_from_environment(_SILENCE_VARIABLE, 300)
+        self.rank = distributed.rank()
+        self.neighbour = (self.rank + 1) % distributed.world_size()
+        self.neighbours_beats = 0
+        self.patience = distributed.seconds_from_environment(_SILENCE_VARIABLE, 300)
 
     def watch(self) -> None:
         """Give a heartbeat until the command has finished, and end this process if any rank reports a failure."""
@@ -50,7 +52,7 @@ class _FailureChannel:
 
         It counts its own polls and not the time, so that a pause of this process is not taken for the other's.
         """
-        heard, silent_polls = 0, 0
+        heard = silent_polls = 0
         while not self.finished.wait(POLL_SECONDS):
             silent_polls = silent_polls + 1 if heard == self.neighbours_beats else 0
             heard = self.neighbours_beats

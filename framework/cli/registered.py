@@ -8,6 +8,7 @@ from typing import Any
 
 import framework
 from framework.cli.arguments import add_plugins_argument
+from framework.core.console import printable
 from framework.core.errors import UserError, suggest
 
 # Each registry, and where a user chooses among its components.
@@ -49,9 +50,8 @@ def run(arguments: argparse.Namespace) -> None:
 def _find_entries(query: str | None) -> list[dict[str, Any]]:
     """Return the entries of the registry or the components that `query` names, or all entries without a query."""
     wanted = (query or "").lower()
-    for registry in _REGISTRIES:
-        if registry.lower() == wanted:
-            return _registry_entries(registry)  # This spares importing the other registries.
+    if wanted.upper() in _REGISTRIES:
+        return _registry_entries(wanted.upper())  # This spares importing the other registries.
     entries = [entry for registry in _REGISTRIES for entry in _registry_entries(registry)]
     if not wanted:
         return entries
@@ -63,8 +63,6 @@ def _find_entries(query: str | None) -> list[dict[str, Any]]:
 
 
 def _print_text(entries: list[dict[str, Any]]) -> None:
-    from framework.core.console import printable
-
     for registry, members in itertools.groupby(entries, key=lambda entry: entry["registry"]):
         print(f"\n{registry} ({_REGISTRIES[registry]})")
         for entry in members:
@@ -100,7 +98,7 @@ def _registry_entries(registry: str) -> list[dict[str, Any]]:
     return entries
 
 
-def _summary(component: Any) -> str:
+def _summary(component: object) -> str:
     """Return the first line of a class's or a function's docstring. Any other object has only its type's."""
     if not inspect.isclass(component) and not inspect.isfunction(component):
         return ""

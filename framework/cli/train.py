@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    trainer = trainer_from(arguments)
+    trainer = trainer_from(arguments, overwrite=arguments.overwrite)
     if arguments.dry_run:
         from framework.trainers.dry_run import dry_run
 

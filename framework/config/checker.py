@@ -152,19 +152,18 @@ class Checker:
         filled = {}
         prefix = f"{key}." if key else ""
         for name, parameter in signature.parameters.items():
-            default = parameter.default
             if name in given:
                 filled[name] = self._check_value(parameter, given[name], prefix + name)
-            elif dataclasses.is_dataclass(default):
-                filled[name] = as_json(default)
-            elif default is Parameter.empty:
+            elif parameter.default is Parameter.empty:
                 self.add(prefix + name, MISSING_KEY)
-            elif _is_json(default):
-                filled[name] = _json_copy(default)
-        subsections = {name: section_class(parameter.annotation) for name, parameter in signature.parameters.items()}
+            elif dataclasses.is_dataclass(parameter.default):
+                filled[name] = as_json(parameter.default)
+            elif _is_json(parameter.default):
+                filled[name] = _json_copy(parameter.default)
         others = {name: value for name, value in given.items() if name not in signature.parameters}
         if signature.takes_any_key:
             return filled | others
+        subsections = {name: section_class(parameter.annotation) for name, parameter in signature.parameters.items()}
         for name in others:
             self.add_unknown_key(name, subsections, prefix)
         return filled
@@ -215,10 +214,10 @@ def json_problem(value: object) -> list[str]:
     return ["should be a finite JSON value"]
 
 
-def _type_problems(annotation: object, value: object) -> list[str]:
+def _type_problems(annotation: Any, value: object) -> list[str]:
     """Return what the JSON `value` should be, or nothing if it fits `annotation`. Nothing is coerced: "8" is not 8."""
     # pydantic refuses a `config` for a dataclass or a model, but takes one for a tuple that holds it.
-    adapter: pydantic.TypeAdapter = pydantic.TypeAdapter(types.GenericAlias(tuple, annotation), config=_ALLOW_ANY_CLASS)
+    adapter = pydantic.TypeAdapter(tuple[annotation], config=_ALLOW_ANY_CLASS)
     try:
         adapter.validate_json(json.dumps([value]), strict=True)
     except pydantic.ValidationError as error:

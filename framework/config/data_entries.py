@@ -3,22 +3,23 @@
 import glob
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from framework.config.checker import Checker, Count, Name, Positive
 from framework.core.errors import DataError, suggest
 from framework.core.files import COMPRESSION_SUFFIXES, read_json_file
 from framework.core.hub import Hub
 
+# The extensions that mark a name as a data file's, and not a hub id.
 SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".arrow", ".xlsx", ".txt", *COMPRESSION_SUFFIXES)
-"""The extensions that mark a name as a data file's, and not a hub id."""
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _MAX_FILES_SUGGESTED = 20
 # The library `datasets` writes the first into the folder of one split, and the second into that of several.
-_SAVED_STATE, _SAVED_SPLITS = "state.json", "dataset_dict.json"
+_SAVED_STATE = "state.json"
+_SAVED_SPLITS = "dataset_dict.json"
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,8 @@ class DataEntry:
         if self.subset or self.split or self.revision or self.hub != "auto":
             return True
         path = Path(self.name_or_path)
-        if not _HUB_ID.fullmatch(self.name_or_path) or path.suffix.lower() in SUFFIXES:
-            return False
-        return not path.parent.exists()
+        looks_like_id = bool(_HUB_ID.fullmatch(self.name_or_path)) and path.suffix.lower() not in SUFFIXES
+        return looks_like_id and not path.parent.exists()
 
     def files(self, key: str) -> list[Path]:
         """Return the files of an entry that is not on a hub. `key` is the config key of its data set."""
@@ -77,12 +77,12 @@ class DataEntry:
         return find_files(path / split)
 
 
-def is_entry(given: Any) -> bool:
+def is_entry(given: object) -> bool:
     """Return whether `given` is one data entry: a name, a path, or a mapping with `name_or_path`."""
     return isinstance(given, str | PathLike) or (isinstance(given, Mapping) and "name_or_path" in given)
 
 
-def entries_of(given: Any, key: str) -> list[DataEntry] | None:
+def entries_of(given: object, key: str) -> list[DataEntry] | None:
     """Return the checked entries of the data set at the dotted `key`, or None if `given` holds the rows themselves."""
     items = [given] if is_entry(given) else given
     if not isinstance(items, list | tuple) or not items or not all(map(is_entry, items)):
@@ -91,7 +91,7 @@ def entries_of(given: Any, key: str) -> list[DataEntry] | None:
     sections = [item if isinstance(item, Mapping) else {"name_or_path": str(item)} for item in items]
     checked = [checker.section(DataEntry, section, key) for section in sections]
     checker.finish()
-    return [DataEntry(**{field.name: section[field.name] for field in fields(DataEntry)}) for section in checked]
+    return [DataEntry(**section) for section in checked]
 
 
 def find_files(source: str | PathLike[str] | Sequence[str]) -> list[Path]:

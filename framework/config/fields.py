@@ -1,4 +1,4 @@
-"""What the sections of the config are made of."""
+"""The type of a component's section, and the marks that the fields of the config's dataclasses can carry."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -7,8 +7,8 @@ from typing import Any
 import pydantic
 
 MAY_CHANGE_ON_RESUME = "may_change_on_resume"
+# The default of a key that a config may leave out, and to which the check then gives a value.
 FILLED_IN: Any = None
-"""The default of a key that a config may leave out, and to which the check then gives a value."""
 
 
 class Component(Mapping[str, Any]):
@@ -20,7 +20,7 @@ class Component(Mapping[str, Any]):
     __slots__ = ("_values",)
 
     def __init__(self, values: Mapping[str, Any]) -> None:
-        self._values = dict(values)
+        self._values = copy.deepcopy(dict(values))
 
     def __getitem__(self, key: str) -> Any:
         return copy.deepcopy(self._values[key])
@@ -32,15 +32,15 @@ class Component(Mapping[str, Any]):
         return len(self._values)
 
     def __getattr__(self, key: str) -> Any:
-        if key.startswith("_") or key not in self:
+        if key.startswith("_") or key not in self._values:
             raise AttributeError(f"this section of the config has no key '{key}'")
-        return Component(self[key]) if isinstance(self[key], dict) else self[key]
+        return Component(self._values[key]) if isinstance(self._values[key], dict) else self[key]
 
     def __repr__(self) -> str:
         return repr(self._values)
 
     @classmethod
-    def __get_pydantic_core_schema__(cls, source: type, handler: pydantic.GetCoreSchemaHandler) -> Any:
+    def __get_pydantic_core_schema__(cls, source: type, handler: pydantic.GetCoreSchemaHandler) -> object:
         """Let any value pass. It is checked against the signature of the class that it names."""
         return handler(Any)
 

@@ -3,13 +3,12 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from framework.config.checker import Count, Fraction, Name, Positive
 
 ALL_LINEAR = "all-linear"
+# The keys that are passed to peft as they are.
 PEFT_OPTIONS = "use_dora", "use_rslora", "modules_to_save", "rank_pattern", "alpha_pattern"
-"""The keys that are passed to peft as they are."""
 
 
 def split_commas(given: str | Sequence[str] | None) -> list[str]:
@@ -44,7 +43,7 @@ class Lora:
 
     def __post_init__(self) -> None:
         """Bring the spellings that other tools take, such as `all` and `q_proj,v_proj`, into peft's."""
-        targets: Any = self.target_modules
+        targets = self.target_modules
         if isinstance(targets, str) and re.fullmatch(r"[\w-]+|[\w.-]+(\s*,\s*[\w.-]*)+", targets):
             targets = split_commas(targets)
         if targets in (["all"], [ALL_LINEAR]):

@@ -47,11 +47,14 @@ class ConfigDict(addict.Dict):
             raise AttributeError(f"the config has no key '{key}' here. {suggest(key, map(str, self))}")
         return self[key]
 
-    def __setitem__(self, key: str, value: Any) -> None:
+    def __setitem__(self, key: str, value: object) -> None:
         super().__setitem__(key, _as_config_dict(value))
 
-    def __setattr__(self, key: str, value: Any) -> None:
-        (self.__setitem__ if key == "freeze" else super().__setattr__)(key, value)
+    def __setattr__(self, key: str, value: object) -> None:
+        if key == "freeze":  # addict refuses a key that has the name of one of its methods.
+            self[key] = value
+        else:
+            super().__setattr__(key, value)
 
     @property
     def freeze(self) -> Any:
@@ -63,16 +66,14 @@ class ConfigDict(addict.Dict):
         return _as_builtin(self)
 
 
-def _as_builtin(value: Any) -> Any:
+def _as_builtin(value: object) -> Any:
     if isinstance(value, dict):
         return {key: _as_builtin(item) for key, item in value.items()}
     return [_as_builtin(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _as_config_dict(value: Any) -> Any:
-    if isinstance(value, dict) and not isinstance(value, ConfigDict):
-        return ConfigDict(value)
-    return value
+def _as_config_dict(value: object) -> object:
+    return ConfigDict(value) if isinstance(value, dict) and not isinstance(value, ConfigDict) else value
 
 
 class Config(ConfigDict):
@@ -102,7 +103,7 @@ class Config(ConfigDict):
             raise ConfigError(f'{path}: a config is an object with keys such as "model", "dataset" and "train".')
         return cls(content)
 
-    def safe_get(self, key_chain: str, default: Any = None) -> Any:
+    def safe_get(self, key_chain: str, default: object = None) -> Any:
         """Return the value at a dotted key such as `train.hooks[0].type`, or `default` if there is none."""
         value: Any = self
         for part in _split_key(key_chain):
@@ -120,7 +121,7 @@ class Config(ConfigDict):
         """
         for key_chain, value in options.items():
             *parents, last = _split_key(key_chain)
-            section: Any = self
+            section: object = self
             for part in parents:
                 if _child(section, part) in (_ABSENT, None):
                     _assign(section, part, {}, key_chain)
@@ -159,7 +160,7 @@ def _split_key(key_chain: str) -> list[str]:
     return re.sub(r"\[(\d+)\]", r".\1", key_chain).split(".")
 
 
-def _child(section: Any, part: str) -> Any:
+def _child(section: object, part: str) -> object:
     if isinstance(section, Mapping):
         return section.get(part, _ABSENT)
     if isinstance(section, list) and part.isdecimal() and int(part) < len(section):
@@ -167,24 +168,22 @@ def _child(section: Any, part: str) -> Any:
     return _ABSENT
 
 
-def _is_mergeable(old: Any, new: Any) -> bool:
-    """Return whether both are mappings, and do not name different types, whose options would not fit each other."""
-    if not isinstance(old, dict) or not isinstance(new, Mapping):
-        return False
-    return "type" not in old or "type" not in new or old["type"] == new["type"]
-
-
-def _assign(section: Any, part: str, value: Any, key_chain: str) -> None:
+def _assign(section: object, part: str, value: object, key_chain: str) -> None:
     old = _child(section, part)
-    if _is_mergeable(old, value):
+    # The options of different types would not fit each other, so such a section is replaced.
+    if isinstance(old, dict) and isinstance(value, Mapping) and not _name_different_types(old, value):
         for key, item in value.items():
             _assign(old, key, item, key_chain)
     elif isinstance(section, dict):
         section[part] = value
-    elif old is not _ABSENT:
+    elif isinstance(section, list) and old is not _ABSENT:
         section[int(part)] = _as_config_dict(value)
     else:
         raise ConfigError(f"{key_chain}: cannot set '{part}' inside {json.dumps(section, default=str)}.")
+
+
+def _name_different_types(old: Mapping[str, object], new: Mapping[str, object]) -> bool:
+    return "type" in old and "type" in new and old["type"] != new["type"]
 
 
 def _refuse_repeated_keys(pairs: list[tuple[Any, Any]], path: Path) -> dict[Any, Any]:
@@ -194,15 +193,11 @@ def _refuse_repeated_keys(pairs: list[tuple[Any, Any]], path: Path) -> dict[Any,
     return dict(pairs)
 
 
-def _parse(text: str, path: Path) -> Any:
+def _parse(text: str, path: Path) -> object:
     """Parse JSON or YAML, as the extension says. With any other extension, text that begins with a brace is JSON."""
     suffix = path.suffix.lower()
-    if suffix == ".json" or (suffix not in _YAML_SUFFIXES and text.lstrip().startswith("{")):
-        return _parse_json(text, path)
-    return _parse_yaml(text, path)
-
-
-def _parse_json(text: str, path: Path) -> Any:
+    if suffix in _YAML_SUFFIXES or (suffix != ".json" and not text.lstrip().startswith("{")):
+        return _parse_yaml(text, path)
     try:
         return json.loads(text, object_pairs_hook=lambda pairs: _refuse_repeated_keys(pairs, path))
     except json.JSONDecodeError as error:
@@ -212,7 +207,7 @@ def _parse_json(text: str, path: Path) -> Any:
         ) from None
 
 
-def _parse_yaml(text: str, path: Path) -> Any:
+def _parse_yaml(text: str, path: Path) -> object:
     class Loader(yaml.SafeLoader):
         def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
             _refuse_repeated_keys([(key.value, value) for key, value in node.value], path)
@@ -234,10 +229,8 @@ def _parse_yaml(text: str, path: Path) -> Any:
     try:
         return yaml.load(text, Loader)
     except yaml.YAMLError as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
-        line = near = ""
-        if mark:
-            line, near = f", line {mark.line + 1}", f", at {excerpt(text, mark.index)}"
-        raise ConfigError(
-            f"{path}{line}: not valid YAML ({problem}{near}). Indent with spaces, and put one after each colon."
-        ) from None
+        problem = f"{path}: not valid YAML ({error})"
+        if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+            near = excerpt(text, error.problem_mark.index)
+            problem = f"{path}, line {error.problem_mark.line + 1}: not valid YAML ({error.problem}, at {near})"
+        raise ConfigError(f"{problem}. Indent with spaces, and put one after each colon.") from None

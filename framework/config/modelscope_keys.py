@@ -5,7 +5,6 @@ What has no counterpart is left as it is, and so is reported as an unknown key.
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from framework.config.mapping import Config
 from framework.core.console import say, warn
@@ -15,7 +14,7 @@ CONFIGURATION = "configuration.json"
 # A period that never comes. The last step is saved and evaluated all the same.
 _NEVER = 10**9
 # For each of ModelScope's hooks, the section that takes its options, and the values that the hook implies.
-_HOOK_SECTIONS: dict[str, tuple[str, dict[str, Any]]] = {
+_HOOK_SECTIONS: dict[str, tuple[str, dict[str, object]]] = {
     "TextLoggerHook": ("train.logging", {"interval": 10}),
     "CheckpointHook": ("train.checkpoint.period", {}),
     "BestCkptSaverHook": ("train.checkpoint.best", {}),
@@ -37,7 +36,7 @@ _RENAMED = {
 _LOADERS = "train.dataloader", "evaluation.dataloader"
 _SAVERS = "train.checkpoint.period", "train.checkpoint.best"
 # Keys that change nothing here if they have the listed value. An empty tuple stands for any value.
-_NO_EFFECT: dict[str, tuple[Any, ...]] = {
+_NO_EFFECT: dict[str, tuple[object, ...]] = {
     **{f"{loader}.{key}": () for loader in _LOADERS for key in ("workers_per_gpu", "pin_memory")},
     **{f"{loader}.drop_last": (False,) for loader in _LOADERS},
     **{f"train.logging.{key}": () for key in ("by_epoch", "out_dir", "rounding_digits", "ignore_rounding_keys")},
@@ -94,13 +93,13 @@ def translate(cfg: Config, quietly: bool = False) -> None:
         )
 
 
-def _pop(cfg: Config, key: str) -> Any:
+def _pop(cfg: Config, key: str) -> object:
     parent, _, name = key.rpartition(".")
     section = cfg.safe_get(parent)
     return section.pop(name, None) if isinstance(section, dict) else None
 
 
-def _set_default(cfg: Config, key: str, value: Any, source: str) -> None:
+def _set_default(cfg: Config, key: str, value: object, source: str) -> None:
     """Set `key` unless it has a value: as in ModelScope, a section wins over a hook, and so does an override.
 
     `source` is the key that the user wrote, which an error names.
@@ -120,7 +119,8 @@ def _translate_hooks(cfg: Config) -> Iterator[str]:
     kept = []
     for index, hook in enumerate(hooks):
         options = dict(hook) if isinstance(hook, dict) else {"type": hook}
-        kind, source = str(options.pop("type", None)), f"train.hooks[{index}]"
+        kind = str(options.pop("type", None))
+        source = f"train.hooks[{index}]"
         if kind in _IMPLIED_HOOKS:
             yield kind
         elif kind in _HOOK_SECTIONS:
@@ -148,12 +148,11 @@ def _remove_keys_without_effect(cfg: Config) -> Iterator[str]:
 def _rename_keys(cfg: Config) -> None:
     for modelscope_key, key in _RENAMED.items():
         value = _pop(cfg, modelscope_key)
-        if value is None:
-            continue
-        _set_default(cfg, key, value, modelscope_key)
-        # ModelScope truncates at this length, where the default here is to drop the row.
-        if key == "preprocessor.max_length" and cfg.safe_get("preprocessor.overflow") is None:
-            cfg.merge_from_dict({"preprocessor.overflow": "truncate"})
+        if value is not None:
+            _set_default(cfg, key, value, modelscope_key)
+            # ModelScope truncates at this length, where the default here is to drop the row.
+            if key == "preprocessor.max_length":
+                _set_default(cfg, "preprocessor.overflow", "truncate", modelscope_key)
 
 
 def _translate_strategy(cfg: Config, key: str, name: str) -> None:

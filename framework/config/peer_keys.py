@@ -114,10 +114,10 @@ def _by_setting(table: dict[str, str]) -> dict[str, str]:
     return {name: ours for ours, names in table.items() for name in names.split()}
 
 
+# Our key for each setting whose value carries over unchanged.
 SAME_VALUE = _by_setting(_SAME_VALUE)
-"""Our key for each setting whose value carries over unchanged."""
+# The reason for each setting that has no use here.
 NOT_NEEDED = _by_setting(_NOT_NEEDED)
-"""The reason for each setting that has no use here."""
 _OUR_KEYS = _by_setting(_OTHER_VALUE) | SAME_VALUE
 
 

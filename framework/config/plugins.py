@@ -1,18 +1,16 @@
 """Imports the modules and files that register a user's components."""
 
 import hashlib
-import importlib
 import importlib.util
 import sys
 import traceback
 from pathlib import Path
-from typing import Any
 
 from framework.config.checker import Checker
 from framework.core.errors import UserError, first_line
 
 
-def import_plugins(names: Any) -> None:
+def import_plugins(names: object) -> None:
     """Import the config's `plugins`, which is one name or a list. All failures are raised as one ConfigError."""
     checker = Checker()
     for name in names if isinstance(names, list) else [names]:

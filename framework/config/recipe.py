@@ -10,7 +10,7 @@ from typing import Any
 
 from framework.config import schema
 from framework.config.fields import MAY_CHANGE_ON_RESUME
-from framework.config.signature import section_class
+from framework.config.signature import read_signature, section_class
 
 _MAX_VALUE_LENGTH = 80
 _COMPONENTS = *schema.MODEL_ROLES, "model.lora", "train.loss", "train.optimizer", "train.lr_scheduler"
@@ -37,6 +37,7 @@ def recipe_changes(before: Mapping[str, Any], now: schema.RunConfig) -> list[Dif
 def keys_that_may_change(section: type = schema.RunConfig, prefix: str = "") -> set[str]:
     """Return the dotted keys that may differ on resuming. Each stands for all that is under it too."""
     keys: set[str] = set()
+    parameters = read_signature(section).parameters  # Unlike the fields, these have their annotations evaluated.
     for field in dataclasses.fields(section):
         key = prefix + field.name
         subkeys = field.metadata.get(MAY_CHANGE_ON_RESUME)
@@ -44,7 +45,7 @@ def keys_that_may_change(section: type = schema.RunConfig, prefix: str = "") -> 
             keys.update(f"{key}.{subkey}" for subkey in subkeys)
         elif subkeys is not None:
             keys.add(key)
-        elif subsection := section_class(field.type):
+        elif field.init and (subsection := section_class(parameters[field.name].annotation)):
             keys.update(keys_that_may_change(subsection, f"{key}."))
     return keys
 

@@ -1,4 +1,4 @@
-"""The config's sections for online training. `schema.py` describes their form."""
+"""The config's sections for online training. They have the form that `schema.py` describes."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal

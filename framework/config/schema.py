@@ -21,8 +21,8 @@ from framework.config.rollout import Rollout
 from framework.config.signature import read_signature
 from framework.core.precision import Precision
 
+# The top-level keys that name a model. The first one is trained.
 MODEL_ROLES = "model", "ref_model", "teacher"
-"""The top-level keys that name a model. The first one is trained."""
 
 Entries = Name | dict[str, Any] | list[Name | dict[str, Any]]
 _ONE_OR_A_LIST = written_as(list[Any] | Name | dict[str, Any] | None)
@@ -342,6 +342,8 @@ class RunConfig:
 def with_extra_keys(key_classes: Sequence[type]) -> type[RunConfig]:
     """Return the class of a config whose section `train` also has the fields of these dataclasses.
 
+    Only the fields are taken over, with their types, defaults and metadata. Methods such as `__post_init__` are not.
+
     Raises:
         TypeError: One of them is no dataclass, or has a field whose name is taken.
     """
@@ -350,17 +352,18 @@ def with_extra_keys(key_classes: Sequence[type]) -> type[RunConfig]:
     taken = {known.name for known in dataclasses.fields(Train)}
     extra_fields = []
     for key_class in key_classes:
-        if not dataclasses.is_dataclass(key_class):
+        if not (isinstance(key_class, type) and dataclasses.is_dataclass(key_class)):
             raise TypeError(f"extra_keys must be a dataclass with a field for each key, got {key_class!r}")
         parameters = read_signature(key_class).parameters
         for declared in dataclasses.fields(key_class):
             if declared.name in taken:
                 raise TypeError(f"{key_class.__name__} declares train.{declared.name}, which exists. Rename the field")
-            taken.add(declared.name)
-            copied = field(
-                default=declared.default, default_factory=declared.default_factory, metadata=declared.metadata
-            )
-            extra_fields.append((declared.name, parameters[declared.name].annotation, copied))
+            if declared.init:
+                taken.add(declared.name)
+                copied = field(
+                    default=declared.default, default_factory=declared.default_factory, metadata=declared.metadata
+                )
+                extra_fields.append((declared.name, parameters[declared.name].annotation, copied))
     train = dataclasses.make_dataclass("Train", extra_fields, bases=(Train,), frozen=True, kw_only=True)
     # A key without a default is reported as missing, so the section as a whole has no default either.
     train_field = "train", train, field(kw_only=True)

@@ -13,19 +13,19 @@ from framework.core.registry import Registry
 
 Section = dict[str, Any]
 NO_TRAINING_SET = "missing. Name a data file, a pattern, or a list of them."
+# By registry, the arguments of a component that the framework passes itself.
 SUPPLIED_ARGUMENTS = {
     "PARALLEL": ("module", "layout"),
     "OPTIMIZERS": ("params",),
     "LR_SCHEDULERS": ("optimizer", "start", "end", "last_epoch"),
     "PIPELINES": ("model",),
 }
-"""By registry, the arguments of a component that the framework passes itself."""
+# By registry, the dataclass of the keys that a component's section takes whatever its type.
 SHARED_KEYS = {"HOOKS": schema.AnyHook, "OPTIMIZERS": AnyOptimizer, "LR_SCHEDULERS": AnyScheduler}
-"""By registry, the dataclass of the keys that a component's section takes whatever its type."""
 DEFAULT_OPTIMIZER = "AdamW"
 DEFAULT_SCHEDULER = "linear"
+# The optimizers that default to the trainer's learning rate and to no weight decay.
 ADAM_OPTIMIZERS = "Adam", "AdamW", "AdamW8bit"
-"""The optimizers that default to the trainer's learning rate and to no weight decay."""
 _EVALUATION_BATCH_SIZE = 64
 
 
@@ -71,7 +71,7 @@ def check_sections(
         The config with its defaults filled in.
     """
     cfg = checker.section(config_class, {"train": {}, **with_long_forms(given)})
-    train, evaluation = cfg["train"], cfg["evaluation"]
+    train = cfg["train"]
     _check_models(checker, cfg, defaults.model, registries["MODELS"], passed)
     _check_dataset(checker, cfg["dataset"], passed)
     lr = defaults.lora_lr if cfg["model"].get("lora") else defaults.lr
@@ -83,8 +83,8 @@ def check_sections(
         _check_component(checker, registries["HOOKS"], hook, f"train.hooks[{index}]")
         for index, hook in enumerate(train["hooks"] or [])
     ]
-    if evaluation["metrics"] is not None:
-        evaluation["metrics"] = check_metrics(checker, registries["METRICS"], evaluation["metrics"])
+    if cfg["evaluation"]["metrics"] is not None:
+        cfg["evaluation"]["metrics"] = check_metrics(checker, registries["METRICS"], cfg["evaluation"]["metrics"])
     return cfg
 
 
@@ -129,20 +129,19 @@ def check_batch_sizes(checker: Checker, cfg: Section, defaults: Defaults, replic
 def _fill_batch_size(checker: Checker, cfg: Section, key: str, batches_per_step: int, default: int) -> None:
     loader = cfg[key]["dataloader"]
     size = loader["global_batch_size"]
-    implied_size = None
-    if loader["batch_size_per_gpu"] is not None:
-        implied_size = loader["batch_size_per_gpu"] * batches_per_step
-        if size not in (None, implied_size):
-            checker.add(
-                f"{key}.dataloader.global_batch_size",
-                f"it is {size}, but batch_size_per_gpu makes {implied_size} rows a step. Keep one of the two.",
-            )
+    implied_size = (loader["batch_size_per_gpu"] or 0) * batches_per_step
+    if size and implied_size and size != implied_size:
+        checker.add(
+            f"{key}.dataloader.global_batch_size",
+            f"it is {size}, but batch_size_per_gpu makes {implied_size} rows a step. Keep one of the two.",
+        )
     loader["global_batch_size"] = size or implied_size or default
 
 
 def _check_component(checker: Checker, registry: Registry, given: object, key: str) -> Section:
-    supplied = SUPPLIED_ARGUMENTS.get(registry.name, ())
-    return checker.component(registry, given, key, supplied, SHARED_KEYS.get(registry.name))
+    return checker.component(
+        registry, given, key, SUPPLIED_ARGUMENTS.get(registry.name, ()), SHARED_KEYS.get(registry.name)
+    )
 
 
 def _check_models(

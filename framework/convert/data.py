@@ -24,12 +24,14 @@ _FIELDS = {
     "kto_tag": ("label", "kto_tag"),
     **{name: (name,) for name in ("history", "system", "tools", "chosen", "rejected")},
 }
-_KNOWN_TAGS = {"role", "from", "content", "value", "user", "human", "assistant", "gpt", "system"}
-_KNOWN_TAGS |= {"observation", "function_call", "tool"}
+_KNOWN_KEYS = "role", "from", "content", "value"
+_KNOWN_TAGS = {*_KNOWN_KEYS, "user", "human", "assistant", "gpt", "system", "observation", "function_call", "tool"}
+_HUB_KEYS = {"huggingface": "hf_hub_url", "modelscope": "ms_hub_url"}
 _OVERFLOW = {"delete": "drop", "right": "truncate", "left": "truncate", "split": "split", "raise": "error"}
 
 
 def convert_data(job: Job) -> None:
+    """Set the sections `dataset` and `preprocessor`."""
     train, val = {LLAMA_FACTORY: _llama_factory_sets, SWIFT: _swift_sets, TRL: _trl_sets}[job.peer](job)
     for key, entries in (("dataset.train", train), ("dataset.val", val)):
         short = [entry["name_or_path"] if len(entry) == 1 else entry for entry in entries]
@@ -89,7 +91,7 @@ def _local(path: Path) -> str:
     return str(path / "*" if path.is_dir() else path)
 
 
-def _without_nulls(entry: Entry) -> Entry:
+def _without_nulls(**entry: object) -> Entry:
     return {key: value for key, value in entry.items() if value is not None}
 
 
@@ -102,25 +104,25 @@ def _llama_factory_sets(job: Job) -> tuple[list[Entry], list[Entry]]:
     if not path.is_file():
         job.leave("dataset", f"there is no {folder}/dataset_info.json to look it up in")
         return [], []
-    described, limit = read_json_file(path), job.number("max_samples")
+    described = read_json_file(path)
+    limit = job.number("max_samples")
     if unknown := [name for name in (*names[0], *names[1]) if not isinstance(described.get(name), Mapping)]:
         hint = suggest(str(unknown[0]), described)
         job.notes.append(
-            f"{path} lacks the data set '{unknown[0]}', so it is left out. {hint * hint.startswith('Did')}"
+            f"{path} lacks the data set '{unknown[0]}', so it is left out. {hint if hint.startswith('Did') else ''}"
         )
-    train, val = (
-        [_entry(job, path.parent, name, described[name], limit) for name in some if name not in unknown]
-        for some in names
-    )
+    train = [_entry(job, path.parent, name, described[name], limit) for name in names[0] if name not in unknown]
+    val = [_entry(job, path.parent, name, described[name], limit) for name in names[1] if name not in unknown]
     return train, val
 
 
 def _entry(job: Job, folder: Path, name: str, info: Mapping[str, Any], limit: int | None) -> Entry:
-    hubs = [("hf_hub_url", "huggingface"), ("ms_hub_url", "modelscope")][:: -1 if uses_modelscope(job) else 1]
-    if on_hub := next(((info[key], hub) for key, hub in hubs if key in info), None):
+    hubs = [hub for hub, key in _HUB_KEYS.items() if key in info]
+    if hubs:
+        hub = hubs[-1] if uses_modelscope(job) else hubs[0]
         entry = {
-            "name_or_path": on_hub[0],
-            "hub": on_hub[1],
+            "name_or_path": info[_HUB_KEYS[hub]],
+            "hub": hub,
             "subset": info.get("subset"),
             "split": info.get("split", "train"),
         }
@@ -135,7 +137,7 @@ def _entry(job: Job, folder: Path, name: str, info: Mapping[str, Any], limit: in
         field, *same = ("text",) if (role, job.kind) == ("prompt", "pt") else _FIELDS.get(role, ("",))
         if not field:
             job.notes.append(f"The data set '{name}' has {role}, and only text is trained here.")
-        elif column not in (field, None) and not (role != "prompt" and column in same):
+        elif column not in (field, None) and (role == "prompt" or column not in same):
             _map_column(job, name, field, column)
     if tags := sorted(set(info.get("tags", {}).values()) - _KNOWN_TAGS):
         job.notes.append(
@@ -143,7 +145,7 @@ def _entry(job: Job, folder: Path, name: str, info: Mapping[str, Any], limit: in
         )
     if info.get("folder"):
         job.notes.append(f"Of the data set '{name}', only the folder {info['folder']} was used. Name its files here.")
-    return _without_nulls(entry)
+    return _without_nulls(**entry)
 
 
 def _map_column(job: Job, name: str, field: str, column: str) -> None:
@@ -162,69 +164,66 @@ def _v1_entries(job: Job, setting: str) -> list[Entry]:
         return []
     return [
         _without_nulls(
-            {
-                "name_or_path": _local(find_beside(path, info["path"]))
-                if info.get("source") == "local"
-                else info["path"],
-                **{
-                    ours: info.get(theirs)
-                    for ours, theirs in (("split", "split"), ("max_rows", "size"), ("weight", "weight"))
-                },
-            }
+            name_or_path=_local(find_beside(path, info["path"])) if info.get("source") == "local" else info["path"],
+            split=info.get("split"),
+            max_rows=info.get("size"),
+            weight=info.get("weight"),
         )
         for info in Config.from_file(path).values()
     ]
 
 
 def _swift_sets(job: Job) -> tuple[list[Entry], list[Entry]]:
-    def entry(text: str, is_validation: bool) -> Entry:
-        found = re.fullmatch(r"(?:(hf|ms)::)?(.+?)(?:#(\d+))?", text, re.IGNORECASE | re.DOTALL)
-        assert found is not None
-        name, count = found[2], int(found[3]) if found[3] else None
-        path = find_beside(job.path, name)
-        if path.exists() or path.suffix.lower() in SUFFIXES or name.startswith((".", "/", "~")):
-            return _without_nulls({"name_or_path": _local(path), "max_rows": count})
-        name, _, subset = name.partition(":")
-        is_modelscope = found[1].lower() == "ms" if found[1] else uses_modelscope(job)
-        options = {"subset": subset or None, "split": "train" if is_validation else None, "max_rows": count}
-        return _without_nulls(
-            {"name_or_path": name, "hub": "modelscope" if is_modelscope else "huggingface", **options}
-        )
-
-    train, val = (
-        [entry(str(text), name != "dataset") for text in job.items(name)] for name in ("dataset", "val_dataset")
-    )
+    train = [_swift_entry(job, str(text), split=None) for text in job.items("dataset")]
+    val = [_swift_entry(job, str(text), split="train") for text in job.items("val_dataset")]
     if any("max_rows" in one for one in train):
         job.notes.append("ms-swift draws `#N` rows at random, and repeats a smaller set. Here they are the first N.")
     columns = job.take("columns")
-    for column, field in columns.items() if isinstance(columns, Mapping) else ():
-        job.put(f"dataset.columns.{field}", column if field not in ("_", "-") else None)
+    if isinstance(columns, Mapping):
+        for column, field in columns.items():
+            job.put(f"dataset.columns.{field}", column if field not in ("_", "-") else None)
     return train, val
 
 
-def _trl_sets(job: Job) -> tuple[list[Entry], list[Entry]]:
-    def entries(name: str, subset: Any, split: Any, files: Any = None) -> list[Entry]:
-        if files:
-            files = files.get(split, []) if isinstance(files, Mapping) else files
-            return [{"name_or_path": file} for file in (files if isinstance(files, list) else [files])]
-        path = find_beside(job.path, name)
-        if path.is_dir():  # The library `datasets` finds the splits of a folder by the names of its files.
-            found = sorted(file for file in path.rglob(f"*{split}*") if file.suffix in SUFFIXES)
-            return [{"name_or_path": _local(file)} for file in found or [path]]
-        if path.suffix.lower() in SUFFIXES:
-            return [{"name_or_path": _local(path)}]
-        rows = re.fullmatch(r"(\w+)\[:(\d+)\]", split)
-        options = {"split": rows[1], "max_rows": int(rows[2])} if rows else {"split": split}
-        return [_without_nulls({"name_or_path": name, "subset": subset, **options})]
+def _swift_entry(job: Job, text: str, split: str | None) -> Entry:
+    """ms-swift names a data set as `[hf::|ms::]name[:subset][#rows]`."""
+    found = re.fullmatch(r"(?:(?P<hub>hf|ms)::)?(?P<name>.+?)(?:#(?P<rows>\d+))?", text, re.IGNORECASE | re.DOTALL)
+    assert found is not None
+    count = int(found["rows"]) if found["rows"] else None
+    path = find_beside(job.path, found["name"])
+    if path.exists() or path.suffix.lower() in SUFFIXES or found["name"].startswith((".", "/", "~")):
+        return _without_nulls(name_or_path=_local(path), max_rows=count)
+    name, _, subset = found["name"].partition(":")
+    is_modelscope = found["hub"].lower() == "ms" if found["hub"] else uses_modelscope(job)
+    hub = "modelscope" if is_modelscope else "huggingface"
+    return _without_nulls(name_or_path=name, hub=hub, subset=subset or None, split=split, max_rows=count)
 
-    name, subset = job.take("dataset_name"), job.take("dataset_config")
-    splits = job.take("dataset_train_split") or "train", job.take("dataset_test_split") or "test"
-    if mixture := job.take("datasets"):
-        parts = (
-            entries(one["path"], one.get("name"), one.get("split", "train"), one.get("data_files")) for one in mixture
-        )
-        return [entry for part in parts for entry in part], []
+
+def _trl_sets(job: Job) -> tuple[list[Entry], list[Entry]]:
+    name = job.take("dataset_name")
+    subset = job.take("dataset_config")
+    train_split = job.take("dataset_train_split") or "train"
+    test_split = job.take("dataset_test_split") or "test"
+    train = []
+    for one in job.take("datasets") or []:
+        train += _trl_entries(job, one["path"], one.get("name"), one.get("split", "train"), one.get("data_files"))
+    if job.given.get("datasets") or not name:
+        return train, []
     evaluates = job.given.get("eval_strategy") not in (None, "no", False)
-    return (
-        (entries(name, subset, splits[0]), entries(name, subset, splits[1]) if evaluates else []) if name else ([], [])
-    )
+    val = _trl_entries(job, name, subset, test_split) if evaluates else []
+    return _trl_entries(job, name, subset, train_split), val
+
+
+def _trl_entries(job: Job, name: str, subset: str | None, split: str, files: object = None) -> list[Entry]:
+    if files:
+        files = files.get(split, []) if isinstance(files, Mapping) else files
+        return [{"name_or_path": file} for file in (files if isinstance(files, list) else [files])]
+    path = find_beside(job.path, name)
+    if path.is_dir():  # The library `datasets` finds the splits of a folder by the names of its files.
+        found = sorted(file for file in path.rglob(f"*{split}*") if file.suffix in SUFFIXES)
+        return [{"name_or_path": _local(file)} for file in found or [path]]
+    if path.suffix.lower() in SUFFIXES:
+        return [{"name_or_path": _local(path)}]
+    rows = re.fullmatch(r"(\w+)\[:(\d+)\]", split)
+    options = {"split": rows[1], "max_rows": int(rows[2])} if rows else {"split": split}
+    return [_without_nulls(name_or_path=name, subset=subset, **options)]

@@ -13,7 +13,9 @@ from framework.config.lora import split_commas
 from framework.config.peer_keys import NOT_NEEDED, SAME_VALUE
 from framework.core.errors import UserError
 
-LLAMA_FACTORY, SWIFT, TRL = "LLaMA-Factory", "ms-swift", "TRL"
+LLAMA_FACTORY = "LLaMA-Factory"
+SWIFT = "ms-swift"
+TRL = "TRL"
 
 
 @dataclass
@@ -53,7 +55,7 @@ class Job:
         return next((value for value in values if value is not None), None)
 
     def number(self, *names: str) -> Any:
-        """Return such a value, which must be a number. A whole one becomes an int."""
+        """Return what `take` does, which must be a number or None. A whole number becomes an int."""
         value = self.take(*names)
         with suppress(ValueError):
             value = float(value) if isinstance(value, str) else value
@@ -63,18 +65,22 @@ class Job:
         return int(value) if isinstance(value, float) and value.is_integer() else value
 
     def items(self, *names: str) -> list[Any]:
-        """Return such a value as a list. Text is split at its commas."""
+        """Return what `take` does as a list. Text is split at its commas."""
         value = self.take(*names)
-        values = value if isinstance(value, list) else [] if value is None else [value]
-        return [item for one in values for item in (split_commas(one) if isinstance(one, str) else [one])]
+        if value is None:
+            return []
+        items = []
+        for one in value if isinstance(value, list) else [value]:
+            items += split_commas(one) if isinstance(one, str) else [one]
+        return items
 
-    def put(self, key: str, value: Any) -> None:
+    def put(self, key: str, value: object) -> None:
         """Set a dotted key of the config, unless `value` is None."""
         if value is not None:
             self.config.merge_from_dict({key: value})
 
     def carry(self, *names: str) -> None:
-        """Set the key that these settings, which are one by several names, have in `SAME_VALUE`."""
+        """Copy a setting, which may have several `names`, to the key that `SAME_VALUE` gives for it."""
         self.put(SAME_VALUE[names[0]], self.take(*names))
 
     def leave(self, name: str, reason: str) -> None:

@@ -22,14 +22,13 @@ def read_launch(job: Job, words: Sequence[str], launcher: Mapping[str, list[str]
         flags = _accelerate_file(job, file) | flags
     if precision := {"bf16", "fp16"} & {flags.get("mixed_precision")}:
         job.given.setdefault(precision.pop(), True)
-    variables = job.environment
-    each = flags.get("nproc_per_node") or flags.get("num_gpus") or variables.get("NPROC_PER_NODE", "")
+    each = flags.get("nproc_per_node") or flags.get("num_gpus") or job.environment.get("NPROC_PER_NODE", "")
     # These start a process for each device that they see. ms-swift does not.
     takes_all = job.peer == LLAMA_FACTORY and "python" not in words
     if not each and (takes_all or {"accelerate", "deepspeed"} & set(words)):
-        devices = flags.get("include", "").removeprefix("localhost:") or variables.get("CUDA_VISIBLE_DEVICES", "")
+        devices = flags.get("include", "").removeprefix("localhost:") or job.environment.get("CUDA_VISIBLE_DEVICES", "")
         each = str(devices.count(",") + 1) if re.fullmatch(r"\d+(,\d+)*", devices) else ""
-    nodes = flags.get("nnodes") or flags.get("num_nodes") or variables.get("NNODES", "1")
+    nodes = flags.get("nnodes") or flags.get("num_nodes") or job.environment.get("NNODES", "1")
     counts = [flags["num_processes"]] if "num_processes" in flags else [each, nodes]
     if all(count.isdecimal() for count in counts):
         job.processes = math.prod(map(int, counts)) or None

@@ -12,13 +12,17 @@ from framework.core.hub import locate
 _LAYER = r"(?:^|\.)(?:layers|h|blocks)\.(?:{})\."
 _LORA_SETTINGS = "lora_rank lora_r lora_alpha lora_dropout lora_target lora_target_modules target_modules"
 _MEGATRON_LAYERS = {
-    **{"linear_qkv": ["q_proj", "k_proj", "v_proj"], "linear_proj": ["o_proj"]},
-    **{"linear_fc1": ["gate_proj", "up_proj"], "linear_fc2": ["down_proj"]},
-    **{"word_embeddings": ["embed_tokens"], "output_layer": ["lm_head"]},
+    "linear_qkv": ["q_proj", "k_proj", "v_proj"],
+    "linear_proj": ["o_proj"],
+    "linear_fc1": ["gate_proj", "up_proj"],
+    "linear_fc2": ["down_proj"],
+    "word_embeddings": ["embed_tokens"],
+    "output_layer": ["lm_head"],
 }
 
 
 def convert_model(job: Job) -> None:
+    """Set the section `model`: its name, its adapter, what is frozen or quantized, and its new tokens."""
     name = job.take("model_name_or_path", "model")
     if not isinstance(name, str):
         raise UserError(
@@ -49,7 +53,8 @@ def convert_model(job: Job) -> None:
     for language_model in ("freeze_llm", "freeze_language_model"):
         if job.take(language_model):
             job.leave(language_model, "only the language model is trained")
-    _convert_quantization(job)
+    if job.config.safe_get("model.lora") is not None:
+        _convert_quantization(job)
     if job.kind not in ("rm", "reward", "embedding", "reranker", "generative_reranker"):
         _convert_tokens(job)
 
@@ -61,7 +66,7 @@ def uses_modelscope(job: Job) -> bool:
     return job.environment.get("USE_MODELSCOPE_HUB") == "1"
 
 
-def _convert_lora(job: Job, method: Any) -> None:
+def _convert_lora(job: Job, method: str) -> None:
     if method != "lora":
         name = next(name for name in ("finetuning_type", "tuner_type", "train_type") if name in job.given)
         job.leave(name, "plain LoRA takes its place")
@@ -108,7 +113,8 @@ def _layer_names(job: Job, *settings: str) -> list[Any]:
 
 def _convert_trainable_layers(job: Job, name: str) -> None:
     """LLaMA-Factory names what is trained: the last layers, or with a negative number the first ones."""
-    count, modules = job.number("freeze_trainable_layers"), job.items("freeze_trainable_modules")
+    count = job.number("freeze_trainable_layers")
+    modules = job.items("freeze_trainable_modules")
     if job.given.get("use_llama_pro"):
         return job.leave("freeze_trainable_layers", "all weights are trained; set model.freeze")
     first = 0
@@ -128,15 +134,10 @@ def _convert_trainable_layers(job: Job, name: str) -> None:
 
 
 def _convert_quantization(job: Job) -> None:
-    if job.config.safe_get("model.lora") is None:
-        return
-    bits = (
-        4
-        if job.take("load_in_4bit")
-        else 8
-        if job.take("load_in_8bit")
-        else job.number("quantization_bit", "quant_bits")
-    )
+    if job.take("load_in_4bit"):
+        bits = 4
+    else:
+        bits = 8 if job.take("load_in_8bit") else job.number("quantization_bit", "quant_bits")
     if bits in (4, 8):
         job.put("model.quantization", "nf4" if bits == 4 else "int8")
         for name in ("quantization_method", "quant_method", "quantization_type", "bnb_4bit_quant_type"):

@@ -1,12 +1,10 @@
-"""Reads a job's file, tells which tool it is for and what it trains, and supplies that tool's defaults.
-
-The defaults are those of LLaMA-Factory 0.9, ms-swift 4 and TRL 1.20.
-"""
+"""Reads a job's file, tells which tool it is for and what it trains, and supplies that tool's defaults."""
 
 import json
 import math
 import re
 from collections.abc import Mapping
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -41,18 +39,36 @@ _COMMANDS = {
     TRL: rf"(?:trl |scripts[/.]|(?=\w+\.py))({_TRL_KINDS})(?:\.py)?",
 }
 _TRANSFORMERS = {
-    **{"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1, "learning_rate": 5e-5},
-    **{"num_train_epochs": 3, "lr_scheduler_type": "linear", "save_strategy": "steps", "save_steps": 500},
+    "per_device_train_batch_size": 8,
+    "gradient_accumulation_steps": 1,
+    "learning_rate": 5e-5,
+    "num_train_epochs": 3,
+    "lr_scheduler_type": "linear",
+    "save_strategy": "steps",
+    "save_steps": 500,
 }
-_DEFAULTS: dict[str, dict[str, Any]] = {
+_DEFAULTS: dict[str, dict[str, object]] = {
     LLAMA_FACTORY: {
-        **{"finetuning_type": "lora", "lora_rank": 8, "lora_target": "all", "freeze_trainable_layers": 2},
-        **{"cutoff_len": 2048, "truncation_strategy": "right", "dataset_dir": "data"},
+        "finetuning_type": "lora",
+        "lora_rank": 8,
+        "lora_target": "all",
+        "freeze_trainable_layers": 2,
+        "cutoff_len": 2048,
+        "truncation_strategy": "right",
+        "dataset_dir": "data",
     },
     SWIFT: {
-        **{"tuner_type": "lora", "lora_rank": 8, "lora_alpha": 32, "lora_dropout": 0.05, "use_hf": False},
-        **{"per_device_train_batch_size": 1, "weight_decay": 0.1, "adam_beta2": 0.95, "lr_scheduler_type": "cosine"},
-        **{"logging_steps": 5, "truncation_strategy": "delete"},
+        "tuner_type": "lora",
+        "lora_rank": 8,
+        "lora_alpha": 32,
+        "lora_dropout": 0.05,
+        "use_hf": False,
+        "per_device_train_batch_size": 1,
+        "weight_decay": 0.1,
+        "adam_beta2": 0.95,
+        "lr_scheduler_type": "cosine",
+        "logging_steps": 5,
+        "truncation_strategy": "delete",
     },
     TRL: {"lora_r": 16, "lora_alpha": 32, "lora_dropout": 0.05, "logging_steps": 10},
 }
@@ -62,13 +78,32 @@ _SWIFT_LOSSES: dict[str, dict[str, Any]] = {
     "gkd": {"lmbda": 0.5, "temperature": 0.9},
 }
 _TRL_RATES = {"sft": 2e-5, "reward": 1e-4, "gkd": 2e-5}
-_LLAMA_FACTORY_V1 = {"per_device_train_batch_size": 1, "learning_rate": 1e-4, "lr_scheduler_type": "constant"}
-_LLAMA_FACTORY_V1 |= {"finetuning_type": "full", "weight_decay": 0.01}
+_LLAMA_FACTORY_V1 = {
+    "per_device_train_batch_size": 1,
+    "learning_rate": 1e-4,
+    "lr_scheduler_type": "constant",
+    "finetuning_type": "full",
+    "weight_decay": 0.01,
+}
+# The nested sections of LLaMA-Factory's v1 files, and the setting that each one's `name` stands for.
+_V1_SECTIONS = {
+    "peft_config": "finetuning_type",
+    "optim_config": "optim",
+    "quant_config": "quantization_method",
+    "dist_config": "fsdp",
+}
 # The names of Megatron's arguments, which ms-swift and LLaMA-Factory also take, in transformers.
-_FROM_MEGATRON = {"micro_batch_size": "per_device_train_batch_size", "lr": "learning_rate", "train_iters": "max_steps"}
-_FROM_MEGATRON |= {"lr_warmup_fraction": "warmup_ratio", "moe_aux_loss_coeff": "router_aux_loss_coef"}
-_FROM_MEGATRON |= {"lr_warmup_iters": "warmup_steps", "lr_decay_style": "lr_scheduler_type"}
-_FROM_MEGATRON |= {"clip_grad": "max_grad_norm", "adam_eps": "adam_epsilon"}
+_FROM_MEGATRON = {
+    "micro_batch_size": "per_device_train_batch_size",
+    "lr": "learning_rate",
+    "train_iters": "max_steps",
+    "lr_warmup_fraction": "warmup_ratio",
+    "moe_aux_loss_coeff": "router_aux_loss_coef",
+    "lr_warmup_iters": "warmup_steps",
+    "lr_decay_style": "lr_scheduler_type",
+    "clip_grad": "max_grad_norm",
+    "adam_eps": "adam_epsilon",
+}
 _SWIFT_MEGATRON = {"tuner_type": "full", "global_batch_size": 16, "max_completion_length": 512}
 # A file of settings does not name its command. Of ms-swift's, only `megatron` takes these.
 _ONLY_MEGATRON = r"(micro|global)_batch_size|\w+_model_parallel_size|train_iters"
@@ -121,7 +156,7 @@ def _from_script(path: Path, text: str) -> Job:
         commands = list(read_commands(text))
     except ValueError as error:
         raise UserError(f"{path}: it cannot be read as a shell script: {error}.") from None
-    jobs = [job for words, variables in commands if (job := _from_command(path, words, variables))]
+    jobs = list(filter(None, (_from_command(path, words, variables) for words, variables in commands)))
     if not jobs:
         raise UserError(
             f"{path}: it has no training command, such as `swift sft`, `swift rlhf`, `llamafactory-cli train` or "
@@ -137,22 +172,27 @@ def _from_script(path: Path, text: str) -> Job:
 
 
 def _from_command(path: Path, words: list[str], variables: Mapping[str, str]) -> Job | None:
+    """Return the job of a script's command, or None if the command trains nothing."""
     for end in range(1, len(words) + 1):
         for peer, pattern in _COMMANDS.items():
             if found := re.search(rf"(?:^|[ /.])(?:{pattern})$", " ".join(words[max(0, end - 2) : end])):
-                flags, launcher = read_flags(words[end:]), read_flags(words[:end])
-                plain = words[end : next((i for i in range(end, len(words)) if words[i].startswith("--")), len(words))]
-                files = [word for word in plain if "=" not in word] + flags.pop("config", [])
-                flags |= {name: [value] for name, _, value in (word.partition("=") for word in plain if "=" in word)}
-                launcher |= {name: flags.pop(name) for name in ("num_processes", "accelerate_config") if name in flags}
-                _refuse_unknown_variables(path, flags | {"config": files})
-                given = Config.from_file(find_beside(path, files[0])).to_dict() if files else {}
-                given |= {name: _typed_flag(values) for name, values in flags.items()}
-                job = Job(path, peer, found[1] or "", given, environment=variables)
-                job.is_megatron = "megatron " in found[0]
-                read_launch(job, words[:end], launcher)
+                given, launch_flags = _read_arguments(path, words[end:])
+                job = Job(path, peer, found[1] or "", given, is_megatron="megatron " in found[0], environment=variables)
+                read_launch(job, words[:end], read_flags(words[:end]) | launch_flags)
                 return job
     return None
+
+
+def _read_arguments(path: Path, words: list[str]) -> tuple[dict[str, Any], dict[str, list[str]]]:
+    """Return the settings in the words after a tool's command, and the flags among them that are its launcher's."""
+    flags = read_flags(words)
+    plain = list(takewhile(lambda word: not word.startswith("--"), words))
+    files = [word for word in plain if "=" not in word] + flags.pop("config", [])
+    flags |= {name: [value] for name, value in (word.split("=", 1) for word in plain if "=" in word)}
+    launch_flags = {name: flags.pop(name) for name in ("num_processes", "accelerate_config") if name in flags}
+    _refuse_unknown_variables(path, flags | {"config": files})
+    in_file = Config.from_file(find_beside(path, files[0])).to_dict() if files else {}
+    return in_file | {name: _typed_flag(values) for name, values in flags.items()}, launch_flags
 
 
 def _refuse_unknown_variables(path: Path, flags: Mapping[str, list[str]]) -> None:
@@ -163,19 +203,21 @@ def _refuse_unknown_variables(path: Path, flags: Mapping[str, list[str]]) -> Non
             )
 
 
-def _typed_flag(values: list[str]) -> Any:
-    def typed(text: str) -> Any:
-        try:
-            value = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-        except (RecursionError, ValueError):
-            return float(text) if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", text) else text
-        return text if isinstance(value, float) and not math.isfinite(value) else value
-
-    return [typed(value) for value in values] if len(values) > 1 else typed(values[0]) if values else True
+def _typed_flag(texts: list[str]) -> object:
+    """Return a flag's value, the list of its values if it has several, or True if it has none."""
+    if len(texts) != 1:
+        return [_typed_flag([text]) for text in texts] or True
+    text = texts[0]
+    try:
+        value = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except (RecursionError, ValueError):
+        return float(text) if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", text) else text
+    return text if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _kind_of(job: Job, chosen: str | None) -> str:
-    stage, task = job.take("stage"), job.take("task_type")
+    stage = job.take("stage")
+    task = job.take("task_type")
     if job.kind == "rlhf" or "rlhf_type" in job.given:
         stage = job.take("rlhf_type") or "dpo"
     if chosen:
@@ -207,9 +249,7 @@ def _defaults_of_kind(job: Job) -> dict[str, Any]:
         if job.kind in ("grpo", "rloo"):
             return defaults | {"num_generations": 2 if job.kind == "rloo" else 8}
         return defaults | {"max_length": 1024, "truncation_strategy": "delete" if job.kind == "reward" else "right"}
-    if job.kind == "pt":
-        return {"truncation_strategy": "split"}
-    return {"pref_beta": 0.1}
+    return {"truncation_strategy": "split"} if job.kind == "pt" else {"pref_beta": 0.1}
 
 
 def _flatten_v1(job: Job) -> None:
@@ -217,16 +257,9 @@ def _flatten_v1(job: Job) -> None:
     given = job.given
     job.defaults |= _LLAMA_FACTORY_V1
     job.taken |= {"model_class"}
-    renamed = {"r": "lora_rank", "wd": "weight_decay", "config_file": "deepspeed"}
-    for section, name in (
-        ("peft", "finetuning_type"),
-        ("optim", "optim"),
-        ("quant", "quantization_method"),
-        ("dist", "fsdp"),
-    ):
-        if isinstance(settings := given.get(f"{section}_config"), dict):
-            del given[f"{section}_config"]
-            names: dict[str, str] = {"name": name, **renamed}
-            given |= {names.get(key) or key: value for key, value in settings.items()}
+    for section, name in _V1_SECTIONS.items():
+        if isinstance(given.get(section), dict):
+            names = {"name": name, "r": "lora_rank", "wd": "weight_decay", "config_file": "deepspeed"}
+            given |= {names.get(key) or key: value for key, value in given.pop(section).items()}
     if given.get("fsdp") == "deepspeed":
         del given["fsdp"]

@@ -6,7 +6,6 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
 
 _TOKEN = re.compile(
     r"""(?P<skip>[ \t]+|\\[ \t]*\n|\#[^\n]*)|(?P<end>[\n;&|]|\d?>[^\n]*)"""
@@ -47,7 +46,8 @@ def read_commands(text: str) -> Iterator[tuple[list[str], dict[str, str]]]:
                 for names in blocks:
                     names.update(own)
                 follows_test = False
-            words, own = [], {}
+            words = []
+            own = {}
         elif token["skip"] or (not words and token[0] in ("export", "env", "then", "do")):
             continue
         elif not words and token[0] in _OPENS_BLOCK:
@@ -56,8 +56,7 @@ def read_commands(text: str) -> Iterator[tuple[list[str], dict[str, str]]]:
         elif not words and blocks and token[0] in _ENDS_BRANCH:
             variables |= _unknown(blocks[-1] if token[0] in ("else", "elif") else blocks.pop())
         elif blocks and len(words) == 1 and words[0].endswith(")") and "=" in token[0]:  # A pattern of `case`.
-            name = token[0].partition("=")[0]
-            variables |= _unknown([name])
+            variables |= _unknown([token[0].partition("=")[0]])
         elif not words and (assignment := re.fullmatch(r"(\w+)=(.*)", token[0], re.DOTALL)):
             own[assignment[1]] = " ".join(_expand(assignment[2], variables | own))
         else:
@@ -83,13 +82,14 @@ def _expand(word: str, variables: dict[str, str]) -> list[str]:
 
 
 def _calculate(found: re.Match[str], variables: dict[str, str]) -> str:
-    def value(node: Any) -> int:
+    def value(node: ast.expr) -> int:
         if isinstance(node, ast.BinOp):
             return _OPERATORS[type(node.op)](value(node.left), value(node.right))
-        return int(variables[node.id] if isinstance(node, ast.Name) else node.value)
+        return int(variables[node.id] if isinstance(node, ast.Name) else ast.literal_eval(node))
 
-    with suppress(ArithmeticError, AttributeError, KeyError, RecursionError, SyntaxError, TypeError, ValueError):
-        return str(value(ast.parse(next(filter(None, found.groups()), "").replace("\\", "").strip(), mode="eval").body))
+    expression = "".join(found.groups("")).replace("\\", "").strip()
+    with suppress(ArithmeticError, KeyError, RecursionError, SyntaxError, TypeError, ValueError):
+        return str(value(ast.parse(expression, mode="eval").body))
     return found[0]
 
 

@@ -12,16 +12,26 @@ from framework.core.files import read_json_file
 # transformers decays no bias and no norm.
 _NO_DECAY = {"pattern": r"bias|norm|Norm|(^|\.)ln_", "weight_decay": 0.0}
 _OPTIMIZERS = {"sgd": "SGD", "adafactor": "Adafactor", "adagrad": "Adagrad", "rmsprop": "RMSprop", "muon": "Muon"}
-_SCHEDULES = {"linear": "linear", "cosine": "cosine", "cosine_with_min_lr": "cosine", "constant": "constant"}
-_SCHEDULES["constant_with_warmup"] = "constant"
+_SCHEDULES = {
+    "linear": "linear",
+    "cosine": "cosine",
+    "cosine_with_min_lr": "cosine",
+    "constant": "constant",
+    "constant_with_warmup": "constant",
+}
 _SWIFT_ROWS_A_STEP = 16
 _MEGATRON_SIZES = "tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"
 
 
 def convert_training(job: Job) -> None:
+    """Set the run's length, batches, optimizer, schedule, precision, periods and strategy."""
     job.put("train.work_dir", job.take("output_dir"))
-    steps, epochs = job.number("max_steps"), job.number("num_train_epochs", "max_epochs")
-    job.put(*(("train.max_iters", steps) if steps and steps > 0 else ("train.max_epochs", epochs)))
+    steps = job.number("max_steps") or 0
+    epochs = job.number("num_train_epochs", "max_epochs")
+    if steps > 0:
+        job.put("train.max_iters", steps)
+    else:
+        job.put("train.max_epochs", epochs)
     _convert_batch_size(job)
     _convert_optimizer(job)
     _convert_schedule(job)
@@ -32,7 +42,8 @@ def convert_training(job: Job) -> None:
 
 def _convert_batch_size(job: Job) -> None:
     """The peers count for each process. Where their number is unknown, so does the config."""
-    each, accumulation = job.number("per_device_train_batch_size") or 1, job.number("gradient_accumulation_steps")
+    each = job.number("per_device_train_batch_size") or 1
+    accumulation = job.number("gradient_accumulation_steps")
     job.take("per_device_eval_batch_size")  # It changes no metric.
     splits = math.prod(job.number(name) or 1 for name in (*_MEGATRON_SIZES, "sequence_parallel_size"))
     replicas = job.processes and max(1, job.processes // splits)
@@ -61,10 +72,11 @@ def _convert_batch_size(job: Job) -> None:
 
 def _convert_optimizer(job: Job) -> None:
     given = str("muon" if job.take("use_muon") else job.take("optim", "optimizer") or "adamw")
-    kind = ("AdamW8bit" if "8bit" in given else "AdamW") if "adamw" in given else _OPTIMIZERS.get(given)
-    if kind is None:
+    kind = _OPTIMIZERS.get(given, "AdamW8bit" if "adamw" in given and "8bit" in given else "AdamW")
+    if "adamw" not in given and given not in _OPTIMIZERS:
         job.leave("optim" if "optim" in job.given else "optimizer", "AdamW takes its place")
-    kind, rate, decay = kind or "AdamW", job.number("learning_rate"), job.number("weight_decay") or 0.0
+    rate = job.number("learning_rate")
+    decay = job.number("weight_decay") or 0.0
     job.put("train.optimizer", {"type": kind, "lr": rate, "weight_decay": decay})
     if kind.startswith("AdamW"):
         betas = [job.number("adam_beta1"), job.number("adam_beta2")]
@@ -94,7 +106,8 @@ def _convert_schedule(job: Job) -> None:
     if given != "constant" and (least := job.number("min_lr") or options.get("min_lr")):
         options["min_lr_rate"] = least / job.config.train.optimizer.lr
     job.put("train.lr_scheduler.min_lr_ratio", options.get("min_lr_rate"))
-    steps, share = job.number("warmup_steps"), job.number("warmup_ratio")
+    steps = job.number("warmup_steps")
+    share = job.number("warmup_ratio")
     if share == 1 and not steps:
         share = 1 - 1e-9
     # transformers warms up from 0, and not at all under `constant`.
@@ -104,7 +117,8 @@ def _convert_schedule(job: Job) -> None:
 
 def _convert_precision(job: Job) -> None:
     dtype = job.take("torch_dtype", "dtype")
-    is_bf16, is_fp16 = any([job.take("bf16"), job.take("pure_bf16")]), job.take("fp16")
+    is_bf16 = any([job.take("bf16"), job.take("pure_bf16")])
+    is_fp16 = job.take("fp16")
     if is_bf16 or is_fp16 or dtype in ("bfloat16", "float16"):
         job.put("train.precision", "fp16" if is_fp16 or (dtype == "float16" and not is_bf16) else "bf16")
     elif job.given.get("bf16") is False or (dtype == "float32" and job.peer == SWIFT):
@@ -120,14 +134,15 @@ def _convert_periods(job: Job) -> None:
         job.leave("logging_steps", "set train.logging.interval to a number of steps")
     else:
         job.put("train.logging.interval", logging or None)
-    trackers = job.items("report_to") + ["swanlab"] * bool(job.take("use_swanlab"))
+    trackers = job.items("report_to") + (["swanlab"] if job.take("use_swanlab") else [])
     job.put("train.logging.report_to", [name for name in get_args(Tracker) if name in trackers] or None)
     if set(map(str, trackers)) - {*get_args(Tracker), "tensorboard", "none"}:
         job.leave("report_to", f"there are only TensorBoard, {', '.join(get_args(Tracker))}")
     saving = _period(job, "save_steps", job.take("save_strategy"), job.number("save_steps"))
     limit = max(job.number("save_total_limit") or 0, 0) or None
     job.config.merge_from_dict({"train.checkpoint.period": {**saving, "max_checkpoint_num": limit}})
-    strategy, steps = job.take("eval_strategy", "evaluation_strategy"), job.number("eval_steps")
+    strategy = job.take("eval_strategy", "evaluation_strategy")
+    steps = job.number("eval_steps")
     if not (job.config.safe_get("dataset.val") or job.config.safe_get("dataset.val_ratio")):
         return
     if job.peer == SWIFT and not (strategy or steps):
@@ -139,7 +154,7 @@ def _convert_periods(job: Job) -> None:
         job.put("train.checkpoint.best.metric_key", "loss")
 
 
-def _period(job: Job, name: str, strategy: Any, steps: Any) -> dict[str, Any]:
+def _period(job: Job, name: str, strategy: str | None, steps: float | None) -> dict[str, Any]:
     if strategy != "steps" or not steps:
         return {}
     if steps < 1:
@@ -152,9 +167,11 @@ def _period(job: Job, name: str, strategy: Any, steps: Any) -> dict[str, Any]:
 def _convert_strategy(job: Job) -> None:
     sizes = {name: job.number(name) or 1 for name in _MEGATRON_SIZES}
     sizes["context_parallel_size"] *= job.number("sequence_parallel_size") or 1
-    deepspeed, fsdp = job.take("deepspeed"), job.take("fsdp")
+    deepspeed = job.take("deepspeed")
+    fsdp = job.take("fsdp")
     is_sequence_parallel = bool(job.take("sequence_parallel")) and sizes["tensor_model_parallel_size"] > 1
-    optimizer, is_split = job.config.train.optimizer.type, any(size > 1 for size in sizes.values())
+    optimizer = job.config.train.optimizer.type
+    is_split = any(size > 1 for size in sizes.values())
     if optimizer in ("Adafactor", "Muon") and (is_split or deepspeed or fsdp):
         job.notes.append(f"{optimizer} needs whole matrices here, so the model is not sharded, and must fit a device.")
     elif (optimizer == "AdamW8bit" or job.config.safe_get("model.quantization")) and (is_split or deepspeed):
@@ -173,15 +190,13 @@ def _convert_strategy(job: Job) -> None:
         job.notes.append(f"The job had {job.processes} processes. Start that many with torchrun, or any other number.")
 
 
-def _convert_deepspeed(job: Job, given: Any) -> None:
+def _convert_deepspeed(job: Job, given: object) -> None:
     path = find_beside(job.path, given) if isinstance(given, str) else None
     content = read_json_file(path) if path and path.is_file() else given
     if isinstance(content, dict):
         zero = content.get("zero_optimization", {})
-        stage, offloads = (
-            zero.get("stage", 0),
-            [key for key in zero if key.startswith("offload") and zero[key].get("device", "none") != "none"],
-        )
+        stage = zero.get("stage", 0)
+        offloads = [key for key in zero if key.startswith("offload") and zero[key].get("device", "none") != "none"]
     elif named := re.search(r"(?:zero|_z)([0-3])(_offload)?", str(given)):
         stage = int(named[1])
         offloads = ["offload_optimizer", "offload_param"][: stage - 1] if named[2] else []
@@ -189,5 +204,4 @@ def _convert_deepspeed(job: Job, given: Any) -> None:
         return job.leave("deepspeed", "there is no such file")
     if stage:  # Stage 0 is DDP, which is the default.
         job.put("parallel", {"type": "DeepSpeed", "stage": stage})
-        if offloads:
-            job.put("parallel.config.zero_optimization", {key: {"device": "cpu"} for key in offloads})
+        job.put("parallel.config.zero_optimization", {key: {"device": "cpu"} for key in offloads} or None)

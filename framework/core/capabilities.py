@@ -6,23 +6,31 @@ subclass therefore gets the general path, which is always right, unless it makes
 
 from collections.abc import Callable
 from enum import Enum, auto
-from typing import Any, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 _ATTRIBUTE = "_declared_capabilities"
 
 
 class Capability(Enum):
+    """A property that a method or a class can declare.
+
+    Attributes:
+        LINEAR: The method passes every model output on to the loss with one and the same constant factor.
+        CACHEABLE: The class gives the same result for the same input and settings, so later runs may reuse it.
+        AS_CONFIGURED: The method builds the model that the config describes, so its memory can be estimated before
+            it is loaded.
+        STANDARD_EXPORT: The method writes only the weights that transformers and peft save, so what it would leave
+            out is known.
+        IGNORES_MEGATRON_SECTION: The strategy class never reads the config's `megatron` section, so sizes given
+            there are a mistake.
+    """
+
     LINEAR = auto()
-    """The method passes every model output on to the loss with one and the same constant factor."""
     CACHEABLE = auto()
-    """The class gives the same result for the same input and settings, so the result may be kept for later runs."""
     AS_CONFIGURED = auto()
-    """The method builds the model that the config describes, so its memory can be estimated before it is loaded."""
     STANDARD_EXPORT = auto()
-    """The method writes only the weights that transformers and peft save, so what it would leave out is known."""
     IGNORES_MEGATRON_SECTION = auto()
-    """The strategy class never reads the config's `megatron` section, so sizes given there are a mistake."""
 
 
 def declares(*capabilities: Capability) -> Callable[[T], T]:
@@ -35,6 +43,6 @@ def declares(*capabilities: Capability) -> Callable[[T], T]:
     return decorate
 
 
-def has_capability(target: Any, capability: Capability) -> bool:
+def has_capability(target: object, capability: Capability) -> bool:
     """Return whether this function, bound method or class has itself declared `capability`."""
     return capability in getattr(target, "__dict__", {}).get(_ATTRIBUTE, ())

@@ -13,8 +13,8 @@ def _stderr_console(quiet: bool) -> Console:
     return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet)
 
 
+# The console for ordinary messages, which is silent on all ranks but rank 0.
 console = _stderr_console(quiet=os.environ.get("RANK", "0") != "0")
-"""The console for ordinary messages, which is silent on all ranks but rank 0."""
 _all_ranks_console = _stderr_console(quiet=False)
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _records: list[list[str]] = []

@@ -8,7 +8,7 @@ from torch import Tensor
 from framework.core.errors import UserError
 
 
-def checked_call(method: Callable[..., Any], shape: Sequence[int], meaning: str, *arguments: Any) -> Tensor:
+def checked_call(method: Callable[..., object], shape: Sequence[int], meaning: str, *arguments: object) -> Tensor:
     """Return `method(*arguments)`, or raise a UserError unless that is a tensor of `shape`, which holds `meaning`."""
     result = method(*arguments)
     if not isinstance(result, Tensor) or result.shape != tuple(shape):
@@ -17,7 +17,7 @@ def checked_call(method: Callable[..., Any], shape: Sequence[int], meaning: str,
     return result
 
 
-def checked_metrics(method: Callable[[], Any]) -> Mapping[str, Any]:
+def checked_metrics(method: Callable[[], object]) -> Mapping[str, Any]:
     """Return `method()`, or raise a UserError unless that maps names to values."""
     result = method()
     if not isinstance(result, Mapping) or not all(isinstance(name, str) for name in result):
@@ -25,7 +25,7 @@ def checked_metrics(method: Callable[[], Any]) -> Mapping[str, Any]:
     return result
 
 
-def broken_contract(method: Any, result: Any, expected: str, advice: str = "") -> UserError:
+def broken_contract(method: object, result: object, expected: str, advice: str = "") -> UserError:
     """Return the error for a `method` that gave `result` in place of what `expected` describes."""
     name = getattr(method, "__qualname__", type(method).__name__)
     found = f"a tensor of shape {tuple(result.shape)}" if isinstance(result, Tensor) else type(result).__name__

@@ -16,11 +16,14 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from xopen import xopen
 
 from framework.core.errors import TrainingError, UserError, first_line
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 COMPRESSION_SUFFIXES = (".gz", ".zst", ".xz", ".bz2")
 _DECOMPRESSION_BUFFER_BYTES = 2**16
@@ -30,14 +33,14 @@ _CHECKSUM_BLOCK_BYTES = 2**22
 class _DecompressedStream(io.RawIOBase):
     """Reads from a decompressor, and reports its failures as a UserError that names the file."""
 
-    def __init__(self, decompressor: Any, path: Path) -> None:
+    def __init__(self, decompressor: io.BufferedIOBase, path: Path) -> None:
         self._decompressor = decompressor
         self._path = path
 
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: "WriteableBuffer") -> int:
         try:
             return self._decompressor.readinto(buffer)
         except Exception as error:  # Each library that xopen may choose has error classes of its own.
@@ -101,7 +104,8 @@ def open_text(path: Path, legacy: str | None = None, fix: str = "Save the file a
     with open_bytes(path) as stream:
         encoding: str = json.detect_encoding(stream.peek(4)[:4])
         if encoding == "utf-8":
-            encoding, expected = legacy or encoding, legacy or "UTF-8 or UTF-16"
+            encoding = legacy or encoding
+            expected = legacy or "UTF-8 or UTF-16"
         else:  # The first bytes have settled the encoding, so naming another would not help.
             expected = f"valid {encoding.removesuffix('-sig').upper()}"
             fix = "The file is damaged or cut short. Copy or save it again."
@@ -122,7 +126,7 @@ def read_json_file(path: Path) -> Any:
             raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
 
 
-def write_json_file(path: Path, content: Any) -> None:
+def write_json_file(path: Path, content: object) -> None:
     """Write `content` as indented JSON in UTF-8, for people to read too."""
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
@@ -174,10 +178,9 @@ def writing(path: Path, fix: str = "Earlier checkpoints are intact: free some sp
 
     try:
         yield
-    except (OSError, SafetensorError) as error:
-        raise TrainingError(f"cannot write {path} ({error}). {fix}") from None
     except Exception as error:
-        if "(os error " not in str(error):  # The library `tokenizers` has no class for these.
+        # The library `tokenizers` has no class for a failed write.
+        if not isinstance(error, OSError | SafetensorError) and "(os error " not in str(error):
             raise
         raise TrainingError(f"cannot write {path} ({error}). {fix}") from None
 

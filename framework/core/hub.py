@@ -4,11 +4,11 @@ import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Literal
 
 from framework.core.console import say, warn
 from framework.core.errors import UserError, first_line
@@ -24,7 +24,7 @@ _UNUSED_FILES = {
 }
 _PICKLED_WEIGHTS = ["*.bin", "*.pt", "*.pth"]
 _MISTRAL_COPY = "consolidated*.safetensors"
-_decisions: ContextVar[dict[Any, "Location"] | None] = ContextVar("hub_decisions", default=None)
+_decisions: ContextVar[dict[tuple[str | None, ...], "Location"] | None] = ContextVar("hub_decisions", default=None)
 
 
 class _NotOnHub(UserError):
@@ -33,20 +33,23 @@ class _NotOnHub(UserError):
 
 @dataclass(frozen=True)
 class Location:
-    """Where a model or data set was found."""
+    """Where a model or data set was found.
+
+    Attributes:
+        name: The local folder, or the id on the hub.
+        revision: The hub's branch, tag or commit.
+        hub: `huggingface` or `modelscope`, or None for a local folder.
+        folder: The cached copy on this machine, if it must be read from there and not by its id.
+        is_offline: Whether the hub was not reached or is not to be asked again, so that only the cache is read.
+        commit: The commit that `revision` stood for when a model was found on Hugging Face.
+    """
 
     name: str
-    """The local folder, or the id on the hub."""
     revision: str | None = None
-    """The hub's branch, tag or commit."""
     hub: str | None = None
-    """`huggingface` or `modelscope`, or None for a local folder."""
     folder: str | None = None
-    """The cached copy on this machine, if it must be read from there and not by its id."""
     is_offline: bool = False
-    """Whether the hub was not reached or is not to be asked again, so that only the cache is read."""
     commit: str | None = None
-    """The commit that `revision` stood for when a model was found on Hugging Face."""
 
     @property
     def path(self) -> str:
@@ -118,9 +121,10 @@ def locate(name: str, revision: str | None = None, hub: Hub = "auto", kind: str 
     Raises:
         UserError: No hub gives it. The message says why for each.
     """
-    decisions, question = _decisions.get(), (name, revision, hub, kind)
+    decisions = _decisions.get()
     if decisions is None:
         return _locate(name, revision, hub, kind)
+    question = name, revision, hub, kind
     if question not in decisions:
         decisions[question] = _locate_together(name, revision, hub, kind)
     return decisions[question]
@@ -145,12 +149,13 @@ def _locate_together(name: str, revision: str | None, hub: Hub, kind: str) -> Lo
         return _locate(name, revision, hub, kind)
     if found.folder is None:
         return found
-    # The folder is in rank 0's cache. Each machine's first rank makes sure of its own.
-    chosen, is_first = cast(Hub, found.hub), distributed.local_rank() == 0
-    own = distributed.run_on_all_ranks(
-        lambda: (found if distributed.is_main() else _locate(name, revision, chosen, kind)) if is_first else None
-    )
-    return own[distributed.rank() - distributed.local_rank()] or found
+    chosen = found.hub
+
+    def own_copy() -> Location | None:
+        """The folder is in rank 0's cache, so the first rank of each other machine makes sure of its own."""
+        return None if distributed.local_rank() or distributed.is_main() else _locate(name, revision, chosen, kind)
+
+    return distributed.run_on_all_ranks(own_copy)[distributed.rank() - distributed.local_rank()] or found
 
 
 def _require_folder(name: str) -> None:
@@ -158,7 +163,7 @@ def _require_folder(name: str) -> None:
         raise UserError(f"only some of the machines have the folder '{name}'. Copy it to all of them.")
 
 
-def _locate(name: str, revision: str | None, hub: Hub, kind: str) -> Location:
+def _locate(name: str, revision: str | None, hub: str, kind: str) -> Location:
     check_path(name)
     if Path(name).expanduser().is_dir():
         return Location(str(Path(name).expanduser()) if name.startswith("~") else name)
@@ -170,10 +175,10 @@ def _locate(name: str, revision: str | None, hub: Hub, kind: str) -> Location:
             location = locate_on_hub(name, revision, kind)
         except _NotOnHub as absent:
             reasons.append(str(absent))
-            continue
-        if reasons:
-            say(f"{reasons[0]}, so '{name}' comes from {HUB_TITLES[tried]}.")
-        return location
+        else:
+            if reasons:
+                say(f"{reasons[0]}, so '{name}' comes from {HUB_TITLES[tried]}.")
+            return location
     if kind == "model":
         reasons[0] = f"there is no such folder, {reasons[0]}"
     logins = " or ".join(f"`{HUB_LOGINS[tried]}`" for tried in hubs)
@@ -314,13 +319,9 @@ def _download_from_modelscope(
 
 def _locate_on_modelscope(name: str, revision: str | None, kind: str) -> Location:
     if not _is_offline():
-        try:
-            folder = _download_from_modelscope(
-                name, revision, kind, ["*.safetensors", *_PICKLED_WEIGHTS] if kind == "model" else []
-            )
-        except ConnectionError:
-            pass
-        else:
+        with suppress(ConnectionError):
+            weights = ["*.safetensors", *_PICKLED_WEIGHTS] if kind == "model" else []
+            folder = _download_from_modelscope(name, revision, kind, skipped=weights)
             if not any(Path(folder).iterdir()):
                 raise _not_found_error("modelscope", kind, revision)
             return Location(name, revision, "modelscope", folder)

@@ -7,11 +7,7 @@ if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 # Unlike a bare string, a `Union` of one can be joined with `| None` at run time.
-BaseModel = Union["PreTrainedModel"]
-"""A transformers model, without peft's wrapper."""
-Model = Union["PreTrainedModel", "PeftModel"]
-"""A transformers model, or a peft model around one."""
+BaseModel = Union["PreTrainedModel"]  # A transformers model, without peft's wrapper.
+Model = Union["PreTrainedModel", "PeftModel"]  # A transformers model, or a peft model around one.
 ModelConfig = Union["PretrainedConfig"]
-"""The config of a transformers model."""
 Tokenizer = Union["PreTrainedTokenizerBase"]
-"""A transformers tokenizer."""

@@ -1,7 +1,6 @@
 """Limits on the size of a row or a config. They lie far above real data, and keep a wrong file from taking hours."""
 
 from collections.abc import Mapping
-from typing import Any
 
 MAX_CHARACTERS = 2**24
 MAX_LEVELS = 64
@@ -14,19 +13,20 @@ TOO_DEEP = f"it is nested over {MAX_LEVELS} levels deep, which is the limit. Sim
 _CONTAINERS = dict, list, tuple, Mapping  # The first three are much faster to check.
 
 
-def exceeded_limit(value: Any) -> str | None:
+def exceeded_limit(value: object) -> str | None:
     """Return a message for the limit that `value` exceeds, or None if it is within all of them."""
     return measured(value)[1]
 
 
-def measured(value: Any) -> tuple[int, str | None]:
+def measured(value: object) -> tuple[int, str | None]:
     """Return the number of characters and values in `value`, and what `exceeded_limit` does.
 
     The walk stops at the first limit, so a value that contains itself does no harm.
     """
-    level, characters, values = [value], 0, 0
+    level = [value]
+    characters = values = 0
     for _ in range(MAX_LEVELS + 1):
-        next_level: list[Any] = []
+        next_level: list[object] = []
         for item in level:
             if isinstance(item, str):
                 characters += len(item)

@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -12,14 +13,14 @@ from framework.core.files import sync, writing
 
 Line = Mapping[str, Any]
 ROLLOUTS = "rollouts"
+# The folder beside the log from which a server reads the present weights during a run.
 SERVED_WEIGHTS = "rollout_weights"
-"""The folder beside the log from which a server reads the present weights during a run."""
+# The file beside the log with the id that each experiment tracker knows the run by.
 TRACKED_RUNS = "trackers.json"
-"""The file beside the log with the id that each experiment tracker knows the run by."""
+# The file beside the log with the prompts whose answers a report shows before and after training.
 PROMPTS = "sample_prompts.json"
-"""The file beside the log with the prompts whose answers a report shows before and after training."""
+# The modes whose metrics make curves, and the group of curves that each belongs to.
 CURVES = {"train": "train", "eval": "eval", "baseline": "eval"}
-"""The modes whose metrics make curves, and the group of curves that each belongs to."""
 
 
 def metrics_as_json(metrics: Mapping[str, Any]) -> str:
@@ -31,18 +32,18 @@ def metrics_as_json(metrics: Mapping[str, Any]) -> str:
     return json.dumps(finite, default=lambda value: value.tolist())
 
 
+@dataclass(eq=False)
 class RunLog:
     """Appends to `log.jsonl`. Every rank has one, and only that of rank 0, with `is_writer`, writes lines."""
 
-    def __init__(self, path: Path, is_writer: bool) -> None:
-        self.path, self.is_writer = path, is_writer
+    path: Path
+    is_writer: bool
 
-    def write(self, mode: str, **metrics: Any) -> None:
+    def write(self, mode: str, **metrics: object) -> None:
         """Append a line with these metrics. `mode` says which kind of line it is, such as `train` or `eval`."""
-        if not self.is_writer:
-            return
-        with writing(self.path), self.path.open("a", encoding="utf-8") as file:
-            file.write(metrics_as_json({"mode": mode, **metrics}) + "\n")
+        if self.is_writer:
+            with writing(self.path), self.path.open("a", encoding="utf-8") as file:
+                file.write(metrics_as_json({"mode": mode, **metrics}) + "\n")
 
     def sync(self) -> int:
         """Flush the log to the disk and return its size, so that a checkpoint can record that size."""
@@ -58,7 +59,8 @@ class RunLog:
     def final_metrics(self) -> dict[str, float]:
         """Return the last `step`, its training metrics as `train_<name>`, and its evaluation's by their own names."""
         lines = list(read_log(self.path))
-        if not (steps := [line for line in lines if line["mode"] == "train"]):
+        steps = [line for line in lines if line["mode"] == "train"]
+        if not steps:
             return {}
         trained = {f"train_{name}": value for name, value in metrics_of(steps[-1]).items()}
         return {"step": steps[-1]["step"], **trained, **evaluations(lines).get(steps[-1]["step"], {})}
@@ -95,9 +97,8 @@ def read_log(path: Path, offset: int = 0, mode: str | None = None) -> Iterator[L
     A line without a mode is skipped, and so is a curve's line without a step.
     """
     for line in read_json_lines(path, offset, json.dumps(mode).encode() if mode else b""):
-        if "mode" not in line or mode not in (None, line["mode"]):
-            continue
-        if type(line.get("step")) is int or line["mode"] not in CURVES:
+        is_wanted = "mode" in line and mode in (None, line["mode"])
+        if is_wanted and (type(line.get("step")) is int or line["mode"] not in CURVES):
             yield line
 
 
@@ -125,7 +126,8 @@ def before_and_after(lines: Iterable[Line]) -> dict[str, tuple[float | None, flo
         return {name: (before.get(name), after.get(name)) for name in after or before}
     steps = [metrics_of(line) for line in lines if line["mode"] == "train"]
     key = "reward" if any("rollout_seconds" in step and "reward" in step for step in steps) else "loss"
-    name, losses = f"training {key}", [step[key] for step in steps if key in step]
+    name = f"training {key}"
+    losses = [step[key] for step in steps if key in step]
     tenth = max(1, len(losses) // 10)
     if len(losses) == 1:  # A step's loss is taken before its update, so only the first step's is that of the start.
         is_first = any(line["mode"] == "train" and line["step"] == 1 for line in lines)

@@ -4,7 +4,6 @@ import html
 import sys
 import time
 from datetime import timedelta
-from types import TracebackType
 from typing import Any, Self
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -25,8 +24,9 @@ class ProgressBar:
     """
 
     def __init__(self, label: str, total: int, done: int = 0) -> None:
-        self.label, self.total, self.done = label, total, done
-        self._done_at_start = done
+        self.label = label
+        self.total = total
+        self.done = self._done_at_start = done
         self._cell: Any = None
         self._started = self._last_line = time.monotonic()
         self._bar = Progress(
@@ -50,7 +50,7 @@ class ProgressBar:
             self._bar.start()
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, *exception: object) -> None:
         if console.is_terminal and not console.is_jupyter:
             self._bar.stop()
 

@@ -37,9 +37,9 @@ class Registry:
         self,
         group_key: str = DEFAULT_GROUP,
         module_name: str | None = None,
-        module_cls: Any = None,
+        module_cls: T | None = None,
         force: bool = False,
-    ) -> Any:
+    ) -> T | Callable[[T], T]:
         """Register a class or function, directly or as a decorator.
 
         Args:

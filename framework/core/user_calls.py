@@ -55,7 +55,7 @@ def _too_slow(seconds: float) -> TimeoutError:
     return TimeoutError(f"no result within train.rollout.timeout, which is {seconds:g} s")
 
 
-async def _outcome(awaitable: Awaitable[Any]) -> Any:
+async def _outcome(awaitable: Awaitable[object]) -> object:
     try:
         return await awaitable
     except (Exception, SystemExit) as error:
@@ -75,9 +75,10 @@ def _time_limit(seconds: float) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread() or not hasattr(signal, "SIGURG"):
         yield
         return
-    done, thread = threading.Event(), threading.get_ident()
+    done = threading.Event()
+    thread = threading.get_ident()
 
-    def interrupt(number: int, frame: Any) -> None:
+    def interrupt(number: int, frame: object) -> None:
         if not done.is_set():
             raise _TimeIsUp
 

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from framework.cli.arguments import add_code_arguments, whole_number
+from framework.cli.arguments import add_code_arguments, check_files, resolve_model, whole_number
 from framework.core.errors import UserError
 from framework.core.files import read_json_file
 from framework.core.progress import hide_loading_bars
@@ -43,7 +43,10 @@ def run(arguments: argparse.Namespace) -> None:
     from framework.config.plugins import import_plugins
 
     options = parse_overrides(arguments.options)
-    check_files(arguments)
+    if not arguments.input and (arguments.output or arguments.column):
+        flag = "--output" if arguments.output else "--column"
+        raise UserError(f"{flag} belongs to --input. Name a file of rows there, or remove it.")
+    check_files(arguments.output, input=arguments.input, tools=arguments.tools)
     if arguments.tools:
         options["tools"] = read_json_file(arguments.tools)
     model = resolve_model(arguments.model)
@@ -74,27 +77,3 @@ def run(arguments: argparse.Namespace) -> None:
         run_over_file(pipe, system_messages, arguments.input, arguments.column, arguments.output, arguments.batch_size)
     else:
         converse(pipe, system_messages, arguments.prompt)
-
-
-def check_files(arguments: argparse.Namespace) -> None:
-    """Raise a UserError unless the files to read exist, and the one to write can be made."""
-    for name in ("output", "column"):
-        if getattr(arguments, name, None) and not arguments.input:
-            raise UserError(f"--{name} belongs to --input. Name a file of rows there, or remove it.")
-    for name in ("input", "corpus", "tools"):
-        if (path := getattr(arguments, name, None)) and not path.is_file():
-            raise UserError(f"--{name}: there is no file '{path}'. Check the path.")
-    if arguments.output and arguments.output.exists():
-        raise UserError(f"--output: '{arguments.output}' exists. Name another file, or remove it.")
-    if arguments.output and not arguments.output.parent.is_dir():
-        raise UserError(f"--output: there is no folder '{arguments.output.parent}'. Create it first.")
-
-
-def resolve_model(name: str) -> str:
-    """Return the exported model of a work folder, and any other name as it is."""
-    folder = Path(name).expanduser()
-    if not (folder / "log.jsonl").is_file():
-        return name
-    if not (folder / "output").is_dir():
-        raise UserError(f"the run in '{folder}' has not finished. Make a model of its checkpoint with: espalier export")
-    return str(folder / "output")

@@ -4,8 +4,8 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
+from torch import Tensor
 from transformers import TextStreamer
 
 from framework.core.console import printable, say, say_error
@@ -21,7 +21,7 @@ class _Streamer(TextStreamer):
         super().__init__(pipe.tokenizer, skip_prompt=True, skip_special_tokens=True)
         self.stop_tokens = pipe.stop_tokens
 
-    def put(self, value: Any) -> None:
+    def put(self, value: Tensor) -> None:
         if self.next_tokens_are_prompt or value.item() not in self.stop_tokens:
             super().put(value)
 
@@ -79,8 +79,9 @@ def _answer(pipe: Pipeline, messages: list[Message], text: str) -> list[Message]
 
 def _chat(pipe: ChatPipeline, messages: list[Message], text: str) -> list[Message]:
     """Print the reply, with each call as a line of JSON. No call is run: the next lines of input are their results."""
-    last = max((index for index, message in enumerate(messages) if message["role"] == "assistant"), default=None)
-    open_calls = [] if last is None else messages[last].get("tool_calls", [])[len(messages) - last - 1 :]
+    open_calls: list[Message] = []
+    for message in messages:  # A reply opens its calls, and each later message answers the first one that is open.
+        open_calls = message.get("tool_calls", []) if message["role"] == "assistant" else open_calls[1:]
     if open_calls:
         result = {"role": "tool", "name": open_calls[0]["function"]["name"], "content": text}
         messages = [*messages, result | ({"tool_call_id": open_calls[0]["id"]} if open_calls[0].get("id") else {})]

@@ -1,7 +1,6 @@
 """Runs a pipeline over a file's rows, and writes each row again with its result, as JSON Lines."""
 
 import json
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from itertools import islice
@@ -40,7 +39,7 @@ def run_over_file(
             results = pipe.forward([prepared for _, prepared in batch], pipe.defaults)
             text = "\n".join(_json_line(row, result) for (row, _), result in zip(batch, results, strict=True))
             if output is None:
-                print(text, file=sys.stdout, flush=True)
+                print(text, flush=True)
             else:
                 with writing(output, "Name another file."):
                     if stream is None:  # The file is opened late, so that a wrong option leaves no empty file.
@@ -49,7 +48,7 @@ def run_over_file(
             bar.advance(len(batch))
 
 
-def _check_rows(file: Path, rows: Iterator[tuple[Row, Any]]) -> int:
+def _check_rows(file: Path, rows: Iterator[tuple[Row, object]]) -> int:
     """Return the number of rows, or raise one error that names all the bad ones."""
     problems = []
     row_count = 0
@@ -66,7 +65,7 @@ def _check_rows(file: Path, rows: Iterator[tuple[Row, Any]]) -> int:
 
 def _preprocess_rows(
     pipe: Pipeline, system_messages: list[Message], file: Path, column: str | None
-) -> Iterator[tuple[Row, Any]]:
+) -> Iterator[tuple[Row, object]]:
     """Yield each row with its preprocessed input, or with the `RowError` that says why it cannot be run."""
     if isinstance(pipe, RewardPipeline | TextRankingPipeline):
         yield from _rows_to_score(pipe, file)
@@ -95,8 +94,8 @@ def _preprocess_rows(
             yield row, error
 
 
-def _rows_to_score(pipe: Pipeline, file: Path) -> Iterator[tuple[Row, Any]]:
-    """A reward model takes SFT's rows, and a reranker a query with its documents."""
+def _rows_to_score(pipe: Pipeline, file: Path) -> Iterator[tuple[Row, object]]:
+    """Do the same for a reward model, which takes SFT's rows, or a reranker, which takes a query and documents."""
     parser = RowParser("sft")
     names = parser.names if isinstance(pipe, RewardPipeline) else FieldNames((*_QUERY_FIELDS, *_DOCUMENT_FIELDS), {})
     for row in read_rows(file, "", names):
@@ -107,12 +106,12 @@ def _rows_to_score(pipe: Pipeline, file: Path) -> Iterator[tuple[Row, Any]]:
                 if {"chosen", "rejected"} <= row.fields.keys():
                     raise RowError("it is a pair. Give each answer a row of its own, with 'prompt' and 'completion'.")
                 answers: Any = parser(row.fields)
+                # A row of plain text has neither, and the pipeline then says what it needs.
                 one = {name: getattr(answers[0], name, None) for name in ("messages", "tools")}
             else:
                 fields = names.renamed(row.fields)
-                query, documents = (
-                    fields.get(first_filled(fields, keys) or "") for keys in (_QUERY_FIELDS, _DOCUMENT_FIELDS)
-                )
+                query = fields.get(first_filled(fields, _QUERY_FIELDS) or "")
+                documents = fields.get(first_filled(fields, _DOCUMENT_FIELDS) or "")
                 if not (query and documents):
                     raise RowError("it needs a 'query', and the list of 'documents' to score. Add or rename them.")
                 one = {"source_sentence": query, "sentences_to_compare": documents}
@@ -121,13 +120,13 @@ def _rows_to_score(pipe: Pipeline, file: Path) -> Iterator[tuple[Row, Any]]:
             yield row, error
 
 
-def _embedding_input(fields: Mapping[str, Any], name: str) -> Any:
+def _embedding_input(fields: Mapping[str, Any], name: str) -> object:
     if name in _QUERY_FIELDS:
         return {"source_sentence": fields[name], "sentences_to_compare": fields.get("sentences_to_compare")}
     return read_text(fields[name], name)
 
 
-def _generation_input(pipe: Pipeline, system_messages: list[Message], fields: Mapping[str, Any], name: str) -> Any:
+def _generation_input(pipe: Pipeline, system_messages: list[Message], fields: Mapping[str, Any], name: str) -> object:
     dialogue = read_prompt(fields, name)
     messages = dialogue.messages
     if not any(message["content"].strip() for message in messages if message["role"] != "system"):
@@ -145,5 +144,5 @@ def _json_line(row: Row, result: dict[str, Any]) -> str:
     return json.dumps({"input": row.fields, **result}, ensure_ascii=False, default=_to_serializable)
 
 
-def _to_serializable(value: Any) -> Any:
+def _to_serializable(value: object) -> object:
     return value.tolist() if hasattr(value, "tolist") else str(value)

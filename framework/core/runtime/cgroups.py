@@ -17,26 +17,19 @@ def memory_left() -> int | None:
     for folder, is_version_2 in _groups():
         # A group may have no memory controller, or the word "max" for its limit.
         with suppress(KeyError, OSError, ValueError):
-            left.append(_left_in_version_2(folder) if is_version_2 else _left_in_version_1(folder))
+            left.append(_left_in(folder, is_version_2))
     return max(0, min(left)) if left else None
 
 
-def _left_in_version_1(folder: Path) -> int:
-    statistics = _statistics(folder)
+def _left_in(folder: Path, is_version_2: bool) -> int:
+    lines = (folder / "memory.stat").read_text().splitlines()
+    statistics = {name: int(value) for name, value in map(str.split, lines)}
+    if is_version_2:
+        return int((folder / "memory.max").read_text()) - statistics["anon"] - statistics.get("shmem", 0)
     limit = int((folder / "memory.limit_in_bytes").read_text())
     # This one includes the groups above a container's own, which it cannot see.
     limit = min(limit, statistics.get("hierarchical_memory_limit", limit))
     return limit - statistics["total_rss"] - statistics.get("total_shmem", 0)
-
-
-def _left_in_version_2(folder: Path) -> int:
-    statistics = _statistics(folder)
-    return int((folder / "memory.max").read_text()) - statistics["anon"] - statistics.get("shmem", 0)
-
-
-def _statistics(folder: Path) -> dict[str, int]:
-    lines = (folder / "memory.stat").read_text().splitlines()
-    return {name: int(value) for name, value in map(str.split, lines)}
 
 
 def _groups() -> Iterator[tuple[Path, bool]]:

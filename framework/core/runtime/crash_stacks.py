@@ -17,8 +17,8 @@ from pathlib import Path
 
 import torch
 
+# How long a crashed process may take over its stacks before it is killed.
 PRINTING_SECONDS = 20.0
-"""How long a crashed process may take over its stacks before it is killed."""
 _STDERR = 2
 _SIGNAL_STACK_BYTES = 2**20
 

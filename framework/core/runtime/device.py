@@ -5,10 +5,12 @@ import os
 import random
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, cast
+from types import ModuleType
+from typing import cast
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from framework.core.errors import ConfigError, TrainingError
 from framework.core.precision import Precision
@@ -23,15 +25,17 @@ FP32_OVERRIDES = "train.precision=fp32 train.resume_despite=train.precision"
 
 @dataclass(frozen=True)
 class Runtime:
-    """Where a run computes, and in which precision. Trained weights are fp32 in all of them."""
+    """Where a run computes, and in which precision. Trained weights are fp32 in every precision.
+
+    Attributes:
+        device_reason: Why this device was picked, in words for the user.
+        precision_reason: Why this precision was picked, in words for the user.
+    """
 
     device: torch.device
     precision: Precision
-    """`fp32`, `bf16` or `fp16`."""
     device_reason: str = field(default="", compare=False)
-    """Why this device was picked, in words for the user."""
     precision_reason: str = field(default="", compare=False)
-    """Why this precision was picked, in words for the user."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -49,7 +53,7 @@ class Runtime:
         return 640 if self.device.type == "cpu" else self.default_max_tokens
 
     @property
-    def _module(self) -> Any:
+    def _module(self) -> ModuleType:
         """The device's module, such as `torch.cuda` or `torch.npu`, which have the same functions."""
         return torch.get_device_module(self.device)
 
@@ -109,9 +113,9 @@ def pick_runtime(device: str, precision: str) -> Runtime:
     available = distributed.accelerator()
     if device not in ("auto", "cpu", available):
         raise ConfigError(f"device: torch finds no {device} device on this machine. Use 'auto' or 'cpu'.")
-    kind, device_reason, precision_reason = device, "as configured", "as configured"
+    kind = available if device == "auto" else device
+    device_reason = precision_reason = "as configured"
     if device == "auto":
-        kind = available
         device_reason = _why_no_accelerator() if available == "cpu" else "the accelerator torch finds"
     if kind != "cpu" and distributed.world_size() > 1:
         count = torch.get_device_module(kind).device_count()
@@ -143,13 +147,13 @@ def _fastest_precision(kind: str) -> str:
     return "fp32"
 
 
-def pinned(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
+def pinned(values: ArrayLike | torch.Tensor, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
     """Return an array or a list as a host tensor, in pinned memory if `device` is an accelerator."""
     tensor = torch.as_tensor(values, dtype=dtype)
     return tensor.pin_memory() if device.type in ("cuda", "npu") and not tensor.is_pinned() else tensor
 
 
-def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
+def upload(values: ArrayLike | torch.Tensor, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
     """Copy an array or a list to `device` without blocking. A plain copy waits for all of the device's queued work."""
     return pinned(values, device, dtype).to(device, non_blocking=True)
 

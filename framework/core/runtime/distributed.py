@@ -110,12 +110,12 @@ def leave() -> None:
     dist.destroy_process_group()
 
 
-def local_shard(tensor: Any) -> torch.Tensor:
+def local_shard(tensor: torch.Tensor) -> torch.Tensor:
     """Return this rank's shard of a DTensor, or any other tensor as it is."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-def gather(value: T, group: Any = None) -> list[T]:
+def gather(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
     """Return on every rank the picklable `value` of each rank in the process `group`, in the order of the ranks."""
     if not _is_initialized() or dist.get_world_size(group) == 1:
         return [value]
@@ -136,9 +136,8 @@ def run_on_all_ranks(function: Callable[[], T]) -> list[T]:
     """
     if world_size() == 1:
         return [function()]
-    outcome: Any
     try:
-        outcome = function()
+        outcome: Any = function()
     except (OSError, TrainingError, UserError) as error:
         outcome = error
     outcomes = gather(outcome)

@@ -36,8 +36,7 @@ def peak_host_memory() -> int:
 class _Allocator:
     """Controls glibc's malloc. With another C library it does nothing."""
 
-    def __init__(self) -> None:
-        self._libc: ctypes.CDLL | None = None
+    _libc: ctypes.CDLL | None = None
 
     def keep_freed_memory(self) -> None:
         """Reuse freed tensors' memory, instead of handing it back and faulting it in again in every pass.

@@ -3,12 +3,12 @@
 import ipaddress
 import os
 import socket
-from typing import Any
 
 import psutil
+from torch.distributed import Store
 
 
-def interface_towards_peers(store: Any, rank: int, ranks: int) -> str | None:
+def interface_towards_peers(store: Store, rank: int, ranks: int) -> str | None:
     """Return the interface's name, or None if all ranks are on this machine. All ranks call it together.
 
     gloo would listen on whatever the host name resolves to, which is often a loopback address. The first machine's
@@ -23,7 +23,8 @@ def interface_towards_peers(store: Any, rank: int, ranks: int) -> str | None:
     store.set(f"address/{rank}", master)
     if _is_loopback(own):
         reached_at = (store.get(f"address/{other}").decode() for other in range(ranks))
-        if (master := next((address for address in reached_at if not _is_loopback(address)), "")) == "":
+        master = next((address for address in reached_at if not _is_loopback(address)), "")
+        if not master:
             return None
         own, _ = _route_to(master)
     interfaces = psutil.net_if_addrs().items()

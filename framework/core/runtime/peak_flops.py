@@ -26,9 +26,5 @@ _PEAK_TFLOPS = {
 def peak_flops(device_name: str) -> float | None:
     """Return a device's peak FLOPS, or None for an unknown device or a MIG slice of one."""
     words = set(re.split(r"[\s-]+", device_name))
-    if "MIG" in words:
-        return None
-    for name, tflops in _PEAK_TFLOPS.items():
-        if words.issuperset(name.split()):
-            return 1e12 * tflops
-    return None
+    rates = [1e12 * tflops for name, tflops in _PEAK_TFLOPS.items() if words.issuperset(name.split())]
+    return rates[0] if rates and "MIG" not in words else None

@@ -15,7 +15,8 @@ def true_fp32() -> Iterator[None]:
     `set_float32_matmul_precision`. Reading an older one raises if the two sets disagree, so both are changed.
     """
     backends: Any = torch.backends
-    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    cudnn = backends.cudnn
+    mkldnn = backends.mkldnn
     # Parents come first. A level without a value of its own follows its parent, and is then left alone.
     levels = [backends, cudnn, backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv]
     before = [level.fp32_precision for level in levels]
