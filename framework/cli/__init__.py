@@ -9,8 +9,8 @@ import io
 import os
 import signal
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module
 
 from framework import __version__
@@ -37,8 +37,8 @@ _MODULES = {"list": "registered"}  # A module of that name would hide the built-
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command that `argv` names, by default from `sys.argv`, and return the exit status."""
     argv = list(sys.argv[1:] if argv is None else argv)
-    if argv and (complaint := peer_usage.describe_command(argv[0])):
-        _command_parser().error(complaint)
+    if argv and argv[0] in peer_usage.PEER_COMMANDS:
+        _command_parser().error(f"there is no command '{argv[0]}'. Here it is {peer_usage.PEER_COMMANDS[argv[0]]}.")
     name = _command_parser().parse_args(argv[:1] or ["--help"]).command
     command = import_module(f"{__name__}.{_MODULES.get(name, name)}")
     parser = peer_usage.CommandParser(name, COMMANDS[name], argv[1:])
@@ -50,9 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Rows may hold text that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with _participation(name in peer_usage.COMMANDS_WITH_CONFIG) as takes_part:
-            if takes_part:
-                command.run(arguments)
+        _run_on_ranks(partial(command.run, arguments), is_distributed=name in peer_usage.COMMANDS_WITH_CONFIG)
         sys.stdout.flush()
     except (UserError, TrainingError) as error:
         say_error(f"error: {error}")
@@ -74,16 +72,16 @@ def _command_parser() -> argparse.ArgumentParser:
     return parser
 
 
-@contextmanager
-def _participation(is_distributed: bool) -> Iterator[bool]:
-    """Yield whether this process runs the command. Under torchrun, rank 0 alone runs one that is not distributed."""
+def _run_on_ranks(run: Callable[[], None], is_distributed: bool) -> None:
+    """Call `run`. Under torchrun, rank 0 alone runs a command that is not distributed."""
     if os.environ.get("WORLD_SIZE", "1") == "1":
-        yield True
+        run()
     elif is_distributed:
         from framework.cli.ranks import process_group
 
         with process_group():
-            yield True
+            run()
     else:
         os.environ["WORLD_SIZE"] = "1"
-        yield os.environ.get("RANK", "0") == "0"
+        if os.environ.get("RANK", "0") == "0":
+            run()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from framework.cli.examples import find_example, resolve_example_paths
 from framework.core.console import say
 from framework.core.errors import ConfigError, UserError
+from framework.core.progress import hide_loading_bars
 
 if TYPE_CHECKING:
     from framework.config import Config
@@ -69,6 +70,14 @@ def resolve_model(name: str) -> str:
     return str(folder / "output")
 
 
+def prepare_loading(arguments: argparse.Namespace) -> None:
+    """Import the `--plugins`, and hide transformers' bars, before a command without a config loads a model."""
+    from framework.config.plugins import import_plugins
+
+    import_plugins(arguments.plugins)
+    hide_loading_bars()
+
+
 def config_from(arguments: argparse.Namespace) -> "Config":
     """Read the config file or the example that the arguments name, and apply their overrides."""
     from framework.config import Config, parse_overrides
@@ -102,7 +111,6 @@ def trainer_from(arguments: argparse.Namespace, trains: bool = True, overwrite: 
 
         precheck(cfg)
 
-    from framework.core.progress import hide_loading_bars
     from framework.trainers import build_trainer
 
     hide_loading_bars()

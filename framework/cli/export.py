@@ -3,10 +3,9 @@
 import argparse
 from pathlib import Path
 
-from framework.cli.arguments import add_code_arguments
+from framework.cli.arguments import add_code_arguments, prepare_loading
 from framework.core.console import say
 from framework.core.errors import UserError
-from framework.core.progress import hide_loading_bars
 from framework.export.upload import check_repository, upload_model
 
 
@@ -59,14 +58,12 @@ def _is_finished(arguments: argparse.Namespace) -> bool:
 
 
 def _export(arguments: argparse.Namespace) -> Path:
-    from framework.config.plugins import import_plugins
 
-    import_plugins(arguments.plugins)
+    prepare_loading(arguments)
 
     from framework.export.from_adapter import merge_adapter
     from framework.export.from_checkpoint import export_checkpoint
 
-    hide_loading_bars()
     options = {
         "dtype": arguments.dtype,
         "base_model": arguments.model,

@@ -7,8 +7,10 @@ from dataclasses import fields
 from functools import partial
 from pathlib import Path
 
-from framework.cli.arguments import add_code_arguments, check_files, resolve_model, whole_number
+from framework.cli.arguments import add_code_arguments, check_files, prepare_loading, resolve_model, whole_number
+from framework.core.console import say, warn
 from framework.core.errors import UserError
+from framework.core.files import writing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +45,6 @@ def _columns(text: str) -> dict[str, str | int]:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from framework.config.plugins import import_plugins
 
     check_files(arguments.output, input=arguments.input, corpus=arguments.corpus)
     if arguments.range_max - arguments.range_min < arguments.negatives:
@@ -51,16 +52,12 @@ def run(arguments: argparse.Namespace) -> None:
     if not -2 <= (arguments.margin or 0) <= 2:
         raise UserError("--margin: it is a difference of cosines. Give a number from -2 to 2.")
     model = resolve_model(arguments.model)
-    import_plugins(arguments.plugins)
+    prepare_loading(arguments)
 
-    from framework.core.console import say, warn
-    from framework.core.files import writing
-    from framework.core.progress import hide_loading_bars
     from framework.pipelines import SentenceEmbeddingPipeline
     from framework.pipelines.builder import detect_task
     from framework.pipelines.mining import Miner, Mining
 
-    hide_loading_bars()
     how = Mining(**{field.name: getattr(arguments, field.name) for field in fields(Mining)})
     source = {"hub": arguments.hub, "trust_remote_code": arguments.trust_remote_code}
     with closing(Miner(arguments.input, arguments.corpus, arguments.columns, arguments.corpus_columns)) as miner:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 _TRAIN = "`espalier train CONFIG`, and `espalier convert` writes that config from your job"
-_COMMANDS = {
+# The commands that only a peer has, and what takes the place of each.
+PEER_COMMANDS = {
     **dict.fromkeys(["sft", "pt", "rlhf", "dpo", "kto", "grpo", "rloo", "reward", "distillation"], _TRAIN),
     "chat": "`espalier infer MODEL`",
     "env": "`espalier doctor`",
@@ -37,11 +38,6 @@ _FLAGS = {
 }
 COMMANDS_WITH_CONFIG = "train", "eval", "preview"
 _SECTION_FLAGS = {"model": "model_name_or_path", "dataset": "dataset_name"}  # In a config, these are our sections.
-
-
-def describe_command(name: str) -> str | None:
-    """Return the complaint about a command that only a peer has, or None if no peer has it."""
-    return f"there is no command '{name}'. Here it is {_COMMANDS[name]}." if name in _COMMANDS else None
 
 
 class CommandParser(argparse.ArgumentParser):

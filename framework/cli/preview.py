@@ -60,7 +60,6 @@ def _as_json(sequence: "TokenSequence") -> dict[str, Any]:
 
 
 def _print_text(dataset: "TokenizedSet", tokenizer: Tokenizer, count: int, marks: str) -> None:
-    """Print the first `count` examples, and then the reasons for which rows were dropped."""
     from framework.data.dataset import describe_dropped
 
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)

@@ -53,9 +53,7 @@ def _find_entries(query: str | None) -> list[dict[str, Any]]:
     if wanted.upper() in _REGISTRIES:
         return _registry_entries(wanted.upper())  # This spares importing the other registries.
     entries = [entry for registry in _REGISTRIES for entry in _registry_entries(registry)]
-    if not wanted:
-        return entries
-    matches = [entry for entry in entries if entry["name"].lower() == wanted]
+    matches = [entry for entry in entries if wanted in ("", entry["name"].lower())]
     if not matches:
         known = [*map(str.lower, _REGISTRIES), *(entry["name"] for entry in entries)]
         raise UserError(f"nothing is registered as '{query}'. {suggest(wanted, known)}")
@@ -75,7 +73,6 @@ def _print_text(entries: list[dict[str, Any]]) -> None:
 
 
 def _registry_entries(registry: str) -> list[dict[str, Any]]:
-    """Describe each component of a registry, with the keys that `--json` prints."""
     from framework.config.checker import defaults_of
     from framework.config.sections import SUPPLIED_ARGUMENTS
 

@@ -158,7 +158,7 @@ class Checker:
                 self.add(prefix + name, MISSING_KEY)
             elif dataclasses.is_dataclass(parameter.default):
                 filled[name] = as_json(parameter.default)
-            elif _is_json(parameter.default):
+            elif not json_problem(parameter.default):
                 filled[name] = _json_copy(parameter.default)
         others = {name: value for name, value in given.items() if name not in signature.parameters}
         if signature.takes_any_key:
@@ -179,7 +179,7 @@ class Checker:
         if isinstance(value, float) and value.is_integer() and not _type_problems(parameter.annotation, int(value)):
             return int(value)  # Such as 3.0 or 1e4.
         self.add_wrong_value(key, value, problems)
-        return _json_copy(parameter.default) if _is_json(parameter.default) else None
+        return None if json_problem(parameter.default) else _json_copy(parameter.default)
 
 
 def section_signature(
@@ -207,11 +207,14 @@ def defaults_of(target: Callable[..., object], supplied: Collection[str] = ()) -
 
 def json_problem(value: object) -> list[str]:
     """Return what a value that JSON cannot hold should be, as a list of one phrase. It is empty for any other value."""
-    if _is_json(value):
-        return []
-    if any(map(callable, value if isinstance(value, list) else [value])):
-        return ["should be a finite JSON value, such as the name of a registered function"]
-    return ["should be a finite JSON value"]
+    try:
+        json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError):
+        has_function = any(map(callable, value if isinstance(value, list) else [value]))
+        return [
+            "should be a finite JSON value" + (", such as the name of a registered function" if has_function else "")
+        ]
+    return []
 
 
 def _type_problems(annotation: Any, value: object) -> list[str]:
@@ -224,14 +227,6 @@ def _type_problems(annotation: Any, value: object) -> list[str]:
         fixable = [item for item in error.errors() if item["type"] not in _NEEDS_PYTHON_OBJECT]
         return [item["msg"].removeprefix("Input ") for item in fixable or error.errors()]
     return []
-
-
-def _is_json(value: object) -> bool:
-    try:
-        json.dumps(value, allow_nan=False)
-    except (TypeError, ValueError):
-        return False
-    return True
 
 
 def _json_copy(value: object) -> object:

@@ -108,9 +108,7 @@ class Config(ConfigDict):
         value: Any = self
         for part in _split_key(key_chain):
             value = _child(value, part)
-            if value is _ABSENT:
-                return default
-        return value
+        return default if value is _ABSENT else value
 
     def merge_from_dict(self, options: Mapping[str, Any]) -> None:
         """Set values in place, and create the sections that are missing on the way.

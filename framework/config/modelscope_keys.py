@@ -77,10 +77,6 @@ def translate(cfg: Config, quietly: bool = False) -> None:
     _rename_keys(cfg)
     for section, name in _STRATEGY_KEYS.items():
         _translate_strategy(cfg, section, name)
-    hooks = cfg.safe_get("train.hooks")
-    if isinstance(hooks, list):
-        for index in range(len(hooks)):
-            _translate_strategy(cfg, f"train.hooks.{index}", "early_stop_strategy")
     if quietly or cfg.to_dict() == before:
         return
     if unused:
@@ -133,10 +129,11 @@ def _translate_hooks(cfg: Config) -> Iterator[str]:
         else:
             kept.append(hook)
     cfg.train.hooks = kept
+    for index in range(len(kept)):
+        _translate_strategy(cfg, f"train.hooks.{index}", "early_stop_strategy")
 
 
 def _remove_keys_without_effect(cfg: Config) -> Iterator[str]:
-    """Remove the keys that change nothing here, and yield each of them."""
     absent = object()
     for key, values in _NO_EFFECT.items():
         value = cfg.safe_get(key, absent)

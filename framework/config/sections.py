@@ -76,7 +76,10 @@ def check_sections(
     _check_dataset(checker, cfg["dataset"], passed)
     lr = defaults.lora_lr if cfg["model"].get("lora") else defaults.lr
     train["optimizer"] = _check_optimizer(checker, registries["OPTIMIZERS"], train["optimizer"], lr)
-    train["lr_scheduler"] = _check_scheduler(checker, registries["LR_SCHEDULERS"], train["lr_scheduler"])
+    scheduler = {"options": {"warmup": {}}} if train["lr_scheduler"] is None else train["lr_scheduler"]
+    train["lr_scheduler"] = _check_component(
+        checker, registries["LR_SCHEDULERS"], with_default_type(scheduler, DEFAULT_SCHEDULER), "train.lr_scheduler"
+    )
     if cfg["parallel"] is not None:
         cfg["parallel"] = _check_component(checker, registries["PARALLEL"], cfg["parallel"], "parallel")
     train["hooks"] = [
@@ -213,22 +216,13 @@ def _check_optimizer(checker: Checker, registry: Registry, given: object, defaul
 
 def _check_group(checker: Checker, optimizer: Section, given: object, key: str) -> Section:
     group = checker.section(ParameterGroup, given, key)
-    check_pattern(checker, group.get("pattern") or "", f"{key}.pattern")
+    try:
+        re.compile(group.get("pattern") or "")
+    except re.error as error:
+        checker.add(
+            f"{key}.pattern", f"'{group['pattern']}' is not a regular expression ({error}). Write .* for any text."
+        )
     for name in ("lr", "weight_decay"):
         if group[name] is not None and name not in optimizer:
             checker.add(f"{key}.{name}", f"{optimizer['type']} has no such setting. Remove it.")
     return group
-
-
-def check_pattern(checker: Checker, pattern: str, key: str) -> None:
-    """Record a problem of `key` unless `pattern` is a regular expression."""
-    try:
-        re.compile(pattern)
-    except re.error as error:
-        checker.add(key, f"'{pattern}' is not a regular expression ({error}). Write .* for any text.")
-
-
-def _check_scheduler(checker: Checker, registry: Registry, given: object) -> Section:
-    if given is None:
-        given = {"options": {"warmup": {}}}
-    return _check_component(checker, registry, with_default_type(given, DEFAULT_SCHEDULER), "train.lr_scheduler")

@@ -58,7 +58,8 @@ def union_members(annotation: object) -> tuple[Any, ...]:
 
 def section_class(annotation: object) -> type | None:
     """Return the dataclass that `annotation` is or allows, or None if the key is not a nested section."""
-    return next((member for member in union_members(annotation) if dataclasses.is_dataclass(member)), None)
+    classes = [member for member in union_members(annotation) if isinstance(member, type)]
+    return next((member for member in classes if dataclasses.is_dataclass(member)), None)
 
 
 def _annotation(parameter: inspect.Parameter, function: Callable[..., object]) -> object:

@@ -24,8 +24,20 @@ _FIELDS = {
     "kto_tag": ("label", "kto_tag"),
     **{name: (name,) for name in ("history", "system", "tools", "chosen", "rejected")},
 }
-_KNOWN_KEYS = "role", "from", "content", "value"
-_KNOWN_TAGS = {*_KNOWN_KEYS, "user", "human", "assistant", "gpt", "system", "observation", "function_call", "tool"}
+_KNOWN_TAGS = {
+    "role",
+    "from",
+    "content",
+    "value",
+    "user",
+    "human",
+    "assistant",
+    "gpt",
+    "system",
+    "observation",
+    "function_call",
+    "tool",
+}
 _HUB_KEYS = {"huggingface": "hf_hub_url", "modelscope": "ms_hub_url"}
 _OVERFLOW = {"delete": "drop", "right": "truncate", "left": "truncate", "split": "split", "raise": "error"}
 

@@ -69,7 +69,7 @@ class Job:
         value = self.take(*names)
         if value is None:
             return []
-        items = []
+        items: list[object] = []
         for one in value if isinstance(value, list) else [value]:
             items += split_commas(one) if isinstance(one, str) else [one]
         return items

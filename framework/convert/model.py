@@ -47,12 +47,12 @@ def convert_model(job: Job) -> None:
     elif method == "full":
         prefixes = [f"^{re.escape(prefix)}" for prefix in job.items("freeze_parameters")]
         job.put("model.freeze", [*prefixes, *filter(None, [job.take("freeze_parameters_regex")])] or None)
-    for tower in ("freeze_vit", "freeze_aligner", "freeze_vision_tower", "freeze_multi_modal_projector"):
-        if job.take(tower) is False:
-            job.leave(tower, "only the language model is trained")
-    for language_model in ("freeze_llm", "freeze_language_model"):
-        if job.take(language_model):
-            job.leave(language_model, "only the language model is trained")
+    for setting in ("freeze_vit", "freeze_aligner", "freeze_vision_tower", "freeze_multi_modal_projector"):
+        if job.take(setting) is False:
+            job.leave(setting, "only the language model is trained")
+    for setting in ("freeze_llm", "freeze_language_model"):
+        if job.take(setting):
+            job.leave(setting, "only the language model is trained")
     if job.config.safe_get("model.lora") is not None:
         _convert_quantization(job)
     if job.kind not in ("rm", "reward", "embedding", "reranker", "generative_reranker"):
@@ -108,7 +108,8 @@ def _layer_names(job: Job, *settings: str) -> list[Any]:
     renamed = [name for name in names if name in _MEGATRON_LAYERS] if job.is_megatron else []
     if renamed:
         job.notes.append(f"Megatron's {', '.join(renamed)} got the names that Llama has. Your model's may differ.")
-    return [ours for name in names for ours in (_MEGATRON_LAYERS[name] if name in renamed else [name])]
+    ours = [_MEGATRON_LAYERS[name] if name in renamed else [name] for name in names]
+    return [layer for layers in ours for layer in layers]
 
 
 def _convert_trainable_layers(job: Job, name: str) -> None:

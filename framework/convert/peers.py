@@ -189,7 +189,7 @@ def _read_arguments(path: Path, words: list[str]) -> tuple[dict[str, Any], dict[
     plain = list(takewhile(lambda word: not word.startswith("--"), words))
     files = [word for word in plain if "=" not in word] + flags.pop("config", [])
     flags |= {name: [value] for name, value in (word.split("=", 1) for word in plain if "=" in word)}
-    launch_flags = {name: flags.pop(name) for name in ("num_processes", "accelerate_config") if name in flags}
+    launch_flags = {name: flags.pop(name) for name in flags.keys() & {"num_processes", "accelerate_config"}}
     _refuse_unknown_variables(path, flags | {"config": files})
     in_file = Config.from_file(find_beside(path, files[0])).to_dict() if files else {}
     return in_file | {name: _typed_flag(values) for name, values in flags.items()}, launch_flags

@@ -16,14 +16,11 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 from xopen import xopen
 
 from framework.core.errors import TrainingError, UserError, first_line
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
 
 COMPRESSION_SUFFIXES = (".gz", ".zst", ".xz", ".bz2")
 _DECOMPRESSION_BUFFER_BYTES = 2**16
@@ -33,14 +30,14 @@ _CHECKSUM_BLOCK_BYTES = 2**22
 class _DecompressedStream(io.RawIOBase):
     """Reads from a decompressor, and reports its failures as a UserError that names the file."""
 
-    def __init__(self, decompressor: io.BufferedIOBase, path: Path) -> None:
+    def __init__(self, decompressor: Any, path: Path) -> None:
         self._decompressor = decompressor
         self._path = path
 
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: "WriteableBuffer") -> int:
+    def readinto(self, buffer: Any) -> int:
         try:
             return self._decompressor.readinto(buffer)
         except Exception as error:  # Each library that xopen may choose has error classes of its own.

@@ -228,8 +228,7 @@ def _in_huggingface_cache(name: str, kind: str) -> bool:
     return Path(constants.HF_HUB_CACHE, f"{kind}s--{name.replace('/', '--')}", "snapshots").is_dir()
 
 
-def _huggingface_model_folder(name: str, revision: str | None) -> str | None:
-    """Return the folder of a model or an adapter in Hugging Face's cache, or None."""
+def _huggingface_cache_folder(name: str, revision: str | None) -> str | None:
     from huggingface_hub import try_to_load_from_cache
 
     for file_name in ("config.json", "adapter_config.json"):
@@ -253,7 +252,7 @@ def _locate_on_huggingface(name: str, revision: str | None, kind: str) -> Locati
     except errors.HFValidationError:
         raise _not_found_error("huggingface", kind, None) from None
     except Exception as error:  # Each release of the client has other classes for a failed connection.
-        folder = _huggingface_model_folder(name, revision) if kind == "model" else None
+        folder = _huggingface_cache_folder(name, revision) if kind == "model" else None
         is_cached = folder is not None or (kind == "dataset" and _in_huggingface_cache(name, kind))
         if _http_status(error) in (401, 403, 404) and not is_cached:
             raise _not_found_error("huggingface", kind, revision) from None

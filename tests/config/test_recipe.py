@@ -1,4 +1,6 @@
+from framework.config.frozen import frozen_section
 from framework.config.recipe import keys_that_may_change, recipe_changes
+from framework.config.schema import RunConfig
 
 RELEASED = {
     *("framework", "task", "pipeline", "plugins", "device", "parallel", "megatron", "evaluation"),
@@ -32,13 +34,13 @@ def test_only_changes_of_the_recipe_are_listed():
     }
     now = {
         "model": {"name_or_path": "there", "lora": {"r": 4}},
-        "train": {"seed": 42, "max_epochs": 2, "optimizer": {"lr": 0.2, "fused": True}, "added": 1},
+        "train": {"seed": 42, "max_epochs": 2, "optimizer": {"lr": 0.2, "fused": True, "added": 1}},
         "preprocessor": {"chat_template": "b" * 100},
         "evaluation": {"period": {"interval": 2}},
     }
-    assert recipe_changes(before, before) == []
-    assert recipe_changes(before, now) == [
+    assert recipe_changes(before, frozen_section(RunConfig, before)) == []
+    assert list(map(str, recipe_changes(before, frozen_section(RunConfig, now)))) == [
         'model.lora: was null, now {"r": 4}',
-        "train.optimizer.lr: was 0.1, now 0.2",
         f'preprocessor.chat_template: was "a", now "{"b" * 79}',
+        "train.optimizer.lr: was 0.1, now 0.2",
     ]

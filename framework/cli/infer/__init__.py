@@ -3,10 +3,9 @@
 import argparse
 from pathlib import Path
 
-from framework.cli.arguments import add_code_arguments, check_files, resolve_model, whole_number
+from framework.cli.arguments import add_code_arguments, check_files, prepare_loading, resolve_model, whole_number
 from framework.core.errors import UserError
 from framework.core.files import read_json_file
-from framework.core.progress import hide_loading_bars
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +39,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from framework.config import parse_overrides
-    from framework.config.plugins import import_plugins
 
     options = parse_overrides(arguments.options)
     if not arguments.input and (arguments.output or arguments.column):
@@ -50,14 +48,13 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.tools:
         options["tools"] = read_json_file(arguments.tools)
     model = resolve_model(arguments.model)
-    import_plugins(arguments.plugins)
+    prepare_loading(arguments)
 
     from framework.cli.infer.conversation import converse
     from framework.cli.infer.rows import run_over_file
     from framework.pipelines import pipeline
     from framework.pipelines.builder import detect_task
 
-    hide_loading_bars()
     source = {
         "model_revision": arguments.revision,
         "hub": arguments.hub,

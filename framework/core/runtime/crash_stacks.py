@@ -15,7 +15,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-import torch
+from framework.core.private import torch_names
 
 # How long a crashed process may take over its stacks before it is killed.
 PRINTING_SECONDS = 20.0
@@ -108,7 +108,7 @@ def _enlarge_signal_stack() -> None:
 def _set_native_handler(is_on: bool) -> None:
     """Install or remove torch's handler. It counts SIGINT as fatal, so that signal gets its own handler back."""
     on_interrupt = signal.getsignal(signal.SIGINT)
-    torch._C._set_print_stack_traces_on_fatal_signal(is_on)
+    torch_names.set_print_stack_traces_on_fatal_signal(is_on)
     signal.signal(signal.SIGINT, on_interrupt or signal.SIG_DFL)
 
 

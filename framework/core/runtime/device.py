@@ -10,10 +10,10 @@ from typing import cast
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 
 from framework.core.errors import ConfigError, TrainingError
 from framework.core.precision import Precision
+from framework.core.private import torch_names
 from framework.core.runtime import distributed
 from framework.core.runtime.host_memory import free_host_memory, peak_host_memory
 from framework.core.runtime.peak_flops import peak_flops
@@ -130,7 +130,6 @@ def pick_runtime(device: str, precision: str) -> Runtime:
 
 
 def _why_no_accelerator() -> str:
-    """Return why `auto` takes the CPU, on a machine that has neither CUDA nor an NPU."""
     found = torch.accelerator.current_accelerator(check_available=True)
     if found is None:
         return "torch finds no accelerator"
@@ -147,13 +146,13 @@ def _fastest_precision(kind: str) -> str:
     return "fp32"
 
 
-def pinned(values: ArrayLike | torch.Tensor, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
+def pinned(values: object, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
     """Return an array or a list as a host tensor, in pinned memory if `device` is an accelerator."""
     tensor = torch.as_tensor(values, dtype=dtype)
     return tensor.pin_memory() if device.type in ("cuda", "npu") and not tensor.is_pinned() else tensor
 
 
-def upload(values: ArrayLike | torch.Tensor, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
+def upload(values: object, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
     """Copy an array or a list to `device` without blocking. A plain copy waits for all of the device's queued work."""
     return pinned(values, device, dtype).to(device, non_blocking=True)
 
@@ -178,7 +177,7 @@ def not_finite_error(runtime: Runtime) -> TrainingError:
 def has_bf16(kind: str) -> bool:
     """Return whether devices of this type compute in bf16 natively. Emulation is many times slower than fp32."""
     if kind == "cpu":
-        return torch.cpu._is_avx512_bf16_supported()
+        return torch_names.is_avx512_bf16_supported()
     if kind == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.get_device_module(kind).is_bf16_supported()

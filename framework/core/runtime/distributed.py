@@ -115,7 +115,7 @@ def local_shard(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-def gather(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
+def gather(value: T, group: "dist.ProcessGroup | None" = None) -> list[T]:
     """Return on every rank the picklable `value` of each rank in the process `group`, in the order of the ranks."""
     if not _is_initialized() or dist.get_world_size(group) == 1:
         return [value]

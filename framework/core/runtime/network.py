@@ -5,10 +5,10 @@ import os
 import socket
 
 import psutil
-from torch.distributed import Store
+import torch.distributed as dist
 
 
-def interface_towards_peers(store: Store, rank: int, ranks: int) -> str | None:
+def interface_towards_peers(store: "dist.Store", rank: int, ranks: int) -> str | None:
     """Return the interface's name, or None if all ranks are on this machine. All ranks call it together.
 
     gloo would listen on whatever the host name resolves to, which is often a loopback address. The first machine's
