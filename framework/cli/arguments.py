@@ -1,4 +1,7 @@
-"""Defines the arguments that several commands share, and builds a config and a trainer from them."""
+"""Defines the arguments that several commands share, and builds a config and a trainer from them.
+
+Imports that take long wait inside the functions, so that `--help` stays quick.
+"""
 
 import argparse
 import json
@@ -7,10 +10,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from framework.cli.examples import find_example, resolve_example_paths
-from framework.core.console import say
 from framework.core.errors import ConfigError, UserError
-from framework.core.progress import hide_loading_bars
 
 if TYPE_CHECKING:
     from framework.config import Config
@@ -73,6 +73,7 @@ def resolve_model(name: str) -> str:
 def prepare_loading(arguments: argparse.Namespace) -> None:
     """Import the `--plugins`, and hide transformers' bars, before a command without a config loads a model."""
     from framework.config.plugins import import_plugins
+    from framework.core.progress import hide_loading_bars
 
     import_plugins(arguments.plugins)
     hide_loading_bars()
@@ -80,8 +81,10 @@ def prepare_loading(arguments: argparse.Namespace) -> None:
 
 def config_from(arguments: argparse.Namespace) -> "Config":
     """Read the config file or the example that the arguments name, and apply their overrides."""
+    from framework.cli.examples import find_example, resolve_example_paths
     from framework.config import Config, parse_overrides
     from framework.config.modelscope_keys import name_own_folder
+    from framework.core.console import say
 
     overrides = arguments.overrides
     if overrides and "=" not in overrides[0]:
@@ -111,6 +114,7 @@ def trainer_from(arguments: argparse.Namespace, trains: bool = True, overwrite: 
 
         precheck(cfg)
 
+    from framework.core.progress import hide_loading_bars
     from framework.trainers import build_trainer
 
     hide_loading_bars()

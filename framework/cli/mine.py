@@ -8,9 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from framework.cli.arguments import add_code_arguments, check_files, prepare_loading, resolve_model, whole_number
-from framework.core.console import say, warn
 from framework.core.errors import UserError
-from framework.core.files import writing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,6 +52,8 @@ def run(arguments: argparse.Namespace) -> None:
     model = resolve_model(arguments.model)
     prepare_loading(arguments)
 
+    from framework.core.console import say, warn
+    from framework.core.files import writing
     from framework.pipelines import SentenceEmbeddingPipeline
     from framework.pipelines.builder import detect_task
     from framework.pipelines.mining import Miner, Mining

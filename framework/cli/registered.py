@@ -8,7 +8,6 @@ from typing import Any
 
 import framework
 from framework.cli.arguments import add_plugins_argument
-from framework.core.console import printable
 from framework.core.errors import UserError, suggest
 
 # Each registry, and where a user chooses among its components.
@@ -61,6 +60,8 @@ def _find_entries(query: str | None) -> list[dict[str, Any]]:
 
 
 def _print_text(entries: list[dict[str, Any]]) -> None:
+    from framework.core.console import printable
+
     for registry, members in itertools.groupby(entries, key=lambda entry: entry["registry"]):
         print(f"\n{registry} ({_REGISTRIES[registry]})")
         for entry in members:

@@ -110,7 +110,7 @@ def leave() -> None:
     dist.destroy_process_group()
 
 
-def local_shard(tensor: torch.Tensor) -> torch.Tensor:
+def local_shard(tensor: Any) -> torch.Tensor:
     """Return this rank's shard of a DTensor, or any other tensor as it is."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
