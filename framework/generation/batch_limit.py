@@ -3,25 +3,26 @@
 import gc
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from framework.core.console import warn
 from framework.core.errors import TrainingError
 from framework.core.runtime.device import Runtime, is_out_of_memory
 
 
+@dataclass(eq=False)
 class BatchLimit:
     """Learns from running out of memory how large a batch may be, so that later batches do not fail in the same way.
 
-    Args:
+    Attributes:
         runtime: The device.
         can_retry: Whether a pass that has failed halfway can be repeated. It cannot if the model is sharded, since the
             other ranks are then waiting inside that pass.
     """
 
-    def __init__(self, runtime: Runtime, can_retry: bool = True) -> None:
-        self.runtime = runtime
-        self.can_retry = can_retry
-        self._most_tokens: int | None = None
+    runtime: Runtime
+    can_retry: bool = True
+    _most_tokens: int | None = field(default=None, init=False)
 
     def run(self, generate: Callable[[Sequence[int]], None], rows: Sequence[int], length: int) -> None:
         """Call `generate` on consecutive parts of `rows`, each as large as fits.

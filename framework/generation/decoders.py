@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -12,10 +13,10 @@ from torch import Tensor
 from framework.core.console import warn
 from framework.core.runtime.device import compute_dtype, upload
 from framework.core.runtime.true_fp32 import true_fp32
-from framework.models.forward.packed import PackedModel
+from framework.models.forward.packed import PackedModel, PackingPlan
 from framework.models.forward.probe import is_close, probe_sequences
 from framework.models.lora import base_model_of
-from framework.models.patches.attention import attending_to
+from framework.models.patches.attention import Attend, attending_to
 from framework.models.patches.recurrent import plain_recurrent_kernels
 from framework.ops import AttentionOptions, tree_attention
 from framework.ops.attention_decoding import Branches, LayerCache, decoding_attention
@@ -23,6 +24,8 @@ from framework.ops.thin_products import ThinProducts
 from framework.ops.tree import Tokens, TokenTree
 
 CACHE_ARGUMENTS = "cache", "past_key_values", "cache_params"
+# The decoder that passed its test on each model. A model's plan outlasts the small copy on which that test may run.
+_chosen: WeakKeyDictionary[PackingPlan, type["Decoder"]] = WeakKeyDictionary()
 
 
 class Decoder:
@@ -33,35 +36,40 @@ class Decoder:
         prompts: The distinct prompts.
         parents: For each sample, the index of its prompt. They are sorted, and every prompt has a sample.
         limit: The most tokens that a sample will get.
+
+    Attributes:
+        pads: Whether the prompts of a batch may differ in length.
+        shares_prompts: Whether a prompt's keys and values are stored once for all its samples.
     """
 
     pads = False
-    """Whether the prompts of a batch may differ in length."""
     shares_prompts = False
-    """Whether a prompt's keys and values are stored once for all its samples."""
 
     def __init__(self, packed: PackedModel, prompts: Sequence[Tokens], parents: np.ndarray, limit: int) -> None:
-        self.model, self.device = base_model_of(packed.model), packed.runtime.device
-        self.prompts, self.parents, self.limit = prompts, parents, limit
+        self.model = base_model_of(packed.model)
+        self.device = packed.runtime.device
+        self.prompts = prompts
+        self.parents = parents
+        self.limit = limit
         self.lengths = np.array([len(prompt) for prompt in prompts])
 
     def start(self) -> Tensor:
         """Read the prompts, and return the logits of each sample's first token, as (samples, vocabulary)."""
         self._ids = self._upload(np.stack(self.prompts)[self.parents])
-        return self._call(slice(-1, None), input_ids=self._ids, use_cache=False).logits[:, -1]
+        return self._call(input_ids=self._ids, use_cache=False).logits[:, -1]
 
     def advance(self, tokens: Tensor, kept: np.ndarray | None) -> Tensor:
         """Drop all but the samples at `kept`, unless that is None. Give each its token, and return the next logits."""
         self._ids = torch.cat([self._ids if kept is None else self._ids[self._upload(kept)], tokens[:, None]], 1)
-        return self._call(slice(-1, None), input_ids=self._ids, use_cache=False).logits[:, -1]
+        return self._call(input_ids=self._ids, use_cache=False).logits[:, -1]
 
     def _upload(self, array: np.ndarray) -> Tensor:
         return upload(array.astype(np.int64), self.device)
 
-    def _call(self, wanted: Any, **inputs: Any) -> Any:
-        """Call the model, which computes logits only for the `wanted` columns."""
+    def _call(self, wanted: slice | Tensor = slice(-1, None), **inputs: Any) -> Any:
+        """Call the model, which computes logits only for the `wanted` columns, by default the last."""
 
-        def narrow(layer: Any, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        def narrow(layer: torch.nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             return arguments[0][:, wanted], *arguments[1:]
 
         is_plain_cpu = self.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
@@ -80,7 +88,8 @@ class CacheDecoder(Decoder):
         padded = left_padded(self.prompts)
         self._mask = self._upload(padded["attention_mask"])
         logits = self._run(self._upload(padded["input_ids"]), None)
-        self._select(parents := self._upload(self.parents))
+        parents = self._upload(self.parents)
+        self._select(parents)
         return logits[parents]
 
     def advance(self, tokens: Tensor, kept: np.ndarray | None) -> Tensor:
@@ -93,17 +102,17 @@ class CacheDecoder(Decoder):
         self._cache.reorder_cache(rows)
         self._mask = self._mask[rows]
 
-    def _run(self, ids: Tensor, cache: Any) -> Tensor:
-        inputs = {"input_ids": ids, "attention_mask": self._mask, self._cache_name: cache}
+    def _run(self, ids: Tensor, cache: object) -> Tensor:
+        inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": self._mask, self._cache_name: cache}
         if self._takes_positions:
             inputs["position_ids"] = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        output = self._call(slice(-1, None), **inputs, use_cache=True)
+        output = self._call(**inputs, use_cache=True)
         self._cache: Any = next(value for value in output.values() if hasattr(value, "reorder_cache"))
         return output.logits[:, -1]
 
 
 class PaddedCacheDecoder(CacheDecoder):
-    """The same, for a model to which left padding makes no difference."""
+    """A `CacheDecoder` for a model to which left padding makes no difference."""
 
     pads = True
 
@@ -117,9 +126,11 @@ class TreeDecoder(Decoder):
     pads = shares_prompts = True
 
     def start(self) -> Tensor:
-        self._tree = tree = TokenTree(self.prompts, self.device)
+        tree = TokenTree(self.prompts, self.device)
+        self._tree = tree
         self._caches: list[LayerCache] = []
-        self._index, self._width = 0, int(self.lengths.max())
+        self._index = 0
+        self._width = int(self.lengths.max())
         self._branches = Branches(self.parents, self.lengths, self._width, self.device)
         columns = self._upload(np.stack([np.pad(path, (0, self._width - len(path))) for path in tree.paths]))
 
@@ -146,7 +157,8 @@ class TreeDecoder(Decoder):
 
     def _keep(self, kept: np.ndarray) -> None:
         prompts, self.parents = np.unique(self.parents[kept], return_inverse=True)
-        rows, prompt_rows = self._upload(kept), self._upload(prompts)
+        rows = self._upload(kept)
+        prompt_rows = self._upload(prompts)
         for cache in self._caches:
             for part in cache.of_samples:
                 part[: len(kept), :, : self._index] = part[:, :, : self._index][rows]
@@ -156,7 +168,7 @@ class TreeDecoder(Decoder):
         self.lengths = self.lengths[prompts]
         self._branches = Branches(self.parents, self.lengths, self._width, self.device)
 
-    def _run(self, ids: Tensor, positions: np.ndarray, attend: Any, wanted: Any) -> Tensor:
+    def _run(self, ids: Tensor, positions: np.ndarray, attend: Attend, wanted: slice | Tensor) -> Tensor:
         inputs = {"input_ids": ids, "position_ids": self._upload(positions), "attention_mask": torch.ones_like(ids)}
         with attending_to(self._tree, attend):
             return self._call(wanted, **{name: row[None] for name, row in inputs.items()}, use_cache=False).logits[0]
@@ -167,14 +179,14 @@ def decoder_class(packed: PackedModel) -> type[Decoder]:
 
     It is tested once for each model. The first call must come while the model is in fp32 and not sharded.
     """
-    if packed.decoder is None:
-        candidates: list[type[Decoder]] = [CacheDecoder]
-        if packed.packing != "single":
-            candidates.insert(0, PaddedCacheDecoder)
-        if packed.packing == "tree" and packed.recurrence is None:
-            candidates.insert(0, TreeDecoder)
-        packed.decoder = next((one for one in candidates if _is_exact(one, packed)), Decoder)
-    return packed.decoder
+    if packed.plan not in _chosen:
+        can_try = {
+            TreeDecoder: packed.packing == "tree" and packed.recurrence is None,
+            PaddedCacheDecoder: packed.packing != "single",
+            CacheDecoder: True,
+        }
+        _chosen[packed.plan] = next((one for one in can_try if can_try[one] and _is_exact(one, packed)), Decoder)
+    return _chosen[packed.plan]
 
 
 @torch.no_grad()
@@ -183,7 +195,9 @@ def decoder_class(packed: PackedModel) -> type[Decoder]:
 def _is_exact(candidate: type[Decoder], packed: PackedModel) -> bool:
     """Branch from two prompts, drop a sample on the way, and compare the logits with those of whole sequences."""
     long, other, new, short = probe_sequences(packed.model)
-    prompts, parents, kept = [long, short if candidate.pads else other], np.array([0, 1, 1]), np.array([0, 2])
+    prompts = [long, short if candidate.pads else other]
+    parents = np.array([0, 1, 1])
+    kept = np.array([0, 2])
     tokens = upload(new.reshape(2, 3).astype(np.int64), packed.runtime.device)
     with suppress(Exception):  # A model whose cache is of a kind of its own fails in any number of ways.
         decoder = candidate(packed, prompts, parents, 2)

@@ -38,11 +38,11 @@ def draw(logits: Tensor, sampling: Sampling, streams: Sequence[np.random.RandomS
     logits = logits.float() / sampling.temperature
     probabilities = logits.softmax(-1)
     entropies = -torch.xlogy(probabilities, probabilities).sum(-1)  # Ascend has no kernel for `special.entr`.
+    if sampling.top_k:
+        logits = TopKLogitsWarper(sampling.top_k)(None, logits)
+    if sampling.top_p < 1:
+        logits = TopPLogitsWarper(sampling.top_p)(None, logits)
     if sampling.top_k or sampling.top_p < 1:
-        if sampling.top_k:
-            logits = TopKLogitsWarper(sampling.top_k)(None, logits)
-        if sampling.top_p < 1:
-            logits = TopPLogitsWarper(sampling.top_p)(None, logits)
         probabilities = logits.softmax(-1)
     if streams is None:
         # On a GPU, NaN would fail an assertion that ends the process, before the caller has seen the entropy.

@@ -1,24 +1,26 @@
 """Generates answers in batches: with `TokenSampler`, or with transformers' `generate` for settings that it lacks."""
 
 import copy
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import partial
-from itertools import takewhile
+from collections.abc import Collection, Mapping, Sequence
+from itertools import groupby, takewhile
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
+from framework.core.private.transformers_names import default_generation_settings
 from framework.core.runtime.device import not_finite_error
 from framework.core.runtime.true_fp32 import true_fp32
 from framework.generation.batch_limit import BatchLimit
-from framework.generation.decoders import Decoder, decoder_class, left_padded
+from framework.generation.decoders import Decoder, left_padded
 from framework.generation.drawing import Sampling
 from framework.generation.memory_estimate import GenerationMemory
-from framework.generation.sampler import CACHED_PER_TRAINED_TOKEN, Request, TokenSampler, without_cudnn_attention
+from framework.generation.sampler import Request, TokenSampler, without_cudnn_attention
 from framework.models.end_token import all_stop_tokens
-from framework.models.forward.packed import PackedModel
+from framework.models.forward.packed import PackedModel, PackingPlan
 from framework.models.forward.probe import is_close, probe_sequences
 from framework.models.lora import base_model_of
+from framework.models.patches.replace import replacing
 from framework.ops.tree import Tokens
 
 _SAMPLING = "do_sample", "temperature", "top_p", "top_k"
@@ -26,13 +28,17 @@ _SAMPLING = "do_sample", "temperature", "top_p", "top_k"
 _WITHOUT_EFFECT = "max_length", "max_new_tokens", "use_cache", "cache_implementation", "transformers_version"
 # These settings count or look at padding tokens, so padding would change an answer.
 _PADDING_SENSITIVE = "min_length", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"
+# Whether `generate` is exact on left-padded prompts, for each model that no decoder with a cache can run.
+_takes_left_padding: WeakKeyDictionary[PackingPlan, bool] = WeakKeyDictionary()
 
 
 class Generator:
     """Generates in batches, such that each prompt gets the answer that it would get alone.
 
+    The first one that is made for a model tests how it can be decoded, and so needs it in fp32 and not sharded.
+
     Args:
-        scorer: The packed language model.
+        packed: The packed language model.
         stop_tokens: The ids that end an answer, besides the model's end-of-sequence tokens.
         positions: The length of the longest sequence that the model takes, or None for no limit.
         settings: Arguments of transformers' `generate`, on top of the model's generation config. With None, that
@@ -43,17 +49,19 @@ class Generator:
 
     def __init__(
         self,
-        scorer: PackedModel,
+        packed: PackedModel,
         stop_tokens: Collection[int | None],
         positions: int | None,
         settings: Mapping[str, Any] | None = None,
         memory: GenerationMemory | None = None,
         batch_limit: BatchLimit | None = None,
     ) -> None:
-        self.scorer, self.model, self.positions = scorer, base_model_of(scorer.model), positions
+        self.packed = packed
+        self.model = base_model_of(packed.model)
+        self.positions = positions
         self.stop_tokens = sorted(all_stop_tokens(self.model.generation_config, *stop_tokens))
-        self.settings, self.memory = settings, memory
-        self.batch_limit = batch_limit or BatchLimit(scorer.runtime)
+        self.settings = settings
+        self.sampler = TokenSampler(packed, self.stop_tokens, memory, batch_limit)
 
     def __call__(
         self,
@@ -72,46 +80,40 @@ class Generator:
             most_rows: The limit on the number of prompts in a batch, if any.
             free: The bytes that a batch may take. Ranks that generate together must give the same number.
         """
-        if (sampling := self._plain_sampling()) is not None and decoder_class(self.scorer) is not Decoder:
-            requests = [Request(one, min(max_new_tokens, (self.positions or 2**62) - len(one))) for one in prompts]
+        requests = [Request(one, min(max_new_tokens, (self.positions or 2**62) - len(one))) for one in prompts]
+        sampling = self._plain_sampling()
+        if sampling is not None and self.sampler.decoder is not Decoder:
             samples = self.sampler(requests, sampling, max_tokens, most_rows, free)
             return [self.until_stop(sample.tokens) for sample in samples]
         answers: list[list[int]] = [[] for _ in prompts]
 
-        def answer_rows(limit: int, rows: Sequence[int]) -> None:
+        def answer_rows(rows: Sequence[int]) -> None:
             checking = self.model.register_forward_hook(self._require_finite_logits)
-            with checking, self.scorer.runtime.autocast(), without_cudnn_attention():
-                generated = self._generate([prompts[row] for row in rows], limit, self.settings)
+            with checking, self.packed.runtime.autocast(), without_cudnn_attention():
+                generated = self._generate([prompts[row] for row in rows], requests[rows[0]].limit, self.settings)
             for row, tokens in zip(rows, generated.sequences[:, len(prompts[rows[0]]) :].tolist(), strict=True):
                 answers[row] = self.until_stop(tokens)
 
-        budget = max_tokens * CACHED_PER_TRAINED_TOKEN
-        for rows, limit in self._batches(prompts, max_new_tokens, budget, most_rows, free):
-            self.batch_limit.run(partial(answer_rows, limit), rows, len(prompts[rows[0]]) + limit)
+        pads = not self._is_padding_sensitive and self.takes_left_padding()
+        longest_first = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
+        # `generate` takes one limit for a whole batch.
+        for _, rows in groupby(longest_first, key=lambda row: requests[row].limit):
+            self.sampler.in_batches(answer_rows, requests, list(rows), max_tokens, most_rows, free, pads)
         return answers
 
-    def _require_finite_logits(self, model: Any, arguments: Any, output: Any) -> None:
+    def _require_finite_logits(self, model: torch.nn.Module, arguments: object, output: Any) -> None:
         if not output.logits[:, -1].amax(-1).isfinite().all():
-            raise not_finite_error(self.scorer.runtime)
-
-    @property
-    def sampler(self) -> TokenSampler:
-        return TokenSampler(self.scorer, self.stop_tokens, self.memory, self.batch_limit)
+            raise not_finite_error(self.packed.runtime)
 
     def check_model(self) -> None:
-        """Find out how the model can be decoded. Call this while it is in fp32, and before it is sharded."""
-        if decoder_class(self.scorer) is Decoder:
-            self.takes_left_padding()
-        else:
-            self.scorer.takes_left_padding = decoder_class(self.scorer).pads
+        """Finish the tests of how the model can be decoded. Call this while it is in fp32, and before it is sharded."""
+        self.takes_left_padding()
 
     def _plain_sampling(self) -> Sampling | None:
         """Return the distribution that the settings ask for, or None if they need more of `generate` than that."""
-        from transformers import GenerationConfig
-
         if self.settings is None:
             return Sampling(0.0)
-        defaults = GenerationConfig._get_default_generation_params()
+        defaults = default_generation_settings()
         given = {
             name: value
             for name, value in {**self.model.generation_config.to_diff_dict(), **self.settings}.items()
@@ -122,28 +124,12 @@ class Generator:
         is_sampled, temperature, top_p, top_k = (given.get(name, defaults[name]) for name in _SAMPLING)
         if not is_sampled:
             return Sampling(0.0)
-        return Sampling(temperature, top_p, top_k) if temperature > 0 and 0 <= top_p <= 1 and top_k >= 0 else None
+        is_valid = temperature > 0 and 0 <= top_p <= 1 and top_k >= 0  # Otherwise `generate` says what is wrong.
+        return Sampling(temperature, top_p, top_k) if is_valid else None
 
     def until_stop(self, tokens: list[int]) -> list[int]:
         """Return the tokens before the first stop token."""
         return list(takewhile(lambda token: token not in self.stop_tokens, tokens))
-
-    def _batches(
-        self, prompts: Sequence[Tokens], max_new_tokens: int, budget: int, max_rows: int | None, free: int | None
-    ) -> Iterator[tuple[list[int], int]]:
-        """Yield the indices of prompts of similar length, longest first, and how many tokens they may generate."""
-        rows = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
-        while rows:
-            width = len(prompts[rows[0]])
-            limit = min(max_new_tokens, self.positions - width) if self.positions else max_new_tokens
-            size = max(1, min(budget // (width + limit), max_rows or len(rows), len(rows)))
-            if self.memory is not None and free is not None:
-                size = self.memory.most_rows(size, width, limit, free)
-            # Where padding would shorten or change an answer, only prompts of equal length share a batch.
-            if limit < max_new_tokens or self._is_padding_sensitive or not self.takes_left_padding():
-                size = min(size, sum(len(prompts[row]) == width for row in rows))
-            yield rows[:size], limit
-            rows = rows[size:]
 
     @property
     def _is_padding_sensitive(self) -> bool:
@@ -157,13 +143,15 @@ class Generator:
 
         Some recurrent models ignore the attention mask, and some models count positions from the first column.
         """
-        if self.scorer.takes_left_padding is None:
-            self.scorer.takes_left_padding = self._test_left_padding()
-        return self.scorer.takes_left_padding
+        if self.sampler.decoder is not Decoder:
+            return self.sampler.decoder.pads
+        if self.packed.plan not in _takes_left_padding:
+            _takes_left_padding[self.packed.plan] = self._test_left_padding()
+        return _takes_left_padding[self.packed.plan]
 
     @true_fp32()
     def _test_left_padding(self) -> bool:
-        if self.scorer.packing == "single":
+        if self.packed.packing == "single":
             return False
         long, *_, short = probe_sequences(self.model)
         padded = self._generate([long, short], 2, None, output_logits=True)
@@ -171,21 +159,19 @@ class Generator:
         return all(is_close(one[-1], other[-1]) for one, other in zip(padded.logits, alone.logits, strict=False))
 
     def _generate(
-        self, prompts: Sequence[Tokens], limit: int, settings: Mapping[str, Any] | None, **options: Any
+        self, prompts: Sequence[Tokens], limit: int, settings: Mapping[str, Any] | None, **options: object
     ) -> Any:
         from transformers import GenerationConfig
 
-        device = self.scorer.runtime.device
+        device = self.packed.runtime.device
         tensors = {name: torch.from_numpy(array).to(device) for name, array in left_padded(prompts).items()}
         # The model's generation config fills in whatever a call leaves open, so greedy decoding must replace it.
-        original = self.model.generation_config
-        config = GenerationConfig(do_sample=False) if settings is None else copy.copy(original)
-        config.max_length, config.max_new_tokens = None, limit
-        config.use_cache = config.return_dict_in_generate = True
+        config = GenerationConfig(do_sample=False) if settings is None else copy.copy(self.model.generation_config)
+        config.max_length = None
+        config.max_new_tokens = limit
+        config.use_cache = True
+        config.return_dict_in_generate = True
         config.eos_token_id = self.stop_tokens or None
         config.pad_token_id = self.stop_tokens[0] if self.stop_tokens else 0
-        self.model.generation_config = config
-        try:
+        with replacing(self.model, "generation_config", config):
             return self.model.generate(**tensors, **(settings or {}), **options)
-        finally:
-            self.model.generation_config = original

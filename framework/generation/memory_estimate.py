@@ -5,12 +5,12 @@ import math
 from collections.abc import Callable
 from functools import cache
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 
+from framework.core.library_types import Model
+from framework.core.private.torch_names import FakeTensorMode
 from framework.generation.decoders import CACHE_ARGUMENTS
 from framework.memory.fake_tensors import StandIns, Tracker, make_fake
 from framework.models.layers import decoder_layers
@@ -21,7 +21,8 @@ from framework.models.patches.recurrent import enable_tree_recurrence, find_mixe
 # A batch may take this share of the free memory. The rest is for what is not estimated.
 _USABLE = 0.75
 # A model is taken to need less than this many times as much as a Llama of its size. Scans in plain torch take far more.
-_AMPLE, _AMPLE_WITH_SCANS = 4, 64
+_AMPLE = 4
+_AMPLE_WITH_SCANS = 64
 # `generate` holds a row's logits in fp32 beside the model's own, and a processor makes one more copy.
 _LOGITS_COPIES = 2
 # Lengths are rounded up to this, so that few are measured.
@@ -37,13 +38,16 @@ class GenerationMemory:
         mark_half_precision: Marks the weights that are stored in that dtype, on a copy of the model.
     """
 
-    def __init__(self, model: Any, dtype: torch.dtype, mark_half_precision: Callable[[Any], None] | None) -> None:
-        self.model, self.dtype, self.mark_half_precision = model, dtype, mark_half_precision
+    def __init__(self, model: Model, dtype: torch.dtype, mark_half_precision: Callable[[Model], None] | None) -> None:
+        self.model = model
+        self.dtype = dtype
+        self.mark_half_precision = mark_half_precision
         self._measured = cache(self._measure)
 
     def most_rows(self, prompts: int, width: int, new_tokens: int, free: int) -> int:
         """Return how many of `prompts`, padded to `width` tokens, fit in `free` bytes. It is at least 1."""
-        room, margin = _USABLE * free, _AMPLE_WITH_SCANS if find_mixers(self.model) else _AMPLE
+        room = _USABLE * free
+        margin = _AMPLE_WITH_SCANS if find_mixers(self.model) else _AMPLE
         if prompts == 1 or margin * prompts * self._typical(width + new_tokens) <= room:
             return prompts
         per_row, constant = self.of_batch(width, new_tokens)
@@ -76,16 +80,19 @@ class GenerationMemory:
             return None
         return int(peak[0]), int(peak[1])
 
-    def _peak(self, model: Any, lengths: list[int]) -> np.ndarray:
+    def _peak(self, model: Model, lengths: list[int]) -> np.ndarray:
         """Feed one row in parts of these lengths, and return the peak of the last part."""
         from transformers import Cache
 
-        base, tracker, past, seen = base_model_of(model), Tracker(model), None, 0
+        base = base_model_of(model)
+        tracker = Tracker(model)
+        past = None
         name = next(name for name in CACHE_ARGUMENTS if name in inspect.signature(base.forward).parameters)
         with tracker, StandIns(), torch.autocast("cpu", self.dtype, enabled=self.dtype != torch.float32):
-            for length in lengths:
-                tracker.watcher, seen = SimpleNamespace(peak=tracker.live.copy()), seen + length
-                ids, mask = torch.zeros(1, length, dtype=torch.int64), torch.ones(1, seen, dtype=torch.int64)
+            for length, seen in zip(lengths, np.cumsum(lengths).tolist(), strict=True):
+                tracker.watcher = SimpleNamespace(peak=tracker.live.copy())
+                ids = torch.zeros(1, length, dtype=torch.int64)
+                mask = torch.ones(1, seen, dtype=torch.int64)
                 output = base(ids, attention_mask=mask, use_cache=True, logits_to_keep=1, **{name: past})
                 past = next(value for value in output.values() if isinstance(value, Cache))
         return tracker.watcher.peak + np.array([4 * _LOGITS_COPIES * output.logits.shape[-1], 0])

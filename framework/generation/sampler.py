@@ -1,7 +1,7 @@
 """`TokenSampler`, which continues prompts for online training, evaluation and the pipelines."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -40,12 +40,17 @@ class Request:
 
 @dataclass
 class Sample:
-    """The tokens that were drawn, with the stop token if one ended them, and the sum of their entropies."""
+    """The continuation of one prompt.
+
+    Attributes:
+        tokens: The tokens that were drawn, with the stop token if one ended them.
+        entropy: The sum of the entropies of the distributions that they were drawn from.
+        logprobs: Each token's log-probability, if the sample comes from another engine than the model under training.
+    """
 
     tokens: list[int] = field(default_factory=list)
     entropy: float = 0.0
     logprobs: list[float] | None = None
-    """Each token's log-probability, if the sample comes from another engine than the model under training."""
 
 
 class TokenSampler:
@@ -96,30 +101,54 @@ class TokenSampler:
             for row, sample in zip(rows, drawn, strict=True):
                 samples[row] = sample
 
+        # Equal prompts become neighbours.
+        rows = [row for row, request in enumerate(requests) if request.limit > 0]
+        rows.sort(key=lambda row: (-len(requests[row].prompt), requests[row].content))
         with self.packed.unchanging_weights(), self.packed.runtime.autocast(), without_cudnn_attention(), uncompiled():
-            for rows in self._batches(requests, max_tokens * CACHED_PER_TRAINED_TOKEN, most_rows, free):
-                length = len(requests[rows[0]].prompt) + max(requests[row].limit for row in rows)
-                self.batch_limit.run(sample_rows, rows, length)
+            self.in_batches(
+                sample_rows, requests, rows, max_tokens, most_rows, free, self.decoder.pads, self.decoder.shares_prompts
+            )
         return samples
 
-    def _batches(
-        self, requests: Sequence[Request], budget: int, most_rows: int | None, free: int | None
-    ) -> Iterator[list[int]]:
-        """Yield the indices of requests with prompts of similar length, longest first. Equal prompts are neighbours."""
-        keys = [(-len(request.prompt), request.content) for request in requests]
-        rows = sorted((row for row, request in enumerate(requests) if request.limit > 0), key=keys.__getitem__)
+    def in_batches(
+        self,
+        generate: Callable[[Sequence[int]], None],
+        requests: Sequence[Request],
+        rows: Sequence[int],
+        max_tokens: int,
+        most_rows: int | None,
+        free: int | None,
+        pads: bool,
+        shares_prompts: bool = False,
+    ) -> None:
+        """Call `generate` on consecutive parts of `rows`, each as large as the limits of `__call__` allow.
+
+        Args:
+            generate: Answers the requests at some indices. It is called again with fewer if memory runs out.
+            requests: All requests.
+            rows: The indices of those to answer, with the longest prompts first.
+            max_tokens: The token budget of a training micro-batch.
+            most_rows: The limit on the number of rows in a batch, if any.
+            free: The bytes that a batch may take.
+            pads: Whether the prompts of a batch may differ in length.
+            shares_prompts: Whether neighbours with equal prompts take the memory of one prompt.
+        """
         while rows:
-            width, limit, size, prompts = len(requests[rows[0]].prompt), 0, 0, 0
+            width = len(requests[rows[0]].prompt)
+            limit = 0
+            size = 0
+            prompts = 0
             for row in rows[:most_rows]:
-                prompts += not (self.decoder.shares_prompts and size and keys[row] == keys[rows[size - 1]])
+                if not (shares_prompts and size and requests[row].content == requests[rows[size - 1]].content):
+                    prompts += 1
                 limit = max(limit, requests[row].limit)
-                is_unpadded = len(requests[row].prompt) == width
-                if size and (prompts * width + (size + 1) * limit > budget or not (is_unpadded or self.decoder.pads)):
+                fits = prompts * width + (size + 1) * limit <= max_tokens * CACHED_PER_TRAINED_TOKEN
+                if size and not (fits and (pads or len(requests[row].prompt) == width)):
                     break
                 size += 1
             if self.memory is not None and free is not None:
                 size = self.memory.most_rows(size, width, limit, free)
-            yield rows[:size]
+            self.batch_limit.run(generate, rows[:size], width + max(requests[row].limit for row in rows[:size]))
             rows = rows[size:]
 
     def _sample_batch(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
@@ -130,13 +159,13 @@ class TokenSampler:
         decoder = self.decoder(self.packed, list(prompts.values()), parents, max(one.limit for one in requests))
         # Unlike the newer generators, RandomState gives the same stream in every release of NumPy.
         streams = [np.random.RandomState(request.seed) for request in requests if request.seed]
-        active, logits = list(range(len(requests))), decoder.start()
+        active = list(range(len(requests)))
+        logits = decoder.start()
         while True:
             tokens, entropies = draw(logits, sampling, [streams[row] for row in active] if streams else None)
             kept = []
-            for index, (row, token, entropy) in enumerate(
-                zip(active, tokens.tolist(), entropies.tolist(), strict=True)
-            ):
+            drawn = zip(active, tokens.tolist(), entropies.tolist(), strict=True)
+            for index, (row, token, entropy) in enumerate(drawn):
                 if math.isnan(entropy):
                     raise not_finite_error(self.packed.runtime)
                 samples[row].tokens.append(token)
@@ -148,7 +177,8 @@ class TokenSampler:
             if len(kept) == len(active):
                 logits = decoder.advance(tokens, None)
             else:
-                active, logits = [active[index] for index in kept], decoder.advance(tokens[kept], np.array(kept))
+                active = [active[index] for index in kept]
+                logits = decoder.advance(tokens[kept], np.array(kept))
 
 
 @contextmanager

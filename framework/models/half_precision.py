@@ -5,18 +5,19 @@ the model starts unchanged. From then on, an update of a hundredth of a cell cha
 cell, where it would otherwise change none. No pass does any work for this, and it holds under every strategy.
 """
 
-import functools
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from framework.core.library_types import Model
 from framework.core.precision import Precision
-from framework.core.runtime.device import DTYPES, compute_dtype
+from framework.core.runtime.device import DTYPES
 from framework.models.layers import decoder_layers, is_plain_linear
 from framework.models.lora import fused_experts, plain_name, unadaptable_layers
+from framework.models.patches.rounding import round_lookups, widen_input
 from framework.models.quantization.marks import copy_sharing_weights
 from framework.ops.rounding import clusters_at_grid, lies_on_grid, round_keeping_updates, sample_of
 
@@ -34,7 +35,7 @@ def autocast_linears(layer: nn.Module) -> Iterator[Any]:
             yield module
 
 
-def rounded_weights(model: Any) -> dict[str, nn.Parameter]:
+def rounded_weights(model: Model) -> dict[str, nn.Parameter]:
     """Return by name the weights of the layers' products and of the output layer, which every pass rounds.
 
     An adapter's matrices are left out. They start at zero or off the grid, so rounding keeps their updates anyway.
@@ -44,12 +45,13 @@ def rounded_weights(model: Any) -> dict[str, nn.Parameter]:
         found.update(layer.get_parameter(name) for name in fused_experts(layer))
         for module in autocast_linears(layer):
             found.update(module.parameters(recurse=False))
-    if (output_layer := model.get_output_embeddings()) is not None:
+    output_layer = model.get_output_embeddings()
+    if output_layer is not None:
         found.update(module.weight for module in output_layer.modules() if is_plain_linear(module))
     return {name: weight for name, weight in model.named_parameters() if weight in found and ".lora_" not in name}
 
 
-def published_precision(model: Any) -> Precision:
+def published_precision(model: Model) -> Precision:
     """Return the precision that an unsharded model's weights come from, whatever dtype holds them now."""
     entries: Counter[Precision] = Counter()
     for weight in rounded_weights(model).values():
@@ -76,7 +78,7 @@ def hides_updates(weight: Tensor, dtype: torch.dtype) -> bool:
     return not is_half and clusters_at_grid(values, dtype)
 
 
-def without_dither(model: Any, precision: Precision, stays_fp32: bool) -> Any:
+def without_dither(model: Model, precision: Precision, stays_fp32: bool) -> Model:
     """Return a copy of an unsharded model, with the values that passes in `precision` give its dithered weights.
 
     They move to the host in that dtype, unless the caller needs a model that `stays_fp32`.
@@ -89,34 +91,15 @@ def without_dither(model: Any, precision: Precision, stays_fp32: bool) -> Any:
     return copy
 
 
-def round_tied_lookups(model: Any) -> None:
+def round_tied_lookups(model: Model) -> None:
     """Make embeddings that share a trained output layer's weight round what they look up, and so drop its dither."""
     trained = {weight for weight in rounded_weights(model).values() if weight.requires_grad}
     for module in model.modules():
         if isinstance(module, nn.Embedding) and module.weight in trained:
-            module.__class__ = _with_rounding(cast(Any, type(module)))
+            round_lookups(module)
 
 
-class RoundingEmbedding(nn.Embedding):
-    """Gives the rows as autocast would round them, in the weight's own dtype. Their gradient is not rounded."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        rows = super().forward(input)
-        values = rows.detach()
-        return rows + (values.to(compute_dtype(rows)).to(rows.dtype) - values)
-
-
-@functools.cache
-def _with_rounding(embedding_class: type[nn.Embedding]) -> type[nn.Embedding]:
-    """A subclass that scales its rows, as Gemma's does, comes first, so that it scales the rounded ones."""
-    if embedding_class is nn.Embedding:
-        return RoundingEmbedding
-    if issubclass(embedding_class, RoundingEmbedding):
-        return embedding_class
-    return type(embedding_class.__name__, (embedding_class, RoundingEmbedding), {})
-
-
-def widen_output_norms(model: Any) -> bool:
+def widen_output_norms(model: Model) -> bool:
     """Give fp32 inputs to the norms that follow a block, and return whether the model has any that lacked them.
 
     Such a norm answers in its input's dtype, and Gemma's answer with values that are far beyond fp16's range.
@@ -129,9 +112,5 @@ def widen_output_norms(model: Any) -> bool:
         if name.startswith("post_") and "RMSNorm" in type(module).__name__
     ]
     for norm in norms:
-        norm.register_forward_pre_hook(_widen_input)
+        norm.register_forward_pre_hook(widen_input)
     return bool(norms)
-
-
-def _widen_input(norm: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    return arguments[0].float(), *arguments[1:]

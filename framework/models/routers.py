@@ -2,11 +2,12 @@
 
 import sys
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor, nn
 
 from framework.core.errors import ConfigError
+from framework.core.library_types import Model
+from framework.core.private.transformers_names import recordable_outputs
 from framework.models.layers import decoder_layers
 from framework.models.lora import base_model_of, fused_experts
 
@@ -27,12 +28,14 @@ class Router:
     index: int
     top_k: int
 
-    def logits(self, output: Any) -> Tensor:
+    def logits(self, output: object) -> Tensor:
         """Return the logits in the module's `output`, as (tokens, experts)."""
-        return (output[self.index] if isinstance(output, tuple) else output).flatten(0, -2)
+        logits = output[self.index] if isinstance(output, tuple) else output
+        assert isinstance(logits, Tensor)
+        return logits.flatten(0, -2)
 
 
-def find_routers(model: Any) -> list[Router]:
+def find_routers(model: Model) -> list[Router]:
     """Return the routers whose logits transformers gives to its load-balancing loss. It needs no weights.
 
     Raises:
@@ -44,9 +47,12 @@ def find_routers(model: Any) -> list[Router]:
     if any(name.endswith(_BALANCING_BIASES) for name in names):
         raise _refusal("this model's routers are balanced by a bias on their scores, and not by this loss")
     # A model declares which modules' outputs are its `router_logits`.
-    declared: list[Any] = [getattr(part, "_can_record_outputs", None) or {} for part in base.modules()]
-    recorders = [outputs.get("router_logits") for outputs in declared]
-    indices = {recorder.target_class: recorder.index for recorder in recorders if hasattr(recorder, "target_class")}
+    recorders = [recordable_outputs(part).get("router_logits") for part in base.modules()]
+    indices = {
+        recorder.target_class: recorder.index
+        for recorder in recorders
+        if recorder and hasattr(recorder, "target_class")
+    }
     default_top_k = getattr(base.config.get_text_config(), "num_experts_per_tok", 0)
     routers = [
         Router(module, indices[type(module)], getattr(module, "top_k", default_top_k))
@@ -62,7 +68,7 @@ def find_routers(model: Any) -> list[Router]:
 
 def _has_usual_loss(module: nn.Module) -> bool:
     """Doge's file has a function of the same name, for a router that picks from a product of two sets of keys."""
-    return "load_balancing_loss_func" in vars(sys.modules[type(module).__module__]) and not hasattr(module, "num_keys")
+    return hasattr(sys.modules[type(module).__module__], "load_balancing_loss_func") and not hasattr(module, "num_keys")
 
 
 def _refusal(reason: str) -> ConfigError:

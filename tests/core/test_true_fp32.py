@@ -9,7 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from framework.core.runtime.device import pick_runtime
 from framework.core.runtime.true_fp32 import true_fp32
-from framework.models import Generator
+from framework.generation.decoders import TreeDecoder
+from framework.generation.generator import Generator
 from framework.models.forward.probe import build_scorer
 from framework.ops.attention import AttentionFeatures, check_kernel
 from framework.ops.attention_plain import blockwise_attention
@@ -92,5 +93,7 @@ def test_tf32_turns_off_neither_the_tree_nor_a_kernel(way):
         assert first_that_passes([fast], plain, check, CPU) is fast
         scorer = build_scorer(tiny.model(), pick_runtime("cpu", "fp32"), 64)
         assert scorer.packing == "tree"
-        assert Generator(scorer, [2], 64).takes_left_padding()
+        generator = Generator(scorer, [2], 64)
+        assert generator.sampler.decoder is TreeDecoder
+        assert generator._test_left_padding()
     assert torch.backends.cuda.matmul.fp32_precision == "tf32"

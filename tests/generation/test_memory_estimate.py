@@ -5,8 +5,10 @@ import pytest
 import torch
 
 from framework.core.runtime.device import pick_runtime
+from framework.generation.generator import Generator
 from framework.generation.memory_estimate import GenerationMemory
-from framework.models import Generator, LabelScorer
+from framework.models import PackedModel
+from framework.models.forward.heads import FullLogitsHead
 from framework.models.patches.experts import enable_grouped_experts
 from tests.support import families, tiny
 from tests.support.memory import PeakMemory
@@ -19,8 +21,8 @@ def generator_for(family, precision="fp32"):
     runtime = pick_runtime("cpu", precision)
     model.generation_config.eos_token_id = None
     memory = GenerationMemory(model, runtime.dtype, None)
-    generator = Generator(LabelScorer(model, runtime, "padded", None), [], None, memory=memory)
-    generator.takes_left_padding()
+    generator = Generator(PackedModel(model, runtime, "padded", FullLogitsHead()), [], None, memory=memory)
+    generator.check_model()
     enable_grouped_experts(model, runtime.dtype)
     return generator
 
@@ -45,13 +47,13 @@ def test_the_estimate_is_within_15_percent_of_a_batch(family, precision, width, 
     generator = generator_for(family, precision)
     with PeakMemory() as memory:
         generator(prompts(4, width), new_tokens, 1024)
-    per_row, constant = generator.memory.of_batch(width, new_tokens)
+    per_row, constant = generator.sampler.memory.of_batch(width, new_tokens)
     assert 4 * per_row + constant == pytest.approx(memory.peak, rel=0.15)
 
 
 def test_batches_stay_within_the_free_memory_and_give_the_same_answers():
     generator, batches = generator_for("llama"), []
-    per_row, _ = generator.memory.of_batch(32, 3)
+    per_row, _ = generator.sampler.memory.of_batch(32, 3)
 
     def note(module, given):
         batches.append((len(given[0]), torch.backends.cuda.cudnn_sdp_enabled()))

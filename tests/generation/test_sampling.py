@@ -10,6 +10,7 @@ from framework.generation import decoders as decoding
 from framework.generation.drawing import Sampling, draw
 from framework.generation.sampler import Request, TokenSampler
 from framework.models import build_scorer
+from framework.models.forward.heads import FullLogitsHead
 from tests.support import families, tiny
 
 STOPS = range(5, 45)
@@ -61,6 +62,13 @@ def test_a_model_whose_cache_is_wrong_is_decoded_without_one(monkeypatch):
     assert sampler.decoder is decoding.Decoder
     expected = [plain_sample(tiny.model("bloom"), request, Sampling())[0] for request in requests(5)]
     assert [sample.tokens for sample in sampler(requests(5), Sampling(), 1024)] == expected
+
+
+def test_the_decoder_that_passed_on_a_copy_serves_the_whole_model_under_any_head(monkeypatch):
+    packed = sampler_of(tiny.model()).packed.with_head(FullLogitsHead())
+    packed.adopt(tiny.model().bfloat16())
+    monkeypatch.setattr(decoding, "_is_exact", lambda *arguments: pytest.fail("the test ran again"))
+    assert TokenSampler(packed, STOPS).decoder is decoding.TreeDecoder
 
 
 @pytest.mark.parametrize("family", ["llama", "lfm2"])

@@ -10,9 +10,8 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from framework.models import ReferenceTable
-from framework.models.layers import uses_experts_interface
-from framework.models.patches.experts import IMPLEMENTATION, enable_grouped_experts
+from framework.models.layers import GROUPED_EXPERTS, uses_experts_interface
+from framework.models.patches.experts import enable_grouped_experts
 from framework.ops.grouped import grouped_low_rank_product
 from tests.support import families, oracle
 from tests.support.runs import logged, pairs
@@ -42,7 +41,7 @@ def mixtures(family, targets=None, dtype=torch.bfloat16, **settings):
     ours = copy.deepcopy(plain)
     plain.set_experts_implementation("eager")
     enable_grouped_experts(ours, dtype)
-    assert ours.config._experts_implementation == IMPLEMENTATION
+    assert ours.config._experts_implementation == GROUPED_EXPERTS
     return plain.get_submodule(name), ours.get_submodule(name)
 
 
@@ -92,7 +91,7 @@ def test_experts_that_do_something_unknown_keep_their_implementation(capsys):
         module.has_bias = False
         torch.nn.init.ones_(module.down_proj_bias)
     enable_grouped_experts(model, torch.bfloat16)
-    assert model.config._experts_implementation != IMPLEMENTATION
+    assert model.config._experts_implementation != GROUPED_EXPERTS
     assert "experts compute in the dtype of their weights" in "".join(capsys.readouterr())
 
 
@@ -110,7 +109,7 @@ def test_adapters_on_experts_and_their_router_trace_as_one_graph():
 
 
 @pytest.mark.slow
-def test_frozen_experts_in_half_precision_change_no_bit_and_ignore_older_reference_scores(make):
+def test_frozen_experts_in_half_precision_change_no_bit(make):
     options = {
         "model": {"name_or_path": families.save("model", "gpt_oss"), "lora": {"r": 2, "target_parameters": GATED}},
         "train.precision": "bf16",
@@ -125,8 +124,6 @@ def test_frozen_experts_in_half_precision_change_no_bit_and_ignore_older_referen
     assert logged(halved, "loss")[0] == pytest.approx(math.log(2), abs=1e-6)
     exports = (load_file(f"{trainer.work_dir}/output/model.safetensors") for trainer in (halved, whole))
     torch.testing.assert_close(*exports, rtol=0, atol=0)
-    reference = halved.reference_pass.reference
-    assert reference.table.path != ReferenceTable(reference.fingerprint.whole, "bf16").path
 
 
 @pytest.mark.slow

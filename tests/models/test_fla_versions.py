@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from framework.core.console import recorded_warnings
-from framework.models.forward import fla_versions, recurrent
 from framework.models.forward.probe import build_scorer
+from framework.models.patches import fla_versions, recurrent
 from tests.models.test_recurrent import CPU, assert_exact
 from tests.support import families
 

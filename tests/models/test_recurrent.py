@@ -2,6 +2,7 @@
 
 import sys
 import types
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -50,7 +51,7 @@ def test_the_check_shares_every_mixer_whose_scan_can_continue(family):
 @pytest.mark.parametrize("family", ["qwen3_5", "lfm2", "nemotron_h"])
 def test_unfolding_is_exact_too(family):
     scorer = build_scorer(families.model(family), CPU, 200)
-    scorer.recurrence = "unfolded"
+    scorer.use_plan(replace(scorer.plan, recurrence="unfolded"))
     assert_exact(scorer, family)
 
 
@@ -76,7 +77,7 @@ def test_a_recomputed_layer_gets_its_own_tree(owner, recurrence):
     if owner == "transformers":
         model.gradient_checkpointing_enable({"use_reentrant": False})
     scorer = build_scorer(model, CPU, 200).train()
-    scorer.recurrence = recurrence
+    scorer.use_plan(replace(scorer.plan, recurrence=recurrence))
     if owner == "espalier":
         enable_activation_checkpointing(model)
     assert_exact(scorer, "qwen3_next")

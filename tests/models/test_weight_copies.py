@@ -7,9 +7,9 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from framework.core.runtime.device import Runtime
 from framework.hooks import Hook
 from framework.memory.budget import MemoryBudget
+from framework.memory.estimate import estimate_footprint
 from framework.memory.plan import USABLE
 from framework.models.forward import compile as compiled_layers
 from tests.support import tiny
@@ -81,27 +81,31 @@ def test_a_step_casts_each_matrix_once_and_drops_its_copies_if_memory_runs_out(m
     assert trainer.engine.budget.plan.max_tokens == 100
 
 
-def test_copies_are_made_only_where_they_fit(make, monkeypatch):
-    setup = make("sft", chats(2), BF16 | {"train.activation_checkpointing": True}).engine.setup
-    footprint = MemoryBudget(setup, 50, 1024).footprint
+def budget_with(free, engine, ideal, **traits):
+    setup = engine.setup
+    traits = replace(setup.traits, **traits)
+    optimizer = engine.cfg.train.optimizer
+    footprint = estimate_footprint(setup.outline, setup.source, engine.runtime, traits, optimizer, False, False)
+    return MemoryBudget(engine.cfg, engine.runtime, traits, footprint, int(free), 50, ideal)
+
+
+def test_copies_are_made_only_where_they_fit(make):
+    engine = make("sft", chats(2), BF16 | {"train.activation_checkpointing": True}).engine
+    footprint = budget_with(2**40, engine, 1024).footprint
     needed = footprint.fixed + footprint.activations(100, True) / USABLE
     without = replace(footprint, copies_weights=False)
     copied = sum(p.numel() for name, p in tiny.model().named_parameters() if p.ndim == 2 and "embed" not in name)
     assert footprint.activations(100, True) - without.activations(100, True) == 2 * copied
     for free, expected in ((needed + 8, True), (needed - 8, False)):
-        monkeypatch.setattr(Runtime, "free_memory", lambda self, free=free: int(free))
-        assert MemoryBudget(setup, 50, 1024).footprint.copies_weights == expected
+        assert budget_with(free, engine, 1024).footprint.copies_weights == expected
 
 
-def test_fsdp_shards_within_a_machine_only_if_that_costs_the_plan_nothing(make, monkeypatch):
-    setup = make("sft", chats(2)).engine.setup
-    setup.traits = replace(setup.traits, shards=True, zero_stage=3, shard_sizes=(2, 8))
-    footprint = MemoryBudget(setup, 50, 256).footprint
+def test_fsdp_shards_within_a_machine_only_if_that_costs_the_plan_nothing(make):
+    engine = make("sft", chats(2)).engine
+    sharded = {"shards": True, "zero_stage": 3, "shard_sizes": (2, 8)}
+    footprint = budget_with(2**40, engine, 256, **sharded).footprint
     needed = footprint.fixed + footprint.activations(256, False) / USABLE
-    budgets = []
-    for free in (needed + 8, needed - 8):
-        monkeypatch.setattr(Runtime, "free_memory", lambda self, free=free: int(free))
-        budgets.append(MemoryBudget(setup, 50, 256))
+    budgets = [budget_with(free, engine, 256, **sharded) for free in (needed + 8, needed - 8)]
     assert [(budget.footprint.replicas, budget.plan.max_tokens) for budget in budgets] == [(2, 256), (8, 256)]
     budgets[0].load_state_dict(budgets[1].state_dict())
     assert budgets[0].footprint.replicas == 8

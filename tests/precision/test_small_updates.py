@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from framework.models.export import weights as export_weights
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
@@ -13,6 +12,7 @@ from framework import pipeline
 from framework.core.errors import TrainingError
 from framework.hooks import Hook
 from framework.models import export_model
+from framework.models.saving import weights as export_weights
 from tests.precision.support import as_served, dtypes_in, share_of_update
 from tests.support import families, online, tiny
 from tests.support.runs import KillBefore, Killed, logged, pairs, read_log

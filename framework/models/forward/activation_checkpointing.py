@@ -1,6 +1,5 @@
 """Activation checkpointing: keep each decoder layer's input only, and run the layer again in backward."""
 
-import contextvars
 import copy
 import functools
 import math
@@ -13,9 +12,11 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from framework.core.errors import ConfigError
+from framework.core.library_types import Model
 from framework.models.forward.offload import ActivationOffload
-from framework.models.forward.tiles import find_tiled_modules, in_tiles
-from framework.models.layers import decoder_layers
+from framework.models.forward.tiles import TiledModule, find_tiled_modules, in_tiles
+from framework.models.patches.context import keeping_context
+from framework.models.patches.wrappers import wrap_layers
 
 
 @dataclass(frozen=True)
@@ -26,37 +27,38 @@ class LongBatches:
     tile_above: float = math.inf
 
 
-def enable_activation_checkpointing(model: Any, long: LongBatches | None = None) -> None:
+def enable_activation_checkpointing(model: Model, long: LongBatches | None = None) -> None:
     """Make each layer recompute its activations in backward. A second call changes only what `long` says.
 
     transformers' switch for this acts in training mode only, which would tie it to dropout.
     """
-    layers, offload = decoder_layers(model), ActivationOffload()
-    if not layers:
+    offload = ActivationOffload()
+
+    def recomputed(layer: torch.nn.Module) -> _Recomputed:
+        inner = layer.forward
+        if isinstance(inner, _Recomputed):
+            if long is None or long == inner.long:
+                return inner
+            inner = inner.inner
+        limits = long or LongBatches()
+        return _Recomputed(inner, limits, offload, find_tiled_modules(layer) if limits.tile_above < math.inf else [])
+
+    if not wrap_layers(model, recomputed):
         raise ConfigError("train.activation_checkpointing: this model does not mark its layers. Set it to false.")
-    for layer in layers:
-        if not isinstance(layer.forward, _Recomputed):
-            layer.forward = _Recomputed(layer, layer.forward, long or LongBatches(), offload)
-        elif long is not None and long != layer.forward.long:
-            layer.forward = _Recomputed(layer, layer.forward.inner, long, offload)
 
 
-def keeping_context(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Return `function` bound to the present context variables, such as the token tree, for its second run."""
-    return functools.partial(contextvars.copy_context().run, function)
-
-
+@dataclass(eq=False)
 class _Recomputed:
-    """Replaces a layer's `forward`, which is `inner`."""
+    """Runs a layer's forward pass, which is `inner`, inside a checkpoint."""
 
-    def __init__(
-        self, layer: torch.nn.Module, inner: Callable[..., Any], long: LongBatches, offload: ActivationOffload
-    ) -> None:
-        self.inner, self.long, self.offload = inner, long, offload
-        self.tiled_modules = find_tiled_modules(layer) if long.tile_above < math.inf else []
+    inner: Callable[..., Any]
+    long: LongBatches
+    offload: ActivationOffload
+    tiled_modules: list[TiledModule]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        forward, tokens = self.inner, args[0].shape[:-1].numel() if args else 0
+    def __call__(self, *args: torch.Tensor, **kwargs: object) -> Any:
+        forward = self.inner
+        tokens = args[0].shape[:-1].numel() if args else 0
         if tokens > self.long.tile_above:
             # Tiles run uncompiled, since a graph would hold a copy of the MLP for each of them.
             forward = functools.partial(in_tiles, self.tiled_modules, getattr(forward, "eager", forward))
@@ -68,7 +70,7 @@ class _Recomputed:
             return checkpoint(layer, *args, use_reentrant=False, determinism_check="none")
 
 
-def _with_keywords(forward: Callable[..., Any], kwargs: dict[str, Any]) -> Callable[..., Any]:
+def _with_keywords(forward: Callable[..., Any], kwargs: dict[str, object]) -> Callable[..., Any]:
     """Bind `kwargs`, such that a second run finds their mappings as the first run did, and changes only copies.
 
     Layers that share keys and values pass them on in a mapping, whose entries a later layer may replace.
@@ -78,7 +80,7 @@ def _with_keywords(forward: Callable[..., Any], kwargs: dict[str, Any]) -> Calla
         return functools.partial(forward, **kwargs)
     first_run = [kwargs]
 
-    def run(*args: Any) -> Any:
+    def run(*args: object) -> Any:
         if first_run:
             return forward(*args, **first_run.pop())
         return forward(*args, **kwargs | {name: copy.copy(mapping) for name, mapping in mappings.items()})

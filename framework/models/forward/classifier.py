@@ -2,12 +2,12 @@
 
 import inspect
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import torch
 
 from framework.core.console import warn
+from framework.core.library_types import Model
 from framework.core.runtime.device import Runtime, pick_runtime
 from framework.core.runtime.true_fp32 import true_fp32
 from framework.data import Batch, Example, TokenSequence
@@ -18,27 +18,28 @@ from framework.models.lora import base_model_of
 from framework.models.patches.recurrent import enable_tree_recurrence, plain_recurrent_kernels
 
 
-def plain_classifier(model: Any, runtime: Runtime, is_decoder: bool) -> PackedModel:
+def plain_classifier(model: Model, runtime: Runtime, is_decoder: bool) -> PackedModel:
     """Wrap a classifier so that it scores each sequence with its own forward pass."""
-    takes_types = not is_decoder and "token_type_ids" in inspect.signature(base_model_of(model).forward).parameters
-    return PackedModel(model, runtime, "single", ScalarHead(model, takes_types))
+    return PackedModel(model, runtime, "single", ScalarHead(model, _takes_types(model, is_decoder)))
 
 
-def build_classifier(model: Any, runtime: Runtime, longest: int, is_decoder: bool) -> PackedModel:
+def build_classifier(model: Model, runtime: Runtime, longest: int, is_decoder: bool) -> PackedModel:
     """Wrap a classifier, which is in fp32 on its device, in the fastest way that gives its own scores."""
-    plain = plain_classifier(model.eval(), pick_runtime(runtime.device.type, "fp32"), is_decoder)
-    assert isinstance(plain.head, ScalarHead)
-    head = (LastTokenHead if is_decoder else CrossEncoderHead)(model, plain.head.takes_types)
-    packed = PackedModel(model, plain.runtime, "single", head)
+    fp32 = pick_runtime(runtime.device.type, "fp32")
+    head_class = LastTokenHead if is_decoder else CrossEncoderHead
+    head = head_class(model.eval(), _takes_types(model, is_decoder))
     enable_tree_recurrence(model)
-    if _has_same_scores(packed, plain):
-        choose_packing(packed, longest)
-        require_backward(packed)
-    else:
+    if not _has_same_scores(PackedModel(model, fp32, "single", head), plain_classifier(model, fp32, is_decoder)):
         warn("this model's head is of an unknown kind, so it runs one sequence at a time: the same result, but slower.")
-        packed = plain
-    packed.runtime = runtime
+        return plain_classifier(model, runtime, is_decoder)
+    packed = PackedModel(model, runtime, "single", head)
+    choose_packing(packed, longest)
+    require_backward(packed)
     return packed
+
+
+def _takes_types(model: Model, is_decoder: bool) -> bool:
+    return not is_decoder and "token_type_ids" in inspect.signature(base_model_of(model).forward).parameters
 
 
 @torch.no_grad()

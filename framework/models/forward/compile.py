@@ -6,23 +6,26 @@ the recurrent scans are single operations in that graph (`ops/eager_call.py`).
 
 import functools
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from framework import __version__
 from framework.core.console import warn
 from framework.core.errors import first_line
 from framework.core.files import cache_dir
-from framework.models.layers import decoder_layers
+from framework.core.private import torch_names
+from framework.core.private.torch_names import tree_leaves, tree_map_only
 from framework.models.patches.attention import current_tree
+from framework.models.patches.context import setting
+from framework.models.patches.wrappers import wrap_layers
 
-BACKEND: Any = "inductor"
+Backend = str | Callable[..., Any]
+BACKEND: Backend = "inductor"
 # torch specializes a graph for the sizes 0 and 1, and a micro-batch this short gains nothing.
 _MIN_TOKENS = 8
 _TRACING = {
@@ -54,38 +57,40 @@ _ACCELERATOR_CODE_GENERATION = {
 _is_paused = ContextVar("compilation_paused", default=False)
 
 
-@contextmanager
-def uncompiled() -> Iterator[None]:
+def uncompiled() -> AbstractContextManager[None]:
     """Run all layers uncompiled inside the block, where a single small pass is not worth another graph."""
-    token = _is_paused.set(True)
-    try:
-        yield
-    finally:
-        _is_paused.reset(token)
+    return setting(_is_paused, True)
 
 
 class CompiledForward:
-    """Replaces a layer's `forward`. It runs compiled on token trees while `is_on`, and as before in generation.
+    """Runs a layer's forward pass compiled if it is given a token tree, and as before in generation.
 
     Attributes:
+        eager: The forward pass that is not compiled.
+        is_on: Whether to use the compiled one at all.
         failure: Why the compiler gave up on this layer, if it did.
         warns: Whether to print that. The start-up check has a message of its own.
     """
 
-    def __init__(self, forward: Callable[..., Any], backend: Any = None) -> None:
+    def __init__(self, forward: Callable[..., Any], backend: Backend | None = None) -> None:
         self.eager = forward
         self.compiled = torch.compile(forward, dynamic=False, backend=_configured(backend or BACKEND))
-        self.is_on = self.warns = False
+        self.is_on = False
+        self.warns = False
         self.failure: str | None = None
+        # These are looked up once, since every pass needs them.
+        self._dynamo_config = torch_names.dynamo_config
+        self._mark_dynamic = torch_names.maybe_mark_dynamic
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         tokens = _token_count(args) if self.is_on and not _is_paused.get() else 0
         if tokens < _MIN_TOKENS:
             return self.eager(*args, **kwargs)
         try:
             return self._run(tokens, args, kwargs)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            self.is_on, self.failure = False, first_line(getattr(error, "inner_exception", error))
+        except torch_names.TorchDynamoException as error:
+            self.is_on = False
+            self.failure = first_line(getattr(error, "inner_exception", error))
         if self.warns:
             warn(f"a layer could not be compiled ({self.failure}), and runs uncompiled.")
         return self.eager(*args, **kwargs)
@@ -95,56 +100,47 @@ class CompiledForward:
         # reference pass thus rounds exactly as training does.
         args = tuple(map(_requiring_gradient, args))
         for tensor in tree_leaves((args, kwargs)):
-            if isinstance(tensor, Tensor):
-                _mark_token_dimension(tensor, tokens)
-        with torch.enable_grad(), torch._dynamo.config.patch(_TRACING):
+            # The number of tokens is left open. It is the first long dimension, and all others are sizes of the model.
+            if isinstance(tensor, Tensor) and tokens in tensor.shape:
+                self._mark_dynamic(tensor, tensor.shape.index(tokens))
+        with torch.enable_grad(), self._dynamo_config.patch(_TRACING):
             output = self.compiled(*args, **kwargs)
         return output if torch.is_grad_enabled() else tree_map_only(Tensor, Tensor.detach, output)
 
 
 def enable_compilation(model: nn.Module) -> list[CompiledForward]:
     """Give each of the model's layers a `CompiledForward`, and return those. They are not switched on yet."""
-    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
-
     # torch's default lies in the temporary folder, which may not outlast a job. It writes that into the environment.
-    if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, torch_names.default_cache_dir()):
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_dir() / "compiled")
-    forwards = []
-    for layer in decoder_layers(model):
-        layer.forward = CompiledForward(layer.forward)
-        forwards.append(layer.forward)
-    return forwards
+    return wrap_layers(model, lambda layer: CompiledForward(layer.forward))
 
 
 @functools.cache  # Layers share a graph only if they have the same backend object.
-def _configured(backend: Any) -> Callable[..., Any]:
-    return functools.partial(_compile_graph, torch._dynamo.lookup_backend(backend))
+def _configured(backend: Backend) -> Callable[..., Any]:
+    return functools.partial(_compile_graph, torch_names.lookup_backend(backend))
 
 
-def _compile_graph(backend: Callable[..., Any], graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+def _compile_graph(backend: Callable[..., Any], graph: torch.fx.GraphModule, inputs: list[object]) -> Any:
     is_on_cuda = any(isinstance(value, Tensor) and value.is_cuda for value in inputs)
     with (
         # The cache's key does not cover the backward formulas of custom operations.
         torch.compiler.config.patch(cache_key_tag=f"espalier {__version__}"),  # type: ignore[attr-defined]
-        torch._functorch.config.patch(_PARTITIONING),
-        torch._inductor.config.patch(_CODE_GENERATION | (_ACCELERATOR_CODE_GENERATION if is_on_cuda else {})),
+        torch_names.functorch_config.patch(_PARTITIONING),
+        torch_names.inductor_config.patch(_CODE_GENERATION | (_ACCELERATOR_CODE_GENERATION if is_on_cuda else {})),
     ):
         return backend(graph, inputs)
 
 
 def _token_count(args: tuple[Any, ...]) -> int:
     """Return the tokens in a layer's input, or 0 without a tree. Under context parallelism they are a part of it."""
-    if (tree := current_tree()) is None:
+    tree = current_tree()
+    if tree is None:
         return 0
     return args[0].shape[1] if args and len(tree) not in args[0].shape else len(tree)
 
 
-def _requiring_gradient(argument: Any) -> Any:
-    is_frozen = isinstance(argument, Tensor) and argument.is_floating_point() and not argument.requires_grad
-    return argument.detach().requires_grad_() if is_frozen else argument
-
-
-def _mark_token_dimension(tensor: Tensor, tokens: int) -> None:
-    """Leave the number of tokens open. It is the first long dimension, and all others are fixed sizes of the model."""
-    if tokens in tensor.shape:
-        torch._dynamo.maybe_mark_dynamic(tensor, tensor.shape.index(tokens))
+def _requiring_gradient(argument: object) -> object:
+    if isinstance(argument, Tensor) and argument.is_floating_point() and not argument.requires_grad:
+        return argument.detach().requires_grad_()
+    return argument

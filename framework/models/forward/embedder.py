@@ -3,8 +3,8 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
+from framework.core.library_types import Model
 from framework.core.runtime.device import Runtime
 from framework.data import Batch, Example
 from framework.data.batch import TokenBudget
@@ -19,12 +19,12 @@ MAX_PADDING = 1.5
 class Embedder(PackedModel):
     """Takes a micro-batch of texts, and returns their vectors, of shape (texts, width)."""
 
-    def __init__(self, model: Any, runtime: Runtime, poolings: Sequence[str], width: int) -> None:
+    def __init__(self, model: Model, runtime: Runtime, poolings: Sequence[str], width: int) -> None:
         super().__init__(model, runtime, "single", PoolingHead(model, poolings, width))
-        self.poolings, self.width = poolings, width
+        self.poolings = poolings
 
     def cut(self, examples: Sequence[Example], budget: TokenBudget) -> list[Batch]:
-        """Where batches must be padded, put texts of very different lengths into different ones."""
+        """Split rows into micro-batches. Where those are padded, texts of very different lengths do not share one."""
         lengths = [example.length for example in examples]
         if self.packing != "padded" or max(lengths, default=0) * len(lengths) <= MAX_PADDING * sum(lengths):
             return super().cut(examples, budget)

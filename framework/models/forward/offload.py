@@ -8,7 +8,6 @@ import functools
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,15 +20,14 @@ CHUNK_BYTES = 2**26
 class ActivationOffload:
     """Offloads the checkpoints of one model's layers, and remembers their order."""
 
-    def __init__(self) -> None:
-        self._latest: weakref.ref[_Offloaded] | None = None
+    _latest: "weakref.ref[_Offloaded] | None" = None
 
     @contextmanager
     def keeping_on_host(self, states: Tensor) -> Iterator[None]:
         """Wrap a layer's call of `checkpoint`, so that the `states` which it saves leave the device."""
-        address, device = states.data_ptr(), states.device  # Autograd keeps the hooks, which must not keep `states`.
+        address = states.data_ptr()  # Autograd keeps the hooks, which must not keep `states`.
 
-        def pack(tensor: Tensor) -> Any:
+        def pack(tensor: Tensor) -> Tensor | _Offloaded:
             if tensor.data_ptr() != address or not tensor.numel():
                 return tensor.detach()
             offloaded = _Offloaded(tensor.detach(), self._latest)
@@ -40,7 +38,7 @@ class ActivationOffload:
             with torch.autograd.graph.saved_tensors_hooks(pack, _unpack):
                 yield
         finally:
-            _wait_for_copies(device)  # From here on, the memory of `states` may be reused.
+            _wait_for_copies(states.device)  # From here on, the memory of `states` may be reused.
 
 
 class _Offloaded:
@@ -48,7 +46,10 @@ class _Offloaded:
 
     def __init__(self, tensor: Tensor, previous: "weakref.ref[_Offloaded] | None") -> None:
         self.fetched: Tensor | None = None
-        self.shape, self.dtype, self.device, self.previous = tensor.shape, tensor.dtype, tensor.device, previous
+        self.shape = tensor.shape
+        self.dtype = tensor.dtype
+        self.device = tensor.device
+        self.previous = previous
         parts = _chunks(tensor.contiguous())
         self.chunks = [host_buffer(part) for part in parts]
         _start_copies(self.chunks, parts, self.device)
@@ -64,8 +65,10 @@ class _Offloaded:
         """Return the tensor on its device, and start fetching the previous one."""
         self.prefetch()
         _wait_for_copies(self.device)
-        tensor, self.fetched = self.fetched, None
-        if self.previous is not None and (previous := self.previous()) is not None:
+        tensor = self.fetched
+        self.fetched = None
+        previous = None if self.previous is None else self.previous()
+        if previous is not None:
             previous.prefetch()
         assert tensor is not None
         return tensor
@@ -80,7 +83,7 @@ def host_buffer(like: Tensor) -> Tensor:
     return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=like.device.type != "cpu")
 
 
-def _unpack(saved: Any) -> Tensor:
+def _unpack(saved: Tensor | _Offloaded) -> Tensor:
     return saved.take() if isinstance(saved, _Offloaded) else saved
 
 
@@ -89,15 +92,15 @@ def _chunks(tensor: Tensor) -> list[Tensor]:
 
 
 @functools.cache
-def _copy_stream(device: torch.device) -> Any:
+def _copy_stream(device: torch.device) -> torch.Stream:
     return torch.get_device_module(device).Stream(device)
 
 
 def _start_copies(targets: list[Tensor], sources: list[Tensor], device: torch.device) -> None:
     """Queue the copies on their own stream, behind the work that is queued on the computing stream so far."""
-    module, stream = torch.get_device_module(device), _copy_stream(device)
-    stream.wait_stream(module.current_stream(device))
-    with module.stream(stream):
+    module = torch.get_device_module(device)
+    _copy_stream(device).wait_stream(module.current_stream(device))
+    with module.stream(_copy_stream(device)):
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source, non_blocking=True)
 

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from framework.core.library_types import Model
+from framework.core.private.torch_names import disabled_torch_function
 from framework.core.runtime.device import Runtime, not_finite_error, pinned, upload
 from framework.data import Batch, Example, TokenSequence, cut_batch
 from framework.data.batch import TokenBudget
@@ -20,6 +22,7 @@ from framework.models.forward.weight_copies import WeightCopies
 from framework.models.lora import base_model_of
 from framework.models.patches.attention import attending_to, enable_tree_attention
 from framework.models.patches.recurrent import Recurrence, enable_tree_recurrence, recurring_along
+from framework.models.patches.replace import replacing
 from framework.ops.attention import AttentionFeatures
 from framework.ops.tree import Tokens, TokenTree
 from framework.ops.tree_nodes import TreeNodes
@@ -28,6 +31,25 @@ Packing = Literal["tree", "padded", "single"]
 """A micro-batch is one token tree, a right-padded batch, or a call of the model for each sequence."""
 _EXTRAS = "output extras"
 _MODEL_INPUTS = "input_ids", "attention_mask", "position_ids", "token_type_ids"
+
+
+@dataclass(frozen=True, eq=False)
+class PackingPlan:
+    """How a model takes a micro-batch. The start-up check, `find_packing`, returns the fastest plan that is exact.
+
+    Plans are compared by identity, so that what other checks find out about a model can be filed under its plan.
+
+    Attributes:
+        packing: The form of a micro-batch.
+        causal: Whether a token depends only on the tokens before it, so that sequences can share a prefix.
+        recurrence: How a tree passes through the model's recurrent layers, if it has any.
+        needs: What the layers ask of tree attention in training.
+    """
+
+    packing: Packing
+    causal: bool = True
+    recurrence: Recurrence | None = None
+    needs: tuple[AttentionFeatures, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -48,7 +70,7 @@ class PackedInputs:
 class _MaskOfOnes(Tensor):
     """Answers `mask == 1` on the host. Models with recurrent layers ask that, and would wait for the device."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function
     __hash__ = Tensor.__hash__
 
     def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
@@ -68,32 +90,44 @@ class PackedModel(nn.Module):
         runtime: The device and the precision.
         packing: How sequences are packed. `choose_packing` finds the fastest exact way.
         head: What follows the last hidden states.
+
+    Attributes:
+        plan: The plan in use, whose fields are attributes too. It stays the same through `adopt` and `with_head`.
+        split: How the tokens of a tree are divided between ranks.
+        filler: The batch that a rank runs when it has no rows left, to keep its collectives in step with the others.
+        is_summed: Whether every output of the present pass will get the same gradient, as `summed` promises.
+        recasts: Whether backward makes autocast's copies of the weights again, instead of keeping them.
+        weight_copies: The half-precision copies that a step's passes share, if the memory plan has room for them.
+        reads_last_tokens: Whether a tree keeps the tokens that the head has no use for.
     """
 
-    causal = True
-    """Whether a token depends only on the tokens before it, so that sequences can share a prefix."""
-    recurrence: Recurrence | None = None
-    """How a tree passes through the model's recurrent layers, if it has any."""
-    is_summed = False
-    """Whether every output of the present pass will get the same gradient, as `summed` promises."""
-    recasts = False
-    """Whether backward makes autocast's copies of the weights again, instead of keeping them."""
-    weight_copies: WeightCopies | None = None
-    """The half-precision copies that a step's passes share, if the memory plan has room for them."""
-    reads_last_tokens = False
-    """Whether a tree keeps the tokens that the head has no use for."""
-    takes_left_padding: bool | None = None
-    """Whether generation is exact on left-padded prompts. It is None until that has been tried."""
-    decoder: type[Any] | None = None
-    """The `Decoder` that runs the model a token at a time. It is None until `decoder_class` has chosen one."""
-
-    def __init__(self, model: Any, runtime: Runtime, packing: Packing, head: Head | None = None) -> None:
+    def __init__(self, model: Model, runtime: Runtime, packing: Packing, head: Head | None = None) -> None:
         super().__init__()
-        self.model, self.runtime, self.packing, self.head = model, runtime, packing, head or Head()
+        self.model = model
+        self.runtime = runtime
+        self.head = head or Head()
         self.split = TokenSplit()
-        self.needs: list[AttentionFeatures] = []  # What the layers ask of tree attention in training.
-        # A rank that has no rows left runs this batch, to keep its collectives in step with the other ranks.
         self.filler = Batch([Example(0, "", [[TokenSequence(np.zeros(5, np.int32), np.arange(5) > 0)]])])
+        self.is_summed = False
+        self.recasts = False
+        self.weight_copies: WeightCopies | None = None
+        self.reads_last_tokens = False
+        self.use_plan(PackingPlan(packing))
+
+    def use_plan(self, plan: PackingPlan) -> None:
+        """Pack all later micro-batches as `plan` says."""
+        self.plan = plan
+        self.packing = plan.packing
+        self.causal = plan.causal
+        self.recurrence = plan.recurrence
+        self.needs = plan.needs
+
+    def with_plan(self, plan: PackingPlan, split: TokenSplit | None = None) -> Self:
+        """Return a packed model that runs the same model and head under another plan, so that it can be tried."""
+        twin = copy.copy(self)
+        twin.use_plan(plan)
+        twin.split = split or self.split
+        return twin
 
     def forward(self, batch: Batch) -> Tensor:
         """Return the head's values for `batch`, in which each row has `head.output_count` entries."""
@@ -123,7 +157,7 @@ class PackedModel(nn.Module):
         inputs = self._pack(sequences, sequences, lambda paths: {})
         return self._run(inputs)[0], inputs.paths
 
-    def adopt(self, model: Any) -> None:
+    def adopt(self, model: Model) -> None:
         """Run `model` from here on. The present model is a copy of it with fewer layers, made for the checks."""
         if self.packing == "tree":
             enable_tree_attention(base_model_of(model))
@@ -172,14 +206,9 @@ class PackedModel(nn.Module):
         per_batch = (np.concatenate([spans[id(row)] for row in batch.examples]) for batch in batches)
         return [upload(indices, self.runtime.device) for indices in per_batch]
 
-    @contextmanager
-    def summed(self, is_summed: bool) -> Iterator[None]:
+    def summed(self, is_summed: bool) -> AbstractContextManager[None]:
         """If `is_summed`, promise that every output of a pass inside the block will get the same gradient."""
-        self.is_summed = is_summed
-        try:
-            yield
-        finally:
-            self.is_summed = False
+        return replacing(self, "is_summed", is_summed)
 
     def unchanging_weights(self) -> AbstractContextManager[None]:
         """Promise that no weight changes inside the block, so that its passes can share one cast of each."""
@@ -207,17 +236,15 @@ class PackedModel(nn.Module):
     ) -> PackedInputs:
         if self.packing == "tree":
             tree = TokenTree(sequences, self.runtime.device, self.causal, content_keys)
-            paths, arrays = (
-                tree.paths,
-                {"input_ids": tree.tokens[None], "position_ids": self.head.position_ids(tree)[None]},
-            )
+            paths = tree.paths
+            arrays = {"input_ids": tree.tokens[None], "position_ids": self.head.position_ids(tree)[None]}
         else:
+            tree = None
             lengths = np.array([len(sequence) for sequence in sequences])
-            width = lengths.max()
-            is_real = np.arange(width) < lengths[:, None]
-            tree, arrays = None, {"input_ids": np.zeros(is_real.shape, np.int64), "attention_mask": is_real}
+            is_real = np.arange(lengths.max()) < lengths[:, None]
+            arrays = {"input_ids": np.zeros(is_real.shape, np.int64), "attention_mask": is_real}
             arrays["input_ids"][is_real] = np.concatenate(sequences)
-            paths = [number * width + np.arange(length) for number, length in enumerate(lengths)]
+            paths = [number * is_real.shape[1] + np.arange(length) for number, length in enumerate(lengths)]
         arrays |= indices(paths)
         tensors = {name: pinned(array, self.runtime.device, torch.int64) for name, array in arrays.items()}
         return PackedInputs(tree, paths, tensors)
@@ -226,10 +253,9 @@ class PackedModel(nn.Module):
         """Return the hidden states and the head's indices, both on the device."""
         tensors = {name: upload(tensor, self.runtime.device) for name, tensor in packed.tensors.items()}
         inputs = {name: tensors.pop(name) for name in _MODEL_INPUTS if name in tensors}
+        ids = inputs["input_ids"]
         if "token_type_ids" in inputs:
-            inputs["token_type_ids"] = inputs["token_type_ids"][: inputs["input_ids"].numel()].view_as(
-                inputs["input_ids"]
-            )
+            inputs["token_type_ids"] = inputs["token_type_ids"][: ids.numel()].view_as(ids)
         if packed.tree is None:
             return self.head.hidden_states(self.model, inputs).flatten(0, 1), tensors
         inputs = {name: self.split.take(tensor[0])[None] for name, tensor in inputs.items()}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,14 +10,16 @@ from torch import Tensor, nn
 
 from framework.core.console import warn
 from framework.core.errors import ConfigError, UserError, first_line
+from framework.core.library_types import Model
+from framework.core.private.transformers_names import attention_implementation
 from framework.core.runtime.device import Runtime, is_out_of_memory
 from framework.core.runtime.true_fp32 import true_fp32
 from framework.models.forward.heads import FullLogitsHead, TokenSplit, find_linear_head
-from framework.models.forward.packed import PackedModel
+from framework.models.forward.packed import PackedModel, PackingPlan
 from framework.models.forward.tree_support import why_no_batch, why_no_tree
 from framework.models.lora import base_model_of
 from framework.models.patches.attention import enable_tree_attention, set_attention, stock_attention
-from framework.models.patches.recurrent import enable_tree_recurrence, find_mixers, plain_recurrent_kernels
+from framework.models.patches.recurrent import Recurrence, enable_tree_recurrence, find_mixers, plain_recurrent_kernels
 from framework.ops import AttentionOptions
 from framework.ops.attention import AttentionFeatures
 from framework.ops.attention_plain import blockwise_attention
@@ -27,7 +29,7 @@ TOLERANCE = 2e-4
 """How far a token's hidden state may differ from the plain forward pass, relative to its norm."""
 
 
-def build_scorer(model: Any, runtime: Runtime, longest: int, temperature: float = 1.0) -> PackedModel:
+def build_scorer(model: Model, runtime: Runtime, longest: int, temperature: float = 1.0) -> PackedModel:
     """Wrap a language model on its device so that it gives each label's log-probability. It is left in eval mode.
 
     Args:
@@ -42,46 +44,57 @@ def build_scorer(model: Any, runtime: Runtime, longest: int, temperature: float 
         head = find_linear_head(model, input_ids, temperature)
     if head is None:
         warn("this model's head is not a plain linear layer, so all logits are computed, which takes more memory.")
-    scorer = PackedModel(model, runtime, "single", head or FullLogitsHead(temperature))
-    choose_packing(scorer, longest)
+    packed = PackedModel(model, runtime, "single", head or FullLogitsHead(temperature))
+    choose_packing(packed, longest)
     # transformers also loads encoders such as BERT as causal language models, without making them causal.
-    if not scorer.causal:
+    if not packed.causal:
         raise ConfigError(
             f"model.name_or_path: in this {base_model_of(model).config.model_type} model a token sees the tokens "
             "after it, so it would read its own labels. Choose a decoder such as Llama or Qwen."
         )
-    return scorer
+    return packed
+
+
+def choose_packing(packed: PackedModel, longest: int) -> None:
+    """Make `packed` take its micro-batches in the fastest exact way, given sequences of up to `longest` tokens."""
+    packed.use_plan(find_packing(packed, longest))
 
 
 @true_fp32()
 @plain_recurrent_kernels()
-def choose_packing(packed: PackedModel, longest: int) -> None:
-    """Set `causal`, `packing` and `recurrence` of a packed model, for sequences of up to `longest` tokens."""
+def find_packing(packed: PackedModel, longest: int) -> PackingPlan:
+    """Return the fastest plan under which a few short sequences get the hidden states that each gets alone.
+
+    The model must be in fp32 and not sharded. It is left in eval mode, with the patches that the plan needs.
+    """
     model = base_model_of(packed.model.eval())
-    config, sequences = model.config.get_text_config(), probe_sequences(model)
+    config = model.config.get_text_config()
+    sequences = probe_sequences(model)
     enable_tree_recurrence(model)
-    packed.packing = "single"
     with torch.no_grad(), _refusing_failure(model):
-        alone = [packed.states([sequence])[0] for sequence in sequences]
+        alone = [packed.with_plan(PackingPlan("single")).states([sequence])[0] for sequence in sequences]
     shared = common_prefix(sequences[0], sequences[1])
-    packed.causal = is_close(alone[0][:shared], alone[1][:shared])
+    causal = is_close(alone[0][:shared], alone[1][:shared])
     if reason := why_no_batch(config, longest):
         warn(f"running one sequence at a time: {reason}.")
-        return
+        return PackingPlan("single", causal)
 
-    expected, stock = torch.cat(alone), stock_attention(model)
-    packed.packing, packed.split = "tree", _PlainAttention()
-    reason = why_no_tree(config, longest) or _try_trees(packed, sequences, expected)
+    expected = torch.cat(alone)
+    stock = stock_attention(model)
+    reason = why_no_tree(config, longest)
     if reason is None:
-        packed.needs = _features_in_training(packed, sequences[-1])
-        return
-    if stock_attention(model) != model.config.get_text_config()._attn_implementation:
+        recurrences: list[Recurrence | None] = ["shared", "unfolded"] if find_mixers(model) else [None]
+        for recurrence in recurrences:
+            plan = PackingPlan("tree", causal, recurrence)
+            reason = _why_tree_fails(packed.with_plan(plan, _PlainAttention()), sequences, expected)
+            if reason is None:
+                return replace(plan, needs=_features_in_training(packed, plan, sequences[-1]))
+    if stock_attention(model) != attention_implementation(config):
         set_attention(model, stock)
-    packed.packing, packed.split, packed.recurrence = "padded", TokenSplit(), None
-    if _differs(packed, sequences, expected):
-        packed.packing = "single"
-    fallback = "padded batches" if packed.packing == "padded" else "one sequence at a time"
+    can_pad = not _differs(packed.with_plan(PackingPlan("padded", causal)), sequences, expected)
+    fallback = "padded batches" if can_pad else "one sequence at a time"
     warn(f"this model cannot take a token tree ({reason}). Falling back to {fallback}: the same result, but slower.")
+    return PackingPlan("padded" if can_pad else "single", causal)
 
 
 def require_backward(packed: PackedModel) -> None:
@@ -95,7 +108,7 @@ def require_backward(packed: PackedModel) -> None:
             torch.autograd.grad(states.sum(), trained, allow_unused=True)
 
 
-def probe_sequences(model: Any) -> list[Tokens]:
+def probe_sequences(model: Model) -> list[Tokens]:
     """Return two sequences with a common prefix and two others, from the middle of the vocabulary."""
     size = base_model_of(model).config.get_text_config().vocab_size
     ids = np.random.RandomState(0).choice(np.arange(size // 4, size // 2 + 1), 24, replace=size < 100)
@@ -108,7 +121,7 @@ def is_close(actual: Tensor, expected: Tensor) -> bool:
 
 
 @contextmanager
-def _refusing_failure(model: Any, problem: str = "forward pass fails on text alone") -> Iterator[None]:
+def _refusing_failure(model: Model, problem: str = "forward pass fails on text alone") -> Iterator[None]:
     """Turn a failure of the model's own code into a ConfigError."""
     try:
         yield
@@ -134,25 +147,15 @@ class _PlainAttention(TokenSplit):
 
 
 @torch.no_grad()
-def _features_in_training(packed: PackedModel, sequence: Tokens) -> list[AttentionFeatures]:
-    packed.split = attention = _PlainAttention()
+def _features_in_training(packed: PackedModel, plan: PackingPlan, sequence: Tokens) -> tuple[AttentionFeatures, ...]:
+    attention = _PlainAttention()
     with _refusing_failure(packed.model):
-        packed.train().states([sequence])
-    packed.eval().split = TokenSplit()
-    return list(attention.features)
+        packed.with_plan(plan, attention).train().states([sequence])
+    packed.eval()
+    return tuple(attention.features)
 
 
-def _try_trees(packed: PackedModel, sequences: list[Tokens], expected: Tensor) -> str | None:
-    """Leave `recurrence` at the first way that gives exact trees, or return why the last one does not."""
-    if not find_mixers(packed.model):
-        return _try_tree(packed, sequences, expected)
-    for packed.recurrence in ("shared", "unfolded"):
-        if (reason := _try_tree(packed, sequences, expected)) is None:
-            break
-    return reason
-
-
-def _try_tree(packed: PackedModel, sequences: list[Tokens], expected: Tensor) -> str | None:
+def _why_tree_fails(packed: PackedModel, sequences: list[Tokens], expected: Tensor) -> str | None:
     try:
         enable_tree_attention(base_model_of(packed.model))
         if _differs(packed, sequences, expected):
@@ -177,7 +180,7 @@ def _leaks(packed: PackedModel, sequences: list[Tokens]) -> bool:
     """Return whether any sequence depends at all on tokens outside it. No tolerance can hide such a dependence."""
     embedded = []
 
-    def make_leaf(layer: nn.Module, arguments: Any, output: Tensor) -> Tensor:
+    def make_leaf(layer: nn.Module, arguments: object, output: Tensor) -> Tensor:
         embedded.append(output.detach().requires_grad_())
         return embedded[-1].clone()
 

@@ -5,7 +5,6 @@ autograd graph, so a parameter gets its gradient once, as DDP and FSDP expect. R
 all tokens in one call. Dropout's masks are drawn for all tokens at once, and so are those of a pass without tiles.
 """
 
-import functools
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -15,18 +14,19 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import is_fake
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
+from framework.core.private.torch_names import is_fake, tree_leaves, tree_map_only
 from framework.core.runtime.device import is_out_of_memory
+from framework.models.patches.wrappers import wrapping_forwards
 from framework.ops.kernel_choice import require_close
 
 TILES = 16
 """With a fixed number of tiles, a layer's memory stays proportional to the tokens."""
 # A module is tried on this many tokens, whole and in two unequal tiles.
-_TRIAL_TOKENS, _TRIAL_TILE = 7, 4
+_TRIAL_TOKENS = 7
+_TRIAL_TILE = 4
 _TOKENWISE = re.compile(r"MLP|Mlp|FeedForward|FFN|Experts|(RMS|Layer)Norm")
 _ROUTING = re.compile(r"Router|Gating|Experts")
 
@@ -52,43 +52,49 @@ class _ReplacingDropout(TorchFunctionMode):
         self.masks = masks
         self.calls: list[_Dropout] = []
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
         if function is not F.dropout or not kwargs["training"] or not 0 < kwargs["p"] < 1:
-            return function(*args, **(kwargs or {}))
-        (states,), rate = args, kwargs["p"]
-        self.calls.append(_Dropout(states.shape, states.dtype, rate))
-        return (states * self.masks[len(self.calls) - 1]).mul_(1 / (1 - rate)) if self.masks else states
+            return function(*args, **kwargs)
+        (states,) = args
+        self.calls.append(_Dropout(states.shape, states.dtype, kwargs["p"]))
+        return (states * self.masks[len(self.calls) - 1]).mul_(1 / (1 - kwargs["p"])) if self.masks else states
 
 
 class TiledModule:
-    """Stands in for the `forward` of a module during `in_tiles`."""
+    """Calls the forward pass of `module` tile by tile, if a trial on a few tokens shows that this changes nothing."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self._trials: dict[Any, list[_Dropout] | None] = {}
+        self._trials: dict[tuple[torch.Size, torch.Size, bool], list[_Dropout] | None] = {}
 
-    def __call__(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, forward: Callable[..., Any], *args: object, **kwargs: object) -> Any:
         inputs = [leaf for leaf in tree_leaves((args, kwargs)) if leaf is not None]
         axis = _token_axis(inputs)
         if axis is None:
             return forward(*args, **kwargs)
         # Backward keeps `run`, which must not keep the tensors.
-        skeleton, count = tree_map_only(Tensor, lambda _: torch.empty(0), (args, kwargs)), len(inputs)
+        skeleton = tree_map_only(Tensor, lambda _: torch.empty(0), (args, kwargs))
+        count = len(inputs)
 
         def run(*tensors: Tensor) -> Any:
             # Stock modules may take views of their input, which must be contiguous for that.
-            remaining, masks = iter(tensors), tensors[count:]
+            remaining = iter(tensors)
+            masks = tensors[count:]
             positional, named = tree_map_only(Tensor, lambda _: next(remaining).contiguous(), skeleton)
             with _ReplacingDropout(masks) if masks else nullcontext():
                 return forward(*positional, **named)
 
-        shape, device = inputs[0].shape, inputs[0].device
+        shape = inputs[0].shape
         case = shape[:axis], shape[axis + 1 :], self.module.training
         if case not in self._trials:
             self._trials[case] = _try_tiles(run, inputs, axis)
-        if (dropouts := self._trials[case]) is None:
+        dropouts = self._trials[case]
+        if dropouts is None:
             return forward(*args, **kwargs)
-        masks = [dropout.draw_mask(shape[axis], axis, device) for dropout in dropouts]
+        masks = [dropout.draw_mask(shape[axis], axis, inputs[0].device) for dropout in dropouts]
         tiles = _split([*inputs, *masks], math.ceil(shape[axis] / TILES), axis)
         return torch.cat([checkpoint(run, *tile, use_reentrant=False) for tile in tiles], axis)
 
@@ -99,7 +105,8 @@ def _try_tiles(run: Callable[..., Any], tensors: Sequence[Tensor], axis: int) ->
 
     Its name alone does not prove that it acts on each token alone.
     """
-    few, device = [tensor.narrow(axis, 0, _TRIAL_TOKENS) for tensor in tensors], tensors[0].device
+    few = [tensor.narrow(axis, 0, _TRIAL_TOKENS) for tensor in tensors]
+    device = tensors[0].device
     try:
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
             with _ReplacingDropout() as recorded:
@@ -133,18 +140,10 @@ def find_tiled_modules(parent: nn.Module) -> list[TiledModule]:
     return found
 
 
-def in_tiles(modules: Sequence[TiledModule], layer: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def in_tiles(modules: Sequence[TiledModule], layer: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
     """Call `layer` with its `modules` in tiles. Afterwards they are unchanged, and so is what a compiler sees."""
-    replaced = [vars(tiled.module).get("forward") for tiled in modules]
-    for tiled in modules:
-        tiled.module.forward = functools.partial(tiled, tiled.module.forward)
-    try:
+    with wrapping_forwards({tiled.module: tiled for tiled in modules}):
         return layer(*args, **kwargs)
-    finally:
-        for tiled, forward in zip(modules, replaced, strict=True):
-            del tiled.module.forward
-            if forward is not None:
-                tiled.module.forward = forward
 
 
 def _token_axis(arguments: Sequence[Any]) -> int | None:
@@ -158,5 +157,4 @@ def _token_axis(arguments: Sequence[Any]) -> int | None:
 
 
 def _split(tensors: Sequence[Tensor], size: int, axis: int) -> Iterator[tuple[Tensor, ...]]:
-    """Yield the tensors of each tile."""
     return zip(*(tensor.split(size, axis) for tensor in tensors), strict=True)

@@ -1,6 +1,6 @@
 """What a model's config says about token trees. These are the cases that a check on short sequences would miss."""
 
-from typing import Any
+from framework.core.library_types import ModelConfig
 
 # Attention over all earlier tokens or over a window, recurrent mixers, and layers that treat each token alone.
 _TREE_LAYER_TYPES = {
@@ -10,7 +10,7 @@ _TREE_LAYER_TYPES = {
 }
 
 
-def why_no_tree(config: Any, longest: int) -> str | None:
+def why_no_tree(config: ModelConfig, longest: int) -> str | None:
     """Return why a model with this text config cannot take a tree of sequences of up to `longest` tokens, or None."""
     # Chunked and sparse attention equal full attention on a short probe, so they are ruled out by name.
     if kinds := set(getattr(config, "layer_types", None) or []) - _TREE_LAYER_TYPES:
@@ -20,17 +20,19 @@ def why_no_tree(config: Any, longest: int) -> str | None:
     return None
 
 
-def why_no_batch(config: Any, longest: int) -> str | None:
+def why_no_batch(config: ModelConfig, longest: int) -> str | None:
     """Return why sequences of up to `longest` tokens would change one another even in a padded batch, or None."""
-    if (switch := rope_switch(config)) is not None and longest > switch:
+    switch = rope_switch(config)
+    if switch is not None and longest > switch:
         return f"one of over {switch:,} tokens changes the positions of its whole batch"
     # Doge's repeated tokens have equal scores, and how its top-k breaks such ties depends on the batch's width.
-    if (budget := getattr(config, "keep_window_size", None)) and longest > budget:
+    budget = getattr(config, "keep_window_size", None)
+    if budget and longest > budget:
         return f"past its budget of {budget:,} keys, padding changes which ones its attention keeps"
     return None
 
 
-def rope_switch(config: Any) -> int | None:
+def rope_switch(config: ModelConfig) -> int | None:
     """Return the length past which LongRoPE rotates every token of a batch differently, if the model uses it."""
     rope = getattr(config, "rope_parameters", None) or {}
     for parameters in [rope, *(value for value in rope.values() if isinstance(value, dict))]:

@@ -6,8 +6,8 @@ together with the sliding window that the model's mask would have had. With no t
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,7 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from framework.core.library_types import BaseModel
+from framework.core.private.transformers_names import attention_implementation
 from framework.core.runtime.device import compute_dtype
+from framework.models.patches.context import setting
 from framework.ops import AttentionOptions, TokenTree, tree_attention
 from framework.ops.eager_call import eager_call, register
 
@@ -44,14 +47,9 @@ class _TreeMask:
 _current_tree: ContextVar[_TreeMask | None] = ContextVar("current_tree", default=None)
 
 
-@contextmanager
-def attending_to(tree: TokenTree, attend: Attend = tree_attention) -> Iterator[None]:
+def attending_to(tree: TokenTree, attend: Attend = tree_attention) -> AbstractContextManager[None]:
     """Make a model that has tree attention enabled run `attend` over `tree` in the forward passes inside."""
-    token = _current_tree.set(_TreeMask(tree, attend))
-    try:
-        yield
-    finally:
-        _current_tree.reset(token)
+    return setting(_current_tree, _TreeMask(tree, attend))
 
 
 def current_tree() -> TokenTree | None:
@@ -60,12 +58,12 @@ def current_tree() -> TokenTree | None:
     return None if mask is None else mask.tree
 
 
-def stock_attention(model: Any) -> str:
+def stock_attention(model: BaseModel) -> str:
     """Return the name of the attention that the model uses without a tree, such as "sdpa"."""
-    return str(model.config._attn_implementation).removeprefix(_PREFIX)
+    return str(attention_implementation(model.config)).removeprefix(_PREFIX)
 
 
-def enable_tree_attention(model: Any) -> None:
+def enable_tree_attention(model: BaseModel) -> None:
     """Switch the model to an attention that follows a tree inside `attending_to`, and is eager or SDPA outside."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
@@ -76,7 +74,7 @@ def enable_tree_attention(model: Any) -> None:
     set_attention(model, _PREFIX + stock)
 
 
-def set_attention(model: Any, name: str) -> None:
+def set_attention(model: BaseModel, name: str) -> None:
     """Set the attention of every part that the model has. transformers would warn about absent towers."""
     config = model.config
     in_use = {id(config.get_text_config()), *(id(getattr(module, "config", config)) for module in model.modules())}
@@ -84,7 +82,7 @@ def set_attention(model: Any, name: str) -> None:
     model.set_attn_implementation(dict.fromkeys(["", *parts], name))
 
 
-def _make_mask(stock: str, **arguments: Any) -> Any:
+def _make_mask(stock: str, **arguments: Any) -> _TreeMask | Tensor | None:
     from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
     mask = _current_tree.get()
@@ -100,7 +98,7 @@ def _make_mask(stock: str, **arguments: Any) -> Any:
 
 
 def _attend(
-    stock: str, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **arguments: Any
+    stock: str, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: object, **arguments: Any
 ) -> tuple[Tensor, Tensor | None]:
     if not isinstance(attention_mask, _TreeMask):
         return _stock_function(stock, module)(module, query, key, value, attention_mask, **arguments)
@@ -119,7 +117,9 @@ def _attend(
     if not torch.compiler.is_compiling():
         return attention_mask.attend(query, key, value, attention_mask.tree, options)[None], None
     dtype = compute_dtype(query)
-    inputs = [query.to(dtype), key.to(dtype), value.to(dtype), *([] if options.sinks is None else [options.sinks])]
+    inputs = [query.to(dtype), key.to(dtype), value.to(dtype)]
+    if options.sinks is not None:
+        inputs.append(options.sinks)
     name = _register_attention(options.scale, options.window, options.softcap, options.dropout)
     return eager_call(name, inputs, (*query.shape[:2], value.shape[2]), dtype)[None], None
 
@@ -136,11 +136,11 @@ def _register_attention(scale: float, window: int | None, softcap: float | None,
     return register(f"attention{scale, window, softcap, dropout}", attend)
 
 
-def _stock_function(stock: str, module: nn.Module) -> Any:
+def _stock_function(stock: str, module: nn.Module) -> Callable[..., tuple[Tensor, Tensor | None]]:
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
     if stock != "eager":
         return ALL_ATTENTION_FUNCTIONS[stock]
     # Each of transformers' modeling files defines its eager attention, and registers it nowhere.
-    files = (vars(sys.modules[cls.__module__]) for cls in type(module).__mro__)
-    return next(names["eager_attention_forward"] for names in files if "eager_attention_forward" in names)
+    files = (sys.modules[cls.__module__] for cls in type(module).__mro__)
+    return next(file.eager_attention_forward for file in files if hasattr(file, "eager_attention_forward"))

@@ -11,14 +11,19 @@ from torch import Tensor
 
 from framework.core.console import warn
 from framework.core.errors import first_line
+from framework.core.private.transformers_names import (
+    expert_gate,
+    experts_implementation,
+    post_expert_norm,
+    set_experts_implementation,
+)
 from framework.core.runtime.device import compute_dtype
-from framework.models.forward.weight_copies import cast_weight
-from framework.models.layers import uses_experts_interface
+from framework.models.layers import GROUPED_EXPERTS, uses_experts_interface
+from framework.models.patches.copied_weights import cast_weight
 from framework.ops.grouped import grouped_low_rank_product, grouped_product
 from framework.ops.kernel_choice import require_close
 from framework.ops.rounding import round_sum
 
-IMPLEMENTATION = "espalier_grouped"
 # These are transformers' defaults. Any other implementation is the choice of whoever built the model.
 _REPLACED = "auto", "grouped_mm"
 
@@ -26,7 +31,7 @@ LowRank = tuple[Tensor, Tensor, float]
 """An adapter on stacked matrices: (experts, inputs, rank), (experts, rank, outputs), and their product's factor."""
 
 
-def enable_grouped_experts(model: Any, dtype: torch.dtype) -> None:
+def enable_grouped_experts(model: torch.nn.Module, dtype: torch.dtype) -> None:
     """Make the model's fused experts compute in `dtype` under autocast, and apply their adapters in low rank.
 
     A model in fp32 without such adapters is left as it is. So is one whose experts do something that this
@@ -35,16 +40,17 @@ def enable_grouped_experts(model: Any, dtype: torch.dtype) -> None:
     has_adapters = any(hasattr(module, "parameter_name") for module in model.modules())
     if dtype == torch.float32 and not has_adapters:
         return
-    found: list[Any] = list(filter(uses_experts_interface, model.modules()))
-    if found := [module for module in found if module.config._experts_implementation in _REPLACED]:
-        _switch(found)
+    found = filter(uses_experts_interface, model.modules())
+    replaceable = [module for module in found if experts_implementation(module.config) in _REPLACED]
+    if replaceable:
+        _switch(replaceable)
     if has_adapters:
         from framework.models.patches.expert_lora import make_adapters_traceable
 
         make_adapters_traceable(model)
 
 
-def _switch(modules: list[Any]) -> None:
+def _switch(modules: list[torch.nn.Module]) -> None:
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
     try:
@@ -53,26 +59,27 @@ def _switch(modules: list[Any]) -> None:
     except Exception as error:  # A model's code can fail in any number of ways.
         warn(f"this model's experts compute in the dtype of their weights, since a check failed: {first_line(error)}")
         return
-    ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, grouped_experts)
+    ALL_EXPERTS_FUNCTIONS.register(GROUPED_EXPERTS, grouped_experts)
     for module in modules:
-        module.config._experts_implementation_internal = IMPLEMENTATION
+        set_experts_implementation(module.config, GROUPED_EXPERTS)
 
 
 @torch.no_grad()
 def _check(module: Any) -> None:
     """Compare with the module's own loop over its experts, on two of them, so that mapped weights are hardly read."""
-    weight, config = module.down_proj, module.config
+    weight = module.down_proj
     if weight.is_meta:
         return
     generator = torch.Generator().manual_seed(0)
     states = torch.randn(3, weight.shape[2 if module.is_transposed else 1], generator=generator).to(weight)
     chosen = torch.tensor([[0, 1], [1, 0], [0, 1]], device=weight.device) * (len(weight) - 1)
     shares = torch.rand(3, 2, generator=generator).to(weight)
-    before, config._experts_implementation_internal = config._experts_implementation, "eager"
+    before = experts_implementation(module.config)
+    set_experts_implementation(module.config, "eager")
     try:
         expected = module.forward(states, chosen, shares)
     finally:
-        config._experts_implementation_internal = before
+        set_experts_implementation(module.config, before)
     require_close([grouped_experts(module, states, chosen, shares)], [expected], weight.dtype)
 
 
@@ -92,7 +99,8 @@ def grouped_experts(
         top_k_weights: (tokens, routes) The weight of each in the sum.
         adapters: The adapters on the module's matrices, by the matrix's name.
     """
-    dtype, routes = compute_dtype(hidden_states), top_k_index.shape[-1]
+    dtype = compute_dtype(hidden_states)
+    routes = top_k_index.shape[-1]
     # In transformers' interface, an index past the last expert stands for no expert.
     top_k_weights = top_k_weights * (top_k_index < module.num_experts)
     experts, order = top_k_index.flatten().clamp(max=module.num_experts - 1).sort(stable=True)
@@ -100,11 +108,13 @@ def grouped_experts(
     has_few_rows = not torch.compiler.is_compiling() and len(experts) < module.num_experts
 
     def project(rows: Tensor, name: str) -> Tensor:
-        rows, own_ends = rows.to(dtype), ends
+        rows = rows.to(dtype)
+        own_ends = ends
         matrices = getattr(module, name) if has_few_rows else cast_weight(module, name, dtype)
         if matrices.dtype != dtype:
             # A decoded token should not cast every expert. Each row brings its own, and a repeat gets an empty group.
-            matrices, own_ends = matrices.index_select(0, experts).to(dtype), _group_ends(experts, experts)
+            matrices = matrices.index_select(0, experts).to(dtype)
+            own_ends = _group_ends(experts, experts)
         output = grouped_product(rows, matrices if module.is_transposed else matrices.transpose(1, 2), own_ends)
         if adapters and name in adapters:
             low_rank = grouped_low_rank_product(rows, *adapters[name], ends)
@@ -116,10 +126,13 @@ def grouped_experts(
 
     # Rows are repeated and then permuted, so that a token's gradients are summed in a fixed order and in fp32.
     rows = hidden_states.to(dtype)[:, None].expand(-1, routes, -1).flatten(0, 1).index_select(0, order)
-    name, activation = ("gate_up_proj", module._apply_gate) if module.has_gate else ("up_proj", module.act_fn)
-    rows = project(activation(project(rows, name)), "down_proj")
+    if module.has_gate:
+        rows = expert_gate(module)(project(rows, "gate_up_proj"))
+    else:
+        rows = module.act_fn(project(rows, "up_proj"))
+    rows = project(rows, "down_proj")
     if getattr(module, "has_post_expert_norm", False):  # Older releases of transformers have no such models.
-        rows = module._apply_post_expert_norm(rows, experts)
+        rows = post_expert_norm(module)(rows, experts)
     by_token = rows.index_select(0, order.argsort()).unflatten(0, (-1, routes))
     return (by_token * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 

@@ -16,7 +16,7 @@ _FIRST_FIXED_TRITON = (3, 7, 1)
 def triton_advice(kind: ScanKind, device: torch.device) -> str | None:
     """Return what to install, if flash-linear-attention may raise in the backward pass of such a scan.
 
-    Whether it does depends on its release: 0.6.0 does for the gated delta rule and Mamba-2, and 0.6.2 only for Mamba-2.
+    Whether it does depends on its release. Some refuse the gated delta rule and Mamba-2, and others only Mamba-2.
     """
     if not kind.has_scalar_gate or device.type != "cuda" or torch.cuda.get_device_capability(device)[0] != 9:
         return None

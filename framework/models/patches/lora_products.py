@@ -4,19 +4,20 @@ peft rounds the frozen product and then adds the adapter's, so whatever is under
 Here the frozen product accumulates onto the adapter's in fp32, which also saves a pass over the output.
 """
 
-from typing import Any
-
 import torch
 from peft.tuners.lora.layer import Linear
 from torch import Tensor, nn
 
+from framework.core.library_types import Model
+from framework.core.private.torch_names import forward_hooks
 from framework.core.runtime.device import compute_dtype
 from framework.models.layers import is_plain_linear, uses_experts_interface
+from framework.models.patches.replace import replace_class, replaced_forward
 from framework.ops.rounding import round_sum
 from framework.ops.summed_products import sum_of_products
 
 
-def keep_adapter_outputs(model: Any) -> bool:
+def keep_adapter_outputs(model: Model) -> bool:
     """Change the forward pass of each adapter on a linear layer or on experts. Weights and merging stay peft's.
 
     Returns:
@@ -29,33 +30,32 @@ def keep_adapter_outputs(model: Any) -> bool:
         if type(layer) is not Linear:
             continue
         if _is_fusable(layer):
-            layer.__class__ = FusedLinear
-            has_dora = any(layer.use_dora.values())
-            rounds_otherwise = rounds_otherwise or has_dora or layer.base_layer.bias is not None
+            replace_class(layer, FusedLinear)
+            rounds_otherwise |= any(layer.use_dora.values()) or layer.base_layer.bias is not None
         else:
             # peft sums in the dtype of the frozen layer's output.
-            layer.__class__ = WideLinear
+            replace_class(layer, WideLinear)
             layer.base_layer.register_forward_hook(_widen_output)
     return rounds_otherwise
 
 
-def _is_fusable(layer: Any) -> bool:
+def _is_fusable(layer: Linear) -> bool:
     """Return whether this is LoRA or DoRA on a whole matrix, with no hook that calling its parts would have run."""
     base = layer.base_layer
     parts = [base, *layer.lora_A.values(), *layer.lora_B.values()]
-    is_patched = any("forward" in vars(part) or part._forward_hooks or part._forward_pre_hooks for part in parts)
+    is_patched = any(replaced_forward(part) is not None or forward_hooks(part) for part in parts)
     is_plain = all(layer.use_dora[name] for name in layer.lora_variant) and not any(layer.lora_bias.values())
     return is_plain and not is_patched and (is_plain_linear(base) or hasattr(base, "add_product_to"))
 
 
-def _widen_output(module: nn.Module, arguments: Any, output: Tensor) -> Tensor:
+def _widen_output(module: nn.Module, arguments: object, output: Tensor) -> Tensor:
     return output.float()
 
 
 class WideLinear(Linear):
     """Sums in fp32 and rounds stochastically. It serves peft's other variants, and tensor parallelism's layers."""
 
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self, x: Tensor, *args: object, **kwargs: object) -> Tensor:
         total = super().forward(x, *args, **kwargs)
         dtype = compute_dtype(x)
         return total if dtype == torch.float32 else round_sum(total, dtype)
@@ -64,7 +64,7 @@ class WideLinear(Linear):
 class FusedLinear(Linear):
     """Computes `x @ W.T + scaling * x @ A.T @ B.T` in three products, with no other pass over the output."""
 
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self, x: Tensor, *args: object, **kwargs: object) -> Tensor:
         active = [name for name in self.active_adapters if name in self.lora_A]
         if len(active) != 1 or self.disable_adapters or self.merged or args or kwargs:
             return super().forward(x, *args, **kwargs)
@@ -76,9 +76,8 @@ class FusedLinear(Linear):
             output = self._with_magnitudes(adapter, rows, dropped)
         else:
             output = self._products(adapter, rows, dropped)
-        if (
-            self.base_layer.bias is not None
-        ):  # It lies on the grid, and would swallow the adapter's term if added first.
+        # The bias lies on the grid, and would swallow the adapter's term if it were added first.
+        if self.base_layer.bias is not None:
             output = output + self.base_layer.bias.to(dtype)
         return output.view(*x.shape[:-1], -1)
 

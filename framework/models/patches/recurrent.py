@@ -15,22 +15,25 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from importlib.util import find_spec
-from types import MethodType
-from typing import Any, Literal
+from types import ModuleType
+from typing import Any, Literal, Protocol, cast
 
 import torch
 from torch import Tensor, nn
 
 from framework.core.console import warn
 from framework.core.errors import TrainingError
+from framework.core.private.torch_names import current_graph_task_id
+from framework.core.private.transformers_names import checkpointing_function, set_checkpointing_function
 from framework.core.runtime.device import compute_dtype
-from framework.models.forward.activation_checkpointing import keeping_context
 from framework.models.layers import decoder_layers
+from framework.models.patches.context import keeping_context, setting
 from framework.models.patches.fla_versions import triton_advice
+from framework.models.patches.replace import replace_forward_with_method, replace_global
 from framework.models.patches.scans import SCAN_KINDS, ScanKind
 from framework.ops.eager_call import eager_call, register
 from framework.ops.kernel_choice import KernelChoice, first_that_passes
@@ -48,36 +51,42 @@ class _Pass:
     recurrence: Recurrence
 
 
+class _Mixer(Protocol):
+    """What a patched mixer holds: its own forward pass, and whether its latest call was given a tree."""
+
+    stock_forward: Callable[..., Any]
+    had_tree: bool
+
+
 _current_pass: ContextVar[_Pass | None] = ContextVar("recurrent_pass", default=None)
 _plain_kernels: ContextVar[bool] = ContextVar("plain_recurrent_kernels", default=False)
 _scan_stand_in: ContextVar[Callable[..., Tensor] | None] = ContextVar("scan_stand_in", default=None)
+# The functions that have been put into modeling files.
+_replacements: set[Callable[..., Any]] = set()
+# What a compiled layer calls for a convolution or a scan, by the file and the name of the stock function.
+_uncompiled: dict[str, Callable[..., Any]] = {}
+# Whether flash-linear-attention has passed its check, by the kind of scan, the device and the shapes.
+_checked: dict[tuple[object, ...], bool] = {}
+
+
+def recurring_along(nodes: TreeNodes, recurrence: Recurrence | None) -> AbstractContextManager[None]:
+    """Return a context in which mixers take their input for this tree's flat row."""
+    return setting(_current_pass, None if recurrence is None else _Pass(nodes, recurrence))
 
 
 @contextmanager
-def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
+def plain_recurrent_kernels() -> Iterator[None]:
+    """Make mixers use plain torch inside the block. Fused kernels round too coarsely for a check in fp32."""
+    with setting(_plain_kernels, True):
         yield
-    finally:
-        variable.reset(token)
 
 
-def recurring_along(nodes: TreeNodes, recurrence: Recurrence | None) -> Any:
-    """Return a context in which mixers take their input for this tree's flat row."""
-    return _setting(_current_pass, None if recurrence is None else _Pass(nodes, recurrence))
-
-
-def plain_recurrent_kernels() -> Any:
-    """Return a context in which mixers use plain torch. Fused kernels round too coarsely for a check in fp32."""
-    return _setting(_plain_kernels, True)
-
-
-def replacing_scans(stand_in: Callable[[ScanKind, list[Tensor]], Tensor] | None) -> Any:
+def replacing_scans(stand_in: Callable[[ScanKind, list[Tensor]], Tensor] | None) -> AbstractContextManager[None]:
     """Return a context in which `stand_in` gives the output of each scan from its tokens' tensors."""
-    return _setting(_scan_stand_in, stand_in)
+    return setting(_scan_stand_in, stand_in)
 
 
-def find_mixers(model: Any) -> list[nn.Module]:
+def find_mixers(model: nn.Module) -> list[nn.Module]:
     """Return the modules that mix tokens without attention. Each has a convolution as a direct child."""
     return [
         module
@@ -88,23 +97,24 @@ def find_mixers(model: Any) -> list[nn.Module]:
     ]
 
 
-def enable_tree_recurrence(model: Any) -> None:
+def enable_tree_recurrence(model: nn.Module) -> None:
     """Make the mixers of `model` follow the tree of `recurring_along`."""
     for mixer in find_mixers(model):
-        if "stock_forward" not in vars(mixer):
-            # With any callable but a method, the compiler would give each layer a graph of its own.
-            vars(mixer).update(stock_forward=mixer.forward, had_tree=False)
-            mixer.forward = MethodType(_mixer_forward, mixer)
+        if not hasattr(mixer, "stock_forward"):
+            patched = cast(_Mixer, mixer)
+            patched.stock_forward = mixer.forward
+            patched.had_tree = False
+            replace_forward_with_method(mixer, _mixer_forward)
         for cls in type(mixer).__mro__:
-            _replace_functions(vars(sys.modules[cls.__module__]))
+            _replace_modeling_globals(sys.modules[cls.__module__])
     for layer in decoder_layers(model):
         # transformers' own activation checkpointing runs a layer again in backward, where it needs the same tree.
-        checkpoint = vars(layer).get("_gradient_checkpointing_func")
+        checkpoint = checkpointing_function(layer)
         if checkpoint is not None and getattr(checkpoint, "func", None) is not _checkpoint_in_context:
-            vars(layer)["_gradient_checkpointing_func"] = functools.partial(_checkpoint_in_context, checkpoint)
+            set_checkpointing_function(layer, functools.partial(_checkpoint_in_context, checkpoint))
 
 
-def has_scans(model: Any) -> bool:
+def has_scans(model: nn.Module) -> bool:
     """Return whether any mixer has a scan for which flash-linear-attention has a kernel."""
     return bool(_scan_kinds(model))
 
@@ -124,32 +134,36 @@ def takes_fla(device: torch.device) -> bool:
     return device.type != "cpu" and find_spec("fla") is not None
 
 
-def _checkpoint_in_context(checkpoint: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) -> Any:
+def _checkpoint_in_context(
+    checkpoint: Callable[..., Any], function: Callable[..., Any], *args: object, **kwargs: object
+) -> Any:
     return checkpoint(keeping_context(function), *args, **kwargs)
 
 
-def _mixer_forward(mixer: Any, *args: Any, **kwargs: Any) -> Any:
-    """Replace a mixer's `forward`, to unfold its input where that is asked for."""
-    nodes = None if torch.compiler.is_compiling() else _nodes_to_unfold(mixer)  # Those are never compiled.
+def _mixer_forward(mixer: _Mixer, *args: object, **kwargs: object) -> Any:
+    """Call the mixer's own forward pass, on a padded batch of the tree's sequences if it is to be unfolded."""
+    nodes = None if torch.compiler.is_compiling() else _nodes_to_unfold(mixer)  # An unfolded model is not compiled.
     if nodes is None:
         return mixer.stock_forward(*args, **kwargs)
     tokens, entries = nodes.unfolded
 
-    def unfold(value: Any) -> Any:
-        is_per_token = isinstance(value, Tensor) and value.shape[:2] == (1, len(entries))
-        return value[0].index_select(0, tokens.flatten()).unflatten(0, tokens.shape) if is_per_token else value
+    def unfold(value: object) -> object:
+        if isinstance(value, Tensor) and value.shape[:2] == (1, len(entries)):
+            return value[0].index_select(0, tokens.flatten()).unflatten(0, tokens.shape)
+        return value
 
-    def fold(value: Any) -> Any:
-        is_per_token = isinstance(value, Tensor) and value.shape[:2] == tokens.shape
-        return value.flatten(0, 1).index_select(0, entries)[None] if is_per_token else value
+    def fold(value: object) -> object:
+        if isinstance(value, Tensor) and value.shape[:2] == tokens.shape:
+            return value.flatten(0, 1).index_select(0, entries)[None]
+        return value
 
     result = mixer.stock_forward(*map(unfold, args), **{name: unfold(value) for name, value in kwargs.items()})
     return tuple(map(fold, result)) if isinstance(result, tuple) else fold(result)
 
 
-def _nodes_to_unfold(mixer: Any) -> TreeNodes | None:
+def _nodes_to_unfold(mixer: _Mixer) -> TreeNodes | None:
     current = _current_pass.get()
-    is_recomputed = torch._C._current_graph_task_id() != -1
+    is_recomputed = current_graph_task_id() != -1
     if is_recomputed and mixer.had_tree and current is None:
         raise TrainingError(
             "a recurrent layer is being recomputed without its token tree, which would give wrong gradients. "
@@ -159,26 +173,31 @@ def _nodes_to_unfold(mixer: Any) -> TreeNodes | None:
     return current.nodes if current is not None and current.recurrence == "unfolded" else None
 
 
-def _replace_functions(names: dict[str, Any]) -> None:
-    """Wrap the convolution and the scans of one modeling file. Without a tree, they call the stock functions."""
-    on_tree: dict[str, Callable[..., Any]] = {name: functools.partial(_scan, kind) for name, kind in SCAN_KINDS.items()}
-    on_tree["causal_conv1d_fn"] = _convolve
-    on_tree.update((name, lambda *args, **kwargs: None) for name in _FUSED_MIXERS)
-    for name in on_tree.keys() & names.keys():
-        if not hasattr(names[name], "follows_token_trees"):
-            names[name] = _dispatcher(names[name], on_tree[name])
-            if name in _FUSED_MIXERS:
-                names[name] = _unless_compiling(names[name])
-            else:
-                names[name] = _as_one_operation(names[name], f"{names['__name__']}.{name}", SCAN_KINDS.get(name))
-            vars(names[name])["follows_token_trees"] = True
+def _replace_modeling_globals(file: ModuleType) -> None:
+    """Wrap the convolution and the scans of one of transformers' modeling files, once for the whole process.
+
+    Mixers call them as globals of their file, so they cannot be replaced for one model. Without a tree, the wrappers
+    call the stock functions. This is the only place that changes those files.
+    """
+    for name in (*_FUSED_MIXERS, *SCAN_KINDS, "causal_conv1d_fn"):
+        if not hasattr(file, name) or getattr(file, name) in _replacements:
+            continue
+        if name in _FUSED_MIXERS:
+            replacement = _unless_compiling(_dispatcher(getattr(file, name), lambda *arguments: None))
+        else:
+            kind = SCAN_KINDS.get(name)
+            on_tree = _convolve if kind is None else functools.partial(_scan, kind)
+            replacement = _as_one_operation(_dispatcher(getattr(file, name), on_tree), f"{file.__name__}.{name}", kind)
+        replace_global(file, name, replacement)
+        _replacements.add(replacement)
 
 
 def _dispatcher(stock: Callable[..., Any], on_tree: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that calls `on_tree` while mixers share a tree, and otherwise `stock` or its plain form."""
     plain = _torch_implementation(stock)
 
     @functools.wraps(plain, updated=())
-    def dispatch(*args: Any, **kwargs: Any) -> Any:
+    def dispatch(*args: object, **kwargs: object) -> Any:
         current = _current_pass.get()
         is_plain = _plain_kernels.get() or (current is not None and current.nodes.tree.device.type == "cpu")
         function = plain if is_plain else stock
@@ -214,9 +233,6 @@ def _as_one_operation(function: Callable[..., Any], name: str, kind: ScanKind | 
         return (output, None) if returns_state else output
 
     return call
-
-
-_uncompiled: dict[str, Callable[..., Any]] = {}
 
 
 @torch.compiler.assume_constant_result
@@ -257,15 +273,13 @@ def _scan(kind: ScanKind, function: Callable[..., Any], nodes: TreeNodes, argume
     return (output, None) if kind.returns_state else output
 
 
-_checked: dict[Any, bool] = {}
-
-
 def _passes_check(kind: ScanKind, fused: Scan, reference: Scan, tensors: list[Tensor]) -> bool:
     """Return whether flash-linear-attention can be used. It is compared with plain torch once for each shape."""
-    device, dtype = tensors[0].device, compute_dtype(tensors[0])
+    device = tensors[0].device
     key = kind, device, *((tensor.dtype, tensor.shape[2:]) for tensor in tensors)
     if key not in _checked:
         offers = [KernelChoice("flash-linear-attention", "", fused)] if takes_fla(device) else []
+        dtype = compute_dtype(tensors[0])
         check = functools.partial(check_variable_length_scan, reference=reference, samples=tensors, dtype=dtype)
         _checked[key] = first_that_passes(offers, KernelChoice("torch", "", None), check, device) in offers
         if offers and not _checked[key] and (advice := triton_advice(kind, device)):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import MethodType, ModuleType
 from typing import Any
 
 from torch import nn
@@ -17,6 +18,19 @@ def replace_class(module: nn.Module, subclass: type[nn.Module]) -> None:
 def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
     """Give this one module another forward pass, which is called without `self`."""
     module.forward = forward
+
+
+def replace_forward_with_method(module: nn.Module, forward: Callable[..., Any]) -> None:
+    """Give this one module another forward pass, which is called with `self`.
+
+    Use this inside a layer that may be compiled. With any callable but a method, each layer would get its own graph.
+    """
+    replace_forward(module, MethodType(forward, module))
+
+
+def replace_global(file: ModuleType, name: str, value: object) -> None:
+    """Replace a global of a library's file, for every model in the process and for good."""
+    setattr(file, name, value)
 
 
 def replaced_forward(module: nn.Module) -> Callable[..., Any] | None:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+ScanResult = tuple[Tensor, Tensor | None]
 Options = Mapping[str, Any]
 """The arguments of a call that do not have an entry for each token."""
 
@@ -26,20 +28,30 @@ class ScanKind:
 
     token_arguments: tuple[str, ...]
     returns_state: bool
-    reference: Callable[..., tuple[Tensor, Tensor | None]]
-    variable_length: Callable[..., tuple[Tensor, Tensor | None]]
+    reference: Callable[..., ScanResult]
+    variable_length: Callable[..., ScanResult]
     has_scalar_gate: bool = True
 
 
 def _delta_rule(
-    function: Callable[..., Any], options: Options, tensors: Sequence[Tensor], state: Any, keeps_state: bool, _: Any
-) -> Any:
+    function: Callable[..., ScanResult],
+    options: Options,
+    tensors: Sequence[Tensor],
+    state: Tensor | None,
+    keeps_state: bool,
+    boundaries: object,
+) -> ScanResult:
     return function(*tensors, **{**options, "initial_state": state, "output_final_state": keeps_state})
 
 
 def _fla_delta_rule(
-    kernel_name: str, options: Options, tensors: Sequence[Tensor], state: Any, keeps_state: bool, boundaries: Tensor
-) -> Any:
+    kernel_name: str,
+    options: Options,
+    tensors: Sequence[Tensor],
+    state: Tensor | None,
+    keeps_state: bool,
+    boundaries: Tensor,
+) -> ScanResult:
     import fla.ops
 
     query, key, value, decay, beta = tensors
@@ -57,13 +69,20 @@ def _fla_delta_rule(
 
 
 def _mamba2(
-    function: Callable[..., Any], options: Options, tensors: Sequence[Tensor], state: Any, keeps_state: bool, _: Any
-) -> Any:
+    function: Callable[..., ScanResult],
+    options: Options,
+    tensors: Sequence[Tensor],
+    state: Tensor | None,
+    keeps_state: bool,
+    boundaries: object,
+) -> ScanResult:
     named = dict(zip(MAMBA2.token_arguments, tensors, strict=True))
     return function(**{**options, **named, "initial_states": state, "return_final_states": True})
 
 
-def _fla_mamba2(options: Options, tensors: Sequence[Tensor], state: Any, keeps_state: bool, boundaries: Tensor) -> Any:
+def _fla_mamba2(
+    options: Options, tensors: Sequence[Tensor], state: Tensor | None, keeps_state: bool, boundaries: Tensor
+) -> ScanResult:
     """Mamba-2 is linear attention with a scalar gate, in which C is the query, B the key, and x * dt the value."""
     import fla.ops
 
@@ -90,15 +109,15 @@ def _fla_mamba2(options: Options, tensors: Sequence[Tensor], state: Any, keeps_s
     return output, final_state
 
 
-def _delta_rule_kind(kernel_name: str, has_scalar_gate: bool = True) -> ScanKind:
-    arguments = "query", "key", "value", "g", "beta"
-    return ScanKind(arguments, True, _delta_rule, lambda *given: _fla_delta_rule(kernel_name, *given), has_scalar_gate)
-
-
+_DELTA_RULE_ARGUMENTS = "query", "key", "value", "g", "beta"
 MAMBA2 = ScanKind(("hidden_states", "dt", "B", "C"), False, _mamba2, _fla_mamba2)
 SCAN_KINDS = {
-    "torch_chunk_gated_delta_rule": _delta_rule_kind("chunk_gated_delta_rule"),
-    "chunk_kimi_delta_attention": _delta_rule_kind("chunk_kda", has_scalar_gate=False),
+    "torch_chunk_gated_delta_rule": ScanKind(
+        _DELTA_RULE_ARGUMENTS, True, _delta_rule, partial(_fla_delta_rule, "chunk_gated_delta_rule")
+    ),
+    "chunk_kimi_delta_attention": ScanKind(
+        _DELTA_RULE_ARGUMENTS, True, _delta_rule, partial(_fla_delta_rule, "chunk_kda"), has_scalar_gate=False
+    ),
     "mamba2_chunk_scan": MAMBA2,
 }
 """By the name that the function has in each modeling file of transformers."""

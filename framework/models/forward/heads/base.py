@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from framework.core.library_types import Model
 from framework.core.runtime.device import Runtime
 from framework.data import Batch, Example, TokenSequence
 from framework.ops import AttentionOptions, tree_attention
@@ -31,10 +31,12 @@ class ModelOutput:
 
     @property
     def tensors(self) -> list[Tensor]:
+        """The values, followed by the extras."""
         return [self.values, *self.extras.values()]
 
     @staticmethod
     def concatenate(parts: Sequence["ModelOutput"]) -> "ModelOutput":
+        """Return the outputs of several passes as one, in their order."""
         extras = {name: torch.cat([part.extras[name] for part in parts]) for name in parts[0].extras}
         return ModelOutput(torch.cat([part.values for part in parts]), extras)
 
@@ -64,21 +66,24 @@ class Head:
 
     A head owns no parameters. Weights that it needs are added to `base_model_of(model)` in `ModelSource.complete`, so
     that they are sharded, trained and saved with the model. Every `model` here may be a peft model.
+
+    Attributes:
+        layer: The model's output layer, if the head uses its weights outside the model's forward pass. Strategies that
+            shard the model must keep those weights available.
+        calls_model_head: Whether the model computes all its logits itself, which tensor and pipeline parallelism
+            cannot split.
+        extra_names: The names of the extras that `outputs` returns.
     """
 
     layer: nn.Linear | None = None
-    """The model's output layer, if the head uses its weights outside the model's forward pass. Strategies that shard
-    the model must keep those weights available."""
     calls_model_head = False
-    """Whether the model computes all its logits itself, which tensor and pipeline parallelism cannot split."""
     extra_names: tuple[str, ...] = ()
-    """The names of the extras that `outputs` returns."""
 
     def describe(self, runtime: Runtime) -> KernelChoice:
         """Return the name of the head's kernel and the reason for it, for the start of the log."""
         return KernelChoice(type(self).__name__, "the objective's own", None)
 
-    def attach(self, model: Any) -> None:
+    def attach(self, model: Model) -> None:
         """Point the head at `model`. It was built on a copy of that model with fewer layers."""
 
     def use_vocabulary_part(self, part: VocabularyPart) -> None:
@@ -111,7 +116,7 @@ class Head:
     def begin(self, batch: Batch) -> None:
         """Take note of the micro-batch whose forward pass begins. It may take several calls of the model."""
 
-    def hidden_states(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+    def hidden_states(self, model: Model, inputs: dict[str, Tensor]) -> Tensor:
         """Run `model` on its keyword arguments `inputs`, and return states of shape (batch, tokens, width)."""
         raise NotImplementedError
 

@@ -1,8 +1,7 @@
-"""The heads of distillation: the teacher's keeps what the student's then compares itself with."""
+"""The heads of distillation. The teacher's head gives the targets, and the student's measures the divergence."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -25,9 +24,10 @@ class TeacherHead(LinearLabelHead):
 
     def __init__(self, plain: LinearLabelHead, how: Divergence, dtype: torch.dtype, top_k: int | None) -> None:
         super().__init__(plain.layer, plain.scale, plain.softcap)
-        weight, bias = plain.layer.weight.detach().to(dtype), plain.bias
-        layer = OutputLayer(weight, None if bias is None else bias.detach(), len(weight), plain.scale, plain.softcap)
-        self.how, self.top_k = replace(how, teacher=layer), top_k
+        weight = plain.layer.weight.detach().to(dtype)
+        bias = None if plain.bias is None else plain.bias.detach()
+        self.how = replace(how, teacher=OutputLayer(weight, bias, len(weight), plain.scale, plain.softcap))
+        self.top_k = top_k
         self.states: dict[int, Tensor] = {}
 
     def model_tokens(self, sequence: TokenSequence, as_tree: bool) -> Tokens:
@@ -46,7 +46,8 @@ class TeacherHead(LinearLabelHead):
         rest = states[indices["repeats"]]
         while len(rest):
             sequence = next(self._sequences)
-            self.states[id(sequence)], rest = rest[: sequence.label_count], rest[sequence.label_count :]
+            self.states[id(sequence)] = rest[: sequence.label_count]
+            rest = rest[sequence.label_count :]
         return ModelOutput(torch.zeros_like(indices["repeats"], dtype=torch.float32))
 
 
@@ -65,7 +66,8 @@ class StudentHead(LinearLabelHead):
 
     def __init__(self, plain: LinearLabelHead, how: Divergence, targets: Callable[[Batch], Tensor]) -> None:
         super().__init__(plain.layer, plain.scale, plain.softcap)
-        self.how, self.targets = how, targets
+        self.how = how
+        self.targets = targets
 
     def indices(self, sequences: Sequence[TokenSequence], paths: list[np.ndarray]) -> dict[str, np.ndarray]:
         indices = super().indices(sequences, paths)
@@ -73,7 +75,9 @@ class StudentHead(LinearLabelHead):
 
     def begin(self, batch: Batch) -> None:
         self._batch = batch
-        self._waiting: Any = None  # They are looked up late, since only the last stage of a pipeline has them.
+        # The targets that no call of the model has used yet. They are looked up late, since only the last stage of a
+        # pipeline has them.
+        self._waiting: Tensor | None = None
 
     def outputs(self, states: Tensor, indices: dict[str, Tensor], split: TokenSplit, is_summed: bool) -> ModelOutput:
         if self._batch.examples[0].row == 0:

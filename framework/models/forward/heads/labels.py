@@ -2,16 +2,18 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from framework.core.library_types import Model
 from framework.core.runtime.device import Runtime, compute_dtype
 from framework.data import Example, TokenSequence
 from framework.models.forward.heads.base import Head, ModelOutput, TokenSplit
-from framework.models.forward.weight_copies import copy_of
+from framework.models.patches.copied_weights import copy_of
+from framework.models.patches.skipping import input_of_output_layer
 from framework.ops import label_logprobs
 from framework.ops.head import choose_head
 from framework.ops.head_tiled import VocabularyPart
@@ -73,7 +75,9 @@ class LinearLabelHead(LabelHead):
         self, layer: nn.Linear, scale: float = 1.0, softcap: float | None = None, temperature: float = 1.0
     ) -> None:
         super().__init__(temperature)
-        self.layer, self.scale, self.softcap = layer, scale, softcap
+        self.layer = layer
+        self.scale = scale
+        self.softcap = softcap
         self.part: VocabularyPart | None = None
 
     @property
@@ -87,36 +91,20 @@ class LinearLabelHead(LabelHead):
     def describe(self, runtime: Runtime) -> KernelChoice:
         return choose_head(runtime.device, runtime.dtype)
 
-    def attach(self, model: Any) -> None:
+    def attach(self, model: Model) -> None:
         self.layer = model.get_output_embeddings()
 
     def use_vocabulary_part(self, part: VocabularyPart) -> None:
         self.part = part
 
-    def hidden_states(self, model: Any, inputs: dict[str, Any]) -> Tensor:
-        """Run the model's own forward pass with its output layer switched off, and return that layer's input."""
-        captured = []
-
-        def capture(hidden: Tensor) -> Tensor:
-            captured.append(hidden)
-            return hidden.new_empty(len(hidden), 0, self.vocabulary_size)
-
-        attributes = vars(self.layer)
-        patched_before = attributes.get("forward")
-        attributes["forward"] = capture
-        try:
-            model(**inputs, use_cache=False)
-        finally:
-            del attributes["forward"]
-            if patched_before is not None:
-                attributes["forward"] = patched_before
-        return captured.pop()
+    def hidden_states(self, model: Model, inputs: dict[str, Tensor]) -> Tensor:
+        return input_of_output_layer(model, inputs, self.layer, self.vocabulary_size)
 
     def logprobs(self, states: Tensor, labels: Tensor, direction: Tensor | None) -> Tensor:
-        weight, bias = self.layer.weight, self.bias
         copy = copy_of(self.layer, "weight", compute_dtype(states))
-        scale, softcap = self.scale / self.temperature, self.softcap and self.softcap / self.temperature
-        return label_logprobs(states, weight, labels, bias, scale, softcap, self.part, direction, copy)
+        scale = self.scale / self.temperature
+        softcap = self.softcap and self.softcap / self.temperature
+        return label_logprobs(states, self.layer.weight, labels, self.bias, scale, softcap, self.part, direction, copy)
 
 
 class FullLogitsHead(LabelHead):
@@ -127,7 +115,7 @@ class FullLogitsHead(LabelHead):
     def describe(self, runtime: Runtime) -> KernelChoice:
         return KernelChoice("full", "the model's head is not a plain linear layer", None)
 
-    def hidden_states(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+    def hidden_states(self, model: Model, inputs: dict[str, Tensor]) -> Tensor:
         return model(**inputs, use_cache=False).logits
 
     def logprobs(self, states: Tensor, labels: Tensor, direction: Tensor | None) -> Tensor:
@@ -135,13 +123,13 @@ class FullLogitsHead(LabelHead):
         return logits.log_softmax(-1).gather(1, labels[:, None])[:, 0]
 
 
-def _unwrapped(layer: Any) -> Any:
+def _unwrapped(layer: nn.Linear) -> nn.Linear:
     """peft's wrappers for trained tokens and `modules_to_save` give the weight in use, but not always its sizes."""
     return getattr(layer, "original_module", layer)
 
 
 @torch.no_grad()
-def find_linear_head(model: Any, input_ids: Tensor, temperature: float = 1.0) -> LinearLabelHead | None:
+def find_linear_head(model: Model, input_ids: Tensor, temperature: float = 1.0) -> LinearLabelHead | None:
     """Return a head for `model` if its logits are a linear layer's output, at most scaled and soft-capped.
 
     Model families keep those two numbers under many names, so they are measured instead: the layer's output is
@@ -150,12 +138,14 @@ def find_linear_head(model: Any, input_ids: Tensor, temperature: float = 1.0) ->
     layer = model.get_output_embeddings()
     if type(_unwrapped(layer)) is not nn.Linear:
         return None
-    tiny, huge = 2.0**-16, 2.0**40
+    # A cap leaves the tiny value as it is, which gives the scale, and turns the huge one into the cap.
+    tiny = 2.0**-16
+    huge = 2.0**40
     known = torch.linspace(-60, 60, _unwrapped(layer).out_features, device=input_ids.device)
     known[:2] = torch.tensor([tiny, huge])
     shapes = []
 
-    def replace_output(layer: nn.Module, arguments: Any, output: Tensor) -> Tensor:
+    def replace_output(layer: nn.Module, arguments: object, output: Tensor) -> Tensor:
         shapes.append(output.shape[:-1])
         return known.expand_as(output).clone()
 
@@ -163,7 +153,8 @@ def find_linear_head(model: Any, input_ids: Tensor, temperature: float = 1.0) ->
         logits = model(input_ids=input_ids, use_cache=False).logits[0, -1].float()
     if logits.shape != known.shape or shapes != [input_ids.shape]:
         return None
-    scale, ceiling = float(logits[0]) / tiny, float(logits[1])
+    scale = float(logits[0]) / tiny
+    ceiling = float(logits[1])
     if abs(scale - 1) < 1e-6:
         scale = 1.0
     softcap = ceiling if ceiling < scale * huge / 2 else None

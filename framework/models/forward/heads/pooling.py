@@ -2,12 +2,12 @@
 
 import inspect
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from framework.core.library_types import Model
 from framework.core.runtime.device import Runtime
 from framework.data import Example, TokenSequence
 from framework.models.forward.heads.base import Head, ModelOutput, TokenSplit
@@ -21,7 +21,7 @@ POOLINGS = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lastt
 """The pooling modes, under sentence-transformers' names."""
 
 
-def position_padding(model: Any) -> int | None:
+def position_padding(model: Model) -> int | None:
     """Return the padding token of a model like RoBERTa, whose position ids count from the number after it."""
     for module in model.modules():
         if isinstance(getattr(module, "position_embeddings", None), nn.Embedding):
@@ -44,8 +44,9 @@ def encoder_positions(tree: TokenTree, padding_token: int | None) -> np.ndarray:
 class PoolingHead(Head):
     """Gives vectors of shape (texts, width). Several `poolings` are concatenated, and then cut to `width` entries."""
 
-    def __init__(self, model: Any, poolings: Sequence[str], width: int) -> None:
-        self.poolings, self.width = poolings, width
+    def __init__(self, model: Model, poolings: Sequence[str], width: int) -> None:
+        self.poolings = poolings
+        self.width = width
         self._padding_token = position_padding(model)
         takes_cache = "use_cache" in inspect.signature(base_model_of(model).forward).parameters
         self._model_options = {"use_cache": False} if takes_cache else {}
@@ -54,7 +55,7 @@ class PoolingHead(Head):
     def describe(self, runtime: Runtime) -> KernelChoice:
         return KernelChoice(f"{'+'.join(self.poolings)} pooling", f"it gives vectors of {self.width} entries", None)
 
-    def attach(self, model: Any) -> None:
+    def attach(self, model: Model) -> None:
         self._base_model = base_model_of(model)
 
     def output_count(self, example: Example) -> int:
@@ -73,13 +74,14 @@ class PoolingHead(Head):
             "lasttoken": np.array([tokens[-1] for tokens in pooled]),
         }
 
-    def hidden_states(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+    def hidden_states(self, model: Model, inputs: dict[str, Tensor]) -> Tensor:
         return base_model_of(model)(**inputs, **self._model_options).last_hidden_state
 
     def outputs(self, states: Tensor, indices: dict[str, Tensor], split: TokenSplit, is_summed: bool) -> ModelOutput:
         with torch.autocast(states.device.type, enabled=False):
             vectors = torch.cat([_pool(mode, states, indices) for mode in self.poolings], dim=1)
-            if (layers := getattr(self._base_model, AFTER_POOLING, None)) is not None:
+            layers = getattr(self._base_model, AFTER_POOLING, None)
+            if layers is not None:
                 vectors = layers(vectors)
             return ModelOutput(vectors[:, : self.width])
 
@@ -87,7 +89,8 @@ class PoolingHead(Head):
 def _pool(mode: str, states: Tensor, indices: dict[str, Tensor]) -> Tensor:
     if mode in ("cls", "lasttoken"):
         return states.index_select(0, indices[mode]).float()
-    tokens, texts = states.index_select(0, indices["pooled"]).float(), indices["text_of_token"]
+    tokens = states.index_select(0, indices["pooled"]).float()
+    texts = indices["text_of_token"]
     zeros = tokens.new_zeros(len(indices["cls"]), tokens.shape[1])
     if mode == "max":
         return zeros.scatter_reduce(0, texts[:, None].expand_as(tokens), tokens, "amax", include_self=False)

@@ -1,21 +1,20 @@
 """The heads of sequence classifiers with one label, which give a score for each sequence."""
 
 from collections.abc import Sequence
-from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from framework.core.library_types import Model
 from framework.core.runtime.device import Runtime
 from framework.data import Example, TokenSequence
 from framework.models.forward.heads.base import Head, ModelOutput, TokenSplit
 from framework.models.forward.heads.pooling import encoder_positions, position_padding
 from framework.models.lora import base_model_of
-from framework.ops import TokenTree
+from framework.models.patches.skipping import returning, without_pooler
 from framework.ops.kernel_choice import KernelChoice
-from framework.ops.tree import Tokens
+from framework.ops.tree import Tokens, TokenTree
 
 
 class ScalarHead(Head):
@@ -28,14 +27,14 @@ class ScalarHead(Head):
 
     calls_model_head = True
 
-    def __init__(self, model: Any, takes_types: bool) -> None:
+    def __init__(self, model: Model, takes_types: bool) -> None:
         self.takes_types = takes_types
         self.attach(model)
 
     def describe(self, runtime: Runtime) -> KernelChoice:
         return KernelChoice("score", "the model gives one number for each sequence", None)
 
-    def attach(self, model: Any) -> None:
+    def attach(self, model: Model) -> None:
         self.classifier = base_model_of(model)
 
     def output_count(self, example: Example) -> int:
@@ -48,7 +47,7 @@ class ScalarHead(Head):
         types[np.concatenate(paths)] = np.concatenate([sequence.trained for sequence in sequences])
         return {"token_type_ids": types}
 
-    def hidden_states(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+    def hidden_states(self, model: Model, inputs: dict[str, Tensor]) -> Tensor:
         return self.classifier(**inputs).logits[:, None]
 
     def outputs(self, states: Tensor, indices: dict[str, Tensor], split: TokenSplit, is_summed: bool) -> ModelOutput:
@@ -67,7 +66,7 @@ class LastTokenHead(ScalarHead):
     def indices(self, sequences: Sequence[TokenSequence], paths: list[np.ndarray]) -> dict[str, np.ndarray]:
         return {"last": np.array([path[-1] for path in paths])}
 
-    def hidden_states(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+    def hidden_states(self, model: Model, inputs: dict[str, Tensor]) -> Tensor:
         return self.classifier.base_model(**inputs, use_cache=False)[0]
 
     def outputs(self, states: Tensor, indices: dict[str, Tensor], split: TokenSplit, is_summed: bool) -> ModelOutput:
@@ -78,7 +77,7 @@ class LastTokenHead(ScalarHead):
 class CrossEncoderHead(ScalarHead):
     """For encoders. The layers run without padding, and the classifier's own code then pools their padded states."""
 
-    def attach(self, model: Any) -> None:
+    def attach(self, model: Model) -> None:
         super().attach(model)
         self._padding_token = position_padding(model)
 
@@ -90,24 +89,18 @@ class CrossEncoderHead(ScalarHead):
         columns = np.stack([np.pad(path, (0, width - len(path)), constant_values=-1) for path in paths])
         return super().indices(sequences, paths) | {"columns": columns}
 
-    def hidden_states(self, model: Any, inputs: dict[str, Any]) -> Tensor:
-        encoder = self.classifier.base_model
-        with mock.patch.dict(encoder._modules, pooler=None):
-            return encoder(**inputs)[0]
+    def hidden_states(self, model: Model, inputs: dict[str, Tensor]) -> Tensor:
+        with without_pooler(self.classifier.base_model):
+            return self.classifier.base_model(**inputs)[0]
 
     def outputs(self, states: Tensor, indices: dict[str, Tensor], split: TokenSplit, is_summed: bool) -> ModelOutput:
         from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-        columns, encoder = indices["columns"], self.classifier.base_model
+        columns = indices["columns"]
+        pooler = getattr(self.classifier.base_model, "pooler", None)
         padded = states.float().index_select(0, columns.clamp(min=0).flatten()).unflatten(0, columns.shape)
         with torch.autocast(states.device.type, enabled=False):
-            output = BaseModelOutputWithPooling(padded, None if self._pooler is None else self._pooler(padded))
-            with mock.patch.dict(vars(encoder), forward=lambda *arguments, **options: output):
-                logits = self.classifier(
-                    input_ids=torch.zeros_like(columns), attention_mask=(columns >= 0).long()
-                ).logits
-        return ModelOutput(logits[:, 0])
-
-    @property
-    def _pooler(self) -> Any:
-        return getattr(self.classifier.base_model, "pooler", None)
+            encoded = BaseModelOutputWithPooling(padded, None if pooler is None else pooler(padded))
+            with returning(self.classifier.base_model, encoded):
+                scored = self.classifier(input_ids=torch.zeros_like(columns), attention_mask=(columns >= 0).long())
+        return ModelOutput(scored.logits[:, 0])
