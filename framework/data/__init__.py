@@ -1,8 +1,9 @@
 """Takes a row from its file to a micro-batch.
 
-1. `readers/` read a file into `Row`s of named fields.
+1. `readers/` read a file into `Row`s, which are records of named fields.
 2. `layouts/` recognise a row's fields, and read them into `Dialogue`s, `Document`s or `Texts`.
-3. `tokens/` turn those into an `Example`, and cache the result. `dataset.py` joins the examples into a `TokenizedSet`.
+3. `tokens/` turn those into an `Example`, which is a tokenized row, and cache the result. `dataset.py` joins the
+   examples into a `TokenizedSet`, which holds them as `Rows`: a lazy sequence of `Example`, and never of `Row`.
 4. `global_batches.py` draws each step's global batch, and `batch.py` splits it across ranks and into micro-batches.
 """
 
@@ -14,23 +15,15 @@ from framework.data.layouts import (
     dialogue_layouts,  # noqa: F401  (They register themselves.)
     text_layouts,  # noqa: F401  (They register themselves.)
 )
-from framework.data.layouts.dialogue import (
-    Dialogue,
-    Document,
-    RowError,
-    Texts,
-    Verbatim,
-    read_messages,
-    read_number,
-    read_text,
-)
+from framework.data.layouts.dialogue import Dialogue, Document, Texts, Verbatim
+from framework.data.layouts.messages import read_messages
 from framework.data.layouts.parser import LAYOUTS, Layout, RowParser
+from framework.data.layouts.values import RowError, read_number, read_text
 from framework.data.prompts import PromptEncoder, PromptParser
 from framework.data.readers.files import read_rows
 from framework.data.readers.row import Row
 from framework.data.rows import Rows
 from framework.data.tokens.encoder import Encoder
-from framework.data.tokens.store import Dropped
 from framework.data.tokens.text_encoder import TextEncoder, TextFormat
 from framework.data.tokens.tokenizing import RowEncoder
 
@@ -39,7 +32,6 @@ __all__ = [
     "Batch",
     "Dialogue",
     "Document",
-    "Dropped",
     "Encoder",
     "Example",
     "GlobalBatches",

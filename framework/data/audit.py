@@ -57,14 +57,14 @@ def data_warnings(data: TokenizedSet, train: TokenizedSet | None = None) -> Iter
     for remark, (count, place) in data.tally.remarks.items():
         yield f"{data.name}: {count:,} rows {remark}, first at {place}."
     if empty := data.empty_sources:
-        yield f"{data.name}: {empty[0]} is empty" + (
-            f", and so are {len(empty) - 1:,} more files." if empty[1:] else "."
-        )
+        others = f", and so are {len(empty) - 1:,} more files" if len(empty) > 1 else ""
+        yield f"{data.name}: {empty[0]} is empty{others}."
     if unused := data.tally.unused:
         shown = [f"{name} ({count:,} {'row' if count == 1 else 'rows'})" for name, (count, _) in unused.items()]
         more = ", and more" if len(shown) > _MAX_FIELDS_SHOWN else ""
+        _, first_place = next(iter(unused.values()))
         yield (
             f"{data.name}: these fields are not used: {', '.join(shown[:_MAX_FIELDS_SHOWN])}{more}. The first is at "
-            f"{next(iter(unused.values()))[1]}. If one should be trained, name it in dataset.columns. If one is "
-            "meant as a mask, call it 'weight' and give it 0 or 1."
+            f"{first_place}. If one should be trained, name it in dataset.columns. If one is meant as a mask, call it "
+            "'weight' and give it 0 or 1."
         )

@@ -2,7 +2,7 @@
 
 import heapq
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -23,18 +23,21 @@ class Batch:
     """Examples that go through the model together. An example is never split across batches.
 
     A model's per-token outputs are in the order of `sequences`, and within a sequence in the order of its labels.
+
+    Attributes:
+        examples: The tokenized rows.
+        notes: What an evaluation step tells the metrics about these examples. `batch["tgts"]` reads and writes it.
+        prepared: A cache of the input tensors that models have built from this batch.
     """
 
     examples: Sequence[Example]
     notes: dict[str, Any] = field(default_factory=dict)
-    """What an evaluation step tells the metrics about these examples. `batch["tgts"]` reads and writes it."""
-    prepared: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
-    """A cache of the input tensors that models have built from this batch."""
+    prepared: dict[Hashable, Any] = field(default_factory=dict, compare=False, repr=False)
 
     def __getitem__(self, key: str) -> Any:
         return self.notes[key]
 
-    def __setitem__(self, key: str, value: Any) -> None:
+    def __setitem__(self, key: str, value: object) -> None:
         self.notes[key] = value
 
     def __contains__(self, key: str) -> bool:
@@ -68,7 +71,8 @@ class TokenBudget:
     Attributes:
         max_tokens: The usual limit. An example that exceeds it gets a micro-batch of its own.
         ceiling: The most tokens that memory has room for.
-        is_firm: Whether the user chose `max_tokens`. Then it is passed only by rows that each exceed it anyway.
+        is_firm: Whether the user chose `max_tokens`. If so, only examples that each exceed it may grow a micro-batch
+            beyond it.
     """
 
     max_tokens: int
@@ -146,19 +150,20 @@ def cut_batch(
 
 
 def _tokens_of_siblings(examples: Sequence[Example]) -> int:
-    """Return what the samples that follow the first one, and have its row, add to a tree."""
+    """Return how many tokens are added to a tree by the examples that follow the first and come from its row."""
     group = itertools.takewhile(lambda example: example.row == examples[0].row, examples)
-    return sum(_added_tokens([before], example, False, True) for before, example in itertools.pairwise(group))
+    return sum(
+        _added_tokens([before], example, padded=False, shared=True) for before, example in itertools.pairwise(group)
+    )
 
 
 def _added_tokens(group: list[Example], example: Example, padded: bool, shared: bool) -> int:
     """Return by how many tokens a micro-batch grows when `example` joins it, in the order of `cut_batch`."""
-    sequences = example.sequences
     if padded:
         longest = group[0] if group else example
-        return len(sequences) * longest.length
+        return len(example.sequences) * longest.length
     if not shared:
-        return sum(map(len, sequences))
+        return sum(map(len, example.sequences))
     if not group:
         return example.tokens
-    return example.tokens - common_prefix(group[-1].sequences[0].content_keys, sequences[0].content_keys)
+    return example.tokens - common_prefix(group[-1].sequences[0].content_keys, example.sequences[0].content_keys)

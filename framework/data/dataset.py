@@ -1,45 +1,49 @@
 """Builds a tokenized data set from its sources, and accounts for every row that is left out."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from framework.core.console import warn
-from framework.core.errors import MAX_PROBLEMS_SHOWN, DataError, bullets
+from framework.core.errors import DataError, bullets
 from framework.data.example import RowFlag
 from framework.data.layouts.accounting import Tally
 from framework.data.layouts.parser import RowParser
 from framework.data.readers.row import EmptyFile
 from framework.data.readers.sources import Source
-from framework.data.rows import LazySequence, Rows, group_together
+from framework.data.rows import LazySequence, LazyTable, Rows, group_together
 from framework.data.targets import TextRelations
 from framework.data.tokens.cache import open_store
 from framework.data.tokens.store import Dropped, Fate, TokenStore
 from framework.data.tokens.tokenizing import RowEncoder, SourceTokenizer
 
+Record = TypeVar("Record")
 _MAX_LINES_PER_REASON = 4
 
 
 @dataclass
 class TokenizedSet:
-    """A training or validation set after tokenization."""
+    """A training or validation set after tokenization.
+
+    Attributes:
+        name: What messages call the set, such as "dataset.train".
+        examples: The rows that were kept. Any sequence of `Example` is accepted.
+        dropped: The rows that were left out, each with its reason.
+        tally: The fields that were left unused, and what reading the rows had to assume.
+        empty_sources: The names of the files that hold no rows.
+        source_starts: The index among the examples at which each source begins.
+    """
 
     name: str
-    """What messages call the set, such as "dataset.train"."""
     examples: Rows = field(default_factory=lambda: Rows.of([]))
-    """The rows that were kept. Any sequence of `Example` is accepted."""
-    dropped: Sequence[Dropped] = field(default_factory=list)
-    """The rows that were left out, each with its reason."""
+    dropped: Sequence[Dropped] = ()
     tally: Tally = field(default_factory=Tally)
-    """The fields that were left unused, and what reading the rows had to assume."""
     empty_sources: Sequence[str] = ()
-    """The names of the files that hold no rows."""
     source_starts: np.ndarray = field(default_factory=lambda: np.zeros(1, int))
-    """The index among the examples at which each source begins."""
 
     def __post_init__(self) -> None:
         self.examples = Rows.of(self.examples)
@@ -51,7 +55,8 @@ class TokenizedSet:
         if examples:
             lengths = examples.column("length")
             text += f" of {lengths.min():,} to {lengths.max():,} tokens (median {np.median(lengths):,.0f})"
-            if (labels := examples.column("labels").sum()) and "labels" not in examples[0].extras:
+            labels = examples.column("labels").sum()
+            if labels and "labels" not in examples[0].extras:
                 is_pooled = isinstance(examples[0].targets, TextRelations)
                 text += f", {labels:,} tokens {'pooled' if is_pooled else 'with a label'}"
         if truncated := examples.having(RowFlag.TRUNCATED).sum():
@@ -61,19 +66,19 @@ class TokenizedSet:
         if weighted := ((examples.column("loss_weight") != 1) | examples.having(RowFlag.WEIGHTED_TOKENS)).sum():
             text += f"; {weighted:,} have weights"
         if self.dropped:
-            text += f"; {len(self.dropped):,} dropped:\n{_list_reasons(self.dropped, 3)}"
+            text += f"; {len(self.dropped):,} dropped:\n{bullets(describe_dropped(self.dropped), 3)}"
         return text
 
     def require_rows(self) -> None:
         """Raise `DataError` if the set has no examples."""
         if not self.examples:
-            why = f" All were dropped:\n{_list_reasons(self.dropped, 5)}" if self.dropped else " Add some."
+            why = f" All were dropped:\n{bullets(describe_dropped(self.dropped), 5)}" if self.dropped else " Add some."
             raise DataError(f"{self.name} has no rows left.{why}")
 
     def fingerprint(self) -> str:
         """Return a hash of the examples' content, order and weights, by which a resumed run recognises its data."""
-        contents, weights = self.examples.column("content"), self.examples.column("weight")
-        return hashlib.sha256(contents.tobytes() + weights.tobytes()).hexdigest()
+        columns = [self.examples.column(name).tobytes() for name in ("content", "weight")]
+        return hashlib.sha256(b"".join(columns)).hexdigest()
 
     def limited(self, max_rows: int) -> "TokenizedSet":
         """Return the first rows of each source, `max_rows` in all, to which each contributes by its size."""
@@ -84,14 +89,16 @@ class TokenizedSet:
         kept = np.concatenate([np.arange(start, start + count) for start, count in zip(starts, counts, strict=False)])
         return replace(self, examples=self.examples.picked(kept), source_starts=counts.cumsum() - counts)
 
-    def hold_out(self, ratio: float, seed: int, name: str, by: str = "prompt") -> tuple["TokenizedSet", "TokenizedSet"]:
+    def hold_out(
+        self, ratio: float, seed: int, name: str, by: str | None = "prompt"
+    ) -> tuple["TokenizedSet", "TokenizedSet"]:
         """Split off a random share of the examples, which is at least one, for validation.
 
         Args:
             ratio: The share.
             seed: Decides which examples they are.
             name: What the new set is called.
-            by: `prompt` keeps the examples of one prompt, query or document on one side. `row` draws each alone.
+            by: `row` draws each example alone. Otherwise those of one prompt, query or document stay on one side.
 
         Returns:
             This set without those examples, and a set of them.
@@ -100,7 +107,7 @@ class TokenizedSet:
         if count >= len(self.examples):
             raise DataError(f"dataset.val_ratio: {ratio} of {len(self.examples)} rows leaves none to train. Lower it.")
         order = np.random.RandomState(seed).permutation(len(self.examples))
-        held_out = _whole_groups(self.examples.column("group"), order, count) if by == "prompt" else order[:count]
+        held_out = order[:count] if by == "row" else _whole_groups(self.examples.column("group"), order, count)
         if len(held_out) == len(order):
             warn(f"all rows of {self.name} have one prompt or are one document, so {name} shares it.")
             held_out = order[:count]
@@ -153,7 +160,8 @@ def tokenize_sources(
         DataError: Rows or columns are refused. All rows are read first, so that one error lists them together.
     """
     tokenizer = SourceTokenizer(parser, encoder, max_length, overflow)
-    stores, weights, limits, tally = [], [], [], Tally()
+    opened: list[tuple[Source, TokenStore]] = []
+    tally = Tally()
     empty_sources: list[str] = []
     unseen_fields = list(parser.names.columns)
     for source in sources:
@@ -166,40 +174,35 @@ def tokenize_sources(
             continue
         if not store and len(sources) > 1:
             empty_sources.append(source.name)
-        stores.append(store)
-        weights.append(source.weight)
-        limits.append(source.max_rows)
+        opened.append((source, store))
         tally.add(Tally(**summary["tally"]), source.name)
         unseen_fields = [unseen for unseen in unseen_fields if unseen in summary["unseen"]]
-    all_rows = _concatenate(stores, weights)
+    # Both cover every record, and each is valid only for the records that were kept, or dropped.
+    as_examples, as_dropped = _concatenate(opened)
+    fates = as_examples.column("fate")
 
-    if unseen_fields and needs_columns and all_rows:
+    if unseen_fields and needs_columns and len(fates) > 0:
         unseen = unseen_fields[-1]
         column = parser.names.columns[unseen]
         order = f' Our name comes first: {{"{column}": "{unseen}"}}.' if column in parser.field_names else ""
         raise DataError(
-            f"dataset.columns.{unseen}: no row of {name} has a field '{column}'. Check its spelling.{order}"
+            f"{parser.names.setting.name}.{unseen}: no row of {name} has a field '{column}'. Check its spelling.{order}"
         )
 
-    fates = all_rows.column("fate")
-    refused_fates = []
-    if on_bad_row == "error":
-        refused_fates.append(Fate.BAD)
-    if overflow == "error":
-        refused_fates.append(Fate.LONG)
-    if refused := all_rows.picked(np.flatnonzero(np.isin(fates, refused_fates))):
+    refused_fates = [fate for fate, action in ((Fate.BAD, on_bad_row), (Fate.LONG, overflow)) if action == "error"]
+    if refused := as_dropped.picked(np.flatnonzero(np.isin(fates, refused_fates))):
         raise DataError(
             f"{name} has {len(refused):,} {'row' if len(refused) == 1 else 'rows'} that cannot be used:\n"
-            + _list_reasons(refused, MAX_PROBLEMS_SHOWN)
+            + bullets(describe_dropped(refused))
             + _advice_on_skipping(fates, refused_fates)
         )
-    kept, starts = np.flatnonzero(fates == Fate.KEPT), np.cumsum([0, *map(len, stores)])[:-1]
-    if any(limits):
+    kept = np.flatnonzero(fates == Fate.KEPT)
+    starts = np.cumsum([0, *(len(store) for _, store in opened)])[:-1]
+    if any(source.max_rows for source, _ in opened):
         parts = np.split(kept, kept.searchsorted(starts[1:]))
-        kept = np.concatenate([part[:limit] for part, limit in zip(parts, limits, strict=True)])
-    source_starts = kept.searchsorted(starts)
-    dropped = all_rows.picked(np.flatnonzero(fates != Fate.KEPT))
-    return TokenizedSet(name, all_rows.picked(kept), dropped, tally, empty_sources, source_starts)
+        kept = np.concatenate([part[: source.max_rows] for part, (source, _) in zip(parts, opened, strict=True)])
+    dropped = as_dropped.picked(np.flatnonzero(fates != Fate.KEPT))
+    return TokenizedSet(name, as_examples.picked(kept), dropped, tally, empty_sources, kept.searchsorted(starts))
 
 
 def _advice_on_skipping(fates: np.ndarray, refused_fates: Sequence[Fate]) -> str:
@@ -210,42 +213,45 @@ def _advice_on_skipping(fates: np.ndarray, refused_fates: Sequence[Fate]) -> str
     return f"\nTo train without them, set {' and '.join(settings[fate] for fate in refused_fates if fate in fates)}."
 
 
-def _concatenate(stores: Sequence[TokenStore], weights: Sequence[float]) -> Rows:
-    """Return the rows of all stores, dropped ones included, numbered from 1. Each has the weight of its store."""
+def _concatenate(opened: Sequence[tuple[Source, TokenStore]]) -> tuple[Rows, LazyTable[Dropped]]:
+    """Join the stores' records, numbered from 1, and return a view of them as examples and one as dropped rows."""
+    stores = [store for _, store in opened]
     starts = np.cumsum([0, *map(len, stores)])
-    continuations = np.flatnonzero(
-        np.concatenate([store.column("remarks") for store in stores]) & RowFlag.CONTINUES_ROW
-    )
-
-    def make(index: int) -> Any:
-        store_index = int(starts.searchsorted(index, "right")) - 1
-        number = index + 1 - int(continuations.searchsorted(index, "right"))
-        return stores[store_index].row(index - int(starts[store_index]), number)
 
     def column(name: str) -> np.ndarray:
         if name == "weight":
-            return np.repeat([float(weight) for weight in weights], np.diff(starts))
+            return np.repeat([float(source.weight) for source, _ in opened], np.diff(starts))
         return np.concatenate([store.column(name) for store in stores])
 
-    return Rows(int(starts[-1]), make, column)
+    continuations = np.flatnonzero(column("remarks") & RowFlag.CONTINUES_ROW)
+
+    def make(read: Callable[[TokenStore, int, int], Record], index: int) -> Record:
+        store_index = int(starts.searchsorted(index, "right")) - 1
+        number = index + 1 - int(continuations.searchsorted(index, "right"))
+        return read(stores[store_index], index - int(starts[store_index]), number)
+
+    return (
+        Rows(int(starts[-1]), partial(make, TokenStore.example), column),
+        LazyTable(int(starts[-1]), partial(make, TokenStore.dropped), column),
+    )
 
 
 def describe_dropped(dropped: Sequence[Dropped]) -> Sequence[str]:
     """Return a line for each dropped row, except that many rows with one reason share a line, which counts them."""
-    if not isinstance(dropped, Rows):
+    if not isinstance(dropped, LazyTable):
         return [f"{row.place}: {row.reason}" for row in dropped]
-    rows: Any = dropped
     order, sizes = group_together(dropped.column("group"), np.arange(len(dropped)))
-    lines = [
-        line
-        for start, size in zip((sizes.cumsum() - sizes).tolist(), sizes.tolist(), strict=True)
-        for line in ([(start, size)] if size > _MAX_LINES_PER_REASON else [(start + step, 1) for step in range(size)])
-    ]
+    lines = []  # Each is where its rows start in `order`, and how many they are.
+    for start, size in zip((sizes.cumsum() - sizes).tolist(), sizes.tolist(), strict=True):
+        if size > _MAX_LINES_PER_REASON:
+            lines.append((start, size))
+        else:
+            lines += [(start + step, 1) for step in range(size)]
     lines.sort(key=lambda line: order[line[0]])
 
     def describe(index: int) -> str:
         start, size = lines[index]
-        first, *others = (rows[int(row)] for row in order[start : start + min(size, _MAX_LINES_PER_REASON)])
+        first, *others = (dropped[int(row)] for row in order[start : start + min(size, _MAX_LINES_PER_REASON)])
         if size == 1:
             return f"{first.place}: {first.reason}"
         file = first.place.rpartition(", ")[0] + ", "
@@ -253,7 +259,3 @@ def describe_dropped(dropped: Sequence[Dropped]) -> Sequence[str]:
         return f"{first.place}: {first.reason} The same holds for {size - 1:,} more rows, such as {places}."
 
     return LazySequence(len(lines), describe)
-
-
-def _list_reasons(dropped: Sequence[Dropped], limit: int) -> str:
-    return bullets(describe_dropped(dropped), limit)

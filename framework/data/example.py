@@ -17,49 +17,55 @@ T = TypeVar("T", bound=Targets)
 
 
 class RowFlag(IntFlag):
-    """Properties of a row that are noticed while it is tokenized. Most of them lead to a warning."""
+    """Properties of a row that are noticed while it is tokenized. Most of them lead to a warning.
+
+    Attributes:
+        TIE: The chosen and the rejected answer are the same.
+        TYPED_MARKER: A message contains one of the chat template's special tokens.
+        LOST_REASONING: A message has reasoning that the chat template does not render.
+        MARKED_BAD: The row has the label false, and the objective does not read labels.
+        SYMMETRIC: The texts to embed are of one kind, rather than a query and its documents.
+        LOST_TEXT: The chat template leaves out text of the prompt, or text beside a call.
+        UNKNOWN_TOKENS: Much of the text has become the tokenizer's unknown token.
+        DOCUMENT: The row is running text, which may be split.
+        UNMEASURED: Only as much of the row was tokenized as shows that it is too long.
+        CONTINUES_ROW: It comes from the row of the example before it, as a document's next part or a query's next
+            positive does.
+        WEIGHTED_TOKENS: Some labels have a weight other than 1.
+        SAMPLED: The model has written the answer. Such examples of one `row` share its prompt, and so are best kept
+            together.
+    """
 
     NONE = 0
     TRUNCATED = 1
     TIE = 2
-    """The chosen and the rejected answer are the same."""
     TYPED_MARKER = 4
-    """A message contains one of the chat template's special tokens."""
     LOST_REASONING = 8
-    """A message has reasoning that the chat template does not render."""
     MARKED_BAD = 16
-    """The row has the label false, and the objective does not read labels."""
     SYMMETRIC = 32
-    """The texts to embed are of one kind, rather than a query and its documents."""
     LOST_TEXT = 64
-    """The chat template leaves out text of the prompt, or text beside a call."""
     UNKNOWN_TOKENS = 128
-    """Much of the text has become the tokenizer's unknown token."""
     DOCUMENT = 256
-    """The row is running text, which may be split."""
     UNMEASURED = 512
-    """Only as much of the row was tokenized as shows that it is too long."""
     CONTINUES_ROW = 1024
-    """It comes from the row of the example before it, as a document's next part or a query's next positive does."""
     WEIGHTED_TOKENS = 2048
-    """Some labels have a weight other than 1."""
     SAMPLED = 4096
-    """The model has written the answer. Such examples of one `row` share its prompt, and so are best kept together."""
 
 
 @dataclass(frozen=True)
 class TokenSequence:
-    """The tokens of one model input, and which of them count towards the loss."""
+    """The tokens of one model input, and which of them count towards the loss.
+
+    Attributes:
+        input_ids: The token ids, of shape [length].
+        trained: A mask of shape [length] for the tokens that are labels or, in a text to embed, are pooled. The first
+            token is never a label, because nothing predicts it.
+        weights: The factor on each token's loss, of shape [length], or None if it is 1 for every label.
+    """
 
     input_ids: Tokens
-    """The token ids, of shape [length]."""
     trained: NDArray[np.bool_]
-    """A mask of shape [length] for the tokens that are labels or, in a text to embed, are pooled.
-
-    The first token is never a label, because nothing predicts it.
-    """
     weights: NDArray[np.float32] | None = None
-    """The factor on each token's loss, of shape [length], or None if it is 1 for every label."""
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -110,27 +116,32 @@ class TokenSequence:
 
 @dataclass(frozen=True)
 class Example:
-    """One row of a data set after tokenization. Samplers, batches and objectives all work on examples."""
+    """One tokenized row of a data set. Batches and objectives work on examples, and `Rows` is a sequence of them.
+
+    Before it is tokenized, the record in the file is a `Row`. One of those may give several examples, or none.
+
+    Attributes:
+        row: The row's number in its data set, counted from 1 with dropped rows included.
+        place: Where the row stands in its file, such as "train.jsonl, line 7".
+        answers: The sequences of each answer. SFT has one answer, and DPO has the chosen and the rejected one. In a row
+            to embed, each text is an answer: the query, its positive, and any negatives.
+        has_gold_answer: Whether generation can be compared with the first answer: that follows a prompt, and is not
+            undesirable.
+        targets: What the loss needs besides the tokens, such as KTO's `Feedback`.
+        remarks: What was noticed about the row while it was tokenized.
+        extras: The JSON values of the fields in `RowParser.extra_fields`, such as the columns that a reward function
+            reads.
+        weight: The factor on the row's loss. A row of weight 2 counts as that row twice in its step.
+    """
 
     row: int
-    """The row's number in its data set, counted from 1 with dropped rows included."""
     place: str
-    """Where the row stands in its file, such as "train.jsonl, line 7"."""
     answers: list[list[TokenSequence]]
-    """The sequences of each answer. SFT has one answer, and DPO has the chosen and the rejected one.
-
-    In a row to embed, each text is an answer: the query, its positive, and any negatives.
-    """
     has_gold_answer: bool = True
-    """Whether generation can be compared with the first answer: that follows a prompt, and is not undesirable."""
     targets: Targets | None = None
-    """What the loss needs besides the tokens, such as KTO's `Feedback`."""
     remarks: RowFlag = RowFlag.NONE
-    """What was noticed about the row while it was tokenized."""
     extras: Mapping[str, Any] = field(default_factory=dict)
-    """The JSON values of the fields in `RowParser.extra_fields`, such as the columns that a reward function reads."""
     weight: float = 1.0
-    """The factor on the row's loss. A row of weight 2 counts as that row twice in its step."""
 
     def targets_of(self, kind: type[T]) -> T:
         """Return `targets`, which must be a record of this kind."""

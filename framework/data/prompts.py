@@ -3,19 +3,20 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from framework.core.capabilities import Capability, declares
+from framework.core.library_types import Tokenizer
 from framework.data.example import Example, RowFlag, TokenSequence
-from framework.data.layouts.accounting import peek
+from framework.data.layouts.accounting import TrackedFields
 from framework.data.layouts.checks import refuse_media
-from framework.data.layouts.dialogue import Dialogue, RowError, read_messages
+from framework.data.layouts.dialogue import Answer, Dialogue, Texts
 from framework.data.layouts.dialogue_layouts import CHAT_FIELDS, CONTEXT_FIELDS, read_prompt
+from framework.data.layouts.messages import read_messages
 from framework.data.layouts.parser import Answers, Fields, ParsedRow, RowParser, register_built_in
-from framework.data.layouts.values import first_filled
-from framework.data.tokens.encoder import Encoder
+from framework.data.layouts.values import RowError, first_filled
+from framework.data.tokens.encoder import AnswerDraft, Encoder
 
 SOLUTION = "solution"
 _ANSWER_FIELDS = "answer", "completion", "response", "output"
@@ -35,30 +36,30 @@ register_built_in("prompt", dict.fromkeys(_NAMES, _read_prompt), (), (*CONTEXT_F
 
 
 class PromptParser(RowParser):
-    """Reads a prompt, and keeps every column in the extra `columns`. `extra_fields` are those that must be there.
+    """Reads rows that hold a prompt, and keeps all their other fields in the example's extra `columns`.
 
-    A row without a `solution` gets its own answer as that.
+    `extra_fields` names the fields that every row must have. A row without a `solution` gets its own answer as that.
     """
 
-    def parse(self, row: Any) -> ParsedRow:
+    def parse(self, row: object) -> ParsedRow:
         fields = self._renamed(row)
-        weight, answers = self._weight(fields), self._answers(fields)
+        weight = self._weight(fields)
+        answers = self._answers(fields)
         columns = {str(name): value for name, value in fields.items() if name != "prompt"}
         if SOLUTION not in columns and (solution := _own_answer(fields)) is not None:
             columns[SOLUTION] = solution
-        self.require_extras({**fields, **columns})
-        return ParsedRow(answers, weight, {"columns": json.loads(json.dumps(columns, default=_as_json))})
+        self._require_extras({**fields, **columns})
+        return ParsedRow(answers, weight, {"columns": _as_json(columns)})
 
-    def _answers(self, fields: Any) -> Any:
-        layout = self._layout_of(fields)
-        answers: Any = layout.read(fields)
+    def _answers(self, fields: TrackedFields) -> Answers | Texts:
+        answers = self._layout_of(fields).read(fields)
         refuse_media(fields, answers)
         return answers
 
 
-def _own_answer(fields: Fields) -> Any:
+def _own_answer(fields: Fields) -> object:
     if name := first_filled(fields, _ANSWER_FIELDS):
-        answer = peek(fields, name)
+        answer = fields[name]
         return answer[-1].get("content") if isinstance(answer, list) and isinstance(answer[-1], Mapping) else answer
     if name := first_filled(fields, CHAT_FIELDS):
         last = read_messages(fields[name], name)[-1]
@@ -66,8 +67,9 @@ def _own_answer(fields: Fields) -> Any:
     return None
 
 
-def _as_json(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+def _as_json(value: object) -> object:
+    """Return `value` as plain JSON values. An array becomes a list, and any other foreign object becomes text."""
+    return json.loads(json.dumps(value, default=lambda item: item.tolist() if hasattr(item, "tolist") else str(item)))
 
 
 @declares(Capability.CACHEABLE)
@@ -80,28 +82,38 @@ class PromptEncoder(Encoder):
         tools: The descriptions of the tools that every prompt offers, in place of any of its row.
     """
 
-    def __init__(self, tokenizer: Any, template_options: Mapping[str, Any], tools: Sequence[Any] = ()) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, template_options: Mapping[str, object], tools: Sequence[Mapping[str, object]] = ()
+    ) -> None:
         super().__init__(tokenizer, template_options)
         self.tools = list(tools)
 
-    def settings(self) -> Any:
+    def settings(self) -> object:
         return [super().settings(), self.tools]
 
-    def draft(self, answers: Sequence[Any], max_length: int) -> tuple[Any, list[str]]:
+    def draft(self, answers: Sequence[Answer], max_length: int) -> tuple[list[AnswerDraft], list[str]]:
         (dialogue,) = answers
-        return (replace(dialogue, tools=self.tools, from_text=False) if self.tools else dialogue), []
+        if self.tools and isinstance(dialogue, Dialogue):
+            dialogue = replace(dialogue, tools=self.tools, from_text=False)
+        return [AnswerDraft(dialogue, turns=[])], []
 
-    def example(self, number: int, place: str, draft: Any) -> Example:
-        ids = np.array(self.prompt(draft), np.int32)
-        has_marker = any(self.template.typed_marker.search(message["content"]) for message in draft.messages)
-        fields = {name: getattr(draft, name) for name in ("messages", "template_options", "from_text")}
+    def example(self, number: int, place: str, draft: list[AnswerDraft]) -> Example:
+        dialogue = draft[0].answer
+        assert isinstance(dialogue, Dialogue), "a layout of prompts must return a Dialogue"
+        ids = np.array(self.prompt(dialogue), np.int32)
+        fields = {
+            "messages": dialogue.messages,
+            "template_options": dialogue.template_options,
+            "from_text": dialogue.from_text,
+        }
+        has_marker = self.template.has_typed_marker(dialogue) and not dialogue.from_text
         return Example(
             number,
             place,
             [[TokenSequence(ids, np.zeros(len(ids), bool))]],
             has_gold_answer=False,
-            remarks=RowFlag.TYPED_MARKER if has_marker and not draft.from_text else RowFlag.NONE,
-            extras={"dialogue": json.loads(json.dumps(fields, default=_as_json))},
+            remarks=RowFlag.TYPED_MARKER if has_marker else RowFlag.NONE,
+            extras={"dialogue": _as_json(fields)},
         )
 
     def dialogue_of(self, example: Example) -> Dialogue:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, overload
+from typing import Self, TypeVar, overload
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from framework.data.targets import Feedback, TextRelations
 from framework.ops.tree import content_bytes
 
 _NO_RELATIONS = TextRelations(())
-Column = Callable[[str], np.ndarray]
+Item = TypeVar("Item")
 
 COLUMN_TYPES = {
     "answers": np.int32,  # The number of answers.
@@ -41,22 +41,13 @@ def _hash(*parts: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(b"".join(parts), digest_size=8).digest(), "little", signed=True)
 
 
-def _desirable(example: Example) -> tuple[bool, ...]:
-    return example.targets.desirable if isinstance(example.targets, Feedback) else ()
-
-
-def _relations(example: Example) -> TextRelations:
-    return example.targets if isinstance(example.targets, TextRelations) else _NO_RELATIONS
-
-
-def _content_hash(example: Example) -> int:
+def _content_hash(example: Example, desirable: tuple[bool, ...], relations: TextRelations) -> int:
     """Hash all that training reads of an example.
 
     A checkpoint records these hashes to recognise its data, so any change here stops earlier runs from resuming.
     """
     lengths = [list(map(len, answer)) for answer in example.answers]
-    relations = _relations(example)
-    parts = [repr((lengths, _desirable(example), relations.score, relations.category)).encode()]
+    parts = [repr((lengths, desirable, relations.score, relations.category)).encode()]
     for sequence in example.sequences:
         parts += [sequence.content, sequence.trained.tobytes()]
         if sequence.weights is not None:
@@ -75,16 +66,16 @@ def _is_tie(example: Example) -> bool:
     return chosen[-1].content == rejected[-1].content
 
 
-def column_values(example: Example) -> dict[str, Any]:
+def column_values(example: Example) -> dict[str, float]:
     """Return the example's value in each column of `COLUMN_TYPES`."""
     sequences = example.sequences
     first = sequences[0]
     label_counts = [sequence.label_count for sequence in sequences]
     prompt_length = first.trained.argmax() if label_counts[0] else len(first)
-    content = _content_hash(example)
+    desirable = example.targets.desirable if isinstance(example.targets, Feedback) else ()
+    relations = example.targets if isinstance(example.targets, TextRelations) else _NO_RELATIONS
+    content = _content_hash(example, desirable, relations)
     prompt = _hash(content_bytes(first.content_keys[:prompt_length]))
-    desirable = _desirable(example)
-    relations = _relations(example)
     group = content if RowFlag.DOCUMENT in example.remarks else prompt
     remarks = int(example.remarks)
     if _is_tie(example):
@@ -112,46 +103,58 @@ def column_values(example: Example) -> dict[str, Any]:
     }
 
 
-class LazySequence(Sequence[Any]):
+class LazySequence(Sequence[Item]):
     """A sequence of `count` items, which calls `make(index)` each time that one is read."""
 
-    def __init__(self, count: int, make: Callable[[int], Any]) -> None:
+    def __init__(self, count: int, make: Callable[[int], Item]) -> None:
         self._count = count
         self._make = make
 
     def __len__(self) -> int:
         return self._count
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Item]:
         return map(self._make, range(self._count))
 
     @overload
-    def __getitem__(self, index: int) -> Any: ...
+    def __getitem__(self, index: int) -> Item: ...
 
     @overload
-    def __getitem__(self, index: slice) -> list[Any]: ...
+    def __getitem__(self, index: slice) -> list[Item]: ...
 
-    def __getitem__(self, index: int | slice) -> Any:
+    def __getitem__(self, index: int | slice) -> Item | list[Item]:
         if isinstance(index, slice):
             return list(map(self._make, range(self._count)[index]))
         return self._make(range(self._count)[index])
 
 
-class Rows(LazySequence):
-    """A data set's tokenized rows: a sequence of `Example`, each of which is loaded only when it is read.
-
-    It holds no `Row`, which is a record of a file before it is tokenized.
+class LazyTable(LazySequence[Item]):
+    """A lazy sequence with columns of statistics, which describe all of its items without loading any.
 
     Args:
-        count: The number of examples.
-        make: Returns the example at an index.
-        column: Takes a name from `COLUMN_TYPES`, or "weight", and returns that value for every example, as an array
-            of shape [count]. It is kept as the attribute `column`.
+        count: The number of items.
+        make: Returns the item at an index.
+        column: Takes a name from `COLUMN_TYPES`, or "weight", and returns that value for every item, as an array of
+            shape [count]. It is kept as the attribute `column`.
     """
 
-    def __init__(self, count: int, make: Callable[[int], Example], column: Column) -> None:
+    def __init__(self, count: int, make: Callable[[int], Item], column: Callable[[str], np.ndarray]) -> None:
         super().__init__(count, make)
         self.column = column
+
+    def picked(self, indices: np.ndarray) -> Self:
+        """Return a lazy view of the items at `indices`, in that order."""
+        return type(self)(
+            len(indices), lambda index: self[int(indices[index])], lambda name: self.column(name)[indices]
+        )
+
+
+class Rows(LazyTable[Example]):
+    """A data set's tokenized rows: a sequence of `Example`, each of which is loaded only when it is read.
+
+    It holds no `Row`, which is a record of a file before it is tokenized. `column(name)` gives a statistic of every
+    example, such as its "length", and `picked(indices)` selects some of the examples.
+    """
 
     @staticmethod
     def of(examples: Sequence[Example]) -> "Rows":
@@ -164,10 +167,6 @@ class Rows(LazySequence):
             return np.array([record[name] for record in records], COLUMN_TYPES.get(name, np.float64))
 
         return Rows(len(examples), examples.__getitem__, column)
-
-    def picked(self, indices: np.ndarray) -> "Rows":
-        """Return a lazy view of the examples at `indices`, in that order."""
-        return Rows(len(indices), lambda index: self[int(indices[index])], lambda name: self.column(name)[indices])
 
     def largest(self, name: str) -> int:
         """Return the maximum of a column, or 0 if there are no examples."""

@@ -4,13 +4,14 @@ import copy
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 from framework.config.data_entries import is_entry
 from framework.config.schema import RunConfig
 from framework.config.sections import NO_TRAINING_SET
 from framework.core.console import say, warn
 from framework.core.errors import ConfigError, DataError
+from framework.core.library_types import ModelConfig, Tokenizer
 from framework.data.audit import data_warnings
 from framework.data.dataset import TokenizedSet, tokenize_sources
 from framework.data.example import Example
@@ -18,7 +19,9 @@ from framework.data.layouts.parser import RowParser
 from framework.data.readers.sources import sources_of
 from framework.data.rows import Rows
 from framework.data.tokens.template import read_template
+from framework.data.tokens.tokenizing import RowEncoder
 
+EncoderT = TypeVar("EncoderT", bound=RowEncoder[Any, Any], covariant=True)
 _TRAIN = "dataset.train"
 
 
@@ -28,15 +31,15 @@ class ModelLimits(Protocol):
     key: str
 
     @property
-    def config(self) -> Any: ...
+    def config(self) -> ModelConfig: ...
 
     @property
     def positions(self) -> int | None: ...
 
-    def default_max_length(self, tokenizer: Any) -> int: ...
+    def default_max_length(self, tokenizer: Tokenizer) -> int: ...
 
 
-class RunData:
+class RunData(Generic[EncoderT]):
     """Tokenizes the training set and the validation sets, and raises one DataError for all their problems.
 
     Args:
@@ -49,8 +52,9 @@ class RunData:
         val_rows: Rows or paths, or a mapping from names to these, that replace `dataset.val`.
 
     Attributes:
-        rows: All of `dataset.train`, up to `dataset.max_rows`.
-        train: The rows that are trained, which excludes those that `dataset.val_ratio` holds out.
+        encoder: What `build_encoder` returned. Its class is the type parameter, as in `RunData[PromptEncoder]`.
+        rows: The `TokenizedSet` of all of `dataset.train`, up to `dataset.max_rows`.
+        train: The set that is trained, which lacks the rows that `dataset.val_ratio` holds out.
         val: The validation sets by name. A single one has the name "".
         longest: The length of the longest sequence in any set.
         longest_allowed: The greatest length that both the config and the model allow.
@@ -60,49 +64,54 @@ class RunData:
         self,
         cfg: RunConfig,
         model: ModelLimits,
-        tokenizer: Any,
+        tokenizer: Tokenizer,
         parser: RowParser,
-        build_encoder: Callable[[Any], Any],
-        train_rows: Any = None,
-        val_rows: Any = None,
+        build_encoder: Callable[[Tokenizer], EncoderT],
+        train_rows: object = None,
+        val_rows: object = None,
     ) -> None:
-        self.cfg, self.tokenizer, self.positions = cfg, tokenizer, model.positions
         if cfg.preprocessor.chat_template is not None:
-            self.tokenizer = tokenizer = copy.copy(tokenizer)  # Another trainer may have been given it too.
+            tokenizer = copy.copy(tokenizer)  # Another trainer may have been given it too.
             tokenizer.chat_template = read_template(cfg.preprocessor.chat_template)
+        self.cfg = cfg
+        self.tokenizer = tokenizer
         self.encoder = build_encoder(tokenizer)
         max_length = cfg.preprocessor.max_length
         self.max_length = model.default_max_length(tokenizer) if max_length == "auto" else max_length
-        self.longest_allowed = min(self.max_length, self.positions or self.max_length)
+        self.longest_allowed = min(self.max_length, model.positions or self.max_length)
 
         if train_rows is None:
             train_rows = cfg.dataset.train or None
         if val_rows is None:
             val_rows = cfg.dataset.val or {}
-        val_rows = _by_name(val_rows)
+        val_by_name = _by_name(val_rows)
         self.has_training_set = train_rows is not None
         given = {_TRAIN: train_rows if self.has_training_set else []}
-        given |= {f"dataset.val.{name}".removesuffix("."): rows for name, rows in val_rows.items()}
+        given |= {f"dataset.val.{name}".removesuffix("."): rows for name, rows in val_by_name.items()}
         self.rows, *val_sets = self._tokenize_all(given, parser)
         if cfg.dataset.max_rows is not None:
             self.rows = self.rows.limited(cfg.dataset.max_rows)
-        self.train, self.val = self.rows, dict(zip(val_rows, val_sets, strict=True))
+        self.train = self.rows
+        self.val = dict(zip(val_by_name, val_sets, strict=True))
         if cfg.dataset.val_ratio and self.rows.examples:
-            by = "row" if cfg.dataset.val_split == "row" else "prompt"
-            self.train, self.val[""] = self.rows.hold_out(cfg.dataset.val_ratio, cfg.train.seed, "dataset.val", by)
+            self.train, self.val[""] = self.rows.hold_out(
+                cfg.dataset.val_ratio, cfg.train.seed, "dataset.val", cfg.dataset.val_split
+            )
         self.longest = max(data.examples.largest("length") for data in self.sets)
         self.check_model(model)
 
     @property
     def sets(self) -> list[TokenizedSet]:
+        """The training set, and then the validation sets."""
         return [self.train, *self.val.values()]
 
     @property
     def val_row_count(self) -> int:
+        """The number of examples in all validation sets."""
         return sum(len(data.examples) for data in self.val.values())
 
-    def mapped(self, function: Callable[[Rows], Sequence[Example]]) -> "RunData":
-        """Return a copy in which each set has the rows that `function` makes of its own."""
+    def mapped(self, function: Callable[[Rows], Sequence[Example]]) -> Self:
+        """Return a copy in which each set has the examples that `function` makes of its own."""
         result = copy.copy(self)
         result.train = replace(self.train, examples=Rows.of(function(self.train.examples)))
         result.val = {name: replace(data, examples=Rows.of(function(data.examples))) for name, data in self.val.items()}
@@ -117,14 +126,16 @@ class RunData:
                 f"positions. Set it to {positions} or less."
             )
         vocabulary_size = getattr(model.config.get_text_config(), "vocab_size", None) or len(self.tokenizer)
-        for rows in (data.examples for data in self.sets):
-            is_beyond = rows.column("highest_id") >= vocabulary_size
+        for data in self.sets:
+            highest_ids = data.examples.column("highest_id")
+            is_beyond = highest_ids >= vocabulary_size
             if is_beyond.any():
-                token_id = int(rows.column("highest_id")[is_beyond][0])
+                token_id = int(highest_ids[is_beyond][0])
                 token = self.tokenizer.convert_ids_to_tokens(token_id)
+                named = "a token" if token is None else f"the token {token!r}"
                 raise DataError(
-                    f"{rows.first(is_beyond).place}: {'a token' if token is None else f'the token {token!r}'} has "
-                    f"id {token_id}, but {model.key} has only {vocabulary_size} embeddings. Use its own tokenizer."
+                    f"{data.examples.first(is_beyond).place}: {named} has id {token_id}, but {model.key} has only "
+                    f"{vocabulary_size} embeddings. Use its own tokenizer."
                 )
 
     def report(self) -> None:
@@ -141,8 +152,9 @@ class RunData:
         """Return the text of an answer, without its special tokens."""
         return self.tokenizer.decode(tokens, skip_special_tokens=True).strip()
 
-    def _tokenize_all(self, given: Mapping[str, Any], parser: RowParser) -> list[TokenizedSet]:
-        sets, errors = [], []
+    def _tokenize_all(self, given: Mapping[str, object], parser: RowParser) -> list[TokenizedSet]:
+        sets = []
+        errors = []
         for key, rows in given.items():
             try:
                 tokenized = tokenize_sources(
@@ -165,7 +177,7 @@ class RunData:
         return sets
 
 
-def _by_name(val_sets: Any) -> dict[str, Any]:
+def _by_name(val_sets: object) -> dict[str, object]:
     if not isinstance(val_sets, Mapping) or is_entry(val_sets):
         return {"": val_sets}
     for name in val_sets:

@@ -10,19 +10,26 @@ class Targets:
 
 @dataclass(frozen=True)
 class Feedback(Targets):
-    """The targets of a row for KTO."""
+    """The targets of a row for KTO.
+
+    Attributes:
+        desirable: Whether each answer is desirable.
+    """
 
     desirable: tuple[bool, ...]
-    """Whether each answer is desirable."""
 
 
 @dataclass(frozen=True)
 class TextRelations(Targets):
-    """The targets of a row to embed or to rerank, whose answers are single texts."""
+    """The targets of a row to embed or to rerank, whose answers are single texts.
+
+    Attributes:
+        text_hashes: A hash of each text, or in a row to rerank of the query alone. Equal texts share it, whatever their
+            prompts.
+        score: How similar a pair of texts is.
+        category: The class that a query and its positive belong to.
+    """
 
     text_hashes: tuple[int, ...]
-    """A hash of each text, or in a row to rerank of the query alone. Equal texts share it, whatever their prompts."""
     score: float | None = None
-    """How similar a pair of texts is."""
     category: str | None = None
-    """The class that a query and its positive belong to."""

@@ -38,23 +38,23 @@ def classmates(classes: np.ndarray, is_lone: np.ndarray, seed: int, epoch: int) 
     return partners
 
 
-def pair_classmates(rows: Rows, seed: int, epoch: int) -> Rows:
-    """Return the rows of an epoch, where each single text has another text of its class as its positive."""
-    is_lone = rows.column("answers") == 1
-    partners = classmates(rows.column("category"), is_lone, seed, epoch)
+def pair_classmates(examples: Rows, seed: int, epoch: int) -> Rows:
+    """Return the examples of an epoch, where each single text has another text of its class as its positive."""
+    is_lone = examples.column("answers") == 1
+    partners = classmates(examples.column("category"), is_lone, seed, epoch)
 
     def make(index: int) -> Example:
-        example = rows[index]
+        example = examples[index]
         if not is_lone[index]:
             return example
-        partner = rows[int(partners[index])]
+        partner = examples[int(partners[index])]
         relations = example.targets_of(TextRelations)
         targets = replace(relations, text_hashes=relations.text_hashes + partner.targets_of(TextRelations).text_hashes)
         return replace(example, answers=example.answers + partner.answers, targets=targets)
 
     def column(name: str) -> np.ndarray:
         if name == "answers":
-            return np.where(is_lone, 2, rows.column(name))
-        return rows.column(name)
+            return np.where(is_lone, 2, examples.column(name))
+        return examples.column(name)
 
-    return Rows(len(rows), make, column)
+    return Rows(len(examples), make, column)

@@ -5,12 +5,11 @@ Texts wait in a temporary database and vectors in a temporary file, so memory do
 
 import itertools
 import json
-import re
 import sqlite3
 import tempfile
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,13 +23,18 @@ from framework.core.progress import ProgressBar
 from framework.data import Row, RowError, RowParser, Texts, read_rows, read_text
 from framework.data.layouts.accounting import accounting
 from framework.data.layouts.values import check_unicode, first_filled
-from framework.data.readers.row import FieldNames
+from framework.data.readers.row import ColumnsSetting, FieldNames
 from framework.pipelines.embedding import SentenceEmbeddingPipeline
 
-TEXTS_AT_ONCE, VECTORS_AT_ONCE = 512, 16384
+TEXTS_AT_ONCE = 512
+VECTORS_AT_ONCE = 16384
+_COLUMNS_OPTION = ColumnsSetting("--columns", "{name} '{value}'")
+_CORPUS_COLUMNS_OPTION = _COLUMNS_OPTION._replace(name="--corpus-columns")
 Columns = Mapping[str, str | int] | None
 _CORPUS_FIELDS = "text", "document", "passage", "content", "contents"
 _OTHER_CORPUS_FIELDS = "id", "_id", "docid", "title", "url"  # They only help to find a header.
+# A document's `id` is one more than the index of its vector. An `owner` is a query or a class, and `known` holds the
+# indices of the documents that answer it. `members` lists the queries of each class, which may be documents too.
 _TABLES = """
     CREATE TABLE documents (id INTEGER PRIMARY KEY, key TEXT UNIQUE, text TEXT);
     CREATE TABLE known (owner TEXT, document INTEGER, PRIMARY KEY (owner, document)) WITHOUT ROWID;
@@ -52,17 +56,19 @@ class Mining:
 
 
 def _key(text: str) -> str:
-    """Texts that differ only in case, spacing and Unicode's forms count as one."""
+    """Return the form in which texts are compared. It ignores case, spacing and Unicode's equivalent spellings."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 class Miner:
-    """Reads and checks all rows when it is built, before any model is needed. Close it to free its files.
+    """Finds hard negatives for the rows of a file.
+
+    It reads and checks all rows when it is built, before any model is needed. Close it to free its files.
 
     Args:
         rows: A file of rows to embed: queries with positives, or texts with classes.
         corpus: A file of further documents, if any. The rows' own positives and negatives are always candidates.
-        columns: As `dataset.columns`.
+        columns: Maps a field to the name, or the column number from 0, that it has in `rows`.
         corpus_columns: The same for the corpus.
     """
 
@@ -71,15 +77,20 @@ class Miner:
     ) -> None:
         self.db = sqlite3.connect("")  # SQLite takes an empty name to mean a temporary file.
         self.db.executescript(_TABLES)
-        parser = RowParser("embedding", columns)
-        _read_all(read_rows(rows, "", parser.names), lambda fields: self._add_row(parser, fields), "--columns")
+        parser = RowParser("embedding", columns, columns_setting=_COLUMNS_OPTION)
+        _read_all(read_rows(rows, "", parser.names), lambda fields: self._add_row(parser, fields))
         if corpus is not None:
-            expected = (*_CORPUS_FIELDS, *_OTHER_CORPUS_FIELDS)
-            names = FieldNames(expected, corpus_columns or {}, _OTHER_CORPUS_FIELDS, prefers_prose=True)
-            documents = read_rows(corpus, "", names)
-            _read_all(documents, lambda fields: self._add_document(_corpus_text(fields, names)), "--corpus-columns")
+            names = FieldNames(
+                (*_CORPUS_FIELDS, *_OTHER_CORPUS_FIELDS),
+                corpus_columns or {},
+                vague=_OTHER_CORPUS_FIELDS,
+                prefers_prose=True,
+                setting=_CORPUS_COLUMNS_OPTION,
+            )
+            _read_all(read_rows(corpus, "", names), lambda fields: self._add_document(_corpus_text(fields, names)))
         self.db.execute("INSERT OR IGNORE INTO known SELECT owner, id - 1 FROM members JOIN documents USING (key)")
-        self.row_count, self.corpus_size = (self._one(f"SELECT count(*) FROM {name}") for name in ("rows", "documents"))
+        self.row_count = self._one("SELECT count(*) FROM rows")
+        self.corpus_size = self._one("SELECT count(*) FROM documents")
         if not self.row_count:
             raise DataError(f"{rows} has no rows. Add some.")
 
@@ -87,7 +98,12 @@ class Miner:
         self.db.close()
 
     def mine(self, pipe: SentenceEmbeddingPipeline, how: Mining, output: IO[str]) -> Counter[str]:
-        """Write each row with its negatives as a line of JSON. Return how many are `short` of them, or `alone`."""
+        """Write each row, with its negatives added, to `output` as a line of JSON.
+
+        Returns:
+            Under "short", the number of rows that got too few negatives. Under "alone", the number of texts that are
+            the only one of their class, and so are their own positive.
+        """
         counts = Counter[str]()
         with tempfile.TemporaryFile() as file:
             with ProgressBar("corpus", self.corpus_size) as bar:
@@ -101,30 +117,28 @@ class Miner:
                 for lines in self._chunks("SELECT line FROM rows ORDER BY rowid"):
                     rows = [self._with_positive(json.loads(line), counts) for line in lines]
                     queries = pipe.unit_vectors([row["query"] for row in rows], are_queries=True)
-                    for row, query, scores, ids in zip(
-                        rows, queries, *self._search(rows, queries, vectors, how), strict=True
-                    ):
+                    all_scores, all_ids = self._search(rows, queries, vectors, how)
+                    for row, query, scores, ids in zip(rows, queries, all_scores, all_ids, strict=True):
                         allowed = scores > -torch.inf
                         if how.margin is not None:
-                            positives = vectors[[self._id(text) for text in row["positive"]]]
+                            positives = vectors[[self._index(text) for text in row["positive"]]]
                             allowed &= scores <= float((positives @ query.numpy()).min()) - how.margin
                         ranked = ids[how.range_min :][allowed[how.range_min :]].tolist()
-                        chosen = (random.permutation(ranked).tolist() if how.sampling == "random" else ranked)[
-                            : how.negatives
-                        ]
-                        row["negatives"] += [
-                            self._one("SELECT text FROM documents WHERE id = ?", one + 1) for one in chosen
-                        ]
-                        row["positive"] = row["positive"] if len(row["positive"]) > 1 else row["positive"][0]
-                        counts["short"] += len(chosen) < how.negatives
+                        if how.sampling == "random":
+                            ranked = random.permutation(ranked).tolist()
+                        row["negatives"] += map(self._text, ranked[: how.negatives])
+                        if len(row["positive"]) == 1:
+                            row["positive"] = row["positive"][0]
+                        counts["short"] += len(ranked) < how.negatives
                         output.write(json.dumps(row, ensure_ascii=False) + "\n")
                     bar.advance(len(rows))
         return counts
 
-    def _add_row(self, parser: RowParser, fields: Any) -> None:
+    def _add_row(self, parser: RowParser, fields: object) -> None:
         with accounting() as account:
             texts = parser.parse(fields).answers
         assert isinstance(texts, Texts)
+        assert isinstance(fields, Mapping)
         if texts.score not in (None, 1):
             raise RowError("it has a score, and only a true positive can be mined for. Remove the row or its score.")
         query, *documents = texts.texts
@@ -132,37 +146,45 @@ class Miner:
         check_unicode(query + (texts.category or ""))
         for text in documents[1:]:
             self._add_document(text)
-        owners = [f"query {_key(query)}", *([] if texts.category is None else [f"class {_key(texts.category)}"])]
-        self.db.executemany("INSERT INTO members VALUES (?, ?)", itertools.product(owners[1:], [_key(query)]))
-        known = itertools.product(owners, map(self._add_document, positives or [query]))
-        self.db.executemany("INSERT OR IGNORE INTO known VALUES (?, ?)", known)
         row = {name: fields[name] for name in account.unused if name in fields}
         row |= {"query": query, "positive": positives, "negatives": documents[1:]}
-        row |= {} if texts.category is None else {"category": texts.category}
+        owners = [f"query {_key(query)}"]
+        if texts.category is not None:
+            row["category"] = texts.category
+            owners.append(f"class {_key(texts.category)}")
+            self.db.execute("INSERT INTO members VALUES (?, ?)", (owners[-1], _key(query)))
+        known = itertools.product(owners, map(self._add_document, positives or [query]))
+        self.db.executemany("INSERT OR IGNORE INTO known VALUES (?, ?)", known)
         self.db.execute("INSERT INTO rows VALUES (?)", [json.dumps(row, default=str)])
 
     def _add_document(self, text: str) -> int:
         check_unicode(text)
         self.db.execute("INSERT OR IGNORE INTO documents (key, text) VALUES (?, ?)", (_key(text), text))
-        return self._id(text)
+        return self._index(text)
 
     def _with_positive(self, row: dict[str, Any], counts: Counter[str]) -> dict[str, Any]:
-        """A text that has only a class gets the next text of that class."""
+        """Return the row with a positive. A text that has only a class gets the next text of that class."""
         if not row["positive"]:
-            own = self._id(row["query"])
-            later = "SELECT min(document) FROM known WHERE owner = ? AND document > ?"
-            found = (self._one(later, f"class {_key(row['category'])}", after) for after in (own, -1))
-            classmate = next(one for one in found if one is not None)
+            own = self._index(row["query"])
+            next_after = "SELECT min(document) FROM known WHERE owner = ? AND document > ?"
+            owner = f"class {_key(row['category'])}"
+            classmate = self._one(next_after, owner, own)
+            if classmate is None:  # The last text of a class gets the first.
+                classmate = self._one(next_after, owner, -1)
             counts["alone"] += classmate == own
-            row["positive"] = [self._one("SELECT text FROM documents WHERE id = ?", classmate + 1)]
+            row["positive"] = [self._text(classmate)]
         return row
 
     def _search(
         self, rows: Sequence[Mapping[str, Any]], queries: torch.Tensor, vectors: np.ndarray, how: Mining
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the cosines and the ids of each query's nearest candidates. A place that stays empty has -inf."""
-        scores, ids = queries.new_empty(len(rows), 0), torch.empty(len(rows), 0, dtype=torch.int64)
-        own = [[one for one in map(self._id, [row["query"], *row["negatives"]]) if one is not None] for row in rows]
+        """Return the cosines and the indices of each query's nearest candidates, both of shape [rows, candidates].
+
+        A document that is known to answer the query, or that its row holds already, has the cosine -inf.
+        """
+        scores = queries.new_empty(len(rows), 0)
+        ids = torch.empty(len(rows), 0, dtype=torch.int64)
+        own = [set(map(self._index, [row["query"], *row["negatives"]])) - {None} for row in rows]
         for start in range(0, len(vectors), VECTORS_AT_ONCE):
             cosines = queries @ torch.tensor(vectors[start : start + VECTORS_AT_ONCE]).T
             stop = start + cosines.shape[1]
@@ -175,11 +197,14 @@ class Miner:
             ids = torch.cat([ids, torch.arange(start, stop).expand_as(cosines)], 1).gather(1, best)
         return scores, ids
 
-    def _id(self, text: str) -> Any:
+    def _index(self, text: str) -> Any:
         """Return the index of a document's vector, or None if the corpus lacks it."""
         return self._one("SELECT max(id) - 1 FROM documents WHERE key = ?", _key(text))
 
-    def _one(self, query: str, *values: Any) -> Any:
+    def _text(self, index: int) -> str:
+        return self._one("SELECT text FROM documents WHERE id = ?", index + 1)
+
+    def _one(self, query: str, *values: object) -> Any:
         return self.db.execute(query, values).fetchone()[0]
 
     def _chunks(self, query: str) -> Iterator[list[str]]:
@@ -188,30 +213,24 @@ class Miner:
                 yield [value for (value,) in found]
 
 
-def _corpus_text(fields: Any, names: FieldNames) -> str:
-    fields = names.renamed(fields) if isinstance(fields, Mapping) else {"text": fields}
-    if (name := first_filled(fields, _CORPUS_FIELDS)) is None or not (text := read_text(fields[name], name)).strip():
+def _corpus_text(record: object, names: FieldNames) -> str:
+    fields = names.renamed(record) if isinstance(record, Mapping) else {"text": record}
+    name = first_filled(fields, _CORPUS_FIELDS)
+    text = "" if name is None else read_text(fields[name], name)
+    if not text.strip():
         raise RowError(f"it has no text in {' or '.join(_CORPUS_FIELDS)}. Add one or remove the row.")
     return text
 
 
-def _read_all(rows: Iterable[Row], add: Any, option: str) -> None:
-    """Pass each row's fields to `add`. Advice about columns names `option`, since there is no config."""
+def _read_all(rows: Iterable[Row], add: Callable[[object], object]) -> None:
+    """Pass each row's fields to `add`, and then raise one `DataError` for all the rows that were refused."""
     problems = []
-    try:
-        for row in rows:
-            try:
-                if row.problem:
-                    raise RowError(row.problem)
-                add(row.fields)
-            except RowError as error:
-                problems.append(f"{row.place}: {error}")
-        _refuse(problems)
-    except DataError as error:
-        advice = re.sub(r"dataset\.columns=(\{.*?\}|\[.*?\])", rf"{option} '\1'", str(error))
-        raise DataError(advice.replace("dataset.columns", option)) from None
-
-
-def _refuse(problems: Sequence[str]) -> None:
+    for row in rows:
+        try:
+            if row.problem:
+                raise RowError(row.problem)
+            add(row.fields)
+        except RowError as error:
+            problems.append(f"{row.place}: {error}")
     if problems:
         raise DataError(f"{len(problems):,} rows cannot be used:\n{bullets(problems)}")

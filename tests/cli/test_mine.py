@@ -1,10 +1,12 @@
 """`espalier mine` against a search of the whole corpus with sentence-transformers."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
 
+from framework.core import DataError
 from framework.data import RowParser, read_rows
 from framework.pipelines import mining
 from tests.support import sentences
@@ -89,6 +91,21 @@ def test_the_advice_on_a_corpus_without_a_header_can_be_followed(mine, espalier,
     assert (status, "--corpus-columns '[" in err) == (2, True)
     (row,) = mine(rows, "--corpus", "corpus.tsv", "--corpus-columns", '["id", "text"]')
     assert sorted(row["negatives"]) == ["the first", "the second"]
+
+
+@pytest.mark.parametrize(
+    ("content", "columns", "advice"),
+    [
+        ("a,b\n", None, """as in --columns '{"text": "Body"}', or"""),
+        ("a,b\n", {"query": 0, "positive": 2}, "--columns.positive: rows.csv has 2 columns"),
+        ("query\na\n", None, "name the field that holds it in --columns,"),
+        ('{"dataset.columns": "a"}', None, "no layout has these fields: dataset.columns. Map them with --columns to"),
+    ],
+)
+def test_advice_on_columns_names_the_option(content, columns, advice):
+    Path("rows.csv").write_text(content)
+    with pytest.raises(DataError, match=re.escape(advice)):
+        mining.Miner(Path("rows.csv"), columns=columns)
 
 
 def test_outside_a_corpus_such_a_line_stays_a_header():

@@ -1,19 +1,20 @@
 import pytest
 
-from framework.data import Encoder, GlobalBatches, RowParser, cut_batch, read_rows, tokenize_rows
+from framework.data import GlobalBatches, cut_batch
+from framework.data.batch import TokenBudget
 from framework.ops import TokenTree
-from tests.support import tiny
+from tests.support.rows import load
 from tests.support.runs import pairs
 
 
 def examples(rows):
-    return tokenize_rows("set", read_rows(rows, "set"), RowParser("dpo"), Encoder(tiny.tokenizer()), 4096).examples
+    return load(rows, kind="dpo").examples
 
 
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("budget", [1, 150, 400, 10**6])
 def test_micro_batches_hold_every_row_once_and_keep_to_the_budget(budget, padded):
-    batches = cut_batch(examples(pairs(30)), budget, padded)
+    batches = cut_batch(examples(pairs(30)), TokenBudget(budget), padded)
     assert sorted(example.row for batch in batches for example in batch.examples) == list(range(1, 31))
     for batch in batches:
         ids = [sequence.input_ids for sequence in batch.sequences]
@@ -26,7 +27,7 @@ def test_a_common_system_prompt_counts_once():
     rows = [
         {"system": letter * 500, "prompt": str(n), "chosen": "A", "rejected": "B"} for n, letter in enumerate("XY" * 3)
     ]
-    batches = cut_batch(examples(rows), 700)
+    batches = cut_batch(examples(rows), TokenBudget(700))
     assert [[example.row for example in batch.examples] for batch in batches] == [[1, 3, 5], [2, 4, 6]]
 
 

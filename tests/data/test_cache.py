@@ -22,6 +22,7 @@ from framework.data.readers.sources import sources_of
 from framework.data.tokens.cache import code_hash
 from framework.data.tokens.tokenizing import SourceTokenizer
 from tests.support import tiny
+from tests.support.rows import encode, tokens
 from tests.support.runs import chats, write_jsonl
 
 
@@ -37,16 +38,14 @@ def load(source, tokenizer=None, max_length=200, columns=None, options=None, enc
     return tokenize_sources("set", sources, RowParser("sft", columns), encoder, max_length, **settings)
 
 
-def tokens(data):
-    return [[(s.input_ids.tolist(), s.trained.tolist()) for s in row.sequences] for row in data.examples]
-
-
 def test_stored_rows_are_the_encoders_across_batches_and_files(monkeypatch):
     monkeypatch.setattr("framework.data.tokens.tokenizing.BATCH_ROWS", 4)
     rows, encoder = chats(21), Encoder(tiny.tokenizer())
     data = load([write_jsonl("a.jsonl", [*rows[:10], {}]), write_jsonl("b.jsonl", rows[10:])], on_bad_row="skip")
-    plain = [encoder.encode(*RowParser("sft")(row)) for row in rows]
-    assert tokens(data) == [[(s.input_ids.tolist(), s.trained.tolist()) for s in row] for row in plain]
+    plain = [encode(row, encoder) for row in rows]
+    assert tokens(data) == [
+        [(s.input_ids.tolist(), s.trained.tolist(), s.label_weights.tolist()) for s in row] for row in plain
+    ]
     assert [(row.row, row.place) for row in (*data.dropped, data.examples[10])] == [
         (11, "a.jsonl, line 11"),
         (12, "b.jsonl, line 1"),
@@ -109,17 +108,35 @@ def test_of_rows_in_memory_only_a_dataset_is_cached():
     assert identities == [dataset._fingerprint, None, None]
 
 
+@pytest.mark.parametrize("module", ["config/data_entries.py", "core/limits.py", "data/rows.py", "ops/tree.py"])
+def test_a_change_in_the_code_below_tokenizing_is_a_miss(module, writes, monkeypatch):
+    path = Path("copy", module)
+    path.parent.mkdir(parents=True)
+    monkeypatch.setattr("framework.data.tokens.cache.code_hash", lambda: code_hash.__wrapped__(Path("copy")))
+    rows, tokenizer, counts = write_jsonl("rows.jsonl", chats(1)), tiny.tokenizer(), []
+    for code in ("LIMIT = 1", "LIMIT = 1", "LIMIT = 2"):
+        path.write_text(code)
+        load(rows, tokenizer)
+        counts.append(len(writes))
+    assert counts == [1, 1, 2]
+
+
 @pytest.mark.slow
 def test_the_code_hash_follows_every_module_that_tokenizing_imports():
     root = Path(framework.__file__).parent
     script = (
-        "import sys, framework; before = set(sys.modules); import framework.data\n"
+        "import sys, framework; before = set(sys.modules); import framework.data.run_data\n"
         "for name in set(sys.modules) - before: print(getattr(sys.modules[name], '__file__', None))"
     )
     output = subprocess.run([sys.executable, "-c", script], cwd=root.parent, capture_output=True, check=True).stdout
     imported = {path for path in map(Path, output.decode().splitlines()) if path.is_relative_to(root)}
     modules = {path.relative_to(root) for path in (*imported, *(root / "data").rglob("*.py"))}
-    assert {Path("core/limits.py"), Path("ops/tree.py"), Path("data/readers/table.py")} <= modules
+    assert {
+        Path("config/data_entries.py"),
+        Path("core/limits.py"),
+        Path("ops/tree.py"),
+        Path("data/readers/table.py"),
+    } <= modules
     copy = Path(shutil.copytree(root, "copy", ignore=shutil.ignore_patterns("__pycache__")))
     hashes = [code_hash.__wrapped__(copy)]
     assert hashes == [code_hash()]

@@ -3,8 +3,9 @@ from pathlib import Path
 import pytest
 
 from framework.core import DataError
-from framework.data import Encoder, RowParser, read_rows, tokenize_rows
+from framework.data import Encoder, RowParser, tokenize_sources
 from framework.data.audit import data_warnings
+from framework.data.readers.sources import sources_of
 from tests.support import tiny
 
 GOOD = {"prompt": "QQ", "chosen": "A", "rejected": "B"}
@@ -15,7 +16,7 @@ LONG_ANSWER = GOOD | {"rejected": "B" * 8}
 def tokenize(rows, columns=None, kind="dpo", **options):
     """Without a template, each capital is a token, and one more ends the answer."""
     encoder = Encoder(tiny.tokenizer(template=None))
-    return tokenize_rows("set", read_rows(rows, "set"), RowParser(kind, columns), encoder, 10, **options)
+    return tokenize_sources("set", sources_of(rows, "set"), RowParser(kind, columns), encoder, 10, **options)
 
 
 def test_long_rows_are_dropped_and_counted():

@@ -11,6 +11,7 @@ from framework.core import DataError
 from framework.data import Encoder, Example, RowParser, Rows, TokenizedSet, TokenSequence, tokenize_sources
 from framework.data.example import RowFlag
 from framework.data.readers.sources import sources_of
+from framework.data.targets import Feedback, TextRelations
 from framework.data.tokens.store import TokenStore, to_batch, write_batches
 from tests.support import tiny
 from tests.support.runs import write_jsonl
@@ -45,7 +46,7 @@ def test_table_headers_and_renamed_columns_know_extra_fields():
 
 def test_a_truncated_row_keeps_its_extras():
     (example,) = load([ROW | {"completion": "A" * 20, "answer": 1}], overflow="truncate").examples
-    assert (example.truncated, example.extras) == (True, {"answer": 1})
+    assert (example.remarks, example.extras) == (RowFlag.TRUNCATED, {"answer": 1})
 
 
 @pytest.mark.parametrize(
@@ -75,8 +76,8 @@ def test_hashes_are_those_that_released_checkpoints_hold():
     """The values were computed by commit 587deb7. A run resumes only if its data gives the same ones."""
     examples = [
         Example(1, "", [[sequence(1, 2, 3), sequence(1, 2, 4, 5)]]),
-        Example(2, "", [[sequence(1, 2, 3)], [sequence(1, 2, 6)]], desirable=(True, False)),
-        Example(3, "", [[sequence(7, 8, 9)], [sequence(9, 8, 7)]], score=0.5, category="é", keys=(1, 2)),
+        Example(2, "", [[sequence(1, 2, 3)], [sequence(1, 2, 6)]], targets=Feedback((True, False))),
+        Example(3, "", [[sequence(7, 8, 9)], [sequence(9, 8, 7)]], targets=TextRelations((1, 2), 0.5, "é")),
     ]
     assert Rows.of(examples).column("content").tolist() == [
         6465800449504484717,
@@ -95,21 +96,18 @@ def test_hashes_are_those_that_released_checkpoints_hold():
     )
 
 
-def test_the_store_keeps_every_field_of_an_example():
+@pytest.mark.parametrize("targets", [None, Feedback((False,)), TextRelations((2**55,), 0.25, "faq")])
+def test_the_store_keeps_every_field_of_an_example(targets):
     fields = {
-        "truncated": True,
         "has_gold_answer": False,
-        "desirable": (False,),
-        "score": 0.25,
-        "category": "faq",
-        "keys": (2**55,),
+        "targets": targets,
         "remarks": RowFlag.TRUNCATED | RowFlag.SYMMETRIC,
         "extras": {"place": [1], "lengths": None},
         "weight": 0.5,
     }
-    assert {field.name for field in dataclasses.fields(Example)} == {*fields, "row", "place", "answers", "borrowed"}
+    assert {field.name for field in dataclasses.fields(Example)} == {*fields, "row", "place", "answers"}
     with open("store.arrow", "w+b") as file:
         write_batches(file, [to_batch([Example(1, "old, line 4", [[sequence(1, 2, 3)]], **fields)], "old")])
-        example = TokenStore("store.arrow", "new").row(0, 9)
+        example = TokenStore("store.arrow", "new").example(0, 9)
     assert (example.row, example.place) == (9, "new, line 4")
     assert repr({name: getattr(example, name) for name in fields}) == repr(fields)

@@ -14,9 +14,11 @@ import pyarrow.parquet
 import pytest
 
 from framework import UserError
-from framework.data import Encoder, RowParser, read_rows
+from framework.data import Encoder, RowParser, read_rows, tokenize_sources
+from framework.data.readers.sources import sources_of
 from framework.data.tokens import workers
 from framework.data.tokens.vocabulary import Vocabulary
+from tests.support import tiny
 from tests.support.rows import CASES, load, tokenizer_for, tokens, trained, warnings_of
 from tests.support.runs import assistant, chats, user, write_jsonl
 
@@ -230,11 +232,8 @@ def test_a_row_of_many_keys_gets_a_short_message():
 
 
 def test_rows_with_one_problem_share_a_line_and_skipping_all_is_not_advised():
-    from framework.data import tokenize_rows
-    from tests.support import tiny
-
     with pytest.raises(UserError) as caught:
-        tokenize_rows("set", read_rows(chats(154), "set"), RowParser("sft"), Encoder(tiny.tokenizer(None)), 99)
+        tokenize_sources("set", sources_of(chats(154), "set"), RowParser("sft"), Encoder(tiny.tokenizer(None)), 99)
     _, line = str(caught.value).splitlines()
     assert "Set preprocessor.chat_template. The same holds for 153 more rows, such as row 2; row 3" in line
     assert load([*chats(154), {"text": "ab"}], max_length=9).summary().count("more than preprocessor.max_length") == 1

@@ -34,6 +34,12 @@ def load(rows, template=None, kind="sft", max_length=10**5, columns=None, train_
     return tokenize_sources("set", sources, RowParser(kind, columns), encoder, max_length, **settings)
 
 
+def encode(row, encoder):
+    """The sequences of one row for SFT, without the batches, the length limit and the store."""
+    draft, _ = encoder.draft(RowParser("sft")(row), 10**6)
+    return encoder.example(1, "", draft).sequences
+
+
 def tokens(data):
     return [
         [(one.input_ids.tolist(), one.trained.tolist(), one.label_weights.tolist()) for one in row.sequences]

@@ -34,14 +34,15 @@ _ACCOUNT: ContextVar[RowAccount | None] = ContextVar("account", default=None)
 @contextmanager
 def accounting() -> Iterator[RowAccount]:
     """Collect what `note_unused` and `remark` are told inside the block. Outside one, they do nothing."""
-    token = _ACCOUNT.set(account := RowAccount())
+    account = RowAccount()
+    token = _ACCOUNT.set(account)
     try:
         yield account
     finally:
         _ACCOUNT.reset(token)
 
 
-def note_unused(item: Mapping[Any, Any], name: str, used: Collection[Any]) -> None:
+def note_unused(item: Mapping[str, object], name: str, used: Collection[str | None]) -> None:
     """Note each filled key of `item` that is not among `used`. `name` is the item's place in the row, or ""."""
     for key in item:
         if key not in used and is_filled(item[key]) and (account := _ACCOUNT.get()) is not None:
@@ -66,14 +67,9 @@ class TrackedFields(dict[str, Any]):
         self.used.add(key)
         return super().__getitem__(key)
 
-    def get(self, key: str, default: Any = None) -> Any:
+    def get(self, key: str, default: object = None) -> Any:
         self.used.add(key)
         return super().get(key, default)
-
-
-def peek(row: Mapping[str, Any], key: str) -> Any:
-    """Return a field's value, or None, without counting the field as used."""
-    return dict.get(row, key) if isinstance(row, dict) else row.get(key)
 
 
 @dataclass
@@ -84,11 +80,13 @@ class Tally:
     remarks: dict[str, list[Any]] = field(default_factory=dict)
 
     def add_row(self, account: RowAccount, place: str) -> None:
+        """Count one row, which stands at `place`."""
         for counts, names in ((self.unused, account.unused), (self.remarks, account.remarks)):
             for name in dict.fromkeys(names):
                 _count(counts, name, 1, place)
 
     def add(self, later: "Tally", place_prefix: str = "") -> None:
+        """Add the counts of rows that come later, and put `place_prefix` before their places."""
         for counts, others in ((self.unused, later.unused), (self.remarks, later.remarks)):
             for name, (count, place) in others.items():
                 _count(counts, name, count, place_prefix + place)

@@ -2,27 +2,29 @@
 
 import re
 import traceback
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from framework.core.errors import first_line
-from framework.data.layouts.accounting import peek, remark
-from framework.data.layouts.dialogue import Dialogue, Document, Texts, Verbatim
-from framework.data.layouts.values import MEDIA_KEYS, MaskedRow, RowError, is_filled, kind_of, media_error
+from framework.data.layouts.accounting import remark
+from framework.data.layouts.dialogue import Answer, Dialogue, Document, Texts, Verbatim
+from framework.data.layouts.values import MEDIA_KEYS, MaskedRow, RowError, is_filled, kind_of, media_error, peek
 
+Result = TypeVar("Result")
 _MEDIA_TAG = re.compile("<(image|video|audio)>")
 
 
-def read_checked(layout: Any, fields: Mapping[str, Any], group: str) -> Any:
-    """Read a row with a user's layout, and report the layout's mistakes as that row's, before any training."""
-    name = type(layout).__name__
+def read_checked(
+    name: str, read: Callable[[Mapping[str, Any]], Result], fields: Mapping[str, Any], group: str
+) -> Result:
+    """Call `read` of the user's layout `name` on a row, and report the layout's mistakes as errors of that row."""
     try:
-        result = layout.read(fields)
+        result = read(fields)
     except RowError:
         raise
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        frame = frames[1] if len(frames) > 1 else frames[0]  # The first is this function, and the second is `read`.
+        # The first frame is this function, and the second, if there is one, is `read`.
+        frame = traceback.extract_tb(error.__traceback__, limit=2)[-1]
         raise RowError(
             f"the layout {name} raised {type(error).__name__} ({first_line(error)}) at {frame.filename}, line "
             f"{frame.lineno}. Correct the row or the layout."
@@ -32,27 +34,23 @@ def read_checked(layout: Any, fields: Mapping[str, Any], group: str) -> Any:
     return result
 
 
-def _result_problem(result: Any, group: str) -> str | None:
-    """Say how a layout's result differs from what its group takes, or return None if it does not."""
+def _result_problem(result: object, group: str) -> str | None:
     if group in ("embedding", "reranker"):
         if isinstance(result, Texts) and result.texts and all(isinstance(text, str) for text in result.texts):
             return None
         return f"{result!r:.80}. It should return one Texts, with a list of strings"
-    is_answers = isinstance(result, list | tuple) and all(
-        isinstance(one, Dialogue | Document | Verbatim) for one in result
-    )
-    if not is_answers or not result:
+    if not isinstance(result, list | tuple) or not result or not all(isinstance(one, Answer) for one in result):
         if group not in ("sft", "gpt3", "dpo", "kto"):  # A plug-in's group may have an encoder of its own.
             return None
         return f"{result!r:.80}. It should return a list with a Dialogue for each answer"
     if group == "dpo" and len(result) != 2:
         return f"a list of {len(result)}. It should return two answers: the chosen, then the rejected"
-    if group == "kto" and any(getattr(answer, "desirable", None) is None for answer in result):
+    if group == "kto" and any(not isinstance(answer, Dialogue) or answer.desirable is None for answer in result):
         return "an answer without a label. Each should be a Dialogue with desirable=True or False"
     return next(filter(None, map(_answer_problem, result)), None)
 
 
-def _answer_problem(answer: Any) -> str | None:
+def _answer_problem(answer: Answer) -> str | None:
     if isinstance(answer, Verbatim):
         return None
     if isinstance(answer, Document):
@@ -67,7 +65,7 @@ def _answer_problem(answer: Any) -> str | None:
     return None
 
 
-def check_answer(answer: Dialogue | Document | Verbatim, names: str, may_be_blank: bool, advice: str = "") -> None:
+def check_answer(answer: Answer, names: str, may_be_blank: bool, advice: str = "") -> None:
     """Raise `RowError` if an answer has nothing to train. `names` are the fields that it was read from.
 
     `advice` is added to the error of a dialogue without an assistant turn.
@@ -80,7 +78,8 @@ def check_answer(answer: Dialogue | Document | Verbatim, names: str, may_be_blan
         if not any(weight for _, weight in answer.parts):
             raise MaskedRow("all of its tokens are masked.")
         return
-    turns, messages = answer.trained_turns, answer.messages
+    turns = answer.trained_turns
+    messages = answer.messages
     if not turns:
         if any(message["role"] == "assistant" for message in messages[answer.first_answer :]):
             raise MaskedRow("every turn of its answer is masked.")
@@ -93,17 +92,20 @@ def check_answer(answer: Dialogue | Document | Verbatim, names: str, may_be_blan
         remark("end with messages that no answer follows, which are left out")
 
 
-def refuse_media(fields: Mapping[str, Any], answers: Any) -> None:
+def refuse_media(fields: Mapping[str, Any], answers: Sequence[Answer] | Texts) -> None:
     """Raise `RowError` if the row's text refers to pictures or sounds. A document may merely have come with some."""
     name = next((name for name in fields if name in MEDIA_KEYS and _holds_anything(peek(fields, name))), None)
     if name is None:
         return
-    texts = answers.texts if isinstance(answers, Texts) else [getattr(answer, "text", None) for answer in answers]
-    if any(text is None or _MEDIA_TAG.search(text) for text in texts):
+    if isinstance(answers, Texts):
+        needs_media = any(map(_MEDIA_TAG.search, answers.texts))
+    else:
+        needs_media = any(not isinstance(answer, Document) or _MEDIA_TAG.search(answer.text) for answer in answers)
+    if needs_media:
         raise media_error(name)
 
 
-def _holds_anything(value: Any) -> bool:
+def _holds_anything(value: object) -> bool:
     return any(map(_holds_anything, value)) if isinstance(value, list) else is_filled(value) and value != "[]"
 
 

@@ -9,6 +9,7 @@ from framework.data.layouts.values import (
     WEIGHT_KEYS,
     RowError,
     first_filled,
+    first_present,
     media_error,
     read_text,
     read_text_or_json,
@@ -31,6 +32,7 @@ class Piece(NamedTuple):
 
 
 _TEXT_KEYS = "text", "thinking", "content", "value", "refusal"
+_OUTPUT_KEYS = "content", "response", "output", "value", "text"
 _TEXT_TYPES = "text", "input_text", "output_text", "refusal", "summary_text", "reasoning_text"
 _REASONING_TYPES = "thinking", "reasoning"
 _CALL_TYPES = "tool_call", "tool_use", "function_call"
@@ -48,16 +50,16 @@ _TYPES = frozenset((*_TEXT_TYPES, *_REASONING_TYPES, *_CALL_TYPES, *_RESULT_TYPE
 _UNTYPED_KEYS = frozenset(("text", "json", "reasoningContent", *_CALL_KEYS, *_RESULT_KEYS, *_MEDIA_KEYS))
 
 
-def read_content(content: Any, name: str) -> list[Piece]:
+def read_content(content: object, name: str) -> list[Piece]:
     """Read text, one part, or a list of parts. Any other object stands for its JSON."""
     if isinstance(content, Mapping) and is_part(content):
         return list(_read_part(content, name))
     if not isinstance(content, list) or not any(isinstance(part, str) or _may_be_part(part) for part in content):
-        return [Piece("text", read_text_or_json(content, name))] if content != [] else []
+        return [] if content == [] else [Piece("text", read_text_or_json(content, name))]
     return [piece for index, part in enumerate(content) for piece in _read_part(part, f"{name}[{index}]")]
 
 
-def is_part(value: Any) -> bool:
+def is_part(value: object) -> bool:
     """Return whether this is surely a content part, and not an object of the user's own that has a similar key."""
     if not isinstance(value, Mapping):
         return False
@@ -66,15 +68,16 @@ def is_part(value: Any) -> bool:
     return len(value) == 1 and next(iter(value)) in _UNTYPED_KEYS
 
 
-def _may_be_part(value: Any) -> bool:
+def _may_be_part(value: object) -> bool:
     return isinstance(value, Mapping) and not _UNTYPED_KEYS.union(_TEXT_KEYS, ["type"]).isdisjoint(value)
 
 
-def _read_part(part: Any, name: str) -> Iterator[Piece]:
+def _read_part(part: object, name: str) -> Iterator[Piece]:
     if not isinstance(part, Mapping):
         yield Piece("text", read_text(part, name))
         return
-    kind, weight = part.get("type") or "text", read_weight(part, name)
+    kind = part.get("type") or "text"
+    weight = read_weight(part, name)
     key = first_filled(part, (*_CALL_KEYS, *_RESULT_KEYS, *_MEDIA_KEYS, "reasoningContent", "json"))
     if kind in _RESULT_TYPES:
         yield read_result(part, name)
@@ -107,17 +110,15 @@ def _read_part(part: Any, name: str) -> Iterator[Piece]:
     elif part and "type" not in part and part.keys().isdisjoint(_TEXT_KEYS):
         raise RowError(f"field '{name}' is a part with '{next(iter(part))}'. Only text can be trained; remove it.")
     else:
-        key = next((key for key in _TEXT_KEYS if part.get(key) is not None), "text")
+        key = first_present(part, _TEXT_KEYS) or "text"
         is_reasoning = kind in _REASONING_TYPES or part.get("thought") is True
         yield Piece("reasoning" if is_reasoning else "text", read_text(part.get(key), f"{name}.{key}"), weight)
     note_unused(part, name, ("type", "thought", key, *WEIGHT_KEYS))
 
 
-def read_result(result: Any, name: str) -> Piece:
+def read_result(result: object, name: str) -> Piece:
     """Read a tool's result that is given as a part, or as an item of OpenAI's Responses API."""
-    keys = ("content", "response", "output", "value", "text") if isinstance(result, Mapping) else ()
-    key = next((key for key in keys if result.get(key) is not None), None)
-    if key is None:
+    if not isinstance(result, Mapping) or (key := first_present(result, _OUTPUT_KEYS)) is None:
         raise RowError(f"field '{name}' is a tool's result without 'content'. Add what the tool returned.")
     message = {"role": "tool"}
     if result.get("name"):
@@ -128,11 +129,16 @@ def read_result(result: Any, name: str) -> Piece:
     return Piece("result", message | {"content": read_tool_output(result[key], f"{name}.{key}")})
 
 
-def read_tool_output(content: Any, name: str) -> str:
+def read_tool_output(content: object, name: str) -> str:
     """Read what a tool returned. A list is JSON unless it consists of parts."""
     if not (isinstance(content, list) and content and all(map(is_part, content))):
         return read_text_or_json(content, name)
+    return read_text_parts(content, name, "is a tool's result, and holds more than text")
+
+
+def read_text_parts(content: object, name: str, problem: str = "holds more than text") -> str:
+    """Read content that may hold only text, and join its parts. `problem` is what the error says of the field."""
     pieces = read_content(content, name)
     if any(piece.kind != "text" for piece in pieces):
-        raise RowError(f"field '{name}' is a tool's result, and holds more than text. Remove the other parts.")
+        raise RowError(f"field '{name}' {problem}. Remove the other parts.")
     return "".join(piece.value for piece in pieces)

@@ -1,4 +1,4 @@
-"""What layouts read rows into. The functions that a layout needs for that can be imported from here too."""
+"""What layouts read rows into: dialogues, documents, verbatim input, and texts to embed."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,41 +6,35 @@ from typing import Any
 
 from framework.data.layouts.messages import Message, read_messages
 from framework.data.layouts.tools import read_tools
-from framework.data.layouts.values import (
-    RowError,
-    check_unicode,
-    kind_of,
-    read_cell,
-    read_json,
-    read_number,
-    read_text,
-    read_truth,
-)
+from framework.data.layouts.values import kind_of, read_cell, read_text
 
-__all__ = [
-    "Dialogue", "Document", "Message", "RowError", "Texts", "Verbatim", "check_unicode", "kind_of", "read_cell",
-    "read_json", "read_messages", "read_number", "read_text", "read_tools", "read_truth",
-]  # fmt: skip
+# These are imported from here outside `data/`.
+__all__ = ["Message", "kind_of", "read_cell", "read_messages", "read_text", "read_tools"]
 
 
 @dataclass(frozen=True)
 class Dialogue:
-    """A conversation whose assistant turns are trained."""
+    """A conversation whose assistant turns are trained.
+
+    Attributes:
+        messages: All messages, the answer included. An assistant message's "weight" scales its loss, and 0 masks it.
+        first_answer: The index of the first message that may be trained. Assistant turns before it belong to the
+            prompt.
+        tools: The descriptions of the tools that the assistant may call, for the chat template.
+        template_options: The row's keyword arguments for the chat template.
+        from_text: Whether the row gave plain text rather than messages, so that it can be trained without a chat
+            template.
+        desirable: Whether the answer is a good one, in rows for KTO.
+        needs_prompt: Whether it is a mistake if no message before the first answer holds any text.
+    """
 
     messages: list[Message]
-    """All messages, the answer included. An assistant message's "weight" scales its loss, and 0 masks it."""
     first_answer: int = 0
-    """The index of the first message that may be trained. Assistant turns before it belong to the prompt."""
     tools: list[Any] | None = None
-    """The descriptions of the tools that the assistant may call, for the chat template."""
     template_options: Mapping[str, Any] = field(default_factory=dict)
-    """The row's keyword arguments for the chat template."""
     from_text: bool = False
-    """Whether the row gave plain text rather than messages, so that it can be trained without a chat template."""
     desirable: bool | None = None
-    """Whether the answer is a good one, in rows for KTO."""
     needs_prompt: bool = True
-    """Whether it is a mistake if no message before the first answer holds any text."""
 
     @property
     def trained_turns(self) -> list[int]:
@@ -61,24 +55,34 @@ class Document:
 
 @dataclass(frozen=True)
 class Verbatim:
-    """Input that is trained exactly as given: it gets no chat template, and no start or end token."""
+    """Input that is trained exactly as given: it gets no chat template, and no start or end token.
+
+    Attributes:
+        parts: Each part's text or token ids, with the weight of its tokens. A weight of 0 masks them.
+    """
 
     parts: list[tuple[str | list[int], float]]
-    """Each part's text or token ids, with the weight of its tokens. A weight of 0 masks them."""
+
+
+Answer = Dialogue | Document | Verbatim
 
 
 @dataclass(frozen=True)
 class Texts:
-    """A row to embed: a query, its positive and any negatives; two texts with a score; or one text with a class."""
+    """A row to embed: a query, its positive and any negatives; two texts with a score; or one text with a class.
+
+    Attributes:
+        texts: The texts, in that order.
+        score: How similar the first two texts are.
+        category: The class of the text, or of the query and its positive.
+        symmetric: Whether the texts are of one kind, and so take neither the query's prompt nor the document's.
+        more_positives: Further positives of the query. Each makes a row of its own, with the same negatives.
+        labels: For a reranker, the graded relevance of each text after the query.
+    """
 
     texts: list[str]
     score: float | None = None
-    """How similar the first two texts are."""
     category: str | None = None
-    """The class of the text, or of the query and its positive."""
     symmetric: bool = False
-    """Whether the texts are of one kind, and so take neither the query's prompt nor the document's."""
     more_positives: tuple[str, ...] = ()
-    """Further positives of the query. Each makes a row of its own, with the same negatives."""
     labels: tuple[float, ...] | None = None
-    """For a reranker, the graded relevance of each text after the query."""

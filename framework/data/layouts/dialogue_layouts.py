@@ -6,16 +6,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from framework.data.layouts.accounting import note_unused, peek, remark
-from framework.data.layouts.content import is_part, read_content
+from framework.data.layouts.accounting import note_unused, remark
+from framework.data.layouts.content import is_part, read_text_parts
 from framework.data.layouts.dialogue import Dialogue, Document
 from framework.data.layouts.messages import Message, continued, is_message, read_messages, says_the_same
 from framework.data.layouts.parser import Answers, Fields, register_built_in
 from framework.data.layouts.tools import read_tools, without_padding
 from framework.data.layouts.values import (
     RowError,
-    is_filled,
+    first_filled,
     kind_of,
+    peek,
     read_cell,
     read_json,
     read_text,
@@ -43,34 +44,20 @@ _TRANSCRIPT_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 _PRINTED_ARRAY = re.compile(r"\[\{'(role|content|from|value)': ")
 
 
-def _filled(row: Fields, *names: str) -> str | None:
-    """Return the first of these fields that holds anything. None of them counts as used yet."""
-    for name in names:
-        if name in row and is_filled(peek(row, name)):
-            return name
-    return None
-
-
 def _build_dialogue(
     row: Fields, messages: list[Message], from_text: bool = False, tools_name: str = "tools"
 ) -> Dialogue:
-    """Build a dialogue from `messages` and the row's system prompt, tools and template options."""
     options = read_json(row.get("chat_template_kwargs") or {}, "chat_template_kwargs")
     if not isinstance(options, Mapping):
         raise RowError(f"field 'chat_template_kwargs' is {kind_of(options)}. It should be an object.")
-    if name := _filled(row, *_SYSTEM_FIELDS):
+    if name := first_filled(row, _SYSTEM_FIELDS):
         if messages[0]["role"] != "system":
             messages = [{"role": "system", "content": _read_system(row[name], name)}, *messages]
         elif peek(row, name) == messages[0]["content"]:
             row.get(name)  # It only repeats the message, so nothing of it is unused.
     tools = _read_row_tools(row, tools_name)
     if tools:
-        messages = [
-            {**one, "tool_calls": [without_padding(call, tools) for call in one["tool_calls"]]}
-            if "tool_calls" in one
-            else one
-            for one in messages
-        ]
+        messages = [without_padding(message, tools) for message in messages]
     opens_with_answer = messages[0]["role"] == "assistant" and len(messages) > 1
     if opens_with_answer and messages[0].get("weight", 1):
         remark("open with the assistant's turn, which is trained after an empty message of the user")
@@ -78,18 +65,15 @@ def _build_dialogue(
     return Dialogue(messages, tools=tools, template_options=options, from_text=from_text)
 
 
-def _read_system(value: Any, name: str) -> str:
-    if isinstance(value, Mapping) and (key := _filled(value, "parts", "content")):
+def _read_system(value: object, name: str) -> str:
+    if isinstance(value, Mapping) and (key := first_filled(value, ("parts", "content"))):
         note_unused(value, name, (key, "role"))
-        value, name = value[key], f"{name}.{key}"
-    pieces = read_content(value, name)
-    if any(piece.kind != "text" for piece in pieces):
-        raise RowError(f"field '{name}' holds more than text. Remove the other parts.")
-    return "".join(piece.value for piece in pieces)
+        return read_text_parts(value[key], f"{name}.{key}")
+    return read_text_parts(value, name)
 
 
 def _read_row_tools(row: Fields, preferred_name: str) -> list[Any] | None:
-    name = _filled(row, preferred_name, "tools", "functions", "toolConfig")
+    name = first_filled(row, (preferred_name, "tools", "functions", "toolConfig"))
     if name != "toolConfig":
         return None if name is None else read_tools(row[name], name)
     if not isinstance(peek(row, name), Mapping) or "tools" not in peek(row, name):  # Gemini's holds other settings.
@@ -109,33 +93,35 @@ def _read_history(row: Fields) -> list[Message]:
     ]
 
 
-def _as_messages(value: Any, name: str) -> list[Any] | None:
-    """Return the messages that `value` holds, as they are or as JSON text. Return None if it holds anything else."""
-    items = read_cell(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
+def _as_messages(value: object, name: str) -> list[Message] | Mapping[str, Any] | None:
+    """Return the message or messages that `value` holds, as they are or as JSON text, or else None."""
+    items = read_cell(value)
     if isinstance(items, str) and _PRINTED_ARRAY.match(items) and items.endswith("}]"):
         raise RowError(
             f"field '{name}' holds messages as NumPy prints them, which cannot be read back. Save the data set as JSON "
             "Lines or Parquet."
         )
-    items = [items] if isinstance(items, Mapping) else items
+    if isinstance(items, Mapping):
+        return items if is_message(items) else None
     if not isinstance(items, list) or not items:
         return None
-    return items if (all if isinstance(value, str) else any)(map(is_message, items)) else None
+    # Text that only looks like a list is common, so all of its items must be messages.
+    holds_messages = all(map(is_message, items)) if isinstance(value, str) else any(map(is_message, items))
+    return items if holds_messages else None
 
 
-def _prompt_messages(value: Any, name: str) -> list[Message] | None:
-    """Read a prompt that is given as messages. Return None for one that is text."""
+def _prompt_messages(value: object, name: str) -> list[Message] | None:
     if name in CHAT_FIELDS and not isinstance(read_cell(value), str):
         return read_messages(value, name)
     items = _as_messages(value, name)
     if items is None:
         return None
-    messages = read_messages(items[0] if isinstance(value, Mapping) else items, name)
+    messages = read_messages(items, name)
     # JSON text that ends with an answer is a conversation for the model to read, as when it is to judge one.
     return None if isinstance(value, str) and messages[-1]["role"] == "assistant" else messages
 
 
-def _read_plain(value: Any, name: str, role: str) -> list[Message]:
+def _read_plain(value: object, name: str, role: str) -> list[Message]:
     """Read what `role` says: text, content parts, or an object that stands for its JSON."""
     if isinstance(value, list) and any(
         isinstance(part, Mapping) and "type" in part and is_part(part) for part in value
@@ -153,7 +139,7 @@ def _read_plain(value: Any, name: str, role: str) -> list[Message]:
 def _read_prompt_field(row: Fields, name: str) -> tuple[Dialogue, bool]:
     """Read messages, or a question that follows the row's `history`. Also return whether they were messages."""
     value = row[name]
-    if name == "instruction" and (input_name := _filled(row, "input", "context")):  # Alpaca's name, and Dolly's.
+    if name == "instruction" and (input_name := first_filled(row, ("input", "context"))):  # Alpaca's name, and Dolly's.
         parts = [read_text(value, name), read_text_or_json(row[input_name], input_name)]
         value = "\n".join(part for part in parts if part)
     if (messages := _prompt_messages(value, name)) is not None:
@@ -162,13 +148,14 @@ def _read_prompt_field(row: Fields, name: str) -> tuple[Dialogue, bool]:
     return _build_dialogue(row, history + _read_plain(value, name, "user"), from_text=not history), False
 
 
-def _read_answer(value: Any, name: str, prompt: Dialogue, prompt_is_messages: bool) -> list[Message]:
+def _read_answer(value: object, name: str, prompt: Dialogue, prompt_is_messages: bool) -> list[Message]:
     """Read a field that holds an answer. JSON text counts as messages only where it fits the prompt as such."""
-    if (items := _as_messages(value, name)) is None:
-        return _read_plain(value, name, "assistant")
-    messages = read_messages(items[0] if isinstance(value, Mapping) else items, name)
-    fits = prompt_is_messages or messages[0]["role"] == "assistant" or prompt.messages[-1] in messages
-    return messages if fits or not isinstance(value, str) else _read_plain(value, name, "assistant")
+    if items := _as_messages(value, name):
+        messages = read_messages(items, name)
+        fits = prompt_is_messages or messages[0]["role"] == "assistant" or prompt.messages[-1] in messages
+        if fits or not isinstance(value, str):
+            return messages
+    return _read_plain(value, name, "assistant")
 
 
 def read_prompt(row: Fields, name: str) -> Dialogue:
@@ -207,7 +194,8 @@ def _read_prompt_and_answer(row: Fields, prompt_name: str, answer_name: str) -> 
     first_answer = len(prompt.messages) if is_messages else 0
     last = prompt.messages[-1]
     if last["role"] == answer[0]["role"] == "assistant" and "tool_calls" not in last:  # The prompt begins the answer.
-        prompt, answer = replace(prompt, messages=prompt.messages[:-1]), [continued(last, answer[0]), *answer[1:]]
+        prompt = replace(prompt, messages=prompt.messages[:-1])
+        answer = [continued(last, answer[0]), *answer[1:]]
         first_answer -= 1
     return [_append_answer(prompt, answer, first_answer)]
 
@@ -216,7 +204,7 @@ def _read_document(row: Fields, name: str) -> Answers:
     return [Document(read_text(row[name], name))]
 
 
-def _mark_shared_prompt(chosen: Dialogue, rejected: Dialogue, names: str) -> Answers:
+def _mark_shared_prompt(chosen: Dialogue, rejected: Dialogue, names: str) -> list[Dialogue]:
     """Mark the messages that two complete dialogues begin with as their prompt. `names` is for the error message."""
     shared = 0
     shortest = min(len(chosen.messages), len(rejected.messages))
@@ -229,11 +217,11 @@ def _mark_shared_prompt(chosen: Dialogue, rejected: Dialogue, names: str) -> Ans
     return [replace(dialogue, first_answer=shared) for dialogue in (chosen, rejected)]
 
 
-def _is_transcript(value: Any) -> bool:
+def _is_transcript(value: object) -> bool:
     return isinstance(value, str) and value.lstrip().startswith("Human:") and "\n\nAssistant:" in value
 
 
-def _read_whole_dialogue(value: Any, name: str) -> list[Message]:
+def _read_whole_dialogue(value: object, name: str) -> list[Message]:
     """Read messages, or a transcript in which "Human:" and "Assistant:" begin the turns, as in Anthropic's HH data."""
     if not isinstance(value, str) or _as_messages(value, name):
         return read_messages(value, name)
@@ -248,7 +236,7 @@ def _read_whole_dialogue(value: Any, name: str) -> list[Message]:
     )
 
 
-def _read_two_dialogues(row: Fields, chosen_name: str, rejected_name: str) -> Answers:
+def _read_two_dialogues(row: Fields, chosen_name: str, rejected_name: str) -> list[Dialogue]:
     """Read a preference row in which each of the two fields holds a complete dialogue, prompt included."""
     chosen = _build_dialogue(row, _read_whole_dialogue(row[chosen_name], chosen_name))
     rejected = _build_dialogue(
@@ -257,7 +245,7 @@ def _read_two_dialogues(row: Fields, chosen_name: str, rejected_name: str) -> An
     return _mark_shared_prompt(chosen, rejected, f"'{chosen_name}' and '{rejected_name}'")
 
 
-def _read_pair(row: Fields, prompt_name: str, *answer_names: str) -> Answers:
+def _read_pair(row: Fields, prompt_name: str, *answer_names: str) -> list[Dialogue]:
     """Read a preference row with one field for the prompt, one for the chosen answer and one for the rejected."""
     prompt, is_messages = _read_prompt_field(row, prompt_name)
     if all(_is_transcript(row[name]) for name in answer_names):
@@ -269,13 +257,12 @@ def _read_pair(row: Fields, prompt_name: str, *answer_names: str) -> Answers:
         if prompt.messages[-1] not in answers[0]:
             remark(f"have a '{prompt_name}' that '{answer_names[0]}' does not repeat, and which is left out")
         return _read_two_dialogues(row, *answer_names)
-    chosen, rejected = (_append_answer(prompt, answer, len(prompt.messages)) for answer in answers)
     if prompt.messages[-1]["role"] == "assistant" and answers[0][0]["role"] == "assistant":
         raise RowError(f"field '{prompt_name}' already ends with an answer. End it with the user's turn.")
-    return [chosen, rejected]
+    return [_append_answer(prompt, answer, len(prompt.messages)) for answer in answers]
 
 
-def _read_swift_pair(row: Fields, name: str, rejected_name: str) -> Answers:
+def _read_swift_pair(row: Fields, name: str, rejected_name: str) -> list[Dialogue]:
     """Read ms-swift's preference row: the chosen dialogue, and a rejected one or what follows its last user turn."""
     chosen = _build_dialogue(row, read_messages(row[name], name))
     if chosen.messages[-1]["role"] != "assistant":
@@ -283,12 +270,13 @@ def _read_swift_pair(row: Fields, name: str, rejected_name: str) -> Answers:
     rejected = _read_answer(row[rejected_name], rejected_name, chosen, prompt_is_messages=True)
     if rejected[0]["role"] == "assistant":
         questions = [index for index, message in enumerate(chosen.messages) if message["role"] == "user"]
-        rejected = chosen.messages[: questions[-1] + 1 if questions else -1] + rejected
+        prompt_end = questions[-1] + 1 if questions else -1
+        rejected = chosen.messages[:prompt_end] + rejected
     other = _build_dialogue(row, rejected, tools_name="rejected_tools")
     return _mark_shared_prompt(chosen, other, f"'{name}' and '{rejected_name}'")
 
 
-def _read_openai_pair(row: Fields, name: str, *answer_names: str) -> Answers:
+def _read_openai_pair(row: Fields, name: str, *answer_names: str) -> list[Dialogue]:
     """Read OpenAI's preference row, whose prompt and tools are nested in one request object."""
     request = row[name]
     if not isinstance(request, Mapping) or "messages" not in request:
@@ -311,12 +299,21 @@ def _read_labelled(reader: Callable[..., Answers], row: Fields, *names: str) -> 
     return [replace(dialogue, first_answer=len(dialogue.messages) - 1, desirable=desirable)]
 
 
-def _read_pair_as_labelled(reader: Callable[..., Answers], row: Fields, *names: str) -> Answers:
-    """Read a preference row for KTO, as one desirable and one undesirable answer."""
+def _read_pair_as_labelled(reader: Callable[..., list[Dialogue]], row: Fields, *names: str) -> Answers:
     chosen, rejected = reader(row, *names)
-    assert isinstance(chosen, Dialogue)
-    assert isinstance(rejected, Dialogue)
     return [replace(chosen, desirable=True), replace(rejected, desirable=False)]
+
+
+def _kto_readers(
+    sft: Mapping[str, Callable[..., Answers]], dpo: Mapping[str, Callable[..., list[Dialogue]]]
+) -> dict[str, Callable[..., Answers]]:
+    """Return the readers for KTO, which takes any SFT dialogue that has a label, and any preference row."""
+    labelled: dict[str, Callable[..., Answers]] = {
+        f"{name}/{label}": partial(_read_labelled, reader)
+        for name, reader in sft.items()
+        for label in ("label", "kto_tag")
+    }
+    return labelled | {name: partial(_read_pair_as_labelled, reader) for name, reader in dpo.items()}
 
 
 # A layout's name is its fields, joined by slashes. Its reader is called with a row and the names of those fields.
@@ -336,7 +333,7 @@ _SFT_LAYOUTS = _SFT_DIALOGUES | {
     "text": _read_document,
     "input_ids": read_token_ids,
 }
-_DPO_LAYOUTS: dict[str, Callable[..., Answers]] = {
+_DPO_LAYOUTS: dict[str, Callable[..., list[Dialogue]]] = {
     "conversations/chosen/rejected": _read_pair,
     "instruction/chosen/rejected": _read_pair,
     "prompt/chosen/rejected": _read_pair,
@@ -349,15 +346,9 @@ _DPO_LAYOUTS: dict[str, Callable[..., Answers]] = {
     "chosen_messages/rejected_messages": _read_two_dialogues,
     "conversation/rejected_response": _read_swift_pair,
 }
-# KTO takes any SFT dialogue that has a label, and any preference row.
-_KTO_LAYOUTS = {
-    f"{name}/{label}": partial(_read_labelled, reader)
-    for name, reader in _SFT_DIALOGUES.items()
-    for label in ("label", "kto_tag")
-} | {name: partial(_read_pair_as_labelled, reader) for name, reader in _DPO_LAYOUTS.items()}
 
 # ms-swift takes any of these names for a question and its answer. They are tried when no layout fits a row better.
-QUESTION_NAMES = "instruction", "query", "prompt", "question", "problem", "input"
+_QUESTION_NAMES = "instruction", "query", "prompt", "question", "problem", "input"
 _ANSWER_NAMES = (
     "response",
     "answer",
@@ -371,21 +362,18 @@ _ANSWER_NAMES = (
     "content",
 )
 _SFT_FALLBACKS = {
-    f"{question}/{answer}": _read_prompt_and_answer for question in QUESTION_NAMES for answer in _ANSWER_NAMES
+    f"{question}/{answer}": _read_prompt_and_answer for question in _QUESTION_NAMES for answer in _ANSWER_NAMES
 }
-_DPO_FALLBACKS = {f"{question}/chosen/rejected": _read_pair for question in QUESTION_NAMES} | {
+_DPO_FALLBACKS = {f"{question}/chosen/rejected": _read_pair for question in _QUESTION_NAMES} | {
     f"{name}/rejected_response": _read_pair for name in _SFT_FALLBACKS
 }
-_KTO_FALLBACKS = {
-    f"{name}/{label}": partial(_read_labelled, reader)
-    for name, reader in _SFT_FALLBACKS.items()
-    for label in ("label", "kto_tag")
-} | {name: partial(_read_pair_as_labelled, reader) for name, reader in _DPO_FALLBACKS.items()}
 
 _LAST_RESORTS = "text", "src_txt", "input_ids"
 _SFT_FIELDS = *CONTEXT_FIELDS, *VERBATIM_FIELDS
 _PAIR_FIELDS = *CONTEXT_FIELDS, "rejected_tools"
 register_built_in("sft", _SFT_LAYOUTS, _LAST_RESORTS, _SFT_FIELDS, _SFT_FALLBACKS)
 register_built_in("dpo", _DPO_LAYOUTS, (), _PAIR_FIELDS, _DPO_FALLBACKS)
-register_built_in("kto", _KTO_LAYOUTS, (), _PAIR_FIELDS, _KTO_FALLBACKS)
+register_built_in(
+    "kto", _kto_readers(_SFT_DIALOGUES, _DPO_LAYOUTS), (), _PAIR_FIELDS, _kto_readers(_SFT_FALLBACKS, _DPO_FALLBACKS)
+)
 register_built_in("gpt3", _SFT_LAYOUTS | {"src_txt": _read_document}, _LAST_RESORTS, _SFT_FIELDS, _SFT_FALLBACKS)

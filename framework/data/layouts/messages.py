@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 from framework.core.errors import suggest
 from framework.data.layouts.accounting import note_unused, remark
@@ -14,7 +14,9 @@ from framework.data.layouts.values import (
     MEDIA_KEYS,
     WEIGHT_KEYS,
     RowError,
+    as_list,
     first_filled,
+    first_present,
     kind_of,
     media_error,
     read_cell,
@@ -46,22 +48,26 @@ _THOUGHT_BEFORE_CALL = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
 
 @dataclass
 class _Turn:
-    """A message as its pieces, which can still be joined with those of the next."""
+    """A message as its pieces, which can still be joined with those of the next.
+
+    Attributes:
+        labels: Its "name" and "tool_call_id", if it has them.
+    """
 
     role: str
     pieces: list[Piece]
-    labels: dict[str, Any] = field(default_factory=dict)
-    """Its "name" and "tool_call_id", if it has them."""
+    labels: dict[str, object] = field(default_factory=dict)
 
 
-def read_messages(value: Any, name: str, role: str | None = None) -> list[Message]:
-    """Read a list of messages, a single message or, if `role` is given, plain text that this role says.
+def read_messages(value: object, name: str, role: str | None = None) -> list[Message]:
+    """Return the messages in the field `name` in the form that chat templates take, or raise `RowError`.
 
-    Assistant messages that follow one another become one turn, in which each keeps its own weight.
+    `value` is a list of messages, a single message or, if `role` is given, plain text that this role says. Assistant
+    messages that follow one another become one turn, in which each keeps its own weight.
     """
     if role is None:
         value = read_cell(value)
-    if _is_plain_chat(value):
+    if _is_plain_chat(value):  # Most rows are in their final form already.
         return [{"role": item["role"], "content": item["content"]} for item in value]
     if isinstance(value, Mapping):
         turns = list(_read_item(value, name))
@@ -79,7 +85,7 @@ def read_messages(value: Any, name: str, role: str | None = None) -> list[Messag
 def says_the_same(first: Message, second: Message) -> bool:
     """Return whether two messages differ in nothing but their weights and the ids of their calls."""
 
-    def said(message: Message) -> Any:
+    def said(message: Message) -> tuple[object, ...]:
         calls = [call["function"] for call in message.get("tool_calls", ())]
         return message["role"], message["content"], message.get("reasoning"), calls
 
@@ -87,19 +93,20 @@ def says_the_same(first: Message, second: Message) -> bool:
 
 
 def _check_order_of_results(messages: Sequence[Message]) -> None:
-    waiting: list[Any] = []
+    waiting: list[object] = []
     for message in messages:
         if "tool_calls" in message:
             waiting = [call.get("id") for call in message["tool_calls"]]
         elif message["role"] == "tool" and waiting:
-            expected, found = waiting.pop(0), message.get("tool_call_id")
+            expected = waiting.pop(0)
+            found = message.get("tool_call_id")
             if None not in (expected, found) and expected != found:
                 remark(
                     "have a tool's result whose id is not that of the call in its place, and most templates omit ids"
                 )
 
 
-def is_message(value: Any) -> bool:
+def is_message(value: object) -> bool:
     """Return whether `value` is meant as a message, rather than being an object of the user's own."""
     if not isinstance(value, Mapping):
         return False
@@ -116,8 +123,7 @@ def continued(start: Message, rest: Message) -> Message:
     return _message(_Turn("assistant", pieces))
 
 
-def _is_plain_chat(value: Any) -> bool:
-    """Return whether these messages are in their final form already, as most are."""
+def _is_plain_chat(value: object) -> TypeGuard[list[Message]]:
     if type(value) is not list or not value:
         return False
     previous = None
@@ -134,7 +140,7 @@ def _role_of(spelling: str) -> str | None:
     return _ROLES.get(spelling.strip().lower().replace("-", "_"))
 
 
-def _read_item(item: Any, name: str) -> Iterator[_Turn]:
+def _read_item(item: object, name: str) -> Iterator[_Turn]:
     if not isinstance(item, Mapping):
         raise RowError(f"field '{name}' is {kind_of(item)}. It should be an object with 'role' and 'content'.")
     if role_key := first_filled(item, ("role", "from")):
@@ -166,16 +172,20 @@ def _read_message(item: Mapping[str, Any], name: str, role_key: str) -> Iterator
         raise RowError(f"field '{name}.{role_key}' is the unknown role '{spelling}'. {suggest(spelling, _ROLES)}")
     if media_key := first_filled(item, MEDIA_KEYS.intersection(item)):
         raise media_error(f"{name}.{media_key}")
-    content_key = next(
-        (key for key in ("content", "value", "parts", "refusal") if item.get(key) is not None), "content"
-    )
-    content, content_name = item.get(content_key), f"{name}.{content_key}"
+    content_key = first_present(item, ("content", "value", "parts", "refusal")) or "content"
+    content = item.get(content_key)
+    content_name = f"{name}.{content_key}"
     labels = {key: item[key] for key in ("name", "tool_call_id") if item.get(key)}
-    used = [role_key, content_key, *labels, *(["type"] if item.get("type") == "message" else [])]
+    used = [role_key, content_key, *labels, *WEIGHT_KEYS]
+    if item.get("type") == "message":
+        used.append("type")
     weight = read_weight(item, name)
 
     if role in ("assistant", "tool_call"):
-        pieces = _read_call_message(content, content_name) if role == "tool_call" else _read_answer(item, name, used)
+        if role == "tool_call":
+            pieces = _read_call_message(content, content_name)
+        else:
+            pieces = _read_answer(item, name, content_key, used)
         pieces = [piece._replace(weight=weight) if piece.weight is None else piece for piece in _spaced(pieces)]
         if any(piece.kind == "result" for piece in pieces):
             raise RowError(
@@ -188,51 +198,53 @@ def _read_message(item: Mapping[str, Any], name: str, role_key: str) -> Iterator
         yield from _split_at_results(_Turn(role, read_content(content, content_name), labels), content_name)
     if weight and role not in ("assistant", "tool_call"):
         remark("ask to train a message that is not the assistant's, which is never trained")
-    note_unused(item, name, (*used, *WEIGHT_KEYS))
+    note_unused(item, name, used)
 
 
 def _spaced(pieces: Sequence[Piece]) -> Iterator[Piece]:
-    """Templates write a turn's text before its calls. Texts that a call stood between must then not run together."""
-    text, follows_call = "", False
+    """Yield the pieces with a line break between texts that a call stands between, since templates join those."""
+    text = ""
+    follows_call = False
     for piece in pieces:
         if piece.kind == "text" and piece.value:
             if text and follows_call:
                 remark("have text after a call in one message, which is trained before the call")
                 if not (text[-1].isspace() or piece.value[0].isspace()):
                     piece = piece._replace(value="\n" + piece.value)
-            text, follows_call = piece.value, False
+            text = piece.value
+            follows_call = False
         follows_call = follows_call or piece.kind == "call"
         yield piece
 
 
-def _holds_results(content: Any) -> bool:
+def _holds_results(content: object) -> bool:
     return isinstance(content, list) and any(
         isinstance(part, Mapping) and ("toolResult" in part or part.get("type") == "tool_result") for part in content
     )
 
 
-def _read_call_message(content: Any, name: str) -> list[Piece]:
+def _read_call_message(content: object, name: str) -> list[Piece]:
     """Read a message with the role `tool_call`. LLaMA-Factory lets reasoning and tags stand around its JSON."""
     pieces = []
     if isinstance(content, str):
         if thought := _THOUGHT_BEFORE_CALL.match(content):
-            pieces, content = [Piece("text", thought[0])], content[thought.end() :]
+            pieces = [Piece("text", thought[0])]
+            content = content[thought.end() :]
         if content.lstrip().startswith("<tool_call>"):
             content = [call.strip().removesuffix("</tool_call>") for call in content.split("<tool_call>")[1:]]
     return pieces + [Piece("call", *call) for call in read_calls(content, name)]
 
 
-def _read_answer(item: Mapping[str, Any], name: str, used: list[str]) -> list[Piece]:
-    """Read an assistant's reasoning, content and calls, and add their keys to `used`, whose second is the content's."""
-    content_key = used[1]
-    calls_key, reasoning_key = first_filled(item, ("tool_calls", "function_call")), first_filled(item, REASONING_KEYS)
+def _read_answer(item: Mapping[str, Any], name: str, content_key: str, used: list[str]) -> list[Piece]:
+    """Read an assistant's reasoning, content and calls, and add the keys that held them to `used`."""
+    calls_key = first_filled(item, ("tool_calls", "function_call"))
     pieces = []
     if item.get(content_key) is not None or not calls_key:
         pieces = read_content(item.get(content_key), f"{name}.{content_key}")
     if detail_key := first_filled(item, _DETAIL_KEYS):
         pieces = _cut_by_offsets(pieces, item[detail_key], f"{name}.{detail_key}")
         used.append(detail_key)
-    if reasoning_key:
+    if reasoning_key := first_filled(item, REASONING_KEYS):
         reasoning = [
             piece._replace(kind="reasoning") for piece in read_content(item[reasoning_key], f"{name}.{reasoning_key}")
         ]
@@ -245,28 +257,28 @@ def _read_answer(item: Mapping[str, Any], name: str, used: list[str]) -> list[Pi
     return pieces
 
 
-def _cut_by_offsets(pieces: list[Piece], details: Any, name: str) -> list[Piece]:
+def _cut_by_offsets(pieces: list[Piece], details: object, name: str) -> list[Piece]:
     """Apply axolotl's spans of characters, whose ends are inclusive. What no span covers is not trained."""
     text = _text_of(pieces, "text")
     weights = [0.0] * len(text)
-    for index, detail in enumerate(details if isinstance(details, list) else [details]):
-        begin, end = (
-            detail.get(key) if isinstance(detail, Mapping) else None for key in ("begin_offset", "end_offset")
-        )
-        weight = read_weight(detail, f"{name}[{index}]") if isinstance(detail, Mapping) else None
+    for index, detail in enumerate(as_list(details)):
+        span = detail if isinstance(detail, Mapping) else {}
+        begin = span.get("begin_offset")
+        end = span.get("end_offset")
+        weight = read_weight(span, f"{name}[{index}]")
         if not (isinstance(begin, int) and isinstance(end, int) and 0 <= begin <= end <= len(text)) or weight is None:
             raise RowError(
                 f"field '{name}[{index}]' should have 'train', and a 'begin_offset' and an 'end_offset' within the "
                 f"{len(text)} characters of the content."
             )
         weights[begin : end + 1] = [weight] * len(weights[begin : end + 1])
-    spans = itertools.groupby(zip(text, weights, strict=True), lambda pair: pair[1])
-    cut = [Piece("text", "".join(character for character, _ in span), weight) for weight, span in spans]
+    runs = itertools.groupby(zip(text, weights, strict=True), lambda pair: pair[1])
+    cut = [Piece("text", "".join(character for character, _ in run), weight) for weight, run in runs]
     return [piece for piece in pieces if piece.kind != "text"] + cut
 
 
 def _split_at_results(turn: _Turn, name: str) -> Iterator[_Turn]:
-    """Anthropic, Gemini and Bedrock put the results of tools into the user's message."""
+    """Give each tool's result a turn of its own. Anthropic, Gemini and Bedrock put them into the user's message."""
     if any(piece.kind in ("call", "reasoning") for piece in turn.pieces):
         raise RowError(
             f"field '{name}' holds a call or reasoning, which only an assistant's message may. Move it there."
@@ -288,11 +300,12 @@ def _result_turn(result: Piece) -> _Turn:
 def _joined(turns: Sequence[_Turn]) -> list[_Turn]:
     joined: list[_Turn] = []
     for turn in turns:
-        previous = joined[-1] if joined else None
-        if previous is None or not previous.role == turn.role == "assistant":
+        if not joined or not joined[-1].role == turn.role == "assistant":
             joined.append(turn)
             continue
-        before, after = _text_of(previous.pieces, "text"), _text_of(turn.pieces, "text")
+        previous = joined[-1]
+        before = _text_of(previous.pieces, "text")
+        after = _text_of(turn.pieces, "text")
         # Templates write a turn's text before its calls, so text that follows a call needs a turn of its own.
         if after and any(piece.kind == "call" for piece in previous.pieces):
             joined.append(turn)
@@ -337,9 +350,10 @@ def pieces_of(message: Message) -> list[Piece]:
     """Return the reasoning, the text and the calls of an assistant's message, cut where their weights change."""
     calls = list(message.get("tool_calls", ()))
     rest = {"reasoning": message.get("reasoning", ""), "text": message["content"]}
-    sizes = [*((kind, len(text)) for kind, text in rest.items()), *(("call", 0) for _ in calls)]
+    sizes = [(kind, len(text)) for kind, text in rest.items()] + [("call", 0)] * len(calls)
+    uniform: list[tuple[Any, int, float]] = [(kind, size, message.get("weight", 1.0)) for kind, size in sizes]
     pieces = []
-    for kind, size, weight in message.get("piece_weights") or [(*one, message.get("weight", 1.0)) for one in sizes]:
+    for kind, size, weight in message.get("piece_weights") or uniform:
         if kind == "call":
             pieces.append(Piece(kind, calls.pop(0), weight))
         else:

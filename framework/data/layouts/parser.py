@@ -7,18 +7,20 @@ from typing import Any, NamedTuple
 
 from framework.core.errors import first_line
 from framework.core.registry import Registry
-from framework.data.layouts.accounting import TrackedFields, note_unused, peek, remark
+from framework.data.layouts.accounting import TrackedFields, note_unused, remark
 from framework.data.layouts.checks import check_answer, read_checked, refuse_media
-from framework.data.layouts.dialogue import Dialogue, Document, Texts, Verbatim
-from framework.data.layouts.values import MaskedRow, RowError, is_filled, kind_of, read_number
-from framework.data.readers.row import FieldNames
+from framework.data.layouts.dialogue import Answer, Dialogue, Texts
+from framework.data.layouts.values import MaskedRow, RowError, is_filled, kind_of, peek, read_number
+from framework.data.readers.row import CONFIG_COLUMNS, ColumnsSetting, FieldNames
 
 Fields = Mapping[str, Any]
-Answers = list[Dialogue | Document | Verbatim]
+Answers = Sequence[Answer]
+Reader = Callable[..., Answers | Texts]
 
 LAYOUTS = Registry("LAYOUTS")
 ROW_WEIGHT_FIELDS = "weight", "sample_weight", "loss_weight", "loss_scale"
 _MAX_NAMES_SHOWN = 20
+_MAX_CANDIDATE_SETS = 1000
 # Layouts under the other names that peers take for a field. They are too many to list, and too vague to try first.
 _FALLBACKS: dict[str, list["Layout"]] = {}
 
@@ -40,16 +42,19 @@ class Layout:
     No setting selects a layout. Among the layouts whose fields a row has, one with all of them filled wins, unless it
     `is_last_resort`, and then one with any of them filled. In a tie, a user's layouts come first. A layout that ships
     with the package is instead an entry in the table at the end of `dialogue_layouts.py` or `text_layouts.py`.
+
+    Attributes:
+        fields: The fields that a row must have.
+        optional_fields: The other fields that `read` looks at. Table headers and `dataset.columns` recognise them too.
+        is_last_resort: Whether its fields also occur, with another meaning, in the rows of other layouts, which then
+            win.
+        is_built_in: Whether it ships with the package. Tokens are cached only if all layouts of the group do.
     """
 
     fields: tuple[str, ...] = ()
-    """The fields that a row must have."""
     optional_fields: tuple[str, ...] = ("system", "history", "input", "tools", "chat_template_kwargs")
-    """The other fields that `read` looks at. Table headers and `dataset.columns` recognise them too."""
     is_last_resort = False
-    """Whether its fields also occur, with another meaning, in the rows of other layouts, which then win."""
     is_built_in = False
-    """Whether it ships with the package. Tokens are cached only if all layouts of the group do."""
 
     def read(self, row: Fields) -> Answers | Texts:
         """Read one row.
@@ -73,9 +78,7 @@ class Layout:
 class _BuiltInLayout(Layout):
     is_built_in = True
 
-    def __init__(
-        self, name: str, reader: Callable[..., Any], optional_fields: tuple[str, ...], is_last_resort: bool
-    ) -> None:
+    def __init__(self, name: str, reader: Reader, optional_fields: tuple[str, ...], is_last_resort: bool) -> None:
         self.fields = tuple(name.split("/"))
         self.reader = reader
         self.optional_fields = optional_fields
@@ -87,10 +90,10 @@ class _BuiltInLayout(Layout):
 
 def register_built_in(
     group: str,
-    readers: Mapping[str, Callable[..., Any]],
+    readers: Mapping[str, Reader],
     last_resorts: Collection[str] = (),
     optional_fields: tuple[str, ...] = Layout.optional_fields,
-    fallbacks: Mapping[str, Callable[..., Any]] | None = None,
+    fallbacks: Mapping[str, Reader] | None = None,
 ) -> None:
     """Register a table of layouts, in the order in which they are tried.
 
@@ -126,6 +129,7 @@ class RowParser:
         extra_fields: Fields that every row must have besides those of its layout, and that go to `Example.extras`.
         number_fields: Fields that a row may have, which must hold numbers, and go there too.
         advice_without_answer: A sentence that is added to the error of a row that lacks a field or an answer.
+        columns_setting: How errors name the setting from which `columns` comes.
     """
 
     def __init__(
@@ -135,10 +139,12 @@ class RowParser:
         extra_fields: Sequence[str] = (),
         number_fields: Sequence[str] = (),
         advice_without_answer: str = "",
+        columns_setting: ColumnsSetting = CONFIG_COLUMNS,
     ) -> None:
         self.group = group
         self.advice_without_answer = advice_without_answer
-        self.extra_fields, self.number_fields = tuple(extra_fields), tuple(number_fields)
+        self.extra_fields = tuple(extra_fields)
+        self.number_fields = tuple(number_fields)
         layouts = [build() for build in LAYOUTS.modules[group].values()]
         # A user's layout comes before the built-in ones, which its rows may also fit.
         self.layouts: list[Layout] = sorted(layouts, key=lambda layout: layout.is_built_in)
@@ -148,51 +154,48 @@ class RowParser:
         sure = required.union(
             self.extra_fields, *(layout.optional_fields for layout in self.layouts if not layout.is_built_in)
         )
-        self.names = FieldNames(self.field_names, columns or {}, vague=self.field_names - sure)
+        self.names = FieldNames(self.field_names, columns or {}, vague=self.field_names - sure, setting=columns_setting)
         self._candidates: dict[tuple[str, ...], tuple[list[Layout], list[Layout]]] = {}
 
     @property
     def field_names(self) -> set[str]:
         """The fields that any layout of the group reads, and the extra fields."""
-        layouts = *self.layouts, *self.fallbacks
-        layout_fields = {name for layout in layouts for name in (*layout.fields, *layout.optional_fields)}
-        return layout_fields.union(self.extra_fields, self.number_fields, ROW_WEIGHT_FIELDS)
+        of_layouts = ((*layout.fields, *layout.optional_fields) for layout in (*self.layouts, *self.fallbacks))
+        return set(ROW_WEIGHT_FIELDS).union(self.extra_fields, self.number_fields, *of_layouts)
 
-    def __call__(self, row: Any) -> Answers | Texts:
+    def __call__(self, row: object) -> Answers | Texts:
         """Return what the row's layout reads from its fields, or raise `RowError`."""
         return self._answers(self._renamed(row))
 
-    def parse(self, row: Any) -> ParsedRow:
+    def parse(self, row: object) -> ParsedRow:
         """Read the whole row, and tell the present `accounting` of each field that is left unused."""
         fields = self._renamed(row)
         weight = self._weight(fields)
         numbers = {name: read_number(fields[name], name) for name in self.number_fields if is_filled(fields.get(name))}
-        parsed = ParsedRow(self._answers(fields), weight, self.read_extras(row) | numbers)
+        parsed = ParsedRow(self._answers(fields), weight, self._read_extras(row) | numbers)
         note_unused(fields, "", fields.used.union(self.extra_fields))
         return parsed
 
     def _answers(self, fields: TrackedFields) -> Answers | Texts:
         layout = self._layout_of(fields)
         fields.used.update(layout.fields)
-        answers = layout.read(fields) if layout.is_built_in else read_checked(layout, fields, self.group)
         if layout.is_built_in:
+            answers = layout.read(fields)
             refuse_media(fields, answers)
+        else:
+            answers = read_checked(type(layout).__name__, layout.read, fields, self.group)
         if isinstance(answers, list):
             for index, answer in enumerate(answers):
-                is_rejected = index > 0 or getattr(answer, "desirable", None) is False
+                is_rejected = index > 0 or (isinstance(answer, Dialogue) and answer.desirable is False)
                 check_answer(answer, "/".join(layout.fields), is_rejected, self.advice_without_answer)
         return answers
 
     def _layout_of(self, fields: TrackedFields) -> Layout:
         names = tuple(fields)
         if names not in self._candidates:
-            if len(self._candidates) > 1000:
+            if len(self._candidates) > _MAX_CANDIDATE_SETS:
                 self._candidates.clear()
-            registered, fallbacks = (
-                [layout for layout in layouts if all(name in fields for name in layout.fields)]
-                for layouts in (self.layouts, self.fallbacks)
-            )
-            self._candidates[names] = registered, fallbacks
+            self._candidates[names] = _having_fields(self.layouts, fields), _having_fields(self.fallbacks, fields)
         registered, fallbacks = self._candidates[names]
         if len(registered) == 1 and not fallbacks:
             return registered[0]
@@ -200,7 +203,7 @@ class RowParser:
         if best is not None and _rank(best, fields)[1]:
             fallbacks = [one for one in fallbacks if best.is_built_in and set(one.fields) > set(best.fields)]
         if filled := [layout for layout in fallbacks if _rank(layout, fields)[0]]:
-            _refuse_ambiguity(filled, fields)
+            _refuse_ambiguity(filled, fields, self.names.setting)
             return filled[0]
         if best is None and not fallbacks:
             raise RowError(self._explain_no_layout(fields))
@@ -228,12 +231,9 @@ class RowParser:
                 fields.used.add(name)
         return weight
 
-    def read_extras(self, row: Any) -> dict[str, Any]:
-        """Return the row's extra fields as plain JSON values. Raise `RowError` if one is missing or is not JSON."""
-        if not self.extra_fields:
-            return {}
-        fields = self._renamed(row)
-        self.require_extras(fields)
+    def _read_extras(self, row: object) -> dict[str, Any]:
+        fields = self._renamed(row) if self.extra_fields else {}  # A user's layout may have changed its own copy.
+        self._require_extras(fields)
         extras = {}
         for name in self.extra_fields:
             try:
@@ -245,16 +245,15 @@ class RowParser:
                 ) from None
         return extras
 
-    def require_extras(self, fields: Fields) -> None:
-        """Raise `RowError` if one of the extra fields is missing."""
+    def _require_extras(self, fields: Fields) -> None:
         for name in self.extra_fields:
             if name not in fields:
                 raise RowError(
                     f"field '{name}' is missing (the row has: {_list_names(fields)}). Add it, or name the field that "
-                    "holds it in dataset.columns."
+                    f"holds it in {self.names.setting.name}."
                 )
 
-    def _renamed(self, row: Any) -> TrackedFields:
+    def _renamed(self, row: object) -> TrackedFields:
         if not isinstance(row, Mapping):
             raise RowError(f"the row is {kind_of(row)}. It should be an object with named fields.")
         if row and all(
@@ -270,10 +269,14 @@ class RowParser:
         if len(missing) < len(nearest.fields):
             return (
                 f"field '{missing[0]}' is missing (the row has: {present}). Add it, name the field that holds it in "
-                f"dataset.columns, or check that train.type suits this file. {self.advice_without_answer}"
+                f"{self.names.setting.name}, or check that train.type suits this file. {self.advice_without_answer}"
             ).rstrip()
         known = "; ".join("/".join(layout.fields) for layout in self.layouts)
-        return f"no layout has these fields: {present}. Map them with dataset.columns to one of: {known}."
+        return f"no layout has these fields: {present}. Map them with {self.names.setting.name} to one of: {known}."
+
+
+def _having_fields(layouts: Sequence[Layout], fields: Fields) -> list[Layout]:
+    return [layout for layout in layouts if all(name in fields for name in layout.fields)]
 
 
 def _list_names(fields: Fields) -> str:
@@ -281,13 +284,13 @@ def _list_names(fields: Fields) -> str:
     return shown if len(fields) <= _MAX_NAMES_SHOWN else f"{shown} and {len(fields) - _MAX_NAMES_SHOWN:,} more"
 
 
-def _refuse_ambiguity(layouts: Sequence[Layout], fields: Fields) -> None:
+def _refuse_ambiguity(layouts: Sequence[Layout], fields: Fields, setting: ColumnsSetting) -> None:
     """Refuse a row in which two fields could each be the question, or each the answer."""
     for other in layouts[1:]:
         for role, name, rival in zip(("prompt", "completion"), layouts[0].fields, other.fields, strict=False):
             if peek(fields, name) != peek(fields, rival) and (name, rival) != ("instruction", "input"):
-                mapping = json.dumps(dict(zip(("prompt", "completion"), layouts[0].fields, strict=False)))
-                advice = f", as in dataset.columns={mapping}" if len(other.fields) == 2 else " in dataset.columns"
+                mapping = dict(zip(("prompt", "completion"), layouts[0].fields, strict=False))
+                advice = f", as in {setting.written(mapping)}" if len(other.fields) == 2 else f" in {setting.name}"
                 raise RowError(f"either '{name}' or '{rival}' could be the {role}. Name the right fields{advice}.")
 
 

@@ -2,16 +2,18 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from contextlib import suppress
 
-from framework.data.layouts.dialogue import RowError, Texts, read_cell, read_messages, read_number, read_text
+from framework.data.layouts.dialogue import Texts
+from framework.data.layouts.messages import read_messages
 from framework.data.layouts.parser import Fields, register_built_in
+from framework.data.layouts.values import RowError, as_list, read_cell, read_number, read_text
 from framework.data.readers.row import normalize_name
 
 _NEGATIVE_FIELD = re.compile(r"(hard_)?(negatives?|neg)(_?\d+)?|negative_messages")
 
 
-def _read_one_text(value: Any, name: str) -> str:
+def _read_one_text(value: object, name: str) -> str:
     # ms-swift writes a text as a list of messages.
     if isinstance(value, list | Mapping) or name.partition("[")[0].endswith("messages"):
         value = " ".join(message["content"] for message in read_messages(value, name))
@@ -21,21 +23,19 @@ def _read_one_text(value: Any, name: str) -> str:
     return text
 
 
-def _read_text_list(value: Any, name: str) -> list[str]:
-    """Read a field that holds a list of texts, one text, or nothing."""
+def _read_text_list(value: object, name: str) -> list[str]:
     if value is None or (isinstance(value, str) and not value.strip()):
         return []
     items = read_cell(value)
-    if not isinstance(items, list):
+    # A text such as "[1]" only looks like a list.
+    if not isinstance(items, list) or (isinstance(value, str) and any(isinstance(item, int | float) for item in items)):
         return [_read_one_text(value, name)]
-    if isinstance(value, str) and any(isinstance(item, int | float) for item in items):
-        return [_read_one_text(value, name)]  # A text such as "[1]" only looks like a list.
     if items and isinstance(items[0], Mapping):
         return [_read_one_text(items, name)]  # These are the messages of one text.
     return [_read_one_text(item, f"{name}[{index}]") for index, item in enumerate(items)]
 
 
-def _read_category(value: Any, name: str) -> str:
+def _read_category(value: object, name: str) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float) and value.is_integer():
@@ -50,11 +50,8 @@ def _read_score_and_category(row: Fields) -> tuple[float | None, str | None]:
     if "score" in given:
         score = read_number(given["score"], "score")
     elif "label" in given:
-        try:
+        with suppress(RowError):  # A label that is a word is a class.
             score = read_number(given["label"], "label")
-        except RowError:
-            pass  # The label is a word, and so a class.
-        else:
             del given["label"]
     for name in ("category", "label"):
         if name in given:
@@ -86,8 +83,8 @@ def _read_classified_text(row: Fields, text_name: str, class_name: str) -> Texts
 
 
 def _read_graded(row: Fields, query_name: str, documents_name: str, labels_name: str) -> Texts:
-    documents, labels = _read_text_list(row[documents_name], documents_name), read_cell(row[labels_name])
-    labels = labels if isinstance(labels, list) else [labels]
+    documents = _read_text_list(row[documents_name], documents_name)
+    labels = as_list(read_cell(row[labels_name]))
     if not documents or len(labels) != len(documents):
         raise RowError(
             f"field '{labels_name}' has {len(labels)} values for {len(documents)} documents. Give one for each."
@@ -107,6 +104,7 @@ _LAYOUTS: dict[str, Callable[..., Texts]] = {
     "text/category": _read_classified_text,
 }
 _GRADED = ["documents/labels", "documents/scores", "docs/labels", "document/label", "document/score", "passage/label"]
-_LAST_RESORTS, _NEGATIVES = ("text/label", "text/category"), ("negatives", "negative", "neg", "negative_messages")
+_LAST_RESORTS = ("text/label", "text/category")
+_NEGATIVES = ("negatives", "negative", "neg", "negative_messages")
 register_built_in("embedding", _LAYOUTS, _LAST_RESORTS, _NEGATIVES)
 register_built_in("reranker", _LAYOUTS | {f"query/{name}": _read_graded for name in _GRADED}, _LAST_RESORTS, _NEGATIVES)

@@ -7,6 +7,7 @@ from framework.data.layouts.accounting import note_unused, remark
 from framework.data.layouts.values import (
     WEIGHT_KEYS,
     RowError,
+    as_list,
     first_filled,
     is_filled,
     read_cell,
@@ -24,15 +25,13 @@ _SCHEMA_KEYS = "input_schema", "inputSchema", "parametersJsonSchema"
 _CALL_KEYS = frozenset(("type", "function", "name", *_ID_KEYS, *WEIGHT_KEYS))
 
 
-def read_tools(value: Any, name: str) -> list[Any] | None:
+def read_tools(value: object, name: str) -> list[Any] | None:
     """Read a list of tool descriptions. Return None if there are none."""
     tools = read_json(read_cell(value), name) if value else None
     if not tools:
         return None
-    if isinstance(tools, Mapping):
-        tools = [tools]
-    if isinstance(tools, list):
-        tools = [read_json(tool, f"{name}[{index}]") for index, tool in enumerate(tools)]
+    if isinstance(tools, list | Mapping):
+        tools = [read_json(tool, f"{name}[{index}]") for index, tool in enumerate(as_list(tools))]
     if not isinstance(tools, list) or not all(isinstance(tool, Mapping) for tool in tools):
         raise RowError(f"field '{name}' should be a list of tool descriptions, each an object.")
     return [described for tool in tools for described in _descriptions(tool)]
@@ -40,7 +39,7 @@ def read_tools(value: Any, name: str) -> list[Any] | None:
 
 def _descriptions(tool: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
     if key := first_filled(tool, ("functionDeclarations", "function_declarations", "toolSpec")):  # Gemini, Bedrock
-        for function in tool[key] if isinstance(tool[key], list) else [tool[key]]:
+        for function in as_list(tool[key]):
             yield {"type": "function", "function": _function(function)}
     elif "function" in tool:
         yield {**tool, "function": _function(tool["function"])}
@@ -50,7 +49,7 @@ def _descriptions(tool: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
         yield tool  # A provider's own tool, such as its web search.
 
 
-def _function(function: Any) -> Any:
+def _function(function: object) -> object:
     if not isinstance(function, Mapping):
         return function
     if schema_key := first_filled(function, _SCHEMA_KEYS):
@@ -70,7 +69,7 @@ def _properties(function: Mapping[str, Any]) -> Mapping[str, Any] | None:
     return properties if isinstance(properties, Mapping) else None
 
 
-def read_calls(value: Any, name: str) -> list[tuple[Call, float | None]]:
+def read_calls(value: object, name: str) -> list[tuple[Call, float | None]]:
     """Read one call or a list of them, perhaps as JSON text. Return each with its own weight, if it has one."""
     value = read_json(read_cell(value), name)
     if not isinstance(value, list):
@@ -78,9 +77,9 @@ def read_calls(value: Any, name: str) -> list[tuple[Call, float | None]]:
     return [_read_call(read_json(call, name), f"{name}[{index}]") for index, call in enumerate(value)]
 
 
-def _read_call(call: Any, name: str) -> tuple[Call, float | None]:
+def _read_call(call: object, name: str) -> tuple[Call, float | None]:
     function = (call.get("function") or call) if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+    if not (isinstance(call, Mapping) and isinstance(function, Mapping) and isinstance(function.get("name"), str)):
         raise RowError(f"field '{name}' should hold tool calls, each with a 'name' and 'arguments'.")
     key = first_filled(function, _ARGUMENT_KEYS) or next((key for key in _ARGUMENT_KEYS if key in function), None)
     if key is None or not is_filled(function[key]):
@@ -94,24 +93,30 @@ def _read_call(call: Any, name: str) -> tuple[Call, float | None]:
     else:
         note_unused(call, name, _CALL_KEYS - {"name"})
         note_unused(function, f"{name}.function", ("name", key))
-    id_key = first_filled(call, _ID_KEYS)
     read = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
-    return ({"id": call[id_key], **read} if id_key else read), read_weight(call, name)
+    if id_key := first_filled(call, _ID_KEYS):
+        read = {"id": call[id_key], **read}
+    return read, read_weight(call, name)
 
 
 def _refuse_hidden_arguments(call: Mapping[str, Any], function: Mapping[str, Any], name: str) -> None:
-    """A call without arguments must not hold anything that could be them."""
-    for item in (call, function):
-        for key, value in item.items():
-            if key not in _CALL_KEYS and key not in ("index", "status") and is_filled(value):
-                raise RowError(
-                    f"field '{name}' is a call that has '{key}' and no arguments under its name. Put them in an object "
-                    "called 'arguments', beside 'name'."
-                )
+    """Raise `RowError` if a call without arguments has an unknown key, which may be meant as them."""
+    for key, value in (*call.items(), *function.items()):
+        if key not in _CALL_KEYS and key not in ("index", "status") and is_filled(value):
+            raise RowError(
+                f"field '{name}' is a call that has '{key}' and no arguments under its name. Put them in an object "
+                "called 'arguments', beside 'name'."
+            )
 
 
-def without_padding(call: Call, tools: list[Any]) -> Call:
-    """Return the call without the null arguments that its tool does not declare, which a table has added."""
+def without_padding(message: dict[str, Any], tools: list[Any]) -> dict[str, Any]:
+    """Return the message without the null arguments that a table has added to its calls, which no tool declares."""
+    if "tool_calls" not in message:
+        return message
+    return {**message, "tool_calls": [_declared_only(call, tools) for call in message["tool_calls"]]}
+
+
+def _declared_only(call: Call, tools: list[Any]) -> Call:
     function = call["function"]
     if not isinstance(function["arguments"], Mapping) or None not in function["arguments"].values():
         return call

@@ -31,7 +31,7 @@ class MaskedRow(RowError):
     """The row itself asks not to be trained. It is left out and counted, and never stops a run."""
 
 
-def kind_of(value: Any) -> str:
+def kind_of(value: object) -> str:
     """Describe a value's type for an error message, as in "field 'x' is a list"."""
     if value is None or isinstance(value, bool | float):
         return json.dumps(value)
@@ -46,17 +46,15 @@ def kind_of(value: Any) -> str:
     return type(value).__name__
 
 
-def read_text(value: Any, name: str) -> str:
-    """Read a text. A number counts as one, and is spelled as its file spells it."""
-    if type(value) is str:
+def read_text(value: object, name: str) -> str:
+    """Return the text in the field `name`, or raise `RowError`. A number counts too, spelled as its file spells it."""
+    if isinstance(value, str):
         return value
     if isinstance(value, WrittenFloat):
         return value.text
     if (isinstance(value, int) and not isinstance(value, bool)) or (isinstance(value, float) and math.isfinite(value)):
         return str(value)
-    if not isinstance(value, str):
-        raise RowError(f"field '{name}' is {kind_of(value)}. It should be text.")
-    return value
+    raise RowError(f"field '{name}' is {kind_of(value)}. It should be text.")
 
 
 def check_unicode(text: str) -> None:
@@ -67,28 +65,30 @@ def check_unicode(text: str) -> None:
         raise RowError("the text holds half of a surrogate pair, such as \\ud83d alone. Remove it.") from None
 
 
-def read_number(value: Any, name: str) -> float:
-    """Read a finite number, which a table may write with a decimal comma. A truth value counts as 1 or 0."""
+def read_number(value: object, name: str) -> float:
+    """Return the finite number in the field `name`, or raise `RowError`.
+
+    Text is converted, and may have a decimal comma. A truth value counts as 1 or 0.
+    """
     if isinstance(value, str) and value.strip().lower() in _TRUTH_VALUES:
         return float(read_truth(value, name))
-    try:
+    number = math.nan
+    with suppress(OverflowError, TypeError, ValueError):
         if isinstance(value, str):
             # Python alone would read "1_0" as 10.
             number = math.nan if "_" in value else float(value.replace(",", "."))
         else:
-            number = float(value)
-    except (OverflowError, TypeError, ValueError):
-        number = math.nan
+            number = float(value)  # type: ignore[arg-type]  # What it cannot convert is refused below.
     if not math.isfinite(number):
         raise RowError(f"field '{name}' is {_describe_value(value)}. It should be a number.")
     return number
 
 
-def _describe_value(value: Any) -> str:
+def _describe_value(value: object) -> str:
     return repr(value)[:60] if isinstance(value, str | int) else kind_of(value)
 
 
-def read_cell(value: Any) -> Any:
+def read_cell(value: object) -> object:
     """Parse a table's cell that holds a list, as JSON or as Python prints it. Return any other value unchanged."""
     if isinstance(value, str) and value.lstrip().startswith("["):
         for parse in (json.loads, ast.literal_eval):
@@ -97,7 +97,7 @@ def read_cell(value: Any) -> Any:
     return value
 
 
-def read_truth(value: Any, name: str) -> bool:
+def read_truth(value: object, name: str) -> bool:
     """Read a truth value, written as true or false, 1 or 0, or yes or no."""
     spelling = str(value).strip().lower() if isinstance(value, str | int | float) else None
     if spelling not in _TRUTH_VALUES:
@@ -107,7 +107,7 @@ def read_truth(value: Any, name: str) -> bool:
     return _TRUTH_VALUES[spelling]
 
 
-def read_json(value: Any, name: str) -> Any:
+def read_json(value: object, name: str) -> object:
     """Read a value that may be stored as JSON text."""
     try:
         return json.loads(value) if isinstance(value, str) else value
@@ -115,7 +115,7 @@ def read_json(value: Any, name: str) -> Any:
         raise RowError(f"field '{name}' should hold JSON, but does not parse ({error}). Correct it.") from None
 
 
-def read_text_or_json(value: Any, name: str) -> str:
+def read_text_or_json(value: object, name: str) -> str:
     """Read a text. An object or a list stands for its JSON, as in a tool's result or a structured answer."""
     if not isinstance(value, Mapping | list):
         return read_text(value, name)
@@ -127,7 +127,7 @@ def read_text_or_json(value: Any, name: str) -> str:
         ) from None
 
 
-def read_weight(item: Mapping[str, Any], name: str) -> float | None:
+def read_weight(item: Mapping[str, object], name: str) -> float | None:
     """Return the product of the item's masks and weights, or None if it has none."""
     weight = None
     for key in WEIGHT_KEYS:
@@ -139,17 +139,33 @@ def read_weight(item: Mapping[str, Any], name: str) -> float | None:
     return weight
 
 
-def is_filled(value: Any) -> bool:
+def as_list(value: object) -> list[Any]:
+    """Return a list as it is, and any other value as the one item of a list."""
+    return value if isinstance(value, list) else [value]
+
+
+def is_filled(value: object) -> bool:
     """Return whether a field holds anything. Tables and merged data sets leave nulls and empty cells in the others."""
     return value is not None and not (isinstance(value, str | list | dict) and len(value) == 0)
 
 
-def first_filled(item: Mapping[str, Any], keys: Iterable[str]) -> str | None:
-    """Return the first of `keys` under which the item holds anything."""
-    return next((key for key in keys if key in item and is_filled(item[key])), None)
+def peek(item: Mapping[str, Any], key: str) -> Any:
+    """Return a field's value, or None. Unlike `item.get`, this does not make a row count the field as used."""
+    return dict.get(item, key) if isinstance(item, dict) else item.get(key)
+
+
+def first_filled(item: Mapping[str, object], keys: Iterable[str]) -> str | None:
+    """Return the first of `keys` under which the item holds anything. None of them counts as used yet."""
+    return next((key for key in keys if key in item and is_filled(peek(item, key))), None)
+
+
+def first_present(item: Mapping[str, object], keys: Iterable[str]) -> str | None:
+    """Return the first of `keys` whose value is not null. Unlike for `first_filled`, it may be empty."""
+    return next((key for key in keys if item.get(key) is not None), None)
 
 
 def media_error(name: str) -> RowError:
+    """Return the error for a field that holds something other than text."""
     return RowError(
         f"field '{name}' holds a picture, a sound or another file, and only text can be trained. Remove the row, or "
         "the field if the text stands without it."

@@ -5,10 +5,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from framework.data.example import IGNORED
-from framework.data.layouts.accounting import note_unused, peek
+from framework.data.layouts.accounting import note_unused
 from framework.data.layouts.dialogue import Verbatim
 from framework.data.layouts.parser import Answers, Fields
-from framework.data.layouts.values import RowError, is_filled, kind_of, read_cell, read_number, read_text, read_truth
+from framework.data.layouts.values import (
+    RowError,
+    is_filled,
+    kind_of,
+    peek,
+    read_cell,
+    read_number,
+    read_text,
+    read_truth,
+)
 
 _MASK_FIELDS = "completion_mask", "assistant_masks", "loss_mask", "loss_weights"
 VERBATIM_FIELDS = "labels", "attention_mask", *_MASK_FIELDS
@@ -16,6 +25,7 @@ VERBATIM_FIELDS = "labels", "attention_mask", *_MASK_FIELDS
 
 
 def read_segments(row: Fields, name: str) -> Answers:
+    """Read axolotl's list of segments, each of which has a `text`, and a `label` that says whether it is trained."""
     segments = read_cell(row[name])
     if not isinstance(segments, list) or not segments or not all(isinstance(one, Mapping) for one in segments):
         raise RowError(f"field '{name}' should be a list of objects, each with a 'text' and a 'label'.")

@@ -5,8 +5,8 @@ has become a float if any other is one. A template would write both into a tool 
 """
 
 import json
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from io import BufferedReader
 from typing import IO, Any
 
 import numpy as np
@@ -16,25 +16,28 @@ from framework.core.errors import DataError, first_line
 from framework.core.limits import MAX_CHARACTERS
 from framework.data.readers.row import DataFile, Row
 
-_PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
+_PARQUET = b"PAR1"
+_ARROW_FILE = b"ARROW1"
+_ARROW_STREAM = b"\xff\xff\xff\xff"
 _BATCH_ROWS = 1024
 _MAX_EXACT_FLOAT = 2**53
 
-Restore = Callable[[Any], Any]
+Restore = Callable[[Any], object]
 
 
-def is_columnar(stream: Any) -> bool:
+def is_columnar(stream: BufferedReader) -> bool:
     """Return whether a buffered stream holds Parquet or Arrow data."""
     return stream.peek(len(_ARROW_FILE)).startswith((_PARQUET, _ARROW_FILE, _ARROW_STREAM))
 
 
-def read_columnar(stream: Any, file: DataFile) -> Iterator[Row]:
+def read_columnar(stream: BufferedReader, file: DataFile) -> Iterator[Row]:
     """Yield the rows of a stream for which `is_columnar` holds."""
-    start, number = stream.peek(len(_ARROW_FILE)), 0
+    start = stream.peek(len(_ARROW_FILE))
+    number = 0
     kind = "Parquet" if start.startswith(_PARQUET) else "Arrow"
     try:
         if start.startswith(_ARROW_STREAM):
-            batches: Iterable[Any] = pa.ipc.open_stream(stream)
+            batches: Iterable[pa.RecordBatch] = pa.ipc.open_stream(stream)
         else:  # These are read from their end, where a compressed stream cannot seek.
             source = stream if stream.seekable() else pa.BufferReader(stream.read())
             batches = _parquet_batches(source) if kind == "Parquet" else _arrow_batches(source)
@@ -46,7 +49,7 @@ def read_columnar(stream: Any, file: DataFile) -> Iterator[Row]:
         raise DataError(f"{file}: the {kind} data is damaged ({first_line(error)}). Copy the file again.") from None
 
 
-def records_in_memory(rows: Any) -> Iterable[Any]:
+def records_in_memory(rows: Any) -> Iterable[object]:
     """Return the rows of a DataFrame, an Arrow table or a `datasets.Dataset` as mappings. Others stay as they are."""
     library = type(rows).__module__.partition(".")[0]
     if library == "pandas":
@@ -61,7 +64,7 @@ def records_in_memory(rows: Any) -> Iterable[Any]:
     return rows
 
 
-def _parquet_batches(source: IO[bytes]) -> Iterator[Any]:
+def _parquet_batches(source: IO[bytes]) -> Iterator[pa.RecordBatch]:
     import pyarrow.parquet
 
     metadata = pyarrow.parquet.read_metadata(source)
@@ -75,12 +78,12 @@ def _parquet_batches(source: IO[bytes]) -> Iterator[Any]:
         yield from file.iter_batches(max(1, min(_BATCH_ROWS, rows)), [index])
 
 
-def _arrow_batches(source: IO[bytes]) -> Iterator[Any]:
+def _arrow_batches(source: IO[bytes]) -> Iterator[pa.RecordBatch]:
     reader = pa.ipc.open_file(source)
     return map(reader.get_batch, range(reader.num_record_batches))
 
 
-def _records(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
+def _records(batches: Iterable[pa.RecordBatch]) -> Iterator[object]:
     for batch in batches:
         restore = _restorer_of_rows(batch.schema, parses_json=True)
         step = max(1, 4 * MAX_CHARACTERS // max(1, batch.nbytes))  # Any row may repeat the batch's longest text.
@@ -88,15 +91,14 @@ def _records(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
             yield from map(restore, batch.slice(start, step).to_pylist(maps_as_pydicts="lossy"))
 
 
-def _restorer_of_rows(schema: Any, parses_json: bool) -> Restore:
+def _restorer_of_rows(schema: pa.Schema, parses_json: bool) -> Restore:
     restorers = {field.name: _restorer(field.type, parses_json, in_object=False) for field in schema}
     if not any(restorers.values()):
         return lambda row: row
     return lambda row: {name: _apply(restorers.get(name), value) for name, value in row.items()}
 
 
-def _restorer(kind: Any, parses_json: bool, in_object: bool) -> Restore | None:
-    """Return the function that restores a value of this Arrow type, or None if it needs none."""
+def _restorer(kind: pa.DataType, parses_json: bool, in_object: bool) -> Restore | None:
     if isinstance(kind, pa.JsonType):
         return json.loads if parses_json else None
     if pa.types.is_floating(kind) and in_object:
@@ -104,31 +106,31 @@ def _restorer(kind: Any, parses_json: bool, in_object: bool) -> Restore | None:
     if pa.types.is_struct(kind):
         inner = {field.name: _restorer(field.type, parses_json, in_object=True) for field in kind}
 
-        def restore_object(value: Any) -> Any:
+        def restore_object(value: object) -> object:
             if not isinstance(value, dict):  # `datasets` has decoded it, as it does with a picture.
                 return value
             return {key: _apply(inner.get(key), item) for key, item in value.items() if item is not None}
 
         return restore_object
     is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
-    if is_list and (restore_item := _restorer(kind.value_type, parses_json, in_object)):
+    restore_item = _restorer(kind.value_type, parses_json, in_object) if is_list else None
+    if restore_item is not None:
         return lambda items: [_apply(restore_item, item) for item in items] if isinstance(items, list) else items
     return None
 
 
-def _apply(restore: Restore | None, value: Any) -> Any:
+def _apply(restore: Restore | None, value: object) -> object:
     return value if restore is None or value is None else restore(value)
 
 
-def _whole_if_it_is(value: Any) -> Any:
-    is_whole = (
-        isinstance(value, float) and math.isfinite(value) and value.is_integer() and abs(value) < _MAX_EXACT_FLOAT
-    )
-    return int(value) if is_whole else value
+def _whole_if_it_is(value: object) -> object:
+    if isinstance(value, float) and value.is_integer() and abs(value) < _MAX_EXACT_FLOAT:
+        return int(value)
+    return value
 
 
-def _from_pandas(value: Any, is_padded: bool = False) -> Any:
-    """pandas holds a list as an array only if it has come through Arrow, and so has been padded."""
+def _from_pandas(value: object, is_padded: bool = False) -> object:
+    # pandas holds a list as an array only if it has come through Arrow, and so has been padded.
     if isinstance(value, np.ndarray):
         return [_from_pandas(item, is_padded=value.dtype == object or is_padded) for item in value.tolist()]
     if is_padded and isinstance(value, dict):

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterator
 from os import PathLike
-from typing import Any
 
 from framework.config.data_entries import find_files
 from framework.core.errors import DataError
@@ -16,7 +15,7 @@ from framework.data.readers.table import MAX_TITLE_LINES, find_table, read_table
 from framework.data.readers.workbook import is_workbook, read_workbook
 
 
-def read_rows(source: Any, name: str, names: FieldNames | None = None) -> Iterator[Row]:
+def read_rows(source: object, name: str, names: FieldNames | None = None) -> Iterator[Row]:
     """Yield the rows of files, or of data in memory.
 
     Args:
@@ -24,9 +23,9 @@ def read_rows(source: Any, name: str, names: FieldNames | None = None) -> Iterat
         name: What messages call data in memory. Files go by their paths.
         names: The fields to expect, usually `RowParser.names`. They tell a table's header from its data.
     """
-    is_list_of_paths = isinstance(source, list | tuple) and len(source) > 0 and isinstance(source[0], str | PathLike)
-    if isinstance(source, str | PathLike) or is_list_of_paths:
-        for path in find_files(source):
+    paths = [source] if isinstance(source, str | PathLike) else source
+    if isinstance(paths, list | tuple) and paths and isinstance(paths[0], str | PathLike):
+        for path in find_files(paths):
             yield from read_file(DataFile(path), names or FieldNames())
     else:
         for number, fields in enumerate(records_in_memory(source), 1):
@@ -34,7 +33,7 @@ def read_rows(source: Any, name: str, names: FieldNames | None = None) -> Iterat
 
 
 def read_file(file: DataFile, names: FieldNames) -> Iterator[Row]:
-    """Yield the rows of a file in any of the formats that docs/data.md lists."""
+    """Yield the rows of a file in any format: Excel, Parquet, Arrow, JSON, CSV, TSV or plain text."""
     if file.sheet is not None or is_workbook(file):
         yield from read_workbook(file, names)
         return
@@ -54,8 +53,8 @@ def read_file(file: DataFile, names: FieldNames) -> Iterator[Row]:
     else:
         raise DataError(
             f"{file}: this is not JSON, and its first line, {head[0].strip()[:80]!r}, is not a header with a known "
-            'field. Map our fields to its columns, as in dataset.columns={"text": "Body"}, or, if it has no header, '
-            'name its columns in order: dataset.columns=["sentence1", "sentence2", "score"].'
+            f"field. Map our fields to its columns, as in {names.setting.written({'text': 'Body'})}, or, if it has no "
+            f"header, name its columns in order: {names.setting.written(['sentence1', 'sentence2', 'score'])}."
         )
 
 
@@ -64,7 +63,9 @@ def _read_head(file: DataFile) -> list[str]:
     if kind := archive_kind(file.path):
         raise DataError(f"{file}: this is {kind}. Unpack it, and name the data files that it holds.")
     with file.open() as text:
-        if _is_binary(text):
+        # The decoder's error would wrongly blame the encoding. Binary formats have a NUL in their header, except PDF.
+        start = text.buffer.peek(16)[:16].decode(text.encoding, errors="replace")  # type: ignore[attr-defined]
+        if "\0" in start or start.startswith("%PDF"):
             raise DataError(
                 f"{file}: this is not text but a binary file, such as a PDF, or an Excel workbook that is compressed "
                 "or not in .xlsx format. Save its rows as CSV, JSON Lines, Parquet or .xlsx."
@@ -74,12 +75,3 @@ def _read_head(file: DataFile) -> list[str]:
     if not head:
         raise EmptyFile(f"{file}: the file is empty. It should hold rows as JSON, CSV, TSV, Excel or Parquet.")
     return head
-
-
-def _is_binary(text: Any) -> bool:
-    """Tell a binary file by a NUL in its header, since the decoder's error would wrongly blame the encoding.
-
-    A PDF is the one common format whose header is text.
-    """
-    start = text.buffer.peek(16)[:16].decode(text.encoding, errors="replace")
-    return "\0" in start or start.startswith("%PDF")

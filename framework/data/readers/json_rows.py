@@ -5,7 +5,8 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, Any
+from dataclasses import dataclass
+from typing import IO
 
 from framework.core.errors import DataError, excerpt
 from framework.core.limits import MAX_BLANK_CHARACTERS, MAX_CHARACTERS, MAX_LEVELS, TOO_BLANK, TOO_LONG
@@ -20,7 +21,7 @@ class _RepeatedKey(ValueError):
     """An object has the same key twice. The message is that key."""
 
 
-def _dict_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _dict_without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     content = dict(pairs)
     if len(content) < len(pairs):
         raise _RepeatedKey(Counter(key for key, _ in pairs).most_common(1)[0][0])
@@ -69,14 +70,14 @@ def _read_lines(lines: Iterable[str], file: DataFile) -> Iterator[Row]:
                 yield Row(f"{file}, line {number}", None, _describe(error))
 
 
+@dataclass
 class _Window:
     """The part of a file's text that is being parsed, so that a list of rows need not fit in memory."""
 
-    def __init__(self, file: IO[str]) -> None:
-        self.file = file
-        self.text = ""
-        self.position = 0  # An index into `text`.
-        self.line = 1  # The line of the file on which `position` lies.
+    file: IO[str]
+    text: str = ""
+    position: int = 0  # An index into `text`.
+    line: int = 1  # The line of the file on which `position` lies.
 
     def advance(self, position: int) -> None:
         self.line += self.text.count("\n", self.position, position)
@@ -112,7 +113,7 @@ class _Window:
         self.position += 1
         return True
 
-    def read_value(self) -> Any:
+    def read_value(self) -> object:
         """Consume and return the next JSON value. Raise `OverflowError` if it is past the size limit."""
         while True:
             try:
@@ -150,7 +151,7 @@ def _read_document(text: IO[str], file: DataFile) -> Iterator[Row]:
         raise  # It is a ValueError too, but `DataFile.open` has the right message for it.
     except (OverflowError, RecursionError, ValueError) as error:
         # Nothing marks where the next row begins, so the rest of the file cannot be read either.
-        window.advance(getattr(error, "pos", window.position))
+        window.advance(error.pos if isinstance(error, json.JSONDecodeError) else window.position)
         raise DataError(f"{file}, line {window.line}: {_describe(error)}") from None
 
 

@@ -18,7 +18,10 @@ def read_plain_text(file: DataFile) -> Iterator[Row]:
     """Yield rows with a `text` field. Line breaks inside a paragraph or a document are kept."""
     with file.open() as text:
         lines = enumerate(bounded_lines(text, file), 1)
-        yield from _each_line(lines, file) if file.sample_by in (None, "line") else _each_block(lines, file)
+        if file.sample_by in (None, "line"):
+            yield from _each_line(lines, file)
+        else:
+            yield from _each_block(lines, file)
 
 
 def _each_line(lines: Iterable[tuple[int, str]], file: DataFile) -> Iterator[Row]:
@@ -50,6 +53,7 @@ def _each_block(lines: Iterable[tuple[int, str]], file: DataFile) -> Iterator[Ro
                 block.append(line)
         elif block:
             yield finished()
-            block, characters = [], 0
+            block = []
+            characters = 0
     if block:
         yield finished()

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any, NamedTuple, Self
 
 from framework.core.errors import DataError
 from framework.core.files import COMPRESSION_SUFFIXES, open_text
@@ -16,16 +16,21 @@ from framework.core.limits import MAX_BLANK_CHARACTERS, MAX_CHARACTERS, TOO_BLAN
 
 @dataclass(frozen=True)
 class Row:
-    """One record of a file, before any layout interprets it. Once tokenized, it is an `Example`."""
+    """One record of a file, before any layout interprets it.
+
+    Once tokenized it is an `Example`, and `Rows` is a sequence of those, not of these.
+
+    Attributes:
+        place: Where the row stands in its file, such as "train.jsonl, line 7".
+        fields: A mapping from field names to values, if the row is well formed. It is None if the row has a `problem`.
+        problem: Why the row could not be parsed, and the fix.
+        remark: What looks wrong with a row that can be used, as the end of the sentence "12 rows ...".
+    """
 
     place: str
-    """Where the row stands in its file, such as "train.jsonl, line 7"."""
-    fields: Any
-    """A mapping from field names to values, if the row is well formed. It is None if the row has a `problem`."""
+    fields: object
     problem: str | None = None
-    """Why the row could not be parsed, and the fix."""
     remark: str | None = None
-    """What looks wrong with a row that can be used, as the end of the sentence "12 rows ..."."""
 
 
 class EmptyFile(DataError):
@@ -34,15 +39,18 @@ class EmptyFile(DataError):
 
 @dataclass(frozen=True)
 class DataFile:
-    """A file of rows. It prints as its path."""
+    """A file of rows. It prints as its path.
+
+    Attributes:
+        encoding: The encoding that the config names for text that is not Unicode.
+        sample_by: What makes one row of plain text: a `line`, a `paragraph` or the whole `document`.
+        sheet: The sheet of a workbook to read.
+    """
 
     path: Path
     encoding: str | None = None
-    """The encoding that the config names for text that is not Unicode."""
     sample_by: str | None = None
-    """What makes one row of plain text: a `line`, a `paragraph` or the whole `document`."""
     sheet: str | None = None
-    """The sheet of a workbook to read."""
 
     def __str__(self) -> str:
         return str(self.path)
@@ -67,7 +75,7 @@ class DataFile:
         return open_text(self.path, self.encoding, self._encoding_advice())
 
     def _encoding_advice(self) -> str:
-        """Recommend the file's own entry, since `dataset.encoding` would also garble the run's UTF-8 files."""
+        # The file's own entry is recommended, since `dataset.encoding` would also garble the run's UTF-8 files.
         example = "cp1252" if self.encoding is None else "..."
         entry = json.dumps({"name_or_path": str(self.path), "encoding": example}, ensure_ascii=False)
         if self.encoding is None:
@@ -105,18 +113,42 @@ def normalize_name(name: object) -> str:
     return re.sub(r"(?<=\w)[\s-]+(?=\w)", "_", str(name).strip(" \t\xa0\ufeff").lower())
 
 
+class ColumnsSetting(NamedTuple):
+    """The setting with which the user maps columns to fields, as messages should show it.
+
+    Attributes:
+        name: What it is called, such as "dataset.columns" or "--columns".
+        form: How it is given a value, as a format string with `name` and `value`.
+    """
+
+    name: str
+    form: str = "{name}={value}"
+
+    def written(self, value: object) -> str:
+        """Return what the user types to set it to this JSON value."""
+        return self.form.format(name=self.name, value=json.dumps(value))
+
+
+CONFIG_COLUMNS = ColumnsSetting("dataset.columns")
+
+
 @dataclass(frozen=True)
 class FieldNames:
-    """Maps the names that a file gives its fields to the names that layouts read."""
+    """Maps the names that a file gives its fields to the names that layouts read.
+
+    Attributes:
+        expected: The fields that layouts read.
+        columns: The file's name, or its column number from 0, for some of those fields.
+        vague: The expected fields whose names alone do not show that a line is a table's header.
+        prefers_prose: Whether the first line of a text file is taken for a sentence when it could be that or a header.
+        setting: How messages name the setting from which `columns` comes.
+    """
 
     expected: Collection[str] = ()
-    """The fields that layouts read."""
     columns: Mapping[str, str | int] = field(default_factory=dict)
-    """The file's name, or its column number from 0, for some of those fields."""
     vague: Collection[str] = ()
-    """The expected fields whose names alone do not show that a line is a table's header."""
     prefers_prose: bool = False
-    """Whether the first line of a text file is taken for a sentence when it could be that or a header."""
+    setting: ColumnsSetting = CONFIG_COLUMNS
 
     @cached_property
     def positions(self) -> dict[str, int]:
@@ -134,6 +166,13 @@ class FieldNames:
         is_vague = len(known) == 1 and self._spellings.get(known[0]) in self.vague and known[0] not in mapped
         return 0 if is_vague else len(known)
 
+    def is_in_row(self, name: str, row: Mapping[Any, Any]) -> bool:
+        """Return whether the row has the column that `columns` gives to the field `name`."""
+        # A table that is read by position may still have a header, which then names the field itself.
+        return _find_key(row, self.columns[name]) is not None or (
+            name in self.positions and _find_key(row, name) is not None
+        )
+
     def renamed(self, row: Mapping[Any, Any]) -> dict[str, Any]:
         """Return the row under the expected names.
 
@@ -141,10 +180,8 @@ class FieldNames:
         """
         if not self.columns and all(key in self.expected for key in row):
             return dict(row)
-        mapped_keys = {}
-        for name, column in self.columns.items():
-            if (key := find_key(row, column)) is not None:
-                mapped_keys[name] = key
+        found = {name: _find_key(row, column) for name, column in self.columns.items()}
+        mapped_keys = {name: key for name, key in found.items() if key is not None}
         unmapped = {key: value for key, value in row.items() if key not in mapped_keys.values()}
         respelled = {self._spellings.get(normalize_name(key), key): value for key, value in unmapped.items()}
         exact = {key: value for key, value in unmapped.items() if key in respelled}
@@ -152,7 +189,6 @@ class FieldNames:
 
     @cached_property
     def _spellings(self) -> dict[str, str]:
-        """The expected field that each normalized name stands for."""
         numbered = {f"sentence_{n}": f"sentence{n}" for n in (1, 2) if f"sentence{n}" in self.expected}
         return numbered | {normalize_name(name): name for name in self.expected}
 
@@ -162,7 +198,7 @@ class FieldNames:
         return {*self._spellings, *map(normalize_name, column_names)}
 
 
-def find_key(row: Mapping[Any, Any], name: str | int) -> Any:
+def _find_key(row: Mapping[Any, Any], name: str | int) -> object:
     """Return the row's key for `name`, which may differ from it in case or spaces, or None if it has none."""
     if name in row:
         return name

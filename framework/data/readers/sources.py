@@ -3,9 +3,8 @@
 import hashlib
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from framework.config.data_entries import DataEntry, entries_of
 from framework.core.errors import DataError, UserError, first_line, missing_extra
@@ -17,23 +16,26 @@ from framework.data.readers.row import DataFile, FieldNames, Row
 
 @dataclass(frozen=True)
 class Source:
-    """One file, hub data set or collection of rows in memory. Each source is tokenized and cached separately."""
+    """One file, hub data set or collection of rows in memory. Each source is tokenized and cached separately.
+
+    Attributes:
+        name: The prefix of its rows' places.
+        read: Takes the fields to expect, and yields the rows.
+        identity: Returns a hash of the content, or None if there is none, in which case the tokens are not cached.
+        weight: How many times each row is seen in an epoch.
+        has_plain_rows: Whether its rows are known to hold only values that can be sent to another process.
+        max_rows: How many of its usable rows are taken, or None for all.
+    """
 
     name: str
-    """The prefix of its rows' places."""
     read: Callable[[FieldNames], Iterator[Row]]
-    """Takes the fields to expect, and yields the rows."""
     identity: Callable[[], str | None] = lambda: None
-    """Returns a hash of the content, or None if there is none, in which case the tokens are not cached."""
     weight: float = 1.0
-    """How many times each row is seen in an epoch."""
     has_plain_rows: bool = False
-    """Whether its rows are known to hold only values that can be sent to another process."""
     max_rows: int | None = None
-    """How many of its usable rows are taken, or None for all."""
 
 
-def sources_of(given: Any, key: str, encoding: str | None = None) -> list[Source]:
+def sources_of(given: object, key: str, encoding: str | None = None) -> list[Source]:
     """Return the sources of a data set.
 
     Args:
@@ -47,8 +49,7 @@ def sources_of(given: Any, key: str, encoding: str | None = None) -> list[Source
     sources = []
     for entry in entries:
         if entry.is_on_hub:
-            source = _memory_source(_load_from_hub(entry, key), entry.name_or_path, entry.weight)
-            sources.append(replace(source, max_rows=entry.max_rows))
+            sources.append(_memory_source(_load_from_hub(entry, key), entry.name_or_path, entry.weight, entry.max_rows))
             continue
         for path in entry.files(key):
             file = DataFile(path, entry.encoding or encoding, entry.sample_by, entry.sheet)
@@ -57,22 +58,23 @@ def sources_of(given: Any, key: str, encoding: str | None = None) -> list[Source
     return sources
 
 
-def _memory_source(rows: Any, name: str, weight: float = 1.0) -> Source:
+def _memory_source(rows: object, name: str, weight: float = 1.0, max_rows: int | None = None) -> Source:
     return Source(
         name,
         partial(read_rows, rows, name),
         partial(_memory_identity, rows),
         weight,
-        _memory_identity(rows) is not None,
+        has_plain_rows=_memory_identity(rows) is not None,
+        max_rows=max_rows,
     )
 
 
-def _memory_identity(rows: Any) -> str | None:
+def _memory_identity(rows: object) -> str | None:
     """Return the hash that the library `datasets` keeps of what a `Dataset` was made from, or None for other rows."""
     # The library is optional and slow to import, and no `Dataset` can exist before it is loaded.
     dataset_class = getattr(sys.modules.get("datasets"), "Dataset", None)
     # A subclass is left out, because it may change the rows as they are read, which the hash would not show.
-    return rows._fingerprint if type(rows) is dataset_class else None
+    return getattr(rows, "_fingerprint", None) if type(rows) is dataset_class else None
 
 
 def _stamp(file: DataFile) -> tuple[int, ...] | None:
@@ -96,7 +98,7 @@ def _file_identity(file: DataFile) -> str:
     return repr((digest, file.suffix, file.encoding, file.sample_by, file.sheet))
 
 
-def _load_from_hub(entry: DataEntry, key: str) -> Any:
+def _load_from_hub(entry: DataEntry, key: str) -> object:
     try:
         import datasets
     except ImportError:

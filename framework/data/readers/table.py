@@ -1,8 +1,10 @@
 """Reads CSV and TSV files as people save them. Every cell stays text, unless it holds a list of messages."""
 
 import csv
+import itertools
+import statistics
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,20 +24,21 @@ _QUOTING_ADVICE = 'Put a cell that holds quotes or delimiters in double quotes, 
 
 @dataclass(frozen=True)
 class TableFormat:
-    """How the lines of a table split into rows."""
+    """How the lines of a table split into rows.
+
+    Attributes:
+        header: The names of the columns. In a table without a header they are "0", "1" and so on.
+        skipped_lines: The number of non-blank lines before the first row: any title, and the header.
+        has_space_after_delimiter: Whether a space follows each delimiter, and so is no part of the cell.
+    """
 
     delimiter: str
     header: list[str]
-    """The names of the columns. In a table without a header they are "0", "1" and so on."""
     skipped_lines: int
-    """The number of non-blank lines before the first row: any title, and the header."""
     has_space_after_delimiter: bool = False
-    """Whether a space follows each delimiter, and so is no part of the cell."""
 
 
 class _Header(NamedTuple):
-    """A line that may be the header, split by one of the delimiters."""
-
     line_index: int
     delimiter: str
     cells: list[str]
@@ -51,11 +54,9 @@ def find_table(file: DataFile, head: Sequence[str], names: FieldNames) -> TableF
         names: The fields to expect.
     """
     header = _find_header(head, names)
-    if names.positions:
-        # With column numbers given, one cell that happens to read "text" does not make a row a header.
-        is_header = header is not None and header.known_fields >= min(2, len(header.cells))
-        if not is_header:
-            return _headerless_format(file, head, names.positions)
+    # With column numbers given, one cell that happens to read "text" does not make a row a header.
+    if names.positions and (header is None or header.known_fields < min(2, len(header.cells))):
+        return _headerless_format(file, head, names)
     if header is None or (names.prefers_prose and file.suffix in (".txt", ".text") and _is_prose(header, head)):
         return None
     refuse_repeated_columns(file, header.cells, names)
@@ -76,7 +77,7 @@ def _find_header(head: Sequence[str], names: FieldNames) -> _Header | None:
     for delimiter in _DELIMITERS:
         widest_above = 0  # The most filled cells in any earlier line. A title has fewer than the header.
         for index, line in enumerate(head[: MAX_TITLE_LINES + 1]):
-            cells = _trim_end(next(_lenient_records([line], delimiter), []))
+            cells = _trim_end(next(_csv_reader([line], delimiter), []))
             known_fields = names.count_known(cells)
             filled = sum(cell != "" for cell in cells)
             # A header under a title needs more evidence than one in the first line.
@@ -106,21 +107,18 @@ def refuse_repeated_columns(file: DataFile, header: Sequence[str], names: FieldN
         raise DataError(f"{file}: the header has the column '{repeated[0]}' twice. Rename one.")
 
 
-def _headerless_format(file: DataFile, head: Sequence[str], positions: Mapping[str, int]) -> TableFormat:
+def _headerless_format(file: DataFile, head: Sequence[str], names: FieldNames) -> TableFormat:
     """Choose the delimiter that gives enough columns, and gives the most lines the same number of them."""
-    usual_width, agreeing_lines = {}, {}
-    for delimiter in _DELIMITERS:
-        widths = [len(cells) for cells in _lenient_records(head, delimiter)] or [0]
-        usual_width[delimiter] = max(widths, key=widths.count)
-        agreeing_lines[delimiter] = widths.count(usual_width[delimiter])
-    last_field = max(positions, key=positions.__getitem__)
-    wide_enough = [delimiter for delimiter in _DELIMITERS if usual_width[delimiter] > positions[last_field]]
+    widths = {delimiter: [len(cells) for cells in _csv_reader(head, delimiter)] or [0] for delimiter in _DELIMITERS}
+    usual_width = {delimiter: statistics.mode(widths[delimiter]) for delimiter in _DELIMITERS}
+    last_field, last_column = max(names.positions.items(), key=lambda item: item[1])
+    wide_enough = [delimiter for delimiter in _DELIMITERS if usual_width[delimiter] > last_column]
     if not wide_enough:
         raise DataError(
-            f"dataset.columns.{last_field}: {file} has {max(usual_width.values())} columns, so none is number "
-            f"{positions[last_field]}. Count from 0."
+            f"{names.setting.name}.{last_field}: {file} has {max(usual_width.values())} columns, so none is number "
+            f"{last_column}. Count from 0."
         )
-    delimiter = max(wide_enough, key=agreeing_lines.__getitem__)
+    delimiter = max(wide_enough, key=lambda delimiter: widths[delimiter].count(usual_width[delimiter]))
     header = [str(number) for number in range(usual_width[delimiter])]
     return TableFormat(delimiter if len(header) > 1 else _NO_DELIMITER, header, 0, _has_space_after(head, delimiter))
 
@@ -143,13 +141,14 @@ def _has_width(cells: list[str], width: int) -> bool:
 
 
 def _repeats_header(cells: list[str], table: TableFormat) -> bool:
-    """Files joined with `cat` repeat their header. In a table of one column, such a line may as well be data."""
-    if table.skipped_lines == 0 or len(table.header) == 1:
-        return False
-    return all(cell.strip('\ufeff" ') == name.strip() for cell, name in zip(cells, table.header, strict=False))
+    # Files joined with `cat` repeat their header. In a table of one column, such a line may as well be data.
+    may_repeat = table.skipped_lines > 0 and len(table.header) != 1
+    return may_repeat and all(
+        cell.strip('\ufeff" ') == name.strip() for cell, name in zip(cells, table.header, strict=False)
+    )
 
 
-def messages_or_text(cell: str) -> Any:
+def messages_or_text(cell: str) -> object:
     """Return the messages that a cell holds as JSON, or else the cell."""
     if not cell.startswith("[{"):
         return cell
@@ -162,13 +161,11 @@ def messages_or_text(cell: str) -> Any:
 def _records(file: DataFile, table: TableFormat, quoted: bool) -> Iterator[tuple[int, list[str] | csv.Error]]:
     """Yield the line on which each non-blank record begins, with the record's cells or its error."""
     with file.open() as text:
-        offset = _skip_lines(text, table.skipped_lines)
+        filled_lines = (number for number, content in enumerate(text, 1) if content.strip())
+        offset = max(itertools.islice(filled_lines, table.skipped_lines), default=0)  # This reads past the header.
+        lines = bounded_lines(text, file)
         reader = _csv_reader(
-            bounded_lines(text, file),
-            table.delimiter,
-            strict=True,
-            skipinitialspace=table.has_space_after_delimiter,
-            quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+            lines, table.delimiter, strict=True, skips_space=table.has_space_after_delimiter, quoted=quoted
         )
         while True:
             line = offset + reader.line_num + 1
@@ -185,16 +182,6 @@ def _records(file: DataFile, table: TableFormat, quoted: bool) -> Iterator[tuple
             else:
                 if _trim_end(cells):
                     yield line, cells
-
-
-def _skip_lines(text: Iterator[str], non_blank_lines: int) -> int:
-    """Read past this many non-blank lines, and return how many lines that took."""
-    lines_read = 0
-    while non_blank_lines > 0:
-        lines_read += 1
-        if next(text).strip():
-            non_blank_lines -= 1
-    return lines_read
 
 
 def _is_unquoted_tsv(file: DataFile, table: TableFormat) -> bool:
@@ -218,18 +205,21 @@ def _is_unquoted_tsv(file: DataFile, table: TableFormat) -> bool:
     return quoted_rows != unquoted_rows
 
 
-def _lenient_records(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
-    return _csv_reader(lines, delimiter, skipinitialspace=True)
-
-
-def _csv_reader(lines: Iterable[str], delimiter: str, **dialect: Any) -> Any:
+def _csv_reader(
+    lines: Iterable[str], delimiter: str, strict: bool = False, skips_space: bool = True, quoted: bool = True
+) -> Any:
     # The default limit is 128 kB, which is less than a long document.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS + 2))
-    return csv.reader(lines, delimiter=delimiter, **dialect)
+    return csv.reader(
+        lines,
+        delimiter=delimiter,
+        strict=strict,
+        skipinitialspace=skips_space,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+    )
 
 
 def _trim_end(cells: list[str]) -> list[str]:
-    """Return the cells without the empty ones that spreadsheets add at the end of a line."""
     end = len(cells)
     while end > 0 and not cells[end - 1].strip():
         end -= 1

@@ -7,22 +7,26 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from framework.core.console import say
 from framework.core.errors import DataError, first_line, suggest
 from framework.data.readers.row import DataFile, EmptyFile, FieldNames, Row, WrittenFloat
 from framework.data.readers.table import MAX_TITLE_LINES, messages_or_text, refuse_repeated_columns
 
+if TYPE_CHECKING:
+    from openpyxl import Workbook
+    from openpyxl.cell import Cell
+    from openpyxl.worksheet.worksheet import Worksheet
+
 # The formats 000, 0.00 and 0.0%. A number in any other format is read as its value.
 _NUMBER_FORMAT = re.compile(r"(0+)(?:\.(0+))?(%?)")
 
 
 class _Table(NamedTuple):
-    sheet: Any
+    sheet: "Worksheet"
     header: list[str]
-    header_row: int
-    """The number of the header's row, or 0 if there is none."""
+    header_row: int  # The number of the header's row, or 0 if there is none.
 
 
 def is_workbook(file: DataFile) -> bool:
@@ -50,7 +54,7 @@ def read_workbook(file: DataFile, names: FieldNames) -> Iterator[Row]:
         raise DataError(f"{file}: the workbook is damaged ({first_line(error)}). Save it again.") from None
 
 
-def _find_table(file: DataFile, book: Any, names: FieldNames) -> _Table:
+def _find_table(file: DataFile, book: "Workbook", names: FieldNames) -> _Table:
     sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
     if file.sheet is not None:
         if file.sheet not in book.sheetnames:
@@ -59,11 +63,12 @@ def _find_table(file: DataFile, book: Any, names: FieldNames) -> _Table:
     heads = [(sheet, list(itertools.islice(_filled_rows(sheet), MAX_TITLE_LINES + 1))) for sheet in sheets]
     if not any(head for _, head in heads):
         raise EmptyFile(f"{file}: the workbook is empty. It should hold a table with a header.")
-    tables = [table for sheet, head in heads if head and (table := _table_in(sheet, head, names))]
+    tables = list(filter(None, (_table_in(sheet, head, names) for sheet, head in heads if head)))
     if not tables:
         raise DataError(
             f"{file}: no sheet has a header with a known field. Map our fields to its columns, as in "
-            'dataset.columns={"text": "Body"}, or name its columns in order: dataset.columns=["prompt", "completion"].'
+            f"{names.setting.written({'text': 'Body'})}, or name its columns in order: "
+            f"{names.setting.written(['prompt', 'completion'])}."
         )
     if len(tables) > 1:
         titles = ", ".join(repr(table.sheet.title) for table in tables)
@@ -74,16 +79,17 @@ def _find_table(file: DataFile, book: Any, names: FieldNames) -> _Table:
     return tables[0]
 
 
-def _table_in(sheet: Any, head: list[tuple[int, list[Any]]], names: FieldNames) -> _Table | None:
+def _table_in(sheet: "Worksheet", head: list[tuple[int, list["Cell"]]], names: FieldNames) -> _Table | None:
     lines = [(number, [str(_value(cell)) for cell in cells]) for number, cells in head]
     number, header = max(lines, key=lambda line: names.count_known(line[1]))
     needed = 1 if number == lines[0][0] and not names.positions else min(2, sum(map(bool, header)))
     if names.count_known(header) >= needed:
         return _Table(sheet, header, number)
-    return _Table(sheet, list(map(str, range(max(len(cells) for _, cells in lines)))), 0) if names.positions else None
+    numbers = [str(column) for column in range(max(len(cells) for _, cells in lines))]
+    return _Table(sheet, numbers, header_row=0) if names.positions else None
 
 
-def _filled_rows(sheet: Any) -> Iterator[tuple[int, list[Any]]]:
+def _filled_rows(sheet: "Worksheet") -> Iterator[tuple[int, list["Cell"]]]:
     sheet.reset_dimensions()  # Some programs state a size that leaves rows out.
     for number, cells in enumerate(sheet.iter_rows(), 1):
         if any(cell.value is not None and str(cell.value).strip() for cell in cells):
@@ -100,16 +106,16 @@ def _read_table(file: DataFile, table: _Table) -> Iterator[Row]:
         if broken := next((cell for cell in cells if cell.data_type == "e"), None):
             yield Row(place, None, f"cell {broken.coordinate} shows the error {broken.value}. Correct its formula.")
             continue
-        fields = {}
-        for column, (name, value) in enumerate(
-            itertools.zip_longest(table.header, map(_value, cells), fillvalue=""), 1
-        ):
-            if name or value != "":
-                fields[name or f"column {get_column_letter(column)}"] = value
+        named = enumerate(itertools.zip_longest(table.header, map(_value, cells), fillvalue=""), 1)
+        fields = {
+            name or f"column {get_column_letter(column)}": value
+            for column, (name, value) in named
+            if name or value != ""
+        }
         yield Row(place, fields)
 
 
-def _value(cell: Any) -> Any:
+def _value(cell: "Cell") -> object:
     from openpyxl.utils.escape import unescape
 
     value = cell.value
@@ -126,7 +132,7 @@ def _value(cell: Any) -> Any:
     number = WrittenFloat(repr(value))
     number.text = f"{value:.15g}"  # Excel keeps no more digits, and shows 0.1 + 0.2 as 0.3.
     if form := _NUMBER_FORMAT.fullmatch(cell.number_format):
-        digits, decimals, percent = form[1], len(form[2] or ""), form[3]
-        width = len(digits) + (decimals + 1 if decimals else 0)
-        number.text = f"{value * (100 if percent else 1):0{width}.{decimals}f}{percent}"
+        _, decimals, percent = form.groups("")
+        width = len(form[0].removesuffix("%"))
+        number.text = f"{value * (100 if percent else 1):0{width}.{len(decimals)}f}{percent}"
     return number

@@ -20,8 +20,8 @@ from framework.core.errors import TrainingError
 from framework.core.files import cache_dir, checksum, write_text
 from framework.data.tokens.store import TokenStore
 
-StoreWriter = Callable[[IO[bytes]], Any]
-"""Fills a store's file, and returns a summary, which is any JSON value to keep beside it."""
+StoreWriter = Callable[[IO[bytes]], dict[str, Any]]
+"""Fills a store's file, and returns a summary, which is a JSON object to keep beside it."""
 
 _PACKAGE_ROOT = Path(__file__).parents[2]
 # These are this package and all that it may import, so no code that decides a row's tokens can be left out.
@@ -39,7 +39,7 @@ def code_hash(root: Path = _PACKAGE_ROOT) -> str:
     return digest.hexdigest()
 
 
-def open_store(key: str | None, source_name: str, write: StoreWriter) -> tuple[TokenStore, Any]:
+def open_store(key: str | None, source_name: str, write: StoreWriter) -> tuple[TokenStore, dict[str, Any]]:
     """Return the cached store under `key` and its summary, calling `write` first if it is missing or damaged.
 
     Without a key, or if the cache cannot be written, the store is written to a temporary file.
@@ -66,14 +66,11 @@ def open_store(key: str | None, source_name: str, write: StoreWriter) -> tuple[T
 
 
 def _verified_manifest(path: Path) -> dict[str, Any] | None:
-    """Return the content of the entry's JSON file, or None if the entry is missing or damaged."""
     try:
         manifest = json.loads(path.with_suffix(".json").read_bytes())
-        if manifest["checksum"] == checksum(path) and "summary" in manifest:
-            return manifest
+        return manifest if manifest["checksum"] == checksum(path) and "summary" in manifest else None
     except (FileNotFoundError, KeyError, TypeError, ValueError):
-        pass
-    return None
+        return None
 
 
 def _write_entry(path: Path, write: StoreWriter) -> dict[str, Any]:

@@ -3,13 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from framework.core.capabilities import Capability, declares
+from framework.core.library_types import Tokenizer
 from framework.data.example import Example, RowFlag, TokenSequence
-from framework.data.layouts.dialogue import Dialogue, Document, Message, RowError, Verbatim
+from framework.data.layouts.dialogue import Answer, Dialogue, Document, Verbatim
+from framework.data.layouts.messages import Message
+from framework.data.layouts.values import RowError
 from framework.data.targets import Feedback
 from framework.data.tokens.template import Template, Turn
 from framework.data.tokens.tracing import has_reasoning, trace_turn
@@ -24,18 +26,21 @@ _MAX_TURNS_AHEAD = 8
 _NEUTRAL_PREFIXES = "\n", "0", "."
 
 
-Answer = Dialogue | Document | Verbatim
-
-
 @dataclass(frozen=True)
-class _Draft:
-    """One answer of a row, rendered but not yet tokenized."""
+class AnswerDraft:
+    """One answer of a row, rendered but not yet tokenized.
+
+    Attributes:
+        answer: What the layout has read.
+        turns: The trained turns. Only a dialogue has any.
+        spans: The weights within each of those turns.
+        is_templated: Whether the turns have been through the chat template.
+        remarks: What was noticed while they were rendered.
+    """
 
     answer: Answer
     turns: list[Turn]
-    """The trained turns. Only a dialogue has any."""
     spans: Sequence[list[Span]] = ()
-    """The weights within each of those turns."""
     is_templated: bool = False
     remarks: RowFlag = RowFlag.NONE
 
@@ -53,30 +58,23 @@ class Encoder:
 
     def __init__(
         self,
-        tokenizer: Any,
-        template_options: Mapping[str, Any] | None = None,
+        tokenizer: Tokenizer,
+        template_options: Mapping[str, object] | None = None,
         train_turns: str = "all",
         splits: bool = False,
     ) -> None:
-        self.tokenizer, self.train_turns, self.splits = tokenizer, train_turns, splits
+        self.tokenizer = tokenizer
+        self.train_turns = train_turns
+        self.splits = splits
         self.vocabulary = Vocabulary(tokenizer)
         self.template = Template(self.vocabulary, template_options or {})
         self._ids = self.vocabulary.ids
         self._too_long: Turn | None = None
         self.vocabulary.cut_before(self.template.structural_tokens)
 
-    def settings(self) -> Any:
+    def settings(self) -> object:
         """Return the template's options and the choice of turns, which are part of the cache key."""
         return [dict(self.template.options), self.train_turns]
-
-    def encode(self, answer: Answer) -> list[TokenSequence]:
-        """Tokenize one dialogue or document, with no length limit.
-
-        Returns:
-            One sequence, and one more for each turn before which the template rewrites the earlier turns.
-        """
-        with self.vocabulary.remembering():
-            return self._sequences(self._draft(answer, None))
 
     def prompt(self, dialogue: Dialogue, as_it_is: bool = False) -> list[int]:
         """Return the token ids after which an answer to `dialogue` is generated, and would be trained.
@@ -89,7 +87,7 @@ class Encoder:
             return self._with_start_tokens(self._ids("\n".join(message["content"] for message in dialogue.messages)))
         return self._ids(self.template.prompt(dialogue))
 
-    def draft(self, answers: Sequence[Answer], max_length: int) -> tuple[list[_Draft], list[str]]:
+    def draft(self, answers: Sequence[Answer], max_length: int) -> tuple[list[AnswerDraft], list[str]]:
         """Render a row's answers. Return a draft of each, and the texts that `example` will tokenize."""
         drafts = [self._draft(answer, max_length) for answer in answers]
         texts = []
@@ -100,10 +98,9 @@ class Encoder:
                 texts.append(draft.answer.text)
         return drafts, texts
 
-    def example(self, number: int, place: str, draft: Sequence[_Draft]) -> Example:
+    def example(self, number: int, place: str, draft: list[AnswerDraft]) -> Example:
         """Tokenize what `draft` returned for a row. `number` and `place` become the example's `row` and `place`."""
-        answers = [answer_draft.answer for answer_draft in draft]
-        dialogues = [answer for answer in answers if isinstance(answer, Dialogue)]
+        dialogues = [one.answer for one in draft if isinstance(one.answer, Dialogue)]
         desirable = tuple(dialogue.desirable for dialogue in dialogues if dialogue.desirable is not None)
         is_undesirable = len(desirable) > 0 and not desirable[0]
         return Example(
@@ -126,42 +123,47 @@ class Encoder:
         tokens = [*self.template.stop_tokens, self.tokenizer.eos_token_id]
         return [token for token in dict.fromkeys(tokens) if token is not None]
 
-    def _draft(self, answer: Answer, max_length: int | None) -> _Draft:
+    def _draft(self, answer: Answer, max_length: int) -> AnswerDraft:
         if isinstance(answer, Verbatim):
-            is_running_text = all(weight for _, weight in answer.parts[1:]) and (
-                answer.parts[0][1] or len(answer.parts[0][0]) == 1
-            )
-            return _Draft(answer, [], remarks=RowFlag.DOCUMENT if is_running_text else RowFlag.NONE)
+            (first, first_weight), *later = answer.parts
+            # The first token is never a label, so running text may have that one masked.
+            is_running_text = all(weight for _, weight in later) and (first_weight or len(first) == 1)
+            return AnswerDraft(answer, [], remarks=RowFlag.DOCUMENT if is_running_text else RowFlag.NONE)
         if isinstance(answer, Document):
-            text = self.vocabulary.enough_of(answer.text, max_length) if max_length and not self.splits else answer.text
-            is_whole = len(text) == len(answer.text)
-            return _Draft(
-                Document(text), [], remarks=RowFlag.DOCUMENT if is_whole else RowFlag.DOCUMENT | RowFlag.UNMEASURED
-            )
+            text = answer.text if self.splits else self.vocabulary.enough_of(answer.text, max_length)
+            is_cut = len(text) < len(answer.text)
+            remarks = RowFlag.DOCUMENT | RowFlag.UNMEASURED if is_cut else RowFlag.DOCUMENT
+            return AnswerDraft(Document(text), [], remarks=remarks)
         if self._skips_template(answer, answer.messages[-2]):
-            *context, reply = (message["content"] for message in answer.messages)
-            draft = _Draft(answer, [Turn("\n".join(context), reply)], [[Span(0, 1.0)]])
+            draft = AnswerDraft(answer, [self._plain_turn(answer)], [[Span(0, 1.0)]])
         else:
             draft = self._draft_turns(answer, max_length)
-        return self._shortened(draft, max_length) if max_length else draft
+        return self._shortened(draft, max_length)
 
-    def _draft_turns(self, dialogue: Dialogue, max_length: int | None) -> _Draft:
+    def _plain_turn(self, dialogue: Dialogue) -> Turn:
+        *context, reply = (message["content"] for message in dialogue.messages)
+        return Turn("\n".join(context), reply)
+
+    def _draft_turns(self, dialogue: Dialogue, max_length: int) -> AnswerDraft:
         indices = dialogue.trained_turns[-1:] if self.train_turns == "last" else dialogue.trained_turns
         turns: list[Turn] = []
-        spans, remarks, traced = [], RowFlag.NONE, 0
+        spans = []
+        remarks = RowFlag.NONE
+        traced = 0
         for index in indices:
             # Every turn renders all before it. Once a row is too long, only its last turn is needed, for its length.
-            if max_length and turns and index != indices[-1] and self._stays_too_long(dialogue, turns[-1], max_length):
+            if turns and index != indices[-1] and self._stays_too_long(dialogue, turns[-1], max_length):
                 continue
-            turns.append(turn := self.template.turn(dialogue, index))
+            turn = self.template.turn(dialogue, index)
+            turns.append(turn)
             remarks |= trace_turn(dialogue, traced, index, turn)
             spans.append(weighted_spans(self.template, dialogue, index, turn))
             traced = index
         if len(turns) < len(indices) and has_reasoning(dialogue):
             remarks |= RowFlag.UNMEASURED
-        if any(self.template.typed_marker.search(message["content"]) for message in dialogue.messages):
+        if self.template.has_typed_marker(dialogue):
             remarks |= RowFlag.TYPED_MARKER
-        return _Draft(dialogue, turns, spans, is_templated=True, remarks=remarks)
+        return AnswerDraft(dialogue, turns, spans, is_templated=True, remarks=remarks)
 
     def _stays_too_long(self, dialogue: Dialogue, turn: Turn, max_length: int) -> bool:
         """Return whether no later turn can have a label within the limit, even if reasoning is removed."""
@@ -174,16 +176,17 @@ class Encoder:
                 self._too_long = turn
         return self._too_long is turn
 
-    def _shortened(self, draft: _Draft, max_length: int) -> _Draft:
+    def _shortened(self, draft: AnswerDraft, max_length: int) -> AnswerDraft:
         """Leave out the ends of huge texts, which would take long to tokenize and could not be trained."""
         if all(len(turn.prompt) + len(turn.answer) <= MAX_SECTION_CHARACTERS for turn in draft.turns):
             return draft
         turns = [Turn(*(self.vocabulary.enough_of(text, max_length) for text in turn)) for turn in draft.turns]
-        return (
-            draft if turns == draft.turns else replace(draft, turns=turns, remarks=draft.remarks | RowFlag.UNMEASURED)
-        )
+        if turns == draft.turns:
+            return draft
+        return replace(draft, turns=turns, remarks=draft.remarks | RowFlag.UNMEASURED)
 
-    def _sequences(self, draft: _Draft) -> list[TokenSequence]:
+    def _sequences(self, draft: AnswerDraft) -> list[TokenSequence]:
+        """Return one sequence, and one more for each turn before which the template rewrites the earlier turns."""
         if isinstance(draft.answer, Verbatim):
             parts = [
                 (self._ids(part) if isinstance(part, str) else part, weight) for part, weight in draft.answer.parts
@@ -195,7 +198,8 @@ class Encoder:
             ids = self._with_start_tokens(self._ids(draft.answer.text)) + self._missing_eos(draft.answer.text)
             return [_to_sequence(ids, np.arange(len(ids)) > 0)]
         sequences: list[TokenSequence] = []
-        ids, weights = [], np.zeros(0, np.float32)
+        ids = []
+        weights = np.zeros(0, np.float32)
         for turn, spans in zip(draft.turns, draft.spans, strict=True):
             prompt, answer = self._tokenize_turn(turn)
             if not draft.is_templated:
@@ -208,11 +212,12 @@ class Encoder:
                 if weights.any():  # The template may have left out all of a turn that is not masked.
                     sequences.append(_to_sequence(ids, weights))
                 weights = weights[:0]
-            earlier, ids = weights, prompt + answer
-            weights = np.zeros(len(ids), np.float32)
-            weights[: len(earlier)] = earlier
+            ids = prompt + answer
+            weights = np.concatenate([weights, np.zeros(len(ids) - len(weights), np.float32)])
             weights[len(prompt) :] = token_weights(spans, turn, answer, self._tokenize_turn)
-        return [*sequences, _to_sequence(ids, weights)] if weights.any() or not sequences else sequences
+        if weights.any() or not sequences:
+            sequences.append(_to_sequence(ids, weights))
+        return sequences
 
     def _skips_template(self, dialogue: Dialogue, question: Message) -> bool:
         """Return whether the row is plain text that has been through the template already, or there is no template."""
@@ -235,7 +240,8 @@ class Encoder:
         # Some tokenizers put a space before any text, so tokenizing the answer alone is the last resort.
         if self._adds_leading_space:
             for prefix in _NEUTRAL_PREFIXES:
-                prefix_ids, joined_ids = self._ids(prefix), self._ids(prefix + turn.answer)
+                prefix_ids = self._ids(prefix)
+                joined_ids = self._ids(prefix + turn.answer)
                 if _starts_with(joined_ids, prefix_ids):
                     return prompt_ids, joined_ids[len(prefix_ids) :]
         return prompt_ids, self._ids(turn.answer)
@@ -244,7 +250,6 @@ class Encoder:
         return ids if _starts_with(ids, self._start_tokens) else self._start_tokens + ids
 
     def _missing_eos(self, text: str) -> list[int]:
-        """Return the end-of-sequence token in a list, or an empty list if `text` ends with it already."""
         if self.tokenizer.eos_token is None:
             raise RowError("the tokenizer has no end-of-sequence token to end the text with. Give it an eos_token.")
         return [] if text.rstrip().endswith(self.tokenizer.eos_token) else [self.tokenizer.eos_token_id]
@@ -255,7 +260,6 @@ class Encoder:
 
     @cached_property
     def _start_tokens(self) -> list[int]:
-        """The special tokens that the tokenizer puts before plain text."""
         ids = self.tokenizer.encode("a")
         return ids[: ids.index(self.tokenizer.encode("a", add_special_tokens=False)[0])]
 

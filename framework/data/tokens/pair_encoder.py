@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from framework.core.capabilities import Capability, declares
+from framework.core.library_types import Tokenizer
 from framework.data.example import Example, RowFlag, TokenSequence
-from framework.data.layouts.dialogue import Dialogue, RowError, Texts, check_unicode
+from framework.data.layouts.dialogue import Dialogue, Texts
+from framework.data.layouts.values import RowError, check_unicode
 from framework.data.targets import TextRelations
 from framework.data.tokens.encoder import Encoder
 from framework.data.tokens.vocabulary import Vocabulary
@@ -29,12 +31,12 @@ _TEXT_OF_ROLE = (
 )
 
 
-def is_pair_template(tokenizer: Any) -> bool:
+def is_pair_template(tokenizer: Tokenizer) -> bool:
     """Return whether the tokenizer's chat template knows the roles `query` and `document`."""
     return all(re.search(rf"""["']{role}["']""", str(tokenizer.chat_template)) for role in ("query", "document"))
 
 
-def pair_template(tokenizer: Any, instruction: str | None) -> str:
+def pair_template(tokenizer: Tokenizer, instruction: str | None) -> str:
     """Return a template that asks a language model, in its own chat format, whether a document suits a query."""
     question = f"<Instruct>: {instruction or _INSTRUCTION}\n<Query>: \0query\0\n<Document>: \0document\0"
     text = f"{tokenizer.bos_token or ''}{_SYSTEM}\n{question}\n<Answer>:\n"
@@ -47,10 +49,9 @@ def pair_template(tokenizer: Any, instruction: str | None) -> str:
         except RowError:  # It takes no system message.
             text = template.prompt(Dialogue([{"role": "user", "content": f"{_SYSTEM}\n{question}"}]))
     # Literals keep the instruction from being read as Jinja.
-    parts = [json.dumps(part, ensure_ascii=False) for part in text.split("\0")]
-    return _TEXT_OF_ROLE + "".join(
-        f"{{{{ {f'text_of({part})' if at % 2 else part} }}}}" for at, part in enumerate(parts)
-    )
+    expressions = [json.dumps(part, ensure_ascii=False) for part in text.split("\0")]
+    expressions[1::2] = [f"text_of({role})" for role in expressions[1::2]]
+    return _TEXT_OF_ROLE + "".join("{{ " + expression + " }}" for expression in expressions)
 
 
 @dataclass(frozen=True)
@@ -81,19 +82,21 @@ class PairEncoder:
     each label's distance from that of a negative.
     """
 
-    def __init__(self, tokenizer: Any, form: PairFormat) -> None:
-        self.tokenizer, self.form, self.vocabulary = tokenizer, form, Vocabulary(tokenizer)
+    def __init__(self, tokenizer: Tokenizer, form: PairFormat) -> None:
+        self.tokenizer = tokenizer
+        self.form = form
+        self.vocabulary = Vocabulary(tokenizer)
         self.is_templated = is_pair_template(tokenizer)
 
-    def settings(self) -> Any:
+    def settings(self) -> object:
         return asdict(self.form)
 
-    def draft(self, answers: Texts, max_length: int) -> tuple[Any, list[str]]:
+    def draft(self, answers: Texts, max_length: int) -> tuple[tuple[Texts, int], list[str]]:
         if len(answers.texts) == 1:
             raise RowError("it has a text with a class, and no documents. Make those with: espalier mine")
         return (answers, max_length), []
 
-    def example(self, number: int, place: str, draft: Any) -> Example:
+    def example(self, number: int, place: str, draft: tuple[Texts, int]) -> Example:
         texts, max_length = draft
         query, first, *negatives = texts.texts
         positives = [first, *texts.more_positives]
@@ -122,21 +125,21 @@ class PairEncoder:
             return [self._sequences(self._cut(ids, room) if is_cut else ids) for ids in inputs], is_cut
         queries = [self.form.prompt + query] * len(documents)
         encoded = self.tokenizer(queries, documents, verbose=False)
-        if is_cut := self.form.truncates and max(map(len, encoded["input_ids"])) > max_length:
+        is_cut = self.form.truncates and max(map(len, encoded["input_ids"])) > max_length
+        if is_cut:
             encoded = self.tokenizer(queries, documents, truncation="longest_first", max_length=max_length)
         types = encoded.get("token_type_ids") or [[0] * len(ids) for ids in encoded["input_ids"]]
         pairs = zip(encoded["input_ids"], types, strict=True)
         return [[TokenSequence(np.array(ids, np.int32), np.array(kinds) == 1)] for ids, kinds in pairs], is_cut
 
     def truncate(self, sequence: TokenSequence, max_length: int) -> TokenSequence | None:
-        """`answers` has cut all that can be cut."""
+        """Return the sequence if it fits, and else None, since `answers` has cut all that can be cut."""
         return sequence if len(sequence) <= max_length else None
 
     def _prompt_ids(self, query: str, document: str) -> Tokens:
-        texts = {"system": self.form.prompt} if self.form.prompt else {}
-        messages = [
-            {"role": role, "content": text} for role, text in (texts | {"query": query, "document": document}).items()
-        ]
+        messages = [{"role": "query", "content": query}, {"role": "document", "content": document}]
+        if self.form.prompt:
+            messages.insert(0, {"role": "system", "content": self.form.prompt})
         rendered = self.tokenizer.apply_chat_template(messages, **{**self.form.template_options, "tokenize": False})
         return np.array(self.vocabulary.ids(rendered), np.int32)
 

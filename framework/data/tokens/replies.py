@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from framework.data.layouts.dialogue import Dialogue, Message, RowError, read_messages
+from framework.data.layouts.dialogue import Dialogue
+from framework.data.layouts.messages import Message, read_messages
+from framework.data.layouts.values import RowError
 from framework.data.tokens.encoder import Encoder
 
 _CALL = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
@@ -27,7 +29,7 @@ def _tagged_arguments(opening: str, argument: str) -> dict[str, Any]:
     return {**_THINKING, "tool_calls": calls | {"repeats": True, "content_args": {"tag_pattern": argument}}}
 
 
-def _json_calls(opening: str, closing: str, transform: Any = None) -> dict[str, Any]:
+def _json_calls(opening: str, closing: str, transform: Mapping[str, object] | None = None) -> dict[str, Any]:
     calls = {"open_pattern": opening, "close_pattern": closing, "content": "json", "repeats": True}
     return {"tool_calls": calls | {"transform": transform or {"type": "function", "function": "{content}"}}}
 
@@ -61,13 +63,17 @@ class ReplyParser:
     """
 
     def __init__(self, encoder: Encoder) -> None:
-        self.tokenizer, self.stop_tokens = encoder.tokenizer, encoder.stop_tokens
+        self.tokenizer = encoder.tokenizer
+        self.stop_tokens = encoder.stop_tokens
         self.response_template: Mapping[str, Any] | None = None
         self.hides_tools = False
-        call = {"id": "probecall", "type": "function", "function": _PROBE_FUNCTION}
         messages: list[Message] = [
             {"role": "user", "content": "Probe"},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {
+                "role": "assistant",
+                "content": "",
+                "tool_calls": [{"id": "probecall", "type": "function", "function": _PROBE_FUNCTION}],
+            },
         ]
         tools = [{"type": "function", "function": _PROBE_TOOL}]
         try:
@@ -88,12 +94,15 @@ class ReplyParser:
                 return
         self.response_template = None
 
-    def __call__(self, prompt: Sequence[int], reply: Sequence[int], tools: Sequence[Any] | None) -> Message:
+    def __call__(
+        self, prompt: Sequence[int], reply: Sequence[int], tools: Sequence[Mapping[str, object]] | None
+    ) -> Message:
         """Return the assistant's message. A reply whose calls are malformed is plain text."""
         reply = reply[:-1] if reply and reply[-1] in self.stop_tokens else reply
         if self.response_template is not None:
             with suppress(LookupError, RecursionError, RowError, TypeError, ValueError):
-                text, prefix = self.tokenizer.decode(reply), self.tokenizer.decode(prompt)
+                text = self.tokenizer.decode(reply)
+                prefix = self.tokenizer.decode(prompt)
                 parsed = self.tokenizer.parse_response(text, self.response_template, prefix=prefix, tools=tools)
                 return read_messages({"content": "", **parsed, "role": "assistant"}, "reply")[0]
         return {"role": "assistant", "content": self.tokenizer.decode(reply, skip_special_tokens=True)}

@@ -2,15 +2,15 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any
 
 from framework.core.errors import UserError, missing_extra
+from framework.core.library_types import Tokenizer
 
 # This is a key of `tokenizer_config.json`, which transformers keeps through saving and loading.
 SEGMENTER_KEY = "word_segmenter"
 
 
-def word_segmenter(tokenizer: Any) -> Callable[[str], list[str]] | None:
+def word_segmenter(tokenizer: Tokenizer) -> Callable[[str], list[str]] | None:
     """Return the function that cuts text into words for this tokenizer, or None if it takes plain text."""
     if getattr(tokenizer, "init_kwargs", {}).get(SEGMENTER_KEY) != "jieba":
         return None

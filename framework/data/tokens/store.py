@@ -1,6 +1,7 @@
 """Stores tokenized rows in a memory-mapped Arrow file, with one record for each row of a source, kept or not."""
 
 import dataclasses
+import itertools
 import json
 import re
 import zlib
@@ -29,12 +30,15 @@ class Fate(IntEnum):
 
 @dataclass(frozen=True)
 class Dropped:
-    """A row that is left out of its data set. `row` and `place` mean what they do in `Example`."""
+    """A row that is left out of its data set. `row` and `place` mean what they do in `Example`.
+
+    Attributes:
+        reason: What is wrong with the row, and the fix.
+    """
 
     row: int
     place: str
     reason: str
-    """What is wrong with the row, and the fix."""
     fate: Fate = Fate.BAD
 
 
@@ -67,7 +71,7 @@ def to_batch(rows: Iterable[Example | Dropped], source_name: str) -> pa.RecordBa
 
 
 def write_batches(file: IO[bytes], batches: Iterable[pa.RecordBatch]) -> None:
-    """Write a store."""
+    """Write what `to_batch` has made into one file, which `TokenStore` can read."""
     with pa.ipc.new_file(file, _SCHEMA) as writer:
         for batch in batches:
             writer.write_batch(batch)
@@ -114,28 +118,30 @@ class TokenStore:
     def __init__(self, path: Path | str, source_name: str) -> None:
         self.source_name = source_name
         with pa.memory_map(str(path)) as mapped:
-            self._table = pa.ipc.open_file(mapped).read_all()
-        self._columns = dict(zip(self._table.column_names, self._table.columns, strict=True))
+            table = pa.ipc.open_file(mapped).read_all()
+        self._columns = dict(zip(table.column_names, table.columns, strict=True))
 
     def __len__(self) -> int:
-        return self._table.num_rows
+        return len(self._columns["fate"])
 
     def column(self, name: str) -> np.ndarray:
         """Return "fate", or a column of `COLUMN_TYPES`, for all rows."""
         return self._columns[name].to_numpy()
 
-    def row(self, index: int, number: int) -> Any:
-        """Return the `Example` or `Dropped` at `index`, with `number` as its row number in the data set."""
-        fate, metadata, input_ids, trained, weights = (
-            self._columns[name][index].as_py() for name in ("fate", "metadata", "input_ids", "trained", "weights")
+    def dropped(self, index: int, number: int) -> Dropped:
+        """Return the record at `index`, whose fate is not `KEPT`, with `number` as its row number in the data set."""
+        metadata = json.loads(self._cell("metadata", index))
+        return Dropped(
+            number, self.source_name + metadata["place"], metadata["reason"], Fate(self._cell("fate", index))
         )
-        metadata = json.loads(metadata)
-        place = self.source_name + metadata["place"]
-        if fate != Fate.KEPT:
-            return Dropped(number, place, metadata["reason"], Fate(fate))
+
+    def example(self, index: int, number: int) -> Example:
+        """Return the record at `index`, whose fate is `KEPT`, with `number` as its row number in the data set."""
+        metadata = json.loads(self._cell("metadata", index))
+        weights = self._cell("weights", index)
         joined = TokenSequence(
-            np.frombuffer(input_ids, "<i4").astype(np.int32),
-            np.frombuffer(trained, bool).copy(),
+            np.frombuffer(self._cell("input_ids", index), "<i4").astype(np.int32),
+            np.frombuffer(self._cell("trained", index), bool).copy(),
             np.frombuffer(weights, "<f4").astype(np.float32) if weights else None,
         )
         fields = metadata["fields"]
@@ -143,16 +149,14 @@ class TokenStore:
         if fields["targets"] is not None:
             kind, per_answer, *others = fields["targets"]
             fields["targets"] = _TARGET_CLASSES[kind](tuple(per_answer), *others)
-        return Example(number, place, _split_answers(joined, metadata["lengths"]), **fields)
+        answers = _split_answers(joined, metadata["lengths"])
+        return Example(number, self.source_name + metadata["place"], answers, **fields)
+
+    def _cell(self, name: str, index: int) -> Any:
+        return self._columns[name][index].as_py()
 
 
 def _split_answers(joined: TokenSequence, lengths: list[list[int]]) -> list[list[TokenSequence]]:
-    answers = []
-    start = 0
-    for answer_lengths in lengths:
-        sequences = []
-        for length in answer_lengths:
-            sequences.append(joined[start : start + length])
-            start += length
-        answers.append(sequences)
-    return answers
+    bounds = itertools.accumulate(itertools.chain.from_iterable(lengths), initial=0)
+    sequences = (joined[start:end] for start, end in itertools.pairwise(bounds))
+    return [list(itertools.islice(sequences, len(answer))) for answer in lengths]

@@ -6,14 +6,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jinja2
 
 from framework.core.errors import ConfigError, UserError, first_line
 from framework.core.files import open_text
 from framework.core.hub import locate
-from framework.data.layouts.dialogue import Dialogue, Message, RowError
+from framework.data.layouts.dialogue import Dialogue
+from framework.data.layouts.messages import Message
+from framework.data.layouts.values import RowError
 from framework.data.tokens.thinking import REASONING_MARKERS, continuation
 from framework.data.tokens.vocabulary import Vocabulary
 
@@ -25,8 +27,11 @@ TEMPLATE_ADVICE = "Change the row, or give another template in preprocessor.chat
 _ORDINARY_MARKERS = {"<s>", "</s>", *REASONING_MARKERS, *REASONING_MARKERS.values()}
 
 
-def read_template(value: str) -> Any:
-    """Return the checked template that `preprocessor.chat_template` gives or names. A model's may be several."""
+def read_template(value: str) -> str | dict[str, str]:
+    """Return the checked chat template that `preprocessor.chat_template` gives or names.
+
+    That is Jinja text, or for a model that has several templates, a mapping from their names to their texts.
+    """
     from transformers.utils.chat_template_utils import render_jinja_template
 
     if "{{" not in value and "{%" not in value:
@@ -44,10 +49,11 @@ def read_template(value: str) -> Any:
     return value
 
 
-def _template_of_model(name: str) -> Any:
+def _template_of_model(name: str) -> str | dict[str, str]:
     from transformers import AutoTokenizer
 
-    key, path = "preprocessor.chat_template", Path(name).expanduser()
+    key = "preprocessor.chat_template"
+    path = Path(name).expanduser()
     is_hub_id = name.count("/") == 1 and not path.parent.exists() and path.suffix not in (".jinja", ".j2", ".txt")
     if not (is_hub_id or path.is_dir()):
         raise ConfigError(
@@ -71,8 +77,6 @@ class Turn(NamedTuple):
 
 
 class _Scaffold(NamedTuple):
-    """The text that a template writes around one question and its answer."""
-
     before_question: str
     before_answer: str
     after_answer: str
@@ -86,7 +90,7 @@ class Template:
         options: Keyword arguments for the template. A row's `chat_template_kwargs` override them.
     """
 
-    def __init__(self, vocabulary: Vocabulary, options: Mapping[str, Any]) -> None:
+    def __init__(self, vocabulary: Vocabulary, options: Mapping[str, object]) -> None:
         self.vocabulary = vocabulary
         self.tokenizer = vocabulary.tokenizer
         self.options = options
@@ -94,7 +98,8 @@ class Template:
         if vocabulary.inherits("apply_chat_template"):
             from transformers.utils.chat_template_utils import render_jinja_template
 
-            self._render_directly, self._special_tokens = render_jinja_template, self.tokenizer.special_tokens_map
+            self._render_directly = render_jinja_template
+            self._special_tokens = self.tokenizer.special_tokens_map
             self._own_arguments = set(inspect.signature(self.tokenizer.apply_chat_template).parameters)
 
     def prompt(self, dialogue: Dialogue) -> str:
@@ -133,34 +138,34 @@ class Template:
             call = self.turn(probe, len(probe.messages) - 1).answer
         except RowError:
             return [answer_end]
-        if _PROBE_CALL["function"]["name"] not in call:
-            return [answer_end]
         call_ids = self.vocabulary.ids(call.rstrip())
-        if call_ids and call_ids[-1] in added and answer_end not in call_ids:
+        if (
+            _PROBE_CALL["function"]["name"] in call
+            and call_ids
+            and call_ids[-1] in added
+            and answer_end not in call_ids
+        ):
             return [answer_end, call_ids[-1]]
         return [answer_end]
 
     @cached_property
     def markers(self) -> list[str]:
         """The texts whose presence shows that a prompt has been through the template already."""
-        scaffold = self._scaffold
-        if special_tokens := self._special_tokens_in(scaffold.before_question + scaffold.before_answer):
+        if special_tokens := self._special_tokens_in(self._scaffold.before_question + self._scaffold.before_answer):
             return special_tokens
-        answer_header = scaffold.before_answer.strip()
+        answer_header = self._scaffold.before_answer.strip()
         return [answer_header] if len(answer_header) > 3 else []
 
     @cached_property
     def typed_marker(self) -> re.Pattern[str]:
         """A pattern that finds the template's special tokens where they are typed inside a message."""
         special_tokens = self._special_tokens_in("".join(self._scaffold))
-        matches_nothing = r"(?!)"
-        return re.compile("|".join(map(re.escape, special_tokens)) or matches_nothing)
+        return re.compile("|".join(map(re.escape, special_tokens)) or r"(?!)")  # The latter matches nothing.
 
     @property
     def structural_tokens(self) -> list[str]:
         """The added tokens that the template writes around a question and its answer."""
-        added = self.vocabulary.added_tokens
-        return sorted({added[token] for token in self.vocabulary.ids(self.text_around_answer[0]) if token in added})
+        return sorted(self._added_tokens_in(self.text_around_answer[0]))
 
     @property
     def text_around_answer(self) -> tuple[str, str]:
@@ -170,12 +175,18 @@ class Template:
         except RowError:
             return "", ""
 
-    def _special_tokens_in(self, text: str) -> list[str]:
+    def has_typed_marker(self, dialogue: Dialogue) -> bool:
+        """Return whether the text of any message holds one of the template's special tokens."""
+        return any(self.typed_marker.search(message["content"]) for message in dialogue.messages)
+
+    def _added_tokens_in(self, text: str) -> set[str]:
         added = self.vocabulary.added_tokens
-        return sorted({added[token] for token in self.vocabulary.ids(text) if token in added} - _ORDINARY_MARKERS)
+        return {added[token] for token in self.vocabulary.ids(text) if token in added}
+
+    def _special_tokens_in(self, text: str) -> list[str]:
+        return sorted(self._added_tokens_in(text) - _ORDINARY_MARKERS)
 
     def _render(self, dialogue: Dialogue, *, add_generation_prompt: bool, end: int | None = None) -> str:
-        """Render the messages before `end`, which by default is all of them."""
         messages = dialogue.messages[:end]
         if self._needs_content_parts:
             messages = _with_content_parts(messages)

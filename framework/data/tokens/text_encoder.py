@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from framework.core.capabilities import Capability, declares
+from framework.core.library_types import Tokenizer
 from framework.data.example import Example, RowFlag, TokenSequence
-from framework.data.layouts.dialogue import RowError, Texts
+from framework.data.layouts.dialogue import Texts
+from framework.data.layouts.values import RowError
 from framework.data.targets import TextRelations
 from framework.data.tokens.vocabulary import Vocabulary
 from framework.ops.tree import Tokens, common_prefix, content_bytes
@@ -17,22 +19,25 @@ from framework.ops.tree import Tokens, common_prefix, content_bytes
 
 @dataclass(frozen=True)
 class TextFormat:
-    """How an embedding model expects its input texts to be written."""
+    """How an embedding model expects its input texts to be written.
+
+    Attributes:
+        query_prompt: The text that is put before a query.
+        document_prompt: The text that is put before a positive or a negative.
+        default_prompt: The text that is put before one that is neither query nor document.
+        pools_prompt: Whether pooling includes the prompt's tokens.
+        lower_case: Whether texts are put in lower case before they are tokenized.
+        chat: The options of the chat template, if texts go through it. The prompt is then the system message.
+        chat_parts: Whether that template takes a message's content as a list of parts.
+    """
 
     query_prompt: str = ""
-    """The text that is put before a query."""
     document_prompt: str = ""
-    """The text that is put before a positive or a negative."""
     default_prompt: str = ""
-    """The text that is put before one that is neither query nor document."""
     pools_prompt: bool = True
-    """Whether pooling includes the prompt's tokens."""
     lower_case: bool = False
-    """Whether texts are put in lower case before they are tokenized."""
     chat: dict[str, Any] | None = None
-    """The options of the chat template, if texts go through it. The prompt is then the system message."""
     chat_parts: bool = False
-    """Whether that template takes a message's content as a list of parts."""
 
 
 class _RenderedText(NamedTuple):
@@ -41,7 +46,7 @@ class _RenderedText(NamedTuple):
     without_prompt: str
 
 
-_Draft = tuple[Texts, list[_RenderedText], RowFlag]
+TextsDraft = tuple[Texts, list[_RenderedText], RowFlag]
 
 
 @declares(Capability.CACHEABLE)
@@ -53,20 +58,21 @@ class TextEncoder:
         form: How the model expects its texts to be written.
     """
 
-    def __init__(self, tokenizer: Any, form: TextFormat) -> None:
+    def __init__(self, tokenizer: Tokenizer, form: TextFormat) -> None:
         self.tokenizer = tokenizer
         self.form = form
         # A chat template writes the special tokens itself.
         self.vocabulary = Vocabulary(tokenizer, add_special_tokens=form.chat is None)
         self._prompt_lengths: dict[str, int] = {"": 0}
 
-    def settings(self) -> Any:
+    def settings(self) -> object:
         """Return the text format, which is part of the cache key."""
         return asdict(self.form)
 
-    def draft(self, answers: Texts, max_length: int) -> tuple[_Draft, list[str]]:
+    def draft(self, answers: Texts, max_length: int) -> tuple[TextsDraft, list[str]]:
         """Render each text of a row with its prompt and without. Return the draft, and all the rendered texts."""
-        rendered, to_tokenize, remarks = [], [], RowFlag.SYMMETRIC if answers.symmetric else RowFlag.NONE
+        rendered = []
+        remarks = RowFlag.SYMMETRIC if answers.symmetric else RowFlag.NONE
         for index, whole in enumerate([*answers.texts, *answers.more_positives]):
             text = self.vocabulary.enough_of(whole, max_length, from_end=self.tokenizer.truncation_side == "left")
             if len(text) < len(whole):
@@ -77,20 +83,21 @@ class TextEncoder:
                 prompt = self.form.query_prompt
             else:
                 prompt = self.form.document_prompt
-            with_prompt, without_prompt = self._render(text, prompt), self._render(text)
-            rendered.append(_RenderedText(prompt, with_prompt, without_prompt))
-            to_tokenize += [with_prompt, without_prompt]
+            rendered.append(_RenderedText(prompt, self._render(text, prompt), self._render(text)))
+        to_tokenize = [one.with_prompt for one in rendered] + [one.without_prompt for one in rendered]
         return (answers, rendered, remarks), to_tokenize
 
-    def example(self, number: int, place: str, draft: _Draft) -> Example | list[Example]:
+    def example(self, number: int, place: str, draft: TextsDraft) -> Example | list[Example]:
         """Tokenize what `draft` returned for a row. A row with several positives gives an example for each."""
         texts, rendered, remarks = draft
-        answers, keys = [], []
+        answers = []
+        text_hashes = []
         for prompt, with_prompt, without_prompt in rendered:
             answers.append([self._sequence(prompt, with_prompt, without_prompt)])
             digest = hashlib.blake2b(content_bytes(self._ids(without_prompt)), digest_size=7).digest()
-            keys.append(int.from_bytes(digest))
+            text_hashes.append(int.from_bytes(digest))
         count = len(texts.texts)
+        # Each further positive takes the first one's place between the query and the negatives.
         choices = [range(count), *([0, positive, *range(2, count)] for positive in range(count, len(answers)))]
         examples = [
             Example(
@@ -98,7 +105,7 @@ class TextEncoder:
                 place,
                 [answers[index] for index in chosen],
                 has_gold_answer=False,
-                targets=TextRelations(tuple(keys[index] for index in chosen), texts.score, texts.category),
+                targets=TextRelations(tuple(text_hashes[index] for index in chosen), texts.score, texts.category),
                 remarks=remarks,
             )
             for chosen in choices
@@ -146,7 +153,7 @@ class TextEncoder:
             rendered = self.tokenizer.apply_chat_template(messages, **{**self.form.chat, "tokenize": False})
         return rendered.lower() if self.form.lower_case else rendered
 
-    def _message(self, role: str, text: str) -> dict[str, Any]:
+    def _message(self, role: str, text: str) -> dict[str, object]:
         return {"role": role, "content": [{"type": "text", "text": text}] if self.form.chat_parts else text}
 
     def _unpooled_length(self, prompt: str) -> int:
@@ -163,5 +170,6 @@ class TextEncoder:
     @cached_property
     def _special_token_counts(self) -> tuple[int, int]:
         """The number of tokens before any text, and after it. They are what two unlike texts have in common."""
-        letter, digit = self._ids(self._render("a")), self._ids(self._render("1"))
+        letter = self._ids(self._render("a"))
+        digit = self._ids(self._render("1"))
         return common_prefix(letter, digit), common_prefix(letter[::-1], digit[::-1])

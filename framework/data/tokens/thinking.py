@@ -2,7 +2,8 @@
 
 import re
 
-from framework.data.layouts.dialogue import Message, RowError
+from framework.data.layouts.messages import Message
+from framework.data.layouts.values import RowError
 
 REASONING_MARKERS = {
     "<think>": "</think>",
@@ -24,7 +25,8 @@ def continuation(prompt: str, rendered: str, message: Message) -> str | None:
     if rendered.startswith(prompt):
         return rendered[len(prompt) :]
     for opener, closer in REASONING_MARKERS.items():
-        opens, closes = re.escape(opener), re.escape(closer)
+        opens = re.escape(opener)
+        closes = re.escape(closer)
         # The prompt may end with an open block, an empty block, or only the closer.
         ending = re.search(rf"({opens}\s*({closes}\s*)?|{closes}\s*)\Z", prompt[-64:])
         if ending is None:
@@ -50,7 +52,7 @@ def _after_closed_block(turn: str, opener: str, closer: str) -> str:
 
 
 def _after_open_block(turn: str, message: Message, opener: str, closer: str, newline: str) -> str:
-    """The model finds the block open, so it must close it, after its reasoning if the row has any."""
+    # The model finds the block open, so it must close it, after its reasoning if the row has any.
     inline_reasoning = message["content"].rpartition(closer)[0].replace(opener, "", 1)
     reasoning = inline_reasoning.strip() or message.get("reasoning", "").strip()
     if reasoning:

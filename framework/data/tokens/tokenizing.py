@@ -1,13 +1,15 @@
 """Tokenizes a source's rows in batches, applies the length limit, and records why each dropped row was dropped."""
 
 import hashlib
+import itertools
 import json
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import IO, Any, NamedTuple, Protocol
+from typing import IO, Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
 from framework.core.capabilities import Capability, has_capability
 from framework.core.console import say
@@ -17,12 +19,15 @@ from framework.core.progress import SECONDS_BETWEEN_LINES
 from framework.data.example import Example, RowFlag, TokenSequence
 from framework.data.layouts.accounting import Tally, accounting
 from framework.data.layouts.parser import ParsedRow, RowParser
-from framework.data.layouts.values import MaskedRow, RowError
-from framework.data.readers.row import Row, find_key
+from framework.data.layouts.values import MaskedRow, RowError, as_list
+from framework.data.readers.row import Row
 from framework.data.readers.sources import Source
 from framework.data.tokens.store import Dropped, Fate, to_batch, write_batches
 from framework.data.tokens.vocabulary import Vocabulary
 from framework.data.tokens.workers import map_in_order
+
+Parsed = TypeVar("Parsed", contravariant=True)
+Draft = TypeVar("Draft")
 
 BATCH_ROWS = 512
 BATCH_CHARACTERS = 2**19
@@ -31,11 +36,12 @@ MAX_OVERSIZED_ROWS = 8
 _MAX_UNKNOWN_SHARE = 0.2
 
 
-class RowEncoder(Protocol):
+class RowEncoder(Protocol[Parsed, Draft]):
     """Turns what a layout has read into an `Example`. `Encoder` and `TextEncoder` are the built-in ones.
 
     A row takes two calls, so that the texts of many rows can be tokenized at once between them: `draft` renders the
-    texts, and `example` looks up their tokens in `vocabulary`. Either may raise `RowError` to drop the row.
+    texts, and `example` looks up their tokens in `vocabulary`. Either may raise `RowError` to drop the row. The type
+    parameters are what the encoder takes from a layout, and what it keeps between the two calls.
 
     Tokens are cached between runs only if the class itself has `@declares(Capability.CACHEABLE)`. The cache notices
     no change in code outside this package, so such a class should put a version of its code in `settings`.
@@ -43,10 +49,10 @@ class RowEncoder(Protocol):
 
     vocabulary: Vocabulary
 
-    def settings(self) -> Any:
+    def settings(self) -> object:
         """Return, as a JSON value for the cache key, all that decides the tokens besides the tokenizer."""
 
-    def draft(self, answers: Any, max_length: int) -> tuple[Any, list[str]]:
+    def draft(self, answers: Parsed, max_length: int) -> tuple[Draft, list[str]]:
         """Do the work on one row that needs no tokens.
 
         Args:
@@ -54,10 +60,10 @@ class RowEncoder(Protocol):
             max_length: The length limit in tokens. Work on a row that is past it may stop early.
 
         Returns:
-            A draft of any type, which is passed on to `example`, and the texts whose tokens `example` will need.
+            A draft, which is passed on to `example`, and the texts whose tokens `example` will need.
         """
 
-    def example(self, number: int, place: str, draft: Any) -> Example | list[Example]:
+    def example(self, number: int, place: str, draft: Draft) -> Example | list[Example]:
         """Build the example, or several, from a draft. `number` and `place` become its `row` and `place`."""
 
     def truncate(self, sequence: TokenSequence, max_length: int) -> TokenSequence | None:
@@ -65,23 +71,25 @@ class RowEncoder(Protocol):
 
 
 class _DraftedRow(NamedTuple):
-    """A row that waits for its batch to be tokenized."""
-
     number: int
     row: Row
-    draft: Any
+    draft: object
     parsed: ParsedRow
 
 
 @dataclass(frozen=True)
 class SourceTokenizer:
-    """Takes the rows of a source through the parser and the encoder into a token store."""
+    """Takes the rows of a source through the parser and the encoder into a token store.
+
+    Attributes:
+        overflow: What happens to a row past `max_length`: `truncate`, `split` for running text, and otherwise it is
+            dropped.
+    """
 
     parser: RowParser
     encoder: RowEncoder
     max_length: int
     overflow: str
-    """What happens to a row past `max_length`: `truncate`, `split` for running text, and otherwise it is dropped."""
 
     @property
     def _runs_no_users_code(self) -> bool:
@@ -97,7 +105,7 @@ class SourceTokenizer:
         content_hash = source.identity() if self._runs_no_users_code else None
         if content_hash is None:
             return None
-        parts: dict[str, Any] = {
+        parts = {
             "content": content_hash,
             "tokenizer": self.encoder.vocabulary.identity,
             "encoder": [repr(type(self.encoder)), self.encoder.settings()],
@@ -105,11 +113,9 @@ class SourceTokenizer:
             "columns": dict(self.parser.names.columns),
             "max_length": self.max_length,
             "overflow": self.overflow if self.overflow in ("truncate", "split") else "drop",
+            "extra_fields": [self.parser.extra_fields, self.parser.number_fields],
+            "advice": self.parser.advice_without_answer,
         }
-        if self.parser.extra_fields or self.parser.number_fields:
-            parts["extra_fields"] = self.parser.extra_fields, self.parser.number_fields
-        if self.parser.advice_without_answer:
-            parts["advice"] = self.parser.advice_without_answer
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
     def write(self, source: Source, file: IO[bytes]) -> dict[str, Any]:
@@ -121,31 +127,25 @@ class SourceTokenizer:
         """
         names = self.parser.names
         unseen = list(names.columns)
-
-        def is_in_row(field: str, row: Row) -> bool:
-            if find_key(row.fields, names.columns[field]) is not None:
-                return True
-            # A table that is read by position may still have a header, which then names the field itself.
-            return field in names.positions and find_key(row.fields, field) is not None
+        total = Tally()
 
         def rows() -> Iterator[Row]:
             for row in _with_progress(source.read(names), source.name):
                 if unseen and isinstance(row.fields, dict):
-                    unseen[:] = [field for field in unseen if not is_in_row(field, row)]
+                    unseen[:] = [field for field in unseen if not names.is_in_row(field, row.fields)]
                 yield row
 
-        def encode(batch: list[tuple[int, Row]]) -> tuple[Any, Tally]:
+        def encode(batch: list[tuple[int, Row]]) -> tuple[pa.RecordBatch, Tally]:
             tally = Tally()
             return to_batch(self._encode_batch(batch, tally, source.name), source.name), tally
 
-        def record_batches() -> Iterator[Any]:
+        def record_batches() -> Iterator[pa.RecordBatch]:
             # The user's code may keep state or hold objects that cannot be sent to another process.
             in_parallel = self._runs_no_users_code and source.has_plain_rows
             for record_batch, tally in map_in_order(encode, _batches(rows()), in_parallel):
                 total.add(tally)
                 yield record_batch
 
-        total = Tally()
         write_batches(file, record_batches())
         return {"unseen": unseen, "tally": asdict(total)}
 
@@ -163,11 +163,8 @@ class SourceTokenizer:
                         parsed = self.parser.parse(row.fields)
                     draft, row_texts = self.encoder.draft(parsed.answers, self.max_length)
                 except RowError as error:
-                    drafted.append(
-                        Dropped(
-                            number, row.place, str(error), Fate.MASKED if isinstance(error, MaskedRow) else Fate.BAD
-                        )
-                    )
+                    fate = Fate.MASKED if isinstance(error, MaskedRow) else Fate.BAD
+                    drafted.append(Dropped(number, row.place, str(error), fate))
                     continue
                 if row.remark:
                     account.remarks.append(row.remark)
@@ -175,18 +172,18 @@ class SourceTokenizer:
                 drafted.append(_DraftedRow(number, row, draft, parsed))
                 texts += row_texts
             with self.encoder.vocabulary.pretokenized(texts):
-                return [
-                    one for item in drafted for one in ([item] if isinstance(item, Dropped) else self._encode_row(item))
-                ]
+                return list(itertools.chain.from_iterable(map(self._encode_row, drafted)))
 
-    def _encode_row(self, drafted: _DraftedRow) -> Sequence[Example | Dropped]:
+    def _encode_row(self, drafted: _DraftedRow | Dropped) -> Sequence[Example | Dropped]:
+        if isinstance(drafted, Dropped):
+            return [drafted]
         number, row, draft, parsed = drafted
         try:
             built = self.encoder.example(number, row.place, draft)
         except RowError as error:
             return [Dropped(number, row.place, str(error))]
         examples: list[Example] = []
-        for example in built if isinstance(built, list) else [built]:
+        for example in as_list(built):
             fitted = self._fit(self._annotated(example, row, parsed))
             if isinstance(fitted, Dropped):
                 return [fitted]
@@ -201,14 +198,14 @@ class SourceTokenizer:
         # Rows for KTO and rows to embed, which have targets, do make use of their label.
         if example.targets is None and _has_false_label(row):
             example = replace(example, remarks=example.remarks | RowFlag.MARKED_BAD)
-        if (unknown := self.encoder.vocabulary.unknown_id) is not None:
+        unknown = self.encoder.vocabulary.unknown_id
+        if unknown is not None:
             texts = (one.input_ids[one.trained] for one in example.sequences)
             if any(np.count_nonzero(ids == unknown) > _MAX_UNKNOWN_SHARE * len(ids) for ids in texts):
                 example = replace(example, remarks=example.remarks | RowFlag.UNKNOWN_TOKENS)
         return example
 
     def _fit(self, example: Example) -> list[Example] | Dropped:
-        """Apply the length limit."""
         if example.length <= self.max_length:
             return [example]
         is_document = RowFlag.DOCUMENT in example.remarks
@@ -234,7 +231,8 @@ def _batches(rows: Iterable[Row]) -> Iterator[list[tuple[int, Row]]]:
     batch: list[tuple[int, Row]] = []
     characters = oversized = 0
     for number, row in enumerate(rows, 1):
-        size, problem = (0, row.problem) if row.problem else measured(row.fields)
+        size, problem = measured(row.fields)
+        problem = row.problem or problem
         oversized += problem == TOO_LONG
         if oversized > MAX_OVERSIZED_ROWS:
             raise DataError(f"{row.place}, and {MAX_OVERSIZED_ROWS} rows before it: {problem}")
@@ -242,7 +240,8 @@ def _batches(rows: Iterable[Row]) -> Iterator[list[tuple[int, Row]]]:
         characters += size
         if len(batch) == BATCH_ROWS or characters > BATCH_CHARACTERS:
             yield batch
-            batch, characters = [], 0
+            batch = []
+            characters = 0
     if batch:
         yield batch
 
@@ -259,7 +258,9 @@ def _split(example: Example, max_length: int) -> list[Example]:
 
 
 def _has_false_label(row: Row) -> bool:
-    return any(str(row.fields.get(name)).lower() == "false" for name in ("label", "kto_tag"))
+    return isinstance(row.fields, Mapping) and any(
+        str(row.fields.get(name)).lower() == "false" for name in ("label", "kto_tag")
+    )
 
 
 def _with_progress(rows: Iterable[Row], source_name: str) -> Iterator[Row]:

@@ -4,10 +4,11 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from framework.data.example import RowFlag
-from framework.data.layouts.dialogue import Dialogue, Message, RowError
+from framework.data.layouts.dialogue import Dialogue
+from framework.data.layouts.messages import Message
+from framework.data.layouts.values import RowError
 from framework.data.tokens.template import TEMPLATE_ADVICE, Turn
 from framework.data.tokens.thinking import REASONING_MARKERS
 
@@ -38,7 +39,8 @@ def trace_turn(dialogue: Dialogue, start: int, index: int, turn: Turn) -> RowFla
     for position, earlier in enumerate(dialogue.messages[start:index], start):
         is_answer = earlier["role"] == "assistant"
         # Most templates leave out the reasoning of earlier turns, as the model's makers mean them to.
-        if not _comes_out(_split_reasoning(earlier["content"])[1] if is_answer else earlier["content"], turn.prompt):
+        text = _split_reasoning(earlier["content"])[1] if is_answer else earlier["content"]
+        if not _comes_out(text, turn.prompt):
             if position == index - 1 and earlier["role"] in ("user", "tool"):
                 raise RowError(
                     f"the chat template leaves out the text of a {earlier['role']} message. {TEMPLATE_ADVICE}"
@@ -71,7 +73,6 @@ def _trace_answer(message: Message, answer: str) -> RowFlag:
 
 
 def _missing_call(message: Message, rendered: str) -> str | None:
-    """Say what `rendered` lacks of the message's calls, or return None if it has them all."""
     functions = [call["function"] for call in message.get("tool_calls", ())]
     if not functions:
         return None
@@ -85,17 +86,18 @@ def _missing_call(message: Message, rendered: str) -> str | None:
     return "the chat template does not render all arguments of a tool call" if lacks_values else None
 
 
-def _values_in(arguments: Any) -> Iterator[str]:
+def _values_in(arguments: object) -> Iterator[str]:
     """Yield the texts and whole numbers in a call's arguments. Templates differ in how they spell other values."""
-    if isinstance(arguments, Mapping | list):
-        for value in arguments.values() if isinstance(arguments, Mapping) else arguments:
+    if isinstance(arguments, Mapping):
+        arguments = list(arguments.values())
+    if isinstance(arguments, list):
+        for value in arguments:
             yield from _values_in(value)
     elif type(arguments) in (str, int):
         yield str(arguments)
 
 
 def _split_reasoning(content: str) -> tuple[str, str]:
-    """Return a message's text up to the end of its last reasoning block, and the rest."""
     end = max((match.end() for match in _CLOSER.finditer(content)), default=0)
     return content[:end], content[end:]
 

@@ -7,9 +7,9 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
 
-from framework.data.layouts.dialogue import check_unicode
+from framework.core.library_types import Tokenizer
+from framework.data.layouts.values import check_unicode
 from framework.data.tokens.segmenter import word_segmenter
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -27,7 +27,7 @@ class Vocabulary:
         add_special_tokens: Whether a text gets the special tokens that the tokenizer puts around it.
     """
 
-    def __init__(self, tokenizer: Any, add_special_tokens: bool = False) -> None:
+    def __init__(self, tokenizer: Tokenizer, add_special_tokens: bool = False) -> None:
         self.tokenizer = tokenizer
         self.add_special_tokens = add_special_tokens
         self.segmenter = word_segmenter(tokenizer)
@@ -40,19 +40,13 @@ class Vocabulary:
         A fast tokenizer first splits a text at its added tokens, and treats each part alone, so this changes no
         result. Tokens for which that does not hold are left out.
         """
-        tokenizer = self.tokenizer
-        if self.segmenter or self.add_special_tokens or not self._is_stock or tokenizer.split_special_tokens:
+        if self.segmenter or self.add_special_tokens or not self._is_stock or self.tokenizer.split_special_tokens:
             return
-        added = {str(token): token for token in tokenizer.backend_tokenizer.get_added_tokens_decoder().values()}
-
-        def is_safe(text: str) -> bool:
-            token = added[text]
-            if token.lstrip or token.normalized or token.single_word:
-                return False
-            # No other token may begin earlier and reach into it.
-            return not any(_reaches_into(other, text) for other in added)
-
-        if safe := [token for token in tokens if token in added and is_safe(token)]:
+        added = {str(token): token for token in self.tokenizer.backend_tokenizer.get_added_tokens_decoder().values()}
+        plain = {text for text, token in added.items() if not (token.lstrip or token.normalized or token.single_word)}
+        # No other token may begin earlier and reach into one.
+        safe = [text for text in tokens if text in plain and not any(_reaches_into(other, text) for other in added)]
+        if safe:
             self._cuts = re.compile(f"(?={'|'.join(map(re.escape, safe))})")
 
     def ids(self, text: str) -> list[int]:
@@ -77,25 +71,23 @@ class Vocabulary:
         return text
 
     @contextmanager
-    def remembering(self) -> Iterator[None]:
-        """Tokenize no section twice inside the block."""
-        outer, self._known = self._known, {} if self._known is None else self._known
+    def remembering(self) -> Iterator[dict[str, list[int]]]:
+        """Tokenize no section twice inside the block. Yield the ids of each section that is known so far."""
+        outer = self._known
+        self._known = {} if outer is None else outer
         try:
-            yield
+            yield self._known
         finally:
             self._known = outer
 
     @contextmanager
     def pretokenized(self, texts: Sequence[str]) -> Iterator[None]:
         """Tokenize `texts` in few calls, so that inside the block `ids` only looks them up."""
-        with self.remembering():
-            assert self._known is not None
-            sections: dict[str, None] = {}
-            for text in texts:
-                sections.update(dict.fromkeys(self._sections(text)))
+        with self.remembering() as known:
+            sections = dict.fromkeys(itertools.chain.from_iterable(map(self._sections, texts)))
             # One lone surrogate would fail the whole call. Left out, it fails only its own row, in `ids`.
-            new = [one for one in sections if one not in self._known and (one.isascii() or not _SURROGATE.search(one))]
-            self._learn(new, self._known)
+            new = [one for one in sections if one not in known and (one.isascii() or not _SURROGATE.search(one))]
+            self._learn(new, known)
             yield
 
     def _sections(self, text: str) -> list[str]:
@@ -105,13 +97,14 @@ class Vocabulary:
         return [part for section in sections for part in _cut_between_words(section)]
 
     def _learn(self, sections: Sequence[str], known: dict[str, list[int]]) -> None:
-        """A tokenizer takes some hundred bytes for each character of a call, so a call gets a limited number."""
+        # A tokenizer takes some hundred bytes for each character of a call, so a call gets a limited number.
         start = characters = 0
         for end, section in enumerate(sections, 1):
             characters += len(section)
             if characters > _CHARACTERS_PER_CALL or end == len(sections):
                 known.update(zip(sections[start:end], self._encode(sections[start:end]), strict=True))
-                start, characters = end, 0
+                start = end
+                characters = 0
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
         options = {"add_special_tokens": self.add_special_tokens, "verbose": False}
@@ -131,8 +124,7 @@ class Vocabulary:
     @cached_property
     def added_tokens(self) -> dict[int, str]:
         """The text of each of the tokenizer's added tokens, by id, without those that are only whitespace."""
-        added = {token: str(text) for token, text in self.tokenizer.added_tokens_decoder.items()}
-        return {token: text for token, text in added.items() if text.strip()}
+        return {token: str(text) for token, text in self.tokenizer.added_tokens_decoder.items() if str(text).strip()}
 
     @cached_property
     def unknown_id(self) -> int | None:
@@ -161,13 +153,12 @@ class Vocabulary:
         if not self._is_stock:
             return None
         tokenizer = self.tokenizer
-        class_name = type(tokenizer).__name__
         # Padding and truncation hold whatever the latest call asked for.
         backend = {**json.loads(tokenizer.backend_tokenizer.to_str()), "padding": None, "truncation": None}
         settings = [
             getattr(tokenizer, name, None) for name in ("chat_template", "truncation_side", "split_special_tokens")
         ]
-        description = class_name, backend, settings, tokenizer.special_tokens_map, self.segmenter is None
+        description = type(tokenizer).__name__, backend, settings, tokenizer.special_tokens_map, self.segmenter is None
         return hashlib.sha256(json.dumps(description, default=str, sort_keys=True).encode()).hexdigest()
 
 

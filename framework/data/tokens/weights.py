@@ -7,13 +7,18 @@ from typing import NamedTuple
 import numpy as np
 
 from framework.data.layouts.content import Piece
-from framework.data.layouts.dialogue import Dialogue, Message, RowError
-from framework.data.layouts.messages import REASONING_KEYS, pieces_of
+from framework.data.layouts.dialogue import Dialogue
+from framework.data.layouts.messages import REASONING_KEYS, Message, pieces_of
+from framework.data.layouts.values import RowError
 from framework.data.tokens.template import Template, Turn
 from framework.ops.tree import common_prefix
 
 # Characters from this one on are for private use. One is put before each part, to see where the template writes it.
 _FIRST_MARK = 0xF0000
+_UNPLACED = (
+    "the parts of a turn have different weights, and cannot be told apart in what the chat template writes. Give "
+    "the whole turn one weight, or give another template in preprocessor.chat_template."
+)
 
 
 class Span(NamedTuple):
@@ -63,39 +68,32 @@ def _text_spans(pieces: list[Piece], turn: Turn, answer_with: Callable[..., str]
         while rest.startswith(("<think>", "</think>")):
             rest = rest.partition(">")[2].lstrip()
         mark = chr(_FIRST_MARK + number) if rest else ""
-        marks[mark] = weight or 0.0, text[: len(text) - len(rest)].strip(), rest
+        marks[mark] = weight or 0.0, text[: len(text) - len(rest)].strip()
         marked[kind] += text[: len(text) - len(rest)] + mark + rest
     reasoning = dict.fromkeys(REASONING_KEYS, marked["reasoning"]) if marked["reasoning"] else {}
     answer = answer_with(content=marked["text"], **reasoning)
     spans = []
     for mark in sorted((mark for mark in marks if mark and mark in answer), key=answer.index):
         before, _, after = answer.partition(mark)
-        weight, tags, _ = marks[mark]
+        weight, tags = marks[mark]
         start = len(before.rstrip().removesuffix(tags)) if tags else len(before)
         spans.append(Span(start, weight))
         answer = before + after
     if answer != turn.answer:
-        raise _unplaced()
+        raise RowError(_UNPLACED)
     return spans
 
 
 def _check_calls(spans: list[Span], message: Message, turn: Turn) -> None:
-    """Each call's name must lie in the span that has been found for it, or begin just before it."""
+    """Raise `RowError` unless each call's name lies in the span that was found for it, or begins just before it."""
     ends = [span.start for span in spans[1:]] + [len(turn.answer)]
     call_spans = [(span, end) for span, end in zip(spans, ends, strict=True) if span.without_rest is not None]
     names = [call["function"]["name"] for call in message.get("tool_calls", ())]
     for name, (span, end) in zip(reversed(names), reversed(call_spans), strict=False):
         if name not in turn.answer[max(0, span.start - len(name) + 1) : end]:
-            raise _unplaced()
+            raise RowError(_UNPLACED)
     if not spans:
-        raise _unplaced()
-
-
-def _unplaced() -> RowError:
-    return RowError(
-        "the parts of a turn have different weights, and cannot be told apart in what the chat template writes. Give "
-        "the whole turn one weight, or give another template in preprocessor.chat_template."
-    )
+        raise RowError(_UNPLACED)
 
 
 def token_weights(
@@ -115,7 +113,8 @@ def token_weights(
 
     for span in spans[1:]:
         if span.without_rest is not None:
-            start, is_clean = shared_tokens(span.without_rest)[0], True
+            start, _ = shared_tokens(span.without_rest)
+            is_clean = True
         else:
             start, is_clean = shared_tokens(turn.answer[: span.start])
             if not is_clean:  # A space usually belongs to the next word's token.

@@ -57,7 +57,7 @@ def map_in_order(function: Callable[[Item], Result], items: Iterable[Item], in_p
         pool.shutdown(cancel_futures=True)
 
 
-def _start_worker(function: Callable[[Any], Any]) -> None:
+def _start_worker(function: Callable[[Item], Result]) -> None:
     global _work
     _work = function
     gc.freeze()  # Or each collection would walk, and so copy, all that the parent has imported.
@@ -67,12 +67,12 @@ def _start_worker(function: Callable[[Any], Any]) -> None:
 
 
 def _end_with_parent() -> None:
-    """A worker shares its parent's lock on the cache, so it must not outlive a parent that is killed."""
+    # A worker shares its parent's lock on the cache, so it must not outlive a parent that is killed.
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()
     os._exit(1)
 
 
-def _call(item: Any) -> Any:
+def _call(item: object) -> Any:
     return _work(item)
