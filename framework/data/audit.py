@@ -41,19 +41,18 @@ def data_warnings(data: TokenizedSet, train: TokenizedSet | None = None) -> Iter
         data: The set to check.
         train: The training set, if `data` is a validation set. Rows that are in both are then reported.
     """
-    examples = data.examples
-    contents = examples.column("content")
+    contents = data.examples.column("content")
     _, first_occurrences = np.unique(contents, return_index=True)
-    is_repeat = np.ones(len(examples), bool)
+    is_repeat = np.ones(len(contents), bool)
     is_repeat[first_occurrences] = False
 
-    masks = {warning: examples.having(flag) for flag, warning in _FLAG_WARNINGS.items()}
+    masks = {warning: data.examples.having(flag) for flag, warning in _FLAG_WARNINGS.items()}
     masks[_REPEAT_WARNING] = is_repeat
     if train is not None:
         masks[_LEAK_WARNING] = np.isin(contents, train.examples.column("content"))
     for warning, mask in masks.items():
         if mask.any():
-            yield f"{data.name}: " + warning.format(count=f"{mask.sum():,}", place=examples.first(mask).place)
+            yield f"{data.name}: " + warning.format(count=f"{mask.sum():,}", place=data.examples.first(mask).place)
     for remark, (count, place) in data.tally.remarks.items():
         yield f"{data.name}: {count:,} rows {remark}, first at {place}."
     if empty := data.empty_sources:

@@ -103,12 +103,12 @@ def deal_rows(examples: Sequence[Example], replicas: int) -> list[Sequence[Examp
         sizes = np.array([example.tokens for example in examples])
         for example, middle in zip(examples, sizes.cumsum() - sizes / 2, strict=True):
             shares[int(middle * replicas / sizes.sum())].append(example)
-        return list(shares)
-    loads = [(0, replica) for replica in range(replicas)]
-    for example in sorted(examples, key=lambda example: -example.tokens):
-        load, replica = loads[0]
-        heapq.heapreplace(loads, (load + example.tokens, replica))
-        shares[replica].append(example)
+    else:
+        loads = [(0, replica) for replica in range(replicas)]
+        for example in sorted(examples, key=lambda example: -example.tokens):
+            load, replica = loads[0]
+            heapq.heapreplace(loads, (load + example.tokens, replica))
+            shares[replica].append(example)
     return list(shares)
 
 

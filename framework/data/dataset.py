@@ -59,12 +59,13 @@ class TokenizedSet:
             if labels and "labels" not in examples[0].extras:
                 is_pooled = isinstance(examples[0].targets, TextRelations)
                 text += f", {labels:,} tokens {'pooled' if is_pooled else 'with a label'}"
-        if truncated := examples.having(RowFlag.TRUNCATED).sum():
-            text += f"; {truncated:,} truncated"
-        if extra := examples.having(RowFlag.CONTINUES_ROW).sum():
-            text += f"; {extra:,} come from splitting rows"
-        if weighted := ((examples.column("loss_weight") != 1) | examples.having(RowFlag.WEIGHTED_TOKENS)).sum():
-            text += f"; {weighted:,} have weights"
+        is_weighted = (examples.column("loss_weight") != 1) | examples.having(RowFlag.WEIGHTED_TOKENS)
+        masks = {
+            "truncated": examples.having(RowFlag.TRUNCATED),
+            "come from splitting rows": examples.having(RowFlag.CONTINUES_ROW),
+            "have weights": is_weighted,
+        }
+        text += "".join(f"; {mask.sum():,} {what}" for what, mask in masks.items() if mask.any())
         if self.dropped:
             text += f"; {len(self.dropped):,} dropped:\n{bullets(describe_dropped(self.dropped), 3)}"
         return text

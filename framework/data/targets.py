@@ -1,5 +1,6 @@
 """What a row holds for its loss besides its tokens. An `Example` has one such record as its `targets`, or none."""
 
+import hashlib
 from dataclasses import dataclass
 
 
@@ -33,3 +34,8 @@ class TextRelations(Targets):
     text_hashes: tuple[int, ...]
     score: float | None = None
     category: str | None = None
+
+
+def text_hash(content: bytes) -> int:
+    """Return the entry of `TextRelations.text_hashes` for a text's bytes, or those of its tokens."""
+    return int.from_bytes(hashlib.blake2b(content, digest_size=7).digest())

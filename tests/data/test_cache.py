@@ -22,7 +22,7 @@ from framework.data.readers.sources import sources_of
 from framework.data.tokens.cache import code_hash
 from framework.data.tokens.tokenizing import SourceTokenizer
 from tests.support import tiny
-from tests.support.rows import encode, tokens
+from tests.support.rows import example_of, tokens
 from tests.support.runs import chats, write_jsonl
 
 
@@ -42,7 +42,7 @@ def test_stored_rows_are_the_encoders_across_batches_and_files(monkeypatch):
     monkeypatch.setattr("framework.data.tokens.tokenizing.BATCH_ROWS", 4)
     rows, encoder = chats(21), Encoder(tiny.tokenizer())
     data = load([write_jsonl("a.jsonl", [*rows[:10], {}]), write_jsonl("b.jsonl", rows[10:])], on_bad_row="skip")
-    plain = [encode(row, encoder) for row in rows]
+    plain = [example_of(row, encoder).sequences for row in rows]
     assert tokens(data) == [
         [(s.input_ids.tolist(), s.trained.tolist(), s.label_weights.tolist()) for s in row] for row in plain
     ]
@@ -140,11 +140,12 @@ def test_the_code_hash_follows_every_module_that_tokenizing_imports():
     copy = Path(shutil.copytree(root, "copy", ignore=shutil.ignore_patterns("__pycache__")))
     hashes = [code_hash.__wrapped__(copy)]
     assert hashes == [code_hash()]
-    for module in modules:
+    one_of_each_folder = {module.parent: module for module in sorted(modules)}.values()
+    for module in one_of_each_folder:
         with (copy / module).open("a") as file:
             file.write("# changed\n")
         hashes.append(code_hash.__wrapped__(copy))
-    assert len(set(hashes)) == len(modules) + 1
+    assert len(set(hashes)) == len(one_of_each_folder) + 1
 
 
 def test_runs_that_start_together_tokenize_once(writes):

@@ -17,11 +17,11 @@ def test_files_are_mixed_by_weight_and_a_fraction_takes_turns(make):
         {"name_or_path": write_jsonl(f"{name}.jsonl", chats(count, seed)), "weight": weight}
         for seed, (name, (count, weight)) in enumerate(files.items())
     ]
-    sampler = make("sft", None, {"dataset.train": entries, "train.dataloader.global_batch_size": 4}).sampler
-    assert sampler.steps_per_epoch == 3
-    first = Counter(row.place.partition(".")[0] for batch in sampler.batches() for row in batch)
+    steps = make("sft", None, {"dataset.train": entries, "train.dataloader.global_batch_size": 4}).global_batches
+    assert steps.steps_per_epoch == 3
+    first = Counter(row.place.partition(".")[0] for batch in steps.batches() for row in batch)
     assert first == {"often": 6, "plain": 4, "rarely": 2}
-    visits = Counter(row.place for batch in sampler.batches(0, 12) for row in batch)
+    visits = Counter(row.place for batch in steps.batches(0, 12) for row in batch)
     assert {(place.partition(".")[0], count) for place, count in visits.items()} == {
         ("often", 8),
         ("plain", 4),

@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerFast
 
 from framework.data import Encoder, RowError
 from tests.support import tiny
-from tests.support.rows import encode
+from tests.support.rows import example_of
 from tests.support.runs import assistant, user
 
 PAIR = {"prompt": "Q", "completion": "A"}
@@ -21,7 +21,7 @@ def marked(row, **settings):
     """Each sequence as text, with its trained tokens in brackets."""
     tokenizer = tiny.tokenizer(**settings)
     texts = []
-    for sequence in encode(row, Encoder(tokenizer)):
+    for sequence in example_of(row, Encoder(tokenizer)).sequences:
         runs = itertools.groupby(zip(sequence.trained, sequence.input_ids, strict=True), lambda pair: pair[0])
         pieces = [(trained, tokenizer.decode([token for _, token in run])) for trained, run in runs]
         texts.append("".join(f"[{text}]" if trained else text for trained, text in pieces))
@@ -67,7 +67,7 @@ def test_no_token_spans_prompt_and_answer(row, template, prompt, answer):
     tokenizer = tiny.tokenizer(template)
     prompt_ids = tokenizer.encode(prompt)
     assert tokenizer.encode(prompt + answer)[: len(prompt_ids)] != prompt_ids
-    (sequence,) = encode(row, Encoder(tokenizer))
+    (sequence,) = example_of(row, Encoder(tokenizer)).sequences
     assert sequence.input_ids[~sequence.trained].tolist() == prompt_ids
     assert tokenizer.decode(sequence.input_ids[sequence.trained]) == answer
 
@@ -77,7 +77,7 @@ def test_a_sentencepiece_style_tokenizer_puts_no_space_into_the_answer():
     core = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, [("a", "b")]))
     core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
-    (sequence,) = encode({"prompt": "ca", "completion": "bc"}, Encoder(tokenizer))
+    (sequence,) = example_of({"prompt": "ca", "completion": "bc"}, Encoder(tokenizer)).sequences
     assert tokenizer.convert_ids_to_tokens(sequence.input_ids) == ["▁", "c", "a", "b", "c", "</s>"]
     assert sequence.trained.tolist() == [False] * 3 + [True] * 3
 

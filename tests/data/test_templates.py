@@ -5,7 +5,7 @@ import re
 import pytest
 
 from framework.data import Encoder, RowError, RowParser
-from tests.support.rows import TEMPLATE_NAMES, encode, tokenizer_for
+from tests.support.rows import TEMPLATE_NAMES, example_of, tokenizer_for
 from tests.support.runs import assistant, user
 
 BLOCKS = [("<think>", "</think>"), ("<|channel>", "<channel|>"), ("[THINK]", "[/THINK]")]
@@ -63,7 +63,7 @@ def trained_turns(name, row, **options):
     tokenizer = tokenizer_for(name)
     encoder, (dialogue,) = Encoder(tokenizer, options), RowParser("sft")(row)
     turns = []
-    for sequence in encode(row, encoder):
+    for sequence in example_of(row, encoder).sequences:
         edges = (sequence.trained[1:] != sequence.trained[:-1]).nonzero()[0] + 1
         for start, end in zip(edges[::2], [*edges[1::2], len(sequence)], strict=False):
             assert set(encoder.stop_tokens) & set(sequence.input_ids[start:end].tolist())

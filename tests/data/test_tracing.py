@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from framework.data import Encoder, RowError, RowParser
+from framework.data import Encoder, RowError
 from framework.data.example import RowFlag
-from tests.support.rows import TEMPLATE_NAMES, spans, tokenizer_for
+from tests.support.rows import TEMPLATE_NAMES, example_of, spans, tokenizer_for
 
 SCHEMA = {"type": "object", "properties": {"port": {"type": "string", "description": "A port."}}, "required": ["port"]}
 TOOLS = [{"type": "function", "function": {"name": "tide", "description": "Looks it up.", "parameters": SCHEMA}}]
@@ -57,7 +57,7 @@ def test_nothing_is_lost_or_trained_unnoticed(name):
     for _ in range(25):
         row, words = random_row(draw)
         try:
-            example = encoder.example(1, "", encoder.draft(RowParser("sft")(row), 10**6)[0])
+            example = example_of(row, encoder)
         except RowError:
             continue
         accepted += 1

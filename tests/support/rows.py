@@ -34,10 +34,11 @@ def load(rows, template=None, kind="sft", max_length=10**5, columns=None, train_
     return tokenize_sources("set", sources, RowParser(kind, columns), encoder, max_length, **settings)
 
 
-def encode(row, encoder):
-    """The sequences of one row for SFT, without the batches, the length limit and the store."""
-    draft, _ = encoder.draft(RowParser("sft")(row), 10**6)
-    return encoder.example(1, "", draft).sequences
+def example_of(row, encoder):
+    """One row for SFT, tokenized without the batches, the length limit and the store."""
+    with encoder.vocabulary.remembering():
+        draft, _ = encoder.draft(RowParser("sft")(row), 10**6)
+        return encoder.example(1, "", draft)
 
 
 def tokens(data):
@@ -52,7 +53,8 @@ def spans(sequences, template=None):
     found = []
     for sequence in sequences:
         weights = sequence.trained if sequence.weights is None else sequence.weights * sequence.trained
-        for weight, run in itertools.groupby(zip(weights, sequence.input_ids, strict=True), lambda pair: pair[0]):
+        pairs = zip(weights.tolist(), sequence.input_ids.tolist(), strict=True)
+        for weight, run in itertools.groupby(pairs, lambda pair: pair[0]):
             if weight:
                 found.append((tokenizer_for(template).decode([token for _, token in run]), float(weight)))
     return found

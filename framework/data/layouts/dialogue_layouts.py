@@ -26,9 +26,10 @@ from framework.data.layouts.values import (
 from framework.data.layouts.verbatim_layouts import VERBATIM_FIELDS, read_segments, read_token_ids
 
 CHAT_FIELDS = "messages", "conversations", "conversation", "contents"
+# The fields that may hold the prompt of a row given for inference, in order of preference.
 PROMPT_FIELDS = *CHAT_FIELDS, "prompt", "instruction", "query", "src_txt", "text", "question"
-"""The fields that may hold the prompt of a row given for inference, in order of preference."""
 _SYSTEM_FIELDS = "system", "system_prompt", "systemInstruction", "system_instruction"
+# The optional fields that add to a prompt.
 CONTEXT_FIELDS = (
     *_SYSTEM_FIELDS,
     "history",
@@ -39,7 +40,6 @@ CONTEXT_FIELDS = (
     "toolConfig",
     "chat_template_kwargs",
 )
-"""The optional fields that add to a prompt."""
 _TRANSCRIPT_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 _PRINTED_ARRAY = re.compile(r"\[\{'(role|content|from|value)': ")
 

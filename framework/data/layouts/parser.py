@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from framework.core.errors import first_line
@@ -20,7 +20,6 @@ Reader = Callable[..., Answers | Texts]
 LAYOUTS = Registry("LAYOUTS")
 ROW_WEIGHT_FIELDS = "weight", "sample_weight", "loss_weight", "loss_scale"
 _MAX_NAMES_SHOWN = 20
-_MAX_CANDIDATE_SETS = 1000
 # Layouts under the other names that peers take for a field. They are too many to list, and too vague to try first.
 _FALLBACKS: dict[str, list["Layout"]] = {}
 
@@ -155,7 +154,7 @@ class RowParser:
             self.extra_fields, *(layout.optional_fields for layout in self.layouts if not layout.is_built_in)
         )
         self.names = FieldNames(self.field_names, columns or {}, vague=self.field_names - sure, setting=columns_setting)
-        self._candidates: dict[tuple[str, ...], tuple[list[Layout], list[Layout]]] = {}
+        self._candidates = lru_cache(maxsize=1000)(self._layouts_within)
 
     @property
     def field_names(self) -> set[str]:
@@ -190,13 +189,16 @@ class RowParser:
                 check_answer(answer, "/".join(layout.fields), is_rejected, self.advice_without_answer)
         return answers
 
+    def _layouts_within(self, names: tuple[str, ...]) -> tuple[list[Layout], list[Layout]]:
+        """Return the registered layouts, and the fallbacks, that need no other fields than these."""
+        has_all = set(names).issuperset
+        return (
+            [layout for layout in self.layouts if has_all(layout.fields)],
+            [layout for layout in self.fallbacks if has_all(layout.fields)],
+        )
+
     def _layout_of(self, fields: TrackedFields) -> Layout:
-        names = tuple(fields)
-        if names not in self._candidates:
-            if len(self._candidates) > _MAX_CANDIDATE_SETS:
-                self._candidates.clear()
-            self._candidates[names] = _having_fields(self.layouts, fields), _having_fields(self.fallbacks, fields)
-        registered, fallbacks = self._candidates[names]
+        registered, fallbacks = self._candidates(tuple(fields))
         if len(registered) == 1 and not fallbacks:
             return registered[0]
         best = max(registered, key=lambda layout: _rank(layout, fields), default=None)
@@ -273,10 +275,6 @@ class RowParser:
             ).rstrip()
         known = "; ".join("/".join(layout.fields) for layout in self.layouts)
         return f"no layout has these fields: {present}. Map them with {self.names.setting.name} to one of: {known}."
-
-
-def _having_fields(layouts: Sequence[Layout], fields: Fields) -> list[Layout]:
-    return [layout for layout in layouts if all(name in fields for name in layout.fields)]
 
 
 def _list_names(fields: Fields) -> str:

@@ -12,8 +12,8 @@ from typing import Any
 
 from framework.data.readers.row import WrittenFloat
 
+# The keys with which other tools mask or weight a message, a part of its content, or a call.
 WEIGHT_KEYS = "weight", "loss_weight", "loss_scale", "loss_mask", "loss", "train", "training"
-"""The keys with which other tools mask or weight a message, a part of its content, or a call."""
 MEDIA_KEYS = frozenset(
     f"{side}{kind}{plural}"
     for side in ("", "rejected_", "positive_", "negative_")

@@ -20,8 +20,8 @@ from framework.data.layouts.values import (
 )
 
 _MASK_FIELDS = "completion_mask", "assistant_masks", "loss_mask", "loss_weights"
+# The optional fields that give a value for each token.
 VERBATIM_FIELDS = "labels", "attention_mask", *_MASK_FIELDS
-"""The optional fields that give a value for each token."""
 
 
 def read_segments(row: Fields, name: str) -> Answers:

@@ -125,11 +125,9 @@ class _Window:
             except json.JSONDecodeError as error:
                 # More text cannot mend an error that lies far from the end of the window.
                 may_be_cut = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
-                if not may_be_cut:
-                    raise
-                if len(self.text) - self.position > MAX_CHARACTERS:
+                if may_be_cut and len(self.text) - self.position > MAX_CHARACTERS:
                     raise OverflowError(TOO_LONG) from None
-                if not self.read_more():
+                if not may_be_cut or not self.read_more():
                     raise
 
 

@@ -1,5 +1,6 @@
 """Reads plain text as documents: one for each line, for each paragraph, or for the whole file."""
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 
@@ -37,23 +38,17 @@ def _each_line(lines: Iterable[tuple[int, str]], file: DataFile) -> Iterator[Row
 
 
 def _each_block(lines: Iterable[tuple[int, str]], file: DataFile) -> Iterator[Row]:
-    block: list[str] = []
-    first = characters = 0
-
-    def finished() -> Row:
-        if characters > MAX_CHARACTERS:
-            return Row(f"{file}, line {first}", None, TOO_LONG)
-        return Row(f"{file}, line {first}", {"text": "".join(block).rstrip("\n")})
-
-    for number, line in lines:
-        if line.strip() or (block and file.sample_by == "document"):
-            first = first if block else number
-            characters += len(line)
-            if characters <= MAX_CHARACTERS or not block:
-                block.append(line)
-        elif block:
-            yield finished()
-            block = []
-            characters = 0
-    if block:
-        yield finished()
+    lines = itertools.dropwhile(lambda line: not line[1].strip(), lines)
+    for is_block, block in itertools.groupby(lines, lambda line: file.sample_by == "document" or bool(line[1].strip())):
+        if is_block:
+            number, first_line = next(block)
+            parts = [first_line]
+            size = len(first_line)
+            for _, line in block:
+                size += len(line)
+                if size <= MAX_CHARACTERS:
+                    parts.append(line)
+            if size > MAX_CHARACTERS:
+                yield Row(f"{file}, line {number}", None, TOO_LONG)
+            else:
+                yield Row(f"{file}, line {number}", {"text": "".join(parts).rstrip("\n")})

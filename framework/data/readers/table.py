@@ -150,9 +150,7 @@ def _repeats_header(cells: list[str], table: TableFormat) -> bool:
 
 def messages_or_text(cell: str) -> object:
     """Return the messages that a cell holds as JSON, or else the cell."""
-    if not cell.startswith("[{"):
-        return cell
-    items = read_cell(cell)
+    items = read_cell(cell) if cell.startswith("[{") else None
     if isinstance(items, list) and all(isinstance(item, dict) and item.keys() & {"role", "from"} for item in items):
         return items
     return cell

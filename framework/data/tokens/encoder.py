@@ -73,7 +73,6 @@ class Encoder:
         self.vocabulary.cut_before(self.template.structural_tokens)
 
     def settings(self) -> object:
-        """Return the template's options and the choice of turns, which are part of the cache key."""
         return [dict(self.template.options), self.train_turns]
 
     def prompt(self, dialogue: Dialogue, as_it_is: bool = False) -> list[int]:

@@ -1,6 +1,5 @@
 """Turns a query and its documents into the tokens that sentence-transformers' `CrossEncoder` would give them."""
 
-import hashlib
 import json
 import re
 from dataclasses import asdict, dataclass, field
@@ -14,7 +13,7 @@ from framework.core.library_types import Tokenizer
 from framework.data.example import Example, RowFlag, TokenSequence
 from framework.data.layouts.dialogue import Dialogue, Texts
 from framework.data.layouts.values import RowError, check_unicode
-from framework.data.targets import TextRelations
+from framework.data.targets import TextRelations, text_hash
 from framework.data.tokens.encoder import Encoder
 from framework.data.tokens.vocabulary import Vocabulary
 from framework.ops.tree import Tokens, common_prefix
@@ -109,7 +108,7 @@ class PairEncoder:
             place,
             answers,
             has_gold_answer=False,
-            targets=TextRelations((int.from_bytes(hashlib.blake2b(query.encode(), digest_size=7).digest()),)),
+            targets=TextRelations((text_hash(query.encode()),)),
             remarks=RowFlag.TRUNCATED if is_cut else RowFlag.NONE,
             extras={"labels": list(labels), "gains": [label - lowest for label in labels]},
         )

@@ -1,6 +1,5 @@
 """Turns texts to embed into the tokens that sentence-transformers would give them."""
 
-import hashlib
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from framework.core.library_types import Tokenizer
 from framework.data.example import Example, RowFlag, TokenSequence
 from framework.data.layouts.dialogue import Texts
 from framework.data.layouts.values import RowError
-from framework.data.targets import TextRelations
+from framework.data.targets import TextRelations, text_hash
 from framework.data.tokens.vocabulary import Vocabulary
 from framework.ops.tree import Tokens, common_prefix, content_bytes
 
@@ -66,23 +65,21 @@ class TextEncoder:
         self._prompt_lengths: dict[str, int] = {"": 0}
 
     def settings(self) -> object:
-        """Return the text format, which is part of the cache key."""
         return asdict(self.form)
 
     def draft(self, answers: Texts, max_length: int) -> tuple[TextsDraft, list[str]]:
         """Render each text of a row with its prompt and without. Return the draft, and all the rendered texts."""
         rendered = []
         remarks = RowFlag.SYMMETRIC if answers.symmetric else RowFlag.NONE
-        for index, whole in enumerate([*answers.texts, *answers.more_positives]):
+        texts = [*answers.texts, *answers.more_positives]
+        if answers.symmetric:
+            prompts = [self.form.default_prompt] * len(texts)
+        else:
+            prompts = [self.form.query_prompt] + [self.form.document_prompt] * (len(texts) - 1)
+        for whole, prompt in zip(texts, prompts, strict=True):
             text = self.vocabulary.enough_of(whole, max_length, from_end=self.tokenizer.truncation_side == "left")
             if len(text) < len(whole):
                 remarks |= RowFlag.UNMEASURED
-            if answers.symmetric:
-                prompt = self.form.default_prompt
-            elif index == 0:
-                prompt = self.form.query_prompt
-            else:
-                prompt = self.form.document_prompt
             rendered.append(_RenderedText(prompt, self._render(text, prompt), self._render(text)))
         to_tokenize = [one.with_prompt for one in rendered] + [one.without_prompt for one in rendered]
         return (answers, rendered, remarks), to_tokenize
@@ -90,12 +87,8 @@ class TextEncoder:
     def example(self, number: int, place: str, draft: TextsDraft) -> Example | list[Example]:
         """Tokenize what `draft` returned for a row. A row with several positives gives an example for each."""
         texts, rendered, remarks = draft
-        answers = []
-        text_hashes = []
-        for prompt, with_prompt, without_prompt in rendered:
-            answers.append([self._sequence(prompt, with_prompt, without_prompt)])
-            digest = hashlib.blake2b(content_bytes(self._ids(without_prompt)), digest_size=7).digest()
-            text_hashes.append(int.from_bytes(digest))
+        answers = [[self._sequence(*text)] for text in rendered]
+        text_hashes = [text_hash(content_bytes(self._ids(text.without_prompt))) for text in rendered]
         count = len(texts.texts)
         # Each further positive takes the first one's place between the query and the negatives.
         choices = [range(count), *([0, positive, *range(2, count)] for positive in range(count, len(answers)))]

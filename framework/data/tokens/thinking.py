@@ -5,13 +5,13 @@ import re
 from framework.data.layouts.messages import Message
 from framework.data.layouts.values import RowError
 
+# The text that opens a reasoning block in each family of templates, and the text that closes it.
 REASONING_MARKERS = {
     "<think>": "</think>",
     "<|channel>thought": "<channel|>",
     "[THINK]": "[/THINK]",
     "<seed:think>": "</seed:think>",
 }
-"""The text that opens a reasoning block in each family of templates, and the text that closes it."""
 
 
 def continuation(prompt: str, rendered: str, message: Message) -> str | None:
@@ -29,12 +29,9 @@ def continuation(prompt: str, rendered: str, message: Message) -> str | None:
         closes = re.escape(closer)
         # The prompt may end with an open block, an empty block, or only the closer.
         ending = re.search(rf"({opens}\s*({closes}\s*)?|{closes}\s*)\Z", prompt[-64:])
-        if ending is None:
+        if ending is None or not rendered.startswith(prompt.removesuffix(ending[0])):
             continue
-        shared = prompt.removesuffix(ending[0])
-        if not rendered.startswith(shared):
-            continue
-        turn = rendered[len(shared) :]
+        turn = rendered[len(prompt) - len(ending[0]) :]
         if closer in ending[0]:
             return _after_closed_block(turn, opener, closer)
         return _after_open_block(turn, message, opener, closer, newline="\n" if prompt.endswith("\n") else "")

@@ -222,8 +222,7 @@ class SourceTokenizer:
         return Dropped(example.row, example.place, f"{reason}. {advice}.", Fate.LONG)
 
     def _truncate_answer(self, answer: list[TokenSequence]) -> list[TokenSequence]:
-        truncated = (self.encoder.truncate(sequence, self.max_length) for sequence in answer)
-        return [sequence for sequence in truncated if sequence]
+        return list(filter(None, (self.encoder.truncate(sequence, self.max_length) for sequence in answer)))
 
 
 def _batches(rows: Iterable[Row]) -> Iterator[list[tuple[int, Row]]]:

@@ -27,8 +27,7 @@ def trace_turn(dialogue: Dialogue, start: int, index: int, turn: Turn) -> RowFla
     Raises:
         RowError: The question, the answer, a call, or all the tools are missing.
     """
-    message = dialogue.messages[index]
-    flags = _trace_answer(message, turn.answer)
+    flags = _trace_answer(dialogue.messages[index], turn.answer)
     if start == 0 and dialogue.tools:
         functions = [tool["function"] for tool in dialogue.tools if isinstance(tool.get("function"), Mapping)]
         shown = [str(function.get("name")) in turn.prompt for function in functions]

@@ -45,16 +45,16 @@ def weighted_spans(template: Template, dialogue: Dialogue, index: int, turn: Tur
 
     pieces = [piece for piece in pieces_of(message) if piece.kind == "call" or piece.value]
     spans = _text_spans([piece for piece in pieces if piece.kind != "call"], turn, answer_with)
-    calls = message.get("tool_calls", [])
     for number, piece in enumerate(piece for piece in pieces if piece.kind == "call"):
-        if not spans:
+        if spans:
+            shorter = answer_with(tool_calls=message["tool_calls"][:number])
+            start = common_prefix(np.array(list(shorter)), np.array(list(turn.answer)))
+            spans.append(Span(start, piece.weight or 0.0, shorter))
+        else:
             spans.append(Span(0, piece.weight or 0.0))
-            continue
-        shorter = answer_with(tool_calls=calls[:number])
-        start = common_prefix(np.array(list(shorter)), np.array(list(turn.answer)))
-        spans.append(Span(start, piece.weight or 0.0, shorter))
     spans.sort(key=lambda span: (span.start, span.without_rest is None))
-    _check_calls(spans, message, turn)
+    if not spans or not _calls_lie_in(spans, message, turn):
+        raise RowError(_UNPLACED)
     return [Span(0, spans[0].weight), *spans[1:]]
 
 
@@ -84,16 +84,15 @@ def _text_spans(pieces: list[Piece], turn: Turn, answer_with: Callable[..., str]
     return spans
 
 
-def _check_calls(spans: list[Span], message: Message, turn: Turn) -> None:
-    """Raise `RowError` unless each call's name lies in the span that was found for it, or begins just before it."""
+def _calls_lie_in(spans: list[Span], message: Message, turn: Turn) -> bool:
+    """Return whether each call's name lies in the span that was found for it, or begins just before it."""
     ends = [span.start for span in spans[1:]] + [len(turn.answer)]
     call_spans = [(span, end) for span, end in zip(spans, ends, strict=True) if span.without_rest is not None]
     names = [call["function"]["name"] for call in message.get("tool_calls", ())]
-    for name, (span, end) in zip(reversed(names), reversed(call_spans), strict=False):
-        if name not in turn.answer[max(0, span.start - len(name) + 1) : end]:
-            raise RowError(_UNPLACED)
-    if not spans:
-        raise RowError(_UNPLACED)
+    return all(
+        name in turn.answer[max(0, span.start - len(name) + 1) : end]
+        for name, (span, end) in zip(reversed(names), reversed(call_spans), strict=False)
+    )
 
 
 def token_weights(
