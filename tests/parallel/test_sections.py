@@ -17,7 +17,7 @@ from framework.parallel.section import strategy_traits
 from framework.parallel.strategy import StrategyTraits
 from framework.parallel.zero_config import zero_config
 from framework.trainers import SftTrainer
-from framework.trainers.resolve import resolve_config
+from framework.trainers.resolve import GivenObjects, resolve_config
 from tests.parallel.jobs import megatron
 
 
@@ -28,7 +28,7 @@ def resolve(saved, monkeypatch):
         monkeypatch.setattr(distributed, "world_size", lambda: processes)
         cfg = Config({"model": {"name_or_path": saved(family)}})
         cfg.merge_from_dict(options)
-        return resolve_config(cfg, SftTrainer.objective_class, datasets=["train"])
+        return resolve_config(cfg, SftTrainer.objective_class, GivenObjects(train_rows=[]), [], resumes=False).cfg
 
     return resolved
 
