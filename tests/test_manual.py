@@ -21,6 +21,8 @@ from framework.cli import benchmark, doctor, main
 from framework.cli.precheck import precheck
 from framework.config import Config, schema
 from framework.config.checker import defaults_of
+from framework.config.lora import Lora
+from framework.config.optimizing import AnyOptimizer, AnyScheduler
 from framework.core import ConfigError
 from framework.models import CausalLMSource, EmbeddingSource, RerankerSource
 from tests.support import sentences, tiny
@@ -140,7 +142,8 @@ def test_every_piece_of_a_config_is_sound(page):
         cfg.merge_from_dict(piece)
         with pytest.raises(ConfigError) as caught:
             precheck(cfg)
-        assert [problem for problem in caught.value.problems if "no file matches" not in problem] == []
+        missing = re.compile("no file matches|there is no folder")
+        assert [problem for problem in caught.value.problems if not missing.search(problem)] == []
 
 
 @pytest.mark.parametrize("page", ALL_PAGES, ids=page_id)
@@ -175,17 +178,15 @@ def test_the_version_is_the_changelogs_newest():
 def leaves(section, prefix=""):
     for field in dataclasses.fields(section):
         inner = [kind for kind in typing.get_args(field.type) or [field.type] if dataclasses.is_dataclass(kind)]
-        if inner:
+        if inner and inner[0].__module__.startswith("framework"):  # A mark of pydantic's is a dataclass too.
             yield from leaves(inner[0], f"{prefix}{field.name}.")
         else:
             yield prefix + field.name, None if field.default is dataclasses.MISSING else field.default
 
 
 def test_the_config_reference_has_every_key_and_default_and_no_other():
-    keys = dict(leaves(schema.RunConfig)) | dict(leaves(schema.Lora, "model.lora."))
-    keys |= dict(leaves(schema.AnyOptimizer, "train.optimizer.")) | dict(
-        leaves(schema.AnyScheduler, "train.lr_scheduler.")
-    )
+    keys = dict(leaves(schema.RunConfig)) | dict(leaves(Lora, "model.lora."))
+    keys |= dict(leaves(AnyOptimizer, "train.optimizer.")) | dict(leaves(AnyScheduler, "train.lr_scheduler."))
     for source in (CausalLMSource, EmbeddingSource, RerankerSource):
         keys |= {f"model.{name}": default for name, default in defaults_of(source)[1].items()}
     components = ["model.name_or_path", "ref_model.name_or_path", "teacher.name_or_path", "train.lr_scheduler.type"]
