@@ -181,7 +181,7 @@ def leaves(section, prefix=""):
         if inner and inner[0].__module__.startswith("framework"):  # A mark of pydantic's is a dataclass too.
             yield from leaves(inner[0], f"{prefix}{field.name}.")
         else:
-            yield prefix + field.name, None if field.default is dataclasses.MISSING else field.default
+            yield prefix + field.name, None if field.default in (dataclasses.MISSING, ()) else field.default
 
 
 def test_the_config_reference_has_every_key_and_default_and_no_other():
