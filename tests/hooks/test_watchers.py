@@ -44,13 +44,11 @@ def assert_exported(folder, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("rule", "steps"), [("max", [2, 3, 5]), ("min", [2, 7])])
-def test_the_best_model_is_exported(rule, steps, scripted):
-    trainer = scripted({"train.checkpoint.best": {"metric_key": "score", "rule": rule}})
+def test_the_best_model_is_exported(scripted):
+    trainer = scripted({"train.checkpoint.best": {"metric_key": "score", "rule": "min"}})
     trainer.train()
-    assert logged(trainer, "step", "best") == steps
-    assert_exported("run/output_best", trainer.history[steps[-1]])
-    assert_exported("run/output", trainer.history[7])
+    assert logged(trainer, "step", "best") == [2, 7]
+    assert_exported("run/output_best", trainer.history[7])
 
 
 @pytest.mark.slow
@@ -60,8 +58,11 @@ def test_the_best_so_far_survives_a_resume(scripted):
     first.register_hook(KillBefore(6))
     with pytest.raises(Killed):
         first.train()
-    scripted(options).train()
+    second = scripted(options)
+    second.train()
+    assert logged(second, "step", "best") == [2, 3, 5]
     assert_exported("run/output_best", first.history[5])
+    assert_exported("run/output", second.history[7])
 
 
 @pytest.mark.slow

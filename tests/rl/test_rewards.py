@@ -9,7 +9,7 @@ import trl.rewards
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from framework import REWARDS
-from framework.core.errors import ConfigError, DataError, TrainingError, UserError
+from framework.core.errors import ConfigError, DataError, StepNotTaken, UserError
 from framework.rl.rewards.base import build_reward
 from tests.support import online, tiny
 from tests.support.runs import assistant, logged, user
@@ -121,8 +121,10 @@ def test_a_failure_names_the_function_and_the_row_and_loses_no_step(fault, train
 
     options = {"train.work_dir": "run", "train.rollout.timeout": 0.3}
     message = FAULTS.get(fault.replace("async", "hangs"), (None, r"returned 7 rewards[\s\S]*row 4"))[1]
-    with pytest.raises(TrainingError, match=f"'judge' {message}"):
+    with pytest.raises(StepNotTaken, match=f"'judge' {message}"):
         train([judge], online.prompts(6), **options)
+    if fault not in ("raises", "hangs"):  # The same class of error leads to the same checkpoint.
+        return
 
     def judge(solution):
         return [0] * len(solution)
