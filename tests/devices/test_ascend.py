@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import framework
+from framework.config.optimizing import OptimizerSection
 from framework.ops import grouped_npu
 from framework.ops.grouped import grouped_product
 from framework.ops.kernel_choice import require_close
@@ -120,7 +121,7 @@ def test_a_grouped_kernel_that_fails_its_check_gives_way_to_a_loop(worker):
 def optimizer_step(name):
     parameter = torch.nn.Parameter(torch.ones(8, 8, device="npu"))
     parameter.grad = torch.ones_like(parameter)
-    optimizer = build_optimizer({"type": name, "lr": 0.1}, [parameter])
+    optimizer = build_optimizer(OptimizerSection({"type": name, "lr": 0.1}), [parameter])
     with jobs.observing() as observed:
         optimizer.step()
     return observed

@@ -4,6 +4,8 @@ A name is looked up each time that it is read, so the compiler's modules, which 
 they are needed. Code that `torch.compile` traces must import the name beforehand.
 """
 
+import functools
+import operator
 import pkgutil
 from collections.abc import Callable
 from typing import Any
@@ -59,9 +61,17 @@ def __getattr__(name: str) -> Any:
     if name not in NAMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
-        return pkgutil.resolve_name(NAMES[name])
+        return _reader_of(NAMES[name])()
     except (AttributeError, ImportError) as error:
         raise ImportError(f"torch {torch.__version__} lacks {NAMES[name]}. Install an earlier torch.") from error
+
+
+@functools.cache
+def _reader_of(path: str) -> Callable[[], Any]:
+    """Import the module of `path` once, since kernels are looked up in every call."""
+    module_name, _, attributes = path.partition(":")
+    module = pkgutil.resolve_name(module_name)
+    return functools.partial(operator.attrgetter(attributes), module) if attributes else lambda: module
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
