@@ -59,11 +59,11 @@ _JSON_FIELDS = [field.name for field in dataclasses.fields(Example) if field.nam
 _TARGET_CLASSES = {kind.__name__: kind for kind in (Feedback, TextRelations)}
 
 
-def to_batch(rows: Iterable[Example | Dropped], source_name: str) -> pa.RecordBatch:
-    """Return rows as a store keeps them. Places lose the prefix `source_name`, so that the source may move."""
+def to_batch(outcomes: Iterable[Example | Dropped], source_name: str) -> pa.RecordBatch:
+    """Return examples and dropped rows as stored. Places lose the prefix `source_name`, so that the source may move."""
     records: list[dict[str, Any]] = []
-    for row in rows:
-        record = _to_record(row, source_name)
+    for outcome in outcomes:
+        record = _to_record(outcome, source_name)
         if record["remarks"] & RowFlag.CONTINUES_ROW:
             record["group"] = records[-1]["group"]
         records.append(record)
@@ -78,23 +78,23 @@ def write_batches(file: IO[bytes], batches: Iterable[pa.RecordBatch]) -> None:
     file.flush()
 
 
-def _to_record(row: Example | Dropped, source_name: str) -> dict[str, Any]:
-    place = row.place.removeprefix(source_name)
-    if isinstance(row, Dropped):
+def _to_record(outcome: Example | Dropped, source_name: str) -> dict[str, Any]:
+    place = outcome.place.removeprefix(source_name)
+    if isinstance(outcome, Dropped):
         return {
-            "fate": int(row.fate),
-            "metadata": json.dumps({"place": place, "reason": row.reason}),
+            "fate": int(outcome.fate),
+            "metadata": json.dumps({"place": place, "reason": outcome.reason}),
             **dict.fromkeys(("input_ids", "trained", "weights"), b""),
             **_ZERO_COLUMNS,
             # Rows that were dropped for one reason, apart from its numbers, are reported together.
-            "group": zlib.crc32(re.sub(r"\d[\d,]*", "", row.reason).encode(errors="replace")),
+            "group": zlib.crc32(re.sub(r"\d[\d,]*", "", outcome.reason).encode(errors="replace")),
         }
-    sequences = row.sequences
-    fields = {name: getattr(row, name) for name in _JSON_FIELDS}
-    if row.targets is not None:
-        values = (getattr(row.targets, field.name) for field in dataclasses.fields(row.targets))
-        fields["targets"] = [type(row.targets).__name__, *values]
-    metadata = {"place": place, "lengths": [list(map(len, answer)) for answer in row.answers], "fields": fields}
+    sequences = outcome.sequences
+    fields = {name: getattr(outcome, name) for name in _JSON_FIELDS}
+    if outcome.targets is not None:
+        values = (getattr(outcome.targets, field.name) for field in dataclasses.fields(outcome.targets))
+        fields["targets"] = [type(outcome.targets).__name__, *values]
+    metadata = {"place": place, "lengths": [list(map(len, answer)) for answer in outcome.answers], "fields": fields}
     weights = []
     if any(sequence.weights is not None for sequence in sequences):
         weights = [sequence.trained if sequence.weights is None else sequence.weights for sequence in sequences]
@@ -104,7 +104,7 @@ def _to_record(row: Example | Dropped, source_name: str) -> dict[str, Any]:
         "input_ids": _joined([sequence.input_ids for sequence in sequences], "<i4"),
         "trained": _joined([sequence.trained for sequence in sequences], "?"),
         "weights": _joined(weights, "<f4"),
-        **column_values(row),
+        **column_values(outcome),
     }
 
 
