@@ -1,5 +1,7 @@
 """The sampler against plain transformers, and against the distribution that it should follow."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -68,7 +70,7 @@ def test_the_decoder_that_passed_on_a_copy_serves_the_whole_model_under_any_head
     packed = sampler_of(tiny.model()).packed.with_head(FullLogitsHead())
     packed.adopt(tiny.model().bfloat16())
     monkeypatch.setattr(decoding, "_is_exact", lambda *arguments: pytest.fail("the test ran again"))
-    assert TokenSampler(packed, STOPS).decoder is decoding.TreeDecoder
+    assert TokenSampler(copy.deepcopy(packed), STOPS).decoder is decoding.TreeDecoder
 
 
 @pytest.mark.parametrize("family", ["llama", "lfm2"])

@@ -39,7 +39,7 @@ def test_a_padded_batch_gets_the_answers_of_plain_transformers(family):
         expected.append(generator.until_stop(tokens[0, len(prompt) :].tolist()))
     assert generator(PROMPTS, 5, 1000) == expected
     assert any(len(set(answer)) > 1 for answer in expected)
-    assert generator.takes_left_padding()
+    assert generator._test_left_padding()
 
 
 @pytest.mark.slow

@@ -51,6 +51,9 @@ class PackingPlan:
     recurrence: Recurrence | None = None
     needs: tuple[AttentionFeatures, ...] = ()
 
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # A copy of the model keeps what has been filed under its plan.
+
 
 @dataclass(frozen=True)
 class PackedInputs:

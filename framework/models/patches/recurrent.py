@@ -282,6 +282,7 @@ def _passes_check(kind: ScanKind, fused: Scan, reference: Scan, tensors: list[Te
         dtype = compute_dtype(tensors[0])
         check = functools.partial(check_variable_length_scan, reference=reference, samples=tensors, dtype=dtype)
         _checked[key] = first_that_passes(offers, KernelChoice("torch", "", None), check, device) in offers
-        if offers and not _checked[key] and (advice := triton_advice(kind, device)):
+        advice = triton_advice(kind, device) if offers and not _checked[key] else None
+        if advice:
             warn(advice)
     return _checked[key]
