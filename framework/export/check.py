@@ -1,5 +1,6 @@
 """Loads an export again, and compares it with the trained model."""
 
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,21 +12,82 @@ from torch import Tensor, nn
 
 from framework.core.console import warn
 from framework.core.errors import first_line
+from framework.core.library_types import Model
 from framework.core.precision import Precision
 from framework.core.runtime.device import DTYPES, pick_runtime
 from framework.core.runtime.host_memory import free_host_memory
 from framework.data import Batch
 from framework.engine.output_probe import probe_row, probe_values
-from framework.export.change import Change
 from framework.models import ModelSource, model_source
 from framework.models.layers import decoder_layers
 from framework.models.loading.source import load_exact
-from framework.models.lora import fused_experts
+from framework.models.lora import fused_experts, has_adapter, plain_name
 from framework.models.patches.recurrent import enable_tree_recurrence, plain_recurrent_kernels
-from framework.models.quantization.marks import round_as_marked
+from framework.models.quantization.marks import copy_sharing_weights, round_as_marked
+from framework.models.saving.weights import merge_layer
+from framework.models.weight_sample import WeightSample, spread
+from framework.ops.rounding import sample_of
 
+_LEAST_KEPT = 0.9
+_STANDARD_DEVIATIONS = 5
 # The median difference that passes, as a share of the outputs' standard deviation, by the coarsest dtype involved.
 _TOLERANCES = {"fp32": 1e-3, "fp16": 3e-2, "bf16": 0.15}
+
+
+@dataclass(frozen=True)
+class Change:
+    """The same entries of a model before and after training, by which an export shows that it holds the change.
+
+    Outputs cannot show that for a short run, whose whole effect is smaller than their rounding in half precision.
+    Adapted layers are in it as if they were merged, and `merged` names their weights.
+    """
+
+    before: WeightSample
+    after: WeightSample
+    merged: frozenset[str]
+
+    @classmethod
+    def of(cls, model: Model, initial: WeightSample, merges: bool) -> "Change":
+        """Take it from an unsharded trained model, given what `sample_trained_weights` returned before training.
+
+        Adapted layers are included only if the export `merges` them.
+        """
+        weights = _by_plain_name(model)
+        before = {name: values for name, values in initial.items() if name in weights}
+        after = {name: sample_of(weights[name]) for name in before}
+        merged: set[str] = set()
+        for prefix, layer in spread(_innermost_adapters(model) if merges else {}).items():
+            layer = copy_sharing_weights(layer)
+            for name, weight in layer.base_layer.named_parameters(prefix, recurse=False):
+                round_as_marked(weight)
+                before[name] = sample_of(weight)
+                merged.add(name)
+            merge_layer(layer, layer.merge)
+            for name, weight in layer.base_layer.named_parameters(prefix, recurse=False):
+                after[name] = sample_of(weight)
+        return cls(before, after, frozenset(merged))
+
+    def problem(self, exported: Model, dtype: torch.dtype) -> str | None:
+        """Return why the model `exported`, which was rounded to `dtype`, lacks the change, or None if it has it."""
+        weights = _by_plain_name(exported)
+        names = self.after.keys() & weights.keys()
+        if has_adapter(exported):
+            names -= self.merged
+        size = 0.0
+        kept = 0.0
+        variance = 0.0
+        for name in sorted(names):
+            before = self.before[name].double()
+            after = self.after[name].double()
+            change = after - before
+            size += float(change.square().sum())
+            kept += float((change * (sample_of(weights[name]) - before)).sum())
+            # Rounding without bias has at most this variance: the distance to the grid times the width of a cell.
+            widths = after.abs().clamp(min=torch.finfo(dtype).smallest_normal) * torch.finfo(dtype).eps
+            variance += float((change.square() * (after - after.to(dtype)).abs() * widths).sum())
+        if kept >= _LEAST_KEPT * size - _STANDARD_DEVIATIONS * math.sqrt(variance):
+            return None
+        return f"its weights hold {kept / size:.0%} of the change from the base model"
 
 
 @dataclass(frozen=True)
@@ -66,7 +128,7 @@ class ExportCheck:
         return f"its outputs differ from the trained model's by {distance:.3g}, and rounding explains {limit:.3g}"
 
 
-def load_export(folder: Path, trained: ModelSource) -> tuple[ModelSource, Any] | None:
+def load_export(folder: Path, trained: ModelSource) -> tuple[ModelSource, Model] | None:
     """Return the source and the model of `folder`, of the kind of `trained`, or None if memory is too short."""
     section = {"name_or_path": str(folder), "trust_remote_code": trained.trust_remote_code}
     is_adapter = (folder / "adapter_config.json").exists()
@@ -77,7 +139,7 @@ def load_export(folder: Path, trained: ModelSource) -> tuple[ModelSource, Any] |
     return source, load_exact(source.mapped_copy())
 
 
-def plain_outputs(source: ModelSource, model: Any, input_ids: Sequence[int]) -> list[float]:
+def plain_outputs(source: ModelSource, model: Model, input_ids: Sequence[int]) -> list[float]:
     """Return the outputs in fp32 of what `load_export` returned."""
     _compute_in_fp32(model)
     enable_tree_recurrence(model)  # Only then can it be kept from an installed kernel, which needs a GPU.
@@ -86,10 +148,9 @@ def plain_outputs(source: ModelSource, model: Any, input_ids: Sequence[int]) -> 
         return probe_values(packed(Batch([probe_row(input_ids, packed.head)])))
 
 
-def _unmapped_bytes(model: Any) -> int:
+def _unmapped_bytes(model: Model) -> int:
     """Return the most that a mapped model takes. Fused experts are put together from several tensors as they load."""
-    layers = decoder_layers(model)
-    sizes = [sum(parameter.numel() for parameter in layer.parameters()) for layer in layers]
+    sizes = [sum(parameter.numel() for parameter in layer.parameters()) for layer in decoder_layers(model)]
     outside = sum(parameter.numel() for parameter in model.parameters()) - sum(sizes)
     experts = sum(model.get_parameter(name).numel() for name in fused_experts(model))
     return 4 * (outside + experts + max(sizes, default=0))
@@ -99,22 +160,35 @@ def _compute_in_fp32(model: nn.Module) -> None:
     """Widen each layer's weights only while it runs, so that the others stay in their files."""
     stored: list[tuple[Tensor, Tensor]] = []
 
-    def widen(layer: nn.Module, arguments: Any) -> None:
+    def widen(layer: nn.Module, arguments: object) -> None:
         for parameter in layer.parameters():
             stored.append((parameter, parameter.data))
             round_as_marked(parameter)
-            parameter.data = parameter.data.float() if parameter.is_floating_point() else parameter.data
+            if parameter.is_floating_point():
+                parameter.data = parameter.data.float()
 
-    def restore(layer: nn.Module, arguments: Any, output: Any) -> None:
+    def restore(layer: nn.Module, arguments: object, output: object) -> None:
         while stored:
             parameter, parameter_data = stored.pop()
             parameter.data = parameter_data
 
-    in_layers: set[Tensor] = set()
     for layer in decoder_layers(model):
         layer.register_forward_pre_hook(widen)
         layer.register_forward_hook(restore)
-        in_layers.update(layer.parameters())
+    in_layers = set(nn.ModuleList(decoder_layers(model)).parameters())
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.is_floating_point() and tensor not in in_layers:
             tensor.data = tensor.data.float()
+
+
+def _by_plain_name(model: Model) -> dict[str, Tensor]:
+    return {plain_name(name): weight for name, weight in model.named_parameters()}
+
+
+def _innermost_adapters(model: Model) -> dict[str, Any]:
+    """Return the adapted layers by name. Of adapters that are nested around fused experts, only the innermost."""
+    return {
+        plain_name(name): module
+        for name, module in model.named_modules()
+        if hasattr(module, "lora_A") and module.base_layer is module.get_base_layer()
+    }

@@ -1,15 +1,14 @@
 """Checks before training that an export can be written, and will hold every parameter that is trained."""
 
-from typing import Any
-
 import torch
 
 from framework.core.console import warn
 from framework.core.errors import ConfigError
+from framework.core.library_types import Model
 from framework.models.lora import base_model_of, has_adapter
 
 
-def check_export_coverage(model: Any, merge_lora: bool) -> None:
+def check_export_coverage(model: Model, merge_lora: bool) -> None:
     """Refuse a trained parameter that no folder of the export would hold, and warn of one that the adapter lacks."""
     if not has_adapter(model):
         return
@@ -26,27 +25,27 @@ def check_export_coverage(model: Any, merge_lora: bool) -> None:
         for name in model.peft_config
         for tensor in get_peft_model_state_dict(model, state, name, save_embedding_layers=False).values()
     }
-    left_out = {name: p for name, p in parameters.items() if p.requires_grad and id(state[name]) not in in_adapters}
+    left_out = [name for name in parameters if parameters[name].requires_grad and id(state[name]) not in in_adapters]
     in_base_model = {id(parameter) for parameter in base_model_of(model).parameters()}
-    for name, parameter in left_out.items():
-        if id(parameter) not in in_base_model:
+    for name in left_out:
+        if id(parameters[name]) not in in_base_model:
             raise ConfigError(
                 f"model.lora: {name} would be trained but never exported, since it was added to the peft model. Add "
                 "it to framework.models.base_model_of(model) instead."
             )
-    if not left_out:
-        return
-    name = next(iter(left_out))
-    if not merge_lora:
+    if left_out and not merge_lora:
         raise ConfigError(
-            f"train.export.merge_lora: {name} would be trained but never exported, since it is no part of the "
-            "adapter. Set this key to true, or freeze that parameter."
+            f"train.export.merge_lora: {left_out[0]} would be trained but never exported, since it is no part of "
+            "the adapter. Set this key to true, or freeze that parameter."
         )
-    warn(f"{name} is trained but is no part of the adapter. The merged model will hold it, and adapter/ will not.")
+    if left_out:
+        warn(
+            f"{left_out[0]} is trained but is no part of the adapter. The merged model will hold it, and adapter/ "
+            "will not."
+        )
 
 
-def _require_mergeable(model: Any) -> None:
-    """Refuse the adapters that peft trains, and then fails to merge."""
+def _require_mergeable(model: Model) -> None:
     if getattr(base_model_of(model).config, "quantization_config", None):
         raise ConfigError(
             "model: an adapter cannot be merged into a model that you have quantized yourself. Pass its folder or hub "

@@ -14,7 +14,8 @@ from framework.core.hub import locate
 from framework.core.precision import Precision
 from framework.export.check import load_export, plain_outputs
 from framework.export.coverage import check_export_coverage
-from framework.export.write import Description, Weights, default_stop_tokens, export_to_new_folder, require_empty
+from framework.export.description import Description
+from framework.export.write import Weights, export_to_new_folder, require_empty
 from framework.models import ModelSource, fingerprint, model_source
 from framework.models.forward.probe import probe_sequences
 from framework.models.half_precision import published_precision
@@ -54,7 +55,7 @@ def merge_adapter(
     if source.files.expected_base:
         source.files.check_base_weights(fingerprint(model).base)
     check_export_coverage(model, merge_lora=True)
-    stop_tokens = source.files.manifest.get("stop_tokens") or default_stop_tokens(source, tokenizer, None)
+    stop_tokens = source.files.manifest.get("stop_tokens") or source.default_stop_tokens(tokenizer, None)
     summary = RunSummary(0, stop_tokens, source.default_max_length(tokenizer), source.name)
     weights = Weights(source, model, settings, probe=_unmerged_probe(adapter, source))
     export_to_new_folder(weights, Description(tokenizer, summary, config=None), folder)

@@ -14,12 +14,13 @@ from framework.config.checker import parameter_names
 from framework.config.schema import Auto, Export
 from framework.core.console import say
 from framework.core.errors import ConfigError, UserError
-from framework.core.library_types import Tokenizer
+from framework.core.library_types import Model, ModelConfig, Tokenizer
 from framework.core.precision import Precision
 from framework.core.runtime.device import seed_everything
 from framework.data.tokens.template import read_template
 from framework.export.coverage import check_export_coverage
-from framework.export.write import Description, Weights, default_stop_tokens, export_to_new_folder, require_empty
+from framework.export.description import Description
+from framework.export.write import Weights, export_to_new_folder, require_empty
 from framework.models import MODELS, ModelSource, fingerprint, model_source
 from framework.models.half_precision import published_precision
 from framework.models.loading.source import load_exact
@@ -117,8 +118,7 @@ def _base_model_source(state: Mapping[str, Any], base_model: str | None, trust_r
     return source
 
 
-def _load_as_trained(checkpoint: Checkpoint, source: ModelSource) -> Any:
-    """Return the model as the run began with it, or raise a UserError if the source's weights are others."""
+def _load_as_trained(checkpoint: Checkpoint, source: ModelSource) -> Model:
     identity = checkpoint.state["identity"]
     if identity.get("transformers") == version("transformers"):  # Another release may spell the settings otherwise.
         _restore_settings(source.published_config, identity["model.config"])
@@ -131,7 +131,8 @@ def _load_as_trained(checkpoint: Checkpoint, source: ModelSource) -> Any:
         model = load_exact(source)
     except (IndexError, RuntimeError) as error:  # Its tensors have other shapes than the run's config gives them.
         raise UserError(another) from error
-    found, saved_hash = fingerprint(model), checkpoint.state["contents"]["model.name_or_path"]
+    found = fingerprint(model)
+    saved_hash = checkpoint.state["contents"]["model.name_or_path"]
     if identity:
         # A model that was passed as an object held its towers itself, so its whole hash is compared.
         is_same = found.base == identity["base_weights"] and identity["left_out_weights"] in ("", found.left_out)
@@ -143,7 +144,7 @@ def _load_as_trained(checkpoint: Checkpoint, source: ModelSource) -> Any:
     return model
 
 
-def _restore_settings(config: Any, saved: Mapping[str, Any]) -> None:
+def _restore_settings(config: ModelConfig, saved: Mapping[str, Any]) -> None:
     """Give a transformers config the values that the run's had, in case its file or the user's code has changed any."""
     present = json.loads(json.dumps(config.to_dict(), default=str))
     for key in saved.keys() & present.keys() - {"vocab_size"}:
@@ -153,7 +154,7 @@ def _restore_settings(config: Any, saved: Mapping[str, Any]) -> None:
             setattr(config, key, saved[key])
 
 
-def _load_tokenizer(checkpoint: Checkpoint, source: ModelSource) -> Any:
+def _load_tokenizer(checkpoint: Checkpoint, source: ModelSource) -> Tokenizer:
     """Return the run's tokenizer: the model's, or else the one in an export of the run."""
     expected = checkpoint.state["identity"].get("tokenizer")
     folder = WorkFolder(str(checkpoint.path.parent.parent))
@@ -170,17 +171,16 @@ def _load_tokenizer(checkpoint: Checkpoint, source: ModelSource) -> Any:
 
 def _describe(state: Mapping[str, Any], source: ModelSource, tokenizer: Tokenizer) -> Description:
     """Give the tokenizer the run's template, and return it with the run's summary, derived if none was recorded."""
-    config = state["config"]
     if state["origin"]:
         tokenizer.chat_template = state["origin"]["chat_template"]
-        return Description(tokenizer, RunSummary(**state["origin"]), config)
-    preprocessor = config["preprocessor"]
+        return Description(tokenizer, RunSummary(**state["origin"]), state["config"])
+    preprocessor = state["config"]["preprocessor"]
     if preprocessor["chat_template"] is not None:
         tokenizer.chat_template = read_template(preprocessor["chat_template"])
-    stop_tokens = default_stop_tokens(source, tokenizer, preprocessor.get("chat_template_kwargs"))
+    stop_tokens = source.default_stop_tokens(tokenizer, preprocessor.get("chat_template_kwargs"))
     max_length = preprocessor["max_length"]
     if max_length == "auto":
         max_length = source.default_max_length(tokenizer)
     location = source.files.location
     summary = RunSummary(state["step"], stop_tokens, max_length, location.portable_name, location.hub)
-    return Description(tokenizer, summary, config)
+    return Description(tokenizer, summary, state["config"])

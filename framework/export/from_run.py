@@ -9,7 +9,8 @@ from framework.core.library_types import Model
 from framework.core.runtime import distributed
 from framework.engine.output_probe import take_probe
 from framework.export.coverage import check_export_coverage
-from framework.export.write import Description, Weights, export
+from framework.export.description import Description
+from framework.export.write import Weights, export
 from framework.models.loading.fingerprint import left_out_hash
 from framework.models.lora import has_adapter
 from framework.models.saving.weights import SettledExport

@@ -2,7 +2,6 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
 from framework.core.errors import UserError, first_line
 from framework.core.hub import HUB_LOGINS, HUB_TITLES
@@ -59,12 +58,10 @@ def _to_modelscope(folder: Path, name: str, is_public: bool) -> str:
     api = HubApi()
     if not api.repo_exists(name, "model"):
         api.create_repo(name, "model", visibility="public" if is_public else "private")
-    elif not is_public and not _is_private(api.get_repo(name, "model")):
-        raise _refuse_public(name)
+    elif not is_public:
+        repository = api.get_repo(name, "model")
+        # ModelScope's two interfaces each fill in one of these fields.
+        if not repository.private and getattr(repository.visibility, "name", None) != "PRIVATE":
+            raise _refuse_public(name)
     api.upload_folder(name, "model", folder, use_cache=False)  # Its cache would be a file in the export.
     return f"{get_default_config().endpoint}/models/{name}"
-
-
-def _is_private(repository: Any) -> bool:
-    """ModelScope's two interfaces each fill in one of these fields."""
-    return bool(repository.private) or getattr(repository.visibility, "name", None) == "PRIVATE"

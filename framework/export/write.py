@@ -14,15 +14,12 @@ from typing import Any
 from framework.core.console import warn
 from framework.core.errors import TrainingError, UserError
 from framework.core.files import staged_folder, writing
-from framework.core.library_types import Model, Tokenizer
+from framework.core.library_types import Model
 from framework.core.precision import Precision
-from framework.data import Encoder
-from framework.export.change import Change
-from framework.export.check import ExportCheck
-from framework.export.manifest import copy_adapter_manifest, write_manifest
+from framework.export.check import Change, ExportCheck
+from framework.export.description import Description, write_description
 from framework.models import ModelSource
 from framework.models.half_precision import without_dither
-from framework.models.manifest import RunSummary
 from framework.models.quantization.marks import round_as_marked
 from framework.models.saving.weights import SettledExport, export_folders
 from framework.models.weight_sample import WeightSample
@@ -55,21 +52,6 @@ class Weights:
     has_users_adapter: bool = False
 
 
-@dataclass(frozen=True)
-class Description:
-    """All that an export holds besides the weights.
-
-    Attributes:
-        tokenizer: The run's tokenizer.
-        summary: Facts about the run.
-        config: The run's config as JSON values, for `configuration.json` and the model card, or None without a run.
-    """
-
-    tokenizer: Tokenizer
-    summary: RunSummary
-    config: Mapping[str, Any] | None
-
-
 def export(weights: Weights, description: Description, target: Path, scratch: Path) -> None:
     """Replace the folder `target` with a checked model. It is put together in `scratch`, on the same file system.
 
@@ -90,12 +72,7 @@ def export(weights: Weights, description: Description, target: Path, scratch: Pa
         check = ExportCheck(source, weights.probe, change, settings.dtype)
     with staged_folder(target, scratch) as stage:
         source.save(model, description.tokenizer, description.summary, stage, settings)
-        if description.config is not None:
-            base_hub = source.files.base_location.hub if source.files.is_located else None
-            for folder in export_folders(model, stage):
-                write_manifest(folder, source.task, description.config, description.summary, base_hub)
-        elif source.files.manifest:
-            copy_adapter_manifest(Path(source.name), stage)
+        write_description(description, source, export_folders(model, stage))
         if check is not None:
             _verify(check, weights, stage, target)
 
@@ -112,13 +89,6 @@ def require_empty(folder: Path) -> None:
     """Refuse to export into a folder that holds anything."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"'{folder}' exists and is not empty. Name another folder, or remove it.")
-
-
-def default_stop_tokens(
-    source: ModelSource, tokenizer: Tokenizer, template_options: Mapping[str, Any] | None
-) -> list[int]:
-    """Return the tokens that end an answer under the tokenizer's template, for a model whose run recorded none."""
-    return Encoder(tokenizer, template_options).stop_tokens if source.task == "text-generation" else []
 
 
 def _verify(check: ExportCheck, weights: Weights, stage: Path, target: Path) -> None:

@@ -1,10 +1,14 @@
-"""Finds out whether a model under LoRA can learn to write the token that ends an answer."""
+"""The tokens that end an answer: which they are, and whether a model under LoRA can learn to write one."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
+from framework.core.library_types import Model
 from framework.models.lora import base_model_of
+
+if TYPE_CHECKING:
+    from transformers import GenerationConfig
 
 _ROWS_AT_ONCE = 4096
 # A row that is this much nearer to another, or to zero or the mean, than rows usually are has never been trained.
@@ -12,26 +16,25 @@ _NEAR = 0.05
 
 
 @torch.no_grad()
-def cannot_learn_token(model: Any, token: int) -> bool:
+def cannot_learn_token(model: Model, token: int) -> bool:
     """Return whether the output layer is frozen, and its row for `token` has never been trained.
 
     Pre-training leaves the rows of unused tokens at zero, or pushes them all the same way, and resizing puts new ones
     at the mean. No hidden state can then make such a token likelier than its twins.
     """
     layer = base_model_of(model).get_output_embeddings()
-    if layer is None or any(parameter.requires_grad for parameter in layer.parameters()):
+    if layer is None or any(parameter.requires_grad for parameter in layer.parameters()) or token >= len(layer.weight):
         return False
-    weight = layer.weight
-    if token >= len(weight):
-        return False
-    row, parts = weight[token].float(), weight.split(_ROWS_AT_ONCE)
+    row = layer.weight[token].float()
+    parts = layer.weight.split(_ROWS_AT_ONCE)
     distances = torch.cat([(part.float() - row).norm(dim=1) for part in parts])
-    mean = sum(part.float().sum(0) for part in parts) / len(weight)
-    usual, distances[token] = distances.median(), torch.inf
+    mean = sum(part.float().sum(0) for part in parts) / len(layer.weight)
+    usual = distances.median()
+    distances[token] = torch.inf
     return bool(min(distances.min(), row.norm(), (row - mean).norm()) < _NEAR * usual)
 
 
-def all_stop_tokens(generation_config: Any, *others: int | None) -> list[int]:
+def all_stop_tokens(generation_config: "GenerationConfig", *others: int | None) -> list[int]:
     """Return the config's end-of-sequence tokens and then `others`, without repeats."""
     configured = generation_config.eos_token_id
     if not isinstance(configured, list):

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Collection, Sequence
-from typing import Any
 
 from framework.core.errors import ConfigError
+from framework.core.library_types import Model
 from framework.models.lora import base_model_of
 
 _EXAMPLE_NAMES = 3
@@ -23,13 +23,13 @@ def matching(pattern: str, names: Collection[str], key: str, what: str = "parame
     return found
 
 
-def frozen_names(model: Any, patterns: Sequence[str]) -> set[str]:
+def frozen_names(model: Model, patterns: Sequence[str]) -> set[str]:
     """Return the names of the parameters that `model.freeze` selects. A tied one has two, and either selects it."""
     names = [name for name, _ in base_model_of(model).named_parameters(remove_duplicate=False)]
     return {name for pattern in patterns for name in matching(pattern, names, "model.freeze")}
 
 
-def freeze(model: Any, patterns: Sequence[str]) -> None:
+def freeze(model: Model, patterns: Sequence[str]) -> None:
     """Stop the gradients of the parameters that `patterns` select, in a model without an adapter."""
     for name in frozen_names(model, patterns):
         model.get_parameter(name).requires_grad_(False)

@@ -5,6 +5,7 @@ import functools
 import inspect
 import re
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,26 +14,34 @@ from torch import nn
 
 from framework.config.lora import ALL_LINEAR, PEFT_OPTIONS, Lora
 from framework.core.errors import ConfigError, first_line, suggest
+from framework.core.library_types import BaseModel, Model
+from framework.models.notes import Note
 
 # peft refuses these layers in these model types, since a fused Mamba kernel may read their weights.
 _MAMBA_TYPES = "falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"
 _MAMBA_LAYERS = "out_proj", "conv1d"
 # What an expert's linear layers were called before transformers 5 fused them.
 _UNFUSED_LAYERS = "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"
-_RESIZED = "espalier_resized_embeddings"
+# The options that peft refuses on fused experts, each with our key for it and its words in an error message.
+_NOT_FOR_EXPERTS = {"lora_dropout": ("dropout", "dropout for adapters on"), "use_dora": ("use_dora", "DoRA for")}
+# Whether a transformers model has other embeddings than its files, so that an adapter must hold them.
+HAS_RESIZED_EMBEDDINGS: Note[bool] = Note("espalier_resized_embeddings")
 
 
 @dataclass(frozen=True)
 class NewAdapter(Lora):
-    """`model.lora`, with what other keys of the model's section add to it."""
+    """`model.lora`, with what other keys of the model's section add to it.
+
+    Attributes:
+        token_ids: The tokens whose rows of the embeddings and of the output layer are trained too.
+        frozen_layers: The layers that get no adapter, although they are among the targets.
+    """
 
     token_ids: tuple[int, ...] = ()
-    """The tokens whose rows of the embeddings and of the output layer are trained too."""
     frozen_layers: tuple[str, ...] = ()
-    """The layers that get no adapter, although they are among the targets."""
 
 
-def unadaptable_layers(model: Any) -> list[str]:
+def unadaptable_layers(model: nn.Module) -> list[str]:
     """Return the names of the layers on which an adapter would fail, or would never be used and so never train."""
     is_mamba = getattr(getattr(model, "config", None), "model_type", None) in _MAMBA_TYPES
     names = []
@@ -49,7 +58,7 @@ def unadaptable_layers(model: Any) -> list[str]:
 
 
 @functools.cache
-def _never_called(cls: Any) -> set[str]:
+def _never_called(cls: type[nn.Module]) -> set[str]:
     """Return the children whose weights a module class computes with, and which it never calls."""
     try:
         # Asking for the source of the class would parse its whole file.
@@ -61,7 +70,7 @@ def _never_called(cls: Any) -> set[str]:
     return {name for name in read if f"self.{name}(" not in source}
 
 
-def fused_experts(model: Any) -> list[str]:
+def fused_experts(model: nn.Module) -> list[str]:
     """Return the names of the parameters that stack one matrix of each expert."""
     return [
         f"{prefix}.{name}"
@@ -72,7 +81,7 @@ def fused_experts(model: Any) -> list[str]:
     ]
 
 
-def experts_without_adapter(model: Any) -> list[str]:
+def experts_without_adapter(model: Model) -> list[str]:
     """Return what `target_parameters` would have to list for all fused experts of a peft model to be trained."""
     adapted = {
         f"{prefix}.{module.parameter_name}".replace(".base_layer", "")
@@ -80,17 +89,19 @@ def experts_without_adapter(model: Any) -> list[str]:
         if hasattr(module, "parameter_name")
     }
     names = {name.replace(".base_layer", "") for name in fused_experts(model)}
-    return sorted({_short_name(name) for name in names - adapted})
+    return _short_names(names - adapted)
 
 
-def _short_name(parameter: str) -> str:
-    return ".".join(parameter.split(".")[-2:])
+def _short_names(parameters: Iterable[str]) -> list[str]:
+    return sorted({".".join(name.split(".")[-2:]) for name in parameters})
 
 
-def check_lora(model: Any, lora: Lora) -> None:
+def check_lora(model: Model, lora: Lora) -> None:
     """Raise a ConfigError if `model`, which needs no weights, cannot take this adapter."""
-    targets, unfused = lora.target_modules, _names_of_fused_layers(model, lora.target_modules)
-    check_targets(model, [target for target in targets if target not in unfused] if unfused else targets)
+    targets = lora.target_modules
+    if unfused := _names_of_fused_layers(model, targets):
+        targets = [target for target in targets if target not in unfused]
+    check_targets(model, targets)
     _check_parameters(model, lora.target_parameters)
     if not (lora.target_modules or lora.target_parameters):
         raise ConfigError("model.lora.target_modules: it is empty. Name some layers, or remove this key.")
@@ -99,7 +110,7 @@ def check_lora(model: Any, lora: Lora) -> None:
         _check_options(add_meta_lora(meta_copy(model), lora), lora)
 
 
-def _names_of_fused_layers(model: Any, targets: str | list[str]) -> set[str]:
+def _names_of_fused_layers(model: Model, targets: str | list[str]) -> set[str]:
     """Return the targets that name no layer any longer, and that peft takes to mean the fused experts."""
     names = [] if isinstance(targets, str) else [target for target in targets if target in _UNFUSED_LAYERS]
     if not names or not fused_experts(model):
@@ -111,8 +122,8 @@ def _names_of_fused_layers(model: Any, targets: str | list[str]) -> set[str]:
     return set(names) - set(config.target_modules) if config.target_parameters else set()
 
 
-def _check_options(adapted: Any, lora: Lora) -> None:
-    """peft says nothing of a name or a pattern that matches nothing."""
+def _check_options(adapted: Model, lora: Lora) -> None:
+    """Refuse a name or a pattern that matches nothing, of which peft says nothing."""
     modules = dict(base_model_of(adapted).named_modules())
     saved = [name for name, module in modules.items() if hasattr(module, "modules_to_save")]
     for target in lora.modules_to_save:
@@ -132,14 +143,14 @@ def _check_options(adapted: Any, lora: Lora) -> None:
                 )
 
 
-def _check_parameters(model: Any, targets: list[str]) -> None:
-    """peft only warns if no name matches, and says nothing if one does."""
+def _check_parameters(model: Model, targets: list[str]) -> None:
+    """Refuse each target that cannot train. peft only warns if no name matches, and says nothing if one does."""
     dimensions = {name: parameter.ndim for name, parameter in model.named_parameters()}
     unadaptable = unadaptable_layers(model)
     for target in targets:
         found = [name for name in dimensions if f".{name}".endswith(f".{target}")]
         if not found:
-            experts = sorted({_short_name(name) for name in fused_experts(model)})
+            experts = _short_names(fused_experts(model))
             hint = f"Its experts are {experts}." if experts else "It has no fused experts. Use target_modules."
             raise ConfigError(f"model.lora.target_parameters: the model has no parameter '{target}'. {hint}")
         for name in found:
@@ -152,28 +163,29 @@ def _check_parameters(model: Any, targets: list[str]) -> None:
                 )
 
 
-def check_targets(model: Any, targets: str | list[str]) -> None:
+def check_targets(model: Model, targets: str | list[str]) -> None:
     """Raise a ConfigError unless each of `targets`, a list of layer names or one regular expression, matches a layer.
 
     peft accepts a list in which any one name matches, so a misspelt layer would silently stay frozen.
     """
     if targets == ALL_LINEAR:
         return
-    targets = targets if isinstance(targets, str) else [target for target in targets if target != ALL_LINEAR]
+    if not isinstance(targets, str):
+        targets = [target for target in targets if target != ALL_LINEAR]
     names = [name for name, module in model.named_modules() if getattr(module, "weight", None) is not None]
     unadaptable = unadaptable_layers(model)
-    matrices = (name for name in names if model.get_submodule(name).weight.ndim > 1 and name not in unadaptable)
-    last_parts = {name.rpartition(".")[2] for name in matrices}
+    matrices = [name for name in names if model.get_submodule(name).weight.ndim > 1 and name not in unadaptable]
     for target, pattern in _patterns(targets).items():
         try:
             found = any(re.fullmatch(pattern, name) for name in names)
         except re.error as error:
             raise ConfigError(f"model.lora.target_modules: not a regular expression ({error}).") from None
         if not found:
-            hint = suggest(target, last_parts)
-            experts = sorted({_short_name(name) for name in fused_experts(model)})
-            if fused := [name for name in experts if target in name] or (target in _UNFUSED_LAYERS and experts):
-                hint = f"Its experts are fused, so list them in model.lora.target_parameters: {fused}."
+            hint = suggest(target, {name.rpartition(".")[2] for name in matrices})
+            experts = _short_names(fused_experts(model))
+            named = [name for name in experts if target in name]
+            if named or (experts and target in _UNFUSED_LAYERS):
+                hint = f"Its experts are fused, so list them in model.lora.target_parameters: {named or experts}."
             raise ConfigError(f"model.lora.target_modules: the model has no layer '{target}'. {hint}")
         if unusable := [name for name in unadaptable if re.fullmatch(pattern, name)]:
             raise ConfigError(
@@ -189,7 +201,7 @@ def _patterns(targets: str | list[str]) -> dict[str, str]:
     return {target: rf"(.*\.)?{re.escape(target)}" for target in targets}
 
 
-def add_lora(model: Any, lora: Lora, task: str | None = "CAUSAL_LM") -> Any:
+def add_lora(model: Model, lora: Lora, task: str | None = "CAUSAL_LM") -> Model:
     """Add a new adapter to `model` in place, and return the peft model around it. `task` is peft's task type."""
     from peft import LoraConfig, get_peft_model
     from transformers.pytorch_utils import Conv1D
@@ -219,21 +231,17 @@ def add_lora(model: Any, lora: Lora, task: str | None = "CAUSAL_LM") -> Any:
             raise
         raise ConfigError(f"model.lora.modules_to_save: {first_line(error)}. Name the modules inside it.") from None
     except ValueError as error:
-        if "lora_dropout" in str(error):
-            raise ConfigError(
-                "model.lora.dropout: peft has no dropout for adapters on fused experts or routers, which these "
-                "targets include. Remove this key, or adapt only the attention's layers."
-            ) from None
-        if "use_dora" in str(error):
-            raise ConfigError(
-                "model.lora.use_dora: peft has no DoRA for fused experts or routers, which these targets include. "
-                "Remove this key, or adapt only the attention's layers."
-            ) from None
+        for option, (key, feature) in _NOT_FOR_EXPERTS.items():
+            if option in str(error):
+                raise ConfigError(
+                    f"model.lora.{key}: peft has no {feature} fused experts or routers, which these targets include. "
+                    "Remove this key, or adapt only the attention's layers."
+                ) from None
         key = "target_parameters" if lora.target_parameters else "target_modules"
         raise ConfigError(f"model.lora.{key}: {first_line(error)} Name other layers.") from None
 
 
-def _with_all_linear(model: Any, targets: str | list[str]) -> str | list[str]:
+def _with_all_linear(model: Model, targets: str | list[str]) -> str | list[str]:
     """Spell out `all-linear` in a list of further names, since peft takes it only alone."""
     from transformers.pytorch_utils import Conv1D
 
@@ -244,7 +252,7 @@ def _with_all_linear(model: Any, targets: str | list[str]) -> str | list[str]:
     return sorted({*(name.rpartition(".")[2] for name in linear), *targets} - {ALL_LINEAR})
 
 
-def _vocabulary_options(model: Any, lora: Lora, targets: str | list[str]) -> dict[str, Any]:
+def _vocabulary_options(model: Model, lora: Lora, targets: str | list[str]) -> dict[str, Any]:
     """Return peft's options for the two matrices with a row for each token, which may be one."""
     token_ids = list(getattr(lora, "token_ids", ()))
     if not (token_ids or lora.modules_to_save):
@@ -267,22 +275,22 @@ def _vocabulary_options(model: Any, lora: Lora, targets: str | list[str]) -> dic
     return {"trainable_token_indices": token_ids if is_tied else dict.fromkeys(in_rows, token_ids)}
 
 
-def meta_copy(module: nn.Module) -> Any:
+def meta_copy(module: Model) -> Model:
     """Return a copy of `module` whose tensors are on the meta device. Their values are never copied."""
-    memo: dict[int, Any] = {id(buffer): buffer.to("meta") for buffer in module.buffers()}
+    memo: dict[int, object] = {id(buffer): buffer.to("meta") for buffer in module.buffers()}
     for parameter in module.parameters():
         memo[id(parameter)] = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
     return copy.deepcopy(module, memo)
 
 
-def add_meta_lora(model: Any, lora: Lora) -> Any:
+def add_meta_lora(model: Model, lora: Lora) -> Model:
     """Do what `add_lora` does to a model from `meta_copy`, without making any weights."""
     with torch.device("meta"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The real adapter repeats them.
         return add_lora(model, lora, task=None)
 
 
-def has_adapter(model: Any) -> bool:
+def has_adapter(model: object) -> bool:
     """Return whether this is a peft model, without importing peft."""
     return hasattr(model, "get_base_model")
 
@@ -292,15 +300,6 @@ def plain_name(name: str) -> str:
     return name.removeprefix("base_model.model.").replace(".base_layer", "").replace(".modules_to_save.default", "")
 
 
-def note_resized_embeddings(model: Any) -> None:
-    """Note that the model's embeddings have other rows than those in its base's files, so an adapter must hold them."""
-    vars(base_model_of(model))[_RESIZED] = True
-
-
-def has_resized_embeddings(model: Any) -> bool:
-    return _RESIZED in vars(base_model_of(model))
-
-
-def base_model_of(model: Any) -> Any:
+def base_model_of(model: Model) -> BaseModel:
     """Return the transformers model inside a peft model, with its adapted layers, or else `model` itself."""
     return model.get_base_model() if has_adapter(model) else model

@@ -1,6 +1,7 @@
 """Caches the reference model's log-probability of every label on disk, where later runs find it."""
 
 import hashlib
+import itertools
 import os
 import sqlite3
 import time
@@ -45,7 +46,9 @@ class ReferenceTable:
         self.path = cache_dir() / "reference" / f"v{FORMAT_VERSION}-{weights[:32]}-{precision}.sqlite"
         self._parts: dict[Path, sqlite3.Connection] = {}
         self._unsaved = [_temporary()]  # This is a list so that the finalizer sees the latest.
-        self._save_at, self._is_writable, self._passes_used = 0.0, True, set[str]()
+        self._save_at = 0.0
+        self._is_writable = True
+        self._passes_used: set[str] = set()
         weakref.finalize(self, _close, self._parts.values(), self._unsaved)
         self.refresh()
 
@@ -91,7 +94,7 @@ class ReferenceTable:
     def filled(self, name: str) -> int:
         """Return how many rows the reference pass `name` covered, or 0 if it has not been completed."""
         self._passes_used.add(name)
-        for part in reversed([*self._parts.values(), *self._unsaved]):  # The latest word counts.
+        for part in reversed([*self._parts.values(), *self._unsaved]):  # A later part overrides an earlier one.
             if found := part.execute("SELECT rows FROM passes WHERE name = ?", (name,)).fetchone():
                 return found[0]
         return 0
@@ -127,7 +130,8 @@ class ReferenceTable:
         except sqlite3.Error as error:
             raise TrainingError(f"cannot keep reference scores ({error}). Free some space in TMPDIR.") from None
         if time.monotonic() >= self._save_at:
-            self._save_at = self._save_at and time.monotonic() + _SECONDS_BETWEEN_PARTS
+            if self._save_at:  # It is zero outside `filling`, where every write is saved.
+                self._save_at = time.monotonic() + _SECONDS_BETWEEN_PARTS
             self._save()
 
     def _save(self) -> None:
@@ -155,7 +159,8 @@ class ReferenceTable:
                 partial.unlink()
             return
         # This process goes on reading its own copy, whatever becomes of the file.
-        self._parts[saved], self._unsaved[0] = unsaved, _temporary()
+        self._parts[saved] = unsaved
+        self._unsaved[0] = _temporary()
 
     def _merge_smaller_parts(self) -> list[Path]:
         sizes = {path: part.execute("PRAGMA page_count").fetchone() for path, part in self._parts.items()}
@@ -198,6 +203,5 @@ def _open_part(path: Path) -> sqlite3.Connection | None:
 
 
 def _close(*groups: Iterable[sqlite3.Connection]) -> None:
-    for group in groups:
-        for db in group:
-            db.close()
+    for db in itertools.chain(*groups):
+        db.close()

@@ -7,18 +7,20 @@ its published class and parameter names, so that its adapters fit the published 
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import nn
 
 from framework.core.errors import UserError, first_line
+from framework.core.library_types import BaseModel, Model, ModelConfig
 from framework.models.lora import base_model_of, has_adapter
+from framework.models.notes import Note
 
+# What a peft model puts before the names of the transformers model inside it.
 PEFT_PREFIX = "base_model.model."
-"""What a peft model puts before the names of the transformers model inside it."""
-_NAMES, _RENAMES = "espalier_towers", "espalier_text_class_renames"
+_TOWER_NAMES: Note[list[str]] = Note("espalier_towers")
+_RENAMES: Note[dict[str, str]] = Note("espalier_text_class_renames")
 
 
 class DetachedTower(nn.Module):
@@ -28,11 +30,11 @@ class DetachedTower(nn.Module):
         super().__init__()
         self.name = name
 
-    def forward(self, *arguments: Any, **options: Any) -> NoReturn:
+    def forward(self, *arguments: object, **options: object) -> NoReturn:
         raise UserError(f"this model calls its '{self.name}', which is not loaded. Only text can be trained.")
 
 
-def is_multimodal(config: Any) -> bool:
+def is_multimodal(config: ModelConfig) -> bool:
     """Return whether this is the config of a model that transformers runs on images and text."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
@@ -40,44 +42,47 @@ def is_multimodal(config: Any) -> bool:
     return is_stock and config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 
-def tower_names(model: Any) -> list[str]:
+def tower_names(model: BaseModel) -> list[str]:
     """Return the names of the modules and parameters that `freeze_towers` found in a transformers model."""
-    return vars(model).get(_NAMES, [])
+    return _TOWER_NAMES.get(model) or []
 
 
-def tower_pattern(model: Any) -> str:
+def tower_pattern(model: BaseModel) -> str:
     """Return a regular expression that matches the whole name of a tower, and of anything in one."""
     return rf"({'|'.join(map(re.escape, tower_names(model)))})(\..*)?"
 
 
-def is_in_tower(model: Any, name: str) -> bool:
+def is_in_tower(model: BaseModel, name: str) -> bool:
     """Return whether the module or tensor of this name is part of a tower."""
     return any(name == tower or name.startswith(f"{tower}.") for tower in tower_names(model))
 
 
-def freeze_towers(model: Any) -> None:
+def freeze_towers(model: BaseModel) -> None:
     """Find the towers of a transformers model, and freeze them. They stay in the model."""
-    if _NAMES in vars(model):
+    if _TOWER_NAMES.get(model) is not None:
         return
-    language = {model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()}
-    language.add(getattr(model, "score", None))  # A classifier has this in place of the output layer.
-    vars(model)[_NAMES] = list(_parts_outside(model, language))
-    vars(model)[_RENAMES] = _find_text_class_renames(model)
+    # A classifier has `score` in place of the output layer.
+    language = {
+        model.get_decoder(),
+        model.get_input_embeddings(),
+        model.get_output_embeddings(),
+        getattr(model, "score", None),
+    }
+    _TOWER_NAMES.set(model, list(_parts_outside(model, language)))
+    _RENAMES.set(model, _find_text_class_renames(model))
     for name in tower_names(model):
         getattr(*_place(model, name)).requires_grad_(False)
 
 
-def detach_towers(model: Any) -> None:
+def detach_towers(model: BaseModel) -> None:
     """Freeze the towers of a transformers model, and remove all but those that it runs on text too."""
     freeze_towers(model)
-    used = _towers_run_on_text(model)
-    for name in tower_names(model):
-        if name not in used:
-            _take_out(model, name)
+    for name in set(tower_names(model)) - _towers_run_on_text(model):
+        _take_out(model, name)
 
 
 @contextmanager
-def hiding_towers(model: Any) -> Iterator[None]:
+def hiding_towers(model: BaseModel) -> Iterator[None]:
     """Take all towers out of a transformers model for the length of the block."""
     towers = {name: _take_out(model, name) for name in tower_names(model)}
     try:
@@ -87,13 +92,13 @@ def hiding_towers(model: Any) -> Iterator[None]:
             setattr(*_place(model, name), tower)
 
 
-def text_class_renames(model: Any) -> dict[str, str]:
+def text_class_renames(model: BaseModel) -> dict[str, str]:
     """Return the regular expressions and replacements that turn a text-only class's names into this model's.
 
     For some multimodal types, such as Qwen3.5, `AutoModelForCausalLM` loads the language model alone, under other
-    names. Adapters that were made in that way have those names, and so have the checkpoints of release 0.1.0.
+    names. Adapters that were made in that way have those names, and so have older checkpoints.
     """
-    return vars(model).get(_RENAMES, {})
+    return _RENAMES.get(model) or {}
 
 
 def renamed(name: str, renames: Mapping[str, str]) -> str:
@@ -104,7 +109,7 @@ def renamed(name: str, renames: Mapping[str, str]) -> str:
     return name
 
 
-def present_name(model: Any, name: str) -> str | None:
+def present_name(model: Model, name: str) -> str | None:
     """Return a transformers or peft model's name for a tensor in a checkpoint, or None for a tensor of a tower."""
     base = base_model_of(model)
     prefix = PEFT_PREFIX if has_adapter(model) and name.startswith(PEFT_PREFIX) else ""
@@ -112,9 +117,10 @@ def present_name(model: Any, name: str) -> str | None:
     return None if is_in_tower(base, inner) else prefix + renamed(inner, text_class_renames(base))
 
 
-def _find_text_class_renames(model: Any) -> dict[str, str]:
+def _find_text_class_renames(model: BaseModel) -> dict[str, str]:
     names = {module: name for name, module in model.named_modules()}
-    body, head = names[model.get_decoder().base_model], names.get(model.get_output_embeddings(), "lm_head")
+    body = names[model.get_decoder().base_model]
+    head = names.get(model.get_output_embeddings(), "lm_head")
     published = "|".join(map(re.escape, [body, head, *tower_names(model)]))
     return {rf"^(?!({published})(\.|$))model\.": f"{body}.", r"^lm_head\b": head}
 
@@ -123,8 +129,7 @@ def _parts_outside(module: nn.Module, language: set[nn.Module], prefix: str = ""
     """Yield the names of the largest parts of `module` that have weights and hold none of the `language` modules."""
     if module in language:
         return
-    for name, _ in module.named_parameters(recurse=False):
-        yield prefix + name
+    yield from (prefix + name for name, _ in module.named_parameters(recurse=False))
     for name, child in module.named_children():
         if language.intersection(child.modules()):
             yield from _parts_outside(child, language, f"{prefix}{name}.")
@@ -137,7 +142,7 @@ def _place(model: nn.Module, name: str) -> tuple[nn.Module, str]:
     return model.get_submodule(parent), attribute
 
 
-def _take_out(model: nn.Module, name: str) -> Any:
+def _take_out(model: nn.Module, name: str) -> nn.Module | nn.Parameter:
     tower = getattr(*_place(model, name))
     setattr(*_place(model, name), DetachedTower(name) if isinstance(tower, nn.Module) else None)
     return tower
@@ -148,28 +153,25 @@ class _ReachedDecoder(Exception):
 
 
 @torch.no_grad()
-def _towers_run_on_text(model: Any) -> set[str]:
+def _towers_run_on_text(model: BaseModel) -> set[str]:
     """Return the towers that a pass on text calls before the language model, as Gemma 3n does with two embeddings.
 
     The pass runs on zeros that take no memory, so a model on the meta device gives the same answer as a loaded one.
     """
     used: set[str] = set()
 
-    def note(name: str, *arguments: Any) -> None:
-        used.add(name)
-
-    def stop(*arguments: Any) -> NoReturn:
+    def stop(*arguments: object) -> NoReturn:
         raise _ReachedDecoder
 
-    tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
-    zeros = {name: torch.zeros((), dtype=t.dtype).expand(t.shape) for name, t in tensors.items()}
+    tensors = [*model.named_parameters(), *model.named_buffers()]
+    zeros = {name: torch.zeros((), dtype=tensor.dtype).expand(tensor.shape) for name, tensor in tensors}
     input_ids = torch.full((1, 2), model.config.get_text_config().vocab_size // 4)
     with ExitStack() as hooks:
         hooks.enter_context(model.get_decoder().register_forward_pre_hook(stop))
         for name in tower_names(model):
             if isinstance(tower := getattr(*_place(model, name)), nn.Module):
                 for module in tower.modules():
-                    hooks.enter_context(module.register_forward_pre_hook(partial(note, name)))
+                    hooks.enter_context(module.register_forward_pre_hook(lambda *_, name=name: used.add(name)))
         try:
             torch.func.functional_call(model, zeros, kwargs={"input_ids": input_ids, "use_cache": False})
         except _ReachedDecoder:
@@ -182,7 +184,7 @@ def _towers_run_on_text(model: Any) -> set[str]:
     return used
 
 
-def describes_decoder(config: Any) -> bool:
+def describes_decoder(config: ModelConfig) -> bool:
     """Return whether a model's config says that a token sees only earlier tokens."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 

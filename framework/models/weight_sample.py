@@ -12,8 +12,8 @@ from framework.ops.rounding import sample_of
 T = TypeVar("T")
 _MOST_TENSORS = 32
 
+# Some entries of some weights, by `plain_name`.
 WeightSample = Mapping[str, Tensor]
-"""Some entries of some weights, by `plain_name`."""
 
 
 def sample_trained_weights(model: Model) -> WeightSample:

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from framework.models.export import weights as export_weights
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
 import framework
 from framework.core.errors import ConfigError, TrainingError
 from framework.hooks import Hook
+from framework.models.saving import weights as export_weights
 from tests.support import families, oracle, tiny
 from tests.support.runs import chats
 

@@ -13,8 +13,8 @@ from transformers import AutoModel, AutoModelForCausalLM, BitsAndBytesConfig
 
 import framework
 from framework.core.errors import ConfigError, UserError
-from framework.models.loading import mapped
-from framework.models.quantization import checks
+from framework.models.loading import mapped, source
+from framework.models.patches import quantized as quantized_layers
 from tests.support import families, oracle, sentences, tiny
 from tests.support.runs import (
     ONE_STEP,
@@ -97,9 +97,7 @@ def test_fused_experts_are_quantized_too(family, adapted, make, tmp_path):
 @slow
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_no_matrix_is_moved_or_kept_unquantized(precision, make, saved, monkeypatch):
-    from framework.models.quantization import modules
-
-    moved, made, storage_dtype, dequantize = [], [], mapped.storage_dtype, modules.dequantize
+    moved, made, storage_dtype, dequantize = [], [], mapped.storage_dtype, quantized_layers.dequantize
 
     def noting(*arguments):
         matrix = dequantize(*arguments)
@@ -107,7 +105,7 @@ def test_no_matrix_is_moved_or_kept_unquantized(precision, make, saved, monkeypa
         return matrix
 
     monkeypatch.setattr(mapped, "storage_dtype", lambda tensor: moved.append(tensor.ndim) or storage_dtype(tensor))
-    monkeypatch.setattr(modules, "dequantize", noting)
+    monkeypatch.setattr(quantized_layers, "dequantize", noting)
     folder, lora = saved("mixtral", num_hidden_layers=3), {"target_modules": ["q_proj"]}
     options = NF4 | {"model.name_or_path": folder, "model.lora": lora, "train.precision": precision}
     trainer = make("sft", chats(2), options)
@@ -294,7 +292,7 @@ def test_what_cannot_be_quantized_is_refused_before_it_loads(make, monkeypatch, 
             make("sft", chats(2), options)
     with pytest.raises(ConfigError, match="passed as an object"):
         make("sft", chats(2), NF4, model=tiny.model(), tokenizer=tiny.tokenizer())
-    monkeypatch.setattr(checks, "find_spec", lambda name: None)
+    monkeypatch.setattr(source, "find_spec", lambda name: None)
     with pytest.raises(ConfigError, match=r"pip install 'bitsandbytes.* 'torchao"):
         make("sft", chats(2), NF4)
 

@@ -91,8 +91,7 @@ def test_only_the_language_model_is_loaded(family, published):
     assert list(model.state_dict()) == list(source.meta_model.state_dict()) == expected
     assert len(layer_list(model)) == whole.config.text_config.num_hidden_layers
     assert_same_logits(model, whole)
-    source.mapped = True
-    assert fingerprint(source.load_model()) == fingerprint(model)
+    assert fingerprint(source.mapped_copy().load_model()) == fingerprint(model)
 
 
 @pytest.mark.slow

@@ -2,7 +2,6 @@
 
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from framework.config.checker import Name
 from framework.config.lora import Lora, split_commas
@@ -10,6 +9,7 @@ from framework.config.schema import Export, Quantization
 from framework.core.capabilities import Capability, declares
 from framework.core.errors import ConfigError
 from framework.core.hub import Hub
+from framework.core.library_types import BaseModel, Model, ModelConfig, Tokenizer
 from framework.core.runtime.device import Runtime
 from framework.models.forward.heads import FullLogitsHead
 from framework.models.forward.packed import PackedModel
@@ -34,6 +34,7 @@ class CausalLMSource(ModelSource):
     auto_class = "AutoModelForCausalLM"
     lora_task = "CAUSAL_LM"
     task = "text-generation"
+    _takes_multimodal = True
 
     def __init__(
         self,
@@ -49,28 +50,28 @@ class CausalLMSource(ModelSource):
         super().__init__(name_or_path, revision, hub, trust_remote_code, lora, quantization, freeze)
         self.new_tokens = split_commas(new_tokens)
 
-    def load_tokenizer(self) -> Any:
+    def load_tokenizer(self) -> Tokenizer:
         tokenizer = super().load_tokenizer()
         if self.new_tokens:
             add_to_tokenizer(tokenizer, self.new_tokens)
         return tokenizer
 
     @cached_property
-    def added_tokens(self) -> NewTokens | None:
+    def _added_tokens(self) -> NewTokens | None:
         return add_to_tokenizer(super().load_tokenizer(), self.new_tokens) if self.new_tokens else None
 
     @cached_property
-    def config(self) -> Any:
+    def config(self) -> ModelConfig:
         config = super().config
-        if self.loaded is None and self.added_tokens:
+        if self.loaded is None and self._added_tokens:
             text = config.get_text_config()
-            text.vocab_size = max(text.vocab_size, max(self.added_tokens.ids) + 1)
+            text.vocab_size = max(text.vocab_size, max(self._added_tokens.ids) + 1)
         return config
 
-    def _load_base(self) -> Any:
+    def _load_base(self) -> BaseModel:
         model = super()._load_base()
-        if self.added_tokens:
-            add_to_model(model, self.added_tokens)
+        if self._added_tokens:
+            add_to_model(model, self._added_tokens)
         return model
 
     def check(self) -> None:
@@ -86,52 +87,42 @@ class CausalLMSource(ModelSource):
         super().check()
 
     @declares(Capability.STANDARD_EXPORT)
-    def save(self, model: Any, tokenizer: Any, origin: RunSummary, folder: Path, how: Export) -> None:
+    def save(self, model: Model, tokenizer: Tokenizer, origin: RunSummary, folder: Path, how: Export) -> None:
         export_model(model, tokenizer, origin.stop_tokens, folder, how)
 
-    @cached_property
-    def has_towers(self) -> bool:
-        return is_multimodal(self.config)
-
-    def complete(self, model: Any) -> Any:
+    def complete(self, model: Model) -> Model:
         """Freeze the towers of a multimodal model that came from somewhere else than `load_model`."""
-        base = base_model_of(model)
-        if is_multimodal(base.config):
-            freeze_towers(base)
+        if is_multimodal(base_model_of(model).config):
+            freeze_towers(base_model_of(model))
         return model
 
-    def plain_packed(self, model: Any, runtime: Runtime) -> PackedModel:
+    def plain_packed(self, model: Model, runtime: Runtime) -> PackedModel:
         return PackedModel(model, runtime, "single", FullLogitsHead())
 
     def had_weights_hash(self, saved: str) -> bool:
         from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-        if not self.has_towers or self.loaded is not None or type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        if not self._has_towers or self.loaded is not None or type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
             return False
-        released = self.mapped_copy()
-        released.has_towers = False
-        released.lora = None
-        return fingerprint(released.load_model()).weights == saved
+        with_towers = self.mapped_copy()
+        with_towers._has_towers = False
+        with_towers.lora = None
+        return fingerprint(with_towers.load_model()).weights == saved
 
-    def check_kind(self) -> None:
+    def _check_kind(self) -> None:
         from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-        if self.has_towers:
+        problem = f"{self.key}.name_or_path: '{self.name}' is a {self.config.model_type} model"
+        if self._has_towers:
             parts = self.config, getattr(self.config, "text_config", None)
             if any(getattr(part, "is_encoder_decoder", False) for part in parts):
                 raise ConfigError(
-                    f"{self.key}.name_or_path: '{self.name}' is a {self.config.model_type} model, which has an encoder "
-                    "and a decoder. Choose a multimodal model with a decoder alone, such as Gemma or Qwen."
+                    f"{problem}, which has an encoder and a decoder. Choose a multimodal model with a decoder alone, "
+                    "such as Gemma or Qwen."
                 )
         elif type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not self.trust_remote_code:
-            raise ConfigError(
-                f"{self.key}.name_or_path: '{self.name}' is a {self.config.model_type} model, not a causal language "
-                "model. Choose a decoder such as Llama or Qwen."
-            )
+            raise ConfigError(f"{problem}, not a causal language model. Choose a decoder such as Llama or Qwen.")
         if not hasattr(self.config.get_text_config(), "vocab_size"):
-            raise ConfigError(
-                f"{self.key}.name_or_path: '{self.name}' is a {self.config.model_type} model, which has no vocabulary "
-                "of its own. Choose a decoder such as Llama or Qwen."
-            )
-        if self.has_towers:
+            raise ConfigError(f"{problem}, which has no vocabulary of its own. Choose a decoder such as Llama or Qwen.")
+        if self._has_towers:
             _ = self.meta_model  # Building it refuses a model that needs an image.

@@ -3,23 +3,21 @@
 import copy
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from framework.config.schema import Export
 from framework.core.capabilities import Capability, declares
 from framework.core.errors import ConfigError
+from framework.core.library_types import BaseModel, Model, ModelConfig, Tokenizer
 from framework.core.runtime.device import Runtime
 from framework.models.forward.classifier import build_classifier, plain_classifier
-from framework.models.forward.heads.pooling import position_padding
 from framework.models.forward.packed import PackedModel
 from framework.models.loading.source import MODELS, ModelSource
 from framework.models.lora import base_model_of
 from framework.models.manifest import RunSummary
 from framework.models.saving.published import save_processor
 from framework.models.saving.weights import export_folders, save_model
-from framework.models.towers import is_multimodal
 
 _NEW_WEIGHTS_STD = 0.02
 
@@ -29,20 +27,18 @@ class ClassifierSource(ModelSource):
     """A model that gives a sequence one score. One without such a head gets a new one.
 
     It takes the arguments of `ModelSource`.
+
+    Attributes:
+        has_score_head: Whether the model is loaded as a classifier. A subclass may score with a language model.
     """
 
     auto_class = "AutoModelForSequenceClassification"
     lora_task = "SEQ_CLS"
     task = "reward"
-
-    @property
-    def export_type(self) -> str:
-        return "sequence-classifier"
-
-    @property
-    def has_score_head(self) -> bool:
-        """Whether the model is loaded as a classifier."""
-        return True
+    export_type = "sequence-classifier"
+    has_score_head = True
+    _takes_multimodal = True
+    _takes_encoders = True
 
     @property
     def is_trained(self) -> bool:
@@ -51,37 +47,25 @@ class ClassifierSource(ModelSource):
             return _names_classifier([type(base_model_of(self.loaded)).__name__])
         if self.files.adapter is not None:
             return self.files.adapter.get("task_type") == "SEQ_CLS"
-        return _names_classifier(self._stored_config.architectures)
+        return _names_classifier(self.files.config.architectures)
 
     @cached_property
-    def has_towers(self) -> bool:
-        return is_multimodal(self.config)
-
-    @cached_property
-    def _stored_config(self) -> Any:
-        return self.files.read_config()
-
-    @cached_property
-    def published_config(self) -> Any:
-        config = copy.deepcopy(self._stored_config)
+    def published_config(self) -> ModelConfig:
+        config = copy.deepcopy(self.files.config)
         if self.has_score_head and not _names_classifier(config.architectures):
             config.num_labels = config.get_text_config().num_labels = 1
         return config
-
-    @cached_property
-    def positions(self) -> int | None:
-        positions, padding = super().positions, position_padding(self.meta_model)
-        return positions if positions is None or padding is None else positions - padding - 1
 
     @property
     def has_new_head(self) -> bool:
         """Whether its scores are noise until it is trained."""
         return self.has_score_head and not self.is_trained
 
-    def check_kind(self) -> None:
+    def _check_kind(self) -> None:
         from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
-        config, key = self.config, f"{self.key}.name_or_path"
+        config = self.config
+        key = f"{self.key}.name_or_path"
         is_known = type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or self.trust_remote_code
         if config.is_encoder_decoder or not is_known:
             raise ConfigError(
@@ -93,20 +77,21 @@ class ClassifierSource(ModelSource):
         if self.files.adapter is not None and not self.is_trained:
             raise ConfigError(f"{key}: '{self.name}' is an adapter without a head. Name the merged model instead.")
 
-    def fill_missing(self, model: Any, names: list[str]) -> list[str]:
+    def _fill_missing(self, model: BaseModel, names: list[str]) -> list[str]:
         """A new head is drawn from a fixed seed in fp32, so that an adapter finds the same base on any layout."""
-        if not self.has_score_head or _names_classifier(self._stored_config.architectures):
+        if not self.has_score_head or _names_classifier(self.files.config.architectures):
             return names
-        body, generator = f"{model.base_model_prefix}.", torch.Generator().manual_seed(0)
+        body = f"{model.base_model_prefix}."
+        generator = torch.Generator().manual_seed(0)
         new = [name for name in names if not name.startswith(body) or name.startswith(f"{body}pooler.")]
         for weight in map(model.get_parameter, new):
-            is_matrix = weight.ndim > 1
-            weight.data = (
-                _NEW_WEIGHTS_STD * torch.randn(weight.shape, generator=generator) if is_matrix else weight.float()
-            )
+            if weight.ndim > 1:
+                weight.data = _NEW_WEIGHTS_STD * torch.randn(weight.shape, generator=generator)
+            else:
+                weight.data = weight.float()
         return [name for name in names if name not in new]
 
-    def complete(self, model: Any) -> Any:
+    def complete(self, model: Model) -> Model:
         """Tell a decoder its padding token, by which transformers finds the token to score."""
         config = base_model_of(model).config
         is_known = self.is_trained and self.files.adapter is None and config.get_text_config().pad_token_id is not None
@@ -124,15 +109,15 @@ class ClassifierSource(ModelSource):
             )
         return token
 
-    def packed(self, model: Any, runtime: Runtime, longest: int) -> PackedModel:
+    def packed(self, model: Model, runtime: Runtime, longest: int) -> PackedModel:
         """Wrap `model`, already on its device, for sequences of up to `longest` tokens."""
         return build_classifier(model, runtime, longest, self.is_decoder)
 
-    def plain_packed(self, model: Any, runtime: Runtime) -> PackedModel:
+    def plain_packed(self, model: Model, runtime: Runtime) -> PackedModel:
         return plain_classifier(model, runtime, self.is_decoder)
 
     @declares(Capability.STANDARD_EXPORT)
-    def save(self, model: Any, tokenizer: Any, origin: RunSummary, folder: Path, how: Export) -> None:
+    def save(self, model: Model, tokenizer: Tokenizer, origin: RunSummary, folder: Path, how: Export) -> None:
         tokenizer = copy.deepcopy(tokenizer)
         if self.has_score_head and self.is_decoder:
             tokenizer.pad_token_id = base_model_of(model).config.get_text_config().pad_token_id
@@ -141,8 +126,7 @@ class ClassifierSource(ModelSource):
         elif tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
         save_model(model, tokenizer, folder, how)
-        for target in export_folders(model, folder):
-            save_processor(base_model_of(model), tokenizer, target)
+        save_processor(base_model_of(model), tokenizer, export_folders(model, folder))
 
 
 def _names_classifier(architectures: list[str] | None) -> bool:

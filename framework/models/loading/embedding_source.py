@@ -12,10 +12,11 @@ from framework.config.checker import Name
 from framework.config.schema import Export
 from framework.core.capabilities import Capability, declares
 from framework.core.errors import ConfigError
+from framework.core.library_types import BaseModel, Model, Tokenizer
 from framework.core.runtime.device import Runtime
 from framework.data import TextFormat
 from framework.models.forward.embedder import Embedder
-from framework.models.forward.heads.pooling import AFTER_POOLING, position_padding
+from framework.models.forward.heads.pooling import AFTER_POOLING
 from framework.models.forward.probe import choose_packing
 from framework.models.loading.sentence_folder import SentenceFolder
 from framework.models.loading.source import DEFAULT_MAX_LENGTH, MODELS, ModelSource
@@ -46,7 +47,8 @@ class EmbeddingSource(ModelSource):
     auto_class = "AutoModel"
     lora_task = "FEATURE_EXTRACTION"
     task = "sentence-embedding"
-    unused_weights = ("pooler.",)
+    export_type = "embedding"
+    _takes_encoders = True
 
     def __init__(
         self,
@@ -62,8 +64,8 @@ class EmbeddingSource(ModelSource):
         prompts = {"query_prompt": query_prompt, "document_prompt": document_prompt, "default_prompt": default_prompt}
         self.given_prompts = {name: prompt for name, prompt in prompts.items() if prompt is not None}
 
-    def check_kind(self) -> None:
-        saved = self.own_folder
+    def _check_kind(self) -> None:
+        saved = self._saved_folder
         if self.config.is_encoder_decoder or self.config.get_text_config() is not self.config:
             raise ConfigError(
                 f"{self.key}.name_or_path: '{self.name}' is a {self.config.model_type} model, which has several parts. "
@@ -73,15 +75,14 @@ class EmbeddingSource(ModelSource):
             raise ConfigError(f"{self.key}.pooling: the model's dense layer takes several poolings. Remove this key.")
 
     @cached_property
-    def own_folder(self) -> SentenceFolder | None:
-        """The sentence-transformers settings that were saved with the model, or None if it has none."""
+    def _saved_folder(self) -> SentenceFolder | None:
         with self.files.loading():
             return SentenceFolder.read(self.files.find_file)
 
     @cached_property
     def folder(self) -> SentenceFolder:
         """The settings in use: the saved ones or the defaults for a plain model, with the config's pooling."""
-        folder = self.own_folder or SentenceFolder(("lasttoken" if self.is_decoder else "mean",))
+        folder = self._saved_folder or SentenceFolder(("lasttoken" if self.is_decoder else "mean",))
         if self.pooling == "auto":
             return folder
         return dataclasses.replace(folder, poolings=("lasttoken" if self.pooling == "last" else self.pooling,))
@@ -96,25 +97,22 @@ class EmbeddingSource(ModelSource):
         """The number of entries in a text's vector."""
         return self.folder.width(self.config.hidden_size)
 
-    @cached_property
-    def positions(self) -> int | None:
-        """The longest sequence. Models such as RoBERTa number positions from after their padding index."""
-        positions, padding = super().positions, position_padding(self.meta_model)
-        return positions if positions is None or padding is None else positions - padding - 1
+    def load_tokenizer(self) -> Tokenizer:
+        return self.files.load_tokenizer(self.folder.tokenizer_options, is_multimodal=False)
 
-    def tokenizer_options(self) -> dict[str, Any]:
-        return self.folder.tokenizer_options
+    def _fill_missing(self, model: BaseModel, names: list[str]) -> list[str]:
+        return [name for name in names if not name.startswith("pooler.")]  # Nothing here uses BERT's pooler.
 
-    def default_max_length(self, tokenizer: Any) -> int:
-        if self.own_folder is None:
+    def default_max_length(self, tokenizer: Tokenizer) -> int:
+        if self._saved_folder is None:
             return super().default_max_length(tokenizer)
-        limit = self.tokenizer_options().get("model_max_length") or self.folder.transformer.get("max_seq_length")
+        limit = self.folder.tokenizer_options.get("model_max_length") or self.folder.transformer.get("max_seq_length")
         limit = limit or tokenizer.model_max_length
         if self.positions:
             return min(limit, self.positions)
         return DEFAULT_MAX_LENGTH if limit > _MAX_REAL_LIMIT else limit
 
-    def complete(self, model: Any) -> Any:
+    def complete(self, model: Model) -> Model:
         """Add the layers that follow pooling to `model`, and return it.
 
         With LoRA they are frozen, so that the adapter holds all that training changes.
@@ -124,10 +122,10 @@ class EmbeddingSource(ModelSource):
         if isinstance(pooler, nn.Module):
             pooler.requires_grad_(False)  # BERT computes its pooler's output, but nothing here uses it.
         if not hasattr(base, AFTER_POOLING):
-            base.add_module(AFTER_POOLING, self._load_layers().requires_grad_(not has_adapter(model)))
+            base.add_module(AFTER_POOLING, copy.deepcopy(self._saved_layers).requires_grad_(not has_adapter(model)))
         return model
 
-    def embedder(self, model: Any, runtime: Runtime, longest: int) -> Embedder:
+    def embedder(self, model: Model, runtime: Runtime, longest: int) -> Embedder:
         """Wrap `model`, already on its device, for texts of up to `longest` tokens."""
         embedder = Embedder(model, runtime, self.folder.poolings, self.width)
         choose_packing(embedder, longest)
@@ -135,11 +133,8 @@ class EmbeddingSource(ModelSource):
             raise ConfigError("model.pooling: in a decoder the first token sees no other, so cls fails. Use last.")
         return embedder
 
-    def plain_packed(self, model: Any, runtime: Runtime) -> Embedder:
+    def plain_packed(self, model: Model, runtime: Runtime) -> Embedder:
         return Embedder(model, runtime, self.folder.poolings, self.width)
-
-    def _load_layers(self) -> nn.Sequential:
-        return copy.deepcopy(self._saved_layers)
 
     @cached_property
     def _saved_layers(self) -> nn.Sequential:
@@ -148,7 +143,7 @@ class EmbeddingSource(ModelSource):
             return nn.Sequential(*(layer.load(self.files.find_file) for layer in self.folder.layers))
 
     @declares(Capability.STANDARD_EXPORT)
-    def save(self, model: Any, tokenizer: Any, origin: RunSummary, folder: Path, how: Export) -> None:
+    def save(self, model: Model, tokenizer: Tokenizer, origin: RunSummary, folder: Path, how: Export) -> None:
         """Write a sentence-transformers folder, in which the layers after pooling have files of their own."""
         base = base_model_of(model)
         layers = getattr(base, AFTER_POOLING)
@@ -158,6 +153,6 @@ class EmbeddingSource(ModelSource):
         finally:
             base.add_module(AFTER_POOLING, layers)
         if has_adapter(model):
-            layers = self._load_layers()  # They are frozen, so they may not have been gathered from the ranks.
+            layers = self._saved_layers  # They are frozen, so they may not have been gathered from the ranks.
         for target in export_folders(model, folder):
             self.folder.write(target, layers, self.config.hidden_size, self.text_format, origin.max_length)

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from framework.core.library_types import Model
 from framework.core.runtime import distributed
 from framework.core.user_code import describe_model_code
 from framework.models.lora import base_model_of, has_adapter
@@ -23,23 +24,27 @@ _ADAPTER_PARTS = ".lora_", ".modules_to_save.", ".trainable_tokens_"
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """SHA-256 hashes of a model, in hexadecimal. Checkpoints and the reference table's file names store them."""
+    """SHA-256 hashes of a model, in hexadecimal. Checkpoints and the reference table's file names store them.
+
+    Attributes:
+        weights: The hash of the tensors' values alone. It outlasts upgrades of transformers that rename tensors or
+            settings.
+        whole: The hash of the values, their names and the model's settings.
+        base: The hash of the values that an adapter does not hold. Without an adapter, it is `weights`.
+        left_out: The hash of the tensors that stay in the model's files until the export, such as towers, if any.
+        settings: The entries of the model's config that decide its output, as JSON values.
+        code: The hashes of the user's own modules and hooks in the model.
+    """
 
     weights: str
-    """The hash of the tensors' values alone. It outlasts upgrades of transformers that rename tensors or settings."""
     whole: str
-    """The hash of the values, their names and the model's settings."""
     base: str = ""
-    """The hash of the values that an adapter does not hold. Without an adapter, it is `weights`."""
     left_out: str = ""
-    """The hash of the tensors that stay in the model's files until the export, such as towers, if there are any."""
     settings: dict[str, Any] = field(default_factory=dict, compare=False)
-    """The entries of the model's config that decide its output, as JSON values."""
     code: dict[str, str] = field(default_factory=dict, compare=False)
-    """The hashes of the user's own modules and hooks in the model."""
 
 
-def fingerprint(model: Any, quantization: Any = None, alone: bool = False) -> Fingerprint:
+def fingerprint(model: Model, quantization: object = None, alone: bool = False) -> Fingerprint:
     """Return the fingerprint of an unsharded transformers or peft model. All ranks must call this, and share the work.
 
     A new LoRA adapter computes nothing yet, so a model has the same fingerprint with one as without. `quantization`
@@ -55,14 +60,11 @@ def fingerprint(model: Any, quantization: Any = None, alone: bool = False) -> Fi
         settings["quantization"] = quantization
     if has_adapter(model):
         adapter = {name: tensors.pop(name) for name in list(tensors) if ".lora_" in name}
-        is_trained = any(tensor.any() for name, tensor in adapter.items() if ".lora_A." not in name)
-        if is_trained:
+        if any(tensor.any() for name, tensor in adapter.items() if ".lora_A." not in name):  # It has been trained.
             tensors |= adapter
             settings["lora_scaling"] = [layer.scaling for layer in base.modules() if hasattr(layer, "lora_A")]
-    with ThreadPoolExecutor(min(8, torch.get_num_threads())) as pool:
-        found = (_map_alone if alone else distributed.map_across_ranks)(
-            lambda part: list(pool.map(_digest, part)), list(tensors.values())
-        )
+    values = list(tensors.values())
+    found = _digests(values) if alone else distributed.map_across_ranks(_digests, values)
     digests = dict(zip(tensors, found, strict=True))
     return Fingerprint(
         weights=_hash(sorted(set(digests.values()))),
@@ -74,17 +76,18 @@ def fingerprint(model: Any, quantization: Any = None, alone: bool = False) -> Fi
     )
 
 
-def left_out_hash(model: Any) -> str:
+def left_out_hash(model: Model) -> str:
     """Return the hash of the tensors that an export of `model` would copy from its files now, or "" without any."""
-    digests = sorted((name, _digest(tensor)) for name, tensor in left_out_tensors(base_model_of(model)))
+    digests = sorted((name, _digest(tensor)) for name, tensor in left_out_tensors(base_model_of(model)).items())
     return _hash(digests) if digests else ""
 
 
-def _map_alone(function: Callable[[Any], list[str]], items: Any) -> list[str]:
-    return function(items)
+def _digests(tensors: Iterable[Tensor]) -> list[str]:
+    with ThreadPoolExecutor(min(8, torch.get_num_threads())) as pool:
+        return list(pool.map(_digest, tensors))
 
 
-def _is_in_adapter(model: Any, name: str) -> bool:
+def _is_in_adapter(model: Model, name: str) -> bool:
     if not has_adapter(model):
         return False
     trains_biases = getattr(model.active_peft_config, "bias", "none") != "none"
@@ -95,7 +98,7 @@ def _deciding(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key not in _IGNORED_SETTINGS}
 
 
-def _hash(value: Any) -> str:
+def _hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()
 
 

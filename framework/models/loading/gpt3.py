@@ -4,14 +4,15 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from framework.core.errors import UserError
-from framework.core.files import read_json_file, read_torch_file
+from framework.core.files import read_torch_file
+from framework.core.library_types import BaseModel, ModelConfig, Tokenizer
 from framework.data.tokens.segmenter import SEGMENTER_KEY
+from framework.models.folder import read_settings
 
 SINGLE_FILE = "pytorch_model.bin"
 _MODEL_INPUTS = ("input_ids", "attention_mask")
@@ -60,26 +61,28 @@ class Gpt3Folder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.settings = _DEFAULTS | _read_json(path / "config.json")
-        found = (sorted(folder.glob("mp_rank_*_model_states.pt")) for folder in (path / "model", path))
-        self.shards = next((files for files in found if files), [])
+        self.settings = _DEFAULTS | read_settings(path / "config.json")
+        self.shards = sorted((path / "model").glob("mp_rank_*_model_states.pt")) or sorted(
+            path.glob("mp_rank_*_model_states.pt")
+        )
 
     @staticmethod
     def is_gpt3(path: Path) -> bool:
         """Return whether the folder's `config.json`, or failing that its `configuration.json`, names GPT-3."""
-        model_type = _read_json(path / "config.json").get("model_type")
+        model_type = read_settings(path / "config.json").get("model_type")
         if model_type is not None:
             return model_type == "gpt3"
-        model = _read_json(path / "configuration.json").get("model")
+        model = read_settings(path / "configuration.json").get("model")
         return isinstance(model, dict) and model.get("type") == "gpt3"
 
     @cached_property
-    def config(self) -> Any:
+    def config(self) -> ModelConfig:
         """The equivalent `GPT2Config`. The two formats read different keys of `config.json`."""
         from transformers import GPT2Config
 
         self._check()
-        settings, sharded = self.settings, bool(self.shards)
+        settings = self.settings
+        sharded = bool(self.shards)
         dropout = settings["hidden_dropout" if sharded else "hidden_dropout_prob"]
         return GPT2Config(
             vocab_size=settings["vocab_size"],
@@ -108,7 +111,7 @@ class Gpt3Folder:
         if self.shards and self.settings["apply_residual_connection_post_layernorm"]:
             raise UserError("it sets apply_residual_connection_post_layernorm, which GPT-2's layers cannot express.")
 
-    def load_tokenizer(self) -> Any:
+    def load_tokenizer(self) -> Tokenizer:
         """Return the folder's tokenizer. If it has the files of both, its format decides."""
         has_vocab = (self.path / "vocab.txt").is_file()
         if (self.path / "tokenizer.json").is_file() and (self.shards or not has_vocab):
@@ -117,7 +120,7 @@ class Gpt3Folder:
             raise UserError("it has neither vocab.txt nor tokenizer.json. Download it whole.")
         return self._load_bert_tokenizer()
 
-    def _load_jieba_tokenizer(self) -> Any:
+    def _load_jieba_tokenizer(self) -> Tokenizer:
         from transformers import PreTrainedTokenizerFast
 
         tokenizer = PreTrainedTokenizerFast(
@@ -130,7 +133,7 @@ class Gpt3Folder:
         tokenizer.add_special_tokens({"eos_token": "<sep>"})
         return tokenizer
 
-    def _load_bert_tokenizer(self) -> Any:
+    def _load_bert_tokenizer(self) -> Tokenizer:
         from tokenizers.processors import TemplateProcessing
         from transformers import BertTokenizer, PreTrainedTokenizerFast
 
@@ -139,13 +142,16 @@ class Gpt3Folder:
         bert.backend_tokenizer.post_processor = TemplateProcessing(
             single=f"{bert.cls_token} $A", special_tokens=[(bert.cls_token, bert.cls_token_id)]
         )
-        roles = {"bos": bert.cls_token, "eos": bert.sep_token, "pad": bert.pad_token, "unk": bert.unk_token}
-        tokens = {f"{role}_token": token for role, token in roles.items()}
         return PreTrainedTokenizerFast(
-            tokenizer_object=bert.backend_tokenizer, model_input_names=list(_MODEL_INPUTS), **tokens
+            tokenizer_object=bert.backend_tokenizer,
+            model_input_names=list(_MODEL_INPUTS),
+            bos_token=bert.cls_token,
+            eos_token=bert.sep_token,
+            pad_token=bert.pad_token,
+            unk_token=bert.unk_token,
         )
 
-    def load_model(self) -> Any:
+    def load_model(self) -> BaseModel:
         """Return a `GPT2LMHeadModel` in fp32, with the shards joined."""
         from transformers import GPT2LMHeadModel
 
@@ -181,11 +187,6 @@ class Gpt3Folder:
             # Megatron keeps each head's query, key and value together, and GPT-2 all queries first.
             tensor = tensor.unflatten(0, (self.config.n_head, 3, -1)).transpose(0, 1).flatten(0, 2)
         return target, (tensor.T if is_linear else tensor).to(torch.float32, copy=True).contiguous()
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    content = read_json_file(path) if path.is_file() else None
-    return content if isinstance(content, dict) else {}
 
 
 def _read_tensors(path: Path) -> dict[str, Tensor]:

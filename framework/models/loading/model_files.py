@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from framework.config.lora import PEFT_OPTIONS, Lora
 from framework.core.errors import ConfigError, UserError, first_line
@@ -16,6 +16,7 @@ from framework.core.files import read_json_file
 from framework.core.hub import Hub, Location, locate
 from framework.core.library_types import Model, ModelConfig, Tokenizer
 from framework.core.runtime import distributed
+from framework.models.folder import tensor_headers
 from framework.models.loading.gpt3 import Gpt3Folder
 from framework.models.lora import base_model_of, has_adapter
 from framework.models.manifest import read_manifest
@@ -29,68 +30,53 @@ _EMBEDDINGS = re.compile(
 )
 
 
+@dataclass(eq=False)
 class ModelFiles:
     """The files of a model or of an adapter. Nothing is looked up before it is asked for.
 
-    Args:
+    Attributes:
         name: A folder, or a model's id on a hub.
         revision: The branch, tag or commit on the hub.
         hub: Which hub to look on.
         trust_remote_code: Whether to run code that comes with the model.
         key: The config section that error messages name.
         loaded: The model itself, if the caller has built it.
-        base_location: Where an adapter's base model is, if not where the adapter says.
+        moved_base: Where an adapter's base model is, if not where the adapter says.
+        is_located: Whether `location` was looked up for a model that is loaded from it. A model that the caller has
+            built, or that a subclass loads, may have no files.
     """
 
-    def __init__(
-        self,
-        name: str,
-        revision: str | None,
-        hub: Hub,
-        trust_remote_code: bool,
-        key: str = "model",
-        loaded: Model | None = None,
-        base_location: Location | None = None,
-    ) -> None:
-        self.name = name
-        self.revision = revision
-        self.hub = hub
-        self.trust_remote_code = trust_remote_code
-        self.key = key
-        self.loaded = loaded
-        self._location: Location | None = None
-        self._base_location = base_location
+    name: str
+    revision: str | None
+    hub: Hub
+    trust_remote_code: bool
+    key: str = "model"
+    loaded: Model | None = field(default=None, repr=False)
+    moved_base: Location | None = None
+    is_located: bool = field(default=False, init=False)
 
-    @property
+    @cached_property
     def location(self) -> Location:
         """The folder or hub repository that `name` names."""
-        if self._location is None:
-            with self.loading():
-                self._location = locate(self.name, self.revision, self.hub)
-        return self._location
+        with self.loading():
+            location = locate(self.name, self.revision, self.hub)
+        self.is_located = self.loaded is None
+        return location
 
-    @property
+    @cached_property
     def base_location(self) -> Location:
         """The location of the model that an adapter was trained on, or `location` if this is no adapter."""
-        if self._base_location is None:
-            self._base_location = self.location if self.adapter is None else self._locate_base(self.adapter)
-        return self._base_location
-
-    def _locate_base(self, adapter: dict[str, Any]) -> Location:
-        name = adapter["base_model_name_or_path"] or ""
+        if self.moved_base or self.adapter is None:
+            return self.moved_base or self.location
+        name = self.adapter["base_model_name_or_path"] or ""
+        hub = self.manifest.get("base_hub") or ("auto" if self.location.hub else self.hub)
         with self.loading():
-            default_hub = "auto" if self.location.hub else self.hub
             try:
-                return locate(name, adapter.get("revision"), self.manifest.get("base_hub") or default_hub)
+                return locate(name, self.adapter.get("revision"), hub)
             except UserError as error:
                 raise UserError(
                     f"it is an adapter for '{name}', as its adapter_config.json says, and {error}"
                 ) from None
-
-    @property
-    def is_located(self) -> bool:
-        """Whether `location` was looked up. A model that the caller built, or that a subclass loads, may have none."""
-        return self._location is not None and self.loaded is None
 
     def fetch_weights(self) -> None:
         """Download the weights that transformers would not. ModelScope is not asked again afterwards."""
@@ -114,10 +100,10 @@ class ModelFiles:
         self._stop_asking()
 
     def _stop_asking(self) -> None:
-        self._location, self._base_location = (
-            replace(location, is_offline=True) if location.hub == "modelscope" else location
-            for location in (self.location, self.base_location)
-        )
+        if self.base_location.hub == "modelscope":
+            self.base_location = replace(self.base_location, is_offline=True)
+        if self.location.hub == "modelscope":
+            self.location = replace(self.location, is_offline=True)
 
     def find_file(self, name: str) -> Path | None:
         """Return the local path of a file in the model's folder or, for an adapter, its base model's, or else None."""
@@ -129,7 +115,7 @@ class ModelFiles:
         return path
 
     def own_file(self, name: str) -> Path | None:
-        """Return the local path of a file in the folder that `name_or_path` names, or None if it has no such file."""
+        """Return the local path of a file at `location` itself, or None if there is no such file."""
         return self.location.file(name)
 
     @cached_property
@@ -150,11 +136,14 @@ class ModelFiles:
         if self.adapter is None:
             return None
         targets = self.adapter["target_modules"]
-        targets = targets if isinstance(targets, str) else sorted(targets or [])
-        parameters = sorted(self.adapter.get("target_parameters") or [])
-        sizes = self.adapter["r"], self.adapter["lora_alpha"], self.adapter["lora_dropout"]
-        options = {option: self.adapter[option] for option in PEFT_OPTIONS if self.adapter.get(option)}
-        return Lora(*sizes, targets, parameters, **options)
+        return Lora(
+            r=self.adapter["r"],
+            alpha=self.adapter["lora_alpha"],
+            dropout=self.adapter["lora_dropout"],
+            target_modules=targets if isinstance(targets, str) else sorted(targets or []),
+            target_parameters=sorted(self.adapter.get("target_parameters") or []),
+            **{option: self.adapter[option] for option in PEFT_OPTIONS if self.adapter.get(option)},
+        )
 
     @cached_property
     def gpt3(self) -> Gpt3Folder | None:
@@ -166,8 +155,9 @@ class ModelFiles:
             self.base_location.fetch_weights()  # Their format decides the config and the tokenizer.
             return Gpt3Folder(path)
 
-    def read_config(self) -> ModelConfig:
-        """Read the transformers config of the model, or of an adapter's base model."""
+    @cached_property
+    def config(self) -> ModelConfig:
+        """The transformers config of the model, or of an adapter's base model, as it was when first read."""
         from transformers import AutoConfig
 
         with self.loading():
@@ -178,15 +168,16 @@ class ModelFiles:
         return config
 
     @cached_property
-    def adapter_vocabulary(self) -> int | None:
-        """The number of embeddings in an adapter's file, if that holds any."""
+    def resized_vocabulary(self) -> int | None:
+        """The number of embeddings that an adapter was trained with, if its base model has another."""
+        if self.loaded is not None or self.adapter is None:
+            return None
         with self.loading():
-            path = self.own_file("adapter_model.safetensors") if self.adapter is not None else None
-            if path is None:
-                return None
-            with safe_open(path, "pt") as file:
-                sizes = [file.get_slice(name).get_shape()[0] for name in file.keys() if _EMBEDDINGS.search(name)]  # noqa: SIM118
-        return sizes[0] if sizes else None
+            headers = tensor_headers([self.own_file("adapter_model.safetensors")])
+            sizes = [shape[0] for name, _, shape in headers if _EMBEDDINGS.search(name)]
+        if sizes and sizes[0] != getattr(self.config.get_text_config(), "vocab_size", None):
+            return sizes[0]
+        return None
 
     @cached_property
     def manifest(self) -> dict[str, Any]:

@@ -1,15 +1,15 @@
 """Makes a small copy of a model whose weights are still mapped from their files, for the start-up checks."""
 
 import copy
-from typing import Any
 
 from torch import nn
 
+from framework.core.library_types import Model
 from framework.models.layers import layer_list
 from framework.models.lora import base_model_of
 
 
-def copy_first_layers(model: Any) -> Any:
+def copy_first_layers(model: Model) -> Model:
     """Return a copy that ends with the last new kind of layer, and has the weights of one layer of each kind.
 
     A layer keeps its index and its settings, by which it may find its own embeddings or the keys of an earlier layer.
@@ -23,7 +23,7 @@ def copy_first_layers(model: Any) -> Any:
     firsts = [kinds.index(kind) for kind in kinds]
     kept = nn.ModuleList(layers[: max(firsts) + 1])
     # `deepcopy` takes from its memo the copy of any object that is listed there.
-    memo: dict[int, Any] = {}
+    memo: dict[int, object] = {}
     for layer, first in zip(kept, firsts, strict=False):
         for parameter, counterpart in zip(layer.parameters(), layers[first].parameters(), strict=True):
             memo[id(parameter)] = copy.deepcopy(counterpart, memo)
@@ -31,7 +31,7 @@ def copy_first_layers(model: Any) -> Any:
     return copy.deepcopy(model, memo)
 
 
-def _structure(layer: nn.Module) -> tuple[Any, ...]:
+def _structure(layer: nn.Module) -> object:
     """Return the shapes of a layer's weights, and the switches of its modules, such as whether it shares its keys."""
     shapes = [(name, parameter.shape) for name, parameter in layer.named_parameters()]
     switches = [

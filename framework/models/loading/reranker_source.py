@@ -11,20 +11,22 @@ from framework.config.checker import Name
 from framework.config.schema import Export
 from framework.core.capabilities import Capability, declares
 from framework.core.errors import ConfigError
-from framework.core.files import read_json_file, write_json_file
+from framework.core.files import read_json_file
+from framework.core.library_types import Model, Tokenizer
 from framework.core.runtime.device import Runtime
 from framework.data.tokens.pair_encoder import PairEncoder, PairFormat, is_pair_template, pair_template
+from framework.models.folder import write_json_files
 from framework.models.forward.heads import FullLogitsHead
 from framework.models.forward.packed import PackedModel
 from framework.models.forward.probe import build_scorer
 from framework.models.loading.classifier_source import ClassifierSource
-from framework.models.loading.sentence_folder import MODEL_FILE, MODULES_FILE
+from framework.models.loading.sentence_folder import MODEL_FILE, MODULES_FILE, TRANSFORMER_FILE
 from framework.models.loading.source import MODELS
 from framework.models.manifest import RunSummary
 from framework.models.saving.weights import export_folders
 from framework.models.towers import describes_decoder
 
-_TRANSFORMER_FILE, _SCORE_FOLDER = "sentence_bert_config.json", "1_LogitScore"
+_SCORE_FILE = "1_LogitScore/config.json"
 _LOGITS = {"method": "forward", "method_output_name": "logits"}
 # Without the modality `message`, sentence-transformers would join the two texts and skip the template.
 _TEMPLATED_LOGITS = {
@@ -32,10 +34,15 @@ _TEMPLATED_LOGITS = {
     "modality_config": {"text": _LOGITS, "message": _LOGITS | {"format": "flat"}},
     "module_output_name": "causal_logits",
 }
-_MODULE_TYPES = {
-    "": "sentence_transformers.base.modules.transformer.Transformer",
-    _SCORE_FOLDER: "sentence_transformers.cross_encoder.modules.logit_score.LogitScore",
-}
+_YES_NO_MODULES = [
+    {"idx": 0, "name": "0", "path": "", "type": "sentence_transformers.base.modules.transformer.Transformer"},
+    {
+        "idx": 1,
+        "name": "1",
+        "path": "1_LogitScore",
+        "type": "sentence_transformers.cross_encoder.modules.logit_score.LogitScore",
+    },
+]
 
 
 @MODELS.register_module(module_name="reranker")
@@ -52,18 +59,15 @@ class RerankerSource(ClassifierSource):
     """
 
     task = "text-ranking"
+    export_type = "reranker"
 
     def __init__(self, name_or_path: Name, instruction: Name | None = None, **arguments: Any) -> None:
         super().__init__(name_or_path, **arguments)
         self.instruction = instruction
 
-    @property
-    def export_type(self) -> str:
-        return "reranker"
-
     @cached_property
     def has_score_head(self) -> bool:
-        return self.is_trained or not describes_decoder(self._stored_config if self.loaded is None else self.config)
+        return self.is_trained or not describes_decoder(self.files.config if self.loaded is None else self.config)
 
     @property
     def auto_class(self) -> str:  # type: ignore[override]
@@ -73,9 +77,9 @@ class RerankerSource(ClassifierSource):
     def lora_task(self) -> str:  # type: ignore[override]
         return ClassifierSource.lora_task if self.has_score_head else "CAUSAL_LM"
 
-    def check_kind(self) -> None:
+    def _check_kind(self) -> None:
         if self.has_score_head:
-            super().check_kind()
+            super()._check_kind()
         kinds = [module["type"].rpartition(".")[2] for module in self._saved(MODULES_FILE) or ()]
         if set(kinds) - {"Transformer", "LogitScore"}:
             raise ConfigError(
@@ -90,7 +94,7 @@ class RerankerSource(ClassifierSource):
     @cached_property
     def _sentence_files(self) -> dict[str, Any]:
         with self.files.loading():
-            names = MODEL_FILE, MODULES_FILE, _TRANSFORMER_FILE, f"{_SCORE_FOLDER}/config.json"
+            names = MODEL_FILE, MODULES_FILE, TRANSFORMER_FILE, _SCORE_FILE
             files = {name: read_json_file(path) for name in names if (path := self.files.find_file(name))}
         return files if files.get(MODEL_FILE, {}).get("model_type") == "CrossEncoder" else {}
 
@@ -101,7 +105,7 @@ class RerankerSource(ClassifierSource):
         older = getattr(self.config, "sbert_ce_default_activation_function", None)
         return (self._saved(MODEL_FILE).get("activation_fn") or in_config or older or "Sigmoid").endswith("Sigmoid")
 
-    def default_max_length(self, tokenizer: Any) -> int:
+    def default_max_length(self, tokenizer: Tokenizer) -> int:
         return min(super().default_max_length(tokenizer), tokenizer.model_max_length + self._answer_length)
 
     @property
@@ -114,7 +118,7 @@ class RerankerSource(ClassifierSource):
         """Whether `CrossEncoder`, which pads a language model on the left, would change its absolute positions."""
         return not self.has_score_head and hasattr(self.meta_model.base_model, "wpe")
 
-    def load_tokenizer(self) -> Any:
+    def load_tokenizer(self) -> Tokenizer:
         """A language model's chat template is replaced by one that writes a query and a document."""
         tokenizer = super().load_tokenizer()
         if not self.has_score_head and not is_pair_template(tokenizer):
@@ -125,10 +129,10 @@ class RerankerSource(ClassifierSource):
             raise ConfigError(f"{self.key}.instruction: the model has a template for pairs already. Remove it.")
         return tokenizer
 
-    def encoder(self, tokenizer: Any, truncates: bool, label_range: tuple[float, float] = (0, 1)) -> PairEncoder:
+    def encoder(self, tokenizer: Tokenizer, truncates: bool, label_range: tuple[float, float] = (0, 1)) -> PairEncoder:
         """Return what turns a query and its documents into the tokens that `CrossEncoder` would give them."""
         settings = self._saved(MODEL_FILE)
-        options = (self._saved(_TRANSFORMER_FILE).get("processing_kwargs") or {}).get("chat_template") or {}
+        options = (self._saved(TRANSFORMER_FILE).get("processing_kwargs") or {}).get("chat_template") or {}
         prompt = (settings.get("prompts") or {}).get(settings.get("default_prompt_name")) or ""
         if self.is_decoder and not is_pair_template(tokenizer) and (tokenizer.chat_template or not self.has_score_head):
             raise ConfigError(
@@ -138,9 +142,11 @@ class RerankerSource(ClassifierSource):
         answers = None if self.has_score_head else self._answer_tokens(tokenizer)
         return PairEncoder(tokenizer, PairFormat(answers, prompt, options, truncates, label_range))
 
-    def _answer_tokens(self, tokenizer: Any) -> tuple[int, int]:
-        saved, vocabulary = self._saved(f"{_SCORE_FOLDER}/config.json"), tokenizer.get_vocab()
-        yes, no = saved.get("true_token_id", vocabulary.get("yes")), saved.get("false_token_id", vocabulary.get("no"))
+    def _answer_tokens(self, tokenizer: Tokenizer) -> tuple[int, int]:
+        saved = self._saved(_SCORE_FILE)
+        vocabulary = tokenizer.get_vocab()
+        yes = saved.get("true_token_id", vocabulary.get("yes"))
+        no = saved.get("false_token_id", vocabulary.get("no"))
         if yes is None or no is None:
             raise ConfigError(
                 f"{self.key}.name_or_path: '{self.name}' has no single tokens for 'yes' and 'no'. Choose another model."
@@ -151,34 +157,28 @@ class RerankerSource(ClassifierSource):
         """Return each document's score, given the packed model's values."""
         return values if self.has_score_head else values[0::2] - values[1::2]
 
-    def packed(self, model: Any, runtime: Runtime, longest: int) -> PackedModel:
+    def packed(self, model: Model, runtime: Runtime, longest: int) -> PackedModel:
         return super().packed(model, runtime, longest) if self.has_score_head else build_scorer(model, runtime, longest)
 
-    def plain_packed(self, model: Any, runtime: Runtime) -> PackedModel:
-        return (
-            super().plain_packed(model, runtime)
-            if self.has_score_head
-            else PackedModel(model, runtime, "single", FullLogitsHead())
-        )
+    def plain_packed(self, model: Model, runtime: Runtime) -> PackedModel:
+        if self.has_score_head:
+            return super().plain_packed(model, runtime)
+        return PackedModel(model, runtime, "single", FullLogitsHead())
 
     @declares(Capability.STANDARD_EXPORT)
-    def save(self, model: Any, tokenizer: Any, origin: RunSummary, folder: Path, how: Export) -> None:
+    def save(self, model: Model, tokenizer: Tokenizer, origin: RunSummary, folder: Path, how: Export) -> None:
         tokenizer = copy.copy(tokenizer)
         tokenizer.model_max_length = origin.max_length - self._answer_length
         super().save(model, tokenizer, origin, folder, how)
         files = self._sentence_files
         if not self.has_score_head:
             yes, no = self._answer_tokens(tokenizer)
-            modules = enumerate(_MODULE_TYPES.items())
             files = {
                 MODEL_FILE: {"model_type": "CrossEncoder"},
-                MODULES_FILE: [
-                    {"idx": at, "name": str(at), "path": path, "type": kind} for at, (path, kind) in modules
-                ],
-                f"{_SCORE_FOLDER}/config.json": {"true_token_id": yes, "false_token_id": no},
-            } | files
-            files[_TRANSFORMER_FILE] = self._saved(_TRANSFORMER_FILE) | _TEMPLATED_LOGITS
+                MODULES_FILE: _YES_NO_MODULES,
+                _SCORE_FILE: {"true_token_id": yes, "false_token_id": no},
+                **files,
+                TRANSFORMER_FILE: self._saved(TRANSFORMER_FILE) | _TEMPLATED_LOGITS,
+            }
         for target in export_folders(model, folder):
-            for name, content in files.items():
-                (target / name).parent.mkdir(exist_ok=True)
-                write_json_file(target / name, content)
+            write_json_files(target, files)

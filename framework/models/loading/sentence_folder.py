@@ -11,15 +11,14 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from framework.core.errors import UserError
-from framework.core.files import read_json_file, read_torch_file, write_json_file
+from framework.core.files import read_json_file, read_torch_file
 from framework.data import TextFormat
+from framework.models.folder import FindFile, write_json_files
 from framework.models.forward.heads.pooling import POOLINGS
-
-FindFile = Callable[[str], Path | None]
-"""Takes a file's name inside the model's folder, and returns its local path, or None if there is no such file."""
 
 MODULES_FILE = "modules.json"
 MODEL_FILE = "config_sentence_transformers.json"
+TRANSFORMER_FILE = "sentence_bert_config.json"
 _TRANSFORMER_FILES = [
     f"sentence_{name}_config.json" for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta")
 ]
@@ -37,8 +36,8 @@ _TOKENIZER_OPTIONS = {
 }
 # These say how a model is loaded, and change no vector beyond rounding.
 _LOADING_OPTIONS = {"attn_implementation", "dtype", "torch_dtype", "trust_remote_code", "use_cache", "use_fast"}
+# sentence-transformers' name for the pooled vector, which its layers read and write by default.
 _POOLED_FEATURE = "sentence_embedding"
-"""sentence-transformers' name for the pooled vector, which its layers read and write by default."""
 
 
 class Dense(nn.Module):
@@ -99,18 +98,21 @@ class Layer:
 
 @dataclass(frozen=True)
 class SentenceFolder:
-    """The sentence-transformers settings of a model."""
+    """The sentence-transformers settings of a model.
+
+    Attributes:
+        poolings: The poolings whose vectors are concatenated.
+        layers: The layers that follow pooling.
+        pools_prompt: Whether the prompt's tokens are pooled with the text's.
+        transformer: The content of `sentence_bert_config.json`.
+        model: The content of `config_sentence_transformers.json`.
+    """
 
     poolings: tuple[str, ...]
-    """The poolings whose vectors are concatenated."""
     layers: tuple[Layer, ...] = (Layer("Normalize"),)
-    """The layers that follow pooling."""
     pools_prompt: bool = True
-    """Whether the prompt's tokens are pooled with the text's."""
     transformer: dict[str, Any] = field(default_factory=dict)
-    """The content of `sentence_bert_config.json`."""
     model: dict[str, Any] = field(default_factory=dict)
-    """The content of `config_sentence_transformers.json`."""
 
     @classmethod
     def read(cls, find: FindFile) -> "SentenceFolder | None":
@@ -188,6 +190,7 @@ class SentenceFolder:
 
     @property
     def dense_layers(self) -> list[Layer]:
+        """Those layers after pooling that have weights."""
         return [layer for layer in self.layers if layer.kind == "Dense"]
 
     @property
@@ -198,13 +201,12 @@ class SentenceFolder:
     @property
     def text_format(self) -> TextFormat:
         """How these settings prepare a text for the tokenizer."""
-        prompts = self.prompts
         message = (self.transformer.get("modality_config") or {}).get("message")
         options = (self.transformer.get("processing_kwargs") or {}).get("chat_template") or {}
         return TextFormat(
-            query_prompt=prompts.get("query", ""),
-            document_prompt=next(filter(None, map(prompts.get, ("document", "passage", "corpus"))), ""),
-            default_prompt=prompts.get(self.model.get("default_prompt_name") or "", ""),
+            query_prompt=self.prompts.get("query", ""),
+            document_prompt=next(filter(None, map(self.prompts.get, ("document", "passage", "corpus"))), ""),
+            default_prompt=self.prompts.get(self.model.get("default_prompt_name") or "", ""),
             pools_prompt=self.pools_prompt,
             lower_case=bool(self.transformer.get("do_lower_case")),
             chat=None if message is None else dict(options),
@@ -213,8 +215,9 @@ class SentenceFolder:
 
     def width(self, hidden_size: int) -> int:
         """Return the number of entries in a text's vector, after any `truncate_dim`."""
-        dense_layers = self.dense_layers
-        width = dense_layers[-1].settings["out_features"] if dense_layers else hidden_size * len(self.poolings)
+        width = (
+            self.dense_layers[-1].settings["out_features"] if self.dense_layers else hidden_size * len(self.poolings)
+        )
         return min(width, self.model.get("truncate_dim") or width)
 
     def write(
@@ -232,12 +235,10 @@ class SentenceFolder:
                 for index, (path, layer) in enumerate(zip(paths, modules, strict=True))
             ],
             MODEL_FILE: {"similarity_fn_name": "cosine", **self.model, **self._prompt_config(text_format)},
-            _TRANSFORMER_FILES[0]: self._transformer_config(max_length),
+            TRANSFORMER_FILE: self._transformer_config(max_length),
             **{f"{path}/config.json": layer.settings for path, layer in zip(paths[1:], modules[1:], strict=True)},
         }
-        for name, content in files.items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            write_json_file(folder / name, content)
+        write_json_files(folder, files)
         for path, module in zip(paths[2:], layers, strict=True):
             if tensors := module.state_dict():
                 save_file(tensors, folder / path / "model.safetensors")
@@ -253,10 +254,8 @@ class SentenceFolder:
         config: dict[str, Any] = {"word_embedding_dimension": hidden_size, "include_prompt": self.pools_prompt}
         # The older flags can express poolings only in their standard order.
         if list(self.poolings) == [kind for kind in POOLINGS if kind in self.poolings]:
-            config |= {f"pooling_mode_{flag}": kind in self.poolings for kind, flag in _POOLING_FLAGS.items()}
-        else:
-            config["pooling_mode"] = self.poolings
-        return config
+            return config | {f"pooling_mode_{flag}": kind in self.poolings for kind, flag in _POOLING_FLAGS.items()}
+        return config | {"pooling_mode": self.poolings}
 
     def _prompt_config(self, text_format: TextFormat) -> dict[str, Any]:
         prompts = self.prompts | {"query": text_format.query_prompt, "document": text_format.document_prompt}

@@ -1,10 +1,11 @@
-"""`ModelSource`, which checks, loads and saves a model."""
+"""`ModelSource`, which turns a model's files into the module that is trained, and that module into files again."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property, partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -14,12 +15,14 @@ from framework.config.checker import Name
 from framework.config.lora import Lora
 from framework.config.schema import Export, Quantization
 from framework.core.capabilities import Capability, has_capability
-from framework.core.errors import ConfigError
+from framework.core.console import warn
+from framework.core.errors import ConfigError, install_advice
 from framework.core.hub import Hub, Location
-from framework.core.library_types import Model, ModelConfig, Tokenizer
+from framework.core.library_types import BaseModel, Model, ModelConfig, Tokenizer
 from framework.core.registry import Registry
 from framework.core.runtime.device import Runtime
 from framework.data import Encoder
+from framework.models.forward.heads.pooling import position_padding
 from framework.models.forward.packed import PackedModel
 from framework.models.freezing import freeze, frozen_names
 from framework.models.loading.mapped import appearing_as_fp32, restore_constants, stored_dtype
@@ -30,15 +33,27 @@ from framework.models.loading.tower_adapters import (
     load_adapter,
     published_lora,
 )
-from framework.models.lora import NewAdapter, base_model_of, check_lora, note_resized_embeddings
+from framework.models.lora import HAS_RESIZED_EMBEDDINGS, NewAdapter, base_model_of, check_lora
 from framework.models.manifest import RunSummary
 from framework.models.new_tokens import NewTokens
 from framework.models.patches.hub_kernels import refusing_kernel_downloads, remove_hub_kernels
-from framework.models.quantization.checkpoints import bitsandbytes_kind, load_dequantized, saved_settings
-from framework.models.quantization.checks import check_quantization
+from framework.models.quantization.checkpoints import (
+    bitsandbytes_kind,
+    check_saved_format,
+    load_dequantized,
+    saved_settings,
+)
 from framework.models.quantization.marks import mark_quantized
-from framework.models.saving.published import keep_dequantized_towers, remember_published_files
-from framework.models.towers import describes_decoder, detach_towers, freeze_towers, hiding_towers, is_in_tower
+from framework.models.quantization.targets import quantizable_experts, quantizable_linears
+from framework.models.saving.published import remember_published_files
+from framework.models.towers import (
+    describes_decoder,
+    detach_towers,
+    freeze_towers,
+    hiding_towers,
+    is_in_tower,
+    is_multimodal,
+)
 
 MODELS = Registry("MODELS")
 DEFAULT_MAX_LENGTH = 4096
@@ -59,29 +74,31 @@ class ModelSource:
         lora: The settings of a new adapter, or None to train all weights. An existing adapter keeps its settings.
         quantization: The format of the frozen matrices under LoRA. An existing adapter keeps its own by default.
         freeze: Regular expressions for the names of parameters that are not trained, and get no adapter.
+
+    Attributes:
+        auto_class: The name of the transformers class that loads the model, such as "AutoModel".
+        lora_task: peft's task type for a new adapter.
+        task: The task of the pipeline that runs the exported model.
+        export_type: The entry of `MODELS` that loads this source's exports.
+        key: The config section that error messages name.
+        loaded: The model itself, if the caller has built it.
+        mapped: Whether the weights stay in their files, for a strategy that copies out only its shard.
+        new_tokens: The special tokens that are added, which only a language model takes.
     """
 
     auto_class: ClassVar[str]
-    """The name of the transformers class that loads the model, such as "AutoModel"."""
     lora_task: ClassVar[str]
-    """peft's task type for a new adapter."""
     task: ClassVar[str]
-    """The task of the pipeline that runs the exported model."""
-    unused_weights: ClassVar[tuple[str, ...]] = ()
-    """The name prefixes of weights that a checkpoint may lack."""
+    export_type: ClassVar[str] = "causal-lm"
     key = "model"
-    """The config section that error messages name."""
     loaded: Model | None = None
-    """The model itself, if the caller has built it."""
     mapped = False
-    """Whether to leave the weights in their files, for a strategy that copies out only its shard."""
-    peft_config: dict[str, Any] | None = None
-    """The whole config of a new adapter, in place of `lora`, with which a checkpoint rebuilds one that a user made."""
     new_tokens: Sequence[str] = ()
-    """The special tokens that are added, which only a language model takes."""
-    freeze: Sequence[str] = ()
-    given_quantization: str | None = None
+    _takes_multimodal: ClassVar[bool] = False
+    _takes_encoders: ClassVar[bool] = False
+    _peft_config: dict[str, Any] | None = None
     _base_location: Location | None = None
+    _added_tokens: NewTokens | None = None
 
     def __init__(
         self,
@@ -94,7 +111,9 @@ class ModelSource:
         freeze: list[Name] | Name | None = None,
     ) -> None:
         self.name = str(Path(name_or_path).expanduser()) if name_or_path.startswith("~") else name_or_path
-        self.revision, self.hub, self.trust_remote_code = revision, hub, trust_remote_code
+        self.revision = revision
+        self.hub = hub
+        self.trust_remote_code = trust_remote_code
         self.lora = Lora(**lora) if isinstance(lora, dict) else lora
         self.given_quantization = quantization
         self.freeze = [freeze] if isinstance(freeze, str) else list(freeze or [])
@@ -102,8 +121,9 @@ class ModelSource:
     @cached_property
     def files(self) -> ModelFiles:
         """Finds and reads the model's files."""
-        where = self.name, self.revision, self.hub, self.trust_remote_code
-        return ModelFiles(*where, self.key, self.loaded, self._base_location)
+        return ModelFiles(
+            self.name, self.revision, self.hub, self.trust_remote_code, self.key, self.loaded, self._base_location
+        )
 
     def mapped_copy(self) -> Self:
         """Return a source of the same model whose weights stay in their files, in their own dtype, as they load."""
@@ -114,8 +134,12 @@ class ModelSource:
     @cached_property
     def quantization(self) -> str | None:
         """The format to which frozen matrices are quantized: the config's, or the one an adapter was trained with."""
-        if self.given_quantization or self.loaded is not None or self.files.adapter is None:
-            return self.given_quantization
+        return self.given_quantization or self._adapters_quantization
+
+    @property
+    def _adapters_quantization(self) -> str | None:
+        if self.loaded is not None or self.files.adapter is None:
+            return None
         return self.files.manifest.get("quantization")
 
     @cached_property
@@ -124,46 +148,36 @@ class ModelSource:
         if self.loaded is not None:
             return base_model_of(self.loaded).config
         config = copy.deepcopy(self.published_config)
-        if self.resized_vocabulary:
-            config.get_text_config().vocab_size = self.resized_vocabulary
+        if self.files.resized_vocabulary:
+            config.get_text_config().vocab_size = self.files.resized_vocabulary
         return config
 
     @cached_property
     def published_config(self) -> ModelConfig:
-        """The config as the base model's files had it when it was first read."""
-        return self.files.read_config()
+        """The config with which the base model's weights are loaded, before any resizing."""
+        return self.files.config
 
     @cached_property
-    def resized_vocabulary(self) -> int | None:
-        """The number of embeddings that an adapter was trained with, if its base model has another."""
-        if self.loaded is not None or (size := self.files.adapter_vocabulary) is None:
-            return None
-        return size if size != getattr(self.published_config.get_text_config(), "vocab_size", None) else None
-
-    @cached_property
-    def has_towers(self) -> bool:
-        """Whether this is a multimodal model, of which only the language model is trained."""
-        return False
+    def _has_towers(self) -> bool:
+        return self._takes_multimodal and is_multimodal(self.config)
 
     @property
     def is_decoder(self) -> bool:
         """Whether the model's config says that a token sees only earlier tokens."""
         return describes_decoder(self.config)
 
-    def tokenizer_options(self) -> dict[str, Any]:
-        """Return further arguments for the tokenizer's `from_pretrained`."""
-        return {}
-
     def load_tokenizer(self) -> Tokenizer:
         """Return the model's transformers tokenizer."""
-        with self.files.loading():
-            return self.files.load_tokenizer(self.tokenizer_options(), self.has_towers)
+        return self.files.load_tokenizer({}, self._has_towers)
 
     def check(self) -> None:
         """Raise a ConfigError for anything that would stop `load_model` and can be seen without the weights."""
         if self.loaded is None:
-            self.check_kind()
-        check_quantization(self)
+            self._check_kind()
+            with self.files.loading():
+                check_saved_format(self.config)
+        if self.quantization is not None:
+            self._check_quantization()
         if self.freeze and self.files.adapter is not None:
             raise ConfigError("model.freeze: training continues an adapter, all of which is trained. Remove this key.")
         if self.new_adapter is not None:
@@ -172,27 +186,43 @@ class ModelSource:
         elif self.freeze:
             freeze(self.meta_model, self.freeze)
             layers = self.meta_model.get_input_embeddings(), self.meta_model.get_output_embeddings()
-            if self.added_tokens and not all(layer.weight.requires_grad for layer in layers if layer is not None):
+            if self._added_tokens and not all(layer.weight.requires_grad for layer in layers if layer is not None):
                 raise ConfigError(
                     "model.freeze: it matches the embeddings, so model.new_tokens would not be learnt. Narrow it, or "
                     "use model.lora, which trains only their rows."
                 )
 
-    @cached_property
-    def added_tokens(self) -> NewTokens | None:
-        """The ids of `new_tokens`, if there are any."""
-        return None
+    def _check_kind(self) -> None:
+        """Raise a ConfigError if `config` describes a kind of model that this source cannot train."""
+
+    def _check_quantization(self) -> None:
+        key = f"{self.key}.quantization"
+        if self.loaded is not None:
+            raise ConfigError(
+                f"{key}: a model that was passed as an object is never rounded. Pass its folder or hub id."
+            )
+        if self.key == "model" and self.lora is None and self.files.adapter is None:
+            raise ConfigError(f"{key}: quantized weights cannot be trained. Add model.lora={{}}, or remove this key.")
+        if self._adapters_quantization not in (None, self.quantization):
+            warn(
+                f"{key}: the adapter was trained on {self._adapters_quantization}, and now gets {self.quantization}."
+                " Remove this key to keep its format."
+            )
+        if find_spec("bitsandbytes") is None:
+            raise ConfigError(f"{key}: {self.quantization} needs an extra. {install_advice('quantization')}")
+        if not (quantizable_linears(self.meta_model) or quantizable_experts(self.meta_model)):
+            raise ConfigError(f"{key}: this model marks no layers with plain matrices to quantize. Remove this key.")
 
     @property
     def new_adapter(self) -> Lora | None:
         """The adapter that loading adds, if it adds one."""
         if self.lora is None or self.files.adapter is not None:
             return None
-        if not (self.freeze or self.added_tokens):
+        if not (self.freeze or self._added_tokens):
             return self.lora
         return NewAdapter(
             **asdict(self.lora),
-            token_ids=self.added_tokens.ids if self.added_tokens else (),
+            token_ids=self._added_tokens.ids if self._added_tokens else (),
             frozen_layers=self._frozen_layers,
         )
 
@@ -202,45 +232,42 @@ class ModelSource:
         return tuple(sorted(name.removesuffix(".weight") for name in names if name.endswith(".weight")))
 
     @property
-    def export_type(self) -> str:
-        """The entry of MODELS that loads this source's exports."""
-        return "embedding" if self.auto_class == "AutoModel" else "causal-lm"
-
-    def check_kind(self) -> None:
-        """Raise a ConfigError if `config` describes a kind of model that this source cannot train."""
-
-    @property
     def frozen_format(self) -> str | None:
         """`quantization`, or else the format of a bitsandbytes checkpoint whose weights are not trained."""
         is_frozen = self.loaded is None and (self.lora or self.files.adapter or self.key != "model")
         return self.quantization or (bitsandbytes_kind(self.config) if is_frozen else None)
 
     @cached_property
-    def meta_model(self) -> Any:
+    def meta_model(self) -> Model:
         """The model on the meta device: its modules and shapes, without weights. Or the caller's own model."""
         if self.loaded is not None:
             return self.loaded
         with self.files.loading():
             with torch.device("meta"):
-                model = self._build_from_config()
-            if self.has_towers:
+                model = self._build_from_config(self.config)
+            if self._has_towers:
                 detach_towers(model)
         if self.freeze and self.lora is None:
             freeze(model, self.freeze)
         return model
 
-    def _build_from_config(self, config: Any = None) -> Any:
-        config = copy.deepcopy(self.config if config is None else config)
+    def _build_from_config(self, config: ModelConfig) -> BaseModel:
         with refusing_kernel_downloads():
-            return self._auto_class.from_config(config, dtype=torch.float32, trust_remote_code=self.trust_remote_code)
+            return self._auto_class.from_config(
+                copy.deepcopy(config), dtype=torch.float32, trust_remote_code=self.trust_remote_code
+            )
 
     @cached_property
     def positions(self) -> int | None:
         """The length of the longest sequence that the model takes, or None if its config sets no limit."""
         positions = getattr(self.config.get_text_config(), "max_position_embeddings", None)
-        return positions if isinstance(positions, int) and positions > 0 else None
+        if not isinstance(positions, int) or positions <= 0:
+            return None
+        # Encoders such as RoBERTa number their positions from after their padding token.
+        padding = position_padding(self.meta_model) if self._takes_encoders else None
+        return positions if padding is None else positions - padding - 1
 
-    def default_max_length(self, tokenizer: Any) -> int:
+    def default_max_length(self, tokenizer: Tokenizer) -> int:
         """Return the limit on a sequence's tokens for a config that sets no `preprocessor.max_length`."""
         return min(DEFAULT_MAX_LENGTH, self.positions or DEFAULT_MAX_LENGTH)
 
@@ -248,7 +275,11 @@ class ModelSource:
         """Return the tokens that end an answer in the rows of `encoder`, which are none unless the model generates."""
         return encoder.stop_tokens if self.task == "text-generation" and isinstance(encoder, Encoder) else []
 
-    def load_model(self) -> Any:
+    def default_stop_tokens(self, tokenizer: Tokenizer, template_options: Mapping[str, Any] | None) -> list[int]:
+        """Return what `stop_tokens` gives under the tokenizer's own template, for a run that has recorded none."""
+        return Encoder(tokenizer, template_options).stop_tokens if self.task == "text-generation" else []
+
+    def load_model(self) -> Model:
         """Load the weights.
 
         Returns:
@@ -263,18 +294,18 @@ class ModelSource:
         model = self._load_base()
         # An exported adapter records this name, which must lead to its base model from any working directory.
         model.name_or_path = self.files.base_location.portable_name
-        if self.resized_vocabulary:
-            model.resize_token_embeddings(self.resized_vocabulary, mean_resizing=False)  # The adapter fills them.
-            note_resized_embeddings(model)
+        if self.files.resized_vocabulary:
+            model.resize_token_embeddings(self.files.resized_vocabulary, mean_resizing=False)  # The adapter fills them.
+            HAS_RESIZED_EMBEDDINGS.set(model, True)
         with appearing_as_fp32(model):
             return self._with_adapter(model)
 
-    def _with_adapter(self, model: Any) -> Any:
+    def _with_adapter(self, model: BaseModel) -> Model:
         if self.files.adapter is not None:
             with self.files.loading():
                 return load_adapter(model, self.files.location)
-        if self.peft_config is not None:
-            return add_configured_adapter(model, self.peft_config)
+        if self._peft_config is not None:
+            return add_configured_adapter(model, self._peft_config)
         if self.new_adapter is not None:
             model = add_new_adapter(model, self.new_adapter, self.lora_task)
             model.active_peft_config.revision = self.revision
@@ -282,7 +313,7 @@ class ModelSource:
             freeze(model, self.freeze)
         return model
 
-    def complete(self, model: Any) -> Any:
+    def complete(self, model: Model) -> Model:
         """Add any modules that training needs, such as a head's weights, and return the model.
 
         `model` comes from `load_model`, or from a trainer's override of `build_model`. It is not sharded yet.
@@ -291,11 +322,11 @@ class ModelSource:
         """
         return model
 
-    def plain_packed(self, model: Any, runtime: Runtime) -> PackedModel:
+    def plain_packed(self, model: Model, runtime: Runtime) -> PackedModel:
         """Give `model` this kind of source's usual head, with no fast path. Exports are checked through it."""
         raise NotImplementedError
 
-    def note_published_files(self, model: Any) -> None:
+    def note_published_files(self, model: Model) -> None:
         """Compare a model that the user's code has built with the files that it names, for the sake of its exports.
 
         They get those files' processor, and an adapter gets the embeddings if these have been resized.
@@ -305,22 +336,20 @@ class ModelSource:
             return
         named = ModelSource(base.name_or_path, self.revision, self.hub) if self.loaded is not None else self
         with suppress(ConfigError), named.files.loading():  # The model need not have come from any files.
-            vocabularies = {
-                getattr(c.get_text_config(), "vocab_size", 0) for c in (named.published_config, base.config)
-            }
-            if len(vocabularies) > 1:
-                note_resized_embeddings(model)
+            published = named.published_config.get_text_config()
+            if getattr(published, "vocab_size", 0) != getattr(base.config.get_text_config(), "vocab_size", 0):
+                HAS_RESIZED_EMBEDDINGS.set(base, True)
             if self.loaded is not None:
                 remember_published_files(base, named.files.location, holds_all_weights=True)
 
     def had_weights_hash(self, saved: str) -> bool:
-        """Return whether release 0.1.0 gave these weights the hash `saved`, which is not their `fingerprint` now.
+        """Return whether an older checkpoint has the hash `saved` for these weights, and not their `fingerprint`.
 
-        It hashed a multimodal model's towers too. This may load the model once more, and all ranks must call it.
+        That hash covered a multimodal model's towers. This may load the model once more, and all ranks must call it.
         """
         return False
 
-    def save(self, model: Any, tokenizer: Any, origin: RunSummary, folder: Path, how: Export) -> None:
+    def save(self, model: Model, tokenizer: Tokenizer, origin: RunSummary, folder: Path, how: Export) -> None:
         """Write the weights, the tokenizer and whatever else is needed to load the model.
 
         Args:
@@ -341,10 +370,10 @@ class ModelSource:
     def _auto_class(self) -> Any:
         import transformers
 
-        is_generative = self.has_towers and self.auto_class == "AutoModelForCausalLM"
+        is_generative = self._has_towers and self.auto_class == "AutoModelForCausalLM"
         return getattr(transformers, "AutoModelForImageTextToText" if is_generative else self.auto_class)
 
-    def _load_base(self) -> Any:
+    def _load_base(self) -> BaseModel:
         if self.files.gpt3:
             with self.files.loading():
                 model = self.files.gpt3.load_model()
@@ -361,38 +390,42 @@ class ModelSource:
         )
         keeps_dtype = self.mapped and not self._adapter_reads_weights
         build = partial(self._build_from_config, self.published_config)
+        towers = None
         with self.files.loading(), refusing_kernel_downloads():
             if saved_settings(self.config):
                 dtype = self.config.dtype or stored_dtype(self.files.find_file)
                 model, report = load_dequantized(load, self.published_config, dtype, build)
-                keep_dequantized_towers(model if keeps_dtype else model.float(), self.meta_model)
+                state = (model if keeps_dtype else model.float()).state_dict()
+                towers = {name: tensor.clone() for name, tensor in state.items() if is_in_tower(self.meta_model, name)}
             else:
                 dtype = stored_dtype(self.files.find_file) if keeps_dtype else torch.float32
                 model, report = load(dtype=dtype)
         if dtype != torch.float32:
             restore_constants(model, build)
-        if self.has_towers:
+        if self._has_towers:
             with self.files.loading():
                 detach_towers(model)
         needed = (name for name in report["missing_keys"] if not is_in_tower(model, name))
-        if missing := self.fill_missing(model, sorted(needed)):
+        if missing := self._fill_missing(model, sorted(needed)):
             raise ConfigError(
                 f"{self.key}.name_or_path: '{self.name}' lacks {len(missing)} of the model's weights, such as "
                 f"{missing[0]}, which would start from noise. Use a whole model of this kind."
             )
         with self.files.loading():
-            remember_published_files(model, self.files.base_location)
+            remember_published_files(model, self.files.base_location, dequantized_towers=towers)
         return model
 
-    def fill_missing(self, model: Any, names: list[str]) -> list[str]:
+    def _fill_missing(self, model: BaseModel, names: list[str]) -> list[str]:
         """Give values to those weights that the files may lack, and return the names of the others."""
-        return [name for name in names if not name.startswith(self.unused_weights)]
+        return names
 
     @property
     def _adapter_reads_weights(self) -> bool:
         """Whether adding the adapter copies or changes weights of the model, which must then be in fp32."""
-        adapter = self.files.adapter or self.peft_config or (asdict(self.lora) if self.lora else {})
-        is_plain = adapter.get("init_lora_weights", True) in (True, False, "gaussian") and not self.resized_vocabulary
+        adapter = self.files.adapter or self._peft_config or (asdict(self.lora) if self.lora else {})
+        is_plain = (
+            adapter.get("init_lora_weights", True) in (True, False, "gaussian") and not self.files.resized_vocabulary
+        )
         options = "modules_to_save", "trainable_token_indices", "layer_replication", "use_dora"
         return not is_plain or any(map(adapter.get, options))
 
@@ -418,11 +451,11 @@ def model_source(
     source = MODELS.build_from_cfg(section)
     source.key = key
     source.loaded = model
-    source.peft_config = peft_config
+    source._peft_config = peft_config
     source._base_location = base_location
     if model is not None:
         remove_hub_kernels(model)
-        if source.has_towers:
+        if source._has_towers:
             freeze_towers(base_model_of(model))
     return source
 

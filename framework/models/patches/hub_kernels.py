@@ -1,18 +1,19 @@
 """Keeps transformers from downloading native code from the Hub, and from swapping it into a model.
 
-A model that has `use_kernels` on, as transformers loads it by default from 5.25.1, looks for kernels whenever it
-changes between training and evaluation. Without a network that fails, and with one the model is no longer the one that
-the start-up checks compared. Our own loaders pass `use_kernels=False`. This module covers the other ways in.
+A model that has `use_kernels` on, as transformers may load it by default, looks for kernels whenever it changes between
+training and evaluation. Without a network that fails, and with one the model is no longer the one that the start-up
+checks compared. Our own loaders pass `use_kernels=False`. This module covers the other ways in.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from torch import nn
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
+from framework.core.library_types import ModelConfig
+from framework.core.private import transformers_names
+from framework.models.patches.replace import replacing
 
 _BUILT_IN_EXPERTS = (None, "eager", "batched_mm", "grouped_mm")
 
@@ -26,11 +27,11 @@ def remove_hub_kernels(model: nn.Module) -> None:
             module.use_kernels = False
 
 
-def forget_named_kernels(config: "PreTrainedConfig") -> None:
+def forget_named_kernels(config: ModelConfig) -> None:
     """Drop the implementations that a model's `config.json` names, which transformers may fetch from the Hub."""
-    config._attn_implementation = None
-    if config._experts_implementation not in _BUILT_IN_EXPERTS:
-        config._experts_implementation = None
+    transformers_names.forget_attention_implementation(config)
+    if transformers_names.experts_implementation(config) not in _BUILT_IN_EXPERTS:
+        transformers_names.forget_experts_implementation(config)
 
 
 @contextmanager
@@ -44,9 +45,5 @@ def refusing_kernel_downloads() -> Iterator[None]:
     def refuse(name: str, *arguments: object, **options: object) -> NoReturn:
         raise FileNotFoundError(f"Espalier does not download the kernel {name}")
 
-    get_kernel = hub_kernels.get_kernel
-    hub_kernels.get_kernel = refuse
-    try:
+    with replacing(hub_kernels, "get_kernel", refuse):
         yield
-    finally:
-        hub_kernels.get_kernel = get_kernel

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
@@ -10,18 +11,20 @@ import torch
 from torch import nn
 
 from framework.core.errors import UserError, first_line, install_advice
-from framework.models.quantization.marks import remember_stored
+from framework.core.library_types import BaseModel, ModelConfig
+from framework.models.quantization.formats import QuantizedTensor
+from framework.models.quantization.marks import DEQUANTIZED_FROM
 
 _USE_UNQUANTIZED = "Use its unquantized weights, with model.quantization if memory is short."
 
 
-def saved_settings(config: Any) -> dict[str, Any] | None:
+def saved_settings(config: ModelConfig) -> dict[str, Any] | None:
     """Return the `quantization_config` of a transformers config, or None if its weights are not quantized."""
-    holders = config, config.get_text_config()
-    return next(filter(None, (getattr(holder, "quantization_config", None) for holder in holders)), None)
+    outer = getattr(config, "quantization_config", None)
+    return outer or getattr(config.get_text_config(), "quantization_config", None) or None
 
 
-def bitsandbytes_kind(config: Any) -> str | None:
+def bitsandbytes_kind(config: ModelConfig) -> str | None:
     """Return `nf4`, `fp4` or `int8` if the weights are in that format of bitsandbytes."""
     settings = saved_settings(config) or {}
     if settings.get("load_in_8bit"):
@@ -29,7 +32,7 @@ def bitsandbytes_kind(config: Any) -> str | None:
     return settings.get("bnb_4bit_quant_type", "fp4") if settings.get("load_in_4bit") else None
 
 
-def check_saved_format(config: Any) -> None:
+def check_saved_format(config: ModelConfig) -> None:
     """Raise a UserError if the weights are quantized in a way that cannot be undone."""
     if (settings := saved_settings(config)) is None:
         return
@@ -46,8 +49,11 @@ def check_saved_format(config: Any) -> None:
 
 
 def load_dequantized(
-    load: Callable[..., Any], config: Any, dtype: torch.dtype, build: Callable[[], nn.Module]
-) -> tuple[Any, Any]:
+    load: Callable[..., tuple[BaseModel, dict[str, Any]]],
+    config: ModelConfig,
+    dtype: torch.dtype,
+    build: Callable[[], nn.Module],
+) -> tuple[BaseModel, dict[str, Any]]:
     """Return a plain model on the CPU, and transformers' report of loading it.
 
     Args:
@@ -56,9 +62,9 @@ def load_dequantized(
         dtype: The dtype of the model before it was quantized.
         build: Builds the unquantized model from its config alone.
     """
-    config, is_bitsandbytes = copy.deepcopy(config), bitsandbytes_kind(config) is not None
-    settings = saved_settings(config)
-    assert settings is not None
+    is_bitsandbytes = bitsandbytes_kind(config) is not None
+    config = copy.deepcopy(config)
+    settings = saved_settings(config) or {}
     config.quantization_config = settings if is_bitsandbytes else {**settings, "dequantize": True}
     try:
         model, report = load(config=config, dtype=dtype, device_map={"": "cpu"})
@@ -71,7 +77,8 @@ def load_dequantized(
     if is_bitsandbytes:
         _replace_bitsandbytes_modules(model, plain, dtype)
     for holder in (model.config, model.config.get_text_config()):
-        vars(holder).pop("quantization_config", None)
+        with suppress(AttributeError):
+            del holder.quantization_config
     expected = {name: parameter.shape for name, parameter in plain.named_parameters(remove_duplicate=False)}
     for name, parameter in model.named_parameters():
         if expected.get(name) != parameter.shape or parameter.element_size() == 1:
@@ -79,33 +86,29 @@ def load_dequantized(
     return model.requires_grad_(), report
 
 
-def _replace_bitsandbytes_modules(model: Any, plain: nn.Module, dtype: torch.dtype) -> None:
-    """Put the modules of `plain` in their place, with weights that remember their codes and scales."""
+def _replace_bitsandbytes_modules(model: BaseModel, plain: nn.Module, dtype: torch.dtype) -> None:
     from bitsandbytes.nn import Linear4bit, Linear8bitLt
 
     plain_modules = dict(plain.named_modules())
     for name, module in list(model.named_modules()):
         if isinstance(module, Linear4bit | Linear8bitLt) and name in plain_modules:
-            packed, replacement = _packed(name, module), copy.deepcopy(plain_modules[name])
-            weight = packed.dequantized(dtype)
+            stored = _stored_tensor(name, module.weight)
+            replacement = copy.deepcopy(plain_modules[name])
+            weight = stored.dequantized(dtype)
             replacement.weight = nn.Parameter(weight if isinstance(replacement, nn.Linear) else weight.t().contiguous())
             replacement.bias = module.bias
-            remember_stored(replacement.weight, packed)
+            DEQUANTIZED_FROM.set(replacement.weight, stored)
             model.set_submodule(name, replacement.train(module.training))
     model.hf_quantizer.remove_quantization_config(model)
-    for flag in ("is_loaded_in_4bit", "is_loaded_in_8bit"):  # peft would choose bitsandbytes' layers by these.
-        vars(model).pop(flag, None)
+    model.is_loaded_in_4bit = model.is_loaded_in_8bit = False  # peft would choose bitsandbytes' layers by these.
 
 
-def _packed(name: str, module: Any) -> Any:
+def _stored_tensor(name: str, weight: nn.Parameter) -> QuantizedTensor:
     from bitsandbytes.functional import dequantize_blockwise
 
-    from framework.models.quantization.formats import Packed
-
-    weight = module.weight
     if (row_scales := getattr(weight, "SCB", None)) is not None:
-        return Packed.of(weight.data, row_scales, "int8", weight.shape[1], weight.shape)
+        return QuantizedTensor.of(weight.data, row_scales, "int8", weight.shape[1], weight.shape)
     if (state := getattr(weight, "quant_state", None)) is None:
         raise UserError(f"its config says that {name} is quantized, and its files have no scales. {_USE_UNQUANTIZED}")
     scales = dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
-    return Packed.of(weight.data, scales, state.quant_type, state.blocksize, state.shape)
+    return QuantizedTensor.of(weight.data, scales, state.quant_type, state.blocksize, state.shape)

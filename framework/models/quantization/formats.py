@@ -17,7 +17,7 @@ _DEQUANTIZED_AT_ONCE = 2**30
 
 
 @dataclass(frozen=True)
-class Packed:
+class QuantizedTensor:
     """A quantized tensor.
 
     Attributes:
@@ -33,22 +33,24 @@ class Packed:
     shape: tuple[int, ...]
 
     @classmethod
-    def of(cls, codes: Tensor, scales: Tensor, kind: str, block: int, shape: Sequence[int]) -> "Packed":
+    def of(cls, codes: Tensor, scales: Tensor, kind: str, block: int, shape: Sequence[int]) -> "QuantizedTensor":
         """Join the codes and the scales that bitsandbytes has made."""
         codes = codes.flatten().view(torch.uint8)
         padded = F.pad(codes, (0, _scales_offset(kind, block, len(scales)) - len(codes)))
         return cls(torch.cat([padded, scales.float().view(torch.uint8)]), kind, block, tuple(shape))
 
     def dequantized(self, dtype: torch.dtype) -> Tensor:
+        """Return the tensor that this stands for."""
         return dequantize(self.data, self.kind, self.block, self.shape, dtype, None)
 
 
-def quantize(tensor: Tensor, kind: str, device: torch.device) -> Packed:
+def quantize(tensor: Tensor, kind: str, device: torch.device) -> QuantizedTensor:
     """Return `tensor` in `nf4` or `int8` on `device`, which holds only a slice of it unquantized at any time."""
     from bitsandbytes.functional import int8_vectorwise_quant, quantize_4bit
 
     block = NF4_BLOCK if kind == "nf4" else tensor.shape[-1]
-    codes, scales = [], []
+    codes = []
+    scales = []
     for part in tensor.detach().flatten().split(max(1, _QUANTIZED_AT_ONCE // block) * block):
         if kind == "nf4":
             part_codes, state = quantize_4bit(part.to(device).float(), blocksize=block, quant_type=kind)
@@ -57,14 +59,14 @@ def quantize(tensor: Tensor, kind: str, device: torch.device) -> Packed:
             part_codes, part_scales, _ = int8_vectorwise_quant(part.to(device).half().view(-1, block))
         codes.append(part_codes.flatten())
         scales.append(part_scales)
-    return Packed.of(torch.cat(codes), torch.cat(scales), kind, block, tensor.shape)
+    return QuantizedTensor.of(torch.cat(codes), torch.cat(scales), kind, block, tensor.shape)
 
 
 @torch.library.custom_op("espalier::dequantize", mutates_args=())
 def dequantize(
     data: Tensor, kind: str, block: int, shape: Sequence[int], dtype: torch.dtype, after: Tensor | None
 ) -> Tensor:
-    """Return the tensor that the fields of a `Packed` stand for.
+    """Return the tensor that the fields of a `QuantizedTensor` stand for.
 
     `after` is not read. It keeps a compiler from making the result before that tensor exists, and so from keeping the
     forward pass's result for the backward pass.
@@ -72,13 +74,15 @@ def dequantize(
     from bitsandbytes.functional import QuantState, dequantize_4bit
 
     entries = math.prod(shape)
-    blocks, data = -(-entries // block), data.view(torch.uint8)
+    blocks = -(-entries // block)
+    data = data.view(torch.uint8)
     scales = data[_scales_offset(kind, block, blocks) :].view(torch.float32)
     codes = data[: blocks * _block_bytes(kind, block)].view(blocks, -1)
     if kind == "int8":
         product = torch.empty(codes.shape, dtype=dtype, device=data.device)
         return torch.mul(codes.view(torch.int8), scales[:, None] / 127, out=product).view(shape)
-    parts, step = [], _DEQUANTIZED_AT_ONCE // block
+    parts = []
+    step = _DEQUANTIZED_AT_ONCE // block
     for part_codes, part_scales in zip(codes.split(step), scales.split(step), strict=True):
         state = QuantState(part_scales, (len(part_scales), block), blocksize=block, quant_type=kind, dtype=dtype)
         parts.append(dequantize_4bit(part_codes.reshape(-1, 1), state).flatten())

@@ -5,15 +5,17 @@ from typing import Any
 
 from torch import nn
 
+from framework.core.library_types import Model
+from framework.core.private.transformers_names import modules_kept_in_fp32
 from framework.models.layers import decoder_layers, is_plain_linear
 from framework.models.lora import base_model_of, fused_experts, has_adapter, unadaptable_layers
 
+# These include the fp32 scale that a block of 64 weights shares in 4 bits, and a row in int8.
 BYTES_PER_WEIGHT = {"nf4": 1 / 2 + 4 / 64, "fp4": 1 / 2 + 4 / 64, "int8": 1 + 4 / 1024}
-"""With the fp32 scale that a block of 64 weights shares in 4 bits, and a row in int8."""
 _ROUTER_NAMES = "gate", "router"
 
 
-def quantizable_linears(model: Any) -> list[Any]:
+def quantizable_linears(model: Model) -> list[Any]:
     """Return the plain linear modules of the layers whose weights can be quantized.
 
     That leaves out what is trained beside an adapter, routers, whose rounding would send tokens to other experts, the
@@ -28,7 +30,6 @@ def quantizable_linears(model: Any) -> list[Any]:
         if hasattr(module, "experts"):
             routers = [child for name, child in module.named_children() if name in _ROUTER_NAMES]
             left_out.update(part for router in routers for part in router.modules())
-    in_fp32 = getattr(base, "_keep_in_fp32_modules", None) or ()
     return [
         module
         for name, module in base.named_modules()
@@ -37,11 +38,11 @@ def quantizable_linears(model: Any) -> list[Any]:
         and module not in left_out
         and "lora_" not in name
         and not (has_adapter(model) and module.weight.requires_grad)
-        and not any(re.search(rf"(^|\.){pattern}($|\.)", name) for pattern in in_fp32)
+        and not any(re.search(rf"(^|\.){pattern}($|\.)", name) for pattern in modules_kept_in_fp32(base))
     ]
 
 
-def quantizable_experts(model: Any) -> dict[nn.Module, list[nn.Parameter]]:
+def quantizable_experts(model: Model) -> dict[nn.Module, list[nn.Parameter]]:
     """Return each module of fused experts, with its stacks of matrices that are not trained beside an adapter."""
     experts: dict[nn.Module, list[nn.Parameter]] = {}
     for layer in decoder_layers(model):

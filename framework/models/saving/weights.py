@@ -1,24 +1,22 @@
 """Writes the weights and the tokenizer of a model folder that plain transformers loads."""
 
 import copy
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
 from torch import Tensor, nn
 
 from framework.config.schema import Export
 from framework.core.errors import UserError
+from framework.core.library_types import BaseModel, Model, Tokenizer
 from framework.core.precision import Precision
 from framework.core.runtime.device import DTYPES
 from framework.models.end_token import all_stop_tokens
 from framework.models.half_precision import published_precision
-from framework.models.lora import base_model_of, has_adapter, has_resized_embeddings, plain_name
+from framework.models.lora import HAS_RESIZED_EMBEDDINGS, base_model_of, has_adapter, plain_name
+from framework.models.patches.saving import merge_through, without_importing_deepspeed
 from framework.models.quantization.marks import copy_sharing_weights, round_as_marked
 from framework.models.saving.older_readers import save_tokenizer
 from framework.models.saving.published import save_processor, save_weights
@@ -42,20 +40,13 @@ class SettledExport(Export):
         return cls(how.merge_lora, how.dtype, how.dtype)
 
 
-def export_folders(model: Any, folder: Path) -> list[Path]:
+def export_folders(model: Model, folder: Path) -> list[Path]:
     """Return the folders of an export. Each holds a model or an adapter that can be loaded by itself."""
     return [folder, folder / "adapter"] if has_adapter(model) else [folder]
 
 
-@contextmanager
-def _without_importing_deepspeed() -> Iterator[None]:
-    """Saving asks accelerate to unwrap the model, which imports any DeepSpeed. That is slow, and may fail."""
-    with mock.patch("accelerate.utils.other.is_deepspeed_available", return_value="deepspeed" in sys.modules):
-        yield
-
-
-@_without_importing_deepspeed()
-def save_model(model: Any, tokenizer: Any, folder: Path, how: Export = _DEFAULT_EXPORT) -> None:
+@without_importing_deepspeed()
+def save_model(model: Model, tokenizer: Tokenizer, folder: Path, how: Export = _DEFAULT_EXPORT) -> None:
     """Write the weights and the tokenizer, in the dtype that `how` names. `model` is not changed.
 
     An adapter goes to `folder/adapter`. `folder` itself gets the merged model or, without merging, the adapter again.
@@ -64,8 +55,7 @@ def save_model(model: Any, tokenizer: Any, folder: Path, how: Export = _DEFAULT_
     """
     if not isinstance(how, SettledExport):
         how = SettledExport.of(how, published_precision(model))
-    dtype = how.dtype
-    if not has_adapter(model) and all(parameter.dtype == DTYPES[dtype] for parameter in model.parameters()):
+    if not has_adapter(model) and all(parameter.dtype == DTYPES[how.dtype] for parameter in model.parameters()):
         save_weights(model, folder)
         save_tokenizer(tokenizer, folder)
         return
@@ -73,25 +63,26 @@ def save_model(model: Any, tokenizer: Any, folder: Path, how: Export = _DEFAULT_
     for target in export_folders(model, folder):
         if has_adapter(model) and not (how.merge_lora and target == folder):
             trained = {
-                name: _rounded(name, weight, how.lora_dtype if ".lora_" in name else dtype)
+                name: _rounded(name, weight, how.lora_dtype if ".lora_" in name else how.dtype)
                 for name, weight in model.named_parameters()
                 if weight.requires_grad
             }
-            with_embeddings = has_resized_embeddings(model)
             model.save_pretrained(
-                target, state_dict=model.state_dict() | trained, save_embedding_layers=with_embeddings
+                target,
+                state_dict=model.state_dict() | trained,
+                save_embedding_layers=bool(HAS_RESIZED_EMBEDDINGS.get(base_model_of(model))),
             )
         save_tokenizer(tokenizer, target)
     if has_adapter(model):
         if not how.merge_lora:
             return
-        model = _merged(model, dtype)
-    _round_in_place(model.named_parameters(), dtype)
+        model = _merged(model, how.dtype)
+    _round_in_place(model.named_parameters(), how.dtype)
     save_weights(model, folder)
 
 
 def export_model(
-    model: Any, tokenizer: Any, stop_tokens: Sequence[int], folder: Path, how: Export = _DEFAULT_EXPORT
+    model: Model, tokenizer: Tokenizer, stop_tokens: Sequence[int], folder: Path, how: Export = _DEFAULT_EXPORT
 ) -> None:
     """Write a language model as a folder that transformers loads.
 
@@ -103,8 +94,7 @@ def export_model(
         how: The dtype, and whether to merge an adapter into the weights.
     """
     save_model(model, tokenizer, folder, how)
-    for target in export_folders(model, folder):
-        save_processor(base_model_of(model), tokenizer, target)
+    save_processor(base_model_of(model), tokenizer, export_folders(model, folder))
     generation = copy.deepcopy(model.generation_config)
     stops = all_stop_tokens(generation, *stop_tokens)
     if stops != all_stop_tokens(generation):
@@ -128,20 +118,16 @@ def _round_in_place(parameters: Iterable[tuple[str, Tensor]], dtype: str) -> Non
         parameter.data = _rounded(name, parameter, dtype)
 
 
-def _merged(model: Any, dtype: str) -> Any:
+def _merged(model: Model, dtype: str) -> BaseModel:
     """Merge the adapter in fp32 in host memory, a layer at a time, and round each layer to `dtype` at once."""
-    from peft.tuners.tuners_utils import BaseTunerLayer
-
-    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embeddings = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     is_tied = head is not None and embeddings.weight is head.weight
     if is_tied and any(hasattr(layer, "base_layer") for layer in (embeddings, head)):
         # The weight is untied first, since merging one layer's adapter into it would change the other layer too.
         getattr(head, "base_layer", head).weight = nn.Parameter(head.weight.detach())
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-    for name, layer in model.named_modules():
-        if isinstance(layer, BaseTunerLayer):
-            layer.merge = partial(_merge_and_round, name, layer, layer.merge, dtype)
-    return model.merge_and_unload()
+    return merge_through(model, partial(_merge_and_round, dtype))
 
 
 def merge_layer(layer: nn.Module, merge: Callable[[], None]) -> None:
@@ -153,8 +139,9 @@ def merge_layer(layer: nn.Module, merge: Callable[[], None]) -> None:
 
 
 def _merge_and_round(
-    name: str, layer: Any, merge: Callable[..., None], dtype: str, *arguments: Any, **options: Any
+    dtype: str, name: str, layer: nn.Module, merge: Callable[..., None], *arguments: object, **options: object
 ) -> None:
     merge_layer(layer, partial(merge, *arguments, **options))
-    if layer.base_layer is layer.get_base_layer():  # Otherwise an inner adapter has yet to be merged.
-        _round_in_place(layer.base_layer.named_parameters(name, recurse=False), dtype)
+    base_layer = layer.get_submodule("base_layer")
+    if not hasattr(base_layer, "base_layer"):  # Otherwise an inner adapter has yet to be merged.
+        _round_in_place(base_layer.named_parameters(name, recurse=False), dtype)

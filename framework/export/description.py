@@ -1,15 +1,24 @@
-"""Writes the `README.md` of an export. A card may be published, so it names folders and files without their paths."""
+"""Writes what an export says about itself: ModelScope's `configuration.json`, and the model card.
+
+A card may be published, so it names folders and files without their paths.
+"""
 
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from framework import __version__
+from framework.config.modelscope_keys import CONFIGURATION
+from framework.core.files import read_json_file, write_json_file
+from framework.core.library_types import Tokenizer
 from framework.core.log import format_metric
-from framework.models.manifest import RunSummary
+from framework.models import ModelSource
+from framework.models.manifest import PIPELINE, RunSummary
 
+_KEYS_OF_ADAPTERS = "base_weights", "quantization"
 # For each task, the library and the hub's tag of a merged export, and a call of its pipeline.
 _TASKS = {
     "text-generation": ("transformers", "text-generation", '("Hello")["text"]'),
@@ -31,8 +40,56 @@ _TASKS = {
 }
 
 
-def write_model_card(folder: Path, cfg: Mapping[str, Any], run: RunSummary, task: str, is_adapter: bool) -> None:
-    """Write the card of a model for `task` into `folder`. `cfg` is the run's config as a checkpoint holds it."""
+@dataclass(frozen=True)
+class Description:
+    """All that an export holds besides the weights.
+
+    Attributes:
+        tokenizer: The run's tokenizer.
+        summary: Facts about the run.
+        config: The run's config as JSON values, for `configuration.json` and the model card, or None without a run.
+    """
+
+    tokenizer: Tokenizer
+    summary: RunSummary
+    config: Mapping[str, Any] | None
+
+
+def write_description(description: Description, source: ModelSource, folders: list[Path]) -> None:
+    """Describe the model or the adapter in each of `folders`. Without a run, the source's own description is copied."""
+    cfg = description.config
+    run = description.summary
+    for folder in folders:
+        is_adapter = (folder / "adapter_config.json").exists()
+        if cfg is not None:
+            _write_model_card(folder, cfg, run, source.task, is_adapter)
+            write_json_file(folder / CONFIGURATION, _manifest(source, cfg, run, is_adapter))
+        elif source.files.manifest:
+            content = read_json_file(Path(source.name, CONFIGURATION))
+            if not is_adapter:  # A merged model has no base.
+                kept = {key: value for key, value in content[PIPELINE].items() if key not in _KEYS_OF_ADAPTERS}
+                content[PIPELINE] = kept | {"base_hub": None}
+            write_json_file(folder / CONFIGURATION, content)
+
+
+def _manifest(source: ModelSource, cfg: Mapping[str, Any], run: RunSummary, is_adapter: bool) -> dict[str, Any]:
+    section = {
+        "version": __version__,
+        "step": run.step,
+        "stop_tokens": run.stop_tokens,
+        "chat_template_kwargs": cfg["preprocessor"].get("chat_template_kwargs") or {},
+        "base_hub": source.files.base_location.hub if is_adapter and source.files.is_located else None,
+        "origin": run.origin or run.model_name,
+    }
+    if is_adapter and run.base_weights:
+        section["base_weights"] = run.base_weights
+    if is_adapter and cfg["model"].get("quantization"):
+        section["quantization"] = cfg["model"]["quantization"]
+    task = "chat" if source.task == "text-generation" and cfg.get("task") == "chat" else source.task
+    return {"framework": "pytorch", "task": task, "pipeline": {"type": PIPELINE}, PIPELINE: section}
+
+
+def _write_model_card(folder: Path, cfg: Mapping[str, Any], run: RunSummary, task: str, is_adapter: bool) -> None:
     from huggingface_hub import ModelCard, ModelCardData
 
     library, tag, _ = _TASKS[task]
@@ -81,24 +138,20 @@ def _card_text(cfg: Mapping[str, Any], run: RunSummary, task: str, is_adapter: b
     return "\n\n".join(paragraphs)
 
 
-def _data_names(entries: Any) -> str | None:
+def _data_names(entries: object) -> str | None:
     if not entries:
         return None
-    if not isinstance(entries, list):
-        entries = [entries]
-    paths = [entry["name_or_path"] if isinstance(entry, Mapping) else entry for entry in entries]
+    listed: list[Any] = entries if isinstance(entries, list) else [entries]
+    paths = [entry["name_or_path"] if isinstance(entry, Mapping) else entry for entry in listed]
     return ", ".join(Path(path).name for path in paths) or None
 
 
 def _table(title: str, values: Mapping[str, str]) -> str:
-    lines = [f"| {title} | Value |", "|---|---|"]
-    for cells in values.items():
-        name, value = (cell.replace("|", r"\|") for cell in cells)
-        lines.append(f"| {name} | {value} |")
-    return "\n".join(lines)
+    rows = [" | ".join(cell.replace("|", r"\|") for cell in cells) for cells in values.items()]
+    return "\n".join([f"| {title} | Value |", "|---|---|", *(f"| {row} |" for row in rows)])
 
 
-def _code_span(value: Any) -> str:
+def _code_span(value: object) -> str:
     """Return `value` as Markdown code on one line, with a fence that no backticks inside it can close."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     text = " ".join(text.split())

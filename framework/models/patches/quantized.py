@@ -12,28 +12,32 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from framework.models.quantization.formats import Packed, dequantize
+from framework.core.private.torch_names import own_buffers
+from framework.models.notes import STORAGE_DTYPE
+from framework.models.patches.replace import replace_class
+from framework.models.quantization.formats import QuantizedTensor, dequantize
 
 
-class PackedMatrix(nn.Module):
-    """Holds a `Packed` as a frozen parameter, which strategies move and shard like any other.
+class QuantizedMatrix(nn.Module):
+    """Holds a `QuantizedTensor` as a frozen parameter, which strategies move and shard like any other.
 
     Its bytes are viewed as the `dtype` of the computation. FSDP in torch 2.11 takes only floating-point parameters,
     and casts those of another dtype.
     """
 
-    def __init__(self, packed: Packed, dtype: torch.dtype) -> None:
+    def __init__(self, packed: QuantizedTensor, dtype: torch.dtype) -> None:
         super().__init__()
-        self.kind, self.block, self.shape = packed.kind, packed.block, packed.shape
+        self.layout = packed.kind, packed.block, packed.shape
         self.packed = nn.Parameter(packed.data.view(dtype), requires_grad=False)
-        vars(self.packed)["storage_dtype"] = dtype
+        STORAGE_DTYPE.set(self.packed, dtype)
 
     def dequantized(self) -> Tensor:
         """Return the matrix in the dtype of the present computation."""
-        return dequantize(self.packed, self.kind, self.block, self.shape, _compute_dtype(self.packed), None)
+        return dequantize(self.packed, *self.layout, _autocast_or_fp32(self.packed), None)
 
 
-def _compute_dtype(tensor: Tensor) -> torch.dtype:
+def _autocast_or_fp32(tensor: Tensor) -> torch.dtype:
+    # Unlike `compute_dtype`, this ignores the dtype of the tensor, which may only be a view of packed bytes.
     device = tensor.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
 
@@ -45,36 +49,36 @@ class _Product(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, bias: Tensor | None, data: Tensor, layout: tuple[Any, ...]) -> Tensor:
+    def forward(
+        ctx: Any, inputs: Tensor, bias: Tensor | None, data: Tensor, layout: tuple[str, int, tuple[int, ...]]
+    ) -> Tensor:
         ctx.layout = layout
         ctx.has_bias_per_row = bias is not None and bias.ndim > 1
         ctx.save_for_backward(data)
-        kind, block, shape = layout
-        return F.linear(inputs, dequantize(data, kind, block, shape, inputs.dtype, inputs), bias)
+        return F.linear(inputs, dequantize(data, *layout, inputs.dtype, inputs), bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        (data,), (kind, block, shape) = ctx.saved_tensors, ctx.layout
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (data,) = ctx.saved_tensors
         of_inputs = of_bias = None
         if ctx.needs_input_grad[0]:
-            of_inputs = gradient @ dequantize(data, kind, block, shape, gradient.dtype, gradient)
+            of_inputs = gradient @ dequantize(data, *ctx.layout, gradient.dtype, gradient)
         if ctx.needs_input_grad[1]:
-            of_bias = gradient if ctx.has_bias_per_row else gradient.reshape(-1, shape[0]).sum(0)
+            of_bias = gradient if ctx.has_bias_per_row else gradient.reshape(-1, gradient.shape[-1]).sum(0)
         return of_inputs, of_bias, None, None
 
 
 class _QuantizedLinear(nn.Module):
-    quantized: PackedMatrix
+    quantized: QuantizedMatrix
     bias: Tensor | None
 
     def forward(self, inputs: Tensor) -> Tensor:
-        dtype = _compute_dtype(inputs)
+        dtype = _autocast_or_fp32(inputs)
         return self.add_product_to(None if self.bias is None else self.bias.to(dtype), inputs.to(dtype))
 
     def add_product_to(self, total: Tensor | None, inputs: Tensor) -> Tensor:
         """Return `total` plus the product of `inputs` and the matrix, which is rounded only once."""
-        matrix = self.quantized
-        return _Product.apply(inputs, total, matrix.packed, (matrix.kind, matrix.block, matrix.shape))
+        return _Product.apply(inputs, total, self.quantized.packed, self.quantized.layout)
 
     @property
     def weight(self) -> Tensor:
@@ -84,15 +88,20 @@ class _QuantizedLinear(nn.Module):
 
 
 class _QuantizedExperts(nn.Module):
-    """Answers for each stack of matrices with a dequantized copy."""
+    """Answers for each stack of matrices with a dequantized copy.
 
+    Attributes:
+        quantized_stacks: The names of the stacks. Each is held by a child whose name begins with `quantized_`.
+        is_unpacked: Whether the stacks are buffers for the length of a call. peft takes one away while it puts its
+            adapter on.
+    """
+
+    quantized_stacks: tuple[str, ...] = ()
     is_unpacked = False
-    """Whether the stacks are buffers for the length of a call. peft takes one away while it puts its adapter on."""
 
     def __getattr__(self, name: str) -> Any:
-        modules = self.__dict__.get("_modules", {})
-        if f"quantized_{name}" in modules and not self.is_unpacked:
-            return modules[f"quantized_{name}"].dequantized()
+        if name in self.quantized_stacks and not self.is_unpacked:
+            return getattr(self, f"quantized_{name}").dequantized()
         return super().__getattr__(name)
 
 
@@ -102,24 +111,24 @@ class _Recomputed(nn.Module):
     The experts' own code would otherwise keep their dequantized matrices until then, in every layer.
     """
 
-    def forward(self, *arguments: Any, **options: Any) -> Any:
+    def forward(self, *arguments: object, **options: Any) -> Any:
         if not torch.is_grad_enabled():
             return self._run(*arguments, **options)
         return checkpoint(self._run, *arguments, use_reentrant=False, **options)
 
-    def _run(self, *arguments: Any, **options: Any) -> Any:
+    def _run(self, *arguments: object, **options: object) -> Any:
         if torch.compiler.is_compiling():
             return super().forward(*arguments, **options)
         experts = _innermost(self)
         # As buffers they are unpacked once however often they are read, and peft can add an adapter to them.
-        experts._buffers.update({name: getattr(experts, name) for name in experts.quantized_stacks})
+        own_buffers(experts).update({name: getattr(experts, name) for name in experts.quantized_stacks})
         experts.is_unpacked = True
         try:
             return super().forward(*arguments, **options)
         finally:
             experts.is_unpacked = False
             for name in experts.quantized_stacks:
-                experts._buffers.pop(name, None)
+                own_buffers(experts).pop(name, None)
 
 
 def _innermost(module: Any) -> Any:
@@ -127,23 +136,28 @@ def _innermost(module: Any) -> Any:
 
 
 @functools.cache
-def _subclass(mixin: type, original: type) -> Any:
+def _subclass(mixin: type, original: type) -> type[nn.Module]:
     return type(original.__name__, (mixin, original), {})
 
 
-def quantize_linear(module: Any, packed: Packed, dtype: torch.dtype) -> None:
-    """Replace the weight of a plain linear module with `packed`, of shape (outputs, inputs)."""
+def _mix_in(module: nn.Module, mixin: type) -> None:
+    original: type = type(module)
+    replace_class(module, _subclass(mixin, original))
+
+
+def quantize_linear(module: nn.Module, matrix: QuantizedMatrix) -> None:
+    """Replace the weight of a plain linear module with `matrix`, of shape (outputs, inputs)."""
     del module.weight
-    module.quantized = PackedMatrix(packed, dtype)
-    module.__class__ = _subclass(_QuantizedLinear, module.__class__)
+    module.quantized = matrix
+    _mix_in(module, _QuantizedLinear)
 
 
-def quantize_experts(outermost: Any, stacks: Mapping[str, Packed], dtype: torch.dtype) -> None:
+def quantize_experts(outermost: nn.Module, stacks: Mapping[str, QuantizedMatrix]) -> None:
     """Replace the named stacks of fused experts. `outermost` is their module, or the outermost adapter around it."""
     experts = _innermost(outermost)
-    for name, packed in stacks.items():
+    for name, stack in stacks.items():
         delattr(experts, name)
-        experts.add_module(f"quantized_{name}", PackedMatrix(packed, dtype))
+        experts.add_module(f"quantized_{name}", stack)
     experts.quantized_stacks = tuple(stacks)
-    experts.__class__ = _subclass(_QuantizedExperts, experts.__class__)
-    outermost.__class__ = _subclass(_Recomputed, outermost.__class__)
+    _mix_in(experts, _QuantizedExperts)
+    _mix_in(outermost, _Recomputed)
