@@ -125,7 +125,7 @@ def _find_text_class_renames(model: BaseModel) -> dict[str, str]:
     return {rf"^(?!({published})(\.|$))model\.": f"{body}.", r"^lm_head\b": head}
 
 
-def _parts_outside(module: nn.Module, language: set[nn.Module], prefix: str = "") -> Iterator[str]:
+def _parts_outside(module: nn.Module, language: set[nn.Module | None], prefix: str = "") -> Iterator[str]:
     """Yield the names of the largest parts of `module` that have weights and hold none of the `language` modules."""
     if module in language:
         return

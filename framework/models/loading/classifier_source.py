@@ -27,18 +27,19 @@ class ClassifierSource(ModelSource):
     """A model that gives a sequence one score. One without such a head gets a new one.
 
     It takes the arguments of `ModelSource`.
-
-    Attributes:
-        has_score_head: Whether the model is loaded as a classifier. A subclass may score with a language model.
     """
 
     auto_class = "AutoModelForSequenceClassification"
     lora_task = "SEQ_CLS"
     task = "reward"
     export_type = "sequence-classifier"
-    has_score_head = True
     _takes_multimodal = True
     _takes_encoders = True
+
+    @property
+    def has_score_head(self) -> bool:
+        """Whether the model is loaded as a classifier. A subclass may score with a language model instead."""
+        return True
 
     @property
     def is_trained(self) -> bool:

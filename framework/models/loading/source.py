@@ -98,7 +98,6 @@ class ModelSource:
     _takes_encoders: ClassVar[bool] = False
     _peft_config: dict[str, Any] | None = None
     _base_location: Location | None = None
-    _added_tokens: NewTokens | None = None
 
     def __init__(
         self,
@@ -212,6 +211,10 @@ class ModelSource:
             raise ConfigError(f"{key}: {self.quantization} needs an extra. {install_advice('quantization')}")
         if not (quantizable_linears(self.meta_model) or quantizable_experts(self.meta_model)):
             raise ConfigError(f"{key}: this model marks no layers with plain matrices to quantize. Remove this key.")
+
+    @property
+    def _added_tokens(self) -> NewTokens | None:
+        return None
 
     @property
     def new_adapter(self) -> Lora | None:
