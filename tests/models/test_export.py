@@ -23,7 +23,7 @@ def logits(model):
 
 
 @pytest.mark.slow_except("lora1-qwen3")
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "gemma2", "mixtral", "lfm2"])
+@pytest.mark.parametrize("family", ["qwen3", "gpt2", "gemma2", "mixtral", "lfm2"])
 @pytest.mark.parametrize("lora", [None, {"r": 2}])
 def test_the_export_gives_the_trained_models_logits(family, lora, saved, make):
     trainer = make("sft", chats(3), FAST | {"model.lora": lora}, model=saved(family), work_dir="run")

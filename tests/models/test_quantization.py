@@ -13,6 +13,7 @@ from transformers import AutoModel, AutoModelForCausalLM, BitsAndBytesConfig
 
 import framework
 from framework.core.errors import ConfigError, UserError
+from framework.data.batch import TokenBudget
 from framework.models.loading import mapped, source
 from framework.models.patches import quantized as quantized_layers
 from tests.support import families, oracle, sentences, tiny
@@ -72,7 +73,8 @@ def test_the_losses_are_those_of_bitsandbytes_with_peft(family, kind, make, save
     assert logged(trainer, "loss") == pytest.approx([loss.item() for loss in expected], rel=1e-5)
     (start,) = read_log(trainer.work_dir, "start")
     assert start["packing"] == "tree"
-    assert trainer.engine.loaded.packed.head_choice == make("sft", rows).engine.load().packed.head_choice
+    heads = trainer.engine.loaded.packed.head, make("sft", rows).engine.load().packed.head
+    assert heads[0].describe(trainer.engine.runtime) == heads[1].describe(trainer.engine.runtime)
 
 
 @slow
@@ -114,7 +116,7 @@ def test_no_matrix_is_moved_or_kept_unquantized(precision, make, saved, monkeypa
     footprint = trainer.engine.budget.footprint
     stored = footprint.weights - footprint.itemsize * footprint.size.dequantized_at_once
     assert sum(parameter.nbytes for parameter in packed.parameters()) == stored
-    (batch,) = trainer.engine.strategy.cut(trainer.data.train.examples, 1024)
+    (batch,) = trainer.engine.strategy.cut(trainer.data.train.examples, TokenBudget(1024))
     output = packed(batch)
     assert len(made) >= 3 * 6
     assert not any(storage() is not None for storage in made)
