@@ -84,7 +84,7 @@ def column_values(example: Example) -> dict[str, float]:
         remarks |= RowFlag.WEIGHTED_TOKENS
     return {
         "answers": len(example.answers),
-        "length": example.length,
+        "length": max(map(len, sequences)),
         "tokens": example.tokens,
         "labels": sum(label_counts),
         "highest_id": max(int(sequence.input_ids.max()) for sequence in sequences),

@@ -234,7 +234,9 @@ class RowParser:
         return weight
 
     def _read_extras(self, row: object) -> dict[str, Any]:
-        fields = self._renamed(row) if self.extra_fields else {}  # A user's layout may have changed its own copy.
+        if not self.extra_fields:
+            return {}
+        fields = self._renamed(row)  # A user's layout may have changed its own copy.
         self._require_extras(fields)
         extras = {}
         for name in self.extra_fields:

@@ -57,6 +57,7 @@ _ZERO_COLUMNS = {name: dtype(0).item() for name, dtype in COLUMN_TYPES.items()}
 # depends on other rows, so it is not stored.
 _JSON_FIELDS = [field.name for field in dataclasses.fields(Example) if field.name not in ("row", "place", "answers")]
 _TARGET_CLASSES = {kind.__name__: kind for kind in (Feedback, TextRelations)}
+_TARGET_FIELDS = {name: [field.name for field in dataclasses.fields(kind)] for name, kind in _TARGET_CLASSES.items()}
 
 
 def to_batch(outcomes: Iterable[Example | Dropped], source_name: str) -> pa.RecordBatch:
@@ -64,7 +65,7 @@ def to_batch(outcomes: Iterable[Example | Dropped], source_name: str) -> pa.Reco
     records: list[dict[str, Any]] = []
     for outcome in outcomes:
         record = _to_record(outcome, source_name)
-        if record["remarks"] & RowFlag.CONTINUES_ROW:
+        if isinstance(outcome, Example) and RowFlag.CONTINUES_ROW in outcome.remarks:
             record["group"] = records[-1]["group"]
         records.append(record)
     return pa.RecordBatch.from_pylist(records, _SCHEMA)
@@ -92,8 +93,8 @@ def _to_record(outcome: Example | Dropped, source_name: str) -> dict[str, Any]:
     sequences = outcome.sequences
     fields = {name: getattr(outcome, name) for name in _JSON_FIELDS}
     if outcome.targets is not None:
-        values = (getattr(outcome.targets, field.name) for field in dataclasses.fields(outcome.targets))
-        fields["targets"] = [type(outcome.targets).__name__, *values]
+        kind = type(outcome.targets).__name__
+        fields["targets"] = [kind, *[getattr(outcome.targets, name) for name in _TARGET_FIELDS[kind]]]
     metadata = {"place": place, "lengths": [list(map(len, answer)) for answer in outcome.answers], "fields": fields}
     weights = []
     if any(sequence.weights is not None for sequence in sequences):

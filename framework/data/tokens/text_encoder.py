@@ -81,7 +81,7 @@ class TextEncoder:
             if len(text) < len(whole):
                 remarks |= RowFlag.UNMEASURED
             rendered.append(_RenderedText(prompt, self._render(text, prompt), self._render(text)))
-        to_tokenize = [one.with_prompt for one in rendered] + [one.without_prompt for one in rendered]
+        to_tokenize = [text for one in rendered for text in (one.with_prompt, one.without_prompt)]
         return (answers, rendered, remarks), to_tokenize
 
     def example(self, number: int, place: str, draft: TextsDraft) -> Example | list[Example]:
