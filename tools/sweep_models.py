@@ -71,9 +71,9 @@ def main() -> int:
         "--write",
         nargs="?",
         type=Path,
-        const=ROOT / "docs" / "models.md",
+        const=ROOT / "docs" / "reference" / "models.md",
         metavar="PAGE",
-        help="put the results into the table of this page (default: docs/models.md)",
+        help="put the results into the table of this page (default: docs/reference/models.md)",
     )
     arguments = parser.parse_args()
     known = model_types()

@@ -53,7 +53,7 @@ class BenchmarkOptions:
             if getattr(self, option) and self.objective not in objectives:
                 raise UserError(f"--{option.replace('_', '-')} is for {', '.join(objectives)}. Remove it.")
         takes_data = self.objective in (*_LANGUAGE_OBJECTIVES, *_OTHER_TRAINERS, "embedding")
-        if takes_data and self.data is None and not self.random:
+        if takes_data and not self.data and not self.random:
             raise UserError("name a data file after the objective.")
         if not takes_data and self.data is not None:
             raise UserError("this takes no data file. Remove it.")

@@ -1,11 +1,12 @@
-"""Runs a benchmark: Espalier and its peers do the same work, each in a fresh process, and the results are compared."""
+"""Runs a benchmark: Espalier and its peers do the same work, each in a fresh process, and the results are compared.
+
+What loads models takes seconds to import, so each kind of benchmark is imported only when it runs.
+"""
 
 import json
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
-
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from framework.benchmark.job import (
     ESPALIER,
@@ -19,7 +20,6 @@ from framework.benchmark.job import (
     Record,
 )
 from framework.benchmark.measure import run_worker, scratch_folder, worker_environment
-from framework.benchmark.memory import memory_table, run_memory
 from framework.benchmark.options import (
     DEFAULT_DECODER,
     DEFAULT_ENCODER,
@@ -28,14 +28,11 @@ from framework.benchmark.options import (
     BenchmarkOptions,
 )
 from framework.benchmark.records import read_classified_texts, read_records
-from framework.benchmark.roofline import DEFAULT_SHAPE, DEFAULT_TOKENS, roofline_table, run_roofline
-from framework.benchmark.scaling import run_scaling, scaling_table
 from framework.benchmark.settings import SAMPLES
-from framework.benchmark.startup import run_startup, startup_table
 from framework.benchmark.summary import summarize, summary_table
-from framework.benchmark.synthetic import random_records, write_model
 from framework.core.console import say
 from framework.core.errors import UserError
+from framework.core.library_types import Tokenizer
 from framework.core.runtime.device import has_bf16, pick_runtime
 
 _DEFAULT_BATCH_SIZES = {"dpo": 2, "grpo": 2, "reward": 2, "kto": 4, "reranker": 16, "embedding": 64}
@@ -66,9 +63,13 @@ def run_benchmark(options: BenchmarkOptions) -> BenchmarkResult:
     if options.objective == "parallel":
         return _compare_strategies(options, peers)
     if options.objective == "startup":
+        from framework.benchmark.startup import run_startup, startup_table
+
         startups = run_startup(options.rows)
         return BenchmarkResult(startup_table(startups), startups)
     if options.objective == "memory":
+        from framework.benchmark.memory import memory_table, run_memory
+
         cases = run_memory(device, precision)
         return BenchmarkResult(memory_table(cases), cases)
     if options.objective == "roofline":
@@ -78,18 +79,19 @@ def run_benchmark(options: BenchmarkOptions) -> BenchmarkResult:
         return _compare(options, f"the KTO head at {head_job.shape}", head_job, [], peers)
     with scratch_folder() as model_folder:
         job = _training_job(options, precision, model_folder)
-        if options.data is None:
-            assert options.random is not None
-            records = random_records(options.random, job.objective, job.batch_size * job.steps)
-        else:
-            records = read_records(job, options.data)
+        records = read_records(job, options.data) if options.data else []
         if options.random:
+            from framework.benchmark.synthetic import random_records, write_model
+
+            records = records or random_records(options.random, job.objective, job.batch_size * job.steps)
             tokenizer = _real_tokenizer(options.random) if options.data else None
             write_model(options.random, model_folder, device, tokenizer=tokenizer)
         return _compare(options, _training_title(options, job), job, records, peers)
 
 
 def _roofline(options: BenchmarkOptions) -> BenchmarkResult:
+    from framework.benchmark.roofline import DEFAULT_SHAPE, DEFAULT_TOKENS, roofline_table, run_roofline
+
     shape = options.random or DEFAULT_SHAPE
     tokens = options.max_tokens or DEFAULT_TOKENS
     precision = options.precision or "bf16"
@@ -98,8 +100,10 @@ def _roofline(options: BenchmarkOptions) -> BenchmarkResult:
     return BenchmarkResult(f"{title}\n\n{roofline_table(counts, tokens)}", counts)
 
 
-def _real_tokenizer(shape: str) -> PreTrainedTokenizerBase:
+def _real_tokenizer(shape: str) -> Tokenizer:
     """Return the default model's tokenizer, with which a random model reads real text."""
+    from transformers import AutoTokenizer
+
     tokenizer = AutoTokenizer.from_pretrained(DEFAULT_DECODER)
     if len(tokenizer) > SHAPES[shape]["vocab_size"]:
         raise UserError(f"--random: the vocabulary of {shape} is too small for real text. Remove the data file.")
@@ -177,6 +181,9 @@ def _compare_strategies(options: BenchmarkOptions, variants: list[str]) -> Bench
     batch_size = options.batch_size or _RANDOM_MODEL_BATCH_SIZE
     if batch_size % 2:
         raise UserError("--batch-size: two independent runs get half of it each. Give an even number.")
+
+    from framework.benchmark.scaling import run_scaling, scaling_table
+
     results = run_scaling(variants, options.steps, batch_size)
     title = f"a random Llama on 2 single-thread processes: {options.steps} timed steps of {batch_size} rows"
     return BenchmarkResult(f"{title}\n\n{scaling_table(results)}", results)

@@ -11,7 +11,7 @@ import pytest
 from framework.models.forward import probe
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGE = ROOT / "docs" / "models.md"
+PAGE = ROOT / "docs" / "reference" / "models.md"
 pytestmark = pytest.mark.slow
 
 
