@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from framework import UserError, pipeline
+from framework.generation.generator import Generator
 from tests.support import oracle, tiny
 from tests.support.runs import assistant, chats, user
 
@@ -80,7 +81,7 @@ def test_an_export_and_its_adapter_use_the_training_template_and_its_options(mak
 def test_half_precision_holds_half_weights_and_still_batches(device, saved):
     pipe = pipeline("text-generation", model=saved(), precision="bf16", device=device)
     assert {parameter.dtype for parameter in pipe.model.parameters()} == {torch.bfloat16}
-    assert pipe.packed.takes_left_padding
+    assert Generator(pipe.packed, [], None).takes_left_padding()
     assert pipe("the rest", max_new_tokens=1)["text"] == expected(saved(), [user("the rest")], max_new_tokens=1)
 
 
