@@ -23,8 +23,8 @@ from framework.benchmark.summary import markdown_table
 from framework.config.lora import Lora
 from framework.core.library_types import Model
 from framework.core.private import torch_names
+from framework.models import decoder_layers
 from framework.models.forward.compile import CompiledForward
-from framework.models.layers import decoder_layers
 from framework.models.loading.mapped import move_to_device, store_frozen_in_half_precision
 from framework.models.lora import add_lora, base_model_of
 from framework.models.patches.attention import attending_to, enable_tree_attention

@@ -19,9 +19,8 @@ from framework.benchmark.measure import private_mib, run_worker, scratch_folder,
 from framework.benchmark.summary import markdown_table
 from framework.benchmark.synthetic import number_tokenizer, qwen3_template, random_text, write_model
 from framework.core.console import say
-from framework.data import Encoder, Row, RowParser, tokenize_sources
+from framework.data import Encoder, Row, RowParser, RunData, tokenize_sources
 from framework.data.readers.sources import Source
-from framework.data.run_data import RunData
 from framework.hooks import Hook
 from framework.models.patches.replace import replacing
 from framework.trainers import SftTrainer

@@ -12,10 +12,8 @@ from framework.benchmark.job import Job, Measurement, Record
 from framework.benchmark.measure import MeasurementDone, finish_measurement
 from framework.benchmark.settings import MAX_NEW_TOKENS, SAMPLES, SEED, WARMUP_STEPS, checksum_reward, espalier_config
 from framework.core.log import read_log
-from framework.data import Example
-from framework.data.rows import Rows
-from framework.hooks import Hook
-from framework.hooks.trainer_protocol import Trainer
+from framework.data import Example, Rows
+from framework.hooks import Hook, Trainer
 from framework.objectives.kto import KtoObjective, borrow_answers, split_pairs
 from framework.rl import REWARDS
 from framework.trainers import EpochBasedTrainer, KtoTrainer, build_trainer

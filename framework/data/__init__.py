@@ -7,9 +7,9 @@
 4. `global_batches.py` draws each step's global batch, and `batch.py` splits it across ranks and into micro-batches.
 """
 
-from framework.data.batch import Batch, cut_batch, deal_rows
+from framework.data.batch import Batch, TokenBudget, cut_batch, deal_rows
 from framework.data.dataset import TokenizedSet, tokenize_sources
-from framework.data.example import Example, TokenSequence
+from framework.data.example import Example, RowFlag, TokenSequence
 from framework.data.global_batches import GlobalBatches
 from framework.data.layouts import (
     dialogue_layouts,  # noqa: F401  (They register themselves.)
@@ -23,6 +23,8 @@ from framework.data.prompts import PromptEncoder, PromptParser
 from framework.data.readers.files import read_rows
 from framework.data.readers.row import Row
 from framework.data.rows import Rows
+from framework.data.run_data import RunData
+from framework.data.targets import Feedback, Targets, TextRelations
 from framework.data.tokens.encoder import Encoder
 from framework.data.tokens.text_encoder import TextEncoder, TextFormat
 from framework.data.tokens.tokenizing import RowEncoder
@@ -34,6 +36,7 @@ __all__ = [
     "Document",
     "Encoder",
     "Example",
+    "Feedback",
     "GlobalBatches",
     "Layout",
     "PromptEncoder",
@@ -41,11 +44,16 @@ __all__ = [
     "Row",
     "RowEncoder",
     "RowError",
+    "RowFlag",
     "RowParser",
     "Rows",
+    "RunData",
+    "Targets",
     "TextEncoder",
     "TextFormat",
+    "TextRelations",
     "Texts",
+    "TokenBudget",
     "TokenSequence",
     "TokenizedSet",
     "Verbatim",

@@ -19,8 +19,7 @@ from framework.doctor import reference
 from framework.doctor.check import Measurement
 from framework.doctor.samples import sample_rows, write_model
 from framework.engine import Engine
-from framework.hooks import Hook
-from framework.hooks.trainer_protocol import Trainer
+from framework.hooks import Hook, Trainer
 from framework.models.towers import PEFT_PREFIX
 from framework.ops.attention import choose_attention
 from framework.ops.head import choose_head

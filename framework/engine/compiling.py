@@ -10,8 +10,7 @@ from framework.core.console import say, warn
 from framework.core.errors import first_line
 from framework.core.runtime import distributed
 from framework.core.runtime.device import seed_everything
-from framework.data import Batch, Example, TokenSequence
-from framework.data.batch import TokenBudget
+from framework.data import Batch, Example, TokenBudget, TokenSequence
 from framework.losses import LossOutput
 from framework.models.forward.activation_checkpointing import enable_activation_checkpointing
 from framework.models.forward.compile import enable_compilation

@@ -20,8 +20,7 @@ from framework.core.errors import TrainingError, bullets
 from framework.core.runtime import distributed
 from framework.core.runtime.device import FP32_OVERRIDES, is_out_of_memory, seed_everything
 from framework.core.user_code import describe_code
-from framework.data import Batch, Example
-from framework.data.batch import TokenBudget
+from framework.data import Batch, Example, TokenBudget
 from framework.engine.compiling import CompilePlan
 from framework.engine.coupled import CoupledLoss
 from framework.engine.dither import Dither

@@ -14,11 +14,10 @@ from framework.core.runtime.device import Runtime
 from framework.core.runtime.host_memory import ALLOCATOR
 from framework.engine.compiling import CompilePlan, compile_layers
 from framework.engine.small_updates import Rounding, WeightRewrite
-from framework.models import Fingerprint, ModelSource, PackedModel, fingerprint
+from framework.models import Fingerprint, ModelSource, PackedModel, fingerprint, has_adapter
 from framework.models.half_precision import widen_output_norms
 from framework.models.loading.mapped import copy_out_of_files, move_to_device
 from framework.models.loading.probe_copy import copy_first_layers
-from framework.models.lora import has_adapter
 from framework.models.patches.experts import enable_grouped_experts
 from framework.models.patches.hub_kernels import remove_hub_kernels
 from framework.models.quantization.marks import mark_quantized

@@ -18,11 +18,9 @@ from framework.engine.compiling import CompilePlan
 from framework.engine.loading import LoadedModel, LoadPlan, load_model, load_weights
 from framework.engine.parameter_roles import parameter_roles
 from framework.memory.size import as_trained
-from framework.models import Fingerprint, ModelSource, PackedModel, fingerprint
+from framework.models import Fingerprint, ModelSource, PackedModel, base_model_of, fingerprint, has_adapter, load_exact
 from framework.models.freezing import freeze
 from framework.models.loading.mapped import store_frozen_in_half_precision
-from framework.models.loading.source import load_exact
-from framework.models.lora import base_model_of, has_adapter
 from framework.models.saving.published import carry_published_files
 from framework.optim import build_optimizer
 from framework.optim.optimizers import Role

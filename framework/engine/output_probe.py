@@ -7,18 +7,15 @@ import numpy as np
 from torch import Tensor
 
 from framework.core.runtime.true_fp32 import true_fp32
-from framework.data import Example, TokenSequence
-from framework.data.batch import TokenBudget
+from framework.data import Example, TokenBudget, TokenSequence
 from framework.engine.engine import Engine
 from framework.engine.loading import LoadedModel
+from framework.models import Embedder, Head, PackedModel
 from framework.models.forward.compile import uncompiled
-from framework.models.forward.embedder import Embedder
-from framework.models.forward.heads import Head
 from framework.models.forward.heads.distillation import StudentHead
 from framework.models.forward.heads.labels import FullLogitsHead, LabelHead, LinearLabelHead
 from framework.models.forward.heads.pooling import PoolingHead
 from framework.models.forward.heads.scalar import CrossEncoderHead, LastTokenHead, ScalarHead
-from framework.models.forward.packed import PackedModel
 from framework.models.forward.probe import probe_sequences
 
 _MOST_VALUES = 64

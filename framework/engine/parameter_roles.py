@@ -2,8 +2,8 @@
 
 from framework.config.optimizing import OptimizerSection
 from framework.core.library_types import Model
+from framework.models import decoder_layers
 from framework.models.freezing import matching
-from framework.models.layers import decoder_layers
 from framework.models.towers import PEFT_PREFIX
 from framework.optim.optimizers import Role
 

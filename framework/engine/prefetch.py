@@ -8,8 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from framework.core.runtime.device import Runtime
-from framework.data import Batch, Example
-from framework.data.batch import TokenBudget
+from framework.data import Batch, Example, TokenBudget
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,7 @@ from framework.core.runtime.device import DTYPES, pick_runtime
 from framework.core.runtime.host_memory import free_host_memory
 from framework.data import Batch
 from framework.engine.output_probe import probe_row, probe_values
-from framework.models import ModelSource, model_source
-from framework.models.layers import decoder_layers
-from framework.models.loading.source import load_exact
+from framework.models import ModelSource, decoder_layers, load_exact, model_source
 from framework.models.lora import fused_experts, has_adapter, plain_name
 from framework.models.patches.recurrent import enable_tree_recurrence, plain_recurrent_kernels
 from framework.models.quantization.marks import copy_sharing_weights, round_as_marked

@@ -5,7 +5,7 @@ import torch
 from framework.core.console import warn
 from framework.core.errors import ConfigError
 from framework.core.library_types import Model
-from framework.models.lora import base_model_of, has_adapter
+from framework.models import base_model_of, has_adapter
 
 
 def check_export_coverage(model: Model, merge_lora: bool) -> None:

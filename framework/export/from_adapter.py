@@ -16,10 +16,9 @@ from framework.export.check import load_export, plain_outputs
 from framework.export.coverage import check_export_coverage
 from framework.export.description import Description
 from framework.export.write import Weights, export_to_new_folder, require_empty
-from framework.models import ModelSource, fingerprint, model_source
+from framework.models import ModelSource, fingerprint, load_exact, model_source
 from framework.models.forward.probe import probe_sequences
 from framework.models.half_precision import published_precision
-from framework.models.loading.source import load_exact
 from framework.models.manifest import RunSummary, read_manifest
 from framework.models.saving.weights import SettledExport
 

@@ -21,10 +21,8 @@ from framework.data.tokens.template import read_template
 from framework.export.coverage import check_export_coverage
 from framework.export.description import Description
 from framework.export.write import Weights, export_to_new_folder, require_empty
-from framework.models import MODELS, ModelSource, fingerprint, model_source
+from framework.models import MODELS, ModelSource, RunSummary, fingerprint, load_exact, model_source
 from framework.models.half_precision import published_precision
-from framework.models.loading.source import load_exact
-from framework.models.manifest import RunSummary
 from framework.models.saving.weights import SettledExport
 from framework.models.towers import present_name
 from framework.models.weight_sample import sample_trained_weights

@@ -11,8 +11,8 @@ from framework.engine.output_probe import take_probe
 from framework.export.coverage import check_export_coverage
 from framework.export.description import Description
 from framework.export.write import Weights, export
+from framework.models import has_adapter
 from framework.models.loading.fingerprint import left_out_hash
-from framework.models.lora import has_adapter
 from framework.models.saving.weights import SettledExport
 from framework.run.identity import RunIdentity
 from framework.run.summary import summarize_run

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from framework.config.schema import RunConfig
 from framework.core.log import RunLog
-from framework.data.run_data import RunData
+from framework.data import RunData
 from framework.hooks.display import Display
 from framework.models import ModelSource
 

@@ -16,8 +16,8 @@ from framework.core.library_types import Model
 from framework.core.private.torch_names import FakeTensorMode
 from framework.memory.fake_tensors import StandIns, Tracker, make_fake
 from framework.memory.size import Activations, Bytes, active_experts
+from framework.models import decoder_layers
 from framework.models.forward.tiles import TILES, find_tiled_modules, in_tiles
-from framework.models.layers import decoder_layers
 from framework.models.loading.mapped import store_frozen_in_half_precision
 from framework.models.lora import base_model_of, fused_experts, has_adapter, meta_copy
 from framework.models.patches.attention import attending_to, enable_tree_attention

@@ -10,7 +10,7 @@ from framework.core.console import warn
 from framework.core.errors import ConfigError, TrainingError
 from framework.core.runtime import distributed
 from framework.core.runtime.device import Runtime
-from framework.data.batch import Batch, TokenBudget
+from framework.data import Batch, TokenBudget
 from framework.data.example import tree_size
 from framework.memory.pace import busy_tokens
 from framework.memory.plan import GIB, Footprint, MemoryPlan, Savings, plan_memory, shortage
@@ -68,7 +68,7 @@ class MemoryBudget:
             self.footprint = next((choice for choice in choices if self._has_room(choice, best)), choices[-1])
         self.plan = self._plan_for(self.footprint, ideal)
         # An adapter's matrices are too small to gain from a copy, and a sharded run has no room for a whole model.
-        is_whole = footprint.size.trained == footprint.size.parameters and not traits.shards
+        is_whole = footprint.size.trained_parameters == footprint.size.parameters and not traits.shards
         self._may_copy_weights = is_whole and runtime.precision != "fp32"
         self._copy_weights_if_they_fit()
         always = Savings(offload=cfg.train.activation_offload is True)

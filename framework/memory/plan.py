@@ -89,7 +89,7 @@ class Footprint:
     def weights(self) -> int:
         """The memory of the rank's weights, with that of the quantized matrices that are expanded for a moment."""
         size = self.size
-        saved = min(size.linear, size.parameters - size.trained) * (4 - self.frozen_itemsize)
+        saved = min(size.linear, size.parameters - size.trained_parameters) * (4 - self.frozen_itemsize)
         dequantized = 0
         if self.quantization is not None:
             quantized = size.quantizable_linear + (size.quantizable_experts if self.quantizes_experts else 0)
@@ -102,7 +102,7 @@ class Footprint:
     def fixed(self) -> int:
         """The memory of weights, gradients and optimizer state, which does not depend on the batch."""
         tensor, pipeline, _ = self.layout.sizes
-        trained = 4 * self.size.trained // (tensor * pipeline)
+        trained = 4 * self.size.trained_parameters // (tensor * pipeline)
         gradients = trained // self._shards_from_stage(2)
         return self.weights + gradients + int(self.states * trained) // self._shards_from_stage(1)
 
@@ -170,7 +170,9 @@ class Footprint:
             temporary = of_layers(parts.largest_layer, 1)
         else:
             # In a sharded run without frozen weights, backward makes autocast's copies again, so none is kept.
-            casts_again = (self.zero_stage > 0 or self.layout.processes > 1) and size.trained == size.parameters
+            casts_again = (
+                self.zero_stage > 0 or self.layout.processes > 1
+            ) and size.trained_parameters == size.parameters
             kept = of_layers(parts.layers, size.layers, has_copies=not (casts_again or copies))
             temporary = of_layers(parts.temporary, 0)
         logits = min(self.head_bytes, tokens * size.head // size.width * self.itemsize // tensor)
@@ -288,9 +290,9 @@ def _remedies(
     lora = ""
     if not recompute:
         yield "train.activation_checkpointing=true", now, offload
-    if now.size.trained == now.size.parameters:
+    if now.size.trained_parameters == now.size.parameters:
         adapter = Lora().r * now.size.entries_per_rank
-        with_lora = replace(now.size, parameters=now.size.parameters + adapter, trained=adapter)
+        with_lora = replace(now.size, parameters=now.size.parameters + adapter, trained_parameters=adapter)
         if now.may_quantize and now.states == 2:
             yield "train.optimizer.type=AdamW8bit", replace(now, states=_OPTIMIZER_STATES["AdamW8bit"]), offload
         frozen = replace(now, size=with_lora, frozen_itemsize=now.itemsize)

@@ -54,7 +54,7 @@ class ModelSize:
 
     Attributes:
         parameters: The number of parameters, an adapter's included.
-        trained: The number of parameters that are trained.
+        trained_parameters: The number of parameters that are trained.
         multiplied: The entries of the layers' matrices that each token is multiplied with. Of experts, this counts
             only as many as a token is routed to.
         linear: The entries of the plain linear matrices, the fused experts and an untied head, which are rounded if
@@ -72,7 +72,7 @@ class ModelSize:
     """
 
     parameters: int
-    trained: int
+    trained_parameters: int
     multiplied: int
     linear: int
     head: int
@@ -108,7 +108,7 @@ class ModelSize:
         expert_entries = [sum(stack.numel() for stack in stacks) for stacks in quantizable_experts(model).values()]
         return cls(
             parameters=sum(parameter.numel() for parameter in base.parameters()),
-            trained=sum(parameter.numel() for parameter in base.parameters() if parameter.requires_grad),
+            trained_parameters=sum(parameter.numel() for parameter in base.parameters() if parameter.requires_grad),
             multiplied=sum(of_weights for of_weights, _ in products),
             linear=sum(matrix.numel() for matrix in (*linear, *experts)) + (0 if is_tied else head),
             head=head,

@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from framework.core.registry import Registry
-from framework.data.batch import Batch
-from framework.data.example import Example
+from framework.data import Batch, Example
 
 METRICS = Registry("METRICS")
 

@@ -10,9 +10,7 @@ from torch import Tensor
 
 from framework.config.checker import Count
 from framework.core.contracts import checked_metrics
-from framework.data.batch import Batch
-from framework.data.example import Example
-from framework.data.targets import TextRelations
+from framework.data import Batch, Example, TextRelations
 from framework.metrics.base import METRICS, Metric
 from framework.ops.vectors import Vectors
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from framework.data.batch import Batch
+from framework.data import Batch
 from framework.metrics.base import METRICS, Metric
 
 

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from framework.config.checker import Count
-from framework.data.batch import Batch
-from framework.data.targets import TextRelations
+from framework.data import Batch, TextRelations
 from framework.metrics.base import METRICS, Metric
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from framework.data.batch import Batch
+from framework.data import Batch
 from framework.metrics.base import METRICS, Metric
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import regex
 
-from framework.data.batch import Batch
+from framework.data import Batch
 from framework.metrics.base import METRICS, Metric
 
 # These scripts put no spaces between words, so each character counts as one.

@@ -14,23 +14,16 @@ from framework.core.console import warn
 from framework.core.errors import ConfigError, DataError
 from framework.core.library_types import Model
 from framework.core.runtime.device import Runtime, upload
-from framework.data import Batch, Example, Rows, TokenizedSet
-from framework.data.run_data import RunData
-from framework.data.targets import Feedback
-from framework.engine import Engine, Step
-from framework.engine.live_reference import LiveReference
-from framework.engine.reference import CachedReference
-from framework.engine.workload import Workload
+from framework.data import Batch, Example, Feedback, Rows, RunData, TokenizedSet
+from framework.engine import CachedReference, Engine, LiveReference, Step, Workload
 from framework.generation.generator import Generator
-from framework.hooks import Hook
-from framework.hooks.display import Display
+from framework.hooks import Display, Hook
 from framework.losses import AnswerScores, Loss, LossOutput, Totals, build_loss
 from framework.losses.base import checked_share
 from framework.metrics import METRICS, Metric
-from framework.models import ModelOutput, ModelSource, PackedModel, build_scorer
+from framework.models import ModelOutput, ModelSource, PackedModel, has_adapter, pack_language_model
 from framework.models.end_token import cannot_learn_token
 from framework.models.forward.probe import require_backward
-from framework.models.lora import has_adapter
 from framework.objectives.generated_answers import generated_answers
 from framework.objectives.row_reader import RowReader
 from framework.objectives.second_model import second_model
@@ -152,10 +145,10 @@ class Objective:
 
     def pack(self, model: Model) -> PackedModel:
         """Give `model`, which is in fp32 on its device, a head, and check how its batches can be packed."""
-        return self._pack_language_model(model)
+        return self._pack_with_temperature(model)
 
-    def _pack_language_model(self, model: Model, temperature: float = 1.0) -> PackedModel:
-        packed = build_scorer(model, self.runtime, self.longest_sequence(), temperature)
+    def _pack_with_temperature(self, model: Model, temperature: float = 1.0) -> PackedModel:
+        packed = pack_language_model(model, self.runtime, self.longest_sequence(), temperature)
         require_backward(packed)
         for token in self.source.stop_tokens(self.data.encoder)[:1] if has_adapter(model) else ():
             if cannot_learn_token(model, token):

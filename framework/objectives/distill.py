@@ -17,19 +17,22 @@ from framework.core.capabilities import Capability, declares
 from framework.core.errors import ConfigError
 from framework.core.library_types import Model, Tokenizer
 from framework.core.runtime.device import Runtime, upload
-from framework.data import Batch, Example, PromptEncoder, PromptParser, RowEncoder, RowParser, TokenizedSet
-from framework.data.example import RowFlag
-from framework.data.run_data import RunData
-from framework.engine import Engine, Step
+from framework.data import (
+    Batch,
+    Example,
+    PromptEncoder,
+    PromptParser,
+    RowEncoder,
+    RowFlag,
+    RowParser,
+    RunData,
+    TokenizedSet,
+)
+from framework.engine import CachedReference, Engine, ModelSetup, Request, Sampling, Step, Workload
 from framework.engine.frozen_model import FrozenModel
-from framework.engine.model_setup import ModelSetup
-from framework.engine.reference import CachedReference
-from framework.engine.workload import Workload
 from framework.generation.decoders import require_decoder
-from framework.generation.drawing import Sampling
-from framework.generation.sampler import Request
 from framework.losses import AnswerScores, Jsd
-from framework.models import ModelSource, PackedModel, build_scorer
+from framework.models import ModelSource, PackedModel, pack_language_model
 from framework.models.forward.heads.distillation import StudentHead, TeacherHead
 from framework.models.forward.heads.labels import LinearLabelHead
 from framework.objectives.base import Defaults
@@ -151,7 +154,7 @@ class DistillObjective(SftObjective):
         return packed.with_head(StudentHead(_linear_head(packed, "model"), how, self._targets))
 
     def _pack_teacher(self, model: Model) -> PackedModel:
-        packed = build_scorer(model, self.runtime, self.longest_sequence())
+        packed = pack_language_model(model, self.runtime, self.longest_sequence())
         top_k = self.cfg.train.teacher_top_k and min(self.cfg.train.teacher_top_k, self.divergence.vocabulary)
         return packed.with_head(
             TeacherHead(_linear_head(packed, "teacher"), self.divergence, self.runtime.dtype, top_k)

@@ -1,6 +1,6 @@
 """Preference training on pairs of a chosen and a rejected answer: DPO, its variants, SimPO, ORPO and CPO."""
 
-from framework.hooks.display import Display
+from framework.hooks import Display
 from framework.losses import PreferenceLoss
 from framework.objectives.base import Defaults, Objective
 

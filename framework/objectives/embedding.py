@@ -13,13 +13,10 @@ from torch import Tensor
 from framework.core.console import say, warn
 from framework.core.errors import ConfigError, DataError, bullets
 from framework.core.library_types import Model, Tokenizer
-from framework.data import Batch, Example, Rows, TextEncoder, TokenizedSet
-from framework.data.example import RowFlag
-from framework.data.targets import TextRelations
+from framework.data import Batch, Example, RowFlag, Rows, TextEncoder, TextRelations, TokenizedSet
 from framework.data.text_pairs import pair_classmates, split_texts
-from framework.engine import Engine
-from framework.engine.workload import Workload
-from framework.hooks.display import Display
+from framework.engine import Engine, Workload
+from framework.hooks import Display
 from framework.losses import EmbeddingLoss, InfoNce, Totals
 from framework.metrics import METRICS, AtSizes, Metric
 from framework.models import Embedder, EmbeddingSource, ModelSource

@@ -1,7 +1,6 @@
 """Generates the answers that evaluation's text metrics compare with the rows' own."""
 
-from framework.data import Batch
-from framework.data.run_data import RunData
+from framework.data import Batch, RunData
 from framework.engine import Engine, GenerationSettings
 
 

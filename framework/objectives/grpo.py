@@ -15,15 +15,10 @@ from framework.core.console import warn
 from framework.core.errors import ConfigError
 from framework.core.library_types import Model, Tokenizer
 from framework.core.runtime.device import Runtime, upload
-from framework.data import Batch, Example, PromptEncoder, PromptParser, RowParser, TokenizedSet
-from framework.data.run_data import RunData
-from framework.engine import Engine, Step
-from framework.engine.workload import Workload
+from framework.data import Batch, Example, PromptEncoder, PromptParser, RowParser, RunData, TokenizedSet
+from framework.engine import Engine, Request, Sample, Sampling, Step, Workload
 from framework.generation.decoders import require_decoder
-from framework.generation.drawing import Sampling
-from framework.generation.sampler import Request, Sample
-from framework.hooks import Hook
-from framework.hooks.display import Display
+from framework.hooks import Display, Hook
 from framework.losses import PolicyLoss, PolicyScores
 from framework.models import ModelSource, PackedModel
 from framework.objectives.base import Defaults, Objective
@@ -109,7 +104,7 @@ class GrpoObjective(Objective):
     # The model
 
     def pack(self, model: Model) -> PackedModel:
-        packed = self._pack_language_model(model, self.settings.temperature)
+        packed = self._pack_with_temperature(model, self.settings.temperature)
         require_decoder(packed)
         return packed
 

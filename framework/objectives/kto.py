@@ -8,11 +8,10 @@ import numpy as np
 import torch
 
 from framework.core.console import warn
-from framework.data import Batch, Example, Rows, TokenSequence
+from framework.data import Batch, Example, Feedback, Rows, TokenSequence
 from framework.data.rows import group_together
-from framework.data.targets import Feedback
 from framework.engine import Engine
-from framework.hooks.display import Display
+from framework.hooks import Display
 from framework.losses import Totals, UnpairedLoss, UnpairedTotals
 from framework.objectives.base import Defaults, Objective
 

@@ -8,10 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from framework.config.rollout import Rollout
-from framework.data import Example
-from framework.data.targets import Targets
-from framework.engine import Engine, Step
-from framework.engine.live_reference import LiveReference
+from framework.data import Example, Targets
+from framework.engine import Engine, LiveReference, Step
 from framework.losses import PolicyLoss, PolicyTotals
 from framework.rl.episodes import Episode
 from framework.rl.vllm import importance_weights

@@ -11,9 +11,8 @@ from framework.core.console import warn
 from framework.core.errors import ConfigError, DataError
 from framework.core.library_types import Model, Tokenizer
 from framework.data import Batch, Example, RowEncoder
-from framework.engine import Engine
-from framework.engine.workload import Workload
-from framework.hooks.display import Display
+from framework.engine import Engine, Workload
+from framework.hooks import Display
 from framework.losses import RankingLoss, RankingScores, Totals, build_loss
 from framework.models import ModelSource, PackedModel, RerankerSource
 from framework.objectives.base import Defaults, Objective

@@ -10,7 +10,7 @@ from framework.core.runtime.device import upload
 from framework.data import Batch, RowParser
 from framework.data.tokens.reward_encoder import RewardEncoder
 from framework.engine import Engine
-from framework.hooks.display import Display
+from framework.hooks import Display
 from framework.losses import RewardLoss, RewardScores
 from framework.models import ClassifierSource, ModelSource, PackedModel
 from framework.objectives.base import Defaults, Objective

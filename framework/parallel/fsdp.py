@@ -18,9 +18,8 @@ from framework.config.schema import RunConfig
 from framework.core.capabilities import Capability, declares
 from framework.core.runtime import distributed
 from framework.data import Batch, Example
-from framework.models import ModelSource
+from framework.models import ModelSource, decoder_layers
 from framework.models.half_precision import autocast_linears
-from framework.models.layers import decoder_layers
 from framework.models.loading.mapped import move_to_device
 from framework.models.lora import fused_experts
 from framework.parallel.sharded import ShardedStrategy

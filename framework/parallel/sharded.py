@@ -10,7 +10,7 @@ from framework.checkpoint.state import trainable_tensors
 from framework.core.errors import ConfigError
 from framework.core.library_types import Model
 from framework.core.runtime import distributed
-from framework.models.lora import base_model_of
+from framework.models import base_model_of
 from framework.parallel.strategy import Prompt, Strategy, T
 
 

@@ -20,8 +20,7 @@ from framework.core.library_types import Model
 from framework.core.registry import Registry
 from framework.core.runtime import distributed
 from framework.core.runtime.host_memory import ALLOCATOR
-from framework.data import Batch, Example, deal_rows
-from framework.data.batch import TokenBudget
+from framework.data import Batch, Example, TokenBudget, deal_rows
 from framework.losses import LossOutput
 from framework.models import ModelSource, PackedModel
 from framework.parallel.megatron.layout import ParallelLayout

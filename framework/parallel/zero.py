@@ -23,8 +23,7 @@ from framework.core.console import warn
 from framework.core.errors import ConfigError, first_line
 from framework.core.runtime import distributed
 from framework.data import Batch
-from framework.models import ModelSource
-from framework.models.layers import decoder_layers
+from framework.models import ModelSource, decoder_layers
 from framework.models.patches.replace import replacing
 from framework.parallel.sharded import ShardedStrategy
 from framework.parallel.strategy import PARALLEL, LossFunction, OptimizerBuilder, Prompt, StrategyTraits, T

@@ -69,7 +69,7 @@ def detect_task(
     with source.files.loading():
         task = read_manifest(source.files.own_file).get("task")
         classifier = ClassifierSource(name, model_revision, hub, trust_remote_code)
-        if task is None and classifier.is_trained and classifier.config.num_labels == 1:
+        if task is None and classifier.has_trained_head and classifier.config.num_labels == 1:
             task = "reward" if classifier.is_decoder else "text-ranking"
         if task is None:
             embeds = source.files.find_file(MODULES_FILE) or not (

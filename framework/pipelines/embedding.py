@@ -9,8 +9,8 @@ import torch.nn.functional as F
 
 from framework.core.errors import UserError, suggest
 from framework.core.library_types import Model
-from framework.data import Example, RowError, TextEncoder
-from framework.data.layouts.dialogue import kind_of, read_text
+from framework.data import Example, RowError, TextEncoder, read_text
+from framework.data.layouts.values import kind_of
 from framework.models import EmbeddingSource, PackedModel
 from framework.models.forward.heads.pooling import AFTER_POOLING
 from framework.models.manifest import PIPELINE

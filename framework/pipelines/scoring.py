@@ -10,7 +10,8 @@ from torch import Tensor
 from framework.core.errors import UserError
 from framework.core.library_types import Model
 from framework.data import Dialogue, Example, RowError, TokenSequence, read_messages, read_text
-from framework.data.layouts.dialogue import read_cell, read_tools
+from framework.data.layouts.tools import read_tools
+from framework.data.layouts.values import read_cell
 from framework.data.tokens.pair_encoder import PairEncoder
 from framework.data.tokens.reward_encoder import RewardEncoder
 from framework.models import ClassifierSource, PackedModel, RerankerSource

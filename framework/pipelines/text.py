@@ -10,8 +10,9 @@ from framework.config.schema import Generation
 from framework.core.console import warn
 from framework.core.errors import UserError, first_line, suggest
 from framework.core.library_types import Model
-from framework.data import Dialogue, Encoder, RowError
-from framework.data.layouts.dialogue import kind_of, read_messages, read_text, read_tools
+from framework.data import Dialogue, Encoder, RowError, read_messages, read_text
+from framework.data.layouts.tools import read_tools
+from framework.data.layouts.values import kind_of
 from framework.data.tokens.replies import ReplyParser
 from framework.generation.generator import Generator
 from framework.generation.memory_estimate import GenerationMemory

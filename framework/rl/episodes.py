@@ -9,11 +9,10 @@ import numpy as np
 from framework.config.rollout import Rollout
 from framework.core.errors import ConfigError
 from framework.core.runtime import distributed
-from framework.data import Example, PromptEncoder, RowError, TokenSequence
-from framework.data.example import RowFlag
+from framework.data import Example, PromptEncoder, RowError, RowFlag, TokenSequence
 from framework.data.layouts.messages import Message
 from framework.data.tokens.replies import ReplyParser
-from framework.generation.sampler import Request, Sample
+from framework.engine import Request, Sample
 from framework.ops.tree import Tokens
 from framework.rl.tools import KEY, Toolbox
 

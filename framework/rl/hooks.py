@@ -10,8 +10,7 @@ from framework.core.console import warn
 from framework.core.files import write_text, writing
 from framework.core.log import ROLLOUTS, SERVED_WEIGHTS
 from framework.core.runtime import distributed
-from framework.hooks.base import Hook, Priority
-from framework.hooks.trainer_protocol import Trainer
+from framework.hooks import Hook, Priority, Trainer
 
 _STEPS_WITHOUT_SIGNAL = 10
 

@@ -9,11 +9,9 @@ from framework.core.files import staged_folder, writing
 from framework.core.library_types import Model, Tokenizer
 from framework.core.log import SERVED_WEIGHTS
 from framework.core.runtime import distributed
-from framework.engine import Engine, Request, Sample, Sampling
-from framework.engine.model_setup import ModelSetup
-from framework.engine.workload import Companion
+from framework.engine import Companion, Engine, ModelSetup, Request, Sample, Sampling
+from framework.models import RunSummary
 from framework.models.half_precision import without_dither
-from framework.models.manifest import RunSummary
 from framework.rl.vllm import VllmClient
 
 

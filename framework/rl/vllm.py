@@ -13,8 +13,7 @@ from requests.adapters import HTTPAdapter, Retry
 
 from framework.config.rollout import VllmEngine
 from framework.core.errors import StepNotTaken, first_line
-from framework.generation.drawing import Sampling
-from framework.generation.sampler import Request, Sample
+from framework.engine import Request, Sample, Sampling
 
 _BUSY_STATUSES = 429, 500, 502, 503, 504
 

@@ -19,8 +19,7 @@ from framework.core.runtime import distributed
 from framework.core.user_code import SCHEME, describe_code
 from framework.engine import Engine
 from framework.losses import LOSSES
-from framework.models import Fingerprint, model_source
-from framework.models.lora import has_adapter
+from framework.models import Fingerprint, has_adapter, model_source
 from framework.objectives import Objective
 from framework.optim import LR_SCHEDULERS, OPTIMIZERS
 

@@ -3,9 +3,8 @@
 import numpy as np
 
 from framework.core.log import evaluations, read_log
-from framework.data.run_data import RunData
-from framework.models import ModelSource
-from framework.models.manifest import RunSummary
+from framework.data import RunData
+from framework.models import ModelSource, RunSummary
 from framework.run.identity import RunIdentity
 from framework.run.work_folder import WorkFolder
 

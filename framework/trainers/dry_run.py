@@ -53,7 +53,7 @@ def _steps(trainer: EpochBasedTrainer) -> str:
 
 def _parameters(trainer: EpochBasedTrainer) -> str:
     size = trainer.engine.budget.footprint.size
-    return f"{size.trained:,} trained of {size.parameters:,}"
+    return f"{size.trained_parameters:,} trained of {size.parameters:,}"
 
 
 def _tokens(trainer: EpochBasedTrainer) -> str:
@@ -82,11 +82,15 @@ def _disk(trainer: EpochBasedTrainer, nearest: Path) -> str:
     footprint = trainer.engine.budget.footprint
     size = footprint.size
     period = train.checkpoint.period
-    checkpoint = int(4 * size.trained * (1 + (2 if train.optimizer.type == "AdamW8bit" else footprint.states)))
+    checkpoint = int(
+        4 * size.trained_parameters * (1 + (2 if train.optimizer.type == "AdamW8bit" else footprint.states))
+    )
     saves = math.ceil(trainer.max_iters / (period.interval * (trainer.iters_per_epoch if period.by_epoch else 1)))
     at_once = min(saves, (period.max_checkpoint_num or saves) + 1)  # An old one goes only when the new one is whole.
     has_adapter = trainer.cfg.model.get("lora") is not None
-    entries = (size.parameters if train.export.merge_lora else size.trained) + size.trained * has_adapter
+    entries = (
+        size.parameters if train.export.merge_lora else size.trained_parameters
+    ) + size.trained_parameters * has_adapter
     # No weight is read here, so for `auto` the model's config stands in for them.
     dtype = DTYPES.get(train.export.dtype) or trainer.source.config.dtype or DTYPES["fp32"]
     exports = (train.export.enabled + (train.checkpoint.best is not None)) * entries * dtype.itemsize

@@ -23,8 +23,7 @@ from framework.core.runtime import distributed
 from framework.core.runtime.device import DTYPES
 from framework.core.runtime.host_memory import ALLOCATOR
 from framework.data import Batch, Example
-from framework.engine import Engine
-from framework.engine.model_setup import ModelSetup
+from framework.engine import Engine, ModelSetup
 from framework.export.from_run import Exporter
 from framework.hooks import Hook
 from framework.hooks.base import priority_value

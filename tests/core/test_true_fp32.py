@@ -11,7 +11,7 @@ from framework.core.runtime.device import pick_runtime
 from framework.core.runtime.true_fp32 import true_fp32
 from framework.generation.decoders import TreeDecoder
 from framework.generation.generator import Generator
-from framework.models.forward.probe import build_scorer
+from framework.models.forward.probe import pack_language_model
 from framework.ops.attention import AttentionFeatures, check_kernel
 from framework.ops.attention_plain import blockwise_attention
 from framework.ops.kernel_choice import KernelChoice, first_that_passes
@@ -91,7 +91,7 @@ def test_tf32_turns_off_neither_the_tree_nor_a_kernel(way):
         with pytest.raises(ValueError, match="differs"):
             check(blockwise_attention)
         assert first_that_passes([fast], plain, check, CPU) is fast
-        scorer = build_scorer(tiny.model(), pick_runtime("cpu", "fp32"), 64)
+        scorer = pack_language_model(tiny.model(), pick_runtime("cpu", "fp32"), 64)
         assert scorer.packing == "tree"
         generator = Generator(scorer, [2], 64)
         assert generator.sampler.decoder is TreeDecoder

@@ -11,7 +11,7 @@ from framework.core.runtime.device import pick_runtime
 from framework.generation import decoders as decoding
 from framework.generation.drawing import Sampling, draw
 from framework.generation.sampler import Request, TokenSampler
-from framework.models import build_scorer
+from framework.models import pack_language_model
 from framework.models.forward.heads import FullLogitsHead
 from tests.support import families, tiny
 
@@ -20,7 +20,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 def sampler_of(model, device="cpu"):
-    return TokenSampler(build_scorer(model.to(device), pick_runtime(device, "fp32"), 64), STOPS)
+    return TokenSampler(pack_language_model(model.to(device), pick_runtime(device, "fp32"), 64), STOPS)
 
 
 def requests(limit=12):

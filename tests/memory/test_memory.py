@@ -32,7 +32,7 @@ def footprint(shape, lora=None):
 @pytest.mark.slow
 def test_sizes_are_the_published_ones():
     assert footprint("llama-3-8b").size.parameters == 8_030_261_248
-    assert footprint("llama-3-8b", Lora()).size.trained == 41_943_040
+    assert footprint("llama-3-8b", Lora()).size.trained_parameters == 41_943_040
     assert footprint("qwen3-1.7b").fixed == 16 * 1_720_574_976
 
 

@@ -56,7 +56,7 @@ def test_the_estimate_is_within_15_percent_of_a_step(family, lora, precision, re
     engine.train_batch, trainer.export = watched, lambda folder: None
     trainer.train()
     estimate = engine.budget.footprint
-    assert estimate.size.trained == engine.loaded.trained_parameters
+    assert estimate.size.trained_parameters == engine.loaded.trained_parameters
     assert estimate.weights == pytest.approx(sum(p.nbytes for p in trainer.model.parameters()), rel=0.15)
     expected = estimate.fixed - estimate.weights + estimate.activations(4 * 128, recompute)
     assert expected == pytest.approx(memory.peak, rel=0.15)

@@ -11,7 +11,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from framework.core.runtime.device import pick_runtime
 from framework.generation.generator import Generator
 from framework.models.forward.activation_checkpointing import enable_activation_checkpointing
-from framework.models.forward.probe import build_scorer
+from framework.models.forward.probe import pack_language_model
 from framework.models.layers import decoder_layers
 from framework.models.loading.probe_copy import copy_first_layers
 from framework.models.towers import detach_towers
@@ -32,7 +32,7 @@ def for_text(family, **settings):
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_a_padded_batch_gets_the_answers_of_plain_transformers(family):
     plain, model = map(families.with_varied_answers, (families.model(family), for_text(family)))
-    generator = Generator(build_scorer(model, CPU, 40), [], None)
+    generator = Generator(pack_language_model(model, CPU, 40), [], None)
     expected = []
     for prompt in PROMPTS:
         tokens = plain.generate(input_ids=torch.from_numpy(prompt).long()[None], max_new_tokens=5, do_sample=False)
@@ -91,4 +91,4 @@ def test_the_copy_for_the_checks_has_every_kind_of_layer_and_its_weights_once():
     assert [layer.layer_idx for layer in layers] == list(range(12))
     assert len({layer.self_attn.q_proj.weight for layer in layers}) == 6
     assert not set(small.parameters()) & set(model.parameters())
-    assert build_scorer(small, CPU, 40).packing == "tree"
+    assert pack_language_model(small, CPU, 40).packing == "tree"

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from framework.core.console import recorded_warnings
-from framework.models.forward.probe import build_scorer
+from framework.models.forward.probe import pack_language_model
 from framework.models.patches import fla_versions, recurrent
 from tests.models.test_recurrent import CPU, assert_exact
 from tests.support import families
@@ -46,7 +46,7 @@ def test_a_refusal_names_the_versions_that_work(monkeypatch):
     def refuse(*tensors, **options):
         raise RuntimeError("this Triton gives wrong results")
 
-    scorer = build_scorer(families.model("qwen3_next"), CPU, 200)
+    scorer = pack_language_model(families.model("qwen3_next"), CPU, 200)
     package = types.ModuleType("fla")
     package.ops = types.SimpleNamespace(chunk_gated_delta_rule=refuse)
     monkeypatch.setitem(sys.modules, "fla", package)

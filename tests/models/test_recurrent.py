@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from framework.core import TrainingError
 from framework.core.runtime.device import Runtime
-from framework.models import build_scorer
+from framework.models import pack_language_model
 from framework.models.forward.activation_checkpointing import enable_activation_checkpointing
 from framework.models.patches import recurrent
 from framework.trainers import description
@@ -43,20 +43,20 @@ def assert_exact(scorer, family, tolerance=1e-4):
 @pytest.mark.slow_except("qwen3_5", "lfm2")
 @pytest.mark.parametrize("family", ALL)
 def test_the_check_shares_every_mixer_whose_scan_can_continue(family):
-    scorer = build_scorer(families.model(family), CPU, 200)
+    scorer = pack_language_model(families.model(family), CPU, 200)
     assert (scorer.packing, scorer.recurrence) == ("tree", "unfolded" if family == "mamba" else "shared")
     assert_exact(scorer.train(), family)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "lfm2", "nemotron_h"])
 def test_unfolding_is_exact_too(family):
-    scorer = build_scorer(families.model(family), CPU, 200)
+    scorer = pack_language_model(families.model(family), CPU, 200)
     scorer.use_plan(replace(scorer.plan, recurrence="unfolded"))
     assert_exact(scorer, family)
 
 
 def test_a_shared_mixer_computes_each_token_once():
-    scorer, lengths = build_scorer(families.model("qwen3_next"), CPU, 200), []
+    scorer, lengths = pack_language_model(families.model("qwen3_next"), CPU, 200), []
     mixer = scorer.model.model.layers[0].linear_attn
     mixer.out_proj.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[:2]))
     scorer(batch([*SYSTEM, 1, 2, 3], [*SYSTEM, 4, 5, 6]))
@@ -66,7 +66,7 @@ def test_a_shared_mixer_computes_each_token_once():
 def test_a_mixer_that_mixes_in_an_unknown_way_is_unfolded():
     model = families.model("lfm2")
     model.model.layers[0].conv.in_proj.register_forward_hook(lambda _, inputs, output: output + 1e-7 * output.cumsum(1))
-    assert build_scorer(model, CPU, 200).recurrence == "unfolded"
+    assert pack_language_model(model, CPU, 200).recurrence == "unfolded"
 
 
 @pytest.mark.slow_except("espalier-shared")
@@ -76,7 +76,7 @@ def test_a_recomputed_layer_gets_its_own_tree(owner, recurrence):
     model = families.model("qwen3_next")
     if owner == "transformers":
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    scorer = build_scorer(model, CPU, 200).train()
+    scorer = pack_language_model(model, CPU, 200).train()
     scorer.use_plan(replace(scorer.plan, recurrence=recurrence))
     if owner == "espalier":
         enable_activation_checkpointing(model)
@@ -84,7 +84,7 @@ def test_a_recomputed_layer_gets_its_own_tree(owner, recurrence):
 
 
 def test_checkpointing_that_would_lose_the_tree_is_refused():
-    scorer = build_scorer(families.model("lfm2"), CPU, 200)
+    scorer = pack_language_model(families.model("lfm2"), CPU, 200)
     layer = scorer.model.model.layers[0]
     layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
     with pytest.raises(TrainingError, match="recomputed without its token tree"):
@@ -95,7 +95,7 @@ def test_checkpointing_that_would_lose_the_tree_is_refused():
 def test_generation_is_unchanged(family):
     given = {"input_ids": torch.tensor([SYSTEM[:9]]), "max_new_tokens": 6, "do_sample": False}
     expected = families.model(family).generate(**given)
-    assert build_scorer(families.model(family), CPU, 200).model.generate(**given).equal(expected)
+    assert pack_language_model(families.model(family), CPU, 200).model.generate(**given).equal(expected)
 
 
 def emulated_kernel(calls, q, k, v, g, initial_state, output_final_state, cu_seqlens, beta=None, scale=None, **options):
@@ -136,7 +136,7 @@ def use_fla(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_next", "kimi_linear", "nemotron_h"])
 def test_flash_linear_attention_is_called_once_a_depth(family, use_fla):
-    scorer, calls = build_scorer(families.model(family), CPU, 200), []
+    scorer, calls = pack_language_model(families.model(family), CPU, 200), []
     use_fla(partial(emulated_kernel, calls))
     assert_exact(scorer, family)
     # The kernel's check has three depths. Then each of two layers has four, with two nodes in each.
@@ -147,7 +147,7 @@ def test_a_kernel_that_fails_its_check_is_not_used(use_fla, capsys):
     def forgets_the_state(*tensors, initial_state, **options):
         return emulated_kernel([], *tensors, initial_state=None, **options)
 
-    scorer = build_scorer(families.model("qwen3_next"), CPU, 200)
+    scorer = pack_language_model(families.model("qwen3_next"), CPU, 200)
     use_fla(forgets_the_state)
     assert_exact(scorer, "qwen3_next")
     assert capsys.readouterr().err.count("flash-linear-attention failed its check") == 1
@@ -164,7 +164,7 @@ def test_a_kernel_that_fails_its_check_is_not_used(use_fla, capsys):
 )
 def test_a_run_on_cuda_warns_of_missing_kernels(family, device, is_installed, warns, monkeypatch, capsys):
     monkeypatch.setattr(recurrent, "find_spec", lambda name: object() if is_installed else None)
-    loaded = types.SimpleNamespace(packed=build_scorer(families.model(family), CPU, 200))
+    loaded = types.SimpleNamespace(packed=pack_language_model(families.model(family), CPU, 200))
     engine = types.SimpleNamespace(loaded=loaded, runtime=Runtime(torch.device(device), "fp32"))
     assert "recurrent layers: shared" in description._recurrence_lines(engine)[0]
     assert ("flash-linear-attention is not installed" in capsys.readouterr().err) == warns
@@ -173,7 +173,7 @@ def test_a_run_on_cuda_warns_of_missing_kernels(family, device, is_installed, wa
 @pytest.mark.cuda
 @pytest.mark.parametrize("family", families.RECURRENT)
 def test_on_a_gpu_in_half_precision(family, capsys):
-    scorer = build_scorer(families.model(family).cuda(), Runtime(torch.device("cuda", 0), "bf16"), 200)
+    scorer = pack_language_model(families.model(family).cuda(), Runtime(torch.device("cuda", 0), "bf16"), 200)
     assert (scorer.packing, scorer.recurrence) == ("tree", "shared")
     actual, expected = scorer(batch(*SEQUENCES)).cpu(), plain(families.model(family), *SEQUENCES)
     assert F.cosine_similarity(actual - expected.mean(), expected - expected.mean(), dim=0) > 0.99

@@ -7,7 +7,7 @@ import torch
 from framework.core import ConfigError
 from framework.core.runtime.device import Runtime
 from framework.data import Batch, Example, TokenSequence
-from framework.models import ReferenceTable, build_scorer
+from framework.models import ReferenceTable, pack_language_model
 from framework.models.forward import probe
 from tests.support import tiny
 from tests.support.memory import PeakMemory
@@ -30,7 +30,7 @@ SEQUENCES = list(range(10, 40)), [*range(10, 25), 90, 91], list(range(50, 62))
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", "lfm2", "bloom"])
 def test_changing_one_row_changes_no_other(family):
-    scorer = build_scorer(tiny.model(family), CPU, 100)
+    scorer = pack_language_model(tiny.model(family), CPU, 100)
     before, after = (scorer(batch([5, 6, 7, 8], [5, 6, *tail], [30, 31, 32])) for tail in ([9, 10, 11], [20, 21, 22]))
     # Row 2 shares its first label with row 1, and its other three have changed.
     assert (before != after).tolist() == [False] * 4 + [True] * 3 + [False] * 2
@@ -38,7 +38,7 @@ def test_changing_one_row_changes_no_other(family):
 
 def test_a_shared_prompt_is_computed_once_and_nothing_is_padded():
     model = tiny.model()
-    scorer, shapes = build_scorer(model, CPU, 200), []
+    scorer, shapes = pack_language_model(model, CPU, 200), []
     model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
     prompt = list(range(100))
     scorer(batch([*prompt, 200, 201, 202], [*prompt, 210, 211], [220, 221] * 51, prompt=100))
@@ -60,7 +60,7 @@ def test_equal_ids_with_other_content_share_no_prefix_and_no_reference_score():
     def row(image):
         return Example(1, "test", [[WithImage(np.arange(10, 16, dtype=np.int32), np.arange(6) > 2, image=image)]])
 
-    scorer = build_scorer(tiny.model(), CPU, 30)
+    scorer = pack_language_model(tiny.model(), CPU, 30)
     (same,) = scorer.prepared(Batch([row(1), row(1)]))
     (different,) = scorer.prepared(Batch([row(1), row(2)]))
     assert same.paths[0].tolist() == same.paths[1].tolist()
@@ -75,7 +75,7 @@ def test_equal_ids_with_other_content_share_no_prefix_and_no_reference_score():
 
 @pytest.mark.slow
 def test_a_long_prompt_gets_no_logits():
-    scorer = build_scorer(tiny.model(vocab_size=150_000), CPU, 3000)
+    scorer = pack_language_model(tiny.model(vocab_size=150_000), CPU, 3000)
     with PeakMemory() as memory:
         scorer(batch(range(2010), prompt=2000)).sum().backward()
     assert memory.peak < 2010 * 150_000 * 4 / 10
@@ -84,7 +84,7 @@ def test_a_long_prompt_gets_no_logits():
 def test_the_model_still_works_without_a_tree():
     ids = torch.tensor([[0, 0, 7, 8, 9], [5, 6, 7, 8, 9]])
     given = {"input_ids": ids, "attention_mask": (ids > 0).long(), "max_new_tokens": 8, "do_sample": False}
-    wrapped = build_scorer(tiny.model("mistral"), CPU, 100).model
+    wrapped = pack_language_model(tiny.model("mistral"), CPU, 100).model
     assert wrapped.generate(**given).equal(tiny.model("mistral").generate(**given))
 
 
@@ -106,7 +106,7 @@ CHUNKED = {"attention_chunk_size": 12, "intermediate_size_mlp": 48, "head_dim": 
     ],
 )
 def test_what_a_short_probe_would_miss_or_trip_over(family, settings, packing, reason, capsys):
-    scorer = build_scorer(tiny.model(family, **settings), CPU, 30)
+    scorer = pack_language_model(tiny.model(family, **settings), CPU, 30)
     assert scorer.packing == packing
     assert reason in capsys.readouterr().err
     torch.testing.assert_close(scorer(batch(*SEQUENCES)), plain(tiny.model(family, **settings), *SEQUENCES))
@@ -115,7 +115,7 @@ def test_what_a_short_probe_would_miss_or_trip_over(family, settings, packing, r
 def test_dynamic_rope_does_not_stretch_for_a_tree_longer_than_the_models_positions():
     rope = {"rope_type": "dynamic", "rope_theta": 10000.0, "factor": 4.0}
     settings = {"rope_parameters": rope, "max_position_embeddings": 30}
-    scorer = build_scorer(tiny.model(**settings), CPU, 30)
+    scorer = pack_language_model(tiny.model(**settings), CPU, 30)
     assert scorer.packing == "tree"
     torch.testing.assert_close(scorer(batch(*SEQUENCES)), plain(tiny.model(**settings), *SEQUENCES))
 
@@ -125,33 +125,33 @@ def test_an_argument_that_tree_attention_would_ignore_rules_out_the_tree(capsys)
     model.model.layers[0].self_attn.register_forward_pre_hook(
         lambda _, args, kwargs: (args, {**kwargs, "indices": torch.zeros(1)}), with_kwargs=True
     )
-    assert build_scorer(model, CPU, 30).packing == "padded"
+    assert pack_language_model(model, CPU, 30).packing == "padded"
     assert "its attention takes indices" in capsys.readouterr().err
 
 
 def test_a_model_whose_own_forward_pass_fails_is_refused():
     with pytest.raises(ConfigError, match=r"llama model's own forward pass fails on text alone \(RuntimeError"):
-        build_scorer(tiny.model(num_key_value_heads=3), CPU, 30)
+        pack_language_model(tiny.model(num_key_value_heads=3), CPU, 30)
 
 
 def test_a_leak_below_the_tolerance_is_still_found(capsys):
     model = tiny.model()
     faint = probe.TOLERANCE / 1000
     model.model.layers[0].register_forward_hook(lambda _, inputs, output: output + faint * output.cumsum(1))
-    assert build_scorer(model, CPU, 30).packing == "padded"
+    assert pack_language_model(model, CPU, 30).packing == "padded"
     assert "one sequence affected another" in capsys.readouterr().err
 
 
 def test_an_encoder_that_would_read_its_labels_is_refused():
     with pytest.raises(ConfigError, match="in this bert model a token sees the tokens after it"):
-        build_scorer(tiny.model("bert"), CPU, 30)
+        pack_language_model(tiny.model("bert"), CPU, 30)
     decoder = tiny.model("bert", is_decoder=True)
-    torch.testing.assert_close(build_scorer(decoder, CPU, 30)(batch(*SEQUENCES)), plain(decoder, *SEQUENCES))
+    torch.testing.assert_close(pack_language_model(decoder, CPU, 30)(batch(*SEQUENCES)), plain(decoder, *SEQUENCES))
 
 
 def test_a_head_that_is_not_linear_keeps_its_own_logits(capsys):
     model = tiny.model()
     model.lm_head = torch.nn.Sequential(model.lm_head, torch.nn.Softplus())
     expected = plain(model, *SEQUENCES)
-    torch.testing.assert_close(build_scorer(model, CPU, 30)(batch(*SEQUENCES)), expected)
+    torch.testing.assert_close(pack_language_model(model, CPU, 30)(batch(*SEQUENCES)), expected)
     assert "all logits are computed" in capsys.readouterr().err

@@ -108,7 +108,7 @@ def test_frozen_parameters_stay_and_get_no_adapter(make, saved):
     before, after = runs.weights(load(saved())), runs.weights(load(trainer.folder.output))
     for name in before:
         assert torch.equal(before[name], after[name]) == ("layers.0." in name or "embed" in name), name
-    assert trainer.engine.budget.footprint.size.trained == trainer.engine.loaded.trained_parameters
+    assert trainer.engine.budget.footprint.size.trained_parameters == trainer.engine.loaded.trained_parameters
     adapted = make("sft", runs.chats(4), {**options, "model.lora": {}}).model
     assert {name.split(".")[4] for name, p in adapted.named_parameters() if p.requires_grad} == {"1"}
 

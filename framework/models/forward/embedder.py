@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 from framework.core.library_types import Model
 from framework.core.runtime.device import Runtime
-from framework.data import Batch, Example
-from framework.data.batch import TokenBudget
+from framework.data import Batch, Example, TokenBudget
 from framework.models.forward.heads.pooling import PoolingHead
 from framework.models.forward.packed import PackedModel
 

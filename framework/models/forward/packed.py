@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from framework.core.library_types import Model
 from framework.core.private.torch_names import disabled_torch_function
 from framework.core.runtime.device import Runtime, not_finite_error, pinned, upload
-from framework.data import Batch, Example, TokenSequence, cut_batch
-from framework.data.batch import TokenBudget
+from framework.data import Batch, Example, TokenBudget, TokenSequence, cut_batch
 from framework.models.forward.heads import Head, ModelOutput, TokenSplit
 from framework.models.forward.recast import recasting
 from framework.models.forward.weight_copies import WeightCopies

@@ -29,7 +29,7 @@ TOLERANCE = 2e-4
 """How far a token's hidden state may differ from the plain forward pass, relative to its norm."""
 
 
-def build_scorer(model: Model, runtime: Runtime, longest: int, temperature: float = 1.0) -> PackedModel:
+def pack_language_model(model: Model, runtime: Runtime, longest: int, temperature: float = 1.0) -> PackedModel:
     """Wrap a language model on its device so that it gives each label's log-probability. It is left in eval mode.
 
     Args:

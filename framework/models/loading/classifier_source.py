@@ -42,7 +42,7 @@ class ClassifierSource(ModelSource):
         return True
 
     @property
-    def is_trained(self) -> bool:
+    def has_trained_head(self) -> bool:
         """Whether the files hold a classifier's head already."""
         if self.loaded is not None:
             return _names_classifier([type(base_model_of(self.loaded)).__name__])
@@ -60,7 +60,7 @@ class ClassifierSource(ModelSource):
     @property
     def has_new_head(self) -> bool:
         """Whether its scores are noise until it is trained."""
-        return self.has_score_head and not self.is_trained
+        return self.has_score_head and not self.has_trained_head
 
     def _check_kind(self) -> None:
         from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
@@ -75,7 +75,7 @@ class ClassifierSource(ModelSource):
             )
         if config.num_labels != 1:
             raise ConfigError(f"{key}: '{self.name}' has {config.num_labels} labels. Choose a model with one, or none.")
-        if self.files.adapter is not None and not self.is_trained:
+        if self.files.adapter is not None and not self.has_trained_head:
             raise ConfigError(f"{key}: '{self.name}' is an adapter without a head. Name the merged model instead.")
 
     def _fill_missing(self, model: BaseModel, names: list[str]) -> list[str]:
@@ -95,7 +95,9 @@ class ClassifierSource(ModelSource):
     def complete(self, model: Model) -> Model:
         """Tell a decoder its padding token, by which transformers finds the token to score."""
         config = base_model_of(model).config
-        is_known = self.is_trained and self.files.adapter is None and config.get_text_config().pad_token_id is not None
+        is_known = (
+            self.has_trained_head and self.files.adapter is None and config.get_text_config().pad_token_id is not None
+        )
         if self.has_score_head and self.is_decoder and not is_known:
             config.pad_token_id = config.get_text_config().pad_token_id = self._padding_token
         return model

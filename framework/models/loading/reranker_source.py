@@ -18,7 +18,7 @@ from framework.data.tokens.pair_encoder import PairEncoder, PairFormat, is_pair_
 from framework.models.folder import write_json_files
 from framework.models.forward.heads import FullLogitsHead
 from framework.models.forward.packed import PackedModel
-from framework.models.forward.probe import build_scorer
+from framework.models.forward.probe import pack_language_model
 from framework.models.loading.classifier_source import ClassifierSource
 from framework.models.loading.sentence_folder import MODEL_FILE, MODULES_FILE, TRANSFORMER_FILE
 from framework.models.loading.source import MODELS
@@ -67,7 +67,7 @@ class RerankerSource(ClassifierSource):
 
     @cached_property
     def has_score_head(self) -> bool:
-        return self.is_trained or not describes_decoder(self.files.config if self.loaded is None else self.config)
+        return self.has_trained_head or not describes_decoder(self.files.config if self.loaded is None else self.config)
 
     @property
     def auto_class(self) -> str:  # type: ignore[override]
@@ -158,7 +158,11 @@ class RerankerSource(ClassifierSource):
         return values if self.has_score_head else values[0::2] - values[1::2]
 
     def packed(self, model: Model, runtime: Runtime, longest: int) -> PackedModel:
-        return super().packed(model, runtime, longest) if self.has_score_head else build_scorer(model, runtime, longest)
+        return (
+            super().packed(model, runtime, longest)
+            if self.has_score_head
+            else pack_language_model(model, runtime, longest)
+        )
 
     def plain_packed(self, model: Model, runtime: Runtime) -> PackedModel:
         if self.has_score_head:

@@ -11,7 +11,8 @@
 4. `experts`, and with it `expert_lora`. They precede quantization: the first compares itself with the stock experts on
    their plain weights, and the second only knows peft's own class, of which quantization makes a subclass.
 5. `rounding`. It precedes sharding, which hides that two modules share a weight and wraps the embeddings' `forward`.
-6. The patches of the parallel strategy, and those of quantization as the weights move to the device.
+6. `quantized`, as the marked weights move to the device, and the parallel strategy's own: Megatron cuts the stages
+   and then splits the tensors, and ZeRO-3 replaces torch's `linear` during its passes alone.
 7. `lora_products`. It follows step 6, since it must see which layers are quantized, replaced or hooked. It precedes
    step 8, since it does not fuse a layer whose `forward` has been replaced.
 8. `copied_weights`, unless the model is sharded.
@@ -23,5 +24,6 @@ The engine then follows its memory plan:
     runs use the graph, and so that tiles can reach the uncompiled one. The check of step 9 may already apply it.
 
 Two kinds of patch last for a single call: the tiles, through `wrappers`, and `skipping`, which the heads use.
+`saving` lasts while a model is written.
 `context` is no patch, but carries the token tree and other settings to patched code.
 """

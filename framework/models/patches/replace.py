@@ -35,13 +35,13 @@ def replace_global(file: ModuleType, name: str, value: object) -> None:
 
 def replaced_forward(module: nn.Module) -> Callable[..., Any] | None:
     """Return the forward pass that any code has given this one module, or None if it has its class's."""
-    return vars(module).get("forward")
+    return _own_attribute(module, "forward", None)
 
 
 @contextmanager
 def replacing(owner: object, name: str, value: object) -> Iterator[None]:
     """Inside the block, give an object, a class or a Python module this attribute of its own."""
-    before = vars(owner).get(name, _ABSENT)
+    before = _own_attribute(owner, name, _ABSENT)
     setattr(owner, name, value)
     try:
         yield
@@ -50,3 +50,7 @@ def replacing(owner: object, name: str, value: object) -> Iterator[None]:
             delattr(owner, name)
         else:
             setattr(owner, name, before)
+
+
+def _own_attribute(owner: object, name: str, default: object) -> Any:
+    return vars(owner).get(name, default)

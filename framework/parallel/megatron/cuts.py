@@ -5,8 +5,8 @@ import math
 from torch import nn
 
 from framework.core.library_types import Model
+from framework.models import base_model_of
 from framework.models.layers import layer_list
-from framework.models.lora import base_model_of
 
 # transformers has no pipeline plan for these, but their layers pass one another nothing besides the hidden states.
 _CUTTABLE_WITHOUT_PLAN = {"gpt2", "granitemoehybrid", "lfm2", "nemotron_h", "qwen3_vl_text"}

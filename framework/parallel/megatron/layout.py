@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from framework.core.errors import ConfigError
 from framework.core.library_types import Model
-from framework.models.lora import base_model_of
+from framework.models import base_model_of
 from framework.models.patches.recurrent import find_mixers
 from framework.parallel.megatron.cuts import has_per_layer_embeddings, why_not_cut
 from framework.parallel.megatron.plan import TensorPlan

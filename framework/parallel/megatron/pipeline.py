@@ -14,9 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from framework.data import Batch
-from framework.models import PackedModel
+from framework.models import PackedModel, base_model_of
 from framework.models.layers import layer_list
-from framework.models.lora import base_model_of
 from framework.models.patches.replace import replace_forward
 from framework.parallel.megatron.cuts import has_per_layer_embeddings, stage_spans
 from framework.parallel.megatron.shards import Shards

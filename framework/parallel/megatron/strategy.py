@@ -17,12 +17,10 @@ from framework.config.schema import RunConfig
 from framework.core.errors import ConfigError
 from framework.core.runtime import distributed
 from framework.core.runtime.host_memory import ALLOCATOR
-from framework.data import Batch, Example, deal_rows
-from framework.data.batch import TokenBudget
+from framework.data import Batch, Example, TokenBudget, deal_rows
 from framework.losses import LossOutput
-from framework.models import ClassifierSource, EmbeddingSource, ModelSource
+from framework.models import ClassifierSource, EmbeddingSource, ModelSource, base_model_of
 from framework.models.layers import decoder_layers, layer_list
-from framework.models.lora import base_model_of
 from framework.parallel.megatron.context import ContextSplit
 from framework.parallel.megatron.groups import megatron_groups
 from framework.parallel.megatron.layout import ParallelLayout

@@ -20,10 +20,8 @@ from megatron.core.tensor_parallel import (
 from torch import Tensor, nn
 
 from framework.core.runtime.device import compute_dtype
-from framework.models import PackedModel
-from framework.models.forward.heads import Head
+from framework.models import Head, PackedModel, base_model_of
 from framework.models.layers import transform_input_states
-from framework.models.lora import base_model_of
 from framework.models.patches.replace import replace_forward
 from framework.ops.head_tiled import VocabularyPart
 from framework.parallel.megatron.exchange import Collective, all_gather, exchange, local_chunk, reduce_scatter

@@ -12,7 +12,7 @@ from framework.config.rollout import AnyReward
 from framework.config.signature import read_signature
 from framework.core.registry import Registry
 from framework.data.layouts.messages import Message
-from framework.engine.workload import Companion
+from framework.engine import Companion
 
 REWARDS = Registry("REWARDS")
 KEY = "train.rewards"

@@ -9,8 +9,8 @@ from framework.config.checker import Name
 from framework.core.hub import Hub
 from framework.data import Dialogue, Example, TokenSequence
 from framework.data.tokens.reward_encoder import RewardEncoder
+from framework.engine import ModelSetup
 from framework.engine.loading import LoadPlan, load_model
-from framework.engine.model_setup import ModelSetup
 from framework.models import ClassifierSource, model_source
 from framework.rl.rewards.base import KEY, REWARDS, Reward, TextOrMessages
 
@@ -39,7 +39,7 @@ class RewardModel(Reward):
             KEY,
         )
         self.source = cast(ClassifierSource, source)
-        if not self.source.is_trained or self.source.config.num_labels != 1:
+        if not self.source.has_trained_head or self.source.config.num_labels != 1:
             raise ValueError(f"'{name_or_path}' is no sequence classifier with one label. Name a reward model.")
 
     def resident_bytes(self, setup: ModelSetup) -> int:
