@@ -1,4 +1,4 @@
-"""The head in docs/extending.md, as a user would save and run it, and the mistakes that they could make in it."""
+"""The head in docs/guides/extending.md, as a user would save and run it, and the mistakes that they could make in it."""
 
 import re
 from pathlib import Path
@@ -14,7 +14,7 @@ from tests.parallel.jobs import launch_jobs
 from tests.support import oracle
 from tests.support.runs import ONE_STEP, assert_step_matches, chats, read_log
 
-PAGE = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "guides" / "extending.md").read_text()
 (PLUGIN,) = (code for code in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL) if "(Head)" in code)
 ROWS = [{"messages": row["messages"][-2:], "rating": index % 3} for index, row in enumerate(chats(6))]
 LORA = {"model.lora": {"r": 2}}

@@ -1,4 +1,4 @@
-"""The objective in docs/extending.md, as a user would save and run it."""
+"""The objective in docs/guides/extending.md, as a user would save and run it."""
 
 import math
 import re
@@ -22,7 +22,7 @@ from tests.support.runs import (
     write_jsonl,
 )
 
-PAGE = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "guides" / "extending.md").read_text()
 (PLUGIN,) = (code for code in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL) if "RewardWeights" in code)
 ROWS = [{"messages": row["messages"][-2:], "reward": index % 3 - 1} for index, row in enumerate(chats(6))]
 
