@@ -60,9 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--precision", choices=["fp32", "bf16"], help="default: bf16 on a GPU that has it, else fp32")
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     variants = list(dict.fromkeys(variant for peer in PEERS.values() for variant in peer.variants))
-    parser.add_argument(
-        "--peers", nargs="*", choices=variants, help="the variants to compare with; see docs/benchmarks.md"
-    )
+    parser.add_argument("--peers", nargs="*", choices=variants, help="the variants to compare with; see the manual")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every measurement to this file")
 
 
