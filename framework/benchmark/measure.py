@@ -14,7 +14,7 @@ import psutil
 import torch
 
 from framework.benchmark.job import Job, Measurement
-from framework.core.errors import TrainingError
+from framework.core import TrainingError
 from framework.core.runtime.host_memory import peak_host_memory
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 
 from framework.benchmark.job import PEERS, PLAIN_HEAD, PLAIN_TRANSFORMERS, Peer
-from framework.core.errors import UserError, install_advice
+from framework.core import UserError, install_advice
 
 DEFAULT_DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"

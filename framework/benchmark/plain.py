@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from framework.benchmark.job import Job, Measurement, Record
 from framework.benchmark.measure import finish_measurement
 from framework.benchmark.settings import peer_dtype, peer_lora_config
-from framework.core.library_types import Model, Tokenizer
+from framework.core import Model, Tokenizer
 
 DPO_BETA = 0.1
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from framework.benchmark.job import Job, Record
-from framework.core.errors import DataError
+from framework.core import DataError
 from framework.data import Dialogue, PromptParser, RowError, RowParser, Texts, read_rows
 from framework.data.text_pairs import classmates
 

@@ -21,7 +21,7 @@ from framework.benchmark.job import SHAPES
 from framework.benchmark.measure import MeasurementDone
 from framework.benchmark.summary import markdown_table
 from framework.config.lora import Lora
-from framework.core.library_types import Model
+from framework.core import Model
 from framework.core.private import torch_names
 from framework.models import decoder_layers
 from framework.models.forward.compile import CompiledForward

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from framework.checkpoint.state import TensorKey, TensorPlaceholder, TrainingState, named_tensors
-from framework.core.errors import TrainingError, UserError
+from framework.core import TrainingError, UserError
 from framework.core.runtime import distributed
 
 MAX_FILE_BYTES = 2**31

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from framework.core.errors import ConfigError, UserError
+from framework.core import ConfigError, UserError
 
 if TYPE_CHECKING:
     from framework.config import Config

@@ -7,7 +7,7 @@ from pathlib import Path
 from framework.benchmark.job import PEERS, SHAPES
 from framework.benchmark.options import DEFAULT_DECODER, DEFAULT_ENCODER, DEFAULT_TEACHER, BenchmarkOptions
 from framework.cli.arguments import whole_number
-from framework.core.errors import UserError
+from framework.core import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

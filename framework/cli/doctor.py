@@ -5,7 +5,7 @@ import dataclasses
 import json
 import time
 
-from framework.core.errors import TrainingError
+from framework.core import TrainingError
 from framework.doctor.check import GROUPS
 
 

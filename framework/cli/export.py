@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from framework.cli.arguments import add_code_arguments, prepare_loading
+from framework.core import UserError
 from framework.core.console import say
-from framework.core.errors import UserError
 from framework.export.upload import check_repository, upload_model
 
 

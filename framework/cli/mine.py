@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from framework.cli.arguments import add_code_arguments, check_files, prepare_loading, resolve_model, whole_number
-from framework.core.errors import UserError
+from framework.core import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -18,7 +18,7 @@ from framework.config.checker import MISSING_KEY, Checker, json_problem, paramet
 from framework.config.lora import Lora
 from framework.config.optimizing import OptimizerOptions, SchedulerOptions
 from framework.config.sections import check_batch_sizes, check_sections, with_default_type, with_long_forms
-from framework.core.registry import Registry
+from framework.core import Registry
 
 # The sections inside components' sections. Their dataclasses need no torch.
 _SUBSECTIONS = {f"#/$defs/{section.__name__}": section for section in (Lora, OptimizerOptions, SchedulerOptions)}

@@ -8,7 +8,7 @@ from typing import Any
 
 import framework
 from framework.cli.arguments import add_plugins_argument
-from framework.core.errors import UserError, suggest
+from framework.core import UserError, suggest
 
 # Each registry, and where a user chooses among its components.
 _REGISTRIES = {

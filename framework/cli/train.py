@@ -16,10 +16,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    trainer = trainer_from(arguments, overwrite=arguments.overwrite)
+    trainer = trainer_from(arguments)
+    # A plug-in's constructor need not take `overwrite`, so it is only given that where `train` could not start anew.
+    if arguments.overwrite and trainer.kept_defaults:
+        trainer = trainer_from(arguments, overwrite=True)
     if arguments.dry_run:
         from framework.trainers.dry_run import dry_run
 
         dry_run(trainer, arguments.overwrite)
+    elif arguments.overwrite:
+        trainer.train(overwrite=True)
     else:
-        trainer.train()
+        trainer.train()  # A subclass's method may take no arguments.

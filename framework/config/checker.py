@@ -23,8 +23,7 @@ import pydantic
 from framework.config.frozen import as_json
 from framework.config.peer_keys import peer_hint
 from framework.config.signature import Signature, read_signature, section_class, union_members
-from framework.core.errors import ConfigError, UserError, first_line, suggest
-from framework.core.registry import Registry
+from framework.core import ConfigError, Registry, UserError, first_line, suggest
 
 # Annotations for config fields and for the parameters of components.
 Count = Annotated[int, pydantic.Field(ge=1)]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from framework.config.checker import Checker, Count, Name, Positive
-from framework.core.errors import DataError, suggest
+from framework.core import DataError, suggest
 from framework.core.files import COMPRESSION_SUFFIXES, read_json_file
 from framework.core.hub import Hub
 

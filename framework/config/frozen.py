@@ -4,9 +4,9 @@ import dataclasses
 import inspect
 import typing
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from framework.config.fields import Component
+from framework.config.fields import Component, frozen_json
 from framework.config.signature import read_signature, union_members
 
 T = TypeVar("T")
@@ -33,7 +33,23 @@ def _frozen(annotation: object, value: object) -> object:
                 return frozen_section(member, value)
             if issubclass(member, Component):
                 return member(value)
-    return value
+    return frozen_json(value)
+
+
+def is_kept_as_typed(annotation: object, may_be_section: bool = True) -> bool:
+    """Return whether a value that fits `annotation` has that very type once it has been read from JSON and frozen."""
+    origin = typing.get_origin(annotation)
+    arguments = [argument for argument in typing.get_args(annotation) if argument is not ...]
+    if origin is Annotated:
+        return is_kept_as_typed(arguments[0], may_be_section=False)
+    if len(members := union_members(annotation)) > 1:
+        return all(is_kept_as_typed(member, may_be_section) for member in members)
+    if origin in (list, tuple, dict):
+        has_text_keys = origin is not dict or arguments[0] is str
+        return has_text_keys and all(is_kept_as_typed(argument, may_be_section=False) for argument in arguments)
+    if may_be_section and isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
+        return all(is_kept_as_typed(key.annotation) for key in read_signature(annotation).parameters.values())
+    return origin is Literal or annotation in (bool, int, float, str, list, dict, None, type(None), Any)
 
 
 def as_json(value: object) -> Any:

@@ -61,8 +61,6 @@ class AnyOptimizer:
 class OptimizerSection(Component):
     """The checked `train.optimizer`. Every key but `type` and `options` is an argument of the optimizer's class."""
 
-    __slots__ = ()
-
     @property
     def options(self) -> OptimizerOptions:
         return frozen_section(OptimizerOptions, self.get("options", {}))
@@ -117,8 +115,6 @@ class AnyScheduler:
 
 class SchedulerSection(Component):
     """The checked `train.lr_scheduler`. Every key but `type` and `options` is an argument of the scheduler's class."""
-
-    __slots__ = ()
 
     @property
     def options(self) -> SchedulerOptions:

@@ -7,7 +7,7 @@ import traceback
 from pathlib import Path
 
 from framework.config.checker import Checker
-from framework.core.errors import UserError, first_line
+from framework.core import UserError, first_line
 
 
 def import_plugins(names: object) -> None:

@@ -14,12 +14,12 @@ import pydantic
 
 from framework.config.checker import Count, Fraction, Name, Natural, Positive, Share
 from framework.config.fields import FILLED_IN, Component, may_change_on_resume, written_as
-from framework.config.frozen import as_json
+from framework.config.frozen import as_json, is_kept_as_typed
 from framework.config.mapping import Config
 from framework.config.optimizing import OptimizerSection, SchedulerSection
 from framework.config.rollout import Rollout
 from framework.config.signature import read_signature
-from framework.core.precision import Precision
+from framework.core import Precision
 
 # The top-level keys that name a model. The first one is trained.
 MODEL_ROLES = "model", "ref_model", "teacher"
@@ -342,10 +342,11 @@ class RunConfig:
 def with_extra_keys(key_classes: Sequence[type]) -> type[RunConfig]:
     """Return the class of a config whose section `train` also has the fields of these dataclasses.
 
-    Only the fields are taken over, with their types, defaults and metadata. Methods such as `__post_init__` are not.
+    Only the fields are taken over, with their types, defaults and metadata. Their methods are not.
 
     Raises:
-        TypeError: One of them is no dataclass, or has a field whose name is taken.
+        TypeError: One of them is no dataclass, has a `__post_init__`, or has a field whose name is taken or whose
+            type JSON cannot hold.
     """
     if not key_classes:
         return RunConfig
@@ -354,11 +355,18 @@ def with_extra_keys(key_classes: Sequence[type]) -> type[RunConfig]:
     for key_class in key_classes:
         if not (isinstance(key_class, type) and dataclasses.is_dataclass(key_class)):
             raise TypeError(f"extra_keys must be a dataclass with a field for each key, got {key_class!r}")
+        if hasattr(key_class, "__post_init__"):
+            raise TypeError(f"{key_class.__name__}.__post_init__ would not run. Move those keys to a nested dataclass")
         parameters = read_signature(key_class).parameters
         for declared in dataclasses.fields(key_class):
             if declared.name in taken:
                 raise TypeError(f"{key_class.__name__} declares train.{declared.name}, which exists. Rename the field")
             if declared.init:
+                if not is_kept_as_typed(parameters[declared.name].annotation):
+                    raise TypeError(
+                        f"train.{declared.name} of {key_class.__name__} would not arrive as its type. Use numbers, "
+                        "text, Literal, lists or dicts with text keys of those, or a dataclass outside any list or dict"
+                    )
                 taken.add(declared.name)
                 copied = field(
                     default=declared.default, default_factory=declared.default_factory, metadata=declared.metadata

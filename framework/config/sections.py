@@ -8,8 +8,8 @@ from framework.config import schema
 from framework.config.checker import Checker
 from framework.config.data_entries import entries_of, is_entry
 from framework.config.optimizing import AnyOptimizer, AnyScheduler, ParameterGroup
+from framework.core import Registry
 from framework.core.hub import check_path
-from framework.core.registry import Registry
 
 Section = dict[str, Any]
 NO_TRAINING_SET = "missing. Name a data file, a pattern, or a list of them."

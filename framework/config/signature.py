@@ -47,7 +47,7 @@ def read_signature(target: Callable[..., object]) -> Signature:
 
 def _constructors(target: type) -> list[Callable[..., None]]:
     """Return the `__init__` of each class that defines its own, from `target` up to its last base before `object`."""
-    return [vars(base)["__init__"] for base in target.__mro__[:-1] if "__init__" in vars(base)]
+    return [constructor for base in target.__mro__[:-1] if (constructor := vars(base).get("__init__"))]
 
 
 def union_members(annotation: object) -> tuple[Any, ...]:

@@ -11,7 +11,7 @@ from framework.config.data_entries import SUFFIXES
 from framework.convert.job import LLAMA_FACTORY, SWIFT, TRL, Job
 from framework.convert.launch import find_beside
 from framework.convert.model import uses_modelscope
-from framework.core.errors import UserError, suggest
+from framework.core import UserError, suggest
 from framework.core.files import read_json_file
 
 Entry = dict[str, Any]

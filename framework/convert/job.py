@@ -11,7 +11,7 @@ from typing import Any
 from framework.config import Config
 from framework.config.lora import split_commas
 from framework.config.peer_keys import NOT_NEEDED, SAME_VALUE
-from framework.core.errors import UserError
+from framework.core import UserError
 
 LLAMA_FACTORY = "LLaMA-Factory"
 SWIFT = "ms-swift"

@@ -5,7 +5,7 @@ from typing import Any
 
 from framework.convert.job import LLAMA_FACTORY, SWIFT, TRL, Job
 from framework.convert.launch import find_beside
-from framework.core.errors import UserError, first_line
+from framework.core import UserError, first_line
 from framework.core.files import open_text, read_json_file
 from framework.core.hub import locate
 

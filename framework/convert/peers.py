@@ -13,7 +13,7 @@ from framework.config.mapping import MAX_CONFIG_CHARACTERS
 from framework.convert.job import LLAMA_FACTORY, SWIFT, TRL, Job
 from framework.convert.launch import find_beside, read_launch
 from framework.convert.shell import read_commands, read_flags
-from framework.core.errors import UserError, suggest
+from framework.core import UserError, suggest
 from framework.core.files import open_text
 
 TRAINERS_OF_KINDS = {

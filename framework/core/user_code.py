@@ -1,6 +1,6 @@
 """Hashes the user's own definitions behind a component, so that a run notices when one has been edited.
 
-A function counts by its source, and a class by its methods and plain attributes. Comments, docstrings, layout, and
+A function counts by its source, and a class by its methods and attributes. Comments, docstrings, layout, and
 all else in the file do not count, and neither do the helpers and globals that a definition uses.
 """
 
@@ -10,7 +10,9 @@ import hashlib
 import inspect
 import sys
 import sysconfig
+import textwrap
 from collections.abc import Iterator
+from contextlib import suppress
 from types import FunctionType
 
 from torch import nn
@@ -64,6 +66,10 @@ def _texts_of(component: object) -> Iterator[tuple[str, str]]:
 
 
 def _members_of(cls: type) -> Iterator[tuple[str, str]]:
+    with suppress(OSError, SyntaxError, TypeError):  # A class from a notebook or a prompt has no source.
+        for statement in ast.iter_child_nodes(ast.parse(textwrap.dedent(inspect.getsource(cls))).body[0]):
+            if isinstance(statement, ast.Assign | ast.AnnAssign):
+                yield cls.__qualname__, ast.unparse(statement)
     for name, member in vars(cls).items():
         for attribute in ("__func__", "fget", "func"):  # Static and class methods, and properties.
             member = getattr(member, attribute, member)

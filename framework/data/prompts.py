@@ -6,8 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from framework.core.capabilities import Capability, declares
-from framework.core.library_types import Tokenizer
+from framework.core import Capability, Tokenizer, declares
 from framework.data.example import Example, RowFlag, TokenSequence
 from framework.data.layouts.accounting import TrackedFields
 from framework.data.layouts.checks import refuse_media

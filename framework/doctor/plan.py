@@ -8,8 +8,7 @@ from typing import get_args
 
 import torch
 
-from framework.core.errors import install_advice
-from framework.core.precision import Precision
+from framework.core import Precision, install_advice
 from framework.core.runtime.device import Runtime, has_bf16
 from framework.doctor.check import Check, Measurement
 from framework.doctor.kernels import BLOCKWISE, EFFICIENT, measure_adamw8bit, measure_attention, measure_head

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from framework.core.library_types import BaseModel
+from framework.core import BaseModel
 from framework.data import Example, Feedback, TokenSequence
 from framework.models.patches.recurrent import enable_tree_recurrence, plain_recurrent_kernels
 from framework.models.quantization.marks import mark_quantized, round_as_marked

@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from framework.core.library_types import Model
-from framework.core.precision import Precision
+from framework.core import Model, Precision
 from framework.core.runtime import distributed
 from framework.core.runtime.device import DTYPES
 from framework.engine.small_updates import Rounding

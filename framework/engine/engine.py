@@ -10,13 +10,13 @@ from statistics import fmean
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from framework.checkpoint import Checkpoint
 from framework.checkpoint.tensors import load_tensors
-from framework.core.errors import TrainingError, bullets
+from framework.core import TrainingError, bullets
 from framework.core.runtime import distributed
 from framework.core.runtime.device import FP32_OVERRIDES, is_out_of_memory, seed_everything
 from framework.core.user_code import describe_code
@@ -148,10 +148,10 @@ class Engine:
             self._loaded = self.setup.load(self.workload.pack, self._compile_plan(), copies_weights)
         return self._loaded
 
-    def parallel_section(self) -> dict[str, Any]:
-        """Return the strategy's section for `build_parallel`, with the memory plan's choice of `shard_size`."""
-        section = parallel_section(self.cfg)
-        if self.setup.traits.shard_sizes and section.get("shard_size") == "auto":
+    def parallel_section(self, module: nn.Module) -> dict[str, Any]:
+        """Return the arguments of `build_parallel` for `module`. The trained model gets the plan's `shard_size`."""
+        section = {**parallel_section(self.cfg), "module": module}
+        if self.setup.traits.shard_sizes and section.get("shard_size") == "auto" and self.setup.is_inside(module):
             section["shard_size"] = self.budget.footprint.replicas
         return section
 

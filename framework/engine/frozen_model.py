@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from framework.core.library_types import Model
+from framework.core import Model
 from framework.engine.loading import LoadedModel
 from framework.engine.model_setup import ModelSetup
 from framework.engine.workload import Companion

@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from framework.core.errors import TrainingError
-from framework.core.library_types import Model
+from framework.core import Model, TrainingError
 from framework.data import Example
 from framework.engine.engine import Engine
 from framework.engine.frozen_model import FrozenModel

@@ -9,9 +9,7 @@ from torch.optim import Optimizer
 
 from framework.checkpoint.state import trainable_tensors
 from framework.config.schema import RunConfig
-from framework.core.capabilities import Capability, has_capability
-from framework.core.errors import ConfigError, UserError
-from framework.core.library_types import Model
+from framework.core import Capability, ConfigError, Model, UserError, has_capability
 from framework.core.runtime import distributed
 from framework.core.runtime.device import Runtime, seed_everything
 from framework.engine.compiling import CompilePlan
@@ -79,6 +77,10 @@ class ModelSetup:
     @model.setter
     def model(self, model: Model) -> None:
         self._model = model
+
+    def is_inside(self, module: nn.Module) -> bool:
+        """Return whether `module` holds the trained model, and not a reference or a teacher."""
+        return any(part is self._model for part in module.modules())
 
     @cached_property
     def outline(self) -> Model:

@@ -1,7 +1,7 @@
 """Assigns each trained parameter to a group of the optimizer, by its name in the unsharded model."""
 
 from framework.config.optimizing import OptimizerSection
-from framework.core.library_types import Model
+from framework.core import Model
 from framework.models import decoder_layers
 from framework.models.freezing import matching
 from framework.models.towers import PEFT_PREFIX

@@ -8,9 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from framework.core import Model, TrainingError
 from framework.core.console import say
-from framework.core.errors import TrainingError
-from framework.core.library_types import Model
 from framework.core.progress import ProgressBar
 from framework.core.runtime import distributed
 from framework.core.user_code import describe_code

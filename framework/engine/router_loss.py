@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from framework.core.errors import TrainingError
+from framework.core import TrainingError
 from framework.core.runtime import distributed
 from framework.core.runtime.device import upload
 from framework.data import Batch

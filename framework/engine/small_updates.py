@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from framework.core.library_types import Model
-from framework.core.precision import Precision
+from framework.core import Model, Precision
 from framework.core.runtime.device import Runtime
 from framework.models.half_precision import hides_updates, published_precision, round_tied_lookups, rounded_weights
 from framework.models.loading.mapped import storage_dtype

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from framework.core.library_types import Model
+from framework.core import Model
 from framework.data import Example
 from framework.engine.model_setup import ModelSetup
 from framework.models import Fingerprint, PackedModel

@@ -10,10 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from framework.core import Model, Precision, first_line
 from framework.core.console import warn
-from framework.core.errors import first_line
-from framework.core.library_types import Model
-from framework.core.precision import Precision
 from framework.core.runtime.device import DTYPES, pick_runtime
 from framework.core.runtime.host_memory import free_host_memory
 from framework.data import Batch
@@ -131,7 +129,8 @@ def load_export(folder: Path, trained: ModelSource) -> tuple[ModelSource, Model]
     section = {"name_or_path": str(folder), "trust_remote_code": trained.trust_remote_code}
     is_adapter = (folder / "adapter_config.json").exists()
     base_location = trained.files.base_location if is_adapter and trained.files.is_located else None
-    source = model_source({"type": trained.export_type, **section}, base_location=base_location)
+    kind = "embedding" if trained.auto_class == "AutoModel" else trained.export_type
+    source = model_source({"type": kind, **section}, base_location=base_location)
     if _unmapped_bytes(source.meta_model) > free_host_memory():
         return None
     return source, load_exact(source.mapped_copy())

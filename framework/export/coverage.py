@@ -2,9 +2,8 @@
 
 import torch
 
+from framework.core import ConfigError, Model
 from framework.core.console import warn
-from framework.core.errors import ConfigError
-from framework.core.library_types import Model
 from framework.models import base_model_of, has_adapter
 
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from framework import __version__
 from framework.config.modelscope_keys import CONFIGURATION
+from framework.core import Tokenizer
 from framework.core.files import read_json_file, write_json_file
-from framework.core.library_types import Tokenizer
 from framework.core.log import format_metric
 from framework.models import ModelSource
 from framework.models.manifest import PIPELINE, RunSummary
@@ -92,6 +92,8 @@ def _manifest(source: ModelSource, cfg: Mapping[str, Any], run: RunSummary, is_a
 def _write_model_card(folder: Path, cfg: Mapping[str, Any], run: RunSummary, task: str, is_adapter: bool) -> None:
     from huggingface_hub import ModelCard, ModelCardData
 
+    if task not in _TASKS:  # A registered source may name its own.
+        task = "text-generation"
     library, tag, _ = _TASKS[task]
     metadata = ModelCardData(
         library_name="peft" if is_adapter and library == "transformers" else library,

@@ -7,11 +7,10 @@ from typing import Any, Literal
 import numpy as np
 
 from framework.config.schema import Auto, Export
+from framework.core import ConfigError, Precision, UserError
 from framework.core.console import say
-from framework.core.errors import ConfigError, UserError
 from framework.core.files import read_json_file
 from framework.core.hub import locate
-from framework.core.precision import Precision
 from framework.export.check import load_export, plain_outputs
 from framework.export.coverage import check_export_coverage
 from framework.export.description import Description

@@ -12,10 +12,8 @@ from framework.checkpoint import Checkpoint, CheckpointStore, open_checkpoint
 from framework.checkpoint.tensors import overwrite_weights
 from framework.config.checker import parameter_names
 from framework.config.schema import Auto, Export
+from framework.core import ConfigError, Model, ModelConfig, Precision, Tokenizer, UserError
 from framework.core.console import say
-from framework.core.errors import ConfigError, UserError
-from framework.core.library_types import Model, ModelConfig, Tokenizer
-from framework.core.precision import Precision
 from framework.core.runtime.device import seed_everything
 from framework.data.tokens.template import read_template
 from framework.export.coverage import check_export_coverage

@@ -3,9 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from framework.core.errors import TrainingError, UserError
+from framework.core import Model, TrainingError, UserError
 from framework.core.files import writing
-from framework.core.library_types import Model
 from framework.core.runtime import distributed
 from framework.engine.output_probe import take_probe
 from framework.export.coverage import check_export_coverage

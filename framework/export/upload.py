@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from framework.core.errors import UserError, first_line
+from framework.core import UserError, first_line
 from framework.core.hub import HUB_LOGINS, HUB_TITLES
 
 # Left over from an earlier upload, these would be loaded in place of the new weights.

@@ -11,11 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from framework.core import Model, Precision, TrainingError, UserError
 from framework.core.console import warn
-from framework.core.errors import TrainingError, UserError
 from framework.core.files import staged_folder, writing
-from framework.core.library_types import Model
-from framework.core.precision import Precision
 from framework.export.check import Change, ExportCheck
 from framework.export.description import Description, write_description
 from framework.models import ModelSource

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from framework.core.library_types import Model
+from framework.core import Model
 from framework.core.private.torch_names import FakeTensorMode
 from framework.generation.decoders import CACHE_ARGUMENTS
 from framework.memory.fake_tensors import StandIns, Tracker, make_fake

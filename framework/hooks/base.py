@@ -3,8 +3,7 @@
 from enum import IntEnum
 from typing import Any
 
-from framework.core.errors import suggest
-from framework.core.registry import Registry
+from framework.core import Registry, suggest
 from framework.hooks.trainer_protocol import Trainer
 
 HOOKS = Registry("HOOKS")

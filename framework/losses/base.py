@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from framework.core import Registry
 from framework.core.contracts import broken_contract
-from framework.core.registry import Registry
 from framework.core.runtime.device import upload
 
 LOSSES = Registry("LOSSES")

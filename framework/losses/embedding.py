@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from framework.config.checker import NonNegative, Positive
+from framework.core import ConfigError
 from framework.core.contracts import checked_call
-from framework.core.errors import ConfigError
 from framework.losses.base import LOSSES, Loss, LossOutput, Totals
 from framework.ops.vectors import Relations, Vectors
 

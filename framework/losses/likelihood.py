@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from framework.core.capabilities import Capability, declares, has_capability
+from framework.core import Capability, declares, has_capability
 from framework.core.contracts import checked_call
 from framework.losses.base import LOSSES, AnswerScores, Loss, LossOutput, Totals
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from framework.core.library_types import Model
+from framework.core import Model
 from framework.core.private.torch_names import FakeTensorMode
 from framework.memory.fake_tensors import StandIns, Tracker, make_fake
 from framework.memory.size import Activations, Bytes, active_experts

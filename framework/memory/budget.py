@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from framework.config.schema import RunConfig
+from framework.core import ConfigError, TrainingError
 from framework.core.console import warn
-from framework.core.errors import ConfigError, TrainingError
 from framework.core.runtime import distributed
 from framework.core.runtime.device import Runtime
 from framework.data import Batch, TokenBudget

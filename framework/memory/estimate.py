@@ -4,7 +4,7 @@ import os
 from functools import cache, partial
 
 from framework.config.optimizing import OptimizerSection
-from framework.core.library_types import Model
+from framework.core import Model
 from framework.core.runtime import distributed
 from framework.core.runtime.device import Runtime
 from framework.core.runtime.host_memory import free_host_memory

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from framework.config.lora import Lora
-from framework.core.errors import bullets
+from framework.core import bullets
 from framework.memory.size import Activations, Bytes, ModelSize
 from framework.models.quantization.targets import BYTES_PER_WEIGHT
 from framework.parallel import ParallelLayout

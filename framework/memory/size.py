@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from framework.config.lora import Lora
-from framework.core.library_types import Model, ModelConfig
+from framework.core import Model, ModelConfig
 from framework.data import Example
 from framework.models.layers import decoder_layers, is_plain_linear
 from framework.models.loading.tower_adapters import published_lora

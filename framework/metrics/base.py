@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from framework.core.registry import Registry
+from framework.core import Registry
 from framework.data import Batch, Example
 
 METRICS = Registry("METRICS")

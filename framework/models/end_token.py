@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from framework.core.library_types import Model
+from framework.core import Model
 from framework.models.lora import base_model_of
 
 if TYPE_CHECKING:

@@ -3,8 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 
-from framework.core.errors import ConfigError
-from framework.core.library_types import Model
+from framework.core import ConfigError, Model
 from framework.models.lora import base_model_of
 
 _EXAMPLE_NAMES = 3

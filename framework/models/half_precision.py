@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from framework.core.library_types import Model
-from framework.core.precision import Precision
+from framework.core import Model, Precision
 from framework.core.runtime.device import DTYPES
 from framework.models.layers import decoder_layers, is_plain_linear
 from framework.models.lora import fused_experts, plain_name, unadaptable_layers

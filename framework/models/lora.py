@@ -13,8 +13,7 @@ import torch
 from torch import nn
 
 from framework.config.lora import ALL_LINEAR, PEFT_OPTIONS, Lora
-from framework.core.errors import ConfigError, first_line, suggest
-from framework.core.library_types import BaseModel, Model
+from framework.core import BaseModel, ConfigError, Model, first_line, suggest
 from framework.models.notes import Note
 
 # peft refuses these layers in these model types, since a fused Mamba kernel may read their weights.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from framework.core.library_types import BaseModel, Tokenizer
+from framework.core import BaseModel, Tokenizer
 from framework.models.lora import HAS_RESIZED_EMBEDDINGS
 
 _ROWS_AT_ONCE = 4096

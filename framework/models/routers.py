@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from framework.core.errors import ConfigError
-from framework.core.library_types import Model
+from framework.core import ConfigError, Model
 from framework.core.private.transformers_names import recordable_outputs
 from framework.models.layers import decoder_layers
 from framework.models.lora import base_model_of, fused_experts

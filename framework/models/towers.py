@@ -12,8 +12,7 @@ from typing import NoReturn
 import torch
 from torch import nn
 
-from framework.core.errors import UserError, first_line
-from framework.core.library_types import BaseModel, Model, ModelConfig
+from framework.core import BaseModel, Model, ModelConfig, UserError, first_line
 from framework.models.lora import base_model_of, has_adapter
 from framework.models.notes import Note
 

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from framework.core.library_types import Model
+from framework.core import Model
 from framework.models.lora import plain_name
 from framework.ops.rounding import sample_of
 

@@ -9,10 +9,8 @@ from torch import Tensor
 
 from framework.config.checker import Checker
 from framework.config.schema import RunConfig
-from framework.core.capabilities import Capability, declares, has_capability
+from framework.core import Capability, ConfigError, DataError, Model, declares, has_capability
 from framework.core.console import warn
-from framework.core.errors import ConfigError, DataError
-from framework.core.library_types import Model
 from framework.core.runtime.device import Runtime, upload
 from framework.data import Batch, Example, Feedback, Rows, RunData, TokenizedSet
 from framework.engine import CachedReference, Engine, LiveReference, Step, Workload
@@ -121,6 +119,7 @@ class Objective:
     @cached_property
     def data(self) -> RunData:
         """The tokenizer, and the data sets with the rows that `prepare_dataset` has returned."""
+        self.data = self.tokenized  # This is what `prepare_dataset` sees.
         data = self.tokenized.mapped(self.prepare_dataset)
         for data_set in data.sets if self.criterion.couples_rows else ():
             if (is_weighted := data_set.examples.column("loss_weight") != 1).any():

@@ -13,9 +13,7 @@ from torch import Tensor
 from framework.config.checker import Checker
 from framework.config.rollout import Rollout
 from framework.config.schema import RunConfig
-from framework.core.capabilities import Capability, declares
-from framework.core.errors import ConfigError
-from framework.core.library_types import Model, Tokenizer
+from framework.core import Capability, ConfigError, Model, Tokenizer, declares
 from framework.core.runtime.device import Runtime, upload
 from framework.data import (
     Batch,

@@ -11,9 +11,8 @@ from torch import Tensor
 from framework.config.checker import Checker
 from framework.config.rollout import Rollout, VllmEngine
 from framework.config.schema import RunConfig
+from framework.core import ConfigError, Model, Tokenizer
 from framework.core.console import warn
-from framework.core.errors import ConfigError
-from framework.core.library_types import Model, Tokenizer
 from framework.core.runtime.device import Runtime, upload
 from framework.data import Batch, Example, PromptEncoder, PromptParser, RowParser, RunData, TokenizedSet
 from framework.engine import Engine, Request, Sample, Sampling, Step, Workload

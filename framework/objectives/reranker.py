@@ -7,9 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+from framework.core import ConfigError, DataError, Model, Tokenizer
 from framework.core.console import warn
-from framework.core.errors import ConfigError, DataError
-from framework.core.library_types import Model, Tokenizer
 from framework.data import Batch, Example, RowEncoder
 from framework.engine import Engine, Workload
 from framework.hooks import Display

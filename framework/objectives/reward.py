@@ -4,8 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from framework.core.errors import ConfigError
-from framework.core.library_types import Model, Tokenizer
+from framework.core import ConfigError, Model, Tokenizer
 from framework.core.runtime.device import upload
 from framework.data import Batch, RowParser
 from framework.data.tokens.reward_encoder import RewardEncoder

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from framework.config.schema import RunConfig
-from framework.core.errors import ConfigError
-from framework.core.library_types import Tokenizer
+from framework.core import ConfigError, Tokenizer
 from framework.data import Encoder, RowEncoder, RowParser, RunData
 from framework.models import ModelSource
 

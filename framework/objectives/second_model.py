@@ -2,7 +2,7 @@
 
 from framework.config.lora import split_commas
 from framework.config.schema import RunConfig
-from framework.core.errors import ConfigError
+from framework.core import ConfigError
 from framework.data import RunData
 from framework.models import ModelSource, model_source
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import ClassVar
 
-from framework.core.errors import DataError
+from framework.core import DataError
 from framework.losses import LikelihoodLoss, Loss
 from framework.objectives.base import Defaults, Objective
 

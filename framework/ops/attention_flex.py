@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import flex_attention as flex
 
-from framework.core.errors import first_line
+from framework.core import first_line
 from framework.core.private import torch_names
 from framework.core.runtime.device import is_out_of_memory
 from framework.ops.attention_flex_mask import BLOCK, FlexMask, flex_mask

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from framework.core.runtime.device import upload
+from framework.core.runtime.device import keeping_random_state, upload
 from framework.ops.attention_reference import AttentionOptions
 from framework.ops.autograd import Context
 from framework.ops.tree import Segment, TokenTree
@@ -173,7 +173,7 @@ def _seeded(seed: Tensor, device: torch.device, options: AttentionOptions) -> It
     if not options.dropout:
         yield
         return
-    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+    with keeping_random_state(device):
         generator = torch.default_generator if device.type == "cpu" else torch.get_device_module(device)
         generator.manual_seed(int(seed))
         yield

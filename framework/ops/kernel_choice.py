@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from framework.core import first_line
 from framework.core.console import warn
-from framework.core.errors import first_line
+from framework.core.runtime.device import keeping_random_state
 from framework.core.runtime.true_fp32 import true_fp32
 
 # Each bounds the error relative to a tensor's norm, at a few times the dtype's rounding error.
@@ -80,6 +81,6 @@ def _isolated_from_caller(device: torch.device) -> Iterator[None]:
         true_fp32(),
         torch.autocast(device.type, enabled=False),
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
-        torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
+        keeping_random_state(device),
     ):
         yield

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from framework.core.errors import ConfigError, install_advice
+from framework.core import ConfigError, install_advice
 from framework.core.private import torch_names
 from framework.core.runtime.distributed import local_shard
 

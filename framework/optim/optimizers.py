@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from framework.config.optimizing import OptimizerSection
-from framework.core.errors import ConfigError
-from framework.core.registry import Registry
+from framework.core import ConfigError, Registry
 from framework.core.runtime.device import has_bf16
 from framework.optim.adamw8bit import AdamW8bit
 from framework.optim.muon import MuonWithAdamW

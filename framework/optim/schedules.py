@@ -10,8 +10,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from framework.config.checker import Share
 from framework.config.optimizing import SchedulerSection, Warmup
 from framework.config.schema import SCHEDULERS_THAT_NEED_CODE
-from framework.core.errors import ConfigError
-from framework.core.registry import Registry
+from framework.core import ConfigError, Registry
 
 LR_SCHEDULERS = Registry("LR_SCHEDULERS")
 for _name in lr_scheduler.__all__:

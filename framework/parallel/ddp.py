@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from framework.core.capabilities import Capability, declares
+from framework.core import Capability, declares
 from framework.core.runtime import distributed
+from framework.core.runtime.device import keeping_random_state
 from framework.data import Batch
 from framework.parallel.strategy import PARALLEL, LossFunction, Strategy
 from framework.parallel.sums import adding_gradients_together
@@ -84,7 +85,7 @@ class DistributedDataParallel(Strategy):
         round as in an uninterrupted run.
         """
         device = self.packed.runtime.device
-        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        with keeping_random_state(device):
             for _ in range(2):
                 self.zero_grad()
                 (self(self.packed.filler).sum() * 0).backward()

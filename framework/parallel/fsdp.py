@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from framework.checkpoint.state import TrainingState, trainable_tensors
 from framework.config.checker import Checker
 from framework.config.schema import RunConfig
-from framework.core.capabilities import Capability, declares
+from framework.core import Capability, declares
 from framework.core.runtime import distributed
 from framework.data import Batch, Example
 from framework.models import ModelSource, decoder_layers

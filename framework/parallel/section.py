@@ -6,8 +6,7 @@ from typing import Any
 
 from framework.config.checker import Checker, parameter_names
 from framework.config.schema import Megatron, RunConfig
-from framework.core.capabilities import Capability, has_capability
-from framework.core.errors import install_advice
+from framework.core import Capability, has_capability, install_advice
 from framework.core.runtime import distributed
 from framework.models import ModelSource, model_source
 from framework.optim import OPTIMIZERS

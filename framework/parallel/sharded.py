@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from framework.checkpoint.state import trainable_tensors
-from framework.core.errors import ConfigError
-from framework.core.library_types import Model
+from framework.core import ConfigError, Model
 from framework.core.runtime import distributed
 from framework.models import base_model_of
 from framework.parallel.strategy import Prompt, Strategy, T

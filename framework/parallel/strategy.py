@@ -15,9 +15,7 @@ from framework.checkpoint.state import TrainingState, named_tensors, trainable_t
 from framework.config.checker import Checker
 from framework.config.optimizing import GradClip
 from framework.config.schema import RunConfig
-from framework.core.capabilities import Capability, declares
-from framework.core.library_types import Model
-from framework.core.registry import Registry
+from framework.core import Capability, Model, Registry, declares
 from framework.core.runtime import distributed
 from framework.core.runtime.host_memory import ALLOCATOR
 from framework.data import Batch, Example, TokenBudget, deal_rows

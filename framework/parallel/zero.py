@@ -18,9 +18,8 @@ from framework.checkpoint.state import TensorKey, TrainingState, trainable_tenso
 from framework.config.checker import Checker
 from framework.config.optimizing import GradClip
 from framework.config.schema import RunConfig
-from framework.core.capabilities import Capability, declares
+from framework.core import Capability, ConfigError, declares, first_line
 from framework.core.console import warn
-from framework.core.errors import ConfigError, first_line
 from framework.core.runtime import distributed
 from framework.data import Batch
 from framework.models import ModelSource, decoder_layers

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from framework.core.errors import ConfigError, UserError
+from framework.core import ConfigError, UserError
 from framework.core.files import read_json_file
 
 # Each DeepSpeed key that is dropped, and the key of the run's config that decides the same thing.

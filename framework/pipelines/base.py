@@ -11,11 +11,8 @@ import torch
 
 from framework.config.checker import Checker, Name
 from framework.config.schema import Auto
-from framework.core.errors import UserError
+from framework.core import Model, Precision, Registry, UserError
 from framework.core.hub import Hub
-from framework.core.library_types import Model
-from framework.core.precision import Precision
-from framework.core.registry import Registry
 from framework.core.runtime.device import Runtime, pick_runtime
 from framework.data import RowError
 from framework.engine.loading import LoadPlan, load_model

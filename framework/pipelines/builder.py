@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from framework.core.errors import UserError, suggest
+from framework.core import UserError, suggest
 from framework.core.hub import Hub
 from framework.models import ClassifierSource, EmbeddingSource
 from framework.models.loading.sentence_folder import MODULES_FILE

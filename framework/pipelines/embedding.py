@@ -7,8 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from framework.core.errors import UserError, suggest
-from framework.core.library_types import Model
+from framework.core import Model, UserError, suggest
 from framework.data import Example, RowError, TextEncoder, read_text
 from framework.data.layouts.values import kind_of
 from framework.models import EmbeddingSource, PackedModel

@@ -18,7 +18,7 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from framework.core.errors import DataError, bullets
+from framework.core import DataError, bullets
 from framework.core.progress import ProgressBar
 from framework.data import Row, RowError, RowParser, Texts, read_rows, read_text
 from framework.data.layouts.accounting import accounting

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from framework.core.errors import UserError
-from framework.core.library_types import Model
+from framework.core import Model, UserError
 from framework.data import Dialogue, Example, RowError, TokenSequence, read_messages, read_text
 from framework.data.layouts.tools import read_tools
 from framework.data.layouts.values import read_cell

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from framework.config.schema import Generation
+from framework.core import Model, UserError, first_line, suggest
 from framework.core.console import warn
-from framework.core.errors import UserError, first_line, suggest
-from framework.core.library_types import Model
 from framework.data import Dialogue, Encoder, RowError, read_messages, read_text
 from framework.data.layouts.tools import read_tools
 from framework.data.layouts.values import kind_of

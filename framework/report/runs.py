@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from framework.config import Config
-from framework.core.errors import UserError
+from framework.core import UserError
 from framework.core.log import CURVES, ROLLOUTS, Line, metrics_of, read_json_lines, read_log
 
 MAX_DROPPED_SHOWN = 50

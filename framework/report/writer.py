@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from framework.config.plugins import import_plugins
-from framework.core.errors import UserError
+from framework.core import UserError
 from framework.core.files import write_text
 from framework.report.page import GENERATOR_TAG, render
 from framework.report.runs import read_runs

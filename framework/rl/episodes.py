@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from framework.config.rollout import Rollout
-from framework.core.errors import ConfigError
+from framework.core import ConfigError
 from framework.core.runtime import distributed
 from framework.data import Example, PromptEncoder, RowError, RowFlag, TokenSequence
 from framework.data.layouts.messages import Message

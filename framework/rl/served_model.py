@@ -5,8 +5,8 @@ from pathlib import Path
 
 from framework.config.rollout import VllmEngine
 from framework.config.schema import Export
+from framework.core import Model, Tokenizer
 from framework.core.files import staged_folder, writing
-from framework.core.library_types import Model, Tokenizer
 from framework.core.log import SERVED_WEIGHTS
 from framework.core.runtime import distributed
 from framework.engine import Companion, Engine, ModelSetup, Request, Sample, Sampling

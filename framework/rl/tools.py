@@ -7,8 +7,7 @@ from typing import Any
 
 import pydantic
 
-from framework.core.errors import ConfigError, first_line
-from framework.core.registry import Registry
+from framework.core import ConfigError, Registry, first_line
 from framework.core.user_calls import call_all
 
 TOOLS = Registry("TOOLS")

@@ -12,7 +12,7 @@ import requests
 from requests.adapters import HTTPAdapter, Retry
 
 from framework.config.rollout import VllmEngine
-from framework.core.errors import StepNotTaken, first_line
+from framework.core import StepNotTaken, first_line
 from framework.engine import Request, Sample, Sampling
 
 _BUSY_STATUSES = 429, 500, 502, 503, 504

@@ -18,7 +18,7 @@ from framework.core.log import read_log
 from framework.core.runtime import distributed
 from framework.memory.budget import plan_settings
 
-# What a release did before it had each of these keys.
+# What a run without an identity did in place of each of these keys.
 _VALUES_BEFORE_KEYS_EXISTED: dict[str, Any] = {
     "dataset.max_rows": None,
     "dataset.val_split": "row",
@@ -67,13 +67,13 @@ def upgrade(stored: Mapping[str, Any], work_dir: Path) -> dict[str, Any]:
         "dither": None,
         **copy.deepcopy(dict(stored)),
     }
-    state["config"] = _with_later_keys(state["config"])
     identity = state["identity"]
     if identity.get("code_scheme") != user_code.SCHEME:
         identity.pop("code", None)
     if identity:
         state["users_adapter"] = None if identity["is_as_configured"] else identity["peft_config"]
     else:
+        state["config"] = _with_later_keys(state["config"])
         state["users_adapter"] = _exported_adapter(work_dir)
     state["budget"] = _upgrade_budget(state.get("budget", {}), state["config"])
 

@@ -15,8 +15,8 @@ from framework.checkpoint import Checkpoint, CheckpointStore
 from framework.checkpoint.store import STATE_FILE
 from framework.config import Config
 from framework.config.schema import MODEL_ROLES, RunConfig
+from framework.core import ConfigError, UserError
 from framework.core.console import warn
-from framework.core.errors import ConfigError, UserError
 from framework.core.files import read_json_file, remove_folder, write_text, writing
 from framework.core.log import PROMPTS, ROLLOUTS, SERVED_WEIGHTS, TRACKED_RUNS, RunLog
 from framework.core.runtime import distributed

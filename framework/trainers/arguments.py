@@ -11,7 +11,7 @@ from framework.config import Config, modelscope_keys
 from framework.config.checker import Checker
 from framework.config.peer_keys import peer_hint
 from framework.config.plugins import import_plugins
-from framework.core.errors import ConfigError, suggest
+from framework.core import ConfigError, suggest
 from framework.core.hub import locate
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None

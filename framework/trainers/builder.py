@@ -6,8 +6,7 @@ from typing import Any
 from framework.config.checker import Checker
 from framework.config.schema import RunConfig, Train
 from framework.config.sections import with_long_forms
-from framework.core.errors import ConfigError
-from framework.core.registry import Registry
+from framework.core import ConfigError, Registry
 from framework.trainers.arguments import read_config
 from framework.trainers.trainer import EpochBasedTrainer
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from framework.core import ConfigError, StepNotTaken
 from framework.core.contracts import checked_metrics
-from framework.core.errors import ConfigError, StepNotTaken
 from framework.core.progress import ProgressBar
 from framework.core.runtime.device import not_finite_error
 from framework.data import Batch, Example, GlobalBatches, TokenizedSet

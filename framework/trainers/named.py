@@ -1,6 +1,6 @@
 """The built-in trainers. Each is a registered name and an objective."""
 
-from framework.core.capabilities import Capability, declares
+from framework.core import Capability, declares
 from framework.objectives import (
     DistillObjective,
     DpoObjective,

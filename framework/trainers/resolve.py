@@ -19,9 +19,8 @@ from framework.config.sections import (
     check_sections,
     with_default_type,
 )
+from framework.core import Model, suggest
 from framework.core.console import say
-from framework.core.errors import suggest
-from framework.core.library_types import Model
 from framework.core.runtime import distributed
 from framework.core.runtime.device import Runtime, pick_runtime
 from framework.hooks import HOOKS
@@ -84,7 +83,11 @@ def resolve_config(
     checker = Checker()
     config_class = with_extra_keys(extra_keys)
     values, source = _filled_in(checker, given, objective, objects, config_class)
-    _check_together(checker, frozen_section(config_class, values), objective, source)
+    cfg = None
+    with checker.at("train"):  # A plug-in's nested section may check its own values.
+        cfg = frozen_section(config_class, values)
+    if cfg is not None:
+        _check_together(checker, cfg, objective, source)
     checker.finish()
     train = values["train"]
     if objects.lr_lambda is not None:
@@ -96,7 +99,7 @@ def resolve_config(
     dataset = values["dataset"]
     if dataset["val_ratio"] and dataset["val_split"] == "auto":
         dataset["val_split"] = "prompt"
-        if saved and saved["config"]["dataset"]["val_split"] == "row":
+        if saved and saved["config"].get("dataset", {}).get("val_split") == "row":
             dataset["val_split"] = "row"
             kept.append("dataset.val_split")
     if saved and saved["began_in"] == "fp32" and train["precision"] == "auto" and runtime.precision == "fp16":

@@ -15,10 +15,17 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from framework.checkpoint import Checkpoint
 from framework.config import Config, modelscope_keys
-from framework.core import hub
-from framework.core.capabilities import Capability, declares, has_capability
-from framework.core.errors import ConfigError, Interrupted
-from framework.core.library_types import Model, Tokenizer
+from framework.core import (
+    Capability,
+    ConfigError,
+    Interrupted,
+    Model,
+    Tokenizer,
+    TrainingError,
+    declares,
+    has_capability,
+    hub,
+)
 from framework.core.runtime import distributed
 from framework.core.runtime.device import DTYPES
 from framework.core.runtime.host_memory import ALLOCATOR
@@ -67,6 +74,7 @@ class EpochBasedTrainer:
 
     Attributes:
         cfg: The checked config with all its defaults, which cannot be changed.
+        kept_defaults: The keys for which the run in the work folder keeps an earlier default.
         step: The number of optimizer steps done. `iter`, `inner_iter` and `epoch` number the one under way, from 0.
         train_outputs: The metrics of the latest step. A hook may add its own before they are logged.
         metric_values: The results of the latest evaluation.
@@ -106,7 +114,7 @@ class EpochBasedTrainer:
         self._given = GivenObjects(loaded, train_dataset, eval_dataset, optimizers[1], take_lr_lambda(given))
         self._overwrite = overwrite
         resolved = self._resolve(given)
-        self._kept_defaults = resolved.kept_defaults
+        self.kept_defaults = resolved.kept_defaults
         self.cfg = cfg = resolved.cfg
         self.runtime = resolved.runtime
         self.folder = WorkFolder(cfg.train.work_dir)
@@ -124,7 +132,8 @@ class EpochBasedTrainer:
         self.engine = Engine(setup, objective.workload())
 
         self.identity = RunIdentity(objective, self.engine, optimizers, type(self), self._given.lr_lambda)
-        self.reference_pass = ReferencePass(objective, self.engine, has_capability(type(self), Capability.CACHEABLE))
+        is_cacheable = has_capability(type(self), Capability.CACHEABLE)
+        self.reference_pass = ReferencePass(objective, objective.reference, self.engine, is_cacheable)
         self.evaluator = Evaluator(objective, self.engine, self.folder)
         self.checkpointer = Checkpointer(self.engine, self.folder, self.identity)
         self.exporter = Exporter(self.identity, self.folder)
@@ -162,7 +171,7 @@ class EpochBasedTrainer:
 
     def to_parallel(self, model: nn.Module) -> nn.Module:
         """Wrap `model`, whose forward pass takes a `Batch`, in a `Strategy` or in any data-parallel wrapper."""
-        return build_parallel({**self.engine.parallel_section(), "module": model})
+        return build_parallel(self.engine.parallel_section(model))
 
     def train_step(self, model: Strategy, inputs: list[Example]) -> dict[str, float]:
         """Take one optimizer step on the global batch `inputs`. Set `train_outputs` to its metrics, and return them."""
@@ -179,9 +188,11 @@ class EpochBasedTrainer:
 
     def train(self, *, overwrite: bool = False) -> dict[str, float]:
         """Train from the latest checkpoint, or with `overwrite` afresh, and export. Return the last step's metrics."""
-        if overwrite and self._kept_defaults:
+        if (overwrite or self._overwrite) and not self.engine.has_initial_weights:
+            raise TrainingError("this trainer's weights have changed, so it cannot start anew. Build a new one.")
+        if overwrite and self.kept_defaults:
             raise ConfigError(
-                f"{self._kept_defaults[0]}: this trainer has taken it from the run in '{self.work_dir}', to continue "
+                f"{self.kept_defaults[0]}: this trainer has taken it from the run in '{self.work_dir}', to continue "
                 "that. To start anew, build the trainer with overwrite=True."
             )
         self.report()

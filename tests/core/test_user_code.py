@@ -2,11 +2,12 @@
 
 import functools
 import itertools
-import runpy
+import sys
 from pathlib import Path
 
 import pytest
 
+from framework.config.plugins import import_plugin
 from framework.core.user_code import describe_code
 
 PLUGIN = '''
@@ -26,6 +27,7 @@ not indented"""
 
 class Mine(Base):
     weight = 0.5
+    tiers = [1.0, 2.0]
 
     def per_pair(self, chosen, rejected):
         """A docstring."""
@@ -60,7 +62,10 @@ def described():
     def describe(old="", new=""):
         path = Path(f"plugin{next(numbers)}.py")
         path.write_text(PLUGIN.replace(old, new))
-        plugin = runpy.run_path(str(path.resolve()), run_name="plugin")
+        before = set(sys.modules)
+        import_plugin(str(path))
+        (name,) = (name for name in sys.modules.keys() - before if name.startswith("espalier_plugin_"))
+        plugin = vars(sys.modules[name])
         return describe_code(plugin["Mine"], plugin["reward"], plugin["options"]["lr_lambda"])
 
     return describe
@@ -71,6 +76,7 @@ def described():
     [
         ("rejected - chosen", "chosen - rejected", "Mine.per_pair"),
         ("weight = 0.5", "weight = 0.6", "Mine"),
+        ("[1.0, 2.0]", "[1.0, 3.0]", "Mine"),
         ("extra = 8", "extra = 80", "Mine"),
         ("return 4", "return 5", "Base.scale"),
         ("return 6", "return 7", "Mine.limit"),

@@ -1,4 +1,4 @@
-"""The head in docs/guides/extending.md, as a user would save and run it, and the mistakes that they could make in it."""
+"""The head in docs/guides/extending.md as a user would save and run it, and the mistakes that they could make."""
 
 import re
 from pathlib import Path

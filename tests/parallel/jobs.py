@@ -79,6 +79,7 @@ RECIPES = {
     "new_tokens_bf16_files": ("dpo", "gemma2_bf16", {**_LORA, **_NEW_TOKENS}),
     "new_tokens_full": ("sft", "llama", _NEW_TOKENS),
     "dora": ("sft", "llama", {"model.lora": {"r": 4, "use_dora": True, "modules_to_save": ["lm_head"]}}),
+    "saved_head": ("sft", "llama", {"model.lora": {"r": 4, "modules_to_save": ["lm_head"]}}),
     "ranks": ("sft", "llama", {"model.lora": {"use_rslora": True, "rank_pattern": {"q_proj": 2}}}),
     "frozen": ("sft", "llama", {"model.freeze": ["embed", r"layers\.[01]\."], **_GROUPS}),
     "groups": ("sft", "qwen3", _GROUPS),

@@ -23,3 +23,8 @@ def test_two_processes_give_one_processes_run(run, single_run):
 def test_muon_differs_by_the_rounding_of_bf16_only(run, single_run):
     """torch orthogonalizes each update in bf16, whatever the run's precision."""
     assert_same_run(run, single_run, 4 * 2**-7)
+
+
+@pytest.mark.parametrize("case", cases(["saved_head"], ["tp"]))
+def test_tensor_parallelism_refuses_a_head_that_peft_has_wrapped(run):
+    assert "no adapter on the embeddings or the head" in run.with_name(f"{run.name}.refused").read_text()

@@ -1,11 +1,13 @@
 """A plug-in's own config keys, and what else a subclass of a trainer may and may not set."""
 
+import copy
 import dataclasses
 from pathlib import Path
 
 import pytest
 
 from framework import UserError
+from framework.objectives import SftObjective
 from framework.trainers import SftTrainer
 from tests.support.runs import ONE_STEP, KillBefore, Killed, chats, logged, write_jsonl
 
@@ -113,3 +115,50 @@ def test_the_checked_config_cannot_be_changed(make):
         cfg.train.seed = 1
     with pytest.raises(AttributeError):
         cfg.train.optimizer.lr = 1.0
+
+
+def test_its_lists_and_dicts_cannot_be_changed_either(make):
+    options = {"preprocessor.chat_template_kwargs": {"names": ["a"]}, "train.optimizer.betas": [0.9, 0.99]}
+    cfg = make("sft", chats(4), options).cfg
+    template_options = cfg.preprocessor.chat_template_kwargs
+    for change in (template_options.clear, template_options["names"].pop, cfg.train.optimizer.betas.reverse):
+        with pytest.raises(dataclasses.FrozenInstanceError, match="cfg_modify_fn"):
+            change()
+    copy.deepcopy(template_options)["names"].append("b")
+    assert cfg.to_dict()["preprocessor"]["chat_template_kwargs"] == {"names": ["a"]}
+
+
+@dataclasses.dataclass
+class Stage:
+    at: int = 0
+
+    def __post_init__(self):
+        if self.at < 0:
+            raise ValueError("a stage cannot begin before the run")
+
+
+def trainer_with_key(annotation, value, model):
+    keys = dataclasses.make_dataclass("Keys", [("own", annotation)])
+    trainer_class = type("Mine", (SftTrainer,), {"extra_keys": keys})
+    return trainer_class(model=model, train_dataset=chats(2), cfg_options={"train.own": value})
+
+
+@pytest.mark.parametrize("annotation", [list[Stage], dict[int, float], set[int], Path, Path | None])
+def test_a_type_that_would_arrive_as_another_is_refused(annotation, saved):
+    with pytest.raises(TypeError, match=r"train\.own of Keys would not arrive as its type"):
+        trainer_with_key(annotation, None, saved())
+
+
+def test_a_nested_section_arrives_as_its_class_and_checks_itself(saved):
+    assert trainer_with_key(Stage | None, {"at": 2}, saved()).cfg.train.own == Stage(2)
+    with pytest.raises(UserError, match="train: a stage cannot begin"):
+        trainer_with_key(Stage, {"at": -1}, saved())
+
+
+def test_prepare_dataset_sees_the_tokenized_data(saved):
+    class Shortest(SftObjective):
+        def prepare_dataset(self, rows):
+            return [row for row in rows if row.length < self.data.longest]
+
+    trainer = type("Mine", (SftTrainer,), {"objective_class": Shortest})(model=saved(), train_dataset=chats(4))
+    assert len(trainer.data.train.examples) == 3

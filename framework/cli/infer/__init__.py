@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from framework.cli.arguments import add_code_arguments, check_files, prepare_loading, resolve_model, whole_number
-from framework.core.errors import UserError
+from framework.core import UserError
 from framework.core.files import read_json_file
 
 

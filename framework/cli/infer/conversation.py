@@ -8,9 +8,9 @@ from contextlib import suppress
 from torch import Tensor
 from transformers import TextStreamer
 
+from framework.core import UserError
 from framework.core.console import printable, say, say_error
-from framework.core.errors import UserError
-from framework.data.layouts.dialogue import Message
+from framework.data.layouts.messages import Message
 from framework.pipelines import ChatPipeline, Pipeline, TextGenerationPipeline
 
 

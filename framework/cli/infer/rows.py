@@ -7,13 +7,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from framework.core.errors import DataError, bullets
+from framework.core import DataError, bullets
 from framework.core.files import writing
 from framework.core.progress import ProgressBar
 from framework.data import Row, RowError, RowParser, read_rows
-from framework.data.layouts.dialogue import Message, read_text
 from framework.data.layouts.dialogue_layouts import CONTEXT_FIELDS, PROMPT_FIELDS, read_prompt
-from framework.data.layouts.values import first_filled
+from framework.data.layouts.messages import Message
+from framework.data.layouts.values import first_filled, read_text
 from framework.data.readers.row import FieldNames
 from framework.pipelines import ChatPipeline, Pipeline, RewardPipeline, SentenceEmbeddingPipeline, TextRankingPipeline
 

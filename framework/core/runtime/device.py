@@ -3,6 +3,7 @@
 import hashlib
 import os
 import random
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import ModuleType
@@ -187,6 +188,11 @@ def compute_dtype(tensor: torch.Tensor) -> torch.dtype:
     """Return the dtype in which a matrix product of `tensor` would run under the current autocast state."""
     kind = tensor.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
+
+
+def keeping_random_state(device: torch.device) -> AbstractContextManager[None]:
+    """Return a context after which the generators of the host and of `device` are as they were before it."""
+    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
 
 
 def seed_everything(*parts: int | str) -> None:

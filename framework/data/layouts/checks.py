@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from framework.core.errors import first_line
+from framework.core import first_line
 from framework.data.layouts.accounting import remark
 from framework.data.layouts.dialogue import Answer, Dialogue, Document, Texts, Verbatim
 from framework.data.layouts.values import MEDIA_KEYS, MaskedRow, RowError, is_filled, kind_of, media_error, peek

@@ -4,12 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from framework.data.layouts.messages import Message, read_messages
-from framework.data.layouts.tools import read_tools
-from framework.data.layouts.values import kind_of, read_cell, read_text
-
-# These are imported from here outside `data/`.
-__all__ = ["Message", "kind_of", "read_cell", "read_messages", "read_text", "read_tools"]
+from framework.data.layouts.messages import Message
 
 
 @dataclass(frozen=True)

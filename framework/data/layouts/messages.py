@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
-from framework.core.errors import suggest
+from framework.core import suggest
 from framework.data.layouts.accounting import note_unused, remark
 from framework.data.layouts.content import Piece, read_content, read_result, read_tool_output
 from framework.data.layouts.tools import read_calls

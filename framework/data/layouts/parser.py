@@ -5,8 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-from framework.core.errors import first_line
-from framework.core.registry import Registry
+from framework.core import Registry, first_line
 from framework.data.layouts.accounting import TrackedFields, note_unused, remark
 from framework.data.layouts.checks import check_answer, read_checked, refuse_media
 from framework.data.layouts.dialogue import Answer, Dialogue, Texts

@@ -12,7 +12,7 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
-from framework.core.errors import DataError, first_line
+from framework.core import DataError, first_line
 from framework.core.limits import MAX_CHARACTERS
 from framework.data.readers.row import DataFile, Row
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from os import PathLike
 
 from framework.config.data_entries import find_files
-from framework.core.errors import DataError
+from framework.core import DataError
 from framework.core.files import archive_kind, open_bytes
 from framework.data.readers.columnar import is_columnar, read_columnar, records_in_memory
 from framework.data.readers.json_rows import looks_like_json, read_json_rows

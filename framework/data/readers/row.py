@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self
 
-from framework.core.errors import DataError
+from framework.core import DataError
 from framework.core.files import COMPRESSION_SUFFIXES, open_text
 from framework.core.limits import MAX_BLANK_CHARACTERS, MAX_CHARACTERS, TOO_BLANK
 

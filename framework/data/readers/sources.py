@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from framework.config.data_entries import DataEntry, entries_of
-from framework.core.errors import DataError, UserError, first_line, missing_extra
+from framework.core import DataError, UserError, first_line, missing_extra
 from framework.core.files import open_bytes
 from framework.core.hub import locate
 from framework.data.readers.files import read_file, read_rows

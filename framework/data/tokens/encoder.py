@@ -6,8 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from framework.core.capabilities import Capability, declares
-from framework.core.library_types import Tokenizer
+from framework.core import Capability, Tokenizer, declares
 from framework.data.example import Example, RowFlag, TokenSequence
 from framework.data.layouts.dialogue import Answer, Dialogue, Document, Verbatim
 from framework.data.layouts.messages import Message

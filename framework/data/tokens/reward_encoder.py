@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from framework.core.capabilities import Capability, declares
-from framework.core.library_types import Tokenizer
+from framework.core import Capability, Tokenizer, declares
 from framework.data.example import Example, RowFlag, TokenSequence
 from framework.data.layouts.dialogue import Dialogue
 from framework.data.layouts.values import RowError

@@ -3,8 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from framework.core.errors import UserError, missing_extra
-from framework.core.library_types import Tokenizer
+from framework.core import Tokenizer, UserError, missing_extra
 
 # This is a key of `tokenizer_config.json`, which transformers keeps through saving and loading.
 SEGMENTER_KEY = "word_segmenter"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import jinja2
 
-from framework.core.errors import ConfigError, UserError, first_line
+from framework.core import ConfigError, UserError, first_line
 from framework.core.files import open_text
 from framework.core.hub import locate
 from framework.data.layouts.dialogue import Dialogue

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 
-from framework.core.library_types import Tokenizer
+from framework.core import Tokenizer
 from framework.data.layouts.values import check_unicode
 from framework.data.tokens.segmenter import word_segmenter
 

@@ -14,7 +14,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
-from framework.core.errors import TrainingError
+from framework.core import TrainingError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

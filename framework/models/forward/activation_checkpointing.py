@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from framework.core.errors import ConfigError
-from framework.core.library_types import Model
+from framework.core import ConfigError, Model
 from framework.models.forward.offload import ActivationOffload
 from framework.models.forward.tiles import TiledModule, find_tiled_modules, in_tiles
 from framework.models.patches.context import keeping_context

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from framework import __version__
+from framework.core import first_line
 from framework.core.console import warn
-from framework.core.errors import first_line
 from framework.core.files import cache_dir
 from framework.core.private import torch_names
 from framework.core.private.torch_names import tree_leaves, tree_map_only
@@ -78,9 +78,6 @@ class CompiledForward:
         self.is_on = False
         self.warns = False
         self.failure: str | None = None
-        # These are looked up once, since every pass needs them.
-        self._dynamo_config = torch_names.dynamo_config
-        self._mark_dynamic = torch_names.maybe_mark_dynamic
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
         tokens = _token_count(args) if self.is_on and not _is_paused.get() else 0
@@ -102,8 +99,8 @@ class CompiledForward:
         for tensor in tree_leaves((args, kwargs)):
             # The number of tokens is left open. It is the first long dimension, and all others are sizes of the model.
             if isinstance(tensor, Tensor) and tokens in tensor.shape:
-                self._mark_dynamic(tensor, tensor.shape.index(tokens))
-        with torch.enable_grad(), self._dynamo_config.patch(_TRACING):
+                torch_names.maybe_mark_dynamic(tensor, tensor.shape.index(tokens))
+        with torch.enable_grad(), torch_names.dynamo_config.patch(_TRACING):
             output = self.compiled(*args, **kwargs)
         return output if torch.is_grad_enabled() else tree_map_only(Tensor, Tensor.detach, output)
 

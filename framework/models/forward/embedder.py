@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from framework.core.library_types import Model
+from framework.core import Model
 from framework.core.runtime.device import Runtime
 from framework.data import Batch, Example, TokenBudget
 from framework.models.forward.heads.pooling import PoolingHead

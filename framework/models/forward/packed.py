@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from framework.core.library_types import Model
+from framework.core import Model
 from framework.core.private.torch_names import disabled_torch_function
 from framework.core.runtime.device import Runtime, not_finite_error, pinned, upload
 from framework.data import Batch, Example, TokenBudget, TokenSequence, cut_batch

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from framework.core.private.torch_names import is_fake, tree_leaves, tree_map_only
-from framework.core.runtime.device import is_out_of_memory
+from framework.core.runtime.device import is_out_of_memory, keeping_random_state
 from framework.models.patches.wrappers import wrapping_forwards
 from framework.ops.kernel_choice import require_close
 
@@ -108,7 +108,7 @@ def _try_tiles(run: Callable[..., Any], tensors: Sequence[Tensor], axis: int) ->
     few = [tensor.narrow(axis, 0, _TRIAL_TOKENS) for tensor in tensors]
     device = tensors[0].device
     try:
-        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        with keeping_random_state(device):
             with _ReplacingDropout() as recorded:
                 whole = run(*few)
             with _ReplacingDropout():

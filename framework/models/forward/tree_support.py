@@ -1,6 +1,6 @@
 """What a model's config says about token trees. These are the cases that a check on short sequences would miss."""
 
-from framework.core.library_types import ModelConfig
+from framework.core import ModelConfig
 
 # Attention over all earlier tokens or over a window, recurrent mixers, and layers that treat each token alone.
 _TREE_LAYER_TYPES = {

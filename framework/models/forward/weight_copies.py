@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import nn
 
-from framework.core.library_types import Model
+from framework.core import Model
 from framework.models.layers import decoder_layers, is_plain_linear, uses_experts_interface
 from framework.models.lora import base_model_of
 from framework.models.patches.copied_weights import holding_copies, read_from_copies

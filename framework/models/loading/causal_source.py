@@ -6,10 +6,8 @@ from pathlib import Path
 from framework.config.checker import Name
 from framework.config.lora import Lora, split_commas
 from framework.config.schema import Export, Quantization
-from framework.core.capabilities import Capability, declares
-from framework.core.errors import ConfigError
+from framework.core import BaseModel, Capability, ConfigError, Model, ModelConfig, Tokenizer, declares
 from framework.core.hub import Hub
-from framework.core.library_types import BaseModel, Model, ModelConfig, Tokenizer
 from framework.core.runtime.device import Runtime
 from framework.models.forward.heads import FullLogitsHead
 from framework.models.forward.packed import PackedModel

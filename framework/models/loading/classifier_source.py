@@ -7,9 +7,7 @@ from pathlib import Path
 import torch
 
 from framework.config.schema import Export
-from framework.core.capabilities import Capability, declares
-from framework.core.errors import ConfigError
-from framework.core.library_types import BaseModel, Model, ModelConfig, Tokenizer
+from framework.core import BaseModel, Capability, ConfigError, Model, ModelConfig, Tokenizer, declares
 from framework.core.runtime.device import Runtime
 from framework.models.forward.classifier import build_classifier, plain_classifier
 from framework.models.forward.packed import PackedModel

@@ -10,9 +10,7 @@ from torch import nn
 
 from framework.config.checker import Name
 from framework.config.schema import Export
-from framework.core.capabilities import Capability, declares
-from framework.core.errors import ConfigError
-from framework.core.library_types import BaseModel, Model, Tokenizer
+from framework.core import BaseModel, Capability, ConfigError, Model, Tokenizer, declares
 from framework.core.runtime.device import Runtime
 from framework.data import TextFormat
 from framework.models.forward.embedder import Embedder
@@ -47,7 +45,6 @@ class EmbeddingSource(ModelSource):
     auto_class = "AutoModel"
     lora_task = "FEATURE_EXTRACTION"
     task = "sentence-embedding"
-    export_type = "embedding"
     _takes_encoders = True
 
     def __init__(

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from framework.core.library_types import Model
+from framework.core import Model
 from framework.core.runtime import distributed
 from framework.core.user_code import describe_model_code
 from framework.models.lora import base_model_of, has_adapter

@@ -8,9 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from framework.core.errors import UserError
+from framework.core import BaseModel, ModelConfig, Tokenizer, UserError
 from framework.core.files import read_torch_file
-from framework.core.library_types import BaseModel, ModelConfig, Tokenizer
 from framework.data.tokens.segmenter import SEGMENTER_KEY
 from framework.models.folder import read_settings
 

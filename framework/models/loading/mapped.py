@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from framework.core import Model
 from framework.core.files import read_json_file
-from framework.core.library_types import Model
 from framework.models.folder import FindFile, tensor_headers
 from framework.models.layers import decoder_layers, is_plain_linear, uses_experts_interface
 from framework.models.lora import base_model_of, fused_experts

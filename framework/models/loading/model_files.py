@@ -11,10 +11,9 @@ from typing import Any
 from safetensors import SafetensorError
 
 from framework.config.lora import PEFT_OPTIONS, Lora
-from framework.core.errors import ConfigError, UserError, first_line
+from framework.core import ConfigError, Model, ModelConfig, Tokenizer, UserError, first_line
 from framework.core.files import read_json_file
 from framework.core.hub import Hub, Location, locate
-from framework.core.library_types import Model, ModelConfig, Tokenizer
 from framework.core.runtime import distributed
 from framework.models.folder import tensor_headers
 from framework.models.loading.gpt3 import Gpt3Folder

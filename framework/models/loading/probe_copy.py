@@ -4,7 +4,7 @@ import copy
 
 from torch import nn
 
-from framework.core.library_types import Model
+from framework.core import Model
 from framework.models.layers import layer_list
 from framework.models.lora import base_model_of
 

@@ -9,10 +9,8 @@ from torch import Tensor
 
 from framework.config.checker import Name
 from framework.config.schema import Export
-from framework.core.capabilities import Capability, declares
-from framework.core.errors import ConfigError
+from framework.core import Capability, ConfigError, Model, Tokenizer, declares
 from framework.core.files import read_json_file
-from framework.core.library_types import Model, Tokenizer
 from framework.core.runtime.device import Runtime
 from framework.data.tokens.pair_encoder import PairEncoder, PairFormat, is_pair_template, pair_template
 from framework.models.folder import write_json_files

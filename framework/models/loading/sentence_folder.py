@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from framework.core.errors import UserError
+from framework.core import UserError
 from framework.core.files import read_json_file, read_torch_file
 from framework.data import TextFormat
 from framework.models.folder import FindFile, write_json_files

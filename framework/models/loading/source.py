@@ -14,12 +14,19 @@ import torch
 from framework.config.checker import Name
 from framework.config.lora import Lora
 from framework.config.schema import Export, Quantization
-from framework.core.capabilities import Capability, has_capability
+from framework.core import (
+    BaseModel,
+    Capability,
+    ConfigError,
+    Model,
+    ModelConfig,
+    Registry,
+    Tokenizer,
+    has_capability,
+    install_advice,
+)
 from framework.core.console import warn
-from framework.core.errors import ConfigError, install_advice
 from framework.core.hub import Hub, Location
-from framework.core.library_types import BaseModel, Model, ModelConfig, Tokenizer
-from framework.core.registry import Registry
 from framework.core.runtime.device import Runtime
 from framework.data import Encoder
 from framework.models.forward.heads.pooling import position_padding
@@ -79,7 +86,7 @@ class ModelSource:
         auto_class: The name of the transformers class that loads the model, such as "AutoModel".
         lora_task: peft's task type for a new adapter.
         task: The task of the pipeline that runs the exported model.
-        export_type: The entry of `MODELS` that loads this source's exports.
+        export_type: The entry of `MODELS` that loads this source's exports, unless `auto_class` has no head.
         key: The config section that error messages name.
         loaded: The model itself, if the caller has built it.
         mapped: Whether the weights stay in their files, for a strategy that copies out only its shard.

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from framework.config.lora import ALL_LINEAR, Lora
+from framework.core import BaseModel, Model
 from framework.core.console import warn
 from framework.core.hub import Location
-from framework.core.library_types import BaseModel, Model
 from framework.models.folder import stored_tensors
 from framework.models.lora import add_lora
 from framework.models.towers import (

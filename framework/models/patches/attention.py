@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from framework.core.library_types import BaseModel
+from framework.core import BaseModel
 from framework.core.private.transformers_names import attention_implementation
 from framework.core.runtime.device import compute_dtype
 from framework.models.patches.context import setting

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from torch import nn
 
-from framework.core.library_types import ModelConfig
+from framework.core import ModelConfig
 from framework.core.private import transformers_names
 from framework.models.patches.replace import replacing
 

@@ -8,7 +8,7 @@ import torch
 from peft.tuners.lora.layer import Linear
 from torch import Tensor, nn
 
-from framework.core.library_types import Model
+from framework.core import Model
 from framework.core.private.torch_names import forward_hooks
 from framework.core.runtime.device import compute_dtype
 from framework.models.layers import is_plain_linear, uses_experts_interface

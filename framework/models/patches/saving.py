@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-from framework.core.library_types import BaseModel, Model
+from framework.core import BaseModel, Model
 from framework.models.patches.replace import replacing
 
 

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 from torch import Tensor, nn
 
-from framework.core.library_types import BaseModel
+from framework.core import BaseModel
 from framework.models.patches.replace import replacing
 
 

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from framework.core.errors import UserError, first_line, install_advice
-from framework.core.library_types import BaseModel, ModelConfig
+from framework.core import BaseModel, ModelConfig, UserError, first_line, install_advice
 from framework.models.quantization.formats import QuantizedTensor
 from framework.models.quantization.marks import DEQUANTIZED_FROM
 

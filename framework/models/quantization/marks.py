@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from framework.core.library_types import Model
+from framework.core import Model
 from framework.models.layers import is_plain_linear
 from framework.models.notes import Note
 from framework.models.patches.quantized import QuantizedMatrix, quantize_experts, quantize_linear

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from framework.core.library_types import Model
+from framework.core import Model
 from framework.core.private.transformers_names import modules_kept_in_fp32
 from framework.models.layers import decoder_layers, is_plain_linear
 from framework.models.lora import base_model_of, fused_experts, has_adapter, unadaptable_layers

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from framework.core import ModelConfig, Tokenizer
 from framework.core.files import read_json_file, write_json_file
-from framework.core.library_types import ModelConfig, Tokenizer
 from framework.models.folder import FindFile
 from framework.models.notes import Note
 

@@ -12,10 +12,9 @@ from typing import Any, Self
 from safetensors import SafetensorError
 from torch import Tensor
 
-from framework.core.errors import UserError, first_line
+from framework.core import BaseModel, Tokenizer, UserError, first_line
 from framework.core.files import read_json_file, write_json_file
 from framework.core.hub import Location
-from framework.core.library_types import BaseModel, Tokenizer
 from framework.core.private.transformers_names import weight_conversions
 from framework.models.folder import FindFile, read_settings, stored_tensors, tensor_headers
 from framework.models.notes import Note

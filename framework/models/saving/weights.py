@@ -9,9 +9,7 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from framework.config.schema import Export
-from framework.core.errors import UserError
-from framework.core.library_types import BaseModel, Model, Tokenizer
-from framework.core.precision import Precision
+from framework.core import BaseModel, Model, Precision, Tokenizer, UserError
 from framework.core.runtime.device import DTYPES
 from framework.models.end_token import all_stop_tokens
 from framework.models.half_precision import published_precision

@@ -4,7 +4,7 @@ import math
 
 from torch import nn
 
-from framework.core.library_types import Model
+from framework.core import Model
 from framework.models import base_model_of
 from framework.models.layers import layer_list
 

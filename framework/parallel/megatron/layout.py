@@ -3,8 +3,7 @@
 import itertools
 from dataclasses import dataclass
 
-from framework.core.errors import ConfigError
-from framework.core.library_types import Model
+from framework.core import ConfigError, Model
 from framework.models import base_model_of
 from framework.models.patches.recurrent import find_mixers
 from framework.parallel.megatron.cuts import has_per_layer_embeddings, why_not_cut

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from framework.core.library_types import Model
+from framework.core import Model
 from framework.models import base_model_of
 from framework.models.layers import decoder_layers, is_plain_linear
 from framework.models.patches.recurrent import find_mixers

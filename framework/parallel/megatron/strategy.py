@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from framework.checkpoint.state import TrainingState, trainable_tensors
 from framework.config.checker import Checker
 from framework.config.schema import RunConfig
-from framework.core.errors import ConfigError
+from framework.core import ConfigError
 from framework.core.runtime import distributed
 from framework.core.runtime.host_memory import ALLOCATOR
 from framework.data import Batch, Example, TokenBudget, deal_rows
@@ -123,7 +123,10 @@ class Megatron(ShardedStrategy):
         is_plain = isinstance(base.get_input_embeddings(), nn.Embedding) and not self.packed.head.calls_model_head
         has_variants = any(getattr(module, "lora_variant", None) for module in base.modules())
         splits_weights = self.layout.processes > self.layout.context_parallel_size
-        if splits_weights and (has_variants or not is_plain):
+        # A head in `modules_to_save` is a wrapper, whose weights tensor parallelism would leave whole.
+        splits_head = self.layout.tensor_model_parallel_size > 1 and self.packed.head.layer is not None
+        is_head_wrapped = splits_head and not isinstance(self.packed.head.layer, nn.Linear)
+        if is_head_wrapped or (splits_weights and (has_variants or not is_plain)):
             raise ConfigError(
                 f"megatron: it takes plain LoRA, and no adapter on the embeddings or the head. {_USE_ANOTHER}"
             )

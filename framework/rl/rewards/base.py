@@ -10,7 +10,7 @@ from typing import Any
 from framework.config.checker import Checker, parameter_names
 from framework.config.rollout import AnyReward
 from framework.config.signature import read_signature
-from framework.core.registry import Registry
+from framework.core import Registry
 from framework.data.layouts.messages import Message
 from framework.engine import Companion
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from framework.config.signature import read_signature
-from framework.core.errors import StepNotTaken, bullets
+from framework.core import StepNotTaken, bullets
 from framework.core.runtime import distributed
 from framework.core.user_calls import call_all, describe_failure
 from framework.rl.rewards.base import TextOrMessages, build_reward

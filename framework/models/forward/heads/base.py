@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from framework.core.library_types import Model
+from framework.core import Model
 from framework.core.runtime.device import Runtime
 from framework.data import Batch, Example, TokenSequence
 from framework.ops import AttentionOptions, tree_attention
