@@ -20,7 +20,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from framework.benchmark.job import SHAPES
 from framework.benchmark.measure import MeasurementDone
 from framework.benchmark.summary import markdown_table
-from framework.config.lora import Lora
+from framework.config import Lora
 from framework.core import Model
 from framework.core.private import torch_names
 from framework.models import decoder_layers

@@ -13,9 +13,8 @@ from types import NoneType, SimpleNamespace
 from typing import Any
 
 from framework.cli.schema_file import JsonSchema, load_definitions, loss_options
-from framework.config import Config, modelscope_keys, schema
+from framework.config import Config, Lora, modelscope_keys, schema
 from framework.config.checker import MISSING_KEY, Checker, json_problem, parameter_names
-from framework.config.lora import Lora
 from framework.config.optimizing import OptimizerOptions, SchedulerOptions
 from framework.config.sections import check_batch_sizes, check_sections, with_default_type, with_long_forms
 from framework.core import Registry

@@ -1,5 +1,41 @@
 """The config: reading it, its schema, and checking it. Nothing here imports torch."""
 
-from framework.config.mapping import Config, ConfigDict, parse_overrides
+from framework.config.checker import (
+    Checker,
+    Count,
+    Fraction,
+    Name,
+    Natural,
+    NonNegative,
+    Positive,
+    Share,
+    parameter_names,
+)
+from framework.config.lora import Lora
+from framework.config.mapping import Config, parse_overrides
+from framework.config.optimizing import GradClip, OptimizerSection
+from framework.config.rollout import Rollout, VllmEngine
+from framework.config.schema import MODEL_ROLES, Auto, Export, RunConfig
 
-__all__ = ["Config", "ConfigDict", "parse_overrides"]
+__all__ = [
+    "MODEL_ROLES",
+    "Auto",
+    "Checker",
+    "Config",
+    "Count",
+    "Export",
+    "Fraction",
+    "GradClip",
+    "Lora",
+    "Name",
+    "Natural",
+    "NonNegative",
+    "OptimizerSection",
+    "Positive",
+    "Rollout",
+    "RunConfig",
+    "Share",
+    "VllmEngine",
+    "parameter_names",
+    "parse_overrides",
+]

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framework.data.targets import Targets
-from framework.ops.tree import Tokens, TokenTree, content_bytes
+from framework.ops import Tokens, TokenTree, content_bytes
 
 IGNORED = -100
 T = TypeVar("T", bound=Targets)

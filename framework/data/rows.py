@@ -9,7 +9,7 @@ import numpy as np
 
 from framework.data.example import Example, RowFlag
 from framework.data.targets import Feedback, TextRelations
-from framework.ops.tree import content_bytes
+from framework.ops import content_bytes
 
 _NO_RELATIONS = TextRelations(())
 Item = TypeVar("Item")

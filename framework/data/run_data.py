@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Generic, Protocol, Self, TypeVar
 
+from framework.config import RunConfig
 from framework.config.data_entries import is_entry
-from framework.config.schema import RunConfig
 from framework.config.sections import NO_TRAINING_SET
 from framework.core import ConfigError, DataError, ModelConfig, Tokenizer
 from framework.core.console import say, warn

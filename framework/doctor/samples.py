@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from framework.config.schema import Export
+from framework.config import Export
 from framework.models.saving.weights import save_model
 
 _SPECIAL_TOKENS = ["<pad>", "</s>", "<system>", "<user>", "<assistant>"]

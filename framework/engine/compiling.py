@@ -15,7 +15,7 @@ from framework.losses import LossOutput
 from framework.models.forward.activation_checkpointing import enable_activation_checkpointing
 from framework.models.forward.compile import enable_compilation
 from framework.models.forward.probe import probe_sequences
-from framework.ops.kernel_choice import require_close
+from framework.ops import require_close
 from framework.parallel import Strategy
 
 # The compiler tunes its loops for the first length that it sees, which is the check's.

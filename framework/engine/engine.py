@@ -43,7 +43,7 @@ from framework.memory.pace import RunLength, gains_from_compiling
 from framework.models import Fingerprint, ModelOutput
 from framework.models.forward.activation_checkpointing import enable_activation_checkpointing
 from framework.models.towers import present_name
-from framework.ops.tree import Tokens
+from framework.ops import Tokens
 from framework.optim import Schedule, build_schedule
 from framework.parallel import LossFunction, Strategy
 from framework.parallel.section import parallel_section

@@ -8,7 +8,7 @@ from functools import partial
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from framework.config.optimizing import GradClip
+from framework.config import GradClip
 from framework.core import Model
 from framework.core.runtime.device import Runtime
 from framework.core.runtime.host_memory import ALLOCATOR

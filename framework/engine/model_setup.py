@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from framework.checkpoint.state import trainable_tensors
-from framework.config.schema import RunConfig
+from framework.config import RunConfig
 from framework.core import Capability, ConfigError, Model, UserError, has_capability
 from framework.core.runtime import distributed
 from framework.core.runtime.device import Runtime, seed_everything

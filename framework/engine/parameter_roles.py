@@ -1,6 +1,6 @@
 """Assigns each trained parameter to a group of the optimizer, by its name in the unsharded model."""
 
-from framework.config.optimizing import OptimizerSection
+from framework.config import OptimizerSection
 from framework.core import Model
 from framework.models import decoder_layers
 from framework.models.freezing import matching

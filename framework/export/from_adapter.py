@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from framework.config.schema import Auto, Export
+from framework.config import Auto, Export
 from framework.core import ConfigError, Precision, UserError
 from framework.core.console import say
 from framework.core.files import read_json_file

@@ -10,8 +10,7 @@ from typing import Any, Literal
 
 from framework.checkpoint import Checkpoint, CheckpointStore, open_checkpoint
 from framework.checkpoint.tensors import overwrite_weights
-from framework.config.checker import parameter_names
-from framework.config.schema import Auto, Export
+from framework.config import Auto, Export, parameter_names
 from framework.core import ConfigError, Model, ModelConfig, Precision, Tokenizer, UserError
 from framework.core.console import say
 from framework.core.runtime.device import seed_everything

@@ -18,10 +18,9 @@ from framework.models.forward.probe import is_close, probe_sequences
 from framework.models.lora import base_model_of
 from framework.models.patches.attention import Attend, attending_to
 from framework.models.patches.recurrent import plain_recurrent_kernels
-from framework.ops import AttentionOptions, tree_attention
+from framework.ops import AttentionOptions, Tokens, TokenTree, tree_attention
 from framework.ops.attention_decoding import Branches, LayerCache, decoding_attention
 from framework.ops.thin_products import ThinProducts
-from framework.ops.tree import Tokens, TokenTree
 
 CACHE_ARGUMENTS = "cache", "past_key_values", "cache_params"
 # The decoder that passed its test on each model. A model's plan outlasts the small copy on which that test may run.

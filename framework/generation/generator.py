@@ -21,7 +21,7 @@ from framework.models.forward.packed import PackedModel, PackingPlan
 from framework.models.forward.probe import is_close, probe_sequences
 from framework.models.lora import base_model_of
 from framework.models.patches.replace import replacing
-from framework.ops.tree import Tokens
+from framework.ops import Tokens
 
 _SAMPLING = "do_sample", "temperature", "top_p", "top_k"
 # These fields of a generation config are replaced for every call, or change no token.

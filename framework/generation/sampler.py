@@ -15,7 +15,7 @@ from framework.generation.drawing import Sampling, draw
 from framework.generation.memory_estimate import GenerationMemory
 from framework.models.forward.compile import uncompiled
 from framework.models.forward.packed import PackedModel
-from framework.ops.tree import Tokens, content_bytes
+from framework.ops import Tokens, content_bytes
 
 # A token in the key-value cache takes far less memory than one whose activations are kept for backward.
 CACHED_PER_TRAINED_TOKEN = 16

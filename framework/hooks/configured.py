@@ -1,8 +1,7 @@
 """Builds the hooks that a config asks for."""
 
-from framework.config.checker import Checker
+from framework.config import Checker, RunConfig
 from framework.config.lora import split_commas
-from framework.config.schema import RunConfig
 from framework.hooks.base import HOOKS, Hook, priority_value
 from framework.hooks.periodic import CheckpointHook, EvaluationHook, LogHook
 from framework.hooks.tensorboard import TensorboardHook

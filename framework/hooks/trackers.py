@@ -7,7 +7,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from framework.config.checker import Checker
+from framework.config import Checker
 from framework.config.lora import split_commas
 from framework.core import first_line, missing_extra
 from framework.core.console import warn

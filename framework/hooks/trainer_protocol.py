@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Protocol
 
-from framework.config.schema import RunConfig
+from framework.config import RunConfig
 from framework.core.log import RunLog
 from framework.data import RunData
 from framework.hooks.display import Display

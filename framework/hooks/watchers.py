@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-from framework.config.checker import Count, Name, NonNegative
+from framework.config import Count, Name, NonNegative
 from framework.config.schema import Rule
 from framework.core import ConfigError, suggest
 from framework.core.console import say

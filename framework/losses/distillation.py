@@ -1,6 +1,6 @@
 """The loss of distillation. The model's head has computed each token's divergence, with the options given here."""
 
-from framework.config.checker import Positive, Share
+from framework.config import Positive, Share
 from framework.core import Capability, declares, has_capability
 from framework.losses.base import LOSSES, AnswerScores, Loss, LossOutput, Totals
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from framework.config.checker import Positive
+from framework.config import Positive
 from framework.losses.base import LOSSES
 from framework.losses.preference import Pairs, PreferenceLoss, smoothed_logistic
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from framework.config.checker import NonNegative, Positive
+from framework.config import NonNegative, Positive
 from framework.core import ConfigError
 from framework.core.contracts import checked_call
 from framework.losses.base import LOSSES, Loss, LossOutput, Totals

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from framework.config.checker import Count, NonNegative, Positive
+from framework.config import Count, NonNegative, Positive
 from framework.losses.base import LOSSES, AnswerScores, Loss, LossOutput, Totals
 
 _STD_FLOOR = 1e-4

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from framework.config.checker import NonNegative, Positive, Share
+from framework.config import NonNegative, Positive, Share
 from framework.core.contracts import checked_call
 from framework.core.runtime.device import upload
 from framework.losses.base import AnswerScores, Loss, LossOutput, Totals

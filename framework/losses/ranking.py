@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from framework.config.checker import NonNegative, Positive
+from framework.config import NonNegative, Positive
 from framework.core.runtime.device import upload
 from framework.losses.base import LOSSES, Loss, LossOutput, Totals
 

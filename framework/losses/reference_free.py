@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from framework.config.checker import NonNegative, Positive
+from framework.config import NonNegative, Positive
 from framework.losses.base import LOSSES
 from framework.losses.dpo import Smoothing
 from framework.losses.preference import Pairs, PreferenceLoss, smoothed_logistic

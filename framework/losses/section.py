@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from framework.config.checker import Checker, NonNegative, parameter_names
+from framework.config import Checker, NonNegative, parameter_names
 from framework.losses.base import LOSSES, Loss
 from framework.losses.dpo import MarginLoss
 from framework.losses.preference import Pairs, PreferenceLoss

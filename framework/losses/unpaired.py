@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from framework.config.checker import Positive
+from framework.config import Positive
 from framework.core.contracts import checked_call
 from framework.core.runtime.device import upload
 from framework.losses.base import LOSSES, AnswerScores, Loss, LossOutput, Totals

@@ -25,7 +25,7 @@ from framework.models.patches.experts import enable_grouped_experts
 from framework.models.patches.recurrent import enable_tree_recurrence, recurring_along, replacing_scans
 from framework.models.patches.replace import replace_forward
 from framework.models.patches.scans import MAMBA2, ScanKind
-from framework.ops.tree import TokenTree
+from framework.ops import TokenTree
 from framework.ops.tree_nodes import TreeNodes
 
 _SCAN_CHUNK = 64

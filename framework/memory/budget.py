@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from framework.config.schema import RunConfig
+from framework.config import RunConfig
 from framework.core import ConfigError, TrainingError
 from framework.core.console import warn
 from framework.core.runtime import distributed

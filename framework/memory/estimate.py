@@ -3,7 +3,7 @@
 import os
 from functools import cache, partial
 
-from framework.config.optimizing import OptimizerSection
+from framework.config import OptimizerSection
 from framework.core import Model
 from framework.core.runtime import distributed
 from framework.core.runtime.device import Runtime

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from framework.config.lora import Lora
+from framework.config import Lora
 from framework.core import bullets
 from framework.memory.size import Activations, Bytes, ModelSize
 from framework.models.quantization.targets import BYTES_PER_WEIGHT

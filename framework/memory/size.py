@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from framework.config.lora import Lora
+from framework.config import Lora
 from framework.core import Model, ModelConfig
 from framework.data import Example
 from framework.models.layers import decoder_layers, is_plain_linear

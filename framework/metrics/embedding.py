@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from framework.config.checker import Count
+from framework.config import Count
 from framework.core.contracts import checked_metrics
 from framework.data import Batch, Example, TextRelations
 from framework.metrics.base import METRICS, Metric
-from framework.ops.vectors import Vectors
+from framework.ops import Vectors
 
 
 class _EmbeddingMetric(Metric):

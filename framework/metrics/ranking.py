@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from framework.config.checker import Count
+from framework.config import Count
 from framework.data import Batch, TextRelations
 from framework.metrics.base import METRICS, Metric
 

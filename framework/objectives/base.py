@@ -7,8 +7,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from framework.config.checker import Checker
-from framework.config.schema import RunConfig
+from framework.config import Checker, RunConfig
 from framework.core import Capability, ConfigError, DataError, Model, declares, has_capability
 from framework.core.console import warn
 from framework.core.runtime.device import Runtime, upload

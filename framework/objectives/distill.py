@@ -10,9 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from framework.config.checker import Checker
-from framework.config.rollout import Rollout
-from framework.config.schema import RunConfig
+from framework.config import Checker, Rollout, RunConfig
 from framework.core import Capability, ConfigError, Model, Tokenizer, declares
 from framework.core.runtime.device import Runtime, upload
 from framework.data import (

@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from framework.config.checker import Checker
-from framework.config.rollout import Rollout, VllmEngine
-from framework.config.schema import RunConfig
+from framework.config import Checker, Rollout, RunConfig, VllmEngine
 from framework.core import ConfigError, Model, Tokenizer
 from framework.core.console import warn
 from framework.core.runtime.device import Runtime, upload

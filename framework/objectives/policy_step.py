@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
-from framework.config.rollout import Rollout
+from framework.config import Rollout
 from framework.data import Example, Targets
 from framework.engine import Engine, LiveReference, Step
 from framework.losses import PolicyLoss, PolicyTotals

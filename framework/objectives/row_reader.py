@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from framework.config.schema import RunConfig
+from framework.config import RunConfig
 from framework.core import ConfigError, Tokenizer
 from framework.data import Encoder, RowEncoder, RowParser, RunData
 from framework.models import ModelSource

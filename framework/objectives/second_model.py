@@ -1,7 +1,7 @@
 """Finds the reference model or the teacher that a config names."""
 
+from framework.config import RunConfig
 from framework.config.lora import split_commas
-from framework.config.schema import RunConfig
 from framework.core import ConfigError
 from framework.data import RunData
 from framework.models import ModelSource, model_source

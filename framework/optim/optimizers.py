@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from framework.config.optimizing import OptimizerSection
+from framework.config import OptimizerSection
 from framework.core import ConfigError, Registry
 from framework.core.runtime.device import has_bf16
 from framework.optim.adamw8bit import AdamW8bit

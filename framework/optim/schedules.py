@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
-from framework.config.checker import Share
+from framework.config import Share
 from framework.config.optimizing import SchedulerSection, Warmup
 from framework.config.schema import SCHEDULERS_THAT_NEED_CODE
 from framework.core import ConfigError, Registry

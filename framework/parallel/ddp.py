@@ -84,8 +84,7 @@ class DistributedDataParallel(Strategy):
         With more than two ranks, the buckets decide the order of sums. So this also makes a resumed run's first step
         round as in an uninterrupted run.
         """
-        device = self.packed.runtime.device
-        with keeping_random_state(device):
+        with keeping_random_state(self.packed.runtime.device):
             for _ in range(2):
                 self.zero_grad()
                 (self(self.packed.filler).sum() * 0).backward()

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from framework.checkpoint.state import TrainingState, trainable_tensors
-from framework.config.checker import Checker
-from framework.config.schema import RunConfig
+from framework.config import Checker, RunConfig
 from framework.core import Capability, declares
 from framework.core.runtime import distributed
 from framework.data import Batch, Example

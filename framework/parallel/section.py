@@ -4,7 +4,7 @@ import dataclasses
 from importlib.util import find_spec
 from typing import Any
 
-from framework.config.checker import Checker, parameter_names
+from framework.config import Checker, parameter_names
 from framework.config.schema import Megatron, RunConfig
 from framework.core import Capability, has_capability, install_advice
 from framework.core.runtime import distributed

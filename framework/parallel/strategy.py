@@ -12,9 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from framework.checkpoint.state import TrainingState, named_tensors, trainable_tensors
-from framework.config.checker import Checker
-from framework.config.optimizing import GradClip
-from framework.config.schema import RunConfig
+from framework.config import Checker, GradClip, RunConfig
 from framework.core import Capability, Model, Registry, declares
 from framework.core.runtime import distributed
 from framework.core.runtime.host_memory import ALLOCATOR

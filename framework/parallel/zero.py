@@ -15,9 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from framework.checkpoint.state import TensorKey, TrainingState, trainable_tensors
-from framework.config.checker import Checker
-from framework.config.optimizing import GradClip
-from framework.config.schema import RunConfig
+from framework.config import Checker, GradClip, RunConfig
 from framework.core import Capability, ConfigError, declares, first_line
 from framework.core.console import warn
 from framework.core.runtime import distributed

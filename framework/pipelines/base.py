@@ -9,8 +9,7 @@ from typing import Any, ClassVar, Literal
 
 import torch
 
-from framework.config.checker import Checker, Name
-from framework.config.schema import Auto
+from framework.config import Auto, Checker, Name
 from framework.core import Model, Precision, Registry, UserError
 from framework.core.hub import Hub
 from framework.core.runtime.device import Runtime, pick_runtime

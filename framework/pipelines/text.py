@@ -19,7 +19,7 @@ from framework.models import PackedModel
 from framework.models.forward.heads import FullLogitsHead
 from framework.models.forward.tree_support import rope_switch
 from framework.models.manifest import PIPELINE
-from framework.ops.tree import Tokens
+from framework.ops import Tokens
 from framework.pipelines.base import PIPELINES, Pipeline, count_option
 
 # The pipeline applies these options itself, and passes the others on to transformers' `generate`.

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from framework.config.rollout import Rollout
+from framework.config import Rollout
 from framework.core import ConfigError
 from framework.core.runtime import distributed
 from framework.data import Example, PromptEncoder, RowError, RowFlag, TokenSequence
 from framework.data.layouts.messages import Message
 from framework.data.tokens.replies import ReplyParser
 from framework.engine import Request, Sample
-from framework.ops.tree import Tokens
+from framework.ops import Tokens
 from framework.rl.tools import KEY, Toolbox
 
 SampleAll = Callable[[Sequence[Request]], list[Sample]]

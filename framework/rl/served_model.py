@@ -3,8 +3,7 @@
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from framework.config.rollout import VllmEngine
-from framework.config.schema import Export
+from framework.config import Export, VllmEngine
 from framework.core import Model, Tokenizer
 from framework.core.files import staged_folder, writing
 from framework.core.log import SERVED_WEIGHTS

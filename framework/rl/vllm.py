@@ -11,7 +11,7 @@ import numpy as np
 import requests
 from requests.adapters import HTTPAdapter, Retry
 
-from framework.config.rollout import VllmEngine
+from framework.config import VllmEngine
 from framework.core import StepNotTaken, first_line
 from framework.engine import Request, Sample, Sampling
 

@@ -86,13 +86,12 @@ class RunIdentity:
     def add_models(self, reference: Fingerprint | None) -> None:
         """Add the loaded model, and any separate `reference` or teacher."""
         own = self.engine.fingerprint
-        model = self.engine.setup.model
         for key in reversed(self.cfg.models):
             if fingerprint := own if key == "model" else reference:
                 self.contents[f"{key}.name_or_path"] = fingerprint.weights
                 self.details[f"{key}.config"] = fingerprint.settings
                 self.details["code"] |= fingerprint.code
-        adapter = model.active_peft_config.to_dict() if has_adapter(model) else None
+        adapter = self.engine.setup.model.active_peft_config.to_dict() if has_adapter(self.engine.setup.model) else None
         self.details |= {
             "base_weights": own.base,
             "left_out_weights": own.left_out,

@@ -13,8 +13,7 @@ import filelock
 
 from framework.checkpoint import Checkpoint, CheckpointStore
 from framework.checkpoint.store import STATE_FILE
-from framework.config import Config
-from framework.config.schema import MODEL_ROLES, RunConfig
+from framework.config import MODEL_ROLES, Config, RunConfig
 from framework.core import ConfigError, UserError
 from framework.core.console import warn
 from framework.core.files import read_json_file, remove_folder, write_text, writing

@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from framework.config import Config, modelscope_keys
-from framework.config.checker import Checker
+from framework.config import Checker, Config, modelscope_keys
 from framework.config.peer_keys import peer_hint
 from framework.config.plugins import import_plugins
 from framework.core import ConfigError, suggest

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from framework.config.checker import Checker
+from framework.config import Checker
 from framework.config.schema import RunConfig, Train
 from framework.config.sections import with_long_forms
 from framework.core import ConfigError, Registry

@@ -97,10 +97,9 @@ def step_speed(engine: Engine, rows: Sequence[Example], started: float) -> dict[
 def _recurrence_lines(engine: Engine) -> list[str]:
     """Return the line on recurrent layers, if the tree passes through any, and warn if their kernels are missing."""
     packed = engine.loaded.packed
-    device = engine.runtime.device
     if packed.recurrence is None:
         return []
-    if device.type == "cuda" and has_scans(packed.model) and not takes_fla(device):
+    if engine.runtime.device.type == "cuda" and has_scans(packed.model) and not takes_fla(engine.runtime.device):
         warn(
             "flash-linear-attention is not installed, so the recurrent layers run in plain torch, which is much "
             f"slower. {install_advice('fla')}"
@@ -112,8 +111,7 @@ def _recurrence_lines(engine: Engine) -> list[str]:
 
 def _expert_lines(engine: Engine) -> list[str]:
     """Return a line if LoRA leaves out the experts, which hold most of such a model's weights."""
-    model = engine.loaded.packed.model
-    names = experts_without_adapter(model) if has_adapter(model) else []
+    names = experts_without_adapter(engine.loaded.packed.model) if has_adapter(engine.loaded.packed.model) else []
     if not names:
         return []
     return [f"  experts: frozen (to adapt them, add {json.dumps(names)} to model.lora.target_parameters)"]

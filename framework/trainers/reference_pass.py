@@ -62,8 +62,7 @@ class ReferencePass:
 
     def _cache_key(self, start: int, stop: int) -> str:
         """Return the cache key of this run's reference pass."""
-        data = self.objective.data
         train = self.objective.cfg.train
-        contents = [data_set.fingerprint() for data_set in data.sets]
+        contents = [data_set.fingerprint() for data_set in self.objective.data.sets]
         order = as_json([train.type, train.seed, train.loss, train.dataloader, train.train_iters_per_epoch])
-        return json.dumps([contents, order, data.longest_allowed, start, stop])
+        return json.dumps([contents, order, self.objective.data.longest_allowed, start, stop])

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from framework.config import Config
-from framework.config.checker import Checker
+from framework.config import Checker, Config
 from framework.config.frozen import as_json, frozen_section
 from framework.config.lora import ALL_LINEAR, PEFT_OPTIONS, Lora
 from framework.config.schema import MODEL_ROLES, Generation, Megatron, RunConfig, Train, with_extra_keys

@@ -22,8 +22,8 @@ from framework.models.lora import base_model_of
 from framework.models.patches.attention import attending_to, enable_tree_attention
 from framework.models.patches.recurrent import Recurrence, enable_tree_recurrence, recurring_along
 from framework.models.patches.replace import replacing
+from framework.ops import Tokens, TokenTree
 from framework.ops.attention import AttentionFeatures
-from framework.ops.tree import Tokens, TokenTree
 from framework.ops.tree_nodes import TreeNodes
 
 Packing = Literal["tree", "padded", "single"]

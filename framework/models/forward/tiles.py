@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from framework.core.private.torch_names import is_fake, tree_leaves, tree_map_only
 from framework.core.runtime.device import is_out_of_memory, keeping_random_state
 from framework.models.patches.wrappers import wrapping_forwards
-from framework.ops.kernel_choice import require_close
+from framework.ops import require_close
 
 TILES = 16
 """With a fixed number of tiles, a layer's memory stays proportional to the tokens."""

@@ -3,7 +3,7 @@
 from functools import cached_property
 from pathlib import Path
 
-from framework.config.checker import Name
+from framework.config import Name
 from framework.config.lora import Lora, split_commas
 from framework.config.schema import Export, Quantization
 from framework.core import BaseModel, Capability, ConfigError, Model, ModelConfig, Tokenizer, declares

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from framework.config.schema import Export
+from framework.config import Export
 from framework.core import BaseModel, Capability, ConfigError, Model, ModelConfig, Tokenizer, declares
 from framework.core.runtime.device import Runtime
 from framework.models.forward.classifier import build_classifier, plain_classifier

@@ -8,8 +8,7 @@ from typing import Any, Literal
 
 from torch import nn
 
-from framework.config.checker import Name
-from framework.config.schema import Export
+from framework.config import Export, Name
 from framework.core import BaseModel, Capability, ConfigError, Model, Tokenizer, declares
 from framework.core.runtime.device import Runtime
 from framework.data import TextFormat

@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from framework.config.checker import Name
-from framework.config.schema import Export
+from framework.config import Export, Name
 from framework.core import Capability, ConfigError, Model, Tokenizer, declares
 from framework.core.files import read_json_file
 from framework.core.runtime.device import Runtime

@@ -11,8 +11,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 
-from framework.config.checker import Name
-from framework.config.lora import Lora
+from framework.config import Lora, Name
 from framework.config.schema import Export, Quantization
 from framework.core import (
     BaseModel,

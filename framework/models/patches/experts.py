@@ -20,8 +20,8 @@ from framework.core.private.transformers_names import (
 from framework.core.runtime.device import compute_dtype
 from framework.models.layers import GROUPED_EXPERTS, uses_experts_interface
 from framework.models.patches.copied_weights import cast_weight
+from framework.ops import require_close
 from framework.ops.grouped import grouped_low_rank_product, grouped_product
-from framework.ops.kernel_choice import require_close
 from framework.ops.rounding import round_sum
 
 # These are transformers' defaults. Any other implementation is the choice of whoever built the model.

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from framework.config.schema import Export
+from framework.config import Export
 from framework.core import BaseModel, Model, Precision, Tokenizer, UserError
 from framework.core.runtime.device import DTYPES
 from framework.models.end_token import all_stop_tokens

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from framework.checkpoint.state import TrainingState, trainable_tensors
-from framework.config.checker import Checker
-from framework.config.schema import RunConfig
+from framework.config import Checker, RunConfig
 from framework.core import ConfigError
 from framework.core.runtime import distributed
 from framework.core.runtime.host_memory import ALLOCATOR

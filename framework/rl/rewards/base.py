@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from framework.config.checker import Checker, parameter_names
+from framework.config import Checker, parameter_names
 from framework.config.rollout import AnyReward
 from framework.config.signature import read_signature
 from framework.core import Registry

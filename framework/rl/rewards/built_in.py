@@ -8,7 +8,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from framework.config.checker import Count, Name, Natural
+from framework.config import Count, Name, Natural
 from framework.core.files import read_json_file
 from framework.rl.rewards.base import REWARDS, Reward, TextOrMessages, text_of
 

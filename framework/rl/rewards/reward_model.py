@@ -5,7 +5,7 @@ from typing import cast
 
 import numpy as np
 
-from framework.config.checker import Name
+from framework.config import Name
 from framework.core.hub import Hub
 from framework.data import Dialogue, Example, TokenSequence
 from framework.data.tokens.reward_encoder import RewardEncoder

@@ -10,10 +10,8 @@ from torch import Tensor, nn
 from framework.core import Model
 from framework.core.runtime.device import Runtime
 from framework.data import Batch, Example, TokenSequence
-from framework.ops import AttentionOptions, tree_attention
+from framework.ops import AttentionOptions, KernelChoice, Tokens, TokenTree, tree_attention
 from framework.ops.head_tiled import VocabularyPart
-from framework.ops.kernel_choice import KernelChoice
-from framework.ops.tree import Tokens, TokenTree
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from torch import Tensor
 from framework.data import Batch, TokenSequence
 from framework.models.forward.heads.base import ModelOutput, TokenSplit
 from framework.models.forward.heads.labels import LinearLabelHead
+from framework.ops import Tokens
 from framework.ops.divergence import Divergence, OutputLayer, label_divergences
-from framework.ops.tree import Tokens
 
 
 class TeacherHead(LinearLabelHead):

@@ -14,11 +14,9 @@ from framework.data import Example, TokenSequence
 from framework.models.forward.heads.base import Head, ModelOutput, TokenSplit
 from framework.models.patches.copied_weights import copy_of
 from framework.models.patches.skipping import input_of_output_layer
-from framework.ops import label_logprobs
+from framework.ops import KernelChoice, Tokens, label_logprobs
 from framework.ops.head import choose_head
 from framework.ops.head_tiled import VocabularyPart
-from framework.ops.kernel_choice import KernelChoice
-from framework.ops.tree import Tokens
 
 
 class LabelHead(Head):

@@ -12,8 +12,7 @@ from framework.core.runtime.device import Runtime
 from framework.data import Example, TokenSequence
 from framework.models.forward.heads.base import Head, ModelOutput, TokenSplit
 from framework.models.lora import base_model_of
-from framework.ops import TokenTree
-from framework.ops.kernel_choice import KernelChoice
+from framework.ops import KernelChoice, TokenTree
 
 AFTER_POOLING = "after_pooling"
 """The name under which a model holds the layers that follow pooling, so that they are trained and saved with it."""

@@ -13,8 +13,7 @@ from framework.models.forward.heads.base import Head, ModelOutput, TokenSplit
 from framework.models.forward.heads.pooling import encoder_positions, position_padding
 from framework.models.lora import base_model_of
 from framework.models.patches.skipping import returning, without_pooler
-from framework.ops.kernel_choice import KernelChoice
-from framework.ops.tree import Tokens, TokenTree
+from framework.ops import KernelChoice, Tokens, TokenTree
 
 
 class ScalarHead(Head):
