@@ -30,8 +30,7 @@ from framework.benchmark.options import (
 from framework.benchmark.records import read_classified_texts, read_records
 from framework.benchmark.settings import SAMPLES
 from framework.benchmark.summary import summarize, summary_table
-from framework.core import Tokenizer, UserError
-from framework.core.console import say
+from framework.core import Tokenizer, UserError, say
 from framework.core.runtime.device import has_bf16, pick_runtime
 
 _DEFAULT_BATCH_SIZES = {"dpo": 2, "grpo": 2, "reward": 2, "kto": 4, "reranker": 16, "embedding": 64}

@@ -18,8 +18,7 @@ from framework.benchmark.measure import private_mib, scratch_folder, worker_envi
 from framework.benchmark.summary import markdown_table
 from framework.benchmark.synthetic import random_text, write_model
 from framework.benchmark.with_espalier import measure_trainer, trainer_for
-from framework.core import TrainingError
-from framework.core.console import say
+from framework.core import TrainingError, say
 from framework.core.runtime import distributed
 
 INDEPENDENT = "independent"

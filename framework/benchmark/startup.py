@@ -18,7 +18,7 @@ import numpy as np
 from framework.benchmark.measure import private_mib, run_worker, scratch_folder, worker_environment
 from framework.benchmark.summary import markdown_table
 from framework.benchmark.synthetic import number_tokenizer, qwen3_template, random_text, write_model
-from framework.core.console import say
+from framework.core import say
 from framework.data import Encoder, Row, RowParser, RunData, tokenize_sources
 from framework.data.readers.sources import Source
 from framework.hooks import Hook

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from framework.core import UserError
-from framework.core.console import warn
+from framework.core import UserError, warn
 from framework.core.files import checksum, remove_folder, staged_folder, writing
 from framework.core.runtime.distributed import (
     entered_on_main,

@@ -8,8 +8,7 @@ from framework.cli.schema_file import load_definitions, loss_options
 from framework.config import Config
 from framework.convert import convert_job
 from framework.convert.peers import TRAINERS_OF_KINDS
-from framework.core import UserError, bullets, first_line
-from framework.core.console import say, warn
+from framework.core import UserError, bullets, first_line, say, warn
 from framework.core.files import writing
 
 _SECTIONS = "model", "ref_model", "teacher", "dataset", "preprocessor", "train", "evaluation", "parallel", "megatron"

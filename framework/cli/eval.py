@@ -3,7 +3,7 @@
 import argparse
 
 from framework.cli.arguments import add_config_arguments, trainer_from
-from framework.core.console import say, warn
+from framework.core import say, warn
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,8 +4,7 @@ import argparse
 import shutil
 from pathlib import Path
 
-from framework.core import UserError
-from framework.core.console import say
+from framework.core import UserError, say
 
 _PACKAGE = Path(__file__).parents[1]
 # An installed package holds the examples. In a checkout they lie beside it.

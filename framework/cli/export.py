@@ -4,8 +4,7 @@ import argparse
 from pathlib import Path
 
 from framework.cli.arguments import add_code_arguments, prepare_loading
-from framework.core import UserError
-from framework.core.console import say
+from framework.core import UserError, say
 from framework.export.upload import check_repository, upload_model
 
 

@@ -10,8 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from framework.cli.arguments import add_config_arguments, trainer_from
-from framework.core import Tokenizer
-from framework.core.console import printable
+from framework.core import Tokenizer, printable
 
 if TYPE_CHECKING:
     from framework.data import Example, TokenizedSet, TokenSequence

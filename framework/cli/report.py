@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from framework.cli.arguments import add_code_arguments, whole_number
-from framework.core.console import say
+from framework.core import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Self
 import addict
 import yaml
 
-from framework.core.console import warn
+from framework.core import warn
 from framework.core.errors import ConfigError, excerpt, suggest
 from framework.core.files import open_text, write_text
 from framework.core.limits import TOO_DEEP, exceeded_limit

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from framework.config.mapping import Config
-from framework.core import ConfigError
-from framework.core.console import say, warn
+from framework.core import ConfigError, say, warn
 
 CONFIGURATION = "configuration.json"
 # A period that never comes. The last step is saved and evaluated all the same.

@@ -1,6 +1,7 @@
 """Errors, registries, files, hubs and devices. The names that most other files need are here, and import no torch."""
 
 from framework.core.capabilities import Capability, declares, has_capability
+from framework.core.console import printable, say, warn
 from framework.core.errors import (
     ConfigError,
     DataError,
@@ -39,5 +40,8 @@ __all__ = [
     "has_capability",
     "install_advice",
     "missing_extra",
+    "printable",
+    "say",
     "suggest",
+    "warn",
 ]

@@ -1,23 +1,27 @@
 """Prints messages for the user on stderr, so that stdout stays free for results."""
 
+import functools
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-from rich.console import Console
+if TYPE_CHECKING:
+    from rich.console import Console
 
-
-def _stderr_console(quiet: bool) -> Console:
-    # Markup is off because messages quote users' text.
-    return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet)
-
-
-# The console for ordinary messages, which is silent on all ranks but rank 0.
-console = _stderr_console(quiet=os.environ.get("RANK", "0") != "0")
-_all_ranks_console = _stderr_console(quiet=False)
+_IS_MAIN = os.environ.get("RANK", "0") == "0"
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _records: list[list[str]] = []
+
+
+@functools.cache
+def stderr_console(quiet: bool = not _IS_MAIN) -> "Console":
+    """Return the console, which by default is silent on all ranks but rank 0. `--help` does not wait for rich."""
+    from rich.console import Console
+
+    # Markup is off because messages quote users' text.
+    return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet)
 
 
 def printable(text: str) -> str:
@@ -27,7 +31,7 @@ def printable(text: str) -> str:
 
 def say(message: str, style: str | None = None) -> None:
     """Print a message on rank 0, in one of rich's styles if given."""
-    console.print(printable(message), style=style)
+    stderr_console().print(printable(message), style=style)
 
 
 def warn(message: str) -> None:
@@ -49,5 +53,5 @@ def recorded_warnings() -> Iterator[list[str]]:
 
 def say_error(message: str) -> None:
     """Print an error on whichever rank meets it."""
-    _all_ranks_console.show_cursor()  # A progress bar may have hidden it.
-    _all_ranks_console.print(printable(message), style="red")
+    stderr_console(quiet=False).show_cursor()  # A progress bar may have hidden it.
+    stderr_console(quiet=False).print(printable(message), style="red")

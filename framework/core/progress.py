@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from framework.core.console import console, say
+from framework.core.console import say, stderr_console
 
 SECONDS_BETWEEN_LINES = 10.0
 _SECONDS_BETWEEN_REDRAWS = 0.5
@@ -34,7 +34,7 @@ class ProgressBar:
             BarColumn(bar_width=20),
             MofNCompleteColumn(),
             TextColumn("{task.description}", markup=False),
-            console=console,
+            console=stderr_console(),
             transient=True,
             refresh_per_second=2,
             redirect_stdout=sys.stdout.isatty(),  # Or results that go to a file would come to the terminal.
@@ -42,16 +42,16 @@ class ProgressBar:
         self._task = self._bar.add_task("", total=total, completed=done)
 
     def __enter__(self) -> Self:
-        if console.is_jupyter:
+        if stderr_console().is_jupyter:
             from IPython.display import display
 
-            self._cell = None if console.quiet else display(self._as_cell(""), raw=True, display_id=True)
-        elif console.is_terminal:
+            self._cell = None if stderr_console().quiet else display(self._as_cell(""), raw=True, display_id=True)
+        elif stderr_console().is_terminal:
             self._bar.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if console.is_terminal and not console.is_jupyter:
+        if stderr_console().is_terminal and not stderr_console().is_jupyter:
             self._bar.stop()
 
     def advance(self, amount: int = 1, note: str = "") -> None:
@@ -65,7 +65,7 @@ class ProgressBar:
             if now - self._last_line >= _SECONDS_BETWEEN_REDRAWS or self.done >= self.total:
                 self._last_line = now
                 self._cell.update(self._as_cell(status), raw=True)
-        elif console.is_terminal:
+        elif stderr_console().is_terminal:
             self._bar.update(self._task, completed=self.done, description=status)
         elif now - self._last_line >= SECONDS_BETWEEN_LINES:
             self._last_line = now

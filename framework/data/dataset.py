@@ -8,8 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from framework.core import DataError, bullets
-from framework.core.console import warn
+from framework.core import DataError, bullets, warn
 from framework.data.example import RowFlag
 from framework.data.layouts.accounting import Tally
 from framework.data.layouts.parser import RowParser

@@ -9,8 +9,7 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 from framework.config import RunConfig
 from framework.config.data_entries import is_entry
 from framework.config.sections import NO_TRAINING_SET
-from framework.core import ConfigError, DataError, ModelConfig, Tokenizer
-from framework.core.console import say, warn
+from framework.core import ConfigError, DataError, ModelConfig, Tokenizer, say, warn
 from framework.data.audit import data_warnings
 from framework.data.dataset import TokenizedSet, tokenize_sources
 from framework.data.example import Example

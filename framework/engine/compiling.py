@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from framework.core import first_line
-from framework.core.console import say, warn
+from framework.core import first_line, say, warn
 from framework.core.runtime import distributed
 from framework.core.runtime.device import seed_everything
 from framework.data import Batch, Example, TokenBudget, TokenSequence

@@ -8,8 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from framework.core import Model, TrainingError
-from framework.core.console import say
+from framework.core import Model, TrainingError, say
 from framework.core.progress import ProgressBar
 from framework.core.runtime import distributed
 from framework.core.user_code import describe_code

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from framework.core import Model, Precision, first_line
-from framework.core.console import warn
+from framework.core import Model, Precision, first_line, warn
 from framework.core.runtime.device import DTYPES, pick_runtime
 from framework.core.runtime.host_memory import free_host_memory
 from framework.data import Batch

@@ -2,8 +2,7 @@
 
 import torch
 
-from framework.core import ConfigError, Model
-from framework.core.console import warn
+from framework.core import ConfigError, Model, warn
 from framework.models import base_model_of, has_adapter
 
 

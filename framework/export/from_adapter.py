@@ -7,8 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from framework.config import Auto, Export
-from framework.core import ConfigError, Precision, UserError
-from framework.core.console import say
+from framework.core import ConfigError, Precision, UserError, say
 from framework.core.files import read_json_file
 from framework.core.hub import locate
 from framework.export.check import load_export, plain_outputs

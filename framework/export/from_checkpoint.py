@@ -11,8 +11,7 @@ from typing import Any, Literal
 from framework.checkpoint import Checkpoint, CheckpointStore, open_checkpoint
 from framework.checkpoint.tensors import overwrite_weights
 from framework.config import Auto, Export, parameter_names
-from framework.core import ConfigError, Model, ModelConfig, Precision, Tokenizer, UserError
-from framework.core.console import say
+from framework.core import ConfigError, Model, ModelConfig, Precision, Tokenizer, UserError, say
 from framework.core.runtime.device import seed_everything
 from framework.data.tokens.template import read_template
 from framework.export.coverage import check_export_coverage

@@ -11,8 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from framework.core import Model, Precision, TrainingError, UserError
-from framework.core.console import warn
+from framework.core import Model, Precision, TrainingError, UserError, warn
 from framework.core.files import staged_folder, writing
 from framework.export.check import Change, ExportCheck
 from framework.export.description import Description, write_description

@@ -5,8 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from framework.core import TrainingError
-from framework.core.console import warn
+from framework.core import TrainingError, warn
 from framework.core.runtime.device import Runtime, is_out_of_memory
 
 

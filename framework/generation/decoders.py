@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from framework.core.console import warn
+from framework.core import warn
 from framework.core.runtime.device import compute_dtype, upload
 from framework.core.runtime.true_fp32 import true_fp32
 from framework.models.forward.packed import PackedModel, PackingPlan

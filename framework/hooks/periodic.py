@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from framework.core.console import say
+from framework.core import say
 from framework.core.log import format_metric
 from framework.hooks.base import Hook, Priority
 from framework.hooks.trainer_protocol import Trainer

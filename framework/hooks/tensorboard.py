@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from framework.core.console import warn
+from framework.core import warn
 from framework.core.log import CURVES, metrics_of, read_log
 from framework.hooks.base import Hook, Priority
 from framework.hooks.trainer_protocol import Trainer

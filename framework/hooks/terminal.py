@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from framework.core.console import say
+from framework.core import say
 from framework.core.log import before_and_after, format_metric, read_log
 from framework.core.progress import ProgressBar
 from framework.hooks.base import Hook, Priority

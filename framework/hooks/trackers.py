@@ -9,8 +9,7 @@ from typing import Any
 
 from framework.config import Checker
 from framework.config.lora import split_commas
-from framework.core import first_line, missing_extra
-from framework.core.console import warn
+from framework.core import first_line, missing_extra, warn
 from framework.core.files import read_json_file, write_text
 from framework.core.log import CURVES, TRACKED_RUNS, metrics_of, read_log
 from framework.hooks.base import Hook, Priority

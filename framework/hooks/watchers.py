@@ -6,8 +6,7 @@ from typing import Any
 
 from framework.config import Count, Name, NonNegative
 from framework.config.schema import Rule
-from framework.core import ConfigError, suggest
-from framework.core.console import say
+from framework.core import ConfigError, say, suggest
 from framework.hooks.base import HOOKS, Hook, Priority
 from framework.hooks.periodic import PeriodicHook
 from framework.hooks.trainer_protocol import Trainer

@@ -6,8 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from framework.config import RunConfig
-from framework.core import ConfigError, TrainingError
-from framework.core.console import warn
+from framework.core import ConfigError, TrainingError, warn
 from framework.core.runtime import distributed
 from framework.core.runtime.device import Runtime
 from framework.data import Batch, TokenBudget

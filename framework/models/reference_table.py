@@ -16,8 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from framework.core import TrainingError
-from framework.core.console import warn
+from framework.core import TrainingError, warn
 from framework.core.files import cache_dir, sync
 from framework.core.runtime import distributed
 from framework.data import Batch, Example, TokenSequence

@@ -8,8 +8,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from framework.config import Checker, RunConfig
-from framework.core import Capability, ConfigError, DataError, Model, declares, has_capability
-from framework.core.console import warn
+from framework.core import Capability, ConfigError, DataError, Model, declares, has_capability, warn
 from framework.core.runtime.device import Runtime, upload
 from framework.data import Batch, Example, Feedback, Rows, RunData, TokenizedSet
 from framework.engine import CachedReference, Engine, LiveReference, Step, Workload

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from framework.core import ConfigError, DataError, Model, Tokenizer, bullets
-from framework.core.console import say, warn
+from framework.core import ConfigError, DataError, Model, Tokenizer, bullets, say, warn
 from framework.data import Batch, Example, RowFlag, Rows, TextEncoder, TextRelations, TokenizedSet
 from framework.data.text_pairs import pair_classmates, split_texts
 from framework.engine import Engine, Workload

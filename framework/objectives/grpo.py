@@ -9,8 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from framework.config import Checker, Rollout, RunConfig, VllmEngine
-from framework.core import ConfigError, Model, Tokenizer
-from framework.core.console import warn
+from framework.core import ConfigError, Model, Tokenizer, warn
 from framework.core.runtime.device import Runtime, upload
 from framework.data import Batch, Example, PromptEncoder, PromptParser, RowParser, RunData, TokenizedSet
 from framework.engine import Engine, Request, Sample, Sampling, Step, Workload

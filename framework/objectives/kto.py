@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from framework.core.console import warn
+from framework.core import warn
 from framework.data import Batch, Example, Feedback, Rows, TokenSequence
 from framework.data.rows import group_together
 from framework.engine import Engine

@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from framework.core import ConfigError, DataError, Model, Tokenizer
-from framework.core.console import warn
+from framework.core import ConfigError, DataError, Model, Tokenizer, warn
 from framework.data import Batch, Example, RowEncoder
 from framework.engine import Engine, Workload
 from framework.hooks import Display

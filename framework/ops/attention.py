@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from framework.core.console import warn
+from framework.core import warn
 from framework.core.runtime.device import compute_dtype
 from framework.ops.attention_cuda import has_flash3, predates_flash, varlen_attention
 from framework.ops.attention_efficient import efficient_attention

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from framework.core import first_line
-from framework.core.console import warn
+from framework.core import first_line, warn
 from framework.core.runtime.device import keeping_random_state
 from framework.core.runtime.true_fp32 import true_fp32
 

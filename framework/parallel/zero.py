@@ -16,8 +16,7 @@ from torch.optim import Optimizer
 
 from framework.checkpoint.state import TensorKey, TrainingState, trainable_tensors
 from framework.config import Checker, GradClip, RunConfig
-from framework.core import Capability, ConfigError, declares, first_line
-from framework.core.console import warn
+from framework.core import Capability, ConfigError, declares, first_line, warn
 from framework.core.runtime import distributed
 from framework.data import Batch
 from framework.models import ModelSource, decoder_layers

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from framework.config.schema import Generation
-from framework.core import Model, UserError, first_line, suggest
-from framework.core.console import warn
+from framework.core import Model, UserError, first_line, suggest, warn
 from framework.data import Dialogue, Encoder, RowError, read_messages, read_text
 from framework.data.layouts.tools import read_tools
 from framework.data.layouts.values import kind_of

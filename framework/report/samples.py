@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from framework.core import UserError
-from framework.core.console import say, warn
+from framework.core import UserError, say, warn
 from framework.core.files import read_json_file
 from framework.core.log import PROMPTS, ROLLOUTS, read_json_lines
 from framework.core.progress import hide_loading_bars

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from framework.core.console import warn
+from framework.core import warn
 from framework.core.files import write_text, writing
 from framework.core.log import ROLLOUTS, SERVED_WEIGHTS
 from framework.core.runtime import distributed

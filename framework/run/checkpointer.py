@@ -11,8 +11,7 @@ from pathlib import Path
 from framework.checkpoint import Checkpoint, open_checkpoint
 from framework.checkpoint.tensors import save_tensors
 from framework.config.recipe import differences
-from framework.core import ConfigError, StepNotTaken, TrainingError, UserError, bullets
-from framework.core.console import say, warn
+from framework.core import ConfigError, StepNotTaken, TrainingError, UserError, bullets, say, warn
 from framework.core.runtime import distributed
 from framework.engine import Engine
 from framework.engine.output_probe import take_probe

@@ -12,8 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from framework.config.lora import split_commas
 from framework.config.recipe import Difference, differences, recipe_changes
 from framework.config.schema import MODEL_ROLES, Change
-from framework.core import ConfigError, Model, Tokenizer, UserError, bullets
-from framework.core.console import warn
+from framework.core import ConfigError, Model, Tokenizer, UserError, bullets, warn
 from framework.core.runtime import distributed
 from framework.core.user_code import SCHEME, describe_code
 from framework.engine import Engine

@@ -5,7 +5,7 @@ import threading
 from types import FrameType
 from typing import Self
 
-from framework.core.console import say
+from framework.core import say
 from framework.core.runtime import distributed
 
 

@@ -14,8 +14,7 @@ import filelock
 from framework.checkpoint import Checkpoint, CheckpointStore
 from framework.checkpoint.store import STATE_FILE
 from framework.config import MODEL_ROLES, Config, RunConfig
-from framework.core import ConfigError, UserError
-from framework.core.console import warn
+from framework.core import ConfigError, UserError, warn
 from framework.core.files import read_json_file, remove_folder, write_text, writing
 from framework.core.log import PROMPTS, ROLLOUTS, SERVED_WEIGHTS, TRACKED_RUNS, RunLog
 from framework.core.runtime import distributed

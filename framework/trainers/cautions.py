@@ -5,8 +5,7 @@ import re
 import shlex
 
 from framework.config import Config
-from framework.core import suggest
-from framework.core.console import warn
+from framework.core import suggest, warn
 from framework.data import Encoder
 from framework.models import ClassifierSource
 from framework.objectives import Objective

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from framework.core import install_advice
-from framework.core.console import say, warn
+from framework.core import install_advice, say, warn
 from framework.core.runtime import distributed
 from framework.data import Example, GlobalBatches
 from framework.engine import Engine

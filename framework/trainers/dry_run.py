@@ -5,8 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
-from framework.core import ConfigError
-from framework.core.console import say, warn
+from framework.core import ConfigError, say, warn
 from framework.core.runtime import distributed
 from framework.core.runtime.device import DTYPES
 from framework.engine.parameter_roles import parameter_roles

@@ -18,8 +18,7 @@ from framework.config.sections import (
     check_sections,
     with_default_type,
 )
-from framework.core import Model, suggest
-from framework.core.console import say
+from framework.core import Model, say, suggest
 from framework.core.runtime import distributed
 from framework.core.runtime.device import Runtime, pick_runtime
 from framework.hooks import HOOKS

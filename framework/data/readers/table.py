@@ -8,8 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from framework.core import DataError
-from framework.core.console import say
+from framework.core import DataError, say
 from framework.core.limits import MAX_CHARACTERS
 from framework.data.layouts.values import read_cell
 from framework.data.readers.row import DataFile, FieldNames, Row, bounded_lines, normalize_name

@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING, NamedTuple
 
-from framework.core import DataError, first_line, suggest
-from framework.core.console import say
+from framework.core import DataError, first_line, say, suggest
 from framework.data.readers.row import DataFile, EmptyFile, FieldNames, Row, WrittenFloat
 from framework.data.readers.table import MAX_TITLE_LINES, messages_or_text, refuse_repeated_columns
 

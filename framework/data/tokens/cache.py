@@ -15,8 +15,7 @@ from typing import IO, Any
 
 import filelock
 
-from framework.core import TrainingError
-from framework.core.console import warn
+from framework.core import TrainingError, warn
 from framework.core.files import cache_dir, checksum, write_text
 from framework.data.tokens.store import TokenStore
 

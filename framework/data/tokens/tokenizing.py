@@ -11,8 +11,7 @@ from typing import IO, Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from framework.core import Capability, DataError, has_capability
-from framework.core.console import say
+from framework.core import Capability, DataError, has_capability, say
 from framework.core.limits import TOO_LONG, measured
 from framework.core.progress import SECONDS_BETWEEN_LINES
 from framework.data.example import Example, RowFlag, TokenSequence

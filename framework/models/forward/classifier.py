@@ -6,8 +6,7 @@ from contextlib import suppress
 import numpy as np
 import torch
 
-from framework.core import Model
-from framework.core.console import warn
+from framework.core import Model, warn
 from framework.core.runtime.device import Runtime, pick_runtime
 from framework.core.runtime.true_fp32 import true_fp32
 from framework.data import Batch, Example, TokenSequence

@@ -15,8 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from framework import __version__
-from framework.core import first_line
-from framework.core.console import warn
+from framework.core import first_line, warn
 from framework.core.files import cache_dir
 from framework.core.private import torch_names
 from framework.core.private.torch_names import tree_leaves, tree_map_only

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from framework.core import ConfigError, Model, UserError, first_line
-from framework.core.console import warn
+from framework.core import ConfigError, Model, UserError, first_line, warn
 from framework.core.private.transformers_names import attention_implementation
 from framework.core.runtime.device import Runtime, is_out_of_memory
 from framework.core.runtime.true_fp32 import true_fp32

@@ -23,8 +23,8 @@ from framework.core import (
     Tokenizer,
     has_capability,
     install_advice,
+    warn,
 )
-from framework.core.console import warn
 from framework.core.hub import Hub, Location
 from framework.core.runtime.device import Runtime
 from framework.data import Encoder

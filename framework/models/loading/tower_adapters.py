@@ -7,8 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from framework.config.lora import ALL_LINEAR, Lora
-from framework.core import BaseModel, Model
-from framework.core.console import warn
+from framework.core import BaseModel, Model, warn
 from framework.core.hub import Location
 from framework.models.folder import stored_tensors
 from framework.models.lora import add_lora

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from framework.core import first_line
-from framework.core.console import warn
+from framework.core import first_line, warn
 from framework.core.private.transformers_names import (
     expert_gate,
     experts_implementation,

@@ -25,8 +25,7 @@ from typing import Any, Literal, Protocol, cast
 import torch
 from torch import Tensor, nn
 
-from framework.core import TrainingError
-from framework.core.console import warn
+from framework.core import TrainingError, warn
 from framework.core.private.torch_names import current_graph_task_id
 from framework.core.private.transformers_names import checkpointing_function, set_checkpointing_function
 from framework.core.runtime.device import compute_dtype
