@@ -30,6 +30,7 @@ PUBLIC = {
     "framework.data.Dialogue": "first_answer desirable",
     "framework.data.Example": "extras place sequences",
     "framework.data.Layout": "fields read",
+    "framework.data.TokenSequence": "input_ids trained",
     "framework.engine": "Request Sampling GenerationSettings",
     "framework.engine.Step": "totals couples_rows",
     "framework.engine.Engine": "forward generate sample",

@@ -108,7 +108,7 @@ def test_no_section_can_be_changed():
         with pytest.raises(AttributeError):
             delattr(section, name)
     cfg.model["lora"]["r"] = 1
-    cfg.train.optimizer.betas.clear()
+    cfg.train.optimizer["betas"].clear()
     cfg.to_dict()["train"]["rollout"]["tools"].clear()
     cfg.safe_get("dataset.columns").clear()
     assert cfg.to_dict() == before

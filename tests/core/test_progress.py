@@ -17,9 +17,8 @@ def test_time_left_counts_only_this_starts_steps(monkeypatch, capsys):
 
 def test_a_terminal_gets_a_bar(monkeypatch):
     screen = io.StringIO()
-    monkeypatch.setattr(
-        progress, "console", Console(file=screen, force_terminal=True, force_interactive=True, width=80)
-    )
+    terminal = Console(file=screen, force_terminal=True, force_interactive=True, width=80)
+    monkeypatch.setattr(progress, "stderr_console", lambda: terminal)
     with progress.ProgressBar("train", total=4) as bar:
         with progress.ProgressBar("eval", total=2) as inner:
             inner.advance()
