@@ -276,8 +276,8 @@ class Objective:
         return METRICS.build_from_cfg(section)
 
     def has_loss(self, data: TokenizedSet) -> bool:
-        """Return whether the loss can be computed on this validation set."""
-        return True
+        """Return whether the loss can be computed on this validation set. That of sampled rows cannot."""
+        return not self.samples_rows
 
     def check_validation_data(self, data: TokenizedSet, metrics: Sequence[Metric]) -> None:
         """Warn if `metrics`, the ones that apply to a validation set, are fewer than the user asked for."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from framework.config import Checker, Rollout, RunConfig, VllmEngine
 from framework.core import ConfigError, Model, Tokenizer, warn
 from framework.core.runtime.device import Runtime, upload
-from framework.data import Batch, Example, PromptEncoder, PromptParser, RowParser, RunData, TokenizedSet
+from framework.data import Batch, Example, PromptEncoder, PromptParser, RowParser, RunData
 from framework.engine import Engine, Request, Sample, Sampling, Step, Workload
 from framework.generation.decoders import require_decoder
 from framework.hooks import Display, Hook
@@ -183,6 +183,3 @@ class GrpoObjective(Objective):
             "preds": [episode.messages[-1]["content"] for episode in episodes[::count]],
             "tgts": [row.extras["columns"].get("solution") for row in batch.examples],
         }
-
-    def has_loss(self, data: TokenizedSet) -> bool:
-        return False

@@ -5,9 +5,10 @@ import json
 import os
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote
 
 import filelock
 
@@ -23,6 +24,9 @@ from framework.run.identity import nested_values
 from framework.run.upgrade import upgrade, upgraded
 
 _IDENTITY = "identity.json"
+# The folder that holds an overwritten run until the new one starts: while its files move, and once all are there.
+_MOVING = ".overwritten-in-part"
+_SET_ASIDE = ".overwritten"
 # All that a run writes besides its checkpoints.
 _WRITTEN = (
     *("output", "output_best", "output-adapter", "output-unverified", "output_best-unverified", SERVED_WEIGHTS),
@@ -43,17 +47,21 @@ class WorkFolder:
 
     @contextmanager
     def claim(self, overwriting: RunConfig | None = None) -> Iterator[None]:
-        """Lock the folder, and check that all ranks see it. The config of a run that is `overwriting` clears it."""
+        """Lock the folder, and check that all ranks see it.
+
+        With the config of a run that is `overwriting`, the run that is here is set aside. It is put back unless the
+        block calls `remove_overwritten_run`, and after a kill by the next claim.
+        """
         with distributed.entered_on_main(self._locked()) as token:
             if not all(distributed.gather(token is None or distributed.wait_for(self.path / token))):
                 raise ConfigError(f"train.work_dir: not all ranks see the same '{self.path}'. Use a shared folder.")
             if overwriting is not None:
-                distributed.run_on_main(lambda: self._clear(overwriting))
+                distributed.run_on_main(lambda: self._set_run_aside(overwriting))
             yield
 
     def files_of_run(self, cfg: RunConfig) -> list[Path]:
         """Return what a run has written here, the log last. Refuse a new run's `cfg` that reads any of it."""
-        paths = [*self.checkpoints.paths(), *(path for pattern in _WRITTEN for path in self.path.glob(pattern))]
+        paths = self._run_paths()
         for key in (*MODEL_ROLES, "dataset", "preprocessor", "train.rewards"):
             for name in (value for value in nested_values(cfg.safe_get(key)) if isinstance(value, str)):
                 read = [Path(found).resolve() for found in glob.glob(os.path.expanduser(name))]
@@ -63,13 +71,37 @@ class WorkFolder:
                     )
         return paths
 
-    def _clear(self, cfg: RunConfig) -> None:
+    def _run_paths(self) -> list[Path]:
+        return [*self.checkpoints.paths(), *(path for pattern in _WRITTEN for path in self.path.glob(pattern))]
+
+    def _set_run_aside(self, cfg: RunConfig) -> None:
+        paths = self.files_of_run(cfg)
         with writing(self.path):
-            for path in self.files_of_run(cfg):
+            (self.path / _MOVING).mkdir()
+            for path in paths:
+                path.rename(self.path / _MOVING / quote(str(path.relative_to(self.path)), safe=""))
+            (self.path / _MOVING).rename(self.path / _SET_ASIDE)
+
+    def _put_run_back(self) -> None:
+        """Undo `_set_run_aside`, however far that or an earlier call of this has got."""
+        moving = self.path / _MOVING
+        if (self.path / _SET_ASIDE).exists():
+            for path in self._run_paths():  # These are of the new run, which has taken no step.
                 if path.is_dir() and not path.is_symlink():
                     remove_folder(path, self.path)
                 else:
                     path.unlink()
+            (self.path / _SET_ASIDE).rename(moving)
+        if moving.exists():
+            # The log goes first, since it shows that the others are a run's.
+            for path in sorted(moving.iterdir(), key=lambda path: path.name != self.log.path.name):
+                path.rename(self.path / unquote(path.name))
+            moving.rmdir()
+
+    def remove_overwritten_run(self) -> None:
+        """Delete the run that `claim` has set aside, if any, now that the new one has passed every check."""
+        if (self.path / _SET_ASIDE).exists():
+            remove_folder(self.path / _SET_ASIDE, self.path)
 
     def require_no_foreign_files(self) -> None:
         """Refuse a folder in which something else than a run has written files with a run's names."""
@@ -94,7 +126,9 @@ class WorkFolder:
             raise ConfigError(f"train.work_dir: another run is using '{self.path}'. Use another folder.") from None
         except OSError as error:
             raise ConfigError(f"train.work_dir: cannot write to '{self.path}' ({error.strerror}).") from None
-        with lock:
+        with lock, ExitStack() as on_leaving:
+            self._put_run_back()
+            on_leaving.callback(self._put_run_back)
             for earlier in self.path.glob(".run-*"):
                 earlier.unlink()
             token = f".run-{uuid.uuid4().hex}" if distributed.world_size() > 1 else None

@@ -186,9 +186,10 @@ class EpochBasedTrainer:
 
     # Training
 
-    def train(self, *, overwrite: bool = False) -> dict[str, float]:
+    def train(self, *, overwrite: bool | None = None) -> dict[str, float]:
         """Train from the latest checkpoint, or with `overwrite` afresh, and export. Return the last step's metrics."""
-        if (overwrite or self._overwrite) and not self.engine.has_initial_weights:
+        overwrite = self._overwrite if overwrite is None else overwrite
+        if overwrite and not self.engine.has_initial_weights:
             raise TrainingError("this trainer's weights have changed, so it cannot start anew. Build a new one.")
         if overwrite and self.kept_defaults:
             raise ConfigError(
@@ -196,13 +197,14 @@ class EpochBasedTrainer:
                 "that. To start anew, build the trainer with overwrite=True."
             )
         self.report()
-        with self.folder.claim(self.cfg if overwrite or self._overwrite else None):
-            self._overwrite = False
+        with self.folder.claim(self.cfg if overwrite else None):
             self._start()
             with ExitStack() as self.cleanup:
                 self.cleanup.enter_context(self.engine.prefetcher.running(self.runtime))
                 self.cleanup.enter_context(self.checkpointer.keeping_steps(lambda: self.step, self.save_checkpoint))
                 self.invoke_hook("before_run")
+                distributed.run_on_main(self.folder.remove_overwritten_run)
+                self._overwrite = False
                 stop_requests = self.cleanup.enter_context(StopRequests())
                 first_step = self.step
                 planned_steps = self.max_iters

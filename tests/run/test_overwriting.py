@@ -1,11 +1,14 @@
 """A run that is refused removes nothing, and one that overwrites works with any trainer."""
 
+import shutil
 from pathlib import Path
 
 import pytest
 
 from framework import TRAINERS, UserError
 from framework.core import TrainingError
+from framework.hooks import Hook
+from framework.run.work_folder import WorkFolder
 from framework.trainers import SftTrainer
 from tests.support import tiny
 from tests.support.runs import chats, pairs, read_log, write_jsonl
@@ -18,6 +21,52 @@ def test_a_trainer_that_has_trained_does_not_remove_its_run(make):
         trainer.train(overwrite=True)
     assert trainer.folder.checkpoints.latest().state["step"] == 1
     assert trainer.folder.output.is_dir()
+
+
+def files_in(folder):
+    paths = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock")
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
+@pytest.fixture
+def finished(make):
+    """The files of a finished run in the folder `old`."""
+    make("sft", chats(2), work_dir="old", eval_dataset=chats(2, seed=1)).train()
+    return files_in("old")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"train.checkpoint.best.metric_key": "los"}, "evaluation gives no 'los'"),
+        ({"train.optimizer.options.groups": [{"pattern": "nope", "lr": 0.1}]}, "nope"),
+    ],
+)
+def test_a_run_that_is_refused_after_its_weights_load_leaves_the_old_one(options, message, finished, make):
+    with pytest.raises(UserError, match=message):
+        make("sft", chats(3), options, work_dir="old", eval_dataset=chats(2, seed=1)).train(overwrite=True)
+    assert files_in("old") == finished
+
+
+@pytest.mark.slow
+def test_the_base_of_the_new_runs_adapter_is_not_removed(finished, make):
+    make("sft", chats(2), {"model": {"name_or_path": "old/output", "lora": {}}}, work_dir="second").train()
+    with pytest.raises(UserError):
+        make("sft", chats(2), {"model.name_or_path": "second/output/adapter"}, work_dir="old").train(overwrite=True)
+    assert files_in("old") == finished
+
+
+@pytest.mark.slow
+def test_a_kill_before_the_first_step_leaves_the_old_run_to_the_next_start(finished, make):
+    class CopyAsIfKilled(Hook):
+        def before_run(self, trainer):
+            shutil.copytree("old", "killed")
+
+    make("sft", chats(3), work_dir="old", callbacks=CopyAsIfKilled(), overwrite=True).train()
+    assert not list(Path("old").glob(".overwritten*"))
+    assert files_in("old")["log.jsonl"] != finished["log.jsonl"]
+    with WorkFolder("killed").claim():
+        assert files_in("killed") == finished
 
 
 def test_a_reference_with_another_tokenizer_is_refused_as_the_trainer_is_built(make):

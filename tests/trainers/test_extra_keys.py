@@ -162,3 +162,14 @@ def test_prepare_dataset_sees_the_tokenized_data(saved):
 
     trainer = type("Mine", (SftTrainer,), {"objective_class": Shortest})(model=saved(), train_dataset=chats(4))
     assert len(trainer.data.train.examples) == 3
+
+
+def test_an_objective_that_makes_its_own_rows_reports_no_loss_of_the_given_ones(saved):
+    class FirstRowOnly(SftObjective):
+        samples_rows = True
+
+        def prepare_step(self, rows, engine):
+            return super().prepare_step(rows[:1], engine)
+
+    trainer_class = type("Mine", (SftTrainer,), {"objective_class": FirstRowOnly})
+    assert list(trainer_class(model=saved(), train_dataset=chats(2), eval_dataset=chats(3)).evaluate()) == ["ppl"]
