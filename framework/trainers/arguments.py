@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import nn
 
-from framework.config import Checker, Config, modelscope_keys
+from framework.config import Checker, Config, RunConfig, modelscope_keys
 from framework.config.peer_keys import peer_hint
 from framework.config.plugins import import_plugins
 from framework.core import ConfigError, suggest
 from framework.core.hub import locate
 
-ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | RunConfig | None
 # The arguments that stand for a key of the config.
 SETTINGS = {
     "model": "model.name_or_path",
@@ -44,6 +44,8 @@ def read_config(
     if isinstance(cfg_file, str | os.PathLike):
         cfg = Config.from_file(cfg_file)
         modelscope_keys.name_own_folder(cfg, Path(cfg_file))
+    elif isinstance(cfg_file, RunConfig):
+        cfg = Config(cfg_file.to_dict())
     else:
         cfg = Config(_config_of_model(settings, cfg_options or {}) if cfg_file is None else dict(cfg_file))
     if cfg_modify_fn is not None:

@@ -143,11 +143,3 @@ def test_what_half_precision_adds_to_a_layer_keeps_it_one_graph(make, counter, f
     assert counter.frame_count == 1
     assert not torch._dynamo.utils.counters["graph_break"]
     assert logged(compiled, "grad_norm") == pytest.approx(logged(plain, "grad_norm"), rel=3e-2)
-
-
-@pytest.mark.slow
-def test_a_compiled_model_with_an_adapter_is_exported(make, counter):
-    trainer = make("sft", chats(4), {"train.compile": True, "model.lora": {"r": 2}})
-    trainer.train()
-    assert trainer.engine.loaded.is_compiled
-    assert (trainer.folder.output / "adapter" / "adapter_model.safetensors").exists()

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from framework.data import Batch
+from framework.objectives import SftObjective
 from framework.ops import head_tiled
 from framework.trainers import SftTrainer
 from tests.support import oracle, tiny
@@ -65,17 +66,21 @@ def test_a_micro_batch_does_not_wait_for_the_gpu(kind, make):
 @pytest.mark.usefixtures("no_probe")
 def test_every_step_but_an_epochs_first_is_laid_out_ahead(make, monkeypatch):
     trainer, threads = make("sft", chats(24)), []
-    indices = trainer.engine.load().packed.indices
-    trainer.engine.load().packed.indices = lambda *given: threads.append(threading.current_thread()) or indices(*given)
+    head = trainer.engine.load().packed.head
+    indices = head.indices
+    head.indices = lambda *given: threads.append(threading.current_thread()) or indices(*given)
     trainer.train()
     assert (len(threads), threads.count(threading.main_thread())) == (3, 1)
 
 
 @pytest.mark.usefixtures("no_probe")
 def test_sft_computes_no_logit_twice_unless_its_loss_is_changed(make, monkeypatch):
+    class WeightedObjective(SftObjective):
+        def scores(self, values, batch):
+            return super().scores(values, batch).weighted(torch.linspace(0, 1, len(values)))
+
     class Weighted(SftTrainer):
-        def scores(self, token_logps, batch):
-            return super().scores(token_logps, batch).weighted(torch.linspace(0, 1, len(token_logps)))
+        objective_class = WeightedObjective
 
     counts, logits = [], head_tiled.TiledHead._logits
     monkeypatch.setattr("framework.ops.head.KEPT_BYTES", 4 * 269 * 10)

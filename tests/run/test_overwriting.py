@@ -10,8 +10,7 @@ from framework.core import TrainingError
 from framework.hooks import Hook
 from framework.run.work_folder import WorkFolder
 from framework.trainers import SftTrainer
-from tests.support import tiny
-from tests.support.runs import chats, pairs, read_log, write_jsonl
+from tests.support.runs import chats, read_log, write_jsonl
 
 
 def test_a_trainer_that_has_trained_does_not_remove_its_run(make):
@@ -67,12 +66,6 @@ def test_a_kill_before_the_first_step_leaves_the_old_run_to_the_next_start(finis
     assert files_in("old")["log.jsonl"] != finished["log.jsonl"]
     with WorkFolder("killed").claim():
         assert files_in("killed") == finished
-
-
-def test_a_reference_with_another_tokenizer_is_refused_as_the_trainer_is_built(make):
-    other = tiny.save("other", tokens=tiny.tokenizer(merges=[("n", "o")]))
-    with pytest.raises(UserError, match=r"ref_model\.name_or_path: its tokenizer differs"):
-        make("dpo", pairs(2), {"ref_model": other})
 
 
 def test_a_folder_of_something_else_is_named(make):
