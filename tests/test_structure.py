@@ -33,16 +33,19 @@ def test_the_source_imports_nothing_from_unittest(imports):
     assert "unittest" not in imports.modules
 
 
+@pytest.mark.slow
 def test_few_parameters_have_no_real_type(nodes):
     types = [ast.unparse(node.annotation) for _, node in nodes if isinstance(node, ast.arg) and node.annotation]
     assert types.count("Any") < 0.04 * len(types)
 
 
+@pytest.mark.slow
 def test_little_state_is_reached_through_vars(nodes):
     calls = [path.name for path, node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func) == "vars"]
     assert len(calls) <= 10, calls
 
 
+@pytest.mark.slow
 def test_assignments_are_not_packed(nodes):
     statements = [node for _, node in nodes if isinstance(node, ast.stmt)]
     assignments = [node for node in statements if isinstance(node, ast.Assign)]

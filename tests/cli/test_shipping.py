@@ -21,6 +21,7 @@ def files_of(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hub", ["huggingface", "modelscope"])
 def test_an_export_is_uploaded_whole_and_privately(make, espalier, hubs, monkeypatch, hub):
     monkeypatch.setenv("MODELSCOPE_API_TOKEN", "mock")

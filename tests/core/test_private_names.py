@@ -71,6 +71,7 @@ def test_the_experts_parts_are_found(model):
     torch.testing.assert_close(product, up @ matrices[0])
 
 
+@pytest.mark.slow
 def test_no_other_file_reaches_into_torch_or_transformers():
     root = Path(framework.__file__).parent
     private = re.compile(r"(torch|transformers)(\.\w+)*\._[A-Za-z]")

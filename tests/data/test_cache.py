@@ -255,6 +255,7 @@ def nested(depth):
     return json.loads("[" * depth + "]" * depth)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("write", "message"),
     [

@@ -81,6 +81,7 @@ def test_a_table_of_messages_and_truth_values_gives_the_clean_files_tokens(make)
     assert make("kto", "rows.csv").data.train.fingerprint() == make("kto", rows).data.train.fingerprint()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["preview", "train"])
 def test_doubtful_rows_are_reported_also_from_the_cache(name, command):
     rows = pairs(4)

@@ -51,6 +51,7 @@ def test_the_estimate_is_within_15_percent_of_a_batch(family, precision, width, 
     assert 4 * per_row + constant == pytest.approx(memory.peak, rel=0.15)
 
 
+@pytest.mark.slow
 def test_batches_stay_within_the_free_memory_and_give_the_same_answers():
     generator, batches = generator_for("llama"), []
     per_row, _ = generator.sampler.memory.of_batch(32, 3)

@@ -65,6 +65,7 @@ def test_paired_losses_match_the_peers(kind, peer_loss, levels, max_tokens, embe
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.usefixtures("no_probe")
 def test_the_second_pass_replays_the_firsts_dropout(recompute, embedding):
@@ -101,7 +102,7 @@ FOLDERS = {
 }
 
 
-@pytest.mark.slow_except("None-dense")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FOLDERS)
 @pytest.mark.parametrize("lora", [None, {"r": 4}])
 def test_a_folder_brings_its_settings_and_the_export_keeps_them(name, lora, embedding, encoder):
@@ -183,6 +184,7 @@ def test_memory_follows_max_tokens_and_not_the_batch(embedding, monkeypatch):
     assert peak(256) < 1.3 * peak(16)
 
 
+@pytest.mark.slow
 def test_sizes_above_the_models_are_skipped_with_one_warning(embedding, capsys):
     trainer = embedding(triples(4), {"train.loss.mrl_dims": {"64": 1, "8": 1, "128": 1}}, eval_dataset=triples(4))
     assert first_step(trainer)[0] == first_step(embedding(triples(4), {"train.loss.mrl_dims": [8]}))[0]

@@ -144,6 +144,7 @@ def test_a_run_follows_a_plain_loop(kind, saved, make):
     oracle.assert_tensors_match(weights(trainer.model), weights(model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision_is_as_close_to_fp32_as_plain_autocast(precision, device, saved, make):

@@ -101,6 +101,7 @@ def test_blockwise_backward_drops_what_forward_dropped(causal, softcap):
     )
 
 
+@pytest.mark.slow
 def test_the_npu_call_is_split_at_its_limit_of_sequences(emulated):
     tree = TokenTree([np.array([7, number], np.int32) for number in range(1100)])
     assert_matches(fusion_attention, tree, AttentionOptions(0.3))

@@ -82,6 +82,7 @@ def test_the_pipelines_answer(published, make, encoder):
     assert run_program("170c43a-tutorial-tools-1")["reply"]["role"] == "assistant"
 
 
+@pytest.mark.slow
 def test_the_example_plugin_trains(saved, espalier):
     shutil.copytree(HERE / "configs", "configs")
     status, _, errors = espalier("train", "configs/custom.json", f"model.name_or_path={saved()}", "device=cpu")

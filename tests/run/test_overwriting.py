@@ -34,6 +34,7 @@ def finished(make):
     return files_in("old")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -75,6 +76,7 @@ def test_a_folder_of_something_else_is_named(make):
         make("sft", chats(8), {"dataset.val_ratio": 0.25}, work_dir="taken").train()
 
 
+@pytest.mark.slow
 def test_the_command_overwrites_for_a_trainer_with_a_constructor_of_its_own(command):
     @TRAINERS.register_module(module_name="fixed-trainer")
     class Fixed(SftTrainer):

@@ -82,6 +82,7 @@ def test_another_trainer_does_not_take_them(plugin, make):
         make("sft", chats(4), plugin | {"train.scale": 3})
 
 
+@pytest.mark.slow
 def test_a_run_does_not_resume_with_another_value(plugin, make):
     options = plugin | {"train": {"work_dir": "run", "max_epochs": 2, "scale": 3}}
     with pytest.raises(Killed):
