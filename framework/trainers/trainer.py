@@ -189,6 +189,8 @@ class EpochBasedTrainer:
     def train(self, *, overwrite: bool | None = None) -> dict[str, float]:
         """Train from the latest checkpoint, or with `overwrite` afresh, and export. Return the last step's metrics."""
         overwrite = self._overwrite if overwrite is None else overwrite
+        if isinstance(overwrite, str):
+            raise ConfigError(f"overwrite: {overwrite!r} is text. Pass True to remove the run, or False to keep it.")
         if overwrite and not self.engine.has_initial_weights:
             raise TrainingError("this trainer's weights have changed, so it cannot start anew. Build a new one.")
         if overwrite and self.kept_defaults:

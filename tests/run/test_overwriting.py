@@ -27,6 +27,15 @@ def files_in(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
 
+def test_the_text_false_does_not_remove_a_run(make):
+    first = make("sft", chats(2))
+    first.train()
+    before = files_in(first.folder.path)
+    with pytest.raises(UserError, match="overwrite: 'false' is text"):
+        make("sft", chats(2)).train(overwrite="false")
+    assert files_in(first.folder.path) == before
+
+
 @pytest.fixture
 def finished(make):
     """The files of a finished run in the folder `old`."""
