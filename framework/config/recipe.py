@@ -5,7 +5,7 @@ A run's recipe is its config without the keys that the schema marks with `may_ch
 
 import dataclasses
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from framework.config import schema
@@ -31,34 +31,50 @@ class Difference:
 def recipe_changes(before: Mapping[str, Any], now: schema.RunConfig) -> list[Difference]:
     """Return each difference that forbids resuming, given a checkpoint's config and that of the present run."""
     # A checkpoint holds JSON, in which a number as a key has become text.
-    return differences(before, json.loads(json.dumps(now.to_dict())), ignored=keys_that_may_change(type(now)))
+    present = json.loads(json.dumps(now.to_dict()))
+    extra_keys = dict(_settings(type(now))).keys() - dict(_settings(schema.RunConfig)).keys()
+    return differences(before, present, ignored=keys_that_may_change(type(now)), whole=extra_keys)
 
 
-def keys_that_may_change(section: type = schema.RunConfig, prefix: str = "") -> set[str]:
+def keys_that_may_change(section: type = schema.RunConfig) -> set[str]:
     """Return the dotted keys that may differ on resuming. Each stands for all that is under it too."""
     keys: set[str] = set()
-    parameters = read_signature(section).parameters  # Unlike the fields, these have their annotations evaluated.
-    for field in dataclasses.fields(section):
-        key = prefix + field.name
-        subkeys = field.metadata.get(MAY_CHANGE_ON_RESUME)
+    for key, subkeys in _settings(section):
         if subkeys:
             keys.update(f"{key}.{subkey}" for subkey in subkeys)
         elif subkeys is not None:
             keys.add(key)
-        elif field.init and (subsection := section_class(parameters[field.name].annotation)):
-            keys.update(keys_that_may_change(subsection, f"{key}."))
     return keys
 
 
-def differences(before: object, now: object, key: str = "", ignored: Collection[str] = ()) -> list[Difference]:
-    """Compare two JSON values that stand at the dotted `key`, except at the `ignored` keys."""
+def _settings(section: type, prefix: str = "") -> Iterator[tuple[str, Collection[str] | None]]:
+    """Yield each dotted key with its `may_change_on_resume` mark, if any. An unmarked section gives the keys in it."""
+    parameters = read_signature(section).parameters  # Unlike the fields, these have their annotations evaluated.
+    for field in dataclasses.fields(section):
+        key = prefix + field.name
+        subkeys = field.metadata.get(MAY_CHANGE_ON_RESUME)
+        if subkeys is None and field.init and (subsection := section_class(parameters[field.name].annotation)):
+            yield from _settings(subsection, f"{key}.")
+        else:
+            yield key, subkeys
+
+
+def differences(
+    before: object, now: object, key: str = "", ignored: Collection[str] = (), whole: Collection[str] = ()
+) -> list[Difference]:
+    """Compare two JSON values that stand at the dotted `key`, except at the `ignored` keys.
+
+    In a mapping at or under one of the keys `whole`, an entry that only one side has is a difference too.
+    """
     if key in ignored or before == now:
         return []
     if isinstance(before, Mapping) and isinstance(now, Mapping) and not _is_argument(key, now):
         prefix = f"{key}." if key else ""
-        # A key that only one side has came with another release, or with another `type`, which is itself reported.
-        shared = [name for name in now if name in before]
-        return [found for name in shared for found in differences(before[name], now[name], prefix + name, ignored)]
+        # Outside `whole`, a one-sided entry came with another release, or with another `type`, which is reported.
+        has_one_sided_entry = any(prefix + name not in ignored for name in before.keys() ^ now.keys())
+        if not (has_one_sided_entry and any(prefix.startswith(f"{whole_key}.") for whole_key in whole)):
+            shared = [(before[name], now[name], prefix + name) for name in now if name in before]
+            return [found for entry in shared for found in differences(*entry, ignored, whole)]
     return [Difference(key, f"was {json.dumps(before)[:_MAX_VALUE_LENGTH]}, now {json.dumps(now)[:_MAX_VALUE_LENGTH]}")]
 
 

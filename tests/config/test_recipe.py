@@ -1,6 +1,10 @@
+from dataclasses import dataclass, field
+
+import pytest
+
 from framework.config.frozen import frozen_section
 from framework.config.recipe import keys_that_may_change, recipe_changes
-from framework.config.schema import RunConfig
+from framework.config.schema import RunConfig, with_extra_keys
 
 RELEASED = {
     *("framework", "task", "pipeline", "plugins", "device", "parallel", "megatron", "evaluation"),
@@ -44,3 +48,34 @@ def test_only_changes_of_the_recipe_are_listed():
         f'preprocessor.chat_template: was "a", now "{"b" * 79}',
         "train.optimizer.lr: was 0.1, now 0.2",
     ]
+
+
+@dataclass(frozen=True)
+class Nested:
+    weights: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Keys:
+    weights: dict[str, float | None] = field(default_factory=dict)
+    tables: dict[str, dict[str, float]] = field(default_factory=dict)
+    nested: Nested = field(default_factory=Nested)
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "key"),
+    [
+        ({"weights": {"y": 1}}, {"weights": {"y": 1, "x": 100}}, "train.weights"),
+        ({"weights": {"x": 100}}, {"weights": {}}, "train.weights"),
+        ({"weights": {}}, {"weights": {"x": None}}, "train.weights"),
+        ({"tables": {"a": {}}}, {"tables": {"a": {"x": 1}}}, "train.tables.a"),
+        ({"nested": {"weights": {}}}, {"nested": {"weights": {"x": 1}}}, "train.nested.weights"),
+    ],
+)
+def test_an_entry_that_joins_or_leaves_a_users_dict_is_a_change(before, now, key):
+    config_class = with_extra_keys([Keys])
+    saved, present = (
+        frozen_section(config_class, {"model": {"name_or_path": "here"}, "train": train}) for train in (before, now)
+    )
+    assert recipe_changes(saved.to_dict(), saved) == []
+    assert [change.key for change in recipe_changes(saved.to_dict(), present)] == [key]
