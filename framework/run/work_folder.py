@@ -24,7 +24,7 @@ from framework.run.identity import nested_values
 from framework.run.upgrade import upgrade, upgraded
 
 _IDENTITY = "identity.json"
-# The folder that holds an overwritten run until the new one starts: while its files move, and once all are there.
+# The folder that holds an overwritten run until the new one's first step: while its files move, and once all are there.
 _MOVING = ".overwritten-in-part"
 _SET_ASIDE = ".overwritten"
 # All that a run writes besides its checkpoints.
@@ -99,7 +99,7 @@ class WorkFolder:
             moving.rmdir()
 
     def remove_overwritten_run(self) -> None:
-        """Delete the run that `claim` has set aside, if any, now that the new one has passed every check."""
+        """Delete the run that `claim` has set aside, if any, now that the new one has taken a step."""
         if (self.path / _SET_ASIDE).exists():
             remove_folder(self.path / _SET_ASIDE, self.path)
 

@@ -205,14 +205,13 @@ class EpochBasedTrainer:
                 self.cleanup.enter_context(self.engine.prefetcher.running(self.runtime))
                 self.cleanup.enter_context(self.checkpointer.keeping_steps(lambda: self.step, self.save_checkpoint))
                 self.invoke_hook("before_run")
-                distributed.run_on_main(self.folder.remove_overwritten_run)
-                self._overwrite = False
                 stop_requests = self.cleanup.enter_context(StopRequests())
                 first_step = self.step
                 planned_steps = self.max_iters
                 while self.step < self.max_iters:
                     self._train_epoch(stop_requests)
                     self._stop_if_asked(stop_requests)
+                self._remove_overwritten_run()  # It is still there if a hook has stopped this one before any step.
                 if first_step < self.step < planned_steps:
                     self._finish_stopped_run()
             if self.cfg.train.export.enabled:
@@ -279,12 +278,18 @@ class EpochBasedTrainer:
             self.train_outputs = self.train_step(self.engine.strategy, rows) or self.train_outputs
             self.train_outputs |= step_speed(self.engine, rows, started)
             self.step += 1
+            if self.step == 1:
+                self._remove_overwritten_run()
             self.invoke_hook("after_train_iter")
             if self.step >= self.max_iters:
                 break
             if next_rows:  # At the end of an epoch, its hooks run first.
                 self._stop_if_asked(stop_requests)
         self.invoke_hook("after_train_epoch")
+
+    def _remove_overwritten_run(self) -> None:
+        distributed.run_on_main(self.folder.remove_overwritten_run)
+        self._overwrite = False
 
     def _finish_stopped_run(self) -> None:
         """Log, evaluate and save the last step, if `stop` came after the turn of the hooks that do so."""

@@ -58,6 +58,18 @@ def test_a_run_that_is_refused_after_its_weights_load_leaves_the_old_one(options
 
 
 @pytest.mark.slow
+def test_a_run_whose_first_step_fails_leaves_the_old_one(finished, make):
+    class SpoilWeights(Hook):
+        def before_train_iter(self, trainer):
+            for parameter in trainer.model.parameters():
+                parameter.data.fill_(float("nan"))
+
+    with pytest.raises(TrainingError, match="nan"):
+        make("sft", chats(3), work_dir="old", callbacks=SpoilWeights(), overwrite=True).train()
+    assert files_in("old") == finished
+
+
+@pytest.mark.slow
 def test_the_base_of_the_new_runs_adapter_is_not_removed(finished, make):
     make("sft", chats(2), {"model": {"name_or_path": "old/output", "lora": {}}}, work_dir="second").train()
     with pytest.raises(UserError):
