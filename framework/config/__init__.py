@@ -11,11 +11,12 @@ from framework.config.checker import (
     Share,
     parameter_names,
 )
+from framework.config.fields import Auto
 from framework.config.lora import Lora
 from framework.config.mapping import Config, parse_overrides
 from framework.config.optimizing import GradClip, OptimizerSection
 from framework.config.rollout import Rollout, VllmEngine
-from framework.config.schema import MODEL_ROLES, Auto, Export, RunConfig
+from framework.config.schema import MODEL_ROLES, Export, RunConfig
 
 __all__ = [
     "MODEL_ROLES",

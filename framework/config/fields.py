@@ -3,10 +3,11 @@
 import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import FrozenInstanceError
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import pydantic
 
+Auto = Literal["auto"]
 MAY_CHANGE_ON_RESUME = "may_change_on_resume"
 # The default of a key that a config may leave out, and to which the check then gives a value.
 FILLED_IN: Any = None

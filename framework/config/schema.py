@@ -12,8 +12,10 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from framework.config.checker import Count, Fraction, Name, Natural, Positive, Share
-from framework.config.fields import FILLED_IN, Component, may_change_on_resume, written_as
+from framework.config.checker import Count, Name, Positive, Share
+from framework.config.checkpointing import Checkpointing, Period
+from framework.config.data_sections import Dataset, Preprocessor
+from framework.config.fields import FILLED_IN, Auto, Component, may_change_on_resume, written_as
 from framework.config.frozen import as_json, is_kept_as_typed
 from framework.config.mapping import Config
 from framework.config.optimizing import OptimizerSection, SchedulerSection
@@ -24,10 +26,7 @@ from framework.core import Precision
 # The top-level keys that name a model. The first one is trained.
 MODEL_ROLES = "model", "ref_model", "teacher"
 
-Entries = Name | dict[str, Any] | list[Name | dict[str, Any]]
 _ONE_OR_A_LIST = written_as(list[Any] | Name | dict[str, Any] | None)
-Auto = Literal["auto"]
-Rule = Literal["auto", "max", "min"]
 Device = Literal["auto", "cpu", "cuda", "npu"]
 Quantization = Literal["nf4", "int8"]
 Change = Literal[
@@ -52,46 +51,6 @@ SCHEDULERS_THAT_NEED_CODE = (
 )
 # Models and data are compared by their content, so their files may move.
 _MODEL_LOCATION_KEYS = "name_or_path", "hub", "trust_remote_code"
-
-
-@dataclass(frozen=True)
-class Dataset:
-    """Where the rows come from, and how their files are read."""
-
-    train: Entries | None = field(default=None, metadata=may_change_on_resume())
-    """The training data: a file, a glob, a hub data set, or a list of them with weights."""
-    val: Entries | None = field(default=None, metadata=may_change_on_resume())
-    """The validation data, given like `train`, or several such sets by name."""
-    val_ratio: Fraction = 0.0
-    """The share of the training rows to hold out for validation, drawn by the seed."""
-    val_split: Literal["auto", "prompt", "row"] = field(default="auto", metadata=may_change_on_resume())
-    """Whether rows with one `prompt` are held out together, or each `row` alone. `auto` keeps a begun run's choice."""
-    max_rows: Count | None = None
-    """Uses only this many rows of the training data: the first ones of each file, in proportion to its size."""
-    columns: Annotated[dict[str, str | int], written_as(dict[str, Name | Natural] | list[Name | None])] = field(
-        default_factory=dict
-    )
-    """Maps the trainer's field names to the file's column names or positions, or lists the columns' names in order."""
-    on_bad_row: Literal["error", "skip"] = field(default="error", metadata=may_change_on_resume())
-    """Whether a bad row stops the run, or is left out and listed."""
-    encoding: Name | None = field(default=None, metadata=may_change_on_resume())
-    """The encoding of files that are not Unicode, such as `cp1252`."""
-
-
-@dataclass(frozen=True)
-class Preprocessor:
-    """How rows are turned into tokens."""
-
-    max_length: Count | Auto = "auto"
-    """The most tokens in a sequence. `auto` is the model's number of positions, and at most 4,096."""
-    overflow: Literal["drop", "truncate", "split", "error"] = "drop"
-    """What happens to a row that is longer than `max_length`. `truncate` cuts its end off; `split` cuts text up."""
-    train_turns: Literal["all", "last"] = "all"
-    """Whether all assistant turns of a row are trained, or only the last one that is not masked."""
-    chat_template: Name | None = None
-    """In place of the tokenizer's chat template: `chatml`, a model to take it from, a Jinja file, or its text."""
-    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
-    """The chat template's options for rows that give none, such as `{"enable_thinking": true}`."""
 
 
 @dataclass(frozen=True)
@@ -122,44 +81,6 @@ class AnyHook:
 
     priority: int | str | None = None
     """The hook's turn among the hooks, as a number or a name such as `HIGH`. Lower numbers are called first."""
-
-
-@dataclass(frozen=True)
-class Period:
-    """How often something happens during a run."""
-
-    by_epoch: bool = True
-    """Whether `interval` counts epochs, instead of optimizer steps."""
-    interval: Count = 1
-    """The number of epochs or steps from one time to the next."""
-
-
-@dataclass(frozen=True)
-class CheckpointPeriod(Period):
-    """How often a checkpoint is saved, and how many are kept."""
-
-    max_checkpoint_num: Count | None = 2
-    """How many of the latest checkpoints are kept. `null` keeps all of them."""
-
-
-@dataclass(frozen=True)
-class Best:
-    """How the best model of a run is chosen."""
-
-    metric_key: Name
-    """The evaluation metric that decides."""
-    rule: Rule = "auto"
-    """Whether the highest or the lowest value is best. `auto` is `min` for a loss or a perplexity, else `max`."""
-
-
-@dataclass(frozen=True)
-class Checkpointing:
-    """What is saved during a run."""
-
-    period: CheckpointPeriod = field(default_factory=CheckpointPeriod)
-    """How often a checkpoint is saved. The last step is always saved."""
-    best: Best | None = None
-    """Keeps the model with the best evaluation in `output_best/`."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from framework.config import Count, Name, NonNegative
-from framework.config.schema import Rule
+from framework.config.checkpointing import Rule
 from framework.core import ConfigError, say, suggest
 from framework.hooks.base import HOOKS, Hook, Priority
 from framework.hooks.periodic import PeriodicHook

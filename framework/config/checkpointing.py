@@ -1,0 +1,46 @@
+"""The section `train.checkpoint`, and the periods that it shares with evaluation."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from framework.config.checker import Count, Name
+
+Rule = Literal["auto", "max", "min"]
+
+
+@dataclass(frozen=True)
+class Period:
+    """How often something happens during a run."""
+
+    by_epoch: bool = True
+    """Whether `interval` counts epochs, instead of optimizer steps."""
+    interval: Count = 1
+    """The number of epochs or steps from one time to the next."""
+
+
+@dataclass(frozen=True)
+class CheckpointPeriod(Period):
+    """How often a checkpoint is saved, and how many are kept."""
+
+    max_checkpoint_num: Count | None = 2
+    """How many of the latest checkpoints are kept. `null` keeps all of them."""
+
+
+@dataclass(frozen=True)
+class Best:
+    """How the best model of a run is chosen."""
+
+    metric_key: Name
+    """The evaluation metric that decides."""
+    rule: Rule = "auto"
+    """Whether the highest or the lowest value is best. `auto` is `min` for a loss or a perplexity, else `max`."""
+
+
+@dataclass(frozen=True)
+class Checkpointing:
+    """What is saved during a run."""
+
+    period: CheckpointPeriod = field(default_factory=CheckpointPeriod)
+    """How often a checkpoint is saved. The last step is always saved."""
+    best: Best | None = None
+    """Keeps the model with the best evaluation in `output_best/`."""
