@@ -121,6 +121,8 @@ class Train:
     """The registered trainer, such as `sft-trainer`, `dpo-trainer`, `kto-trainer` or `embedding-trainer`."""
     work_dir: Name = field(default="work_dir", metadata=may_change_on_resume())
     """The folder for the run's log, checkpoints and output. A run that is found there is resumed."""
+    resume_from: Name | None = field(default=None, metadata=may_change_on_resume())
+    """A checkpoint of another run, from which a new work folder goes on under this config."""
     resume_despite: list[Change] | Change = field(default_factory=list, metadata=may_change_on_resume())
     """The kinds of change that are meant, and so do not keep a run from resuming."""
     max_epochs: Count | Positive | None = field(default=None, metadata=may_change_on_resume())
@@ -160,7 +162,7 @@ class Train:
     lr_scheduler: SchedulerSection = FILLED_IN
     """`constant`, `linear`, `cosine`, or a torch scheduler with its arguments. The default is `linear`."""
     checkpoint: Checkpointing = field(default_factory=Checkpointing, metadata=may_change_on_resume())
-    """When checkpoints are saved, and whether the best model is kept."""
+    """When checkpoints are saved, and whether the best model is kept. `false` saves no checkpoint."""
     logging: Logging = field(default_factory=Logging, metadata=may_change_on_resume())
     """How often metrics are logged, and who else gets them."""
     export: RunExport = field(default_factory=RunExport, metadata=may_change_on_resume())

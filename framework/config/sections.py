@@ -26,6 +26,8 @@ DEFAULT_OPTIMIZER = "AdamW"
 DEFAULT_SCHEDULER = "linear"
 # The optimizers that default to the trainer's learning rate and to no weight decay.
 ADAM_OPTIMIZERS = "Adam", "AdamW", "AdamW8bit"
+# The sections of `train` for which `true` or `false` is short for their key `enabled`.
+SWITCHED_SECTIONS = "checkpoint", "export"
 _EVALUATION_BATCH_SIZE = 64
 
 
@@ -92,11 +94,12 @@ def check_sections(
 
 
 def with_long_forms(given: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Return a config in which `train.export: false` is spelt out."""
+    """Return a config in which `train.export: false` and `train.checkpoint: false` are spelt out."""
     train = given.get("train")
-    if isinstance(train, Mapping) and isinstance(train.get("export"), bool):
-        return {**given, "train": {**train, "export": {"enabled": train["export"]}}}
-    return given
+    if not isinstance(train, Mapping):
+        return given
+    spelt_out = {name: {"enabled": train[name]} for name in SWITCHED_SECTIONS if isinstance(train.get(name), bool)}
+    return {**given, "train": {**train, **spelt_out}}
 
 
 def with_default_type(section: object, default_type: str) -> object:
