@@ -25,6 +25,8 @@ from framework.core.errors import TrainingError, UserError, first_line
 COMPRESSION_SUFFIXES = (".gz", ".zst", ".xz", ".bz2")
 _DECOMPRESSION_BUFFER_BYTES = 2**16
 _CHECKSUM_BLOCK_BYTES = 2**22
+# The folders that `pinned` watches, each with what it was at first.
+_pinned: dict[Path, os.stat_result] = {}
 
 
 class _DecompressedStream(io.RawIOBase):
@@ -169,10 +171,40 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def writing(path: Path, fix: str = "Earlier checkpoints are intact: free some space and run again.") -> Iterator[None]:
+def pinned(folder: Path) -> Iterator[None]:
+    """Let the writes in the block fail once the name `folder` has stopped leading to the folder that it does now."""
+    folder = folder.absolute()
+    _pinned[folder] = folder.stat()
+    try:
+        yield
+    finally:
+        _pinned.pop(folder, None)
+
+
+def is_in_place(path: Path) -> bool:
+    """Return False if `path` lies in a `pinned` folder that has been renamed or removed."""
+    return all(
+        folder.exists() and os.path.samestat(folder.stat(), first)
+        for folder, first in _pinned.items()
+        if path.absolute().is_relative_to(folder)
+    )
+
+
+def require_in_place(path: Path) -> None:
+    """Raise a TrainingError unless `path` `is_in_place`, since its name may now be another run's."""
+    if not is_in_place(path):
+        raise TrainingError(
+            f"the work folder has been renamed or removed during the run, so {path} is not written. To go on from the "
+            "last checkpoint, set train.work_dir to the folder's new name."
+        )
+
+
+@contextmanager
+def writing(path: Path, fix: str = "Free some space and run again. Saved files are intact.") -> Iterator[None]:
     """Report a failed write inside the block as a TrainingError that names `path` and ends with `fix`."""
     from safetensors import SafetensorError
 
+    require_in_place(path)
     try:
         yield
     except Exception as error:
@@ -184,11 +216,15 @@ def writing(path: Path, fix: str = "Earlier checkpoints are intact: free some sp
 
 def write_text(path: Path, text: str | Iterable[str]) -> None:
     """Write a text, or its pieces one after another, to `path` atomically as UTF-8."""
+    require_in_place(path)
     partial = path.with_name(f".{path.name}.partial")
-    with partial.open("w", encoding="utf-8") as file:
-        file.writelines([text] if isinstance(text, str) else text)
-    sync(partial)
-    partial.replace(path)
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.writelines([text] if isinstance(text, str) else text)
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def remove_folder(folder: Path, scratch: Path) -> None:
