@@ -15,7 +15,7 @@ from framework.ops.tree import common_prefix
 # Computing a shorter prefix again costs too little to be worth more memory.
 _MIN_LONG_PREFIX = 64
 # Once a micro-batch is this many times as long as its prefix, starting another one repeats little work.
-_MAX_TOKENS_PER_PREFIX_TOKEN = 8
+MAX_TOKENS_PER_PREFIX_TOKEN = 8
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class TokenBudget:
         is_long = shared >= max(_MIN_LONG_PREFIX, self.max_tokens // 2)
         if not is_long or (self.is_firm and example.tokens <= self.max_tokens):
             return self.max_tokens
-        return max(self.max_tokens, min(self.ceiling, _MAX_TOKENS_PER_PREFIX_TOKEN * shared))
+        return max(self.max_tokens, min(self.ceiling, MAX_TOKENS_PER_PREFIX_TOKEN * shared))
 
 
 def deal_rows(examples: Sequence[Example], replicas: int) -> list[Sequence[Example]]:

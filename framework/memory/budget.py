@@ -10,6 +10,7 @@ from framework.core import ConfigError, TrainingError, warn
 from framework.core.runtime import distributed
 from framework.core.runtime.device import Runtime
 from framework.data import Batch, TokenBudget
+from framework.data.batch import MAX_TOKENS_PER_PREFIX_TOKEN
 from framework.data.example import tree_size
 from framework.memory.pace import busy_tokens
 from framework.memory.plan import GIB, Footprint, MemoryPlan, Savings, plan_memory, shortage
@@ -32,7 +33,7 @@ class MemoryBudget:
 
     Attributes:
         plan: The present choice.
-        ceiling: The most tokens that fit, which a micro-batch may reach if its rows share a long prefix.
+        ceiling: The size that a micro-batch may reach if its rows share a long prefix. It fits in memory.
     """
 
     def __init__(
@@ -71,7 +72,11 @@ class MemoryBudget:
         self._may_copy_weights = is_whole and runtime.precision != "fp32"
         self._copy_weights_if_they_fit()
         always = Savings(offload=cfg.train.activation_offload is True)
-        self.ceiling = self.footprint.most_tokens(self.plan.recompute, self.footprint.room(self.free), always)
+        room = self.footprint.room(self.free)
+        # No micro-batch grows beyond this, and a model for which it clearly fits need not be measured.
+        self.ceiling = MAX_TOKENS_PER_PREFIX_TOKEN * largest
+        if not self.footprint.fits(self.ceiling, self.plan.recompute, room, always):
+            self.ceiling = self.footprint.most_tokens(self.plan.recompute, room, always)
 
     def token_budget(self, max_tokens: int | None = None) -> TokenBudget:
         """Return the size of a micro-batch: the plan's, unless `max_tokens` is given."""
