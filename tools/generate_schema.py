@@ -21,7 +21,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 import framework
 from framework.cli import schema_file
-from framework.config import schema, sections
+from framework.config import checkpointing, schema, sections
 from framework.config.checker import SCHEMA_KEY, defaults_of, section_signature
 from framework.config.data_entries import DataEntry
 from framework.core.registry import DEFAULT_GROUP
@@ -162,7 +162,8 @@ class SchemaBuilder:
     def _inherit_descriptions(self) -> None:
         """Describe the fields that a dataclass inherits, whose docstrings pydantic does not read."""
         for name, definition in self.definitions.items():
-            base = getattr(getattr(schema, name, None), "__base__", None)
+            section = getattr(schema, name, None) or getattr(checkpointing, name, None)
+            base = getattr(section, "__base__", None)
             if isinstance(base, type) and dataclasses.is_dataclass(base):
                 described = pydantic.TypeAdapter(tuple[base], config=_PYDANTIC_CONFIG).json_schema()  # type: ignore[valid-type]
                 for key, inherited in described["$defs"][base.__name__]["properties"].items():
