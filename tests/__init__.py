@@ -1,11 +1,15 @@
 """No test reaches a real hub. The clients read their settings as they are imported, so these are set first."""
 
 import atexit
+import gc
 import os
 import shutil
 import tempfile
 
 from tests.support.hubs import Hubs
+
+# torch and transformers hold millions of objects, which Python's default would walk again every few tests.
+gc.set_threshold(50_000, 10, 20)
 
 # The simulator runs a user's command with this, and so with the user's own hubs.
 ORIGINAL_ENVIRONMENT = dict(os.environ)

@@ -1,4 +1,5 @@
 import functools
+import gc
 import itertools
 import json
 import os
@@ -29,6 +30,14 @@ def pytest_collection_modifyitems(items):
         marker = item.get_closest_marker("slow_except")
         if marker and not any(fnmatchcase(item.callspec.id, pattern) for pattern in marker.args):
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each `gc.collect()` of the package would walk all that the tests have imported.
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Triton reports what is frozen at exit as leaked.
 
 
 def pytest_runtest_setup(item):

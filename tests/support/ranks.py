@@ -4,6 +4,7 @@ The ranks are forked after the imports, which take longer than the jobs.
 """
 
 import contextlib
+import gc
 import json
 import multiprocessing.connection
 import os
@@ -206,6 +207,7 @@ def _main(processes, folder):
     torch.set_num_threads(1)
     compiling.BACKEND = "aot_eager"  # It traces as Inductor does, and needs no C compiler.
     transformers.utils.logging.disable_progress_bar()
+    gc.freeze()  # Or each collection in a rank would walk, and so copy, all that is imported.
     fork = multiprocessing.get_context("fork")
     shared = processes, free_port(), folder, fork.Barrier(processes)
     ranks = [fork.Process(target=_rank, args=(rank, *shared), daemon=True) for rank in range(processes)]
