@@ -1,12 +1,19 @@
 """The sections `dataset` and `preprocessor`."""
 
+import datetime
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
+
+import pydantic
 
 from framework.config.checker import Count, Fraction, Name, Natural
 from framework.config.fields import Auto, may_change_on_resume, written_as
 
 Entries = Name | dict[str, Any] | list[Name | dict[str, Any]]
+
+
+def _checked_date(value: str) -> str:
+    return value if value == "auto" else datetime.date.fromisoformat(value).isoformat()
 
 
 @dataclass(frozen=True)
@@ -22,11 +29,17 @@ class Dataset:
     val_split: Literal["auto", "prompt", "row"] = field(default="auto", metadata=may_change_on_resume())
     """Whether rows with one `prompt` are held out together, or each `row` alone. `auto` keeps a begun run's choice."""
     max_rows: Count | None = None
-    """Uses only this many rows of the training data: the first ones of each file, in proportion to its size."""
+    """Uses only this many rows of the training data: from each file in proportion to its size."""
+    sample: Literal["random", "first"] = "random"
+    """Whether `max_rows`, here and in an entry, takes a seeded sample of a file's rows or its `first` ones."""
     columns: Annotated[dict[str, str | int], written_as(dict[str, Name | Natural] | list[Name | None])] = field(
         default_factory=dict
     )
     """Maps the trainer's field names to the file's column names or positions, or lists the columns' names in order."""
+    ignore_fields: list[Name] = field(default_factory=list, metadata=may_change_on_resume())
+    """Fields of a row that are not to be read, and unknown keys inside one, such as `messages[].masked`."""
+    rules: Literal[1, 2] = 2
+    """The edition of the rules by which rows are read and checked. A run that began under 1 keeps it."""
     on_bad_row: Literal["error", "skip"] = field(default="error", metadata=may_change_on_resume())
     """Whether a bad row stops the run, or is left out and listed."""
     encoding: Name | None = field(default=None, metadata=may_change_on_resume())
@@ -38,11 +51,23 @@ class Preprocessor:
     """How rows are turned into tokens."""
 
     max_length: Count | Auto = "auto"
-    """The most tokens in a sequence. `auto` is the model's number of positions, and at most 4,096."""
-    overflow: Literal["drop", "truncate", "split", "error"] = "drop"
-    """What happens to a row that is longer than `max_length`. `truncate` cuts its end off; `split` cuts text up."""
+    """The most tokens in a sequence. `auto` is the model's number of positions."""
+    overflow: Literal["auto", "drop", "truncate", "truncate_prompt", "split", "error"] = "auto"
+    """What happens to a longer row. `auto` truncates texts to embed or rank, and drops at most 1% of other rows."""
     train_turns: Literal["all", "last"] = "all"
     """Whether all assistant turns of a row are trained, or only the last one that is not masked."""
+    max_turns: Count | None = field(default=256, metadata=may_change_on_resume())
+    """The most turns that are trained in one dialogue. The work on a row grows with the square of their number."""
+    system_prompt: Name | None = None
+    """The system prompt of dialogues that have none."""
+    markers: Literal["text", "tokens"] = "text"
+    """Whether a turn marker that is typed inside a text stays `text`, or becomes the template's own token."""
+    unrendered: Literal["error", "drop"] = field(default="error", metadata=may_change_on_resume())
+    """Whether a row is refused if the chat template leaves out its reasoning or other text, or trained without that."""
+    date: Annotated[str, pydantic.AfterValidator(_checked_date)] = field(
+        default="auto", metadata=may_change_on_resume()
+    )
+    """The day that a chat template takes for today, such as `2025-03-01`. `auto` is the run's first day."""
     chat_template: Name | None = None
     """In place of the tokenizer's chat template: `chatml`, a model to take it from, a Jinja file, or its text."""
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)

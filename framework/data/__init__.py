@@ -8,6 +8,7 @@
 """
 
 from framework.data.batch import Batch, TokenBudget, cut_batch, deal_rows
+from framework.data.counts import DataCounts, LeftOut, SetCounts
 from framework.data.dataset import TokenizedSet, tokenize_sources
 from framework.data.example import Example, RowFlag, TokenSequence
 from framework.data.global_batches import GlobalBatches
@@ -32,6 +33,7 @@ from framework.data.tokens.tokenizing import RowEncoder
 __all__ = [
     "LAYOUTS",
     "Batch",
+    "DataCounts",
     "Dialogue",
     "Document",
     "Encoder",
@@ -39,6 +41,7 @@ __all__ = [
     "Feedback",
     "GlobalBatches",
     "Layout",
+    "LeftOut",
     "PromptEncoder",
     "PromptParser",
     "Row",
@@ -48,6 +51,7 @@ __all__ = [
     "RowParser",
     "Rows",
     "RunData",
+    "SetCounts",
     "Targets",
     "TextEncoder",
     "TextFormat",

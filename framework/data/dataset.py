@@ -1,7 +1,7 @@
 """Builds a tokenized data set from its sources, and accounts for every row that is left out."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from framework.core import DataError, bullets, warn
+from framework.data.counts import LeftOut, SetCounts
 from framework.data.example import RowFlag
 from framework.data.layouts.accounting import Tally
 from framework.data.layouts.parser import RowParser
@@ -35,6 +36,7 @@ class TokenizedSet:
         tally: The fields that were left unused, and what reading the rows had to assume.
         empty_sources: The names of the files that hold no rows.
         source_starts: The index among the examples at which each source begins.
+        left_out: The number of rows that were read and are not among the examples, for each reason.
     """
 
     name: str
@@ -43,6 +45,7 @@ class TokenizedSet:
     tally: Tally = field(default_factory=Tally)
     empty_sources: Sequence[str] = ()
     source_starts: np.ndarray = field(default_factory=lambda: np.zeros(1, int))
+    left_out: Mapping[LeftOut, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.examples = Rows.of(self.examples)
@@ -69,6 +72,22 @@ class TokenizedSet:
             text += f"; {len(self.dropped):,} dropped:\n{bullets(describe_dropped(self.dropped), 3)}"
         return text
 
+    def counts(self) -> SetCounts:
+        """Return what has become of the rows that were read."""
+        examples = self.examples
+        used = _row_count(examples)
+        left_out = {why: count for why, count in self.left_out.items() if count}
+        return SetCounts(
+            self.name,
+            read=used + sum(left_out.values()),
+            used=used,
+            left_out=left_out,
+            truncated=_row_count(examples.picked(np.flatnonzero(examples.having(RowFlag.TRUNCATED)))),
+            tokens=int(examples.column("tokens").sum()),
+            labels=int(examples.column("labels").sum()),
+            unused_fields={name: count for name, (count, _) in (self.tally.unused | self.tally.ignored).items()},
+        )
+
     def require_rows(self) -> None:
         """Raise `DataError` if the set has no examples."""
         if not self.examples:
@@ -80,14 +99,30 @@ class TokenizedSet:
         columns = [self.examples.column(name).tobytes() for name in ("content", "weight")]
         return hashlib.sha256(b"".join(columns)).hexdigest()
 
-    def limited(self, max_rows: int) -> "TokenizedSet":
-        """Return the first rows of each source, `max_rows` in all, to which each contributes by its size."""
+    def limited(self, max_rows: int, seed: int | None = None) -> "TokenizedSet":
+        """Return `max_rows` examples, to which each source contributes by its size.
+
+        They are a sample that `seed` decides, or without one the first of each source.
+        """
         if max_rows >= len(self.examples):
             return self
         starts = np.append(self.source_starts, len(self.examples))
-        counts = np.diff(starts * max_rows // len(self.examples))
-        kept = np.concatenate([np.arange(start, start + count) for start, count in zip(starts, counts, strict=False)])
-        return replace(self, examples=self.examples.picked(kept), source_starts=counts.cumsum() - counts)
+        return self.sampled(np.diff(starts * max_rows // len(self.examples)).tolist(), seed)
+
+    def sampled(self, counts: Sequence[int | None], seed: int | None) -> "TokenizedSet":
+        """Return at most so many examples of each source, in their order. None takes all, and `seed` is `limited`'s."""
+        parts = np.split(np.arange(len(self.examples)), self.source_starts[1:])
+        if seed is not None:
+            parts = list(map(np.random.RandomState([seed, 2]).permutation, parts))
+        kept = np.sort(np.concatenate([part[:count] for part, count in zip(parts, counts, strict=True)]))
+        return self._only(kept, LeftOut.MAX_ROWS)
+
+    def _only(self, kept: np.ndarray, why: LeftOut) -> "TokenizedSet":
+        """Return the set with the examples at the sorted indices `kept`, and count the other rows as left out."""
+        examples = self.examples.picked(kept)
+        count = self.left_out.get(why, 0) + _row_count(self.examples) - _row_count(examples)
+        starts = kept.searchsorted(self.source_starts)
+        return replace(self, examples=examples, source_starts=starts, left_out={**self.left_out, why: count})
 
     def hold_out(
         self, ratio: float, seed: int, name: str, by: str | None = "prompt"
@@ -117,9 +152,14 @@ class TokenizedSet:
                 "dataset.val_split=row to draw each row alone."
             )
         return (
-            replace(self, examples=self.examples.picked(np.setdiff1d(order, held_out))),
+            self._only(np.setdiff1d(order, held_out), LeftOut.HELD_OUT),
             TokenizedSet(name, self.examples.picked(np.sort(held_out))),
         )
+
+
+def _row_count(examples: Rows) -> int:
+    """Return the number of rows from which these examples come."""
+    return len(np.unique(examples.column("row")))
 
 
 def _whole_groups(groups: np.ndarray, order: np.ndarray, count: int) -> np.ndarray:
@@ -143,6 +183,7 @@ def tokenize_sources(
     overflow: str = "drop",
     on_bad_row: str = "error",
     needs_columns: bool = True,
+    seed: int | None = None,
 ) -> TokenizedSet:
     """Tokenize all rows of the sources, or load their tokens from the cache, and join them into one set.
 
@@ -155,6 +196,7 @@ def tokenize_sources(
         overflow: What to do with a longer row: "drop", "truncate", "split" or "error".
         on_bad_row: What to do with a malformed row: "skip" or "error".
         needs_columns: Whether each field that the parser renames must occur in some row.
+        seed: Decides the sample of a source that has `max_rows`. Without it, the first rows are taken.
 
     Raises:
         DataError: Rows or columns are refused. All rows are read first, so that one error lists them together.
@@ -198,11 +240,13 @@ def tokenize_sources(
         )
     kept = np.flatnonzero(fates == Fate.KEPT)
     starts = np.cumsum([0, *(len(store) for _, store in opened)])[:-1]
-    if any(source.max_rows for source, _ in opened):
-        parts = np.split(kept, kept.searchsorted(starts[1:]))
-        kept = np.concatenate([part[: source.max_rows] for part, (source, _) in zip(parts, opened, strict=True)])
     dropped = as_dropped.picked(np.flatnonzero(fates != Fate.KEPT))
-    return TokenizedSet(name, as_examples.picked(kept), dropped, tally, empty_sources, kept.searchsorted(starts))
+    left_out = {fate.reason: int(np.count_nonzero(fates == fate)) for fate in Fate if fate != Fate.KEPT}
+    data = TokenizedSet(
+        name, as_examples.picked(kept), dropped, tally, empty_sources, kept.searchsorted(starts), left_out
+    )
+    limits = [source.max_rows for source, _ in opened]
+    return data.sampled(limits, seed) if any(limits) else data
 
 
 def _advice_on_skipping(fates: np.ndarray, refused_fates: Sequence[Fate]) -> str:
@@ -221,6 +265,8 @@ def _concatenate(opened: Sequence[tuple[Source, TokenStore]]) -> tuple[Rows, Laz
     def column(name: str) -> np.ndarray:
         if name == "weight":
             return np.repeat([float(source.weight) for source, _ in opened], np.diff(starts))
+        if name == "row":
+            return np.cumsum((column("remarks") & RowFlag.CONTINUES_ROW) == 0)
         return np.concatenate([store.column(name) for store in stores])
 
     continuations = np.flatnonzero(column("remarks") & RowFlag.CONTINUES_ROW)

@@ -134,8 +134,8 @@ class LazyTable(LazySequence[Item]):
     Args:
         count: The number of items.
         make: Returns the item at an index.
-        column: Takes a name from `COLUMN_TYPES`, or "weight", and returns that value for every item, as an array of
-            shape [count]. It is kept as the attribute `column`.
+        column: Takes a name from `COLUMN_TYPES`, or "weight" or "row", and returns that value for every item, as an
+            array of shape [count]. It is kept as the attribute `column`.
     """
 
     def __init__(self, count: int, make: Callable[[int], Item], column: Callable[[str], np.ndarray]) -> None:
@@ -161,7 +161,7 @@ class Rows(LazyTable[Example]):
         """Return the examples as `Rows`. Those of a plain sequence get the weight 1."""
         if isinstance(examples, Rows):
             return examples
-        records = [column_values(example) | {"weight": 1.0} for example in examples]
+        records = [column_values(example) | {"weight": 1.0, "row": example.row} for example in examples]
 
         def column(name: str) -> np.ndarray:
             return np.array([record[name] for record in records], COLUMN_TYPES.get(name, np.float64))

@@ -11,6 +11,7 @@ from framework.config.data_entries import is_entry
 from framework.config.sections import NO_TRAINING_SET
 from framework.core import ConfigError, DataError, ModelConfig, Tokenizer, say, warn
 from framework.data.audit import data_warnings
+from framework.data.counts import DataCounts
 from framework.data.dataset import TokenizedSet, tokenize_sources
 from framework.data.example import Example
 from framework.data.layouts.parser import RowParser
@@ -21,6 +22,8 @@ from framework.data.tokens.tokenizing import RowEncoder
 
 EncoderT = TypeVar("EncoderT", bound=RowEncoder[Any, Any], covariant=True)
 _TRAIN = "dataset.train"
+EARLIER_MAX_LENGTH = 4096
+"""The most that `preprocessor.max_length: auto` gives under `dataset.rules: 1`."""
 
 
 class ModelLimits(Protocol):
@@ -54,6 +57,7 @@ class RunData(Generic[EncoderT]):
         rows: The `TokenizedSet` of all of `dataset.train`, up to `dataset.max_rows`.
         train: The set that is trained, which lacks the rows that `dataset.val_ratio` holds out.
         val: The validation sets by name. A single one has the name "".
+        counts: What has become of the rows of each set.
         longest: The length of the longest sequence in any set.
         longest_allowed: The greatest length that both the config and the model allow.
     """
@@ -88,13 +92,14 @@ class RunData(Generic[EncoderT]):
         given |= {f"dataset.val.{name}".removesuffix("."): rows for name, rows in val_by_name.items()}
         self.rows, *val_sets = self._tokenize_all(given, parser)
         if cfg.dataset.max_rows is not None:
-            self.rows = self.rows.limited(cfg.dataset.max_rows)
+            self.rows = self.rows.limited(cfg.dataset.max_rows, self._sample_seed(_TRAIN))
         self.train = self.rows
         self.val = dict(zip(val_by_name, val_sets, strict=True))
         if cfg.dataset.val_ratio and self.rows.examples:
             self.train, self.val[""] = self.rows.hold_out(
                 cfg.dataset.val_ratio, cfg.train.seed, "dataset.val", cfg.dataset.val_split
             )
+        self.counts = DataCounts(self.train.counts(), {name: data.counts() for name, data in self.val.items()})
         self.longest = max(data.examples.largest("length") for data in self.sets)
         self.check_model(model)
 
@@ -150,6 +155,12 @@ class RunData(Generic[EncoderT]):
         """Return the text of an answer, without its special tokens."""
         return self.tokenizer.decode(tokens, skip_special_tokens=True).strip()
 
+    def _sample_seed(self, key: str) -> int | None:
+        """Return the seed of `max_rows` in the set at `key`. Runs with different seeds share their validation rows."""
+        if self.cfg.dataset.sample == "first":
+            return None
+        return self.cfg.train.seed if key == _TRAIN else 0
+
     def _tokenize_all(self, given: Mapping[str, object], parser: RowParser) -> list[TokenizedSet]:
         sets = []
         errors = []
@@ -165,6 +176,7 @@ class RunData(Generic[EncoderT]):
                     self.cfg.dataset.on_bad_row,
                     # A validation set may come from elsewhere, and need no renaming of its columns.
                     needs_columns=key == _TRAIN,
+                    seed=self._sample_seed(key),
                 )
             except DataError as error:
                 errors.append(str(error))

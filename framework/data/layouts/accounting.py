@@ -78,6 +78,7 @@ class Tally:
 
     unused: dict[str, list[Any]] = field(default_factory=dict)
     remarks: dict[str, list[Any]] = field(default_factory=dict)
+    ignored: dict[str, list[Any]] = field(default_factory=dict)
 
     def add_row(self, account: RowAccount, place: str) -> None:
         """Count one row, which stands at `place`."""

@@ -14,18 +14,31 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
+from framework.data.counts import LeftOut
 from framework.data.example import Example, RowFlag, TokenSequence
 from framework.data.rows import COLUMN_TYPES, column_values
 from framework.data.targets import Feedback, TextRelations
 
 
 class Fate(IntEnum):
-    """What became of a row: it was kept, or dropped because it is malformed, too long, or masked by its own flags."""
+    """What became of a row: it was kept, or dropped as malformed, too long, masked by its flags or labelled false."""
 
     KEPT = 0
     BAD = 1
     LONG = 2
     MASKED = 3
+    UNDESIRABLE = 4
+
+    @property
+    def reason(self) -> LeftOut:
+        """How a run's counts call a row with this fate, which is not `KEPT`."""
+        reasons = {
+            Fate.BAD: LeftOut.MALFORMED,
+            Fate.LONG: LeftOut.TOO_LONG,
+            Fate.MASKED: LeftOut.MASKED,
+            Fate.UNDESIRABLE: LeftOut.UNDESIRABLE,
+        }
+        return reasons[self]
 
 
 @dataclass(frozen=True)
