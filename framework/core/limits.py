@@ -1,15 +1,45 @@
-"""Limits on the size of a row or a config. They lie far above real data, and keep a wrong file from taking hours."""
+"""Limits on the size of what users bring. They lie far above real data, and keep a wrong file from taking hours.
 
+docs/reference/limits.md lists them.
+"""
+
+import re
 from collections.abc import Mapping
 
+# Of a row, or of a config.
 MAX_CHARACTERS = 2**24
 MAX_LEVELS = 64
 MAX_VALUES = 2**20
+# Of a row as it is stored, before its characters can be counted. None of them takes over four bytes.
+MAX_ROW_BYTES = 4 * MAX_CHARACTERS
+# Of a list in Python's spelling, outside its texts. Python's parser takes some hundred bytes for each character.
+MAX_LITERAL_CHARACTERS = 2**18
+
+# Of a file. Each oversized row takes a moment to refuse, and a small compressed file can hold any number of them.
+MAX_OVERSIZED_ROWS = 8
 MAX_BLANK_CHARACTERS = 2**20
+MAX_EXPANSION = 500
+FREE_EXPANSION_BYTES = 2**28
+MAX_SHEET_ROWS = 2**20
+MAX_COLUMNS = 2**14
+
+# Of a shell script. The characters are counted after its variables are filled in.
+MAX_SCRIPT_CHARACTERS = 2**20
+MAX_SCRIPT_WORDS = 2**15
+MAX_SCRIPT_VARIABLES = 2**8
+MAX_WORD_CHARACTERS = 2**16
+
 TOO_BLANK = f"it has over {MAX_BLANK_CHARACTERS:,} blank lines or spaces in a row, which is the limit. Remove them."
 TOO_LONG = f"it has over {MAX_CHARACTERS:,} characters, which is the limit. Split it."
 TOO_MANY = f"it has over {MAX_VALUES:,} values, which is the limit. Split it."
 TOO_DEEP = f"it is nested over {MAX_LEVELS} levels deep, which is the limit. Simplify it."
+TOO_MANY_LINES = f"it has over {MAX_VALUES:,} lines, which is the limit. Split it."
+TOO_COMPRESSED = (
+    f"it expands to over {FREE_EXPANSION_BYTES // 2**20} MiB, and to over {MAX_EXPANSION} times its size, which is "
+    "the limit."
+)
+# The closing quote is optional, so that no part of a text is scanned twice.
+_QUOTED = re.compile(r"""'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?""", re.DOTALL)
 _CONTAINERS = dict, list, tuple, Mapping  # The first three are much faster to check.
 
 
@@ -41,3 +71,28 @@ def measured(value: object) -> tuple[int, str | None]:
             return characters + values, None
         level = next_level
     return 0, TOO_DEEP
+
+
+def expands_too_much(stored: int, expanded: int) -> bool:
+    """Return whether `stored` bytes of a file that hold `expanded` bytes are past the limit `TOO_COMPRESSED`."""
+    return expanded > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * stored)
+
+
+def spells_too_many_values(text: str) -> bool:
+    """Return whether JSON, or the start of some, is past `MAX_VALUES`. Parsing it to find out can take gigabytes."""
+
+    def has_too_many_marks(syntax: str) -> bool:
+        return max(syntax.count(","), syntax.count("[") + syntax.count("{") - 1) > MAX_VALUES
+
+    # A value has a key and a text at most, so any texts that this leaves in place are past the limit anyway.
+    return len(text) > MAX_VALUES and has_too_many_marks(text) and has_too_many_marks(_syntax(text, 2 * MAX_VALUES))
+
+
+def is_small_literal(text: str) -> bool:
+    """Return whether `ast.literal_eval` can parse `text` within `MAX_LITERAL_CHARACTERS`."""
+    return len(text) <= MAX_LITERAL_CHARACTERS or len(_syntax(text, MAX_LITERAL_CHARACTERS)) <= MAX_LITERAL_CHARACTERS
+
+
+def _syntax(text: str, most_texts: int) -> str:
+    """Return `text` with one character in place of each of its first quoted texts."""
+    return _QUOTED.sub("_", text, most_texts)

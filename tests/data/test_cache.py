@@ -105,7 +105,7 @@ def test_of_rows_in_memory_only_a_dataset_is_cached():
 
     dataset = datasets.Dataset.from_list(chats(2))
     identities = [sources_of(rows, "set")[0].identity() for rows in (dataset, Augmented(dataset.data), chats(2))]
-    assert identities == [dataset._fingerprint, None, None]
+    assert [identity is not None for identity in identities] == [True, False, False]
 
 
 @pytest.mark.parametrize("module", ["config/data_entries.py", "core/limits.py", "data/rows.py", "ops/tree.py"])

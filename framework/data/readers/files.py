@@ -1,32 +1,41 @@
 """Reads the rows of data files. A file's content decides its format, not its extension."""
 
-import itertools
 from collections.abc import Iterator
 from os import PathLike
 
 from framework.config.data_entries import find_files
 from framework.core import DataError
 from framework.core.files import archive_kind, open_bytes
+from framework.core.limits import MAX_CHARACTERS
+from framework.data.readers.bounds import bounded_lines, within_limits
 from framework.data.readers.columnar import is_columnar, read_columnar, records_in_memory
 from framework.data.readers.json_rows import looks_like_json, read_json_rows
 from framework.data.readers.plain_text import read_plain_text
-from framework.data.readers.row import DataFile, EmptyFile, FieldNames, Row, bounded_lines
+from framework.data.readers.row import DataFile, EmptyFile, FieldNames, Row
 from framework.data.readers.table import MAX_TITLE_LINES, find_table, read_table
 from framework.data.readers.workbook import is_workbook, read_workbook
 
+_HEAD_LINE_CHARACTERS = 2**20
+_DECOMPRESSED_AT_ONCE = 2**20
+
 
 def read_rows(source: object, name: str, names: FieldNames | None = None) -> Iterator[Row]:
-    """Yield the rows of files, or of data in memory.
+    """Yield the rows of files, or of data in memory. A row that is past a limit on size has a `problem`.
 
     Args:
         source: A path, a glob pattern, a list of those, a DataFrame, or any iterable of mappings.
         name: What messages call data in memory. Files go by their paths.
         names: The fields to expect, usually `RowParser.names`. They tell a table's header from its data.
     """
+    return (row for row, _ in within_limits(read_unmeasured(source, name, names or FieldNames())))
+
+
+def read_unmeasured(source: object, name: str, names: FieldNames) -> Iterator[Row]:
+    """Yield the rows that `read_rows` does, for a caller that passes them through `within_limits` itself."""
     paths = [source] if isinstance(source, str | PathLike) else source
     if isinstance(paths, list | tuple) and paths and isinstance(paths[0], str | PathLike):
         for path in find_files(paths):
-            yield from read_file(DataFile(path), names or FieldNames())
+            yield from read_file(DataFile(path), names)
     else:
         for number, fields in enumerate(records_in_memory(source), 1):
             yield Row(f"{name}, row {number}", fields)
@@ -41,6 +50,9 @@ def read_file(file: DataFile, names: FieldNames) -> Iterator[Row]:
         if is_columnar(stream):
             yield from read_columnar(stream, file)
             return
+        # A file that is damaged or expands too much is refused before any time has gone into its rows.
+        while not stream.seekable() and stream.read(_DECOMPRESSED_AT_ONCE):
+            pass
     head = _read_head(file)
     if file.sample_by is not None:
         yield from read_plain_text(file)
@@ -70,8 +82,13 @@ def _read_head(file: DataFile) -> list[str]:
                 f"{file}: this is not text but a binary file, such as a PDF, or an Excel workbook that is compressed "
                 "or not in .xlsx format. Save its rows as CSV, JSON Lines, Parquet or .xlsx."
             )
-        lines = (line for line in bounded_lines(text, file) if line.strip())
-        head = list(itertools.islice(lines, MAX_TITLE_LINES + 2))
+        head = []
+        for line in filter(str.strip, bounded_lines(text, file)):
+            head.append(line)
+            # No title is that long. A list of rows in JSON may be a first line of any length, which is not read on.
+            is_long = len(line) > (MAX_CHARACTERS if len(head) == 1 else _HEAD_LINE_CHARACTERS)
+            if is_long or len(head) == MAX_TITLE_LINES + 2:
+                break
     if not head:
         raise EmptyFile(f"{file}: the file is empty. It should hold rows as JSON, CSV, TSV, Excel or Parquet.")
     return head

@@ -9,8 +9,17 @@ from dataclasses import dataclass
 from typing import IO
 
 from framework.core.errors import DataError, excerpt
-from framework.core.limits import MAX_BLANK_CHARACTERS, MAX_CHARACTERS, MAX_LEVELS, TOO_BLANK, TOO_LONG
-from framework.data.readers.row import DataFile, Row, WrittenFloat, bounded_lines
+from framework.core.limits import (
+    MAX_BLANK_CHARACTERS,
+    MAX_CHARACTERS,
+    MAX_LEVELS,
+    TOO_BLANK,
+    TOO_LONG,
+    TOO_MANY,
+    spells_too_many_values,
+)
+from framework.data.readers.bounds import bounded_lines
+from framework.data.readers.row import DataFile, Row, WrittenFloat
 
 CHUNK_CHARACTERS = 2**20
 _EXCERPT_CHARACTERS = 200
@@ -62,6 +71,8 @@ def _read_lines(lines: Iterable[str], file: DataFile) -> Iterator[Row]:
     for number, line in enumerate(lines, 1):
         if len(line) > MAX_CHARACTERS + 1:
             yield Row(f"{file}, line {number}", None, TOO_LONG)
+        elif spells_too_many_values(line):
+            yield Row(f"{file}, line {number}", None, TOO_MANY)
         # Files joined with `cat` have byte-order marks in the middle.
         elif content := line.lstrip("\ufeff").rstrip():
             try:
@@ -127,6 +138,8 @@ class _Window:
                 may_be_cut = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
                 if may_be_cut and len(self.text) - self.position > MAX_CHARACTERS:
                     raise OverflowError(TOO_LONG) from None
+                if may_be_cut and spells_too_many_values(self.text[self.position :]):
+                    raise OverflowError(TOO_MANY) from None
                 if not may_be_cut or not self.read_more():
                     raise
 

@@ -4,8 +4,10 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 
-from framework.core.limits import MAX_CHARACTERS, TOO_LONG
-from framework.data.readers.row import DataFile, Row, bounded_lines
+from framework.core import DataError
+from framework.core.limits import MAX_CHARACTERS, MAX_VALUES, TOO_LONG, TOO_MANY_LINES
+from framework.data.readers.bounds import bounded_lines
+from framework.data.readers.row import DataFile, Row
 
 _WRAPPED = (
     "go on with the sentence of the line before, and each line ends with an end token. If the text is wrapped, give "
@@ -41,14 +43,25 @@ def _each_block(lines: Iterable[tuple[int, str]], file: DataFile) -> Iterator[Ro
     lines = itertools.dropwhile(lambda line: not line[1].strip(), lines)
     for is_block, block in itertools.groupby(lines, lambda line: file.sample_by == "document" or bool(line[1].strip())):
         if is_block:
-            number, first_line = next(block)
-            parts = [first_line]
-            size = len(first_line)
-            for _, line in block:
-                size += len(line)
-                if size <= MAX_CHARACTERS:
-                    parts.append(line)
-            if size > MAX_CHARACTERS:
-                yield Row(f"{file}, line {number}", None, TOO_LONG)
-            else:
-                yield Row(f"{file}, line {number}", {"text": "".join(parts).rstrip("\n")})
+            row = _block_row(block, file)
+            if row.problem and file.sample_by == "paragraph":  # The next one may be any distance away.
+                raise DataError(f"{row.place}: {row.problem}")
+            yield row
+            if row.problem:
+                return
+
+
+def _block_row(block: Iterator[tuple[int, str]], file: DataFile) -> Row:
+    """Join the numbered lines of a paragraph or a document. Those after a limit are left unread."""
+    number, first_line = next(block)
+    place = f"{file}, line {number}"
+    parts: list[str] = []
+    size = 0
+    for line in itertools.chain([first_line], (line for _, line in block)):
+        parts.append(line)
+        size += len(line)
+        if size > MAX_CHARACTERS:
+            return Row(place, None, TOO_LONG)
+        if len(parts) > MAX_VALUES:
+            return Row(place, None, TOO_MANY_LINES)
+    return Row(place, {"text": "".join(parts).rstrip("\n")})

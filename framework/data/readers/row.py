@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -11,7 +11,6 @@ from typing import IO, Any, NamedTuple, Self
 
 from framework.core import DataError
 from framework.core.files import COMPRESSION_SUFFIXES, open_text
-from framework.core.limits import MAX_BLANK_CHARACTERS, MAX_CHARACTERS, TOO_BLANK
 
 
 @dataclass(frozen=True)
@@ -83,22 +82,10 @@ class DataFile:
         return f"The config names that encoding. Name the right one in this file's own entry: {entry}."
 
 
-def bounded_lines(text: IO[str], file: DataFile) -> Iterator[str]:
-    """Yield a file's lines. One that is past the size limit is cut just after it, so that it never fills the memory."""
-    blank_characters = 0
-    while line := text.readline(MAX_CHARACTERS + 2):
-        blank_characters = blank_characters + len(line) if line.isspace() else 0
-        if blank_characters > MAX_BLANK_CHARACTERS:
-            raise DataError(f"{file}: {TOO_BLANK}")
-        rest = line
-        while rest and not rest.endswith("\n"):
-            rest = text.readline(2**20)
-        yield line
-
-
 class WrittenFloat(float):
     """A number that keeps its spelling, so that an answer of 1.10 is not trained as 1.1."""
 
+    __slots__ = ("text",)
     text: str
 
     def __new__(cls, text: str) -> Self:

@@ -5,13 +5,20 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING, TypeGuard
+
+import pyarrow as pa
 
 from framework.config.data_entries import DataEntry, entries_of
 from framework.core import DataError, UserError, first_line, missing_extra
-from framework.core.files import open_bytes
 from framework.core.hub import locate
-from framework.data.readers.files import read_file, read_rows
+from framework.data.readers.files import read_file, read_unmeasured
 from framework.data.readers.row import DataFile, FieldNames, Row
+
+if TYPE_CHECKING:
+    import datasets
+
+_ROWS_HASHED_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -20,7 +27,7 @@ class Source:
 
     Attributes:
         name: The prefix of its rows' places.
-        read: Takes the fields to expect, and yields the rows.
+        read: Takes the fields to expect, and yields the rows, which have yet to pass `within_limits`.
         identity: Returns a hash of the content, or None if there is none, in which case the tokens are not cached.
         weight: How many times each row is seen in an epoch.
         has_plain_rows: Whether its rows are known to hold only values that can be sent to another process.
@@ -53,49 +60,78 @@ def sources_of(given: object, key: str, encoding: str | None = None) -> list[Sou
             continue
         for path in entry.files(key):
             file = DataFile(path, entry.encoding or encoding, entry.sample_by, entry.sheet)
-            read = partial(_read_unchanged, file, _stamp(file))
-            sources.append(Source(str(file), read, partial(_file_identity, file), entry.weight, True, entry.max_rows))
+            content = _FileContent(file)
+            sources.append(Source(str(file), content.read, content.identity, entry.weight, True, entry.max_rows))
     return sources
 
 
 def _memory_source(rows: object, name: str, weight: float = 1.0, max_rows: int | None = None) -> Source:
-    return Source(
-        name,
-        partial(read_rows, rows, name),
-        partial(_memory_identity, rows),
-        weight,
-        has_plain_rows=_memory_identity(rows) is not None,
-        max_rows=max_rows,
-    )
+    read = partial(read_unmeasured, rows, name)
+    if not _is_stored_dataset(rows):
+        return Source(name, read, weight=weight, max_rows=max_rows)
+    return Source(name, read, partial(_dataset_identity, rows), weight, has_plain_rows=True, max_rows=max_rows)
 
 
-def _memory_identity(rows: object) -> str | None:
-    """Return the hash that the library `datasets` keeps of what a `Dataset` was made from, or None for other rows."""
+def _is_stored_dataset(rows: object) -> TypeGuard["datasets.Dataset"]:
+    """Return whether `rows` is a `datasets.Dataset` that gives the rows that it stores.
+
+    A subclass, or a function given to `set_transform`, may change the rows as they are read.
+    """
     # The library is optional and slow to import, and no `Dataset` can exist before it is loaded.
-    dataset_class = getattr(sys.modules.get("datasets"), "Dataset", None)
-    # A subclass is left out, because it may change the rows as they are read, which the hash would not show.
-    return getattr(rows, "_fingerprint", None) if type(rows) is dataset_class else None
+    library = sys.modules.get("datasets")
+    if library is None or not isinstance(rows, library.Dataset):
+        return False
+    return type(rows) is library.Dataset and rows.format["type"] != "custom"
+
+
+def _dataset_identity(dataset: "datasets.Dataset") -> str:
+    """Hash the rows. The library's own fingerprint misses a change in a function or a file that `map` has used."""
+    digest = hashlib.sha256(repr((dataset.features, dataset.format)).encode())
+    for table in dataset.with_format("arrow").iter(_ROWS_HASHED_AT_ONCE):
+        stream = pa.BufferOutputStream()
+        with pa.ipc.new_stream(stream, table.schema) as writer:
+            writer.write_table(table)
+        digest.update(stream.getvalue())
+    return digest.hexdigest()
+
+
+class _FileContent:
+    """Hashes and reads a file, and makes sure that the rows are those of the hash."""
+
+    def __init__(self, file: DataFile) -> None:
+        self.file = file
+        self._stamp = _stamp(file)
+        self._digest: str | None = None
+
+    def identity(self) -> str:
+        """Return a hash of the file's bytes, and the options that decide how they are read."""
+        self._digest = _digest(self.file)
+        return repr((self._digest, self.file.suffix, self.file.encoding, self.file.sample_by, self.file.sheet))
+
+    def read(self, names: FieldNames) -> Iterator[Row]:
+        """Yield the file's rows, and then refuse them if it has changed since it was found or hashed."""
+        yield from read_file(self.file, names)
+        if _stamp(self.file) != self._stamp or (self._digest is not None and _digest(self.file) != self._digest):
+            raise DataError(
+                f"{self.file}: it changed while it was being read. Run again when nothing is writing to it."
+            )
 
 
 def _stamp(file: DataFile) -> tuple[int, ...] | None:
-    """Return what changes whenever a file is written, or None if it is no ordinary file."""
+    """Return what changes when a file is written, unless its time is set back, or None if it is no ordinary file."""
     if not file.path.is_file():
         return None
     status = file.path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _read_unchanged(file: DataFile, stamp: tuple[int, ...] | None, names: FieldNames) -> Iterator[Row]:
-    """Yield a file's rows, and then refuse them if it has changed since `stamp`, which is older than its hash."""
-    yield from read_file(file, names)
-    if _stamp(file) != stamp:
-        raise DataError(f"{file}: it changed while it was being read. Run again when nothing is writing to it.")
-
-
-def _file_identity(file: DataFile) -> str:
-    with open_bytes(file.path) as stream:
-        digest = hashlib.file_digest(stream, "sha256").hexdigest()
-    return repr((digest, file.suffix, file.encoding, file.sample_by, file.sheet))
+def _digest(file: DataFile) -> str:
+    """Hash the bytes as they are stored, so that a compressed file is not expanded to look up its tokens."""
+    try:
+        with file.path.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+    except OSError as error:
+        raise DataError(f"{file}: cannot read the file ({error.strerror}). Check the path.") from None
 
 
 def _load_from_hub(entry: DataEntry, key: str) -> object:

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from framework.core import DataError, say
-from framework.core.limits import MAX_CHARACTERS
+from framework.core.limits import MAX_CHARACTERS, MAX_COLUMNS, MAX_VALUES, TOO_LONG, TOO_MANY_LINES
 from framework.data.layouts.values import read_cell
-from framework.data.readers.row import DataFile, FieldNames, Row, bounded_lines, normalize_name
+from framework.data.readers.bounds import bounded_lines
+from framework.data.readers.row import DataFile, FieldNames, Row, normalize_name
 
 MAX_TITLE_LINES = 10
 # Of delimiters that fit equally well, the first is taken, since it is the least likely to occur in text.
@@ -19,6 +20,7 @@ _DELIMITERS = "\t;,|"
 # A table of one column gets a delimiter that text does not contain, so that its commas stay text.
 _NO_DELIMITER = "\x1f"
 _QUOTING_ADVICE = 'Put a cell that holds quotes or delimiters in double quotes, and write " inside it as "".'
+TOO_WIDE = f"it has over {MAX_COLUMNS:,} columns, which is the limit. Keep those that hold the rows' fields."
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ def _find_header(head: Sequence[str], names: FieldNames) -> _Header | None:
     for delimiter in _DELIMITERS:
         widest_above = 0  # The most filled cells in any earlier line. A title has fewer than the header.
         for index, line in enumerate(head[: MAX_TITLE_LINES + 1]):
-            cells = _trim_end(next(_csv_reader([line], delimiter), []))
+            cells = _trim_end(next(_csv_reader([line], delimiter), [])[: MAX_COLUMNS + 1])
             known_fields = names.count_known(cells)
             filled = sum(cell != "" for cell in cells)
             # A header under a title needs more evidence than one in the first line.
@@ -118,17 +120,21 @@ def _headerless_format(file: DataFile, head: Sequence[str], names: FieldNames) -
             f"{last_column}. Count from 0."
         )
     delimiter = max(wide_enough, key=lambda delimiter: widths[delimiter].count(usual_width[delimiter]))
-    header = [str(number) for number in range(usual_width[delimiter])]
+    header = [str(number) for number in range(min(usual_width[delimiter], MAX_COLUMNS + 1))]
     return TableFormat(delimiter if len(header) > 1 else _NO_DELIMITER, header, 0, _has_space_after(head, delimiter))
 
 
 def read_table(file: DataFile, table: TableFormat) -> Iterator[Row]:
     """Yield the rows of a table. A malformed line becomes a row with a `problem`."""
     width = len(table.header)
+    if width > MAX_COLUMNS:
+        raise DataError(f"{file}: {TOO_WIDE}")
     for line, cells in _records(file, table, quoted=not _is_unquoted_tsv(file, table)):
         place = f"{file}, line {line}"
         if isinstance(cells, csv.Error):
             yield Row(place, None, f"its quotes do not match ({cells}). {_QUOTING_ADVICE}")
+        elif cells is None:
+            yield Row(place, None, TOO_LONG)
         elif not _has_width(cells, width):
             yield Row(place, None, f"it has {len(cells)} cells, and the table {width} columns. {_QUOTING_ADVICE}")
         elif not _repeats_header(cells, table):
@@ -155,30 +161,66 @@ def messages_or_text(cell: str) -> object:
     return cell
 
 
-def _records(file: DataFile, table: TableFormat, quoted: bool) -> Iterator[tuple[int, list[str] | csv.Error]]:
-    """Yield the line on which each non-blank record begins, with the record's cells or its error."""
+class _RecordLines:
+    """Gives the CSV parser a table's lines, and keeps a record that spans many of them within the limits of a row.
+
+    Attributes:
+        start: The line on which the record that is being read begins.
+        last: The line that was given last.
+        characters: The size of the record so far.
+    """
+
+    def __init__(self, lines: Iterator[str], file: DataFile, skipped_lines: int) -> None:
+        self.file = file
+        self.lines = enumerate(lines, 1)
+        filled_lines = (number for number, content in self.lines if content.strip())
+        self.last = max(itertools.islice(filled_lines, skipped_lines), default=0)  # This reads past the header.
+        self.begin_record()
+
+    def begin_record(self) -> None:
+        self.start = self.last + 1
+        self.characters = 0
+
+    def __iter__(self) -> Iterator[str]:
+        for number, line in self.lines:
+            self.last = number
+            self.characters += len(line)
+            if number > self.start and (self.is_too_long or number - self.start >= MAX_VALUES):
+                problem = TOO_LONG if self.is_too_long else TOO_MANY_LINES
+                raise DataError(f"{self.file}, line {self.start}: a quote opens here and is not closed, or {problem}")
+            yield "\n" if self.is_too_long else line
+
+    @property
+    def is_too_long(self) -> bool:
+        return self.characters > MAX_CHARACTERS + 1
+
+
+def _records(file: DataFile, table: TableFormat, quoted: bool) -> Iterator[tuple[int, list[str] | csv.Error | None]]:
+    """Yield the line on which each non-blank record begins, with its cells, its error, or None if it is too long."""
     with file.open() as text:
-        filled_lines = (number for number, content in enumerate(text, 1) if content.strip())
-        offset = max(itertools.islice(filled_lines, table.skipped_lines), default=0)  # This reads past the header.
-        lines = bounded_lines(text, file)
+        lines = _RecordLines(bounded_lines(text, file), file, table.skipped_lines)
         reader = _csv_reader(
             lines, table.delimiter, strict=True, skips_space=table.has_space_after_delimiter, quoted=quoted
         )
         while True:
-            line = offset + reader.line_num + 1
+            lines.begin_record()
             try:
                 cells = next(reader)
             except StopIteration:
                 return
             except csv.Error as error:
-                if offset + reader.line_num > line:  # It has swallowed the rows after it, so it cannot be skipped.
+                if lines.last > lines.start:  # It has swallowed the rows after it, so it cannot be skipped.
                     raise DataError(
-                        f"{file}, line {line}: a quote opens here and is not closed. {_QUOTING_ADVICE}"
+                        f"{file}, line {lines.start}: a quote opens here and is not closed. {_QUOTING_ADVICE}"
                     ) from None
-                yield line, error
+                yield lines.start, error
             else:
-                if _trim_end(cells):
-                    yield line, cells
+                if len(cells) > MAX_VALUES:
+                    raise DataError(f"{file}, line {lines.start}: {TOO_WIDE}")
+                if lines.is_too_long:
+                    yield lines.start, None
+                elif _trim_end(cells):
+                    yield lines.start, cells
 
 
 def _is_unquoted_tsv(file: DataFile, table: TableFormat) -> bool:
@@ -191,12 +233,14 @@ def _is_unquoted_tsv(file: DataFile, table: TableFormat) -> bool:
     width = len(table.header)
     unquoted_rows = 0
     for _, cells in _records(file, table, quoted=False):
+        if cells is None:  # It is too long to show anything.
+            continue
         if isinstance(cells, csv.Error) or not _has_width(cells, width):
             return False
         unquoted_rows += 1
     try:
         records = _records(file, table, quoted=True)
-        quoted_rows = sum(not isinstance(cells, csv.Error) and len(cells) >= width for _, cells in records)
+        quoted_rows = sum(isinstance(cells, list) and len(cells) >= width for _, cells in records)
     except DataError:
         return True
     return quoted_rows != unquoted_rows

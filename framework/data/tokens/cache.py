@@ -25,7 +25,7 @@ StoreWriter = Callable[[IO[bytes]], dict[str, Any]]
 _PACKAGE_ROOT = Path(__file__).parents[2]
 # These are this package and all that it may import, so no code that decides a row's tokens can be left out.
 _HASHED_PACKAGES = "data", "ops", "config", "core"
-_HASHED_LIBRARIES = "transformers", "tokenizers", "jinja2", "openpyxl"
+_HASHED_LIBRARIES = "transformers", "tokenizers", "jinja2", "openpyxl", "pyarrow"
 
 
 @functools.cache
