@@ -91,6 +91,14 @@ def experts_without_adapter(model: Model) -> list[str]:
     return _short_names(names - adapted)
 
 
+def adapts_fused_matrices(model: Model, lora: Lora) -> bool:
+    """Return whether peft puts this adapter on fused experts or routers of `model`, which needs no weights."""
+    if lora.target_parameters or not fused_experts(model):
+        return bool(lora.target_parameters)
+    adapted = add_meta_lora(meta_copy(model), Lora(target_modules=lora.target_modules))
+    return bool(adapted.peft_config["default"].target_parameters)
+
+
 def _short_names(parameters: Iterable[str]) -> list[str]:
     return sorted({".".join(name.split(".")[-2:]) for name in parameters})
 

@@ -31,6 +31,9 @@ class RunSummary:
         base_weights: The hash of the weights under an adapter, if they came from `model`'s files.
         origin: If `model` is itself an export, the name of the model that its chain of runs began with.
         optimizer: The `type` and `lr` of an optimizer that the caller built, which replaces the config's.
+        merge_rows: Under QLoRA, the tokens of a few rows, on which the two possible merges are compared.
+        merged_into: Under QLoRA, which weights the export's adapter was merged into: `original` or `quantized`.
+        counts: Sentences on how many rows and tokens were trained, and how many were left out.
     """
 
     step: int
@@ -44,6 +47,9 @@ class RunSummary:
     base_weights: str | None = None
     origin: str | None = None
     optimizer: dict[str, Any] | None = None
+    merge_rows: list[list[str]] | None = None
+    merged_into: str | None = None
+    counts: list[str] = field(default_factory=list)
 
     @property
     def model_name(self) -> str:

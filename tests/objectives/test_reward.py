@@ -19,7 +19,7 @@ ROWS = [row | {"margin": number / 4} for number, row in enumerate(pairs(5))]
 
 
 def classifier(folder, family="llama", tokens=None):
-    ClassifierSource(tiny.save("plain", family)).load_model().save_pretrained(folder)
+    ClassifierSource(tiny.save("plain", family), new_head="random").load_model().save_pretrained(folder)
     (tokens or tiny.tokenizer()).save_pretrained(folder)
     return folder
 

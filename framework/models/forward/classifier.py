@@ -1,10 +1,12 @@
 """The packed model of reward models and cross-encoders."""
 
 import inspect
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import torch
+from torch import nn
 
 from framework.core import Model, warn
 from framework.core.runtime.device import Runtime, pick_runtime
@@ -12,7 +14,13 @@ from framework.core.runtime.true_fp32 import true_fp32
 from framework.data import Batch, Example, TokenSequence
 from framework.models.forward.heads.scalar import CrossEncoderHead, LastTokenHead, ScalarHead
 from framework.models.forward.packed import PackedModel
-from framework.models.forward.probe import choose_packing, is_close, probe_sequences, require_backward
+from framework.models.forward.probe import (
+    choose_packing,
+    is_close,
+    probe_sequences,
+    require_backward,
+    require_finite_weights,
+)
 from framework.models.lora import base_model_of
 from framework.models.patches.recurrent import enable_tree_recurrence, plain_recurrent_kernels
 
@@ -28,13 +36,40 @@ def build_classifier(model: Model, runtime: Runtime, longest: int, is_decoder: b
     head_class = LastTokenHead if is_decoder else CrossEncoderHead
     head = head_class(model.eval(), _takes_types(model, is_decoder))
     enable_tree_recurrence(model)
-    if not _has_same_scores(PackedModel(model, fp32, "single", head), plain_classifier(model, fp32, is_decoder)):
+    with _without_zero_head(model):
+        plain = plain_classifier(model, fp32, is_decoder)
+        is_known = _has_same_scores(PackedModel(model, fp32, "single", head), plain)
+    if not is_known:
+        require_finite_weights(model)
         warn("this model's head is of an unknown kind, so it runs one sequence at a time: the same result, but slower.")
         return plain_classifier(model, runtime, is_decoder)
     packed = PackedModel(model, runtime, "single", head)
     choose_packing(packed, longest)
     require_backward(packed)
     return packed
+
+
+def score_weight(model: Model) -> nn.Parameter | None:
+    """Return the matrix that gives a classifier's score, if it has one. Under LoRA, that is the copy that trains."""
+    base = base_model_of(model)
+    in_body = set(base.base_model.parameters())
+    found = [weight for weight in base.parameters() if weight.ndim == 2 and len(weight) == 1 and weight not in in_body]
+    return found[-1] if found else None
+
+
+@contextmanager
+def _without_zero_head(model: Model) -> Iterator[None]:
+    """Give a head that is still zero other values for a while, since its scores would hide any difference."""
+    weight = score_weight(model)
+    if weight is None or weight.any():
+        yield
+        return
+    zeros = weight.data
+    weight.data = torch.linspace(-1, 1, zeros.numel()).view_as(zeros).to(zeros)
+    try:
+        yield
+    finally:
+        weight.data = zeros
 
 
 def _takes_types(model: Model, is_decoder: bool) -> bool:

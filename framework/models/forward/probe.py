@@ -15,7 +15,7 @@ from framework.core.runtime.true_fp32 import true_fp32
 from framework.models.forward.heads import FullLogitsHead, TokenSplit, find_linear_head
 from framework.models.forward.packed import PackedModel, PackingPlan
 from framework.models.forward.tree_support import why_no_batch, why_no_tree
-from framework.models.lora import base_model_of
+from framework.models.lora import base_model_of, plain_name
 from framework.models.patches.attention import enable_tree_attention, set_attention, stock_attention
 from framework.models.patches.recurrent import Recurrence, enable_tree_recurrence, find_mixers, plain_recurrent_kernels
 from framework.ops import AttentionOptions
@@ -25,6 +25,7 @@ from framework.ops.tree import Tokens, TokenTree, common_prefix
 
 TOLERANCE = 2e-4
 """How far a token's hidden state may differ from the plain forward pass, relative to its norm."""
+_LEFT_PADDING = 4
 
 
 def pack_language_model(model: Model, runtime: Runtime, longest: int, temperature: float = 1.0) -> PackedModel:
@@ -71,6 +72,12 @@ def find_packing(packed: PackedModel, longest: int) -> PackingPlan:
     enable_tree_recurrence(model)
     with torch.no_grad(), _refusing_failure(model):
         alone = [packed.with_plan(PackingPlan("single")).states([sequence])[0] for sequence in sequences]
+    if not all(states.isfinite().all() for states in alone):
+        require_finite_weights(packed.model)
+        raise ConfigError(
+            f"model.name_or_path: this {model.config.model_type} model's outputs are not finite even in fp32. Check "
+            "its config.json, or use an earlier checkpoint of the run that made it."
+        )
     shared = common_prefix(sequences[0], sequences[1])
     causal = is_close(alone[0][:shared], alone[1][:shared])
     if reason := why_no_batch(config, longest):
@@ -104,6 +111,30 @@ def require_backward(packed: PackedModel) -> None:
         states, _ = packed.states(probe_sequences(packed.model)[:1])
         if states.requires_grad:  # It does not if only the output layer is trained.
             torch.autograd.grad(states.sum(), trained, allow_unused=True)
+
+
+def require_finite_weights(model: Model) -> None:
+    """Raise a ConfigError that names a weight with a NaN or an infinity, if the model has one."""
+    for name, weight in model.named_parameters():
+        if not weight.isfinite().all():
+            raise ConfigError(
+                f"model.name_or_path: the weight {plain_name(name)} is not finite. Download the model again, or use an "
+                "earlier checkpoint of the run that made it."
+            )
+
+
+@true_fp32()
+@torch.no_grad()
+@plain_recurrent_kernels()
+def is_changed_by_left_padding(model: Model) -> bool:
+    """Return whether a language model in fp32 gives other logits when masked tokens precede a sequence."""
+    enable_tree_recurrence(model.eval())
+    padded = torch.from_numpy(probe_sequences(model)[0][None]).long().to(model.device)
+    mask = (torch.arange(padded.shape[1], device=model.device) >= _LEFT_PADDING).long()[None]
+    with _refusing_failure(model):
+        alone = model(input_ids=padded[:, _LEFT_PADDING:], use_cache=False).logits[0, -1]
+        shifted = model(input_ids=padded, attention_mask=mask, use_cache=False).logits[0, -1]
+    return bool(alone.isfinite().all()) and not is_close(shifted, alone)
 
 
 def probe_sequences(model: Model) -> list[Tokens]:

@@ -12,7 +12,7 @@ from framework.core.runtime.device import Runtime
 from framework.models.forward.heads import FullLogitsHead
 from framework.models.forward.packed import PackedModel
 from framework.models.loading.fingerprint import fingerprint
-from framework.models.loading.source import MODELS, ModelSource
+from framework.models.loading.source import MODELS, Flaw, ModelSource
 from framework.models.lora import base_model_of
 from framework.models.manifest import RunSummary
 from framework.models.new_tokens import NewTokens, add_to_model, add_to_tokenizer
@@ -44,8 +44,12 @@ class CausalLMSource(ModelSource):
         quantization: Quantization | None = None,
         freeze: list[Name] | Name | None = None,
         new_tokens: list[Name] | Name | None = None,
+        ignore_tensors: list[Name] | Name | None = None,
+        despite: list[Flaw] | Flaw | None = None,
     ) -> None:
-        super().__init__(name_or_path, revision, hub, trust_remote_code, lora, quantization, freeze)
+        super().__init__(
+            name_or_path, revision, hub, trust_remote_code, lora, quantization, freeze, ignore_tensors, despite
+        )
         self.new_tokens = split_commas(new_tokens)
 
     def load_tokenizer(self) -> Tokenizer:

@@ -99,9 +99,9 @@ class EmbeddingSource(ModelSource):
     def _fill_missing(self, model: BaseModel, names: list[str]) -> list[str]:
         return [name for name in names if not name.startswith("pooler.")]  # Nothing here uses BERT's pooler.
 
-    def default_max_length(self, tokenizer: Tokenizer) -> int:
+    def default_max_length(self, tokenizer: Tokenizer, ceiling: int | None = None) -> int:
         if self._saved_folder is None:
-            return super().default_max_length(tokenizer)
+            return super().default_max_length(tokenizer, ceiling)
         limit = self.folder.tokenizer_options.get("model_max_length") or self.folder.transformer.get("max_seq_length")
         limit = limit or tokenizer.model_max_length
         if self.positions:

@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on a hub, and reads all of them but the weights."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -27,6 +28,14 @@ from framework.models.saving.published import processor_chat_template
 _EMBEDDINGS = re.compile(
     r"\.(embed_tokens|embed_in|embed_out|wte|word_embeddings|lm_head)(\.\w*(base_layer|token_adapter))*\.weight$"
 )
+# The entries of `adapter_config.json` that are read here, each with peft's default and the types that it may have.
+_ADAPTER_SETTINGS: dict[str, tuple[object, tuple[type, ...]]] = {
+    "base_model_name_or_path": (None, (str, type(None))),
+    "r": (8, (int,)),
+    "lora_alpha": (8, (int, float)),
+    "lora_dropout": (0.0, (int, float)),
+    "target_modules": (None, (str, list, type(None))),
+}
 
 
 @dataclass(eq=False)
@@ -67,7 +76,12 @@ class ModelFiles:
         """The location of the model that an adapter was trained on, or `location` if this is no adapter."""
         if self.moved_base or self.adapter is None:
             return self.moved_base or self.location
-        name = self.adapter["base_model_name_or_path"] or ""
+        name = self.adapter["base_model_name_or_path"]
+        if not name:
+            raise ConfigError(
+                f"{self.key}.name_or_path: '{self.name}' is an adapter that names no base model. Write that as "
+                "base_model_name_or_path in its adapter_config.json."
+            )
         hub = self.manifest.get("base_hub") or ("auto" if self.location.hub else self.hub)
         with self.loading():
             try:
@@ -119,22 +133,35 @@ class ModelFiles:
 
     @cached_property
     def adapter(self) -> dict[str, Any] | None:
-        """The content of `adapter_config.json`, if this is an adapter."""
+        """The content of `adapter_config.json`, with peft's defaults for its main settings, if this is an adapter."""
         if self.loaded is not None:
             return self.loaded.active_peft_config.to_dict() if has_adapter(self.loaded) else None
         with self.loading():
             found = self.own_file("adapter_config.json")
             adapter = read_json_file(found) if found else None
-        if adapter is not None and adapter.get("peft_type") != "LORA":
+        if found is None:
+            return None
+        if not isinstance(adapter, dict) or adapter.get("peft_type") != "LORA":
             raise ConfigError(f"{self.key}.name_or_path: '{self.name}' is not a LoRA adapter. Merge it into its base.")
+        adapter = {name: default for name, (default, _) in _ADAPTER_SETTINGS.items()} | adapter
+        for name, (_, kinds) in _ADAPTER_SETTINGS.items():
+            if not isinstance(adapter[name], kinds):
+                raise ConfigError(
+                    f"{self.key}.name_or_path: '{self.name}' has {json.dumps(adapter[name])} for {name} in its "
+                    "adapter_config.json. Write the value that it was trained with there."
+                )
         return adapter
 
     @property
     def adapter_lora(self) -> Lora | None:
-        """The settings of the adapter that training continues, if this is one."""
+        """The settings that the adapter was saved with, if this is one."""
         if self.adapter is None:
             return None
         targets = self.adapter["target_modules"]
+        if targets is None and not self.adapter.get("target_parameters"):
+            from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+
+            targets = TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(self.config.model_type)
         return Lora(
             r=self.adapter["r"],
             alpha=self.adapter["lora_alpha"],

@@ -15,8 +15,8 @@ from framework.data.tokens.pair_encoder import PairEncoder, PairFormat, is_pair_
 from framework.models.folder import write_json_files
 from framework.models.forward.heads import FullLogitsHead
 from framework.models.forward.packed import PackedModel
-from framework.models.forward.probe import pack_language_model
-from framework.models.loading.classifier_source import ClassifierSource
+from framework.models.forward.probe import is_changed_by_left_padding, pack_language_model
+from framework.models.loading.classifier_source import ClassifierSource, NewHead
 from framework.models.loading.sentence_folder import MODEL_FILE, MODULES_FILE, TRANSFORMER_FILE
 from framework.models.loading.source import MODELS
 from framework.models.manifest import RunSummary
@@ -52,14 +52,17 @@ class RerankerSource(ClassifierSource):
     Args:
         name_or_path: A folder, or a model's id on a hub.
         instruction: What a language model is told makes a document relevant, if it has no template for pairs yet.
+        new_head: What the last layer of a cross-encoder's new head starts as.
         **arguments: The other arguments of `ModelSource`.
     """
 
     task = "text-ranking"
     export_type = "reranker"
 
-    def __init__(self, name_or_path: Name, instruction: Name | None = None, **arguments: Any) -> None:
-        super().__init__(name_or_path, **arguments)
+    def __init__(
+        self, name_or_path: Name, instruction: Name | None = None, new_head: NewHead = "random", **arguments: Any
+    ) -> None:
+        super().__init__(name_or_path, new_head=new_head, **arguments)
         self.instruction = instruction
 
     @cached_property
@@ -102,8 +105,8 @@ class RerankerSource(ClassifierSource):
         older = getattr(self.config, "sbert_ce_default_activation_function", None)
         return (self._saved(MODEL_FILE).get("activation_fn") or in_config or older or "Sigmoid").endswith("Sigmoid")
 
-    def default_max_length(self, tokenizer: Tokenizer) -> int:
-        return min(super().default_max_length(tokenizer), tokenizer.model_max_length + self._answer_length)
+    def default_max_length(self, tokenizer: Tokenizer, ceiling: int | None = None) -> int:
+        return min(super().default_max_length(tokenizer, ceiling), tokenizer.model_max_length + self._answer_length)
 
     @property
     def _answer_length(self) -> int:
@@ -114,6 +117,15 @@ class RerankerSource(ClassifierSource):
     def is_shifted_by_padding(self) -> bool:
         """Whether `CrossEncoder`, which pads a language model on the left, would change its absolute positions."""
         return not self.has_score_head and hasattr(self.meta_model.base_model, "wpe")
+
+    def check_left_padding(self, model: Model) -> None:
+        """Raise a ConfigError if `CrossEncoder`, which pads a language model on the left, would change its scores."""
+        if not self.has_score_head and "left-padding" not in self.despite and is_changed_by_left_padding(model):
+            raise ConfigError(
+                f"{self.key}.name_or_path: CrossEncoder pads a batch on the left, which changes the scores of "
+                f"'{self.name}', as of any model with absolute positions. Choose one such as Llama, Qwen or BERT. To "
+                f"score only with the pipeline text-ranking, or with batch_size=1, set {self.key}.despite=left-padding."
+            )
 
     def load_tokenizer(self) -> Tokenizer:
         """A language model's chat template is replaced by one that writes a query and a document."""

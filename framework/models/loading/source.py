@@ -1,15 +1,18 @@
 """`ModelSource`, which turns a model's files into the module that is trained, and that module into files again."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+import json
+import shlex
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
+from torch import Tensor
 
 from framework.config import Lora, Name
 from framework.config.schema import Export, Quantization
@@ -28,18 +31,21 @@ from framework.core import (
 from framework.core.hub import Hub, Location
 from framework.core.runtime.device import Runtime
 from framework.data import Encoder
+from framework.models.end_token import cannot_learn_token
 from framework.models.forward.heads.pooling import position_padding
 from framework.models.forward.packed import PackedModel
 from framework.models.freezing import freeze, frozen_names
+from framework.models.loading.adapter_tensors import read_adapter_tensors
 from framework.models.loading.mapped import appearing_as_fp32, restore_constants, stored_dtype
 from framework.models.loading.model_files import ModelFiles
+from framework.models.loading.tensor_account import TensorAccount, side_tensors, unused_tensors
 from framework.models.loading.tower_adapters import (
     add_configured_adapter,
     add_new_adapter,
     load_adapter,
     published_lora,
 )
-from framework.models.lora import HAS_RESIZED_EMBEDDINGS, NewAdapter, base_model_of, check_lora
+from framework.models.lora import HAS_RESIZED_EMBEDDINGS, NewAdapter, adapts_fused_matrices, base_model_of, check_lora
 from framework.models.manifest import RunSummary
 from framework.models.new_tokens import NewTokens
 from framework.models.patches.hub_kernels import refusing_kernel_downloads, remove_hub_kernels
@@ -62,7 +68,9 @@ from framework.models.towers import (
 )
 
 MODELS = Registry("MODELS")
+Flaw = Literal["untrained-end-token", "left-padding"]
 DEFAULT_MAX_LENGTH = 4096
+_SIDE_FILE_ADVICE = "They are in a file beside its weights, as the head of a reward model may be."
 
 
 class ModelSource:
@@ -80,6 +88,8 @@ class ModelSource:
         lora: The settings of a new adapter, or None to train all weights. An existing adapter keeps its settings.
         quantization: The format of the frozen matrices under LoRA. An existing adapter keeps its own by default.
         freeze: Regular expressions for the names of parameters that are not trained, and get no adapter.
+        ignore_tensors: Regular expressions for the names of tensors in the model's files that may be left unused.
+        despite: The flaws of the trained model that do not stop the run.
 
     Attributes:
         auto_class: The name of the transformers class that loads the model, such as "AutoModel".
@@ -114,6 +124,8 @@ class ModelSource:
         lora: Lora | None = None,
         quantization: Quantization | None = None,
         freeze: list[Name] | Name | None = None,
+        ignore_tensors: list[Name] | Name | None = None,
+        despite: list[Flaw] | Flaw | None = None,
     ) -> None:
         self.name = str(Path(name_or_path).expanduser()) if name_or_path.startswith("~") else name_or_path
         self.revision = revision
@@ -121,7 +133,9 @@ class ModelSource:
         self.trust_remote_code = trust_remote_code
         self.lora = Lora(**lora) if isinstance(lora, dict) else lora
         self.given_quantization = quantization
-        self.freeze = [freeze] if isinstance(freeze, str) else list(freeze or [])
+        self.freeze = _listed(freeze)
+        self.ignore_tensors = _listed(ignore_tensors)
+        self.despite = _listed(despite)
 
     @cached_property
     def files(self) -> ModelFiles:
@@ -129,6 +143,10 @@ class ModelSource:
         return ModelFiles(
             self.name, self.revision, self.hub, self.trust_remote_code, self.key, self.loaded, self._base_location
         )
+
+    @property
+    def _account(self) -> TensorAccount:
+        return TensorAccount(self.key, self.name, tuple(self.ignore_tensors))
 
     def mapped_copy(self) -> Self:
         """Return a source of the same model whose weights stay in their files, in their own dtype, as they load."""
@@ -177,6 +195,7 @@ class ModelSource:
 
     def check(self) -> None:
         """Raise a ConfigError for anything that would stop `load_model` and can be seen without the weights."""
+        self._account.check_patterns()
         if self.loaded is None:
             self._check_kind()
             with self.files.loading():
@@ -221,6 +240,24 @@ class ModelSource:
     @property
     def _added_tokens(self) -> NewTokens | None:
         return None
+
+    @cached_property
+    def adapter_lora(self) -> Lora | None:
+        """The settings with which a saved adapter is loaded. peft has no dropout for one on fused experts."""
+        lora = self.files.adapter_lora
+        if lora is None or not lora.dropout or self.loaded is not None:
+            return lora
+        with hiding_towers(self.meta_model):
+            is_fused = adapts_fused_matrices(self.meta_model, published_lora(self.meta_model, lora))
+        return replace(lora, dropout=0.0) if is_fused else lora
+
+    @property
+    def template_options(self) -> dict[str, Any]:
+        """The `chat_template_kwargs` that the model was trained with, if it is an export of the same task."""
+        if self.loaded is not None or not self.files.is_located or self.task not in ("text-generation", "reward"):
+            return {}
+        options = self.files.manifest.get("chat_template_kwargs")
+        return options if isinstance(options, dict) else {}
 
     @property
     def new_adapter(self) -> Lora | None:
@@ -276,9 +313,13 @@ class ModelSource:
         padding = position_padding(self.meta_model) if self._takes_encoders else None
         return positions if padding is None else positions - padding - 1
 
-    def default_max_length(self, tokenizer: Tokenizer) -> int:
-        """Return the limit on a sequence's tokens for a config that sets no `preprocessor.max_length`."""
-        return min(DEFAULT_MAX_LENGTH, self.positions or DEFAULT_MAX_LENGTH)
+    def default_max_length(self, tokenizer: Tokenizer, ceiling: int | None = None) -> int:
+        """Return the limit on a sequence's tokens for a config that sets no `preprocessor.max_length`.
+
+        That is the model's context, or at most `ceiling` unless the model's folder saves a limit of its own.
+        """
+        context = self.positions or DEFAULT_MAX_LENGTH
+        return min(context, ceiling or context)
 
     def stop_tokens(self, encoder: object) -> list[int]:
         """Return the tokens that end an answer in the rows of `encoder`, which are none unless the model generates."""
@@ -287,6 +328,28 @@ class ModelSource:
     def default_stop_tokens(self, tokenizer: Tokenizer, template_options: Mapping[str, Any] | None) -> list[int]:
         """Return what `stop_tokens` gives under the tokenizer's own template, for a run that has recorded none."""
         return Encoder(tokenizer, template_options).stop_tokens if self.task == "text-generation" else []
+
+    def check_end_token(self, model: Model, encoder: object) -> None:
+        """Raise a ConfigError if the loaded `model` can never learn to end an answer as the rows of `encoder` do."""
+        if not isinstance(encoder, Encoder) or "untrained-end-token" in self.despite:
+            return
+        for token in self.stop_tokens(encoder)[:1]:
+            if cannot_learn_token(model, token):
+                text = encoder.tokenizer.convert_ids_to_tokens(token)
+                raise ConfigError(
+                    f"{self.key}.name_or_path: the end token {text} was never trained in this model, and its row of "
+                    f"the output layer is frozen, so the model would not learn to stop. {self._how_to_train(text)} If "
+                    f"it need not stop there, set {self.key}.despite=untrained-end-token."
+                )
+
+    def _how_to_train(self, token: str) -> str:
+        if self.loaded is not None:
+            return "Make that row trainable, as peft's trainable_token_indices does."
+        if self.lora is None and self.files.adapter is None:
+            return "Narrow model.freeze, so that it leaves out the embeddings and the output layer."
+        tokens = shlex.quote(json.dumps([*self.new_tokens, token], ensure_ascii=False))
+        first = "Set" if self.files.adapter is None else "Merge the adapter with `espalier export`, train that, and set"
+        return f"{first} model.new_tokens={tokens}, which trains that row."
 
     def load_model(self) -> Model:
         """Load the weights.
@@ -312,7 +375,7 @@ class ModelSource:
     def _with_adapter(self, model: BaseModel) -> Model:
         if self.files.adapter is not None:
             with self.files.loading():
-                return load_adapter(model, self.files.location)
+                return load_adapter(model, *self._saved_adapter(), self._account)
         if self._peft_config is not None:
             return add_configured_adapter(model, self._peft_config)
         if self.new_adapter is not None:
@@ -321,6 +384,18 @@ class ModelSource:
         elif self.freeze:
             freeze(model, self.freeze)
         return model
+
+    def _saved_adapter(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """Return the settings and the tensors that the adapter is loaded with."""
+        assert self.files.adapter is not None
+        assert self.adapter_lora is not None
+        tensors = read_adapter_tensors(self.files.location)
+        self._require_used(side_tensors(self.files.location), _SIDE_FILE_ADVICE)
+        return self.files.adapter | {"lora_dropout": self.adapter_lora.dropout}, tensors
+
+    def _require_used(self, unused: Collection[str], advice: str) -> None:
+        """Refuse to leave out these tensors, which neither transformers nor peft has loaded."""
+        self._account.require_none(unused, advice)
 
     def complete(self, model: Model) -> Model:
         """Add any modules that training needs, such as a head's weights, and return the model.
@@ -395,6 +470,7 @@ class ModelSource:
             config=copy.deepcopy(self.published_config),
             attn_implementation="eager" if soft_cap else None,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # They are refused below, by name.
             use_kernels=False,
         )
         keeps_dtype = self.mapped and not self._adapter_reads_weights
@@ -414,15 +490,34 @@ class ModelSource:
         if self._has_towers:
             with self.files.loading():
                 detach_towers(model)
+        self._account_for(model, report)
+        with self.files.loading():
+            remember_published_files(model, self.files.base_location, dequantized_towers=towers)
+        return model
+
+    def _account_for(self, model: BaseModel, report: Mapping[str, Any]) -> None:
+        """Refuse a model that does not hold what its files hold, by transformers' `report` of loading it."""
+        for name, stored, expected in sorted(report["mismatched_keys"]):
+            raise ConfigError(
+                f"{self.key}.name_or_path: the tensor {name} of '{self.files.base_location.name}' has the shape "
+                f"{list(stored)}, and its config.json calls for {list(expected)}. Restore the files that belong "
+                "together."
+            )
         needed = (name for name in report["missing_keys"] if not is_in_tower(model, name))
         if missing := self._fill_missing(model, sorted(needed)):
             raise ConfigError(
                 f"{self.key}.name_or_path: '{self.name}' lacks {len(missing)} of the model's weights, such as "
                 f"{missing[0]}, which would start from noise. Use a whole model of this kind."
             )
+        if self.files.adapter is not None and self.files.manifest:
+            return  # The run that exported this adapter has accounted for its base model.
         with self.files.loading():
-            remember_published_files(model, self.files.base_location, dequantized_towers=towers)
-        return model
+            self._require_used(
+                unused_tensors(model, report["unexpected_keys"], bool(saved_settings(self.config))),
+                f"A {type(model).__name__} has no place for them: check the model's config.json, and that it suits "
+                "this trainer or task.",
+            )
+            self._require_used(side_tensors(self.files.base_location), _SIDE_FILE_ADVICE)
 
     def _fill_missing(self, model: BaseModel, names: list[str]) -> list[str]:
         """Give values to those weights that the files may lack, and return the names of the others."""
@@ -437,6 +532,10 @@ class ModelSource:
         )
         options = "modules_to_save", "trainable_token_indices", "layer_replication", "use_dora"
         return not is_plain or any(map(adapter.get, options))
+
+
+def _listed(given: Sequence[str] | str | None) -> list[str]:
+    return [given] if isinstance(given, str) else list(given or [])
 
 
 def model_source(

@@ -1,25 +1,20 @@
 """LoRA on a multimodal model, where an adapter must keep out of the towers, here and in plain peft."""
 
+import copy
 import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
 from framework.config.lora import ALL_LINEAR, Lora
-from framework.core import BaseModel, Model, warn
-from framework.core.hub import Location
-from framework.models.folder import stored_tensors
+from framework.core import BaseModel, Model
+from framework.models.loading.adapter_tensors import fill_adapter, for_language_model
+from framework.models.loading.tensor_account import TensorAccount
 from framework.models.lora import add_lora
-from framework.models.towers import (
-    PEFT_PREFIX,
-    hiding_towers,
-    is_in_tower,
-    renamed,
-    text_class_renames,
-    tower_names,
-    tower_pattern,
-)
+from framework.models.towers import hiding_towers, renamed, text_class_renames, tower_names, tower_pattern
 
 
 def add_new_adapter(model: BaseModel, lora: Lora, task: str) -> Model:
@@ -38,35 +33,33 @@ def add_configured_adapter(model: BaseModel, settings: Mapping[str, Any]) -> Mod
     return _excluding_towers(adapted)
 
 
-def load_adapter(model: BaseModel, location: Location) -> Model:
-    """Load a saved adapter onto any transformers model, for training, and return the peft model around it."""
-    from peft import LoraConfig, PeftModel
+def load_adapter(
+    model: BaseModel, settings: Mapping[str, Any], tensors: Mapping[str, Tensor], account: TensorAccount
+) -> Model:
+    """Put a saved adapter onto any transformers model, for training, and return the peft model around it.
 
-    if not text_class_renames(model):
-        return PeftModel.from_pretrained(model, location.path, revision=location.pinned, is_trainable=True)
-    _warn_of_adapted_towers(model, location)
-    config = LoraConfig.from_pretrained(location.path, revision=location.pinned)
+    Args:
+        model: The adapter's base model.
+        settings: The content of its `adapter_config.json`.
+        tensors: Its tensors, under their saved names.
+        account: Decides on those that fit no layer.
+    """
+    from peft import LoraConfig, get_peft_model
+
+    tensors = for_language_model(model, tensors, account)
+    own = {"inference_mode": False, "base_model_name_or_path": model.name_or_path}
+    config = LoraConfig.from_peft_type(**copy.deepcopy(dict(settings)) | own)
     with hiding_towers(model), warnings.catch_warnings():
-        config.target_modules = _published_targets(model, config.target_modules)
-        config.target_parameters = _published_targets(model, config.target_parameters)
-        config.exclude_modules = _published_targets(model, config.exclude_modules)
-        config.modules_to_save = _published_targets(model, config.modules_to_save)
-        config.alpha_pattern = _published_patterns(model, config.alpha_pattern or {})
-        config.rank_pattern = _published_patterns(model, config.rank_pattern or {})
-        # peft would warn that it finds no towers to exclude, or to give their part of the adapter.
-        towers = "|".join(map(re.escape, tower_names(model)))
-        warnings.filterwarnings("ignore", "You have passed exclude_modules")
-        warnings.filterwarnings(
-            "ignore", rf"Found unexpected adapter keys: \[('{PEFT_PREFIX}({towers})\.[^']*',? ?)+\] "
-        )
-        adapted = PeftModel.from_pretrained(
-            model,
-            location.path,
-            revision=location.pinned,
-            is_trainable=True,
-            config=config,
-            key_mapping=text_class_renames(model),
-        )
+        if text_class_renames(model):
+            config.target_modules = _published_targets(model, config.target_modules)
+            config.target_parameters = _published_targets(model, config.target_parameters)
+            config.exclude_modules = _published_targets(model, config.exclude_modules)
+            config.modules_to_save = _published_targets(model, config.modules_to_save)
+            config.alpha_pattern = _published_patterns(model, config.alpha_pattern or {})
+            config.rank_pattern = _published_patterns(model, config.rank_pattern or {})
+            warnings.filterwarnings("ignore", "You have passed exclude_modules")  # peft finds no towers to exclude.
+        adapted = get_peft_model(model, config)
+        fill_adapter(adapted, tensors, account)
     return _excluding_towers(adapted)
 
 
@@ -131,15 +124,3 @@ def _excluding_towers(adapted: Model) -> Model:
         saved = [name for name, module in model.named_modules() if hasattr(module, "original_module")]
         config.modules_to_save = saved or None
     return adapted
-
-
-def _warn_of_adapted_towers(model: BaseModel, location: Location) -> None:
-    path = location.file("adapter_model.safetensors")
-    for name, tensor in stored_tensors(filter(None, [path])):
-        # An adapter whose second matrix is still zero changes nothing.
-        if is_in_tower(model, name.removeprefix(PEFT_PREFIX)) and ".lora_A." not in name and tensor.any():
-            warn(
-                f"the adapter '{location.name}' also changes a tower ({name}). That part is not loaded, and no "
-                "export will have it. To keep it, merge the adapter into its base model with peft first."
-            )
-            return

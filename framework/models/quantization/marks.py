@@ -88,6 +88,12 @@ def is_marked(parameter: Tensor) -> bool:
     return _MARK.get(parameter) is not None
 
 
+def unmark(model: Model) -> None:
+    """Take back `mark_quantized`, so that the model keeps the weights of its files."""
+    for parameter in model.parameters():
+        _MARK.set(parameter, None)
+
+
 def copy_sharing_weights(module: Model) -> Model:
     """Return a copy of `module` whose parameters keep their marks, and share their memory until they are replaced."""
     shared = {}
