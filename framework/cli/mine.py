@@ -43,7 +43,6 @@ def _columns(text: str) -> dict[str, str | int]:
 
 
 def run(arguments: argparse.Namespace) -> None:
-
     check_files(arguments.output, input=arguments.input, corpus=arguments.corpus)
     if arguments.range_max - arguments.range_min < arguments.negatives:
         raise UserError(f"--range-max: the range holds fewer than {arguments.negatives} negatives. Raise it.")
@@ -53,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
     prepare_loading(arguments)
 
     from framework.core.console import say, warn
-    from framework.core.files import writing
+    from framework.core.files import write_text, writing
     from framework.pipelines import SentenceEmbeddingPipeline
     from framework.pipelines.builder import detect_task
     from framework.pipelines.mining import Miner, Mining
@@ -64,14 +63,11 @@ def run(arguments: argparse.Namespace) -> None:
         if (task := detect_task(model, **source)) != "sentence-embedding":
             raise UserError(f"'{model}' is a model for {task}, and mining needs one that embeds texts.")
         pipe = SentenceEmbeddingPipeline(model, device=arguments.device, **source)
-        unfinished = arguments.output.with_name(f"{arguments.output.name}.partial")
-        with writing(arguments.output, "Name another file."):
-            with unfinished.open("w", encoding="utf-8", errors="backslashreplace") as file:
-                counts = miner.mine(pipe, how, file)
-            unfinished.rename(arguments.output)
+        with writing(arguments.output, "Free some space, or name another file."):
+            write_text(arguments.output, miner.mine(pipe, how))
     say(f"wrote {miner.row_count:,} rows to {arguments.output}, with negatives from {miner.corpus_size:,} documents")
-    if counts["short"]:
+    if miner.short_rows:
         fix = "Add documents with --corpus" if how.margin is None else "Raise --range-max, or lower --margin"
-        warn(f"{counts['short']:,} rows got fewer than {how.negatives} negatives. {fix}.")
-    if counts["alone"]:
-        warn(f"{counts['alone']:,} texts are alone in their class, and serve as their own positive.")
+        warn(f"{miner.short_rows:,} rows got fewer than {how.negatives} negatives. {fix}.")
+    if miner.lone_texts:
+        warn(f"{miner.lone_texts:,} texts are alone in their class, and serve as their own positive.")

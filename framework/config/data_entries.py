@@ -31,7 +31,7 @@ class DataEntry:
     weight: Positive = 1.0
     """How many times each of its rows is seen in an epoch."""
     max_rows: Count | None = None
-    """Uses only its first usable rows. Each file of a pattern gives this many."""
+    """Uses only this many usable rows, chosen as `dataset.sample` says. Each file of a pattern gives this many."""
     encoding: Name | None = None
     """The encoding of its files, in place of `dataset.encoding`."""
     sample_by: Literal["line", "paragraph", "document"] | None = None

@@ -7,16 +7,26 @@ import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
+from framework.core.limits import (
+    MAX_LEVELS,
+    MAX_SCRIPT_CHARACTERS,
+    MAX_SCRIPT_VARIABLES,
+    MAX_SCRIPT_WORDS,
+    MAX_WORD_CHARACTERS,
+)
+
+# The bounds on a sum and on a default keep each one that is not closed from being searched to the script's end.
 _TOKEN = re.compile(
     r"""(?P<skip>[ \t]+|\\[ \t]*\n|\#[^\n]*)|(?P<end>[\n;&|]|\d?>[^\n]*)"""
-    r"""|(?:'[^']*'|"(?:\\.|[^"\\])*"|\$\(\([^\n]*?\)\)|\$\([^()]*\)|`[^`]*`|\\[^\n]|[^\s;&|>'"\\])+|(?P<stray>.)""",
+    r"""|(?:'[^']*'|"(?:\\.|[^"\\])*+"|\$\(\([^\n]{0,256}?\)\)|\$\([^()]*+\)|`[^`]*`|\\[^\n]|[^\s;&|>'"\\])++"""
+    r"|(?P<stray>.)",
     re.DOTALL,
 )
-_QUOTED = re.compile(r"""('[^']*'|"(?:\\.|[^"\\])*")""")
-_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?-([^}]*))?\})")
-_ARITHMETIC = re.compile(r"\$\(\((.*?)\)\)|\$\(expr ([^()]*)\)|`expr ([^`]*)`")
+_QUOTED = re.compile(r"""('[^']*'|"(?:\\.|[^"\\])*+"?)""")
+_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?-([^}]{0,1024}+))?\})")
+_ARITHMETIC = re.compile(r"\$\(\((.{0,256}?)\)\)|\$\(expr ([^()]{0,256})\)|`expr ([^`]{0,256})`")
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.floordiv}
-_LONGEST_WORD = 2**16
+_LARGEST_NUMBER = 2**63
 _OPENS_BLOCK = "if", "case", "for", "while", "until"
 _ENDS_BRANCH = "else", "elif", "fi", "esac", "done"
 
@@ -25,18 +35,17 @@ def read_commands(text: str) -> Iterator[tuple[list[str], dict[str, str]]]:
     """Yield the words of each command, and the variables that it sees. What cannot be worked out keeps its `$`.
 
     Raises:
-        ValueError: A quote is not closed.
+        ValueError: A quote is not closed, or the script is past a limit.
     """
     variables: dict[str, str] = {}
     words: list[str] = []
     own: dict[str, str] = {}
     blocks: list[set[str]] = []  # The names that each open `if`, `case` or loop has set.
     follows_test = False
-    for token in _TOKEN.finditer(text + "\n"):
-        if token["stray"]:
-            raise ValueError(
-                f"line {text.count(chr(10), 0, token.start()) + 1} has a {token['stray']} that is not closed"
-            )
+    expand = _Expander()
+    for token in _tokens(text):
+        _limit(len(variables) + len(own), MAX_SCRIPT_VARIABLES, "variables")
+        _limit(len(blocks), MAX_LEVELS, "levels of nesting")
         if token["end"]:
             if words:
                 yield words, variables | own
@@ -48,7 +57,7 @@ def read_commands(text: str) -> Iterator[tuple[list[str], dict[str, str]]]:
                 follows_test = False
             words = []
             own = {}
-        elif token["skip"] or (not words and token[0] in ("export", "env", "then", "do")):
+        elif not words and token[0] in ("export", "env", "then", "do"):
             continue
         elif not words and token[0] in _OPENS_BLOCK:
             blocks.append(set())
@@ -58,9 +67,28 @@ def read_commands(text: str) -> Iterator[tuple[list[str], dict[str, str]]]:
         elif blocks and len(words) == 1 and words[0].endswith(")") and "=" in token[0]:  # A pattern of `case`.
             variables |= _unknown([token[0].partition("=")[0]])
         elif not words and (assignment := re.fullmatch(r"(\w+)=(.*)", token[0], re.DOTALL)):
-            own[assignment[1]] = " ".join(_expand(assignment[2], variables | own))
+            own[assignment[1]] = " ".join(expand(assignment[2], variables | own))
         else:
-            words += _expand(token[0], variables)
+            words += expand(token[0], variables)
+
+
+def _tokens(text: str) -> Iterator[re.Match[str]]:
+    """Yield each word, and each end of a command."""
+    words = 0
+    for token in _TOKEN.finditer(text + "\n"):
+        if token["stray"]:
+            raise ValueError(
+                f"line {text.count(chr(10), 0, token.start()) + 1} has a {token['stray']} that is not closed"
+            )
+        if not token["skip"]:
+            words += not token["end"]
+            _limit(words, MAX_SCRIPT_WORDS, "words")
+            yield token
+
+
+def _limit(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise ValueError(f"it has over {limit:,} {what}, which is the limit. Keep only the training command")
 
 
 def _unknown(names: Iterable[str]) -> dict[str, str]:
@@ -68,24 +96,47 @@ def _unknown(names: Iterable[str]) -> dict[str, str]:
     return {name: f"${name}" for name in names}
 
 
-def _expand(word: str, variables: dict[str, str]) -> list[str]:
-    def substitute(part: str) -> str:
-        if part.startswith("'"):
-            return part
-        part = _VARIABLE.sub(lambda found: variables.get(found[1] or found[2], found[3] or found[0]), part)
-        return _ARITHMETIC.sub(lambda found: _calculate(found, variables), part)
+class _Expander:
+    """Fills in the variables and sums of a script's words. Each value is counted before it is copied."""
 
-    expanded = "".join(map(substitute, _QUOTED.split(word)))
-    if len(expanded) > _LONGEST_WORD:
-        raise ValueError(f"a value has over {_LONGEST_WORD:,} characters")
-    return [expanded] if "$(" in _QUOTED.sub("", expanded) else shlex.split(expanded)
+    def __init__(self) -> None:
+        self.characters = 0
+        self.words = 0
+
+    def __call__(self, word: str, variables: dict[str, str]) -> list[str]:
+        """Return the words that `word` stands for."""
+        start = self.characters
+
+        def counted(text: str) -> str:
+            self.characters += len(text)
+            _limit(self.characters - start, MAX_WORD_CHARACTERS, "characters in one value")
+            _limit(self.characters, MAX_SCRIPT_CHARACTERS, "characters with its variables filled in")
+            return text
+
+        def value_of(found: re.Match[str]) -> str:
+            return counted(variables.get(found[1] or found[2], found[3] or found[0]))
+
+        def substitute(part: str) -> str:
+            if part.startswith("'"):
+                return part
+            return _ARITHMETIC.sub(lambda found: _calculate(found, variables), _VARIABLE.sub(value_of, part))
+
+        expanded = "".join(map(substitute, _QUOTED.split(counted(word))))
+        words = [expanded] if "$(" in _QUOTED.sub("", expanded) else shlex.split(expanded)
+        self.words += len(words)
+        _limit(self.words, MAX_SCRIPT_WORDS, "words with its variables filled in")
+        return words
 
 
 def _calculate(found: re.Match[str], variables: dict[str, str]) -> str:
     def value(node: ast.expr) -> int:
         if isinstance(node, ast.BinOp):
-            return _OPERATORS[type(node.op)](value(node.left), value(node.right))
-        return int(variables[node.id] if isinstance(node, ast.Name) else ast.literal_eval(node))
+            number = _OPERATORS[type(node.op)](value(node.left), value(node.right))
+        else:
+            number = int(variables[node.id] if isinstance(node, ast.Name) else ast.literal_eval(node))
+        if abs(number) >= _LARGEST_NUMBER:  # A shell's numbers wrap around here.
+            raise OverflowError
+        return number
 
     expression = "".join(found.groups("")).replace("\\", "").strip()
     with suppress(ArithmeticError, KeyError, RecursionError, SyntaxError, TypeError, ValueError):

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Collection, Mapping, Sequence
 from itertools import groupby, takewhile
-from typing import Any
+from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -30,6 +30,18 @@ _WITHOUT_EFFECT = "max_length", "max_new_tokens", "use_cache", "cache_implementa
 _PADDING_SENSITIVE = "min_length", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"
 # Whether `generate` is exact on left-padded prompts, for each model that no decoder with a cache can run.
 _takes_left_padding: WeakKeyDictionary[PackingPlan, bool] = WeakKeyDictionary()
+
+
+class Answer(NamedTuple):
+    """A generated answer.
+
+    Attributes:
+        tokens: Its token ids, without the stop token.
+        finish_reason: `stop` if the model or the caller's own criteria ended it, and `length` if a limit cut it off.
+    """
+
+    tokens: list[int]
+    finish_reason: Literal["stop", "length"]
 
 
 class Generator:
@@ -71,7 +83,18 @@ class Generator:
         most_rows: int | None = None,
         free: int | None = None,
     ) -> list[list[int]]:
-        """Return the token ids of each prompt's answer, without its stop token.
+        """Return only the tokens of the `answers`."""
+        return [answer.tokens for answer in self.answers(prompts, max_new_tokens, max_tokens, most_rows, free)]
+
+    def answers(
+        self,
+        prompts: Sequence[Tokens],
+        max_new_tokens: int,
+        max_tokens: int,
+        most_rows: int | None = None,
+        free: int | None = None,
+    ) -> list[Answer]:
+        """Return each prompt's answer.
 
         Args:
             prompts: The token ids of each prompt.
@@ -84,22 +107,37 @@ class Generator:
         sampling = self._plain_sampling()
         if sampling is not None and self.sampler.decoder is not Decoder:
             samples = self.sampler(requests, sampling, max_tokens, most_rows, free)
-            return [self.until_stop(sample.tokens) for sample in samples]
-        answers: list[list[int]] = [[] for _ in prompts]
+            return [self._answer(sample.tokens, request) for sample, request in zip(samples, requests, strict=True)]
+        answers: dict[int, Answer] = {}
 
         def answer_rows(rows: Sequence[int]) -> None:
             checking = self.model.register_forward_hook(self._require_finite_logits)
             with checking, self.packed.runtime.autocast(), without_cudnn_attention():
                 generated = self._generate([prompts[row] for row in rows], requests[rows[0]].limit, self.settings)
             for row, tokens in zip(rows, generated.sequences[:, len(prompts[rows[0]]) :].tolist(), strict=True):
-                answers[row] = self.until_stop(tokens)
+                answers[row] = self._answer(tokens, requests[row])
 
         pads = not self._is_padding_sensitive and self.takes_left_padding()
         longest_first = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
         # `generate` takes one limit for a whole batch.
         for _, rows in groupby(longest_first, key=lambda row: requests[row].limit):
             self.sampler.in_batches(answer_rows, requests, list(rows), max_tokens, most_rows, free, pads)
-        return answers
+        return [answers[row] for row in range(len(prompts))]
+
+    def _answer(self, generated: list[int], request: Request) -> Answer:
+        tokens = self.until_stop(generated)
+        if len(tokens) < len(generated):  # `generate` also pads with a stop token, after any row that has ended.
+            return Answer(tokens, "stop")
+        settings = self.settings or {}
+        # Of the settings that end an answer before its limit, only `max_time` is a limit itself.
+        was_ended = len(tokens) < request.limit and not settings.get("max_time")
+        return Answer(tokens, "stop" if was_ended or self._ends_in_stop_string(tokens) else "length")
+
+    def _ends_in_stop_string(self, tokens: list[int]) -> bool:
+        if not self.settings or not (strings := self.settings.get("stop_strings")):
+            return False
+        text = self.settings["tokenizer"].decode(tokens)
+        return any(string in text for string in ([strings] if isinstance(strings, str) else strings))
 
     def _require_finite_logits(self, model: torch.nn.Module, arguments: object, output: Any) -> None:
         if not output.logits[:, -1].amax(-1).isfinite().all():

@@ -8,17 +8,18 @@ import json
 import sqlite3
 import tempfile
 import unicodedata
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import torch
 
-from framework.core import DataError, bullets
+from framework.core import DataError, TrainingError, bullets
+from framework.core.files import writing
 from framework.core.progress import ProgressBar
 from framework.data import Row, RowError, RowParser, Texts, read_rows, read_text
 from framework.data.layouts.accounting import accounting
@@ -60,6 +61,18 @@ def _key(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
+@contextmanager
+def _temporary_files() -> Iterator[None]:
+    """Report a failure of the files that hold the texts and the vectors."""
+    folder = Path(tempfile.gettempdir())
+    fix = "Free some space for temporary files, or set TMPDIR to a folder that has some."
+    try:
+        with writing(folder, fix):
+            yield
+    except sqlite3.OperationalError as error:
+        raise TrainingError(f"cannot write the temporary database of texts ({error}). {fix}") from None
+
+
 class Miner:
     """Finds hard negatives for the rows of a file.
 
@@ -70,11 +83,18 @@ class Miner:
         corpus: A file of further documents, if any. The rows' own positives and negatives are always candidates.
         columns: Maps a field to the name, or the column number from 0, that it has in `rows`.
         corpus_columns: The same for the corpus.
+
+    Attributes:
+        short_rows: How many of the rows that have been mined got too few negatives.
+        lone_texts: How many of them are the only text of their class, and so are their own positive.
     """
 
+    @_temporary_files()
     def __init__(
         self, rows: Path, corpus: Path | None = None, columns: Columns = None, corpus_columns: Columns = None
     ) -> None:
+        self.short_rows = 0
+        self.lone_texts = 0
         self.db = sqlite3.connect("")  # SQLite takes an empty name to mean a temporary file.
         self.db.executescript(_TABLES)
         parser = RowParser("embedding", columns, columns_setting=_COLUMNS_OPTION)
@@ -97,15 +117,9 @@ class Miner:
     def close(self) -> None:
         self.db.close()
 
-    def mine(self, pipe: SentenceEmbeddingPipeline, how: Mining, output: IO[str]) -> Counter[str]:
-        """Write each row, with its negatives added, to `output` as a line of JSON.
-
-        Returns:
-            Under "short", the number of rows that got too few negatives. Under "alone", the number of texts that are
-            the only one of their class, and so are their own positive.
-        """
-        counts = Counter[str]()
-        with tempfile.TemporaryFile() as file:
+    def mine(self, pipe: SentenceEmbeddingPipeline, how: Mining) -> Iterator[str]:
+        """Yield each row, with its negatives added, as a line of JSON."""
+        with _temporary_files(), tempfile.TemporaryFile() as file:
             with ProgressBar("corpus", self.corpus_size) as bar:
                 for texts in self._chunks("SELECT text FROM documents ORDER BY id"):
                     file.write(pipe.unit_vectors(texts, are_queries=False).numpy().tobytes())
@@ -115,7 +129,7 @@ class Miner:
             random = np.random.RandomState(how.seed)
             with ProgressBar("mine", self.row_count) as bar:
                 for lines in self._chunks("SELECT line FROM rows ORDER BY rowid"):
-                    rows = [self._with_positive(json.loads(line), counts) for line in lines]
+                    rows = [self._with_positive(json.loads(line)) for line in lines]
                     queries = pipe.unit_vectors([row["query"] for row in rows], are_queries=True)
                     all_scores, all_ids = self._search(rows, queries, vectors, how)
                     for row, query, scores, ids in zip(rows, queries, all_scores, all_ids, strict=True):
@@ -126,13 +140,16 @@ class Miner:
                         ranked = ids[how.range_min :][allowed[how.range_min :]].tolist()
                         if how.sampling == "random":
                             ranked = random.permutation(ranked).tolist()
-                        row["negatives"] += map(self._text, ranked[: how.negatives])
-                        if len(row["positive"]) == 1:
-                            row["positive"] = row["positive"][0]
-                        counts["short"] += len(ranked) < how.negatives
-                        output.write(json.dumps(row, ensure_ascii=False) + "\n")
+                        self.short_rows += len(ranked) < how.negatives
+                        yield self._line(row, ranked[: how.negatives])
                     bar.advance(len(rows))
-        return counts
+
+    def _line(self, row: dict[str, Any], negatives: Sequence[int]) -> str:
+        row["negatives"] += map(self._text, negatives)
+        if len(row["positive"]) == 1:
+            row["positive"] = row["positive"][0]
+        # A lone surrogate in a field that is only passed on is written as the escape that it was read from.
+        return json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace").decode() + "\n"
 
     def _add_row(self, parser: RowParser, fields: object) -> None:
         with accounting() as account:
@@ -162,7 +179,7 @@ class Miner:
         self.db.execute("INSERT OR IGNORE INTO documents (key, text) VALUES (?, ?)", (_key(text), text))
         return self._index(text)
 
-    def _with_positive(self, row: dict[str, Any], counts: Counter[str]) -> dict[str, Any]:
+    def _with_positive(self, row: dict[str, Any]) -> dict[str, Any]:
         """Return the row with a positive. A text that has only a class gets the next text of that class."""
         if not row["positive"]:
             own = self._index(row["query"])
@@ -171,7 +188,7 @@ class Miner:
             classmate = self._one(next_after, owner, own)
             if classmate is None:  # The last text of a class gets the first.
                 classmate = self._one(next_after, owner, -1)
-            counts["alone"] += classmate == own
+            self.lone_texts += classmate == own
             row["positive"] = [self._text(classmate)]
         return row
 
@@ -185,17 +202,34 @@ class Miner:
         scores = queries.new_empty(len(rows), 0)
         ids = torch.empty(len(rows), 0, dtype=torch.int64)
         own = [set(map(self._index, [row["query"], *row["negatives"]])) - {None} for row in rows]
+        rows_of_owners = defaultdict(list)
+        for index, row in enumerate(rows):
+            rows_of_owners[f"query {_key(row['query'])}"].append(index)
+            rows_of_owners[f"class {_key(str(row.get('category', '')))}"].append(index)
         for start in range(0, len(vectors), VECTORS_AT_ONCE):
             cosines = queries @ torch.tensor(vectors[start : start + VECTORS_AT_ONCE]).T
             stop = start + cosines.shape[1]
-            for index, row in enumerate(rows):
-                owners = f"query {_key(row['query'])}", f"class {_key(str(row.get('category', '')))}"
-                query = "SELECT document FROM known WHERE owner IN (?, ?) AND document >= ? AND document < ?"
-                known = [one for (one,) in self.db.execute(query, (*owners, start, stop))]
-                cosines[index, [one - start for one in (*known, *own[index]) if start <= one < stop]] = -torch.inf
-            scores, best = torch.cat([scores, cosines], 1).topk(min(how.range_max, stop))
-            ids = torch.cat([ids, torch.arange(start, stop).expand_as(cosines)], 1).gather(1, best)
+            view = cosines.numpy()
+            # A class may hold half the corpus, so its documents are looked up once for all its rows.
+            for owner, indices in rows_of_owners.items():
+                if (penalty := self._penalty(owner, start, stop)) is not None:
+                    for index in indices:
+                        view[index] += penalty
+            for index, documents in enumerate(own):
+                view[index, [one - start for one in documents if start <= one < stop]] = -np.inf
+            nearest = cosines.topk(min(how.range_max, stop - start))
+            scores, best = torch.cat([scores, nearest.values], 1).topk(min(how.range_max, stop))
+            ids = torch.cat([ids, nearest.indices + start], 1).gather(1, best)
         return scores, ids
+
+    def _penalty(self, owner: str, start: int, stop: int) -> np.ndarray | None:
+        """Return -inf for each document of this range that answers `owner`, and 0 for the others. None if none does."""
+        query = "SELECT group_concat(document) FROM known WHERE owner = ? AND document >= ? AND document < ?"
+        if (known := self._one(query, owner, start, stop)) is None:
+            return None
+        penalty = np.zeros(stop - start, np.float32)
+        penalty[np.fromstring(known, np.int64, sep=",") - start] = -np.inf
+        return penalty
 
     def _index(self, text: str) -> Any:
         """Return the index of a document's vector, or None if the corpus lacks it."""

@@ -12,7 +12,7 @@ from framework.data import Dialogue, Encoder, RowError, read_messages, read_text
 from framework.data.layouts.tools import read_tools
 from framework.data.layouts.values import kind_of
 from framework.data.tokens.replies import ReplyParser
-from framework.generation.generator import Generator
+from framework.generation.generator import Answer, Generator
 from framework.generation.memory_estimate import GenerationMemory
 from framework.models import PackedModel
 from framework.models.forward.heads import FullLogitsHead
@@ -30,7 +30,10 @@ _SAMPLING_OPTIONS = "temperature", "top_p", "top_k", "min_p"
 
 @PIPELINES.register_module("text-generation", PIPELINE)
 class TextGenerationPipeline(Pipeline):
-    """Takes text, or `{"text": ...}`, and gives `text`: what the model adds to it."""
+    """Takes text, or `{"text": ...}`, and gives `text`: what the model adds to it.
+
+    `finish_reason` is `stop` if the text has ended, and `length` if a limit has cut it off.
+    """
 
     model_type = "causal-lm"
 
@@ -82,7 +85,11 @@ class TextGenerationPipeline(Pipeline):
         return np.array(ids, np.int32)
 
     def forward(self, prepared: list[Any], options: dict[str, Any]) -> list[dict[str, Any]]:
-        return [self.result(text) for text in self.complete(prepared, options)]
+        answers = zip(prepared, self._generate(prepared, options), strict=True)
+        return [
+            self.result(self._decode(prompt, tokens)) | {"finish_reason": reason}
+            for prompt, (tokens, reason) in answers
+        ]
 
     def result(self, text: str) -> dict[str, Any]:
         """Return the result of one input, given the text that was generated for it."""
@@ -105,9 +112,9 @@ class TextGenerationPipeline(Pipeline):
             The generated text of each prompt, without the prompt and without special tokens.
         """
         answers = self._generate(prompts, options)
-        return [self._decode(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)]
+        return [self._decode(prompt, answer.tokens) for prompt, answer in zip(prompts, answers, strict=True)]
 
-    def _generate(self, prompts: Sequence[Tokens], options: Mapping[str, Any]) -> list[list[int]]:
+    def _generate(self, prompts: Sequence[Tokens], options: Mapping[str, Any]) -> list[Answer]:
         extra_stop_tokens = options.get("eos_token_id")
         if not isinstance(extra_stop_tokens, list):
             extra_stop_tokens = [extra_stop_tokens]
@@ -120,7 +127,7 @@ class TextGenerationPipeline(Pipeline):
         batch_size = 1 if options.get("streamer") else count_option(options, "batch_size")
         free = self.runtime.free_memory() // (settings.get("num_beams") or 1)
         try:
-            return generator(prompts, max_new_tokens, self.runtime.default_max_tokens, batch_size, free)
+            return generator.answers(prompts, max_new_tokens, self.runtime.default_max_tokens, batch_size, free)
         except (TypeError, ValueError) as error:
             raise UserError(f"cannot generate with these arguments: {first_line(error)}") from None
 
@@ -176,9 +183,7 @@ class ChatPipeline(TextGenerationPipeline):
     @cached_property
     def _parser(self) -> ReplyParser:
         parser = ReplyParser(self.encoder)
-        if parser.hides_tools:
-            warn("this model's chat template leaves out tools, so the model never sees them, and will call none.")
-        elif parser.response_template is None:
+        if parser.response_template is None and not parser.hides_tools:
             warn("this model's chat template writes no calls that can be read back, so replies stay plain text.")
         return parser
 
@@ -188,19 +193,27 @@ class ChatPipeline(TextGenerationPipeline):
             one = {**(one if isinstance(one, Mapping) else {"messages": one}), "tools": options["tools"]}
         ids = super().preprocess(one, options)
         tools = read_tools(one.get("tools"), "tools") if isinstance(one, Mapping) else None
+        if tools and self._parser.hides_tools:
+            raise RowError(
+                "this model's chat template leaves out tools, so the model would never see them. Remove the tools, or "
+                "use a model whose template has them, such as one trained with preprocessor.chat_template=chatml."
+            )
         return _PromptWithTools(ids, tools) if tools else ids
 
     def forward(self, prepared: list[Any], options: dict[str, Any]) -> list[dict[str, Any]]:
         """Return each input's reply. That of an input with tools is parsed into text, reasoning and calls."""
         options = {name: value for name, value in options.items() if name != "tools"}
-        if not any(isinstance(one, _PromptWithTools) for one in prepared):
-            return super().forward(prepared, options)
         prompts = [one if isinstance(one, _PromptWithTools) else _PromptWithTools(one, None) for one in prepared]
         answers = self._generate([ids for ids, _ in prompts], options)
         return [
-            {"message": self._parser(ids.tolist(), answer, tools)} if tools else self.result(self._decode(ids, answer))
-            for (ids, tools), answer in zip(prompts, answers, strict=True)
+            self._reply(prompt, tokens) | {"finish_reason": reason}
+            for prompt, (tokens, reason) in zip(prompts, answers, strict=True)
         ]
+
+    def _reply(self, prompt: _PromptWithTools, answer: list[int]) -> dict[str, Any]:
+        if prompt.tools:
+            return {"message": self._parser(prompt.ids.tolist(), answer, prompt.tools)}
+        return self.result(self._decode(prompt.ids, answer))
 
     def is_one_input(self, inputs: Sequence[object]) -> bool:
         return bool(inputs) and all(isinstance(item, Mapping) and "role" in item for item in inputs)

@@ -44,6 +44,7 @@ def test_a_file_of_training_rows_in_any_layout(espalier, saved, answer):
     assert espalier(*arguments, "--output", "out.jsonl")[:2] == (0, "")
     asked = [*(row["messages"][:-1] for row in rows[:2]), [user("the\nrest")], [user("plan")]]
     lines = list(map(json.loads, Path("out.jsonl").read_text().split("\n")[:-1]))
+    assert [line.pop("finish_reason") for line in lines] == ["length"] * 4  # The random model never stops so soon.
     assert lines == [{"input": row, "message": assistant(answer(*chat))} for row, chat in zip(rows, asked, strict=True)]
     assert "'out.jsonl' exists" in espalier(*arguments, "--output", "out.jsonl")[2]
 

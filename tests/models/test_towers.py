@@ -214,8 +214,8 @@ def test_generation_is_that_of_plain_transformers(family, published):
     for prompt in prompts:
         inputs = tokenizer.apply_chat_template([user(prompt)], add_generation_prompt=True, return_tensors="pt")
         ids = plain.generate(**inputs, max_new_tokens=6, do_sample=False, eos_token_id=tokenizer.eos_token_id)
-        expected.append({"text": tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)})
-    assert pipeline(model="adapter", device="cpu")(prompts, max_new_tokens=6) == expected
+        expected.append(tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
+    assert [one["text"] for one in pipeline(model="adapter", device="cpu")(prompts, max_new_tokens=6)] == expected
 
 
 @pytest.mark.slow

@@ -12,6 +12,15 @@ PROMPTS = ["the rest", "a", "north is very other than the list plan", "plan"]
 
 
 def expected(folder, messages, **settings):
+    return result(folder, messages, **settings)["text"]
+
+
+def reply(folder, messages):
+    found = result(folder, messages)
+    return {"message": assistant(found["text"]), "finish_reason": found["finish_reason"]}
+
+
+def result(folder, messages, **settings):
     model, tokenizer = oracle.load(folder), tiny.tokenizer()
     text = (
         messages
@@ -20,7 +29,9 @@ def expected(folder, messages, **settings):
     )
     ids = tokenizer(text, return_tensors="pt").input_ids
     settings = {"max_new_tokens": 8, "eos_token_id": [2, 4], **settings}
-    return tokenizer.decode(model.generate(ids, **settings)[0, ids.shape[1] :], skip_special_tokens=True)
+    answer = model.generate(ids, **settings)[0, ids.shape[1] :].tolist()
+    reason = "stop" if answer[-1] in settings["eos_token_id"] else "length"
+    return {"text": tokenizer.decode(answer, skip_special_tokens=True), "finish_reason": reason}
 
 
 @pytest.mark.slow_except("settings0-llama", "settings1-lfm2")
@@ -28,7 +39,7 @@ def expected(folder, messages, **settings):
 @pytest.mark.parametrize("settings", [{}, {"repetition_penalty": 1.8}, {"num_beams": 2}, {"no_repeat_ngram_size": 2}])
 def test_a_batch_gives_what_each_prompt_gives_alone(family, settings, saved):
     results = pipeline("text-generation", model=saved(family))(PROMPTS, max_new_tokens=8, **settings)
-    assert results == [{"text": expected(saved(family), [user(prompt)], **settings)} for prompt in PROMPTS]
+    assert results == [result(saved(family), [user(prompt)], **settings) for prompt in PROMPTS]
 
 
 def test_prompts_share_the_models_calls(saved):
@@ -42,7 +53,7 @@ def test_prompts_share_the_models_calls(saved):
 
 def test_text_without_the_template(saved):
     plain = tiny.save("plain", tokens=tiny.tokenizer(template=None))
-    wanted = {"text": expected(plain, "the rest")}
+    wanted = result(plain, "the rest")
     assert pipeline("text-generation", model=plain)({"text": "the rest"}, max_new_tokens=8) == wanted
     assert pipeline("text-generation", model=saved())("the rest", max_new_tokens=8, use_template=False) == wanted
     length = len(tiny.tokenizer().encode("the rest"))
@@ -51,9 +62,42 @@ def test_text_without_the_template(saved):
 
 def test_chat_takes_messages_in_each_form(saved):
     pipe, chat = pipeline("chat", model=saved(), max_new_tokens=8), [user("the"), assistant("is"), user("rest")]
-    wanted = {"message": assistant(expected(saved(), chat))}
+    wanted = reply(saved(), chat)
     assert pipe({"messages": chat}) == pipe(chat) == wanted
-    assert pipe([{"messages": chat}, chat[:1]]) == [wanted, {"message": assistant(expected(saved(), chat[:1]))}]
+    assert pipe([{"messages": chat}, chat[:1]]) == [wanted, reply(saved(), chat[:1])]
+
+
+@pytest.mark.parametrize("settings", [{}, {"min_length": 1}], ids=["sampler", "generate"])
+def test_an_answer_that_a_limit_cuts_off_says_so(settings, saved):
+    pipe = pipeline("text-generation", model=saved(), use_template=False, **settings)
+    prompt = tiny.tokenizer()("the rest", return_tensors="pt").input_ids
+    tokens = oracle.load(saved()).generate(prompt, max_new_tokens=8)[0, prompt.shape[1] :].tolist()
+    length = next(count for count in range(2, 9) if tokens[count - 1] not in tokens[: count - 1])
+
+    def reason(**options):
+        return pipe("the rest", **{"eos_token_id": tokens[length - 1], **options})["finish_reason"]
+
+    assert [reason(max_new_tokens=length + more) for more in (-1, 0, 1)] == ["length", "stop", "stop"]
+    assert [reason(max_length=prompt.shape[1] + length + more) for more in (-1, 0)] == ["length", "stop"]
+    assert reason(max_time=1e-9) == "length"
+    assert reason(stopping_criteria=[lambda ids, scores: torch.ones(len(ids), dtype=torch.bool)]) == "stop"
+
+
+def test_the_end_of_the_context_cuts_an_answer_off_too(saved):
+    pipe = pipeline("chat", model=saved(max_position_embeddings=40))
+    found = pipe([user("the")])
+    room = 40 - len(pipe.preprocess([user("the")], {}))
+    assert found["message"]["content"] == expected(saved(), [user("the")], max_new_tokens=room)
+    assert found["finish_reason"] == "length"
+
+
+def test_tools_that_the_template_leaves_out_are_refused():
+    template = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+    template += "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    pipe = pipeline("chat", model=tiny.save("model", tokens=tiny.tokenizer(template)), max_new_tokens=1)
+    with pytest.raises(UserError, match="leaves out tools"):
+        pipe([user("the")], tools=[{"name": "add", "parameters": {"type": "object", "properties": {}}}])
+    assert pipe([user("the")])["finish_reason"] == "length"
 
 
 def test_sampling_follows_torchs_seed(saved):

@@ -4,25 +4,49 @@ A column has one type for all its rows. So each object has gained the keys of al
 has become a float if any other is one. A template would write both into a tool call.
 """
 
+import itertools
 import json
+import shutil
+import struct
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from io import BufferedReader
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 
 from framework.core import DataError, first_line
-from framework.core.limits import MAX_CHARACTERS
+from framework.core.files import writing
+from framework.core.limits import (
+    MAX_CHARACTERS,
+    TOO_COMPRESSED,
+    TOO_DEEP,
+    TOO_MANY,
+    expands_too_much,
+    spells_too_many_values,
+)
+from framework.data.readers.arrow_sizes import file_messages, limit_exceeded_by, message_bytes, row_group_bytes
 from framework.data.readers.row import DataFile, Row
 
 _PARQUET = b"PAR1"
 _ARROW_FILE = b"ARROW1"
 _ARROW_STREAM = b"\xff\xff\xff\xff"
+_TEXTS = "STRING", "NONE"  # The logical types of texts and of plain bytes.
 _BATCH_ROWS = 1024
 _MAX_EXACT_FLOAT = 2**53
 
 Restore = Callable[[Any], object]
+
+
+@dataclass(frozen=True)
+class _Unread:
+    """Stands in for the fields of a row that cannot be read."""
+
+    problem: str
 
 
 def is_columnar(stream: BufferedReader) -> bool:
@@ -36,20 +60,27 @@ def read_columnar(stream: BufferedReader, file: DataFile) -> Iterator[Row]:
     number = 0
     kind = "Parquet" if start.startswith(_PARQUET) else "Arrow"
     try:
-        if start.startswith(_ARROW_STREAM):
-            batches: Iterable[pa.RecordBatch] = pa.ipc.open_stream(stream)
-        else:  # These are read from their end, where a compressed stream cannot seek.
-            source = stream if stream.seekable() else pa.BufferReader(stream.read())
-            batches = _parquet_batches(source) if kind == "Parquet" else _arrow_batches(source)
-        for number, fields in enumerate(_records(batches), 1):
-            yield Row(f"{file}, row {number}", fields)
+        with _seekable(stream, file) as source:
+            batches = _parquet_batches(source, file) if kind == "Parquet" else _arrow_batches(source, file)
+            for number, fields in enumerate(_records(batches), 1):
+                yield _row(f"{file}, row {number}", fields)
     except MemoryError:
         raise DataError(f"{file}: the rows after row {number} are too large for the memory. Split them.") from None
-    except (pa.ArrowException, OSError, ValueError) as error:
+    except (pa.ArrowException, EOFError, OSError, ValueError, struct.error) as error:
         raise DataError(f"{file}: the {kind} data is damaged ({first_line(error)}). Copy the file again.") from None
 
 
-def records_in_memory(rows: Any) -> Iterable[object]:
+def read_memory(rows: object, name: str) -> Iterator[Row]:
+    """Yield the rows of a table in memory, or of any iterable of mappings. `name` begins their places."""
+    for number, fields in enumerate(_records_in_memory(rows), 1):
+        yield _row(f"{name}, row {number}", fields)
+
+
+def _row(place: str, fields: object) -> Row:
+    return Row(place, None, fields.problem) if isinstance(fields, _Unread) else Row(place, fields)
+
+
+def _records_in_memory(rows: Any) -> Iterable[object]:
     """Return the rows of a DataFrame, an Arrow table or a `datasets.Dataset` as mappings. Others stay as they are."""
     library = type(rows).__module__.partition(".")[0]
     if library == "pandas":
@@ -64,31 +95,73 @@ def records_in_memory(rows: Any) -> Iterable[object]:
     return rows
 
 
-def _parquet_batches(source: IO[bytes]) -> Iterator[pa.RecordBatch]:
+@contextmanager
+def _seekable(stream: BufferedReader, file: DataFile) -> Iterator[IO[bytes]]:
+    """Yield the stream, or else its content in a temporary file, since these formats are read from their end."""
+    if stream.seekable():
+        yield stream
+        return
+    with tempfile.TemporaryFile(buffering=0) as copy:
+        with writing(Path(tempfile.gettempdir()), f"Set TMPDIR to a folder with room for {file}, decompressed."):
+            shutil.copyfileobj(stream, copy)
+        copy.seek(0)
+        yield BufferedReader(copy)
+
+
+def _limit_expansion(sizes: Iterable[int], file: DataFile) -> None:
+    stored = file.path.stat().st_size
+    if any(expands_too_much(stored, total) for total in itertools.accumulate(sizes)):
+        raise DataError(f"{file}: {TOO_COMPRESSED} If its content is meant, save the rows as JSON Lines.")
+
+
+def _parquet_batches(source: IO[bytes], file: DataFile) -> Iterator[pa.RecordBatch]:
     import pyarrow.parquet
 
     metadata = pyarrow.parquet.read_metadata(source)
+    groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
+    _limit_expansion(map(row_group_bytes, groups), file)
     columns = [metadata.schema.column(index) for index in range(metadata.num_columns)]
     # A text that many rows repeat is stored once. Kept so, it cannot fill the memory before a row has been checked.
-    texts = [column.path for column in columns if str(column.logical_type) == "String"]
-    file = pyarrow.parquet.ParquetFile(source, metadata=metadata, read_dictionary=texts)
-    for index in range(metadata.num_row_groups):
-        group = metadata.row_group(index)
-        rows = MAX_CHARACTERS * group.num_rows // max(1, group.total_byte_size)
-        yield from file.iter_batches(max(1, min(_BATCH_ROWS, rows)), [index])
+    texts = [one.path for one in columns if one.physical_type == "BYTE_ARRAY" and one.logical_type.type in _TEXTS]
+    reader = pyarrow.parquet.ParquetFile(source, metadata=metadata, read_dictionary=texts)
+    for index, group in enumerate(groups):
+        rows = MAX_CHARACTERS * group.num_rows // max(1, row_group_bytes(group))
+        yield from reader.iter_batches(max(1, min(_BATCH_ROWS, rows)), [index])
 
 
-def _arrow_batches(source: IO[bytes]) -> Iterator[pa.RecordBatch]:
+def _arrow_batches(source: IO[bytes], file: DataFile) -> Iterable[pa.RecordBatch]:
+    is_stream = source.read(len(_ARROW_STREAM)) == _ARROW_STREAM
+    source.seek(0)
+    if is_stream:
+        _limit_expansion(map(message_bytes, pa.ipc.MessageReader.open_stream(source)), file)
+        source.seek(0)
+        return pa.ipc.open_stream(source)
     reader = pa.ipc.open_file(source)
+    _limit_expansion(map(message_bytes, file_messages(source)), file)
     return map(reader.get_batch, range(reader.num_record_batches))
 
 
 def _records(batches: Iterable[pa.RecordBatch]) -> Iterator[object]:
     for batch in batches:
         restore = _restorer_of_rows(batch.schema, parses_json=True)
-        step = max(1, 4 * MAX_CHARACTERS // max(1, batch.nbytes))  # Any row may repeat the batch's longest text.
-        for start in range(0, len(batch), step):
-            yield from map(restore, batch.slice(start, step).to_pylist(maps_as_pydicts="lossy"))
+        for start in range(0, len(batch), _BATCH_ROWS):
+            yield from _bounded_records(batch.slice(start, _BATCH_ROWS), restore)
+
+
+def _bounded_records(rows: pa.RecordBatch, restore: Restore) -> Iterator[object]:
+    """Convert no more rows at a time than together stay within the limits of one."""
+    problem = limit_exceeded_by(rows)
+    if problem is None:
+        for fields in rows.to_pylist(maps_as_pydicts="lossy"):
+            try:
+                yield restore(fields)
+            except OverflowError as error:
+                yield _Unread(str(error))
+    elif len(rows) == 1:
+        yield _Unread(problem)
+    else:
+        yield from _bounded_records(rows.slice(0, len(rows) // 2), restore)
+        yield from _bounded_records(rows.slice(len(rows) // 2), restore)
 
 
 def _restorer_of_rows(schema: pa.Schema, parses_json: bool) -> Restore:
@@ -100,7 +173,7 @@ def _restorer_of_rows(schema: pa.Schema, parses_json: bool) -> Restore:
 
 def _restorer(kind: pa.DataType, parses_json: bool, in_object: bool) -> Restore | None:
     if isinstance(kind, pa.JsonType):
-        return json.loads if parses_json else None
+        return _parsed if parses_json else None
     if pa.types.is_floating(kind) and in_object:
         return _whole_if_it_is
     if pa.types.is_struct(kind):
@@ -117,6 +190,15 @@ def _restorer(kind: pa.DataType, parses_json: bool, in_object: bool) -> Restore 
     if restore_item is not None:
         return lambda items: [_apply(restore_item, item) for item in items] if isinstance(items, list) else items
     return None
+
+
+def _parsed(text: str) -> object:
+    if spells_too_many_values(text):
+        raise OverflowError(TOO_MANY)
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise OverflowError(TOO_DEEP) from None
 
 
 def _apply(restore: Restore | None, value: object) -> object:

@@ -8,7 +8,7 @@ from framework.core import DataError
 from framework.core.files import archive_kind, open_bytes
 from framework.core.limits import MAX_CHARACTERS
 from framework.data.readers.bounds import bounded_lines, within_limits
-from framework.data.readers.columnar import is_columnar, read_columnar, records_in_memory
+from framework.data.readers.columnar import is_columnar, read_columnar, read_memory
 from framework.data.readers.json_rows import looks_like_json, read_json_rows
 from framework.data.readers.plain_text import read_plain_text
 from framework.data.readers.row import DataFile, EmptyFile, FieldNames, Row
@@ -37,8 +37,7 @@ def read_unmeasured(source: object, name: str, names: FieldNames) -> Iterator[Ro
         for path in find_files(paths):
             yield from read_file(DataFile(path), names)
     else:
-        for number, fields in enumerate(records_in_memory(source), 1):
-            yield Row(f"{name}, row {number}", fields)
+        yield from read_memory(source, name)
 
 
 def read_file(file: DataFile, names: FieldNames) -> Iterator[Row]:

@@ -3,28 +3,31 @@
 import datetime
 import itertools
 import re
-import warnings
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING, NamedTuple
 
 from framework.core import DataError, first_line, say, suggest
+from framework.core.limits import MAX_COLUMNS, MAX_SHEET_ROWS, exceeded_limit
 from framework.data.readers.row import DataFile, EmptyFile, FieldNames, Row, WrittenFloat
-from framework.data.readers.table import MAX_TITLE_LINES, messages_or_text, refuse_repeated_columns
+from framework.data.readers.table import MAX_TITLE_LINES, TOO_WIDE, messages_or_text, refuse_repeated_columns
+from framework.data.readers.workbook_archive import load_workbook
 
 if TYPE_CHECKING:
     from openpyxl import Workbook
-    from openpyxl.cell import Cell
-    from openpyxl.worksheet.worksheet import Worksheet
+    from openpyxl.cell.read_only import ReadOnlyCell as Cell
+
+    from framework.core.private.openpyxl_names import Sheet
 
 # The formats 000, 0.00 and 0.0%. A number in any other format is read as its value.
 _NUMBER_FORMAT = re.compile(r"(0+)(?:\.(0+))?(%?)")
 
 
 class _Table(NamedTuple):
-    sheet: "Worksheet"
-    header: list[str]
+    sheet: "Sheet"
+    header: dict[int, str]  # The names, by their columns' numbers from 1.
     header_row: int  # The number of the header's row, or 0 if there is none.
 
 
@@ -39,17 +42,12 @@ def is_workbook(file: DataFile) -> bool:
 
 def read_workbook(file: DataFile, names: FieldNames) -> Iterator[Row]:
     """Yield the rows of the sheet that the file's entry names, or else of the one sheet that has a known header."""
-    import openpyxl
-
     if not is_workbook(file):
         raise DataError(f"{file}: its entry names a sheet, and it is no .xlsx workbook. Remove 'sheet'.")
     try:
-        with file.path.open("rb") as stream:
-            with warnings.catch_warnings(action="ignore"):  # They are about styles and other things that are not read.
-                book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
-            with closing(book):
-                yield from _read_table(file, _find_table(file, book, names))
-    except (KeyError, SyntaxError, TypeError, ValueError, zipfile.BadZipFile) as error:
+        with file.path.open("rb") as stream, closing(load_workbook(stream, file)) as book:
+            yield from _read_table(file, _find_table(file, book, names))
+    except (LookupError, RecursionError, SyntaxError, TypeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise DataError(f"{file}: the workbook is damaged ({first_line(error)}). Save it again.") from None
 
 
@@ -59,7 +57,7 @@ def _find_table(file: DataFile, book: "Workbook", names: FieldNames) -> _Table:
         if file.sheet not in book.sheetnames:
             raise DataError(f"{file}: it has no sheet '{file.sheet}'. {suggest(file.sheet, book.sheetnames)}")
         sheets = [book[file.sheet]]
-    heads = [(sheet, list(itertools.islice(_filled_rows(sheet), MAX_TITLE_LINES + 1))) for sheet in sheets]
+    heads = [(sheet, list(itertools.islice(_filled_rows(file, sheet), MAX_TITLE_LINES + 1))) for sheet in sheets]
     if not any(head for _, head in heads):
         raise EmptyFile(f"{file}: the workbook is empty. It should hold a table with a header.")
     tables = list(filter(None, (_table_in(sheet, head, names) for sheet, head in heads if head)))
@@ -74,43 +72,56 @@ def _find_table(file: DataFile, book: "Workbook", names: FieldNames) -> _Table:
         raise DataError(f"{file}: the sheets {titles} all hold rows. Give an entry for each, with its name in 'sheet'.")
     if file.sheet is None and sum(bool(head) for _, head in heads) > 1:
         say(f"{file}: only the sheet {tables[0].sheet.title!r} has a known header, and the others are not read.")
-    refuse_repeated_columns(file, tables[0].header, names)
+    refuse_repeated_columns(file, list(tables[0].header.values()), names)
     return tables[0]
 
 
-def _table_in(sheet: "Worksheet", head: list[tuple[int, list["Cell"]]], names: FieldNames) -> _Table | None:
-    lines = [(number, [str(_value(cell)) for cell in cells]) for number, cells in head]
-    number, header = max(lines, key=lambda line: names.count_known(line[1]))
-    needed = 1 if number == lines[0][0] and not names.positions else min(2, sum(map(bool, header)))
-    if names.count_known(header) >= needed:
+def _table_in(sheet: "Sheet", head: list[tuple[int, list["Cell"]]], names: FieldNames) -> _Table | None:
+    lines = [(number, {cell.column: text for cell in cells if (text := str(_value(cell)))}) for number, cells in head]
+    number, header = max(lines, key=lambda line: names.count_known(list(line[1].values())))
+    needed = 1 if number == lines[0][0] and not names.positions else min(2, len(header))
+    if names.count_known(list(header.values())) >= needed:
         return _Table(sheet, header, number)
-    numbers = [str(column) for column in range(max(len(cells) for _, cells in lines))]
+    columns = {column for _, cells in lines for column in cells} | {index + 1 for index in names.positions.values()}
+    width = max(max(cells, default=0) for _, cells in lines)
+    numbers = {column: str(column - 1) for column in sorted(columns) if column <= width}
     return _Table(sheet, numbers, header_row=0) if names.positions else None
 
 
-def _filled_rows(sheet: "Worksheet") -> Iterator[tuple[int, list["Cell"]]]:
-    sheet.reset_dimensions()  # Some programs state a size that leaves rows out.
-    for number, cells in enumerate(sheet.iter_rows(), 1):
-        if any(cell.value is not None and str(cell.value).strip() for cell in cells):
-            yield number, list(cells)
+def _filled_rows(file: DataFile, sheet: "Sheet") -> Iterator[tuple[int, list["Cell"]]]:
+    from framework.core.private.openpyxl_names import stored_rows
+
+    for count, (number, cells) in enumerate(stored_rows(sheet), 1):
+        if max(count, number) > MAX_SHEET_ROWS:
+            problem: str | None = f"a sheet may have {MAX_SHEET_ROWS:,} rows, as in Excel. Save the rows as CSV."
+        elif any(cell.column > MAX_COLUMNS for cell in cells):
+            problem = TOO_WIDE
+        else:  # Its cells may all share one long text.
+            problem = exceeded_limit([cell.value for cell in cells])
+        if problem:
+            raise DataError(f"{_place(file, sheet, number)}: {problem}")
+        if any(str(cell.value).strip() for cell in cells):
+            yield number, cells
+
+
+def _place(file: DataFile, sheet: "Sheet", number: int) -> str:
+    return f"{file}, sheet {sheet.title!r}, row {number}"
 
 
 def _read_table(file: DataFile, table: _Table) -> Iterator[Row]:
     from openpyxl.utils import get_column_letter
 
-    for number, cells in _filled_rows(table.sheet):
+    for number, cells in _filled_rows(file, table.sheet):
         if number <= table.header_row:
             continue
-        place = f"{file}, sheet {table.sheet.title!r}, row {number}"
+        place = _place(file, table.sheet, number)
         if broken := next((cell for cell in cells if cell.data_type == "e"), None):
             yield Row(place, None, f"cell {broken.coordinate} shows the error {broken.value}. Correct its formula.")
             continue
-        named = enumerate(itertools.zip_longest(table.header, map(_value, cells), fillvalue=""), 1)
-        fields = {
-            name or f"column {get_column_letter(column)}": value
-            for column, (name, value) in named
-            if name or value != ""
-        }
+        fields: dict[str, object] = dict.fromkeys(table.header.values(), "")
+        for cell in cells:
+            if (value := _value(cell)) != "":
+                fields[table.header.get(cell.column) or f"column {get_column_letter(cell.column)}"] = value
         yield Row(place, fields)
 
 
@@ -118,8 +129,6 @@ def _value(cell: "Cell") -> object:
     from openpyxl.utils.escape import unescape
 
     value = cell.value
-    if value is None:
-        return ""
     if isinstance(value, str):
         return messages_or_text(unescape(value).replace("\r\n", "\n"))
     if isinstance(value, bool):

@@ -1,6 +1,7 @@
 """The built-in reward functions that need no model."""
 
 import json
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from framework.config import Count, Name, Natural
+from framework.core import warn
 from framework.core.files import read_json_file
 from framework.rl.rewards.base import REWARDS, Reward, TextOrMessages, text_of
 
@@ -17,6 +19,16 @@ if TYPE_CHECKING:
 
 _CODE_BLOCK = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL)
 _DELIMITER = r"\$|\\boxed|\\[(\[]|\n"  # math-verify finds a formula only between these, and people write one bare.
+_EXCERPT_CHARACTERS = 120
+
+
+def _warn_briefly(record: logging.LogRecord) -> bool:
+    """Stand in for math-verify's own warning, which quotes a whole completion with its control characters."""
+    if record.levelno >= logging.WARNING:
+        message = record.getMessage()
+        rest = f" and {len(message) - _EXCERPT_CHARACTERS:,} more characters" * (len(message) > _EXCERPT_CHARACTERS)
+        warn(f"the reward 'math' gave up on a text: {message[:_EXCERPT_CHARACTERS]!r}{rest}.")
+    return False
 
 
 def _answer_of(completion: TextOrMessages) -> str:
@@ -46,7 +58,12 @@ class MathAnswer(_RuleReward):
     """Gives 1 if the answer equals the column `solution` as math-verify judges it, and otherwise 0."""
 
     def __call__(self, completions: Sequence[TextOrMessages], solution: Sequence[object]) -> list[float | None]:
-        return list(map(self._score, completions, solution))
+        logger = logging.getLogger("math_verify.parser")
+        logger.addFilter(_warn_briefly)
+        try:
+            return list(map(self._score, completions, solution))
+        finally:
+            logger.removeFilter(_warn_briefly)
 
     def _score(self, completion: TextOrMessages, solution: object) -> float | None:
         from math_verify import parse, verify
