@@ -2,13 +2,15 @@
 
 import json
 import re
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from framework.core import UserError, warn
-from framework.core.files import checksum, remove_folder, staged_folder, writing
+from framework.core.files import checksum, write_text, writing
+from framework.core.owned import RECORD, remove_folder, staged_folder
 from framework.core.runtime.distributed import (
     entered_on_main,
     map_across_ranks,
@@ -20,8 +22,9 @@ from framework.core.runtime.distributed import (
 
 FORMAT_VERSION = 1
 STATE_FILE = "state.json"
+_TENSOR_FILE = re.compile(r"(model|optimizer)(?:-(\d+))?\.safetensors")
 # Reading a checkpoint with missing, truncated or altered files raises one of these.
-_DAMAGE_ERRORS = OSError, KeyError, TypeError, ValueError
+_DAMAGE_ERRORS = AttributeError, OSError, KeyError, TypeError, ValueError
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,8 @@ class Checkpoint:
 
     Attributes:
         path: The checkpoint's folder.
-        state: The content of its `state.json`: `format_version`, `step`, the checksums in `files`, and the entries
-            that were passed to `CheckpointStore.save`.
+        state: The content of its `state.json`: `format_version`, `step`, `is_interim`, the checksums in `files`, its
+            own `checksum`, and the entries that were passed to `CheckpointStore.save`.
     """
 
     path: Path
@@ -48,40 +51,57 @@ class CheckpointStore:
     def paths(self) -> list[Path]:
         """Return the folders of all checkpoints, oldest first, without verifying them."""
         found = [path for path in self.folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
-        return sorted(found, key=_step_of)
+        # Pruning leaves a folder in which the user has files of their own.
+        signs = RECORD, STATE_FILE, "model.safetensors"
+        return sorted((path for path in found if any((path / name).exists() for name in signs)), key=_step_of)
 
     def save(
-        self, step: int, state: Mapping[str, Any], write_tensors: Callable[[Path], None], keep: int | None
+        self,
+        step: int,
+        state: Mapping[str, Any],
+        write_tensors: Callable[[Path], None] | None,
+        keep: int | None,
+        is_interim: bool = False,
     ) -> Path:
         """Save a checkpoint atomically, and only then remove old ones.
 
         Args:
             step: The number of optimizer steps done.
             state: Entries for `state.json`, which must be serialisable as JSON.
-            write_tensors: Writes the tensor files into the folder that it is given. It is called on every rank.
-            keep: How many of the newest checkpoints to keep, or None to keep all.
+            write_tensors: Writes the tensor files into the folder that it is given. It is called on every rank. None
+                keeps the tensors that have been saved for this step, and replaces only `state.json`.
+            keep: How many checkpoints to keep, or None to keep all.
+            is_interim: Whether it only guards against a loss of work. Pruning removes such checkpoints first.
 
         Returns:
             The new checkpoint's folder.
         """
         target = self.folder / f"step-{step:08d}"
-        with writing(target), entered_on_main(staged_folder(target, self.work_dir)) as staging:
+        content = {"format_version": FORMAT_VERSION, "step": step, "is_interim": is_interim, **state}
+        with writing(target):
+            if write_tensors is None:
+                run_on_main(lambda: _write_state(target, content, read_state(target)["files"]))
+            else:
+                self._write(target, content, write_tensors)
+            if keep:
+                run_on_main(lambda: self._prune(step, keep))
+        return target
+
+    def _write(self, target: Path, content: Mapping[str, Any], write_tensors: Callable[[Path], None]) -> None:
+        with entered_on_main(staged_folder(target, self.work_dir, by_content=False)) as staging:
             run_on_all_ranks(lambda: _require_visible([staging]))
             write_tensors(staging)
             files = _checksums_of_writers(staging)
             run_on_main(lambda: _require_visible([staging / name for name in files]))
-            content = {"format_version": FORMAT_VERSION, "step": step, "files": files, **state}
-            run_on_main(lambda: (staging / STATE_FILE).write_text(json.dumps(content, indent=2), encoding="utf-8"))
-        if keep:
-            run_on_main(lambda: self._prune(step, keep))
-        return target
+            run_on_main(lambda: _write_state(staging, content, files))
 
     def _prune(self, step: int, keep: int) -> None:
         # A checkpoint of a later step must be damaged, or the run would have resumed from it. It does not count
         # towards `keep`, so that it cannot displace the one just saved.
-        candidates = [path for path in self.paths() if _step_of(path) <= step]
-        for path in candidates[:-keep]:
-            remove_folder(path, self.work_dir)
+        earlier = [path for path in self.paths() if _step_of(path) < step]
+        if (surplus := len(earlier) + 1 - keep) > 0:
+            for path in sorted(earlier, key=_is_periodic)[:surplus]:
+                remove_folder(path, self.work_dir)
 
     def latest(self) -> Checkpoint | None:
         """Return the newest intact checkpoint, or None if none was saved. Damaged ones are skipped with a warning.
@@ -97,7 +117,8 @@ class CheckpointStore:
                 warn(f"{path} is damaged ({error}) and is passed over.")
         if paths:
             raise UserError(
-                f"every checkpoint in {self.folder} is damaged. Restore one, or use another train.work_dir."
+                f"every checkpoint in {self.folder} is damaged. Restore one, or start anew with --overwrite or another "
+                "train.work_dir."
             )
         return None
 
@@ -118,13 +139,55 @@ def _step_of(path: Path) -> int:
     return int(path.name.removeprefix("step-"))
 
 
-def _read_and_verify(path: Path) -> Checkpoint:
-    state = json.loads(run_on_main((path / STATE_FILE).read_bytes))
+def read_state(path: Path) -> dict[str, Any]:
+    """Return the `state.json` of the checkpoint in the folder `path`, without looking at its other files.
+
+    Raises:
+        OSError: If it cannot be read.
+        ValueError: If it has changed since it was written.
+        UserError: If it was written in a newer format.
+    """
+    state: dict[str, Any] = json.loads((path / STATE_FILE).read_bytes())
     if state["format_version"] > FORMAT_VERSION:
         raise UserError(
             f"{path} has format version {state['format_version']}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade Espalier."
         )
+    if state.keys() & {"checksum", "is_interim"}:
+        is_intact = state.get("checksum") == _checksum_of(state)
+    else:  # It is from before states had a checksum, so only its folder's name can confirm anything.
+        is_intact = not re.fullmatch(r"step-\d{8}", path.name) or state["step"] == _step_of(path)
+    if not is_intact:
+        raise ValueError(f"{STATE_FILE} has changed since it was written")
+    return state
+
+
+def _write_state(folder: Path, content: Mapping[str, Any], files: Mapping[str, int]) -> None:
+    state = json.loads(json.dumps({**content, "files": files}))  # The checksum is of what a reader will see.
+    write_text(folder / STATE_FILE, json.dumps(state | {"checksum": _checksum_of(state)}, indent=2))
+
+
+def _checksum_of(state: Mapping[str, Any]) -> int:
+    entries = {key: value for key, value in state.items() if key != "checksum"}
+    return zlib.crc32(json.dumps(entries, sort_keys=True).encode())
+
+
+def _is_periodic(path: Path) -> bool:
+    state = _state_or_damage(path)
+    return isinstance(state, dict) and not state.get("is_interim")
+
+
+def _state_or_damage(path: Path) -> dict[str, Any] | Exception:
+    try:
+        return read_state(path)
+    except _DAMAGE_ERRORS as error:
+        return error
+
+
+def _read_and_verify(path: Path) -> Checkpoint:
+    state = run_on_main(lambda: _state_or_damage(path))
+    if isinstance(state, Exception):
+        raise state
     names = list(state["files"])
     _require_complete(names, run_on_main(lambda: [file.name for file in path.glob("*.safetensors")]))
     checksums = map_across_ranks(lambda own_names: [checksum(path / name) for name in own_names], names)
@@ -136,10 +199,10 @@ def _read_and_verify(path: Path) -> Checkpoint:
 
 def _require_complete(listed: list[str], present: list[str]) -> None:
     """Raise a ValueError for a tensor file that is no part of the checkpoint, or for a gap in their numbers."""
-    if strays := sorted(set(present) - set(listed)):
+    if strays := sorted(set(filter(_TENSOR_FILE.fullmatch, present)) - set(listed)):
         raise ValueError(f"{strays[0]} is not one of its files")
     for name in listed:
-        if numbered := re.fullmatch(r"(model|optimizer)-(\d+)\.safetensors", name):
+        if (numbered := _TENSOR_FILE.fullmatch(name)) and numbered[2]:
             previous = f"{numbered[1]}-{int(numbered[2]) - 1}".removesuffix("-0") + ".safetensors"
             if previous not in listed:
                 raise ValueError(f"{previous} was never written")

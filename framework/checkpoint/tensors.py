@@ -15,7 +15,9 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from framework.checkpoint.state import TensorKey, TensorPlaceholder, TrainingState, named_tensors
+from framework.checkpoint.store import read_state
 from framework.core import TrainingError, UserError
+from framework.core.files import checksum
 from framework.core.runtime import distributed
 
 MAX_FILE_BYTES = 2**31
@@ -92,7 +94,8 @@ def _save_round(files: Sequence[tuple[Path, Entries]], state: TrainingState) -> 
 def _write_file(path: Path, values: Mapping[str, object], non_finite: list[str]) -> None:
     if non_finite:
         raise TrainingError(
-            f"an update has left {non_finite[0]} not finite, so it is not saved. Lower train.optimizer.lr."
+            f"an update has left {non_finite[0]} not finite, so it is not saved. Lower train.optimizer.lr, and start "
+            "anew with --overwrite, or set train.resume_from to an earlier checkpoint in a new train.work_dir."
         )
     tensors = {name: value.contiguous() for name, value in values.items() if isinstance(value, Tensor)}
     others = {name: value for name, value in values.items() if name not in tensors}
@@ -106,19 +109,21 @@ def load_tensors(folder: Path, state: TrainingState, rename: Rename = str) -> No
     """Restore the weights, and the optimizer's state if `state` has an optimizer. Each rank reads only its shards.
 
     Raises:
-        UserError: If the checkpoint holds other tensors than those that this model trains.
+        UserError: If the checkpoint holds other tensors than those that this model trains, or has lost a file.
     """
-    weights = _map_weights(folder, state.whole, rename)
+    weights = _renamed(_map_files(folder, "model"), state.whole, rename)
+    optimizer_entries = {} if state.optimizer is None else _map_files(folder, "optimizer")
     mismatched = sorted(weights.keys() ^ state.whole.keys())
     if mismatched:
         raise UserError(
-            f"{folder} trained other weights than this model does, such as {mismatched[0]}. Use a new folder."
+            f"{folder} trained other weights than this model does, such as {mismatched[0]}. Train the same ones, or "
+            "start anew in another train.work_dir, without train.resume_from."
         )
     for name in state.whole:
         state.write(name, weights[name])
     if state.optimizer is not None:
         entries: Entries = {}
-        for stored_name, value in _map_files(folder, "optimizer").items():
+        for stored_name, value in optimizer_entries.items():
             name, _, key = stored_name.rpartition("/")
             own_name = name if name in state.whole else rename(name)
             if own_name:
@@ -132,23 +137,25 @@ def overwrite_weights(folder: Path, model: nn.Module, rename: Rename = str) -> N
     The tensors keep the checkpoint's dtype, and stay memory-mapped from their files.
 
     Raises:
-        UserError: If the model has no tensor of the same name and shape for one in the checkpoint.
+        UserError: If the model has no tensor of the same name and shape for one in the checkpoint, or a file of the
+            checkpoint is gone or has changed.
     """
     targets = named_tensors(model)
-    for name, tensor in _map_weights(folder, targets, rename).items():
+    # Nothing here says which tensors were trained, so only the files' checksums can show that none is missing.
+    for name, tensor in _renamed(_map_files(folder, "model", verifies=True), targets, rename).items():
         if name not in targets or targets[name].shape != tensor.shape:
             raise UserError(f"{folder} has a weight {name} that this model lacks. Export it from its trainer's class.")
         targets[name].data = tensor
 
 
-def _map_weights(folder: Path, known: Mapping[str, Tensor], rename: Rename) -> dict[str, Tensor]:
+def _renamed(stored: Mapping[str, Tensor], known: Mapping[str, Tensor], rename: Rename) -> dict[str, Tensor]:
     """Return the checkpoint's weights by the model's names.
 
     A checkpoint may hold an adapter for a layer that the model never calls, and so does not adapt. Its `lora_B` is
     still zero, so it computes nothing and is left out.
     """
     weights = {}
-    for name, tensor in _map_files(folder, "model").items():
+    for name, tensor in stored.items():
         own_name = name if name in known else rename(name)
         if own_name:
             weights[own_name] = tensor
@@ -158,11 +165,25 @@ def _map_weights(folder: Path, known: Mapping[str, Tensor], rename: Rename) -> d
     return weights
 
 
-def _map_files(folder: Path, prefix: str) -> dict[str, Any]:
-    """Return the entries of all files whose names start with `prefix`. The tensors are memory-mapped."""
+def _map_files(folder: Path, prefix: str, verifies: bool = False) -> dict[str, Any]:
+    """Return the entries of all files that the checkpoint lists and whose names start with `prefix`.
+
+    The tensors are memory-mapped, and so outlive their files. If it `verifies`, each file's checksum is compared.
+    """
     values: dict[str, Any] = {}
-    for path in sorted(folder.glob(f"{prefix}*.safetensors")):
-        with safe_open(path, "pt") as file:
-            values |= {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-            values |= json.loads((file.metadata() or {}).get("others", "{}"))
+    try:
+        listed = {name: value for name, value in read_state(folder)["files"].items() if name.startswith(prefix)}
+        if not listed:
+            raise ValueError(f"it lists no {prefix}.safetensors")
+        for name, expected in listed.items():
+            with safe_open(folder / name, "pt") as file:
+                values |= {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+                values |= json.loads((file.metadata() or {}).get("others", "{}"))
+            if verifies and checksum(folder / name) != expected:
+                raise ValueError(f"{name} has changed since it was written")
+    except (OSError, RuntimeError, SafetensorError, ValueError) as error:
+        raise UserError(
+            f"{folder} was removed or changed while it was read ({error}). A run that is under way removes its old "
+            "checkpoints, so take its newest one."
+        ) from None
     return values

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from framework.config.checker import Count, Name
+from framework.config.checker import Count, Name, Positive
 
 Rule = Literal["auto", "max", "min"]
+NEVER = 10**9
+"""The `interval` of a period that is meant never to come, so that only the last step is saved or evaluated."""
 
 
 @dataclass(frozen=True)
@@ -33,14 +35,18 @@ class Best:
     metric_key: Name
     """The evaluation metric that decides."""
     rule: Rule = "auto"
-    """Whether the highest or the lowest value is best. `auto` is `min` for a loss or a perplexity, else `max`."""
+    """Whether the highest or the lowest value is best. `auto` is the direction that the metric declares."""
 
 
 @dataclass(frozen=True)
 class Checkpointing:
     """What is saved during a run."""
 
+    enabled: bool = True
+    """Whether checkpoints are saved. `train.checkpoint: false` is short for turning this off."""
     period: CheckpointPeriod = field(default_factory=CheckpointPeriod)
     """How often a checkpoint is saved. The last step is always saved."""
+    minutes: Positive | None = 15.0
+    """The most time between checkpoints, whatever the `period`. `null` sets no such limit."""
     best: Best | None = None
     """Keeps the model with the best evaluation in `output_best/`."""

@@ -116,7 +116,8 @@ def evaluations(lines: Iterable[Line]) -> dict[int, dict[str, float]]:
 def before_and_after(lines: Iterable[Line]) -> dict[str, tuple[float | None, float | None]]:
     """Return each validation metric's value before training and at the last evaluation, or None where it has none.
 
-    A run without evaluations gets the mean training loss, or reward, of the first and the last tenth of its steps.
+    A run without evaluations gets the training loss, or reward, of its first step, and the mean of the last tenth of
+    its logged steps.
     """
     lines = list(lines)
     if by_step := evaluations(lines):
@@ -127,12 +128,11 @@ def before_and_after(lines: Iterable[Line]) -> dict[str, tuple[float | None, flo
     steps = [metrics_of(line) for line in lines if line["mode"] == "train"]
     key = "reward" if any("rollout_seconds" in step and "reward" in step for step in steps) else "loss"
     name = f"training {key}"
-    losses = [step[key] for step in steps if key in step]
-    tenth = max(1, len(losses) // 10)
-    if len(losses) == 1:  # A step's loss is taken before its update, so only the first step's is that of the start.
-        is_first = any(line["mode"] == "train" and line["step"] == 1 for line in lines)
-        return {name: (losses[0], None) if is_first else (None, losses[0])}
-    return {name: (fmean(losses[:tenth]), fmean(losses[-tenth:]))} if losses else {}
+    # A step's loss is taken before its update, so only the first step's is that of the start.
+    first = next((metrics_of(line) for line in lines if line["mode"] in ("first", "train") and line["step"] == 1), {})
+    later = [metrics_of(line).get(key) for line in lines if line["mode"] == "train" and line["step"] > 1]
+    last = [value for value in later if value is not None][-max(1, len(steps) // 10) :]
+    return {name: (first.get(key), fmean(last) if last else None)} if key in first or last else {}
 
 
 def format_metric(value: float | None) -> str:

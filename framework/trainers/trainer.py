@@ -150,8 +150,6 @@ class EpochBasedTrainer:
         self.invoke_hook("after_init")
 
     def _resolve(self, given: Config) -> ResolvedConfig:
-        if self._given.scheduler is not None and given.safe_get("train.lr_scheduler") is None:
-            given.merge_from_dict({"train.lr_scheduler": {}})  # Or the default schedule would add its warm-up.
         given = self.rebuild_config(given)
         modelscope_keys.translate(given)
         warn_of_unlikely_settings(given)
