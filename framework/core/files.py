@@ -214,17 +214,24 @@ def writing(path: Path, fix: str = "Free some space and run again. Saved files a
         raise TrainingError(f"cannot write {path} ({error}). {fix}") from None
 
 
-def write_text(path: Path, text: str | Iterable[str]) -> None:
-    """Write a text, or its pieces one after another, to `path` atomically as UTF-8."""
+@contextmanager
+def partial_file(path: Path, text: str | Iterable[str]) -> Iterator[Path]:
+    """Yield a hidden file beside `path` that holds the text and is on the disk. It is deleted unless it is renamed."""
     require_in_place(path)
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("w", encoding="utf-8") as file:
             file.writelines([text] if isinstance(text, str) else text)
         sync(partial)
-        partial.replace(path)
+        yield partial
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str | Iterable[str]) -> None:
+    """Write a text, or its pieces one after another, to `path` atomically as UTF-8."""
+    with partial_file(path, text) as partial:
+        partial.replace(path)
 
 
 def remove_folder(folder: Path, scratch: Path) -> None:

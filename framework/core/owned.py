@@ -19,7 +19,7 @@ from urllib.parse import quote, unquote
 import filelock
 
 from framework.core.console import say
-from framework.core.files import checksum, require_in_place, sync, write_text
+from framework.core.files import checksum, partial_file, require_in_place, sync, write_text
 from framework.core.model_files import is_document, is_weights, opens_folder
 
 RECORD = ".espalier-files.json"
@@ -67,6 +67,11 @@ class Record:
         """Return the files that are there as Espalier wrote them."""
         return [name for name in self.files if self.owns(name)]
 
+    def size_of(self, name: str) -> int:
+        """Return the bytes of a recorded file as it was last written, or 0 if its content is not recorded."""
+        size = "".join(self.files[name][-1:]).partition("-")[0]
+        return int(size) if size.isdecimal() else 0
+
     def lacks(self) -> list[str]:
         """Return the recorded files that are gone, apart from documents."""
         return [name for name in self.files if not is_document(name) and not (self.folder / name).exists()]
@@ -75,19 +80,15 @@ class Record:
         """Write and record a file atomically. If the user's file has its name, see `_takes_place`."""
         path = self.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        new = path.with_name(f".{path.name}.new")
-        try:
-            write_text(new, text)
+        with partial_file(path, text) as new:
             new_stamp = stamp(new)
             is_ours = self.owns(name)
             if not is_ours and not _takes_place(path, new, self.files.get(name, [])[-1:] == [new_stamp]):
                 return
             # Both contents are recorded, so that a kill before the rename disowns nothing.
-            self.files[name] = list(dict.fromkeys([*([stamp(path)] if is_ours else []), new_stamp]))
+            self.files[name] = list(dict.fromkeys([stamp(path), new_stamp])) if is_ours else [new_stamp]
             self.save()
             new.replace(path)
-        finally:
-            new.unlink(missing_ok=True)
 
     def remove(self, names: Iterable[str]) -> None:
         """Delete those of the files that are Espalier's, and the subfolders that this empties. Call `save` next."""

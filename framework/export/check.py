@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,10 @@ from framework.core.runtime.device import DTYPES, pick_runtime
 from framework.core.runtime.host_memory import free_host_memory
 from framework.data import Batch
 from framework.engine.output_probe import probe_row, probe_values
-from framework.models import ModelSource, decoder_layers, load_exact, model_source
+from framework.models import ModelSource, PackedModel, decoder_layers, load_exact, model_source
 from framework.models.lora import fused_experts, has_adapter, plain_name
 from framework.models.patches.recurrent import enable_tree_recurrence, plain_recurrent_kernels
-from framework.models.quantization.marks import copy_sharing_weights, round_as_marked
+from framework.models.quantization.marks import copy_sharing_weights, quantize_marked, round_as_marked
 from framework.models.saving.weights import merge_layer
 from framework.models.weight_sample import WeightSample, spread
 from framework.ops.rounding import sample_of
@@ -113,14 +114,19 @@ class ExportCheck:
                 actual = plain_outputs(source, model, self.probe["input_ids"])
         except Exception as error:  # A folder can fail to load in any number of ways.
             return f"it cannot be loaded again: {first_line(error).replace(str(folder), 'the export').rstrip('.')}"
-        expected = torch.tensor(self.probe["values"])
-        distance = float((torch.tensor(actual) - expected).abs().median())
-        tolerance = max(_TOLERANCES[self.probe["precision"]], _TOLERANCES[self.precision])
-        # The outputs of an untrained model hardly vary, and then their own rounding sets the limit.
-        limit = tolerance * max(float(expected.std(correction=0)), 0.1 * float(expected.abs().mean()))
-        if distance <= limit:
-            return self.change.problem(model, DTYPES[self.precision])
-        return f"its outputs differ from the trained model's by {distance:.3g}, and rounding explains {limit:.3g}"
+        return outputs_problem(self.probe, actual, self.precision) or self.change.problem(model, DTYPES[self.precision])
+
+
+def outputs_problem(probe: Mapping[str, Any], actual: Sequence[float], precision: Precision) -> str | None:
+    """Return how `actual` differs from the probe's values by more than rounding to `precision` explains, if it does."""
+    expected = torch.tensor(probe["values"])
+    distance = float((torch.tensor(actual) - expected).abs().median())
+    tolerance = max(_TOLERANCES[probe["precision"]], _TOLERANCES[precision])
+    # The outputs of an untrained model hardly vary, and then their own rounding sets the limit.
+    limit = tolerance * max(float(expected.std(correction=0)), 0.1 * float(expected.abs().mean()))
+    if distance <= limit:
+        return None
+    return f"its outputs differ from the trained model's by {distance:.3g}, and rounding explains {limit:.3g}"
 
 
 def load_export(folder: Path, trained: ModelSource) -> tuple[ModelSource, Model] | None:
@@ -137,11 +143,18 @@ def load_export(folder: Path, trained: ModelSource) -> tuple[ModelSource, Model]
 
 def plain_outputs(source: ModelSource, model: Model, input_ids: Sequence[int]) -> list[float]:
     """Return the outputs in fp32 of what `load_export` returned."""
+    with plain_model(source, model) as packed:
+        return probe_values(packed(Batch([probe_row(input_ids, packed.head)])))
+
+
+@contextmanager
+def plain_model(source: ModelSource, model: Model) -> Iterator[PackedModel]:
+    """Run a model that lies in its files on the CPU, in fp32 and without gradients. It cannot be saved afterwards."""
+    quantize_marked(model, torch.device("cpu"))
     _compute_in_fp32(model)
     enable_tree_recurrence(model)  # Only then can it be kept from an installed kernel, which needs a GPU.
     with torch.no_grad(), plain_recurrent_kernels():
-        packed = source.plain_packed(model, pick_runtime("cpu", "fp32"))
-        return probe_values(packed(Batch([probe_row(input_ids, packed.head)])))
+        yield source.plain_packed(model, pick_runtime("cpu", "fp32"))
 
 
 def _unmapped_bytes(model: Model) -> int:
@@ -159,7 +172,6 @@ def _compute_in_fp32(model: nn.Module) -> None:
     def widen(layer: nn.Module, arguments: object) -> None:
         for parameter in layer.parameters():
             stored.append((parameter, parameter.data))
-            round_as_marked(parameter)
             if parameter.is_floating_point():
                 parameter.data = parameter.data.float()
 

@@ -1,10 +1,14 @@
 """`Exporter`: exports the model of a run that is under way."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
-from framework.core import Model, TrainingError, UserError
+from framework.core import Model, TrainingError, UserError, say
 from framework.core.files import writing
+from framework.core.log import read_log
+from framework.core.model_files import is_weights
+from framework.core.owned import RECORD
 from framework.core.runtime import distributed
 from framework.engine.output_probe import take_probe
 from framework.export.coverage import check_export_coverage
@@ -13,8 +17,10 @@ from framework.export.write import Weights, export
 from framework.models import has_adapter
 from framework.models.loading.fingerprint import left_out_hash
 from framework.models.saving.weights import SettledExport
+from framework.run.exports import free_name
 from framework.run.identity import RunIdentity
 from framework.run.summary import summarize_run
+from framework.run.upgrade_records import export_record
 from framework.run.work_folder import WorkFolder
 
 
@@ -26,6 +32,7 @@ class Exporter:
         self.folder = folder
         self.engine = identity.engine
         self.source = identity.engine.setup.source
+        self._has_exported = False
 
     @property
     def settings(self) -> SettledExport:
@@ -43,7 +50,12 @@ class Exporter:
             check_export_coverage(self.engine.setup.model, self.engine.cfg.train.export.merge_lora)
 
     def export(self, target: Path, step: int) -> None:
-        """Replace `target` with the present model, which has been trained for `step` steps."""
+        """Put the present model, which has been trained for `step` steps, in `target`, unless that has it already."""
+        is_first = not self._has_exported
+        self._has_exported = True
+        if is_first and distributed.run_on_main(lambda: self._is_current(target, step)):
+            say(f"{target} holds the model of step {step} already, and is left as it is")
+            return
         engine = self.engine
         setup = engine.setup
         merges = self.settings.merge_lora
@@ -72,18 +84,40 @@ class Exporter:
 
         distributed.run_on_main(write)
 
+    def _is_current(self, target: Path, step: int) -> bool:
+        """Return whether a run that has resumed at its end finds that step's export, whole and as it would write it."""
+        folder = self.folder
+        if not (target == folder.output and folder.is_claimed and self.source.saves_stock_files):
+            return False
+        record = folder.exports.record(target.name)
+        starts = list(read_log(folder.log.path, mode="start"))
+        return (
+            [line["first_step"] for line in starts[-1:]] == [step + 1]
+            and record.about == self._about(target, step, self.settings)
+            and not record.lacks()
+            and all(map(record.owns, filter(is_weights, record.files)))
+        )
+
+    def _about(self, target: Path, step: int, settings: SettledExport) -> dict[str, Any]:
+        return {"folder": target.name, "step": step, "settings": asdict(settings)}
+
     def _write(self, weights: Weights, target: Path, step: int) -> None:
         summary = summarize_run(self.identity, self.folder, step)
         description = Description(self.identity.objective.data.tokenizer, summary, self.engine.cfg.to_dict())
-        with writing(target, "The checkpoints are intact: free some space and run again."):
-            export(weights, description, target, self.folder.path)
+        with writing(target):
+            if not (target / RECORD).exists() and (released := export_record(target)).files:
+                released.save()
+            if target == self.folder.output_best:
+                self.folder.exports.keep_earlier_best(self.folder.saved_step)
+            scratch = self.folder.path if target.is_relative_to(self.folder.path) else target.parent
+            export(weights, description, target, scratch, self._about(target, step, weights.settings))
 
     def _with_exact_base(self, trained: Model, step: int) -> Model:
         """Return the model to merge. If its base cannot be had, export the adapter alone, and raise an error."""
         try:
             return self.engine.setup.with_exact_base(trained, self.engine.fingerprint)
         except UserError as error:
-            kept = self.folder.path / "output-adapter"
+            kept = free_name(self.folder.path / "output-adapter")
             self._write(Weights(self.source, trained, replace(self.settings, merge_lora=False)), kept, step)
             raise TrainingError(
                 f"the adapter cannot be merged: {str(error).rstrip('.')}. It is in {kept}, and the checkpoints are "

@@ -4,15 +4,14 @@ A run, a checkpoint and an adapter each bring their `Weights` and a `Description
 again and compared with the trained model, before it is put in place.
 """
 
-import shutil
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from framework.core import Model, Precision, TrainingError, UserError, warn
-from framework.core.files import staged_folder, writing
+from framework.core.files import writing
+from framework.core.owned import clear_up, remove_folder, seal, staged_folder
 from framework.export.check import Change, ExportCheck
 from framework.export.description import Description, write_description
 from framework.models import ModelSource
@@ -20,6 +19,7 @@ from framework.models.half_precision import without_dither
 from framework.models.quantization.marks import round_as_marked
 from framework.models.saving.weights import SettledExport, export_folders
 from framework.models.weight_sample import WeightSample
+from framework.run.exports import free_name
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,12 @@ class Weights:
     has_users_adapter: bool = False
 
 
-def export(weights: Weights, description: Description, target: Path, scratch: Path) -> None:
-    """Replace the folder `target` with a checked model. It is put together in `scratch`, on the same file system.
+def export(
+    weights: Weights, description: Description, target: Path, scratch: Path, about: Mapping[str, Any] | None = None
+) -> None:
+    """Replace the recorded files of `target` with a checked model, which is put together in `scratch`, above it.
+
+    `about` says in the folder's record what the model was made from.
 
     Raises:
         TrainingError: It fails the check. It is then kept beside `target`.
@@ -67,28 +71,27 @@ def export(weights: Weights, description: Description, target: Path, scratch: Pa
     if weights.probe is not None and source.saves_stock_files:
         change = Change.of(model, weights.initial, settings.merge_lora)
         check = ExportCheck(source, weights.probe, change, settings.dtype)
-    with staged_folder(target, scratch) as stage:
+    with staged_folder(target, scratch, about) as stage:
         source.save(model, description.tokenizer, description.summary, stage, settings)
         write_description(description, source, export_folders(model, stage))
         if check is not None:
-            _verify(check, weights, stage, target)
+            _verify(check, weights, stage, target, about or {})
 
 
 def export_to_new_folder(weights: Weights, description: Description, folder: Path) -> None:
     """Call `export` for a `folder` outside any work folder, which `require_empty` has passed."""
     with writing(folder, "Free some space, or name another folder."):
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.resolve().parent) as scratch:
-            export(weights, description, folder.resolve(), Path(scratch))
+        export(weights, description, folder.resolve(), folder.resolve().parent, {"step": description.summary.step})
 
 
 def require_empty(folder: Path) -> None:
-    """Refuse to export into a folder that holds anything."""
+    """Refuse to export into a folder that holds anything. What a killed export has left beside it is cleared up."""
+    clear_up(folder.resolve().parent)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"'{folder}' exists and is not empty. Name another folder, or remove it.")
 
 
-def _verify(check: ExportCheck, weights: Weights, stage: Path, target: Path) -> None:
+def _verify(check: ExportCheck, weights: Weights, stage: Path, target: Path, about: Mapping[str, Any]) -> None:
     problem = check.problem(stage)
     if problem is None:
         checks_adapter = weights.has_users_adapter and weights.settings.merge_lora
@@ -100,8 +103,11 @@ def _verify(check: ExportCheck, weights: Weights, stage: Path, target: Path) -> 
             "model in memory, so do that again after loading it."
         )
     else:
-        kept = target.with_name(f"{target.name}-unverified")
-        shutil.rmtree(kept, ignore_errors=True)
+        unverified = target.with_name(f"{target.name}-unverified")
+        if "folder" in about:
+            remove_folder(free_name(unverified), stage.parent)
+        kept = free_name(unverified, may_be_runs=False)
+        seal(stage, {**about, "folder": kept.name} if "folder" in about else about)
         stage.rename(kept)
         raise TrainingError(
             f"the export is not the model that was trained: {problem}. It is in {kept}, and the checkpoints are "

@@ -1,18 +1,22 @@
 """The hook that keeps the files of online training."""
 
 import json
-import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from framework.core import warn
-from framework.core.files import write_text, writing
+from framework.core.files import is_in_place, writing
 from framework.core.log import ROLLOUTS, SERVED_WEIGHTS
+from framework.core.owned import Record, remove_folder
 from framework.core.runtime import distributed
 from framework.hooks import Hook, Priority, Trainer
 
 _STEPS_WITHOUT_SIGNAL = 10
+# The most that a run keeps of its rollouts. The first step's and the latest always stay.
+MAX_ROLLOUT_BYTES = 2**30
+MAX_ROLLOUT_FILES = 1000
 
 
 @dataclass(eq=False)
@@ -30,19 +34,18 @@ class RolloutLogHook(Hook):
 
     def before_run(self, trainer: Trainer) -> None:
         if trainer.is_main:
-            trainer.cleanup.callback(shutil.rmtree, trainer.folder.path / SERVED_WEIGHTS, ignore_errors=True)
-            for path in (trainer.folder.path / ROLLOUTS).glob("step-????????.jsonl"):
-                if path.name > _file_name(trainer.step):  # It is from after the checkpoint that this run resumes from.
-                    path.unlink()
+            trainer.cleanup.callback(_remove_served_weights, trainer.folder.path)
 
     def after_train_iter(self, trainer: Trainer) -> None:
-        path = trainer.folder.path / ROLLOUTS / _file_name(trainer.step)
+        name = f"{ROLLOUTS}/step-{trainer.step:08d}.jsonl"
+        path = trainer.folder.path / name
 
         def write() -> None:
             with writing(path):
-                path.parent.mkdir(exist_ok=True)
+                record = Record.read(trainer.folder.path)
                 texts = (json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in self.latest())
-                write_text(path, (text.encode(errors="backslashreplace").decode() for text in texts))
+                record.write(name, (text.encode(errors="backslashreplace").decode() for text in texts))
+                _remove_oldest_rollouts(record)
 
         distributed.run_on_main(write)
         self.idle_steps = self.idle_steps + 1 if trainer.train_outputs.get("no_signal_share") == 1 else 0
@@ -55,5 +58,20 @@ class RolloutLogHook(Hook):
             )
 
 
-def _file_name(step: int) -> str:
-    return f"step-{step:08d}.jsonl"
+def _remove_served_weights(work_dir: Path) -> None:
+    if is_in_place(work_dir):
+        remove_folder(work_dir / SERVED_WEIGHTS, work_dir)
+
+
+def _remove_oldest_rollouts(record: Record) -> None:
+    sizes = {name: record.size_of(name) for name in sorted(record.files) if name.startswith(f"{ROLLOUTS}/")}
+    total = sum(sizes.values())
+    oldest: list[str] = []
+    for name in list(sizes)[1:-1]:
+        if total <= MAX_ROLLOUT_BYTES and len(sizes) - len(oldest) <= MAX_ROLLOUT_FILES:
+            break
+        oldest.append(name)
+        total -= sizes[name]
+    if oldest:
+        record.remove(oldest)
+        record.save()

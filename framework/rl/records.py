@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from framework.losses.policy import centred
+from framework.ops.tree import common_prefix
 from framework.rl.episodes import Episode
 from framework.rl.rewards import Completion, Scores
 
@@ -70,10 +71,21 @@ def rollout_lines(episodes: Sequence[Episode], scores: Scores, advantages: np.nd
         }
         if episode.messages[0].keys() - {"role", "content"}:
             line["messages"] = episode.messages
-            line["turns"] = [{"prompt_ids": ids.tolist(), "completion_ids": one.tokens} for ids, one in episode.turns]
+            line["turns"] = _turn_entries(episode)
         logged = {name: values[index] for name, values in scores.columns.items() if len(values) == len(episodes)}
         lines.append(line | _apart_from({*line, "messages", "turns"}, logged))
     return lines
+
+
+def _turn_entries(episode: Episode) -> list[dict[str, Any]]:
+    """Return each turn's ids, without those that its prompt shares with the turn before, prompt and completion."""
+    entries = []
+    before = np.empty(0, int)
+    for prompt, sample in episode.turns:
+        shared = common_prefix(before, prompt)
+        entries.append({"shared": shared, "added_ids": prompt[shared:].tolist(), "completion_ids": sample.tokens})
+        before = np.concatenate([prompt, sample.tokens])
+    return entries
 
 
 def _apart_from(taken: Collection[str], logged: Mapping[str, Any]) -> dict[str, Any]:

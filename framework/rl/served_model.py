@@ -5,8 +5,9 @@ from pathlib import Path
 
 from framework.config import Export, VllmEngine
 from framework.core import Model, Tokenizer
-from framework.core.files import staged_folder, writing
+from framework.core.files import writing
 from framework.core.log import SERVED_WEIGHTS
+from framework.core.owned import staged_folder
 from framework.core.runtime import distributed
 from framework.engine import Companion, Engine, ModelSetup, Request, Sample, Sampling
 from framework.models import RunSummary
@@ -42,7 +43,8 @@ class ServedModel(Companion):
         def hand_over() -> None:
             folder = Path(engine.cfg.train.work_dir).expanduser() / SERVED_WEIGHTS
             whole = engine.setup.with_exact_base(model, engine.fingerprint) if is_quantized else model
-            with writing(folder), staged_folder(folder, folder.parent) as stage:
+            about = {"folder": folder.name}
+            with writing(folder), staged_folder(folder, folder.parent, about, by_content=False) as stage:
                 self._write(engine, whole, stage)
             self.client.load_weights(folder)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -42,6 +43,21 @@ class Evaluator:
             raise ConfigError("dataset.val: there is nothing to evaluate. Set it, or dataset.val_ratio.")
         for data in self.sets.values():
             data.require_rows()
+
+    def require_held_out(self, run: Mapping[str, Any], model: Path) -> None:
+        """Refuse rows that `dataset.val_ratio` has drawn otherwise than for the run that trained `model`.
+
+        Args:
+            run: That run's identity, or the state of one of its checkpoints.
+            model: The checkpoint or export that is about to be evaluated.
+        """
+        trained = run["contents"].get("dataset.train")
+        if self.engine.cfg.dataset.val_ratio and trained not in (None, self.objective.data.train.fingerprint()):
+            raise ConfigError(
+                f"dataset.val_ratio: it does not leave the rows that {model} was trained on, so trained rows could "
+                "count as held out. Restore that run's data, train.seed and the sections dataset and preprocessor, or "
+                "set dataset.val_ratio=0 and name other rows in dataset.val."
+            )
 
     def check_sets(self) -> None:
         """Let the objective name the metrics that a validation set cannot give."""

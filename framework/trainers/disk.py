@@ -1,0 +1,134 @@
+"""Estimates the disk that a run takes, and refuses one that cannot fit."""
+
+import math
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from framework.config import RunConfig
+from framework.core import ConfigError
+from framework.core.owned import Record
+from framework.core.runtime import distributed
+from framework.core.runtime.device import DTYPES
+from framework.engine import Engine
+from framework.memory.plan import GIB
+from framework.objectives import Objective
+from framework.rl.hooks import MAX_ROLLOUT_BYTES, MAX_ROLLOUT_FILES, RolloutLogHook
+from framework.run.work_folder import WorkFolder
+
+# A token of a rollout is written as its id and as text.
+_BYTES_PER_ROLLOUT_TOKEN = 12
+
+
+class PlannedRun(Protocol):
+    """The members of `EpochBasedTrainer` that the estimate needs."""
+
+    cfg: RunConfig
+    engine: Engine
+    objective: Objective
+    folder: WorkFolder
+    max_iters: int
+    iters_per_epoch: int
+
+
+@dataclass(frozen=True)
+class DiskNeed:
+    """The most bytes that a run has in its work folder at once.
+
+    Attributes:
+        checkpoint: The size of one checkpoint.
+        checkpoints: How many there are at once. An old one goes only when the new one is whole.
+        exports: All exports, with those that are being replaced and the weights for a server.
+        rollouts: The files of an online run's completions.
+        reused: What the run's checkpoints and exports take already, and will give up.
+        free: What the disk has left.
+    """
+
+    checkpoint: int
+    checkpoints: int
+    exports: int
+    rollouts: int
+    reused: int
+    free: int
+
+    @property
+    def total(self) -> int:
+        return self.checkpoints * self.checkpoint + self.exports + self.rollouts
+
+    def require(self) -> None:
+        """Raise a ConfigError if the disk is too small."""
+        if self.total - self.reused > self.free:
+            raise ConfigError(
+                f"train.work_dir: the run needs about {format_size(self.total - self.reused)} more, and its disk has "
+                f"{format_size(self.free)} free. Free some space, use a folder on another disk, or write less: lower "
+                f"train.checkpoint.period.max_checkpoint_num ({format_size(self.checkpoint)} each), or set "
+                "train.export=false or train.checkpoint=false."
+            )
+
+
+def require_disk(run: PlannedRun, first_step: int) -> None:
+    """Refuse to train on from `first_step` if the work folder's disk is too small. All ranks call it together."""
+    if first_step < run.max_iters:
+        need = disk_need(run, first_step)
+        distributed.run_on_main(need.require)
+
+
+def disk_need(run: PlannedRun, first_step: int) -> DiskNeed:
+    """Estimate the disk for the steps after `first_step`. No weight is read."""
+    train = run.cfg.train
+    footprint = run.engine.budget.footprint
+    states = 2 if train.optimizer.type == "AdamW8bit" else footprint.states
+    checkpoint = int(4 * footprint.size.trained_parameters * (1 + states))
+    period = train.checkpoint.period
+    steps = period.interval * (run.iters_per_epoch if period.by_epoch else 1)
+    saved = len(run.folder.checkpoints.paths()) if first_step else 0
+    saves = saved + math.ceil(run.max_iters / steps) - first_step // steps
+    at_once = max(saved + 1, min(saves, (period.max_checkpoint_num or saves) + 1))
+    best = Record.read(run.folder.output_best)
+    return DiskNeed(
+        checkpoint,
+        at_once if getattr(train.checkpoint, "enabled", True) else 0,
+        _export_bytes(run),
+        _rollout_bytes(run, run.max_iters - first_step),
+        saved * checkpoint + (sum(map(best.size_of, best.files)) if first_step else 0),
+        shutil.disk_usage(nearest_existing(run.folder.path)).free,
+    )
+
+
+def nearest_existing(path: Path) -> Path:
+    """Return `path`, or the nearest folder above it that exists."""
+    return next(one for one in (path.absolute(), *path.absolute().parents) if one.exists())
+
+
+def format_size(size: float) -> str:
+    """Return a number of bytes in GiB, or in MiB if it is less than one."""
+    return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / 2**20:,.1f} MiB"
+
+
+def _is_online(run: PlannedRun) -> bool:
+    return any(isinstance(hook, RolloutLogHook) for hook in run.objective.hooks())
+
+
+def _export_bytes(run: PlannedRun) -> int:
+    train = run.cfg.train
+    size = run.engine.budget.footprint.size
+    adapter = size.trained_parameters if run.cfg.model.get("lora") is not None else 0
+    entries = (size.parameters if train.export.merge_lora else size.trained_parameters) + adapter
+    # For `auto`, the model's config stands in for its weights.
+    dtype = DTYPES.get(train.export.dtype) or run.engine.setup.source.config.dtype or DTYPES["fp32"]
+    # A best model is written beside the one that it replaces, and the one that the last checkpoint knows. The weights
+    # for a server are written beside the last step's.
+    copies = 3 if train.checkpoint.best is not None else int(train.export.enabled)
+    is_served = _is_online(run) and train.rollout.engine != "local"
+    return (copies * entries + 2 * size.parameters * is_served) * dtype.itemsize
+
+
+def _rollout_bytes(run: PlannedRun, steps: int) -> int:
+    if not _is_online(run):
+        return 0
+    train = run.cfg.train
+    prompt = float(run.objective.data.train.examples.column("length").mean())
+    completions = train.dataloader.global_batch_size * train.rollout.num_generations
+    step = completions * (prompt + train.rollout.max_new_tokens) * _BYTES_PER_ROLLOUT_TOKEN
+    return int(min(MAX_ROLLOUT_BYTES, step * min(steps, MAX_ROLLOUT_FILES)))
