@@ -21,6 +21,7 @@ from typing import IO, Any
 from xopen import xopen
 
 from framework.core.errors import TrainingError, UserError, first_line
+from framework.core.limits import TOO_COMPRESSED, TOO_DEEP, expands_too_much
 
 COMPRESSION_SUFFIXES = (".gz", ".zst", ".xz", ".bz2")
 _DECOMPRESSION_BUFFER_BYTES = 2**16
@@ -32,20 +33,26 @@ _pinned: dict[Path, os.stat_result] = {}
 class _DecompressedStream(io.RawIOBase):
     """Reads from a decompressor, and reports its failures as a UserError that names the file."""
 
-    def __init__(self, decompressor: Any, path: Path) -> None:
+    def __init__(self, decompressor: Any, stored: IO[bytes], path: Path) -> None:
         self._decompressor = decompressor
+        self._stored = stored
         self._path = path
+        self._expanded = 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
         try:
-            return self._decompressor.readinto(buffer)
+            count = self._decompressor.readinto(buffer)
         except Exception as error:  # Each library that xopen may choose has error classes of its own.
             raise UserError(
                 f"{self._path}: the compressed data is damaged ({first_line(error)}). Copy or compress the file again."
             ) from None
+        self._expanded += count
+        if expands_too_much(self._stored.tell(), self._expanded):
+            raise UserError(f"{self._path}: {TOO_COMPRESSED} If its content is meant, decompress it first.")
+        return count
 
 
 @contextmanager
@@ -69,7 +76,7 @@ def open_bytes(path: Path) -> Iterator[Any]:
             if stream is unnamed:
                 yield stream
             else:
-                yield io.BufferedReader(_DecompressedStream(stream, path), _DECOMPRESSION_BUFFER_BYTES)
+                yield io.BufferedReader(_DecompressedStream(stream, unnamed, path), _DECOMPRESSION_BUFFER_BYTES)
     except OSError as error:
         raise UserError(f"{path}: cannot read the file ({error.strerror}). Check the path.") from None
 
@@ -123,6 +130,8 @@ def read_json_file(path: Path) -> Any:
             return json.loads(file.read())
         except json.JSONDecodeError as error:
             raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+        except RecursionError:
+            raise UserError(f"{path}: {TOO_DEEP}") from None
 
 
 def write_json_file(path: Path, content: object) -> None:

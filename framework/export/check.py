@@ -131,7 +131,8 @@ def outputs_problem(probe: Mapping[str, Any], actual: Sequence[float], precision
 
 def load_export(folder: Path, trained: ModelSource) -> tuple[ModelSource, Model] | None:
     """Return the source and the model of `folder`, of the kind of `trained`, or None if memory is too short."""
-    section = {"name_or_path": str(folder), "trust_remote_code": trained.trust_remote_code}
+    section: dict[str, object] = {"name_or_path": str(folder), "trust_remote_code": trained.trust_remote_code}
+    section["ignore_tensors"] = trained.ignore_tensors
     is_adapter = (folder / "adapter_config.json").exists()
     base_location = trained.files.base_location if is_adapter and trained.files.is_located else None
     kind = "embedding" if trained.auto_class == "AutoModel" else trained.export_type

@@ -85,6 +85,8 @@ def _manifest(source: ModelSource, cfg: Mapping[str, Any], run: RunSummary, is_a
         section["base_weights"] = run.base_weights
     if is_adapter and cfg["model"].get("quantization"):
         section["quantization"] = cfg["model"]["quantization"]
+    if run.merged_into:
+        section["merged_into"] = run.merged_into
     task = "chat" if source.task == "text-generation" and cfg.get("task") == "chat" else source.task
     return {"framework": "pytorch", "task": task, "pipeline": {"type": PIPELINE}, PIPELINE: section}
 
@@ -123,6 +125,7 @@ def _card_text(cfg: Mapping[str, Any], run: RunSummary, task: str, is_adapter: b
         "Learning rate": optimizer.get("lr"),
         "LoRA": cfg["model"].get("lora"),
         "Quantization of the base model": cfg["model"].get("quantization"),
+        "Merged into": f"the {run.merged_into} weights" if run.merged_into and not is_adapter else None,
         "Seed": train["seed"],
     }
     call = _TASKS[task][2]
@@ -134,6 +137,8 @@ def _card_text(cfg: Mapping[str, Any], run: RunSummary, task: str, is_adapter: b
         "## Training",
         _table("Setting", {name: _code_span(value) for name, value in settings.items() if value is not None}),
     ]
+    if run.counts:
+        paragraphs += ["## Data", "\n".join(f"- {_code_span(line)}" for line in run.counts)]
     if run.metrics:
         results = {_code_span(name): format_metric(value) for name, value in run.metrics.items()}
         paragraphs += ["## Validation", _table("Metric", results)]

@@ -13,6 +13,7 @@ from framework.checkpoint.tensors import overwrite_weights
 from framework.config import Auto, Export, parameter_names
 from framework.core import ConfigError, Model, ModelConfig, Precision, Tokenizer, UserError, say
 from framework.core.runtime.device import seed_everything
+from framework.data.run_data import EARLIER_MAX_LENGTH
 from framework.data.tokens.template import read_template
 from framework.export.coverage import check_export_coverage
 from framework.export.description import Description
@@ -23,6 +24,7 @@ from framework.models.saving.weights import SettledExport
 from framework.models.towers import present_name
 from framework.models.weight_sample import sample_trained_weights
 from framework.run.identity import vocabulary_hash
+from framework.run.layout import LOG
 from framework.run.upgrade import upgraded
 from framework.run.work_folder import WorkFolder
 
@@ -88,7 +90,7 @@ def _find_checkpoint(path: Path) -> Checkpoint:
     work_dir = path.parent if path.name == "checkpoints" else path
     if latest := CheckpointStore(work_dir).latest():
         return latest
-    if (work_dir / "log.jsonl").exists():
+    if (work_dir / LOG).exists():
         raise UserError(f"the run in '{work_dir}' has no checkpoint yet. Wait for one, or train it again.")
     return open_checkpoint(path)
 
@@ -174,7 +176,7 @@ def _describe(state: Mapping[str, Any], source: ModelSource, tokenizer: Tokenize
     stop_tokens = source.default_stop_tokens(tokenizer, preprocessor.get("chat_template_kwargs"))
     max_length = preprocessor["max_length"]
     if max_length == "auto":
-        max_length = source.default_max_length(tokenizer)
+        max_length = source.default_max_length(tokenizer, EARLIER_MAX_LENGTH)
     location = source.files.location
     summary = RunSummary(state["step"], stop_tokens, max_length, location.portable_name, location.hub)
     return Description(tokenizer, summary, state["config"])

@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from framework.core import Model, Precision, TrainingError, UserError, warn
+from framework.core import Model, Precision, Tokenizer, TrainingError, UserError, warn
 from framework.core.files import writing
 from framework.core.owned import clear_up, remove_folder, seal, staged_folder
 from framework.export.check import Change, ExportCheck
 from framework.export.description import Description, write_description
+from framework.export.response_template import with_response_template
 from framework.models import ModelSource
 from framework.models.half_precision import without_dither
 from framework.models.quantization.marks import round_as_marked
@@ -72,7 +73,7 @@ def export(
         change = Change.of(model, weights.initial, settings.merge_lora)
         check = ExportCheck(source, weights.probe, change, settings.dtype)
     with staged_folder(target, scratch, about) as stage:
-        source.save(model, description.tokenizer, description.summary, stage, settings)
+        source.save(model, _tokenizer(description, source), description.summary, stage, settings)
         write_description(description, source, export_folders(model, stage))
         if check is not None:
             _verify(check, weights, stage, target, about or {})
@@ -89,6 +90,14 @@ def require_empty(folder: Path) -> None:
     clear_up(folder.resolve().parent)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"'{folder}' exists and is not empty. Name another folder, or remove it.")
+
+
+def _tokenizer(description: Description, source: ModelSource) -> Tokenizer:
+    preprocessor = (description.config or {}).get("preprocessor", {})
+    if source.task != "text-generation" or preprocessor.get("chat_template") is None:
+        return description.tokenizer
+    options = preprocessor.get("chat_template_kwargs")
+    return with_response_template(description.tokenizer, options, description.summary.stop_tokens)
 
 
 def _verify(check: ExportCheck, weights: Weights, stage: Path, target: Path, about: Mapping[str, Any]) -> None:

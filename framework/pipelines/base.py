@@ -33,6 +33,7 @@ class Pipeline:
         trust_remote_code: Whether the model's own code may run.
         device: `auto`, `cpu`, `cuda`, `npu`, or one device such as `cuda:1`.
         precision: `auto` is bf16 on an accelerator that has it, fp16 on another, and fp32 on a CPU.
+        ignore_tensors: Regular expressions for the tensors of the model's files that are meant to stay unused.
         defaults: Options for every call, which the call's own options replace.
 
     Attributes:
@@ -50,6 +51,7 @@ class Pipeline:
         trust_remote_code: bool = False,
         device: str = "auto",
         precision: Literal[Auto, Precision] = "auto",
+        ignore_tensors: list[str] | str | None = None,
         **defaults: object,
     ) -> None:
         if not isinstance(model, str | os.PathLike):
@@ -74,6 +76,7 @@ class Pipeline:
                 "revision": model_revision,
                 "hub": hub,
                 "trust_remote_code": trust_remote_code,
+                **({} if ignore_tensors is None else {"ignore_tensors": ignore_tensors}),
             }
         )
         self.source.check()

@@ -10,9 +10,11 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from framework.config import Config
 from framework.core import UserError
 from framework.core.log import CURVES, ROLLOUTS, Line, metrics_of, read_json_lines, read_log
+from framework.run.choice import last_step, stored_config
+from framework.run.exports import RunExports
+from framework.run.layout import OUTPUT
 
 MAX_DROPPED_SHOWN = 50
 MAX_ROLLOUTS_SHOWN = 4
@@ -59,7 +61,8 @@ class Run:
 
     @property
     def has_model(self) -> bool:
-        return (self.path / "output").is_dir()
+        """Whether `output/` holds the run's last model."""
+        return RunExports(self.path).step_of(OUTPUT) == last_step(self.path)
 
     @property
     def last_step(self) -> int:
@@ -103,7 +106,7 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
     for path, name in zip(paths, names, strict=True):
         if not (path / "log.jsonl").is_file() or not (path / "config.json").is_file():
             raise UserError(f"'{path}' has no log.jsonl and config.json. Name a run's train.work_dir.")
-        settings = dict(_flatten(Config.from_file(path / "config.json"), ""))
+        settings = dict(_flatten(stored_config(path), ""))
         runs.append(
             Run(name if names.count(name) == 1 else str(path), path, settings, list(read_log(path / "log.jsonl")))
         )

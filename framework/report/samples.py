@@ -8,8 +8,10 @@ from typing import Any
 from framework.core import UserError, say, warn
 from framework.core.files import read_json_file
 from framework.core.log import PROMPTS, ROLLOUTS, read_json_lines
+from framework.core.owned import Record
 from framework.core.progress import hide_loading_bars
 from framework.report.runs import Run
+from framework.run.layout import PREDICTIONS
 
 MAX_NEW_TOKENS = 128
 
@@ -41,7 +43,10 @@ def collect_samples(run: Run, count: int, trust_remote_code: bool) -> Samples:
 def _read_predictions(run: Run, count: int) -> Samples | None:
     """Return answers from the first validation set that has predictions at step 0 and at the last evaluation."""
     last_step = max((line["step"] for line in run.lines if line["mode"] == "eval"), default=0)
-    for first_file in sorted((run.path / "predictions").glob("*-step-00000000.jsonl")):
+    recorded = Record.read(run.path).files  # A run of an earlier release has no record.
+    for first_file in sorted((run.path / PREDICTIONS).glob("*-step-00000000.jsonl")):
+        if recorded and f"{PREDICTIONS}/{first_file.name}" not in recorded:
+            continue
         last_file = first_file.with_name(f"{first_file.name.rpartition('-')[0]}-{last_step:08d}.jsonl")
         pairs = islice(zip(read_json_lines(first_file), read_json_lines(last_file), strict=False), count)
         rows = [

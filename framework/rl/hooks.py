@@ -41,6 +41,8 @@ class RolloutLogHook(Hook):
         path = trainer.folder.path / name
 
         def write() -> None:
+            if not self.latest():  # The run has resumed within this step's hooks.
+                return
             with writing(path):
                 record = Record.read(trainer.folder.path)
                 texts = (json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in self.latest())

@@ -26,7 +26,7 @@ def is_runs(folder: Path) -> bool:
 
 
 def free_name(folder: Path, may_be_runs: bool = True) -> Path:
-    """Return `folder`, or if it is taken, the first such name with a number. One that the run wrote may count as free."""
+    """Return `folder`, or if it is taken, the first such name with a number. The run's own may count as free."""
     numbered = (folder.with_name(f"{folder.name}-{number}") for number in itertools.count(2))
     names = itertools.chain([folder], numbered)
     return next(path for path in names if not path.exists() or (may_be_runs and is_runs(path)))

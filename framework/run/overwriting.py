@@ -98,6 +98,7 @@ def remove_run_set_aside(work_dir: Path) -> None:
 def _records(work_dir: Path) -> list[Record]:
     """Return the records of the run's checkpoints and exports, and last that of the work folder itself."""
     folders = [*sorted(work_dir.glob("checkpoints/step-*")), *RunExports(work_dir).folders()]
+    folders.append(work_dir / "reference")
     folders = [path for path in folders if path.parent == work_dir or path.name.removeprefix("step-").isdecimal()]
     own = Record.read(work_dir)
     own.files |= {path.relative_to(work_dir).as_posix(): [] for path in work_dir.glob(EVENT_FILES)}

@@ -33,6 +33,7 @@ def summarize_run(identity: RunIdentity, folder: WorkFolder, step: int) -> RunSu
         base_weights=engine.fingerprint.base if engine.setup.is_as_configured else None,
         origin=files.manifest.get("origin") if location else None,
         optimizer=optimizer,
+        counts=data.counts.lines(),
     )
 
 

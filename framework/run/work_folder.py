@@ -154,9 +154,9 @@ class WorkFolder:
         for name in (OUTPUT, OUTPUT_BEST) if checkpoint is None else ():
             if (step := self.exports.record(name).about.get("step") or 0) > max_steps:
                 raise ConfigError(
-                    f"train.max_iters, train.max_epochs: they end the run at step {max_steps}, but '{self.path / name}' "
-                    f"holds the model of step {step}, and there is no checkpoint to go on from. Set another "
-                    "train.work_dir, or replace that model with --overwrite."
+                    f"train.max_iters, train.max_epochs: they end the run at step {max_steps}, but "
+                    f"'{self.path / name}' holds the model of step {step}, and there is no checkpoint to go on from. "
+                    "Set another train.work_dir, or replace that model with --overwrite."
                 )
 
     def latest_checkpoint(self) -> Checkpoint | None:

@@ -68,8 +68,8 @@ def _memory(trainer: EpochBasedTrainer) -> str:
     activations = footprint.activations(max(plan.max_tokens, budget.largest), plan.recompute, plan.savings)
     return (
         f"about {format_size(footprint.fixed + activations)} for each process, of {format_size(budget.free)} free on "
-        f"{trainer.runtime.device.type}: {format_size(footprint.fixed)} for weights, gradients and the optimizer, and the "
-        f"rest for micro-batches of up to {plan.max_tokens:,} tokens"
+        f"{trainer.runtime.device.type}: {format_size(footprint.fixed)} for weights, gradients and the optimizer, "
+        f"and the rest for micro-batches of up to {plan.max_tokens:,} tokens"
         + (" with activation checkpointing" if plan.recompute else "")
     )
 

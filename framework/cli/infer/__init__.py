@@ -3,13 +3,14 @@
 import argparse
 from pathlib import Path
 
-from framework.cli.arguments import add_code_arguments, check_files, prepare_loading, resolve_model, whole_number
+from framework.cli.arguments import add_code_arguments, check_files, prepare_loading, whole_number
+from framework.cli.choice import add_choice_arguments, add_tensors_argument
 from framework.core import UserError
 from framework.core.files import read_json_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="an export, an adapter, a hub id, or a work folder for its output/")
+    parser.add_argument("model", help="an export, an adapter, a hub id, or a work folder")
     parser.add_argument(
         "options", nargs="*", default=[], metavar="key=value", help="such as max_new_tokens=64 or temperature=0.7"
     )
@@ -34,11 +35,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--hub", choices=["auto", "huggingface", "modelscope"], default="auto")
     parser.add_argument("--device", choices=["auto", "cpu", "cuda", "npu"], default="auto")
     parser.add_argument("--precision", choices=["auto", "fp32", "bf16", "fp16"], default="auto")
+    add_choice_arguments(parser.add_mutually_exclusive_group())
+    add_tensors_argument(parser)
     add_code_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from framework.config import parse_overrides
+    from framework.run.choice import exported_model
 
     options = parse_overrides(arguments.options)
     if not arguments.input and (arguments.output or arguments.column):
@@ -47,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
     check_files(arguments.output, input=arguments.input, tools=arguments.tools)
     if arguments.tools:
         options["tools"] = read_json_file(arguments.tools)
-    model = resolve_model(arguments.model)
+    model = exported_model(arguments.model, arguments.which)
     prepare_loading(arguments)
 
     from framework.cli.infer.conversation import converse
@@ -67,6 +71,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError(f"--tools: only a chat has tools, and the task here is {task}. Remove it.")
     if task in ("text-ranking", "reward") and not arguments.input:
         raise UserError(f"--input: the task {task} scores the rows of a file. Name one.")
+    if arguments.ignore_tensors:
+        source["ignore_tensors"] = arguments.ignore_tensors
     pipe = pipeline(task, model, device=arguments.device, precision=arguments.precision, **source)
     pipe.defaults = options
     system_messages = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]

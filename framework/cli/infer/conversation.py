@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 from torch import Tensor
 from transformers import TextStreamer
@@ -71,10 +72,18 @@ def _answer(pipe: Pipeline, messages: list[Message], text: str) -> list[Message]
     if isinstance(pipe, ChatPipeline):
         return _chat(pipe, messages, text)
     if isinstance(pipe, TextGenerationPipeline):
-        pipe(text, streamer=_Streamer(pipe))
+        _generated(pipe, text, streamer=_Streamer(pipe))
     else:
         print(json.dumps(pipe(text)["text_embedding"][0].tolist()), flush=True)
     return messages
+
+
+def _generated(pipe: Pipeline, one: object, **options: object) -> dict[str, Any]:
+    """Return the pipeline's result, and say so if the answer was cut off."""
+    result = pipe(one, **options)
+    if result.get("finish_reason") == "length":
+        say("(finish_reason: length. The answer was cut off at max_new_tokens, or at the end of the model's context.)")
+    return result
 
 
 def _chat(pipe: ChatPipeline, messages: list[Message], text: str) -> list[Message]:
@@ -90,8 +99,8 @@ def _chat(pipe: ChatPipeline, messages: list[Message], text: str) -> list[Messag
     else:
         messages = [*messages, {"role": "user", "content": text}]
     if not pipe.defaults.get("tools"):
-        return [*messages, pipe({"messages": messages}, streamer=_Streamer(pipe))["message"]]
-    reply = pipe({"messages": messages})["message"]
+        return [*messages, _generated(pipe, {"messages": messages}, streamer=_Streamer(pipe))["message"]]
+    reply = _generated(pipe, {"messages": messages})["message"]
     calls = [json.dumps(call["function"], ensure_ascii=False) for call in reply.get("tool_calls", [])]
     print(printable("\n".join(filter(None, [reply["content"], *calls]))), flush=True)
     if calls and sys.stdin.isatty():
