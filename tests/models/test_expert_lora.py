@@ -25,13 +25,9 @@ def folder(tmp_path_factory):
     return functools.cache(lambda family: families.save(tmp_path_factory.mktemp(family), family))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("family", "recompute"), [("gpt_oss", False), ("qwen3_next", True), ("nemotron_h", True)])
-def test_loss_and_gradients_are_plain_pefts(family, recompute, make, folder):
-    lora, rows = {"r": 2, "target_modules": ["q_proj"], "target_parameters": EXPERTS[family]}, chats(4)
-    options = {"model.name_or_path": folder(family), "model.lora": lora, "train.activation_checkpointing": recompute}
-    trainer = make("sft", rows, ONE_STEP | options)
-    plain = get_peft_model(families.load(folder(family), family), LoraConfig(lora_alpha=32, **lora))
+def assert_step_is_pefts(trainer, base, lora, rows):
+    """Give `base` the adapter `lora`, and both it and the trainer's the same random weights, and compare one step."""
+    plain = get_peft_model(base, LoraConfig(lora_alpha=32, **lora))
     with torch.no_grad():
         for name, parameter in plain.named_parameters():
             if parameter.requires_grad:
@@ -40,6 +36,15 @@ def test_loss_and_gradients_are_plain_pefts(family, recompute, make, folder):
     gradients = oracle.gradients(loss, plain)
     assert any("experts.base_layer.lora_A" in name for name in gradients)
     assert_step_matches(trainer, (loss.item(), gradients))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "recompute"), [("gpt_oss", False), ("qwen3_next", True), ("nemotron_h", True)])
+def test_loss_and_gradients_are_plain_pefts(family, recompute, make, folder):
+    lora, rows = {"r": 2, "target_modules": ["q_proj"], "target_parameters": EXPERTS[family]}, chats(4)
+    options = {"model.name_or_path": folder(family), "model.lora": lora, "train.activation_checkpointing": recompute}
+    trainer = make("sft", rows, ONE_STEP | options)
+    assert_step_is_pefts(trainer, families.load(folder(family), family), lora, rows)
 
 
 @pytest.mark.slow
@@ -50,15 +55,7 @@ def test_the_experts_names_from_transformers_4_mean_what_they_mean_in_peft(famil
     base = saved(family, num_local_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
     lora, rows = {"r": 2, "target_modules": ["q_proj", *names]}, chats(4)
     trainer = make("sft", rows, ONE_STEP | {"model.name_or_path": base, "model.lora": lora})
-    plain = get_peft_model(oracle.load(base), LoraConfig(lora_alpha=32, **lora))
-    with torch.no_grad():
-        for name, parameter in plain.named_parameters():
-            if parameter.requires_grad:
-                trainer.model.get_parameter(name).copy_(parameter.normal_(std=0.05))
-    loss = oracle.sft_loss(plain, tiny.tokenizer(), rows)
-    gradients = oracle.gradients(loss, plain)
-    assert any("experts.base_layer.lora_A" in name for name in gradients)
-    assert_step_matches(trainer, (loss.item(), gradients))
+    assert_step_is_pefts(trainer, oracle.load(base), lora, rows)
     for targets, message in (
         ([*names, "q_prj"], "no layer 'q_prj'"),
         (names[:1], "list them in model.lora.target_par"),
@@ -119,6 +116,7 @@ def test_a_checkpoint_may_hold_adapters_that_never_trained(tmp_path):
     saved = {"kept": torch.ones(2), "dt_proj.lora_A.weight": torch.ones(2), "dt_proj.lora_B.weight": torch.zeros(2)}
     tensors = {"kept": torch.zeros(2)}
     save_file(saved, tmp_path / "model.safetensors")
+    (tmp_path / "state.json").write_text('{"format_version": 1, "step": 1, "files": {"model.safetensors": 0}}')
     load_tensors(tmp_path, TrainingState(tensors, tensors))
     assert tensors["kept"].all()
     save_file(saved | {"dt_proj.lora_B.weight": torch.ones(2)}, tmp_path / "model.safetensors")

@@ -83,7 +83,7 @@ class ModelSource:
     Args:
         name_or_path: A folder, or a model's id on a hub.
         revision: The branch, tag or commit on the hub.
-        hub: Which hub to look on.
+        hub: Which hub to look on. `auto` is that of `ESPALIER_HUB`, or else Hugging Face.
         trust_remote_code: Whether to run code that comes with the model.
         lora: The settings of a new adapter, or None to train all weights. An existing adapter keeps its settings.
         quantization: The format of the frozen matrices under LoRA. An existing adapter keeps its own by default.
