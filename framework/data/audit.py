@@ -1,17 +1,21 @@
-"""Warns about rows that can be trained but look wrong, such as duplicates."""
+"""Refuses a set of which too much is lost or unreadable, and warns about rows that look wrong, such as duplicates."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from framework.data.dataset import TokenizedSet
+from framework.core import DataError, bullets
+from framework.data.counts import LeftOut
+from framework.data.dataset import TokenizedSet, describe_dropped
 from framework.data.example import RowFlag
+from framework.data.rows import LazyTable
+from framework.data.tokens.store import Fate
 
 _FLAG_WARNINGS = {
     RowFlag.TIE: "in {count} rows both answers are the same, first at {place}.",
     RowFlag.TYPED_MARKER: (
-        "{count} rows have one of the template's special tokens typed inside a message, first at {place}. "
-        "The model reads it as that token."
+        "{count} rows have one of the template's turn markers typed inside a text, first at {place}. It stays "
+        "text. If it is meant as the token, set preprocessor.markers=tokens."
     ),
     RowFlag.LOST_REASONING: (
         "{count} rows have reasoning that the chat template does not render, so it is not trained, first at {place}."
@@ -24,14 +28,35 @@ _FLAG_WARNINGS = {
         "in {count} rows over a fifth of a text is the tokenizer's unknown token, first at {place}. The model cannot "
         "read it. Use a model that knows this language or script."
     ),
-    RowFlag.MARKED_BAD: (
-        "{count} rows have the label false, first at {place}. Only kto-trainer reads labels; here their answers count "
-        "as good ones."
-    ),
 }
 _REPEAT_WARNING = "{count} rows repeat an earlier one, first at {place}."
 _LEAK_WARNING = "{count} rows are in the training set too, first at {place}, so its figures will look too good."
 _MAX_FIELDS_SHOWN = 30
+_MAX_ROWS_SHOWN = 3
+_MAX_DROPPED_SHARE = 0.01
+_MAX_UNREADABLE_SHARE = 0.5
+
+
+def refuse_many_long_rows(data: TokenizedSet, advice: str) -> None:
+    """Raise `DataError`, which ends with `advice`, if over 1% of a set's rows were dropped for their length."""
+    count = data.left_out.get(LeftOut.TOO_LONG, 0)
+    read = data.counts().read if count else 0
+    if count > _MAX_DROPPED_SHARE * read:
+        assert isinstance(data.dropped, LazyTable)
+        long_rows = data.dropped.picked(np.flatnonzero(data.dropped.column("fate") == Fate.LONG))
+        raise DataError(
+            f"{count:,} of the {read:,} rows of {data.name} are too long, and at most {_MAX_DROPPED_SHARE:.0%} are "
+            f"dropped unasked:\n{bullets(describe_dropped(long_rows), _MAX_ROWS_SHOWN)}\n{advice}"
+        )
+
+
+def refuse_unreadable(data: TokenizedSet) -> None:
+    """Raise `DataError` if the tokenizer does not know the script of most of a set's rows."""
+    is_unreadable = data.examples.having(RowFlag.UNKNOWN_TOKENS)
+    if is_unreadable.sum() > _MAX_UNREADABLE_SHARE * len(is_unreadable):
+        place = data.examples.first(is_unreadable).place
+        problem = _FLAG_WARNINGS[RowFlag.UNKNOWN_TOKENS].format(count=f"{is_unreadable.sum():,}", place=place)
+        raise DataError(f"{data.name}: {problem}")
 
 
 def data_warnings(data: TokenizedSet, train: TokenizedSet | None = None) -> Iterator[str]:
@@ -64,6 +89,6 @@ def data_warnings(data: TokenizedSet, train: TokenizedSet | None = None) -> Iter
         _, first_place = next(iter(unused.values()))
         yield (
             f"{data.name}: these fields are not used: {', '.join(shown[:_MAX_FIELDS_SHOWN])}{more}. The first is at "
-            f"{first_place}. If one should be trained, name it in dataset.columns. If one is meant as a mask, call it "
-            "'weight' and give it 0 or 1."
+            f"{first_place}. If one should be trained, name it in dataset.columns. Those in dataset.ignore_fields are "
+            "not reported."
         )

@@ -193,7 +193,7 @@ def tokenize_sources(
         parser: Reads each row by its layout.
         encoder: Turns what the layout has read into tokens.
         max_length: The most tokens that a sequence may have.
-        overflow: What to do with a longer row: "drop", "truncate", "split" or "error".
+        overflow: What to do with a longer row: "truncate", "truncate_prompt", "split", "error", or else drop it.
         on_bad_row: What to do with a malformed row: "skip" or "error".
         needs_columns: Whether each field that the parser renames must occur in some row.
         seed: Decides the sample of a source that has `max_rows`. Without it, the first rows are taken.

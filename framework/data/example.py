@@ -21,9 +21,8 @@ class RowFlag(IntFlag):
 
     Attributes:
         TIE: The chosen and the rejected answer are the same.
-        TYPED_MARKER: A message contains one of the chat template's special tokens.
+        TYPED_MARKER: A text contains one of the chat template's turn markers, which is kept as text.
         LOST_REASONING: A message has reasoning that the chat template does not render.
-        MARKED_BAD: The row has the label false, and the objective does not read labels.
         SYMMETRIC: The texts to embed are of one kind, rather than a query and its documents.
         LOST_TEXT: The chat template leaves out text of the prompt, or text beside a call.
         UNKNOWN_TOKENS: Much of the text has become the tokenizer's unknown token.
@@ -41,7 +40,6 @@ class RowFlag(IntFlag):
     TIE = 2
     TYPED_MARKER = 4
     LOST_REASONING = 8
-    MARKED_BAD = 16
     SYMMETRIC = 32
     LOST_TEXT = 64
     UNKNOWN_TOKENS = 128

@@ -43,6 +43,12 @@ class GlobalBatches:
         available = math.ceil(self.rows_per_epoch / batch_size)
         self.steps_per_epoch = min(available, steps_per_epoch or available)
 
+    def order(self, epoch: int) -> np.ndarray:
+        """Return the indices of the epoch's examples, in the order in which its steps take them."""
+        indices = self._epoch_indices(epoch)
+        # Unlike the newer generators, RandomState gives the same stream in every release of NumPy.
+        return np.random.RandomState([self.seed, epoch]).permutation(indices) if self.shuffle else indices
+
     def batches(self, start: int = 0, stop: int | None = None) -> Iterator[list[Example]]:
         """Yield the global batch of each step in `range(start, stop)`. By default that is the first epoch."""
         if stop is None:
@@ -51,10 +57,7 @@ class GlobalBatches:
             epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
             if step_in_epoch == 0 or step == start:
                 examples = self.redraw(epoch) if self.redraw else self.examples
-                order = self._epoch_indices(epoch)
-                if self.shuffle:
-                    # Unlike the newer generators, RandomState gives the same stream in every release of NumPy.
-                    order = np.random.RandomState([self.seed, epoch]).permutation(order)
+                order = self.order(epoch)
             first = step_in_epoch * self.batch_size
             yield [examples[index] for index in order[first : first + self.batch_size].tolist()]
 

@@ -14,6 +14,7 @@ from framework.data.layouts.dialogue import Answer, Dialogue, Texts
 from framework.data.layouts.dialogue_layouts import CHAT_FIELDS, CONTEXT_FIELDS, read_prompt
 from framework.data.layouts.messages import read_messages
 from framework.data.layouts.parser import Answers, Fields, ParsedRow, RowParser, register_built_in
+from framework.data.layouts.rules import following
 from framework.data.layouts.values import RowError, first_filled
 from framework.data.tokens.encoder import AnswerDraft, Encoder
 
@@ -42,8 +43,10 @@ class PromptParser(RowParser):
 
     def parse(self, row: object) -> ParsedRow:
         fields = self._renamed(row)
-        weight = self._weight(fields)
-        answers = self._answers(fields)
+        with following(self.rules):
+            visible = self._visible(row)  # A field that the config ignores stays out of the prompt, and is a column.
+            weight = self._weight(visible)
+            answers = self._answers(visible)
         columns = {str(name): value for name, value in fields.items() if name != "prompt"}
         if SOLUTION not in columns and (solution := _own_answer(fields)) is not None:
             columns[SOLUTION] = solution
@@ -99,19 +102,20 @@ class PromptEncoder(Encoder):
     def example(self, number: int, place: str, draft: list[AnswerDraft]) -> Example:
         dialogue = draft[0].answer
         assert isinstance(dialogue, Dialogue), "a layout of prompts must return a Dialogue"
+        self._check_options(dialogue)
         ids = np.array(self.prompt(dialogue), np.int32)
         fields = {
             "messages": dialogue.messages,
             "template_options": dialogue.template_options,
             "from_text": dialogue.from_text,
         }
-        has_marker = self.template.has_typed_marker(dialogue) and not dialogue.from_text
+        _, remarks = self._for_template(dialogue)
         return Example(
             number,
             place,
             [[TokenSequence(ids, np.zeros(len(ids), bool))]],
             has_gold_answer=False,
-            remarks=RowFlag.TYPED_MARKER if has_marker else RowFlag.NONE,
+            remarks=RowFlag.NONE if self._skips_template(dialogue, -1) else remarks,
             extras={"dialogue": _as_json(fields)},
         )
 

@@ -1,6 +1,7 @@
 """A run's tokenizer and tokenized data sets, checked against the model's config without loading its weights."""
 
 import copy
+import datetime
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -10,14 +11,17 @@ from framework.config import RunConfig
 from framework.config.data_entries import is_entry
 from framework.config.sections import NO_TRAINING_SET
 from framework.core import ConfigError, DataError, ModelConfig, Tokenizer, say, warn
-from framework.data.audit import data_warnings
+from framework.data.audit import data_warnings, refuse_many_long_rows, refuse_unreadable
 from framework.data.counts import DataCounts
 from framework.data.dataset import TokenizedSet, tokenize_sources
 from framework.data.example import Example
 from framework.data.layouts.parser import RowParser
 from framework.data.readers.sources import sources_of
 from framework.data.rows import Rows
+from framework.data.tokens.dates import on_day
+from framework.data.tokens.encoder import Encoder
 from framework.data.tokens.template import read_template
+from framework.data.tokens.template_checks import check_template
 from framework.data.tokens.tokenizing import RowEncoder
 
 EncoderT = TypeVar("EncoderT", bound=RowEncoder[Any, Any], covariant=True)
@@ -37,7 +41,7 @@ class ModelLimits(Protocol):
     @property
     def positions(self) -> int | None: ...
 
-    def default_max_length(self, tokenizer: Tokenizer) -> int: ...
+    def default_max_length(self, tokenizer: Tokenizer, ceiling: int | None = None) -> int: ...
 
 
 class RunData(Generic[EncoderT]):
@@ -51,12 +55,14 @@ class RunData(Generic[EncoderT]):
         build_encoder: Takes the tokenizer, and returns what turns parsed rows into tokens.
         train_rows: Rows or paths that replace `dataset.train`.
         val_rows: Rows or paths, or a mapping from names to these, that replace `dataset.val`.
+        overflow: What replaces `preprocessor.overflow`.
 
     Attributes:
         encoder: What `build_encoder` returned. Its class is the type parameter, as in `RunData[PromptEncoder]`.
         rows: The `TokenizedSet` of all of `dataset.train`, up to `dataset.max_rows`.
         train: The set that is trained, which lacks the rows that `dataset.val_ratio` holds out.
         val: The validation sets by name. A single one has the name "".
+        is_strict: Whether the run follows the present `dataset.rules`, which refuse what earlier ones only reported.
         counts: What has become of the rows of each set.
         longest: The length of the longest sequence in any set.
         longest_allowed: The greatest length that both the config and the model allow.
@@ -71,15 +77,25 @@ class RunData(Generic[EncoderT]):
         build_encoder: Callable[[Tokenizer], EncoderT],
         train_rows: object = None,
         val_rows: object = None,
+        overflow: str | None = None,
     ) -> None:
         if cfg.preprocessor.chat_template is not None:
             tokenizer = copy.copy(tokenizer)  # Another trainer may have been given it too.
             tokenizer.chat_template = read_template(cfg.preprocessor.chat_template)
         self.cfg = cfg
         self.tokenizer = tokenizer
-        self.encoder = build_encoder(tokenizer)
+        self.is_strict = cfg.dataset.rules > 1
+        self.overflow = overflow or cfg.preprocessor.overflow
+        date = cfg.preprocessor.date
+        day = datetime.date.today() if date == "auto" else datetime.date.fromisoformat(date)
+        self.encoder = build_encoder(on_day(tokenizer, day))
+        if isinstance(self.encoder, Encoder):
+            self.encoder.follow(cfg.preprocessor, self.is_strict)
+        parser = parser.under(self.is_strict, cfg.dataset.ignore_fields)
         max_length = cfg.preprocessor.max_length
-        self.max_length = model.default_max_length(tokenizer) if max_length == "auto" else max_length
+        ceiling = None if self.is_strict else EARLIER_MAX_LENGTH
+        self.max_length = model.default_max_length(tokenizer, ceiling) if max_length == "auto" else max_length
+        self._positions = model.positions
         self.longest_allowed = min(self.max_length, model.positions or self.max_length)
 
         if train_rows is None:
@@ -145,8 +161,13 @@ class RunData(Generic[EncoderT]):
         """Print a summary of each set and what looks wrong with it, and refuse a set that has no rows left."""
         if not self.has_training_set:
             raise ConfigError(f"{_TRAIN}: {NO_TRAINING_SET}")
+        if self.is_strict and isinstance(self.encoder, Encoder):
+            is_own = self.cfg.preprocessor.chat_template is None
+            check_template(self.encoder.template, is_own, self.cfg.model.get("new_tokens") or [])
         for data in self.sets:
             data.require_rows()
+            if self.is_strict:
+                refuse_unreadable(data)
             say(data.summary(), style="yellow" if data.dropped else None)
             for warning in data_warnings(data, None if data is self.train else self.train):
                 warn(warning)
@@ -154,6 +175,19 @@ class RunData(Generic[EncoderT]):
     def decode(self, tokens: Sequence[int]) -> str:
         """Return the text of an answer, without its special tokens."""
         return self.tokenizer.decode(tokens, skip_special_tokens=True).strip()
+
+    def _limit_dropping(self, data: TokenizedSet) -> None:
+        """Refuse a set that loses many rows to the length limit, unless the config says that it may."""
+        can_raise = self._positions is None or self.max_length < self._positions
+        fixes = ["raise preprocessor.max_length"] if can_raise else ["use a model with a longer context"]
+        if self.overflow == "auto":
+            fixes.append("set preprocessor.overflow to truncate_prompt, truncate or, for running text, split")
+            consent = "preprocessor.overflow=drop"
+        elif self.overflow != "drop" and self.is_strict and self.cfg.dataset.on_bad_row == "error":
+            consent = "dataset.on_bad_row=skip"
+        else:
+            return
+        refuse_many_long_rows(data, f"To keep them, {', or '.join(fixes)}. To train without them, set {consent}.")
 
     def _sample_seed(self, key: str) -> int | None:
         """Return the seed of `max_rows` in the set at `key`. Runs with different seeds share their validation rows."""
@@ -172,12 +206,13 @@ class RunData(Generic[EncoderT]):
                     parser,
                     self.encoder,
                     self.max_length,
-                    self.cfg.preprocessor.overflow,
+                    self.overflow,
                     self.cfg.dataset.on_bad_row,
                     # A validation set may come from elsewhere, and need no renaming of its columns.
                     needs_columns=key == _TRAIN,
                     seed=self._sample_seed(key),
                 )
+                self._limit_dropping(tokenized)
             except DataError as error:
                 errors.append(str(error))
             else:

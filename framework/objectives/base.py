@@ -17,8 +17,7 @@ from framework.hooks import Display, Hook
 from framework.losses import AnswerScores, Loss, LossOutput, Totals, build_loss
 from framework.losses.base import checked_share
 from framework.metrics import METRICS, Metric
-from framework.models import ModelOutput, ModelSource, PackedModel, has_adapter, pack_language_model
-from framework.models.end_token import cannot_learn_token
+from framework.models import ModelOutput, ModelSource, PackedModel, pack_language_model
 from framework.models.forward.probe import require_backward
 from framework.objectives.generated_answers import generated_answers
 from framework.objectives.row_reader import RowReader
@@ -147,13 +146,7 @@ class Objective:
     def _pack_with_temperature(self, model: Model, temperature: float = 1.0) -> PackedModel:
         packed = pack_language_model(model, self.runtime, self.longest_sequence(), temperature)
         require_backward(packed)
-        for token in self.source.stop_tokens(self.data.encoder)[:1] if has_adapter(model) else ():
-            if cannot_learn_token(model, token):
-                warn(
-                    f"model.lora: the end token {self.data.tokenizer.convert_ids_to_tokens(token)} was never trained "
-                    "in this model, and the adapter leaves the output layer frozen, so it will not learn to stop. "
-                    "Name the token in model.new_tokens, which trains its row, or start from an instruct model."
-                )
+        self.source.check_end_token(model, self.data.encoder)
         if self.cfg.evaluation.generation is not None:
             Generator(packed, [], None).check_model()
         return packed

@@ -19,13 +19,13 @@ from framework.losses import EmbeddingLoss, InfoNce, Totals
 from framework.metrics import METRICS, AtSizes, Metric
 from framework.models import Embedder, EmbeddingSource, ModelSource
 from framework.objectives.base import Defaults, Objective
-from framework.objectives.row_reader import RowReader
+from framework.objectives.row_reader import TextsReader
 from framework.ops import Vectors
 
 _MAX_ROWS_SHOWN = 3
 
 
-class EmbeddingReader(RowReader):
+class EmbeddingReader(TextsReader):
     """Reads texts that belong together, and refuses the settings that are for language models."""
 
     def encoder(self, tokenizer: Tokenizer, source: ModelSource) -> TextEncoder:
@@ -41,6 +41,7 @@ class EmbeddingReader(RowReader):
         for key, value in (("train_turns", "last"), ("overflow", "split")):
             if getattr(self.cfg.preprocessor, key) == value:
                 raise ConfigError(f"preprocessor.{key}: '{value}' is for language models. Remove it.")
+        self.refuse_dialogue_settings()
         return TextEncoder(tokenizer, source.text_format)
 
 
@@ -135,17 +136,19 @@ class EmbeddingObjective(Objective):
                 f"{is_alone.sum():,} texts are alone in their class and serve as their own positive, "
                 f"first at {rows.first(is_alone).place}."
             )
-        self._warn_of_unused_prompts()
+        if self.data.is_strict:
+            self._refuse_unused_prompts()
         self._require_contrast(rows, is_one_class=len(classes) == 1 and count == 1)
 
-    def _warn_of_unused_prompts(self) -> None:
+    def _refuse_unused_prompts(self) -> None:
+        """Refuse a prompt that the export would apply, and with which no text is trained."""
         is_symmetric = np.concatenate([data.examples.having(RowFlag.SYMMETRIC) for data in self.data.sets])
         for name, prompt in self.source.given_prompts.items():
             takes_it = is_symmetric if name == "default_prompt" else ~is_symmetric
             if prompt and not takes_it.any():
-                warn(
-                    f"no row takes model.{name}. Queries and their documents take query_prompt and document_prompt; "
-                    "pairs with a score and texts with a class take default_prompt."
+                raise ConfigError(
+                    f"model.{name}: no row takes it. Queries and their documents take query_prompt and document_prompt; "
+                    "pairs with a score and texts with a class take default_prompt. Move it or remove it."
                 )
 
     def _require_contrast(self, rows: Rows, is_one_class: bool) -> None:

@@ -38,6 +38,10 @@ class PromptReader(RowReader):
     def encoder(self, tokenizer: Tokenizer, source: ModelSource) -> PromptEncoder:
         settings = self.cfg.train.rollout or Rollout()
         tools = Toolbox(settings.tools, settings.timeout).descriptions
+        if tools and self.overflow == "truncate_prompt":
+            raise ConfigError(
+                "preprocessor.overflow: after a tool's result the whole prompt is written again. Use drop."
+            )
         return PromptEncoder(tokenizer, self.cfg.preprocessor.chat_template_kwargs, tools)
 
 

@@ -14,10 +14,10 @@ from framework.hooks import Display
 from framework.losses import RankingLoss, RankingScores, Totals, build_loss
 from framework.models import ModelSource, PackedModel, RerankerSource
 from framework.objectives.base import Defaults, Objective
-from framework.objectives.row_reader import RowReader
+from framework.objectives.row_reader import TextsReader
 
 
-class RerankerReader(RowReader):
+class RerankerReader(TextsReader):
     """Reads a query with its labelled documents."""
 
     def encoder(self, tokenizer: Tokenizer, source: ModelSource) -> RowEncoder:
@@ -26,15 +26,11 @@ class RerankerReader(RowReader):
             raise ConfigError("evaluation.generation: a reranker generates nothing. Remove it and text metrics.")
         if self.cfg.preprocessor.chat_template_kwargs:
             raise ConfigError("preprocessor.chat_template_kwargs: a reranker's folder has its own. Remove it.")
-        if source.is_shifted_by_padding:
-            warn(
-                f"model.name_or_path: '{source.name}' has absolute positions, which CrossEncoder shifts when it "
-                "pads a batch. Score the export with the pipeline text-ranking, or there with batch_size=1."
-            )
+        self.refuse_dialogue_settings()
         loss = build_loss(self.cfg.train.loss)
         assert isinstance(loss, RankingLoss)
         label_range = loss.lowest, loss.highest
-        return source.encoder(tokenizer, self.cfg.preprocessor.overflow == "truncate", label_range)
+        return source.encoder(tokenizer, self.overflow == "truncate", label_range)
 
 
 class RerankerObjective(Objective):
@@ -68,6 +64,7 @@ class RerankerObjective(Objective):
                 warn(f"{len(without_terms):,} rows have nothing to rank and add no loss, first at {without_terms[0]}.")
 
     def pack(self, model: Model) -> PackedModel:
+        self.source.check_left_padding(model)
         return self.source.packed(model, self.runtime, self.longest_sequence())
 
     def workload(self) -> Workload:

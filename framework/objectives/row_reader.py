@@ -22,6 +22,11 @@ class RowReader:
     layouts: str
     extra_fields: tuple[str, ...]
 
+    @property
+    def overflow(self) -> str:
+        """What happens to a row past the length limit."""
+        return self.cfg.preprocessor.overflow
+
     def parser(self, columns: dict[str, str | int]) -> RowParser:
         """Return what reads a row's fields, after renaming them by `columns`."""
         return RowParser(self.layouts, columns, self.extra_fields)
@@ -42,4 +47,30 @@ class RowReader:
         elif source.new_tokens:
             raise ConfigError("model.new_tokens: they are added to the model's own tokenizer. Do not pass another.")
         parser = self.parser(self.cfg.dataset.columns)
-        return RunData(self.cfg, source, tokenizer, parser, lambda own: self.encoder(own, source), train_rows, val_rows)
+        return RunData(
+            self.cfg,
+            source,
+            tokenizer,
+            parser,
+            lambda own: self.encoder(own, source),
+            train_rows,
+            val_rows,
+            self.overflow,
+        )
+
+
+class TextsReader(RowReader):
+    """The base of the readers of texts to embed or to rank, which are truncated as they are at inference."""
+
+    @property
+    def overflow(self) -> str:
+        overflow = self.cfg.preprocessor.overflow
+        return "truncate" if overflow == "auto" else overflow
+
+    def refuse_dialogue_settings(self) -> None:
+        """Raise `ConfigError` for a setting that only rows for language models follow."""
+        section = self.cfg.preprocessor
+        if section.overflow == "truncate_prompt":
+            raise ConfigError("preprocessor.overflow: 'truncate_prompt' is for language models. Remove it.")
+        if section.system_prompt is not None:
+            raise ConfigError("preprocessor.system_prompt: it is for dialogues, and these rows are texts. Remove it.")

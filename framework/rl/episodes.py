@@ -144,6 +144,8 @@ class EpisodeRunner:
     def _as_plain_text(self, text: str) -> str:
         """Keep a tool's result from ending its turn with one of the template's tokens, or from filling the memory."""
         text = text[: _MOST_CHARACTERS_PER_TOKEN * self.settings.max_new_tokens].encode(errors="replace").decode()
+        if self.encoder.keeps_text:
+            return text
         return self.encoder.template.typed_marker.sub(lambda found: f"{found[0][0]} {found[0][1:]}", text)
 
     def _next_prompt(self, episode: Episode) -> Tokens | None:

@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from framework.data.layouts.rules import present_rules
 from framework.data.layouts.values import is_filled
 
 # Data whose keys are themselves values would otherwise give a list as long as the file.
@@ -15,16 +16,32 @@ _MAX_NAME_LENGTH = 80
 _INDEX = re.compile(r"\[\d+\]")
 
 
+class Unread(NamedTuple):
+    """A key that holds something and was not read.
+
+    Attributes:
+        path: Where it stands in the row, such as `id` or `messages[].metadata`.
+        value: What it holds.
+        is_on_answer: Whether it stands on something that is trained, such as an assistant's message.
+    """
+
+    path: str
+    value: object
+    is_on_answer: bool = False
+
+
 @dataclass
 class RowAccount:
     """What there is to say about one row.
 
     Attributes:
-        unused: The keys that hold something and were not read, such as `id` or `messages[].metadata`.
+        unused: The keys that were not read.
+        ignored: The paths of those that were not read because the config says so.
         remarks: What was assumed or changed. Each completes the sentence "12 rows ...".
     """
 
-    unused: list[str] = field(default_factory=list)
+    unused: list[Unread] = field(default_factory=list)
+    ignored: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
 
 
@@ -42,12 +59,22 @@ def accounting() -> Iterator[RowAccount]:
         _ACCOUNT.reset(token)
 
 
-def note_unused(item: Mapping[str, object], name: str, used: Collection[str | None]) -> None:
+def note_unused(item: Mapping[str, object], name: str, used: Collection[str | None], is_answer: bool = False) -> None:
     """Note each filled key of `item` that is not among `used`. `name` is the item's place in the row, or ""."""
     for key in item:
         if key not in used and is_filled(item[key]) and (account := _ACCOUNT.get()) is not None:
             path = f"{_INDEX.sub('[]', name)}.{key}" if name else str(key)
-            account.unused.append(path[:_MAX_NAME_LENGTH])
+            path = path[:_MAX_NAME_LENGTH]
+            if path in present_rules().ignored:
+                account.ignored.append(path)
+            else:
+                account.unused.append(Unread(path, item[key], is_answer))
+
+
+def unread_keys() -> list[Unread]:
+    """Return the keys that the present `accounting` has been told of, except those that the config ignores."""
+    account = _ACCOUNT.get()
+    return [] if account is None else account.unused
 
 
 def remark(text: str) -> None:
@@ -82,13 +109,15 @@ class Tally:
 
     def add_row(self, account: RowAccount, place: str) -> None:
         """Count one row, which stands at `place`."""
-        for counts, names in ((self.unused, account.unused), (self.remarks, account.remarks)):
+        unused = [key.path for key in account.unused]
+        for counts, names in ((self.unused, unused), (self.remarks, account.remarks), (self.ignored, account.ignored)):
             for name in dict.fromkeys(names):
                 _count(counts, name, 1, place)
 
     def add(self, later: "Tally", place_prefix: str = "") -> None:
         """Add the counts of rows that come later, and put `place_prefix` before their places."""
-        for counts, others in ((self.unused, later.unused), (self.remarks, later.remarks)):
+        pairs = (self.unused, later.unused), (self.remarks, later.remarks), (self.ignored, later.ignored)
+        for counts, others in pairs:
             for name, (count, place) in others.items():
                 _count(counts, name, count, place_prefix + place)
 

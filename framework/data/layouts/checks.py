@@ -6,11 +6,23 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from framework.core import first_line
-from framework.data.layouts.accounting import remark
+from framework.data.layouts.accounting import TrackedFields, remark
 from framework.data.layouts.dialogue import Answer, Dialogue, Document, Texts, Verbatim
-from framework.data.layouts.values import MEDIA_KEYS, MaskedRow, RowError, is_filled, kind_of, media_error, peek
+from framework.data.layouts.rules import FieldRules
+from framework.data.layouts.values import (
+    MEDIA_KEYS,
+    MaskedRow,
+    RowError,
+    UndesirableRow,
+    is_filled,
+    kind_of,
+    media_error,
+    peek,
+    truth_of,
+)
 
 Result = TypeVar("Result")
+LABEL_FIELDS = "label", "kto_tag"
 _MEDIA_TAG = re.compile("<(image|video|audio)>")
 
 
@@ -90,6 +102,31 @@ def check_answer(answer: Answer, names: str, may_be_blank: bool, advice: str = "
         raise RowError(f"'{names}' has an empty answer. Fill it in or remove the row.")
     if messages[-1]["role"] != "assistant":
         remark("end with messages that no answer follows, which are left out")
+
+
+def check_label(fields: TrackedFields, answer: Answer, rules: FieldRules) -> None:
+    """Raise `UndesirableRow` if a row whose answer would be imitated has a label that calls it a bad one."""
+    for name in LABEL_FIELDS:
+        value = peek(fields, name)
+        truth = None if name in fields.used else truth_of(value)
+        if truth is None:
+            continue
+        is_number = not isinstance(value, bool) and str(value).strip()[0].isdigit()
+        if not isinstance(answer, Dialogue):
+            if is_number:  # It is the class of a text.
+                continue
+        elif name == "label" and truth_of(answer.messages[-1]["content"].rstrip(". ")) == truth:
+            fields.used.add(name)  # It is the answer to a question of yes or no.
+            continue
+        if truth:
+            fields.used.add(name)
+        elif is_number and name == "label":
+            raise RowError(
+                "field 'label' is 0, which may mark a bad answer or be a class. To leave such rows out, call the field "
+                f"'kto_tag', as with dataset.columns.kto_tag=label. To train them, set {rules.ignoring([name])}."
+            )
+        else:
+            raise UndesirableRow(f"its '{name}' is false, and only kto-trainer learns from bad answers.")
 
 
 def refuse_media(fields: Mapping[str, Any], answers: Sequence[Answer] | Texts) -> None:

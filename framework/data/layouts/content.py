@@ -113,7 +113,7 @@ def _read_part(part: object, name: str) -> Iterator[Piece]:
         key = first_present(part, _TEXT_KEYS) or "text"
         is_reasoning = kind in _REASONING_TYPES or part.get("thought") is True
         yield Piece("reasoning" if is_reasoning else "text", read_text(part.get(key), f"{name}.{key}"), weight)
-    note_unused(part, name, ("type", "thought", key, *WEIGHT_KEYS))
+    note_unused(part, name, ("type", "thought", key, *WEIGHT_KEYS), is_answer=True)
 
 
 def read_result(result: object, name: str) -> Piece:

@@ -54,9 +54,11 @@ class Verbatim:
 
     Attributes:
         parts: Each part's text or token ids, with the weight of its tokens. A weight of 0 masks them.
+        starts: In a row of packed samples, the index of the first token of each but the first. None sees another.
     """
 
     parts: list[tuple[str | list[int], float]]
+    starts: tuple[int, ...] = ()
 
 
 Answer = Dialogue | Document | Verbatim

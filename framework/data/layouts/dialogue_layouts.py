@@ -7,14 +7,18 @@ from functools import partial
 from typing import Any
 
 from framework.data.layouts.accounting import note_unused, remark
+from framework.data.layouts.checks import LABEL_FIELDS
 from framework.data.layouts.content import is_part, read_text_parts
 from framework.data.layouts.dialogue import Dialogue, Document
 from framework.data.layouts.messages import Message, continued, is_message, read_messages, says_the_same
 from framework.data.layouts.parser import Answers, Fields, register_built_in
+from framework.data.layouts.rules import present_rules
 from framework.data.layouts.tools import read_tools, without_padding
+from framework.data.layouts.unread import is_repeated
 from framework.data.layouts.values import (
     RowError,
     first_filled,
+    is_filled,
     kind_of,
     peek,
     read_cell,
@@ -23,18 +27,18 @@ from framework.data.layouts.values import (
     read_text_or_json,
     read_truth,
 )
-from framework.data.layouts.verbatim_layouts import VERBATIM_FIELDS, read_segments, read_token_ids
+from framework.data.layouts.verbatim_layouts import PACKING_FIELDS, VERBATIM_FIELDS, read_segments, read_token_ids
 
 CHAT_FIELDS = "messages", "conversations", "conversation", "contents"
 # The fields that may hold the prompt of a row given for inference, in order of preference.
 PROMPT_FIELDS = *CHAT_FIELDS, "prompt", "instruction", "query", "src_txt", "text", "question"
 _SYSTEM_FIELDS = "system", "system_prompt", "systemInstruction", "system_instruction"
+_INPUT_FIELDS = "input", "context"  # Alpaca's name, and Dolly's.
 # The optional fields that add to a prompt.
 CONTEXT_FIELDS = (
     *_SYSTEM_FIELDS,
     "history",
-    "input",
-    "context",
+    *_INPUT_FIELDS,
     "tools",
     "functions",
     "toolConfig",
@@ -136,12 +140,31 @@ def _read_plain(value: object, name: str, role: str) -> list[Message]:
     return [{"role": role, "content": read_text_or_json(value, name)}]
 
 
+def _with_context(row: Fields, name: str) -> object:
+    """Return the value of the field `name`. A question in plain text is followed by the row's input and context."""
+    value = row[name]
+    others = [other for other in _INPUT_FIELDS if other != name and is_filled(peek(row, other))]
+    if name == "instruction" and others:
+        first = others.pop(0)
+        value = "\n".join(filter(None, [read_text(value, name), read_text_or_json(row[first], first)]))
+    if others and present_rules().is_strict and isinstance(value, str) and _as_messages(value, name) is None:
+        for other in others:
+            text = read_text_or_json(row[other], other)
+            if not _is_quoted(text, value):
+                value = "\n".join(filter(None, [value, text]))
+    return value
+
+
+def _is_quoted(text: str, question: str) -> bool:
+    """Return whether the question holds this text already, and not just as a part of a word or a number."""
+    text = text.strip()
+    before, found, after = question.partition(text) if text else ("", " ", "")
+    return bool(found) and not (before[-1:] + after[:1]).strip(" \t\r\n\"'`.:")
+
+
 def _read_prompt_field(row: Fields, name: str) -> tuple[Dialogue, bool]:
     """Read messages, or a question that follows the row's `history`. Also return whether they were messages."""
-    value = row[name]
-    if name == "instruction" and (input_name := first_filled(row, ("input", "context"))):  # Alpaca's name, and Dolly's.
-        parts = [read_text(value, name), read_text_or_json(row[input_name], input_name)]
-        value = "\n".join(part for part in parts if part)
+    value = _with_context(row, name)
     if (messages := _prompt_messages(value, name)) is not None:
         return _build_dialogue(row, messages), True
     history = _read_history(row)
@@ -245,18 +268,33 @@ def _read_two_dialogues(row: Fields, chosen_name: str, rejected_name: str) -> li
     return _mark_shared_prompt(chosen, rejected, f"'{chosen_name}' and '{rejected_name}'")
 
 
+def _read_repeating_pair(row: Fields, prompt: Dialogue, prompt_name: str, *answer_names: str) -> list[Dialogue]:
+    """Read two complete dialogues, beside which the row's `prompt` must say nothing new."""
+    dialogues = _read_two_dialogues(row, *answer_names)
+    chosen = row[answer_names[0]]
+    said = "\n".join([message["content"] for message in dialogues[0].messages] + [chosen] * _is_transcript(chosen))
+    if not all(is_repeated(message["content"], said) for message in prompt.messages):
+        rules = present_rules()
+        if rules.is_strict:
+            raise RowError(
+                f"field '{prompt_name}' holds text that the dialogue in '{answer_names[0]}' does not repeat. Give the "
+                "whole prompt in one place: there, with the answers alone, or in both dialogues. To train without "
+                f"it, set {rules.ignoring([prompt_name])}."
+            )
+        remark(f"have a '{prompt_name}' that '{answer_names[0]}' does not repeat, and which is left out")
+    return dialogues
+
+
 def _read_pair(row: Fields, prompt_name: str, *answer_names: str) -> list[Dialogue]:
     """Read a preference row with one field for the prompt, one for the chosen answer and one for the rejected."""
     prompt, is_messages = _read_prompt_field(row, prompt_name)
     if all(_is_transcript(row[name]) for name in answer_names):
-        return _read_two_dialogues(row, *answer_names)
+        return _read_repeating_pair(row, prompt, prompt_name, *answer_names)
     answers = [_read_answer(row[name], name, prompt, is_messages) for name in answer_names]
     repeats_prompt = prompt.messages[-1]["role"] == "user" or prompt.messages == answers[0]
     if answers[0][0]["role"] in ("system", "user") and repeats_prompt:
         # The answers repeat the prompt, as in UltraFeedback, where `messages` is the chosen dialogue too.
-        if prompt.messages[-1] not in answers[0]:
-            remark(f"have a '{prompt_name}' that '{answer_names[0]}' does not repeat, and which is left out")
-        return _read_two_dialogues(row, *answer_names)
+        return _read_repeating_pair(row, prompt, prompt_name, *answer_names)
     if prompt.messages[-1]["role"] == "assistant" and answers[0][0]["role"] == "assistant":
         raise RowError(f"field '{prompt_name}' already ends with an answer. End it with the user's turn.")
     return [_append_answer(prompt, answer, len(prompt.messages)) for answer in answers]
@@ -309,9 +347,7 @@ def _kto_readers(
 ) -> dict[str, Callable[..., Answers]]:
     """Return the readers for KTO, which takes any SFT dialogue that has a label, and any preference row."""
     labelled: dict[str, Callable[..., Answers]] = {
-        f"{name}/{label}": partial(_read_labelled, reader)
-        for name, reader in sft.items()
-        for label in ("label", "kto_tag")
+        f"{name}/{label}": partial(_read_labelled, reader) for name, reader in sft.items() for label in LABEL_FIELDS
     }
     return labelled | {name: partial(_read_pair_as_labelled, reader) for name, reader in dpo.items()}
 
@@ -369,7 +405,7 @@ _DPO_FALLBACKS = {f"{question}/chosen/rejected": _read_pair for question in _QUE
 }
 
 _LAST_RESORTS = "text", "src_txt", "input_ids"
-_SFT_FIELDS = *CONTEXT_FIELDS, *VERBATIM_FIELDS
+_SFT_FIELDS = *CONTEXT_FIELDS, *VERBATIM_FIELDS, *PACKING_FIELDS, "kto_tag"
 _PAIR_FIELDS = *CONTEXT_FIELDS, "rejected_tools"
 register_built_in("sft", _SFT_LAYOUTS, _LAST_RESORTS, _SFT_FIELDS, _SFT_FALLBACKS)
 register_built_in("dpo", _DPO_LAYOUTS, (), _PAIR_FIELDS, _DPO_FALLBACKS)

@@ -9,6 +9,7 @@ from typing import Any, TypeGuard
 from framework.core import suggest
 from framework.data.layouts.accounting import note_unused, remark
 from framework.data.layouts.content import Piece, read_content, read_result, read_tool_output
+from framework.data.layouts.rules import present_rules
 from framework.data.layouts.tools import read_calls
 from framework.data.layouts.values import (
     MEDIA_KEYS,
@@ -78,6 +79,8 @@ def read_messages(value: object, name: str, role: str | None = None) -> list[Mes
     else:
         return [{"role": role, "content": read_text(value, name)}]
     messages = [_message(turn) for turn in _joined(turns)]
+    if present_rules().is_strict:
+        _sort_results(messages)
     _check_order_of_results(messages)
     return messages
 
@@ -90,6 +93,16 @@ def says_the_same(first: Message, second: Message) -> bool:
         return message["role"], message["content"], message.get("reasoning"), calls
 
     return said(first) == said(second)
+
+
+def _sort_results(messages: list[Message]) -> None:
+    """Put the results of a turn's calls in the order of those calls, since most templates write no ids."""
+    for index, message in enumerate(messages):
+        ids = [str(call.get("id")) for call in message.get("tool_calls", ())]
+        following = slice(index + 1, index + 1 + len(ids))
+        results = {str(result.get("tool_call_id")): result for result in messages[following]}
+        if len(results) == len(ids) > 1 and results.keys() == set(ids) - {"None"}:
+            messages[following] = [results[call_id] for call_id in ids]
 
 
 def _check_order_of_results(messages: Sequence[Message]) -> None:
@@ -158,7 +171,7 @@ def _read_item(item: object, name: str) -> Iterator[_Turn]:
         answer := first_filled(item, ("assistant", "gpt", "bot"))
     ):
         # ms-swift's ShareGPT form holds a question and its answer in one item.
-        note_unused(item, name, (question, answer))
+        note_unused(item, name, (question, answer), is_answer=True)
         yield _Turn("user", read_content(item[question], f"{name}.{question}"))
         yield _Turn("assistant", read_content(item[answer], f"{name}.{answer}"))
     else:
@@ -198,7 +211,7 @@ def _read_message(item: Mapping[str, Any], name: str, role_key: str) -> Iterator
         yield from _split_at_results(_Turn(role, read_content(content, content_name), labels), content_name)
     if weight and role not in ("assistant", "tool_call"):
         remark("ask to train a message that is not the assistant's, which is never trained")
-    note_unused(item, name, used)
+    note_unused(item, name, used, is_answer=role in ("assistant", "tool_call"))
 
 
 def _spaced(pieces: Sequence[Piece]) -> Iterator[Piece]:

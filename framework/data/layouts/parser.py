@@ -1,14 +1,18 @@
 """Finds the layout of a row and reads the row with it. `LAYOUTS` has a group of layouts for each kind of training."""
 
+import copy
 import json
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from framework.core import Registry, first_line
-from framework.data.layouts.accounting import TrackedFields, note_unused, remark
-from framework.data.layouts.checks import check_answer, read_checked, refuse_media
+from framework.data.layouts.accounting import TrackedFields, note_unused, remark, unread_keys
+from framework.data.layouts.checks import check_answer, check_label, read_checked, refuse_media
 from framework.data.layouts.dialogue import Answer, Dialogue, Texts
+from framework.data.layouts.rules import FieldRules, following
+from framework.data.layouts.unread import refuse_unread
 from framework.data.layouts.values import MaskedRow, RowError, is_filled, kind_of, peek, read_number
 from framework.data.readers.row import CONFIG_COLUMNS, ColumnsSetting, FieldNames
 
@@ -18,6 +22,7 @@ Reader = Callable[..., Answers | Texts]
 
 LAYOUTS = Registry("LAYOUTS")
 ROW_WEIGHT_FIELDS = "weight", "sample_weight", "loss_weight", "loss_scale"
+_IMITATING_GROUPS = "sft", "gpt3"
 _MAX_NAMES_SHOWN = 20
 # Layouts under the other names that peers take for a field. They are too many to list, and too vague to try first.
 _FALLBACKS: dict[str, list["Layout"]] = {}
@@ -60,7 +65,7 @@ class Layout:
         Args:
             row: The row's fields after the renaming of `dataset.columns`. It has all of `fields`, but a value may be
                 of any type, or None. `read_text` and `read_messages` check and convert one. A field that is not
-                taken from it by name is reported as unused.
+                taken from it by name is reported as unused, or refused if it holds text or a mask.
 
         Returns:
             A `Dialogue` for each answer: one for SFT, and the chosen and then the rejected one for DPO. For KTO, each
@@ -154,6 +159,13 @@ class RowParser:
         )
         self.names = FieldNames(self.field_names, columns or {}, vague=self.field_names - sure, setting=columns_setting)
         self._candidates = lru_cache(maxsize=1000)(self._layouts_within)
+        self.rules = FieldRules(named=tuple(self.names.columns))
+
+    def under(self, is_strict: bool, ignored: Sequence[str]) -> Self:
+        """Return a parser like this one, with these entries of its `FieldRules`."""
+        parser = copy.copy(self)
+        parser.rules = replace(self.rules, is_strict=is_strict, ignored=tuple(ignored))
+        return parser
 
     @property
     def field_names(self) -> set[str]:
@@ -163,16 +175,25 @@ class RowParser:
 
     def __call__(self, row: object) -> Answers | Texts:
         """Return what the row's layout reads from its fields, or raise `RowError`."""
-        return self._answers(self._renamed(row))
+        with following(self.rules):
+            return self._answers(self._visible(row))
 
     def parse(self, row: object) -> ParsedRow:
         """Read the whole row, and tell the present `accounting` of each field that is left unused."""
-        fields = self._renamed(row)
-        weight = self._weight(fields)
-        numbers = {name: read_number(fields[name], name) for name in self.number_fields if is_filled(fields.get(name))}
-        parsed = ParsedRow(self._answers(fields), weight, self._read_extras(row) | numbers)
-        note_unused(fields, "", fields.used.union(self.extra_fields))
-        return parsed
+        with following(self.rules):
+            fields = self._visible(row)
+            weight = self._weight(fields)
+            given = [name for name in self.number_fields if is_filled(fields.get(name))]
+            numbers = {name: read_number(fields[name], name) for name in given}
+            answers = self._answers(fields)
+            extras = self._read_extras(row) | numbers
+            fields.used.update(self.extra_fields)
+            if self.rules.is_strict and self.group in _IMITATING_GROUPS and not isinstance(answers, Texts):
+                check_label(fields, answers[0], self.rules)
+            note_unused(fields, "", fields.used)
+        if self.rules.is_strict and (unread := unread_keys()) and _is_known_kind(answers):
+            refuse_unread(unread, answers, self.rules)
+        return ParsedRow(answers, weight, extras)
 
     def _answers(self, fields: TrackedFields) -> Answers | Texts:
         layout = self._layout_of(fields)
@@ -230,6 +251,11 @@ class RowParser:
             if factor == 1 or self.group != "embedding":  # A loss that compares rows has no term for one of them.
                 weight *= factor
                 fields.used.add(name)
+            elif self.rules.is_strict:
+                raise RowError(
+                    f"field '{name}' weights the row, and losses for embeddings have no term for one row. To train "
+                    f"without the weights, set {self.rules.ignoring([name])}."
+                )
         return weight
 
     def _read_extras(self, row: object) -> dict[str, Any]:
@@ -256,6 +282,14 @@ class RowParser:
                     f"holds it in {self.names.setting.name}."
                 )
 
+    def _visible(self, row: object) -> TrackedFields:
+        """Return the renamed fields without those that the config ignores."""
+        fields = self._renamed(row)
+        if self.rules.ignored:
+            hidden = {name: fields.pop(name) for name in self.rules.ignored if name in fields}
+            note_unused(hidden, "", ())
+        return fields
+
     def _renamed(self, row: object) -> TrackedFields:
         if not isinstance(row, Mapping):
             raise RowError(f"the row is {kind_of(row)}. It should be an object with named fields.")
@@ -276,6 +310,13 @@ class RowParser:
             ).rstrip()
         known = "; ".join("/".join(layout.fields) for layout in self.layouts)
         return f"no layout has these fields: {present}. Map them with {self.names.setting.name} to one of: {known}."
+
+
+def _is_known_kind(answers: object) -> bool:
+    """Return whether this is what built-in layouts read. A plug-in's own group of layouts may return anything."""
+    if isinstance(answers, list | tuple):
+        return len(answers) > 0 and all(isinstance(answer, Answer) for answer in answers)
+    return isinstance(answers, Texts)
 
 
 def _list_names(fields: Fields) -> str:

@@ -7,7 +7,8 @@ from contextlib import suppress
 from framework.data.layouts.dialogue import Texts
 from framework.data.layouts.messages import read_messages
 from framework.data.layouts.parser import Fields, register_built_in
-from framework.data.layouts.values import RowError, as_list, read_cell, read_number, read_text
+from framework.data.layouts.rules import present_rules
+from framework.data.layouts.values import RowError, as_list, peek, read_cell, read_number, read_text
 from framework.data.readers.row import normalize_name
 
 _NEGATIVE_FIELD = re.compile(r"(hard_)?(negatives?|neg)(_?\d+)?|negative_messages")
@@ -45,17 +46,20 @@ def _read_category(value: object, name: str) -> str:
 
 def _read_score_and_category(row: Fields) -> tuple[float | None, str | None]:
     """Read the optional fields of a retrieval row. A `label` is the score if it is a number, as in ms-swift."""
-    given = {name: row[name] for name in ("score", "label", "category") if row.get(name) not in (None, "")}
+    given = {name: peek(row, name) for name in ("score", "label", "category") if peek(row, name) not in (None, "")}
     score = None
     if "score" in given:
-        score = read_number(given["score"], "score")
+        score = read_number(row["score"], "score")
     elif "label" in given:
-        with suppress(RowError):  # A label that is a word is a class.
-            score = read_number(given["label"], "label")
+        with suppress(RowError):  # A label that is a word may be a class.
+            read_number(given["label"], "label")
+            score = read_number(row["label"], "label")
             del given["label"]
+    # The documents of a class all count as matches for its queries, which a column of broad topics does not mean.
+    rules = present_rules()
     for name in ("category", "label"):
-        if name in given:
-            return score, _read_category(given[name], name)
+        if name in given and (name in rules.named or not rules.is_strict):
+            return score, _read_category(row[name], name)
     return score, None
 
 

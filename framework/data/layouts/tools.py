@@ -89,9 +89,9 @@ def _read_call(call: object, name: str) -> tuple[Call, float | None]:
     arguments = read_json(function[key], f"{name}.{key}") if key and is_filled(function[key]) else {}
     read_text_or_json([arguments], f"{name}.{key}")  # This refuses what a template could not write as JSON.
     if function is call:
-        note_unused(call, name, _CALL_KEYS | {key})
+        note_unused(call, name, _CALL_KEYS | {key}, is_answer=True)
     else:
-        note_unused(call, name, _CALL_KEYS - {"name"})
+        note_unused(call, name, _CALL_KEYS - {"name"}, is_answer=True)
         note_unused(function, f"{name}.function", ("name", key))
     read = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
     if id_key := first_filled(call, _ID_KEYS):

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from framework.core.limits import TOO_MANY, is_small_literal, spells_too_many_values
 from framework.data.readers.row import WrittenFloat
 
 # The keys with which other tools mask or weight a message, a part of its content, or a call.
@@ -29,6 +30,10 @@ class RowError(Exception):
 
 class MaskedRow(RowError):
     """The row itself asks not to be trained. It is left out and counted, and never stops a run."""
+
+
+class UndesirableRow(MaskedRow):
+    """The row marks its answer as a bad one, and the objective only imitates answers."""
 
 
 def kind_of(value: object) -> str:
@@ -90,25 +95,32 @@ def _describe_value(value: object) -> str:
 
 def read_cell(value: object) -> object:
     """Parse a table's cell that holds a list, as JSON or as Python prints it. Return any other value unchanged."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        for parse in (json.loads, ast.literal_eval):
+    if isinstance(value, str) and value.lstrip().startswith("[") and not spells_too_many_values(value):
+        for parse in (json.loads, ast.literal_eval) if is_small_literal(value) else (json.loads,):
             with suppress(MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
                 return parse(value.strip())
     return value
 
 
+def truth_of(value: object) -> bool | None:
+    """Return what a value says if it is true or false, 1 or 0, or yes or no, and else None."""
+    return _TRUTH_VALUES.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
+
+
 def read_truth(value: object, name: str) -> bool:
     """Read a truth value, written as true or false, 1 or 0, or yes or no."""
-    spelling = str(value).strip().lower() if isinstance(value, str | int | float) else None
-    if spelling not in _TRUTH_VALUES:
+    truth = truth_of(value)
+    if truth is None:
         raise RowError(
             f"field '{name}' is {_describe_value(value)}. It should be true or false, 1 or 0, or 'yes' or 'no'."
         )
-    return _TRUTH_VALUES[spelling]
+    return truth
 
 
 def read_json(value: object, name: str) -> object:
     """Read a value that may be stored as JSON text."""
+    if isinstance(value, str) and spells_too_many_values(value):
+        raise RowError(f"field '{name}': {TOO_MANY}")
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:

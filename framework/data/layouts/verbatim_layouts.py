@@ -8,6 +8,7 @@ from framework.data.example import IGNORED
 from framework.data.layouts.accounting import note_unused
 from framework.data.layouts.dialogue import Verbatim
 from framework.data.layouts.parser import Answers, Fields
+from framework.data.layouts.rules import present_rules
 from framework.data.layouts.values import (
     RowError,
     is_filled,
@@ -22,6 +23,8 @@ from framework.data.layouts.values import (
 _MASK_FIELDS = "completion_mask", "assistant_masks", "loss_mask", "loss_weights"
 # The optional fields that give a value for each token.
 VERBATIM_FIELDS = "labels", "attention_mask", *_MASK_FIELDS
+# The optional fields that say where the samples of a packed row begin.
+PACKING_FIELDS = "seq_lengths", "seq_lens", "cu_seqlens", "position_ids"
 
 
 def read_segments(row: Fields, name: str) -> Answers:
@@ -32,7 +35,7 @@ def read_segments(row: Fields, name: str) -> Answers:
     parts: list[tuple[str | list[int], float]] = []
     for index, segment in enumerate(segments):
         place = f"{name}[{index}]"
-        note_unused(segment, place, ("text", "label"))
+        note_unused(segment, place, ("text", "label"), is_answer=True)
         parts.append(
             (read_text(segment.get("text"), f"{place}.text"), read_truth(segment.get("label"), f"{place}.label"))
         )
@@ -47,7 +50,7 @@ def read_token_ids(row: Fields, name: str, *_: str) -> Answers:
     given = {key: _read_numbers(row, key, len(ids)) for key in VERBATIM_FIELDS if is_filled(peek(row, key))}
     is_real = given.get("attention_mask", [1] * len(ids))
     if not set(is_real) <= {0, 1}:
-        raise RowError("field 'attention_mask' should hold only 0 and 1. Give each packed sequence a row of its own.")
+        raise RowError("field 'attention_mask' should hold only 0 and 1. Give packed samples their 'seq_lengths'.")
     weights = [1.0] * len(ids)
     for index, label in enumerate(given.get("labels", ())):
         if label == IGNORED:
@@ -63,7 +66,40 @@ def read_token_ids(row: Fields, name: str, *_: str) -> Answers:
         weights = [weight * factor for weight, factor in zip(weights, given[key], strict=True)]
     tokens = itertools.compress(zip(ids, weights, strict=True), is_real)
     spans = itertools.groupby(tokens, lambda pair: pair[1])
-    return [Verbatim([([token for token, _ in span], weight) for weight, span in spans])]
+    parts: list[tuple[str | list[int], float]] = [([token for token, _ in span], weight) for weight, span in spans]
+    return [Verbatim(parts, _read_starts(row, is_real) if present_rules().is_strict else ())]
+
+
+def _read_starts(row: Fields, is_real: list[int]) -> tuple[int, ...]:
+    """Return where each packed sample but the first begins, among the tokens that are not padding."""
+    found = {}
+    for name in PACKING_FIELDS:
+        if is_filled(peek(row, name)):
+            samples = list(itertools.compress(_sample_numbers(row, name, is_real), is_real))
+            found[name] = tuple(index for index in range(1, len(samples)) if samples[index] != samples[index - 1])
+    if len(set(found.values())) > 1:
+        raise RowError(f"the fields {' and '.join(found)} disagree on where the packed samples begin. Remove one.")
+    return next(iter(found.values()), ())
+
+
+def _sample_numbers(row: Fields, name: str, is_real: list[int]) -> list[int]:
+    """Return the number of each token's sample, as the field `name` gives it."""
+    if name == "position_ids":
+        positions = _read_numbers(row, name, len(is_real))
+        real = [-1, *itertools.compress(positions, is_real)]
+        if any(position not in (0, previous + 1) for previous, position in itertools.pairwise(real)):
+            raise RowError(f"field '{name}' should count 0, 1, 2 and so on in each sample. Correct it or remove it.")
+        return list(itertools.accumulate(int(position == 0) for position in positions))
+    lengths = _read_numbers(row, name)
+    if name == "cu_seqlens":
+        lengths = [end - start for start, end in itertools.pairwise([0, *lengths])]
+    if not all(type(length) is int and length >= 0 for length in lengths):
+        raise RowError(f"field '{name}' should give each packed sample a whole number of tokens. Correct it.")
+    if sum(lengths) not in (len(is_real), sum(is_real)):
+        raise RowError(f"field '{name}' covers {sum(lengths):,} tokens, and the row has {len(is_real):,}. Correct it.")
+    numbers = (number for number, length in enumerate(lengths) for _ in range(length))
+    covers_padding = sum(lengths) == len(is_real)
+    return [next(numbers) if real or covers_padding else -1 for real in is_real]
 
 
 def _read_numbers(row: Fields, name: str, count: int | None = None) -> list[Any]:

@@ -1,19 +1,23 @@
 """Turns dialogues into tokens, so that each answer is trained after exactly the prompt that inference would give it."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
+from framework.config.data_sections import Preprocessor
 from framework.core import Capability, Tokenizer, declares
 from framework.data.example import Example, RowFlag, TokenSequence
 from framework.data.layouts.dialogue import Answer, Dialogue, Document, Verbatim
-from framework.data.layouts.messages import Message
 from framework.data.layouts.values import RowError
 from framework.data.targets import Feedback
+from framework.data.tokens.markers import Disguises
 from framework.data.tokens.template import Template, Turn
-from framework.data.tokens.tracing import has_reasoning, trace_turn
+from framework.data.tokens.template_checks import option_problem
+from framework.data.tokens.tracing import has_reasoning, refuse_lost, trace_turn
+from framework.data.tokens.typed_markers import TypedMarkers
 from framework.data.tokens.vocabulary import MAX_SECTION_CHARACTERS, Vocabulary
 from framework.data.tokens.weights import Span, token_weights, weighted_spans
 
@@ -53,6 +57,9 @@ class Encoder:
         template_options: Keyword arguments for the chat template. A row's `chat_template_kwargs` override them.
         train_turns: Whether `all` of a dialogue's answers are trained, or only the `last` that is not masked.
         splits: Whether long documents will be split, and so must be tokenized to their end.
+
+    Attributes:
+        keeps_text: Whether a turn marker that is typed inside a text is tokenized as ordinary characters.
     """
 
     def __init__(
@@ -70,9 +77,26 @@ class Encoder:
         self._ids = self.vocabulary.ids
         self._too_long: Turn | None = None
         self.vocabulary.cut_before(self.template.structural_tokens)
+        self._typed = TypedMarkers(self.template)
+        self.follow(Preprocessor(), is_strict=True)
+
+    def follow(self, section: Preprocessor, is_strict: bool) -> None:
+        """Take the settings of a run that are no arguments of the constructor. A run calls this before it reads rows.
+
+        Args:
+            section: Gives `system_prompt`, `markers`, `unrendered` and `max_turns`.
+            is_strict: Whether a row is refused for an option that the template does not read.
+        """
+        self._section = section
+        self._is_strict = is_strict
+        # A segmenter cuts any marker into words.
+        self.keeps_text = section.markers == "text" and self.vocabulary.segmenter is None
+        self.vocabulary.disguises = self._typed.disguises if self.keeps_text else Disguises()
 
     def settings(self) -> object:
-        return [dict(self.template.options), self.train_turns]
+        section = self._section
+        followed = [section.system_prompt, section.markers, section.unrendered, section.max_turns, self._is_strict]
+        return [dict(self.template.options), self.train_turns, self.splits, followed]
 
     def prompt(self, dialogue: Dialogue, as_it_is: bool = False) -> list[int]:
         """Return the token ids after which an answer to `dialogue` is generated, and would be trained.
@@ -81,9 +105,14 @@ class Encoder:
             dialogue: The messages so far.
             as_it_is: Whether to skip the chat template, and only join the messages with line breaks.
         """
-        if as_it_is or self._skips_template(dialogue, dialogue.messages[-1]):
+        if as_it_is:
             return self._with_start_tokens(self._ids("\n".join(message["content"] for message in dialogue.messages)))
-        return self._ids(self.template.prompt(dialogue))
+        if self._skips_template(dialogue, -1):
+            unanswered = replace(dialogue, messages=[*dialogue.messages, {"role": "assistant", "content": ""}])
+            turn, _ = self._plain_turn(unanswered)
+            return self._with_start_tokens(self._ids(turn.prompt))
+        prepared, _ = self._for_template(dialogue)
+        return self._ids(self.template.prompt(prepared))
 
     def draft(self, answers: Sequence[Answer], max_length: int) -> tuple[list[AnswerDraft], list[str]]:
         """Render a row's answers. Return a draft of each, and the texts that `example` will tokenize."""
@@ -128,25 +157,63 @@ class Encoder:
             is_running_text = all(weight for _, weight in later) and (first_weight or len(first) == 1)
             return AnswerDraft(answer, [], remarks=RowFlag.DOCUMENT if is_running_text else RowFlag.NONE)
         if isinstance(answer, Document):
-            text = answer.text if self.splits else self.vocabulary.enough_of(answer.text, max_length)
-            is_cut = len(text) < len(answer.text)
-            remarks = RowFlag.DOCUMENT | RowFlag.UNMEASURED if is_cut else RowFlag.DOCUMENT
-            return AnswerDraft(Document(text), [], remarks=remarks)
-        if self._skips_template(answer, answer.messages[-2]):
-            draft = AnswerDraft(answer, [self._plain_turn(answer)], [[Span(0, 1.0)]])
+            return self._draft_document(answer.text, max_length)
+        self._check_options(answer)
+        if self._skips_template(answer, -2):
+            turn, remarks = self._plain_turn(answer)
+            draft = AnswerDraft(answer, [turn], [[Span(0, 1.0)]], remarks=remarks)
         else:
             draft = self._draft_turns(answer, max_length)
         return self._shortened(draft, max_length)
 
-    def _plain_turn(self, dialogue: Dialogue) -> Turn:
-        *context, reply = (message["content"] for message in dialogue.messages)
-        return Turn("\n".join(context), reply)
+    def _draft_document(self, whole: str, max_length: int) -> AnswerDraft:
+        remarks = RowFlag.DOCUMENT
+        if self.vocabulary.disguises.is_typed_in(whole) and not self._typed.is_formatted(whole):
+            whole, has_marker = self._typed.plain_as_text(whole)
+            remarks |= _marker_flag(has_marker)
+        text = whole if self.splits else self.vocabulary.enough_of(whole, max_length)
+        if len(text) < len(whole):
+            remarks |= RowFlag.UNMEASURED
+        return AnswerDraft(Document(text), [], remarks=remarks)
 
-    def _draft_turns(self, dialogue: Dialogue, max_length: int) -> AnswerDraft:
+    def _check_options(self, dialogue: Dialogue) -> None:
+        if self._is_strict and (problem := option_problem(self.template, dialogue.template_options)):
+            raise RowError("field 'chat_template_kwargs.{}': {}".format(*problem))
+
+    def _plain_turn(self, dialogue: Dialogue) -> tuple[Turn, RowFlag]:
+        """Return the prompt and the answer of a dialogue that takes no template, and what was noticed."""
+        is_rendered = self._is_rendered(dialogue, -2)
+        messages = (dialogue if is_rendered else self._with_system_prompt(dialogue)).messages
+        *context, reply = (message["content"] for message in messages)
+        turn = Turn("\n".join(context), reply)
+        if is_rendered or not self.keeps_text:
+            return turn, RowFlag.NONE
+        (prompt, in_prompt), (answer, in_answer) = map(self._typed.plain_as_text, turn)
+        return Turn(prompt, answer), _marker_flag(in_prompt or in_answer)
+
+    def _for_template(self, dialogue: Dialogue) -> tuple[Dialogue, RowFlag]:
+        """Return the dialogue as the template is given it, and what was noticed."""
+        dialogue = self._with_system_prompt(dialogue)
+        if not self.keeps_text:
+            return dialogue, RowFlag.NONE
+        dialogue, has_marker = self._typed.as_text(dialogue)
+        return dialogue, _marker_flag(has_marker)
+
+    def _with_system_prompt(self, dialogue: Dialogue) -> Dialogue:
+        text = self._section.system_prompt
+        if text is None or dialogue.messages[0]["role"] == "system":
+            return dialogue
+        messages = [{"role": "system", "content": text}, *dialogue.messages]
+        return replace(dialogue, messages=messages, first_answer=dialogue.first_answer + 1)
+
+    def _draft_turns(self, typed: Dialogue, max_length: int) -> AnswerDraft:
+        dialogue, remarks = self._for_template(typed)
+        if RowFlag.TYPED_MARKER in remarks:
+            self.template.whole(self._with_system_prompt(typed))  # Some refuse their own markup, and say where it goes.
         indices = dialogue.trained_turns[-1:] if self.train_turns == "last" else dialogue.trained_turns
+        self._check_turn_count(dialogue, indices, max_length)
         turns: list[Turn] = []
         spans = []
-        remarks = RowFlag.NONE
         traced = 0
         for index in indices:
             # Every turn renders all before it. Once a row is too long, only its last turn is needed, for its length.
@@ -159,9 +226,22 @@ class Encoder:
             traced = index
         if len(turns) < len(indices) and has_reasoning(dialogue):
             remarks |= RowFlag.UNMEASURED
-        if self.template.has_typed_marker(dialogue):
-            remarks |= RowFlag.TYPED_MARKER
+        if self._section.unrendered == "error":
+            refuse_lost(remarks)
         return AnswerDraft(dialogue, turns, spans, is_templated=True, remarks=remarks)
+
+    def _check_turn_count(self, dialogue: Dialogue, indices: Sequence[int], max_length: int) -> None:
+        """Refuse a dialogue that has more turns to train within the length limit than the config allows."""
+        most = self._section.max_turns
+        if most is None or len(indices) <= most:
+            return
+        turn = self.template.turn(dialogue, indices[most])
+        if len(self._ids(self.vocabulary.enough_of(turn.prompt, max_length))) <= max_length:
+            raise RowError(
+                f"it has {len(indices):,} turns to train, more than preprocessor.max_turns ({most:,}), and the work "
+                "grows with the square of their number. Split the dialogue, set preprocessor.train_turns=last, or "
+                "raise that limit."
+            )
 
     def _stays_too_long(self, dialogue: Dialogue, turn: Turn, max_length: int) -> bool:
         """Return whether no later turn can have a label within the limit, even if reasoning is removed."""
@@ -190,8 +270,7 @@ class Encoder:
                 (self._ids(part) if isinstance(part, str) else part, weight) for part, weight in draft.answer.parts
             ]
             weights = np.repeat(np.array([weight for _, weight in parts], np.float32), [len(ids) for ids, _ in parts])
-            weights[:1] = 0  # Nothing predicts the first token.
-            return [_to_sequence([token for ids, _ in parts for token in ids], weights)]
+            return _samples([token for ids, _ in parts for token in ids], weights, draft.answer.starts)
         if isinstance(draft.answer, Document):
             ids = self._with_start_tokens(self._ids(draft.answer.text)) + self._missing_eos(draft.answer.text)
             return [_to_sequence(ids, np.arange(len(ids)) > 0)]
@@ -217,10 +296,17 @@ class Encoder:
             sequences.append(_to_sequence(ids, weights))
         return sequences
 
-    def _skips_template(self, dialogue: Dialogue, question: Message) -> bool:
+    def _is_rendered(self, dialogue: Dialogue, question: int) -> bool:
+        """Return whether the message at the index `question` has been through the template already."""
+        texts = [message["content"] for message in dialogue.messages[question:]]
+        if self.keeps_text:
+            return self._typed.is_rendered("".join(texts))
+        return any(marker in texts[0] for marker in self.template.markers)
+
+    def _skips_template(self, dialogue: Dialogue, question: int) -> bool:
         """Return whether the row is plain text that has been through the template already, or there is no template."""
         if self.tokenizer.chat_template:
-            return dialogue.from_text and any(marker in question["content"] for marker in self.template.markers)
+            return dialogue.from_text and self._is_rendered(dialogue, question)
         if not dialogue.from_text:
             raise RowError(
                 "the row holds messages, but the model has no chat template. Set preprocessor.chat_template."
@@ -260,6 +346,18 @@ class Encoder:
     def _start_tokens(self) -> list[int]:
         ids = self.tokenizer.encode("a")
         return ids[: ids.index(self.tokenizer.encode("a", add_special_tokens=False)[0])]
+
+
+def _marker_flag(has_marker: bool) -> RowFlag:
+    return RowFlag.TYPED_MARKER if has_marker else RowFlag.NONE
+
+
+def _samples(ids: list[int], weights: np.ndarray, starts: Sequence[int]) -> list[TokenSequence]:
+    """Return a sequence for each of the packed samples that has a label."""
+    for start in (0, *starts):
+        weights[start : start + 1] = 0  # Nothing predicts a sample's first token.
+    spans = [slice(*bounds) for bounds in itertools.pairwise([0, *starts, len(ids)])]
+    return [_to_sequence(ids[span], weights[span]) for span in [one for one in spans if weights[one].any()] or spans]
 
 
 def _starts_with(ids: list[int], prefix: list[int]) -> bool:

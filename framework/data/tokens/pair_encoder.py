@@ -1,5 +1,6 @@
 """Turns a query and its documents into the tokens that sentence-transformers' `CrossEncoder` would give them."""
 
+import datetime
 import json
 import re
 from dataclasses import asdict, dataclass, field
@@ -13,6 +14,7 @@ from framework.data.example import Example, RowFlag, TokenSequence
 from framework.data.layouts.dialogue import Dialogue, Texts
 from framework.data.layouts.values import RowError, check_unicode
 from framework.data.targets import TextRelations, text_hash
+from framework.data.tokens.dates import on_day
 from framework.data.tokens.encoder import Encoder
 from framework.data.tokens.vocabulary import Vocabulary
 from framework.ops.tree import Tokens, common_prefix
@@ -23,6 +25,8 @@ _SYSTEM = (
     'answer can only be "yes" or "no".'
 )
 _INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
+# A date that the model's own template writes becomes a fixed part of the pair's, so it must not depend on the day.
+_DAY = datetime.date(2025, 1, 1)
 _TEXT_OF_ROLE = (
     "{%- macro text_of(role) %}{% set content = (messages | selectattr('role', 'eq', role) | first).content %}"
     "{{ content if content is string else content[0].text }}{% endmacro %}"
@@ -39,7 +43,7 @@ def pair_template(tokenizer: Tokenizer, instruction: str | None) -> str:
     question = f"<Instruct>: {instruction or _INSTRUCTION}\n<Query>: \0query\0\n<Document>: \0document\0"
     text = f"{tokenizer.bos_token or ''}{_SYSTEM}\n{question}\n<Answer>:\n"
     if tokenizer.chat_template:
-        template = Encoder(tokenizer, {"enable_thinking": False}).template
+        template = Encoder(on_day(tokenizer, _DAY), {"enable_thinking": False}).template
         try:
             text = template.prompt(
                 Dialogue([{"role": "system", "content": _SYSTEM}, {"role": "user", "content": question}])

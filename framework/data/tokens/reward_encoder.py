@@ -25,9 +25,10 @@ class RewardEncoder(Encoder):
 
     def tokens(self, dialogue: Dialogue) -> Tokens:
         """Return the token ids of a dialogue that ends with the answer to score."""
-        if not self._skips_template(dialogue, dialogue.messages[max(-2, -len(dialogue.messages))]):
-            return np.array(self._ids(self.template.whole(dialogue)), np.int32)
-        turn = self._plain_turn(dialogue)
+        if not self._skips_template(dialogue, -2):
+            prepared, _ = self._for_template(dialogue)
+            return np.array(self._ids(self.template.whole(prepared)), np.int32)
+        turn, _ = self._plain_turn(dialogue)
         prompt, answer = self._tokenize_turn(turn)
         return np.array(self._with_start_tokens(prompt) + answer + self._missing_eos(turn.answer), np.int32)
 

@@ -1,14 +1,17 @@
 """Renders dialogues with a chat template, and finds out what the template does by rendering small probe dialogues."""
 
 import inspect
+import itertools
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 import jinja2
+import numpy as np
 
 from framework.core import ConfigError, UserError, first_line
 from framework.core.files import open_text
@@ -18,13 +21,16 @@ from framework.data.layouts.messages import Message
 from framework.data.layouts.values import RowError
 from framework.data.tokens.thinking import REASONING_MARKERS, continuation
 from framework.data.tokens.vocabulary import Vocabulary
+from framework.ops.tree import common_prefix
 
 _PROBE_QUESTION = "Probe question"
 _PROBE_ANSWER = "Probe answer"
 _PROBE_CALL: Message = {"id": "probecall", "type": "function", "function": {"name": "probe_tool", "arguments": {}}}
+_ROLE_OF_RESULTS = re.compile("observation|ipython|environment", re.IGNORECASE)
 TEMPLATE_ADVICE = "Change the row, or give another template in preprocessor.chat_template."
+_REASONING_TAGS = *REASONING_MARKERS, *REASONING_MARKERS.values()
 # These special tokens also occur in ordinary text: <s> is an HTML tag.
-_ORDINARY_MARKERS = {"<s>", "</s>", *REASONING_MARKERS, *REASONING_MARKERS.values()}
+_ORDINARY_MARKERS = {"<s>", "</s>", *_REASONING_TAGS}
 
 
 def read_template(value: str) -> str | dict[str, str]:
@@ -150,7 +156,7 @@ class Template:
 
     @cached_property
     def markers(self) -> list[str]:
-        """The texts whose presence shows that a prompt has been through the template already."""
+        """The texts by which a prompt counts as rendered already, where typed markers are tokens."""
         if special_tokens := self._special_tokens_in(self._scaffold.before_question + self._scaffold.before_answer):
             return special_tokens
         answer_header = self._scaffold.before_answer.strip()
@@ -175,9 +181,53 @@ class Template:
         except RowError:
             return "", ""
 
-    def has_typed_marker(self, dialogue: Dialogue) -> bool:
-        """Return whether the text of any message holds one of the template's special tokens."""
-        return any(self.typed_marker.search(message["content"]) for message in dialogue.messages)
+    @cached_property
+    def turn_tokens(self) -> set[str]:
+        """The added tokens that the template writes around the turns of any role."""
+        tokens = set(self.structural_tokens)
+        question: Message = {"role": "user", "content": _PROBE_QUESTION}
+        call: Message = {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]}
+        result: Message = {"role": "tool", "name": "probe_tool", "tool_call_id": _PROBE_CALL["id"], "content": "Probe"}
+        probes = [{"role": "system", "content": "Probe"}, question], [question, call, result]
+        for messages in probes if self.tokenizer.chat_template else ():
+            with suppress(RowError):
+                written = self._added_tokens_in(self.prompt(Dialogue(messages)))
+                # The other tokens around a call are a part of the call.
+                tokens |= {token for token in written if call not in messages or _ROLE_OF_RESULTS.search(token)}
+        return tokens
+
+    @cached_property
+    def answer_header(self) -> str:
+        """What the template writes between a question and its answer, up to any reasoning."""
+        if not self.text_around_answer[0]:
+            return ""
+        prompt = self._render(self._probe({"content": _PROBE_ANSWER}), end=-1, add_generation_prompt=True)
+        finished = self._scaffold.before_answer
+        header = finished[
+            : common_prefix(np.array(list(finished)), np.array(list(prompt.partition(_PROBE_QUESTION)[2])))
+        ]
+        return re.split("|".join(map(re.escape, _REASONING_TAGS)), header)[0]
+
+    @cached_property
+    def begins_with_token(self) -> bool:
+        """Whether the template begins the first turn with an added token, after any start token."""
+        text = self.text_around_answer[0].lstrip()
+        if (start := self.tokenizer.bos_token) and start not in self.answer_header:
+            text = text.removeprefix(start).lstrip()
+        return text.startswith(tuple(self.vocabulary.added_tokens.values()))
+
+    @cached_property
+    def variables(self) -> set[str] | None:
+        """The names under which an option can have an effect, or None if the tokenizer renders with code of its own."""
+        if self._render_directly is None:
+            return None
+        template = self.tokenizer.chat_template or ""
+        names = self._own_arguments - {"documents", "kwargs"}
+        for text in template.values() if isinstance(template, Mapping) else [template]:
+            tokens = [(kind, value) for _, kind, value in jinja2.Environment().lex(text) if kind != "whitespace"]
+            pairs = itertools.pairwise(tokens)
+            names |= {value for (_, before), (kind, value) in pairs if kind == "name" and before not in (".", "|")}
+        return names
 
     def _added_tokens_in(self, text: str) -> set[str]:
         added = self.vocabulary.added_tokens

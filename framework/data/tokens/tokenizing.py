@@ -3,23 +3,25 @@
 import hashlib
 import itertools
 import json
+import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import IO, Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from framework.core import Capability, DataError, has_capability, say
-from framework.core.limits import TOO_LONG, measured
+from framework.core import Capability, has_capability, say
 from framework.core.progress import SECONDS_BETWEEN_LINES
 from framework.data.example import Example, RowFlag, TokenSequence
 from framework.data.layouts.accounting import Tally, accounting
 from framework.data.layouts.parser import ParsedRow, RowParser
-from framework.data.layouts.values import MaskedRow, RowError, as_list
+from framework.data.layouts.values import MaskedRow, RowError, UndesirableRow, as_list
+from framework.data.readers.bounds import within_limits
 from framework.data.readers.row import Row
 from framework.data.readers.sources import Source
+from framework.data.tokens.prompt_cut import cut_prompts
 from framework.data.tokens.store import Dropped, Fate, to_batch, write_batches
 from framework.data.tokens.vocabulary import Vocabulary
 from framework.data.tokens.workers import map_in_order
@@ -29,9 +31,8 @@ Draft = TypeVar("Draft")
 
 BATCH_ROWS = 512
 BATCH_CHARACTERS = 2**19
-# Each takes a moment to refuse, and a small compressed file can hold any number of them.
-MAX_OVERSIZED_ROWS = 8
 _MAX_UNKNOWN_SHARE = 0.2
+_LENGTH_ADVICE = "Shorten it, or raise the limit if the model has more positions"
 
 
 class RowEncoder(Protocol[Parsed, Draft]):
@@ -80,8 +81,8 @@ class SourceTokenizer:
     """Takes the rows of a source through the parser and the encoder into a token store.
 
     Attributes:
-        overflow: What happens to a row past `max_length`: `truncate`, `split` for running text, and otherwise it is
-            dropped.
+        overflow: What happens to a row past `max_length`: `truncate`, `truncate_prompt`, `split` for running text, and
+            otherwise it is dropped.
     """
 
     parser: RowParser
@@ -109,8 +110,9 @@ class SourceTokenizer:
             "encoder": [repr(type(self.encoder)), self.encoder.settings()],
             "layouts": self.parser.group,
             "columns": dict(self.parser.names.columns),
+            "rules": asdict(self.parser.rules),
             "max_length": self.max_length,
-            "overflow": self.overflow if self.overflow in ("truncate", "split") else "drop",
+            "overflow": self.overflow if self.overflow in ("truncate", "truncate_prompt", "split") else "drop",
             "extra_fields": [self.parser.extra_fields, self.parser.number_fields],
             "advice": self.parser.advice_without_answer,
         }
@@ -152,6 +154,8 @@ class SourceTokenizer:
     ) -> list[Example | Dropped]:
         drafted: list[_DraftedRow | Dropped] = []
         texts: list[str] = []
+        # The end of a row is kept when its prompt is cut, so the work on it cannot stop early.
+        draft_length = sys.maxsize if self.overflow == "truncate_prompt" else self.max_length
         with self.encoder.vocabulary.remembering():
             for number, row in batch:
                 try:
@@ -159,10 +163,9 @@ class SourceTokenizer:
                         raise RowError(row.problem)
                     with accounting() as account:
                         parsed = self.parser.parse(row.fields)
-                    draft, row_texts = self.encoder.draft(parsed.answers, self.max_length)
+                    draft, row_texts = self.encoder.draft(parsed.answers, draft_length)
                 except RowError as error:
-                    fate = Fate.MASKED if isinstance(error, MaskedRow) else Fate.BAD
-                    drafted.append(Dropped(number, row.place, str(error), fate))
+                    drafted.append(Dropped(number, row.place, str(error), _fate_of(error)))
                     continue
                 if row.remark:
                     account.remarks.append(row.remark)
@@ -182,20 +185,17 @@ class SourceTokenizer:
             return [Dropped(number, row.place, str(error))]
         examples: list[Example] = []
         for example in as_list(built):
-            fitted = self._fit(self._annotated(example, row, parsed))
+            fitted = self._fit(self._annotated(example, parsed))
             if isinstance(fitted, Dropped):
                 return [fitted]
             examples += fitted
         return [examples[0], *(replace(one, remarks=one.remarks | RowFlag.CONTINUES_ROW) for one in examples[1:])]
 
-    def _annotated(self, example: Example, row: Row, parsed: ParsedRow) -> Example:
+    def _annotated(self, example: Example, parsed: ParsedRow) -> Example:
         if parsed.extras or parsed.weight != 1:
             example = replace(
                 example, extras={**example.extras, **parsed.extras}, weight=example.weight * parsed.weight
             )
-        # Rows for KTO and rows to embed, which have targets, do make use of their label.
-        if example.targets is None and _has_false_label(row):
-            example = replace(example, remarks=example.remarks | RowFlag.MARKED_BAD)
         unknown = self.encoder.vocabulary.unknown_id
         if unknown is not None:
             texts = (one.input_ids[one.trained] for one in example.sequences)
@@ -216,24 +216,29 @@ class SourceTokenizer:
             if all(answers):
                 return [replace(example, answers=answers, remarks=example.remarks | RowFlag.TRUNCATED)]
             reason += ", and truncating leaves no answer"
-        advice = "Set preprocessor.overflow=split to train all of it" if is_document else "Raise the limit to keep it"
+        if self.overflow == "truncate_prompt" and not is_document:
+            if cut := cut_prompts(example.answers, self.max_length, self.encoder.vocabulary.added_tokens):
+                return [replace(example, answers=cut, remarks=example.remarks | RowFlag.TRUNCATED)]
+            reason += ", even with its prompt cut"
+        advice = "Set preprocessor.overflow=split to train all of it" if is_document else _LENGTH_ADVICE
         return Dropped(example.row, example.place, f"{reason}. {advice}.", Fate.LONG)
 
     def _truncate_answer(self, answer: list[TokenSequence]) -> list[TokenSequence]:
         return list(filter(None, (self.encoder.truncate(sequence, self.max_length) for sequence in answer)))
 
 
+def _fate_of(error: RowError) -> Fate:
+    if isinstance(error, UndesirableRow):
+        return Fate.UNDESIRABLE
+    return Fate.MASKED if isinstance(error, MaskedRow) else Fate.BAD
+
+
 def _batches(rows: Iterable[Row]) -> Iterator[list[tuple[int, Row]]]:
     """Number the rows, refuse those that are past a limit of size, and group them."""
     batch: list[tuple[int, Row]] = []
-    characters = oversized = 0
-    for number, row in enumerate(rows, 1):
-        size, problem = measured(row.fields)
-        problem = row.problem or problem
-        oversized += problem == TOO_LONG
-        if oversized > MAX_OVERSIZED_ROWS:
-            raise DataError(f"{row.place}, and {MAX_OVERSIZED_ROWS} rows before it: {problem}")
-        batch.append((number, Row(row.place, None, problem) if problem else row))
+    characters = 0
+    for number, (row, size) in enumerate(within_limits(rows), 1):
+        batch.append((number, row))
         characters += size
         if len(batch) == BATCH_ROWS or characters > BATCH_CHARACTERS:
             yield batch
@@ -245,19 +250,13 @@ def _batches(rows: Iterable[Row]) -> Iterator[list[tuple[int, Row]]]:
 
 def _split(example: Example, max_length: int) -> list[Example]:
     """Cut a document into parts. Each begins with the last token of the one before, so every token is a label once."""
-    (whole,) = example.sequences
+    starts = [(whole, start) for whole in example.sequences for start in range(0, len(whole) - 1, max_length - 1)]
     parts = []
-    for number, start in enumerate(range(0, len(whole) - 1, max_length - 1), 1):
+    for number, (whole, start) in enumerate(starts, 1):
         part = whole[start : start + max_length]
         part = replace(part, trained=part.trained & (np.arange(len(part)) > 0))
         parts.append(replace(example, place=f"{example.place}, part {number}", answers=[[part]]))
     return parts
-
-
-def _has_false_label(row: Row) -> bool:
-    return isinstance(row.fields, Mapping) and any(
-        str(row.fields.get(name)).lower() == "false" for name in ("label", "kto_tag")
-    )
 
 
 def _with_progress(rows: Iterable[Row], source_name: str) -> Iterator[Row]:

@@ -52,6 +52,20 @@ def trace_turn(dialogue: Dialogue, start: int, index: int, turn: Turn) -> RowFla
     return flags
 
 
+def refuse_lost(flags: RowFlag) -> None:
+    """Raise `RowError` if `trace_turn` has found that something is missing."""
+    if RowFlag.LOST_REASONING in flags:
+        lost = "the row has reasoning that the chat template does not write"
+    elif RowFlag.LOST_TEXT in flags:
+        lost = "the chat template leaves out a system prompt, a tool, text beside a call, or another part of the prompt"
+    else:
+        return
+    raise RowError(
+        f"{lost}. Give a template that writes it in preprocessor.chat_template, such as chatml. To train without it, "
+        "set preprocessor.unrendered=drop."
+    )
+
+
 def has_reasoning(dialogue: Dialogue) -> bool:
     """Return whether any message has reasoning, in a key of its own or in its text."""
     return any(one.get("reasoning") or _CLOSER.search(one["content"]) for one in dialogue.messages)

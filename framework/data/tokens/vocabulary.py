@@ -4,12 +4,13 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 
 from framework.core import Tokenizer
 from framework.data.layouts.values import check_unicode
+from framework.data.tokens.markers import Disguises
 from framework.data.tokens.segmenter import word_segmenter
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -25,12 +26,16 @@ class Vocabulary:
     Args:
         tokenizer: A transformers tokenizer.
         add_special_tokens: Whether a text gets the special tokens that the tokenizer puts around it.
+
+    Attributes:
+        disguises: The forms in which a text may hold markers that are to be tokenized as ordinary characters.
     """
 
     def __init__(self, tokenizer: Tokenizer, add_special_tokens: bool = False) -> None:
         self.tokenizer = tokenizer
         self.add_special_tokens = add_special_tokens
         self.segmenter = word_segmenter(tokenizer)
+        self.disguises = Disguises()
         self._known: dict[str, list[int]] | None = None
         self._cuts: re.Pattern[str] | None = None
 
@@ -97,6 +102,8 @@ class Vocabulary:
         return [part for section in sections for part in _cut_between_words(section)]
 
     def _learn(self, sections: Sequence[str], known: dict[str, list[int]]) -> None:
+        known.update({one: self._encode_disguised(one) for one in sections if self.disguises.may_be_in(one)})
+        sections = [section for section in sections if section not in known]
         # A tokenizer takes some hundred bytes for each character of a call, so a call gets a limited number.
         start = characters = 0
         for end, section in enumerate(sections, 1):
@@ -105,6 +112,43 @@ class Vocabulary:
                 known.update(zip(sections[start:end], self._encode(sections[start:end]), strict=True))
                 start = end
                 characters = 0
+
+    def _encode_disguised(self, text: str) -> list[int]:
+        """Tokenize a text with disguised markers, to the ids that transformers' `sanitize_control_tokens` gives."""
+        first, *pieces = self.disguises.pattern.split(text)
+        ids = self._encode_one(first)
+        known: dict[str, list[int]] = {}
+        for disguised, following in zip(pieces[::2], pieces[1::2], strict=True):
+            if disguised not in known:
+                known[disguised] = self._spelled_out(self.disguises.originals[disguised])
+            ids += known[disguised] + self._within_text(following, self._encode_one)
+        return ids
+
+    def _spelled_out(self, marker: str) -> list[int]:
+        """Return the ids of a marker's characters, among which is not the marker's own."""
+        if self._is_stock:
+            ids = self._within_text(marker, self._encode_without_added_tokens)
+            if self.added_tokens.keys().isdisjoint(ids):
+                return ids
+        return self._within_text(marker[0], self._encode_one) + self._within_text(marker[1:], self._encode_one)
+
+    def _within_text(self, piece: str, encode: Callable[[str], list[int]]) -> list[int]:
+        """Tokenize a piece without the space that some tokenizers put at the start of a text."""
+        newline = self._encode_one("\n")
+        ids = encode("\n" + piece)
+        return ids[len(newline) :] if ids[: len(newline)] == newline else encode(piece)
+
+    def _encode_without_added_tokens(self, text: str) -> list[int]:
+        backend = self.tokenizer.backend_tokenizer
+        if backend.normalizer is not None:
+            text = backend.normalizer.normalize_str(text)
+        words = [text]
+        if backend.pre_tokenizer is not None:
+            words = [word for word, _ in backend.pre_tokenizer.pre_tokenize_str(text)]
+        return [token.id for word in words for token in backend.model.tokenize(word)]
+
+    def _encode_one(self, text: str) -> list[int]:
+        return self._encode([text])[0]
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
         options = {"add_special_tokens": self.add_special_tokens, "verbose": False}

@@ -1,0 +1,179 @@
+"""Decides whether a key that no layout has read bears on training, so that its row cannot be trained without it.
+
+Two kinds do: text that the row holds nowhere else, and a flag that may say whether to train something. Any other key,
+such as an id or a topic, is bookkeeping.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+
+from framework.data.layouts.accounting import Unread
+from framework.data.layouts.dialogue import Answer, Dialogue, Document, Texts, Verbatim
+from framework.data.layouts.rules import FieldRules
+from framework.data.layouts.values import RowError, read_cell, truth_of
+
+
+def _any_of(words: str) -> re.Pattern[str]:
+    return re.compile(f"(?:{'|'.join(words.split())})(?:e?s)?")
+
+
+# These three are matched with the last word of a key, which says what it holds, as in `source_text` and `prompt_id`.
+_RECORDS = _any_of("meta metadata info annotation licen[sc]e signature usage logprob stat provenance url uri path")
+_LABELS = _any_of(
+    "id uid uuid source origin link file filename date time timestamp at by author annotator model generator dataset "
+    "split subset version lang language category categorie topic domain tag type kind subject task name difficulty "
+    "label class intent keyword role from format status reason"
+)
+_CONTENT = _any_of(
+    "context input passage document doc paragraph article body content text table schema choice option candidate "
+    "ending question query instruction prompt system history evidence hint reasoning rationale thinking thought [a-e]"
+)
+# These two are matched with any word of a flag's key. The first says to train when it is true, and the second not to.
+_KEEPS = _any_of(
+    r"train(?:ed|able|ing)? learn loss weight label keep include use enabled? active valid correct good desirable "
+    "accepted approved chosen preferred success(?:ful)? passed"
+)
+_SKIPS = _any_of(
+    r"mask(?:ed)? skip(?:ped)? ignored? excluded? drop(?:ped)? deleted? disabled? bad wrong incorrect invalid "
+    "undesirable rejected"
+)
+_WORD_OF_KEY = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+# Scripts that put no spaces between words, of which two characters count as one.
+_WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{1,2}|[^\W\d_][^\s\u0e00-\u0eff\u3040-\u9fff]*")
+_SENTENCE_ENDS = tuple(".?!\u3002\uff1f\uff01")
+_MIN_WORDS_OF_TEXT = 3
+_MAX_WORDS_OF_LABEL = 8
+_CHARACTERS_COUNTED = 1000
+_MAX_KEYS_SHOWN = 10
+
+
+def refuse_unread(unread: Sequence[Unread], answers: Sequence[Answer] | Texts, rules: FieldRules) -> None:
+    """Raise `RowError` if any of a row's `unread` keys bears on training. `answers` is what was read of the row."""
+    masks = (key.path for key in unread if _is_flag(key) or _is_token_mask(key, answers))
+    flags = list(dict.fromkeys(masks))[:_MAX_KEYS_SHOWN]
+    lost = list(_lost_texts(unread, answers))[:_MAX_KEYS_SHOWN]
+    problems = []
+    if flags:
+        problems.append(
+            f"{_listed(flags)} may say what to train, and is not read. To keep an answer or a row out of the loss, "
+            "give it \"weight\": 0 instead, and for token ids use 'loss_mask' and 'seq_lengths'."
+        )
+    if lost:
+        problems.append(
+            f"{_listed(lost)} holds text that would not be trained. Put it into the prompt or the answer, or give "
+            "its field one of our names, such as 'context', in dataset.columns."
+        )
+    if problems:
+        raise RowError(f"{' '.join(problems)} To train without it, set {rules.ignoring(flags + lost)}.")
+
+
+def is_repeated(text: str, within: str) -> bool:
+    """Return whether `within` holds `text`, apart from whitespace."""
+    return text in within or _squeezed(text) in _squeezed(within)
+
+
+def strings_in(value: object, key: str = "") -> Iterator[tuple[str, str]]:
+    """Yield each string inside a JSON value, after the nearest key above it."""
+    if isinstance(value, str):
+        yield key, value
+    elif isinstance(value, Mapping):
+        for inner_key, inner in value.items():
+            yield from strings_in(inner, str(inner_key))
+    elif isinstance(value, list | tuple):
+        for inner in value:
+            yield from strings_in(inner, key)
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())
+
+
+def _listed(paths: Sequence[str]) -> str:
+    names = ", ".join(f"'{path}'" for path in paths)
+    return f"field {names}" if len(paths) == 1 else f"each of the fields {names}"
+
+
+@lru_cache(maxsize=4096)
+def _words_of(path: str) -> list[str]:
+    return [word.lower() for word in _WORD_OF_KEY.findall(path.rpartition(".")[2])] or [""]
+
+
+def _is_flag(key: Unread) -> bool:
+    if not (key.is_on_answer or "." not in key.path):
+        return False
+    words = _words_of(key.path)
+    truth = truth_of(key.value)
+    if _LABELS.fullmatch(words[-1]) and not isinstance(key.value, bool):
+        return False
+    keeps = any(map(_KEEPS.fullmatch, words))
+    skips = any(map(_SKIPS.fullmatch, words))
+    if truth is None:
+        return key.is_on_answer and (keeps or skips) and isinstance(key.value, int | float | list)
+    is_negated = not {"no", "not", "dont"}.isdisjoint(words)
+    if keeps != skips and not is_negated:
+        return truth == skips
+    return keeps or skips or (key.is_on_answer and not str(key.value)[0].isdigit())
+
+
+def _is_token_mask(key: Unread, answers: Sequence[Answer] | Texts) -> bool:
+    """Return whether the key tells the tokens of a row of ids apart, as a mask or the numbers of packed samples do."""
+    if isinstance(answers, Texts) or not isinstance(answers[0], Verbatim) or key.path == "special_tokens_mask":
+        return False
+    values = read_cell(key.value)
+    if not isinstance(values, list) or len(values) < sum(len(part) for part, _ in answers[0].parts):
+        return False
+    return all(isinstance(value, int | float) for value in values) and len(set(values)) > 1
+
+
+def _lost_texts(unread: Sequence[Unread], answers: Sequence[Answer] | Texts) -> Iterator[str]:
+    """Yield the path of each key with a text that is neither a part of what was read, nor all that in another form."""
+    dialogue = None if isinstance(answers, Texts) or not isinstance(answers[0], Dialogue) else answers[0]
+    candidates = [(key.path, text) for key in unread for text in _texts_of(key, dialogue is not None)]
+    read = _texts_read(answers) if candidates else []
+    if not read:  # Token ids cannot be compared with the text that they came from.
+        return
+    whole = _squeezed("".join(read))
+    lines = list(map(_squeezed, _said(dialogue))) if dialogue else []
+    lost = set()
+    for path, text in candidates:
+        squeezed = _squeezed(text)
+        if path not in lost and squeezed not in whole and not (lines and all(line in squeezed for line in lines)):
+            lost.add(path)
+            yield path
+
+
+def _texts_of(key: Unread, has_dialogue: bool) -> Iterator[str]:
+    """Yield the strings under a key that a model might be meant to read or write."""
+    words = _words_of(key.path)
+    # An objective that takes one answer leaves out the rejected one, and a document stands without its title.
+    if _RECORDS.fullmatch(words[-1]) or words[0] == "rejected" or (words[-1] == "title" and not has_dialogue):
+        return
+    for inner_key, text in strings_in(read_cell(key.value), key.path):
+        kind = _words_of(inner_key)[-1]
+        count = len(_WORD.findall(text[:_CHARACTERS_COUNTED]))
+        if _LABELS.fullmatch(kind):
+            is_sentence = count >= _MIN_WORDS_OF_TEXT and text.rstrip().endswith(_SENTENCE_ENDS)
+            is_text = is_sentence or count > _MAX_WORDS_OF_LABEL
+        else:
+            is_text = not _RECORDS.fullmatch(kind) and (count >= _MIN_WORDS_OF_TEXT or bool(_CONTENT.fullmatch(kind)))
+        if is_text:
+            yield text
+
+
+def _texts_read(answers: Sequence[Answer] | Texts) -> list[str]:
+    if isinstance(answers, Texts):
+        return [*answers.texts, *answers.more_positives]
+    parts: list[object] = []
+    for answer in answers:
+        if isinstance(answer, Dialogue):
+            parts += [answer.messages, answer.tools, answer.template_options]
+        elif isinstance(answer, Document):
+            parts.append(answer.text)
+    return [text for _, text in strings_in(parts)]
+
+
+def _said(dialogue: Dialogue) -> list[str]:
+    """Return the lines of a dialogue's questions and answers."""
+    messages = (message for message in dialogue.messages if message["role"] != "system")
+    return [line for message in messages for line in message["content"].splitlines()]
