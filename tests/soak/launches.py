@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from framework.cli import main
-from tests.soak.kills import write_job
+from tests.soak.jobs import write_job
 from tests.support.ranks import free_port, rank_environment
 
 ARGUMENTS = ["train", "dpo.json", "parallel.type=FullyShardedDataParallel", "train.max_epochs=1"]

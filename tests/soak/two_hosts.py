@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from framework.cli import main
-from tests.soak.kills import write_job
+from tests.soak.jobs import write_job
 from tests.support.ranks import ROOT
 from tests.support.runs import read_log
 

@@ -1,1 +1,1 @@
-"""The private names of torch, transformers and openpyxl that this package uses. Any release of theirs may remove one."""
+"""The private names of other libraries that this package uses. Any release of theirs may remove one."""
