@@ -278,6 +278,7 @@ def main() -> int:
             shutil.rmtree(folder)
             print(f"{case}: {hits.total()} kills changed no bit", flush=True)
         total += hits
+    gc.unfreeze()  # Some libraries complain of any objects of theirs that are left at the exit.
     phases = ", ".join(f"{total[phase]} {phase}" for phase in (*PHASES, "elsewhere"))
     verdict = f"These cases failed: {' '.join(failed)}" if failed else "No final bit changed."
     print(f"{total.total()} kills ({phases}) in {time.monotonic() - started:.0f} s. {verdict}")

@@ -7,13 +7,14 @@ from dataclasses import fields
 from functools import partial
 from pathlib import Path
 
-from framework.cli.arguments import add_code_arguments, check_files, prepare_loading, resolve_model, whole_number
+from framework.cli.arguments import add_code_arguments, check_files, prepare_loading, whole_number
+from framework.cli.choice import add_choice_arguments
 from framework.core import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     from_zero = partial(whole_number, minimum=0)
-    parser.add_argument("model", help="an embedding model's folder or hub id, or a work folder for its output/")
+    parser.add_argument("model", help="an embedding model's folder or hub id, or a work folder")
     parser.add_argument("--input", type=Path, required=True, metavar="FILE", help="queries with positives, or classes")
     parser.add_argument("--output", type=Path, required=True, metavar="FILE", help="a new file for the JSON Lines")
     parser.add_argument(
@@ -29,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=from_zero, default=42)
     parser.add_argument("--hub", choices=["auto", "huggingface", "modelscope"], default="auto")
     parser.add_argument("--device", choices=["auto", "cpu", "cuda", "npu"], default="auto")
+    add_choice_arguments(parser.add_mutually_exclusive_group())
     add_code_arguments(parser)
 
 
@@ -43,12 +45,14 @@ def _columns(text: str) -> dict[str, str | int]:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from framework.run.choice import exported_model
+
     check_files(arguments.output, input=arguments.input, corpus=arguments.corpus)
     if arguments.range_max - arguments.range_min < arguments.negatives:
         raise UserError(f"--range-max: the range holds fewer than {arguments.negatives} negatives. Raise it.")
     if not -2 <= (arguments.margin or 0) <= 2:
         raise UserError("--margin: it is a difference of cosines. Give a number from -2 to 2.")
-    model = resolve_model(arguments.model)
+    model = exported_model(arguments.model, arguments.which)
     prepare_loading(arguments)
 
     from framework.core.console import say, warn

@@ -45,7 +45,7 @@ class DataEntry:
     revision: Name | None = None
     """The branch, tag or commit of a hub's data set."""
     hub: Hub = "auto"
-    """The hub to ask. `auto` tries Hugging Face and ModelScope."""
+    """The hub to ask. `auto` is that of `ESPALIER_HUB`, or else Hugging Face."""
 
     @property
     def is_on_hub(self) -> bool:

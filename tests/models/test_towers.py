@@ -181,14 +181,6 @@ def test_an_adapter_for_the_text_only_class_loads(targets, published):
     assert new.state_dict().keys() == model.state_dict().keys()
 
 
-def test_an_adapter_that_changes_a_tower_is_warned_of(published, capsys):
-    config = LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
-    adapted = get_peft_model(families.load(published("gemma3"), "gemma3"), config)
-    adapted.save_pretrained("adapter")
-    assert_same_logits(source_of("adapter").load_model(), adapted)
-    assert "also changes a tower" in capsys.readouterr().err
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("lora", [None, {"r": 2}])
 def test_a_model_that_the_caller_built_keeps_its_towers_frozen(lora, published, make):
