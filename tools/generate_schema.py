@@ -126,6 +126,7 @@ class SchemaBuilder:
             properties |= self.definitions.pop(shared.__name__)["properties"]
         if registry == "OPTIMIZERS" and name in sections.ADAM_OPTIMIZERS:  # torch's defaults do not apply to these.
             del properties["lr"]["default"]
+        if registry == "OPTIMIZERS" and name in sections.UNDECAYED_OPTIMIZERS:
             properties["weight_decay"]["default"] = 0.0
         definition = {
             "type": "object",

@@ -9,13 +9,16 @@ import io
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
+from types import TracebackType
 
 from framework import __version__
 from framework.cli import peer_usage
 from framework.core.errors import Interrupted, TrainingError, UserError, exit_status
+from framework.core.secret import scrubbed
 
 COMMANDS = {
     "train": "Train, evaluate and export. Run again, it resumes.",
@@ -60,7 +63,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + (interrupt.number if isinstance(interrupt, Interrupted) else signal.SIGINT)
     except BrokenPipeError:  # The reader closed the pipe, as `head` does. The flush at exit must not fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except Exception:
+        sys.excepthook = _print_traceback
+        raise
     return 0
+
+
+def _print_traceback(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    """Print an unexpected error as Python does, but without secrets, which a plug-in's error may quote."""
+    sys.stderr.write(scrubbed("".join(traceback.format_exception(kind, error, trace))))
 
 
 def _command_parser() -> argparse.ArgumentParser:

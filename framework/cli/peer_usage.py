@@ -5,6 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import NoReturn
 
+from framework.core.secret import hidden_arguments, scrubbed
+
 _TRAIN = "`espalier train CONFIG`, and `espalier convert` writes that config from your job"
 # The commands that only a peer has, and what takes the place of each.
 PEER_COMMANDS = {
@@ -46,6 +48,7 @@ class CommandParser(argparse.ArgumentParser):
     def __init__(self, command: str, summary: str, typed: Sequence[str]) -> None:
         super().__init__(f"espalier {command}", description=summary)
         self._command = command
+        self._typed = typed
         self._flags = [word.partition("=")[0] for word in typed if word.startswith("--")]
 
     def error(self, message: str) -> NoReturn:
@@ -62,4 +65,7 @@ class CommandParser(argparse.ArgumentParser):
             message += f"\n  {flag}: {hint}" if hint else ""
         if flags and takes_config:
             message += "\nSet a key of the config as dotted.key=value. `espalier convert` translates a whole command."
-        super().error(message)
+        for word, shown in zip(self._typed, hidden_arguments(self._typed), strict=True):
+            if word != shown:
+                message = re.sub(rf"(?<!\S){re.escape(word)}(?!\S)", shown.replace("\\", r"\\"), message)
+        super().error(scrubbed(message))

@@ -87,7 +87,7 @@ class DefinitionChecker(Checker):
                 if not component["additionalProperties"]:
                     self.add_unknown_key(name, subsections, f"{key}.")
             elif (subsection := subsections[name]) and (value is not None or "anyOf" not in keys[name]):
-                filled[name] = self.section(subsection, value, f"{key}.{name}")
+                filled[name] = self.section(subsection, value, f"{key}.{name}", "anyOf" in keys[name])
             elif problems := json_problem(value) or list(_problems(keys[name], value)):
                 self.add_wrong_value(f"{key}.{name}", value, problems)
         return filled

@@ -17,6 +17,7 @@ from framework.config.mapping import Config, parse_overrides
 from framework.config.optimizing import GradClip, OptimizerSection
 from framework.config.rollout import Rollout, VllmEngine
 from framework.config.schema import MODEL_ROLES, Export, RunConfig
+from framework.core.secret import Secret
 
 __all__ = [
     "MODEL_ROLES",
@@ -35,6 +36,7 @@ __all__ = [
     "Positive",
     "Rollout",
     "RunConfig",
+    "Secret",
     "Share",
     "VllmEngine",
     "parameter_names",

@@ -13,6 +13,7 @@ of a whole section would not give three things:
 import dataclasses
 import json
 import types
+import typing
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from inspect import Parameter
@@ -24,6 +25,8 @@ from framework.config.frozen import as_json
 from framework.config.peer_keys import peer_hint
 from framework.config.signature import Signature, read_signature, section_class, union_members
 from framework.core import ConfigError, Registry, UserError, first_line, suggest
+from framework.core.errors import MAX_PROBLEMS_SHOWN
+from framework.core.secret import PLACEHOLDER, Secret, hidden, marked
 
 # Annotations for config fields and for the parameters of components.
 Count = Annotated[int, pydantic.Field(ge=1)]
@@ -64,7 +67,7 @@ class Checker:
     def add_wrong_value(self, key: str, value: object, expectations: Iterable[str]) -> None:
         """Record that `value` meets none of the `expectations`, which are phrases such as "should be a number"."""
         expected = " or ".join(dict.fromkeys(expectations)).replace(" or should be ", " or ")
-        self.add(key, f"{expected}, got {_show(value)}.")
+        self.add(key, f"{expected}, got {_show(value, key)}.")
 
     def add_unknown_key(self, name: str, known: Mapping[str, type | None], prefix: str) -> None:
         """Record an unknown key, and point to the subsection that has it, to our name for a peer's, or to a near one.
@@ -76,6 +79,8 @@ class Checker:
         """
         owners = [key for key, subsection in known.items() if subsection and name in parameter_names(subsection)]
         hint = f"Did you mean '{prefix}{owners[0]}.{name}'?" if owners else peer_hint(str(name), prefix)
+        if prefix.endswith(".lora."):  # The peers write these keys with the section's name before them.
+            hint = hint or peer_hint(f"lora_{name}", prefix)
         self.add(f"{prefix}{name}", f"unknown key. {hint or suggest(str(name), known)}")
 
     def unknown_keys(self, given: Collection[str], known: Collection[str], key: str) -> None:
@@ -121,7 +126,7 @@ class Checker:
         if isinstance(given, str):
             given = {"type": given}
         if not isinstance(given, Mapping):
-            self.add(key, f'expected an object such as {{"type": ...}}, got {_show(given)}.')
+            self.add(key, f'expected an object such as {{"type": ...}}, got {_show(given, key)}.')
             return {"type": None}
         arguments = {name: value for name, value in given.items() if name != "type"}
         with self.at(key):
@@ -135,17 +140,33 @@ class Checker:
         """Check a section's keys other than `type`, for the `component` that the registry holds under that type."""
         return self._check_keys(section_signature(component, supplied, shared), given, key)
 
-    def section(self, target: Callable[..., object], given: object, key: str = "") -> dict[str, Any]:
+    def section(
+        self, target: Callable[..., object], given: object, key: str = "", may_be_null: bool = False
+    ) -> dict[str, Any]:
         """Check a mapping against the signature of `target`, and return it with its defaults filled in.
 
         Parameters that are annotated with a dataclass are nested sections. `key` is empty for the whole config.
+        `may_be_null` says that null turns the section off, which the message for a wrong value then offers.
         """
         if not isinstance(given, Mapping):
-            self.add(key, f"expected an object, got {_show(given)}.")
+            advice = "Write {} for its defaults" + (", or null to turn it off." if may_be_null else ".")
+            self.add(key, f"expected an object, got {_show(given, key)}. {advice}")
             return Checker().section(target, {}, key)
         if not key:
             given = {name: value for name, value in given.items() if name != SCHEMA_KEY}
+            self._refuse_placeholders(given, key)
         return self._check_keys(read_signature(target), given, key)
+
+    def _refuse_placeholders(self, value: object, key: str) -> None:
+        """Record each key that has the text which a stored config holds in place of a secret."""
+        if isinstance(value, Mapping):
+            for name, item in value.items():
+                self._refuse_placeholders(item, f"{key}.{name}" if key else name)
+        elif isinstance(value, list | tuple):
+            for index, item in enumerate(value):
+                self._refuse_placeholders(item, f"{key}[{index}]")
+        elif isinstance(value, str) and PLACEHOLDER in value:
+            self.add(key, f"it had a secret, which no stored config holds. Give its value again, as '{key}=VALUE'.")
 
     def _check_keys(self, signature: Signature, given: Mapping[str, Any], key: str) -> dict[str, Any]:
         filled = {}
@@ -156,28 +177,28 @@ class Checker:
             elif parameter.default is Parameter.empty:
                 self.add(prefix + name, MISSING_KEY)
             elif dataclasses.is_dataclass(parameter.default):
-                filled[name] = as_json(parameter.default)
+                filled[name] = _section_defaults(parameter.default)
             elif not json_problem(parameter.default):
-                filled[name] = _json_copy(parameter.default)
+                filled[name] = _checked_copy(parameter, parameter.default)
         others = {name: value for name, value in given.items() if name not in signature.parameters}
         if signature.takes_any_key:
             return filled | others
         subsections = {name: section_class(parameter.annotation) for name, parameter in signature.parameters.items()}
-        for name in others:
+        for name in list(others)[:MAX_PROBLEMS_SHOWN]:
             self.add_unknown_key(name, subsections, prefix)
         return filled
 
     def _check_value(self, parameter: Parameter, value: object, key: str) -> object:
         subsection = section_class(parameter.annotation)
-        is_turned_off = value is None and types.NoneType in union_members(parameter.annotation)
-        if subsection is not None and not is_turned_off:
-            return self.section(subsection, value, key)
+        may_be_null = types.NoneType in union_members(parameter.annotation)
+        if subsection is not None and not (value is None and may_be_null):
+            return self.section(subsection, _over_default(value, parameter.default), key, may_be_null)
         problems = json_problem(value) or _type_problems(parameter.annotation, value)
         if not problems:
-            return _json_copy(value)
+            return _checked_copy(parameter, value)
         if isinstance(value, float) and value.is_integer() and not _type_problems(parameter.annotation, int(value)):
             return int(value)  # Such as 3.0 or 1e4.
-        self.add_wrong_value(key, value, problems)
+        self.add_wrong_value(key, PLACEHOLDER if _declares_secret(parameter.annotation) else value, problems)
         return None if json_problem(parameter.default) else _json_copy(parameter.default)
 
 
@@ -233,6 +254,34 @@ def _json_copy(value: object) -> object:
     return json.loads(json.dumps(value))
 
 
-def _show(value: object) -> str:
-    text = json.dumps(value, default=repr, ensure_ascii=False)
+def _over_default(given: object, default: object) -> object:
+    """Lay a section over the key's own default, whose values may be others than those of its class."""
+    if not (isinstance(given, Mapping) and dataclasses.is_dataclass(default)):
+        return given
+    parameters = read_signature(type(default)).parameters
+    own = {name: getattr(default, name) for name in parameters if getattr(default, name) != parameters[name].default}
+    return as_json(own) | {name: _over_default(value, own.get(name)) for name, value in given.items()}
+
+
+def _section_defaults(section: object) -> dict[str, object]:
+    """Return the values of a dataclass that is a key's default, as the checked config holds them."""
+    values = {}
+    for name, parameter in read_signature(type(section)).parameters.items():
+        value = getattr(section, name)
+        is_section = dataclasses.is_dataclass(value)
+        values[name] = _section_defaults(value) if is_section else _checked_copy(parameter, as_json(value))
+    return values
+
+
+def _checked_copy(parameter: Parameter, value: object) -> object:
+    """Return the value of a key as the checked config holds it, with each of its credentials as a `Secret`."""
+    return marked(_json_copy(value), parameter.name, _declares_secret(parameter.annotation))
+
+
+def _declares_secret(annotation: object) -> bool:
+    return annotation is Secret or any(map(_declares_secret, typing.get_args(annotation)))
+
+
+def _show(value: object, key: str) -> str:
+    text = json.dumps(hidden(value, key.rpartition(".")[2]), default=repr, ensure_ascii=False)
     return text if len(text) <= 80 else f"{text[:77]}..."

@@ -3,9 +3,11 @@
 import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import FrozenInstanceError
-from typing import Any, Literal, NoReturn
+from typing import Any, ClassVar, Literal, NoReturn
 
 import pydantic
+
+from framework.core.secret import hidden
 
 Auto = Literal["auto"]
 MAY_CHANGE_ON_RESUME = "may_change_on_resume"
@@ -40,8 +42,12 @@ class Component(Mapping[str, Any]):
     """A checked section `{type, ...}`, whose other keys are the arguments of the registered class that it names.
 
     It cannot be changed. `section["lora"]` gives a copy of a value, and `section.lora.r` reads through nested ones.
+
+    Attributes:
+        subsections: The dataclasses of the keys that are sections themselves. Any other mapping in it is one value.
     """
 
+    subsections: ClassVar[Mapping[str, type]] = {}
     _values: dict[str, Any]
     __setattr__ = _refuse_change
 
@@ -64,7 +70,7 @@ class Component(Mapping[str, Any]):
         return Component(value) if isinstance(value, dict) else frozen_json(value)
 
     def __repr__(self) -> str:
-        return repr(self._values)
+        return repr(hidden(self._values))
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: type, handler: pydantic.GetCoreSchemaHandler) -> object:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from framework.config.fields import Component, frozen_json
 from framework.config.signature import read_signature, union_members
+from framework.core.secret import Secret
 
 T = TypeVar("T")
 
@@ -49,7 +50,7 @@ def is_kept_as_typed(annotation: object, may_be_section: bool = True) -> bool:
         return has_text_keys and all(is_kept_as_typed(argument, may_be_section=False) for argument in arguments)
     if may_be_section and isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
         return all(is_kept_as_typed(key.annotation) for key in read_signature(annotation).parameters.values())
-    return origin is Literal or annotation in (bool, int, float, str, list, dict, None, type(None), Any)
+    return origin is Literal or annotation in (bool, int, float, str, Secret, list, dict, None, type(None), Any)
 
 
 def as_json(value: object) -> Any:

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from framework.config.mapping import Config
-from framework.core import ConfigError, say, warn
+from framework.core import ConfigError, say
 
 CONFIGURATION = "configuration.json"
 # A period that never comes. The last step is saved and evaluated all the same.
 _NEVER = 10**9
 # For each of ModelScope's hooks, the section that takes its options, and the values that the hook implies.
-_HOOK_SECTIONS: dict[str, tuple[str, dict[str, object]]] = {
+HOOK_SECTIONS: dict[str, tuple[str, dict[str, object]]] = {
     "TextLoggerHook": ("train.logging", {"interval": 10}),
     "CheckpointHook": ("train.checkpoint.period", {}),
     "BestCkptSaverHook": ("train.checkpoint.best", {}),
@@ -26,7 +26,7 @@ _HOOK_SECTIONS: dict[str, tuple[str, dict[str, object]]] = {
     "DeepspeedHook": ("parallel", {"type": "DeepSpeed"}),
 }
 # What these do is done anyway.
-_IMPLIED_HOOKS = ("IterTimerHook", "DDPHook", "TensorboardHook")
+IMPLIED_HOOKS = ("IterTimerHook", "DDPHook", "TensorboardHook")
 _RENAMED = {
     "preprocessor.sequence_length": "preprocessor.max_length",
     "model.checkpoint_model_parallel_size": "megatron.checkpoint_tensor_model_parallel_size",
@@ -59,6 +59,10 @@ _STRATEGY_KEYS = {
 }
 
 
+class PublishedTask(str):
+    """The `task` of a model's own `configuration.json`. It says what the model was for, and not what is trained."""
+
+
 def name_own_folder(cfg: Config, file: Path) -> None:
     """If `cfg` was read from a `configuration.json` and names no model, point it at the model beside that `file`."""
     if file.name != CONFIGURATION or isinstance(cfg.get("model"), str) or cfg.safe_get("model.name_or_path"):
@@ -66,6 +70,8 @@ def name_own_folder(cfg: Config, file: Path) -> None:
     if (file.parent / "config.json").is_file():
         cfg.merge_from_dict({"model.name_or_path": str(file.parent)})
     _pop(cfg, "model.type")  # It names ModelScope's class. Here the type follows from the trainer.
+    if isinstance(cfg.get("task"), str):
+        cfg.task = PublishedTask(cfg.task)
     cfg.pop("espalier", None)  # An export describes its run there.
 
 
@@ -76,16 +82,10 @@ def translate(cfg: Config, quietly: bool = False) -> None:
     _rename_keys(cfg)
     for section, name in _STRATEGY_KEYS.items():
         _translate_strategy(cfg, section, name)
-    if quietly or cfg.to_dict() == before:
-        return
-    if unused:
+    if cfg.to_dict() != before:
+        cfg.setdefault("framework", "pytorch")  # Later checks know a config of ModelScope's by this key.
+    if unused and not quietly:
         say(f"these settings of ModelScope's are not needed here: {', '.join(unused)}")
-    is_torch_scheduler = str(cfg.safe_get("train.lr_scheduler.type", ""))[:1].isupper()
-    if is_torch_scheduler and cfg.safe_get("train.lr_scheduler.options.by_epoch") is None:
-        warn(
-            "train.lr_scheduler moves at every step here, and once an epoch in ModelScope. "
-            "Say which you want in train.lr_scheduler.options.by_epoch."
-        )
 
 
 def _pop(cfg: Config, key: str) -> object:
@@ -116,10 +116,10 @@ def _translate_hooks(cfg: Config) -> Iterator[str]:
         options = dict(hook) if isinstance(hook, dict) else {"type": hook}
         kind = str(options.pop("type", None))
         source = f"train.hooks[{index}]"
-        if kind in _IMPLIED_HOOKS:
+        if kind in IMPLIED_HOOKS:
             yield kind
-        elif kind in _HOOK_SECTIONS:
-            key, implied = _HOOK_SECTIONS[kind]
+        elif kind in HOOK_SECTIONS:
+            key, implied = HOOK_SECTIONS[kind]
             _set_default(cfg, key, {}, source)
             for name, value in (implied | options).items():
                 _set_default(cfg, f"{key}.{name}", value, source)
@@ -146,7 +146,7 @@ def _rename_keys(cfg: Config) -> None:
         value = _pop(cfg, modelscope_key)
         if value is not None:
             _set_default(cfg, key, value, modelscope_key)
-            # ModelScope truncates at this length, where the default here is to drop the row.
+            # ModelScope truncates at this length, where the default here keeps rows whole.
             if key == "preprocessor.max_length":
                 _set_default(cfg, "preprocessor.overflow", "truncate", modelscope_key)
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import pydantic
 
@@ -61,6 +61,8 @@ class AnyOptimizer:
 class OptimizerSection(Component):
     """The checked `train.optimizer`. Every key but `type` and `options` is an argument of the optimizer's class."""
 
+    subsections: ClassVar = {"options": OptimizerOptions}
+
     @property
     def options(self) -> OptimizerOptions:
         return frozen_section(OptimizerOptions, self.get("options", {}))
@@ -101,8 +103,8 @@ class SchedulerOptions:
 
     by_epoch: bool = False
     """Whether the scheduler steps once an epoch, instead of after every optimizer step."""
-    warmup: Warmup | None = None
-    """The warm-up. It is on by default only if the config has no `train.lr_scheduler` section."""
+    warmup: Warmup | None = field(default_factory=Warmup)
+    """The warm-up. `null` turns it off."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,8 @@ class AnyScheduler:
 
 class SchedulerSection(Component):
     """The checked `train.lr_scheduler`. Every key but `type` and `options` is an argument of the scheduler's class."""
+
+    subsections: ClassVar = {"options": SchedulerOptions}
 
     @property
     def options(self) -> SchedulerOptions:

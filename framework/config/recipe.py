@@ -1,20 +1,21 @@
 """Compares a run's config with the one that its checkpoint holds.
 
-A run's recipe is its config without the keys that the schema marks with `may_change_on_resume`.
+A run's recipe is its config without its secrets, and without the keys that the schema marks with
+`may_change_on_resume`.
 """
 
 import dataclasses
 import json
+import typing
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from typing import Annotated, Any
 
 from framework.config import schema
-from framework.config.fields import MAY_CHANGE_ON_RESUME
-from framework.config.signature import read_signature, section_class
+from framework.config.fields import MAY_CHANGE_ON_RESUME, Component
+from framework.config.signature import read_signature, section_class, union_members
+from framework.core.secret import hidden, is_all_hidden, without_secrets
 
 _MAX_VALUE_LENGTH = 80
-_COMPONENTS = *schema.MODEL_ROLES, "model.lora", "train.loss", "train.optimizer", "train.lr_scheduler"
-_SECTIONS_OF_COMPONENTS = "lora", "options"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,8 +33,7 @@ def recipe_changes(before: Mapping[str, Any], now: schema.RunConfig) -> list[Dif
     """Return each difference that forbids resuming, given a checkpoint's config and that of the present run."""
     # A checkpoint holds JSON, in which a number as a key has become text.
     present = json.loads(json.dumps(now.to_dict()))
-    extra_keys = dict(_settings(type(now))).keys() - dict(_settings(schema.RunConfig)).keys()
-    return differences(before, present, ignored=keys_that_may_change(type(now)), whole=extra_keys)
+    return list(_differences(hidden(before), present, "", keys_that_may_change(type(now)), type(now)))
 
 
 def keys_that_may_change(section: type = schema.RunConfig) -> set[str]:
@@ -59,27 +59,65 @@ def _settings(section: type, prefix: str = "") -> Iterator[tuple[str, Collection
             yield key, subkeys
 
 
-def differences(
-    before: object, now: object, key: str = "", ignored: Collection[str] = (), whole: Collection[str] = ()
-) -> list[Difference]:
-    """Compare two JSON values that stand at the dotted `key`, except at the `ignored` keys.
+def differences(before: object, now: object, key: str = "") -> list[Difference]:
+    """Compare two JSON values that stand at the dotted `key`, without their secrets.
 
-    In a mapping at or under one of the keys `whole`, an entry that only one side has is a difference too.
+    An entry that only one side has is a difference in a mapping that is the value of one of the config's keys. In a
+    section it is none, since it came with another release, or with another `type`, which is reported.
     """
-    if key in ignored or before == now:
-        return []
-    if isinstance(before, Mapping) and isinstance(now, Mapping) and not _is_argument(key, now):
+    return list(_differences(hidden(before, key), hidden(now, key), key, (), schema.RunConfig))
+
+
+def _differences(
+    before: object, now: object, key: str, ignored: Collection[str], config_class: type
+) -> Iterator[Difference]:
+    if key in ignored or _is_same(before, now):
+        return
+    if isinstance(before, Mapping) and isinstance(now, Mapping):
         prefix = f"{key}." if key else ""
-        # Outside `whole`, a one-sided entry came with another release, or with another `type`, which is reported.
-        has_one_sided_entry = any(prefix + name not in ignored for name in before.keys() ^ now.keys())
-        if not (has_one_sided_entry and any(prefix.startswith(f"{whole_key}.") for whole_key in whole)):
-            shared = [(before[name], now[name], prefix + name) for name in now if name in before]
-            return [found for entry in shared for found in differences(*entry, ignored, whole)]
-    return [Difference(key, f"was {json.dumps(before)[:_MAX_VALUE_LENGTH]}, now {json.dumps(now)[:_MAX_VALUE_LENGTH]}")]
+        has_one_sided_entry = any(prefix + name not in ignored for name in _one_sided(before, now))
+        if not (has_one_sided_entry and _is_value(key, config_class)):
+            for name in (name for name in now if name in before):
+                yield from _differences(before[name], now[name], prefix + name, ignored, config_class)
+            return
+    yield Difference(key, f"was {json.dumps(before)[:_MAX_VALUE_LENGTH]}, now {json.dumps(now)[:_MAX_VALUE_LENGTH]}")
 
 
-def _is_argument(key: str, value: Mapping[str, Any]) -> bool:
-    """Return whether this mapping is a component's argument, such as `mrl_dims`, whose keys are the user's own."""
-    component, _, name = key.rpartition(".")
-    is_of_component = component in _COMPONENTS or component.startswith("train.loss.")
-    return is_of_component and name not in _SECTIONS_OF_COMPONENTS and "type" not in value
+def _is_same(before: object, now: object) -> bool:
+    """Return whether two values are equal but for their hidden secrets, which may also have come or gone."""
+    if before == now:
+        return True
+    if isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
+        return all(map(_is_same, before, now))
+    if isinstance(before, Mapping) and isinstance(now, Mapping):
+        shared = before.keys() & now.keys()
+        return not _one_sided(before, now) and all(_is_same(before[name], now[name]) for name in shared)
+    return is_all_hidden(before) or is_all_hidden(now) or without_secrets(before) == without_secrets(now)
+
+
+def _one_sided(before: Mapping[str, object], now: Mapping[str, object]) -> list[str]:
+    """Return the names of the entries that only one side has, and that are no secrets."""
+    return [name for name in before.keys() ^ now.keys() if not is_all_hidden(before.get(name, now.get(name)))]
+
+
+def _is_value(key: str, config_class: type) -> bool:
+    """Return whether the schema has a value at or above the dotted `key`, and so neither a section nor nothing."""
+    section: type | None = config_class
+    for name in key.split("."):
+        if section is None:
+            break
+        if issubclass(section, Component):
+            section = section.subsections.get(name)
+        elif parameter := read_signature(section).parameters.get(name):
+            section = _section_in(parameter.annotation)
+        else:
+            return False
+    return section is None
+
+
+def _section_in(annotation: object) -> type | None:
+    """Return the dataclass or the class of component that a key's value has after the check, if it has either."""
+    if typing.get_origin(annotation) is Annotated:
+        annotation = typing.get_args(annotation)[0]
+    classes = [member for member in union_members(annotation) if isinstance(member, type)]
+    return section_class(annotation) or next((one for one in classes if issubclass(one, Component)), None)

@@ -8,7 +8,7 @@ only with the settings that it began with, except for the keys that are marked w
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import pydantic
 
@@ -17,11 +17,13 @@ from framework.config.checkpointing import Checkpointing, Period
 from framework.config.data_sections import Dataset, Preprocessor
 from framework.config.fields import FILLED_IN, Auto, Component, may_change_on_resume, written_as
 from framework.config.frozen import as_json, is_kept_as_typed
+from framework.config.lora import Lora
 from framework.config.mapping import Config
 from framework.config.optimizing import OptimizerSection, SchedulerSection
 from framework.config.rollout import Rollout
 from framework.config.signature import read_signature
 from framework.core import Precision
+from framework.core.secret import hidden
 
 # The top-level keys that name a model. The first one is trained.
 MODEL_ROLES = "model", "ref_model", "teacher"
@@ -49,8 +51,14 @@ SCHEDULERS_THAT_NEED_CODE = (
     "ReduceLROnPlateau",
     "SequentialLR",
 )
-# Models and data are compared by their content, so their files may move.
-_MODEL_LOCATION_KEYS = "name_or_path", "hub", "trust_remote_code"
+# Models and data are compared by their content, so their files may move. The last two keys only lift refusals.
+_FREE_MODEL_KEYS = "name_or_path", "hub", "trust_remote_code", "ignore_tensors", "despite"
+
+
+class ModelSection(Component):
+    """The checked `model`. Every key but `type` is an argument of the source's class."""
+
+    subsections: ClassVar = {"lora": Lora}
 
 
 @dataclass(frozen=True)
@@ -111,6 +119,8 @@ class RunExport(Export):
 
     enabled: bool = True
     """Whether a run writes `output/`. `train.export: false` is short for turning this off."""
+    merge_into: Literal[Auto, "original", "quantized"] = "auto"
+    """The weights that QLoRA's adapter is merged into. `auto` takes those with the lower loss on the run's rows."""
 
 
 @dataclass(frozen=True)
@@ -222,18 +232,18 @@ class RunConfig:
     framework: Literal["pytorch"] | None = field(default=None, metadata=may_change_on_resume())
     """Accepted so that ModelScope's `configuration.json` loads."""
     task: str | None = field(default=None, metadata=may_change_on_resume())
-    """ModelScope's name for the task. A task of `chat` is passed on to the export."""
+    """ModelScope's name for the task, which the trainer must serve. A task of `chat` is passed on to the export."""
     pipeline: dict[str, Any] | None = field(default=None, metadata=may_change_on_resume())
     """Accepted so that ModelScope's `configuration.json` loads."""
     plugins: list[Name] | Name = field(default_factory=list, metadata=may_change_on_resume())
     """Modules or `.py` files to import first, so that they can register components."""
     device: Device = field(default="auto", metadata=may_change_on_resume())
     """The kind of device to run on. `auto` is the accelerator that torch finds, or else the CPU."""
-    model: Component = field(default=FILLED_IN, metadata=may_change_on_resume(*_MODEL_LOCATION_KEYS))
+    model: ModelSection = field(default=FILLED_IN, metadata=may_change_on_resume(*_FREE_MODEL_KEYS))
     """The model to train: a folder, a LoRA adapter's folder or a hub id, alone or as `{name_or_path, ...}`."""
-    ref_model: Component | None = field(default=None, metadata=may_change_on_resume(*_MODEL_LOCATION_KEYS))
+    ref_model: Component | None = field(default=None, metadata=may_change_on_resume(*_FREE_MODEL_KEYS))
     """A reference model with the same vocabulary. The default is the model as training starts."""
-    teacher: Component | None = field(default=None, metadata=may_change_on_resume(*_MODEL_LOCATION_KEYS))
+    teacher: Component | None = field(default=None, metadata=may_change_on_resume(*_FREE_MODEL_KEYS))
     """The model that `distill-trainer` learns from, given like `ref_model`."""
     dataset: Dataset = field(default_factory=Dataset)
     """The training and validation data."""
@@ -254,12 +264,12 @@ class RunConfig:
         return {role: section for role in MODEL_ROLES if (section := getattr(self, role)) is not None}
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the config as the JSON values that `config.json` and checkpoints hold."""
-        return as_json(self)
+        """Return the config as the JSON values that `config.json` and checkpoints hold, with its secrets hidden."""
+        return hidden(as_json(self))
 
     def safe_get(self, key_chain: str, default: object = None) -> Any:
         """Return a copy of the value at a dotted key such as `train.hooks[0].type`, or `default` if there is none."""
-        return Config(self.to_dict()).safe_get(key_chain, default)
+        return Config(as_json(self)).safe_get(key_chain, default)
 
 
 def with_extra_keys(key_classes: Sequence[type]) -> type[RunConfig]:

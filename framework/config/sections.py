@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from framework.config import schema
 from framework.config.checker import Checker
 from framework.config.data_entries import entries_of, is_entry
+from framework.config.mapping import SWITCHED_SECTIONS
 from framework.config.optimizing import AnyOptimizer, AnyScheduler, ParameterGroup
 from framework.core import Registry
 from framework.core.hub import check_path
@@ -24,10 +25,10 @@ SUPPLIED_ARGUMENTS = {
 SHARED_KEYS = {"HOOKS": schema.AnyHook, "OPTIMIZERS": AnyOptimizer, "LR_SCHEDULERS": AnyScheduler}
 DEFAULT_OPTIMIZER = "AdamW"
 DEFAULT_SCHEDULER = "linear"
-# The optimizers that default to the trainer's learning rate and to no weight decay.
+# The optimizers that default to the trainer's learning rate.
 ADAM_OPTIMIZERS = "Adam", "AdamW", "AdamW8bit"
-# The sections of `train` for which `true` or `false` is short for their key `enabled`.
-SWITCHED_SECTIONS = "checkpoint", "export"
+# No optimizer decays weights unless the config says so, although the classes of these would.
+UNDECAYED_OPTIMIZERS = *ADAM_OPTIMIZERS, "Muon"
 _EVALUATION_BATCH_SIZE = 64
 
 
@@ -78,10 +79,8 @@ def check_sections(
     _check_dataset(checker, cfg["dataset"], passed)
     lr = defaults.lora_lr if cfg["model"].get("lora") else defaults.lr
     train["optimizer"] = _check_optimizer(checker, registries["OPTIMIZERS"], train["optimizer"], lr)
-    scheduler = {"options": {"warmup": {}}} if train["lr_scheduler"] is None else train["lr_scheduler"]
-    train["lr_scheduler"] = _check_component(
-        checker, registries["LR_SCHEDULERS"], with_default_type(scheduler, DEFAULT_SCHEDULER), "train.lr_scheduler"
-    )
+    scheduler = with_default_type(train["lr_scheduler"], DEFAULT_SCHEDULER)
+    train["lr_scheduler"] = _check_component(checker, registries["LR_SCHEDULERS"], scheduler, "train.lr_scheduler")
     if cfg["parallel"] is not None:
         cfg["parallel"] = _check_component(checker, registries["PARALLEL"], cfg["parallel"], "parallel")
     train["hooks"] = [
@@ -206,7 +205,9 @@ def _check_entries(checker: Checker, given: object, key: str) -> None:
 def _check_optimizer(checker: Checker, registry: Registry, given: object, default_lr: float) -> Section:
     given = with_default_type(given, DEFAULT_OPTIMIZER)
     if isinstance(given, dict) and given["type"] in ADAM_OPTIMIZERS:
-        given = {"lr": default_lr, "weight_decay": 0.0, **given}
+        given = {"lr": default_lr, **given}
+    if isinstance(given, dict) and given["type"] in UNDECAYED_OPTIMIZERS:
+        given = {"weight_decay": 0.0, **given}
     optimizer = _check_component(checker, registry, given, "train.optimizer")
     if isinstance(given, dict) and "lr" in optimizer and "lr" not in given:
         checker.add("train.optimizer.lr", f"missing. Only Adam and AdamW have a default; give one for {given['type']}.")

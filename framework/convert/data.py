@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from framework.config import Config
 from framework.config.data_entries import SUFFIXES
+from framework.config.parsing import read_mapping
 from framework.convert.job import LLAMA_FACTORY, SWIFT, TRL, Job
 from framework.convert.launch import find_beside
 from framework.convert.model import uses_modelscope
@@ -48,6 +48,8 @@ def convert_data(job: Job) -> None:
     for key, entries in (("dataset.train", train), ("dataset.val", val)):
         short = [entry["name_or_path"] if len(entry) == 1 else entry for entry in entries]
         job.put(key, short[0] if len(short) == 1 else short or None)
+    if job.peer != SWIFT and any("max_rows" in entry for entry in (*train, *val)):
+        job.put("dataset.sample", "first")  # Only ms-swift draws them at random.
     if not train:
         job.notes.append("It names no training data that can be carried over. Set dataset.train.")
     share = job.number("val_size", "split_dataset_ratio", "test_split_size")
@@ -181,7 +183,7 @@ def _v1_entries(job: Job, setting: str) -> list[Entry]:
             max_rows=info.get("size"),
             weight=info.get("weight"),
         )
-        for info in Config.from_file(path).values()
+        for info in read_mapping(path, allows_empty_values=True).values()
     ]
 
 
@@ -189,7 +191,7 @@ def _swift_sets(job: Job) -> tuple[list[Entry], list[Entry]]:
     train = [_swift_entry(job, str(text), split=None) for text in job.items("dataset")]
     val = [_swift_entry(job, str(text), split="train") for text in job.items("val_dataset")]
     if any("max_rows" in one for one in train):
-        job.notes.append("ms-swift draws `#N` rows at random, and repeats a smaller set. Here they are the first N.")
+        job.notes.append("For `#N`, other rows are drawn here than in ms-swift, and a smaller set is not repeated.")
     columns = job.take("columns")
     if isinstance(columns, Mapping):
         for column, field in columns.items():

@@ -26,7 +26,7 @@ class Job:
         path: The file that it came from.
         peer: The tool that it was written for.
         kind: What it trains, in the peers' words, such as `sft`, `pt`, `dpo` or `rm`.
-        given: The settings that the file gives.
+        given: The settings that the file gives, with their secrets hidden.
         defaults: The peer's defaults, where they matter and differ from ours.
         is_megatron: Whether it is for ms-swift's `megatron` command, whose defaults and layer names are its own.
         processes: The number of processes, if the file says.

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from framework.config import Config
+from framework.config.parsing import read_mapping
 from framework.convert.job import LLAMA_FACTORY, Job
 
 
@@ -39,7 +39,7 @@ def _accelerate_file(job: Job, name: str) -> dict[str, str]:
     if not (path := find_beside(job.path, name)).is_file():
         job.notes.append(f"accelerate's file '{name}' was not found, so its processes and its strategy are left out.")
         return {"num_processes": "unknown"}
-    settings = Config.from_file(path).to_dict()
+    settings = read_mapping(path, allows_empty_values=True)
     if settings.get("distributed_type") == "FSDP":
         job.given.setdefault("fsdp", "full_shard")
     elif settings.get("distributed_type") == "DEEPSPEED":

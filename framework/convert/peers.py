@@ -8,13 +8,14 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from framework.config import Config
-from framework.config.mapping import MAX_CONFIG_CHARACTERS
+from framework.config.parsing import MAX_CONFIG_CHARACTERS, read_mapping
 from framework.convert.job import LLAMA_FACTORY, SWIFT, TRL, Job
 from framework.convert.launch import find_beside, read_launch
 from framework.convert.shell import read_commands, read_flags
 from framework.core import UserError, suggest
 from framework.core.files import open_text
+from framework.core.secret import hidden
+from framework.core.secret_rules import names_a_credential
 
 TRAINERS_OF_KINDS = {
     **dict.fromkeys(("sft", "pt"), "sft-trainer"),
@@ -121,7 +122,7 @@ def read_job(path: Path, kind: str | None) -> Job:
     job.is_megatron |= job.peer == SWIFT and any(re.fullmatch(_ONLY_MEGATRON, name) for name in job.given)
     if job.given.get("lr_decay_style") == "constant":  # Unlike transformers' schedule of that name, it warms up.
         job.given["lr_decay_style"] = "constant_with_warmup"
-    job.given = {_FROM_MEGATRON.get(name, name): value for name, value in job.given.items()}
+    job.given = {_FROM_MEGATRON.get(name, name): value for name, value in hidden(job.given).items()}
     job.defaults = _TRANSFORMERS | _DEFAULTS[job.peer] | (_SWIFT_MEGATRON if job.is_megatron else {})
     for name, command in (("export_dir", "export"), ("infer_backend", "infer")):
         if name in job.given and "output_dir" not in job.given:
@@ -137,7 +138,7 @@ def read_job(path: Path, kind: str | None) -> Job:
 
 
 def _from_settings(path: Path) -> Job:
-    given = {str(name): value for name, value in Config.from_file(path).to_dict().items()}
+    given = {str(name): value for name, value in read_mapping(path, allows_empty_values=True).items()}
     if any(isinstance(given.get(name), Mapping) for name in ("model", "train", "dataset")) and "rlhf_type" not in given:
         raise UserError(f"{path}: this is a config of Espalier's already. Run: espalier train")
     peer = next((peer for peer, signs in _SIGNS.items() if signs & given.keys()), None)
@@ -191,13 +192,14 @@ def _read_arguments(path: Path, words: list[str]) -> tuple[dict[str, Any], dict[
     flags |= {name: [value] for name, value in (word.split("=", 1) for word in plain if "=" in word)}
     launch_flags = {name: flags.pop(name) for name in flags.keys() & {"num_processes", "accelerate_config"}}
     _refuse_unknown_variables(path, flags | {"config": files})
-    in_file = Config.from_file(find_beside(path, files[0])).to_dict() if files else {}
+    in_file = read_mapping(find_beside(path, files[0]), allows_empty_values=True) if files else {}
     return in_file | {name: _typed_flag(values) for name, values in flags.items()}, launch_flags
 
 
 def _refuse_unknown_variables(path: Path, flags: Mapping[str, list[str]]) -> None:
     for name, values in flags.items():
-        if name != "system" and (unknown := [value for value in values if re.search(r"\$[({\w]", value)]):
+        is_carried = name != "system" and not names_a_credential(name)
+        if is_carried and (unknown := [value for value in hidden(values, name) if re.search(r"\$[({\w]", value)]):
             raise UserError(
                 f"{path}: --{name} is {unknown[0]}, and the file does not say what that stands for. Write the value."
             )

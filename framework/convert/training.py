@@ -111,8 +111,9 @@ def _convert_schedule(job: Job) -> None:
     if share == 1 and not steps:
         share = 1 - 1e-9
     # transformers warms up from 0, and not at all under `constant`.
-    if (steps or share) and given != "constant":
-        job.put("train.lr_scheduler.options.warmup", {"warmup_iters": steps or share, "warmup_ratio": 0.0})
+    warms_up = (steps or share) and given != "constant"
+    warmup = {"warmup_iters": steps or share, "warmup_ratio": 0.0} if warms_up else None
+    job.config.merge_from_dict({"train.lr_scheduler.options.warmup": warmup})
 
 
 def _convert_precision(job: Job) -> None:

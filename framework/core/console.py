@@ -1,4 +1,4 @@
-"""Prints messages for the user on stderr, so that stdout stays free for results."""
+"""Prints messages for the user on stderr, so that stdout stays free for results. Secrets are hidden in them."""
 
 import functools
 import os
@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
+
+from framework.core.secret import scrubbed
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -31,13 +33,13 @@ def printable(text: str) -> str:
 
 def say(message: str, style: str | None = None) -> None:
     """Print a message on rank 0, in one of rich's styles if given."""
-    stderr_console().print(printable(message), style=style)
+    stderr_console().print(printable(scrubbed(message)), style=style)
 
 
 def warn(message: str) -> None:
     """Print a warning on rank 0."""
     for record in _records:
-        record.append(message)
+        record.append(scrubbed(message))
     say(f"warning: {message}", style="yellow")
 
 
@@ -54,4 +56,4 @@ def recorded_warnings() -> Iterator[list[str]]:
 def say_error(message: str) -> None:
     """Print an error on whichever rank meets it."""
     stderr_console(quiet=False).show_cursor()  # A progress bar may have hidden it.
-    stderr_console(quiet=False).print(printable(message), style="red")
+    stderr_console(quiet=False).print(printable(scrubbed(message)), style="red")

@@ -3,10 +3,19 @@
 import difflib
 from collections.abc import Iterable, Sequence
 
+from framework.core.secret import scrubbed
+
 MAX_PROBLEMS_SHOWN = 30
 
 
-class UserError(Exception):
+class _Message(Exception):
+    """An error whose text is meant to be shown, and so holds no secret."""
+
+    def __str__(self) -> str:
+        return scrubbed(super().__str__())
+
+
+class UserError(_Message):
     """A mistake that the user can fix. The commands exit with status 2."""
 
 
@@ -18,7 +27,7 @@ class ConfigError(UserError):
     """
 
     def __init__(self, problems: str | Sequence[str]) -> None:
-        self.problems = [problems] if isinstance(problems, str) else list(problems)
+        self.problems = [scrubbed(problem) for problem in ([problems] if isinstance(problems, str) else problems)]
         summary = f"the config has {len(self.problems)} problems:\n{bullets(self.problems)}"
         super().__init__(self.problems[0] if len(self.problems) == 1 else summary)
 
@@ -31,7 +40,7 @@ class DataError(UserError):
     """A data file, or rows of it, that cannot be trained on."""
 
 
-class TrainingError(Exception):
+class TrainingError(_Message):
     """A run that cannot go on although its input passed the checks. The commands exit with status 1."""
 
 
@@ -94,6 +103,6 @@ def excerpt(text: str, position: int) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """Return the first line of an error's message, or the name of its class if it has no message."""
-    lines = str(error).strip().splitlines()
+    """Return the first line of an error's message without any secret, or its class's name if it has no message."""
+    lines = scrubbed(str(error)).strip().splitlines()
     return lines[0] if lines else type(error).__name__

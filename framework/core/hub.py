@@ -8,13 +8,14 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from framework.core.console import say, warn
 from framework.core.errors import UserError, first_line
 from framework.core.files import read_json_file
 
 Hub = Literal["auto", "huggingface", "modelscope"]
+HUB_VARIABLE = "ESPALIER_HUB"
 HUB_TITLES = {"huggingface": "Hugging Face", "modelscope": "ModelScope"}
 HUB_LOGINS = {"huggingface": "hf auth login", "modelscope": "modelscope login"}
 # Other programs' copies of a model, and the scripts and descriptions that the library `datasets` must not be given.
@@ -28,7 +29,7 @@ _decisions: ContextVar[dict[tuple[str | None, ...], "Location"] | None] = Contex
 
 
 class _NotOnHub(UserError):
-    """One hub cannot give the model or data set, and another still may."""
+    """The hub cannot give the model or data set."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,15 @@ class Location:
         return []
 
 
+def default_hub() -> Hub:
+    """Return the hub that the environment variable `ESPALIER_HUB` names, or `auto` if it is not set."""
+    given = os.environ.get(HUB_VARIABLE, "").strip().lower() or "auto"
+    for hub in get_args(Hub):
+        if hub == given:
+            return hub
+    raise UserError(f"{HUB_VARIABLE} is '{given}'. Set it to huggingface or modelscope.")
+
+
 def check_path(name: str) -> None:
     """Raise a UserError if `name` is not a folder and could not be a hub's id either."""
     path = Path(name).expanduser()
@@ -114,12 +124,12 @@ def locate(name: str, revision: str | None = None, hub: Hub = "auto", kind: str 
     Args:
         name: A local folder, or an id on a hub.
         revision: The hub's branch, tag or commit.
-        hub: The hub to ask. `auto` tries Hugging Face and then ModelScope, or ModelScope first if only its cache has
-            the name.
+        hub: The hub to ask. `auto` is that of `ESPALIER_HUB`. Without that it is Hugging Face, or ModelScope if only
+            its cache has the name.
         kind: `model` or `dataset`.
 
     Raises:
-        UserError: No hub gives it. The message says why for each.
+        UserError: The hub does not give it. No other hub is tried.
     """
     decisions = _decisions.get()
     if decisions is None:
@@ -167,32 +177,27 @@ def _locate(name: str, revision: str | None, hub: str, kind: str) -> Location:
     check_path(name)
     if Path(name).expanduser().is_dir():
         return Location(str(Path(name).expanduser()) if name.startswith("~") else name)
-    hubs = _hubs_to_try(name, revision, kind) if hub == "auto" else [hub]
-    reasons = []
-    for tried in hubs:
-        locate_on_hub = _locate_on_huggingface if tried == "huggingface" else _locate_on_modelscope
-        try:
-            location = locate_on_hub(name, revision, kind)
-        except _NotOnHub as absent:
-            reasons.append(str(absent))
-        else:
-            if reasons:
-                say(f"{reasons[0]}, so '{name}' comes from {HUB_TITLES[tried]}.")
-            return location
-    if kind == "model":
-        reasons[0] = f"there is no such folder, {reasons[0]}"
-    logins = " or ".join(f"`{HUB_LOGINS[tried]}`" for tried in hubs)
-    raise UserError(
-        f"{', and '.join(reasons)}. Check the name and the network. For a private one, log in with {logins}."
-    )
+    is_open = hub == "auto" and default_hub() == "auto"
+    if hub == "auto":
+        hub = _usual_hub(name, revision, kind) if is_open else default_hub()
+    try:
+        return (_locate_on_huggingface if hub == "huggingface" else _locate_on_modelscope)(name, revision, kind)
+    except _NotOnHub as absent:
+        reason = f"there is no such folder, {absent}" if kind == "model" else str(absent)
+    advice = f"Check the name and the network. For a private one, log in with `{HUB_LOGINS[hub]}`."
+    # The other hub is not tried, since the same id may belong to someone else there.
+    if is_open and "/" in name:
+        (other,) = HUB_TITLES.keys() - {hub}
+        advice += f" To take it from {HUB_TITLES[other]}, set its `hub` to {other}, or {HUB_VARIABLE}={other}."
+    raise UserError(f"{reason}. {advice}")
 
 
-def _hubs_to_try(name: str, revision: str | None, kind: str) -> list[str]:
-    if "/" not in name:  # Every id on ModelScope has an owner.
-        return ["huggingface"]
-    if not _in_huggingface_cache(name, kind) and _modelscope_cache_folder(name, revision, kind):
-        return ["modelscope", "huggingface"]
-    return ["huggingface", "modelscope"]
+def _usual_hub(name: str, revision: str | None, kind: str) -> str:
+    """Return Hugging Face, unless this machine has the name from ModelScope alone. Every id there has an owner."""
+    if "/" in name and not _in_huggingface_cache(name, kind) and _modelscope_cache_folder(name, revision, kind):
+        say(f"'{name}' comes from ModelScope, as it did before on this machine.")
+        return "modelscope"
+    return "huggingface"
 
 
 def _is_offline() -> bool:

@@ -5,9 +5,13 @@ Each client takes its server, its login and its mode from its own environment va
 
 import os
 import re
+import sys
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+
+from framework.core.secret import hidden_arguments
 
 _PROJECT = "espalier"
 _MOST_MLFLOW_PARAMETERS = 100
@@ -19,7 +23,7 @@ class TrackedRun:
 
     Args:
         folder: The work folder, whose name becomes the run's.
-        config: The run's config.
+        config: The run's config, with its secrets hidden.
         run_id: The `id` of the run to continue, or None for a new one.
     """
 
@@ -39,13 +43,14 @@ class WandbRun(TrackedRun):
         import wandb
 
         self.is_own = wandb.run is None  # A sweep's agent, or the user's program, may have started one.
-        self.run = wandb.run or wandb.init(
-            project=os.environ.get("WANDB_PROJECT", _PROJECT),
-            name=os.environ.get("WANDB_NAME", folder.name),
-            dir=os.environ.get("WANDB_DIR", str(folder)),
-            id=run_id,
-            resume="allow",
-        )
+        with _hidden_command_line():
+            self.run = wandb.run or wandb.init(
+                project=os.environ.get("WANDB_PROJECT", _PROJECT),
+                name=os.environ.get("WANDB_NAME", folder.name),
+                dir=os.environ.get("WANDB_DIR", str(folder)),
+                id=run_id,
+                resume="allow",
+            )
         self.id = self.run.id
         self.run.config.update(config, allow_val_change=True)
         # W&B's own counter cannot go back to a checkpoint, or take a second line for a step.
@@ -107,6 +112,8 @@ class SwanlabRun(TrackedRun):
             config=dict(config),
             id=run_id,
             resume="allow" if run_id else None,
+            # Its record of the runtime has the command line, which it reads from the operating system.
+            settings=swanlab.Settings(probe=swanlab.Settings.Probe(runtime=False)) if _has_secret_argument() else None,
         )
         self.id = self.run.id
 
@@ -118,6 +125,21 @@ class SwanlabRun(TrackedRun):
 
 
 CLIENTS: dict[str, type[TrackedRun]] = {"wandb": WandbRun, "mlflow": MlflowRun, "swanlab": SwanlabRun}
+
+
+@contextmanager
+def _hidden_command_line() -> Iterator[None]:
+    """W&B records `sys.argv` when a run starts, and an override there may give a secret."""
+    words = sys.argv
+    sys.argv = hidden_arguments(words)
+    try:
+        yield
+    finally:
+        sys.argv = words
+
+
+def _has_secret_argument() -> bool:
+    return hidden_arguments(sys.argv) != sys.argv
 
 
 def _flat(section: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:

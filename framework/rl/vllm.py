@@ -11,7 +11,7 @@ import numpy as np
 import requests
 from requests.adapters import HTTPAdapter, Retry
 
-from framework.config import VllmEngine
+from framework.config import Secret, VllmEngine
 from framework.core import StepNotTaken, first_line
 from framework.engine import Request, Sample, Sampling
 
@@ -23,7 +23,8 @@ class VllmClient:
 
     def __init__(self, settings: VllmEngine) -> None:
         self.settings = settings
-        self.url = settings.url.rstrip("/").removesuffix("/v1")
+        address, _, self.query = settings.url.partition("?")  # A gateway may want a token there.
+        self.url = address.rstrip("/").removesuffix("/v1")
         retry = Retry(
             settings.retries,
             allowed_methods=None,
@@ -34,7 +35,7 @@ class VllmClient:
         self.session = requests.Session()
         self.session.mount(self.url, HTTPAdapter(pool_maxsize=settings.concurrency, max_retries=retry))
         if key := os.environ.get("VLLM_API_KEY"):
-            self.session.headers["Authorization"] = f"Bearer {key}"
+            self.session.headers["Authorization"] = Secret(f"Bearer {key}")
 
     def check(self) -> None:
         """Raise unless the server answers, and has the routes through which it takes weights."""
@@ -88,7 +89,7 @@ class VllmClient:
 
     def _post(self, route: str, body: Mapping[str, Any] | None = None) -> Any:
         try:
-            response = self.session.post(self.url + route, json=body, timeout=self.settings.timeout)
+            response = self.session.post(self.url + route, params=self.query, json=body, timeout=self.settings.timeout)
             if response.status_code == 404 and not route.startswith("/v1"):
                 raise self._failure(f"has no route {route}. Start it with VLLM_SERVER_DEV_MODE=1")
             if not response.ok:

@@ -16,9 +16,11 @@ from framework.core import user_code
 from framework.core.files import read_json_file
 from framework.core.log import read_log
 from framework.core.runtime import distributed
+from framework.core.secret import hidden
 from framework.memory.budget import plan_settings
+from framework.run.changed_defaults import with_new_keys
 
-# What a run without an identity did in place of each of these keys.
+# What a run without an identity did in place of each of these keys. `CHANGED_DEFAULTS` has the later ones.
 _VALUES_BEFORE_KEYS_EXISTED: dict[str, Any] = {
     "dataset.max_rows": None,
     "dataset.val_split": "row",
@@ -67,6 +69,7 @@ def upgrade(stored: Mapping[str, Any], work_dir: Path) -> dict[str, Any]:
         "dither": None,
         **copy.deepcopy(dict(stored)),
     }
+    state["config"] = hidden(state["config"])  # Earlier releases stored secrets.
     identity = state["identity"]
     if identity.get("code_scheme") != user_code.SCHEME:
         identity.pop("code", None)
@@ -75,6 +78,7 @@ def upgrade(stored: Mapping[str, Any], work_dir: Path) -> dict[str, Any]:
     else:
         state["config"] = _with_later_keys(state["config"])
         state["users_adapter"] = _exported_adapter(work_dir)
+    state["config"] = with_new_keys(state["config"])
     state["budget"] = _upgrade_budget(state.get("budget", {}), state["config"])
 
     # A run that began before rounding kept small updates also seldom compiled, and took fp32 on a card without bf16.

@@ -8,6 +8,9 @@ from typing import Any
 from torch import nn
 
 from framework.config import Checker, Config, RunConfig, modelscope_keys
+from framework.config.downloaded import plain_hyperparameters
+from framework.config.frozen import as_json
+from framework.config.parsing import check_size, read_mapping
 from framework.config.peer_keys import peer_hint
 from framework.config.plugins import import_plugins
 from framework.core import ConfigError, suggest
@@ -28,9 +31,6 @@ SETTINGS = {
     "use_fp16": "train.precision",
     "launcher": None,  # torchrun is recognised without it.
 }
-# A downloaded file may not name code to run, files to read, or a place to write.
-_FROM_MODEL_FOLDER = "task", "preprocessor", "train", "evaluation", "megatron"
-_NOT_FROM_MODEL_FOLDER = {"train": "work_dir", "preprocessor": "chat_template"}
 
 
 def read_config(
@@ -45,8 +45,9 @@ def read_config(
         cfg = Config.from_file(cfg_file)
         modelscope_keys.name_own_folder(cfg, Path(cfg_file))
     elif isinstance(cfg_file, RunConfig):
-        cfg = Config(cfg_file.to_dict())
+        cfg = Config(as_json(cfg_file))
     else:
+        check_size(cfg_file, "cfg_file")
         cfg = Config(_config_of_model(settings, cfg_options or {}) if cfg_file is None else dict(cfg_file))
     if cfg_modify_fn is not None:
         cfg = _apply_function(cfg, cfg_modify_fn)
@@ -58,7 +59,7 @@ def read_config(
 
 
 def _config_of_model(settings: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the model's `configuration.json`, which is the config if none is given, as in ModelScope."""
+    """Return the hyperparameters in the model's `configuration.json`, which are the config if none is given."""
     if not isinstance(name := settings.get("model"), str | os.PathLike):
         return {}
     checker = Checker()
@@ -67,11 +68,7 @@ def _config_of_model(settings: Mapping[str, Any], options: Mapping[str, Any]) ->
         revision = settings.get("model_revision") or options.get("model.revision")
         file = locate(os.fspath(name), revision, options.get("model.hub", "auto")).file(modelscope_keys.CONFIGURATION)
     checker.finish()
-    allowed = {key: value for key, value in Config.from_file(file).items() if key in _FROM_MODEL_FOLDER} if file else {}
-    for section, key in _NOT_FROM_MODEL_FOLDER.items():
-        if isinstance(allowed.get(section), dict):
-            allowed[section].pop(key, None)
-    return allowed
+    return plain_hyperparameters(read_mapping(file)) if file else {}
 
 
 def _apply_function(cfg: Config, function: Callable[[Config], Config | None]) -> Config:

@@ -1,7 +1,7 @@
 """Checks a whole config against the real components, without loading weights, and fills in every default."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from framework.config import Checker, Config
 from framework.config.frozen import as_json, frozen_section
 from framework.config.lora import ALL_LINEAR, PEFT_OPTIONS, Lora
+from framework.config.modelscope_keys import PublishedTask
 from framework.config.schema import MODEL_ROLES, Generation, Megatron, RunConfig, Train, with_extra_keys
 from framework.config.sections import (
     ADAM_OPTIMIZERS,
@@ -18,7 +19,7 @@ from framework.config.sections import (
     check_sections,
     with_default_type,
 )
-from framework.core import Model, say, suggest
+from framework.core import Model, suggest
 from framework.core.runtime import distributed
 from framework.core.runtime.device import Runtime, pick_runtime
 from framework.hooks import HOOKS
@@ -28,16 +29,29 @@ from framework.losses import LOSSES, build_loss, check_loss
 from framework.metrics import METRICS
 from framework.models import MODELS, ModelSource, model_source
 from framework.models.routers import find_routers
-from framework.objectives import Objective
+from framework.objectives import Objective, SftObjective
 from framework.optim import LR_SCHEDULERS, OPTIMIZERS, build_optimizer, build_schedule
 from framework.parallel import PARALLEL
 from framework.parallel.section import check_parallel, configured_layout, strategy_traits
-from framework.run.work_folder import WorkFolder
+from framework.trainers.begun_run import BegunRun
 
 _REGISTRIES = {registry.name: registry for registry in (HOOKS, LR_SCHEDULERS, METRICS, MODELS, OPTIMIZERS, PARALLEL)}
 _KEYS_OF_SOME_TRAINERS = {
     **dict.fromkeys(("train.rewards", "train.rollout"), "grpo-trainer"),
     **dict.fromkeys(("teacher", "train.on_policy", "train.teacher_top_k"), "distill-trainer"),
+}
+_WARMUP = "train.lr_scheduler.options.warmup"
+_BY_EPOCH = "train.lr_scheduler.options.by_epoch"
+# For the task of each kind of model, the hubs' other names for it.
+_SAME_TASKS = {
+    "text-generation": ("chat", "conversational", "text2text-generation", "image-text-to-text", "any-to-any"),
+    "sentence-embedding": ("sentence-similarity", "feature-extraction"),
+}
+_TRAINERS_OF_TASKS = {
+    "text-generation": "sft-trainer",
+    "sentence-embedding": "embedding-trainer",
+    "text-ranking": "reranker-trainer",
+    "reward": "reward-trainer",
 }
 
 
@@ -80,7 +94,10 @@ def resolve_config(
     """
     checker = Checker()
     config_class = with_extra_keys(extra_keys)
-    values, source = _filled_in(checker, given, objective, objects, config_class)
+    values = _with_defaults(checker, given, objective, objects, config_class)
+    begun = BegunRun.find(values["train"]["work_dir"], resumes)
+    begun.keep_defaults(values, given)
+    source = _fill_in_dependent_keys(checker, values, given, objective, objects, begun)
     cfg = None
     with checker.at("train"):  # A plug-in's nested section may check its own values.
         cfg = frozen_section(config_class, values)
@@ -91,44 +108,48 @@ def resolve_config(
     if objects.lr_lambda is not None:
         train["lr_scheduler"]["type"] = given.train.lr_scheduler.type
     runtime = pick_runtime(values["device"], train["precision"])
-
-    saved = distributed.run_on_main(WorkFolder(train["work_dir"]).saved_state) if resumes else None
-    kept = []
-    dataset = values["dataset"]
-    if dataset["val_ratio"] and dataset["val_split"] == "auto":
-        dataset["val_split"] = "prompt"
-        if saved and saved["config"].get("dataset", {}).get("val_split") == "row":
-            dataset["val_split"] = "row"
-            kept.append("dataset.val_split")
-    if saved and saved["began_in"] == "fp32" and train["precision"] == "auto" and runtime.precision == "fp16":
-        runtime = replace(runtime, precision="fp32", precision_reason="as the run in the work folder began")
-        kept.append("train.precision")
-    # A run from before unbiased rounding also continued an adapter at the default rate of full weights.
-    if saved and "step" in saved and not saved["keeps_small_updates"] and _has_default_rate(given, train):
-        rate = saved["config"]["train"]["optimizer"].get("lr")
-        if source is not None and source.files.adapter is not None and rate == objective.defaults.lr:
-            say(f"this run began with a learning rate of {rate:g}, which was the default then, and keeps it.")
-            train["optimizer"]["lr"] = rate
-            kept.append("train.optimizer.lr")
-    return ResolvedConfig(frozen_section(config_class, values), runtime, tuple(kept))
+    if train["precision"] == "auto":
+        runtime = begun.runtime(runtime)
+    if values["dataset"]["val_ratio"] and values["dataset"]["val_split"] == "auto":
+        values["dataset"]["val_split"] = "prompt"
+    if values["preprocessor"].get("date") == "auto":
+        values["preprocessor"]["date"] = begun.first_day()
+    begun.announce()
+    return ResolvedConfig(frozen_section(config_class, values), runtime, tuple(begun.kept))
 
 
-def _filled_in(
+def _with_defaults(
     checker: Checker, given: Config, objective: type[Objective], objects: GivenObjects, config_class: type[RunConfig]
-) -> tuple[Section, ModelSource | None]:
-    """Check each section, and return all values with their defaults, and the model if nothing is wrong with it."""
-    defaults = objective.defaults
+) -> Section:
+    """Check each section by itself, and return all values with today's defaults."""
     written = given.to_dict()
     if objects.lr_lambda is not None:
         # The function belongs to this trainer alone, so it is in no registry. It takes the keys that `constant` takes.
         written["train"]["lr_scheduler"]["type"] = "constant"
     passed = {"model": objects.model, "train": objects.train_rows, "val": objects.val_rows}
     passed_names = [name for name, value in passed.items() if value is not None]
-    values = check_sections(checker, written, defaults, _REGISTRIES, passed_names, config_class)
+    values = check_sections(checker, written, objective.defaults, _REGISTRIES, passed_names, config_class)
+    has_own_schedule = objects.scheduler is not None or objects.lr_lambda is not None
+    if has_own_schedule and given.safe_get(_WARMUP) is None and checker.is_valid("train.lr_scheduler"):
+        values["train"]["lr_scheduler"]["options"]["warmup"] = None  # The caller's code gives the rate of every step.
+    return values
+
+
+def _fill_in_dependent_keys(
+    checker: Checker, values: Section, given: Config, objective: type[Objective], objects: GivenObjects, begun: BegunRun
+) -> ModelSource | None:
+    """Fill in the `values` that follow from others or from the model, and return the model if it has no problem."""
+    defaults = objective.defaults
     train = values["train"]
     source = _check_models(checker, values, defaults.model, objects.model, given.safe_get("model.lora") or {})
-    if source is not None and source.files.adapter is not None and _has_default_rate(given, train):
-        train["optimizer"]["lr"] = defaults.lora_lr  # The config alone did not show that LoRA is trained.
+    continues_adapter = source is not None and source.files.adapter is not None
+    if continues_adapter and _has_default_rate(given, train) and "train.optimizer.lr" not in begun.kept:
+        # The config alone did not show that LoRA is trained.
+        train["optimizer"]["lr"] = defaults.lr if begun.keeps_rate_of_full_weights(defaults.lr) else defaults.lora_lr
+    if source is not None and checker.is_valid("preprocessor"):
+        _inherit_template_options(values["preprocessor"], source, given, begun)
+    _check_task(checker, values, given, objective)
+    _check_scheduler_pace(checker, values, given, begun)
     _check_loss(checker, values, objective)
     for key, trainers in _KEYS_OF_SOME_TRAINERS.items():
         if given.safe_get(key) and key not in objective.optional_keys:
@@ -139,7 +160,7 @@ def _filled_in(
     _check_metrics(checker, values, objective)
     if train["max_epochs"] is None and train["max_iters"] is None:
         train["max_epochs"] = defaults.max_epochs
-    return values, source
+    return source
 
 
 def _check_together(checker: Checker, cfg: RunConfig, objective: type[Objective], source: ModelSource | None) -> None:
@@ -165,6 +186,50 @@ def _check_together(checker: Checker, cfg: RunConfig, objective: type[Objective]
         checker.add("train.export.merge_lora", "the model has no LoRA to leave unmerged. Remove this key.")
 
 
+def _inherit_template_options(section: Section, source: ModelSource, given: Config, begun: BegunRun) -> None:
+    """Add the options that the model's own template was trained with, unless the config clears them with `{}`."""
+    key = "preprocessor.chat_template_kwargs"
+    own = section["chat_template_kwargs"]
+    if section["chat_template"] is None and given.safe_get(key) != {}:
+        inherited = source.template_options | own
+        if inherited != own and not begun.keeps(key, own):
+            section["chat_template_kwargs"] = inherited
+
+
+def _check_task(checker: Checker, values: Section, given: Config, objective: type[Objective]) -> None:
+    """Refuse a `task` for which the trainer's export would be of no use."""
+    task = values["task"]
+    served = getattr(MODELS.get(str(values["model"]["type"])), "task", None)
+    # ModelScope writes `other` for a model whose author has named no task.
+    if served is None or task in (None, "other", "others", served, *_SAME_TASKS.get(served, ())):
+        return
+    trainer = values["train"]["type"]
+    is_published = isinstance(given.get("task"), PublishedTask)
+    if is_published and (trainer != Train.type or objective is not SftObjective):
+        values["task"] = None  # The user has chosen a trainer, and so a new task for this model.
+        return
+    fitting = [name for one, name in _TRAINERS_OF_TASKS.items() if task in (one, *_SAME_TASKS.get(one, ()))]
+    advice = f"Set train.type to {fitting[0]}" if fitting else "No built-in trainer serves it"
+    whose = "the model's configuration.json says" if is_published else "it is"
+    checker.add(
+        "task",
+        f"{whose} '{task}', and {trainer} makes a model for '{served}'. {advice}. If you mean '{served}', set task "
+        "to that.",
+    )
+
+
+def _check_scheduler_pace(checker: Checker, values: Section, given: Config, begun: BegunRun) -> None:
+    """Refuse a config of ModelScope's that leaves open what its scheduler's numbers count."""
+    is_torch_scheduler = str(given.safe_get("train.lr_scheduler.type", ""))[:1].isupper()
+    is_open = values["framework"] and is_torch_scheduler and given.safe_get(_BY_EPOCH) is None
+    if is_open and checker.is_valid("train.lr_scheduler") and not begun.keeps(_BY_EPOCH, False):
+        checker.add(
+            _BY_EPOCH,
+            "missing. A scheduler moves once an epoch in ModelScope, and at every step here. Set it to true for the "
+            "first, or to false for the second.",
+        )
+
+
 def _has_default_rate(given: Config, train: Section) -> bool:
     optimizer = given.safe_get("train.optimizer")
     is_given = isinstance(optimizer, Mapping) and "lr" in optimizer
@@ -185,8 +250,8 @@ def _check_models(
             if not isinstance(source, expected) and source.auto_class != expected.auto_class:
                 checker.add(f"{key}.type", f"{cfg['train']['type']} takes '{model_type}' models. Remove this key.")
             source.check()
-            if key == "model" and source.files.adapter_lora is not None:
-                actual = as_json(source.files.adapter_lora)
+            if key == "model" and source.adapter_lora is not None:
+                actual = as_json(source.adapter_lora)
                 _check_same_adapter(checker, lora, actual)
                 # The adapter's files alone decide peft's other options, so a resumed run does not compare them.
                 cfg[key]["lora"] = {name: value for name, value in actual.items() if name not in PEFT_OPTIONS}

@@ -20,9 +20,12 @@ RELEASED = {
 
 def test_the_keys_that_may_change_are_the_released_ones_and_those_since():
     assert keys_that_may_change() == RELEASED | {
-        "dataset.val_split",
+        *(f"dataset.{key}" for key in ("val_split", "ignore_fields")),
+        *(f"preprocessor.{key}" for key in ("date", "max_turns", "unrendered")),
         "train.activation_offload",
         "train.resume_despite",
+        "train.resume_from",
+        *(f"{role}.{key}" for role in ("model", "ref_model", "teacher") for key in ("ignore_tensors", "despite")),
         *(f"teacher.{key}" for key in ("name_or_path", "hub", "trust_remote_code")),
         *(f"train.rollout.{key}" for key in ("num_generations_eval", "timeout")),
         *(f"train.rollout.engine.{key}" for key in ("url", "timeout", "retries", "concurrency")),

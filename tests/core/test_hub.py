@@ -7,7 +7,8 @@ import huggingface_hub
 import pytest
 
 from framework import pipeline
-from framework.core import ConfigError, DataError
+from framework.core import ConfigError, DataError, UserError
+from framework.core.hub import locate
 from tests.support import oracle, tiny
 from tests.support.gpt3 import write_gpt3
 from tests.support.runs import chats, logged, write_jsonl
@@ -46,16 +47,40 @@ def test_a_model_by_id_and_revision_and_then_from_the_cache(hub, hubs, make, sav
 @BOTH
 def test_offline_mode_asks_no_hub(hub, hubs, saved, monkeypatch):
     hubs.publish(hub, "acme/tiny", saved())
-    expected = pipeline("text-generation", "acme/tiny")("the", max_new_tokens=4)
+    expected = pipeline("text-generation", "acme/tiny", hub=hub)("the", max_new_tokens=4)
     hubs.publish(hub, "acme/tiny", saved(seed=1))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert pipeline("text-generation", "acme/tiny")("the", max_new_tokens=4) == expected
 
 
-def test_auto_goes_on_to_modelscope_and_says_so(hubs, make, saved, capsys):
-    hubs.publish("modelscope", "acme/tiny", saved())
-    assert first_loss(make("sft", chats(2), ID)) == loss_of(saved())
-    assert "Hugging Face has no such model, so 'acme/tiny' comes from ModelScope" in capsys.readouterr().err
+NAMES_THE_FIX = "set its `hub` to modelscope, or ESPALIER_HUB=modelscope"
+
+
+@pytest.mark.parametrize("kind", ["model", "dataset"])
+@pytest.mark.parametrize("answer", [401, 403, 404, 429, 503, "down"])
+def test_auto_never_takes_the_other_hubs_owner_of_an_id(answer, kind, hubs, saved, monkeypatch):
+    def fail(*arguments, **options):
+        error = ConnectionError("refused")
+        error.status_code = None if answer == "down" else answer
+        raise error
+
+    hubs.publish("modelscope", "acme/tiny", saved(), kind=kind)
+    if answer != 401:  # That is the mock's own answer, as it is the hub's, for an id that it lacks or hides.
+        monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", fail)
+    with pytest.raises(UserError, match=NAMES_THE_FIX):
+        locate("acme/tiny", kind=kind)
+    assert hubs.sent == []
+
+
+def test_the_variable_chooses_the_hub_unless_the_config_does(hubs, make, saved, monkeypatch):
+    hubs.publish("huggingface", "acme/tiny", saved())
+    hubs.publish("modelscope", "acme/tiny", saved(seed=1))
+    monkeypatch.setenv("ESPALIER_HUB", "modelscope")
+    assert locate("acme/tiny", hub="huggingface").hub == "huggingface"
+    assert first_loss(make("sft", chats(2), ID)) == loss_of(saved(seed=1))
+    monkeypatch.setenv("ESPALIER_HUB", "ms")
+    with pytest.raises(UserError, match="ESPALIER_HUB is 'ms'. Set it to huggingface or modelscope"):
+        locate("acme/tiny")
 
 
 def test_modelscope_shows_progress_and_skips_other_copies_of_the_weights(hubs, make, capfd):
@@ -63,7 +88,7 @@ def test_modelscope_shows_progress_and_skips_other_copies_of_the_weights(hubs, m
     for name in ("pytorch_model.bin", "model.gguf"):
         (folder / name).write_bytes(b"large")
     hubs.publish("modelscope", "acme/tiny", folder)
-    make("sft", chats(2), ID).train()
+    make("sft", chats(2), {**ID, "model.hub": "modelscope"}).train()
     assert {name for _, name in hubs.sent} & {"pytorch_model.bin", "model.gguf", "model.safetensors"} == {
         "model.safetensors"
     }
@@ -83,7 +108,8 @@ def test_an_adapter_finds_its_base_on_the_hub_that_it_came_from(hubs, make, save
     assert first_loss(make("sft", chats(2), {"model.name_or_path": "acme/adapter"})) == loss_of(trainer.folder.output)
 
 
-def test_gpt3_by_its_modelscope_id(hubs, make):
+def test_gpt3_by_its_modelscope_id(hubs, make, monkeypatch):
+    monkeypatch.setenv("ESPALIER_HUB", "modelscope")
     hubs.publish("modelscope", "damo/gpt3", write_gpt3("gpt3"))
     rows = [{"src_txt": "a b", "tgt_txt": "c"}]
     losses = [first_loss(make("sft", rows, {"model.name_or_path": name})) for name in ("damo/gpt3", "gpt3")]
@@ -109,7 +135,7 @@ def test_a_plain_message(options, message, hub, hubs, make, saved):
 
 def test_no_network_names_both_hubs(hubs, make):
     hubs.is_down = True
-    with pytest.raises(ConfigError, match=r"Hugging Face cannot be reached.*ModelScope cannot be reached.*network"):
+    with pytest.raises(ConfigError, match=f"Hugging Face cannot be reached.*network.*{NAMES_THE_FIX}"):
         make("sft", chats(2), ID)
 
 
@@ -122,7 +148,7 @@ def test_a_data_set_by_id_revision_and_split(hub, hubs, make):
         hubs.publish(hub, "acme/chats", folder, revision, "dataset")
     options = {
         "dataset.train": {"name_or_path": "acme/chats", "revision": "v2", "hub": hub},
-        "dataset.val": {"name_or_path": "acme/chats", "split": "test"},
+        "dataset.val": {"name_or_path": "acme/chats", "split": "test", "hub": hub},
     }
     assert [len(data.examples) for data in make("sft", None, options).data.sets] == [5, 2]
     with pytest.raises(DataError, match=r"dataset\.train: 'acme/none' is no file here, and .* no such data set"):

@@ -45,7 +45,8 @@ def test_a_run_that_overwrites_it_gets_todays_default(continued_adapter):
     resumed = continued_adapter()
     defaults = resumed.objective.defaults
     assert resumed.cfg.train.optimizer.lr == defaults.lr
-    with pytest.raises(UserError, match=r"train\.optimizer\.lr: .* overwrite=True"):
+    assert "train.optimizer.lr" in resumed.kept_defaults
+    with pytest.raises(UserError, match=r"has taken it from the run .* overwrite=True"):
         resumed.train(overwrite=True)
     assert resumed.folder.checkpoints.latest().state["step"] == 2
     fresh = continued_adapter(overwrite=True, cfg_options={"train.max_iters": 1})

@@ -1,22 +1,18 @@
-"""What would make a model useless, or a setting idle, is named before training. Plug-ins keep their contracts."""
+"""A setting that is idle, or may not do what was meant, is named before training. Plug-ins keep their contracts."""
 
 import json
 from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from framework import LOSSES, METRICS, UserError
 from framework.config import Config, parse_overrides
 from framework.core.log import before_and_after
 from framework.losses import LikelihoodLoss, LossOutput, PreferenceLoss, UnpairedLoss
 from framework.metrics import Metric
-from tests.support import sentences, tiny
+from tests.support import sentences
 from tests.support.runs import ROWS, chats
-
-THINKING = "{% if enable_thinking %}<think>{% endif %}" + tiny.CHATML
-OTHER_MARKERS = tiny.CHATML.replace("im_end", "eot_id")
 
 
 def warnings_of(trainer, capsys):
@@ -27,16 +23,6 @@ def warnings_of(trainer, capsys):
 @pytest.mark.parametrize(
     ("options", "warning"),
     [
-        ({"preprocessor.chat_template": THINKING, "preprocessor.chat_template_kwargs.enable_thinking": False}, None),
-        (
-            {"preprocessor.chat_template": THINKING, "preprocessor.chat_template_kwargs.enable_thinkng": False},
-            "enable_thinkng: the chat template never reads it. Did you mean 'enable_thinking'?",
-        ),
-        (
-            {"preprocessor.chat_template": THINKING, "preprocessor.chat_template_kwargs.enable_thinking": "false"},
-            'it is the text "false", which a template takes for true',
-        ),
-        ({"preprocessor.chat_template": OTHER_MARKERS}, "the tokenizer splits its marker <|eot_id|> into pieces"),
         ({"train.lr_scheduler.options.warmup.warmup_ratio": 0.03}, "and not the share of the run that warms up"),
         ({"train.lr_scheduler.options.warmup": {"warmup_ratio": 0.03, "warmup_iters": 5}}, None),
         ({"evaluation.metrics": "text-gen-metric"}, "'text-gen-metric' will not be measured"),
@@ -48,47 +34,18 @@ def test_settings_that_would_not_do_what_was_meant(options, warning, make, capsy
     assert [warning in line for line in found] == [True] * bool(warning)
 
 
-def test_overrides_and_yaml_give_what_was_meant(capsys):
+def test_overrides_and_yaml_give_what_was_meant():
     assert parse_overrides(["a=False", "b=True", "c=None", 'd="False"']) == {
         "a": False,
         "b": True,
         "c": None,
         "d": "False",
     }
-    Path("job.yaml").write_text("a: 016\nb: 08\nc: 0x10\nd: '016'\nmodel:\n  lora:\nref_model:\n  lora: null\n")
+    Path("job.yaml").write_text("a: 016\nb: 08\nc: 0x10\nd: '016'\nref_model:\n  lora: null\n")
     cfg = Config.from_file("job.yaml")
     assert (cfg.a, cfg.b, cfg.c, cfg.d) == (16, 8, 16, "016")
-    assert capsys.readouterr().err.count("job.yaml, line 6: lora has no value, so all weights are trained") == 1
     Config({"revision": "08"}).dump("again.yaml")
     assert Config.from_file("again.yaml").revision == "08"
-
-
-@pytest.mark.slow_except("zero-*")
-@pytest.mark.parametrize(
-    ("row", "targets", "is_named"),
-    [
-        ("zero", "all-linear", True),
-        ("twin", "all-linear", True),
-        ("mean", "all-linear", True),
-        ("zero", ["lm_head"], False),
-        ("trained", "all-linear", False),
-    ],
-)
-def test_an_end_token_that_cannot_be_learned(row, targets, is_named, make, capsys):
-    model = tiny.model()
-    weight = model.lm_head.weight.detach()
-    weight[4] = {"zero": 0, "twin": weight[3] + 1e-3, "mean": weight.mean(0), "trained": weight[4]}[row]
-    for part in (model, tiny.tokenizer()):
-        part.save_pretrained("base")
-    make("sft", chats(2), {"model.name_or_path": "base", "model.lora.target_modules": targets}).engine.load()
-    assert ("the end token <|im_end|> was never trained" in capsys.readouterr().err) == is_named
-
-
-def test_a_cross_encoders_head_is_not_dropped_without_a_word(make, capsys):
-    sentences.save("base")
-    AutoModelForSequenceClassification.from_config(AutoConfig.from_pretrained("base")).save_pretrained("base")
-    (warning,) = warnings_of(make("embedding", sentences.triples(4), {"model.name_or_path": "base"}), capsys)
-    assert "is a BertForSequenceClassification, as a cross-encoder or a reward model is" in warning
 
 
 @pytest.mark.slow

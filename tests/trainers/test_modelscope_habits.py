@@ -72,7 +72,8 @@ def test_a_configuration_json_with_its_hooks(way, espalier):
     assert (again.cfg.preprocessor.max_length, again.cfg.train.optimizer.options.grad_clip.max_norm) == (200, 2.0)
 
 
-def test_the_script_of_a_gpt3_model_card(hubs):
+def test_the_script_of_a_gpt3_model_card(hubs, monkeypatch):
+    monkeypatch.setenv("ESPALIER_HUB", "modelscope")
     folder = Path(write_gpt3("gpt3"))
     (folder / "configuration.json").write_text(json.dumps({"framework": "pytorch", "model": {"type": "gpt3"}}))
     hubs.publish("modelscope", "damo/gpt3", folder, "v1.3.0")
@@ -136,9 +137,12 @@ def test_what_has_no_counterpart_is_refused(options, arguments, message, make):
         make("sft", chats(2), options, **arguments)
 
 
-def test_a_scheduler_whose_pace_differs_is_pointed_out(make, capsys):
-    make("sft", chats(2), {"train.hooks": ["IterTimerHook"], "train.lr_scheduler": {"type": "StepLR", "step_size": 2}})
-    assert "once an epoch in ModelScope" in capsys.readouterr().err
+@pytest.mark.parametrize("sign", [{"train.hooks": ["IterTimerHook"]}, {"framework": "pytorch"}])
+def test_a_scheduler_whose_pace_would_differ_is_refused(sign, make):
+    options = {**sign, "train.lr_scheduler": {"type": "StepLR", "step_size": 2}}
+    with pytest.raises(ConfigError, match=r"options\.by_epoch: missing\. .* once an epoch in ModelScope"):
+        make("sft", chats(2), options)
+    make("sft", chats(2), options | {"train.lr_scheduler.options.by_epoch": True})
 
 
 @pytest.mark.parametrize(("hook", "last"), [({"patience": 1, "interval": 2}, 4), ({"check_finite": True}, 5)])
