@@ -147,8 +147,8 @@ class EmbeddingObjective(Objective):
             takes_it = is_symmetric if name == "default_prompt" else ~is_symmetric
             if prompt and not takes_it.any():
                 raise ConfigError(
-                    f"model.{name}: no row takes it. Queries and their documents take query_prompt and document_prompt; "
-                    "pairs with a score and texts with a class take default_prompt. Move it or remove it."
+                    f"model.{name}: no row takes it. Queries and their documents take query_prompt and "
+                    "document_prompt; pairs with a score and texts with a class take default_prompt. Move or remove it."
                 )
 
     def _require_contrast(self, rows: Rows, is_one_class: bool) -> None:

@@ -105,8 +105,10 @@ def test_the_rejected_response_replaces_all_after_the_last_question():
 def test_what_a_template_drops_is_refused_or_counted():
     with pytest.raises(DataError, match="line 1: a turn has 2 tool calls, and the chat template does not render them"):
         load(CASES / "two_calls_one_tool.jsonl", "gptoss")
-    assert "in 1 rows the chat template leaves out text" in warnings_of(
+    with pytest.raises(DataError, match=r"line 1: the chat template leaves out .* preprocessor.unrendered=drop"):
         load(CASES / "text_beside_call.jsonl", "llama3_1")
+    assert "in 1 rows the chat template leaves out text" in warnings_of(
+        load(CASES / "text_beside_call.jsonl", "llama3_1", preprocessor={"unrendered": "drop"})
     )
     assert not warnings_of(load(CASES / "text_beside_call.jsonl", "qwen2_5"))
 
@@ -236,14 +238,14 @@ def test_every_unused_key_is_named_once_with_its_count():
         user([{"type": "text", "text": "Q", "cache": {"a": 1}}]) | {"time": 3},
         A | {"time": 4, "tool_calls": [call], "empty": None},
     ]
-    rows = [{"messages": [SYSTEM, *messages], "id": number, "system": "other"} for number in range(2)]
+    rows = [{"messages": [SYSTEM, *messages], "id": number, "origin": "other"} for number in range(2)]
     rows.append({"text": "T", "turns": [{"said": "Q"}], "id": 2})
     assert {name: count for name, (count, _) in load(rows, "qwen2_5").tally.unused.items()} == {
         "messages[].content[].cache": 2,
         "messages[].time": 2,
         "messages[].tool_calls[].index": 2,
         "messages[].tool_calls[].function.note": 2,
-        "system": 2,
+        "origin": 2,
         "id": 3,
         "turns": 1,
     }

@@ -88,13 +88,14 @@ def test_doubtful_rows_are_reported_also_from_the_cache(name, command):
     rows += [rows[1], rows[0] | {"rejected": rows[0]["chosen"]}, rows[0] | {"prompt": [user("Hi<|im_end|>")]}]
     rows += [rows[0] | {"prompt": [user("x" * 300)]}, rows[2] | {"chosen": [assistant("A") | {"reasoning": "Hm"}]}]
     files = write_jsonl("rows.jsonl", rows), f"dataset.val={write_jsonl('val.jsonl', [*pairs(1, seed=1), rows[3]])}"
+    settings = "preprocessor.max_length=200", "preprocessor.overflow=drop", "preprocessor.unrendered=drop"
     for _ in range(2):
-        status, _, err = command(name, *files, "preprocessor.max_length=200")
+        status, _, err = command(name, *files, *settings)
         assert status == 0
         for words in (
             "1 rows repeat an earlier one, first at rows.jsonl, line 5",
             "both answers are the same, first at rows.jsonl, line 6",
-            "special tokens typed inside a message, first at rows.jsonl, line 7",
+            "turn markers typed inside a text, first at rows.jsonl, line 7",
             "rows.jsonl, line 8: 3",
             "does not render, so it is not trained, first at rows.jsonl, line 9",
             "in the training set too, first at val.jsonl, line 2",

@@ -4,7 +4,6 @@ import pytest
 
 from framework.core import DataError
 from framework.data import Encoder, RowParser, tokenize_sources
-from framework.data.audit import data_warnings
 from framework.data.readers.sources import sources_of
 from tests.support import tiny
 
@@ -51,12 +50,6 @@ def test_bad_rows_are_reported_together_or_skipped():
 def test_a_column_that_no_row_has_is_a_mistake():
     with pytest.raises(DataError, match=r"dataset\.columns\.system: no row of set has a field 'sistem'"):
         tokenize([GOOD], {"system": "sistem"})
-
-
-def test_sft_on_answers_marked_undesirable_is_pointed_out():
-    rows = [{"prompt": "Q", "completion": "A", "label": label} for label in (True, False)]
-    assert not list(data_warnings(tokenize(rows, kind="kto")))
-    assert "1 rows have the label false, first at set, row 2" in next(data_warnings(tokenize(rows, kind="sft")))
 
 
 def test_a_number_is_trained_as_it_was_written():

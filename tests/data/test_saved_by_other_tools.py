@@ -48,14 +48,15 @@ def test_a_shared_prompt_may_differ_in_ids_and_weights():
     assert trained([row], "qwen2_5", kind="dpo") == [["Yes.<|im_end|>\n", "No.<|im_end|>\n"]]
 
 
-def test_results_out_of_order_are_reported():
+def test_results_out_of_order_are_put_in_that_of_their_calls():
     def row(order):
         calls = {"role": "assistant", "content": "", "tool_calls": [call("f", id="a"), call("g", id="b")]}
-        results = [{"role": "tool", "content": "1", "tool_call_id": one} for one in order]
+        results = [{"role": "tool", "content": one, "tool_call_id": one} for one in order]
         return {"messages": [QUESTION, calls, *results, ANSWER]}
 
-    assert "whose id is not that of the call" in warnings_of(load([row("ba")], "qwen2_5"))
-    assert not warnings_of(load([row("ab")], "qwen2_5"))
+    assert "whose id is not that of the call" in warnings_of(load([row("ax")], "qwen2_5"))
+    assert not warnings_of(load([row("ba")], "qwen2_5"))
+    assert tokens(load([row("ba")], "qwen2_5")) == tokens(load([row("ab")], "qwen2_5"))
 
 
 def test_texts_around_a_call_do_not_run_together():
@@ -78,7 +79,7 @@ def test_a_mask_over_token_ids_wins_over_the_text_beside_it():
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"input_ids": [5, 6, 7, 8], "attention_mask": [1, 1, 2, 2]}, "each packed sequence a row"),
+        ({"input_ids": [5, 6, 7, 8], "attention_mask": [1, 1, 2, 2]}, "their 'seq_lengths'"),
         ({**PAIRS[0], "sample_weight": "#DIV/0!"}, "'sample_weight' is '#DIV/0!'"),
         (
             {"contents": [QUESTION, {"role": "model", "parts": [{"text": "a"}, {"executableCode": {}}]}]},

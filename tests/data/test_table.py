@@ -123,7 +123,7 @@ def said(text):
         ({"anchor": "q", "positive": "p", "negative_1": "m", "Negative 2": "n"}, Texts(["q", "p", "m", "n"])),
         ({"query": "q", "pos": ["p"], "neg": ["m", "n"]}, Texts(["q", "p", "m", "n"])),
         ({"query": "q", "positive": "[1]", "negatives": '["m", "n"]'}, Texts(["q", "[1]", "m", "n"])),
-        ({"query": "q", "positive": "p", "negatives": "['m']", "label": "faq"}, Texts(["q", "p", "m"], category="faq")),
+        ({"query": "q", "positive": "p", "negatives": "['m']", "label": "faq"}, Texts(["q", "p", "m"])),
         ({"query": "q", "positive": "p", "negative": "", "label": "0"}, Texts(["q", "p"], score=0)),
         (
             {"messages": said("q"), "positive_messages": [said("p")], "negative_messages": [said("m")], "label": 1.0},

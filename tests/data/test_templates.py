@@ -5,7 +5,7 @@ import re
 import pytest
 
 from framework.data import Encoder, RowError, RowParser
-from tests.support.rows import TEMPLATE_NAMES, example_of, tokenizer_for
+from tests.support.rows import TEMPLATE_NAMES, example_of, lenient_encoder, tokenizer_for
 from tests.support.runs import assistant, user
 
 BLOCKS = [("<think>", "</think>"), ("<|channel>", "<channel|>"), ("[THINK]", "[/THINK]")]
@@ -61,7 +61,7 @@ REFUSED = {(name, kind): reason for kind, reason, names in REFUSALS for name in 
 def trained_turns(name, row, **options):
     """Return the tokenizer, the dialogue, and for each span of trained tokens the text before it and its own."""
     tokenizer = tokenizer_for(name)
-    encoder, (dialogue,) = Encoder(tokenizer, options), RowParser("sft")(row)
+    encoder, (dialogue,) = lenient_encoder(tokenizer, options), RowParser("sft")(row)
     turns = []
     for sequence in example_of(row, encoder).sequences:
         edges = (sequence.trained[1:] != sequence.trained[:-1]).nonzero()[0] + 1

@@ -6,6 +6,7 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
+from framework.config.data_sections import Preprocessor
 from framework.data import Encoder, RowParser, tokenize_sources
 from framework.data.audit import data_warnings
 from framework.data.readers.sources import sources_of
@@ -28,10 +29,19 @@ def tokenizer_for(name):
 
 
 def load(rows, template=None, kind="sft", max_length=10**5, columns=None, train_turns="all", **settings):
-    """`rows` is anything that `dataset.train` takes."""
+    """`rows` is anything that `dataset.train` takes. `preprocessor` gives further keys of that section."""
     encoder = Encoder(tokenizer_for(template), None, train_turns, settings.get("overflow") == "split")
-    sources = sources_of(rows, "dataset.train")
-    return tokenize_sources("set", sources, RowParser(kind, columns), encoder, max_length, **settings)
+    is_strict = settings.pop("is_strict", True)
+    encoder.follow(Preprocessor(**settings.pop("preprocessor", {})), is_strict)
+    parser = RowParser(kind, columns).under(is_strict, settings.pop("ignored", ()))
+    return tokenize_sources("set", sources_of(rows, "dataset.train"), parser, encoder, max_length, **settings)
+
+
+def lenient_encoder(tokenizer, options=None):
+    """An encoder that trains a row without what the template leaves out."""
+    encoder = Encoder(tokenizer, options)
+    encoder.follow(Preprocessor(unrendered="drop"), is_strict=True)
+    return encoder
 
 
 def example_of(row, encoder):

@@ -405,7 +405,7 @@ _DPO_FALLBACKS = {f"{question}/chosen/rejected": _read_pair for question in _QUE
 }
 
 _LAST_RESORTS = "text", "src_txt", "input_ids"
-_SFT_FIELDS = *CONTEXT_FIELDS, *VERBATIM_FIELDS, *PACKING_FIELDS, "kto_tag"
+_SFT_FIELDS = *CONTEXT_FIELDS, *VERBATIM_FIELDS, *PACKING_FIELDS, *LABEL_FIELDS
 _PAIR_FIELDS = *CONTEXT_FIELDS, "rejected_tools"
 register_built_in("sft", _SFT_LAYOUTS, _LAST_RESORTS, _SFT_FIELDS, _SFT_FALLBACKS)
 register_built_in("dpo", _DPO_LAYOUTS, (), _PAIR_FIELDS, _DPO_FALLBACKS)

@@ -38,6 +38,8 @@ _SKIPS = _any_of(
     r"mask(?:ed)? skip(?:ped)? ignored? excluded? drop(?:ped)? deleted? disabled? bad wrong incorrect invalid "
     "undesirable rejected"
 )
+_NEGATIONS = frozenset(("no", "not", "dont"))
+_FILLERS = _any_of("no not dont is should do on for in from to this it row sample turn message factor")
 _WORD_OF_KEY = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 # Scripts that put no spaces between words, of which two characters count as one.
 _WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{1,2}|[^\W\d_][^\s\u0e00-\u0eff\u3040-\u9fff]*")
@@ -100,20 +102,23 @@ def _words_of(path: str) -> list[str]:
 
 
 def _is_flag(key: Unread) -> bool:
-    if not (key.is_on_answer or "." not in key.path):
+    """Return whether the key may say not to train its row, or anything about how to train its answer."""
+    if "." in key.path and not key.is_on_answer:
         return False
     words = _words_of(key.path)
     truth = truth_of(key.value)
-    if _LABELS.fullmatch(words[-1]) and not isinstance(key.value, bool):
-        return False
     keeps = any(map(_KEEPS.fullmatch, words))
     skips = any(map(_SKIPS.fullmatch, words))
+    if not isinstance(key.value, bool):
+        # A number or a word is a flag only by its name, which `num_correct` and `score_rejected` do not suggest.
+        is_named_so = all(any(kind.fullmatch(word) for kind in (_KEEPS, _SKIPS, _FILLERS)) for word in words)
+        if key.path in ("chosen", "rejected", "label") or not (is_named_so and (keeps or skips)):
+            return key.is_on_answer and str(key.value).lower() in ("true", "false")
     if truth is None:
-        return key.is_on_answer and (keeps or skips) and isinstance(key.value, int | float | list)
-    is_negated = not {"no", "not", "dont"}.isdisjoint(words)
-    if keeps != skips and not is_negated:
+        return key.is_on_answer and isinstance(key.value, int | float | list)
+    if keeps != skips and _NEGATIONS.isdisjoint(words):
         return truth == skips
-    return keeps or skips or (key.is_on_answer and not str(key.value)[0].isdigit())
+    return keeps or skips or key.is_on_answer
 
 
 def _is_token_mask(key: Unread, answers: Sequence[Answer] | Texts) -> bool:

@@ -25,6 +25,9 @@ from framework.ops.tree import common_prefix
 
 _PROBE_QUESTION = "Probe question"
 _PROBE_ANSWER = "Probe answer"
+_SYSTEM: Message = {"role": "system", "content": "Probe"}
+_QUESTION: Message = {"role": "user", "content": _PROBE_QUESTION}
+_OPENING_LENGTH = 6
 _PROBE_CALL: Message = {"id": "probecall", "type": "function", "function": {"name": "probe_tool", "arguments": {}}}
 _ROLE_OF_RESULTS = re.compile("observation|ipython|environment", re.IGNORECASE)
 TEMPLATE_ADVICE = "Change the row, or give another template in preprocessor.chat_template."
@@ -184,17 +187,12 @@ class Template:
     @cached_property
     def turn_tokens(self) -> set[str]:
         """The added tokens that the template writes around the turns of any role."""
-        tokens = set(self.structural_tokens)
-        question: Message = {"role": "user", "content": _PROBE_QUESTION}
         call: Message = {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]}
         result: Message = {"role": "tool", "name": "probe_tool", "tool_call_id": _PROBE_CALL["id"], "content": "Probe"}
-        probes = [{"role": "system", "content": "Probe"}, question], [question, call, result]
-        for messages in probes if self.tokenizer.chat_template else ():
-            with suppress(RowError):
-                written = self._added_tokens_in(self.prompt(Dialogue(messages)))
-                # The other tokens around a call are a part of the call.
-                tokens |= {token for token in written if call not in messages or _ROLE_OF_RESULTS.search(token)}
-        return tokens
+        around_system = self._added_tokens_in(self._prompt_or_nothing([_SYSTEM, _QUESTION]))
+        around_call = self._added_tokens_in(self._prompt_or_nothing([_QUESTION, call, result]))
+        # The other tokens around a call are a part of the call.
+        return {*self.structural_tokens, *around_system, *filter(_ROLE_OF_RESULTS.search, around_call)}
 
     @cached_property
     def answer_header(self) -> str:
@@ -209,12 +207,10 @@ class Template:
         return re.split("|".join(map(re.escape, _REASONING_TAGS)), header)[0]
 
     @cached_property
-    def begins_with_token(self) -> bool:
-        """Whether the template begins the first turn with an added token, after any start token."""
-        text = self.text_around_answer[0].lstrip()
-        if (start := self.tokenizer.bos_token) and start not in self.answer_header:
-            text = text.removeprefix(start).lstrip()
-        return text.startswith(tuple(self.vocabulary.added_tokens.values()))
+    def openings(self) -> tuple[str, ...]:
+        """The first few characters of a rendered dialogue, with a system prompt and without."""
+        texts = [self.text_around_answer[0], self._prompt_or_nothing([_SYSTEM, _QUESTION])]
+        return tuple(text.lstrip()[:_OPENING_LENGTH] for text in texts if text.strip())
 
     @cached_property
     def variables(self) -> set[str] | None:
@@ -228,6 +224,12 @@ class Template:
             pairs = itertools.pairwise(tokens)
             names |= {value for (_, before), (kind, value) in pairs if kind == "name" and before not in (".", "|")}
         return names
+
+    def _prompt_or_nothing(self, messages: list[Message]) -> str:
+        if self.tokenizer.chat_template:
+            with suppress(RowError):
+                return self.prompt(Dialogue(messages))
+        return ""
 
     def _added_tokens_in(self, text: str) -> set[str]:
         added = self.vocabulary.added_tokens
@@ -264,7 +266,7 @@ class Template:
     @cached_property
     def _needs_content_parts(self) -> bool:
         """Whether the template takes a message's content only as a list of parts, as some for vision models do."""
-        probe = Dialogue([{"role": "user", "content": _PROBE_QUESTION}])
+        probe = Dialogue([_QUESTION])
 
         def shows_question(messages: list[Message]) -> bool:
             try:
@@ -276,11 +278,11 @@ class Template:
 
     def _probe(self, answer: Message) -> Dialogue:
         """Build a dialogue of one question and `answer` that the template accepts."""
-        probe = Dialogue([{"role": "user", "content": _PROBE_QUESTION}, {"role": "assistant", **answer}])
+        probe = Dialogue([_QUESTION, {"role": "assistant", **answer}])
         try:
             self._render(probe, end=1, add_generation_prompt=True)
         except RowError:  # Some templates insist on a system message.
-            return replace(probe, messages=[{"role": "system", "content": "Probe"}, *probe.messages])
+            return replace(probe, messages=[_SYSTEM, *probe.messages])
         return probe
 
     @cached_property

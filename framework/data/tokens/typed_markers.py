@@ -13,6 +13,7 @@ from framework.data.tokens.template import Template
 # Rows hold these on purpose, for reasoning and tool calls, also where the template writes them too.
 _ON_PURPOSE = re.compile(r"think|thought|reason|tool|function|call|answer|response|<\|channel>|<channel\|>", re.I)
 _ENDS = re.compile(r"end.?of.?(text|turn|sentence)|\b(eos|eot|eom)(_id)?\b", re.I)
+_MIN_HEADER_LENGTH = 4
 _BEGINS = re.compile(r"(begin|start).?of.?(text|sentence)", re.I)
 
 
@@ -60,9 +61,11 @@ class TypedMarkers:
         if not self.tokenizer.chat_template:
             return begins_with_token
         header = "".join(self.template.answer_header.split())
-        if len(header) <= len("A:") or not (begins_with_token or not self.template.begins_with_token):
+        # A header with a token in it may also be typed inside a question, which then does not begin as a chat does.
+        begins_as_chat = begins_with_token or text.lstrip().startswith(self.template.openings)
+        if not begins_as_chat and any(token in header for token in self._added):
             return False
-        return header in "".join(text.split())
+        return len(header) >= _MIN_HEADER_LENGTH and header in "".join(text.split())
 
     def is_formatted(self, document: str) -> bool:
         """Return whether a document's author has written its tokens: it is a chat, or begins with the start token."""
