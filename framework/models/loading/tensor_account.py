@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from framework.core import BaseModel, ConfigError
@@ -73,14 +73,25 @@ class TensorAccount:
 
 
 def side_tensors(location: Location) -> dict[str, Tensor]:
-    """Return the tensors that lie beside a model's or an adapter's weights, in files that neither library reads."""
+    """Return the tensors that lie beside a model's or an adapter's weights, in files that neither library reads.
+
+    A damaged file counts as one tensor, with the file's name.
+    """
     if Path(location.path).is_dir():
         loaded = {path.name for path in location.weight_files()}
-        files = (path for path in Path(location.path).iterdir() if path.suffix in _TENSOR_SUFFIXES and path.is_file())
+        files = (
+            path for path in Path(location.path).glob("[!.]*") if path.suffix in _TENSOR_SUFFIXES and path.is_file()
+        )
         paths = [path for path in sorted(files) if path.name not in loaded and not _MAIN_FILE.fullmatch(path.stem)]
     else:
         paths = [path for name in _KNOWN_SIDE_FILES if (path := location.file(name))]
-    return {name: tensor for path in paths for name, tensor in tensors_in(path)}
+    tensors: dict[str, Tensor] = {}
+    for path in paths:
+        try:
+            tensors |= tensors_in(path)
+        except SafetensorError:
+            tensors[path.name] = torch.empty(0)
+    return tensors
 
 
 def tensors_in(path: Path, pattern: str = "") -> Iterator[tuple[str, Tensor]]:
