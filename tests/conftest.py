@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from fnmatch import fnmatchcase
+from importlib.util import find_spec
 from pathlib import Path
 
 import huggingface_hub
@@ -16,8 +17,9 @@ import transformers
 import framework
 from framework.cli import main
 from framework.core.runtime.distributed import accelerator
+from framework.models.patches.recurrent import enable_tree_recurrence
 from tests import HUBS
-from tests.support import sentences, tiny
+from tests.support import families, sentences, tiny
 
 transformers.utils.logging.disable_progress_bar()
 # Tiny tensors lose more to waking a second thread than they gain.
@@ -45,6 +47,15 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("npu") and accelerator() != "npu":
         pytest.skip("needs an Ascend NPU")
+    if item.get_closest_marker("cuda") and find_spec("fla"):
+        _keep_oracles_from_gpu_kernels()
+
+
+@functools.cache
+def _keep_oracles_from_gpu_kernels():
+    """The oracles run on the CPU, where transformers 5.17 would still call flash-linear-attention."""
+    for family in families.RECURRENT:
+        enable_tree_recurrence(families.model(family))
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,7 @@
 import sys
 import types
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 import torch
@@ -170,6 +170,23 @@ def test_a_run_on_cuda_warns_of_missing_kernels(family, device, is_installed, wa
     assert ("flash-linear-attention is not installed" in capsys.readouterr().err) == warns
 
 
+def test_a_model_on_the_cpu_is_kept_from_an_installed_gpu_kernel():
+    def plain_function(states):
+        return states + 1
+
+    @wraps(plain_function)
+    def gpu_kernel(states):
+        return "kernel"
+
+    names = "causal_conv1d_fn", "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"
+    file = types.ModuleType("modeling")
+    vars(file).update(dict.fromkeys(names, gpu_kernel))
+    recurrent._replace_modeling_globals(file)
+    for name in names:
+        assert getattr(file, name)(torch.zeros(())) == 1
+        assert getattr(file, name)(states=torch.zeros((), device="meta")) == "kernel"
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("family", families.RECURRENT)
 def test_on_a_gpu_in_half_precision(family, capsys):
@@ -177,4 +194,6 @@ def test_on_a_gpu_in_half_precision(family, capsys):
     assert (scorer.packing, scorer.recurrence) == ("tree", "shared")
     actual, expected = scorer(batch(*SEQUENCES)).cpu(), plain(families.model(family), *SEQUENCES)
     assert F.cosine_similarity(actual - expected.mean(), expected - expected.mean(), dim=0) > 0.99
-    assert "failed its check" not in capsys.readouterr().err
+    warnings = capsys.readouterr().err
+    # flash-linear-attention refuses some versions of Triton on Hopper, and the warning then says what to install.
+    assert warnings.count("failed its check") == warnings.count("refuses Triton")

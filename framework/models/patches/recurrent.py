@@ -42,6 +42,15 @@ from framework.ops.tree_nodes import TreeNodes
 Recurrence = Literal["shared", "unfolded"]
 # These do a mixer's convolution and scan in one kernel. A mixer takes the usual way when one returns None.
 _FUSED_MIXERS = "mamba2_split_conv1d_scan_combined", "mamba_inner_fn"
+# These need no tree. They are wrapped since transformers 5.17 gives even CPU tensors to an installed GPU kernel.
+_WITHOUT_TREE = (
+    "causal_conv1d_update",
+    "mamba2_selective_state_update",
+    "mamba_selective_scan",
+    "mamba_selective_state_update",
+    "recurrent_kimi_delta_attention",
+    "torch_recurrent_gated_delta_rule",
+)
 
 
 @dataclass(frozen=True)
@@ -178,11 +187,13 @@ def _replace_modeling_globals(file: ModuleType) -> None:
     Mixers call them as globals of their file, so they cannot be replaced for one model. Without a tree, the wrappers
     call the stock functions. This is the only place that changes those files.
     """
-    for name in (*_FUSED_MIXERS, *SCAN_KINDS, "causal_conv1d_fn"):
+    for name in (*_FUSED_MIXERS, *_WITHOUT_TREE, *SCAN_KINDS, "causal_conv1d_fn"):
         if not hasattr(file, name) or getattr(file, name) in _replacements:
             continue
         if name in _FUSED_MIXERS:
             replacement = _unless_compiling(_dispatcher(getattr(file, name), lambda *arguments: None))
+        elif name in _WITHOUT_TREE:
+            replacement = _plain_on_cpu(getattr(file, name))
         else:
             kind = SCAN_KINDS.get(name)
             on_tree = _convolve if kind is None else functools.partial(_scan, kind)
@@ -198,8 +209,7 @@ def _dispatcher(stock: Callable[..., Any], on_tree: Callable[..., Any]) -> Calla
     @functools.wraps(plain, updated=())
     def dispatch(*args: object, **kwargs: object) -> Any:
         current = _current_pass.get()
-        is_plain = _plain_kernels.get() or (current is not None and current.nodes.tree.device.type == "cpu")
-        function = plain if is_plain else stock
+        function = plain if _takes_plain_kernel(*args, *kwargs.values()) else stock
         if current is None or current.recurrence != "shared":
             return function(*args, **kwargs)
         arguments = _signature(plain).bind(*args, **kwargs).arguments
@@ -207,6 +217,16 @@ def _dispatcher(stock: Callable[..., Any], on_tree: Callable[..., Any]) -> Calla
         return on_tree(function, current.nodes, arguments)
 
     return dispatch
+
+
+def _plain_on_cpu(stock: Callable[..., Any]) -> Callable[..., Any]:
+    plain = _torch_implementation(stock)
+    return lambda *args, **kwargs: (plain if _takes_plain_kernel(*args, *kwargs.values()) else stock)(*args, **kwargs)
+
+
+def _takes_plain_kernel(*arguments: object) -> bool:
+    is_on_cpu = next(argument.is_cpu for argument in arguments if isinstance(argument, Tensor))
+    return is_on_cpu or _plain_kernels.get()
 
 
 def _unless_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
