@@ -38,7 +38,7 @@ def espalier_config(job: Job, folder: Path) -> dict[str, object]:
                 "max_tokens": job.max_tokens or "auto",
             },
             "optimizer": {"type": "AdamW", "lr": job.learning_rate, "weight_decay": 0.0},
-            "lr_scheduler": {"type": "constant"},
+            "lr_scheduler": {"type": "constant", "options": {"warmup": None}},
         },
     }
 

@@ -53,6 +53,7 @@ def test_a_published_layer_gets_a_fused_kernel_that_is_right_from_one_token_up_a
         layer = replace(layer, dropout=1e-9)  # This much drops nothing.
     with recorded_warnings() as warnings:
         choice = choose_attention(CUDA, dtype, layer.features())
+        tree_attention(*layer.call(3, CUDA, dtype))  # Compiling a kernel for the layer's own scale may wait, once.
         for tokens in (1, 2, 37):
             assert_matches(tree_attention, *layer.call(tokens, CUDA, dtype))
         if layer.window is not None:
