@@ -10,6 +10,7 @@ from pathlib import Path
 from framework.cli.arguments import add_code_arguments, prepare_loading
 from framework.cli.choice import add_choice_arguments, add_tensors_argument
 from framework.core import Interrupted, UserError, say
+from framework.core.hub import default_hub
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-merge", action="store_true", help="write the LoRA adapter alone")
     parser.add_argument("--model", help="the model that the run started from, if it has moved")
     parser.add_argument("--push", metavar="REPO", help="upload the export to this repository, as owner/name")
-    parser.add_argument("--hub", choices=["huggingface", "modelscope"], help="default: huggingface")
+    parser.add_argument("--hub", choices=["huggingface", "modelscope"], help="default: ESPALIER_HUB, or huggingface")
     parser.add_argument("--public", action="store_true", help="let --push create, or write to, a public repository")
     add_choice_arguments(parser.add_mutually_exclusive_group())
     add_tensors_argument(parser)
@@ -49,7 +50,8 @@ def run(arguments: argparse.Namespace) -> None:
     with _unwinding_on_signals():
         folder = arguments.checkpoint if _is_finished(arguments) else _export(arguments)
     if arguments.push:
-        say(f"uploaded to {upload_model(folder, arguments.push, arguments.hub or 'huggingface', arguments.public)}")
+        hub = arguments.hub or default_hub().replace("auto", "huggingface")
+        say(f"uploaded to {upload_model(folder, arguments.push, hub, arguments.public)}")
     print(folder)
 
 

@@ -7,10 +7,8 @@ import io
 import json
 import os
 import pickle
-import shutil
 import sys
 import tarfile
-import uuid
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
@@ -241,32 +239,3 @@ def write_text(path: Path, text: str | Iterable[str]) -> None:
     """Write a text, or its pieces one after another, to `path` atomically as UTF-8."""
     with partial_file(path, text) as partial:
         partial.replace(path)
-
-
-def remove_folder(folder: Path, scratch: Path) -> None:
-    """Move `folder` into `scratch` before deleting it, so that a kill leaves no half of it under its name."""
-    removed = scratch / ".removed"
-    shutil.rmtree(removed, ignore_errors=True)
-    folder.rename(removed)
-    shutil.rmtree(removed)
-
-
-@contextmanager
-def staged_folder(target: Path, scratch: Path) -> Iterator[Path]:
-    """Yield an empty folder in `scratch`, which replaces `target` once it is completely on disk."""
-    for abandoned in scratch.glob(".partial*"):
-        shutil.rmtree(abandoned, ignore_errors=True)
-    # Another machine may remember a name that was used before, and would then write into the folder that had it.
-    stage = scratch / f".partial-{uuid.uuid4().hex}"
-    stage.mkdir(parents=True)
-    try:
-        yield stage
-        for path in [*stage.rglob("*"), stage]:
-            sync(path)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if target.exists():
-            remove_folder(target, scratch)
-        stage.rename(target)
-        sync(target.parent)
-    finally:
-        shutil.rmtree(stage, ignore_errors=True)

@@ -118,10 +118,20 @@ def remove_empty_parents(folder: Path, name: str) -> None:
             (folder / parent).rmdir()
 
 
+def numbered_names(path: Path) -> Iterator[Path]:
+    """Yield `path`, and then that name with `-2`, `-3` and so on."""
+    yield path
+    yield from (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
+
+
+def unused_name(path: Path) -> Path:
+    """Return the first of the `numbered_names` that nothing has."""
+    return next(one for one in numbered_names(path) if not (one.exists() or one.is_symlink()))
+
+
 def keep_aside(path: Path) -> None:
     """Give the user's file a name that nothing loads, since Espalier needs its present one."""
-    names = (f"{path.name}.kept{f'-{number}' if number > 1 else ''}" for number in itertools.count(1))
-    kept = next(one for one in map(path.with_name, names) if not (one.exists() or one.is_symlink()))
+    kept = unused_name(path.with_name(f"{path.name}.kept"))
     path.rename(kept)
     say(f"{path} is not as Espalier wrote it, and does not belong with the new files. It is now {kept.name}.")
 
@@ -164,7 +174,7 @@ def staged_folder(
         stage.mkdir()
         yield stage
         require_in_place(scratch)
-        seal(stage, about, by_content)
+        _seal(stage, about, by_content)
         target.parent.mkdir(parents=True, exist_ok=True)
         if target.exists() or target.is_symlink():
             whole = scratch / (_WHOLE + quote(target.relative_to(scratch).as_posix(), safe=""))
@@ -175,7 +185,7 @@ def staged_folder(
         sync(target.parent)
 
 
-def seal(stage: Path, about: Mapping[str, Any] | None = None, by_content: bool = True) -> None:
+def _seal(stage: Path, about: Mapping[str, Any] | None, by_content: bool) -> None:
     """Record all files of a staged folder, give them the umask's permissions, and flush them to the disk."""
     names = files_in(stage)
     mode = stage.stat().st_mode & 0o666  # safetensors makes its files private, whatever the umask.

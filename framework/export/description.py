@@ -15,6 +15,7 @@ from framework.config.modelscope_keys import CONFIGURATION
 from framework.core import Tokenizer
 from framework.core.files import read_json_file, write_json_file
 from framework.core.log import format_metric
+from framework.core.secret import without_secrets
 from framework.models import ModelSource
 from framework.models.manifest import PIPELINE, RunSummary
 
@@ -77,7 +78,7 @@ def _manifest(source: ModelSource, cfg: Mapping[str, Any], run: RunSummary, is_a
         "version": __version__,
         "step": run.step,
         "stop_tokens": run.stop_tokens,
-        "chat_template_kwargs": cfg["preprocessor"].get("chat_template_kwargs") or {},
+        "chat_template_kwargs": without_secrets(cfg["preprocessor"].get("chat_template_kwargs") or {}),
         "base_hub": source.files.base_location.hub if is_adapter and source.files.is_located else None,
         "origin": run.origin or run.model_name,
     }

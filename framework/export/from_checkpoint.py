@@ -13,6 +13,7 @@ from framework.checkpoint.tensors import overwrite_weights
 from framework.config import Auto, Export, parameter_names
 from framework.core import ConfigError, Model, ModelConfig, Precision, Tokenizer, UserError, say
 from framework.core.runtime.device import seed_everything
+from framework.core.secret import without_secrets
 from framework.data.run_data import EARLIER_MAX_LENGTH
 from framework.data.tokens.template import read_template
 from framework.export.coverage import check_export_coverage
@@ -96,7 +97,7 @@ def _find_checkpoint(path: Path) -> Checkpoint:
 
 
 def _base_model_source(state: Mapping[str, Any], base_model: str | None, trust_remote_code: bool) -> ModelSource:
-    section = {**state["config"]["model"], "trust_remote_code": trust_remote_code}
+    section = {**without_secrets(state["config"]["model"]), "trust_remote_code": trust_remote_code}
     if base_model:
         section["name_or_path"] = base_model
     elif origin := state["origin"]:

@@ -1,23 +1,21 @@
 """`Exporter`: exports the model of a run that is under way."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from framework.core import Model, TrainingError, UserError, say
 from framework.core.files import writing
 from framework.core.log import read_log
 from framework.core.model_files import is_weights
-from framework.core.owned import RECORD
+from framework.core.owned import RECORD, unused_name
 from framework.core.runtime import distributed
 from framework.engine.output_probe import take_probe
 from framework.export.coverage import check_export_coverage
 from framework.export.description import Description
-from framework.export.write import Weights, export
+from framework.export.write import Weights, export, provenance
 from framework.models import has_adapter
 from framework.models.loading.fingerprint import left_out_hash
 from framework.models.saving.weights import SettledExport
-from framework.run.exports import free_name
 from framework.run.identity import RunIdentity
 from framework.run.summary import summarize_run
 from framework.run.upgrade_records import export_record
@@ -80,7 +78,7 @@ class Exporter:
                 is_binding=not engine.has_users_model_code and (merges or setup.is_as_configured),
                 has_users_adapter=has_adapter(setup.model) and not setup.is_as_configured,
             )
-            self._write(weights, target, step)
+            self._write(weights, target, step, is_runs=target in (self.folder.output, self.folder.output_best))
 
         distributed.run_on_main(write)
 
@@ -93,32 +91,38 @@ class Exporter:
         starts = list(read_log(folder.log.path, mode="start"))
         return (
             [line["first_step"] for line in starts[-1:]] == [step + 1]
-            and record.about == self._about(target, step, self.settings)
-            and not record.lacks()
+            and folder.exports.step_of(target.name) == step
+            and record.about == provenance(step, self.settings)
             and all(map(record.owns, filter(is_weights, record.files)))
         )
 
-    def _about(self, target: Path, step: int, settings: SettledExport) -> dict[str, Any]:
-        return {"folder": target.name, "step": step, "settings": asdict(settings)}
-
-    def _write(self, weights: Weights, target: Path, step: int) -> None:
+    def _write(self, weights: Weights, target: Path, step: int, is_runs: bool) -> None:
+        """Export to `target`. One that `is_runs` goes when the run is overwritten, and a program's own stays."""
         summary = summarize_run(self.identity, self.folder, step)
         description = Description(self.identity.objective.data.tokenizer, summary, self.engine.cfg.to_dict())
+        exports = self.folder.exports
+        unverified = f"{target.name}-unverified"
         with writing(target):
-            if not (target / RECORD).exists() and (released := export_record(target)).files:
-                released.save()
+            if not is_runs:
+                if not (target / RECORD).exists() and (released := export_record(target)).files:
+                    released.save()
+                export(weights, description, target, target.parent, unused_name(target.with_name(unverified)))
+                return
+            self.folder.complete_records()
             if target == self.folder.output_best:
-                self.folder.exports.keep_earlier_best(self.folder.saved_step)
-            scratch = self.folder.path if target.is_relative_to(self.folder.path) else target.parent
-            export(weights, description, target, scratch, self._about(target, step, weights.settings))
+                exports.keep_earlier_best(self.folder.saved_step)
+            kept = exports.free_folder(unverified)
+            with exports.writing(target.name, kept.name):
+                export(weights, description, target, exports.path, kept)
 
     def _with_exact_base(self, trained: Model, step: int) -> Model:
         """Return the model to merge. If its base cannot be had, export the adapter alone, and raise an error."""
         try:
             return self.engine.setup.with_exact_base(trained, self.engine.fingerprint)
         except UserError as error:
-            kept = free_name(self.folder.path / "output-adapter")
-            self._write(Weights(self.source, trained, replace(self.settings, merge_lora=False)), kept, step)
+            kept = self.folder.exports.free_folder("output-adapter")
+            adapter = Weights(self.source, trained, replace(self.settings, merge_lora=False))
+            self._write(adapter, kept, step, is_runs=True)
             raise TrainingError(
                 f"the adapter cannot be merged: {str(error).rstrip('.')}. It is in {kept}, and the checkpoints are "
                 "intact. Restore the base model and run again, or run `espalier export` with --model."

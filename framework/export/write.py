@@ -5,22 +5,22 @@ again and compared with the trained model, before it is put in place.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from framework.core import Model, Precision, Tokenizer, TrainingError, UserError, warn
 from framework.core.files import writing
-from framework.core.owned import clear_up, remove_folder, seal, staged_folder
+from framework.core.owned import clear_up, staged_folder, unused_name
 from framework.export.check import Change, ExportCheck
 from framework.export.description import Description, write_description
+from framework.export.merge_choice import choose_merge
 from framework.export.response_template import with_response_template
 from framework.models import ModelSource
 from framework.models.half_precision import without_dither
 from framework.models.quantization.marks import round_as_marked
 from framework.models.saving.weights import SettledExport, export_folders
 from framework.models.weight_sample import WeightSample
-from framework.run.exports import free_name
 
 
 @dataclass(frozen=True)
@@ -50,15 +50,11 @@ class Weights:
     has_users_adapter: bool = False
 
 
-def export(
-    weights: Weights, description: Description, target: Path, scratch: Path, about: Mapping[str, Any] | None = None
-) -> None:
+def export(weights: Weights, description: Description, target: Path, scratch: Path, unverified: Path) -> None:
     """Replace the recorded files of `target` with a checked model, which is put together in `scratch`, above it.
 
-    `about` says in the folder's record what the model was made from.
-
     Raises:
-        TrainingError: It fails the check. It is then kept beside `target`.
+        TrainingError: It fails the check. It is then kept in `unverified`, beside `target`.
     """
     source = weights.source
     settings = weights.settings
@@ -68,21 +64,37 @@ def export(
             round_as_marked(parameter)
     if weights.dither is not None:
         model = without_dither(model, weights.dither, stays_fp32=not source.saves_stock_files)
+    if weights.is_binding and not weights.has_users_adapter and settings.merge_lora:
+        description, probe = choose_merge(source, model, description, weights.probe)
+        weights = replace(weights, probe=probe)
     check = None
     if weights.probe is not None and source.saves_stock_files:
         change = Change.of(model, weights.initial, settings.merge_lora)
         check = ExportCheck(source, weights.probe, change, settings.dtype)
+    about = provenance(description.summary.step, settings)
     with staged_folder(target, scratch, about) as stage:
         source.save(model, _tokenizer(description, source), description.summary, stage, settings)
         write_description(description, source, export_folders(model, stage))
-        if check is not None:
-            _verify(check, weights, stage, target, about or {})
+        if check is not None and (problem := _binding_problem(check, weights, stage, target)):
+            with staged_folder(unverified, scratch, about) as kept:
+                for path in list(stage.iterdir()):
+                    path.rename(kept / path.name)
+            raise TrainingError(
+                f"the export is not the model that was trained: {problem}. It is in {unverified}, and the checkpoints "
+                "are intact. Check that the model's config describes its modules, and that its base has not changed."
+            )
+
+
+def provenance(step: int, settings: SettledExport) -> dict[str, Any]:
+    """Return what an export's record says of how it was made."""
+    return {"step": step, "settings": asdict(settings)}
 
 
 def export_to_new_folder(weights: Weights, description: Description, folder: Path) -> None:
     """Call `export` for a `folder` outside any work folder, which `require_empty` has passed."""
     with writing(folder, "Free some space, or name another folder."):
-        export(weights, description, folder.resolve(), folder.resolve().parent, {"step": description.summary.step})
+        target = folder.resolve()
+        export(weights, description, target, target.parent, unused_name(target.with_name(f"{target.name}-unverified")))
 
 
 def require_empty(folder: Path) -> None:
@@ -100,7 +112,8 @@ def _tokenizer(description: Description, source: ModelSource) -> Tokenizer:
     return with_response_template(description.tokenizer, options, description.summary.stop_tokens)
 
 
-def _verify(check: ExportCheck, weights: Weights, stage: Path, target: Path, about: Mapping[str, Any]) -> None:
+def _binding_problem(check: ExportCheck, weights: Weights, stage: Path, target: Path) -> str | None:
+    """Return why the staged export must be refused, if it must. A difference that is the user's gives a warning."""
     problem = check.problem(stage)
     if problem is None:
         checks_adapter = weights.has_users_adapter and weights.settings.merge_lora
@@ -112,13 +125,5 @@ def _verify(check: ExportCheck, weights: Weights, stage: Path, target: Path, abo
             "model in memory, so do that again after loading it."
         )
     else:
-        unverified = target.with_name(f"{target.name}-unverified")
-        if "folder" in about:
-            remove_folder(free_name(unverified), stage.parent)
-        kept = free_name(unverified, may_be_runs=False)
-        seal(stage, {**about, "folder": kept.name} if "folder" in about else about)
-        stage.rename(kept)
-        raise TrainingError(
-            f"the export is not the model that was trained: {problem}. It is in {kept}, and the checkpoints are "
-            "intact. Check that the model's config describes its modules, and that its base has not changed."
-        )
+        return problem
+    return None

@@ -66,8 +66,7 @@ class SummaryHook(Hook):
 
 def _describe_best(line: Line, folder: Path) -> Path | None:
     """Print the step and the value of the best evaluation, and return `folder` if that holds its model."""
-    about = Record.read(folder).about
-    is_there = about.get("step") == line["step"] and not about.get("is_stale")
+    is_there = Record.read(folder).about.get("step") == line["step"]
     place = f"the best one is in {folder}" if is_there else f"{folder} no longer holds the best one"
     say(f"{place}: step {line['step']:,}, with {line['metric_key']} {format_metric(line['value'])}")
     return folder if is_there else None

@@ -12,6 +12,7 @@ from framework.core.log import ROLLOUTS, SERVED_WEIGHTS
 from framework.core.owned import Record, remove_folder
 from framework.core.runtime import distributed
 from framework.hooks import Hook, Priority, Trainer
+from framework.rl.records import without_credentials
 
 _STEPS_WITHOUT_SIGNAL = 10
 # The most that a run keeps of its rollouts. The first step's and the latest always stay.
@@ -45,7 +46,10 @@ class RolloutLogHook(Hook):
                 return
             with writing(path):
                 record = Record.read(trainer.folder.path)
-                texts = (json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in self.latest())
+                texts = (
+                    json.dumps(without_credentials(line), ensure_ascii=False, default=str) + "\n"
+                    for line in self.latest()
+                )
                 record.write(name, (text.encode(errors="backslashreplace").decode() for text in texts))
                 _remove_oldest_rollouts(record)
 

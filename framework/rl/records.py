@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from framework.core.secret import scrubbed
 from framework.losses.policy import centred
 from framework.ops.tree import common_prefix
 from framework.rl.episodes import Episode
 from framework.rl.rewards import Completion, Scores
 
+_IDS = "prompt_ids", "completion_ids", "turns"
 _LOGGED_BY_THE_RUN = "mode", "step", "epoch", "loss", "kl", "lr", "grad_norm", "step_seconds", "rollout_seconds"
 
 
@@ -75,6 +77,25 @@ def rollout_lines(episodes: Sequence[Episode], scores: Scores, advantages: np.nd
         logged = {name: values[index] for name, values in scores.columns.items() if len(values) == len(episodes)}
         lines.append(line | _apart_from({*line, "messages", "turns"}, logged))
     return lines
+
+
+def without_credentials(line: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return a line of a step's file with any key hidden that a tool has quoted, and then without its ids."""
+    texts = {name: value for name, value in line.items() if name not in _IDS}
+    cleaned = {name: _scrubbed_texts(value) for name, value in texts.items()}
+    return line if all(cleaned[name] is value for name, value in texts.items()) else cleaned
+
+
+def _scrubbed_texts(value: object) -> object:
+    """Return `value` with all its texts scrubbed. It is the same object if none has changed."""
+    cleaned: object = value
+    if isinstance(value, str):
+        cleaned = scrubbed(value)
+    elif isinstance(value, dict):
+        cleaned = {name: _scrubbed_texts(part) for name, part in value.items()}
+    elif isinstance(value, list):
+        cleaned = list(map(_scrubbed_texts, value))
+    return value if cleaned is value or cleaned == value else cleaned
 
 
 def _turn_entries(episode: Episode) -> list[dict[str, Any]]:

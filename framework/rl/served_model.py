@@ -43,8 +43,7 @@ class ServedModel(Companion):
         def hand_over() -> None:
             folder = Path(engine.cfg.train.work_dir).expanduser() / SERVED_WEIGHTS
             whole = engine.setup.with_exact_base(model, engine.fingerprint) if is_quantized else model
-            about = {"folder": folder.name}
-            with writing(folder), staged_folder(folder, folder.parent, about, by_content=False) as stage:
+            with writing(folder), staged_folder(folder, folder.parent, by_content=False) as stage:
                 self._write(engine, whole, stage)
             self.client.load_weights(folder)
 

@@ -10,6 +10,7 @@ from framework.config import Config
 from framework.core import UserError, say
 from framework.core.files import read_json_file
 from framework.core.log import format_metric, read_log
+from framework.core.secret import hidden
 from framework.run.exports import RunExports
 from framework.run.layout import CONFIG, IDENTITY, LOG, OUTPUT, OUTPUT_BEST, is_log
 
@@ -92,8 +93,8 @@ def last_step(work_dir: Path) -> int:
 def stored_config(work_dir: Path) -> Config:
     """Return the run's config. That in its identity comes first, since the user may have edited `config.json`."""
     with suppress(KeyError, TypeError, UserError):
-        return Config(read_json_file(work_dir / IDENTITY)["config"])
-    return Config.from_file(work_dir / CONFIG)
+        return Config(hidden(read_json_file(work_dir / IDENTITY)["config"]))
+    return Config(hidden(Config.from_file(work_dir / CONFIG)))
 
 
 def _choice(exports: RunExports, which: Which, step: int, sentence: str) -> Choice:

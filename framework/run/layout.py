@@ -14,6 +14,8 @@ OUTPUT = "output"
 OUTPUT_BEST = "output_best"
 # The best model as of the latest checkpoint, while `OUTPUT_BEST` holds a later one.
 EARLIER_BEST = ".output_best-earlier"
+# The entry of the work folder's record that lists the run's exports.
+EXPORTS = "exports"
 # The files of predictions and of rollouts, with their step.
 STEP_FILE = re.compile(r"(?:predictions/.*-|rollouts/)step-(\d{8,})\.jsonl")
 # TensorBoard chooses the names of its files, apart from this ending.

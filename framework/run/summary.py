@@ -6,6 +6,7 @@ from framework.core.log import evaluations, read_log
 from framework.data import RunData
 from framework.models import ModelSource, RunSummary
 from framework.run.identity import RunIdentity
+from framework.run.merge_rows import merge_rows
 from framework.run.work_folder import WorkFolder
 
 SAMPLE_PROMPTS = 16
@@ -33,6 +34,7 @@ def summarize_run(identity: RunIdentity, folder: WorkFolder, step: int) -> RunSu
         base_weights=engine.fingerprint.base if engine.setup.is_as_configured else None,
         origin=files.manifest.get("origin") if location else None,
         optimizer=optimizer,
+        merge_rows=merge_rows(identity.objective),
         counts=data.counts.lines(),
     )
 

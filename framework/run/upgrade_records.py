@@ -15,7 +15,7 @@ from framework.core.files import read_json_file
 from framework.core.log import PROMPTS, SERVED_WEIGHTS, TRACKED_RUNS
 from framework.core.model_files import is_document, is_loaded
 from framework.core.owned import RECORD, Record, files_in, stamp
-from framework.run.layout import CONFIG, DROPPED, IDENTITY, LOG, OUTPUT, OUTPUT_BEST, STEP_FILE, is_log
+from framework.run.layout import CONFIG, DROPPED, EXPORTS, IDENTITY, LOG, OUTPUT, OUTPUT_BEST, STEP_FILE, is_log
 
 _CHECKPOINT_FILE = re.compile(r"state\.json|(model|optimizer)(-\d+)?\.safetensors")
 # The whole of a model card, as those releases wrote it.
@@ -55,7 +55,7 @@ def export_record(folder: Path) -> Record:
             is_ours = path.is_file()
         # No content has the stamp "edited", so that file is the model's and yet the user's.
         files[name] = [stamp(path) if is_ours and path.stat().st_mtime_ns <= written else "edited"]
-    return Record(folder, files, {"folder": folder.name, "step": section.get("step")})
+    return Record(folder, files, {"step": section.get("step")})
 
 
 def _checkpoint_record(folder: Path, is_in_a_run: bool) -> Record:
@@ -66,14 +66,15 @@ def _checkpoint_record(folder: Path, is_in_a_run: bool) -> Record:
 
 
 def _served_record(folder: Path) -> Record:
-    return Record(folder, {name: [] for name in files_in(folder) if is_loaded(name)}, {"folder": folder.name})
+    return Record(folder, {name: [] for name in files_in(folder) if is_loaded(name)})
 
 
 def _own_record(work_dir: Path) -> Record:
     files = {name: [stamp(work_dir / name)] for name in _written_once(work_dir) if (work_dir / name).is_file()}
     appended = [LOG] if is_log(work_dir / LOG) else []
     appended += [TRACKED_RUNS] if (work_dir / TRACKED_RUNS).is_file() else []
-    return Record(work_dir, files | {name: [] for name in appended})
+    exports = {name: {"record": None} for name in (OUTPUT, OUTPUT_BEST)}  # `RunExports.settle` takes their stamps.
+    return Record(work_dir, files | {name: [] for name in appended}, {EXPORTS: exports})
 
 
 def _written_once(work_dir: Path) -> Iterator[str]:

@@ -127,8 +127,7 @@ class WorkFolder:
             with writing(self.path):
                 clear_up(self.path)
                 overwritten.put_run_back(self.path)
-                for record in missing_records(self.path):
-                    record.save()
+                self.complete_records()
                 for earlier in self.path.glob(_TOKENS):
                     earlier.unlink()
                 if token:
@@ -136,10 +135,18 @@ class WorkFolder:
             on_leaving.callback(self._leave)
             yield token
 
+    def complete_records(self) -> None:
+        """Write the records that an earlier release, or a killed run, has left out."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        for record in missing_records(self.path):
+            record.save()
+        self.exports.settle()
+
     def _leave(self) -> None:
         if is_in_place(self.path):
-            overwritten.put_run_back(self.path)
-            self.exports.drop_earlier_best(self.saved_step)
+            with writing(self.path):
+                overwritten.put_run_back(self.path)
+                self.exports.drop_earlier_best(self.saved_step)
 
     def protect_models(self, cfg: RunConfig) -> None:
         """Refuse a run whose export would overwrite a model that it reads, or the base of such an adapter."""

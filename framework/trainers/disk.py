@@ -19,6 +19,8 @@ from framework.run.work_folder import WorkFolder
 
 # A token of a rollout is written as its id and as text.
 _BYTES_PER_ROLLOUT_TOKEN = 12
+# What a step is assumed to take, to tell whether a run is long enough for checkpoints by the clock.
+_SECONDS_PER_STEP = 10
 
 
 class PlannedRun(Protocol):
@@ -84,11 +86,15 @@ def disk_need(run: PlannedRun, first_step: int) -> DiskNeed:
     steps = period.interval * (run.iters_per_epoch if period.by_epoch else 1)
     saved = len(run.folder.checkpoints.paths()) if first_step else 0
     saves = saved + math.ceil(run.max_iters / steps) - first_step // steps
+    if train.checkpoint.minutes is not None:
+        remaining = run.max_iters - first_step
+        by_clock = min(remaining, math.ceil(remaining * _SECONDS_PER_STEP / (60 * train.checkpoint.minutes)))
+        saves = max(saves, saved + min(by_clock, (period.max_checkpoint_num or 0) + 1))
     at_once = max(saved + 1, min(saves, (period.max_checkpoint_num or saves) + 1))
     best = Record.read(run.folder.output_best)
     return DiskNeed(
         checkpoint,
-        at_once if getattr(train.checkpoint, "enabled", True) else 0,
+        at_once if train.checkpoint.enabled else 0,
         _export_bytes(run),
         _rollout_bytes(run, run.max_iters - first_step),
         saved * checkpoint + (sum(map(best.size_of, best.files)) if first_step else 0),

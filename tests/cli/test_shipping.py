@@ -1,5 +1,6 @@
 """Uploading an export, merging a bare adapter, and serving with transformers."""
 
+import json
 import shutil
 import socket
 import subprocess
@@ -13,11 +14,12 @@ import torch
 import transformers
 
 from framework import pipeline
+from framework.core.owned import RECORD
 from tests.support import runs
 
 
 def files_of(folder):
-    paths = (path for path in Path(folder).rglob("*") if path.is_file())
+    paths = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != RECORD)
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
@@ -33,20 +35,41 @@ def test_an_export_is_uploaded_whole_and_privately(make, espalier, hubs, monkeyp
     hubs.is_read_only, exported = False, files_of("model")
     status, _, err = espalier("export", "model", "--push", "acme/tiny", "--hub", hub)
     assert status == 0, err
-    assert hubs.uploads == {(hub, "acme/tiny"): {"private": True, "files": exported}}
     assert files_of("model") == exported
-    assert espalier("export", "model", "--push", "acme/open", "--hub", hub, "--public")[0] == 0
+    sent = hubs.uploads[hub, "acme/tiny"]["files"]
+    settings = json.loads(exported["adapter/adapter_config.json"])
+    base = Path(settings["base_model_name_or_path"])
+    assert json.loads(sent["adapter/adapter_config.json"]) == settings | {"base_model_name_or_path": base.name}
+    assert not [name for name, content in sent.items() if str(base.parent).encode() in content]
+    exported["adapter/adapter_config.json"] = sent["adapter/adapter_config.json"]
+    assert hubs.uploads == {(hub, "acme/tiny"): {"private": True, "files": exported}}
+    for name in (".env", "private.jsonl", "adapter/notes.txt", "data/config.json", "model.gguf"):
+        Path("model", name).parent.mkdir(exist_ok=True)
+        Path("model", name).write_text("mine")
+    exported["README.md"] = b"# My card"
+    Path("model/README.md").write_bytes(exported["README.md"])
+    status, _, err = espalier("export", "model", "--push", "acme/open", "--hub", hub, "--public")
+    assert (status, [name for name in exported if f"  {name} (" not in err]) == (0, [])
     assert hubs.uploads[hub, "acme/open"] == {"private": False, "files": exported}
     hubs.uploads[hub, "acme/open"]["files"].clear()
     assert "is public" in espalier("export", "model", "--push", "acme/open", "--hub", hub)[2]
     assert not hubs.uploads[hub, "acme/open"]["files"]
 
 
-def test_an_earlier_uploads_weights_are_replaced(espalier, hubs, saved):
-    earlier = dict.fromkeys(["model-00001-of-00002.safetensors", "model.safetensors.index.json", "notes.md"], b"")
-    hubs.uploads["huggingface", "acme/tiny"] = {"private": True, "files": earlier}
-    assert espalier("export", saved(), "--push", "acme/tiny")[0] == 0
-    assert earlier == {**files_of(saved()), "notes.md": b""}
+@pytest.mark.parametrize("hub", ["huggingface", "modelscope"])
+def test_an_earlier_uploads_model_is_replaced(espalier, hubs, saved, monkeypatch, hub):
+    monkeypatch.setenv("MODELSCOPE_API_TOKEN", "mock")
+    stale = "model-00001-of-00002.safetensors", "model.safetensors.index.json", "adapter_config.json", "merges.txt"
+    stale += "adapter/adapter_model.safetensors", "adapter/README.md", "1_Pooling/config.json"
+    theirs = dict.fromkeys(["notes.md", "model.gguf", "results/config.json"], b"")
+    earlier = dict.fromkeys(stale, b"") | theirs
+    hubs.uploads[hub, "acme/tiny"] = {"private": True, "files": earlier}
+    shutil.copytree(saved(), "unrecorded")
+    Path("unrecorded/.env").write_text("KEY=1")
+    Path("unrecorded/train.py").write_text("print()")
+    status, _, err = espalier("export", "unrecorded", "--push", "acme/tiny", "--hub", hub)
+    assert status == 0, err
+    assert earlier == files_of(saved()) | theirs
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,15 @@ def play(template, *replies, **settings):
     return runner([row], 1, (0,), sample, encoder.stop_tokens)[0], encoder
 
 
+def turns_of(line):
+    """The prompt and the completion of each turn of a rollout's line."""
+    before = []
+    for turn in line.get("turns", [{"shared": 0, "added_ids": line["prompt_ids"], **line}]):
+        prompt = before[: turn["shared"]] + turn["added_ids"]
+        yield prompt, turn["completion_ids"]
+        before = prompt + turn["completion_ids"]
+
+
 @pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "qwen3_5_think", "glm4moe", "llama3_1", "gptoss"])
 def test_a_call_is_answered_and_the_next_turn_has_the_prompt_of_inference(template):
     episode, encoder = play(template, calling(key="a", times=3), assistant("Done."))
@@ -131,8 +140,8 @@ def test_a_task_of_two_turns_is_learnt(make):
 
     model, lines = oracle.load(taught.folder.output), online.rollouts(trainer.work_dir)
     terms = [
-        -line["advantage"] * online.token_logps(model, turn["prompt_ids"], turn["completion_ids"])
+        -line["advantage"] * online.token_logps(model, prompt, completion)
         for line in lines
-        for turn in line.get("turns", [line])
+        for prompt, completion in turns_of(line)
     ]
     oracle.assert_tensors_match(gradients, oracle.gradients(torch.cat(terms).mean(), model))

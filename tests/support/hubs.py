@@ -32,6 +32,10 @@ class _Handler(BaseHTTPRequestHandler):
                 described = {"id": found[1], "private": upload["private"]}
                 tree = [{"type": "file", "path": path, "size": 1, "oid": "0"} for path in upload["files"]]
                 return self._send(200, tree if found[2] else {**described, "success": True, "data": described})
+        found = re.fullmatch(r"/api/v1/models/([^/]+/[^/]+)/repo/files", url.path)
+        if found and (upload := hubs.uploads.get(("modelscope", found[1]))):
+            files = [{"Path": path, "Type": "blob", "Size": len(content)} for path, content in upload["files"].items()]
+            return self._send(200, {"Code": 200, "Success": True, "Data": {"Files": files}})
         query = {key: values[0] for key, values in parse_qs(url.query).items()}
         if found := re.fullmatch(r"/api/v1/(model|dataset)s/([^/]+/[^/]+)/repo(/files|/tree)?", url.path):
             return self._modelscope(*found.groups(), query)
@@ -72,9 +76,9 @@ class _Handler(BaseHTTPRequestHandler):
             files = hubs.uploads["modelscope" if found[1] else "huggingface", found[2]]["files"]
             lines = [] if found[1] else map(json.loads, body.splitlines())
             for change in json.loads(body)["actions"] if found[1] else [line["value"] for line in lines][1:]:
-                if change.get("type") == "lfs":
+                if change.get("type") == "lfs" and change.get("action") != "delete":
                     files[change["path"]] = hubs.blobs[change["sha256"]]
-                elif "content" in change:
+                elif "content" in change and change.get("action") != "delete":
                     files[change["path"]] = base64.b64decode(change["content"])
                 else:
                     del files[change["path"]]
