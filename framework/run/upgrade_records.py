@@ -31,9 +31,9 @@ _CARD = re.compile(
 def missing_records(work_dir: Path) -> list[Record]:
     """Return the records that the folder's run lacks, and write nothing. The work folder's own comes last."""
     checkpoints = (path for path in work_dir.glob("checkpoints/step-*") if not (path / RECORD).exists())
-    is_released = not (work_dir / RECORD).exists() and is_log(work_dir / LOG)
-    records = [_checkpoint_record(path, is_released or (work_dir / RECORD).exists()) for path in checkpoints]
-    if not (work_dir / RECORD).exists() and (is_released or any(record.files for record in records)):
+    has_log = is_log(work_dir / LOG)
+    records = [_checkpoint_record(path, has_log) for path in checkpoints]
+    if not (work_dir / RECORD).exists() and (has_log or any(record.files for record in records)):
         records += [export_record(work_dir / name) for name in (OUTPUT, OUTPUT_BEST)]
         records += [_served_record(work_dir / SERVED_WEIGHTS), _own_record(work_dir)]
     return [record for record in records if record.files and not (record.folder / RECORD).exists()]
@@ -60,7 +60,7 @@ def export_record(folder: Path) -> Record:
 
 def _checkpoint_record(folder: Path, is_in_a_run: bool) -> Record:
     is_ours = is_in_a_run or {"format_version", "files"} <= _read_object(folder / "state.json").keys()
-    if not (is_ours and re.fullmatch(r"step-\d+", folder.name)):
+    if not (is_ours and re.fullmatch(r"step-\d{8,}", folder.name)):
         return Record(folder)
     return Record(folder, {name: [] for name in files_in(folder) if _CHECKPOINT_FILE.fullmatch(name)})
 

@@ -209,7 +209,6 @@ class WorkFolder:
                 record.remove([DROPPED])
             record.save()
             self.log.rewind(checkpoint.state["log_size"] if checkpoint else 0)
-            self.exports.rewind(step)
             if record.owns(CONFIG) or not (self.path / CONFIG).exists():
                 record.write(CONFIG, Config(identity["config"]).dump())
             else:
@@ -217,6 +216,7 @@ class WorkFolder:
             record.write(IDENTITY, json.dumps(identity, indent=2) + "\n")
             if any(data.dropped for data in sets):
                 record.write(DROPPED, dropped)
+            self.exports.rewind(step)
 
     def write_prompts(self, model: Mapping[str, Any], prompts: Sequence[Mapping[str, Any]]) -> None:
         with writing(self.path):

@@ -61,8 +61,13 @@ def test_two_runs_with_markup_in_every_text(make, espalier, browser):
         "train.dataloader.global_batch_size": 1,
     }
     runs = [
-        make("sft", rows, {**options, "train.optimizer.lr": lr, "train.work_dir": name, "task": task}, eval_dataset=val)
-        for lr, name, task in ((0.01, "<i>one", MARKUP), (0.03, "two", "chat"))
+        make(
+            "sft",
+            rows,
+            {**options, "train.optimizer.lr": lr, "train.work_dir": name, "pipeline.type": kind},
+            eval_dataset=val,
+        )
+        for lr, name, kind in ((0.01, "<i>one", MARKUP), (0.03, "two", "chat"))
     ]
     for trainer in runs:
         trainer.train()
@@ -73,7 +78,7 @@ def test_two_runs_with_markup_in_every_text(make, espalier, browser):
     assert texts(browser, "script, img, b, i, link, iframe") == []
     assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
     assert table(browser, "#differences") == {
-        "task": [MARKUP, "chat"],
+        "pipeline.type": [MARKUP, "chat"],
         "train.work_dir": ["<i>one", "two"],
         "train.optimizer.lr": ["0.01", "0.03"],
     }

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -77,6 +78,10 @@ def job(trained, espalier):
 def as_released():
     for path in Path("run").rglob(RECORD):
         path.unlink()
+    for path in Path("run").rglob("README.md"):  # Their cards had no counts.
+        written = path.stat().st_mtime_ns
+        path.write_text(re.sub(r"## Data\n\n(- .*\n)+\n", "", path.read_text()))
+        os.utime(path, ns=(written, written))
 
 
 def weights(folder):
@@ -135,8 +140,6 @@ def test_another_tools_folder_is_refused(files, was_ours, trained):
     plant("other", files)
     if was_ours:  # `rm -r other/*` has left the hidden record.
         shutil.copy(trained / "run" / RECORD, "other")
-    if was_ours and "checkpoints/step-100/state.json" in files:
-        Path("other", RECORD).write_text("{}")
     with pytest.raises(UserError, match="that no run wrote"), WorkFolder("other").claim():
         pass
     assert contents("other") == files
@@ -188,7 +191,7 @@ def test_commands_take_the_best_model_or_the_last_and_say_which(job):
 
 def test_an_export_that_the_run_has_passed_is_stale(job):
     job("train", "train.max_iters=5", "train.export=false")
-    with pytest.raises(UserError, match="of step 4, is stale.*of step 5"):
+    with pytest.raises(UserError, match=r"of step 4, is stale.*of step 5"):
         exported_model("run", "last")
     job("train", "train.max_iters=5")
     assert exported_model("run", "last") == "run/output"
