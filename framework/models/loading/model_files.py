@@ -82,7 +82,7 @@ class ModelFiles:
                 f"{self.key}.name_or_path: '{self.name}' is an adapter that names no base model. Write that as "
                 "base_model_name_or_path in its adapter_config.json."
             )
-        hub = self.manifest.get("base_hub") or ("auto" if self.location.hub else self.hub)
+        hub = self.manifest.get("base_hub") or self.location.hub or self.hub
         with self.loading():
             try:
                 return locate(name, self.adapter.get("revision"), hub)

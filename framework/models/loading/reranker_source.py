@@ -113,11 +113,6 @@ class RerankerSource(ClassifierSource):
         """A run's length limit counts the "yes" after a prompt, and the tokenizer's does not."""
         return 0 if self.has_score_head else 1
 
-    @property
-    def is_shifted_by_padding(self) -> bool:
-        """Whether `CrossEncoder`, which pads a language model on the left, would change its absolute positions."""
-        return not self.has_score_head and hasattr(self.meta_model.base_model, "wpe")
-
     def check_left_padding(self, model: Model) -> None:
         """Raise a ConfigError if `CrossEncoder`, which pads a language model on the left, would change its scores."""
         if not self.has_score_head and "left-padding" not in self.despite and is_changed_by_left_padding(model):
