@@ -60,16 +60,6 @@ def check_files(output: Path | None, **inputs: Path | None) -> None:
         raise UserError(f"--output: there is no folder '{output.parent}'. Create it first.")
 
 
-def resolve_model(name: str) -> str:
-    """Return the exported model of a work folder, and any other name as it is."""
-    folder = Path(name).expanduser()
-    if not (folder / "log.jsonl").is_file():
-        return name
-    if not (folder / "output").is_dir():
-        raise UserError(f"the run in '{folder}' has not finished. Make a model of its checkpoint with: espalier export")
-    return str(folder / "output")
-
-
 def prepare_loading(arguments: argparse.Namespace) -> None:
     """Import the `--plugins`, and hide transformers' bars, before a command without a config loads a model."""
     from framework.config.plugins import import_plugins

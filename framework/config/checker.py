@@ -218,6 +218,13 @@ def parameter_names(target: Callable[..., object]) -> set[str]:
     return set(read_signature(target).parameters)
 
 
+def with_declared_secrets(target: Callable[..., object], given: Mapping[str, object]) -> dict[str, Any]:
+    """Return a section that is not checked against `target`, with a `Secret` for each argument that is declared one."""
+    parameters = read_signature(target).parameters
+    declared = {name for name, parameter in parameters.items() if _declares_secret(parameter.annotation)}
+    return {name: marked(value, name, name in declared) for name, value in given.items()}
+
+
 def defaults_of(target: Callable[..., object], supplied: Collection[str] = ()) -> tuple[list[str], dict[str, Any]]:
     """Return the keys that a section for `target` must have, and the other keys with their defaults."""
     signature = section_signature(target, supplied)

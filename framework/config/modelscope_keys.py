@@ -6,12 +6,11 @@ What has no counterpart is left as it is, and so is reported as an unknown key.
 from collections.abc import Iterator
 from pathlib import Path
 
+from framework.config.checkpointing import NEVER
 from framework.config.mapping import Config
 from framework.core import ConfigError, say
 
 CONFIGURATION = "configuration.json"
-# A period that never comes. The last step is saved and evaluated all the same.
-_NEVER = 10**9
 # For each of ModelScope's hooks, the section that takes its options, and the values that the hook implies.
 HOOK_SECTIONS: dict[str, tuple[str, dict[str, object]]] = {
     "TextLoggerHook": ("train.logging", {"interval": 10}),
@@ -158,4 +157,4 @@ def _translate_strategy(cfg: Config, key: str, name: str) -> None:
         _set_default(cfg, f"{key}.by_epoch", _pop(cfg, f"{key}.{name}") == "by_epoch", key)
     elif strategy == "no" and name != "lr_strategy":  # A scheduler has no interval.
         _pop(cfg, f"{key}.{name}")
-        cfg.merge_from_dict({f"{key}.interval": _NEVER})
+        cfg.merge_from_dict({f"{key}.interval": NEVER})

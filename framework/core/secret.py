@@ -15,8 +15,8 @@ PLACEHOLDER = "<hidden-secret>"
 # A shorter secret is not looked for in messages, where it would also match ordinary words.
 _SHORTEST_SEARCHED = 8
 _PLAIN_HEADERS = {"accept", "accept-encoding", "accept-language", "content-type", "user-agent"}
-# The keys of these mappings are the names of data sets and of fields, and say nothing about their values.
-_NAMED_FREELY = "val", "columns"
+# The keys of these mappings are the names of data sets, of fields or of a JSON Schema's properties.
+_NAMED_FREELY = "val", "columns", "properties"
 _HIDDEN_PART = re.compile(rf"(?<=://){PLACEHOLDER}@|(?<=[?&])[\w.-]{{1,64}}={PLACEHOLDER}&?")
 _known: set[str] = set()
 

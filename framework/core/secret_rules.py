@@ -31,7 +31,10 @@ _FIELD_NAME = re.compile(r"[A-Za-z][a-z]{0,14}(?:[_.](?:[a-z]{1,15}|\d{1,3}))*(?
 _PIECE_OF_TEXT = re.compile(r".{0,6}|.*[\s<>\[\]|].*", re.DOTALL)
 _ONLY_IN_QUERIES = {"code", "key", "pass", "sig", "signature", "token"}
 
-_LOGIN_IN_URL = re.compile(r"://(?![^\s/@]*:\d+/)([^\s/?#\"]{1,2048}|[^\s/:@]{1,256}:[^\s@\"]{1,2048})@")
+# People leave a slash or an at sign in a password unescaped. A number before a slash is a port.
+_LOGIN_IN_URL = re.compile(
+    r'://(?![^\s/@]*:\d+/)([^\s/?#"]{1,2048}|[^\s/:@]{0,64}:[^\s@"]{1,256}(?:@[^\s/?#"]{1,256})?)@'
+)
 # The forms that well-known services give their keys.
 _KNOWN_FORM = re.compile(
     r"(?<![\w/-])(sk-[\w-]{20,}|hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}|xox[a-z]-[\w-]{20,}"

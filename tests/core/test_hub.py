@@ -79,7 +79,7 @@ def test_the_variable_chooses_the_hub_unless_the_config_does(hubs, make, saved, 
     assert locate("acme/tiny", hub="huggingface").hub == "huggingface"
     assert first_loss(make("sft", chats(2), ID)) == loss_of(saved(seed=1))
     monkeypatch.setenv("ESPALIER_HUB", "ms")
-    with pytest.raises(UserError, match="ESPALIER_HUB is 'ms'. Set it to huggingface or modelscope"):
+    with pytest.raises(UserError, match=r"ESPALIER_HUB is 'ms'\. Set it to huggingface or modelscope"):
         locate("acme/tiny")
 
 

@@ -19,6 +19,14 @@ def run(make):
     return trainer
 
 
+@pytest.fixture(autouse=True)
+def no_secret_is_tracked(monkeypatch):
+    """The clients record the command line, where an override may give a secret."""
+    monkeypatch.setattr("sys.argv", ["espalier", "train", "c.json", 'train.rewards=[{"api_key": "Tr4ck3dKey"}]'])
+    yield
+    assert [path for path in Path().rglob("*") if path.is_file() and b"Tr4ck3dKey" in path.read_bytes()] == []
+
+
 def cut_and_resume(run, name):
     """Return the run's id, and the logged training losses by step."""
     with pytest.raises(runs.Killed):
@@ -80,6 +88,8 @@ def test_swanlab_gets_one_run(run, monkeypatch):
     from swanlab.proto.swanlab.record.v1.record_pb2 import Record
 
     monkeypatch.setenv("SWANLAB_MODE", "offline")
+    # Without the process's own command line, which the test cannot change, it takes `sys.argv`.
+    monkeypatch.setattr("swanlab.sdk.internal.probe_python.environment.runtime._get_command_linux", lambda: "")
     run_id, losses = cut_and_resume(run, "swanlab")
     paths = Path("run/swanlog").glob(f"run-*/run-{run_id}.swanlab")
     scalars = [Record.FromString(data).scalar for path in paths for data in leveldb_records(path)]
