@@ -12,12 +12,14 @@ from typing import Any
 from framework.config.modelscope_keys import CONFIGURATION
 from framework.core import UserError
 from framework.core.files import read_json_file
-from framework.core.log import PROMPTS, SERVED_WEIGHTS, TRACKED_RUNS
+from framework.core.log import PROMPTS, SERVED_WEIGHTS, TRACKED_RUNS, read_json_lines
 from framework.core.model_files import is_document, is_loaded
 from framework.core.owned import RECORD, Record, files_in, stamp
 from framework.run.layout import CONFIG, DROPPED, EXPORTS, IDENTITY, LOG, OUTPUT, OUTPUT_BEST, STEP_FILE, is_log
 
 _CHECKPOINT_FILE = re.compile(r"state\.json|(model|optimizer)(-\d+)?\.safetensors")
+# What each line of predictions has, and each line of rollouts.
+_STEP_FIELDS = {"prediction", "target"}, {"completion_ids", "advantage"}
 # The whole of a model card, as those releases wrote it.
 _CARD = re.compile(
     r"---\nlibrary_name: .*\npipeline_tag: .*\ntags:\n- espalier\n- .*\n(base_model: .*\n)?---\n\n"
@@ -87,8 +89,11 @@ def _written_once(work_dir: Path) -> Iterator[str]:
     if config == identity["config"] if "config" in identity else has_defaults:
         yield CONFIG
     yield from (PROMPTS, DROPPED)
-    names = (path.relative_to(work_dir).as_posix() for path in work_dir.glob("*/*step-*.jsonl"))
-    yield from filter(STEP_FILE.fullmatch, names)
+    for path in work_dir.glob("*/*step-*.jsonl"):
+        name = path.relative_to(work_dir).as_posix()
+        fields = next(read_json_lines(path), {}).keys()
+        if STEP_FILE.fullmatch(name) and any(fields >= expected for expected in _STEP_FIELDS):
+            yield name
 
 
 def _read_object(path: Path) -> dict[str, Any]:
