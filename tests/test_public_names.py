@@ -24,6 +24,7 @@ PUBLIC = {
     """,
     "framework.LOSSES": "register_module",
     "framework.Registry": "register_module",
+    "framework.config": "Secret",
     "framework.core": "DataError",
     "framework.data": "Document Texts Rows RowError read_messages read_number read_text",
     "framework.data.Batch": "examples label_counts",

@@ -97,6 +97,7 @@ class _Loader(yaml.SafeLoader):
         return int(node.value) if re.fullmatch(r"[-+]?\d+", node.value) else self.construct_yaml_int(node)
 
 
+Dumper.add_multi_representer(str, lambda dumper, text: dumper.represent_str(str(text)))  # Such as a `Secret`.
 for _resolver in (_LEADING_ZEROS, _SCIENTIFIC_NOTATION):
     Dumper.add_implicit_resolver(*_resolver)
     _Loader.add_implicit_resolver(*_resolver)

@@ -20,7 +20,7 @@ from framework.hooks import Hook, tracker_clients
 from framework.losses import LikelihoodLoss
 from framework.rl.vllm import VllmClient
 from framework.trainers import SftTrainer
-from tests.support.online import VllmServer
+from tests.support.online import ROLLOUT, VllmServer, prompts
 from tests.support.runs import KillBefore, Killed, chats, write_jsonl
 
 HOLDERS = [
@@ -205,6 +205,22 @@ def test_a_reward_function_may_declare_a_secret(make):
     trainer = make("grpo", [{"prompt": "the"}], {"train.rewards": {"type": "judge", "ticket": "Rw8ticket"}})
     assert trainer.cfg.train.rewards[0]["ticket"] == "Rw8ticket"
     assert "Rw8" not in json.dumps(trainer.cfg.to_dict())
+
+
+@pytest.mark.slow
+def test_a_rewards_key_may_be_rotated(make):
+    received = set()
+
+    @REWARDS.register_module(module_name="judge")
+    def judge(completions, api_key):
+        received.add(api_key)
+        return [float(len(completion)) for completion in completions]
+
+    for steps, key in enumerate(("Rk1Gh62Tm", "Rk2Uy75Xe"), start=1):
+        options = {"train.rewards": {"type": "judge", "api_key": key}, "train.rollout": ROLLOUT}
+        make("grpo", prompts(2), options | {"train.max_iters": steps}, work_dir="run").train()
+    assert received == {"Rk1Gh62Tm", "Rk2Uy75Xe"}
+    assert [files_with(key) for key in received] == [[], []]
 
 
 def test_a_components_error_does_not_show_its_secret():
