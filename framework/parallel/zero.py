@@ -16,14 +16,14 @@ from torch.optim import Optimizer
 
 from framework.checkpoint.state import TensorKey, TrainingState, trainable_tensors
 from framework.config import Checker, GradClip, RunConfig
-from framework.core import Capability, ConfigError, declares, first_line, warn
+from framework.core import Capability, ConfigError, declares, first_line
 from framework.core.runtime import distributed
 from framework.data import Batch
 from framework.models import ModelSource, decoder_layers
 from framework.models.patches.replace import replacing
 from framework.parallel.sharded import ShardedStrategy
 from framework.parallel.strategy import PARALLEL, LossFunction, OptimizerBuilder, Prompt, StrategyTraits, T
-from framework.parallel.zero_config import zero_config
+from framework.parallel.zero_config import disagreements, zero_config
 
 
 @dataclass(eq=False, repr=False)
@@ -114,9 +114,7 @@ class DeepSpeed(ShardedStrategy):
         self, module: nn.Module, stage: Literal[1, 2, 3] | None = None, config: str | dict[str, Any] | None = None
     ) -> None:
         super().__init__(module)
-        self.settings, notes = zero_config(stage, config)
-        for note in notes:
-            warn(note)
+        self.settings = zero_config(stage, config)
         self.stage = self.settings["zero_optimization"]["stage"]
         self._engine: tuple[Any, ...] = ()  # The tuple keeps it from being registered as a submodule.
         self._linear = F.linear
@@ -127,6 +125,8 @@ class DeepSpeed(ShardedStrategy):
     ) -> None:
         with checker.at("parallel"):
             _zero_optimization(section)
+            for problem in disagreements(section.get("config"), cfg):
+                checker.add("parallel.config", problem)
         clip = cfg.train.optimizer.options.grad_clip
         if clip is not None and clip.norm_type != 2:
             checker.add("train.optimizer.options.grad_clip.norm_type", "DeepSpeed clips by the 2-norm only. Remove it.")
@@ -260,7 +260,7 @@ def _require_input_gradient(
 
 
 def _zero_optimization(section: Mapping[str, Any]) -> dict[str, Any]:
-    return zero_config(section.get("stage"), section.get("config"))[0]["zero_optimization"]
+    return zero_config(section.get("stage"), section.get("config"))["zero_optimization"]
 
 
 def _is_not_about_overflow(record: logging.LogRecord) -> bool:

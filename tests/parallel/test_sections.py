@@ -145,12 +145,38 @@ def test_a_deepspeed_file_written_for_transformers():
         "optimizer": {"type": "AdamW", "params": {"lr": 1e-3}},
     }
     Path("ds.json").write_text(json.dumps(given))
-    settings, notes = zero_config(None, "ds.json")
+    settings = zero_config(None, "ds.json")
     assert settings["zero_optimization"] == {"stage": 3, "overlap_comm": True}
     assert not {"bf16", "optimizer", "train_batch_size"} & settings.keys()
-    assert notes == ["parallel.config: its optimizer is not used. train.optimizer decides that."]
     with pytest.raises(UserError, match="Keep one of the two"):
         zero_config(2, "ds.json")
+
+
+@pytest.mark.parametrize(
+    ("given", "named", "fix"),
+    [
+        ({"optimizer": {"type": "Adam", "params": {"lr": 1e-3}}}, "train.optimizer.lr", {"train.optimizer.lr": 1e-3}),
+        ({"optimizer": {"params": {"betas": [0.8, 0.9]}}}, "optimizer.betas", {"train.optimizer.betas": [0.8, 0.9]}),
+        ({"optimizer": {"type": "SGD"}}, "train.optimizer.type", {"train.optimizer": {"type": "SGD", "lr": 0.1}}),
+        ({"gradient_clipping": 0.5}, "max_norm", {"train.optimizer.options.grad_clip.max_norm": 0.5}),
+        ({"train_batch_size": 6}, "global_batch_size", {"train.dataloader.global_batch_size": 6}),
+        (
+            {"train_micro_batch_size_per_gpu": 3, "gradient_accumulation_steps": 5},
+            "global_batch_size=30",
+            {"train.dataloader.global_batch_size": 30},
+        ),
+        (
+            {"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 100}}},
+            "train.lr_scheduler",
+            {"parallel.config.scheduler.params.warmup_num_steps": "auto"},
+        ),
+    ],
+)
+def test_a_deepspeed_setting_that_would_be_overruled_is_refused(given, named, fix, resolve):
+    options = {"parallel": {"type": "DeepSpeed", "config": given}}
+    with pytest.raises(UserError, match=named):
+        resolve(2, options)
+    assert resolve(2, options | fix).parallel["type"] == "DeepSpeed"
 
 
 @pytest.mark.parametrize("seed", range(10))
