@@ -11,6 +11,8 @@ from transformers import AutoTokenizer
 
 from framework.core import ConfigError
 from framework.core.runtime.device import pick_runtime
+from framework.data import Batch
+from framework.engine.output_probe import probe_row
 from framework.models import CausalLMSource, ClassifierSource, RerankerSource, fingerprint, pack_language_model
 from framework.models.forward.classifier import build_classifier
 from tests.support import sentences, tiny
@@ -52,6 +54,14 @@ def test_a_zero_head_does_not_hide_a_classifier_that_scores_otherwise(saved, cap
     build_classifier(model, pick_runtime("cpu", "fp32"), 64, is_decoder=True)
     assert "head is of an unknown kind" in capsys.readouterr().err
     assert not model.score.weight.any()
+
+
+def test_a_zero_head_does_not_hide_the_layers_from_a_check(saved):
+    model = ClassifierSource(saved()).load_model()
+    packed = build_classifier(model, pick_runtime("cpu", "fp32"), 64, is_decoder=True)
+    with packed.using_head(packed.head.for_checks()):
+        packed(Batch([probe_row(range(5, 12), packed.head)])).sum().backward()
+    assert all(weight.grad.any() for weight in model.parameters())
 
 
 def with_end_row(row):

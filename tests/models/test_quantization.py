@@ -30,6 +30,8 @@ from tests.support.runs import (
 )
 
 NF4 = {"model.lora": {"r": 4}, "model.quantization": "nf4", "train.optimizer.lr": 0.01}
+# These exports can be compared with the model in training.
+AS_TRAINED = NF4 | {"train.export.merge_into": "quantized"}
 SETTINGS = {"nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}, "int8": {"load_in_8bit": True}}
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 IDS = torch.arange(3, 23)[None]
@@ -84,7 +86,7 @@ def test_fused_experts_are_quantized_too(family, adapted, make, tmp_path):
 
     folder, rows = families.save(tmp_path / family, family), chats(4)
     lora = {"r": 4, "target_modules": ["q_proj"], "target_parameters": adapted}
-    trainer = make("sft", rows, NF4 | ONE_STEP | {"model.name_or_path": folder, "model.lora": lora})
+    trainer = make("sft", rows, AS_TRAINED | ONE_STEP | {"model.name_or_path": folder, "model.lora": lora})
     plain = families.load(folder, family)
     for name, parameter in plain.model.layers.named_parameters():
         if name.endswith(("_proj", "_proj.weight", "_qkvz.weight", "_ba.weight", "expert_gate.weight")):
@@ -166,7 +168,7 @@ def test_a_run_resumes_bit_for_bit_and_only_with_its_quantization(make):
 @slow
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_every_export_is_the_model_that_was_trained(family, make, saved, espalier, capsys):
-    options = NF4 | {"model.name_or_path": saved(family), "train.work_dir": "run", "train.max_epochs": 2}
+    options = AS_TRAINED | {"model.name_or_path": saved(family), "train.work_dir": "run", "train.max_epochs": 2}
     trainer = make(
         "sft", chats(4), options | {"model.lora": {"target_modules": ["q_proj" if family == "llama" else "c_fc"]}}
     )
@@ -187,7 +189,7 @@ def test_every_export_is_the_model_that_was_trained(family, make, saved, espalie
 
 @slow
 def test_an_encoder_trains_and_exports(embedding):
-    trainer = embedding(sentences.triples(6, None), NF4)
+    trainer = embedding(sentences.triples(6, None), AS_TRAINED)
     trainer.train()
     assert any(name.endswith("quantized.packed") for name, _ in trainer.model.named_parameters())
     models = AutoModel.from_pretrained(f"{trainer.work_dir}/output"), trainer.model.eval()
@@ -273,7 +275,7 @@ def test_what_transformers_can_dequantize_trains(family, save, make):
     trainer = make("sft", rows, ONE_STEP | stored)
     loss = oracle.sft_loss(model, tiny.tokenizer(), rows)
     assert_step_matches(trainer, (loss.item(), oracle.gradients(loss, model)))
-    quantized = make("sft", rows, NF4 | stored)
+    quantized = make("sft", rows, AS_TRAINED | stored)
     quantized.train()
     for run in (trainer, quantized):
         output = Path(run.work_dir, "output")

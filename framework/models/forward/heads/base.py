@@ -84,6 +84,10 @@ class Head:
     def attach(self, model: Model) -> None:
         """Point the head at `model`. It was built on a copy of that model with fewer layers."""
 
+    def for_checks(self) -> "Head":
+        """Return a head whose outputs depend on the hidden states even before training, for checks of the layers."""
+        return self
+
     def use_vocabulary_part(self, part: VocabularyPart) -> None:
         """Take note that `layer` holds only this rank's slice of the vocabulary."""
         raise NotImplementedError

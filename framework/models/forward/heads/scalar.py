@@ -1,5 +1,6 @@
 """The heads of sequence classifiers with one label, which give a score for each sequence."""
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -57,6 +58,13 @@ class LastTokenHead(ScalarHead):
     """For decoders. As in transformers, the score is that of the last token that is not the padding token."""
 
     calls_model_head = False
+    _adds_states = False
+
+    def for_checks(self) -> "LastTokenHead":
+        """A new head is zero, and would pass no gradient to the layers."""
+        twin = copy.copy(self)
+        twin._adds_states = True
+        return twin
 
     def model_tokens(self, sequence: TokenSequence, as_tree: bool) -> Tokens:
         real = np.flatnonzero(sequence.input_ids != self.classifier.config.get_text_config().pad_token_id)
@@ -69,8 +77,10 @@ class LastTokenHead(ScalarHead):
         return self.classifier.base_model(**inputs, use_cache=False)[0]
 
     def outputs(self, states: Tensor, indices: dict[str, Tensor], split: TokenSplit, is_summed: bool) -> ModelOutput:
+        last = states[indices["last"]].float()
         with torch.autocast(states.device.type, enabled=False):  # In bf16, near scores would often be equal.
-            return ModelOutput(self.classifier.score(states[indices["last"]].float())[:, 0])
+            scores = self.classifier.score(last)[:, 0]
+        return ModelOutput(scores + last.abs().mean(1) if self._adds_states else scores)
 
 
 class CrossEncoderHead(ScalarHead):
