@@ -177,7 +177,7 @@ def staged_folder(
         _seal(stage, about, by_content)
         target.parent.mkdir(parents=True, exist_ok=True)
         if target.exists() or target.is_symlink():
-            whole = scratch / (_WHOLE + quote(target.relative_to(scratch).as_posix(), safe=""))
+            whole = _whole_name(target, scratch)
             with _locked(whole):
                 _move_in(stage.rename(whole), target)
         else:
@@ -209,6 +209,15 @@ def clear_up(scratch: Path) -> None:
                     shutil.rmtree(scratch / name, ignore_errors=True)
                 elif (scratch / name).exists():
                     _move_in(scratch / name, scratch / target)
+
+
+def is_being_replaced(target: Path, scratch: Path) -> bool:
+    """Return whether new files for `target` are whole and not all in place yet. `clear_up` would finish that."""
+    return _whole_name(target, scratch).exists()
+
+
+def _whole_name(target: Path, scratch: Path) -> Path:
+    return scratch / (_WHOLE + quote(target.relative_to(scratch).as_posix(), safe=""))
 
 
 @contextmanager

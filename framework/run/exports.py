@@ -16,7 +16,7 @@ from typing import Any
 from framework.core.files import is_in_place
 from framework.core.log import Line, read_log
 from framework.core.model_files import is_document
-from framework.core.owned import RECORD, Record, numbered_names, remove_folder, staged_folder, stamp
+from framework.core.owned import RECORD, Record, is_being_replaced, numbered_names, remove_folder, staged_folder, stamp
 from framework.run.layout import EARLIER_BEST, EXPORTS, LOG, OUTPUT, OUTPUT_BEST, is_log
 from framework.run.upgrade_records import export_record
 
@@ -67,7 +67,8 @@ class RunExports:
         """Take the stamps of the exports that were being written, and forget those that are gone or the user's."""
         entries = self._entries()
         stamps = {folder.name: stamp(folder / RECORD) for folder in self.folders()}
-        self._save({name: {**entries[name], "record": stamps[name]} for name in stamps})
+        unfinished = {name: entries[name] for name in entries if is_being_replaced(self.path / name, self.path)}
+        self._save({name: {**entries[name], "record": stamps[name]} for name in stamps} | unfinished)
 
     def best_line(self) -> Line | None:
         """Return what the log says of the best evaluation so far: its `step`, `metric_key` and `value`."""

@@ -145,6 +145,7 @@ class WorkFolder:
     def _leave(self) -> None:
         if is_in_place(self.path):
             with writing(self.path):
+                clear_up(self.path)
                 overwritten.put_run_back(self.path)
                 self.exports.drop_earlier_best(self.saved_step)
 

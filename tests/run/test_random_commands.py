@@ -32,7 +32,9 @@ class User:
         self.recipe = []
 
     def leave_files(self):
-        folders = [Path("home/run", name) for name in FOLDERS] + sorted(Path("home/run").glob("checkpoints/step-????????"))
+        folders = [Path("home/run", name) for name in FOLDERS] + sorted(
+            Path("home/run").glob("checkpoints/step-????????")
+        )
         paths = [self.random.choice(folders) / self.random.choice(NAMES) for _ in range(3)]
         cards = sorted(Path("home").glob("*/*/README.md"))
         cards = [path for path in cards if not path.parent.name.startswith(".")]
