@@ -57,7 +57,7 @@ class Preprocessor:
     train_turns: Literal["all", "last"] = "all"
     """Whether all assistant turns of a row are trained, or only the last one that is not masked."""
     max_turns: Count | None = field(default=256, metadata=may_change_on_resume())
-    """The most turns that are trained in one dialogue. The work on a row grows with the square of their number."""
+    """The most trained turns in a dialogue, if the template rewrites earlier turns and so each needs a pass."""
     system_prompt: Name | None = None
     """The system prompt of dialogues that have none."""
     markers: Literal["text", "tokens"] = "text"

@@ -16,7 +16,9 @@ ROWS = [
 
 
 def test_json_has_a_line_for_every_row(command):
-    status, out, _ = command("preview", write_jsonl("rows.jsonl", ROWS), "--json", "preprocessor.max_length=60")
+    status, out, _ = command(
+        "preview", write_jsonl("rows.jsonl", ROWS), "--json", "preprocessor.max_length=60", "preprocessor.overflow=drop"
+    )
     dropped, kept = map(json.loads, out.splitlines())
     assert (status, dropped["row"], dropped.keys()) == (0, 1, {"row", "dropped"})
 
@@ -29,7 +31,9 @@ def test_json_has_a_line_for_every_row(command):
 
 
 def test_text_marks_the_trained_tokens_and_says_what_is_dropped(command):
-    _, out, err = command("preview", write_jsonl("rows.jsonl", ROWS), "preprocessor.max_length=60")
+    _, out, err = command(
+        "preview", write_jsonl("rows.jsonl", ROWS), "preprocessor.max_length=60", "preprocessor.overflow=drop"
+    )
     assert "assistant\n⟦[red]好\\x1b[2J<|im_end|>\n⟧" in out
     assert "dropped rows.jsonl, line 1" in out
     assert "1 dropped" in err

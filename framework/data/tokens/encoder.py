@@ -1,6 +1,7 @@
 """Turns dialogues into tokens, so that each answer is trained after exactly the prompt that inference would give it."""
 
 import itertools
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,6 +21,7 @@ from framework.data.tokens.tracing import has_reasoning, refuse_lost, trace_turn
 from framework.data.tokens.typed_markers import TypedMarkers
 from framework.data.tokens.vocabulary import MAX_SECTION_CHARACTERS, Vocabulary
 from framework.data.tokens.weights import Span, token_weights, weighted_spans
+from framework.data.tokens.windows import MIN_TURNS, joined, windows
 
 # A prompt with this many characters for each token of the length limit is measured before any later turn is rendered.
 _CHARACTERS_PER_TOKEN = 4
@@ -39,6 +41,7 @@ class AnswerDraft:
         spans: The weights within each of those turns.
         is_templated: Whether the turns have been through the chat template.
         remarks: What was noticed while they were rendered.
+        sequence: The tokens of a long dialogue that has been tokenized already, in place of its `turns`.
     """
 
     answer: Answer
@@ -46,6 +49,7 @@ class AnswerDraft:
     spans: Sequence[list[Span]] = ()
     is_templated: bool = False
     remarks: RowFlag = RowFlag.NONE
+    sequence: TokenSequence | None = None
 
 
 @declares(Capability.CACHEABLE)
@@ -163,7 +167,7 @@ class Encoder:
             turn, remarks = self._plain_turn(answer)
             draft = AnswerDraft(answer, [turn], [[Span(0, 1.0)]], remarks=remarks)
         else:
-            draft = self._draft_turns(answer, max_length)
+            draft = self._draft_dialogue(answer, max_length)
         return self._shortened(draft, max_length)
 
     def _draft_document(self, whole: str, max_length: int) -> AnswerDraft:
@@ -206,14 +210,50 @@ class Encoder:
         messages = [{"role": "system", "content": text}, *dialogue.messages]
         return replace(dialogue, messages=messages, first_answer=dialogue.first_answer + 1)
 
-    def _draft_turns(self, typed: Dialogue, max_length: int) -> AnswerDraft:
+    def _draft_dialogue(self, typed: Dialogue, max_length: int) -> AnswerDraft:
         dialogue, remarks = self._for_template(typed)
         if RowFlag.TYPED_MARKER in remarks:
             self.template.whole(self._with_system_prompt(typed))  # Some refuse their own markup, and say where it goes.
         indices = dialogue.trained_turns[-1:] if self.train_turns == "last" else dialogue.trained_turns
-        self._check_turn_count(dialogue, indices, max_length)
+        draft = self._draft_in_windows(dialogue, max_length) if len(indices) >= MIN_TURNS else None
+        if draft is None:
+            self._check_turn_count(dialogue, indices, max_length)
+            draft = self._draft_turns(dialogue, indices, max_length)
+        if self._section.unrendered == "error":
+            refuse_lost(draft.remarks)
+        return replace(draft, remarks=draft.remarks | remarks)
+
+    def _draft_in_windows(self, dialogue: Dialogue, max_length: int) -> AnswerDraft | None:
+        """Tokenize a long dialogue. Return None if windows do not give its tokens, or if it is far too long."""
+        last = self.template.turn(dialogue, dialogue.trained_turns[-1])
+        text = "".join(last)
+        if len(self.vocabulary.enough_of(text, max_length)) < len(text):
+            return None
+        parts: list[TokenSequence] = []
+        remarks = RowFlag.NONE
+        for window in windows(dialogue):
+            try:
+                draft = self._draft_turns(window, window.trained_turns, sys.maxsize)
+                sequence, *rewritten = self._sequences(draft)
+            except RowError:  # The whole dialogue gives the error, with the message's real number.
+                return None
+            if rewritten:
+                return None
+            parts.append(sequence[len(self._sequence_of(window, draft.turns[0])) if parts else 0 :])
+            remarks |= draft.remarks
+        whole = joined(parts)
+        if not np.array_equal(whole.input_ids, self._sequence_of(dialogue, last).input_ids):
+            return None
+        return AnswerDraft(dialogue, [], is_templated=True, remarks=remarks, sequence=whole)
+
+    def _sequence_of(self, dialogue: Dialogue, turn: Turn) -> TokenSequence:
+        (sequence,) = self._sequences(AnswerDraft(dialogue, [turn], [[Span(0, 1.0)]], is_templated=True))
+        return sequence
+
+    def _draft_turns(self, dialogue: Dialogue, indices: Sequence[int], max_length: int) -> AnswerDraft:
         turns: list[Turn] = []
         spans = []
+        remarks = RowFlag.NONE
         traced = 0
         for index in indices:
             # Every turn renders all before it. Once a row is too long, only its last turn is needed, for its length.
@@ -226,8 +266,6 @@ class Encoder:
             traced = index
         if len(turns) < len(indices) and has_reasoning(dialogue):
             remarks |= RowFlag.UNMEASURED
-        if self._section.unrendered == "error":
-            refuse_lost(remarks)
         return AnswerDraft(dialogue, turns, spans, is_templated=True, remarks=remarks)
 
     def _check_turn_count(self, dialogue: Dialogue, indices: Sequence[int], max_length: int) -> None:
@@ -238,9 +276,9 @@ class Encoder:
         turn = self.template.turn(dialogue, indices[most])
         if len(self._ids(self.vocabulary.enough_of(turn.prompt, max_length))) <= max_length:
             raise RowError(
-                f"it has {len(indices):,} turns to train, more than preprocessor.max_turns ({most:,}), and the work "
-                "grows with the square of their number. Split the dialogue, set preprocessor.train_turns=last, or "
-                "raise that limit."
+                f"it has {len(indices):,} turns to train, more than preprocessor.max_turns ({most:,}). This chat "
+                "template needs a pass over the dialogue for each. Split the dialogue, set "
+                "preprocessor.train_turns=last, or raise that limit."
             )
 
     def _stays_too_long(self, dialogue: Dialogue, turn: Turn, max_length: int) -> bool:
@@ -265,6 +303,8 @@ class Encoder:
 
     def _sequences(self, draft: AnswerDraft) -> list[TokenSequence]:
         """Return one sequence, and one more for each turn before which the template rewrites the earlier turns."""
+        if draft.sequence is not None:
+            return [draft.sequence]
         if isinstance(draft.answer, Verbatim):
             parts = [
                 (self._ids(part) if isinstance(part, str) else part, weight) for part, weight in draft.answer.parts
