@@ -219,7 +219,7 @@ def test_a_reward_function_gets_its_arguments(scores_each_alone, make):
 def test_the_environment_variables_are_those_in_the_reference():
     code = " ".join(path.read_text() for path in (ROOT / "framework").rglob("*.py"))
     for text in (code, (ROOT / "docs/reference/commands.md").read_text()):
-        assert set(re.findall(r"ESPALIER_(\w+)", text)) == {"CACHE", "COLLECTIVE_TIMEOUT", "SILENCE_TIMEOUT"}
+        assert set(re.findall(r"ESPALIER_(\w+)", text)) == {"CACHE", "COLLECTIVE_TIMEOUT", "HUB", "SILENCE_TIMEOUT"}
 
 
 def test_the_scripts_that_the_manual_runs_exist():

@@ -15,6 +15,7 @@ from framework.cli import main
 from framework.config import Checker, Secret, VllmEngine
 from framework.config.frozen import as_json
 from framework.config.recipe import differences
+from framework.core.owned import Record
 from framework.core.secret import PLACEHOLDER, hidden, marked, without_secrets
 from framework.hooks import Hook, tracker_clients
 from framework.losses import LikelihoodLoss
@@ -188,8 +189,8 @@ def test_a_run_that_stored_its_secret_resumes_with_another_and_passes_it_on_to_n
         shutil.copytree("tensors", folder, ignore=shutil.ignore_patterns("state.json"), dirs_exist_ok=True)
 
     trainer.folder.checkpoints.save(1, state, copy_tensors, None)
-    for path in (Path("run/config.json"), Path("run/identity.json")):
-        path.write_text(path.read_text().replace(PLACEHOLDER, "Was3"))
+    for name in ("config.json", "identity.json"):
+        Record.read(Path("run")).write(name, Path("run", name).read_text().replace(PLACEHOLDER, "Was3"))
     assert espalier("report", "run", "-o", "page.html")[0] == espalier("export", "run", "exported")[0] == 0
     assert "Was3" not in Path("page.html").read_text()
     assert trainer.train()["step"] == 2
