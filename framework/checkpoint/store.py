@@ -1,5 +1,6 @@
 """Saves, finds, verifies and prunes the checkpoints of a run. All ranks must make the same calls."""
 
+import itertools
 import json
 import re
 import zlib
@@ -70,7 +71,7 @@ class CheckpointStore:
             state: Entries for `state.json`, which must be serialisable as JSON.
             write_tensors: Writes the tensor files into the folder that it is given. It is called on every rank. None
                 keeps the tensors that have been saved for this step, and replaces only `state.json`.
-            keep: How many checkpoints to keep, or None to keep all.
+            keep: How many checkpoints to keep, or None to keep all but the interim ones that are no longer needed.
             is_interim: Whether it only guards against a loss of work. Pruning removes such checkpoints first.
 
         Returns:
@@ -83,8 +84,7 @@ class CheckpointStore:
                 run_on_main(lambda: _write_state(target, content, read_state(target)["files"]))
             else:
                 self._write(target, content, write_tensors)
-            if keep:
-                run_on_main(lambda: self._prune(step, keep))
+            run_on_main(lambda: self._prune(step, keep, is_interim))
         return target
 
     def _write(self, target: Path, content: Mapping[str, Any], write_tensors: Callable[[Path], None]) -> None:
@@ -95,13 +95,17 @@ class CheckpointStore:
             run_on_main(lambda: _require_visible([staging / name for name in files]))
             run_on_main(lambda: _write_state(staging, content, files))
 
-    def _prune(self, step: int, keep: int) -> None:
+    def _prune(self, step: int, keep: int | None, is_interim: bool) -> None:
         # A checkpoint of a later step must be damaged, or the run would have resumed from it. It does not count
         # towards `keep`, so that it cannot displace the one just saved.
         earlier = [path for path in self.paths() if _step_of(path) < step]
-        if (surplus := len(earlier) + 1 - keep) > 0:
-            for path in sorted(earlier, key=_is_periodic)[:surplus]:
-                remove_folder(path, self.work_dir)
+        if keep is None:
+            interim = list(itertools.takewhile(_is_interim, reversed(earlier)))
+            removed = interim[1:] if is_interim else interim
+        else:
+            removed = sorted(earlier, key=_is_interim, reverse=True)[: max(0, len(earlier) + 1 - keep)]
+        for path in removed:
+            remove_folder(path, self.work_dir)
 
     def latest(self) -> Checkpoint | None:
         """Return the newest intact checkpoint, or None if none was saved. Damaged ones are skipped with a warning.
@@ -172,9 +176,9 @@ def _checksum_of(state: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps(entries, sort_keys=True).encode())
 
 
-def _is_periodic(path: Path) -> bool:
+def _is_interim(path: Path) -> bool:
     state = _state_or_damage(path)
-    return isinstance(state, dict) and not state.get("is_interim")
+    return isinstance(state, dict) and state.get("is_interim", False)
 
 
 def _state_or_damage(path: Path) -> dict[str, Any] | Exception:

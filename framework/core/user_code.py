@@ -25,8 +25,9 @@ SCHEME = 2
 _LIBRARIES = {"framework", "torch", "transformers", "peft", *sys.stdlib_module_names} - {"__main__"}
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 # These members evaluate, report, save or spread a run, which may all change when it resumes.
+_EVALUATING = "evaluate", "evaluation_step", "eval_outputs", "build_metric"
 _NOT_SHAPING = {
-    *("evaluate", "evaluate_baseline", "evaluation_step", "eval_outputs", "build_metric", "report"),
+    *(*_EVALUATING, "evaluate_baseline", "get_metrics", "report"),
     *("export", "save", "save_checkpoint", "rebuild_config", "to_parallel"),
 }
 _PLAIN_VALUES = bool, int, float, str
@@ -47,6 +48,16 @@ def describe_model_code(model: nn.Module) -> dict[str, str]:
     for module in model.modules():
         parts += [type(module), module.forward, *forward_hooks(module)]
     return describe_code(*(part for part in parts if not _is_installed(_definition_of(part))))
+
+
+def describe_evaluation_code(*components: object) -> dict[str, str]:
+    """Do the same for the objects' methods that evaluate, which `describe_code` leaves out."""
+    return describe_code(*(getattr(type(component), name, None) for component in components for name in _EVALUATING))
+
+
+def is_users(component: object) -> bool:
+    """Return whether a class, function, method or object is defined outside Espalier and the libraries below it."""
+    return _is_users(_definition_of(component))
 
 
 def _texts_of(component: object) -> Iterator[tuple[str, str]]:

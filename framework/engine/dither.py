@@ -61,7 +61,8 @@ class Dither:
             is_bare = clusters_at_grid(sample_of(weight), dtype)
             return dithered(weight, dtype, f"{name} {self._step}") if is_bare else None
 
-        differs_by_rank = distributed.gather((self._entries() != self._watched).any(1).tolist())
+        entries = spaced_entries(self.strategy, self.names)
+        differs_by_rank = distributed.gather((entries != self._watched).any(1).tolist())
         if changed := [name for name, *ranks in zip(self.names, *differs_by_rank, strict=True) if any(ranks)]:
             self._rewrite(changed, dither_again)
             self.watch(self._step)
@@ -70,7 +71,7 @@ class Dither:
         """Note the weights as the update of `step` has left them."""
         self._step = step
         if self.dtype is not None:
-            self._watched = self._entries()
+            self._watched = spaced_entries(self.strategy, self.names)
 
     def adopt(self, saved: Precision | None, step: int) -> None:
         """Take over the weights of a checkpoint after `step` steps, which has the dither of `saved` or none."""
@@ -99,16 +100,17 @@ class Dither:
             if (changed := change(state.read(name), plain_name(name))) is not None:
                 state.write(name, changed)
 
-    @torch.no_grad()
-    def _entries(self) -> Tensor:
-        """Return evenly spaced entries of this rank's shard of each weight, as (weights, entries)."""
-        held = self.strategy.held()
-        zeros = torch.zeros(_WATCHED_ENTRIES, device=self.strategy.packed.runtime.device)
-        rows = []
-        for name in self.names:
-            weight = held.get(name, zeros)
-            shard = distributed.local_shard(getattr(weight, "ds_tensor", weight)).flatten()
-            spacing = len(shard) // _WATCHED_ENTRIES
-            is_watchable = spacing > 0 and shard.device == zeros.device
-            rows.append(shard[::spacing][:_WATCHED_ENTRIES] if is_watchable else zeros)
-        return torch.stack(rows)
+
+@torch.no_grad()
+def spaced_entries(strategy: Strategy, names: Sequence[str]) -> Tensor:
+    """Return evenly spaced entries of this rank's shard of each named weight, as (weights, entries)."""
+    held = strategy.held()
+    zeros = torch.zeros(_WATCHED_ENTRIES, device=strategy.packed.runtime.device)
+    rows = []
+    for name in names:
+        weight = held.get(name, zeros)
+        shard = distributed.local_shard(getattr(weight, "ds_tensor", weight)).flatten()
+        spacing = len(shard) // _WATCHED_ENTRIES
+        is_watchable = spacing > 0 and shard.device == zeros.device
+        rows.append(shard[::spacing][:_WATCHED_ENTRIES] if is_watchable else zeros)
+    return torch.stack(rows or [zeros])

@@ -3,8 +3,8 @@
 import gc
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from statistics import fmean
 from typing import Any, TypeVar
@@ -16,9 +16,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from framework.checkpoint import Checkpoint
 from framework.checkpoint.tensors import load_tensors
-from framework.core import TrainingError, bullets
 from framework.core.runtime import distributed
-from framework.core.runtime.device import FP32_OVERRIDES, is_out_of_memory, seed_everything
+from framework.core.runtime.device import is_out_of_memory, seed_everything
 from framework.core.user_code import describe_code
 from framework.data import Batch, Example, TokenBudget
 from framework.engine.compiling import CompilePlan
@@ -26,6 +25,7 @@ from framework.engine.coupled import CoupledLoss
 from framework.engine.dither import Dither
 from framework.engine.loading import LoadedModel
 from framework.engine.model_setup import ModelSetup
+from framework.engine.not_finite import NotFinite, describe_step
 from framework.engine.prefetch import MicroBatches, Prefetcher
 from framework.engine.router_loss import RouterLoss
 from framework.engine.sampling import sample_across_replicas
@@ -51,7 +51,6 @@ from framework.parallel.section import parallel_section
 T = TypeVar("T")
 # Some models' gradients overflow fp16 even unscaled, in the norms on their queries and keys.
 _LEAST_LOSS_SCALE = 2**-8
-_FP16_ADVICE = f"If the model exceeds the range of fp16, go on with {FP32_OVERRIDES}. "
 
 
 @dataclass(frozen=True)
@@ -81,6 +80,8 @@ class Engine:
         step: The step that is under way, counted from 0.
         has_initial_weights: Whether no update or checkpoint has changed the weights yet.
         latest_rows: The rows that the latest step trained on.
+        is_whole: Whether the weights and the optimizer can be saved as those of the latest step. An update turns it
+            off until the caller has counted its step, and so does a failure inside a pass of a sharded model.
     """
 
     optimizer: Optimizer
@@ -94,6 +95,7 @@ class Engine:
         self.runtime = setup.runtime
         self.prefetcher = Prefetcher(self._pack)
         self.has_initial_weights = True
+        self.is_whole = True
         self.latest_rows: Sequence[Example] = ()
         self.length = RunLength()
         self.total_steps = 0
@@ -137,6 +139,7 @@ class Engine:
         self.has_initial_weights = False
         model = self.setup.model
         load_tensors(checkpoint.path, self.strategy.state(model, optimizer), partial(present_name, model))
+        self.is_whole = True
         self.dither.adopt(checkpoint.state["dither"], checkpoint.state["step"])
 
     def load(self) -> LoadedModel:
@@ -227,7 +230,9 @@ class Engine:
         if max_tokens is None:
             return self._with_retries(rows, self._collect)
         units = self.workload.units(rows)
-        return self._collect(MicroBatches(units, self._cut(self.strategy, units, self.budget.token_budget(max_tokens))))
+        batches = self._cut(self.strategy, units, self.budget.token_budget(max_tokens))
+        with self._passing():
+            return self._collect(MicroBatches(units, batches))
 
     def forward_with(self, model: LoadedModel, rows: Sequence[Example]) -> Tensor:
         """Return the values of another `model`, such as a reference, for `rows`, without dropout and gradients.
@@ -235,7 +240,16 @@ class Engine:
         It gets the micro-batches that training will use, so that both passes round alike.
         """
         strategy = model.strategy.eval()
-        return strategy.collect(rows, self._cut(strategy, rows, self.budget.token_budget()))
+        with self._passing():
+            return strategy.collect(rows, self._cut(strategy, rows, self.budget.token_budget()))
+
+    @contextmanager
+    def _passing(self) -> Iterator[None]:
+        """Run the model. If a sharded one fails, its weights may be left gathered, and its collectives under way."""
+        was_whole = self.is_whole
+        self.is_whole = was_whole and not self.setup.traits.shards
+        yield
+        self.is_whole = was_whole
 
     def _cut(self, strategy: Strategy, units: Sequence[Example], budget: TokenBudget) -> list[Batch]:
         if self.budget.plan.savings.tiles:  # A reference pass needs them too, and comes before `prepare_training`.
@@ -245,19 +259,23 @@ class Engine:
     def generate(self, prompts: Sequence[Tokens], settings: GenerationSettings) -> list[list[int]]:
         """Return the greedy answer to each prompt, without its stop token."""
         free = min(distributed.gather(self.runtime.free_memory()))
-        return self.strategy.generate(
-            lambda own: self.generator(own, settings.max_new_tokens, settings.max_tokens, free=free), prompts
-        )
+        with self._passing():
+            return self.strategy.generate(
+                lambda own: self.generator(own, settings.max_new_tokens, settings.max_tokens, free=free), prompts
+            )
 
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
         """Return a sample for each request, drawn without dropout. Each replica draws those of some of the prompts."""
-        return sample_across_replicas(
-            self.strategy, self.generator.sampler, requests, sampling, self.budget.plan.max_tokens
-        )
+        with self._passing():
+            return sample_across_replicas(
+                self.strategy, self.generator.sampler, requests, sampling, self.budget.plan.max_tokens
+            )
 
     def prepare_training(self, total_steps: int, steps_per_epoch: int, scheduler: LRScheduler | None) -> None:
         """Build the optimizer, the schedule and the loss scale. A ready `scheduler` replaces the config's."""
         self.optimizer = self.strategy.optimizer
+        if not self.has_initial_weights:  # An earlier call of `train` may have failed in the middle of a step.
+            self.strategy.zero_grad()
         self.steps_per_epoch = steps_per_epoch
         self._follow_memory_plan()
         if coefficient := self.cfg.train.router_loss_coefficient:
@@ -296,6 +314,7 @@ class Engine:
         return metrics | {name: metrics.get(name, 0) + value for name, value in step.metrics.items()}
 
     def _train_once(self, step: Step, loss: StepLoss) -> dict[str, float]:
+        first_scale = None
         while True:
             metrics = self._with_retries(step.rows, partial(self._forward_backward, step, loss))
             step_loss = metrics.pop("loss")
@@ -304,18 +323,33 @@ class Engine:
                 lr = float(self.optimizer.param_groups[0]["lr"])
                 return {"loss": step_loss, "grad_norm": norm, "lr": lr, **metrics}
             self.strategy.zero_grad()
+            first_scale = first_scale or self.scaler.state_dict()
             may_retry = self.scaler.is_enabled() and self.scaler.get_scale() > _LEAST_LOSS_SCALE
             if not (math.isfinite(step_loss) and may_retry):
-                raise TrainingError(
-                    f"step {self.step + 1} gave loss {step_loss} and gradient norm {norm}, so the weights were "
-                    f"not updated. {_FP16_ADVICE if self.scaler.is_enabled() else ''}"
-                    "Lower train.optimizer.lr, or look at the step's rows:\n"
-                    + bullets([row.place for row in step.rows])
-                )
+                culprits = self._rows_that_fail(step, loss)
+                if first_scale:
+                    self.scaler.load_state_dict(first_scale)
+                is_fp16 = self.scaler.is_enabled()
+                raise NotFinite(describe_step(self.step + 1, step_loss, norm, is_fp16, step.rows, culprits))
             # fp16 overflowed. The step is taken again at a smaller scale, since skipping it would skip its rows, and
             # with the same dropout, since how often it overflows depends on the layout.
             self.scaler.update(self.scaler.get_scale() / 2)
             self.seed_step()
+
+    def _rows_that_fail(self, step: Step, loss: StepLoss) -> list[Example]:
+        """Return the rows whose own loss or gradient is not finite, or none if rows cannot be run by themselves."""
+        # A teacher has left its states on the ranks that the whole step's rows were dealt to.
+        if step.couples_rows or (self.workload.companions and distributed.world_size() > 1):
+            return []
+        if self.strategy.shards:  # Its gradients cannot be dropped without an update, so only the outputs are tried.
+            return [row for row in step.rows if not self.forward([row]).values.isfinite().all()]
+        failing = []
+        for row in step.rows:
+            metrics = self._with_retries([row], partial(self._forward_backward, replace(step, rows=[row]), loss))
+            if not (math.isfinite(metrics["loss"]) and math.isfinite(self.strategy.gradient_norm(math.inf))):
+                failing.append(row)
+            self.strategy.zero_grad()
+        return failing
 
     def _compile_plan(self) -> CompilePlan | None:
         setting = self.cfg.train.compile
@@ -347,7 +381,8 @@ class Engine:
         while True:
             micro = self.prefetcher.get(rows, self.budget.token_budget())
             try:
-                return run(micro)
+                with self._passing():
+                    return run(micro)
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
@@ -426,9 +461,13 @@ class Engine:
 
     def _update(self) -> float:
         """Clip the gradient and update the weights. Return the gradient's norm before clipping."""
+        was_whole = self.is_whole
+        self.is_whole = False
         try:
-            return self.strategy.update(self.scaler)
+            norm = self.strategy.update(self.scaler)
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise self.budget.exhausted(self.step + 1) from None
             raise
+        self.is_whole = was_whole and not math.isfinite(norm)
+        return norm

@@ -4,6 +4,7 @@ import hashlib
 import json
 import time
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -32,6 +33,7 @@ class CachedReference:
 
     Attributes:
         fingerprint: The hash of the model of `source`, once `fill` has loaded it.
+        copy: The folder in which the next `fill` looks for a run's own copy of its scores.
     """
 
     def __init__(self, source: ModelSource | None, pack: Callable[[Model], PackedModel], variant: str = "") -> None:
@@ -39,6 +41,7 @@ class CachedReference:
         self.pack = pack
         self.variant = variant
         self.fingerprint: Fingerprint | None = None
+        self.copy: Path | None = None
         self._table: ReferenceTable | None = None
 
     @property
@@ -66,11 +69,16 @@ class CachedReference:
             self.fingerprint = None if self.source is None else model.fingerprint
             rounding = engine.runtime.precision + model.variant
             self._table = ReferenceTable(self._identity(engine, model), rounding + self.variant)
+        if self.copy is not None:
+            self.table.prefer(self.copy)
+            self.copy = None
         started = time.perf_counter()
         scored = 0
-        is_remembered = bool(key) and row_count > MAX_ROWS_CHECKED
+        is_remembered = bool(key) and row_count > MAX_ROWS_CHECKED and not self.table.has_copy
         rows = min(distributed.gather(self.table.filled(key) if is_remembered else 0))
-        if not rows:
+        if rows:
+            self.table.want(None)
+        else:
             seen: set[int] = set()
             stores = self._stores_scores()
             with ProgressBar("reference", row_count) as bar, self.table.filling():
@@ -114,6 +122,8 @@ class CachedReference:
         keyed = {hash((row.row, row.place, *(one.content for one in row.sequences))): row for row in batch}
         new_rows = [row for key, row in keyed.items() if key not in seen]
         seen.update(keyed)
+        if distributed.is_main():
+            self.table.want(new_rows)
         # Machines have their own caches. A row that any of them lacks is scored by all together.
         lacking = zip(*distributed.gather([stores and not self.table.has(row) for row in new_rows]), strict=True)
         return [row for row, by_rank in zip(new_rows, lacking, strict=True) if any(by_rank)]

@@ -42,12 +42,12 @@ class Hook:
     advance only after the `after_` stages. A hook runs on every rank.
 
     Attributes:
-        runs_last: Whether it runs after all other hooks, whatever their priorities.
+        follows_scores: Whether its state holds results of evaluations, and so is dropped once they mean another thing.
         acted_at: For a hook that must act on a run's last step, the latest step on which it did. Otherwise None.
     """
 
     PRIORITY: int | str = Priority.NORMAL
-    runs_last = False
+    follows_scores = False
     acted_at: int | None = None
 
     def after_init(self, trainer: Trainer) -> None: ...

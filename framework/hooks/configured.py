@@ -3,7 +3,7 @@
 from framework.config import Checker, RunConfig
 from framework.config.lora import split_commas
 from framework.hooks.base import HOOKS, Hook, priority_value
-from framework.hooks.periodic import CheckpointHook, EvaluationHook, LogHook
+from framework.hooks.periodic import EvaluationHook, LogHook, SaveBeforeLastEvaluationHook
 from framework.hooks.tensorboard import TensorboardHook
 from framework.hooks.terminal import ProgressHook, SummaryHook
 from framework.hooks.trackers import TrackerHook
@@ -19,7 +19,8 @@ def configured_hooks(cfg: RunConfig, has_validation: bool) -> list[Hook]:
     if logging.tensorboard:
         hooks.append(TensorboardHook())
     hooks.extend(map(TrackerHook, dict.fromkeys(split_commas(logging.report_to))))
-    hooks.append(CheckpointHook(checkpoint.period.by_epoch, checkpoint.period.interval))
+    if has_validation and checkpoint.enabled:
+        hooks.append(SaveBeforeLastEvaluationHook())
     if has_validation:
         hooks.append(EvaluationHook(evaluation.period.by_epoch, evaluation.period.interval, evaluation.at_start))
     if checkpoint.best is not None:

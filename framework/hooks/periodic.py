@@ -17,8 +17,11 @@ class PeriodicHook(Hook):
 
     def is_due(self, trainer: Trainer) -> bool:
         """Return whether the hook should act after the step just taken."""
-        period = self.interval * (trainer.iters_per_epoch if self.by_epoch else 1)
-        return trainer.step % period == 0 or self.is_last_iter(trainer)
+        if self.is_last_iter(trainer):
+            return True
+        if self.by_epoch:
+            return self.end_of_epoch(trainer) and self.every_n_epochs(trainer, self.interval)
+        return trainer.step % self.interval == 0
 
 
 class LogHook(PeriodicHook):
@@ -65,17 +68,13 @@ class EvaluationHook(PeriodicHook):
         say(f"eval at step {trainer.step}: {'  '.join(parts)}")
 
 
-class CheckpointHook(PeriodicHook):
-    """Saves after every other hook has run, so that the checkpoint holds their state too."""
+class SaveBeforeLastEvaluationHook(Hook):
+    """Saves the last step before it is evaluated, which may take long or run out of memory."""
 
-    PRIORITY = Priority.LOWEST
-    runs_last = True
+    PRIORITY = EvaluationHook.PRIORITY
+    acted_at = 0
 
     def after_train_iter(self, trainer: Trainer) -> None:
-        # At the end of an epoch or of the run, it waits for the epoch's hooks.
-        if self.is_due(trainer) and not (self.end_of_epoch(trainer) or self.is_last_iter(trainer)):
-            trainer.save_checkpoint()
-
-    def after_train_epoch(self, trainer: Trainer) -> None:
-        if self.is_due(trainer):
+        if self.is_last_iter(trainer) and trainer.evaluated_step != trainer.step:
+            self.acted_at = trainer.step
             trainer.save_checkpoint()

@@ -1,13 +1,15 @@
 """What a hook sees of the trainer."""
 
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from framework.config import RunConfig
 from framework.core.log import RunLog
 from framework.data import RunData
 from framework.hooks.display import Display
+from framework.metrics import Metric
 from framework.models import ModelSource
 
 
@@ -17,6 +19,15 @@ class RunFolder(Protocol):
     path: Path
     output: Path
     output_best: Path
+
+
+class Scoring(Protocol):
+    """The parts of the objective that give an evaluation its results."""
+
+    @property
+    def criterion(self) -> object: ...
+
+    def build_metric(self, section: Mapping[str, Any]) -> Metric: ...
 
 
 class Trainer(Protocol):
@@ -42,6 +53,12 @@ class Trainer(Protocol):
 
     @property
     def folder(self) -> RunFolder: ...
+
+    @property
+    def objective(self) -> Scoring: ...
+
+    @property
+    def hooks(self) -> Sequence[Any]: ...
 
     @property
     def is_main(self) -> bool: ...

@@ -10,6 +10,7 @@ from framework.core import ConfigError, say, suggest
 from framework.hooks.base import HOOKS, Hook, Priority
 from framework.hooks.periodic import PeriodicHook
 from framework.hooks.trainer_protocol import Trainer
+from framework.hooks.watched import Watched, describe_result
 
 
 class MetricWatcher(Hook):
@@ -18,33 +19,39 @@ class MetricWatcher(Hook):
     Attributes:
         best: The best value of `metric_key` so far.
         stale: The number of evaluations since then.
-        validation: The fingerprint of each validation set, by its name.
+        watched: What the values are made from.
     """
 
     PRIORITY = Priority.VERY_LOW
     section = "train.hooks"
     acted_at = 0
+    follows_scores = True
+    watched: Watched
 
     def __init__(self, metric_key: Name, rule: Rule = "auto", min_delta: NonNegative = 0.0) -> None:
         self.metric_key = metric_key
         self.min_delta = min_delta
-        if rule == "auto":
-            rule = "min" if metric_key.endswith(("loss", "ppl")) else "max"
         self.rule = rule
         self.best: float | None = None
         self.stale = 0
-        self.validation: dict[str, str] = {}
         self._is_key_checked = False
 
     def after_init(self, trainer: Trainer) -> None:
         if not trainer.data.val:
             raise ConfigError(f"{self.section}: watching '{self.metric_key}' needs dataset.val or dataset.val_ratio.")
-        self.validation = {name: data.fingerprint() for name, data in trainer.data.val.items()}
+        self.watched = describe_result(trainer, self.metric_key)
+        if self.rule == "auto":
+            self.rule = self.watched.direction or "auto"
 
     def before_run(self, trainer: Trainer) -> None:
         # Only an evaluation shows the metrics' names, and a wrong key must not cost an epoch.
         if not self._is_key_checked and trainer.step < trainer.max_iters:
             self._require_key(trainer.metric_values or trainer.baseline_values or trainer.evaluate_baseline())
+        if self.rule == "auto":
+            raise ConfigError(
+                f"{self.section}.rule: nothing says whether a higher or a lower '{self.metric_key}' is better. Set it "
+                "to max or min. A metric of your own can say so in its `directions`."
+            )
 
     def after_train_iter(self, trainer: Trainer) -> None:
         if not self.is_due(trainer):
@@ -76,20 +83,26 @@ class MetricWatcher(Hook):
             raise ConfigError(f"{self.section}.metric_key: evaluation gives no '{self.metric_key}'. {hint}")
 
     def state_dict(self) -> dict[str, Any]:
-        watched = {"metric_key": self.metric_key, "rule": self.rule, "validation": self.validation}
-        return {**watched, "best": self.best, "stale": self.stale}
+        basis = {"validation": self.watched.validation, "sources": self.watched.sources}
+        return {"metric_key": self.metric_key, "rule": self.rule, **basis, "best": self.best, "stale": self.stale}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take the best value so far, unless it was of another metric or of other rows."""
-        saved = state_dict.get("validation") or self.validation
-        # A named set's metric depends on that set alone.
-        names = [name for name in self.validation if self.metric_key.startswith(f"{name}/")] or self.validation
-        if any(saved.get(name) != self.validation[name] for name in names):
+        if state_dict["metric_key"] != self.metric_key:
+            return
+        if self.rule == "auto":  # The run has begun with a rule.
+            self.rule = state_dict["rule"]
+        watched = self.watched
+        validation = state_dict.get("validation") or watched.validation
+        if any(validation.get(name) != fingerprint for name, fingerprint in watched.validation.items()):
             say(f"the validation rows have changed, so the search for the best {self.metric_key} starts anew")
-        elif (state_dict["metric_key"], state_dict["rule"]) == (self.metric_key, self.rule):
+        elif state_dict["rule"] != self.rule or not set(state_dict.get("sources", ())) <= set(watched.sources):
+            say(f"the metric has changed, so the search for the best {self.metric_key} starts anew")
+        else:
             self.best = state_dict["best"]
             self.stale = state_dict["stale"]
-            self._is_key_checked = True  # The run that saved this has done so.
+            # The run that saved this has checked it, and all that may give it is still there.
+            self._is_key_checked = "sources" in state_dict and validation == watched.validation
 
 
 class BestModelHook(MetricWatcher):

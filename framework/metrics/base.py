@@ -1,10 +1,12 @@
 """The base class of all metrics, and their registry."""
 
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Self
 
 from framework.core import Registry
 from framework.data import Batch, Example
+from framework.metrics.directions import Directions
 
 METRICS = Registry("METRICS")
 
@@ -18,10 +20,13 @@ class Metric:
         needs_text: Whether evaluation must generate text, so that `outputs` has `preds` and `tgts`.
         reads: The entry of `outputs` that the metric needs, such as `logps` or `embeddings`. An objective that does not
             give it refuses the metric. None suits every objective.
+        directions: For each of its results, by name or by a pattern such as `recall@*`, whether `max` or `min` is
+            better, or None if neither is. `rule: auto` follows it.
     """
 
     needs_text = False
     reads: str | None = None
+    directions: Directions = MappingProxyType({})
 
     def suits(self, examples: Sequence[Example]) -> bool:
         """Return whether the metric applies to a validation set with these tokenized examples."""

@@ -1,6 +1,7 @@
 """Metrics on text embeddings: cosine statistics, correlation with scores, and retrieval quality."""
 
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,8 @@ class Contrast(_EmbeddingMetric):
     the validation set that do not belong with it.
     """
 
+    directions = MappingProxyType({"mean_pos": "max", "mean_neg": "min", "margin": "max"})
+
     def evaluate(self) -> dict[str, float]:
         vectors = self._vectors().cut(None)
         relations = vectors.relations
@@ -66,6 +69,8 @@ class Contrast(_EmbeddingMetric):
 @METRICS.register_module(module_name="paired")
 class Correlation(_EmbeddingMetric):
     """Reports the Pearson and Spearman correlations of the pairs' scores with four similarity measures."""
+
+    directions = MappingProxyType({"pearson_*": "max", "spearman_*": "max"})
 
     def suits(self, examples: Sequence[Example]) -> bool:
         return all(example.targets_of(TextRelations).score is not None for example in examples)
@@ -110,6 +115,8 @@ class Retrieval(_EmbeddingMetric):
     Args:
         k: The rank, or ranks, at which recall and accuracy are measured. MRR and nDCG use the largest.
     """
+
+    directions = MappingProxyType(dict.fromkeys(("recall@*", "accuracy@*", "mrr@*", "ndcg@*"), "max"))
 
     def __init__(self, k: Count | list[Count] = [1, 5, 10]) -> None:  # noqa: B006
         super().__init__()
@@ -169,6 +176,7 @@ class AtSizes(Metric):
 
     def __init__(self, build: Callable[[], Metric], sizes: Sequence[int]) -> None:
         self.members = {size: build() for size in (None, *sizes)}
+        self.directions = getattr(self.members[None], "directions", {})
 
     def suits(self, examples: Sequence[Example]) -> bool:
         return self.members[None].suits(examples)

@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 from framework.data import Batch
@@ -13,6 +14,7 @@ from framework.metrics.base import METRICS, Metric
 class AverageLoss(Metric):
     """Reports the negative log-likelihood per token of the rows' first answers."""
 
+    directions = MappingProxyType({"avg_loss": "min"})
     reads = "logps"
 
     def __init__(self) -> None:
@@ -37,6 +39,8 @@ class AverageLoss(Metric):
 class Perplexity(AverageLoss):
     """Reports the exponential of the negative log-likelihood per token of the rows' first answers."""
 
+    directions = MappingProxyType({"ppl": "min"})
+
     def evaluate(self) -> dict[str, float]:
         # The cap keeps `exp` from raising OverflowError for a model that has diverged.
         nll = min(self.total / self.tokens, math.log(sys.float_info.max))
@@ -47,6 +51,7 @@ class Perplexity(AverageLoss):
 class MeanDivergence(AverageLoss):
     """Reports as `loss` the divergence from the teacher per token."""
 
+    directions = MappingProxyType({"loss": "min"})
     reads = "divergences"
 
     def add(self, outputs: Mapping[str, Any], inputs: Batch) -> None:

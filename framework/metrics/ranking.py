@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from statistics import fmean
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ class Ranking(Metric):
         k: How many of the first documents count.
     """
 
+    directions = MappingProxyType({"mrr@*": "max", "ndcg@*": "max"})
     reads = "scores"
 
     def __init__(self, k: Count = 10) -> None:

@@ -1,6 +1,7 @@
 """The metric of online RL."""
 
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,16 @@ class MeanReward(Metric):
     `outputs["rewards"]` maps each of those names to one value for each completion. A NaN is left out of the mean.
     """
 
+    directions = MappingProxyType(
+        {
+            "reward": "max",
+            "rewards/*": "max",
+            "truncated_share": "min",
+            "failed_tool_calls": "min",
+            "completion_length": None,
+            "tool_calls": None,
+        }
+    )
     reads = "rewards"
 
     def __init__(self) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from statistics import fmean
+from types import MappingProxyType
 from typing import Any
 
 import regex
@@ -28,6 +29,7 @@ class _WordTokenizer:
 class TextGeneration(Metric):
     """Reports the mean ROUGE F1 from rouge-score and the corpus BLEU from sacreBLEU, all from 0 to 1."""
 
+    directions = MappingProxyType({"rouge-*": "max", "bleu-*": "max"})
     needs_text = True
     reads = "logps"
 

@@ -36,6 +36,9 @@ class ReferenceTable:
     and never changed. So no reader or writer needs a lock, which would be unsafe on NFS, and the cache may be
     read-only. An entry that fails its checksum counts as missing, and a damaged part is removed.
 
+    A score's last bits depend on the batch that it was computed in. So a run keeps a copy of those that it uses, which
+    it reads first when it resumes, whatever the cache holds by then.
+
     Args:
         weights: The hash that identifies the model, from its `Fingerprint`.
         precision: The precision in which the model is run, such as "bf16".
@@ -44,18 +47,56 @@ class ReferenceTable:
     def __init__(self, weights: str, precision: str) -> None:
         self.path = cache_dir() / "reference" / f"v{FORMAT_VERSION}-{weights[:32]}-{precision}.sqlite"
         self._parts: dict[Path, sqlite3.Connection] = {}
+        self._kept: list[sqlite3.Connection] = []
+        self._wanted: set[bytes] = set()
+        self._wants_all = False
         self._unsaved = [_temporary()]  # This is a list so that the finalizer sees the latest.
         self._save_at = 0.0
         self._is_writable = True
         self._passes_used: set[str] = set()
-        weakref.finalize(self, _close, self._parts.values(), self._unsaved)
+        weakref.finalize(self, _close, self._parts.values(), self._unsaved, self._kept)
         self.refresh()
 
     def refresh(self) -> None:
         """Open the parts that other processes have added."""
         for path in [self.path, *sorted(self.path.parent.glob(f"{self.path.stem}.*.sqlite"))]:
-            if path not in self._parts and path.is_file() and (part := _open_part(path)) is not None:
+            if path not in self._parts and path.is_file() and (part := _open_part(path, is_cached=True)) is not None:
                 self._parts[path] = part
+
+    def prefer(self, folder: Path) -> None:
+        """Read the copy that `keep` has written in `folder`, if it is of this model, before the cache."""
+        path = folder / self.path.name
+        if path.is_file() and (part := _open_part(path, is_cached=False)) is not None:
+            self._kept.append(part)
+
+    @property
+    def has_copy(self) -> bool:
+        """Whether `prefer` has found a copy, so that an entry of this table need not be in the cache."""
+        return bool(self._kept)
+
+    def want(self, examples: Iterable[Example] | None) -> None:
+        """Have `keep` copy the entries of these examples, or with None all entries."""
+        self._wants_all |= examples is None
+        self._wanted.update(_key(sequence) for example in examples or () for sequence in example.sequences)
+
+    @property
+    def is_copied(self) -> bool:
+        """Whether the copy that `prefer` has found has all that is wanted."""
+        return self.has_copy and all(_entry(key, self._kept) is not None for key in self._wanted)
+
+    def keep(self, folder: Path) -> None:
+        """Write a file in `folder` with the wanted entries and those of earlier copies, as `lookup` gives them."""
+        parts = self._all_parts()
+        insert = "INSERT OR IGNORE INTO logps VALUES (?, ?, ?)"
+        try:
+            with closing(_new_part(_unlocked(folder / self.path.name))) as copy, copy:
+                for part in parts if self._wants_all else self._kept:
+                    copy.executemany(insert, _intact_entries(part))
+                found = ((key, _entry(key, parts)) for key in sorted(self._wanted))
+                copy.executemany(insert, ((key, blob, zlib.crc32(blob)) for key, blob in found if blob is not None))
+        except sqlite3.Error as error:
+            raise OSError(str(error)) from None
+        self._wanted.clear()
 
     @property
     def can_save(self) -> bool:
@@ -75,10 +116,10 @@ class ReferenceTable:
             raise TrainingError(f"the reference model's scores are not finite for: {places}. Try train.precision=fp32.")
         parts = logps.float().cpu().split([sequence.label_count for sequence in batch.sequences])
         blobs = [part.numpy().astype("<f4").tobytes() for part in parts]
-        entries = [
-            (_key(sequence), blob, zlib.crc32(blob)) for sequence, blob in zip(batch.sequences, blobs, strict=True)
-        ]
-        self._write("INSERT OR REPLACE INTO logps VALUES (?, ?, ?)", entries)
+        scored = zip(batch.sequences, blobs, strict=True)
+        # A sequence that several rows share keeps its first score, however the entries fall into parts.
+        entries = [(_key(one), blob, zlib.crc32(blob)) for one, blob in scored if self._find(one) is None]
+        self._write("INSERT OR IGNORE INTO logps VALUES (?, ?, ?)", entries)
 
     @contextmanager
     def filling(self) -> Iterator[None]:
@@ -112,15 +153,10 @@ class ReferenceTable:
         return torch.from_numpy(np.frombuffer(b"".join(found), "<f4").astype(np.float32))
 
     def _find(self, sequence: TokenSequence) -> bytes | None:
-        key = (_key(sequence),)
-        for part in (*self._parts.values(), *self._unsaved):
-            try:
-                entry = part.execute("SELECT logps, crc FROM logps WHERE key = ?", key).fetchone()
-            except sqlite3.Error:  # Another machine may have removed the part.
-                continue
-            if entry is not None and zlib.crc32(entry[0]) == entry[1]:
-                return entry[0]
-        return None
+        return _entry(_key(sequence), self._all_parts())
+
+    def _all_parts(self) -> list[sqlite3.Connection]:
+        return [*self._kept, *self._parts.values(), *self._unsaved]
 
     def _write(self, statement: str, entries: Iterable[tuple[object, ...]]) -> None:
         try:
@@ -143,7 +179,7 @@ class ReferenceTable:
         try:
             merged = self._merge_smaller_parts() if len(self._parts) >= _MOST_PARTS else []
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with closing(sqlite3.connect(f"{partial.absolute().as_uri()}?nolock=1", uri=True)) as file:
+            with closing(sqlite3.connect(_unlocked(partial), uri=True)) as file:
                 unsaved.backup(file)
             sync(partial)
             is_first = distributed.is_main() and not self._parts and not self.path.exists()
@@ -166,9 +202,7 @@ class ReferenceTable:
         smaller = sorted(sizes, key=sizes.__getitem__)[: _MOST_PARTS // 2]
         with self._unsaved[0] as unsaved:
             for path in smaller:
-                entries = self._parts[path].execute("SELECT key, logps, crc FROM logps")
-                intact = (entry for entry in entries if zlib.crc32(entry[1]) == entry[2])
-                unsaved.executemany("INSERT OR IGNORE INTO logps VALUES (?, ?, ?)", intact)
+                unsaved.executemany("INSERT OR IGNORE INTO logps VALUES (?, ?, ?)", _intact_entries(self._parts[path]))
         return smaller
 
 
@@ -176,14 +210,38 @@ def _key(sequence: TokenSequence) -> bytes:
     return hashlib.sha256(sequence.content + sequence.trained.tobytes()).digest()
 
 
+def _entry(key: bytes, parts: Iterable[sqlite3.Connection]) -> bytes | None:
+    """Return the scores under `key` from the first part that has them intact."""
+    for part in parts:
+        try:
+            entry = part.execute("SELECT logps, crc FROM logps WHERE key = ?", (key,)).fetchone()
+        except sqlite3.Error:  # Another machine may have removed the part.
+            continue
+        if entry is not None and zlib.crc32(entry[0]) == entry[1]:
+            return entry[0]
+    return None
+
+
+def _intact_entries(part: sqlite3.Connection) -> Iterator[tuple[bytes, bytes, int]]:
+    return (entry for entry in part.execute("SELECT key, logps, crc FROM logps") if zlib.crc32(entry[1]) == entry[2])
+
+
+def _unlocked(path: Path) -> str:
+    return f"{path.absolute().as_uri()}?nolock=1"
+
+
 def _temporary() -> sqlite3.Connection:
-    db = sqlite3.connect("", check_same_thread=False)  # SQLite takes an empty name to mean a temporary file.
+    return _new_part("")  # SQLite takes an empty name to mean a temporary file.
+
+
+def _new_part(uri: str) -> sqlite3.Connection:
+    db = sqlite3.connect(uri, uri=True, check_same_thread=False)
     db.execute("CREATE TABLE logps (key BLOB PRIMARY KEY, logps BLOB NOT NULL, crc INTEGER NOT NULL)")
     db.execute("CREATE TABLE passes (name TEXT PRIMARY KEY, rows INTEGER NOT NULL)")
     return db
 
 
-def _open_part(path: Path) -> sqlite3.Connection | None:
+def _open_part(path: Path, is_cached: bool) -> sqlite3.Connection | None:
     try:
         db = sqlite3.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True, check_same_thread=False)
     except sqlite3.OperationalError:  # It belongs to another user, or has just been merged away.
@@ -195,8 +253,9 @@ def _open_part(path: Path) -> sqlite3.Connection | None:
     except sqlite3.DatabaseError as error:
         db.close()
         warn(f"{path} is damaged ({error}); scoring its rows again.")
-        with suppress(OSError):
-            path.unlink()
+        if is_cached:
+            with suppress(OSError):
+                path.unlink()
         return None
     return db
 

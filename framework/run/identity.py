@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 from typing import Any, get_args
 
@@ -12,14 +12,16 @@ from torch.optim.lr_scheduler import LRScheduler
 from framework.config.lora import split_commas
 from framework.config.recipe import Difference, differences, recipe_changes
 from framework.config.schema import MODEL_ROLES, Change
-from framework.core import ConfigError, Model, Tokenizer, UserError, bullets, warn
+from framework.core import ConfigError, Model, Tokenizer, UserError, bullets
 from framework.core.runtime import distributed
+from framework.core.secret import hidden
 from framework.core.user_code import SCHEME, describe_code
 from framework.engine import Engine
 from framework.losses import LOSSES
 from framework.models import Fingerprint, has_adapter, model_source
 from framework.objectives import Objective
 from framework.optim import LR_SCHEDULERS, OPTIMIZERS
+from framework.rl.rewards.reward_model import RewardModel
 
 # These say how an optimizer computes, or where an adapter came from, and not what either does.
 _IGNORED_OF_OPTIMIZERS = {"params", "param_names", "fused", "foreach", "capturable", "initial_lr"}
@@ -64,16 +66,20 @@ class RunIdentity:
             objective.source,
             *objective.users_components(),
             *(LOSSES.get(str(part.get("type"))) for part in nested_values(train.loss) if isinstance(part, Mapping)),
-            optimizers[0] or OPTIMIZERS.get(train.optimizer.type),
-            optimizers[1] or LR_SCHEDULERS.get(train.lr_scheduler.type),
-            *getattr(optimizers[1], "lr_lambdas", ()),
         )
         self.contents: dict[str, str] = {}
-        self.details: dict[str, Any] = {
-            "code": code,
-            "code_scheme": SCHEME,
-            "optimizers": _describe_optimizers(*optimizers, objective.source.loaded),
-        }
+        self.details: dict[str, Any] = {"code": code, "code_scheme": SCHEME}
+        self.add_optimizers(*optimizers, objective.source.loaded)
+
+    def add_optimizers(self, optimizer: Optimizer | None, scheduler: LRScheduler | None, model: Model | None) -> None:
+        """Add the optimizer and the scheduler that the user's code has built for `model`, or else the config's."""
+        train = self.cfg.train
+        self.details["optimizers"] = hidden(_describe_optimizers(optimizer, scheduler, model))
+        self.details["code"] |= describe_code(
+            optimizer or OPTIMIZERS.get(train.optimizer.type),
+            scheduler or LR_SCHEDULERS.get(train.lr_scheduler.type),
+            *getattr(scheduler, "lr_lambdas", ()),
+        )
 
     def add_data(self) -> None:
         """Add the training rows and the tokenizer. All ranks call it together."""
@@ -91,7 +97,9 @@ class RunIdentity:
                 self.details[f"{key}.config"] = fingerprint.settings
                 self.details["code"] |= fingerprint.code
         adapter = self.engine.setup.model.active_peft_config.to_dict() if has_adapter(self.engine.setup.model) else None
+        judges = [one for one in self.engine.workload.companions if isinstance(one, RewardModel)]
         self.details |= {
+            "reward_models": [{"name": hidden(one.source.name), "weights": one.weights} for one in judges],
             "base_weights": own.base,
             "left_out_weights": own.left_out,
             "peft_config": json.loads(json.dumps(adapter, default=_as_json)),
@@ -104,18 +112,18 @@ class RunIdentity:
         """Return the entries that a checkpoint's `state.json` and the work folder's `identity.json` keep."""
         return {"config": self.cfg.to_dict(), "contents": self.contents, "identity": self.details}
 
-    def require_same(self, saved: Mapping[str, Any], problem: str, warns: bool = True) -> None:
-        """Raise a UserError that starts with `problem` if a part that is known so far differs from the `saved` one."""
+    def changes(self, saved: Mapping[str, Any]) -> list[Difference]:
+        """Return how the parts that are known so far differ from the `saved` ones. All ranks call it together."""
+        return distributed.gather(list(self._differences(saved)))[0]
+
+    def require_meant(self, changes: Sequence[Difference], problem: str, advice: str, last: str = "") -> None:
+        """Raise a UserError with the `problem`, `advice` and `last` line, unless `resume_despite` names all `changes`."""
         meant = split_commas(self.cfg.train.resume_despite)
-        changes = distributed.gather(list(self._changes(saved)))[0]
         if refused := [change for change in changes if _kind_of(change) not in meant]:
-            advice = "Change these back to continue it, or start anew with --overwrite or another train.work_dir."
             if all(map(_kind_of, refused)):
-                kinds = json.dumps(sorted({kind for change in changes if (kind := _kind_of(change))}))
+                kinds = json.dumps(sorted({*meant, *(kind for change in refused if (kind := _kind_of(change)))}))
                 advice += f" If they are meant, go on with train.resume_despite='{kinds}'."
-            raise UserError(f"{problem}:\n{bullets(refused)}\n{advice}")
-        if changes and warns:
-            warn(f"going on despite these changes:\n{bullets(changes)}")
+            raise UserError(f"{problem}:\n{bullets(refused)}\n{advice}\n{last}".rstrip())
 
     def has_content(self, key: str, saved_hash: str, present_hash: str) -> bool:
         """Return whether the content that the config's `key` names is what a checkpoint has `saved_hash` for."""
@@ -140,7 +148,7 @@ class RunIdentity:
             changes += differences(was, is_now, "peft_config")
         return changes
 
-    def _changes(self, saved: Mapping[str, Any]) -> Iterator[Difference]:
+    def _differences(self, saved: Mapping[str, Any]) -> Iterator[Difference]:
         before = saved["identity"]
         now = self.details
         yield from recipe_changes(saved["config"], self.cfg)
@@ -153,6 +161,9 @@ class RunIdentity:
         for part, change in _CHANGED_PARTS.items():
             if part in before and part in now and before[part] != now[part]:
                 yield change
+        for was, is_now in zip(before.get("reward_models", ()), now.get("reward_models", ()), strict=False):
+            if was["weights"] != is_now["weights"]:
+                yield Difference("train.rewards", f"the weights of the reward model '{is_now['name']}' differ")
         if "optimizers" in before:
             yield from differences(before["optimizers"], now["optimizers"], "optimizers")
         if "code" in before:

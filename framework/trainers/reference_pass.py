@@ -5,14 +5,21 @@ import itertools
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from framework.config.frozen import as_json
-from framework.data import Example, GlobalBatches
+from framework.core.files import writing
+from framework.core.owned import staged_folder
+from framework.core.runtime import distributed
+from framework.data import Example
 from framework.engine import CachedReference, Engine
 from framework.models import Fingerprint
 from framework.objectives import Objective
+from framework.run.batches import RunBatches
 from framework.trainers.evaluator import Evaluator
+
+_FOLDER = "reference"
 
 
 @dataclass(frozen=True)
@@ -46,19 +53,35 @@ class ReferencePass:
         return self.reference.fill(self.engine, reference_rows, row_count, key)
 
     def score_run(
-        self, global_batches: GlobalBatches, start: int, stop: int, evaluator: Evaluator
+        self, global_batches: RunBatches, start: int, stop: int, evaluator: Evaluator, saved_in: Path | None
     ) -> dict[str, Any] | None:
-        """Score the rows of the steps from `start` to `stop`, and all validation rows."""
+        """Score the rows of the steps from `start` to `stop`, and all validation rows, unless `saved_in` keeps them."""
         if self.objective.live_reference is not None:
             self.objective.live_reference.start(self.engine)
         if self.reference is None:
             return None
         batches = itertools.chain(global_batches.batches(start, stop), evaluator.batches())
         row_count = (stop - start) * global_batches.batch_size + self.objective.data.val_row_count
-        log_line = self.score(batches, row_count, self._cache_key(start, stop) if self.is_cacheable else "")
+        self.reference.copy = saved_in and saved_in / _FOLDER
+        has_key = self.is_cacheable and not global_batches.is_continued
+        log_line = self.score(batches, row_count, self._cache_key(start, stop) if has_key else "")
         if self.reference.source is not None:
             gc.collect()  # This frees the reference model before the trained one loads.
         return log_line
+
+    def keep_scores(self, work_dir: Path, is_new: bool) -> None:
+        """Copy the scores that the run uses into its work folder, so that a resume gets the same bits."""
+        if self.reference is None:
+            return
+        table = self.reference.table
+        target = work_dir / _FOLDER
+
+        def write() -> None:
+            if is_new or not table.is_copied:
+                with writing(target), staged_folder(target, work_dir, by_content=False) as stage:
+                    table.keep(stage)
+
+        distributed.run_on_main(write)
 
     def _cache_key(self, start: int, stop: int) -> str:
         """Return the cache key of this run's reference pass."""

@@ -140,7 +140,8 @@ def test_a_checkpoint_that_keeps_no_origin(make, espalier):
     trainer = make("sft", chats(2), options)
     trainer.train()
     (file,) = trainer.folder.path.glob("checkpoints/*/state.json")
-    file.write_text(json.dumps({key: value for key, value in json.loads(file.read_text()).items() if key != "origin"}))
+    later = "origin", "checksum", "is_interim"
+    file.write_text(json.dumps({key: value for key, value in json.loads(file.read_text()).items() if key not in later}))
     assert espalier("export", trainer.work_dir, "model")[0] == 0
     for name in ("model.safetensors", "chat_template.jinja", "generation_config.json", "configuration.json"):
         assert Path("model", name).read_bytes() == (trainer.folder.output / name).read_bytes()

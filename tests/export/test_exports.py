@@ -200,7 +200,8 @@ def test_a_checkpoint_without_an_identity_takes_its_adapters_options_from_the_ru
     model = get_peft_model(oracle.load(saved()), LoraConfig(r=16, target_modules=["q_proj"], use_rslora=True))
     make("sft", chats(2), FAST, model=model).train()
     path = Path("run/checkpoints/step-00000002/state.json")
-    state = {key: value for key, value in json.loads(path.read_text()).items() if key not in ("identity", "probe")}
+    later = "identity", "probe", "checksum", "is_interim"
+    state = {key: value for key, value in json.loads(path.read_text()).items() if key not in later}
     path.write_text(json.dumps(state))
     assert espalier("export", "run", "again")[0] == 0
     assert distance(logits(oracle.load("again")), logits(model)) < 1e-5

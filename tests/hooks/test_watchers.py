@@ -1,4 +1,5 @@
 import math
+from types import MappingProxyType
 
 import pytest
 
@@ -19,6 +20,8 @@ def scripted(make):
 
     @METRICS.register_module(module_name="scripted")
     class Scripted(Metric):
+        directions = MappingProxyType({"score": "max"})
+
         def add(self, outputs, inputs): ...
 
         def evaluate(self):
@@ -104,6 +107,8 @@ def evaluations():
 
     @METRICS.register_module(module_name="counted")
     class Counted(Metric):
+        directions = MappingProxyType({"score": "max"})
+
         def add(self, outputs, inputs): ...
 
         def evaluate(self):

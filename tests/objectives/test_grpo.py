@@ -9,6 +9,7 @@ import torch
 import trl
 
 from framework import REWARDS
+from framework.config.checkpointing import NEVER
 from framework.core import ConfigError
 from tests.support import online, oracle, tiny
 from tests.support.runs import KillBefore, Killed, first_step, logged, read_log, weights, without_timings
@@ -186,10 +187,10 @@ def test_groups_without_signal_take_no_pass_and_are_warned_of(make, capsys):
 
 @pytest.mark.slow
 def test_validation_rewards_rise_and_reach_the_report(make, espalier):
-    options = BASE | {"train.optimizer.lr": 2e-2, "train.max_iters": 12, "evaluation.period.interval": 99}
+    options = BASE | {"train.optimizer.lr": 2e-2, "train.max_iters": 12, "evaluation.period.interval": NEVER}
     options |= {"train.rewards": {"type": "regex", "pattern": "^[a-z]"}, "train.rollout.num_generations": 16}
     options |= {"train.rollout.max_new_tokens": 2, "train.rollout.num_generations_eval": 8}
-    options |= {"train.checkpoint": {"period": {"interval": 99}, "best": {"metric_key": "reward"}}}
+    options |= {"train.checkpoint": {"period": {"interval": NEVER}, "best": {"metric_key": "reward"}}}
     rows = [{"prompt": f"<b>{number}</b>"} for number in range(9)]
     (trainer := make("grpo", rows[:6], options, eval_dataset=rows[6:])).train()
     assert logged(trainer, "reward", "baseline")[0] < 0.4 < 0.8 < logged(trainer, "rewards/regex", "eval")[-1]

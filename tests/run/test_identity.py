@@ -209,7 +209,7 @@ def test_a_stopped_run_logs_evaluates_and_saves_its_last_step(stage, make):
         PRIORITY = "LOWEST"
 
     setattr(Stopper, stage, lambda self, trainer: trainer.stop() if trainer.step == 2 else None)
-    rarely = {"by_epoch": False, "interval": 9}
+    rarely = {"by_epoch": False, "interval": 9, "optional": True}
     options = {"train.max_epochs": 3, "train.dataloader.global_batch_size": 1, "train.logging.interval": 9}
     options |= {"evaluation.period": rarely, "train.checkpoint": {"period": rarely, "best": {"metric_key": "loss"}}}
     (trainer := make("sft", chats(2), options, eval_dataset=chats(1), callbacks=Stopper())).train()

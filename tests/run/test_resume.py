@@ -71,6 +71,7 @@ def test_rows_missing_from_the_cache_are_scored_with_the_initial_weights(make):
     unbroken.train()
     kill(make("dpo", pairs(7), RUN, work_dir="broken"), before_step=6)
     shutil.rmtree("cache")
+    shutil.rmtree("broken/reference")
     resumed = make("dpo", pairs(7), RUN | {"train.dataloader.max_tokens": 1}, work_dir="broken")
     resumed.train()
     assert logged(resumed, "cached", "reference") == [True, False]

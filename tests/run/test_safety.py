@@ -41,7 +41,7 @@ class Signal(Hook):
 def test_a_signal_saves_the_step_under_way(step, number, make):
     def build(work_dir, hook):
         trainer = make(
-            "sft", chats(16), {"train.max_epochs": 2, "train.checkpoint.period.interval": 9}, work_dir=work_dir
+            "sft", chats(16), {"train.max_epochs": 2, "train.checkpoint.period.interval": 2}, work_dir=work_dir
         )
         trainer.register_hook(hook)
         return trainer
@@ -109,7 +109,7 @@ def test_resuming_unpickles_nothing(make, monkeypatch):
         ("a: &a [*a]", "nested over 64 levels"),
         (
             "a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(12)),
-            "over 1,048,576 values",
+            "over 20,000 keys and values",
         ),
         ('{"a": ' + "[" * 100_000, "nested over 64 levels"),
         ("a: 2026-13-45", "Put it in quotes"),

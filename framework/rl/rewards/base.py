@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from framework.config import Checker, parameter_names
+from framework.config.checker import with_declared_secrets
 from framework.config.rollout import AnyReward
 from framework.config.signature import read_signature
 from framework.core import Registry
@@ -65,7 +66,8 @@ def check_rewards(checker: Checker, given: object) -> list[dict[str, Any]]:
         else:  # A function's parameters are its options where the config gives them, and otherwise columns.
             shared = parameter_names(AnyReward)
             checker.unknown_keys(item, {"type", *shared, *parameter_names(component)}.difference(GIVEN_ARGUMENTS), key)
-            section = {**item, **checker.section(AnyReward, {name: item[name] for name in shared & item.keys()}, key)}
+            common = checker.section(AnyReward, {name: item[name] for name in shared & item.keys()}, key)
+            section = {**with_declared_secrets(component, item), **common}
         if checker.is_valid(key):
             with checker.at(key):
                 build_reward(section)

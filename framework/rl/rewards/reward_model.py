@@ -21,9 +21,13 @@ class RewardModel(Reward):
 
     It reads the dialogue through its own chat template and tokenizer. Without a template, it reads the prompt's text
     followed by the completion's.
+
+    Attributes:
+        weights: The hash of its weights, once it is loaded.
     """
 
     scores_each_alone = True
+    weights: str | None = None
 
     def __init__(
         self, name_or_path: Name, revision: Name | None = None, hub: Hub = "auto", trust_remote_code: bool = False
@@ -51,7 +55,10 @@ class RewardModel(Reward):
         self.tokenizer = source.load_tokenizer()
         self.encoder = RewardEncoder(self.tokenizer, source.files.manifest.get("chat_template_kwargs"))
         longest = source.positions or 2**31
-        self.packed = load_model(source, LoadPlan(runtime, lambda model: source.packed(model, runtime, longest))).packed
+        plan = LoadPlan(runtime, lambda model: source.packed(model, runtime, longest), takes_fingerprint=True)
+        loaded = load_model(source, plan)
+        self.packed = loaded.packed
+        self.weights = loaded.fingerprint.weights if loaded.fingerprint else None
 
     def __call__(self, prompts: Sequence[TextOrMessages], completions: Sequence[TextOrMessages]) -> list[float]:
         rows = [Example(1, "", [[sequence]]) for sequence in map(self._sequence, prompts, completions)]
