@@ -9,6 +9,7 @@ from framework.data.counts import LeftOut
 from framework.data.dataset import TokenizedSet, describe_dropped
 from framework.data.example import RowFlag
 from framework.data.rows import LazyTable
+from framework.data.targets import TextRelations
 from framework.data.tokens.store import Fate
 
 _FLAG_WARNINGS = {
@@ -31,22 +32,28 @@ _FLAG_WARNINGS = {
 }
 _REPEAT_WARNING = "{count} rows repeat an earlier one, first at {place}."
 _LEAK_WARNING = "{count} rows are in the training set too, first at {place}, so its figures will look too good."
+_CLASS_ADVICE = " If all documents of a category match all its queries, set dataset.columns.category=category."
 _MAX_FIELDS_SHOWN = 30
 _MAX_ROWS_SHOWN = 3
 _MAX_DROPPED_SHARE = 0.01
 _MAX_UNREADABLE_SHARE = 0.5
 
 
-def refuse_many_long_rows(data: TokenizedSet, advice: str) -> None:
-    """Raise `DataError`, which ends with `advice`, if over 1% of a set's rows were dropped for their length."""
+def refuse_many_long_rows(data: TokenizedSet, keeping: str, dropping: str) -> None:
+    """Raise `DataError` if over 1% of a set's rows were too long. It says how to keep them, and how to drop them."""
     count = data.left_out.get(LeftOut.TOO_LONG, 0)
     read = data.counts().read if count else 0
     if count > _MAX_DROPPED_SHARE * read:
         assert isinstance(data.dropped, LazyTable)
         long_rows = data.dropped.picked(np.flatnonzero(data.dropped.column("fate") == Fate.LONG))
+        verdict = f"{data.name} has no rows left"
+        advice = keeping
+        if data.examples:
+            verdict = f"at most {_MAX_DROPPED_SHARE:.0%} are dropped unasked"
+            advice += f" {dropping}"
         raise DataError(
-            f"{count:,} of the {read:,} rows of {data.name} are too long, and at most {_MAX_DROPPED_SHARE:.0%} are "
-            f"dropped unasked:\n{bullets(describe_dropped(long_rows), _MAX_ROWS_SHOWN)}\n{advice}"
+            f"{count:,} of the {read:,} rows of {data.name} are too long, and {verdict}:\n"
+            f"{bullets(describe_dropped(long_rows), _MAX_ROWS_SHOWN)}\n{advice}"
         )
 
 
@@ -86,9 +93,10 @@ def data_warnings(data: TokenizedSet, train: TokenizedSet | None = None) -> Iter
     if unused := data.tally.unused:
         shown = [f"{name} ({count:,} {'row' if count == 1 else 'rows'})" for name, (count, _) in unused.items()]
         more = ", and more" if len(shown) > _MAX_FIELDS_SHOWN else ""
+        is_texts = bool(data.examples) and isinstance(data.examples[0].targets, TextRelations)
         _, first_place = next(iter(unused.values()))
         yield (
             f"{data.name}: these fields are not used: {', '.join(shown[:_MAX_FIELDS_SHOWN])}{more}. The first is at "
             f"{first_place}. If one should be trained, name it in dataset.columns. Those in dataset.ignore_fields are "
-            "not reported."
+            f"not reported.{_CLASS_ADVICE if 'category' in unused and is_texts else ''}"
         )

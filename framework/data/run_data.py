@@ -187,7 +187,7 @@ class RunData(Generic[EncoderT]):
             consent = "dataset.on_bad_row=skip"
         else:
             return
-        refuse_many_long_rows(data, f"To keep them, {', or '.join(fixes)}. To train without them, set {consent}.")
+        refuse_many_long_rows(data, f"To keep them, {', or '.join(fixes)}.", f"To train without them, set {consent}.")
 
     def _sample_seed(self, key: str) -> int | None:
         """Return the seed of `max_rows` in the set at `key`. Runs with different seeds share their validation rows."""

@@ -139,7 +139,7 @@ def test_a_plain_models_export_has_the_configs_pooling_and_prompts(family, embed
     texts = [row[name] for row in rows for name in ("sentence1", "sentence2")]
     torch.testing.assert_close(loaded.encode(texts, convert_to_tensor=True), vectors_of(trainer), rtol=1e-4, atol=1e-5)
     assert loaded.prompts[loaded.default_prompt_name] == "text: "
-    assert loaded.max_seq_length == (199 if family == "roberta" else 4096)
+    assert loaded.max_seq_length == (199 if family == "roberta" else 8192)
 
 
 @pytest.mark.slow

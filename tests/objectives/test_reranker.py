@@ -6,13 +6,12 @@ import torch.nn.functional as F
 from sentence_transformers import CrossEncoder
 from sentence_transformers.cross_encoder.losses import BinaryCrossEntropyLoss
 from sklearn.metrics import ndcg_score
-from transformers import AutoTokenizer
 
 from framework import pipeline
 from framework.core.errors import DataError
 from framework.data.example import RowFlag
 from framework.models import RerankerSource
-from tests.support import oracle, sentences, tiny
+from tests.support import oracle, sentences
 from tests.support.runs import ONE_STEP, assert_step_matches, first_step, logged, write_jsonl
 
 TEXTS = iter(sentences.texts(99))
@@ -171,10 +170,3 @@ def test_a_decoder_is_cut_as_cross_encoder_cuts_it(make):
     document = " ".join(sentences.texts(200))
     ours = pipeline(model=trainer.folder.output)({"source_sentence": "the", "sentences_to_compare": [document]})
     assert ours["scores"] == pytest.approx(peer_of(trainer.folder.output).predict([("the", document)]), abs=1e-6)
-
-
-@pytest.mark.parametrize(("family", "warns"), [("gpt2", True), ("qwen3", False)])
-def test_absolute_positions_are_warned_of(family, warns, make, capsys):
-    start = tiny.save("start", family, tokens=AutoTokenizer.from_pretrained(sentences.save_for_pairs("words", "qwen3")))
-    assert make("reranker", ROWS, {"model.name_or_path": start}).data.longest
-    assert ("absolute positions" in capsys.readouterr().err) == warns

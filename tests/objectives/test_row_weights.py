@@ -99,9 +99,9 @@ def test_a_run_that_began_with_a_split_by_row_keeps_it(make):
         assert resumed.data.train.fingerprint() == begun.data.train.fingerprint()
 
 
-def test_max_rows_takes_the_first_rows_of_each_file(make):
+def test_max_rows_can_take_the_first_rows_of_each_file(make):
     files = [write_jsonl("a.jsonl", chats(12)), write_jsonl("b.jsonl", chats(4, seed=1))]
-    rows = make("sft", files, {"dataset.max_rows": 4}).data.train.examples
+    rows = make("sft", files, {"dataset.max_rows": 4, "dataset.sample": "first"}).data.train.examples
     assert [row.place for row in rows] == [*(f"a.jsonl, line {line}" for line in (1, 2, 3)), "b.jsonl, line 1"]
 
 
