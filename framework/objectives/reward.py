@@ -40,7 +40,7 @@ class RewardObjective(Objective):
     layouts = "dpo"
     reader_class = RewardReader
     loss_family = RewardLoss
-    defaults = Defaults(loss="bradley-terry", lr=1e-4, lora_lr=2e-4, model="sequence-classifier")
+    defaults = Defaults(loss="bradley-terry", lr=1e-4, lora_lr=2e-4, max_epochs=3, model="sequence-classifier")
     uses_dropout = False  # Its noise would count as a difference between the answers.
     metric_input = values_key = "scores"
     display = Display(("loss", "accuracy"), marks="judged")
