@@ -37,7 +37,7 @@ def read_commands(text: str) -> Iterator[tuple[list[str], dict[str, str]]]:
     Raises:
         ValueError: A quote is not closed, or the script is past a limit.
     """
-    variables: dict[str, str] = {}
+    variables: dict[str, str] = {}  # Commands share it, so it is replaced and never changed.
     words: list[str] = []
     own: dict[str, str] = {}
     blocks: list[set[str]] = []  # The names that each open `if`, `case` or loop has set.
@@ -48,10 +48,10 @@ def read_commands(text: str) -> Iterator[tuple[list[str], dict[str, str]]]:
         _limit(len(blocks), MAX_LEVELS, "levels of nesting")
         if token["end"]:
             if words:
-                yield words, variables | own
+                yield words, variables | own if own else variables
                 follows_test = words[0] in ("[", "[[", "test") and token[0] in "&|"
             elif own:
-                variables |= _unknown(own) if follows_test else own
+                variables = variables | (_unknown(own) if follows_test else own)
                 for names in blocks:
                     names.update(own)
                 follows_test = False
@@ -63,9 +63,9 @@ def read_commands(text: str) -> Iterator[tuple[list[str], dict[str, str]]]:
             blocks.append(set())
             words += [token[0]]
         elif not words and blocks and token[0] in _ENDS_BRANCH:
-            variables |= _unknown(blocks[-1] if token[0] in ("else", "elif") else blocks.pop())
+            variables = variables | _unknown(blocks[-1] if token[0] in ("else", "elif") else blocks.pop())
         elif blocks and len(words) == 1 and words[0].endswith(")") and "=" in token[0]:  # A pattern of `case`.
-            variables |= _unknown([token[0].partition("=")[0]])
+            variables = variables | _unknown([token[0].partition("=")[0]])
         elif not words and (assignment := re.fullmatch(r"(\w+)=(.*)", token[0], re.DOTALL)):
             own[assignment[1]] = " ".join(expand(assignment[2], variables | own))
         else:

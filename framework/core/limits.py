@@ -25,7 +25,7 @@ MAX_COLUMNS = 2**14
 
 # Of a shell script. The characters are counted after its variables are filled in.
 MAX_SCRIPT_CHARACTERS = 2**20
-MAX_SCRIPT_WORDS = 2**15
+MAX_SCRIPT_WORDS = 2**14
 MAX_SCRIPT_VARIABLES = 2**8
 MAX_WORD_CHARACTERS = 2**16
 
@@ -80,19 +80,19 @@ def expands_too_much(stored: int, expanded: int) -> bool:
 
 def spells_too_many_values(text: str) -> bool:
     """Return whether JSON, or the start of some, is past `MAX_VALUES`. Parsing it to find out can take gigabytes."""
+    if len(text) <= MAX_VALUES or not _has_too_many_marks(text):
+        return False
+    unescaped = text.replace("\\\\", "").replace('\\"', "")
+    if unescaped.count('"') > 4 * MAX_VALUES:  # A value has a key and a text at most.
+        return True
+    return _has_too_many_marks("".join(unescaped.split('"')[::2]))
 
-    def has_too_many_marks(syntax: str) -> bool:
-        return max(syntax.count(","), syntax.count("[") + syntax.count("{") - 1) > MAX_VALUES
 
-    # A value has a key and a text at most, so any texts that this leaves in place are past the limit anyway.
-    return len(text) > MAX_VALUES and has_too_many_marks(text) and has_too_many_marks(_syntax(text, 2 * MAX_VALUES))
+def _has_too_many_marks(syntax: str) -> bool:
+    return max(syntax.count(","), syntax.count("[") + syntax.count("{") - 1) > MAX_VALUES
 
 
 def is_small_literal(text: str) -> bool:
     """Return whether `ast.literal_eval` can parse `text` within `MAX_LITERAL_CHARACTERS`."""
-    return len(text) <= MAX_LITERAL_CHARACTERS or len(_syntax(text, MAX_LITERAL_CHARACTERS)) <= MAX_LITERAL_CHARACTERS
-
-
-def _syntax(text: str, most_texts: int) -> str:
-    """Return `text` with one character in place of each of its first quoted texts."""
-    return _QUOTED.sub("_", text, most_texts)
+    limit = MAX_LITERAL_CHARACTERS
+    return len(text) <= limit or len(_QUOTED.sub("_", text, count=limit)) <= limit

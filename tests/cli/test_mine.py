@@ -1,7 +1,9 @@
 """`espalier mine` against a search of the whole corpus with sentence-transformers."""
 
+import errno
 import json
 import re
+import sqlite3
 from pathlib import Path
 
 import pytest
@@ -72,6 +74,43 @@ def test_bad_rows_are_named_and_nothing_is_written(espalier, encoder, no_weights
     status, _, err = espalier("mine", encoder(), "--input", rows, "--output", "out.jsonl")
     assert (status, "line 2" in err, "line 3: it has a score" in err) == (2, True, True)
     assert not list(Path().glob("out*"))
+
+
+@pytest.mark.parametrize("full", ["output", "vectors", "database"])
+def test_a_full_disk_is_named_and_leaves_no_file(full, espalier, encoder, monkeypatch):
+    def no_space(*given, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def small_database(name, connect=sqlite3.connect):
+        database = connect(name)
+        database.execute("PRAGMA max_page_count = 8")
+        return database
+
+    rows = write_jsonl(
+        "in.jsonl", [{"query": text, "positive": text * 40} for text in TEXTS[: 60 if full == "database" else 3]]
+    )
+    Path("out.jsonl.partial").write_text("the user's")
+    faults = {
+        "output": ("os.fsync", no_space, "cannot write out.jsonl"),
+        "vectors": ("tempfile.TemporaryFile", no_space, "TMPDIR"),
+        "database": ("sqlite3.connect", small_database, "database or disk is full"),
+    }
+    target, fault, message = faults[full]
+    model = encoder()
+    monkeypatch.setattr(target, fault)
+    status, _, err = espalier("mine", model, "--input", rows, "--output", "out.jsonl")
+    assert (status, message in err) == (1, True)
+    assert [path.read_text() for path in Path().glob("*out*")] == ["the user's"]
+
+
+def test_a_class_is_looked_up_once_for_all_its_rows(mine, monkeypatch):
+    monkeypatch.setattr(mining, "TEXTS_AT_ONCE", 60)
+    monkeypatch.setattr(mining, "VECTORS_AT_ONCE", 60)
+    owners = []
+    penalty = mining.Miner._penalty
+    monkeypatch.setattr(mining.Miner, "_penalty", lambda *given: owners.append(given[1]) or penalty(*given))
+    mine([{"text": text, "label": "ab"[at % 2]} for at, text in enumerate(TEXTS)])
+    assert [owner for owner in owners if owner.startswith("class")] == ["class a", "class b"]
 
 
 def test_another_spelling_of_a_known_text_or_class_is_no_negative(mine):

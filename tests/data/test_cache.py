@@ -108,6 +108,43 @@ def test_of_rows_in_memory_only_a_dataset_is_cached():
     assert [identity is not None for identity in identities] == [True, False, False]
 
 
+def test_a_dataset_is_found_by_its_rows_and_not_by_its_fingerprint(writes):
+    datasets = pytest.importorskip("datasets")
+    suffixes = {}  # Like a file that the function reads, it is no part of the fingerprint below.
+
+    def mapped(suffix):
+        suffixes["now"] = suffix
+        rows = datasets.Dataset.from_list([{"text": "the"}, {"text": "plan"}, {"text": "rest"}])
+        return rows.map(lambda row: {"text": row["text"] + suffixes["now"]}, new_fingerprint="same")
+
+    reordered = (mapped(" is").select(order, new_fingerprint="same") for order in ([2, 0], [0, 2]))
+    for dataset in (mapped(" is"), mapped(" an"), *reordered):
+        assert tokens(load(dataset)) == tokens(load(list(dataset)))
+    writes.clear()
+    load(datasets.Dataset.from_list(list(mapped(" is"))))
+    assert not writes
+
+
+def test_a_dataset_that_transforms_rows_as_they_are_read_is_not_cached():
+    datasets = pytest.importorskip("datasets")
+    dataset = datasets.Dataset.from_list([{"text": "the"}])
+    source = Path("text.txt")
+    dataset.set_transform(lambda batch: {"text": [Path("text.txt").read_text()]})
+    for text in ("plan", "rest"):
+        source.write_text(text)
+        assert tokens(load(dataset)) == tokens(load([{"text": text}]))
+
+
+def test_a_file_that_changes_after_it_was_hashed_is_not_cached_under_that_hash():
+    (source,) = sources_of(write_jsonl("rows.jsonl", [{"text": "plan"}]), "dataset.train")
+    source.identity()
+    before = os.stat("rows.jsonl")
+    write_jsonl("rows.jsonl", [{"text": "rest"}])
+    os.utime("rows.jsonl", ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(UserError, match="it changed while it was being read"):
+        list(source.read(RowParser("sft").names))
+
+
 @pytest.mark.parametrize("module", ["config/data_entries.py", "core/limits.py", "data/rows.py", "ops/tree.py"])
 def test_a_change_in_the_code_below_tokenizing_is_a_miss(module, writes, monkeypatch):
     path = Path("copy", module)

@@ -22,6 +22,7 @@ import pyarrow as pa
 from framework.core import DataError, first_line
 from framework.core.files import writing
 from framework.core.limits import (
+    FREE_EXPANSION_BYTES,
     MAX_CHARACTERS,
     TOO_COMPRESSED,
     TOO_DEEP,
@@ -121,12 +122,21 @@ def _parquet_batches(source: IO[bytes], file: DataFile) -> Iterator[pa.RecordBat
     groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
     _limit_expansion(map(row_group_bytes, groups), file)
     columns = [metadata.schema.column(index) for index in range(metadata.num_columns)]
-    # A text that many rows repeat is stored once. Kept so, it cannot fill the memory before a row has been checked.
     texts = [one.path for one in columns if one.physical_type == "BYTE_ARRAY" and one.logical_type.type in _TEXTS]
-    reader = pyarrow.parquet.ParquetFile(source, metadata=metadata, read_dictionary=texts)
+    # A text that many rows repeat is stored once. Kept so, it cannot fill the memory before a row has been checked.
+    sharing = pyarrow.parquet.ParquetFile(source, metadata=metadata, read_dictionary=texts)
+    copying = pyarrow.parquet.ParquetFile(source, metadata=metadata)
     for index, group in enumerate(groups):
-        rows = MAX_CHARACTERS * group.num_rows // max(1, row_group_bytes(group))
-        yield from reader.iter_batches(max(1, min(_BATCH_ROWS, rows)), [index])
+        size = row_group_bytes(group)
+        rows = min(_BATCH_ROWS, MAX_CHARACTERS * group.num_rows // max(1, size))
+        reader = sharing
+        if size > MAX_CHARACTERS:
+            # `sharing` would put every earlier text of the group into each batch. Its first row has the shared ones.
+            shared = sum(row.get_total_buffer_size() for row in itertools.islice(sharing.iter_batches(1, [index]), 1))
+            if size > 2 * shared:
+                reader = copying
+                rows = min(rows, FREE_EXPANSION_BYTES // max(1, shared))
+        yield from reader.iter_batches(max(1, rows), [index])
 
 
 def _arrow_batches(source: IO[bytes], file: DataFile) -> Iterable[pa.RecordBatch]:

@@ -57,7 +57,7 @@ def read_file(file: DataFile, names: FieldNames) -> Iterator[Row]:
         yield from read_plain_text(file)
     elif looks_like_json(head[:2], file.suffix in (".json", ".jsonl")):
         yield from read_json_rows(file, head[:2])
-    elif table := find_table(file, head, names):
+    elif table := find_table(file, [line[:_HEAD_LINE_CHARACTERS] for line in head], names):
         yield from read_table(file, table)
     elif file.suffix in (".txt", ".text") and "text" in names.expected:
         yield from read_plain_text(file)

@@ -5,6 +5,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO
 
@@ -13,6 +14,7 @@ from framework.core.limits import (
     MAX_BLANK_CHARACTERS,
     MAX_CHARACTERS,
     MAX_LEVELS,
+    MAX_VALUES,
     TOO_BLANK,
     TOO_LONG,
     TOO_MANY,
@@ -38,6 +40,8 @@ def _dict_without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
 
 
 _DECODER = json.JSONDecoder(object_pairs_hook=_dict_without_repeats, parse_float=WrittenFloat, strict=False)
+# It only finds where a value ends, and keeps none of its objects and numbers.
+_SKIPPER = json.JSONDecoder(object_pairs_hook=bool, parse_float=bool, parse_int=bool, strict=False)
 
 
 def looks_like_json(head: Sequence[str], has_json_suffix: bool) -> bool:
@@ -126,13 +130,26 @@ class _Window:
 
     def read_value(self) -> object:
         """Consume and return the next JSON value. Raise `OverflowError` if it is past the size limit."""
-        while True:
-            try:
+        if len(self.text) <= 2 * MAX_VALUES:  # A value takes two characters at least.
+            with suppress(json.JSONDecodeError):
                 value, end = _DECODER.raw_decode(self.text, self.position)
-                # A number that reaches the end of the window may go on in the next chunk.
-                if end < len(self.text) or not self.read_more():
+                if end < len(self.text):
                     self.advance(end)
                     return value
+        end = self._read_to_end_of_value()
+        if spells_too_many_values(self.text[self.position : end]):
+            raise OverflowError(TOO_MANY)
+        value, end = _DECODER.raw_decode(self.text, self.position)
+        self.advance(end)
+        return value
+
+    def _read_to_end_of_value(self) -> int:
+        while True:
+            try:
+                _, end = _SKIPPER.raw_decode(self.text, self.position)
+                # A number that reaches the end of the window may go on in the next chunk.
+                if end < len(self.text) or not self.read_more():
+                    return end
             except json.JSONDecodeError as error:
                 # More text cannot mend an error that lies far from the end of the window.
                 may_be_cut = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from framework.core import DataError, say
-from framework.core.limits import MAX_CHARACTERS, MAX_COLUMNS, MAX_VALUES, TOO_LONG, TOO_MANY_LINES
+from framework.core.limits import MAX_CHARACTERS, MAX_COLUMNS, MAX_VALUES, TOO_LONG, TOO_MANY, TOO_MANY_LINES
 from framework.data.layouts.values import read_cell
 from framework.data.readers.bounds import bounded_lines
 from framework.data.readers.row import DataFile, FieldNames, Row, normalize_name
@@ -170,16 +170,18 @@ class _RecordLines:
         characters: The size of the record so far.
     """
 
-    def __init__(self, lines: Iterator[str], file: DataFile, skipped_lines: int) -> None:
+    def __init__(self, lines: Iterator[str], file: DataFile, table: TableFormat) -> None:
         self.file = file
+        self.delimiter = table.delimiter
         self.lines = enumerate(lines, 1)
         filled_lines = (number for number, content in self.lines if content.strip())
-        self.last = max(itertools.islice(filled_lines, skipped_lines), default=0)  # This reads past the header.
+        self.last = max(itertools.islice(filled_lines, table.skipped_lines), default=0)  # This reads past the header.
         self.begin_record()
 
     def begin_record(self) -> None:
         self.start = self.last + 1
         self.characters = 0
+        self.delimiters = 0
 
     def __iter__(self) -> Iterator[str]:
         for number, line in self.lines:
@@ -188,6 +190,9 @@ class _RecordLines:
             if number > self.start and (self.is_too_long or number - self.start >= MAX_VALUES):
                 problem = TOO_LONG if self.is_too_long else TOO_MANY_LINES
                 raise DataError(f"{self.file}, line {self.start}: a quote opens here and is not closed, or {problem}")
+            self.delimiters += line.count(self.delimiter)
+            if self.delimiters > MAX_VALUES:
+                raise DataError(f"{self.file}, line {self.start}: {TOO_MANY}")
             yield "\n" if self.is_too_long else line
 
     @property
@@ -198,7 +203,7 @@ class _RecordLines:
 def _records(file: DataFile, table: TableFormat, quoted: bool) -> Iterator[tuple[int, list[str] | csv.Error | None]]:
     """Yield the line on which each non-blank record begins, with its cells, its error, or None if it is too long."""
     with file.open() as text:
-        lines = _RecordLines(bounded_lines(text, file), file, table.skipped_lines)
+        lines = _RecordLines(bounded_lines(text, file), file, table)
         reader = _csv_reader(
             lines, table.delimiter, strict=True, skips_space=table.has_space_after_delimiter, quoted=quoted
         )
@@ -215,8 +220,6 @@ def _records(file: DataFile, table: TableFormat, quoted: bool) -> Iterator[tuple
                     ) from None
                 yield lines.start, error
             else:
-                if len(cells) > MAX_VALUES:
-                    raise DataError(f"{file}, line {lines.start}: {TOO_WIDE}")
                 if lines.is_too_long:
                     yield lines.start, None
                 elif _trim_end(cells):
