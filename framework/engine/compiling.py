@@ -89,7 +89,7 @@ def _outputs_and_gradient_norm(strategy: Strategy, rows: list[Example], plan: Co
 
     seed_everything("compile check")
     scaler = torch.amp.GradScaler(strategy.packed.runtime.device.type, enabled=False)
-    with strategy.packed.unchanging_weights():
+    with strategy.packed.unchanging_weights(), strategy.packed.using_head(strategy.packed.head.for_checks()):
         sums = strategy.train(plan.uses_dropout).forward_backward(strategy.cut(rows, TokenBudget(2**20)), loss, scaler)
     norm = strategy.gradient_norm(2.0)
     strategy.eval().zero_grad()

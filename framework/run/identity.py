@@ -117,7 +117,7 @@ class RunIdentity:
         return distributed.gather(list(self._differences(saved)))[0]
 
     def require_meant(self, changes: Sequence[Difference], problem: str, advice: str, last: str = "") -> None:
-        """Raise a UserError with the `problem`, `advice` and `last` line, unless `resume_despite` names all `changes`."""
+        """Raise a UserError of the `problem`, `advice` and `last` line, unless `resume_despite` names each change."""
         meant = split_commas(self.cfg.train.resume_despite)
         if refused := [change for change in changes if _kind_of(change) not in meant]:
             if all(map(_kind_of, refused)):
