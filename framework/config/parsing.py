@@ -55,9 +55,9 @@ class _Loader(yaml.SafeLoader):
         self.allows_empty_values = allows_empty_values
         self.level = 0
         self.value_count = 0
-        self.counts: dict[yaml.Node | None, int] = {}
+        self.counts: dict[yaml.Node, int] = {}
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         is_alias = self.check_event(yaml.AliasEvent)
         before = self.value_count
         self.level += 1

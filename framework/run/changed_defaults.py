@@ -20,12 +20,14 @@ class ChangedDefault:
         earlier: The value that does what the earlier default did.
         is_new_key: Whether the key came with the change, so that the configs that were stored before it lack the key.
         applies: Says of a stored config whether `earlier` was its default.
+        unless: Another key. In a config that sets it, the default has never applied.
     """
 
     key: str
     earlier: object
     is_new_key: bool = False
     applies: Callable[[Config], object] = lambda stored: True
+    unless: str | None = None
 
 
 def _new_argument(role: str, name: str, earlier: object) -> ChangedDefault:
@@ -54,6 +56,7 @@ CHANGED_DEFAULTS = (
     _new_argument("model", "new_head", "random"),
     *(_new_argument(role, "ignore_tensors", ".*") for role in MODEL_ROLES),
     ChangedDefault("train.lr_scheduler.options.warmup", None),
+    ChangedDefault("train.max_epochs", 1, applies=_has_type("model", "sequence-classifier"), unless="train.max_iters"),
     ChangedDefault("train.optimizer.lr", 2e-5, applies=_has_type("model", "sequence-classifier")),
     ChangedDefault("train.optimizer.weight_decay", 0.1, applies=_has_type("train.optimizer", "Muon")),
 )
@@ -81,7 +84,9 @@ def keep_earlier_defaults(values: dict[str, Any], given: Config, stored: Mapping
     began_with = Config(stored)
     for changed in CHANGED_DEFAULTS:
         section, name = _place(values, changed.key)
-        is_open = given.safe_get(changed.key, "auto") == "auto"
+        is_open = given.safe_get(changed.key, "auto") == "auto" and not (
+            changed.unless and given.safe_get(changed.unless)
+        )
         had_earlier = began_with.safe_get(changed.key, _ABSENT) == changed.earlier and changed.applies(began_with)
         if is_open and had_earlier and section and section.get(name, changed.earlier) != changed.earlier:
             section[name] = copy.deepcopy(changed.earlier)

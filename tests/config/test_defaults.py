@@ -174,3 +174,9 @@ def test_a_begun_run_keeps_each_changed_default_that_the_config_leaves_open(chan
     assert values == stored
     given.merge_from_dict({changed.key: "chosen"})
     assert list(keep_earlier_defaults(today, given, stored)) == []
+
+
+def test_a_reward_model_that_began_with_one_epoch_can_be_extended_by_steps():
+    stored = {"model": {"type": "sequence-classifier"}, "train": {"max_epochs": 1}}
+    values = {"train": {"max_epochs": None, "max_iters": 50}}
+    assert list(keep_earlier_defaults(values, Config({"train": {"max_iters": 50}}), stored)) == []
