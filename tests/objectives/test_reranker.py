@@ -8,6 +8,7 @@ from sentence_transformers.cross_encoder.losses import BinaryCrossEntropyLoss
 from sklearn.metrics import ndcg_score
 
 from framework import pipeline
+from framework.config.checkpointing import NEVER
 from framework.core.errors import DataError
 from framework.data.example import RowFlag
 from framework.models import RerankerSource
@@ -83,7 +84,10 @@ def test_the_export_gives_the_trained_scores(family, lora, make, espalier):
         "model.lora": {"r": 4} if lora else None,
     }
     limit = make("reranker", ROWS, options).data.longest - 9
-    options |= {"preprocessor": {"overflow": "truncate", "max_length": limit}, "train.checkpoint.period.interval": 9}
+    options |= {
+        "preprocessor": {"overflow": "truncate", "max_length": limit},
+        "train.checkpoint.period.interval": NEVER,
+    }
     options |= {"train.optimizer.lr": 3e-3, "train.max_epochs": 4}
     (trainer := make("reranker", ROWS, options, eval_dataset=ROWS)).train()
     assert trainer.data.train.examples.having(RowFlag.TRUNCATED).any()
