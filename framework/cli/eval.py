@@ -37,16 +37,14 @@ def run(arguments: argparse.Namespace) -> None:
     export = None
     if checkpoint is None and not arguments.untrained:
         checkpoint, export = _model_of_run(trainer, arguments)
-    if checkpoint is not None:
-        trainer.evaluator.require_held_out(checkpoint.state, checkpoint.path)
-    elif export is not None:
+    if export is not None:
         _require_held_out(trainer, export)
         arguments.overrides = [*arguments.overrides, *_as_model(export, trainer)]
         del trainer  # Its weights go before the export's load.
         gc.collect()
         trainer = trainer_from(arguments, trains=False)
         say(f"evaluating {export}")
-    else:
+    elif checkpoint is None:
         _require_held_out(trainer, Path(trainer.cfg.model.name_or_path).expanduser())
         say(f"evaluating {trainer.cfg.model.name_or_path} as it is")
         if getattr(trainer.objective.source, "has_new_head", False):

@@ -10,6 +10,7 @@ DROPPED = "dropped.jsonl"
 PREDICTIONS = "predictions"
 # The answers of evaluations that are no part of the run. They are the user's, so nothing removes them.
 EVALUATIONS = "evaluations"
+REFERENCE = "reference"
 OUTPUT = "output"
 OUTPUT_BEST = "output_best"
 # The best model as of the latest checkpoint, while `OUTPUT_BEST` holds a later one.

@@ -16,7 +16,7 @@ from framework.core.model_files import opens_folder
 from framework.core.owned import RECORD, Record, keep_aside, remove_empty_parents, remove_folder
 from framework.run.exports import RunExports
 from framework.run.identity import nested_values
-from framework.run.layout import EVENT_FILES, LOG
+from framework.run.layout import EVENT_FILES, LOG, REFERENCE
 from framework.run.upgrade_records import missing_records
 
 # The folder that holds an overwritten run's files: while they move, once all are there, and once they are to go.
@@ -32,11 +32,13 @@ def files_of_run(work_dir: Path, cfg: RunConfig) -> list[Path]:
     resolved = {path.resolve() for path in files}
     top = work_dir.resolve()
     removed = resolved | {parent for path in resolved for parent in path.parents if not top.is_relative_to(parent)}
+    folders = {record.folder.resolve() for record in records if record.files} - {top}
     for key in (*MODEL_ROLES, "dataset", "preprocessor", "train.rewards", "train.resume_from"):
         for name in (value for value in nested_values(cfg.safe_get(key)) if isinstance(value, str)):
-            if not removed.isdisjoint(paths_read(name)):
+            if any(path in removed or not folders.isdisjoint(path.parents) for path in paths_read(name)):
                 raise ConfigError(
-                    f"{key}: it reads '{name}', which overwriting would remove. Move that, or use another folder."
+                    f"{key}: it reads '{name}', which lies among the files that overwriting would remove. Move that, "
+                    "or use another folder."
                 )
     return files
 
@@ -99,7 +101,7 @@ def remove_run_set_aside(work_dir: Path) -> None:
 def _records(work_dir: Path) -> list[Record]:
     """Return the records of the run's checkpoints and exports, and last that of the work folder itself."""
     folders = [*sorted(work_dir.glob("checkpoints/step-*")), *RunExports(work_dir).folders()]
-    folders += [work_dir / "reference", work_dir / SERVED_WEIGHTS]
+    folders += [work_dir / REFERENCE, work_dir / SERVED_WEIGHTS]
     folders = [path for path in folders if path.parent == work_dir or path.name.removeprefix("step-").isdecimal()]
     own = Record.read(work_dir)
     own.files |= {path.relative_to(work_dir).as_posix(): [] for path in work_dir.glob(EVENT_FILES)}

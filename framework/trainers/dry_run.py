@@ -21,7 +21,7 @@ def dry_run(trainer: EpochBasedTrainer, overwrite: bool = False) -> None:
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise ConfigError(f"train.work_dir: cannot write to '{folder.path}'. Use another folder.")
     removed = folder.files_of_run(cfg) if overwrite else []
-    checkpoint = None if overwrite else trainer.checkpointer.find_resumable(0, trainer.max_iters)
+    checkpoint = trainer.find_checkpoint(overwrite)
     if cfg.train.optimizer.options.groups:
         parameter_roles(trainer.engine.setup.outline, cfg.train.optimizer)
     trainer.engine.budget.require_room()
@@ -43,7 +43,7 @@ def dry_run(trainer: EpochBasedTrainer, overwrite: bool = False) -> None:
 
 
 def _steps(trainer: EpochBasedTrainer) -> str:
-    epochs = round(trainer.max_iters / trainer.iters_per_epoch, 2)
+    epochs = round((trainer.max_iters + trainer.global_batches.shift) / trainer.iters_per_epoch, 2)
     length = f"{epochs:g} epoch{'s' * (epochs != 1)}"
     return f"{trainer.max_iters:,} of up to {trainer.global_batches.batch_size:,} rows each, for {length}"
 

@@ -119,7 +119,7 @@ def test_a_task_of_two_turns_is_learnt(make):
         }
         for key, value in ("ax", "by")
     ]
-    rarely = {"train.checkpoint.period.interval": 999, "train.logging.tensorboard": False}
+    rarely = {"train.checkpoint": False, "train.logging.tensorboard": False}
     start = {"model.name_or_path": tiny.save("start", tokens=tokenizer, hidden_size=64), "train.optimizer.lr": 1e-2}
     (taught := make("sft", rows, start | rarely | {"train.max_iters": 200})).train()
 
