@@ -162,7 +162,7 @@ def _period(job: Job, name: str, strategy: str | None, steps: float | None) -> d
         job.defaults[name] = steps
         job.leave(name, "once an epoch takes its place")
         return {}
-    return {"by_epoch": False, "interval": steps}
+    return {"by_epoch": False, "interval": steps, "optional": True}  # The peers let a run end before it.
 
 
 def _convert_strategy(job: Job) -> None:

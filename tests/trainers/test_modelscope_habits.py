@@ -152,7 +152,8 @@ def test_early_stopping_at_an_interval_and_at_a_value_that_is_not_finite(hook, l
         def evaluate(self):
             return {"score": [0, 9, 5, 10, 4, math.nan, 11, 12][self.step]}
 
-    options = {"train.max_epochs": 7, "train.hooks": [{"type": "EarlyStopHook", "metric_key": "score", **hook}]}
+    stopping = {"type": "EarlyStopHook", "metric_key": "score", "rule": "max", **hook}
+    options = {"train.max_epochs": 7, "train.hooks": [stopping]}
     trainer = make("scripted", chats(1), options, eval_dataset=chats(1))
     trainer.train()
     assert trainer.step == last
