@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 import numbers
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -136,8 +137,9 @@ def _checked(name: str, result: object, completions: Sequence[Completion]) -> li
         )
     values = list(map(_plain, values))
     for value, completion in zip(values, completions, strict=True):
-        if value is not None and not (isinstance(value, numbers.Real) and math.isfinite(value)):
-            raise _failure(name, f"returned {value!r:.60}, which is neither a finite number nor None", [completion])
+        if value is not None and not (isinstance(value, numbers.Real) and abs(value) <= sys.float_info.max):
+            shown = "a huge integer" if isinstance(value, int) else f"{value!r:.60}"
+            raise _failure(name, f"returned {shown}, which is neither a finite number nor None", [completion])
     return [math.nan if value is None else float(value) for value in values]
 
 
