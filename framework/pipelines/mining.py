@@ -85,6 +85,7 @@ class Miner:
         corpus_columns: The same for the corpus.
 
     Attributes:
+        has_classes: Whether any row has a class, which the mined row keeps as `category`.
         short_rows: How many of the rows that have been mined got too few negatives.
         lone_texts: How many of them are the only text of their class, and so are their own positive.
     """
@@ -111,6 +112,7 @@ class Miner:
         self.db.execute("INSERT OR IGNORE INTO known SELECT owner, id - 1 FROM members JOIN documents USING (key)")
         self.row_count = self._one("SELECT count(*) FROM rows")
         self.corpus_size = self._one("SELECT count(*) FROM documents")
+        self.has_classes = bool(self._one("SELECT EXISTS (SELECT 1 FROM members)"))
         if not self.row_count:
             raise DataError(f"{rows} has no rows. Add some.")
 
@@ -163,7 +165,7 @@ class Miner:
         check_unicode(query + (texts.category or ""))
         for text in documents[1:]:
             self._add_document(text)
-        row = {name: fields[name] for name in account.unused if name in fields}
+        row = {key.path: fields[key.path] for key in account.unused if key.path in fields}
         row |= {"query": query, "positive": positives, "negatives": documents[1:]}
         owners = [f"query {_key(query)}"]
         if texts.category is not None:

@@ -117,9 +117,8 @@ def test_another_spelling_of_a_known_text_or_class_is_no_negative(mine):
     rows = [{"query": "lost", "positive": "caf\u00e9", "category": "card"}]
     rows += [{"query": "stolen", "positive": "call", "category": "Card"}]
     Path("corpus.txt").write_text("Shipping, content, and returns\ncafe\u0301\nstolen\n", encoding="utf-8")
-    assert [row["negatives"] for row in mine(rows, "--corpus", "corpus.txt")] == [
-        ["Shipping, content, and returns"]
-    ] * 2
+    mined = mine(rows, "--corpus", "corpus.txt", "--columns", '{"category": "category"}')
+    assert [row["negatives"] for row in mined] == [["Shipping, content, and returns"]] * 2
 
 
 def test_the_advice_on_a_corpus_without_a_header_can_be_followed(mine, espalier, encoder):

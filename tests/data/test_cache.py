@@ -110,18 +110,16 @@ def test_of_rows_in_memory_only_a_dataset_is_cached():
 
 def test_a_dataset_is_found_by_its_rows_and_not_by_its_fingerprint(writes):
     datasets = pytest.importorskip("datasets")
-    suffixes = {}  # Like a file that the function reads, it is no part of the fingerprint below.
 
-    def mapped(suffix):
-        suffixes["now"] = suffix
+    def mapped(suffix, fingerprint="same"):
         rows = datasets.Dataset.from_list([{"text": "the"}, {"text": "plan"}, {"text": "rest"}])
-        return rows.map(lambda row: {"text": row["text"] + suffixes["now"]}, new_fingerprint="same")
+        return rows.map(lambda row: {"text": row["text"] + suffix}, new_fingerprint=fingerprint)
 
     reordered = (mapped(" is").select(order, new_fingerprint="same") for order in ([2, 0], [0, 2]))
     for dataset in (mapped(" is"), mapped(" an"), *reordered):
         assert tokens(load(dataset)) == tokens(load(list(dataset)))
     writes.clear()
-    load(datasets.Dataset.from_list(list(mapped(" is"))))
+    load(mapped(" is", "other"))
     assert not writes
 
 
