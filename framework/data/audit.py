@@ -93,10 +93,14 @@ def data_warnings(data: TokenizedSet, train: TokenizedSet | None = None) -> Iter
     if unused := data.tally.unused:
         shown = [f"{name} ({count:,} {'row' if count == 1 else 'rows'})" for name, (count, _) in unused.items()]
         more = ", and more" if len(shown) > _MAX_FIELDS_SHOWN else ""
-        is_texts = bool(data.examples) and isinstance(data.examples[0].targets, TextRelations)
+        advice = _CLASS_ADVICE if "category" in unused and _is_for_embedding(data) else ""
         _, first_place = next(iter(unused.values()))
         yield (
             f"{data.name}: these fields are not used: {', '.join(shown[:_MAX_FIELDS_SHOWN])}{more}. The first is at "
             f"{first_place}. If one should be trained, name it in dataset.columns. Those in dataset.ignore_fields are "
-            f"not reported.{_CLASS_ADVICE if 'category' in unused and is_texts else ''}"
+            f"not reported.{advice}"
         )
+
+
+def _is_for_embedding(data: TokenizedSet) -> bool:
+    return any(isinstance(row.targets, TextRelations) and "labels" not in row.extras for row in data.examples[:1])
