@@ -58,7 +58,7 @@ def test_the_export_gives_the_trained_scores(case, make, espalier):
         AutoTokenizer.from_pretrained(start, padding_side="left").save_pretrained(start)
     options = {"model.name_or_path": str(start), "train.optimizer.lr": 1e-2, "train.max_epochs": 6}
     options |= {"model.lora": {"r": 4}} if case in ("lora", "bf16", "qwen3_5") else {}
-    options |= {"train.precision": "bf16" if case == "bf16" else "fp32", "train.checkpoint.period.interval": 9}
+    options |= {"train.precision": "bf16" if case == "bf16" else "fp32", "train.checkpoint.period.interval": 6}
     (trainer := make("reward", ROWS, options, eval_dataset=ROWS)).train()
     assert logged(trainer, "loss", "eval")[-1] < 0.7 * logged(trainer, "loss", "baseline")[0]
     dialogues = [row["prompt"] + row[name] for row in ROWS for name in ("chosen", "rejected")]
