@@ -7,7 +7,7 @@ from framework.config.peer_keys import SAME_VALUE
 from framework.convert.data import convert_data
 from framework.convert.job import Job
 from framework.convert.losses import convert_loss
-from framework.convert.model import convert_model
+from framework.convert.model import convert_model, name_hubs
 from framework.convert.peers import read_job
 from framework.convert.training import convert_training
 
@@ -39,4 +39,5 @@ def convert_job(path: Path, loss_options: Mapping[str, set[str]], trainer: str |
     for name, key in SAME_VALUE.items():
         if not key.startswith(_CONDITIONAL) and name not in job.taken:
             job.carry(name)
+    name_hubs(job)
     return job

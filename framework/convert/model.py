@@ -1,8 +1,9 @@
 """Converts the settings of a peer's job that say which model is trained, and which part of it."""
 
 import re
-from typing import Any
+from typing import Any, Literal
 
+from framework.config import MODEL_ROLES
 from framework.convert.job import LLAMA_FACTORY, SWIFT, TRL, Job
 from framework.convert.launch import find_beside
 from framework.core import UserError, first_line
@@ -35,8 +36,6 @@ def convert_model(job: Job) -> None:
     job.put("model.name_or_path", adapters[0] if continues_adapter else name)
     if continues_adapter and job.peer != TRL:  # For their reference, these tools turn the adapter off.
         job.defaults["ref_model"] = (job.items("ref_adapters") or [name])[0]
-    if uses_modelscope(job) and not name.startswith((".", "/", "~")):
-        job.notes.append(f"{job.peer} takes names from ModelScope. Set model.hub=modelscope to ask only there.")
     method = "lora" if job.take("use_peft") else job.take("finetuning_type", "tuner_type", "train_type") or "full"
     if continues_adapter or method in ("full", "freeze"):
         job.take(*_LORA_SETTINGS.split())  # The peer ignores them too.
@@ -57,6 +56,18 @@ def convert_model(job: Job) -> None:
         _convert_quantization(job)
     if job.kind not in ("rm", "reward", "embedding", "reranker", "generative_reranker"):
         _convert_tokens(job)
+
+
+def name_hubs(job: Job) -> None:
+    """Say of each model with an id that it is ModelScope's, if the peer takes it from there."""
+    for role in MODEL_ROLES:
+        if name := job.config.safe_get(f"{role}.name_or_path"):
+            job.put(f"{role}.hub", _hub_of(job, str(name)))
+
+
+def _hub_of(job: Job, name: str) -> Literal["modelscope"] | None:
+    is_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not find_beside(job.path, name).exists()
+    return "modelscope" if is_id and uses_modelscope(job) else None
 
 
 def uses_modelscope(job: Job) -> bool:
@@ -121,7 +132,8 @@ def _convert_trainable_layers(job: Job, name: str) -> None:
     first = 0
     if count > 0:
         try:
-            config = read_json_file(locate(name).file("config.json") or find_beside(job.path, name) / "config.json")
+            location = locate(name, hub=_hub_of(job, name) or "auto")
+            config = read_json_file(location.file("config.json") or find_beside(job.path, name) / "config.json")
             config = config.get("text_config", config)
             first = max(0, (config.get("num_hidden_layers") or config["n_layer"]) - count)
         except (KeyError, OSError, UserError) as error:

@@ -122,6 +122,7 @@ def test_a_swift_command_is_read_and_never_run(convert, newline):
     assert not Path("marker").exists()
     assert cfg.model == {
         "name_or_path": "some/model",
+        "hub": "modelscope",
         "lora": {"r": 8, "alpha": 32, "dropout": 0.05, "target_modules": ["q_proj", "v_proj"]},
     }
     assert cfg.dataset.train == [
