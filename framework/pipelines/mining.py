@@ -98,7 +98,8 @@ class Miner:
         self.lone_texts = 0
         self.db = sqlite3.connect("")  # SQLite takes an empty name to mean a temporary file.
         self.db.executescript(_TABLES)
-        parser = RowParser("embedding", columns, columns_setting=_COLUMNS_OPTION)
+        # Fields that are not read are passed on, and training accounts for them.
+        parser = RowParser("embedding", columns, columns_setting=_COLUMNS_OPTION).under(is_strict=False, ignored=())
         _read_all(read_rows(rows, "", parser.names), lambda fields: self._add_row(parser, fields))
         if corpus is not None:
             names = FieldNames(

@@ -89,7 +89,7 @@ def _dataset_identity(dataset: "datasets.Dataset") -> str:
     digest = hashlib.sha256(repr((dataset.features, dataset.format)).encode())
     for table in dataset.with_format("arrow").iter(_ROWS_HASHED_AT_ONCE):
         stream = pa.BufferOutputStream()
-        with pa.ipc.new_stream(stream, table.schema) as writer:
+        with pa.ipc.new_stream(stream, table.schema.remove_metadata()) as writer:  # That holds the fingerprint.
             writer.write_table(table)
         digest.update(stream.getvalue())
     return digest.hexdigest()
