@@ -151,10 +151,12 @@ class TokenizedSet:
                 f"{name} has {len(held_out):,} rows and not {count:,}, because rows with one prompt stay together. Set "
                 "dataset.val_split=row to draw each row alone."
             )
-        return (
-            self._only(np.setdiff1d(order, held_out), LeftOut.HELD_OUT),
-            TokenizedSet(name, self.examples.picked(np.sort(held_out))),
-        )
+        return self.split_off(held_out, name)
+
+    def split_off(self, held_out: np.ndarray, name: str) -> tuple["TokenizedSet", "TokenizedSet"]:
+        """Return this set without the examples at the indices `held_out`, and a set of them that is called `name`."""
+        kept = np.setdiff1d(np.arange(len(self.examples)), held_out)
+        return self._only(kept, LeftOut.HELD_OUT), TokenizedSet(name, self.examples.picked(np.sort(held_out)))
 
 
 def _row_count(examples: Rows) -> int:

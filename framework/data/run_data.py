@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Generic, Protocol, Self, TypeVar
 
+import numpy as np
+
 from framework.config import RunConfig
 from framework.config.data_entries import is_entry
 from framework.config.sections import NO_TRAINING_SET
@@ -115,7 +117,7 @@ class RunData(Generic[EncoderT]):
             self.train, self.val[""] = self.rows.hold_out(
                 cfg.dataset.val_ratio, cfg.train.seed, "dataset.val", cfg.dataset.val_split
             )
-        self.counts = DataCounts(self.train.counts(), {name: data.counts() for name, data in self.val.items()})
+        self.counts = self._count()
         self.longest = max(data.examples.largest("length") for data in self.sets)
         self.check_model(model)
 
@@ -128,6 +130,11 @@ class RunData(Generic[EncoderT]):
     def val_row_count(self) -> int:
         """The number of examples in all validation sets."""
         return sum(len(data.examples) for data in self.val.values())
+
+    def hold_out(self, indices: np.ndarray) -> None:
+        """Validate on these of `rows`, in place of those that `dataset.val_ratio` has drawn."""
+        self.train, self.val[""] = self.rows.split_off(indices, "dataset.val")
+        self.counts = self._count()
 
     def mapped(self, function: Callable[[Rows], Sequence[Example]]) -> Self:
         """Return a copy in which each set has the examples that `function` makes of its own."""
@@ -175,6 +182,9 @@ class RunData(Generic[EncoderT]):
     def decode(self, tokens: Sequence[int]) -> str:
         """Return the text of an answer, without its special tokens."""
         return self.tokenizer.decode(tokens, skip_special_tokens=True).strip()
+
+    def _count(self) -> DataCounts:
+        return DataCounts(self.train.counts(), {name: data.counts() for name, data in self.val.items()})
 
     def _limit_dropping(self, data: TokenizedSet) -> None:
         """Refuse a set that loses many rows to the length limit, unless the config says that it may."""

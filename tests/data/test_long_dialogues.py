@@ -48,6 +48,13 @@ def test_windows_give_the_tokens_of_turn_after_turn(row, template, monkeypatch):
     assert in_windows.fingerprint() == one_by_one.fingerprint()
 
 
+def test_windows_stop_at_the_length_limit_and_truncate_alike(monkeypatch):
+    settings = {"max_length": 300, "overflow": "truncate"}
+    in_windows = tokens(load([chat(60)], **settings))
+    monkeypatch.setattr("framework.data.tokens.encoder.MIN_TURNS", 10**6)
+    assert in_windows == tokens(load([chat(60)], **settings))
+
+
 def test_a_template_that_numbers_its_turns_gets_no_windows():
     tokenizer = tiny.tokenizer(tiny.CHATML.replace("{{ m.content }}", "{{ loop.index }}:{{ m.content }}"))
     row = chat(24)

@@ -231,7 +231,10 @@ class Encoder:
             return None
         parts: list[TokenSequence] = []
         remarks = RowFlag.NONE
+        length = 0
         for window in windows(dialogue):
+            if length > max_length:  # No later turn can be trained, and the last one gives the row's length.
+                break
             try:
                 draft = self._draft_turns(window, window.trained_turns, sys.maxsize)
                 sequence, *rewritten = self._sequences(draft)
@@ -240,9 +243,11 @@ class Encoder:
             if rewritten:
                 return None
             parts.append(sequence[len(self._sequence_of(window, draft.turns[0])) if parts else 0 :])
+            length += len(parts[-1])
             remarks |= draft.remarks
-        whole = joined(parts)
-        if not np.array_equal(whole.input_ids, self._sequence_of(dialogue, last).input_ids):
+        expected = self._sequence_of(dialogue, last)
+        whole = joined([*parts, expected[length:]] if length > max_length else parts)
+        if not np.array_equal(whole.input_ids, expected.input_ids):
             return None
         return AnswerDraft(dialogue, [], is_templated=True, remarks=remarks, sequence=whole)
 
