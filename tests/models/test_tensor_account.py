@@ -197,6 +197,7 @@ def test_an_adapter_whose_names_fit_no_layer_is_refused_everywhere(use, make, sa
         ({LAYER.format(1, "B"): torch.full((32, 4), torch.nan)}, {}, "lora_B.weight is not finite"),
         ({LAYER.format(2, "A"): torch.ones(4, 32)}, {}, r"would not be used, such as .*layers.2"),
         ({"base_model.model.model.norm.other": torch.ones(32)}, {}, r"would not be used, such as .*norm.other"),
+        ({"base_model.model.lm_head.modules_to_save.weight": torch.ones(269, 32)}, {}, "would not be used"),
         ({}, {"r": 8}, r"do not fit .*size mismatch.*Check r"),
         ({}, {"r": "4"}, 'has "4" for r'),
         ({}, {"use_dora": True}, "lacks 2 of the tensors .*lora_magnitude_vector"),

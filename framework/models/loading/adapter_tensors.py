@@ -68,7 +68,8 @@ def fill_adapter(adapted: Model, tensors: dict[str, Tensor], account: TensorAcco
         raise UserError(
             f"its tensors do not fit ({detail}). Check r and base_model_name_or_path in its adapter_config.json."
         ) from None
-    unused = [name.replace(".default", "") for name in report.unexpected_keys]
+    unexpected = (name.replace(".default", "") for name in report.unexpected_keys)
+    unused = [name for name in unexpected if not _is_second_copy(adapted, name, tensors.get(name))]
     trained = {name for name, parameter in adapted.named_parameters() if parameter.requires_grad}
     if missing := sorted(name.replace(".default", "") for name in trained.intersection(report.missing_keys)):
         instead = f" It has {min(unused)}, which fits no layer of its base model." if unused else ""
@@ -77,3 +78,11 @@ def fill_adapter(adapted: Model, tensors: dict[str, Tensor], account: TensorAcco
             f"{instead} {_SAVE_AGAIN}"
         )
     account.require_none(unused, "Check target_modules and base_model_name_or_path in its adapter_config.json.")
+
+
+def _is_second_copy(adapted: Model, name: str, tensor: Tensor | None) -> bool:
+    """Return whether the model holds this tensor already. peft saves some weights of its wrappers under two names."""
+    if tensor is None or not any(part in name for part in (".modules_to_save.", ".token_adapter.")):
+        return False
+    trained = (weight for weight in adapted.parameters() if weight.requires_grad and weight.shape == tensor.shape)
+    return any(weight.equal(tensor.to(weight.dtype)) for weight in trained)
