@@ -13,7 +13,7 @@ import sysconfig
 import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
-from types import FunctionType
+from types import CodeType, FunctionType
 
 from torch import nn
 
@@ -55,6 +55,39 @@ def describe_evaluation_code(*components: object) -> dict[str, str]:
     return describe_code(*(getattr(type(component), name, None) for component in components for name in _EVALUATING))
 
 
+def describe_helpers(*components: object) -> dict[str, str]:
+    """Do the same for the user's global functions that the components call, however indirectly."""
+    waiting = [function for component in components for function in functions_of(_definition_of(component))]
+    helpers: set[FunctionType] = set()
+    while waiting:
+        function = waiting.pop()
+        for name in names_in(function.__code__):
+            value = function.__globals__.get(name)
+            if isinstance(value, FunctionType) and not _is_installed(value) and value not in helpers:
+                helpers.add(value)
+                waiting.append(value)
+    return describe_code(*helpers)
+
+
+def functions_of(definition: type | FunctionType) -> list[FunctionType]:
+    """Return the user's function itself, or the methods and properties that the user has written in a class."""
+    if not isinstance(definition, type):
+        return [definition] if _is_users(definition) else []
+    members = [
+        _function_of(member) for base in filter(_is_users, definition.__mro__) for member in base.__dict__.values()
+    ]
+    unwrapped = [inspect.unwrap(member) for member in members if isinstance(member, FunctionType)]
+    return [function for function in unwrapped if isinstance(function, FunctionType)]
+
+
+def names_in(code: CodeType) -> Iterator[str]:
+    """Yield the globals and attributes that some code names, with those of the functions inside it."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from names_in(constant)
+
+
 def is_users(component: object) -> bool:
     """Return whether a class, function, method or object is defined outside Espalier and the libraries below it."""
     return _is_users(_definition_of(component))
@@ -82,12 +115,19 @@ def _members_of(cls: type) -> Iterator[tuple[str, str]]:
             if isinstance(statement, ast.Assign | ast.AnnAssign):
                 yield cls.__qualname__, ast.unparse(statement)
     for name, member in vars(cls).items():
-        for attribute in ("__func__", "fget", "func"):  # Static and class methods, and properties.
-            member = getattr(member, attribute, member)
+        member = _function_of(member)
         if isinstance(member, FunctionType) and name not in _NOT_SHAPING:
             yield from _texts_of(member)
         elif _is_plain(member) and not name.startswith("__"):
             yield cls.__qualname__, f"{name} = {member!r}"
+
+
+def _function_of(member: object) -> object:
+    """Return the function behind a static or class method or a property, or else the member itself."""
+    for attribute in ("__func__", "fget", "func"):
+        with suppress(Exception):  # pydantic's placeholders raise errors of their own for any attribute.
+            member = getattr(member, attribute, member)
+    return member
 
 
 def _is_plain(value: object) -> bool:

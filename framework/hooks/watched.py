@@ -4,7 +4,7 @@ import hashlib
 import json
 from dataclasses import dataclass
 
-from framework.core.user_code import describe_code, describe_evaluation_code, is_users
+from framework.core.user_code import describe_code, describe_evaluation_code, describe_helpers, is_users
 from framework.hooks.trainer_protocol import Trainer
 from framework.metrics.directions import USUAL, Direction, declared_name
 
@@ -35,7 +35,7 @@ def describe_result(trainer: Trainer, key: str) -> Watched:
         declared = getattr(metric, "directions", {})
         generation = cfg.safe_get("evaluation.generation") if getattr(metric, "needs_text", False) else None
         members = list(getattr(metric, "members", {}).values()) or [metric]
-        code = describe_code(*members) | describe_evaluation_code(*members)
+        code = describe_code(*members) | describe_evaluation_code(*members) | describe_helpers(*members)
         source = _hash([cfg.safe_get(f"evaluation.metrics[{index}]"), generation, code])
         if (name := declared_name(key, declared)) is not None:
             directions.append(declared[name])
@@ -49,7 +49,10 @@ def describe_result(trainer: Trainer, key: str) -> Watched:
     # A named set's result depends on that set alone.
     names = [name for name in sets if key.startswith(f"{name}/")] or list(sets)
     is_loss = key.rpartition("/")[2] == "loss"
-    evaluating_code = _hash(describe_evaluation_code(trainer, trainer.objective))
+    objective = trainer.objective
+    # A resume compares the rewards and the loss themselves, and not what they call.
+    helpers = describe_helpers(objective.criterion, *objective.users_components())
+    evaluating_code = _hash(describe_evaluation_code(trainer, objective) | helpers)
     return Watched(
         directions[0] if directions else None,
         {name: sets[name].fingerprint() for name in names},

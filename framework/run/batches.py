@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -26,12 +26,14 @@ class Place:
         row_count: The number of training rows.
         indices: The rows that this epoch has trained on so far.
         contents: Their hashes.
+        held_out: The hashes of the prompts that `dataset.val_ratio` has held out.
     """
 
     epoch: int
     row_count: int
     indices: np.ndarray
     contents: np.ndarray
+    held_out: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
 
     @staticmethod
     def of(rows: Rows, epoch: int, done: np.ndarray) -> "Place":
@@ -40,7 +42,11 @@ class Place:
 
     def save(self, folder: Path) -> None:
         counts = np.array([self.epoch, self.row_count], np.int64)
-        save_file({"counts": counts, "indices": self.indices, "contents": self.contents}, folder / PLACE_FILE)
+        arrays = {"counts": counts, "indices": self.indices, "contents": self.contents, "held_out": self.held_out}
+        try:
+            save_file(arrays, folder / PLACE_FILE)
+        except SafetensorError as error:  # Only an OSError reaches the other ranks.
+            raise OSError(str(error)) from None
 
     @staticmethod
     def load(folder: Path) -> "Place":
@@ -49,7 +55,7 @@ class Place:
         except (OSError, SafetensorError) as error:
             raise UserError(f"{folder} was removed while it was read ({error}). Take the run's newest one.") from None
         epoch, row_count = arrays["counts"].tolist()
-        return Place(epoch, row_count, arrays["indices"], arrays["contents"])
+        return Place(epoch, row_count, arrays["indices"], arrays["contents"], arrays["held_out"])
 
 
 class RunBatches(GlobalBatches):

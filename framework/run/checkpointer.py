@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from framework.hooks import Hook
 from framework.models import Fingerprint
 from framework.run import resume_from
 from framework.run.batches import RunBatches
+from framework.run.held_out import held_out_keys, require_record
 from framework.run.identity import RunIdentity
 from framework.run.progress import Progress, Snapshot, Stateful, by_key, stateful_parts
 from framework.run.summary import summarize_run
@@ -68,6 +69,8 @@ class Checkpointer:
             raise TrainingError("this trainer's weights are ahead of its last checkpoint. Build a new one to resume.")
         self.identity.add_data()
         self._compare(checkpoint, looks_at_outputs=not overwrite)
+        if checkpoint and self.is_of_another_run:
+            require_record(checkpoint, self.identity.objective.data)
         self.batches.begin_anew()
         if checkpoint and (self.is_of_another_run or checkpoint.state.get("is_continued")):
             self.batches.go_on(checkpoint.state["step"], resume_from.place_of(checkpoint, self.batches))
@@ -124,7 +127,8 @@ class Checkpointer:
         }
 
         def write_tensors(folder: Path) -> None:
-            distributed.run_on_main(lambda: self.batches.place_after(step).save(folder))
+            keys = held_out_keys(self.identity.objective.tokenized)
+            distributed.run_on_main(lambda: replace(self.batches.place_after(step), held_out=keys).save(folder))
             save_tensors(folder, engine.strategy.state(engine.setup.model, engine.optimizer))
 
         keep = engine.cfg.train.checkpoint.period.max_checkpoint_num

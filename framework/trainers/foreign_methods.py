@@ -1,15 +1,14 @@
 """The methods of other libraries' trainers: those of ModelScope's that are called here, and those that are refused."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from types import CodeType
 from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from framework.core import ConfigError
-from framework.core.user_code import is_users
+from framework.core.user_code import functions_of, is_users, names_in
 
 # What takes the place of each group of methods that ModelScope, transformers, TRL or ms-swift would call on a trainer.
 _OF_TRAINERS = {
@@ -60,14 +59,7 @@ OF_HOOKS = {
 def refuse_uncalled(cls: type, advice_by_name: Mapping[str, str]) -> None:
     """Raise a ConfigError if the user's class defines one of these methods, and none of its other methods calls it."""
     classes = list(filter(is_users, cls.__mro__))
-    used = set()
-    for base in classes:
-        for name, member in base.__dict__.items():
-            function = getattr(member, "__func__", None) or getattr(member, "fget", member)
-            while hasattr(function, "__wrapped__"):
-                function = function.__wrapped__
-            if hasattr(function, "__code__"):
-                used |= set(_names_in(function.__code__)) - {name}
+    used = {name for method in functions_of(cls) for name in names_in(method.__code__) if name != method.__name__}
     problems = [
         f"{base.__name__}.{name}: another library calls this method, and Espalier never would. {advice_by_name[name]}."
         for base in classes
@@ -80,13 +72,6 @@ def refuse_uncalled(cls: type, advice_by_name: Mapping[str, str]) -> None:
 
 def _ours(cls: type) -> set[str]:
     return {name for base in cls.__mro__ if not is_users(base) for name in base.__dict__}
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
 
 
 @dataclass(frozen=True)

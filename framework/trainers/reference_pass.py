@@ -17,9 +17,8 @@ from framework.engine import CachedReference, Engine
 from framework.models import Fingerprint
 from framework.objectives import Objective
 from framework.run.batches import RunBatches
+from framework.run.layout import REFERENCE
 from framework.trainers.evaluator import Evaluator
-
-_FOLDER = "reference"
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ class ReferencePass:
             return None
         batches = itertools.chain(global_batches.batches(start, stop), evaluator.batches())
         row_count = (stop - start) * global_batches.batch_size + self.objective.data.val_row_count
-        self.reference.copy = saved_in and saved_in / _FOLDER
+        self.reference.copy = saved_in and saved_in / REFERENCE
         has_key = self.is_cacheable and not global_batches.is_continued
         log_line = self.score(batches, row_count, self._cache_key(start, stop) if has_key else "")
         if self.reference.source is not None:
@@ -74,7 +73,7 @@ class ReferencePass:
         if self.reference is None:
             return
         table = self.reference.table
-        target = work_dir / _FOLDER
+        target = work_dir / REFERENCE
 
         def write() -> None:
             if is_new or not table.is_copied:

@@ -46,6 +46,7 @@ from framework.optim.optimizers import Role
 from framework.parallel import Strategy, build_parallel
 from framework.run.batches import RunBatches
 from framework.run.checkpointer import Checkpointer
+from framework.run.held_out import keep_held_out
 from framework.run.identity import RunIdentity
 from framework.run.progress import Progress
 from framework.run.safeguard import Safeguard
@@ -138,6 +139,8 @@ class EpochBasedTrainer:
         setup = ModelSetup(cfg, self.runtime, source, self.build_model, self.to_parallel, optimizers[0])
         self.source = setup.source
         tokenized = self.objective_class.reader(cfg).read(self.source, tokenizer, train_dataset, eval_dataset)
+        if keep_held_out(tokenized, None if overwrite else self.folder.checkpoints):
+            self.kept_defaults += ("dataset.val_ratio",)
         self.objective = objective = self.objective_class(cfg, self.source, self.runtime, tokenized)
         self.data = objective.data
         self.tokenizer = self.data.tokenizer

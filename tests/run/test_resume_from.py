@@ -135,3 +135,18 @@ def test_a_nan_names_its_row_and_the_run_goes_on_without_it(fault, make):
     assert saved_steps("run") == [2]
     del rows[5]
     assert trained_questions(make("poisoned", rows, options | advised_overrides(failure.value))) == [4, 6, 7]
+
+
+def test_rows_that_were_held_out_stay_so(make, first):
+    def held_out(trainer):
+        return set(trainer.data.val[""].examples.column("content").tolist())
+
+    options = SHORT | {"dataset.val_ratio": 0.25, "train.max_iters": 1}
+    (earlier := make("sft", ROWS, options, work_dir="earlier")).train()
+    options |= {"train.seed": 1, "train.max_iters": 2}
+    rows = [row for number, row in enumerate(ROWS, 1) if number != earlier.data.train.examples[0].row]
+    assert held_out(make("sft", rows, options)) != held_out(earlier)
+    (later := make("sft", rows, options | {"train.resume_from": "earlier"}, work_dir="later")).train()
+    assert held_out(later) == held_out(make("sft", rows, options, work_dir="later")) == held_out(earlier)
+    with pytest.raises(ConfigError, match=r"dataset\.val_ratio: it could draw rows that .* was trained on"):
+        make("sft", ROWS, options | {"train.resume_from": str(first[0]), "train.max_iters": 9}).train()

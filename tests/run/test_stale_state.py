@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 from framework import METRICS, REWARDS, UserError
 from framework.config.plugins import import_plugins
 from framework.core import ConfigError
-from framework.core.user_code import describe_code
+from framework.core.user_code import describe_code, describe_helpers
 from framework.metrics import Metric
 from framework.run.progress import stateful_parts, states_of
 from tests.support import online, tiny
@@ -102,6 +102,18 @@ def test_a_reward_model_whose_weights_were_replaced_is_named(make, saved):
     with pytest.raises(UserError, match=r"""reward model 'judge' differ\n.*resume_despite='\["train.rewards"\]'"""):
         run({})
     assert run({"train.resume_despite": ["train.rewards"]})["step"] == 2
+
+
+def test_an_edit_shows_in_a_function_that_a_reward_calls_indirectly():
+    def described(score):
+        scope = {"__name__": "mine"}
+        exec(
+            f"def score(): return {score}\ndef grade(): return score()\ndef reward(): return [grade() for _ in 'a']",
+            scope,
+        )
+        return describe_helpers(scope["reward"])
+
+    assert described(1) == described(1) != described(2)
 
 
 def test_the_state_behind_a_tools_methods_is_kept_once():
