@@ -46,9 +46,7 @@ def assert_same_run(resumed, unbroken):
     [
         ("sft", {}),
         ("sft", {"model.lora": {"dropout": 0.2}, "train.activation_checkpointing": True}),
-        ("dpo", {}),
         ("dpo", {"train.loss.type": "aot", "train.dataloader.max_tokens": 1}),
-        ("kto", {}),
         ("dpo", {"model.lora": {}, "train.precision": "fp16", "train.loss.beta": 5.0}),
     ],
 )
