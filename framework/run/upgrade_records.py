@@ -61,10 +61,11 @@ def export_record(folder: Path) -> Record:
 
 
 def _checkpoint_record(folder: Path, is_in_a_run: bool) -> Record:
-    is_ours = is_in_a_run or {"format_version", "files"} <= _read_object(folder / "state.json").keys()
-    if not (is_ours and re.fullmatch(r"step-\d{8,}", folder.name)):
+    state = _read_object(folder / "state.json")
+    listed = state["files"] if "format_version" in state and isinstance(state.get("files"), dict) else {}
+    if not ((is_in_a_run or listed) and re.fullmatch(r"step-\d{8,}", folder.name)):
         return Record(folder)
-    return Record(folder, {name: [] for name in files_in(folder) if _CHECKPOINT_FILE.fullmatch(name)})
+    return Record(folder, {name: [] for name in files_in(folder) if name in listed or _CHECKPOINT_FILE.fullmatch(name)})
 
 
 def _served_record(folder: Path) -> Record:

@@ -22,7 +22,7 @@ from framework.rl.records import _turn_entries
 from framework.run.choice import exported_model
 from framework.run.work_folder import WorkFolder
 from tests.support.kills import contents, plant
-from tests.support.runs import chats, read_log, write_jsonl
+from tests.support.runs import chats, pairs, read_log, write_jsonl
 
 pytestmark = pytest.mark.slow
 MINE = {
@@ -114,7 +114,10 @@ def test_extending_and_overwriting_keep_the_users_files(job, is_released):
     mine = MINE | {"config.json": Path("run/config.json").read_bytes().replace(b'"cpu"', b'"auto"')}
     plant("run", mine)
     mine |= {name: content for name, content in contents("run").items() if name.startswith("output-")}
-    for arguments in (["train.max_iters=6"], ["train.max_iters=1", "model.lora=null", "--overwrite"]):
+    for arguments in (
+        ["train.max_iters=6"],
+        ["train.max_iters=1", "train.checkpoint.period.interval=1", "model.lora=null", "--overwrite"],
+    ):
         before = weights("run/output")
         job("train", *arguments)
         assert weights("run/output") != before
@@ -123,6 +126,7 @@ def test_extending_and_overwriting_keep_the_users_files(job, is_released):
     assert os.listdir("run/checkpoints/step-00000002") == ["why.txt"]
     assert sorted(os.listdir("run/checkpoints")) == ["step-00000001", "step-00000002"]
     assert not list(Path("run").rglob("*.kept*"))
+    assert not Path("run/output_best/adapter").exists()
 
 
 @pytest.mark.parametrize(
@@ -187,6 +191,29 @@ def test_commands_take_the_best_model_or_the_last_and_say_which(job):
         assert f"It is in run/{folder}" in job("infer", "run", "max_new_tokens=1", "--prompt", "a", *flags)[1]
     job("export", "run", "alone", "--no-merge")
     assert contents("alone") == contents("run/output_best/adapter")
+
+
+@pytest.mark.parametrize(("kind", "extra"), [("dpo", []), ("reward", ["model.lora={}"])])
+def test_a_best_model_without_a_checkpoint_gets_the_loss_that_was_logged(kind, extra, command):
+    settings = {"period": {"max_checkpoint_num": 1}, "best": {"metric_key": "loss", "rule": "max"}}
+    rows = write_jsonl("rows.jsonl", pairs(2))
+    arguments = rows, f"dataset.val={rows}", "train.max_iters=2", f"train.checkpoint={json.dumps(settings)}", *extra
+    assert command("train", *arguments, "train.optimizer.lr=1e-3", kind=kind)[0] == 0
+    status, out, err = command("eval", *arguments, kind=kind)
+    assert (status, "evaluating run/output_best" in err) == (0, True), err
+    assert json.loads(out)["loss"] == pytest.approx(read_log("run", "eval")[0]["loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize("gone", ["", "model.safetensors"])
+def test_an_export_whose_checkpoint_is_pruned_meanwhile_fails(job, gone, monkeypatch):
+    def prune(model):
+        path = Path("run/checkpoints/step-00000004", gone)
+        (Path.unlink if gone else shutil.rmtree)(path)
+        return {}
+
+    monkeypatch.setattr("framework.export.from_checkpoint.sample_trained_weights", prune)
+    assert "step-00000004" in job("export", "run", "model", "--last", status=2)[1]
+    assert not Path("model").exists()
 
 
 def test_an_export_that_the_run_has_passed_is_stale(job):
