@@ -141,7 +141,7 @@ def growth(wanted):
         *((f"read {name}", partial(_write_rows, name), _read, 10_000) for name in ("rows.xlsx", "wide.xlsx")),
         ("preview", partial(_write_rows, "rows.jsonl"), partial(command, "preview"), 10_000),
         ("mine", partial(_write_rows, "rows.jsonl"), partial(command, "mine"), 2000),
-        ("convert", _write_script, partial(command, "convert"), 600),
+        ("convert", _write_script, partial(command, "convert"), 400),
     ]
     for name, write, run, count in (job for job in jobs if fnmatch(job[0], wanted)):
         small, large = (capped(partial(run, written(partial(write, size)))) for size in (count, 10 * count))

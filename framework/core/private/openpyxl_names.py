@@ -1,12 +1,13 @@
 """The private names of openpyxl. Its public reader fills in every missing row and column, however many there are."""
 
 from collections.abc import Iterator
+from typing import TypeAlias
 
 from openpyxl.cell.read_only import ReadOnlyCell
 from openpyxl.worksheet._read_only import ReadOnlyWorksheet
 from openpyxl.worksheet._reader import WorkSheetParser
 
-Sheet = ReadOnlyWorksheet
+Sheet: TypeAlias = ReadOnlyWorksheet
 
 
 def stored_rows(sheet: Sheet) -> Iterator[tuple[int, list[ReadOnlyCell]]]:
