@@ -15,7 +15,7 @@ from framework.export.check import load_export, plain_outputs
 from framework.export.coverage import check_export_coverage
 from framework.export.description import Description
 from framework.export.write import Weights, export_to_new_folder, require_empty
-from framework.models import ModelSource, fingerprint, load_exact, model_source
+from framework.models import ClassifierSource, ModelSource, fingerprint, load_exact, model_source
 from framework.models.folder import read_settings
 from framework.models.forward.probe import probe_sequences
 from framework.models.half_precision import published_precision
@@ -76,7 +76,8 @@ def _adapter_source(adapter: Path, base_model: str | None, options: Mapping[str,
     try:
         source.check()
         # A reward model of TRL or LLaMA-Factory is a language model's adapter, with a head beside it.
-        if kind == "causal-lm" and (reward := build({"type": "sequence-classifier", **section})).has_trained_head:
+        reward = build({"type": "sequence-classifier", **section})
+        if kind == "causal-lm" and isinstance(reward, ClassifierSource) and reward.has_trained_head:
             source = reward
     except ConfigError as error:
         raise UserError(f"{error}\nIf its base model has moved, name that with --model.") from None

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from safetensors import SafetensorError
 
@@ -82,7 +82,7 @@ class ModelFiles:
                 f"{self.key}.name_or_path: '{self.name}' is an adapter that names no base model. Write that as "
                 "base_model_name_or_path in its adapter_config.json."
             )
-        hub = self.manifest.get("base_hub") or self.location.hub or self.hub
+        hub = cast(Hub, self.manifest.get("base_hub") or self.location.hub or self.hub)
         with self.loading():
             try:
                 return locate(name, self.adapter.get("revision"), hub)
