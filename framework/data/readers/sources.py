@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeGuard
 
 import pyarrow as pa
@@ -148,8 +149,17 @@ def _load_from_hub(entry: DataEntry, key: str) -> object:
     except UserError as error:
         raise DataError(f"{key}: '{entry.name_or_path}' is no file here, and {error}") from None
     try:
-        return datasets.load_dataset(found.path, entry.subset, split=entry.split or "train", revision=found.pinned)
+        dataset = datasets.load_dataset(found.path, entry.subset, split=entry.split or "train", revision=found.pinned)
     except (OSError, RuntimeError, ValueError, datasets.exceptions.DatasetsError) as error:
         raise DataError(
             f"{key}: cannot load the data set '{entry.name_or_path}' ({first_line(error)}) Check its subset and split."
         ) from None
+    if found.is_offline and found.pinned and dataset.cache_files:
+        # Without its hub, the library takes the copy that it made last, whichever revision was asked for.
+        commit = Path(dataset.cache_files[0]["filename"]).parent.name
+        if not commit.startswith(found.pinned):
+            raise DataError(
+                f"{key}: without the hub, the cache gives commit {commit} of '{entry.name_or_path}', which may not be "
+                f"its revision '{found.pinned}'. Run again with the hub, or give that commit as the entry's 'revision'."
+            )
+    return dataset
