@@ -200,6 +200,8 @@ def _seal(stage: Path, about: Mapping[str, Any] | None, by_content: bool) -> Non
 
 def clear_up(scratch: Path) -> None:
     """Finish the replacements that killed processes had begun in `scratch`, and delete what they had half written."""
+    with suppress(OSError):  # Release 0.1.0 staged under this name. With files in it, it might be the user's.
+        (scratch / ".partial").rmdir()
     for name in {path.name.removesuffix(".lock") for path in scratch.glob(".*")}:
         target = unquote(name.removeprefix(_WHOLE))
         is_whole = name.startswith(_WHOLE) and _is_inside(target)
