@@ -29,6 +29,7 @@ from typing import NamedTuple, NoReturn
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
+import peft  # noqa: E402, F401  (Every run imports it, which takes seconds.)
 import safetensors  # noqa: E402
 import torch  # noqa: E402
 
