@@ -110,10 +110,11 @@ def test_every_command_and_every_piece_of_python_runs(hubs, saved, encoder, monk
     hubs.publish("huggingface", "distilbert/distilgpt2", saved("gpt2", n_positions=1024))
     hubs.publish("huggingface", "meta-llama/Llama-3.1-8B-Instruct", saved())
     thinking = tiny.tokenizer((Path(find_spec("trl").origin).parent / "chat_templates/qwen3.jinja").read_text())
-    hubs.publish("huggingface", "Qwen/Qwen3-0.6B", tiny.save("qwen3-files", "qwen3", tokens=thinking))
+    qwen3 = tiny.save("qwen3-files", "qwen3", tokens=thinking)
+    hubs.publish("huggingface", "Qwen/Qwen3-0.6B", qwen3)
     write_gpt3("nlp_gpt3_text-generation_1.3B")
     monkeypatch.setenv("MODELSCOPE_API_TOKEN", "mock")
-    hubs.publish("modelscope", "Qwen/Qwen3-0.6B", saved(seed=1))
+    hubs.publish("modelscope", "Qwen/Qwen3-0.6B", qwen3)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
     for page in PAGES:
