@@ -70,8 +70,6 @@ def run(arguments: argparse.Namespace) -> None:
         with writing(arguments.output, "Free some space, or name another file."):
             write_text(arguments.output, miner.mine(pipe, how))
     say(f"wrote {miner.row_count:,} rows to {arguments.output}, with negatives from {miner.corpus_size:,} documents")
-    if miner.has_classes:
-        say("Train with dataset.columns.category=category, so that texts of one class are not each other's negatives.")
     if miner.short_rows:
         fix = "Add documents with --corpus" if how.margin is None else "Raise --range-max, or lower --margin"
         warn(f"{miner.short_rows:,} rows got fewer than {how.negatives} negatives. {fix}.")

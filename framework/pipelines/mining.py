@@ -85,7 +85,6 @@ class Miner:
         corpus_columns: The same for the corpus.
 
     Attributes:
-        has_classes: Whether any row has a class, which the mined row keeps as `category`.
         short_rows: How many of the rows that have been mined got too few negatives.
         lone_texts: How many of them are the only text of their class, and so are their own positive.
     """
@@ -113,7 +112,6 @@ class Miner:
         self.db.execute("INSERT OR IGNORE INTO known SELECT owner, id - 1 FROM members JOIN documents USING (key)")
         self.row_count = self._one("SELECT count(*) FROM rows")
         self.corpus_size = self._one("SELECT count(*) FROM documents")
-        self.has_classes = bool(self._one("SELECT EXISTS (SELECT 1 FROM members)"))
         if not self.row_count:
             raise DataError(f"{rows} has no rows. Add some.")
 
@@ -170,7 +168,7 @@ class Miner:
         row |= {"query": query, "positive": positives, "negatives": documents[1:]}
         owners = [f"query {_key(query)}"]
         if texts.category is not None:
-            row["category"] = texts.category
+            row |= {"category": texts.category, "match_class": texts.category}
             owners.append(f"class {_key(texts.category)}")
             self.db.execute("INSERT INTO members VALUES (?, ?)", (owners[-1], _key(query)))
         known = itertools.product(owners, map(self._add_document, positives or [query]))
@@ -187,7 +185,7 @@ class Miner:
         if not row["positive"]:
             own = self._index(row["query"])
             next_after = "SELECT min(document) FROM known WHERE owner = ? AND document > ?"
-            owner = f"class {_key(row['category'])}"
+            owner = f"class {_key(row['match_class'])}"
             classmate = self._one(next_after, owner, own)
             if classmate is None:  # The last text of a class gets the first.
                 classmate = self._one(next_after, owner, -1)
@@ -208,7 +206,7 @@ class Miner:
         rows_of_owners = defaultdict(list)
         for index, row in enumerate(rows):
             rows_of_owners[f"query {_key(row['query'])}"].append(index)
-            rows_of_owners[f"class {_key(str(row.get('category', '')))}"].append(index)
+            rows_of_owners[f"class {_key(str(row.get('match_class', '')))}"].append(index)
         for start in range(0, len(vectors), VECTORS_AT_ONCE):
             cosines = queries @ torch.tensor(vectors[start : start + VECTORS_AT_ONCE]).T
             stop = start + cosines.shape[1]

@@ -65,6 +65,8 @@ def test_classes_give_rows_that_train_an_embedder_and_a_reranker(mine, make, enc
         trainer = make(kind, "out.jsonl", {"model.name_or_path": encoder()})
         trainer.train()
         assert [len(row.answers) for row in trainer.data.train.examples] == [7 if kind == "embedding" else 6] * 12
+        if kind == "embedding":
+            assert len({row.targets.category for row in trainer.data.train.examples} - {None}) == 3
 
 
 def test_bad_rows_are_named_and_nothing_is_written(espalier, encoder, no_weights):

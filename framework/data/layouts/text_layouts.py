@@ -57,6 +57,10 @@ def _read_score_and_category(row: Fields) -> tuple[float | None, str | None]:
             del given["label"]
     # The documents of a class all count as matches for its queries, which a column of broad topics does not mean.
     rules = present_rules()
+    if peek(row, "match_class") not in (None, "") and "category" not in rules.named:
+        # `espalier mine` writes the class under both names.
+        is_repeated = given.get("category") == row["match_class"]
+        return score, _read_category(row["category" if is_repeated else "match_class"], "match_class")
     for name in ("category", "label"):
         if name in given and (name in rules.named or not rules.is_strict):
             return score, _read_category(row[name], name)
