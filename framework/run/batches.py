@@ -23,26 +23,21 @@ class Place:
 
     Attributes:
         epoch: The epoch of the next step, counted from 0.
-        row_count: The number of training rows.
-        indices: The rows that this epoch has trained on so far.
-        contents: Their hashes.
+        contents: The hashes of the rows that this epoch has trained on so far.
         held_out: The hashes of the prompts that `dataset.val_ratio` has held out.
     """
 
     epoch: int
-    row_count: int
-    indices: np.ndarray
     contents: np.ndarray
     held_out: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
 
     @staticmethod
     def of(rows: Rows, epoch: int, done: np.ndarray) -> "Place":
         """Return the place at which `epoch` has trained on the `rows` with the indices `done`."""
-        return Place(epoch, len(rows), done.astype(np.int64), rows.column("content")[done])
+        return Place(epoch, rows.column("content")[done])
 
     def save(self, folder: Path) -> None:
-        counts = np.array([self.epoch, self.row_count], np.int64)
-        arrays = {"counts": counts, "indices": self.indices, "contents": self.contents, "held_out": self.held_out}
+        arrays = {"epoch": np.array([self.epoch], np.int64), "contents": self.contents, "held_out": self.held_out}
         try:
             save_file(arrays, folder / PLACE_FILE)
         except SafetensorError as error:  # Only an OSError reaches the other ranks.
@@ -54,8 +49,7 @@ class Place:
             arrays = load_file(folder / PLACE_FILE)
         except (OSError, SafetensorError) as error:
             raise UserError(f"{folder} was removed while it was read ({error}). Take the run's newest one.") from None
-        epoch, row_count = arrays["counts"].tolist()
-        return Place(epoch, row_count, arrays["indices"], arrays["contents"], arrays["held_out"])
+        return Place(int(arrays["epoch"][0]), arrays["contents"], arrays["held_out"])
 
 
 class RunBatches(GlobalBatches):
@@ -118,14 +112,11 @@ class RunBatches(GlobalBatches):
     def go_on(self, step: int, place: Place) -> None:
         """Begin `step` at another run's `place`, so that its epoch neither repeats a row nor leaves one out.
 
-        A row is known by its content. If there are as many rows as before, one that is gone was edited in its place.
+        A row is known by its content, so one that was edited is a new row.
         """
         contents = self.rows.column("content")
-        seen = place.contents
-        if place.row_count == len(contents):
-            seen = np.where(np.isin(seen, contents), seen, contents[place.indices])
         order = self.order(place.epoch)[: self.steps_per_epoch * self.batch_size]
-        is_done = _is_among(contents[order], seen)
+        is_done = _is_among(contents[order], place.contents)
         self._done = order[is_done]
         self._rest = order[~is_done]
         self._rest_steps = range(step, step + math.ceil(len(self._rest) / self.batch_size))

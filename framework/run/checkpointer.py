@@ -213,7 +213,8 @@ class Checkpointer:
             problem = f"'{self.folder.path}' holds a run with another recipe"
             overrides = resume_from.overrides(checkpoint.path, self.folder.path)
             can_go_on = not resume_from.obstacles(self._changes)
-            elsewhere = f"To go on with them in a new work folder, add: {overrides}" if can_go_on else ""
+            going_on = "To go on with them in a new work folder, see that train.max_epochs leaves steps to take"
+            elsewhere = f"{going_on}, and add: {overrides}" if can_go_on else ""
             identity.require_meant(self._changes, problem, f"Change these back to continue it, or {anew}.", elsewhere)
             return
         if checkpoint:

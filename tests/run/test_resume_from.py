@@ -73,7 +73,7 @@ def test_a_refusals_advice_applies_a_changed_rate_to_the_saved_moments(make, fir
         torch.testing.assert_close(10 * (ours[name] - before[name]), theirs[name] - before[name], rtol=0, atol=2e-6)
 
 
-@pytest.mark.parametrize("change", ["batch", "seed", "removed", "added", "edited"])
+@pytest.mark.parametrize("change", ["batch", "seed", "removed", "added", "edited", "replaced"])
 def test_the_rest_of_the_epoch_has_each_other_row_once(change, going_on, first):
     order = first[1]
     rows = list(ROWS)
@@ -85,6 +85,10 @@ def test_the_rest_of_the_epoch_has_each_other_row_once(change, going_on, first):
         rest = [*rest, 8]
     elif change == "edited":
         rows[order[0]] = chats(8, seed=1)[order[0]]
+        rest = [*rest, order[0]]
+    elif change == "replaced":
+        rows = chats(8, seed=1)
+        rest = order
     options = {"batch": {"train.dataloader.global_batch_size": 3}, "seed": {"train.seed": 1}}.get(change)
     assert Counter(trained_questions(going_on(options, rows))) == Counter(rest)
 
