@@ -21,6 +21,7 @@ from framework.losses import LOSSES
 from framework.models import Fingerprint, has_adapter, model_source
 from framework.objectives import Objective
 from framework.optim import LR_SCHEDULERS, OPTIMIZERS
+from framework.rl.rewards import Reward
 from framework.rl.rewards.reward_model import RewardModel
 
 # These say how an optimizer computes, or where an adapter came from, and not what either does.
@@ -28,6 +29,7 @@ _IGNORED_OF_OPTIMIZERS = {"params", "param_names", "fused", "foreach", "capturab
 _IGNORED_OF_ADAPTERS = {"base_model_name_or_path", "revision", "peft_version", "inference_mode", "auto_mapping"}
 _JSON_TYPES = bool, int, float, str, tuple, list, type(None)
 _CHANGED_PARTS = {
+    "reward_files": Difference("train.rewards", "the content of a file that a reward reads differs"),
     "tokenizer": Difference("tokenizer", "its vocabulary differs"),
     "left_out_weights": Difference("model.name_or_path", "its towers or other untrained layers differ"),
 }
@@ -98,7 +100,9 @@ class RunIdentity:
                 self.details["code"] |= fingerprint.code
         adapter = self.engine.setup.model.active_peft_config.to_dict() if has_adapter(self.engine.setup.model) else None
         judges = [one for one in self.engine.workload.companions if isinstance(one, RewardModel)]
+        rewards = [one for one in self.engine.workload.companions if isinstance(one, Reward)]
         self.details |= {
+            "reward_files": [_hash_of_json(one.file_content) for one in rewards if one.file_content is not None],
             "reward_models": [{"name": hidden(one.source.name), "weights": one.weights} for one in judges],
             "base_weights": own.base,
             "left_out_weights": own.left_out,
@@ -229,3 +233,7 @@ def _as_json(value: object) -> object:
         return value.tolist()
     # transformers gives its schedules their lengths as the keywords of a partial function.
     return getattr(value, "keywords", type(value).__name__)
+
+
+def _hash_of_json(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -1,5 +1,6 @@
 """What a resumed run takes over still holds: best values, reference scores, and the weights of a reward model."""
 
+import json
 import shutil
 from functools import partial
 from pathlib import Path
@@ -165,3 +166,16 @@ class Judge(BaseModel):
     import_plugins(["orders.py"])
     names = describe_code(REWARDS.get("valid-order"), REWARDS.get("order-judge")).keys()
     assert names >= {"valid_order", "Judge.__call__"}
+
+
+@pytest.mark.slow
+def test_a_rewards_schema_file_that_was_edited_is_named(make):
+    def run(kind, options):
+        Path("schema.json").write_text(json.dumps({"type": kind}))
+        options |= ONLINE | {"train.rewards": [{"type": "json-schema", "schema": "schema.json"}]}
+        return make("grpo", online.prompts(4), options, work_dir="run").train()
+
+    run("object", {"train.max_iters": 1})
+    with pytest.raises(UserError, match="a file that a reward reads differs"):
+        run("array", {})
+    assert run("object", {})["step"] == 2

@@ -32,9 +32,11 @@ class Reward(Companion):
     Attributes:
         scores_each_alone: Whether a completion's score depends on no other. All ranks then share the work, which
             rank 0 otherwise does alone.
+        file_content: The JSON that it has read from a file, if any. A resume is refused if that has changed.
     """
 
     scores_each_alone = False
+    file_content: object = None
 
 
 def text_of(completion: TextOrMessages) -> str:

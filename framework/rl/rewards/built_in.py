@@ -148,6 +148,7 @@ class JsonSchema(_RuleReward):
         import referencing.jsonschema
 
         document = read_json_file(Path(schema).expanduser()) if isinstance(schema, str) else schema
+        self.file_content = document if isinstance(schema, str) else None
         validator = jsonschema.validators.validator_for(document)
         try:
             validator.check_schema(document)
