@@ -63,6 +63,8 @@ def test_a_label_that_may_be_a_class_or_is_the_answer_loses_no_row():
         (PAIR | {"input": CONTEXT}, "sft", f"{QUESTION}\n{CONTEXT}"),
         ({"instruction": "A", "input": "B", "context": "C", "output": "D"}, "sft", "A\nB\nC"),
         ({"prompt": "Add 12 to it.", "input": 2, "completion": "14"}, "sft", "Add 12 to it.\n2"),
+        ({"prompt": "Add 12 to it.", "input": "12", "completion": "24"}, "sft", "Add 12 to it.\n12"),
+        ({"prompt": "Double it.\n12", "input": "12", "completion": "24"}, "sft", "Double it.\n12"),
         (PAIR | {"prompt": f"{CONTEXT} {QUESTION}", "context": CONTEXT}, "sft", f"{CONTEXT} {QUESTION}"),
         ({"query": QUESTION, "context": CONTEXT, "chosen": "A", "rejected": "B"}, "dpo", f"{QUESTION}\n{CONTEXT}"),
         (PAIR | {"context": CONTEXT, "label": False}, "kto", f"{QUESTION}\n{CONTEXT}"),
@@ -89,6 +91,8 @@ def whole_pair(prompt):
         (CHAT | {"context": CONTEXT}, "context", "sft"),
         (PAIR | {"passage": "Tarn"}, "passage", "sft"),
         (PAIR | {"choices": ["1871", "1900"]}, "choices", "sft"),
+        (PAIR | {"table": {"header": ["Mill", "Year"], "rows": [["Tarn", 1902]]}}, "table", "sft"),
+        (PAIR | {"numbers": [3, 25]}, "numbers", "sft"),
         (PAIR | {"background": CONTEXT}, "background", "sft"),
         (PAIR | {"source": CONTEXT}, "source", "sft"),
         (PAIR | {"背景": "磨坊于一八七一年开业"}, "背景", "sft"),
@@ -103,6 +107,16 @@ def whole_pair(prompt):
 def test_text_that_would_be_lost_is_refused(row, key, kind):
     data = refused_until_advice_is_followed(row, key, kind)
     assert tokens(data) == tokens(load([row], "qwen3", kind, is_strict=False))
+
+
+@pytest.mark.parametrize(("row", "is_advised"), [(PAIR, True), (CHAT, False), ({"text": QUESTION}, False)])
+def test_a_field_is_to_be_mapped_to_the_context_only_where_that_is_read(row, is_advised):
+    row = row | {"passage": CONTEXT}
+    with pytest.raises(DataError) as error:
+        load([row])
+    assert ("to 'context'" in str(error.value)) == is_advised
+    if is_advised:
+        assert tokens(load([row], columns={"context": "passage"})) == tokens(load([PAIR | {"context": CONTEXT}]))
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,7 @@ CHAT_FIELDS = "messages", "conversations", "conversation", "contents"
 PROMPT_FIELDS = *CHAT_FIELDS, "prompt", "instruction", "query", "src_txt", "text", "question"
 _SYSTEM_FIELDS = "system", "system_prompt", "systemInstruction", "system_instruction"
 _INPUT_FIELDS = "input", "context"  # Alpaca's name, and Dolly's.
+_SHORTEST_QUOTE = 20  # In characters.
 # The optional fields that add to a prompt.
 CONTEXT_FIELDS = (
     *_SYSTEM_FIELDS,
@@ -156,9 +157,11 @@ def _with_context(row: Fields, name: str) -> object:
 
 
 def _is_quoted(text: str, question: str) -> bool:
-    """Return whether the question holds this text already, and not just as a part of a word or a number."""
+    """Return whether the question holds this text already. A short one may be there by chance, unless it is a line."""
     text = text.strip()
-    before, found, after = question.partition(text) if text else ("", " ", "")
+    if len(text) < _SHORTEST_QUOTE:
+        return not text or text in map(str.strip, question.splitlines())
+    before, found, after = question.partition(text)
     return bool(found) and not (before[-1:] + after[:1]).strip(" \t\r\n\"'`.:")
 
 

@@ -62,9 +62,10 @@ def refuse_unread(unread: Sequence[Unread], answers: Sequence[Answer] | Texts, r
             "give it \"weight\": 0 instead, and for token ids use 'loss_mask' and 'seq_lengths'."
         )
     if lost:
+        takes_context = not isinstance(answers, Texts) and isinstance(answers[0], Dialogue) and answers[0].from_text
+        mapping = ", or map its field to 'context' in dataset.columns" if takes_context else ""
         problems.append(
-            f"{_listed(lost)} holds text that would not be trained. Put it into the prompt or the answer, or give "
-            "its field one of our names, such as 'context', in dataset.columns."
+            f"{_listed(lost)} holds text that would not be trained. Put it into a field that is read{mapping}."
         )
     if problems:
         raise RowError(f"{' '.join(problems)} To train without it, set {rules.ignoring(flags + lost)}.")
@@ -154,16 +155,30 @@ def _texts_of(key: Unread, has_dialogue: bool) -> Iterator[str]:
     # An objective that takes one answer leaves out the rejected one, and a document stands without its title.
     if _RECORDS.fullmatch(words[-1]) or words[0] == "rejected" or (words[-1] == "title" and not has_dialogue):
         return
-    for inner_key, text in strings_in(read_cell(key.value), key.path):
+    value = read_cell(key.value)
+    is_content = _CONTENT.fullmatch(words[-1]) or words[-1] in ("numbers", "nums")
+    if is_content and isinstance(value, list | Mapping):
+        yield from _numbers_in(value)
+    for inner_key, text in strings_in(value, key.path):
         kind = _words_of(inner_key)[-1]
         count = len(_WORD.findall(text[:_CHARACTERS_COUNTED]))
         if _LABELS.fullmatch(kind):
             is_sentence = count >= _MIN_WORDS_OF_TEXT and text.rstrip().endswith(_SENTENCE_ENDS)
             is_text = is_sentence or count > _MAX_WORDS_OF_LABEL
         else:
-            is_text = not _RECORDS.fullmatch(kind) and (count >= _MIN_WORDS_OF_TEXT or bool(_CONTENT.fullmatch(kind)))
+            is_named_so = bool(is_content or _CONTENT.fullmatch(kind))
+            is_text = not _RECORDS.fullmatch(kind) and (count >= _MIN_WORDS_OF_TEXT or is_named_so)
         if is_text:
             yield text
+
+
+def _numbers_in(value: object, is_listed: bool = False) -> Iterator[str]:
+    """Yield, as text, the numbers that stand in lists at any depth, such as the cells of a table."""
+    if isinstance(value, list | Mapping):
+        for inner in value.values() if isinstance(value, Mapping) else value:
+            yield from _numbers_in(inner, isinstance(value, list))
+    elif is_listed and type(value) in (int, float):
+        yield str(value)
 
 
 def _texts_read(answers: Sequence[Answer] | Texts) -> list[str]:
