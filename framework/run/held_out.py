@@ -24,7 +24,7 @@ def held_out_keys(data: RunData) -> np.ndarray:
 
 
 def keep_held_out(data: RunData, own: CheckpointStore | None) -> bool:
-    """Hold out the rows that the run of the checkpoint to go on from did, if most of them are still there.
+    """Hold out the rows that the run of the checkpoint to go on from did, as far as they are still there.
 
     Args:
         data: The tokenized sets, which are changed.
@@ -39,8 +39,7 @@ def keep_held_out(data: RunData, own: CheckpointStore | None) -> bool:
     keys, is_own = distributed.run_on_main(lambda: _recorded(own, data.cfg.train.resume_from))
     groups = data.rows.examples.column("group")
     is_held_out = np.isin(groups, keys)
-    is_other_data = 2 * np.isin(keys, groups).sum() < max(1, len(keys))
-    if is_other_data or is_held_out.all() or np.array_equal(keys, drawn):
+    if not is_held_out.any() or is_held_out.all() or np.array_equal(keys, drawn):
         return False
     data.hold_out(np.flatnonzero(is_held_out))
     say("dataset.val_ratio: the rows that were held out before the checkpoint stay so, and no others are drawn")
@@ -48,10 +47,10 @@ def keep_held_out(data: RunData, own: CheckpointStore | None) -> bool:
 
 
 def require_record(checkpoint: Checkpoint, data: RunData) -> None:
-    """Refuse to draw validation rows from other rows than those of a run that has recorded none of its own."""
+    """Refuse validation rows from `dataset.val_ratio` that the checkpoint's run is not known to have held out."""
     is_same_split = checkpoint.state["contents"].get("dataset.train") == data.train.fingerprint()
-    has_record = PLACE_FILE in checkpoint.state["files"] and len(Place.load(checkpoint.path).held_out) > 0
-    if data.cfg.dataset.val_ratio and not (is_same_split or has_record):
+    recorded = Place.load(checkpoint.path).held_out if PLACE_FILE in checkpoint.state["files"] else np.zeros(0)
+    if not (is_same_split or np.isin(held_out_keys(data), recorded).all()):
         raise ConfigError(
             f"dataset.val_ratio: it could draw rows that {checkpoint.path} was trained on. Set it to 0, and name rows "
             "that were never trained in dataset.val."

@@ -4,11 +4,11 @@ import datetime
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from framework.config import Config
 from framework.config.sections import Section
-from framework.core import say
 from framework.core.runtime import distributed
 from framework.core.runtime.device import Runtime
 from framework.run.changed_defaults import keep_earlier_defaults
@@ -24,18 +24,26 @@ class BegunRun:
     Attributes:
         folder: The work folder.
         state: The run's state in its present form, or None if no run is continued.
+        is_own: Whether that is the run's own folder, and not the one that `train.resume_from` lies in.
         kept: The keys for which the run has another value than a new one would get, with that value.
     """
 
     folder: WorkFolder
     state: Mapping[str, Any] | None
+    is_own: bool = True
     kept: dict[str, object] = field(default_factory=dict)
 
     @classmethod
-    def find(cls, work_dir: str, resumes: bool) -> "BegunRun":
-        """Look for a run in `work_dir`, unless none `resumes`. All ranks call it together."""
+    def find(cls, work_dir: str, resumes: bool, resume_from: str | None) -> "BegunRun":
+        """Look for a run in `work_dir` if one `resumes`, or else at `resume_from`. All ranks call it together."""
         folder = WorkFolder(work_dir)
-        return cls(folder, distributed.run_on_main(folder.saved_state) if resumes else None)
+        state = distributed.run_on_main(folder.saved_state) if resumes else None
+        if state is not None or resume_from is None:
+            return cls(folder, state)
+        named = Path(resume_from).expanduser()
+        checkpoints = next((path for path in (named, named.parent) if path.name == "checkpoints"), None)
+        other = WorkFolder(str(checkpoints.parent if checkpoints else named))
+        return cls(other, distributed.run_on_main(other.saved_state), is_own=False)
 
     def stored(self, key: str) -> object:
         """Return the value that the run has at a dotted key, or None."""
@@ -68,11 +76,12 @@ class BegunRun:
         """Return the day on which the run began, which is today for a new one. All ranks call it together."""
         return str(self.stored("preprocessor.date") or distributed.run_on_main(self._day_of_config))
 
-    def announce(self) -> None:
-        """Say which earlier defaults the run keeps."""
-        if self.kept:
-            listed = " ".join(f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in self.kept.items())
-            say(f"the run in '{self.folder.path}' keeps the defaults that it began with: {listed}")
+    def announcement(self) -> str | None:
+        """Return a sentence that says which earlier defaults the run keeps, if it keeps any."""
+        if not self.kept:
+            return None
+        listed = " ".join(f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in self.kept.items())
+        return f"the run in '{self.folder.path}' keeps the defaults that it began with: {listed}"
 
     def _day_of_config(self) -> str:
         path = self.folder.path / "config.json"

@@ -73,11 +73,13 @@ class ResolvedConfig:
     Attributes:
         kept_defaults: The keys that the config leaves open, and for which the run in its work folder has another value
             than a new run would get. That run goes on with its own.
+        announcement: A sentence on the earlier defaults that are kept, also from `train.resume_from`, if any are.
     """
 
     cfg: RunConfig
     runtime: Runtime
     kept_defaults: tuple[str, ...]
+    announcement: str | None
 
 
 def resolve_config(
@@ -95,7 +97,7 @@ def resolve_config(
     checker = Checker()
     config_class = with_extra_keys(extra_keys)
     values = _with_defaults(checker, given, objective, objects, config_class)
-    begun = BegunRun.find(values["train"]["work_dir"], resumes)
+    begun = BegunRun.find(values["train"]["work_dir"], resumes, values["train"].get("resume_from"))
     begun.keep_defaults(values, given)
     source = _fill_in_dependent_keys(checker, values, given, objective, objects, begun)
     cfg = None
@@ -114,8 +116,8 @@ def resolve_config(
         values["dataset"]["val_split"] = "prompt"
     if values["preprocessor"].get("date") == "auto":
         values["preprocessor"]["date"] = begun.first_day()
-    begun.announce()
-    return ResolvedConfig(frozen_section(config_class, values), runtime, tuple(begun.kept))
+    kept = tuple(begun.kept) if begun.is_own else ()
+    return ResolvedConfig(frozen_section(config_class, values), runtime, kept, begun.announcement())
 
 
 def _with_defaults(

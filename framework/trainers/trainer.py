@@ -26,6 +26,7 @@ from framework.core import (
     declares,
     has_capability,
     hub,
+    say,
 )
 from framework.core.runtime import distributed
 from framework.core.runtime.device import DTYPES
@@ -128,6 +129,7 @@ class EpochBasedTrainer:
         self._overwrite = overwrite
         resolved = self._resolve(given)
         self.kept_defaults = resolved.kept_defaults
+        self._announcement = resolved.announcement
         self.cfg = cfg = resolved.cfg
         self.runtime = resolved.runtime
         self.folder = WorkFolder(cfg.train.work_dir)
@@ -258,6 +260,8 @@ class EpochBasedTrainer:
 
     def report(self) -> None:
         """Print what will be trained on and what looks wrong with it, and refuse what cannot be trained."""
+        if self._announcement:
+            say(self._announcement)
         self.data.report()
         describe_epoch(self.global_batches, len(self.data.train.examples))
         self.evaluator.check_sets()
@@ -312,6 +316,7 @@ class EpochBasedTrainer:
         distributed.run_on_main(lambda: write_sample_prompts(self.folder, self.source, self.data))
         if self.cfg.train.checkpoint.enabled:
             self.reference_pass.keep_scores(self.folder.path, is_new=own_checkpoint is None)
+        start_line["val_hashes"] = [data.fingerprint() for data in self.data.val.values()]
         self.log.write("start", **start_line, first_step=self.step + 1, max_iters=self.max_iters)
         if reference_line:
             self.log.write("reference", **reference_line)

@@ -138,3 +138,13 @@ def test_a_released_reference_cache_is_read_and_nothing_is_scored_again():
 def test_without_the_cache_the_same_rows_are_scored():
     resume("format_1_lora")
     assert read_log("run", "reference")[-1]["scored"] == 16
+
+
+@pytest.mark.slow
+def test_a_new_folder_goes_on_from_a_released_run_with_its_defaults():
+    shutil.copytree(FIXTURES / "format_1" / "model", "model")
+    shutil.copytree(FIXTURES / "identity_reward", ".", dirs_exist_ok=True)
+    (checkpoint,) = Path("run").glob("checkpoints/step-*")
+    options = {"train.resume_from": str(checkpoint), "train.work_dir": "later"}
+    build_trainer(default_args={"cfg_file": "job.json", "cfg_options": options}).train()
+    oracle.assert_tensors_match(load_file("later/output/model.safetensors"), load_file("unbroken.safetensors"))

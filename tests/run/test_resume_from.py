@@ -12,6 +12,7 @@ from framework import TRAINERS
 from framework.core import ConfigError, TrainingError, UserError
 from framework.objectives import SftObjective
 from framework.trainers import SftTrainer
+from tests.support import tiny
 from tests.support.runs import KillBefore, Killed, chats, logged
 from tests.support.short_runs import SHORT, advised_overrides, last_weights, saved_steps
 
@@ -154,3 +155,9 @@ def test_rows_that_were_held_out_stay_so(make, first):
     assert held_out(later) == held_out(make("sft", rows, options, work_dir="later")) == held_out(earlier)
     with pytest.raises(ConfigError, match=r"dataset\.val_ratio: it could draw rows that .* was trained on"):
         make("sft", ROWS, options | {"train.resume_from": str(first[0]), "train.max_iters": 9}).train()
+
+    options |= {"train.resume_from": "earlier"}
+    trained = [ROWS[example.row - 1] for example in earlier.data.train.examples]
+    for other_rows, change in [(trained, {}), (ROWS, {"preprocessor.chat_template": "Chat: " + tiny.CHATML})]:
+        with pytest.raises(ConfigError, match="it could draw rows"):
+            make("sft", other_rows, options | change).train()
