@@ -120,7 +120,7 @@ def before_and_after(lines: Iterable[Line]) -> dict[str, tuple[float | None, flo
     its logged steps.
     """
     lines = list(lines)
-    if by_step := evaluations(lines):
+    if by_step := evaluations(_of_latest_sets(lines)):
         last_step = max(by_step)
         before = by_step.get(0, {})
         after = by_step[last_step] if last_step != 0 else {}
@@ -133,6 +133,18 @@ def before_and_after(lines: Iterable[Line]) -> dict[str, tuple[float | None, flo
     later = [metrics_of(line).get(key) for line in lines if line["mode"] == "train" and line["step"] > 1]
     last = [value for value in later if value is not None][-max(1, len(steps) // 10) :]
     return {name: (first.get(key), fmean(last) if last else None)} if key in first or last else {}
+
+
+def _of_latest_sets(lines: Iterable[Line]) -> list[Line]:
+    """Return the evaluations that were of the same validation rows as the last one. A resume may change these."""
+    found = []
+    hashes = None  # An earlier release has logged none.
+    for line in lines:
+        if line["mode"] == "start":
+            hashes = line.get("val_hashes")
+        elif CURVES.get(line["mode"]) == "eval":
+            found.append((hashes, line))
+    return [line for hashes, line in found if hashes in (None, found[-1][0])]
 
 
 def format_metric(value: float | None) -> str:

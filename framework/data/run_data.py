@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -178,6 +179,14 @@ class RunData(Generic[EncoderT]):
             say(data.summary(), style="yellow" if data.dropped else None)
             for warning in data_warnings(data, None if data is self.train else self.train):
                 warn(warning)
+
+    def account_after(self, steps: int) -> list[str]:
+        """Return a sentence on each set, and another if this many `steps` are too few to have trained every row."""
+        lines = self.counts.lines()
+        share = steps * self.cfg.train.dataloader.global_batch_size / max(1, len(self.train.examples))
+        if share < 1 and self.cfg.train.resume_from is None:  # Another run's steps may have been larger.
+            lines.append(f"up to step {steps:,}, at most {math.ceil(100 * share)}% of the used rows have been trained")
+        return lines
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Return the text of an answer, without its special tokens."""

@@ -51,7 +51,7 @@ class SummaryHook(Hook):
             say(f"  {name:<{width}}  {before_text:>10}  {after_text:>10}")
         if not trainer.data.val:
             say("  To measure it on rows that it has not seen, set dataset.val_ratio=0.1 in a new run.")
-        for text in trainer.data.counts.lines():
+        for text in trainer.data.account_after(trainer.step):
             say(text)
         model = None
         if trainer.cfg.train.export.enabled:

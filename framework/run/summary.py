@@ -35,7 +35,7 @@ def summarize_run(identity: RunIdentity, folder: WorkFolder, step: int) -> RunSu
         origin=files.manifest.get("origin") if location else None,
         optimizer=optimizer,
         merge_rows=merge_rows(identity.objective),
-        counts=data.counts.lines(),
+        counts=data.account_after(step),
     )
 
 

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 from framework import METRICS, REWARDS, UserError
 from framework.config.plugins import import_plugins
 from framework.core import ConfigError
+from framework.core.log import before_and_after
 from framework.core.user_code import describe_code, describe_helpers
 from framework.metrics import Metric
 from framework.run.progress import stateful_parts, states_of
@@ -179,3 +180,18 @@ def test_a_rewards_schema_file_that_was_edited_is_named(make):
     with pytest.raises(UserError, match="a file that a reward reads differs"):
         run("array", {})
     assert run("object", {})["step"] == 2
+
+
+def test_the_summary_compares_no_values_of_different_validation_rows():
+    def evaluated(step, hashes):
+        return [{"mode": "start", "val_hashes": hashes}, {"mode": "eval", "step": step, "loss": 9.0 - step}]
+
+    assert before_and_after([*evaluated(0, ["a"]), *evaluated(2, ["a"])]) == {"loss": (9, 7)}
+    assert before_and_after([*evaluated(0, ["a"]), *evaluated(2, ["b"])]) == {"loss": (None, 7)}
+    assert before_and_after([*evaluated(0, None), *evaluated(2, ["b"])]) == {"loss": (9, 7)}
+
+
+def test_the_counts_say_when_a_run_was_too_short_for_its_rows(make):
+    data = make("sft", chats(8), {"train.dataloader.global_batch_size": 2}).data
+    assert data.account_after(4) == data.counts.lines()
+    assert data.account_after(1)[-1] == "up to step 1, at most 25% of the used rows have been trained"
