@@ -5,6 +5,8 @@ import torch
 from framework.core import ConfigError, Model, warn
 from framework.models import base_model_of, has_adapter
 
+_UNMERGED = "To train it, set this key to false. To use it, load the adapter's own folder, without exporting."
+
 
 def check_export_coverage(model: Model, merge_lora: bool) -> None:
     """Refuse a trained parameter that no folder of the export would hold, and warn of one that the adapter lacks."""
@@ -51,9 +53,7 @@ def _require_mergeable(model: Model) -> None:
         )
     for option in ("alora_invocation_tokens", "layer_replication"):
         if getattr(model.active_peft_config, option, None):
-            raise ConfigError(
-                f"train.export.merge_lora: an adapter with {option} cannot be merged. Set this key to false."
-            )
+            raise ConfigError(f"train.export.merge_lora: an adapter with {option} cannot be merged. {_UNMERGED}")
     for name, layer in base_model_of(model).named_modules():
         if hasattr(layer, "lora_bias"):
             base = layer.get_base_layer()
@@ -61,6 +61,5 @@ def _require_mergeable(model: Model) -> None:
             if lacks_bias or getattr(base, "groups", 1) > 1:
                 reason = "has no bias for the adapter's" if lacks_bias else "is a grouped convolution"
                 raise ConfigError(
-                    f"train.export.merge_lora: peft cannot merge the adapter on {name}, which {reason}. Set this key "
-                    "to false."
+                    f"train.export.merge_lora: peft cannot merge the adapter on {name}, which {reason}. {_UNMERGED}"
                 )

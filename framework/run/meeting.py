@@ -59,7 +59,7 @@ class Meeting:
             return values
         tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
         options = dist.AllreduceOptions()
-        options.reduceOp = dist.ReduceOp.MAX
+        options.reduceOp = dist.ReduceOp(dist.ReduceOp.MAX)
         options.timeout = timeout
         self._group.allreduce([tensor], options).wait()
         return tensor.tolist()

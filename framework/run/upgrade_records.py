@@ -52,7 +52,7 @@ def export_record(folder: Path) -> Record:
     for name in filter(lambda name: is_loaded(name) or is_document(name), files_in(folder)):
         path = folder / name
         if path.name == "README.md":
-            is_ours = path.is_file() and _CARD.fullmatch(path.read_text(encoding="utf-8", errors="replace"))
+            is_ours = path.is_file() and bool(_CARD.fullmatch(path.read_text(encoding="utf-8", errors="replace")))
         else:
             is_ours = path.is_file()
         # No content has the stamp "edited", so that file is the model's and yet the user's.

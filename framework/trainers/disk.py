@@ -126,14 +126,14 @@ def _export_bytes(run: PlannedRun) -> int:
     # A best model is written beside the one that it replaces, and the one that the last checkpoint knows. The weights
     # for a server are written beside the last step's.
     copies = 3 if train.checkpoint.best is not None else int(train.export.enabled)
-    is_served = _is_online(run) and train.rollout.engine != "local"
+    is_served = _is_online(run) and train.rollout is not None and train.rollout.engine != "local"
     return (copies * entries + 2 * size.parameters * is_served) * dtype.itemsize
 
 
 def _rollout_bytes(run: PlannedRun, steps: int) -> int:
-    if not _is_online(run):
-        return 0
     train = run.cfg.train
+    if not _is_online(run) or train.rollout is None:
+        return 0
     prompt = float(run.objective.data.train.examples.column("length").mean())
     completions = train.dataloader.global_batch_size * train.rollout.num_generations
     step = completions * (prompt + train.rollout.max_new_tokens) * _BYTES_PER_ROLLOUT_TOKEN

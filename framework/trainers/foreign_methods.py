@@ -97,7 +97,8 @@ class OwnOptimizers:
             raise ConfigError(
                 f"{method}: it returned {returned!r:.60}. Return (optimizer, scheduler or None, {{}}, {{}})."
             )
-        optimizer, scheduler, optimizer_options, scheduler_options = [*parts, None, None][:4]
+        optimizer = parts[0]
+        scheduler, optimizer_options, scheduler_options = [*parts[1:], None, None][:3]
         scheduler_options = dict(scheduler_options or {})
         by_epoch = scheduler_options.pop("by_epoch", True) if scheduler is not None else False
         for section, options in (("optimizer", optimizer_options), ("lr_scheduler", scheduler_options)):

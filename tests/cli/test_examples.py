@@ -2,6 +2,7 @@
 
 import csv
 import json
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,8 @@ def test_an_example_lowers_its_held_out_loss(name, saved, encoder):
         overrides += ["dataset.val_ratio=0", "dataset.val=configs/data/support_topics.csv"]
     if name == "reranker.json":
         overrides += ["dataset.val_ratio=0", "dataset.val=configs/data/support_mined.jsonl", "train.optimizer.lr=1e-3"]
+    if name == "reasoning.json":  # The tiny model's own template writes no reasoning.
+        overrides += [f"preprocessor.chat_template={Path(find_spec('trl').origin).parent}/chat_templates/qwen3.jinja"]
     if name == "distill.json":
         teacher = tiny.save("teacher", "qwen3")
         overrides += [f"teacher.name_or_path={teacher}", "train.optimizer.lr=1e-3", "train.max_iters=6"]

@@ -4,7 +4,6 @@ import copy
 import itertools
 import math
 import numbers
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -128,6 +127,13 @@ def _plain(value: object) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def _is_finite_number(value: object) -> bool:
+    try:
+        return isinstance(value, numbers.Real) and math.isfinite(value)
+    except OverflowError:  # The integer is too large for a float.
+        return False
+
+
 def _checked(name: str, result: object, completions: Sequence[Completion]) -> list[float]:
     values = _plain(result)
     if not isinstance(values, list | tuple) or len(values) != len(completions):
@@ -137,7 +143,7 @@ def _checked(name: str, result: object, completions: Sequence[Completion]) -> li
         )
     values = list(map(_plain, values))
     for value, completion in zip(values, completions, strict=True):
-        if value is not None and not (isinstance(value, numbers.Real) and abs(value) <= sys.float_info.max):
+        if value is not None and not (_is_finite_number(value)):
             shown = "a huge integer" if isinstance(value, int) else f"{value!r:.60}"
             raise _failure(name, f"returned {shown}, which is neither a finite number nor None", [completion])
     return [math.nan if value is None else float(value) for value in values]
