@@ -182,3 +182,13 @@ def test_a_run_keeps_its_first_day_and_exports_the_template_as_it_is(make):
     later = make("sft", chats(2), settings).data
     assert later.tokenizer.decode(later.train.examples[0].sequences[0].input_ids).startswith("01 Mar 2024<|im_start|>")
     assert later.tokenizer.chat_template == template
+
+
+def test_a_roles_name_that_is_a_token_is_no_marker():
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["assistant", "user"], special_tokens=True)
+    messages = [user("Are you an assistant?"), assistant("Yes, user.")]
+    expected = tokenizer.apply_chat_template(messages, return_dict=False)
+    ids = ids_of({"messages": messages}, tokenizer)
+    assert ids == expected[: len(ids)]
+    assert tokenizer.decode(ids).rstrip().endswith(f"Yes, user.{END}")

@@ -32,7 +32,8 @@ class TypedMarkers:
     @cached_property
     def disguises(self) -> Disguises:
         """The forms in which these markers pass through the template as text."""
-        around_turns = {token for token in self.template.turn_tokens if not _ON_PURPOSE.search(token)}
+        # A token that is a plain word, such as a role's name, is that word in a text too.
+        around_turns = {one for one in self.template.turn_tokens if not (one.isalnum() or _ON_PURPOSE.search(one))}
         named = {self.tokenizer.bos_token, *filter(_BEGINS.search, self._added)} & self._added
         return Disguises(around_turns | named | set(self._ends))
 
