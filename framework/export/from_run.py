@@ -16,6 +16,7 @@ from framework.export.write import Weights, export, provenance
 from framework.models import has_adapter
 from framework.models.loading.fingerprint import left_out_hash
 from framework.models.saving.weights import SettledExport
+from framework.run.exports import RunExports
 from framework.run.identity import RunIdentity
 from framework.run.summary import summarize_run
 from framework.run.upgrade_records import export_record
@@ -49,6 +50,7 @@ class Exporter:
 
     def export(self, target: Path, step: int) -> None:
         """Put the present model, which has been trained for `step` steps, in `target`, unless that has it already."""
+        distributed.run_on_main(lambda: self._require_no_loss(target))
         is_first = not self._has_exported
         self._has_exported = True
         if is_first and distributed.run_on_main(lambda: self._is_current(target, step)):
@@ -81,6 +83,23 @@ class Exporter:
             self._write(weights, target, step, is_runs=target in (self.folder.output, self.folder.output_best))
 
         distributed.run_on_main(write)
+
+    def _require_no_loss(self, target: Path) -> None:
+        """Refuse to pass the untrained model off as the run's, or to replace a model of another work folder."""
+        folder = self.folder
+        if folder.is_claimed and target in (folder.output, folder.output_best):
+            return
+        has_model = any(is_weights(path.name) for path in target.glob("*"))
+        has_run = folder.saved_step or folder.identity_of_outputs()
+        if self.engine.has_initial_weights and not folder.is_claimed and (has_model or has_run):
+            raise UserError(
+                f"this trainer holds the untrained model, and there is a trained one in "
+                f"'{folder.path if has_run else target}'. Call train() first, which resumes the run, or use "
+                "`espalier export`."
+            )
+        is_elsewhere = target.parent.resolve() != folder.path.resolve()
+        if is_elsewhere and target in RunExports(target.parent).folders():
+            raise UserError(f"'{target}' holds the model of another run. Export to another folder.")
 
     def _is_current(self, target: Path, step: int) -> bool:
         """Return whether a run that has resumed at its end finds that step's export, whole and as it would write it."""

@@ -59,6 +59,11 @@ def build_optimizer(
         raise ConfigError(
             f"train.optimizer.type: {name} {_UNSUPPORTED_REASONS[name]}, so it cannot train here. Use AdamW."
         )
+    if not parameters:
+        raise ConfigError(
+            "model: none of its parameters requires a gradient, so nothing would be trained. Unfreeze some, or load a "
+            "peft adapter with is_trainable=True."
+        )
     optimizer_class = OPTIMIZERS.require(name)
     arguments = {key: value for key, value in section.items() if key not in ("type", "options")}
     # JSON has no tuples, which torch expects for arguments such as `betas`.

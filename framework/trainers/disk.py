@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+import torch
+
 from framework.config import RunConfig
 from framework.core import ConfigError
 from framework.core.owned import Record
@@ -123,6 +125,8 @@ def _export_bytes(run: PlannedRun) -> int:
     entries = (size.parameters if train.export.merge_lora else size.trained_parameters) + adapter
     # For `auto`, the model's config stands in for its weights.
     dtype = DTYPES.get(train.export.dtype) or run.engine.setup.source.config.dtype or DTYPES["fp32"]
+    if isinstance(dtype, str):  # `save_pretrained` leaves a model's dtype as its name.
+        dtype = getattr(torch, dtype)
     # A best model is written beside the one that it replaces, and the one that the last checkpoint knows. The weights
     # for a server are written beside the last step's.
     copies = 3 if train.checkpoint.best is not None else int(train.export.enabled)

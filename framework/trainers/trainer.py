@@ -448,10 +448,10 @@ class EpochBasedTrainer:
         """Save the present step, and return the checkpoint's folder."""
         return self.safeguard.save()
 
-    def export(self, folder: Path) -> None:
-        """Replace `folder`, which lies in the work folder, with the present model."""
+    def export(self, folder: str | os.PathLike[str]) -> None:
+        """Write the present model to `folder`, in place of an earlier export there."""
         self.safeguard.meet()
-        self.exporter.export(folder, self.step)
+        self.exporter.export(Path(folder).expanduser(), self.step)
 
     def stop(self) -> None:
         """End the run with the step just taken. It is saved and exported like any last step."""

@@ -80,7 +80,7 @@ def save_model(model: Model, tokenizer: Tokenizer, folder: Path, how: Export = _
 
 
 def export_model(
-    model: Model, tokenizer: Tokenizer, stop_tokens: Sequence[int], folder: Path, how: Export = _DEFAULT_EXPORT
+    model: Model, tokenizer: Tokenizer, stop_tokens: Sequence[int], folder: str | Path, how: Export = _DEFAULT_EXPORT
 ) -> None:
     """Write a language model as a folder that transformers loads.
 
@@ -91,6 +91,7 @@ def export_model(
         folder: Where to write. An adapter is also written to its subfolder `adapter`.
         how: The dtype, and whether to merge an adapter into the weights.
     """
+    folder = Path(folder)
     save_model(model, tokenizer, folder, how)
     save_processor(base_model_of(model), tokenizer, export_folders(model, folder))
     generation = copy.deepcopy(model.generation_config)
