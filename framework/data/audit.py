@@ -97,8 +97,8 @@ def data_warnings(data: TokenizedSet, train: TokenizedSet | None = None) -> Iter
         _, first_place = next(iter(unused.values()))
         yield (
             f"{data.name}: these fields are not used: {', '.join(shown[:_MAX_FIELDS_SHOWN])}{more}. The first is at "
-            f"{first_place}. If one should be trained, name it in dataset.columns. Those in dataset.ignore_fields are "
-            f"not reported.{advice}"
+            f"{first_place}. To train one, map it to a field that is read in dataset.columns, or list the fields that "
+            f"it should replace in dataset.ignore_fields. Those are not reported.{advice}"
         )
 
 

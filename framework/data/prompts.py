@@ -10,8 +10,8 @@ from framework.core import Capability, Tokenizer, declares
 from framework.data.example import Example, RowFlag, TokenSequence
 from framework.data.layouts.accounting import TrackedFields
 from framework.data.layouts.checks import refuse_media
-from framework.data.layouts.dialogue import Answer, Dialogue, Texts
-from framework.data.layouts.dialogue_layouts import CHAT_FIELDS, CONTEXT_FIELDS, read_prompt
+from framework.data.layouts.dialogue import CHAT_FIELDS, Answer, Dialogue, Texts
+from framework.data.layouts.dialogue_layouts import CONTEXT_FIELDS, read_prompt
 from framework.data.layouts.messages import read_messages
 from framework.data.layouts.parser import Answers, Fields, ParsedRow, RowParser, register_built_in
 from framework.data.layouts.rules import following

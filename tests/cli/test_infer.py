@@ -72,3 +72,13 @@ def test_bad_rows_are_named_together_before_any_is_run(espalier, saved):
     assert not Path("out.jsonl").exists()
     Path("header.csv").write_text("id,prompt\n")
     assert "header.csv has no rows" in espalier("infer", saved(), "--input", "header.csv")[2]
+
+
+@pytest.mark.parametrize("material", [{"passage": "the rest"}, {"choices": ["the", "rest"]}])
+def test_what_a_question_is_about_is_not_left_out_unasked(material, espalier, saved):
+    arguments = "infer", saved(), "max_new_tokens=1", "--input"
+    status, _, err = espalier(*arguments, write_jsonl("rows.jsonl", [{"question": "plan", **material}]))
+    assert status == 2
+    assert f"would not see its field '{next(iter(material))}'" in err
+    assert espalier(*arguments, "rows.jsonl", "--column", "question")[0] == 0
+    assert espalier(*arguments, write_jsonl("whole.jsonl", [{"question": "plan the rest", **material}]))[0] == 0

@@ -223,3 +223,16 @@ def test_a_rows_option_that_the_template_does_not_read_is_refused():
     assert "</think>" in tokenizer_for("qwen3").decode(load([row], "qwen3").examples[0].sequences[0].input_ids)
     with pytest.raises(DataError, match=r"chat_template_kwargs\.enable_thinking': the chat template never reads it"):
         load([row], "qwen2_5")
+
+
+@pytest.mark.parametrize(
+    "further",
+    [{"messages": [{"role": "system", "content": CONTEXT}, *CHAT["messages"]]}, {"reasoning": CONTEXT}],
+)
+def test_no_advice_puts_an_answer_into_the_prompt(further):
+    with pytest.raises(DataError) as error:
+        load([PAIR | further])
+    assert "'context'" not in str(error.value)
+    if "messages" in further:
+        assert "listing the row's other fields" in str(error.value)
+        assert tokens(load([PAIR | further], ignored=list(PAIR))) == tokens(load([further]))

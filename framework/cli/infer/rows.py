@@ -13,6 +13,7 @@ from framework.core.progress import ProgressBar
 from framework.data import Row, RowError, RowParser, read_rows
 from framework.data.layouts.dialogue_layouts import CONTEXT_FIELDS, PROMPT_FIELDS, read_prompt
 from framework.data.layouts.messages import Message
+from framework.data.layouts.unread import material_left_out
 from framework.data.layouts.values import first_filled, read_text
 from framework.data.readers.row import FieldNames
 from framework.pipelines import ChatPipeline, Pipeline, RewardPipeline, SentenceEmbeddingPipeline, TextRankingPipeline
@@ -88,6 +89,8 @@ def _preprocess_rows(
             if embeds:
                 pipeline_input = _embedding_input(fields, name)
             else:
+                if column is None:
+                    _require_whole_prompt(fields, name)
                 pipeline_input = _generation_input(pipe, system_messages, fields, name)
             yield row, pipe.preprocess(pipeline_input, pipe.defaults)
         except RowError as error:
@@ -124,6 +127,14 @@ def _embedding_input(fields: Mapping[str, Any], name: str) -> object:
     if name in _QUERY_FIELDS:
         return {"source_sentence": fields[name], "sentences_to_compare": fields.get("sentences_to_compare")}
     return read_text(fields[name], name)
+
+
+def _require_whole_prompt(fields: Mapping[str, Any], name: str) -> None:
+    if left_out := material_left_out(fields, read_prompt(fields, name)):
+        raise RowError(
+            f"the model would not see its field '{left_out[0]}'. Put that text into '{name}' or 'context'. To answer "
+            f"without it, add --column {name}."
+        )
 
 
 def _generation_input(pipe: Pipeline, system_messages: list[Message], fields: Mapping[str, Any], name: str) -> object:

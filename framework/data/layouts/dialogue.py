@@ -6,6 +6,8 @@ from typing import Any
 
 from framework.data.layouts.messages import Message
 
+CHAT_FIELDS = "messages", "conversations", "conversation", "contents"
+
 
 @dataclass(frozen=True)
 class Dialogue:

@@ -9,7 +9,7 @@ from typing import Any
 from framework.data.layouts.accounting import note_unused, remark
 from framework.data.layouts.checks import LABEL_FIELDS
 from framework.data.layouts.content import is_part, read_text_parts
-from framework.data.layouts.dialogue import Dialogue, Document
+from framework.data.layouts.dialogue import CHAT_FIELDS, Dialogue, Document
 from framework.data.layouts.messages import Message, continued, is_message, read_messages, says_the_same
 from framework.data.layouts.parser import Answers, Fields, register_built_in
 from framework.data.layouts.rules import present_rules
@@ -29,7 +29,6 @@ from framework.data.layouts.values import (
 )
 from framework.data.layouts.verbatim_layouts import PACKING_FIELDS, VERBATIM_FIELDS, read_segments, read_token_ids
 
-CHAT_FIELDS = "messages", "conversations", "conversation", "contents"
 # The fields that may hold the prompt of a row given for inference, in order of preference.
 PROMPT_FIELDS = *CHAT_FIELDS, "prompt", "instruction", "query", "src_txt", "text", "question"
 _SYSTEM_FIELDS = "system", "system_prompt", "systemInstruction", "system_instruction"

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 
 from framework.data.layouts.accounting import Unread
-from framework.data.layouts.dialogue import Answer, Dialogue, Document, Texts, Verbatim
+from framework.data.layouts.dialogue import CHAT_FIELDS, Answer, Dialogue, Document, Texts, Verbatim
 from framework.data.layouts.rules import FieldRules
 from framework.data.layouts.values import RowError, read_cell, truth_of
 
@@ -29,6 +29,9 @@ _CONTENT = _any_of(
     "context input passage document doc paragraph article body content text table schema choice option candidate "
     "ending question query instruction prompt system history evidence hint reasoning rationale thinking thought [a-e]"
 )
+# What a question may be about, and what would give its answer away there.
+_MATERIAL = _any_of("passage document paragraph article table schema choice option evidence")
+_OF_ANSWERS = _any_of("reasoning rationale thinking thought cot solution explanation answer response output summary")
 # These two are matched with any word of a flag's key. The first says to train when it is true, and the second not to.
 _KEEPS = _any_of(
     r"train(?:ed|able|ing)? learn loss weight label keep include use enabled? active valid correct good desirable "
@@ -63,12 +66,22 @@ def refuse_unread(unread: Sequence[Unread], answers: Sequence[Answer] | Texts, r
         )
     if lost:
         takes_context = not isinstance(answers, Texts) and isinstance(answers[0], Dialogue) and answers[0].from_text
-        mapping = ", or map its field to 'context' in dataset.columns" if takes_context else ""
+        mapping = ""
+        if any(path.partition("[")[0] in CHAT_FIELDS for path in lost):
+            mapping = ", or train the chat by listing the row's other fields in dataset.ignore_fields"
+        elif takes_context and not any(_OF_ANSWERS.fullmatch(_words_of(path)[-1]) for path in lost):
+            mapping = ", or map its field to 'context' in dataset.columns"
         problems.append(
             f"{_listed(lost)} holds text that would not be trained. Put it into a field that is read{mapping}."
         )
     if problems:
         raise RowError(f"{' '.join(problems)} To train without it, set {rules.ignoring(flags + lost)}.")
+
+
+def material_left_out(fields: Mapping[str, object], dialogue: Dialogue) -> list[str]:
+    """Return the fields of a row for inference, such as `passage` or `choices`, whose text its prompt lacks."""
+    keys = [Unread(name, value) for name, value in fields.items() if _MATERIAL.fullmatch(_words_of(str(name))[-1])]
+    return list(_lost_texts(keys, [dialogue]))
 
 
 def is_repeated(text: str, within: str) -> bool:
