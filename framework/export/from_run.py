@@ -79,6 +79,7 @@ class Exporter:
                 engine.loaded.initial_weights,
                 is_binding=not engine.has_users_model_code and (merges or setup.is_as_configured),
                 has_users_adapter=has_adapter(setup.model) and not setup.is_as_configured,
+                base_hash=engine.fingerprint.base,
             )
             self._write(weights, target, step, is_runs=target in (self.folder.output, self.folder.output_best))
 

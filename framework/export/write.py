@@ -38,6 +38,7 @@ class Weights:
             plain transformers cannot know that code.
         has_users_adapter: Whether the user's code has made the adapter. It may then depend on more than its files hold,
             as after a random PiSSA initialisation, and so is checked beside the merged model.
+        base_hash: The hash of the weights under that adapter, as the run was given them.
     """
 
     source: ModelSource
@@ -48,6 +49,7 @@ class Weights:
     initial: WeightSample = field(default_factory=dict)
     is_binding: bool = True
     has_users_adapter: bool = False
+    base_hash: str | None = None
 
 
 def export(weights: Weights, description: Description, target: Path, scratch: Path, unverified: Path) -> None:
@@ -75,7 +77,7 @@ def export(weights: Weights, description: Description, target: Path, scratch: Pa
     with staged_folder(target, scratch, about) as stage:
         source.save(model, _tokenizer(description, source), description.summary, stage, settings)
         write_description(description, source, export_folders(model, stage))
-        if check is not None and (problem := _binding_problem(check, weights, stage, target)):
+        if check is not None and (problem := _binding_problem(check, weights, description, stage, target)):
             with staged_folder(unverified, scratch, about) as kept:
                 for path in list(stage.iterdir()):
                     path.rename(kept / path.name)
@@ -112,13 +114,18 @@ def _tokenizer(description: Description, source: ModelSource) -> Tokenizer:
     return with_response_template(description.tokenizer, options, description.summary.stop_tokens)
 
 
-def _binding_problem(check: ExportCheck, weights: Weights, stage: Path, target: Path) -> str | None:
+def _binding_problem(
+    check: ExportCheck, weights: Weights, description: Description, stage: Path, target: Path
+) -> str | None:
     """Return why the staged export must be refused, if it must. A difference that is the user's gives a warning."""
     problem = check.problem(stage)
     if problem is None:
         checks_adapter = weights.has_users_adapter and weights.settings.merge_lora
         if checks_adapter and (problem := check.problem(stage / "adapter")):
             warn(f"{target / 'adapter'} on its base is not the model that was trained: {problem}. Use {target}.")
+            # If the base was changed in memory, this keeps the adapter from being loaded on the base's files.
+            summary = replace(description.summary, base_weights=weights.base_hash)
+            write_description(replace(description, summary=summary), weights.source, [stage / "adapter"])
     elif not weights.is_binding:
         warn(
             f"{target} alone is not the model that was trained: {problem}. It lacks whatever your code did to the "

@@ -3,6 +3,8 @@
 from pathlib import Path
 
 import pytest
+import torch
+from peft import LoraConfig, get_peft_model
 
 from framework import UserError
 from tests.support import oracle
@@ -38,3 +40,15 @@ def test_a_model_that_has_been_saved_can_be_trained(make, saved):
 def test_a_model_that_is_all_frozen_is_refused(make, saved):
     with pytest.raises(UserError, match="is_trainable=True"):
         make("sft", chats(2), OPTIONS, model=oracle.load(saved()).requires_grad_(False)).train()
+
+
+@pytest.mark.slow
+def test_an_adapter_of_a_base_that_was_changed_in_memory_is_refused_on_its_files(make, saved, espalier):
+    model = oracle.load(saved())
+    with torch.no_grad():
+        model.model.layers[0].mlp.down_proj.weight.mul_(3)
+    model = get_peft_model(model, LoraConfig(target_modules=["v_proj"]))
+    make("sft", chats(2), OPTIONS, model=model, work_dir="run").train()
+    status, _, errors = espalier("export", "run/output/adapter", "merged")
+    assert (status, "was trained on other weights" in errors) == (2, True)
+    assert not Path("merged").exists()
