@@ -131,6 +131,7 @@ def test_rank_0_alone_chooses_the_hub_and_asks_modelscope(root, hubs, saved, tmp
         hubs.publish(hub, f"acme/{hub}", saved())
         jobs[hub] = job(root, "sft", "ddp") | {"forbids_hub_on_rank": 1}
         jobs[hub]["options"]["model.name_or_path"] = f"acme/{hub}"
+    jobs["modelscope"]["options"]["model.hub"] = "modelscope"
     monkeypatch.setenv("ESPALIER_TEST_HUBS", hubs.url)
     assert launch_jobs(2, jobs, tmp_path) == {}
     for hub in jobs:
