@@ -220,6 +220,7 @@ def _main(processes, folder):
     for number, rank in enumerate(ranks):
         if rank.exitcode and rank.exitcode < 0:
             print(f"rank {number} died of {signal.Signals(-rank.exitcode).name}", file=sys.stderr, flush=True)
+    gc.unfreeze()  # Triton reports what is frozen at exit as leaked, which would bury a failure in the log.
     sys.exit(any(rank.exitcode != 0 for rank in ranks))
 
 
