@@ -78,6 +78,7 @@ def test_the_schema_is_fresh():
     assert fresh == shipped, "Run: python tools/generate_schema.py"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", schema_file.COMPONENT_REGISTRIES)
 def test_the_definitions_give_the_messages_of_the_real_classes(name):
     definitions = schema_file.load_definitions()[name]
@@ -109,6 +110,7 @@ def test_a_plugins_components_and_keys_are_left_to_the_trainer(saved):
         precheck(config(saved, options | {"train.seed": "1"}))
 
 
+@pytest.mark.slow
 def test_an_editor_accepts_the_examples_and_marks_mistakes(saved):
     Draft202012Validator.check_schema(SCHEMA)
     validator = Draft202012Validator(SCHEMA)

@@ -206,6 +206,7 @@ def test_a_run_that_stored_its_secret_resumes_with_another_and_passes_it_on_to_n
     assert files_with("Was3", "run") == ["run/checkpoints/step-00000001/state.json"]
 
 
+@pytest.mark.slow
 def test_a_reward_function_may_declare_a_secret(make):
     @REWARDS.register_module(module_name="judge")
     def judge(completions, ticket: Secret):

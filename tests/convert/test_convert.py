@@ -166,6 +166,7 @@ def test_megatrons_names_for_the_optimizers_settings(convert):
     assert "not carried" not in err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("targets", "dropout"), [("all-linear", None), ("q_proj v_proj", 0.05)])
 def test_lora_on_experts_trains_without_the_peers_dropout(convert, espalier, saved, targets, dropout):
     data = runs.write_jsonl("chats.jsonl", runs.chats(2))

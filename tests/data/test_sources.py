@@ -207,6 +207,7 @@ def test_a_huge_answer_is_truncated_like_a_long_one():
     )
 
 
+@pytest.mark.slow
 def test_files_that_expand_get_a_true_message():
     Path("blank.jsonl.gz").write_bytes(gzip.compress(b"\n" * 2**24))
     with pytest.raises(UserError, match="it has over 1,048,576 blank lines"):

@@ -108,6 +108,7 @@ def test_following_the_advice_trains_the_end_token(make):
     assert trainer.model.get_output_embeddings().weight[END].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings", "is_shifted"),
     [

@@ -75,6 +75,7 @@ def both_sides(rows):
     return [row["prompt"] + row[side] for row in rows for side in ("chosen", "rejected")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "tensors", "lora"),
     [

@@ -75,6 +75,7 @@ def test_the_loss_and_the_gradient_are_trls(number, device, is_weighted, make, s
     assert logged(trainer, "ppl", "baseline") == pytest.approx([plain["ppl"]], rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [0.5, 1])
 def test_the_students_own_answers_are_trained(share, make, saved):
     rows = chats(8) if share < 1 else online.prompts(8)

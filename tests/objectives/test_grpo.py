@@ -139,7 +139,7 @@ def test_the_gradient_is_the_formulas_on_the_sampled_tokens(family, device, make
     oracle.assert_tensors_match({name: gradient.cpu() for name, gradient in gradients.items()}, expected)
 
 
-@pytest.mark.slow_except("None")
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [None, {"r": 2}])
 def test_a_killed_run_resumes_bit_for_bit(lora, make):
     options = BASE | {"model.lora": lora, "train.loss.beta": 0.1, "train.optimizer.lr": 1e-2, "train.max_iters": 4}

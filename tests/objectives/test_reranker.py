@@ -54,6 +54,7 @@ def test_the_pointwise_loss_is_sentence_transformers(family, max_tokens, make):
     assert logged(trainer, "packing", "start") == ["padded" if family == "mpnet" else "tree"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_tokens", [1, 4096])
 def test_the_listwise_loss_picks_each_document_among_those_below_it(max_tokens, make):
     peer = peer_of(folder := as_cross_encoder("bert"))

@@ -55,6 +55,7 @@ def as_table(lists):
     return table
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("window", [None, 1, BLOCK, 2 * BLOCK - 1, 2 * BLOCK])
 @pytest.mark.parametrize("causal", [True, False])
 def test_the_mask_lists_exactly_the_blocks_that_are_seen_and_those_seen_whole(window, causal):

@@ -58,7 +58,7 @@ def native_threads(output, name):
     return set(re.findall(rf"{name}\(\d+\), PID: \d+, Thread (\d+)", output))
 
 
-@pytest.mark.slow_except("SIGSEGV")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "body", "native_frame"),
     [("SIGSEGV", "ctypes.string_at(0)", "ffi_call"), ("SIGABRT", "os.abort()", ": abort + ")],

@@ -35,6 +35,7 @@ def exported(trainer):
     return load_file(f"{trainer.work_dir}/output/model.safetensors")
 
 
+@pytest.mark.slow
 def test_a_step_that_overflows_is_taken_again_with_the_same_dropout(make, saved):
     options = FP16 | {"model.name_or_path": saved("gpt2", resid_pdrop=0.3)}
     overflowing = Scale(2.0**30)

@@ -60,6 +60,7 @@ def test_outputs_and_gradients_are_those_of_peft_in_fp32(kind, dtype):
     require_close(*results, dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "dtype", "is_compiled"),
     [

@@ -211,7 +211,7 @@ def _first_update(base, checkpoint, kind, run):
     return torch.cat(parts)
 
 
-@pytest.mark.slow_except("lora-nearest")
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["base", "nearest"])
 @pytest.mark.parametrize("kind", ["full", "lora"])
 def test_the_check_refuses_an_export_that_has_lost_the_change(dpo, base, espalier, monkeypatch, kind, fault):

@@ -50,6 +50,7 @@ def test_each_step_samples_with_the_present_weights(options, trainer, server):
     assert not (run.folder.path / "rollout_weights").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["sequence_mask", "token_truncate"])
 def test_the_engines_error_is_corrected(mode, trainer, server, saved):
     server.skew = 1.3

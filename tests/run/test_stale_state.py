@@ -140,6 +140,7 @@ def test_the_state_behind_a_tools_methods_is_kept_once():
         states_of(parts)
 
 
+@pytest.mark.slow
 def test_a_reward_may_use_pydantic_models_that_refer_ahead():
     Path("orders.py").write_text("""
 from __future__ import annotations

@@ -39,7 +39,7 @@ def test_dpo_figures_are_means_over_pairs(loader, saved, make):
     assert results == pytest.approx({name: rows.mean().item() for name, rows in expected.items()}, rel=1e-4)
 
 
-@pytest.mark.slow_except("period0-steps0")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("period", "steps"), [({}, [3, 6, 9]), ({"interval": 2}, [6, 9]), ({"by_epoch": False, "interval": 4}, [4, 8, 9])]
 )
@@ -58,6 +58,7 @@ def test_evaluation_is_periodic_and_leaves_training_as_it_was(period, steps, sav
     assert read_log(watched.work_dir, "eval")[-1]["loss"] == watched.evaluate()["loss"]
 
 
+@pytest.mark.slow
 def test_the_untrained_model_can_be_evaluated_as_step_0(saved, make):
     held_out = chats(2, seed=1)
     for epochs in (1, 2):
