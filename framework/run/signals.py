@@ -8,6 +8,7 @@ from typing import Self
 
 from framework.core import say
 from framework.core.runtime import distributed
+from framework.core.runtime.crash_stacks import CRASH_STACKS
 
 # A closed terminal sends the first, and batch systems send the others before a job's time is up. They are taken over
 # only where they would end the process, and not where `nohup` or a program has given them another meaning.
@@ -30,7 +31,7 @@ class StopRequests:
         self.is_forced = False
         self._previous_handlers = {}
         if threading.current_thread() is threading.main_thread():  # No other thread may handle signals.
-            fatal = [number for number in _IF_FATAL if signal.getsignal(number) == signal.SIG_DFL]
+            fatal = [one for one in _IF_FATAL if signal.getsignal(one) == signal.SIG_DFL and not CRASH_STACKS.uses(one)]
             for number in (signal.SIGINT, signal.SIGTERM, *fatal):
                 self._previous_handlers[number] = signal.signal(number, self._handle)
         return self

@@ -55,6 +55,10 @@ class _CrashStacks:
         faulthandler.enable(self._pipe)
         _enlarge_signal_stack()
 
+    def uses(self, signal_number: int) -> bool:
+        """Return whether torch's native handler, which Python cannot see, needs this signal to reach every thread."""
+        return self._pipe is not None and signal_number == signal.SIGUSR2
+
     def _start_watcher(self) -> int:
         """Return the pipe to a new watcher, which ends when the pipe is closed."""
         script = Path(__file__).with_name("crash_watcher.py")
