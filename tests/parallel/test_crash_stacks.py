@@ -101,6 +101,7 @@ def test_a_crash_inside_malloc_does_not_leave_the_rank_hanging():
 @pytest.mark.slow
 def test_an_interrupt_and_a_forked_childs_crash_leave_the_rank_running():
     body = """
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
 try:
     signal.raise_signal(signal.SIGINT)
 except KeyboardInterrupt:
