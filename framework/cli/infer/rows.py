@@ -10,7 +10,7 @@ from typing import Any
 from framework.core import DataError, bullets
 from framework.core.files import writing
 from framework.core.progress import ProgressBar
-from framework.data import Row, RowError, RowParser, read_rows
+from framework.data import Dialogue, Row, RowError, RowParser, read_rows
 from framework.data.layouts.dialogue_layouts import CONTEXT_FIELDS, PROMPT_FIELDS, read_prompt
 from framework.data.layouts.messages import Message
 from framework.data.layouts.unread import material_left_out
@@ -89,9 +89,10 @@ def _preprocess_rows(
             if embeds:
                 pipeline_input = _embedding_input(fields, name)
             else:
+                dialogue = read_prompt(fields, name)
                 if column is None:
-                    _require_whole_prompt(fields, name)
-                pipeline_input = _generation_input(pipe, system_messages, fields, name)
+                    _require_whole_prompt(fields, dialogue, name)
+                pipeline_input = _generation_input(pipe, system_messages, dialogue, name)
             yield row, pipe.preprocess(pipeline_input, pipe.defaults)
         except RowError as error:
             yield row, error
@@ -129,16 +130,15 @@ def _embedding_input(fields: Mapping[str, Any], name: str) -> object:
     return read_text(fields[name], name)
 
 
-def _require_whole_prompt(fields: Mapping[str, Any], name: str) -> None:
-    if left_out := material_left_out(fields, read_prompt(fields, name)):
+def _require_whole_prompt(fields: Mapping[str, Any], dialogue: Dialogue, name: str) -> None:
+    if left_out := material_left_out(fields, dialogue):
         raise RowError(
             f"the model would not see its field '{left_out[0]}'. Put that text into '{name}' or 'context'. To answer "
             f"without it, add --column {name}."
         )
 
 
-def _generation_input(pipe: Pipeline, system_messages: list[Message], fields: Mapping[str, Any], name: str) -> object:
-    dialogue = read_prompt(fields, name)
+def _generation_input(pipe: Pipeline, system_messages: list[Message], dialogue: Dialogue, name: str) -> object:
     messages = dialogue.messages
     if not any(message["content"].strip() for message in messages if message["role"] != "system"):
         raise RowError(f"field '{name}' is empty. Fill it in or remove the row.")
