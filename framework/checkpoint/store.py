@@ -228,3 +228,8 @@ def _checksums_of_writers(folder: Path) -> dict[str, int]:
             own.append(name)
     parts = run_on_all_ranks(lambda: {name: checksum(folder / name) for name in own})
     return dict(sorted(entry for part in parts for entry in part.items()))
+
+
+def work_dir_named(path: Path) -> Path:
+    """Return the work folder if `path` is its folder of checkpoints, which users may name for it, and else `path`."""
+    return path.parent if path.name == "checkpoints" else path

@@ -1,7 +1,7 @@
 """Tells by its name which part a file plays in a model's folder. A name may begin with subfolders."""
 
 import re
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 _DOCUMENTS = "README.md", "LICENSE"
 _OPENERS = "config.json", "adapter_config.json", "state.json"
@@ -27,6 +27,11 @@ def is_document(name: str) -> bool:
 def is_weights(name: str) -> bool:
     """Return whether the file decides which weights transformers or peft load from its folder."""
     return _WEIGHTS.fullmatch(PurePosixPath(name).name) is not None
+
+
+def holds_weights(folder: Path) -> bool:
+    """Return whether any file directly in `folder` `is_weights`."""
+    return any(is_weights(path.name) for path in folder.glob("*"))
 
 
 def opens_folder(name: str) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from framework.checkpoint import Checkpoint, CheckpointStore, open_checkpoint
+from framework.checkpoint.store import work_dir_named
 from framework.checkpoint.tensors import overwrite_weights
 from framework.config import Auto, Export, parameter_names
 from framework.core import ConfigError, Model, ModelConfig, Precision, Tokenizer, UserError, say
@@ -88,7 +89,7 @@ def export_checkpoint(
 
 
 def _find_checkpoint(path: Path) -> Checkpoint:
-    work_dir = path.parent if path.name == "checkpoints" else path
+    work_dir = work_dir_named(path)
     if latest := CheckpointStore(work_dir).latest():
         return latest
     if (work_dir / LOG).exists():

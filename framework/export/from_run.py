@@ -6,7 +6,7 @@ from pathlib import Path
 from framework.core import Model, TrainingError, UserError, say
 from framework.core.files import writing
 from framework.core.log import read_log
-from framework.core.model_files import is_weights
+from framework.core.model_files import holds_weights, is_weights
 from framework.core.owned import RECORD, unused_name
 from framework.core.runtime import distributed
 from framework.engine.output_probe import take_probe
@@ -90,9 +90,8 @@ class Exporter:
         folder = self.folder
         if folder.is_claimed and target in (folder.output, folder.output_best):
             return
-        has_model = any(is_weights(path.name) for path in target.glob("*"))
         has_run = folder.saved_step or folder.identity_of_outputs()
-        if self.engine.has_initial_weights and not folder.is_claimed and (has_model or has_run):
+        if self.engine.has_initial_weights and not folder.is_claimed and (has_run or holds_weights(target)):
             raise UserError(
                 f"this trainer holds the untrained model, and there is a trained one in "
                 f"'{folder.path if has_run else target}'. Call train() first, which resumes the run, or use "

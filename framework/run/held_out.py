@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from framework.checkpoint import Checkpoint, CheckpointStore
-from framework.checkpoint.store import read_state
+from framework.checkpoint.store import read_state, work_dir_named
 from framework.core import ConfigError, UserError, say
 from framework.core.runtime import distributed
 from framework.data import RunData
@@ -63,7 +63,7 @@ def _recorded(own: CheckpointStore | None, resume_from: str | None) -> tuple[np.
     is_own = bool(paths)
     if not is_own and resume_from is not None:
         named = Path(resume_from).expanduser()
-        paths = CheckpointStore(named.parent if named.name == "checkpoints" else named).paths() or [named]
+        paths = CheckpointStore(work_dir_named(named)).paths() or [named]
     for path in reversed(paths):
         with suppress(AttributeError, KeyError, OSError, TypeError, UserError, ValueError):
             if is_own and not read_state(path).get("is_continued"):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.checkpoint import Checkpoint, CheckpointStore, open_checkpoint
+from framework.checkpoint.store import work_dir_named
 from framework.config.recipe import Difference
 from framework.core import ConfigError, UserError
 from framework.data import GlobalBatches
@@ -23,7 +24,7 @@ _SHAPING_STATE = "amsgrad", "centered", "momentum"
 def find(name: str, work_dir: Path) -> Checkpoint:
     """Return the verified checkpoint that `train.resume_from` names. A work folder stands for its latest."""
     path = Path(name).expanduser()
-    other_run = path.parent if path.name == "checkpoints" else path
+    other_run = work_dir_named(path)
     if other_run.resolve() == work_dir.resolve() or path.resolve().is_relative_to(work_dir.resolve() / "checkpoints"):
         raise _in_use(work_dir)
     try:

@@ -16,7 +16,7 @@ from framework.config import Config, RunConfig
 from framework.core import ConfigError, UserError, say, warn
 from framework.core.files import is_in_place, pinned, read_json_file, write_text, writing
 from framework.core.log import PROMPTS, TRACKED_RUNS, RunLog
-from framework.core.model_files import is_weights
+from framework.core.model_files import holds_weights
 from framework.core.owned import Record, clear_up
 from framework.core.runtime import distributed
 from framework.data import TokenizedSet
@@ -108,7 +108,7 @@ class WorkFolder:
             yield from (name for name in names if (self.path / name).exists() and not own.owns(name))
             yield from (path.relative_to(self.path).as_posix() for path in self.checkpoints.paths())
         for folder in (self.output, self.output_best):
-            if folder.is_file() or (_holds_weights(folder) and not self.exports.record(folder.name).files):
+            if folder.is_file() or (holds_weights(folder) and not self.exports.record(folder.name).files):
                 yield folder.name
 
     @contextmanager
@@ -184,7 +184,7 @@ class WorkFolder:
 
     def identity_of_outputs(self) -> dict[str, Any] | None:
         """Return the identity of the run whose exports are here, or None if there are none."""
-        if not (_holds_weights(self.output) or _holds_weights(self.output_best)):
+        if not (holds_weights(self.output) or holds_weights(self.output_best)):
             return None
         if (self.path / IDENTITY).exists():
             return upgrade(read_json_file(self.path / IDENTITY), self.path)
@@ -242,7 +242,3 @@ class WorkFolder:
             say(f"the answers are in {path}")
         except OSError as error:
             warn(f"cannot write {path} ({error.strerror}), so these predictions are not saved.")
-
-
-def _holds_weights(folder: Path) -> bool:
-    return any(is_weights(path.name) for path in folder.glob("*"))
