@@ -9,9 +9,9 @@ import numpy as np
 from torch import Tensor
 
 from framework.config import Checker, Rollout, RunConfig, VllmEngine
-from framework.core import ConfigError, Model, Tokenizer, warn
+from framework.core import ConfigError, Model, warn
 from framework.core.runtime.device import Runtime, upload
-from framework.data import Batch, Example, PromptEncoder, PromptParser, RowParser, RunData
+from framework.data import Batch, Example, RunData
 from framework.engine import Engine, Request, Sample, Sampling, Step, Workload
 from framework.generation.decoders import require_decoder
 from framework.hooks import Display, Hook
@@ -19,30 +19,13 @@ from framework.losses import PolicyLoss, PolicyScores
 from framework.models import ModelSource, PackedModel
 from framework.objectives.base import Defaults, Objective
 from framework.objectives.policy_step import PolicyTargets, policy_step
-from framework.objectives.row_reader import RowReader
+from framework.objectives.prompt_reader import PromptReader
 from framework.rl.episodes import EVALUATION_STEP, Episode, EpisodeRunner
 from framework.rl.hooks import RolloutLogHook
 from framework.rl.records import as_completion, episode_values, rollout_lines, step_metrics
-from framework.rl.rewards import Reward, RewardScorer, Scores, check_rewards, required_columns
+from framework.rl.rewards import Reward, RewardScorer, Scores, check_rewards
 from framework.rl.served_model import ServedModel
 from framework.rl.tools import Toolbox
-
-
-class PromptReader(RowReader):
-    """Reads prompts, with the columns that the reward functions need, and offers the tools in each."""
-
-    def parser(self, columns: dict[str, str | int]) -> RowParser:
-        needed = required_columns(self.cfg.train.rewards or ())
-        return PromptParser(self.layouts, columns, (*self.extra_fields, *needed))
-
-    def encoder(self, tokenizer: Tokenizer, source: ModelSource) -> PromptEncoder:
-        settings = self.cfg.train.rollout or Rollout()
-        tools = Toolbox(settings.tools, settings.timeout).descriptions
-        if tools and self.overflow == "truncate_prompt":
-            raise ConfigError(
-                "preprocessor.overflow: after a tool's result the whole prompt is written again. Use drop."
-            )
-        return PromptEncoder(tokenizer, self.cfg.preprocessor.chat_template_kwargs, tools)
 
 
 class GrpoObjective(Objective):
