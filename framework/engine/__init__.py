@@ -7,12 +7,13 @@ from framework.engine.reference import CachedReference
 from framework.engine.step import Step
 from framework.engine.workload import Companion, Workload
 from framework.generation.drawing import Sampling
-from framework.generation.sampler import Request, Sample
+from framework.generation.feed import Feed, Request, Sample
 
 __all__ = [
     "CachedReference",
     "Companion",
     "Engine",
+    "Feed",
     "GenerationSettings",
     "LiveReference",
     "ModelSetup",

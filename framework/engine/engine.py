@@ -28,14 +28,14 @@ from framework.engine.model_setup import ModelSetup
 from framework.engine.not_finite import NotFinite, describe_step
 from framework.engine.prefetch import MicroBatches, Prefetcher
 from framework.engine.router_loss import RouterLoss
-from framework.engine.sampling import sample_across_replicas
+from framework.engine.sampling import sample_across_replicas, sampling_share, serve_on_replicas
 from framework.engine.step import Step, StepLoss, weighted_share
 from framework.engine.workload import Workload
 from framework.generation.batch_limit import BatchLimit
 from framework.generation.drawing import Sampling
+from framework.generation.feed import Feed, Request, Sample
 from framework.generation.generator import Generator
 from framework.generation.memory_estimate import GenerationMemory
-from framework.generation.sampler import Request, Sample
 from framework.losses import LossOutput
 from framework.memory.budget import MemoryBudget
 from framework.memory.estimate import estimate_footprint
@@ -270,6 +270,16 @@ class Engine:
             return sample_across_replicas(
                 self.strategy, self.generator.sampler, requests, sampling, self.budget.plan.max_tokens
             )
+
+    @property
+    def sampling_share(self) -> tuple[int, int] | None:
+        """This rank's index among those whose feeds `serve` answers, and their number. The other ranks have None."""
+        return sampling_share(self.strategy)
+
+    def serve(self, feed: Feed, sampling: Sampling) -> None:
+        """Answer this rank's feed, without dropout, and return when the feeds of all ranks are finished."""
+        with self._passing():
+            serve_on_replicas(self.strategy, self.generator.sampler, feed, sampling, self.budget.plan.max_tokens)
 
     def prepare_training(self, total_steps: int, steps_per_epoch: int, scheduler: LRScheduler | None) -> None:
         """Build the optimizer, the schedule and the loss scale. A ready `scheduler` replaces the config's."""

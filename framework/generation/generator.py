@@ -14,8 +14,9 @@ from framework.core.runtime.true_fp32 import true_fp32
 from framework.generation.batch_limit import BatchLimit
 from framework.generation.decoders import Decoder, left_padded
 from framework.generation.drawing import Sampling
+from framework.generation.feed import Request
 from framework.generation.memory_estimate import GenerationMemory
-from framework.generation.sampler import Request, TokenSampler, without_cudnn_attention
+from framework.generation.sampler import TokenSampler, without_cudnn_attention
 from framework.models.end_token import all_stop_tokens
 from framework.models.forward.packed import PackedModel, PackingPlan
 from framework.models.forward.probe import is_close, probe_sequences

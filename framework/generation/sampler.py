@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -12,45 +11,15 @@ from framework.core.runtime.device import not_finite_error
 from framework.generation.batch_limit import BatchLimit
 from framework.generation.decoders import decoder_class
 from framework.generation.drawing import Sampling, draw
+from framework.generation.feed import Feed, Request, Sample
 from framework.generation.memory_estimate import GenerationMemory
 from framework.models.forward.compile import uncompiled
 from framework.models.forward.packed import PackedModel
-from framework.ops import Tokens, content_bytes
 
 # A token in the key-value cache takes far less memory than one whose activations are kept for backward.
 CACHED_PER_TRAINED_TOKEN = 16
-
-
-@dataclass(frozen=True)
-class Request:
-    """Asks for one sample of at most `limit` tokens after `prompt`.
-
-    Its draws depend on the numbers of `seed` alone. Without any, they come from torch's global generator.
-    """
-
-    prompt: Tokens
-    limit: int
-    seed: tuple[int, ...] = ()
-
-    @property
-    def content(self) -> bytes:
-        """What the prompt holds. Requests that have the same share its computation."""
-        return content_bytes(self.prompt)
-
-
-@dataclass
-class Sample:
-    """The continuation of one prompt.
-
-    Attributes:
-        tokens: The tokens that were drawn, with the stop token if one ended them.
-        entropy: The sum of the entropies of the distributions that they were drawn from.
-        logprobs: Each token's log-probability, if the sample comes from another engine than the model under training.
-    """
-
-    tokens: list[int] = field(default_factory=list)
-    entropy: float = 0.0
-    logprobs: list[float] | None = None
+# How long a sampler with nothing to do waits for a request, before it looks after the other ranks.
+_PATIENCE_SECONDS = 0.02
 
 
 class TokenSampler:
@@ -109,6 +78,25 @@ class TokenSampler:
                 sample_rows, requests, rows, max_tokens, most_rows, free, self.decoder.pads, self.decoder.shares_prompts
             )
         return samples
+
+    def serve(
+        self,
+        feed: Feed,
+        sampling: Sampling,
+        max_tokens: int,
+        most_rows: int | None = None,
+        free: int | None = None,
+        while_idle: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Answer the requests of `feed` until it is finished. `while_idle` is called whenever there are none."""
+        while not feed.is_finished:
+            arrivals = feed.take(_PATIENCE_SECONDS)
+            if not arrivals:
+                while_idle()
+                continue
+            samples = self([request for _, request in arrivals], sampling, max_tokens, most_rows, free)
+            for (key, _), sample in zip(arrivals, samples, strict=True):
+                feed.give(key, sample)
 
     def in_batches(
         self,

@@ -1,6 +1,7 @@
 """The base class of the strategies that shard a model: FSDP, DeepSpeed and Megatron."""
 
 import copy
+import enum
 from collections.abc import Callable, Sequence
 
 import torch
@@ -10,7 +11,16 @@ from framework.checkpoint.state import trainable_tensors
 from framework.core import ConfigError, Model
 from framework.core.runtime import distributed
 from framework.models import base_model_of
+from framework.models.patches.replace import replacing
 from framework.parallel.strategy import Prompt, Strategy, T
+
+
+class _Activity(enum.Enum):
+    """What a rank is doing while the ranks generate."""
+
+    PASSING = enum.auto()
+    WAITING = enum.auto()
+    FINISHED = enum.auto()
 
 
 class ShardedStrategy(Strategy):
@@ -21,6 +31,7 @@ class ShardedStrategy(Strategy):
     """
 
     shards = True
+    _generates_in_step = False
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
@@ -66,17 +77,31 @@ class ShardedStrategy(Strategy):
     def _generate_in_step(self, generator: Callable[[Sequence[Prompt]], list[T]], prompts: Sequence[Prompt]) -> list[T]:
         """Call `generator` for a model whose every forward pass needs all ranks, because it gathers its weights.
 
-        Before each pass, the ranks tell one another whether they are still generating. One that has finished makes
-        passes on dummy tokens until all have.
+        Before each pass, the ranks tell one another what they are doing. One that waits or has finished makes a pass
+        on dummy tokens whenever another makes a real one.
         """
 
         def announce_pass(module: nn.Module, arguments: object) -> None:
-            distributed.gather(True)
+            if self._generates_in_step:
+                distributed.gather(_Activity.PASSING)
 
-        model = base_model_of(self.packed.model)
-        with model.register_forward_pre_hook(announce_pass, prepend=True):
+        announcing = base_model_of(self.packed.model).register_forward_pre_hook(announce_pass, prepend=True)
+        with announcing, replacing(self, "_generates_in_step", True):
             answers = generator(prompts)
-        with torch.no_grad(), self.packed.runtime.autocast():
-            while any(distributed.gather(False)):
-                model(input_ids=torch.zeros(1, 2, dtype=torch.int64, device=self.device), use_cache=False)
+        while self._follow_passes(_Activity.FINISHED) != {_Activity.FINISHED}:
+            pass
         return answers
+
+    def keep_in_step(self) -> None:
+        if self._generates_in_step:
+            with replacing(self, "_generates_in_step", False):
+                self._follow_passes(_Activity.WAITING)
+
+    def _follow_passes(self, own: _Activity) -> set[_Activity]:
+        """Return what the ranks are doing, after a pass on dummy tokens if one of them makes a pass."""
+        activities = set(distributed.gather(own))
+        if _Activity.PASSING in activities:
+            ids = torch.zeros(1, 2, dtype=torch.int64, device=self.device)
+            with torch.no_grad(), self.packed.runtime.autocast():
+                base_model_of(self.packed.model)(input_ids=ids, use_cache=False)
+        return activities

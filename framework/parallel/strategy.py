@@ -82,11 +82,13 @@ class Strategy(nn.Module):
             device.
         required_extra: The pip extra that it needs, which has the name of the package that it imports.
         data_group: The process group that has one rank of each replica. None means all ranks.
+        replica_group: The process group of the ranks that hold this replica between them, or None if it is one rank.
     """
 
     shards: ClassVar[bool] = False
     required_extra: ClassVar[str | None] = None
     data_group: dist.ProcessGroup | None = None
+    replica_group: dist.ProcessGroup | None = None
     # Whether replicas may communicate in any pass, so that all of them must make the same number of passes.
     _in_step = True
     # Whether a step's backward passes leave the gradients averaged over the replicas.
@@ -151,14 +153,14 @@ class Strategy(nn.Module):
         return distributed.world_size() if self.data_group is None else dist.get_world_size(self.data_group)
 
     @property
-    def _replica(self) -> int:
+    def replica(self) -> int:
         """The index of the replica that this rank belongs to."""
         return distributed.rank() if self.data_group is None else dist.get_rank(self.data_group)
 
     @property
     def dropout_stream(self) -> int:
         """The index of this rank's random stream. Ranks must share one if they compute on the same tokens."""
-        return self._replica
+        return self.replica
 
     @property
     def description(self) -> str:
@@ -172,7 +174,7 @@ class Strategy(nn.Module):
 
     def cut(self, rows: Sequence[Example], budget: TokenBudget) -> list[Batch]:
         """Return this replica's micro-batches of the global batch `rows`, within the `budget`. There may be none."""
-        return self.packed.cut(deal_rows(rows, self.replicas)[self._replica], budget)
+        return self.packed.cut(deal_rows(rows, self.replicas)[self.replica], budget)
 
     def forward(self, batch: Batch) -> Tensor:
         """Return the module's output for one micro-batch."""
@@ -287,8 +289,11 @@ class Strategy(nn.Module):
 
         `generator` takes some prompts and returns their answers. It calls the transformers model, not `module`.
         """
-        answers = distributed.gather(generator(prompts[self._replica :: self.replicas]), self.data_group)
+        answers = distributed.gather(generator(prompts[self.replica :: self.replicas]), self.data_group)
         return [answers[index % len(answers)][index // len(answers)] for index in range(len(prompts))]
+
+    def keep_in_step(self) -> None:
+        """Take part in any pass that other replicas need. A generator calls this while it waits for more to do."""
 
     def held(self) -> dict[str, Tensor]:
         """Return this rank's shards of the parameters and buffers, by their names in the unsharded model."""

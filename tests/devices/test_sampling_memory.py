@@ -9,8 +9,8 @@ import torch
 
 import framework
 from framework.generation.drawing import Sampling
+from framework.generation.feed import Request
 from framework.generation.memory_estimate import GenerationMemory
-from framework.generation.sampler import Request
 from tests.devices import cases, jobs
 from tests.simulator import counters
 from tests.simulator.worker import FailedOnCard

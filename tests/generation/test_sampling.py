@@ -10,7 +10,8 @@ from scipy import stats
 from framework.core.runtime.device import pick_runtime
 from framework.generation import decoders as decoding
 from framework.generation.drawing import Sampling, draw
-from framework.generation.sampler import Request, TokenSampler
+from framework.generation.feed import Request
+from framework.generation.sampler import TokenSampler
 from framework.models import pack_language_model
 from framework.models.forward.heads import FullLogitsHead
 from tests.support import families, tiny

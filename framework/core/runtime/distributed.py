@@ -124,6 +124,14 @@ def gather(value: T, group: "dist.ProcessGroup | None" = None) -> list[T]:
     return values
 
 
+def group_of_equals(label: int) -> "dist.ProcessGroup":
+    """Return a process group of the ranks that give the same `label`, which may wait long for one another."""
+    labels = gather(label)
+    members = [[index for index, other in enumerate(labels) if other == one] for one in sorted(set(labels))]
+    own_group, _ = dist.new_subgroups_by_enumeration(members, timeout=WAITING_TIMEOUT, backend="gloo")
+    return own_group
+
+
 def barrier() -> None:
     """Wait until every rank has come here."""
     gather(None)

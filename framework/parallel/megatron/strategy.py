@@ -61,6 +61,7 @@ class Megatron(ShardedStrategy):
         self._check_model()
         self.groups = megatron_groups(*self.layout.sizes)
         self.data_group = self.groups.data
+        self.replica_group = distributed.group_of_equals(self.replica) if self.layout.processes > 1 else None
         self.mode = SequenceParallelMode(splits_tokens=self.layout.sequence_parallel)
         self.split = ContextSplit(
             self.groups.context, multiple=self.groups.tensor.size() if self.layout.sequence_parallel else 1
