@@ -26,6 +26,7 @@ from framework.config.peer_keys import peer_hint
 from framework.config.signature import Signature, read_signature, section_class, union_members
 from framework.core import ConfigError, Registry, UserError, first_line, suggest
 from framework.core.errors import MAX_PROBLEMS_SHOWN
+from framework.core.registry import GivenName
 from framework.core.secret import PLACEHOLDER, Secret, hidden, marked
 
 # Annotations for config fields and for the parameters of components.
@@ -258,7 +259,11 @@ def _type_problems(annotation: Any, value: object) -> list[str]:
 
 def _json_copy(value: object) -> object:
     """Return `value` as a saved config will give it back, with lists for tuples."""
-    return json.loads(json.dumps(value))
+    if isinstance(value, list | tuple):
+        return [_json_copy(item) for item in value]
+    if isinstance(value, dict):
+        return {key if isinstance(key, str) else json.dumps(key): _json_copy(item) for key, item in value.items()}
+    return value if isinstance(value, GivenName) else json.loads(json.dumps(value))
 
 
 def _over_default(given: object, default: object) -> object:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from framework.config import schema
 from framework.config.checker import Checker
 from framework.config.data_entries import entries_of, is_entry
+from framework.config.given_code import with_names
 from framework.config.mapping import SWITCHED_SECTIONS
 from framework.config.optimizing import AnyOptimizer, AnyScheduler, ParameterGroup
 from framework.core import Registry
@@ -66,14 +67,15 @@ def check_sections(
         checker: Collects the problems.
         given: The config as the user gave it.
         defaults: The trainer's defaults.
-        registries: HOOKS, LR_SCHEDULERS, METRICS, MODELS, OPTIMIZERS and PARALLEL, by name.
+        registries: HOOKS, LR_SCHEDULERS, METRICS, MODELS, OPTIMIZERS and PARALLEL, by name, and those that
+            `with_names` takes.
         passed: Which of `model`, `train` and `val` the caller gave as Python objects, so that no path is needed.
         config_class: The schema, which may have a plug-in's keys.
 
     Returns:
         The config with its defaults filled in.
     """
-    cfg = checker.section(config_class, {"train": {}, **with_long_forms(given)})
+    cfg = checker.section(config_class, {"train": {}, **with_long_forms(with_names(checker, given, registries))})
     train = cfg["train"]
     _check_models(checker, cfg, defaults.model, registries["MODELS"], passed)
     _check_dataset(checker, cfg["dataset"], passed)

@@ -1,12 +1,39 @@
 """Registries map the `type` of a config section to a class or function."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, overload
+from typing import Any, Self, TypeVar, overload
 
 from framework.core.errors import ConfigError, suggest
 
 DEFAULT_GROUP = "default"
 T = TypeVar("T", bound=Callable[..., Any])
+
+
+class GivenName(str):
+    """The name of a function or class that was given in place of a name. Every registry finds that under it.
+
+    In JSON, and in a pickle, it is plain text.
+    """
+
+    component: Callable[..., object]
+
+    def __new__(cls, name: str, component: Callable[..., object]) -> Self:
+        given = super().__new__(cls, name)
+        given.component = component
+        return given
+
+    def as_text(self) -> str:
+        """Return the name alone."""
+        return super().__str__()
+
+    def __str__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (self.as_text(),)
 
 
 class Registry:
@@ -69,6 +96,8 @@ class Registry:
 
     def get(self, module_key: str, group_key: str = DEFAULT_GROUP) -> Any:
         """Return the component that is registered as `module_key` in the group, or None."""
+        if isinstance(module_key, GivenName):
+            return module_key.component
         return self.modules.get(group_key, {}).get(module_key)
 
     def require(self, module_key: object, group_key: str = DEFAULT_GROUP, key: str = "type") -> Any:
