@@ -143,7 +143,7 @@ class Megatron(ShardedStrategy):
         return self.groups.data_and_context.rank()
 
     def cut(self, rows: Sequence[Example], budget: TokenBudget) -> list[Batch]:
-        local_rows = deal_rows(rows, self.replicas)[self._replica]
+        local_rows = deal_rows(rows, self.replicas)[self.replica]
         if self.stages is not None and local_rows:
             min_micro_batches = MIN_MICRO_BATCHES_PER_RANK * self.groups.pipeline.size()
             share = math.ceil(sum(row.tokens for row in local_rows) / min_micro_batches)
