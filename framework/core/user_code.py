@@ -57,6 +57,16 @@ def describe_evaluation_code(*components: object) -> dict[str, str]:
 
 def describe_helpers(*components: object) -> dict[str, str]:
     """Do the same for the user's global functions that the components call, however indirectly."""
+    return describe_code(*_helpers_of(*components))
+
+
+def mentions(component: object, text: str) -> bool:
+    """Return whether the user's code behind a component, or a function that it calls, has this string literal."""
+    functions = *functions_of(_definition_of(component)), *_helpers_of(component)
+    return any(text in code.co_consts for function in functions for code in _codes_in(function.__code__))
+
+
+def _helpers_of(*components: object) -> set[FunctionType]:
     waiting = [function for component in components for function in functions_of(_definition_of(component))]
     helpers: set[FunctionType] = set()
     while waiting:
@@ -66,7 +76,7 @@ def describe_helpers(*components: object) -> dict[str, str]:
             if isinstance(value, FunctionType) and not _is_installed(value) and value not in helpers:
                 helpers.add(value)
                 waiting.append(value)
-    return describe_code(*helpers)
+    return helpers
 
 
 def functions_of(definition: type | FunctionType) -> list[FunctionType]:
@@ -82,10 +92,15 @@ def functions_of(definition: type | FunctionType) -> list[FunctionType]:
 
 def names_in(code: CodeType) -> Iterator[str]:
     """Yield the globals and attributes that some code names, with those of the functions inside it."""
-    yield from code.co_names
+    for part in _codes_in(code):
+        yield from part.co_names
+
+
+def _codes_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from names_in(constant)
+            yield from _codes_in(constant)
 
 
 def is_users(component: object) -> bool:

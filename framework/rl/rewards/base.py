@@ -12,13 +12,16 @@ from framework.config.checker import with_declared_secrets
 from framework.config.rollout import AnyReward
 from framework.config.signature import read_signature
 from framework.core import Registry
+from framework.core.user_code import mentions
+from framework.data import Example
 from framework.data.layouts.messages import Message
 from framework.engine import Companion
 
 REWARDS = Registry("REWARDS")
 KEY = "train.rewards"
-GIVEN_ARGUMENTS = "prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"
-"""What every function is offered besides the rows' columns."""
+ENVIRONMENTS = "environments"
+GIVEN_ARGUMENTS = "prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric", ENVIRONMENTS
+"""What a function is offered besides the rows' columns."""
 TextOrMessages = str | list[Message]
 
 
@@ -32,16 +35,54 @@ class Reward(Companion):
     Attributes:
         scores_each_alone: Whether a completion's score depends on no other. All ranks then share the work, which
             rank 0 otherwise does alone.
+        needs_answer: Whether a completion that has given no answer, such as a truncated one, is passed as empty.
+        only_shapes: Whether it judges the form of any answer, and so cannot tell a right one from a wrong one.
         file_content: The JSON that it has read from a file, if any. A resume is refused if that has changed.
     """
 
     scores_each_alone = False
+    needs_answer = False
+    only_shapes = False
     file_content: object = None
+
+    def check_prompts(self, examples: Sequence[Example], max_new_tokens: int) -> None:
+        """Raise a UserError if the completions of these rows could not be scored. No weights are loaded yet."""
+
+
+class RuleReward(Reward):
+    """A reward that follows from one completion and its row."""
+
+    scores_each_alone = True
+
+
+class SolutionReward(RuleReward):
+    """Gives 1 if the answer fits the column `solution`, 0 if it does not, and None where that is null."""
+
+    needs_answer = True
+
+    def __call__(self, completions: Sequence[TextOrMessages], solution: Sequence[object]) -> list[float | None]:
+        return [
+            None if one is None or self.objection(one) else float(self.is_right(answer_of(completion), one))
+            for completion, one in zip(completions, solution, strict=True)
+        ]
+
+    def is_right(self, answer: str, solution: object) -> bool:
+        """Return whether an answer, which holds no reasoning, fits a solution to which there is no `objection`."""
+        raise NotImplementedError
+
+    def objection(self, solution: object) -> str | None:
+        """Return why this solution would not earn 1 against itself, or the empty answer would. It follows "it"."""
+        raise NotImplementedError
 
 
 def text_of(completion: TextOrMessages) -> str:
     """Return a completion's text, or if it is a list of messages that of the last."""
     return completion if isinstance(completion, str) else completion[-1]["content"]
+
+
+def answer_of(completion: TextOrMessages) -> str:
+    """Return what follows any reasoning. Reasoning that has not ended holds no answer."""
+    return text_of(completion).rpartition("</think>")[2].partition("<think>")[0].strip()
 
 
 def build_reward(section: Mapping[str, Any]) -> Callable[..., Any]:
@@ -53,9 +94,9 @@ def build_reward(section: Mapping[str, Any]) -> Callable[..., Any]:
     return partial(component, **options) if options else component
 
 
-def check_rewards(checker: Checker, given: object) -> list[dict[str, Any]]:
-    """Check `train.rewards`, and return its sections with their defaults filled in."""
-    if not given and checker.is_valid(KEY):
+def check_rewards(checker: Checker, given: object, has_environment: bool = False) -> list[dict[str, Any]]:
+    """Check `train.rewards`, and return its sections with their defaults filled in. An environment needs none."""
+    if not given and not has_environment and checker.is_valid(KEY):
         checker.add(KEY, f"missing. Register a function in a plug-in, or use: {', '.join(REWARDS.modules['default'])}.")
     sections: list[dict[str, Any]] = []
     items: list[Any] = given if isinstance(given, list) else list(filter(None, [given]))
@@ -72,27 +113,39 @@ def check_rewards(checker: Checker, given: object) -> list[dict[str, Any]]:
             section = {**with_declared_secrets(component, item), **common}
         if checker.is_valid(key):
             with checker.at(key):
-                build_reward(section)
+                if ENVIRONMENTS in _required_arguments(build_reward(section)) and not has_environment:
+                    checker.add(key, f"it takes '{ENVIRONMENTS}', and there are none. Set train.rollout.environment.")
             section["name"] = section["name"] or section["type"]
             if any(other["name"] == section["name"] for other in sections):
                 checker.add(key, f"an earlier reward is called '{section['name']}' too. Give one of them a 'name'.")
             if checker.is_valid(key):
                 sections.append(section)
-    if sections and checker.is_valid(KEY) and not any(section["weight"] for section in sections):
+    is_weighted = has_environment or any(section["weight"] for section in sections)
+    if sections and checker.is_valid(KEY) and not is_weighted:
         checker.add(KEY, "every weight is 0, so nothing would be learnt. Give one of them a weight.")
     return sections
 
 
 def required_columns(sections: Sequence[Mapping[str, Any]]) -> tuple[str, ...]:
-    """Return the columns that the functions need: parameters without a default, and keys taken from `**kwargs`."""
-    names = []
-    for function in map(build_reward, sections):
-        parameters = read_signature(function).parameters
-        names += [name for name, parameter in parameters.items() if parameter.default is parameter.empty]
-        rest = inspect.getfullargspec(function).varkw
-        with suppress(OSError, TypeError):  # A function that was typed at a prompt has no source.
-            source = inspect.getsource(getattr(function, "func", function)) if rest else ""
-            keys = re.findall(rf"""\b{rest}\[["'](\w+)["']\]""", source)
-            # A key that is also named in any other way may have been tested for.
-            names += [key for key in keys if len(re.findall(rf"""["']{key}["']""", source)) == keys.count(key)]
+    """Return the columns that the functions need."""
+    names = [name for section in sections for name in _required_arguments(build_reward(section))]
     return tuple(name for name in dict.fromkeys(names) if name not in GIVEN_ARGUMENTS)
+
+
+def reads_environments(function: Callable[..., object]) -> bool:
+    """Return whether a function names `environments`: as a parameter, or as a key of its `**kwargs`."""
+    signature = read_signature(function)
+    return ENVIRONMENTS in signature.parameters or (signature.takes_any_key and mentions(function, ENVIRONMENTS))
+
+
+def _required_arguments(function: Callable[..., object]) -> list[str]:
+    """Return the parameters without a default, and the keys that are taken from `**kwargs`."""
+    parameters = read_signature(function).parameters
+    names = [name for name, parameter in parameters.items() if parameter.default is parameter.empty]
+    rest = inspect.getfullargspec(function).varkw
+    with suppress(OSError, TypeError):  # A function that was typed at a prompt has no source.
+        source = inspect.getsource(getattr(function, "func", function)) if rest else ""
+        keys = re.findall(rf"""\b{rest}\[["'](\w+)["']\]""", source)
+        # A key that is also named in any other way may have been tested for.
+        names += [key for key in keys if len(re.findall(rf"""["']{key}["']""", source)) == keys.count(key)]
+    return names

@@ -5,6 +5,7 @@ import itertools
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import chdir
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
@@ -16,20 +17,37 @@ from framework.config.signature import read_signature
 from framework.core import StepNotTaken, bullets
 from framework.core.runtime import distributed
 from framework.core.user_calls import call_all, describe_failure
-from framework.rl.rewards.base import TextOrMessages, build_reward
+from framework.data import Example
+from framework.rl.rewards.base import ENVIRONMENTS, Reward, TextOrMessages, build_reward, reads_environments
+from framework.rl.rewards.form import LengthPenalty
+from framework.rl.rewards.reward_model import RewardModel
+from framework.rl.rewards.solution_check import SolutionCheck
 
 _ADVICE = "No step is lost. If you correct the function, go on with train.resume_despite=code."
 
 
 @dataclass(frozen=True)
 class Completion:
-    """What reward functions are told of one completion. Its `prompt` and `text` are both strings or both messages."""
+    """What reward functions are told of one completion. Its `prompt` and `text` are both strings or both messages.
+
+    Attributes:
+        environment: The episode's own instance, on the rank that ran it, and None on the others.
+        own_reward: What the environment's `get_reward` gave. It is the same on all ranks.
+        environment_name: The name under which `own_reward` is logged.
+        has_answer: False if a limit ended it, or its last turn is a call that cannot be read.
+        group: The number of its group in the batch. Without one, neighbours of one `place` are a group.
+    """
 
     place: str
     prompt: TextOrMessages
     text: TextOrMessages
     ids: list[int]
     columns: Mapping[str, Any]
+    environment: object | None = None
+    own_reward: float | None = None
+    environment_name: str = "environment"
+    has_answer: bool = True
+    group: int | None = None
 
 
 @dataclass
@@ -37,8 +55,8 @@ class Scores:
     """The rewards of some completions.
 
     Attributes:
-        by_name: Each function's results, with NaN where it gave None.
-        total: Their weighted sum. It is NaN for a completion to which all gave None.
+        by_name: Each function's results and each environment's own, with NaN where it gave None.
+        total: Their weighted sum. It is NaN for a completion that nothing has judged, which is not trained.
         metrics: What the functions passed to `log_metric`.
         columns: What they passed to `log_extra`.
     """
@@ -49,78 +67,168 @@ class Scores:
     columns: dict[str, list[Any]] = field(default_factory=dict)
 
 
+@dataclass
+class _Call:
+    """One call of a function: the indices of the completions that it gets, and what it returns and logs."""
+
+    name: str
+    indices: Sequence[int]
+    values: list[float] = field(default_factory=list)
+    metrics: list[tuple[str, float]] = field(default_factory=list)
+    columns: dict[str, list[Any]] = field(default_factory=dict)
+
+
 class RewardScorer:
     """Scores completions with the functions of `train.rewards`. All ranks call it together, and get the same scores.
 
     A function may compare completions or keep a state, so rank 0 calls it with all, unless it `scores_each_alone`.
+    One that names `environments` is called once for each group, on the rank that holds the group's instances.
     """
 
     def __init__(self, sections: Sequence[Mapping[str, Any]], timeout: float) -> None:
+        self.sections = sections
         self.functions: dict[str, Any] = {section["name"]: build_reward(section) for section in sections}
-        self.weights = [section["weight"] for section in sections]
+        self.weights: dict[str, float] = {section["name"]: section["weight"] for section in sections}
+        self.by_group = {name for name, function in self.functions.items() if reads_environments(function)}
         self.timeout = timeout
+
+    def check_rows(self, examples: Sequence[Example], max_new_tokens: int = 0, has_environment: bool = False) -> None:
+        """Raise a UserError that names the rows of prompts which these rewards would misjudge. It needs no weights."""
+        SolutionCheck(self.sections, has_environment).require(examples)
+        for function in self.functions.values():
+            if isinstance(function, Reward):
+                function.check_prompts(examples, max_new_tokens)
 
     def __call__(self, completions: Sequence[Completion], trainer_state: object) -> Scores:
         """Return the scores of a global batch. `trainer_state` is passed on to the functions that take it."""
-        shared = [name for name, function in self.functions.items() if getattr(function, "scores_each_alone", False)]
-        whole = [name for name in self.functions if name not in shared]
-        by_name, metrics, columns = distributed.run_on_main(lambda: self._run(whole, completions, trainer_state))
-        for name in shared:
-            by_name[name] = distributed.map_across_ranks(partial(self._run_one, name, trainer_state), completions)
-        table = np.array([by_name[name] for name in self.functions])
-        total = np.where(np.isnan(table).all(0), np.nan, np.nansum(table * np.array(self.weights)[:, None], 0))
-        return Scores(dict(zip(self.functions, table, strict=True)), total, metrics, columns)
+        own_calls = self._own_calls(completions)
+        parts = distributed.run_on_all_ranks(lambda: self._run(own_calls, completions, trainer_state))
+        calls = sorted(itertools.chain(*parts), key=lambda call: call.indices[0])
+        by_name = {name: np.full(len(completions), np.nan) for name in self.functions}
+        for call in calls:
+            by_name[call.name][list(call.indices)] = call.values
+        for index, one in enumerate(completions):
+            if one.own_reward is not None:
+                prefix = "environment/" if one.environment_name in self.functions else ""
+                values = by_name.setdefault(prefix + one.environment_name, np.full(len(completions), np.nan))
+                values[index] = one.own_reward
+        logging = [call for name in self.functions if not self._is_spread(name) for call in calls if call.name == name]
+        return Scores(by_name, self._total(by_name, len(completions)), *_logged(logging, len(completions)))
 
-    def _run_one(self, name: str, state: object, completions: Sequence[Completion]) -> list[float]:
-        return self._run([name], completions, state)[0][name] if completions else []
+    def _is_spread(self, name: str) -> bool:
+        return name not in self.by_group and _declares(self.functions[name], "scores_each_alone")
 
-    def _run(
-        self, names: Sequence[str], completions: Sequence[Completion], state: object
-    ) -> tuple[dict[str, list[float]], dict[str, float], dict[str, list[Any]]]:
-        logged: dict[str, list[float]] = {}
-        columns: dict[str, list[Any]] = {}
-        context = {
-            "trainer_state": state,
-            "log_metric": lambda name, value: logged.setdefault(name, []).append(float(value)),
-            "log_extra": lambda column, values: columns.setdefault(column, []).extend(map(_plain, values)),
-        }
-        results = call_all([self._bound(name, completions, context) for name in names], self.timeout)
-        by_name = {}
-        for name, result in zip(names, results, strict=True):
+    def _own_calls(self, completions: Sequence[Completion]) -> list[_Call]:
+        """Return the calls that this rank makes."""
+        everything = range(len(completions))
+        own_groups = _own_groups(completions) if self.by_group else []
+        calls = []
+        for name in self.functions:
+            if name in self.by_group:
+                calls += [_Call(name, group) for group in own_groups]
+            elif self._is_spread(name):
+                calls.append(_Call(name, everything[distributed.rank() :: distributed.world_size()]))
+            elif distributed.is_main():
+                calls.append(_Call(name, everything))
+        return [call for call in calls if call.indices]
+
+    def _total(self, by_name: Mapping[str, np.ndarray], count: int) -> np.ndarray:
+        """Return the weighted sums. A length penalty that is left alone would teach silence, so it gives NaN."""
+        weighted = {name: values * weight for name, values in by_name.items() if (weight := self.weights.get(name, 1))}
+        table = np.array(list(weighted.values())).reshape(len(weighted), count)
+        functions = [self.functions.get(name) for name in weighted]
+        judges = np.array([not isinstance(function, LengthPenalty) for function in functions], bool)
+        vital = np.array([isinstance(function, RewardModel) for function in functions], bool)
+        is_unjudged = np.isnan(table[judges] if judges.any() else table).all(0) | np.isnan(table[vital]).any(0)
+        return np.where(is_unjudged, np.nan, np.nansum(table, 0))
+
+    def _run(self, calls: list[_Call], completions: Sequence[Completion], state: object) -> list[_Call]:
+        """Make the calls, and return them with their results."""
+        for call, result in zip(calls, self._results(calls, completions, state), strict=True):
             if isinstance(result, BaseException):
-                culprits = self._failing_completions(name, completions, context)
-                raise _failure(name, f"raised {describe_failure(result)}", culprits)
-            by_name[name] = _checked(name, result, completions)
-        return by_name, {name: fmean(values) for name, values in logged.items()}, columns
+                culprits = self._failing_completions(call, completions, state)
+                raise _failure(call.name, f"raised {describe_failure(result)}", culprits)
+            call.values = _checked(call.name, result, [completions[index] for index in call.indices])
+        return calls
 
-    def _bound(
-        self, name: str, completions: Sequence[Completion], context: Mapping[str, object]
-    ) -> Callable[[], object]:
+    def _results(self, calls: Sequence[_Call], completions: Sequence[Completion], state: object) -> list[object]:
+        with chdir("."):  # The run's paths may be relative, so it returns to its folder if a function leaves that.
+            return call_all([self._bound(call, completions, state) for call in calls], self.timeout)
+
+    def _bound(self, call: _Call, everything: Sequence[Completion], state: object) -> Callable[[], object]:
         """Return a call of the function with copies of the arguments that it takes, since it may change them."""
-        function = self.functions[name]
-        column_names = dict.fromkeys(column for one in completions for column in one.columns)
+        function = self.functions[call.name]
+        completions = [everything[index] for index in call.indices]
+        needs_answer = _declares(function, "needs_answer")
+        column_names = dict.fromkeys(column for one in everything for column in one.columns)
         arguments = {column: [one.columns.get(column) for one in completions] for column in column_names}
         arguments |= {
             "prompts": [one.prompt for one in completions],
-            "completions": [one.text for one in completions],
+            "completions": [_answered(one) if needs_answer else one.text for one in completions],
             "completion_ids": [one.ids for one in completions],
         }
-        offered = {key: [copy.deepcopy(value) for value in values] for key, values in arguments.items()} | dict(context)
+        context = {
+            "trainer_state": state,
+            "log_metric": lambda name, value: call.metrics.append((name, float(value))),
+            "log_extra": lambda column, values: call.columns.setdefault(column, []).extend(map(_plain, values)),
+        }
+        if call.name in self.by_group and any(one.environment is not None for one in completions):
+            context[ENVIRONMENTS] = [one.environment for one in completions]
         signature = read_signature(function)
-        taken = offered.keys() if signature.takes_any_key else offered.keys() & signature.parameters.keys()
         options = function.keywords if isinstance(function, partial) else {}
-        return partial(function, **{key: offered[key] for key in offered if key in taken and key not in options})
 
-    def _failing_completions(
-        self, name: str, completions: Sequence[Completion], context: Mapping[str, object]
-    ) -> Sequence[Completion]:
-        """Return the completions of the first row on which the function fails by itself, or else all of them."""
-        groups = [list(group) for _, group in itertools.groupby(completions, lambda one: one.place)]
+        def is_taken(key: str) -> bool:
+            return key not in options and (signature.takes_any_key or key in signature.parameters)
+
+        copies = {key: list(map(copy.deepcopy, values)) for key, values in arguments.items() if is_taken(key)}
+        return partial(function, **copies | {key: value for key, value in context.items() if is_taken(key)})
+
+    def _failing_completions(self, call: _Call, completions: Sequence[Completion], state: object) -> list[Completion]:
+        """Return the completions of the first row on which the function fails by itself, or else all of the call."""
+        groups = _groups(completions, call.indices)
         if len(groups) > 1:
             for group in groups:
-                if isinstance(call_all([self._bound(name, group, context)], self.timeout)[0], BaseException):
-                    return group
-        return completions
+                if isinstance(self._results([_Call(call.name, group)], completions, state)[0], BaseException):
+                    return [completions[index] for index in group]
+        return [completions[index] for index in call.indices]
+
+
+def _groups(completions: Sequence[Completion], indices: Sequence[int]) -> list[list[int]]:
+    runs = itertools.groupby(indices, lambda index: (completions[index].group, completions[index].place))
+    return [list(run) for _, run in runs]
+
+
+def _own_groups(completions: Sequence[Completion]) -> list[list[int]]:
+    """Return the groups whose environments this rank holds. Rank 0 also gets those that have none."""
+    groups = _groups(completions, range(len(completions)))
+    held = distributed.gather([any(completions[index].environment is not None for index in one) for one in groups])
+    holders = np.argmax(held, 0) if groups else ()
+    return [group for group, holder in zip(groups, holders, strict=True) if holder == distributed.rank()]
+
+
+def _declares(function: object, attribute: str) -> bool:
+    return bool(getattr(function, attribute, False) or getattr(getattr(function, "func", None), attribute, False))
+
+
+def _answered(completion: Completion) -> TextOrMessages:
+    """Return the completion's text, or an empty one if it has given no answer."""
+    if completion.has_answer:
+        return completion.text
+    return "" if isinstance(completion.text, str) else [{"role": "assistant", "content": ""}]
+
+
+def _logged(calls: Sequence[_Call], count: int) -> tuple[dict[str, float], dict[str, list[Any]]]:
+    """Return the mean of each logged metric, and each column that has a value for every completion of a call."""
+    metrics: dict[str, list[float]] = {}
+    columns: dict[str, list[Any]] = {}
+    for call in calls:
+        for name, value in call.metrics:
+            metrics.setdefault(name, []).append(value)
+        for name, values in call.columns.items():
+            if len(values) == len(call.indices):
+                for index, entry in zip(call.indices, values, strict=True):
+                    columns.setdefault(name, [None] * count)[index] = entry
+    return {name: fmean(values) for name, values in metrics.items()}, columns
 
 
 def _plain(value: object) -> Any:
