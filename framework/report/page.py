@@ -12,6 +12,7 @@ import jinja2
 from framework import __version__
 from framework.core.log import before_and_after, format_metric
 from framework.report import charts
+from framework.report.episodes import parts_of
 from framework.report.runs import Run
 from framework.report.samples import Samples
 
@@ -29,6 +30,7 @@ def render(runs: Sequence[Run], samples: Sequence[Samples]) -> str:
     """Return the HTML of the report. `samples` has an entry for each run."""
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["metric"] = format_metric
+    environment.filters["parts"] = parts_of
     template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     results = _side_by_side([before_and_after(run.lines) for run in runs], missing=(None, None))
     settings = _side_by_side([run.settings for run in runs])

@@ -18,6 +18,7 @@ from framework.run.layout import OUTPUT
 
 MAX_DROPPED_SHOWN = 50
 MAX_ROLLOUTS_SHOWN = 4
+_TELL_EPISODES_APART = "row", "reward", "completion", "messages"
 _TOO_LONG = r"^(at least )?[\d,]+ tokens, more"
 
 
@@ -79,14 +80,16 @@ class Run:
         return curves
 
     @cached_property
-    def extreme_rollouts(self) -> dict[str, list[Line]]:
-        """The completions with the highest and the lowest reward in the latest step, if the run samples any."""
+    def shown_rollouts(self) -> dict[str, list[Line]]:
+        """The latest step's episodes with the highest and the lowest reward, and some that a fault ended, by title."""
         files = sorted((self.path / ROLLOUTS).glob("step-*.jsonl"))
-        lines = [line for line in read_json_lines(files[-1]) if line.get("reward") is not None] if files else []
-        distinct = {(line.get("row"), str(line.get("completion_ids")), line["reward"]): line for line in lines}.values()
-        ranked = sorted(distinct, key=lambda line: -line["reward"])
+        lines = list(read_json_lines(files[-1])) if files else []
+        distinct = {str([line.get(key) for key in _TELL_EPISODES_APART]): line for line in lines}.values()
+        ranked = sorted((line for line in distinct if line.get("reward") is not None), key=lambda line: -line["reward"])
         count = min(MAX_ROLLOUTS_SHOWN, (len(ranked) + 1) // 2)
-        return {"Best": ranked[:count], "Worst": ranked[::-1][:count]} if ranked else {}
+        faulty = [line for line in distinct if line.get("fault")]
+        groups = {"Best": ranked[:count], "Worst": ranked[::-1][:count], "Untrained": faulty[:MAX_ROLLOUTS_SHOWN]}
+        return {title: group for title, group in groups.items() if group}
 
     @cached_property
     def dropped(self) -> DroppedRows:

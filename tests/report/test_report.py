@@ -11,6 +11,9 @@ from selenium import webdriver
 from framework import pipeline
 from framework.report import write_report
 from framework.report.charts import BOTTOM, LEFT, MAX_POINTS, RIGHT, TOP, build_chart
+from framework.report.page import render
+from framework.report.runs import Run
+from framework.report.samples import Samples
 from tests.support.runs import chats, logged, pairs, read_log
 
 MARKUP = "</pre><script>document.title='run'</script><img src=x onerror=\"document.title='run'\"><b>&amp;"
@@ -135,3 +138,53 @@ def test_any_curve_stays_inside_its_chart(values):
     points = [tuple(map(float, point.split(","))) for point in line.split()]
     assert 1 <= len(points) <= MAX_POINTS
     assert all(LEFT <= x <= RIGHT and TOP <= y <= BOTTOM for x, y in points)
+
+
+@pytest.mark.slow
+def test_whole_episodes_are_shown_as_text(browser, tmp_path):
+    call = {"type": "function", "function": {"name": "look", "arguments": {"at": "Zürich", "how": MARKUP}}}
+    turns = [
+        {"role": "assistant", "content": "", "reasoning_content": MARKUP, "tool_calls": [call]},
+        {"role": "tool", "name": MARKUP, "content": f"\n{MARKUP}"},
+        {"role": "assistant", "content": "Found."},
+    ]
+    prompt = [
+        {"role": "system", "content": [{"type": "text", "text": "Be brief."}]},
+        {"role": "user", "content": "Hello"},
+        {"role": "assistant", "content": "Hi"},
+        {"role": "user", "content": MARKUP},
+    ]
+    whole = {"messages": prompt + turns, "prompt_messages": 4, "question": MARKUP, "completion": "Found."}
+    lines = [
+        whole | {"row": 1, "reward": 3, "rewards": {MARKUP: 1, "other": 2}},
+        # The two forms that earlier releases wrote.
+        {"row": 2, "reward": 2, "question": "Where?", "messages": turns, "completion": "Found."},
+        {"row": 3, "reward": 1, "question": "Why?", "completion": MARKUP, "truncated": True},
+        whole | {"row": 4, "reward": None, "fault": MARKUP},
+    ]
+    (tmp_path / "rollouts").mkdir()
+    (tmp_path / "rollouts/step-00000001.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    page = render([Run("run", tmp_path, {}, [])], [Samples("")])
+    (tmp_path / "page.html").write_text(page, encoding="utf-8")
+    browser.get((tmp_path / "page.html").as_uri())
+
+    def shown(group, number):
+        episode = f".rollouts:nth-of-type({group}) .episode:nth-of-type({number})"
+        return list(zip(texts(browser, f"{episode} dt"), texts(browser, f"{episode} dd"), strict=True))
+
+    sampled = [
+        ("reasoning", MARKUP),
+        ("call", f'look({{"at": "Zürich", "how": {json.dumps(MARKUP)}}})'),
+        (f"result of {MARKUP}", f"\n{MARKUP}"),
+        ("assistant", "Found."),
+    ]
+    opening = [("system", "Be brief."), ("user", "Hello"), ("assistant", "Hi"), ("user", MARKUP)]
+    assert shown(1, 1) == opening + sampled
+    assert shown(1, 2) == [("user", "Where?"), *sampled]
+    assert shown(2, 1) == [("user", "Why?"), ("assistant", MARKUP)]
+    assert shown(3, 1) == [*opening, *sampled, ("fault", MARKUP)]
+    assert texts(browser, ".episode dd.sampled")[:3] == [MARKUP, sampled[1][1], "Found."]
+    captions = texts(browser, ".episode figcaption")
+    assert ["truncated" in caption for caption in captions] == [False, False, True, False, False]
+    assert MARKUP in captions[0]
+    assert texts(browser, "script, img, b") == []
