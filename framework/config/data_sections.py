@@ -38,8 +38,8 @@ class Dataset:
     """Maps the trainer's field names to the file's column names or positions, or lists the columns' names in order."""
     ignore_fields: list[Name] = field(default_factory=list, metadata=may_change_on_resume())
     """Fields of a row that are not to be read, and unknown keys inside one, such as `messages[].masked`."""
-    rules: Literal[1, 2] = 2
-    """The edition of the rules by which rows are read and checked. A run that began under 1 keeps it."""
+    rules: Literal[1, 2, 3] = 3
+    """The edition of the rules by which rows are read and checked. A run that began under an earlier one keeps it."""
     on_bad_row: Literal["error", "skip"] = field(default="error", metadata=may_change_on_resume())
     """Whether a bad row stops the run, or is left out and listed."""
     encoding: Name | None = field(default=None, metadata=may_change_on_resume())

@@ -78,7 +78,7 @@ def check_sections(
     cfg = checker.section(config_class, {"train": {}, **with_long_forms(with_names(checker, given, registries))})
     train = cfg["train"]
     _check_models(checker, cfg, defaults.model, registries["MODELS"], passed)
-    _check_dataset(checker, cfg["dataset"], passed)
+    _check_dataset(checker, cfg["dataset"], passed, bool((train["rollout"] or {}).get("environment")))
     lr = defaults.lora_lr if cfg["model"].get("lora") else defaults.lr
     train["optimizer"] = _check_optimizer(checker, registries["OPTIMIZERS"], train["optimizer"], lr)
     scheduler = with_default_type(train["lr_scheduler"], DEFAULT_SCHEDULER)
@@ -165,7 +165,7 @@ def _check_models(
                 check_path(cfg[key]["name_or_path"])
 
 
-def _check_dataset(checker: Checker, section: Section, passed: Collection[str]) -> None:
+def _check_dataset(checker: Checker, section: Section, passed: Collection[str], has_environment: bool) -> None:
     if "train" not in passed:
         _check_entries(checker, section["train"], "dataset.train")
     if "val" not in passed:
@@ -174,7 +174,7 @@ def _check_dataset(checker: Checker, section: Section, passed: Collection[str]) 
         for name, given in validation_sets.items():
             _check_entries(checker, given, f"dataset.val.{name}".removesuffix("."))
 
-    has_training_set = section["train"] or "train" in passed
+    has_training_set = section["train"] or "train" in passed or has_environment  # That can make its own tasks.
     has_validation_set = section["val"] or "val" in passed
     # A validation set alone is enough to evaluate.
     if not has_training_set and not has_validation_set and checker.is_valid("dataset.train"):
