@@ -183,7 +183,7 @@ class ChatPipeline(TextGenerationPipeline):
     @cached_property
     def _parser(self) -> ReplyParser:
         parser = ReplyParser(self.encoder)
-        if parser.response_template is None and not parser.hides_tools:
+        if not (parser.reads_calls or parser.hides_tools):
             warn("this model's chat template writes no calls that can be read back, so replies stay plain text.")
         return parser
 
@@ -212,7 +212,7 @@ class ChatPipeline(TextGenerationPipeline):
 
     def _reply(self, prompt: _PromptWithTools, answer: list[int]) -> dict[str, Any]:
         if prompt.tools:
-            return {"message": self._parser(prompt.ids.tolist(), answer, prompt.tools)}
+            return {"message": self._parser(prompt.ids, answer, prompt.tools).message}
         return self.result(self._decode(prompt.ids, answer))
 
     def is_one_input(self, inputs: Sequence[object]) -> bool:
