@@ -35,9 +35,7 @@ class BatchLimit:
             TrainingError: Memory ran out, and no smaller batch can be tried.
         """
         while rows:
-            size = len(rows)
-            if self._most_tokens is not None:
-                size = min(size, max(1, self._most_tokens // length))
+            size = self.most_rows(len(rows), length)
             try:
                 generate(rows[:size])
             except RuntimeError as error:
@@ -47,9 +45,14 @@ class BatchLimit:
                 rows = rows[size:]
                 continue
             # This is outside the handler, whose traceback holds the cache of the failed batch.
-            self._shrink(size, length)
+            self.shrink(size, length)
 
-    def _shrink(self, size: int, length: int) -> None:
+    def most_rows(self, rows: int, length: int) -> int:
+        """Return how many of these `rows` may share a batch, if each can reach `length` tokens. It is at least 1."""
+        return rows if self._most_tokens is None else min(rows, max(1, self._most_tokens // length))
+
+    def shrink(self, size: int, length: int) -> None:
+        """Note that `size` rows of up to `length` tokens did not fit, or raise if nothing smaller can be tried."""
         gc.collect()
         self.runtime.empty_cache()
         if size == 1:
@@ -60,7 +63,7 @@ class BatchLimit:
         if not self.can_retry:
             raise TrainingError(
                 f"memory ran out while generating {size:,} sequences at once, and a sharded model cannot try again. "
-                "Lower train.dataloader.max_tokens, which sets the size of these batches."
+                "Lower train.dataloader.max_tokens or global_batch_size, which set the size of these batches."
             )
         smaller = math.ceil(size / 2)
         self._most_tokens = smaller * length

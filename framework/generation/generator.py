@@ -11,8 +11,8 @@ import torch
 from framework.core.private.transformers_names import default_generation_settings
 from framework.core.runtime.device import not_finite_error
 from framework.core.runtime.true_fp32 import true_fp32
+from framework.generation.batch_decoders import Decoder, left_padded
 from framework.generation.batch_limit import BatchLimit
-from framework.generation.decoders import Decoder, left_padded
 from framework.generation.drawing import Sampling
 from framework.generation.feed import Request
 from framework.generation.memory_estimate import GenerationMemory

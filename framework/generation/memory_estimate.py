@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from types import SimpleNamespace
 
@@ -11,7 +12,7 @@ import torch
 
 from framework.core import Model
 from framework.core.private.torch_names import FakeTensorMode
-from framework.generation.decoders import CACHE_ARGUMENTS
+from framework.generation.batch_decoders import CACHE_ARGUMENTS
 from framework.memory.fake_tensors import StandIns, Tracker, make_fake
 from framework.models.layers import decoder_layers
 from framework.models.lora import base_model_of, meta_copy
@@ -25,12 +26,34 @@ _AMPLE = 4
 _AMPLE_WITH_SCANS = 64
 # `generate` holds a row's logits in fp32 beside the model's own, and a processor makes one more copy.
 _LOGITS_COPIES = 2
+# The shares of the free memory that a `TreeDecoder` may use.
+_FOR_THE_CACHE = 0.55
+_FOR_LOGITS = 0.15
+_FOR_READING = 0.15
+_COPIES_IN_A_DRAW = 6
+# A layer's work on one token takes about this many times the model's width.
+_WIDTHS_OF_A_LAYER = 16
 # Lengths are rounded up to this, so that few are measured.
 _GRAIN = 32
 
 
+@dataclass(frozen=True)
+class DecodingRoom:
+    """How much a `TreeDecoder` may hold at once. One sample is always let in.
+
+    Attributes:
+        samples: The most samples in a pass.
+        cached_tokens: The most tokens in the cache, if every sample were to reach its limit.
+        read_tokens: The most tokens of prompts that one pass reads.
+    """
+
+    samples: int
+    cached_tokens: int
+    read_tokens: int
+
+
 class GenerationMemory:
-    """The memory of transformers' `generate` for one model, measured on fake tensors when it may be short.
+    """The memory of generating with one model. With transformers' cache, it is measured on fake tensors if short.
 
     Args:
         model: A transformers or peft model, which may be on the meta device. It is not changed.
@@ -52,8 +75,17 @@ class GenerationMemory:
             return prompts
         per_row, constant = self.of_batch(width, new_tokens)
         fitting = max(1, (room - constant) // per_row)
-        # A power of two, so that small changes in free memory do not change how a batch rounds.
-        return prompts if fitting >= prompts else 2 ** int(math.log2(fitting))
+        return prompts if fitting >= prompts else _power_of_two(fitting)
+
+    def decoding_room(self, wanted: DecodingRoom, values_per_layer: int, free: int) -> DecodingRoom:
+        """Return the room in `free` bytes. Only the cache may get more than is `wanted`."""
+        vocabulary, width = base_model_of(self.model).get_input_embeddings().weight.shape
+        per_cached_token = values_per_layer * max(1, len(decoder_layers(self.model))) * self.dtype.itemsize
+        return DecodingRoom(
+            min(wanted.samples, _power_of_two(_FOR_LOGITS * free / (4 * _COPIES_IN_A_DRAW * vocabulary))),
+            _power_of_two(_FOR_THE_CACHE * free / per_cached_token),
+            min(wanted.read_tokens, _power_of_two(_FOR_READING * free / (4 * _WIDTHS_OF_A_LAYER * width))),
+        )
 
     def of_batch(self, width: int, new_tokens: int) -> tuple[int, int]:
         """Return the peak bytes for each row of a batch, and those that do not depend on the number of rows."""
@@ -63,7 +95,9 @@ class GenerationMemory:
     def _typical(self, tokens: int) -> int:
         """Return a row's bytes in a Llama without grouped heads: its cache, a layer's work, its mask and its logits."""
         vocabulary, width = base_model_of(self.model).get_input_embeddings().weight.shape
-        return 4 * (tokens * ((2 * len(decoder_layers(self.model)) + 16) * width + tokens) + 3 * vocabulary)
+        return 4 * (
+            tokens * ((2 * len(decoder_layers(self.model)) + _WIDTHS_OF_A_LAYER) * width + tokens) + 3 * vocabulary
+        )
 
     def _measure(self, prompt: int, total: int) -> tuple[int, int] | None:
         model = meta_copy(self.model).eval()
@@ -96,3 +130,8 @@ class GenerationMemory:
                 output = base(ids, attention_mask=mask, use_cache=True, logits_to_keep=1, **{name: past})
                 past = next(value for value in output.values() if isinstance(value, Cache))
         return tracker.watcher.peak + np.array([4 * _LOGITS_COPIES * output.logits.shape[-1], 0])
+
+
+def _power_of_two(most: float) -> int:
+    """Round down, to at least 1, so that small changes in free memory do not change how a batch rounds."""
+    return 2 ** int(math.log2(max(1, most)))

@@ -8,16 +8,23 @@ import numpy as np
 import torch
 
 from framework.core.runtime.device import not_finite_error
+from framework.generation.batch_decoders import Decoder
 from framework.generation.batch_limit import BatchLimit
-from framework.generation.decoders import decoder_class
+from framework.generation.continuous import ContinuousBatch
+from framework.generation.decoders import choose_decoder
 from framework.generation.drawing import Sampling, draw
-from framework.generation.feed import Feed, Request, Sample
-from framework.generation.memory_estimate import GenerationMemory
+from framework.generation.feed import Feed, FixedFeed, Request, Sample
+from framework.generation.memory_estimate import DecodingRoom, GenerationMemory
+from framework.generation.tree_decoder import TreeDecoder
 from framework.models.forward.compile import uncompiled
 from framework.models.forward.packed import PackedModel
 
 # A token in the key-value cache takes far less memory than one whose activations are kept for backward.
 CACHED_PER_TRAINED_TOKEN = 16
+_READ_PER_TRAINED_TOKEN = 4
+# Beyond these numbers, a larger batch draws hardly more tokens in a second.
+_MOST_SAMPLES = 512
+_MOST_SAMPLES_ON_CPU = 128
 # How long a sampler with nothing to do waits for a request, before it looks after the other ranks.
 _PATIENCE_SECONDS = 0.02
 
@@ -43,9 +50,8 @@ class TokenSampler:
         self.stop_tokens = frozenset(stop_tokens)
         self.memory = memory
         self.batch_limit = batch_limit or BatchLimit(packed.runtime)
-        self.decoder = decoder_class(packed)
+        self.decoder = choose_decoder(packed).decoder
 
-    @torch.no_grad()
     def __call__(
         self,
         requests: Sequence[Request],
@@ -54,30 +60,10 @@ class TokenSampler:
         most_rows: int | None = None,
         free: int | None = None,
     ) -> list[Sample]:
-        """Return a sample for each request.
-
-        Args:
-            requests: What to sample.
-            sampling: The distribution.
-            max_tokens: The token budget of a training micro-batch, from which the size of a batch is derived.
-            most_rows: The limit on the number of samples in a batch, if any.
-            free: The bytes that a batch may take. Ranks that sample together must give the same number.
-        """
-        samples = [Sample() for _ in requests]
-
-        def sample_rows(rows: Sequence[int]) -> None:
-            drawn = self._sample_batch([requests[row] for row in rows], sampling)
-            for row, sample in zip(rows, drawn, strict=True):
-                samples[row] = sample
-
-        # Equal prompts become neighbours.
-        rows = [row for row, request in enumerate(requests) if request.limit > 0]
-        rows.sort(key=lambda row: (-len(requests[row].prompt), requests[row].content))
-        with self.packed.unchanging_weights(), self.packed.runtime.autocast(), without_cudnn_attention(), uncompiled():
-            self.in_batches(
-                sample_rows, requests, rows, max_tokens, most_rows, free, self.decoder.pads, self.decoder.shares_prompts
-            )
-        return samples
+        """Return a sample for each request. The other arguments are those of `serve`."""
+        feed = FixedFeed(requests)
+        self.serve(feed, sampling, max_tokens, most_rows, free)
+        return feed.samples
 
     def serve(
         self,
@@ -88,15 +74,65 @@ class TokenSampler:
         free: int | None = None,
         while_idle: Callable[[], None] = lambda: None,
     ) -> None:
-        """Answer the requests of `feed` until it is finished. `while_idle` is called whenever there are none."""
-        while not feed.is_finished:
-            arrivals = feed.take(_PATIENCE_SECONDS)
-            if not arrivals:
-                while_idle()
-                continue
-            samples = self([request for _, request in arrivals], sampling, max_tokens, most_rows, free)
-            for (key, _), sample in zip(arrivals, samples, strict=True):
-                feed.give(key, sample)
+        """Answer the requests of `feed` until it is finished.
+
+        Args:
+            feed: What to sample. It is called outside autocast, since it may run the user's code.
+            sampling: The distribution.
+            max_tokens: The token budget of a training micro-batch, from which the size of a batch is derived.
+            most_rows: The limit on the number of samples in a batch, if any.
+            free: The bytes that a batch may take. Ranks that sample together must give the same number.
+            while_idle: Is called whenever there is nothing to answer.
+        """
+        batch = None
+        if self.decoder is TreeDecoder:
+            room = self._room(max_tokens, most_rows, free)
+            batch = ContinuousBatch(self.packed, self.stop_tokens, sampling, room, self.batch_limit)
+        runtime = self.packed.runtime
+        # One block of autocast spans all passes, so that it casts each weight once.
+        with self.packed.unchanging_weights(), runtime.autocast(), without_cudnn_attention(), uncompiled():
+            while not feed.is_finished:
+                with torch.autocast(runtime.device.type, enabled=False):
+                    taken = feed.take(_PATIENCE_SECONDS if batch is None or batch.is_idle else 0)
+                answered = [(key, Sample()) for key, request in taken if request.limit <= 0]
+                arrivals = [(key, request) for key, request in taken if request.limit > 0]
+                if batch is not None and (arrivals or not batch.is_idle):
+                    batch.add(arrivals)
+                    answered += batch.advance()
+                elif arrivals:
+                    keys, requests = zip(*arrivals, strict=True)
+                    answered += zip(keys, self._in_turn(requests, sampling, max_tokens, most_rows, free), strict=True)
+                else:
+                    while_idle()
+                with torch.autocast(runtime.device.type, enabled=False):
+                    for key, sample in answered:
+                        feed.give(key, sample)
+
+    def _room(self, max_tokens: int, most_rows: int | None, free: int | None) -> DecodingRoom:
+        samples = _MOST_SAMPLES_ON_CPU if self.packed.runtime.device.type == "cpu" else _MOST_SAMPLES
+        room = DecodingRoom(
+            most_rows or samples, max_tokens * CACHED_PER_TRAINED_TOKEN, max_tokens * _READ_PER_TRAINED_TOKEN
+        )
+        if self.memory is None or free is None:
+            return room
+        return self.memory.decoding_room(room, choose_decoder(self.packed).values_per_layer, free)
+
+    @torch.no_grad()
+    def _in_turn(
+        self, requests: Sequence[Request], sampling: Sampling, max_tokens: int, most_rows: int | None, free: int | None
+    ) -> list[Sample]:
+        """Sample one batch after another, each to its end."""
+        samples = [Sample() for _ in requests]
+
+        def sample_rows(rows: Sequence[int]) -> None:
+            drawn = self._sample_batch([requests[row] for row in rows], sampling)
+            for row, sample in zip(rows, drawn, strict=True):
+                samples[row] = sample
+
+        # Equal prompts become neighbours.
+        rows = sorted(range(len(requests)), key=lambda row: (-len(requests[row].prompt), requests[row].content))
+        self.in_batches(sample_rows, requests, rows, max_tokens, most_rows, free, self.decoder.pads)
+        return samples
 
     def in_batches(
         self,
@@ -107,9 +143,8 @@ class TokenSampler:
         most_rows: int | None,
         free: int | None,
         pads: bool,
-        shares_prompts: bool = False,
     ) -> None:
-        """Call `generate` on consecutive parts of `rows`, each as large as the limits of `__call__` allow.
+        """Call `generate` on consecutive parts of `rows`, each as large as the limits of `serve` allow.
 
         Args:
             generate: Answers the requests at some indices. It is called again with fewer if memory runs out.
@@ -119,18 +154,14 @@ class TokenSampler:
             most_rows: The limit on the number of rows in a batch, if any.
             free: The bytes that a batch may take.
             pads: Whether the prompts of a batch may differ in length.
-            shares_prompts: Whether neighbours with equal prompts take the memory of one prompt.
         """
         while rows:
             width = len(requests[rows[0]].prompt)
             limit = 0
             size = 0
-            prompts = 0
             for row in rows[:most_rows]:
-                if not (shares_prompts and size and requests[row].content == requests[rows[size - 1]].content):
-                    prompts += 1
                 limit = max(limit, requests[row].limit)
-                fits = prompts * width + (size + 1) * limit <= max_tokens * CACHED_PER_TRAINED_TOKEN
+                fits = (size + 1) * (width + limit) <= max_tokens * CACHED_PER_TRAINED_TOKEN
                 if size and not (fits and (pads or len(requests[row].prompt) == width)):
                     break
                 size += 1
@@ -144,7 +175,8 @@ class TokenSampler:
         prompts = {request.content: request.prompt for request in requests}
         numbers = {key: number for number, key in enumerate(prompts)}
         parents = np.array([numbers[request.content] for request in requests])
-        decoder = self.decoder(self.packed, list(prompts.values()), parents, max(one.limit for one in requests))
+        assert issubclass(self.decoder, Decoder)
+        decoder = self.decoder(self.packed, list(prompts.values()), parents)
         # Unlike the newer generators, RandomState gives the same stream in every release of NumPy.
         streams = [np.random.RandomState(request.seed) for request in requests if request.seed]
         active = list(range(len(requests)))

@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from framework.core.runtime.device import pick_runtime
 from framework.core.runtime.true_fp32 import true_fp32
-from framework.generation.decoders import TreeDecoder
 from framework.generation.generator import Generator
+from framework.generation.tree_decoder import TreeDecoder
 from framework.models.forward.probe import pack_language_model
 from framework.ops.attention import AttentionFeatures, check_kernel
 from framework.ops.attention_plain import blockwise_attention

@@ -1,6 +1,7 @@
 """Sampling and generating go on in smaller batches when the card's memory runs out, with the same draws."""
 
 import gc
+from contextlib import nullcontext
 from unittest import mock
 
 import numpy as np
@@ -22,15 +23,16 @@ REQUESTS = [Request(prompt, 12, (row, sample)) for row, prompt in enumerate(PROM
 TEXTS = [f"{row} the plan is very north" for row in range(16)]
 
 
-def with_less_memory(generate, share, repeats=1):
-    """Call `generate` freely, and then with a `share` of the memory that it took. The estimate does not notice."""
+def with_less_memory(generate, share, repeats=1, is_noticed=False):
+    """Call `generate` freely, and then with a `share` of the memory that it took, which the estimate may notice."""
     generate()  # The first call runs the checks, and leaves buffers behind.
     gc.collect()  # Or what earlier tests have left would be freed under the limit, and make room.
     torch.cuda.reset_peak_memory_stats()
     expected = generate()
     needed = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    blind = {"most_rows": lambda self, prompts, *sizes: prompts, "decoding_room": lambda self, wanted, *sizes: wanted}
     with (
-        mock.patch.object(GenerationMemory, "most_rows", lambda self, prompts, *sizes: prompts),
+        nullcontext() if is_noticed else mock.patch.multiple(GenerationMemory, **blind),
         counters.memory_limit(int(share * needed)),
         jobs.observing() as observed,
     ):
@@ -38,12 +40,12 @@ def with_less_memory(generate, share, repeats=1):
     return expected, results, observed.warnings
 
 
-def sample_in_training(arguments, share, options=None):
+def sample_in_training(arguments, share, options=None, is_noticed=False):
     # In fp32, the size of a batch changes too little to turn a near tie.
     trainer = jobs.build("grpo", arguments, "run", {"train.precision": "fp32"} | (options or {}))
     trainer.engine.load()
     try:
-        return with_less_memory(lambda: trainer.engine.sample(REQUESTS, Sampling()), share, repeats=2)
+        return with_less_memory(lambda: trainer.engine.sample(REQUESTS, Sampling()), share, 2, is_noticed)
     finally:
         if torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()
@@ -65,8 +67,14 @@ def test_a_run_draws_the_same_samples_in_smaller_batches_and_keeps_their_size(wo
     ]
 
 
+def test_memory_that_is_known_to_be_short_does_not_run_out(worker, arguments):
+    expected, results, warnings = worker.call(sample_in_training, arguments, 0.4, None, True)
+    assert [one.tokens for one in results[0]] == [one.tokens for one in expected]
+    assert warnings == []
+
+
 def test_a_single_sequence_that_does_not_fit_says_what_to_lower(worker, arguments):
-    with pytest.raises(FailedOnCard, match=r"TrainingError: .* single sequence of up to 59 tokens. Lower max_new"):
+    with pytest.raises(FailedOnCard, match=r"TrainingError: .* single sequence of up to 52 tokens. Lower max_new"):
         worker.call(sample_in_training, arguments, 0.002)
 
 

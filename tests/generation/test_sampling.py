@@ -8,10 +8,12 @@ import torch
 from scipy import stats
 
 from framework.core.runtime.device import pick_runtime
-from framework.generation import decoders as decoding
+from framework.generation import batch_decoders as decoding
+from framework.generation import decoders
 from framework.generation.drawing import Sampling, draw
 from framework.generation.feed import Request
 from framework.generation.sampler import TokenSampler
+from framework.generation.tree_decoder import TreeDecoder
 from framework.models import pack_language_model
 from framework.models.forward.heads import FullLogitsHead
 from tests.support import families, tiny
@@ -50,9 +52,7 @@ def test_batches_give_what_each_request_gives_alone(family, device):
 
     sampler, sampling, plain = sampler_of(build(), device), Sampling(0.7), build()
     assert sampler.decoder is not decoding.Decoder
-    assert (sampler.decoder is decoding.TreeDecoder) == (
-        sampler.packed.packing == "tree" and not sampler.packed.recurrence
-    )
+    assert (sampler.decoder is TreeDecoder) == (sampler.packed.packing == "tree" and not sampler.packed.recurrence)
     expected = [plain_sample(plain, request, sampling) for request in requests()]
     assert len({len(tokens) for tokens, _ in expected}) > 2
     for most_rows in (None, 5):
@@ -70,8 +70,8 @@ def test_a_model_whose_cache_is_wrong_is_decoded_without_one(monkeypatch):
 def test_the_decoder_that_passed_on_a_copy_serves_the_whole_model_under_any_head(monkeypatch):
     packed = sampler_of(tiny.model()).packed.with_head(FullLogitsHead())
     packed.adopt(tiny.model().bfloat16())
-    monkeypatch.setattr(decoding, "_is_exact", lambda *arguments: pytest.fail("the test ran again"))
-    assert TokenSampler(copy.deepcopy(packed), STOPS).decoder is decoding.TreeDecoder
+    monkeypatch.setattr(decoders, "_fastest_exact", lambda *arguments: pytest.fail("the test ran again"))
+    assert TokenSampler(copy.deepcopy(packed), STOPS).decoder is TreeDecoder
 
 
 @pytest.mark.parametrize("family", ["llama", "lfm2"])

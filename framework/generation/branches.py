@@ -1,0 +1,131 @@
+"""The sequences in a paged cache, and the indices by which attention finds their tokens.
+
+A `Stem` is a prompt. Each of its samples is a `Branch`, which sees the stem's pages and then its own.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from framework.core.runtime.device import upload
+from framework.generation.pages import Page, pages_for
+from framework.ops import Tokens
+from framework.ops.attention_paged import PAGE_SIZE, ExtensionLayout, PageLayout, Visits
+
+_NO_END = 2**62
+
+
+@dataclass(eq=False)
+class Stem:
+    """A prompt, whose keys and values are stored once.
+
+    Attributes:
+        branches: How many branches hold it.
+    """
+
+    tokens: Tokens
+    pages: list[Page]
+    branches: int = 0
+
+
+@dataclass(eq=False)
+class Branch:
+    """A sequence that continues the start of a stem.
+
+    Attributes:
+        shared: How many tokens it takes from the stem. That is all of them, unless a later turn has rewritten some.
+        length: How many of its tokens have been read, with those of the stem.
+        pages: The pages of its own tokens.
+    """
+
+    stem: Stem
+    shared: int
+    length: int
+    pages: list[Page] = field(default_factory=list)
+
+    def make_room(self, length: int) -> bool:
+        """Take the pages that a sequence of this length needs, and return whether that added any."""
+        missing = pages_for(length - self.shared) - len(self.pages)
+        self.pages += [Page() for _ in range(missing)]
+        return missing > 0
+
+    def places(self, length: int) -> np.ndarray:
+        """Return where each of its first `length` tokens lies, counting tokens through the whole pool."""
+        return np.concatenate([places_in(self.stem.pages, self.shared), places_in(self.pages, length - self.shared)])
+
+
+def places_in(pages: Sequence[Page], tokens: int) -> np.ndarray:
+    """Return where each of the first `tokens` of these pages lies, counting tokens through the whole pool."""
+    starts = np.array([page.index * PAGE_SIZE for page in pages], np.int64)
+    return (starts[:, None] + np.arange(PAGE_SIZE)).ravel()[:tokens]
+
+
+def decoding_layout(branches: Sequence[Branch], shared_pages: int, own_pages: int, device: torch.device) -> PageLayout:
+    """Return the layout of a step that decodes one token of each branch.
+
+    Args:
+        branches: The step's samples.
+        shared_pages: The number of pages at the start of the pool among which their stems' are.
+        own_pages: The number of pages after those among which their own are.
+        device: Where the tensors go.
+    """
+    by_stem: dict[Stem, list[int]] = {}
+    for sample, branch in enumerate(branches):
+        by_stem.setdefault(branch.stem, []).append(sample)
+    width = max(map(len, by_stem.values()))
+    shared = _Seating(0, shared_pages, width)
+    own = _Seating(shared_pages, own_pages, 1)
+    seats = np.full((len(branches), max(len(one.stem.pages) + len(one.pages) for one in branches)), -1)
+    table = np.zeros((len(branches), max(len(one.pages) for one in branches)), np.int64)
+    for stem, samples in by_stem.items():
+        stem_pages = np.array([page.index for page in stem.pages])
+        for seat, sample in enumerate(samples):
+            branch = branches[sample]
+            pages = np.array([page.index for page in branch.pages])
+            table[sample, : len(pages)] = pages
+            in_stem = shared.seat(sample, stem_pages, seat, 0, branch.shared)
+            in_own = own.seat(sample, pages, 0, branch.shared, _NO_END) + shared_pages * width
+            seats[sample, : len(in_stem) + len(in_own)] = np.concatenate([in_stem, in_own])
+    starts = np.array([branch.shared for branch in branches])
+    return PageLayout(
+        [shared.visits(device), own.visits(device)],
+        upload(seats, device),
+        upload(table, device),
+        upload(starts, device),
+    )
+
+
+class _Seating:
+    """Fills in the `Visits` to `count` pages from `first` on, each of which has `width` seats."""
+
+    def __init__(self, first: int, count: int, width: int) -> None:
+        self.first = first
+        self.positions = np.zeros(count, np.int64)
+        self.samples = np.zeros((count, width), np.int64)
+        self.ends = np.zeros((count, width), np.int64)
+
+    def seat(self, sample: int, pages: np.ndarray, seat: int, start: int, end: int) -> np.ndarray:
+        """Let `sample` see the positions `start:end` in `pages`, and return the numbers of its seats."""
+        rows = pages - self.first
+        self.positions[rows] = start + PAGE_SIZE * np.arange(len(pages))
+        self.samples[rows, seat] = sample
+        self.ends[rows, seat] = end
+        return rows * self.samples.shape[1] + seat
+
+    def visits(self, device: torch.device) -> Visits:
+        return Visits(self.first, *(upload(array, device) for array in (self.positions, self.samples, self.ends)))
+
+
+def extension_layout(places: Sequence[np.ndarray], counts: Sequence[int], device: torch.device) -> ExtensionLayout:
+    """Return the layout for sequences whose tokens lie at `places`, and of which the last `counts` are new."""
+    longest = max(map(len, places))
+    padded = np.stack([np.pad(one, (0, longest - len(one))) for one in places])
+    new = np.array(counts)[:, None]
+    columns = np.arange(new.max())
+    offsets = np.minimum(columns, new - 1)  # Padding repeats a sequence's last query.
+    queries = new.cumsum()[:, None] - new + offsets
+    positions = np.array([len(one) for one in places])[:, None] - new + offsets
+    arrays = padded // PAGE_SIZE, padded % PAGE_SIZE, queries, positions, np.flatnonzero(columns < new)
+    return ExtensionLayout(*(upload(array, device) for array in arrays))

@@ -1,0 +1,22 @@
+"""Calls a language model for the logits of a few of its tokens."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from framework.core import BaseModel
+from framework.ops.thin_products import ThinProducts
+
+
+def call_model(model: BaseModel, wanted: slice | Tensor = slice(-1, None), **inputs: Any) -> Any:
+    """Return the model's output, which has logits only for the `wanted` columns, by default the last."""
+
+    def narrow(layer: torch.nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return arguments[0][:, wanted], *arguments[1:]
+
+    is_plain_cpu = inputs["input_ids"].is_cpu and not torch.is_autocast_enabled("cpu")
+    products = ThinProducts() if is_plain_cpu else nullcontext()
+    with model.get_output_embeddings().register_forward_pre_hook(narrow), products:
+        return model(**inputs)

@@ -1,0 +1,286 @@
+"""`TreeDecoder`, whose samples join and leave at any token, and share their prompts' keys and values."""
+
+import itertools
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from framework.core.runtime.device import upload
+from framework.generation.branches import Branch, Stem, decoding_layout, extension_layout, places_in
+from framework.generation.model_call import call_model
+from framework.generation.pages import Page, PagePool, pages_for
+from framework.models.forward.packed import PackedModel
+from framework.models.lora import base_model_of
+from framework.models.patches.attention import attending_to
+from framework.ops import AttentionOptions, Tokens, TokenTree, content_bytes, tree_attention
+from framework.ops.attention_paged import PAGE_SIZE, DecodingAttention, PageLayout, extension_attention
+from framework.ops.tree import common_prefix
+
+# Every stem's pages get as many seats as the widest one has, so more samples than this get a copy of their stem.
+_MOST_BRANCHES = 16
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """A sample that joins the batch with its prompt. The pass reads the prompt from `branch.length` on."""
+
+    branch: Branch
+    prompt: Tokens
+
+
+class TreeDecoder:
+    """Decodes on a paged cache. One pass reads a token of each running sample, and the prompts of any that join.
+
+    Args:
+        packed: The language model, which must take a token tree.
+        most_tokens: The size of the cache, within which it keeps dialogues between their turns.
+
+    Attributes:
+        running: The samples whose next token the coming pass reads, in the order of their logits.
+    """
+
+    pads = True
+
+    def __init__(self, packed: PackedModel, most_tokens: int) -> None:
+        self.model = base_model_of(packed.model)
+        self.device = packed.runtime.device
+        self.pool = PagePool(self.device, pages_for(most_tokens))
+        self.running: list[Branch] = []
+        self._arrivals: list[Arrival] = []
+        self._stems: dict[bytes, Stem] = {}
+        self._unread_stems: list[Stem] = []
+        self._resting: dict[Hashable, tuple[Branch, Tokens]] = {}
+        self._layout: PageLayout | None = None
+        self._no_tree = TokenTree([np.zeros(1, np.int32)], self.device)
+
+    def has_dialogue(self, dialogue: Hashable) -> bool:
+        """Return whether an earlier turn of this dialogue is kept."""
+        return dialogue in self._resting
+
+    def known_tokens(self, prompt: Tokens, dialogue: Hashable | None) -> int:
+        """Return how many tokens of `prompt` need not be read again if it joins."""
+        if dialogue in self._resting and (known := common_prefix(self._resting[dialogue][1], prompt[:-1])):
+            return known
+        stem = self._stems.get(content_bytes(prompt))
+        return 0 if stem is None or stem.branches == _MOST_BRANCHES or stem in self._unread_stems else len(prompt) - 1
+
+    def join(self, prompt: Tokens, dialogue: Hashable | None = None) -> Branch:
+        """Add a sample to the coming pass. It takes over what is kept of its `dialogue`."""
+        known = self.known_tokens(prompt, dialogue)
+        branch = None
+        if dialogue in self._resting:
+            branch, earlier = self._resting.pop(dialogue)
+            if not common_prefix(earlier, prompt[:-1]):
+                self._release(branch)
+                branch = None
+        if branch is None:
+            stem = self._stem_for(prompt)
+            stem.branches += 1
+            branch = Branch(stem, known or len(prompt), known or len(prompt))
+        else:
+            branch.shared = min(branch.shared, known)
+            branch.length = known
+        self._arrivals.append(Arrival(branch, prompt))
+        return branch
+
+    def leave(self, branch: Branch, dialogue: Hashable | None = None, tokens: Tokens | None = None) -> None:
+        """Take a sample out of the batch. With a `dialogue`, the `tokens` that it has read stay cached."""
+        self.running.remove(branch)
+        self._layout = None
+        if dialogue is None or tokens is None:
+            self._release(branch)
+            return
+        if dialogue in self._resting:
+            self._release(self._resting.pop(dialogue)[0])
+        self._resting[dialogue] = branch, tokens
+
+    def step(self, tokens: Tensor | None, ahead: int = 1) -> Tensor:
+        """Make a pass, and return the next logits of the running samples and then of those that have joined.
+
+        Args:
+            tokens: The latest token of each running sample, or None if there is no such sample.
+            ahead: For how many passes from this one on room is made at once.
+        """
+        self._make_room(ahead)
+        parts: list[_Part] = []
+        if tokens is not None:
+            assert self._layout is not None
+            positions = upload(np.array([branch.length for branch in self.running]), self.device)
+            parts.append(_Decoding(tokens, positions, self._layout))
+        extended = [one for one in self._arrivals if one.branch.length < len(one.prompt)]
+        begun = [one for one in self._arrivals if one.branch.length == len(one.prompt)]
+        if extended:
+            parts.append(_Extension(extended, self.device))
+        if begun:
+            parts.append(_Prompts(self._unread_stems, [one.branch.stem for one in begun], self.device))
+        logits = self._run(parts)
+        for branch in self.running:
+            branch.length += 1
+        for one in extended:
+            one.branch.length = len(one.prompt)
+        if self._arrivals:
+            self.running += [one.branch for one in (*extended, *begun)]
+            self._arrivals = []
+            self._unread_stems = []
+            self._layout = None
+        return logits
+
+    def _stem_for(self, prompt: Tokens) -> Stem:
+        content = content_bytes(prompt)
+        stem = self._stems.get(content)
+        # A stem that has been read gives no logits, so its last token is read again, which needs a token before it.
+        if stem is None or stem.branches == _MOST_BRANCHES or (len(prompt) == 1 and stem not in self._unread_stems):
+            stem = Stem(prompt, [Page() for _ in range(pages_for(len(prompt)))])
+            self._stems[content] = stem
+            self._unread_stems.append(stem)
+        return stem
+
+    def _release(self, branch: Branch) -> None:
+        self.pool.release(branch.pages)
+        stem = branch.stem
+        stem.branches -= 1
+        if not stem.branches:
+            self.pool.release(stem.pages)
+            if self._stems.get(content_bytes(stem.tokens)) is stem:
+                del self._stems[content_bytes(stem.tokens)]
+
+    def _make_room(self, ahead: int) -> None:
+        """Give every sample the pages that the pass writes to, and lay out anew if anything has changed."""
+        has_grown = [branch.make_room(branch.length + ahead) for branch in self.running]
+        for one in self._arrivals:
+            one.branch.make_room(len(one.prompt))
+        if self._layout is not None and not self._arrivals and not any(has_grown):
+            return
+        active = [*self.running, *(one.branch for one in self._arrivals)]
+        self._forget_oldest_dialogues(active)
+        shared = [page for stem in dict.fromkeys(branch.stem for branch in active) for page in stem.pages]
+        own = [page for branch in active for page in branch.pages]
+        self.pool.arrange([shared, own])
+        if self.running:
+            self._layout = decoding_layout(self.running, len(shared), len(own), self.device)
+
+    def _forget_oldest_dialogues(self, active: Sequence[Branch]) -> None:
+        if not self._resting:
+            return
+        held = [*active, *(branch for branch, _ in self._resting.values())]
+        pages = sum(len(one.pages) for one in held) + sum(len(stem.pages) for stem in {one.stem for one in held})
+        while self._resting and pages > self.pool.most_pages:
+            branch, _ = self._resting.pop(next(iter(self._resting)))
+            self._release(branch)
+            pages -= len(branch.pages) + (0 if branch.stem.branches else len(branch.stem.pages))
+
+    def _run(self, parts: Sequence["_Part"]) -> Tensor:
+        starts = list(itertools.accumulate((len(part.ids) for part in parts[:-1]), initial=0))
+        numbers = itertools.count()  # The layers attend in the same order in every pass.
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, tree: TokenTree, options: AttentionOptions) -> Tensor:
+            keys, values = self.pool.layer(next(numbers), key, value)
+            if len(parts) == 1:
+                return parts[0].attend(query, key, value, keys, values, options)
+            outputs = []
+            for part, start in zip(parts, starts, strict=True):
+                own = slice(start, start + len(part.ids))
+                outputs.append(part.attend(query[own], key[own], value[own], keys, values, options).to(keys.dtype))
+            return torch.cat(outputs)
+
+        ids = torch.cat([part.ids for part in parts])[None]
+        positions = torch.cat([part.positions for part in parts])[None]
+        wanted = torch.cat([part.ends + start for part, start in zip(parts, starts, strict=True)])
+        inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids)}
+        with attending_to(self._no_tree, attend):
+            logits = call_model(self.model, wanted, **inputs, use_cache=False).logits[0]
+        last = parts[-1]
+        if not isinstance(last, _Prompts):
+            return logits
+        others = len(logits) - len(last.ends)
+        return logits[upload(np.concatenate([np.arange(others), others + last.parents]), self.device)]
+
+
+class _Part(Protocol):
+    """Consecutive tokens of a pass, which attend in one way.
+
+    Attributes:
+        ids: The tokens.
+        positions: Their positions in their sequences.
+        ends: Which of them need logits.
+    """
+
+    ids: Tensor
+    positions: Tensor
+    ends: Tensor
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        """Store the tokens' `key` and `value` in a layer's pages, and return the attention of their `query`."""
+
+
+class _Decoding:
+    """The latest token of each running sample."""
+
+    def __init__(self, tokens: Tensor, positions: Tensor, layout: PageLayout) -> None:
+        self.ids = tokens
+        self.positions = positions
+        self.ends = torch.arange(len(tokens), device=tokens.device)
+        self.attend = DecodingAttention(layout, positions)
+
+
+class _Extension:
+    """What some prompts add to sequences that the cache holds, such as the results of tools."""
+
+    def __init__(self, arrivals: Sequence[Arrival], device: torch.device) -> None:
+        spans = [np.arange(one.branch.length, len(one.prompt)) for one in arrivals]
+        places = [one.branch.places(len(one.prompt)) for one in arrivals]
+        ids = np.concatenate([one.prompt[span] for one, span in zip(arrivals, spans, strict=True)])
+        self.ids = upload(ids, device, torch.int64)
+        self.positions = upload(np.concatenate(spans), device)
+        self.ends = upload(np.cumsum([len(span) for span in spans]) - 1, device)
+        self._writer = _Writer(np.concatenate([one[span] for one, span in zip(places, spans, strict=True)]), device)
+        self._layout = extension_layout(places, [len(span) for span in spans], device)
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        self._writer(keys, key)
+        self._writer(values, value)
+        return extension_attention(query, keys, values, self._layout, options)
+
+
+class _Prompts:
+    """New stems, which are read as one token tree.
+
+    Attributes:
+        parents: For each sample that begins on one of them, the index of its stem.
+    """
+
+    def __init__(self, stems: Sequence[Stem], of_samples: Sequence[Stem], device: torch.device) -> None:
+        self._tree = TokenTree([stem.tokens for stem in stems], device)
+        self.ids = upload(self._tree.tokens, device, torch.int64)
+        self.positions = upload(self._tree.positions, device)
+        self.ends = upload(np.array([path[-1] for path in self._tree.paths]), device)
+        numbers = {stem: number for number, stem in enumerate(stems)}
+        self.parents = np.array([numbers[stem] for stem in of_samples])
+        self._sources = upload(np.concatenate(self._tree.paths), device)
+        self._writer = _Writer(np.concatenate([places_in(stem.pages, len(stem.tokens)) for stem in stems]), device)
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        self._writer(keys, key[self._sources])
+        self._writer(values, value[self._sources])
+        return tree_attention(query, key, value, self._tree, options)
+
+
+class _Writer:
+    """Stores (tokens, heads, size) at some places of a layer's pages."""
+
+    def __init__(self, places: np.ndarray, device: torch.device) -> None:
+        self.pages = upload(places // PAGE_SIZE, device)
+        self.slots = upload(places % PAGE_SIZE, device)
+
+    def __call__(self, stored: Tensor, new: Tensor) -> None:
+        stored[self.pages, :, self.slots] = new.to(stored.dtype)
