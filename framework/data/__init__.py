@@ -20,19 +20,21 @@ from framework.data.layouts.dialogue import Dialogue, Document, Texts, Verbatim
 from framework.data.layouts.messages import read_messages
 from framework.data.layouts.parser import LAYOUTS, Layout, RowParser
 from framework.data.layouts.values import RowError, read_number, read_text
-from framework.data.prompts import PromptEncoder, PromptParser
+from framework.data.prompts import ColumnUse, PromptParser
 from framework.data.readers.files import read_rows
 from framework.data.readers.row import Row
 from framework.data.rows import Rows
 from framework.data.run_data import RunData
 from framework.data.targets import Feedback, Targets, TextRelations
 from framework.data.tokens.encoder import Encoder
+from framework.data.tokens.prompt_encoder import PromptEncoder
 from framework.data.tokens.text_encoder import TextEncoder, TextFormat
 from framework.data.tokens.tokenizing import RowEncoder
 
 __all__ = [
     "LAYOUTS",
     "Batch",
+    "ColumnUse",
     "DataCounts",
     "Dialogue",
     "Document",

@@ -33,6 +33,7 @@ class RowFlag(IntFlag):
         WEIGHTED_TOKENS: Some labels have a weight other than 1.
         SAMPLED: The model has written the answer. Such examples of one `row` share its prompt, and so are best kept
             together.
+        OPEN_PROMPT: An environment may add to the prompt, so rows with one prompt can still be different tasks.
     """
 
     NONE = 0
@@ -48,6 +49,7 @@ class RowFlag(IntFlag):
     CONTINUES_ROW = 1024
     WEIGHTED_TOKENS = 2048
     SAMPLED = 4096
+    OPEN_PROMPT = 8192
 
 
 @dataclass(frozen=True)

@@ -1,124 +1,240 @@
-"""Rows that hold a prompt for the model to answer, and any other columns for the reward functions."""
+"""Rows that hold a prompt for the model to answer, and any other columns for the rewards and the environment."""
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
+from typing import Protocol
 
-import numpy as np
-
-from framework.core import Capability, Tokenizer, declares
-from framework.data.example import Example, RowFlag, TokenSequence
-from framework.data.layouts.accounting import TrackedFields
+from framework.data.layouts.accounting import TrackedFields, accounting, note_unused, remark, unread_keys
 from framework.data.layouts.checks import refuse_media
-from framework.data.layouts.dialogue import CHAT_FIELDS, Answer, Dialogue, Texts
-from framework.data.layouts.dialogue_layouts import CONTEXT_FIELDS, read_prompt
+from framework.data.layouts.dialogue import CHAT_FIELDS, Dialogue, Prompt, Texts
+from framework.data.layouts.dialogue_layouts import CONTEXT_FIELDS, INPUT_FIELDS, read_prompt
 from framework.data.layouts.messages import read_messages
 from framework.data.layouts.parser import Answers, Fields, ParsedRow, RowParser, register_built_in
 from framework.data.layouts.rules import following
-from framework.data.layouts.values import RowError, first_filled
-from framework.data.tokens.encoder import AnswerDraft, Encoder
+from framework.data.layouts.unread import is_material, refuse_unread, without_answers
+from framework.data.layouts.values import RowError, first_filled, is_filled, peek
+from framework.data.solutions import SOLUTION, find_solution, last_answer, last_content
 
-SOLUTION = "solution"
-_ANSWER_FIELDS = "answer", "completion", "response", "output"
+ENVIRONMENT = "environment"
+_QUESTION_FIELDS = "instruction", "query", "question", "problem"
 
 
 def _read_prompt(row: Fields, name: str) -> Answers:
     dialogue = read_prompt(row, name)
-    if not any(message["content"].strip() for message in dialogue.messages):
-        raise RowError(f"field '{name}' is empty. Fill it in or remove the row.")
-    if name == "prompt" and isinstance(row[name], list) and read_messages(row[name], name)[-1]["role"] == "assistant":
-        raise RowError("field 'prompt' ends with the assistant's turn, which is not continued. End it with the user's.")
-    return [dialogue]
+    if name != "prompt" or not isinstance(row[name], list):
+        return [dialogue]
+    with accounting():  # Its keys have been accounted for.
+        last = read_messages(row[name], name)[-1]
+    if last["role"] != "assistant":
+        return [dialogue]
+    if "tool_calls" in last:
+        raise RowError("field 'prompt' ends with a call, which cannot be continued. Add its result, or remove it.")
+    return [Prompt(**vars(dialogue), prefill=last)]
 
 
-_NAMES = "prompt", *CHAT_FIELDS, "instruction", "query", "question", "problem"
-register_built_in("prompt", dict.fromkeys(_NAMES, _read_prompt), (), (*CONTEXT_FIELDS, SOLUTION))
+register_built_in(
+    "prompt",
+    dict.fromkeys(("prompt", *CHAT_FIELDS, *_QUESTION_FIELDS), _read_prompt),
+    optional_fields=(*CONTEXT_FIELDS, SOLUTION),
+    fallbacks={"input": _read_prompt},
+)
+
+
+@dataclass(frozen=True)
+class ColumnUse:
+    """Which columns of a row a run's reward functions and environments read.
+
+    Attributes:
+        by_rewards: The columns that a reward function names.
+        by_reset: Those that an environment's `reset` names.
+        beside_solution: Those that are named by a function which also names `solution`.
+        rewards_take_all: Whether a reward function passes its `**kwargs` on, and so may read any.
+        reset_takes_all: The same for a `reset`.
+        has_environment: Whether there is an environment, which may add to the prompt or give all of it.
+        environments: The names among which a row's `environment` chooses, if there are several.
+    """
+
+    by_rewards: tuple[str, ...] = ()
+    by_reset: tuple[str, ...] = ()
+    beside_solution: tuple[str, ...] = ()
+    rewards_take_all: bool = False
+    reset_takes_all: bool = False
+    has_environment: bool = False
+    environments: tuple[str, ...] = ()
+
+    @property
+    def named(self) -> set[str]:
+        """The columns that are read by name."""
+        return {*self.by_rewards, *self.by_reset, *([ENVIRONMENT] if self.environments else [])}
+
+    def reads(self, column: str) -> bool:
+        """Return whether the column counts as used. One such as `passage` is for the model, unless it is named."""
+        if column in self.by_rewards or column in self.by_reset or self.reset_takes_all:
+            return True
+        return (self.rewards_take_all and not is_material(column)) or (column == ENVIRONMENT and self.has_environment)
+
+
+class ColumnCheck(Protocol):
+    """Judges a row's columns for the code that will read them."""
+
+    def __call__(self, columns: Mapping[str, object]) -> str | None:
+        """Return what is wrong and the fix, or None."""
+
+    def settings(self) -> object:
+        """Return, as a JSON value for the cache key, all that the verdicts depend on."""
 
 
 class PromptParser(RowParser):
     """Reads rows that hold a prompt, and keeps all their other fields in the example's extra `columns`.
 
-    `extra_fields` names the fields that every row must have. A row without a `solution` gets its own answer as that.
+    A field that neither the prompt nor `use` accounts for follows the rules of any other row, unless it is an answer.
+
+    Args:
+        group: The group of `LAYOUTS`.
+        columns: The config's `dataset.columns`.
+        extra_fields: The columns that every row must have.
+        use: The columns that the rewards and the environments read.
+        check: Refuses rows that the rewards cannot judge.
     """
+
+    def __init__(
+        self,
+        group: str,
+        columns: Mapping[str, str | int] | None = None,
+        extra_fields: Sequence[str] = (),
+        use: ColumnUse | None = None,
+        check: ColumnCheck | None = None,
+    ) -> None:
+        self.check = check
+        self.use = use or ColumnUse()
+        super().__init__(group, columns, extra_fields)
+
+    @property
+    def field_names(self) -> set[str]:
+        return super().field_names | self.use.named
+
+    def settings(self) -> object:
+        return [super().settings(), asdict(self.use), self.check.settings() if self.check else None]
+
+    def parse(self, row: object) -> ParsedRow:
+        with following(self.rules):
+            fields = self._visible(row)  # A field that the config ignores stays out of the prompt, and is a column.
+            assert isinstance(row, Mapping)
+            columns = self._columns(row)
+            weight = self._weight(fields)
+            answers = self._prompt(fields, columns)
+            fields.used.update(self._choose_solution(columns), self.extra_fields, filter(self.use.reads, fields))
+            self._require_extras({**fields, **columns})
+            note_unused(fields, "", fields.used)
+        if unread := unread_keys():
+            refuse_unread(without_answers(unread, answers[0], columns.get(SOLUTION)), answers, self.rules)
+        plain = as_json(columns)
+        if self.check and (problem := self.check(plain)):
+            raise RowError(problem)
+        return ParsedRow(answers, weight, {"columns": plain})
+
+    def _answers(self, fields: TrackedFields) -> Answers | Texts:
+        layout = self._layout_of(fields)
+        answers = layout.read(fields)
+        fields.used.update(layout.fields)
+        refuse_media(fields, answers)
+        if layout.is_built_in and not self.use.has_environment:
+            (dialogue,) = _dialogues(answers)
+            if not any(message["content"].strip() for message in dialogue.messages):
+                raise RowError(f"field '{layout.fields[0]}' is empty. Fill it in or remove the row.")
+        return answers
+
+    def _columns(self, row: Mapping[str, object]) -> dict[str, object]:
+        """Return the renamed fields. Code that names a column as the file does still gets it, and gets it whole."""
+        fields = self._renamed(row)
+        kept = fields.keys() | self.use.named
+        whole = {name: value for name, value in row.items() if name in kept and name not in self.names.columns}
+        columns = {str(name): value for name, value in (fields | whole).items()}
+        if not self.use.has_environment:  # As in TRL, rewards get `prompts`, and `reset` gets the whole row.
+            columns.pop("prompt", None)
+        return columns
+
+    def _prompt(self, fields: TrackedFields, columns: Fields) -> list[Prompt]:
+        if self.use.has_environment:
+            # What `reset` takes by name, it shows or hides as it sees fit.
+            for name in {*_QUESTION_FIELDS, *INPUT_FIELDS}.intersection(self.use.by_reset):
+                fields.pop(name, None)
+            layouts = *self.layouts, *self.fallbacks
+            if not any(all(is_filled(peek(fields, name)) for name in layout.fields) for layout in layouts):
+                fields["prompt"] = [{"role": "user", "content": ""}]
+        (dialogue,) = _dialogues(self._answers(fields))
+        prompt = dialogue if isinstance(dialogue, Prompt) else Prompt(**vars(dialogue))
+        if prompt.prefill is not None:
+            remark("end their prompt with the assistant's turn, which the model continues")
+        if not self.use.has_environment:
+            return [prompt]
+        return [replace(prompt, is_open=True, environment=self._environment(columns))]
+
+    def _environment(self, columns: Fields) -> str | None:
+        if not self.use.environments:
+            return None
+        name = columns.get(ENVIRONMENT)
+        if name not in self.use.environments:
+            problem = "is missing" if name is None else f"is {name!r:.80}"
+            raise RowError(f"field '{ENVIRONMENT}' {problem}. It should be one of: {', '.join(self.use.environments)}.")
+        return str(name)
+
+    def _choose_solution(self, columns: dict[str, object]) -> tuple[str, ...]:
+        """Put the row's final answer into `columns`, and return the fields that are accounted for by that."""
+        with accounting():
+            found = find_solution(columns, is_mapped=SOLUTION in self.names.columns)
+        if found is None or (found.replaces_working and SOLUTION not in self.use.named):
+            return (SOLUTION,)
+        if found.replaces_working:
+            if found.field in self.use.beside_solution:
+                raise RowError(
+                    f"it has a worked '{SOLUTION}' beside '{found.field}', and a function reads both. Say which of "
+                    f"them is to be '{SOLUTION}': dataset.columns.{SOLUTION}={SOLUTION} or "
+                    f"dataset.columns.{SOLUTION}={found.field}."
+                )
+            remark(f"have a worked '{SOLUTION}', in place of which the rewards get the final answer in '{found.field}'")
+        columns[SOLUTION] = found.value
+        # A chat beside the prompt may hold more than the answer.
+        return (SOLUTION,) if found.field in CHAT_FIELDS else (SOLUTION, found.field)
+
+
+class EarlierPromptParser(PromptParser):
+    """Reads prompts under `dataset.rules` 1 and 2. A run that began under those recognises its rows by every column."""
+
+    def __init__(
+        self, group: str, columns: Mapping[str, str | int] | None = None, extra_fields: Sequence[str] = ()
+    ) -> None:
+        super().__init__(group, columns, extra_fields)
+        self.fallbacks = []
 
     def parse(self, row: object) -> ParsedRow:
         fields = self._renamed(row)
         with following(self.rules):
-            visible = self._visible(row)  # A field that the config ignores stays out of the prompt, and is a column.
+            visible = self._visible(row)
             weight = self._weight(visible)
             answers = self._answers(visible)
+        if any(isinstance(dialogue, Prompt) for dialogue in _dialogues(answers)):
+            raise RowError("field 'prompt' ends with the assistant's turn, which only dataset.rules=3 continues.")
         columns = {str(name): value for name, value in fields.items() if name != "prompt"}
-        if SOLUTION not in columns and (solution := _own_answer(fields)) is not None:
-            columns[SOLUTION] = solution
+        if SOLUTION not in columns:
+            if name := first_filled(fields, ("answer", "completion", "response", "output")):
+                if (answer := last_content(fields[name])) is not None:
+                    columns[SOLUTION] = answer
+            elif last := last_answer(fields):
+                columns[SOLUTION] = last.value
         self._require_extras({**fields, **columns})
-        return ParsedRow(answers, weight, {"columns": _as_json(columns)})
-
-    def _answers(self, fields: TrackedFields) -> Answers | Texts:
-        answers = self._layout_of(fields).read(fields)
-        refuse_media(fields, answers)
-        return answers
+        return ParsedRow(answers, weight, {"columns": as_json(columns)})
 
 
-def _own_answer(fields: Fields) -> object:
-    if name := first_filled(fields, _ANSWER_FIELDS):
-        answer = fields[name]
-        return answer[-1].get("content") if isinstance(answer, list) and isinstance(answer[-1], Mapping) else answer
-    if name := first_filled(fields, CHAT_FIELDS):
-        last = read_messages(fields[name], name)[-1]
-        return last["content"] if last["role"] == "assistant" else None
-    return None
+def _dialogues(answers: Answers | Texts) -> list[Dialogue]:
+    dialogues = [] if isinstance(answers, Texts) else [answer for answer in answers if isinstance(answer, Dialogue)]
+    if len(dialogues) != 1:
+        raise RowError(f"the layout returned {answers!r:.80}. It should return a list of one Dialogue.")
+    return dialogues
 
 
-def _as_json(value: object) -> object:
-    """Return `value` as plain JSON values. An array becomes a list, and any other foreign object becomes text."""
-    return json.loads(json.dumps(value, default=lambda item: item.tolist() if hasattr(item, "tolist") else str(item)))
-
-
-@declares(Capability.CACHEABLE)
-class PromptEncoder(Encoder):
-    """Makes an example of a prompt's tokens, without labels. Its extra `dialogue` holds the fields of a `Dialogue`.
-
-    Args:
-        tokenizer: A transformers tokenizer.
-        template_options: Keyword arguments for the chat template.
-        tools: The descriptions of the tools that every prompt offers, in place of any of its row.
-    """
-
-    def __init__(
-        self, tokenizer: Tokenizer, template_options: Mapping[str, object], tools: Sequence[Mapping[str, object]] = ()
-    ) -> None:
-        super().__init__(tokenizer, template_options)
-        self.tools = list(tools)
-
-    def settings(self) -> object:
-        return [super().settings(), self.tools]
-
-    def draft(self, answers: Sequence[Answer], max_length: int) -> tuple[list[AnswerDraft], list[str]]:
-        (dialogue,) = answers
-        if self.tools and isinstance(dialogue, Dialogue):
-            dialogue = replace(dialogue, tools=self.tools, from_text=False)
-        return [AnswerDraft(dialogue, turns=[])], []
-
-    def example(self, number: int, place: str, draft: list[AnswerDraft]) -> Example:
-        dialogue = draft[0].answer
-        assert isinstance(dialogue, Dialogue), "a layout of prompts must return a Dialogue"
-        self._check_options(dialogue)
-        ids = np.array(self.prompt(dialogue), np.int32)
-        fields = {
-            "messages": dialogue.messages,
-            "template_options": dialogue.template_options,
-            "from_text": dialogue.from_text,
-        }
-        _, remarks = self._for_template(dialogue)
-        return Example(
-            number,
-            place,
-            [[TokenSequence(ids, np.zeros(len(ids), bool))]],
-            has_gold_answer=False,
-            remarks=RowFlag.NONE if self._skips_template(dialogue, -1) else remarks,
-            extras={"dialogue": _as_json(fields)},
-        )
-
-    def dialogue_of(self, example: Example) -> Dialogue:
-        """Return the dialogue from which `example` was made, with the tools that the model may call."""
-        return Dialogue(**example.extras["dialogue"], tools=self.tools or None)
+def as_json(fields: Mapping[str, object]) -> dict[str, object]:
+    """Return the fields as plain JSON values. An array becomes a list, and any other foreign object becomes text."""
+    text = json.dumps(fields, default=lambda item: item.tolist() if hasattr(item, "tolist") else str(item))
+    return dict(json.loads(text))

@@ -76,7 +76,7 @@ def column_values(example: Example) -> dict[str, float]:
     relations = example.targets if isinstance(example.targets, TextRelations) else _NO_RELATIONS
     content = _content_hash(example, desirable, relations)
     prompt = _hash(content_bytes(first.content_keys[:prompt_length]))
-    group = content if RowFlag.DOCUMENT in example.remarks else prompt
+    group = content if example.remarks & (RowFlag.DOCUMENT | RowFlag.OPEN_PROMPT) else prompt
     remarks = int(example.remarks)
     if _is_tie(example):
         remarks |= RowFlag.TIE

@@ -1,5 +1,6 @@
 """Distillation: the student learns a teacher's whole distribution over the next token."""
 
+import shlex
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -24,6 +25,9 @@ from framework.data import (
     RunData,
     TokenizedSet,
 )
+from framework.data.layouts.dialogue_layouts import REASONING
+from framework.data.tokens.template import Template
+from framework.data.tokens.vocabulary import Vocabulary
 from framework.engine import CachedReference, Engine, ModelSetup, Request, Sampling, Step, Workload
 from framework.engine.frozen_model import FrozenModel
 from framework.generation.decoders import require_decoder
@@ -33,6 +37,7 @@ from framework.models.forward.heads.distillation import StudentHead, TeacherHead
 from framework.models.forward.heads.labels import LinearLabelHead
 from framework.objectives.base import Defaults
 from framework.objectives.generated_answers import generated_answers
+from framework.objectives.prompt_reader import prompt_parser
 from framework.objectives.row_reader import RowReader
 from framework.objectives.second_model import second_model
 from framework.objectives.sft import SftObjective
@@ -47,12 +52,12 @@ class DistillReader(RowReader):
 
     def parser(self, columns: dict[str, str | int]) -> RowParser:
         if self.cfg.train.on_policy == 1:
-            return PromptParser("prompt", columns)
+            return prompt_parser(self.cfg, "prompt", columns)
         advice = "Rows without answers need train.on_policy=1."
         return RowParser(self.layouts, columns, self.extra_fields, advice_without_answer=advice)
 
     def field_names(self) -> set[str]:
-        return super().parser({}).field_names | PromptParser("prompt").field_names
+        return super().parser({}).field_names | {REASONING} | PromptParser("prompt").field_names
 
     def encoder(self, tokenizer: Tokenizer, source: ModelSource) -> RowEncoder:
         if self.cfg.train.on_policy == 1:
@@ -119,12 +124,35 @@ class DistillObjective(SftObjective):
 
     def check_training_data(self) -> None:
         super().check_training_data()
+        if self.cfg.dataset.rules > 2 and not self.data.train.examples.having(RowFlag.DOCUMENT).all():
+            self._require_teachers_format()
         if 0 < self.cfg.train.on_policy < 1 and not self.data.train.examples.column("has_gold_answer").any():
             raise ConfigError("train.on_policy: no row has a prompt for the student to answer. Remove this key.")
         if self.cfg.train.on_policy == 1 and self.data.longest >= self.longest_sequence():
             raise ConfigError(
                 "preprocessor.max_length: a prompt leaves the models no position for an answer. Lower it."
             )
+
+    def _require_teachers_format(self) -> None:
+        """Refuse dialogues that the teacher would read in another form than its own, in which it seldom stops."""
+        tokenizer = self.teacher_source.load_tokenizer()
+        if not tokenizer.chat_template:
+            return
+        teachers = Template(Vocabulary(tokenizer), {})
+        own = Template(Vocabulary(self.data.tokenizer), {})
+        if not own.tokenizer.chat_template:
+            problem = "the student has none, so the teacher would read bare text"
+        elif _turn_format(own) != _turn_format(teachers):
+            problem = (
+                "the student's marks turns otherwise than the teacher's, which would read a form that is new to it"
+            )
+        else:
+            return
+        teacher = shlex.quote(self.teacher_source.name)
+        raise ConfigError(
+            f"preprocessor.chat_template: {problem}, and would not teach where an answer ends. To train and export the "
+            f"student with the teacher's template, set preprocessor.chat_template={teacher}"
+        )
 
     # The two models
 
@@ -230,6 +258,11 @@ class DistillObjective(SftObjective):
         scores = self.scores(output.extras["token_logps"], scored)
         outputs = {"logps": scores.logps, "lengths": scores.lengths, "token_logps": scores.token_logps}
         return outputs | {"divergences": scores.per_answer(output.values)} | generated_answers(batch, engine, self.data)
+
+
+def _turn_format(template: Template) -> tuple[str, list[int]]:
+    """Return what the template writes before an answer, and the token with which it ends one."""
+    return template.answer_header.strip(), template.stop_tokens[:1]
 
 
 def _linear_head(packed: PackedModel, key: str) -> LinearLabelHead:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from framework.config import RunConfig
 from framework.core import ConfigError, Tokenizer
 from framework.data import Encoder, RowEncoder, RowParser, RunData
+from framework.data.layouts.dialogue_layouts import REASONING
 from framework.models import ModelSource
 
 
@@ -33,7 +34,8 @@ class RowReader:
 
     def field_names(self) -> set[str]:
         """Return the fields to which `dataset.columns` may give a column."""
-        return self.parser({}).field_names
+        only_if_mapped = {REASONING} if self.layouts in ("sft", "kto") else set()
+        return self.parser({}).field_names | only_if_mapped
 
     def encoder(self, tokenizer: Tokenizer, source: ModelSource) -> RowEncoder:
         """Return what turns a parsed row into tokens for the model of `source`."""

@@ -55,8 +55,7 @@ class RolloutLogHook(Hook):
 
         distributed.run_on_main(write)
         self.idle_steps = self.idle_steps + 1 if trainer.train_outputs.get("no_signal_share") == 1 else 0
-        is_whole_run = self.idle_steps == trainer.step == trainer.max_iters
-        if self.idle_steps and (self.idle_steps % _STEPS_WITHOUT_SIGNAL == 0 or is_whole_run):
+        if self.idle_steps and self.idle_steps % _STEPS_WITHOUT_SIGNAL == 0:
             warn(
                 f"for {self.idle_steps} steps, the completions of each prompt have all had the same reward, so the "
                 f"rewards teach nothing. Read {path}. Use prompts that the model sometimes gets right, a reward that "

@@ -19,7 +19,7 @@ from framework.config.sections import (
     check_sections,
     with_default_type,
 )
-from framework.core import Model, suggest
+from framework.core import Model, Tokenizer, suggest
 from framework.core.runtime import distributed
 from framework.core.runtime.device import Runtime, pick_runtime
 from framework.hooks import HOOKS
@@ -33,14 +33,20 @@ from framework.objectives import Objective, SftObjective
 from framework.optim import LR_SCHEDULERS, OPTIMIZERS, build_optimizer, build_schedule
 from framework.parallel import PARALLEL
 from framework.parallel.section import check_parallel, configured_layout, strategy_traits
+from framework.rl import REWARDS, TOOLS
 from framework.trainers.begun_run import BegunRun
+from framework.trainers.completion_limit import default_completion_limit
 
-_REGISTRIES = {registry.name: registry for registry in (HOOKS, LR_SCHEDULERS, METRICS, MODELS, OPTIMIZERS, PARALLEL)}
+_REGISTRIES = {
+    registry.name: registry
+    for registry in (HOOKS, LR_SCHEDULERS, METRICS, MODELS, OPTIMIZERS, PARALLEL, REWARDS, TOOLS)
+}
 _KEYS_OF_SOME_TRAINERS = {
     **dict.fromkeys(("train.rewards", "train.rollout"), "grpo-trainer"),
     **dict.fromkeys(("teacher", "train.on_policy", "train.teacher_top_k"), "distill-trainer"),
 }
 _WARMUP = "train.lr_scheduler.options.warmup"
+_COMPLETION_LIMIT = "train.rollout.max_new_tokens"
 _BY_EPOCH = "train.lr_scheduler.options.by_epoch"
 # For the task of each kind of model, the hubs' other names for it.
 _SAME_TASKS = {
@@ -64,6 +70,7 @@ class GivenObjects:
     val_rows: object = None
     scheduler: LRScheduler | None = None
     lr_lambda: Callable[[int], float] | None = None
+    tokenizer: Tokenizer | None = None
 
 
 @dataclass(frozen=True)
@@ -157,6 +164,9 @@ def _fill_in_dependent_keys(
         if given.safe_get(key) and key not in objective.optional_keys:
             checker.add(key, f"{train['type']} does not use it. Remove it, or set train.type to {trainers}.")
     objective.check_config(checker, values)
+    begun.keep_defaults(values, given)  # The objective may have filled in a section that the config leaves out.
+    if train["rollout"] and source is not None and given.safe_get(_COMPLETION_LIMIT) is None:
+        _fill_in_completion_limit(checker, values, source, objects.tokenizer, begun)
     layout = configured_layout(values["megatron"] and frozen_section(Megatron, values["megatron"]))
     check_batch_sizes(checker, values, defaults, max(1, distributed.world_size() // layout.processes))
     _check_metrics(checker, values, objective)
@@ -196,6 +206,20 @@ def _inherit_template_options(section: Section, source: ModelSource, given: Conf
         inherited = source.template_options | own
         if inherited != own and not begun.keeps(key, own):
             section["chat_template_kwargs"] = inherited
+
+
+def _fill_in_completion_limit(
+    checker: Checker, values: Section, source: ModelSource, tokenizer: Tokenizer | None, begun: BegunRun
+) -> None:
+    """Give completions the room that the model needs, or else the room that they have had in the begun run."""
+    if not checker.is_valid("preprocessor"):
+        return
+    with checker.at(_COMPLETION_LIMIT):
+        limit: object = default_completion_limit(source, tokenizer, values["preprocessor"])
+        earlier = begun.stored(_COMPLETION_LIMIT)
+        if earlier not in (None, limit) and begun.keeps(_COMPLETION_LIMIT, earlier):
+            limit = earlier
+        values["train"]["rollout"]["max_new_tokens"] = limit
 
 
 def _check_task(checker: Checker, values: Section, given: Config, objective: type[Objective]) -> None:

@@ -125,7 +125,7 @@ class EpochBasedTrainer:
         settings |= {"model": model, "work_dir": work_dir, "seed": seed}
         given = read_config(cfg_file, cfg_modify_fn, cfg_options, settings)
         loaded = model if isinstance(model, nn.Module) else None
-        self._given = GivenObjects(loaded, train_dataset, eval_dataset, optimizers[1], take_lr_lambda(given))
+        self._given = GivenObjects(loaded, train_dataset, eval_dataset, optimizers[1], take_lr_lambda(given), tokenizer)
         self._overwrite = overwrite
         resolved = self._resolve(given)
         self.kept_defaults = resolved.kept_defaults

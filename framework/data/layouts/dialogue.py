@@ -44,6 +44,21 @@ class Dialogue:
 
 
 @dataclass(frozen=True)
+class Prompt(Dialogue):
+    """A conversation that the model is to answer.
+
+    Attributes:
+        prefill: The beginning of the assistant's next message, which the model continues. It is not among `messages`.
+        is_open: Whether an environment may add to it.
+        environment: The name of that environment, if the run has several.
+    """
+
+    prefill: Message | None = None
+    is_open: bool = False
+    environment: str | None = None
+
+
+@dataclass(frozen=True)
 class Document:
     """Text that takes no chat template, and is trained from start to end."""
 

@@ -10,7 +10,7 @@ from framework.data.layouts.accounting import note_unused, remark
 from framework.data.layouts.checks import LABEL_FIELDS
 from framework.data.layouts.content import is_part, read_text_parts
 from framework.data.layouts.dialogue import CHAT_FIELDS, Dialogue, Document
-from framework.data.layouts.messages import Message, continued, is_message, read_messages, says_the_same
+from framework.data.layouts.messages import REASONING_KEYS, Message, continued, is_message, read_messages, says_the_same
 from framework.data.layouts.parser import Answers, Fields, register_built_in
 from framework.data.layouts.rules import present_rules
 from framework.data.layouts.tools import read_tools, without_padding
@@ -32,13 +32,14 @@ from framework.data.layouts.verbatim_layouts import PACKING_FIELDS, VERBATIM_FIE
 # The fields that may hold the prompt of a row given for inference, in order of preference.
 PROMPT_FIELDS = *CHAT_FIELDS, "prompt", "instruction", "query", "src_txt", "text", "question"
 _SYSTEM_FIELDS = "system", "system_prompt", "systemInstruction", "system_instruction"
-_INPUT_FIELDS = "input", "context"  # Alpaca's name, and Dolly's.
+INPUT_FIELDS = "input", "context"  # Alpaca's name, and Dolly's.
+REASONING = "reasoning"
 _SHORTEST_QUOTE = 20  # In characters.
 # The optional fields that add to a prompt.
 CONTEXT_FIELDS = (
     *_SYSTEM_FIELDS,
     "history",
-    *_INPUT_FIELDS,
+    *INPUT_FIELDS,
     "tools",
     "functions",
     "toolConfig",
@@ -143,7 +144,7 @@ def _read_plain(value: object, name: str, role: str) -> list[Message]:
 def _with_context(row: Fields, name: str) -> object:
     """Return the value of the field `name`. A question in plain text is followed by the row's input and context."""
     value = row[name]
-    others = [other for other in _INPUT_FIELDS if other != name and is_filled(peek(row, other))]
+    others = [other for other in INPUT_FIELDS if other != name and is_filled(peek(row, other))]
     if name == "instruction" and others:
         first = others.pop(0)
         value = "\n".join(filter(None, [read_text(value, name), read_text_or_json(row[first], first)]))
@@ -202,6 +203,23 @@ def _append_answer(prompt: Dialogue, answer: list[Message], first_answer: int) -
     )
 
 
+def _with_reasoning(row: Fields, dialogue: Dialogue) -> Dialogue:
+    """Give the last answer the row's `reasoning`, if the config maps that. Otherwise it may be a judge's."""
+    if REASONING not in present_rules().named or not is_filled(peek(row, REASONING)):
+        return dialogue
+    *earlier, last = dialogue.messages
+    reasoning = read_text(row[REASONING], REASONING)
+    has_own = "reasoning" in last or "</think>" in last["content"]
+    if has_own and is_repeated(reasoning, last.get("reasoning", last["content"])):
+        return dialogue
+    if has_own or last["role"] != "assistant" or "piece_weights" in last:
+        raise RowError(
+            f"field '{REASONING}' needs a last answer that has no reasoning of its own, and no weights on its parts. "
+            "Put it into that message instead."
+        )
+    return replace(dialogue, messages=[*earlier, last | dict.fromkeys(REASONING_KEYS, reasoning)], from_text=False)
+
+
 def _read_conversation(row: Fields, name: str) -> Answers:
     dialogue = _build_dialogue(row, read_messages(row[name], name))
     last = dialogue.messages[-1]
@@ -209,7 +227,7 @@ def _read_conversation(row: Fields, name: str) -> Answers:
         raise RowError("the answers are in 'chosen' and 'rejected', so this is a preference row. Use dpo-trainer.")
     if len(dialogue.messages) == 1 and last == {"role": "assistant", "content": last["content"]}:
         return [Document(last["content"])]  # This is how ms-swift writes text for pre-training.
-    return [dialogue]
+    return [_with_reasoning(row, dialogue)]
 
 
 def _read_prompt_and_answer(row: Fields, prompt_name: str, answer_name: str) -> Answers:
@@ -222,7 +240,7 @@ def _read_prompt_and_answer(row: Fields, prompt_name: str, answer_name: str) -> 
         prompt = replace(prompt, messages=prompt.messages[:-1])
         answer = [continued(last, answer[0]), *answer[1:]]
         first_answer -= 1
-    return [_append_answer(prompt, answer, first_answer)]
+    return [_with_reasoning(row, _append_answer(prompt, answer, first_answer))]
 
 
 def _read_document(row: Fields, name: str) -> Answers:

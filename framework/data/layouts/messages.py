@@ -130,6 +130,11 @@ def is_message(value: object) -> bool:
     return value.keys() >= {"from", "value"} or ("content" in value and ("role" in value or len(value) == 1))
 
 
+def is_answer(value: object) -> bool:
+    """Return whether `value` is a message of the assistant's, in any spelling."""
+    return isinstance(value, Mapping) and _role_of(str(value.get("role") or value.get("from"))) == "assistant"
+
+
 def continued(start: Message, rest: Message) -> Message:
     """Return one turn in which `rest` goes on from `start`, and only `rest` is trained."""
     pieces = [piece._replace(weight=0.0) for piece in pieces_of(start)] + pieces_of(rest)

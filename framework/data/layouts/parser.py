@@ -3,7 +3,7 @@
 import copy
 import json
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, Self
 
@@ -172,6 +172,11 @@ class RowParser:
         """The fields that any layout of the group reads, and the extra fields."""
         of_layouts = ((*layout.fields, *layout.optional_fields) for layout in (*self.layouts, *self.fallbacks))
         return set(ROW_WEIGHT_FIELDS).union(self.extra_fields, self.number_fields, *of_layouts)
+
+    def settings(self) -> object:
+        """Return, as a JSON value for the cache key, all that decides how a row is read."""
+        fields = [dict(self.names.columns), self.extra_fields, self.number_fields]
+        return [repr(type(self)), self.group, fields, asdict(self.rules), self.advice_without_answer]
 
     def __call__(self, row: object) -> Answers | Texts:
         """Return what the row's layout reads from its fields, or raise `RowError`."""

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 
 from framework.data.layouts.accounting import Unread
-from framework.data.layouts.dialogue import CHAT_FIELDS, Answer, Dialogue, Document, Texts, Verbatim
+from framework.data.layouts.dialogue import CHAT_FIELDS, Answer, Dialogue, Document, Prompt, Texts, Verbatim
+from framework.data.layouts.messages import is_answer
 from framework.data.layouts.rules import FieldRules
 from framework.data.layouts.values import RowError, read_cell, truth_of
 
@@ -32,6 +33,9 @@ _CONTENT = _any_of(
 # What a question may be about, and what would give its answer away there.
 _MATERIAL = _any_of("passage document paragraph article table schema choice option evidence")
 _OF_ANSWERS = _any_of("reasoning rationale thinking thought cot solution explanation answer response output summary")
+# An answer or the way to one, which a run that samples its own answers has no use for.
+_REASONING = _any_of("reasoning rationale thinking thought cot")
+_GIVEN_ANSWERS = _any_of("solution explanation answer response output completion generation chosen truth")
 # These two are matched with any word of a flag's key. The first says to train when it is true, and the second not to.
 _KEEPS = _any_of(
     r"train(?:ed|able|ing)? learn loss weight label keep include use enabled? active valid correct good desirable "
@@ -71,11 +75,41 @@ def refuse_unread(unread: Sequence[Unread], answers: Sequence[Answer] | Texts, r
             mapping = ", or train the chat by listing the row's other fields in dataset.ignore_fields"
         elif takes_context and not any(_OF_ANSWERS.fullmatch(_words_of(path)[-1]) for path in lost):
             mapping = ", or map its field to 'context' in dataset.columns"
-        problems.append(
-            f"{_listed(lost)} holds text that would not be trained. Put it into a field that is read{mapping}."
-        )
+        elif _takes_reasoning(lost, answers):
+            mapping = ", or map its field to 'reasoning' in dataset.columns"
+        is_prompt = not isinstance(answers, Texts) and isinstance(answers[0], Prompt)
+        fate = "the model would not see, and that no reward names" if is_prompt else "would not be trained"
+        problems.append(f"{_listed(lost)} holds text that {fate}. Put it into a field that is read{mapping}.")
     if problems:
         raise RowError(f"{' '.join(problems)} To train without it, set {rules.ignoring(flags + lost)}.")
+
+
+def _takes_reasoning(lost: Sequence[str], answers: Sequence[Answer] | Texts) -> bool:
+    if isinstance(answers, Texts) or len(answers) > 1 or not isinstance(answers[0], Dialogue):
+        return False
+    return any(_REASONING.fullmatch(_words_of(path)[-1]) for path in lost)
+
+
+def without_answers(unread: Sequence[Unread], prompt: Prompt, solution: object) -> list[Unread]:
+    """Return the unread keys of a row for RL without its given answers, and without its whole text in another form."""
+    kept = []
+    for key in unread:
+        kind = _words_of(key.path)[-1]
+        value = read_cell(key.value)
+        if key.path in CHAT_FIELDS and isinstance(value, list):
+            kept.append(key._replace(value=[message for message in value if not is_answer(message)]))
+        elif key.path == "text" and isinstance(value, str) and solution is not None:  # Alpaca's ends with the answer.
+            before, found, after = value.rpartition(str(solution).strip() or value)
+            is_whole = found and len(after.split()) <= 1 and all(is_repeated(line, before) for line in _said(prompt))
+            kept += [] if is_whole else [key]
+        elif not (_GIVEN_ANSWERS.fullmatch(kind) or _REASONING.fullmatch(kind)):
+            kept.append(key)
+    return kept
+
+
+def is_material(name: str) -> bool:
+    """Return whether a field is called as one is that a question needs, such as `passage`, `body` or `choices`."""
+    return bool(_CONTENT.fullmatch(_words_of(name)[-1]))
 
 
 def material_left_out(fields: Mapping[str, object], dialogue: Dialogue) -> list[str]:
@@ -153,7 +187,8 @@ def _lost_texts(unread: Sequence[Unread], answers: Sequence[Answer] | Texts) -> 
     if not read:  # Token ids cannot be compared with the text that they came from.
         return
     whole = _squeezed("".join(read))
-    lines = list(map(_squeezed, _said(dialogue))) if dialogue else []
+    # A text that repeats a bare question, as a post does its title, is not the dialogue in another form.
+    lines = list(map(_squeezed, _said(dialogue))) if dialogue and not isinstance(dialogue, Prompt) else []
     lost = set()
     for path, text in candidates:
         squeezed = _squeezed(text)
@@ -201,6 +236,7 @@ def _texts_read(answers: Sequence[Answer] | Texts) -> list[str]:
     for answer in answers:
         if isinstance(answer, Dialogue):
             parts += [answer.messages, answer.tools, answer.template_options]
+            parts += [answer.prefill] if isinstance(answer, Prompt) else []
         elif isinstance(answer, Document):
             parts.append(answer.text)
     return [text for _, text in strings_in(parts)]

@@ -125,7 +125,7 @@ class FieldNames:
 
     Attributes:
         expected: The fields that layouts read.
-        columns: The file's name, or its column number from 0, for some of those fields.
+        columns: The file's name, or its column number from 0, for some of those fields. A name may be dotted.
         vague: The expected fields whose names alone do not show that a line is a table's header.
         prefers_prose: Whether the first line of a text file is taken for a sentence when it could be that or a header.
         setting: How messages name the setting from which `columns` comes.
@@ -156,7 +156,7 @@ class FieldNames:
     def is_in_row(self, name: str, row: Mapping[Any, Any]) -> bool:
         """Return whether the row has the column that `columns` gives to the field `name`."""
         # A table that is read by position may still have a header, which then names the field itself.
-        return _find_key(row, self.columns[name]) is not None or (
+        return find_column(row, self.columns[name]) is not None or (
             name in self.positions and _find_key(row, name) is not None
         )
 
@@ -167,12 +167,13 @@ class FieldNames:
         """
         if not self.columns and all(key in self.expected for key in row):
             return dict(row)
-        found = {name: _find_key(row, column) for name, column in self.columns.items()}
-        mapped_keys = {name: key for name, key in found.items() if key is not None}
-        unmapped = {key: value for key, value in row.items() if key not in mapped_keys.values()}
+        mapped = {name: found for name, column in self.columns.items() if (found := find_column(row, column))}
+        unmapped = dict(row)
+        for found in mapped.values():
+            unmapped = _without(unmapped, found.path)
         respelled = {self._spellings.get(normalize_name(key), key): value for key, value in unmapped.items()}
         exact = {key: value for key, value in unmapped.items() if key in respelled}
-        return respelled | exact | {name: row[key] for name, key in mapped_keys.items()}
+        return respelled | exact | {name: found.value for name, found in mapped.items()}
 
     @cached_property
     def _spellings(self) -> dict[str, str]:
@@ -183,6 +184,30 @@ class FieldNames:
     def _known_names(self) -> set[str]:
         column_names = (column for name, column in self.columns.items() if name not in self.positions)
         return {*self._spellings, *map(normalize_name, column_names)}
+
+
+class Column(NamedTuple):
+    """A value of a row, and the keys that lead to it."""
+
+    path: tuple[object, ...]
+    value: object
+
+
+def find_column(row: Mapping[Any, Any], name: str | int) -> Column | None:
+    """Return the row's column `name`, or None. If no key is called so, each dot in it leads into an object."""
+    if (key := _find_key(row, name)) is not None:
+        return Column((key,), row[key])
+    outer, dot, inner = str(name).partition(".")
+    key = _find_key(row, outer) if dot else None
+    found = find_column(row[key], inner) if key is not None and isinstance(row[key], Mapping) else None
+    return Column((key, *found.path), found.value) if found else None
+
+
+def _without(row: Mapping[Any, Any], path: Sequence[object]) -> dict[Any, Any]:
+    first, *rest = path
+    if rest and first in row:
+        return {**row, first: _without(row[first], rest)}
+    return {key: value for key, value in row.items() if key != first}
 
 
 def _find_key(row: Mapping[Any, Any], name: str | int) -> object:

@@ -108,13 +108,9 @@ class SourceTokenizer:
             "content": content_hash,
             "tokenizer": self.encoder.vocabulary.identity,
             "encoder": [repr(type(self.encoder)), self.encoder.settings()],
-            "layouts": self.parser.group,
-            "columns": dict(self.parser.names.columns),
-            "rules": asdict(self.parser.rules),
+            "parser": self.parser.settings(),
             "max_length": self.max_length,
             "overflow": self.overflow if self.overflow in ("truncate", "truncate_prompt", "split") else "drop",
-            "extra_fields": [self.parser.extra_fields, self.parser.number_fields],
-            "advice": self.parser.advice_without_answer,
         }
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
