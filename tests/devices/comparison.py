@@ -77,7 +77,7 @@ def relative_error(actual, expected):
 
 def _check_samples(actual, expected):
     """Unrelated draws would hardly ever agree, since a sample is several tokens of a nearly flat distribution."""
-    pairs = [pair for calls in zip(actual, expected, strict=True) for pair in zip(*calls, strict=True)]
+    pairs = [(ones[seed], others[seed]) for ones, others in zip(actual, expected, strict=True) for seed in ones]
     same = [(one, other) for one, other in pairs if one.tokens == other.tokens]
     assert len(same) >= 0.75 * len(pairs)
     assert [one.entropy for one, _ in same] == pytest.approx([other.entropy for _, other in same], rel=1e-2)

@@ -3,12 +3,15 @@
 import sys
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from unittest import mock
 
 import torch
 import transformers
 
 import framework
 from framework.core.console import recorded_warnings
+from framework.generation.feed import Feed
+from framework.generation.sampler import TokenSampler
 from framework.hooks import Hook
 from tests.simulator import counters
 from tests.simulator.cards import current_card
@@ -81,6 +84,27 @@ def observing():
     observed.counts = counts
 
 
+@dataclass
+class _RecordedFeed:
+    """Keeps each sample of a feed under its seed, and hands on the `replayed` one instead, if there are any."""
+
+    feed: Feed
+    samples: dict
+    replayed: dict | None
+
+    @property
+    def is_finished(self):
+        return self.feed.is_finished
+
+    def take(self, patience):
+        return [((key, request.seed or key), request) for key, request in self.feed.take(patience)]
+
+    def give(self, key_and_seed, sample):
+        key, seed = key_and_seed
+        self.samples[seed] = sample
+        self.feed.give(key, (self.replayed or self.samples)[seed])
+
+
 class _Recorder(Hook):
     """Keeps the first gradient and all samples. The run goes on with the `replayed` samples, if there are any."""
 
@@ -89,14 +113,15 @@ class _Recorder(Hook):
         self.gradient = None
         self.samples = []
 
-    def watch_samples(self, engine):
-        sample = engine.sample
+    def watching_samples(self):
+        serve = TokenSampler.serve
 
-        def record(*arguments):
-            self.samples.append(sample(*arguments))
-            return (self.replayed or self.samples)[len(self.samples) - 1]
+        def serve_and_record(sampler, feed, *arguments, **options):
+            replayed = self.replayed[len(self.samples)] if self.replayed else None
+            self.samples.append({})
+            serve(sampler, _RecordedFeed(feed, self.samples[-1], replayed), *arguments, **options)
 
-        engine.sample = record
+        return mock.patch.object(TokenSampler, "serve", serve_and_record)
 
     def before_run(self, trainer):
         def record(*arguments):
@@ -119,10 +144,9 @@ def build(kind, arguments, work_dir, options=None):
 def train(kind, arguments, work_dir, options=None, replayed=None):
     """Train to the end, and return the `Run`."""
     recorder = _Recorder(replayed)
-    with observing() as observed:
+    with observing() as observed, recorder.watching_samples():
         trainer = build(kind, arguments, work_dir, options)
         trainer.register_hook(recorder)
-        recorder.watch_samples(trainer.engine)
         trainer.train()
     return Run(
         start=read_log(trainer.work_dir, "start")[0],
