@@ -20,6 +20,8 @@ _PACKAGES = {
     "HOOKS": "hooks",
     "REWARDS": "rl",
     "TOOLS": "rl",
+    "ENVIRONMENTS": "rl",
+    "EnvironmentFault": "rl",
     "PARALLEL": "parallel",
     "build_parallel": "parallel",
     "PIPELINES": "pipelines",

@@ -33,7 +33,9 @@ class Rollout:
     num_generations_eval: Count = field(default=1, metadata=may_change_on_resume())
     """The completions for each validation prompt."""
     max_new_tokens: Count = 512
-    """The most tokens in a completion, over all its turns and with the tools' results."""
+    """The most tokens in a completion, over all its turns and with the tools' results. Reasoning gets 8,192."""
+    patience: Count | None = field(default=10, metadata=may_change_on_resume())
+    """The steps after which a run stops if none has taught anything. With null, it goes on and is exported."""
     temperature: Positive = 1.0
     """What the logits are divided by, in sampling and in the loss."""
     top_p: Annotated[float, pydantic.Field(gt=0, le=1)] = 1.0
@@ -42,10 +44,12 @@ class Rollout:
     """Samples among this many of the likeliest tokens. With 0, there is no limit."""
     tools: list[Name] = field(default_factory=list)
     """The names, in the registry TOOLS, of the functions that the model may call."""
+    environment: Name | dict[str, Any] | None = None
+    """A name in the registry ENVIRONMENTS, `{type, ...}`, or names for these, of which a row's `environment` is one."""
     max_tool_turns: Count = 8
-    """The most turns of a completion whose calls are answered."""
+    """The most turns of a completion that the tools or the environment answer."""
     timeout: Positive = field(default=300, metadata=may_change_on_resume())
-    """The seconds that one call of a reward function or of a tool may take."""
+    """The seconds that one call of a reward function, a tool or an environment's method may take."""
     engine: Annotated[Literal["local"] | VllmEngine, written_as(Literal["local"] | dict[str, Any])] = field(
         default="local", metadata=may_change_on_resume("url", "timeout", "retries", "concurrency")
     )

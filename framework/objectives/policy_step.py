@@ -42,13 +42,16 @@ def policy_step(
     """Return the step, and each episode's advantage. `rewards` is (prompts, samples).
 
     A row of the step is one episode, with its `PolicyTargets`. One whose gradient is zero only counts in the totals.
+    One with a fault counts nowhere.
     """
     rows = [episode.as_example() for episode in episodes]
-    weights = np.array([row.weight for row in rows])
+    is_sound = np.array([episode.fault is None for episode in episodes])
+    weights = np.array([row.weight for row in rows]) * is_sound
     lengths = np.array([len(episode.tokens) for episode in episodes])
     is_unmasked = np.array([not (episode.is_truncated and loss.mask_truncated_completions) for episode in episodes])
+    is_unmasked &= is_sound
     label_count = float((weights * lengths)[is_unmasked].sum()) or 1.0
-    totals = PolicyTotals(float(weights.sum()), (label_count,), settings.max_new_tokens)
+    totals = PolicyTotals(float(weights.sum()) or 1.0, (label_count,), settings.max_new_tokens)
 
     def logps_of(chosen: np.ndarray, run: Callable[[list[Example]], Tensor]) -> ByEpisode:
         indices = np.flatnonzero(chosen).tolist()

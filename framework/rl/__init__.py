@@ -1,6 +1,7 @@
-"""What online training needs besides the engine: episodes, tools, reward functions and the vLLM client."""
+"""What online training needs besides the engine: episodes, tools, environments, rewards and the vLLM client."""
 
+from framework.rl.environments import ENVIRONMENTS, EnvironmentFault
 from framework.rl.rewards import REWARDS
 from framework.rl.tools import TOOLS
 
-__all__ = ["REWARDS", "TOOLS"]
+__all__ = ["ENVIRONMENTS", "REWARDS", "TOOLS", "EnvironmentFault"]

@@ -16,29 +16,39 @@ _IDS = "prompt_ids", "completion_ids", "turns"
 _LOGGED_BY_THE_RUN = "mode", "step", "epoch", "loss", "kl", "lr", "grad_norm", "step_seconds", "rollout_seconds"
 
 
-def as_completion(episode: Episode) -> Completion:
+def as_completion(episode: Episode, is_dialogue: bool) -> Completion:
     """Return an episode as reward functions see it. As in TRL, a prompt of plain text gets its completion as text."""
     row = episode.row
-    prompt = row.extras["dialogue"]["messages"]
-    if row.extras["dialogue"]["from_text"]:
-        return Completion(
-            row.place, prompt[-1]["content"], episode.messages[-1]["content"], episode.tokens, row.extras["columns"]
-        )
-    return Completion(row.place, prompt, episode.messages, episode.tokens, row.extras["columns"])
+    is_text = row.extras["dialogue"]["from_text"] and not is_dialogue
+    return Completion(
+        row.place,
+        episode.prompt[-1]["content"] if is_text else episode.prompt,
+        episode.text if is_text else episode.scored or [{"role": "assistant", "content": ""}],
+        episode.tokens,
+        row.extras["columns"],
+        own_reward=episode.own_reward,
+        has_answer=episode.has_answer,
+        group=episode.group,
+    )
 
 
 def episode_values(episodes: Sequence[Episode], scores: Scores, has_tools: bool) -> dict[str, np.ndarray]:
     """Return a value for each episode under the name of the metric that is their mean. NaN stands for none."""
+    counts = {
+        "completion_length": [len(episode.tokens) for episode in episodes],
+        "truncated_share": [episode.is_truncated for episode in episodes],
+    }
+    if has_tools:
+        counts["tool_calls"] = [episode.calls for episode in episodes]
+        counts["failed_tool_calls"] = [episode.failed_calls for episode in episodes]
+    has_fault = np.array([episode.fault is not None for episode in episodes])
     values = {
         "reward": scores.total,
         **{f"rewards/{name}": rewards for name, rewards in scores.by_name.items()},
-        "completion_length": np.array([len(episode.tokens) for episode in episodes], float),
-        "truncated_share": np.array([episode.is_truncated for episode in episodes], float),
+        **{name: np.where(has_fault, np.nan, np.array(one, float)) for name, one in counts.items()},
     }
-    if has_tools:
-        calls = [sum(len(message.get("tool_calls", ())) for message in episode.messages) for episode in episodes]
-        values["tool_calls"] = np.array(calls, float)
-        values["failed_tool_calls"] = np.array([episode.failed_calls for episode in episodes], float)
+    if has_tools or any(episode.used for episode in episodes):
+        values["fault_share"] = has_fault.astype(float)
     return values
 
 
@@ -50,7 +60,7 @@ def step_metrics(episodes: Sequence[Episode], scores: Scores, group_size: int, h
     metrics |= {
         "reward_std": float(np.nanstd(scores.total, ddof=1)) if np.isfinite(scores.total).sum() > 1 else 0.0,
         "no_signal_share": float(1 - centred(scores.total.reshape(-1, group_size)).filled(0).any(1).mean()),
-        "entropy": entropy / float(values["completion_length"].sum()),
+        "entropy": entropy / (sum(len(episode.tokens) for episode in episodes) or 1),
     }
     return metrics | _apart_from({*metrics, *_LOGGED_BY_THE_RUN}, scores.metrics)
 
@@ -62,20 +72,23 @@ def rollout_lines(episodes: Sequence[Episode], scores: Scores, advantages: np.nd
         line = {
             "row": episode.row.row,
             "place": episode.row.place,
-            "question": episode.row.extras["dialogue"]["messages"][-1]["content"],
-            "completion": episode.messages[-1]["content"],
+            "question": episode.prompt[-1]["content"],
+            "completion": episode.answer,
+            "messages": episode.dialogue,
+            "prompt_messages": len(episode.prompt),
             "reward": _number(scores.total[index]),
             "rewards": {name: _number(values[index]) for name, values in scores.by_name.items()},
             "advantage": float(advantages[index]),
             "truncated": episode.is_truncated,
-            "prompt_ids": episode.turns[0][0].tolist(),
+            "prompt_ids": episode.turns[0][0].tolist() if episode.turns else [],
             "completion_ids": episode.tokens,
         }
-        if episode.messages[0].keys() - {"role", "content"}:
-            line["messages"] = episode.messages
+        if episode.fault is not None:
+            line["fault"] = episode.fault
+        if len(episode.turns) > 1 or episode.calls:
             line["turns"] = _turn_entries(episode)
         logged = {name: values[index] for name, values in scores.columns.items() if len(values) == len(episodes)}
-        lines.append(line | _apart_from({*line, "messages", "turns"}, logged))
+        lines.append(line | _apart_from({*line, "fault", "turns"}, logged))
     return lines
 
 

@@ -1,6 +1,7 @@
 """The copy of the trained model that a vLLM server samples from."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 
 from framework.config import Export, VllmEngine
@@ -9,14 +10,32 @@ from framework.core.files import writing
 from framework.core.log import SERVED_WEIGHTS
 from framework.core.owned import staged_folder
 from framework.core.runtime import distributed
-from framework.engine import Companion, Engine, ModelSetup, Request, Sample, Sampling
+from framework.engine import Companion, Engine, Feed, ModelSetup, Sampling
 from framework.models import RunSummary
 from framework.models.half_precision import without_dither
 from framework.rl.vllm import VllmClient
 
 
+@dataclass(frozen=True)
+class ServedPolicy:
+    """Samples on a vLLM server. Rank 0 talks to it, and so runs all episodes."""
+
+    client: VllmClient
+    sampling: Sampling
+    stop_tokens: Collection[int]
+
+    @property
+    def share(self) -> tuple[int, int] | None:
+        """This rank's index among those that run episodes, and their number."""
+        return (0, 1) if distributed.is_main() else None
+
+    def serve(self, feed: Feed) -> None:
+        """Answer rank 0's feed, with the server's log-probabilities."""
+        distributed.run_on_main(lambda: self.client.serve(feed, self.sampling, self.stop_tokens))
+
+
 class ServedModel(Companion):
-    """Keeps a vLLM server's weights up to date, and samples there. All ranks call it, and rank 0 talks to the server.
+    """Keeps a vLLM server's weights up to date. All ranks call it, and rank 0 talks to the server.
 
     Args:
         settings: The config's `train.rollout.engine`.
@@ -29,10 +48,6 @@ class ServedModel(Companion):
 
     def load(self, setup: ModelSetup) -> None:
         distributed.run_on_main(self.client.check)
-
-    def sample(self, requests: Sequence[Request], sampling: Sampling, stop_tokens: Collection[int]) -> list[Sample]:
-        """Return a sample for each request, with the server's log-probabilities."""
-        return distributed.run_on_main(lambda: self.client.sample(requests, sampling, stop_tokens))
 
     def update(self, engine: Engine) -> None:
         """Give the server the present weights, with any adapter merged, through files in the work folder."""

@@ -1,64 +1,124 @@
 """The registry of the functions that a model may call, and the answering of its calls."""
 
+import inspect
 import json
-from collections.abc import Mapping, Sequence
+import typing
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import pydantic
 
 from framework.core import ConfigError, Registry, first_line
-from framework.core.user_calls import call_all
+from framework.core.user_calls import name_of
+from framework.rl.calling.caller import Caller
+from framework.rl.calling.faults import Fault, is_fault
 
 TOOLS = Registry("TOOLS")
 KEY = "train.rollout.tools"
+Description = dict[str, Any]
+"""What a chat template is told of a tool: `{"type": "function", "function": {"name": ..., ...}}`."""
+
+
+class Result(NamedTuple):
+    """The text that the model is given, and whether it reports a mistake of the model's."""
+
+    text: str
+    is_error: bool = False
+
+
+class Tool:
+    """The signature of a function that the model may call. A call's arguments must fit its types.
+
+    Attributes:
+        description: What the chat template is told of it, from its annotations and its docstring.
+    """
+
+    def __init__(self, name: str, function: Callable[..., object], key: str = KEY) -> None:
+        from transformers.utils import get_json_schema
+
+        def checked(**arguments: object) -> dict[str, object]:
+            return arguments
+
+        is_object = not inspect.isroutine(function) and not isinstance(function, partial)
+        described = type(function).__call__.__get__(function) if is_object else function
+        try:
+            self.description: Description = get_json_schema(described)
+            signature = inspect.signature(described)
+            hints = typing.get_type_hints(described, include_extras=True)
+            checked.__dict__["__signature__"] = signature
+            checked.__annotations__ = {name: hint for name, hint in hints.items() if name in signature.parameters}
+            self._checked = pydantic.validate_call(checked)
+        except Exception as error:  # Each library has exceptions of its own for what it cannot describe.
+            raise ConfigError(
+                f"{key}: '{name}' cannot be described to the model ({first_line(error)}). Annotate every "
+                "parameter, and describe each under 'Args:' in the docstring."
+            ) from None
+        self.description["function"]["name"] = name
+
+    async def call(
+        self, caller: Caller, source: str, function: Callable[..., object], arguments: Mapping[str, object]
+    ) -> Result:
+        """Answer a call with `function`, which has this signature and which messages call `source`.
+
+        Raises:
+            Fault: The function has failed, and the model is not to blame.
+        """
+        try:
+            checked = self._checked(**arguments)
+        except pydantic.ValidationError as error:
+            problems = [f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors()]
+            return Result(f"Error: {'; '.join(problems)}", True)
+        result = await caller(source, function, lambda: written_down(function(**checked)))
+        return as_error(result, source, arguments) if isinstance(result, BaseException) else result
 
 
 class Toolbox:
-    """The tools of a run. A call can only choose one of them, and its arguments must fit that function's types.
+    """The tools that a config names.
 
     Attributes:
-        descriptions: What the chat template is told of each, from its annotations and its docstring.
+        functions: The user's functions by name.
+        tools: Their signatures.
+        descriptions: What the chat template is told of each.
     """
 
-    def __init__(self, names: Sequence[str], timeout: float) -> None:
-        from transformers.utils import get_json_schema
-
+    def __init__(self, names: Sequence[str], timeout: float = 0) -> None:
         self.functions = {name: TOOLS.require(name, key=KEY) for name in names}
-        self.timeout = timeout
-        self.descriptions = []
-        self._checked = {}
         for name, function in self.functions.items():
-            try:
-                description = get_json_schema(function)
-                self._checked[name] = pydantic.validate_call(function)
-            except Exception as error:  # Each library has exceptions of its own for what it cannot describe.
+            if isinstance(function, type):
                 raise ConfigError(
-                    f"{KEY}: '{name}' cannot be described to the model ({first_line(error)}). Annotate every "
-                    "parameter, and describe each under 'Args:' in the docstring."
-                ) from None
-            description["function"]["name"] = name
-            self.descriptions.append(description)
-
-    def __call__(self, calls: Sequence[Mapping[str, Any]]) -> list[tuple[str, bool]]:
-        """Return the text for each call, which has a `name` and `arguments`, and whether that reports an error."""
-        return list(map(_as_text, call_all([partial(self._call, call) for call in calls], self.timeout)))
-
-    def _call(self, call: Mapping[str, Any]) -> object:
-        if call["name"] not in self._checked:
-            raise LookupError(f"there is no tool '{call['name']}'. The tools are: {', '.join(self.functions)}")
-        if not isinstance(call["arguments"], Mapping):
-            raise TypeError("the arguments should be an object")
-        return self._checked[call["name"]](**call["arguments"])
+                    f"{KEY}: '{name}' is the class {name_of(function)}. Register it in ENVIRONMENTS, and name it in "
+                    "train.rollout.environment, which makes its methods tools."
+                )
+        self.tools = {name: Tool(name, function) for name, function in self.functions.items()}
+        self.descriptions = [tool.description for tool in self.tools.values()]
 
 
-def _as_text(result: object) -> tuple[str, bool]:
-    if isinstance(result, pydantic.ValidationError):
-        problems = [f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in result.errors()]
-        return f"Error: {'; '.join(problems)}", True
-    if isinstance(result, BaseException):
-        return f"Error: {type(result).__name__}: {result}", True
+def as_error(error: BaseException, source: str, arguments: Mapping[str, object]) -> Result:
+    """Return an exception of the user's code as the model is shown it. Raise a `Fault` if it is not the model's."""
+    if is_fault(error, arguments):
+        raise Fault(source, error)
     try:
-        return (result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)), False
+        return Result(f"Error: {type(error).__name__}: {error}", True)
+    except ValueError:  # It quotes an integer of more digits than Python will write.
+        return Result(f"Error: {type(error).__name__}", True)
+
+
+def written_down(result: object) -> Result | Awaitable[Result]:
+    """Return a result as text. This is done as it is returned, since a later call may change the object."""
+
+    async def when_ready(awaitable: Awaitable[object]) -> Result:
+        return _as_text(await awaitable)
+
+    return when_ready(result) if inspect.isawaitable(result) else _as_text(result)
+
+
+def _as_text(result: object) -> Result:
+    try:
+        return Result(result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str))
     except (TypeError, ValueError):
-        return str(result), False
+        pass
+    try:
+        return Result(str(result))
+    except ValueError:
+        return Result("Error: the result has a number that is too long to write down", True)

@@ -1,8 +1,8 @@
 """Samples on a vLLM server, which gets the weights through files."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,11 @@ from requests.adapters import HTTPAdapter, Retry
 
 from framework.config import Secret, VllmEngine
 from framework.core import StepNotTaken, first_line
-from framework.engine import Request, Sample, Sampling
+from framework.engine import Feed, Request, Sample, Sampling
 
 _BUSY_STATUSES = 429, 500, 502, 503, 504
+_IDLE_SECONDS = 1.0
+_POLL_SECONDS = 0.005
 
 
 class VllmClient:
@@ -48,12 +50,16 @@ class VllmClient:
         if isinstance(answer, Mapping) and answer.get("success") is False:
             raise self._failure("cannot clear its prefix cache. Let no other client use it during the run")
 
-    def sample(self, wanted: Sequence[Request], sampling: Sampling, stop_tokens: Collection[int]) -> list[Sample]:
-        """Return a sample for each request, with the server's log-probabilities."""
-
+    def serve(self, feed: Feed, sampling: Sampling, stop_tokens: Collection[int]) -> None:
+        """Answer each request of the feed as it arises, with the server's log-probabilities."""
         pool = ThreadPoolExecutor(self.settings.concurrency)
+        keys: dict[Future[Sample], object] = {}
         try:
-            return list(pool.map(lambda request: self._sample_one(request, sampling, stop_tokens), wanted))
+            while not feed.is_finished:
+                for key, request in feed.take(0 if keys else _IDLE_SECONDS):
+                    keys[pool.submit(self._sample_one, request, sampling, stop_tokens)] = key
+                for future in wait(keys, _POLL_SECONDS, FIRST_COMPLETED).done:
+                    feed.give(keys.pop(future), future.result())
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 

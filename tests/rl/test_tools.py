@@ -4,14 +4,10 @@ import pytest
 import torch
 
 from framework import REWARDS, TOOLS
-from framework.config.rollout import Rollout
 from framework.core import ConfigError
-from framework.data import Dialogue, PromptEncoder
-from framework.generation.sampler import Sample
-from framework.rl.episodes import EpisodeRunner
 from framework.rl.tools import Toolbox
 from tests.support import online, oracle, tiny
-from tests.support.rows import tokenizer_for
+from tests.support.episodes import Table
 from tests.support.runs import assistant, first_step, logged, user
 
 
@@ -33,19 +29,8 @@ def calling(name="look_up", **arguments):
 def play(template, *replies, **settings):
     """Run an episode in which the model writes just these messages, as the template would."""
     TOOLS.register_module(module_cls=look_up, force=True)
-    toolbox = Toolbox(["look_up"], 5)
-    encoder = PromptEncoder(tokenizer_for(template), {}, toolbox.descriptions)
-    row = encoder.example(1, "here", encoder.draft([Dialogue([user("Go")])], 10**5)[0])
-    script = iter(replies)
-
-    def sample(requests):
-        turn = encoder.template.turn(Dialogue([user("Go"), next(script)], tools=toolbox.descriptions), 1)
-        ids = encoder.vocabulary.ids(turn.answer) + encoder.stop_tokens[:1]
-        end = next(index for index, token in enumerate(ids) if token in encoder.stop_tokens)
-        return [Sample(ids[: end + 1][: requests[0].limit])]
-
-    runner = EpisodeRunner(Rollout(**settings), encoder, toolbox, None)
-    return runner([row], 1, (0,), sample, encoder.stop_tokens)[0], encoder
+    table = Table(template=template, tools=["look_up"], **settings)
+    return table.play([replies]).episodes[0], table.encoder
 
 
 def turns_of(line):
@@ -64,7 +49,7 @@ def test_a_call_is_answered_and_the_next_turn_has_the_prompt_of_inference(templa
     assert call["tool_calls"][0]["function"] == {"name": "look_up", "arguments": {"key": "a", "times": 3}}
     assert (result["content"], answer["content"], episode.is_truncated) == ("xxx", "Done.", False)
     expected = encoder.tokenizer.apply_chat_template(
-        [user("Go"), call, result], tools=encoder.tools, add_generation_prompt=True, return_dict=False
+        [user("Go"), call, result], tools=episode.tools, add_generation_prompt=True, return_dict=False
     )
     first, second = episode.as_example().sequences
     assert second.input_ids[~second.trained].tolist() == expected
@@ -111,7 +96,7 @@ SHORT_TEMPLATE = (
 def test_a_task_of_two_turns_is_learnt(make):
     """Supervised training teaches the form, with either key. Only the reward says which is right."""
     TOOLS.register_module(module_cls=look_up)
-    tools, tokenizer = Toolbox(["look_up"], 5).descriptions, tiny.tokenizer(SHORT_TEMPLATE)
+    tools, tokenizer = Toolbox(["look_up"]).descriptions, tiny.tokenizer(SHORT_TEMPLATE)
     rows = [
         {
             "messages": [user("Go"), calling(key=key), {"role": "tool", "content": value}, assistant(value)],
