@@ -86,6 +86,8 @@ def _manifest(source: ModelSource, cfg: Mapping[str, Any], run: RunSummary, is_a
         section["base_weights"] = run.base_weights
     if is_adapter and cfg["model"].get("quantization"):
         section["quantization"] = cfg["model"]["quantization"]
+    if system_prompt := cfg["preprocessor"].get("system_prompt"):
+        section["system_prompt"] = system_prompt
     if run.merged_into:
         section["merged_into"] = run.merged_into
     task = "chat" if source.task == "text-generation" and cfg.get("task") == "chat" else source.task

@@ -244,7 +244,7 @@ class Objective:
         Returns:
             `logps` and `lengths`, each of shape (rows, answers), `token_logps` of shape (labels,), and the head's
             extras. With generation there are also `preds` and `tgts`: lists of text for the rows that have a gold
-            answer.
+            answer, without reasoning. `replies` has the reasoning, calls and `finish_reason` of each of `preds`.
             If the head does not give a value for each label, there are only its extras and, under `values_key`, its
             values.
         """

@@ -11,6 +11,7 @@ from framework.core import Model, UserError
 from framework.data import Dialogue, Example, RowError, TokenSequence, read_messages, read_text
 from framework.data.layouts.tools import read_tools
 from framework.data.layouts.values import read_cell
+from framework.data.tokens.as_trained import encoder_as_trained
 from framework.data.tokens.pair_encoder import PairEncoder
 from framework.data.tokens.reward_encoder import RewardEncoder
 from framework.models import ClassifierSource, PackedModel, RerankerSource
@@ -76,7 +77,7 @@ class RewardPipeline(ScoringPipeline):
 
     @cached_property
     def encoder(self) -> RewardEncoder:
-        return RewardEncoder(self.tokenizer, self.manifest.get("chat_template_kwargs"))
+        return encoder_as_trained(RewardEncoder, self.tokenizer, self.manifest)
 
     def is_one_input(self, inputs: Sequence[object]) -> bool:
         return bool(inputs) and isinstance(inputs[0], Mapping) and "role" in inputs[0]

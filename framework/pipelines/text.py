@@ -11,6 +11,7 @@ from framework.core import Model, UserError, first_line, suggest, warn
 from framework.data import Dialogue, Encoder, RowError, read_messages, read_text
 from framework.data.layouts.tools import read_tools
 from framework.data.layouts.values import kind_of
+from framework.data.tokens.as_trained import encoder_as_trained
 from framework.data.tokens.replies import ReplyParser
 from framework.generation.generator import Answer, Generator
 from framework.generation.memory_estimate import GenerationMemory
@@ -39,8 +40,12 @@ class TextGenerationPipeline(Pipeline):
 
     @cached_property
     def encoder(self) -> Encoder:
-        """The encoder that applies the chat template, with the template options that the model was trained with."""
-        return Encoder(self.tokenizer, self.manifest.get("chat_template_kwargs"))
+        """The encoder that applies the chat template, with the options and the system prompt of the model's run."""
+        return encoder_as_trained(Encoder, self.tokenizer, self.manifest)
+
+    @cached_property
+    def _parser(self) -> ReplyParser:
+        return ReplyParser(self.encoder)
 
     def pack(self, model: Model) -> PackedModel:
         """Wrap the loaded model for generation, and find out whether its prompts can be batched."""
@@ -87,9 +92,15 @@ class TextGenerationPipeline(Pipeline):
     def forward(self, prepared: list[Any], options: dict[str, Any]) -> list[dict[str, Any]]:
         answers = zip(prepared, self._generate(prepared, options), strict=True)
         return [
-            self.result(self._decode(prompt, tokens)) | {"finish_reason": reason}
+            self.result(self.text_of(prompt, tokens, options)) | {"finish_reason": reason}
             for prompt, (tokens, reason) in answers
         ]
+
+    def text_of(self, prompt: Tokens, answer: list[int], options: Mapping[str, Any]) -> str:
+        """Decode a whole or begun answer. After a chat template's prompt, its reasoning stands in `<think>` tags."""
+        if options.get("use_template", True) and self.tokenizer.chat_template:
+            return self._with_leading_space(prompt, answer, self._parser(prompt, answer, None).text)
+        return self._decode(prompt, answer)
 
     def result(self, text: str) -> dict[str, Any]:
         """Return the result of one input, given the text that was generated for it."""
@@ -137,11 +148,13 @@ class TextGenerationPipeline(Pipeline):
         return GenerationMemory(self.source.meta_model, self.runtime.dtype, mark)
 
     def _decode(self, prompt: Tokens, answer: list[int]) -> str:
-        """Decode an answer, restoring the leading space that some tokenizers drop from the first word."""
+        return self._with_leading_space(prompt, answer, self.tokenizer.decode(answer, skip_special_tokens=True))
+
+    def _with_leading_space(self, prompt: Tokens, answer: list[int], text: str) -> str:
+        """Restore the space that some tokenizers drop from the first word of an answer's text."""
         context_ids = prompt[-4:].tolist()
         context = self.tokenizer.decode(context_ids, skip_special_tokens=True)
         in_context = self.tokenizer.decode(context_ids + answer, skip_special_tokens=True)
-        text = self.tokenizer.decode(answer, skip_special_tokens=True)
         return f" {text}" if context and in_context == f"{context} {text}" else text
 
     def _length_limit(self, options: Mapping[str, Any]) -> int | None:
@@ -178,14 +191,17 @@ class _PromptWithTools(NamedTuple):
 
 @PIPELINES.register_module("chat", PIPELINE)
 class ChatPipeline(TextGenerationPipeline):
-    """Takes `messages`, with optional `tools`, and gives `message`: the assistant's next one, with its `tool_calls`."""
+    """Takes `messages`, with optional `tools`, and gives `message`: the assistant's next one, with its `tool_calls`.
+
+    Its `content` is the answer, and any reasoning is in `reasoning_content`. If a call cannot be read, it stays in the
+    content, and the result's `call_error` says why.
+    """
 
     @cached_property
-    def _parser(self) -> ReplyParser:
-        parser = ReplyParser(self.encoder)
-        if not (parser.reads_calls or parser.hides_tools):
-            warn("this model's chat template writes no calls that can be read back, so replies stay plain text.")
-        return parser
+    def _reads_calls(self) -> bool:
+        if not self._parser.reads_calls:
+            warn("this model's chat template writes no calls that can be read back, so they stay in a reply's text.")
+        return self._parser.reads_calls
 
     def preprocess(self, one: object, options: dict[str, Any]) -> Any:
         """Tokenize one input. The option `tools` serves the inputs that have none of their own."""
@@ -201,7 +217,7 @@ class ChatPipeline(TextGenerationPipeline):
         return _PromptWithTools(ids, tools) if tools else ids
 
     def forward(self, prepared: list[Any], options: dict[str, Any]) -> list[dict[str, Any]]:
-        """Return each input's reply. That of an input with tools is parsed into text, reasoning and calls."""
+        """Return each input's reply, with its answer, reasoning and calls apart."""
         options = {name: value for name, value in options.items() if name != "tools"}
         prompts = [one if isinstance(one, _PromptWithTools) else _PromptWithTools(one, None) for one in prepared]
         answers = self._generate([ids for ids, _ in prompts], options)
@@ -211,9 +227,11 @@ class ChatPipeline(TextGenerationPipeline):
         ]
 
     def _reply(self, prompt: _PromptWithTools, answer: list[int]) -> dict[str, Any]:
-        if prompt.tools:
-            return {"message": self._parser(prompt.ids, answer, prompt.tools).message}
-        return self.result(self._decode(prompt.ids, answer))
+        reply = self._parser(prompt.ids, answer, prompt.tools if prompt.tools and self._reads_calls else None)
+        if reply.message.keys() == {"role", "content"}:
+            return self.result(self._with_leading_space(prompt.ids, answer, reply.message["content"]))
+        message = {key: value for key, value in reply.message.items() if key != "call_error"}
+        return {"message": message} | ({"call_error": reply.call_error} if reply.call_error else {})
 
     def is_one_input(self, inputs: Sequence[object]) -> bool:
         return bool(inputs) and all(isinstance(item, Mapping) and "role" in item for item in inputs)

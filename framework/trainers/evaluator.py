@@ -135,6 +135,8 @@ class Evaluator:
         preds = list(outputs["preds"])
         tgts = outputs.get("tgts", batch.notes.get("tgts", [None] * len(preds)))
         lines = [{"prediction": pred, "target": tgt} for pred, tgt in zip(preds, tgts, strict=True)]
+        if len(replies := outputs.get("replies", ())) == len(lines):
+            lines = [line | reply for line, reply in zip(lines, replies, strict=True)]
         rows = [row for row in batch.examples if row.has_gold_answer or len(lines) == len(batch.examples)]
         if len(rows) != len(lines):  # A user's `evaluation_step` has answered some other choice of rows.
             return lines

@@ -6,28 +6,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from torch import Tensor
-from transformers import TextStreamer
-
+from framework.cli.infer.streamer import Streamer
 from framework.core import UserError
 from framework.core.console import printable, say, say_error
 from framework.data.layouts.messages import Message
 from framework.pipelines import ChatPipeline, Pipeline, TextGenerationPipeline
-
-
-class _Streamer(TextStreamer):
-    """Prints generated text without its stop token, and with control characters escaped to protect the terminal."""
-
-    def __init__(self, pipe: TextGenerationPipeline) -> None:
-        super().__init__(pipe.tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self.stop_tokens = pipe.stop_tokens
-
-    def put(self, value: Tensor) -> None:
-        if self.next_tokens_are_prompt or value.item() not in self.stop_tokens:
-            super().put(value)
-
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        print(printable(text), end="\n" if stream_end else "", flush=True)
 
 
 def converse(pipe: Pipeline, system_messages: list[Message], prompt: str | None) -> None:
@@ -72,17 +55,19 @@ def _answer(pipe: Pipeline, messages: list[Message], text: str) -> list[Message]
     if isinstance(pipe, ChatPipeline):
         return _chat(pipe, messages, text)
     if isinstance(pipe, TextGenerationPipeline):
-        _generated(pipe, text, streamer=_Streamer(pipe))
+        _generated(pipe, text, streamer=Streamer(pipe))
     else:
         print(json.dumps(pipe(text)["text_embedding"][0].tolist()), flush=True)
     return messages
 
 
 def _generated(pipe: Pipeline, one: object, **options: object) -> dict[str, Any]:
-    """Return the pipeline's result, and say so if the answer was cut off."""
+    """Return the pipeline's result, and say so if the answer was cut off or holds a broken call."""
     result = pipe(one, **options)
     if result.get("finish_reason") == "length":
         say("(finish_reason: length. The answer was cut off at max_new_tokens, or at the end of the model's context.)")
+    if result.get("call_error"):
+        say(f"({printable(result['call_error'])})")
     return result
 
 
@@ -99,7 +84,7 @@ def _chat(pipe: ChatPipeline, messages: list[Message], text: str) -> list[Messag
     else:
         messages = [*messages, {"role": "user", "content": text}]
     if not pipe.defaults.get("tools"):
-        return [*messages, _generated(pipe, {"messages": messages}, streamer=_Streamer(pipe))["message"]]
+        return [*messages, _generated(pipe, {"messages": messages}, streamer=Streamer(pipe))["message"]]
     reply = _generated(pipe, {"messages": messages})["message"]
     calls = [json.dumps(call["function"], ensure_ascii=False) for call in reply.get("tool_calls", [])]
     print(printable("\n".join(filter(None, [reply["content"], *calls]))), flush=True)

@@ -102,7 +102,8 @@ def syntax_of(one: str, two: str) -> CallSyntax | None:
         start, end, body, quote = _find_body(one)
         head = one[:start].strip()
         tail = one[end:].strip()
-        _, *between, _ = two.split(one[start:end]) if one[start:end] in two else ("", "")
+        second = two[end:]
+        between = second[: _find_body(second)[0]] if probe.TEXT_KEY in second else ""
         tags = [tag for tag in TAG.findall(head + " " + tail) if probe.NAME not in tag]
         opening = TAG.findall(head)[:1]
         stray = "|".join(re.escape(tag) for tag in tags if tag not in opening) or "(?!)"
@@ -110,7 +111,7 @@ def syntax_of(one: str, two: str) -> CallSyntax | None:
             mark=re.compile(_mark(head)),
             markup=one,
             head=_pattern(head),
-            link=_pattern(between[0]) if between and between[0].strip() else None,
+            link=_pattern(between) if between.strip() else None,
             tail=re.compile(with_optional_end(tail)),
             body=body,
             stray=re.compile(stray),

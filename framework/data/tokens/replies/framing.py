@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from framework.data.tokens.encoder import Encoder
@@ -17,6 +16,8 @@ _KNOWN_PAIRS = {**REASONING_MARKERS, "<|START_THINKING|>": "<|END_THINKING|>", "
 _QUOTED = r'```(?s:.*?)(?:```|\Z)|`[^`\n]*+`?|"(?:[^"\\\n]|\\.)*+"?'
 _ENDS_A_THOUGHT = re.compile(r"[\nA-Za-z0-9.!?})\]$*>。！？]")  # noqa: RUF001
 _RECIPIENT = re.compile(r"\bto=(?!(?:self|user|commentary)\b)([^\s<]*)")
+_START_OF_HEADER = re.compile(r"\s*(to=|<\|)")
+_NAME_AND_TAG = re.compile(rf"[\w.-]*+(?:{TAG.pattern})")
 _ADDRESSED = "<|to|>"
 
 
@@ -46,15 +47,12 @@ class Tags:
     """
 
     def __init__(self, pairs: Mapping[str, str], answer_opener: str = "", answer_closer: str = "") -> None:
+        markers = [*pairs, *pairs.values()]
         self.pairs = pairs
+        self.markup = " ".join(markers)
         self._answer_opener = answer_opener
         self._answer_closer = answer_closer
-        self._markers = "|".join(map(re.escape, [*pairs, *pairs.values()]))
-
-    @property
-    def markup(self) -> str:
-        """All markers as one text."""
-        return " ".join([*self.pairs, *self.pairs.values()])
+        self._marker_or_quote = re.compile(f"({'|'.join(map(re.escape, markers))})|{_QUOTED}")
 
     def split(self, text: str, call_mark: re.Pattern[str] | None = None) -> Parts:
         """Take a reply apart. No block opens after a match of `call_mark`, since a call's arguments may hold any text.
@@ -89,7 +87,7 @@ class Tags:
         return Parts(_joined(thoughts) if thoughts else None, rest, "".join([*written, rest]), has_other_markers)
 
     def _next_marker(self, text: str, start: int, end: int, takes_closer: bool) -> re.Match[str] | None:
-        for found in re.compile(f"({self._markers})|{_QUOTED}").finditer(text, start, end):
+        for found in self._marker_or_quote.finditer(text, start, end):
             if found[1] and (takes_closer or found[1] in self.pairs):
                 before = found.start() - 1
                 while before >= start and text[before] in " \t":
@@ -107,33 +105,28 @@ class Tags:
         return answer
 
 
-@dataclass(frozen=True)
 class Channels:
     """Reads replies that are a series of blocks, each with a header that says what it holds, as those of gpt-oss are.
 
-    Attributes:
+    Args:
         reasoning_header: The start of a block of reasoning.
         answer_header: The start of an answer.
         separator: What ends one block and begins the next.
     """
 
-    reasoning_header: str
-    answer_header: str
-    separator: str
-
-    @property
-    def pairs(self) -> Mapping[str, str]:
-        """The text that opens reasoning, with the text that closes it."""
-        return {self.reasoning_header: self.separator}
-
-    @property
-    def markup(self) -> str:
-        """All markers as one text. gpt-oss puts the last one into a call's header, though its template does not."""
-        return f"{self.reasoning_header} {self.answer_header} {self.separator} <|constrain|>"
+    def __init__(self, reasoning_header: str, answer_header: str, separator: str) -> None:
+        self.pairs: Mapping[str, str] = {reasoning_header: separator}
+        # gpt-oss puts the last of these into a call's header, though its template does not.
+        self.markup = f"{reasoning_header} {answer_header} {separator} <|constrain|>"
+        self._reasoning_header = reasoning_header
+        self._headers = re.compile(f"(?P<reasoning>{loosely(reasoning_header)})|(?P<answer>{loosely(answer_header)})")
+        self._separator = re.compile(with_optional_end(separator).removeprefix(r"\s*+"))
+        last_tag = from_last_tag(answer_header)
+        self._end_of_header = last_tag if reasoning_header.endswith(last_tag) else None
 
     def split(self, text: str, call_mark: re.Pattern[str] | None = None) -> Parts:
         """Take a reply apart. A block for any other channel is text beside the calls, or else reasoning."""
-        blocks = list(self._blocks(text))
+        blocks = [(kind, body) for kind, body in self._blocks(text) if body or kind == "reasoning"]
         is_calling = any(kind == "call" for kind, _ in blocks)
         said = ("answer", "call", "aside") if is_calling else ("answer",)
         thoughts = [body for kind, body in blocks if kind not in said]
@@ -144,32 +137,27 @@ class Channels:
         written = THINK + _defused("\n".join(thoughts)) + END_THINK * is_closed + rest
         return Parts(_joined(thoughts), rest, written, has_other_markers=True)
 
-    @property
-    def _separator(self) -> re.Pattern[str]:
-        return re.compile(with_optional_end(self.separator).removeprefix(r"\s*+"))
-
     def _blocks(self, text: str) -> Iterator[tuple[str, str]]:
-        delimiter = from_last_tag(self.answer_header)
-        has_delimiter = self.reasoning_header.endswith(delimiter)
+        """Yield the kind and the text of each block: `reasoning`, `answer`, `call` or `aside`."""
         for index, block in enumerate(self._separator.split(text)):
-            header, is_whole, body = block.partition(delimiter)
-            is_header = has_delimiter and bool(is_whole or index or re.match(r"\s*(to=|<\|)", block))
-            if found := re.match(loosely(self.reasoning_header), block):
-                yield "reasoning", block[found.end() :]
-            elif found := re.match(loosely(self.answer_header), block):
-                yield "answer", block[found.end() :]
-            elif is_header and (recipient := _RECIPIENT.search(header)):
-                # Models order the parts of a call's header in several ways, of which a template shows only one.
-                yield "call", f"{_ADDRESSED}{recipient[1]}{is_whole}{body}"
-            elif is_header:
-                yield from [("aside", body)] * bool(body)
-            elif not has_delimiter and re.match(rf"[\w.-]*+(?:{TAG.pattern})", block):
-                yield "call", block
-            elif block:
-                yield "aside" if index else "answer", block
+            if found := self._headers.match(block):
+                yield str(found.lastgroup), block[found.end() :]
+            elif self._end_of_header is None:  # Each kind of block begins with a tag of its own.
+                yield "call" if _NAME_AND_TAG.match(block) else "aside" if index else "answer", block
+            else:
+                header, end, body = block.partition(self._end_of_header)
+                is_begun = _START_OF_HEADER.match(block) or self._reasoning_header.startswith(block.strip())
+                if not (end or index or is_begun):
+                    yield "answer", block
+                elif recipient := _RECIPIENT.search(header):
+                    # Models order the parts of a call's header in several ways, of which a template shows only one.
+                    yield "call", f"{_ADDRESSED}{recipient[1]}{end}{body}"
+                else:
+                    yield "aside", body
 
 
 Framing = Tags | Channels
+"""Both have `split`, the closer of each opener of reasoning in `pairs`, and all their markers in `markup`."""
 THINK_TAGS = Tags({THINK: END_THINK})
 
 

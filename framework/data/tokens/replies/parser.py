@@ -66,20 +66,26 @@ class ReplyParser:
             reply: The ids that it wrote, with or without the one that stopped it.
             tools: The descriptions of the tools that it may call. Without any, a call is only text.
         """
-        reader = self._reader if tools else None
-        hidden = self._hidden_with_tools if reader else self._hidden
+        return self._parse(prompt, reply, tools or None)
+
+    def with_calls(self, prompt: Sequence[int] | Tokens, reply: Sequence[int] | Tokens) -> Reply:
+        """Parse a reply that may call tools whose descriptions are not at hand."""
+        return self._parse(prompt, reply, [])
+
+    def _parse(self, prompt: Sequence[int] | Tokens, reply: Sequence[int] | Tokens, tools: Tools | None) -> Reply:
+        reader = None if tools is None else self._reader
         ids = np.asarray(reply).tolist()
         if ids and ids[-1] in self._stop_tokens:
             ids.pop()
-        text = self._left_open(prompt) + self._tokenizer.decode([token for token in ids if token not in hidden])
+        text = self._left_open(prompt) + self._tokenizer.decode([token for token in ids if token not in self._hidden])
         parts = self._framing.split(text, reader.mark if reader else None)
         answer = parts.rest if parts.reasoning is None else parts.rest.strip()
-        if not (reader and tools):
+        if reader is None or tools is None:
             return Reply(
                 _message(answer, parts.reasoning), parts.text, is_inline=not (tools or parts.has_other_markers)
             )
         try:
-            return self._with_calls(parts, *_read(reader, answer, tools))
+            return self._assembled(parts, *_read(reader, answer, tools))
         except ValueError as error:
             problem = f"the tool call cannot be read: {error}."
             return Reply(_message(answer, parts.reasoning) | {"call_error": problem}, parts.text, problem)
@@ -106,7 +112,7 @@ class ReplyParser:
         after_error = prompt.partition(_PROBE_ERROR)[2]
         return "tool" if self._header and self._header.search(after_error) else "user"
 
-    def _with_calls(self, parts: Parts, beside: str, calls: list[Message]) -> Reply:
+    def _assembled(self, parts: Parts, beside: str, calls: list[Message]) -> Reply:
         if not calls:
             return Reply(_message(beside, parts.reasoning), parts.text)
         if beside and parts.reasoning is not None and not self._takes_all_three:
@@ -149,17 +155,13 @@ class ReplyParser:
         return None
 
     @cached_property
-    def _hidden(self) -> dict[int, str]:
-        """The special tokens that frame nothing, and so are left out."""
+    def _hidden(self) -> set[int]:
+        """The special tokens that mark neither reasoning nor a call, and so are left out."""
         tokenizer = self._tokenizer
         special = {token: str(text) for token, text in tokenizer.added_tokens_decoder.items() if text.special}
         special |= dict(zip(tokenizer.all_special_ids, tokenizer.all_special_tokens, strict=True))
-        return {token: text for token, text in special.items() if text not in self._framing.markup}
-
-    @cached_property
-    def _hidden_with_tools(self) -> dict[int, str]:
-        markup = self._reader.markup if self._reader else ""
-        return {token: text for token, text in self._hidden.items() if text not in markup}
+        markup = f"{self._framing.markup} {self._reader.markup if self._reader else ''}"
+        return {token for token, text in special.items() if text not in markup}
 
 
 @dataclass(frozen=True)
