@@ -151,7 +151,9 @@ class PromptParser(RowParser):
         kept = fields.keys() | self.use.named
         whole = {name: value for name, value in row.items() if name in kept and name not in self.names.columns}
         columns = {str(name): value for name, value in (fields | whole).items()}
-        if not self.use.has_environment:  # As in TRL, rewards get `prompts`, and `reset` gets the whole row.
+        if not (
+            self.use.has_environment or "prompt" in self.use.named
+        ):  # As in TRL, rewards get `prompts`, and `reset` gets the whole row.
             columns.pop("prompt", None)
         return columns
 

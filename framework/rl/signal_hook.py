@@ -21,7 +21,7 @@ class _Seen:
 
     Attributes:
         steps: The number of steps.
-        has_finished: Whether any completion has ended by itself.
+        has_finished: Whether any turn of a completion has ended by itself.
         has_signal: Whether any step has trained on answers that differ in reward.
     """
 
@@ -52,10 +52,12 @@ class SignalHook(Hook):
         lines = self.latest()  # There are none if the run has resumed within this step's hooks.
         # Some losses also compare the completions of different prompts.
         is_ranked = any(line["advantage"] for line in lines) if lines else metrics.get("no_signal_share", 1) < 1
-        has_answer = not lines or any(line["completion"].strip() or not line["truncated"] for line in lines)
+        # An agent that has ended a turn has acted, even if it is out of turns in the end.
+        has_finished = metrics.get("truncated_share", 1) < 1 or any("turns" in line for line in lines)
+        has_answer = has_finished or not lines or any(line["completion"].strip() for line in lines)
         has_update = metrics.get("reward_std", 0) > 0 and metrics.get("grad_norm") != 0
         self.seen.steps += 1
-        self.seen.has_finished |= metrics.get("truncated_share", 1) < 1
+        self.seen.has_finished |= has_finished
         self.seen.has_signal |= is_ranked and has_answer and has_update
 
     def before_train_iter(self, trainer: Trainer) -> None:

@@ -33,13 +33,13 @@ from framework.objectives import Objective, SftObjective
 from framework.optim import LR_SCHEDULERS, OPTIMIZERS, build_optimizer, build_schedule
 from framework.parallel import PARALLEL
 from framework.parallel.section import check_parallel, configured_layout, strategy_traits
-from framework.rl import REWARDS, TOOLS
+from framework.rl import ENVIRONMENTS, REWARDS, TOOLS
 from framework.trainers.begun_run import BegunRun
 from framework.trainers.completion_limit import default_completion_limit
 
 _REGISTRIES = {
     registry.name: registry
-    for registry in (HOOKS, LR_SCHEDULERS, METRICS, MODELS, OPTIMIZERS, PARALLEL, REWARDS, TOOLS)
+    for registry in (HOOKS, LR_SCHEDULERS, METRICS, MODELS, OPTIMIZERS, PARALLEL, REWARDS, TOOLS, ENVIRONMENTS)
 }
 _KEYS_OF_SOME_TRAINERS = {
     **dict.fromkeys(("train.rewards", "train.rollout"), "grpo-trainer"),
@@ -180,7 +180,8 @@ def _check_together(checker: Checker, cfg: RunConfig, objective: type[Objective]
     train = cfg.train
     with checker.at("device"):
         pick_runtime(cfg.device, train.precision)
-    _check_columns(checker, cfg.dataset.columns, objective.reader(cfg).field_names())
+    if checker.is_valid("train.rollout"):  # An environment says which columns it takes.
+        _check_columns(checker, cfg.dataset.columns, objective.reader(cfg).field_names())
     _check_router_loss(checker, cfg, source)
     if train.activation_offload is True and train.activation_checkpointing is False:
         checker.add(

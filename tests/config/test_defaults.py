@@ -158,6 +158,7 @@ def test_a_begun_run_keeps_each_changed_default_that_the_config_leaves_open(chan
     model = {"type": "sequence-classifier", "name_or_path": "acme/tiny"}
     given = Config(dict.fromkeys(("model", "ref_model", "teacher"), model))
     given.merge_from_dict({"dataset.val_ratio": 0.5, "train.optimizer": {"type": "Muon"}})
+    given.merge_from_dict({"train.rewards": "math", "train.rollout": {}})
     today = check_sections(Checker(), given.to_dict(), SftObjective.defaults, resolve._REGISTRIES)
     assert Config(today).safe_get(changed.key, ABSENT) not in (ABSENT, changed.earlier)
     assert list(keep_earlier_defaults(Config(today).to_dict(), given, with_new_keys(today))) == []

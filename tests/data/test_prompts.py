@@ -230,7 +230,7 @@ def test_a_prompt_is_refused_if_the_template_leaves_out_a_part_of_it():
 
 
 def test_an_environment_may_give_the_prompt_and_decides_what_to_show_of_what_it_takes():
-    def reset(self, question, context=None, **others):
+    def reset(question, context=None, **others):
         return question
 
     rows = [{"question": f"{QUESTION} ({number})", "context": PASSAGE} for number in range(4)]
