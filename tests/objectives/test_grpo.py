@@ -175,14 +175,14 @@ def test_a_rows_samples_do_not_depend_on_its_batch(make):
 
 
 def test_groups_without_signal_take_no_pass_and_are_warned_of(make, capsys):
-    options = BASE | {"train.rewards": {"type": "regex", "pattern": "never this"}, "train.max_iters": 2}
-    trainer = make("grpo", online.prompts(6), options)
+    options = BASE | {"train.rewards": {"type": "regex", "pattern": "never this"}, "train.max_iters": 10}
+    trainer = make("grpo", online.prompts(6), options | {"train.rollout.patience": None})
     start = weights(trainer.model)
     trainer.train()
     assert trainer.engine.latest_rows == []
-    assert logged(trainer, "grad_norm") == [0, 0]
+    assert logged(trainer, "grad_norm") == [0] * 10
     torch.testing.assert_close(weights(trainer.model), start, rtol=0, atol=0)
-    assert "for 2 steps, the completions of each prompt have all had the same reward" in capsys.readouterr().err
+    assert "for 10 steps, the completions of each prompt have all had the same reward" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ HERE = Path(__file__).parent
 PROGRAMS = dict(re.findall(r"^=== (\S+)\n(.*?)(?=^=== |\Z)", (HERE / "programs.txt").read_text(), re.M | re.S))
 SCORED = [row | {"reward": index % 2, "rating": index % 3} for index, row in enumerate(chats(4))]
 STOCK = [row | {"stock": 12} for row in online.prompts(2)]
+UNEARNED = online.ROLLOUT | {"patience": None}  # A random model does not name the stock.
 # For each plug-in: the trainer, the rows and the options that use what it registers.
 PLUGINS = {
     "587deb7-extending-2": ("dpo", pairs(4), {"train.loss": "exponential"}),
@@ -22,7 +23,7 @@ PLUGINS = {
     "170c43a-extending-3": ("dpo", [{"question": "the plan", "ranked_answers": ["north", "is", "other"]}], {}),
     "170c43a-extending-4": ("reward-weighted", SCORED, {}),
     "170c43a-extending-5": ("rating", SCORED, {}),
-    "170c43a-rl-1": ("grpo", STOCK, {"train.rewards": "names-the-stock", "train.rollout": online.ROLLOUT}),
+    "170c43a-rl-1": ("grpo", STOCK, {"train.rewards": "names-the-stock", "train.rollout": UNEARNED}),
 }
 
 

@@ -20,7 +20,7 @@ from tests.support.runs import KillBefore, Killed, chats, judged, logged
 from tests.support.short_runs import SHORT, last_weights
 
 EVERY_STEP = {"by_epoch": False, "interval": 1}
-ONLINE = SHORT | {"train.rollout": {"num_generations": 2, "max_new_tokens": 2}}
+ONLINE = SHORT | {"train.rollout": {"num_generations": 2, "max_new_tokens": 2, "patience": None}}
 
 
 @pytest.mark.slow
