@@ -8,6 +8,8 @@ import pydantic
 from framework.config.checker import Count, Name, Natural, Positive
 from framework.config.fields import may_change_on_resume, written_as
 
+_SERVER_KEYS = "url", "headers", "max_sessions", "max_wait"
+
 
 @dataclass(frozen=True)
 class VllmEngine:
@@ -44,7 +46,9 @@ class Rollout:
     """Samples among this many of the likeliest tokens. With 0, there is no limit."""
     tools: list[Name] = field(default_factory=list)
     """The names, in the registry TOOLS, of the functions that the model may call."""
-    environment: Name | dict[str, Any] | None = None
+    environment: Name | dict[str, Any] | None = field(
+        default=None, metadata=may_change_on_resume(*_SERVER_KEYS, *(f"*.{key}" for key in _SERVER_KEYS))
+    )
     """A name in the registry ENVIRONMENTS, `{type, ...}`, or names for these, of which a row's `environment` is one."""
     max_tool_turns: Count = 8
     """The most turns of a completion that the tools or the environment answer."""

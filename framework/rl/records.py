@@ -62,6 +62,8 @@ def step_metrics(episodes: Sequence[Episode], scores: Scores, group_size: int, h
         "no_signal_share": float(1 - centred(scores.total.reshape(-1, group_size)).filled(0).any(1).mean()),
         "entropy": entropy / (sum(len(episode.tokens) for episode in episodes) or 1),
     }
+    if "fault_share" in metrics:  # Timing decides which episodes share a pass, and so the entropy's last bits.
+        metrics["entropy"] = round(metrics["entropy"], 4)
     return metrics | _apart_from({*metrics, *_LOGGED_BY_THE_RUN}, scores.metrics)
 
 
