@@ -17,7 +17,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-GRACE_SECONDS = 30.0
+GRACE_SECONDS = 15.0
 """How long code that cannot be interrupted may overrun its limit before the process ends."""
 _TICK_SECONDS = 0.05
 _CLEAN_UP_SECONDS = 0.2

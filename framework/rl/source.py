@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from framework.config import Checker, Rollout, RunConfig, VllmEngine
-from framework.core import ConfigError, StepNotTaken, warn
+from framework.core import ConfigError, StepNotTaken
 from framework.core.runtime import distributed
 from framework.data import Example, PromptEncoder
 from framework.data.tokens.replies import ReplyParser
@@ -19,12 +19,11 @@ from framework.rl.calling.own_state import ADVICE, ToolOwners
 from framework.rl.environments import check_environments, environments_of
 from framework.rl.episode_feed import EpisodeFeed
 from framework.rl.episodes import Episode
-from framework.rl.play import RETRY_SECONDS, Play, Stage
+from framework.rl.lasting_faults import FaultHistory, stop_early
+from framework.rl.play import Play, Stage
 from framework.rl.records import as_completion
 from framework.rl.rewards import Reward, RewardScorer, Scores, check_rewards
 from framework.rl.tools import KEY, Toolbox
-
-_TIMEOUTS_THAT_STOP_EARLY = 3
 
 
 class Policy(Protocol):
@@ -107,6 +106,7 @@ class RolloutSource:
             )
         owners = ToolOwners(environments.toolbox.functions)
         owners.refuse_readers(self.scorer.functions)
+        self._faults = FaultHistory()
         keeps_instances = bool(self.scorer.by_group)
         self._stage = Stage(self.settings, encoder, parser, positions, environments, owners, Habits(), keeps_instances)
 
@@ -150,7 +150,7 @@ class RolloutSource:
 
         def on_end(number: int) -> None:
             ended.append(own[number])
-            _stop_early(ended)
+            stop_early(ended)
 
         feed = EpisodeFeed([play.run() for play in own], on_end)
         with self._stage.habits:
@@ -159,7 +159,7 @@ class RolloutSource:
                 for part in distributed.run_on_all_ranks(lambda: self._results(feed, plays)):
                     for number, episode in part.items():
                         episodes[number] = replace(episode, row=episodes[number].row)
-                _judge_faults(episodes)
+                self._faults.judge(episodes)
                 seconds = time.perf_counter() - started
                 return Rollouts(episodes, self._score(episodes, plays, trainer_state), seconds)
             finally:
@@ -209,38 +209,3 @@ def _planned(rows: Sequence[Example], counts: Sequence[int], seed: Sequence[int]
         episodes += [Episode(row, (*seed, row.row, number), group=group) for number in numbers]
         repeats[row.row] += count
     return episodes
-
-
-def _stop_early(ended: Sequence[Play]) -> None:
-    """Raise if the episode that has just ended shows that waiting for the others is of no use."""
-    fault = ended[-1].fault
-    if fault is not None and fault.is_lost_connection:
-        raise _stop(ended[-1].episode, f"It stayed so for {len(RETRY_SECONDS) + 1} tries")
-    if fault is not None and fault.is_timeout:
-        _stop_if_persistent([play.episode for play in ended], fault.source, _TIMEOUTS_THAT_STOP_EARLY)
-
-
-def _judge_faults(episodes: Sequence[Episode]) -> None:
-    """Raise if the faults are so many that training on the other episodes would reward avoiding the call."""
-    faulty = [episode for episode in episodes if episode.fault_source]
-    for source in dict.fromkeys(episode.fault_source for episode in faulty):
-        _stop_if_persistent(episodes, source)
-    if faulty and len(faulty) == len(episodes):
-        raise _stop(faulty[0], "Every episode has had a fault")
-    if faulty:
-        warn(f"{faulty[0].fault}. Such episodes are not trained. The log's fault_share counts them.")
-
-
-def _stop_if_persistent(episodes: Sequence[Episode], source: str | None, at_least: int = 1) -> None:
-    failed = [episode for episode in episodes if episode.fault_source == source]
-    callers = sum(source in episode.used for episode in episodes)
-    if len(failed) >= at_least and 2 * len(failed) > callers:
-        raise _stop(failed[0], f"It failed in {len(failed)} of the {callers} episodes that called it")
-
-
-def _stop(episode: Episode, reason: str) -> StepNotTaken:
-    return StepNotTaken(
-        f"{(episode.fault or '').rstrip('.')}, on {episode.row.place}. {reason}, and that is not the model's doing. No "
-        "step is lost: the same command goes on once it works, with train.resume_despite=code if you correct its code. "
-        "A tool can raise ValueError for a call that the model should be told is wrong."
-    )

@@ -57,6 +57,11 @@ _LORA = {"model.lora": {"r": 4}, "train.activation_checkpointing": True}
 _GENERATE = {"evaluation": {"metrics": ["ppl", "text-gen-metric"], "generation": {"max_new_tokens": 3}}}
 _SEVERAL_PASSES = {"train.dataloader": {"global_batch_size": 9, "max_tokens": 30}, "train.max_iters": 3}
 _ONLINE = {"train.rewards": online.REWARD, "train.rollout": online.ROLLOUT | {"temperature": 0.9}}
+_DICE = {
+    "plugins": [str(ranks.ROOT / "tests/support/dice.py")],
+    "train.rewards": "thrown",
+    "train.rollout": online.ROLLOUT | {"environment": "dice"},
+}
 _NEW_TOKENS = {"model.new_tokens": ["assistant", "north"]}
 _GROUPS = {"train.optimizer.options.groups": [{"pattern": "norm", "weight_decay": 0.5}, {"pattern": "mlp", "lr": 1e-4}]}
 _MATRYOSHKA = {"train.loss.mrl_dims": [32, 8], "evaluation.metrics": ["infonce", "retrieval"]}
@@ -67,6 +72,7 @@ RECIPES = {
     "kto": ("kto", "llama", {"train.activation_checkpointing": True}),
     "grpo": ("grpo", "llama", {**_ONLINE, "train.loss": {"beta": 0.1, "num_iterations": 2}}),
     "grpo_lora": ("grpo", "qwen3", {**_ONLINE, **_LORA, "train.loss.type": "rloo"}),
+    "grpo_environment": ("grpo", "llama", _DICE),
     "grpo_hybrid": ("grpo", "qwen3_5.published", _ONLINE),
     "grpo_idle": ("grpo", "llama", {**_ONLINE, "train.rewards": {"type": "regex", "pattern": "never this"}}),
     "distill": ("distill", "llama", {"teacher": "wider", "train.on_policy": 0.5, "train.rollout.max_new_tokens": 4}),

@@ -8,6 +8,7 @@ pytestmark = pytest.mark.slow
 CASES = [
     *cases(["grpo"], ["ddp", "fsdp", "zero2", "zero3_bare", "sp", "pp", "cp"]),
     *cases(["grpo_lora"], ["fsdp", "zero3", "zero3_bare", "tp", "pp"]),
+    *cases(["grpo_environment"], ["ddp", "tp"]),
     *["grpo_hybrid-fsdp", "grpo_idle-ddp", "grpo_idle-pp"],
 ]
 

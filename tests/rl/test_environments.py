@@ -20,6 +20,7 @@ from transformers.utils import get_json_schema
 from framework import ENVIRONMENTS, REWARDS, TOOLS
 from framework.core import ConfigError, DataError, StepNotTaken
 from tests.support import online, oracle
+from tests.support.dice import Dice
 from tests.support.episodes import Table, call
 from tests.support.runs import assistant, first_step, read_log, user, without_timings
 
@@ -67,7 +68,7 @@ def adding(*steps):
     return [*(call("increment", step=step) for step in steps), DONE]
 
 
-@pytest.mark.parametrize("factory", [Counter, lambda: Counter()])  # noqa: PLW0108
+@pytest.mark.parametrize("factory", [Counter, lambda: Counter()])
 def test_a_class_for_trl_has_an_instance_for_each_episode(factory):
     table = table_of(factory)
     rollouts = table.play([adding(1, 2), adding(2, 2)], [{"target": 3}, {"target": 4}])
@@ -106,7 +107,7 @@ def test_any_error_of_reset_or_get_reward_is_a_fault_and_every_instance_is_close
     def fail(self, **row):
         raise ValueError("no such level")
 
-    broken = type("Broken", (Counter,), {method: fail, "close": lambda self: closed.append(self)})  # noqa: PLW0108
+    broken = type("Broken", (Counter,), {method: fail, "close": lambda self: closed.append(self)})
     with pytest.raises(StepNotTaken, match=f"'{method}' of the environment Broken raised ValueError"):
         table_of(broken).play([[DONE]] * 3)
     assert len(set(closed)) == 3
@@ -328,16 +329,6 @@ def test_chdir_lasts_for_its_episode_only():
         ["b"],
     ]
     assert Path.cwd() == before
-
-
-class Dice:
-    """Its reward needs no skill, so a random model has advantages."""
-
-    def reset(self, **row):
-        return f" {random.randint(0, 9)}"
-
-    def get_reward(self):
-        return random.random()
 
 
 @pytest.mark.slow

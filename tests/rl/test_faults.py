@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import socket
 import sqlite3
 import urllib.request
@@ -94,11 +95,11 @@ def query(text):
         (raising(ValueError("invalid move")), "e9", "Error: ValueError: invalid move"),
         (raising(TypeError("give a number")), "x", "Error: TypeError: give a number"),
         (lambda text: {"a": 1}[text.lower()], "Z", "Error: KeyError: 'z'"),
-        (lambda text: eval(text), "two + 2", "Error: NameError"),  # noqa: PLW0108
-        (lambda text: eval(text), "2 +", "Error: SyntaxError"),  # noqa: PLW0108
-        (lambda text: exec(text), "import no_such_thing", "Error: ModuleNotFoundError"),  # noqa: PLW0108
+        (lambda text: eval(text), "two + 2", "Error: NameError"),
+        (lambda text: eval(text), "2 +", "Error: SyntaxError"),
+        (lambda text: exec(text), "import no_such_thing", "Error: ModuleNotFoundError"),
         (lambda text: getattr("", text), "fly", "Error: AttributeError"),
-        (lambda text: os.listdir(text), "notes", "Error: FileNotFoundError"),  # noqa: PLW0108
+        (lambda text: os.listdir(text), "notes", "Error: FileNotFoundError"),
         (query, "SELEKT", "Error: OperationalError"),
         (http_error(404), "page", "Error: HTTPError"),
         (refusing, "nowhere", "Error: ValueError: no such site"),
@@ -202,3 +203,24 @@ def test_a_call_that_cannot_be_read_is_an_error_and_no_answer(written):
     assert (corrected.failed_calls, corrected.has_answer) == (1, True)
     assert (stubborn.failed_calls, stubborn.has_answer) == (2, False)
     assert rollouts.scores.total.tolist() == [0, 0]
+
+
+def test_a_fault_that_keeps_coming_back_stops_the_run():
+    table = table_with(lambda text: text or misspelt)  # noqa: F821
+    scripts = [[call("act", text=text), DONE] for text in ("a", "", "b")]
+    for step in range(4):
+        table.play(scripts, step=step)
+    with pytest.raises(StepNotTaken, match="For 5 batches"):
+        table.play(scripts, step=4)
+
+
+def test_a_tool_that_keeps_the_gil_stops_the_step_without_using_up_every_episodes_limit():
+    tries = []
+
+    def body(text):
+        tries.append(text)
+        return re.match(r"(a+)+$", text)
+
+    with pytest.raises(StepNotTaken, match=r"the tool 'act' raised TimeoutError .*train\.rollout\.timeout"):
+        table_with(body, timeout=0.05).play([[call("act", text="a" * 60 + "b"), DONE]] * 8)
+    assert len(tries) == 3
