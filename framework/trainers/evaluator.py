@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from framework.core import ConfigError, StepNotTaken
+from framework.core import ConfigError, StepNotTaken, warn
 from framework.core.contracts import checked_metrics
 from framework.core.progress import ProgressBar
 from framework.core.runtime.device import not_finite_error
@@ -95,6 +95,7 @@ class Evaluator:
             results |= {_qualified(set_name, key): value for key, value in set_results.items()}
             if predictions:
                 self.folder.write_predictions(set_name, step, predictions)
+                _warn_of_unfinished_reasoning(predictions)
         return results
 
     def _batches(self, data: TokenizedSet) -> Iterator[list[Example]]:
@@ -178,6 +179,15 @@ class _SetLoss:
         share = weighted_share(self.objective.loss, self.engine.loaded.packed.head, output, batch, step)
         for key, value in {"loss": share.loss, **share.metrics}.items():
             self.sums[key] = self.sums.get(key, 0.0) + float(value)
+
+
+def _warn_of_unfinished_reasoning(lines: Sequence[Mapping[str, Any]]) -> None:
+    cut_off = [line for line in lines if line.get("finish_reason") == "length"]
+    if 2 * sum("reasoning" in line and not line["prediction"] for line in cut_off) >= len(lines):
+        warn(
+            "at least half of the generated answers were cut off in their reasoning, and so are judged as empty. "
+            "Raise evaluation.generation.max_new_tokens."
+        )
 
 
 def _qualified(set_name: str, key: str) -> str:

@@ -66,7 +66,7 @@ def test_a_chat_says_why_a_call_cannot_be_read(scripted):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", REPLIES)
-def test_evaluation_judges_the_answer_and_saves_the_reasoning(name, scripted, make):
+def test_evaluation_judges_the_answer_and_saves_the_reasoning(name, scripted, make, capsys):
     written, _ = REPLIES[name]
     cut = written.partition("apples")[0] + "six pears" + "." * 90
     folder = scripted(name, written, cut)
@@ -77,6 +77,7 @@ def test_evaluation_judges_the_answer_and_saves_the_reasoning(name, scripted, ma
     }
     trainer = make("sft", None, options, model=folder, eval_dataset=rows)
     assert trainer.evaluate()["rouge-l"] == 0.5
+    assert "Raise evaluation.generation.max_new_tokens" in capsys.readouterr().err
     (path,) = Path(trainer.work_dir, "predictions").glob("*.jsonl")
     whole, unfinished = map(json.loads, path.read_text(encoding="utf-8").splitlines())
     assert whole.items() >= {"prediction": "six pears", "target": "six pears", "reasoning": "Maybe apples."}.items()

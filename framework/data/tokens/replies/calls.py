@@ -236,7 +236,7 @@ def as_call(function: Function, tools: Tools) -> dict[str, Any]:
     if not isinstance(function.arguments, dict):
         raise ValueError("its arguments should be an object")
     described = (tool.get("function", tool) for tool in tools)
-    tool = next((tool for tool in described if tool.get("name") == function.name), {})
+    tool: Mapping[str, Any] = next((tool for tool in described if tool.get("name") == function.name), {})
     properties = (tool.get("parameters") or {}).get("properties") or {}
     arguments = dict(function.arguments)
     for key, value in arguments.items():
