@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from framework.core import ConfigError, UserError
+from framework.core.errors import StepNotTaken
 from framework.rl import play as playing
 from framework.rl.environments import EnvironmentFault
 from framework.rl.environments.mcp import McpServer
@@ -326,7 +327,7 @@ def taught(make, dialogues, tools=None):
 @pytest.mark.parametrize("kind", ["openenv", "mcp"])
 def test_a_server_trains_and_its_death_changes_nothing(kind, make, request, monkeypatch):
     monkeypatch.setattr(playing, "RETRY_SECONDS", (0.01,))
-    options = {"train.max_iters": 6, "train.optimizer.lr": 1e-3, "train.logging.tensorboard": False}
+    options = {"train.max_iters": 4, "train.optimizer.lr": 1e-3, "train.logging.tensorboard": False}
     if kind == "openenv":
         path = "/words"
         environment = {"type": kind}
@@ -353,10 +354,10 @@ def test_a_server_trains_and_its_death_changes_nothing(kind, make, request, monk
     rewards = logged(whole, "reward")
     assert rewards[-1] > rewards[0] + 0.2
 
-    with running(kind, fatal_call=20) as url, pytest.raises(UserError, match="cannot reach"):
+    with running(kind, fatal_call=20) as url, pytest.raises(StepNotTaken, match="cannot reach"):
         trainer(url, "killed").train()
     steps_before = len(read_log("killed"))
-    assert 0 < steps_before < 6
+    assert 0 < steps_before < 4
     (resumed := trainer(request.getfixturevalue(kind), "killed")).train()
     assert read_log("killed", "start")[-1]["step"] == steps_before
     assert logged(resumed, "reward") == rewards

@@ -32,6 +32,8 @@ class McpServer(Server):
         max_sessions: The most sessions that a training process has at once. Further episodes wait.
     """
 
+    reads_rows = False
+
     def __init__(
         self,
         command: Name | Annotated[list[str], pydantic.Field(min_length=1)] | None = None,

@@ -1,6 +1,7 @@
 """One session with an MCP server, through the client of the `mcp` package."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import TextIO, TypeVar
@@ -21,6 +22,9 @@ Transport = AbstractAsyncContextManager[Streams]
 _CODES_OF_LOST_SESSIONS = types.CONNECTION_CLOSED, 32600
 _SECONDS_BETWEEN_PINGS = 1.0
 _SECONDS_TO_CLOSE = 6.0  # The client gives a process 2 seconds to exit, and 2 more after SIGTERM.
+
+# The client logs a lost server once for each episode, with tracebacks. The fault says it once, and without secrets.
+logging.getLogger("mcp.client").setLevel(logging.CRITICAL)
 
 
 def process_transport(command: Sequence[str], env: Mapping[str, str], errors: TextIO) -> Transport:
