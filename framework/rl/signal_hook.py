@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
 
+from framework.config import Rollout
 from framework.core import TrainingError, warn
 from framework.core.log import ROLLOUTS
 from framework.hooks import Hook, Priority, Trainer
@@ -61,9 +62,8 @@ class SignalHook(Hook):
         self.seen.has_signal |= is_ranked and has_answer and has_update
 
     def before_train_iter(self, trainer: Trainer) -> None:
-        patience = _patience(trainer)
-        has_learnt = self.seen.has_signal and self.seen.has_finished
-        if patience is not None and self.seen.steps >= patience and not has_learnt:
+        settings = _settings(trainer)
+        if settings.patience is not None and self.seen.steps >= settings.patience and not self._has_learnt(settings):
             raise self._failure(trainer)
 
     def state_dict(self) -> dict[str, Any]:
@@ -73,12 +73,18 @@ class SignalHook(Hook):
         self.seen = _Seen(**state_dict)
 
     def _check_end(self, trainer: Trainer, error_type: type[BaseException] | None, *details: object) -> None:
-        if error_type is not None or not self.seen.steps or _patience(trainer) is None:
+        settings = _settings(trainer)
+        if error_type is not None or not self.seen.steps or settings.patience is None:
             return
-        if not self.seen.has_signal:
+        if not self._has_learnt(settings):
             raise self._failure(trainer)
         if not self.seen.has_finished:
             warn(f"every completion was truncated, so the rewards have judged only how answers begin. {_SHORTER}")
+
+    def _has_learnt(self, settings: Rollout) -> bool:
+        # A limit below the default has been chosen, perhaps to reward how a text begins.
+        may_cut_off = settings.max_new_tokens < Rollout.max_new_tokens
+        return self.seen.has_signal and (self.seen.has_finished or may_cut_off)
 
     def _failure(self, trainer: Trainer) -> TrainingError:
         if self.seen.has_finished:
@@ -88,7 +94,8 @@ class SignalHook(Hook):
                 "sometimes wrong, a reward that gives partial credit, or a higher train.rollout.num_generations."
             )
         else:
-            cause = "every completion was truncated, so no whole answer has been rewarded"
+            cause = "every completion was truncated"
+            cause += "" if self.seen.has_signal else ", and no answer that is trained has earned more than another"
             fix = _SHORTER
         steps = "its one step" if self.seen.steps == 1 else f"its {self.seen.steps:,} steps"
         return TrainingError(
@@ -98,6 +105,6 @@ class SignalHook(Hook):
         )
 
 
-def _patience(trainer: Trainer) -> int | None:
+def _settings(trainer: Trainer) -> Rollout:
     assert trainer.cfg.train.rollout is not None
-    return trainer.cfg.train.rollout.patience
+    return trainer.cfg.train.rollout

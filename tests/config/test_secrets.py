@@ -224,7 +224,7 @@ def test_a_rewards_key_may_be_rotated(make):
     @REWARDS.register_module(module_name="judge")
     def judge(completions, api_key):
         received.add(api_key)
-        return [float(len(completion)) for completion in completions]
+        return [float(index % 2) for index in range(len(completions))]
 
     for steps, key in enumerate(("Rk1Gh62Tm", "Rk2Uy75Xe"), start=1):
         options = {"train.rewards": {"type": "judge", "api_key": key}, "train.rollout": ROLLOUT}

@@ -29,9 +29,9 @@ OUT_OF_TURNS = [("", True, 1.0, [{}, {}]), ("", True, -1.0, [{}, {}])], CUT_OFF[
 ONLY_KL = ALIKE[0], {"reward_std": 0.5, "truncated_share": 0.0, "grad_norm": 1e-9}
 
 
-def play(steps, patience=3):
+def play(steps, patience=3, **settings):
     """Take these steps, with a resume before each. Return how many were taken, and the error."""
-    cfg = SimpleNamespace(train=SimpleNamespace(rollout=Rollout(patience=patience)))
+    cfg = SimpleNamespace(train=SimpleNamespace(rollout=Rollout(patience=patience, **settings)))
     trainer = SimpleNamespace(cfg=cfg, folder=SimpleNamespace(path=Path("run")), step=0)
     lines = []
     hook = SignalHook(lambda: lines)
@@ -60,8 +60,7 @@ def play(steps, patience=3):
         ([ALIKE] * 2, 2, "higher reward than another"),
         ([ONLY_KL] * 9, 3, "higher reward than another"),
         ([CUT_OFF] * 9, 3, "every completion was truncated"),
-        ([ALL_MASKED], 1, "every completion was truncated"),
-        ([IN_THOUGHT], 1, "every completion was truncated"),
+        ([CUT_OFF], 1, "every completion was truncated"),
     ],
 )
 def test_a_run_that_cannot_learn_stops_and_says_why(steps, taken, cause):
@@ -72,10 +71,17 @@ def test_a_run_that_cannot_learn_stops_and_says_why(steps, taken, cause):
 
 
 @pytest.mark.parametrize(
-    "steps", [[ALIKE, ALIKE, RANKED, *[ALIKE] * 9], [RANKED, *[CUT_OFF] * 9], [CUT_OFF], [OUT_OF_TURNS] * 9]
+    "steps", [[ALIKE, ALIKE, RANKED, *[ALIKE] * 9], [RANKED, *[CUT_OFF] * 9], [OUT_OF_TURNS] * 9]
 )
 def test_a_run_that_has_learnt_goes_on(steps):
     assert play(steps) == (len(steps), None)
+
+
+def test_a_short_limit_may_cut_off_every_completion_if_their_answers_are_still_ranked(capsys):
+    assert play([CUT_OFF] * 9, max_new_tokens=16) == (9, None)
+    assert "every completion was truncated" in capsys.readouterr().err
+    for step in (ALL_MASKED, IN_THOUGHT):
+        assert "was truncated, and no answer that is trained" in play([step], max_new_tokens=16)[1]
 
 
 @pytest.mark.slow
