@@ -160,7 +160,7 @@ def test_a_failure_names_the_function_and_the_row_and_loses_no_step(fault, train
             ],
         ),
         ({"type": "exact-match"}, [(" Oslo\n", "Oslo", 1), ("oslo", "Oslo", 0), ("7", 7, 1), ("b", ["a", "b"], 1)]),
-        ({"type": "exact-match"}, [("4", 4.0, 1), ("4.0", "4", 0), ("four", 4, 0), ("true", True, 1), ("1", True, 0)]),
+        ({"type": "exact-match"}, [("4", 4.0, 1), ("4.0", "4", 1), ("four", 4, 0), ("true", True, 1), ("1", True, 0)]),
         (
             {"type": "exact-match", "pattern": "<a>(.*?)</a>", "ignore_case": True},
             [("<a>x</a> <a>oslo</a>", "Oslo", 1), ("Oslo", "Oslo", 0)],

@@ -55,36 +55,6 @@ class RuleReward(Reward):
     scores_each_alone = True
 
 
-class SolutionReward(RuleReward):
-    """Gives 1 if the answer fits the column `solution`, 0 if it does not, and None where that is null."""
-
-    needs_answer = True
-
-    def __call__(self, completions: Sequence[TextOrMessages], solution: Sequence[object]) -> list[float | None]:
-        return [
-            None if one is None or self.objection(one) else float(self.is_right(answer_of(completion), one))
-            for completion, one in zip(completions, solution, strict=True)
-        ]
-
-    def is_right(self, answer: str, solution: object) -> bool:
-        """Return whether an answer, which holds no reasoning, fits a solution to which there is no `objection`."""
-        raise NotImplementedError
-
-    def objection(self, solution: object) -> str | None:
-        """Return why this solution would not earn 1 against itself, or the empty answer would. It follows "it"."""
-        raise NotImplementedError
-
-
-def text_of(completion: TextOrMessages) -> str:
-    """Return a completion's text, or if it is a list of messages that of the last."""
-    return completion if isinstance(completion, str) else completion[-1]["content"]
-
-
-def answer_of(completion: TextOrMessages) -> str:
-    """Return what follows any reasoning. Reasoning that has not ended holds no answer."""
-    return text_of(completion).rpartition("</think>")[2].partition("<think>")[0].strip()
-
-
 def build_reward(section: Mapping[str, Any]) -> Callable[..., Any]:
     """Return the function of one checked item. Its options go to a class's constructor, or to each call."""
     component = REWARDS.get(section["type"])

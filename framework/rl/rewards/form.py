@@ -4,13 +4,8 @@ import re
 from collections.abc import Sequence
 
 from framework.config import Count, Name, Natural
-from framework.rl.rewards.base import REWARDS, RuleReward, TextOrMessages, text_of
-
-
-def _with_reasoning(completion: TextOrMessages) -> str:
-    """In a run with tools, the parser has moved the reasoning out of the content."""
-    reasoning = None if isinstance(completion, str) else completion[-1].get("reasoning_content")
-    return text_of(completion) if reasoning is None else f"<think>\n{reasoning}\n</think>\n\n{text_of(completion)}"
+from framework.data.tokens.replies import text_with_reasoning
+from framework.rl.rewards.base import REWARDS, RuleReward, TextOrMessages
 
 
 def compiled_pattern(pattern: str) -> re.Pattern[str]:
@@ -31,7 +26,7 @@ class Regex(RuleReward):
         self.pattern = compiled_pattern(pattern)
 
     def __call__(self, completions: Sequence[TextOrMessages]) -> list[float]:
-        return [float(self.pattern.search(_with_reasoning(completion)) is not None) for completion in completions]
+        return [float(self.pattern.search(text_with_reasoning(completion)) is not None) for completion in completions]
 
 
 @REWARDS.register_module(module_name="length-penalty")

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from framework.config import Name
 from framework.core.files import read_json_file
-from framework.rl.rewards.base import REWARDS, RuleReward, TextOrMessages, answer_of
+from framework.data.tokens.replies import answer_of
+from framework.rl.rewards.answers.json_values import read_json
+from framework.rl.rewards.base import REWARDS, RuleReward, TextOrMessages
 
 if TYPE_CHECKING:
     from referencing import Resource
@@ -48,24 +49,6 @@ class JsonSchema(RuleReward):
             return self.validator.is_valid(read_json(text))
         except (ArithmeticError, RecursionError, ValueError):
             return False
-
-
-def read_json(text: str) -> object:
-    """Read JSON that is bare or one code block, or raise a ValueError.
-
-    Fractions become decimals, so that 0.07 is a multiple of 0.01. `int` refuses NaN, which is not JSON.
-    """
-
-    def number(written: str) -> int | Decimal:
-        return int(float(written)) if float(written).is_integer() else Decimal(written)
-
-    if text.startswith("```") and text.endswith("```"):
-        text = text[3:-3]
-        text = text[4:] if text[:4].lower() == "json" else text
-    try:
-        return json.loads(text, parse_float=number, parse_constant=int)
-    except (ArithmeticError, RecursionError) as error:
-        raise ValueError("the JSON is too large") from error
 
 
 def _dangling_references(part: "Resource[Any]", resolver: Any) -> Iterator[str]:

@@ -6,7 +6,8 @@ from typing import Any
 
 from framework.core import DataError, bullets
 from framework.data import Example
-from framework.rl.rewards.base import SolutionReward, build_reward
+from framework.rl.rewards.base import build_reward
+from framework.rl.rewards.solution_reward import SolutionReward
 
 _SHOWN_CHARACTERS = 50
 

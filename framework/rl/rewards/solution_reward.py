@@ -1,0 +1,70 @@
+"""What the rewards have in common that compare an answer with the column `solution`."""
+
+import json
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+
+from framework.data.tokens.replies import answer_of
+from framework.rl.rewards.answers.json_values import is_json_of
+from framework.rl.rewards.base import RuleReward, TextOrMessages
+
+Scalar = str | int | float
+
+
+class SolutionReward(RuleReward):
+    """Gives 1 if the answer fits the column `solution`, 0 if it does not, and None where it cannot use that.
+
+    A list holds several right answers. An object is to be written as JSON, and a list may be.
+    """
+
+    needs_answer = True
+
+    def __call__(
+        self, completions: Sequence[TextOrMessages], solution: Sequence[object], prompts: Sequence[TextOrMessages] = ()
+    ) -> list[float | None]:
+        questions = list(map(_question, prompts)) or [""] * len(completions)
+        return [
+            None if self.objection(one) else float(self._fits(answer_of(completion), one, question))
+            for completion, one, question in zip(completions, solution, questions, strict=True)
+        ]
+
+    def objection(self, solution: object) -> str | None:
+        """Return why a solution would not earn 1 against itself, or the empty answer would. It follows "it"."""
+        if isinstance(solution, list) and solution:
+            return next(filter(None, map(self.objection, solution)), None)
+        if isinstance(solution, dict):
+            return None if is_json_of(json.dumps(solution), solution) else "holds a number that JSON cannot write"
+        if isinstance(solution, float) and not math.isfinite(solution):
+            return "is no finite number"
+        if not isinstance(solution, Scalar) or not str(solution).strip():
+            return "is empty"
+        return self.objection_to_scalar(solution)
+
+    def objection_to_scalar(self, solution: Scalar) -> str | None:
+        """Do the same for a text that is not empty, a number or a truth value."""
+        raise NotImplementedError
+
+    def is_right(self, answer: str, solution: Scalar, question: str) -> bool:
+        """Return whether an answer, which is not empty and holds no reasoning, fits a solution without objection."""
+        raise NotImplementedError
+
+    def _fits(self, answer: str, solution: object, question: str) -> bool:
+        if isinstance(solution, Scalar):
+            return bool(answer) and (_is_same_object(answer, solution) or self.is_right(answer, solution, question))
+        alternatives = solution if isinstance(solution, list) else []
+        return is_json_of(answer, solution) or any(self._fits(answer, one, question) for one in alternatives)
+
+
+def _question(prompt: TextOrMessages) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    return next((str(message["content"]) for message in reversed(prompt) if message["role"] == "user"), "")
+
+
+def _is_same_object(answer: str, solution: Scalar) -> bool:
+    """A table holds an object or a list as its text."""
+    if isinstance(solution, str) and solution.lstrip().startswith(("{", "[")):
+        with suppress(ValueError):
+            return is_json_of(answer, json.loads(solution))
+    return False
