@@ -24,6 +24,7 @@ COMMANDS = {
     "train": "Train, evaluate and export. Run again, it resumes.",
     "eval": "Evaluate the run's newest checkpoint, or else the model, and print the metrics as JSON.",
     "preview": "Show the rows as they will be trained, without loading weights.",
+    "sample": "Answer rows as RL would, and score them: try rewards, measure pass@k, or make rows to train on.",
     "export": "Make a model folder from a checkpoint or an adapter, and upload it.",
     "convert": "Turn a job of LLaMA-Factory, TRL or ms-swift into a config.",
     "infer": "Chat with a model, or run it over a file: generate, embed or score.",

@@ -28,6 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     from framework.core.log import metrics_as_json
     from framework.core.runtime.distributed import is_main
+    from framework.trainers.export_split import require_held_out
 
     trainer.evaluator.require_sets()
     for data in trainer.data.val.values():
@@ -38,14 +39,14 @@ def run(arguments: argparse.Namespace) -> None:
     if checkpoint is None and not arguments.untrained:
         checkpoint, export = _model_of_run(trainer, arguments)
     if export is not None:
-        _require_held_out(trainer, export)
+        require_held_out(trainer, export)
         arguments.overrides = [*arguments.overrides, *_as_model(export, trainer)]
         del trainer  # Its weights go before the export's load.
         gc.collect()
         trainer = trainer_from(arguments, trains=False)
         say(f"evaluating {export}")
     elif checkpoint is None:
-        _require_held_out(trainer, Path(trainer.cfg.model.name_or_path).expanduser())
+        require_held_out(trainer, Path(trainer.cfg.model.name_or_path).expanduser())
         say(f"evaluating {trainer.cfg.model.name_or_path} as it is")
         if getattr(trainer.objective.source, "has_new_head", False):
             warn("this model has no head that scores yet, so these are the results of a random one.")
@@ -84,18 +85,6 @@ def _model_of_run(
     if choice.checkpoint and choice.which == "best":
         return trainer.checkpointer.open(choice.checkpoint), None
     return (None, choice.export) if choice.export and not choice.checkpoint else (latest, None)
-
-
-def _require_held_out(trainer: "EpochBasedTrainer", model: Path) -> None:
-    """Check the split of `dataset.val_ratio` if `model` is an export of a run that read the same training files."""
-    from framework.run.work_folder import WorkFolder
-
-    export = model.parent if model.name == "adapter" else model
-    folder = WorkFolder(str(export.parent))
-    if export in (folder.output, folder.output_best) and (run := folder.identity_of_outputs()):
-        is_this_run = folder.path.resolve() == trainer.folder.path.resolve()
-        if is_this_run or run["config"]["dataset"]["train"] == trainer.cfg.to_dict()["dataset"]["train"]:
-            trainer.evaluator.require_held_out(run, model)
 
 
 def _as_model(export: Path, trainer: "EpochBasedTrainer") -> list[str]:

@@ -38,7 +38,7 @@ _FLAGS = {
         "default_system": "Here it is --system.",
     },
 }
-COMMANDS_WITH_CONFIG = "train", "eval", "preview"
+COMMANDS_WITH_CONFIG = "train", "eval", "preview", "sample"
 _SECTION_FLAGS = {"model": "model_name_or_path", "dataset": "dataset_name"}  # In a config, these are our sections.
 
 

@@ -16,6 +16,7 @@ _REGISTRIES = {
     "LOSSES": "train.loss",
     "REWARDS": "train.rewards",
     "TOOLS": "train.rollout.tools",
+    "ENVIRONMENTS": "train.rollout.environment",
     "METRICS": "evaluation.metrics",
     "HOOKS": "train.hooks",
     "PARALLEL": "parallel",

@@ -111,7 +111,7 @@ def test_a_run_stores_names_and_resumes_only_with_the_same_functions(make):
     stored = json.loads(Path("run/config.json").read_text())["train"]["rewards"]
     assert [section["type"] for section in stored] == ["count_of", "lambda"]
     assert "type: lambda" in Config(first.cfg.to_dict()).dump("copy.yaml")
-    with pytest.raises(UserError, match="train.rewards: was"):
+    with pytest.raises(UserError, match=r"train\.rewards: was"):
         trainer(partial(count_of, unit="b"), 2).train()
 
     cell = {"__name__": "__main__"}
