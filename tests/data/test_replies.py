@@ -243,6 +243,8 @@ def test_reasoning_that_the_prompt_has_begun_goes_on():
         ("qwen3_coder", "<tool_call>\n<function=now>\na=42\n</function>\n</tool_call>", "expected the end of the call"),
         ("qwen3_coder", HERMES, "expected the start of a call"),
         ("llama3_1", '{"name": "now", "parameters": {"a": 42', "not valid JSON"),
+        ("llama3_1", '{"name": "now", "a": 42}', "does not have the form"),
+        ("qwen2_5", '```json\n{"name": "now", "arguments": {"a": 42}}\n```', "does not have the form"),
         ("lfm2_2_5", "<|tool_call_start|>[now(a=print(42))]<|tool_call_end|>", "expected a value"),
         ("gptoss", HARMONY + "<|channel|>commentary to=functions.no", "expected the start of a call"),
         ("gptoss", HARMONY + "<|channel|>analysis to=python<|message|>42", "expected the start of a call"),

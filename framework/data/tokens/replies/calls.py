@@ -12,10 +12,12 @@ from framework.data.tokens.replies.markup import TAG, exactly_from_start, loosel
 from framework.data.tokens.replies.values import Cursor, declared_types, typed
 
 Tools = Sequence[Mapping[str, Any]]
+UNKNOWN_FORM = "it does not have the form that the prompt describes"
 _NAME = r"[\w.-]++"
 _VARIABLES = {probe.NAME: f"(?P<name>{_NAME})", probe.CALL_ID: r"[\w.:-]++"}
 _COUNTER = re.compile(r"(?<=\\s\*\+)\d+")
 _ARGUMENT_KEYS = "arguments", "parameters", "args"
+_BARE_CALL = re.compile(rf"""\s*+(?:```\w*+|{TAG.pattern})?[\s\[]*+\{{\s*+["']name["']\s*+:\s*+["']({_NAME})["']""")
 _QUOTES = "`'\""
 
 
@@ -229,14 +231,31 @@ class _TaggedArguments:
         return Function(name, arguments, frozenset(bare))
 
 
-def as_call(function: Function, tools: Tools) -> dict[str, Any]:
+def read_calls(reader: CallReader, text: str, tools: Tools) -> tuple[str, list[dict[str, Any]]]:
+    """Return the text beside the calls, and the calls as templates take them. Raise `ValueError` for a broken one."""
+    try:
+        beside, functions = reader.read(text)
+        calls = [_as_call(function, tools) for function in functions]
+    except RecursionError:
+        raise ValueError("its values are nested too deeply") from None
+    # Small models often write a call's JSON without its markup, which would otherwise pass for an answer.
+    if not calls and (bare := _BARE_CALL.match(text)) and _tool_called(bare[1], tools):
+        raise ValueError(UNKNOWN_FORM)
+    return beside, calls
+
+
+def _tool_called(name: str, tools: Tools) -> Mapping[str, Any]:
+    described = (tool.get("function", tool) for tool in tools)
+    return next((tool for tool in described if tool.get("name") == name), {})
+
+
+def _as_call(function: Function, tools: Tools) -> dict[str, Any]:
     """Return the call in the form that templates take, with the types that its tool declares, or raise `ValueError`."""
     if not (isinstance(function.name, str) and function.name):
         raise ValueError("it does not name a tool")
     if not isinstance(function.arguments, dict):
         raise ValueError("its arguments should be an object")
-    described = (tool.get("function", tool) for tool in tools)
-    tool: Mapping[str, Any] = next((tool for tool in described if tool.get("name") == function.name), {})
+    tool = _tool_called(function.name, tools)
     properties = (tool.get("parameters") or {}).get("properties") or {}
     arguments = dict(function.arguments)
     for key, value in arguments.items():

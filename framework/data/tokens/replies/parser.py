@@ -13,7 +13,7 @@ from framework.core import Tokenizer
 from framework.data.layouts.messages import REASONING_KEYS, Message
 from framework.data.tokens.encoder import Encoder
 from framework.data.tokens.replies import probe
-from framework.data.tokens.replies.calls import CallReader, Function, Tools, as_call, syntax_of
+from framework.data.tokens.replies.calls import UNKNOWN_FORM, CallReader, Function, Tools, read_calls, syntax_of
 from framework.data.tokens.replies.framing import Parts, framing_of
 from framework.data.tokens.replies.probe import Probe
 from framework.ops import Tokens
@@ -85,7 +85,7 @@ class ReplyParser:
                 _message(answer, parts.reasoning), parts.text, is_inline=not (tools or parts.has_other_markers)
             )
         try:
-            return self._assembled(parts, *_read(reader, answer, tools))
+            return self._assembled(parts, *read_calls(reader, answer, tools))
         except ValueError as error:
             problem = f"the tool call cannot be read: {error}."
             return Reply(_message(answer, parts.reasoning) | {"call_error": problem}, parts.text, problem)
@@ -150,7 +150,9 @@ class ReplyParser:
         own = getattr(self._tokenizer, "response_template", None)
         for reader in (syntax_of(one, two), _ResponseTemplate(self._tokenizer, own, one) if own else None):
             with suppress(ValueError):
-                if reader and [call["function"] for call in _read(reader, one, probe.TOOLS)[1]] == [probe.FUNCTION]:
+                if reader and [call["function"] for call in read_calls(reader, one, probe.TOOLS)[1]] == [
+                    probe.FUNCTION
+                ]:
                     return reader
         return None
 
@@ -181,16 +183,8 @@ class _ResponseTemplate:
             functions = [call["function"] for call in parsed.get("tool_calls", ())]
             calls = [Function(one["name"], one["arguments"]) for one in functions]
         except (LookupError, TypeError, ValueError):
-            raise ValueError("it does not have the form that the prompt describes") from None
+            raise ValueError(UNKNOWN_FORM) from None
         return (parsed.get("content") or "").removesuffix(ending) if calls else text, calls
-
-
-def _read(reader: CallReader, text: str, tools: Tools) -> tuple[str, list[Message]]:
-    try:
-        beside, functions = reader.read(text)
-        return beside, [as_call(function, tools) for function in functions]
-    except RecursionError:
-        raise ValueError("its values are nested too deeply") from None
 
 
 def _message(content: str, reasoning: str | None) -> Message:
