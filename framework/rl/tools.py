@@ -82,7 +82,7 @@ class Toolbox:
         descriptions: What the chat template is told of each.
     """
 
-    def __init__(self, names: Sequence[str], timeout: float = 0) -> None:
+    def __init__(self, names: Sequence[str]) -> None:
         self.functions = {name: TOOLS.require(name, key=KEY) for name in names}
         for name, function in self.functions.items():
             if isinstance(function, type):

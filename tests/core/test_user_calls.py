@@ -116,7 +116,8 @@ time_limit.GRACE_SECONDS = 0.2
 def keeps_the_gil():
     sum(itertools.repeat(1))
 def never_returns_to_python():
-    sqlite3.connect(":memory:").execute("WITH RECURSIVE n(x) AS (SELECT 1 UNION ALL SELECT x FROM n) SELECT max(x) FROM n")
+    endless = "WITH RECURSIVE n(x) AS (SELECT 1 UNION ALL SELECT x FROM n) SELECT max(x) FROM n"
+    sqlite3.connect(":memory:").execute(endless)
 user_calls.call_all([{}], 0.05)
 """
 

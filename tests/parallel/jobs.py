@@ -57,6 +57,7 @@ _LORA = {"model.lora": {"r": 4}, "train.activation_checkpointing": True}
 _GENERATE = {"evaluation": {"metrics": ["ppl", "text-gen-metric"], "generation": {"max_new_tokens": 3}}}
 _SEVERAL_PASSES = {"train.dataloader": {"global_batch_size": 9, "max_tokens": 30}, "train.max_iters": 3}
 _ONLINE = {"train.rewards": online.REWARD, "train.rollout": online.ROLLOUT | {"temperature": 0.9}}
+_IDLE = {"train.rewards": {"type": "regex", "pattern": "never this"}, "train.rollout.patience": None}
 _DICE = {
     "plugins": [str(ranks.ROOT / "tests/support/dice.py")],
     "train.rewards": "thrown",
@@ -74,7 +75,7 @@ RECIPES = {
     "grpo_lora": ("grpo", "qwen3", {**_ONLINE, **_LORA, "train.loss.type": "rloo"}),
     "grpo_environment": ("grpo", "llama", _DICE),
     "grpo_hybrid": ("grpo", "qwen3_5.published", _ONLINE),
-    "grpo_idle": ("grpo", "llama", {**_ONLINE, "train.rewards": {"type": "regex", "pattern": "never this"}}),
+    "grpo_idle": ("grpo", "llama", {**_ONLINE, **_IDLE}),
     "distill": ("distill", "llama", {"teacher": "wider", "train.on_policy": 0.5, "train.rollout.max_new_tokens": 4}),
     "distill_top_k": ("distill", "qwen3", {**_LORA, "teacher": "wider", "train.teacher_top_k": 6}),
     "reward": ("reward", "llama", {"train.loss.center_rewards_coefficient": 0.1, "train.max_epochs": 1}),

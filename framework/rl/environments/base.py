@@ -54,10 +54,12 @@ class Server:
 
     Attributes:
         gives_reward: Whether its sessions have rewards, so that `train.rewards` may be left out.
+        reads_rows: Whether its sessions use the row's columns.
         timeout: The config's `train.rollout.timeout`, which is set before any method is called.
     """
 
     gives_reward: ClassVar[bool] = False
+    reads_rows: ClassVar[bool] = True
     timeout = 300.0
 
     async def describe(self) -> list[Description]:

@@ -127,7 +127,7 @@ class ServerEnvironment(Environment):
         self.server = server
         self.name = str(name)
         self.gives_reward = server.gives_reward
-        self.reset = lambda **row: None
+        self.reset = _reading_all_columns if server.reads_rows else _reading_no_column
         self.code = (server,)
 
     @cached_property
@@ -279,6 +279,14 @@ def _as_taken_by(step: Callable[..., object], message: Message) -> object:
     text = _ReplyText(message["content"])
     text.message = copy.deepcopy(message)
     return text
+
+
+def _reading_all_columns(**row: object) -> object:
+    return row
+
+
+def _reading_no_column() -> None:
+    return None
 
 
 def _takes(method: Callable[..., object], count: int) -> bool:
