@@ -94,15 +94,20 @@ def config_from(arguments: argparse.Namespace) -> "Config":
     return cfg
 
 
+def check_early(cfg: "Config") -> None:
+    """Raise for the config's mistakes if that spares the wait for torch. The trainer repeats these checks."""
+    if "torch" not in sys.modules:
+        from framework.cli.precheck import precheck
+
+        precheck(cfg)
+
+
 def trainer_from(arguments: argparse.Namespace, trains: bool = True, overwrite: bool = False) -> "EpochBasedTrainer":
     """Build the trainer that the arguments describe. Pass `trains=False` if it will only evaluate."""
     cfg = config_from(arguments)
     if not trains and cfg.safe_get("dataset.val"):
         cfg.dataset.train = None  # Otherwise all of it would be tokenized for nothing.
-    if "torch" not in sys.modules:  # The precheck only spares the wait for torch. The trainer repeats its checks.
-        from framework.cli.precheck import precheck
-
-        precheck(cfg)
+    check_early(cfg)
 
     from framework.core.progress import hide_loading_bars
     from framework.trainers import build_trainer

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
-from framework.cli.arguments import add_config_arguments, check_files, config_from, whole_number
+from framework.cli.arguments import add_config_arguments, check_early, check_files, config_from, whole_number
 from framework.cli.choice import add_choice_arguments
 from framework.core import UserError
 from framework.core.files import COMPRESSION_SUFFIXES
@@ -58,6 +58,8 @@ def run(arguments: argparse.Namespace) -> None:
     if not math.isfinite(arguments.pass_at or 0):
         raise UserError("--pass-at: give a finite number.")
     cfg = config_from(arguments)
+    if arguments.model is None:  # Otherwise the config's own model need not exist.
+        check_early(cfg)
     with _printing_to_stderr():
         from framework.core.log import metrics_as_json
         from framework.core.progress import hide_loading_bars

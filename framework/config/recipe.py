@@ -8,6 +8,7 @@ import dataclasses
 import json
 import typing
 from collections.abc import Collection, Iterator, Mapping
+from fnmatch import fnmatchcase
 from typing import Annotated, Any
 
 from framework.config import schema
@@ -71,16 +72,21 @@ def differences(before: object, now: object, key: str = "") -> list[Difference]:
 def _differences(
     before: object, now: object, key: str, ignored: Collection[str], config_class: type
 ) -> Iterator[Difference]:
-    if key in ignored or _is_same(before, now):
+    if _is_ignored(key, ignored) or _is_same(before, now):
         return
     if isinstance(before, Mapping) and isinstance(now, Mapping):
         prefix = f"{key}." if key else ""
-        has_one_sided_entry = any(prefix + name not in ignored for name in _one_sided(before, now))
+        has_one_sided_entry = not all(_is_ignored(prefix + name, ignored) for name in _one_sided(before, now))
         if not (has_one_sided_entry and _is_value(key, config_class)):
             for name in (name for name in now if name in before):
                 yield from _differences(before[name], now[name], prefix + name, ignored, config_class)
             return
     yield Difference(key, f"was {json.dumps(before)[:_MAX_VALUE_LENGTH]}, now {json.dumps(now)[:_MAX_VALUE_LENGTH]}")
+
+
+def _is_ignored(key: str, ignored: Collection[str]) -> bool:
+    """A `*` in an ignored key stands for a name that the user has chosen."""
+    return any(fnmatchcase(key, pattern) for pattern in ignored)
 
 
 def _is_same(before: object, now: object) -> bool:

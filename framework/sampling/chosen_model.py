@@ -5,6 +5,7 @@ from pathlib import Path
 from framework.checkpoint import Checkpoint, open_checkpoint
 from framework.checkpoint.store import STATE_FILE, work_dir_named
 from framework.config import Config
+from framework.config.schema import Train
 from framework.core import UserError, say
 from framework.core.runtime import distributed
 from framework.models.manifest import read_manifest
@@ -32,7 +33,8 @@ def choose_model(cfg: Config, name: str | None, which: Which | None) -> Checkpoi
         raise UserError(f"--{which}: it chooses among the models of a work folder. Name one with --model.")
     if path is None:
         origin = cfg.safe_get("train.resume_from")
-        return resume_from.find(origin, Path(cfg.train.work_dir)) if isinstance(origin, str) else None
+        work_dir = Path(str(cfg.safe_get("train.work_dir", Train.work_dir)))
+        return resume_from.find(origin, work_dir) if isinstance(origin, str) else None
     if isinstance(cfg.get("model"), str):
         cfg.model = {"name_or_path": cfg.model}
     if (path / STATE_FILE).exists() or path.parent.name == "checkpoints":

@@ -105,7 +105,7 @@ class GivenReplies:
         texts = reply if isinstance(reply, list) else [reply]
         if not texts or not all(isinstance(text, str) for text in texts):
             raise RowError(f"{name} should be text as the model would write it, or a list of such turns.")
-        return [self._tokens(text, name) for text in texts]
+        return [self._tokens(str(text), name) for text in texts]
 
     def _tokens(self, text: str, name: str) -> list[int]:
         """Return a turn's tokens up to the first stop token, where a sampler would end it."""

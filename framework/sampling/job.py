@@ -65,7 +65,8 @@ def sample(cfg: Config, job: Job) -> dict[str, object]:
     require_no_input(output, cfg, [job.config_file, job.replies])
     with ExitStack() as stack:
         saved = stack.enter_context(distributed.entered_on_main(output.claimed()))
-        trainer = build_quiet_trainer(cfg, job.output, saved and saved["run"]["config"]["preprocessor"]["date"])
+        first_day = saved["run"]["config"]["preprocessor"]["date"] if saved else None
+        trainer = build_quiet_trainer(cfg, job.output, first_day)
         chosen = ChosenRows(trainer, job.split, checkpoint)
         answerer = stack.enter_context(closing(Answerer(trainer, chosen, job.samples, job.replies)))
         rule = answerer.pass_rule(job.pass_on, job.pass_at)

@@ -60,11 +60,12 @@ class PartialOutput:
 
     def append(self, lines: Sequence[Mapping[str, object]], progress: Mapping[str, object]) -> None:
         """Add lines, and once they are on the disk save the `progress` that they stand for."""
-        text = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
+        text = "".join(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines)
         content = text.encode(errors="backslashreplace")
         with writing(self.lines, _FIX):
             if not self._size:
                 self._save(None)
+                self.lines.unlink(missing_ok=True)
             with self.lines.open("ab") as file:
                 file.truncate(self._size)  # A kill may have left a part of a batch.
                 file.write(content)

@@ -123,9 +123,10 @@ def test_a_partial_output_is_not_continued_by_other_weights(sample, saved, monke
     def kill(output):
         raise Killed
 
-    with monkeypatch.context() as patch, pytest.raises(Killed):
+    with monkeypatch.context() as patch:
         patch.setattr(PartialOutput, "finish", kill)
-        sample(ROWS[:1], options=OPTIONS)
+        with pytest.raises(Killed):
+            sample(ROWS[:1], options=OPTIONS)
     assert "model.name_or_path: its content differs" in sample(
         ROWS[:1], "--model", saved(seed=1), options=OPTIONS, status=2
     )
