@@ -18,7 +18,7 @@ from framework.rl.environments.mcp import McpServer
 from framework.rl.environments.openenv import OpenEnvServer
 from framework.rl.environments.openenv_actions import ActionSchema, observation_text
 from tests.rl.real_servers import command, running
-from tests.support import online, tiny
+from tests.support import online, oracle, tiny
 from tests.support.episodes import Table, call
 from tests.support.runs import assistant, logged, read_log, user, weights
 
@@ -313,14 +313,20 @@ def test_a_server_that_is_not_there_is_reported_before_weights_load(make, no_wei
             make("grpo", online.prompts(2), {"train.rollout.environment": environment}).train()
 
 
-def taught(make, dialogues, tools=None):
+def taught(dialogues, tools=None):
     """Return a tiny model that has learnt the form of these dialogues. Only a reward says which is the best."""
-    options = {
-        "model.name_or_path": tiny.save("start", tokens=tiny.tokenizer(SHORT_TEMPLATE), hidden_size=64),
-        "train": {"max_iters": 120, "optimizer": {"lr": 1e-2}, "checkpoint": False, "logging": {"tensorboard": False}},
-    }
-    (trainer := make("sft", [{"messages": messages, "tools": tools} for messages in dialogues], options)).train()
-    return str(trainer.folder.output)
+    tokenizer = tiny.tokenizer(SHORT_TEMPLATE)
+    folder = tiny.save("start", tokens=tokenizer, hidden_size=64)
+    model = oracle.load(folder)
+    rows = [torch.tensor([tokenizer.apply_chat_template(one, tools=tools, return_dict=False)]) for one in dialogues]
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(80):
+        sum(model(row, labels=row).loss for row in rows).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(folder)
+    return folder
 
 
 @pytest.mark.slow
@@ -328,12 +334,13 @@ def taught(make, dialogues, tools=None):
 def test_a_server_trains_and_its_death_changes_nothing(kind, make, request, monkeypatch):
     monkeypatch.setattr(playing, "RETRY_SECONDS", (0.01,))
     options = {"train.max_iters": 4, "train.optimizer.lr": 1e-3, "train.logging.tensorboard": False}
+    options["train.export"] = False
     if kind == "openenv":
         path = "/words"
         environment = {"type": kind}
         rows = [{"prompt": "Go", "seed": 1}]
         turns = [[user("Go\n\nnone 1"), assistant(word), user("turn 1"), assistant(word)] for word in ("abcde", "1")]
-        options["model.name_or_path"] = taught(make, turns)
+        options["model.name_or_path"] = taught(turns)
     else:
         path = "/mcp"
         environment = {"type": kind, "tools": ["look_up"]}
@@ -343,7 +350,7 @@ def test_a_server_trains_and_its_death_changes_nothing(kind, make, request, monk
             [user("Go"), call("look_up", key=key), {"role": "tool", "content": value}, assistant(value)]
             for key, value in ("ax", "by")
         ]
-        options |= {"model.name_or_path": taught(make, turns, tools), "train.rewards": "exact-match"}
+        options |= {"model.name_or_path": taught(turns, tools), "train.rewards": "exact-match"}
 
     def trainer(url, work_dir):
         section = environment | {"url": url.removesuffix(path) + path, "headers": {"X-Team": SECRET}}
@@ -356,10 +363,10 @@ def test_a_server_trains_and_its_death_changes_nothing(kind, make, request, monk
 
     with running(kind, fatal_call=20) as url, pytest.raises(StepNotTaken, match="cannot reach"):
         trainer(url, "killed").train()
-    steps_before = len(read_log("killed"))
-    assert 0 < steps_before < 4
+    before = read_log("killed")
+    assert 0 < len(before) < 4
     (resumed := trainer(request.getfixturevalue(kind), "killed")).train()
-    assert read_log("killed", "start")[-1]["step"] == steps_before
+    assert read_log("killed")[: len(before)] == before  # With their timings, so no step was taken again.
     assert logged(resumed, "reward") == rewards
     torch.testing.assert_close(weights(resumed.model), weights(whole.model), rtol=0, atol=0)
     assert [file for file in Path("killed").rglob("*") if file.is_file() and SECRET.encode() in file.read_bytes()] == []
