@@ -131,3 +131,8 @@ def test_what_is_trained(name, kind, options, answer):
 def test_the_token_that_ends_a_tool_call_stops_generation_too():
     tokenizer = tokenizer_for("gptoss")
     assert tokenizer.convert_ids_to_tokens(Encoder(tokenizer).stop_tokens) == ["<|return|>", "<|call|>", "</s>"]
+
+
+def test_the_token_that_also_ends_reasoning_does_not_stop_generation():
+    tokenizer = tokenizer_for("inkling")
+    assert tokenizer.decode(Encoder(tokenizer).template.stop_tokens) == "<|content_model_end_sampling|>"

@@ -139,7 +139,7 @@ class Template:
         """The token with which the template ends an answer, then any other with which it ends a tool call."""
         added = self.vocabulary.added_tokens
         after_answer = self.vocabulary.ids(self._scaffold.after_answer)
-        answer_end = next((token for token in after_answer if token in added), None)
+        answer_end = next((token for token in after_answer if token in added and token not in self._mid_turn), None)
         if answer_end is None:
             return []
         probe = self._probe({"content": "", "tool_calls": [_PROBE_CALL]})
@@ -156,6 +156,15 @@ class Template:
         ):
             return [answer_end, call_ids[-1]]
         return [answer_end]
+
+    @cached_property
+    def _mid_turn(self) -> list[int]:
+        """The tokens between a turn's reasoning and its answer. Inkling's template ends both with the same one."""
+        if self.tokenizer.chat_template:
+            with suppress(RowError):
+                text = self.whole(self._probe({"content": _PROBE_ANSWER, "reasoning_content": "Probe thought"}))
+                return self.vocabulary.ids(text.partition("Probe thought")[2].partition(_PROBE_ANSWER)[0])
+        return []
 
     @cached_property
     def markers(self) -> list[str]:
