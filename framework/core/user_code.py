@@ -1,7 +1,7 @@
 """Hashes the user's own definitions behind a component, so that a run notices when one has been edited.
 
 A function counts by its source, and a class by its methods and attributes. Comments, docstrings, layout, and
-all else in the file do not count, and neither do the helpers and globals that a definition uses.
+all else in the file do not count, and `used_code.py` finds the helpers and constants that a definition uses.
 """
 
 import ast
@@ -47,7 +47,7 @@ def describe_model_code(model: nn.Module) -> dict[str, str]:
     parts: list[object] = []
     for module in model.modules():
         parts += [type(module), module.forward, *forward_hooks(module)]
-    return describe_code(*(part for part in parts if not _is_installed(_definition_of(part))))
+    return describe_code(*(part for part in parts if not is_installed(definition_of(part))))
 
 
 def describe_evaluation_code(*components: object) -> dict[str, str]:
@@ -57,26 +57,16 @@ def describe_evaluation_code(*components: object) -> dict[str, str]:
 
 def describe_helpers(*components: object) -> dict[str, str]:
     """Do the same for the user's global functions that the components call, however indirectly."""
-    return describe_code(*_helpers_of(*components))
-
-
-def mentions(component: object, text: str) -> bool:
-    """Return whether the user's code behind a component, or a function that it calls, has this string literal."""
-    functions = *functions_of(_definition_of(component)), *_helpers_of(component)
-    return any(text in code.co_consts for function in functions for code in _codes_in(function.__code__))
-
-
-def _helpers_of(*components: object) -> set[FunctionType]:
-    waiting = [function for component in components for function in functions_of(_definition_of(component))]
+    waiting = [function for component in components for function in functions_of(definition_of(component))]
     helpers: set[FunctionType] = set()
     while waiting:
         function = waiting.pop()
         for name in names_in(function.__code__):
             value = function.__globals__.get(name)
-            if isinstance(value, FunctionType) and not _is_installed(value) and value not in helpers:
+            if isinstance(value, FunctionType) and not is_installed(value) and value not in helpers:
                 helpers.add(value)
                 waiting.append(value)
-    return helpers
+    return describe_code(*helpers)
 
 
 def functions_of(definition: type | FunctionType) -> list[FunctionType]:
@@ -92,20 +82,21 @@ def functions_of(definition: type | FunctionType) -> list[FunctionType]:
 
 def names_in(code: CodeType) -> Iterator[str]:
     """Yield the globals and attributes that some code names, with those of the functions inside it."""
-    for part in _codes_in(code):
+    for part in codes_in(code):
         yield from part.co_names
 
 
-def _codes_in(code: CodeType) -> Iterator[CodeType]:
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    """Yield some code, and that of the functions inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _codes_in(constant)
+            yield from codes_in(constant)
 
 
 def is_users(component: object) -> bool:
     """Return whether a class, function, method or object is defined outside Espalier and the libraries below it."""
-    return _is_users(_definition_of(component))
+    return _is_users(definition_of(component))
 
 
 def _texts_of(component: object) -> Iterator[tuple[str, str]]:
@@ -114,7 +105,7 @@ def _texts_of(component: object) -> Iterator[tuple[str, str]]:
         numbers = [one for one in (*component.args, *component.keywords.values()) if isinstance(one, int | float)]
         yield from ((name, f"{text} {numbers}") for name, text in _texts_of(component.func))
         return
-    definition = _definition_of(component)
+    definition = definition_of(component)
     if isinstance(definition, type):
         for base in filter(_is_users, definition.__mro__):
             yield from _members_of(base)
@@ -149,7 +140,7 @@ def _is_plain(value: object) -> bool:
     return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, _PLAIN_VALUES)
 
 
-def _definition_of(component: object) -> type | FunctionType:
+def definition_of(component: object) -> type | FunctionType:
     """Return the function or class that holds a component's code."""
     while isinstance(component, functools.partial) or inspect.ismethod(component):
         component = component.func if isinstance(component, functools.partial) else component.__func__
@@ -162,7 +153,8 @@ def _is_users(definition: type | FunctionType) -> bool:
     return (definition.__module__ or "").split(".")[0] not in _LIBRARIES
 
 
-def _is_installed(definition: type | FunctionType) -> bool:
+def is_installed(definition: type | FunctionType) -> bool:
+    """Return whether a definition belongs to Python or to an installed package."""
     path = getattr(sys.modules.get(definition.__module__), "__file__", None) or ""
     return not _is_users(definition) or path.startswith(_INSTALLED) or "site-packages" in path
 

@@ -15,6 +15,7 @@ from framework.config.schema import MODEL_ROLES, Change
 from framework.core import ConfigError, Model, Tokenizer, UserError, bullets
 from framework.core.runtime import distributed
 from framework.core.secret import hidden
+from framework.core.used_code import describe_used_code
 from framework.core.user_code import SCHEME, describe_code
 from framework.engine import Engine
 from framework.losses import LOSSES
@@ -71,6 +72,8 @@ class RunIdentity:
         )
         self.contents: dict[str, str] = {}
         self.details: dict[str, Any] = {"code": code, "code_scheme": SCHEME}
+        if used := describe_used_code(*objective.users_components()):
+            self.details["used_code"] = {name: found for name, found in used.items() if name not in code}
         self.add_optimizers(*optimizers, objective.source.loaded)
 
     def add_optimizers(self, optimizer: Optimizer | None, scheduler: LRScheduler | None, model: Model | None) -> None:
@@ -99,17 +102,23 @@ class RunIdentity:
                 self.details[f"{key}.config"] = fingerprint.settings
                 self.details["code"] |= fingerprint.code
         adapter = self.engine.setup.model.active_peft_config.to_dict() if has_adapter(self.engine.setup.model) else None
-        judges = [one for one in self.engine.workload.companions if isinstance(one, RewardModel)]
-        rewards = [one for one in self.engine.workload.companions if isinstance(one, Reward)]
+        self.add_rewards()
         self.details |= {
-            "reward_files": [_hash_of_json(one.file_content) for one in rewards if one.file_content is not None],
-            "reward_models": [{"name": hidden(one.source.name), "weights": one.weights} for one in judges],
             "base_weights": own.base,
             "left_out_weights": own.left_out,
             "peft_config": json.loads(json.dumps(adapter, default=_as_json)),
             "is_as_configured": self.engine.setup.is_as_configured,
             "has_model_code": self.engine.has_users_model_code,
             "transformers": version("transformers"),
+        }
+
+    def add_rewards(self) -> None:
+        """Add the files and the weights that the reward functions have loaded."""
+        judges = [one for one in self.engine.workload.companions if isinstance(one, RewardModel)]
+        rewards = [one for one in self.engine.workload.companions if isinstance(one, Reward)]
+        self.details |= {
+            "reward_files": [_hash_of_json(one.file_content) for one in rewards if one.file_content is not None],
+            "reward_models": [{"name": hidden(one.source.name), "weights": one.weights} for one in judges],
         }
 
     def state_dict(self) -> dict[str, Any]:
@@ -179,6 +188,10 @@ class RunIdentity:
                 elif name not in now["code"]:
                     yield Difference("code", f"{name} is gone")
                 elif before["code"][name] != now["code"][name]:
+                    yield Difference("code", f"{name} has been edited")
+            # What is new or gone here has a caller that has been edited.
+            for name, found in sorted(now.get("used_code", {}).items()):
+                if before.get("used_code", {}).get(name, found) != found:
                     yield Difference("code", f"{name} has been edited")
 
 

@@ -201,6 +201,7 @@ def misjudged(name, solution, right, wrong):
     return {answer: score for answer, score in zip(expected, given, strict=True) if score != expected[answer]}
 
 
+@pytest.mark.slow_except("markdown", "scripts", "grouping", "yes", "tea", "choice")
 @pytest.mark.parametrize("case", PLAIN)
 def test_math_reads_answers_as_models_write_them(case):
     assert misjudged("math", *PLAIN[case]) == {}

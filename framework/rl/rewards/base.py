@@ -12,7 +12,7 @@ from framework.config.checker import with_declared_secrets
 from framework.config.rollout import AnyReward
 from framework.config.signature import read_signature
 from framework.core import Registry
-from framework.core.user_code import mentions
+from framework.core.used_code import mentions
 from framework.data import Example
 from framework.data.layouts.messages import Message
 from framework.engine import Companion

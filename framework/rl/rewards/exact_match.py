@@ -1,5 +1,6 @@
 """The reward for an answer that is the solution's very text."""
 
+import itertools
 import re
 
 from framework.config import Name
@@ -12,6 +13,10 @@ from framework.rl.rewards.solution_reward import Scalar, SolutionReward
 _WRAPPED = re.compile(r"\$?\\boxed\{(.*)\}\$?|<answer>(.*)</answer>", re.DOTALL)
 _WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9]\d*+|[1-9]\d{0,2}(?:,\d{3})++))(?:\.0++)?")
 _NUMERAL = re.compile(r"[-+\d.,' eE]++")
+_FORMS = "{}", " {}", "{}.", "{}.0", "**{}**", "\\boxed{{{}}}", "<answer>{}</answer>"
+_PATTERN_TOKEN = re.compile(
+    r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|(?P<opening>(?P<capturing>\((?!\?)|\(\?P<\w+>)|\()|\)", re.S
+)
 _FINAL_LINE = re.compile(r"\n#### ?([^\n]++)\Z")
 
 
@@ -28,29 +33,60 @@ class ExactMatch(SolutionReward):
 
     def __init__(self, pattern: Name | None = None, ignore_case: bool = False) -> None:
         self.pattern = compiled_pattern(pattern) if pattern else None
+        self.captured = _captured_by(self.pattern) if self.pattern else None
         self.ignore_case = ignore_case
+
+    def part_to_judge(self, answer: str) -> str:
+        if self.pattern is None:
+            return answer
+        matches = list(self.pattern.finditer(answer))
+        return (matches[-1][min(1, self.pattern.groups)] or "").strip() if matches else ""
 
     def objection_to_scalar(self, solution: Scalar) -> str | None:
         text = str(solution)
         if "<think>" in text or "</think>" in text:
             return "has reasoning, which is no part of an answer"
-        return None if plain_characters(text).strip() else "is empty"
+        accepted = _accepted(text)
+        if not all(accepted):
+            return "is empty"
+        forms = (
+            form.format(one) for written in (text, *accepted) for one in (written, _key(written)) for form in _FORMS
+        )
+        if self.captured and not text.startswith(("{", "[")) and not any(map(self.captured.fullmatch, forms)):
+            return "is nothing that the reward's 'pattern' can match"
+        return None
 
     def is_right(self, answer: str, solution: Scalar, question: str) -> bool:
-        if self.pattern:
-            matches = list(self.pattern.finditer(answer))
-            answer = matches[-1][min(1, self.pattern.groups)] or "" if matches else ""
         spellings = _spellings(answer)
         if not isinstance(solution, str | bool):  # A number has no spelling of its own.
-            (expected,) = read_numbers(str(solution)) or [None]
             given = [number for text in filter(_NUMERAL.fullmatch, spellings) for number in read_numbers(text)]
-            return str(solution) in spellings or any(expected and are_equal(number, expected) for number in given)
-        text = plain_characters(str(solution)).strip()
-        final_line = _FINAL_LINE.search(text)  # GSM8K's worked solutions end so.
-        accepted = [text, final_line[1].rstrip("!.")] if final_line else [text]
+            pairs = itertools.product(given, read_numbers(str(solution)))
+            return str(solution) in spellings or any(itertools.starmap(are_equal, pairs))
         ignores_case = self.ignore_case or isinstance(solution, bool)
-        keys = {_key(one, ignores_case) for one in accepted}
+        keys = {_key(one, ignores_case) for one in _accepted(str(solution))}
         return any(_key(one, ignores_case) in keys for one in spellings)
+
+
+def _captured_by(pattern: re.Pattern[str]) -> re.Pattern[str] | None:
+    """Return the pattern of the part that becomes the answer, or None if that depends on the text around it."""
+    source = pattern.pattern
+    opened = []
+    for token in _PATTERN_TOKEN.finditer(source):
+        if token["opening"]:
+            is_first = bool(token["capturing"]) and not any(start for start in opened)
+            opened.append(token.end() * is_first)
+        elif token[0] == ")" and opened and (start := opened.pop()):
+            source = source[start : token.start()]
+            break
+    if pattern.flags & re.VERBOSE or re.search(r"\(\?(?:[=!(#]|<[=!]|P=)|\\[1-9bB]", source):
+        return None
+    return re.compile(source, pattern.flags | re.IGNORECASE)
+
+
+def _accepted(solution: str) -> list[str]:
+    text = plain_characters(solution).strip()
+    final_line = _FINAL_LINE.search(text)  # GSM8K's worked solutions end so.
+    return [text, final_line[1].rstrip("!.")] if final_line else [text]
 
 
 def _spellings(answer: str) -> list[str]:
@@ -63,7 +99,7 @@ def _spellings(answer: str) -> list[str]:
     return spellings
 
 
-def _key(text: str, ignores_case: bool) -> str:
+def _key(text: str, ignores_case: bool = False) -> str:
     """A table may write 2500 as 2500.0 or 2,500. Other texts, such as 007 and 3.10, may be names."""
     if number := _WHOLE_NUMBER.fullmatch(text):
         return number[1].replace(",", "")

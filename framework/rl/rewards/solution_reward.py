@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from framework.data.tokens.replies import answer_of
+from framework.rl.rewards.answers.final_answer import within_tags
 from framework.rl.rewards.answers.json_values import is_json_of
 from framework.rl.rewards.base import RuleReward, TextOrMessages
 
@@ -25,7 +26,7 @@ class SolutionReward(RuleReward):
     ) -> list[float | None]:
         questions = list(map(_question, prompts)) or [""] * len(completions)
         return [
-            None if self.objection(one) else float(self._fits(answer_of(completion), one, question))
+            None if self.objection(one) else float(self._fits(self.part_to_judge(answer_of(completion)), one, question))
             for completion, one, question in zip(completions, solution, questions, strict=True)
         ]
 
@@ -41,6 +42,10 @@ class SolutionReward(RuleReward):
             return "is empty"
         return self.objection_to_scalar(solution)
 
+    def part_to_judge(self, answer: str) -> str:
+        """Return the part of an answer that is compared."""
+        return answer
+
     def objection_to_scalar(self, solution: Scalar) -> str | None:
         """Do the same for a text that is not empty, a number or a truth value."""
         raise NotImplementedError
@@ -53,7 +58,9 @@ class SolutionReward(RuleReward):
         if isinstance(solution, Scalar):
             return bool(answer) and (_is_same_object(answer, solution) or self.is_right(answer, solution, question))
         alternatives = solution if isinstance(solution, list) else []
-        return is_json_of(answer, solution) or any(self._fits(answer, one, question) for one in alternatives)
+        return is_json_of(within_tags(answer).strip(), solution) or any(
+            self._fits(answer, one, question) for one in alternatives
+        )
 
 
 def _question(prompt: TextOrMessages) -> str:
@@ -66,5 +73,5 @@ def _is_same_object(answer: str, solution: Scalar) -> bool:
     """A table holds an object or a list as its text."""
     if isinstance(solution, str) and solution.lstrip().startswith(("{", "[")):
         with suppress(ValueError):
-            return is_json_of(answer, json.loads(solution))
+            return is_json_of(within_tags(answer).strip(), json.loads(solution))
     return False

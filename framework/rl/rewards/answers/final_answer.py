@@ -37,7 +37,7 @@ class Passage:
     def of(written: str) -> "Passage":
         """Return the passage of a text as it was written."""
         text, emphasized = without_emphasis(plain_math(written))
-        text = _within_tags(text).replace("**", "^").strip()
+        text = within_tags(text).replace("**", "^").strip()
         markers = [match.end() for match in words.MARKER.finditer(text)]
         centre = text.rfind(BOX) if BOX in text else markers[-1] if markers else len(text)
         start = max(0, centre - _WINDOW)
@@ -99,7 +99,7 @@ def final_answer(
     return FinalAnswer(offered, [term for term in denied if term.start > terms[index].start], is_clear)
 
 
-def _within_tags(text: str) -> str:
+def within_tags(text: str) -> str:
     """Return what the last `<answer>` tags hold. Other tags just before them offer an alternative."""
     tags = list(_TAGS.finditer(text))[-2:]
     if len(tags) == 2 and tags[0][1].strip() != tags[1][1].strip():

@@ -34,7 +34,7 @@ def _parsed(latex: str) -> Any:
 
 def _is_vast(formula: Any) -> bool:
     """Return whether working it out would take a power or a factorial with millions of digits."""
-    import sympy
+    import sympy  # type: ignore[import-untyped]
 
     for part in sympy.postorder_traversal(formula):
         if isinstance(part, sympy.Pow | sympy.factorial | sympy.binomial | sympy.gamma):

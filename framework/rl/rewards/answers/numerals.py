@@ -64,7 +64,7 @@ class Number:
 
     def times(self, factor: Fraction | int) -> "Number":
         """Return the multiple of this number."""
-        return replace(self, value=self.value * factor, step=self.step * abs(factor))
+        return replace(self, value=self.value * factor, step=abs(self.step * factor))
 
 
 def read_numbers(text: str, decimal_comma: bool = False) -> list[Number]:

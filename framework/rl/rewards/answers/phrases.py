@@ -4,7 +4,7 @@ import re
 
 from framework.rl.rewards.answers import vocabulary as words
 from framework.rl.rewards.answers.final_answer import Passage
-from framework.rl.rewards.answers.terms import BOX, boxes
+from framework.rl.rewards.answers.terms import BOX, Term, boxes
 
 _PUNCTUATION = " \n.,;:!?。'\"“”„«»「」『』()[]$\\"
 _CLAUSE_END = re.compile(r"[,;:!?。\n]|\.(?!\S)| - |\N{EM DASH}")
@@ -55,8 +55,8 @@ def says(passage: Passage, phrase: str) -> bool:
 
 def _boxes_say(passage: Passage, phrase: str) -> bool:
     text = passage.text
-    *earlier, last = list(boxes(text)) or [None]
-    if last is None or words.DENIAL_BEFORE.search(text[: last.start][-60:]) or words.DENIAL_AFTER.match(text, last.end):
+    *earlier, last = list(boxes(text)) or [Term(0, 0, "")]
+    if words.DENIAL_BEFORE.search(text[: last.start][-60:]) or words.DENIAL_AFTER.match(text, last.end):
         return False
     if words.OR.match(text[last.end :].lstrip(_PUNCTUATION)) or any(bare_phrase(box.text) != phrase for box in earlier):
         return False
