@@ -22,7 +22,7 @@ def train(make):
             REWARDS.register_module(module_cls=function, force=True)
         settings = {
             "train.rewards": [getattr(one, "__name__", one) for one in rewards],
-            "train.rollout": online.ROLLOUT,
+            "train.rollout": online.ROLLOUT | {"patience": None},
         }
         settings |= {"train.dataloader": {"global_batch_size": 2, "shuffle": False}}
         (trainer := make("grpo", rows or online.prompts(2), settings | options)).train()

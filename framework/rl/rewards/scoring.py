@@ -5,7 +5,6 @@ import itertools
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import chdir
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
@@ -17,12 +16,11 @@ from framework.config.signature import read_signature
 from framework.core import StepNotTaken, bullets
 from framework.core.runtime import distributed
 from framework.core.user_calls import call_all, describe_failure
-from framework.data import Example
-from framework.rl.rewards.base import ENVIRONMENTS, Reward, TextOrMessages, build_reward, reads_environments
+from framework.rl.rewards.base import ENVIRONMENTS, TextOrMessages, build_reward, reads_environments
 from framework.rl.rewards.form import LengthPenalty
 from framework.rl.rewards.reward_model import RewardModel
-from framework.rl.rewards.solution_check import SolutionCheck
 
+_LARGEST_TOTAL = 1e30
 _ADVICE = "No step is lost. If you correct the function, go on with train.resume_despite=code."
 
 
@@ -86,18 +84,10 @@ class RewardScorer:
     """
 
     def __init__(self, sections: Sequence[Mapping[str, Any]], timeout: float) -> None:
-        self.sections = sections
         self.functions: dict[str, Any] = {section["name"]: build_reward(section) for section in sections}
         self.weights: dict[str, float] = {section["name"]: section["weight"] for section in sections}
         self.by_group = {name for name, function in self.functions.items() if reads_environments(function)}
         self.timeout = timeout
-
-    def check_rows(self, examples: Sequence[Example], max_new_tokens: int = 0, has_environment: bool = False) -> None:
-        """Raise a UserError that names the rows of prompts which these rewards would misjudge. It needs no weights."""
-        SolutionCheck(self.sections, has_environment).require(examples)
-        for function in self.functions.values():
-            if isinstance(function, Reward):
-                function.check_prompts(examples, max_new_tokens)
 
     def __call__(self, completions: Sequence[Completion], trainer_state: object) -> Scores:
         """Return the scores of a global batch. `trainer_state` is passed on to the functions that take it."""
@@ -112,8 +102,13 @@ class RewardScorer:
                 prefix = "environment/" if one.environment_name in self.functions else ""
                 values = by_name.setdefault(prefix + one.environment_name, np.full(len(completions), np.nan))
                 values[index] = one.own_reward
+        with np.errstate(over="ignore", invalid="ignore"):
+            total = self._total(by_name, len(completions))
+        if too_large := [one for one, value in zip(completions, total, strict=True) if abs(value) > _LARGEST_TOTAL]:
+            problem = f"the rewards add up to more than {_LARGEST_TOTAL:g}, which training cannot hold"
+            raise StepNotTaken(f"{problem},{_on_rows(too_large)}{_ADVICE}")
         logging = [call for name in self.functions if not self._is_spread(name) for call in calls if call.name == name]
-        return Scores(by_name, self._total(by_name, len(completions)), *_logged(logging, len(completions)))
+        return Scores(by_name, total, *_logged(logging, len(completions)))
 
     def _is_spread(self, name: str) -> bool:
         return name not in self.by_group and _declares(self.functions[name], "scores_each_alone")
@@ -152,8 +147,7 @@ class RewardScorer:
         return calls
 
     def _results(self, calls: Sequence[_Call], completions: Sequence[Completion], state: object) -> list[object]:
-        with chdir("."):  # The run's paths may be relative, so it returns to its folder if a function leaves that.
-            return call_all([self._bound(call, completions, state) for call in calls], self.timeout)
+        return call_all([self._bound(call, completions, state) for call in calls], self.timeout)
 
     def _bound(self, call: _Call, everything: Sequence[Completion], state: object) -> Callable[[], object]:
         """Return a call of the function with copies of the arguments that it takes, since it may change them."""
@@ -258,6 +252,9 @@ def _checked(name: str, result: object, completions: Sequence[Completion]) -> li
 
 
 def _failure(name: str, problem: str, completions: Sequence[Completion]) -> StepNotTaken:
+    return StepNotTaken(f"the reward function '{name}' {problem},{_on_rows(completions)}{_ADVICE}")
+
+
+def _on_rows(completions: Sequence[Completion]) -> str:
     places = list(dict.fromkeys(completion.place for completion in completions))
-    rows = f" on {places[0]}. " if len(places) == 1 else f" on these rows:\n{bullets(places, 8)}\n"
-    return StepNotTaken(f"the reward function '{name}' {problem},{rows}{_ADVICE}")
+    return f" on {places[0]}. " if len(places) == 1 else f" on these rows:\n{bullets(places, 8)}\n"

@@ -4,8 +4,6 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from framework.core import DataError, bullets
-from framework.data import Example
 from framework.rl.rewards.base import build_reward
 from framework.rl.rewards.solution_reward import SolutionReward
 
@@ -38,17 +36,6 @@ class SolutionCheck:
         """Return the problem of a row and its fix, or None."""
         problem = self._problem(columns.get("solution"))
         return f"{problem} {self._advice()}" if problem else None
-
-    def require(self, examples: Sequence[Example]) -> None:
-        """Raise a DataError that names the rows with a problem."""
-        found = [
-            f"{example.place}: {problem}"
-            for example in (examples if self.rewards else ())
-            if (problem := self._problem(example.extras["columns"].get("solution")))
-        ]
-        if found:
-            rows = f"{len(found):,} of {len(examples):,} rows"
-            raise DataError(f"no answer could earn the reward of {rows}:\n{bullets(found, 8)}\n{self._advice()}")
 
     def _problem(self, solution: object) -> str | None:
         if solution is None:
