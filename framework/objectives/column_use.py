@@ -37,9 +37,7 @@ def column_use(rewards: Iterable[Function], resets: Mapping[str | None, Function
 
 
 def _names(readings: Iterable[_Reading]) -> tuple[str, ...]:
-    return tuple(
-        sorted({name for one in readings for name in one.names}.difference(GIVEN_ARGUMENTS, [ENVIRONMENTS]))
-    )
+    return tuple(sorted({name for one in readings for name in one.names}.difference(GIVEN_ARGUMENTS, [ENVIRONMENTS])))
 
 
 def _reading(function: Function) -> _Reading:

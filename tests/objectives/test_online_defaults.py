@@ -70,9 +70,7 @@ def test_a_run_that_cannot_learn_stops_and_says_why(steps, taken, cause):
     assert play(steps, patience=None) == (len(steps), None)
 
 
-@pytest.mark.parametrize(
-    "steps", [[ALIKE, ALIKE, RANKED, *[ALIKE] * 9], [RANKED, *[CUT_OFF] * 9], [OUT_OF_TURNS] * 9]
-)
+@pytest.mark.parametrize("steps", [[ALIKE, ALIKE, RANKED, *[ALIKE] * 9], [RANKED, *[CUT_OFF] * 9], [OUT_OF_TURNS] * 9])
 def test_a_run_that_has_learnt_goes_on(steps):
     assert play(steps) == (len(steps), None)
 
