@@ -72,6 +72,7 @@ class Answerer:
             for function in self.source.scorer.functions.values():
                 if isinstance(function, Reward):
                     function.load(trainer.engine.setup)
+            trainer.identity.add_rewards()
             return
         trainer.engine.load()
         if checkpoint is not None:

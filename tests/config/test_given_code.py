@@ -11,7 +11,9 @@ from framework import REWARDS, TOOLS, Config, build_trainer
 from framework.config import Checker
 from framework.config.given_code import with_names
 from framework.core import ConfigError, Registry, UserError
-from tests.support import online
+from framework.sampling.given_replies import ScriptedPolicy
+from tests.support import online, tiny
+from tests.support.rows import tokenizer_for
 from tests.support.runs import logged
 
 SHORT = {"train.rollout": online.ROLLOUT, "train.dataloader.global_batch_size": 2, "train.export": False}
@@ -47,7 +49,7 @@ class Shelf:
         """
         return self.size
 
-    def score(self, completions):
+    def _score(self, completions):
         return [float(self.size)] * len(completions)
 
 
@@ -63,9 +65,9 @@ def test_every_kind_of_callable_gets_a_name_of_its_own_and_no_registry_changes()
         return []
 
     before = dict(REWARDS.modules["default"])
-    given = [count_of, lambda completions: [], lambda completions: [], partial(count_of, below=5), Shelf().score]
+    given = [count_of, lambda completions: [], lambda completions: [], partial(count_of, below=5), Shelf()._score]
     sections = named(rewards=[*given, Shelf(), regex, {"type": REWARDS.get("exact-match"), "weight": 2}])["rewards"]
-    names = ["count_of", "lambda", "lambda-2", "count_of-2", "score", "Shelf", "own-regex", "exact-match"]
+    names = ["count_of", "lambda", "lambda-2", "count_of-2", "_score", "Shelf", "own-regex", "exact-match"]
     assert [section["name"] for section in sections] == names
     assert [REWARDS.get(section["type"]) for section in sections[:3]] == given[:3]
     assert sections[3] == {"type": "count_of", "name": "count_of-2", "below": 5}
@@ -95,6 +97,36 @@ def test_an_environment_may_be_a_class_wherever_its_name_may_stand():
 def test_what_cannot_work_is_refused_by_its_key(rollout, message):
     with pytest.raises(ConfigError, match=message):
         named(rollout=rollout)
+
+
+def test_given_tools_and_environments_are_called_and_a_bound_argument_stays_hidden(make):
+    tokens = tokenizer_for("qwen3")
+    rollout = {
+        "tools": [partial(look_up, table={"a": "x"}), Shelf(7)],
+        "environment": {"class": Shelf, "partial": partial(Shelf, size=2, items=object()), "factory": lambda: Shelf(3)},
+    }
+
+    def size(environments):
+        return [float(one.size) for one in environments]
+
+    model = tiny.save("model", tokens=tokens, vocab_size=len(tokens))
+    rows = [{"prompt": "Go", "environment": name} for name in rollout["environment"]]
+    trainer = make("grpo", rows, {"model.name_or_path": model, "train.rollout": rollout, "train.rewards": size})
+    calls = (
+        ("look_up", {"key": "a", "times": 2}),
+        ("look_up", {"key": "a", "table": {"a": "y"}}),
+        ("Shelf", {"item": ""}),
+    )
+    texts = [f"<tool_call>{json.dumps({'name': name, 'arguments': given})}</tool_call>" for name, given in calls]
+    turns = [tokens.encode(f"{text}<|im_end|>") for text in [*texts, "Done."]]
+    policy = ScriptedPolicy({row: [turns] for row in (1, 2, 3)}, trainer.data.encoder.stop_tokens)
+    result = trainer.objective.rollout_source.rollouts(list(trainer.data.train.examples), 1, (0,), policy, None)
+    assert result.scores.total.tolist() == [1, 2, 3]
+    episode = result.episodes[0]
+    found, refused, counted = (message["content"] for message in episode.messages if message["role"] == "tool")
+    assert (found, refused.startswith("Error"), counted) == ("xx", True, "7")
+    shown = [list(tool["function"]["parameters"]["properties"]) for tool in episode.tools]
+    assert shown == [["key", "times"], ["item"]]
 
 
 @pytest.mark.slow
