@@ -49,6 +49,8 @@ PLAIN = {
             "The answer is 6 rows × 7 pears = 42 pears.",
             "The crate holds **42** pears, in 3 layers.",
             "42 pears (3 boxes of 14)",
+            "He has 42 pears after the 2nd stop.",
+            "Sam knows 40 + 2 = 42 digits of pi.",
             "On day 3, 42 pears remain.",
             "5 * 7 = 35\n35 + 7 = 42",
             "1. Count the rows.\n2. Multiply: 6 x 7 = 42",
@@ -124,6 +126,7 @@ PLAIN = {
         ["7", "5.2e30"],
     ),
     "tiny": (3.2e-19, [r"3.2 \cdot 10^{-19} C", "3,2e-19", "It is 3.2 x 10^-19."], [r"9.4 \times 10^{-31}", "0"]),
+    "vast": ("1, 2", [], ["21e9999", "9" * 5000]),
     "zero": (0, ["0", "0.0", "-0", "zero"], ["1e-30", ""]),
     "one": (1, ["one"], ["No one knows.", "我不知道一切"]),
     "yes": (

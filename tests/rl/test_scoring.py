@@ -165,8 +165,8 @@ def test_bad_solutions_are_named_before_weights_load_and_the_advice_works(make, 
     options = {"train.rewards": ["math", PENALTY]}
     with pytest.raises(DataError, match=r"row 2.*'math'.*n/a.*dataset\.columns\.solution"):
         make("grpo", rows, options)
-    assert len(make("grpo", rows, options | {"dataset.columns.solution": "result"}).data.examples) == 2
-    assert len(make("grpo", rows, options | {"dataset.on_bad_row": "skip"}).data.examples) == 1
+    assert len(make("grpo", rows, options | {"dataset.columns.solution": "result"}).data.train.examples) == 2
+    assert len(make("grpo", rows, options | {"dataset.on_bad_row": "skip"}).data.train.examples) == 1
 
 
 @pytest.fixture

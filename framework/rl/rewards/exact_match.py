@@ -70,10 +70,10 @@ class ExactMatch(SolutionReward):
 def _captured_by(pattern: re.Pattern[str]) -> re.Pattern[str] | None:
     """Return the pattern of the part that becomes the answer, or None if that depends on the text around it."""
     source = pattern.pattern
-    opened = []
+    opened: list[int] = []
     for token in _PATTERN_TOKEN.finditer(source):
         if token["opening"]:
-            is_first = bool(token["capturing"]) and not any(start for start in opened)
+            is_first = bool(token["capturing"]) and not any(opened)
             opened.append(token.end() * is_first)
         elif token[0] == ")" and opened and (start := opened.pop()):
             source = source[start : token.start()]

@@ -159,7 +159,8 @@ def _result_of_last_sentence(passage: Passage, terms: Sequence[Term], given: Col
     preferences: list[Callable[[Term], bool]] = [
         lambda term: not _ASIDE.search(text[max(start, term.start - _NEAR) : term.start]),
         lambda term: term.text in stressed,
-        lambda term: term.text.lstrip("\\$") not in given,
+        lambda term: term.text != "\\pi" and term.unit not in ("st", "nd", "rd", "th"),
+        lambda term: term.text.lstrip("\\$") not in given or text[: term.start].rstrip().endswith("="),
     ]
     for is_preferred in preferences:
         indices = [index for index in indices if is_preferred(terms[index])] or indices

@@ -38,7 +38,7 @@ DIGITS = r"(?:\d{1,3}(?:[ ']\d{3}(?!\d))++(?:[.,]\d++)?|\d++(?:[.,]\d++)*+|(?<![
 """A pattern for a number's digits with the signs between them."""
 SCALE = _one_of(_SCALES)
 PERCENT = r"(?:%|(?i:percent|per cent|prozent|pour cent|por ciento)|パーセント)"
-_EXPONENT = r"[eE]([-+]?\d{1,4})| ?(?:\\times|\\cdot|[x*]) ?10 ?\^ ?[{(]?([-+]?\d{1,4})[})]?"
+_EXPONENT = r"[eE]([-+]?\d{1,3})| ?(?:\\times|\\cdot|[x*]) ?10 ?\^ ?[{(]?([-+]?\d{1,3})[})]?"
 _DECIMAL = re.compile(rf"({DIGITS})\.?(?:{_EXPONENT})?")
 _FRACTION = re.compile(r"(?:(\d+) )?(\d+) ?/ ?(\d+)|(\d+)? ?\\frac ?(?:\{(\d+)\}|(\d)) ?(?:\{(\d+)\}|(\d))")
 _REPEATING = re.compile(r"(\d*)\.(\d*) ?\\overline\{(\d+)\}")
