@@ -53,8 +53,12 @@ def blocks(page, language):
 def shortened(config):
     """Return the overrides that cut a run short. tests/cli/test_examples.py trains the examples for longer."""
     overrides = ["train.max_iters=2"]
-    if Path(config).is_file() and Config.from_file(config).safe_get("train.rollout.max_new_tokens"):
+    cfg = Config.from_file(config) if Path(config).is_file() else Config()
+    is_online = cfg.safe_get("train.type") == "grpo-trainer"
+    if is_online or cfg.safe_get("train.rollout.max_new_tokens"):
         overrides.append("train.rollout.max_new_tokens=8")
+    if is_online:  # A random model earns no reward.
+        overrides.append("train.rollout.patience=null")
     return overrides
 
 
@@ -95,6 +99,8 @@ def run(words):
             subprocess.run([sys.executable, *local, *arguments, "train.max_iters=1"], check=True, cwd=".")
         case ["espalier", "train", config, *arguments]:
             assert main(["train", config, *arguments, *shortened(config)]) == 0, words
+        case ["espalier", "sample", config, *arguments] if "--replies" not in arguments:
+            assert main(["sample", config, *arguments, *shortened(config), "dataset.max_rows=8"]) == 0, words
         case ["espalier", *arguments]:
             assert main(arguments) == 0, words
         case _:

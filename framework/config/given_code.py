@@ -117,7 +117,7 @@ def _as_section(item: object) -> dict[str, Any]:
 def _with_options(section: dict[str, Any], reserved: set[str]) -> dict[str, Any]:
     """Make a partial's numbers and texts options of its section, where they are stored and compared on resuming."""
     code = section["type"]
-    if not isinstance(code, partial) or vars(code):  # Its attributes, such as a name, would be lost.
+    if not isinstance(code, partial) or code.__dict__:  # Its attributes, such as a name, would be lost.
         return section
     free = parameter_names(code.func) - reserved - {"type"}
     options = {
@@ -161,13 +161,11 @@ def _as_tool(code: Code) -> Code:
         return code
     bound = code if isinstance(code, partial) else partial(code)
     function = bound.func if inspect.isroutine(bound.func) else bound.func.__call__  # type: ignore[operator]
-    tool = partial(function, *bound.args, **bound.keywords)
+    tool: Any = partial(function, *bound.args, **bound.keywords)
     annotations = {name: parameter.annotation for name, parameter in read_signature(function).parameters.items()}
     shown = [one for one in inspect.signature(tool).parameters.values() if one.name not in bound.keywords]
-    vars(tool).update(
-        __name__=_own_name(code),
-        __doc__=vars(bound).get("__doc__") or function.__doc__ or bound.func.__doc__,
-        __signature__=inspect.Signature(shown),
-        __annotations__={one.name: annotations[one.name] for one in shown if one.annotation is not one.empty},
-    )
+    tool.__name__ = _own_name(code)
+    tool.__doc__ = bound.__dict__.get("__doc__") or function.__doc__ or bound.func.__doc__
+    tool.__signature__ = inspect.Signature(shown)
+    tool.__annotations__ = {one.name: annotations[one.name] for one in shown if one.annotation is not one.empty}
     return tool

@@ -172,4 +172,4 @@ def _report(tally: Tally, job: Job, rule: PassRule) -> None:
     if tally.faulted:
         warn(f"{tally.faulted:,} completions have no reward, because of a fault that is not the model's.")
     if tally.summary()["pass@1"] == 0:
-        say(f"nothing has passed: {rule}. For rewards on another scale, set --pass-on or --pass-at.", style="yellow")
+        say(f"nothing has passed, which takes {rule}. For another bar, set --pass-on or --pass-at.", style="yellow")

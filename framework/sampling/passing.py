@@ -56,7 +56,7 @@ class PassRule:
     def __str__(self) -> str:
         heaviest = max(self.judges.values())
         names = " and ".join(f"'{name}'" for name, weight in self.judges.items() if weight == heaviest)
-        return f"a completion passes with {self.threshold:g} or more from {names}"
+        return f"{self.threshold:g} or more from {names}"
 
 
 def pass_at(k: int, samples: int, passed: int) -> float:
