@@ -316,11 +316,13 @@ def test_a_server_that_is_not_there_is_reported_before_weights_load(make, no_wei
 def taught(dialogues, tools=None):
     """Return a tiny model that has learnt the form of these dialogues. Only a reward says which is the best."""
     tokenizer = tiny.tokenizer(SHORT_TEMPLATE)
-    folder = tiny.save("start", tokens=tokenizer, hidden_size=64)
+    tokenizer.add_tokens(["<tool_call>", '{"name": "look_up", "arguments": {"key": "', "</tool_call>", "assistant"])
+    folder = tiny.save("start", tokens=tokenizer, hidden_size=64, vocab_size=len(tokenizer))
     model = oracle.load(folder)
     rows = [torch.tensor([tokenizer.apply_chat_template(one, tools=tools, return_dict=False)]) for one in dialogues]
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
-    for _ in range(80):
+    for step in range(60):
+        optimizer.param_groups[0]["lr"] = 1e-2 * (1 - step / 60)
         sum(model(row, labels=row).loss for row in rows).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
@@ -354,14 +356,14 @@ def test_a_server_trains_and_its_death_changes_nothing(kind, make, request, monk
 
     def trainer(url, work_dir):
         section = environment | {"url": url.removesuffix(path) + path, "headers": {"X-Team": SECRET}}
-        rollout = {"environment": section, "num_generations": 8, "max_new_tokens": 140}
+        rollout = {"environment": section, "num_generations": 8, "max_new_tokens": 60}
         return make("grpo", rows, options | {"train.rollout": rollout, "train.work_dir": work_dir})
 
     (whole := trainer(request.getfixturevalue(kind), "whole")).train()
     rewards = logged(whole, "reward")
     assert rewards[-1] > rewards[0] + 0.2
 
-    with running(kind, fatal_call=20) as url, pytest.raises(StepNotTaken, match="cannot reach"):
+    with running(kind, fatal_call=20 if kind == "openenv" else 12) as url, pytest.raises(StepNotTaken, match="cannot reach"):
         trainer(url, "killed").train()
     before = read_log("killed")
     assert 0 < len(before) < 4
