@@ -363,7 +363,8 @@ def test_a_server_trains_and_its_death_changes_nothing(kind, make, request, monk
     rewards = logged(whole, "reward")
     assert rewards[-1] > rewards[0] + 0.2
 
-    with running(kind, fatal_call=20 if kind == "openenv" else 12) as url, pytest.raises(StepNotTaken, match="cannot reach"):
+    in_second_step = 20 if kind == "openenv" else 12
+    with running(kind, fatal_call=in_second_step) as url, pytest.raises(StepNotTaken, match="cannot reach"):
         trainer(url, "killed").train()
     before = read_log("killed")
     assert 0 < len(before) < 4

@@ -10,7 +10,7 @@ from framework.core import ConfigError, suggest
 from framework.core.secret import Secret, scrubbed
 from framework.rl.environments import remote
 from framework.rl.environments.base import ENVIRONMENTS, KEY, Server, Session
-from framework.rl.environments.openenv_actions import ActionSchema
+from framework.rl.environments.openenv_actions import ActionSchema, Rules
 from framework.rl.environments.remote import Json, talking_to
 from framework.rl.tools import Description
 
@@ -57,12 +57,8 @@ class OpenEnvServer(Server):
         self.url = re.sub("^ws", "http", url).rstrip("/").removesuffix("/ws")
         self.name = f"the OpenEnv server at {scrubbed(url)}"
         self.headers = headers or {}
-        self.actions = actions
-        self.observation = observation
+        self.rules = Rules(actions, observation, reward, unfinished_reward, step_errors)
         self.tools = tools
-        self.reward = reward
-        self.unfinished_reward = unfinished_reward
-        self.step_errors = step_errors
         self.max_wait = max_wait
         self.queue = SessionQueue(self.name, self.url, self.headers, max_sessions)
         self._schema: ActionSchema | None = None
@@ -79,18 +75,12 @@ class OpenEnvServer(Server):
             self._schema = schema
         return self._schema
 
-    def takes_text(self, schema: ActionSchema) -> bool:
-        """Return whether the text of a reply is the action."""
-        if self.actions == "auto":
-            return not schema.is_mcp and schema.main_field is not None
-        return self.actions == "text"
-
     async def describe(self) -> list[Description]:
         schema = await self.schema()
         # Every server is asked for a session, so that one which has none to give is found before weights load.
         async with self.queue.session(self.timeout, min(_MAX_WAIT_AT_START, self.timeout / 2)) as client:
             if not schema.is_mcp:
-                return [] if self.takes_text(schema) else [schema.as_tool()]
+                return [] if self.rules.takes_text(schema) else [schema.as_tool()]
             with talking_to(self.name):
                 listed = (await client.step({"type": "list_tools"})).observation.get("tools", ())
         tools = [remote.tool_description(one["name"], one["description"], one["input_schema"]) for one in listed]
@@ -99,14 +89,14 @@ class OpenEnvServer(Server):
     def session(self) -> Session:
         from framework.rl.environments.openenv_session import OpenEnvSession
 
-        return OpenEnvSession(self)
+        return OpenEnvSession(self.name, self.rules, self.schema, self.queue.session(self.timeout, self.max_wait))
 
     def _check_options(self, schema: ActionSchema, observations: list[Json]) -> None:
-        if schema.is_mcp and self.actions == "text":
+        if schema.is_mcp and self.rules.actions == "text":
             raise ConfigError(f"{KEY}.actions: {self.name} has MCP tools, and takes no text. Remove this key.")
         if self.tools and not schema.is_mcp:
             raise ConfigError(f"{KEY}.tools: {self.name} has no MCP tools to choose from. Remove this key.")
         fields = {name for observation in observations for name in observation.get("properties", ())}
-        for name in self.observation or ():
+        for name in self.rules.observation or ():
             if name not in fields:
                 raise ConfigError(f"{KEY}.observation: {self.name} has no field '{name}'. {suggest(name, fields)}")

@@ -63,6 +63,23 @@ class ActionSchema:
         return field.get("type") == "string" or any(map(self._takes_text, field.get("anyOf", ())))
 
 
+@dataclass(frozen=True)
+class Rules:
+    """The options of `OpenEnvServer` that say how an episode is played."""
+
+    actions: str
+    observation: Sequence[str] | None
+    reward: str
+    unfinished_reward: float
+    step_errors: str
+
+    def takes_text(self, schema: ActionSchema) -> bool:
+        """Return whether the text of a reply is the action."""
+        if self.actions == "auto":
+            return not schema.is_mcp and schema.main_field is not None
+        return self.actions == "text"
+
+
 def complaints_about(action: Json, errors: Sequence[Json]) -> str | None:
     """Return pydantic's errors as text if they are about this action.
 
