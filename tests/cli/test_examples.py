@@ -13,10 +13,11 @@ from tests.support.gpt3 import write_gpt3
 from tests.support.runs import assistant, read_log, user, weights
 
 CONFIGS = Path(__file__).parents[2] / "configs"
+NAMES = {path.name for path in CONFIGS.iterdir() if path.suffix in (".json", ".yaml")}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted(path.name for path in CONFIGS.iterdir() if path.suffix in (".json", ".yaml")))
+@pytest.mark.parametrize("name", sorted(NAMES - {"agent.json"}))  # A random model never names a city.
 def test_an_example_lowers_its_held_out_loss(name, saved, encoder):
     Path("configs").symlink_to(CONFIGS)
     model = (
@@ -37,6 +38,27 @@ def test_an_example_lowers_its_held_out_loss(name, saved, encoder):
     assert main(["train", f"configs/{name}", *overrides, "train.precision=fp32", "train.max_epochs=1"]) == 0
     first, *_, last = read_log("run", "eval")
     assert last["reward"] > first["reward"] if name == "grpo.json" else last["loss"] < first["loss"]
+
+
+@pytest.mark.slow
+def test_the_agents_task_needs_both_turns_and_holds_out_its_cities(saved, espalier):
+    train, val = (
+        [json.loads(line)["route"] for line in (CONFIGS / "data" / name).read_text().splitlines()]
+        for name in ("parcels.jsonl", "parcels_val.jsonl")
+    )
+    assert not {city for route in train for city in route} & {city for route in val for city in route}
+    code = (CONFIGS / "agent.py").read_text().partition("\n\n")[2]
+    assert code in (CONFIGS.parent / "docs/tutorials/agent.md").read_text()
+    start, depot, end = train[0]
+    visits = [[depot, end], [depot, depot], [start, end], [end], [f"{depot} {end}"]]
+    replies = [[f"{city}<|im_end|>" for city in turns] for turns in visits]
+    Path("replies.jsonl").write_text(json.dumps({"row": 1, "replies": replies}))
+    status, _, _ = espalier(
+        "sample", "agent", f"model.name_or_path={saved()}", "train.rollout.max_new_tokens=200",
+        "--replies", "replies.jsonl", "--output", "tried.jsonl",
+    )  # fmt: skip
+    assert status == 0
+    assert [json.loads(line)["reward"] for line in Path("tried.jsonl").read_text().splitlines()] == [1, 0.25, 0, 0, 0]
 
 
 @pytest.mark.slow
