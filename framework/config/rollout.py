@@ -50,6 +50,8 @@ class Rollout:
         default=None, metadata=may_change_on_resume(*_SERVER_KEYS, *(f"*.{key}" for key in _SERVER_KEYS))
     )
     """A name in the registry ENVIRONMENTS, `{type, ...}`, or names for these, of which a row's `environment` is one."""
+    max_reset_tokens: Natural = field(default=2048, metadata=may_change_on_resume())
+    """The most tokens that an environment's `reset` may add to a prompt. The memory plan allows for them."""
     max_tool_turns: Count = 8
     """The most turns of a completion that the tools or the environment answer."""
     timeout: Positive = field(default=300, metadata=may_change_on_resume())

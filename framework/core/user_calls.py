@@ -103,6 +103,8 @@ class Call:
             context = contextvars.copy_context()
             context.run(_OWNER.set, self)
             self._task = context.run(_THREAD.loop().create_task, self._await(awaitable))
+            if inspect.iscoroutine(awaitable):  # A task that is cancelled before it starts never awaits it.
+                self._task.add_done_callback(lambda task: awaitable.close())
         elif self._returned:
             self._end(self._returned[0])
         elif self._seconds_left() <= 0:
@@ -113,6 +115,8 @@ class Call:
         """End the call as one that has passed its limit."""
         if self._task is not None:
             self._task.cancel()
+        elif self._returned and inspect.iscoroutine(self._returned[0]):
+            self._returned[0].close()
         elif self._worker is not None and not self._returned:
             self._worker.stop(at_once=True)
         self._end(TimeIsUp())

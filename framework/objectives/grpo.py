@@ -86,7 +86,8 @@ class GrpoObjective(Objective):
         return packed
 
     def longest_sequence(self) -> int:
-        longest = self.data.longest + self.settings.max_new_tokens
+        from_reset = self.settings.max_reset_tokens if self.settings.environment else 0
+        longest = self.data.longest + from_reset + self.settings.max_new_tokens
         return min(longest, self.source.positions or longest)
 
     def workload(self) -> Workload:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
 
-from framework.core.user_calls import Call, advance
+from framework.core.user_calls import advance
 from framework.engine import Request, Sample
 from framework.rl.episodes import TurnKey
 
@@ -57,10 +57,7 @@ class EpisodeFeed:
             self.take(math.inf)
 
     def cancel(self) -> None:
-        """Drop the coroutines that have not ended, with their calls."""
-        for awaited in self._waiting.values():
-            if isinstance(awaited, Call):
-                awaited.cancel()
+        """Drop the coroutines that have not ended. Any calls that they wait for go on."""
         for coroutine in self._running.values():
             coroutine.close()
         self._waiting.clear()

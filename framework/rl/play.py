@@ -99,11 +99,12 @@ class Play:
         """Close the instance, unless that is done. The episode's result stands, whatever happens here."""
         if self._is_open:
             self._is_open = False
+            self._caller.cancel()
             try:
                 await self.instance.close()
             except Fault as fault:
                 warn(f"{fault}. The episode's result stands, but what it held may not have been freed.")
-            self._caller.close()
+        await self._caller.close()  # A step that stops may have come upon an earlier `close` that is under way.
 
     async def _play(self) -> None:
         episode = self.episode
@@ -146,6 +147,8 @@ class Play:
         if ids is None:
             raise Fault(source, "returned a text that the chat template refuses")
         ids = np.concatenate([ids, np.array(self._prefill, np.int32)])
+        if (added := len(ids) - episode.row.length) > self.stage.settings.max_reset_tokens:
+            raise Fault(source, f"added {added:,} tokens to the prompt. Raise train.rollout.max_reset_tokens")
         if self.stage.positions and len(ids) >= self.stage.positions:
             raise Fault(source, f"returned a text that fills all {self.stage.positions:,} positions of the model")
         return ids

@@ -380,3 +380,38 @@ def test_a_run_that_a_dead_server_has_stopped_resumes_as_if_nothing_had_happened
     resumed, whole = train("stopped", 16), train("whole", 24)
     assert resumed[1] == whole[1]
     torch.testing.assert_close(resumed[0], whole[0], rtol=0, atol=0)
+
+
+def test_a_text_from_reset_that_the_memory_plan_has_not_allowed_for_names_its_key():
+    wordy = type("Wordy", (Guess,), {"reset": lambda self: " the" * 50})
+    with pytest.raises(StepNotTaken, match=r"Raise train\.rollout\.max_reset_tokens"):
+        table_of(wordy, max_reset_tokens=40).play([[assistant("5")]])
+    assert table_of(wordy).play([[assistant("5")]]).scores.total.tolist() == [1]
+
+
+def test_step_gets_the_reply_in_the_form_that_it_reads():
+    def as_dict(self, message: dict):
+        return f"{type(message).__name__} {message['role']}"
+
+    steps = [as_dict, lambda self, message: message.upper(), lambda self, message: message["content"]]
+    tables = (table_of(type("Echo", (Counter,), {"step": step})) for step in steps)
+    assert [results(table.play([[DONE]]))[0] for table in tables] == [["dict assistant"], ["DONE."], ["Done."]]
+
+
+def test_a_step_that_stops_lets_each_close_run_once_and_to_its_end(monkeypatch):
+    monkeypatch.setattr("framework.rl.play.RETRY_SECONDS", ())
+    closed = []
+
+    async def act(self):
+        if self.target == "dead":
+            raise ConnectionResetError
+        await asyncio.sleep(60 if self.target == "calling" else 0)
+
+    async def close(self):
+        await asyncio.sleep(0.2 if self.target == "closing" else 0.02)
+        closed.append(self.target)
+
+    rows = [{"target": target} for target in ("calling", "closing", "dead")]
+    with pytest.raises(StepNotTaken):
+        table_of(with_action(act, close=close)).play([[call("act"), DONE]], rows)
+    assert sorted(closed) == ["calling", "closing", "dead"]

@@ -145,6 +145,7 @@ class Caller:
         self.called: set[str] = set()
         self._count = 0
         self._worker: Worker | None = None
+        self._latest: Call | None = None
 
     async def __call__(
         self,
@@ -180,10 +181,18 @@ class Caller:
             call = Call(job or function, timeout or self.timeout, name, _Surroundings(seed, self))
             habit.seconds += time.monotonic() - started
             habit.busy_seconds += time.thread_time() - busy
+        self._latest = call
         await Until(call)
         return call.result
 
-    def close(self) -> None:
-        """Let the episode's thread end."""
+    def cancel(self) -> None:
+        """End any call that is under way."""
+        if self._latest is not None and not self._latest.is_over:
+            self._latest.cancel()
+
+    async def close(self) -> None:
+        """Wait for any call that is under way, and let the episode's thread end."""
+        if self._latest is not None:
+            await Until(self._latest)
         if self._worker is not None:
             self._worker.stop()

@@ -10,7 +10,9 @@ from framework.config.frozen import as_json
 from framework.config.signature import read_signature
 from framework.core import ConfigError, DataError, suggest
 from framework.rl.environments.base import ENVIRONMENTS, KEY, Server
-from framework.rl.environments.instances import ClassEnvironment, Environment, ServerEnvironment
+from framework.rl.environments.from_class import ClassEnvironment
+from framework.rl.environments.from_server import ServerEnvironment
+from framework.rl.environments.instances import Environment
 from framework.rl.tools import Description, Toolbox
 
 COLUMN = "environment"
