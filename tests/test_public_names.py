@@ -20,7 +20,7 @@ PAGE = (ROOT / "docs/reference/python.md").read_text()
 PUBLIC = {
     "framework": """
         build_trainer pipeline Config UserError HOOKS LAYOUTS LR_SCHEDULERS METRICS MODELS OPTIMIZERS PARALLEL
-        PIPELINES REWARDS TOOLS TRAINERS build_from_cfg
+        PIPELINES REWARDS TOOLS TRAINERS build_from_cfg ENVIRONMENTS EnvironmentFault
     """,
     "framework.LOSSES": "register_module",
     "framework.Registry": "register_module",
@@ -208,7 +208,7 @@ def test_a_reward_function_gets_its_arguments(scores_each_alone, make):
 
     reward.scores_each_alone = scores_each_alone
     REWARDS.register_module(module_name="city", module_cls=reward)
-    rollout = {"num_generations": 2, "max_new_tokens": 1}
+    rollout = {"num_generations": 2, "max_new_tokens": 1, "patience": None}
     options = {"train.rewards": ["city"], "train.rollout": rollout, "train.export": False}
     trainer = make("grpo", [{"prompt": "Where?", "city": "Oslo"}], options)
     trainer.train()

@@ -114,7 +114,7 @@ class CallingInstance(Instance):
         parts = observation if isinstance(observation, list) else [{"text": "" if observation is None else observation}]
         if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
             raise Fault(self.source("reset"), f"returned a {type(observation).__name__}, and not text or None")
-        return "".join(part["text"] for part in parts)
+        return "".join(str(part["text"]) for part in parts)
 
     async def own_reward(self) -> float | None:
         """Return what `get_reward` gives."""
