@@ -1,6 +1,7 @@
 """Gives each call of the user's code random draws of its own, which no other call and no number of ranks changes."""
 
 import hashlib
+import inspect
 import random
 import threading
 from collections.abc import Callable, Iterator
@@ -76,7 +77,7 @@ def draws_by_thread() -> Iterator[None]:
     stock = [
         (module, name, function)
         for module, generator in _GENERATORS.items()
-        for name, function in vars(module).items()
+        for name, function in inspect.getmembers(module)
         if name in module.__all__ and (is_global_draw(function) or name == "seed") and hasattr(generator, name)
     ]
     for module, name, function in stock:
