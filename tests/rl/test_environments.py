@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import io
 import os
 import random
@@ -415,3 +416,18 @@ def test_a_step_that_stops_lets_each_close_run_once_and_to_its_end(monkeypatch):
     with pytest.raises(StepNotTaken):
         table_of(with_action(act, close=close)).play([[call("act"), DONE]], rows)
     assert sorted(closed) == ["calling", "closing", "dead"]
+
+
+def test_the_choice_of_a_thread_is_read_through_a_partial():
+    def where(prefix: str) -> str:
+        """Names the thread.
+
+        Args:
+            prefix: What to put first.
+        """
+        return prefix + thread_name()
+
+    tool = functools.update_wrapper(functools.partial(where), where, updated=())
+    where.runs_in_threads = True
+    TOOLS.register_module(module_cls=tool)
+    assert results(Table(tools=["where"]).play([[call("where", prefix="on "), DONE]])) == [["on other"]]

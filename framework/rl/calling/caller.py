@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Generator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from framework.core.user_calls import Call, Worker
@@ -82,8 +83,11 @@ class Habits:
 
 
 def _read_habit(function: Callable[..., object]) -> _Habit:
-    owner = getattr(function, "__self__", None)
-    pin = getattr(function, PIN, getattr(owner, PIN, None))
+    inner = function
+    while isinstance(inner, partial) and not hasattr(inner, PIN):
+        inner = inner.func
+    owner = getattr(inner, "__self__", None)
+    pin = getattr(inner, PIN, getattr(owner, PIN, None))
     if inspect.iscoroutinefunction(function) or pin is not None:
         return _Habit(bool(pin) and not inspect.iscoroutinefunction(function))
     reach = reach_of(function)
