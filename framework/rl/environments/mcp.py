@@ -85,9 +85,10 @@ class McpSession(Session):
         await self._starting.enter_async_context(self._server.starts)
 
     async def reset(self, row: Mapping[str, object], seed: int) -> None:
-        from framework.rl.environments.mcp_connection import McpConnection, http_transport, process_transport
+        from framework.rl.environments.mcp_connection import McpConnection, Transport, http_transport, process_transport
 
         server = self._server
+        transport: Transport
         if server.url:
             transport = http_transport(server.url, server.headers)
         else:
