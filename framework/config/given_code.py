@@ -164,6 +164,7 @@ def _as_tool(code: Code) -> Code:
     tool: Any = partial(function, *bound.args, **bound.keywords)
     annotations = {name: parameter.annotation for name, parameter in read_signature(function).parameters.items()}
     shown = [one for one in inspect.signature(tool).parameters.values() if one.name not in bound.keywords]
+    tool.__dict__.update(bound.__dict__)
     tool.__name__ = _own_name(code)
     tool.__doc__ = bound.__dict__.get("__doc__") or function.__doc__ or bound.func.__doc__
     tool.__signature__ = inspect.Signature(shown)
