@@ -46,7 +46,6 @@ _KEYS_OF_SOME_TRAINERS = {
     **dict.fromkeys(("teacher", "train.on_policy", "train.teacher_top_k"), "distill-trainer"),
 }
 _WARMUP = "train.lr_scheduler.options.warmup"
-_COMPLETION_LIMIT = "train.rollout.max_new_tokens"
 _BY_EPOCH = "train.lr_scheduler.options.by_epoch"
 # For the task of each kind of model, the hubs' other names for it.
 _SAME_TASKS = {
@@ -165,11 +164,11 @@ def _fill_in_dependent_keys(
             checker.add(key, f"{train['type']} does not use it. Remove it, or set train.type to {trainers}.")
     objective.check_config(checker, values)
     begun.keep_defaults(values, given)  # The objective may have filled in a section that the config leaves out.
-    if train["rollout"] and source is not None and given.safe_get(_COMPLETION_LIMIT) is None:
-        _fill_in_completion_limit(checker, values, source, objects.tokenizer, begun)
     layout = configured_layout(values["megatron"] and frozen_section(Megatron, values["megatron"]))
     check_batch_sizes(checker, values, defaults, max(1, distributed.world_size() // layout.processes))
     _check_metrics(checker, values, objective)
+    if source is not None:
+        _fill_in_token_limits(checker, values, given, source, objects.tokenizer, begun)
     if train["max_epochs"] is None and train["max_iters"] is None:
         train["max_epochs"] = defaults.max_epochs
     return source
@@ -209,18 +208,25 @@ def _inherit_template_options(section: Section, source: ModelSource, given: Conf
             section["chat_template_kwargs"] = inherited
 
 
-def _fill_in_completion_limit(
-    checker: Checker, values: Section, source: ModelSource, tokenizer: Tokenizer | None, begun: BegunRun
+def _fill_in_token_limits(
+    checker: Checker, values: Section, given: Config, source: ModelSource, tokenizer: Tokenizer | None, begun: BegunRun
 ) -> None:
-    """Give completions the room that the model needs, or else the room that they have had in the begun run."""
-    if not checker.is_valid("preprocessor"):
-        return
-    with checker.at(_COMPLETION_LIMIT):
-        limit: object = default_completion_limit(source, tokenizer, values["preprocessor"])
-        earlier = begun.stored(_COMPLETION_LIMIT)
-        if earlier not in (None, limit) and begun.keeps(_COMPLETION_LIMIT, earlier):
-            limit = earlier
-        values["train"]["rollout"]["max_new_tokens"] = limit
+    """Give completions and evaluation's answers the room that the model needs, or what the begun run has had."""
+    sections = {
+        "train.rollout.max_new_tokens": values["train"]["rollout"],
+        "evaluation.generation.max_new_tokens": values["evaluation"]["generation"],
+    }
+    for key, section in sections.items():
+        if not section or given.safe_get(key) is not None or not checker.is_valid("preprocessor"):
+            continue
+        with checker.at(key):
+            limit: object = default_completion_limit(
+                section["max_new_tokens"], source, tokenizer, values["preprocessor"]
+            )
+            earlier = begun.stored(key)
+            if earlier not in (None, limit) and begun.keeps(key, earlier):
+                limit = earlier
+            section["max_new_tokens"] = limit
 
 
 def _check_task(checker: Checker, values: Section, given: Config, objective: type[Objective]) -> None:
