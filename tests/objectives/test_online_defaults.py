@@ -120,6 +120,15 @@ def test_a_model_that_reasons_gets_room_for_that(kind, options, limit, make, sav
     assert make(kind, RIVER, options | own).cfg.train.rollout.max_new_tokens == limit
 
 
+@pytest.mark.parametrize(
+    ("options", "limit"), [({}, 256), (QWEN3, 4096), (QWEN3 | {"evaluation.generation.max_new_tokens": 9}, 9)]
+)
+def test_a_model_that_reasons_gets_room_for_that_in_evaluation(options, limit, make):
+    rows = [RIVER[0] | {"completion": "The Loire."}]
+    trainer = make("sft", rows, options | {"evaluation.metrics": ["text-gen-metric"]})
+    assert trainer.cfg.evaluation.generation.max_new_tokens == limit
+
+
 def test_a_released_run_keeps_its_limits_where_its_config_has_no_section_for_them():
     fixtures = Path(__file__).parents[1] / "checkpoint"
     shutil.copytree(fixtures / "format_1" / "model", "model")
