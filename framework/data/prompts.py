@@ -30,7 +30,7 @@ def _read_prompt(row: Fields, name: str) -> Answers:
         return [dialogue]
     if "tool_calls" in last:
         raise RowError("field 'prompt' ends with a call, which cannot be continued. Add its result, or remove it.")
-    return [Prompt(**vars(dialogue), prefill=last)]
+    return [Prompt.of(dialogue, prefill=last)]
 
 
 register_built_in(
@@ -166,7 +166,7 @@ class PromptParser(RowParser):
             if not any(all(is_filled(peek(fields, name)) for name in layout.fields) for layout in layouts):
                 fields["prompt"] = [{"role": "user", "content": ""}]
         (dialogue,) = _dialogues(self._answers(fields))
-        prompt = dialogue if isinstance(dialogue, Prompt) else Prompt(**vars(dialogue))
+        prompt = dialogue if isinstance(dialogue, Prompt) else Prompt.of(dialogue)
         if prompt.prefill is not None:
             remark("end their prompt with the assistant's turn, which the model continues")
         if not self.use.has_environment:

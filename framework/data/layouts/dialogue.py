@@ -1,7 +1,7 @@
 """What layouts read rows into: dialogues, documents, verbatim input, and texts to embed."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from framework.data.layouts.messages import Message
@@ -56,6 +56,11 @@ class Prompt(Dialogue):
     prefill: Message | None = None
     is_open: bool = False
     environment: str | None = None
+
+    @classmethod
+    def of(cls, dialogue: Dialogue, prefill: Message | None = None) -> "Prompt":
+        """Return the prompt that has this dialogue."""
+        return cls(**{one.name: getattr(dialogue, one.name) for one in fields(Dialogue)}, prefill=prefill)
 
 
 @dataclass(frozen=True)
