@@ -23,7 +23,7 @@ def test_every_path_exists():
 
 def defined_in(body):
     for node in body:
-        if isinstance(node, ast.ClassDef | ast.FunctionDef):
+        if isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
             yield node.name
         elif isinstance(node, ast.Assign | ast.AnnAssign):
             yield from map(ast.unparse, getattr(node, "targets", None) or [node.target])
