@@ -1,10 +1,12 @@
 """Rows that hold a prompt for the model to answer, and any other columns for the rewards and the environment."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Protocol
 
+from framework.data.choices import CHOICE_FIELDS, Choices
 from framework.data.layouts.accounting import TrackedFields, accounting, note_unused, remark, unread_keys
 from framework.data.layouts.checks import refuse_media
 from framework.data.layouts.dialogue import CHAT_FIELDS, Dialogue, Prompt, Texts
@@ -17,6 +19,7 @@ from framework.data.layouts.values import RowError, first_filled, is_filled, pee
 from framework.data.solutions import SOLUTION, find_solution, last_answer, last_content
 
 ENVIRONMENT = "environment"
+_OPTIONS = re.compile("choice|option|ending|candidate", re.IGNORECASE)
 _QUESTION_FIELDS = "instruction", "query", "question", "problem"
 
 
@@ -123,8 +126,10 @@ class PromptParser(RowParser):
             assert isinstance(row, Mapping)
             columns = self._columns(row)
             weight = self._weight(fields)
+            of_solution = self._choose_solution(columns)
+            self._resolve_choice(row, fields, columns)
             answers = self._prompt(fields, columns)
-            fields.used.update(self._choose_solution(columns), self.extra_fields, filter(self.use.reads, fields))
+            fields.used.update(of_solution, self.extra_fields, filter(self.use.reads, fields))
             self._require_extras({**fields, **columns})
             note_unused(fields, "", fields.used)
         if unread := unread_keys():
@@ -181,6 +186,25 @@ class PromptParser(RowParser):
             problem = "is missing" if name is None else f"is {name!r:.80}"
             raise RowError(f"field '{ENVIRONMENT}' {problem}. It should be one of: {', '.join(self.use.environments)}.")
         return str(name)
+
+    def _resolve_choice(self, row: Mapping[str, object], fields: TrackedFields, columns: dict[str, object]) -> None:
+        """Turn an option's place into a solution that the model can say, and letter the options in `context`."""
+        name = first_filled(row, CHOICE_FIELDS)
+        if SOLUTION not in self.use.named or name in self.use.named:  # Code that reads the options needs the index.
+            return
+        in_context = Choices.of(peek(fields, "context"))
+        is_shown = "context" in self.names.columns and (name is None or peek(fields, "context") == row[name])
+        is_shown = is_shown and (name is not None or bool(_OPTIONS.search(str(self.names.columns["context"]))))
+        choices = in_context if is_shown else Choices.of(row[name]) if name else None
+        solution = columns.get(SOLUTION)
+        if choices is None or not (is_shown or str(solution).isdecimal()):
+            return
+        if (index := choices.index_of(solution)) is None:
+            return
+        if is_shown:
+            fields["context"], columns[SOLUTION] = choices.lettered(index)
+        else:
+            columns[SOLUTION] = choices.options[index]
 
     def _choose_solution(self, columns: dict[str, object]) -> tuple[str, ...]:
         """Put the row's final answer into `columns`, and return the fields that are accounted for by that."""

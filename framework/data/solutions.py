@@ -22,6 +22,7 @@ _FINAL_COLUMNS = (
     "ground_truth",
     "gold_answer",
     "correct_answer",
+    "answerKey",
 )
 _REPLY_COLUMNS = "completion", "response", "output"
 _PLACEHOLDERS = "", "n/a", "nan", "null"
@@ -50,7 +51,7 @@ def find_solution(fields: Fields, is_mapped: bool) -> Solution | None:
     if is_mapped and SOLUTION in fields:
         value = fields[SOLUTION]
         is_verls = isinstance(value, Mapping) and value.keys() == {"style", "ground_truth"}
-        return Solution(SOLUTION, value["ground_truth"] if is_verls else value)
+        return Solution(SOLUTION, _targets(value["ground_truth"] if is_verls else value))
     finals = list(_solutions_in(fields, _FINAL_COLUMNS))
     if real := [one for one in finals if not _is_placeholder(one.value)]:
         first, *others = real
@@ -79,7 +80,14 @@ def last_answer(fields: Fields) -> Solution | None:
 def _solutions_in(fields: Fields, columns: tuple[str, ...]) -> Iterator[Solution]:
     for name in columns:
         if (found := find_column(fields, name)) and is_filled(found.value):
-            yield Solution(str(found.path[0]), found.value)
+            is_verls = found.path[0] == "reward_model"
+            yield Solution(str(found.path[0]), _targets(found.value) if is_verls else found.value)
+
+
+def _targets(truth: object) -> object:
+    """Return the right answers in Search-R1's `{"target": [...]}`, and any other value as it is."""
+    is_wrapped = isinstance(truth, Mapping) and truth.keys() == {"target"} and isinstance(truth["target"], list)
+    return truth["target"] if isinstance(truth, Mapping) and is_wrapped else truth
 
 
 def _is_placeholder(value: object) -> bool:

@@ -289,3 +289,35 @@ def test_a_column_that_is_mapped_to_reasoning_is_trained_as_that(row):
 )
 def test_a_template_shows_whether_its_model_reasons(name, options, reasons):
     assert expects_reasoning(Template(Vocabulary(tokenizer_for(name)), options)) == reasons
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"choices": ["3", "4", "1"], "answer": 1},
+        {"choices": {"text": ["3", "4", "1"], "label": ["A", "B", "C"]}, "answerKey": "B"},
+        {"choices": {"text": ["3", "4", "1"], "label": ["1", "2", "3"]}, "answerKey": "2"},
+        {"options": ["3", "4", "1"], "answer": "B", "answer_index": 1},
+    ],
+)
+def test_options_get_letters_and_the_solution_is_one_of_them(row):
+    example = one({"question": "2+2?"} | row, columns={"context": next(iter(row))})
+    assert text_of(example) == rendered([user("2+2?\nA. 3\nB. 4\nC. 1")])
+    assert example.extras["columns"]["solution"] == "B"
+
+
+@pytest.mark.parametrize(("choices", "answer"), [(["3", "4", "1"], "1"), ([3, 4, 1], 1), (["x", "y"], 2)])
+def test_an_answer_that_names_no_single_option_is_refused(choices, answer):
+    with pytest.raises(DataError, match="as a letter"):
+        one({"question": "2+2?", "choices": choices, "answer": answer}, columns={"context": "choices"})
+
+
+@pytest.mark.parametrize(
+    ("row", "solution"),
+    [
+        ({"prompt": "Is 2+2 3 or 4?", "choices": ["3", "4"], "answer": 1}, "4"),
+        ({"prompt": "Where?", "reward_model": {"style": "rule", "ground_truth": {"target": ["Rome"]}}}, ["Rome"]),
+    ],
+)
+def test_the_solution_is_what_the_model_can_say(row, solution):
+    assert one(row).extras["columns"]["solution"] == solution

@@ -181,6 +181,9 @@ FORMULAS = {
 }
 EXACT = {
     "word": ("Oslo", ["**Oslo**", "Oslo.", "Ｏｓｌｏ", r"\boxed{Oslo}"], ["oslo", "Oslo or Bergen", "It is Oslo", ""]),
+    "typeset": ("Paris", [r"\boxed{\text{Paris}}", r"$\boxed{\textbf{Paris}}$"], [r"\boxed{\text{Lyon}}"]),
+    "full stops": ("दिल्ली", ["दिल्ली।"], ["दिल्ली?"]),
+    "list as text": ('["Paris", "City of Paris"]', ["Paris"], ["City"]),
     "accent": ("café", ["cafe\u0301"], ["cafe"]),
     "a table's float": ("2500.0", ["2500", "2,500", "٢٥٠٠"], ["2500.5", "25000"]),
     "a table's grouping": ("2,500", ["2500"], ["2.5", "2.500"]),
@@ -219,6 +222,69 @@ def test_math_compares_formulas_by_their_meaning(case):
 @pytest.mark.parametrize("case", EXACT)
 def test_exact_match_forgives_only_the_wrapping(case):
     assert misjudged("exact-match", *EXACT[case]) == {}
+
+
+OPTIONS = "Which? A. 3 B. 4 C. 5 D. 1"
+# A question, its solution, the answers that are right, and those that are wrong.
+ASKED = [
+    ("Find all roots.", "-2,1", [r"\boxed{-2, 1}", r"\boxed{1,-2}", "-2,1"], [r"\boxed{-2.1}", "1"]),
+    ("Solve it.", "1,2", [r"\boxed{2,1}", "x = 1 or x = 2"], [r"\boxed{1.2}", "Es ist 1.2", "12"]),
+    ("Find all roots.", "1.2", ["1.2"], [r"\boxed{1,2}"]),
+    ("Wie viel kostet es?", "1,2", ["1.2", "1,20 €"], ["2,1", "1, 2"]),
+    ("Найдите все корни.", "1,2", [r"\boxed{1,2}"], ["1.2", "2, 1"]),
+    ("Find all roots.", '["2", "3"]', ["3, 2", '["2","3"]'], ["2", "2.3"]),
+    ("Name a prime below 4.", '["2", "3"]', ["2", r"\boxed{3}"], ["1", "2 or 4"]),
+    (
+        "How many dollars does she make?",
+        "18",
+        ["She makes $18 from selling 9 eggs.", "She makes $18 in 7 days.", "She sells 9 eggs for 18 dollars."],
+        ["She makes $20 from selling 18 eggs.", "She makes $20 in 18 days.", "Ann makes $20 while Bo makes $18."],
+    ),
+    (
+        OPTIONS,
+        "B",
+        [
+            *("**B**\n\nExplanation: A is 3, and C is 5.", "Option B is correct because A is too small.", "Answer: b"),
+            *("B\n\nA is too small.", "The correct option is B. Option A is wrong.", "4", r"\boxed{4}", "B. 4"),
+        ],
+        [
+            *("**C**\n\nExplanation: B is 4, which is too small.", "B\n\nC", "B\n\nNo, it is C.", "Answer: b or c"),
+            *("A is correct. B is correct.", "B\n\nB is wrong.", "1", "C. 4", "3 or 4", "A or B is correct."),
+        ],
+    ),
+    ("How much?", "18", ["By selling the remaining 9 eggs at $2 each, she makes $18."], ["In all he has 9 to her 18."]),
+    (OPTIONS, "A", ["Answer: a"], ["The answer is a prime, so D."]),
+    (OPTIONS, "4", ["B", "4", "B. 4"], ["A", "C. 4"]),
+    ("多选题", "AC", [r"\boxed{A, C}", "答案是A、C", "答案：AC", "A and C"], ["A", "ABC", "A or C", "A, B, C"]),
+    ("?", "12", ["12 miles", "12 bins"], ["12 тысяч", "Son 12 mil.", "12 juta", "12 triệu", "$12M", "12 آلاف"]),
+    ("How much milk?", "12", [], ["12 mil"]),
+    ("몇 개?", "30000", ["정답은 3만 개입니다.", "30 тыс.", "30 mila", "3 หมื่น"], ["3개"]),
+    ("몇 개를 만들까?", "3", ["3개"], ["3만 개"]),
+    ("कितने?", "200000", ["उत्तर 2 लाख है।", "2 lakh"], ["2 करोड़"]),
+    ("?", r"2\sqrt{3}", ["The answer is 2√3."], ["The answer is 2√3.5."]),
+    ("?", "1011_2", [r"\boxed{1011_{2}}", "1011₂"], [r"\boxed{1011_3}", "1010_2"]),
+    ("?", r"\frac{1}{2}", ["50%"], [r"\boxed{0.5\%}"]),
+    ("What percent?", "0.5", ["0.5%"], []),
+    ("?", "5", [], ["The answer is 5 and a half.", "5 hours and a half", "5 et demi", "5 and three quarters"]),
+    ("?", "5.5", ["The answer is 5 and a half."], []),
+    ("Simplify m + m.", "2m", [r"\boxed{2m}"], ["2", r"\boxed{2}"]),
+    ("How many metres?", "2m", ["2", "2 metres"], ["2 km"]),
+    ("Which road?", "Route 66", ["It is Route 66.", "route 66"], ["66", "Highway 66"]),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("question", "solution", "right", "wrong"), ASKED)
+def test_math_reads_an_answer_in_the_light_of_its_question(question, solution, right, wrong):
+    answers = right + wrong
+    given = scores("math", answers, solution, question)
+    assert [answer for answer, score in zip(answers, given, strict=True) if score] == right
+
+
+def test_exact_match_knows_options_and_turkish_capitals():
+    assert scores("exact-match", ["B", "4", "B. 4", "1", "C. 4"], "B", OPTIONS) == [1, 1, 1, 0, 0]
+    judge = build_reward({"type": "exact-match", "ignore_case": True})
+    assert judge(completions=["izmir", "ısparta", "sik"], solution=["İzmir", "Isparta", "sık"]) == [1, 1, 0]
 
 
 def test_the_question_tells_the_scale_and_the_language():

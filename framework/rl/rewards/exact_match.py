@@ -4,6 +4,7 @@ import itertools
 import re
 
 from framework.config import Name
+from framework.rl.rewards.answers.choices import option_of, options_in
 from framework.rl.rewards.answers.numerals import are_equal, read_numbers
 from framework.rl.rewards.answers.spelling import plain_characters, without_emphasis
 from framework.rl.rewards.base import REWARDS
@@ -11,6 +12,9 @@ from framework.rl.rewards.form import compiled_pattern
 from framework.rl.rewards.solution_reward import Scalar, SolutionReward
 
 _WRAPPED = re.compile(r"\$?\\boxed\{(.*)\}\$?|<answer>(.*)</answer>", re.DOTALL)
+_TYPESET = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:rm|bf|it)|mbox)\{([^{}]*+)\}")
+_FULL_STOP = re.compile("[.。।॥\N{ARABIC FULL STOP}\N{ARMENIAN FULL STOP}።။។]\\Z")
+_TURKISH_CAPITALS = str.maketrans({"I": "\N{LATIN SMALL LETTER DOTLESS I}", "İ": "i"})
 _WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9]\d*+|[1-9]\d{0,2}(?:,\d{3})++))(?:\.0++)?")
 _NUMERAL = re.compile(r"[-+\d.,' eE]++")
 _FORMS = "{}", " {}", "{}.", "{}.0", "**{}**", "\\boxed{{{}}}", "<answer>{}</answer>"
@@ -63,8 +67,16 @@ class ExactMatch(SolutionReward):
             pairs = itertools.product(given, read_numbers(str(solution)))
             return str(solution) in spellings or any(itertools.starmap(are_equal, pairs))
         ignores_case = self.ignore_case or isinstance(solution, bool)
-        keys = {_key(one, ignores_case) for one in _accepted(str(solution))}
-        return any(_key(one, ignores_case) in keys for one in spellings)
+        accepted = _accepted(str(solution))
+        if option := option_of(str(solution).strip(), question):
+            letter, text = option
+            names = letter, f"{letter}. {text}", *([] if text in options_in(question) else [text])
+            accepted += map(plain_characters, names)
+        for capitals in ({}, _TURKISH_CAPITALS) if ignores_case else ({},):
+            keys = {_key(one.translate(capitals), ignores_case) for one in accepted}
+            if any(_key(one.translate(capitals), ignores_case) in keys for one in spellings):
+                return True
+        return False
 
 
 def _captured_by(pattern: re.Pattern[str]) -> re.Pattern[str] | None:
@@ -93,9 +105,10 @@ def _spellings(answer: str) -> list[str]:
     """Return the answer as it is, and with each of its wrappings taken off."""
     spellings = [plain_characters(answer).strip()]
     spellings.append(without_emphasis(spellings[-1])[0].strip())
-    spellings.append(spellings[-1].removesuffix(".").removesuffix("。"))
+    spellings.append(_FULL_STOP.sub("", spellings[-1]))
     if wrapped := _WRAPPED.fullmatch(spellings[-1]):
         spellings.append((wrapped[1] or wrapped[2] or "").strip())
+        spellings.append(_TYPESET.sub(r"\1", spellings[-1]).strip())
     return spellings
 
 
@@ -103,4 +116,4 @@ def _key(text: str, ignores_case: bool = False) -> str:
     """A table may write 2500 as 2500.0 or 2,500. Other texts, such as 007 and 3.10, may be names."""
     if number := _WHOLE_NUMBER.fullmatch(text):
         return number[1].replace(",", "")
-    return text.casefold() if ignores_case else text
+    return text.casefold().replace("i\N{COMBINING DOT ABOVE}", "i") if ignores_case else text

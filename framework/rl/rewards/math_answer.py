@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 from framework.data.tokens.replies import answer_of
 from framework.rl.rewards.answers import units
+from framework.rl.rewards.answers.choices import chosen_letters, names_letter, option_of, options_in, several_letters
 from framework.rl.rewards.answers.comparison import Question, are_same, is_plain_number, is_verbatim
 from framework.rl.rewards.answers.final_answer import FinalAnswer, Passage, final_answer
 from framework.rl.rewards.answers.numerals import IN_WORDS
 from framework.rl.rewards.answers.phrases import bare_phrase, says, word_count
-from framework.rl.rewards.answers.terms import BOX, PRODUCT, Term, boxes, is_balanced, is_formula, letter_terms
+from framework.rl.rewards.answers.terms import BOX, PRODUCT, Term, boxes, is_balanced, is_formula
 from framework.rl.rewards.answers.vocabulary import COPULA, NEGATION, OR
 from framework.rl.rewards.base import REWARDS
 from framework.rl.rewards.solution_reward import Scalar, SolutionReward
@@ -23,6 +24,10 @@ _SPELLED = re.compile(
 )
 _PLACEHOLDER = re.compile(r"(?:#?n/a|n\.a|(?-i:NA)|<na>|nan|null|tbd|todo|proof|not ?found|see \w+)?[-?._ —]*+", re.I)
 _FINAL_NUMBER = re.compile(r"(?:\A|####) ?-?\d[\d,.]*+!*+\s*+\Z")
+_NAME = re.compile(r"(?:[A-ZÀ-Þ\u0410-\u042f][^\W\d]++[ -]){1,4}\d++[A-Z]?")
+_BEFORE_AMOUNT = re.compile(r"(?:about|approx\w*|around|exactly|only|total|answer|minus|negative|rs|inr|rmb)\b", re.I)
+_ATTACHED_LETTER = re.compile(r"\d([a-z])[}$.]*+\Z")
+_OPENS_WITH_LETTER = re.compile(r"\(?[A-J](?:[.):]|\Z)")
 _LONGEST_PHRASE = 6
 
 
@@ -44,6 +49,23 @@ class MathAnswer(SolutionReward):
         return None if _is_plainly_usable(str(solution)) else _read(str(solution)).objection
 
     def is_right(self, answer: str, solution: Scalar, question: str) -> bool:
+        option = option_of(str(solution).strip(), question)
+        if option is None:
+            return self._says(answer, solution, question)
+        letter, text = option
+        passage = Passage.of(answer)
+        chosen = chosen_letters(passage)
+        is_choice = str(solution).strip() == letter or _OPENS_WITH_LETTER.match(passage.statement)
+        if is_choice and chosen & options_in(question).keys():
+            return chosen == {letter}
+        if str(solution).strip() != letter:
+            return self._says(answer, solution, question)
+        is_usable = not (names_letter(passage, question) or self.objection(text))
+        # Options such as "5 cats" and "5 dogs" may be read alike, and then the text chooses neither.
+        said = (key for key, one in options_in(question).items() if self._says(answer, one, question))
+        return answer == text or (is_usable and list(said) == [letter])
+
+    def _says(self, answer: str, solution: Scalar, question: str) -> bool:
         written = str(solution).strip()
         if answer == written:
             return True
@@ -54,12 +76,15 @@ class MathAnswer(SolutionReward):
         passage = Passage.of(answer if is_factorial else answer.rstrip("!"))
         if isinstance(solution, bool):
             return says(passage, written.casefold()) or says(passage, "yes" if solution else "no")
+        if (letters := several_letters(written)) and chosen_letters(passage, len(letters)) == letters:
+            return True
         if expected.phrase is not None:
             return says(passage, expected.phrase)
         if expected.letter is not None:
-            return _chooses(passage, expected.letter)
+            return chosen_letters(passage) == {expected.letter}
         asked = Question(question, passage.text, has_written_solution=isinstance(solution, str))
-        return _has_terms(_final_answer(passage, asked), expected.terms, asked)
+        final = _final_answer(passage, asked)
+        return _has_terms(final, expected.terms, asked) and not _drops_variable(final, written, asked)
 
 
 def _is_plainly_usable(solution: str) -> bool:
@@ -84,7 +109,7 @@ def _read(solution: str) -> _Solution:
         return _Solution(objection="holds no answer")
     if letter := _LETTER.fullmatch(statement.replace(" ", "")):
         return _Solution(letter=letter[1])
-    if is_verbatim(statement):
+    if is_verbatim(statement) or _is_name(statement):
         return _Solution(phrase=bare_phrase(statement))
     answer = _final_answer(passage, Question())
     is_spelled = any(is_plain_number(term.text) for term in answer.terms)
@@ -104,20 +129,31 @@ def _final_answer(passage: Passage, question: Question) -> FinalAnswer:
     spelled = _SPELLED.fullmatch(statement) if len(statement) < 200 and not re.search(r"\d", statement) else None
     if spelled and not NEGATION.search(statement) and not OR.search(statement):
         return FinalAnswer([Term(*spelled.span(1), spelled[1].strip(), spelled[2])])
-    return final_answer(passage, given=question.numbers)
+    return final_answer(passage, given=question.given)
 
 
-def _chooses(passage: Passage, letter: str) -> bool:
-    if passage.text.casefold().strip(" ().") == letter.casefold():
-        return True
-    answer = final_answer(passage, letter_terms)
-    chosen = {term.text.strip(" ()").upper() for term in answer.terms}
-    return answer.is_clear and chosen == {letter} and all(term.text != letter for term in answer.denied)
+def _is_name(text: str) -> bool:
+    """Return whether a text is a name with a number in it, such as Route 66, and no amount, such as About 66."""
+    return bool(_NAME.fullmatch(text)) and not (_BEFORE_AMOUNT.match(text) or units.is_known(text.split()[0]))
+
+
+def _drops_variable(answer: FinalAnswer, written: str, question: Question) -> bool:
+    """The m of the solution 2m may be left out only where the question shows that it is a unit."""
+    attached = _ATTACHED_LETTER.search(written)
+    if attached is None or not answer.terms or not units.is_known(attached[1]):
+        return False
+    last = answer.terms[-1]
+    is_kept = attached[1] in last.text or units.is_known(last.unit)
+    return not (is_kept or units.is_named_in(attached[1], question.text))
 
 
 def _has_terms(answer: FinalAnswer, solution: tuple[Term, ...], question: Question) -> bool:
     """Several terms side by side must each be the solution, or together be the list that it is."""
-    if not answer.terms or any(units.contradict(answer.terms[-1].unit, one.unit) for one in solution[-1:]):
+    if (
+        not answer.terms
+        or not solution
+        or any(units.contradict(answer.terms[-1].unit, one.unit) for one in solution[-1:])
+    ):
         return False
     expected = ", ".join(term.text for term in solution)
     if any(are_same(term.text, expected, question) for term in answer.denied[:3]):

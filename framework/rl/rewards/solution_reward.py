@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from framework.data.tokens.replies import answer_of
+from framework.rl.rewards.answers.comparison import Question
 from framework.rl.rewards.answers.final_answer import within_tags
 from framework.rl.rewards.answers.json_values import is_json_of
 from framework.rl.rewards.base import RuleReward, TextOrMessages
@@ -40,6 +41,8 @@ class SolutionReward(RuleReward):
             return "is no finite number"
         if not isinstance(solution, Scalar) or not str(solution).strip():
             return "is empty"
+        if any(not self.objection(text) for text in _texts_in(solution)):
+            return None
         return self.objection_to_scalar(solution)
 
     def part_to_judge(self, answer: str) -> str:
@@ -55,6 +58,13 @@ class SolutionReward(RuleReward):
         raise NotImplementedError
 
     def _fits(self, answer: str, solution: object, question: str) -> bool:
+        if texts := _texts_in(solution):
+            is_whole = Question(question).asks_for_several
+            return _is_same_object(answer, str(solution)) or any(
+                self._fits(answer, one, question)
+                for one in ([", ".join(texts)] if is_whole else texts)
+                if not self.objection(one)
+            )
         if isinstance(solution, Scalar):
             return bool(answer) and (_is_same_object(answer, solution) or self.is_right(answer, solution, question))
         alternatives = solution if isinstance(solution, list) else []
@@ -67,6 +77,15 @@ def _question(prompt: TextOrMessages) -> str:
     if isinstance(prompt, str):
         return prompt
     return next((str(message["content"]) for message in reversed(prompt) if message["role"] == "user"), "")
+
+
+def _texts_in(solution: object) -> list[str]:
+    """Return the items of a list of texts that is stored as JSON text. A list of numbers may be an interval."""
+    if isinstance(solution, str) and solution.lstrip().startswith("["):
+        with suppress(ValueError, RecursionError):
+            items = json.loads(solution)
+            return items if all(isinstance(item, str) for item in items) else []
+    return []
 
 
 def _is_same_object(answer: str, solution: Scalar) -> bool:

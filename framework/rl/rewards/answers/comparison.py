@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from framework.rl.rewards.answers import units
+from framework.rl.rewards.answers.final_answer import Given
 from framework.rl.rewards.answers.formulas import are_equivalent
-from framework.rl.rewards.answers.numerals import DIGITS, SCALE, Number, are_equal, read_numbers
+from framework.rl.rewards.answers.numerals import DIGITS, PERCENT, SCALE, Number, are_equal, read_numbers
+from framework.rl.rewards.answers.scales import is_counted_in
 from framework.rl.rewards.answers.spelling import plain_math
 from framework.rl.rewards.answers.terms import has_variable, is_balanced
-from framework.rl.rewards.answers.vocabulary import DECIMAL_COMMA_LANGUAGE
+from framework.rl.rewards.answers.vocabulary import ASKED_UNIT, ASKS_FOR_SEVERAL, DECIMAL_COMMA_LANGUAGE
 
 _LONGEST_FORMULA = 1000
 _DEEPEST_FORMULA = 12
@@ -19,6 +21,10 @@ _CURRENCY = re.compile(rf"\\?([{units.CURRENCIES}]) ?")
 _EQUALS = re.compile(r"(?<![<>!])=|\\approx|~")
 _E_NOTATION = re.compile(r"(?<=\d)[eE]([-+]?\d++)")
 _VERBATIM = re.compile(r"\d{4}-\d\d-\d\d|\d\d?[./]\d\d?[./]\d{4}|\d++(?:\.\d\d?){2,}|[A-Z][A-Za-z]*+\d[A-Za-z\d]*+")
+_COMMAS = re.compile(r"-?\d++(?:,-?(?:0|[1-9]\d*+))++")
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?:,\d\d)*(?:,\d{3})+")
+_IN_BASE = re.compile(r"\(?([0-9A-F.]++)\)?_\{? ?(\d++) ?\}?")
+_SHARE = rf"{PERCENT}|百分|процент|porcentaje|pourcentage|퍼센트"
 _TIME = re.compile(r"\d\d?:\d\d(?::\d\d)?")
 
 
@@ -42,9 +48,23 @@ class Question:
         return plain_math(self.written[-_END_OF_QUESTION:])
 
     @cached_property
-    def numbers(self) -> frozenset[str]:
-        """The numbers that the problem gives."""
-        return frozenset(re.findall(DIGITS, self.text))
+    def given(self) -> Given:
+        """The numbers that the problem gives, and the unit that it asks for."""
+        asked = ASKED_UNIT.findall(self.text)
+        return Given(frozenset(re.findall(DIGITS, self.text)), asked[-1].casefold() if asked else None)
+
+    @cached_property
+    def asks_for_several(self) -> bool:
+        """Whether the answer is to be a list, such as all the roots."""
+        return bool(ASKS_FOR_SEVERAL.match(self.text))
+
+    @cached_property
+    def writes_decimal_comma(self) -> bool:
+        """Whether the problem itself writes 3.5 as 3,5, to judge by its numbers or else by its language."""
+        if re.search(r"\d\.\d\d?(?![\d.])", self.text):
+            return False
+        has_one = re.search(r"(?<!\S)\d++,\d\d? [^\W\d]", self.text) and not self.asks_for_several
+        return bool(has_one) or Question(answer=self.text).has_decimal_comma
 
     @cached_property
     def has_decimal_comma(self) -> bool:
@@ -72,18 +92,30 @@ def are_same(answer: str, solution: str, question: Question) -> bool:
         return False
     answer = _CURRENCY.sub("", answer).strip()
     solution = _CURRENCY.sub("", solution).strip()
+    in_bases = [match for text in (answer, solution) if (match := _IN_BASE.fullmatch(text))]
+    if len(in_bases) == 2:
+        return len({(match[1].lstrip("0"), match[2]) for match in in_bases}) == 1
+    if _may_be_list(solution) and question.has_written_solution:
+        if not question.writes_decimal_comma:
+            solution = solution.replace(",", ", ")
+        elif question.asks_for_several:  # It may be one root or two, so only its own spelling is surely right.
+            return answer.rpartition("=")[2].strip() == solution
+    is_listing = _is_list(solution) or question.asks_for_several
+    if _may_be_list(answer) and is_listing and not question.writes_decimal_comma:
+        answer = answer.replace(",", ", ")
     is_ambiguous = bool(re.search(r"\d[.,]\d{3}", f"{answer} {solution}")) and question.has_decimal_comma
     expected = _results(solution, is_ambiguous and question.has_written_solution)
     given = _results(answer, is_ambiguous)
-    if (scale := re.search(rf" ?({SCALE})\Z", answer)) and scale[1].casefold() in question.text.casefold():
+    if (scale := re.search(rf" ?({SCALE})\Z", answer)) and is_counted_in(scale[1], question.text):
         given += _results(answer[: scale.start()], is_ambiguous)  # The problem may ask how many millions.
+    if expected and not expected[0].is_percent and abs(expected[0].value) < 1 and not re.search(_SHARE, question.text):
+        # The solution is a share itself, so 0.5% is not a half.
+        given = [Number(one.value / 100, one.step / 100) if one.is_percent else one for one in given]
     if expected and given and not _name_other_variables(answer, solution):
         return any(itertools.starmap(are_equal, itertools.product(given, expected)))
     if _TIME.fullmatch(solution):
         return answer.lstrip("0") == solution.lstrip("0")
     if expected and not given:
-        if re.fullmatch(r"\d+,\d\d?", solution) and ", " in answer:
-            return _are_equivalent(answer, solution.replace(",", ", "))
         result = _EQUALS.split(answer)[-1]
         is_echo = _tight(result) in _tight(question.text) and not re.search(r"[A-Za-z]{2}", _plain_signs(result))
         if is_echo or _is_list(answer) or (has_variable(result) and "_" not in result):
@@ -99,6 +131,11 @@ def _plain_signs(text: str) -> str:
 def _tight(text: str) -> str:
     """Return a formula without the spaces that mean nothing."""
     return re.sub(r"(?<!\d)(?<!\d,) | (?!\d)", "", _plain_signs(text))
+
+
+def _may_be_list(text: str) -> bool:
+    """Return whether the commas of a text such as -2,1 could divide integers, and do not group thousands."""
+    return bool(_COMMAS.fullmatch(text)) and not _THOUSANDS.fullmatch(text)
 
 
 def _is_list(text: str) -> bool:

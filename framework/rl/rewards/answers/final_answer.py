@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from framework.rl.rewards.answers import vocabulary as words
@@ -52,6 +52,22 @@ class Passage:
 
 
 @dataclass(frozen=True)
+class Given:
+    """What a question tells about the numbers in its answer.
+
+    Attributes:
+        numbers: Its own, which a sentence may repeat beside its answer.
+        unit: The word after "how many".
+    """
+
+    numbers: frozenset[str] = frozenset()
+    unit: str | None = None
+
+
+_NOTHING_GIVEN = Given()
+
+
+@dataclass(frozen=True)
 class FinalAnswer:
     """What a passage asserts.
 
@@ -67,14 +83,14 @@ class FinalAnswer:
 
 
 def final_answer(
-    passage: Passage, find: FindTerms = math_terms, given: Collection[str] = (), depth: int = 2
+    passage: Passage, find: FindTerms = math_terms, given: Given = _NOTHING_GIVEN, depth: int = 2
 ) -> FinalAnswer:
     """Return the last box, or the term after the marker, or else the result in the last sentence that has a term.
 
     Args:
         passage: The text.
         find: Yields the terms of a text.
-        given: The terms of the question, which a sentence may repeat beside its answer.
+        given: What the question tells.
         depth: How many boxes within boxes are opened.
     """
     text = passage.text
@@ -86,16 +102,19 @@ def final_answer(
     terms = [term for term in terms if term not in denied]
     if not terms or (any(term.is_boxed for term in denied) and not any(term.is_boxed for term in terms)):
         return FinalAnswer()
-    index, is_marked = _chosen(passage, terms, given)
-    if index is None:
+    candidates, is_marked = _chosen(passage, terms, given)
+    if not candidates:
         return FinalAnswer()
-    first = last = index
+    index = candidates[-1]
+    first = index
+    last = index
     while first > 0 and _are_joined(text, terms[first - 1], terms[first], given):
         first -= 1
     while last + 1 < len(terms) and _are_joined(text, terms[last], terms[last + 1], given):
         last += 1
-    offered = [inner for term in terms[first : last + 1] for inner in _opened(term, find, given, depth)]
-    is_clear = is_marked or len({term.text for term in terms}) <= last + 1 - first
+    rivals = [terms[other] for other in candidates if other < first and terms[other].text != terms[index].text]
+    offered = [inner for term in (*rivals, *terms[first : last + 1]) for inner in _opened(term, find, given, depth)]
+    is_clear = not rivals and (is_marked or len({term.text for term in terms}) <= last + 1 - first)
     return FinalAnswer(offered, [term for term in denied if term.start > terms[index].start], is_clear)
 
 
@@ -115,7 +134,7 @@ def _is_one_formula(text: str) -> bool:
     return is_whole and not re.search(r"[$€£¥₹₽₩°\n]|\\[(\[]|[.:] |!!", text)
 
 
-def _opened(term: Term, find: FindTerms, given: Collection[str], depth: int) -> list[Term]:
+def _opened(term: Term, find: FindTerms, given: Given, depth: int) -> list[Term]:
     """Return the answers in a box, which may hold a unit or a whole sentence."""
     if not (term.is_boxed and depth) or "\\begin" in term.text:
         return [term]
@@ -128,15 +147,15 @@ def _is_denied(text: str, term: Term) -> bool:
     return bool(words.DENIAL_BEFORE.search(before) or words.DENIAL_AFTER.match(text, term.end, term.end + _NEAR))
 
 
-def _chosen(passage: Passage, terms: Sequence[Term], given: Collection[str]) -> tuple[int | None, bool]:
-    """Return the index of the term that is the answer, and whether something marks it as that."""
+def _chosen(passage: Passage, terms: Sequence[Term], given: Given) -> tuple[list[int], bool]:
+    """Return the indices of the terms that may be the answer, and whether something marks them as that."""
     text = passage.text
     if boxed := [index for index, term in enumerate(terms) if term.is_boxed]:
-        return boxed[-1], True
+        return boxed[-1:], True
     if passage.marked is not None and not words.CORRECTION.search(text, passage.marked, terms[-1].start):
         after = [index for index, term in enumerate(terms) if term.start >= passage.marked]
         if not after:
-            return None, True
+            return [], True
         index = after[0]
         goes_on = words.SENTENCE_END.search(text[passage.marked : terms[-1].start].lstrip())
         is_working = goes_on and re.match(r"\d.*=", terms[index].text)  # "Answer:" may stand before all the steps.
@@ -145,33 +164,37 @@ def _chosen(passage: Passage, terms: Sequence[Term], given: Collection[str]) -> 
         ):
             while index + 1 < len(terms) and _ARITHMETIC.fullmatch(_between(text, terms[index], terms[index + 1])):
                 index += 1
-            return index, True
+            return [index], True
         if not goes_on:
             return _result_of_last_sentence(passage, terms, given), True
     return _result_of_last_sentence(passage, terms, given), False
 
 
-def _result_of_last_sentence(passage: Passage, terms: Sequence[Term], given: Collection[str]) -> int:
+def _result_of_last_sentence(passage: Passage, terms: Sequence[Term], given: Given) -> list[int]:
     text = passage.text
     start = max((end.end() for end in words.SENTENCE_END.finditer(text, 0, terms[-1].start)), default=0)
     indices = [index for index, term in enumerate(terms) if term.start >= start]
     stressed = {term.text for phrase in passage.emphasized for term in math_terms(phrase)}
+    conclusion = max((word.start() for word in words.CONCLUSION.finditer(text, start, terms[-1].end)), default=0)
     preferences: list[Callable[[Term], bool]] = [
         lambda term: not _ASIDE.search(text[max(start, term.start - _NEAR) : term.start]),
         lambda term: term.text in stressed,
         lambda term: term.text != "\\pi" and term.unit not in ("st", "nd", "rd", "th"),
-        lambda term: term.text.lstrip("\\$") not in given or text[: term.start].rstrip().endswith("="),
+        lambda term: term.text.lstrip("\\$") not in given.numbers or text[: term.start].rstrip().endswith("="),
+        lambda term: term.end > conclusion,
+        lambda term: term.unit.casefold() == given.unit,
+        lambda term: not words.CIRCUMSTANCE.search(text[max(start, term.start - _NEAR) : term.start]),
     ]
     for is_preferred in preferences:
         indices = [index for index in indices if is_preferred(terms[index])] or indices
-    return indices[-1]
+    return indices
 
 
 def _between(text: str, first: Term, second: Term) -> str:
     return text[first.end : second.start].strip(" ")
 
 
-def _are_joined(text: str, first: Term, second: Term, given: Collection[str]) -> bool:
+def _are_joined(text: str, first: Term, second: Term, given: Given) -> bool:
     """Return whether two neighbours are offered side by side: as alternatives, in a list or as a range."""
     gap = _between(text, first, second)
     if len(gap) > _NEAR or words.CORRECTION.search(gap):
@@ -187,5 +210,5 @@ def _are_joined(text: str, first: Term, second: Term, given: Collection[str]) ->
     if "=" in first.text + second.text and (words.SENTENCE_END.search(f"{gap} ") or first.text[0].isdigit()):
         return False  # They are steps of a calculation.
     is_clause = gap == "," and bool(second.unit) and second.unit != first.unit  # As in "On day 3, 42 pears remain".
-    is_repeated = (first.text in given) != (second.text in given) and bool(gap.strip(" ,;\n"))
+    is_repeated = (first.text in given.numbers) != (second.text in given.numbers) and bool(gap.strip(" ,;\n"))
     return not (is_clause or is_repeated) and bool(words.LIST.fullmatch(gap))

@@ -5,20 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
+from framework.rl.rewards.answers.scales import SCALES, one_of
+
 RELATIVE_ERROR = Fraction(1, 10**5)
 """How far a rounded number may lie from the one that it stands for."""
 _FLOAT_NOISE = Fraction(1, 10**14)
 _LARGEST_EXACT_FLOAT = 2**53
 _LONGEST = 1000
 
-_SCALES = {
-    **dict.fromkeys(("thousand", "tausend", "mille", "ألف"), 10**3),
-    **dict.fromkeys(("million", "millions", "millionen", "mio", "millones", "مليون"), 10**6),
-    **dict.fromkeys(("billion", "milliarde", "milliarden", "milliard", "milliards", "mrd"), 10**9),
-    "hundred": 100,
-    "trillion": 10**12,
-    **{"十": 10, "百": 100, "千": 10**3, "万": 10**4, "萬": 10**4, "亿": 10**8, "億": 10**8},
-}
 _ONES = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 _SMALL = {
@@ -29,22 +23,17 @@ _SMALL = {
 }
 
 
-def _one_of(words: dict[str, int]) -> str:
-    ends = {word: "(?![米克瓦卡焦])" if word == "千" else "(?![a-zA-Z])" * (len(word) > 1) for word in words}
-    return f"(?i:{'|'.join(word + ends[word] for word in sorted(words, key=len, reverse=True))})"
-
-
 DIGITS = r"(?:\d{1,3}(?:[ ']\d{3}(?!\d))++(?:[.,]\d++)?|\d++(?:[.,]\d++)*+|(?<![\w.])\.\d++)"
 """A pattern for a number's digits with the signs between them."""
-SCALE = _one_of(_SCALES)
+SCALE = one_of(SCALES)
 PERCENT = r"(?:%|(?i:percent|per cent|prozent|pour cent|por ciento)|パーセント)"
 _EXPONENT = r"[eE]([-+]?\d{1,3})| ?(?:\\times|\\cdot|[x*]) ?10 ?\^ ?[{(]?([-+]?\d{1,3})[})]?"
 _DECIMAL = re.compile(rf"({DIGITS})\.?(?:{_EXPONENT})?")
 _FRACTION = re.compile(r"(?:(\d+) )?(\d+) ?/ ?(\d+)|(\d+)? ?\\frac ?(?:\{(\d+)\}|(\d)) ?(?:\{(\d+)\}|(\d))")
 _REPEATING = re.compile(r"(\d*)\.(\d*) ?\\overline\{(\d+)\}")
 _PARTS = re.compile(r"(\w+?)分[之の](\w+)")
-_WORD = re.compile(rf"(?:({SCALE})|({_one_of(_SMALL)})|(\d++(?:[.,]\d++)?))(?: and |[ -])?")
-IN_WORDS = rf"(?:(?:{SCALE}|{_one_of(_SMALL)})(?: and |[ -]|分[之の])?)+"
+_WORD = re.compile(rf"(?:({SCALE})|({one_of(_SMALL)})|(\d++(?:[.,]\d++)?))(?: and |[ -])?")
+IN_WORDS = rf"(?:(?:{SCALE}|{one_of(_SMALL)})(?: and |[ -]|分[之の])?)+"
 _SIGNED = re.compile(rf"(\+|-|负|(?i:minus|negative))? ?(.+?) ?({PERCENT})?")
 _GROUPED = {sign: re.compile(rf"[1-9]\d{{0,2}}(?:[{sign}]\d\d)*(?:[{sign}]\d{{3}})+") for sign in ".,"}
 
@@ -143,8 +132,10 @@ def _in_words(text: str) -> Fraction | None:
     terms: list[Fraction] = []
     room: Fraction | None = None  # What the next term must stay below, so that "one two" is no number.
     for scale, small, digits in (word.groups() for word in words):
+        if not digits and (scale or small).casefold() not in SCALES.keys() | _SMALL.keys():
+            return None  # A pattern that ignores case takes a dotless i for an i.
         if scale:
-            factor = _SCALES[scale.casefold()]
+            factor = SCALES[scale.casefold()]
             smaller = [term for term in terms if term < factor]
             terms = [term for term in terms if term >= factor] + [Fraction(sum(smaller) or 1) * factor]
             room = Fraction(factor)

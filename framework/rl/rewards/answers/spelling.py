@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Callable
 
 _SUPERSCRIPTS = re.compile("[⁰¹²³⁴-⁹⁺⁻]+")
 _SUBSCRIPTS = re.compile("[₀-₉]+")
@@ -25,7 +26,16 @@ _SYMBOLS = {
     "\N{UNION}": "cup",
 }
 _LATEX = str.maketrans({symbol: f" \\{command} " for symbol, command in _SYMBOLS.items()})
-_REWRITES = [
+_AND_A_HALF = r"(?:and (?:a|one)[ -]half|et demie?|y medi[oa]|e (?:mei[oa]|mezz[oa])|(?:und )?einhalb|\u0441 половиной)"
+_PARTS = {"a": 1, "one": 1, "two": 2, "three": 3, "third": 3, "quarter": 4, "fourth": 4, "fifth": 5}
+
+
+def _with_fraction(words: re.Match[str]) -> str:
+    _, count, part = words[0].replace("-", " ").removesuffix("s").split()
+    return f" {_PARTS[count]}/{_PARTS[part]}"
+
+
+_REWRITES: list[tuple[re.Pattern[str], str | Callable[[re.Match[str]], str]]] = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
         (r"<<[^<>\n]*+>>", ""),  # GSM8K's notes for a calculator.
@@ -37,7 +47,10 @@ _REWRITES = [
         (r"\{,\}", ","),
         (r"\\%", "%"),
         (r"\^(?:\\circ|\{\\circ\})", "°"),
-        (r"√ ?(?:\(([^()]*+)\)|([0-9.]++|[a-z]))", r"\\sqrt{\1\2}"),
+        (r"√ ?(?:\(([^()]*+)\)|([0-9]++(?:\.[0-9]++)?|[a-z]))", r"\\sqrt{\1\2}"),
+        (rf"(?<=\d)((?: [^\W\d]++)??) {_AND_A_HALF}\b", r".5\1"),
+        (r"(?<=\d)个半", ".5个"),
+        (r"(?<=\d) and (?:a|one|two|three)[ -](?:third|quarter|fourth|fifth)s?\b", _with_fraction),
         (r"(?<![A-Za-z\\])pi(?![A-Za-z])", r"\\pi"),
         (r"[ \t]{2,}|\t", " "),
     )

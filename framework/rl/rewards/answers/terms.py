@@ -60,9 +60,9 @@ def is_formula(text: str) -> bool:
 
 
 def unit_apart(text: str) -> tuple[str, str]:
-    """Split a number from a short unit, as in 5m or 3 N. Any other text, such as 5x, has no unit."""
+    """Split a number from a short unit, as in 5m or 3 N. Any other text, such as 5x or 5M, has no unit."""
     match = _FINAL_UNIT.search(text, max(0, len(text) - 20))
-    if match and (is_known(match[2]) or (match[1] and match[2] not in "abcnxyz")):
+    if match and match[0] != "M" and (is_known(match[2]) or (match[1] and match[2] not in "abcnxyz")):
         number = text[: match.start()]
         is_no_variable = len(match[2]) > 1 and is_known(match[2])
         if is_no_variable or read_numbers(number.rpartition("=")[2].strip()):

@@ -46,6 +46,12 @@ def is_known(unit: str) -> bool:
     return _listed(unit) is not None
 
 
+def is_named_in(unit: str, text: str) -> bool:
+    """Return whether a text has a listed unit in any spelling. One letter counts only after a number and a space."""
+    words = re.findall(r"[A-Za-zè]{2,}|(?<=\d )[A-Za-z]\b|[^\W\dA-Za-z]", text)
+    return _listed(unit) in set(map(_listed, words)) - {None}
+
+
 def contradict(first: str, second: str) -> bool:
     """Return whether both units are listed, and differ."""
     return len({_listed(first), _listed(second)} - {None}) > 1

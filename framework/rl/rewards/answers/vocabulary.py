@@ -58,9 +58,30 @@ SENTENCE_END = re.compile(r"[.!?](?!\S)|[。\n]")
 DECIMAL_COMMA_LANGUAGE = _compiled(
     _any_of(
         "ist|sind|und|der|das|wie|viele?|antwort|lautet|ergebnis|kostet|beträgt|est|sont|les|une|combien|réponse|"
-        r"respuesta|cuánt[oa]s?|risposta|resposta|quant[oaie]s?|het|een|[\u0430-\u044f]{3,}+",
-        "€",
+        r"respuesta|cuánt[oa]s?|risposta|resposta|quant[oaie]s?|het|een|[\u0430-\u044f]{3,}+|berapa|kaç|ile|hur|hvor",
+        "[€¿ąęłśżğşřěůőűđơư]",
     )
 )
 """A sign of a language that writes a thousand as 1.000."""
+_ALL = _any_of(
+    "(?:find|list|give|name|enter|determine|what are) (?:all|every)|list (?:the|of)|separated by|json|roots|zeros|"
+    "solutions|alle|lösungen|nullstellen|toutes|racines|todas|raíces|raízes|soluciones|корни|решения",
+    "所有|すべて|全て|모든|모두",
+)
+_ONE_OF_ALL = _any_of(
+    "sum|product|how many|number of|one of|any|largest|smallest|greatest|least|summe|somme|suma|сумм[ау]",  # noqa: RUF001
+    "之和|的和|多少",
+)
+ASKS_FOR_SEVERAL = _compiled(rf"(?s)\A(?!.*{_ONE_OF_ALL}).*{_ALL}")
+"""A question whose answer is a list."""
+ASKED_UNIT = _compiled(r"\b(?:how many|wie viele|combien de|cuánt[oa]s|quant[oaie]s?|сколько) (?:more )?(\w+)")
+_PREPOSITION = _any_of(
+    "from|in|for|per|after|before|with|over|during|across|among|within|at|on|by|each|every|out of|when|if|"
+    "für|nach|mit|pro|aus|pour|en|avec|après|par|dans|con|por|para|em|за|после|из"
+)
+_MODIFIER = r"[a-z]+ing|the|an?|all|her|his|its|their|these|those|only|just|about|first|next|last|other|les|los|den"
+CIRCUMSTANCE = _compiled(rf"(?:{_PREPOSITION} (?:(?:{_MODIFIER}) ){{0,3}}|[分每用] ?)\Z")
+"""The end of a text after which a number tells when or how, as in "from selling 9 eggs"."""
+CONCLUSION = _compiled(_any_of("so|now|thus|therefore|hence|leaving|donc|entonces", "所以|因此|现在|还剩|=|\\\\approx"))
+"""What sets the result of a sentence apart from the numbers that lead to it."""
 YES_OR_NO = _compiled("yes|no|true|false|ja|nein|oui|non|sí|да|нет|نعم|لا|是的?|不是|否|はい|いいえ")
