@@ -1,7 +1,8 @@
 """Holds the user's code to a time limit, whether it waits, keeps the GIL, or catches the interruption.
 
 Code on the main thread is interrupted by a signal. A timer of CPU time sends it to code that computes, and needs no
-GIL for that. A watching thread sends it to code that waits. Where no signal helps, the process ends.
+GIL for that. A watching thread sends it to code that waits. A query of SQLite is ended through its connection.
+Where nothing helps, the process ends.
 """
 
 import faulthandler
@@ -15,6 +16,8 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import TypeVar
 
+from framework.core import sqlite_queries
+
 T = TypeVar("T")
 
 GRACE_SECONDS = 15.0
@@ -22,6 +25,8 @@ GRACE_SECONDS = 15.0
 _TICK_SECONDS = 0.05
 _CLEAN_UP_SECONDS = 0.2
 _STDERR = 2
+_SECONDS_TO_SEEK_UNNAMED = 0.3
+_SECONDS_TO_END_ALL_QUERIES = 3.0
 
 
 class TimeIsUp(BaseException):
@@ -36,11 +41,13 @@ class Limit:
         name: What messages call the code.
         deadline: When the time is up, by `time.monotonic`.
         interrupted_at: When it was first interrupted.
+        searches: How many searches of the whole process there have been for a query on which it may be stuck.
     """
 
     name: str
     deadline: float
     interrupted_at: float = math.inf
+    searches: int = 0
 
 
 class _Watchdog:
@@ -107,6 +114,7 @@ class _Watchdog:
                 if overrun > GRACE_SECONDS:
                     _end_process(limit)
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGPROF)
+                _end_queries(limit, overrun)
                 pause = _TICK_SECONDS / 10  # A loop over a batch may catch it once for each item.
 
 
@@ -142,10 +150,22 @@ def _invoke(function: Callable[[], T]) -> T:
     return function()
 
 
+def _end_queries(limit: Limit, overrun: float) -> None:
+    """Interrupt the connections on which the main thread may be stuck, and more of them the longer it is."""
+    connections = sqlite_queries.named_by(threading.main_thread().ident or 0) if overrun > _TICK_SECONDS else []
+    if overrun > _SECONDS_TO_SEEK_UNNAMED * (limit.searches + 1):
+        limit.searches += 1
+        is_desperate = overrun > _SECONDS_TO_END_ALL_QUERIES
+        connections += sqlite_queries.every_connection() if is_desperate else sqlite_queries.unnamed()
+    if WATCHDOG.on_main is limit:
+        sqlite_queries.interrupt(connections)
+
+
 def _end_process(limit: Limit) -> None:
     message = (
-        f"error: {limit.name} has passed train.rollout.timeout and cannot be interrupted, so the process ends here. "
-        "Give it a time limit of its own. The same command continues from the last checkpoint.\n"
+        f"error: {limit.name} has passed train.rollout.timeout and cannot be interrupted, so the process ends here "
+        "without saving. The same command would make the same call again. First give that code a time limit of its "
+        "own, or run it in a subprocess. Then train.resume_despite=code continues from the last checkpoint.\n"
     )
     os.write(_STDERR, message.encode())
     faulthandler.dump_traceback(_STDERR)

@@ -20,12 +20,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from framework.core import sqlite_queries
 from framework.core.errors import first_line
+from framework.core.loop_clock import LOOP_CLOCK
 from framework.core.time_limit import WATCHDOG, Limit, TimeIsUp, run_limited
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _POLL_SECONDS = 0.05
 _ROUNDS_WITHOUT_WAITING = 4
+_STALLED_SHARE_THAT_HOLDS_UP = 0.25
 
 
 class TooSlow(TimeoutError):
@@ -46,6 +49,7 @@ class Worker:
         if at_once and not self.is_stopped:
             identity = ctypes.c_ulong(self._thread.ident or 0)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(identity, ctypes.py_object(TimeIsUp))
+            sqlite_queries.interrupt(sqlite_queries.named_by(identity.value))
         self.is_stopped = True
         self.jobs.put(None)
 
@@ -60,13 +64,15 @@ class Call:
 
     Args:
         function: What to call. If it returns an awaitable, that is awaited.
-        seconds: Its limit. The time in which other calls keep this thread busy does not count.
+        seconds: Its limit. The time in which other calls keep this thread busy does not count. For a coroutine,
+            nor does any other in which the event loop stands still.
         name: What a message calls it.
         scope: What is entered whenever its code runs, which for a coroutine is several times.
         worker: The thread on which to call it, if not this one.
 
     Attributes:
         result: Once `poll` has said that it is over, what it returned, or the exception that it raised.
+        was_held_up: Whether it is a coroutine that has lost much of its time to others' long stalls of the loop.
     """
 
     def __init__(
@@ -81,11 +87,13 @@ class Call:
         self.name = name
         self.result: Any = None
         self.is_over = False
+        self.was_held_up = False
+        self._own_seconds = 0.0
         self._scope = scope or nullcontext()
         self._worker = worker
         self._returned: list[object] = []
         self._task: asyncio.Task[None] | None = None
-        self._started = time.monotonic() - _THREAD.busy_seconds
+        self._started = self._now()
         self._limit = Limit(name, time.monotonic() + (seconds if worker else 0))
         if worker is None:
             self._keep(partial(self.run_here, function))
@@ -102,7 +110,9 @@ class Call:
             self._returned.clear()
             context = contextvars.copy_context()
             context.run(_OWNER.set, self)
+            waited = self._now() - self._started
             self._task = context.run(_THREAD.loop().create_task, self._await(awaitable))
+            self._started = self._now() - waited  # A task has another clock.
             if inspect.iscoroutine(awaitable):  # A task that is cancelled before it starts never awaits it.
                 self._task.add_done_callback(lambda task: awaitable.close())
         elif self._returned:
@@ -127,18 +137,22 @@ class Call:
         folder = os.getcwd()
         started = time.monotonic()
         try:
-            with self._scope:
+            with LOOP_CLOCK.stalling(), self._scope:
                 return run_limited(function, self.name, seconds)
         finally:
             os.chdir(folder)
             took = time.monotonic() - started
             _THREAD.busy_seconds += took
-            self._started -= took
+            self._own_seconds += took
             if took >= seconds:
                 self.cancel()
 
     def _seconds_left(self) -> float:
-        return self.seconds - (time.monotonic() - _THREAD.busy_seconds - self._started)
+        return self.seconds - self._own_seconds - (self._now() - self._started)
+
+    def _now(self) -> float:
+        """Return the time by a clock that stands still while this thread runs any call."""
+        return time.monotonic() - _THREAD.busy_seconds if self._task is None else LOOP_CLOCK.free_seconds()
 
     def _end(self, result: object) -> None:
         if not self.is_over:
@@ -159,10 +173,14 @@ class Call:
         loop.call_soon_threadsafe(loop.stop)
 
     async def _await(self, awaitable: Awaitable[object]) -> None:
+        started = time.monotonic()
+        stalled_before = LOOP_CLOCK.stalled_seconds() - self._own_seconds
         try:
             self._returned.append(await awaitable)
         except (Exception, SystemExit, TimeIsUp, BaseExceptionGroup, asyncio.CancelledError) as error:
             self._returned.append(error)
+        stalled = LOOP_CLOCK.stalled_seconds() - self._own_seconds - stalled_before
+        self.was_held_up = stalled > _STALLED_SHARE_THAT_HOLDS_UP * (time.monotonic() - started)
         asyncio.get_running_loop().stop()
 
 
@@ -194,7 +212,8 @@ class _LimitedSteps(Coroutine[Any, Any, Any]):
     def _step(self, step: Callable[[], Any]) -> Any:
         if not self._call.is_over:
             return self._call.run_here(step)
-        return run_limited(step, self._call.name, self._call.seconds)
+        with LOOP_CLOCK.stalling():
+            return run_limited(step, self._call.name, self._call.seconds)
 
 
 def _new_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
@@ -227,7 +246,8 @@ def advance(patience: float = math.inf) -> None:
     try:
         for _ in range(1 if patience > 0 else _ROUNDS_WITHOUT_WAITING):
             timer = loop.call_later(min(patience, _POLL_SECONDS), loop.stop)
-            loop.run_forever()
+            with LOOP_CLOCK.driving():
+                loop.run_forever()
             timer.cancel()
     finally:
         asyncio._set_running_loop(outer)

@@ -9,6 +9,7 @@ from framework.data import Example, RowFlag, TokenSequence
 from framework.data.layouts.messages import Message
 from framework.engine import Sample
 from framework.ops import Tokens
+from framework.rl.calling.outcomes import Outcome
 from framework.rl.tools import Description
 
 EVALUATION_STEP = 2**32 - 1
@@ -43,6 +44,7 @@ class Episode:
         failed_calls: How many of them got an error.
         own_reward: What the environment's `get_reward` gave.
         used: What it has called of the user's code, as messages name it.
+        outcomes: How its calls of the user's code have ended.
         fault: What went wrong that was not the model's doing. Such an episode is neither scored nor trained.
         fault_source: The member of `used` that has failed.
     """
@@ -62,6 +64,7 @@ class Episode:
     failed_calls: int = 0
     own_reward: float | None = None
     used: set[str] = field(default_factory=set)
+    outcomes: list[Outcome] = field(default_factory=list)
     fault: str | None = None
     fault_source: str | None = None
 

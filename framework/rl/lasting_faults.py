@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from framework.core import StepNotTaken, warn
+from framework.rl.calling.outcomes import proof_of_breakage
 from framework.rl.episodes import Episode
 from framework.rl.play import RETRY_SECONDS, Play
 
@@ -31,8 +32,9 @@ class FaultHistory:
         self._streaks = Counter[str]()
 
     def judge(self, episodes: Sequence[Episode]) -> None:
-        """Raise StepNotTaken if a function fails in most of a batch's episodes that call it, or often for long."""
+        """Raise StepNotTaken if a function is broken, fails in most episodes that call it, or often for long."""
         for source in sorted({source for episode in episodes for source in episode.used}):
+            _stop_if_broken(episodes, source)
             failed, callers = _failures(episodes, source)
             _stop_if_most(failed, callers)
             self._streaks[source] = self._streaks[source] + 1 if len(failed) > _SHARE_THAT_LASTS * callers else 0
@@ -57,9 +59,18 @@ def _stop_if_most(failed: Sequence[Episode], callers: int) -> None:
         raise _stop(failed[0], f"It failed in {len(failed)} of the {callers} episodes that called it")
 
 
-def _stop(episode: Episode, reason: str) -> StepNotTaken:
+def _stop_if_broken(episodes: Sequence[Episode], source: str) -> None:
+    proof = proof_of_breakage(one for episode in episodes for one in episode.outcomes if one.source == source)
+    if proof:
+        first = next(episode for episode in episodes if proof[0] in episode.outcomes)
+        reason = f"It has not worked once in this batch, and failed in just this way in {len(proof)} calls"
+        raise _stop(first, f"{reason} whatever their arguments", f"{source} raised {proof[0].description}")
+
+
+def _stop(episode: Episode, reason: str, problem: str | None = None) -> StepNotTaken:
     return StepNotTaken(
-        f"{(episode.fault or '').rstrip('.')}, on {episode.row.place}. {reason}, and that is not the model's doing. No "
-        "step is lost: the same command goes on once it works, with train.resume_despite=code if you correct its code. "
-        "A tool can raise ValueError for a call that the model should be told is wrong."
+        f"{(problem or episode.fault or '').rstrip('.')}, on {episode.row.place}. {reason}, and that is not the "
+        "model's doing. No step is lost: the same command goes on once it works, with train.resume_despite=code if you "
+        "correct its code. If the model is to blame after all, catch the error in the tool and write "
+        "'raise ValueError(...) from None'."
     )

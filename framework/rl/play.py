@@ -9,6 +9,7 @@ import numpy as np
 
 from framework.config import Rollout
 from framework.core import DataError, warn
+from framework.core.loop_clock import LOOP_CLOCK
 from framework.data import PromptEncoder, RowError
 from framework.data.layouts.messages import Message
 from framework.data.tokens.replies import Reply, ReplyParser
@@ -25,6 +26,9 @@ from framework.rl.tools import Result
 
 RETRY_SECONDS = 0.5, 1.5, 4.0
 """The pauses before the further tries of an episode that has lost a connection."""
+_TRIES_AFTER_STALLS = 8
+_STALL_THAT_LOSES_CONNECTIONS = 10.0
+"""A server drops a client that answers no ping for some time, which is 20 seconds in uvicorn."""
 _MOST_CHARACTERS_PER_TOKEN = 64
 
 
@@ -78,22 +82,38 @@ class Play:
         self._is_open = False
 
     async def run(self) -> None:
-        """Play the episode, and again from its start if a connection is lost."""
-        for pause in (*RETRY_SECONDS, None):
-            self.fault = None
-            self.episode = Episode(self.episode.row, self.episode.seed, group=self.episode.group)
-            try:
-                await self._play()
-            except Fault as fault:
-                self.fault = fault
-                self.episode.fault = str(fault)
-                self.episode.fault_source = fault.source
-            self.episode.used = self._caller.called | ({self.fault.source} if self.fault else set())
-            if self.fault or not (self.stage.keeps_instances and self.environment.outlasts_episode):
-                await self.close()
-            if pause is None or not (self.fault and self.fault.is_lost_connection):
+        """Play the episode, and again from its start if a connection is lost or a stall of the loop has ended it."""
+        pauses = list(RETRY_SECONDS)
+        spare_tries = _TRIES_AFTER_STALLS
+        while True:
+            is_due_to_stall = await self._try()
+            if is_due_to_stall and spare_tries:
+                spare_tries -= 1
+            elif pauses and self.fault and self.fault.is_lost_connection:
+                await Until(_Pause(time.monotonic() + pauses.pop(0)))
+            else:
                 return
-            await Until(_Pause(time.monotonic() + pause))
+
+    async def _try(self) -> bool:
+        """Play the episode once, and return whether it had a fault that a stall of the event loop explains."""
+        self.fault = None
+        self.episode = Episode(self.episode.row, self.episode.seed, group=self.episode.group)
+        stalled_before = LOOP_CLOCK.stalled_seconds()
+        is_due_to_stall = False
+        try:
+            await self._play()
+        except Fault as fault:
+            self.fault = fault
+            self.episode.fault = str(fault)
+            self.episode.fault_source = fault.source
+            was_silent = LOOP_CLOCK.stalled_seconds() - stalled_before > _STALL_THAT_LOSES_CONNECTIONS
+            is_late = fault.is_clients_timeout and self._caller.was_held_up
+            is_due_to_stall = is_late or (fault.is_lost_connection and was_silent)
+        self.episode.used = self._caller.called | ({self.fault.source} if self.fault else set())
+        self.episode.outcomes = self._caller.outcomes
+        if self.fault or not (self.stage.keeps_instances and self.environment.outlasts_episode):
+            await self.close()
+        return is_due_to_stall
 
     async def close(self) -> None:
         """Close the instance, unless that is done. The episode's result stands, whatever happens here."""

@@ -3,7 +3,7 @@
 import inspect
 import json
 import typing
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +12,9 @@ import pydantic
 from framework.core import ConfigError, Registry, first_line
 from framework.core.user_calls import name_of
 from framework.rl.calling.caller import Caller
-from framework.rl.calling.faults import Fault, is_fault
+from framework.rl.calling.faults import EnvironmentFault, Fault, is_fault
+from framework.rl.calling.outcomes import Outcome, failure
+from framework.rl.calling.result_json import JsonValues
 
 TOOLS = Registry("TOOLS")
 KEY = "train.rollout.tools"
@@ -69,8 +71,7 @@ class Tool:
         except pydantic.ValidationError as error:
             problems = [f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors()]
             return Result(f"Error: {'; '.join(problems)}", True)
-        result = await caller(source, function, lambda: written_down(function(**checked)))
-        return as_error(result, source, arguments) if isinstance(result, BaseException) else result
+        return typing.cast(Result, await answer(caller, source, function, partial(function, **checked), arguments))
 
 
 class Toolbox:
@@ -94,31 +95,57 @@ class Toolbox:
         self.descriptions = [tool.description for tool in self.tools.values()]
 
 
-def as_error(error: BaseException, source: str, arguments: Mapping[str, object]) -> Result:
-    """Return an exception of the user's code as the model is shown it. Raise a `Fault` if it is not the model's."""
-    if is_fault(error, arguments):
-        raise Fault(source, error)
+async def answer(
+    caller: Caller,
+    source: str,
+    function: Callable[..., object],
+    job: Callable[[], object],
+    arguments: Mapping[str, object],
+    may_end: bool = False,
+) -> Result | None:
+    """Return what the model is shown of `job`, which calls `function` with its `arguments`.
+
+    With `may_end`, a result of None stays None.
+
+    Raises:
+        Fault: The function has failed, and the model is not to blame.
+    """
+    result = await caller(source, function, lambda: _written_down(job(), may_end))
+    if not isinstance(result, BaseException):
+        caller.outcomes.append(Outcome(source))
+        return result
+    if is_fault(result, arguments, getattr(function, "__self__", function)):
+        raise Fault(source, result)
     try:
-        return Result(f"Error: {type(error).__name__}: {error}", True)
+        text = f"Error: {type(result).__name__}: {result}"
     except ValueError:  # It quotes an integer of more digits than Python will write.
-        return Result(f"Error: {type(error).__name__}", True)
+        return Result(f"Error: {type(result).__name__}", True)
+    caller.outcomes.append(failure(source, result, arguments))
+    return Result(text, True)
 
 
-def written_down(result: object) -> Result | Awaitable[Result]:
-    """Return a result as text. This is done as it is returned, since a later call may change the object."""
+def _written_down(result: object, may_end: bool) -> Result | Awaitable[object] | None:
+    """Return a result as text. This is a part of the call, since a later one may change the object."""
 
-    async def when_ready(awaitable: Awaitable[object]) -> Result:
-        return _as_text(await awaitable)
+    async def when_ready(awaitable: Awaitable[object]) -> object:
+        written = _written_down(await awaitable, may_end)
+        return await written if inspect.isawaitable(written) else written
 
-    return when_ready(result) if inspect.isawaitable(result) else _as_text(result)
+    if isinstance(result, AsyncIterator):
+        result = JsonValues().of_stream(result)
+    if inspect.isawaitable(result):
+        return when_ready(result)
+    return None if result is None and may_end else _as_text(result)
 
 
 def _as_text(result: object) -> Result:
+    if isinstance(result, str):
+        return Result(result)
     try:
-        return Result(result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str))
-    except (TypeError, ValueError):
-        pass
+        values = JsonValues().of(result)
+    except RecursionError:
+        raise EnvironmentFault("its result contains itself, or is nested too deeply to be written down.") from None
     try:
-        return Result(str(result))
+        return Result(json.dumps(values, ensure_ascii=False))
     except ValueError:
         return Result("Error: the result has a number that is too long to write down", True)

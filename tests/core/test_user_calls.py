@@ -110,14 +110,13 @@ def test_chdir_is_undone():
 
 
 _UNINTERRUPTIBLE = """
-import itertools, sqlite3
+import hashlib, itertools
 from framework.core import time_limit, user_calls
 time_limit.GRACE_SECONDS = 0.2
 def keeps_the_gil():
     sum(itertools.repeat(1))
 def never_returns_to_python():
-    endless = "WITH RECURSIVE n(x) AS (SELECT 1 UNION ALL SELECT x FROM n) SELECT max(x) FROM n"
-    sqlite3.connect(":memory:").execute(endless)
+    hashlib.pbkdf2_hmac("sha256", b"", b"", 2**31 - 1)
 user_calls.call_all([{}], 0.05)
 """
 

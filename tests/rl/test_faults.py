@@ -6,6 +6,9 @@ import os
 import re
 import socket
 import sqlite3
+import subprocess
+import sys
+import time
 import urllib.request
 
 import httpx
@@ -13,7 +16,7 @@ import numpy as np
 import pytest
 import requests
 
-from framework import REWARDS, TOOLS, EnvironmentFault
+from framework import ENVIRONMENTS, REWARDS, TOOLS, EnvironmentFault
 from framework.core import StepNotTaken
 from framework.rl import play
 from framework.rl.records import rollout_lines, step_metrics
@@ -119,10 +122,7 @@ def test_the_models_mistake_is_shown_to_it_and_counted(body, text, shown):
     [
         (lambda text: misspelt, "NameError"),  # noqa: F821
         (importing, "ModuleNotFoundError"),
-        (lambda text: text.uper(), "AttributeError"),
-        (lambda text: text + 1, "TypeError"),
-        (lambda text: os.environ["A_KEY_THAT_IS_NOT_SET"], "KeyError"),
-        (lambda text: os.listdir("index"), "FileNotFoundError"),
+        (lambda text: json.lods(text), "AttributeError"),
         (wrapping, "RuntimeError"),
         (http_error(500), "HTTPError"),
         (http_error(429), "HTTPError"),
@@ -224,3 +224,125 @@ def test_a_tool_that_keeps_the_gil_stops_the_step_without_using_up_every_episode
     with pytest.raises(StepNotTaken, match=r"the tool 'act' raised TimeoutError .*train\.rollout\.timeout"):
         table_with(body, timeout=0.05).play([[call("act", text="a" * 60 + "b"), DONE]] * 8)
     assert len(tries) == 3
+
+
+def calls_of(*texts):
+    return [[call("act", text=text), DONE] for text in texts]
+
+
+def in_missing_database(text):
+    return sqlite3.connect("missing/shop.db").execute(text).fetchall()
+
+
+def misspelt_statement(text):
+    return sqlite3.connect(":memory:").execute("select prize where 'a' = ?", (text,)).fetchall()
+
+
+def quantity(text):
+    order = json.loads(text)
+    return order["qty"]
+
+
+def checked_first(text):
+    json.loads(text)
+    return os.environ["A_KEY_THAT_IS_NOT_SET"]
+
+
+@pytest.mark.parametrize(
+    ("body", "named"),
+    [
+        (in_missing_database, "OperationalError"),
+        (misspelt_statement, "prize"),
+        (lambda text: sqlite3.connect(":memory:").execute(f"selct '{text}'"), "selct"),
+        (lambda text: subprocess.run([sys.executable, "-S", "missing.py", text], check=True), "CalledProcessError"),
+        (lambda text: text.uper(), "AttributeError"),
+        (lambda text: text + 1, "TypeError"),
+        (lambda text: os.listdir("index"), "FileNotFoundError"),
+        (checked_first, "KeyError"),
+    ],
+)
+def test_a_tool_that_fails_alike_whatever_it_is_sent_stops_the_step(body, named):
+    with pytest.raises(StepNotTaken, match=f"the tool 'act' raised .*{named}.* on row 1.*raise ValueError"):
+        table_with(body).play([[DONE], *calls_of("1", "2", "nonsense")])
+
+
+@pytest.mark.parametrize(
+    ("body", "texts"),
+    [
+        (quantity, ["abc", "xyz"]),
+        (quantity, ["{}", '{"item": 1}']),
+        (quantity, ["[1]", "[2]"]),
+        (lambda text: re.match(r"(\w\d)-(\w\d)", text).group(2), ["castle", "resign"]),
+        (lambda text: [5, 6][int(text)], ["7", "8"]),
+        (query, ["select", "select * from"]),
+        (query, ["select a from users", "select b from users"]),
+        (query, ["select 1; select 2", "select 3; select 4"]),
+        (lambda text: subprocess.run([sys.executable, "-Sc", text], check=True, capture_output=True), ["a b", "c d"]),
+        (raising(RuntimeError("not now")), ["a", "b"]),
+        (lambda text: text == "fine" or os.listdir("index"), ["a", "b", "fine"]),
+    ],
+)
+def test_nonsense_for_a_healthy_tool_is_the_models_error_even_if_no_call_works(body, texts):
+    episodes = table_with(body).play(calls_of(*texts)).episodes
+    assert [(one.fault, one.failed_calls) for one in episodes] == [(None, text != "fine") for text in texts]
+
+
+class Stack:
+    def reset(self):
+        self.items = []
+
+    def pop(self) -> int:
+        """Takes the top."""
+        return self.items.pop()
+
+    def peek(self) -> int:
+        """Shows the top."""
+        raise ValueError("it is empty")
+
+    def push(self, item: int) -> None:
+        """Adds an item.
+
+        Args:
+            item: The item.
+        """
+        self.itms.append(item)
+
+
+def test_an_accident_without_arguments_and_a_missing_attribute_of_the_tools_object_are_faults():
+    ENVIRONMENTS.register_module(module_name="stack", module_cls=Stack, force=True)
+    (episode,) = Table(environment="stack").play([[call("peek"), DONE]]).episodes
+    assert episode.messages[1]["content"] == "Error: ValueError: it is empty"
+    for made, named in [(call("pop"), "IndexError"), (call("push", item=1), "AttributeError")]:
+        with pytest.raises(StepNotTaken, match=named):
+            Table(environment="stack").play([[made, DONE]])
+
+
+@pytest.mark.parametrize(("other", "tries", "is_fault"), [("block", 2, False), ("pass", 1, True)])
+def test_a_clients_timeout_is_tried_again_only_if_the_loop_has_stalled(other, tries, is_fault):
+    started = []
+
+    async def body(text):
+        if text == "block":
+            time.sleep(0.4)
+        elif text == "ask":
+            started.append(text)
+            async with asyncio.timeout(0.15):
+                for _ in range(5):
+                    await asyncio.sleep(1 if is_fault else 0.001)
+        return "ok"
+
+    episodes = table_with(body).play(calls_of("ask", other, "pass")).episodes
+    assert (len(started), episodes[0].fault is not None) == (tries, is_fault)
+
+
+def test_a_connection_that_is_dropped_during_a_long_stall_uses_up_no_try(monkeypatch):
+    monkeypatch.setattr(play, "RETRY_SECONDS", ())
+    monkeypatch.setattr(play, "_STALL_THAT_LOSES_CONNECTIONS", 0.2)
+    failures = [ConnectionResetError()]
+
+    async def body(text):
+        if failures:
+            time.sleep(0.3)
+            raise failures.pop()
+
+    assert table_with(body).play(calls_of("a")).episodes[0].fault is None

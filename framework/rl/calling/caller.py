@@ -17,6 +17,7 @@ from typing import Any
 
 from framework.core.user_calls import Call, Worker
 from framework.rl.calling.draws import SeededGenerators, ThreadGenerators, draws_by_thread, is_global_draw, seed_from
+from framework.rl.calling.outcomes import Outcome
 from framework.rl.calling.reach import reach_of
 
 PIN = "runs_in_threads"
@@ -139,6 +140,7 @@ class Caller:
     Attributes:
         folder: The working folder that its code has changed to.
         called: The names of the functions that it has called.
+        outcomes: How the model's calls have ended.
     """
 
     def __init__(self, habits: Habits, seed: tuple[int, ...], timeout: float) -> None:
@@ -147,6 +149,7 @@ class Caller:
         self.timeout = timeout
         self.folder = os.curdir
         self.called: set[str] = set()
+        self.outcomes: list[Outcome] = []
         self._count = 0
         self._worker: Worker | None = None
         self._latest: Call | None = None
@@ -188,6 +191,11 @@ class Caller:
         self._latest = call
         await Until(call)
         return call.result
+
+    @property
+    def was_held_up(self) -> bool:
+        """Whether the latest call has spent much of its time waiting for the event loop to run."""
+        return self._latest is not None and self._latest.was_held_up
 
     def cancel(self) -> None:
         """End any call that is under way."""

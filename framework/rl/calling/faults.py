@@ -5,12 +5,14 @@ import json
 import os
 import re
 import socket
+import sqlite3
 from collections.abc import Iterator, Mapping
-from types import TracebackType
+from types import ModuleType
 from urllib.error import URLError
 
 from framework.core import first_line
 from framework.core.user_calls import TooSlow, describe_failure, users_frames
+from framework.rl.calling.data_flow import entries_of, own_entries
 
 # Each client library has classes of its own, which share no base but are named alike.
 _LOST_CLASS = re.compile(
@@ -18,7 +20,8 @@ _LOST_CLASS = re.compile(
     r"|(Remote|^)ProtocolError|IncompleteRead|ChunkedEncoding|MaxRetry|(Broken|Closed)Resource|Unavailable"
     r"|ServerSelection|ClientOSError"
 )
-_BROKEN_CLASS = re.compile(r"Timeout|TimedOut|Authentication|Credentials")
+_TIMEOUT_CLASS = re.compile(r"Timeout|TimedOut")
+_REFUSED_CLASS = re.compile(r"Authentication|Credentials")
 _BUSY_STATUSES = 429, 502, 503, 504
 _REFUSING_STATUSES = 401, 407, 408
 _BUGS = NameError, ImportError, MemoryError, NotImplementedError, SystemExit
@@ -45,19 +48,28 @@ class Fault(Exception):
         source: What has failed, such as "the tool 'search'".
         is_lost_connection: Whether another try may succeed.
         is_timeout: Whether it has used up its time limit.
+        is_clients_timeout: Whether a limit within the user's code has passed.
     """
 
     def __init__(self, source: str, problem: str | BaseException) -> None:
         self.source = source
         self.is_lost_connection = isinstance(problem, BaseException) and any(map(_is_lost, _chain(problem)))
         self.is_timeout = isinstance(problem, TooSlow)
+        wrapped = _chain(problem) if isinstance(problem, BaseException) and not self.is_timeout else ()
+        self.is_clients_timeout = any(_is_of_class(one, _TIMEOUT_CLASS) for one in wrapped)
         if isinstance(problem, EnvironmentFault):
             problem = f"failed: {first_line(problem)}"
         super().__init__(f"{source} {problem if isinstance(problem, str) else f'raised {describe_failure(problem)}'}")
 
 
-def is_fault(error: BaseException, arguments: Mapping[str, object]) -> bool:
-    """Return whether an error is the tool's own, given the arguments that the model has called it with."""
+def is_fault(error: BaseException, arguments: Mapping[str, object], owner: object) -> bool:
+    """Return whether an error is clearly the tool's own. Whether any other is shows only in a whole batch.
+
+    Args:
+        error: What the tool has raised.
+        arguments: What the model has called it with.
+        owner: The object of which the tool is a method, or else the tool.
+    """
     if isinstance(error, EnvironmentFault | TooSlow):
         return True
     if _is_in_evaluated_text(error):
@@ -65,8 +77,19 @@ def is_fault(error: BaseException, arguments: Mapping[str, object]) -> bool:
     if any(_is_lost(one) or _is_broken(one) for one in _chain(error)):
         return True
     if isinstance(error, BaseExceptionGroup):
-        return any(is_fault(one, arguments) for one in error.exceptions)
-    return not isinstance(error, Exception) or _is_bug(error, json.dumps(arguments, ensure_ascii=False, default=str))
+        return any(is_fault(one, arguments, owner) for one in error.exceptions)
+    if not isinstance(error, Exception) or _is_bug(error, arguments, owner):
+        return True
+    return not arguments and not is_deliberate(error)
+
+
+def is_deliberate(error: BaseException) -> bool:
+    """Return whether a `raise` or an `assert` of the user's has raised the error, and not an operation or a library."""
+    return any(
+        dis.opname[entry.tb_frame.f_code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"
+        for entry in own_entries(error)[-1:]
+        if entry is entries_of(error)[-1]
+    )
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:
@@ -79,7 +102,7 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
         seen += [other for other in inner if other is not None and not any(other is known for known in seen)]
 
 
-def _status(error: BaseException) -> int:
+def http_status(error: BaseException) -> int:
     """Return the HTTP status that an error reports, or 0."""
     holders = error, getattr(error, "response", None)
     found = [getattr(holder, name, None) for holder in holders for name in ("status_code", "status")]
@@ -89,17 +112,23 @@ def _status(error: BaseException) -> int:
 def _is_lost(error: BaseException) -> bool:
     if isinstance(error, EnvironmentFault):
         return error.retry
-    if status := _status(error):
+    if status := http_status(error):
         return status in _BUSY_STATUSES
     if isinstance(error, ConnectionError | socket.gaierror | URLError):
         return True
-    return any(_LOST_CLASS.search(base.__name__) for base in type(error).__mro__)
+    return _is_of_class(error, _LOST_CLASS)
+
+
+def _is_of_class(error: BaseException, name: re.Pattern[str]) -> bool:
+    return any(name.search(base.__name__) for base in type(error).__mro__)
 
 
 def _is_broken(error: BaseException) -> bool:
-    if status := _status(error):
+    if status := http_status(error):
         return status >= 500 or status in _REFUSING_STATUSES
-    return isinstance(error, EnvironmentFault) or any(_BROKEN_CLASS.search(one.__name__) for one in type(error).__mro__)
+    if isinstance(error, EnvironmentFault) or getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_INTERRUPT:
+        return True
+    return _is_of_class(error, _TIMEOUT_CLASS) or _is_of_class(error, _REFUSED_CLASS)
 
 
 def _is_in_evaluated_text(error: BaseException) -> bool:
@@ -113,43 +142,17 @@ def _is_in_evaluated_text(error: BaseException) -> bool:
     )
 
 
-def _is_bug(error: Exception, arguments: str) -> bool:
+def _is_bug(error: Exception, arguments: Mapping[str, object], owner: object) -> bool:
     """Return whether the tool would fail in this way whatever the model had written."""
-
-    def is_from_model(value: object) -> bool:
-        return isinstance(value, str) and re.search(rf"(?<!\w){re.escape(value)}(?!\w)", arguments) is not None
-
     if isinstance(error, _BUGS):
         # A calculator raises this itself for a name that the model has made up.
-        return not (isinstance(error, NameError) and _is_deliberate(error))
-    if isinstance(error, AttributeError):
-        return not (isinstance(error.name, str) and f': "{error.name}"' in arguments)
-    if isinstance(error, SyntaxError):
-        return os.path.isfile(error.filename or "")
-    if isinstance(error, OSError):
-        return error.errno is not None and not is_from_model(os.path.basename(str(error.filename or "")) or None)
-    entries = _entries(error)
-    if isinstance(error, KeyError) and error.args:  # A key that the code itself spells out.
-        is_written = any(error.args[0] in entry.tb_frame.f_code.co_consts for entry in entries if not _raises(entry))
-        return is_written and isinstance(error.args[0], str) and not is_from_model(error.args[0])
-    frames = users_frames(error)
-    is_in_tool = bool(frames) and frames[0].filename == frames[-1].filename
-    return isinstance(error, TypeError) and is_in_tool and not _is_deliberate(error)
+        return not (isinstance(error, NameError) and is_deliberate(error))
+    if isinstance(error, AttributeError) and error.name and (error.obj is owner or isinstance(error.obj, ModuleType)):
+        written = json.dumps(list(arguments.values()), ensure_ascii=False, default=str)
+        return not (re.search(rf"\b{re.escape(error.name)}\b", written) and _is_looked_up_by_text(error))
+    return isinstance(error, SyntaxError) and os.path.isfile(error.filename or "")
 
 
-def _entries(error: BaseException) -> list[TracebackType]:
-    entries = []
-    entry = error.__traceback__
-    while entry is not None:
-        entries.append(entry)
-        entry = entry.tb_next
-    return entries
-
-
-def _raises(entry: TracebackType) -> bool:
-    return dis.opname[entry.tb_frame.f_code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"
-
-
-def _is_deliberate(error: BaseException) -> bool:
-    """Return whether a `raise` statement has raised the error, and not an operation that failed."""
-    return any(map(_raises, _entries(error)[-1:]))
+def _is_looked_up_by_text(error: AttributeError) -> bool:
+    """Return whether the missing attribute was asked for as `getattr` does, and is not spelt out in the code."""
+    return all(error.name not in entry.tb_frame.f_code.co_names for entry in own_entries(error)[-1:])

@@ -9,7 +9,7 @@ from types import FunctionType, ModuleType
 
 from framework.core.user_code import is_users, names_in
 
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
 @dataclass
@@ -43,13 +43,13 @@ def reach_of(*components: object) -> Reach:
             visit(getattr(value, "__self__", None), is_root)
         elif isinstance(value, ModuleType):
             reach.names.add(value.__name__.partition(".")[0])
-            if not (getattr(value, "__file__", None) or _INSTALLED[0]).startswith(_INSTALLED):
+            if not (getattr(value, "__file__", None) or INSTALLED[0]).startswith(INSTALLED):
                 holders.append(value)
         elif inspect.isroutine(value) or isinstance(value, type):
             reach.names |= {getattr(value, "__name__", ""), (getattr(value, "__module__", "") or "").partition(".")[0]}
             if isinstance(value, FunctionType):
                 visit(getattr(value, "__wrapped__", None), is_root)
-                if is_users(value) and (is_root or not value.__code__.co_filename.startswith(_INSTALLED)):
+                if is_users(value) and (is_root or not value.__code__.co_filename.startswith(INSTALLED)):
                     functions.append(value)
             elif isinstance(value, type) and is_users(value):
                 holders.append(value)

@@ -14,7 +14,7 @@ from framework.data.layouts.messages import Message
 from framework.rl.calling.caller import Caller
 from framework.rl.environments.base import KEY
 from framework.rl.environments.instances import CallingInstance, Environment, Instance, result_at_start
-from framework.rl.tools import Description, Result, Tool, as_error, written_down
+from framework.rl.tools import Description, Result, Tool, answer
 
 
 class ClassEnvironment(Environment):
@@ -73,10 +73,8 @@ class _ClassInstance(CallingInstance):
         if self.environment.step is None:
             return None
         job = partial(self.held.step, _as_taken_by(self.environment.step, message))
-        answer = await self.caller(self.source("step"), self.held.step, job)
-        if isinstance(answer, BaseException):
-            return as_error(answer, self.source("step"), {"message": message["content"]})
-        return None if answer is None else typing.cast(Result, written_down(answer))
+        arguments = {"message": message["content"]}
+        return await answer(self.caller, self.source("step"), self.held.step, job, arguments, may_end=True)
 
     async def reward(self) -> float | None:
         return await self.own_reward() if self.environment.gives_reward else None

@@ -11,6 +11,7 @@ from mcp import ClientSession, McpError, StdioServerParameters, stdio_client, ty
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 
+from framework.core.loop_clock import free_timeout
 from framework.rl.environments.base import EnvironmentFault
 from framework.rl.environments.remote import Json, http_client, result_text, tool_description
 from framework.rl.tools import Description
@@ -84,7 +85,8 @@ class McpConnection:
         """End the session, and with it a server that was started for it."""
         self._may_close.set()
         with suppress(Exception):  # Any request that the failure has touched has raised it.
-            await asyncio.wait_for(self._holder, _SECONDS_TO_CLOSE)
+            async with free_timeout(_SECONDS_TO_CLOSE):
+                await self._holder
 
     async def _hold(self, transport: Transport) -> None:
         async with transport as streams, ClientSession(*streams) as session:

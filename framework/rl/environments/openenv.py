@@ -7,6 +7,7 @@ import pydantic
 
 from framework.config.checker import Count, Name, Positive
 from framework.core import ConfigError, suggest
+from framework.core.loop_clock import free_timeout
 from framework.core.secret import Secret, scrubbed
 from framework.rl.environments import remote
 from framework.rl.environments.base import ENVIRONMENTS, KEY, Server, Session
@@ -67,8 +68,8 @@ class OpenEnvServer(Server):
         """Return the schema of the server's actions, for which it is asked once."""
         if self._schema is None:
             with talking_to(self.name):
-                async with remote.http_client(self.url, self.headers) as client:
-                    response = await client.get(f"{self.url}/schema", timeout=self.timeout)
+                async with free_timeout(self.timeout), remote.http_client(self.url, self.headers) as client:
+                    response = await client.get(f"{self.url}/schema")
                 schemas = response.raise_for_status().json()
                 schema = ActionSchema(schemas["action"])
             self._check_options(schema, [schemas.get(name) or {} for name in ("observation", "reset_observation")])

@@ -2,10 +2,10 @@
 
 import asyncio
 import math
-import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, nullcontext, suppress
 
+from framework.core.loop_clock import free_time, free_timeout
 from framework.core.private.openenv_names import ErrorReply, OneSessionClient
 from framework.rl.environments.base import EnvironmentFault
 from framework.rl.environments.remote import is_local, talking_to
@@ -48,7 +48,7 @@ class SessionQueue:
             timeout: The seconds in which the server must give or refuse one.
             max_wait: The seconds for which other clients may hold all sessions.
         """
-        started = time.monotonic()
+        started = free_time()
         async with self._places:
             client = None if self._first_in_queue.locked() else await self._ask(timeout, started)
             if client is None:
@@ -59,7 +59,7 @@ class SessionQueue:
                 yield client
             finally:
                 self._open_count -= 1
-                self._last_freed = time.monotonic()
+                self._last_freed = free_time()
                 await client.close()
                 self._was_freed.set()
 
@@ -67,7 +67,7 @@ class SessionQueue:
         pause = _SHORTEST_PAUSE
         self._was_freed.clear()
         while (client := await self._ask(timeout, started)) is None:
-            if not self._open_count and time.monotonic() - max(started, self._last_freed) > max_wait:
+            if not self._open_count and free_time() - max(started, self._last_freed) > max_wait:
                 raise EnvironmentFault(
                     f"other clients have held every session of {self.name} for {max_wait:g} s. Close them, or raise "
                     "the server's max_concurrent_envs."
@@ -86,11 +86,11 @@ class SessionQueue:
         client = OneSessionClient(self.url, self.headers, may_use_proxy=not is_local(self.url))
         is_admitted = False
         try:
-            async with asyncio.timeout(timeout):
+            async with free_timeout(timeout):
                 with talking_to(self.name):
                     is_admitted = await self._is_admitted(client)
         except TimeoutError:
-            self._last_silence = time.monotonic()
+            self._last_silence = free_time()
             raise EnvironmentFault(silence) from None
         finally:
             if not is_admitted:
