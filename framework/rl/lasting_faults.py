@@ -45,7 +45,8 @@ class FaultHistory:
         if faulty and len(faulty) == len(episodes):
             raise _stop(faulty[0], "Every episode has had a fault")
         if faulty:
-            warn(f"{faulty[0].fault}. Such episodes are not trained. The log's fault_share counts them.")
+            problem = (faulty[0].fault or "").rstrip(".")
+            warn(f"{problem}. Such episodes are not trained. The log's fault_share counts them.")
 
 
 def _failures(episodes: Sequence[Episode], source: str) -> tuple[list[Episode], int]:
