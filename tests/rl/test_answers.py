@@ -81,6 +81,7 @@ PLAIN = {
         [
             *("not 42", "The answer is not 42.", "It isn't 42", "I don't think it's 42", "42 is wrong.", "x ≠ 42"),
             *(r"It is not \boxed{42}.", r"\boxed{\text{not } 42}", "6 * 7 = 42. But it is not 42.", "less than 42"),
+            *("I can't tell whether it is 42", "I'm not sure if it is 42."),
             *("答案不是42", "42ではありません", "Es ist nicht 42.", "Ce n'est pas 42.", "ليس ٤٢", "not forty-two"),
         ],
     ),
@@ -113,6 +114,8 @@ PLAIN = {
     "signs": (-5, ["-5", "−5", "It is -5 °C.", "-$5", "$-5$", "温度是-5度", "x = -5"], ["5", "+5"]),
     "money": ("$18", ["18", r"\$18.00", "18 dollars", r"\boxed{\$18}", "She had $20 and now has $18."], ["€18", "$19"]),
     "units": ("5 km", ["5", "5km", "5 kilometres", r"\boxed{5\,\mathrm{km}}", "5公里"], ["5 m", "5m", "5 kg", "6 km"]),
+    "angle": ("90°", ["90 degrees", "90°", "90"], ["90 radians"]),
+    "temperature": ("5°C", ["5 degrees", "5°", "5 degrees Celsius"], ["5°F"]),
     "areas": (12, ["12 m²", "12 cm^2", r"$12 \text{ cm}^2$", r"\boxed{12^\circ}", "It is 12 m/s."], ["2", "12 + x"]),
     "percent": ("25%", ["25", "25 %", "0.25", r"25\%", "25 percent", "1/4", "２５％"], ["0.25%", "2.5", "2500"]),
     "share": (0.25, ["25%", ".25", r"\dfrac{1}{4}"], ["25", "0.2501", "1/0"]),

@@ -29,6 +29,8 @@ _SPELLINGS = (
     "€ euro eur 欧元",
     "£ gbp",
     "¥ 元 円 yen yuan",
+    "rad radian",
+    "° degree",
     "°c celsius",
     "°f fahrenheit",
     "am a.m",
@@ -53,8 +55,10 @@ def is_named_in(unit: str, text: str) -> bool:
 
 
 def contradict(first: str, second: str) -> bool:
-    """Return whether both units are listed, and differ."""
-    return len({_listed(first), _listed(second)} - {None}) > 1
+    """Return whether both units are listed, and differ. A bare degree may be of any scale of temperature."""
+    listed = {_listed(first), _listed(second)} - {None}
+    may_be_one_scale = _listed("°") in listed and listed & {_listed("°C"), _listed("°F")}
+    return len(listed) > 1 and not may_be_one_scale
 
 
 def _listed(unit: str) -> str | None:

@@ -30,7 +30,7 @@ _NOT = _any_of(
 )
 _FILLER = _any_of(
     "it's|it|is|be|the|answer|think|believe|that|equals?|to|exactly|just|about|even|also|rather|option|"
-    "es|ist|sind|gleich|bien|هو",
+    "tell|know|say|sure|certain|whether|if|es|ist|sind|gleich|bien|هو",
     "是",
 )
 _WRONG = _any_of(
