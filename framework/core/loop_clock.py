@@ -84,6 +84,7 @@ async def free_timeout(seconds: float) -> AsyncIterator[None]:
     """Limit a block as `asyncio.timeout` does, but by `free_time`."""
     loop = asyncio.get_running_loop()
     deadline = free_time() + seconds
+    timer: asyncio.TimerHandle
 
     def check() -> None:
         nonlocal timer

@@ -52,7 +52,7 @@ class JsonValues:
 
     async def of_stream(self, stream: AsyncIterator[object]) -> list[object]:
         """Return what an async generator yields."""
-        members = []
+        members: list[object] = []
         async for member in stream:
             if self._room <= 0:
                 return [*members, _CUT]
