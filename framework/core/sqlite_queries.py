@@ -4,6 +4,7 @@ That also breaks a connection's half-read cursors, so the connections of other e
 """
 
 import gc
+import inspect
 import sqlite3
 import sys
 from collections.abc import Iterable
@@ -28,7 +29,8 @@ def named_by(thread: int) -> list[sqlite3.Connection]:
         return []
     names = frame.f_code.co_names
     level = [*frame.f_locals.values(), *(frame.f_globals.get(name) for name in names)]
-    level += [vars(one).get(name) for one in level if issubclass(type(one), ModuleType | type) for name in names]
+    namespaces = [one for one in level if issubclass(type(one), ModuleType | type)]
+    level += [inspect.getattr_static(one, name, None) for one in namespaces for name in names]
     found = []
     for _ in range(_DEPTH):
         found += _connections_among(level)
