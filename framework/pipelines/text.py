@@ -1,5 +1,6 @@
 """The pipelines that generate text. A prompt gets the tokens that it would have in training."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -207,6 +208,8 @@ class ChatPipeline(TextGenerationPipeline):
         """Tokenize one input. The option `tools` serves the inputs that have none of their own."""
         if options.get("tools") and not (isinstance(one, Mapping) and one.get("tools")):
             one = {**(one if isinstance(one, Mapping) else {"messages": one}), "tools": options["tools"]}
+        if isinstance(one, Mapping) and isinstance(one.get("tools"), list | tuple):
+            one = {**one, "tools": [_described(tool) for tool in one["tools"]]}
         ids = super().preprocess(one, options)
         tools = read_tools(one.get("tools"), "tools") if isinstance(one, Mapping) else None
         if tools and self._parser.hides_tools:
@@ -263,3 +266,13 @@ class ChatPipeline(TextGenerationPipeline):
 
     def result(self, text: str) -> dict[str, Any]:
         return {"message": {"role": "assistant", "content": text}}
+
+
+def _described(tool: object) -> object:
+    """Return the description of a function, as training offers it, and any other tool as it is."""
+    from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
+
+    try:
+        return get_json_schema(tool) if inspect.isroutine(tool) else tool
+    except (DocstringParsingException, TypeHintParsingException) as error:
+        raise RowError(f"field 'tools' has a function that cannot be described: {error}") from None

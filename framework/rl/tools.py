@@ -5,7 +5,7 @@ import json
 import typing
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import pydantic
 
@@ -18,6 +18,7 @@ from framework.rl.calling.result_json import JsonValues
 
 TOOLS = Registry("TOOLS")
 KEY = "train.rollout.tools"
+_MEDIA = "image", "image_url", "audio", "video"
 Description = dict[str, Any]
 """What a chat template is told of a tool: `{"type": "function", "function": {"name": ..., ...}}`."""
 
@@ -138,9 +139,27 @@ def _written_down(result: object, may_end: bool) -> Result | Awaitable[object] |
     return None if result is None and may_end else _as_text(result)
 
 
+def _is_content_parts(result: object) -> TypeGuard[list[Mapping[str, Any]]]:
+    """Return whether this is a list of a message's parts, as a tool for TRL may return, and not one of records."""
+
+    def is_part(part: object) -> bool:
+        if not isinstance(part, Mapping):
+            return False
+        kind = part.get("type")
+        if kind == "text":
+            return part.keys() == {"type", "text"} and isinstance(part["text"], str)
+        return kind in _MEDIA and part.keys() <= {"type", kind}
+
+    return isinstance(result, list) and bool(result) and all(map(is_part, result))
+
+
 def _as_text(result: object) -> Result:
     if isinstance(result, str):
         return Result(result)
+    if _is_content_parts(result):
+        if other := next((part["type"] for part in result if part["type"] != "text"), None):
+            raise EnvironmentFault(f"its result has a part of the type '{other}', and only text can be shown.")
+        return Result("".join(part["text"] for part in result))
     try:
         values = JsonValues().of(result)
     except RecursionError:

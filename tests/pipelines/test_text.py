@@ -1,8 +1,12 @@
 """The text pipelines are compared with transformers' own `generate`, one prompt at a time."""
 
+from pathlib import Path
+
 import pytest
 import torch
+from transformers.utils import get_json_schema
 
+import framework
 from framework import UserError, pipeline
 from framework.generation.generator import Generator
 from tests.support import oracle, tiny
@@ -98,6 +102,22 @@ def test_tools_that_the_template_leaves_out_are_refused():
     with pytest.raises(UserError, match="leaves out tools"):
         pipe([user("the")], tools=[{"name": "add", "parameters": {"type": "object", "properties": {}}}])
     assert pipe([user("the")])["finish_reason"] == "length"
+
+
+def test_a_function_is_offered_as_its_description():
+    def knock(times: int) -> str:
+        """Knocks.
+
+        Args:
+            times: How often.
+        """
+
+    template = (Path(framework.__file__).parent / "data/tokens/chatml.jinja").read_text()
+    pipe = pipeline("chat", model=tiny.save("model", tokens=tiny.tokenizer(template)), max_new_tokens=1)
+    given, described = (pipe.preprocess([user("the")], {"tools": [tool]}) for tool in (knock, get_json_schema(knock)))
+    assert (list(given.ids), given.tools) == (list(described.ids), described.tools)
+    with pytest.raises(UserError, match="cannot be described"):
+        pipe([user("the")], tools=[lambda times: ""])
 
 
 def test_sampling_follows_torchs_seed(saved):

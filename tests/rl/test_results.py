@@ -45,6 +45,7 @@ async def stream():
         (lambda: rows("select 1 a, 'é' b").fetchall(), [{"a": 1, "b": "é"}]),
         (lambda: rows("select 1 a, 2 a"), [[1, 2]]),
         (lambda: (number for number in range(3)), [0, 1, 2]),
+        (lambda: [{"type": "text", "text": "a", "id": 1}], [{"type": "text", "text": "a", "id": 1}]),
         (stream, [1, "b"]),
         (lambda: [np.int64(3), np.float32(0.1), np.bool_(True), np.eye(2)], [3, 0.1, True, [[1, 0], [0, 1]]]),
         (lambda: torch.arange(3), [0, 1, 2]),
@@ -61,6 +62,12 @@ def test_a_result_is_written_as_json(make, expected):
     assert json.loads(episode.messages[1]["content"]) == expected
 
 
+def test_a_list_of_text_parts_is_shown_as_its_text():
+    parts = [{"type": "text", "text": "a "}, {"type": "text", "text": "room"}]
+    (episode,) = table_with(lambda text: parts).play(calls_of("a")).episodes
+    assert episode.messages[1]["content"] == "a room"
+
+
 def test_an_endless_generator_is_cut():
     assert "left out" in JsonValues().of(itertools.repeat("a" * 1000))[-1]
 
@@ -69,6 +76,7 @@ def test_an_endless_generator_is_cut():
     ("body", "named"),
     [
         (lambda text: {"found": [object()]}, "class object, which has no text"),
+        (lambda text: [{"type": "image", "image": "room.png"}], "only text can be shown"),
         (lambda text: (time.sleep(0.05) for _ in range(100)), "TimeoutError"),
     ],
 )
