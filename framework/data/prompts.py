@@ -14,7 +14,7 @@ from framework.data.layouts.dialogue_layouts import CONTEXT_FIELDS, INPUT_FIELDS
 from framework.data.layouts.messages import read_messages
 from framework.data.layouts.parser import Answers, Fields, ParsedRow, RowParser, register_built_in
 from framework.data.layouts.rules import following
-from framework.data.layouts.unread import is_material, refuse_unread, without_answers
+from framework.data.layouts.unread import is_material, refuse_unread, refuse_unshown_options, without_answers
 from framework.data.layouts.values import RowError, first_filled, is_filled, peek
 from framework.data.solutions import SOLUTION, find_solution, last_answer, last_content
 
@@ -51,7 +51,6 @@ class ColumnUse:
     Attributes:
         by_rewards: The columns that a reward function names.
         by_reset: Those that an environment's `reset` names.
-        beside_solution: Those that are named by a function which also names `solution`.
         rewards_take_all: Whether a reward function passes its `**kwargs` on, and so may read any.
         reset_takes_all: The same for a `reset`.
         has_environment: Whether there is an environment, which may add to the prompt or give all of it.
@@ -60,7 +59,6 @@ class ColumnUse:
 
     by_rewards: tuple[str, ...] = ()
     by_reset: tuple[str, ...] = ()
-    beside_solution: tuple[str, ...] = ()
     rewards_take_all: bool = False
     reset_takes_all: bool = False
     has_environment: bool = False
@@ -90,6 +88,8 @@ class ColumnCheck(Protocol):
 
 class PromptParser(RowParser):
     """Reads rows that hold a prompt, and keeps all their other fields in the example's extra `columns`.
+
+    Where the row's own `solution` is a worked one, the answer for the built-in rewards is the extra `final_answer`.
 
     A field that neither the prompt nor `use` accounts for follows the rules of any other row, unless it is an answer.
 
@@ -126,9 +126,12 @@ class PromptParser(RowParser):
             assert isinstance(row, Mapping)
             columns = self._columns(row)
             weight = self._weight(fields)
-            of_solution = self._choose_solution(columns)
+            of_solution, working = self._choose_solution(columns)
             self._resolve_choice(row, fields, columns)
             answers = self._prompt(fields, columns)
+            if not self.use.reset_takes_all:
+                others = {name: value for name, value in fields.items() if name not in self.use.named}
+                refuse_unshown_options(others, answers[0], self.rules)
             fields.used.update(of_solution, self.extra_fields, filter(self.use.reads, fields))
             self._require_extras({**fields, **columns})
             note_unused(fields, "", fields.used)
@@ -137,7 +140,10 @@ class PromptParser(RowParser):
         plain = as_json(columns)
         if self.check and (problem := self.check(plain)):
             raise RowError(problem)
-        return ParsedRow(answers, weight, {"columns": plain})
+        if working is None:
+            return ParsedRow(answers, weight, {"columns": plain})
+        as_given = plain | as_json({SOLUTION: working})
+        return ParsedRow(answers, weight, {"columns": as_given, "final_answer": plain[SOLUTION]})
 
     def _answers(self, fields: TrackedFields) -> Answers | Texts:
         layout = self._layout_of(fields)
@@ -206,23 +212,18 @@ class PromptParser(RowParser):
         else:
             columns[SOLUTION] = choices.options[index]
 
-    def _choose_solution(self, columns: dict[str, object]) -> tuple[str, ...]:
-        """Put the row's final answer into `columns`, and return the fields that are accounted for by that."""
+    def _choose_solution(self, columns: dict[str, object]) -> tuple[tuple[str, ...], object]:
+        """Put the final answer into `columns`. Return the fields that are so used, and any working it replaces."""
         with accounting():
             found = find_solution(columns, is_mapped=SOLUTION in self.names.columns)
         if found is None or (found.replaces_working and SOLUTION not in self.use.named):
-            return (SOLUTION,)
+            return (SOLUTION,), None
+        working = columns[SOLUTION] if found.replaces_working else None
         if found.replaces_working:
-            if found.field in self.use.beside_solution:
-                raise RowError(
-                    f"it has a worked '{SOLUTION}' beside '{found.field}', and a function reads both. Say which of "
-                    f"them is to be '{SOLUTION}': dataset.columns.{SOLUTION}={SOLUTION} or "
-                    f"dataset.columns.{SOLUTION}={found.field}."
-                )
-            remark(f"have a worked '{SOLUTION}', in place of which the rewards get the final answer in '{found.field}'")
+            remark(f"have a worked '{SOLUTION}', so built-in rewards take the final answer in '{found.field}'")
         columns[SOLUTION] = found.value
         # A chat beside the prompt may hold more than the answer.
-        return (SOLUTION,) if found.field in CHAT_FIELDS else (SOLUTION, found.field)
+        return ((SOLUTION,) if found.field in CHAT_FIELDS else (SOLUTION, found.field)), working
 
 
 class EarlierPromptParser(PromptParser):

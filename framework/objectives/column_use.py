@@ -8,7 +8,6 @@ from functools import partial
 from typing import NamedTuple
 
 from framework.data import ColumnUse
-from framework.data.solutions import SOLUTION
 from framework.rl.rewards.base import ENVIRONMENTS, GIVEN_ARGUMENTS
 
 Function = Callable[..., object]
@@ -28,7 +27,6 @@ def column_use(rewards: Iterable[Function], resets: Mapping[str | None, Function
     return ColumnUse(
         by_rewards=_names(of_rewards),
         by_reset=_names(of_resets),
-        beside_solution=_names(one for one in (*of_rewards, *of_resets) if SOLUTION in one.names),
         rewards_take_all=any(one.takes_all for one in of_rewards),
         reset_takes_all=any(one.takes_all for one in of_resets),
         has_environment=bool(resets),

@@ -157,5 +157,5 @@ class GrpoObjective(Objective):
         return {
             "rewards": episode_values(rollouts.episodes, rollouts.scores, self.rollout_source.has_tools),
             "preds": [episode.answer for episode in rollouts.episodes[::count]],
-            "tgts": [row.extras["columns"].get("solution") for row in batch.examples],
+            "tgts": [row.extras.get("final_answer", row.extras["columns"].get("solution")) for row in batch.examples],
         }

@@ -29,6 +29,7 @@ def as_completion(episode: Episode, is_dialogue: bool) -> Completion:
         own_reward=episode.own_reward,
         has_answer=episode.has_answer,
         group=episode.group,
+        final_answer=row.extras.get("final_answer"),
     )
 
 

@@ -151,17 +151,17 @@ def test_a_column_is_used_if_a_reward_reads_it(function, used):
     ],
 )
 def test_the_solution_is_the_final_answer(fields, solution):
-    assert one({"problem": QUESTION, **fields}).extras["columns"]["solution"] == solution
+    extras = one({"problem": QUESTION, **fields}).extras
+    assert extras.get("final_answer", extras["columns"]["solution"]) == solution
 
 
-def test_the_config_decides_where_a_function_reads_both_the_working_and_the_answer():
+def test_a_function_gets_the_working_and_the_answer_as_the_row_has_them():
     def both(completions, solution, answer):
         return [0.0]
 
     row = {"problem": QUESTION, "solution": WORKING, "answer": "42"}
     assert "the final answer in 'answer'" in warnings_of(read([row]))
-    with pytest.raises(DataError, match=r"dataset\.columns\.solution=solution or dataset\.columns\.solution=answer"):
-        read([row], [both])
+    assert one(row, [both]).extras["columns"] == one(row).extras["columns"] == row
     for name in ("solution", "answer"):
         assert one(row, [both], columns={"solution": name}).extras["columns"] == {**row, "solution": row[name]}
 
@@ -321,3 +321,33 @@ def test_an_answer_that_names_no_single_option_is_refused(choices, answer):
 )
 def test_the_solution_is_what_the_model_can_say(row, solution):
     assert one(row).extras["columns"]["solution"] == solution
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("Incorrect Answer 1", "Incorrect Answer 2"),
+        ("distractor1", "distractor2"),
+        ("option_a", "option_b"),
+        "AB",
+        ("opa", "opb"),
+    ],
+)
+def test_options_in_columns_of_their_own_are_refused_unless_the_question_has_them(names):
+    row = {"question": QUESTION, "answer": "B", **dict(zip(names, (1902, "1871"), strict=True))}
+    with pytest.raises(DataError, match="holds an option that the model would not see"):
+        read([row])
+    assert text_of(one(row, ignored=tuple(names))) == rendered([user(QUESTION)])
+    assert "B. 1871" in text_of(one(row | {"question": f"{QUESTION} A. 1902 B. 1871"}))
+    fixed = {"question": QUESTION, "answer": "B", "choices": [1902, "1871"]}
+    assert "B. 1871" in text_of(one(fixed, columns={"context": "choices"}))
+
+
+def test_a_column_that_repeats_the_prompt_as_messages_is_no_loss():
+    wrapped = [user(f"Solve the problem step by step.\n\n{QUESTION}")]
+    for fields in ({"source_prompt": wrapped}, {"chat_prompt": [user(QUESTION)]}):
+        assert text_of(one({"prompt": QUESTION, **fields})) == rendered([user(QUESTION)])
+    row = {"prompt": QUESTION, "source_prompt": [user(PASSAGE)]}
+    with pytest.raises(DataError, match="map its field to 'prompt'"):
+        read([row])
+    assert text_of(one(row, columns={"prompt": "source_prompt"})) == rendered([user(PASSAGE)])

@@ -228,8 +228,46 @@ def test_exact_match_forgives_only_the_wrapping(case):
 
 
 OPTIONS = "Which? A. 3 B. 4 C. 5 D. 1"
+AMC = r"What is 2+3? $\textbf{(A)}\ 4 \qquad\textbf{(B)}\ 5 \qquad\textbf{(C)}\ 6 \qquad\textbf{(D)}\ 7$"
 # A question, its solution, the answers that are right, and those that are wrong.
 ASKED = [
+    *(
+        (
+            question,
+            solution,
+            [r"\boxed{B}", r"\boxed{(B)}", r"\boxed{5}", r"\boxed{\textbf{(B)}\ 5}"],
+            [r"\boxed{C}", r"\boxed{6}", r"\boxed{\textbf{(C)}\ 5}", r"\boxed{(B) 6}", r"\boxed{B} or \boxed{C}"],
+        )
+        for question in (AMC, "What is 2+3?\nA. 4\nB. 5\nC. 6\nD. 7")
+        for solution in (r"So $\boxed{\textbf{(B)}\ 5}$.", r"$\boxed{\textbf{(B) }5}$", r"\boxed{B: 5}", "5", "B")
+    ),
+    ("What is 2+3?", r"$\boxed{\textbf{(B)}\ 5}$", [r"\boxed{5}"], [r"\boxed{6}", r"\boxed{(B) 6}"]),
+    ("?", r"(-\infty, 2]", [r"\boxed{x \le 2}", r"\boxed{2 \geq x}"], [r"\boxed{x < 2}", r"\boxed{x \ge 2}", "2"]),
+    ("Who wins, with what?", r"\boxed{A: 5}", [r"\boxed{A: 5}"], [r"\boxed{A}", r"\boxed{5}", r"\boxed{B: 5}"]),
+    ("?", "[2, 5)", [r"\boxed{2 \le x < 5}", r"\boxed{5 > x \ge 2}"], [r"\boxed{2 < x \le 5}", r"\boxed{2 \le x}"]),
+    ("?", r"a \geqslant 1", [r"\boxed{[1,+\infty)}"], [r"\boxed{(1,+\infty)}"]),
+    ("?", r"(-\infty,1)\cup(3,\infty)", [r"\boxed{x<1 \text{ or } x>3}"], [r"\boxed{x<1}", r"\boxed{1<x<3}"]),
+    ("Solve the inequality.", "(1,3)", [r"\boxed{1<x<3}"], [r"\boxed{1<x<4}"]),
+    ("Find the point.", "(1,3)", [r"\boxed{(1, 3)}"], [r"\boxed{1<x<3}"]),
+    (
+        "(1) Find a. (2) Find b.",
+        "(1) We get $a=\\boxed{2}$.\n\n(2) Then we get $b=\\boxed{5}$.",
+        [r"\boxed{a=2, b=5}", r"\boxed{b=5, a=2}", r"(1) \boxed{2} (2) \boxed{5}"],
+        [r"(1) \boxed{9} (2) \boxed{5}", r"\boxed{5}", r"\boxed{a=5, b=2}", r"\boxed{b=2, a=5}", r"\boxed{5, 2}"],
+    ),
+    (
+        "?",
+        r"2\sqrt{3}",
+        [r"The answer is $2\sqrt{3} \approx 3.46$.", r"\boxed{\sqrt{12} \approx 3.5}"],
+        [r"\boxed{2\sqrt{3} \approx 5.20}", r"\boxed{3\sqrt{2} \approx 3.46}", "3.46"],
+    ),
+    ("?", r"\frac13", [r"\boxed{\frac13 \approx 0.33}"], [r"\boxed{0.33}"]),
+    (
+        "?",
+        "34",
+        ["First \\boxed{17}, then double.\n\nAnswer: 34", r"\boxed{34}. If order mattered, the answer is 68."],
+        ["First \\boxed{34}. Wait, wrong.\n\nAnswer: 35", r"\boxed{34}. No, that is wrong.", "\\boxed{34}\nAnswer: 35"],
+    ),
     ("Find all roots.", "-2,1", [r"\boxed{-2, 1}", r"\boxed{1,-2}", "-2,1"], [r"\boxed{-2.1}", "1"]),
     ("Solve it.", "1,2", [r"\boxed{2,1}", "x = 1 or x = 2"], [r"\boxed{1.2}", "Es ist 1.2", "12"]),
     ("Find all roots.", "1.2", ["1.2"], [r"\boxed{1,2}"]),

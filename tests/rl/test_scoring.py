@@ -275,3 +275,44 @@ def test_an_edited_helper_refuses_a_resume(make):
     with pytest.raises(UserError, match="code: cleaned has been edited"):
         train(2)
     assert logged(train(2, **{"train.resume_despite": "code"}), "first_step", "start") == [1, 2]
+
+
+def test_only_built_in_rewards_take_the_final_answer_for_a_worked_solution():
+    def gets_working(solution):
+        return [10 * (one == "6 * 7 = 41") for one in solution]
+
+    batch = [completion(columns={"solution": "6 * 7 = 41"}, final_answer="42")]
+    assert totals(["math", "exact-match", gets_working], batch) == [12]
+
+
+def test_a_solution_with_boxes_that_are_no_numbered_parts_is_refused():
+    check = SolutionCheck(sections("math"))
+    assert "several different boxes" in check({"solution": r"The side is \boxed{2}, and so the area is \boxed{4}."})
+    for solution in (r"\boxed{4}. Another way gives \boxed{4}.", r"So $x=\boxed{2}$ or $x=\boxed{3}$."):
+        assert check({"solution": solution}) is None
+
+
+def test_reasoning_without_an_answer_is_passed_as_empty():
+    def is_empty(completions):
+        return [one in ("", [assistant("")]) for one in completions]
+
+    is_empty.needs_answer = True
+    apart = assistant("") | {"reasoning_content": "So 42."}
+    texts = ["<think>\n42", [assistant("<think>\n42")], [apart], [apart | {"tool_calls": [{}]}], "<think>a</think>42"]
+    assert totals([is_empty], [replace(completion(), text=text) for text in texts]) == [1, 1, 1, 0, 0]
+
+
+def test_a_function_gets_the_messages_and_the_tags_that_its_code_expects():
+    def has_tags(completions):
+        return [one[0]["content"] == "<think>\nHm.\n</think>\n\n42" for one in completions]
+
+    def has_none(completions):
+        """It never looks for <think>."""
+        return [one[-1]["content"] == "42" for one in completions]
+
+    texts = ["<think>\nHm.\n</think>\n\n42", [assistant("42") | {"reasoning_content": "Hm."}], "42"]
+    batch = [replace(completion(), text=text) for text in texts]
+    assert totals([has_tags], batch) == [1, 1, 0]
+    assert totals([has_none], batch) == [0, 1, 1]
+    with pytest.raises(StepNotTaken, match="If it expects messages"):
+        totals([lambda completions: [completions[0][0]["content"]]], batch)

@@ -12,7 +12,7 @@ from framework.data.layouts.accounting import Unread
 from framework.data.layouts.dialogue import CHAT_FIELDS, Answer, Dialogue, Document, Prompt, Texts, Verbatim
 from framework.data.layouts.messages import is_answer
 from framework.data.layouts.rules import FieldRules
-from framework.data.layouts.values import RowError, read_cell, truth_of
+from framework.data.layouts.values import RowError, is_filled, read_cell, truth_of
 
 
 def _any_of(words: str) -> re.Pattern[str]:
@@ -36,6 +36,13 @@ _OF_ANSWERS = _any_of("reasoning rationale thinking thought cot solution explana
 # An answer or the way to one, which a run that samples its own answers has no use for.
 _REASONING = _any_of("reasoning rationale thinking thought cot")
 _GIVEN_ANSWERS = _any_of("solution explanation answer response output completion generation chosen truth")
+# A question as it stood before it was processed.
+_ORIGINAL = re.compile("(?:source|original|orig|raw) (?:prompt|question|problem|messages)")
+# One option of a multiple choice, in a column of its own.
+_OPTION = re.compile(
+    r"[A-J]|(?i:op[a-e]|(?:.*[ _-])?(?:(?:incorrect|wrong|false)[ _-]?answer|distractor|option|choice)[ _-]?"
+    r"(?:\d|[a-j])|answer[ _-]?[a-e])"
+)
 # These two are matched with any word of a flag's key. The first says to train when it is true, and the second not to.
 _KEEPS = _any_of(
     r"train(?:ed|able|ing)? learn loss weight label keep include use enabled? active valid correct good desirable "
@@ -73,6 +80,8 @@ def refuse_unread(unread: Sequence[Unread], answers: Sequence[Answer] | Texts, r
         mapping = ""
         if any(path.partition("[")[0] in CHAT_FIELDS for path in lost):
             mapping = ", or train the chat by listing the row's other fields in dataset.ignore_fields"
+        elif any(key.path in lost and _contents(read_cell(key.value)) for key in unread):
+            mapping = ", or map its field to 'prompt' in dataset.columns if those messages are the prompt"
         elif takes_context and not any(_OF_ANSWERS.fullmatch(_words_of(path)[-1]) for path in lost):
             mapping = ", or map its field to 'context' in dataset.columns"
         elif _takes_reasoning(lost, answers):
@@ -82,6 +91,33 @@ def refuse_unread(unread: Sequence[Unread], answers: Sequence[Answer] | Texts, r
         problems.append(f"{_listed(lost)} holds text that {fate}. Put it into a field that is read{mapping}.")
     if problems:
         raise RowError(f"{' '.join(problems)} To train without it, set {rules.ignoring(flags + lost)}.")
+
+
+def refuse_unshown_options(fields: Mapping[str, object], prompt: Prompt, rules: FieldRules) -> None:
+    """Raise `RowError` if a row for RL has a column for each option of its question, and the prompt lacks them."""
+    options = {name: value for name, value in fields.items() if _OPTION.fullmatch(str(name)) and is_filled(value)}
+    shown = "\n".join(message["content"] for message in prompt.messages)
+    if len(options) > 1 and not all(is_repeated(str(value), shown) for value in options.values()):
+        raise RowError(
+            f"{_listed(list(options))} holds an option that the model would not see. Put all options, with the right "
+            "one at a random place, into one list 'choices' instead, give the right one's letter as 'answer', and set "
+            f"dataset.columns.context=choices. To ask without options, set {rules.ignoring(list(options))}."
+        )
+
+
+def _contents(value: object) -> list[object]:
+    """Return the content of each message, if the value is a list of messages, and otherwise nothing."""
+    if isinstance(value, list) and all(isinstance(one, Mapping) and {"role", "content"} <= one.keys() for one in value):
+        return [message["content"] for message in value]
+    return []
+
+
+def _is_original(key: Unread, prompt: Prompt) -> bool:
+    """Return whether a key such as `source_prompt` holds the whole question, inside an earlier wording."""
+    if not _ORIGINAL.fullmatch(" ".join(_words_of(key.path))):
+        return False
+    text = "\n".join(text for _, text in strings_in(read_cell(key.value)))
+    return all(is_repeated(line, text) for line in _said(prompt))
 
 
 def _takes_reasoning(lost: Sequence[str], answers: Sequence[Answer] | Texts) -> bool:
@@ -96,6 +132,9 @@ def without_answers(unread: Sequence[Unread], prompt: Prompt, solution: object) 
     for key in unread:
         kind = _words_of(key.path)[-1]
         value = read_cell(key.value)
+        contents = _contents(value)
+        if _is_original(key, prompt) or (contents and all(one in _contents(list(prompt.messages)) for one in contents)):
+            continue
         if key.path in CHAT_FIELDS and isinstance(value, list):
             kept.append(key._replace(value=[message for message in value if not is_answer(message)]))
         elif key.path == "text" and isinstance(value, str) and solution is not None:  # Alpaca's ends with the answer.

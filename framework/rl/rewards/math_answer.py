@@ -6,10 +6,18 @@ from dataclasses import dataclass
 
 from framework.data.tokens.replies import answer_of
 from framework.rl.rewards.answers import units
-from framework.rl.rewards.answers.choices import chosen_letters, names_letter, option_of, options_in, several_letters
+from framework.rl.rewards.answers.choices import (
+    chosen_letters,
+    labelled,
+    names_letter,
+    option_of,
+    options_in,
+    several_letters,
+)
 from framework.rl.rewards.answers.comparison import Question, are_same, is_plain_number, is_verbatim
 from framework.rl.rewards.answers.final_answer import FinalAnswer, Passage, final_answer
 from framework.rl.rewards.answers.numerals import IN_WORDS
+from framework.rl.rewards.answers.parts import boxed_results, has_numbered_boxes, results_for
 from framework.rl.rewards.answers.phrases import bare_phrase, says, word_count
 from framework.rl.rewards.answers.terms import BOX, PRODUCT, Term, boxes, is_balanced, is_formula
 from framework.rl.rewards.answers.vocabulary import COPULA, NEGATION, OR
@@ -39,6 +47,8 @@ class _Solution:
     letter: str | None = None
     phrase: str | None = None
     objection: str | None = None
+    parts: tuple[str, ...] = ()
+    choice: tuple[str, str] | None = None
 
 
 @REWARDS.register_module(module_name="math")
@@ -46,9 +56,42 @@ class MathAnswer(SolutionReward):
     """Gives 1 if the final answer equals that of the column `solution`, and otherwise 0."""
 
     def objection_to_scalar(self, solution: Scalar) -> str | None:
-        return None if _is_plainly_usable(str(solution)) else _read(str(solution)).objection
+        text = str(solution)
+        return None if text.count(BOX) < 2 and _is_plainly_usable(text) else _read(text).objection
 
     def is_right(self, answer: str, solution: Scalar, question: str) -> bool:
+        written = str(solution).strip()
+        if answer == written:
+            return True
+        expected = _read(written)
+        if expected.parts:
+            results = results_for(answer, expected.parts)
+            pairs = zip(results, expected.parts, strict=True)
+            return bool(results) and all(self._says(_boxed(one), _boxed(part), question) for one, part in pairs)
+        options = options_in(question)
+        given = labelled(Passage.of(answer).statement) if options or expected.choice else None
+        if given and given[1] != options.get(given[0]) and given[1] in options.values():
+            return False  # It has one option's letter and another's text.
+        if expected.choice and expected.choice[0] not in options and f"({expected.choice[0]})" not in written:
+            return labelled(Passage.of(answer).statement) == expected.choice  # The A of "A: 5" may be a name.
+        if expected.choice:
+            return self._makes_choice(answer, *expected.choice, question)
+        if options and BOX in written and len(expected.terms) < 2:
+            statement = expected.letter or Passage.of(answer_of(written)).statement
+            solution = statement if option_of(statement, question) else solution
+        return self._is_option_or_says(answer, solution, question)
+
+    def _makes_choice(self, answer: str, letter: str, text: str, question: str) -> bool:
+        """Judge an answer to a solution that has both the letter and the text of an option."""
+        passage = Passage.of(answer)
+        if letter in options_in(question):
+            is_said = not names_letter(passage, question) and self._says(answer, _boxed(text), question)
+            return is_said or self._is_option_or_says(answer, letter, question)
+        if given := labelled(passage.statement):
+            return given[0] == letter and self._says(_boxed(given[1]), _boxed(text), question)
+        return self._says(answer, _boxed(text), question)
+
+    def _is_option_or_says(self, answer: str, solution: Scalar, question: str) -> bool:
         option = option_of(str(solution).strip(), question)
         if option is None:
             return self._says(answer, solution, question)
@@ -78,6 +121,8 @@ class MathAnswer(SolutionReward):
             return says(passage, written.casefold()) or says(passage, "yes" if solution else "no")
         if (letters := several_letters(written)) and chosen_letters(passage, len(letters)) == letters:
             return True
+        if expected.choice is not None:
+            return labelled(passage.statement) == expected.choice
         if expected.phrase is not None:
             return says(passage, expected.phrase)
         if expected.letter is not None:
@@ -85,6 +130,22 @@ class MathAnswer(SolutionReward):
         asked = Question(question, passage.text, has_written_solution=isinstance(solution, str))
         final = _final_answer(passage, asked)
         return _has_terms(final, expected.terms, asked) and not _drops_variable(final, written, asked)
+
+
+def _boxed(text: str) -> str:
+    return f"{BOX}{{{text}}}"
+
+
+def _has_unread_box(solution: str, read: _Solution) -> bool:
+    """Return whether a solution boxes a result that is no part of what was read as its final answer."""
+    *earlier, last = [_bare_result(one) for one in boxed_results(solution)] or [""]
+    known = {last, *(_bare_result(text) for text in (*(term.text for term in read.terms), *(read.choice or ())))}
+    return any(one not in known and not are_same(one, last, Question()) for one in earlier)
+
+
+def _bare_result(text: str) -> str:
+    choice = labelled(text)
+    return (choice[1] if choice else text).rpartition("=")[2].strip("(). ")
 
 
 def _is_plainly_usable(solution: str) -> bool:
@@ -99,6 +160,20 @@ def _is_plainly_usable(solution: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _read(solution: str) -> _Solution:
+    if solution.count(BOX) < 2:
+        return _read_final_answer(solution)
+    text = answer_of(solution)
+    read = _read_final_answer(solution)
+    if not _has_unread_box(text, read) and len(read.terms) < 2:
+        return read
+    if has_numbered_boxes(text):
+        return _Solution(parts=tuple(boxed_results(text)))
+    if _has_unread_box(text, read):
+        return _Solution(objection="has several different boxes, and does not show which of them the answer needs")
+    return read
+
+
+def _read_final_answer(solution: str) -> _Solution:
     if is_plain_number(solution):
         return _Solution((Term(0, len(solution), solution),))
     passage = Passage.of(answer_of(solution))
@@ -109,6 +184,8 @@ def _read(solution: str) -> _Solution:
         return _Solution(objection="holds no answer")
     if letter := _LETTER.fullmatch(statement.replace(" ", "")):
         return _Solution(letter=letter[1])
+    if (choice := labelled(statement)) and (statement.startswith("(") or re.search(r"\d", statement)):
+        return _Solution(choice=choice)  # "J. Smith" is a name.
     if is_verbatim(statement) or _is_name(statement):
         return _Solution(phrase=bare_phrase(statement))
     answer = _final_answer(passage, Question())

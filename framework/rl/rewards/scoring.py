@@ -16,12 +16,20 @@ from framework.config.signature import read_signature
 from framework.core import StepNotTaken, bullets
 from framework.core.runtime import distributed
 from framework.core.user_calls import call_all, describe_failure
+from framework.data.solutions import SOLUTION
+from framework.data.tokens.replies import answer_of, text_with_reasoning
 from framework.rl.rewards.base import ENVIRONMENTS, TextOrMessages, build_reward, reads_environments
+from framework.rl.rewards.expectations import Expectations
 from framework.rl.rewards.form import LengthPenalty
 from framework.rl.rewards.reward_model import RewardModel
+from framework.rl.rewards.solution_reward import SolutionReward
 
 _LARGEST_TOTAL = 1e30
 _ADVICE = "No step is lost. If you correct the function, go on with train.resume_despite=code."
+_GOT_STRINGS = (
+    "It got each prompt and completion as a string, since the rows are plain text. If it expects messages, make each "
+    'completion one in its first line: completions = [[{"role": "assistant", "content": one}] for one in completions]. '
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,7 @@ class Completion:
         environment_name: The name under which `own_reward` is logged.
         has_answer: False if a limit ended it, or its last turn is a call that cannot be read.
         group: The number of its group in the batch. Without one, neighbours of one `place` are a group.
+        final_answer: What the built-in rewards take for `solution`, if that is not the column.
     """
 
     place: str
@@ -46,6 +55,7 @@ class Completion:
     environment_name: str = "environment"
     has_answer: bool = True
     group: int | None = None
+    final_answer: object = None
 
 
 @dataclass
@@ -87,6 +97,7 @@ class RewardScorer:
         self.functions: dict[str, Any] = {section["name"]: build_reward(section) for section in sections}
         self.weights: dict[str, float] = {section["name"]: section["weight"] for section in sections}
         self.by_group = {name for name, function in self.functions.items() if reads_environments(function)}
+        self.expectations = {name: Expectations.of(function) for name, function in self.functions.items()}
         self.timeout = timeout
 
     def __call__(self, completions: Sequence[Completion], trainer_state: object) -> Scores:
@@ -142,7 +153,10 @@ class RewardScorer:
         for call, result in zip(calls, self._results(calls, completions, state), strict=True):
             if isinstance(result, BaseException):
                 culprits = self._failing_completions(call, completions, state)
-                raise _failure(call.name, f"raised {describe_failure(result)}", culprits)
+                expected = self.expectations[call.name].completion(culprits[0].text)
+                may_want_messages = isinstance(result, TypeError | AttributeError) and isinstance(expected, str)
+                hint = _GOT_STRINGS * may_want_messages
+                raise _failure(call.name, f"raised {describe_failure(result)}", culprits, hint)
             call.values = _checked(call.name, result, [completions[index] for index in call.indices])
         return calls
 
@@ -156,9 +170,12 @@ class RewardScorer:
         needs_answer = _declares(function, "needs_answer")
         column_names = dict.fromkeys(column for one in everything for column in one.columns)
         arguments = {column: [one.columns.get(column) for one in completions] for column in column_names}
+        if isinstance(function, SolutionReward):
+            arguments[SOLUTION] = list(map(_final_answer, completions))
+        expected = self.expectations[call.name]
         arguments |= {
-            "prompts": [one.prompt for one in completions],
-            "completions": [_answered(one) if needs_answer else one.text for one in completions],
+            "prompts": [expected.prompt(one.prompt) for one in completions],
+            "completions": [expected.completion(_answered(one) if needs_answer else one.text) for one in completions],
             "completion_ids": [one.ids for one in completions],
         }
         context = {
@@ -204,9 +221,19 @@ def _declares(function: object, attribute: str) -> bool:
     return bool(getattr(function, attribute, False) or getattr(getattr(function, "func", None), attribute, False))
 
 
+def _final_answer(completion: Completion) -> object:
+    return completion.columns.get(SOLUTION) if completion.final_answer is None else completion.final_answer
+
+
+def _only_reasons(text: TextOrMessages) -> bool:
+    """Return whether the last turn has reasoning, and neither an answer nor a call."""
+    has_call = not isinstance(text, str) and any(one["role"] != "assistant" or "tool_calls" in one for one in text[-1:])
+    return not (has_call or answer_of(text)) and bool(text_with_reasoning(text).strip())
+
+
 def _answered(completion: Completion) -> TextOrMessages:
     """Return the completion's text, or an empty one if it has given no answer."""
-    if completion.has_answer:
+    if completion.has_answer and not _only_reasons(completion.text):
         return completion.text
     return "" if isinstance(completion.text, str) else [{"role": "assistant", "content": ""}]
 
@@ -251,8 +278,8 @@ def _checked(name: str, result: object, completions: Sequence[Completion]) -> li
     return [math.nan if value is None else float(value) for value in values]
 
 
-def _failure(name: str, problem: str, completions: Sequence[Completion]) -> StepNotTaken:
-    return StepNotTaken(f"the reward function '{name}' {problem},{_on_rows(completions)}{_ADVICE}")
+def _failure(name: str, problem: str, completions: Sequence[Completion], hint: str = "") -> StepNotTaken:
+    return StepNotTaken(f"the reward function '{name}' {problem},{_on_rows(completions)}{hint}{_ADVICE}")
 
 
 def _on_rows(completions: Sequence[Completion]) -> str:

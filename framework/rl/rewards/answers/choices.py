@@ -8,9 +8,11 @@ from dataclasses import replace
 
 from framework.rl.rewards.answers import vocabulary as words
 from framework.rl.rewards.answers.final_answer import Passage, final_answer
+from framework.rl.rewards.answers.spelling import plain_math
 from framework.rl.rewards.answers.terms import BOX, Term, letter_terms
 
 _LABEL = re.compile(r"(?<!\S)\(?([A-Z])[.):] ")
+_LABELLED = re.compile(r"(?:\( ?([A-J]) ?\)[ ~:]*+(?![-+*/^=] |[(^])|([A-J])[.):] )(.+)")
 _SEVERAL = re.compile(r"[A-J](?:(?:, ?| |,? and |和)?[A-J])+")
 _SMALL = re.compile(r"\(?[a-j](?:, ?[a-j])*(?:\).*|\.?)(?=\n|\Z)")
 _GROUP = re.compile(r"(?<![\w\\'])(?![AI] (?!(?:or|and|is)\b)[a-z])[A-J](?:(?:,|,? and|,? or) [A-J])*(?![\w'])")
@@ -22,6 +24,21 @@ _PRAISE = re.compile(r"\)? (?:\w+ ){1,2}?(?:also )?(?:the )?(?:correct|right|bes
 @functools.lru_cache(maxsize=64)
 def options_in(question: str) -> dict[str, str]:
     """Return the text of each option by its letter, from the last list in a question that runs A, B and so on."""
+    if options := _listed_options(question):
+        return options
+    typeset = plain_math(question).replace("$", " ").replace("~", " ")
+    return _listed_options(re.sub(r"\( ?([A-Z]) ?\)", r"(\1) ", typeset)) if "\\" in question else {}
+
+
+def labelled(statement: str) -> tuple[str, str] | None:
+    """Return the letter and the text of a choice that is written with both, such as `(B) 5`."""
+    match = _LABELLED.fullmatch(statement.strip("$ "))
+    text = match[3].strip("$. ") if match else ""
+    is_another_letter = re.fullmatch(r"(?:,|or|and)? ?\(?[A-J]\)?", text) or _LABEL.search(f"{text} ")
+    return (match[1] or match[2], text) if match and text and not is_another_letter else None
+
+
+def _listed_options(question: str) -> dict[str, str]:
     labels: list[re.Match[str]] = []
     for label in _LABEL.finditer(question):
         if label[1] == "A":

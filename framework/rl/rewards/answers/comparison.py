@@ -8,6 +8,7 @@ from functools import cached_property
 from framework.rl.rewards.answers import units
 from framework.rl.rewards.answers.final_answer import Given
 from framework.rl.rewards.answers.formulas import are_equivalent
+from framework.rl.rewards.answers.intervals import INFINITY, Interval, solved_intervals, written_intervals
 from framework.rl.rewards.answers.numerals import DIGITS, PERCENT, SCALE, Number, are_equal, read_numbers
 from framework.rl.rewards.answers.scales import is_counted_in
 from framework.rl.rewards.answers.spelling import plain_math
@@ -25,6 +26,9 @@ _COMMAS = re.compile(r"-?\d++(?:,-?(?:0|[1-9]\d*+))++")
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?:,\d\d)*(?:,\d{3})+")
 _IN_BASE = re.compile(r"\(?([0-9A-F.]++)\)?_\{? ?(\d++) ?\}?")
 _SHARE = rf"{PERCENT}|百分|процент|porcentaje|pourcentage|퍼센트"
+_ROUNDED = re.compile(r"(.+?) ?\\approx ?(-?\d{1,15}\.(\d{1,15}))(?:\.\.\.|\\l?dots)?")
+_ASKS_FOR_RANGE = re.compile(r"inequalit|range|interval|domain|values|[<>]|\\[lg]eq?\b|不等式|范围|区间|[义值]域", re.I)
+_ASKS_FOR_POINT = re.compile(r"\b(?:point|pair|coordinate|vertex|cent(?:er|re))|坐标", re.I)
 _TIME = re.compile(r"\d\d?:\d\d(?::\d\d)?")
 
 
@@ -88,6 +92,12 @@ def are_same(answer: str, solution: str, question: Question) -> bool:
     """Return whether the text of an answer's term means what the solution's does."""
     if _tight(answer) == _tight(solution):
         return True
+    exact = _before_rounding(answer), _before_rounding(solution)
+    if exact != (answer, solution) and are_same(*exact, question):
+        return True
+    for one, other in ((answer, solution), (solution, answer)):
+        if (solved := solved_intervals(one)) and (written := written_intervals(other)):
+            return _are_same_intervals(solved, written, question)
     if units.contradict(*("".join(_CURRENCY.findall(text)[-1:]) for text in (answer, solution))):
         return False
     answer = _CURRENCY.sub("", answer).strip()
@@ -122,6 +132,29 @@ def are_same(answer: str, solution: str, question: Question) -> bool:
             return False
         return _are_equivalent(result, _latex(expected[0], solution))
     return _are_equivalent(_latex(given[0], answer) if given and "=" not in answer else answer, solution)
+
+
+def _before_rounding(text: str) -> str:
+    """Return a formula without the decimal that follows it, if that really is its rounded value."""
+    match = _ROUNDED.fullmatch(text) if len(text) < _LONGEST_FORMULA else None
+    if match is None or not float(match[2]) or not is_balanced(match[1]):
+        return text
+    error = 10 ** -len(match[3]) / abs(float(match[2]))
+    return match[1] if are_equivalent(_for_math_verify(_EQUALS.split(match[1])[-1]), match[2], error) else text
+
+
+def _are_same_intervals(solved: list[Interval], written: list[Interval], question: Question) -> bool:
+    """`(1, 3)` may be a point, so it is an interval only where the question suggests one."""
+    first = written[0]
+    may_be_point = len(written) == 1 and first.brackets == "()" and INFINITY not in first.low + first.high
+    if may_be_point and (_ASKS_FOR_POINT.search(question.text) or not _ASKS_FOR_RANGE.search(question.text)):
+        return False
+
+    def fits(one: Interval, other: Interval) -> bool:
+        ends = (one.low, other.low), (one.high, other.high)
+        return one.brackets == other.brackets and all(are_same(*pair, Question()) for pair in ends)
+
+    return len(solved) == len(written) and all(any(fits(one, other) for one in solved) for other in written)
 
 
 def _plain_signs(text: str) -> str:

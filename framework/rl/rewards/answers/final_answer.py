@@ -15,6 +15,11 @@ _NEAR = 60
 _TAGS = re.compile(r"<answer>((?:[^<]++|<(?!/?answer>))*+)</answer>")
 _ARITHMETIC = re.compile(r"[^\W\d]*+ ?(?:[-+*/=]|\\times|\\cdot|\\div|\\approx) ?\$?")
 _ASIDE = re.compile(r"\([^()]*+\Z|\b(?:because|since|weil|car|porque)\b[^,]*+\Z")
+_RETRACTION = re.compile(
+    r"\W*+(?:wait|oops|no|actually)\W++(?:no\W++)?(?:(?:that|this|it)(?:'s| is| was) )?(?:wrong|incorrect)\b", re.I
+)
+_LEAD_IN = re.compile(r"(?:\W|\b(?:so|thus|therefore|hence|no|hmm|the|my|final|correct)\b|所以|因此|最终)*+", re.I)
+_VALUE = re.compile(r"[\s:$]*+(?:\\[(\[] ?)?(?:(?P<letter>\(?[A-J]\)?\.?\s*\Z)|[-(\[]*+[\d\\])")
 FindTerms = Callable[[str], Iterable[Term]]
 
 
@@ -37,7 +42,7 @@ class Passage:
     def of(written: str) -> "Passage":
         """Return the passage of a text as it was written."""
         text, emphasized = without_emphasis(plain_math(written))
-        text = within_tags(text).replace("**", "^").strip()
+        text = _without_withdrawn_boxes(within_tags(text).replace("**", "^")).strip()
         markers = [match.end() for match in words.MARKER.finditer(text)]
         centre = text.rfind(BOX) if BOX in text else markers[-1] if markers else len(text)
         start = max(0, centre - _WINDOW)
@@ -126,6 +131,25 @@ def within_tags(text: str) -> str:
         if len(gap) <= _NEAR and not words.CORRECTION.search(gap):
             return f"{tags[0][1].strip()} or {tags[1][1].strip()}"
     return tags[-1][1] if tags else text
+
+
+def _without_withdrawn_boxes(text: str) -> str:
+    """Return what follows the last box, if that takes the box back or goes on to state a final answer of its kind."""
+    box = next(boxes(text[text.rfind(BOX) :]), None) if BOX in text else None
+    if box is None:
+        return text
+    rest = text[text.rfind(BOX) + box.end :]
+    if retraction := _RETRACTION.match(rest):
+        return rest[retraction.end() :].lstrip(".!,")
+    for marker in list(words.MARKER.finditer(rest))[-1:]:
+        before = rest[: marker.start()]
+        *earlier, lead_in = words.SENTENCE_END.split(before)
+        value = _VALUE.match(rest, marker.end())
+        is_letter = bool(re.match(r"\(?[A-J](?:[.):]|\Z)", box.text))
+        is_of_its_kind = value and bool(value["letter"]) == is_letter
+        if is_of_its_kind and (words.CORRECTION.search(before) or (earlier and _LEAD_IN.fullmatch(lead_in))):
+            return rest[marker.start() :]
+    return text
 
 
 def _is_one_formula(text: str) -> bool:

@@ -73,6 +73,6 @@ _WORKER = _Worker()
 
 
 @functools.lru_cache(maxsize=4096)
-def are_equivalent(solution: str, answer: str) -> bool:
+def are_equivalent(solution: str, answer: str, relative_error: float = float(RELATIVE_ERROR)) -> bool:
     """Return whether two LaTeX formulas mean the same. One that cannot be read or worked out in time does not."""
-    return _WORKER.ask(json.dumps([solution, answer, float(RELATIVE_ERROR)]).encode())
+    return _WORKER.ask(json.dumps([solution, answer, relative_error]).encode())

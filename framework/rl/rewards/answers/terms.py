@@ -84,6 +84,19 @@ def is_balanced(text: str) -> bool:
     return _closing_brace(text + "}", 0) == len(text)
 
 
+def split_list(text: str) -> list[str]:
+    """Return the items between the commas and semicolons that stand in no brackets."""
+    items = [""]
+    depth = 0
+    for sign in text:
+        depth += (sign in "([{") - (sign in ")]}")
+        if sign in ",;" and not depth:
+            items.append("")
+        else:
+            items[-1] += sign
+    return [item.strip() for item in items]
+
+
 def boxes(text: str) -> Iterator[Term]:
     """Yield what each `\\boxed` holds. One that is never closed holds nothing."""
     end = 0
