@@ -19,6 +19,8 @@ from framework.data.layouts.values import RowError, first_filled, is_filled, pee
 from framework.data.solutions import SOLUTION, find_solution, last_answer, last_content
 
 ENVIRONMENT = "environment"
+SEED = "seed"
+"""The only column of the rows that are made for an environment."""
 _OPTIONS = re.compile("choice|option|ending|candidate", re.IGNORECASE)
 _QUESTION_FIELDS = "instruction", "query", "question", "problem"
 
@@ -73,7 +75,9 @@ class ColumnUse:
         """Return whether the column counts as used. One such as `passage` is for the model, unless it is named."""
         if column in self.by_rewards or column in self.by_reset or self.reset_takes_all:
             return True
-        return (self.rewards_take_all and not is_material(column)) or (column == ENVIRONMENT and self.has_environment)
+        if self.has_environment and column in (ENVIRONMENT, SEED):
+            return True
+        return self.rewards_take_all and not is_material(column)
 
 
 class ColumnCheck(Protocol):

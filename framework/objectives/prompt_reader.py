@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from framework.config import Rollout, RunConfig
 from framework.core import ConfigError, Tokenizer
 from framework.data import ColumnUse, PromptEncoder, PromptParser, RowParser, RunData
-from framework.data.prompts import ENVIRONMENT, EarlierPromptParser
+from framework.data.prompts import ENVIRONMENT, SEED, EarlierPromptParser
 from framework.models import ModelSource
 from framework.objectives.column_use import column_use
 from framework.objectives.row_reader import RowReader
@@ -57,5 +57,5 @@ class PromptReader(RowReader):
 
     def read(self, source: ModelSource, tokenizer: Tokenizer | None, train_rows: object, val_rows: object) -> RunData:
         if train_rows is None and not self.cfg.dataset.train and None in environments.resets(self._rollout):
-            train_rows = [{"seed": seed} for seed in range(GENERATED_ROWS)]
+            train_rows = [{SEED: seed} for seed in range(GENERATED_ROWS)]
         return super().read(source, tokenizer, train_rows, val_rows)

@@ -11,6 +11,7 @@ import pytest
 from framework import ENVIRONMENTS, REWARDS, build_trainer
 from framework.config import Rollout
 from framework.core import ConfigError, DataError, TrainingError
+from framework.core.console import recorded_warnings
 from framework.rl.signal_hook import SignalHook
 from tests.support import online, tiny
 from tests.support.rows import TEMPLATES
@@ -171,6 +172,20 @@ def test_the_teacher_reads_its_own_template_or_the_run_is_refused(template, rows
     (trainer := make("distill", rows, options | {key: value})).report()
     prompt = tiny.tokenizer().decode(trainer.data.train.examples[0].sequences[0].input_ids)
     assert prompt.startswith("<|im_start|>user\nName a river in France.<|im_end|>\n<|im_start|>assistant\n")
+
+
+def test_the_rows_that_are_made_for_an_environment_draw_no_warning(make, monkeypatch):
+    class Riddle:
+        def reset(self, **row):
+            return "A riddle"
+
+        def get_reward(self):
+            return 1.0
+
+    monkeypatch.setattr("framework.objectives.prompt_reader.GENERATED_ROWS", 4)
+    with recorded_warnings() as warnings:
+        assert len(make("grpo", None, {"train.rollout.environment": Riddle}).data.train.examples) == 4
+    assert [warning for warning in warnings if "seed" in warning] == []
 
 
 def test_an_environment_without_rows_gets_a_seed_for_each_task(make, monkeypatch):
