@@ -178,7 +178,9 @@ def extension_attention(
     if options.reshapes_scores:
         output = explicit_attention(*inputs, torch.where(is_seen, 0.0, _HIDDEN)[:, None], options)
     else:
-        by_head = (tensor.transpose(1, 2) for tensor in inputs)
-        output = F.scaled_dot_product_attention(*by_head, is_seen[:, None], scale=options.scale, enable_gqa=True)
+        query, key, value = (tensor.transpose(1, 2) for tensor in inputs)
+        output = F.scaled_dot_product_attention(
+            query, key, value, is_seen[:, None], scale=options.scale, enable_gqa=True
+        )
         output = output.transpose(1, 2)
     return output.flatten(0, 1)[layout.real]

@@ -176,7 +176,7 @@ def test_the_teacher_reads_its_own_template_or_the_run_is_refused(template, rows
 
 def test_the_rows_that_are_made_for_an_environment_draw_no_warning(make, monkeypatch):
     class Riddle:
-        def reset(self, **row):
+        def reset(self):
             return "A riddle"
 
         def get_reward(self):
@@ -184,7 +184,8 @@ def test_the_rows_that_are_made_for_an_environment_draw_no_warning(make, monkeyp
 
     monkeypatch.setattr("framework.objectives.prompt_reader.GENERATED_ROWS", 4)
     with recorded_warnings() as warnings:
-        assert len(make("grpo", None, {"train.rollout.environment": Riddle}).data.train.examples) == 4
+        rollout = {"environment": Riddle, "max_new_tokens": 1, "patience": None}
+        make("grpo", None, {"train.rollout": rollout, "train.max_iters": 1, "train.export.enabled": False}).train()
     assert [warning for warning in warnings if "seed" in warning] == []
 
 
