@@ -70,3 +70,5 @@ class AnyReward:
     """The factor on this function's result in the total reward."""
     name: Name | None = None
     """What the log calls it. The default is its type."""
+    rows: dict[str, Any] | None = None
+    """It judges only the rows that have this value, or one of a list, in each of these columns."""

@@ -39,6 +39,7 @@ class Episode:
         scored: The same messages as reward functions are given them.
         text: The last turn as it was written, with its reasoning.
         is_truncated: Whether a limit ended it, and not the model or the environment.
+        lacks_turn: Whether a policy of given replies had no turn left for it.
         has_answer: Whether it has ended in time, and not in a call that cannot be read.
         calls: How many calls the model wrote, readable or not.
         failed_calls: How many of them got an error.
@@ -59,6 +60,7 @@ class Episode:
     scored: list[Message] = field(default_factory=list)
     text: str = ""
     is_truncated: bool = False
+    lacks_turn: bool = False
     has_answer: bool = False
     calls: int = 0
     failed_calls: int = 0

@@ -187,6 +187,10 @@ class Play:
         drawn: Sample = await Until((key, request))
         episode.is_truncated = not (drawn.tokens and drawn.tokens[-1] in self.stop_tokens)
         if not drawn.tokens:
+            episode.lacks_turn = True
+            while episode.messages and episode.messages[-1]["role"] != "assistant":  # As at a limit, in `_go_on`.
+                episode.messages.pop()
+                episode.scored.pop()
             return None
         prefill = self._prefill
         reply = self.stage.parser(prompt[: len(prompt) - len(prefill)], prefill + drawn.tokens, episode.tools)

@@ -15,6 +15,7 @@ from framework.rl.episodes import EVALUATION_STEP, Episode
 from framework.rl.rewards import Reward
 from framework.rl.rewards.form import LengthPenalty
 from framework.rl.rewards.reward_model import RewardModel
+from framework.rl.rewards.solution_reward import SolutionReward
 from framework.rl.source import LocalPolicy, Policy
 from framework.run.identity import vocabulary_hash
 from framework.sampling.attempt import Attempt, attempts_of
@@ -61,7 +62,8 @@ class Answerer:
         own = [one.name for one in self.source.environments.by_name.values() if one.gives_reward]
         weights = scorer.weights | {f"environment/{name}" if name in scorer.functions else name: 1.0 for name in own}
         unmarked = [name for name, one in scorer.functions.items() if isinstance(one, LengthPenalty | RewardModel)]
-        return PassRule.choose(weights, unmarked, names, threshold)
+        alternatives = [name for name, one in scorer.functions.items() if isinstance(one, SolutionReward)]
+        return PassRule.choose(weights, unmarked, names, threshold, alternatives)
 
     def load(self, checkpoint: Checkpoint | None) -> None:
         """Load the weights that are needed, and add what is sampled from to the trainer's identity."""
@@ -115,7 +117,7 @@ class Answerer:
             return "no_stop"
         if len(episode.turns) < len(turns):
             return "turns_left"
-        if episode.is_truncated and episode.messages[-1]["role"] != "assistant":
+        if episode.lacks_turn:
             return "turns_missing"
         return "too_long" if len(episode.tokens) > self.source.settings.max_new_tokens else None
 

@@ -195,7 +195,7 @@ EXACT = {
     "worked": ("48 + 24 = 72\n#### 72", ["72"], ["24"]),
     "object": ({"area": 12, "unit": None}, ['{"area": 12}', '{"unit": null,\n"area": 12}'], ["{'area': 12}", "{}"]),
     "object as text": ('{"a": 1, "b": [2]}', ['{"b":[2],"a":1}'], ['{"a": 1, "b": [3]}']),
-    "list": ([{"a": 1}, {"a": 2}], ['[{"a": 1}, {"a": 2}]', '{"a": 2}'], ['[{"a": 2}, {"a": 1}]']),
+    "list": ([{"a": 1}, {"a": 2}], ['[{"a": 1}, {"a": 2}]'], ['{"a": 2}', '[{"a": 2}, {"a": 1}]']),
 }
 
 
@@ -392,3 +392,35 @@ def test_every_solution_of_gsm8k_earns_its_own_reward():
         other = int(number.replace(",", "")) + 1
         answers = [solution, f"{working}#### {number}", rf"\boxed{{{number}}}", f"{working}#### {other}!!!", str(other)]
         assert scores("math", answers, solution, question) == [1, 1, 1, 0, 0], solution
+
+
+ITEMS = [{"item": "pen", "n": 2}, {"item": "ink", "n": 1}]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("question", "solution", "right", "wrong"),
+    [
+        (r"Compute \binom{8}{3}", "56", ["56", r"\binom{8}{3} = 56"], [r"\binom{8}{3}", r"\boxed{\dbinom83}"]),
+        ("Factor x²−1", "(x-1)(x+1)", ["(x+1)(x-1)", "x^2-1 = (x+1)(x-1)"], ["x^2-1", r"\boxed{-1+x^{2}}"]),
+        ("Expand $f(x) = (x+1)^2$.", "x^2+2x+1", ["1+2x+x^2"], ["(x+1)^2", "f(x) = (1+x)^2"]),
+        ("Simplify √50.", r"5\sqrt2", ["5√2"], [r"\boxed{\sqrt{50}}"]),
+        ("Task 1: simplify 6/8.", r"\frac34", ["3/4", "0.75"], ["6/8", r"\frac{6}{8}"]),
+        ("Write 1/3 as a decimal.", r"0.\overline{3}", [r"\boxed{0.\bar{3}}", r"0.\bar3"], ["1/3", r"0.\bar{4}"]),
+        ("Which is less, √2/2 or 2/3?", r"\frac{2}{3}", ["2/3"], ["√2/2"]),
+        ("Ann has $1,000.00, and Bo as much. How much has Bo?", "1000", ["$1,000.00", "1,000"], []),
+        ("Area?", r"36\pi", [r"\boxed{36\pi\text{ cm}^2}", r"It is $36\pi$ cm².", "36π cm²"], [r"36\pi r", "36 cm²"]),
+        ("Area?", "5 cm^2", ["5 cm²", "5 cm squared", "5 square cm"], ["5 m²", "5 cm³", "5 cm"]),
+        ("Speed?", "75 km/h", ["75 kph", "75 km per hour", "75"], ["75 m/s", "75 km/s", "75 mph"]),
+        ("Длина?", "5 км", ["5 km", "5 километров"], ["5 м", "5 кг"]),
+        ("Now?", "-5", ["It is minus 5 degrees.", "Il fait moins 5.", "零下5度", "5 °C below zero"], ["not minus 5"]),
+        ("Now?", "5", ["Il y en a au moins 5."], ["It is minus 5 degrees.", "negative $5$", "Это минус 5", "是负5"]),
+        ("36 less 8?", "28", ["36 minus 8 is 28.", "36 pens minus 8 pens is 28 pens."], ["It is menos 28."]),
+        ("Left?", "28", ["He has 28 left. Let me know if you want 2 more!"], ["It is 2. Do you want 28 more?"]),
+        ("When?", r"\boxed{4:30 \text{ p.m.}}", ["4:30 PM", "It arrives at 4:30 pm."], ["4:30 a.m.", "4:30 AM"]),
+        ("Extract.", ITEMS, [json.dumps(ITEMS)], [json.dumps(ITEMS[0])]),
+        ("Extract.", [[1, 2], [], [3]], ["[[1,2],[],[3]]"], ["[1, 2]", "3"]),
+    ],
+)
+def test_copies_units_signs_and_whole_values(question, solution, right, wrong):
+    assert scores("math", right + wrong, solution, question) == [1] * len(right) + [0] * len(wrong)

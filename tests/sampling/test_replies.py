@@ -154,3 +154,42 @@ def test_validation_rows_have_the_numbers_of_their_own_set(sample):
 
 def test_a_config_without_rewards_is_refused(sample):
     assert "sft-trainer has no rewards" in sample(ROWS, options={"train.type": "sft-trainer"}, status=2)
+
+
+def test_a_reward_judges_only_its_rows_and_a_row_needs_a_judge(sample, no_weights):
+    @REWARDS.register_module(module_name="has")
+    def has(completions, answer):
+        return [float(one in text) for text, one in zip(completions, answer, strict=True)]
+
+    rows = [
+        {"task": "math", "prompt": "2+2?", "solution": "4", "answer": None},
+        {"task": "qa", "prompt": "Where?", "solution": None, "answer": "Oslo"},
+    ]
+    rewards = [{"type": "math", "rows": {"task": "math"}}, {"type": "has", "rows": {"task": ["qa", "trivia"]}}]
+    arguments = {"replies": {1: [f"4{END}"], 2: [f"In Oslo{END}"]}, "options": {"train.rewards": rewards}}
+    errors = sample([rows[0], rows[1] | {"task": "QA"}], status=2, **arguments)
+    assert 'no reward judges a row with {"task": "QA"}' in errors
+    _, lines, _ = sample(rows, **arguments)
+    assert [line["rewards"] for line in lines] == [{"math": 1, "has": None}, {"math": None, "has": 1}]
+
+
+def test_one_of_the_rewards_that_judge_the_solution_is_enough_to_pass(sample, no_weights):
+    rows = [{"prompt": "1/4+1/4?", "solution": r"Adding gives $\boxed{\frac{1}{2}}$."}]
+    options = {"train.rewards": ["math", "exact-match"]}
+    _, lines, _ = sample(rows, replies={1: [f"0.5{END}", f"2{END}"]}, options=options)
+    assert [line["passed"] for line in lines] == [True, False]
+
+
+def test_a_result_that_no_turn_answers_is_not_scored(sample, templated, no_weights):
+    @REWARDS.register_module(module_name="ends-with-result")
+    def ends_with_result(completions):
+        return [float(one[-1]["role"] == "tool") for one in completions]
+
+    ENVIRONMENTS.register_module(module_name="counter", module_cls=Counter)
+    options = {
+        "model.name_or_path": templated("qwen3"),
+        "train.rewards": ["ends-with-result"],
+        "train.rollout.environment": "counter",
+    }
+    _, (line,), _ = sample(ROWS, replies={1: [call("add", '{"amount": 1}')]}, options=options)
+    assert (line["rewards"]["ends-with-result"], line["messages"][-1]["role"]) == (0, "assistant")

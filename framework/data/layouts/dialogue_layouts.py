@@ -210,7 +210,7 @@ def _with_reasoning(row: Fields, dialogue: Dialogue) -> Dialogue:
     *earlier, last = dialogue.messages
     reasoning = read_text(row[REASONING], REASONING)
     has_own = "reasoning" in last or "</think>" in last["content"]
-    if has_own and is_repeated(reasoning, last.get("reasoning", last["content"])):
+    if has_own and is_repeated(reasoning, last.get("reasoning") or last["content"]):
         return dialogue
     if has_own or last["role"] != "assistant" or "piece_weights" in last:
         raise RowError(

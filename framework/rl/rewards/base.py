@@ -86,6 +86,8 @@ def check_rewards(checker: Checker, given: object, has_environment: bool = False
                 if ENVIRONMENTS in _required_arguments(build_reward(section)) and not has_environment:
                     checker.add(key, f"it takes '{ENVIRONMENTS}', and there are none. Set train.rollout.environment.")
             section["name"] = section["name"] or section["type"]
+            if not section["rows"]:
+                del section["rows"]  # The stored config of a run that has begun may lack the key.
             if any(other["name"] == section["name"] for other in sections):
                 checker.add(key, f"an earlier reward is called '{section['name']}' too. Give one of them a 'name'.")
             if checker.is_valid(key):
@@ -99,7 +101,14 @@ def check_rewards(checker: Checker, given: object, has_environment: bool = False
 def required_columns(sections: Sequence[Mapping[str, Any]]) -> tuple[str, ...]:
     """Return the columns that the functions need."""
     names = [name for section in sections for name in _required_arguments(build_reward(section))]
+    names += [name for section in sections for name in section.get("rows") or ()]
     return tuple(name for name in dict.fromkeys(names) if name not in GIVEN_ARGUMENTS)
+
+
+def applies_to(section: Mapping[str, Any], columns: Mapping[str, object]) -> bool:
+    """Return whether a row is among a reward's `rows`."""
+    wanted = section.get("rows") or {}
+    return all(columns.get(name) in (one if isinstance(one, list | tuple) else [one]) for name, one in wanted.items())
 
 
 def reads_environments(function: Callable[..., object]) -> bool:

@@ -15,6 +15,7 @@ from framework.rl.rewards.answers.choices import (
     several_letters,
 )
 from framework.rl.rewards.answers.comparison import Question, are_same, is_plain_number, is_verbatim
+from framework.rl.rewards.answers.copies import is_copied
 from framework.rl.rewards.answers.final_answer import FinalAnswer, Passage, final_answer
 from framework.rl.rewards.answers.numerals import IN_WORDS
 from framework.rl.rewards.answers.parts import boxed_results, has_numbered_boxes, results_for
@@ -237,5 +238,5 @@ def _has_terms(answer: FinalAnswer, solution: tuple[Term, ...], question: Questi
         return False
     given = list(dict.fromkeys(term.text for term in answer.terms))
     if len(given) <= 3 and all(are_same(text, expected, question) for text in given):
-        return True
+        return not all(is_copied(text, expected, question) for text in given)
     return len(given) > 1 and "," in expected and are_same(", ".join(given), expected, question)

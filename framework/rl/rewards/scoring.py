@@ -18,7 +18,7 @@ from framework.core.runtime import distributed
 from framework.core.user_calls import call_all, describe_failure
 from framework.data.solutions import SOLUTION
 from framework.data.tokens.replies import answer_of, text_with_reasoning
-from framework.rl.rewards.base import ENVIRONMENTS, TextOrMessages, build_reward, reads_environments
+from framework.rl.rewards.base import ENVIRONMENTS, TextOrMessages, applies_to, build_reward, reads_environments
 from framework.rl.rewards.expectations import Expectations
 from framework.rl.rewards.form import LengthPenalty
 from framework.rl.rewards.reward_model import RewardModel
@@ -96,6 +96,7 @@ class RewardScorer:
     def __init__(self, sections: Sequence[Mapping[str, Any]], timeout: float) -> None:
         self.functions: dict[str, Any] = {section["name"]: build_reward(section) for section in sections}
         self.weights: dict[str, float] = {section["name"]: section["weight"] for section in sections}
+        self.sections = {section["name"]: section for section in sections}
         self.by_group = {name for name, function in self.functions.items() if reads_environments(function)}
         self.expectations = {name: Expectations.of(function) for name, function in self.functions.items()}
         self.timeout = timeout
@@ -114,7 +115,7 @@ class RewardScorer:
                 values = by_name.setdefault(prefix + one.environment_name, np.full(len(completions), np.nan))
                 values[index] = one.own_reward
         with np.errstate(over="ignore", invalid="ignore"):
-            total = self._total(by_name, len(completions))
+            total = self._total(by_name, completions)
         if too_large := [one for one, value in zip(completions, total, strict=True) if abs(value) > _LARGEST_TOTAL]:
             problem = f"the rewards add up to more than {_LARGEST_TOTAL:g}, which training cannot hold"
             raise StepNotTaken(f"{problem},{_on_rows(too_large)}{_ADVICE}")
@@ -126,26 +127,31 @@ class RewardScorer:
 
     def _own_calls(self, completions: Sequence[Completion]) -> list[_Call]:
         """Return the calls that this rank makes."""
-        everything = range(len(completions))
         own_groups = _own_groups(completions) if self.by_group else []
         calls = []
         for name in self.functions:
+            judged = np.flatnonzero(self._applies(name, completions)).tolist()
             if name in self.by_group:
-                calls += [_Call(name, group) for group in own_groups]
+                calls += [_Call(name, group) for group in own_groups if group[0] in judged]
             elif self._is_spread(name):
-                calls.append(_Call(name, everything[distributed.rank() :: distributed.world_size()]))
+                calls.append(_Call(name, judged[distributed.rank() :: distributed.world_size()]))
             elif distributed.is_main():
-                calls.append(_Call(name, everything))
+                calls.append(_Call(name, judged))
         return [call for call in calls if call.indices]
 
-    def _total(self, by_name: Mapping[str, np.ndarray], count: int) -> np.ndarray:
+    def _applies(self, name: str, completions: Sequence[Completion]) -> np.ndarray:
+        return np.array([applies_to(self.sections[name], one.columns) for one in completions], bool)
+
+    def _total(self, by_name: Mapping[str, np.ndarray], completions: Sequence[Completion]) -> np.ndarray:
         """Return the weighted sums. A length penalty that is left alone would teach silence, so it gives NaN."""
         weighted = {name: values * weight for name, values in by_name.items() if (weight := self.weights.get(name, 1))}
-        table = np.array(list(weighted.values())).reshape(len(weighted), count)
+        table = np.array(list(weighted.values())).reshape(len(weighted), len(completions))
         functions = [self.functions.get(name) for name in weighted]
         judges = np.array([not isinstance(function, LengthPenalty) for function in functions], bool)
-        vital = np.array([isinstance(function, RewardModel) for function in functions], bool)
-        is_unjudged = np.isnan(table[judges] if judges.any() else table).all(0) | np.isnan(table[vital]).any(0)
+        is_unjudged = np.isnan(table[judges] if judges.any() else table).all(0)
+        for name, values in weighted.items():
+            if isinstance(self.functions.get(name), RewardModel):
+                is_unjudged |= np.isnan(values) & self._applies(name, completions)
         return np.where(is_unjudged, np.nan, np.nansum(table, 0))
 
     def _run(self, calls: list[_Call], completions: Sequence[Completion], state: object) -> list[_Call]:

@@ -17,7 +17,7 @@ Scalar = str | int | float
 class SolutionReward(RuleReward):
     """Gives 1 if the answer fits the column `solution`, 0 if it does not, and None where it cannot use that.
 
-    A list holds several right answers. An object is to be written as JSON, and a list may be.
+    A list holds several right answers. An object, or a list with objects or lists in it, is one JSON value.
     """
 
     needs_answer = True
@@ -33,9 +33,9 @@ class SolutionReward(RuleReward):
 
     def objection(self, solution: object) -> str | None:
         """Return why a solution would not earn 1 against itself, or the empty answer would. It follows "it"."""
-        if isinstance(solution, list) and solution:
-            return next(filter(None, map(self.objection, solution)), None)
-        if isinstance(solution, dict):
+        if alternatives := _alternatives(solution):
+            return next(filter(None, map(self.objection, alternatives)), None)
+        if isinstance(solution, dict) or (isinstance(solution, list) and solution):
             return None if is_json_of(json.dumps(solution), solution) else "holds a number that JSON cannot write"
         if isinstance(solution, float) and not math.isfinite(solution):
             return "is no finite number"
@@ -67,9 +67,8 @@ class SolutionReward(RuleReward):
             )
         if isinstance(solution, Scalar):
             return bool(answer) and (_is_same_object(answer, solution) or self.is_right(answer, solution, question))
-        alternatives = solution if isinstance(solution, list) else []
         return is_json_of(within_tags(answer).strip(), solution) or any(
-            self._fits(answer, one, question) for one in alternatives
+            self._fits(answer, one, question) for one in _alternatives(solution)
         )
 
 
@@ -77,6 +76,10 @@ def _question(prompt: TextOrMessages) -> str:
     if isinstance(prompt, str):
         return prompt
     return next((str(message["content"]) for message in reversed(prompt) if message["role"] == "user"), "")
+
+
+def _alternatives(solution: object) -> list[object]:
+    return solution if isinstance(solution, list) and not any(isinstance(one, dict | list) for one in solution) else []
 
 
 def _texts_in(solution: object) -> list[str]:

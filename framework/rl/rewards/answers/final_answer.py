@@ -43,6 +43,8 @@ class Passage:
         """Return the passage of a text as it was written."""
         text, emphasized = without_emphasis(plain_math(written))
         text = _without_withdrawn_boxes(within_tags(text).replace("**", "^")).strip()
+        if (offer := words.CLOSING_OFFER.search(text)) and not words.MARKER.search(offer[0]):
+            text = text[: offer.start()].strip()
         markers = [match.end() for match in words.MARKER.finditer(text)]
         centre = text.rfind(BOX) if BOX in text else markers[-1] if markers else len(text)
         start = max(0, centre - _WINDOW)
@@ -204,7 +206,7 @@ def _result_of_last_sentence(passage: Passage, terms: Sequence[Term], given: Giv
         lambda term: not _ASIDE.search(text[max(start, term.start - _NEAR) : term.start]),
         lambda term: term.text in stressed,
         lambda term: term.text != "\\pi" and term.unit not in ("st", "nd", "rd", "th"),
-        lambda term: term.text.lstrip("\\$") not in given.numbers or text[: term.start].rstrip().endswith("="),
+        lambda term: _as_written(text, term) not in given.numbers or text[: term.start].rstrip().endswith("="),
         lambda term: term.end > conclusion,
         lambda term: term.unit.casefold() == given.unit,
         lambda term: not words.CIRCUMSTANCE.search(text[max(start, term.start - _NEAR) : term.start]),
@@ -212,6 +214,11 @@ def _result_of_last_sentence(passage: Passage, terms: Sequence[Term], given: Giv
     for is_preferred in preferences:
         indices = [index for index in indices if is_preferred(terms[index])] or indices
     return indices
+
+
+def _as_written(text: str, term: Term) -> str:
+    """Return a term without its currency, or a sign that is a word: "9 pens minus 8" repeats the question's 8."""
+    return (term.text if "-" in text[term.start : term.end] else term.text.removeprefix("-")).lstrip("\\$")
 
 
 def _between(text: str, first: Term, second: Term) -> str:

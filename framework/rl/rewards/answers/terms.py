@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from framework.rl.rewards.answers.numerals import DIGITS, PERCENT, SCALE, read_numbers
 from framework.rl.rewards.answers.units import UNIT, is_known
-from framework.rl.rewards.answers.vocabulary import OR
+from framework.rl.rewards.answers.vocabulary import BELOW_ZERO, MINUS, OR
 
 BOX = "\\boxed"
 PRODUCT = "abcd|abc|ab|ac|bc|xyz|xy|xz|yz|pqr|pq|mn"
@@ -28,7 +28,7 @@ _START = re.compile(rf"(?P<box>\\boxed ?\{{)|{_DELIMITED}|(?P<run>{_RUN})", re.D
 _BARE = re.compile(_RUN)
 _ENUMERATOR = re.compile(r"(?:\A|(?<=\n))\d{1,2}(?=[.)] \D)")
 _LETTER = re.compile(r"(?<![A-Za-z0-9\\'])(?![AI] (?!(?:or|and|is|because)\b)[a-z])[A-J](?![A-Za-z0-9'])")
-_FINAL_UNIT = re.compile(r"(?<=[\d}])( ?)([A-Za-z]{1,2})(?:/[a-z]{1,2})?(?: ?\^\{?-?\d\}?)?\Z")
+_FINAL_UNIT = re.compile(r"(?:(?<=[\d}])|(?<=\\pi)(?= ))( ?)([A-Za-z]{1,2})(?:/[a-z]{1,2})?(?: ?\^\{?-?\d\}?)?\Z")
 _NEXT_UNIT = re.compile(rf"\$? ?({UNIT.pattern})", re.IGNORECASE)
 _BRACE = re.compile(r"\\[{}]|[{}]")
 
@@ -111,10 +111,10 @@ def math_terms(text: str) -> Iterator[Term]:
     """Yield the boxes, the formulas between delimiters, and the bare numbers and formulas of a text."""
     position = 0
     for box in boxes(text):
-        yield from _unboxed_terms(text, position, box.start)
+        yield from (_signed(text, term) for term in _unboxed_terms(text, position, box.start))
         yield box
         position = box.end
-    yield from _unboxed_terms(text, position, len(text))
+    yield from (_signed(text, term) for term in _unboxed_terms(text, position, len(text)))
 
 
 def letter_terms(text: str) -> Iterator[Term]:
@@ -132,7 +132,9 @@ def _unboxed_terms(text: str, position: int, end: int) -> Iterator[Term]:
             if content and is_formula(content):
                 position = match.end()
                 content, unit = unit_apart(content)
-                yield Term(*match.span(), content, unit or _unit_at(text, position))
+                term = Term(*match.span(), content, unit or _unit_at(text, position))
+                yield term
+                position = position if unit else _after_exponent(text, term, position)
                 continue
             # The dollar signs were a currency, or the formula has words in it.
             start = match.start()
@@ -144,8 +146,20 @@ def _unboxed_terms(text: str, position: int, end: int) -> Iterator[Term]:
             term = _trimmed(text, *match.span())
             if term.text:
                 yield term
-                if "^" in term.unit:  # Its exponent is no term.
-                    position = text.index(term.unit, term.end) + len(term.unit)
+                position = _after_exponent(text, term, position)
+
+
+def _after_exponent(text: str, term: Term, position: int) -> int:
+    """Return where the search goes on. The exponent of a unit is no term."""
+    return text.index(term.unit, term.end) + len(term.unit) if "^" in term.unit else position
+
+
+def _signed(text: str, term: Term) -> Term:
+    """Return a term with the sign that a word gives it, as in "minus 5" or "5 degrees below zero"."""
+    word = MINUS.search(text, max(0, term.start - 12), term.start)
+    if term.text.startswith("-") or "=" in term.text or not (word or BELOW_ZERO.match(text, term.end)):
+        return term
+    return replace(term, start=word.start() if word else term.start, text=f"-{term.text}")
 
 
 def _trimmed(text: str, start: int, end: int) -> Term:

@@ -54,6 +54,17 @@ DENIAL_AFTER = _compiled(rf"[ $)\\]*+(?:[^\W\d]{{1,12}}? ?)??{_WRONG}")
 CORRECTION = _compiled(
     _any_of("wait|actually|correction|mistake|sorry|oops|korrektur|fehler|erreur", "不对|等等|更正|訂正")
 )
+_NO_SIGN = r"(?<![\d)])(?<![\d)] )(?<!\bau )(?<!\bdu )(?<!\bal )(?<!lo )(?<!\bo )(?<!\bor )(?<!\bou )(?<!плюс-)"
+MINUS = _compiled(rf"{_NO_SIGN}{_any_of('minus|negative|moins|menos|meno|минус', '负|負|零下|マイナス|영하')} ?\Z")
+"""The end of a text that makes the next number negative. "8 minus", "au moins" and "plus or minus" do not."""
+BELOW_ZERO = _compiled(r" ?(?:° ?[CF]? |[^\W\d]++ ){0,2}(?:below zero|unter null|sous zéro|bajo cero|ниже нуля)")
+_OFFER = _any_of(
+    "(?:please |just )?let me know|feel free|would you like|do you want|if you(?:'d| would)? (?:like|want|need)|"
+    "n'hésite[sz]|avísame|sag mir|дайте знать",
+    "如果你?您?需要|如需",
+)
+CLOSING_OFFER = _compiled(rf"(?<=[.!。\n]) ?{_OFFER}[^.!?。\n\\:=]{{0,200}}+[.!?。]?\Z")
+"""A last sentence that offers more help, and whose numbers are no answer."""
 SENTENCE_END = re.compile(r"[.!?](?!\S)|[。\n]")
 DECIMAL_COMMA_LANGUAGE = _compiled(
     _any_of(
