@@ -75,8 +75,10 @@ def decoding_layout(branches: Sequence[Branch], shared_pages: int, own_pages: in
     for sample, branch in enumerate(branches):
         by_stem.setdefault(branch.stem, []).append(sample)
     width = max(map(len, by_stem.values()))
-    shared = _Seating(0, shared_pages, width)
-    own = _Seating(shared_pages, own_pages, 1)
+    if width == 1:
+        seatings = [_Seating(0, shared_pages + own_pages, 1, 0)]
+    else:
+        seatings = [_Seating(0, shared_pages, width, 0), _Seating(shared_pages, own_pages, 1, shared_pages * width)]
     seats = np.full((len(branches), max(len(one.stem.pages) + len(one.pages) for one in branches)), -1)
     table = np.zeros((len(branches), max(len(one.pages) for one in branches)), np.int64)
     for stem, samples in by_stem.items():
@@ -85,23 +87,20 @@ def decoding_layout(branches: Sequence[Branch], shared_pages: int, own_pages: in
             branch = branches[sample]
             pages = np.array([page.index for page in branch.pages])
             table[sample, : len(pages)] = pages
-            in_stem = shared.seat(sample, stem_pages, seat, 0, branch.shared)
-            in_own = own.seat(sample, pages, 0, branch.shared, _NO_END) + shared_pages * width
+            in_stem = seatings[0].seat(sample, stem_pages, seat, 0, branch.shared)
+            in_own = seatings[-1].seat(sample, pages, 0, branch.shared, _NO_END)
             seats[sample, : len(in_stem) + len(in_own)] = np.concatenate([in_stem, in_own])
     starts = np.array([branch.shared for branch in branches])
-    return PageLayout(
-        [shared.visits(device), own.visits(device)],
-        upload(seats, device),
-        upload(table, device),
-        upload(starts, device),
-    )
+    visits = [seating.visits(device) for seating in seatings]
+    return PageLayout(visits, upload(seats, device), upload(table, device), upload(starts, device))
 
 
 class _Seating:
-    """Fills in the `Visits` to `count` pages from `first` on, each of which has `width` seats."""
+    """Fills in the `Visits` to `count` pages from `first` on, whose `width` seats count from `first_seat`."""
 
-    def __init__(self, first: int, count: int, width: int) -> None:
+    def __init__(self, first: int, count: int, width: int, first_seat: int) -> None:
         self.first = first
+        self.first_seat = first_seat
         self.positions = np.zeros(count, np.int64)
         self.samples = np.zeros((count, width), np.int64)
         self.ends = np.zeros((count, width), np.int64)
@@ -112,7 +111,7 @@ class _Seating:
         self.positions[rows] = start + PAGE_SIZE * np.arange(len(pages))
         self.samples[rows, seat] = sample
         self.ends[rows, seat] = end
-        return rows * self.samples.shape[1] + seat
+        return self.first_seat + rows * self.samples.shape[1] + seat
 
     def visits(self, device: torch.device) -> Visits:
         return Visits(self.first, *(upload(array, device) for array in (self.positions, self.samples, self.ends)))

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from framework.core.runtime.device import upload
 
+_TINY = torch.finfo(torch.float32).tiny
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -37,7 +39,7 @@ def draw(logits: Tensor, sampling: Sampling, streams: Sequence[np.random.RandomS
         return logits.argmax(-1), logits.amax(-1).float() * 0
     logits = logits.float() / sampling.temperature
     probabilities = logits.softmax(-1)
-    entropies = -torch.xlogy(probabilities, probabilities).sum(-1)  # Ascend has no kernel for `special.entr`.
+    entropies = -probabilities.clamp(min=_TINY).log_().mul_(probabilities).sum(-1)  # `xlogy` is not vectorised.
     if sampling.top_k:
         logits = TopKLogitsWarper(sampling.top_k)(None, logits)
     if sampling.top_p < 1:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from framework.core import BaseModel
-from framework.ops.thin_products import ThinProducts
+from framework.models.patches.replace import replacing
+from framework.ops.thin_products import thin_linear
 
 
 def call_model(model: BaseModel, wanted: slice | Tensor = slice(-1, None), **inputs: Any) -> Any:
@@ -17,6 +18,6 @@ def call_model(model: BaseModel, wanted: slice | Tensor = slice(-1, None), **inp
         return arguments[0][:, wanted], *arguments[1:]
 
     is_plain_cpu = inputs["input_ids"].is_cpu and not torch.is_autocast_enabled("cpu")
-    products = ThinProducts() if is_plain_cpu else nullcontext()
+    products = replacing(torch.nn.functional, "linear", thin_linear) if is_plain_cpu else nullcontext()
     with model.get_output_embeddings().register_forward_pre_hook(narrow), products:
         return model(**inputs)

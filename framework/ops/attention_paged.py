@@ -42,7 +42,7 @@ class PageLayout:
     """Where the samples of a decoding step find their past. It holds until one of them needs a page that it lacks.
 
     Attributes:
-        visits: The visits to the prompts' pages, and those to the samples' own.
+        visits: The visits to the prompts' pages and to the samples' own, which are one if no prompt is shared.
         seats: (samples, most visits) Each sample's seats, counted through all `visits`, and then -1.
         own_pages: (samples, most pages) The pages that hold each sample's own tokens.
         own_starts: (samples,) The position of each sample's first own token.
@@ -68,7 +68,7 @@ class DecodingAttention:
         own = positions - layout.own_starts
         self._pages = layout.own_pages.gather(1, own[:, None] // PAGE_SIZE)[:, 0]
         self._slots = own % PAGE_SIZE
-        self._seats = layout.seats.clamp(min=0)
+        self._seats = layout.seats.clamp(min=0).flatten()
         self._unused_seats = torch.where(layout.seats < 0, _HIDDEN, 0.0)[..., None]
         self._masks: dict[tuple[int | None, int], list[Tensor]] = {}
 
@@ -96,8 +96,9 @@ class DecodingAttention:
             _visit(visits, query, keys, values, mask, options)
             for visits, mask in zip(self.layout.visits, masks, strict=True)
         ]
-        outputs, log_sums = (torch.cat(tensors)[self._seats] for tensors in zip(*parts, strict=True))
-        log_sums = log_sums + self._unused_seats
+        outputs, log_sums = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
+        outputs = outputs.index_select(0, self._seats).view(len(query), -1, *outputs.shape[1:])
+        log_sums = log_sums.index_select(0, self._seats).view(outputs.shape[:3]) + self._unused_seats
         if options.sinks is not None:
             log_sums = torch.cat([log_sums, options.sinks.float().expand(len(query), 1, -1)], 1)
         shares = log_sums.softmax(1)[:, : outputs.shape[1], :, None]
@@ -126,7 +127,10 @@ def _visit(
     count, seats = visits.samples.shape
     keys = keys[visits.first : visits.first + count]
     values = values[visits.first : visits.first + count]
-    query = query[visits.samples].transpose(1, 2).flatten(2, 3)
+    key_heads, group, size = query.shape[1:]
+    query = query.index_select(0, visits.samples.view(-1))
+    if seats > 1:
+        query = query.view(count, seats, key_heads, group, size).transpose(1, 2).reshape(count, key_heads, -1, size)
     if query.is_cpu and options.softcap is None and keys.shape == values.shape:
         output, log_sums = torch_names.cpu_flash_attention(query, keys, values, attn_mask=mask, scale=options.scale)
     else:
@@ -136,11 +140,10 @@ def _visit(
         scores = scores + mask
         log_sums = scores.logsumexp(-1)
         output = scores.softmax(-1).to(values.dtype) @ values
-
-    def by_seat(tensor: Tensor) -> Tensor:
-        return tensor.unflatten(2, (seats, -1)).transpose(1, 2).flatten(2, 3).flatten(0, 1)
-
-    return by_seat(output), by_seat(log_sums)
+    if seats > 1:
+        output = output.unflatten(2, (seats, group)).transpose(1, 2)
+        log_sums = log_sums.unflatten(2, (seats, group)).transpose(1, 2)
+    return output.reshape(count * seats, key_heads * group, -1), log_sums.reshape(count * seats, -1)
 
 
 @dataclass(frozen=True)
