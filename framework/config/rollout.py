@@ -9,6 +9,8 @@ from framework.config.checker import Count, Name, Natural, Positive
 from framework.config.fields import may_change_on_resume, written_as
 
 _SERVER_KEYS = "url", "headers", "max_sessions", "max_wait"
+_CLIENT_KEYS = "url", "timeout", "retries", "concurrency"
+_CORRECTION_KEYS = "importance_sampling", "importance_sampling_cap", "max_logp_difference"
 
 
 @dataclass(frozen=True)
@@ -21,9 +23,10 @@ class VllmEngine:
     retries: Natural = 3
     concurrency: Count = 256
     importance_sampling: Literal["sequence_mask", "sequence_truncate", "token_mask", "token_truncate", "none"] = (
-        "sequence_mask"
+        "token_truncate"
     )
     importance_sampling_cap: Positive = 3.0
+    max_logp_difference: Positive = 0.05
 
 
 @dataclass(frozen=True)
@@ -57,9 +60,11 @@ class Rollout:
     timeout: Positive = field(default=300, metadata=may_change_on_resume())
     """The seconds that one call of a reward function, a tool or an environment's method may take."""
     engine: Annotated[Literal["local"] | VllmEngine, written_as(Literal["local"] | dict[str, Any])] = field(
-        default="local", metadata=may_change_on_resume("url", "timeout", "retries", "concurrency")
+        default="local", metadata=may_change_on_resume(*_CLIENT_KEYS, *_CORRECTION_KEYS)
     )
     """`local` samples in the training processes, and `{"type": "vllm", "url": ...}` on a server."""
+    lag: Annotated[int, pydantic.Field(ge=0, le=1)] = 0
+    """With 1, each step samples the next one's episodes before its update, which a server does while it trains."""
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,7 @@ CHANGED_DEFAULTS = (
     ChangedDefault("train.max_epochs", 1, applies=_has_type("model", "sequence-classifier"), unless="train.max_iters"),
     ChangedDefault("train.optimizer.lr", 2e-5, applies=_has_type("model", "sequence-classifier")),
     ChangedDefault("train.optimizer.weight_decay", 0.1, applies=_has_type("train.optimizer", "Muon")),
+    ChangedDefault("train.rollout.engine.importance_sampling", "sequence_mask"),
     # Such a run has not recorded whether it has had a signal.
     ChangedDefault(
         "train.rollout.patience", None, is_new_key=True, applies=lambda stored: stored.safe_get("train.rewards")
