@@ -14,6 +14,7 @@ from framework.config.optimizing import AnyOptimizer, AnyScheduler
 from framework.config.sections import check_sections
 from framework.config.signature import read_signature, section_class, union_members
 from framework.objectives import SftObjective
+from framework.rl.source import check_rollout
 from framework.run.changed_defaults import CHANGED_DEFAULTS, keep_earlier_defaults, with_new_keys
 from framework.trainers import resolve
 from tests.support.runs import KillBefore, Killed, chats, logged, pairs
@@ -158,8 +159,9 @@ def test_a_begun_run_keeps_each_changed_default_that_the_config_leaves_open(chan
     model = {"type": "sequence-classifier", "name_or_path": "acme/tiny"}
     given = Config(dict.fromkeys(("model", "ref_model", "teacher"), model))
     given.merge_from_dict({"dataset.val_ratio": 0.5, "train.optimizer": {"type": "Muon"}})
-    given.merge_from_dict({"train.rewards": "math", "train.rollout": {}})
+    given.merge_from_dict({"train.rewards": "math", "train.rollout.engine": {"type": "vllm", "url": "http://a"}})
     today = check_sections(Checker(), given.to_dict(), SftObjective.defaults, resolve._REGISTRIES)
+    check_rollout(Checker(), today["train"])
     assert Config(today).safe_get(changed.key, ABSENT) not in (ABSENT, changed.earlier)
     assert list(keep_earlier_defaults(Config(today).to_dict(), given, with_new_keys(today))) == []
 
