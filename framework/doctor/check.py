@@ -7,7 +7,18 @@ from typing import Literal
 
 from framework.core.console import recorded_warnings
 
-GROUPS = "attention", "head", "precision", "objective", "experts", "recurrent", "compile", "memory", "strategy"
+GROUPS = (
+    "attention",
+    "head",
+    "precision",
+    "objective",
+    "experts",
+    "recurrent",
+    "sampling",
+    "compile",
+    "memory",
+    "strategy",
+)
 Status = Literal["pass", "FAIL", "skip"]
 # The row of a missing package says so itself.
 _HARMLESS_WARNINGS = ("flash-linear-attention is not installed",)

@@ -12,6 +12,7 @@ from framework.core import Precision, install_advice
 from framework.core.runtime.device import Runtime, has_bf16
 from framework.doctor.check import Check, Measurement
 from framework.doctor.kernels import BLOCKWISE, EFFICIENT, measure_adamw8bit, measure_attention, measure_head
+from framework.doctor.sampling import measure_sampling
 from framework.doctor.training import TrainingRun
 from framework.models.patches.recurrent import takes_fla
 from framework.ops.attention import AttentionFeatures, candidates
@@ -68,6 +69,7 @@ def plan_checks(runtime: Runtime) -> list[Check]:
         _run("experts", "routed", TrainingRun(in_each["fp32"], model="experts")),
         _run("experts", "grouped products", TrainingRun(in_each["bf16"], model="all experts", grouped_experts=True)),
         *_recurrent_checks(usual),
+        *(_kernel("sampling", "paged cache", measure_sampling, one) for one in dict.fromkeys([in_each["fp32"], usual])),
         _run(
             "compile",
             "DPO with LoRA",

@@ -61,7 +61,7 @@ class TrainingRun:
         # Each run makes its own choice of kernels, and so meets its own failures.
         choose_attention.cache_clear()
         choose_head.cache_clear()
-        with distributed.entered_on_main(_temporary_folder()) as name:
+        with distributed.entered_on_main(temporary_folder()) as name:
             folder = Path(name)
             distributed.run_on_main(lambda: write_model(self.model, folder / "model"))
             trainer = self._trainer(folder)
@@ -111,7 +111,7 @@ class TrainingRun:
 
 
 @contextmanager
-def _temporary_folder() -> Iterator[str]:
+def temporary_folder() -> Iterator[str]:
     """Make the folder only when the block is entered, which rank 0 alone does."""
     cache_dir().mkdir(parents=True, exist_ok=True)  # A worker's cache is removed even if the worker dies.
     with tempfile.TemporaryDirectory(dir=cache_dir()) as name:

@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from framework.core.runtime.device import is_out_of_memory, not_finite_error, upload
 from framework.generation.batch_limit import BatchLimit
 from framework.generation.branches import Branch
-from framework.generation.drawing import Sampling, draw
+from framework.generation.drawing import Sampling, draw_with, gumbel_noise
 from framework.generation.feed import Request, Sample
+from framework.generation.graph_decoding import DecodingGraphs
 from framework.generation.memory_estimate import DecodingRoom
 from framework.generation.pages import pages_for
 from framework.generation.tree_decoder import TreeDecoder
@@ -33,6 +35,12 @@ class _Job:
     request: Request
     sample: Sample = field(default_factory=Sample)
     stream: np.random.RandomState | None = None
+    coming_noise: np.ndarray | None = None
+
+    @property
+    def remaining(self) -> int:
+        """The most tokens that it can still draw."""
+        return self.request.limit - len(self.sample.tokens)
 
     @property
     def length(self) -> int:
@@ -65,6 +73,10 @@ class ContinuousBatch:
         self.room = room
         self.batch_limit = batch_limit
         self._decoder = TreeDecoder(packed, room.cached_tokens)
+        # All ranks must take part in each pass of a sharded model, which is also why it cannot try one again.
+        self._graphs = DecodingGraphs(self._decoder, packed, sampling, is_sharded=not batch_limit.can_retry)
+        self._tokens_per_wait = 1 if packed.runtime.device.type == "cpu" else _TOKENS_PER_WAIT
+        self._vocabulary = 0
         self._waiting: deque[_Job] = deque()
         self._jobs: dict[Branch, _Job] = {}
 
@@ -95,6 +107,10 @@ class ContinuousBatch:
         self._start_again()  # This is outside the handler, whose traceback holds the cache.
         return []
 
+    def close(self) -> None:
+        """Free its CUDA graphs, which must not outlast the copies of the weights that they read."""
+        self._graphs.close()
+
     def _admit(self) -> None:
         """Let waiting requests join, as far as the cache holds them to their limits and one pass can read them."""
         if not self._waiting or len(self._jobs) >= self.room.samples:
@@ -120,24 +136,49 @@ class ContinuousBatch:
                 return
             # Unlike the newer generators, RandomState gives the same stream in every release of NumPy.
             job.stream = np.random.RandomState(request.seed) if request.seed else None
-            self._jobs[self._decoder.join(request.prompt, request.dialogue)] = self._waiting.popleft()
+            branch = self._decoder.join(request.prompt, request.dialogue, limit=request.limit)
+            self._jobs[branch] = self._waiting.popleft()
 
     def _draw(self) -> tuple[list[list[int]], list[list[float]]]:
         """Return some new tokens of each running sample, and the entropies that they were drawn with."""
         decoder = self._decoder
         latest = [self._jobs[branch].sample.tokens[-1] for branch in decoder.running]
         tokens = upload(latest, decoder.device) if latest else None
-        count = 1
-        if decoder.device.type != "cpu":
-            count = min(_TOKENS_PER_WAIT, *(job.request.limit - len(job.sample.tokens) for job in self._jobs.values()))
+        count = min(self._tokens_per_wait, max(job.remaining for job in self._jobs.values()))
         drawn = []
-        for ahead in range(count, 0, -1):
-            logits = decoder.step(tokens, ahead)
-            streams = [stream for branch in decoder.running if (stream := self._jobs[branch].stream) is not None]
-            tokens, entropies = draw(logits, self.sampling, streams or None)
-            drawn.append(torch.stack([tokens.float(), entropies], 1))  # Floats are exact for ids below 2**24.
-        table = torch.stack(drawn, 1).cpu()
-        return table[..., 0].long().tolist(), table[..., 1].tolist()
+        if decoder.has_arrivals:
+            logits = decoder.step(tokens, count)
+            self._vocabulary = logits.shape[1]
+            noise = self._noise(count)  # Only the pass has settled the order of the samples.
+            drawn.append(draw_with(logits, self.sampling, noise[0]))
+            tokens = drawn[0][0]
+            del logits
+        else:
+            noise = self._noise(count)
+        assert tokens is not None
+        drawn += self._graphs.draw(tokens, noise[len(drawn) :])
+        for index in range(len(drawn), count):
+            drawn.append(draw_with(decoder.step(tokens, count - index), self.sampling, noise[index]))
+            tokens = drawn[-1][0]
+        # Floats are exact for ids below 2**24.
+        table = torch.stack([torch.stack(columns, 1).float() for columns in zip(*drawn, strict=True)])
+        self._make_noise([job for job in self._jobs.values() if job.remaining > count])  # The device is busy meanwhile.
+        table = table.cpu()
+        return table[0].long().tolist(), table[1].tolist()
+
+    def _noise(self, count: int) -> Sequence[Tensor | None]:
+        """Return the running samples' noise for each of `count` draws. Fewer than usual are the last of them all."""
+        jobs = [self._jobs[branch] for branch in self._decoder.running]
+        self._make_noise(jobs)
+        parts = [job.coming_noise[:count] for job in jobs if job.coming_noise is not None]
+        for job in jobs:
+            job.coming_noise = None
+        return upload(np.stack(parts, 1), self._decoder.device).unbind() if parts else [None] * count
+
+    def _make_noise(self, jobs: Sequence[_Job]) -> None:
+        for job in jobs:
+            if job.coming_noise is None and job.stream is not None and self.sampling.temperature != 0:
+                job.coming_noise = gumbel_noise(job.stream, self._tokens_per_wait, self._vocabulary)
 
     def _record(self, tokens: list[list[int]], entropies: list[list[float]]) -> list[tuple[Any, Sample]]:
         complete = []
@@ -157,12 +198,13 @@ class ContinuousBatch:
         return complete
 
     def _start_again(self) -> None:
-        """Drop the cache, and queue its samples from their beginning, for a smaller batch."""
+        """Drop the cache, and queue its samples from their beginning, for a smaller batch without graphs."""
         jobs = list(self._jobs.values())
         self._jobs = {}
         self._waiting.extendleft(_Job(job.key, job.request) for job in reversed(jobs))
         longest = max(job.length for job in jobs)
         self._decoder = TreeDecoder(self.packed, min(self.room.cached_tokens, len(jobs) * longest // 2))
+        self._graphs.close()
         self.batch_limit.shrink(len(jobs), longest)
 
 

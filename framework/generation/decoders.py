@@ -73,13 +73,13 @@ def _is_exact_on_pages(decoder: TreeDecoder, packed: PackedModel) -> bool:
     """Let a sample leave and come back with a further turn, in a pass that also decodes and reads a new prompt."""
     long, other, new, short = probe_sequences(packed.model)
     tokens = upload(new, packed.runtime.device, torch.int64)
-    branches = [decoder.join(prompt) for prompt in (long, short, short)]
+    branches = [decoder.join(prompt, limit=3) for prompt in (long, short, short)]
     decoder.step(None)
     decoder.step(tokens[:3])
     decoder.leave(branches[1], "dialogue", np.append(short, new[1]))
     next_turn = np.concatenate([short, new[1:4]])
-    decoder.join(next_turn, "dialogue")
-    decoder.join(other)
+    decoder.join(next_turn, "dialogue", limit=1)
+    decoder.join(other, limit=1)
     logits = decoder.step(tokens[3::2])
     return _equals_plain(logits, [np.append(long, new[::3]), np.append(short, new[2::3]), next_turn, other], packed)
 

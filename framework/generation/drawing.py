@@ -33,10 +33,29 @@ def draw(logits: Tensor, sampling: Sampling, streams: Sequence[np.random.RandomS
 
     Without `streams`, torch's global generator draws as it does in transformers' `generate`.
     """
-    from transformers import TopKLogitsWarper, TopPLogitsWarper
+    noise = None
+    if streams is not None and sampling.temperature != 0:
+        noise = upload(np.concatenate([gumbel_noise(stream, 1, logits.shape[1]) for stream in streams]), logits.device)
+    return draw_with(logits, sampling, noise)
 
+
+def gumbel_noise(stream: np.random.RandomState, count: int, vocabulary: int) -> np.ndarray:
+    """Return the noise of a sample's next `count` draws, which is the same however many are asked for at once."""
+    return stream.gumbel(size=(count, 2, math.isqrt(vocabulary - 1) + 1)).astype(np.float32)
+
+
+def draw_with(logits: Tensor, sampling: Sampling, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Do what `draw` does, given each row's `gumbel_noise` for this token."""
     if sampling.temperature == 0:
         return logits.argmax(-1), logits.amax(-1).float() * 0
+    probabilities, entropies = distribution(logits, sampling)
+    return choose(probabilities, noise), entropies
+
+
+def distribution(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """Return each row's probabilities at a temperature above 0, and its entropy before `top_k` and `top_p`."""
+    from transformers import TopKLogitsWarper, TopPLogitsWarper
+
     logits = logits.float() / sampling.temperature
     probabilities = logits.softmax(-1)
     entropies = -probabilities.clamp(min=_TINY).log_().mul_(probabilities).sum(-1)  # `xlogy` is not vectorised.
@@ -46,12 +65,17 @@ def draw(logits: Tensor, sampling: Sampling, streams: Sequence[np.random.RandomS
         logits = TopPLogitsWarper(sampling.top_p)(None, logits)
     if sampling.top_k or sampling.top_p < 1:
         probabilities = logits.softmax(-1)
-    if streams is None:
+    return probabilities, entropies
+
+
+def choose(probabilities: Tensor, noise: Tensor | None) -> Tensor:
+    """Return the token that wins each row's race, or without `noise` one that torch's global generator draws."""
+    if noise is None:
         # On a GPU, NaN would fail an assertion that ends the process, before the caller has seen the entropy.
-        return torch.multinomial(probabilities.nan_to_num(1.0), 1)[:, 0], entropies
-    side = math.isqrt(logits.shape[1] - 1) + 1
-    blocks = torch.nn.functional.pad(probabilities, (0, side * side - logits.shape[1])).unflatten(1, (side, side))
-    noise = upload(np.stack([stream.gumbel(size=(2, side)) for stream in streams]).astype(np.float32), logits.device)
+        return torch.multinomial(probabilities.nan_to_num(1.0), 1)[:, 0]
+    side = noise.shape[-1]
+    padded = torch.nn.functional.pad(probabilities, (0, side * side - probabilities.shape[1]))
+    blocks = padded.unflatten(1, (side, side))
     block = (blocks.sum(-1).log() + noise[:, 0]).argmax(-1)
     within = blocks[torch.arange(len(block), device=block.device), block]
-    return block * side + (within.log() + noise[:, 1]).argmax(-1), entropies
+    return block * side + (within.log() + noise[:, 1]).argmax(-1)

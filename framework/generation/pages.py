@@ -46,6 +46,11 @@ class PagePool:
         self.layers: list[list[Tensor]] = []
         self._occupants: list[Page | None] = []
 
+    @property
+    def size(self) -> int:
+        """How many pages its tensors hold."""
+        return len(self._occupants)
+
     def layer(self, number: int, key: Tensor, value: Tensor) -> list[Tensor]:
         """Return the pages of a pass's attention with this `number`, whose new (tokens, heads, size) are these."""
         if number == len(self.layers):
@@ -72,13 +77,14 @@ class PagePool:
             end = span.stop
         wanted = {page for run in runs for page in run}
         resting = [page for page in self._occupants if page is not None and page not in wanted]
-        self._grow_to(end + len(resting))
+        self.grow_to(end + len(resting))
         kept = {page.index for page in resting}
         vacancies = (index for index in range(end, len(self._occupants)) if index not in kept)
         destinations.update(zip((page for page in resting if page.index < end), vacancies, strict=False))
         self._move(destinations)
 
-    def _grow_to(self, pages: int) -> None:
+    def grow_to(self, pages: int) -> None:
+        """Make the pool hold at least this many pages. If it does not yet, its tensors are replaced."""
         if pages <= len(self._occupants):
             return
         added = max(pages, min(self.most_pages, int(_GROWTH * pages))) - len(self._occupants)

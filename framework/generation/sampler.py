@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -90,7 +90,13 @@ class TokenSampler:
             batch = ContinuousBatch(self.packed, self.stop_tokens, sampling, room, self.batch_limit)
         runtime = self.packed.runtime
         # One block of autocast spans all passes, so that it casts each weight once.
-        with self.packed.unchanging_weights(), runtime.autocast(), without_cudnn_attention(), uncompiled():
+        with (
+            self.packed.unchanging_weights(),
+            runtime.autocast(),
+            without_cudnn_attention(),
+            uncompiled(),
+            nullcontext() if batch is None else closing(batch),
+        ):
             while not feed.is_finished:
                 with torch.autocast(runtime.device.type, enabled=False):
                     taken = feed.take(_PATIENCE_SECONDS if batch is None or batch.is_idle else 0)

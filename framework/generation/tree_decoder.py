@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from framework.core.runtime.device import upload
-from framework.generation.branches import Branch, Stem, decoding_layout, extension_layout, places_in
+from framework.generation.branches import Branch, LayoutShape, Stem, decoding_layout, extension_layout, places_in
 from framework.generation.model_call import call_model
 from framework.generation.pages import Page, PagePool, pages_for
 from framework.models.forward.packed import PackedModel
@@ -57,6 +57,11 @@ class TreeDecoder:
         self._layout: PageLayout | None = None
         self._no_tree = TokenTree([np.zeros(1, np.int32)], self.device)
 
+    @property
+    def has_arrivals(self) -> bool:
+        """Whether the coming pass reads a prompt, and so does more than decode."""
+        return bool(self._arrivals)
+
     def has_dialogue(self, dialogue: Hashable) -> bool:
         """Return whether an earlier turn of this dialogue is kept."""
         return dialogue in self._resting
@@ -68,8 +73,8 @@ class TreeDecoder:
         stem = self._stems.get(content_bytes(prompt))
         return 0 if stem is None or stem.branches == _MOST_BRANCHES or stem in self._unread_stems else len(prompt) - 1
 
-    def join(self, prompt: Tokens, dialogue: Hashable | None = None) -> Branch:
-        """Add a sample to the coming pass. It takes over what is kept of its `dialogue`."""
+    def join(self, prompt: Tokens, dialogue: Hashable | None = None, *, limit: int) -> Branch:
+        """Add a sample of up to `limit` tokens to the coming pass. It takes over what is kept of its `dialogue`."""
         known = self.known_tokens(prompt, dialogue)
         branch = None
         if dialogue in self._resting:
@@ -84,6 +89,7 @@ class TreeDecoder:
         else:
             branch.shared = min(branch.shared, known)
             branch.length = known
+        branch.last = len(prompt) + limit - 1
         self._arrivals.append(Arrival(branch, prompt))
         return branch
 
@@ -119,7 +125,7 @@ class TreeDecoder:
             parts.append(_Prompts(self._unread_stems, [one.branch.stem for one in begun], self.device))
         logits = self._run(parts)
         for branch in self.running:
-            branch.length += 1
+            branch.advance(1)
         for one in extended:
             one.branch.length = len(one.prompt)
         if self._arrivals:
@@ -128,6 +134,20 @@ class TreeDecoder:
             self._unread_stems = []
             self._layout = None
         return logits
+
+    def prepare_passes(self, count: int) -> LayoutShape:
+        """Make room for `count` calls of `decode`, and return the shape that they need. Its last page is a spare."""
+        for branch in self.running:
+            branch.make_room(branch.length + count)
+        spare = [Page()]
+        shared_pages, own_pages = self._arrange(self.running, spare)
+        self.pool.release(spare)
+        self._layout = None
+        return LayoutShape.of(self.running, shared_pages, own_pages + 1)
+
+    def decode(self, tokens: Tensor, positions: Tensor, layout: PageLayout) -> Tensor:
+        """Return the logits of a pass that only decodes. It changes nothing on the host, so it can be replayed."""
+        return self._run([_Decoding(tokens, positions, layout)])
 
     def _stem_for(self, prompt: Tokens) -> Stem:
         content = content_bytes(prompt)
@@ -155,13 +175,17 @@ class TreeDecoder:
             one.branch.make_room(len(one.prompt))
         if self._layout is not None and not self._arrivals and not any(has_grown):
             return
-        active = [*self.running, *(one.branch for one in self._arrivals)]
+        sizes = self._arrange([*self.running, *(one.branch for one in self._arrivals)])
+        if self.running:
+            self._layout = decoding_layout(self.running, LayoutShape.of(self.running, *sizes), self.device)
+
+    def _arrange(self, active: Sequence[Branch], spare: Sequence[Page] = ()) -> tuple[int, int]:
+        """Begin the pool with the pages of these samples' stems and then their own, and return the number of each."""
         self._forget_oldest_dialogues(active)
         shared = [page for stem in dict.fromkeys(branch.stem for branch in active) for page in stem.pages]
         own = [page for branch in active for page in branch.pages]
-        self.pool.arrange([shared, own])
-        if self.running:
-            self._layout = decoding_layout(self.running, len(shared), len(own), self.device)
+        self.pool.arrange([shared, own, spare])
+        return len(shared), len(own)
 
     def _forget_oldest_dialogues(self, active: Sequence[Branch]) -> None:
         if not self._resting:

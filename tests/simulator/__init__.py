@@ -11,6 +11,7 @@ no zeros, and memory runs out. Nothing runs asynchronously, so it shows no race 
 | `core/`, `native.py` | The C++ core, and building and loading it. |
 | `operations.py` | Giving the device torch's operations. |
 | `device_api.py` | `torch.cuda` and `torch.npu`. |
+| `graphs.py` | CUDA graphs. |
 | `kernels.py`, `ascend.py` | Emulations of the kernels that only a device has. |
 | `stand_ins.py` | What runs in place of Triton, flex attention and Inductor. |
 | `collectives.py` | NCCL and HCCL, over gloo. |

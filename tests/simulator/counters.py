@@ -7,6 +7,7 @@ assert not counts.waits, counts.waits
 """
 
 import sys
+import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -52,6 +53,8 @@ class Counts:
 
 _waits = Counter()
 _waits_are_errors = False
+# Each thread that is capturing a graph has a list of the waits that it has tried, which are errors.
+waits_in_captures: dict[int, list[Wait]] = {}
 
 
 @contextmanager
@@ -137,6 +140,9 @@ def _record_wait(reason: bytes) -> bool:
         # The backward thread has no Python frames while it runs torch's own formulas.
         wait = Wait(_line(caller) or "the backward pass", reason.decode())
     _waits[wait] += 1
+    if threading.get_ident() in waits_in_captures:
+        waits_in_captures[threading.get_ident()].append(wait)
+        return True
     return _waits_are_errors
 
 

@@ -1,6 +1,7 @@
 """The functions of `torch.cuda` and `torch.npu`, for the simulated card. They report its properties and its memory."""
 
 import contextlib
+import threading
 import types
 
 import torch
@@ -146,7 +147,7 @@ class _Functions:
         pass
 
     def is_current_stream_capturing(self):
-        return False
+        return threading.get_ident() in counters.waits_in_captures
 
     def mem_get_info(self, device=None):
         return _core.get_capacity() - _core.get_live_bytes(), _core.get_capacity()

@@ -41,6 +41,7 @@ def _install(torch: ModuleType) -> None:
         counters,
         device_api,
         efficient_attention,
+        graphs,
         kernels,
         operations,
         stand_ins,
@@ -53,5 +54,7 @@ def _install(torch: ModuleType) -> None:
     efficient_attention.install(card)
     if card.kind == "npu":
         ascend.install()
+    else:
+        graphs.install()
     stand_ins.install(card)
     collectives.install(card)
