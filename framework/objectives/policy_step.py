@@ -11,8 +11,10 @@ from framework.config import Rollout
 from framework.data import Example, Targets
 from framework.engine import Engine, LiveReference, Step
 from framework.losses import PolicyLoss, PolicyTotals
+from framework.models.forward.heads.labels import LabelHead
 from framework.rl.episodes import Episode
-from framework.rl.vllm import importance_weights
+from framework.rl.importance import compare
+from framework.rl.vllm import ServedSample
 
 ByEpisode = dict[int, np.ndarray]
 """A value for each label of some episodes, by the episode's index."""
@@ -63,6 +65,12 @@ def policy_step(
     def own_logps(some: list[Example]) -> Tensor:
         return engine.forward(some).values
 
+    def untempered_logps(some: list[Example]) -> Tensor:
+        packed = engine.strategy.packed
+        assert isinstance(packed.head, LabelHead)
+        with packed.using_head(packed.head.without_temperature()):
+            return own_logps(some)
+
     metrics = {}
     divergences = np.zeros(len(rows))
     of_reference: ByEpisode = {}
@@ -79,15 +87,21 @@ def policy_step(
     masked_losses = [weights[index] * loss.masked_loss(advantages[index]) for index in np.flatnonzero(~is_unmasked)]
     metrics["loss"] = float(sum(masked_losses)) / totals.rows
 
-    server = None if settings.engine == "local" or settings.engine.importance_sampling == "none" else settings.engine
-    if not old and (loss.num_iterations > 1 or server):
+    if not old and (loss.num_iterations > 1 or settings.lag):
         old = logps_of(is_trained, own_logps)
     corrections: ByEpisode = {}
-    if server and trained:
-        differences = {index: old[index] - _served_logps(episodes[index]) for index in trained}
-        corrections = {index: importance_weights(differences[index], server) for index in trained}
-        metrics["engine_logp_difference"] = float(np.abs(np.concatenate(list(differences.values()))).mean())
-        metrics["importance_weight"] = float(np.concatenate(list(corrections.values())).mean())
+    # A step that trains nothing is compared too, since a wrong server may be why its rewards are all equal.
+    is_compared = is_trained if trained else is_sound & (lengths > 0)
+    if settings.engine != "local" and is_compared.any():
+        served = {index: _served_samples(episodes[index]) for index in np.flatnonzero(is_compared).tolist()}
+        if next(iter(served.values()))[0].logprob_temperature != settings.temperature:
+            ours = logps_of(is_compared, untempered_logps)
+        else:
+            ours = old if old and trained else logps_of(is_compared, own_logps)
+        differences = [ours[index] - np.concatenate([one.logprobs or () for one in served[index]]) for index in served]
+        comparison = compare(differences, settings.engine)
+        corrections = dict(zip(served, comparison.weights, strict=True))
+        metrics |= comparison.metrics
     step_rows = []
     for index in trained:
         targets = PolicyTargets(advantages[index], old.get(index), of_reference.get(index), corrections.get(index))
@@ -95,5 +109,5 @@ def policy_step(
     return Step(step_rows, totals, updates=loss.num_iterations, metrics=metrics), advantages
 
 
-def _served_logps(episode: Episode) -> np.ndarray:
-    return np.concatenate([sample.logprobs or () for _, sample in episode.turns])
+def _served_samples(episode: Episode) -> list[ServedSample]:
+    return [sample for _, sample in episode.turns if isinstance(sample, ServedSample)]

@@ -1,19 +1,23 @@
 """The copy of the trained model that a vLLM server samples from."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from framework.config import Export, VllmEngine
-from framework.core import Model, Tokenizer
+from framework.config import Export, Rollout, VllmEngine
+from framework.core import ConfigError, Model, Tokenizer
 from framework.core.files import writing
 from framework.core.log import SERVED_WEIGHTS
 from framework.core.owned import staged_folder
 from framework.core.runtime import distributed
 from framework.engine import Companion, Engine, Feed, ModelSetup, Sampling
-from framework.models import RunSummary
+from framework.models import ModelSource, RunSummary
 from framework.models.half_precision import without_dither
+from framework.rl.served_adapter import ServedAdapter, with_zero_adapter
 from framework.rl.vllm import VllmClient
+
+_MODEL_TO_SERVE = "model_to_serve"
 
 
 @dataclass(frozen=True)
@@ -45,31 +49,79 @@ class ServedModel(Companion):
     def __init__(self, settings: VllmEngine, tokenizer: Tokenizer) -> None:
         self.client = VllmClient(settings)
         self.tokenizer = tokenizer
+        self._has_base = False
 
     def load(self, setup: ModelSetup) -> None:
-        distributed.run_on_main(self.client.check)
+        """Refuse a server that cannot sample as the run asks."""
+        rollout = setup.cfg.train.rollout or Rollout()
+
+        def check() -> None:
+            self.client.check()
+            sampling = Sampling(rollout.temperature, rollout.top_p, rollout.top_k)
+            if problems := list(self.client.info.problems(sampling)):
+                raise ConfigError(problems)
+
+        distributed.run_on_main(check)
 
     def update(self, engine: Engine) -> None:
-        """Give the server the present weights, with any adapter merged, through files in the work folder."""
+        """Give the server the present weights, through files in the work folder.
+
+        If it takes adapters, it gets the base model once, and then the adapter alone. Otherwise that is merged.
+        """
         engine.dither.repair()
         is_quantized = engine.setup.source.frozen_format is not None
-        model = engine.strategy.whole_model(trained_only=is_quantized)
+        model = engine.strategy.whole_model(trained_only=is_quantized or self._has_base)
+        folder = Path(engine.cfg.train.work_dir).expanduser() / SERVED_WEIGHTS
 
-        def hand_over() -> None:
-            folder = Path(engine.cfg.train.work_dir).expanduser() / SERVED_WEIGHTS
-            whole = engine.setup.with_exact_base(model, engine.fingerprint) if is_quantized else model
-            with writing(folder), staged_folder(folder, folder.parent, by_content=False) as stage:
-                self._write(engine, whole, stage)
-            self.client.load_weights(folder)
+        def hand_over() -> bool:
+            self._check_length(engine.workload.longest_sequence)
+            adapter = ServedAdapter.of(model) if engine.setup.source.saves_stock_files else None
+            if adapter is not None and adapter.rank > self.client.info.max_adapter_rank:
+                adapter = None
+            if not self._has_base:
+                whole = engine.setup.with_exact_base(model, engine.fingerprint) if is_quantized else model
+                write = partial(self._write, engine, whole if adapter is None else with_zero_adapter(whole))
+                _fill(folder, write)
+                self._check_model(folder, engine.setup.source, write)
+                self.client.load_weights(folder)
+            if adapter is not None:
+                _fill(folder, adapter.write)
+                self.client.load_adapter(folder)
+            return adapter is not None
 
-        distributed.run_on_main(hand_over)
+        self._has_base = distributed.run_on_main(hand_over)
+
+    def _check_length(self, longest: int) -> None:
+        if longest > self.client.info.max_length:
+            raise ConfigError(
+                f"train.rollout.max_new_tokens: the longest prompt and its completion may have {longest:,} tokens, and "
+                f"the server takes {self.client.info.max_length:,}. Lower this key, or start the server with "
+                f"--max-model-len {longest}."
+            )
+
+    def _check_model(self, folder: Path, source: ModelSource, write: Callable[[Path], None]) -> None:
+        """The server reads only the tensors in `folder`, and keeps the config that it was started with."""
+        base = source.published_config if source.loaded is None else source.config
+        if differences := self.client.info.differences(folder, base):
+            lasting = folder.with_name(_MODEL_TO_SERVE).resolve()
+            _fill(lasting, write)
+            raise ConfigError(
+                "train.rollout.engine: the server was started on another model than is trained: "
+                f"{'; '.join(differences)}. model.new_tokens and an adapter on a tied output layer change the model "
+                f"too. The right one has been written, so start the server with `vllm serve {lasting}`, and run this "
+                "command again."
+            )
 
     def _write(self, engine: Engine, model: Model, folder: Path) -> None:
-        """A server rounds to nearest as it loads, by default to the base model's dtype, so that is what it is given."""
+        """A server rounds to nearest as it loads, which would lose small updates, so it is given its own dtype."""
         source = engine.setup.source
         rounding = engine.loaded.rounding
         if rounding.dither is not None:
             model = without_dither(model, rounding.dither, stays_fp32=not source.saves_stock_files)
-        dtype = engine.runtime.precision if rounding.published == "fp32" else rounding.published
         summary = RunSummary(engine.step, engine.workload.stop_tokens, engine.workload.longest_sequence, source.name)
-        source.save(model, self.tokenizer, summary, folder, Export(merge_lora=True, dtype=dtype))
+        source.save(model, self.tokenizer, summary, folder, Export(merge_lora=True, dtype=self.client.info.dtype))
+
+
+def _fill(folder: Path, write: Callable[[Path], None]) -> None:
+    with writing(folder), staged_folder(folder, folder.parent, by_content=False) as stage:
+        write(stage)

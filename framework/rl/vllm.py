@@ -3,7 +3,8 @@
 import os
 from collections.abc import Collection, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,28 @@ from requests.adapters import HTTPAdapter, Retry
 from framework.config import Secret, VllmEngine
 from framework.core import StepNotTaken, first_line
 from framework.engine import Feed, Request, Sample, Sampling
+from framework.rl.vllm_info import ServerInfo
 
 _BUSY_STATUSES = 429, 500, 502, 503, 504
+_ADAPTER_NAME = "espalier-policy"
 _IDLE_SECONDS = 1.0
 _POLL_SECONDS = 0.005
+_PLAIN_SAMPLING = {
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "min_p": 0.0,
+    "watermarking": False,
+    "ignore_eos": True,  # Only the run's stop tokens end a sample.
+}
+"""What a request leaves out, the server takes from its flags or from its model's generation config."""
+
+
+@dataclass
+class ServedSample(Sample):
+    """A server's sample. Its `logprobs` are normalised over the whole vocabulary, at `logprob_temperature`."""
+
+    logprob_temperature: float = 1.0
 
 
 class VllmClient:
@@ -34,19 +53,41 @@ class VllmClient:
             backoff_factor=1,
             raise_on_status=False,
         )
+        self._adapter: str | None = None
         self.session = requests.Session()
         self.session.mount(self.url, HTTPAdapter(pool_maxsize=settings.concurrency, max_retries=retry))
         if key := os.environ.get("VLLM_API_KEY"):
             self.session.headers["Authorization"] = Secret(f"Bearer {key}")
 
+    @cached_property
+    def info(self) -> ServerInfo:
+        """The settings with which the server was started."""
+        reply = self._ask("GET", "/server_info", query="config_format=json")
+        try:
+            return ServerInfo.parse(reply)
+        except (LookupError, TypeError, ValueError):
+            raise self._failure("describes itself in an unknown form. Use vLLM 0.36") from None
+
     def check(self) -> None:
         """Raise unless the server answers, and has the routes through which it takes weights."""
-        self._post("/reset_prefix_cache")
+        self._ask("POST", "/reset_prefix_cache")
 
     def load_weights(self, folder: Path) -> None:
         """Make the server read the model in `folder`, and forget what the earlier weights have computed."""
-        self._post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder.resolve())}})
-        answer = self._post("/reset_prefix_cache")
+        body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder.resolve())}}
+        self._ask("POST", "/collective_rpc", body, advice=_advice_on_reading(folder))
+        self._adapter = None
+        self._forget_prefixes()
+
+    def load_adapter(self, folder: Path) -> None:
+        """Make the server sample with the adapter in `folder` on the weights that it has, in place of any other."""
+        body = {"lora_name": _ADAPTER_NAME, "lora_path": str(folder.resolve()), "load_inplace": True}
+        self._ask("POST", "/v1/load_lora_adapter", body, advice=_advice_on_reading(folder))
+        self._adapter = _ADAPTER_NAME
+        self._forget_prefixes()
+
+    def _forget_prefixes(self) -> None:
+        answer = self._ask("POST", "/reset_prefix_cache")
         if isinstance(answer, Mapping) and answer.get("success") is False:
             raise self._failure("cannot clear its prefix cache. Let no other client use it during the run")
 
@@ -65,42 +106,46 @@ class VllmClient:
 
     def _sample_one(self, request: Request, sampling: Sampling, stop_tokens: Collection[int]) -> Sample:
         body = {
+            "model": self._adapter,
             "prompt": request.prompt.tolist(),
             "max_tokens": request.limit,
             "seed": int(np.random.RandomState(request.seed).randint(2**31)),
             **asdict(sampling),
-            # The server would otherwise take these two from the model's generation config.
-            "repetition_penalty": 1.0,
-            "min_p": 0.0,
+            **_PLAIN_SAMPLING,
             "stop_token_ids": list(stop_tokens),
             "logprobs": 0,
             "return_token_ids": True,
         }
-        answer = self._post("/v1/completions", body)
+        answer = self._ask("POST", "/v1/completions", body)
         try:
             choice = answer["choices"][0]
             tokens = list(map(int, choice["token_ids"]))
             logprobs = list(map(float, choice["logprobs"]["token_logprobs"]))
         except (LookupError, TypeError, ValueError):
             raise self._failure("gave no token ids with log-probabilities. Use vLLM 0.36 or later") from None
-        if not 0 < len(tokens) == len(logprobs) <= request.limit or choice.get("finish_reason") not in (
-            "stop",
-            "length",
-        ):
+        is_whole = tokens and (tokens[-1] in stop_tokens or len(tokens) == request.limit)
+        if not (is_whole and len(tokens) == len(logprobs) <= request.limit):
             raise self._failure(
-                f"ended a sample of {len(tokens)} tokens with the reason {choice.get('finish_reason')!r}"
+                f"ended a sample after {len(tokens)} of {request.limit} tokens and without a stop token, for the "
+                f"reason {choice.get('finish_reason')!r}. Start it with --generation-config vllm, and without "
+                "--override-generation-config"
             )
-        # The mean surprise of the drawn tokens is an unbiased estimate of the entropy.
-        return Sample(tokens, -sum(logprobs), logprobs)
+        # The mean surprise of the drawn tokens estimates the entropy.
+        return ServedSample(tokens, -sum(logprobs), logprobs, self.info.logprob_temperature(sampling))
 
-    def _post(self, route: str, body: Mapping[str, Any] | None = None) -> Any:
+    def _ask(
+        self, method: str, route: str, body: Mapping[str, object] | None = None, query: str = "", advice: str = ""
+    ) -> Any:
+        """Return the JSON of the server's reply. `advice` follows the message if that is an error."""
+        params = "&".join(filter(None, (self.query, query)))
         try:
-            response = self.session.post(self.url + route, params=self.query, json=body, timeout=self.settings.timeout)
+            response = self.session.request(method, self.url + route, params, json=body, timeout=self.settings.timeout)
             if response.status_code == 404 and not route.startswith("/v1"):
                 raise self._failure(f"has no route {route}. Start it with VLLM_SERVER_DEV_MODE=1")
             if not response.ok:
-                raise self._failure(f"answered {route} with status {response.status_code}: {response.text[:300]!r}")
-            return response.json() if response.content else None
+                problem = f"answered {route} with status {response.status_code}: {response.text[:300]!r}"
+                raise self._failure(f"{problem}. {advice}" if advice else problem)
+            return response.json() if "json" in response.headers.get("Content-Type", "") else None
         except requests.RequestException as error:
             raise self._failure(f"did not answer {route} ({first_line(error)}). Check that it runs") from None
 
@@ -108,11 +153,9 @@ class VllmClient:
         return StepNotTaken(f"train.rollout.engine: the server at {self.url} {problem}. No step is lost.")
 
 
-def importance_weights(log_ratios: np.ndarray, settings: VllmEngine) -> np.ndarray:
-    """Return a weight for each token of a completion, given our log-probabilities minus the server's."""
-    level, _, treatment = settings.importance_sampling.partition("_")
-    if level == "sequence":
-        log_ratios = np.full_like(log_ratios, log_ratios.sum())
-    ratios = np.exp(log_ratios.clip(max=50))
-    cap = settings.importance_sampling_cap
-    return np.where(ratios > cap, cap if treatment == "truncate" else 0.0, ratios)
+def _advice_on_reading(folder: Path) -> str:
+    return (
+        f"It must be able to read {folder.resolve()} under that very path: mount the folder there, or put "
+        "train.work_dir on a disk that both share, and restart it. If it can, check that it was started on the model "
+        "that is trained"
+    )

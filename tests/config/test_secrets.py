@@ -21,8 +21,9 @@ from framework.hooks import Hook, tracker_clients
 from framework.losses import LikelihoodLoss
 from framework.rl.vllm import VllmClient
 from framework.trainers import SftTrainer
-from tests.support.online import ROLLOUT, VllmServer, prompts
+from tests.support.online import ROLLOUT, prompts
 from tests.support.runs import KillBefore, Killed, chats, write_jsonl
+from tests.support.vllm_mock import VllmServer
 
 HOLDERS = [
     *({name: "{}"} for name in ("api_key", "apiKey", "OPENAI_API_KEY", "api_key_2", "hub_token", "token", "key")),
@@ -294,8 +295,8 @@ def test_convert_prints_no_secret(name, text, espalier):
     assert "91234" not in err
 
 
-def test_a_servers_token_is_sent_and_not_shown():
-    server = VllmServer()
+def test_a_servers_token_is_sent_and_not_shown(saved):
+    server = VllmServer(saved())
     server.fault = lambda route: (403, {"error": route})
     try:
         with pytest.raises(Exception, match="status 403") as caught:

@@ -16,6 +16,7 @@ from framework.models.saving import weights as export_weights
 from tests.precision.support import as_served, dtypes_in, share_of_update
 from tests.support import families, online, tiny
 from tests.support.runs import KillBefore, Killed, logged, pairs, read_log
+from tests.support.vllm_mock import VllmServer
 
 ROWS = pairs(8)
 EXACT = {"train.precision": "fp32", "train.export.dtype": "fp32"}
@@ -165,7 +166,7 @@ def test_a_run_that_resumes_in_any_precision_keeps_its_update(dpo, base, first, 
 @pytest.mark.parametrize("precision", ["bf16", "fp32"])
 @pytest.mark.parametrize("kind", ["full", "lora"])
 def test_a_server_in_bf16_is_sent_the_update(make, base, kind, precision):
-    server = online.VllmServer()
+    server = VllmServer(base())
     options = {
         "model.name_or_path": base(),
         "train.precision": precision,

@@ -1,0 +1,115 @@
+"""Training against a real vLLM, if ESPALIER_VLLM_ENV names an environment that `tools/real_vllm.py build` has made."""
+
+import os
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from framework.core.errors import ConfigError, TrainingError
+from tests.support import online, served, vllm_script
+from tests.support.runs import logged
+from tools.vllm_on_cpu.server import serving
+
+ENVIRONMENT = os.environ.get("ESPALIER_VLLM_ENV")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not ENVIRONMENT, reason="ESPALIER_VLLM_ENV is not set")]
+
+
+@contextmanager
+def real(folder, **flags):
+    with serving(Path(ENVIRONMENT).expanduser(), str(folder), vllm_script.as_flags(flags)) as url:
+        yield url
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Its generation config has penalties."""
+    folder = tmp_path_factory.mktemp("models")
+    vllm_script.write_models(folder)
+    return str(folder / "first")
+
+
+@pytest.fixture
+def trainer(make, model):
+    def build(url, options=None, rollout=None, **engine):
+        settings = served.options(url, rollout, **engine) | {"model.name_or_path": model}
+        return make("grpo", online.prompts(6), settings | (options or {}))
+
+    return build
+
+
+class TestDefaultFlags:
+    @pytest.fixture(scope="class")
+    def url(self, model):
+        with real(model) as url:
+            yield url
+
+    @pytest.mark.parametrize(
+        "sampling",
+        [
+            {},
+            {"temperature": 0.7},
+            {"temperature": 0.05},
+            {"temperature": 2.0},
+            {"top_p": 0.5},
+            {"top_k": 5},
+            {"temperature": 0.6, "top_p": 0.9, "top_k": 20},
+            {"max_new_tokens": 400},
+        ],
+        ids=str,
+    )
+    def test_the_gradient_is_that_of_the_same_tokens_sampled_here(self, sampling, trainer, url, model):
+        def scattered(completion_ids, **columns):
+            return [float(sum(ids) % 7) for ids in completion_ids]
+
+        run = trainer(url, {"train.max_iters": 1, "train.rewards": [scattered]}, sampling)
+        error = served.gradient_error(run, model, sampling.get("temperature", 1.0))
+        print(f"error {error:.4f}, difference {logged(run, 'engine_logp_difference')[0]:.4f}")
+        assert error < 0.1
+
+    def test_another_model_is_refused(self, trainer, url, model):
+        with pytest.raises(ConfigError, match=r"rope_parameters is .*10000\.0.* there and .*2\.0.* here"):
+            trainer(url, {"model.name_or_path": str(Path(model).with_name("other_rope"))}).train()
+
+    def test_a_difference_that_no_compared_setting_shows_stops_the_run(self, trainer, url, saved):
+        windowed = saved("mistral", sliding_window=3, **vllm_script.MODEL)
+        with pytest.raises(TrainingError, match="max_logp_difference"):
+            trainer(url, {"model.name_or_path": windowed}).train()
+
+
+class TestExactServerThatTakesAdapters:
+    @pytest.fixture(scope="class")
+    def url(self, model):
+        with real(model, **vllm_script.SERVERS["flags"]) as url:
+            yield url
+
+    @pytest.mark.parametrize(
+        "options",
+        [
+            {},
+            {"model.lora": {"r": 2}},
+            {"model.lora": {"r": 3, "use_rslora": True, "target_modules": ["k_proj", "up_proj"]}},
+            {"model.lora": {"r": 2, "use_dora": True}},
+            {"model.lora": {"r": 2}, "model.quantization": "nf4"},
+        ],
+        ids=str,
+    )
+    def test_each_step_samples_with_the_present_weights(self, options, trainer, url):
+        (run := trainer(url, options, {"temperature": 0.7})).train()
+        assert min(logged(run, "grad_norm")[:2]) > 0
+        assert max(logged(run, "engine_logp_difference")) < 1e-4
+
+    def test_processed_numbers_are_refused_with_top_p(self, trainer, url):
+        with pytest.raises(ConfigError, match="without --logprobs-mode"):
+            trainer(url, rollout={"top_p": 0.9}).train()
+
+
+def test_the_advice_for_a_changed_model_works(trainer, saved):
+    tied = saved("qwen3", **vllm_script.MODEL)
+    lora = {"r": 2, "target_modules": ["q_proj", "lm_head"]}
+    options = {"model.name_or_path": tied, "model.lora": lora, "model.new_tokens": ["<new>"]}
+    with real(tied) as url, pytest.raises(ConfigError, match=r"vllm serve .*run/model_to_serve"):
+        trainer(url, options).train()
+    with real(Path("run/model_to_serve").resolve(), dtype="float32") as url:
+        (run := trainer(url, options)).train()
+    assert max(logged(run, "engine_logp_difference")) < 1e-4

@@ -1,0 +1,1 @@
+"""A real vLLM server on the CPU, for tests. `tools/real_vllm.py` is its command."""
