@@ -12,7 +12,7 @@ import pytest
 from framework.rl.rewards.answers import formulas
 from framework.rl.rewards.base import build_reward
 
-GSM8K = Path(__file__).parents[2] / "shared/data/gsm8k_train.jsonl"
+GSM8K = Path(__file__).parents[3] / "shared/data/gsm8k_train.jsonl"
 PEARS = "A crate holds 6 rows of 7 pears. How many pears is 6 * 7?"
 
 # A solution, the answers that are right, and those that are wrong.
