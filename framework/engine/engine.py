@@ -16,6 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from framework.checkpoint import Checkpoint
 from framework.checkpoint.tensors import load_tensors
+from framework.core import TrainingError
 from framework.core.runtime import distributed
 from framework.core.runtime.device import is_out_of_memory, seed_everything
 from framework.core.user_code import describe_code
@@ -29,7 +30,7 @@ from framework.engine.not_finite import NotFinite, describe_step
 from framework.engine.prefetch import MicroBatches, Prefetcher
 from framework.engine.router_loss import RouterLoss
 from framework.engine.sampling import sample_across_replicas, sampling_share, serve_on_replicas
-from framework.engine.step import Step, StepLoss, weighted_share
+from framework.engine.step import SideWork, Step, StepLoss, weighted_share
 from framework.engine.workload import Workload
 from framework.generation.batch_limit import BatchLimit
 from framework.generation.drawing import Sampling
@@ -104,6 +105,8 @@ class Engine:
         self._loaded: LoadedModel | None = None
         self._router_loss: RouterLoss | None = None
         self._began_compiled: bool | None = None
+        self._memory_retries = 0
+        self._has_stranded_gradients = False
 
     def plan_run(self, first_batches: Sequence[Sequence[Example]], total_steps: int, saved: Mapping[str, Any]) -> None:
         """Settle how the model will be loaded for a run. `load` follows.
@@ -283,6 +286,8 @@ class Engine:
 
     def prepare_training(self, total_steps: int, steps_per_epoch: int, scheduler: LRScheduler | None) -> None:
         """Build the optimizer, the schedule and the loss scale. A ready `scheduler` replaces the config's."""
+        if self._has_stranded_gradients:
+            raise TrainingError("this trainer holds the gradients of a step that failed. Build a new one to resume.")
         self.optimizer = self.strategy.optimizer
         if not self.has_initial_weights:  # An earlier call of `train` may have failed in the middle of a step.
             self.strategy.zero_grad()
@@ -318,7 +323,8 @@ class Engine:
         """Take one optimizer step on a global batch, and return `loss`, `grad_norm`, `lr` and the loss's metrics."""
         self.latest_rows = step.rows
         self.dither.ensure()
-        updates = [self._train_once(step, loss) for _ in range(step.updates)]
+        with step.side_work or nullcontext():
+            updates = [self._train_once(step, loss) for _ in range(step.updates)]
         self.dither.watch(self.step)
         metrics = {name: fmean(update[name] for update in updates) for name in updates[0]}
         return metrics | {name: metrics.get(name, 0) + value for name, value in step.metrics.items()}
@@ -328,6 +334,8 @@ class Engine:
         while True:
             metrics = self._with_retries(step.rows, partial(self._forward_backward, step, loss))
             step_loss = metrics.pop("loss")
+            if step.side_work and math.isfinite(step_loss) and not self._finish_keeping_gradients(step.side_work):
+                continue
             norm = self._update() if math.isfinite(step_loss) else math.nan
             if math.isfinite(norm):
                 lr = float(self.optimizer.param_groups[0]["lr"])
@@ -345,6 +353,14 @@ class Engine:
             # with the same dropout, since how often it overflows depends on the layout.
             self.scaler.update(self.scaler.get_scale() / 2)
             self.seed_step()
+
+    def _finish_keeping_gradients(self, work: SideWork) -> bool:
+        """Finish the work, and return whether the gradients are still there. Running out of memory drops them."""
+        retries = self._memory_retries
+        self._has_stranded_gradients = self.strategy.shards  # Only an update clears those of a sharded model.
+        work.finish()
+        self._has_stranded_gradients = False
+        return self._memory_retries == retries
 
     def _rows_that_fail(self, step: Step, loss: StepLoss) -> list[Example]:
         """Return the rows whose own loss or gradient is not finite, or none if rows cannot be run by themselves."""
@@ -399,6 +415,7 @@ class Engine:
             # This is outside the handler, whose traceback holds the tensors of the failed pass.
             if distributed.world_size() > 1 or self.strategy.shards:  # The other ranks are in the middle of the step.
                 raise self.budget.exhausted(self.step + 1)
+            self._memory_retries += 1
             self.strategy.zero_grad()
             gc.collect()
             self.runtime.empty_cache()
@@ -426,6 +443,8 @@ class Engine:
         packed = self.loaded.packed
 
         def share_of_loss(values: Tensor, batch: Batch) -> LossOutput:
+            if step.side_work:
+                step.side_work.advance()
             return weighted_share(loss, packed.head, packed.output_of(values, batch), batch, step)
 
         with packed.unchanging_weights():

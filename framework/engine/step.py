@@ -3,12 +3,26 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from framework.data import Batch, Example
 from framework.losses import LossOutput, Totals
 from framework.losses.base import checked_share
 from framework.models import Head, ModelOutput
+
+
+class SideWork(Protocol):
+    """Work that goes on during a step's passes, and needs the weights from before its update. It is entered first."""
+
+    def __enter__(self) -> object: ...
+
+    def __exit__(self, *error: object) -> None: ...
+
+    def advance(self) -> None:
+        """Do what needs no waiting. Each micro-batch calls it, so it must neither raise nor involve other ranks."""
+
+    def finish(self) -> None:
+        """Do all that is left. All ranks call it before each update, and if it raises, the step is not taken."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +37,7 @@ class Step:
             its gradient in the forward pass, and no logit is computed twice.
         updates: How many optimizer updates are made on the rows. The step's metrics are their means.
         metrics: What is known of the step before its passes. Each value is added to the passes' result of its name.
+        side_work: What goes on while the step trains, such as the sampling of the next one.
     """
 
     rows: Sequence[Example]
@@ -31,6 +46,7 @@ class Step:
     is_linear: bool = False
     updates: int = field(default=1, kw_only=True)
     metrics: Mapping[str, float] = field(default_factory=dict, kw_only=True)
+    side_work: SideWork | None = field(default=None, kw_only=True)
 
 
 StepLoss = Callable[[ModelOutput, Batch, Step], LossOutput]

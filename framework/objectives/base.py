@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
 
+from framework.checkpoint import Checkpoint
 from framework.config import Checker, RunConfig
 from framework.core import Capability, ConfigError, DataError, Model, declares, has_capability, warn
 from framework.core.runtime.device import Runtime, upload
@@ -45,6 +47,22 @@ class Defaults:
     global_batch_size: int = 8
     max_epochs: int = 1
     model: str = "causal-lm"
+
+
+class Lookahead(Protocol):
+    """What an objective prepares for a step during the one before, and a checkpoint must therefore hold.
+
+    Attributes:
+        next_rows: The rows of the step after the one under way, even if the run ends before it. The trainer sets it.
+    """
+
+    next_rows: Sequence[Example]
+
+    def save(self, folder: Path, step: int) -> None:
+        """Add files to the checkpoint after `step` steps. Only rank 0 calls it."""
+
+    def restore(self, checkpoint: Checkpoint | None) -> None:
+        """Go on from this checkpoint. None stands for one that was made with other settings."""
 
 
 class Objective:
@@ -86,6 +104,7 @@ class Objective:
     """Whether the model's dropout is on in training."""
     samples_rows: bool = False
     """Whether `prepare_step` makes the rows that are trained. A loss's reference is then `live_reference`."""
+    lookahead: Lookahead | None = None
 
     def __init__(self, cfg: RunConfig, source: ModelSource, runtime: Runtime, tokenized: RunData) -> None:
         self.cfg = cfg

@@ -17,10 +17,12 @@ from framework.hooks import Display, Hook
 from framework.losses import PolicyLoss, PolicyScores
 from framework.models import ModelSource, PackedModel
 from framework.objectives.base import Defaults, Objective
+from framework.objectives.pending_steps import PendingSteps, SampledStep
 from framework.objectives.policy_step import PolicyTargets, policy_step
 from framework.objectives.prompt_reader import PromptReader
 from framework.rl.episodes import EVALUATION_STEP
 from framework.rl.hooks import RolloutLogHook
+from framework.rl.overlap import OverlappedRollouts
 from framework.rl.records import episode_values, rollout_lines, step_metrics
 from framework.rl.rewards import Reward
 from framework.rl.served_model import ServedModel, ServedPolicy
@@ -41,6 +43,7 @@ class GrpoObjective(Objective):
     metric_input = "rewards"
     display = Display(progress_metrics=("reward", "completion_length"))
     criterion: PolicyLoss
+    lookahead: PendingSteps | None
     latest_rollouts: Sequence[dict[str, Any]] = ()
     """The lines of the latest step's file of rollouts."""
 
@@ -49,6 +52,7 @@ class GrpoObjective(Objective):
         self.settings = settings = cfg.train.rollout or Rollout()
         self.rollout_source = RolloutSource(cfg, tokenized.encoder, source.positions)
         self.server = None if settings.engine == "local" else ServedModel(settings.engine, tokenized.tokenizer)
+        self.lookahead = PendingSteps() if settings.lag else None
 
     @classmethod
     def check_config(cls, checker: Checker, cfg: dict[str, Any]) -> None:
@@ -109,16 +113,52 @@ class GrpoObjective(Objective):
     def prepare_step(self, rows: Sequence[Example], engine: Engine) -> Step:
         if self.server is not None:
             self.server.update(engine)
+        pending = self.lookahead
+        sampled = pending.get(engine.step, rows) if pending else None
+        sampled = sampled or self._sample(rows, engine.step, engine)
+        self.latest_rollouts = sampled.lines
+        if pending is None or not pending.next_rows:
+            return sampled.step
+        return replace(sampled.step, side_work=self._sample_ahead(pending, engine))
+
+    def _sample(self, rows: Sequence[Example], step: int, engine: Engine) -> SampledStep:
+        """Return the step of this number, whose episodes the present weights sample."""
+        policy = LocalPolicy(engine, self.settings) if self.server is None else self._served(self.server, engine)
         count = self.settings.num_generations
-        rollouts = self._rollouts(rows, count, engine.step, engine, self.server)
+        seed = self.cfg.train.seed, step
+        return self._as_step(self.rollout_source.rollouts(rows, count, seed, policy, _state(engine, step)), engine)
+
+    def _sample_ahead(self, pending: PendingSteps, engine: Engine) -> OverlappedRollouts | None:
+        """Sample the next step with the present weights, or return the work of having the server do so."""
+        rows = pending.next_rows
+        step = engine.step + 1
+        if self.server is None:  # One device does both jobs, and sampling has more memory before the passes.
+            pending.put(step, rows, self._sample(rows, step, engine))
+            return None
+
+        def receive(rollouts: Rollouts) -> None:
+            pending.put(step, rows, self._as_step(rollouts, engine))
+
+        policy = self._served(self.server, engine)
+        seed = self.cfg.train.seed, step
+        playing = self.rollout_source.playing(rows, self.settings.num_generations, seed, policy, _state(engine, step))
+        return OverlappedRollouts(playing, policy, receive)
+
+    def _served(self, server: ServedModel, engine: Engine) -> ServedPolicy:
+        local = LocalPolicy(engine, self.settings)
+        return ServedPolicy(server.client, local.sampling, local.stop_tokens)
+
+    def _as_step(self, rollouts: Rollouts, engine: Engine) -> SampledStep:
+        """Return the step that trains on these episodes. The engine must still hold the weights that sampled them."""
+        count = self.settings.num_generations
         episodes = rollouts.episodes
         scores = rollouts.scores
         rewards = scores.total.reshape(-1, count)
         step, advantages = policy_step(episodes, rewards, self.criterion, self.live_reference, engine, self.settings)
-        self.latest_rollouts = rollout_lines(episodes, scores, advantages)
         metrics = step_metrics(episodes, scores, count, self.rollout_source.has_tools)
         metrics["rollout_seconds"] = rollouts.seconds
-        return replace(step, metrics={**metrics, **step.metrics})
+        lines = rollout_lines(episodes, scores, advantages)
+        return SampledStep(replace(step, metrics={**metrics, **step.metrics}), lines)
 
     def scores(self, values: Tensor, batch: Batch) -> PolicyScores:
         targets = [example.targets_of(PolicyTargets) for example in batch.examples]
@@ -137,25 +177,23 @@ class GrpoObjective(Objective):
             corrections=joined([one.corrections for one in targets]),
         )
 
-    def _rollouts(
-        self, rows: Sequence[Example], count: int, step: int, engine: Engine, server: ServedModel | None = None
-    ) -> Rollouts:
-        from transformers import TrainerState
-
-        epoch = engine.step / (engine.steps_per_epoch or 1)
-        state = TrainerState(epoch=epoch, global_step=engine.step, max_steps=engine.total_steps)
-        local = LocalPolicy(engine, self.settings)
-        policy = local if server is None else ServedPolicy(server.client, local.sampling, local.stop_tokens)
-        return self.rollout_source.rollouts(rows, count, (self.cfg.train.seed, step), policy, state)
-
     # Evaluation
 
     def eval_outputs(self, batch: Batch, engine: Engine) -> dict[str, Any]:
         """Return `rewards`, which has a value for each completion by name, and each row's first completion."""
         count = self.settings.num_generations_eval
-        rollouts = self._rollouts(batch.examples, count, EVALUATION_STEP, engine)
+        seed = self.cfg.train.seed, EVALUATION_STEP
+        policy = LocalPolicy(engine, self.settings)
+        rollouts = self.rollout_source.rollouts(batch.examples, count, seed, policy, _state(engine, engine.step))
         return {
             "rewards": episode_values(rollouts.episodes, rollouts.scores, self.rollout_source.has_tools),
             "preds": [episode.answer for episode in rollouts.episodes[::count]],
             "tgts": [row.extras.get("final_answer", row.extras["columns"].get("solution")) for row in batch.examples],
         }
+
+
+def _state(engine: Engine, step: int) -> object:
+    """Return the `trainer_state` of the reward functions that score this step's episodes."""
+    from transformers import TrainerState
+
+    return TrainerState(epoch=step / (engine.steps_per_epoch or 1), global_step=step, max_steps=engine.total_steps)

@@ -2,7 +2,8 @@
 
 import time
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -63,6 +64,19 @@ class Rollouts:
     scores: Scores
     seconds: float
     """How long sampling, tools and environments took, without the reward functions."""
+
+
+@dataclass(frozen=True)
+class Playing:
+    """Episodes that are under way.
+
+    Attributes:
+        feed: This rank's episodes, for a policy to serve.
+        scored: Returns the episodes of all ranks, which call it together once their feeds are finished.
+    """
+
+    feed: EpisodeFeed
+    scored: Callable[[], Rollouts]
 
 
 def check_rollout(checker: Checker, train: dict[str, Any]) -> None:
@@ -137,6 +151,20 @@ class RolloutSource:
         Raises:
             StepNotTaken: A tool, an environment or a reward function keeps failing.
         """
+        with self.playing(rows, count, seed, policy, trainer_state) as batch:
+            policy.serve(batch.feed)
+            return batch.scored()
+
+    @contextmanager
+    def playing(
+        self,
+        rows: Sequence[Example],
+        count: int | Sequence[int],
+        seed: Sequence[int],
+        policy: Policy,
+        trainer_state: object,
+    ) -> Iterator[Playing]:
+        """Begin the episodes of `rollouts`, and leave serving them to the block, after which they are closed."""
         started = time.perf_counter()
         episodes = _planned(rows, [count] * len(rows) if isinstance(count, int) else count, seed)
         index, shares = policy.share or (-1, 1)
@@ -152,16 +180,18 @@ class RolloutSource:
             ended.append(own[number])
             stop_early(ended)
 
+        def scored() -> Rollouts:
+            for part in distributed.run_on_all_ranks(lambda: self._results(feed, plays)):
+                for number, episode in part.items():
+                    episodes[number] = replace(episode, row=episodes[number].row)
+            self._faults.judge(episodes)
+            seconds = time.perf_counter() - started
+            return Rollouts(episodes, self._score(episodes, plays, trainer_state), seconds)
+
         feed = EpisodeFeed([play.run() for play in own], on_end)
         with self._stage.habits:
             try:
-                policy.serve(feed)
-                for part in distributed.run_on_all_ranks(lambda: self._results(feed, plays)):
-                    for number, episode in part.items():
-                        episodes[number] = replace(episode, row=episodes[number].row)
-                self._faults.judge(episodes)
-                seconds = time.perf_counter() - started
-                return Rollouts(episodes, self._score(episodes, plays, trainer_state), seconds)
+                yield Playing(feed, scored)
             finally:
                 feed.cancel()
                 EpisodeFeed([play.close() for play in own]).finish()

@@ -129,6 +129,8 @@ class Checkpointer:
         def write_tensors(folder: Path) -> None:
             keys = held_out_keys(self.identity.objective.tokenized)
             distributed.run_on_main(lambda: replace(self.batches.place_after(step), held_out=keys).save(folder))
+            if lookahead := self.identity.objective.lookahead:
+                distributed.run_on_main(lambda: lookahead.save(folder, step))
             save_tensors(folder, engine.strategy.state(engine.setup.model, engine.optimizer))
 
         keep = engine.cfg.train.checkpoint.period.max_checkpoint_num
@@ -159,6 +161,8 @@ class Checkpointer:
         for key, component in self.stateful_components.items():
             if key in state.get("components", {}):
                 component.load_state_dict(state["components"][key])
+        if lookahead := self.identity.objective.lookahead:
+            lookahead.restore(None if self._changes else checkpoint)
         self.latest_path = checkpoint.path
         step = state["step"]
         if step < max_steps or progress.stage:

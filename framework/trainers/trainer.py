@@ -376,6 +376,8 @@ class EpochBasedTrainer:
         self.safeguard.meet()
         started = time.perf_counter()
         self.engine.prefetch(next_rows)
+        if lookahead := self.objective.lookahead:
+            lookahead.next_rows = next_rows or next(self.global_batches.batches(self.step + 1, self.step + 2))
         self.train_outputs = self.train_step(self.engine.strategy, rows) or self.train_outputs
         self.train_outputs |= step_speed(self.engine, rows, started)
         self.step += 1

@@ -4,6 +4,7 @@ A case is named `recipe-layout`, such as `dpo-fsdp`, after an entry of `RECIPES`
 """
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -18,6 +19,7 @@ from safetensors.torch import load_file
 from tests.support import families, online, oracle, ranks, sentences, tiny
 from tests.support.gpt3 import write_gpt3
 from tests.support.runs import ROWS, read_log, without_timings
+from tests.support.vllm_mock import VllmServer
 
 
 def megatron(tensor=1, pipeline=1, context=1, virtual=None, sequence=False):
@@ -74,6 +76,7 @@ RECIPES = {
     "grpo": ("grpo", "llama", {**_ONLINE, "train.loss": {"beta": 0.1, "num_iterations": 2}}),
     "grpo_lora": ("grpo", "qwen3", {**_ONLINE, **_LORA, "train.loss.type": "rloo"}),
     "grpo_environment": ("grpo", "llama", _DICE),
+    "grpo_lag": ("grpo", "llama", {**_ONLINE, "train.rollout.lag": 1, "train.loss.beta": 0.1}),
     "grpo_hybrid": ("grpo", "qwen3_5.published", _ONLINE),
     "grpo_idle": ("grpo", "llama", {**_ONLINE, **_IDLE}),
     "distill": ("distill", "llama", {"teacher": "wider", "train.on_policy": 0.5, "train.rollout.max_new_tokens": 4}),
@@ -187,6 +190,12 @@ def _weighted(row, number):
     return row | {"weight": 0.5 + number % 3, key: [*row[key][:-1], row[key][-1] | {"weight": 1 + number % 2}]}
 
 
+@functools.cache
+def _server(folder):
+    """The stand-in for vLLM that the lagged jobs use, one after another."""
+    return VllmServer(folder, dtype="float32")
+
+
 def job(root, recipe, layout=None):
     kind, model, options = RECIPES[recipe]
     if kind in ("embedding", "dropout-checking", "reranker"):
@@ -218,6 +227,8 @@ def job(root, recipe, layout=None):
         options = options | {"ref_model.name_or_path": model_folder(root, "other")}
     if "teacher" in options:
         options = options | {"teacher": model_folder(root, options["teacher"])}
+    if "train.rollout.lag" in options:
+        options = options | {"train.rollout.engine": {"type": "vllm", "url": _server(model_folder(root, model)).url}}
     extras = {"own_optimizer": recipe == "own_optimizer", "own_caches": recipe == "kto"}
     extras["machine_size"] = 2 if layout == "hybrid" else None
     if recipe == "buckets" and layout:

@@ -12,6 +12,7 @@ RELAYS = {
     "dpo": ("fsdp", "sp", "zero3"),
     "gpt2": ("zero3", "tp", "pp"),
     "lora": (None, "zero2", "vpp"),
+    "grpo_lag": (None, "fsdp", "zero3"),
     "encoder": ("zero1", "ddp", None),
     "gemma4.sft": ("pp", "zero3_bare", "fsdp"),
     "qwen3_5_moe.experts": ("zero3_bare", "pp", "fsdp"),
