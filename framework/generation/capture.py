@@ -18,8 +18,8 @@ from framework.core.private import torch_names
 T = TypeVar("T")
 # The hooks of these packages only change the tensors of a pass, or do nothing without gradients.
 _REPLAYABLE_HOOKS = "framework.models.", "framework.memory."
-# Other libraries' operations, such as collectives and bitsandbytes', may use the host or streams of their own.
-_KNOWN_NAMESPACES = "aten", "espalier"
+# Other operations, such as collectives and those that call bitsandbytes, may use the host or streams of their own.
+_KNOWN_OPERATIONS = "aten::", "espalier::add_product_"
 _COPIES = "aten::copy_", "aten::_to_copy", "aten::to"
 _INDEXING = "aten::index", "aten::index_put", "aten::index_put_"
 
@@ -96,7 +96,7 @@ class _Rehearsal(torch_names.TorchDispatchMode):
         tensors = [leaf for leaf in torch_names.tree_leaves((arguments, options, result)) if isinstance(leaf, Tensor)]
         if self.obstacle is None and any(tensor.is_cuda for tensor in tensors):
             name = operation.name().partition(".")[0]
-            if operation.namespace not in _KNOWN_NAMESPACES:
+            if not name.startswith(_KNOWN_OPERATIONS):
                 self.obstacle = f"it calls {name}"
             elif _copies_with_host(name, tensors) or _reads_values(name, operation.tags, arguments, result):
                 self.obstacle = f"{name} needs the host"

@@ -195,6 +195,11 @@ def test_a_pass_that_needs_the_host_is_not_captured(worker, family, options):
     assert worker.call(checked, family, requests((18,), (5,)), **options) == (0, [])
 
 
+def test_quantized_weights_are_not_captured(worker):
+    runs = worker.call(runs_of_tokens, LAUNCH_CASES["lora"] | {"model.quantization": "int8"}, layers=1)
+    assert [(run["graphs"], run["waits"]) for run in runs] == [(0, 1)] * 3
+
+
 def spoil_capture(model):
     forward = model.lm_head.forward
     model.lm_head.forward = lambda states: forward(states) * (2 if torch.cuda.is_current_stream_capturing() else 1)
