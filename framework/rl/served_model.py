@@ -78,7 +78,7 @@ class ServedModel(Companion):
             adapter = ServedAdapter.of(model) if engine.setup.source.saves_stock_files else None
             if adapter is not None and adapter.rank > self.client.info.max_adapter_rank:
                 adapter = None
-            if not self._has_base:
+            if adapter is None or not self._has_base:
                 whole = engine.setup.with_exact_base(model, engine.fingerprint) if is_quantized else model
                 write = partial(self._write, engine, whole if adapter is None else with_zero_adapter(whole))
                 _fill(folder, write)

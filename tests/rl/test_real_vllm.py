@@ -64,7 +64,6 @@ class TestDefaultFlags:
 
         run = trainer(url, {"train.max_iters": 1, "train.rewards": [scattered]}, sampling)
         error = served.gradient_error(run, model, sampling.get("temperature", 1.0))
-        print(f"error {error:.4f}, difference {logged(run, 'engine_logp_difference')[0]:.4f}")
         assert error < 0.1
 
     def test_another_model_is_refused(self, trainer, url, model):
@@ -107,7 +106,7 @@ class TestExactServerThatTakesAdapters:
 def test_the_advice_for_a_changed_model_works(trainer, saved):
     tied = saved("qwen3", **vllm_script.MODEL)
     lora = {"r": 2, "target_modules": ["q_proj", "lm_head"]}
-    options = {"model.name_or_path": tied, "model.lora": lora, "model.new_tokens": ["<new>"]}
+    options = {"model.name_or_path": tied, "model.lora": lora}
     with real(tied) as url, pytest.raises(ConfigError, match=r"vllm serve .*run/model_to_serve"):
         trainer(url, options).train()
     with real(Path("run/model_to_serve").resolve(), dtype="float32") as url:

@@ -3,6 +3,9 @@
 The server's other processes import this file too, which gives them the kernels.
 """
 
+# vLLM is only in the environment that this runs in.
+# mypy: disable-error-code="import-not-found"
+
 import importlib
 
 import torch

@@ -4,6 +4,9 @@ Each has the name and the positional arguments of the operation in `torch.ops._C
 request's row in the runner's tables, and `starts` has the place of each request's first token in the batch.
 """
 
+# vLLM is only in the environment that this runs in.
+# mypy: disable-error-code="import-not-found"
+
 from collections.abc import Callable, Iterator
 
 import numpy as np
