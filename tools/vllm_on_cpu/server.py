@@ -60,7 +60,7 @@ _FLAGS = (
 
 def build(environment: Path, torch_index: str | None) -> None:
     """Make a virtual environment with vLLM, and its requirements less those for CUDA."""
-    venv.create(environment, with_pip=True)
+    venv.create(environment, symlinks=True, with_pip=True)
 
     def pip(*arguments: str) -> None:
         subprocess.run([environment / "bin/python", "-m", "pip", *arguments], check=True)
