@@ -28,14 +28,18 @@ EXTRA_FOLDERS = {
     "deepspeed": "parallel",
     "fla": "models",
     "gpt3": "data",
+    "mcp": "rl",
     "megatron": "parallel",
     "mlflow": "hooks",
     "npu": "ops",
     "swanlab": "hooks",
     "wandb": "hooks",
 }
-# This extra's packages are each imported by another folder.
-QUANTIZATION_FOLDERS = {"bitsandbytes": "models", "torchao": "optim"}
+# These extras' packages are imported by different folders.
+PACKAGE_FOLDERS = {
+    "openenv": {"httpx": "rl", "openenv": "core", "websockets": "core"},
+    "quantization": {"bitsandbytes": "models", "torchao": "optim"},
+}
 
 
 def declared(requirements):
@@ -57,13 +61,15 @@ def imported(folder):
 def test_imports_and_declarations_agree():
     required = declared(PROJECT["dependencies"])
     extras = {name: declared(listed) for name, listed in PROJECT["optional-dependencies"].items()}
-    assert extras.keys() == {*EXTRA_FOLDERS, "quantization", "lint", "test"}
-    assert extras["quantization"] == QUANTIZATION_FOLDERS.keys()
+    assert extras.keys() == {*EXTRA_FOLDERS, *PACKAGE_FOLDERS, "lint", "test"}
+    for name, folders in PACKAGE_FOLDERS.items():
+        assert extras[name] == folders.keys()
     used = set(NEEDED_INDIRECTLY)
     for part in [*ROOT.glob("framework/*/"), *ROOT.glob("framework/*.py")]:
         packages = imported(part)
         optional = set().union(*(extras[name] for name, folder in EXTRA_FOLDERS.items() if folder == part.name))
-        optional |= {package for package, folder in QUANTIZATION_FOLDERS.items() if folder == part.name}
+        for folders in PACKAGE_FOLDERS.values():
+            optional |= {package for package, folder in folders.items() if folder == part.name}
         assert packages - required - UNPAIRED == optional - UNPAIRED, f"framework/{part.name}"
         used |= packages
     assert required - used == set()
