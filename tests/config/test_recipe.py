@@ -34,6 +34,8 @@ def test_the_keys_that_may_change_are_the_released_ones_and_those_since():
             for key in ("url", "headers", "max_sessions", "max_wait")
         ),
         *(f"train.rollout.engine.{key}" for key in ("url", "timeout", "retries", "concurrency")),
+        *(f"train.rollout.engine.{key}" for key in ("importance_sampling", "importance_sampling_cap")),
+        "train.rollout.engine.max_logp_difference",
     }
 
 
