@@ -188,8 +188,8 @@ class Play:
         episode.is_truncated = not (drawn.tokens and drawn.tokens[-1] in self.stop_tokens)
         if not drawn.tokens:
             episode.lacks_turn = True
-            while episode.messages and episode.messages[-1]["role"] != "assistant":  # As at a limit, in `_go_on`.
-                episode.messages.pop()
+            # Results that the model has not answered earn no reward. They stay in `messages`, for the user to read.
+            while episode.scored and episode.scored[-1]["role"] != "assistant":
                 episode.scored.pop()
             return None
         prefill = self._prefill

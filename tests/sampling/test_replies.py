@@ -192,4 +192,4 @@ def test_a_result_that_no_turn_answers_is_not_scored(sample, templated, no_weigh
         "train.rollout.environment": "counter",
     }
     _, (line,), _ = sample(ROWS, replies={1: [call("add", '{"amount": 1}')]}, options=options)
-    assert (line["rewards"]["ends-with-result"], line["messages"][-1]["role"]) == (0, "assistant")
+    assert (line["rewards"]["ends-with-result"], line["messages"][-1]["role"]) == (0, "tool")
