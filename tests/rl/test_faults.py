@@ -323,12 +323,14 @@ def test_a_clients_timeout_is_tried_again_only_if_the_loop_has_stalled(other, tr
 
     async def body(text):
         if text == "block":
-            time.sleep(0.4)
+            while not started:
+                await asyncio.sleep(0)
+            time.sleep(0.7)
         elif text == "ask":
             started.append(text)
-            async with asyncio.timeout(0.15):
-                for _ in range(5):
-                    await asyncio.sleep(1 if is_fault else 0.001)
+            if len(started) == 1:  # Only the first try times out, whenever the other call runs.
+                async with asyncio.timeout(0.4):
+                    await asyncio.sleep(5)
         return "ok"
 
     episodes = table_with(body).play(calls_of("ask", other, "pass")).episodes
