@@ -23,7 +23,7 @@ SCHEME = 2
 """The version of this way of hashing. A run's identity records it, since hashes of two ways cannot be compared."""
 
 _LIBRARIES = {"framework", "torch", "transformers", "peft", *sys.stdlib_module_names} - {"__main__"}
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 # These members evaluate, report, save or spread a run, which may all change when it resumes.
 _EVALUATING = "evaluate", "evaluation_step", "eval_outputs", "build_metric"
 _NOT_SHAPING = {
@@ -156,7 +156,7 @@ def _is_users(definition: type | FunctionType) -> bool:
 def is_installed(definition: type | FunctionType) -> bool:
     """Return whether a definition belongs to Python or to an installed package."""
     path = getattr(sys.modules.get(definition.__module__), "__file__", None) or ""
-    return not _is_users(definition) or path.startswith(_INSTALLED) or "site-packages" in path
+    return not _is_users(definition) or path.startswith(INSTALLED) or "site-packages" in path
 
 
 def _source_of(function: FunctionType) -> str:

@@ -195,9 +195,14 @@ def keeping_random_state(device: torch.device) -> AbstractContextManager[None]:
     return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
 
 
+def hashed_seed(*parts: int | str) -> int:
+    """Return a seed below 2**32 that depends on `parts` alone."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4], "little")
+
+
 def seed_everything(*parts: int | str) -> None:
     """Seed Python, NumPy and torch from `parts`. Seeding each step spares checkpoints any generator state."""
-    seed = int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4], "little")
+    seed = hashed_seed(*parts)
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)

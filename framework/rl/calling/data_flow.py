@@ -9,7 +9,7 @@ from functools import lru_cache
 from types import TracebackType
 
 from framework.core.user_calls import users_frames
-from framework.rl.calling.reach import INSTALLED
+from framework.core.user_code import INSTALLED
 
 _OWNERS = "self", "cls"
 

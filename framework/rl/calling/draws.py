@@ -1,6 +1,5 @@
 """Gives each call of the user's code random draws of its own, which no other call and no number of ranks changes."""
 
-import hashlib
 import inspect
 import random
 import threading
@@ -13,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from framework.core.runtime.device import hashed_seed
+
 _GENERATORS: dict[ModuleType, object] = {
     module: module.shuffle.__self__  # The object behind each of the module's functions.
     for module in (random, np.random)
@@ -23,7 +24,7 @@ _States = tuple[Any, Any, torch.Tensor]
 
 def seed_from(*parts: int | str) -> int:
     """Return a seed below 2**31 that depends on `parts` alone."""
-    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4], "little") >> 1
+    return hashed_seed(*parts) >> 1
 
 
 def is_global_draw(value: object) -> bool:

@@ -1,15 +1,12 @@
 """Finds what a function of the user's may use, from the names in its code and in that of the helpers which it names."""
 
 import inspect
-import sysconfig
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from types import FunctionType, ModuleType
 
-from framework.core.user_code import is_users, names_in
-
-INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+from framework.core.user_code import INSTALLED, is_users, names_in
 
 
 @dataclass
