@@ -18,6 +18,7 @@ from framework.models import Fingerprint, ModelSource, PackedModel, fingerprint,
 from framework.models.half_precision import widen_output_norms
 from framework.models.loading.mapped import copy_out_of_files, move_to_device
 from framework.models.loading.probe_copy import copy_first_layers
+from framework.models.patches.cpu_products import speed_up_products
 from framework.models.patches.experts import enable_grouped_experts
 from framework.models.patches.hub_kernels import remove_hub_kernels
 from framework.models.quantization.marks import mark_quantized
@@ -93,6 +94,7 @@ def load_model(source: ModelSource, plan: LoadPlan) -> LoadedModel:
     source.files.download_once_per_machine()
     model = plan.build() if plan.build else load_weights(source, plan.runtime, source.load_model)
     model.eval()
+    speed_up_products(model, plan.runtime)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     trained_parameters = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     quantized = mark_quantized(model, source.quantization, plan.runtime.dtype) if source.frozen_format else None

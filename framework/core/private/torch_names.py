@@ -23,6 +23,7 @@ NAMES = {
     "flash_attention_backward": "torch:ops.aten._flash_attention_backward",
     "foreach_add_": "torch:_foreach_add_",
     "grouped_mm": "torch:ops.aten._grouped_mm",
+    "onednn_linear": "torch:ops.mkldnn._linear_pointwise.default",
     # The dispatcher and autograd
     "DispatchKey": "torch:_C.DispatchKey",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",

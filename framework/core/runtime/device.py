@@ -184,6 +184,13 @@ def has_bf16(kind: str) -> bool:
     return torch.get_device_module(kind).is_bf16_supported()
 
 
+def is_mkl_slow() -> bool:
+    """Return whether this processor has AVX-512 that only oneDNN uses."""
+    processor = torch.cpu.get_capabilities()
+    has_libraries = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    return has_libraries and bool(processor.get("avx512_dq")) and "AMD" in processor.get("cpu_name", "")
+
+
 def compute_dtype(tensor: torch.Tensor) -> torch.dtype:
     """Return the dtype in which a matrix product of `tensor` would run under the current autocast state."""
     kind = tensor.device.type

@@ -24,6 +24,6 @@ The engine then follows its memory plan:
     runs use the graph, and so that tiles can reach the uncompiled one. The check of step 9 may already apply it.
 
 Two kinds of patch last for a single call: the tiles, through `wrappers`, and `skipping`, which the heads use.
-`saving` lasts while a model is written.
+`saving` lasts while a model is written. `cpu_products` replaces kernels of torch for the whole process.
 `context` is no patch, but carries the token tree and other settings to patched code.
 """
