@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from framework.generation.decoders import choose_decoder
 from framework.generation.drawing import Sampling, draw
 from framework.generation.feed import Feed, FixedFeed, Request, Sample
 from framework.generation.memory_estimate import DecodingRoom, GenerationMemory
+from framework.generation.merged_adapters import MergedAdapters
 from framework.generation.tree_decoder import TreeDecoder
 from framework.models.forward.compile import uncompiled
 from framework.models.forward.packed import PackedModel
@@ -27,6 +28,8 @@ _MOST_SAMPLES = 512
 _MOST_SAMPLES_ON_CPU = 128
 # How long a sampler with nothing to do waits for a request, before it looks after the other ranks.
 _PATIENCE_SECONDS = 0.02
+# Merging the adapters takes about as long as it saves in this many passes.
+_FEWEST_PASSES_TO_MERGE = 16
 
 
 class TokenSampler:
@@ -84,17 +87,22 @@ class TokenSampler:
             free: The bytes that a batch may take. Ranks that sample together must give the same number.
             while_idle: Is called whenever there is nothing to answer.
         """
+        runtime = self.packed.runtime
+        # Only a sharded model cannot try a pass again.
+        unmerged = MergedAdapters(self.packed.model, runtime, free) if self.batch_limit.can_retry else None
+        if unmerged is not None and free is not None:
+            free -= unmerged.size
         batch = None
         if self.decoder is TreeDecoder:
             room = self._room(max_tokens, most_rows, free)
             batch = ContinuousBatch(self.packed, self.stop_tokens, sampling, room, self.batch_limit)
-        runtime = self.packed.runtime
         # One block of autocast spans all passes, so that it casts each weight once.
         with (
             self.packed.unchanging_weights(),
             runtime.autocast(),
             without_cudnn_attention(),
             uncompiled(),
+            ExitStack() as merging,
             nullcontext() if batch is None else closing(batch),
         ):
             while not feed.is_finished:
@@ -102,6 +110,9 @@ class TokenSampler:
                     taken = feed.take(_PATIENCE_SECONDS if batch is None or batch.is_idle else 0)
                 answered = [(key, Sample()) for key, request in taken if request.limit <= 0]
                 arrivals = [(key, request) for key, request in taken if request.limit > 0]
+                if unmerged is not None and any(request.limit >= _FEWEST_PASSES_TO_MERGE for _, request in arrivals):
+                    merging.enter_context(unmerged.made())
+                    unmerged = None
                 if batch is not None and (arrivals or not batch.is_idle):
                     batch.add(arrivals)
                     answered += batch.advance()

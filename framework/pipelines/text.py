@@ -18,8 +18,10 @@ from framework.generation.generator import Answer, Generator
 from framework.generation.memory_estimate import GenerationMemory
 from framework.models import PackedModel
 from framework.models.forward.heads import FullLogitsHead
+from framework.models.forward.probe import find_packing
 from framework.models.forward.tree_support import rope_switch
 from framework.models.manifest import PIPELINE
+from framework.models.patches.recurrent import find_mixers
 from framework.ops import Tokens
 from framework.pipelines.base import PIPELINES, Pipeline, count_option
 
@@ -53,6 +55,11 @@ class TextGenerationPipeline(Pipeline):
         # With LongRoPE, one long sequence would change the rotation of its whole batch.
         runs_singly = rope_switch(self.source.config.get_text_config()) is not None
         packed = PackedModel(model, self.runtime, "single" if runs_singly else "padded", FullLogitsHead())
+        if not runs_singly and not find_mixers(model):
+            # Generating falls back to transformers' own cache, which needs no warning.
+            plan = find_packing(packed, self.source.positions or 2**62, explain=lambda reason: None)
+            if plan.packing == "tree" and plan.causal:
+                packed.use_plan(plan)
         Generator(packed, [], None).check_model()
         return packed
 

@@ -1,6 +1,6 @@
 """The start-up check, which chooses the fastest exact way to pack a model's batches, and says why if it is no tree."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -61,10 +61,11 @@ def choose_packing(packed: PackedModel, longest: int) -> None:
 
 @true_fp32()
 @plain_recurrent_kernels()
-def find_packing(packed: PackedModel, longest: int) -> PackingPlan:
+def find_packing(packed: PackedModel, longest: int, explain: Callable[[str], None] = warn) -> PackingPlan:
     """Return the fastest plan under which a few short sequences get the hidden states that each gets alone.
 
     The model must be in fp32 and not sharded. It is left in eval mode, with the patches that the plan needs.
+    `explain` is told why, if the plan is not a tree.
     """
     model = base_model_of(packed.model.eval())
     config = model.config.get_text_config()
@@ -81,7 +82,7 @@ def find_packing(packed: PackedModel, longest: int) -> PackingPlan:
     shared = common_prefix(sequences[0], sequences[1])
     causal = is_close(alone[0][:shared], alone[1][:shared])
     if reason := why_no_batch(config, longest):
-        warn(f"running one sequence at a time: {reason}.")
+        explain(f"running one sequence at a time: {reason}.")
         return PackingPlan("single", causal)
 
     expected = torch.cat(alone)
@@ -98,7 +99,7 @@ def find_packing(packed: PackedModel, longest: int) -> PackingPlan:
         set_attention(model, stock)
     can_pad = not _differs(packed.with_plan(PackingPlan("padded", causal)), sequences, expected)
     fallback = "padded batches" if can_pad else "one sequence at a time"
-    warn(f"this model cannot take a token tree ({reason}). Falling back to {fallback}: the same result, but slower.")
+    explain(f"this model cannot take a token tree ({reason}). Falling back to {fallback}: the same result, but slower.")
     return PackingPlan("padded" if can_pad else "single", causal)
 
 

@@ -29,7 +29,7 @@ def keep_adapter_outputs(model: Model) -> bool:
             layer.keeps_adapter_outputs = True  # `grouped_experts` reads it.
         if type(layer) is not Linear:
             continue
-        if _is_fusable(layer):
+        if is_fusable(layer):
             replace_class(layer, FusedLinear)
             rounds_otherwise |= any(layer.use_dora.values()) or layer.base_layer.bias is not None
         else:
@@ -39,7 +39,7 @@ def keep_adapter_outputs(model: Model) -> bool:
     return rounds_otherwise
 
 
-def _is_fusable(layer: Linear) -> bool:
+def is_fusable(layer: Linear) -> bool:
     """Return whether this is LoRA or DoRA on a whole matrix, with no hook that calling its parts would have run."""
     base = layer.base_layer
     parts = [base, *layer.lora_A.values(), *layer.lora_B.values()]
