@@ -8,9 +8,14 @@ PLAIN_TRANSFORMERS = "transformers"
 PLAIN_HEAD = "plain"
 LEARNING_RATE = 5e-6
 
-# The allocator settings that Espalier gives itself on CPU, which a peer's users could set too. A variant whose name
-# ends in `-malloc` has them in its environment.
+# These suffixes give a variant what Espalier gives itself on CPU, as far as a peer's users could set it too. Both put
+# the allocator's settings into its environment, and the second also lets oneDNN multiply where MKL is slow.
+MALLOC = "malloc"
+TUNED = "tuned"
 TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62)}
+
+TASKS = "evaluate", "generate", "embed", "rerank", "mine", "tokenize", "save", "export", "first-step"
+"""What a `Job` can name in place of an objective."""
 
 Record = dict[str, Any]
 """One training example as plain JSON, in a layout that Espalier and its peers all read."""
@@ -31,17 +36,17 @@ class Peer:
     default_count: int
 
 
-_TRL_VARIANTS = "trl-one-batch", "trl-micro-batches", "trl-micro-batches-malloc", "trl-liger"
+_TRL_VARIANTS = "trl-one-batch", "trl-micro-batches", "trl-micro-batches-malloc", "trl-micro-batches-tuned", "trl-liger"
+_TRL_AT_ITS_BEST = "trl-micro-batches-tuned", "trl-micro-batches-malloc", "trl-one-batch"
 PEERS = {
     "dpo": Peer("trl", (*_TRL_VARIANTS, PLAIN_TRANSFORMERS), 2),
     "kto": Peer("trl", _TRL_VARIANTS, 2),
     "sft": Peer("trl", (*_TRL_VARIANTS, PLAIN_TRANSFORMERS), 2),
-    "grpo": Peer("trl", ("trl-micro-batches-malloc", "trl-continuous-malloc", "trl-one-batch"), 1),
-    **dict.fromkeys(
-        ("reward", "distill", "distill-online"), Peer("trl", ("trl-micro-batches-malloc", "trl-one-batch"), 1)
-    ),
-    "reranker": Peer("sentence-transformers", ("st-malloc", "st"), 1),
-    "embedding": Peer("sentence-transformers", ("st", "st-malloc", "st-cached-malloc"), 1),
+    "grpo": Peer("trl", (*_TRL_AT_ITS_BEST, "trl-continuous-malloc"), 1),
+    **dict.fromkeys(("episodes", "reward", "distill", "distill-online"), Peer("trl", _TRL_AT_ITS_BEST, 1)),
+    "reranker": Peer("sentence-transformers", ("st-tuned", "st-malloc", "st"), 1),
+    "embedding": Peer("sentence-transformers", ("st", "st-malloc", "st-tuned", "st-cached-malloc"), 1),
+    "wide": Peer("trl", (TUNED, MALLOC), 1),
     "kto-head": Peer("liger-kernel", ("liger", "liger-uncompiled", PLAIN_HEAD), 3),
     "memory": Peer("trl", (), 0),
     "roofline": Peer("torch", (), 0),
@@ -142,7 +147,9 @@ class Measurement:
     """The time, memory and losses of one variant on one job.
 
     Attributes:
-        seconds: The time from the model being loaded to the end of the last step. For a head, that of a warm call.
+        seconds: The time of the steps and of any reference pass, or of a task. For a head, that of a warm call.
+        losses: Each step's loss, or for a task some figures of its results. All variants should give the same.
+        startup_seconds: The time that the process had taken before that, without compiling.
         first_call_seconds: The time of a head's first call, which includes any compilation.
         compile_seconds: The time to compile and check the layers, with an empty cache. It is not part of `seconds`.
         accuracies: The nearest-neighbour accuracy at each embedding dimension.
@@ -154,6 +161,7 @@ class Measurement:
     peak_mib: float
     losses: list[float]
     first_call_seconds: float | None = None
+    startup_seconds: float = 0.0
     compile_seconds: float = 0.0
     accuracies: dict[str, float] | None = None
     step_seconds: list[float] = field(default_factory=list)

@@ -4,22 +4,28 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-from framework.benchmark.job import PEERS, PLAIN_HEAD, PLAIN_TRANSFORMERS, Peer
+from framework.benchmark.job import LEARNING_RATE, PEERS, PLAIN_HEAD, PLAIN_TRANSFORMERS, Job, Peer
 from framework.core import UserError, install_advice
 
 DEFAULT_DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 DEFAULT_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 DEFAULT_TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
-_OTHER_TRAINERS = "reward", "reranker", "distill", "distill-online"
+_DEFAULT_MODELS = {
+    **dict.fromkeys(("embedding", "embed", "mine"), DEFAULT_ENCODER),
+    **dict.fromkeys(("reranker", "rerank"), DEFAULT_RERANKER),
+}
+_LEARNING_RATES = {"grpo": 1e-6, "episodes": 1e-6, "embedding": 1e-4}
+_OTHER_TRAINERS = "episodes", "reward", "reranker", "distill", "distill-online"
 _LANGUAGE_OBJECTIVES = "sft", "dpo", "kto", "grpo"
 # The options that apply to some benchmarks only.
 _APPLIES_TO = {
     "test": ("embedding",),
     "random": (*_LANGUAGE_OBJECTIVES, "roofline"),
     "lora": _LANGUAGE_OBJECTIVES,
-    "peer_batch_size": (*_LANGUAGE_OBJECTIVES, *_OTHER_TRAINERS),
-    "teacher": ("distill", "distill-online"),
+    "peer_batch_size": (*_LANGUAGE_OBJECTIVES, *_OTHER_TRAINERS, "wide"),
+    "teacher": ("distill", "distill-online", "wide"),
+    "only": ("wide",),
 }
 _NEED_NO_PEER_PACKAGE = {PLAIN_TRANSFORMERS, PLAIN_HEAD}
 
@@ -47,16 +53,35 @@ class BenchmarkOptions:
     precision: str | None = None
     device: str = "auto"
     peers: Sequence[str] | None = None
+    only: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         for option, objectives in _APPLIES_TO.items():
             if getattr(self, option) and self.objective not in objectives:
                 raise UserError(f"--{option.replace('_', '-')} is for {', '.join(objectives)}. Remove it.")
-        takes_data = self.objective in (*_LANGUAGE_OBJECTIVES, *_OTHER_TRAINERS, "embedding")
+        takes_data = self.objective in (*_LANGUAGE_OBJECTIVES, *_OTHER_TRAINERS, "embedding", "wide")
         if takes_data and not self.data and not self.random:
             raise UserError("name a data file after the objective.")
         if not takes_data and self.data is not None:
             raise UserError("this takes no data file. Remove it.")
+
+    def job(self, objective: str, precision: str, batch_size: int) -> Job:
+        """Return the job of an objective or a task. In the wide benchmark, `model` names only the language model."""
+        model = _DEFAULT_MODELS.get(objective, self.model or DEFAULT_DECODER)
+        return Job(
+            objective=objective,
+            model=model if self.objective == "wide" else self.model or model,
+            batch_size=batch_size,
+            steps=self.steps,
+            precision=precision,
+            device=self.device,
+            max_tokens=self.max_tokens,
+            sizes=tuple(self.sizes),
+            teacher=self.teacher or DEFAULT_TEACHER if objective.startswith("distill") else None,
+            lora=self.lora or self.random == "llama-3-8b",
+            compile=self.compile or self.device == "cuda",  # It stands for a real run, which a GPU compiles.
+            learning_rate=_LEARNING_RATES.get(objective, LEARNING_RATE),
+        )
 
     def peer_variants(self) -> list[str]:
         """Return the variants to compare Espalier with, after checking that they apply and are installed."""

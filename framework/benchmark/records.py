@@ -13,7 +13,7 @@ from framework.data import Dialogue, PromptParser, RowError, RowParser, Texts, r
 from framework.data.text_pairs import classmates
 
 T = TypeVar("T")
-_LAYOUTS = {"grpo": "prompt", "distill-online": "prompt", "distill": "sft", "reward": "dpo"}
+_LAYOUTS = {"grpo": "prompt", "episodes": "prompt", "distill-online": "prompt", "distill": "sft", "reward": "dpo"}
 
 
 def read_records(job: Job, path: str) -> list[Record]:
@@ -37,6 +37,14 @@ def read_records(job: Job, path: str) -> list[Record]:
     if not has_enough:
         raise DataError(f"{path} has {len(records)} rows, and {job.steps} steps need {needed}. Lower --steps.")
     return records
+
+
+def read_pairs(path: str) -> list[Record]:
+    """Read all of a file's preference pairs."""
+    pairs = _read(path, RowParser("dpo"), _dialogue_record)
+    if not pairs:
+        raise DataError(f"{path} has no rows. Add some.")
+    return pairs
 
 
 def read_classified_texts(path: str) -> tuple[list[str], list[str]]:

@@ -5,38 +5,21 @@ What loads models takes seconds to import, so each kind of benchmark is imported
 
 import json
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any
 
-from framework.benchmark.job import (
-    ESPALIER,
-    LEARNING_RATE,
-    PEERS,
-    SHAPES,
-    TUNED_ALLOCATOR,
-    HeadJob,
-    Job,
-    Measurement,
-    Record,
-)
-from framework.benchmark.measure import run_worker, scratch_folder, worker_environment
-from framework.benchmark.options import (
-    DEFAULT_DECODER,
-    DEFAULT_ENCODER,
-    DEFAULT_RERANKER,
-    DEFAULT_TEACHER,
-    BenchmarkOptions,
-)
+from framework.benchmark.episodes import write_brief_model
+from framework.benchmark.job import ESPALIER, PEERS, SHAPES, HeadJob, Job, Record
+from framework.benchmark.measure import measure_in_turns, scratch_folder
+from framework.benchmark.options import DEFAULT_DECODER, BenchmarkOptions
 from framework.benchmark.records import read_classified_texts, read_records
 from framework.benchmark.settings import SAMPLES
-from framework.benchmark.summary import summarize, summary_table
-from framework.core import Tokenizer, UserError, say
+from framework.benchmark.summary import summarize, summary_table, with_versions
+from framework.benchmark.wide import run_wide, wide_table
+from framework.core import Tokenizer, UserError
 from framework.core.runtime.device import has_bf16, pick_runtime
 
-_DEFAULT_BATCH_SIZES = {"dpo": 2, "grpo": 2, "reward": 2, "kto": 4, "reranker": 16, "embedding": 64}
+_DEFAULT_BATCH_SIZES = {"dpo": 2, "grpo": 2, "episodes": 2, "reward": 2, "kto": 4, "reranker": 16, "embedding": 64}
 _RANDOM_MODEL_BATCH_SIZE = 16
-_DEFAULT_MODELS = {"embedding": DEFAULT_ENCODER, "reranker": DEFAULT_RERANKER}
-_LEARNING_RATES = {"grpo": 1e-6, "embedding": 1e-4}
 
 
 @dataclass(frozen=True)
@@ -60,6 +43,11 @@ def run_benchmark(options: BenchmarkOptions) -> BenchmarkResult:
 
     if options.objective == "parallel":
         return _compare_strategies(options, peers)
+    if options.objective == "wide":
+        results = run_wide(options, peers, precision)
+        packages = ["torch", "transformers", "trl", "sentence-transformers"]
+        title = with_versions(f"each feature on {options.data}, {precision} on {device}", packages)
+        return BenchmarkResult(f"{title}\n\n{wide_table(results)}", results)
     if options.objective == "startup":
         from framework.benchmark.startup import run_startup, startup_table
 
@@ -76,7 +64,8 @@ def run_benchmark(options: BenchmarkOptions) -> BenchmarkResult:
         head_job = HeadJob(options.shape, precision, device)
         return _compare(options, f"the KTO head at {head_job.shape}", head_job, [], peers)
     with scratch_folder() as model_folder:
-        job = _training_job(options, precision, model_folder)
+        job = _training_job(options, precision)
+        title = _training_title(options, job)
         records = read_records(job, options.data) if options.data else []
         if options.random:
             from framework.benchmark.synthetic import random_records, write_model
@@ -84,7 +73,11 @@ def run_benchmark(options: BenchmarkOptions) -> BenchmarkResult:
             records = records or random_records(options.random, job.objective, job.batch_size * job.steps)
             tokenizer = _real_tokenizer(options.random) if options.data else None
             write_model(options.random, model_folder, device, tokenizer=tokenizer)
-        return _compare(options, _training_title(options, job), job, records, peers)
+            job = replace(job, model=str(model_folder))
+        elif job.objective == "episodes":
+            write_brief_model(job.model, model_folder)
+            job = replace(job, model=str(model_folder))
+        return _compare(options, title, job, records, peers)
 
 
 def _roofline(options: BenchmarkOptions) -> BenchmarkResult:
@@ -108,37 +101,23 @@ def _real_tokenizer(shape: str) -> Tokenizer:
     return tokenizer
 
 
-def _training_job(options: BenchmarkOptions, precision: str, random_model_folder: Path) -> Job:
+def _training_job(options: BenchmarkOptions, precision: str) -> Job:
     """Fill in the defaults of a training benchmark, and check what would otherwise fail only in a worker."""
-    model = options.model or _DEFAULT_MODELS.get(options.objective, DEFAULT_DECODER)
     default_batch_size = _DEFAULT_BATCH_SIZES.get(options.objective, 8) if options.data else _RANDOM_MODEL_BATCH_SIZE
     batch_size = options.batch_size or default_batch_size
     peer_batch_size = options.peer_batch_size or (None if options.data else 2)
     if options.objective == "kto" and batch_size % 2:
         raise UserError("--batch-size: TRL's KTO takes its rows two at a time at least. Give an even number.")
-    if peer_batch_size and batch_size * (SAMPLES if options.objective == "grpo" else 1) % peer_batch_size:
+    samples = SAMPLES if options.objective in ("grpo", "episodes") else 1
+    if peer_batch_size and batch_size * samples % peer_batch_size:
         raise UserError(f"--peer-batch-size: {peer_batch_size} does not divide a step's {batch_size} rows.")
     accuracy_files = None
     if options.data and options.test:
         accuracy_files = options.data, options.test
         for file in accuracy_files:
             read_classified_texts(file)
-    return Job(
-        objective=options.objective,
-        model=str(random_model_folder) if options.random else model,
-        batch_size=batch_size,
-        steps=options.steps,
-        precision=precision,
-        device=options.device,
-        max_tokens=options.max_tokens,
-        sizes=tuple(options.sizes),
-        accuracy_files=accuracy_files,
-        teacher=options.teacher or DEFAULT_TEACHER if options.objective.startswith("distill") else None,
-        lora=options.lora or options.random == "llama-3-8b",
-        compile=options.compile or options.device == "cuda",  # It stands for a real run, which a GPU compiles.
-        peer_batch_size=peer_batch_size,
-        learning_rate=_LEARNING_RATES.get(options.objective, LEARNING_RATE),
-    )
+    job = options.job(options.objective, precision, batch_size)
+    return replace(job, accuracy_files=accuracy_files, peer_batch_size=peer_batch_size)
 
 
 def _training_title(options: BenchmarkOptions, job: Job) -> str:
@@ -152,27 +131,11 @@ def _compare(
     options: BenchmarkOptions, title: str, job: Job | HeadJob, records: list[Record], peers: list[str]
 ) -> BenchmarkResult:
     """Measure Espalier and then each peer variant, for `options.repeats` rounds."""
-    runs: dict[str, list[Measurement]] = {variant: [] for variant in (ESPALIER, *peers)}
-    for _ in range(options.repeats):
-        for variant, measurements in runs.items():
-            measurements.append(_measure_in_worker(job, variant, records))
-            say(f"{variant}: {measurements[-1].seconds:.1f} s")
+    runs = measure_in_turns(job, [ESPALIER, *peers], records, options.repeats)
     summary = summarize(runs)
     packages = ["torch", "transformers", PEERS[options.objective].package]
     table = summary_table(f"{title}, {job.precision} on {job.device}", packages, summary)
     return BenchmarkResult(table, {"job": job, "summary": summary, "runs": runs})
-
-
-def _measure_in_worker(job: Job | HeadJob, variant: str, records: list[Record]) -> Measurement:
-    with scratch_folder() as folder:
-        (folder / "job.json").write_text(json.dumps(asdict(job)), encoding="utf-8")
-        (folder / "rows.json").write_text(json.dumps(records), encoding="utf-8")
-        environment = worker_environment(folder) | (TUNED_ALLOCATOR if variant.endswith("-malloc") else {})
-        worker = run_worker(variant, "framework.benchmark.worker", [variant, str(folder)], environment)
-        for line in worker.stderr.splitlines():
-            if variant == ESPALIER and line.startswith("warning:"):  # A fallback to slower code must not go unseen.
-                say(line)
-        return Measurement(**json.loads((folder / "result.json").read_text(encoding="utf-8")))
 
 
 def _compare_strategies(options: BenchmarkOptions, variants: list[str]) -> BenchmarkResult:

@@ -17,6 +17,10 @@ WARMUP_STEPS = 10  # Only embeddings have a warm-up.
 # In online training, the completions of each prompt, and their greatest length.
 SAMPLES = 8
 MAX_NEW_TOKENS = 96
+# The tasks.
+GENERATED_TOKENS = 64
+MINED_NEGATIVES = 5
+MINED_RANGE = 50
 
 
 def espalier_config(job: Job, folder: Path) -> dict[str, object]:

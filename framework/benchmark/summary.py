@@ -11,6 +11,7 @@ Summary = dict[str, dict[str, float]]
 _TIME_CELL = {
     "seconds": "{:.2f}",
     "first_call_seconds": " (first call {:.1f})",
+    "startup_seconds": " (after {:.1f} to start)",
     "compile_seconds": " (and {:.0f} to compile)",
     "sampled_tokens": " (for {:,.0f} sampled tokens)",
 }
@@ -34,7 +35,7 @@ def _statistics(runs: list[Measurement], espalier_runs: list[Measurement]) -> di
     }
     if runs[0].sampled_tokens:
         statistics["sampled_tokens"] = median(run.sampled_tokens or 0 for run in runs)
-    else:
+    elif runs[0].losses and espalier_runs[0].losses:
         statistics["loss_difference"] = max(
             abs(espalier_loss - loss)
             for espalier, run in rounds
@@ -42,6 +43,8 @@ def _statistics(runs: list[Measurement], espalier_runs: list[Measurement]) -> di
         )
     if compile_seconds := median(run.compile_seconds for run in runs):
         statistics["compile_seconds"] = compile_seconds
+    if startup_seconds := median(run.startup_seconds for run in runs):
+        statistics["startup_seconds"] = startup_seconds
     optional = {
         "first_call_seconds": [run.first_call_seconds for run in runs if run.first_call_seconds is not None],
         "utilisation": [utilisation for run in runs for utilisation in run.utilisations[1:]],
@@ -56,7 +59,6 @@ def _seconds_per_unit(run: Measurement) -> float:
 
 def summary_table(title: str, packages: Sequence[str], summary: Summary) -> str:
     """Format `summary` as Markdown, under a title that gives the versions of those `packages` that are installed."""
-    versions = ", ".join(f"{name} {version(name)}" for name in packages if any(distributions(name=name)))
     rows = []
     remarks = []
     for variant, stats in summary.items():
@@ -70,7 +72,13 @@ def summary_table(title: str, packages: Sequence[str], summary: Summary) -> str:
         if notes:
             remarks.append(f"{variant}: {', '.join(notes)}")
     table = markdown_table(["Run", "Seconds", "Peak MiB", "Speed-up", "Memory ratio", "Largest loss difference"], rows)
-    return "\n\n".join([f"{title} ({versions})", table, *remarks])
+    return "\n\n".join([with_versions(title, packages), table, *remarks])
+
+
+def with_versions(title: str, packages: Sequence[str]) -> str:
+    """Add to a title the versions of those `packages` that are installed."""
+    versions = ", ".join(f"{name} {version(name)}" for name in packages if any(distributions(name=name)))
+    return f"{title} ({versions})"
 
 
 def markdown_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

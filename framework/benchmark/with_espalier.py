@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from framework.benchmark.episodes import MAX_EPISODE_TOKENS, TURNS, Observations
 from framework.benchmark.job import Job, Measurement, Record
 from framework.benchmark.measure import MeasurementDone, finish_measurement
 from framework.benchmark.settings import MAX_NEW_TOKENS, SAMPLES, SEED, WARMUP_STEPS, checksum_reward, espalier_config
@@ -37,21 +38,27 @@ class _StepRecorder(Hook):
     """Keeps each step's metrics, and ends the run before it saves, because neither side is timed for saving."""
 
     steps: list[dict[str, float]] = field(default_factory=list)
+    started: float = 0.0
+    ended: float = 0.0
+
+    def before_train_iter(self, trainer: Trainer) -> None:
+        self.started = self.started or time.perf_counter()
 
     def after_train_iter(self, trainer: Trainer) -> None:
         self.steps.append(trainer.train_outputs)
         if self.is_last_iter(trainer):
+            self.ended = time.perf_counter()
             raise MeasurementDone
 
 
 def run_espalier(job: Job, records: list[Record], folder: Path) -> Measurement:
     """Measure any objective on the batches that its peer would form. An embedding model is exported to `run/output`."""
     sampled_lengths: list[int] = []
-    if job.objective == "grpo":
+    if job.objective in ("grpo", "episodes"):
         REWARDS.register_module(module_name="checksum", module_cls=checksum_reward(sampled_lengths))
     trainer = trainer_for(job, records, folder, _objective_options(job))
     measurement = measure_trainer(job, trainer)
-    if job.objective == "grpo":
+    if sampled_lengths:
         return replace(measurement, sampled_tokens=sum(sampled_lengths))
     if job.objective == "distill-online":
         mean_lengths = [line["completion_length"] for line in read_log(trainer.log.path, mode="train")]
@@ -68,20 +75,23 @@ def trainer_for(job: Job, records: list[Record], folder: Path, options: Mapping[
         shuffled = [records[index] for index in np.random.default_rng(SEED).permutation(len(records))]
         return _KtoTrainerLikeTrl(cfg_file=cfg, cfg_options=options, train_dataset=shuffled)
     arguments = {"cfg_file": cfg, "cfg_options": options, "train_dataset": records}
-    return build_trainer(f"{job.objective.removesuffix('-online')}-trainer", arguments)
+    name = {"episodes": "grpo", "distill-online": "distill"}.get(job.objective, job.objective)
+    return build_trainer(f"{name}-trainer", arguments)
 
 
 def measure_trainer(job: Job, trainer: EpochBasedTrainer) -> Measurement:
     """Train up to the end of the last step, and return the measurement."""
     recorder = _StepRecorder()
     trainer.register_hook(recorder)
-    trainer.model.train()  # This loads the weights before the clock starts.
-    started = time.perf_counter()
     with suppress(MeasurementDone):
         trainer.train()
     compile_seconds = trainer.engine.loaded.compile_seconds if trainer.engine.loaded.is_compiled else 0.0
+    reference_seconds = sum(line["seconds"] for line in read_log(trainer.log.path, mode="reference"))
+    measurement = finish_measurement(job, recorder.started, [step["loss"] for step in recorder.steps])
     return replace(
-        finish_measurement(job, started + compile_seconds, [step["loss"] for step in recorder.steps]),
+        measurement,
+        seconds=recorder.ended - recorder.started + reference_seconds,
+        startup_seconds=max(0.0, measurement.startup_seconds - reference_seconds - compile_seconds),
         compile_seconds=compile_seconds,
         utilisations=[step["mfu"] for step in recorder.steps if "mfu" in step],
         step_seconds=[step["step_seconds"] for step in recorder.steps],
@@ -94,6 +104,15 @@ def _objective_options(job: Job) -> Mapping[str, object]:
         "grpo": {
             "train.rewards": "checksum",
             "train.rollout": {"num_generations": SAMPLES, "max_new_tokens": MAX_NEW_TOKENS},
+        },
+        "episodes": {
+            "train.rewards": "checksum",
+            "train.rollout": {
+                "num_generations": SAMPLES,
+                "max_new_tokens": MAX_EPISODE_TOKENS,
+                "max_tool_turns": TURNS,
+                "environment": Observations,
+            },
         },
         "distill": {"teacher": job.teacher},
         "distill-online": {

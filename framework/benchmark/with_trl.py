@@ -8,6 +8,7 @@ import trl
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from framework.benchmark.episodes import MAX_EPISODE_TOKENS
 from framework.benchmark.job import Job, Measurement, Record
 from framework.benchmark.measure import measure_peer
 from framework.benchmark.settings import (
@@ -18,13 +19,20 @@ from framework.benchmark.settings import (
     peer_dtype,
     peer_lora_config,
 )
+from framework.benchmark.trl_episodes import ChatRollouts
 
 _IN_ORDER = {"train_sampling_strategy": "sequential"}
 
 
 def run_trl(job: Job, records: list[Record], folder: Path, variant: str) -> Measurement:
     """Measure one of TRL's variants on any objective that it has."""
-    runners = {"grpo": _run_grpo, "reward": _run_reward, "distill": _run_distill, "distill-online": _run_distill}
+    runners = {
+        "grpo": _run_grpo,
+        "episodes": _run_grpo,
+        "reward": _run_reward,
+        "distill": _run_distill,
+        "distill-online": _run_distill,
+    }
     return runners.get(job.objective, _run_offline)(job, records, folder, variant)
 
 
@@ -35,7 +43,7 @@ def _run_offline(job: Job, records: list[Record], folder: Path, variant: str) ->
     elif variant == "trl-liger":
         batching = _micro_batches(job.batch_size, job.peer_batch_size or job.batch_size)
     else:  # TRL takes KTO's KL estimate within a micro-batch, which therefore needs two rows.
-        batching = _micro_batches(job.batch_size, 2 if job.objective == "kto" else 1)
+        batching = _micro_batches(job.batch_size, job.peer_batch_size or (2 if job.objective == "kto" else 1))
     arguments = getattr(trl, f"{job.objective.upper()}Config")(
         **peer_arguments(job, folder),
         **batching,
@@ -52,20 +60,26 @@ def _run_offline(job: Job, records: list[Record], folder: Path, variant: str) ->
 
 def _run_grpo(job: Job, records: list[Record], folder: Path, variant: str) -> Measurement:
     """Measure whole steps: sampling, scoring and the update."""
+    chats = ChatRollouts() if job.objective == "episodes" else None
     arguments = trl.GRPOConfig(
         **_arguments(job, folder, variant, job.batch_size * SAMPLES),
         num_generations=SAMPLES,
-        max_completion_length=MAX_NEW_TOKENS,
+        max_completion_length=MAX_EPISODE_TOKENS if chats else MAX_NEW_TOKENS,
         shuffle_dataset=False,
         model_init_kwargs={"dtype": peer_dtype(job)},
         use_transformers_continuous_batching="continuous" in variant,
     )
     lengths: list[int] = []
     trainer = trl.GRPOTrainer(
-        job.model, checksum_reward(lengths), arguments, Dataset.from_list(records), peft_config=peer_lora_config(job)
+        job.model,
+        checksum_reward(lengths),
+        arguments,
+        Dataset.from_list(records),
+        peft_config=peer_lora_config(job),
+        rollout_func=chats,
     )
     measurement = measure_peer(job, trainer)
-    return replace(measurement, sampled_tokens=sum(lengths))
+    return replace(measurement, sampled_tokens=chats.sampled_tokens if chats else sum(lengths))
 
 
 def _run_reward(job: Job, records: list[Record], folder: Path, variant: str) -> Measurement:

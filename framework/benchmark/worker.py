@@ -8,14 +8,25 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
+import torch
+
 from framework.benchmark.head import run_head
-from framework.benchmark.job import ESPALIER, PLAIN_TRANSFORMERS, HeadJob, Job, Measurement, Record
+from framework.benchmark.job import ESPALIER, PLAIN_TRANSFORMERS, TASKS, TUNED, HeadJob, Job, Measurement, Record
 from framework.benchmark.plain import run_plain
 from framework.core.files import read_json_file, write_json_file
+from framework.core.runtime.device import is_mkl_slow
 
 
 def run_variant(job: Job, records: list[Record], folder: Path, variant: str) -> Measurement:
-    """Train on `records` as `variant` does, with any files in `folder`, and return the measurement."""
+    """Do the job on `records` as `variant` does, with any files in `folder`, and return the measurement."""
+    if job.objective in TASKS and variant == ESPALIER:
+        from framework.benchmark import tasks_espalier
+
+        return tasks_espalier.run_task(job, records, folder)
+    if job.objective in TASKS:
+        from framework.benchmark import tasks_peers
+
+        return tasks_peers.run_task(job, records, folder)
     if variant == PLAIN_TRANSFORMERS:
         return run_plain(job, records)
     if variant.startswith("trl"):
@@ -40,6 +51,9 @@ def run_variant(job: Job, records: list[Record], folder: Path, variant: str) -> 
 
 def _main(variant: str, folder: Path) -> None:
     job_fields = read_json_file(folder / "job.json")
+    if variant.endswith(TUNED) and job_fields["device"] == "cpu" and is_mkl_slow():
+        # This allows bf16 products, which sends them to oneDNN. On these processors it still computes them in fp32.
+        torch.set_float32_matmul_precision("medium")
     if "shape" in job_fields:
         measurement = run_head(HeadJob(**job_fields), variant)
     else:

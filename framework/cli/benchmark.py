@@ -4,6 +4,7 @@ import argparse
 from dataclasses import fields
 from pathlib import Path
 
+from framework.benchmark.features import FEATURES
 from framework.benchmark.job import PEERS, SHAPES
 from framework.benchmark.options import DEFAULT_DECODER, DEFAULT_ENCODER, DEFAULT_TEACHER, BenchmarkOptions
 from framework.cli.arguments import whole_number
@@ -12,7 +13,7 @@ from framework.core import UserError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("objective", choices=list(PEERS))
-    parser.add_argument("data", nargs="?", help="a data file; its first rows are used. Only the trainers take one")
+    parser.add_argument("data", nargs="?", help="a data file; its first rows are used. wide takes preference pairs")
     models = parser.add_mutually_exclusive_group()
     models.add_argument("--model", help=f"default: {DEFAULT_DECODER}, or {DEFAULT_ENCODER} for embedding")
     models.add_argument(
@@ -61,6 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     variants = list(dict.fromkeys(variant for peer in PEERS.values() for variant in peer.variants))
     parser.add_argument("--peers", nargs="*", choices=variants, help="the variants to compare with; see the manual")
+    parser.add_argument("--only", nargs="+", choices=list(FEATURES), help="wide: the features to measure")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every measurement to this file")
 
 

@@ -28,9 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=["chat", "text-generation", "sentence-embedding", "text-ranking", "reward"],
         help="default: the model's",
     )
-    parser.add_argument(
-        "--batch-size", type=whole_number, default=64, help="rows of --input at a time (default %(default)s)"
-    )
+    parser.add_argument("--batch-size", type=whole_number, help="rows of --input at a time (default 512)")
     parser.add_argument("--revision")
     parser.add_argument("--hub", choices=["auto", "huggingface", "modelscope"], default="auto")
     parser.add_argument("--device", choices=["auto", "cpu", "cuda", "npu"], default="auto")
@@ -55,9 +53,9 @@ def run(arguments: argparse.Namespace) -> None:
     prepare_loading(arguments)
 
     from framework.cli.infer.conversation import converse
-    from framework.cli.infer.rows import run_over_file
     from framework.pipelines import pipeline
     from framework.pipelines.builder import detect_task
+    from framework.pipelines.over_file import ROWS_AT_ONCE, run_over_file
 
     source = {
         "model_revision": arguments.revision,
@@ -77,6 +75,7 @@ def run(arguments: argparse.Namespace) -> None:
     pipe.defaults = options
     system_messages = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
     if arguments.input:
-        run_over_file(pipe, system_messages, arguments.input, arguments.column, arguments.output, arguments.batch_size)
+        batch_size = arguments.batch_size or ROWS_AT_ONCE
+        run_over_file(pipe, system_messages, arguments.input, arguments.column, arguments.output, batch_size)
     else:
         converse(pipe, system_messages, arguments.prompt)

@@ -18,6 +18,7 @@ from framework.data.layouts.values import first_filled, read_text
 from framework.data.readers.row import FieldNames
 from framework.pipelines import ChatPipeline, Pipeline, RewardPipeline, SentenceEmbeddingPipeline, TextRankingPipeline
 
+ROWS_AT_ONCE = 512
 _EMBEDDING_FIELDS = "source_sentence", "text", "query", "anchor", "sentence", "sentence1"
 _QUERY_FIELDS = "source_sentence", "query", "anchor"
 _DOCUMENT_FIELDS = "sentences_to_compare", "documents", "docs", "document", "passage"
