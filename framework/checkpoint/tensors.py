@@ -83,12 +83,17 @@ def _save_round(files: Sequence[tuple[Path, Entries]], state: TrainingState) -> 
                 value = state.read(name, key)  # Gathering is collective, so every rank takes part.
             if writer_rank == rank:
                 if isinstance(value, Tensor):
-                    if state.whole[name].requires_grad and not value.isfinite().all():
+                    if state.whole[name].requires_grad and not _is_finite(value):
                         non_finite.append(name)
                     value = value.cpu()
                 values[f"{name}/{key}" if key else name] = value
     # The last round may have fewer files than there are ranks.
     distributed.run_on_all_ranks(lambda: _write_file(files[rank][0], values, non_finite) if rank < len(files) else None)
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """This reads the tensor once, where `isfinite` makes five passes. A NaN shows in both extremes."""
+    return not tensor.numel() or all(bound.isfinite() for bound in tensor.aminmax())
 
 
 def _write_file(path: Path, values: Mapping[str, object], non_finite: list[str]) -> None:

@@ -211,7 +211,8 @@ class Engine:
         positions = self.setup.source.positions
         memory = GenerationMemory(self.setup.outline, self.runtime.dtype, self.setup.mark_half_precision)
         limit = BatchLimit(self.runtime, can_retry=not self.setup.traits.shards)
-        return Generator(self.load().packed, self.workload.stop_tokens, positions, memory=memory, batch_limit=limit)
+        stop_tokens = self.workload.stop_tokens
+        return Generator(self.load().packed, stop_tokens, positions, memory=memory, batch_limit=limit, is_trained=True)
 
     @property
     def has_users_model_code(self) -> bool:

@@ -58,6 +58,7 @@ class Generator:
             config is ignored and decoding is greedy.
         memory: The estimate of a batch's memory, if batches are to be kept within what is free.
         batch_limit: What splits a batch that runs out of memory all the same. By default it is a new one.
+        is_trained: Whether the model also makes training passes, whose memory is free while it samples.
     """
 
     def __init__(
@@ -68,13 +69,14 @@ class Generator:
         settings: Mapping[str, Any] | None = None,
         memory: GenerationMemory | None = None,
         batch_limit: BatchLimit | None = None,
+        is_trained: bool = False,
     ) -> None:
         self.packed = packed
         self.model = base_model_of(packed.model)
         self.positions = positions
         self.stop_tokens = sorted(all_stop_tokens(self.model.generation_config, *stop_tokens))
         self.settings = settings
-        self.sampler = TokenSampler(packed, self.stop_tokens, memory, batch_limit)
+        self.sampler = TokenSampler(packed, self.stop_tokens, memory, batch_limit, is_trained)
 
     def __call__(
         self,

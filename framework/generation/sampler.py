@@ -12,10 +12,10 @@ from framework.generation.batch_decoders import Decoder
 from framework.generation.batch_limit import BatchLimit
 from framework.generation.continuous import ContinuousBatch
 from framework.generation.decoders import choose_decoder
+from framework.generation.decoding_weights import DecodingWeights
 from framework.generation.drawing import Sampling, draw
 from framework.generation.feed import Feed, FixedFeed, Request, Sample
 from framework.generation.memory_estimate import DecodingRoom, GenerationMemory
-from framework.generation.merged_adapters import MergedAdapters
 from framework.generation.tree_decoder import TreeDecoder
 from framework.models.forward.compile import uncompiled
 from framework.models.forward.packed import PackedModel
@@ -25,11 +25,11 @@ CACHED_PER_TRAINED_TOKEN = 16
 _READ_PER_TRAINED_TOKEN = 4
 # Beyond these numbers, a larger batch draws hardly more tokens in a second.
 _MOST_SAMPLES = 512
-_MOST_SAMPLES_ON_CPU = 128
+_MOST_SAMPLES_ON_CPU = 64
 # How long a sampler with nothing to do waits for a request, before it looks after the other ranks.
 _PATIENCE_SECONDS = 0.02
-# Merging the adapters takes about as long as it saves in this many passes.
-_FEWEST_PASSES_TO_MERGE = 16
+# Making the `DecodingWeights` takes about as long as they save in this many passes.
+_FEWEST_PASSES_TO_COPY = 16
 
 
 class TokenSampler:
@@ -40,6 +40,7 @@ class TokenSampler:
         stop_tokens: The ids that end a sample.
         memory: The estimate of a batch's memory, if batches are to be kept within what is free.
         batch_limit: What splits a batch that runs out of memory all the same. By default it is a new one.
+        is_trained: Whether the model also makes training passes, whose memory is free while it samples.
     """
 
     def __init__(
@@ -48,11 +49,13 @@ class TokenSampler:
         stop_tokens: Collection[int],
         memory: GenerationMemory | None = None,
         batch_limit: BatchLimit | None = None,
+        is_trained: bool = False,
     ) -> None:
         self.packed = packed
         self.stop_tokens = frozenset(stop_tokens)
         self.memory = memory
         self.batch_limit = batch_limit or BatchLimit(packed.runtime)
+        self.is_trained = is_trained
         self.decoder = choose_decoder(packed).decoder
 
     def __call__(
@@ -89,20 +92,21 @@ class TokenSampler:
         """
         runtime = self.packed.runtime
         # Only a sharded model cannot try a pass again.
-        unmerged = MergedAdapters(self.packed.model, runtime, free) if self.batch_limit.can_retry else None
-        if unmerged is not None and free is not None:
-            free -= unmerged.size
+        is_sharded = not self.batch_limit.can_retry
+        copies = None if is_sharded else DecodingWeights(self.packed.model, runtime, free, self.is_trained)
+        if copies is not None and free is not None:
+            free -= copies.size
         batch = None
         if self.decoder is TreeDecoder:
             room = self._room(max_tokens, most_rows, free)
             batch = ContinuousBatch(self.packed, self.stop_tokens, sampling, room, self.batch_limit)
         # One block of autocast spans all passes, so that it casts each weight once.
         with (
-            self.packed.unchanging_weights(),
+            nullcontext() if copies is not None and copies.repacks else self.packed.unchanging_weights(),
             runtime.autocast(),
             without_cudnn_attention(),
             uncompiled(),
-            ExitStack() as merging,
+            ExitStack() as copying,
             nullcontext() if batch is None else closing(batch),
         ):
             while not feed.is_finished:
@@ -110,9 +114,9 @@ class TokenSampler:
                     taken = feed.take(_PATIENCE_SECONDS if batch is None or batch.is_idle else 0)
                 answered = [(key, Sample()) for key, request in taken if request.limit <= 0]
                 arrivals = [(key, request) for key, request in taken if request.limit > 0]
-                if unmerged is not None and any(request.limit >= _FEWEST_PASSES_TO_MERGE for _, request in arrivals):
-                    merging.enter_context(unmerged.made())
-                    unmerged = None
+                if copies is not None and any(request.limit >= _FEWEST_PASSES_TO_COPY for _, request in arrivals):
+                    copying.enter_context(copies.made())
+                    copies = None
                 if batch is not None and (arrivals or not batch.is_idle):
                     batch.add(arrivals)
                     answered += batch.advance()
@@ -126,10 +130,10 @@ class TokenSampler:
                         feed.give(key, sample)
 
     def _room(self, max_tokens: int, most_rows: int | None, free: int | None) -> DecodingRoom:
-        samples = _MOST_SAMPLES_ON_CPU if self.packed.runtime.device.type == "cpu" else _MOST_SAMPLES
-        room = DecodingRoom(
-            most_rows or samples, max_tokens * CACHED_PER_TRAINED_TOKEN, max_tokens * _READ_PER_TRAINED_TOKEN
-        )
+        is_cpu = self.packed.runtime.device.type == "cpu"
+        samples = most_rows or (_MOST_SAMPLES_ON_CPU if is_cpu else _MOST_SAMPLES)
+        read_tokens = max_tokens if is_cpu else max_tokens * _READ_PER_TRAINED_TOKEN
+        room = DecodingRoom(samples, max_tokens * CACHED_PER_TRAINED_TOKEN, read_tokens)
         if self.memory is None or free is None:
             return room
         return self.memory.decoding_room(room, choose_decoder(self.packed).values_per_layer, free)

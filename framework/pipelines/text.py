@@ -14,6 +14,7 @@ from framework.data.layouts.tools import read_tools
 from framework.data.layouts.values import kind_of
 from framework.data.tokens.as_trained import encoder_as_trained
 from framework.data.tokens.replies import ReplyParser
+from framework.generation.decoding_weights import store_by_columns
 from framework.generation.generator import Answer, Generator
 from framework.generation.memory_estimate import GenerationMemory
 from framework.models import PackedModel
@@ -60,6 +61,7 @@ class TextGenerationPipeline(Pipeline):
             plan = find_packing(packed, self.source.positions or 2**62, explain=lambda reason: None)
             if plan.packing == "tree" and plan.causal:
                 packed.use_plan(plan)
+        store_by_columns(model, self.runtime)
         Generator(packed, [], None).check_model()
         return packed
 

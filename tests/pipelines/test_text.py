@@ -48,11 +48,29 @@ def test_a_batch_gives_what_each_prompt_gives_alone(family, settings, saved):
 
 def test_prompts_share_the_models_calls(saved):
     pipe, sizes = pipeline("text-generation", model=saved(), max_new_tokens=1), []
-    pipe.model.get_input_embeddings().register_forward_hook(lambda _, ids, out: sizes.append(len(out)))
+    pipe.model.get_output_embeddings().register_forward_hook(lambda _, states, out: sizes.append(out.shape[1]))
     pipe(PROMPTS)
     pipe(PROMPTS, batch_size=3)
     assert sizes == [4, 3, 1]
     assert pipe([]) == []
+
+
+def test_what_prompts_share_is_read_once(saved):
+    pipe = pipeline("text-generation", model=saved(), max_new_tokens=1)
+    read = []
+    pipe.model.get_input_embeddings().register_forward_hook(lambda _, ids, out: read.append(ids[0].numel()))
+    prompts = ["north is very other than the list " * 3 + word for word in ("plan", "rest", "a")]
+    pipe(prompts)
+    assert sum(read) < 1.5 * len(pipe.preprocess(prompts[0], {}))
+
+
+def test_a_model_that_is_stored_by_columns_answers_and_saves_as_before(saved, monkeypatch):
+    monkeypatch.setattr("framework.generation.decoding_weights.is_mkl_slow", lambda: True)
+    pipe = pipeline("text-generation", model=saved(), device="cpu")
+    assert not pipe.model.model.layers[0].mlp.up_proj.weight.is_contiguous()
+    assert pipe(PROMPTS, max_new_tokens=8) == [result(saved(), [user(prompt)]) for prompt in PROMPTS]
+    pipe.model.save_pretrained("again")
+    assert expected("again", [user("the rest")]) == expected(saved(), [user("the rest")])
 
 
 def test_text_without_the_template(saved):

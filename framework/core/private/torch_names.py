@@ -24,6 +24,7 @@ NAMES = {
     "foreach_add_": "torch:_foreach_add_",
     "grouped_mm": "torch:ops.aten._grouped_mm",
     "onednn_linear": "torch:ops.mkldnn._linear_pointwise.default",
+    "onednn_repack": "torch:ops.mkldnn._reorder_linear_weight.default",
     # The dispatcher and autograd
     "DispatchKey": "torch:_C.DispatchKey",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",

@@ -16,11 +16,16 @@ _COPIES = "half_precision_copies"
 
 def read_from_copies(layer: nn.Module) -> bool:
     """Make a plain linear layer use its weight's copy, unless other code has replaced its forward pass. Say which."""
-    patched = replaced_forward(layer)
-    if patched is not None and getattr(patched, "__func__", None) not in (_linear, _conv1d):
+    if not has_stock_forward(layer):
         return False
     replace_forward_with_method(layer, _linear if isinstance(layer, nn.Linear) else _conv1d)
     return True
+
+
+def has_stock_forward(layer: nn.Module) -> bool:
+    """Return whether a plain linear layer computes what its class does, with or without a copy."""
+    patched = replaced_forward(layer)
+    return patched is None or getattr(patched, "__func__", None) in (_linear, _conv1d)
 
 
 def holding_copies(module: nn.Module, names: Sequence[str], dtype: torch.dtype) -> AbstractContextManager[None]:

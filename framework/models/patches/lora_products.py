@@ -12,7 +12,8 @@ from framework.core import Model
 from framework.core.private.torch_names import forward_hooks
 from framework.core.runtime.device import compute_dtype
 from framework.models.layers import is_plain_linear, uses_experts_interface
-from framework.models.patches.replace import replace_class, replaced_forward
+from framework.models.patches.copied_weights import has_stock_forward
+from framework.models.patches.replace import replace_class
 from framework.ops.rounding import round_sum
 from framework.ops.summed_products import sum_of_products
 
@@ -43,7 +44,7 @@ def is_fusable(layer: Linear) -> bool:
     """Return whether this is LoRA or DoRA on a whole matrix, with no hook that calling its parts would have run."""
     base = layer.base_layer
     parts = [base, *layer.lora_A.values(), *layer.lora_B.values()]
-    is_patched = any(replaced_forward(part) is not None or forward_hooks(part) for part in parts)
+    is_patched = any(not has_stock_forward(part) or forward_hooks(part) for part in parts)
     is_plain = all(layer.use_dora[name] for name in layer.lora_variant) and not any(layer.lora_bias.values())
     return is_plain and not is_patched and (is_plain_linear(base) or hasattr(base, "add_product_to"))
 
