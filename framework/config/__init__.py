@@ -15,7 +15,7 @@ from framework.config.fields import Auto
 from framework.config.lora import Lora
 from framework.config.mapping import Config, parse_overrides
 from framework.config.optimizing import GradClip, OptimizerSection
-from framework.config.rollout import Rollout, VllmEngine
+from framework.config.rollout import InProcessVllm, Rollout, VllmEngine
 from framework.config.schema import MODEL_ROLES, Export, RunConfig
 from framework.core.secret import Secret
 
@@ -39,6 +39,7 @@ __all__ = [
     "Secret",
     "Share",
     "VllmEngine",
+    "InProcessVllm",
     "parameter_names",
     "parse_overrides",
 ]

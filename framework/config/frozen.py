@@ -26,7 +26,10 @@ def frozen_section(section_class: type[T], values: Mapping[str, Any]) -> T:
 def _frozen(annotation: object, value: object) -> object:
     if typing.get_origin(annotation) is Annotated:
         annotation = typing.get_args(annotation)[0]
-    for member in union_members(annotation):
+    members = union_members(annotation)
+    if isinstance(value, dict):  # Of several kinds of section, it is the first whose required keys it has.
+        members = sorted(members, key=lambda member: _lacks_required_key(member, value))
+    for member in members:
         if isinstance(value, list) and typing.get_origin(member) is tuple:
             return tuple(_frozen(typing.get_args(member)[0], item) for item in value)
         if isinstance(value, dict) and isinstance(member, type):
@@ -35,6 +38,13 @@ def _frozen(annotation: object, value: object) -> object:
             if issubclass(member, Component):
                 return member(value)
     return frozen_json(value)
+
+
+def _lacks_required_key(section_class: object, values: Mapping[str, Any]) -> bool:
+    if not (isinstance(section_class, type) and dataclasses.is_dataclass(section_class)):
+        return False
+    parameters = read_signature(section_class).parameters
+    return any(one.default is inspect.Parameter.empty and name not in values for name, one in parameters.items())
 
 
 def is_kept_as_typed(annotation: object, may_be_section: bool = True) -> bool:

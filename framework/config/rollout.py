@@ -6,15 +6,29 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from framework.config.checker import Count, Name, Natural, Positive
-from framework.config.fields import may_change_on_resume, written_as
+from framework.config.fields import Auto, may_change_on_resume, written_as
+from framework.core.precision import Precision
 
 _SERVER_KEYS = "url", "headers", "max_sessions", "max_wait"
 _CLIENT_KEYS = "url", "timeout", "retries", "concurrency"
 _CORRECTION_KEYS = "importance_sampling", "importance_sampling_cap", "max_logp_difference"
+_SIZE_KEYS = "kv_cache_memory_bytes", "max_num_seqs", "max_num_batched_tokens"
+_KERNEL_KEYS = "dtype", "enforce_eager", "attention_config", "compilation_config", "kernel_config"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Correction:
+    """The keys of `train.rollout.engine` that say what is done where vLLM's probabilities are not the model's."""
+
+    importance_sampling: Literal["sequence_mask", "sequence_truncate", "token_mask", "token_truncate", "none"] = (
+        "token_truncate"
+    )
+    importance_sampling_cap: Positive = 3.0
+    max_logp_difference: Positive = 0.05
 
 
 @dataclass(frozen=True)
-class VllmEngine:
+class VllmEngine(Correction):
     """The keys of `train.rollout.engine` for a vLLM server."""
 
     type: Literal["vllm"]
@@ -22,11 +36,25 @@ class VllmEngine:
     timeout: Positive = 600
     retries: Natural = 3
     concurrency: Count = 256
-    importance_sampling: Literal["sequence_mask", "sequence_truncate", "token_mask", "token_truncate", "none"] = (
-        "token_truncate"
-    )
-    importance_sampling_cap: Positive = 3.0
-    max_logp_difference: Positive = 0.05
+
+
+@dataclass(frozen=True)
+class InProcessVllm(Correction):
+    """The keys of `train.rollout.engine` for vLLM in the training processes. They have vLLM's names."""
+
+    type: Literal["vllm"]
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    kv_cache_memory_bytes: Auto | Count = "auto"
+    max_num_seqs: Count = 256
+    max_num_batched_tokens: Count = 8192
+    enforce_eager: bool = False
+    attention_config: dict[str, Any] = field(default_factory=dict)
+    compilation_config: dict[str, Any] = field(default_factory=dict)
+    kernel_config: dict[str, Any] = field(default_factory=dict)
+
+    def precision(self, of_training: Precision) -> Precision:
+        """Return the precision in which vLLM computes."""
+        return of_training if self.dtype == "auto" else self.dtype
 
 
 @dataclass(frozen=True)
@@ -59,10 +87,12 @@ class Rollout:
     """The most turns of a completion that the tools or the environment answer."""
     timeout: Positive = field(default=300, metadata=may_change_on_resume())
     """The seconds that one call of a reward function, a tool or an environment's method may take."""
-    engine: Annotated[Literal["local"] | VllmEngine, written_as(Literal["local"] | dict[str, Any])] = field(
-        default="local", metadata=may_change_on_resume(*_CLIENT_KEYS, *_CORRECTION_KEYS)
+    engine: Annotated[Literal["local"] | VllmEngine | InProcessVllm, written_as(Literal["local"] | dict[str, Any])] = (
+        field(
+            default="local", metadata=may_change_on_resume(*_CLIENT_KEYS, *_CORRECTION_KEYS, *_SIZE_KEYS, *_KERNEL_KEYS)
+        )
     )
-    """`local` samples in the training processes, and `{"type": "vllm", "url": ...}` on a server."""
+    """`local` samples with the trained model itself, and `{"type": "vllm"}` with vLLM, on a server if it has a `url`."""
     lag: Annotated[int, pydantic.Field(ge=0, le=1)] = 0
     """With 1, each step samples the next one's episodes before its update, which a server does while it trains."""
 

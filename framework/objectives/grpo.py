@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from framework.config import Checker, Rollout, RunConfig
+from framework.config import Checker, InProcessVllm, Rollout, RunConfig, VllmEngine
 from framework.core import ConfigError, Model, warn
 from framework.core.runtime.device import Runtime, upload
 from framework.data import Batch, Example, RunData
@@ -22,12 +22,13 @@ from framework.objectives.policy_step import PolicyTargets, policy_step
 from framework.objectives.prompt_reader import PromptReader
 from framework.rl.episodes import EVALUATION_STEP
 from framework.rl.hooks import RolloutLogHook
+from framework.rl.in_process.policy import InProcessModel, InProcessPolicy, StopVllmHook
 from framework.rl.overlap import OverlappedRollouts
 from framework.rl.records import episode_values, rollout_lines, step_metrics
 from framework.rl.rewards import Reward
 from framework.rl.served_model import ServedModel, ServedPolicy
 from framework.rl.signal_hook import SignalHook
-from framework.rl.source import LocalPolicy, Rollouts, RolloutSource, check_rollout
+from framework.rl.source import LocalPolicy, Policy, Rollouts, RolloutSource, check_rollout
 
 
 class GrpoObjective(Objective):
@@ -51,7 +52,12 @@ class GrpoObjective(Objective):
         super().__init__(cfg, source, runtime, tokenized)
         self.settings = settings = cfg.train.rollout or Rollout()
         self.rollout_source = RolloutSource(cfg, tokenized.encoder, source.positions)
-        self.server = None if settings.engine == "local" else ServedModel(settings.engine, tokenized.tokenizer)
+        self.server: ServedModel | None = None
+        self.in_process: InProcessModel | None = None
+        if isinstance(settings.engine, VllmEngine):
+            self.server = ServedModel(settings.engine, tokenized.tokenizer)
+        elif isinstance(settings.engine, InProcessVllm):
+            self.in_process = InProcessModel(settings.engine, tokenized.tokenizer, self._longest_request)
         self.lookahead = PendingSteps() if settings.lag else None
 
     @classmethod
@@ -61,7 +67,10 @@ class GrpoObjective(Objective):
             checker.add("evaluation.generation", "validation samples as train.rollout says. Remove this section.")
 
     def hooks(self) -> list[Hook]:
-        return [SignalHook(lambda: self.latest_rollouts), RolloutLogHook(lambda: self.latest_rollouts)]
+        hooks: list[Hook] = [SignalHook(lambda: self.latest_rollouts), RolloutLogHook(lambda: self.latest_rollouts)]
+        if self.in_process is not None:
+            hooks.append(StopVllmHook(self.in_process))
+        return hooks
 
     def users_components(self) -> list[object]:
         return self.rollout_source.users_components()
@@ -94,18 +103,25 @@ class GrpoObjective(Objective):
         longest = self.data.longest + from_reset + self.settings.max_new_tokens
         return min(longest, self.source.positions or longest)
 
+    def _largest_episode(self) -> int:
+        """A template may write an earlier turn otherwise than it was drawn, and the tree then holds both."""
+        has_turns = self.settings.tools or self.settings.environment
+        return self.longest_sequence() + (self.settings.max_new_tokens if has_turns else 0)
+
+    def _longest_request(self) -> int:
+        largest = self._largest_episode()
+        return min(largest, self.source.positions or largest)
+
     def workload(self) -> Workload:
         workload = super().workload()
         rewards = [one for one in self.rollout_source.scorer.functions.values() if isinstance(one, Reward)]
-        has_turns = self.settings.tools or self.settings.environment
-        servers = [self.server] if self.server else []
+        samplers = [one for one in (self.server, self.in_process) if one is not None]
         return replace(
             workload,
-            # A template may write an earlier turn otherwise than it was drawn, and the tree then holds both.
-            largest_unit=workload.longest_sequence + (self.settings.max_new_tokens if has_turns else 0),
+            largest_unit=self._largest_episode(),
             # A CPU is as fast on a few completions as on many, and a long prompt may exceed this size anyway.
             ideal_tokens=self.runtime.short_rows_max_tokens,
-            companions=(*workload.companions, *servers, *rewards),
+            companions=(*workload.companions, *samplers, *rewards),
         )
 
     # A step
@@ -123,7 +139,7 @@ class GrpoObjective(Objective):
 
     def _sample(self, rows: Sequence[Example], step: int, engine: Engine) -> SampledStep:
         """Return the step of this number, whose episodes the present weights sample."""
-        policy = LocalPolicy(engine, self.settings) if self.server is None else self._served(self.server, engine)
+        policy = self._policy(engine)
         count = self.settings.num_generations
         seed = self.cfg.train.seed, step
         return self._as_step(self.rollout_source.rollouts(rows, count, seed, policy, _state(engine, step)), engine)
@@ -143,6 +159,14 @@ class GrpoObjective(Objective):
         seed = self.cfg.train.seed, step
         playing = self.rollout_source.playing(rows, self.settings.num_generations, seed, policy, _state(engine, step))
         return OverlappedRollouts(playing, policy, receive)
+
+    def _policy(self, engine: Engine) -> Policy:
+        if self.server is not None:
+            return self._served(self.server, engine)
+        local = LocalPolicy(engine, self.settings)
+        if self.in_process is not None:
+            return InProcessPolicy(self.in_process, engine, local.sampling, local.stop_tokens)
+        return local
 
     def _served(self, server: ServedModel, engine: Engine) -> ServedPolicy:
         local = LocalPolicy(engine, self.settings)

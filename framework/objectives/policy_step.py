@@ -14,7 +14,7 @@ from framework.losses import PolicyLoss, PolicyTotals
 from framework.models.forward.heads.labels import LabelHead
 from framework.rl.episodes import Episode
 from framework.rl.importance import compare
-from framework.rl.vllm import ServedSample
+from framework.rl.vllm_requests import ServedSample
 
 ByEpisode = dict[int, np.ndarray]
 """A value for each label of some episodes, by the episode's index."""
@@ -30,7 +30,7 @@ class PolicyTargets(Targets):
     reference_logps: np.ndarray | None
     """The log-probabilities under the reference model."""
     corrections: np.ndarray | None
-    """The importance weights for a server whose distribution differs from the trained model's."""
+    """The importance weights for vLLM, whose distribution differs from the trained model's."""
 
 
 def policy_step(

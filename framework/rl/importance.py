@@ -1,14 +1,22 @@
-"""Compares a server's probabilities with the trained model's: weights for a small difference, and a stop for more."""
+"""Compares vLLM's probabilities with the trained model's: weights for a small difference, and a stop for more."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from framework.config import VllmEngine
+from framework.config import InProcessVllm, VllmEngine
 from framework.core import StepNotTaken
 
 _LEAST_MEAN_WEIGHT = 0.5
+_ADVICE_FOR_A_SERVER = (
+    "Start the server on the same model, without flags that change it, such as --hf-overrides or --kv-cache-dtype, "
+    "and let no other run use it. If rounding is the cause, start it with --dtype float16 or float32"
+)
+_ADVICE_IN_PROCESS = (
+    "If vLLM computes this model otherwise than transformers does, start anew with train.rollout.engine=local. If "
+    "rounding is the cause, set train.rollout.engine.dtype to fp16 or fp32"
+)
 
 
 @dataclass(frozen=True)
@@ -19,19 +27,18 @@ class Comparison:
     metrics: dict[str, float]
 
 
-def compare(log_ratios: Sequence[np.ndarray], settings: VllmEngine) -> Comparison:
-    """Return the weights, given each completion's log-probabilities under the trained model minus the server's.
+def compare(log_ratios: Sequence[np.ndarray], settings: VllmEngine | InProcessVllm) -> Comparison:
+    """Return the weights, given each completion's log-probabilities under the trained model minus vLLM's.
 
     Raises:
-        StepNotTaken: The server runs another model, or the weights would take away most of the gradient.
+        StepNotTaken: vLLM runs another model, or the weights would take away most of the gradient.
     """
     difference = float(np.abs(np.concatenate(log_ratios)).mean())
-    if difference > settings.max_logp_difference:
+    if not difference <= settings.max_logp_difference:  # It is NaN if vLLM has lost a weight.
+        advice = _ADVICE_FOR_A_SERVER if isinstance(settings, VllmEngine) else _ADVICE_IN_PROCESS
         raise StepNotTaken(
-            f"train.rollout.engine: the server's log-probabilities differ from the trained model's by {difference:.3g} "
-            f"nats a token, which is above max_logp_difference ({settings.max_logp_difference:g}). Start it on the "
-            "same model, without flags that change it, such as --hf-overrides or --kv-cache-dtype, and let no other "
-            "run use it. If rounding is the cause, start it with --dtype float16 or float32, or raise "
+            f"train.rollout.engine: vLLM's log-probabilities differ from the trained model's by {difference:.3g} nats "
+            f"a token, which is above max_logp_difference ({settings.max_logp_difference:g}). {advice}, or raise "
             "train.rollout.engine.max_logp_difference. No step is lost."
         )
     weights = [_importance_weights(one, settings) for one in log_ratios]
@@ -45,7 +52,7 @@ def compare(log_ratios: Sequence[np.ndarray], settings: VllmEngine) -> Compariso
     return Comparison(weights, {"engine_logp_difference": difference, "importance_weight": mean_weight})
 
 
-def _importance_weights(log_ratios: np.ndarray, settings: VllmEngine) -> np.ndarray:
+def _importance_weights(log_ratios: np.ndarray, settings: VllmEngine | InProcessVllm) -> np.ndarray:
     if settings.importance_sampling == "none":
         return np.ones_like(log_ratios)
     level, _, treatment = settings.importance_sampling.partition("_")

@@ -2,14 +2,14 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 
-from framework.config import Checker, Rollout, RunConfig, VllmEngine
+from framework.config import Checker, InProcessVllm, Rollout, RunConfig, VllmEngine, parameter_names
 from framework.core import ConfigError, StepNotTaken
 from framework.core.runtime import distributed
 from framework.data import Example, PromptEncoder
@@ -83,13 +83,32 @@ def check_rollout(checker: Checker, train: dict[str, Any]) -> None:
     """Check `rollout` and `rewards` in the config's section `train`, and fill in their defaults."""
     rollout = train["rollout"] = train["rollout"] or checker.section(Rollout, {}, "train.rollout")
     if rollout["engine"] != "local":
-        rollout["engine"] = checker.section(VllmEngine, rollout["engine"], "train.rollout.engine")
+        rollout["engine"] = _check_vllm(checker, rollout["engine"])
     with checker.at(KEY):
         Toolbox(rollout["tools"])
     has_own_rewards = check_environments(checker, rollout)
     if rollout["environment"] and not (has_own_rewards or train["rewards"]):
         checker.add("train.rewards", "missing, and an environment has no get_reward method. Add one of the two.")
     train["rewards"] = check_rewards(checker, train["rewards"], has_environment=bool(rollout["environment"]))
+
+
+def _check_vllm(checker: Checker, given: object) -> dict[str, Any]:
+    """Check `train.rollout.engine`, which is a server's section if it has a `url`."""
+    key = "train.rollout.engine"
+    if not isinstance(given, Mapping):
+        return checker.section(InProcessVllm, {"type": "vllm"}, key)  # The check of `rollout` has reported it.
+    section = {name: value for name, value in given.items() if (name, value) != ("url", None)}
+    kind: type = InProcessVllm
+    other: type = VllmEngine
+    advice = "it is for a server. Add the server's `url`, or remove this key to run vLLM in the training processes."
+    if "url" in section:
+        kind = VllmEngine
+        other = InProcessVllm
+        advice = "it is for vLLM in the training processes. Remove `url`, or make this a flag of `vllm serve`."
+    for name in sorted(section.keys() & parameter_names(other) - parameter_names(kind)):
+        checker.add(f"{key}.{name}", advice)
+        del section[name]
+    return checker.section(kind, section, key)
 
 
 class RolloutSource:

@@ -3,12 +3,10 @@
 import os
 from collections.abc import Collection, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import requests
 from requests.adapters import HTTPAdapter, Retry
 
@@ -16,27 +14,12 @@ from framework.config import Secret, VllmEngine
 from framework.core import StepNotTaken, first_line
 from framework.engine import Feed, Request, Sample, Sampling
 from framework.rl.vllm_info import ServerInfo
+from framework.rl.vllm_requests import sampling_parameters, served_sample
 
 _BUSY_STATUSES = 429, 500, 502, 503, 504
 _ADAPTER_NAME = "espalier-policy"
 _IDLE_SECONDS = 1.0
 _POLL_SECONDS = 0.005
-_PLAIN_SAMPLING = {
-    "repetition_penalty": 1.0,
-    "presence_penalty": 0.0,
-    "frequency_penalty": 0.0,
-    "min_p": 0.0,
-    "watermarking": False,
-    "ignore_eos": True,  # Only the run's stop tokens end a sample.
-}
-"""What a request leaves out, the server takes from its flags or from its model's generation config."""
-
-
-@dataclass
-class ServedSample(Sample):
-    """A server's sample. Its `logprobs` are normalised over the whole vocabulary, at `logprob_temperature`."""
-
-    logprob_temperature: float = 1.0
 
 
 class VllmClient:
@@ -108,12 +91,7 @@ class VllmClient:
         body = {
             "model": self._adapter,
             "prompt": request.prompt.tolist(),
-            "max_tokens": request.limit,
-            "seed": int(np.random.RandomState(request.seed).randint(2**31)),
-            **asdict(sampling),
-            **_PLAIN_SAMPLING,
-            "stop_token_ids": list(stop_tokens),
-            "logprobs": 0,
+            **sampling_parameters(request, sampling, stop_tokens),
             "return_token_ids": True,
         }
         answer = self._ask("POST", "/v1/completions", body)
@@ -123,15 +101,14 @@ class VllmClient:
             logprobs = list(map(float, choice["logprobs"]["token_logprobs"]))
         except (LookupError, TypeError, ValueError):
             raise self._failure("gave no token ids with log-probabilities. Use vLLM 0.36 or later") from None
-        is_whole = tokens and (tokens[-1] in stop_tokens or len(tokens) == request.limit)
-        if not (is_whole and len(tokens) == len(logprobs) <= request.limit):
+        sample = served_sample(tokens, logprobs, self.info.logprob_temperature(sampling))
+        if not sample.is_whole(request, stop_tokens):
             raise self._failure(
                 f"ended a sample after {len(tokens)} of {request.limit} tokens and without a stop token, for the "
                 f"reason {choice.get('finish_reason')!r}. Start it with --generation-config vllm, and without "
                 "--override-generation-config"
             )
-        # The mean surprise of the drawn tokens estimates the entropy.
-        return ServedSample(tokens, -sum(logprobs), logprobs, self.info.logprob_temperature(sampling))
+        return sample
 
     def _ask(
         self, method: str, route: str, body: Mapping[str, object] | None = None, query: str = "", advice: str = ""

@@ -9,10 +9,9 @@ from typing import Any, Self
 
 from framework.core import ModelConfig, Precision
 from framework.engine import Sampling
+from framework.rl.vllm_requests import temperature_problems
 
 _PRECISIONS: dict[str, Precision] = {"torch.float32": "fp32", "torch.bfloat16": "bf16", "torch.float16": "fp16"}
-_LOWEST_TEMPERATURE = 0.01  # vLLM silently raises a lower one to this.
-_HIGHEST_TEMPERATURE = 2.0
 _MODEL_KEYS = (
     "vocab_size",
     "hidden_size",
@@ -77,11 +76,7 @@ class ServerInfo:
 
     def problems(self, sampling: Sampling) -> Iterator[str]:
         """Yield what keeps it from sampling for a run, each with its key and its fix."""
-        if not _LOWEST_TEMPERATURE <= sampling.temperature <= _HIGHEST_TEMPERATURE:
-            yield (
-                f"train.rollout.temperature: vLLM samples at {_LOWEST_TEMPERATURE:g} to {_HIGHEST_TEMPERATURE:g}, and "
-                f"not at {sampling.temperature:g}. Choose one of those, or set train.rollout.engine=local."
-            )
+        yield from temperature_problems(sampling.temperature)
         if self.logprobs_mode not in ("raw_logprobs", "processed_logprobs"):
             yield (
                 f"train.rollout.engine: the server gives {self.logprobs_mode}, and no log-probabilities. Start it "

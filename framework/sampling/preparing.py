@@ -34,7 +34,7 @@ def build_quiet_trainer(cfg: Config, output: Path, first_day: str | None) -> Epo
     # Nothing can lie inside a file. The reference model serves only the loss.
     cfg.merge_from_dict({"train.work_dir": str(output / "unused"), "train.loss": None, "ref_model": None})
     if cfg.safe_get("train.rollout.engine.type") == "vllm":
-        say("sampling in these processes, as validation does, so that the vLLM server's weights stay as they are")
+        say("sampling in these processes, as validation does, and not with vLLM, so that a server keeps its weights")
         cfg.train.rollout.engine = "local"
     if first_day and cfg.safe_get("preprocessor.date", "auto") == "auto":
         cfg.merge_from_dict({"preprocessor.date": first_day})

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import torch
 
-from framework.config import RunConfig
+from framework.config import RunConfig, VllmEngine
 from framework.core import ConfigError
 from framework.core.owned import Record
 from framework.core.runtime import distributed
@@ -130,7 +130,7 @@ def _export_bytes(run: PlannedRun) -> int:
     # A best model is written beside the one that it replaces, and the one that the last checkpoint knows. The weights
     # for a server are written beside the last step's.
     copies = 3 if train.checkpoint.best is not None else int(train.export.enabled)
-    is_served = _is_online(run) and train.rollout is not None and train.rollout.engine != "local"
+    is_served = _is_online(run) and train.rollout is not None and isinstance(train.rollout.engine, VllmEngine)
     return (copies * entries + 2 * size.parameters * is_served) * dtype.itemsize
 
 

@@ -33,6 +33,7 @@ EXTRA_FOLDERS = {
     "mlflow": "hooks",
     "npu": "ops",
     "swanlab": "hooks",
+    "vllm": "rl",
     "wandb": "hooks",
 }
 # These extras' packages are imported by different folders.

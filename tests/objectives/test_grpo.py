@@ -209,7 +209,7 @@ def test_validation_rewards_rise_and_reach_the_report(make, espalier):
         ("grpo", {"train.rewards": ["math", "math"]}, "Give one of them a 'name'"),
         ("grpo", {"train.rewards": {"type": "regex", "pattern": "("}}, "not a regular expression"),
         ("grpo", {**BASE, "train.rollout.num_generations": 1}, "train.rollout.num_generations"),
-        ("grpo", {**BASE, "train.rollout.engine": {"type": "vllm"}}, "engine.url: missing"),
+        ("grpo", {**BASE, "train.rollout.engine": {"type": "vllm", "retries": 1}}, "Add the server's `url`"),
         ("grpo", {**BASE, "train.rollout.tools": ["absent"]}, "'absent' is not in TOOLS"),
         ("grpo", {**BASE, "train.loss": {"type": "rloo", "scale_rewards": "none"}}, "means nothing for rloo"),
         ("grpo", {**BASE, "ref_model": "acme/other", "train.loss": "sigmoid"}, "no PolicyLoss"),

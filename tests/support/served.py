@@ -1,4 +1,4 @@
-"""Runs that sample on a vLLM server, real or not, and the gradient that they should have."""
+"""Runs that sample with vLLM, real or not, and the gradient that they should have."""
 
 import torch
 
@@ -6,10 +6,22 @@ from tests.support import online, oracle
 from tests.support.runs import first_step
 
 
+# The real vLLM has only these kernels on the CPU.
+IN_PROCESS = {
+    "enforce_eager": True,
+    "max_num_seqs": 32,
+    "max_num_batched_tokens": 512,
+    "kernel_config": {"enable_jit_warmup": False},
+    "compilation_config": {"custom_ops": ["none"]},
+}
+
+
 def options(url, rollout=None, **engine):
+    """Without a `url`, vLLM runs in the training process."""
+    engine = ({"url": url} if url else IN_PROCESS) | engine
     return {
         "train.rewards": online.REWARD,
-        "train.rollout": online.ROLLOUT | (rollout or {}) | {"engine": {"type": "vllm", "url": url, **engine}},
+        "train.rollout": online.ROLLOUT | (rollout or {}) | {"engine": {"type": "vllm", **engine}},
         "train.dataloader.global_batch_size": 2,
         "train.optimizer": {"lr": 0.05, "options": {"grad_clip": None}},
         "train.work_dir": "run",

@@ -16,7 +16,7 @@ from peft import PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM
 
 RECORDED = json.loads(Path(__file__).with_name("vllm_replies.json").read_text())["servers"]
-_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 
 def _recorded(name, server="default"):
@@ -119,9 +119,8 @@ class VllmServer(ThreadingHTTPServer):
         self.adapters[name] = PeftModel.from_pretrained(copy.deepcopy(self._model), folder)
         return _recorded("load adapter", "flags")
 
-    @torch.no_grad()
     def _complete(self, body):
-        settings = {key: body.get(key, self.generation.get(key, default)) for key, default in _SAMPLING.items()}
+        settings = {key: body.get(key, self.generation.get(key, default)) for key, default in SAMPLING.items()}
         if settings["temperature"] > 2:
             return _recorded("too hot")
         if len(body["prompt"]) + body["max_tokens"] > self.settings["max_model_len"]:
@@ -134,16 +133,25 @@ class VllmServer(ThreadingHTTPServer):
         stops = set(body.get("stop_token_ids", ()))
         if not body.get("ignore_eos"):
             stops.update(torch.tensor(self.generation["eos_token_id"]).flatten().tolist())
-        generator, tokens, logprobs = torch.Generator().manual_seed(body["seed"]), [], []
-        while len(tokens) < min(body["max_tokens"], self.most_tokens) and not stops.intersection(tokens):
-            raw = model(torch.tensor([body["prompt"] + tokens])).logits[0, -1].float() / self.skew
-            processed = _processed(raw, tokens, **settings)
-            tokens.append(int(torch.multinomial(processed.softmax(-1), 1, generator=generator)))
-            reported = processed if self.settings["logprobs_mode"].startswith("processed") else raw
-            logprobs.append(float(reported.log_softmax(-1)[tokens[-1]]))
+        limit = min(body["max_tokens"], self.most_tokens)
+        mode = self.settings["logprobs_mode"]
+        tokens, logprobs = draw(model, body["prompt"], limit, stops, body["seed"], settings, mode, self.skew)
         reason = "stop" if tokens[-1] in stops else "length"
         choice = {"token_ids": tokens, "finish_reason": reason, "logprobs": {"token_logprobs": logprobs}}
         return 200, {"choices": [choice]}
+
+
+@torch.no_grad()
+def draw(model, prompt, limit, stops, seed, settings, logprobs_mode, skew=1.0):
+    """Return the tokens of one sample, and their log-probabilities."""
+    generator, tokens, logprobs = torch.Generator().manual_seed(seed), [], []
+    while len(tokens) < limit and not stops.intersection(tokens):
+        raw = model(torch.tensor([prompt + tokens])).logits[0, -1].float() / skew
+        processed = _processed(raw, tokens, **settings)
+        tokens.append(int(torch.multinomial(processed.softmax(-1), 1, generator=generator)))
+        reported = processed if logprobs_mode.startswith("processed") else raw
+        logprobs.append(float(reported.log_softmax(-1)[tokens[-1]]))
+    return tokens, logprobs
 
 
 def _processed(raw, drawn, temperature, top_p, top_k, presence_penalty, frequency_penalty):

@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import time
+import tomllib
 import venv
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,6 +16,7 @@ import requests
 
 VLLM = "vllm==0.36.0"
 TORCH = "torch==2.13.0"
+LAUNCH = Path(__file__).with_name("launch.py")
 _START_SECONDS = 600
 _FOR_CUDA = (
     "torch",
@@ -30,7 +32,8 @@ _FOR_CUDA = (
     "humming",
 )
 """How the names begin of the requirements that are left out."""
-_VARIABLES = {
+_FOR_TESTS = "bitsandbytes", "pytest", "sentence-transformers"
+VARIABLES = {
     # Nothing leaves the machine.
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -59,7 +62,7 @@ _FLAGS = (
 
 
 def build(environment: Path, torch_index: str | None) -> None:
-    """Make a virtual environment with vLLM, and its requirements less those for CUDA."""
+    """Make a virtual environment with vLLM, its requirements less those for CUDA, and those of Espalier."""
     venv.create(environment, symlinks=True, with_pip=True)
 
     def pip(*arguments: str) -> None:
@@ -69,7 +72,9 @@ def build(environment: Path, torch_index: str | None) -> None:
     pip("install", "--no-deps", VLLM)
     (installed,) = metadata.distributions(name="vllm", path=list(map(str, environment.glob("lib/*/site-packages"))))
     needed = [line for line in installed.requires or () if not line.lower().startswith(_FOR_CUDA)]
-    pip("install", "--no-warn-conflicts", TORCH, *(line for line in needed if "extra ==" not in line))
+    needed = [line for line in needed if "extra ==" not in line]
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    pip("install", "--no-warn-conflicts", TORCH, *needed, *project["dependencies"], *_FOR_TESTS)
     pip("uninstall", "--yes", "triton")  # With it, vLLM would choose kernels that need a GPU.
 
 
@@ -80,9 +85,8 @@ def serving(environment: Path, model: str, flags: Sequence[str] = (), port: int 
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         probe.bind(("127.0.0.1", port))
         port = probe.getsockname()[1]
-    launch = Path(__file__).with_name("launch.py")
-    command = [str(environment / "bin/python"), str(launch), "serve", model, f"--port={port}", *_FLAGS, *flags]
-    process = subprocess.Popen(command, env=os.environ | _VARIABLES)
+    command = [str(environment / "bin/python"), str(LAUNCH), "serve", model, f"--port={port}", *_FLAGS, *flags]
+    process = subprocess.Popen(command, env=os.environ | VARIABLES)
     url = f"http://127.0.0.1:{port}"
     try:
         _wait_until_healthy(url, process)
