@@ -14,6 +14,7 @@ from framework.core.files import sync, writing
 Line = Mapping[str, Any]
 ROLLOUTS = "rollouts"
 # The folder beside the log from which a server reads the present weights during a run.
+SERVED_PATCHES = "rollout_patches"
 SERVED_WEIGHTS = "rollout_weights"
 # The file beside the log with the id that each experiment tracker knows the run by.
 TRACKED_RUNS = "trackers.json"

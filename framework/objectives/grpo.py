@@ -21,8 +21,8 @@ from framework.objectives.pending_steps import PendingSteps, SampledStep
 from framework.objectives.policy_step import PolicyTargets, policy_step
 from framework.objectives.prompt_reader import PromptReader
 from framework.rl.episodes import EVALUATION_STEP
-from framework.rl.hooks import RolloutLogHook
-from framework.rl.in_process.policy import InProcessModel, InProcessPolicy, StopVllmHook
+from framework.rl.hooks import CleanUpHook, RolloutLogHook
+from framework.rl.in_process.policy import InProcessModel, InProcessPolicy
 from framework.rl.overlap import OverlappedRollouts
 from framework.rl.records import episode_values, rollout_lines, step_metrics
 from framework.rl.rewards import Reward
@@ -69,7 +69,9 @@ class GrpoObjective(Objective):
     def hooks(self) -> list[Hook]:
         hooks: list[Hook] = [SignalHook(lambda: self.latest_rollouts), RolloutLogHook(lambda: self.latest_rollouts)]
         if self.in_process is not None:
-            hooks.append(StopVllmHook(self.in_process))
+            hooks.append(CleanUpHook(self.in_process.stop))
+        if self.server is not None:
+            hooks.append(CleanUpHook(self.server.forget))
         return hooks
 
     def users_components(self) -> list[object]:

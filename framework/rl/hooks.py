@@ -1,4 +1,4 @@
-"""The hook that keeps the files of online training."""
+"""The hooks that keep the files of online training, and clear up after it."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 
 from framework.core import warn
 from framework.core.files import is_in_place, writing
-from framework.core.log import ROLLOUTS, SERVED_WEIGHTS
+from framework.core.log import ROLLOUTS, SERVED_PATCHES, SERVED_WEIGHTS
 from framework.core.owned import Record, remove_folder
 from framework.core.runtime import distributed
 from framework.hooks import Hook, Priority, Trainer
@@ -18,6 +18,16 @@ _STEPS_WITHOUT_SIGNAL = 10
 # The most that a run keeps of its rollouts. The first step's and the latest always stay.
 MAX_ROLLOUT_BYTES = 2**30
 MAX_ROLLOUT_FILES = 1000
+
+
+@dataclass(eq=False)
+class CleanUpHook(Hook):
+    """Calls `clean_up` when training ends, for whatever reason, while the ranks are still connected."""
+
+    clean_up: Callable[[], None]
+
+    def before_run(self, trainer: Trainer) -> None:
+        trainer.cleanup.callback(self.clean_up)
 
 
 @dataclass(eq=False)
@@ -66,6 +76,7 @@ class RolloutLogHook(Hook):
 def _remove_served_weights(work_dir: Path) -> None:
     if is_in_place(work_dir):
         remove_folder(work_dir / SERVED_WEIGHTS, work_dir)
+        remove_folder(work_dir / SERVED_PATCHES, work_dir)
 
 
 def _remove_oldest_rollouts(record: Record) -> None:

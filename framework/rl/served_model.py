@@ -1,22 +1,28 @@
 """The copy of the trained model that a vLLM server samples from."""
 
-from collections.abc import Callable, Collection
+from collections import deque
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TypeVar, cast
 
 from framework.config import Export, Rollout, VllmEngine
 from framework.core import ConfigError, Model, Tokenizer
 from framework.core.files import writing
-from framework.core.log import SERVED_WEIGHTS
+from framework.core.log import SERVED_PATCHES, SERVED_WEIGHTS
 from framework.core.owned import staged_folder
 from framework.core.runtime import distributed
+from framework.core.runtime.device import DTYPES
 from framework.engine import Companion, Engine, Feed, ModelSetup, Sampling
 from framework.models import ModelSource, RunSummary
 from framework.models.half_precision import without_dither
+from framework.rl.policy_weights import NamedTensor, PolicyWeights
 from framework.rl.served_adapter import ServedAdapter, with_zero_adapter
+from framework.rl.served_patches import ServedPatches
 from framework.rl.vllm import VllmClient
 
+T = TypeVar("T")
 _MODEL_TO_SERVE = "model_to_serve"
 
 
@@ -50,6 +56,8 @@ class ServedModel(Companion):
         self.client = VllmClient(settings)
         self.tokenizer = tokenizer
         self._has_base = False
+        self._patches: ServedPatches | None = None
+        self._patched_weights: PolicyWeights | None = None
 
     def load(self, setup: ModelSetup) -> None:
         """Refuse a server that cannot sample as the run asks."""
@@ -66,8 +74,42 @@ class ServedModel(Companion):
     def update(self, engine: Engine) -> None:
         """Give the server the present weights, through files in the work folder.
 
-        If it takes adapters, it gets the base model once, and then the adapter alone. Otherwise that is merged.
+        If it takes adapters or patches, it gets the whole model once, and then the adapter alone or what has changed.
         """
+        if self._patched_weights is not None:
+            _on_main_with(self._patched_weights, self._send_patches)
+            return
+        info = distributed.run_on_main(lambda: self.client.info)
+        if not (info.takes_patches and engine.setup.source.saves_stock_files):
+            self._send_files(engine)
+            return
+        work_dir = Path(engine.cfg.train.work_dir).expanduser()
+        distributed.run_on_main(partial(self._meet_patched_server, work_dir / SERVED_PATCHES))
+        self._send_files(engine)
+        weights = PolicyWeights(engine, DTYPES[info.dtype])
+        if _on_main_with(weights, partial(self._begin_patches, work_dir / SERVED_WEIGHTS)):
+            self._patched_weights = weights
+
+    def forget(self) -> None:
+        """Send the whole model next. Once training has ended, its files are gone, and the server may get others."""
+        self._has_base = False
+        self._patches = None
+        self._patched_weights = None
+
+    def _meet_patched_server(self, folder: Path) -> None:
+        self._patches = ServedPatches(self.client, folder)
+
+    def _begin_patches(self, folder: Path, weights: Iterable[NamedTensor]) -> bool:
+        assert self._patches is not None
+        return self._patches.begin(folder, weights)
+
+    def _send_patches(self, weights: Iterable[NamedTensor]) -> None:
+        assert self._patches is not None
+        _fill(self._patches.folder, partial(self._patches.write, self._patches.changes(weights)))
+        self._patches.send()
+
+    def _send_files(self, engine: Engine) -> None:
+        """Send the adapter alone if the server takes it and has the base model, and else the whole merged model."""
         engine.dither.repair()
         is_quantized = engine.setup.source.frozen_format is not None
         model = engine.strategy.whole_model(trained_only=is_quantized or self._has_base)
@@ -120,6 +162,19 @@ class ServedModel(Companion):
             model = without_dither(model, rounding.dither, stays_fp32=not source.saves_stock_files)
         summary = RunSummary(engine.step, engine.workload.stop_tokens, engine.workload.longest_sequence, source.name)
         source.save(model, self.tokenizer, summary, folder, Export(merge_lora=True, dtype=self.client.info.dtype))
+
+
+def _on_main_with(weights: PolicyWeights, use: Callable[[Iterable[NamedTensor]], T]) -> T:
+    """Call `use` on rank 0, while the other ranks take part in gathering the weights. All get its result."""
+    tensors = iter(weights)
+
+    def run() -> T | None:
+        try:
+            return use(tensors) if distributed.is_main() else None
+        finally:
+            deque(tensors, maxlen=0)
+
+    return cast(T, distributed.run_on_all_ranks(run)[0])
 
 
 def _fill(folder: Path, write: Callable[[Path], None]) -> None:

@@ -20,10 +20,11 @@ _BUSY_STATUSES = 429, 500, 502, 503, 504
 _ADAPTER_NAME = "espalier-policy"
 _IDLE_SECONDS = 1.0
 _POLL_SECONDS = 0.005
+_ADVICE_ON_PATCHES = "Restart it, and if this happens again, without --weight-transfer-config"
 
 
 class VllmClient:
-    """Talks to one server. Every request may be repeated safely, and is, if it fails or takes too long."""
+    """Talks to one server. A request that fails or takes too long is repeated, which never changes its effect."""
 
     def __init__(self, settings: VllmEngine) -> None:
         self.settings = settings
@@ -68,6 +69,31 @@ class VllmClient:
         self._ask("POST", "/v1/load_lora_adapter", body, advice=_advice_on_reading(folder))
         self._adapter = _ADAPTER_NAME
         self._forget_prefixes()
+
+    def weights_label(self) -> str:
+        """Return the text that a client has last attached to the server's weights."""
+        return str(self._ask("GET", "/weight_info")["weight_version"])
+
+    def label_weights(self, label: str) -> None:
+        """Attach a text to the server's weights."""
+        self._ask("POST", "/update_weight_version", {"new_version": label})
+
+    def expect_patches(self, folder: Path) -> None:
+        """Make the server apply the patches in `folder`, from the first on, to the model that it has last loaded."""
+        body = {"init_info": {"patch_dir": str(folder.resolve()), "base_version": 0}}
+        self._ask("POST", "/init_weight_transfer_engine", body, advice=_ADVICE_ON_PATCHES)
+
+    def apply_patches(self, folder: Path, version: int, label: str) -> None:
+        """Bring the server's weights to this version, and make it forget what the earlier ones have computed."""
+        advice = f"{_advice_on_reading(folder)}. {_ADVICE_ON_PATCHES}"
+        self._ask("POST", "/start_weight_update", advice=_ADVICE_ON_PATCHES)
+        self._ask("POST", "/update_weights", {"update_info": {"version": version}}, advice=advice)
+        self.end_update(label)
+        self._forget_prefixes()
+
+    def end_update(self, label: str | None = None) -> None:
+        """End the update of the weights that is under way, and give them the `label` if there is one."""
+        self._ask("POST", "/finish_weight_update", {"weight_version": label}, advice=_ADVICE_ON_PATCHES)
 
     def _forget_prefixes(self) -> None:
         answer = self._ask("POST", "/reset_prefix_cache")

@@ -41,6 +41,7 @@ class ServerInfo:
         model: The folder or the hub id that it was started on, or None if flags have changed that model's config.
         is_untied: Whether it has untied the output layer, against that config, because the files have one.
         max_adapter_rank: The highest rank of an adapter that a client may load, which is 0 if it takes none.
+        takes_patches: Whether it can be sent only the entries of its weights that have changed.
     """
 
     logprobs_mode: str
@@ -51,6 +52,7 @@ class ServerInfo:
     model: str | None
     is_untied: bool
     max_adapter_rank: int
+    takes_patches: bool
 
     @classmethod
     def parse(cls, reply: Mapping[str, Any]) -> Self:
@@ -59,6 +61,7 @@ class ServerInfo:
         model = config["model_config"]
         lora = config["lora_config"]
         takes_adapters = lora and not lora["target_modules"] and reply["vllm_env"]["VLLM_ALLOW_RUNTIME_LORA_UPDATING"]
+        transfer = config["weight_transfer_config"]
         return cls(
             model["logprobs_mode"],
             int(model["max_model_len"]),
@@ -68,6 +71,7 @@ class ServerInfo:
             None if model["hf_overrides"] or model["hf_config_path"] else model["model"],
             model["word_embeddings_untied_by_checkpoint"],
             lora["max_lora_rank"] if takes_adapters else 0,
+            bool(transfer) and transfer["backend"] == "sparse_disk" and not lora,  # vLLM cannot do both.
         )
 
     def logprob_temperature(self, sampling: Sampling) -> float:

@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote
 from framework.config import MODEL_ROLES, RunConfig
 from framework.core import ConfigError, UserError
 from framework.core.files import read_json_file, writing
-from framework.core.log import SERVED_WEIGHTS
+from framework.core.log import SERVED_PATCHES, SERVED_WEIGHTS
 from framework.core.model_files import opens_folder
 from framework.core.owned import RECORD, Record, keep_aside, remove_empty_parents, remove_folder
 from framework.run.exports import RunExports
@@ -101,7 +101,7 @@ def remove_run_set_aside(work_dir: Path) -> None:
 def _records(work_dir: Path) -> list[Record]:
     """Return the records of the run's checkpoints and exports, and last that of the work folder itself."""
     folders = [*sorted(work_dir.glob("checkpoints/step-*")), *RunExports(work_dir).folders()]
-    folders += [work_dir / REFERENCE, work_dir / SERVED_WEIGHTS]
+    folders += [work_dir / REFERENCE, work_dir / SERVED_WEIGHTS, work_dir / SERVED_PATCHES]
     folders = [path for path in folders if path.parent == work_dir or path.name.removeprefix("step-").isdecimal()]
     own = Record.read(work_dir)
     own.files |= {path.relative_to(work_dir).as_posix(): [] for path in work_dir.glob(EVENT_FILES)}

@@ -16,7 +16,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support import families, online, oracle, ranks, sentences, tiny
+from tests.support import families, online, oracle, ranks, sentences, served, tiny
 from tests.support.gpt3 import write_gpt3
 from tests.support.runs import ROWS, read_log, without_timings
 from tests.support.vllm_mock import VllmServer
@@ -59,6 +59,8 @@ _LORA = {"model.lora": {"r": 4}, "train.activation_checkpointing": True}
 _GENERATE = {"evaluation": {"metrics": ["ppl", "text-gen-metric"], "generation": {"max_new_tokens": 3}}}
 _SEVERAL_PASSES = {"train.dataloader": {"global_batch_size": 9, "max_tokens": 30}, "train.max_iters": 3}
 _ONLINE = {"train.rewards": online.REWARD, "train.rollout": online.ROLLOUT | {"temperature": 0.9}}
+_IN_PROCESS = {**_ONLINE, "train.rollout.engine": {"type": "vllm"}}
+_MERGED_NF4 = {"model.quantization": "nf4", "train.export.merge_into": "quantized"}
 _IDLE = {"train.rewards": {"type": "regex", "pattern": "never this"}, "train.rollout.patience": None}
 _DICE = {
     "plugins": [str(ranks.ROOT / "tests/support/dice.py")],
@@ -77,6 +79,8 @@ RECIPES = {
     "grpo_lora": ("grpo", "qwen3", {**_ONLINE, **_LORA, "train.loss.type": "rloo"}),
     "grpo_environment": ("grpo", "llama", _DICE),
     "grpo_lag": ("grpo", "llama", {**_ONLINE, "train.rollout.lag": 1, "train.loss.beta": 0.1}),
+    "grpo_vllm": ("grpo", "llama", {**_IN_PROCESS, **_LORA, **_MERGED_NF4}),
+    "tmp_local": ("grpo", "llama", {**_ONLINE, **_LORA, "model.quantization": "nf4"}),
     "grpo_hybrid": ("grpo", "qwen3_5.published", _ONLINE),
     "grpo_idle": ("grpo", "llama", {**_ONLINE, **_IDLE}),
     "distill": ("distill", "llama", {"teacher": "wider", "train.on_policy": 0.5, "train.rollout.max_new_tokens": 4}),
@@ -193,7 +197,7 @@ def _weighted(row, number):
 @functools.cache
 def _server(folder):
     """The stand-in for vLLM that the lagged jobs use, one after another."""
-    return VllmServer(folder, dtype="float32")
+    return VllmServer(folder, dtype="float32", **served.PATCHED)
 
 
 def job(root, recipe, layout=None):

@@ -9,6 +9,8 @@ CASES = [
     *cases(["grpo"], ["ddp", "fsdp", "zero2", "zero3_bare", "sp", "pp", "cp"]),
     *cases(["grpo_lora"], ["fsdp", "zero3", "zero3_bare", "tp", "pp"]),
     *cases(["grpo_environment"], ["ddp", "tp"]),
+    "grpo_vllm-fsdp",
+    "tmp_local-fsdp",
     *["grpo_hybrid-fsdp", "grpo_idle-ddp", "grpo_idle-pp"],
 ]
 

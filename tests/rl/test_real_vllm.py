@@ -1,15 +1,19 @@
 """Training against a real vLLM, if ESPALIER_VLLM_ENV names an environment that `tools/real_vllm.py build` has made."""
 
+import json
 import os
+import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
+from framework import Config
 from framework.core.errors import ConfigError, TrainingError
 from tests.support import online, served, vllm_script
-from tests.support.runs import logged
-from tools.vllm_on_cpu.server import serving
+from tests.support.ranks import ROOT, free_port
+from tests.support.runs import logged, read_log, write_jsonl
+from tools.vllm_on_cpu.server import LAUNCH, VARIABLES, serving
 
 ENVIRONMENT = os.environ.get("ESPALIER_VLLM_ENV")
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not ENVIRONMENT, reason="ESPALIER_VLLM_ENV is not set")]
@@ -101,6 +105,48 @@ class TestExactServerThatTakesAdapters:
     def test_processed_numbers_are_refused_with_top_p(self, trainer, url):
         with pytest.raises(ConfigError, match="without --logprobs-mode"):
             trainer(url, rollout={"top_p": 0.9}).train()
+
+
+class TestExactServerThatTakesPatches:
+    @pytest.fixture(scope="class")
+    def url(self, model):
+        with real(model, dtype="float32", **served.PATCHED) as url:
+            yield url
+
+    @pytest.mark.parametrize("options", [{}, {"model.lora": {"r": 2}, "model.quantization": "nf4"}], ids=str)
+    def test_patches_bring_the_present_weights_also_after_a_kill(self, options, trainer, url, monkeypatch):
+        options = options | served.SIX_SAVED_STEPS
+        served.assert_patches_survive_kills(lambda: trainer(url, options, retries=0), url, monkeypatch)
+
+
+def run_beside_vllm(*arguments, launcher=(), cwd=None):
+    """Run a module with the Python that has vLLM."""
+    command = [Path(ENVIRONMENT).expanduser() / "bin/python", *launcher, LAUNCH, "-m", *arguments]
+    variables = os.environ | VARIABLES | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, env=variables, cwd=cwd, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    return done.stdout + done.stderr
+
+
+def test_the_real_library_passes_the_tests_of_its_stand_in():
+    assert " passed" in run_beside_vllm("pytest", "-q", "tests/rl/test_vllm_in_process.py", cwd=ROOT)
+
+
+@pytest.mark.parametrize("strategy", ["DistributedDataParallel", "FullyShardedDataParallel"])
+def test_two_ranks_with_an_engine_each_give_one_processes_run(strategy, model):
+    cfg = Config({"device": "cpu", "dataset": {"train": write_jsonl("rows.jsonl", online.prompts(6))}})
+    cfg.merge_from_dict(served.options(None) | {"model.name_or_path": model})
+    cfg.merge_from_dict({"train.type": "grpo-trainer", "train.precision": "fp32", "train.optimizer.eps": 1e-3})
+    Path("job.json").write_text(json.dumps(cfg.to_dict()))
+    run_beside_vllm("framework", "train", "job.json", "train.work_dir=single")
+    torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
+    launcher = *torchrun, f"--master-port={free_port()}"
+    output = run_beside_vllm("framework", "train", "job.json", f"parallel.type={strategy}", launcher=launcher)
+    assert "Traceback" not in output
+    for step in (1, 2, 3):
+        ours, singles = ([line["completion_ids"] for line in online.rollouts(one, step)] for one in ("run", "single"))
+        assert ours == singles
+    assert max(line["engine_logp_difference"] for line in read_log("run")) < 1e-4
 
 
 def test_the_advice_for_a_changed_model_works(trainer, saved):

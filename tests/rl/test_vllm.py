@@ -15,8 +15,8 @@ from framework.core.errors import ConfigError, StepNotTaken, TrainingError
 from framework.engine import Sampling
 from framework.rl.importance import compare
 from framework.rl.vllm_info import ServerInfo
-from tests.support import online, oracle, served, vllm_script
-from tests.support.runs import first_step, logged
+from tests.support import online, oracle, served, tiny, vllm_script
+from tests.support.runs import first_step, logged, weights
 from tests.support.vllm_mock import RECORDED, VllmServer
 
 ONE_STEP = {"train.max_iters": 1, "train.export": False}
@@ -141,6 +141,26 @@ def test_each_step_samples_with_the_present_weights(options, enable_lora, whole_
     steps = "".join(route + " " for route in server.routes).split("/reset_prefix_cache /v1/completions")
     assert len(steps) == 4  # No step samples from the cache of earlier weights.
     assert not (run.folder.path / "rollout_weights").exists()
+
+
+@pytest.mark.slow
+def test_patches_bring_the_present_weights_also_after_a_kill(trainer, serve, monkeypatch):
+    server = serve(**EXACT | served.PATCHED)
+    served.assert_patches_survive_kills(lambda: trainer(server, served.SIX_SAVED_STEPS), server.url, monkeypatch)
+    assert server.routes.count("/collective_rpc") == 2
+
+
+@pytest.mark.slow
+def test_small_patches_give_the_very_weights_that_whole_files_do(trainer, serve, tmp_path):
+    tiny.model().bfloat16().save_pretrained(tmp_path / "half")
+    tiny.tokenizer().save_pretrained(tmp_path / "half")
+    options = {"model.name_or_path": str(tmp_path / "half"), "train.optimizer.lr": 1e-6, "train.precision": "bf16"}
+    whole, patched = serve(tmp_path / "half"), serve(tmp_path / "half", **served.PATCHED)
+    for name, server in (("whole", whole), ("patched", patched)):
+        trainer(server, options | {"train.work_dir": name, "train.export": False}).train()
+    assert not weights(whole.models[0])["lm_head.weight"].equal(weights(whole.models[2])["lm_head.weight"])
+    torch.testing.assert_close(weights(patched.models[2]), weights(whole.models[2]), rtol=0, atol=0)
+    assert max(patched.transfer.patch_bytes) < (tmp_path / "half/model.safetensors").stat().st_size / 10
 
 
 # What is refused

@@ -13,16 +13,19 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 
+from framework import ENVIRONMENTS
 from framework.config import InProcessVllm
 from framework.core.errors import ConfigError, TrainingError
 from framework.core.runtime import distributed
 from framework.hooks import Hook
 from framework.memory.plan import GIB
+from framework.models import ModelSource
 from framework.rl.in_process.engine import InProcessEngine
 from framework.rl.in_process.memory import VllmMemory
 from framework.rl.policy_weights import PolicyWeights
-from tests.support import online, served, vllm_library, vllm_script
+from tests.support import online, served, tiny, vllm_library, vllm_script
 from tests.support.runs import KillBefore, Killed, logged, user, weights
 
 IS_REAL = "vllm" in sys.modules  # `tools/vllm_on_cpu/launch.py` has imported it.
@@ -36,8 +39,8 @@ def scattered(completion_ids, **columns):
 
 @pytest.fixture(autouse=True)
 def vllm(monkeypatch):
-    for name, module in {} if IS_REAL else vllm_library.modules().items():
-        monkeypatch.setitem(sys.modules, name, module)
+    if not IS_REAL:
+        vllm_library.install(monkeypatch)
     before = dict(os.environ)
     yield sys.modules["vllm"]
     for name in os.environ.keys() - before.keys():
@@ -123,10 +126,6 @@ def test_weights_that_do_not_arrive_stop_the_run_and_lose_no_step(trainer, monke
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{"train.precision": "bf16"}, {}, LORA], ids=["dithered", "fp32", "lora"])
 def test_half_precision_weights_keep_small_updates_as_an_export_does(options, trainer, saved, tmp_path):
-    from safetensors.torch import load_file
-
-    from tests.support import tiny
-
     tiny.model(**vllm_script.MODEL).bfloat16().save_pretrained(tmp_path / "half")
     tiny.tokenizer().save_pretrained(tmp_path / "half")
     sent = {}
@@ -165,19 +164,20 @@ def test_a_resumed_run_is_the_same_though_vllm_starts_in_another_step(trainer):
 
 
 @pytest.mark.slow
-def test_an_episode_of_several_turns_is_served(trainer):
+def test_an_episode_of_several_turns_is_served(trainer, monkeypatch):
+    @ENVIRONMENTS.register_module(module_name="echo")
     class Echo:
         def reset(self, **row):
-            self.turns = 0
+            self.replies = []
 
-        def step(self, reply):
-            self.turns += 1
-            return None if self.turns == 2 else "Again."
+        def step(self, message):
+            self.replies.append(message)
+            return "Again." if len(self.replies) < 3 else None
 
-    from framework import ENVIRONMENTS
-
-    ENVIRONMENTS.register_module(module_name="echo", module_cls=Echo)
-    (run := trainer(ONE_STEP, {"environment": "echo", "max_new_tokens": 60, "max_reset_tokens": 0})).train()
+    # A random model seldom ends a turn.
+    monkeypatch.setattr(ModelSource, "stop_tokens", lambda source, encoder: [*encoder.stop_tokens, *range(5, 100)])
+    (run := trainer(ONE_STEP, {"environment": "echo", "max_new_tokens": 120, "max_reset_tokens": 0})).train()
+    assert {len(line["turns"]) for line in online.rollouts("run")} == {3}
     assert logged(run, "engine_logp_difference")[0] < 1e-4
 
 

@@ -16,6 +16,7 @@ import traceback
 import warnings
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 
@@ -26,6 +27,7 @@ from framework.core.runtime.crash_stacks import CRASH_STACKS
 from framework.models.forward import compile as compiling
 from framework.models.layers import decoder_layers
 from framework.trainers import TRAINERS, EmbeddingTrainer, SftTrainer
+from tests.support import vllm_library
 from tests.support.runs import KillBefore, Killed
 
 ROOT = Path(__file__).parents[2]
@@ -134,10 +136,10 @@ def run_job(job, work_dir):
         arguments |= {"model": model, "optimizers": (torch.optim.SGD(groups, momentum=0.9), None)}
     trainer = framework.build_trainer(default_args=arguments)
     trainer.register_hook(KillBefore(job.get("kill_before", 0)))
-    try:
+    with pytest.MonkeyPatch.context() as patch, contextlib.suppress(Killed):
+        if job["options"].get("train.rollout.engine") == {"type": "vllm"}:
+            vllm_library.install(patch)
         trainer.train()
-    except Killed:
-        return
 
 
 def free_port():

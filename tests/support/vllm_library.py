@@ -7,6 +7,7 @@ import copy
 import enum
 import os
 import random
+import sys
 import weakref
 from types import ModuleType, SimpleNamespace
 
@@ -105,14 +106,14 @@ class LLM:
         return [SimpleNamespace(request_id=name, outputs=[completion])]
 
 
-def modules():
-    """Return what `sys.modules` needs for `import vllm` to find this."""
+def install(monkeypatch):
+    """Let `import vllm` find this."""
     contents = {
         "vllm": {"LLM": LLM, "__version__": "0.36.0"},
         "vllm.platforms": {"current_platform": SimpleNamespace(device_type="cpu")},
         "vllm.sampling_params": {"SamplingParams": SamplingParams, "RequestOutputKind": RequestOutputKind},
     }
-    made = {name: ModuleType(name) for name in contents}
-    for name, module in made.items():
-        vars(module).update(contents[name])
-    return made
+    for name, values in contents.items():
+        module = ModuleType(name)
+        vars(module).update(values)
+        monkeypatch.setitem(sys.modules, name, module)

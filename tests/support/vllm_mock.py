@@ -13,6 +13,8 @@ from pathlib import Path
 
 import torch
 from peft import PeftModel
+from safetensors import safe_open
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 RECORDED = json.loads(Path(__file__).with_name("vllm_replies.json").read_text())["servers"]
@@ -44,6 +46,50 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
+class _SparseDisk:
+    """The routes of `--weight-transfer-config '{"backend": "sparse_disk"}'`, and the sizes of the patches read."""
+
+    def __init__(self, server):
+        self.server, self.label, self.patch_bytes = server, "default", []
+        self.tensors, self.version, self.loaded, self.is_active = None, 0, 0, False
+
+    def weight_info(self):
+        return {"weight_version": self.label}
+
+    def update_weight_version(self, new_version):
+        self.label = new_version
+
+    def init_weight_transfer_engine(self, init_info):
+        self.folder, self.tensors, self.version = Path(init_info["patch_dir"]), None, init_info["base_version"]
+
+    def start_weight_update(self):
+        assert not self.is_active, "a weight update is already active"
+        self.is_active = True
+
+    def update_weights(self, update_info):
+        assert update_info["version"] >= self.loaded, "versions only move forward"
+        self.tensors = self.tensors or load_file(Path(self.server.folder, "model.safetensors"))
+        for self.version in range(self.version + 1, update_info["version"] + 1):  # noqa: B020
+            path = self.folder / f"patch-{self.version:012d}.safetensors"
+            self.patch_bytes.append(path.stat().st_size)
+            with safe_open(path, "pt") as file:
+                used = Counter()
+                for entry in json.loads(file.metadata()["patches"]):
+                    group = entry["group"]
+                    part = slice(used[group], used[group] + entry["count"])
+                    used[group] = part.stop
+                    indices, values = (file.get_tensor(f"{group}.{name}")[part] for name in ("indices", "values"))
+                    self.tensors[entry["name"]].view(-1)[indices] = values
+        self.loaded = self.version
+        model = copy.deepcopy(self.server.models[-1])
+        model.load_state_dict(self.tensors, strict=not model.config.tie_word_embeddings)
+        self.server.models.append(model)
+
+    def finish_weight_update(self, weight_version=None):
+        assert self.is_active, "no matching start_weight_update"
+        self.is_active, self.label = False, weight_version or self.label
+
+
 class VllmServer(ThreadingHTTPServer):
     """`vllm serve FOLDER`, with its flags as keywords.
 
@@ -71,6 +117,9 @@ class VllmServer(ThreadingHTTPServer):
         self.settings |= flags | ({"dtype": f"torch.{flags['dtype']}"} if "dtype" in flags else {})
         if enable_lora:
             sections["lora_config"] = RECORDED["flags"]["server_info"]["vllm_config"]["lora_config"]
+        if transfer := self.settings.pop("weight_transfer_config", None):
+            sections["weight_transfer_config"] = json.loads(transfer)
+        self.transfer = _SparseDisk(self)
         if load_format:
             sections["load_config"]["load_format"] = load_format
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -91,6 +140,11 @@ class VllmServer(ThreadingHTTPServer):
             return self._load_adapter(body["lora_name"], self.root + body["lora_path"])
         if route == "/v1/completions":
             return self._complete(body)
+        if hasattr(self.transfer, route[1:]):
+            try:
+                return 200, getattr(self.transfer, route[1:])(**body or {}) or {}
+            except (AssertionError, FileNotFoundError) as error:
+                return 500, {"error": {"message": str(error)}}
         return 404, {"detail": "Not Found"}
 
     @property
@@ -110,6 +164,7 @@ class VllmServer(ThreadingHTTPServer):
     def _reload(self, folder):
         if not Path(folder).is_dir():
             return _recorded("unseen folder")
+        self.folder = folder
         self.models.append(self._load(folder))
         return _recorded("load second")
 

@@ -22,6 +22,7 @@ _KEPT_SETTINGS = {
         "word_embeddings_untied_by_checkpoint",
     ),
     "load_config": ("load_format",),
+    "weight_transfer_config": ("backend",),
     "lora_config": ("max_lora_rank", "target_modules"),
 }
 """The part of `/server_info` that is kept. The rest is long, and describes the machine."""

@@ -9,7 +9,6 @@ from framework.core import ConfigError, StepNotTaken, Tokenizer, first_line
 from framework.core.runtime import distributed
 from framework.core.runtime.device import DTYPES, is_out_of_memory
 from framework.engine import Companion, Engine, Feed, ModelSetup, Sampling
-from framework.hooks import Hook, Trainer
 from framework.rl.in_process.engine import InProcessEngine, require_vllm
 from framework.rl.in_process.memory import VllmMemory
 from framework.rl.policy_weights import PolicyWeights
@@ -91,16 +90,6 @@ class InProcessPolicy:
     def serve(self, feed: Feed) -> None:
         """Answer this rank's feed, with vLLM's log-probabilities."""
         self.model.serve(self.engine, feed, self.sampling, self.stop_tokens)
-
-
-@dataclass(eq=False)
-class StopVllmHook(Hook):
-    """Ends vLLM when training ends, for whatever reason, while the ranks are still connected."""
-
-    model: InProcessModel
-
-    def before_run(self, trainer: Trainer) -> None:
-        trainer.cleanup.callback(self.model.stop)
 
 
 def _on_all_ranks(work: Callable[[], None]) -> None:
