@@ -2,7 +2,7 @@
 
 `build` makes a virtual environment with vLLM. `serve` starts its server on loopback, and passes further flags on to
 `vllm serve`. `record` writes the replies that the tests' mock follows. With ESPALIER_VLLM_ENV set to that environment,
-tests/rl/test_real_vllm.py runs against the real server.
+tests/rl/test_real_vllm.py runs against the real server, and the real library.
 """
 
 import argparse

@@ -28,6 +28,7 @@ __all__ = [
     "Export",
     "Fraction",
     "GradClip",
+    "InProcessVllm",
     "Lora",
     "Name",
     "Natural",
@@ -39,7 +40,6 @@ __all__ = [
     "Secret",
     "Share",
     "VllmEngine",
-    "InProcessVllm",
     "parameter_names",
     "parse_overrides",
 ]

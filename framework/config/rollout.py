@@ -92,7 +92,7 @@ class Rollout:
             default="local", metadata=may_change_on_resume(*_CLIENT_KEYS, *_CORRECTION_KEYS, *_SIZE_KEYS, *_KERNEL_KEYS)
         )
     )
-    """`local` samples with the trained model itself, and `{"type": "vllm"}` with vLLM, on a server if it has a `url`."""
+    """`local` samples with the trained model, and `{"type": "vllm"}` with vLLM, on a server if it has a `url`."""
     lag: Annotated[int, pydantic.Field(ge=0, le=1)] = 0
     """With 1, each step samples the next one's episodes before its update, which a server does while it trains."""
 

@@ -155,7 +155,11 @@ def remove_folder(folder: Path, scratch: Path) -> None:
 
 @contextmanager
 def staged_folder(
-    target: Path, scratch: Path, about: Mapping[str, Any] | None = None, by_content: bool = True
+    target: Path,
+    scratch: Path,
+    about: Mapping[str, Any] | None = None,
+    by_content: bool = True,
+    is_lasting: bool = True,
 ) -> Iterator[Path]:
     """Yield an empty folder, whose files replace the recorded ones of `target` once they are completely on disk.
 
@@ -166,6 +170,7 @@ def staged_folder(
         scratch: Where the files are put together. What a killed process has left there is cleared up first.
         about: What the files are made from, for their record.
         by_content: Whether a file that is changed later becomes the user's. Otherwise it only counts as damaged.
+        is_lasting: Whether the files must survive a power cut. Otherwise nothing waits for them to reach the disk.
     """
     require_in_place(scratch)
     scratch.mkdir(parents=True, exist_ok=True)
@@ -175,6 +180,8 @@ def staged_folder(
         yield stage
         require_in_place(scratch)
         _seal(stage, about, by_content)
+        for path in [*stage.rglob("*"), stage] if is_lasting else ():
+            sync(path)
         target.parent.mkdir(parents=True, exist_ok=True)
         if target.exists() or target.is_symlink():
             whole = _whole_name(target, scratch)
@@ -186,7 +193,7 @@ def staged_folder(
 
 
 def _seal(stage: Path, about: Mapping[str, Any] | None, by_content: bool) -> None:
-    """Record all files of a staged folder, give them the umask's permissions, and flush them to the disk."""
+    """Record all files of a staged folder, and give them the umask's permissions."""
     names = files_in(stage)
     mode = stage.stat().st_mode & 0o666  # safetensors makes its files private, whatever the umask.
     for name in names:
@@ -194,8 +201,6 @@ def _seal(stage: Path, about: Mapping[str, Any] | None, by_content: bool) -> Non
             if not (stage / name).is_symlink():
                 (stage / name).chmod(mode)
     Record(stage, {name: [stamp(stage / name)] if by_content else [] for name in names}, dict(about or {})).save()
-    for path in [*stage.rglob("*"), stage]:
-        sync(path)
 
 
 def clear_up(scratch: Path) -> None:

@@ -1,4 +1,4 @@
-"""What online training needs besides the engine: episodes, tools, environments, rewards and the vLLM client."""
+"""What online training needs besides the engine: episodes, tools, environments, rewards and vLLM."""
 
 from framework.rl.environments import ENVIRONMENTS, EnvironmentFault
 from framework.rl.rewards import REWARDS

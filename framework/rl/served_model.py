@@ -146,7 +146,7 @@ class ServedModel(Companion):
         base = source.published_config if source.loaded is None else source.config
         if differences := self.client.info.differences(folder, base):
             lasting = folder.with_name(_MODEL_TO_SERVE).resolve()
-            _fill(lasting, write)
+            _fill(lasting, write, is_lasting=True)
             raise ConfigError(
                 "train.rollout.engine: the server was started on another model than is trained: "
                 f"{'; '.join(differences)}. model.new_tokens and an adapter on a tied output layer change the model "
@@ -177,6 +177,6 @@ def _on_main_with(weights: PolicyWeights, use: Callable[[Iterable[NamedTensor]],
     return cast(T, distributed.run_on_all_ranks(run)[0])
 
 
-def _fill(folder: Path, write: Callable[[Path], None]) -> None:
-    with writing(folder), staged_folder(folder, folder.parent, by_content=False) as stage:
+def _fill(folder: Path, write: Callable[[Path], None], is_lasting: bool = False) -> None:
+    with writing(folder), staged_folder(folder, folder.parent, by_content=False, is_lasting=is_lasting) as stage:
         write(stage)

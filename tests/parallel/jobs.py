@@ -80,7 +80,6 @@ RECIPES = {
     "grpo_environment": ("grpo", "llama", _DICE),
     "grpo_lag": ("grpo", "llama", {**_ONLINE, "train.rollout.lag": 1, "train.loss.beta": 0.1}),
     "grpo_vllm": ("grpo", "llama", {**_IN_PROCESS, **_LORA, **_MERGED_NF4}),
-    "tmp_local": ("grpo", "llama", {**_ONLINE, **_LORA, "model.quantization": "nf4"}),
     "grpo_hybrid": ("grpo", "qwen3_5.published", _ONLINE),
     "grpo_idle": ("grpo", "llama", {**_ONLINE, **_IDLE}),
     "distill": ("distill", "llama", {"teacher": "wider", "train.on_policy": 0.5, "train.rollout.max_new_tokens": 4}),

@@ -10,7 +10,6 @@ CASES = [
     *cases(["grpo_lora"], ["fsdp", "zero3", "zero3_bare", "tp", "pp"]),
     *cases(["grpo_environment"], ["ddp", "tp"]),
     "grpo_vllm-fsdp",
-    "tmp_local-fsdp",
     *["grpo_hybrid-fsdp", "grpo_idle-ddp", "grpo_idle-pp"],
 ]
 

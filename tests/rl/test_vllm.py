@@ -163,6 +163,14 @@ def test_small_patches_give_the_very_weights_that_whole_files_do(trainer, serve,
     assert max(patched.transfer.patch_bytes) < (tmp_path / "half/model.safetensors").stat().st_size / 10
 
 
+def test_no_step_waits_for_the_servers_weights_to_reach_the_disk(trainer, serve, monkeypatch):
+    synced = []
+    monkeypatch.setattr("framework.core.owned.sync", lambda path: synced.append(path.name))
+    trainer(serve(), ONE_STEP).train()
+    assert synced
+    assert "model.safetensors" not in synced
+
+
 # What is refused
 
 

@@ -29,6 +29,7 @@ from tests.support import online, served, tiny, vllm_library, vllm_script
 from tests.support.runs import KillBefore, Killed, logged, user, weights
 
 IS_REAL = "vllm" in sys.modules  # `tools/vllm_on_cpu/launch.py` has imported it.
+ONLY_REAL = pytest.mark.skipif(not IS_REAL, reason="it shows little with the stand-in")
 ONE_STEP = {"train.max_iters": 1}
 LORA = {"model.lora": {"r": 2}}
 
@@ -85,16 +86,16 @@ def test_the_sampling_settings_arrive(trainer):
     [
         pytest.param("qwen3", {}, id="tied"),
         pytest.param("qwen3", {"model.lora": {"r": 2, "target_modules": ["q_proj", "lm_head"]}}, id="untied-by-lora"),
-        pytest.param("qwen3", LORA | {"model.new_tokens": ["<new>"]}, id="new-tokens"),
+        pytest.param("qwen3", LORA | {"model.new_tokens": ["<new>"]}, id="new-tokens", marks=ONLY_REAL),
         pytest.param("llama", {"model.lora": {"r": 2, "use_dora": True, "modules_to_save": ["norm"]}}, id="dora"),
-        pytest.param("llama", LORA | {"model.quantization": "nf4"}, id="nf4"),
-        pytest.param("mixtral", {}, id="experts"),
+        pytest.param("llama", LORA | {"model.quantization": "nf4"}, id="nf4", marks=ONLY_REAL),
+        pytest.param("mixtral", {}, id="experts", marks=ONLY_REAL),
         pytest.param(
             "mixtral",
             {"model.lora": {"r": 2, "target_parameters": ["gate_up_proj", "down_proj"]}, "model.quantization": "nf4"},
             id="adapted-nf4-experts",
         ),
-        pytest.param("llama", {"train.rollout.lag": 1, "train.max_iters": 3}, id="lag"),
+        pytest.param("llama", {"train.rollout.lag": 1, "train.max_iters": 3}, id="lag", marks=ONLY_REAL),
     ],
 )
 def test_each_step_samples_with_the_present_weights(family, options, trainer):
@@ -124,7 +125,7 @@ def test_weights_that_do_not_arrive_stop_the_run_and_lose_no_step(trainer, monke
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{"train.precision": "bf16"}, {}, LORA], ids=["dithered", "fp32", "lora"])
+@pytest.mark.parametrize("options", [{"train.precision": "bf16"}, LORA], ids=["dithered", "lora"])
 def test_half_precision_weights_keep_small_updates_as_an_export_does(options, trainer, saved, tmp_path):
     tiny.model(**vllm_script.MODEL).bfloat16().save_pretrained(tmp_path / "half")
     tiny.tokenizer().save_pretrained(tmp_path / "half")

@@ -8,7 +8,6 @@ from framework.rl.vllm import VllmClient
 from tests.support import online, oracle
 from tests.support.runs import Killed, first_step, logged
 
-
 # The real vLLM has only these kernels on the CPU.
 IN_PROCESS = {
     "enforce_eager": True,
@@ -63,9 +62,10 @@ def assert_patches_survive_kills(trainer, url, monkeypatch):
         end_update(client, label)
 
     ended = []
-    with monkeypatch.context() as patch, pytest.raises(Killed):
+    with monkeypatch.context() as patch:
         patch.setattr(VllmClient, "end_update", killed_at_the_second)
-        trainer().train()
+        with pytest.raises(Killed):
+            trainer().train()
     (run := trainer()).train()
     assert logged(run, "first_step", "start") == [1, 3]
     assert min(logged(run, "grad_norm")[:3]) > 0

@@ -71,13 +71,17 @@ class LLM:
         self.received = {}
 
     def update_weights(self, request):
-        self.received |= {name: tensor.clone() for name, tensor in request["update_info"]["weights"]}
+        self.received |= {name: tensor.to("cpu", copy=True) for name, tensor in request["update_info"]["weights"]}
 
     def finish_weight_update(self):
         if self.config.tie_word_embeddings:
             self.received.pop("lm_head.weight", None)
         self.model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)].from_pretrained(
-            None, config=copy.deepcopy(self.config), state_dict=self.received, dtype=self.dtype, output_loading_info=True
+            None,
+            config=copy.deepcopy(self.config),
+            state_dict=self.received,
+            dtype=self.dtype,
+            output_loading_info=True,
         )
         assert not any(report.values()), report
 

@@ -103,7 +103,8 @@ def _on_all_ranks(work: Callable[[], None]) -> None:
                 raise
             raise StepNotTaken(
                 f"train.rollout.engine: vLLM ran out of memory ({first_line(error)}). Set a smaller "
-                "train.rollout.engine.kv_cache_memory_bytes or max_num_seqs, and run this command again. No step is lost."
+                "train.rollout.engine.kv_cache_memory_bytes or max_num_seqs, and run this command again. No step is "
+                "lost."
             ) from None
 
     distributed.run_on_all_ranks(attempt)
