@@ -28,7 +28,7 @@ def _frozen(annotation: object, value: object) -> object:
         annotation = typing.get_args(annotation)[0]
     members = union_members(annotation)
     if isinstance(value, dict):  # Of several kinds of section, it is the first whose required keys it has.
-        members = sorted(members, key=lambda member: _lacks_required_key(member, value))
+        members = tuple(sorted(members, key=lambda member: _lacks_required_key(member, value)))
     for member in members:
         if isinstance(value, list) and typing.get_origin(member) is tuple:
             return tuple(_frozen(typing.get_args(member)[0], item) for item in value)
