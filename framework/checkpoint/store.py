@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.core import UserError, warn
-from framework.core.files import checksum, write_text, writing
+from framework.core.files import checksums, write_text, writing
 from framework.core.owned import RECORD, remove_folder, staged_folder
 from framework.core.runtime.distributed import (
     entered_on_main,
@@ -194,8 +194,8 @@ def _read_and_verify(path: Path) -> Checkpoint:
         raise state
     names = list(state["files"])
     _require_complete(names, run_on_main(lambda: [file.name for file in path.glob("*.safetensors")]))
-    checksums = map_across_ranks(lambda own_names: [checksum(path / name) for name in own_names], names)
-    for name, actual in zip(names, checksums, strict=True):
+    found = map_across_ranks(lambda own_names: checksums(path / name for name in own_names), names)
+    for name, actual in zip(names, found, strict=True):
         if actual != state["files"][name]:
             raise ValueError(f"{name} has changed since it was written")
     return Checkpoint(path, state)
@@ -226,7 +226,7 @@ def _checksums_of_writers(folder: Path) -> dict[str, int]:
         seen_by = [number for number, listing in enumerate(listings) if name in listing]
         if seen_by[index % len(seen_by)] == rank():
             own.append(name)
-    parts = run_on_all_ranks(lambda: {name: checksum(folder / name) for name in own})
+    parts = run_on_all_ranks(lambda: dict(zip(own, checksums(folder / name for name in own), strict=True)))
     return dict(sorted(entry for part in parts for entry in part.items()))
 
 

@@ -12,6 +12,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -156,6 +157,12 @@ def checksum(path: Path) -> int:
         while block := file.read(_CHECKSUM_BLOCK_BYTES):
             value = zlib.crc32(block, value)
     return value
+
+
+def checksums(paths: Iterable[Path]) -> list[int]:
+    """Return the `checksum` of each file. They are read at the same time."""
+    with ThreadPoolExecutor() as threads:
+        return list(threads.map(checksum, paths))
 
 
 def cache_dir() -> Path:

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -61,7 +62,8 @@ def published_precision(model: Model) -> Precision:
 
 def _precision_of(values: Tensor) -> Precision:
     # Dequantized weights repeat their digits, which would look like clusters wherever those lie.
-    if not clusters_at_grid(values.abs().frexp().mantissa.unique(), torch.bfloat16):
+    digits = np.unique(values.abs().frexp().mantissa.numpy())  # NumPy sorts many times as fast as torch.
+    if not clusters_at_grid(torch.from_numpy(digits), torch.bfloat16):
         return "fp32"
     if lies_on_grid(values, torch.float16) and not lies_on_grid(values, torch.bfloat16):
         return "fp16"

@@ -30,7 +30,7 @@ from framework.core import (
 )
 from framework.core.runtime import distributed
 from framework.core.runtime.device import DTYPES
-from framework.core.runtime.host_memory import ALLOCATOR
+from framework.core.runtime.host_memory import ALLOCATOR, without_full_collections
 from framework.core.user_code import is_users
 from framework.data import Batch, Example
 from framework.engine import Engine, ModelSetup
@@ -102,6 +102,7 @@ class EpochBasedTrainer:
     baseline_values: dict[str, float] | None = None
     evaluated_step: int | None = None
 
+    @without_full_collections()
     @hub.deciding_together()
     def __init__(
         self,
@@ -288,6 +289,7 @@ class EpochBasedTrainer:
             self.engine.setup.given_optimizer = own.optimizer
             self.identity.add_optimizers(own.optimizer, own.scheduler or self._given.scheduler, self.model)
 
+    @without_full_collections()
     def _start(self) -> None:
         """Do everything between the checks of the config and data and the first step."""
         checkpoint = self.find_checkpoint()

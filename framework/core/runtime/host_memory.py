@@ -1,9 +1,12 @@
-"""Measures the host's memory, and tunes glibc's allocator for tensors."""
+"""Measures the host's memory, and tunes glibc's allocator and Python's garbage collector."""
 
 import ctypes
+import gc
 import os
 import platform
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import psutil
 
@@ -31,6 +34,17 @@ def peak_host_memory() -> int:
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else peak * 1024  # Linux counts in KiB.
+
+
+@contextmanager
+def without_full_collections() -> Iterator[None]:
+    """Collect only young objects in the block. While libraries load, each full collection would walk all of them."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 2**30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 class _Allocator:
