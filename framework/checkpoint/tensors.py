@@ -7,6 +7,7 @@ sharded. Weights go in `model.safetensors`, `model-1.safetensors` and so on. Opt
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ from framework.core.files import checksum
 from framework.core.runtime import distributed
 
 MAX_FILE_BYTES = 2**31
+# A process without others divides those bytes over this many files, since one thread seldom keeps a disk busy.
+_FILES_OF_LONE_PROCESS = 4
 
 Entries = dict[TensorKey, Any]
 Rename = Callable[[str], str | None]
@@ -30,25 +33,26 @@ Rename = Callable[[str], str | None]
 def save_tensors(folder: Path, state: TrainingState) -> None:
     """Write the weights and the optimizer's state into `folder`. All ranks must call this.
 
-    The files are written in rounds. In each round every rank collects the tensors of one file, and then all write at
-    the same time, so no rank holds more than one file's tensors.
+    The files are written in rounds. In each round every rank collects about `MAX_FILE_BYTES` of tensors, and then all
+    write at the same time.
 
     Raises:
         TrainingError: If a trained weight or its optimizer state is not finite.
     """
     world_size = distributed.world_size()
     files = _plan_files(folder, state, world_size)
-    for start in range(0, len(files), world_size):
-        _save_round(files[start : start + world_size], state)
+    at_once = world_size if world_size > 1 else _FILES_OF_LONE_PROCESS
+    for start in range(0, len(files), at_once):
+        _save_round(files[start : start + at_once], state)
 
 
 def _plan_files(folder: Path, state: TrainingState, world_size: int) -> list[tuple[Path, Entries]]:
     weights: Entries = {(name, None): TensorPlaceholder(tensor.nbytes) for name, tensor in state.whole.items()}
-    max_bytes = MAX_FILE_BYTES
+    max_bytes = MAX_FILE_BYTES // _FILES_OF_LONE_PROCESS
     if world_size > 1:
         # Smaller files give every rank some to write, and keep a file small beside the rank's shard of the model.
         model_bytes = sum(placeholder.nbytes for placeholder in weights.values())
-        max_bytes = min(max_bytes, model_bytes // (2 * world_size))
+        max_bytes = min(MAX_FILE_BYTES, model_bytes // (2 * world_size))
     files = []
     for prefix, entries in (("model", weights), ("optimizer", state.optimizer_entries())):
         for index, file_entries in enumerate(_split_by_size(entries, max_bytes)):
@@ -73,22 +77,23 @@ def _split_by_size(entries: Entries, max_bytes: int) -> Iterator[Entries]:
 
 
 def _save_round(files: Sequence[tuple[Path, Entries]], state: TrainingState) -> None:
-    """Have rank i collect and write the i-th of `files`."""
-    rank = distributed.rank()
-    values: dict[str, object] = {}
+    """Have the ranks take turns to collect `files`, and then write them."""
+    own_files: dict[Path, dict[str, object]] = {}
     non_finite: list[str] = []
-    for writer_rank, (_, entries) in enumerate(files):
+    for index, (path, entries) in enumerate(files):
+        is_own = index % distributed.world_size() == distributed.rank()
+        if is_own:
+            own_files[path] = {}
         for (name, key), value in entries.items():
             if isinstance(value, TensorPlaceholder):
                 value = state.read(name, key)  # Gathering is collective, so every rank takes part.
-            if writer_rank == rank:
+            if is_own:
                 if isinstance(value, Tensor):
                     if state.whole[name].requires_grad and not _is_finite(value):
                         non_finite.append(name)
                     value = value.cpu()
-                values[f"{name}/{key}" if key else name] = value
-    # The last round may have fewer files than there are ranks.
-    distributed.run_on_all_ranks(lambda: _write_file(files[rank][0], values, non_finite) if rank < len(files) else None)
+                own_files[path][f"{name}/{key}" if key else name] = value
+    distributed.run_on_all_ranks(lambda: _write_files(own_files, non_finite))
 
 
 def _is_finite(tensor: Tensor) -> bool:
@@ -96,12 +101,17 @@ def _is_finite(tensor: Tensor) -> bool:
     return not tensor.numel() or all(bound.isfinite() for bound in tensor.aminmax())
 
 
-def _write_file(path: Path, values: Mapping[str, object], non_finite: list[str]) -> None:
+def _write_files(files: Mapping[Path, Mapping[str, object]], non_finite: list[str]) -> None:
     if non_finite:
         raise TrainingError(
             f"an update has left {non_finite[0]} not finite, so it is not saved. Lower train.optimizer.lr, and start "
             "anew with --overwrite, or set train.resume_from to an earlier checkpoint in a new train.work_dir."
         )
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(_write_file, files, files.values()))
+
+
+def _write_file(path: Path, values: Mapping[str, object]) -> None:
     tensors = {name: value.contiguous() for name, value in values.items() if isinstance(value, Tensor)}
     others = {name: value for name, value in values.items() if name not in tensors}
     try:

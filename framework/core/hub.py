@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -43,6 +43,7 @@ class Location:
         folder: The cached copy on this machine, if it must be read from there and not by its id.
         is_offline: Whether the hub was not reached or is not to be asked again, so that only the cache is read.
         commit: The commit that `revision` stood for when a model was found on Hugging Face.
+        listing: The files of that commit, if the hub has listed them. Asking for an absent one would take a request.
     """
 
     name: str
@@ -51,6 +52,7 @@ class Location:
     folder: str | None = None
     is_offline: bool = False
     commit: str | None = None
+    listing: frozenset[str] | None = field(default=None, compare=False, repr=False)
 
     @property
     def path(self) -> str:
@@ -71,6 +73,8 @@ class Location:
         """Return the local path of one of its files, which is downloaded if needed, or None if it has no such file."""
         from transformers.utils import cached_file
 
+        if self.listing is not None and name not in self.listing:
+            return None
         found = cached_file(self.path, name, revision=self.pinned, _raise_exceptions_for_missing_entries=False)
         return Path(found) if found else None
 
@@ -267,7 +271,20 @@ def _locate_on_huggingface(name: str, revision: str | None, kind: str) -> Locati
         return found
     # Fetching a file by the revision's name also records its commit in the cache, for use without a network.
     config = found.file("config.json") or found.file("adapter_config.json")
-    return replace(found, commit=config.parent.name if config else None)
+    if config is None:
+        return found
+    commit = config.parent.name
+    return replace(found, commit=commit, listing=_listing(name, commit))
+
+
+def _listing(name: str, commit: str) -> frozenset[str] | None:
+    """Return the files of a model's commit, or None if the hub will not list them, as some mirrors do not."""
+    from huggingface_hub import errors, list_repo_files
+
+    try:
+        return frozenset(list_repo_files(name, revision=commit)) or None
+    except errors.HfHubHTTPError:
+        return None
 
 
 def _http_status(error: BaseException) -> int | None:
