@@ -12,6 +12,7 @@ from typing import Any
 from framework.core import Model, Precision, Tokenizer, TrainingError, UserError, warn
 from framework.core.files import writing
 from framework.core.owned import clear_up, staged_folder, unused_name
+from framework.core.runtime.host_memory import ALLOCATOR
 from framework.export.check import Change, ExportCheck
 from framework.export.description import Description, write_description
 from framework.export.merge_choice import choose_merge
@@ -76,6 +77,7 @@ def export(weights: Weights, description: Description, target: Path, scratch: Pa
     about = provenance(description.summary.step, settings)
     with staged_folder(target, scratch, about) as stage:
         source.save(model, _tokenizer(description, source), description.summary, stage, settings)
+        ALLOCATOR.release()  # The check maps the files in place of the rounded copy that they were written from.
         write_description(description, source, export_folders(model, stage))
         if check is not None and (problem := _binding_problem(check, weights, description, stage, target)):
             with staged_folder(unverified, scratch, about) as kept:

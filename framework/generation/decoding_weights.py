@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from framework.core import Model
 from framework.core.private import torch_names
 from framework.core.runtime.device import Runtime, is_mkl_slow
+from framework.core.runtime.host_memory import ALLOCATOR
 from framework.models.layers import decoder_layers, is_plain_linear
 from framework.models.lora import has_adapter
 from framework.models.patches.copied_weights import has_stock_forward
@@ -81,10 +82,12 @@ def store_by_columns(model: Model, runtime: Runtime) -> None:
     That takes no memory, and changes no shape or value. It is for a model that only generates.
     """
     if runtime.device.type == "cpu" and runtime.precision == "fp32" and is_mkl_slow():
-        for module in nn.ModuleList(decoder_layers(model)).modules():
-            if type(module) is nn.Linear and _is_plain_matrix(module.weight):
-                # A matrix's `contiguous` would transpose it on one thread, and that of a batch does not.
-                module.weight.data = module.weight.data.T[None].contiguous()[0].T
+        for layer in decoder_layers(model):
+            for module in layer.modules():
+                if type(module) is nn.Linear and _is_plain_matrix(module.weight):
+                    # A matrix's `contiguous` would transpose it on one thread, and that of a batch does not.
+                    module.weight.data = module.weight.data.T[None].contiguous()[0].T
+            ALLOCATOR.release()  # The loading threads' heaps held the originals, and this thread cannot reuse those.
 
 
 def _merged(weight: Tensor, layer: Any) -> Tensor:

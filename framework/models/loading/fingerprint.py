@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -106,4 +107,5 @@ def _digest(tensor: Tensor) -> str:
     tensor = tensor.detach().cpu()
     if tensor.is_floating_point():
         tensor = tensor.float()  # A model that is mapped in its files' dtype must hash as it does in fp32.
-    return hashlib.sha256(tensor.contiguous().view(-1).view(torch.uint8).numpy().data).hexdigest()
+    # `Tensor.numpy` would fix the storage's size for good, which `copy_out_of_files` takes for a file's mapping.
+    return hashlib.sha256(np.from_dlpack(tensor.contiguous().view(-1).view(torch.uint8)).data).hexdigest()
