@@ -53,6 +53,23 @@ def test_offline_mode_asks_no_hub(hub, hubs, saved, monkeypatch):
     assert pipeline("text-generation", "acme/tiny")("the", max_new_tokens=4) == expected
 
 
+def test_the_hub_is_not_asked_for_a_file_that_its_listing_lacks(hubs, saved, monkeypatch):
+    hubs.publish("huggingface", "acme/tiny", saved())
+    location = locate("acme/tiny")
+    assert location.file("tokenizer.json").read_bytes() == Path(saved(), "tokenizer.json").read_bytes()
+    monkeypatch.setattr("transformers.utils.cached_file", lambda *arguments, **options: pytest.fail("it was asked"))
+    assert location.file("modules.json") is None
+
+
+def test_a_mirror_that_lists_no_files_still_serves_them(hubs, saved, monkeypatch):
+    hubs.publish("huggingface", "acme/tiny", saved())
+    list_files = huggingface_hub.list_repo_files
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda name, revision: list_files("acme/unlisted"))
+    location = locate("acme/tiny")
+    assert location.listing is None
+    assert location.file("tokenizer.json").read_bytes() == Path(saved(), "tokenizer.json").read_bytes()
+
+
 NAMES_THE_FIX = "set its `hub` to modelscope, or ESPALIER_HUB=modelscope"
 
 
