@@ -23,8 +23,8 @@ _PLAIN_KEYS = {
     "train.optimizer.options": "cumulative_iters grad_clip",
     "train.optimizer.options.grad_clip": "max_norm norm_type",
     "train.lr_scheduler": (
-        "T_0 T_max T_mult end_factor eta_min factor gamma max_lr milestones min_lr_ratio pct_start power start_factor "
-        "step_size total_iters total_steps type"
+        "T_0 T_max T_mult decay_iters decay_type end_factor eta_min factor gamma max_lr milestones min_lr_ratio "
+        "pct_start power start_factor step_size total_iters total_steps type"
     ),
     "train.lr_scheduler.options": "by_epoch lr_strategy warmup",
     "train.lr_scheduler.options.warmup": "type warmup_iters warmup_ratio",

@@ -10,13 +10,12 @@ from typing import Any, Self
 import addict
 import yaml
 
+from framework.config.extending import EXTENDS, SWITCHED_SECTIONS, with_bases
 from framework.config.parsing import YAML_SUFFIXES, Dumper, check_size, parse_value, read_mapping
 from framework.core.errors import ConfigError, suggest
 from framework.core.files import write_text
 from framework.core.secret import hidden
 
-# The sections of `train` for which `true` or `false` is short for their key `enabled`.
-SWITCHED_SECTIONS = "checkpoint", "export"
 _ABSENT = object()
 _LONGEST_KEY_SHOWN = 100
 
@@ -66,12 +65,13 @@ class Config(ConfigDict):
 
     @classmethod
     def from_file(cls, filename: str | PathLike[str]) -> Self:
-        """Read a JSON or YAML file. Its keys are not checked against the schema here.
+        """Read a JSON or YAML file, laid over those that it `extends`. Its keys are not checked here.
 
         Raises:
             UserError: The file cannot be read or parsed, repeats a key or gives it no value, or is too large.
         """
-        return cls(read_mapping(Path(filename).expanduser()))
+        path = Path(filename).expanduser()
+        return cls(with_bases(read_mapping(path), path))
 
     def safe_get(self, key_chain: str, default: object = None) -> Any:
         """Return the value at a dotted key such as `train.hooks[0].type`, or `default` if there is none."""
@@ -120,6 +120,8 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
         key, equals, text = argument.partition("=")
         if not equals or not key:
             raise ConfigError(f"'{argument}' is not an override. Write it as dotted.key=value.")
+        if key == EXTENDS:
+            raise ConfigError(f"{EXTENDS}: it cannot be an override. Write it into the config's file.")
         options[key] = parse_value(text, key)
     return options
 

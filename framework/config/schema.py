@@ -170,7 +170,7 @@ class Train:
     )
     """A `torch.optim` class or `AdamW8bit`, with its arguments. The default is AdamW, at the trainer's rate."""
     lr_scheduler: SchedulerSection = FILLED_IN
-    """`constant`, `linear`, `cosine`, or a torch scheduler with its arguments. The default is `linear`."""
+    """`constant`, `linear`, `cosine`, `wsd`, or a torch scheduler with its arguments. The default is `linear`."""
     checkpoint: Checkpointing = field(default_factory=Checkpointing, metadata=may_change_on_resume())
     """When checkpoints are saved, and whether the best model is kept. `false` saves no checkpoint."""
     logging: Logging = field(default_factory=Logging, metadata=may_change_on_resume())
@@ -257,6 +257,8 @@ class RunConfig:
     """The strategy that spreads the run over processes. The default under `torchrun` is DDP."""
     megatron: Megatron | None = field(default=None, metadata=may_change_on_resume())
     """The sizes of tensor, pipeline and context parallelism."""
+    unconverted: dict[str, Any] | None = field(default=None, metadata=may_change_on_resume())
+    """The settings that `espalier convert` could not carry over, with the reasons. They keep a run from starting."""
 
     @property
     def models(self) -> dict[str, Component]:

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 from framework.config import schema
 from framework.config.checker import Checker
 from framework.config.data_entries import entries_of, is_entry
+from framework.config.extending import SWITCHED_SECTIONS
 from framework.config.given_code import with_names
-from framework.config.mapping import SWITCHED_SECTIONS
 from framework.config.optimizing import AnyOptimizer, AnyScheduler, ParameterGroup
 from framework.core import Registry
 from framework.core.hub import check_path
@@ -77,6 +77,7 @@ def check_sections(
     """
     cfg = checker.section(config_class, {"train": {}, **with_long_forms(with_names(checker, given, registries))})
     train = cfg["train"]
+    _refuse_unconverted(checker, cfg["unconverted"] or {})
     _check_models(checker, cfg, defaults.model, registries["MODELS"], passed)
     _check_dataset(checker, cfg["dataset"], passed, bool((train["rollout"] or {}).get("environment")))
     lr = defaults.lora_lr if cfg["model"].get("lora") else defaults.lr
@@ -143,6 +144,15 @@ def _fill_batch_size(checker: Checker, cfg: Section, key: str, batches_per_step:
             f"it is {size}, but batch_size_per_gpu makes {implied_size} rows a step. Keep one of the two.",
         )
     loader["global_batch_size"] = size or implied_size or default
+
+
+def _refuse_unconverted(checker: Checker, settings: Mapping[str, object]) -> None:
+    for name, reason in settings.items():
+        checker.add(
+            f"unconverted.{name}",
+            f"this setting of the original job was not carried over, so the result would differ: {reason} To train "
+            "without it, remove this entry.",
+        )
 
 
 def _check_component(checker: Checker, registry: Registry, given: object, key: str) -> Section:

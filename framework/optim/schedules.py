@@ -3,12 +3,13 @@
 import math
 import warnings
 from dataclasses import dataclass, field
+from typing import Literal
 
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
-from framework.config import Share
-from framework.config.optimizing import SchedulerSection, Warmup
+from framework.config import Count, Fraction, Share
+from framework.config.optimizing import SchedulerSection, Warmup, steps_in
 from framework.config.schema import SCHEDULERS_THAT_NEED_CODE
 from framework.core import ConfigError, Registry
 
@@ -49,7 +50,44 @@ class CosineDecay(_Decay):
     """Decays the learning rate along half a cosine after the warm-up, to `min_lr_ratio` times its peak."""
 
     def shape(self, progress: float) -> float:
-        return (1 + math.cos(math.pi * progress)) / 2
+        return _half_cosine(progress)
+
+
+@LR_SCHEDULERS.register_module(module_name="wsd")
+class WarmupStableDecay(_Decay):
+    """Keeps the learning rate at its peak after the warm-up, and decays it over the run's last steps.
+
+    Args:
+        decay_iters: The number of those steps or, below 1, their share of the run.
+        decay_type: The shape of the decay.
+        min_lr_ratio: The share of the peak that is left at the end.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        start: int,
+        end: int,
+        decay_iters: Count | Fraction = 0.1,
+        decay_type: Literal["cosine", "linear", "1-sqrt"] = "cosine",
+        min_lr_ratio: Share = 0.0,
+    ) -> None:
+        if decay_iters >= 1 and decay_iters > end - start:
+            raise ValueError(
+                f"decay_iters is {decay_iters}, and only {end - start} steps follow the warm-up. Lower it."
+            )
+        self.decay_type = decay_type
+        decay_steps = int(decay_iters) if decay_iters >= 1 else steps_in(decay_iters, end)
+        super().__init__(optimizer, max(start, end - decay_steps), end, min_lr_ratio)
+
+    def shape(self, progress: float) -> float:
+        if self.decay_type == "cosine":
+            return _half_cosine(progress)
+        return 1 - (progress if self.decay_type == "linear" else math.sqrt(progress))
+
+
+def _half_cosine(progress: float) -> float:
+    return (1 + math.cos(math.pi * progress)) / 2
 
 
 @LR_SCHEDULERS.register_module(module_name="constant")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from framework.config import Config
+from framework.config.parsing import read_mapping
 from framework.core import UserError, say
 from framework.core.files import read_json_file
 from framework.core.log import format_metric, read_log
@@ -94,7 +95,7 @@ def stored_config(work_dir: Path) -> Config:
     """Return the run's config. That in its identity comes first, since the user may have edited `config.json`."""
     with suppress(KeyError, TypeError, UserError):
         return Config(hidden(read_json_file(work_dir / IDENTITY)["config"]))
-    return Config(hidden(Config.from_file(work_dir / CONFIG)))
+    return Config(hidden(read_mapping(work_dir / CONFIG)))
 
 
 def _choice(exports: RunExports, which: Which, step: int, sentence: str) -> Choice:

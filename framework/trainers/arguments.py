@@ -9,6 +9,7 @@ from torch import nn
 
 from framework.config import Checker, Config, RunConfig, modelscope_keys
 from framework.config.downloaded import plain_hyperparameters
+from framework.config.extending import with_bases
 from framework.config.frozen import as_json
 from framework.config.parsing import check_size, read_mapping
 from framework.config.peer_keys import peer_hint
@@ -48,7 +49,7 @@ def read_config(
         cfg = Config(as_json(cfg_file))
     else:
         check_size(cfg_file, "cfg_file")
-        cfg = Config(_config_of_model(settings, cfg_options or {}) if cfg_file is None else dict(cfg_file))
+        cfg = Config(_config_of_model(settings, cfg_options or {}) if cfg_file is None else with_bases(cfg_file))
     if cfg_modify_fn is not None:
         cfg = _apply_function(cfg, cfg_modify_fn)
     cfg.merge_from_dict(cfg_options or {})

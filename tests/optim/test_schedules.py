@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from framework.config.optimizing import OptimizerSection, SchedulerSection
+from framework.core import ConfigError
 from framework.optim import build_optimizer, build_schedule
 
 
@@ -27,6 +28,20 @@ def test_named_schedules_match_transformers(name, transformers_name, warmup):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
     (factor,) = transformers.get_scheduler(transformers_name, optimizer, warmup, 12).lr_lambdas
     assert rates(name, warmup={"warmup_iters": warmup, "warmup_ratio": 0}) == pytest.approx([*map(factor, range(12))])
+
+
+@pytest.mark.parametrize("decay_type", ["cosine", "linear", "1-sqrt"])
+@pytest.mark.parametrize(("decay_iters", "decay_steps"), [(5, 5), (0.25, 3)])
+def test_warm_up_stable_decay_matches_transformers(decay_type, decay_iters, decay_steps):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    (factor,) = transformers.get_wsd_schedule(optimizer, 2, decay_steps, 12, decay_type=decay_type).lr_lambdas
+    ours = rates("wsd", warmup={"warmup_iters": 2, "warmup_ratio": 0}, decay_iters=decay_iters, decay_type=decay_type)
+    assert ours == pytest.approx([*map(factor, range(12))])
+
+
+def test_a_decay_that_is_longer_than_the_run_is_refused():
+    with pytest.raises(ConfigError, match="decay_iters is 11, and only 10 steps follow"):
+        rates("wsd", warmup={"warmup_iters": 2}, decay_iters=11)
 
 
 @pytest.mark.parametrize(
