@@ -14,7 +14,7 @@ from torch import Tensor
 
 from framework.config import Positive
 from framework.losses.base import LOSSES
-from framework.losses.preference import Pairs, PreferenceLoss, smoothed_logistic
+from framework.losses.preference import NllAverage, Pairs, PreferenceLoss, smoothed_logistic
 
 # At 0.5 or more, the rejected answer would be the preferred one.
 Smoothing = Annotated[float, pydantic.Field(ge=0, lt=0.5)]
@@ -255,8 +255,8 @@ class ChosenNll(PreferenceLoss):
 
     uses_nll = True
 
-    def __init__(self, beta: Positive = 0.1, reference_free: bool = False) -> None:
-        super().__init__(beta, reference_free)
+    def __init__(self, beta: Positive = 0.1, reference_free: bool = False, nll_average: NllAverage = "tokens") -> None:
+        super().__init__(beta, reference_free, nll_average=nll_average)
 
     def share(self, pairs: Pairs) -> Tensor:
         return pairs.chosen_nll

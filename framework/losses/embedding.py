@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from framework.config import NonNegative, Positive
+from framework.config import Count, NonNegative, Positive
 from framework.core import ConfigError
 from framework.core.contracts import checked_call
 from framework.losses.base import LOSSES, Loss, LossOutput, Totals
@@ -83,6 +83,7 @@ class InfoNce(EmbeddingLoss):
         query_query: Whether the other queries are negatives too.
         document_document: Whether the positive's cosines to the documents of other rows are negatives too.
         mrl_dims: See `EmbeddingLoss`.
+        pool_size: If given, the batch is cut into pools of this many rows, and a row's negatives come from its own.
     """
 
     def __init__(
@@ -92,14 +93,18 @@ class InfoNce(EmbeddingLoss):
         query_query: bool = False,
         document_document: bool = False,
         mrl_dims: Sizes | None = None,
+        pool_size: Count | None = None,
     ) -> None:
         super().__init__(mrl_dims)
         self.temperature = temperature
         self.margin = false_negative_margin
         self.query_query = query_query
         self.document_document = document_document
+        self.pool_size = pool_size
 
     def objection(self, texts: int, score: float | None) -> str | None:
+        if self.pool_size == 1 and texts == 2:
+            return "it has no negatives, and is alone in its pool. Give it some, or raise train.loss.pool_size."
         if score in (None, 1):
             return None
         return (
@@ -123,6 +128,9 @@ class InfoNce(EmbeddingLoss):
     ) -> Tensor:
         """Return the summed loss of `rows`, given the embeddings of the whole batch."""
         matches = relations.matches(rows)
+        if self.pool_size is not None:
+            pools = relations.owners // self.pool_size
+            matches = matches | (pools[relations.queries[rows], None] != pools)
         matching_documents = matches[:, relations.documents]
         positive_cosines = (queries[rows] * positives[rows]).sum(1, keepdim=True)
 

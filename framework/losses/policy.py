@@ -104,6 +104,13 @@ def centred(rewards: np.ndarray) -> np.ma.MaskedArray:
     return shifted - shifted.mean(1, keepdims=True)
 
 
+def against_others(rewards: np.ndarray) -> np.ma.MaskedArray:
+    """Subtract from each of `rewards` (prompts, samples) the mean of its prompt's other ones, and mask NaN."""
+    deviations = centred(rewards)
+    counts = deviations.count(1, keepdims=True)
+    return np.ma.divide(deviations * counts, counts - 1)
+
+
 @LOSSES.register_module(module_name="dapo")
 class Dapo(PolicyLoss):
     """Averages the clipped loss over all tokens of the global batch, so that every token counts alike.
@@ -114,6 +121,8 @@ class Dapo(PolicyLoss):
         importance_sampling_level: Whether each `token` has its own ratio, or that of its `sequence`, as in GSPO.
         delta: An upper bound on the ratio that also holds for negative advantages.
         use_bias_correction_kl: Whether each token's KL estimate is multiplied by its importance ratio.
+        leave_one_out: Whether a completion's baseline is the mean reward of the others in its group, not that of all.
+        kl_in_reward: Whether the KL divergence is subtracted from the reward, rather than added to the loss.
     """
 
     def __init__(
@@ -122,6 +131,8 @@ class Dapo(PolicyLoss):
         importance_sampling_level: Literal["token", "sequence"] = "token",
         delta: Positive | None = None,
         use_bias_correction_kl: bool = True,
+        leave_one_out: bool = False,
+        kl_in_reward: bool = False,
         **options: Any,
     ) -> None:
         super().__init__(**options)
@@ -129,9 +140,13 @@ class Dapo(PolicyLoss):
         self.importance_sampling_level = importance_sampling_level
         self.delta = delta
         self.use_bias_correction_kl = use_bias_correction_kl
+        self.leave_one_out = leave_one_out
+        self.has_kl_in_reward = kl_in_reward
 
     def advantages(self, rewards: np.ndarray, divergences: np.ndarray) -> np.ndarray:
-        advantages = centred(rewards)
+        if self.has_kl_in_reward:
+            rewards = rewards - self.beta * divergences
+        advantages = against_others(rewards) if self.leave_one_out else centred(rewards)
         if self.scale_rewards != "none":
             axis = 1 if self.scale_rewards == "group" else None
             advantages = advantages / (np.ma.masked_invalid(rewards).std(axis, ddof=1, keepdims=True) + _STD_FLOOR)
@@ -152,7 +167,7 @@ class Dapo(PolicyLoss):
         losses = self.per_token(log_ratios.exp(), scores.repeat_per_label(scores.advantages), scores.token_logps)
         if scores.corrections is not None:
             losses = losses * scores.corrections
-        if scores.reference_token_logps is None:
+        if scores.reference_token_logps is None or self.has_kl_in_reward:
             return LossOutput(self.reduced(losses, scores, totals))
         difference = scores.reference_token_logps - scores.token_logps
         kl = difference.expm1() - difference
@@ -231,9 +246,7 @@ class Rloo(PolicyLoss):
     def advantages(self, rewards: np.ndarray, divergences: np.ndarray) -> np.ndarray:
         if self.reward_clip_range is not None:
             rewards = rewards.clip(*self.reward_clip_range)
-        deviations = centred(rewards - self.beta * divergences)
-        counts = deviations.count(1, keepdims=True)
-        advantages = np.ma.divide(deviations * counts, counts - 1)
+        advantages = against_others(rewards - self.beta * divergences)
         if self.normalize_advantages:  # Their mean is 0 already.
             advantages = advantages / (advantages.std(ddof=1, keepdims=True) + _STD_FLOOR)
         return advantages.filled(0.0)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,8 @@ from framework.core.contracts import checked_call
 from framework.core.runtime.device import upload
 from framework.losses.base import AnswerScores, Loss, LossOutput, Totals
 
+NllAverage = Literal["tokens", "pairs"]
+
 
 @dataclass(frozen=True)
 class Pairs:
@@ -22,8 +25,8 @@ class Pairs:
         logps: (pairs, 2) The policy's log-probability of each answer.
         log_ratios: (pairs, 2) `logps` minus the reference's, or just `logps` if the loss uses no reference.
         lengths: (pairs, 2) The number of labels in each answer.
-        chosen_nll: A scalar: these pairs' share of the mean negative log-likelihood (NLL) of all chosen tokens in
-            the global batch.
+        chosen_nll: A scalar: these pairs' share of the mean negative log-likelihood (NLL) of the global batch's
+            chosen answers.
         global_rows: The number of pairs in the global batch.
     """
 
@@ -47,6 +50,7 @@ class PreferenceLoss(Loss):
         reference_free: Whether to use no reference model, and take its log-probabilities as 0.
         rpo_alpha: The weight with which the chosen answers' NLL is added to the loss.
         ld_alpha: The weight of the tokens by which one answer is longer than the other (Liu et al., 2024).
+        nll_average: Whether any NLL is the mean over all chosen `tokens`, or the mean over `pairs` of each one's mean.
 
     Attributes:
         uses_nll: Whether the loss itself has a term in the chosen answers' NLL.
@@ -61,10 +65,12 @@ class PreferenceLoss(Loss):
         reference_free: bool = False,
         rpo_alpha: NonNegative | None = None,
         ld_alpha: Share | None = None,
+        nll_average: NllAverage = "tokens",
     ) -> None:
         self.beta = beta
         self.rpo_alpha = rpo_alpha
         self.ld_alpha = ld_alpha
+        self.nll_average = nll_average
         self.uses_reference = self.uses_reference and not reference_free
 
     def per_pair(self, chosen: Tensor, rejected: Tensor) -> Tensor:
@@ -120,7 +126,10 @@ class PreferenceLoss(Loss):
 
     def _pairs(self, scores: AnswerScores, totals: Totals) -> Pairs:
         # The NLL is taken before `ld_alpha` is applied, so every chosen token counts in full.
-        chosen_nll = -scores.logps[:, 0].sum() / totals.labels[0]
+        if self.nll_average == "pairs":
+            chosen_nll = -(scores.logps / scores.lengths)[:, 0].sum() / totals.rows
+        else:
+            chosen_nll = -scores.logps[:, 0].sum() / totals.labels[0]
         if self.ld_alpha is not None:
             weights = _length_weights(scores.label_counts, self.ld_alpha)
             scores = scores.weighted(upload(weights, scores.token_logps.device))

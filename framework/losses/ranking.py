@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
@@ -88,16 +89,18 @@ class Pointwise(RankingLoss):
     Args:
         pos_weight: The factor on the loss of positives, such as the number of negatives for each.
         score_range: The labels that stand for 0 and for 1.
+        average: Whether the loss is the mean over all `documents`, or the mean over `rows` of each one's mean.
     """
 
-    def __init__(self, pos_weight: Positive = 1.0, score_range: tuple[float, float] = (0, 1)) -> None:
+    def __init__(self, pos_weight: Positive = 1.0, score_range: tuple[float, float] = (0, 1), average: Literal["documents", "rows"] = "documents") -> None:
         if score_range[0] >= score_range[1]:
             raise ValueError("score_range should be the lowest label and then the highest.")
         self.pos_weight = pos_weight
         self.lowest, self.highest = score_range
+        self.average = average
 
     def term_count(self, labels: Sequence[float]) -> int:
-        return len(labels)
+        return 1 if self.average == "rows" else len(labels)
 
     def objection(self, labels: Sequence[float]) -> str | None:
         for label in labels:
@@ -110,7 +113,10 @@ class Pointwise(RankingLoss):
     def terms(self, scores: RankingScores) -> Tensor:
         labels = (np.concatenate(scores.labels) - self.lowest) / (self.highest - self.lowest)
         targets = upload(labels.astype(np.float32), scores.values.device)
-        return -self.pos_weight * targets * F.logsigmoid(scores.values) - (1 - targets) * F.logsigmoid(-scores.values)
+        terms = -self.pos_weight * targets * F.logsigmoid(scores.values) - (1 - targets) * F.logsigmoid(-scores.values)
+        if self.average == "rows":
+            return torch.stack([row.mean() for row in terms.split([len(labels) for labels in scores.labels])])
+        return terms
 
 
 @LOSSES.register_module(module_name="listwise")

@@ -7,7 +7,7 @@ from torch import Tensor
 from framework.config import NonNegative, Positive
 from framework.losses.base import LOSSES
 from framework.losses.dpo import Smoothing
-from framework.losses.preference import Pairs, PreferenceLoss, smoothed_logistic
+from framework.losses.preference import NllAverage, Pairs, PreferenceLoss, smoothed_logistic
 
 
 class ReferenceFreeLoss(PreferenceLoss):
@@ -29,8 +29,9 @@ class SimPO(ReferenceFreeLoss):
         simpo_gamma: NonNegative = 0.5,
         label_smoothing: Smoothing = 0.0,
         rpo_alpha: NonNegative | None = None,
+        nll_average: NllAverage = "tokens",
     ) -> None:
-        super().__init__(beta, rpo_alpha=rpo_alpha)
+        super().__init__(beta, rpo_alpha=rpo_alpha, nll_average=nll_average)
         self.gamma = simpo_gamma
         self.label_smoothing = label_smoothing
 
@@ -52,8 +53,8 @@ class Orpo(ReferenceFreeLoss):
 
     uses_nll = True
 
-    def __init__(self, beta: Positive = 0.1) -> None:
-        super().__init__(beta)
+    def __init__(self, beta: Positive = 0.1, rpo_alpha: NonNegative | None = None, nll_average: NllAverage = "tokens") -> None:
+        super().__init__(beta, rpo_alpha=rpo_alpha, nll_average=nll_average)
 
     def rewards(self, pairs: Pairs) -> Tensor:
         return self.beta * pairs.mean_logps
@@ -72,8 +73,8 @@ class Cpo(ReferenceFreeLoss):
 
     uses_nll = True
 
-    def __init__(self, beta: Positive = 0.1, cpo_alpha: NonNegative = 1.0, label_smoothing: Smoothing = 0.0) -> None:
-        super().__init__(beta)
+    def __init__(self, beta: Positive = 0.1, cpo_alpha: NonNegative = 1.0, label_smoothing: Smoothing = 0.0, nll_average: NllAverage = "tokens") -> None:
+        super().__init__(beta, nll_average=nll_average)
         self.alpha = cpo_alpha
         self.label_smoothing = label_smoothing
 

@@ -1,0 +1,158 @@
+"""The tiny models and rows of the jobs that the real peers run."""
+
+import json
+import random
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from tokenizers import processors
+
+from tests.support import runs, tiny
+
+# It marks the assistant's turns, which TRL needs to train them alone.
+MARKED = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' %}{% generation %}{{ m.content }}"
+    "<|im_end|>\n{% endgeneration %}{% else %}{{ m.content }}<|im_end|>\n{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+# As Llama 3's does, it opens with the start token, and nothing follows the end of a turn.
+CLOSED = "<s>" + tiny.CHATML.replace("<|im_end|>\n", "<|im_end|>")
+# As Qwen3's does, it gives the last answer an empty block of reasoning, and the prompt one if thinking is off.
+THINKING = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if loop.last and m.role == 'assistant' %}"
+    "<think>\n\n</think>\n\n{% endif %}{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}{% endif %}"
+)
+_MERGES = [("y", "e"), ("ye", "s"), ("n", "o"), ("t", "h"), ("th", "e")]
+_OPENAI_TAGS = {
+    "role_tag": "role",
+    "content_tag": "content",
+    "user_tag": "user",
+    "assistant_tag": "assistant",
+    "system_tag": "system",
+}
+
+
+def write_inputs(folder):
+    (folder / "data").mkdir(parents=True)
+    _write_models(folder)
+    _write_trl_rows(folder)
+    _write_swift_rows(folder)
+    _write_llama_factory_rows(folder)
+
+
+def _tokenizer(template=MARKED, added=()):
+    tokenizer = tiny.tokenizer(template, merges=_MERGES)
+    tokenizer.add_tokens(list(added))
+    return tokenizer
+
+
+def _write_models(folder):
+    tiny.save(folder / "chat", tokens=_tokenizer())
+    tiny.save(folder / "teacher", seed=1, tokens=_tokenizer())
+    tiny.save(folder / "closed", tokens=_tokenizer(CLOSED))
+    tiny.save(folder / "thinker", "qwen3", tokens=_tokenizer(THINKING, ["<think>", "</think>"]))
+    tiny.save(folder / "experts", "mixtral", tokens=_tokenizer(), router_aux_loss_coef=0.05)
+    ended = _tokenizer(added=["<|endoftext|>"])
+    end = "<|endoftext|>", ended.convert_tokens_to_ids("<|endoftext|>")
+    ended.backend_tokenizer.post_processor = processors.TemplateProcessing("$A <|endoftext|>", special_tokens=[end])
+    tiny.save(folder / "embedder", "qwen3", tokens=ended)
+    torch.manual_seed(0)
+    scorer = transformers.AutoModelForSequenceClassification.from_pretrained(folder / "chat", num_labels=1)
+    scorer.save_pretrained(folder / "scorer")
+    _tokenizer().save_pretrained(folder / "scorer")
+    tiny.save(folder / "valued", tokens=_tokenizer(), summary_dropout_prob=0.0)
+    head = {"v_head.summary.weight": 0.2 * torch.randn(1, 32), "v_head.summary.bias": torch.zeros(1)}
+    save_file(head, folder / "valued/value_head.safetensors")
+
+
+def _texts(count, seed=0):
+    generator = random.Random(seed)
+    return [f"{seed}.{index} " + " ".join(generator.choices(runs.WORDS, k=1 + index % 5)) for index in range(count)]
+
+
+def _questions(count):
+    """Chats of one exchange."""
+    exchanges = zip(_texts(count), reversed(_texts(count, 1)), strict=True)
+    return [{"messages": [runs.user(question), runs.assistant(answer)]} for question, answer in exchanges]
+
+
+def _write_trl_rows(folder):
+    sets = {
+        "chats": runs.chats(8),
+        "prompts": [{"prompt": row["messages"][:-1]} for row in runs.chats(8)],
+        "answers": [{"prompt": row["prompt"], "completion": row["chosen"], "system": "No."} for row in runs.pairs(8)],
+        "plain": [{"prompt": text, "completion": " the plan"} for text in _texts(8)],
+        "texts": [{"text": text, "body": f"{text} north"} for text in _texts(8)],
+        "pairs": runs.pairs(8),
+        "judged": runs.judged(8),
+        "two_judged": runs.judged(2),
+    }
+    for name, rows in sets.items():
+        (folder / name).mkdir()
+        runs.write_jsonl(folder / name / "train.jsonl", rows)
+
+
+def _write_swift_rows(folder):
+    def searches(speaker, negatives):
+        return [
+            {
+                "messages": [runs.user(query)],
+                "positive_messages": [[speaker(positive)]],
+                "negative_messages": [[speaker(text)] for text in _texts(negatives(index), index + 2)],
+            }
+            for index, (query, positive) in enumerate(zip(_texts(16), _texts(16, 1), strict=True))
+        ]
+
+    pairs = [
+        {"messages": row["prompt"] + row["chosen"], "rejected_response": row["rejected"][0]["content"]}
+        for row in runs.pairs(16)
+    ]
+    sets = {
+        "chats": runs.chats(16),
+        "questions": _questions(16),
+        "texts": [{"messages": [runs.assistant(text)]} for text in _texts(16)],
+        "pairs": pairs,
+        "short_pairs": [row | {"rejected_response": "the no"} for row in _questions(16)],
+        "judged": [{"messages": row["prompt"] + row["completion"], "label": row["label"]} for row in runs.judged(16)],
+        "searches": searches(runs.user, lambda index: 1 + index % 3),
+        "scored": [
+            {"messages": row["messages"], "positive_messages": row["positive_messages"], "label": index % 5 / 4}
+            for index, row in enumerate(searches(runs.user, lambda index: 0))
+        ],
+        "rankings": searches(runs.assistant, lambda index: 1 + index % 3),
+    }
+    sets["two_judged"] = sets["judged"][:2]
+    for name, rows in sets.items():
+        runs.write_jsonl(folder / f"{name}.jsonl", rows)
+
+
+def _write_llama_factory_rows(folder):
+    dialogues = {"formatting": "sharegpt", "tags": _OPENAI_TAGS, "columns": {"messages": "messages"}}
+    pairs = {"ranking": True, "columns": {"messages": "messages", "chosen": "chosen", "rejected": "rejected"}}
+    judged = [{"messages": row["prompt"] + row["completion"], "good": row["label"]} for row in runs.judged(8)]
+    tagged = {"columns": {"messages": "messages", "kto_tag": "good"}}
+    alpaca = [
+        {"instruction": text, "input": "the rest", "output": text[::-1], "system": "No.", "history": [["a", "b"]]}
+        for text in _texts(8)
+    ]
+    sets = {
+        "chats": (runs.chats(8), dialogues),
+        "questions": (_questions(8), dialogues),
+        "alpaca": (alpaca, {}),
+        "bare_alpaca": (alpaca, {"columns": {"prompt": "instruction", "response": "output"}}),
+        "texts": ([{"body": text * 40} for text in _texts(8)], {"columns": {"prompt": "body"}}),
+        "pairs": (
+            [{"messages": row["prompt"], "chosen": row["chosen"][0], "rejected": row["rejected"][0]} for row in runs.pairs(8)],
+            dialogues | pairs,
+        ),
+        "judged": (judged, dialogues | tagged),
+        "two_judged": (judged[:2], dialogues | tagged),
+    }
+    for name, (rows, _) in sets.items():
+        runs.write_jsonl(folder / f"data/{name}.jsonl", rows)
+    described = {name: {"file_name": f"{name}.jsonl", **info} for name, (_, info) in sets.items()}
+    Path(folder, "data/dataset_info.json").write_text(json.dumps(described))

@@ -1,0 +1,31 @@
+"""Builds a virtual environment for each peer that cannot share Espalier's."""
+
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+# The newest releases that both peers take.
+_LIBRARIES = "transformers==5.6.0", "trl==0.24.0", "peft==0.18.1", "accelerate==1.11.0", "datasets==4.0.0"
+# Each peer, and those of its requirements that training on text imports. TRL runs in Espalier's own environment.
+_PACKAGES = {
+    "ms-swift": ("ms-swift==4.6.0", "aiohttp binpacking dacite json-repair matplotlib sentencepiece tiktoken zstandard"),
+    "LLaMA-Factory": ("llamafactory==0.9.5", "av matplotlib omegaconf sentencepiece tiktoken"),
+}
+
+
+def python_of(folder: Path, peer: str) -> Path:
+    """Return the interpreter that runs `peer`."""
+    return folder / peer / "bin/python" if peer in _PACKAGES else Path(sys.executable)
+
+
+def build(folder: Path) -> None:
+    """Make the environments in `folder`. They borrow torch, and all else that they lack, from the present one."""
+    for peer, (package, requirements) in _PACKAGES.items():
+        venv.create(folder / peer, symlinks=True, with_pip=True)
+        packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder / peer)}))
+        (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib") + "\n")
+        install = [str(python_of(folder, peer)), "-m", "pip", "install", "--quiet", "--no-compile"]
+        subprocess.run([*install, *_LIBRARIES, *requirements.split()], check=True)
+        subprocess.run([*install, "--no-deps", package], check=True)

@@ -1,0 +1,150 @@
+"""Runs jobs in one peer, in that peer's environment: `python worker.py PEER REQUEST.json RESULT.json`.
+
+The peer is imported once, and each job runs in a fork of this process, since the peers patch the libraries they use.
+"""
+
+import dataclasses
+import importlib
+import importlib.machinery
+import json
+import multiprocessing
+import os
+import runpy
+import shlex
+import sys
+import types
+from collections.abc import Callable, Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+import yaml
+
+_SAME_DRAWS = Path(__file__).parents[2] / "tests/convert/same_draws.py"
+_PACKAGES = {"TRL": "trl", "ms-swift": "ms-swift", "LLaMA-Factory": "llamafactory"}
+# TRL has no command for these, and its examples call their trainers.
+_TRL_EXPERIMENTAL = "cpo", "gkd", "orpo"
+_TRL_COMMANDS = "sft", "dpo", "kto", "reward", "grpo", "rloo", "distillation"
+_SWIFT_COMMANDS = {"sft": "sft_main", "pt": "pretrain_main", "rlhf": "rlhf_main"}
+
+Train = Callable[[str, Path], None]
+# A function that trains, and for each command the dataclasses of its settings.
+Peer = tuple[Train, dict[str, list[type]]]
+
+
+def _trl() -> Peer:
+    import datasets
+    import trl
+
+    scripts = {name: importlib.import_module(f"trl.scripts.{name}") for name in _TRL_COMMANDS}
+    modules = {name: importlib.import_module(f"trl.experimental.{name}") for name in _TRL_EXPERIMENTAL}
+    classes = {name: list(script.make_parser().dataclass_types) for name, script in scripts.items()}
+    for name, module in modules.items():
+        classes[name] = [trl.ScriptArguments, getattr(module, f"{name.upper()}Config"), trl.ModelConfig]
+
+    def train(command: str, path: Path) -> None:
+        parsed = trl.TrlParser(classes[command]).parse_args_and_config(["--config", str(path)])
+        if command in scripts:
+            scripts[command].main(*parsed)
+            return
+        data, settings, model = parsed
+        teacher = {"teacher_model": settings.teacher_model_name_or_path} if command == "gkd" else {}
+        getattr(modules[command], f"{command.upper()}Trainer")(
+            model=transformers.AutoModelForCausalLM.from_pretrained(model.model_name_or_path),
+            args=settings,
+            train_dataset=datasets.load_dataset(data.dataset_name)[data.dataset_train_split],
+            processing_class=transformers.AutoTokenizer.from_pretrained(model.model_name_or_path),
+            peft_config=trl.get_peft_config(model),
+            **teacher,
+        ).train()
+
+    return train, classes
+
+
+def _swift() -> Peer:
+    pipelines = importlib.import_module("swift.pipelines")
+    arguments = importlib.import_module("swift.arguments")
+    mains = {command: getattr(pipelines, name) for command, name in _SWIFT_COMMANDS.items()}
+    for name in ("dpo", "cpo", "orpo", "kto", "reward", "gkd"):
+        importlib.import_module(f"swift.rlhf_trainers.{name}_trainer")
+
+    def train(command: str, path: Path) -> None:
+        words = shlex.split(path.read_text())
+        start = words.index("swift")
+        os.environ.update(word.split("=", 1) for word in words[:start])
+        mains[command](words[start + 2 :])
+
+    return train, {"sft": [arguments.SftArguments], "pt": [arguments.PretrainArguments], "rlhf": [arguments.RLHFArguments]}
+
+
+def _llama_factory() -> Peer:
+    # It imports torchaudio whatever it trains.
+    audio = sys.modules["torchaudio"] = types.ModuleType("torchaudio")
+    audio.__spec__ = importlib.machinery.ModuleSpec("torchaudio", None)
+    tuner = importlib.import_module("llamafactory.train.tuner")
+    hparams = importlib.import_module("llamafactory.hparams")
+
+    def train(command: str, path: Path) -> None:
+        tuner.run_exp(yaml.safe_load(path.read_text()))
+
+    kinds = "Model", "Data", "Training", "Finetuning", "Generating"
+    return train, {"train": [getattr(hparams, f"{kind}Arguments") for kind in kinds]}
+
+
+def _mend_old_trl() -> None:
+    """TRL 0.24 takes the pair that transformers 5 returns for a package's presence, and any pair is true."""
+    flags = vars(importlib.import_module("trl.import_utils"))
+    for name, value in flags.items():
+        if name.endswith("_available") and isinstance(value, tuple):
+            flags[name] = value[0]
+
+
+def _defaults(classes: list[type]) -> dict[str, Any]:
+    """Return the settings' defaults as JSON, without those that are None."""
+    values = {}
+    for field in (field for one in classes for field in dataclasses.fields(one) if field.init):
+        value = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        if value is not None and value is not dataclasses.MISSING:
+            values[field.name] = getattr(value, "value", value)
+    return values
+
+
+def _run(train: Train, name: str, job: Mapping[str, str]) -> None:
+    """Run a job with its output in `NAME.log`, and write its losses to `NAME.losses`."""
+    with Path(f"{name}.log").open("w") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    losses = []
+
+    def keep(handler: object, arguments: object, state: object, control: object, logs: Mapping[str, float]) -> object:
+        if "loss" in logs:
+            losses.append(float(f"{logs['loss']:.7g}"))
+        return control
+
+    transformers.trainer_callback.CallbackHandler.on_log = keep
+    torch.nn.init.kaiming_uniform_ = runpy.run_path(str(_SAME_DRAWS))["draw_by_shape"]
+    train(job["command"], Path(job["file"]))
+    Path(f"{name}.losses").write_text(json.dumps(losses))
+
+
+def main() -> None:
+    """Run the request's jobs, and write their losses, the peer's defaults and its versions. A failed job has None."""
+    peer, request, result = sys.argv[1:]
+    if peer != "TRL":
+        _mend_old_trl()
+    train, classes = {"TRL": _trl, "ms-swift": _swift, "LLaMA-Factory": _llama_factory}[peer]()
+    losses = {}
+    for name, job in json.loads(Path(request).read_text()).items():
+        process = multiprocessing.get_context("fork").Process(target=_run, args=(train, name, job))
+        process.start()
+        process.join()
+        losses[name] = None if process.exitcode else json.loads(Path(f"{name}.losses").read_text())
+    versions = {name: metadata.version(name) for name in (_PACKAGES[peer], "torch", "transformers", "peft", "trl")}
+    defaults = {command: _defaults(group) for command, group in classes.items()}
+    Path(result).write_text(json.dumps({"versions": versions, "losses": losses, "defaults": defaults}))
+
+
+if __name__ == "__main__":
+    main()
