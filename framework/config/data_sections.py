@@ -52,10 +52,12 @@ class Preprocessor:
 
     max_length: Count | Auto = "auto"
     """The most tokens in a sequence. `auto` is the model's number of positions."""
-    overflow: Literal["auto", "drop", "truncate", "truncate_prompt", "split", "error"] = "auto"
+    overflow: Literal[
+        "auto", "drop", "truncate", "truncate_prompt", "truncate_start", "truncate_both", "split", "error"
+    ] = "auto"
     """What happens to a longer row. `auto` truncates texts to embed or rank, and drops at most 1% of other rows."""
-    train_turns: Literal["all", "last"] = "all"
-    """Whether all assistant turns of a row are trained, or only the last one that is not masked."""
+    train_turns: Literal["all", "last", "whole"] = "all"
+    """What is trained: `all` assistant turns, the `last` that is not masked, or the `whole` dialogue with its prompts."""
     max_turns: Count | None = field(default=256, metadata=may_change_on_resume())
     """The most trained turns in a dialogue, if the template rewrites earlier turns and so each needs a pass."""
     system_prompt: Name | None = None

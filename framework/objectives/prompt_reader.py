@@ -46,7 +46,7 @@ class PromptReader(RowReader):
 
     def encoder(self, tokenizer: Tokenizer, source: ModelSource) -> PromptEncoder:
         rollout = self._rollout
-        if (rollout.tools or rollout.environment) and self.overflow == "truncate_prompt":
+        if (rollout.tools or rollout.environment) and self.overflow.startswith("truncate_"):
             raise ConfigError(
                 "preprocessor.overflow: with tools or an environment, the whole prompt is written again. Use drop."
             )

@@ -48,6 +48,8 @@ class RowReader:
             tokenizer = source.load_tokenizer()
         elif source.new_tokens:
             raise ConfigError("model.new_tokens: they are added to the model's own tokenizer. Do not pass another.")
+        if self.cfg.preprocessor.train_turns == "whole" and self.layouts != "sft":
+            raise ConfigError("preprocessor.train_turns: 'whole' is for the rows of SFT. Remove it.")
         parser = self.parser(self.cfg.dataset.columns)
         return RunData(
             self.cfg,
@@ -72,7 +74,7 @@ class TextsReader(RowReader):
     def refuse_dialogue_settings(self) -> None:
         """Raise `ConfigError` for a setting that only rows for language models follow."""
         section = self.cfg.preprocessor
-        if section.overflow == "truncate_prompt":
-            raise ConfigError("preprocessor.overflow: 'truncate_prompt' is for language models. Remove it.")
+        if section.overflow.startswith("truncate_"):
+            raise ConfigError(f"preprocessor.overflow: '{section.overflow}' is for language models. Remove it.")
         if section.system_prompt is not None:
             raise ConfigError("preprocessor.system_prompt: it is for dialogues, and these rows are texts. Remove it.")

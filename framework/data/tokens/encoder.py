@@ -59,7 +59,8 @@ class Encoder:
     Args:
         tokenizer: A transformers tokenizer.
         template_options: Keyword arguments for the chat template. A row's `chat_template_kwargs` override them.
-        train_turns: Whether `all` of a dialogue's answers are trained, or only the `last` that is not masked.
+        train_turns: Whether `all` of a dialogue's answers are trained, only the `last` that is not masked, or the
+            `whole` text up to the end of that one.
         splits: Whether long documents will be split, and so must be tokenized to their end.
 
     Attributes:
@@ -134,11 +135,15 @@ class Encoder:
         dialogues = [one.answer for one in draft if isinstance(one.answer, Dialogue)]
         desirable = tuple(dialogue.desirable for dialogue in dialogues if dialogue.desirable is not None)
         is_undesirable = len(desirable) > 0 and not desirable[0]
+        answers = [self._sequences(answer_draft) for answer_draft in draft]
+        trains_prompts = self.train_turns == "whole" and len(dialogues) > 0
+        if trains_prompts:
+            answers = [[TokenSequence(last.input_ids, np.arange(len(last)) > 0)] for *_, last in answers]
         return Example(
             number,
             place,
-            [self._sequences(answer_draft) for answer_draft in draft],
-            has_gold_answer=RowFlag.DOCUMENT not in draft[0].remarks and not is_undesirable,
+            answers,
+            has_gold_answer=RowFlag.DOCUMENT not in draft[0].remarks and not is_undesirable and not trains_prompts,
             targets=Feedback(desirable) if desirable else None,
             remarks=draft[0].remarks | draft[-1].remarks,
         )
@@ -214,7 +219,7 @@ class Encoder:
         dialogue, remarks = self._for_template(typed)
         if RowFlag.TYPED_MARKER in remarks:
             self.template.whole(self._with_system_prompt(typed))  # Some refuse their own markup, and say where it goes.
-        indices = dialogue.trained_turns[-1:] if self.train_turns == "last" else dialogue.trained_turns
+        indices = dialogue.trained_turns if self.train_turns == "all" else dialogue.trained_turns[-1:]
         draft = self._draft_in_windows(dialogue, max_length) if len(indices) >= MIN_TURNS else None
         if draft is None:
             self._check_turn_count(dialogue, indices, max_length)

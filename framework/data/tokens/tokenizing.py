@@ -21,6 +21,7 @@ from framework.data.layouts.values import MaskedRow, RowError, UndesirableRow, a
 from framework.data.readers.bounds import within_limits
 from framework.data.readers.row import Row
 from framework.data.readers.sources import Source
+from framework.data.tokens.other_cuts import CUTS
 from framework.data.tokens.prompt_cut import cut_prompts
 from framework.data.tokens.store import Dropped, Fate, to_batch, write_batches
 from framework.data.tokens.vocabulary import Vocabulary
@@ -81,7 +82,7 @@ class SourceTokenizer:
     """Takes the rows of a source through the parser and the encoder into a token store.
 
     Attributes:
-        overflow: What happens to a row past `max_length`: `truncate`, `truncate_prompt`, `split` for running text, and
+        overflow: What happens to a row past `max_length`: one of the kinds of `truncate`, `split` for running text, and
             otherwise it is dropped.
     """
 
@@ -105,6 +106,7 @@ class SourceTokenizer:
         if content_hash is None:
             return None
         parts = {
+            "cut": self.overflow if self.overflow in CUTS else None,
             "content": content_hash,
             "tokenizer": self.encoder.vocabulary.identity,
             "encoder": [repr(type(self.encoder)), self.encoder.settings()],
@@ -151,7 +153,7 @@ class SourceTokenizer:
         drafted: list[_DraftedRow | Dropped] = []
         texts: list[str] = []
         # The end of a row is kept when its prompt is cut, so the work on it cannot stop early.
-        draft_length = sys.maxsize if self.overflow == "truncate_prompt" else self.max_length
+        draft_length = sys.maxsize if self.overflow in ("truncate_prompt", *CUTS) else self.max_length
         with self.encoder.vocabulary.remembering():
             for number, row in batch:
                 try:
@@ -216,6 +218,13 @@ class SourceTokenizer:
             if cut := cut_prompts(example.answers, self.max_length, self.encoder.vocabulary.added_tokens):
                 return [replace(example, answers=cut, remarks=example.remarks | RowFlag.TRUNCATED)]
             reason += ", even with its prompt cut"
+        if self.overflow in CUTS:
+            cut = CUTS[self.overflow](example.answers, self.max_length)
+            shortened = replace(example, answers=cut, remarks=example.remarks | RowFlag.TRUNCATED)
+            pairs = zip(example.sequences, shortened.sequences, strict=False)
+            if all(len(after) and after.trained.any() == before.trained.any() for before, after in pairs):
+                return [shortened]
+            reason += ", and truncating leaves no answer"
         advice = "Set preprocessor.overflow=split to train all of it" if is_document else _LENGTH_ADVICE
         return Dropped(example.row, example.place, f"{reason}. {advice}.", Fate.LONG)
 
