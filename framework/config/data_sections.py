@@ -57,7 +57,7 @@ class Preprocessor:
     ] = "auto"
     """What happens to a longer row. `auto` truncates texts to embed or rank, and drops at most 1% of other rows."""
     train_turns: Literal["all", "last", "whole"] = "all"
-    """What is trained: `all` assistant turns, the `last` that is not masked, or the `whole` dialogue with its prompts."""
+    """What is trained: `all` assistant turns, the `last` that is not masked, or the `whole` dialogue."""
     max_turns: Count | None = field(default=256, metadata=may_change_on_resume())
     """The most trained turns in a dialogue, if the template rewrites earlier turns and so each needs a pass."""
     system_prompt: Name | None = None

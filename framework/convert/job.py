@@ -2,20 +2,37 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from framework.config import Config
 from framework.config.lora import split_commas
-from framework.config.peer_keys import NOT_NEEDED, SAME_VALUE
-from framework.core import UserError
+from framework.config.peer_keys import SAME_VALUE
+from framework.convert.model_files import ModelFiles
+from framework.convert.survey import Survey
+from framework.core import UserError, first_line
 
 LLAMA_FACTORY = "LLaMA-Factory"
 SWIFT = "ms-swift"
 TRL = "TRL"
+TRAINERS_OF_KINDS = {
+    **dict.fromkeys(("sft", "pt"), "sft-trainer"),
+    **dict.fromkeys(("dpo", "orpo", "simpo", "cpo"), "dpo-trainer"),
+    "kto": "kto-trainer",
+    **dict.fromkeys(("rm", "reward"), "reward-trainer"),
+    **dict.fromkeys(("grpo", "rloo"), "grpo-trainer"),
+    **dict.fromkeys(("gkd", "distillation"), "distill-trainer"),
+    "embedding": "embedding-trainer",
+    **dict.fromkeys(("reranker", "generative_reranker"), "reranker-trainer"),
+    "seq_cls": "classification-trainer",
+}
+ONLINE_KINDS = "grpo", "rloo"
+# The model of these writes no text.
+TEXT_KINDS = "embedding", "reranker", "generative_reranker", "seq_cls"
+T = TypeVar("T")
 
 
 @dataclass
@@ -27,12 +44,16 @@ class Job:
         peer: The tool that it was written for.
         kind: What it trains, in the peers' words, such as `sft`, `pt`, `dpo` or `rm`.
         given: The settings that the file gives, with their secrets hidden.
-        defaults: The peer's defaults, where they matter and differ from ours.
+        defaults: The value of each setting that the file does not give.
         is_megatron: Whether it is for ms-swift's `megatron` command, whose defaults and layer names are its own.
         processes: The number of processes, if the file says.
         environment: The variables that the file sets.
         taken: The names of the settings that have been dealt with.
-        notes: What will differ, and is no single setting's fault.
+        model_files: The model that the job names.
+        rows: What its training rows have.
+        unconverted: For each setting that would change the result and is not carried over, its value and the reason.
+        not_needed: The settings that the file gives, and that change no result.
+        notes: What the user should know, and what changes no result.
     """
 
     path: Path
@@ -46,7 +67,10 @@ class Job:
     config: Config = field(default_factory=Config)
     taken: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
-    _reasons: dict[str, str] = field(default_factory=dict)
+    model_files: ModelFiles | None = None
+    rows: Survey = field(default_factory=Survey)
+    unconverted: dict[str, str] = field(default_factory=dict)
+    not_needed: list[str] = field(default_factory=list)
 
     def take(self, *names: str) -> Any:
         """Return the value of the first of these settings that is given, or else its default, or else None."""
@@ -84,26 +108,42 @@ class Job:
         self.put(SAME_VALUE[names[0]], self.take(*names))
 
     def leave(self, name: str, reason: str) -> None:
-        """Record that a setting is not carried over, and why."""
+        """Record that a setting would change the result and is not carried over. `reason` is a clause."""
         self.taken.add(name)
-        self._reasons[name] = reason
+        value = self.kind if name == "trainer" else self.take(name)
+        shown = "not set" if value is None else json.dumps(value, ensure_ascii=False, default=str)
+        earlier = self.unconverted.get(name)
+        if earlier is None:
+            self.unconverted[name] = f"{shown}: {reason}."
+        elif reason not in earlier:
+            self.unconverted[name] = f"{earlier} Also, {reason}."
+
+    def from_model(self, read: Callable[[ModelFiles], T]) -> T | None:
+        """Return what `read` finds in the model's files. If they cannot be had, the model is left unconverted."""
+        name = "model" if "model" in self.given else "model_name_or_path"
+        if self.model_files is None or name in self.unconverted:
+            return None
+        try:
+            return read(self.model_files)
+        except (OSError, UserError) as error:
+            self.leave_unread(name, error)
+            return None
+
+    def leave_unread(self, name: str, error: Exception) -> None:
+        """Record that the files which a setting names could not be read."""
+        self.leave(
+            name,
+            f"some of what {self.peer} does depends on its files, which could not be read ({first_line(error)}). "
+            "Convert the job where they can be",
+        )
 
     @property
-    def not_carried(self) -> list[str]:
-        """A line for each setting that asks for something which the config does not do."""
-        names = [name for name in self._unused if name not in NOT_NEEDED] + list(self._reasons)
-        values = {**self.defaults, **self.given}
-        return [
-            f"{name}: {json.dumps(values.get(name), ensure_ascii=False, default=str)}"
-            + (f" ({self._reasons[name]})" if name in self._reasons else "")
-            for name in names
-        ]
+    def model_config(self) -> Mapping[str, Any]:
+        """The model's `config.json`, which is empty if it cannot be had."""
+        return self.from_model(lambda files: files.config) or {}
 
     @property
-    def not_needed(self) -> list[str]:
-        """The names of the settings that have no use here."""
-        return [name for name in self._unused if name in NOT_NEEDED]
-
-    @property
-    def _unused(self) -> list[str]:
-        return [name for name, value in self.given.items() if name not in self.taken and value is not None]
+    def data_setting(self) -> str:
+        """The name of the setting that gives the training data."""
+        default = "dataset_name" if self.peer == TRL else "dataset"
+        return next((name for name in ("datasets", "train_dataset") if self.given.get(name)), default)

@@ -4,14 +4,15 @@ import re
 from typing import Any, Literal
 
 from framework.config import MODEL_ROLES
-from framework.convert.job import LLAMA_FACTORY, SWIFT, TRL, Job
+from framework.convert.job import LLAMA_FACTORY, ONLINE_KINDS, SWIFT, TEXT_KINDS, TRAINERS_OF_KINDS, TRL, Job
 from framework.convert.launch import find_beside
-from framework.core import UserError, first_line
-from framework.core.files import open_text, read_json_file
-from framework.core.hub import locate
+from framework.convert.model_files import ModelFiles
+from framework.core import UserError
+from framework.core.files import open_text
 
 _LAYER = r"(?:^|\.)(?:layers|h|blocks)\.(?:{})\."
 _LORA_SETTINGS = "lora_rank lora_r lora_alpha lora_dropout lora_target lora_target_modules target_modules"
+_WITHOUT_DROPOUT = "dpo-trainer", "kto-trainer", "reward-trainer", "grpo-trainer"
 _MEGATRON_LAYERS = {
     "linear_qkv": ["q_proj", "k_proj", "v_proj"],
     "linear_proj": ["o_proj"],
@@ -29,11 +30,17 @@ def convert_model(job: Job) -> None:
         raise UserError(
             f"{job.path}: it names no model. Add {'--model' if job.peer == SWIFT else 'model_name_or_path'}."
         )
+    job.take("model_revision")
+    revision = job.given.get("model_revision")
+    folder = find_beside(job.path, name)
+    job.model_files = ModelFiles(str(folder) if folder.is_dir() else name, revision, _hub_of(job, name) or "auto")
     adapters = job.items("adapter_name_or_path", "adapters")
     continues_adapter = len(adapters) == 1 and not job.take("create_new_adapter")
     if adapters and not continues_adapter:
         job.leave("adapter_name_or_path", "merge it with `espalier export`, and train from the result")
     job.put("model.name_or_path", adapters[0] if continues_adapter else name)
+    job.put("model.revision", None if continues_adapter else revision)
+    job.put("model.trust_remote_code", job.take("trust_remote_code") or None)
     if continues_adapter and job.peer != TRL:  # For their reference, these tools turn the adapter off.
         job.defaults["ref_model"] = (job.items("ref_adapters") or [name])[0]
     method = "lora" if job.take("use_peft") else job.take("finetuning_type", "tuner_type", "train_type") or "full"
@@ -41,8 +48,9 @@ def convert_model(job: Job) -> None:
         job.take(*_LORA_SETTINGS.split())  # The peer ignores them too.
     else:
         _convert_lora(job, method)
+    _check_dropout(job)
     if method == "freeze":
-        _convert_trainable_layers(job, name)
+        _convert_trainable_layers(job)
     elif method == "full":
         prefixes = [f"^{re.escape(prefix)}" for prefix in job.items("freeze_parameters")]
         job.put("model.freeze", [*prefixes, *filter(None, [job.take("freeze_parameters_regex")])] or None)
@@ -54,7 +62,7 @@ def convert_model(job: Job) -> None:
             job.leave(setting, "only the language model is trained")
     if job.config.safe_get("model.lora") is not None:
         _convert_quantization(job)
-    if job.kind not in ("rm", "reward", "embedding", "reranker", "generative_reranker"):
+    if job.kind not in ("rm", "reward", *TEXT_KINDS):
         _convert_tokens(job)
 
 
@@ -86,13 +94,16 @@ def _convert_lora(job: Job, method: str) -> None:
     targets = _layer_names(job, "lora_target", "lora_target_modules", "target_modules")
     targets = ["all-linear" if target == "all" else target for target in targets]
     if not targets and job.peer == TRL:
-        targets = ["q_proj", "v_proj"]
-        job.notes.append("TRL leaves the adapted layers to peft, whose choice for most models is q_proj and v_proj.")
+        targets = _targets_of_peft(job)
     regex = job.take("target_regex")
     job.put("model.lora.target_modules", regex or ("all-linear" if targets in ([], ["all-linear"]) else targets))
     job.put("model.lora.target_parameters", job.items("lora_target_parameters", "target_parameters") or None)
     dropout = job.number("lora_dropout")
-    if dropout and _may_adapt_experts(job):
+    if _disables_dropout(job):
+        dropout = None
+    if dropout and TRAINERS_OF_KINDS[job.kind] in _WITHOUT_DROPOUT:
+        job.leave("lora_dropout", "this objective is trained without dropout here")
+    elif dropout and _may_adapt_experts(job):
         job.leave("lora_dropout", "peft has no dropout for adapters on fused experts")
     else:
         job.put("model.lora.dropout", dropout or None)
@@ -104,10 +115,38 @@ def _convert_lora(job: Job, method: str) -> None:
         job.put(f"model.lora.{switch}", job.take(switch) or None)
 
 
+def _targets_of_peft(job: Job) -> list[str]:
+    """TRL leaves the adapted layers to peft, which has a choice for each type of model."""
+    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as CHOICES
+
+    return list(CHOICES.get(job.model_config.get("model_type", ""), ["q_proj", "v_proj"]))
+
+
+def _disables_dropout(job: Job) -> bool:
+    """Return whether the peer turns off all dropout for this kind of job."""
+    if job.peer == TRL:
+        return bool(job.take("disable_dropout"))
+    if job.peer == SWIFT and job.kind == "gkd":
+        return True
+    is_scored = job.kind in ONLINE_KINDS or (job.peer, job.kind) == (LLAMA_FACTORY, "rm")
+    return TRAINERS_OF_KINDS[job.kind] in _WITHOUT_DROPOUT and not is_scored
+
+
+def _check_dropout(job: Job) -> None:
+    """The model's own dropout is on or off here as the objective says, and no key changes that."""
+    if _disables_dropout(job) == (TRAINERS_OF_KINDS[job.kind] in _WITHOUT_DROPOUT):
+        return
+    if rates := [key for key, rate in job.model_config.items() if re.search("dropout|pdrop", key) and rate]:
+        state = "off" if _disables_dropout(job) else "on"
+        job.leave(
+            "disable_dropout", f"the model's {rates[0]} is {state} in {job.peer} for this objective, and not here"
+        )
+
+
 def _may_adapt_experts(job: Job) -> bool:
-    """Return whether the settings show a mixture of experts, with an adapter on more than its attention."""
+    """Return whether the model is a mixture of experts, with an adapter on more than its attention."""
     lora = job.config.model.lora
-    has_experts = any(value and re.match(r"moe_|experts?_|router_aux", name) for name, value in job.given.items())
+    has_experts = any(value and re.fullmatch(r"\w+_experts", name) for name, value in job.model_config.items())
     targets = lora.target_modules
     is_attention = isinstance(targets, list) and all(re.search(r"\b[qkvo]_proj$", str(name)) for name in targets)
     return "target_parameters" in lora or (has_experts and not is_attention)
@@ -123,22 +162,16 @@ def _layer_names(job: Job, *settings: str) -> list[Any]:
     return [layer for layers in ours for layer in layers]
 
 
-def _convert_trainable_layers(job: Job, name: str) -> None:
+def _convert_trainable_layers(job: Job) -> None:
     """LLaMA-Factory names what is trained: the last layers, or with a negative number the first ones."""
     count = job.number("freeze_trainable_layers")
     modules = job.items("freeze_trainable_modules")
     if job.given.get("use_llama_pro"):
         return job.leave("freeze_trainable_layers", "all weights are trained; set model.freeze")
-    first = 0
-    if count > 0:
-        try:
-            location = locate(name, hub=_hub_of(job, name) or "auto")
-            config = read_json_file(location.file("config.json") or find_beside(job.path, name) / "config.json")
-            config = config.get("text_config", config)
-            first = max(0, (config.get("num_hidden_layers") or config["n_layer"]) - count)
-        except (KeyError, OSError, UserError) as error:
-            reason = f"the model's depth is unknown, so all weights are trained; set model.freeze. {first_line(error)}"
-            return job.leave("freeze_trainable_layers", reason)
+    depth = job.model_config.get("num_hidden_layers") or job.model_config.get("n_layer")
+    if count > 0 and not depth:
+        return job.leave("freeze_trainable_layers", "the model's depth is unknown, so all is trained. Set model.freeze")
+    first = max(0, depth - count) if count > 0 and depth else 0
     trained = _LAYER.format("|".join(map(str, range(first, first + abs(count)))))
     if modules and "all" not in modules:
         trained += f"(?:{'|'.join(map(re.escape, modules))})"

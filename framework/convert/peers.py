@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from framework.config.parsing import MAX_CONFIG_CHARACTERS, read_mapping
-from framework.convert.job import LLAMA_FACTORY, SWIFT, TRL, Job
+from framework.convert.defaults import defaults_of
+from framework.convert.job import LLAMA_FACTORY, SWIFT, TRAINERS_OF_KINDS, TRL, Job
 from framework.convert.launch import find_beside, read_launch
 from framework.convert.shell import read_commands, read_flags
 from framework.core import UserError, suggest
@@ -17,74 +18,17 @@ from framework.core.files import open_text
 from framework.core.secret import hidden
 from framework.core.secret_rules import names_a_credential
 
-TRAINERS_OF_KINDS = {
-    **dict.fromkeys(("sft", "pt"), "sft-trainer"),
-    **dict.fromkeys(("dpo", "orpo", "simpo", "cpo"), "dpo-trainer"),
-    "kto": "kto-trainer",
-    **dict.fromkeys(("rm", "reward"), "reward-trainer"),
-    **dict.fromkeys(("grpo", "rloo"), "grpo-trainer"),
-    "gkd": "distill-trainer",
-    "embedding": "embedding-trainer",
-    **dict.fromkeys(("reranker", "generative_reranker"), "reranker-trainer"),
-}
 _SIGNS = {
     LLAMA_FACTORY: {"stage", "finetuning_type", "cutoff_len", "dataset_dir", "lora_target", "model_class"},
     TRL: {"dataset_name", "datasets", "use_peft", "lora_r"},
     SWIFT: {"model", "tuner_type", "train_type", "rlhf_type"},
 }
-_TRL_KINDS = "sft|dpo|kto|grpo|rloo|reward|orpo|cpo|gkd"
+_TRL_KINDS = "sft|dpo|kto|grpo|rloo|reward|orpo|cpo|gkd|distillation"
 # For each tool, a pattern for its training command. Its group, if it has one, says what is trained.
 _COMMANDS = {
     LLAMA_FACTORY: r"(?:llamafactory-cli|lmf) (?:train|(sft|dpo|rm))|src/train\.py",
     SWIFT: r"(?:swift |megatron |swift[/.]cli[/.])(sft|pt|rlhf)(?:\.py)?",
     TRL: rf"(?:trl |scripts[/.]|(?=\w+\.py))({_TRL_KINDS})(?:\.py)?",
-}
-_TRANSFORMERS = {
-    "per_device_train_batch_size": 8,
-    "gradient_accumulation_steps": 1,
-    "learning_rate": 5e-5,
-    "num_train_epochs": 3,
-    "lr_scheduler_type": "linear",
-    "save_strategy": "steps",
-    "save_steps": 500,
-}
-_DEFAULTS: dict[str, dict[str, object]] = {
-    LLAMA_FACTORY: {
-        "finetuning_type": "lora",
-        "lora_rank": 8,
-        "lora_target": "all",
-        "freeze_trainable_layers": 2,
-        "cutoff_len": 2048,
-        "truncation_strategy": "right",
-        "dataset_dir": "data",
-    },
-    SWIFT: {
-        "tuner_type": "lora",
-        "lora_rank": 8,
-        "lora_alpha": 32,
-        "lora_dropout": 0.05,
-        "use_hf": False,
-        "per_device_train_batch_size": 1,
-        "weight_decay": 0.1,
-        "adam_beta2": 0.95,
-        "lr_scheduler_type": "cosine",
-        "logging_steps": 5,
-        "truncation_strategy": "delete",
-    },
-    TRL: {"lora_r": 16, "lora_alpha": 32, "lora_dropout": 0.05, "logging_steps": 10},
-}
-_SWIFT_LOSSES: dict[str, dict[str, Any]] = {
-    "simpo": {"simpo_gamma": 1.0},
-    "grpo": {"beta": 0.04, "loss_type": "grpo", "temperature": 0.9},
-    "gkd": {"lmbda": 0.5, "temperature": 0.9},
-}
-_TRL_RATES = {"sft": 2e-5, "reward": 1e-4, "gkd": 2e-5}
-_LLAMA_FACTORY_V1 = {
-    "per_device_train_batch_size": 1,
-    "learning_rate": 1e-4,
-    "lr_scheduler_type": "constant",
-    "finetuning_type": "full",
-    "weight_decay": 0.01,
 }
 # The nested sections of LLaMA-Factory's v1 files, and the setting that each one's `name` stands for.
 _V1_SECTIONS = {
@@ -105,7 +49,6 @@ _FROM_MEGATRON = {
     "clip_grad": "max_grad_norm",
     "adam_eps": "adam_epsilon",
 }
-_SWIFT_MEGATRON = {"tuner_type": "full", "global_batch_size": 16, "max_completion_length": 512}
 # A file of settings does not name its command. Of ms-swift's, only `megatron` takes these.
 _ONLY_MEGATRON = r"(micro|global)_batch_size|\w+_model_parallel_size|train_iters"
 _NEGATED = "no_gradient_checkpointing", "no_remove_unused_columns", "no_bf16"
@@ -123,7 +66,6 @@ def read_job(path: Path, kind: str | None) -> Job:
     if job.given.get("lr_decay_style") == "constant":  # Unlike transformers' schedule of that name, it warms up.
         job.given["lr_decay_style"] = "constant_with_warmup"
     job.given = {_FROM_MEGATRON.get(name, name): value for name, value in hidden(job.given).items()}
-    job.defaults = _TRANSFORMERS | _DEFAULTS[job.peer] | (_SWIFT_MEGATRON if job.is_megatron else {})
     for name, command in (("export_dir", "export"), ("infer_backend", "infer")):
         if name in job.given and "output_dir" not in job.given:
             raise UserError(f"{path}: it has {name}, and trains nothing. That job is done by: espalier {command}")
@@ -133,14 +75,26 @@ def read_job(path: Path, kind: str | None) -> Job:
     job.kind = _kind_of(job, kind)
     if job.kind not in TRAINERS_OF_KINDS:
         raise UserError(f"{path}: Espalier has no trainer for '{job.kind}'. {suggest(job.kind, TRAINERS_OF_KINDS)}")
-    job.defaults |= _defaults_of_kind(job)
+    job.defaults = defaults_of(job)
+    if job.peer == SWIFT:  # It turns these into environment variables.
+        variables = {name.upper(): str(value) for name, value in (job.given.get("model_kwargs") or {}).items()}
+        job.environment = {**job.environment, **variables}
     return job
+
+
+def _axolotl_error(path: Path) -> UserError:
+    return UserError(
+        f"{path}: this is a job of axolotl's, and only those of LLaMA-Factory, TRL and ms-swift are converted. Start "
+        "from one of `espalier examples`. Its base_model is our model.name_or_path, and its datasets our dataset.train."
+    )
 
 
 def _from_settings(path: Path) -> Job:
     given = {str(name): value for name, value in read_mapping(path, allows_empty_values=True).items()}
     if any(isinstance(given.get(name), Mapping) for name in ("model", "train", "dataset")) and "rlhf_type" not in given:
         raise UserError(f"{path}: this is a config of Espalier's already. Run: espalier train")
+    if "base_model" in given:
+        raise _axolotl_error(path)
     peer = next((peer for peer, signs in _SIGNS.items() if signs & given.keys()), None)
     if peer is None and "model_name_or_path" not in given:
         raise UserError(f"{path}: it names no model, so it is no job of LLaMA-Factory, TRL or ms-swift.")
@@ -158,6 +112,8 @@ def _from_script(path: Path, text: str) -> Job:
     except ValueError as error:
         raise UserError(f"{path}: it cannot be read as a shell script: {error}.") from None
     jobs = list(filter(None, (_from_command(path, words, variables) for words, variables in commands)))
+    if not jobs and any(re.search(r"\baxolotl( train|\.cli\.train)\b", " ".join(words)) for words, _ in commands):
+        raise _axolotl_error(path)
     if not jobs:
         raise UserError(
             f"{path}: it has no training command, such as `swift sft`, `swift rlhf`, `llamafactory-cli train` or "
@@ -198,8 +154,10 @@ def _read_arguments(path: Path, words: list[str]) -> tuple[dict[str, Any], dict[
 
 def _refuse_unknown_variables(path: Path, flags: Mapping[str, list[str]]) -> None:
     for name, values in flags.items():
-        is_carried = name != "system" and not names_a_credential(name)
-        if is_carried and (unknown := [value for value in hidden(values, name) if re.search(r"\$[({\w]", value)]):
+        is_carried = not names_a_credential(name)
+        # In a system prompt, a dollar sign before a digit is a price.
+        variable = r"\$[({A-Za-z_]" if name == "system" else r"\$[({\w]"
+        if is_carried and (unknown := [value for value in hidden(values, name) if re.search(variable, value)]):
             raise UserError(
                 f"{path}: --{name} is {unknown[0]}, and the file does not say what that stands for. Write the value."
             )
@@ -241,23 +199,9 @@ def _kind_of(job: Job, chosen: str | None) -> str:
     return kind
 
 
-def _defaults_of_kind(job: Job) -> dict[str, Any]:
-    if job.peer == SWIFT:
-        is_full = job.take("tuner_type", "train_type") == "full" and not job.given.get("adapters")
-        defaults = {"learning_rate": 1e-5 if is_full else 1e-4, "gradient_accumulation_steps": None}
-        return defaults | _SWIFT_LOSSES.get(job.kind, {})
-    if job.peer == TRL:
-        defaults = {"learning_rate": _TRL_RATES.get(job.kind, 1e-6)}
-        if job.kind in ("grpo", "rloo"):
-            return defaults | {"num_generations": 2 if job.kind == "rloo" else 8}
-        return defaults | {"max_length": 1024, "truncation_strategy": "delete" if job.kind == "reward" else "right"}
-    return {"truncation_strategy": "split"} if job.kind == "pt" else {"pref_beta": 0.1}
-
-
 def _flatten_v1(job: Job) -> None:
     """Bring the nested settings of LLaMA-Factory's v1 files under the names of its other files."""
     given = job.given
-    job.defaults |= _LLAMA_FACTORY_V1
     job.taken |= {"model_class"}
     for section, name in _V1_SECTIONS.items():
         if isinstance(given.get(section), dict):

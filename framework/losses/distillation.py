@@ -19,7 +19,9 @@ class Jsd(Loss):
         average: Whether the loss is the mean over all `tokens`, or the mean over `rows` of each one's mean.
     """
 
-    def __init__(self, beta: Share = 0.5, temperature: Positive = 1.0, average: Literal["tokens", "rows"] = "tokens") -> None:
+    def __init__(
+        self, beta: Share = 0.5, temperature: Positive = 1.0, average: Literal["tokens", "rows"] = "tokens"
+    ) -> None:
         self.beta = beta
         self.temperature = temperature
         self.average = average

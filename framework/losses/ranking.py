@@ -92,7 +92,12 @@ class Pointwise(RankingLoss):
         average: Whether the loss is the mean over all `documents`, or the mean over `rows` of each one's mean.
     """
 
-    def __init__(self, pos_weight: Positive = 1.0, score_range: tuple[float, float] = (0, 1), average: Literal["documents", "rows"] = "documents") -> None:
+    def __init__(
+        self,
+        pos_weight: Positive = 1.0,
+        score_range: tuple[float, float] = (0, 1),
+        average: Literal["documents", "rows"] = "documents",
+    ) -> None:
         if score_range[0] >= score_range[1]:
             raise ValueError("score_range should be the lowest label and then the highest.")
         self.pos_weight = pos_weight

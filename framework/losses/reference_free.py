@@ -53,7 +53,9 @@ class Orpo(ReferenceFreeLoss):
 
     uses_nll = True
 
-    def __init__(self, beta: Positive = 0.1, rpo_alpha: NonNegative | None = None, nll_average: NllAverage = "tokens") -> None:
+    def __init__(
+        self, beta: Positive = 0.1, rpo_alpha: NonNegative | None = None, nll_average: NllAverage = "tokens"
+    ) -> None:
         super().__init__(beta, rpo_alpha=rpo_alpha, nll_average=nll_average)
 
     def rewards(self, pairs: Pairs) -> Tensor:
@@ -73,7 +75,13 @@ class Cpo(ReferenceFreeLoss):
 
     uses_nll = True
 
-    def __init__(self, beta: Positive = 0.1, cpo_alpha: NonNegative = 1.0, label_smoothing: Smoothing = 0.0, nll_average: NllAverage = "tokens") -> None:
+    def __init__(
+        self,
+        beta: Positive = 0.1,
+        cpo_alpha: NonNegative = 1.0,
+        label_smoothing: Smoothing = 0.0,
+        nll_average: NllAverage = "tokens",
+    ) -> None:
         super().__init__(beta, nll_average=nll_average)
         self.alpha = cpo_alpha
         self.label_smoothing = label_smoothing

@@ -146,7 +146,10 @@ def _write_llama_factory_rows(folder):
         "bare_alpaca": (alpaca, {"columns": {"prompt": "instruction", "response": "output"}}),
         "texts": ([{"body": text * 40} for text in _texts(8)], {"columns": {"prompt": "body"}}),
         "pairs": (
-            [{"messages": row["prompt"], "chosen": row["chosen"][0], "rejected": row["rejected"][0]} for row in runs.pairs(8)],
+            [
+                {"messages": row["prompt"], "chosen": row["chosen"][0], "rejected": row["rejected"][0]}
+                for row in runs.pairs(8)
+            ],
             dialogues | pairs,
         ),
         "judged": (judged, dialogues | tagged),

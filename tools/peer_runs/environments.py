@@ -6,12 +6,15 @@ import sysconfig
 import venv
 from pathlib import Path
 
-# The newest releases that both peers take.
-_LIBRARIES = "transformers==5.6.0", "trl==0.24.0", "peft==0.18.1", "accelerate==1.11.0", "datasets==4.0.0"
+# Both peers take these. They take no release of TRL in common, since ms-swift's GRPO needs 0.26 or later.
+_LIBRARIES = "transformers==5.6.0", "peft==0.18.1", "accelerate==1.11.0", "datasets==4.0.0"
 # Each peer, and those of its requirements that training on text imports. TRL runs in Espalier's own environment.
 _PACKAGES = {
-    "ms-swift": ("ms-swift==4.6.0", "aiohttp binpacking dacite json-repair matplotlib sentencepiece tiktoken zstandard"),
-    "LLaMA-Factory": ("llamafactory==0.9.5", "av matplotlib omegaconf sentencepiece tiktoken"),
+    "ms-swift": (
+        "ms-swift==4.6.0",
+        "trl==0.28.0 aiohttp binpacking dacite json-repair matplotlib sentencepiece tiktoken zstandard",
+    ),
+    "LLaMA-Factory": ("llamafactory==0.9.5", "trl==0.24.0 av matplotlib omegaconf sentencepiece tiktoken"),
 }
 
 

@@ -67,7 +67,7 @@ def _swift() -> Peer:
     pipelines = importlib.import_module("swift.pipelines")
     arguments = importlib.import_module("swift.arguments")
     mains = {command: getattr(pipelines, name) for command, name in _SWIFT_COMMANDS.items()}
-    for name in ("dpo", "cpo", "orpo", "kto", "reward", "gkd"):
+    for name in ("dpo", "cpo", "orpo", "kto", "reward", "gkd", "grpo"):
         importlib.import_module(f"swift.rlhf_trainers.{name}_trainer")
 
     def train(command: str, path: Path) -> None:
@@ -76,7 +76,11 @@ def _swift() -> Peer:
         os.environ.update(word.split("=", 1) for word in words[:start])
         mains[command](words[start + 2 :])
 
-    return train, {"sft": [arguments.SftArguments], "pt": [arguments.PretrainArguments], "rlhf": [arguments.RLHFArguments]}
+    return train, {
+        "sft": [arguments.SftArguments],
+        "pt": [arguments.PretrainArguments],
+        "rlhf": [arguments.RLHFArguments],
+    }
 
 
 def _llama_factory() -> Peer:
@@ -112,38 +116,51 @@ def _defaults(classes: list[type]) -> dict[str, Any]:
 
 
 def _run(train: Train, name: str, job: Mapping[str, str]) -> None:
-    """Run a job with its output in `NAME.log`, and write its losses to `NAME.losses`."""
+    """Run a job with its output in `NAME.log`, and write each step's loss and gradient's norm to `NAME.run`."""
     with Path(f"{name}.log").open("w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
-    losses = []
+    run: dict[str, list[float]] = {"loss": [], "grad_norm": []}
+    same_draws = runpy.run_path(str(_SAME_DRAWS))
 
     def keep(handler: object, arguments: object, state: object, control: object, logs: Mapping[str, float]) -> object:
         if "loss" in logs:
-            losses.append(float(f"{logs['loss']:.7g}"))
+            for name, values in run.items():
+                values.append(float(f"{logs[name]:.8g}"))
         return control
 
+    def generate(model: object, input_ids: torch.Tensor, attention_mask: torch.Tensor, **options: Any) -> object:
+        settings = options["generation_config"]
+        replies = same_draws["Replies"]()
+        prompts = (ids[mask.bool()] for ids, mask in zip(input_ids, attention_mask, strict=True))
+        drawn = [torch.tensor(replies(prompt, settings.max_new_tokens)) for prompt in prompts]
+        padded = torch.nn.utils.rnn.pad_sequence(drawn, batch_first=True, padding_value=settings.pad_token_id)
+        sequences = torch.cat([input_ids, padded], dim=1)
+        wants_record = settings.return_dict_in_generate or options.get("return_dict_in_generate")
+        return transformers.generation.GenerateDecoderOnlyOutput(sequences) if wants_record else sequences
+
     transformers.trainer_callback.CallbackHandler.on_log = keep
-    torch.nn.init.kaiming_uniform_ = runpy.run_path(str(_SAME_DRAWS))["draw_by_shape"]
+    torch.nn.init.kaiming_uniform_ = same_draws["draw_by_shape"]
+    transformers.GenerationMixin.generate = generate
     train(job["command"], Path(job["file"]))
-    Path(f"{name}.losses").write_text(json.dumps(losses))
+    Path(f"{name}.run").write_text(json.dumps(run))
 
 
 def main() -> None:
-    """Run the request's jobs, and write their losses, the peer's defaults and its versions. A failed job has None."""
+    """Run the request's jobs, and write their runs, the peer's defaults and its versions. A failed job has None."""
     peer, request, result = sys.argv[1:]
     if peer != "TRL":
         _mend_old_trl()
     train, classes = {"TRL": _trl, "ms-swift": _swift, "LLaMA-Factory": _llama_factory}[peer]()
-    losses = {}
+    runs = {}
     for name, job in json.loads(Path(request).read_text()).items():
         process = multiprocessing.get_context("fork").Process(target=_run, args=(train, name, job))
         process.start()
         process.join()
-        losses[name] = None if process.exitcode else json.loads(Path(f"{name}.losses").read_text())
+        runs[name] = None if process.exitcode else json.loads(Path(f"{name}.run").read_text())
     versions = {name: metadata.version(name) for name in (_PACKAGES[peer], "torch", "transformers", "peft", "trl")}
     defaults = {command: _defaults(group) for command, group in classes.items()}
-    Path(result).write_text(json.dumps({"versions": versions, "losses": losses, "defaults": defaults}))
+    Path(result).write_text(json.dumps({"versions": versions, "jobs": runs, "defaults": defaults}))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,102 @@
+"""Reads a job's rows once, for the facts that decide whether a peer would train them as we do."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from framework.core import say
+
+_DIALOGUE_FIELDS = "messages", "conversations", "conversation", "prompt", "chosen", "completion"
+_ANSWER_FIELDS = "completion", "chosen", "output", "response"
+_ASSISTANT_ROLES = "assistant", "gpt", "function_call"
+_TOOL_ROLES = "tool", "observation", "function_call", "tool_call", "tool_response"
+
+
+@dataclass
+class Survey:
+    """What some rows have.
+
+    Attributes:
+        count: The number of rows.
+        columns: The names that the files give their fields.
+        has_messages: Whether a row has a list of messages.
+        has_history: Whether a row has several answers of the assistant.
+        has_tools: Whether a row offers or calls tools.
+        with_reasoning: The number of rows in which the assistant reasons.
+        positives: The different numbers of positives that rows in ms-swift's form have.
+        negatives: The same for their negatives.
+    """
+
+    count: int = 0
+    columns: set[str] = field(default_factory=set)
+    has_messages: bool = False
+    has_history: bool = False
+    has_tools: bool = False
+    with_reasoning: int = 0
+    positives: set[int] = field(default_factory=set)
+    negatives: set[int] = field(default_factory=set)
+
+    def include(self, other: "Survey") -> None:
+        """Add the rows of another survey."""
+        self.count += other.count
+        self.columns |= other.columns
+        self.has_messages |= other.has_messages
+        self.has_history |= other.has_history
+        self.has_tools |= other.has_tools
+        self.with_reasoning += other.with_reasoning
+        self.positives |= other.positives
+        self.negatives |= other.negatives
+
+    def add(self, row: Mapping[str, Any]) -> None:
+        """Add one row, whose fields have our names."""
+        lists = [row[name] for name in _DIALOGUE_FIELDS if isinstance(row.get(name), list)]
+        messages = [message for one in lists for message in one if isinstance(message, Mapping)]
+        answers = [message for message in messages if _role(message) in _ASSISTANT_ROLES]
+        answers += [row[name] for name in _ANSWER_FIELDS if row.get(name) and not isinstance(row[name], list)]
+        self.count += 1
+        self.has_messages |= bool(messages)
+        self.has_history |= len(answers) > 1 or bool(row.get("history"))
+        self.has_tools |= row.get("tools") not in (None, "", "[]", []) or any(map(_uses_tools, messages))
+        self.with_reasoning += any(map(_reasons, answers))
+        if "positive_messages" in row:
+            self.positives.add(len(row["positive_messages"] or ()))
+            self.negatives.add(len(row.get("negative_messages") or ()))
+
+
+def survey(entry: Mapping[str, Any], columns: Mapping[str, str], used: Collection[str] | None = None) -> Survey:
+    """Read the rows of a data entry. Raise `UserError` if they cannot be had.
+
+    Args:
+        entry: An item of `dataset.train`.
+        columns: The files' name for some of our fields.
+        used: The files' columns that the peer reads, if it ignores the others.
+    """
+    from framework.data import RowParser  # It imports torch.
+    from framework.data.readers.bounds import within_limits
+    from framework.data.readers.sources import sources_of
+
+    say(f"reading {entry['name_or_path']}")
+    found = Survey()
+    names = RowParser("sft", columns).names
+    for source in sources_of(entry, "dataset.train"):
+        for row, _ in within_limits(source.read(names)):
+            if isinstance(row.fields, Mapping):
+                found.columns.update(map(str, row.fields))
+                visible = {name: value for name, value in row.fields.items() if used is None or name in used}
+                found.add(names.renamed(visible))
+    return found
+
+
+def _role(message: Mapping[str, Any]) -> object:
+    return message.get("role") or message.get("from")
+
+
+def _uses_tools(message: Mapping[str, Any]) -> bool:
+    return _role(message) in _TOOL_ROLES or bool(message.get("tool_calls"))
+
+
+def _reasons(answer: object) -> bool:
+    if isinstance(answer, Mapping):
+        return bool(answer.get("reasoning_content")) or _reasons(answer.get("content") or answer.get("value"))
+    before, closing, _ = str(answer).partition("</think>")
+    return bool(closing and before.replace("<think>", "").strip())

@@ -1,0 +1,246 @@
+"""Converts how a peer writes a dialogue, and which of its tokens are trained.
+
+TRL uses the model's chat template, as we do. ms-swift and LLaMA-Factory have templates of their own, and only those in
+the tables here have been compared with ours.
+"""
+
+import json
+import re
+from dataclasses import dataclass
+from functools import partial
+
+from framework.convert.job import LLAMA_FACTORY, ONLINE_KINDS, SWIFT, TEXT_KINDS, TRL, Job
+from framework.convert.launch import find_beside
+from framework.convert.model_files import ModelFiles
+from framework.core.files import open_text
+
+_EMPTY_REASONING = "<think>\n\n</think>\n\n"
+_QWEN_SYSTEM = "You are Qwen, created by Alibaba Cloud. You are a helpful assistant."
+_PROBE_ROLES = "system", "user", "assistant", "user", "assistant"
+
+
+@dataclass(frozen=True)
+class Markup:
+    """The text before a dialogue, and around the role and the content of each message."""
+
+    start: str
+    before_role: str
+    after_role: str
+    end: str
+
+    def written(self, messages: list[dict[str, str]]) -> str:
+        """Return a dialogue in this markup."""
+        turns = (f"{self.before_role}{one['role']}{self.after_role}{one['content']}{self.end}" for one in messages)
+        return self.start + "".join(turns)
+
+    @property
+    def chat_template(self) -> str:
+        """A value of `preprocessor.chat_template` that writes this markup."""
+        if self == _CHATML:
+            return "chatml"
+        start, before, after, end = map(json.dumps, (self.start, self.before_role, self.after_role, self.end))
+        turn = "{{ " + f"{before} + message.role + {after} + message.content + {end}" + " }}"
+        opening = "{{ " + f"{before} + 'assistant' + {after} if add_generation_prompt" + " }}"
+        return "{{ " + start + " }}{% for message in messages %}" + turn + "{% endfor %}" + opening
+
+
+_CHATML = Markup("", "<|im_start|>", "\n", "<|im_end|>\n")
+_LLAMA3 = Markup("<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>\n\n", "<|eot_id|>")
+
+
+@dataclass(frozen=True)
+class PeerTemplate:
+    """One of a peer's templates.
+
+    Attributes:
+        markup: How it writes messages.
+        system: The system prompt of dialogues that have none.
+        reasons: Whether it gives an answer without reasoning an empty block of it, as Qwen3's template does.
+    """
+
+    markup: Markup
+    system: str | None = None
+    reasons: bool = False
+
+
+_IN_BOTH = {
+    "chatml": PeerTemplate(_CHATML),
+    "qwen3": PeerTemplate(_CHATML, reasons=True),
+    "llama3": PeerTemplate(_LLAMA3),
+}
+_TEMPLATES = {
+    LLAMA_FACTORY: _IN_BOTH | {"qwen": PeerTemplate(_CHATML, _QWEN_SYSTEM), "qwen3_nothink": PeerTemplate(_CHATML)},
+    SWIFT: _IN_BOTH
+    | {
+        "qwen": PeerTemplate(_CHATML, "You are a helpful assistant."),
+        "qwen2_5": PeerTemplate(_CHATML, _QWEN_SYSTEM),
+        "qwen3_nothinking": PeerTemplate(_CHATML),
+    },
+}
+# ms-swift chooses a template by the last part of the model's name. The first pattern that fits counts.
+_SWIFT_CHOICES = {
+    r"Qwen3-Embedding-[\d.]+B": "qwen3_emb",
+    r"Qwen3-Reranker-[\d.]+B": "qwen3_reranker",
+    r"Qwen3-[\d.]+B(-A\d+B)?-Instruct-2507(-\w+)?": "qwen3_nothinking",
+    r"Qwen3-[\d.]+B(-A\d+B)?(-Base|-FP8|-AWQ)?": "qwen3",
+    r"Qwen2\.5-(Coder-)?[\d.]+B(-Instruct)?(-AWQ|-GPTQ-Int\d)?": "qwen2_5",
+    r"Qwen(1\.5|2)-[\d.]+B(-Instruct|-Chat)?(-AWQ|-GPTQ-Int\d)?": "qwen",
+    r"Meta-Llama-3-\d+B(-Instruct)?": "llama3",
+}
+_OF_TEXT_KINDS = {"embedding": "qwen3_emb", "generative_reranker": "qwen3_reranker"}
+_COMPARE = "Compare the tokens that it prints with those of `espalier preview`"
+
+
+def convert_template(job: Job) -> None:
+    """Set the chat template, its options, the system prompt and `preprocessor.train_turns`."""
+    if job.peer == TRL:
+        _convert_trl(job)
+        return
+    name = _template_name(job)
+    if job.kind == "pt":
+        job.take("loss_scale")
+        return
+    if job.kind in TEXT_KINDS and job.kind != "seq_cls":
+        if name is None or name != _OF_TEXT_KINDS.get(job.kind):
+            job.leave("template", f"ms-swift's way to write and pool this model's texts is not known here. {_COMPARE}")
+        job.take("loss_scale")
+        return
+    _convert_trained_turns(job)
+    template = _TEMPLATES[job.peer].get(name or "")
+    system = _given_system_prompt(job)
+    job.put("preprocessor.system_prompt", (template.system if template and system is None else system) or None)
+    if template is not None:
+        _convert_markup(job, template)
+    elif name is not None or job.peer == SWIFT:
+        job.leave("template", f"the model's own chat template is used, and {job.peer}'s may differ. {_COMPARE}")
+    else:
+        _check_parsed_template(job)
+
+
+def _template_name(job: Job) -> str | None:
+    name = job.take("template")
+    if name is None and job.peer == SWIFT:
+        model = str(job.take("model")).rstrip("/").rpartition("/")[2]
+        fitting = (choice for pattern, choice in _SWIFT_CHOICES.items() if re.fullmatch(pattern, model, re.IGNORECASE))
+        job.defaults["template"] = name = next(fitting, None)
+    return name
+
+
+def _given_system_prompt(job: Job) -> str | None:
+    text = job.take("system", "default_system")
+    if text is None or job.peer != SWIFT:
+        return None if text is None else str(text)
+    if not str(text).endswith(".txt"):
+        return str(text).replace("\\n", "\n")
+    if not (path := find_beside(job.path, text)).is_file():
+        job.leave("system", "there is no such file. Put its text in preprocessor.system_prompt")
+        return None
+    with open_text(path) as file:
+        return file.read()
+
+
+def _convert_trained_turns(job: Job) -> None:
+    """Rows for other kinds of job have one trained answer here."""
+    is_imitation = job.kind in ("sft", "gkd")
+    if job.peer == LLAMA_FACTORY:
+        turns = "whole" if job.take("train_on_prompt") else "last" if job.take("mask_history") else None
+        job.put("preprocessor.train_turns", turns if is_imitation else None)
+        return
+    scale = str(job.take("loss_scale") or "last_round").removesuffix("+ignore_empty_think")
+    if scale == "default" and not is_imitation and job.kind != "seq_cls" and job.rows.has_history:
+        job.leave("loss_scale", "it counts every answer of a dialogue, and here only the last one counts")
+    elif scale == "last_round" and is_imitation and job.rows.has_tools:
+        job.leave("loss_scale", "it trains all turns after the last question, and here only the last one is trained")
+    elif scale not in ("default", "last_round") and (scale, job.kind) != ("all", "sft"):
+        job.leave("loss_scale", "give the messages weights of their own")
+    if is_imitation:
+        job.put("preprocessor.train_turns", {"last_round": "last", "all": "whole"}.get(scale))
+
+
+def _probe(roles: tuple[str, ...]) -> list[dict[str, str]]:
+    return [{"role": role, "content": f"Text {number}."} for number, role in enumerate(roles)]
+
+
+def _writes(job: Job, template: PeerTemplate) -> bool:
+    """Return whether the model's own chat template writes what the peer's does."""
+    has_system = job.config.safe_get("preprocessor.system_prompt") is not None
+    for roles in (_PROBE_ROLES,) if has_system else (_PROBE_ROLES, _PROBE_ROLES[1:]):
+        *earlier, last = messages = _probe(roles)
+        answer = last | {"content": (_EMPTY_REASONING if template.reasons else "") + last["content"]}
+        written = job.from_model(partial(ModelFiles.rendered, messages=messages))
+        if written != template.markup.written([*earlier, answer]):
+            return False
+    return True
+
+
+def _convert_markup(job: Job, template: PeerTemplate) -> None:
+    """The model keeps its own chat template if that writes the same."""
+    is_own = _writes(job, template)
+    if not is_own and template.reasons:
+        job.leave("template", f"the model's own chat template is used, and it is not Qwen3's. {_COMPARE}")
+    elif not is_own:
+        job.put("preprocessor.chat_template", template.markup.chat_template)
+    elif template.reasons:
+        _convert_reasoning(job)
+    if job.rows.has_tools:
+        job.leave("template", f"{job.peer} writes tools and calls in a form of its own. {_COMPARE}")
+    if job.kind == "gkd" and not is_own:
+        job.leave("template", "the teacher reads its own chat template here, and in ms-swift the student's")
+
+
+def _convert_reasoning(job: Job) -> None:
+    """With `enable_thinking` off, the empty block belongs to the prompt, and so is not trained."""
+    thinks = job.take("enable_thinking")
+    if job.kind in ONLINE_KINDS:
+        job.put("preprocessor.chat_template_kwargs.enable_thinking", thinks)
+        return
+    trains_empty_block = thinks if job.peer == LLAMA_FACTORY else job.take("disable_ignore_empty_think")
+    if not trains_empty_block and not job.rows.with_reasoning:
+        job.put("preprocessor.chat_template_kwargs.enable_thinking", False)
+    elif not trains_empty_block and job.peer == LLAMA_FACTORY:
+        job.leave("enable_thinking", "the rows' reasoning is trained here. Remove it from the rows")
+    elif not trains_empty_block and job.rows.with_reasoning < job.rows.count:
+        job.leave(
+            "template",
+            "ms-swift does not train an empty block of reasoning. Give the rows without reasoning "
+            '"chat_template_kwargs": {"enable_thinking": false}',
+        )
+    trains_all_turns = job.kind in ("sft", "gkd") and job.config.safe_get("preprocessor.train_turns") != "last"
+    if job.rows.has_history and trains_all_turns:
+        job.leave("template", f"{job.peer} keeps a block of reasoning in earlier turns, and Qwen3's template does not")
+
+
+def _check_parsed_template(job: Job) -> None:
+    """Given no template, LLaMA-Factory derives one from the model's, which is only known to be right for ChatML."""
+    job.take("enable_thinking")
+    if job.rows.has_tools or not _writes(job, PeerTemplate(_CHATML)):
+        job.leave("template", f"LLaMA-Factory derives a template from the model's, which may differ. {_COMPARE}")
+
+
+def _convert_trl(job: Job) -> None:
+    job.carry("chat_template_path")
+    job.put("preprocessor.chat_template_kwargs", job.take("chat_template_kwargs") or None)
+    only_answers = job.take("assistant_only_loss")
+    only_completions = job.take("completion_only_loss")
+    has_prompts = "prompt" in job.rows.columns
+    is_plain = not job.rows.has_messages and bool({"prompt", "chosen"} & job.rows.columns)
+    if is_plain and job.from_model(lambda files: files.tokenizer.chat_template):
+        job.leave(
+            job.data_setting,
+            "TRL gives plain texts no chat template, and here they get the model's. To keep them plain, write SFT's "
+            "rows as segments",
+        )
+    if job.kind == "gkd":
+        job.put("preprocessor.train_turns", "last")
+    elif job.kind == "sft" and (only_completions is False or not has_prompts):
+        if not only_answers and (has_prompts or job.rows.has_messages):
+            job.put("preprocessor.train_turns", "whole")
+        elif has_prompts and job.rows.has_history:
+            job.leave("completion_only_loss", "the assistant's turns in a prompt are not trained here")
+    elif job.kind in ("cpo", "simpo", "orpo") and job.rows.has_messages and job.from_model(_lacks_outer_tokens):
+        job.leave("trainer", "TRL adds a start or an end token to what this model's chat template writes")
+
+
+def _lacks_outer_tokens(files: ModelFiles) -> bool:
+    text = files.rendered(_probe(_PROBE_ROLES[1:3])) or ""
+    return not (text.startswith(files.tokenizer.bos_token or "") and text.endswith(files.tokenizer.eos_token or ""))
