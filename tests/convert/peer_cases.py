@@ -33,11 +33,14 @@ trl = _cases("TRL", "trl", {"model_name_or_path": "chat", "bf16": False}, {"trai
 _PAIRS = {"dataset_name": "pairs"}
 _CLOSED = {"dataset_name": "pairs", "model_name_or_path": "closed"}
 _TEACHER = {"dataset_name": "chats", "teacher_model_name_or_path": "teacher", "lmbda": 0.0}
+_OWN_ANSWERS = {"dataset_name": "prompts", "teacher_model_name_or_path": "teacher"}
+_ONE_PROMPT = {"dataset_name": "one_prompt", "reward_funcs": ["think_format_reward", "accuracy_reward"]}
+_PROMPTS = _ONE_PROMPT | {"dataset_name": "prompts", "num_generations": 4, "shuffle_dataset": False}
 _TRL = [
     trl("sft-default", "sft", dataset_name="answers"),
     trl("sft-changed", "sft", TWO_BY_TWO, dataset_name="chats", assistant_only_loss=True, weight_decay=5.0),
     trl("sft-lora", "sft", ALL_AT_ONCE, dataset_name="answers", use_peft=True, lora_dropout=0.0, use_rslora=True),
-    trl("sft-messages-default", "sft", dataset_name="chats", left="assistant_only_loss"),
+    trl("sft-messages-default", "sft", dataset_name="chats"),
     trl("sft-plain-default", "sft", dataset_name="plain", left="dataset_name"),
     trl("sft-experts-default", "sft", dataset_name="answers", model_name_or_path="experts"),
     trl(
@@ -46,6 +49,15 @@ _TRL = [
         WSD,
         dataset_name="answers",
         lr_scheduler_kwargs={"num_decay_steps": 4, "decay_type": "1-sqrt", "min_lr_ratio": 0.2},
+    ),
+    trl(
+        "sft-keep-end",
+        "sft",
+        ALL_AT_ONCE,
+        dataset_name="answers",
+        max_length=40,
+        truncation_mode="keep_end",
+        completion_only_loss=False,
     ),
     trl("text-default", "sft", dataset_name="texts"),
     trl("text-changed", "sft", TWO_BY_TWO, dataset_name="texts", dataset_text_field="body", max_length=16),
@@ -91,6 +103,32 @@ _TRL = [
         center_rewards_coefficient=0.1,
         warmup_steps=1,
     ),
+    trl("grpo-default", "grpo", _ONE_PROMPT),
+    trl(
+        "grpo-changed",
+        "grpo",
+        _PROMPTS,
+        _batches(4, 2),
+        loss_type="dr_grpo",
+        beta=0.5,
+        scale_rewards="batch",
+        reward_weights=[0.5, 2.0],
+        temperature=0.7,
+        max_completion_length=30,
+    ),
+    trl("grpo-dropout-default", "grpo", _ONE_PROMPT, use_peft=True, left="lora_dropout"),
+    trl("rloo-default", "rloo", _ONE_PROMPT, dataset_name="four_prompts"),
+    trl("rloo-changed", "rloo", _PROMPTS, _batches(4, 2), beta=0.3, normalize_advantages=True),
+    trl("distillation-default", "distillation", _OWN_ANSWERS),
+    trl(
+        "distillation-changed",
+        "distillation",
+        _OWN_ANSWERS,
+        TWO_BY_TWO,
+        beta=0.3,
+        temperature=2.0,
+        shuffle_dataset=False,
+    ),
     trl("gkd-default", "gkd", _TEACHER),
     trl("gkd-changed", "gkd", _TEACHER, TWO_BY_TWO, beta=0.9, temperature=2.0),
 ]
@@ -133,7 +171,35 @@ _GKD = {
     "teacher_model_type": "llama",
     "lmbda": 0,
 }
+_GRPO = {"rlhf_type": "grpo", "reward_funcs": ["format", "accuracy"], **_NO_DROPOUT}
+_GROUPS = _GRPO | _batches(4, 2) | {"dataset": "prompts.jsonl", "num_generations": 4}
 _SWIFT = [
+    swift(
+        "sft-llama3",
+        "sft",
+        _NO_DROPOUT,
+        TWO_BY_TWO,
+        dataset="chats.jsonl",
+        model="llama3",
+        template="llama3",
+        max_length=60,
+        truncation_strategy="left",
+    ),
+    swift("sft-tools", "sft", _NO_DROPOUT, TWO_BY_TWO, dataset="calls.jsonl", model="qwen", template="qwen2_5"),
+    swift("grpo-default", "rlhf", _GRPO, _batches(8, 1), dataset="one_prompt.jsonl"),
+    swift(
+        "grpo-changed",
+        "rlhf",
+        _GROUPS,
+        loss_type="dapo",
+        beta=0.5,
+        reward_funcs=["format", "soft_overlong"],
+        soft_cache_length=30,
+        max_completion_length=45,
+        overlong_filter=True,
+    ),
+    swift("grpo-left-cut", "rlhf", _GROUPS, max_length=24, system="Say less."),
+    swift("rloo-changed", "rlhf", _GROUPS, advantage_estimator="rloo", beta=0.3, reward_weights=[0.5, 2]),
     swift("sft-default", "sft", _NO_DROPOUT, dataset="chats.jsonl"),
     swift(
         "sft-changed", "sft", _FULL, TWO_BY_TWO, dataset="chats.jsonl", system="Say\\nless.", loss_scale="last_round"
@@ -246,6 +312,7 @@ factory = _cases(
     {"disable_shuffling": True},
 )
 _DPO = {"stage": "dpo", "dataset": "pairs"}
+_LLAMA3 = {"model_name_or_path": "llama3", "template": "llama3"}
 _QWEN3 = {"model_name_or_path": "thinker", "template": "qwen3"}
 _LLAMA_FACTORY = [
     factory("sft-default", "train", dataset="chats"),
@@ -273,7 +340,10 @@ _LLAMA_FACTORY = [
     ),
     factory("sft-qwen3-default", "train", _QWEN3, dataset="questions"),
     factory("sft-qwen3-turns-default", "train", _QWEN3, dataset="chats", left="template"),
-    factory("sft-cutoff-default", "train", dataset="chats", cutoff_len=80, left="cutoff_len"),
+    factory("sft-cutoff", "train", TWO_BY_TWO, dataset="chats", cutoff_len=48),
+    factory("sft-llama3", "train", _LLAMA3, ALL_AT_ONCE, dataset="chats", train_on_prompt=True),
+    factory("sft-tools", "train", TWO_BY_TWO, dataset="calls", model_name_or_path="qwen", template="qwen"),
+    factory("dpo-cutoff", "train", _DPO, ALL_AT_ONCE, cutoff_len=32, pref_loss="hinge"),
     factory("sft-wsd", "train", WSD, dataset="chats"),
     factory("text-default", "train", stage="pt", dataset="texts", left="packing"),
     factory("text-changed", "train", TWO_BY_TWO, stage="pt", dataset="texts", packing=False, cutoff_len=300),

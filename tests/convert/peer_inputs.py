@@ -2,6 +2,7 @@
 
 import json
 import random
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -19,13 +20,11 @@ MARKED = (
 )
 # As Llama 3's does, it opens with the start token, and nothing follows the end of a turn.
 CLOSED = "<s>" + tiny.CHATML.replace("<|im_end|>\n", "<|im_end|>")
-# As Qwen3's does, it gives the last answer an empty block of reasoning, and the prompt one if thinking is off.
-THINKING = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if loop.last and m.role == 'assistant' %}"
-    "<think>\n\n</think>\n\n{% endif %}{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n"
-    "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}{% endif %}"
-)
+_LLAMA3_TOKENS = {
+    "bos_token": "<|begin_of_text|>",
+    "eos_token": "<|eot_id|>",
+    "additional_special_tokens": ["<|start_header_id|>", "<|end_header_id|>", "<|eom_id|>"],
+}
 _MERGES = [("y", "e"), ("ye", "s"), ("n", "o"), ("t", "h"), ("th", "e")]
 _OPENAI_TAGS = {
     "role_tag": "role",
@@ -33,6 +32,8 @@ _OPENAI_TAGS = {
     "user_tag": "user",
     "assistant_tag": "assistant",
     "system_tag": "system",
+    "function_tag": "function_call",
+    "observation_tag": "observation",
 }
 
 
@@ -50,11 +51,20 @@ def _tokenizer(template=MARKED, added=()):
     return tokenizer
 
 
+def _published(name):
+    """A model's own chat template, as TRL installs it."""
+    return (Path(find_spec("trl").origin).parent / f"chat_templates/{name}.jinja").read_text()
+
+
 def _write_models(folder):
     tiny.save(folder / "chat", tokens=_tokenizer())
     tiny.save(folder / "teacher", seed=1, tokens=_tokenizer())
     tiny.save(folder / "closed", tokens=_tokenizer(CLOSED))
-    tiny.save(folder / "thinker", "qwen3", tokens=_tokenizer(THINKING, ["<think>", "</think>"]))
+    tiny.save(folder / "thinker", "qwen3", tokens=_tokenizer(_published("qwen3"), ["<think>", "</think>"]))
+    tiny.save(folder / "qwen", tokens=_tokenizer(_published("qwen2_5")))
+    headed = _tokenizer(_published("llama3_1"))
+    headed.add_special_tokens(_LLAMA3_TOKENS)
+    tiny.save(folder / "llama3", tokens=headed, vocab_size=len(headed))
     tiny.save(folder / "experts", "mixtral", tokens=_tokenizer(), router_aux_loss_coef=0.05)
     ended = _tokenizer(added=["<|endoftext|>"])
     end = "<|endoftext|>", ended.convert_tokens_to_ids("<|endoftext|>")
@@ -80,10 +90,34 @@ def _questions(count):
     return [{"messages": [runs.user(question), runs.assistant(answer)]} for question, answer in exchanges]
 
 
+def _prompts(field, count):
+    return [{field: row["messages"][:-1], "solution": "$2$"} for row in runs.chats(count)]
+
+
+def _calls(call_role, result_role):
+    """Chats in which the assistant calls a tool, and then answers."""
+    text = {"type": "string", "description": "Where."}
+    tool = {"name": "look", "description": "Looks.", "parameters": {"type": "object", "properties": {"at": text}}}
+    return [
+        {
+            "tools": json.dumps([{"type": "function", "function": tool}]),
+            "messages": [
+                runs.user(question),
+                {"role": call_role, "content": json.dumps({"name": "look", "arguments": {"at": question}})},
+                {"role": result_role, "content": "north"},
+                runs.assistant("the north"),
+            ],
+        }
+        for question in _texts(4)
+    ]
+
+
 def _write_trl_rows(folder):
     sets = {
         "chats": runs.chats(8),
-        "prompts": [{"prompt": row["messages"][:-1]} for row in runs.chats(8)],
+        "prompts": _prompts("prompt", 8),
+        "four_prompts": _prompts("prompt", 4),
+        "one_prompt": _prompts("prompt", 1),
         "answers": [{"prompt": row["prompt"], "completion": row["chosen"], "system": "No."} for row in runs.pairs(8)],
         "plain": [{"prompt": text, "completion": " the plan"} for text in _texts(8)],
         "texts": [{"text": text, "body": f"{text} north"} for text in _texts(8)],
@@ -116,6 +150,9 @@ def _write_swift_rows(folder):
         "questions": _questions(16),
         "texts": [{"messages": [runs.assistant(text)]} for text in _texts(16)],
         "pairs": pairs,
+        "prompts": _prompts("messages", 8),
+        "one_prompt": _prompts("messages", 1),
+        "calls": _calls("tool_call", "tool_response"),
         "short_pairs": [row | {"rejected_response": "the no"} for row in _questions(16)],
         "judged": [{"messages": row["prompt"] + row["completion"], "label": row["label"]} for row in runs.judged(16)],
         "searches": searches(runs.user, lambda index: 1 + index % 3),
@@ -135,6 +172,7 @@ def _write_llama_factory_rows(folder):
     pairs = {"ranking": True, "columns": {"messages": "messages", "chosen": "chosen", "rejected": "rejected"}}
     judged = [{"messages": row["prompt"] + row["completion"], "good": row["label"]} for row in runs.judged(8)]
     tagged = {"columns": {"messages": "messages", "kto_tag": "good"}}
+    offered = {"columns": {"messages": "messages", "tools": "tools"}}
     alpaca = [
         {"instruction": text, "input": "the rest", "output": text[::-1], "system": "No.", "history": [["a", "b"]]}
         for text in _texts(8)
@@ -142,6 +180,7 @@ def _write_llama_factory_rows(folder):
     sets = {
         "chats": (runs.chats(8), dialogues),
         "questions": (_questions(8), dialogues),
+        "calls": (_calls("function_call", "observation"), dialogues | offered),
         "alpaca": (alpaca, {}),
         "bare_alpaca": (alpaca, {"columns": {"prompt": "instruction", "response": "output"}}),
         "texts": ([{"body": text * 40} for text in _texts(8)], {"columns": {"prompt": "body"}}),
