@@ -39,16 +39,20 @@ def llama_factory(saved):
     Path("data").mkdir()
     runs.write_jsonl("data/chats.jsonl", runs.chats(6))
     runs.write_jsonl("data/more.jsonl", [{"ask": f"the {index}", "say": "north"} for index in range(9)])
-    runs.write_jsonl("data/pairs.jsonl", runs.pairs(4))
-    runs.write_jsonl("data/judged.jsonl", runs.judged(4))
     runs.write_jsonl("data/texts.jsonl", [{"body": "the plan is north " * 30}] * 2)
-    described = {name: {"file_name": f"{name}.jsonl"} for name in ("chats", "more", "pairs", "judged", "texts")}
+    described = {name: {"file_name": f"{name}.jsonl"} for name in ("chats", "more", "texts")}
     described["chats"] |= {"formatting": "sharegpt", "columns": {"messages": "messages"}}
     described["more"] |= {"columns": {"prompt": "ask", "response": "say"}, "num_samples": 4}
     described["texts"] |= {"columns": {"prompt": "body"}}
     described["hub"] = {"hf_hub_url": "a/b", "ms_hub_url": "c/d", "subset": "s"}
     Path("data/dataset_info.json").write_text(json.dumps(described))
     return {**LLAMA_FACTORY, "model_name_or_path": saved()}
+
+
+@pytest.fixture
+def swift(saved):
+    """The flags of a job of which everything is carried."""
+    return f"--model {saved()} --template chatml --dataset {runs.write_jsonl('chats.jsonl', runs.chats(4))}"
 
 
 def train(espalier, cfg, *overrides):
@@ -62,30 +66,31 @@ def test_a_llama_factory_job_keeps_its_rows_steps_and_rates(convert, espalier, l
     cfg, err = convert(llama_factory | {"max_samples": 5, "use_galore": True, "flash_attn": "fa2"})
     assert cfg.model.lora == {"r": 8, "alpha": 16, "target_modules": "all-linear"}
     assert [entry["max_rows"] for entry in cfg.dataset.train] == [5, 4]
-    assert "use_galore: true" in err
-    assert 'template: "qwen"' in err
+    # The first rows of one set and a sample of another cannot be had together.
+    assert sorted(cfg.unconverted) == ["max_samples", "use_galore"]
+    assert "use_galore is true" in err
     assert "not needed here: flash_attn" in err
+    cfg.dump("ours.json")
+    status, _, err = espalier("train", "ours.json")
+    assert (status, "unconverted.use_galore" in err) == (2, True)
+    del cfg["unconverted"]
     # 9 rows in steps of 4 are 3 steps an epoch, and transformers warms up for ceil(0.3 * 6) of them.
     assert [line["lr"] for line in train(espalier, cfg)] == pytest.approx([0, 5e-4, 1e-3, 7.5e-4, 5e-4, 2.5e-4])
 
 
-@pytest.mark.slow_except("*dpo*")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "key", "value"),
     [
-        pytest.param({"stage": "dpo", "dataset": "pairs", "pref_ftx": 0.5}, "train.loss.rpo_alpha", 0.5, id="dpo"),
-        ({"stage": "dpo", "dataset": "pairs", "pref_loss": "simpo"}, "train.loss.beta", 0.1),
-        ({"stage": "kto", "dataset": "judged", "kto_chosen_weight": 2}, "train.loss.desirable_weight", 2),
-        ({"stage": "rm", "dataset": "pairs"}, "train.type", "reward-trainer"),
         ({"stage": "pt", "dataset": "texts", "cutoff_len": 32}, "preprocessor.overflow", "split"),
         ({"finetuning_type": "full", "use_muon": True, "weight_decay": 0.1}, "train.optimizer.type", "Muon"),
-        ({"loraplus_lr_ratio": 4}, "train.optimizer.options.groups[0].lr", 4e-3),
         ({"quantization_bit": 4, "lora_target": "q_proj,v_proj"}, "model.lora.target_modules", ["q_proj", "v_proj"]),
     ],
 )
-def test_each_stage_trains(convert, espalier, llama_factory, settings, key, value):
+def test_what_no_peer_was_run_with_trains_too(convert, espalier, llama_factory, settings, key, value):
     cfg, _ = convert(llama_factory | settings | {"max_steps": 1})
     assert cfg.safe_get(key) == value
+    cfg.pop("unconverted", None)
     assert len(train(espalier, cfg)) == 1
 
 
@@ -118,33 +123,32 @@ swift rlhf --rlhf_type dpo \\
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_swift_command_is_read_and_never_run(convert, newline):
-    cfg, err = convert(SWIFT.replace("\n", newline), "train.sh")
+    cfg, _ = convert(SWIFT.replace("\n", newline), "train.sh")
     assert not Path("marker").exists()
     assert cfg.model == {
         "name_or_path": "some/model",
         "hub": "modelscope",
-        "lora": {"r": 8, "alpha": 32, "dropout": 0.05, "target_modules": ["q_proj", "v_proj"]},
+        "lora": {"r": 8, "alpha": 32, "target_modules": ["q_proj", "v_proj"]},
     }
     assert cfg.dataset.train == [
         {"name_or_path": "pairs.jsonl", "max_rows": 3},
         {"name_or_path": "a/b", "hub": "modelscope", "subset": "sub", "max_rows": 5},
     ]
     assert (cfg.train.dataloader.global_batch_size, cfg.preprocessor.max_length) == (32, 128)
-    assert cfg.train.loss == {"type": ["sigmoid", "sft"], "loss_weights": [0.8, 1.0]}
-    assert cfg.train.optimizer == {"type": "AdamW", "lr": 1e-4, "weight_decay": 0.1, "betas": [0.9, 0.95]}
+    assert (cfg.train.loss.type, cfg.train.loss.loss_weights) == (["sigmoid", "sft"], [0.8, 1.0])
     assert cfg.train.lr_scheduler.options.warmup == {"warmup_iters": 0.05, "warmup_ratio": 0}
     assert cfg.parallel.stage == 3
-    assert 'system: "It costs $5."' in err
+    assert cfg.preprocessor.system_prompt == "It costs $5."
+    assert "could not be read" in cfg.unconverted.dataset
 
 
 def test_a_megatron_job_gets_transformers_names_for_its_layers(convert):
     job = "megatron sft --model a/b --tuner_type lora --target_modules linear_qkv --modules_to_save output_layer "
-    cfg, err = convert(job + "--save_total_limit -1 --freeze_vit true --freeze_aligner false", "job.sh")
+    cfg, _ = convert(job + "--save_total_limit -1 --freeze_vit true --freeze_aligner false", "job.sh")
     assert cfg.model.lora.target_modules == ["q_proj", "k_proj", "v_proj"]
     assert cfg.model.lora.modules_to_save == ["lm_head"]
     assert cfg.train.checkpoint.period.max_checkpoint_num is None
-    assert "freeze_aligner: false" in err
-    assert "freeze_vit" not in err
+    assert {"freeze_aligner", "freeze_vit"} & cfg.unconverted.keys() == {"freeze_aligner"}
 
 
 @pytest.mark.parametrize(
@@ -158,9 +162,9 @@ def test_megatrons_defaults_are_full_weights_and_sixteen_rows(convert, job, name
     assert cfg.train.dataloader.global_batch_size == 16
 
 
-def test_megatrons_names_for_the_optimizers_settings(convert):
+def test_megatrons_names_for_the_optimizers_settings(convert, swift):
     flags = "--lr_decay_style constant --lr_warmup_iters 7 --clip_grad 0.5 --adam_eps 1e-6"
-    cfg, err = convert(f"megatron sft --model a/b --dataset c {flags}", "job.sh")
+    cfg, err = convert(f"megatron sft {swift} {flags}", "job.sh")
     assert (cfg.train.lr_scheduler.type, cfg.train.lr_scheduler.options.warmup.warmup_iters) == ("constant", 7)
     assert (cfg.train.optimizer.options.grad_clip.max_norm, cfg.train.optimizer.eps) == (0.5, 1e-6)
     assert "not carried" not in err
@@ -168,12 +172,11 @@ def test_megatrons_names_for_the_optimizers_settings(convert):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("targets", "dropout"), [("all-linear", None), ("q_proj v_proj", 0.05)])
-def test_lora_on_experts_trains_without_the_peers_dropout(convert, espalier, saved, targets, dropout):
-    data = runs.write_jsonl("chats.jsonl", runs.chats(2))
-    job = f"swift sft --model {saved('mixtral')} --dataset {data} --output_dir run --max_steps 1"
-    cfg, err = convert(f"{job} --router_aux_loss_coef 0.01 --target_modules {targets}", "job.sh")
+def test_lora_on_experts_trains_without_the_peers_dropout(convert, espalier, saved, swift, targets, dropout):
+    job = f"swift sft {swift} --model {saved('mixtral')} --output_dir run --max_steps 1"
+    cfg, _ = convert(f"{job} --target_modules {targets}", "job.sh")
     assert cfg.safe_get("model.lora.dropout") == dropout
-    assert ("lora_dropout: 0.05" in err) == (dropout is None)
+    assert list(cfg.pop("unconverted", {})) == ([] if dropout else ["lora_dropout"])
     assert train(espalier, cfg)[0]["grad_norm"] > 0
 
 
@@ -196,7 +199,7 @@ def test_a_step_of_online_rl_counts_prompts(convert):
     job = "accelerate launch --num_processes 4 trl/scripts/grpo.py --model_name_or_path a/b --dataset_name c/d "
     cfg, _ = convert(job + "--per_device_train_batch_size 16 --reward_funcs accuracy_reward --beta 0.02", "job.sh")
     assert cfg.train.dataloader.global_batch_size == 8
-    assert (cfg.train.rewards, cfg.train.loss) == ([{"type": "math"}], {"type": "dapo", "beta": 0.02})
+    assert (cfg.train.rewards, cfg.train.loss.type, cfg.train.loss.beta) == ([{"type": "math"}], "dapo", 0.02)
 
 
 @pytest.mark.parametrize(
@@ -208,6 +211,9 @@ def test_a_step_of_online_rl_counts_prompts(convert):
         ("swift sft --dataset a/b", "job.sh", "names no model"),
         ("swift rlhf --rlhf_type ppo --model a/b", "job.sh", "no trainer for 'ppo'"),
         ("model_name_or_path: a/b\nlearning_rate: fast", "job.yaml", "learning_rate is 'fast'"),
+        ("base_model: a/b\ndatasets: [{path: c, type: alpaca}]\nlora_r: 8", "job.yaml", "a job of axolotl's"),
+        ("accelerate launch -m axolotl.cli.train job.yaml", "job.sh", "a job of axolotl's"),
+        ("swift sft --model a/b --system $PROMPT", "job.sh", "--system is $PROMPT"),
         ("model: a/b\ntrain: {type: sft-trainer}", "job.yaml", "Espalier's already"),
     ],
 )
@@ -219,33 +225,73 @@ def test_what_cannot_be_converted_is_named(espalier, text, name, complaint):
     assert not Path("ours.json").exists()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["sft", "dpo"])
-def test_a_trl_job_gives_trls_losses(convert, espalier, saved, kind):
-    import datasets
-    import trl
+GRPO = "rlhf --rlhf_type grpo --reward_funcs format --lora_dropout 0 --per_device_train_batch_size 8"
 
-    rows = runs.pairs(10)
-    rows = rows if kind == "dpo" else [{"prompt": row["prompt"], "completion": row["chosen"]} for row in rows]
-    Path("rows").mkdir()
-    runs.write_jsonl("rows/train.jsonl", rows)
-    settings = {
-        **{"output_dir": "run", "per_device_train_batch_size": 5, "gradient_accumulation_steps": 1, "bf16": False},
-        **{"num_train_epochs": 2.5, "learning_rate": 3e-3, "weight_decay": 0.5, "lr_scheduler_type": "cosine"},
-        **{"warmup_steps": 0.3, "max_grad_norm": 0.5, "adam_beta2": 0.9, "logging_steps": 1, "report_to": "none"},
-        **{"train_sampling_strategy": "sequential", "use_cpu": True, "gradient_checkpointing": False},
-    }
-    cfg, _ = convert({"model_name_or_path": saved(), "dataset_name": "rows", **settings}, f"{kind}.yaml")
-    ours = train(espalier, cfg)
-    arguments = getattr(trl, f"{kind.upper()}Config")(**settings | {"output_dir": "theirs"})
-    peer = getattr(trl, f"{kind.upper()}Trainer")(
-        saved(), args=arguments, train_dataset=datasets.Dataset.from_list(rows)
-    )
-    peer.train()
-    theirs = [line for line in peer.state.log_history if "loss" in line]
-    assert len(ours) == len(theirs) == 5
-    for name, peers_name in (("loss", "loss"), ("lr", "learning_rate"), ("grad_norm", "grad_norm")):
-        assert [line[name] for line in ours] == pytest.approx([line[peers_name] for line in theirs], rel=1e-3)
+
+@pytest.mark.parametrize(
+    ("flags", "left"),
+    [
+        ("sft --logging_steps 0.1 --use_galore false --lora_bias none --dataloader_num_workers 4 --run_name a", []),
+        ("sft --resume_from_checkpoint output/checkpoint-5", ["resume_from_checkpoint"]),
+        ("sft --max_epochs 3", []),
+        ("sft --max_epochs 2", ["max_epochs"]),
+        ("sft --lora_bias all --neftune_noise_alpha 5", ["lora_bias", "neftune_noise_alpha"]),
+        ("sft --add_non_thinking_prefix false", ["add_non_thinking_prefix"]),
+        ("sft --packing true", ["packing"]),
+        ("sft --template gemma", ["template"]),
+        ("sft --lr_scheduler_kwargs '{\"num_cycles\": 2}'", ["lr_scheduler_kwargs"]),
+        ("sft --a_setting_of_a_later_release false", ["a_setting_of_a_later_release"]),
+        (f"{GRPO} --num_iterations 2 --steps_per_generation 4", ["num_iterations", "steps_per_generation"]),
+        (f"{GRPO} --reward_funcs format mine", ["reward_funcs"]),
+    ],
+)
+def test_only_what_would_change_the_result_is_unconverted(convert, swift, flags, left):
+    command, _, flags = flags.partition(" ")
+    cfg, _ = convert(f"swift {command} {swift} {flags}", "job.sh")
+    assert sorted(cfg.get("unconverted", {})) == left
+
+
+def test_an_early_stop_is_carried_under_a_constant_rate(convert, swift):
+    cfg, _ = convert(f"swift sft {swift} --max_epochs 2 --lr_scheduler_type constant", "job.sh")
+    assert (cfg.train.max_epochs, "unconverted" in cfg) == (2, False)
+
+
+@pytest.mark.parametrize(("count", "rows"), [(3, {"max_rows": 3}), (10, {"weight": 2.5})])
+def test_a_number_of_rows_is_drawn_at_random_or_repeats_them(convert, swift, count, rows):
+    cfg, _ = convert(f"swift sft {swift}#{count}", "job.sh")
+    assert cfg.dataset == {"train": {"name_or_path": "chats.jsonl", **rows}}
+
+
+def test_num_samples_takes_no_first_rows(convert, llama_factory):
+    cfg, _ = convert(llama_factory)
+    assert (cfg.dataset.train[1]["max_rows"], "sample" in cfg.dataset, "unconverted" in cfg) == (4, False, False)
+
+
+@pytest.mark.parametrize(
+    ("flags", "engine"),
+    [
+        ("--vllm_mode colocate --vllm_gpu_memory_utilization 0.5", {"importance_sampling": "none"}),
+        (
+            "--vllm_mode server --vllm_server_host 127.0.0.1 --rollout_importance_sampling_mode token_mask",
+            {"url": "http://127.0.0.1:8000", "importance_sampling": "token_mask", "importance_sampling_cap": 2},
+        ),
+    ],
+)
+def test_vllm_is_carried_with_the_peers_correction(convert, swift, flags, engine):
+    cfg, _ = convert(f"swift {GRPO} {swift} --use_vllm true {flags}", "job.sh")
+    assert (cfg.train.rollout.engine, "unconverted" in cfg) == ({"type": "vllm", **engine}, False)
+
+
+def test_swifts_template_follows_the_models_name(convert, saved, swift):
+    Path("Qwen2.5-7B-Instruct").symlink_to(saved())
+    cfg, _ = convert("swift sft --model Qwen2.5-7B-Instruct --dataset chats.jsonl", "job.sh")
+    assert (cfg.preprocessor.system_prompt.startswith("You are Qwen"), "unconverted" in cfg) == (True, False)
+    assert list(convert(f"swift sft --model {saved()} --dataset chats.jsonl", "job.sh")[0].unconverted) == ["template"]
+
+
+def test_the_number_of_processes_may_be_given(convert, llama_factory):
+    cfg, err = convert(llama_factory, "job.yaml", "--processes", 3)
+    assert (cfg.train.dataloader.global_batch_size, "how many processes" in err) == (12, False)
 
 
 FLAGS = "--model_name_or_path m --dataset_name d --per_device_train_batch_size 2"
@@ -258,7 +304,8 @@ FLAGS = "--model_name_or_path m --dataset_name d --per_device_train_batch_size 2
         (f"trl dpo --accelerate_config eight.yaml {FLAGS}", 16),
         (f"deepspeed --include localhost:0,1,2 dpo.py {FLAGS}", 6),
         ("CUDA_VISIBLE_DEVICES=0,1,2,3 llamafactory-cli train lf.yaml", 16),
-        ("CUDA_VISIBLE_DEVICES=0,1,2,3 swift sft --model m --dataset d", None),
+        ("CUDA_VISIBLE_DEVICES=0,1,2,3 swift sft --model m --dataset d", 16),
+        ("CUDA_VISIBLE_DEVICES=0,1,2,3 swift sft --model m --dataset d --gradient_accumulation_steps 2", None),
         (f"CUDA_VISIBLE_DEVICES=0,1 accelerate launch --config_file gone.yaml dpo.py {FLAGS}", None),
     ],
 )
