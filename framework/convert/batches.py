@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from framework.convert.job import ONLINE_KINDS, SWIFT, Job
+from framework.convert.job import ONLINE_KINDS, SWIFT, TRL, Job
 
 MEGATRON_SIZES = "tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"
 _SWIFT_ROWS_A_STEP = 16
@@ -77,7 +77,8 @@ def _convert_order(job: Job) -> None:
     job.take("train_dataloader_shuffle")
     if job.kind in (*ONLINE_KINDS, "distillation"):
         shuffles_each_epoch = False
-    if job.take("disable_shuffling") or not (shuffles_once or shuffles_each_epoch):
+    always_shuffles = (job.peer, job.kind) in ((TRL, "kto"), (SWIFT, "gkd"))
+    if job.take("disable_shuffling") or not (always_shuffles or shuffles_once or shuffles_each_epoch):
         job.put("train.dataloader.shuffle", False)
     if strategy not in (None, "random", "sequential"):
         job.leave("train_sampling_strategy", "the rows of a step are drawn at random here")

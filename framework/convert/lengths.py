@@ -7,47 +7,62 @@ _SWIFT_OVERFLOW = {"delete": "drop", "right": "truncate", "left": "truncate_star
 
 def convert_lengths(job: Job) -> None:
     """Set `preprocessor.max_length` and `preprocessor.overflow`."""
-    if job.peer == LLAMA_FACTORY:
-        job.put("preprocessor", {"max_length": job.number("cutoff_len"), "overflow": _llama_factory_overflow(job)})
-    elif job.peer == SWIFT:
-        # Without a limit it takes the model's context, as we do.
-        job.put("preprocessor.max_length", job.number("max_length"))
-        job.put("preprocessor.overflow", _swift_overflow(job))
-    else:
-        _convert_trl_limit(job)
+    {LLAMA_FACTORY: _convert_cutoff, SWIFT: _convert_swift_limit, TRL: _convert_trl_limit}[job.peer](job)
 
 
-def _stop_at_long_rows(job: Job, why: str) -> str:
-    job.notes.append(f"{why}, so a row that is too long stops the run. Then raise preprocessor.max_length.")
-    return "error"
+def _cut_otherwise(job: Job, setting: str, nearest: str, difference: str) -> None:
+    """Deal with a cut that we lack, which matters only if a row is too long.
+
+    The row with the most characters is measured here. If it fits, any other that does not will stop the run.
+    """
+    limit = job.config.safe_get("preprocessor.max_length") or job.model_config.get("max_position_embeddings")
+    text = job.rows.longest_text
+    length = job.from_model(lambda files: len(files.tokenizer.encode(text, verbose=False)))
+    is_cut = bool(limit and length and length > limit)
+    job.put("preprocessor.overflow", nearest if is_cut else "error")
+    if is_cut:
+        job.leave(setting, f"a row is longer, and {difference}")
 
 
-def _llama_factory_overflow(job: Job) -> str:
+def _convert_cutoff(job: Job) -> None:
+    job.put("preprocessor.max_length", job.number("cutoff_len"))
     if job.kind == "pt":
-        return "split" if job.take("packing") else "truncate"
-    if job.take("train_on_prompt") or (job.take("mask_history") and job.rows.has_history):
-        return _stop_at_long_rows(job, "Nothing here cuts such dialogues as LLaMA-Factory does")
-    return "truncate_both"
+        job.put("preprocessor.overflow", "split" if job.take("packing") else "truncate")
+    elif job.take("train_on_prompt"):
+        _cut_otherwise(job, "cutoff_len", "truncate", "LLaMA-Factory cuts its prompt too, where we cut only its end")
+    elif job.take("mask_history") and job.rows.has_history:
+        difference = "LLaMA-Factory drops its earliest turns, where we shorten its longest texts"
+        _cut_otherwise(job, "cutoff_len", "truncate_prompt", difference)
+    else:
+        job.put("preprocessor.overflow", "truncate_both")
 
 
-def _swift_overflow(job: Job) -> str:
+def _convert_swift_limit(job: Job) -> None:
+    """Without a limit ms-swift takes the model's context, as we do."""
+    job.put("preprocessor.max_length", job.number("max_length"))
     strategy = job.take("truncation_strategy")
     if job.kind in TEXT_KINDS and strategy != "delete":
-        return _stop_at_long_rows(job, "Nothing here cuts such texts as ms-swift does")
-    return _SWIFT_OVERFLOW[strategy]
+        _cut_otherwise(job, "truncation_strategy", "truncate", "ms-swift cuts off the tokens that close it too")
+    elif job.kind in ONLINE_KINDS and strategy == "left":
+        difference = "ms-swift samples after the cut prompt but trains after the whole one. Here both use the cut one"
+        _cut_otherwise(job, "max_length", "truncate_start", difference)
+    else:
+        job.put("preprocessor.overflow", _SWIFT_OVERFLOW[strategy])
 
 
 def _convert_trl_limit(job: Job) -> None:
-    limit = job.number("max_length", "max_seq_length")
+    limit = job.number("max_seq_length", "max_length")
     keeps_end = job.take("truncation_mode") == "keep_end"
     if job.kind in (*ONLINE_KINDS, "distillation"):
         limit = job.number("max_prompt_length")  # Earlier releases had it.
         keeps_end = True
     if limit is None or job.given.get("max_length", 0) is None:
         job.put("preprocessor.overflow", "error")
-    elif job.kind == "gkd":
-        job.put("preprocessor.max_length", limit)
-        job.put("preprocessor.overflow", _stop_at_long_rows(job, "Nothing here cuts a row as TRL's GKD does"))
+        return
+    job.put("preprocessor.max_length", limit)
+    if job.kind == "gkd":
+        _cut_otherwise(job, "max_length", "truncate_start", "TRL's GKD cuts it in a way of its own")
+    elif job.kind in ("rm", "reward"):
+        job.put("preprocessor.overflow", "drop")
     else:
-        cut = "truncate_start" if keeps_end else "truncate"
-        job.put("preprocessor", {"max_length": limit, "overflow": "drop" if job.kind in ("rm", "reward") else cut})
+        job.put("preprocessor.overflow", "truncate_start" if keeps_end else "truncate")

@@ -66,6 +66,12 @@ def _section(job: Job, loss_options: LossOptions, names: Sequence[str]) -> Secti
 def _likelihood_loss(job: Job, loss_options: LossOptions) -> Section:
     if job.take("loss_type") not in (None, "nll", "chunked_nll", "cross_entropy"):
         job.leave("loss_type", "cross-entropy takes its place")
+    if job.peer == LLAMA_FACTORY and (job.kind == "pt" or job.take("train_on_prompt")):
+        job.leave(
+            "stage" if job.kind == "pt" else "train_on_prompt",
+            "LLaMA-Factory's mean also counts each row's first token, which nothing predicts. So its loss is lower by "
+            "one part in a row's length",
+        )
     return {"type": "cross-entropy"}
 
 
@@ -87,9 +93,8 @@ def _preference_loss(job: Job, loss_options: LossOptions) -> Section:
 
 def _contrastive_loss(job: Job, loss_options: LossOptions) -> Section:
     """The peers' trainer of CPO adds the NLL to each of its losses, SimPO among them."""
-    name = "simpo" if job.kind == "simpo" else job.take("loss_type") or "sigmoid"
-    if job.kind == "simpo" and "loss_type" in job.given:
-        name = job.take("loss_type")
+    job.take("loss_type")
+    name = job.given.get("loss_type") or ("simpo" if job.kind == "simpo" else "sigmoid")
     if name not in ("sigmoid", "simpo", "hinge", "ipo"):
         job.leave("loss_type", "there is no such loss, and cpo takes its place")
     if name not in ("simpo", "hinge", "ipo"):
@@ -108,6 +113,13 @@ def _check_preference_options(job: Job, loss: Section, names: Sequence[str]) -> 
             del loss["label_smoothing"]  # TRL ignores it.
     if job.peer != TRL and "ld_alpha" in loss:
         job.leave("ld_alpha", f"{job.peer} weights only the trained model's tokens, and we the reference's too")
+    if job.peer == LLAMA_FACTORY and names[0] in ("hinge", "ipo"):
+        trained = "sigmoid" if names[0] == "hinge" else "sigmoid_norm"
+        job.leave(
+            "pref_loss",
+            f"LLaMA-Factory 0.9.5 with TRL 0.24 trains the loss {trained} under this name, and here it is the real "
+            f"{names[0]}. To train what it did, set train.loss.type={trained}",
+        )
     if job.peer == SWIFT and "bco_pair" in names:
         job.leave("loss_type", "ms-swift's bco_pair subtracts a running mean of the rewards, and ours does not")
     division = division_of(job)
@@ -161,6 +173,8 @@ def _policy_loss(job: Job, loss_options: LossOptions) -> Section:
     loss = _section(job, loss_options, names)
     if job.peer == SWIFT:
         loss |= _swift_advantages(job)
+        if loss["mask_truncated_completions"] and names[0] in ("dapo", "cispo"):
+            job.leave("overlong_filter", "ms-swift's mean still counts the tokens that it masks, and ours does not")
     if loss.get("num_iterations", 1) > 1:
         job.leave("num_iterations", f"{job.peer} counts each update as a step of its schedule, and here they are one")
     if loss.get("importance_sampling_level") == "sequence_token":  # With one advantage, it has the same gradient.

@@ -8,6 +8,7 @@ from framework.core import say
 
 _DIALOGUE_FIELDS = "messages", "conversations", "conversation", "prompt", "chosen", "completion"
 _ANSWER_FIELDS = "completion", "chosen", "output", "response"
+_TEXT_FIELDS = "system", "prompt", "instruction", "input", "query", "question", "problem", *_ANSWER_FIELDS
 _ASSISTANT_ROLES = "assistant", "gpt", "function_call"
 _TOOL_ROLES = "tool", "observation", "function_call", "tool_call", "tool_response"
 
@@ -23,6 +24,7 @@ class Survey:
         has_history: Whether a row has several answers of the assistant.
         has_tools: Whether a row offers or calls tools.
         with_reasoning: The number of rows in which the assistant reasons.
+        longest_text: The texts of the dialogue that has the most characters.
         positives: The different numbers of positives that rows in ms-swift's form have.
         negatives: The same for their negatives.
     """
@@ -33,6 +35,7 @@ class Survey:
     has_history: bool = False
     has_tools: bool = False
     with_reasoning: int = 0
+    longest_text: str = ""
     positives: set[int] = field(default_factory=set)
     negatives: set[int] = field(default_factory=set)
 
@@ -44,6 +47,7 @@ class Survey:
         self.has_history |= other.has_history
         self.has_tools |= other.has_tools
         self.with_reasoning += other.with_reasoning
+        self.longest_text = max(self.longest_text, other.longest_text, key=len)
         self.positives |= other.positives
         self.negatives |= other.negatives
 
@@ -58,6 +62,8 @@ class Survey:
         self.has_history |= len(answers) > 1 or bool(row.get("history"))
         self.has_tools |= row.get("tools") not in (None, "", "[]", []) or any(map(_uses_tools, messages))
         self.with_reasoning += any(map(_reasons, answers))
+        texts = [one.get("content") or one.get("value") for one in messages] + [row.get(name) for name in _TEXT_FIELDS]
+        self.longest_text = max(self.longest_text, "\n".join(text for text in texts if isinstance(text, str)), key=len)
         if "positive_messages" in row:
             self.positives.add(len(row["positive_messages"] or ()))
             self.negatives.add(len(row.get("negative_messages") or ()))

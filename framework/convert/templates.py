@@ -6,7 +6,7 @@ the tables here have been compared with ours.
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from framework.convert.job import LLAMA_FACTORY, ONLINE_KINDS, SWIFT, TEXT_KINDS, TRL, Job
@@ -56,25 +56,24 @@ class PeerTemplate:
         markup: How it writes messages.
         system: The system prompt of dialogues that have none.
         reasons: Whether it gives an answer without reasoning an empty block of it, as Qwen3's template does.
+        has_qwens_tools: Whether it writes tools, calls and results as Qwen's own templates do.
     """
 
     markup: Markup
     system: str | None = None
     reasons: bool = False
+    has_qwens_tools: bool = False
 
 
-_IN_BOTH = {
-    "chatml": PeerTemplate(_CHATML),
-    "qwen3": PeerTemplate(_CHATML, reasons=True),
-    "llama3": PeerTemplate(_LLAMA3),
-}
+_QWEN = PeerTemplate(_CHATML, has_qwens_tools=True)
+_IN_BOTH = {"chatml": PeerTemplate(_CHATML), "llama3": PeerTemplate(_LLAMA3), "qwen3": replace(_QWEN, reasons=True)}
 _TEMPLATES = {
-    LLAMA_FACTORY: _IN_BOTH | {"qwen": PeerTemplate(_CHATML, _QWEN_SYSTEM), "qwen3_nothink": PeerTemplate(_CHATML)},
-    SWIFT: _IN_BOTH
-    | {
-        "qwen": PeerTemplate(_CHATML, "You are a helpful assistant."),
-        "qwen2_5": PeerTemplate(_CHATML, _QWEN_SYSTEM),
-        "qwen3_nothinking": PeerTemplate(_CHATML),
+    LLAMA_FACTORY: {**_IN_BOTH, "qwen": replace(_QWEN, system=_QWEN_SYSTEM), "qwen3_nothink": _QWEN},
+    SWIFT: {
+        **_IN_BOTH,
+        "qwen": replace(_QWEN, system="You are a helpful assistant."),
+        "qwen2_5": replace(_QWEN, system=_QWEN_SYSTEM),
+        "qwen3_nothinking": _QWEN,
     },
 }
 # ms-swift chooses a template by the last part of the model's name. The first pattern that fits counts.
@@ -182,10 +181,14 @@ def _convert_markup(job: Job, template: PeerTemplate) -> None:
         job.put("preprocessor.chat_template", template.markup.chat_template)
     elif template.reasons:
         _convert_reasoning(job)
-    if job.rows.has_tools:
+    if job.rows.has_tools and not (is_own and template.has_qwens_tools and job.from_model(_has_qwens_tools)):
         job.leave("template", f"{job.peer} writes tools and calls in a form of its own. {_COMPARE}")
     if job.kind == "gkd" and not is_own:
         job.leave("template", "the teacher reads its own chat template here, and in ms-swift the student's")
+
+
+def _has_qwens_tools(files: ModelFiles) -> bool:
+    return all(text in str(files.tokenizer.chat_template) for text in ("<tools></tools> XML tags", "<tool_response>"))
 
 
 def _convert_reasoning(job: Job) -> None:

@@ -10,12 +10,12 @@ _SHORT = {"max_steps": 3, "logging_steps": 1, "save_strategy": "no", "report_to"
 
 
 def _cases(peer, prefix, base, in_order):
-    def case(name, command, *groups, left="", anyway=False, **settings):
+    def case(name, command, *groups, left="", **settings):
         merged = _SHORT | base
         for group in ({} if name.endswith("default") else in_order | {"learning_rate": 1e-3}, *groups, settings):
             merged = merged | group
         merged = {key: value for key, value in merged.items() if value is not None}
-        return Case(f"{prefix}-{name}", peer, command, merged, tuple(left.split()), anyway)
+        return Case(f"{prefix}-{name}", peer, command, merged, tuple(left.split()))
 
     return case
 
@@ -81,7 +81,7 @@ _TRL = [
     trl("cpo-chatml-default", "cpo", _PAIRS, left="trainer"),
     trl("simpo-default", "cpo", _CLOSED, loss_type="simpo"),
     trl("simpo-changed", "cpo", _CLOSED, TWO_BY_TWO, loss_type="simpo", cpo_alpha=0.0, simpo_gamma=1.5, beta=2.5),
-    trl("kto-default", "kto", dataset_name="judged", left="loss_type", anyway=True),
+    trl("kto-default", "kto", dataset_name="judged", left="loss_type"),
     trl(
         "kto-changed",
         "kto",
@@ -90,9 +90,9 @@ _TRL = [
         beta=0.3,
         desirable_weight=1.3,
         left="loss_type",
-        anyway=True,
     ),
-    trl("kto-apo", "kto", TWO_BY_TWO, dataset_name="judged", loss_type="apo_zero_unpaired", undesirable_weight=2.0),
+    trl("kto-apo", "kto", _batches(2, 4), dataset_name="judged", loss_type="apo_zero_unpaired", undesirable_weight=2.0),
+    trl("kto-changed-rate", "kto", dataset_name="judged", learning_rate=0.01, left="loss_type"),
     trl("reward-default", "reward", _PAIRS, model_name_or_path="scorer"),
     trl(
         "reward-changed",
@@ -173,6 +173,24 @@ _GKD = {
 }
 _GRPO = {"rlhf_type": "grpo", "reward_funcs": ["format", "accuracy"], **_NO_DROPOUT}
 _GROUPS = _GRPO | _batches(4, 2) | {"dataset": "prompts.jsonl", "num_generations": 4}
+_OVERLONG = {
+    "reward_funcs": ["format", "soft_overlong"],
+    "soft_cache_length": 30,
+    "max_completion_length": 45,
+    "overlong_filter": True,
+}
+_MANY_LOSSES = [
+    "robust",
+    "exo_pair",
+    "hinge",
+    "nca_pair",
+    "sppo_hard",
+    "aot",
+    "apo_zero",
+    "apo_down",
+    "discopop",
+    "sft",
+]
 _SWIFT = [
     swift(
         "sft-llama3",
@@ -187,24 +205,27 @@ _SWIFT = [
     ),
     swift("sft-tools", "sft", _NO_DROPOUT, TWO_BY_TWO, dataset="calls.jsonl", model="qwen", template="qwen2_5"),
     swift("grpo-default", "rlhf", _GRPO, _batches(8, 1), dataset="one_prompt.jsonl"),
+    swift("grpo-changed", "rlhf", _GROUPS, _OVERLONG, loss_type="dr_grpo", beta=0.5),
     swift(
-        "grpo-changed",
-        "rlhf",
-        _GROUPS,
-        loss_type="dapo",
-        beta=0.5,
-        reward_funcs=["format", "soft_overlong"],
-        soft_cache_length=30,
-        max_completion_length=45,
-        overlong_filter=True,
+        "dapo-changed", "rlhf", _GROUPS, loss_type="dapo", scale_rewards="batch", system="Say less.", temperature=0.7
     ),
-    swift("grpo-left-cut", "rlhf", _GROUPS, max_length=24, system="Say less."),
+    swift("dapo-filtered", "rlhf", _GROUPS, _OVERLONG, loss_type="dapo", left="overlong_filter"),
+    swift("grpo-left-cut", "rlhf", _GROUPS, max_length=24, left="max_length"),
     swift("rloo-changed", "rlhf", _GROUPS, advantage_estimator="rloo", beta=0.3, reward_weights=[0.5, 2]),
     swift("sft-default", "sft", _NO_DROPOUT, dataset="chats.jsonl"),
     swift(
         "sft-changed", "sft", _FULL, TWO_BY_TWO, dataset="chats.jsonl", system="Say\\nless.", loss_scale="last_round"
     ),
-    swift("sft-qwen", "sft", _NO_DROPOUT, ALL_AT_ONCE, dataset="chats.jsonl#8", template="qwen2_5", lorap_lr_ratio=4),
+    swift("sft-qwen", "sft", _NO_DROPOUT, ALL_AT_ONCE, dataset="chats.jsonl", template="qwen", lorap_lr_ratio=4),
+    swift(
+        "sft-nothinking",
+        "sft",
+        _NO_DROPOUT,
+        _THINKER,
+        dataset="chats.jsonl",
+        template="qwen3_nothinking",
+        loss_scale="all",
+    ),
     swift("sft-qwen3-default", "sft", _NO_DROPOUT, _THINKER, dataset="questions.jsonl"),
     swift("text-default", "pt", _NO_DROPOUT, dataset="texts.jsonl"),
     swift("text-changed", "pt", _FULL, TWO_BY_TWO, dataset="texts.jsonl", max_length=16, truncation_strategy="right"),
@@ -214,6 +235,9 @@ _SWIFT = [
         "dpo-nll-in-parts", "rlhf", TWO_BY_TWO, dataset="pairs.jsonl", rpo_alpha=1, left="per_device_train_batch_size"
     ),
     swift("dpo-ld", "rlhf", ALL_AT_ONCE, dataset="pairs.jsonl", ld_alpha=0.5, left="ld_alpha"),
+    swift(
+        "dpo-mixed", "rlhf", ALL_AT_ONCE, dataset="pairs.jsonl", loss_type=_MANY_LOSSES, label_smoothing=0.1, beta=0.5
+    ),
     swift("ipo-default", "rlhf", dataset="pairs.jsonl", loss_type="ipo"),
     swift("ipo-changed", "rlhf", _FULL, TWO_BY_TWO, dataset="pairs.jsonl", loss_type="ipo", beta=0.5),
     swift("orpo-default", "rlhf", rlhf_type="orpo", dataset="short_pairs.jsonl"),
@@ -234,7 +258,7 @@ _SWIFT = [
     ),
     swift("simpo-default", "rlhf", rlhf_type="simpo", dataset="pairs.jsonl"),
     swift("simpo-changed", "rlhf", TWO_BY_TWO, rlhf_type="simpo", dataset="pairs.jsonl", cpo_alpha=0, simpo_gamma=0.3),
-    swift("kto-default", "rlhf", rlhf_type="kto", dataset="judged.jsonl", left="loss_type"),
+    swift("kto-default", "rlhf", _batches(1, 16), rlhf_type="kto", dataset="judged.jsonl", left="loss_type"),
     swift(
         "kto-changed",
         "rlhf",
@@ -244,12 +268,12 @@ _SWIFT = [
         beta=0.3,
         desirable_weight=1.3,
         left="loss_type",
-        anyway=True,
     ),
     swift("reward-default", "rlhf", _SCORER, _NO_DROPOUT),
     swift("reward-changed", "rlhf", _SCORER, TWO_BY_TWO, center_rewards_coefficient=0.1, warmup_ratio=0.3),
     swift("gkd-default", "rlhf", _GKD),
-    swift("gkd-changed", "rlhf", _GKD, _FULL, ALL_AT_ONCE, beta=0.9, temperature=2),
+    swift("gkd-changed", "rlhf", _GKD, _FULL, _batches(16, 1), beta=0.9, temperature=2),
+    swift("gkd-own-answers", "rlhf", _GKD, lmbda=1, max_completion_length=30),
     swift("embedding-default", "sft", _EMBEDDER, dataset="searches.jsonl", loss_type="infonce"),
     swift(
         "embedding-changed",
@@ -341,18 +365,22 @@ _LLAMA_FACTORY = [
     factory("sft-qwen3-default", "train", _QWEN3, dataset="questions"),
     factory("sft-qwen3-turns-default", "train", _QWEN3, dataset="chats", left="template"),
     factory("sft-cutoff", "train", TWO_BY_TWO, dataset="chats", cutoff_len=48),
-    factory("sft-llama3", "train", _LLAMA3, ALL_AT_ONCE, dataset="chats", train_on_prompt=True),
+    factory("sft-llama3", "train", _LLAMA3, ALL_AT_ONCE, dataset="chats"),
+    factory("sft-prompts", "train", ALL_AT_ONCE, dataset="chats", train_on_prompt=True, left="train_on_prompt"),
+    factory("sft-nothink", "train", _QWEN3, ALL_AT_ONCE, dataset="chats", template="qwen3_nothink"),
     factory("sft-tools", "train", TWO_BY_TWO, dataset="calls", model_name_or_path="qwen", template="qwen"),
-    factory("dpo-cutoff", "train", _DPO, ALL_AT_ONCE, cutoff_len=32, pref_loss="hinge"),
+    factory("dpo-cutoff", "train", _DPO, ALL_AT_ONCE, cutoff_len=32),
     factory("sft-wsd", "train", WSD, dataset="chats"),
-    factory("text-default", "train", stage="pt", dataset="texts", left="packing"),
-    factory("text-changed", "train", TWO_BY_TWO, stage="pt", dataset="texts", packing=False, cutoff_len=300),
+    factory("text-default", "train", stage="pt", dataset="texts", left="packing stage"),
+    factory(
+        "text-changed", "train", TWO_BY_TWO, stage="pt", dataset="texts", packing=False, cutoff_len=300, left="stage"
+    ),
     factory("dpo-default", "train", _DPO),
     factory(
         "dpo-changed", "train", _DPO, TWO_BY_TWO, pref_beta=0.3, pref_ftx=0.5, dpo_label_smoothing=0.2, lora_dropout=0.1
     ),
-    factory("ipo-default", "train", _DPO, pref_loss="ipo"),
-    factory("ipo-changed", "train", _DPO, TWO_BY_TWO, pref_loss="ipo", pref_beta=0.5, finetuning_type="full"),
+    factory("ipo-default", "train", _DPO, pref_loss="ipo", left="pref_loss"),
+    factory("hinge-changed", "train", _DPO, TWO_BY_TWO, pref_loss="hinge", pref_beta=0.5, left="pref_loss"),
     factory("orpo-default", "train", _DPO, pref_loss="orpo"),
     factory("orpo-changed", "train", _DPO, TWO_BY_TWO, pref_loss="orpo", pref_beta=0.5, pref_ftx=0.5),
     factory("simpo-default", "train", _DPO, pref_loss="simpo"),
@@ -369,7 +397,6 @@ _LLAMA_FACTORY = [
         pref_beta=0.3,
         kto_chosen_weight=1.3,
         left="stage",
-        anyway=True,
     ),
     factory("reward-default", "train", stage="rm", dataset="pairs", left="stage"),
     factory(

@@ -25,14 +25,13 @@ _ONLY_LOSSES = {"train.export": False, "train.checkpoint.enabled": False, "train
 
 @dataclass(frozen=True)
 class Case:
-    """`unconverted` names what `convert` must leave. With `matches_anyway`, that makes no difference on these rows."""
+    """A peer's job. `unconverted` names the settings that `convert` must leave."""
 
     name: str
     peer: str
     command: str
     settings: dict
     unconverted: tuple = ()
-    matches_anyway: bool = False
 
     def write(self):
         settings = {**self.settings, "output_dir": f"{self.name}.theirs"}

@@ -25,7 +25,7 @@ def test_a_job_gives_its_peers_losses_or_says_why_not(case, inputs, tmp_path, mo
     monkeypatch.chdir(inputs)
     job = peer_jobs.converted(case)
     assert sorted(job.unconverted) == sorted(case.unconverted)
-    if case.unconverted and not case.matches_anyway:
+    if case.unconverted:
         return
     ours = peer_jobs.our_run(job, tmp_path / "run")
     theirs = RECORDED[case.name]

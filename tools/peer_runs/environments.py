@@ -14,7 +14,10 @@ _PACKAGES = {
         "ms-swift==4.6.0",
         "datasets==4.8.4 trl==0.28.0 aiohttp binpacking dacite json-repair matplotlib msgspec sentencepiece tiktoken zstandard",
     ),
-    "LLaMA-Factory": ("llamafactory==0.9.5", "datasets==4.0.0 trl==0.24.0 av matplotlib omegaconf sentencepiece tiktoken"),
+    "LLaMA-Factory": (
+        "llamafactory==0.9.5",
+        "datasets==4.0.0 trl==0.24.0 av matplotlib omegaconf sentencepiece tiktoken",
+    ),
 }
 # The older libraries would import these optional ones, whose present releases they do not know.
 _NOT_BORROWED = "bitsandbytes", "deepspeed", "kernels", "liger_kernel", "megatron", "torchao"
