@@ -32,7 +32,7 @@ def record(environments: Path, patterns: Sequence[str]) -> int:
     peer_inputs.write_inputs(folder)
     os.chdir(folder)
     chosen = [case for case in CASES if any(fnmatchcase(case.name, pattern) for pattern in patterns)]
-    runs = {}
+    runs: dict[str, object] = {}
     for peer in dict.fromkeys(case.peer for case in chosen):
         runs |= record_peer(environments, peer, [case for case in chosen if case.peer == peer])
     for case in chosen:

@@ -1,6 +1,6 @@
 """Converts a peer's length limit, and what it does with a longer row."""
 
-from framework.convert.job import LLAMA_FACTORY, ONLINE_KINDS, SWIFT, TEXT_KINDS, Job
+from framework.convert.job import LLAMA_FACTORY, ONLINE_KINDS, SWIFT, TEXT_KINDS, TRL, Job
 
 _SWIFT_OVERFLOW = {"delete": "drop", "right": "truncate", "left": "truncate_start", "split": "split", "raise": "error"}
 

@@ -20,6 +20,7 @@ LLAMA_FACTORY = {
     "num_train_epochs": 2.0,
     "warmup_ratio": 0.3,
     "learning_rate": 1e-3,
+    "logging_steps": 1,
 }
 
 

@@ -12,7 +12,8 @@ _LIBRARIES = "transformers==5.6.0", "peft==0.18.1", "accelerate==1.11.0"
 _PACKAGES = {
     "ms-swift": (
         "ms-swift==4.6.0",
-        "datasets==4.8.4 trl==0.28.0 aiohttp binpacking dacite json-repair matplotlib msgspec sentencepiece tiktoken zstandard",
+        "datasets==4.8.4 trl==0.28.0 aiohttp binpacking dacite json-repair matplotlib msgspec "
+        "sentencepiece tiktoken zstandard",
     ),
     "LLaMA-Factory": (
         "llamafactory==0.9.5",

@@ -73,7 +73,7 @@ def _swift() -> Peer:
     def train(command: str, path: Path) -> None:
         words = shlex.split(path.read_text())
         start = words.index("swift")
-        os.environ.update(word.split("=", 1) for word in words[:start])
+        os.environ.update(word.partition("=")[::2] for word in words[:start])
         mains[command](words[start + 2 :])
 
     return train, {
