@@ -28,6 +28,10 @@ _WITHOUT_EFFECT = _any_of(
     r"fsdp_config zero_hpz_partition_size padding_side expert_model_parallel_size precompute_ref_batch_size",
     r"vllm_(gpu_memory_utilization|\w+_parallel_size|max_model_len\w*|enable_\w+|disable_\w+|\w*group_port)",
     r"vllm_(max_lora_rank|model_impl|server_timeout|mm_processor_cache_gb)",
+    r"use_ray optimizer_(cpu_offload|offload_fraction) use_distributed_optimizer expert_tensor_parallel_size",
+    r"moe_token_dispatcher_type decoder_\w+_pipeline_num_layers bnb_4bit_(compute_dtype|quant_storage) label_names",
+    # They are for pictures and sound, and rows that have any are refused.
+    r"image_\w+ video_\w+ audio_\w+ max_pixels",
     # How validation is batched, and the order of rows, which is drawn at random here as well.
     r"per_device_eval_batch_size eval_(accumulation_steps|do_concat_batches|use_gather_object) batch_eval_metrics",
     r"prediction_loss_only \w+16_full_eval val_dataset_shuffle data_seed",
@@ -46,9 +50,9 @@ _IDLE_BY_DEFAULT = _any_of(
     r"pref_(beta|loss) kto_\w+_weight \w*desirable_weight simpo_gamma cpo_alpha discopop_tau f_alpha_divergence_coef",
     r"f_divergence_type epsilon importance_sampling_level num_generations lmbda advantage_estimator",
     r"vllm_\w+ rollout_importance_sampling_threshold max_completion_length dataset_text_field",
-    # They are for inference, or for pictures and sound.
+    # They are for inference.
     r"do_sample temperature top_[kp] num_beams max_(length|new_tokens) length_penalty skip_special_tokens",
-    r"infer_(backend|dtype) sglang_\w+ image_\w+ video_\w+ audio_\w+",
+    r"infer_(backend|dtype) sglang_\w+",
     # They ask for what is always done here.
     r"average_tokens_across_devices dataloader_in_order ignore_pad_token_for_loss use_fast_tokenizer mix_strategy",
     r"tuner_backend template_backend init_weights lora_bias top_entropy_quantile multi_objective_aggregation",

@@ -58,8 +58,10 @@ def convert_batches(job: Job) -> None:
     is_known = bool(job.processes or fills_a_step or job.take("global_batch_size"))
     if not is_known:
         job.notes.append("The file does not say how many processes ran. If there were several, give --processes.")
+    rows = division.rows
     if job.kind in ONLINE_KINDS:
-        job.put("train.dataloader.global_batch_size", max(1, division.rows // (job.number("num_generations") or 8)))
+        rows = max(1, rows // (job.number("num_generations") or 8))
+        job.put("train.dataloader.global_batch_size", rows)
     elif is_known:
         job.put("train.dataloader.global_batch_size", job.number("global_batch_size") or division.rows)
     else:
@@ -67,7 +69,18 @@ def convert_batches(job: Job) -> None:
         job.put(
             "train.optimizer.options.cumulative_iters", division.accumulation if division.accumulation > 1 else None
         )
+    _convert_last_step(job, division, rows)
     _convert_order(job)
+
+
+def _convert_last_step(job: Job, division: Division, rows: int) -> None:
+    """Leave out the step at the end of an epoch that is not full, if the peer does."""
+    samples = job.kind in (*ONLINE_KINDS, "distillation") or (job.peer, job.kind) == (SWIFT, "gkd")
+    if not any([job.take("dataloader_drop_last"), samples]) or not job.epoch_rows % rows:
+        return
+    job.put("train.train_iters_per_epoch", job.epoch_rows // rows or None)
+    if not samples and job.epoch_rows % rows >= division.each * division.replicas:
+        job.leave("dataloader_drop_last", "it drops only an epoch's last micro-batch, and here its whole last step")
 
 
 def _convert_order(job: Job) -> None:

@@ -12,6 +12,7 @@ _SWIFT_COLUMNS = (
     *("messages", "system", "tools", "label", "margin", "chat_template_kwargs"),
     *("rejected_", "positive_", "negative_", "image", "video", "audio"),
 )
+_WEIGHT_KEYS = {"weight", "loss_weight", "loss_scale", "loss_mask", "loss", "train", "training", "train_detail"}
 _OTHER_SPELLINGS = ("messages", "conversations"), ("messages", "conversation"), ("label", "kto_tag")
 
 
@@ -28,11 +29,27 @@ def convert_data(job: Job) -> None:
         short = [entry["name_or_path"] if len(entry) == 1 else entry for entry in of_key]
         job.put(key, short[0] if len(short) == 1 else short or None)
     _convert_columns(job, read)
+    _check_messages(job)
     share = job.number("val_size", "split_dataset_ratio", "test_split_size")
     if share and share >= 1:
         job.leave("val_size", "set dataset.val_ratio to a share of the rows")
     elif share and not val:
         job.put("dataset.val_ratio", share)
+    taken = sum(_rows_taken(*one) * one[0].entry.get("weight", 1) for one in read[: len(train)])
+    job.epoch_rows = int(taken * (1 - (job.config.safe_get("dataset.val_ratio") or 0)))
+
+
+def _check_messages(job: Job) -> None:
+    """Only ms-swift reads a message's mask, and it fills in the names in its own rows about the model."""
+    if keys := sorted(job.rows.message_keys & _WEIGHT_KEYS - ({"loss"} if job.peer == SWIFT else set())):
+        job.leave(job.data_setting, f"a message's '{keys[0]}' weights it here, and not in the same way in {job.peer}")
+    for name in ("model_name", "model_author"):
+        if job.take(name) and "self-cognition" in str(job.take("dataset")):
+            job.leave(name, "write it into the rows of self-cognition, in place of their placeholder")
+
+
+def _rows_taken(data: DataSet, rows: Survey) -> int:
+    return min(filter(None, [data.drawn or rows.count, data.first]), default=0)
 
 
 def _surveyed(job: Job, data: DataSet) -> Survey:
@@ -48,7 +65,7 @@ def _limited_entries(job: Job, read: Sequence[tuple[DataSet, Survey]]) -> list[E
     entries = []
     ways = set()
     for data, rows in read:
-        wanted = min(filter(None, [data.drawn or rows.count, data.first]), default=0)
+        wanted = _rows_taken(data, rows)
         entry = dict(data.entry)
         if rows.count and wanted > rows.count:
             entry["weight"] = entry.get("weight", 1) * wanted / rows.count

@@ -51,6 +51,7 @@ class Job:
         taken: The names of the settings that have been dealt with.
         model_files: The model that the job names.
         rows: What its training rows have.
+        epoch_rows: The number of rows that it trains in an epoch, or 0 if they could not be read.
         unconverted: For each setting that would change the result and is not carried over, its value and the reason.
         not_needed: The settings that the file gives, and that change no result.
         notes: What the user should know, and what changes no result.
@@ -69,6 +70,7 @@ class Job:
     notes: list[str] = field(default_factory=list)
     model_files: ModelFiles | None = None
     rows: Survey = field(default_factory=Survey)
+    epoch_rows: int = 0
     unconverted: dict[str, str] = field(default_factory=dict)
     not_needed: list[str] = field(default_factory=list)
 

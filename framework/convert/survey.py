@@ -20,6 +20,7 @@ class Survey:
     Attributes:
         count: The number of rows.
         columns: The names that the files give their fields.
+        message_keys: The keys that their messages fill.
         has_messages: Whether a row has a list of messages.
         has_history: Whether a row has several answers of the assistant.
         has_tools: Whether a row offers or calls tools.
@@ -31,6 +32,7 @@ class Survey:
 
     count: int = 0
     columns: set[str] = field(default_factory=set)
+    message_keys: set[str] = field(default_factory=set)
     has_messages: bool = False
     has_history: bool = False
     has_tools: bool = False
@@ -43,6 +45,7 @@ class Survey:
         """Add the rows of another survey."""
         self.count += other.count
         self.columns |= other.columns
+        self.message_keys |= other.message_keys
         self.has_messages |= other.has_messages
         self.has_history |= other.has_history
         self.has_tools |= other.has_tools
@@ -58,6 +61,7 @@ class Survey:
         answers = [message for message in messages if _role(message) in _ASSISTANT_ROLES]
         answers += [row[name] for name in _ANSWER_FIELDS if row.get(name) and not isinstance(row[name], list)]
         self.count += 1
+        self.message_keys.update(key for message in messages for key, value in message.items() if value is not None)
         self.has_messages |= bool(messages)
         self.has_history |= len(answers) > 1 or bool(row.get("history"))
         self.has_tools |= row.get("tools") not in (None, "", "[]", []) or any(map(_uses_tools, messages))

@@ -105,12 +105,14 @@ def convert_template(job: Job) -> None:
         job.take("loss_scale")
         return
     _convert_trained_turns(job)
+    job.take("enable_thinking")
     template = _TEMPLATES[job.peer].get(name or "")
     system = _given_system_prompt(job)
     job.put("preprocessor.system_prompt", (template.system if template and system is None else system) or None)
     if template is not None:
         _convert_markup(job, template)
     elif name is not None or job.peer == SWIFT:
+        job.put("preprocessor.chat_template_kwargs.enable_thinking", job.given.get("enable_thinking"))
         job.leave("template", f"the model's own chat template is used, and {job.peer}'s may differ. {_COMPARE}")
     else:
         _check_parsed_template(job)
@@ -174,6 +176,8 @@ def _writes(job: Job, template: PeerTemplate) -> bool:
 
 def _convert_markup(job: Job, template: PeerTemplate) -> None:
     """The model keeps its own chat template if that writes the same."""
+    if job.from_model(lambda files: files.tokenizer) is None:
+        return
     is_own = _writes(job, template)
     if not is_own and template.reasons:
         job.leave("template", f"the model's own chat template is used, and it is not Qwen3's. {_COMPARE}")
@@ -215,7 +219,6 @@ def _convert_reasoning(job: Job) -> None:
 
 def _check_parsed_template(job: Job) -> None:
     """Given no template, LLaMA-Factory derives one from the model's, which is only known to be right for ChatML."""
-    job.take("enable_thinking")
     if job.rows.has_tools or not _writes(job, PeerTemplate(_CHATML)):
         job.leave("template", f"LLaMA-Factory derives a template from the model's, which may differ. {_COMPARE}")
 

@@ -66,7 +66,12 @@ def _convert_precision(job: Job) -> None:
     elif job.given.get("bf16") is False or dtype == "float32" or _computes_in_fp32(job):
         job.put("train.precision", "fp32")
     # It changes no result, and by default is on exactly when memory needs it.
-    if job.take("gradient_checkpointing") is False or job.take("disable_gradient_checkpointing"):
+    if any(
+        [
+            job.take("gradient_checkpointing") is False and job.peer != LLAMA_FACTORY,
+            job.take("disable_gradient_checkpointing"),
+        ]
+    ):
         job.put("train.activation_checkpointing", False)
 
 

@@ -27,6 +27,7 @@ def _batches(rows, accumulation):
 ONE_BY_ONE = _batches(1, 4)
 TWO_BY_TWO = _batches(2, 2)
 ALL_AT_ONCE = _batches(4, 1)
+_EPOCHS = {"max_steps": None, "num_train_epochs": 1.5}
 WSD = {"lr_scheduler_type": "warmup_stable_decay", "max_steps": 7, "warmup_steps": 1}
 
 trl = _cases("TRL", "trl", {"model_name_or_path": "chat", "bf16": False}, {"train_sampling_strategy": "sequential"})
@@ -59,6 +60,10 @@ _TRL = [
         truncation_mode="keep_end",
         completion_only_loss=False,
     ),
+    trl("sft-epochs", "sft", _EPOCHS, _batches(3, 1), dataset_name="answers", warmup_steps=0.3, adam_beta2=0.9),
+    trl("sft-drop-last", "sft", _EPOCHS, _batches(3, 1), dataset_name="answers", dataloader_drop_last=True),
+    trl("grpo-epochs", "grpo", _PROMPTS, _EPOCHS, _batches(6, 2)),
+    trl("distillation-epochs", "distillation", _OWN_ANSWERS, _EPOCHS, _batches(3, 1), shuffle_dataset=False),
     trl("text-default", "sft", dataset_name="texts"),
     trl("text-changed", "sft", TWO_BY_TWO, dataset_name="texts", dataset_text_field="body", max_length=16),
     trl("dpo-default", "dpo", _PAIRS),
@@ -171,6 +176,7 @@ _GKD = {
     "teacher_model_type": "llama",
     "lmbda": 0,
 }
+_CLASSES = {"task_type": "seq_cls", "model": "sorter", "num_labels": 3, "dataset": "classes.jsonl", **_NO_DROPOUT}
 _GRPO = {"rlhf_type": "grpo", "reward_funcs": ["format", "accuracy"], **_NO_DROPOUT}
 _GROUPS = _GRPO | _batches(4, 2) | {"dataset": "prompts.jsonl", "num_generations": 4}
 _OVERLONG = {
@@ -227,6 +233,19 @@ _SWIFT = [
         loss_scale="all",
     ),
     swift("sft-qwen3-default", "sft", _NO_DROPOUT, _THINKER, dataset="questions.jsonl"),
+    swift("sft-epochs", "sft", _NO_DROPOUT, _EPOCHS, _batches(3, 2), dataset="chats.jsonl"),
+    swift("grpo-epochs", "rlhf", _GROUPS, _EPOCHS, _batches(6, 2)),
+    swift("classes-default", "sft", _CLASSES),
+    swift(
+        "classes-changed",
+        "sft",
+        _CLASSES,
+        _FULL,
+        TWO_BY_TWO,
+        dataset="tagged.jsonl",
+        problem_type="multi_label_classification",
+        system="Sort it.",
+    ),
     swift("text-default", "pt", _NO_DROPOUT, dataset="texts.jsonl"),
     swift("text-changed", "pt", _FULL, TWO_BY_TWO, dataset="texts.jsonl", max_length=16, truncation_strategy="right"),
     swift("dpo-default", "rlhf", dataset="pairs.jsonl"),
@@ -374,6 +393,9 @@ _LLAMA_FACTORY = [
     factory("text-default", "train", stage="pt", dataset="texts", left="packing stage"),
     factory(
         "text-changed", "train", TWO_BY_TWO, stage="pt", dataset="texts", packing=False, cutoff_len=300, left="stage"
+    ),
+    factory(
+        "sft-epochs", "train", _EPOCHS, _batches(3, 2), dataset="chats", lr_scheduler_type="cosine", warmup_ratio=0.1
     ),
     factory("dpo-default", "train", _DPO),
     factory(

@@ -71,12 +71,17 @@ def _write_models(folder):
     ended.backend_tokenizer.post_processor = processors.TemplateProcessing("$A <|endoftext|>", special_tokens=[end])
     tiny.save(folder / "embedder", "qwen3", tokens=ended)
     torch.manual_seed(0)
-    scorer = transformers.AutoModelForSequenceClassification.from_pretrained(folder / "chat", num_labels=1)
-    scorer.save_pretrained(folder / "scorer")
-    _tokenizer().save_pretrained(folder / "scorer")
+    _write_classifier(folder, "scorer", 1)
     tiny.save(folder / "valued", tokens=_tokenizer(), summary_dropout_prob=0.0)
     head = {"v_head.summary.weight": 0.2 * torch.randn(1, 32), "v_head.summary.bias": torch.zeros(1)}
     save_file(head, folder / "valued/value_head.safetensors")
+    _write_classifier(folder, "sorter", 3)
+
+
+def _write_classifier(folder, name, labels):
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder / "chat", num_labels=labels)
+    model.save_pretrained(folder / name)
+    _tokenizer().save_pretrained(folder / name)
 
 
 def _texts(count, seed=0):
@@ -160,6 +165,8 @@ def _write_swift_rows(folder):
             {"messages": row["messages"], "positive_messages": row["positive_messages"], "label": index % 5 / 4}
             for index, row in enumerate(searches(runs.user, lambda index: 0))
         ],
+        "classes": [{"messages": [runs.user(text)], "label": index % 3} for index, text in enumerate(_texts(16))],
+        "tagged": [row | {"label": [[0], [1, 2], [0, 2]][index % 3]} for index, row in enumerate(_questions(16))],
         "rankings": searches(runs.assistant, lambda index: 1 + index % 3),
     }
     sets["two_judged"] = sets["judged"][:2]

@@ -263,6 +263,12 @@ def test_a_number_of_rows_is_drawn_at_random_or_repeats_them(convert, swift, cou
     assert cfg.dataset == {"train": {"name_or_path": "chats.jsonl", **rows}}
 
 
+@pytest.mark.parametrize(("key", "left"), [("loss", []), ("loss_scale", ["dataset"]), ("weight", ["dataset"])])
+def test_a_weight_on_a_message_that_the_peer_reads_otherwise_is_named(convert, swift, key, left):
+    runs.write_jsonl("chats.jsonl", [{"messages": [runs.user("a"), runs.assistant("b") | {key: 1}]}])
+    assert list(convert(f"swift sft {swift}", "job.sh")[0].get("unconverted", {})) == left
+
+
 def test_num_samples_takes_no_first_rows(convert, llama_factory):
     cfg, _ = convert(llama_factory)
     assert (cfg.dataset.train[1]["max_rows"], "sample" in cfg.dataset, "unconverted" in cfg) == (4, False, False)
