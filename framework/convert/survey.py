@@ -20,6 +20,7 @@ class Survey:
     Attributes:
         count: The number of rows.
         columns: The names that the files give their fields.
+        roles: The roles of their messages.
         message_keys: The keys that their messages fill.
         has_messages: Whether a row has a list of messages.
         has_history: Whether a row has several answers of the assistant.
@@ -32,6 +33,7 @@ class Survey:
 
     count: int = 0
     columns: set[str] = field(default_factory=set)
+    roles: set[str] = field(default_factory=set)
     message_keys: set[str] = field(default_factory=set)
     has_messages: bool = False
     has_history: bool = False
@@ -45,6 +47,7 @@ class Survey:
         """Add the rows of another survey."""
         self.count += other.count
         self.columns |= other.columns
+        self.roles |= other.roles
         self.message_keys |= other.message_keys
         self.has_messages |= other.has_messages
         self.has_history |= other.has_history
@@ -61,6 +64,7 @@ class Survey:
         answers = [message for message in messages if _role(message) in _ASSISTANT_ROLES]
         answers += [row[name] for name in _ANSWER_FIELDS if row.get(name) and not isinstance(row[name], list)]
         self.count += 1
+        self.roles.update(str(_role(message)) for message in messages)
         self.message_keys.update(key for message in messages for key, value in message.items() if value is not None)
         self.has_messages |= bool(messages)
         self.has_history |= len(answers) > 1 or bool(row.get("history"))

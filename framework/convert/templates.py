@@ -1,92 +1,17 @@
 """Converts how a peer writes a dialogue, and which of its tokens are trained.
 
-TRL uses the model's chat template, as we do. ms-swift and LLaMA-Factory have templates of their own, and only those in
-the tables here have been compared with ours.
+TRL uses the model's chat template, as we do. ms-swift and LLaMA-Factory have templates of their own.
 """
 
-import json
-import re
-from dataclasses import dataclass, replace
 from functools import partial
 
 from framework.convert.job import LLAMA_FACTORY, ONLINE_KINDS, SWIFT, TEXT_KINDS, TRL, Job
 from framework.convert.launch import find_beside
 from framework.convert.model_files import ModelFiles
+from framework.convert.peer_templates import CHATML, EMPTY_REASONING, TEMPLATES, PeerTemplate, swifts_choice
 from framework.core.files import open_text
 
-_EMPTY_REASONING = "<think>\n\n</think>\n\n"
-_QWEN_SYSTEM = "You are Qwen, created by Alibaba Cloud. You are a helpful assistant."
 _PROBE_ROLES = "system", "user", "assistant", "user", "assistant"
-
-
-@dataclass(frozen=True)
-class Markup:
-    """The text before a dialogue, and around the role and the content of each message."""
-
-    start: str
-    before_role: str
-    after_role: str
-    end: str
-
-    def written(self, messages: list[dict[str, str]]) -> str:
-        """Return a dialogue in this markup."""
-        turns = (f"{self.before_role}{one['role']}{self.after_role}{one['content']}{self.end}" for one in messages)
-        return self.start + "".join(turns)
-
-    @property
-    def chat_template(self) -> str:
-        """A value of `preprocessor.chat_template` that writes this markup."""
-        if self == _CHATML:
-            return "chatml"
-        start, before, after, end = map(json.dumps, (self.start, self.before_role, self.after_role, self.end))
-        turn = "{{ " + f"{before} + message.role + {after} + message.content + {end}" + " }}"
-        opening = "{{ " + f"{before} + 'assistant' + {after} if add_generation_prompt" + " }}"
-        return "{{ " + start + " }}{% for message in messages %}" + turn + "{% endfor %}" + opening
-
-
-_CHATML = Markup("", "<|im_start|>", "\n", "<|im_end|>\n")
-_LLAMA3 = Markup("<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>\n\n", "<|eot_id|>")
-
-
-@dataclass(frozen=True)
-class PeerTemplate:
-    """One of a peer's templates.
-
-    Attributes:
-        markup: How it writes messages.
-        system: The system prompt of dialogues that have none.
-        reasons: Whether it gives an answer without reasoning an empty block of it, as Qwen3's template does.
-        has_qwens_tools: Whether it writes tools, calls and results as Qwen's own templates do.
-    """
-
-    markup: Markup
-    system: str | None = None
-    reasons: bool = False
-    has_qwens_tools: bool = False
-
-
-_QWEN = PeerTemplate(_CHATML, has_qwens_tools=True)
-_IN_BOTH = {"chatml": PeerTemplate(_CHATML), "llama3": PeerTemplate(_LLAMA3), "qwen3": replace(_QWEN, reasons=True)}
-_TEMPLATES = {
-    LLAMA_FACTORY: {**_IN_BOTH, "qwen": replace(_QWEN, system=_QWEN_SYSTEM), "qwen3_nothink": _QWEN},
-    SWIFT: {
-        **_IN_BOTH,
-        "qwen": replace(_QWEN, system="You are a helpful assistant."),
-        "qwen2_5": replace(_QWEN, system=_QWEN_SYSTEM),
-        "qwen3_nothinking": _QWEN,
-    },
-}
-# ms-swift chooses a template by the last part of the model's name. The first pattern that fits counts.
-_SWIFT_CHOICES = {
-    r"Qwen3-Embedding-[\d.]+B": "qwen3_emb",
-    r"Qwen3-Reranker-[\d.]+B": "qwen3_reranker",
-    r"Qwen3-[\d.]+B(-A\d+B)?-Instruct-2507(-\w+)?": "qwen3_nothinking",
-    r"Qwen3-[\d.]+B(-A\d+B)?(-Base|-FP8|-AWQ)?": "qwen3",
-    r"Qwen2\.5-(Coder-)?[\d.]+B(-Instruct)?(-AWQ|-GPTQ-Int\d)?": "qwen2_5",
-    r"Qwen(1\.5|2)-[\d.]+B(-Instruct|-Chat)?(-AWQ|-GPTQ-Int\d)?": "qwen",
-    r"Meta-Llama-3-\d+B(-Instruct)?": "llama3",
-}
-_OF_TEXT_KINDS = {"embedding": "qwen3_emb", "generative_reranker": "qwen3_reranker"}
 _COMPARE = "Compare the tokens that it prints with those of `espalier preview`"
 
 
@@ -100,16 +25,18 @@ def convert_template(job: Job) -> None:
         job.take("loss_scale")
         return
     if job.kind in TEXT_KINDS and job.kind != "seq_cls":
-        if name is None or name != _OF_TEXT_KINDS.get(job.kind):
-            job.leave("template", f"ms-swift's way to write and pool this model's texts is not known here. {_COMPARE}")
         job.take("loss_scale")
+        if not _has_same_texts(job, name):
+            job.leave("template", f"ms-swift's way to write and pool this model's texts is not known here. {_COMPARE}")
         return
     _convert_trained_turns(job)
     job.take("enable_thinking")
-    template = _TEMPLATES[job.peer].get(name or "")
+    template = TEMPLATES[job.peer].get(name or "")
     system = _given_system_prompt(job)
     job.put("preprocessor.system_prompt", (template.system if template and system is None else system) or None)
-    if template is not None:
+    if job.kind == "seq_cls":
+        _convert_classified_text(job, name, template)
+    elif template is not None:
         _convert_markup(job, template)
     elif name is not None or job.peer == SWIFT:
         job.put("preprocessor.chat_template_kwargs.enable_thinking", job.given.get("enable_thinking"))
@@ -121,10 +48,33 @@ def convert_template(job: Job) -> None:
 def _template_name(job: Job) -> str | None:
     name = job.take("template")
     if name is None and job.peer == SWIFT:
-        model = str(job.take("model")).rstrip("/").rpartition("/")[2]
-        fitting = (choice for pattern, choice in _SWIFT_CHOICES.items() if re.fullmatch(pattern, model, re.IGNORECASE))
-        job.defaults["template"] = name = next(fitting, None)
+        is_bert = job.take("model_type") == "bert"
+        job.defaults["template"] = name = "dummy" if is_bert else swifts_choice(str(job.take("model")))
     return name
+
+
+def _has_same_texts(job: Job, name: str | None) -> bool:
+    """Return whether a model that embeds or reranks is given the tokens that ms-swift's template `name` gives it."""
+    if (job.kind, name) == ("embedding", "qwen3_emb"):
+        tokens = job.from_model(lambda files: files.tokenizer.tokenize("a", add_special_tokens=True))
+        return tokens in (None, ["a", "<|endoftext|>"])
+    if (job.kind, name) == ("generative_reranker", "qwen3_reranker"):
+        own = job.from_model(lambda files: str(files.tokenizer.chat_template))
+        return own is None or "<Document>:" in own or _writes(job, TEMPLATES[SWIFT]["qwen3"])
+    return False
+
+
+def _convert_classified_text(job: Job, name: str | None, template: PeerTemplate | None) -> None:
+    """ms-swift ends a question that it classifies with the opening of an answer, which a model's own template omits."""
+    if template is None:
+        is_one_text = job.rows.roles <= {"user"} and not job.config.safe_get("preprocessor.system_prompt")
+        if name != "dummy" or not is_one_text or job.from_model(lambda files: files.tokenizer.chat_template):
+            job.leave("template", f"ms-swift's way to write this model's texts is not known here. {_COMPARE}")
+        return
+    closes_reasoning = template.reasons and not job.take("enable_thinking")
+    job.put("preprocessor.chat_template", template.markup.chat_template(EMPTY_REASONING if closes_reasoning else ""))
+    if job.rows.has_tools or (template.reasons and "assistant" in job.rows.roles):
+        job.leave("template", f"ms-swift writes tools and reasoning in a form of its own. {_COMPARE}")
 
 
 def _given_system_prompt(job: Job) -> str | None:
@@ -167,7 +117,7 @@ def _writes(job: Job, template: PeerTemplate) -> bool:
     has_system = job.config.safe_get("preprocessor.system_prompt") is not None
     for roles in (_PROBE_ROLES,) if has_system else (_PROBE_ROLES, _PROBE_ROLES[1:]):
         *earlier, last = messages = _probe(roles)
-        answer = last | {"content": (_EMPTY_REASONING if template.reasons else "") + last["content"]}
+        answer = last | {"content": (EMPTY_REASONING if template.reasons else "") + last["content"]}
         written = job.from_model(partial(ModelFiles.rendered, messages=messages))
         if written != template.markup.written([*earlier, answer]):
             return False
@@ -182,7 +132,7 @@ def _convert_markup(job: Job, template: PeerTemplate) -> None:
     if not is_own and template.reasons:
         job.leave("template", f"the model's own chat template is used, and it is not Qwen3's. {_COMPARE}")
     elif not is_own:
-        job.put("preprocessor.chat_template", template.markup.chat_template)
+        job.put("preprocessor.chat_template", template.markup.chat_template())
     elif template.reasons:
         _convert_reasoning(job)
     if job.rows.has_tools and not (is_own and template.has_qwens_tools and job.from_model(_has_qwens_tools)):
@@ -199,7 +149,7 @@ def _convert_reasoning(job: Job) -> None:
     """With `enable_thinking` off, the empty block belongs to the prompt, and so is not trained."""
     thinks = job.take("enable_thinking")
     if job.kind in ONLINE_KINDS:
-        job.put("preprocessor.chat_template_kwargs.enable_thinking", thinks)
+        job.put("preprocessor.chat_template_kwargs.enable_thinking", bool(thinks))  # ms-swift's default is not to.
         return
     trains_empty_block = thinks if job.peer == LLAMA_FACTORY else job.take("disable_ignore_empty_think")
     if not trains_empty_block and not job.rows.with_reasoning:
@@ -219,7 +169,7 @@ def _convert_reasoning(job: Job) -> None:
 
 def _check_parsed_template(job: Job) -> None:
     """Given no template, LLaMA-Factory derives one from the model's, which is only known to be right for ChatML."""
-    if job.rows.has_tools or not _writes(job, PeerTemplate(_CHATML)):
+    if job.rows.has_tools or not _writes(job, PeerTemplate(CHATML)):
         job.leave("template", f"LLaMA-Factory derives a template from the model's, which may differ. {_COMPARE}")
 
 

@@ -246,6 +246,10 @@ _SWIFT = [
         problem_type="multi_label_classification",
         system="Sort it.",
     ),
+    swift("classes-qwen3", "sft", _CLASSES, _THINKER, ALL_AT_ONCE, model="thinking_sorter"),
+    swift("classes-bert", "sft", _CLASSES, _FULL, ALL_AT_ONCE, model="bert_sorter", model_type="bert", template=None),
+    swift("grpo-qwen3", "rlhf", _GROUPS, _THINKER, reward_funcs=["accuracy"]),
+    swift("dpo-qwen3", "rlhf", _THINKER, ALL_AT_ONCE, dataset="pairs.jsonl"),
     swift("text-default", "pt", _NO_DROPOUT, dataset="texts.jsonl"),
     swift("text-changed", "pt", _FULL, TWO_BY_TWO, dataset="texts.jsonl", max_length=16, truncation_strategy="right"),
     swift("dpo-default", "rlhf", dataset="pairs.jsonl"),
@@ -397,6 +401,7 @@ _LLAMA_FACTORY = [
     factory(
         "sft-epochs", "train", _EPOCHS, _batches(3, 2), dataset="chats", lr_scheduler_type="cosine", warmup_ratio=0.1
     ),
+    factory("dpo-qwen3", "train", _DPO, _QWEN3, ALL_AT_ONCE, enable_thinking=False),
     factory("dpo-default", "train", _DPO),
     factory(
         "dpo-changed", "train", _DPO, TWO_BY_TWO, pref_beta=0.3, pref_ftx=0.5, dpo_label_smoothing=0.2, lora_dropout=0.1

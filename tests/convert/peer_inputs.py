@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import save_file
 from tokenizers import processors
 
-from tests.support import runs, tiny
+from tests.support import runs, sentences, tiny
 
 # It marks the assistant's turns, which TRL needs to train them alone.
 MARKED = (
@@ -76,12 +76,14 @@ def _write_models(folder):
     head = {"v_head.summary.weight": 0.2 * torch.randn(1, 32), "v_head.summary.bias": torch.zeros(1)}
     save_file(head, folder / "valued/value_head.safetensors")
     _write_classifier(folder, "sorter", 3)
+    _write_classifier(folder, "thinking_sorter", 3, "thinker")
+    _write_classifier(folder, "bert_sorter", 3, sentences.save(folder / "bert"))
 
 
-def _write_classifier(folder, name, labels):
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder / "chat", num_labels=labels)
+def _write_classifier(folder, name, labels, base="chat"):
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder / base, num_labels=labels)
     model.save_pretrained(folder / name)
-    _tokenizer().save_pretrained(folder / name)
+    transformers.AutoTokenizer.from_pretrained(folder / base).save_pretrained(folder / name)
 
 
 def _texts(count, seed=0):
