@@ -81,6 +81,7 @@ class SchemaBuilder:
             "title": "Espalier config",
             schema_file.TORCH_VERSION: schema_file.installed_torch_version(),
             schema_file.TRAINER_DEFAULTS: dict(sorted(self.trainers.items())),
+            schema_file.REWARD_NAMES: list(_registered("REWARDS")),
             "$defs": dict(sorted(self.definitions.items())),
         }
 

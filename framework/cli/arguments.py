@@ -49,15 +49,15 @@ def whole_number(text: str, minimum: int = 1) -> int:
     return int(text)
 
 
-def check_files(output: Path | None, **inputs: Path | None) -> None:
+def check_files(output: Path | None, output_flag: str = "--output", **inputs: Path | None) -> None:
     """Raise a UserError unless `output` can be made as a new file, and the `inputs`, by their flags' names, exist."""
     for name, path in inputs.items():
         if path and not path.is_file():
             raise UserError(f"--{name}: there is no file '{path}'. Check the path.")
     if output and output.exists():
-        raise UserError(f"--output: '{output}' exists. Name another file, or remove it.")
+        raise UserError(f"{output_flag}: '{output}' exists. Name another file, or remove it.")
     if output and not output.parent.is_dir():
-        raise UserError(f"--output: there is no folder '{output.parent}'. Create it first.")
+        raise UserError(f"{output_flag}: there is no folder '{output.parent}'. Create it first.")
 
 
 def prepare_loading(arguments: argparse.Namespace) -> None:
@@ -105,7 +105,8 @@ def check_early(cfg: "Config") -> None:
 def trainer_from(arguments: argparse.Namespace, trains: bool = True, overwrite: bool = False) -> "EpochBasedTrainer":
     """Build the trainer that the arguments describe. Pass `trains=False` if it will only evaluate."""
     cfg = config_from(arguments)
-    if not trains and cfg.safe_get("dataset.val"):
+    # A classifier's classes come from its training rows.
+    if not trains and cfg.safe_get("dataset.val") and cfg.safe_get("train.type") != "classification-trainer":
         cfg.dataset.train = None  # Otherwise all of it would be tokenized for nothing.
     check_early(cfg)
 

@@ -1,18 +1,24 @@
-"""`espalier eval`: evaluates a checkpoint or the untrained model, and prints the metrics as JSON."""
+"""`espalier eval`: evaluates a model and prints the metrics as JSON, or compares several models in a table."""
 
 import argparse
 import gc
 import json
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from framework.cli.arguments import add_config_arguments, trainer_from
+from framework.cli.arguments import add_config_arguments, check_files, config_from, trainer_from
 from framework.cli.choice import add_choice_arguments
-from framework.core import UserError, say, warn
+from framework.cli.eval_models import open_model, trainer_with_model
+from framework.cli.eval_table import comparison_table
+from framework.core import UserError, printable, say, warn
+from framework.core.files import write_json_file, write_text, writing
 
 if TYPE_CHECKING:
     from framework.checkpoint import Checkpoint
     from framework.trainers import EpochBasedTrainer
+
+BASE = "base"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,40 +27,122 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     weights.add_argument("--checkpoint", metavar="FOLDER", help="default: the model of the run in train.work_dir")
     add_choice_arguments(weights)
     weights.add_argument("--untrained", action="store_true", help="evaluate model.name_or_path as it is")
+    parser.add_argument(
+        "--models",
+        nargs="+",
+        metavar="MODEL",
+        help=f"compare these work folders, checkpoints, exports or hub ids. '{BASE}' is the config's own model",
+    )
+    parser.add_argument("--split", choices=["val", "train"], default="val", help="the rows to evaluate (default val)")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="a new file for the results")
+    parser.add_argument("--rows", type=Path, metavar="FILE", help="a new file for each row's loss, the highest first")
 
 
 def run(arguments: argparse.Namespace) -> None:
+    check_files(arguments.json, output_flag="--json")
+    check_files(arguments.rows, output_flag="--rows")
+    names = _take_model_names(arguments)
+    if arguments.split == "train":
+        rows = config_from(arguments).safe_get("dataset.train")
+        if not rows:
+            raise UserError("--split train: the config has no dataset.train. Name it, or remove this flag.")
+        arguments.overrides = [
+            *arguments.overrides,
+            "dataset.val_ratio=0",
+            f"dataset.val={json.dumps([rows] if isinstance(rows, dict) else rows)}",
+        ]
     trainer = trainer_from(arguments, trains=False)
-
-    from framework.core.log import metrics_as_json
-    from framework.core.runtime.distributed import is_main
-    from framework.trainers.export_split import require_held_out
-
     trainer.evaluator.require_sets()
     for data in trainer.data.val.values():
         say(data.summary())
     trainer.evaluator.check_sets()
+    if arguments.rows:
+        from framework.trainers.row_results import require_row_results
+
+        require_row_results(trainer.evaluator)
+    if names:
+        _compare(arguments, trainer, names)
+        return
+
+    from framework.core.log import metrics_as_json
+    from framework.trainers.row_results import row_lines
+
     checkpoint = trainer.checkpointer.open(arguments.checkpoint)
     export = None
     if checkpoint is None and not arguments.untrained:
         checkpoint, export = _model_of_run(trainer, arguments)
     if export is not None:
-        require_held_out(trainer, export)
-        arguments.overrides = [*arguments.overrides, *_as_model(export, trainer)]
-        del trainer  # Its weights go before the export's load.
-        gc.collect()
-        trainer = trainer_from(arguments, trains=False)
-        say(f"evaluating {export}")
+        trainer = trainer_with_model(arguments, trainer, str(export))
+        gc.collect()  # The first model's weights go before the export's load.
     elif checkpoint is None:
-        require_held_out(trainer, Path(trainer.cfg.model.name_or_path).expanduser())
-        say(f"evaluating {trainer.cfg.model.name_or_path} as it is")
-        if getattr(trainer.objective.source, "has_new_head", False):
-            warn("this model has no head that scores yet, so these are the results of a random one.")
-        if trainer.objective.reference and trainer.cfg.ref_model is None:
-            warn("this model is its own reference, so every reward is 0. To compare it with another, set ref_model.")
-    results = trainer.evaluate(checkpoint)
-    if is_main():
-        print(metrics_as_json(results))
+        _introduce_untrained(trainer)
+    trainer.evaluator.keeps_outputs = arguments.rows is not None
+    results = metrics_as_json(trainer.evaluate(checkpoint))
+    _deliver(arguments, results, json.loads(results), list(row_lines(trainer.evaluator, None)))
+
+
+def _take_model_names(arguments: argparse.Namespace) -> list[str]:
+    """Return the models to compare. Overrides that were typed after them go back to the others."""
+    words = arguments.models or []
+    names = [word for word in words if "=" not in word or Path(word).expanduser().exists()]
+    arguments.overrides = [*arguments.overrides, *(word for word in words if word not in names)]
+    if names and arguments.checkpoint:
+        raise UserError("--checkpoint: name it among --models.")
+    return list(dict.fromkeys([BASE, *names] if names and arguments.untrained else names))
+
+
+def _introduce_untrained(trainer: "EpochBasedTrainer") -> None:
+    from framework.trainers.export_split import require_held_out
+
+    require_held_out(trainer, Path(trainer.cfg.model.name_or_path).expanduser())
+    say(f"evaluating {trainer.cfg.model.name_or_path} as it is")
+    if getattr(trainer.objective.source, "has_new_head", False):
+        warn("this model has no head that scores yet, so these are the results of a random one.")
+    if trainer.objective.reference and trainer.cfg.ref_model is None:
+        warn("this model is its own reference, so every reward is 0. To compare it with another, set ref_model.")
+
+
+def _compare(arguments: argparse.Namespace, own: "EpochBasedTrainer", names: list[str]) -> None:
+    """Evaluate the models one after another. `own` loads no weights, and all are checked before the first does."""
+    from framework.hooks.watched import describe_result
+    from framework.trainers.comparison import Comparison, measure
+    from framework.trainers.row_results import row_lines
+
+    waiting = {}
+    for name in names:
+        if name == BASE and not Path(BASE).exists():
+            waiting[name] = trainer_from(arguments, trains=False), None
+            _introduce_untrained(own)
+        else:
+            waiting[name] = open_model(arguments, own, name)
+            waiting[name][0].evaluator.check_sets()
+    measured = []
+    lines: list[str] = []
+    for name in names:
+        trainer, checkpoint = waiting.pop(name)
+        gc.collect()  # The last model's weights go before these load.
+        trainer.evaluator.keeps_outputs = True
+        measured.append(measure(name, trainer.evaluate(checkpoint), trainer.evaluator))
+        if arguments.rows:
+            lines += row_lines(trainer.evaluator, name)
+    comparison = Comparison(measured, {key: describe_result(own, key).direction for key in measured[0].estimates})
+    table = comparison_table(comparison, [key for key in comparison.keys if not own.display.is_detail(key)])
+    _deliver(arguments, printable(table), comparison.to_dict(), lines)
+
+
+def _deliver(arguments: argparse.Namespace, text: str, results: object, row_lines: list[str]) -> None:
+    from framework.core.runtime.distributed import is_main
+
+    if not is_main():
+        return
+    print(text)
+    if arguments.json:
+        with writing(arguments.json, "Name another file."):
+            write_json_file(arguments.json, results)
+    if arguments.rows:
+        with writing(arguments.rows, "Name another file."):
+            write_text(arguments.rows, row_lines)
+        say(f"each row's results are in {shlex.quote(str(arguments.rows))}")
 
 
 def _model_of_run(
@@ -85,16 +173,3 @@ def _model_of_run(
     if choice.checkpoint and choice.which == "best":
         return trainer.checkpointer.open(choice.checkpoint), None
     return (None, choice.export) if choice.export and not choice.checkpoint else (latest, None)
-
-
-def _as_model(export: Path, trainer: "EpochBasedTrainer") -> list[str]:
-    """Return the overrides that put a run's export in place of the model that it started from."""
-    started_from = trainer.cfg.to_dict()["model"]
-    # An export holds what these keys have done to the model. That of an adapter names its base's quantization.
-    done = "lora", "new_tokens", "quantization", "freeze", "revision"
-    values: dict[str, object] = {f"model.{key}": None for key in done if started_from.get(key) is not None}
-    values["model.name_or_path"] = str(export / "adapter" if (export / "adapter").is_dir() else export)
-    if trainer.objective.reference and trainer.cfg.ref_model is None:
-        kept = "name_or_path", "revision", "hub", "trust_remote_code", "quantization"
-        values["ref_model"] = {key: started_from[key] for key in kept if started_from.get(key) is not None}
-    return [f"{key}={json.dumps(value)}" for key, value in values.items()]

@@ -85,8 +85,10 @@ def _print_example(console: Console, example: "Example", tokenizer: Tokenizer, v
 
 
 def _answer_names(example: "Example") -> list[str]:
-    from framework.data.targets import Feedback, TextRelations
+    from framework.data.targets import ClassLabels, Feedback, TextRelations
 
+    if isinstance(example.targets, ClassLabels):
+        return [f"labelled {', '.join(example.targets.names) or 'nothing'}"]
     if isinstance(example.targets, TextRelations):
         return _embedding_text_names(example, example.targets)
     if isinstance(example.targets, Feedback):

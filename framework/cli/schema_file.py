@@ -24,6 +24,7 @@ TORCH_REGISTRIES = {
 TORCH_VERSION = "x-torch-version"
 FROM_TORCH = "x-from-torch"
 TRAINER_DEFAULTS = "x-trainer-defaults"
+REWARD_NAMES = "x-reward-names"
 
 
 class _OtherTorchRegistry(Registry):
@@ -46,7 +47,7 @@ def load_definitions() -> dict[str, Registry]:
     """Return registries by name that hold the components' definitions. TRAINERS holds each trainer's defaults."""
     document = json.loads(SCHEMA_FILE.read_text(encoding="utf-8"))
     is_same_torch = document[TORCH_VERSION] == installed_torch_version()
-    registries = {name: Registry(name) for name in (*COMPONENT_REGISTRIES, "TRAINERS")}
+    registries = {name: Registry(name) for name in (*COMPONENT_REGISTRIES, "REWARDS", "TRAINERS")}
     if not is_same_torch:
         registries |= {name: _OtherTorchRegistry(name) for name in TORCH_REGISTRIES}
     for title, definition in document["$defs"].items():
@@ -54,6 +55,7 @@ def load_definitions() -> dict[str, Registry]:
         if name and (is_same_torch or not definition.get(FROM_TORCH)):
             registries[registry_name].modules[DEFAULT_GROUP][name] = definition
     registries["TRAINERS"].modules[DEFAULT_GROUP] = document[TRAINER_DEFAULTS]
+    registries["REWARDS"].modules[DEFAULT_GROUP] = {name: {} for name in document[REWARD_NAMES]}
     return registries
 
 

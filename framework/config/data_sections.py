@@ -36,6 +36,12 @@ class Dataset:
         default_factory=dict
     )
     """Maps the trainer's field names to the file's column names or positions, or lists the columns' names in order."""
+    templates: dict[Name, str] = field(default_factory=dict)
+    """Writes fields from a row's columns with Jinja, as in `{"prompt": "Translate: {{ source }}"}`."""
+    drop_duplicates: bool = False
+    """Whether a row that repeats an earlier one of its set is left out."""
+    drop_leaks: bool = False
+    """Whether a training row that a validation set has too is left out of training."""
     ignore_fields: list[Name] = field(default_factory=list, metadata=may_change_on_resume())
     """Fields of a row that are not to be read, and unknown keys inside one, such as `messages[].masked`."""
     rules: Literal[1, 2, 3] = 3

@@ -30,6 +30,10 @@ def with_names(checker: Checker, given: Mapping[str, Any], registries: Mapping[s
         given: The config, which is not changed.
         registries: REWARDS, TOOLS and ENVIRONMENTS, by name. What one of them holds keeps its registered name.
     """
+    evaluation = given.get("evaluation")
+    if isinstance(evaluation, Mapping) and "metrics" in evaluation:
+        metrics = _rewards(checker, evaluation["metrics"], registries.get("REWARDS"), "evaluation.metrics")
+        given = {**given, "evaluation": {**evaluation, "metrics": metrics}}
     if not isinstance(given.get("train"), Mapping):
         return given
     train = dict(given["train"])
@@ -44,9 +48,9 @@ def with_names(checker: Checker, given: Mapping[str, Any], registries: Mapping[s
     return {**given, "train": train}
 
 
-def _rewards(checker: Checker, given: object, registry: Registry | None) -> object:
+def _rewards(checker: Checker, given: object, registry: Registry | None, key: str = _REWARDS) -> object:
     items = list(given) if isinstance(given, list) else [given]
-    sections = {at: _as_section(item) for at, item in enumerate(items) if callable(_as_section(item).get("type"))}
+    sections = {at: _as_section(item) for at, item in enumerate(items) if _is_reward(_as_section(item).get("type"))}
     if not sections:
         return given
     others = [_as_section(item) for at, item in enumerate(items) if at not in sections]
@@ -54,13 +58,13 @@ def _rewards(checker: Checker, given: object, registry: Registry | None) -> obje
     for at, section in sections.items():
         if hasattr(section["type"], "save_pretrained"):
             checker.add(
-                f"{_REWARDS}[{at}]",
+                f"{key}[{at}]",
                 'it is a loaded model. Save it, and write {"type": "reward-model", "name_or_path": FOLDER}.',
             )
         section = _with_options(section, parameter_names(AnyReward))
         code = section["type"]
         if isinstance(code, partial) and isinstance(code.func, type):
-            with checker.at(f"{_REWARDS}[{at}]"):
+            with checker.at(f"{key}[{at}]"):
                 code = code()
         section["type"] = name = _name(code, registry)
         if not section.get("name"):  # Lambdas, and partials of one function, have the same name.
@@ -69,6 +73,11 @@ def _rewards(checker: Checker, given: object, registry: Registry | None) -> obje
             taken.append(section["name"])
         items[at] = section
     return items
+
+
+def _is_reward(code: object) -> bool:
+    is_metric = hasattr(code, "add") and hasattr(code, "evaluate")
+    return callable(code) and not is_metric
 
 
 def _tools(checker: Checker, given: object, registry: Registry | None) -> object:

@@ -194,7 +194,7 @@ class Evaluation:
     """The settings of evaluation."""
 
     metrics: Annotated[tuple[Component, ...], _ONE_OR_A_LIST] = FILLED_IN
-    """The metrics, each as a name or as `{type, ...}`. The default depends on the trainer and the loss."""
+    """The metrics and rewards, each as a name or as `{type, ...}`. The default depends on the trainer and the loss."""
     period: Period = field(default_factory=Period)
     """How often the model is evaluated. The last step is always evaluated."""
     at_start: bool | Auto = "auto"
@@ -203,6 +203,12 @@ class Evaluation:
     """Generates answers for the validation rows. It is on by default if a metric needs text."""
     dataloader: EvaluationDataloader = field(default_factory=EvaluationDataloader)
     """The sizes of evaluation's batches. A `max_tokens` of `auto` is training's."""
+    group_by: list[Name] | Name = field(default_factory=list)
+    """Columns of the validation rows. Every result is also reported for each of their values."""
+
+    @property
+    def group_columns(self) -> tuple[str, ...]:
+        return (self.group_by,) if isinstance(self.group_by, str) else tuple(self.group_by)
 
 
 @dataclass(frozen=True)

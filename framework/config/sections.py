@@ -12,6 +12,7 @@ from framework.config.given_code import with_names
 from framework.config.optimizing import AnyOptimizer, AnyScheduler, ParameterGroup
 from framework.core import Registry
 from framework.core.hub import check_path
+from framework.core.registry import GivenName
 
 Section = dict[str, Any]
 NO_TRAINING_SET = "missing. Name a data file, a pattern, or a list of them."
@@ -91,7 +92,7 @@ def check_sections(
         for index, hook in enumerate(train["hooks"] or [])
     ]
     if cfg["evaluation"]["metrics"] is not None:
-        cfg["evaluation"]["metrics"] = check_metrics(checker, registries["METRICS"], cfg["evaluation"]["metrics"])
+        cfg["evaluation"]["metrics"] = check_metrics(checker, registries, cfg["evaluation"]["metrics"])
     return cfg
 
 
@@ -113,10 +114,27 @@ def with_default_type(section: object, default_type: str) -> object:
     return section
 
 
-def check_metrics(checker: Checker, registry: Registry, given: object) -> list[Section]:
-    """Check `evaluation.metrics`, which is one metric or a list, and return a list of filled-in sections."""
-    metrics = given if isinstance(given, list) else [given]
-    return [checker.component(registry, metric, f"evaluation.metrics[{index}]") for index, metric in enumerate(metrics)]
+def check_metrics(checker: Checker, registries: Mapping[str, Registry], given: object) -> list[Section]:
+    """Check `evaluation.metrics`, which is one metric or a list, and return a list of filled-in sections.
+
+    The options of a reward are left for the trainer to check, since that needs the function itself.
+    """
+    sections = []
+    for index, item in enumerate(given if isinstance(given, list) else [given]):
+        section = {"type": item} if isinstance(item, str) else item
+        if isinstance(section, Mapping) and names_reward(
+            section.get("type"), registries["METRICS"], registries["REWARDS"]
+        ):
+            sections.append(dict(section))
+        else:
+            sections.append(checker.component(registries["METRICS"], item, f"evaluation.metrics[{index}]"))
+    return sections
+
+
+def names_reward(name: object, metrics: Registry, rewards: Registry) -> bool:
+    """Return whether the `type` of an entry of `evaluation.metrics` is a reward function's. A metric's name wins."""
+    is_name = isinstance(name, str) and metrics.get(name) is None and rewards.get(name) is not None
+    return is_name or isinstance(name, GivenName)
 
 
 def check_batch_sizes(checker: Checker, cfg: Section, defaults: Defaults, replicas: int) -> None:

@@ -13,6 +13,7 @@ from framework.data.dataset import TokenizedSet, tokenize_sources
 from framework.data.example import Example, RowFlag, TokenSequence
 from framework.data.global_batches import GlobalBatches
 from framework.data.layouts import (
+    class_layouts,  # noqa: F401  (They register themselves.)
     dialogue_layouts,  # noqa: F401  (They register themselves.)
     text_layouts,  # noqa: F401  (They register themselves.)
 )

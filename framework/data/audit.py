@@ -30,8 +30,11 @@ _FLAG_WARNINGS = {
         "read it. Use a model that knows this language or script."
     ),
 }
-_REPEAT_WARNING = "{count} rows repeat an earlier one, first at {place}."
-_LEAK_WARNING = "{count} rows are in the training set too, first at {place}, so its figures will look too good."
+_REPEAT_WARNING = "{count} rows repeat an earlier one, first at {place}. dataset.drop_duplicates=true leaves them out."
+_LEAK_WARNING = (
+    "{count} rows are in the training set too, first at {place}, so its figures will look too good. "
+    "dataset.drop_leaks=true leaves them out of training."
+)
 _CLASS_ADVICE = " If all documents of a category match all its queries, set dataset.columns.category=category."
 _MAX_FIELDS_SHOWN = 30
 _MAX_ROWS_SHOWN = 3
@@ -73,15 +76,10 @@ def data_warnings(data: TokenizedSet, train: TokenizedSet | None = None) -> Iter
         data: The set to check.
         train: The training set, if `data` is a validation set. Rows that are in both are then reported.
     """
-    contents = data.examples.column("content")
-    _, first_occurrences = np.unique(contents, return_index=True)
-    is_repeat = np.ones(len(contents), bool)
-    is_repeat[first_occurrences] = False
-
     masks = {warning: data.examples.having(flag) for flag, warning in _FLAG_WARNINGS.items()}
-    masks[_REPEAT_WARNING] = is_repeat
+    masks[_REPEAT_WARNING] = data.repeats()
     if train is not None:
-        masks[_LEAK_WARNING] = np.isin(contents, train.examples.column("content"))
+        masks[_LEAK_WARNING] = data.shared_with(train)
     for warning, mask in masks.items():
         if mask.any():
             yield f"{data.name}: " + warning.format(count=f"{mask.sum():,}", place=data.examples.first(mask).place)

@@ -15,6 +15,13 @@ class LeftOut(StrEnum):
     UNDESIRABLE = "undesirable"
     MAX_ROWS = "max_rows"
     HELD_OUT = "held_out"
+    DUPLICATE = "duplicate"
+    IN_VALIDATION = "in_validation"
+
+    @property
+    def words(self) -> str:
+        """What messages call such rows."""
+        return _WORDS[self]
 
 
 _WORDS = {
@@ -24,6 +31,8 @@ _WORDS = {
     LeftOut.UNDESIRABLE: "labelled false",
     LeftOut.MAX_ROWS: "beyond max_rows",
     LeftOut.HELD_OUT: "held out for validation",
+    LeftOut.DUPLICATE: "duplicates",
+    LeftOut.IN_VALIDATION: "copies of validation rows",
 }
 
 
@@ -55,7 +64,7 @@ class SetCounts:
         labels = f", {self.labels:,} with a label" if self.labels else ""
         text = f"{self.name}: {self.read:,} rows read, {self.used:,} used ({self.tokens:,} tokens{labels})"
         if self.left_out:
-            text += "; left out: " + ", ".join(f"{count:,} {_WORDS[why]}" for why, count in self.left_out.items())
+            text += "; left out: " + ", ".join(f"{count:,} {why.words}" for why, count in self.left_out.items())
         return text + (f"; {self.truncated:,} truncated" if self.truncated else "")
 
     @classmethod

@@ -16,7 +16,7 @@ from framework.data.layouts.parser import RowParser
 from framework.data.readers.row import EmptyFile
 from framework.data.readers.sources import Source
 from framework.data.rows import LazySequence, LazyTable, Rows, group_together
-from framework.data.targets import TextRelations
+from framework.data.targets import ClassLabels, TextRelations
 from framework.data.tokens.cache import open_store
 from framework.data.tokens.store import Dropped, Fate, TokenStore
 from framework.data.tokens.tokenizing import RowEncoder, SourceTokenizer
@@ -58,7 +58,7 @@ class TokenizedSet:
             lengths = examples.column("length")
             text += f" of {lengths.min():,} to {lengths.max():,} tokens (median {np.median(lengths):,.0f})"
             labels = examples.column("labels").sum()
-            if labels and "labels" not in examples[0].extras:
+            if labels and "labels" not in examples[0].extras and not isinstance(examples[0].targets, ClassLabels):
                 is_pooled = isinstance(examples[0].targets, TextRelations)
                 text += f", {labels:,} tokens {'pooled' if is_pooled else 'with a label'}"
         is_weighted = (examples.column("loss_weight") != 1) | examples.having(RowFlag.WEIGHTED_TOKENS)
@@ -68,6 +68,9 @@ class TokenizedSet:
             "have weights": is_weighted,
         }
         text += "".join(f"; {mask.sum():,} {what}" for what, mask in masks.items() if mask.any())
+        for why in (LeftOut.DUPLICATE, LeftOut.IN_VALIDATION):
+            if count := self.left_out.get(why):
+                text += f"; {count:,} left out as {why.words}"
         if self.dropped:
             text += f"; {len(self.dropped):,} dropped:\n{bullets(describe_dropped(self.dropped), 3)}"
         return text
@@ -116,6 +119,20 @@ class TokenizedSet:
             parts = list(map(np.random.RandomState([seed, 2]).permutation, parts))
         kept = np.sort(np.concatenate([part[:count] for part, count in zip(parts, counts, strict=True)]))
         return self._only(kept, LeftOut.MAX_ROWS)
+
+    def repeats(self) -> np.ndarray:
+        """Return a mask for the examples that have the tokens, labels and weight of an earlier one."""
+        is_repeat = np.ones(len(self.examples), bool)
+        is_repeat[np.unique(self.examples.column("content"), return_index=True)[1]] = False
+        return is_repeat
+
+    def shared_with(self, other: "TokenizedSet") -> np.ndarray:
+        """Return a mask for the examples that the `other` set has too."""
+        return np.isin(self.examples.column("content"), other.examples.column("content"))
+
+    def without(self, mask: np.ndarray, why: LeftOut) -> "TokenizedSet":
+        """Return the set without the examples that `mask` marks, whose rows count as left out."""
+        return self._only(np.flatnonzero(~mask), why) if mask.any() else self
 
     def _only(self, kept: np.ndarray, why: LeftOut) -> "TokenizedSet":
         """Return the set with the examples at the sorted indices `kept`, and count the other rows as left out."""
@@ -186,6 +203,7 @@ def tokenize_sources(
     on_bad_row: str = "error",
     needs_columns: bool = True,
     seed: int | None = None,
+    keeps_columns: bool = False,
 ) -> TokenizedSet:
     """Tokenize all rows of the sources, or load their tokens from the cache, and join them into one set.
 
@@ -199,11 +217,12 @@ def tokenize_sources(
         on_bad_row: What to do with a malformed row: "skip" or "error".
         needs_columns: Whether each field that the parser renames must occur in some row.
         seed: Decides the sample of a source that has `max_rows`. Without it, the first rows are taken.
+        keeps_columns: Whether examples get their `columns` and their `prompt`.
 
     Raises:
         DataError: Rows or columns are refused. All rows are read first, so that one error lists them together.
     """
-    tokenizer = SourceTokenizer(parser, encoder, max_length, overflow)
+    tokenizer = SourceTokenizer(parser, encoder, max_length, overflow, keeps_columns)
     opened: list[tuple[Source, TokenStore]] = []
     tally = Tally()
     empty_sources: list[str] = []

@@ -132,6 +132,9 @@ class Example:
         extras: The JSON values of the fields in `RowParser.extra_fields`, such as the columns that a reward function
             reads.
         weight: The factor on the row's loss. A row of weight 2 counts as that row twice in its step.
+        columns: All fields of a validation row, as JSON values. Like `prompt`, it is kept only if evaluation groups
+            rows, or has a reward or a metric of the user's own.
+        prompt: What comes before a validation row's last answer: a text, or a list of messages.
     """
 
     row: int
@@ -142,6 +145,8 @@ class Example:
     remarks: RowFlag = RowFlag.NONE
     extras: Mapping[str, Any] = field(default_factory=dict)
     weight: float = 1.0
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    prompt: str | list[dict[str, Any]] | None = None
 
     def targets_of(self, kind: type[T]) -> T:
         """Return `targets`, which must be a record of this kind."""

@@ -138,7 +138,7 @@ class PromptParser(RowParser):
                 refuse_unshown_options(others, answers[0], self.rules)
             fields.used.update(of_solution, self.extra_fields, filter(self.use.reads, fields))
             self._require_extras({**fields, **columns})
-            note_unused(fields, "", fields.used)
+            note_unused(fields, "", fields.used.union(self.metric_fields))
         if unread := unread_keys():
             refuse_unread(without_answers(unread, answers[0], columns.get(SOLUTION)), answers, self.rules)
         plain = as_json(columns)

@@ -8,7 +8,7 @@ from typing import Self, TypeVar, overload
 import numpy as np
 
 from framework.data.example import Example, RowFlag
-from framework.data.targets import Feedback, TextRelations
+from framework.data.targets import ClassLabels, Feedback, TextRelations
 from framework.ops import content_bytes
 
 _NO_RELATIONS = TextRelations(())
@@ -59,6 +59,15 @@ def _content_hash(example: Example, desirable: tuple[bool, ...], relations: Text
     return _hash(*parts)
 
 
+def _relations(example: Example) -> TextRelations:
+    """Return the row's relations. A row to classify has its text as the query, and all its labels as one category."""
+    targets = example.targets
+    if isinstance(targets, ClassLabels):
+        labels = json.dumps([targets.names, targets.is_list, targets.is_chat])
+        return TextRelations((_hash(example.sequences[0].content),), category=labels)
+    return targets if isinstance(targets, TextRelations) else _NO_RELATIONS
+
+
 def _is_tie(example: Example) -> bool:
     if len(example.answers) != 2 or isinstance(example.targets, TextRelations):
         return False
@@ -73,7 +82,7 @@ def column_values(example: Example) -> dict[str, float]:
     label_counts = [sequence.label_count for sequence in sequences]
     prompt_length = first.trained.argmax() if label_counts[0] else len(first)
     desirable = example.targets.desirable if isinstance(example.targets, Feedback) else ()
-    relations = example.targets if isinstance(example.targets, TextRelations) else _NO_RELATIONS
+    relations = _relations(example)
     content = _content_hash(example, desirable, relations)
     prompt = _hash(content_bytes(first.content_keys[:prompt_length]))
     group = content if example.remarks & (RowFlag.DOCUMENT | RowFlag.OPEN_PROMPT) else prompt

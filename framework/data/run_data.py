@@ -4,7 +4,7 @@ import copy
 import datetime
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Generic, Protocol, Self, TypeVar
 
@@ -15,10 +15,11 @@ from framework.config.data_entries import is_entry
 from framework.config.sections import NO_TRAINING_SET
 from framework.core import ConfigError, DataError, ModelConfig, Tokenizer, say, warn
 from framework.data.audit import data_warnings, refuse_many_long_rows, refuse_unreadable
-from framework.data.counts import DataCounts
+from framework.data.counts import DataCounts, LeftOut
 from framework.data.dataset import TokenizedSet, tokenize_sources
 from framework.data.example import Example
 from framework.data.layouts.parser import RowParser
+from framework.data.layouts.templates import FieldTemplates
 from framework.data.readers.sources import sources_of
 from framework.data.rows import Rows
 from framework.data.tokens.dates import on_day
@@ -59,6 +60,7 @@ class RunData(Generic[EncoderT]):
         train_rows: Rows or paths that replace `dataset.train`.
         val_rows: Rows or paths, or a mapping from names to these, that replace `dataset.val`.
         overflow: What replaces `preprocessor.overflow`.
+        metric_fields: The columns that evaluation names. Unless it is None, validation rows keep all their columns.
 
     Attributes:
         encoder: What `build_encoder` returned. Its class is the type parameter, as in `RunData[PromptEncoder]`.
@@ -81,6 +83,7 @@ class RunData(Generic[EncoderT]):
         train_rows: object = None,
         val_rows: object = None,
         overflow: str | None = None,
+        metric_fields: Sequence[str] | None = None,
     ) -> None:
         if cfg.preprocessor.chat_template is not None:
             tokenizer = copy.copy(tokenizer)  # Another trainer may have been given it too.
@@ -95,6 +98,8 @@ class RunData(Generic[EncoderT]):
         if isinstance(self.encoder, Encoder):
             self.encoder.follow(cfg.preprocessor, self.is_strict)
         parser = parser.under(self.is_strict, cfg.dataset.ignore_fields)
+        parser = parser.with_fields(FieldTemplates(cfg.dataset.templates), metric_fields or ())
+        self._keeps_columns = metric_fields is not None
         max_length = cfg.preprocessor.max_length
         ceiling = None if self.is_strict else EARLIER_MAX_LENGTH
         self.max_length = model.default_max_length(tokenizer, ceiling) if max_length == "auto" else max_length
@@ -109,7 +114,11 @@ class RunData(Generic[EncoderT]):
         self.has_training_set = train_rows is not None
         given = {_TRAIN: train_rows if self.has_training_set else []}
         given |= {f"dataset.val.{name}".removesuffix("."): rows for name, rows in val_by_name.items()}
-        self.rows, *val_sets = self._tokenize_all(given, parser)
+        sets = self._tokenize_all(given, parser)
+        if cfg.dataset.drop_duplicates:
+            sets = [data.without(data.repeats(), LeftOut.DUPLICATE) for data in sets]
+        self.rows, *val_sets = sets
+        self.rows = self._without_leaks(self.rows, val_sets)
         if cfg.dataset.max_rows is not None:
             self.rows = self.rows.limited(cfg.dataset.max_rows, self._sample_seed(_TRAIN))
         self.train = self.rows
@@ -118,6 +127,7 @@ class RunData(Generic[EncoderT]):
             self.train, self.val[""] = self.rows.hold_out(
                 cfg.dataset.val_ratio, cfg.train.seed, "dataset.val", cfg.dataset.val_split
             )
+            self.train = self._without_leaks(self.train, self.val.values())
         self.counts = self._count()
         self.longest = max(data.examples.largest("length") for data in self.sets)
         self.check_model(model)
@@ -135,6 +145,7 @@ class RunData(Generic[EncoderT]):
     def hold_out(self, indices: np.ndarray) -> None:
         """Validate on these of `rows`, in place of those that `dataset.val_ratio` has drawn."""
         self.train, self.val[""] = self.rows.split_off(indices, "dataset.val")
+        self.train = self._without_leaks(self.train, self.val.values())
         self.counts = self._count()
 
     def mapped(self, function: Callable[[Rows], Sequence[Example]]) -> Self:
@@ -192,6 +203,11 @@ class RunData(Generic[EncoderT]):
         """Return the text of an answer, without its special tokens."""
         return self.tokenizer.decode(tokens, skip_special_tokens=True).strip()
 
+    def _without_leaks(self, train: TokenizedSet, val_sets: Iterable[TokenizedSet]) -> TokenizedSet:
+        for data in val_sets if self.cfg.dataset.drop_leaks else ():
+            train = train.without(train.shared_with(data), LeftOut.IN_VALIDATION)
+        return train
+
     def _count(self) -> DataCounts:
         return DataCounts(self.train.counts(), {name: data.counts() for name, data in self.val.items()})
 
@@ -230,6 +246,7 @@ class RunData(Generic[EncoderT]):
                     # A validation set may come from elsewhere, and need no renaming of its columns.
                     needs_columns=key == _TRAIN,
                     seed=self._sample_seed(key),
+                    keeps_columns=self._keeps_columns and (key != _TRAIN or self.cfg.dataset.val_ratio > 0),
                 )
                 self._limit_dropping(tokenized)
             except DataError as error:

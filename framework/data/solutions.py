@@ -24,6 +24,8 @@ _FINAL_COLUMNS = (
     "correct_answer",
     "answerKey",
 )
+FINAL_FIELDS = tuple(name.partition(".")[0] for name in _FINAL_COLUMNS)
+"""The fields in which a final answer is looked for."""
 _REPLY_COLUMNS = "completion", "response", "output"
 _PLACEHOLDERS = "", "n/a", "nan", "null"
 # Scripts that put no spaces between words, of which two characters count as one.

@@ -36,6 +36,21 @@ class TextRelations(Targets):
     category: str | None = None
 
 
+@dataclass(frozen=True)
+class ClassLabels(Targets):
+    """The targets of a row to classify.
+
+    Attributes:
+        names: Its labels as they are written, with numbers as text.
+        is_list: Whether the row has a list of labels, and not just one.
+        is_chat: Whether its input has gone through the chat template.
+    """
+
+    names: tuple[str, ...]
+    is_list: bool = False
+    is_chat: bool = False
+
+
 def text_hash(content: bytes) -> int:
     """Return the entry of `TextRelations.text_hashes` for a text's bytes, or those of its tokens."""
     return int.from_bytes(hashlib.blake2b(content, digest_size=7).digest())

@@ -260,6 +260,12 @@ class Engine:
             enable_activation_checkpointing(strategy.packed.model, self.budget.long_batches)
         return strategy.cut(units, budget)
 
+    def trainer_state(self, step: int) -> object:
+        """Return the `trainer_state` that reward functions get in this step."""
+        from transformers import TrainerState
+
+        return TrainerState(epoch=step / (self.steps_per_epoch or 1), global_step=step, max_steps=self.total_steps)
+
     def generate(self, prompts: Sequence[Tokens], settings: GenerationSettings) -> list[list[int]]:
         """Return the greedy answer to each prompt, without its stop token."""
         free = min(distributed.gather(self.runtime.free_memory()))

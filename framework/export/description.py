@@ -33,6 +33,7 @@ _TASKS = {
         "text-ranking",
         '({"source_sentence": "Where?", "sentences_to_compare": ["Here."]})["scores"]',
     ),
+    "text-classification": ("transformers", "text-classification", '("Hello")["labels"]'),
     "reward": (
         "transformers",
         "text-classification",
@@ -88,6 +89,10 @@ def _manifest(source: ModelSource, cfg: Mapping[str, Any], run: RunSummary, is_a
         section["quantization"] = cfg["model"]["quantization"]
     if system_prompt := cfg["preprocessor"].get("system_prompt"):
         section["system_prompt"] = system_prompt
+    if templates := cfg["dataset"].get("templates"):
+        section["templates"] = templates
+    if run.data_settings:
+        section["data_settings"] = run.data_settings
     if run.merged_into:
         section["merged_into"] = run.merged_into
     task = "chat" if source.task == "text-generation" and cfg.get("task") == "chat" else source.task

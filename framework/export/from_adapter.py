@@ -28,6 +28,7 @@ _MODEL_TYPES = {
     **dict.fromkeys(("sentence-embedding", "FEATURE_EXTRACTION"), "embedding"),
     **dict.fromkeys(("reward", "SEQ_CLS"), "sequence-classifier"),
     "text-ranking": "reranker",
+    "text-classification": "text-classifier",
 }
 
 

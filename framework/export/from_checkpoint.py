@@ -108,6 +108,7 @@ def _base_model_source(state: Mapping[str, Any], base_model: str | None, trust_r
         known = parameter_names(MODELS.require(section["type"]))
         section = {key: value for key, value in section.items() if value is not None or key in known}
         source = model_source(section, peft_config=state["users_adapter"]).mapped_copy()
+        source.take_data_settings((state["origin"] or {}).get("data_settings", {}))
         source.check()
     except ConfigError as error:
         raise UserError(

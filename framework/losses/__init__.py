@@ -1,6 +1,7 @@
 """Losses turn the log-probabilities of labels, or the embeddings of texts, into the number that is minimised."""
 
 from framework.losses.base import LOSSES, AnswerScores, Loss, LossOutput, Totals
+from framework.losses.classification import ClassLoss, ClassScores
 from framework.losses.distillation import Jsd
 from framework.losses.dpo import MarginLoss, Sigmoid
 from framework.losses.embedding import EmbeddingLoss, InfoNce, PairedLoss
@@ -14,6 +15,8 @@ from framework.losses.unpaired import UnpairedLoss, UnpairedTotals
 __all__ = [
     "LOSSES",
     "AnswerScores",
+    "ClassLoss",
+    "ClassScores",
     "CrossEntropy",
     "EmbeddingLoss",
     "InfoNce",

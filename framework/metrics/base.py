@@ -18,6 +18,8 @@ class Metric:
 
     Attributes:
         needs_text: Whether evaluation must generate text, so that `outputs` has `preds` and `tgts`.
+        needs_turns: Whether every trained turn must be generated, so that `outputs` has `turns`. It needs `needs_text`.
+        needs_likeliest: Whether `outputs` must have `is_likeliest`, which takes a second forward pass.
         reads: The entry of `outputs` that the metric needs, such as `logps` or `embeddings`. An objective that does not
             give it refuses the metric. None suits every objective.
         directions: For each of its results, by name or by a pattern such as `recall@*`, whether `max` or `min` is
@@ -25,6 +27,8 @@ class Metric:
     """
 
     needs_text = False
+    needs_turns = False
+    needs_likeliest = False
     reads: str | None = None
     directions: Directions = MappingProxyType({})
 
@@ -43,10 +47,14 @@ class Metric:
                 - `token_logps`: (labels,) The log-probability of each label, ordered by row and then by answer.
                 - `preds`, `tgts`: The generated text and the target of each row that has a target. They are
                   present only if evaluation generates: see `needs_text`.
+                - `replies`: For each of `preds`, its `finish_reason`, and any `reasoning`, `tool_calls` or
+                  `call_error`.
+                - `turns`: For each of `preds`, a list with the messages `reply` and `target` of each trained turn.
+                - `is_likeliest`: (labels,) Whether no token is likelier than the label.
 
                 From an embedding model, `embeddings`: (texts, width), with each row's query, positive and any
-                negatives in turn.
-            inputs: The batch. Its `examples` are the tokenized rows.
+                negatives in turn. From a classifier, `logits`: (rows, classes), with `preds` and `tgts`.
+            inputs: The batch. Its `examples` are the tokenized rows, each with its `columns` and its `prompt`.
         """
         raise NotImplementedError
 

@@ -1,4 +1,4 @@
-"""The metric of online RL."""
+"""The metrics that report rewards."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -38,3 +38,17 @@ class MeanReward(Metric):
 
     def evaluate(self) -> dict[str, float]:
         return {name: float(total / count) for name, (total, count) in self.sums.items() if count}
+
+
+class RewardOfAnswers(MeanReward):
+    """Reports the mean that one reward function gives to the answers which evaluation has generated."""
+
+    needs_text = True
+    reads = "logps"
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+
+    def add(self, outputs: Mapping[str, Any], inputs: Batch) -> None:
+        super().add({"rewards": {f"rewards/{self.name}": outputs["rewards"][self.name]}}, inputs)

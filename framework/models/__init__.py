@@ -11,6 +11,7 @@ from framework.models.loading.embedding_source import EmbeddingSource
 from framework.models.loading.fingerprint import Fingerprint, fingerprint
 from framework.models.loading.reranker_source import RerankerSource
 from framework.models.loading.source import MODELS, ModelSource, load_exact, model_source
+from framework.models.loading.text_classifier_source import TextClassifierSource
 from framework.models.lora import base_model_of, has_adapter
 from framework.models.manifest import RunSummary
 from framework.models.reference_table import ReferenceTable
@@ -30,6 +31,7 @@ __all__ = [
     "ReferenceTable",
     "RerankerSource",
     "RunSummary",
+    "TextClassifierSource",
     "base_model_of",
     "choose_packing",
     "decoder_layers",

@@ -34,6 +34,7 @@ class RunSummary:
         merge_rows: Under QLoRA, the tokens of a few rows, on which the two possible merges are compared.
         merged_into: Under QLoRA, which weights the export's adapter was merged into: `original` or `quantized`.
         counts: Sentences on how many rows and tokens were trained, and how many were left out.
+        data_settings: What the rows have decided about the model, such as a classifier's classes.
     """
 
     step: int
@@ -50,6 +51,7 @@ class RunSummary:
     merge_rows: list[list[str]] | None = None
     merged_into: str | None = None
     counts: list[str] = field(default_factory=list)
+    data_settings: dict[str, Any] = field(default_factory=dict)
 
     @property
     def model_name(self) -> str:

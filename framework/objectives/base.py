@@ -18,10 +18,10 @@ from framework.generation.generator import Generator
 from framework.hooks import Display, Hook
 from framework.losses import AnswerScores, Loss, LossOutput, Totals, build_loss
 from framework.losses.base import checked_share
-from framework.metrics import METRICS, Metric
+from framework.metrics import Metric
 from framework.models import ModelOutput, ModelSource, PackedModel, pack_language_model
 from framework.models.forward.probe import require_backward
-from framework.objectives.generated_answers import generated_answers
+from framework.objectives.metric_inputs import MetricInputs, build_metric
 from framework.objectives.row_reader import RowReader
 from framework.objectives.second_model import second_model
 
@@ -99,6 +99,8 @@ class Objective:
     """What its evaluation gives to metrics. A metric that `reads` something else is refused."""
     values_key: ClassVar[str] = "token_logps"
     """The key under which `eval_outputs` returns `ModelOutput.values`."""
+    predicts_without_generating: ClassVar[bool] = False
+    """Whether `eval_outputs` gives `preds` and `tgts` from its forward pass."""
     display: ClassVar[Display] = Display()
     uses_dropout: bool = True
     """Whether the model's dropout is on in training."""
@@ -184,7 +186,7 @@ class Objective:
             stop_tokens=self.source.stop_tokens(self.data.encoder),
             uses_dropout=self.uses_dropout,
             samples_rows=self.samples_rows,
-            companions=(self.live_reference,) if self.live_reference else (),
+            companions=(*filter(None, [self.live_reference]), *self.metric_inputs.companions),
         )
 
     @cached_property
@@ -257,6 +259,15 @@ class Objective:
 
     # Evaluation
 
+    @cached_property
+    def metric_inputs(self) -> MetricInputs:
+        """What generates answers and computes rewards for the metrics of a language model."""
+        return MetricInputs(self.cfg, self.data)
+
+    def step_of_part(self, rows: Sequence[Example], whole: Step, engine: Engine) -> Step:
+        """Return the `Step` of some rows of a validation set, given that of the `whole` set."""
+        return self.prepare_step(rows, engine)
+
     def eval_outputs(self, batch: Batch, engine: Engine) -> dict[str, Any]:
         """Return what the metrics are given for one batch of validation rows.
 
@@ -273,7 +284,7 @@ class Objective:
             return {self.values_key: output.values, **output.extras}
         scores = self.scores(output.values, batch)
         outputs = {"logps": scores.logps, "lengths": scores.lengths, "token_logps": scores.token_logps, **output.extras}
-        return outputs | generated_answers(batch, engine, self.data)
+        return outputs | self.metric_inputs.outputs(batch, engine)
 
     def _refuse_logps_metrics(self) -> None:
         for section in self.cfg.evaluation.metrics:
@@ -285,7 +296,7 @@ class Objective:
 
     def build_metric(self, section: Mapping[str, Any]) -> Metric:
         """Build one entry of `evaluation.metrics`."""
-        return METRICS.build_from_cfg(section)
+        return build_metric(section)
 
     def has_loss(self, data: TokenizedSet) -> bool:
         """Return whether the loss can be computed on this validation set. That of sampled rows cannot."""
@@ -293,10 +304,11 @@ class Objective:
 
     def check_validation_data(self, data: TokenizedSet, metrics: Sequence[Metric]) -> None:
         """Warn if `metrics`, the ones that apply to a validation set, are fewer than the user asked for."""
+        self.metric_inputs.check(data)
         sections = self.cfg.evaluation.metrics
         is_users_choice = [section.type for section in sections] != list(self.defaults.metrics)
         if is_users_choice and len(metrics) < len(sections):
-            warn(f"no row of {data.name} has a target to generate, so it gets no metric on generated text.")
+            warn(f"{data.name} gets only the metrics that suit its rows: some need a target to generate, or pairs.")
 
 
 def _has_weights(row: Example) -> bool:

@@ -36,7 +36,6 @@ from framework.models import ModelSource, PackedModel, pack_language_model
 from framework.models.forward.heads.distillation import StudentHead, TeacherHead
 from framework.models.forward.heads.labels import LinearLabelHead
 from framework.objectives.base import Defaults
-from framework.objectives.generated_answers import generated_answers
 from framework.objectives.prompt_reader import prompt_parser
 from framework.objectives.row_reader import RowReader
 from framework.objectives.second_model import second_model
@@ -257,7 +256,7 @@ class DistillObjective(SftObjective):
         output = engine.forward(scored.examples, engine.eval_max_tokens)
         scores = self.scores(output.extras["token_logps"], scored)
         outputs = {"logps": scores.logps, "lengths": scores.lengths, "token_logps": scores.token_logps}
-        return outputs | {"divergences": scores.per_answer(output.values)} | generated_answers(batch, engine, self.data)
+        return outputs | {"divergences": scores.per_answer(output.values)} | self.metric_inputs.outputs(batch, engine)
 
 
 def _turn_format(template: Template) -> tuple[str, list[int]]:

@@ -144,7 +144,9 @@ class GrpoObjective(Objective):
         policy = self._policy(engine)
         count = self.settings.num_generations
         seed = self.cfg.train.seed, step
-        return self._as_step(self.rollout_source.rollouts(rows, count, seed, policy, _state(engine, step)), engine)
+        return self._as_step(
+            self.rollout_source.rollouts(rows, count, seed, policy, engine.trainer_state(step)), engine
+        )
 
     def _sample_ahead(self, pending: PendingSteps, engine: Engine) -> OverlappedRollouts | None:
         """Sample the next step with the present weights, or return the work of having the server do so."""
@@ -159,7 +161,9 @@ class GrpoObjective(Objective):
 
         policy = self._served(self.server, engine)
         seed = self.cfg.train.seed, step
-        playing = self.rollout_source.playing(rows, self.settings.num_generations, seed, policy, _state(engine, step))
+        playing = self.rollout_source.playing(
+            rows, self.settings.num_generations, seed, policy, engine.trainer_state(step)
+        )
         return OverlappedRollouts(playing, policy, receive)
 
     def _policy(self, engine: Engine) -> Policy:
@@ -210,16 +214,9 @@ class GrpoObjective(Objective):
         count = self.settings.num_generations_eval
         seed = self.cfg.train.seed, EVALUATION_STEP
         policy = LocalPolicy(engine, self.settings)
-        rollouts = self.rollout_source.rollouts(batch.examples, count, seed, policy, _state(engine, engine.step))
+        rollouts = self.rollout_source.rollouts(batch.examples, count, seed, policy, engine.trainer_state(engine.step))
         return {
             "rewards": episode_values(rollouts.episodes, rollouts.scores, self.rollout_source.has_tools),
             "preds": [episode.answer for episode in rollouts.episodes[::count]],
             "tgts": [row.extras.get("final_answer", row.extras["columns"].get("solution")) for row in batch.examples],
         }
-
-
-def _state(engine: Engine, step: int) -> object:
-    """Return the `trainer_state` of the reward functions that score this step's episodes."""
-    from transformers import TrainerState
-
-    return TrainerState(epoch=step / (engine.steps_per_epoch or 1), global_step=step, max_steps=engine.total_steps)

@@ -10,7 +10,7 @@ import torch
 from framework.core import warn
 from framework.data import Batch, Example, Feedback, Rows, TokenSequence
 from framework.data.rows import group_together
-from framework.engine import Engine
+from framework.engine import Engine, Step
 from framework.hooks import Display
 from framework.losses import Totals, UnpairedLoss, UnpairedTotals
 from framework.objectives.base import Defaults, Objective
@@ -69,6 +69,14 @@ class KtoObjective(Objective):
         if log_ratios:
             relative_weights = log_ratios[0].new_tensor(np.array(weights) / np.mean(weights))
             kl = float((torch.cat(log_ratios) * relative_weights[:, None]).mean().clamp(min=0))
+        return self._totals_with(kl, rows, engine)
+
+    def step_of_part(self, rows: Sequence[Example], whole: Step, engine: Engine) -> Step:
+        """A part of a validation set has the KL estimate of the whole."""
+        assert isinstance(whole.totals, UnpairedTotals)
+        return replace(whole, rows=rows, totals=self._totals_with(whole.totals.kl, rows, engine))
+
+    def _totals_with(self, kl: float, rows: Sequence[Example], engine: Engine) -> Totals:
         counts = super().totals(rows, engine)
         desirable = sum(row.weight for row in rows if row.targets_of(Feedback).desirable[0])
         return UnpairedTotals(counts.rows, counts.labels, desirable, kl)

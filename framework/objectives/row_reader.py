@@ -7,6 +7,7 @@ from framework.core import ConfigError, Tokenizer
 from framework.data import Encoder, RowEncoder, RowParser, RunData
 from framework.data.layouts.dialogue_layouts import REASONING
 from framework.models import ModelSource
+from framework.objectives.metric_inputs import metric_fields
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class RowReader:
     def field_names(self) -> set[str]:
         """Return the fields to which `dataset.columns` may give a column."""
         only_if_mapped = {REASONING} if self.layouts in ("sft", "kto") else set()
-        return self.parser({}).field_names | only_if_mapped
+        return self.parser({}).field_names.union(only_if_mapped, metric_fields(self.cfg) or ())
 
     def encoder(self, tokenizer: Tokenizer, source: ModelSource) -> RowEncoder:
         """Return what turns a parsed row into tokens for the model of `source`."""
@@ -58,6 +59,7 @@ class RowReader:
             train_rows,
             val_rows,
             self.overflow,
+            metric_fields(self.cfg),
         )
 
 

@@ -78,6 +78,23 @@ def label_logprobs(
         return _GradientInForward.apply(hidden, weight, bias, head, kept_bytes, direction.float())
 
 
+def label_margins(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    bias: Tensor | None,
+    scale: float,
+    softcap: float | None,
+    part: VocabularyPart | None,
+) -> Tensor:
+    """Return each label's logit minus the largest, without gradients. The arguments are those of `label_logprobs`."""
+    hidden = hidden.to(compute_dtype(hidden))
+    head_class = choose_head(hidden.device, hidden.dtype).implementation
+    with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
+        logps, softmax = head_class(hidden, weight, bias, labels, scale, softcap, part).forward()
+        return logps + softmax.sum_exp.log()[:, 0]
+
+
 def gradient_buffer(tensor: Tensor | None, needed: bool) -> Tensor | None:
     """Return fp32 zeros in the shape of `tensor`, or None if there is no tensor or its gradient is not needed."""
     return torch.zeros_like(tensor, dtype=torch.float32) if needed and tensor is not None else None

@@ -2,6 +2,7 @@
 
 from framework.pipelines.base import PIPELINES, Pipeline
 from framework.pipelines.builder import pipeline, register_with_modelscope
+from framework.pipelines.classification import TextClassificationPipeline
 from framework.pipelines.embedding import SentenceEmbeddingPipeline
 from framework.pipelines.scoring import RewardPipeline, TextRankingPipeline
 from framework.pipelines.text import ChatPipeline, TextGenerationPipeline
@@ -12,6 +13,7 @@ __all__ = [
     "Pipeline",
     "RewardPipeline",
     "SentenceEmbeddingPipeline",
+    "TextClassificationPipeline",
     "TextGenerationPipeline",
     "TextRankingPipeline",
     "pipeline",

@@ -23,7 +23,8 @@ def pipeline(
     """Load a model for inference.
 
     Args:
-        task: `text-generation`, `chat`, `sentence-embedding`, `text-ranking` or `reward`. By default, the model's own.
+        task: `text-generation`, `chat`, `text-classification`, `sentence-embedding`, `text-ranking` or `reward`. By
+            default, the model's own.
         model: A model's folder, an adapter's folder or a hub id.
         pipeline_name: The name of the pipeline in the task's group of `PIPELINES`.
         **arguments: The other arguments of `Pipeline`, such as `device`, and default options for its calls.
@@ -69,8 +70,10 @@ def detect_task(
     with source.files.loading():
         task = read_manifest(source.files.own_file).get("task")
         classifier = ClassifierSource(name, model_revision, hub, trust_remote_code)
-        if task is None and classifier.has_trained_head and classifier.config.num_labels == 1:
+        if task is None and classifier.has_trained_head:
             task = "reward" if classifier.is_decoder else "text-ranking"
+            if classifier.config.num_labels > 1:
+                task = "text-classification"
         if task is None:
             embeds = source.files.find_file(MODULES_FILE) or not (
                 trust_remote_code or source.is_decoder or is_multimodal(source.config)

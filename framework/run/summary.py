@@ -36,6 +36,7 @@ def summarize_run(identity: RunIdentity, folder: WorkFolder, step: int) -> RunSu
         optimizer=optimizer,
         merge_rows=merge_rows(identity.objective),
         counts=data.account_after(step),
+        data_settings=dict(engine.setup.source.data_settings),
     )
 
 

@@ -3,6 +3,7 @@
 from framework.export.from_checkpoint import export_checkpoint
 from framework.trainers.builder import TRAINERS, build_trainer
 from framework.trainers.named import (
+    ClassificationTrainer,
     DistillTrainer,
     DpoTrainer,
     EmbeddingTrainer,
@@ -17,6 +18,7 @@ from framework.trainers.trainer import EpochBasedTrainer
 
 __all__ = [
     "TRAINERS",
+    "ClassificationTrainer",
     "DistillTrainer",
     "DpoTrainer",
     "EmbeddingTrainer",

@@ -3,22 +3,23 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from framework.core import ConfigError, StepNotTaken, warn
-from framework.core.contracts import checked_metrics
 from framework.core.progress import ProgressBar
 from framework.core.runtime.device import not_finite_error
+from framework.core.user_code import is_users
 from framework.data import Batch, Example, GlobalBatches, TokenizedSet
-from framework.engine import Engine, Step
-from framework.engine.step import weighted_share
+from framework.engine import Engine
 from framework.metrics import Metric
-from framework.models import ModelOutput
 from framework.objectives import Objective
 from framework.run.work_folder import WorkFolder
+from framework.trainers.row_groups import check_groups, row_groups
+from framework.trainers.set_results import EvaluatedSet, Outputs, SetResults
 
 EvaluationStep = Callable[[Batch], dict[str, Any]]
 InvokeHook = Callable[[str], None]
@@ -26,11 +27,17 @@ InvokeHook = Callable[[str], None]
 
 @dataclass(eq=False)
 class Evaluator:
-    """Runs the validation sets. Every rank sees all outputs, so the results are the same on any number of ranks."""
+    """Runs the validation sets. Every rank sees all outputs, so the results are the same on any number of ranks.
+
+    Attributes:
+        keeps_outputs: Whether an evaluation leaves its outputs in `kept_sets`, by the name of each set.
+    """
 
     objective: Objective
     engine: Engine
     folder: WorkFolder
+    keeps_outputs: bool = False
+    kept_sets: dict[str, EvaluatedSet] = field(default_factory=dict)
 
     @property
     def sets(self) -> dict[str, TokenizedSet]:
@@ -63,6 +70,8 @@ class Evaluator:
         """Let the objective name the metrics that a validation set cannot give."""
         for data in self.sets.values():
             self.objective.check_validation_data(data, self.metrics(data))
+        if self.sets:
+            check_groups([data.examples for data in self.sets.values()], self.engine.cfg.evaluation.group_columns)
 
     def batches(self) -> Iterator[list[Example]]:
         """Yield the batches of all validation sets."""
@@ -70,9 +79,18 @@ class Evaluator:
             yield from self._batches(data)
 
     def metrics(self, data: TokenizedSet) -> list[Metric]:
-        """Build fresh metrics that apply to the validation set. A user's metric need not derive from `Metric`."""
+        """Build fresh metrics that apply to the validation set."""
         metrics = map(self.objective.build_metric, self.engine.cfg.evaluation.metrics)
-        return [metric for metric in metrics if not hasattr(metric, "suits") or metric.suits(data.examples)]
+        return [metric for metric in metrics if _suits(metric, data)]
+
+    def metric_builder(self, data: TokenizedSet, with_users: bool = True) -> Callable[[], list[Metric]]:
+        """Return a function that does the same without looking at the rows again, perhaps for built-in metrics only."""
+        sections = []
+        for section in self.engine.cfg.evaluation.metrics:
+            metric = self.objective.build_metric(section)
+            if _suits(metric, data) and (with_users or not is_users(metric)):
+                sections.append(section)
+        return lambda: list(map(self.objective.build_metric, sections))
 
     @contextmanager
     def evaluating(self, invoke_hook: InvokeHook) -> Iterator[None]:
@@ -92,7 +110,7 @@ class Evaluator:
         results: dict[str, float] = {}
         for set_name, data in self.sets.items():
             set_results, predictions = self._run_set(set_name, data, evaluation_step, invoke_hook)
-            results |= {_qualified(set_name, key): value for key, value in set_results.items()}
+            results |= {qualified(set_name, key): value for key, value in set_results.items()}
             if predictions:
                 self.folder.write_predictions(set_name, step, predictions)
                 _warn_of_unfinished_reasoning(predictions)
@@ -104,10 +122,12 @@ class Evaluator:
     def _run_set(
         self, name: str, data: TokenizedSet, evaluation_step: EvaluationStep, invoke_hook: InvokeHook
     ) -> tuple[dict[str, float], list[dict[str, Any]]]:
-        metrics = self.metrics(data)
-        predictions = []
-        loss = _SetLoss(self.objective, self.engine, data.examples)
+        make_step = partial(self.objective.prepare_step, data.examples, self.engine)
         has_loss = self.objective.has_loss(data)
+        whole = SetResults(self.objective, self.engine, self.metrics(data), make_step if has_loss else None)
+        group_columns = self.engine.cfg.evaluation.group_columns
+        parts: list[tuple[Outputs, Batch]] = []
+        predictions = []
         values_key = self.objective.values_key
         with ProgressBar(f"eval {name}".strip(), len(data.examples)) as bar:
             for batch in map(Batch, self._batches(data)):
@@ -117,19 +137,20 @@ class Evaluator:
                 if isinstance(values, torch.Tensor) and not values.isfinite().all():
                     # A ranking of NaN would even look perfect.
                     raise StepNotTaken(f"in evaluation, {not_finite_error(self.engine.runtime)}")
-                if has_loss and values_key in outputs:
-                    extras = {name: outputs[name] for name in self.engine.loaded.packed.head.extra_names}
-                    loss.add(ModelOutput(outputs[values_key], extras), batch)
                 if "preds" in outputs:
                     predictions += self._prediction_lines(outputs, batch)
-                for metric in metrics:
-                    if "preds" in outputs or not getattr(metric, "needs_text", False):
-                        metric.add(outputs, batch)
+                whole.add(outputs, batch)
+                if group_columns or self.keeps_outputs:
+                    parts.append((outputs, batch))
                 invoke_hook("after_val_iter")
                 bar.advance(len(batch.examples))
-        results = loss.results()
-        for metric in metrics:
-            results.update(checked_metrics(metric.evaluate))
+        results = whole.results()
+        if parts:
+            evaluated = EvaluatedSet(self.objective, self.engine, self.metric_builder(data), whole.step, parts)
+            for group, mask in row_groups(evaluated.rows, group_columns).items():
+                results |= {qualified(group, key): value for key, value in evaluated.results(mask).items()}
+            if self.keeps_outputs:
+                self.kept_sets[name] = evaluated
         return results, predictions
 
     def _prediction_lines(self, outputs: Mapping[str, Any], batch: Batch) -> list[dict[str, Any]]:
@@ -141,44 +162,21 @@ class Evaluator:
         rows = [row for row in batch.examples if row.has_gold_answer or len(lines) == len(batch.examples)]
         if len(rows) != len(lines):  # A user's `evaluation_step` has answered some other choice of rows.
             return lines
-        last_turns = [row.answers[0][-1] for row in rows]
-        prompts = [self.objective.data.tokenizer.decode(turn.input_ids[: turn.last_answer]) for turn in last_turns]
+        if len(turns := outputs.get("turns", ())) == len(lines):
+            lines = [line | {"turns": one} for line, one in zip(lines, turns, strict=True)]
         return [
-            {"place": row.place, "prompt": prompt, **line}
-            for row, prompt, line in zip(rows, prompts, lines, strict=True)
+            {"place": row.place, "prompt": self._prompt(row), **line} for row, line in zip(rows, lines, strict=True)
         ]
 
+    def _prompt(self, row: Example) -> str:
+        turn = row.answers[0][-1]
+        end = None if self.objective.predicts_without_generating else turn.last_answer
+        return self.objective.data.tokenizer.decode(turn.input_ids[:end])
 
-@dataclass(eq=False)
-class _SetLoss:
-    """The loss of a validation set that is taken as one global batch, so that no batch size changes it.
 
-    Only a loss that couples rows needs the outputs of all rows in memory.
-    """
-
-    objective: Objective
-    engine: Engine
-    rows: Sequence[Example]
-    step: Step | None = None
-    kept: list[ModelOutput] = field(default_factory=list)
-    sums: dict[str, float] = field(default_factory=dict)
-
-    def add(self, output: ModelOutput, batch: Batch) -> None:
-        self.step = self.step or self.objective.prepare_step(self.rows, self.engine)
-        if self.step.couples_rows:
-            self.kept.append(output)
-        else:
-            self._add_share(output, batch, self.step)
-
-    def results(self) -> dict[str, float]:
-        if self.step is not None and self.step.couples_rows:
-            self._add_share(ModelOutput.concatenate(self.kept), Batch(list(self.rows)), self.step)
-        return self.sums
-
-    def _add_share(self, output: ModelOutput, batch: Batch, step: Step) -> None:
-        share = weighted_share(self.objective.loss, self.engine.loaded.packed.head, output, batch, step)
-        for key, value in {"loss": share.loss, **share.metrics}.items():
-            self.sums[key] = self.sums.get(key, 0.0) + float(value)
+def _suits(metric: Metric, data: TokenizedSet) -> bool:
+    """A user's metric need not derive from `Metric`."""
+    return not hasattr(metric, "suits") or metric.suits(data.examples)
 
 
 def _warn_of_unfinished_reasoning(lines: Sequence[Mapping[str, Any]]) -> None:
@@ -190,5 +188,6 @@ def _warn_of_unfinished_reasoning(lines: Sequence[Mapping[str, Any]]) -> None:
         )
 
 
-def _qualified(set_name: str, key: str) -> str:
-    return f"{set_name}/{key}" if set_name else key
+def qualified(part: str, key: str) -> str:
+    """Return the name of a result of the validation set or group of rows `part`, which is "" for the only one."""
+    return f"{part}/{key}" if part else key

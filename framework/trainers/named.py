@@ -2,6 +2,7 @@
 
 from framework.core import Capability, declares
 from framework.objectives import (
+    ClassificationObjective,
     DistillObjective,
     DpoObjective,
     EmbeddingObjective,
@@ -82,3 +83,10 @@ class RerankerTrainer(EpochBasedTrainer):
     """Trains a cross-encoder, or a decoder that answers yes or no, to rank a query's documents."""
 
     objective_class = RerankerObjective
+
+
+@TRAINERS.register_module(module_name="classification-trainer")
+class ClassificationTrainer(EpochBasedTrainer):
+    """Trains an encoder or a decoder to give a text or a chat one label, or several."""
+
+    objective_class = ClassificationObjective

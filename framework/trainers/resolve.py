@@ -7,6 +7,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from framework.config import Checker, Config
+from framework.config.data_sections import Dataset
 from framework.config.frozen import as_json, frozen_section
 from framework.config.lora import ALL_LINEAR, PEFT_OPTIONS, Lora
 from framework.config.modelscope_keys import PublishedTask
@@ -22,6 +23,7 @@ from framework.config.sections import (
 from framework.core import Model, Tokenizer, suggest
 from framework.core.runtime import distributed
 from framework.core.runtime.device import Runtime, pick_runtime
+from framework.data.layouts.templates import FieldTemplates
 from framework.hooks import HOOKS
 from framework.hooks.base import priority_value
 from framework.hooks.trackers import check_trackers
@@ -30,10 +32,12 @@ from framework.metrics import METRICS
 from framework.models import MODELS, ModelSource, model_source
 from framework.models.routers import find_routers
 from framework.objectives import Objective, SftObjective
+from framework.objectives.metric_inputs import build_metric, is_reward
 from framework.optim import LR_SCHEDULERS, OPTIMIZERS, build_optimizer, build_schedule
 from framework.parallel import PARALLEL
 from framework.parallel.section import check_parallel, configured_layout, strategy_traits
 from framework.rl import ENVIRONMENTS, REWARDS, TOOLS
+from framework.rl.rewards.base import check_reward
 from framework.trainers.begun_run import BegunRun
 from framework.trainers.completion_limit import default_completion_limit
 
@@ -51,12 +55,14 @@ _BY_EPOCH = "train.lr_scheduler.options.by_epoch"
 _SAME_TASKS = {
     "text-generation": ("chat", "conversational", "text2text-generation", "image-text-to-text", "any-to-any"),
     "sentence-embedding": ("sentence-similarity", "feature-extraction"),
+    "text-classification": ("sentiment-classification", "nli"),
 }
 _TRAINERS_OF_TASKS = {
     "text-generation": "sft-trainer",
     "sentence-embedding": "embedding-trainer",
     "text-ranking": "reranker-trainer",
     "reward": "reward-trainer",
+    "text-classification": "classification-trainer",
 }
 
 
@@ -179,8 +185,10 @@ def _check_together(checker: Checker, cfg: RunConfig, objective: type[Objective]
     train = cfg.train
     with checker.at("device"):
         pick_runtime(cfg.device, train.precision)
-    if checker.is_valid("train.rollout"):  # An environment says which columns it takes.
-        _check_columns(checker, cfg.dataset.columns, objective.reader(cfg).field_names())
+    # Environments and rewards say which columns they take.
+    if checker.is_valid("train.rollout") and checker.is_valid("evaluation") and checker.is_valid("dataset.templates"):
+        with checker.at("dataset.templates"):
+            _check_columns(checker, cfg.dataset, objective.reader(cfg).field_names())
     _check_router_loss(checker, cfg, source)
     if train.activation_offload is True and train.activation_checkpointing is False:
         checker.add(
@@ -323,9 +331,12 @@ def _check_router_loss(checker: Checker, cfg: RunConfig, source: ModelSource | N
             find_routers(source.meta_model)
 
 
-def _check_columns(checker: Checker, columns: Section, fields: Collection[str]) -> None:
-    for field, column in columns.items():
-        if field not in fields:
+def _check_columns(checker: Checker, dataset: Dataset, fields: Collection[str]) -> None:
+    templates = FieldTemplates(dataset.templates)
+    for field in templates.sources.keys() - set(fields):
+        checker.add(f"dataset.templates.{field}", f"not a field of this trainer's rows. {suggest(field, fields)}")
+    for field, column in dataset.columns.items():
+        if field not in fields and field not in templates.columns:
             hint = f'Our name comes first: {{"{column}": "{field}"}}.' if column in fields else suggest(field, fields)
             checker.add(f"dataset.columns.{field}", f"not a field of this trainer's rows. {hint}")
 
@@ -362,15 +373,21 @@ def _check_metrics(checker: Checker, cfg: Section, objective: type[Objective]) -
     if evaluation["metrics"] is None:
         # The registered loss may be a builder function, or missing.
         names = getattr(LOSSES.get(str(cfg["train"]["loss"]["type"])), "default_metrics", None)
-        evaluation["metrics"] = check_metrics(
-            checker, METRICS, list(objective.defaults.metrics if names is None else names)
-        )
+        defaults = objective.defaults.metrics if names is None else names
+        evaluation["metrics"] = check_metrics(checker, _REGISTRIES, list(defaults))
+    reward_names: list[str] = []
     for index, section in enumerate(evaluation["metrics"]):
         key = f"evaluation.metrics[{index}]"
-        if checker.is_valid(key):
-            with checker.at(key):
-                metric = METRICS.build_from_cfg(section)
-                if getattr(metric, "reads", None) not in (None, objective.metric_input, objective.values_key):
-                    checker.add(key, f"{section['type']!r} does not measure this trainer's models. Remove it.")
-                elif getattr(metric, "needs_text", False):
-                    evaluation["generation"] = evaluation["generation"] or as_json(Generation())
+        if checker.is_valid(key) and is_reward(section):
+            section = evaluation["metrics"][index] = check_reward(checker, section, key, reward_names) or section
+            reward_names.append(section.get("name", ""))
+        if not checker.is_valid(key):
+            continue
+        with checker.at(key):
+            metric = build_metric(section)
+            if getattr(metric, "reads", None) not in (None, objective.metric_input, objective.values_key):
+                takes_rewards = "train.rewards" in objective.optional_keys and REWARDS.get(section["type"])
+                advice = "Put it into train.rewards, with a weight of 0." if takes_rewards else "Remove it."
+                checker.add(key, f"{section['type']!r} does not measure this trainer's models. {advice}")
+            elif getattr(metric, "needs_text", False) and not objective.predicts_without_generating:
+                evaluation["generation"] = evaluation["generation"] or as_json(Generation())

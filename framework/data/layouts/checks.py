@@ -51,6 +51,10 @@ def _result_problem(result: object, group: str) -> str | None:
         if isinstance(result, Texts) and result.texts and all(isinstance(text, str) for text in result.texts):
             return None
         return f"{result!r:.80}. It should return one Texts, with a list of strings"
+    if group == "classification":
+        if isinstance(result, Texts) and len(result.texts) in (1, 2) and isinstance(result.category, str):
+            return None
+        return f"{result!r:.80}. It should return one Texts, with one or two strings and its class as category"
     if not isinstance(result, list | tuple) or not result or not all(isinstance(one, Answer) for one in result):
         if group not in ("sft", "gpt3", "dpo", "kto"):  # A plug-in's group may have an encoder of its own.
             return None

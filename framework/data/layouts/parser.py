@@ -12,6 +12,7 @@ from framework.data.layouts.accounting import TrackedFields, note_unused, remark
 from framework.data.layouts.checks import check_answer, check_label, read_checked, refuse_media
 from framework.data.layouts.dialogue import Answer, Dialogue, Texts
 from framework.data.layouts.rules import FieldRules, following
+from framework.data.layouts.templates import FieldTemplates
 from framework.data.layouts.unread import refuse_unread
 from framework.data.layouts.values import MaskedRow, RowError, is_filled, kind_of, peek, read_number
 from framework.data.readers.row import CONFIG_COLUMNS, ColumnsSetting, FieldNames
@@ -160,12 +161,29 @@ class RowParser:
         self.names = FieldNames(self.field_names, columns or {}, vague=self.field_names - sure, setting=columns_setting)
         self._candidates = lru_cache(maxsize=1000)(self._layouts_within)
         self.rules = FieldRules(named=tuple(self.names.columns))
+        self.templates = FieldTemplates({})
+        self.metric_fields: tuple[str, ...] = ()
 
     def under(self, is_strict: bool, ignored: Sequence[str]) -> Self:
         """Return a parser like this one, with these entries of its `FieldRules`."""
         parser = copy.copy(self)
         parser.rules = replace(self.rules, is_strict=is_strict, ignored=tuple(ignored))
         return parser
+
+    def with_fields(self, templates: FieldTemplates, metric_fields: Sequence[str] = ()) -> Self:
+        """Return a parser like this one that writes fields from `templates`, and counts `metric_fields` as used."""
+        parser = copy.copy(self)
+        parser.templates = templates
+        parser.metric_fields = tuple(metric_fields)
+        if further := templates.columns.union(metric_fields):
+            vague = {*self.names.vague, *set(metric_fields).difference(self.names.expected)} - templates.columns
+            parser.names = replace(self.names, expected=further.union(self.names.expected), vague=vague)
+        parser.rules = replace(self.rules, named=(*self.rules.named, *templates.sources))
+        return parser
+
+    def all_columns(self, row: Mapping[Any, Any]) -> dict[str, Any]:
+        """Return a row's fields under the file's names and under ours."""
+        return {str(name): value for name, value in {**row, **self._renamed(row)}.items()}
 
     @property
     def field_names(self) -> set[str]:
@@ -176,6 +194,7 @@ class RowParser:
     def settings(self) -> object:
         """Return, as a JSON value for the cache key, all that decides how a row is read."""
         fields = [dict(self.names.columns), self.extra_fields, self.number_fields]
+        fields += [self.templates.sources, self.metric_fields]
         return [repr(type(self)), self.group, fields, asdict(self.rules), self.advice_without_answer]
 
     def __call__(self, row: object) -> Answers | Texts:
@@ -195,7 +214,7 @@ class RowParser:
             fields.used.update(self.extra_fields)
             if self.rules.is_strict and self.group in _IMITATING_GROUPS and not isinstance(answers, Texts):
                 check_label(fields, answers[0], self.rules)
-            note_unused(fields, "", fields.used)
+            note_unused(fields, "", fields.used.union(self.metric_fields))
         if self.rules.is_strict and (unread := unread_keys()) and _is_known_kind(answers):
             refuse_unread(unread, answers, self.rules)
         return ParsedRow(answers, weight, extras)
@@ -288,8 +307,10 @@ class RowParser:
                 )
 
     def _visible(self, row: object) -> TrackedFields:
-        """Return the renamed fields without those that the config ignores."""
+        """Return the renamed fields without those that the config ignores, or that a template has taken up."""
         fields = self._renamed(row)
+        for name in self.templates.columns.difference(self.templates.sources):
+            fields.pop(name, None)
         if self.rules.ignored:
             hidden = {name: fields.pop(name) for name in self.rules.ignored if name in fields}
             note_unused(hidden, "", ())
@@ -302,7 +323,10 @@ class RowParser:
             isinstance(column, Mapping) and str(next(iter(column), "")).isdigit() for column in row.values()
         ):
             raise RowError('it holds whole columns, as pandas writes by default. Save it with orient="records".')
-        return TrackedFields(self.names.renamed(row))
+        fields = self.names.renamed(row)
+        if self.templates.sources:
+            fields |= self.templates.written({**row, **fields})
+        return TrackedFields(fields)
 
     def _explain_no_layout(self, fields: Fields) -> str:
         present = _list_names(fields)

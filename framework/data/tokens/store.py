@@ -17,7 +17,7 @@ import pyarrow as pa
 from framework.data.counts import LeftOut
 from framework.data.example import Example, RowFlag, TokenSequence
 from framework.data.rows import COLUMN_TYPES, column_values
-from framework.data.targets import Feedback, TextRelations
+from framework.data.targets import ClassLabels, Feedback, TextRelations
 
 
 class Fate(IntEnum):
@@ -69,7 +69,7 @@ _ZERO_COLUMNS = {name: dtype(0).item() for name, dtype in COLUMN_TYPES.items()}
 # A new field of `Example` is stored under its name with no change here, unless JSON loses its type. The row's number
 # depends on other rows, so it is not stored.
 _JSON_FIELDS = [field.name for field in dataclasses.fields(Example) if field.name not in ("row", "place", "answers")]
-_TARGET_CLASSES = {kind.__name__: kind for kind in (Feedback, TextRelations)}
+_TARGET_CLASSES = {kind.__name__: kind for kind in (ClassLabels, Feedback, TextRelations)}
 _TARGET_FIELDS = {name: [field.name for field in dataclasses.fields(kind)] for name, kind in _TARGET_CLASSES.items()}
 
 

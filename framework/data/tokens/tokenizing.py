@@ -5,7 +5,7 @@ import itertools
 import json
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import IO, Any, NamedTuple, Protocol, TypeVar
 
@@ -16,8 +16,10 @@ from framework.core import Capability, has_capability, say
 from framework.core.progress import SECONDS_BETWEEN_LINES
 from framework.data.example import Example, RowFlag, TokenSequence
 from framework.data.layouts.accounting import Tally, accounting
+from framework.data.layouts.dialogue import Dialogue
 from framework.data.layouts.parser import ParsedRow, RowParser
 from framework.data.layouts.values import MaskedRow, RowError, UndesirableRow, as_list
+from framework.data.prompts import as_json
 from framework.data.readers.bounds import within_limits
 from framework.data.readers.row import Row
 from framework.data.readers.sources import Source
@@ -83,12 +85,14 @@ class SourceTokenizer:
     Attributes:
         overflow: What happens to a row past `max_length`: `truncate`, `truncate_prompt`, `split` for running text, and
             otherwise it is dropped.
+        keeps_columns: Whether examples get their `columns` and their `prompt`.
     """
 
     parser: RowParser
     encoder: RowEncoder
     max_length: int
     overflow: str
+    keeps_columns: bool = False
 
     @property
     def _runs_no_users_code(self) -> bool:
@@ -110,6 +114,7 @@ class SourceTokenizer:
             "encoder": [repr(type(self.encoder)), self.encoder.settings()],
             "parser": self.parser.settings(),
             "max_length": self.max_length,
+            "keeps_columns": self.keeps_columns,
             "overflow": self.overflow if self.overflow in ("truncate", "truncate_prompt", "split") else "drop",
         }
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
@@ -181,6 +186,10 @@ class SourceTokenizer:
             return [Dropped(number, row.place, str(error))]
         examples: list[Example] = []
         for example in as_list(built):
+            if self.keeps_columns:
+                assert isinstance(row.fields, Mapping)
+                kept = as_json({"columns": self.parser.all_columns(row.fields), "prompt": _prompt_of(parsed.answers)})
+                example = replace(example, **kept)  # type: ignore[arg-type]
             fitted = self._fit(self._annotated(example, parsed))
             if isinstance(fitted, Dropped):
                 return [fitted]
@@ -192,10 +201,10 @@ class SourceTokenizer:
             example = replace(
                 example, extras={**example.extras, **parsed.extras}, weight=example.weight * parsed.weight
             )
-        unknown = self.encoder.vocabulary.unknown_id
-        if unknown is not None:
+        vocabulary = self.encoder.vocabulary
+        if vocabulary.unknown_id is not None:
             texts = (one.input_ids[one.trained] for one in example.sequences)
-            if any(np.count_nonzero(ids == unknown) > _MAX_UNKNOWN_SHARE * len(ids) for ids in texts):
+            if any(is_mostly_unknown(ids, vocabulary) for ids in texts):
                 example = replace(example, remarks=example.remarks | RowFlag.UNKNOWN_TOKENS)
         return example
 
@@ -221,6 +230,21 @@ class SourceTokenizer:
 
     def _truncate_answer(self, answer: list[TokenSequence]) -> list[TokenSequence]:
         return list(filter(None, (self.encoder.truncate(sequence, self.max_length) for sequence in answer)))
+
+
+def is_mostly_unknown(ids: np.ndarray, vocabulary: Vocabulary) -> bool:
+    """Return whether so much of a text has become the tokenizer's unknown token that the model cannot read it."""
+    unknown = vocabulary.unknown_id
+    return unknown is not None and bool(np.count_nonzero(ids == unknown) > _MAX_UNKNOWN_SHARE * len(ids))
+
+
+def _prompt_of(answers: object) -> object:
+    """Return what comes before the last answer of a row's first dialogue, or None if the row has no dialogue."""
+    dialogue = answers[0] if isinstance(answers, list | tuple) and answers else None
+    if not isinstance(dialogue, Dialogue):
+        return None
+    messages = dialogue.messages[: max(dialogue.trained_turns, default=None)]
+    return messages[0]["content"] if dialogue.from_text and len(messages) == 1 else messages
 
 
 def _fate_of(error: RowError) -> Fate:

@@ -1,4 +1,4 @@
-"""The packed model of reward models and cross-encoders."""
+"""The packed model of sequence classifiers, among them reward models and cross-encoders."""
 
 import inspect
 from collections.abc import Iterator
@@ -50,10 +50,11 @@ def build_classifier(model: Model, runtime: Runtime, longest: int, is_decoder: b
 
 
 def score_weight(model: Model) -> nn.Parameter | None:
-    """Return the matrix that gives a classifier's score, if it has one. Under LoRA, that is the copy that trains."""
+    """Return the matrix that gives a classifier's scores, if it has one. Under LoRA, that is the copy that trains."""
     base = base_model_of(model)
     in_body = set(base.base_model.parameters())
-    found = [weight for weight in base.parameters() if weight.ndim == 2 and len(weight) == 1 and weight not in in_body]
+    matrices = [weight for weight in base.parameters() if weight.ndim == 2 and weight not in in_body]
+    found = [weight for weight in matrices if len(weight) == base.config.num_labels]
     return found[-1] if found else None
 
 

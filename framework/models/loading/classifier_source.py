@@ -81,6 +81,15 @@ class ClassifierSource(ModelSource):
             return self.files.adapter.get("task_type") == "SEQ_CLS"
         return _names_classifier(self.files.config.architectures)
 
+    @property
+    def _loads_head(self) -> bool:
+        """Whether the head of the base model comes from its files."""
+        return _names_classifier(self.files.config.architectures)
+
+    @property
+    def _starts_at_zero(self) -> bool:
+        return self.new_head == "zero"
+
     @cached_property
     def _value_head(self) -> ValueHead | None:
         """The head of a reward model that was saved as a language model. Looking for it fetches the weights."""
@@ -114,10 +123,15 @@ class ClassifierSource(ModelSource):
                 f"{key}: '{self.name}' is a {config.model_type} model, which cannot be trained as a sequence "
                 "classifier. Choose one such as Llama, Qwen or BERT."
             )
-        if config.num_labels != 1:
-            raise ConfigError(f"{key}: '{self.name}' has {config.num_labels} labels. Choose a model with one, or none.")
+        self._check_label_count()
         if self.files.adapter is not None and not self.has_trained_head:
             raise ConfigError(f"{key}: '{self.name}' is an adapter without a head. Name the merged model instead.")
+
+    def _check_label_count(self) -> None:
+        if (count := self.config.num_labels) != 1:
+            raise ConfigError(
+                f"{self.key}.name_or_path: '{self.name}' has {count} labels. Choose a model with one, or none."
+            )
 
     def _fill_missing(self, model: BaseModel, names: list[str]) -> list[str]:
         """A missing head is drawn from a fixed seed in fp32, so that an adapter finds the same base on any layout."""
@@ -125,7 +139,7 @@ class ClassifierSource(ModelSource):
         for name, weight in model.named_parameters() if self.has_score_head else ():
             if not name.startswith(f"{model.base_model_prefix}."):
                 weight.data = weight.data.float()
-        if not self.has_score_head or _names_classifier(self.files.config.architectures):
+        if not self.has_score_head or self._loads_head:
             return names
         body = f"{model.base_model_prefix}."
         generator = torch.Generator().manual_seed(0)
@@ -158,13 +172,13 @@ class ClassifierSource(ModelSource):
     def _with_adapter(self, model: BaseModel) -> Model:
         """Set the head that training starts from. Under LoRA that is peft's copy, so the base model stays the same."""
         adapted = super()._with_adapter(model)
-        if self.files.adapter is not None or self._is_saved_as_classifier or not self.has_score_head:
+        if self.files.adapter is not None or self._loads_head or not self.has_score_head:
             return adapted
         if (weight := score_weight(model)) is None:
             return adapted
         if self._value_head is not None:
             weight.data = self._value_head.weight.clone()
-        elif self.new_head == "zero":
+        elif self._starts_at_zero:
             if not weight.requires_grad:
                 raise ConfigError("model.freeze: it matches the new head, so nothing would be learnt. Narrow it.")
             weight.data = torch.zeros_like(weight)

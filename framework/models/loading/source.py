@@ -9,6 +9,7 @@ from dataclasses import asdict, replace
 from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, ClassVar, Literal, Self
 
 import torch
@@ -70,6 +71,7 @@ from framework.models.towers import (
 MODELS = Registry("MODELS")
 Flaw = Literal["untrained-end-token", "left-padding"]
 DEFAULT_MAX_LENGTH = 4096
+_TASKS_WITH_CHATS = "text-generation", "reward", "text-classification"
 _SIDE_FILE_ADVICE = "They are in a file beside its weights, as the head of a reward model may be."
 
 
@@ -100,6 +102,7 @@ class ModelSource:
         loaded: The model itself, if the caller has built it.
         mapped: Whether the weights stay in their files, for a strategy that copies out only its shard.
         new_tokens: The special tokens that are added, which only a language model takes.
+        data_settings: What the run's rows have decided about the model, such as a classifier's classes, as JSON values.
     """
 
     auto_class: ClassVar[str]
@@ -110,6 +113,7 @@ class ModelSource:
     loaded: Model | None = None
     mapped = False
     new_tokens: Sequence[str] = ()
+    data_settings: Mapping[str, Any] = MappingProxyType({})
     _takes_multimodal: ClassVar[bool] = False
     _takes_encoders: ClassVar[bool] = False
     _peft_config: dict[str, Any] | None = None
@@ -147,6 +151,13 @@ class ModelSource:
     @property
     def _account(self) -> TensorAccount:
         return TensorAccount(self.key, self.name, tuple(self.ignore_tensors))
+
+    def take_data_settings(self, settings: Mapping[str, Any]) -> None:
+        """Set `data_settings`, before any weights are loaded. The model's config is then made anew."""
+        self.data_settings = settings
+        for name in ("published_config", "config", "meta_model"):
+            with suppress(AttributeError):
+                delattr(self, name)
 
     def mapped_copy(self) -> Self:
         """Return a source of the same model whose weights stay in their files, in their own dtype, as they load."""
@@ -254,7 +265,7 @@ class ModelSource:
     @property
     def template_options(self) -> dict[str, Any]:
         """The `chat_template_kwargs` that the model was trained with, if it is an export of the same task."""
-        if self.loaded is not None or not self.files.is_located or self.task not in ("text-generation", "reward"):
+        if self.loaded is not None or not self.files.is_located or self.task not in _TASKS_WITH_CHATS:
             return {}
         options = self.files.manifest.get("chat_template_kwargs")
         return options if isinstance(options, dict) else {}

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -71,31 +71,39 @@ def check_rewards(checker: Checker, given: object, has_environment: bool = False
     sections: list[dict[str, Any]] = []
     items: list[Any] = given if isinstance(given, list) else list(filter(None, [given]))
     for index, item in enumerate(items):
-        key = f"{KEY}[{index}]"
-        item = {"type": item} if isinstance(item, str) else item
-        component = REWARDS.get(str(item.get("type"))) if isinstance(item, Mapping) else None
-        if component is None or isinstance(component, type):
-            section = checker.component(REWARDS, item, key, shared=AnyReward)
-        else:  # A function's parameters are its options where the config gives them, and otherwise columns.
-            shared = parameter_names(AnyReward)
-            checker.unknown_keys(item, {"type", *shared, *parameter_names(component)}.difference(GIVEN_ARGUMENTS), key)
-            common = checker.section(AnyReward, {name: item[name] for name in shared & item.keys()}, key)
-            section = {**with_declared_secrets(component, item), **common}
-        if checker.is_valid(key):
-            with checker.at(key):
-                if ENVIRONMENTS in _required_arguments(build_reward(section)) and not has_environment:
-                    checker.add(key, f"it takes '{ENVIRONMENTS}', and there are none. Set train.rollout.environment.")
-            section["name"] = section["name"] or section["type"]
-            if not section["rows"]:
-                del section["rows"]  # The stored config of a run that has begun may lack the key.
-            if any(other["name"] == section["name"] for other in sections):
-                checker.add(key, f"an earlier reward is called '{section['name']}' too. Give one of them a 'name'.")
-            if checker.is_valid(key):
-                sections.append(section)
+        taken = [one["name"] for one in sections]
+        if section := check_reward(checker, item, f"{KEY}[{index}]", taken, has_environment):
+            sections.append(section)
     is_weighted = has_environment or any(section["weight"] for section in sections)
     if sections and checker.is_valid(KEY) and not is_weighted:
         checker.add(KEY, "every weight is 0, so nothing would be learnt. Give one of them a weight.")
     return sections
+
+
+def check_reward(
+    checker: Checker, item: Any, key: str, taken: Collection[str], has_environment: bool = False
+) -> dict[str, Any] | None:
+    """Check one reward, whose name must not be `taken`. Return its filled-in section, or None if it has a problem."""
+    item = {"type": item} if isinstance(item, str) else item
+    component = REWARDS.get(str(item.get("type"))) if isinstance(item, Mapping) else None
+    if component is None or isinstance(component, type):
+        section = checker.component(REWARDS, item, key, shared=AnyReward)
+    else:  # A function's parameters are its options where the config gives them, and otherwise columns.
+        shared = parameter_names(AnyReward)
+        checker.unknown_keys(item, {"type", *shared, *parameter_names(component)}.difference(GIVEN_ARGUMENTS), key)
+        common = checker.section(AnyReward, {name: item[name] for name in shared & item.keys()}, key)
+        section = {**with_declared_secrets(component, item), **common}
+    if not checker.is_valid(key):
+        return None
+    with checker.at(key):
+        if ENVIRONMENTS in _required_arguments(build_reward(section)) and not has_environment:
+            checker.add(key, f"it takes '{ENVIRONMENTS}', and there are none. Set train.rollout.environment.")
+    section["name"] = section["name"] or section["type"]
+    if not section["rows"]:
+        del section["rows"]  # The stored config of a run that has begun may lack the key.
+    if section["name"] in taken:
+        checker.add(key, f"an earlier reward is called '{section['name']}' too. Give one of them a 'name'.")
+    return section if checker.is_valid(key) else None
 
 
 def required_columns(sections: Sequence[Mapping[str, Any]]) -> tuple[str, ...]:

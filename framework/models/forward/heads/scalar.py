@@ -1,4 +1,4 @@
-"""The heads of sequence classifiers with one label, which give a score for each sequence."""
+"""The heads of sequence classifiers. Their values have the shape (sequences, classes), or (sequences,) for one."""
 
 import copy
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ class ScalarHead(Head):
         self.attach(model)
 
     def describe(self, runtime: Runtime) -> KernelChoice:
-        return KernelChoice("score", "the model gives one number for each sequence", None)
+        return KernelChoice("score", "the model scores each sequence as a whole", None)
 
     def attach(self, model: Model) -> None:
         self.classifier = base_model_of(model)
@@ -51,7 +51,7 @@ class ScalarHead(Head):
         return self.classifier(**inputs).logits[:, None]
 
     def outputs(self, states: Tensor, indices: dict[str, Tensor], split: TokenSplit, is_summed: bool) -> ModelOutput:
-        return ModelOutput(states[:, 0].float())
+        return ModelOutput(states.float().squeeze(1))
 
 
 class LastTokenHead(ScalarHead):
@@ -79,8 +79,10 @@ class LastTokenHead(ScalarHead):
     def outputs(self, states: Tensor, indices: dict[str, Tensor], split: TokenSplit, is_summed: bool) -> ModelOutput:
         last = states[indices["last"]].float()
         with torch.autocast(states.device.type, enabled=False):  # In bf16, near scores would often be equal.
-            scores = self.classifier.score(last)[:, 0]
-        return ModelOutput(scores + last.abs().mean(1) if self._adds_states else scores)
+            scores = self.classifier.score(last)
+        if self._adds_states:
+            scores = scores + last.abs().mean(1, keepdim=True)
+        return ModelOutput(scores.squeeze(1))
 
 
 class CrossEncoderHead(ScalarHead):
@@ -112,4 +114,4 @@ class CrossEncoderHead(ScalarHead):
             encoded = BaseModelOutputWithPooling(padded, None if pooler is None else pooler(padded))
             with returning(self.classifier.base_model, encoded):
                 scored = self.classifier(input_ids=torch.zeros_like(columns), attention_mask=(columns >= 0).long())
-        return ModelOutput(scored.logits[:, 0])
+        return ModelOutput(scored.logits.squeeze(1))

@@ -1,0 +1,84 @@
+"""Builds the trainers with which `espalier eval` measures a model that is not the config's own."""
+
+import argparse
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from framework.cli.arguments import trainer_from
+from framework.core import UserError, say
+from framework.core.secret import without_secrets
+
+if TYPE_CHECKING:
+    from framework.checkpoint import Checkpoint
+    from framework.trainers import EpochBasedTrainer
+
+# An export holds what these keys have done to the model. That of an adapter names its base's quantization.
+_DONE_TO_EXPORTS = "lora", "new_tokens", "quantization", "freeze", "revision"
+
+
+def trainer_with_model(arguments: argparse.Namespace, own: "EpochBasedTrainer", model: str) -> "EpochBasedTrainer":
+    """Return a trainer like `own`, with an export or any other model in place of the one that it starts from."""
+    from framework.trainers.export_split import require_held_out
+
+    section = own.cfg.to_dict()["model"]
+    values: dict[str, object] = {f"model.{key}": None for key in _DONE_TO_EXPORTS if section.get(key) is not None}
+    folder = Path(model).expanduser()
+    values["model.name_or_path"] = str(folder / "adapter") if (folder / "adapter").is_dir() else model
+    trainer = _rebuilt(arguments, own, values)
+    require_held_out(trainer, folder)
+    say(f"evaluating {model}")
+    return trainer
+
+
+def open_model(
+    arguments: argparse.Namespace, own: "EpochBasedTrainer", name: str
+) -> tuple["EpochBasedTrainer", "Checkpoint | None"]:
+    """Return a trainer for a work folder, a checkpoint or a model, and the checkpoint that it must load, if any."""
+    from framework.checkpoint.store import STATE_FILE
+    from framework.run.choice import choose, is_work_folder
+
+    path = Path(name).expanduser()
+    if is_work_folder(path):
+        choice = choose(path, arguments.which)
+        say(f"{name}: {choice.sentence}")
+        if choice.export:
+            return trainer_with_model(arguments, own, str(choice.export)), None
+        if choice.checkpoint is None:
+            raise UserError(
+                f"--models: the run in '{name}' holds no model of its last step. Finish it, or leave it out."
+            )
+        path = choice.checkpoint
+    if not (path / STATE_FILE).is_file():
+        return trainer_with_model(arguments, own, name), None
+    checkpoint = own.checkpointer.open(path)
+    assert checkpoint is not None
+    return _rebuilt(arguments, own, _as_trained(checkpoint.state, own)), checkpoint
+
+
+def _as_trained(state: Mapping[str, Any], own: "EpochBasedTrainer") -> dict[str, object]:
+    """Return the overrides that give the model of a checkpoint's run. Whether its code may run is not that run's say."""
+    section = {key: value for key, value in without_secrets(state["config"]["model"]).items() if value is not None}
+    section["trust_remote_code"] = own.cfg.model.get("trust_remote_code", False)
+    if origin := state["origin"]:
+        section |= {"name_or_path": origin["model"], "hub": origin["hub"] or "auto"}
+    values: dict[str, object] = {
+        f"model.{key}": None for key, value in own.cfg.model.items() if key in _DONE_TO_EXPORTS
+    }
+    values |= {f"model.{key}": value for key, value in section.items()}
+    if own.cfg.preprocessor.chat_template is None:
+        values["preprocessor.chat_template"] = state["config"]["preprocessor"]["chat_template"]
+    return values
+
+
+def _rebuilt(
+    arguments: argparse.Namespace, own: "EpochBasedTrainer", values: Mapping[str, object]
+) -> "EpochBasedTrainer":
+    """Return a trainer with further overrides. The model that `own` starts from stays the reference."""
+    if own.objective.reference and own.cfg.ref_model is None:
+        section = own.cfg.to_dict()["model"]
+        kept = "name_or_path", "revision", "hub", "trust_remote_code", "quantization"
+        values = {**values, "ref_model": {key: section[key] for key in kept if section.get(key) is not None}}
+    overrides = [*arguments.overrides, *(f"{key}={json.dumps(value)}" for key, value in values.items())]
+    return trainer_from(argparse.Namespace(**{**vars(arguments), "overrides": overrides}), trains=False)
