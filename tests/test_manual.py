@@ -24,7 +24,7 @@ from framework.config.checker import defaults_of
 from framework.config.lora import Lora
 from framework.config.optimizing import AnyOptimizer, AnyScheduler
 from framework.core import ConfigError
-from framework.models import CausalLMSource, EmbeddingSource, RerankerSource
+from framework.models import CausalLMSource, EmbeddingSource, RerankerSource, TextClassifierSource
 from tests.support import sentences, tiny
 from tests.support.gpt3 import write_gpt3
 from tests.support.runs import read_log
@@ -194,7 +194,7 @@ def leaves(section, prefix=""):
 def test_the_config_reference_has_every_key_and_default_and_no_other():
     keys = dict(leaves(schema.RunConfig)) | dict(leaves(Lora, "model.lora."))
     keys |= dict(leaves(AnyOptimizer, "train.optimizer.")) | dict(leaves(AnyScheduler, "train.lr_scheduler."))
-    for source in (CausalLMSource, EmbeddingSource, RerankerSource):
+    for source in (CausalLMSource, EmbeddingSource, RerankerSource, TextClassifierSource):
         keys |= {f"model.{name}": default for name, default in defaults_of(source)[1].items()}
     components = ["model.name_or_path", "ref_model.name_or_path", "teacher.name_or_path", "train.lr_scheduler.type"]
     keys |= dict.fromkeys([*components, *(f"train.optimizer.{name}" for name in ("type", "lr", "weight_decay"))])

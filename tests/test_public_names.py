@@ -29,7 +29,7 @@ PUBLIC = {
     "framework.data": "Document Texts Rows RowError read_messages read_number read_text",
     "framework.data.Batch": "examples label_counts",
     "framework.data.Dialogue": "first_answer desirable",
-    "framework.data.Example": "extras place sequences",
+    "framework.data.Example": "extras place sequences columns prompt",
     "framework.data.Layout": "fields read",
     "framework.data.TokenSequence": "input_ids trained",
     "framework.engine": "Request Sampling GenerationSettings",
@@ -67,6 +67,7 @@ PUBLIC = {
     "framework.parallel.Strategy": "forward_backward clip_gradients update",
     "framework.parallel.DistributedDataParallel": "engine",
     "framework.pipelines": """
+        TextClassificationPipeline
         register_with_modelscope TextGenerationPipeline ChatPipeline SentenceEmbeddingPipeline TextRankingPipeline
         RewardPipeline
     """,

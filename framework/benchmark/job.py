@@ -46,6 +46,7 @@ PEERS = {
     **dict.fromkeys(("episodes", "reward", "distill", "distill-online"), Peer("trl", _TRL_AT_ITS_BEST, 1)),
     "reranker": Peer("sentence-transformers", ("st-tuned", "st-malloc", "st"), 1),
     "embedding": Peer("sentence-transformers", ("st", "st-malloc", "st-tuned", "st-cached-malloc"), 1),
+    "classification": Peer("transformers", ("trainer-grouped-tuned", "trainer-tuned", "trainer"), 2),
     "wide": Peer("trl", (TUNED, MALLOC), 1),
     "kto-head": Peer("liger-kernel", ("liger", "liger-uncompiled", PLAIN_HEAD), 3),
     "memory": Peer("trl", (), 0),
@@ -107,8 +108,8 @@ class Job:
     Attributes:
         max_tokens: Espalier's tokens per micro-batch. By default it chooses them itself.
         sizes: The Matryoshka dimensions that embeddings are trained and tested at.
-        accuracy_files: Two files of texts with classes. Each test text, from the second, gets the class of its nearest
-            text in the first.
+        accuracy_files: Two files of texts with classes. Each test text, from the second, is classified by the model, or
+            gets the class of its nearest text in the first.
         compile: Whether Espalier compiles its layers even if the run is too short for `train.compile: auto` to do so.
         peer_batch_size: The rows in a peer's micro-batch. Each variant has a default of its own.
     """
@@ -152,7 +153,7 @@ class Measurement:
         startup_seconds: The time that the process had taken before that, without compiling.
         first_call_seconds: The time of a head's first call, which includes any compilation.
         compile_seconds: The time to compile and check the layers, with an empty cache. It is not part of `seconds`.
-        accuracies: The nearest-neighbour accuracy at each embedding dimension.
+        accuracies: A classifier's accuracy, or the nearest neighbour's at each embedding dimension, by name.
         utilisations: The model FLOPs utilisation of each step, on a device whose peak speed is known.
         sampled_tokens: How many tokens were sampled, in online training.
     """

@@ -12,15 +12,15 @@ DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 DEFAULT_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 DEFAULT_TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _DEFAULT_MODELS = {
-    **dict.fromkeys(("embedding", "embed", "mine"), DEFAULT_ENCODER),
+    **dict.fromkeys(("embedding", "embed", "mine", "classification"), DEFAULT_ENCODER),
     **dict.fromkeys(("reranker", "rerank"), DEFAULT_RERANKER),
 }
-_LEARNING_RATES = {"grpo": 1e-6, "episodes": 1e-6, "embedding": 1e-4}
+_LEARNING_RATES = {"grpo": 1e-6, "episodes": 1e-6, "embedding": 1e-4, "classification": 1e-4}
 _OTHER_TRAINERS = "episodes", "reward", "reranker", "distill", "distill-online"
 _LANGUAGE_OBJECTIVES = "sft", "dpo", "kto", "grpo"
 # The options that apply to some benchmarks only.
 _APPLIES_TO = {
-    "test": ("embedding",),
+    "test": ("embedding", "classification"),
     "random": (*_LANGUAGE_OBJECTIVES, "roofline"),
     "lora": _LANGUAGE_OBJECTIVES,
     "peer_batch_size": (*_LANGUAGE_OBJECTIVES, *_OTHER_TRAINERS, "wide"),
@@ -59,7 +59,7 @@ class BenchmarkOptions:
         for option, objectives in _APPLIES_TO.items():
             if getattr(self, option) and self.objective not in objectives:
                 raise UserError(f"--{option.replace('_', '-')} is for {', '.join(objectives)}. Remove it.")
-        takes_data = self.objective in (*_LANGUAGE_OBJECTIVES, *_OTHER_TRAINERS, "embedding", "wide")
+        takes_data = self.objective in (*_LANGUAGE_OBJECTIVES, *_OTHER_TRAINERS, "embedding", "classification", "wide")
         if takes_data and not self.data and not self.random:
             raise UserError("name a data file after the objective.")
         if not takes_data and self.data is not None:

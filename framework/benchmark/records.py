@@ -26,6 +26,9 @@ def read_records(job: Job, path: str) -> list[Record]:
     if job.objective == "embedding":
         records = _shuffled_pairs(path)[:needed]
         has_enough = math.ceil(len(records) / job.batch_size) >= job.steps  # The last batch may be short.
+    elif job.objective == "classification":
+        records = _shuffled_texts(path, needed)
+        has_enough = True
     else:
         group = _LAYOUTS.get(job.objective, job.objective)
         parser = PromptParser(group) if group == "prompt" else RowParser(group)
@@ -53,6 +56,16 @@ def read_classified_texts(path: str) -> tuple[list[str], list[str]]:
     if any(row.category is None for row in rows):
         raise DataError(f"{path}: accuracy is measured on texts that all have a class. Use another file.")
     return [row.texts[0] for row in rows], [str(row.category) for row in rows]
+
+
+def _shuffled_texts(path: str, count: int) -> list[Record]:
+    """Return `count` texts with their classes. Each pass over the file has an order of its own."""
+    texts, classes = read_classified_texts(path)
+    if not texts:
+        raise DataError(f"{path} has no rows. Add some.")
+    passes = (np.random.RandomState(number).permutation(len(texts)).tolist() for number in itertools.count())
+    order = itertools.islice(itertools.chain.from_iterable(passes), count)
+    return [{"text": texts[index], "label": classes[index]} for index in order]
 
 
 def _shuffled_pairs(path: str) -> list[Record]:

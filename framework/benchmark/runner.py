@@ -18,7 +18,13 @@ from framework.benchmark.wide import run_wide, wide_table
 from framework.core import Tokenizer, UserError
 from framework.core.runtime.device import has_bf16, pick_runtime
 
-_DEFAULT_BATCH_SIZES = {"dpo": 2, "grpo": 2, "episodes": 2, "reward": 2, "kto": 4, "reranker": 16, "embedding": 64}
+_DEFAULT_BATCH_SIZES = {
+    **dict.fromkeys(("dpo", "grpo", "episodes", "reward"), 2),
+    "kto": 4,
+    "reranker": 16,
+    "classification": 32,
+    "embedding": 64,
+}
 _RANDOM_MODEL_BATCH_SIZE = 16
 
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from peft import LoraConfig
 
 SEED = 42
-WARMUP_STEPS = 10  # Only embeddings have a warm-up.
+WARMUP_STEPS = 10  # Only embeddings and classifiers have a warm-up.
 # In online training, the completions of each prompt, and their greatest length.
 SAMPLES = 8
 MAX_NEW_TOKENS = 96

@@ -48,7 +48,7 @@ def _statistics(runs: list[Measurement], espalier_runs: list[Measurement]) -> di
     optional = {
         "first_call_seconds": [run.first_call_seconds for run in runs if run.first_call_seconds is not None],
         "utilisation": [utilisation for run in runs for utilisation in run.utilisations[1:]],
-        **{f"accuracy at {size}": [(run.accuracies or {})[size] for run in runs] for size in runs[0].accuracies or {}},
+        **{name: [(run.accuracies or {})[name] for run in runs] for name in runs[0].accuracies or {}},
     }
     return statistics | {name: median(values) for name, values in optional.items() if values}
 

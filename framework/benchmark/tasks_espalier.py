@@ -13,10 +13,12 @@ from framework.benchmark.measure import MeasurementDone, finish_measurement, pro
 from framework.benchmark.settings import GENERATED_TOKENS, MINED_NEGATIVES, MINED_RANGE, espalier_config
 from framework.core.files import write_text
 from framework.core.runtime.host_memory import ALLOCATOR
+from framework.data.readers.row import DataFile
 from framework.hooks import Hook, Trainer
 from framework.pipelines import Pipeline, SentenceEmbeddingPipeline, pipeline
+from framework.pipelines.file_rows import InputFile
 from framework.pipelines.mining import Miner, Mining
-from framework.pipelines.over_file import ROWS_AT_ONCE, run_over_file
+from framework.pipelines.over_file import FileJob, run_over_file
 from framework.trainers import SftTrainer
 
 
@@ -54,7 +56,7 @@ def _pipeline(task: str, job: Job, **options: Any) -> Pipeline:
 def _over_file(job: Job, pipe: Pipeline, rows: Path, figure: Callable[[Record], float]) -> Measurement:
     output = rows.with_name("output.jsonl")
     started = time.perf_counter()
-    run_over_file(pipe, [], rows, None, output, ROWS_AT_ONCE)
+    run_over_file(lambda: pipe, FileJob(InputFile(DataFile(rows)), output))
     measurement = finish_measurement(job, started, [])
     with output.open(encoding="utf-8") as lines:
         return replace(measurement, losses=[figure(json.loads(line)) for line in lines])

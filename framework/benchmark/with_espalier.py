@@ -52,7 +52,7 @@ class _StepRecorder(Hook):
 
 
 def run_espalier(job: Job, records: list[Record], folder: Path) -> Measurement:
-    """Measure any objective on the batches that its peer would form. An embedding model is exported to `run/output`."""
+    """Measure any objective on the batches that its peer would form. An encoder is exported to `run/output`."""
     sampled_lengths: list[int] = []
     if job.objective in ("grpo", "episodes"):
         REWARDS.register_module(module_name="checksum", module_cls=checksum_reward(sampled_lengths))
@@ -63,7 +63,7 @@ def run_espalier(job: Job, records: list[Record], folder: Path) -> Measurement:
     if job.objective == "distill-online":
         mean_lengths = [line["completion_length"] for line in read_log(trainer.log.path, mode="train")]
         return replace(measurement, sampled_tokens=round(job.batch_size * sum(mean_lengths)))
-    if job.objective == "embedding":
+    if job.objective == "embedding" or job.accuracy_files:
         trainer.export(trainer.folder.output)
     return measurement
 
@@ -100,6 +100,7 @@ def measure_trainer(job: Job, trainer: EpochBasedTrainer) -> Measurement:
 
 def _objective_options(job: Job) -> Mapping[str, object]:
     """Return the config keys that make the job's objective train as its peer does."""
+    linear = {"type": "linear", "options": {"warmup": {"warmup_iters": WARMUP_STEPS, "warmup_ratio": 0}}}
     by_objective: dict[str, Mapping[str, object]] = {
         "grpo": {
             "train.rewards": "checksum",
@@ -124,10 +125,8 @@ def _objective_options(job: Job) -> Mapping[str, object]:
         "embedding": {
             "preprocessor.overflow": "truncate",
             "train.loss": {"type": "infonce", "mrl_dims": list(job.sizes)},
-            "train.lr_scheduler": {
-                "type": "linear",
-                "options": {"warmup": {"warmup_iters": WARMUP_STEPS, "warmup_ratio": 0}},
-            },
+            "train.lr_scheduler": linear,
         },
+        "classification": {"preprocessor.overflow": "truncate", "train.lr_scheduler": linear},
     }
     return by_objective.get(job.objective, {})

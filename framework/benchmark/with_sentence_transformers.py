@@ -73,7 +73,7 @@ def with_accuracies(measurement: Measurement, job: Job, model: st.SentenceTransf
         test = F.normalize(test_vectors[:, :size], dim=1)
         nearest = [index for chunk in test.split(1024) for index in (chunk @ known.T).argmax(1).tolist()]
         correct = sum(known_classes[index] == expected for index, expected in zip(nearest, test_classes, strict=True))
-        accuracies[str(size)] = correct / len(test_classes)
+        accuracies[f"accuracy at {size}"] = correct / len(test_classes)
     return replace(measurement, accuracies=accuracies)
 
 

@@ -29,6 +29,10 @@ def run_variant(job: Job, records: list[Record], folder: Path, variant: str) -> 
         return tasks_peers.run_task(job, records, folder)
     if variant == PLAIN_TRANSFORMERS:
         return run_plain(job, records)
+    if variant.startswith("trainer"):
+        from framework.benchmark.with_trainer import run_classification
+
+        return run_classification(job, records, folder, variant)
     if variant.startswith("trl"):
         from framework.benchmark.with_trl import run_trl
 
@@ -39,6 +43,10 @@ def run_variant(job: Job, records: list[Record], folder: Path, variant: str) -> 
         measurement = run_espalier(job, records, folder)
         if job.accuracy_files is None:
             return measurement
+        if job.objective == "classification":
+            from framework.benchmark.with_trainer import with_accuracy
+
+            return with_accuracy(measurement, job, folder / "run" / "output")
         from framework.benchmark.with_sentence_transformers import with_accuracies
 
         return with_accuracies(measurement, job, folder / "run" / "output")

@@ -22,12 +22,12 @@ from framework.core.secret import scrubbed
 
 COMMANDS = {
     "train": "Train, evaluate and export. Run again, it resumes.",
-    "eval": "Evaluate the run's newest checkpoint, or else the model, and print the metrics as JSON.",
+    "eval": "Print a model's metrics as JSON, or compare several models on the same rows.",
     "preview": "Show the rows as they will be trained, without loading weights.",
     "sample": "Answer rows as RL would, and score them: try rewards, measure pass@k, or make rows to train on.",
     "export": "Make a model folder from a checkpoint or an adapter, and upload it.",
     "convert": "Turn a job of LLaMA-Factory, TRL or ms-swift into a config.",
-    "infer": "Chat with a model, or run it over a file: generate, embed or score.",
+    "infer": "Chat with a model, or run it over a file: generate, classify, embed or score.",
     "mine": "Add hard negatives from a corpus to rows of a query and its positive.",
     "report": "Write one HTML page about a run, or comparing several.",
     "list": "Show the registered components and their options.",
@@ -54,7 +54,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Rows may hold text that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        _run_on_ranks(partial(command.run, arguments), is_distributed=name in peer_usage.COMMANDS_WITH_CONFIG)
+        is_distributed = name in peer_usage.COMMANDS_WITH_CONFIG or (name == "infer" and arguments.input is not None)
+        _run_on_ranks(partial(command.run, arguments), is_distributed)
         sys.stdout.flush()
     except (UserError, TrainingError) as error:
         say_error(f"error: {error}")

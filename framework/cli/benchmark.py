@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("objective", choices=list(PEERS))
     parser.add_argument("data", nargs="?", help="a data file; its first rows are used. wide takes preference pairs")
     models = parser.add_mutually_exclusive_group()
-    models.add_argument("--model", help=f"default: {DEFAULT_DECODER}, or {DEFAULT_ENCODER} for embedding")
+    models.add_argument("--model", help=f"default: {DEFAULT_DECODER}, or {DEFAULT_ENCODER} for encoders")
     models.add_argument(
         "--random", choices=list(SHAPES), help="random weights of this shape, and random rows unless a file is named"
     )
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=list(BenchmarkOptions.sizes),
         help="embedding: the vector sizes",
     )
-    parser.add_argument("--test", metavar="FILE", help="embedding: classify these texts by their nearest in the data")
+    parser.add_argument("--test", metavar="FILE", help="embedding, classification: measure accuracy on these texts")
     parser.add_argument("--steps", type=whole_number, default=BenchmarkOptions.steps, help="default: %(default)s")
     parser.add_argument(
         "--shape",

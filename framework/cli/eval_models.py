@@ -58,7 +58,7 @@ def open_model(
 
 
 def _as_trained(state: Mapping[str, Any], own: "EpochBasedTrainer") -> dict[str, object]:
-    """Return the overrides that give the model of a checkpoint's run. Whether its code may run is not that run's say."""
+    """Return the overrides that give the model of a checkpoint's run. That run has no say on trusting code."""
     section = {key: value for key, value in without_secrets(state["config"]["model"]).items() if value is not None}
     section["trust_remote_code"] = own.cfg.model.get("trust_remote_code", False)
     if origin := state["origin"]:

@@ -118,8 +118,18 @@ def check_path(name: str) -> None:
     path = Path(name).expanduser()
     if os.path.isfile(path):
         raise UserError(f"'{name}' is a file. Name the folder.")
+    if _is_work_folder(path):
+        raise UserError(f"'{name}' is the work folder of a run. Name its model, '{Path(name, 'output')}'.")
     if not os.path.isdir(path) and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise UserError(f"there is no folder '{name}'. Check the path.")
+
+
+def _is_work_folder(path: Path) -> bool:
+    """A run has a `config.json` too, which transformers would take for a model's."""
+    if not (os.path.isfile(path / "log.jsonl") and os.path.isfile(path / "config.json")):
+        return False
+    config = read_json_file(path / "config.json")
+    return isinstance(config, dict) and "train" in config and "model_type" not in config
 
 
 def locate(name: str, revision: str | None = None, hub: Hub = "auto", kind: str = "model") -> Location:

@@ -132,8 +132,8 @@ class LabelReader:
         ]
         if lines:
             raise DataError(
-                f"{self.name} has classes that differ only in their spelling:\n{bullets(lines)}\nWrite each in one way. "
-                "If they are different classes, list all classes in model.labels."
+                f"{self.name} has classes that differ only in their spelling:\n{bullets(lines)}\n"
+                "Write each in one way. If they are different classes, list all classes in model.labels."
             )
 
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import groupby, takewhile
 from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary
@@ -17,6 +18,7 @@ from framework.generation.drawing import Sampling
 from framework.generation.feed import Request
 from framework.generation.memory_estimate import GenerationMemory
 from framework.generation.sampler import TokenSampler, without_cudnn_attention
+from framework.generation.seeded_generate import seeded_draws, seeded_torch
 from framework.models.end_token import all_stop_tokens
 from framework.models.forward.packed import PackedModel, PackingPlan
 from framework.models.forward.probe import is_close, probe_sequences
@@ -96,6 +98,7 @@ class Generator:
         max_tokens: int,
         most_rows: int | None = None,
         free: int | None = None,
+        seeds: Sequence[tuple[int, ...]] | None = None,
     ) -> list[Answer]:
         """Return each prompt's answer.
 
@@ -105,17 +108,30 @@ class Generator:
             max_tokens: The token budget of a training micro-batch, from which the size of a batch is derived.
             most_rows: The limit on the number of prompts in a batch, if any.
             free: The bytes that a batch may take. Ranks that generate together must give the same number.
+            seeds: For each prompt, the numbers on which alone its draws depend. By default they are torch's own.
         """
-        requests = [Request(one, min(max_new_tokens, (self.positions or 2**62) - len(one))) for one in prompts]
+        requests = [
+            Request(prompt, min(max_new_tokens, (self.positions or 2**62) - len(prompt)), seed)
+            for prompt, seed in zip(prompts, seeds or [()] * len(prompts), strict=True)
+        ]
         sampling = self._plain_sampling()
         if sampling is not None and self.sampler.decoder is not Decoder:
             samples = self.sampler(requests, sampling, max_tokens, most_rows, free)
             return [self._answer(sample.tokens, request) for sample, request in zip(samples, requests, strict=True)]
         answers: dict[int, Answer] = {}
+        is_seeded = bool(seeds and self._setting("do_sample"))
+        # Beams draw together, and guessed tokens take draws too. Such a prompt runs alone, on torch's generator.
+        is_alone = is_seeded and ((self._setting("num_beams") or 1) > 1 or self._setting("prompt_lookup_num_tokens"))
+        most_rows = 1 if is_alone else most_rows
+
+        def drawing(rows: Sequence[int]) -> AbstractContextManager[None]:
+            if is_alone:
+                return seeded_torch(requests[rows[0]].seed, self.packed.runtime.device)
+            return seeded_draws(self.model, [requests[row].seed for row in rows]) if is_seeded else nullcontext()
 
         def answer_rows(rows: Sequence[int]) -> None:
             checking = self.model.register_forward_hook(self._require_finite_logits)
-            with checking, self.packed.runtime.autocast(), without_cudnn_attention():
+            with checking, drawing(rows), self.packed.runtime.autocast(), without_cudnn_attention():
                 generated = self._generate([prompts[row] for row in rows], requests[rows[0]].limit, self.settings)
             for row, tokens in zip(rows, generated.sequences[:, len(prompts[rows[0]]) :].tolist(), strict=True):
                 answers[row] = self._answer(tokens, requests[row])
@@ -174,10 +190,13 @@ class Generator:
 
     @property
     def _is_padding_sensitive(self) -> bool:
+        return any(map(self._setting, _PADDING_SENSITIVE))
+
+    def _setting(self, name: str) -> Any:
+        """Return the value that `generate` takes from the call or from the model, or None."""
         if self.settings is None:
-            return False
-        defaults = self.model.generation_config
-        return any(self.settings.get(name, getattr(defaults, name, None)) for name in _PADDING_SENSITIVE)
+            return None
+        return self.settings.get(name, getattr(self.model.generation_config, name, None))
 
     def takes_left_padding(self) -> bool:
         """Return whether left padding leaves the model's logits unchanged. This is tested once for each model.

@@ -166,7 +166,7 @@ class DistillObjective(SftObjective):
             workload,
             largest_unit=max(workload.largest_unit, workload.longest_sequence),
             ideal_tokens=self.runtime.short_rows_max_tokens,  # The teacher takes memory too.
-            companions=(self.teacher,) if self.teacher else (),
+            companions=(*filter(None, [self.teacher]), *self.metric_inputs.companions),
         )
 
     def pack(self, model: Model) -> PackedModel:

@@ -1,160 +1,174 @@
 """Runs a pipeline over a file's rows, and writes each row again with its result, as JSON Lines."""
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from framework.core import DataError, bullets
-from framework.core.files import writing
+from framework.config.recipe import differences
+from framework.core import DataError, UserError, bullets, say
+from framework.core.files import checksum
+from framework.core.partial_output import PartialOutput, json_line
 from framework.core.progress import ProgressBar
-from framework.data import Dialogue, Row, RowError, RowParser, read_rows
-from framework.data.layouts.dialogue_layouts import CONTEXT_FIELDS, PROMPT_FIELDS, read_prompt
-from framework.data.layouts.messages import Message
-from framework.data.layouts.unread import material_left_out
-from framework.data.layouts.values import first_filled, read_text
-from framework.data.readers.row import FieldNames
-from framework.pipelines import ChatPipeline, Pipeline, RewardPipeline, SentenceEmbeddingPipeline, TextRankingPipeline
+from framework.core.runtime import distributed
+from framework.data import Row, RowError
+from framework.models import fingerprint
+from framework.pipelines.base import Pipeline
+from framework.pipelines.file_rows import FileRows, InputFile
+from framework.pipelines.text import TextGenerationPipeline, seed_parts
 
 ROWS_AT_ONCE = 512
-_EMBEDDING_FIELDS = "source_sentence", "text", "query", "anchor", "sentence", "sentence1"
-_QUERY_FIELDS = "source_sentence", "query", "anchor"
-_DOCUMENT_FIELDS = "sentences_to_compare", "documents", "docs", "document", "passage"
-_VAGUE_FIELDS = *CONTEXT_FIELDS, "conversation", "contents"
-_CONTEXT_FIELDS = *CONTEXT_FIELDS, "sentences_to_compare"
+DEFAULT_SEED = 42
 
 
-def run_over_file(
-    pipe: Pipeline, system_messages: list[Message], file: Path, column: str | None, output: Path | None, batch_size: int
-) -> None:
-    """Run `pipe` on every row of `file`, and write the results to the new file `output`, or else to stdout.
+@dataclass(frozen=True)
+class FileJob:
+    """What `espalier infer --input` is asked to do.
 
-    Every row is checked before the first is run. Results are written as they come, so an interruption loses none.
+    Attributes:
+        output: The file to write. Without one, the lines go to stdout.
+        samples: The number of answers to each row, if each line is to say which of them it holds.
+        batch_size: The results that each rank computes before any are written.
     """
-    row_count = _check_rows(file, _preprocess_rows(pipe, system_messages, file, column))
-    remaining = _preprocess_rows(pipe, system_messages, file, column)
-    with ExitStack() as stack, ProgressBar("infer", row_count) as bar:
-        stream = None
-        while batch := list(islice(remaining, batch_size)):
-            results = pipe.forward([prepared for _, prepared in batch], pipe.defaults)
-            text = "\n".join(_json_line(row, result) for (row, _), result in zip(batch, results, strict=True))
-            if output is None:
-                print(text, flush=True)
-            else:
-                with writing(output, "Name another file."):
-                    if stream is None:  # The file is opened late, so that a wrong option leaves no empty file.
-                        stream = stack.enter_context(output.open("x", encoding="utf-8", errors="backslashreplace"))
-                    print(text, file=stream, flush=True)
-            bar.advance(len(batch))
+
+    source: InputFile
+    output: Path | None = None
+    samples: int | None = None
+    batch_size: int = ROWS_AT_ONCE
+    may_overwrite: bool = False
 
 
-def _check_rows(file: Path, rows: Iterator[tuple[Row, object]]) -> int:
-    """Return the number of rows, or raise one error that names all the bad ones."""
-    problems = []
-    row_count = 0
-    for row, prepared in rows:
-        row_count += 1
-        if isinstance(prepared, RowError):
-            problems.append(f"{row.place}: {prepared}")
-    if problems:
-        raise DataError(f"{len(problems):,} of {row_count:,} rows cannot be run:\n{bullets(problems)}")
-    if not row_count:
-        raise DataError(f"{file} has no rows. Add some.")
-    return row_count
-
-
-def _preprocess_rows(
-    pipe: Pipeline, system_messages: list[Message], file: Path, column: str | None
-) -> Iterator[tuple[Row, object]]:
-    """Yield each row with its preprocessed input, or with the `RowError` that says why it cannot be run."""
-    if isinstance(pipe, RewardPipeline | TextRankingPipeline):
-        yield from _rows_to_score(pipe, file)
+def run_over_file(load_pipeline: Callable[[], Pipeline], job: FileJob) -> None:
+    """Check every row, and then run them all. A partial output of the same job is continued. All ranks call it."""
+    if job.output is None:
+        _Run(load_pipeline(), job).finish(0, _print_lines)
         return
-    embeds = isinstance(pipe, SentenceEmbeddingPipeline)
-    input_fields = _EMBEDDING_FIELDS if embeds else PROMPT_FIELDS
-    column_field = "text" if embeds else "prompt"  # The field that --column is read as.
-    names = FieldNames((*input_fields, *_CONTEXT_FIELDS), {column_field: column} if column else {}, _VAGUE_FIELDS)
-    candidates = [column_field] if column else input_fields
-    for row in read_rows(file, "", names):
+    output = PartialOutput(job.output, job.may_overwrite, "infer")
+    with distributed.entered_on_main(output.claimed()) as saved:
+        run = _Run(load_pipeline(), job)
+        # Hashing the model takes time, and a job of one batch is never half done.
+        settings = run.settings() if saved or run.row_count > run.rows_at_once else None
+        done = saved["rows"] if saved and _is_same_job(saved, settings, output) else 0
+        if done:
+            say(f"going on after {done:,} rows of {output.lines}")
+        else:
+            output.start_anew()
+
+        def append(lines: Sequence[str], rows: int) -> None:
+            output.append(lines, {"rows": rows, "is_finished": rows == run.row_count, "settings": settings})
+
+        run.finish(done, append)
+        distributed.run_on_main(output.finish)
+
+
+class _Run:
+    """Divides the rows among the ranks. A row's draws follow from the seed, its number and the sample's alone."""
+
+    def __init__(self, pipe: Pipeline, job: FileJob) -> None:
+        self.pipe = pipe
+        self.job = job
+        self.samples = job.samples or 1
+        self.options = dict(pipe.defaults)
+        self.seed: tuple[int, ...] | None = None
+        if isinstance(pipe, TextGenerationPipeline):
+            self.seed = seed_parts(self.options.pop("seed", DEFAULT_SEED))
+            if self.samples > 1 and not pipe.draws_samples(self.options):
+                raise UserError("--samples: this decoding is greedy, so all would be equal. Add temperature=0.7.")
+        elif job.samples:
+            raise UserError("--samples: this model generates nothing, so a row has one result. Remove it.")
+        self.rows = FileRows(pipe, job.source)
+        self.rows_at_once = max(1, job.batch_size // self.samples) * distributed.world_size()
+        self._first_batch: dict[int, object] = {}
+        self.row_count = self._check_rows()
+
+    def settings(self) -> dict[str, Any]:
+        """Return all that decides the results, as JSON values."""
+        source = self.job.source
+        generation = getattr(self.pipe.model, "generation_config", None)
+        settings = {
+            "the content of --input": checksum(source.file.path),
+            "--encoding": source.file.encoding,
+            "--sheet": source.file.sheet,
+            **{f"--{name}": value for name, value in asdict(source).items() if name != "file"},
+            "--samples": self.job.samples,
+            "--seed": self.seed,
+            "--task": type(self.pipe).__name__,
+            "--precision": self.pipe.runtime.precision,
+            "the options": json.dumps(self.options, sort_keys=True, default=str),
+            "the model": fingerprint(self.pipe.model).whole,
+            "the model's chat template": self.pipe.tokenizer.chat_template,
+            "the model's settings": str([self.pipe.manifest, generation and generation.to_diff_dict()]),
+        }
+        return json.loads(json.dumps(settings))
+
+    def finish(self, done: int, write: Callable[[Sequence[str], int], None]) -> None:
+        """Run the rows after the first `done`. `write` gets each batch's lines, and the number of rows done by then."""
+        remaining = islice(enumerate(self.rows), done, None)
+        with ProgressBar("infer", self.row_count, done) as bar:
+            while batch := list(islice(remaining, self.rows_at_once)):
+                lines = [line for of_row in distributed.map_across_ranks(self._lines, batch) for line in of_row]
+                done += len(batch)
+                distributed.run_on_main(partial(write, lines, done))
+                bar.advance(len(batch))
+
+    def _check_rows(self) -> int:
+        """Return the number of rows, or raise one error that names all the bad ones."""
+        problems = []
+        count = 0
+        for index, row in enumerate(self.rows):
+            count += 1
+            if index % distributed.world_size() != distributed.rank():
+                continue
+            try:
+                prepared = self.rows.prepared(row)
+            except RowError as error:
+                problems.append((index, f"{row.place}: {error}"))
+                continue
+            if index < self.rows_at_once:
+                self._first_batch[index] = prepared
+        texts = [text for _, text in sorted(one for of_rank in distributed.gather(problems) for one in of_rank)]
+        if texts:
+            raise DataError(f"{len(texts):,} of {count:,} rows cannot be run:\n{bullets(texts)}")
+        if not count:
+            raise DataError(f"{self.job.source.file} has no rows. Add some.")
+        return count
+
+    def _lines(self, rows: Sequence[tuple[int, Row]]) -> list[list[str]]:
+        """Return the lines of each of these numbered rows."""
+        inputs = [self._prepared(index, row) for index, row in rows]
+        options = dict(self.options)
+        if self.seed is not None:
+            options["seed"] = [(*self.seed, index, sample) for index, _ in rows for sample in range(self.samples)]
+        repeated = [one for one in inputs for _ in range(self.samples)]
+        results = iter(self.pipe.forward(repeated, options) if rows else ())
+        marks = [{"sample": sample} if self.job.samples else {} for sample in range(1, self.samples + 1)]
+        return [[json_line({"input": row.fields, **mark, **next(results)}) for mark in marks] for _, row in rows]
+
+    def _prepared(self, index: int, row: Row) -> object:
+        if index in self._first_batch:
+            return self._first_batch.pop(index)
         try:
-            if row.problem:
-                raise RowError(row.problem)
-            fields = names.renamed(row.fields) if isinstance(row.fields, Mapping) else {"text": row.fields}
-            name = next((name for name in candidates if fields.get(name) is not None), None)
-            if name is None:
-                raise RowError(
-                    f"it has no field {column or ' or '.join(input_fields)}. Name the right one in --column."
-                )
-            if embeds:
-                pipeline_input = _embedding_input(fields, name)
-            else:
-                dialogue = read_prompt(fields, name)
-                if column is None:
-                    _require_whole_prompt(fields, dialogue, name)
-                pipeline_input = _generation_input(pipe, system_messages, dialogue, name)
-            yield row, pipe.preprocess(pipeline_input, pipe.defaults)
+            return self.rows.prepared(row)
         except RowError as error:
-            yield row, error
+            raise DataError(f"{row.place}: {error} The file has changed since it was checked.") from None
 
 
-def _rows_to_score(pipe: Pipeline, file: Path) -> Iterator[tuple[Row, object]]:
-    """Do the same for a reward model, which takes SFT's rows, or a reranker, which takes a query and documents."""
-    parser = RowParser("sft")
-    names = parser.names if isinstance(pipe, RewardPipeline) else FieldNames((*_QUERY_FIELDS, *_DOCUMENT_FIELDS), {})
-    for row in read_rows(file, "", names):
-        try:
-            if row.problem or not isinstance(row.fields, Mapping):
-                raise RowError(row.problem or "it should be an object with named fields.")
-            if isinstance(pipe, RewardPipeline):
-                if {"chosen", "rejected"} <= row.fields.keys():
-                    raise RowError("it is a pair. Give each answer a row of its own, with 'prompt' and 'completion'.")
-                answers: Any = parser(row.fields)
-                # A row of plain text has neither, and the pipeline then says what it needs.
-                one = {name: getattr(answers[0], name, None) for name in ("messages", "tools")}
-            else:
-                fields = names.renamed(row.fields)
-                query = fields.get(first_filled(fields, _QUERY_FIELDS) or "")
-                documents = fields.get(first_filled(fields, _DOCUMENT_FIELDS) or "")
-                if not (query and documents):
-                    raise RowError("it needs a 'query', and the list of 'documents' to score. Add or rename them.")
-                one = {"source_sentence": query, "sentences_to_compare": documents}
-            yield row, pipe.preprocess(one, pipe.defaults)
-        except RowError as error:
-            yield row, error
-
-
-def _embedding_input(fields: Mapping[str, Any], name: str) -> object:
-    if name in _QUERY_FIELDS:
-        return {"source_sentence": fields[name], "sentences_to_compare": fields.get("sentences_to_compare")}
-    return read_text(fields[name], name)
-
-
-def _require_whole_prompt(fields: Mapping[str, Any], dialogue: Dialogue, name: str) -> None:
-    if left_out := material_left_out(fields, dialogue):
-        raise RowError(
-            f"the model would not see its field '{left_out[0]}'. Put that text into '{name}' or 'context'. To answer "
-            f"without it, add --column {name}."
+def _is_same_job(saved: Mapping[str, Any], settings: Mapping[str, Any] | None, output: PartialOutput) -> bool:
+    """Return whether the saved rows are this job's. Those of another may only be replaced on request."""
+    if saved["settings"] is None:  # A job of one batch was killed while its output got its name.
+        changes = ["their settings, which are not known"]
+    else:
+        changes = [str(change) for change in differences(saved["settings"], settings)]
+    if changes and not output.may_overwrite:
+        raise UserError(
+            f"'{output.lines}' holds {saved['rows']:,} rows of a job that differs in:\n{bullets(changes)}\n"
+            "Change these back to go on, or start anew with --overwrite."
         )
+    return not changes
 
 
-def _generation_input(pipe: Pipeline, system_messages: list[Message], dialogue: Dialogue, name: str) -> object:
-    messages = dialogue.messages
-    if not any(message["content"].strip() for message in messages if message["role"] != "system"):
-        raise RowError(f"field '{name}' is empty. Fill it in or remove the row.")
-    if not isinstance(pipe, ChatPipeline):
-        if len(messages) > 1 and not dialogue.from_text:
-            raise RowError("it holds a chat, and the task is text-generation. Use a chat model, with --task chat.")
-        return "\n".join(message["content"] for message in messages)
-    if messages[0]["role"] != "system":  # A row's system message wins over --system.
-        messages = system_messages + messages
-    return {"messages": messages, "tools": dialogue.tools, "chat_template_kwargs": dialogue.template_options}
-
-
-def _json_line(row: Row, result: dict[str, Any]) -> str:
-    return json.dumps({"input": row.fields, **result}, ensure_ascii=False, default=_to_serializable)
-
-
-def _to_serializable(value: object) -> object:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+def _print_lines(lines: Sequence[str], rows: int) -> None:
+    print("".join(lines), end="", flush=True)

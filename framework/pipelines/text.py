@@ -27,10 +27,26 @@ from framework.ops import Tokens
 from framework.pipelines.base import PIPELINES, Pipeline, count_option
 
 # The pipeline applies these options itself, and passes the others on to transformers' `generate`.
-_PIPELINE_OPTIONS = "batch_size", "chat_template_kwargs", "use_template", "max_length", "max_new_tokens", "eos_token_id"
+_PIPELINE_OPTIONS = (
+    "batch_size",
+    "chat_template_kwargs",
+    "use_template",
+    "max_length",
+    "max_new_tokens",
+    "eos_token_id",
+    "seed",
+)
 # `generate` takes these beside the fields of its `GenerationConfig`.
 _GENERATE_ARGUMENTS = "streamer", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"
 _SAMPLING_OPTIONS = "temperature", "top_p", "top_k", "min_p"
+_SEVERAL_ANSWERS = "an input has one answer. For more, list it several times, or give espalier infer --samples."
+# The names that OpenAI's API and vLLM have for what is done otherwise here.
+_SERVERS_OPTIONS = {
+    "n": _SEVERAL_ANSWERS,
+    "max_tokens": "here it is called max_new_tokens.",
+    "max_completion_tokens": "here it is called max_new_tokens.",
+    "stop": "here it is called stop_strings.",
+}
 
 
 @PIPELINES.register_module("text-generation", PIPELINE)
@@ -135,6 +151,11 @@ class TextGenerationPipeline(Pipeline):
         answers = self._generate(prompts, options)
         return [self._decode(prompt, answer.tokens) for prompt, answer in zip(prompts, answers, strict=True)]
 
+    def draws_samples(self, options: Mapping[str, Any]) -> bool:
+        """Return whether these options and the model's own settings sample, and do not decode greedily."""
+        settings = self._generate_settings({name: value for name, value in options.items() if name != "tools"})
+        return bool(settings.get("do_sample", self.model.generation_config.do_sample))
+
     def _generate(self, prompts: Sequence[Tokens], options: Mapping[str, Any]) -> list[Answer]:
         extra_stop_tokens = options.get("eos_token_id")
         if not isinstance(extra_stop_tokens, list):
@@ -147,8 +168,9 @@ class TextGenerationPipeline(Pipeline):
         )
         batch_size = 1 if options.get("streamer") else count_option(options, "batch_size")
         free = self.runtime.free_memory() // (settings.get("num_beams") or 1)
+        seeds = _seeds(options.get("seed"), len(prompts))
         try:
-            return generator.answers(prompts, max_new_tokens, self.runtime.default_max_tokens, batch_size, free)
+            return generator.answers(prompts, max_new_tokens, self.runtime.default_max_tokens, batch_size, free, seeds)
         except (TypeError, ValueError) as error:
             raise UserError(f"cannot generate with these arguments: {first_line(error)}") from None
 
@@ -179,10 +201,12 @@ class TextGenerationPipeline(Pipeline):
         config_fields = [name for name in GenerationConfig().to_dict() if not name.startswith("_")]
         known = [*_PIPELINE_OPTIONS, *_GENERATE_ARGUMENTS, *config_fields]
         for name in options:
+            if name in _SERVERS_OPTIONS:
+                raise UserError(f"{name}: {_SERVERS_OPTIONS[name]}")
             if name not in known:
                 raise UserError(f"{name}: generation takes no such argument. {suggest(name, known)}")
         if options.get("num_return_sequences", 1) != 1 or options.get("return_dict_in_generate") is False:
-            raise UserError("num_return_sequences: an input has one answer, as text. For more, list it several times.")
+            raise UserError(f"num_return_sequences: {_SEVERAL_ANSWERS}")
         settings = {name: value for name, value in options.items() if name not in (*_PIPELINE_OPTIONS, "pad_token_id")}
         if settings.get("temperature") == 0:  # Inference servers take this to mean greedy decoding.
             del settings["temperature"]
@@ -192,6 +216,25 @@ class TextGenerationPipeline(Pipeline):
         if settings.get("stop_strings"):
             settings["tokenizer"] = self.tokenizer
         return settings
+
+
+def seed_parts(seed: object) -> tuple[int, ...]:
+    """Check a seed, which is a whole number or a tuple of them, and return its numbers."""
+    parts = seed if isinstance(seed, tuple) else (seed,)
+    if not parts or not all(type(part) is int and 0 <= part < 2**32 for part in parts):
+        raise UserError(f"seed: expected a whole number from 0 to {2**32 - 1}, got {seed!r:.80}.")
+    return parts
+
+
+def _seeds(seed: object, count: int) -> list[tuple[int, ...]] | None:
+    """Return the seed of each of `count` inputs, given one for the call or a list with one for each."""
+    if seed is None:
+        return None
+    if not isinstance(seed, list):
+        return [(*seed_parts(seed), index, 0) for index in range(count)]
+    if len(seed) != count:
+        raise UserError(f"seed: there are {len(seed):,} for {count:,} inputs. Give one for each, or a single number.")
+    return list(map(seed_parts, seed))
 
 
 class _PromptWithTools(NamedTuple):

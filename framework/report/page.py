@@ -12,6 +12,7 @@ import jinja2
 from framework import __version__
 from framework.core.log import before_and_after, format_metric
 from framework.report import charts
+from framework.report.confusion import confusions_of
 from framework.report.episodes import parts_of
 from framework.report.runs import Run
 from framework.report.samples import Samples
@@ -40,6 +41,7 @@ def render(runs: Sequence[Run], samples: Sequence[Samples]) -> str:
         samples=samples,
         overview=_side_by_side([_overview(run) for run in runs]),
         results={name: results[name] for name in sorted(results, key=_is_secondary)},
+        confusions=[confusions_of(run) for run in runs],
         chart_groups=_chart_groups(runs),
         settings=settings,
         differences={key: values for key, values in settings.items() if len(set(values)) > 1},

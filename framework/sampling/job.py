@@ -12,6 +12,7 @@ from framework.checkpoint import Checkpoint
 from framework.config import Config
 from framework.config.recipe import differences
 from framework.core import say, warn
+from framework.core.partial_output import PartialOutput, json_line
 from framework.core.progress import ProgressBar
 from framework.core.runtime import distributed
 from framework.core.runtime.device import seed_everything
@@ -23,7 +24,6 @@ from framework.sampling.attempt import Attempt
 from framework.sampling.chosen_model import choose_model
 from framework.sampling.chosen_rows import ChosenRows
 from framework.sampling.lines import Form, LineMaker
-from framework.sampling.output import PartialOutput
 from framework.sampling.passing import PassRule
 from framework.sampling.preparing import build_quiet_trainer, require_no_input
 from framework.sampling.tally import Tally, count
@@ -61,7 +61,7 @@ def sample(cfg: Config, job: Job) -> dict[str, object]:
     """Write the job's output, going on from a partial one, and return the summary. All ranks call it together."""
     distributed.join()
     checkpoint = choose_model(cfg, job.model, job.which)
-    output = PartialOutput(job.output, job.may_overwrite)
+    output = PartialOutput(job.output, job.may_overwrite, "sample")
     require_no_input(output, cfg, [job.config_file, job.replies])
     with ExitStack() as stack:
         saved = stack.enter_context(distributed.entered_on_main(output.claimed()))
@@ -120,7 +120,7 @@ class _Run:
                 groups = self.answerer(batch, self.rule, partial(count, self.tally.remarks))
                 lines = [line for row, group in zip(batch, groups, strict=True) for line in self._count(row, group)]
                 progress = self._progress(is_finished=self.tally.rows == len(rows))
-                distributed.run_on_main(partial(self.output.append, lines, progress))
+                distributed.run_on_main(partial(self.output.append, list(map(json_line, lines)), progress))
                 reward = self.tally.mean("reward")
                 bar.advance(len(batch), "" if reward is None else f"reward {reward:.3f}")
         distributed.run_on_main(self.output.finish)

@@ -7,10 +7,10 @@ from framework.config import Config
 from framework.config.plugins import import_plugins
 from framework.config.schema import Train
 from framework.core import ConfigError, UserError, say
+from framework.core.partial_output import PartialOutput
 from framework.objectives.grpo import GrpoObjective
 from framework.run.identity import nested_values
 from framework.run.overwriting import paths_read
-from framework.sampling.output import PartialOutput
 from framework.trainers import TRAINERS, EpochBasedTrainer, build_trainer
 
 _READING_KEYS = "model", "dataset", "preprocessor", "plugins", "train.rewards", "train.rollout", "train.resume_from"

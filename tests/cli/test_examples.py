@@ -20,11 +20,14 @@ NAMES = {path.name for path in CONFIGS.iterdir() if path.suffix in (".json", ".y
 @pytest.mark.parametrize("name", sorted(NAMES - {"agent.json"}))  # A random model never names a city.
 def test_an_example_lowers_its_held_out_loss(name, saved, encoder):
     Path("configs").symlink_to(CONFIGS)
-    model = (
-        write_gpt3("gpt3") if name.startswith("gpt3") else encoder() if name.startswith(("emb", "rerank")) else saved()
-    )
+    model = encoder() if name.startswith(("class", "emb", "rerank")) else saved()
+    if name == "gpt3.json":
+        model = write_gpt3("gpt3")
     overrides = [f"model.name_or_path={model}", "train.work_dir=run", "evaluation.at_start=true"]
-    if name == "embedding.json":  # A random model learns nothing about unseen texts from these few.
+    if name in (
+        "classification.json",
+        "embedding.json",
+    ):  # A random model learns nothing about unseen texts from these few.
         overrides += ["dataset.val_ratio=0", "dataset.val=configs/data/support_topics.csv"]
     if name == "reranker.json":
         overrides += ["dataset.val_ratio=0", "dataset.val=configs/data/support_mined.jsonl", "train.optimizer.lr=1e-3"]

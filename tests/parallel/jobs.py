@@ -87,6 +87,8 @@ RECIPES = {
     "reward": ("reward", "llama", {"train.loss.center_rewards_coefficient": 0.1, "train.max_epochs": 1}),
     "reward_lora": ("reward", "gemma2_bf16", {**_LORA, "train.max_epochs": 1}),
     "cross_encoder": ("reranker", "bert.pairs", {"train.loss.type": "listwise"}),
+    "classes": ("classification", "bert.pairs", {"train.max_epochs": 1}),
+    "classes_lora": ("classification", "llama", {**_LORA, "train.max_epochs": 1}),
     "yes_no": ("reranker", "qwen3.pairs", {}),
     "new_tokens": ("sft", "qwen3", {**_LORA, **_NEW_TOKENS}),
     "new_tokens_bf16_files": ("dpo", "gemma2_bf16", {**_LORA, **_NEW_TOKENS}),
@@ -203,6 +205,8 @@ def job(root, recipe, layout=None):
     kind, model, options = RECIPES[recipe]
     if kind in ("embedding", "dropout-checking", "reranker"):
         rows = sentences.triples(14, 2 if kind == "reranker" else None)
+    elif kind == "classification":
+        rows = sentences.labelled(14)
     elif kind == "nlp-gpt3":
         rows = [{"src_txt": "the an " * (1 + i % 4), "tgt_txt": "is the " * (1 + i % 3)} for i in range(14)]
     else:

@@ -1,4 +1,4 @@
-"""Distillation, reward models and rerankers give the single process's run."""
+"""Distillation, reward models, rerankers and classifiers give the single process's run."""
 
 import pytest
 
@@ -11,6 +11,8 @@ CASES = [
     *cases(["reward"], ["ddp", "fsdp", "sp", "pp", "cp"]),
     *cases(["reward_lora"], ["fsdp", "zero3_bare", "tp", "pp"]),
     *cases(["cross_encoder"], ["ddp", "fsdp", "zero3_bare"]),
+    *cases(["classes"], ["fsdp", "zero2"]),
+    *cases(["classes_lora"], ["ddp", "tp", "pp"]),
     *cases(["yes_no"], ["zero2", "tp"]),
 ]
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from selenium import webdriver
+from sklearn.metrics import confusion_matrix
 
 from framework import pipeline
 from framework.report import write_report
@@ -14,6 +15,7 @@ from framework.report.charts import BOTTOM, LEFT, MAX_POINTS, RIGHT, TOP, build_
 from framework.report.page import render
 from framework.report.runs import Run
 from framework.report.samples import Samples
+from tests.support import sentences
 from tests.support.runs import chats, logged, pairs, read_log
 
 MARKUP = "</pre><script>document.title='run'</script><img src=x onerror=\"document.title='run'\"><b>&amp;"
@@ -187,4 +189,19 @@ def test_whole_episodes_are_shown_as_text(browser, tmp_path):
     captions = texts(browser, ".episode figcaption")
     assert ["truncated" in caption for caption in captions] == [False, False, True, False, False]
     assert MARKUP in captions[0]
+    assert texts(browser, "script, img, b") == []
+
+
+@pytest.mark.slow
+def test_a_classifier_has_scikit_learns_confusion_matrix(make, encoder, espalier, browser):
+    rows = [row | {"label": row["label"].replace("plan", MARKUP)} for row in sentences.labelled(12)]
+    (trainer := make("classification", rows, {"model.name_or_path": encoder()}, eval_dataset=rows[:11])).train()
+    assert espalier("report", trainer.work_dir)[0] == 0
+    browser.get(Path(trainer.work_dir, "report.html").resolve().as_uri())
+    predicted = [result["labels"][0] for result in pipeline(model=trainer.folder.output)(rows[:11])]
+    names = [MARKUP, "north", "rest"]
+    expected = confusion_matrix([row["label"] for row in rows[:11]], predicted, labels=names)
+    assert table(browser, ".confusion") == {
+        name: [str(count or "") for count in counts] for name, counts in zip(names, expected, strict=True)
+    }
     assert texts(browser, "script, img, b") == []

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from framework import REWARDS
-from framework.sampling.output import PartialOutput
+from framework.core.partial_output import PartialOutput
 from tests.sampling.test_replies import END, ROWS
 from tests.support import online
 from tests.support.ranks import ROOT, free_port, rank_environment
@@ -156,5 +156,5 @@ def test_an_input_is_never_replaced(sample, name):
 
 
 def test_two_commands_do_not_write_one_output(sample):
-    with PartialOutput(Path("out.jsonl"), may_overwrite=False).claimed():
+    with PartialOutput(Path("out.jsonl"), may_overwrite=False, command="sample").claimed():
         assert "another process is writing" in sample(ROWS, status=2)

@@ -105,3 +105,11 @@ def scored(count, levels=4):
 
 def classed(count, classes=3):
     return [{"text": text, "label": f"class {index % classes}"} for index, text in enumerate(texts(count))]
+
+
+def labelled(count):
+    """Texts of three classes, each of which names its own."""
+    generator = random.Random(0)
+    names = ["north", "plan", "rest"] * count
+    texts = [" ".join([*generator.choices(WORDS[:3], k=1 + index % 5), names[index]]) for index in range(count)]
+    return [{"text": f"{index} {text}", "label": names[index]} for index, text in enumerate(texts)]

@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import Any
 
 from framework.cli.infer.streamer import Streamer
-from framework.core import UserError
+from framework.core import UserError, warn
 from framework.core.console import printable, say, say_error
 from framework.data.layouts.messages import Message
-from framework.pipelines import ChatPipeline, Pipeline, TextGenerationPipeline
+from framework.pipelines import ChatPipeline, Pipeline, TextClassificationPipeline, TextGenerationPipeline
 
 
 def converse(pipe: Pipeline, system_messages: list[Message], prompt: str | None) -> None:
@@ -19,6 +19,9 @@ def converse(pipe: Pipeline, system_messages: list[Message], prompt: str | None)
     if is_interactive:
         clear_hint = "/clear starts a new chat, and " if isinstance(pipe, ChatPipeline) else ""
         say(f"Type a text. {clear_hint}/exit or Ctrl-D leaves.")
+    for field, template in pipe.manifest.get("templates", {}).items():
+        if field in ("prompt", "text", "query", "instruction", "question"):
+            warn(f"in training, '{field}' was written as {template!r:.200}. Type it in that form, or use --input.")
     messages = system_messages
     texts = _read_lines(is_interactive) if prompt is None else [prompt]
     for text in texts:
@@ -51,11 +54,13 @@ def _read_lines(is_interactive: bool) -> Iterator[str]:
 
 
 def _answer(pipe: Pipeline, messages: list[Message], text: str) -> list[Message]:
-    """Print the answer to `text`, or its embedding, and return the chat's messages so far."""
+    """Print the answer to `text`, its classes or its embedding, and return the chat's messages so far."""
     if isinstance(pipe, ChatPipeline):
         return _chat(pipe, messages, text)
     if isinstance(pipe, TextGenerationPipeline):
         _generated(pipe, text, streamer=Streamer(pipe))
+    elif isinstance(pipe, TextClassificationPipeline):
+        print(printable(json.dumps(pipe(text), ensure_ascii=False)), flush=True)
     else:
         print(json.dumps(pipe(text)["text_embedding"][0].tolist()), flush=True)
     return messages

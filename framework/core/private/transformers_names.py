@@ -57,6 +57,10 @@ def default_generation_settings() -> dict[str, Any]:
     return GenerationConfig._get_default_generation_params()
 
 
+LOGITS_PROCESSORS = "_get_logits_processor"
+"""The method that gives `generate` all its logits processors, with those of sampling last."""
+
+
 def checkpointing_function(layer: nn.Module) -> Callable[..., Any] | None:
     """Return the function through which a layer recomputes its activations, if that has been turned on."""
     return getattr(layer, "_gradient_checkpointing_func", None)

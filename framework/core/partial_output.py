@@ -1,4 +1,4 @@
-"""The output of `espalier sample`, which grows under another name until it is whole, and can be continued."""
+"""A command's output, which grows under another name until it is whole, and can be continued."""
 
 import json
 import zlib
@@ -9,10 +9,9 @@ from typing import Any
 
 import filelock
 
-from framework.core import UserError
+from framework.core.errors import UserError
 from framework.core.files import read_json_file, sync, write_text, writing
 
-_MARK = "espalier_sample"
 _VERSION = 1
 _BLOCK_BYTES = 2**22
 _FIX = "Free some space, and run the same command to go on."
@@ -27,10 +26,12 @@ class PartialOutput:
     Args:
         path: The final name.
         may_overwrite: Whether files that are in the way may be replaced.
+        command: The command that writes it. No other goes on from its lines.
     """
 
-    def __init__(self, path: Path, may_overwrite: bool) -> None:
+    def __init__(self, path: Path, may_overwrite: bool, command: str) -> None:
         self.path = path
+        self._mark = f"espalier_{command}"
         self.may_overwrite = may_overwrite
         self.lines = path.with_name(f"{path.name}.partial")
         self._record = path.with_name(f".{path.name}.progress")
@@ -58,10 +59,9 @@ class PartialOutput:
         self._size = 0
         self._checksum = 0
 
-    def append(self, lines: Sequence[Mapping[str, object]], progress: Mapping[str, object]) -> None:
+    def append(self, lines: Sequence[str], progress: Mapping[str, object]) -> None:
         """Add lines, and once they are on the disk save the `progress` that they stand for."""
-        text = "".join(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines)
-        content = text.encode(errors="backslashreplace")
+        content = "".join(lines).encode(errors="backslashreplace")
         with writing(self.lines, _FIX):
             if not self._size:
                 self._save(None)
@@ -85,7 +85,7 @@ class PartialOutput:
             self._record.unlink()
 
     def _save(self, progress: Mapping[str, object] | None) -> None:
-        record = {_MARK: _VERSION, "size": self._size, "checksum": self._checksum, "progress": progress}
+        record = {self._mark: _VERSION, "size": self._size, "checksum": self._checksum, "progress": progress}
         write_text(self._record, json.dumps(record))
 
     def _saved_progress(self) -> dict[str, Any] | None:
@@ -112,9 +112,18 @@ class PartialOutput:
     def _read_record(self) -> dict[str, Any]:
         with suppress(UserError):
             record = read_json_file(self._record)
-            if isinstance(record, dict) and record.get(_MARK) == _VERSION:
+            if isinstance(record, dict) and record.get(self._mark) == _VERSION:
                 return record
         return {}
+
+
+def json_line(value: object) -> str:
+    """Return a line of JSON Lines. An array becomes a list, and any other value that JSON lacks becomes text."""
+    return json.dumps(value, ensure_ascii=False, default=_serializable) + "\n"
+
+
+def _serializable(value: object) -> object:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _in_the_way(path: Path) -> UserError:
