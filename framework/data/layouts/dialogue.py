@@ -23,6 +23,7 @@ class Dialogue:
             template.
         desirable: Whether the answer is a good one, in rows for KTO.
         needs_prompt: Whether it is a mistake if no message before the first answer holds any text.
+        is_running_text: Whether the answer goes on from the prompt in one plain text, which takes no chat template.
     """
 
     messages: list[Message]
@@ -32,6 +33,7 @@ class Dialogue:
     from_text: bool = False
     desirable: bool | None = None
     needs_prompt: bool = True
+    is_running_text: bool = False
 
     @property
     def trained_turns(self) -> list[int]:

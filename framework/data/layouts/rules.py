@@ -16,11 +16,18 @@ class FieldRules:
         is_strict: Whether such a field is used or refused if it bears on training. Otherwise it is only reported.
         ignored: The fields that are not read, and the keys inside them that may be left unread.
         named: The fields to which the config gives a column.
+        edition: The run's `dataset.rules`.
     """
 
     is_strict: bool = True
     ignored: tuple[str, ...] = ()
     named: tuple[str, ...] = ()
+    edition: int = 3
+
+    @property
+    def reads_native_forms(self) -> bool:
+        """Whether other tools' forms are read as their makers do. Earlier runs took them as text, or refused them."""
+        return self.edition > 2
 
     def ignoring(self, names: Iterable[str]) -> str:
         """Return the setting, as it is typed in a shell, that also ignores these fields."""
