@@ -94,7 +94,7 @@ class RunData(Generic[EncoderT]):
         self.encoder = build_encoder(on_day(tokenizer, day))
         if isinstance(self.encoder, Encoder):
             self.encoder.follow(cfg.preprocessor, self.is_strict)
-        parser = parser.under(self.is_strict, cfg.dataset.ignore_fields)
+        parser = parser.under(self.is_strict, cfg.dataset.ignore_fields, cfg.dataset.rules)
         max_length = cfg.preprocessor.max_length
         ceiling = None if self.is_strict else EARLIER_MAX_LENGTH
         self.max_length = model.default_max_length(tokenizer, ceiling) if max_length == "auto" else max_length

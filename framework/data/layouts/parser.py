@@ -26,6 +26,7 @@ _IMITATING_GROUPS = "sft", "gpt3"
 _MAX_NAMES_SHOWN = 20
 # Layouts under the other names that peers take for a field. They are too many to list, and too vague to try first.
 _FALLBACKS: dict[str, list["Layout"]] = {}
+_CONDITIONS: dict["Layout", Callable[[Fields], bool]] = {}  # A fallback is tried only on rows that meet its own.
 
 
 class Layout:
@@ -97,6 +98,7 @@ def register_built_in(
     last_resorts: Collection[str] = (),
     optional_fields: tuple[str, ...] = Layout.optional_fields,
     fallbacks: Mapping[str, Reader] | None = None,
+    conditions: Mapping[str, Callable[[Fields], bool]] | None = None,
 ) -> None:
     """Register a table of layouts, in the order in which they are tried.
 
@@ -107,11 +109,14 @@ def register_built_in(
         last_resorts: The names of the layouts that get `is_last_resort`.
         optional_fields: The optional fields of all these layouts.
         fallbacks: Further readers, for rows that no registered layout reads, or reads only in part.
+        conditions: For some of the fallbacks, by name, what says whether a row with its fields is of that layout.
     """
     for name, reader in readers.items():
         build = partial(_BuiltInLayout, name, reader, optional_fields, name in last_resorts)
         LAYOUTS.register_module(group, name, module_cls=build)
     _FALLBACKS[group] = [_BuiltInLayout(name, reader, (), False) for name, reader in (fallbacks or {}).items()]
+    for name, condition in (conditions or {}).items():
+        _CONDITIONS[next(one for one in _FALLBACKS[group] if "/".join(one.fields) == name)] = condition
 
 
 class ParsedRow(NamedTuple):
@@ -161,10 +166,10 @@ class RowParser:
         self._candidates = lru_cache(maxsize=1000)(self._layouts_within)
         self.rules = FieldRules(named=tuple(self.names.columns))
 
-    def under(self, is_strict: bool, ignored: Sequence[str]) -> Self:
+    def under(self, is_strict: bool, ignored: Sequence[str], edition: int = FieldRules.edition) -> Self:
         """Return a parser like this one, with these entries of its `FieldRules`."""
         parser = copy.copy(self)
-        parser.rules = replace(self.rules, is_strict=is_strict, ignored=tuple(ignored))
+        parser.rules = replace(self.rules, is_strict=is_strict, ignored=tuple(ignored), edition=edition)
         return parser
 
     @property
@@ -224,6 +229,7 @@ class RowParser:
 
     def _layout_of(self, fields: TrackedFields) -> Layout:
         registered, fallbacks = self._candidates(tuple(fields))
+        fallbacks = [one for one in fallbacks if one not in _CONDITIONS or _CONDITIONS[one](fields)]
         if len(registered) == 1 and not fallbacks:
             return registered[0]
         best = max(registered, key=lambda layout: _rank(layout, fields), default=None)
@@ -309,9 +315,10 @@ class RowParser:
         nearest = max(self.layouts, key=lambda layout: sum(name in fields for name in layout.fields))
         missing = [name for name in nearest.fields if name not in fields]
         if len(missing) < len(nearest.fields):
+            suited = "train.type" if self.names.setting == CONFIG_COLUMNS else "the command"
             return (
                 f"field '{missing[0]}' is missing (the row has: {present}). Add it, name the field that holds it in "
-                f"{self.names.setting.name}, or check that train.type suits this file. {self.advice_without_answer}"
+                f"{self.names.setting.name}, or check that {suited} suits this file. {self.advice_without_answer}"
             ).rstrip()
         known = "; ".join("/".join(layout.fields) for layout in self.layouts)
         return f"no layout has these fields: {present}. Map them with {self.names.setting.name} to one of: {known}."

@@ -351,7 +351,7 @@ class Encoder:
     def _skips_template(self, dialogue: Dialogue, question: int) -> bool:
         """Return whether the row is plain text that has been through the template already, or there is no template."""
         if self.tokenizer.chat_template:
-            return dialogue.from_text and self._is_rendered(dialogue, question)
+            return dialogue.is_running_text or (dialogue.from_text and self._is_rendered(dialogue, question))
         if not dialogue.from_text:
             raise RowError(
                 "the row holds messages, but the model has no chat template. Set preprocessor.chat_template."
