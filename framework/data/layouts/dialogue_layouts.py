@@ -1,7 +1,7 @@
 """The built-in layouts of rows for language models. The tables at the end list them."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from framework.data.layouts.content import is_part, read_text_parts
 from framework.data.layouts.dialogue import CHAT_FIELDS, Dialogue, Document
 from framework.data.layouts.messages import REASONING_KEYS, Message, continued, is_message, read_messages, says_the_same
 from framework.data.layouts.parser import Answers, Fields, register_built_in
+from framework.data.layouts.preferences import has_candidates, read_candidates, read_completions, shared_beginning
 from framework.data.layouts.rules import present_rules
 from framework.data.layouts.tools import read_tools, without_padding
 from framework.data.layouts.unread import is_repeated
@@ -28,6 +29,7 @@ from framework.data.layouts.values import (
     read_truth,
 )
 from framework.data.layouts.verbatim_layouts import PACKING_FIELDS, VERBATIM_FIELDS, read_segments, read_token_ids
+from framework.data.layouts.written_calls import are_calls, with_real_calls
 
 # The fields that may hold the prompt of a row given for inference, in order of preference.
 PROMPT_FIELDS = *CHAT_FIELDS, "prompt", "instruction", "query", "src_txt", "text", "question"
@@ -181,6 +183,10 @@ def _read_answer(value: object, name: str, prompt: Dialogue, prompt_is_messages:
         fits = prompt_is_messages or messages[0]["role"] == "assistant" or prompt.messages[-1] in messages
         if fits or not isinstance(value, str):
             return messages
+    if are_calls(value, prompt.tools):
+        return read_messages({"role": "tool_call", "content": value}, name)
+    if name == "answers" and prompt.tools and value == "[]" and present_rules().reads_native_forms:
+        raise RowError(f"field '{name}' lists no call. Put there what the model should say instead, or remove the row.")
     return _read_plain(value, name, "assistant")
 
 
@@ -190,6 +196,7 @@ def read_prompt(row: Fields, name: str) -> Dialogue:
         dialogue = _build_dialogue(row, read_messages(row[name], name))
     else:
         dialogue, _ = _read_prompt_field(row, name)
+    dialogue = with_real_calls(dialogue, is_imitated=False)
     questions = [index for index, message in enumerate(dialogue.messages) if message["role"] != "assistant"]
     if not questions:
         raise RowError(f"field '{name}' holds only answers. Add a question.")
@@ -221,6 +228,8 @@ def _with_reasoning(row: Fields, dialogue: Dialogue) -> Dialogue:
 
 
 def _read_conversation(row: Fields, name: str) -> Answers:
+    if _is_bedrock_pair(row) or (name == "contents" and _is_gemini_pair(row)):
+        raise RowError("it has a preferred answer and another one, so this is a preference row. Use dpo-trainer.")
     dialogue = _build_dialogue(row, read_messages(row[name], name))
     last = dialogue.messages[-1]
     if last["role"] != "assistant" and peek(row, "chosen") is not None:
@@ -345,6 +354,47 @@ def _read_openai_pair(row: Fields, name: str, *answer_names: str) -> list[Dialog
     return _read_pair({**outer, inner: request["messages"], "tools": request.get("tools")}, inner, *answer_names)
 
 
+def _read_given_pair(row: Fields, prompt: list[Message], answers: Sequence[object], name: str) -> list[Dialogue]:
+    """Return the dialogues of a prompt and of the two messages that the field `name` has for it."""
+    dialogue = _build_dialogue(row, prompt)
+    if dialogue.messages[-1]["role"] == "assistant":
+        raise RowError(f"the prompt of '{name}' already ends with an answer. End it with the user's turn.")
+    return [_append_answer(dialogue, read_messages(answer, name), len(dialogue.messages)) for answer in answers]
+
+
+def _is_gemini_pair(row: Fields) -> bool:
+    return present_rules().reads_native_forms and is_filled(peek(row, "completions"))
+
+
+def _read_gemini_pair(row: Fields, prompt_name: str, name: str) -> list[Dialogue]:
+    prompt = read_messages(row[prompt_name], prompt_name)
+    return _read_given_pair(row, prompt, read_completions(row[name], name), f"{name}[].completion")
+
+
+def _is_bedrock_pair(row: Fields) -> bool:
+    return present_rules().reads_native_forms and has_candidates(peek(row, "messages"))
+
+
+def _read_bedrock_pair(row: Fields, name: str) -> list[Dialogue]:
+    prompt, answers = read_candidates(row[name], name)
+    return _read_given_pair(row, read_messages(prompt, name), answers, f"{name}[].candidates[]")
+
+
+def _read_unprompted_pair(row: Fields, *names: str) -> list[Dialogue]:
+    """Read two complete dialogues, or TRL's two texts whose shared beginning is the prompt."""
+    texts = [row[name] for name in names]
+    are_texts = all(
+        isinstance(text, str) and not _as_messages(text, name) and not _TRANSCRIPT_SPEAKER.match(text)
+        for text, name in zip(texts, names, strict=True)
+    )
+    prompt = shared_beginning(*texts) if are_texts and present_rules().reads_native_forms else ""
+    if not prompt.strip():
+        return _read_two_dialogues(row, *names)
+    question = {"role": "user", "content": prompt}
+    answers = [{"role": "assistant", "content": text.removeprefix(prompt)} for text in texts]
+    return [Dialogue([question, answer], 1, from_text=True, is_running_text=True) for answer in answers]
+
+
 def _read_labelled(reader: Callable[..., Answers], row: Fields, *names: str) -> Answers:
     """Read an SFT row for KTO. Its last field labels the last turn, and all earlier turns are the prompt."""
     *sft_names, label_name = names
@@ -370,6 +420,31 @@ def _kto_readers(
         f"{name}/{label}": partial(_read_labelled, reader) for name, reader in sft.items() for label in LABEL_FIELDS
     }
     return labelled | {name: partial(_read_pair_as_labelled, reader) for name, reader in dpo.items()}
+
+
+def _read_with_real_calls(reader: Callable[..., Answers], row: Fields, *names: str) -> Answers:
+    return [
+        with_real_calls(answer, index == 0 and answer.desirable is not False)
+        if isinstance(answer, Dialogue)
+        else answer
+        for index, answer in enumerate(reader(row, *names))
+    ]
+
+
+def _register(
+    group: str,
+    readers: Mapping[str, Callable[..., Answers]],
+    fallbacks: Mapping[str, Callable[..., Answers]],
+) -> None:
+    """Register a group's layouts, each of which then also reads the calls that are written as text."""
+    readers, fallbacks = (
+        {name: partial(_read_with_real_calls, reader) for name, reader in table.items()}
+        for table in (readers, fallbacks)
+    )
+    if group in ("dpo", "kto"):
+        register_built_in(group, readers, (), _PAIR_FIELDS, fallbacks, _PAIR_CONDITIONS)
+    else:
+        register_built_in(group, readers, _LAST_RESORTS, _SFT_FIELDS, fallbacks)
 
 
 # A layout's name is its fields, joined by slashes. Its reader is called with a row and the names of those fields.
@@ -398,7 +473,7 @@ _DPO_LAYOUTS: dict[str, Callable[..., list[Dialogue]]] = {
     "messages/rejected_response": _read_swift_pair,
     "messages/rejected_messages": _read_swift_pair,
     "messages/chosen/rejected": _read_pair,
-    "chosen/rejected": _read_two_dialogues,
+    "chosen/rejected": _read_unprompted_pair,
     "chosen_messages/rejected_messages": _read_two_dialogues,
     "conversation/rejected_response": _read_swift_pair,
 }
@@ -420,16 +495,18 @@ _ANSWER_NAMES = (
 _SFT_FALLBACKS = {
     f"{question}/{answer}": _read_prompt_and_answer for question in _QUESTION_NAMES for answer in _ANSWER_NAMES
 }
-_DPO_FALLBACKS = {f"{question}/chosen/rejected": _read_pair for question in _QUESTION_NAMES} | {
-    f"{name}/rejected_response": _read_pair for name in _SFT_FALLBACKS
+_DPO_FALLBACKS: dict[str, Callable[..., list[Dialogue]]] = {
+    **{f"{question}/chosen/rejected": _read_pair for question in _QUESTION_NAMES},
+    **{f"{name}/rejected_response": _read_pair for name in _SFT_FALLBACKS},
+    "contents/completions": _read_gemini_pair,
+    "messages": _read_bedrock_pair,
 }
+_PAIR_CONDITIONS = {"contents/completions": _is_gemini_pair, "messages": _is_bedrock_pair}
 
 _LAST_RESORTS = "text", "src_txt", "input_ids"
 _SFT_FIELDS = *CONTEXT_FIELDS, *VERBATIM_FIELDS, *PACKING_FIELDS, *LABEL_FIELDS
 _PAIR_FIELDS = *CONTEXT_FIELDS, "rejected_tools"
-register_built_in("sft", _SFT_LAYOUTS, _LAST_RESORTS, _SFT_FIELDS, _SFT_FALLBACKS)
-register_built_in("dpo", _DPO_LAYOUTS, (), _PAIR_FIELDS, _DPO_FALLBACKS)
-register_built_in(
-    "kto", _kto_readers(_SFT_DIALOGUES, _DPO_LAYOUTS), (), _PAIR_FIELDS, _kto_readers(_SFT_FALLBACKS, _DPO_FALLBACKS)
-)
-register_built_in("gpt3", _SFT_LAYOUTS | {"src_txt": _read_document}, _LAST_RESORTS, _SFT_FIELDS, _SFT_FALLBACKS)
+_register("sft", _SFT_LAYOUTS, _SFT_FALLBACKS)
+_register("dpo", _DPO_LAYOUTS, _DPO_FALLBACKS)
+_register("kto", _kto_readers(_SFT_DIALOGUES, _DPO_LAYOUTS), _kto_readers(_SFT_FALLBACKS, _DPO_FALLBACKS))
+_register("gpt3", _SFT_LAYOUTS | {"src_txt": _read_document}, _SFT_FALLBACKS)

@@ -43,6 +43,7 @@ _ROLES = {
 }
 _KINDS = "reasoning", "text", "call"
 _PLAIN_KEYS = {"role", "content"}
+_LABEL_KEYS = "name", "tool_call_id"
 _DETAIL_KEYS = "train_detail", "training_detail"
 _THOUGHT_BEFORE_CALL = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
 
@@ -141,6 +142,12 @@ def continued(start: Message, rest: Message) -> Message:
     return _message(_Turn("assistant", pieces))
 
 
+def with_pieces(answer: Message, pieces: Sequence[Piece]) -> Message:
+    """Return an assistant's message in which these pieces replace those that `pieces_of` gives."""
+    labels = {key: answer[key] for key in _LABEL_KEYS if key in answer}
+    return _message(_Turn("assistant", list(_spaced(pieces)), labels))
+
+
 def _is_plain_chat(value: object) -> TypeGuard[list[Message]]:
     if type(value) is not list or not value:
         return False
@@ -163,6 +170,8 @@ def _read_item(item: object, name: str) -> Iterator[_Turn]:
         raise RowError(f"field '{name}' is {kind_of(item)}. It should be an object with 'role' and 'content'.")
     if role_key := first_filled(item, ("role", "from")):
         yield from _read_message(item, name, role_key)
+    elif item.get("parts") and present_rules().reads_native_forms:  # Gemini takes one without a role for the user's.
+        yield from _read_message({**item, "role": "user"}, name, "role")
     elif item.get("type") == "function_call":  # This and the next two are items of OpenAI's Responses API.
         yield _Turn("assistant", [Piece("call", *call) for call in read_calls(item, name)])
     elif item.get("type") == "reasoning":
@@ -193,7 +202,7 @@ def _read_message(item: Mapping[str, Any], name: str, role_key: str) -> Iterator
     content_key = first_present(item, ("content", "value", "parts", "refusal")) or "content"
     content = item.get(content_key)
     content_name = f"{name}.{content_key}"
-    labels = {key: item[key] for key in ("name", "tool_call_id") if item.get(key)}
+    labels = {key: item[key] for key in _LABEL_KEYS if item.get(key)}
     used = [role_key, content_key, *labels, *WEIGHT_KEYS]
     if item.get("type") == "message":
         used.append("type")

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from framework.data.layouts.accounting import note_unused, remark
+from framework.data.layouts.rules import present_rules
+from framework.data.layouts.schemas import as_json_schema
 from framework.data.layouts.values import (
     WEIGHT_KEYS,
     RowError,
@@ -22,6 +24,7 @@ Call = dict[str, Any]
 _ARGUMENT_KEYS = "arguments", "args", "input", "parameters", "params"
 _ID_KEYS = "call_id", "id", "toolUseId", "tool_call_id"
 _SCHEMA_KEYS = "input_schema", "inputSchema", "parametersJsonSchema"
+_DESCRIBED = "parameters", "response"  # The keys of a function that hold a schema.
 _CALL_KEYS = frozenset(("type", "function", "name", *_ID_KEYS, *WEIGHT_KEYS))
 
 
@@ -52,7 +55,10 @@ def _descriptions(tool: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
 def _function(function: object) -> object:
     if not isinstance(function, Mapping):
         return function
-    if schema_key := first_filled(function, _SCHEMA_KEYS):
+    is_converted = present_rules().reads_native_forms
+    if schema_key := first_filled(
+        function, (*_SCHEMA_KEYS, "parameters_json_schema") if is_converted else _SCHEMA_KEYS
+    ):
         function = {"parameters" if key == schema_key else key: value for key, value in function.items()}
         if isinstance(function["parameters"], Mapping) and list(function["parameters"]) == ["json"]:
             function["parameters"] = function["parameters"]["json"]
@@ -60,6 +66,8 @@ def _function(function: object) -> object:
     if properties is not None and None in properties.values():  # A table has padded it with the other tools'.
         declared = {key: value for key, value in properties.items() if value is not None}
         function = {**function, "parameters": {**function["parameters"], "properties": declared}}
+    if is_converted:
+        function = {key: as_json_schema(value) if key in _DESCRIBED else value for key, value in function.items()}
     return function
 
 
