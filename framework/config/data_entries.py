@@ -8,6 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Literal
 
+from framework.config.beir_folder import BeirFiles, beir_files, is_beir_folder
 from framework.config.checker import Checker, Count, Name, Positive
 from framework.core import DataError, suggest
 from framework.core.files import COMPRESSION_SUFFIXES, read_json_file
@@ -27,7 +28,7 @@ class DataEntry:
     """One item of `dataset.train` or of a validation set. A bare name stands for `name_or_path`."""
 
     name_or_path: Name
-    """A file, a glob pattern, a folder that `save_to_disk` wrote, or the id of a data set on a hub."""
+    """A file, a glob pattern, a folder in BEIR's form or from `save_to_disk`, or the id of a data set on a hub."""
     weight: Positive = 1.0
     """How many times each of its rows is seen in an epoch."""
     max_rows: Count | None = None
@@ -41,7 +42,7 @@ class DataEntry:
     subset: Name | None = None
     """The subset of a hub's data set."""
     split: Name | None = None
-    """The split of a hub's or a saved data set. Training defaults to `train`, and a validation set must name one."""
+    """The split of a hub's data set or of a folder. Training defaults to `train`, and a validation set must name one."""
     revision: Name | None = None
     """The branch, tag or commit of a hub's data set."""
     hub: Hub = "auto"
@@ -53,7 +54,7 @@ class DataEntry:
 
         An id has one slash and no data file's extension, and its first part is not a local folder.
         """
-        if _is_saved_dataset(Path(self.name_or_path).expanduser()):
+        if self.is_beir or _is_saved_dataset(Path(self.name_or_path).expanduser()):
             return False
         if self.subset or self.split or self.revision or self.hub != "auto":
             return True
@@ -61,15 +62,29 @@ class DataEntry:
         looks_like_id = bool(_HUB_ID.fullmatch(self.name_or_path)) and path.suffix.lower() not in SUFFIXES
         return looks_like_id and not path.parent.exists()
 
+    @property
+    def is_beir(self) -> bool:
+        """Whether the entry names a folder with BEIR's corpus, queries and judgments."""
+        return is_beir_folder(Path(self.name_or_path).expanduser())
+
+    def beir_files(self, key: str) -> BeirFiles:
+        """Return the files of an entry that `is_beir`. `key` is the config key of its data set."""
+        return beir_files(Path(self.name_or_path).expanduser(), self._split_for(key))
+
+    def _split_for(self, key: str) -> str | None:
+        return self.split or ("train" if key == "dataset.train" else None)
+
     def files(self, key: str) -> list[Path]:
         """Return the files of an entry that is not on a hub. `key` is the config key of its data set."""
         path = Path(self.name_or_path).expanduser()
+        if self.is_beir:
+            return list(self.beir_files(key))
         if not (path / _SAVED_SPLITS).is_file():
             if self.split:
                 raise DataError(f"'{self.name_or_path}' holds one split only. Remove 'split' from its entry.")
             return find_files(self.name_or_path)
         splits = read_json_file(path / _SAVED_SPLITS)["splits"]
-        split = self.split or ("train" if key == "dataset.train" else None)
+        split = self._split_for(key)
         if split is None or split not in splits:
             raise DataError(
                 f"'{self.name_or_path}' has the splits {', '.join(splits)}. Name one in its entry's 'split'."

@@ -221,7 +221,7 @@ class RunData(Generic[EncoderT]):
             try:
                 tokenized = tokenize_sources(
                     key,
-                    sources_of(rows, key, self.cfg.dataset.encoding),
+                    sources_of(rows, key, self.cfg.dataset.encoding, self.cfg.dataset.rules, parser.field_names),
                     parser,
                     self.encoder,
                     self.max_length,

@@ -15,6 +15,11 @@ def split_texts(examples: Sequence[Example]) -> list[Example]:
     return [Example(example.row, example.place, [answer]) for example in examples for answer in example.answers]
 
 
+def is_of_corpus(examples: Rows) -> np.ndarray:
+    """Return a mask of shape [rows] for the documents of a corpus, which are the single texts without a class."""
+    return (examples.column("answers") == 1) & (examples.column("category") == 0)
+
+
 def classmates(classes: np.ndarray, is_lone: np.ndarray, seed: int, epoch: int) -> np.ndarray:
     """Draw for each single text a partner of the same class. Each text is a partner exactly once.
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from framework.core.secret import hidden_arguments
 
 _PROJECT = "espalier"
+_EXPERIMENT_ID = "MLFLOW_EXPERIMENT_ID"  # `mlflow.set_experiment` sets it too.
 _MOST_MLFLOW_PARAMETERS = 100
 _LONGEST_MLFLOW_VALUE = 500
 
@@ -25,9 +26,13 @@ class TrackedRun:
         folder: The work folder, whose name becomes the run's.
         config: The run's config, with its secrets hidden.
         run_id: The `id` of the run to continue, or None for a new one.
+
+    Attributes:
+        takes_steps_again: Whether the tracker accepts a value for a step that it has had one for.
     """
 
     id: str
+    takes_steps_again = True
 
     def __init__(self, folder: Path, config: Mapping[str, object], run_id: str | None) -> None: ...
 
@@ -65,27 +70,71 @@ class WandbRun(TrackedRun):
 
 
 class MlflowRun(TrackedRun):
+    """Starts runs as `mlflow.start_run` does, so MLflow itself follows its variables and `mlflow.set_experiment`.
+
+    A run that the user names or has started is used itself. Parameters cannot change, so if another trainer has used
+    it already, this one gets a run nested in it.
+    """
+
     def __init__(self, folder: Path, config: Mapping[str, object], run_id: str | None) -> None:
         import mlflow
-        from mlflow.entities import Param
 
         self.client = mlflow.MlflowClient()
+        self.started: list[str] = []  # The runs to end, the outermost first.
+        parameters = {_mlflow_key(key): str(value)[:_LONGEST_MLFLOW_VALUE] for key, value in _flat(config)}
+        try:
+            self.id = self._choose_run(folder.name, parameters, run_id)
+            if self.id != run_id:
+                self._log_parameters(parameters)
+        except BaseException:
+            self.finish(has_failed=True)  # The next trainer would take a run that is left active for the user's.
+            raise
+
+    def _choose_run(self, name: str, parameters: Mapping[str, str], run_id: str | None) -> str:
+        import mlflow
+
+        if mlflow.active_run() is None and os.environ.get("MLFLOW_RUN_ID"):
+            self._start()
         active = mlflow.active_run()
-        self.is_own = active is None
-        if active is not None:
-            self.id = active.info.run_id
-        elif run_id is not None:
-            self.id = run_id
-            self.client.update_run(run_id, status="RUNNING")
-        else:
-            name = os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
-            experiment = self.client.get_experiment_by_name(name)
-            experiment_id = experiment.experiment_id if experiment else self.client.create_experiment(name)
-            self.id = self.client.create_run(experiment_id, run_name=folder.name).info.run_id
-        if self.id != run_id:  # MLflow lets no parameter of a continued run change.
-            parameters = [Param(_mlflow_key(key), str(value)[:_LONGEST_MLFLOW_VALUE]) for key, value in _flat(config)]
-            for start in range(0, len(parameters), _MOST_MLFLOW_PARAMETERS):
-                self.client.log_batch(self.id, params=parameters[start : start + _MOST_MLFLOW_PARAMETERS])
+        if active is None:
+            if run_id is not None and self._can_continue(run_id):
+                return self._start(run_id=run_id)
+            return self._start(run_name=name, experiment_id=self._default_experiment())
+        given = active.info.run_id
+        if run_id == given:
+            return given
+        if run_id is not None and self.client.get_run(run_id).data.tags.get("mlflow.parentRunId") == given:
+            return self._start(run_id=run_id)
+        logged = self.client.get_run(given).data.params
+        if "train.type" in logged or any(logged.get(key, value) != value for key, value in parameters.items()):
+            return self._start(run_name=name, experiment_id=active.info.experiment_id)
+        return given
+
+    def _start(self, run_id: str | None = None, run_name: str | None = None, experiment_id: str | None = None) -> str:
+        import mlflow
+
+        run = mlflow.start_run(run_id, experiment_id, run_name, nested=mlflow.active_run() is not None)
+        self.started.append(run.info.run_id)
+        return self.started[-1]
+
+    def _can_continue(self, run_id: str) -> bool:
+        """Return whether the run is not deleted, and in the experiment whose id is set, if one is."""
+        info = self.client.get_run(run_id).info
+        return info.lifecycle_stage == "active" and os.environ.get(_EXPERIMENT_ID) in (None, "", info.experiment_id)
+
+    def _default_experiment(self) -> str | None:
+        """Return the id of the project's experiment, or None if the user has chosen one."""
+        if os.environ.get(_EXPERIMENT_ID) or os.environ.get("MLFLOW_EXPERIMENT_NAME"):
+            return None
+        experiment = self.client.get_experiment_by_name(_PROJECT)
+        return experiment.experiment_id if experiment else self.client.create_experiment(_PROJECT)
+
+    def _log_parameters(self, parameters: Mapping[str, str]) -> None:
+        from mlflow.entities import Param
+
+        entries = [Param(key, value) for key, value in parameters.items()]
+        for start in range(0, len(entries), _MOST_MLFLOW_PARAMETERS):
+            self.client.log_batch(self.id, params=entries[start : start + _MOST_MLFLOW_PARAMETERS])
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         from mlflow.entities import Metric
@@ -94,11 +143,21 @@ class MlflowRun(TrackedRun):
         self.client.log_batch(self.id, [Metric(_mlflow_key(key), value, now, step) for key, value in metrics.items()])
 
     def finish(self, has_failed: bool) -> None:
-        if self.is_own:
-            self.client.set_terminated(self.id, "FAILED" if has_failed else "FINISHED")
+        import mlflow
+
+        status = "FAILED" if has_failed else "FINISHED"
+        while self.started:
+            run_id = self.started.pop()
+            active = mlflow.active_run()
+            if active is not None and active.info.run_id == run_id:
+                mlflow.end_run(status)
+            else:
+                self.client.set_terminated(run_id, status)
 
 
 class SwanlabRun(TrackedRun):
+    takes_steps_again = False
+
     def __init__(self, folder: Path, config: Mapping[str, object], run_id: str | None) -> None:
         import swanlab
 

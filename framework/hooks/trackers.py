@@ -1,7 +1,8 @@
 """The hook that reports a run to an experiment tracker."""
 
 import json
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -22,6 +23,15 @@ def check_trackers(checker: Checker, names: str | Sequence[str]) -> None:
     for name in split_commas(names):
         if find_spec(name) is None:
             checker.add("train.logging.report_to", missing_extra(name, name))
+
+
+def _read_records(trainer: Trainer) -> dict[str, Any]:
+    path = trainer.folder.path / TRACKED_RUNS
+    return read_json_file(path) if path.exists() else {}
+
+
+def _add_records(trainer: Trainer, records: Mapping[str, object]) -> None:
+    write_text(trainer.folder.path / TRACKED_RUNS, json.dumps({**_read_records(trainer), **records}) + "\n")
 
 
 @dataclass(eq=False)
@@ -54,19 +64,31 @@ class TrackerHook(Hook):
         self._guarded(partial(self._copy, trainer))
 
     def _open(self, trainer: Trainer) -> None:
-        path = trainer.folder.path / TRACKED_RUNS
-        ids = read_json_file(path) if path.exists() else {}
-        run_id = ids.get(self.name) if trainer.step else None
-        self.run = CLIENTS[self.name](trainer.folder.path.resolve(), trainer.cfg.to_dict(), run_id)
+        client = CLIENTS[self.name]
+        records = _read_records(trainer)
+        run_id = records.get(self.name) if trainer.step else None
+        # Such a tracker would keep the values of steps that the log has lost, so a new run there gets the whole log.
+        if not client.takes_steps_again and records.get(self._step_key, math.inf) > trainer.step:
+            run_id = None
+        self.run = client(trainer.folder.path.resolve(), trainer.cfg.to_dict(), run_id)
         if self.run.id != run_id:
             self.offset = 0
-        write_text(path, json.dumps({**ids, self.name: self.run.id}) + "\n")
+        sent = {} if client.takes_steps_again else {self._step_key: trainer.step}
+        _add_records(trainer, {self.name: self.run.id, **sent})
+
+    @property
+    def _step_key(self) -> str:
+        """The name under which the latest step is recorded that the tracker may have got."""
+        return f"{self.name}_step"
 
     def _copy(self, trainer: Trainer) -> None:
         assert self.run is not None
-        for line in read_log(trainer.log.path, self.offset):
-            if curve := CURVES.get(line["mode"]):
-                self.run.log(line["step"], {f"{curve}/{name}": value for name, value in metrics_of(line).items()})
+        lines = [line for line in read_log(trainer.log.path, self.offset) if line["mode"] in CURVES]
+        if lines and not self.run.takes_steps_again:
+            _add_records(trainer, {self._step_key: lines[-1]["step"]})
+        for line in lines:
+            curve = CURVES[line["mode"]]
+            self.run.log(line["step"], {f"{curve}/{name}": value for name, value in metrics_of(line).items()})
         self.offset = trainer.log.size
 
     def _close(self, trainer: Trainer, has_failed: bool) -> None:

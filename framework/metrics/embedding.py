@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from framework.config import Count
 from framework.core.contracts import checked_metrics
 from framework.data import Batch, Example, TextRelations
 from framework.metrics.base import METRICS, Metric
+from framework.metrics.corpus_search import CorpusSearch, Found
 from framework.ops import Vectors
 
 
@@ -110,7 +111,8 @@ class Retrieval(_EmbeddingMetric):
     """Reports recall, accuracy, MRR and nDCG for a search of the validation set's documents by cosine.
 
     Each distinct query searches the distinct documents, leaving out its own text. The relevant documents are the
-    positives of all rows with the same query or class.
+    positives of all rows with the same query or class. In a set with a corpus of its own, as BEIR's folders have, the
+    queries search all of that, and a document's grade is its gain in nDCG.
 
     Args:
         k: The rank, or ranks, at which recall and accuracy are measured. MRR and nDCG use the largest.
@@ -121,30 +123,37 @@ class Retrieval(_EmbeddingMetric):
     def __init__(self, k: Count | list[Count] = [1, 5, 10]) -> None:  # noqa: B006
         super().__init__()
         self.depths = sorted(set(k if isinstance(k, list) else [k]))
+        self.searches: list[Mapping[str, Any]] = []
+        self.corpus: CorpusSearch | None = None
         if not self.depths:
             raise ValueError("k is empty. Give the ranks at which to measure, such as [1, 10].")
 
+    def add(self, outputs: Mapping[str, Any], inputs: Batch) -> None:
+        super().add(outputs, inputs)
+        self.searches += [example.extras["search"] for example in inputs.examples if "search" in example.extras]
+
+    def add_documents(self, embeddings: Tensor, ids: Sequence[str]) -> None:
+        """Search a part of the set's corpus, of shape (documents, width). All queries have been added by then."""
+        if self.corpus is None:
+            self.corpus = CorpusSearch(self._vectors().queries, self.searches, self.depths[-1])
+        self.corpus.add(embeddings, ids)
+
     def evaluate(self) -> dict[str, float]:
-        hits, num_relevant = self._search(self._vectors().cut(None))
+        found = self._search(self._vectors().cut(None)) if self.corpus is None else self.corpus.found()
+        hits = (found.gains > 0).double()
         ranks = torch.arange(1, hits.shape[1] + 1)
         discounts = 1 / (ranks + 1.0).log2()
-        ideal_dcg = ((ranks <= num_relevant[:, None]) * discounts).sum(1)
 
         per_query = {
-            **{f"recall@{k}": hits[:, :k].sum(1) / num_relevant for k in self.depths},
+            **{f"recall@{k}": hits[:, :k].sum(1) / found.relevant_counts for k in self.depths},
             **{f"accuracy@{k}": hits[:, :k].amax(1) for k in self.depths},
             f"mrr@{self.depths[-1]}": (hits / ranks).amax(1),
-            f"ndcg@{self.depths[-1]}": (hits * discounts).sum(1) / ideal_dcg,
+            f"ndcg@{self.depths[-1]}": (found.gains * discounts).sum(1) / (found.ideal_gains * discounts).sum(1),
         }
         return {name: float(values.mean()) for name, values in per_query.items()}
 
-    def _search(self, vectors: Vectors) -> tuple[Tensor, Tensor]:
-        """Rank the documents for each distinct query that has a relevant one.
-
-        Returns:
-            (queries, depth) 1 where the document at that rank is relevant and 0 elsewhere, and (queries,) the
-            number of relevant documents.
-        """
+    def _search(self, vectors: Vectors) -> Found:
+        """Rank the rows' own documents for each distinct query that has a relevant one."""
         relations = vectors.relations
         corpus = relations.first_of_each(relations.documents)
         documents = vectors.values[corpus]
@@ -160,7 +169,8 @@ class Retrieval(_EmbeddingMetric):
         distinct_rows = relations.owners[relations.first_of_each(relations.queries)]
         hits = torch.cat(chunk_hits)[distinct_rows].cpu().double()
         num_relevant = torch.cat(chunk_counts)[distinct_rows].cpu().double()
-        return hits[num_relevant > 0], num_relevant[num_relevant > 0]
+        counts = num_relevant[num_relevant > 0]
+        return Found(hits[num_relevant > 0], (torch.arange(depth) < counts[:, None]).double(), counts)
 
 
 class AtSizes(Metric):
@@ -188,9 +198,20 @@ class AtSizes(Metric):
                 outputs_at_size["embeddings"] = F.normalize(outputs["embeddings"][:, :size], dim=1)
             metric.add(outputs_at_size, inputs)
 
+    def add_documents(self, embeddings: Tensor, ids: Sequence[str]) -> None:
+        """Pass a part of a corpus on to the members, if they search one."""
+        for size, metric in self.members.items():
+            if isinstance(metric, Retrieval):
+                metric.add_documents(embeddings[:, :size], ids)
+
     def evaluate(self) -> dict[str, float]:
         results = {}
         for size, metric in self.members.items():
             for name, value in checked_metrics(metric.evaluate).items():
                 results[f"dim{size}/{name}" if size else name] = value
         return results
+
+
+def searches_corpus(metric: Metric) -> TypeGuard[Retrieval | AtSizes]:
+    """Return whether the metric takes the documents of a set's corpus."""
+    return isinstance(metric.members[None] if isinstance(metric, AtSizes) else metric, Retrieval)

@@ -287,6 +287,9 @@ class Objective:
         """Build one entry of `evaluation.metrics`."""
         return METRICS.build_from_cfg(section)
 
+    def complete_metrics(self, data: TokenizedSet, metrics: Sequence[Metric], engine: Engine) -> None:
+        """Give the metrics what they need besides the rows of this validation set, all of which they have had."""
+
     def has_loss(self, data: TokenizedSet) -> bool:
         """Return whether the loss can be computed on this validation set. That of sampled rows cannot."""
         return not self.samples_rows

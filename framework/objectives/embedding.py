@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,19 +11,26 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from framework.core import ConfigError, DataError, Model, Tokenizer, bullets, say, warn
+from framework.config import Checker
+from framework.config.data_entries import entries_of, is_entry
+from framework.config.sections import check_metrics
+from framework.core import ConfigError, DataError, Model, StepNotTaken, Tokenizer, UserError, bullets, say, warn
+from framework.core.progress import ProgressBar
+from framework.core.runtime.device import not_finite_error
 from framework.data import Batch, Example, RowFlag, Rows, TextEncoder, TextRelations, TokenizedSet
-from framework.data.text_pairs import pair_classmates, split_texts
+from framework.data.text_pairs import is_of_corpus, pair_classmates, split_texts
 from framework.engine import Engine, Workload
 from framework.hooks import Display
-from framework.losses import EmbeddingLoss, InfoNce, Totals
+from framework.losses import LOSSES, EmbeddingLoss, InfoNce, Totals
 from framework.metrics import METRICS, AtSizes, Metric
+from framework.metrics.embedding import searches_corpus
 from framework.models import Embedder, EmbeddingSource, ModelSource
 from framework.objectives.base import Defaults, Objective
 from framework.objectives.row_reader import TextsReader
 from framework.ops import Vectors
 
 _MAX_ROWS_SHOWN = 3
+DOCUMENTS_AT_ONCE = 1024
 
 
 class EmbeddingReader(TextsReader):
@@ -61,6 +69,14 @@ class EmbeddingObjective(Objective):
     criterion: EmbeddingLoss
     source: EmbeddingSource
 
+    @classmethod
+    def check_config(cls, checker: Checker, cfg: dict[str, Any]) -> None:
+        """Add `retrieval` to the default metrics if a validation set has a corpus to search."""
+        if cfg["evaluation"]["metrics"] is None and _names_a_corpus(cfg["dataset"]["val"]):
+            of_loss = getattr(LOSSES.get(str(cfg["train"]["loss"]["type"])), "default_metrics", None)
+            names = [*(cls.defaults.metrics if of_loss is None else of_loss), "retrieval"]
+            cfg["evaluation"]["metrics"] = check_metrics(checker, METRICS, names)
+
     def build_loss(self) -> EmbeddingLoss:
         """Build the loss, without the Matryoshka sizes that exceed the model's."""
         loss = super().build_loss()
@@ -76,7 +92,8 @@ class EmbeddingObjective(Objective):
         return loss
 
     def prepare_dataset(self, rows: Rows) -> Sequence[Example]:
-        return pair_classmates(rows, self.cfg.train.seed, 0)
+        """The documents of a corpus are no rows. They wait in `tokenized` for `complete_metrics`."""
+        return pair_classmates(rows.picked(np.flatnonzero(~is_of_corpus(rows))), self.cfg.train.seed, 0)
 
     def epoch_rows(self, epoch: int) -> Sequence[Example]:
         """A text that has only a class gets another text of that class as its positive in each epoch."""
@@ -90,7 +107,7 @@ class EmbeddingObjective(Objective):
         return replace(
             super().workload(),
             units=split_texts,
-            largest_unit=max(data.examples.largest("length") for data in self.data.sets),
+            largest_unit=max(data.examples.largest("length") for data in self.tokenized.sets),
             # These models are small and have no logits, and a step that fits one micro-batch saves a forward pass.
             ideal_tokens=4 * self.runtime.default_max_tokens,
         )
@@ -106,6 +123,26 @@ class EmbeddingObjective(Objective):
         output = engine.forward(batch.examples, engine.eval_max_tokens)
         return {"embeddings": output.values, **output.extras}
 
+    def complete_metrics(self, data: TokenizedSet, metrics: Sequence[Metric], engine: Engine) -> None:
+        """Embed the set's corpus, if it has one, for the metrics that search it."""
+        corpus = self._corpus_of(data)
+        searching = [metric for metric in metrics if searches_corpus(metric)]
+        if not (corpus and searching):
+            return
+        with ProgressBar("corpus", len(corpus)) as bar:
+            for start in range(0, len(corpus), DOCUMENTS_AT_ONCE):
+                documents = corpus[start : start + DOCUMENTS_AT_ONCE]
+                embeddings = self.eval_outputs(Batch(documents), engine)["embeddings"]
+                if not embeddings.isfinite().all():
+                    raise StepNotTaken(f"in evaluation, {not_finite_error(engine.runtime)}")
+                for metric in searching:
+                    metric.add_documents(embeddings, [document.extras["document_id"] for document in documents])
+                bar.advance(len(documents))
+
+    def _corpus_of(self, data: TokenizedSet) -> Rows:
+        rows = next((one.examples for one in self.tokenized.val.values() if one.name == data.name), Rows.of([]))
+        return rows.picked(np.flatnonzero(is_of_corpus(rows)))
+
     def build_metric(self, section: Mapping[str, Any]) -> Metric:
         """Build a metric that is also measured at each Matryoshka size."""
         sizes = [size for size in self.criterion.sizes if size < self.source.width]
@@ -117,6 +154,12 @@ class EmbeddingObjective(Objective):
 
     def check_validation_data(self, data: TokenizedSet, metrics: Sequence[Metric]) -> None:
         fix = "Pairs with a score take the metric paired; matching pairs and classes take infonce or retrieval."
+        if corpus := self._corpus_of(data):
+            if not any(map(searches_corpus, metrics)):
+                raise ConfigError(
+                    f"evaluation.metrics: none of them searches the corpus of {data.name}. Add retrieval."
+                )
+            say(f"{data.name}: {len(data.examples):,} queries search {len(corpus):,} documents")
         if not metrics and not self.has_loss(data):
             raise ConfigError(f"evaluation.metrics: neither these nor the loss suit the rows of {data.name}. {fix}")
         if len(metrics) < len(self.cfg.evaluation.metrics):
@@ -170,3 +213,12 @@ class EmbeddingObjective(Objective):
         reasons = (self.criterion.objection(texts, None if math.isnan(score) else score) for texts, score in shapes)
         messages = (f"{rows[index].place}: {reason}" for index, reason in enumerate(reasons) if reason)
         return list(itertools.islice(messages, _MAX_ROWS_SHOWN))
+
+
+def _names_a_corpus(val: object) -> bool:
+    """Return whether the config's `dataset.val` has a folder in BEIR's form."""
+    for given in val.values() if isinstance(val, Mapping) and not is_entry(val) else [val]:
+        with suppress(UserError):  # The check of the entries reports it.
+            if any(entry.is_beir for entry in entries_of(given, "dataset.val") or ()):
+                return True
+    return False

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from framework.core import Model, UserError, suggest
 from framework.data import Example, RowError, TextEncoder, read_text
+from framework.data.layouts.documents import is_document, read_document
 from framework.data.layouts.values import kind_of
 from framework.models import EmbeddingSource, PackedModel
 from framework.models.forward.heads.pooling import AFTER_POOLING
@@ -43,7 +44,8 @@ class SentenceEmbeddingPipeline(Pipeline):
         """Tokenize one input, putting the model's query or document prompt before each text.
 
         Args:
-            one: A text, or a mapping with `source_sentence` and optionally `sentences_to_compare`.
+            one: A text, a document as a mapping with `title` and `text`, or a mapping with `source_sentence` and
+                optionally `sentences_to_compare`.
             options: The call's options.
 
         Returns:
@@ -52,6 +54,8 @@ class SentenceEmbeddingPipeline(Pipeline):
         text_format = self.source.text_format
         if isinstance(one, str):
             return [self._example(one, "text", text_format.default_prompt)], 1
+        if isinstance(one, Mapping) and "source_sentence" not in one and "title" in one and is_document(one):
+            return self._field_examples({"text": one}, "text", text_format.document_prompt), 1
         if not isinstance(one, Mapping) or not one.get("source_sentence"):
             raise RowError(f'expected text or {{"source_sentence": [...]}}, got {kind_of(one)} without any.')
         queries = self._field_examples(one, "source_sentence", text_format.query_prompt)
@@ -108,7 +112,8 @@ class SentenceEmbeddingPipeline(Pipeline):
 
     def _example(self, text: object, name: str, prompt: str) -> Example:
         """Tokenize a text of the field `name`, truncated at the model's limit as sentence-transformers does."""
-        sequence = self.encoder.truncate(self.encoder.sequence(read_text(text, name), prompt), self.max_length)
+        whole = read_document(text, name) if is_document(text) else read_text(text, name)
+        sequence = self.encoder.truncate(self.encoder.sequence(whole, prompt), self.max_length)
         if sequence is None:
             raise RowError(f"the model's prompt leaves no room for a text within {self.max_length} tokens.")
         return Example(0, name, [[sequence]])

@@ -21,26 +21,45 @@ import torch
 from framework.core import DataError, TrainingError, bullets
 from framework.core.files import writing
 from framework.core.progress import ProgressBar
-from framework.data import Row, RowError, RowParser, Texts, read_rows, read_text
+from framework.data import Row, RowError, RowParser, Texts, read_rows
 from framework.data.layouts.accounting import accounting
-from framework.data.layouts.values import check_unicode, first_filled
-from framework.data.readers.row import ColumnsSetting, FieldNames
+from framework.data.layouts.documents import (
+    BODY_FIELDS,
+    TITLE,
+    JoinedText,
+    document_in,
+    read_document,
+    split_instruction,
+)
+from framework.data.layouts.values import MaskedRow, check_unicode, first_filled
+from framework.data.readers.beir import DOCUMENT, MATCHES, BeirSplit
+from framework.data.readers.row import ColumnsSetting, DataFile, FieldNames
 from framework.pipelines.embedding import SentenceEmbeddingPipeline
 
 TEXTS_AT_ONCE = 512
 VECTORS_AT_ONCE = 16384
 _COLUMNS_OPTION = ColumnsSetting("--columns", "{name} '{value}'")
 _CORPUS_COLUMNS_OPTION = _COLUMNS_OPTION._replace(name="--corpus-columns")
+_AS_MESSAGES = "\0messages"  # The key under which a waiting row has its query with an instruction.
 Columns = Mapping[str, str | int] | None
-_CORPUS_FIELDS = "text", "document", "passage", "content", "contents"
-_OTHER_CORPUS_FIELDS = "id", "_id", "docid", "title", "url"  # They only help to find a header.
+_VAGUE_CORPUS_FIELDS = "id", "_id", "docid", "url", TITLE, "body"  # One of them alone does not make a line a header.
 # A document's `id` is one more than the index of its vector. An `owner` is a query or a class, and `known` holds the
 # indices of the documents that answer it. `members` lists the queries of each class, which may be documents too.
+# `bodies` has the text without its title of each document that has one, since a row may give it either way.
 _TABLES = """
     CREATE TABLE documents (id INTEGER PRIMARY KEY, key TEXT UNIQUE, text TEXT);
     CREATE TABLE known (owner TEXT, document INTEGER, PRIMARY KEY (owner, document)) WITHOUT ROWID;
     CREATE TABLE members (owner TEXT, key TEXT);
+    CREATE TABLE bodies (key TEXT, document INTEGER, PRIMARY KEY (key, document)) WITHOUT ROWID;
+    CREATE INDEX bodies_of_documents ON bodies (document);
     CREATE TABLE rows (line TEXT);
+"""
+# What answers an owner without its title does so with any title, and the other way round.
+_KNOW_OTHER_FORMS = """
+    INSERT OR IGNORE INTO known SELECT owner, id - 1 FROM members JOIN documents USING (key);
+    INSERT OR IGNORE INTO known SELECT owner, id - 1 FROM known JOIN bodies USING (document) JOIN documents USING (key);
+    INSERT OR IGNORE INTO known
+        SELECT owner, bodies.document FROM known JOIN documents ON id = known.document + 1 JOIN bodies USING (key);
 """
 
 
@@ -79,7 +98,8 @@ class Miner:
     It reads and checks all rows when it is built, before any model is needed. Close it to free its files.
 
     Args:
-        rows: A file of rows to embed: queries with positives, or texts with classes.
+        rows: A file of rows to embed: queries with positives, or texts with classes. A split in BEIR's form brings
+            its corpus along.
         corpus: A file of further documents, if any. The rows' own positives and negatives are always candidates.
         columns: Maps a field to the name, or the column number from 0, that it has in `rows`.
         corpus_columns: The same for the corpus.
@@ -87,33 +107,43 @@ class Miner:
     Attributes:
         short_rows: How many of the rows that have been mined got too few negatives.
         lone_texts: How many of them are the only text of their class, and so are their own positive.
+        unmatched_queries: How many queries of a split in BEIR's form have no positive, and are left out.
     """
 
     @_temporary_files()
     def __init__(
-        self, rows: Path, corpus: Path | None = None, columns: Columns = None, corpus_columns: Columns = None
+        self,
+        rows: DataFile | BeirSplit,
+        corpus: DataFile | None = None,
+        columns: Columns = None,
+        corpus_columns: Columns = None,
     ) -> None:
         self.short_rows = 0
         self.lone_texts = 0
+        self.unmatched_queries = 0
         self.db = sqlite3.connect("")  # SQLite takes an empty name to mean a temporary file.
         self.db.executescript(_TABLES)
         # Fields that are not read are passed on, and training accounts for them.
         parser = RowParser("embedding", columns, columns_setting=_COLUMNS_OPTION).under(is_strict=False, ignored=())
-        _read_all(read_rows(rows, "", parser.names), lambda fields: self._add_row(parser, fields))
+        if isinstance(rows, BeirSplit):
+            _read_all(rows.rows(True, parser.names), lambda fields: self._add_row(parser, fields))
+            _read_all(rows.corpus_rows(parser.names), self._add_from_beir)
+        else:
+            _read_all(_rows_with_columns(rows, parser.names), lambda fields: self._add_row(parser, fields))
         if corpus is not None:
             names = FieldNames(
-                (*_CORPUS_FIELDS, *_OTHER_CORPUS_FIELDS),
+                (*BODY_FIELDS, *_VAGUE_CORPUS_FIELDS),
                 corpus_columns or {},
-                vague=_OTHER_CORPUS_FIELDS,
+                vague=_VAGUE_CORPUS_FIELDS,
                 prefers_prose=True,
                 setting=_CORPUS_COLUMNS_OPTION,
             )
-            _read_all(read_rows(corpus, "", names), lambda fields: self._add_document(_corpus_text(fields, names)))
-        self.db.execute("INSERT OR IGNORE INTO known SELECT owner, id - 1 FROM members JOIN documents USING (key)")
+            _read_all(_rows_with_columns(corpus, names), lambda fields: self._add_document(_corpus_text(fields, names)))
+        self.db.executescript(_KNOW_OTHER_FORMS)
         self.row_count = self._one("SELECT count(*) FROM rows")
         self.corpus_size = self._one("SELECT count(*) FROM documents")
         if not self.row_count:
-            raise DataError(f"{rows} has no rows. Add some.")
+            raise DataError("--input has no rows. Add some.")
 
     def close(self) -> None:
         self.db.close()
@@ -147,14 +177,21 @@ class Miner:
 
     def _line(self, row: dict[str, Any], negatives: Sequence[int]) -> str:
         row["negatives"] += map(self._text, negatives)
+        row["query"] = row.pop(_AS_MESSAGES, row["query"])
         if len(row["positive"]) == 1:
             row["positive"] = row["positive"][0]
         # A lone surrogate in a field that is only passed on is written as the escape that it was read from.
         return json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace").decode() + "\n"
 
     def _add_row(self, parser: RowParser, fields: object) -> None:
-        with accounting() as account:
-            texts = parser.parse(fields).answers
+        try:
+            with accounting() as account:
+                texts = parser.parse(fields).answers
+        except MaskedRow:
+            if not isinstance(fields, Mapping) or MATCHES not in fields:
+                raise
+            self.unmatched_queries += 1
+            return
         assert isinstance(texts, Texts)
         assert isinstance(fields, Mapping)
         if texts.score not in (None, 1):
@@ -166,6 +203,9 @@ class Miner:
             self._add_document(text)
         row = {key.path: fields[key.path] for key in account.unused if key.path in fields}
         row |= {"query": query, "positive": positives, "negatives": documents[1:]}
+        instruction, bare_query = split_instruction(query)
+        if instruction:  # A reranker puts the two in different places.
+            row[_AS_MESSAGES] = [{"role": "system", "content": instruction}, {"role": "user", "content": bare_query}]
         owners = [f"query {_key(query)}"]
         if texts.category is not None:
             row |= {"category": texts.category, "match_class": texts.category}
@@ -177,8 +217,19 @@ class Miner:
 
     def _add_document(self, text: str) -> int:
         check_unicode(text)
-        self.db.execute("INSERT OR IGNORE INTO documents (key, text) VALUES (?, ?)", (_key(text), text))
-        return self._index(text)
+        self.db.execute("INSERT OR IGNORE INTO documents (key, text) VALUES (?, ?)", (_key(text), str(text)))
+        index = self._index(text)
+        if isinstance(text, JoinedText) and text.body.strip():
+            title = text.removesuffix(text.body.rstrip()).strip()
+            forms = [text.body, *(f"{title}{mark} {text.body}" for mark in (".", ":", " -"))]
+            self.db.executemany("INSERT OR IGNORE INTO bodies VALUES (?, ?)", [(_key(form), index) for form in forms])
+        return index
+
+    def _add_from_beir(self, fields: object) -> None:
+        assert isinstance(fields, Mapping)
+        text = read_document(fields[DOCUMENT]["document"], "document")
+        if text.strip():
+            self._add_document(text)
 
     def _with_positive(self, row: dict[str, Any]) -> dict[str, Any]:
         """Return the row with a positive. A text that has only a class gets the next text of that class."""
@@ -202,7 +253,7 @@ class Miner:
         """
         scores = queries.new_empty(len(rows), 0)
         ids = torch.empty(len(rows), 0, dtype=torch.int64)
-        own = [set(map(self._index, [row["query"], *row["negatives"]])) - {None} for row in rows]
+        own = [{one for text in (row["query"], *row["negatives"]) for one in self._forms_of(text)} for row in rows]
         rows_of_owners = defaultdict(list)
         for index, row in enumerate(rows):
             rows_of_owners[f"query {_key(row['query'])}"].append(index)
@@ -236,6 +287,11 @@ class Miner:
         """Return the index of a document's vector, or None if the corpus lacks it."""
         return self._one("SELECT max(id) - 1 FROM documents WHERE key = ?", _key(text))
 
+    def _forms_of(self, text: str) -> list[int]:
+        """Return the indices of the documents that are this text, with or without a title."""
+        query = "SELECT id - 1 FROM documents WHERE key = ?1 UNION SELECT document FROM bodies WHERE key = ?1"
+        return [index for (index,) in self.db.execute(query, [_key(text)])]
+
     def _text(self, index: int) -> str:
         return self._one("SELECT text FROM documents WHERE id = ?", index + 1)
 
@@ -250,11 +306,23 @@ class Miner:
 
 def _corpus_text(record: object, names: FieldNames) -> str:
     fields = names.renamed(record) if isinstance(record, Mapping) else {"text": record}
-    name = first_filled(fields, _CORPUS_FIELDS)
-    text = "" if name is None else read_text(fields[name], name)
+    name = first_filled(fields, BODY_FIELDS) or next((name for name in BODY_FIELDS if name in fields), None)
+    text = "" if name is None else read_document(document_in(fields, name) or "", name)
     if not text.strip():
-        raise RowError(f"it has no text in {' or '.join(_CORPUS_FIELDS)}. Add one or remove the row.")
+        raise RowError(f"it has no text in {' or '.join(BODY_FIELDS)}. Add one or remove the row.")
     return text
+
+
+def _rows_with_columns(file: DataFile, names: FieldNames) -> Iterator[Row]:
+    """Yield the file's rows, and then refuse a column that `names` maps and that none of them has."""
+    unseen = list(names.columns)
+    for row in read_rows(file, "", names):
+        if unseen and isinstance(row.fields, Mapping):
+            unseen = [name for name in unseen if not names.is_in_row(name, row.fields)]
+        yield row
+    if unseen:
+        column = names.columns[unseen[0]]
+        raise DataError(f"{names.setting.name}: no row of {file} has a field '{column}'. Check its spelling.")
 
 
 def _read_all(rows: Iterable[Row], add: Callable[[object], object]) -> None:

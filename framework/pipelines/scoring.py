@@ -9,6 +9,8 @@ from torch import Tensor
 
 from framework.core import Model, UserError
 from framework.data import Dialogue, Example, RowError, TokenSequence, read_messages, read_text
+from framework.data.layouts.documents import JoinedText, read_document, split_instruction
+from framework.data.layouts.messages import is_message
 from framework.data.layouts.tools import read_tools
 from framework.data.layouts.values import read_cell
 from framework.data.tokens.as_trained import encoder_as_trained
@@ -43,7 +45,10 @@ class ScoringPipeline(Pipeline):
 
 @PIPELINES.register_module("text-ranking", PIPELINE)
 class TextRankingPipeline(ScoringPipeline):
-    """Takes `source_sentence` and `sentences_to_compare`, and gives the `scores` that `CrossEncoder.predict` would."""
+    """Takes `source_sentence` and `sentences_to_compare`, and gives the `scores` that `CrossEncoder.predict` would.
+
+    A document may be an object with a `title` and a `text`. An input's `system` is its instruction, as in training.
+    """
 
     model_type = "reranker"
     source: RerankerSource
@@ -59,8 +64,13 @@ class TextRankingPipeline(ScoringPipeline):
         documents = read_cell(one["sentences_to_compare"])
         query = query[0] if isinstance(query, list | tuple) and len(query) == 1 else query
         documents = documents if isinstance(documents, list | tuple) else [documents]
-        texts = [read_text(document, "sentences_to_compare") for document in documents]
-        answers, _ = self.encoder.answers(read_text(query, "source_sentence"), texts, self.max_length)
+        texts = [read_document(document, "sentences_to_compare") for document in documents]
+        if isinstance(query, list | tuple) and not all(map(is_message, query)):
+            raise RowError("field 'source_sentence' holds several queries. Give each an input of its own.")
+        query = read_document(query, "source_sentence")
+        if one.get("system"):
+            query = JoinedText(split_instruction(query)[1], instruction=read_text(one["system"], "system"))
+        answers, _ = self.encoder.answers(query, texts, self.max_length)
         return [Example(0, "", [answer]) for answer in answers]
 
     def forward(self, prepared: list[Any], options: dict[str, Any]) -> list[dict[str, Any]]:

@@ -54,6 +54,7 @@ CHANGED_DEFAULTS = (
     ChangedDefault("preprocessor.overflow", "drop"),
     ChangedDefault("preprocessor.unrendered", "drop", is_new_key=True),
     _new_argument("model", "despite", ["untrained-end-token", "left-padding"]),
+    _new_argument("model", "document_prompt_name", ["document", "passage", "corpus"]),
     _new_argument("model", "new_head", "random"),
     *(_new_argument(role, "ignore_tensors", ".*") for role in MODEL_ROLES),
     ChangedDefault("train.lr_scheduler.options.warmup", None),

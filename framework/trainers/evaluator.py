@@ -127,6 +127,7 @@ class Evaluator:
                         metric.add(outputs, batch)
                 invoke_hook("after_val_iter")
                 bar.advance(len(batch.examples))
+        self.objective.complete_metrics(data, metrics, self.engine)
         results = loss.results()
         for metric in metrics:
             results.update(checked_metrics(metric.evaluate))

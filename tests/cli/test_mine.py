@@ -6,12 +6,15 @@ import re
 import sqlite3
 from pathlib import Path
 
+import openpyxl
 import pytest
 
 from framework.core import DataError
 from framework.data import RowParser, read_rows
+from framework.data.readers.row import DataFile
 from framework.pipelines import mining
 from tests.support import sentences
+from tests.support.rows import CASES
 from tests.support.runs import write_jsonl
 
 TEXTS = list(dict.fromkeys(sentences.texts(90)))[:60]
@@ -145,9 +148,54 @@ def test_the_advice_on_a_corpus_without_a_header_can_be_followed(mine, espalier,
 def test_advice_on_columns_names_the_option(content, columns, advice):
     Path("rows.csv").write_text(content)
     with pytest.raises(DataError, match=re.escape(advice)):
-        mining.Miner(Path("rows.csv"), columns=columns)
+        mining.Miner(DataFile(Path("rows.csv")), columns=columns)
 
 
 def test_outside_a_corpus_such_a_line_stays_a_header():
     Path("rows.txt").write_text("row id, text\n1, north\n")
     assert [row.fields["text"] for row in read_rows("rows.txt", "", RowParser("sft").names)] == ["north"]
+
+
+@pytest.mark.parametrize(
+    "positive",
+    [
+        "Tides at Hull High water comes twice a day.",
+        "Tides at Hull: High water comes twice a day.",
+        "High water comes twice a day.",
+        {"title": "Hull's tides", "text": "High water comes twice a day."},
+    ],
+)
+def test_a_querys_own_document_is_no_negative_with_or_without_its_title(positive, mine):
+    query = json.loads((CASES / "mine_titled_queries.jsonl").read_text()) | {"positive": positive}
+    (row,) = mine([query], "--corpus", CASES / "mine_titled_corpus.jsonl")
+    assert sorted(row["negatives"]) == ["Rye bread Use a sour starter.", "The Hull ferry It sails each evening."]
+
+
+def test_a_querys_instruction_stays_apart_from_it(mine):
+    given = json.loads((CASES / "reranker_system_is_instruction.jsonl").read_text())
+    assert mine([given])[0]["query"] == given["messages"]
+
+
+def test_the_readers_options_are_flags(espalier, encoder):
+    Path("rows.csv").write_bytes("Frage;positive\ncaf\u00e9;th\u00e9\n".encode("cp1252"))
+    book = openpyxl.Workbook()
+    for name in ("old", "new"):
+        sheet = book.create_sheet(name)
+        sheet.append(["text"])
+        sheet.append([f"the {name} one"])
+    book.save("corpus.xlsx")
+    arguments = ["mine", encoder(), "--input", "rows.csv", "--corpus", "corpus.xlsx"]
+    for added, advice in [
+        (["--output", "out.csv"], "Name it 'out.jsonl'"),
+        (["--output", "out.jsonl"], "--encoding cp1252"),
+        (["--encoding", "cp125"], "--encoding: 'cp125' is not"),
+        (["--encoding", "cp1252"], "holds it in --columns"),
+        (["--columns", '{"query": "Frage", "category": "topic"}'], "--columns: no row of rows.csv has a field 'topic'"),
+        (["--columns", '{"query": "Frage"}'], "Name one in --corpus-sheet"),
+    ]:
+        arguments += added
+        status, _, err = espalier(*arguments)
+        assert (status, advice in err, re.findall(r"dataset\.|train\.type|entry", err)) == (2, True, []), err
+    assert espalier(*arguments, "--corpus-sheet", "new")[0] == 0
+    expected = {"query": "caf\u00e9", "positive": "th\u00e9", "negatives": ["the new one"]}
+    assert json.loads(Path("out.jsonl").read_text(encoding="utf-8")) == expected

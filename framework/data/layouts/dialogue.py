@@ -99,6 +99,8 @@ class Texts:
         symmetric: Whether the texts are of one kind, and so take neither the query's prompt nor the document's.
         more_positives: Further positives of the query. Each makes a row of its own, with the same negatives.
         labels: For a reranker, the graded relevance of each text after the query.
+        search: For a query of a corpus, its "id" and the "grades" of its relevant documents by their ids.
+        document_id: For a row that is only a document of a corpus, its id.
     """
 
     texts: list[str]
@@ -107,3 +109,5 @@ class Texts:
     symmetric: bool = False
     more_positives: tuple[str, ...] = ()
     labels: tuple[float, ...] | None = None
+    search: Mapping[str, Any] | None = None
+    document_id: str | None = None

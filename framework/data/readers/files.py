@@ -23,7 +23,8 @@ def read_rows(source: object, name: str, names: FieldNames | None = None) -> Ite
     """Yield the rows of files, or of data in memory. A row that is past a limit on size has a `problem`.
 
     Args:
-        source: A path, a glob pattern, a list of those, a DataFrame, or any iterable of mappings.
+        source: A `DataFile`, which has the options for reading it, a path, a glob pattern, a list of those, a
+            DataFrame, or any iterable of mappings.
         name: What messages call data in memory. Files go by their paths.
         names: The fields to expect, usually `RowParser.names`. They tell a table's header from its data.
     """
@@ -33,7 +34,9 @@ def read_rows(source: object, name: str, names: FieldNames | None = None) -> Ite
 def read_unmeasured(source: object, name: str, names: FieldNames) -> Iterator[Row]:
     """Yield the rows that `read_rows` does, for a caller that passes them through `within_limits` itself."""
     paths = [source] if isinstance(source, str | PathLike) else source
-    if isinstance(paths, list | tuple) and paths and isinstance(paths[0], str | PathLike):
+    if isinstance(source, DataFile):
+        yield from read_file(source, names)
+    elif isinstance(paths, list | tuple) and paths and isinstance(paths[0], str | PathLike):
         for path in find_files(paths):
             yield from read_file(DataFile(path), names)
     else:

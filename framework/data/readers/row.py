@@ -44,12 +44,16 @@ class DataFile:
         encoding: The encoding that the config names for text that is not Unicode.
         sample_by: What makes one row of plain text: a `line`, a `paragraph` or the whole `document`.
         sheet: The sheet of a workbook to read.
+        edition: The run's `dataset.rules`.
+        flag_prefix: What the flags for these options begin with, such as "--", or None if a config gives them.
     """
 
     path: Path
     encoding: str | None = None
     sample_by: str | None = None
     sheet: str | None = None
+    edition: int = 3
+    flag_prefix: str | None = None
 
     def __str__(self) -> str:
         return str(self.path)
@@ -68,12 +72,13 @@ class DataFile:
             try:
                 "a".encode(self.encoding)  # Unlike `codecs.lookup`, this also refuses codecs that are not for text.
             except LookupError:
-                raise DataError(
-                    f"dataset.encoding: {self.encoding!r} is not an encoding. Try cp1252 or gb18030."
-                ) from None
+                setting = f"{self.flag_prefix or 'dataset.'}encoding"
+                raise DataError(f"{setting}: {self.encoding!r} is not an encoding. Try cp1252 or gb18030.") from None
         return open_text(self.path, self.encoding, self._encoding_advice())
 
     def _encoding_advice(self) -> str:
+        if self.flag_prefix:
+            return f"Save it as UTF-8, or name its encoding, as in {self.flag_prefix}encoding cp1252."
         # The file's own entry is recommended, since `dataset.encoding` would also garble the run's UTF-8 files.
         example = "cp1252" if self.encoding is None else "..."
         entry = json.dumps({"name_or_path": str(self.path), "encoding": example}, ensure_ascii=False)

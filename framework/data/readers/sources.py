@@ -2,7 +2,7 @@
 
 import hashlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,7 @@ import pyarrow as pa
 from framework.config.data_entries import DataEntry, entries_of
 from framework.core import DataError, UserError, first_line, missing_extra
 from framework.core.hub import locate
+from framework.data.readers.beir import DOCUMENT, BeirSplit
 from framework.data.readers.files import read_file, read_unmeasured
 from framework.data.readers.row import DataFile, FieldNames, Row
 
@@ -43,13 +44,17 @@ class Source:
     max_rows: int | None = None
 
 
-def sources_of(given: object, key: str, encoding: str | None = None) -> list[Source]:
+def sources_of(
+    given: object, key: str, encoding: str | None = None, edition: int = DataFile.edition, fields: Collection[str] = ()
+) -> list[Source]:
     """Return the sources of a data set.
 
     Args:
         given: The config's value for the data set, or the rows themselves.
         key: The config key of the data set, such as "dataset.train".
         encoding: The encoding of files whose entry names none.
+        edition: The run's `dataset.rules`.
+        fields: The fields that the run's layouts read. They show whether its model can search a corpus.
     """
     entries = entries_of(given, key)
     if entries is None:
@@ -59,11 +64,36 @@ def sources_of(given: object, key: str, encoding: str | None = None) -> list[Sou
         if entry.is_on_hub:
             sources.append(_memory_source(_load_from_hub(entry, key), entry.name_or_path, entry.weight, entry.max_rows))
             continue
+        if entry.is_beir:
+            if len(entries) > 1 and key != "dataset.train":
+                raise DataError(
+                    f"{key}: the queries of '{entry.name_or_path}' search its own corpus. Give it a set of its own, as "
+                    'in {"val": {"search": ..., "other": ...}}.'
+                )
+            sources += _beir_sources(entry, key, entry.encoding or encoding, DOCUMENT in fields)
+            continue
         for path in entry.files(key):
-            file = DataFile(path, entry.encoding or encoding, entry.sample_by, entry.sheet)
+            file = DataFile(path, entry.encoding or encoding, entry.sample_by, entry.sheet, edition)
             content = _FileContent(file)
             sources.append(Source(str(file), content.read, content.identity, entry.weight, True, entry.max_rows))
     return sources
+
+
+def _beir_sources(entry: DataEntry, key: str, encoding: str | None, is_searched: bool) -> list[Source]:
+    """Return the source of a split's queries and, for a search, that of its corpus, which `max_rows` leaves whole."""
+    contents = [_FileContent(DataFile(path, encoding)) for path in entry.beir_files(key)]
+    corpus, _, qrels = contents
+    split = BeirSplit(*(content.read for content in contents))
+    is_training = key == "dataset.train"
+
+    def identity(part: str) -> str:
+        return repr((part, is_training, [content.identity() for content in contents]))
+
+    read = partial(split.rows, is_training)
+    queries = Source(str(qrels.file), read, partial(identity, "queries"), entry.weight, True, entry.max_rows)
+    if is_training or not is_searched:
+        return [queries]
+    return [queries, Source(str(corpus.file), split.corpus_rows, partial(identity, "corpus"), has_plain_rows=True)]
 
 
 def _memory_source(rows: object, name: str, weight: float = 1.0, max_rows: int | None = None) -> Source:
@@ -107,7 +137,8 @@ class _FileContent:
     def identity(self) -> str:
         """Return a hash of the file's bytes, and the options that decide how they are read."""
         self._digest = _digest(self.file)
-        return repr((self._digest, self.file.suffix, self.file.encoding, self.file.sample_by, self.file.sheet))
+        file = self.file
+        return repr((self._digest, file.suffix, file.encoding, file.sample_by, file.sheet, file.edition))
 
     def read(self, names: FieldNames) -> Iterator[Row]:
         """Yield the file's rows, and then refuse them if it has changed since it was found or hashed."""

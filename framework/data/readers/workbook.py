@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from framework.core import DataError, first_line, say, suggest
 from framework.core.limits import MAX_COLUMNS, MAX_SHEET_ROWS, exceeded_limit
+from framework.data.readers.merged_cells import MergedCells, merged_ranges
 from framework.data.readers.row import DataFile, EmptyFile, FieldNames, Row, WrittenFloat
 from framework.data.readers.table import MAX_TITLE_LINES, TOO_WIDE, messages_or_text, refuse_repeated_columns
 from framework.data.readers.workbook_archive import load_workbook
@@ -43,7 +44,8 @@ def is_workbook(file: DataFile) -> bool:
 def read_workbook(file: DataFile, names: FieldNames) -> Iterator[Row]:
     """Yield the rows of the sheet that the file's entry names, or else of the one sheet that has a known header."""
     if not is_workbook(file):
-        raise DataError(f"{file}: its entry names a sheet, and it is no .xlsx workbook. Remove 'sheet'.")
+        setting = f"{file.flag_prefix}sheet" if file.flag_prefix else "'sheet' from its entry"
+        raise DataError(f"{file}: it is no .xlsx workbook, and so has no sheets. Remove {setting}.")
     try:
         with file.path.open("rb") as stream, closing(load_workbook(stream, file)) as book:
             yield from _read_table(file, _find_table(file, book, names))
@@ -69,7 +71,10 @@ def _find_table(file: DataFile, book: "Workbook", names: FieldNames) -> _Table:
         )
     if len(tables) > 1:
         titles = ", ".join(repr(table.sheet.title) for table in tables)
-        raise DataError(f"{file}: the sheets {titles} all hold rows. Give an entry for each, with its name in 'sheet'.")
+        fix = "Give an entry for each, with its name in 'sheet'."
+        if file.flag_prefix:
+            fix = f"Name one in {file.flag_prefix}sheet."
+        raise DataError(f"{file}: the sheets {titles} all hold rows. {fix}")
     if file.sheet is None and sum(bool(head) for _, head in heads) > 1:
         say(f"{file}: only the sheet {tables[0].sheet.title!r} has a known header, and the others are not read.")
     refuse_repeated_columns(file, list(tables[0].header.values()), names)
@@ -100,6 +105,8 @@ def _filled_rows(file: DataFile, sheet: "Sheet") -> Iterator[tuple[int, list["Ce
             problem = exceeded_limit([cell.value for cell in cells])
         if problem:
             raise DataError(f"{_place(file, sheet, number)}: {problem}")
+        if file.edition < 3:
+            cells = [cell for cell in cells if cell.data_type != "f"]
         if any(str(cell.value).strip() for cell in cells):
             yield number, cells
 
@@ -111,18 +118,30 @@ def _place(file: DataFile, sheet: "Sheet", number: int) -> str:
 def _read_table(file: DataFile, table: _Table) -> Iterator[Row]:
     from openpyxl.utils import get_column_letter
 
+    merged = MergedCells(merged_ranges(table.sheet) if file.edition > 2 else [], table.header, table.header_row)
     for number, cells in _filled_rows(file, table.sheet):
         if number <= table.header_row:
             continue
         place = _place(file, table.sheet, number)
-        if broken := next((cell for cell in cells if cell.data_type == "e"), None):
-            yield Row(place, None, f"cell {broken.coordinate} shows the error {broken.value}. Correct its formula.")
+        shown, problem = merged.shown(number, cells)
+        if not shown:
+            continue
+        if problem := problem or next(filter(None, map(_problem_of, shown.values())), None):
+            yield Row(place, None, problem)
             continue
         fields: dict[str, object] = dict.fromkeys(table.header.values(), "")
-        for cell in cells:
+        for column, cell in shown.items():
             if (value := _value(cell)) != "":
-                fields[table.header.get(cell.column) or f"column {get_column_letter(cell.column)}"] = value
+                fields[table.header.get(column) or f"column {get_column_letter(column)}"] = value
         yield Row(place, fields)
+
+
+def _problem_of(cell: "Cell") -> str | None:
+    if cell.data_type == "e":
+        return f"cell {cell.coordinate} shows the error {cell.value}. Correct its formula."
+    if cell.data_type == "f":
+        return f"cell {cell.coordinate} has a formula whose value is not saved. Open the file in Excel, and save it."
+    return None
 
 
 def _value(cell: "Cell") -> object:

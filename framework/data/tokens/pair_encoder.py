@@ -12,6 +12,7 @@ import numpy as np
 from framework.core import Capability, Tokenizer, declares
 from framework.data.example import Example, RowFlag, TokenSequence
 from framework.data.layouts.dialogue import Dialogue, Texts
+from framework.data.layouts.documents import split_instruction
 from framework.data.layouts.values import RowError, check_unicode
 from framework.data.targets import TextRelations, text_hash
 from framework.data.tokens.dates import on_day
@@ -39,8 +40,11 @@ def is_pair_template(tokenizer: Tokenizer) -> bool:
 
 
 def pair_template(tokenizer: Tokenizer, instruction: str | None) -> str:
-    """Return a template that asks a language model, in its own chat format, whether a document suits a query."""
-    question = f"<Instruct>: {instruction or _INSTRUCTION}\n<Query>: \0query\0\n<Document>: \0document\0"
+    """Return a template that asks a language model, in its own chat format, whether a document suits a query.
+
+    A pair's system message takes the place of `instruction`.
+    """
+    question = "<Instruct>: \0system\0\n<Query>: \0query\0\n<Document>: \0document\0"
     text = f"{tokenizer.bos_token or ''}{_SYSTEM}\n{question}\n<Answer>:\n"
     if tokenizer.chat_template:
         template = Encoder(on_day(tokenizer, _DAY), {"enable_thinking": False}).template
@@ -53,6 +57,8 @@ def pair_template(tokenizer: Tokenizer, instruction: str | None) -> str:
     # Literals keep the instruction from being read as Jinja.
     expressions = [json.dumps(part, ensure_ascii=False) for part in text.split("\0")]
     expressions[1::2] = [f"text_of({role})" for role in expressions[1::2]]
+    default = json.dumps(instruction or _INSTRUCTION, ensure_ascii=False)
+    expressions[1] += f' if messages[0].role == "system" else {default}'
     return _TEXT_OF_ROLE + "".join("{{ " + expression + " }}" for expression in expressions)
 
 
@@ -117,15 +123,24 @@ class PairEncoder:
         )
 
     def answers(self, query: str, documents: list[str], max_length: int) -> tuple[list[list[TokenSequence]], bool]:
-        """Return the sequences of each document, and whether any has been cut to `max_length`."""
+        """Return the sequences of each document, and whether any has been cut to `max_length`.
+
+        A document's own instruction wins over the query's, and that over the model's.
+        """
         check_unicode(query + "".join(documents))
-        query, *documents = (self.vocabulary.enough_of(text, max_length) for text in (query, *documents))
+        of_query, query = split_instruction(query)
+        parts = list(map(split_instruction, documents))
+        instructions = [own or of_query for own, _ in parts]
+        query = self.vocabulary.enough_of(query, max_length)
+        documents = [self.vocabulary.enough_of(text, max_length) for _, text in parts]
         if self.is_templated:
-            inputs = [self._prompt_ids(query, document) for document in documents]
+            inputs = [self._prompt_ids(query, *pair) for pair in zip(documents, instructions, strict=True)]
             room = max_length - (self.form.answers is not None)
             is_cut = self.form.truncates and max(map(len, inputs)) > room
             return [self._sequences(self._cut(ids, room) if is_cut else ids) for ids in inputs], is_cut
-        queries = [self.form.prompt + query] * len(documents)
+        queries = [
+            f"{instruction} {query}" if instruction else self.form.prompt + query for instruction in instructions
+        ]
         encoded = self.tokenizer(queries, documents, verbose=False)
         is_cut = self.form.truncates and max(map(len, encoded["input_ids"])) > max_length
         if is_cut:
@@ -138,11 +153,16 @@ class PairEncoder:
         """Return the sequence if it fits, and else None, since `answers` has cut all that can be cut."""
         return sequence if len(sequence) <= max_length else None
 
-    def _prompt_ids(self, query: str, document: str) -> Tokens:
+    def _prompt_ids(self, query: str, document: str, instruction: str = "") -> Tokens:
         messages = [{"role": "query", "content": query}, {"role": "document", "content": document}]
-        if self.form.prompt:
-            messages.insert(0, {"role": "system", "content": self.form.prompt})
+        if instruction or self.form.prompt:
+            messages.insert(0, {"role": "system", "content": instruction or self.form.prompt})
         rendered = self.tokenizer.apply_chat_template(messages, **{**self.form.template_options, "tokenize": False})
+        if instruction.strip() not in rendered:
+            raise RowError(
+                "its system message is an instruction, which the model's template for pairs leaves out. Put it into "
+                "the query, or remove it."
+            )
         return np.array(self.vocabulary.ids(rendered), np.int32)
 
     def _cut(self, ids: Tokens, length: int) -> Tokens:

@@ -73,6 +73,8 @@ class TextEncoder:
         texts = [*answers.texts, *answers.more_positives]
         if answers.symmetric:
             prompts = [self.form.default_prompt] * len(texts)
+        elif answers.document_id is not None:
+            prompts = [self.form.document_prompt]
         else:
             prompts = [self.form.query_prompt] + [self.form.document_prompt] * (len(texts) - 1)
         for whole, prompt in zip(texts, prompts, strict=True):
@@ -89,6 +91,7 @@ class TextEncoder:
         answers = [[self._sequence(*text)] for text in rendered]
         text_hashes = [text_hash(content_bytes(self._ids(text.without_prompt))) for text in rendered]
         count = len(texts.texts)
+        of_corpus = {"search": texts.search, "document_id": texts.document_id}
         # Each further positive takes the first one's place between the query and the negatives.
         choices = [range(count), *([0, positive, *range(2, count)] for positive in range(count, len(answers)))]
         examples = [
@@ -99,6 +102,7 @@ class TextEncoder:
                 has_gold_answer=False,
                 targets=TextRelations(tuple(text_hashes[index] for index in chosen), texts.score, texts.category),
                 remarks=remarks,
+                extras={name: value for name, value in of_corpus.items() if value is not None},
             )
             for chosen in choices
         ]

@@ -38,6 +38,8 @@ class EmbeddingSource(ModelSource):
         query_prompt: The text to put before each query.
         document_prompt: The text to put before each document.
         default_prompt: The text to put before a text that is neither.
+        document_prompt_name: The name of the folder's prompt that documents take, such as "passage". Of several
+            names, the first that has a prompt counts.
         **arguments: The other arguments of `ModelSource`.
     """
 
@@ -53,10 +55,12 @@ class EmbeddingSource(ModelSource):
         query_prompt: str | None = None,
         document_prompt: str | None = None,
         default_prompt: str | None = None,
+        document_prompt_name: Name | list[Name] = "document",
         **arguments: Any,
     ) -> None:
         super().__init__(name_or_path, **arguments)
         self.pooling = pooling
+        self.document_prompt_name = document_prompt_name
         prompts = {"query_prompt": query_prompt, "document_prompt": document_prompt, "default_prompt": default_prompt}
         self.given_prompts = {name: prompt for name, prompt in prompts.items() if prompt is not None}
 
@@ -66,6 +70,12 @@ class EmbeddingSource(ModelSource):
             raise ConfigError(
                 f"{self.key}.name_or_path: '{self.name}' is a {self.config.model_type} model, which has several parts. "
                 "Choose an encoder such as BERT, or a decoder such as Qwen."
+            )
+        name = self.document_prompt_name
+        if isinstance(name, str) and name != "document" and name not in self.folder.prompts:
+            raise ConfigError(
+                f"{self.key}.document_prompt_name: the model has no prompt '{name}'. Name one that it has, or give the "
+                "text itself in document_prompt."
             )
         if saved is not None and saved.dense_layers and len(saved.poolings) > len(self.folder.poolings):
             raise ConfigError(f"{self.key}.pooling: the model's dense layer takes several poolings. Remove this key.")
@@ -86,7 +96,9 @@ class EmbeddingSource(ModelSource):
     @property
     def text_format(self) -> TextFormat:
         """How texts are prepared for the tokenizer, with the config's prompts in place of the folder's."""
-        return dataclasses.replace(self.folder.text_format, **self.given_prompts)  # type: ignore[arg-type]
+        names = [self.document_prompt_name] if isinstance(self.document_prompt_name, str) else self.document_prompt_name
+        prompts = {"document_prompt": next(filter(None, map(self.folder.prompts.get, names)), ""), **self.given_prompts}
+        return dataclasses.replace(self.folder.text_format, **prompts)  # type: ignore[arg-type]
 
     @property
     def width(self) -> int:

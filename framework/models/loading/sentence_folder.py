@@ -205,7 +205,7 @@ class SentenceFolder:
         options = (self.transformer.get("processing_kwargs") or {}).get("chat_template") or {}
         return TextFormat(
             query_prompt=self.prompts.get("query", ""),
-            document_prompt=next(filter(None, map(self.prompts.get, ("document", "passage", "corpus"))), ""),
+            document_prompt=self.prompts.get("document", ""),
             default_prompt=self.prompts.get(self.model.get("default_prompt_name") or "", ""),
             pools_prompt=self.pools_prompt,
             lower_case=bool(self.transformer.get("do_lower_case")),
