@@ -1,11 +1,14 @@
 """Searches a corpus whose vectors come a part at a time, so that memory holds only each query's nearest documents."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+FOUND_GRADES = "found_grades"
+"""The output of evaluation that has `CorpusSearch.found_grades` for each width of the vectors."""
 
 
 class Found(NamedTuple):
@@ -21,6 +24,12 @@ class Found(NamedTuple):
     ideal_gains: Tensor
     relevant_counts: Tensor
 
+    @classmethod
+    def among(cls, gains: Tensor, judged: Sequence[Sequence[float]]) -> Self:
+        """Return the results of queries that have found `gains`, given the grades of all their relevant documents."""
+        ideal_gains = _table([sorted(grades, reverse=True) for grades in judged], gains.shape[1])
+        return cls(gains, ideal_gains, torch.tensor(list(map(len, judged)), dtype=torch.float64))
+
 
 class CorpusSearch:
     """Ranks documents by their cosine to each query.
@@ -34,6 +43,7 @@ class CorpusSearch:
     def __init__(self, queries: Tensor, searches: Sequence[Mapping[str, Any]], depth: int) -> None:
         self.queries = F.normalize(queries.float(), dim=1)
         self.searches = searches
+        self.query_numbers = {search["id"]: number for number, search in enumerate(searches)}
         self.depth = depth
         self.ids: list[str] = []
         self.cosines = self.queries.new_empty(len(queries), 0)
@@ -48,17 +58,21 @@ class CorpusSearch:
         self.nearest = torch.cat([self.nearest, numbers.expand(len(cosines), -1)], 1).gather(1, best)
         self.ids += ids
 
-    def found(self) -> Found:
-        """Return the results. As in BEIR, a document with the query's own id is the query, unless it is relevant."""
-        gains = []
-        ideal_gains = []
-        for search, numbers in zip(self.searches, self.nearest.tolist(), strict=True):
-            grades = search["grades"]
-            ids = [self.ids[number] for number in numbers]
-            gains.append(self._to_depth([grades.get(key, 0.0) for key in ids if key != search["id"] or key in grades]))
-            ideal_gains.append(self._to_depth(sorted(grades.values(), reverse=True)))
-        counts = [len(search["grades"]) for search in self.searches]
-        return Found(*(torch.tensor(values, dtype=torch.float64) for values in (gains, ideal_gains, counts)))
+    def found_grades(self, query_ids: Sequence[str]) -> Tensor:
+        """Return the grade of the document at each rank, of shape (queries, depth).
 
-    def _to_depth(self, gains: list[float]) -> list[float]:
-        return (gains + [0.0] * self.depth)[: self.depth]
+        As in BEIR, a document with the query's own id is the query and takes no rank, unless it is relevant.
+        """
+        numbers = [self.query_numbers[query_id] for query_id in query_ids]
+        found = []
+        for number, nearest in zip(numbers, self.nearest[numbers].tolist(), strict=True):
+            search = self.searches[number]
+            grades = search["grades"]
+            ids = [self.ids[index] for index in nearest]
+            found.append([grades.get(key, 0.0) for key in ids if key != search["id"] or key in grades])
+        return _table(found, self.depth)
+
+
+def _table(rows: Sequence[list[float]], width: int) -> Tensor:
+    """Return the rows cut to `width`, or filled up with zeros."""
+    return torch.tensor([(row + [0.0] * width)[:width] for row in rows], dtype=torch.float64)

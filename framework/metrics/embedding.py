@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from framework.config import Count
 from framework.core.contracts import checked_metrics
 from framework.data import Batch, Example, TextRelations
 from framework.metrics.base import METRICS, Metric
-from framework.metrics.corpus_search import CorpusSearch, Found
+from framework.metrics.corpus_search import FOUND_GRADES, Found
 from framework.ops import Vectors
 
 
@@ -123,23 +123,22 @@ class Retrieval(_EmbeddingMetric):
     def __init__(self, k: Count | list[Count] = [1, 5, 10]) -> None:  # noqa: B006
         super().__init__()
         self.depths = sorted(set(k if isinstance(k, list) else [k]))
-        self.searches: list[Mapping[str, Any]] = []
-        self.corpus: CorpusSearch | None = None
+        self.found_grades: list[Tensor] = []
+        self.judged_grades: list[list[float]] = []
         if not self.depths:
             raise ValueError("k is empty. Give the ranks at which to measure, such as [1, 10].")
 
     def add(self, outputs: Mapping[str, Any], inputs: Batch) -> None:
         super().add(outputs, inputs)
-        self.searches += [example.extras["search"] for example in inputs.examples if "search" in example.extras]
-
-    def add_documents(self, embeddings: Tensor, ids: Sequence[str]) -> None:
-        """Search a part of the set's corpus, of shape (documents, width). All queries have been added by then."""
-        if self.corpus is None:
-            self.corpus = CorpusSearch(self._vectors().queries, self.searches, self.depths[-1])
-        self.corpus.add(embeddings, ids)
+        if FOUND_GRADES in outputs:
+            self.found_grades.append(outputs[FOUND_GRADES][outputs["embeddings"].shape[1]][:, : self.depths[-1]])
+            self.judged_grades += [list(row.extras["search"]["grades"].values()) for row in inputs.examples]
 
     def evaluate(self) -> dict[str, float]:
-        found = self._search(self._vectors().cut(None)) if self.corpus is None else self.corpus.found()
+        if self.found_grades:
+            found = Found.among(torch.cat(self.found_grades), self.judged_grades)
+        else:
+            found = self._search(self._vectors().cut(None))
         hits = (found.gains > 0).double()
         ranks = torch.arange(1, hits.shape[1] + 1)
         discounts = 1 / (ranks + 1.0).log2()
@@ -198,12 +197,6 @@ class AtSizes(Metric):
                 outputs_at_size["embeddings"] = F.normalize(outputs["embeddings"][:, :size], dim=1)
             metric.add(outputs_at_size, inputs)
 
-    def add_documents(self, embeddings: Tensor, ids: Sequence[str]) -> None:
-        """Pass a part of a corpus on to the members, if they search one."""
-        for size, metric in self.members.items():
-            if isinstance(metric, Retrieval):
-                metric.add_documents(embeddings[:, :size], ids)
-
     def evaluate(self) -> dict[str, float]:
         results = {}
         for size, metric in self.members.items():
@@ -212,6 +205,7 @@ class AtSizes(Metric):
         return results
 
 
-def searches_corpus(metric: Metric) -> TypeGuard[Retrieval | AtSizes]:
-    """Return whether the metric takes the documents of a set's corpus."""
-    return isinstance(metric.members[None] if isinstance(metric, AtSizes) else metric, Retrieval)
+def search_depth(metric: Metric) -> int:
+    """Return how many ranks of a search the metric looks at, which is 0 if it measures no search."""
+    inner = metric.members[None] if isinstance(metric, AtSizes) else metric
+    return inner.depths[-1] if isinstance(inner, Retrieval) else 0

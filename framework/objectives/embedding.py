@@ -2,13 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from framework.config import Checker
@@ -23,14 +24,15 @@ from framework.engine import Engine, Workload
 from framework.hooks import Display
 from framework.losses import LOSSES, EmbeddingLoss, InfoNce, Totals
 from framework.metrics import METRICS, AtSizes, Metric
-from framework.metrics.embedding import searches_corpus
+from framework.metrics.corpus_search import FOUND_GRADES, CorpusSearch
+from framework.metrics.embedding import search_depth
 from framework.models import Embedder, EmbeddingSource, ModelSource
 from framework.objectives.base import Defaults, Objective
 from framework.objectives.row_reader import TextsReader
 from framework.ops import Vectors
 
 _MAX_ROWS_SHOWN = 3
-DOCUMENTS_AT_ONCE = 1024
+TEXTS_AT_ONCE = 1024
 
 
 class EmbeddingReader(TextsReader):
@@ -92,7 +94,7 @@ class EmbeddingObjective(Objective):
         return loss
 
     def prepare_dataset(self, rows: Rows) -> Sequence[Example]:
-        """The documents of a corpus are no rows. They wait in `tokenized` for `complete_metrics`."""
+        """The documents of a corpus are no rows. They wait in `tokenized` for `whole_set_outputs`."""
         return pair_classmates(rows.picked(np.flatnonzero(~is_of_corpus(rows))), self.cfg.train.seed, 0)
 
     def epoch_rows(self, epoch: int) -> Sequence[Example]:
@@ -123,21 +125,39 @@ class EmbeddingObjective(Objective):
         output = engine.forward(batch.examples, engine.eval_max_tokens)
         return {"embeddings": output.values, **output.extras}
 
-    def complete_metrics(self, data: TokenizedSet, metrics: Sequence[Metric], engine: Engine) -> None:
-        """Embed the set's corpus, if it has one, for the metrics that search it."""
+    def whole_set_outputs(
+        self, data: TokenizedSet, metrics: Sequence[Metric], engine: Engine
+    ) -> Callable[[Batch], dict[str, Any]] | None:
+        """Search the set's corpus, if it has one. Each row then has its own hits, so any rows can be measured alone."""
         corpus = self._corpus_of(data)
-        searching = [metric for metric in metrics if searches_corpus(metric)]
-        if not (corpus and searching):
-            return
+        depth = max(map(search_depth, metrics), default=0)
+        if not (corpus and depth):
+            return None
+        queries = torch.cat([vectors for _, vectors in self._first_vectors(data.examples, engine)])
+        searches = [row.extras["search"] for row in data.examples]
+        sizes = {queries.shape[1], *self.criterion.sizes}
+        by_size = {size: CorpusSearch(queries[:, :size], searches, depth) for size in sizes}
         with ProgressBar("corpus", len(corpus)) as bar:
-            for start in range(0, len(corpus), DOCUMENTS_AT_ONCE):
-                documents = corpus[start : start + DOCUMENTS_AT_ONCE]
-                embeddings = self.eval_outputs(Batch(documents), engine)["embeddings"]
-                if not embeddings.isfinite().all():
-                    raise StepNotTaken(f"in evaluation, {not_finite_error(engine.runtime)}")
-                for metric in searching:
-                    metric.add_documents(embeddings, [document.extras["document_id"] for document in documents])
+            for documents, vectors in self._first_vectors(corpus, engine):
+                for size, search in by_size.items():
+                    search.add(vectors[:, :size], [document.extras["document_id"] for document in documents])
                 bar.advance(len(documents))
+
+        def outputs(batch: Batch) -> dict[str, Any]:
+            ids = [row.extras["search"]["id"] for row in batch.examples]
+            return {FOUND_GRADES: {size: search.found_grades(ids) for size, search in by_size.items()}}
+
+        return outputs
+
+    def _first_vectors(self, rows: Rows, engine: Engine) -> Iterator[tuple[list[Example], Tensor]]:
+        """Yield some rows at a time, with the vector of each one's first text."""
+        for start in range(0, len(rows), TEXTS_AT_ONCE):
+            part = list(rows[start : start + TEXTS_AT_ONCE])
+            texts = [Example(row.row, row.place, row.answers[:1]) for row in part]
+            vectors = engine.forward(texts, engine.eval_max_tokens).values
+            if not vectors.isfinite().all():
+                raise StepNotTaken(f"in evaluation, {not_finite_error(engine.runtime)}")
+            yield part, vectors
 
     def _corpus_of(self, data: TokenizedSet) -> Rows:
         rows = next((one.examples for one in self.tokenized.val.values() if one.name == data.name), Rows.of([]))
@@ -155,7 +175,7 @@ class EmbeddingObjective(Objective):
     def check_validation_data(self, data: TokenizedSet, metrics: Sequence[Metric]) -> None:
         fix = "Pairs with a score take the metric paired; matching pairs and classes take infonce or retrieval."
         if corpus := self._corpus_of(data):
-            if not any(map(searches_corpus, metrics)):
+            if not any(map(search_depth, metrics)):
                 raise ConfigError(
                     f"evaluation.metrics: none of them searches the corpus of {data.name}. Add retrieval."
                 )

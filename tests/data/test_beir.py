@@ -99,7 +99,7 @@ def test_what_an_entry_must_say():
 
 @pytest.mark.slow
 def test_retrieval_searches_the_whole_corpus(embedding, encoder, monkeypatch):
-    monkeypatch.setattr("framework.objectives.embedding.DOCUMENTS_AT_ONCE", 4)
+    monkeypatch.setattr("framework.objectives.embedding.TEXTS_AT_ONCE", 4)
     # As in Quora and ArguAna, a query is in the corpus too, where it must not find itself.
     add_line("corpus.jsonl", json.dumps({"_id": "q3", "text": QUERIES["q3"]}))
     prompts = {"model.query_prompt": "q: ", "model.document_prompt": "d: "}
