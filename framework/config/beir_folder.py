@@ -1,4 +1,4 @@
-"""Finds the files of a folder in BEIR's form: `corpus.jsonl`, `queries.jsonl`, and `qrels/` with a file for each split."""
+"""Finds the files of a BEIR folder: `corpus.jsonl`, `queries.jsonl`, and `qrels/` with a file for each split."""
 
 from pathlib import Path
 from typing import NamedTuple

@@ -42,7 +42,7 @@ class DataEntry:
     subset: Name | None = None
     """The subset of a hub's data set."""
     split: Name | None = None
-    """The split of a hub's data set or of a folder. Training defaults to `train`, and a validation set must name one."""
+    """The split of a hub's data set or a folder. Training defaults to `train`, and a validation set must name one."""
     revision: Name | None = None
     """The branch, tag or commit of a hub's data set."""
     hub: Hub = "auto"

@@ -44,7 +44,7 @@ class Dataset:
     """Whether a training row that a validation set has too is left out of training."""
     ignore_fields: list[Name] = field(default_factory=list, metadata=may_change_on_resume())
     """Fields of a row that are not to be read, and unknown keys inside one, such as `messages[].masked`."""
-    rules: Literal[1, 2, 3] = 3
+    rules: Literal[1, 2, 3, 4] = 4
     """The edition of the rules by which rows are read and checked. A run that began under an earlier one keeps it."""
     on_bad_row: Literal["error", "skip"] = field(default="error", metadata=may_change_on_resume())
     """Whether a bad row stops the run, or is left out and listed."""

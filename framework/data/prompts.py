@@ -246,7 +246,7 @@ class EarlierPromptParser(PromptParser):
             weight = self._weight(visible)
             answers = self._answers(visible)
         if any(isinstance(dialogue, Prompt) for dialogue in _dialogues(answers)):
-            raise RowError("field 'prompt' ends with the assistant's turn, which only dataset.rules=3 continues.")
+            raise RowError("field 'prompt' ends with the assistant's turn, which needs dataset.rules=3 or above.")
         columns = {str(name): value for name, value in fields.items() if name != "prompt"}
         if SOLUTION not in columns:
             if name := first_filled(fields, ("answer", "completion", "response", "output")):

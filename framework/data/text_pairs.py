@@ -16,8 +16,9 @@ def split_texts(examples: Sequence[Example]) -> list[Example]:
 
 
 def is_of_corpus(examples: Rows) -> np.ndarray:
-    """Return a mask of shape [rows] for the documents of a corpus, which are the single texts without a class."""
-    return (examples.column("answers") == 1) & (examples.column("category") == 0)
+    """Return a mask of shape [rows] for the documents of a corpus. They are single texts, and end their set."""
+    has_corpus = len(examples) > 0 and "document_id" in examples[-1].extras
+    return (examples.column("answers") == 1) & has_corpus
 
 
 def classmates(classes: np.ndarray, is_lone: np.ndarray, seed: int, epoch: int) -> np.ndarray:

@@ -104,11 +104,14 @@ class SentenceEmbeddingPipeline(Pipeline):
         )
         return F.normalize(self._embed(examples, len(examples)).float(), dim=1)
 
-    def _field_examples(self, fields: Mapping[str, Any], name: str, prompt: str | None) -> list[Example]:
+    def _field_examples(self, fields: Mapping[str, Any], name: str, prompt: str) -> list[Example]:
         texts = fields.get(name) or []
         if not isinstance(texts, list | tuple):
             texts = [texts]
-        return [self._example(text, name, prompt or self.source.text_format.default_prompt) for text in texts]
+        form = self.source.text_format
+        if not (form.query_prompt or form.document_prompt):  # Such a model takes all texts to be of one kind.
+            prompt = form.default_prompt
+        return [self._example(text, name, prompt) for text in texts]
 
     def _example(self, text: object, name: str, prompt: str) -> Example:
         """Tokenize a text of the field `name`, truncated at the model's limit as sentence-transformers does."""

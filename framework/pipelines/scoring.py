@@ -68,8 +68,8 @@ class TextRankingPipeline(ScoringPipeline):
         if isinstance(query, list | tuple) and not all(map(is_message, query)):
             raise RowError("field 'source_sentence' holds several queries. Give each an input of its own.")
         query = read_document(query, "source_sentence")
-        if one.get("system"):
-            query = JoinedText(split_instruction(query)[1], instruction=read_text(one["system"], "system"))
+        if one.get("system") and not split_instruction(query)[0]:
+            query = JoinedText(query, instruction=read_text(one["system"], "system"))
         answers, _ = self.encoder.answers(query, texts, self.max_length)
         return [Example(0, "", [answer]) for answer in answers]
 

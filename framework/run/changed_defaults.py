@@ -47,6 +47,7 @@ def _has_type(section: str, kind: str) -> Callable[[Config], bool]:
 CHANGED_DEFAULTS = (
     ChangedDefault("dataset.rules", 1, is_new_key=True),
     ChangedDefault("dataset.rules", 2),
+    ChangedDefault("dataset.rules", 3),
     ChangedDefault("dataset.sample", "first", is_new_key=True),
     ChangedDefault("dataset.val_split", "row", applies=lambda stored: stored.safe_get("dataset.val_ratio")),
     ChangedDefault("preprocessor.markers", "tokens", is_new_key=True),

@@ -121,6 +121,25 @@ def test_retrieval_searches_the_whole_corpus(embedding, encoder, monkeypatch):
     assert trainer.train()["step"] == 1
 
 
+@pytest.mark.slow
+def test_a_part_of_the_queries_searches_the_whole_corpus_too(embedding):
+    add_line("qrels/one.tsv", "q3\t9\t1")
+    trainer = embedding(None, {"dataset.train": "beir", "dataset.val": {"all": TEST, "one": TEST | {"split": "one"}}})
+    trainer.evaluator.keeps_outputs = True
+    alone = trainer.evaluate()
+    of_part = trainer.evaluator.kept_sets["all"].results(np.array([False, True, False]))
+    assert of_part["ndcg@10"] == pytest.approx(alone["one/ndcg@10"])
+    assert of_part["ndcg@10"] < 1
+
+
+@pytest.mark.slow
+def test_a_reranker_trains_on_the_judged_documents(make):
+    options = {"model.name_or_path": sentences.save_for_pairs("plain", "qwen3"), "train.loss.type": "listwise"}
+    trainer = make("reranker", "beir", options, eval_dataset=TEST)
+    assert [row.extras["labels"] for row in trainer.data.val[""].examples] == [[1, 2, 0], [1], [3, 1, 1, 2]]
+    assert trainer.train()["step"] == 1
+
+
 def test_max_rows_samples_the_queries_and_leaves_the_corpus(embedding, capsys):
     trainer = embedding("beir", {"evaluation.metrics": "retrieval"}, eval_dataset=TEST | {"max_rows": 2})
     trainer.report()

@@ -24,7 +24,7 @@ def first_row(name):
     return json.loads((CASES / f"{name}.jsonl").read_text().splitlines()[0])
 
 
-def texts_of(row, group="reranker", rules=3):
+def texts_of(row, group="reranker", rules=4):
     return RowParser(group).under(rules > 1, (), rules).parse(row).answers.texts
 
 
@@ -35,7 +35,7 @@ def test_tevatrons_and_ms_swifts_rows(group):
     row = first_row("reranker_response_rejected_response")
     assert texts_of(row, group) == [row["query"], row["response"], *row["rejected_response"]]
     with pytest.raises(RowError, match="'positive' is missing"):
-        texts_of(row, group, rules=1)
+        texts_of(row, group, rules=3)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_a_title_comes_before_its_text(row):
 def test_a_rows_title_is_not_given_to_a_document_that_it_may_not_belong_to():
     assert texts_of({"query": "Q", "title": "Q", "positive": "P"}) == ["Q", "P"]
     assert texts_of({"query": "Q", "title": "T", "positive": "P", "negative": "N"}) == ["Q", "P", "N"]
-    assert texts_of({"query": "Q", "title": "T", "positive": "P"}, rules=1) == ["Q", "P"]
+    assert texts_of({"query": "Q", "title": "T", "positive": "P"}, rules=3) == ["Q", "P"]
 
 
 def test_text_beside_a_documents_own_is_refused():
@@ -68,7 +68,7 @@ def test_a_system_message_takes_the_instructions_place():
     tokenizer = tiny.tokenizer()
     tokenizer.chat_template = pair_template(tokenizer, "Find tides.")
 
-    def asked(row, rules=3):
+    def asked(row, rules=4):
         query, *documents = texts_of(row, rules=rules)
         answers, _ = PairEncoder(tokenizer, PairFormat()).answers(query, documents, 1000)
         return [tokenizer.decode(one.input_ids).partition("<Instruct>: ")[2].partition("<|")[0] for (one,) in answers]
@@ -80,7 +80,7 @@ def test_a_system_message_takes_the_instructions_place():
         "Find boats.\n<Query>: Wind makes the tides.\n<Document>: A ferry.",
     ]
     assert asked({"system": "S", "query": "Q", "positive": "P"}) == ["S\n<Query>: Q\n<Document>: P"]
-    assert asked(row, rules=1)[0].startswith("Find tides.\n<Query>: Find pages that refute the claim. Wind")
+    assert asked(row, rules=3)[0].startswith("Find tides.\n<Query>: Find pages that refute the claim. Wind")
     tokenizer.chat_template = "{% for m in messages if m.role in ('query', 'document') %}{{ m.content }}{% endfor %}"
     with pytest.raises(RowError, match="template for pairs leaves out"):
         asked(row)
@@ -101,7 +101,8 @@ def test_the_reranking_pipeline_reads_titles_and_instructions_as_cross_encoder_w
 @pytest.mark.slow
 def test_a_passage_prompt_is_used_only_when_it_is_named(encoder):
     sentences.peer(encoder()).save("model")
-    Path("model/config_sentence_transformers.json").write_text(json.dumps({"prompts": {"passage": "passage: "}}))
+    settings = {"prompts": {"query": "query: ", "passage": "passage: "}, "default_prompt_name": "query"}
+    Path("model/config_sentence_transformers.json").write_text(json.dumps(settings))
     expected = SentenceTransformer("model", device="cpu").encode_document(["Roses Cut them back."])
     pipe = pipeline("sentence-embedding", "model", device="cpu")
     assert np.allclose(pipe(ROSES)["text_embedding"], expected, atol=1e-5)

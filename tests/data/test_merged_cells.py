@@ -42,7 +42,7 @@ def test_an_earlier_run_keeps_its_empty_cells(make):
             "mill" in trainer.data.tokenizer.decode(row.sequences[0].input_ids) for row in trainer.data.train.examples
         ]
 
-    assert (rows(3), rows(1)) == ([True, True], [True, False])
+    assert (rows(4), rows(3)) == ([True, True], [True, False])
 
 
 def test_titles_tall_rows_wide_columns_and_hidden_values():
@@ -63,4 +63,4 @@ def test_titles_tall_rows_wide_columns_and_hidden_values():
 def test_a_formula_that_was_never_computed_is_no_empty_cell():
     path = saved([["context", "prompt", "completion"], ["=B2&C2", "Q", "A"]])
     assert "cell A2 has a formula whose value is not saved" in read(path)[0]
-    assert read(path, edition=1) == [["", "Q", "A"]]
+    assert read(path, edition=3) == [["", "Q", "A"]]

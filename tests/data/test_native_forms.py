@@ -214,7 +214,7 @@ def test_the_prompt_of_two_texts_ends_between_words(chosen, rejected, prompt):
         assert [message["content"] for message in dialogue.messages] == [prompt, text[len(prompt) :]]
 
 
-@pytest.mark.parametrize("rules", [1, 2])
+@pytest.mark.parametrize("rules", [1, 3])
 def test_earlier_rules_keep_their_rows(rules):
     def read(name):
         return RowParser("sft").under(rules > 1, (), rules)(case(name))[0]

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+from framework.config.data_sections import Dataset
+
 
 @dataclass(frozen=True)
 class FieldRules:
@@ -22,12 +24,12 @@ class FieldRules:
     is_strict: bool = True
     ignored: tuple[str, ...] = ()
     named: tuple[str, ...] = ()
-    edition: int = 3
+    edition: int = Dataset.rules
 
     @property
     def reads_native_forms(self) -> bool:
         """Whether other tools' forms are read as their makers do. Earlier runs took them as text, or refused them."""
-        return self.edition > 2
+        return self.edition > 3
 
     def ignoring(self, names: Iterable[str]) -> str:
         """Return the setting, as it is typed in a shell, that also ignores these fields."""

@@ -9,6 +9,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self
 
+from framework.config.data_sections import Dataset
 from framework.core import DataError
 from framework.core.files import COMPRESSION_SUFFIXES, open_text
 
@@ -52,7 +53,7 @@ class DataFile:
     encoding: str | None = None
     sample_by: str | None = None
     sheet: str | None = None
-    edition: int = 3
+    edition: int = Dataset.rules
     flag_prefix: str | None = None
 
     def __str__(self) -> str:
@@ -65,6 +66,11 @@ class DataFile:
         if name.suffix in COMPRESSION_SUFFIXES:
             name = name.with_suffix("")
         return name.suffix
+
+    @property
+    def reads_hidden_cells(self) -> bool:
+        """Whether a workbook's merged cells and unsaved formulas are seen. Earlier rules took them for empty."""
+        return self.edition > 3
 
     def open(self) -> AbstractContextManager[IO[str]]:
         """Open the file as text."""

@@ -105,7 +105,7 @@ def _filled_rows(file: DataFile, sheet: "Sheet") -> Iterator[tuple[int, list["Ce
             problem = exceeded_limit([cell.value for cell in cells])
         if problem:
             raise DataError(f"{_place(file, sheet, number)}: {problem}")
-        if file.edition < 3:
+        if not file.reads_hidden_cells:
             cells = [cell for cell in cells if cell.data_type != "f"]
         if any(str(cell.value).strip() for cell in cells):
             yield number, cells
@@ -118,7 +118,8 @@ def _place(file: DataFile, sheet: "Sheet", number: int) -> str:
 def _read_table(file: DataFile, table: _Table) -> Iterator[Row]:
     from openpyxl.utils import get_column_letter
 
-    merged = MergedCells(merged_ranges(table.sheet) if file.edition > 2 else [], table.header, table.header_row)
+    merges = merged_ranges(table.sheet) if file.reads_hidden_cells else ()
+    merged = MergedCells(merges, table.header, table.header_row)
     for number, cells in _filled_rows(file, table.sheet):
         if number <= table.header_row:
             continue
