@@ -156,7 +156,8 @@ def test_cosine_warms_up_unless_the_run_began_without(make):
 
 @pytest.mark.parametrize("changed", CHANGED_DEFAULTS, ids=lambda changed: changed.key)
 def test_a_begun_run_keeps_each_changed_default_that_the_config_leaves_open(changed):
-    model = {"type": "sequence-classifier", "name_or_path": "acme/tiny"}
+    kind = "embedding" if changed.key == "model.document_prompt_name" else "sequence-classifier"
+    model = {"type": kind, "name_or_path": "acme/tiny"}
     given = Config(dict.fromkeys(("model", "ref_model", "teacher"), model))
     given.merge_from_dict({"dataset.val_ratio": 0.5, "train.optimizer": {"type": "Muon"}})
     given.merge_from_dict({"train.rewards": "math", "train.rollout.engine": {"type": "vllm", "url": "http://a"}})

@@ -33,7 +33,7 @@ def load(rows, template=None, kind="sft", max_length=10**5, columns=None, train_
     encoder = Encoder(tokenizer_for(template), None, train_turns, settings.get("overflow") == "split")
     is_strict = settings.pop("is_strict", True)
     encoder.follow(Preprocessor(**settings.pop("preprocessor", {})), is_strict)
-    parser = RowParser(kind, columns).under(is_strict, settings.pop("ignored", ()), settings.pop("rules", 3))
+    parser = RowParser(kind, columns).under(is_strict, settings.pop("ignored", ()), settings.pop("rules", 4))
     return tokenize_sources("set", sources_of(rows, "dataset.train"), parser, encoder, max_length, **settings)
 
 
