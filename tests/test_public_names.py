@@ -75,7 +75,7 @@ PUBLIC = {
     "framework.report": "write_report",
     "framework.trainers": """
         export_checkpoint DpoTrainer SftTrainer KtoTrainer GrpoTrainer DistillTrainer RewardTrainer RerankerTrainer
-        EmbeddingTrainer Gpt3Trainer
+        ClassificationTrainer EmbeddingTrainer Gpt3Trainer
     """,
     "framework.trainers.EpochBasedTrainer": """
         objective_class train evaluate export stop rebuild_config build_model to_parallel train_step evaluation_step

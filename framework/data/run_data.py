@@ -97,7 +97,7 @@ class RunData(Generic[EncoderT]):
         self.encoder = build_encoder(on_day(tokenizer, day))
         if isinstance(self.encoder, Encoder):
             self.encoder.follow(cfg.preprocessor, self.is_strict)
-        parser = parser.under(self.is_strict, cfg.dataset.ignore_fields)
+        parser = parser.under(self.is_strict, cfg.dataset.ignore_fields, cfg.dataset.rules)
         parser = parser.with_fields(FieldTemplates(cfg.dataset.templates), metric_fields or ())
         self._keeps_columns = metric_fields is not None
         max_length = cfg.preprocessor.max_length
@@ -237,7 +237,7 @@ class RunData(Generic[EncoderT]):
             try:
                 tokenized = tokenize_sources(
                     key,
-                    sources_of(rows, key, self.cfg.dataset.encoding),
+                    sources_of(rows, key, self.cfg.dataset.encoding, self.cfg.dataset.rules, parser.field_names),
                     parser,
                     self.encoder,
                     self.max_length,

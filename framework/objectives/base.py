@@ -1,6 +1,6 @@
 """`Objective` defines a kind of training: its rows, head, loss and evaluation. It does not depend on the strategy."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -297,6 +297,12 @@ class Objective:
     def build_metric(self, section: Mapping[str, Any]) -> Metric:
         """Build one entry of `evaluation.metrics`."""
         return build_metric(section)
+
+    def whole_set_outputs(
+        self, data: TokenizedSet, metrics: Sequence[Metric], engine: Engine
+    ) -> Callable[[Batch], dict[str, Any]] | None:
+        """Do any work that the metrics need once for a validation set, and return what gives each batch its share."""
+        return None
 
     def has_loss(self, data: TokenizedSet) -> bool:
         """Return whether the loss can be computed on this validation set. That of sampled rows cannot."""

@@ -129,6 +129,7 @@ class Evaluator:
         parts: list[tuple[Outputs, Batch]] = []
         predictions = []
         values_key = self.objective.values_key
+        further_outputs = self.objective.whole_set_outputs(data, whole.metrics, self.engine)
         with ProgressBar(f"eval {name}".strip(), len(data.examples)) as bar:
             for batch in map(Batch, self._batches(data)):
                 invoke_hook("before_val_iter")
@@ -139,6 +140,8 @@ class Evaluator:
                     raise StepNotTaken(f"in evaluation, {not_finite_error(self.engine.runtime)}")
                 if "preds" in outputs:
                     predictions += self._prediction_lines(outputs, batch)
+                if further_outputs is not None:
+                    outputs = {**outputs, **further_outputs(batch)}
                 whole.add(outputs, batch)
                 if group_columns or self.keeps_outputs:
                     parts.append((outputs, batch))
