@@ -66,7 +66,7 @@ def _mine(job: Job, rows: Path, folder: Path) -> Measurement:
     pipe = _pipeline("sentence-embedding", job)
     assert isinstance(pipe, SentenceEmbeddingPipeline)
     started = time.perf_counter()
-    with closing(Miner(rows)) as miner:
+    with closing(Miner(DataFile(rows))) as miner:
         write_text(folder / "output.jsonl", miner.mine(pipe, Mining(MINED_NEGATIVES, range_max=MINED_RANGE)))
     return finish_measurement(job, started, [])
 

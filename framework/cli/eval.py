@@ -108,7 +108,7 @@ def _compare(arguments: argparse.Namespace, own: "EpochBasedTrainer", names: lis
     from framework.trainers.comparison import Comparison, measure
     from framework.trainers.row_results import row_lines
 
-    waiting = {}
+    waiting: dict[str, tuple[EpochBasedTrainer, Checkpoint | None]] = {}
     for name in names:
         if name == BASE and not Path(BASE).exists():
             waiting[name] = trainer_from(arguments, trains=False), None

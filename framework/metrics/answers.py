@@ -74,7 +74,7 @@ class Classification(Metric):
             self.right += row.weight * (predicted == actual)
             self.rows += row.weight
             for counts, names in ((self.hits, predicted & actual), (self.predicted, predicted), (self.actual, actual)):
-                counts.update(dict.fromkeys(names, row.weight))  # type: ignore[arg-type]  # It adds any numbers.
+                counts.update(dict.fromkeys(names, row.weight))
 
     def evaluate(self) -> dict[str, float]:
         if not self.rows:

@@ -123,10 +123,10 @@ class MetricInputs:
         return columns if found is None else columns | {SOLUTION: found.value}
 
     def _completion(self, row: Example, turn: GeneratedTurn) -> Completion:
-        prompt: str | Sequence[Any] = row.prompt or ""
+        prompt = row.prompt or ""
         return Completion(
             row.place,
-            prompt if isinstance(prompt, str) else list(prompt),
+            prompt,
             turn.plain.text if isinstance(prompt, str) else [turn.scored],
             turn.tokens,
             self._columns(row),

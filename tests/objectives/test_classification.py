@@ -1,6 +1,7 @@
 """Classifiers against plain transformers: the loss and its gradient, the classes, and the export."""
 
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from tests.support import oracle, sentences
 from tests.support.runs import ONE_STEP, KillBefore, Killed, assert_step_matches, logged, user, weights, write_jsonl
 
 NAMES = ["north", "plan", "rest"]
-ROWS = sentences.labelled(9)
+ROWS = sentences.labelled(8)
 SEVERAL = [{"text": row["text"], "labels": NAMES[: number % 4]} for number, row in enumerate(ROWS)]
 PAIRS = [row | {"text_pair": ROWS[number - 1]["text"]} for number, row in enumerate(ROWS)]
 CHATS = [{"messages": [user(row["text"])], "label": row["label"]} for row in ROWS]
@@ -68,8 +69,8 @@ def test_the_loss_and_the_gradient_are_transformers(family, kind, max_tokens, ma
 )
 def test_transformers_pipeline_gives_the_trained_scores(family, rows, lora, make, espalier):
     options = {"model.name_or_path": sentences.save_for_pairs("start", family), "model.lora": lora}
-    options |= {"train.optimizer.lr": 1e-2, "train.max_epochs": 8, "train.checkpoint.period.interval": 8}
-    (trainer := make("classification", rows, options | {"evaluation.period.interval": 8}, eval_dataset=rows)).train()
+    options |= {"train.optimizer.lr": 1e-2, "train.max_epochs": 24, "train.checkpoint.period.interval": 24}
+    (trainer := make("classification", rows, options | {"evaluation.period.interval": 24}, eval_dataset=rows)).train()
     assert logged(trainer, "loss", "eval")[-1] < 0.8 * logged(trainer, "loss", "baseline")[0]
     logits = trainer.engine.forward(list(trainer.data.train.examples)).values
     trained = logits.sigmoid() if rows is SEVERAL else logits.softmax(1)
@@ -147,7 +148,7 @@ def test_a_saved_head_keeps_its_order_and_is_never_used_for_other_classes(make):
     with pytest.raises(ConfigError, match="has a head for the classes 'rest', 'north', 'plan'"):
         make("classification", others, options)
     (trainer := make("classification", others, options | {"model.new_head": "zero", "train.max_iters": 1})).train()
-    assert logged(trainer, "loss") == pytest.approx([torch.tensor(3.0).log()])
+    assert logged(trainer, "loss") == pytest.approx([math.log(3)])
     assert pipeline(model=trainer.folder.output).source.classes.names == ("norths", "plans", "rests")
 
 

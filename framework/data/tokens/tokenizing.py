@@ -189,7 +189,7 @@ class SourceTokenizer:
             if self.keeps_columns:
                 assert isinstance(row.fields, Mapping)
                 kept = as_json({"columns": self.parser.all_columns(row.fields), "prompt": _prompt_of(parsed.answers)})
-                example = replace(example, **kept)  # type: ignore[arg-type]
+                example = replace(example, **kept)
             fitted = self._fit(self._annotated(example, parsed))
             if isinstance(fitted, Dropped):
                 return [fitted]
