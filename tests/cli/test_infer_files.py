@@ -36,7 +36,8 @@ def test_a_sample_depends_on_the_seed_and_not_on_the_batch(extra, job, espalier)
     assert [(line["input"], line["sample"]) for line in lines] == [
         (row, sample) for row in PROMPTS for sample in (1, 2)
     ]
-    assert len(set(answers(whole)[:2] + answers(whole)[4:6])) == 4  # These are of one prompt.
+    texts = list(filter(None, answers(whole)))  # Two rows have the same prompt.
+    assert len(set(texts)) == len(texts) > 5
 
 
 def test_transformers_generate_draws_what_our_own_sampler_does(saved):

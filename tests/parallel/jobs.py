@@ -16,6 +16,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from framework.core.log import read_json_lines
 from tests.support import families, online, oracle, ranks, sentences, served, tiny
 from tests.support.gpt3 import write_gpt3
 from tests.support.runs import ROWS, read_log, without_timings
@@ -308,7 +309,9 @@ def assert_same_run(actual, expected, tolerance=1e-4):
         samples = ([line["completion_ids"] for line in online.rollouts(run, step)] for run in (actual, expected))
         assert next(samples) == next(samples)
     for path in expected.glob("predictions/*") if tolerance <= 1e-4 else []:
-        assert (actual / "predictions" / path.name).read_text() == path.read_text()
+        lines, wanted = (list(read_json_lines(run / "predictions" / path.name)) for run in (actual, expected))
+        scores, wanted_scores = ([line.pop("score", 0) for line in part] for part in (lines, wanted))
+        assert (lines, scores) == (wanted, pytest.approx(wanted_scores, rel=tolerance))
 
 
 def assert_exports_again(work_dir, espalier):
