@@ -36,9 +36,15 @@ class Dataset:
         default_factory=dict
     )
     """Maps the trainer's field names to the file's column names or positions, or lists the columns' names in order."""
+    templates: dict[Name, str] = field(default_factory=dict)
+    """Writes fields from a row's columns with Jinja, as in `{"prompt": "Translate: {{ source }}"}`."""
+    drop_duplicates: bool = False
+    """Whether a row that repeats an earlier one of its set is left out."""
+    drop_leaks: bool = False
+    """Whether a training row that a validation set has too is left out of training."""
     ignore_fields: list[Name] = field(default_factory=list, metadata=may_change_on_resume())
     """Fields of a row that are not to be read, and unknown keys inside one, such as `messages[].masked`."""
-    rules: Literal[1, 2, 3] = 3
+    rules: Literal[1, 2, 3, 4] = 4
     """The edition of the rules by which rows are read and checked. A run that began under an earlier one keeps it."""
     on_bad_row: Literal["error", "skip"] = field(default="error", metadata=may_change_on_resume())
     """Whether a bad row stops the run, or is left out and listed."""

@@ -138,7 +138,7 @@ class PromptParser(RowParser):
                 refuse_unshown_options(others, answers[0], self.rules)
             fields.used.update(of_solution, self.extra_fields, filter(self.use.reads, fields))
             self._require_extras({**fields, **columns})
-            note_unused(fields, "", fields.used)
+            note_unused(fields, "", fields.used.union(self.metric_fields))
         if unread := unread_keys():
             refuse_unread(without_answers(unread, answers[0], columns.get(SOLUTION)), answers, self.rules)
         plain = as_json(columns)
@@ -246,7 +246,7 @@ class EarlierPromptParser(PromptParser):
             weight = self._weight(visible)
             answers = self._answers(visible)
         if any(isinstance(dialogue, Prompt) for dialogue in _dialogues(answers)):
-            raise RowError("field 'prompt' ends with the assistant's turn, which only dataset.rules=3 continues.")
+            raise RowError("field 'prompt' ends with the assistant's turn, which needs dataset.rules=3 or above.")
         columns = {str(name): value for name, value in fields.items() if name != "prompt"}
         if SOLUTION not in columns:
             if name := first_filled(fields, ("answer", "completion", "response", "output")):

@@ -15,6 +15,12 @@ def split_texts(examples: Sequence[Example]) -> list[Example]:
     return [Example(example.row, example.place, [answer]) for example in examples for answer in example.answers]
 
 
+def is_of_corpus(examples: Rows) -> np.ndarray:
+    """Return a mask of shape [rows] for the documents of a corpus. They are single texts, and end their set."""
+    has_corpus = len(examples) > 0 and "document_id" in examples[-1].extras
+    return (examples.column("answers") == 1) & has_corpus
+
+
 def classmates(classes: np.ndarray, is_lone: np.ndarray, seed: int, epoch: int) -> np.ndarray:
     """Draw for each single text a partner of the same class. Each text is a partner exactly once.
 

@@ -47,6 +47,7 @@ def _has_type(section: str, kind: str) -> Callable[[Config], bool]:
 CHANGED_DEFAULTS = (
     ChangedDefault("dataset.rules", 1, is_new_key=True),
     ChangedDefault("dataset.rules", 2),
+    ChangedDefault("dataset.rules", 3),
     ChangedDefault("dataset.sample", "first", is_new_key=True),
     ChangedDefault("dataset.val_split", "row", applies=lambda stored: stored.safe_get("dataset.val_ratio")),
     ChangedDefault("preprocessor.markers", "tokens", is_new_key=True),
@@ -54,6 +55,7 @@ CHANGED_DEFAULTS = (
     ChangedDefault("preprocessor.overflow", "drop"),
     ChangedDefault("preprocessor.unrendered", "drop", is_new_key=True),
     _new_argument("model", "despite", ["untrained-end-token", "left-padding"]),
+    _new_argument("model", "document_prompt_name", ["document", "passage", "corpus"]),
     _new_argument("model", "new_head", "random"),
     *(_new_argument(role, "ignore_tensors", ".*") for role in MODEL_ROLES),
     ChangedDefault("train.lr_scheduler.options.warmup", None),

@@ -16,6 +16,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from framework.core.log import read_json_lines
 from tests.support import families, online, oracle, ranks, sentences, served, tiny
 from tests.support.gpt3 import write_gpt3
 from tests.support.runs import ROWS, read_log, without_timings
@@ -87,6 +88,8 @@ RECIPES = {
     "reward": ("reward", "llama", {"train.loss.center_rewards_coefficient": 0.1, "train.max_epochs": 1}),
     "reward_lora": ("reward", "gemma2_bf16", {**_LORA, "train.max_epochs": 1}),
     "cross_encoder": ("reranker", "bert.pairs", {"train.loss.type": "listwise"}),
+    "classes": ("classification", "bert.pairs", {"train.max_epochs": 1}),
+    "classes_lora": ("classification", "llama", {**_LORA, "train.max_epochs": 1}),
     "yes_no": ("reranker", "qwen3.pairs", {}),
     "new_tokens": ("sft", "qwen3", {**_LORA, **_NEW_TOKENS}),
     "new_tokens_bf16_files": ("dpo", "gemma2_bf16", {**_LORA, **_NEW_TOKENS}),
@@ -203,6 +206,8 @@ def job(root, recipe, layout=None):
     kind, model, options = RECIPES[recipe]
     if kind in ("embedding", "dropout-checking", "reranker"):
         rows = sentences.triples(14, 2 if kind == "reranker" else None)
+    elif kind == "classification":
+        rows = sentences.labelled(14)
     elif kind == "nlp-gpt3":
         rows = [{"src_txt": "the an " * (1 + i % 4), "tgt_txt": "is the " * (1 + i % 3)} for i in range(14)]
     else:
@@ -304,7 +309,9 @@ def assert_same_run(actual, expected, tolerance=1e-4):
         samples = ([line["completion_ids"] for line in online.rollouts(run, step)] for run in (actual, expected))
         assert next(samples) == next(samples)
     for path in expected.glob("predictions/*") if tolerance <= 1e-4 else []:
-        assert (actual / "predictions" / path.name).read_text() == path.read_text()
+        lines, wanted = (list(read_json_lines(run / "predictions" / path.name)) for run in (actual, expected))
+        scores, wanted_scores = ([line.pop("score", 0) for line in part] for part in (lines, wanted))
+        assert (lines, scores) == (wanted, pytest.approx(wanted_scores, rel=tolerance))
 
 
 def assert_exports_again(work_dir, espalier):

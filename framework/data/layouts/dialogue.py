@@ -23,6 +23,7 @@ class Dialogue:
             template.
         desirable: Whether the answer is a good one, in rows for KTO.
         needs_prompt: Whether it is a mistake if no message before the first answer holds any text.
+        is_running_text: Whether the answer goes on from the prompt in one plain text, which takes no chat template.
     """
 
     messages: list[Message]
@@ -32,6 +33,7 @@ class Dialogue:
     from_text: bool = False
     desirable: bool | None = None
     needs_prompt: bool = True
+    is_running_text: bool = False
 
     @property
     def trained_turns(self) -> list[int]:
@@ -97,6 +99,8 @@ class Texts:
         symmetric: Whether the texts are of one kind, and so take neither the query's prompt nor the document's.
         more_positives: Further positives of the query. Each makes a row of its own, with the same negatives.
         labels: For a reranker, the graded relevance of each text after the query.
+        search: For a query of a corpus, its "id" and the "grades" of its relevant documents by their ids.
+        document_id: For a row that is only a document of a corpus, its id.
     """
 
     texts: list[str]
@@ -105,3 +109,5 @@ class Texts:
     symmetric: bool = False
     more_positives: tuple[str, ...] = ()
     labels: tuple[float, ...] | None = None
+    search: Mapping[str, Any] | None = None
+    document_id: str | None = None

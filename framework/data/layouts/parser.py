@@ -12,6 +12,7 @@ from framework.data.layouts.accounting import TrackedFields, note_unused, remark
 from framework.data.layouts.checks import check_answer, check_label, read_checked, refuse_media
 from framework.data.layouts.dialogue import Answer, Dialogue, Texts
 from framework.data.layouts.rules import FieldRules, following
+from framework.data.layouts.templates import FieldTemplates
 from framework.data.layouts.unread import refuse_unread
 from framework.data.layouts.values import MaskedRow, RowError, is_filled, kind_of, peek, read_number
 from framework.data.readers.row import CONFIG_COLUMNS, ColumnsSetting, FieldNames
@@ -26,6 +27,7 @@ _IMITATING_GROUPS = "sft", "gpt3"
 _MAX_NAMES_SHOWN = 20
 # Layouts under the other names that peers take for a field. They are too many to list, and too vague to try first.
 _FALLBACKS: dict[str, list["Layout"]] = {}
+_CONDITIONS: dict["Layout", Callable[[Fields], bool]] = {}  # A fallback is tried only on rows that meet its own.
 
 
 class Layout:
@@ -97,6 +99,7 @@ def register_built_in(
     last_resorts: Collection[str] = (),
     optional_fields: tuple[str, ...] = Layout.optional_fields,
     fallbacks: Mapping[str, Reader] | None = None,
+    conditions: Mapping[str, Callable[[Fields], bool]] | None = None,
 ) -> None:
     """Register a table of layouts, in the order in which they are tried.
 
@@ -107,11 +110,14 @@ def register_built_in(
         last_resorts: The names of the layouts that get `is_last_resort`.
         optional_fields: The optional fields of all these layouts.
         fallbacks: Further readers, for rows that no registered layout reads, or reads only in part.
+        conditions: For some of the fallbacks, by name, what says whether a row with its fields is of that layout.
     """
     for name, reader in readers.items():
         build = partial(_BuiltInLayout, name, reader, optional_fields, name in last_resorts)
         LAYOUTS.register_module(group, name, module_cls=build)
     _FALLBACKS[group] = [_BuiltInLayout(name, reader, (), False) for name, reader in (fallbacks or {}).items()]
+    for name, condition in (conditions or {}).items():
+        _CONDITIONS[next(one for one in _FALLBACKS[group] if "/".join(one.fields) == name)] = condition
 
 
 class ParsedRow(NamedTuple):
@@ -160,12 +166,29 @@ class RowParser:
         self.names = FieldNames(self.field_names, columns or {}, vague=self.field_names - sure, setting=columns_setting)
         self._candidates = lru_cache(maxsize=1000)(self._layouts_within)
         self.rules = FieldRules(named=tuple(self.names.columns))
+        self.templates = FieldTemplates({})
+        self.metric_fields: tuple[str, ...] = ()
 
-    def under(self, is_strict: bool, ignored: Sequence[str]) -> Self:
+    def under(self, is_strict: bool, ignored: Sequence[str], edition: int = FieldRules.edition) -> Self:
         """Return a parser like this one, with these entries of its `FieldRules`."""
         parser = copy.copy(self)
-        parser.rules = replace(self.rules, is_strict=is_strict, ignored=tuple(ignored))
+        parser.rules = replace(self.rules, is_strict=is_strict, ignored=tuple(ignored), edition=edition)
         return parser
+
+    def with_fields(self, templates: FieldTemplates, metric_fields: Sequence[str] = ()) -> Self:
+        """Return a parser like this one that writes fields from `templates`, and counts `metric_fields` as used."""
+        parser = copy.copy(self)
+        parser.templates = templates
+        parser.metric_fields = tuple(metric_fields)
+        if further := templates.columns.union(metric_fields):
+            vague = {*self.names.vague, *set(metric_fields).difference(self.names.expected)} - templates.columns
+            parser.names = replace(self.names, expected=further.union(self.names.expected), vague=vague)
+        parser.rules = replace(self.rules, named=(*self.rules.named, *templates.sources))
+        return parser
+
+    def all_columns(self, row: Mapping[Any, Any]) -> dict[str, Any]:
+        """Return a row's fields under the file's names and under ours."""
+        return {str(name): value for name, value in {**row, **self._renamed(row)}.items()}
 
     @property
     def field_names(self) -> set[str]:
@@ -176,6 +199,7 @@ class RowParser:
     def settings(self) -> object:
         """Return, as a JSON value for the cache key, all that decides how a row is read."""
         fields = [dict(self.names.columns), self.extra_fields, self.number_fields]
+        fields += [self.templates.sources, self.metric_fields]
         return [repr(type(self)), self.group, fields, asdict(self.rules), self.advice_without_answer]
 
     def __call__(self, row: object) -> Answers | Texts:
@@ -195,7 +219,7 @@ class RowParser:
             fields.used.update(self.extra_fields)
             if self.rules.is_strict and self.group in _IMITATING_GROUPS and not isinstance(answers, Texts):
                 check_label(fields, answers[0], self.rules)
-            note_unused(fields, "", fields.used)
+            note_unused(fields, "", fields.used.union(self.metric_fields))
         if self.rules.is_strict and (unread := unread_keys()) and _is_known_kind(answers):
             refuse_unread(unread, answers, self.rules)
         return ParsedRow(answers, weight, extras)
@@ -224,6 +248,7 @@ class RowParser:
 
     def _layout_of(self, fields: TrackedFields) -> Layout:
         registered, fallbacks = self._candidates(tuple(fields))
+        fallbacks = [one for one in fallbacks if one not in _CONDITIONS or _CONDITIONS[one](fields)]
         if len(registered) == 1 and not fallbacks:
             return registered[0]
         best = max(registered, key=lambda layout: _rank(layout, fields), default=None)
@@ -288,8 +313,10 @@ class RowParser:
                 )
 
     def _visible(self, row: object) -> TrackedFields:
-        """Return the renamed fields without those that the config ignores."""
+        """Return the renamed fields without those that the config ignores, or that a template has taken up."""
         fields = self._renamed(row)
+        for name in self.templates.columns.difference(self.templates.sources):
+            fields.pop(name, None)
         if self.rules.ignored:
             hidden = {name: fields.pop(name) for name in self.rules.ignored if name in fields}
             note_unused(hidden, "", ())
@@ -302,16 +329,20 @@ class RowParser:
             isinstance(column, Mapping) and str(next(iter(column), "")).isdigit() for column in row.values()
         ):
             raise RowError('it holds whole columns, as pandas writes by default. Save it with orient="records".')
-        return TrackedFields(self.names.renamed(row))
+        fields = self.names.renamed(row)
+        if self.templates.sources:
+            fields |= self.templates.written({**row, **fields})
+        return TrackedFields(fields)
 
     def _explain_no_layout(self, fields: Fields) -> str:
         present = _list_names(fields)
         nearest = max(self.layouts, key=lambda layout: sum(name in fields for name in layout.fields))
         missing = [name for name in nearest.fields if name not in fields]
         if len(missing) < len(nearest.fields):
+            suited = "train.type" if self.names.setting == CONFIG_COLUMNS else "the command"
             return (
                 f"field '{missing[0]}' is missing (the row has: {present}). Add it, name the field that holds it in "
-                f"{self.names.setting.name}, or check that train.type suits this file. {self.advice_without_answer}"
+                f"{self.names.setting.name}, or check that {suited} suits this file. {self.advice_without_answer}"
             ).rstrip()
         known = "; ".join("/".join(layout.fields) for layout in self.layouts)
         return f"no layout has these fields: {present}. Map them with {self.names.setting.name} to one of: {known}."
