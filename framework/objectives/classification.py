@@ -42,7 +42,7 @@ class ClassificationReader(TextsReader):
         section = self.cfg.preprocessor
         if self.cfg.evaluation.generation is not None:
             raise ConfigError("evaluation.generation: a classifier generates nothing. Remove it and text metrics.")
-        if section.overflow in ("truncate_prompt", "split"):
+        if section.overflow == "split" or section.overflow.startswith("truncate_"):
             raise ConfigError(f"preprocessor.overflow: '{section.overflow}' is for language models. Remove it.")
         was_trained_on_chats = source.loaded is None and source.takes_chats
         makes_chats = was_trained_on_chats or bool(section.system_prompt or section.chat_template)
