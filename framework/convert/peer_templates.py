@@ -75,7 +75,9 @@ TEMPLATES = {
         "qwen3_nothinking": _QWEN,
     },
 }
-# ms-swift chooses a template by the last part of the model's name. The first pattern that fits counts.
+# These of ms-swift's types of model have one template.
+_SWIFT_TYPES = {"bert": "dummy", "qwen3_emb": "qwen3_emb", "qwen3_reranker": "qwen3_reranker"}
+# For other types, it chooses a template by the last part of the model's name. The first pattern that fits counts.
 _SWIFT_CHOICES = {
     r"Qwen3-Embedding-[\d.]+B": "qwen3_emb",
     r"Qwen3-Reranker-[\d.]+B": "qwen3_reranker",
@@ -87,8 +89,8 @@ _SWIFT_CHOICES = {
 }
 
 
-def swifts_choice(model: str) -> str | None:
+def swifts_choice(model: str, model_type: str | None) -> str | None:
     """Return the name of the template that ms-swift takes for a model's id or folder, if it is known."""
     name = model.rstrip("/").rpartition("/")[2]
     fitting = (choice for pattern, choice in _SWIFT_CHOICES.items() if re.fullmatch(pattern, name, re.IGNORECASE))
-    return next(fitting, None)
+    return _SWIFT_TYPES.get(model_type or "") or next(fitting, None)

@@ -48,8 +48,8 @@ def convert_template(job: Job) -> None:
 def _template_name(job: Job) -> str | None:
     name = job.take("template")
     if name is None and job.peer == SWIFT:
-        is_bert = job.take("model_type") == "bert"
-        job.defaults["template"] = name = "dummy" if is_bert else swifts_choice(str(job.take("model")))
+        name = swifts_choice(str(job.take("model")), job.take("model_type"))
+        job.defaults["template"] = name
     return name
 
 

@@ -8,6 +8,7 @@ import yaml
 
 from framework.config import Config
 from framework.convert.shell import read_commands
+from framework.core import ConfigError
 from tests.support import runs
 
 LLAMA_FACTORY = {
@@ -238,6 +239,8 @@ GRPO = "rlhf --rlhf_type grpo --reward_funcs format --lora_dropout 0 --per_devic
         ("sft --max_epochs 2", ["max_epochs"]),
         ("sft --lora_bias all --neftune_noise_alpha 5", ["lora_bias", "neftune_noise_alpha"]),
         ("sft --add_non_thinking_prefix false", ["add_non_thinking_prefix"]),
+        ("sft --task_type reranker --loss_type pointwise_reranker", ["template"]),
+        ("sft --task_type seq_cls --num_labels 1", ["problem_type"]),
         ("sft --packing true", ["packing"]),
         ("sft --template gemma", ["template"]),
         ("sft --lr_scheduler_kwargs '{\"num_cycles\": 2}'", ["lr_scheduler_kwargs"]),
@@ -294,6 +297,21 @@ def test_swifts_template_follows_the_models_name(convert, saved, swift):
     cfg, _ = convert("swift sft --model Qwen2.5-7B-Instruct --dataset chats.jsonl", "job.sh")
     assert (cfg.preprocessor.system_prompt.startswith("You are Qwen"), "unconverted" in cfg) == (True, False)
     assert list(convert(f"swift sft --model {saved()} --dataset chats.jsonl", "job.sh")[0].unconverted) == ["template"]
+
+
+def test_dialogues_without_their_history_stop_at_a_long_row_or_name_the_cut(convert, llama_factory):
+    cfg, _ = convert(llama_factory | {"mask_history": True})
+    assert (cfg.preprocessor.overflow, "unconverted" in cfg) == ("error", False)
+    cfg, _ = convert(llama_factory | {"mask_history": True, "cutoff_len": 16})
+    assert (cfg.preprocessor.overflow, list(cfg.unconverted)) == ("truncate_prompt", ["cutoff_len"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "key", "value"), [("dpo", "train_turns", "whole"), ("reranker", "overflow", "truncate_both")]
+)
+def test_the_peers_ways_with_dialogues_are_refused_for_other_rows(make, kind, key, value):
+    with pytest.raises(ConfigError, match=f"preprocessor.{key}: '{value}' is for"):
+        make(kind, runs.pairs(2), {f"preprocessor.{key}": value})
 
 
 def test_the_number_of_processes_may_be_given(convert, llama_factory):
