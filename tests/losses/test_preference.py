@@ -173,7 +173,7 @@ def test_a_reference_that_would_not_be_used_is_refused(loss, saved, make):
 def test_options_that_ask_for_nothing_are_accepted(make):
     loss = {"type": "apo_zero", "label_smoothing": 0.0, "f_divergence_type": "reverse_kl", "loss_weights": None}
     assert make("dpo", ROWS, {"train.loss": loss}).cfg.train.loss.keys() == {
-        *("type", "beta", "reference_free", "rpo_alpha", "ld_alpha")
+        *("type", "beta", "reference_free", "rpo_alpha", "ld_alpha", "nll_average")
     }
 
 
