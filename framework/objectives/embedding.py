@@ -14,7 +14,6 @@ from torch import Tensor
 
 from framework.config import Checker
 from framework.config.data_entries import entries_of, is_entry
-from framework.config.sections import check_metrics
 from framework.core import ConfigError, DataError, Model, StepNotTaken, Tokenizer, UserError, bullets, say, warn
 from framework.core.progress import ProgressBar
 from framework.core.runtime.device import not_finite_error
@@ -77,7 +76,7 @@ class EmbeddingObjective(Objective):
         if cfg["evaluation"]["metrics"] is None and _names_a_corpus(cfg["dataset"]["val"]):
             of_loss = getattr(LOSSES.get(str(cfg["train"]["loss"]["type"])), "default_metrics", None)
             names = [*(cls.defaults.metrics if of_loss is None else of_loss), "retrieval"]
-            cfg["evaluation"]["metrics"] = check_metrics(checker, METRICS, names)
+            cfg["evaluation"]["metrics"] = [checker.component(METRICS, name, "evaluation.metrics") for name in names]
 
     def build_loss(self) -> EmbeddingLoss:
         """Build the loss, without the Matryoshka sizes that exceed the model's."""

@@ -54,12 +54,14 @@ _TABLES = """
     CREATE INDEX bodies_of_documents ON bodies (document);
     CREATE TABLE rows (line TEXT);
 """
-# What answers an owner without its title does so with any title, and the other way round.
+# A text that answers an owner does so under any title, and without one.
 _KNOW_OTHER_FORMS = """
     INSERT OR IGNORE INTO known SELECT owner, id - 1 FROM members JOIN documents USING (key);
     INSERT OR IGNORE INTO known SELECT owner, id - 1 FROM known JOIN bodies USING (document) JOIN documents USING (key);
     INSERT OR IGNORE INTO known
         SELECT owner, bodies.document FROM known JOIN documents ON id = known.document + 1 JOIN bodies USING (key);
+    INSERT OR IGNORE INTO known
+        SELECT owner, other.document FROM known JOIN bodies USING (document) JOIN bodies AS other USING (key);
 """
 
 

@@ -10,6 +10,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from framework import pipeline
 from framework.core import UserError
 from framework.data import RowError, RowParser
+from framework.data.layouts.accounting import accounting
 from framework.data.tokens.pair_encoder import PairEncoder, PairFormat, pair_template
 from framework.models import EmbeddingSource, RerankerSource
 from framework.run.changed_defaults import with_new_keys
@@ -60,8 +61,11 @@ def test_a_rows_title_is_not_given_to_a_document_that_it_may_not_belong_to():
 
 
 def test_text_beside_a_documents_own_is_refused():
-    with pytest.raises(RowError, match=r"'positive\.abstract' holds text"):
-        texts_of({"query": "Q", "positive": ROSES | {"abstract": "A study of late pruning."}})
+    abstract = {"abstract": "A study of late pruning."}
+    with accounting(), pytest.raises(RowError, match=r"'positive\.abstract' holds text"):
+        texts_of({"query": "Q", "positive": ROSES | abstract})
+    with pytest.raises(RowError, match="'positive' has a 'title' and no 'text'"):
+        texts_of({"query": "Q", "positive": {"title": "Roses"} | abstract})
 
 
 def test_a_system_message_takes_the_instructions_place():
@@ -112,4 +116,4 @@ def test_a_passage_prompt_is_used_only_when_it_is_named(encoder):
     for name in ("passage", earlier):
         assert EmbeddingSource("model", document_prompt_name=name).text_format.document_prompt == "passage: "
     with pytest.raises(UserError, match="no prompt 'pasage'"):
-        EmbeddingSource("model", document_prompt_name="pasage").load_model()
+        EmbeddingSource("model", document_prompt_name="pasage").check()

@@ -67,6 +67,8 @@ def read_document(value: object, name: str) -> str:
     """Read one text: plain, as an object with a title, or as ms-swift's messages. It may be empty."""
     if is_document(value):
         assert isinstance(value, Mapping)
+        if value.keys().isdisjoint(BODY_FIELDS):
+            raise RowError(f"field '{name}' has a 'title' and no 'text'. Add or rename that, which may be empty.")
         filled = [key for key in BODY_FIELDS if is_filled(value.get(key))][:1]
         note_unused(value, name, (TITLE, *filled))
         body = read_text(value[filled[0]], f"{name}.{filled[0]}") if filled else ""
