@@ -140,6 +140,7 @@ def test_a_reranker_trains_on_the_judged_documents(make):
     assert trainer.train()["step"] == 1
 
 
+@pytest.mark.slow
 def test_max_rows_samples_the_queries_and_leaves_the_corpus(embedding, capsys):
     trainer = embedding("beir", {"evaluation.metrics": "retrieval"}, eval_dataset=TEST | {"max_rows": 2})
     trainer.report()
