@@ -33,7 +33,7 @@ def read_candidates(value: object, name: str) -> tuple[list[Any], list[Mapping[s
             f"field '{name}' should hold a prompt and then two 'candidates', of which one has the 'preferenceLabel' "
             "'preferred' and the other 'non-preferred'."
         )
-    answers = [
+    answers: list[Mapping[str, Any]] = [
         {"role": last.get("role") or "assistant"} | {key: one[key] for key in one if key != "preferenceLabel"}
         for one in candidates
     ]
