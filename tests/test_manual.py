@@ -142,6 +142,7 @@ def test_every_command_and_every_piece_of_python_runs(hubs, saved, encoder, monk
 def test_every_piece_of_a_config_is_sound(page):
     for text in blocks(page, "json"):
         piece = json.loads(text)
+        piece.pop("extends", None)  # Reading a file resolves it.
         example = ROOT / "configs" / f"{Path(piece.get('train', {}).get('work_dir', '')).name}.json"
         if example.exists():
             assert piece == json.loads(example.read_text())
@@ -197,6 +198,7 @@ def test_the_config_reference_has_every_key_and_default_and_no_other():
     for source in (CausalLMSource, EmbeddingSource, RerankerSource, TextClassifierSource):
         keys |= {f"model.{name}": default for name, default in defaults_of(source)[1].items()}
     components = ["model.name_or_path", "ref_model.name_or_path", "teacher.name_or_path", "train.lr_scheduler.type"]
+    components += ["extends", "train.lr_scheduler.decay_iters", "train.lr_scheduler.decay_type"]
     keys |= dict.fromkeys([*components, *(f"train.optimizer.{name}" for name in ("type", "lr", "weight_decay"))])
 
     rows = {}

@@ -22,7 +22,7 @@ from framework.core.runtime.host_memory import peak_host_memory
 if TYPE_CHECKING:
     from transformers import Trainer
 
-_LAUNCHED = "ESPALIER_BENCHMARK_LAUNCHED"
+_LAUNCHED = "BENCHMARK_WORKER_LAUNCHED_AT"
 
 
 class MeasurementDone(Exception):

@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--models",
         nargs="+",
+        action="extend",
         metavar="MODEL",
         help=f"compare these work folders, checkpoints, exports or hub ids. '{BASE}' is the config's own model",
     )

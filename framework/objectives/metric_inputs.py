@@ -1,6 +1,6 @@
 """Gives evaluation's metrics what they need beyond the model's scores: answers, rewards and the likeliest tokens."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any

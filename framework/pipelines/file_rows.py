@@ -12,7 +12,7 @@ from framework.data.layouts.documents import TITLE, document_in, read_document
 from framework.data.layouts.messages import Message
 from framework.data.layouts.templates import FieldTemplates
 from framework.data.layouts.unread import material_left_out
-from framework.data.layouts.values import first_filled, is_filled
+from framework.data.layouts.values import first_filled
 from framework.data.readers.row import ColumnsSetting, DataFile, FieldNames, find_column
 from framework.pipelines.base import Pipeline
 from framework.pipelines.classification import TextClassificationPipeline
@@ -172,6 +172,6 @@ def _documents_to_rank(fields: Fields) -> object:
 def _text_to_embed(fields: Fields, name: str) -> object:
     if name in _QUERY_FIELDS:
         return {"source_sentence": fields[name], "sentences_to_compare": fields.get("sentences_to_compare")}
-    if is_filled(fields.get(TITLE)):
+    if TITLE in fields:
         return {TITLE: fields[TITLE], "text": fields[name]}
     return read_document(fields[name], name)

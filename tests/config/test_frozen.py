@@ -58,7 +58,7 @@ class Keys:
 
 def checked(given, config_class=RunConfig):
     Path("rows.jsonl").touch()
-    names = "HOOKS", "LR_SCHEDULERS", "METRICS", "MODELS", "OPTIMIZERS", "PARALLEL"
+    names = "HOOKS", "LR_SCHEDULERS", "METRICS", "MODELS", "OPTIMIZERS", "PARALLEL", "REWARDS"
     checker = Checker()
     registries = {name: getattr(framework, name) for name in names}
     values = check_sections(checker, given, DEFAULTS, registries, config_class=config_class)

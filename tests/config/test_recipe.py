@@ -35,7 +35,9 @@ def test_the_keys_that_may_change_are_the_released_ones_and_those_since():
         ),
         *(f"train.rollout.engine.{key}" for key in ("url", "timeout", "retries", "concurrency")),
         *(f"train.rollout.engine.{key}" for key in ("importance_sampling", "importance_sampling_cap")),
-        "train.rollout.engine.max_logp_difference",
+        *(f"train.rollout.engine.{key}" for key in ("max_logp_difference", "dtype", "enforce_eager", "max_num_seqs")),
+        *(f"train.rollout.engine.{key}" for key in ("kv_cache_memory_bytes", "max_num_batched_tokens")),
+        *(f"train.rollout.engine.{part}_config" for part in ("attention", "compilation", "kernel")),
     }
 
 

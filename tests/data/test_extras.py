@@ -11,7 +11,7 @@ from framework.core import DataError
 from framework.data import Encoder, Example, RowParser, Rows, TokenizedSet, TokenSequence, tokenize_sources
 from framework.data.example import RowFlag
 from framework.data.readers.sources import sources_of
-from framework.data.targets import Feedback, TextRelations
+from framework.data.targets import ClassLabels, Feedback, TextRelations
 from framework.data.tokens.store import TokenStore, to_batch, write_batches
 from tests.support import tiny
 from tests.support.runs import write_jsonl
@@ -96,7 +96,9 @@ def test_hashes_are_those_that_released_checkpoints_hold():
     )
 
 
-@pytest.mark.parametrize("targets", [None, Feedback((False,)), TextRelations((2**55,), 0.25, "faq")])
+@pytest.mark.parametrize(
+    "targets", [None, Feedback((False,)), TextRelations((2**55,), 0.25, "faq"), ClassLabels(("a",), True)]
+)
 def test_the_store_keeps_every_field_of_an_example(targets):
     fields = {
         "has_gold_answer": False,
@@ -104,6 +106,8 @@ def test_the_store_keeps_every_field_of_an_example(targets):
         "remarks": RowFlag.TRUNCATED | RowFlag.SYMMETRIC,
         "extras": {"place": [1], "lengths": None},
         "weight": 0.5,
+        "columns": {"topic": ["a"]},
+        "prompt": [{"role": "user", "content": "Hi"}],
     }
     assert {field.name for field in dataclasses.fields(Example)} == {*fields, "row", "place", "answers"}
     with open("store.arrow", "w+b") as file:

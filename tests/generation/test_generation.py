@@ -106,4 +106,4 @@ def test_without_targets_or_a_text_metric_evaluation_runs_forward(make, capsys):
         trainer.train()
         assert trainer.metric_values.keys() == {"loss", "ppl"}
         assert not Path(trainer.work_dir, "predictions").exists()
-        assert ("has a target to generate" in capsys.readouterr().err) == (rows is documents)
+        assert ("need a target to generate" in capsys.readouterr().err) == (rows is documents)

@@ -166,7 +166,9 @@ def test_small_patches_give_the_very_weights_that_whole_files_do(trainer, serve,
 def test_no_step_waits_for_the_servers_weights_to_reach_the_disk(trainer, serve, monkeypatch):
     synced = []
     monkeypatch.setattr("framework.core.owned.sync", lambda path: synced.append(path.name))
-    trainer(serve(), ONE_STEP).train()
+    server = serve()
+    trainer(server, ONE_STEP | {"train.checkpoint": False, "train.export": False}).train()
+    assert server.models
     assert synced
     assert "model.safetensors" not in synced
 
