@@ -15,7 +15,7 @@ _DEFAULT_MODELS = {
     **dict.fromkeys(("embedding", "embed", "mine", "classification"), DEFAULT_ENCODER),
     **dict.fromkeys(("reranker", "rerank"), DEFAULT_RERANKER),
 }
-_LEARNING_RATES = {"grpo": 1e-6, "episodes": 1e-6, "embedding": 1e-4, "classification": 1e-4}
+_LEARNING_RATES = {"grpo": 1e-6, "episodes": 1e-6, "embedding": 1e-4, "classification": 3e-4}
 _OTHER_TRAINERS = "episodes", "reward", "reranker", "distill", "distill-online"
 _LANGUAGE_OBJECTIVES = "sft", "dpo", "kto", "grpo"
 # The options that apply to some benchmarks only.

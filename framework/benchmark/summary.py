@@ -77,7 +77,7 @@ def summary_table(title: str, packages: Sequence[str], summary: Summary) -> str:
 
 def with_versions(title: str, packages: Sequence[str]) -> str:
     """Add to a title the versions of those `packages` that are installed."""
-    versions = ", ".join(f"{name} {version(name)}" for name in packages if any(distributions(name=name)))
+    versions = ", ".join(f"{name} {version(name)}" for name in dict.fromkeys(packages) if any(distributions(name=name)))
     return f"{title} ({versions})"
 
 

@@ -4,29 +4,31 @@ from dataclasses import replace
 from pathlib import Path
 
 from transformers import (
-    AutoModelForSequenceClassification,
     AutoTokenizer,
     Trainer,
     TrainingArguments,
     pipeline,
-    set_seed,
 )
 
 from framework.benchmark.job import Job, Measurement, Record
 from framework.benchmark.measure import measure_peer
 from framework.benchmark.records import read_classified_texts
-from framework.benchmark.settings import SEED, WARMUP_STEPS, peer_arguments
+from framework.benchmark.settings import WARMUP_STEPS, peer_arguments
+from framework.data.classes import Classes
+from framework.models import TextClassifierSource
 
 
 def run_classification(job: Job, records: list[Record], folder: Path, variant: str) -> Measurement:
-    """Each batch is padded to its longest text. A `grouped` variant forms its batches of texts with like lengths."""
+    """Train from the new head that Espalier would give the model.
 
-    set_seed(SEED)
+    Each batch is padded to its longest text. A `grouped` variant forms other batches, of texts with like lengths.
+    """
+
     numbers = {name: number for number, name in enumerate(sorted({record["label"] for record in records}))}
+    source = TextClassifierSource(job.model)
+    source.use_classes(Classes(tuple(numbers)), takes_chats=False)
+    model = source.load_model()
     tokenizer = AutoTokenizer.from_pretrained(job.model)
-    model = AutoModelForSequenceClassification.from_pretrained(
-        job.model, id2label=dict(enumerate(numbers)), label2id=numbers
-    )
     rows = [{**tokenizer(record["text"], truncation=True), "label": numbers[record["label"]]} for record in records]
     arguments = TrainingArguments(
         **peer_arguments(job, folder, schedule="linear"),

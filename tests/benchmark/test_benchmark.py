@@ -15,8 +15,6 @@ from framework.benchmark.summary import summarize
 from framework.benchmark.synthetic import random_records, write_model
 from framework.benchmark.worker import run_variant
 from framework.cli import main
-from framework.data.classes import Classes
-from framework.models import TextClassifierSource
 from tests.support import sentences
 from tests.support.runs import ROWS, pairs, write_jsonl
 
@@ -65,11 +63,7 @@ def test_embedding_losses_and_accuracies_equal_the_peers(encoder):
 @pytest.mark.slow
 def test_a_classifiers_losses_and_accuracy_equal_the_trainers(encoder):
     file = write_jsonl("rows.jsonl", sentences.labelled(12))
-    start = TextClassifierSource(encoder(), new_head="random")
-    start.use_classes(Classes(("north", "plan", "rest")), takes_chats=False)
-    start.load_model().save_pretrained("start")
-    start.load_tokenizer().save_pretrained("start")
-    job = Job("classification", "start", 4, 5, "fp32", "cpu", accuracy_files=(file, file), learning_rate=1e-2)
+    job = Job("classification", encoder(), 4, 5, "fp32", "cpu", accuracy_files=(file, file), learning_rate=1e-2)
     rows = read_records(job, file)
     ours, theirs = (run_variant(job, rows, Path(variant), variant) for variant in ("espalier", "trainer"))
     assert theirs.losses == pytest.approx(ours.losses, rel=1e-4)

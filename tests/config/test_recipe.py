@@ -25,6 +25,7 @@ def test_the_keys_that_may_change_are_the_released_ones_and_those_since():
         "train.activation_offload",
         "train.resume_despite",
         "train.resume_from",
+        "unconverted",
         *(f"{role}.{key}" for role in ("model", "ref_model", "teacher") for key in ("ignore_tensors", "despite")),
         *(f"teacher.{key}" for key in ("name_or_path", "hub", "trust_remote_code")),
         *(f"train.rollout.{key}" for key in ("num_generations_eval", "timeout", "patience", "max_reset_tokens")),
