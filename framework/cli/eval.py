@@ -7,9 +7,9 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from framework.cli.arguments import add_config_arguments, check_files, config_from, trainer_from
+from framework.cli.arguments import add_config_arguments, check_files
 from framework.cli.choice import add_choice_arguments
-from framework.cli.eval_models import open_model, trainer_with_model
+from framework.cli.eval_models import evaluating_trainer, open_model, trainer_with_model
 from framework.cli.eval_table import comparison_table
 from framework.core import UserError, printable, say, warn
 from framework.core.files import write_json_file, write_text, writing
@@ -43,18 +43,9 @@ def run(arguments: argparse.Namespace) -> None:
     check_files(arguments.json, output_flag="--json")
     check_files(arguments.rows, output_flag="--rows")
     names = _take_model_names(arguments)
-    if arguments.split == "train":
-        rows = config_from(arguments).safe_get("dataset.train")
-        if not rows:
-            raise UserError("--split train: the config has no dataset.train. Name it, or remove this flag.")
-        arguments.overrides = [
-            *arguments.overrides,
-            "dataset.val_ratio=0",
-            f"dataset.val={json.dumps([rows] if isinstance(rows, dict) else rows)}",
-        ]
-    trainer = trainer_from(arguments, trains=False)
+    trainer = evaluating_trainer(arguments)
     trainer.evaluator.require_sets()
-    for data in trainer.data.val.values():
+    for data in trainer.evaluator.sets.values():
         say(data.summary())
     trainer.evaluator.check_sets()
     if arguments.rows:
@@ -112,7 +103,7 @@ def _compare(arguments: argparse.Namespace, own: "EpochBasedTrainer", names: lis
     waiting: dict[str, tuple[EpochBasedTrainer, Checkpoint | None]] = {}
     for name in names:
         if name == BASE and not Path(BASE).exists():
-            waiting[name] = trainer_from(arguments, trains=False), None
+            waiting[name] = evaluating_trainer(arguments), None
             _introduce_untrained(own)
         else:
             waiting[name] = open_model(arguments, own, name)

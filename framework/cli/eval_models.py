@@ -18,6 +18,14 @@ if TYPE_CHECKING:
 _DONE_TO_EXPORTS = "lora", "new_tokens", "quantization", "freeze", "revision"
 
 
+def evaluating_trainer(arguments: argparse.Namespace) -> "EpochBasedTrainer":
+    """Return a trainer for the config, whose evaluation takes the rows that `--split` names."""
+    takes_training_rows = arguments.split == "train"
+    trainer = trainer_from(arguments, trains=takes_training_rows)
+    trainer.evaluator.takes_training_rows = takes_training_rows
+    return trainer
+
+
 def trainer_with_model(arguments: argparse.Namespace, own: "EpochBasedTrainer", model: str) -> "EpochBasedTrainer":
     """Return a trainer like `own`, with an export or any other model in place of the one that it starts from."""
     from framework.trainers.export_split import require_held_out
@@ -38,6 +46,7 @@ def open_model(
     """Return a trainer for a work folder, a checkpoint or a model, and the checkpoint that it must load, if any."""
     from framework.checkpoint.store import STATE_FILE
     from framework.run.choice import choose, is_work_folder
+    from framework.trainers.export_split import warn_of_trained_files
 
     path = Path(name).expanduser()
     if is_work_folder(path):
@@ -54,6 +63,7 @@ def open_model(
         return trainer_with_model(arguments, own, name), None
     checkpoint = own.checkpointer.open(path)
     assert checkpoint is not None
+    warn_of_trained_files(own, checkpoint.state, path)
     return _rebuilt(arguments, own, _as_trained(checkpoint.state, own)), checkpoint
 
 
@@ -81,4 +91,4 @@ def _rebuilt(
         kept = "name_or_path", "revision", "hub", "trust_remote_code", "quantization"
         values = {**values, "ref_model": {key: section[key] for key in kept if section.get(key) is not None}}
     overrides = [*arguments.overrides, *(f"{key}={json.dumps(value)}" for key, value in values.items())]
-    return trainer_from(argparse.Namespace(**{**vars(arguments), "overrides": overrides}), trains=False)
+    return evaluating_trainer(argparse.Namespace(**{**vars(arguments), "overrides": overrides}))

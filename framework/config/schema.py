@@ -203,12 +203,12 @@ class Evaluation:
     """Generates answers for the validation rows. It is on by default if a metric needs text."""
     dataloader: EvaluationDataloader = field(default_factory=EvaluationDataloader)
     """The sizes of evaluation's batches. A `max_tokens` of `auto` is training's."""
-    group_by: list[Name] | Name = field(default_factory=list)
+    group_by: list[Name] | Name | None = field(default_factory=list)
     """Columns of the validation rows. Every result is also reported for each of their values."""
 
     @property
     def group_columns(self) -> tuple[str, ...]:
-        return (self.group_by,) if isinstance(self.group_by, str) else tuple(self.group_by)
+        return (self.group_by,) if isinstance(self.group_by, str) else tuple(self.group_by or ())
 
 
 @dataclass(frozen=True)

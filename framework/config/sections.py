@@ -122,18 +122,18 @@ def check_metrics(checker: Checker, registries: Mapping[str, Registry], given: o
     sections = []
     for index, item in enumerate(given if isinstance(given, list) else [given]):
         section = {"type": item} if isinstance(item, str) else item
-        if isinstance(section, Mapping) and names_reward(
-            section.get("type"), registries["METRICS"], registries["REWARDS"]
-        ):
+        if isinstance(section, Mapping) and names_reward(section, registries["METRICS"], registries["REWARDS"]):
             sections.append(dict(section))
         else:
             sections.append(checker.component(registries["METRICS"], item, f"evaluation.metrics[{index}]"))
     return sections
 
 
-def names_reward(name: object, metrics: Registry, rewards: Registry) -> bool:
-    """Return whether the `type` of an entry of `evaluation.metrics` is a reward function's. A metric's name wins."""
-    is_name = isinstance(name, str) and metrics.get(name) is None and rewards.get(name) is not None
+def names_reward(section: Mapping[str, Any], metrics: Registry, rewards: Registry) -> bool:
+    """Return whether an entry of `evaluation.metrics` is a reward. A metric wins, unless a reward's keys are given."""
+    name = section.get("type")
+    has_rewards_keys = "name" in section or "pattern" in section
+    is_name = isinstance(name, str) and rewards.get(name) is not None and (has_rewards_keys or not metrics.get(name))
     return is_name or isinstance(name, GivenName)
 
 

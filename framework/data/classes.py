@@ -14,6 +14,7 @@ from framework.data.dataset import TokenizedSet
 from framework.data.targets import ClassLabels
 
 _INTEGER = re.compile(r"-?\d{1,18}")
+_FRACTION = re.compile(r"[-+]?\d*\.\d+")
 _MOST_NAMES_SHOWN = 8
 
 
@@ -56,7 +57,10 @@ class Classes:
         by_name = {name: index for index, name in enumerate(self.names)}
         if any(map(_INTEGER.fullmatch, self.names)):  # A number could then be a name or a position.
             return by_name
-        return {str(index): index for index in range(len(self.names))} | by_name
+        numbers = {str(index): index for index in range(len(self.names))}
+        # A row's 2.0 is read as 2.
+        whole = {name[:-2]: index for name, index in by_name.items() if _FRACTION.fullmatch(name) and name[-2:] == ".0"}
+        return (whole if any(map(_FRACTION.fullmatch, self.names)) else numbers) | by_name
 
     def index_of(self, label: str) -> int | None:
         """Return the position of the class that a label names or numbers, or None if there is none."""
@@ -117,6 +121,19 @@ class LabelReader:
         ):
             problems.append(f"no label or several, in {_rows(several)}. This model gives each row exactly one.")
         return problems
+
+    def refuse_doubtful_numbers(self) -> None:
+        """Raise a DataError for labels that look like scores, or like the mark of a row that nobody has labelled."""
+        names = self.own_names()
+        doubts = {name: "a score and no class" for name in names if _FRACTION.fullmatch(name)}
+        if "-1" in names and "2" in names and "-2" not in names:
+            doubts["-1"] = "the mark of a row without a label"
+        for name, doubt in doubts.items():
+            rows = _rows(one for one in self.counts if name in one.labels.names)
+            raise DataError(
+                f"{self.name} has the label {name}, which looks like {doubt} ({rows}). Correct or remove such rows. If "
+                "it is a class, list all classes in model.labels."
+            )
 
     def refuse_near_duplicates(self) -> None:
         """Raise a DataError for classes whose names differ only in case, spaces or punctuation between words."""

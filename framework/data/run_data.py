@@ -60,7 +60,7 @@ class RunData(Generic[EncoderT]):
         train_rows: Rows or paths that replace `dataset.train`.
         val_rows: Rows or paths, or a mapping from names to these, that replace `dataset.val`.
         overflow: What replaces `preprocessor.overflow`.
-        metric_fields: The columns that evaluation names. Unless it is None, validation rows keep all their columns.
+        metric_fields: The columns that evaluation names. Unless it is None, rows keep all their columns.
 
     Attributes:
         encoder: What `build_encoder` returned. Its class is the type parameter, as in `RunData[PromptEncoder]`.
@@ -246,7 +246,7 @@ class RunData(Generic[EncoderT]):
                     # A validation set may come from elsewhere, and need no renaming of its columns.
                     needs_columns=key == _TRAIN,
                     seed=self._sample_seed(key),
-                    keeps_columns=self._keeps_columns and (key != _TRAIN or self.cfg.dataset.val_ratio > 0),
+                    keeps_columns=self._keeps_columns,
                 )
                 self._limit_dropping(tokenized)
             except DataError as error:

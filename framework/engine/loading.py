@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from framework.config import GradClip
-from framework.core import Model
+from framework.core import ConfigError, Model
 from framework.core.runtime.device import Runtime
 from framework.core.runtime.host_memory import ALLOCATOR
 from framework.engine.compiling import CompilePlan, compile_layers
@@ -94,6 +94,7 @@ def load_model(source: ModelSource, plan: LoadPlan) -> LoadedModel:
     source.files.download_once_per_machine()
     model = plan.build() if plan.build else load_weights(source, plan.runtime, source.load_model)
     model.eval()
+    _refuse_activated_lora(model)
     speed_up_products(model, plan.runtime)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     trained_parameters = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
@@ -164,3 +165,12 @@ def load_weights(source: ModelSource, runtime: Runtime, build: Callable[[], Mode
     model = source.complete(build())
     remove_hub_kernels(model)
     return model if source.mapped else move_to_device(model, runtime.device)
+
+
+def _refuse_activated_lora(model: Model) -> None:
+    """peft turns such an adapter on from a place in each row, which it cannot find in a packed batch or a cache."""
+    if has_adapter(model) and getattr(model.active_peft_config, "alora_invocation_tokens", None):
+        raise ConfigError(
+            "model: its adapter has alora_invocation_tokens, and would give wrong results here. Run it with peft "
+            "itself, or use a plain LoRA adapter."
+        )

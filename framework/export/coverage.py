@@ -51,9 +51,9 @@ def _require_mergeable(model: Model) -> None:
             "model: an adapter cannot be merged into a model that you have quantized yourself. Pass its folder or hub "
             "id with model.lora and model.quantization, or set train.export.merge_lora=false."
         )
-    for option in ("alora_invocation_tokens", "layer_replication"):
+    for option, advice in (("alora_invocation_tokens", "Run it with peft itself."), ("layer_replication", _UNMERGED)):
         if getattr(model.active_peft_config, option, None):
-            raise ConfigError(f"train.export.merge_lora: an adapter with {option} cannot be merged. {_UNMERGED}")
+            raise ConfigError(f"train.export.merge_lora: an adapter with {option} cannot be merged. {advice}")
     for name, layer in base_model_of(model).named_modules():
         if hasattr(layer, "lora_bias"):
             base = layer.get_base_layer()

@@ -57,6 +57,9 @@ class TokenSampler:
         self.batch_limit = batch_limit or BatchLimit(packed.runtime)
         self.is_trained = is_trained
         self.decoder = choose_decoder(packed).decoder
+        # From this column on, such a model scales its queries by a position in which the padding counts.
+        config = packed.model.config.get_text_config()
+        self._longest_padded = config.floor_scale if getattr(config, "attn_temperature_tuning", False) else math.inf
 
     def __call__(
         self,
@@ -183,7 +186,8 @@ class TokenSampler:
             for row in rows[:most_rows]:
                 limit = max(limit, requests[row].limit)
                 fits = (size + 1) * (width + limit) <= max_tokens * CACHED_PER_TRAINED_TOKEN
-                if size and not (fits and (pads or len(requests[row].prompt) == width)):
+                may_pad = pads and width + limit < self._longest_padded
+                if size and not (fits and (may_pad or len(requests[row].prompt) == width)):
                     break
                 size += 1
             if self.memory is not None and free is not None:

@@ -15,10 +15,11 @@ def choose_classes(source: TextClassifierSource, readers: Sequence[LabelReader])
     kept = None if saved is None else Classes(saved.names, is_multi_label)
     if source.labels is not None:
         classes = Classes(tuple(source.labels), is_multi_label)
-        _require_known([first], classes, "model.labels", "Correct them, or add them there.")
+        _require_known([first], classes, "model.labels", "Correct them, or add them there. Positions count from 0.")
     elif kept is not None and _keeps_names(source, kept, first):
         classes = kept
     else:
+        first.refuse_doubtful_numbers()
         first.refuse_near_duplicates()
         classes = Classes(first.own_names(), is_multi_label)
         if len(classes.names) < 2:
@@ -48,7 +49,11 @@ def _keeps_names(source: TextClassifierSource, saved: Classes, rows: LabelReader
     """Return whether the rows' labels are classes of the saved head, and nothing asks for their own names."""
     if len(saved.names) < 2 or rows.problems(saved):
         return False
-    return not source.may_replace_head or set(rows.own_names()) == set(saved.names)
+    own = set(rows.own_names())
+    if source.may_replace_head:
+        return own == set(saved.names)
+    # A few numbers may as well be the classes of another task as positions in this head.
+    return own <= set(saved.names) or len(own) == len(saved.names) or is_unnamed(saved)
 
 
 def _require_usable_head(source: TextClassifierSource, classes: Classes, saved: Classes) -> None:
@@ -64,8 +69,8 @@ def _require_usable_head(source: TextClassifierSource, classes: Classes, saved: 
         raise ConfigError(f"model.name_or_path: {problem}. Give model.labels, in the order of that head's outputs.")
     if not source.may_replace_head:
         raise ConfigError(
-            f"model.name_or_path: {problem}. Write the labels as the head does, or set model.new_head=random to "
-            "replace it."
+            f"model.name_or_path: {problem}. Write the labels as the head does, or list its classes in model.labels "
+            "if numbers are positions in it. To replace the head, set model.new_head=random."
         )
 
 

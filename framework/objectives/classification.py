@@ -91,6 +91,8 @@ class ClassificationObjective(Objective):
             sizes.update(dict.fromkeys(reader.indices(one.labels, self.classes), one.rows))
         kind = "any number" if self.classes.is_multi_label else "one"
         say(f"each row has {kind} of {len(self.classes.names):,} classes: {self.classes}")
+        if not self.source.has_new_head:
+            say("the model has a head for these classes already, which is trained further")
         if absent := tuple(name for index, name in enumerate(self.classes.names) if index not in sizes):
             warn(f"no row of dataset.train has {Classes(absent)}, so the model learns never to predict that.")
         rows = len(self.data.train.examples)

@@ -26,7 +26,7 @@ Section = Mapping[str, Any]
 
 def is_reward(section: Section) -> bool:
     """Return whether an entry of `evaluation.metrics` names a reward function."""
-    return names_reward(section["type"], METRICS, REWARDS)
+    return names_reward(section, METRICS, REWARDS)
 
 
 def build_metric(section: Section) -> Metric:

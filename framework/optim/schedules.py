@@ -72,6 +72,8 @@ class WarmupStableDecay(_Decay):
         decay_type: Literal["cosine", "linear", "1-sqrt"] = "cosine",
         min_lr_ratio: Share = 0.0,
     ) -> None:
+        if decay_iters == 1:
+            raise ValueError("decay_iters of 1 is one step, and no decay. To decay throughout, take cosine or linear.")
         if end > 1 and decay_iters >= 1 and decay_iters > end - start:  # The config's check builds a run of one step.
             raise ValueError(
                 f"decay_iters is {decay_iters}, and only {end - start} steps follow the warm-up. Lower it."

@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -24,7 +25,7 @@ PIPELINES = Registry("PIPELINES")
 
 
 class Pipeline:
-    """Call it with one input to get one result, or with a list of inputs to get a list of results.
+    """Call it with one input to get one result, or with a list of inputs to get a list of results. Threads take turns.
 
     Args:
         model: A model's folder, or its id on a hub.
@@ -68,6 +69,7 @@ class Pipeline:
             },
         )
         checker.finish()
+        self._lock = threading.RLock()  # A pass changes the model's modules while it runs.
         self.runtime = _runtime(device, precision)
         self.source: ModelSource = model_source(
             {
@@ -92,12 +94,13 @@ class Pipeline:
         is_single = not isinstance(inputs, list | tuple) or self.is_one_input(inputs)
         options = self.defaults | options
         prepared = []
-        for number, one in enumerate([inputs] if is_single else inputs, 1):
-            try:
-                prepared.append(self.preprocess(one, options))
-            except RowError as error:
-                raise UserError(str(error) if is_single else f"input {number}: {error}") from None
-        results = self.forward(prepared, options) if prepared else []
+        with self._lock:
+            for number, one in enumerate([inputs] if is_single else inputs, 1):
+                try:
+                    prepared.append(self.preprocess(one, options))
+                except RowError as error:
+                    raise UserError(str(error) if is_single else f"input {number}: {error}") from None
+            results = self.forward(prepared, options) if prepared else []
         return results[0] if is_single else results
 
     @cached_property

@@ -1,6 +1,8 @@
 """Runs a pipeline over a file's rows, and writes each row again with its result, as JSON Lines."""
 
 import json
+import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -15,6 +17,7 @@ from framework.core.partial_output import PartialOutput, json_line
 from framework.core.progress import ProgressBar
 from framework.core.runtime import distributed
 from framework.data import Row, RowError
+from framework.data.readers.row import WrittenFloat
 from framework.models import fingerprint
 from framework.pipelines.base import Pipeline
 from framework.pipelines.file_rows import FileRows, InputFile
@@ -22,6 +25,7 @@ from framework.pipelines.text import TextGenerationPipeline, seed_parts
 
 ROWS_AT_ONCE = 512
 DEFAULT_SEED = 42
+_JSON_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?")
 
 
 @dataclass(frozen=True)
@@ -145,7 +149,10 @@ class _Run:
         repeated = [one for one in inputs for _ in range(self.samples)]
         results = iter(self.pipe.forward(repeated, options) if rows else ())
         marks = [{"sample": sample} if self.job.samples else {} for sample in range(1, self.samples + 1)]
-        return [[json_line({"input": row.fields, **mark, **next(results)}) for mark in marks] for _, row in rows]
+        return [
+            [json_line({"input": _as_written(row.fields), **mark, **next(results)}) for mark in marks]
+            for _, row in rows
+        ]
 
     def _prepared(self, index: int, row: Row) -> object:
         if index in self._first_batch:
@@ -154,6 +161,18 @@ class _Run:
             return self.rows.prepared(row)
         except RowError as error:
             raise DataError(f"{row.place}: {error} The file has changed since it was checked.") from None
+
+
+def _as_written(value: object) -> object:
+    """Return a row's value as its file shows it. What is no number in JSON, such as 007 or Infinity, becomes text."""
+    if isinstance(value, Mapping):
+        return {name: _as_written(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_as_written, value))
+    if not isinstance(value, float):
+        return value
+    text = value.text if isinstance(value, WrittenFloat) else json.dumps(value)
+    return json.loads(text) if math.isfinite(value) and _JSON_NUMBER.fullmatch(text) else text
 
 
 def _is_same_job(saved: Mapping[str, Any], settings: Mapping[str, Any] | None, output: PartialOutput) -> bool:

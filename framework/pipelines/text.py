@@ -148,7 +148,8 @@ class TextGenerationPipeline(Pipeline):
         Returns:
             The generated text of each prompt, without the prompt and without special tokens.
         """
-        answers = self._generate(prompts, options)
+        with self._lock:
+            answers = self._generate(prompts, options)
         return [self._decode(prompt, answer.tokens) for prompt, answer in zip(prompts, answers, strict=True)]
 
     def draws_samples(self, options: Mapping[str, Any]) -> bool:
@@ -213,8 +214,8 @@ class TextGenerationPipeline(Pipeline):
             settings["do_sample"] = False
         elif any(name in settings for name in _SAMPLING_OPTIONS):
             settings.setdefault("do_sample", True)
-        if settings.get("stop_strings"):
-            settings["tokenizer"] = self.tokenizer
+        if stop_strings := settings.get("stop_strings", self.model.generation_config.stop_strings):
+            settings |= {"stop_strings": stop_strings, "tokenizer": self.tokenizer}
         return settings
 
 

@@ -31,18 +31,21 @@ class Evaluator:
 
     Attributes:
         keeps_outputs: Whether an evaluation leaves its outputs in `kept_sets`, by the name of each set.
+        takes_training_rows: Whether the training set is evaluated, under the name `train`, in place of the others.
     """
 
     objective: Objective
     engine: Engine
     folder: WorkFolder
     keeps_outputs: bool = False
+    takes_training_rows: bool = False
     kept_sets: dict[str, EvaluatedSet] = field(default_factory=dict)
 
     @property
     def sets(self) -> dict[str, TokenizedSet]:
         """The validation sets by name. A single one has the name ""."""
-        return self.objective.data.val
+        data = self.objective.data
+        return {"train": data.train} if self.takes_training_rows else data.val
 
     def require_sets(self) -> None:
         """Raise a UserError if there is nothing to evaluate."""

@@ -427,7 +427,8 @@ class EpochBasedTrainer:
         checkpoint = self.checkpointer.open(checkpoint_path)
         if checkpoint is not None:
             self.evaluator.require_held_out(checkpoint.state, checkpoint.path)
-        self.reference_pass.score(self.evaluator.batches(), self.data.val_row_count)
+        row_count = sum(len(data.examples) for data in self.evaluator.sets.values())
+        self.reference_pass.score(self.evaluator.batches(), row_count)
         self.engine.load()
         if checkpoint is not None:
             self.step = self.checkpointer.load_weights(checkpoint)

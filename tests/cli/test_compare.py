@@ -62,6 +62,18 @@ def test_the_training_rows_are_ranked_by_their_loss(command, saved):
 
 
 @pytest.mark.slow
+def test_the_training_rows_are_those_that_are_not_held_out(command):
+    arguments = write_jsonl("rows.jsonl", pairs(8)), "dataset.val_ratio=0.25", "dataset.drop_leaks=true"
+    assert command("train", *arguments)[0] == 0
+    for split in ("train", "val"):
+        assert command("eval", *arguments, "--split", split, "--rows", f"{split}.jsonl")[0] == 0
+    train, val = ([line["row"] for line in lines_of(f"{split}.jsonl")] for split in ("train", "val"))
+    assert (sorted(train + val), len(val)) == (list(range(1, 9)), 2)
+    _, _, err = command("eval", "other.jsonl", "dataset.val=./rows.jsonl", "--models", "run")
+    assert "was trained on 'rows.jsonl'" in err
+
+
+@pytest.mark.slow
 def test_classifiers_are_compared_only_on_rows_that_none_was_trained_on(command, encoder):
     arguments = (
         write_jsonl("rows.jsonl", sentences.labelled(30)),

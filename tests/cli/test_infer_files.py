@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import openpyxl
 import pytest
 
 from framework import pipeline
@@ -96,6 +97,16 @@ def test_two_ranks_write_one_processes_file(job, espalier):
 def test_mistakes_name_their_fix(extra, message, job, espalier):
     status, _, err = espalier(*job, *extra)
     assert (status, message in err) == (2, True), err
+
+
+def test_a_row_comes_back_as_its_file_shows_it(saved, espalier):
+    book = openpyxl.Workbook()
+    book.active.append(["id", "prompt", "note", "note", "code"])
+    book.active.append([1001, "the", 0.5, "b", 7])
+    book.active["E2"].number_format = "000"
+    book.save("rows.xlsx")
+    out = espalier("infer", saved(), "max_new_tokens=1", "--input", "rows.xlsx")[1]
+    assert out.startswith('{"input": {"id": 1001, "prompt": "the", "note": 0.5, "note (2)": "b", "code": "007"}')
 
 
 def test_the_readers_options_are_flags(saved, espalier):

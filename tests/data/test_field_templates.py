@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from framework.core import UserError
+from framework.data.layouts.templates import FieldTemplates
 from tests.support.runs import chats
 
 pytestmark = pytest.mark.usefixtures("no_weights")
@@ -36,6 +37,9 @@ def test_a_template_gives_the_tokens_of_the_written_row(make):
         ({"prompt": "{{ word }} {word}"}, r"write \{\{ word \}\}"),
         ({"prompt": "Say {{ wort }}"}, "'wort' is undefined"),
         ({"prompt": "Say {{ gap }}"}, "a column that is null"),
+        ({"prompt": "Say {{ gap|trim }}"}, "a column that is null"),
+        ({"prompt": "{{ word ~ gap }}"}, "a column that is null"),
+        ({"prompt": "{{ word.title }}"}, "a method"),
         ({"prompt": "Say {{ word"}, "no Jinja template"),
         ({"promt": "Say {{ word }}"}, "Did you mean 'prompt'"),
         ({"prompt": "{{ word.__class__.__mro__ }}"}, "unsafe"),
@@ -44,6 +48,20 @@ def test_a_template_gives_the_tokens_of_the_written_row(make):
 def test_a_template_that_would_write_the_wrong_text_is_refused(templates, message, make):
     with pytest.raises(UserError, match=message):
         make("sft", [{"word": "an", "gap": None, "completion": "an"}], {"dataset.templates": templates})
+
+
+@pytest.mark.parametrize(
+    ("template", "value", "written"),
+    [
+        ("{{ x.items }}", {"items": ["a"]}, '["a"]'),
+        ("{% for one in x %}<{{ one }}>{% endfor %} {{ x[1] }} {{ x }}", "['u','v']", "<u><v> v ['u','v']"),
+        ("{% if x %}yes{% else %}no{% endif %} {{ x }}", "False", "no False"),
+        ("{{ x|default('-') }} {{ x is none }} {{ x == none }}", None, "- true true"),
+        ("{% if x.y %}{{ x.y }}{% endif %}.", {"y": None}, "."),
+    ],
+)
+def test_a_cell_acts_as_its_json_would(template, value, written):
+    assert FieldTemplates({"prompt": template}).written({"x": value}) == {"prompt": written}
 
 
 def test_duplicates_and_copies_of_validation_rows_are_left_out_on_request(make):

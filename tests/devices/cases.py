@@ -76,6 +76,7 @@ DEFAULTS = {
     "reward": Case("reward", pairs(8)),
     "reranker": Case("reranker", triples(8), model="bert"),
     "embedding": Case("embedding", triples(8), model="bert"),
+    "classification": Case("classification", sentences.labelled(8), model="bert"),
 }
 
 _REWARD_MODEL = [{"type": "reward-model", "name_or_path": Model("classifier")}]

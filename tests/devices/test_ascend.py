@@ -24,6 +24,7 @@ pytestmark = pytest.mark.slow
 CARD = "910b"
 # The case on which the losses of each file in `framework/losses/` train.
 LOSS_CASES = {
+    "classification": cases.DEFAULTS["classification"],
     "distillation": cases.DEFAULTS["distill"],
     "dpo": cases.DEFAULTS["dpo"],
     "embedding": Case("embedding", scored(8, 2), model="bert"),

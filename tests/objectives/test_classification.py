@@ -11,6 +11,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from framework import pipeline
 from framework.core import ConfigError, DataError
+from framework.data.classes import Classes
+from framework.models import TextClassifierSource
 from tests.support import oracle, sentences
 from tests.support.runs import ONE_STEP, KillBefore, Killed, assert_step_matches, logged, user, weights, write_jsonl
 
@@ -115,6 +117,9 @@ def test_a_resumed_run_has_the_same_weights(make, encoder):
         (["b ", "a", "b"], ("a", "b"), False),
         ([["b"], [], '["a", "b"]'], ("a", "b"), True),
         ([[0, 0, 1], [1, 0, 1]], ("0", "1", "2"), True),
+        (["['b' 'a']", "['a'\n \"it's\"]"], ("a", "b", "it's"), True),
+        (["[0 1 1]", "[1. 0. 0.]"], ("0", "1", "2"), True),
+        ([-1, 0, 1], ("-1", "0", "1"), False),
     ],
 )
 def test_the_classes_come_from_the_rows(labels, names, is_multi_label, make, encoder, no_weights):
@@ -131,6 +136,8 @@ def test_the_classes_come_from_the_rows(labels, names, is_multi_label, make, enc
         (["a", "a"], ["a"], "no other label than 'a'"),
         (["top up", "Top_up", "b"], ["b"], "differ only in their spelling"),
         ([0.5, 1], [1], "a score and no class"),
+        ([0, 1, 2, -1], [1], "a row without a label"),
+        (["[0 0 ... 1 0]"], ["a"], "shortened"),
         (["a", "b", " "], ["a"], "is empty"),
     ],
 )
@@ -147,9 +154,29 @@ def test_a_saved_head_keeps_its_order_and_is_never_used_for_other_classes(make):
     others = [row | {"label": row["label"] + "s"} for row in ROWS]
     with pytest.raises(ConfigError, match="has a head for the classes 'rest', 'north', 'plan'"):
         make("classification", others, options)
+    numbered = [row | {"label": number % 2} for number, row in enumerate(ROWS)]
+    with pytest.raises(ConfigError, match="and this run has '0', '1'"):
+        make("classification", numbered, options)
     (trainer := make("classification", others, options | {"model.new_head": "zero", "train.max_iters": 1})).train()
     assert logged(trainer, "loss") == pytest.approx([math.log(3)])
     assert pipeline(model=trainer.folder.output).source.classes.names == ("norths", "plans", "rests")
+
+
+def test_a_head_that_replaces_another_is_a_new_draw(encoder):
+    heads = []
+    for start, names in ((encoder(), ("a", "b")), ("first", ("c", "d"))):
+        source = TextClassifierSource(start, new_head="random")
+        source.use_classes(Classes(names), takes_chats=False)
+        model = source.load_model()
+        heads.append(model.classifier.weight.detach().flatten().clone())
+        model.save_pretrained("first" if start != "first" else "second")
+    assert abs(torch.cosine_similarity(*heads, dim=0)) < 0.5
+
+
+def test_listed_classes_may_look_like_scores(make, encoder, no_weights):
+    rows = [{"text": "the", "label": label} for label in ("1.10", "2.0", "1.1")]
+    trainer = make("classification", rows, {"model.name_or_path": encoder(), "model.labels": ["1.1", "1.10", "2.0"]})
+    assert [row.targets.indices for row in trainer.data.train.examples] == [(1,), (2,), (0,)]
 
 
 def test_the_name_of_the_task_leads_to_the_trainer(make):

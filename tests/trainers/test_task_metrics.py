@@ -83,6 +83,13 @@ def test_a_reward_and_a_metric_see_the_rows_columns_and_prompt(make, saved):
     assert results["rewards/length_in_a"] == pytest.approx(sum(len(one["message"]["content"]) for one in replies) / 3)
 
 
+def test_exact_match_with_a_pattern_is_the_reward(make, no_weights):
+    metrics = ["exact-match", {"type": "exact-match", "pattern": "(an)"}]
+    trainer = make("sft", TOPICS, {"evaluation.metrics": metrics}, eval_dataset=TOPICS)
+    built = trainer.evaluator.metrics(trainer.data.val[""])
+    assert [type(metric).__name__ for metric in built] == ["ExactMatch", "RewardOfAnswers"]
+
+
 def test_a_reward_without_a_solution_to_judge_by_is_refused(make, no_weights):
     trainer = make("sft", TOPICS, {"evaluation.metrics": [lambda completions, level: level]}, eval_dataset=TOPICS)
     with pytest.raises(DataError, match="it has no field 'level'"):

@@ -14,7 +14,7 @@ GROUP = "classification"
 LABEL_FIELDS = "label", "labels", "category"
 INPUT_FIELDS = ("text",), ("messages",), ("sentence",), ("sentence1", "sentence2"), ("premise", "hypothesis")
 OPTIONAL_FIELDS = "text_pair", "tools"
-_FRACTION = re.compile(r"[-+]?\d*\.\d*[1-9]\d*")
+_NUMPY_NUMBERS = re.compile(r"\s*\[[\d\s.]*+\]\s*")
 _WHOLE_NUMBER = re.compile(r"(-?\d+)\.0*")
 _SEPARATORS = re.compile("[,;|]")
 
@@ -55,6 +55,10 @@ def _read_labelled(row: Fields, *names: str) -> Labelled:
     *input_names, name = names
     given = read_input(row, *input_names)
     value = read_cell(row[name])
+    if isinstance(value, str) and _NUMPY_NUMBERS.fullmatch(value):
+        if "..." in value:
+            raise RowError(f"field '{name}' is a list that NumPy has shortened with '...'. Write it whole, as JSON.")
+        value = value.strip()[1:-1].split()
     if isinstance(value, list):
         classes = tuple(_read_class(item, f"{name}[{index}]") for index, item in enumerate(value))
     elif name == "labels" and isinstance(value, str) and _SEPARATORS.search(value):
@@ -73,8 +77,6 @@ def _read_class(value: object, name: str) -> str:
     text = read_text(value, name).strip() if is_filled(value) else ""
     if not text:
         raise RowError(f"field '{name}' is empty. Give the row's class, or [] for none of several, or remove the row.")
-    if _FRACTION.fullmatch(text):
-        raise RowError(f"field '{name}' is {text}, which is a score and no class. Give a name or a whole number.")
     whole = _WHOLE_NUMBER.fullmatch(text)  # pandas writes 1.0 in a column that has had a gap.
     return whole[1] if whole else text
 

@@ -1,32 +1,19 @@
 """`dataset.templates`: fields that are written from a row's columns."""
 
-import json
 import re
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from jinja2 import StrictUndefined, TemplateError, TemplateSyntaxError, UndefinedError, meta
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2 import TemplateError, TemplateSyntaxError, UndefinedError, meta
 
 from framework.core import ConfigError, first_line
+from framework.data.layouts.template_values import JINJA, template_value
 from framework.data.layouts.values import RowError
-from framework.data.readers.row import WrittenFloat, normalize_name
+from framework.data.readers.row import normalize_name
 
 KEY = "dataset.templates"
 _SINGLE_BRACES = re.compile(r"(?<![{$])\{\s*([^\W\d][\w -]*?)\s*\}(?!\})")
-
-
-def _as_text(value: object) -> object:
-    """Write a value as its file has it, and not as Python would."""
-    if value is None or value != value:  # NaN is what pandas has for an empty cell.
-        raise RowError("it would write a column that is null")
-    if isinstance(value, WrittenFloat):
-        return value.text
-    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, bool | list | dict) else value
-
-
-_JINJA = ImmutableSandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True, finalize=_as_text)
 
 
 class FieldTemplates:
@@ -47,7 +34,7 @@ class FieldTemplates:
         self.columns: set[str] = set()
         for field, source in self.sources.items():
             try:
-                names = meta.find_undeclared_variables(_JINJA.parse(source))
+                names = meta.find_undeclared_variables(JINJA.parse(source))
             except TemplateSyntaxError as error:
                 raise ConfigError(
                     f"{KEY}.{field}: it is no Jinja template ({first_line(error)}). Write a column as {{{{ name }}}}, "
@@ -62,7 +49,7 @@ class FieldTemplates:
 
     @cached_property
     def _compiled(self) -> dict[str, Any]:
-        return {field: (_JINJA.from_string(text), _SINGLE_BRACES.findall(text)) for field, text in self.sources.items()}
+        return {field: (JINJA.from_string(text), _SINGLE_BRACES.findall(text)) for field, text in self.sources.items()}
 
     def written(self, columns: Mapping[Any, object]) -> dict[str, str]:
         """Return the fields of a row that has these columns, or raise `RowError`."""
@@ -72,7 +59,9 @@ class FieldTemplates:
             if mistaken := next((name for name in in_single_braces if name in values), None):
                 raise RowError(f"{KEY}.{field}: {_needs_double_braces(mistaken)}")
             try:
-                fields[field] = template.render({name: values[name] for name in self.columns & values.keys()})
+                fields[field] = template.render(
+                    {name: template_value(values[name]) for name in self.columns & values.keys()}
+                )
             except UndefinedError as error:
                 present = ", ".join(str(name)[:40] for name in list(columns)[:20])
                 raise RowError(

@@ -54,7 +54,7 @@ _SKIPS = _any_of(
 )
 _NEGATIONS = frozenset(("no", "not", "dont"))
 _FILLERS = _any_of("no not dont is should do on for in from to this it row sample turn message factor")
-_WORD_OF_KEY = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_WORD_OF_KEY = re.compile(r"[A-Z]?[a-zß-öø-ž]+|[A-Z]+(?![a-zß-öø-ž])")
 # Scripts that put no spaces between words, of which two characters count as one.
 _WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{1,2}|[^\W\d_][^\s\u0e00-\u0eff\u3040-\u9fff]*")
 _SENTENCE_ENDS = tuple(".?!\u3002\uff1f\uff01")

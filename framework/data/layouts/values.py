@@ -6,11 +6,13 @@ Each `read_*` function takes a value and its field's name, and raises a `RowErro
 import ast
 import json
 import math
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from framework.core.limits import TOO_MANY, is_small_literal, spells_too_many_values
+from framework.data.layouts.rules import present_rules
 from framework.data.readers.row import WrittenFloat
 
 # The keys with which other tools mask or weight a message, a part of its content, or a call.
@@ -21,6 +23,9 @@ MEDIA_KEYS = frozenset(
     for kind in ("image", "video", "audio")
     for plural in ("", "s")
 )
+_QUOTED = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\"""")
+# NumPy prints no commas, and Python would join such texts into one.
+_NUMPY_TEXTS = re.compile(rf"\s*\[(?:{_QUOTED.pattern})(?:\s+(?:{_QUOTED.pattern}))++\]\s*")
 _TRUTH_VALUES = dict.fromkeys(("true", "1", "1.0", "yes"), True) | dict.fromkeys(("false", "0", "0.0", "no"), False)
 
 
@@ -94,11 +99,13 @@ def _describe_value(value: object) -> str:
 
 
 def read_cell(value: object) -> object:
-    """Parse a table's cell that holds a list, as JSON or as Python prints it. Return any other value unchanged."""
+    """Parse a table's cell that holds a list, as JSON or as Python or NumPy prints it. Return any other value unchanged."""
     if isinstance(value, str) and value.lstrip().startswith("[") and not spells_too_many_values(value):
+        is_numpys = present_rules().reads_native_forms and _NUMPY_TEXTS.fullmatch(value)
+        text = f"[{', '.join(_QUOTED.findall(value))}]" if is_numpys else value.strip()
         for parse in (json.loads, ast.literal_eval) if is_small_literal(value) else (json.loads,):
             with suppress(MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
-                return parse(value.strip())
+                return parse(text)
     return value
 
 

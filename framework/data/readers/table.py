@@ -108,6 +108,16 @@ def refuse_repeated_columns(file: DataFile, header: Sequence[str], names: FieldN
         raise DataError(f"{file}: the header has the column '{repeated[0]}' twice. Rename one.")
 
 
+def field_names(file: DataFile, header: Iterable[str]) -> list[str]:
+    """Return a name for each column. One that repeats gets a number, as in "note (2)", so that no cell is lost."""
+    counts: Counter[str] = Counter()
+    names = []
+    for name in header:
+        counts[name] += 1
+        names.append(f"{name} ({counts[name]})" if name and counts[name] > 1 and file.reads_hidden_cells else name)
+    return names
+
+
 def _headerless_format(file: DataFile, head: Sequence[str], names: FieldNames) -> TableFormat:
     """Choose the delimiter that gives enough columns, and gives the most lines the same number of them."""
     widths = {delimiter: [len(cells) for cells in _csv_reader(head, delimiter)] or [0] for delimiter in _DELIMITERS}
@@ -129,6 +139,7 @@ def read_table(file: DataFile, table: TableFormat) -> Iterator[Row]:
     width = len(table.header)
     if width > MAX_COLUMNS:
         raise DataError(f"{file}: {TOO_WIDE}")
+    names = field_names(file, table.header)
     for line, cells in _records(file, table, quoted=not _is_unquoted_tsv(file, table)):
         place = f"{file}, line {line}"
         if isinstance(cells, csv.Error):
@@ -138,7 +149,7 @@ def read_table(file: DataFile, table: TableFormat) -> Iterator[Row]:
         elif not _has_width(cells, width):
             yield Row(place, None, f"it has {len(cells)} cells, and the table {width} columns. {_QUOTING_ADVICE}")
         elif not _repeats_header(cells, table):
-            yield Row(place, dict(zip(table.header, map(messages_or_text, cells), strict=False)))
+            yield Row(place, dict(zip(names, map(messages_or_text, cells), strict=False)))
 
 
 def _has_width(cells: list[str], width: int) -> bool:

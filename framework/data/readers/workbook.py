@@ -13,7 +13,13 @@ from framework.core import DataError, first_line, say, suggest
 from framework.core.limits import MAX_COLUMNS, MAX_SHEET_ROWS, exceeded_limit
 from framework.data.readers.merged_cells import MergedCells, merged_ranges
 from framework.data.readers.row import DataFile, EmptyFile, FieldNames, Row, WrittenFloat
-from framework.data.readers.table import MAX_TITLE_LINES, TOO_WIDE, messages_or_text, refuse_repeated_columns
+from framework.data.readers.table import (
+    MAX_TITLE_LINES,
+    TOO_WIDE,
+    field_names,
+    messages_or_text,
+    refuse_repeated_columns,
+)
 from framework.data.readers.workbook_archive import load_workbook
 
 if TYPE_CHECKING:
@@ -119,6 +125,7 @@ def _read_table(file: DataFile, table: _Table) -> Iterator[Row]:
     from openpyxl.utils import get_column_letter
 
     merges = merged_ranges(table.sheet) if file.reads_hidden_cells else ()
+    names = dict(zip(table.header, field_names(file, table.header.values()), strict=True))
     merged = MergedCells(merges, table.header, table.header_row)
     for number, cells in _filled_rows(file, table.sheet):
         if number <= table.header_row:
@@ -130,10 +137,10 @@ def _read_table(file: DataFile, table: _Table) -> Iterator[Row]:
         if problem := problem or next(filter(None, map(_problem_of, shown.values())), None):
             yield Row(place, None, problem)
             continue
-        fields: dict[str, object] = dict.fromkeys(table.header.values(), "")
+        fields: dict[str, object] = dict.fromkeys(names.values(), "")
         for column, cell in shown.items():
             if (value := _value(cell)) != "":
-                fields[table.header.get(column) or f"column {get_column_letter(column)}"] = value
+                fields[names.get(column) or f"column {get_column_letter(column)}"] = value
         yield Row(place, fields)
 
 

@@ -87,6 +87,10 @@ class ClassifierSource(ModelSource):
         return _names_classifier(self.files.config.architectures)
 
     @property
+    def _head_seed(self) -> int:
+        return 0
+
+    @property
     def _starts_at_zero(self) -> bool:
         return self.new_head == "zero"
 
@@ -142,7 +146,7 @@ class ClassifierSource(ModelSource):
         if not self.has_score_head or self._loads_head:
             return names
         body = f"{model.base_model_prefix}."
-        generator = torch.Generator().manual_seed(0)
+        generator = torch.Generator().manual_seed(self._head_seed)
         new = [name for name in names if not name.startswith(body) or name.startswith(f"{body}pooler.")]
         for weight in map(model.get_parameter, new):
             if weight.ndim > 1:

@@ -1,6 +1,7 @@
 """The source of classifiers with named classes."""
 
 import copy
+import zlib
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -87,6 +88,12 @@ class TextClassifierSource(ClassifierSource):
     def _loads_head(self) -> bool:
         saved = self._classes_of_base
         return saved is not None and (self.classes is None or fits_head(self.classes, saved))
+
+    @property
+    def _head_seed(self) -> int:
+        """A head that replaces another must not be the draw that the model has been trained to fit."""
+        replaced = self._classes_of_base
+        return 0 if replaced is None else zlib.crc32(repr(replaced.names).encode())
 
     @property
     def _starts_at_zero(self) -> bool:

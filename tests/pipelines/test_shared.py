@@ -1,0 +1,50 @@
+"""Pipelines among threads, and models whose own settings bear on generation."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from peft import LoraConfig, get_peft_model
+from transformers import GenerationConfig
+
+from framework import pipeline
+from framework.core import ConfigError
+from tests.support import oracle, tiny
+
+PROMPTS = ["the", "an is the rest other than the list", "plan north", "very " * 9]
+
+
+@pytest.mark.slow
+def test_threads_get_the_answers_of_one(saved):
+    pipe = pipeline("text-generation", saved(), max_new_tokens=4)
+    expected = list(map(pipe, PROMPTS)) * 4
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as threads:
+            assert list(threads.map(pipe, PROMPTS * 4)) == expected
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def test_saved_stop_strings_end_an_answer(saved):
+    text = pipeline("text-generation", saved())("the", max_new_tokens=12)["text"]
+    letter = next(one for one in text if one.isascii() and one.isalpha())
+    GenerationConfig(stop_strings=[letter]).save_pretrained(tiny.save("model"))
+    result = pipeline("text-generation", "model")("the", max_new_tokens=12)
+    assert (result["finish_reason"], text.startswith(result["text"]), letter in result["text"]) == ("stop", True, True)
+
+
+def test_an_adapter_that_only_peft_can_activate_is_refused(saved):
+    config = LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], alora_invocation_tokens=[3])
+    get_peft_model(oracle.load(saved()), config).save_pretrained("adapter")
+    with pytest.raises(ConfigError, match="alora_invocation_tokens"):
+        pipeline("text-generation", "adapter")
+
+
+@pytest.mark.slow
+def test_padding_never_moves_a_prompt_to_where_attention_is_scaled():
+    settings = {"floor_scale": 16, "attn_scale": 2.0, "no_rope_layers": [0, 1], "head_dim": 8, "num_local_experts": 2}
+    folder = tiny.save("llama4", "llama4_text", intermediate_size_mlp=48, **settings)
+    pipe = pipeline("text-generation", folder, max_new_tokens=6)
+    assert pipe(PROMPTS) == list(map(pipe, PROMPTS))
