@@ -99,7 +99,7 @@ def _describe_value(value: object) -> str:
 
 
 def read_cell(value: object) -> object:
-    """Parse a table's cell that holds a list, as JSON or as Python or NumPy prints it. Return any other value unchanged."""
+    """Parse a table's cell that holds a list, as JSON or as Python or NumPy prints it. Any other value stays."""
     if isinstance(value, str) and value.lstrip().startswith("[") and not spells_too_many_values(value):
         is_numpys = present_rules().reads_native_forms and _NUMPY_TEXTS.fullmatch(value)
         text = f"[{', '.join(_QUOTED.findall(value))}]" if is_numpys else value.strip()

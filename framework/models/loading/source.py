@@ -49,7 +49,7 @@ from framework.models.loading.tower_adapters import (
 from framework.models.lora import HAS_RESIZED_EMBEDDINGS, NewAdapter, adapts_fused_matrices, base_model_of, check_lora
 from framework.models.manifest import RunSummary
 from framework.models.new_tokens import NewTokens
-from framework.models.patches.hub_kernels import refusing_kernel_downloads, remove_hub_kernels
+from framework.models.patches.hub_kernels import import_bitsandbytes, refusing_kernel_downloads, remove_hub_kernels
 from framework.models.quantization.checkpoints import (
     bitsandbytes_kind,
     check_saved_format,
@@ -384,6 +384,8 @@ class ModelSource:
             return self._with_adapter(model)
 
     def _with_adapter(self, model: BaseModel) -> Model:
+        if self.files.adapter or self._peft_config or self.new_adapter or self.quantization:
+            import_bitsandbytes()
         if self.files.adapter is not None:
             with self.files.loading():
                 return load_adapter(model, *self._saved_adapter(), self._account)

@@ -5,8 +5,12 @@ training and evaluation. Without a network that fails, and with one the model is
 checks compared. Our own loaders pass `use_kernels=False`. This module covers the other ways in.
 """
 
+import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
 from typing import NoReturn
 
 from torch import nn
@@ -42,8 +46,18 @@ def refusing_kernel_downloads() -> Iterator[None]:
     """
     from transformers.integrations import hub_kernels
 
-    def refuse(name: str, *arguments: object, **options: object) -> NoReturn:
-        raise FileNotFoundError(f"Espalier does not download the kernel {name}")
-
-    with replacing(hub_kernels, "get_kernel", refuse):
+    with replacing(hub_kernels, "get_kernel", _refuse):
         yield
+
+
+def import_bitsandbytes() -> None:
+    """Import it without the kernel that it would fetch for a CPU with bf16. peft would import it for any adapter."""
+    if "bitsandbytes" in sys.modules or not (find_spec("bitsandbytes") and find_spec("kernels")):
+        return
+    logger = logging.getLogger("bitsandbytes.backends.cpu.ops")  # It would advise installing what is installed.
+    with replacing(import_module("kernels"), "get_kernel", _refuse), replacing(logger, "disabled", True):
+        import_module("bitsandbytes")
+
+
+def _refuse(name: str, *arguments: object, **options: object) -> NoReturn:
+    raise FileNotFoundError(f"Espalier does not download the kernel {name}")

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from framework.core import BaseModel, ModelConfig, UserError, first_line, install_advice
+from framework.models.patches.hub_kernels import import_bitsandbytes
 from framework.models.quantization.formats import QuantizedTensor
 from framework.models.quantization.marks import DEQUANTIZED_FROM
 
@@ -38,6 +39,7 @@ def check_saved_format(config: ModelConfig) -> None:
     if bitsandbytes_kind(config):
         if find_spec("bitsandbytes") is None:
             raise UserError(f"it is in bitsandbytes' format, which needs an extra. {install_advice('quantization')}")
+        import_bitsandbytes()
         return
     from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
