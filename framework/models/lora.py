@@ -15,6 +15,7 @@ from torch import nn
 from framework.config.lora import ALL_LINEAR, PEFT_OPTIONS, Lora
 from framework.core import BaseModel, ConfigError, Model, first_line, suggest
 from framework.models.notes import Note
+from framework.models.patches.hub_kernels import import_bitsandbytes
 
 # peft refuses these layers in these model types, since a fused Mamba kernel may read their weights.
 _MAMBA_TYPES = "falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"
@@ -230,6 +231,7 @@ def add_lora(model: Model, lora: Lora, task: str | None = "CAUSAL_LM") -> Model:
         **_vocabulary_options(model, lora, targets),
     )
     try:
+        import_bitsandbytes()
         return get_peft_model(model, config)
     except re.error as error:
         raise ConfigError(f"model.lora: a pattern is not a regular expression ({error}).") from None

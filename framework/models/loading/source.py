@@ -245,6 +245,7 @@ class ModelSource:
             )
         if find_spec("bitsandbytes") is None:
             raise ConfigError(f"{key}: {self.quantization} needs an extra. {install_advice('quantization')}")
+        import_bitsandbytes()
         if not (quantizable_linears(self.meta_model) or quantizable_experts(self.meta_model)):
             raise ConfigError(f"{key}: this model marks no layers with plain matrices to quantize. Remove this key.")
 
@@ -384,8 +385,6 @@ class ModelSource:
             return self._with_adapter(model)
 
     def _with_adapter(self, model: BaseModel) -> Model:
-        if self.files.adapter or self._peft_config or self.new_adapter or self.quantization:
-            import_bitsandbytes()
         if self.files.adapter is not None:
             with self.files.loading():
                 return load_adapter(model, *self._saved_adapter(), self._account)

@@ -14,6 +14,7 @@ from framework.core import BaseModel, Model
 from framework.models.loading.adapter_tensors import fill_adapter, for_language_model
 from framework.models.loading.tensor_account import TensorAccount
 from framework.models.lora import add_lora
+from framework.models.patches.hub_kernels import import_bitsandbytes
 from framework.models.towers import hiding_towers, renamed, text_class_renames, tower_names, tower_pattern
 
 
@@ -29,6 +30,7 @@ def add_configured_adapter(model: BaseModel, settings: Mapping[str, Any]) -> Mod
     from peft import LoraConfig, get_peft_model
 
     with hiding_towers(model):
+        import_bitsandbytes()
         adapted = get_peft_model(model, LoraConfig.from_peft_type(**settings))
     return _excluding_towers(adapted)
 
@@ -58,6 +60,7 @@ def load_adapter(
             config.alpha_pattern = _published_patterns(model, config.alpha_pattern or {})
             config.rank_pattern = _published_patterns(model, config.rank_pattern or {})
             warnings.filterwarnings("ignore", "You have passed exclude_modules")  # peft finds no towers to exclude.
+        import_bitsandbytes()
         adapted = get_peft_model(model, config)
         fill_adapter(adapted, tensors, account)
     return _excluding_towers(adapted)
