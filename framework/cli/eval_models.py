@@ -1,6 +1,7 @@
 """Builds the trainers with which `espalier eval` measures a model that is not the config's own."""
 
 import argparse
+import copy
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -90,5 +91,6 @@ def _rebuilt(
         section = own.cfg.to_dict()["model"]
         kept = "name_or_path", "revision", "hub", "trust_remote_code", "quantization"
         values = {**values, "ref_model": {key: section[key] for key in kept if section.get(key) is not None}}
-    overrides = [*arguments.overrides, *(f"{key}={json.dumps(value)}" for key, value in values.items())]
-    return evaluating_trainer(argparse.Namespace(**{**vars(arguments), "overrides": overrides}))
+    changed = copy.copy(arguments)
+    changed.overrides = [*arguments.overrides, *(f"{key}={json.dumps(value)}" for key, value in values.items())]
+    return evaluating_trainer(changed)
