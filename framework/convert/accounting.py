@@ -60,6 +60,14 @@ _IDLE_BY_DEFAULT = _any_of(
 )
 
 
+_WAYS_ON = {
+    **dict.fromkeys(("early_stop_interval", "early_stopping_steps"), "add an EarlyStopHook to train.hooks"),
+    "eos_token": "here the chat template decides which token ends an answer. `espalier preview` shows it",
+    "num_processes": "give it to convert as --processes",
+    "predict_with_generate": "name metrics on generated answers, such as text-gen-metric, in evaluation.metrics",
+}
+
+
 def leave_the_rest(job: Job) -> None:
     """Put each setting that is not taken, given or not, among those that are not needed or are unconverted."""
     given = {name: value for name, value in job.given.items() if value is not None}
@@ -69,6 +77,6 @@ def leave_the_rest(job: Job) -> None:
         is_default = name in job.defaults and value == job.defaults[name]
         is_idle = is_default and (not value or _IDLE_BY_DEFAULT.fullmatch(name))
         if not (is_idle or name in NOT_NEEDED or _WITHOUT_EFFECT.fullmatch(name)):
-            job.leave(name, "nothing here is known to do the same")
+            job.leave(name, _WAYS_ON.get(name, "nothing here is known to do the same"))
         elif name in given:
             job.not_needed.append(name)

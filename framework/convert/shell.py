@@ -4,7 +4,7 @@ import ast
 import operator
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from framework.core.limits import (
@@ -28,6 +28,8 @@ _ARITHMETIC = re.compile(r"\$\(\((.{0,256}?)\)\)|\$\(expr ([^()]{0,256})\)|`expr
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.floordiv}
 _LARGEST_NUMBER = 2**63
 _OPENS_BLOCK = "if", "case", "for", "while", "until"
+_ASSIGNING_COMMANDS = "declare", "let", "local", "read", "readonly", "typeset", "unset"
+_ACTIVATES = re.compile(r"activate|conda|bashrc|set_env\.sh")  # These set up Python or a device, and not the job.
 _ENDS_BRANCH = "else", "elif", "fi", "esac", "done"
 
 
@@ -49,6 +51,7 @@ def read_commands(text: str) -> Iterator[tuple[list[str], dict[str, str]]]:
         if token["end"]:
             if words:
                 yield words, variables | own if own else variables
+                variables = variables | _unknown(_changed_by(words, variables))
                 follows_test = words[0] in ("[", "[[", "test") and token[0] in "&|"
             elif own:
                 variables = variables | (_unknown(own) if follows_test else own)
@@ -64,10 +67,13 @@ def read_commands(text: str) -> Iterator[tuple[list[str], dict[str, str]]]:
             words += [token[0]]
         elif not words and blocks and token[0] in _ENDS_BRANCH:
             variables = variables | _unknown(blocks[-1] if token[0] in ("else", "elif") else blocks.pop())
-        elif blocks and len(words) == 1 and words[0].endswith(")") and "=" in token[0]:  # A pattern of `case`.
-            variables = variables | _unknown([token[0].partition("=")[0]])
-        elif not words and (assignment := re.fullmatch(r"(\w+)=(.*)", token[0], re.DOTALL)):
-            own[assignment[1]] = " ".join(expand(assignment[2], variables | own))
+        elif blocks and words and words[-1].endswith(")") and "=" in token[0]:  # A pattern of `case`.
+            variables = variables | _unknown([token[0].partition("=")[0].removesuffix("+")])
+        elif not words and (assignment := re.fullmatch(r"(\w+)(\+?)=(.*)", token[0], re.DOTALL)):
+            name, appends, value = assignment.groups()
+            known = variables | own
+            earlier = f'"${{{name}}}"' if appends and name in known else ""
+            own[name] = " ".join(expand(earlier + value, known))
         else:
             words += expand(token[0], variables)
 
@@ -89,6 +95,15 @@ def _tokens(text: str) -> Iterator[re.Match[str]]:
 def _limit(count: int, limit: int, what: str) -> None:
     if count > limit:
         raise ValueError(f"it has over {limit:,} {what}, which is the limit. Keep only the training command")
+
+
+def _changed_by(words: Sequence[str], variables: Collection[str]) -> Collection[str]:
+    """Return the variables that a command may have changed in a way that is not worked out."""
+    if words[0] in ("source", ".", "eval"):
+        return () if _ACTIVATES.search(" ".join(words)) else variables
+    if words[0] in _ASSIGNING_COMMANDS or words[0].startswith("(("):
+        return [name for name in re.findall(r"\w+", " ".join(words)) if name in variables]
+    return ()
 
 
 def _unknown(names: Iterable[str]) -> dict[str, str]:

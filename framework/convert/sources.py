@@ -47,6 +47,11 @@ _KNOWN_TAGS = {
     "function_call",
     "tool",
 }
+_SPLIT_WORDS = {
+    "train": {"train", "training"},
+    "validation": {"validation", "valid", "dev", "val"},
+    "test": {"test", "testing", "eval", "evaluation"},
+}
 _HUB_KEYS = {"huggingface": "hf_hub_url", "modelscope": "ms_hub_url"}
 
 
@@ -188,7 +193,7 @@ def _trl_sets(job: Job) -> tuple[list[DataSet], list[DataSet]]:
             job.leave("datasets", f"{', '.join(others)} is not read")
     if job.given.get("datasets") or not name:
         return train, []
-    evaluates = job.given.get("eval_strategy") not in (None, "no", False)
+    evaluates = any(job.given.get(name) not in (None, "no", False) for name in ("eval_strategy", "evaluation_strategy"))
     val = _trl_splits(job, name, subset, test_split) if evaluates else []
     return _trl_splits(job, name, subset, train_split), val
 
@@ -210,13 +215,25 @@ def _trl_splits(job: Job, name: str, subset: str | None, split: str, files: obje
 
 
 def _trl_entries(job: Job, name: str, subset: str | None, split: str, files: object) -> list[Entry]:
-    if files:
-        files = files.get(split, []) if isinstance(files, Mapping) else files
-        return [{"name_or_path": file} for file in (files if isinstance(files, list) else [files])]
     path = find_beside(job.path, name)
-    if path.is_dir():  # The library `datasets` finds the splits of a folder by the names of its files.
-        found = sorted(file for file in path.rglob(f"*{split}*") if file.suffix in SUFFIXES)
-        return [{"name_or_path": _local(file)} for file in found or [path]]
-    if path.suffix.lower() in SUFFIXES:
-        return [{"name_or_path": _local(path)}]
-    return [_without_nulls(name_or_path=name, subset=subset, split=split)]
+    if files:
+        by_split = files if isinstance(files, Mapping) else {"train": files}
+        found = [by_split[split]] if isinstance(by_split.get(split), str) else by_split.get(split, [])
+    elif path.is_dir():
+        found = list(map(_local, _files_of_split(path, split)))
+    elif path.suffix.lower() in SUFFIXES:
+        found = [_local(path)] if split == "train" else []
+    else:
+        return [_without_nulls(name_or_path=name, subset=subset, split=split)]
+    if not found:
+        job.leave(job.data_setting, f"no files are known to be its split '{split}'. Name them in the section dataset")
+    return [{"name_or_path": file} for file in found]
+
+
+def _files_of_split(folder: Path, split: str) -> list[Path]:
+    """The library `datasets` finds a folder's splits by a word in their paths. Without any, all files are `train`."""
+    files = sorted(file for file in folder.rglob("*") if file.is_file() and set(file.suffixes) & set(SUFFIXES))
+    words = {file: set(re.split(r"[-._ 0-9/]+", file.relative_to(folder).as_posix())) for file in files}
+    if split == "train" and not any(names & one for names in _SPLIT_WORDS.values() for one in words.values()):
+        return files
+    return [file for file in files if words[file] & _SPLIT_WORDS.get(split, {split})]

@@ -1,5 +1,6 @@
 """Reads a job's rows once, for the facts that decide whether a peer would train them as we do."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,8 @@ _DIALOGUE_FIELDS = "messages", "conversations", "conversation", "prompt", "chose
 _ANSWER_FIELDS = "completion", "chosen", "output", "response"
 _TEXT_FIELDS = "system", "prompt", "instruction", "input", "query", "question", "problem", *_ANSWER_FIELDS
 _ASSISTANT_ROLES = "assistant", "gpt", "function_call"
+_TAG = re.compile(r"<[^<>\s]{1,40}>")
+_MOST_TAGS = 10_000
 _TOOL_ROLES = "tool", "observation", "function_call", "tool_call", "tool_response"
 
 
@@ -26,6 +29,8 @@ class Survey:
         has_history: Whether a row has several answers of the assistant.
         has_tools: Whether a row offers or calls tools.
         with_reasoning: The number of rows in which the assistant reasons.
+        has_odd_turns: Whether a row's turns do not go from a question to an answer and back, up to a last answer.
+        tags: The first words in angle brackets that the field `text` has, which may be a tokenizer's own.
         longest_text: The texts of the dialogue that has the most characters.
         positives: The different numbers of positives that rows in ms-swift's form have.
         negatives: The same for their negatives.
@@ -39,6 +44,8 @@ class Survey:
     has_history: bool = False
     has_tools: bool = False
     with_reasoning: int = 0
+    has_odd_turns: bool = False
+    tags: set[str] = field(default_factory=set)
     longest_text: str = ""
     positives: set[int] = field(default_factory=set)
     negatives: set[int] = field(default_factory=set)
@@ -53,6 +60,8 @@ class Survey:
         self.has_history |= other.has_history
         self.has_tools |= other.has_tools
         self.with_reasoning += other.with_reasoning
+        self.has_odd_turns |= other.has_odd_turns
+        self.tags |= other.tags
         self.longest_text = max(self.longest_text, other.longest_text, key=len)
         self.positives |= other.positives
         self.negatives |= other.negatives
@@ -70,6 +79,9 @@ class Survey:
         self.has_history |= len(answers) > 1 or bool(row.get("history"))
         self.has_tools |= row.get("tools") not in (None, "", "[]", []) or any(map(_uses_tools, messages))
         self.with_reasoning += any(map(_reasons, answers))
+        self.has_odd_turns |= _has_odd_turns(row)
+        if isinstance(row.get("text"), str) and len(self.tags) < _MOST_TAGS:
+            self.tags.update(_TAG.findall(row["text"]))
         texts = [one.get("content") or one.get("value") for one in messages] + [row.get(name) for name in _TEXT_FIELDS]
         self.longest_text = max(self.longest_text, "\n".join(text for text in texts if isinstance(text, str)), key=len)
         if "positive_messages" in row:
@@ -99,6 +111,21 @@ def survey(entry: Mapping[str, Any], columns: Mapping[str, str], used: Collectio
                 visible = {name: value for name, value in row.fields.items() if used is None or name in used}
                 found.add(names.renamed(visible))
     return found
+
+
+def _has_odd_turns(row: Mapping[str, Any]) -> bool:
+    roles = {
+        name: [_role(message) for message in row[name] if isinstance(message, Mapping)]
+        for name in ("messages", "conversations", "completion")
+        if isinstance(row.get(name), list)
+    }
+    if any(role not in _ASSISTANT_ROLES for role in roles.pop("completion", ())):
+        return True
+    for of_dialogue in roles.values():
+        answers = "".join("a" if role in _ASSISTANT_ROLES else "q" for role in of_dialogue if role != "system")
+        if not re.fullmatch("(q++a)++", answers):
+            return True
+    return False
 
 
 def _role(message: Mapping[str, Any]) -> object:

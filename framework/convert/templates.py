@@ -186,6 +186,7 @@ def _convert_trl(job: Job) -> None:
             "TRL gives plain texts no chat template, and here they get the model's. To keep them plain, write SFT's "
             "rows as segments",
         )
+    _check_trl_rows(job)
     if job.kind == "gkd":
         job.put("preprocessor.train_turns", "last")
     elif job.kind == "sft" and (only_completions is False or not has_prompts):
@@ -195,6 +196,25 @@ def _convert_trl(job: Job) -> None:
             job.leave("completion_only_loss", "the assistant's turns in a prompt are not trained here")
     elif job.kind in ("cpo", "simpo", "orpo") and job.rows.has_messages and job.from_model(_lacks_outer_tokens):
         job.leave("trainer", "TRL adds a start or an end token to what this model's chat template writes")
+
+
+def _check_trl_rows(job: Job) -> None:
+    """TRL hands a row to the template or the tokenizer as it stands, and we put it in order first."""
+    if roles := sorted(job.rows.roles - {"system", "developer", "user", "assistant", "tool"}):
+        job.leave(job.data_setting, f"TRL writes the role '{roles[0]}' as it stands, and here it gets its usual name")
+    if job.kind in ("sft", "gkd") and job.rows.has_odd_turns:
+        job.leave(
+            job.data_setting,
+            "some rows' turns do not alternate from a question to a last answer, and TRL trains other tokens of those",
+        )
+    if job.rows.tags and (
+        added := job.from_model(lambda files: job.rows.tags & files.tokenizer.get_added_vocab().keys())
+    ):
+        job.leave(
+            job.data_setting,
+            f"its texts hold the token {min(added)}, which TRL trains as one and may end otherwise. Set "
+            "preprocessor.markers=tokens, and look at the rows with `espalier preview`",
+        )
 
 
 def _lacks_outer_tokens(files: ModelFiles) -> bool:

@@ -29,6 +29,14 @@ from framework.ops import Tokens
 _SAMPLING = "do_sample", "temperature", "top_p", "top_k"
 # These fields of a generation config are replaced for every call, or change no token.
 _WITHOUT_EFFECT = "max_length", "max_new_tokens", "use_cache", "cache_implementation", "transformers_version"
+_SPECIAL_TOKENS = (
+    "bos_token_id",
+    "eos_token_id",
+    "pad_token_id",
+    "decoder_start_token_id",
+    "mask_token_id",
+    "sep_token_id",
+)
 # These settings count or look at padding tokens, so padding would change an answer.
 _PADDING_SENSITIVE = "min_length", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"
 # Whether `generate` is exact on left-padded prompts, for each model that no decoder with a cache can run.
@@ -137,9 +145,10 @@ class Generator:
                 answers[row] = self._answer(tokens, requests[row])
 
         pads = not self._is_padding_sensitive and self.takes_left_padding()
-        longest_first = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
+        # A streamer cannot tell whose answer it gets, so it gets them in order.
+        order = sorted(range(len(prompts)), key=lambda row: 0 if self._setting("streamer") else -len(prompts[row]))
         # `generate` takes one limit for a whole batch.
-        for _, rows in groupby(longest_first, key=lambda row: requests[row].limit):
+        for _, rows in groupby(order, key=lambda row: requests[row].limit):
             self.sampler.in_batches(answer_rows, requests, list(rows), max_tokens, most_rows, free, pads)
         return [answers[row] for row in range(len(prompts))]
 
@@ -174,7 +183,7 @@ class Generator:
         given = {
             name: value
             for name, value in {**self.model.generation_config.to_diff_dict(), **self.settings}.items()
-            if not (name.startswith("_") or name.endswith("_token_id") or name in _WITHOUT_EFFECT or value is None)
+            if not (name.startswith("_") or name in (*_WITHOUT_EFFECT, *_SPECIAL_TOKENS) or value is None)
         }
         if any(value not in (defaults.get(name), False) for name, value in given.items() if name not in _SAMPLING):
             return None
@@ -230,6 +239,7 @@ class Generator:
         config.max_length = None
         config.max_new_tokens = limit
         config.use_cache = True
+        config.num_return_sequences = 1
         config.return_dict_in_generate = True
         config.eos_token_id = self.stop_tokens or None
         config.pad_token_id = self.stop_tokens[0] if self.stop_tokens else 0

@@ -26,6 +26,8 @@ def seeded_draws(model: BaseModel, seeds: Sequence[tuple[int, ...]]) -> Iterator
 
     def with_draw(*arguments: Any, **options: Any) -> Any:
         processors = stock(*arguments, **options)
+        # This is the call's own copy. The token that is left is then taken without a draw from torch's generator.
+        options["generation_config"].do_sample = False
         return type(processors)([*processors, only_the_drawn])
 
     with replacing(model, LOGITS_PROCESSORS, with_draw):

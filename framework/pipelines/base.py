@@ -22,6 +22,8 @@ from framework.models.manifest import read_manifest
 
 PIPELINES = Registry("PIPELINES")
 """The pipelines, in a group for each task."""
+# While transformers builds a model, it changes its classes for all threads.
+_LOADING = threading.RLock()
 
 
 class Pipeline:
@@ -81,13 +83,16 @@ class Pipeline:
                 **({} if ignore_tensors is None else {"ignore_tensors": ignore_tensors}),
             }
         )
-        self.source.check()
+        with _LOADING:
+            self.source.check()
         with self.source.files.loading():
             self.manifest = read_manifest(self.source.files.find_file)
         self.tokenizer = self.source.load_tokenizer()
         self.defaults: dict[str, Any] = defaults
         mark = None if self.runtime.precision == "fp32" else self._mark_half_precision
-        self.packed = load_model(self.source, LoadPlan(self.runtime, self.pack, mark_half_precision=mark)).packed.eval()
+        with _LOADING:
+            loaded = load_model(self.source, LoadPlan(self.runtime, self.pack, mark_half_precision=mark))
+        self.packed = loaded.packed.eval()
         self.model = self.packed.model
 
     def __call__(self, inputs: Any, **options: object) -> Any:

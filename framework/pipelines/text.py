@@ -78,6 +78,7 @@ class TextGenerationPipeline(Pipeline):
             if plan.packing == "tree" and plan.causal:
                 packed.use_plan(plan)
         store_by_columns(model, self.runtime)
+        _ = self._memory  # It builds a model too, which must not happen in a call, beside another thread's loading.
         Generator(packed, [], None).check_model()
         return packed
 
@@ -206,8 +207,10 @@ class TextGenerationPipeline(Pipeline):
                 raise UserError(f"{name}: {_SERVERS_OPTIONS[name]}")
             if name not in known:
                 raise UserError(f"{name}: generation takes no such argument. {suggest(name, known)}")
-        if options.get("num_return_sequences", 1) != 1 or options.get("return_dict_in_generate") is False:
+        if options.get("num_return_sequences", 1) != 1:
             raise UserError(f"num_return_sequences: {_SEVERAL_ANSWERS}")
+        if options.get("return_dict_in_generate") is False:
+            raise UserError("return_dict_in_generate: a pipeline's result is always a dictionary. Remove it.")
         settings = {name: value for name, value in options.items() if name not in (*_PIPELINE_OPTIONS, "pad_token_id")}
         if settings.get("temperature") == 0:  # Inference servers take this to mean greedy decoding.
             del settings["temperature"]
@@ -216,6 +219,8 @@ class TextGenerationPipeline(Pipeline):
             settings.setdefault("do_sample", True)
         if stop_strings := settings.get("stop_strings", self.model.generation_config.stop_strings):
             settings |= {"stop_strings": stop_strings, "tokenizer": self.tokenizer}
+        elif stop_strings is not None:
+            settings["stop_strings"] = None
         return settings
 
 

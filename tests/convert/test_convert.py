@@ -368,3 +368,46 @@ def test_trls_no_limit_truncates_nothing(convert):
 def test_a_continued_adapter_has_the_peers_reference(flags, reference, convert):
     cfg, _ = convert(f"swift rlhf --model base --adapters a --dataset d --rlhf_type {flags}", "run.sh")
     assert (cfg.model.name_or_path, cfg.safe_get("ref_model.name_or_path")) == ("a", reference)
+
+
+@pytest.mark.parametrize(
+    ("lines", "words"),
+    [
+        ('A="1"\nA+=" 2"', ["1", "2"]),
+        ("A=1\nsource venv/bin/activate", ["1"]),
+        ("A=1\nsource env.sh", ["$A"]),
+        ("A=1\n((A*=3))", ["$A"]),
+        ("A=1\nreadonly A=2", ["$A"]),
+        ("A=1\ncase $1 in a) A=2;; esac", ["$A"]),
+    ],
+)
+def test_a_variable_is_right_or_unknown(lines, words):
+    *_, (last, _) = read_commands(f"{lines}\nrun $A")
+    assert last == ["run", *words]
+
+
+def test_a_folders_splits_are_those_of_the_library_datasets(convert, saved):
+    for name in ("train/a.jsonl", "dev.jsonl", "test-0.jsonl"):
+        Path("set", name).parent.mkdir(parents=True, exist_ok=True)
+        runs.write_jsonl(f"set/{name}", runs.chats(2))
+    job = f"trl sft --model_name_or_path {saved()} --output_dir run --dataset_name set"
+    cfg, _ = convert(f"{job} --dataset_test_split validation --evaluation_strategy epoch", "job.sh")
+    assert (cfg.dataset.train, cfg.dataset.val) == ("set/train/a.jsonl", "set/dev.jsonl")
+    cfg, _ = convert(f"{job} --dataset_train_split 'train[:50%]'", "job.sh")
+    assert "train[:50%]" in cfg.unconverted.dataset_name
+    assert cfg.safe_get("dataset.train") is None
+
+
+@pytest.mark.parametrize(
+    ("row", "reason"),
+    [
+        ({"text": "the<|im_end|>an"}, "hold the token <|im_end|>"),
+        ({"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]}, "the role 'gpt'"),
+        ({"messages": [runs.user("a"), runs.assistant("b"), runs.user("c")]}, "do not alternate"),
+        ({"prompt": [runs.user("a")], "completion": [runs.user("b"), runs.assistant("c")]}, "do not alternate"),
+    ],
+)
+def test_rows_that_trl_trains_otherwise_are_unconverted(row, reason, convert, saved):
+    datasets = [{"path": "json", "data_files": runs.write_jsonl("rows.jsonl", [row])}]
+    cfg, _ = convert({"model_name_or_path": saved(), "datasets": datasets}, "job.yaml", "--trainer", "sft")
+    assert reason in cfg.unconverted.datasets

@@ -57,6 +57,11 @@ def test_a_template_that_would_write_the_wrong_text_is_refused(templates, messag
         ("{% for one in x %}<{{ one }}>{% endfor %} {{ x[1] }} {{ x }}", "['u','v']", "<u><v> v ['u','v']"),
         ("{% if x %}yes{% else %}no{% endif %} {{ x }}", "False", "no False"),
         ("{{ x|default('-') }} {{ x is none }} {{ x == none }}", None, "- true true"),
+        ("{{ x == 1 }} {{ x == '1' }} {{ x + 10 }} {{ x < 10 }} {{ ['a', 'b'][x] }}", "1", "true true 11 true b"),
+        ("{{ x > 1 }} {{ x ~ '' }} {{ x }}", "1.10", "true 1.10 1.10"),
+        ("{{ x == true }} {{ x }}", "TRUE", "true TRUE"),
+        ("{{ x }}", "007", "007"),
+        ("{{ x|tojson }}", {"b": "it's <Zoë>", "a": 1}, """{"b": "it's <Zoë>", "a": 1}"""),
         ("{% if x.y %}{{ x.y }}{% endif %}.", {"y": None}, "."),
     ],
 )

@@ -131,6 +131,13 @@ def test_xlams_answers_are_calls(is_text):
         load([row | {"answers": "[]"}], "qwen2_5")
 
 
+@pytest.mark.parametrize("query", ['What is "tide" at Hull?', "Gives the sea room?"])
+def test_a_question_that_mentions_a_tool_is_no_rendered_prompt(query):
+    row = case("xlam_calls_as_text") | {"query": query}
+    row["tools"] = row["tools"].replace("Gives the tide.", "Gives")
+    assert text_of(row, "qwen2_5").rpartition("assistant\n")[2].startswith("<tool_call>")
+
+
 def test_xlams_types_become_json_schema():
     written = {
         "type": {"type": "List[Union[int, float]]"},

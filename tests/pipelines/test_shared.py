@@ -2,8 +2,10 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
+import torch
 from peft import LoraConfig, get_peft_model
 from transformers import GenerationConfig
 
@@ -33,6 +35,21 @@ def test_saved_stop_strings_end_an_answer(saved):
     GenerationConfig(stop_strings=[letter]).save_pretrained(tiny.save("model"))
     result = pipeline("text-generation", "model")("the", max_new_tokens=12)
     assert (result["finish_reason"], text.startswith(result["text"]), letter in result["text"]) == ("stop", True, True)
+
+
+def test_a_seeded_call_leaves_torchs_generator_alone(saved):
+    pipe = pipeline("text-generation", saved(), max_new_tokens=3)
+    before = torch.get_rng_state()
+    pipe("the", temperature=1, repetition_penalty=1.2, seed=1)
+    assert torch.get_rng_state().equal(before)
+
+
+def test_options_that_only_transformers_has_take_effect_in_the_inputs_order(saved):
+    pipe = pipeline("text-generation", saved(), max_new_tokens=3, use_template=False, stop_strings=[])
+    assert pipe("the", forced_eos_token_id=pipe.tokenizer.convert_tokens_to_ids("z"))["text"].endswith("z")
+    seen = []
+    pipe(PROMPTS, streamer=SimpleNamespace(put=seen.append, end=lambda: None))
+    assert [pipe.tokenizer.decode(ids[0]) for ids in seen if ids.ndim == 2] == PROMPTS
 
 
 def test_an_adapter_that_only_peft_can_activate_is_refused(saved):

@@ -1,6 +1,7 @@
 """The Jinja environment of `dataset.templates`, in which a column acts the same from a table as from JSON."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -9,6 +10,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from framework.data.layouts.values import RowError, read_cell
 from framework.data.readers.row import WrittenFloat
+
+_WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_FRACTION = re.compile(r"-?(0|[1-9][0-9]*)\.[0-9]+")
 
 
 class _Null(StrictUndefined):
@@ -29,13 +33,48 @@ class _Null(StrictUndefined):
         raise RowError("it would write a column that is null")
 
 
-class _FalseCell(str):
-    """What a table has for false or for 0."""
+class _TruthCell(str):
+    """What a table has for true or for false."""
 
     __slots__ = ()
+    __hash__ = str.__hash__
 
     def __bool__(self) -> bool:
-        return False
+        return self.lower() == "true"
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self) == other if isinstance(other, bool) else str(self) == other
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+class _WholeNumberCell(int):
+    """A cell that spells a whole number. It also equals its text."""
+
+    __hash__ = int.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return other in (int(self), str(self))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+class _FractionCell(WrittenFloat):
+    """A cell that spells another number. It is written as it stands, and also equals that text."""
+
+    __slots__ = ()
+    __hash__ = float.__hash__
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __eq__(self, other: object) -> bool:
+        return other in (float(self), self.text)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
 
 class _ListCell(list[Any]):
@@ -51,15 +90,33 @@ def template_value(value: object) -> object:
     """Return a column's value as templates get it."""
     if value is None or (isinstance(value, float) and value != value):  # NaN is what pandas has for an empty cell.
         return _Null("a column is null")
+    if isinstance(value, WrittenFloat):
+        return _WholeNumberCell(value.text) if _WHOLE_NUMBER.fullmatch(value.text) else _fraction(value)
     if not isinstance(value, str):
         return value
-    if value.strip().lower() in ("false", "0"):
-        return _FalseCell(value)
+    if value.lower() in ("false", "true"):
+        return _TruthCell(value)
+    if _WHOLE_NUMBER.fullmatch(value):
+        return _WholeNumberCell(value)
+    if _FRACTION.fullmatch(value):
+        return _FractionCell(value)
     if isinstance(items := read_cell(value), list):
         cell = _ListCell(items)
         cell.text = value
         return cell
     return value
+
+
+def _fraction(number: WrittenFloat) -> _FractionCell:
+    """A workbook's number may be shown as text that is none, such as 12%."""
+    cell = _FractionCell(repr(float(number)))
+    cell.text = number.text
+    return cell
+
+
+def _as_json(value: object, indent: int | None = None) -> str:
+    """Jinja's own filter writes JSON for HTML, with sorted keys and many escapes."""
+    return json.dumps(None if isinstance(value, _Null) else value, ensure_ascii=False, indent=indent)
 
 
 def _as_text(value: object) -> object:
@@ -87,3 +144,4 @@ class _Environment(ImmutableSandboxedEnvironment):
 
 JINJA = _Environment(undefined=StrictUndefined, keep_trailing_newline=True, finalize=_as_text)
 JINJA.tests["none"] = lambda value: value is None or isinstance(value, _Null)
+JINJA.filters["tojson"] = _as_json

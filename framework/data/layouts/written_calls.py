@@ -82,12 +82,14 @@ def _is_rendered(dialogue: Dialogue) -> bool:
     if not dialogue.from_text:
         return False
     prompt = "".join(message["content"] for message in dialogue.messages if message["role"] == "user")
-    functions = _functions(dialogue.tools or ())
-    return any(
-        f'"{function.get("name")}"' in prompt
-        or (function.get("description") and str(function["description"]) in prompt)
-        for function in functions
-    )
+    return any(_describes(prompt, function) for function in _functions(dialogue.tools or ()))
+
+
+def _describes(prompt: str, function: Mapping[str, Any]) -> bool:
+    """A question may well hold a tool's name, or its short description, but neither its schema nor both of them."""
+    name = re.escape(str(function.get("name")))
+    has_description = bool(function.get("description")) and str(function["description"]) in prompt
+    return re.search(rf"(?<!\w){name}(?!\w)" if has_description else rf'"name": ?"{name}"', prompt) is not None
 
 
 def _parsed(text: str) -> object:
