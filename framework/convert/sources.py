@@ -217,7 +217,7 @@ def _trl_splits(job: Job, name: str, subset: str | None, split: str, files: obje
 def _trl_entries(job: Job, name: str, subset: str | None, split: str, files: object) -> list[Entry]:
     path = find_beside(job.path, name)
     if files:
-        by_split = files if isinstance(files, Mapping) else {"train": files}
+        by_split: Mapping[str, Any] = files if isinstance(files, Mapping) else {"train": files}
         found = [by_split[split]] if isinstance(by_split.get(split), str) else by_split.get(split, [])
     elif path.is_dir():
         found = list(map(_local, _files_of_split(path, split)))
