@@ -1,6 +1,7 @@
 """Finds a classifier's classes in its rows, and reads each row's labels as some of them."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -136,10 +137,11 @@ class LabelReader:
             )
 
     def refuse_near_duplicates(self) -> None:
-        """Raise a DataError for classes whose names differ only in case, spaces or punctuation between words."""
+        """Raise a DataError for classes whose names differ only in case, Unicode form, spaces, hyphens or a full stop."""
         spellings: dict[str, list[str]] = defaultdict(list)
         for name in self.own_names():
-            spellings[re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", name.casefold())].append(name)
+            plain = unicodedata.normalize("NFKC", name).casefold().removesuffix(".")
+            spellings[re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", plain)].append(name)
         lines = [
             " and ".join(
                 f"{name!r} ({_rows(one for one in self.counts if name in one.labels.names)})" for name in names

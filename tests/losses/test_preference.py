@@ -36,7 +36,7 @@ OPTIONS_OF_A_PAIR = {"label_smoothing", "f_divergence_type", "discopop_tau"}
 
 def check(loss, expected, make, reference=None):
     """Check one step against `expected`, row by row and as a single micro-batch, and return its log line."""
-    options = ONE_STEP | {"train.loss": loss, "ref_model": reference}
+    options = ONE_STEP | {"train.loss": loss, "ref_model": reference, "train.checkpoint": False, "train.export": False}
     lines = []
     budgets = [1] if OPTIONS_OF_A_PAIR & loss.keys() else [1, 10_000]
     for budget in budgets:

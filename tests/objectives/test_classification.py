@@ -135,6 +135,7 @@ def test_the_classes_come_from_the_rows(labels, names, is_multi_label, make, enc
         (["a", "b"], [["a", "b"]], "no label or several"),
         (["a", "a"], ["a"], "no other label than 'a'"),
         (["top up", "Top_up", "b"], ["b"], "differ only in their spelling"),
+        (["caf\u00e9", "cafe\u0301.", "b"], ["b"], "differ only in their spelling"),
         ([0.5, 1], [1], "a score and no class"),
         ([0, 1, 2, -1], [1], "a row without a label"),
         (["[0 0 ... 1 0]"], ["a"], "shortened"),
