@@ -137,7 +137,7 @@ class LabelReader:
             )
 
     def refuse_near_duplicates(self) -> None:
-        """Raise a DataError for classes whose names differ only in case, Unicode form, spaces, hyphens or a full stop."""
+        """Raise a DataError for classes that differ only in case, Unicode form, spaces, hyphens or a full stop."""
         spellings: dict[str, list[str]] = defaultdict(list)
         for name in self.own_names():
             plain = unicodedata.normalize("NFKC", name).casefold().removesuffix(".")

@@ -11,6 +11,7 @@ from torch import Tensor
 from framework.core.runtime.device import upload
 from framework.generation.model_call import call_model
 from framework.models.forward.packed import PackedModel
+from framework.models.forward.tree_support import rope_switch
 from framework.models.lora import base_model_of
 from framework.ops import Tokens
 
@@ -60,7 +61,9 @@ class CacheDecoder(Decoder):
         self._takes_positions = "position_ids" in arguments
         padded = left_padded(self.prompts)
         self._mask = self._upload(padded["attention_mask"])
-        logits = self._run(self._upload(padded["input_ids"]), None)
+        self._ids = self._upload(padded["input_ids"])
+        self._rope_switch = rope_switch(self.model.config.get_text_config())
+        logits = self._run(self._ids, None)
         parents = self._upload(self.parents)
         self._select(parents)
         return logits[parents]
@@ -69,11 +72,15 @@ class CacheDecoder(Decoder):
         if kept is not None:
             self._select(self._upload(kept))
         self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
+        self._ids = torch.cat([self._ids, tokens[:, None]], 1)
+        if self._ids.shape[1] - 1 == self._rope_switch:  # From here on, LongRoPE rotates the cached keys otherwise too.
+            return self._run(self._ids, None)
         return self._run(tokens[:, None], self._cache)
 
     def _select(self, rows: Tensor) -> None:
         self._cache.reorder_cache(rows)
         self._mask = self._mask[rows]
+        self._ids = self._ids[rows]
 
     def _run(self, ids: Tensor, cache: object) -> Tensor:
         inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": self._mask, self._cache_name: cache}

@@ -21,6 +21,7 @@ from framework.losses.base import checked_share
 from framework.metrics import Metric
 from framework.models import ModelOutput, ModelSource, PackedModel, pack_language_model
 from framework.models.forward.probe import require_backward
+from framework.models.forward.tree_support import rope_switch
 from framework.objectives.metric_inputs import MetricInputs, build_metric
 from framework.objectives.row_reader import RowReader
 from framework.objectives.second_model import second_model
@@ -174,6 +175,10 @@ class Objective:
 
     def longest_sequence(self) -> int:
         """Return a length that no sequence given to the model exceeds."""
+        generation = self.cfg.evaluation.generation
+        # Under LongRoPE, an answer that outgrows the rows would change the rotation of its whole batch.
+        if generation is not None and rope_switch(self.source.config.get_text_config()):
+            return min(self.data.longest + generation.max_new_tokens, self.source.positions or 2**62)
         return self.data.longest
 
     def workload(self) -> Workload:

@@ -4,6 +4,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -11,6 +12,7 @@ from transformers import GenerationConfig
 
 from framework import pipeline
 from framework.core import ConfigError
+from framework.engine import GenerationSettings
 from tests.support import oracle, tiny
 
 PROMPTS = ["the", "an is the rest other than the list", "plan north", "very " * 9]
@@ -50,6 +52,23 @@ def test_options_that_only_transformers_has_take_effect_in_the_inputs_order(save
     seen = []
     pipe(PROMPTS, streamer=SimpleNamespace(put=seen.append, end=lambda: None))
     assert [pipe.tokenizer.decode(ids[0]) for ids in seen if ids.ndim == 2] == PROMPTS
+
+
+@pytest.mark.slow
+def test_an_answer_may_cross_the_length_at_which_longrope_switches(make):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "original_max_position_embeddings": 8}
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "factor": 4.0, **factors}
+    folder = tiny.save("model", rope_parameters=rope, max_position_embeddings=32)
+    pipe = pipeline("text-generation", folder, max_new_tokens=12, use_template=False)
+    model = oracle.load(folder)
+    ids = pipe.preprocess("plan", pipe.defaults).tolist()
+    start = len(ids)
+    for _ in range(12):
+        ids.append(model(torch.tensor([ids]), use_cache=False).logits[0, -1].argmax().item())
+    assert pipe("plan")["text"] == pipe.tokenizer.decode(ids[start:], skip_special_tokens=True)
+    options = {"model.name_or_path": folder, "evaluation.generation.max_new_tokens": 12}
+    (trainer := make("sft", None, options, eval_dataset=[{"text": "plan"}])).evaluate()
+    assert trainer.engine.generate([np.array(ids[:start], np.int32)], GenerationSettings(12, 64)) == [ids[start:]]
 
 
 def test_an_adapter_that_only_peft_can_activate_is_refused(saved):
