@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from framework.cli.arguments import trainer_from
-from framework.core import UserError, say
+from framework.core import UserError, say, warn
 from framework.core.secret import without_secrets
 
 if TYPE_CHECKING:
     from framework.checkpoint import Checkpoint
     from framework.trainers import EpochBasedTrainer
 
+_SYSTEM_PROMPT = "preprocessor.system_prompt"
 # An export holds what these keys have done to the model. That of an adapter names its base's quantization.
 _DONE_TO_EXPORTS = "lora", "new_tokens", "quantization", "freeze", "revision"
 
@@ -29,12 +30,17 @@ def evaluating_trainer(arguments: argparse.Namespace) -> "EpochBasedTrainer":
 
 def trainer_with_model(arguments: argparse.Namespace, own: "EpochBasedTrainer", model: str) -> "EpochBasedTrainer":
     """Return a trainer like `own`, with an export or any other model in place of the one that it starts from."""
+    from framework.models.manifest import read_manifest
     from framework.trainers.export_split import require_held_out
 
     section = own.cfg.to_dict()["model"]
     values: dict[str, object] = {f"model.{key}": None for key in _DONE_TO_EXPORTS if section.get(key) is not None}
     folder = Path(model).expanduser()
     values["model.name_or_path"] = str(folder / "adapter") if (folder / "adapter").is_dir() else model
+    if arguments.models and (
+        manifest := read_manifest(lambda name: folder / name if (folder / name).is_file() else None)
+    ):
+        values |= _as_served(arguments, own, model, manifest.get("system_prompt"), manifest.get("templates"))
     trainer = _rebuilt(arguments, own, values)
     require_held_out(trainer, folder)
     say(f"evaluating {model}")
@@ -65,7 +71,26 @@ def open_model(
     checkpoint = own.checkpointer.open(path)
     assert checkpoint is not None
     warn_of_trained_files(own, checkpoint.state, path)
-    return _rebuilt(arguments, own, _as_trained(checkpoint.state, own)), checkpoint
+    config = checkpoint.state["config"]
+    served = _as_served(
+        arguments, own, name, config["preprocessor"].get("system_prompt"), config["dataset"].get("templates")
+    )
+    return _rebuilt(arguments, own, _as_trained(checkpoint.state, own) | served), checkpoint
+
+
+def _as_served(
+    arguments: argparse.Namespace, own: "EpochBasedTrainer", name: str, system_prompt: str | None, templates: object
+) -> dict[str, object]:
+    """Return the override that gives a model its run's system prompt, unless the command has set one for all."""
+    if (templates or {}) != dict(own.cfg.dataset.templates):
+        warn(
+            f"{name} was trained with other dataset.templates, and is evaluated on the rows as this config writes them."
+        )
+    is_typed = any(override.startswith(f"{_SYSTEM_PROMPT}=") for override in arguments.overrides)
+    if is_typed or system_prompt == own.cfg.preprocessor.system_prompt:
+        return {}
+    say(f"{name} gets the {_SYSTEM_PROMPT} of its own run, as it does when it is served")
+    return {_SYSTEM_PROMPT: system_prompt}
 
 
 def _as_trained(state: Mapping[str, Any], own: "EpochBasedTrainer") -> dict[str, object]:

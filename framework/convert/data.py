@@ -109,6 +109,8 @@ def _used_columns(job: Job, data: DataSet, rows: Survey) -> set[str]:
     if data.used is not None:
         return rows.columns & set(data.used)
     hidden = set(job.config.safe_get("dataset.ignore_fields") or ())
+    if job.peer == SWIFT and job.kind in ("sft", "gkd"):  # We would read these, and it does not.
+        hidden |= {"context", "label"} - set(data.columns.values())
     if job.peer != SWIFT or job.kind in ONLINE_KINDS or "messages" not in rows.columns:
         return rows.columns - hidden
     return {name for name in rows.columns - hidden if name.startswith(_SWIFT_COLUMNS) or name in data.columns.values()}

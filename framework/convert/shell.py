@@ -22,8 +22,11 @@ _TOKEN = re.compile(
     r"|(?P<stray>.)",
     re.DOTALL,
 )
-_QUOTED = re.compile(r"""('[^']*'|"(?:\\.|[^"\\])*+"?)""")
-_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?-([^}]{0,1024}+))?\})")
+_QUOTED = re.compile(r"""('[^']*'|"(?:\\.|[^"\\])*+"?)""", re.DOTALL)
+_VARIABLE = re.compile(r"\\.|\$(?:(\w+)|\{(\w+)(?:(:?)-([^}]{0,1024}+))?\})", re.DOTALL)
+# Inside double quotes, a shell drops the backslash before these, and `shlex` keeps it.
+_ESCAPE = re.compile(r"\\(?:([$`])|\n)|(\\.)", re.DOTALL)
+_SCRIPTS_ARGUMENTS = '"$@"', "$@", "$*", '"${@}"', "${@}"
 _ARITHMETIC = re.compile(r"\$\(\((.{0,256}?)\)\)|\$\(expr ([^()]{0,256})\)|`expr ([^`]{0,256})`")
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.floordiv}
 _LARGEST_NUMBER = 2**63
@@ -74,7 +77,7 @@ def read_commands(text: str) -> Iterator[tuple[list[str], dict[str, str]]]:
             known = variables | own
             earlier = f'"${{{name}}}"' if appends and name in known else ""
             own[name] = " ".join(expand(earlier + value, known))
-        else:
+        elif token[0] not in _SCRIPTS_ARGUMENTS:  # The script is taken to be run without any.
             words += expand(token[0], variables)
 
 
@@ -129,12 +132,16 @@ class _Expander:
             return text
 
         def value_of(found: re.Match[str]) -> str:
-            return counted(variables.get(found[1] or found[2], found[3] or found[0]))
+            value = variables.get(found[1] or found[2])
+            if value is None or (found[3] and not value):
+                return counted(found[0] if found[4] is None else found[4])
+            return counted(value)
 
         def substitute(part: str) -> str:
             if part.startswith("'"):
                 return part
-            return _ARITHMETIC.sub(lambda found: _calculate(found, variables), _VARIABLE.sub(value_of, part))
+            filled = _ARITHMETIC.sub(lambda found: _calculate(found, variables), _VARIABLE.sub(value_of, part))
+            return _ESCAPE.sub(r"\1\2", filled) if part.startswith('"') else filled
 
         expanded = "".join(map(substitute, _QUOTED.split(counted(word))))
         words = [expanded] if "$(" in _QUOTED.sub("", expanded) else shlex.split(expanded)

@@ -30,7 +30,8 @@ class Survey:
         has_tools: Whether a row offers or calls tools.
         with_reasoning: The number of rows in which the assistant reasons.
         has_odd_turns: Whether a row's turns do not go from a question to an answer and back, up to a last answer.
-        tags: The first words in angle brackets that the field `text` has, which may be a tokenizer's own.
+        has_empty_system: Whether a row's system prompt is there, and is empty.
+        tags: The first words in angle brackets that their texts have, which may be a tokenizer's own.
         longest_text: The texts of the dialogue that has the most characters.
         positives: The different numbers of positives that rows in ms-swift's form have.
         negatives: The same for their negatives.
@@ -45,6 +46,7 @@ class Survey:
     has_tools: bool = False
     with_reasoning: int = 0
     has_odd_turns: bool = False
+    has_empty_system: bool = False
     tags: set[str] = field(default_factory=set)
     longest_text: str = ""
     positives: set[int] = field(default_factory=set)
@@ -61,6 +63,7 @@ class Survey:
         self.has_tools |= other.has_tools
         self.with_reasoning += other.with_reasoning
         self.has_odd_turns |= other.has_odd_turns
+        self.has_empty_system |= other.has_empty_system
         self.tags |= other.tags
         self.longest_text = max(self.longest_text, other.longest_text, key=len)
         self.positives |= other.positives
@@ -80,10 +83,13 @@ class Survey:
         self.has_tools |= row.get("tools") not in (None, "", "[]", []) or any(map(_uses_tools, messages))
         self.with_reasoning += any(map(_reasons, answers))
         self.has_odd_turns |= _has_odd_turns(row)
-        if isinstance(row.get("text"), str) and len(self.tags) < _MOST_TAGS:
-            self.tags.update(_TAG.findall(row["text"]))
+        systems = [row.get("system"), *(one.get("content") for one in messages if _role(one) == "system")]
+        self.has_empty_system |= "" in systems
         texts = [one.get("content") or one.get("value") for one in messages] + [row.get(name) for name in _TEXT_FIELDS]
-        self.longest_text = max(self.longest_text, "\n".join(text for text in texts if isinstance(text, str)), key=len)
+        joined = "\n".join(text for text in texts if isinstance(text, str))
+        self.longest_text = max(self.longest_text, joined, key=len)
+        if len(self.tags) < _MOST_TAGS:
+            self.tags.update(_TAG.findall(f"{joined} {row.get('text')}"))
         if "positive_messages" in row:
             self.positives.add(len(row["positive_messages"] or ()))
             self.negatives.add(len(row.get("negative_messages") or ()))
@@ -122,10 +128,15 @@ def _has_odd_turns(row: Mapping[str, Any]) -> bool:
     if any(role not in _ASSISTANT_ROLES for role in roles.pop("completion", ())):
         return True
     for of_dialogue in roles.values():
-        answers = "".join("a" if role in _ASSISTANT_ROLES else "q" for role in of_dialogue if role != "system")
-        if not re.fullmatch("(q++a)++", answers):
+        turns = "".join(_turn_letter(role) for role in of_dialogue if role not in ("system", "developer"))
+        if "qq" in turns or not re.fullmatch("([qt]++a)++", turns):
             return True
     return False
+
+
+def _turn_letter(role: object) -> str:
+    """Return a for an answer, t for a tool's message, and q for a question."""
+    return "a" if role in _ASSISTANT_ROLES else "t" if role in _TOOL_ROLES else "q"
 
 
 def _role(message: Mapping[str, Any]) -> object:

@@ -8,6 +8,7 @@ from functools import partial
 from framework.convert.job import LLAMA_FACTORY, ONLINE_KINDS, SWIFT, TEXT_KINDS, TRL, Job
 from framework.convert.launch import find_beside
 from framework.convert.model_files import ModelFiles
+from framework.convert.odd_rows import check_odd_rows
 from framework.convert.peer_templates import CHATML, EMPTY_REASONING, TEMPLATES, PeerTemplate, swifts_choice
 from framework.core.files import open_text
 
@@ -17,6 +18,7 @@ _COMPARE = "Compare the tokens that it prints with those of `espalier preview`"
 
 def convert_template(job: Job) -> None:
     """Set the chat template, its options, the system prompt and `preprocessor.train_turns`."""
+    check_odd_rows(job)
     if job.peer == TRL:
         _convert_trl(job)
         return
@@ -186,7 +188,6 @@ def _convert_trl(job: Job) -> None:
             "TRL gives plain texts no chat template, and here they get the model's. To keep them plain, write SFT's "
             "rows as segments",
         )
-    _check_trl_rows(job)
     if job.kind == "gkd":
         job.put("preprocessor.train_turns", "last")
     elif job.kind == "sft" and (only_completions is False or not has_prompts):
@@ -196,25 +197,6 @@ def _convert_trl(job: Job) -> None:
             job.leave("completion_only_loss", "the assistant's turns in a prompt are not trained here")
     elif job.kind in ("cpo", "simpo", "orpo") and job.rows.has_messages and job.from_model(_lacks_outer_tokens):
         job.leave("trainer", "TRL adds a start or an end token to what this model's chat template writes")
-
-
-def _check_trl_rows(job: Job) -> None:
-    """TRL hands a row to the template or the tokenizer as it stands, and we put it in order first."""
-    if roles := sorted(job.rows.roles - {"system", "developer", "user", "assistant", "tool"}):
-        job.leave(job.data_setting, f"TRL writes the role '{roles[0]}' as it stands, and here it gets its usual name")
-    if job.kind in ("sft", "gkd") and job.rows.has_odd_turns:
-        job.leave(
-            job.data_setting,
-            "some rows' turns do not alternate from a question to a last answer, and TRL trains other tokens of those",
-        )
-    if job.rows.tags and (
-        added := job.from_model(lambda files: job.rows.tags & files.tokenizer.get_added_vocab().keys())
-    ):
-        job.leave(
-            job.data_setting,
-            f"its texts hold the token {min(added)}, which TRL trains as one and may end otherwise. Set "
-            "preprocessor.markers=tokens, and look at the rows with `espalier preview`",
-        )
 
 
 def _lacks_outer_tokens(files: ModelFiles) -> bool:

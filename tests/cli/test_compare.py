@@ -74,6 +74,17 @@ def test_the_training_rows_are_those_that_are_not_held_out(command):
 
 
 @pytest.mark.slow
+def test_a_model_is_compared_with_the_system_prompt_that_it_is_served_with(command):
+    write_jsonl("val.jsonl", chats(3, seed=1))
+    arguments = write_jsonl("rows.jsonl", chats(4)), *RUN
+    assert command("train", *arguments, "train.work_dir=own", "preprocessor.system_prompt=Plan.", kind="sft")[0] == 0
+    names = "own", "own/checkpoints/step-00000001"
+    assert command("eval", *arguments, "--models", *names, "--json", "all.json", kind="sft")[0] == 0
+    found = json.loads(Path("all.json").read_text())["results"]
+    assert [found[name]["loss"] for name in names] == pytest.approx([read_log("own", "eval")[-1]["loss"]] * 2, rel=1e-5)
+
+
+@pytest.mark.slow
 def test_classifiers_are_compared_only_on_rows_that_none_was_trained_on(command, encoder):
     arguments = (
         write_jsonl("rows.jsonl", sentences.labelled(30)),

@@ -375,6 +375,8 @@ def test_a_continued_adapter_has_the_peers_reference(flags, reference, convert):
     [
         ('A="1"\nA+=" 2"', ["1", "2"]),
         ("A=1\nsource venv/bin/activate", ["1"]),
+        ("A=\nA=${A:-2}${B-3}", ["23"]),
+        ('P=1\nA="\\$P\\`\\\nx"', ["$P`x"]),
         ("A=1\nsource env.sh", ["$A"]),
         ("A=1\n((A*=3))", ["$A"]),
         ("A=1\nreadonly A=2", ["$A"]),
@@ -382,7 +384,7 @@ def test_a_continued_adapter_has_the_peers_reference(flags, reference, convert):
     ],
 )
 def test_a_variable_is_right_or_unknown(lines, words):
-    *_, (last, _) = read_commands(f"{lines}\nrun $A")
+    *_, (last, _) = read_commands(f"{lines}\nrun $A $@")
     assert last == ["run", *words]
 
 
@@ -411,3 +413,12 @@ def test_rows_that_trl_trains_otherwise_are_unconverted(row, reason, convert, sa
     datasets = [{"path": "json", "data_files": runs.write_jsonl("rows.jsonl", [row])}]
     cfg, _ = convert({"model_name_or_path": saved(), "datasets": datasets}, "job.yaml", "--trainer", "sft")
     assert reason in cfg.unconverted.datasets
+
+
+@pytest.mark.parametrize(
+    ("extra", "reason"), [({"system": ""}, "system prompt is empty"), ({"response": "a<|im_end|>"}, "hold the token")]
+)
+def test_what_ms_swift_reads_otherwise_is_ignored_or_unconverted(extra, reason, convert, saved):
+    rows = runs.write_jsonl("rows.jsonl", [{"query": "the", "response": "an", "context": "c", "label": False} | extra])
+    cfg, _ = convert(f"swift sft --model {saved()} --template chatml --dataset {rows}", "job.sh")
+    assert (cfg.dataset.ignore_fields, reason in cfg.unconverted.dataset) == (["context", "label"], True)

@@ -59,6 +59,11 @@ def test_a_template_that_would_write_the_wrong_text_is_refused(templates, messag
         ("{{ x|default('-') }} {{ x is none }} {{ x == none }}", None, "- true true"),
         ("{{ x == 1 }} {{ x == '1' }} {{ x + 10 }} {{ x < 10 }} {{ ['a', 'b'][x] }}", "1", "true true 11 true b"),
         ("{{ x > 1 }} {{ x ~ '' }} {{ x }}", "1.10", "true 1.10 1.10"),
+        (
+            "{{ x.strip() }} {{ x|length }} {{ x[:3] }} {{ x|tojson }} {{ 2 * x }} {{ 'v' + x }}",
+            "1.50",
+            '1.50 4 1.5 "1.50" 3.0 v1.50',
+        ),
         ("{{ x == true }} {{ x }}", "TRUE", "true TRUE"),
         ("{{ x }}", "007", "007"),
         ("{{ x|tojson }}", {"b": "it's <Zoë>", "a": 1}, """{"b": "it's <Zoë>", "a": 1}"""),
@@ -67,6 +72,10 @@ def test_a_template_that_would_write_the_wrong_text_is_refused(templates, messag
 )
 def test_a_cell_acts_as_its_json_would(template, value, written):
     assert FieldTemplates({"prompt": template}).written({"x": value}) == {"prompt": written}
+
+
+def test_a_column_may_have_a_name_of_jinjas():
+    assert FieldTemplates({"prompt": "{{ range }}"}).written({"range": "far"}) == {"prompt": "far"}
 
 
 def test_duplicates_and_copies_of_validation_rows_are_left_out_on_request(make):

@@ -1,8 +1,9 @@
 """The Jinja environment of `dataset.templates`, in which a column acts the same from a table as from JSON."""
 
 import json
+import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 from jinja2 import StrictUndefined
@@ -49,32 +50,65 @@ class _TruthCell(str):
         return not self == other
 
 
-class _WholeNumberCell(int):
-    """A cell that spells a whole number. It also equals its text."""
+def _numeric(operation: Callable[[Any, Any], object]) -> Callable[..., Any]:
+    """Return a method of `_NumberCell` that works on its value with another number, and else on its text."""
 
-    __hash__ = int.__hash__
+    def method(cell: "_NumberCell", other: object) -> object:
+        if isinstance(other, _NumberCell | int | float):
+            return operation(cell.value, other.value if isinstance(other, _NumberCell) else other)
+        return operation(str(cell), other)
 
-    def __eq__(self, other: object) -> bool:
-        return other in (int(self), str(self))
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
+    return method
 
 
-class _FractionCell(WrittenFloat):
-    """A cell that spells another number. It is written as it stands, and also equals that text."""
+def _reflected(operation: Callable[[Any, Any], object]) -> Callable[..., Any]:
+    return _numeric(lambda own, other: operation(other, own))
+
+
+class _NumberCell(str):
+    """Text that spells a number. It is compared and added as one, and is text for all else."""
 
     __slots__ = ()
-    __hash__ = float.__hash__
+    __hash__ = str.__hash__
+    __eq__ = _numeric(operator.eq)
+    __ne__ = _numeric(operator.ne)
+    __lt__ = _numeric(operator.lt)
+    __le__ = _numeric(operator.le)
+    __gt__ = _numeric(operator.gt)
+    __ge__ = _numeric(operator.ge)
+    __add__ = _numeric(operator.add)
+    __sub__ = _numeric(operator.sub)
+    __mul__ = _numeric(operator.mul)
+    __truediv__ = _numeric(operator.truediv)
+    __radd__ = _reflected(operator.add)
+    __rsub__ = _reflected(operator.sub)
+    __rmul__ = _reflected(operator.mul)
+    __rtruediv__ = _reflected(operator.truediv)
+
+    @property
+    def value(self) -> int | float:
+        return json.loads(self)
+
+    def __bool__(self) -> bool:
+        return bool(self.value)
+
+    def __float__(self) -> float:
+        return float(self.value)
+
+    def __int__(self) -> int:
+        return int(self.value)
+
+    def __index__(self) -> int:
+        return operator.index(self.value)  # type: ignore[arg-type]  # A fraction is refused.
+
+
+class _Fraction(WrittenFloat):
+    """A file's number, which a filter too gets as it is written."""
+
+    __slots__ = ()
 
     def __str__(self) -> str:
         return self.text
-
-    def __eq__(self, other: object) -> bool:
-        return other in (float(self), self.text)
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
 
 
 class _ListCell(list[Any]):
@@ -91,15 +125,13 @@ def template_value(value: object) -> object:
     if value is None or (isinstance(value, float) and value != value):  # NaN is what pandas has for an empty cell.
         return _Null("a column is null")
     if isinstance(value, WrittenFloat):
-        return _WholeNumberCell(value.text) if _WHOLE_NUMBER.fullmatch(value.text) else _fraction(value)
+        return int(value.text) if _WHOLE_NUMBER.fullmatch(value.text) else _fraction(value)
     if not isinstance(value, str):
         return value
     if value.lower() in ("false", "true"):
         return _TruthCell(value)
-    if _WHOLE_NUMBER.fullmatch(value):
-        return _WholeNumberCell(value)
-    if _FRACTION.fullmatch(value):
-        return _FractionCell(value)
+    if _WHOLE_NUMBER.fullmatch(value) or _FRACTION.fullmatch(value):
+        return _NumberCell(value)
     if isinstance(items := read_cell(value), list):
         cell = _ListCell(items)
         cell.text = value
@@ -107,9 +139,9 @@ def template_value(value: object) -> object:
     return value
 
 
-def _fraction(number: WrittenFloat) -> _FractionCell:
+def _fraction(number: WrittenFloat) -> _Fraction:
     """A workbook's number may be shown as text that is none, such as 12%."""
-    cell = _FractionCell(repr(float(number)))
+    cell = _Fraction(repr(float(number)))
     cell.text = number.text
     return cell
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from jinja2 import TemplateError, TemplateSyntaxError, UndefinedError, meta
+from jinja2 import TemplateError, TemplateSyntaxError, UndefinedError, meta, nodes
 
 from framework.core import ConfigError, first_line
 from framework.data.layouts.template_values import JINJA, template_value
@@ -34,7 +34,7 @@ class FieldTemplates:
         self.columns: set[str] = set()
         for field, source in self.sources.items():
             try:
-                names = meta.find_undeclared_variables(JINJA.parse(source))
+                names = _columns_in(JINJA.parse(source))
             except TemplateSyntaxError as error:
                 raise ConfigError(
                     f"{KEY}.{field}: it is no Jinja template ({first_line(error)}). Write a column as {{{{ name }}}}, "
@@ -74,6 +74,13 @@ class FieldTemplates:
                     f"{KEY}.{field}: it fails on this row ({first_line(error)}). Correct one of the two."
                 ) from None
         return fields
+
+
+def _columns_in(template: nodes.Template) -> set[str]:
+    """A name of Jinja's own, such as `range`, is a column's unless it is called."""
+    called = {call.node.name for call in template.find_all(nodes.Call) if isinstance(call.node, nodes.Name)}
+    read = {name.name for name in template.find_all(nodes.Name)}
+    return meta.find_undeclared_variables(template) | (read & JINJA.globals.keys() - called)
 
 
 def _needs_double_braces(name: str) -> str:
