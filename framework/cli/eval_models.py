@@ -33,8 +33,7 @@ def trainer_with_model(arguments: argparse.Namespace, own: "EpochBasedTrainer", 
     from framework.models.manifest import read_manifest
     from framework.trainers.export_split import require_held_out
 
-    section = own.cfg.to_dict()["model"]
-    values: dict[str, object] = {f"model.{key}": None for key in _DONE_TO_EXPORTS if section.get(key) is not None}
+    values = _as_loaded(own)
     folder = Path(model).expanduser()
     values["model.name_or_path"] = str(folder / "adapter") if (folder / "adapter").is_dir() else model
     if arguments.models and (
@@ -93,16 +92,18 @@ def _as_served(
     return {_SYSTEM_PROMPT: system_prompt}
 
 
+def _as_loaded(own: "EpochBasedTrainer") -> dict[str, object]:
+    """Return the overrides that keep the config from adapting another model as it does its own."""
+    return {f"model.{key}": None for key in _DONE_TO_EXPORTS if own.cfg.model.get(key) is not None}
+
+
 def _as_trained(state: Mapping[str, Any], own: "EpochBasedTrainer") -> dict[str, object]:
     """Return the overrides that give the model of a checkpoint's run. That run has no say on trusting code."""
     section = {key: value for key, value in without_secrets(state["config"]["model"]).items() if value is not None}
     section["trust_remote_code"] = own.cfg.model.get("trust_remote_code", False)
     if origin := state["origin"]:
         section |= {"name_or_path": origin["model"], "hub": origin["hub"] or "auto"}
-    values: dict[str, object] = {
-        f"model.{key}": None for key, value in own.cfg.model.items() if key in _DONE_TO_EXPORTS
-    }
-    values |= {f"model.{key}": value for key, value in section.items()}
+    values = _as_loaded(own) | {f"model.{key}": value for key, value in section.items()}
     if own.cfg.preprocessor.chat_template is None:
         values["preprocessor.chat_template"] = state["config"]["preprocessor"]["chat_template"]
     return values

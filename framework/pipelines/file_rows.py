@@ -13,7 +13,7 @@ from framework.data.layouts.messages import Message
 from framework.data.layouts.templates import FieldTemplates
 from framework.data.layouts.unread import material_left_out
 from framework.data.layouts.values import first_filled
-from framework.data.readers.row import ColumnsSetting, DataFile, FieldNames, find_column
+from framework.data.readers.row import FLAG_COLUMNS, DataFile, FieldNames, find_column
 from framework.pipelines.base import Pipeline
 from framework.pipelines.classification import TextClassificationPipeline
 from framework.pipelines.embedding import SentenceEmbeddingPipeline
@@ -26,7 +26,6 @@ _QUERY_FIELDS = "source_sentence", "query", "anchor"
 _DOCUMENT_FIELDS = "sentences_to_compare", "documents", "docs", "document", "passage"
 _CLASS_FIELDS = *(name for names in class_layouts.INPUT_FIELDS for name in names), *class_layouts.OPTIONAL_FIELDS
 _VAGUE_FIELDS = *CONTEXT_FIELDS, *class_layouts.LABEL_FIELDS, TITLE, "conversation", "contents"
-_COLUMNS_FLAG = ColumnsSetting("--columns", "{name} '{value}'")
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ class FileRows:
         if isinstance(pipe, TextClassificationPipeline):
             expected.update(class_layouts.LABEL_FIELDS)  # They only help to find a header.
         vague = self._reward_parser.names.vague if isinstance(pipe, RewardPipeline) else _VAGUE_FIELDS
-        self._names = FieldNames(expected, self._columns, vague, setting=_COLUMNS_FLAG)
+        self._names = FieldNames(expected, self._columns, vague, setting=FLAG_COLUMNS)
         self._unused_templates: set[str] = set()
 
     def __iter__(self) -> Iterator[Row]:

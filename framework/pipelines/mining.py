@@ -33,13 +33,12 @@ from framework.data.layouts.documents import (
 )
 from framework.data.layouts.values import MaskedRow, check_unicode, first_filled
 from framework.data.readers.beir import DOCUMENT, MATCHES, BeirSplit
-from framework.data.readers.row import ColumnsSetting, DataFile, FieldNames
+from framework.data.readers.row import FLAG_COLUMNS, DataFile, FieldNames
 from framework.pipelines.embedding import SentenceEmbeddingPipeline
 
 TEXTS_AT_ONCE = 512
 VECTORS_AT_ONCE = 16384
-_COLUMNS_OPTION = ColumnsSetting("--columns", "{name} '{value}'")
-_CORPUS_COLUMNS_OPTION = _COLUMNS_OPTION._replace(name="--corpus-columns")
+_CORPUS_COLUMNS_OPTION = FLAG_COLUMNS._replace(name="--corpus-columns")
 _AS_MESSAGES = "\0messages"  # The key under which a waiting row has its query with an instruction.
 Columns = Mapping[str, str | int] | None
 _VAGUE_CORPUS_FIELDS = "id", "_id", "docid", "url", TITLE, "body"  # One of them alone does not make a line a header.
@@ -126,7 +125,7 @@ class Miner:
         self.db = sqlite3.connect("")  # SQLite takes an empty name to mean a temporary file.
         self.db.executescript(_TABLES)
         # Fields that are not read are passed on, and training accounts for them.
-        parser = RowParser("embedding", columns, columns_setting=_COLUMNS_OPTION).under(is_strict=False, ignored=())
+        parser = RowParser("embedding", columns, columns_setting=FLAG_COLUMNS).under(is_strict=False, ignored=())
         if isinstance(rows, BeirSplit):
             _read_all(rows.rows(True, parser.names), lambda fields: self._add_row(parser, fields))
             _read_all(rows.corpus_rows(parser.names), self._add_from_beir)

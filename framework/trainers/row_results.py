@@ -1,10 +1,10 @@
 """The results of each validation row by itself, by which bad data can be found."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
 from framework.core import UserError
+from framework.core.partial_output import json_line
 from framework.trainers.evaluator import Evaluator
 
 
@@ -30,4 +30,4 @@ def row_lines(evaluator: Evaluator, model: str | None) -> Iterator[str]:
                     line[key] = outputs[source][0]
             lines.append(line)
         lines.sort(key=lambda line: -line.get("loss", -line.get("reward", 0)))
-        yield from (json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines)
+        yield from map(json_line, lines)

@@ -128,6 +128,7 @@ class ColumnsSetting(NamedTuple):
 
 
 CONFIG_COLUMNS = ColumnsSetting("dataset.columns")
+FLAG_COLUMNS = ColumnsSetting("--columns", "{name} '{value}'")
 
 
 @dataclass(frozen=True)
