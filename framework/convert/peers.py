@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 from collections.abc import Mapping
 from itertools import takewhile
@@ -125,7 +126,23 @@ def _from_script(path: Path, text: str) -> Job:
         jobs[0].notes.append(
             f"A comment or a missing backslash ends the command before {loose[0]}, so the rest is left out."
         )
+    for words, _ in commands:
+        if words[0] == "cd" and len(words) == 2:
+            _check_other_folder(jobs[0], find_beside(path, words[1]))
     return jobs[0]
+
+
+def _check_other_folder(job: Job, folder: Path) -> None:
+    """Leave each setting unconverted that names one file after the script's `cd`, and another here."""
+    for name, value in job.given.items():
+        for text in map(str, value if isinstance(value, list) else [value]):
+            file = text.partition("#")[0]
+            if (
+                file
+                and os.path.exists(folder / file)
+                and (folder / file).resolve() != find_beside(job.path, file).resolve()
+            ):
+                job.leave(name, f"the script reads it in '{folder}'. Convert the job from that folder")
 
 
 def _from_command(path: Path, words: list[str], variables: Mapping[str, str]) -> Job | None:

@@ -422,3 +422,13 @@ def test_what_ms_swift_reads_otherwise_is_ignored_or_unconverted(extra, reason, 
     rows = runs.write_jsonl("rows.jsonl", [{"query": "the", "response": "an", "context": "c", "label": False} | extra])
     cfg, _ = convert(f"swift sft --model {saved()} --template chatml --dataset {rows}", "job.sh")
     assert (cfg.dataset.ignore_fields, reason in cfg.unconverted.dataset) == (["context", "label"], True)
+
+
+def test_a_file_that_the_script_reads_in_another_folder_is_not_taken_from_this_one(convert, saved, monkeypatch):
+    Path("sub").mkdir()
+    for name in ("rows.jsonl", "sub/rows.jsonl"):
+        runs.write_jsonl(name, runs.chats(2))
+    script = f"cd sub\nswift sft --model {saved()} --template chatml --dataset rows.jsonl"
+    assert "reads it in 'sub'" in convert(script, "job.sh")[0].unconverted.dataset
+    monkeypatch.chdir("sub")
+    assert convert(script, "../job.sh")[0].safe_get("unconverted.dataset") is None
