@@ -50,6 +50,10 @@ class Dataset:
     """Whether a bad row stops the run, or is left out and listed."""
     encoding: Name | None = field(default=None, metadata=may_change_on_resume())
     """The encoding of files that are not Unicode, such as `cp1252`."""
+    image_folder: Name | None = field(default=None, metadata=may_change_on_resume())
+    """The folder from which the paths of images are taken, in place of that of their row's file."""
+    fetch_images: bool = field(default=False, metadata=may_change_on_resume())
+    """Whether an image that a row names by an http or https URL is downloaded."""
 
 
 @dataclass(frozen=True)
@@ -80,3 +84,7 @@ class Preprocessor:
     """In place of the tokenizer's chat template: `chatml`, a model to take it from, a Jinja file, or its text."""
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     """The chat template's options for rows that give none, such as `{"enable_thinking": true}`."""
+    image: dict[str, Any] = field(default_factory=dict)
+    """Options for the model's image processor, under their own names, such as `{"max_pixels": 262144}`."""
+    image_cache_gb: Annotated[float, pydantic.Field(ge=0)] = field(default=10.0, metadata=may_change_on_resume())
+    """The most disk space that the cached features of a frozen tower take. 0 keeps none."""

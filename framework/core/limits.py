@@ -23,6 +23,10 @@ FREE_EXPANSION_BYTES = 2**28
 MAX_SHEET_ROWS = 2**20
 MAX_COLUMNS = 2**14
 
+# Of an image.
+MAX_IMAGE_BYTES = 2**28
+MAX_IMAGE_PIXELS = 80_000_000
+
 # Of a shell script. The characters are counted after its variables are filled in.
 MAX_SCRIPT_CHARACTERS = 2**20
 MAX_SCRIPT_WORDS = 2**14
@@ -49,12 +53,12 @@ def exceeded_limit(value: object) -> str | None:
 
 
 def measured(value: object) -> tuple[int, str | None]:
-    """Return the number of characters and values in `value`, and what `exceeded_limit` does.
+    """Return the number of characters, bytes and values in `value`, and what `exceeded_limit` does.
 
     The walk stops at the first limit, so a value that contains itself does no harm.
     """
     level = [value]
-    characters = values = 0
+    characters = values = stored_bytes = 0
     for _ in range(MAX_LEVELS + 1):
         next_level: list[object] = []
         for item in level:
@@ -65,10 +69,12 @@ def measured(value: object) -> tuple[int, str | None]:
                 if values > MAX_VALUES:
                     return 0, TOO_MANY
                 next_level += item if isinstance(item, list | tuple) else item.values()
+            elif isinstance(item, bytes):
+                stored_bytes += len(item)
         if characters > MAX_CHARACTERS:
             return 0, TOO_LONG
         if not next_level:
-            return characters + values, None
+            return characters + values + stored_bytes, None
         level = next_level
     return 0, TOO_DEEP
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from framework.data.example import Example, RowFlag, TokenSequence
+from framework.data.images.picture import PlacedImage
 from framework.ops.tree import common_prefix
 
 # Computing a shorter prefix again costs too little to be worth more memory.
@@ -47,6 +48,11 @@ class Batch:
     def sequences(self) -> list[TokenSequence]:
         """The sequences of all examples, in order."""
         return [sequence for example in self.examples for sequence in example.sequences]
+
+    @cached_property
+    def images(self) -> tuple[PlacedImage, ...]:
+        """The distinct images of all sequences, in order."""
+        return tuple(dict.fromkeys(image for sequence in self.sequences for image in sequence.images))
 
     @cached_property
     def label_counts(self) -> list[list[int]]:

@@ -66,6 +66,7 @@ class TokenizedSet:
             "truncated": examples.having(RowFlag.TRUNCATED),
             "come from splitting rows": examples.having(RowFlag.CONTINUES_ROW),
             "have weights": is_weighted,
+            "have images": examples.having(RowFlag.IMAGES),
         }
         text += "".join(f"; {mask.sum():,} {what}" for what, mask in masks.items() if mask.any())
         for why in (LeftOut.DUPLICATE, LeftOut.IN_VALIDATION):
@@ -229,7 +230,8 @@ def tokenize_sources(
     unseen_fields = list(parser.names.columns)
     for source in sources:
         try:
-            store, summary = open_store(tokenizer.cache_key(source), source.name, partial(tokenizer.write, source))
+            write = partial(tokenizer.write, source)
+            store, summary = open_store(tokenizer.cache_key(source), source.name, write, source.image_folder)
         except EmptyFile:
             if len(empty_sources) == len(sources) - 1:
                 raise

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from framework.data.images.picture import PlacedImage, content_keys, images_kept
 from framework.data.targets import Targets
 from framework.ops import Tokens, TokenTree, content_bytes
 
@@ -34,6 +35,8 @@ class RowFlag(IntFlag):
         SAMPLED: The model has written the answer. Such examples of one `row` share its prompt, and so are best kept
             together.
         OPEN_PROMPT: An environment may add to the prompt, so rows with one prompt can still be different tasks.
+        IMAGES: It has images.
+        LONE_IMAGE_MARK: It marks the place of an image, and has none.
     """
 
     NONE = 0
@@ -50,6 +53,8 @@ class RowFlag(IntFlag):
     WEIGHTED_TOKENS = 2048
     SAMPLED = 4096
     OPEN_PROMPT = 8192
+    IMAGES = 16384
+    LONE_IMAGE_MARK = 32768
 
 
 @dataclass(frozen=True)
@@ -61,11 +66,13 @@ class TokenSequence:
         trained: A mask of shape [length] for the tokens that are labels or, in a text to embed, are pooled. The first
             token is never a label, because nothing predicts it.
         weights: The factor on each token's loss, of shape [length], or None if it is 1 for every label.
+        images: The images whose placeholders are among the tokens, in their order.
     """
 
     input_ids: Tokens
     trained: NDArray[np.bool_]
     weights: NDArray[np.float32] | None = None
+    images: tuple[PlacedImage, ...] = ()
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -76,7 +83,7 @@ class TokenSequence:
 
         Whatever shares work between sequences or remembers one compares these keys, and never `input_ids`.
         """
-        return self.input_ids
+        return content_keys(self.input_ids, self.images) if self.images else self.input_ids
 
     @property
     def content(self) -> bytes:
@@ -88,9 +95,16 @@ class TokenSequence:
         """The token ids, of shape [length], with -100 where a token is not trained. They are not shifted."""
         return np.where(self.trained, self.input_ids, IGNORED)
 
-    def __getitem__(self, tokens: slice) -> "TokenSequence":
+    def __getitem__(self, tokens: slice | np.ndarray) -> "TokenSequence":
+        """Return some of the tokens. Raise ValueError if they hold a part of an image, and not all of it."""
         weights = None if self.weights is None else self.weights[tokens]
-        return TokenSequence(self.input_ids[tokens], self.trained[tokens], weights)
+        images = images_kept(self.input_ids, self.images, tokens)
+        return TokenSequence(self.input_ids[tokens], self.trained[tokens], weights, images)
+
+    @property
+    def without_images(self) -> "TokenSequence":
+        """The tokens that are not placeholders of its images."""
+        return self[np.flatnonzero(self.content_keys >= 0)] if self.images else self
 
     @property
     def last_answer(self) -> int:
@@ -157,6 +171,11 @@ class Example:
     def sequences(self) -> list[TokenSequence]:
         """The sequences of all answers, in order."""
         return [sequence for answer in self.answers for sequence in answer]
+
+    @property
+    def images(self) -> tuple[PlacedImage, ...]:
+        """The images of its first answer's last sequence, which has all that come before that answer."""
+        return self.answers[0][-1].images
 
     @property
     def length(self) -> int:

@@ -8,9 +8,9 @@ from typing import Protocol
 
 from framework.data.choices import CHOICE_FIELDS, Choices
 from framework.data.layouts.accounting import TrackedFields, accounting, note_unused, remark, unread_keys
-from framework.data.layouts.checks import refuse_media
 from framework.data.layouts.dialogue import CHAT_FIELDS, Dialogue, Prompt, Texts
 from framework.data.layouts.dialogue_layouts import CONTEXT_FIELDS, INPUT_FIELDS, read_prompt
+from framework.data.layouts.image_fields import with_images
 from framework.data.layouts.messages import read_messages
 from framework.data.layouts.parser import Answers, Fields, ParsedRow, RowParser, register_built_in
 from framework.data.layouts.rules import following
@@ -151,9 +151,8 @@ class PromptParser(RowParser):
 
     def _answers(self, fields: TrackedFields) -> Answers | Texts:
         layout = self._layout_of(fields)
-        answers = layout.read(fields)
+        answers = with_images(fields, layout.read(fields))
         fields.used.update(layout.fields)
-        refuse_media(fields, answers)
         if layout.is_built_in and not self.use.has_environment:
             (dialogue,) = _dialogues(answers)
             if not any(message["content"].strip() for message in dialogue.messages):
@@ -165,7 +164,7 @@ class PromptParser(RowParser):
         fields = self._renamed(row)
         kept = fields.keys() | self.use.named
         whole = {name: value for name, value in row.items() if name in kept and name not in self.names.columns}
-        columns = {str(name): value for name, value in (fields | whole).items()}
+        columns = self._without_images(fields | whole)
         if not (
             self.use.has_environment or "prompt" in self.use.named
         ):  # As in TRL, rewards get `prompts`, and `reset` gets the whole row.
@@ -247,7 +246,7 @@ class EarlierPromptParser(PromptParser):
             answers = self._answers(visible)
         if any(isinstance(dialogue, Prompt) for dialogue in _dialogues(answers)):
             raise RowError("field 'prompt' ends with the assistant's turn, which needs dataset.rules=3 or above.")
-        columns = {str(name): value for name, value in fields.items() if name != "prompt"}
+        columns = {name: value for name, value in self._without_images(fields).items() if name != "prompt"}
         if SOLUTION not in columns:
             if name := first_filled(fields, ("answer", "completion", "response", "output")):
                 if (answer := last_content(fields[name])) is not None:

@@ -91,6 +91,8 @@ def column_values(example: Example) -> dict[str, float]:
         remarks |= RowFlag.TIE
     if any(sequence.weights is not None for sequence in sequences):
         remarks |= RowFlag.WEIGHTED_TOKENS
+    if any(sequence.images for sequence in sequences):
+        remarks |= RowFlag.IMAGES
     return {
         "answers": len(example.answers),
         "length": max(map(len, sequences)),

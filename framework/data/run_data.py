@@ -3,6 +3,7 @@
 import copy
 import datetime
 import math
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -17,12 +18,14 @@ from framework.core import ConfigError, DataError, ModelConfig, Tokenizer, say, 
 from framework.data.audit import data_warnings, refuse_many_long_rows, refuse_unreadable
 from framework.data.counts import DataCounts, LeftOut
 from framework.data.dataset import TokenizedSet, tokenize_sources
-from framework.data.example import Example
+from framework.data.example import Example, RowFlag
+from framework.data.images.processor import ImageProcessor
+from framework.data.layouts.image_fields import IMAGE_FIELDS
 from framework.data.layouts.parser import RowParser
 from framework.data.layouts.templates import FieldTemplates
-from framework.data.readers.sources import sources_of
+from framework.data.readers.sources import Source, sources_of
 from framework.data.rows import Rows
-from framework.data.tokens.dates import on_day
+from framework.data.tokens.dates import on_day, template_on_day
 from framework.data.tokens.encoder import Encoder
 from framework.data.tokens.template import read_template
 from framework.data.tokens.template_checks import check_template
@@ -46,6 +49,8 @@ class ModelLimits(Protocol):
     def positions(self) -> int | None: ...
 
     def default_max_length(self, tokenizer: Tokenizer, ceiling: int | None = None) -> int: ...
+
+    def image_processor(self, tokenizer: Tokenizer, options: Mapping[str, Any]) -> ImageProcessor | None: ...
 
 
 class RunData(Generic[EncoderT]):
@@ -95,8 +100,13 @@ class RunData(Generic[EncoderT]):
         date = cfg.preprocessor.date
         day = datetime.date.today() if date == "auto" else datetime.date.fromisoformat(date)
         self.encoder = build_encoder(on_day(tokenizer, day))
+        self._image_processor = None
         if isinstance(self.encoder, Encoder):
             self.encoder.follow(cfg.preprocessor, self.is_strict)
+            self._image_processor = processor = model.image_processor(tokenizer, cfg.preprocessor.image)
+            if processor is not None:
+                own = processor.chat_template if cfg.preprocessor.chat_template is None else None
+                self.encoder.see_images(processor, own and template_on_day(own, day), cfg.dataset.rules < 4)
         parser = parser.under(self.is_strict, cfg.dataset.ignore_fields, cfg.dataset.rules)
         parser = parser.with_fields(FieldTemplates(cfg.dataset.templates), metric_fields or ())
         self._keeps_columns = metric_fields is not None
@@ -131,6 +141,26 @@ class RunData(Generic[EncoderT]):
         self.counts = self._count()
         self.longest = max(data.examples.largest("length") for data in self.sets)
         self.check_model(model)
+        self._refuse_lone_image_marks()
+
+    @property
+    def image_processor(self) -> ImageProcessor | None:
+        """What prepares the images, if any row has one."""
+        has_images = any(data.examples.having(RowFlag.IMAGES).any() for data in self.sets)
+        return self._image_processor if has_images else None
+
+    def _refuse_lone_image_marks(self) -> None:
+        """Refuse rows that have lost their images. In a run without any, a few such marks are text about images."""
+        dataset = self.cfg.dataset
+        is_on_purpose = dataset.rules < 4 or not set(IMAGE_FIELDS).isdisjoint(dataset.ignore_fields)
+        for data in self.sets:
+            is_lone = data.examples.having(RowFlag.LONE_IMAGE_MARK)
+            if is_lone.any() and (self.image_processor or (is_lone.mean() > 0.5 and not is_on_purpose)):
+                raise DataError(
+                    f"{data.examples.first(is_lone).place}: the row marks the place of an image, and has none. That "
+                    f"holds for {is_lone.sum():,} of the {len(is_lone):,} rows of {data.name}. List their images in "
+                    "the field 'images', name the column that has them in dataset.columns.images, or remove the marks."
+                )
 
     @property
     def sets(self) -> list[TokenizedSet]:
@@ -230,6 +260,14 @@ class RunData(Generic[EncoderT]):
             return None
         return self.cfg.train.seed if key == _TRAIN else 0
 
+    def _sources(self, rows: object, key: str, parser: RowParser) -> list[Source]:
+        dataset = self.cfg.dataset
+        folder = dataset.image_folder and os.path.abspath(os.path.expanduser(dataset.image_folder))
+        return [
+            replace(source, image_folder=folder or source.image_folder, fetches_images=dataset.fetch_images)
+            for source in sources_of(rows, key, dataset.encoding, dataset.rules, parser.field_names)
+        ]
+
     def _tokenize_all(self, given: Mapping[str, object], parser: RowParser) -> list[TokenizedSet]:
         sets = []
         errors = []
@@ -237,7 +275,7 @@ class RunData(Generic[EncoderT]):
             try:
                 tokenized = tokenize_sources(
                     key,
-                    sources_of(rows, key, self.cfg.dataset.encoding, self.cfg.dataset.rules, parser.field_names),
+                    self._sources(rows, key, parser),
                     parser,
                     self.encoder,
                     self.max_length,

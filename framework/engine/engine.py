@@ -20,7 +20,7 @@ from framework.core import TrainingError
 from framework.core.runtime import distributed
 from framework.core.runtime.device import is_out_of_memory, seed_everything
 from framework.core.user_code import describe_code
-from framework.data import Batch, Example, TokenBudget
+from framework.data import Batch, Example, TokenBudget, TokenSequence
 from framework.engine.compiling import CompilePlan
 from framework.engine.coupled import CoupledLoss
 from framework.engine.dither import Dither
@@ -266,7 +266,7 @@ class Engine:
 
         return TrainerState(epoch=step / (self.steps_per_epoch or 1), global_step=step, max_steps=self.total_steps)
 
-    def generate(self, prompts: Sequence[Tokens], settings: GenerationSettings) -> list[list[int]]:
+    def generate(self, prompts: Sequence[Tokens | TokenSequence], settings: GenerationSettings) -> list[list[int]]:
         """Return the greedy answer to each prompt, without its stop token."""
         free = min(distributed.gather(self.runtime.free_memory()))
         with self._passing():
@@ -400,6 +400,7 @@ class Engine:
         batches = self._cut(self.strategy, units, budget)
         for batch in batches:
             self.loaded.packed.prepared(batch)
+        self.loaded.packed.expect_images(batch.images for batch in batches)
         return MicroBatches(units, batches)
 
     def _follow_memory_plan(self) -> None:

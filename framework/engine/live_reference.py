@@ -63,6 +63,7 @@ class LiveReference(Companion):
         source = self.source
         if source is None and setup.is_as_configured and setup.cfg.model.get("lora") is None:
             source = model_source(setup.cfg.model)
+            source.seeing = setup.source.seeing
         return FrozenModel(source, self.pack) if source else None
 
 

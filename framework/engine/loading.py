@@ -18,6 +18,7 @@ from framework.models import Fingerprint, ModelSource, PackedModel, fingerprint,
 from framework.models.half_precision import widen_output_norms
 from framework.models.loading.mapped import copy_out_of_files, move_to_device
 from framework.models.loading.probe_copy import copy_first_layers
+from framework.models.loading.source import completed
 from framework.models.patches.cpu_products import speed_up_products
 from framework.models.patches.experts import enable_grouped_experts
 from framework.models.patches.hub_kernels import remove_hub_kernels
@@ -162,7 +163,7 @@ def load_model(source: ModelSource, plan: LoadPlan) -> LoadedModel:
 
 def load_weights(source: ModelSource, runtime: Runtime, build: Callable[[], Model]) -> Model:
     """Return the model that `build` makes, completed by `source`, and on the device unless it stays mapped."""
-    model = source.complete(build())
+    model = completed(source, build())
     remove_hub_kernels(model)
     return model if source.mapped else move_to_device(model, runtime.device)
 

@@ -104,9 +104,12 @@ class CachedReference:
         setup = engine.setup
         builders = [self.source] if self.source is not None else [setup.source, setup.build_model]
         code = model.fingerprint.code | describe_code(*builders, self.pack)
+        whole = model.fingerprint.whole
+        if model.packed.vision is not None:
+            whole = hashlib.sha256(f"{whole} {model.packed.vision.identity}".encode()).hexdigest()
         if not code and (self.source is not None or setup.is_as_configured):
-            return model.fingerprint.whole
-        parts = [model.fingerprint.whole, sorted(code.items()), take_probe(engine, model)]
+            return whole
+        parts = [whole, sorted(code.items()), take_probe(engine, model)]
         return distributed.gather(hashlib.sha256(json.dumps(parts).encode()).hexdigest())[0]
 
     def _load(self, engine: Engine) -> LoadedModel:

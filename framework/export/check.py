@@ -15,12 +15,13 @@ from framework.core import Model, Precision, first_line, warn
 from framework.core.runtime.device import DTYPES, pick_runtime
 from framework.core.runtime.host_memory import free_host_memory
 from framework.data import Batch
-from framework.engine.output_probe import probe_row, probe_values
+from framework.engine.output_probe import probe_rows, probe_values
 from framework.models import ModelSource, PackedModel, decoder_layers, load_exact, model_source
 from framework.models.lora import fused_experts, has_adapter, plain_name
 from framework.models.patches.recurrent import enable_tree_recurrence, plain_recurrent_kernels
 from framework.models.quantization.marks import copy_sharing_weights, quantize_marked, round_as_marked
 from framework.models.saving.weights import merge_layer
+from framework.models.vision.encoding import Seeing
 from framework.models.weight_sample import WeightSample, spread
 from framework.ops.rounding import sample_of
 
@@ -107,14 +108,21 @@ class ExportCheck:
         try:
             with warnings.catch_warnings(), torch.random.fork_rng([]):
                 warnings.simplefilter("ignore")  # The run has shown them when it loaded its own model.
-                if (loaded := load_export(folder, self.source)) is None:
+                if (loaded := load_export(folder, self.source, "image_values" in self.probe)) is None:
                     warn("the export is not loaded again to be checked, since the host's memory is too short for that.")
                     return None
                 source, model = loaded
-                actual = plain_outputs(source, model, self.probe["input_ids"])
+                with plain_model(source, model) as packed:
+                    actual = _outputs(packed, self.probe["input_ids"])
         except Exception as error:  # A folder can fail to load in any number of ways.
             return f"it cannot be loaded again: {first_line(error).replace(str(folder), 'the export').rstrip('.')}"
-        return outputs_problem(self.probe, actual, self.precision) or self.change.problem(model, DTYPES[self.precision])
+        if problem := outputs_problem(self.probe, actual["values"], self.precision):
+            return problem
+        if "image_values" in self.probe:
+            on_image = {**self.probe, "values": self.probe["image_values"]}
+            if problem := outputs_problem(on_image, actual["image_values"], self.precision):
+                return f"on an image, {problem}"
+        return self.change.problem(model, DTYPES[self.precision])
 
 
 def outputs_problem(probe: Mapping[str, Any], actual: Sequence[float], precision: Precision) -> str | None:
@@ -129,8 +137,11 @@ def outputs_problem(probe: Mapping[str, Any], actual: Sequence[float], precision
     return f"its outputs differ from the trained model's by {distance:.3g}, and rounding explains {limit:.3g}"
 
 
-def load_export(folder: Path, trained: ModelSource) -> tuple[ModelSource, Model] | None:
-    """Return the source and the model of `folder`, of the kind of `trained`, or None if memory is too short."""
+def load_export(folder: Path, trained: ModelSource, sees: bool = False) -> tuple[ModelSource, Model] | None:
+    """Return the source and the model of `folder`, of the kind of `trained`, or None if memory is too short.
+
+    If it `sees`, it does so through the folder's own processor.
+    """
     section: dict[str, object] = {"name_or_path": str(folder), "trust_remote_code": trained.trust_remote_code}
     section["ignore_tensors"] = trained.ignore_tensors
     is_adapter = (folder / "adapter_config.json").exists()
@@ -139,13 +150,21 @@ def load_export(folder: Path, trained: ModelSource) -> tuple[ModelSource, Model]
     source = model_source({"type": kind, **section}, base_location=base_location)
     if _unmapped_bytes(source.meta_model) > free_host_memory():
         return None
+    if sees and (processor := source.image_processor(source.load_tokenizer(), {})):
+        source.seeing = Seeing(processor)
     return source, load_exact(source.mapped_copy())
 
 
 def plain_outputs(source: ModelSource, model: Model, input_ids: Sequence[int]) -> list[float]:
     """Return the outputs in fp32 of what `load_export` returned."""
     with plain_model(source, model) as packed:
-        return probe_values(packed(Batch([probe_row(input_ids, packed.head)])))
+        return _outputs(packed, input_ids)["values"]
+
+
+def _outputs(packed: PackedModel, input_ids: Sequence[int]) -> dict[str, list[float]]:
+    if packed.vision is not None:
+        packed.vision.move_to(packed.runtime.device)
+    return {name: probe_values(packed(Batch([row]))) for name, row in probe_rows(input_ids, packed).items()}
 
 
 @contextmanager

@@ -16,10 +16,12 @@ from framework.core import Tokenizer
 from framework.core.files import read_json_file, write_json_file
 from framework.core.log import format_metric
 from framework.core.secret import without_secrets
-from framework.models import ModelSource
+from framework.models import ModelSource, base_model_of
+from framework.models.loading.processor_files import write_image_options
 from framework.models.manifest import PIPELINE, RunSummary
+from framework.models.towers import is_multimodal, kept_tower_names
 
-_KEYS_OF_ADAPTERS = "base_weights", "quantization"
+_KEYS_OF_ADAPTERS = "base_weights", "quantization", "adapts_towers"
 # For each task, the library and the hub's tag of a merged export, and a call of its pipeline.
 _TASKS = {
     "text-generation": ("transformers", "text-generation", '("Hello")["text"]'),
@@ -64,6 +66,8 @@ def write_description(description: Description, source: ModelSource, folders: li
     for folder in folders:
         is_adapter = (folder / "adapter_config.json").exists()
         if cfg is not None:
+            if options := cfg["preprocessor"].get("image"):
+                write_image_options(folder, source.config, options)
             _write_model_card(folder, cfg, run, source.task, is_adapter)
             write_json_file(folder / CONFIGURATION, _manifest(source, cfg, run, is_adapter))
         elif source.files.manifest:
@@ -87,6 +91,8 @@ def _manifest(source: ModelSource, cfg: Mapping[str, Any], run: RunSummary, is_a
         section["base_weights"] = run.base_weights
     if is_adapter and cfg["model"].get("quantization"):
         section["quantization"] = cfg["model"]["quantization"]
+    if is_adapter and is_multimodal(source.config) and kept_tower_names(base_model_of(source.meta_model)):
+        section["adapts_towers"] = True
     if system_prompt := cfg["preprocessor"].get("system_prompt"):
         section["system_prompt"] = system_prompt
     if templates := cfg["dataset"].get("templates"):

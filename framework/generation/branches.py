@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from framework.core.runtime.device import upload
+from framework.data.images.picture import PlacedImage
 from framework.generation.pages import Page, pages_for
 from framework.ops import Tokens
 from framework.ops.attention_paged import PAGE_SIZE, ExtensionLayout, PageLayout, Visits
@@ -23,12 +24,17 @@ class Stem:
     """A prompt, whose keys and values are stored once.
 
     Attributes:
+        tokens: Its content keys, which for text are the ids.
         branches: How many branches hold it.
+        images: The images among its tokens.
+        shift: By how much the position of any later token differs from its index, which is known once it is read.
     """
 
     tokens: Tokens
     pages: list[Page]
     branches: int = 0
+    images: tuple[PlacedImage, ...] = ()
+    shift: int = 0
 
 
 @dataclass(eq=False)

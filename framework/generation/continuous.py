@@ -87,7 +87,9 @@ class ContinuousBatch:
 
     def add(self, arrivals: Sequence[tuple[Any, Request]]) -> None:
         """Queue requests. Prompts that begin alike become neighbours, and a dialogue that has begun comes first."""
-        for key, request in sorted(arrivals, key=lambda arrival: arrival[1].content):
+        arrivals = sorted(arrivals, key=lambda arrival: arrival[1].content)
+        self.packed.expect_images([request.images for _, request in arrivals], is_next=True)
+        for key, request in arrivals:
             if request.dialogue is not None and self._decoder.has_dialogue(request.dialogue):
                 self._waiting.appendleft(_Job(key, request))
             else:
@@ -126,7 +128,7 @@ class ContinuousBatch:
             stems[request.content] = 0
             longest = max(longest, job.length)
             is_first_to_join = not reading.size
-            reading.add(request.prompt, self._decoder.known_tokens(request.prompt, request.dialogue))
+            reading.add(request.keys, self._decoder.known_tokens(request.keys, request.dialogue))
             has_room = (
                 len(self._jobs) < self.batch_limit.most_rows(self.room.samples, longest)
                 and pages <= pages_for(self.room.cached_tokens)
@@ -136,7 +138,7 @@ class ContinuousBatch:
                 return
             # Unlike the newer generators, RandomState gives the same stream in every release of NumPy.
             job.stream = np.random.RandomState(request.seed) if request.seed else None
-            branch = self._decoder.join(request.prompt, request.dialogue, limit=request.limit)
+            branch = self._decoder.join(request.keys, request.dialogue, limit=request.limit, images=request.images)
             self._jobs[branch] = self._waiting.popleft()
 
     def _draw(self) -> tuple[list[list[int]], list[list[float]]]:
@@ -190,7 +192,7 @@ class ContinuousBatch:
                 job.sample.tokens.append(token)
                 job.sample.entropy += entropy
                 if token in self.stop_tokens or len(job.sample.tokens) == job.request.limit:
-                    read = np.concatenate([job.request.prompt, np.array(job.sample.tokens[:-1], np.int32)])
+                    read = np.concatenate([job.request.keys, np.array(job.sample.tokens[:-1], np.int32)])
                     self._decoder.leave(branch, job.request.dialogue, read)
                     del self._jobs[branch]
                     complete.append((job.key, job.sample))

@@ -15,11 +15,15 @@ _TINY = torch.finfo(torch.float32).tiny
 
 @dataclass(frozen=True)
 class Sampling:
-    """The distribution that tokens are drawn from. A `temperature` of 0 is greedy, and a `top_k` of 0 is no limit."""
+    """The distribution that tokens are drawn from. A `temperature` of 0 is greedy, and a `top_k` of 0 is no limit.
+
+    The token `never` is not drawn. It is the placeholder of images, for which a sample would have no image.
+    """
 
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
+    never: int | None = None
 
 
 def draw(logits: Tensor, sampling: Sampling, streams: Sequence[np.random.RandomState] | None) -> tuple[Tensor, Tensor]:
@@ -47,7 +51,7 @@ def gumbel_noise(stream: np.random.RandomState, count: int, vocabulary: int) -> 
 def draw_with(logits: Tensor, sampling: Sampling, noise: Tensor | None) -> tuple[Tensor, Tensor]:
     """Do what `draw` does, given each row's `gumbel_noise` for this token."""
     if sampling.temperature == 0:
-        return logits.argmax(-1), logits.amax(-1).float() * 0
+        return _allowed(logits, sampling).argmax(-1), logits.amax(-1).float() * 0
     probabilities, entropies = distribution(logits, sampling)
     return choose(probabilities, noise), entropies
 
@@ -56,7 +60,7 @@ def distribution(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
     """Return each row's probabilities at a temperature above 0, and its entropy before `top_k` and `top_p`."""
     from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-    logits = logits.float() / sampling.temperature
+    logits = _allowed(logits, sampling).float() / sampling.temperature
     probabilities = logits.softmax(-1)
     entropies = -probabilities.clamp(min=_TINY).log_().mul_(probabilities).sum(-1)  # `xlogy` is not vectorised.
     if sampling.top_k:
@@ -66,6 +70,14 @@ def distribution(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
     if sampling.top_k or sampling.top_p < 1:
         probabilities = logits.softmax(-1)
     return probabilities, entropies
+
+
+def _allowed(logits: Tensor, sampling: Sampling) -> Tensor:
+    if sampling.never is None:
+        return logits
+    logits = logits.clone()
+    logits[:, sampling.never : sampling.never + 1].fill_(-math.inf)
+    return logits
 
 
 def choose(probabilities: Tensor, noise: Tensor | None) -> Tensor:

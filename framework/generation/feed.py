@@ -2,8 +2,10 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Protocol
 
+from framework.data.images.picture import PlacedImage, content_keys
 from framework.ops import Tokens, content_bytes
 
 
@@ -15,17 +17,24 @@ class Request:
         seed: The numbers on which alone its draws depend. Without any, they come from torch's global generator.
         dialogue: Names the dialogue of which this is a turn, if more turns may follow. The keys and values of its
             tokens are then kept, so that the next turn reads only what is new.
+        images: The images whose placeholders the prompt holds.
     """
 
     prompt: Tokens
     limit: int
     seed: tuple[int, ...] = ()
     dialogue: Hashable | None = None
+    images: tuple[PlacedImage, ...] = ()
+
+    @cached_property
+    def keys(self) -> Tokens:
+        """What each token of the prompt stands for, as in `TokenSequence.content_keys`."""
+        return content_keys(self.prompt, self.images)
 
     @property
     def content(self) -> bytes:
         """What the prompt holds. Requests that have the same share its computation."""
-        return content_bytes(self.prompt)
+        return content_bytes(self.keys)
 
 
 @dataclass

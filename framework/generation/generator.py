@@ -1,8 +1,8 @@
 """Generates answers in batches: with `TokenSampler`, or with transformers' `generate` for settings that it lacks."""
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import groupby, takewhile
 from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary
@@ -12,6 +12,7 @@ import torch
 from framework.core.private.transformers_names import default_generation_settings
 from framework.core.runtime.device import not_finite_error
 from framework.core.runtime.true_fp32 import true_fp32
+from framework.data import TokenSequence
 from framework.generation.batch_decoders import Decoder, left_padded
 from framework.generation.batch_limit import BatchLimit
 from framework.generation.drawing import Sampling
@@ -20,10 +21,13 @@ from framework.generation.memory_estimate import GenerationMemory
 from framework.generation.sampler import TokenSampler, without_cudnn_attention
 from framework.generation.seeded_generate import seeded_draws, seeded_torch
 from framework.models.end_token import all_stop_tokens
+from framework.models.forward.closeness import is_close
 from framework.models.forward.packed import PackedModel, PackingPlan
-from framework.models.forward.probe import is_close, probe_sequences
+from framework.models.forward.probe import probe_sequences
 from framework.models.lora import base_model_of
 from framework.models.patches.replace import replacing
+from framework.models.vision.inputs import Shown
+from framework.models.vision.parts import with_towers_of
 from framework.ops import Tokens
 
 _SAMPLING = "do_sample", "temperature", "top_p", "top_k"
@@ -90,7 +94,7 @@ class Generator:
 
     def __call__(
         self,
-        prompts: Sequence[Tokens],
+        prompts: Sequence[Tokens | TokenSequence],
         max_new_tokens: int,
         max_tokens: int,
         most_rows: int | None = None,
@@ -101,7 +105,7 @@ class Generator:
 
     def answers(
         self,
-        prompts: Sequence[Tokens],
+        prompts: Sequence[Tokens | TokenSequence],
         max_new_tokens: int,
         max_tokens: int,
         most_rows: int | None = None,
@@ -111,7 +115,7 @@ class Generator:
         """Return each prompt's answer.
 
         Args:
-            prompts: The token ids of each prompt.
+            prompts: The token ids of each prompt, or a sequence that has its images too.
             max_new_tokens: The limit on an answer's length.
             max_tokens: The token budget of a training micro-batch, from which the size of a batch is derived.
             most_rows: The limit on the number of prompts in a batch, if any.
@@ -119,8 +123,8 @@ class Generator:
             seeds: For each prompt, the numbers on which alone its draws depend. By default they are torch's own.
         """
         requests = [
-            Request(prompt, min(max_new_tokens, (self.positions or 2**62) - len(prompt)), seed)
-            for prompt, seed in zip(prompts, seeds or [()] * len(prompts), strict=True)
+            Request(one.ids, min(max_new_tokens, (self.positions or 2**62) - len(one.ids)), seed, None, one.images)
+            for one, seed in zip(map(Shown.of, prompts), seeds or [()] * len(prompts), strict=True)
         ]
         sampling = self._plain_sampling()
         if sampling is not None and self.sampler.decoder is not Decoder:
@@ -139,18 +143,33 @@ class Generator:
 
         def answer_rows(rows: Sequence[int]) -> None:
             checking = self.model.register_forward_hook(self._require_finite_logits)
-            with checking, drawing(rows), self.packed.runtime.autocast(), without_cudnn_attention():
-                generated = self._generate([prompts[row] for row in rows], requests[rows[0]].limit, self.settings)
+            first = requests[rows[0]]
+            images = self._stock_image_inputs(first)
+            with checking, drawing(rows), self.packed.runtime.autocast(), without_cudnn_attention(), images as inputs:
+                generated = self._generate([requests[row].prompt for row in rows], first.limit, self.settings, **inputs)
             for row, tokens in zip(rows, generated.sequences[:, len(prompts[rows[0]]) :].tolist(), strict=True):
                 answers[row] = self._answer(tokens, requests[row])
 
         pads = not self._is_padding_sensitive and self.takes_left_padding()
         # A streamer cannot tell whose answer it gets, so it gets them in order.
         order = sorted(range(len(prompts)), key=lambda row: 0 if self._setting("streamer") else -len(prompts[row]))
-        # `generate` takes one limit for a whole batch.
-        for _, rows in groupby(order, key=lambda row: requests[row].limit):
-            self.sampler.in_batches(answer_rows, requests, list(rows), max_tokens, most_rows, free, pads)
+        # `generate` takes one limit for a whole batch, and each family batches images in a way of its own.
+        for (_, has_images), rows in groupby(order, key=lambda row: (requests[row].limit, bool(requests[row].images))):
+            size = 1 if has_images else most_rows
+            self.sampler.in_batches(answer_rows, requests, list(rows), max_tokens, size, free, pads)
         return [answers[row] for row in range(len(prompts))]
+
+    @contextmanager
+    def _stock_image_inputs(self, request: Request) -> Iterator[dict[str, Any]]:
+        """Yield the further arguments of `generate` for a prompt. Inside the block, the model has its towers."""
+        vision = self.packed.vision
+        if vision is None or not request.images:
+            yield {}
+            return
+        inputs = vision.processor.inputs(request.images)
+        inputs |= dict.fromkeys(vision.processor.type_inputs, torch.from_numpy(request.keys < 0)[None].long())
+        with with_towers_of(vision.outside_towers, self.model):
+            yield {name: tensor.to(self.packed.runtime.device) for name, tensor in inputs.items()}
 
     def _answer(self, generated: list[int], request: Request) -> Answer:
         tokens = self.until_stop(generated)
@@ -243,5 +262,7 @@ class Generator:
         config.return_dict_in_generate = True
         config.eos_token_id = self.stop_tokens or None
         config.pad_token_id = self.stop_tokens[0] if self.stop_tokens else 0
+        if self.packed.vision is not None:
+            config.suppress_tokens = [*(config.suppress_tokens or ()), self.packed.vision.token]
         with replacing(self.model, "generation_config", config):
             return self.model.generate(**tensors, **(settings or {}), **options)

@@ -148,6 +148,7 @@ class _Graph:
         self._tokens = torch.zeros(shape.samples, dtype=torch.int64, device=decoder.device)
         self._positions = torch.zeros_like(self._tokens)
         self._last_positions = torch.zeros_like(self._tokens)
+        self._shifts = None if decoder.packed.vision is None else torch.zeros_like(self._tokens)
         self._noise = None if noise is None else noise.new_zeros(shape.samples, *noise.shape[1:])
         self._outputs: Sequence[Tensor] = ()
 
@@ -160,13 +161,15 @@ class _Graph:
             (self._last_positions, padded_rows([branch.last for branch in branches], self.shape.samples)),
             *zip(_tensors_of(self._layout), _tensors_of(layout), strict=True),
         ]
+        if self._shifts is not None:
+            pairs.append((self._shifts, padded_rows([branch.stem.shift for branch in branches], self.shape.samples)))
         for target, values in pairs:
             target.copy_(pinned(values, target.device), non_blocking=True)
         self._tokens[: len(tokens)] = tokens
 
     def run(self) -> tuple[Tensor, ...]:
         """Return the logits and what `_finish` makes of them. Running it again gives the same."""
-        logits = self.decoder.decode(self._tokens, self._positions, self._layout)
+        logits = self.decoder.decode(self._tokens, self._positions, self._layout, self._shifts)
         return logits, *self._finish(logits)
 
     def capture(self, pool: GraphPool, dtype: torch.dtype) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from framework.generation.memory_estimate import DecodingRoom, GenerationMemory
 from framework.generation.tree_decoder import TreeDecoder
 from framework.models.forward.compile import uncompiled
 from framework.models.forward.packed import PackedModel
+from framework.models.vision.inputs import Shown
 
 # A token in the key-value cache takes far less memory than one whose activations are kept for backward.
 CACHED_PER_TRAINED_TOKEN = 16
@@ -94,6 +96,8 @@ class TokenSampler:
             while_idle: Is called whenever there is nothing to answer.
         """
         runtime = self.packed.runtime
+        if self.packed.vision is not None:
+            sampling = replace(sampling, never=self.packed.vision.token)
         # Only a sharded model cannot try a pass again.
         is_sharded = not self.batch_limit.can_retry
         copies = None if is_sharded else DecodingWeights(self.packed.model, runtime, free, self.is_trained)
@@ -197,7 +201,7 @@ class TokenSampler:
 
     def _sample_batch(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
         samples = [Sample() for _ in requests]
-        prompts = {request.content: request.prompt for request in requests}
+        prompts = {request.content: Shown(request.prompt, request.images) for request in requests}
         numbers = {key: number for number, key in enumerate(prompts)}
         parents = np.array([numbers[request.content] for request in requests])
         assert issubclass(self.decoder, Decoder)

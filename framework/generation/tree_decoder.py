@@ -3,21 +3,24 @@
 import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from framework.core.runtime.device import upload
+from framework.data.images.picture import PlacedImage
 from framework.generation.branches import Branch, LayoutShape, Stem, decoding_layout, extension_layout, places_in
 from framework.generation.model_call import call_model
 from framework.generation.pages import Page, PagePool, pages_for
 from framework.models.forward.packed import PackedModel
 from framework.models.lora import base_model_of
 from framework.models.patches.attention import attending_to
+from framework.models.vision.inputs import POSITIONS, ImageTable, Shown
 from framework.ops import AttentionOptions, Tokens, TokenTree, content_bytes, tree_attention
 from framework.ops.attention_paged import PAGE_SIZE, DecodingAttention, PageLayout, extension_attention
+from framework.ops.attention_spans import Attend, with_spans
 from framework.ops.tree import common_prefix
 
 # Every stem's pages get as many seats as the widest one has, so more samples than this get a copy of their stem.
@@ -35,6 +38,8 @@ class Arrival:
 class TreeDecoder:
     """Decodes on a paged cache. One pass reads a token of each running sample, and the prompts of any that join.
 
+    A prompt is given by its content keys. Only a new stem reads images, so all that follows a stem is text.
+
     Args:
         packed: The language model, which must take a token tree.
         most_tokens: The size of the cache, within which it keeps dialogues between their turns.
@@ -46,6 +51,7 @@ class TreeDecoder:
     pads = True
 
     def __init__(self, packed: PackedModel, most_tokens: int) -> None:
+        self.packed = packed
         self.model = base_model_of(packed.model)
         self.device = packed.runtime.device
         self.pool = PagePool(self.device, pages_for(most_tokens))
@@ -68,22 +74,26 @@ class TreeDecoder:
 
     def known_tokens(self, prompt: Tokens, dialogue: Hashable | None) -> int:
         """Return how many tokens of `prompt` need not be read again if it joins."""
-        if dialogue in self._resting and (known := common_prefix(self._resting[dialogue][1], prompt[:-1])):
+        if dialogue in self._resting and (known := _reusable(self._resting[dialogue][1], prompt)):
             return known
         stem = self._stems.get(content_bytes(prompt))
-        return 0 if stem is None or stem.branches == _MOST_BRANCHES or stem in self._unread_stems else len(prompt) - 1
+        if stem is None or stem.branches == _MOST_BRANCHES or stem in self._unread_stems:
+            return 0
+        return _reusable(prompt, prompt)
 
-    def join(self, prompt: Tokens, dialogue: Hashable | None = None, *, limit: int) -> Branch:
+    def join(
+        self, prompt: Tokens, dialogue: Hashable | None = None, *, limit: int, images: tuple[PlacedImage, ...] = ()
+    ) -> Branch:
         """Add a sample of up to `limit` tokens to the coming pass. It takes over what is kept of its `dialogue`."""
         known = self.known_tokens(prompt, dialogue)
         branch = None
         if dialogue in self._resting:
             branch, earlier = self._resting.pop(dialogue)
-            if not common_prefix(earlier, prompt[:-1]):
+            if not _reusable(earlier, prompt):
                 self._release(branch)
                 branch = None
         if branch is None:
-            stem = self._stem_for(prompt)
+            stem = self._stem_for(prompt, images)
             stem.branches += 1
             branch = Branch(stem, known or len(prompt), known or len(prompt))
         else:
@@ -116,13 +126,16 @@ class TreeDecoder:
         if tokens is not None:
             assert self._layout is not None
             positions = upload(np.array([branch.length for branch in self.running]), self.device)
-            parts.append(_Decoding(tokens, positions, self._layout))
+            shifts = [branch.stem.shift for branch in self.running]
+            parts.append(
+                _Decoding(tokens, positions, self._layout, upload(shifts, self.device) if any(shifts) else None)
+            )
         extended = [one for one in self._arrivals if one.branch.length < len(one.prompt)]
         begun = [one for one in self._arrivals if one.branch.length == len(one.prompt)]
         if extended:
             parts.append(_Extension(extended, self.device))
         if begun:
-            parts.append(_Prompts(self._unread_stems, [one.branch.stem for one in begun], self.device))
+            parts.append(_Prompts(self._unread_stems, [one.branch.stem for one in begun], self.packed))
         logits = self._run(parts)
         for branch in self.running:
             branch.advance(1)
@@ -145,16 +158,17 @@ class TreeDecoder:
         self._layout = None
         return LayoutShape.of(self.running, shared_pages, own_pages + 1)
 
-    def decode(self, tokens: Tensor, positions: Tensor, layout: PageLayout) -> Tensor:
+    def decode(self, tokens: Tensor, positions: Tensor, layout: PageLayout, shifts: Tensor | None = None) -> Tensor:
         """Return the logits of a pass that only decodes. It changes nothing on the host, so it can be replayed."""
-        return self._run([_Decoding(tokens, positions, layout)])
+        return self._run([_Decoding(tokens, positions, layout, shifts)])
 
-    def _stem_for(self, prompt: Tokens) -> Stem:
+    def _stem_for(self, prompt: Tokens, images: tuple[PlacedImage, ...]) -> Stem:
         content = content_bytes(prompt)
         stem = self._stems.get(content)
         # A stem that has been read gives no logits, so its last token is read again, which needs a token before it.
-        if stem is None or stem.branches == _MOST_BRANCHES or (len(prompt) == 1 and stem not in self._unread_stems):
-            stem = Stem(prompt, [Page() for _ in range(pages_for(len(prompt)))])
+        is_of_use = stem in self._unread_stems or _reusable(prompt, prompt)
+        if stem is None or stem.branches == _MOST_BRANCHES or not is_of_use:
+            stem = Stem(prompt, [Page() for _ in range(pages_for(len(prompt)))], images=images)
             self._stems[content] = stem
             self._unread_stems.append(stem)
         return stem
@@ -212,16 +226,24 @@ class TreeDecoder:
             return torch.cat(outputs)
 
         ids = torch.cat([part.ids for part in parts])[None]
-        positions = torch.cat([part.positions for part in parts])[None]
+        axes = max(part.positions.shape[:-1] for part in parts)
+        positions = torch.cat([part.positions.expand(*axes, -1) for part in parts], -1).unsqueeze(-2)
         wanted = torch.cat([part.ends + start for part, start in zip(parts, starts, strict=True)])
         inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids)}
-        with attending_to(self._no_tree, attend):
-            logits = call_model(self.model, wanted, **inputs, use_cache=False).logits[0]
         last = parts[-1]
+        of_images = last.of_images if isinstance(last, _Prompts) else {}
+        with attending_to(self._no_tree, attend):
+            logits = call_model(self.model, wanted, **inputs, **of_images, use_cache=False).logits[0]
         if not isinstance(last, _Prompts):
             return logits
         others = len(logits) - len(last.ends)
         return logits[upload(np.concatenate([np.arange(others), others + last.parents]), self.device)]
+
+
+def _reusable(earlier: Tokens, prompt: Tokens) -> int:
+    """Return how many tokens of `prompt`, short of its last, `earlier` has too, or 0 if any image comes later."""
+    known = common_prefix(earlier, prompt[:-1])
+    return 0 if (prompt[known:] < 0).any() or (earlier[known:] < 0).any() else known
 
 
 class _Part(Protocol):
@@ -229,7 +251,7 @@ class _Part(Protocol):
 
     Attributes:
         ids: The tokens.
-        positions: Their positions in their sequences.
+        positions: Their positions in their sequences, of shape (tokens,) or (axes, tokens).
         ends: Which of them need logits.
     """
 
@@ -246,9 +268,9 @@ class _Part(Protocol):
 class _Decoding:
     """The latest token of each running sample."""
 
-    def __init__(self, tokens: Tensor, positions: Tensor, layout: PageLayout) -> None:
+    def __init__(self, tokens: Tensor, positions: Tensor, layout: PageLayout, shifts: Tensor | None) -> None:
         self.ids = tokens
-        self.positions = positions
+        self.positions = positions if shifts is None else positions + shifts
         self.ends = torch.arange(len(tokens), device=tokens.device)
         self.attend = DecodingAttention(layout, positions)
 
@@ -261,7 +283,8 @@ class _Extension:
         places = [one.branch.places(len(one.prompt)) for one in arrivals]
         ids = np.concatenate([one.prompt[span] for one, span in zip(arrivals, spans, strict=True)])
         self.ids = upload(ids, device, torch.int64)
-        self.positions = upload(np.concatenate(spans), device)
+        positions = [span + one.branch.stem.shift for one, span in zip(arrivals, spans, strict=True)]
+        self.positions = upload(np.concatenate(positions), device)
         self.ends = upload(np.cumsum([len(span) for span in spans]) - 1, device)
         self._writer = _Writer(np.concatenate([one[span] for one, span in zip(places, spans, strict=True)]), device)
         self._layout = extension_layout(places, [len(span) for span in spans], device)
@@ -279,10 +302,15 @@ class _Prompts:
 
     Attributes:
         parents: For each sample that begins on one of them, the index of its stem.
+        of_images: The model's arguments for their images.
     """
 
-    def __init__(self, stems: Sequence[Stem], of_samples: Sequence[Stem], device: torch.device) -> None:
-        self._tree = TokenTree([stem.tokens for stem in stems], device)
+    def __init__(self, stems: Sequence[Stem], of_samples: Sequence[Stem], packed: PackedModel) -> None:
+        device = packed.runtime.device
+        shown = [Shown(_ids_of(stem), stem.images) for stem in stems]
+        table = ImageTable(image for stem in stems for image in stem.images)
+        keys = [table.keys(one.ids, one.images) for one in shown]
+        self._tree = TokenTree([one.ids for one in shown], device, content_keys=keys)
         self.ids = upload(self._tree.tokens, device, torch.int64)
         self.positions = upload(self._tree.positions, device)
         self.ends = upload(np.array([path[-1] for path in self._tree.paths]), device)
@@ -290,13 +318,26 @@ class _Prompts:
         self.parents = np.array([numbers[stem] for stem in of_samples])
         self._sources = upload(np.concatenate(self._tree.paths), device)
         self._writer = _Writer(np.concatenate([places_in(stem.pages, len(stem.tokens)) for stem in stems]), device)
+        self._attend: Attend = tree_attention
+        self.of_images: dict[str, Any] = {}
+        features = packed.image_features(table.images)
+        if images := packed.image_inputs(table, shown, self._tree.paths, self._tree):
+            self._attend = with_spans(tree_attention, images.spans, packed.plan.span_layers)
+            self.of_images = images.arguments(features)
+            self.positions = self.of_images.pop(POSITIONS, self.positions[None]).squeeze(-2)
+            for stem, shift in zip(stems, images.shifts.tolist(), strict=True):
+                stem.shift = shift
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions
     ) -> Tensor:
         self._writer(keys, key[self._sources])
         self._writer(values, value[self._sources])
-        return tree_attention(query, key, value, self._tree, options)
+        return self._attend(query, key, value, self._tree, options)
+
+
+def _ids_of(stem: Stem) -> Tokens:
+    return np.where(stem.tokens < 0, stem.images[0].form.token, stem.tokens) if stem.images else stem.tokens
 
 
 class _Writer:

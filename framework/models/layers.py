@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from framework.core.private.transformers_names import layer_class_names
 from framework.models.lora import base_model_of
-from framework.models.towers import is_in_tower
+from framework.models.towers import all_tower_names, is_within
 
 # The name under which `patches/experts.py` registers its forward pass of fused experts with transformers.
 GROUPED_EXPERTS = "espalier_grouped"
@@ -21,7 +21,7 @@ def decoder_layers(model: nn.Module) -> list[nn.Module]:
     from transformers.modeling_layers import GradientCheckpointingLayer
 
     base = base_model_of(model)
-    modules = [module for name, module in base.named_modules() if not is_in_tower(base, name)]
+    modules = [module for name, module in base.named_modules() if not is_within(name, all_tower_names(base))]
     layers = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
     return layers or [module for module in modules if type(module).__name__ in layer_class_names(base)]
 

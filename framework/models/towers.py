@@ -1,13 +1,14 @@
-"""Finds the towers of a multimodal model, and takes them out, since training on text has no use for them.
+"""Finds the towers of a multimodal model, and takes out those that training does not change.
 
 A tower is any part that lies outside the language model: an image or audio encoder, or its projector. The model keeps
-its published class and parameter names, so that its adapters fit the published model.
+its published class and parameter names, so that its adapters fit the published model. Towers that are trained, or have
+an adapter, are *kept*: they are loaded, checkpointed and exported as any other part of the model is.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -19,6 +20,7 @@ from framework.models.notes import Note
 # What a peft model puts before the names of the transformers model inside it.
 PEFT_PREFIX = "base_model.model."
 _TOWER_NAMES: Note[list[str]] = Note("espalier_towers")
+_KEPT_NAMES: Note[list[str]] = Note("espalier_kept_towers")
 _RENAMES: Note[dict[str, str]] = Note("espalier_text_class_renames")
 
 
@@ -30,7 +32,7 @@ class DetachedTower(nn.Module):
         self.name = name
 
     def forward(self, *arguments: object, **options: object) -> NoReturn:
-        raise UserError(f"this model calls its '{self.name}', which is not loaded. Only text can be trained.")
+        raise UserError(f"this model calls its '{self.name}', which is not loaded. Choose another model.")
 
 
 def is_multimodal(config: ModelConfig) -> bool:
@@ -41,9 +43,24 @@ def is_multimodal(config: ModelConfig) -> bool:
     return is_stock and config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 
-def tower_names(model: BaseModel) -> list[str]:
+def all_tower_names(model: BaseModel) -> list[str]:
     """Return the names of the modules and parameters that `freeze_towers` found in a transformers model."""
     return _TOWER_NAMES.get(model) or []
+
+
+def kept_tower_names(model: BaseModel) -> list[str]:
+    """Return the names of those that are kept."""
+    return _KEPT_NAMES.get(model) or []
+
+
+def tower_names(model: BaseModel) -> list[str]:
+    """Return the names of those that are not kept."""
+    return [name for name in all_tower_names(model) if name not in kept_tower_names(model)]
+
+
+def keep_towers(model: BaseModel, names: Iterable[str]) -> None:
+    """Make these towers a part of the model, before any is taken out."""
+    _KEPT_NAMES.set(model, list(names))
 
 
 def tower_pattern(model: BaseModel) -> str:
@@ -52,37 +69,63 @@ def tower_pattern(model: BaseModel) -> str:
 
 
 def is_in_tower(model: BaseModel, name: str) -> bool:
-    """Return whether the module or tensor of this name is part of a tower."""
-    return any(name == tower or name.startswith(f"{tower}.") for tower in tower_names(model))
+    """Return whether the module or tensor of this name is part of a tower that is not kept."""
+    return is_within(name, tower_names(model))
+
+
+def is_within(name: str, parts: Iterable[str]) -> bool:
+    """Return whether the module or tensor of this name is one of these parts of a model, or inside one."""
+    return any(name == part or name.startswith(f"{part}.") for part in parts)
+
+
+def language_parts(model: BaseModel) -> set[nn.Module | None]:
+    """Return the modules of the language model. A classifier has `score` in place of the output layer."""
+    head = getattr(model, "score", None)
+    return {model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings(), head}
+
+
+def part_of(model: nn.Module, name: str) -> Any:
+    """Return the module or the parameter of this name."""
+    return getattr(*_place(model, name))
+
+
+@contextmanager
+def replacing_part(model: nn.Module, name: str, part: nn.Module | nn.Parameter) -> Iterator[None]:
+    """Give the model another module or parameter of this name for the length of the block."""
+    own = part_of(model, name)
+    setattr(*_place(model, name), part)
+    try:
+        yield
+    finally:
+        setattr(*_place(model, name), own)
 
 
 def freeze_towers(model: BaseModel) -> None:
     """Find the towers of a transformers model, and freeze them. They stay in the model."""
     if _TOWER_NAMES.get(model) is not None:
         return
-    # A classifier has `score` in place of the output layer.
-    language = {
-        model.get_decoder(),
-        model.get_input_embeddings(),
-        model.get_output_embeddings(),
-        getattr(model, "score", None),
-    }
-    _TOWER_NAMES.set(model, list(_parts_outside(model, language)))
+    _TOWER_NAMES.set(model, list(_parts_outside(model, language_parts(model))))
     _RENAMES.set(model, _find_text_class_renames(model))
     for name in tower_names(model):
         getattr(*_place(model, name)).requires_grad_(False)
 
 
-def detach_towers(model: BaseModel) -> None:
-    """Freeze the towers of a transformers model, and remove all but those that it runs on text too."""
+def detach_towers(model: BaseModel, before: Callable[[set[str]], None] | None = None) -> None:
+    """Freeze the towers of a transformers model, and remove all but those that are kept or that it runs on text too.
+
+    `before` is called with their names while they are still there.
+    """
     freeze_towers(model)
-    for name in set(tower_names(model)) - _towers_run_on_text(model):
+    leaving = set(tower_names(model)) - _towers_run_on_text(model)
+    if before is not None and not kept_tower_names(model):
+        before(leaving)
+    for name in leaving:
         _take_out(model, name)
 
 
 @contextmanager
 def hiding_towers(model: BaseModel) -> Iterator[None]:
-    """Take all towers out of a transformers model for the length of the block."""
+    """Take the towers that are not kept out of a transformers model for the length of the block."""
     towers = {name: _take_out(model, name) for name in tower_names(model)}
     try:
         yield

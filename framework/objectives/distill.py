@@ -231,9 +231,8 @@ class DistillObjective(SftObjective):
             repeats[row.row] += 1
             if share == 1 or (row.has_gold_answer and np.random.RandomState((*seed, 1)).rand() < share):
                 prompt = row.sequences[-1].input_ids[: row.sequences[-1].last_answer]
-                requests[index] = Request(
-                    prompt, min(settings.max_new_tokens, self.longest_sequence() - len(prompt)), seed
-                )
+                limit = min(settings.max_new_tokens, self.longest_sequence() - len(prompt))
+                requests[index] = Request(prompt, limit, seed, images=row.images)
         samples = engine.sample(list(requests.values()), Sampling(settings.temperature, settings.top_p, settings.top_k))
         answered = list(rows)
         for (index, request), sample in zip(requests.items(), samples, strict=True):

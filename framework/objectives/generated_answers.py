@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from framework.core import ConfigError
-from framework.data import Batch, Encoder, Example, RunData
+from framework.data import Batch, Encoder, Example, RunData, TokenSequence
 from framework.data.layouts.messages import Message
 from framework.data.tokens.replies import Reply, ReplyParser
 from framework.engine import Engine, GenerationSettings
@@ -93,13 +93,14 @@ class AnswerGenerator:
             ]
         return outputs, last_turns
 
-    def _generate(self, turns: list[tuple[Tokens, Tokens]], engine: Engine) -> list[GeneratedTurn]:
+    def _generate(self, turns: list[tuple[TokenSequence, Tokens]], engine: Engine) -> list[GeneratedTurn]:
         assert engine.cfg.evaluation.generation is not None
         limit = engine.cfg.evaluation.generation.max_new_tokens
         answers = engine.generate([prompt for prompt, _ in turns], GenerationSettings(limit, engine.eval_max_tokens))
         positions = engine.generator.positions
         generated = []
-        for (prompt, rest), answer in zip(turns, answers, strict=True):
+        for (sequence, rest), answer in zip(turns, answers, strict=True):
+            prompt = sequence.input_ids
             is_cut = len(answer) >= limit or bool(positions and len(prompt) + len(answer) >= positions)
             gold = engine.generator.until_stop(rest.tolist())
             generated.append(GeneratedTurn(answer, is_cut, *self._read(prompt, answer), *self._read(prompt, gold)))
@@ -109,12 +110,12 @@ class AnswerGenerator:
         return self._parser(prompt, reply, None), self._parser.with_calls(prompt, reply)
 
 
-def _last_turn(row: Example) -> tuple[Tokens, Tokens]:
+def _last_turn(row: Example) -> tuple[TokenSequence, Tokens]:
     sequence = row.answers[0][-1]
-    return sequence.input_ids[: sequence.last_answer], sequence.input_ids[sequence.last_answer :]
+    return sequence[: sequence.last_answer], sequence.input_ids[sequence.last_answer :]
 
 
-def _trained_turns(row: Example, stop_tokens: list[int]) -> list[tuple[Tokens, Tokens]]:
+def _trained_turns(row: Example, stop_tokens: list[int]) -> list[tuple[TokenSequence, Tokens]]:
     """Return the prompt of each trained turn of the row's first answer, and all tokens that follow it."""
     turns = []
     for sequence in row.answers[0]:
@@ -123,6 +124,6 @@ def _trained_turns(row: Example, stop_tokens: list[int]) -> list[tuple[Tokens, T
         for start in np.flatnonzero(sequence.trained[1:] & ~sequence.trained[:-1]) + 1:
             # Labels that go on after a masked part of a turn begin no new one.
             if previous is None or np.isin(ids[previous:start], stop_tokens).any():
-                turns.append((ids[:start], ids[start:]))
+                turns.append((sequence[:start], ids[start:]))
             previous = start
     return turns or [_last_turn(row)]

@@ -174,7 +174,8 @@ def mismatched(example: Example) -> TokenSequence:
     ids = np.concatenate([p.input_ids for p in parts])
     trained = np.concatenate([p.trained for p in parts])
     weights = borrowed.weights
-    return TokenSequence(ids, trained, None if weights is None else np.pad(weights, (len(parts[0]), 0)))
+    weights = None if weights is None else np.pad(weights, (len(parts[0]), 0))
+    return TokenSequence(ids, trained, weights, parts[0].images)
 
 
 def _prompt(example: Example) -> TokenSequence:

@@ -11,6 +11,7 @@ from framework.core import DataError, bullets
 from framework.core.user_code import is_users
 from framework.data import Batch, Example, RunData, TokenizedSet
 from framework.data.layouts.accounting import accounting
+from framework.data.layouts.image_fields import IMAGE_FIELDS
 from framework.data.solutions import FINAL_FIELDS, SOLUTION, find_solution
 from framework.engine import Companion, Engine, ModelSetup
 from framework.metrics import METRICS, Metric
@@ -93,7 +94,8 @@ class MetricInputs:
             columns = self._columns(row)
             if not row.has_gold_answer or not any(applies_to(one, columns) for one in self._sections):
                 continue
-            if missing := next((name for name in required if name not in columns), None):
+            images = IMAGE_FIELDS if row.images else ()
+            if missing := next((name for name in required if name not in (*columns, *images)), None):
                 problems.append(f"{row.place}: it has no field '{missing}'. Add it, or map it in dataset.columns.")
             elif problem := solutions(columns):
                 problems.append(f"{row.place}: {problem}")
@@ -131,4 +133,5 @@ class MetricInputs:
             turn.tokens,
             self._columns(row),
             has_answer=not (turn.is_cut or turn.with_calls.call_error),
+            pictures=tuple(image.picture for image in row.images),
         )

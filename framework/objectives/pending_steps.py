@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +74,7 @@ class PendingSteps:
         pending = self._by_step.get(step)
         self._by_step = {step: pending} if pending else {}
         if pending and pending.prompts_hash == _hash_of(prompts):
-            return pending.sampled
+            return _with_images(pending.sampled, prompts)
         if step:
             warn(
                 f"train.rollout.lag: no episodes from the step before fit the rows and settings of step {step + 1}, "
@@ -115,8 +115,20 @@ class PendingSteps:
         self._by_step[checkpoint.state["step"]] = _Pending(state["prompts_hash"], SampledStep(step, state["lines"]))
 
 
+def _with_images(sampled: SampledStep, prompts: Sequence[Example]) -> SampledStep:
+    """Give the episodes their prompts' images, which a checkpoint does not hold."""
+    images = {prompt.row: prompt.images for prompt in prompts}
+    if not any(images.values()):
+        return sampled
+    rows = [
+        replace(row, answers=[[replace(sequence, images=images[row.row]) for sequence in row.sequences]])
+        for row in sampled.step.rows
+    ]
+    return replace(sampled, step=replace(sampled.step, rows=rows))
+
+
 def _hash_of(prompts: Sequence[Example]) -> str:
-    described = [(row.row, row.weight, row.sequences[0].input_ids.tolist(), dict(row.extras)) for row in prompts]
+    described = [(row.row, row.weight, row.sequences[0].content_keys.tolist(), dict(row.extras)) for row in prompts]
     return hashlib.sha256(json.dumps(described, default=str).encode()).hexdigest()
 
 

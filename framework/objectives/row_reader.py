@@ -7,6 +7,7 @@ from framework.core import ConfigError, Tokenizer
 from framework.data import Encoder, RowEncoder, RowParser, RunData
 from framework.data.layouts.dialogue_layouts import REASONING
 from framework.models import ModelSource
+from framework.objectives.images import settle_images
 from framework.objectives.metric_inputs import metric_fields
 
 
@@ -52,7 +53,7 @@ class RowReader:
         if self.cfg.preprocessor.train_turns == "whole" and self.layouts != "sft":
             raise ConfigError("preprocessor.train_turns: 'whole' is for the rows of SFT. Remove it.")
         parser = self.parser(self.cfg.dataset.columns)
-        return RunData(
+        data = RunData(
             self.cfg,
             source,
             tokenizer,
@@ -63,6 +64,8 @@ class RowReader:
             self.overflow,
             metric_fields(self.cfg),
         )
+        settle_images(self.cfg, source, data)
+        return data
 
 
 class TextsReader(RowReader):

@@ -5,6 +5,7 @@ from framework.config.lora import split_commas
 from framework.core import ConfigError
 from framework.data import RunData
 from framework.models import ModelSource, model_source
+from framework.objectives.images import settle_images_of_second
 
 
 def second_model(cfg: RunConfig, role: str, data: RunData) -> ModelSource | None:
@@ -22,4 +23,5 @@ def second_model(cfg: RunConfig, role: str, data: RunData) -> ModelSource | None
             + (f"Set {role}.new_tokens as well." if is_new else "Use one with the same vocabulary.")
         )
     data.check_model(source)
+    settle_images_of_second(cfg, source, data)
     return source

@@ -50,6 +50,7 @@ class StrategyTraits:
         supports_compile: Whether it can run compiled layers.
         supports_quantization: Whether it works with quantized frozen weights, and with an optimizer whose state is
             quantized.
+        supports_images: Whether it can run rows that have images.
         shard_sizes: The numbers of replicas that it could shard over, the fastest first. With none, it shards over all.
             The memory plan takes the first that costs it nothing, and passes it in place of a `shard_size` of `auto`.
     """
@@ -63,6 +64,7 @@ class StrategyTraits:
     supports_compile: bool = True
     supports_quantization: bool = True
     shard_sizes: tuple[int, ...] = ()
+    supports_images: bool = True
 
 
 @PARALLEL.register_module(module_name="SingleProcess")
@@ -184,6 +186,7 @@ class Strategy(nn.Module):
         """Yield `(batch, is_real, is_last)` for each pass. Filler batches, which are not real, keep ranks in step."""
         counts = distributed.gather(len(micro_batches), self.data_group) if self._in_step else [len(micro_batches)]
         count = max(1, *counts)
+        self.packed.expect_images((batch.images for batch in micro_batches), is_next=True)
         for index in range(count):
             is_real = index < len(micro_batches)
             batch = micro_batches[index] if is_real else self.packed.filler

@@ -19,8 +19,10 @@ from framework.config import Checker, GradClip, RunConfig
 from framework.core import Capability, ConfigError, declares, first_line
 from framework.core.runtime import distributed
 from framework.data import Batch
-from framework.models import ModelSource, decoder_layers
+from framework.models import ModelSource, base_model_of, decoder_layers, has_adapter
 from framework.models.patches.replace import replacing
+from framework.models.towers import PEFT_PREFIX
+from framework.models.vision.parts import towers_alone
 from framework.parallel.sharded import ShardedStrategy
 from framework.parallel.strategy import PARALLEL, LossFunction, OptimizerBuilder, Prompt, StrategyTraits, T
 from framework.parallel.zero_config import disagreements, zero_config
@@ -229,7 +231,21 @@ class DeepSpeed(ShardedStrategy):
         return float(engine.get_global_grad_norm())
 
     def generate(self, generator: Callable[[Sequence[Prompt]], list[T]], prompts: Sequence[Prompt]) -> list[T]:
-        return super().generate(partial(self._generate_in_step, generator) if self.stage == 3 else generator, prompts)
+        if self.stage < 3:
+            return super().generate(generator, prompts)
+        with self._with_whole_towers():
+            return super().generate(partial(self._generate_in_step, generator), prompts)
+
+    def _with_whole_towers(self) -> AbstractContextManager[None]:
+        """Give every rank a copy of any towers in the model, since each encodes its prompts' images in its own time."""
+        vision = self.packed.vision
+        if vision is None or vision.towers is not None:
+            return nullcontext()
+        towers = towers_alone(base_model_of(self.meta_model)).eval()
+        state = self.state(self.packed.model)
+        prefix = PEFT_PREFIX if has_adapter(self.meta_model) else ""
+        towers.load_state_dict({name: state.read(prefix + name) for name in towers.state_dict()}, assign=True)
+        return vision.encoding_with(towers.to(self.device))
 
     def state(self, model: nn.Module, optimizer: Optimizer | None = None) -> TrainingState:
         zero = self._engine[0].optimizer if self._engine else None

@@ -15,10 +15,13 @@ from framework.core import Model, Precision, Registry, UserError
 from framework.core.hub import Hub
 from framework.core.runtime.device import Runtime, pick_runtime
 from framework.data import RowError
+from framework.data.images.processor import ImageProcessor
 from framework.engine.loading import LoadPlan, load_model
 from framework.models import ModelSource, PackedModel, model_source
 from framework.models.loading.mapped import set_storage_dtype
+from framework.models.loading.processor_files import has_processor_files
 from framework.models.manifest import read_manifest
+from framework.models.vision.encoding import Seeing
 
 PIPELINES = Registry("PIPELINES")
 """The pipelines, in a group for each task."""
@@ -37,14 +40,17 @@ class Pipeline:
         device: `auto`, `cpu`, `cuda`, `npu`, or one device such as `cuda:1`.
         precision: `auto` is bf16 on an accelerator that has it, fp16 on another, and fp32 on a CPU.
         ignore_tensors: Regular expressions for the tensors of the model's files that are meant to stay unused.
+        image_options: Options for the model's image processor, as in a config's `preprocessor.image`.
         defaults: Options for every call, which the call's own options replace.
 
     Attributes:
         model_type: The entry of `MODELS` that loads this class's models.
+        takes_images: Whether its inputs may have images, if the model sees any.
         model: The transformers or peft model.
     """
 
     model_type: ClassVar[str]
+    takes_images: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -55,6 +61,7 @@ class Pipeline:
         device: str = "auto",
         precision: Literal[Auto, Precision] = "auto",
         ignore_tensors: list[str] | str | None = None,
+        image_options: Mapping[str, Any] | None = None,
         **defaults: object,
     ) -> None:
         if not isinstance(model, str | os.PathLike):
@@ -88,12 +95,21 @@ class Pipeline:
         with self.source.files.loading():
             self.manifest = read_manifest(self.source.files.find_file)
         self.tokenizer = self.source.load_tokenizer()
+        self.image_processor = self._image_processor(image_options or {})
+        if self.image_processor is not None and has_processor_files(self.source.files.find_file):
+            self.source.seeing = Seeing(self.image_processor, is_optional=not image_options)
         self.defaults: dict[str, Any] = defaults
         mark = None if self.runtime.precision == "fp32" else self._mark_half_precision
         with _LOADING:
             loaded = load_model(self.source, LoadPlan(self.runtime, self.pack, mark_half_precision=mark))
         self.packed = loaded.packed.eval()
         self.model = self.packed.model
+
+    def _image_processor(self, options: Mapping[str, Any]) -> ImageProcessor | None:
+        processor = self.source.image_processor(self.tokenizer, options) if self.takes_images else None
+        if options and processor is None:
+            raise UserError("image_options: this model, or this task, takes no images. Remove it.")
+        return processor
 
     def __call__(self, inputs: Any, **options: object) -> Any:
         is_single = not isinstance(inputs, list | tuple) or self.is_one_input(inputs)

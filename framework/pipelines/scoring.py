@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from framework.core import Model, UserError
-from framework.data import Dialogue, Example, RowError, TokenSequence, read_messages, read_text
+from framework.data import Dialogue, Example, RowError, read_messages, read_text
 from framework.data.layouts.documents import JoinedText, read_document, split_instruction
+from framework.data.layouts.image_fields import with_own_images
 from framework.data.layouts.messages import is_message
 from framework.data.layouts.tools import read_tools
 from framework.data.layouts.values import read_cell
@@ -81,13 +81,14 @@ class TextRankingPipeline(ScoringPipeline):
 
 @PIPELINES.register_module("reward", PIPELINE)
 class RewardPipeline(ScoringPipeline):
-    """Takes `messages` that end with an answer, with optional `tools`, and gives its `score`."""
+    """Takes `messages` that end with an answer, with optional `tools` and `images`, and gives its `score`."""
 
     model_type = "sequence-classifier"
+    takes_images = True
 
     @cached_property
     def encoder(self) -> RewardEncoder:
-        return encoder_as_trained(RewardEncoder, self.tokenizer, self.manifest)
+        return encoder_as_trained(RewardEncoder, self.tokenizer, self.manifest, self.image_processor)
 
     def is_one_input(self, inputs: Sequence[object]) -> bool:
         return bool(inputs) and isinstance(inputs[0], Mapping) and "role" in inputs[0]
@@ -98,12 +99,13 @@ class RewardPipeline(ScoringPipeline):
         tools = read_tools(fields.get("tools"), "tools")
         if messages[-1]["role"] != "assistant":
             raise RowError("field 'messages' should end with the answer to score.")
-        ids = self.encoder.tokens(Dialogue(messages, tools=tools, from_text=not self.tokenizer.chat_template))
-        if self.source.positions and len(ids) > self.source.positions:
+        dialogue = Dialogue(messages, tools=tools, from_text=not self.tokenizer.chat_template)
+        sequence = self.encoder.sequence(with_own_images(fields, dialogue))
+        if self.source.positions and len(sequence) > self.source.positions:
             raise RowError(
-                f"it has {len(ids):,} tokens, and the model {self.source.positions:,} positions. Shorten it."
+                f"it has {len(sequence):,} tokens, and the model {self.source.positions:,} positions. Shorten it."
             )
-        return Example(0, "", [[TokenSequence(ids, np.zeros(len(ids), bool))]])
+        return Example(0, "", [[sequence]])
 
     def forward(self, prepared: list[Any], options: dict[str, Any]) -> list[dict[str, Any]]:
         return [{"score": score} for score in self.values(prepared, options).tolist()]

@@ -5,11 +5,10 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from framework.config.schema import Generation
 from framework.core import Model, UserError, first_line, suggest, warn
-from framework.data import Dialogue, Encoder, RowError, read_messages, read_text
+from framework.data import Dialogue, Encoder, RowError, TokenSequence, read_messages, read_text
+from framework.data.layouts.image_fields import with_own_images
 from framework.data.layouts.tools import read_tools
 from framework.data.layouts.values import kind_of
 from framework.data.tokens.as_trained import encoder_as_trained
@@ -19,13 +18,17 @@ from framework.generation.generator import Answer, Generator
 from framework.generation.memory_estimate import GenerationMemory
 from framework.models import PackedModel
 from framework.models.forward.heads import FullLogitsHead
+from framework.models.forward.image_check import plan_with_images
 from framework.models.forward.probe import find_packing
 from framework.models.forward.tree_support import rope_switch
 from framework.models.manifest import PIPELINE
 from framework.models.patches.recurrent import find_mixers
+from framework.models.vision.inputs import Shown
 from framework.ops import Tokens
 from framework.pipelines.base import PIPELINES, Pipeline, count_option
 
+Prompt = Tokens | TokenSequence
+"""A prompt's token ids or, if it has images, a sequence that holds both."""
 # The pipeline applies these options itself, and passes the others on to transformers' `generate`.
 _PIPELINE_OPTIONS = (
     "batch_size",
@@ -57,11 +60,12 @@ class TextGenerationPipeline(Pipeline):
     """
 
     model_type = "causal-lm"
+    takes_images = True
 
     @cached_property
     def encoder(self) -> Encoder:
         """The encoder that applies the chat template, with the options and the system prompt of the model's run."""
-        return encoder_as_trained(Encoder, self.tokenizer, self.manifest)
+        return encoder_as_trained(Encoder, self.tokenizer, self.manifest, self.image_processor)
 
     @cached_property
     def _parser(self) -> ReplyParser:
@@ -77,6 +81,7 @@ class TextGenerationPipeline(Pipeline):
             plan = find_packing(packed, self.source.positions or 2**62, explain=lambda reason: None)
             if plan.packing == "tree" and plan.causal:
                 packed.use_plan(plan)
+        packed.use_plan(plan_with_images(packed, packed.plan, explain=lambda reason: None))
         store_by_columns(model, self.runtime)
         _ = self._memory  # It builds a model too, which must not happen in a call, beside another thread's loading.
         Generator(packed, [], None).check_model()
@@ -86,7 +91,7 @@ class TextGenerationPipeline(Pipeline):
         """Convert one input to the dialogue that the model continues.
 
         Args:
-            one: A text, or a mapping with the key `text`.
+            one: A text, or a mapping with the key `text`, and optionally `images`.
             template_options: The call's `chat_template_kwargs`.
 
         Returns:
@@ -95,9 +100,10 @@ class TextGenerationPipeline(Pipeline):
         text = one.get("text") if isinstance(one, Mapping) else one
         if not isinstance(text, str):
             raise RowError(f'expected text or {{"text": ...}}, got {kind_of(one)}. Messages are for the task chat.')
-        return Dialogue([{"role": "user", "content": read_text(text, "text")}], 0, None, template_options, True)
+        dialogue = Dialogue([{"role": "user", "content": read_text(text, "text")}], 0, None, template_options, True)
+        return with_own_images(one, dialogue) if isinstance(one, Mapping) else dialogue
 
-    def preprocess(self, one: object, options: dict[str, Any]) -> Tokens:
+    def preprocess(self, one: object, options: dict[str, Any]) -> Prompt:
         """Tokenize one input.
 
         Args:
@@ -105,16 +111,17 @@ class TextGenerationPipeline(Pipeline):
             options: The call's options. With `use_template=False`, the text is not put into the chat template.
 
         Returns:
-            The prompt's token ids, an int32 array of shape `[tokens]`.
+            The prompt's token ids, an int32 array of shape `[tokens]`. With images, a `TokenSequence` of both.
         """
         dialogue = self.dialogue(one, options.get("chat_template_kwargs") or {})
-        ids = self.encoder.prompt(dialogue, as_it_is=not options.get("use_template", True))
-        if not ids:
+        sequence = self.encoder.prompt_sequence(dialogue, as_it_is=not options.get("use_template", True))
+        ids = sequence.input_ids
+        if not len(ids):
             raise RowError("the prompt is empty. Give some text.")
         limit = self._length_limit(options)
         if limit and len(ids) >= limit:
             raise RowError(f"the prompt has {len(ids):,} tokens, which leaves no room within {limit:,}. Shorten it.")
-        return np.array(ids, np.int32)
+        return sequence if sequence.images else ids
 
     def forward(self, prepared: list[Any], options: dict[str, Any]) -> list[dict[str, Any]]:
         answers = zip(prepared, self._generate(prepared, options), strict=True)
@@ -123,8 +130,9 @@ class TextGenerationPipeline(Pipeline):
             for prompt, (tokens, reason) in answers
         ]
 
-    def text_of(self, prompt: Tokens, answer: list[int], options: Mapping[str, Any]) -> str:
+    def text_of(self, prompt: Prompt, answer: list[int], options: Mapping[str, Any]) -> str:
         """Decode a whole or begun answer. After a chat template's prompt, its reasoning stands in `<think>` tags."""
+        prompt = _ids_of(prompt)
         if options.get("use_template", True) and self.tokenizer.chat_template:
             return self._with_leading_space(prompt, answer, self._parser(prompt, answer, None).text)
         return self._decode(prompt, answer)
@@ -138,11 +146,11 @@ class TextGenerationPipeline(Pipeline):
         """The ids of the tokens that end an answer: those that the export names, and those of the chat template."""
         return [*self.manifest.get("stop_tokens", []), *self.encoder.stop_tokens]
 
-    def complete(self, prompts: Sequence[Tokens], options: Mapping[str, Any]) -> list[str]:
+    def complete(self, prompts: Sequence[Prompt], options: Mapping[str, Any]) -> list[str]:
         """Generate a continuation of each prompt.
 
         Args:
-            prompts: The token ids of each prompt, with shape `[tokens]`.
+            prompts: The token ids of each prompt, with shape `[tokens]`, or what `preprocess` gives for images.
             options: Arguments of transformers' `generate`, and `batch_size`, which limits the prompts in one batch.
                 `eos_token_id` adds to the model's stop tokens.
 
@@ -151,14 +159,14 @@ class TextGenerationPipeline(Pipeline):
         """
         with self._lock:
             answers = self._generate(prompts, options)
-        return [self._decode(prompt, answer.tokens) for prompt, answer in zip(prompts, answers, strict=True)]
+        return [self._decode(ids, answer.tokens) for ids, answer in zip(map(_ids_of, prompts), answers, strict=True)]
 
     def draws_samples(self, options: Mapping[str, Any]) -> bool:
         """Return whether these options and the model's own settings sample, and do not decode greedily."""
         settings = self._generate_settings({name: value for name, value in options.items() if name != "tools"})
         return bool(settings.get("do_sample", self.model.generation_config.do_sample))
 
-    def _generate(self, prompts: Sequence[Tokens], options: Mapping[str, Any]) -> list[Answer]:
+    def _generate(self, prompts: Sequence[Prompt], options: Mapping[str, Any]) -> list[Answer]:
         extra_stop_tokens = options.get("eos_token_id")
         if not isinstance(extra_stop_tokens, list):
             extra_stop_tokens = [extra_stop_tokens]
@@ -224,6 +232,10 @@ class TextGenerationPipeline(Pipeline):
         return settings
 
 
+def _ids_of(prompt: Prompt) -> Tokens:
+    return Shown.of(prompt).ids
+
+
 def seed_parts(seed: object) -> tuple[int, ...]:
     """Check a seed, which is a whole number or a tuple of them, and return its numbers."""
     parts = seed if isinstance(seed, tuple) else (seed,)
@@ -244,16 +256,16 @@ def _seeds(seed: object, count: int) -> list[tuple[int, ...]] | None:
 
 
 class _PromptWithTools(NamedTuple):
-    ids: Tokens
+    ids: Prompt
     tools: Sequence[Mapping[str, Any]] | None
 
 
 @PIPELINES.register_module("chat", PIPELINE)
 class ChatPipeline(TextGenerationPipeline):
-    """Takes `messages`, with optional `tools`, and gives `message`: the assistant's next one, with its `tool_calls`.
+    """Takes `messages`, with optional `tools` and `images`, and gives `message`: the assistant's next one.
 
-    Its `content` is the answer, and any reasoning is in `reasoning_content`. If a call cannot be read, it stays in the
-    content, and the result's `call_error` says why.
+    Its `content` is the answer, its calls are in `tool_calls`, and any reasoning is in `reasoning_content`. If a call
+    cannot be read, it stays in the content, and the result's `call_error` says why.
     """
 
     @cached_property
@@ -288,9 +300,10 @@ class ChatPipeline(TextGenerationPipeline):
         ]
 
     def _reply(self, prompt: _PromptWithTools, answer: list[int]) -> dict[str, Any]:
-        reply = self._parser(prompt.ids, answer, prompt.tools if prompt.tools and self._reads_calls else None)
+        ids = _ids_of(prompt.ids)
+        reply = self._parser(ids, answer, prompt.tools if prompt.tools and self._reads_calls else None)
         if reply.message.keys() == {"role", "content"}:
-            return self.result(self._with_leading_space(prompt.ids, answer, reply.message["content"]))
+            return self.result(self._with_leading_space(ids, answer, reply.message["content"]))
         message = {key: value for key, value in reply.message.items() if key != "call_error"}
         return {"message": message} | ({"call_error": reply.call_error} if reply.call_error else {})
 
@@ -301,7 +314,8 @@ class ChatPipeline(TextGenerationPipeline):
         """Convert one input to the dialogue that the model answers.
 
         Args:
-            one: A list of messages, or a mapping with `messages` and optionally `tools` and `chat_template_kwargs`.
+            one: A list of messages, or a mapping with `messages` and optionally `tools`, `images` and
+                `chat_template_kwargs`.
             template_options: The call's `chat_template_kwargs`, which those of the input override.
 
         Returns:
@@ -315,12 +329,8 @@ class ChatPipeline(TextGenerationPipeline):
             raise RowError("field 'messages' already ends with an answer. End it with the user's turn.")
         if not self.tokenizer.chat_template:
             raise RowError("this model has no chat template. Use the task text-generation.")
-        return Dialogue(
-            messages,
-            0,
-            read_tools(fields.get("tools"), "tools"),
-            {**template_options, **(fields.get("chat_template_kwargs") or {})},
-        )
+        options = {**template_options, **(fields.get("chat_template_kwargs") or {})}
+        return with_own_images(fields, Dialogue(messages, 0, read_tools(fields.get("tools"), "tools"), options))
 
     def result(self, text: str) -> dict[str, Any]:
         return {"message": {"role": "assistant", "content": text}}

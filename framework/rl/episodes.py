@@ -90,5 +90,5 @@ class Episode:
         sequences = []
         for prompt, sample in self.turns:
             ids = np.concatenate([prompt, np.array(sample.tokens, np.int32)])
-            sequences.append(TokenSequence(ids, np.arange(len(ids)) >= len(prompt)))
+            sequences.append(TokenSequence(ids, np.arange(len(ids)) >= len(prompt), images=self.row.images))
         return Example(self.row.row, self.row.place, [sequences], remarks=RowFlag.SAMPLED, weight=self.row.weight)

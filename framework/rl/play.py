@@ -183,7 +183,8 @@ class Play:
         episode = self.episode
         key = TurnKey(episode.row.row, episode.seed[-1], len(episode.turns))
         may_go_on = episode.tools or self.stage.environments.by_name
-        request = Request(prompt, self._room(prompt), (*episode.seed, key.turn), key[:2] if may_go_on else None)
+        dialogue = key[:2] if may_go_on else None
+        request = Request(prompt, self._room(prompt), (*episode.seed, key.turn), dialogue, episode.row.images)
         drawn: Sample = await Until((key, request))
         episode.is_truncated = not (drawn.tokens and drawn.tokens[-1] in self.stop_tokens)
         if not drawn.tokens:
@@ -268,7 +269,6 @@ class Play:
 
     def _rendered(self, messages: list[Message]) -> Tokens | None:
         try:
-            ids = self.stage.encoder.prompt(replace(self._dialogue, messages=messages))
+            return self.stage.encoder.prompt_sequence(replace(self._dialogue, messages=messages)).input_ids
         except (RowError, TypeError):  # The model has written what the template, or the tokenizer, refuses.
             return None
-        return np.array(ids, np.int32)

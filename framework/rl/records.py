@@ -30,6 +30,7 @@ def as_completion(episode: Episode, is_dialogue: bool) -> Completion:
         has_answer=episode.has_answer,
         group=episode.group,
         final_answer=row.extras.get("final_answer"),
+        pictures=tuple(image.picture for image in row.images),
     )
 
 

@@ -33,6 +33,8 @@ _CHANGED_PARTS = {
     "reward_files": Difference("train.rewards", "the content of a file that a reward reads differs"),
     "tokenizer": Difference("tokenizer", "its vocabulary differs"),
     "left_out_weights": Difference("model.name_or_path", "its towers or other untrained layers differ"),
+    "image_towers": Difference("model.name_or_path", "its image towers differ"),
+    "image_processor": Difference("model.name_or_path", "the settings of its image processor differ"),
 }
 
 
@@ -103,6 +105,8 @@ class RunIdentity:
                 self.details["code"] |= fingerprint.code
         adapter = self.engine.setup.model.active_peft_config.to_dict() if has_adapter(self.engine.setup.model) else None
         self.add_rewards()
+        if vision := self.engine.loaded.packed.vision:
+            self.details |= {"image_towers": vision.weights_hash, "image_processor": vision.processor.settings}
         self.details |= {
             "base_weights": own.base,
             "left_out_weights": own.left_out,

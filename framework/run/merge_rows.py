@@ -36,7 +36,7 @@ def merge_rows(objective: Objective) -> list[list[str]] | None:
     for sequences in _comparable(objective, _sample(objective)):
         if budget <= 0 and len(rows) > 1:
             break
-        ends = [sequence[-_LONGEST_SEQUENCE:] for sequence in sequences]
+        ends = [sequence.without_images[-_LONGEST_SEQUENCE:] for sequence in sequences]
         budget -= sum(max(len(end), _TOKENS_OF_A_PASS) for end in ends)
         rows.append([_as_text(end) for end in ends])
     return rows

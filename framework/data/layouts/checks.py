@@ -1,8 +1,7 @@
 """Checks what a layout has read from a row."""
 
-import re
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from framework.core import first_line
@@ -10,20 +9,16 @@ from framework.data.layouts.accounting import TrackedFields, remark
 from framework.data.layouts.dialogue import Answer, Dialogue, Document, Texts, Verbatim
 from framework.data.layouts.rules import FieldRules
 from framework.data.layouts.values import (
-    MEDIA_KEYS,
     MaskedRow,
     RowError,
     UndesirableRow,
-    is_filled,
     kind_of,
-    media_error,
     peek,
     truth_of,
 )
 
 Result = TypeVar("Result")
 LABEL_FIELDS = "label", "kto_tag"
-_MEDIA_TAG = re.compile("<(image|video|audio)>")
 
 
 def read_checked(
@@ -131,23 +126,6 @@ def check_label(fields: TrackedFields, answer: Answer, rules: FieldRules) -> Non
             )
         else:
             raise UndesirableRow(f"its '{name}' is false, and only kto-trainer learns from bad answers.")
-
-
-def refuse_media(fields: Mapping[str, Any], answers: Sequence[Answer] | Texts) -> None:
-    """Raise `RowError` if the row's text refers to pictures or sounds. A document may merely have come with some."""
-    name = next((name for name in fields if name in MEDIA_KEYS and _holds_anything(peek(fields, name))), None)
-    if name is None:
-        return
-    if isinstance(answers, Texts):
-        needs_media = any(map(_MEDIA_TAG.search, answers.texts))
-    else:
-        needs_media = any(not isinstance(answer, Document) or _MEDIA_TAG.search(answer.text) for answer in answers)
-    if needs_media:
-        raise media_error(name)
-
-
-def _holds_anything(value: object) -> bool:
-    return any(map(_holds_anything, value)) if isinstance(value, list) else is_filled(value) and value != "[]"
 
 
 def _is_blank(message: Mapping[str, Any]) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from framework.data.layouts.dialogue import Dialogue, Texts
+from framework.data.layouts.image_fields import has_image_parts
 from framework.data.layouts.messages import read_messages
 from framework.data.layouts.parser import Fields, register_built_in
 from framework.data.layouts.tools import read_tools
@@ -38,6 +39,8 @@ def read_input(row: Fields, *names: str) -> Labelled:
     """Read what is classified from the fields `names`, which are one of `INPUT_FIELDS`."""
     if names == ("messages",):
         dialogue = Dialogue(read_messages(row["messages"], "messages"), tools=read_tools(row.get("tools"), "tools"))
+        if has_image_parts(dialogue):
+            raise RowError("field 'messages' has an image, and classifiers take only text. Use sft-trainer for it.")
         texts = [message["content"] for message in dialogue.messages]
         if not any(map(str.strip, texts)):
             raise RowError("field 'messages' holds no text. Fill it in or remove the row.")

@@ -22,11 +22,12 @@ class Piece(NamedTuple):
 
     Attributes:
         kind: What it is.
-        value: The text, the `Call`, or for a tool's result its whole message.
+        value: The text, the `Call`, or for a tool's result its whole message. For an image it is the image, or None if
+            the part only marks its place.
         weight: The factor on its loss, or None if the row gives none.
     """
 
-    kind: Literal["reasoning", "text", "call", "result"]
+    kind: Literal["reasoning", "text", "call", "result", "image"]
     value: Any
     weight: float | None = None
 
@@ -46,6 +47,8 @@ _MEDIA_TYPES = frozenset(
     for kind in ("image", "audio", "video", "file", "document")
     for form in ("{}", "{}_url", "input_{}")
 )
+_IMAGE_TYPES = "image", "image_url", "input_image"
+_IMAGE_KEYS = "image", "image_url", "url", "path", "base64", "bytes", "source", "value"
 _TYPES = frozenset((*_TEXT_TYPES, *_REASONING_TYPES, *_CALL_TYPES, *_RESULT_TYPES, *_MEDIA_TYPES))
 _UNTYPED_KEYS = frozenset(("text", "json", "reasoningContent", *_CALL_KEYS, *_RESULT_KEYS, *_MEDIA_KEYS))
 
@@ -82,6 +85,13 @@ def _read_part(part: object, name: str) -> Iterator[Piece]:
     if kind in _RESULT_TYPES:
         yield read_result(part, name)
         return
+    if kind in _IMAGE_TYPES or (kind == "text" and key in _MEDIA_KEYS and _is_image(key, part[key])):
+        key = first_filled(part, _IMAGE_KEYS) or key
+        if key is None and first_filled(part, ("file_id",)):
+            raise RowError(f"field '{name}' names a file that was uploaded to a provider. Give the image itself.")
+        yield Piece("image", part[key] if key else None)
+        note_unused(part, name, ("type", key))
+        return
     if kind in _CALL_TYPES and "name" in part:
         yield from (Piece("call", call, weight) for call, _ in read_calls(part, name))
         return
@@ -94,9 +104,9 @@ def _read_part(part: object, name: str) -> Iterator[Piece]:
         remark("have redacted reasoning, which is left out")
         return
     elif kind not in _TEXT_TYPES and kind not in _REASONING_TYPES:
-        raise RowError(f"field '{name}' is a part of type '{kind}'. Only text can be trained; remove it.")
+        raise RowError(f"field '{name}' is a part of type '{kind}'. Only text and images can be trained; remove it.")
     elif key in _MEDIA_KEYS:
-        raise media_error(f"{name}.{key}")
+        raise media_error(f"{name}.{key}", _media_type(part[key]))
     elif key in _RESULT_KEYS:
         yield read_result(part[key], f"{name}.{key}")
     elif key == "json":
@@ -108,12 +118,23 @@ def _read_part(part: object, name: str) -> Iterator[Piece]:
     elif "cachePoint" in part and not first_filled(part, _TEXT_KEYS):
         key = None  # It is an instruction to Bedrock's cache.
     elif part and "type" not in part and part.keys().isdisjoint(_TEXT_KEYS):
-        raise RowError(f"field '{name}' is a part with '{next(iter(part))}'. Only text can be trained; remove it.")
+        raise RowError(
+            f"field '{name}' is a part with '{next(iter(part))}'. Only text and images can be trained; remove it."
+        )
     else:
         key = first_present(part, _TEXT_KEYS) or "text"
         is_reasoning = kind in _REASONING_TYPES or part.get("thought") is True
         yield Piece("reasoning" if is_reasoning else "text", read_text(part.get(key), f"{name}.{key}"), weight)
     note_unused(part, name, ("type", "thought", key, *WEIGHT_KEYS), is_answer=True)
+
+
+def _is_image(key: str, value: object) -> bool:
+    return key in _IMAGE_TYPES or _media_type(value).startswith("image/")
+
+
+def _media_type(value: object) -> str:
+    """Return the type, such as "image/png", that one of Gemini's parts gives for its data."""
+    return str(value.get("mimeType") or value.get("mime_type") or "") if isinstance(value, Mapping) else ""
 
 
 def read_result(result: object, name: str) -> Piece:

@@ -1,6 +1,6 @@
 """What layouts read rows into: dialogues, documents, verbatim input, and texts to embed."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -24,6 +24,8 @@ class Dialogue:
         desirable: Whether the answer is a good one, in rows for KTO.
         needs_prompt: Whether it is a mistake if no message before the first answer holds any text.
         is_running_text: Whether the answer goes on from the prompt in one plain text, which takes no chat template.
+        images: The image for each `<image>` in the messages that are not the assistant's, in any form that a row may
+            give. Any further marks are text.
     """
 
     messages: list[Message]
@@ -34,6 +36,7 @@ class Dialogue:
     desirable: bool | None = None
     needs_prompt: bool = True
     is_running_text: bool = False
+    images: Sequence[Any] = ()
 
     @property
     def trained_turns(self) -> list[int]:

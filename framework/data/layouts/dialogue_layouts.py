@@ -10,6 +10,7 @@ from framework.data.layouts.accounting import note_unused, remark
 from framework.data.layouts.checks import LABEL_FIELDS
 from framework.data.layouts.content import is_part, read_text_parts
 from framework.data.layouts.dialogue import CHAT_FIELDS, Dialogue, Document
+from framework.data.layouts.image_fields import IMAGE_FIELDS, REJECTED_IMAGE_FIELDS
 from framework.data.layouts.messages import REASONING_KEYS, Message, continued, is_message, read_messages, says_the_same
 from framework.data.layouts.parser import Answers, Fields, register_built_in
 from framework.data.layouts.preferences import has_candidates, read_candidates, read_completions, shared_beginning
@@ -46,6 +47,7 @@ CONTEXT_FIELDS = (
     "functions",
     "toolConfig",
     "chat_template_kwargs",
+    *IMAGE_FIELDS,
 )
 _TRANSCRIPT_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 _PRINTED_ARRAY = re.compile(r"\[\{'(role|content|from|value)': ")
@@ -505,7 +507,7 @@ _PAIR_CONDITIONS = {"contents/completions": _is_gemini_pair, "messages": _is_bed
 
 _LAST_RESORTS = "text", "src_txt", "input_ids"
 _SFT_FIELDS = *CONTEXT_FIELDS, *VERBATIM_FIELDS, *PACKING_FIELDS, *LABEL_FIELDS
-_PAIR_FIELDS = *CONTEXT_FIELDS, "rejected_tools"
+_PAIR_FIELDS = *CONTEXT_FIELDS, "rejected_tools", *REJECTED_IMAGE_FIELDS
 _register("sft", _SFT_LAYOUTS, _SFT_FALLBACKS)
 _register("dpo", _DPO_LAYOUTS, _DPO_FALLBACKS)
 _register("kto", _kto_readers(_SFT_DIALOGUES, _DPO_LAYOUTS), _kto_readers(_SFT_FALLBACKS, _DPO_FALLBACKS))

@@ -30,8 +30,12 @@ Message = dict[str, Any]
 
 An assistant's message may have a "weight" for its loss. If its parts differ in weight, it has "piece_weights" instead:
 `(kind, characters, weight)` for each part of its reasoning, then of its content, and then for each call.
+
+A message that came with image parts has `IMAGE_MARK` in their places, and "images": for each of its marks the image, or
+None if the row lists that elsewhere. `with_images` moves them to the dialogue.
 """
 
+IMAGE_MARK = "<image>"
 REASONING_KEYS = "reasoning_content", "reasoning", "thinking"
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -197,13 +201,15 @@ def _read_message(item: Mapping[str, Any], name: str, role_key: str) -> Iterator
     role = _role_of(spelling)
     if role is None:
         raise RowError(f"field '{name}.{role_key}' is the unknown role '{spelling}'. {suggest(spelling, _ROLES)}")
-    if media_key := first_filled(item, MEDIA_KEYS.intersection(item)):
+    takes_images = role in ("system", "user")  # Ollama lists a message's images beside its text.
+    media_key = first_filled(item, sorted(MEDIA_KEYS.intersection(item), key=lambda key: key == "images"))
+    if media_key and not (media_key == "images" and takes_images):
         raise media_error(f"{name}.{media_key}")
     content_key = first_present(item, ("content", "value", "parts", "refusal")) or "content"
     content = item.get(content_key)
     content_name = f"{name}.{content_key}"
     labels = {key: item[key] for key in _LABEL_KEYS if item.get(key)}
-    used = [role_key, content_key, *labels, *WEIGHT_KEYS]
+    used = [role_key, content_key, "images", *labels, *WEIGHT_KEYS]
     if item.get("type") == "message":
         used.append("type")
     weight = read_weight(item, name)
@@ -222,10 +228,22 @@ def _read_message(item: Mapping[str, Any], name: str, role_key: str) -> Iterator
     elif role == "tool" and content_key != "parts" and not _holds_results(content):
         yield _Turn(role, [Piece("text", read_tool_output(content, content_name))], labels)
     else:
-        yield from _split_at_results(_Turn(role, read_content(content, content_name), labels), content_name)
+        pieces = read_content(content, content_name)
+        if media_key:
+            pieces = _with_listed_images(pieces, as_list(item[media_key]), name)
+        yield from _split_at_results(_Turn(role, pieces, labels), content_name)
     if weight and role not in ("assistant", "tool_call"):
         remark("ask to train a message that is not the assistant's, which is never trained")
     note_unused(item, name, used, is_answer=role in ("assistant", "tool_call"))
+
+
+def _with_listed_images(pieces: list[Piece], images: Sequence[object], name: str) -> list[Piece]:
+    """Put the images that a message lists before its text."""
+    if IMAGE_MARK in _text_of(pieces, "text"):
+        raise RowError(
+            f"field '{name}' has both 'images' and {IMAGE_MARK}. Move the list to the row, or remove the marks."
+        )
+    return [Piece("image", image) for image in images] + pieces
 
 
 def _spaced(pieces: Sequence[Piece]) -> Iterator[Piece]:
@@ -356,12 +374,25 @@ def _message(turn: _Turn) -> Message:
     if calls := [piece.value for piece in turn.pieces if piece.kind == "call"]:
         message["tool_calls"] = calls
     message["content"] = _text_of(turn.pieces, "text")
+    if any(piece.kind == "image" for piece in turn.pieces):
+        message |= _with_marks(turn)
     if reasoning := _text_of(turn.pieces, "reasoning"):
         # Templates disagree on the key, so the reasoning goes under all of them.
         message.update(dict.fromkeys(REASONING_KEYS, reasoning))
     if turn.role == "assistant" and any(piece.weight not in (None, 1) for piece in turn.pieces):
         message |= _weights(turn.pieces)
     return message
+
+
+def _with_marks(turn: _Turn) -> Message:
+    if turn.role == "assistant":
+        raise RowError("an assistant's message has an image, and a model writes only text. Move it to a question.")
+    content = ""
+    images: list[object] = []
+    for piece in turn.pieces:
+        content += IMAGE_MARK if piece.kind == "image" else piece.value
+        images += [piece.value] if piece.kind == "image" else [None] * (content.count(IMAGE_MARK) - len(images))
+    return {"content": content, "images": images}
 
 
 def _weights(pieces: Sequence[Piece]) -> Message:

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple, Self
 
 from framework.core import Registry, first_line
 from framework.data.layouts.accounting import TrackedFields, note_unused, remark, unread_keys
-from framework.data.layouts.checks import check_answer, check_label, read_checked, refuse_media
+from framework.data.layouts.checks import check_answer, check_label, read_checked
 from framework.data.layouts.dialogue import Answer, Dialogue, Texts
-from framework.data.layouts.rules import FieldRules, following
+from framework.data.layouts.image_fields import ALL_IMAGE_FIELDS, has_image_parts, has_marks, with_images
+from framework.data.layouts.rules import FieldRules, following, present_rules
 from framework.data.layouts.templates import FieldTemplates
 from framework.data.layouts.unread import refuse_unread
-from framework.data.layouts.values import MaskedRow, RowError, is_filled, kind_of, peek, read_number
+from framework.data.layouts.values import MaskedRow, RowError, holds_anything, is_filled, kind_of, peek, read_number
 from framework.data.readers.row import CONFIG_COLUMNS, ColumnsSetting, FieldNames
 
 Fields = Mapping[str, Any]
@@ -173,6 +174,8 @@ class RowParser:
         """Return a parser like this one, with these entries of its `FieldRules`."""
         parser = copy.copy(self)
         parser.rules = replace(self.rules, is_strict=is_strict, ignored=tuple(ignored), edition=edition)
+        if not parser.rules.reads_native_forms:  # A column that is spelt "Image" was then no field.
+            parser.names = replace(self.names, expected=set(self.names.expected).difference(ALL_IMAGE_FIELDS))
         return parser
 
     def with_fields(self, templates: FieldTemplates, metric_fields: Sequence[str] = ()) -> Self:
@@ -187,8 +190,14 @@ class RowParser:
         return parser
 
     def all_columns(self, row: Mapping[Any, Any]) -> dict[str, Any]:
-        """Return a row's fields under the file's names and under ours."""
-        return {str(name): value for name, value in {**row, **self._renamed(row)}.items()}
+        """Return a row's fields under the file's names and under ours, without its images."""
+        return self._without_images({**row, **self._renamed(row)})
+
+    def _without_images(self, columns: Mapping[Any, Any]) -> dict[str, Any]:
+        """Leave out the fields of images, which an example holds by their content, unless they are empty or ignored."""
+        fields = [name for name in ALL_IMAGE_FIELDS if name not in self.rules.ignored]
+        names = {*fields, *(self.names.columns.get(name) for name in fields)}
+        return {str(name): value for name, value in columns.items() if not (name in names and holds_anything(value))}
 
     @property
     def field_names(self) -> set[str]:
@@ -228,10 +237,11 @@ class RowParser:
         layout = self._layout_of(fields)
         fields.used.update(layout.fields)
         if layout.is_built_in:
-            answers = layout.read(fields)
-            refuse_media(fields, answers)
+            answers = with_images(fields, layout.read(fields))
         else:
             answers = read_checked(type(layout).__name__, layout.read, fields, self.group)
+            if _asks_for_images(answers):
+                answers = with_images(fields, answers)
         if isinstance(answers, list):
             for index, answer in enumerate(answers):
                 is_rejected = index > 0 or (isinstance(answer, Dialogue) and answer.desirable is False)
@@ -353,6 +363,12 @@ def _is_known_kind(answers: object) -> bool:
     if isinstance(answers, list | tuple):
         return len(answers) > 0 and all(isinstance(answer, Answer) for answer in answers)
     return isinstance(answers, Texts)
+
+
+def _asks_for_images(answers: object) -> bool:
+    """Return whether a user's layout has left places for images. If not, it may have left those out on purpose."""
+    dialogues = [one for one in answers if isinstance(one, Dialogue)] if isinstance(answers, list | tuple) else []
+    return any(has_image_parts(one) or (has_marks(one) and present_rules().reads_native_forms) for one in dialogues)
 
 
 def _list_names(fields: Fields) -> str:

@@ -183,9 +183,17 @@ def first_present(item: Mapping[str, object], keys: Iterable[str]) -> str | None
     return next((key for key in keys if item.get(key) is not None), None)
 
 
-def media_error(name: str) -> RowError:
-    """Return the error for a field that holds something other than text."""
-    return RowError(
-        f"field '{name}' holds a picture, a sound or another file, and only text can be trained. Remove the row, or "
-        "the field if the text stands without it."
-    )
+def media_error(name: str, media_type: str = "") -> RowError:
+    """Return the error for a field that holds audio, video, another file, or an image where none can stand."""
+    named = media_type or name.rpartition(".")[2]
+    if "image" in named:
+        problem = "an image, and only a dialogue's questions can show one"
+    else:
+        kind = next((kind for kind in ("audio", "video") if kind in named), "a file")
+        problem = f"{kind}, and only text and images can be trained"
+    return RowError(f"field '{name}' holds {problem}. Remove the row, or the field if the text stands without it.")
+
+
+def holds_anything(value: object) -> bool:
+    """Return whether a field of media has any. Merged data sets fill such fields with nulls and empty lists."""
+    return any(map(holds_anything, value)) if isinstance(value, list | tuple) else is_filled(value) and value != "[]"

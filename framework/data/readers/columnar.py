@@ -38,6 +38,7 @@ _ARROW_FILE = b"ARROW1"
 _ARROW_STREAM = b"\xff\xff\xff\xff"
 _TEXTS = "STRING", "NONE"  # The logical types of texts and of plain bytes.
 _BATCH_ROWS = 1024
+_ROWS_WITH_IMAGES = 16
 _MAX_EXACT_FLOAT = 2**53
 
 Restore = Callable[[Any], object]
@@ -89,11 +90,21 @@ def _records_in_memory(rows: Any) -> Iterable[object]:
         return (dict(zip(rows.columns, map(_from_pandas, row), strict=True)) for row in cells)
     if library == "datasets" and isinstance(rows, Mapping):
         raise DataError(f"the data set has the splits {', '.join(rows)}. Give one of them, as in dataset['train'].")
+    if library == "datasets" and _stores_images(rows):
+        # Their files' bytes are smaller than decoded pixels, and a damaged one then fails only its own row.
+        tables = rows.with_format("arrow", rows.format["columns"]).iter(_ROWS_WITH_IMAGES)
+        return _records(batch for table in tables for batch in table.to_batches())
     if library == "datasets" and getattr(rows, "features", None):
         return map(_restorer_of_rows(rows.features.arrow_schema, parses_json=False), rows)
     if hasattr(rows, "__arrow_c_stream__"):
         return _records(pa.RecordBatchReader.from_stream(rows))
     return rows
+
+
+def _stores_images(dataset: Any) -> bool:
+    """Return whether this is a `datasets.Dataset` with images that no transform changes as they are read."""
+    is_stored = type(dataset).__name__ == "Dataset" and dataset.format["type"] != "custom"
+    return is_stored and "Image(" in repr(dataset.features)
 
 
 @contextmanager

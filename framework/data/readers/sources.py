@@ -1,9 +1,10 @@
 """Finds the sources of a data set's rows: files, data sets on a hub, or rows in memory."""
 
 import hashlib
+import os
 import sys
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeGuard
@@ -34,6 +35,8 @@ class Source:
         weight: How many times each row is seen in an epoch.
         has_plain_rows: Whether its rows are known to hold only values that can be sent to another process.
         max_rows: How many of its usable rows are taken, or None for all.
+        image_folder: The absolute path of the folder from which its rows' paths of images are taken.
+        fetches_images: Whether an image that a row names by its URL is downloaded.
     """
 
     name: str
@@ -42,6 +45,8 @@ class Source:
     weight: float = 1.0
     has_plain_rows: bool = False
     max_rows: int | None = None
+    image_folder: str = field(default_factory=os.getcwd)
+    fetches_images: bool = False
 
 
 def sources_of(
@@ -75,7 +80,10 @@ def sources_of(
         for path in entry.files(key):
             file = DataFile(path, entry.encoding or encoding, entry.sample_by, entry.sheet, edition)
             content = _FileContent(file)
-            sources.append(Source(str(file), content.read, content.identity, entry.weight, True, entry.max_rows))
+            folder = os.path.abspath(path.parent)
+            sources.append(
+                Source(str(file), content.read, content.identity, entry.weight, True, entry.max_rows, folder)
+            )
     return sources
 
 

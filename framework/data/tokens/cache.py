@@ -1,6 +1,7 @@
 """Keeps token stores between runs. One process of a machine writes an entry, and the others wait for it.
 
-An entry is an Arrow file, and a JSON file beside it that holds its checksum and the writer's summary.
+An entry is an Arrow file, and a JSON file beside it that holds its checksum and the writer's summary. The summary's
+`image_files` lists the files that the rows name, and the entry is used only while those hold the same.
 """
 
 import functools
@@ -17,6 +18,7 @@ import filelock
 
 from framework.core import TrainingError, warn
 from framework.core.files import cache_dir, checksum, write_text
+from framework.data.images.finder import are_unchanged
 from framework.data.tokens.store import TokenStore
 
 StoreWriter = Callable[[IO[bytes]], dict[str, Any]]
@@ -25,7 +27,7 @@ StoreWriter = Callable[[IO[bytes]], dict[str, Any]]
 _PACKAGE_ROOT = Path(__file__).parents[2]
 # These are this package and all that it may import, so no code that decides a row's tokens can be left out.
 _HASHED_PACKAGES = "data", "ops", "config", "core"
-_HASHED_LIBRARIES = "transformers", "tokenizers", "jinja2", "openpyxl", "pyarrow"
+_HASHED_LIBRARIES = "transformers", "tokenizers", "jinja2", "openpyxl", "pyarrow", "pillow"
 
 
 @functools.cache
@@ -38,30 +40,38 @@ def code_hash(root: Path = _PACKAGE_ROOT) -> str:
     return digest.hexdigest()
 
 
-def open_store(key: str | None, source_name: str, write: StoreWriter) -> tuple[TokenStore, dict[str, Any]]:
-    """Return the cached store under `key` and its summary, calling `write` first if it is missing or damaged.
+def open_store(
+    key: str | None, source_name: str, write: StoreWriter, image_folder: str = ""
+) -> tuple[TokenStore, dict[str, Any]]:
+    """Return the cached store under `key` and its summary, calling `write` first if it is missing, stale or damaged.
 
     Without a key, or if the cache cannot be written, the store is written to a temporary file.
     """
     if key is not None:
         path = cache_dir() / "tokens" / f"{hashlib.sha256((code_hash() + key).encode()).hexdigest()[:32]}.arrow"
         try:
-            manifest = _verified_manifest(path)  # A complete entry needs no lock, which a read-only cache cannot give.
+            # A complete entry needs no lock, which a read-only cache cannot give.
+            manifest = _current_manifest(path, image_folder)
             if manifest is None:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with filelock.FileLock(path.with_suffix(".lock")):
-                    manifest = _verified_manifest(path) or _write_entry(path, write)
-            return TokenStore(path, source_name), manifest["summary"]
+                    manifest = _current_manifest(path, image_folder) or _write_entry(path, write)
+            return TokenStore(path, source_name, image_folder), manifest["summary"]
         except OSError as error:
             warn(f"cannot use {path} ({error}), so later runs will tokenize again. Set ESPALIER_CACHE to a folder.")
     try:
         with tempfile.NamedTemporaryFile() as temporary:
             summary = write(temporary)
-            return TokenStore(temporary.name, source_name), summary
+            return TokenStore(temporary.name, source_name, image_folder), summary
     except OSError as error:
         raise TrainingError(
             f"cannot write tokens to {tempfile.gettempdir()} ({error}). Free some space there."
         ) from None
+
+
+def _current_manifest(path: Path, image_folder: str) -> dict[str, Any] | None:
+    manifest = _verified_manifest(path)
+    return manifest if manifest and are_unchanged(manifest["summary"].get("image_files", {}), image_folder) else None
 
 
 def _verified_manifest(path: Path) -> dict[str, Any] | None:
@@ -74,7 +84,7 @@ def _verified_manifest(path: Path) -> dict[str, Any] | None:
 
 def _write_entry(path: Path, write: StoreWriter) -> dict[str, Any]:
     """Write an entry and return its manifest. The manifest is written last, so it marks the entry as complete."""
-    if path.with_suffix(".json").exists():
+    if path.with_suffix(".json").exists() and _verified_manifest(path) is None:
         warn(f"{path} is damaged; tokenizing its rows again.")
     for abandoned in path.parent.glob(f"{path.stem}*.partial"):
         abandoned.unlink(missing_ok=True)

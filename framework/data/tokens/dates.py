@@ -17,12 +17,16 @@ def on_day(tokenizer: Tokenizer, day: datetime.date) -> Tokenizer:
     if _CLOCK not in str(template):
         return tokenizer
     dated = copy.copy(tokenizer)
-    clock = _clock_at(day)
     if isinstance(template, Mapping):
-        dated.chat_template = {name: clock + text for name, text in template.items()}
+        dated.chat_template = {name: _clock_at(day) + text for name, text in template.items()}
     else:
-        dated.chat_template = clock + template
+        dated.chat_template = template_on_day(template, day)
     return dated
+
+
+def template_on_day(template: str, day: datetime.date) -> str:
+    """Return a chat template for which it is always the start of `day`."""
+    return _clock_at(day) + template if _CLOCK in template else template
 
 
 def _clock_at(day: datetime.date) -> str:

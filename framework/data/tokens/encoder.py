@@ -11,9 +11,12 @@ import numpy as np
 from framework.config.data_sections import Preprocessor
 from framework.core import Capability, Tokenizer, declares
 from framework.data.example import Example, RowFlag, TokenSequence
+from framework.data.images.processor import ImageProcessor
 from framework.data.layouts.dialogue import Answer, Dialogue, Document, Verbatim
+from framework.data.layouts.image_fields import has_marks
 from framework.data.layouts.values import RowError
 from framework.data.targets import Feedback
+from framework.data.tokens.image_tokens import with_its_images, with_placed_images, with_places
 from framework.data.tokens.markers import Disguises
 from framework.data.tokens.template import Template, Turn
 from framework.data.tokens.template_checks import option_problem
@@ -65,6 +68,7 @@ class Encoder:
 
     Attributes:
         keeps_text: Whether a turn marker that is typed inside a text is tokenized as ordinary characters.
+        image_processor: What gives images their tokens, if the model sees any.
     """
 
     def __init__(
@@ -83,6 +87,8 @@ class Encoder:
         self._too_long: Turn | None = None
         self.vocabulary.cut_before(self.template.structural_tokens)
         self._typed = TypedMarkers(self.template)
+        self.image_processor: ImageProcessor | None = None
+        self._image_settings: object = None
         self.follow(Preprocessor(), is_strict=True)
 
     def follow(self, section: Preprocessor, is_strict: bool) -> None:
@@ -98,10 +104,30 @@ class Encoder:
         self.keeps_text = section.markers == "text" and self.vocabulary.segmenter is None
         self.vocabulary.disguises = self._typed.disguises if self.keeps_text else Disguises()
 
+    def see_images(self, processor: ImageProcessor, chat_template: str | None, types_placeholders: bool) -> None:
+        """Take dialogues with images from here on.
+
+        Args:
+            processor: The model's.
+            chat_template: What renders those dialogues, if not the tokenizer's template.
+            types_placeholders: Whether a placeholder that is typed in a text becomes that token, as it once did.
+        """
+        self.image_processor = processor
+        self._image_settings = [processor.settings, processor.token, chat_template, types_placeholders]
+        self.template.show_images_with(processor, chat_template)
+        self._typed = TypedMarkers(self.template, None if types_placeholders else processor.token)
+        self.follow(self._section, self._is_strict)
+
     def settings(self) -> object:
         section = self._section
         followed = [section.system_prompt, section.markers, section.unrendered, section.max_turns, self._is_strict]
-        return [dict(self.template.options), self.train_turns, self.splits, followed]
+        return [dict(self.template.options), self.train_turns, self.splits, followed, self._image_settings]
+
+    def prompt_sequence(self, dialogue: Dialogue, as_it_is: bool = False) -> TokenSequence:
+        """Return the tokens that `prompt` does, with the dialogue's images and without labels."""
+        dialogue = with_placed_images(dialogue, self.image_processor)
+        ids = np.array(self.prompt(dialogue, as_it_is), np.int32)
+        return with_its_images(TokenSequence(ids, np.zeros(len(ids), bool)), dialogue)
 
     def prompt(self, dialogue: Dialogue, as_it_is: bool = False) -> list[int]:
         """Return the token ids after which an answer to `dialogue` is generated, and would be trained.
@@ -111,6 +137,7 @@ class Encoder:
             as_it_is: Whether to skip the chat template, and only join the messages with line breaks.
         """
         if as_it_is:
+            _refuse_images(dialogue)
             return self._with_start_tokens(self._ids("\n".join(message["content"] for message in dialogue.messages)))
         if self._skips_template(dialogue, -1):
             unanswered = replace(dialogue, messages=[*dialogue.messages, {"role": "assistant", "content": ""}])
@@ -135,18 +162,35 @@ class Encoder:
         dialogues = [one.answer for one in draft if isinstance(one.answer, Dialogue)]
         desirable = tuple(dialogue.desirable for dialogue in dialogues if dialogue.desirable is not None)
         is_undesirable = len(desirable) > 0 and not desirable[0]
-        answers = [self._sequences(answer_draft) for answer_draft in draft]
+        answers = list(map(self._sequences_with_images, draft))
         trains_prompts = self.train_turns == "whole" and len(dialogues) > 0
         if trains_prompts:
-            answers = [[TokenSequence(last.input_ids, np.arange(len(last)) > 0)] for *_, last in answers]
+            answers = [[_all_trained(last)] for *_, last in answers]
         return Example(
             number,
             place,
             answers,
             has_gold_answer=RowFlag.DOCUMENT not in draft[0].remarks and not is_undesirable and not trains_prompts,
             targets=Feedback(desirable) if desirable else None,
-            remarks=draft[0].remarks | draft[-1].remarks,
+            remarks=draft[0].remarks | draft[-1].remarks | self._lone_mark_flag(dialogues, answers),
         )
+
+    def _lone_mark_flag(self, dialogues: Sequence[Dialogue], answers: Sequence[Sequence[TokenSequence]]) -> RowFlag:
+        """Flag a row that has a mark or a placeholder, and no image for it."""
+        if self.image_processor is None:
+            return RowFlag.NONE
+        without_images = [sequence for answer in answers for sequence in answer if not sequence.images]
+        has_placeholder = any(self.image_processor.token in sequence.input_ids for sequence in without_images)
+        has_mark = any(has_marks(dialogue) for dialogue in dialogues if not dialogue.images)
+        return RowFlag.LONE_IMAGE_MARK if has_placeholder or has_mark else RowFlag.NONE
+
+    def _sequences_with_images(self, draft: AnswerDraft) -> list[TokenSequence]:
+        sequences = self._sequences(draft)
+        if not (isinstance(draft.answer, Dialogue) and draft.answer.images):
+            return sequences
+        if RowFlag.UNMEASURED in draft.remarks:  # Its text may end within an image.
+            raise RowError("it has images, and is far longer than preprocessor.max_length. Shorten it.")
+        return [with_its_images(sequence, draft.answer) for sequence in sequences]
 
     def truncate(self, sequence: TokenSequence, max_length: int) -> TokenSequence | None:
         """Cut the sequence after its last label within `max_length` tokens. Return None if it has no label there."""
@@ -168,6 +212,7 @@ class Encoder:
         if isinstance(answer, Document):
             return self._draft_document(answer.text, max_length)
         self._check_options(answer)
+        answer = with_placed_images(answer, self.image_processor)
         if self._skips_template(answer, -2):
             turn, remarks = self._plain_turn(answer)
             draft = AnswerDraft(answer, [turn], [[Span(0, 1.0)]], remarks=remarks)
@@ -191,6 +236,7 @@ class Encoder:
 
     def _plain_turn(self, dialogue: Dialogue) -> tuple[Turn, RowFlag]:
         """Return the prompt and the answer of a dialogue that takes no template, and what was noticed."""
+        _refuse_images(dialogue)
         is_rendered = self._is_rendered(dialogue, -2)
         messages = (dialogue if is_rendered else self._with_system_prompt(dialogue)).messages
         *context, reply = (message["content"] for message in messages)
@@ -202,11 +248,15 @@ class Encoder:
 
     def _for_template(self, dialogue: Dialogue) -> tuple[Dialogue, RowFlag]:
         """Return the dialogue as the template is given it, and what was noticed."""
-        dialogue = self._with_system_prompt(dialogue)
+        dialogue = self._with_system_prompt(self._with_places(dialogue))
         if not self.keeps_text:
             return dialogue, RowFlag.NONE
         dialogue, has_marker = self._typed.as_text(dialogue)
         return dialogue, _marker_flag(has_marker)
+
+    def _with_places(self, dialogue: Dialogue) -> Dialogue:
+        dialogue = with_placed_images(dialogue, self.image_processor)
+        return with_places(dialogue) if dialogue.images else dialogue
 
     def _with_system_prompt(self, dialogue: Dialogue) -> Dialogue:
         text = self._section.system_prompt
@@ -217,10 +267,11 @@ class Encoder:
 
     def _draft_dialogue(self, typed: Dialogue, max_length: int) -> AnswerDraft:
         dialogue, remarks = self._for_template(typed)
-        if RowFlag.TYPED_MARKER in remarks:
+        if RowFlag.TYPED_MARKER in remarks and not typed.images:
             self.template.whole(self._with_system_prompt(typed))  # Some refuse their own markup, and say where it goes.
         indices = dialogue.trained_turns if self.train_turns == "all" else dialogue.trained_turns[-1:]
-        draft = self._draft_in_windows(dialogue, max_length) if len(indices) >= MIN_TURNS else None
+        has_windows = len(indices) >= MIN_TURNS and not dialogue.images
+        draft = self._draft_in_windows(dialogue, max_length) if has_windows else None
         if draft is None:
             self._check_turn_count(dialogue, indices, max_length)
             draft = self._draft_turns(dialogue, indices, max_length)
@@ -396,6 +447,17 @@ class Encoder:
     def _start_tokens(self) -> list[int]:
         ids = self.tokenizer.encode("a")
         return ids[: ids.index(self.tokenizer.encode("a", add_special_tokens=False)[0])]
+
+
+def _refuse_images(dialogue: Dialogue) -> None:
+    if dialogue.images:
+        raise RowError("it has images, which only the chat template can place, and text that skips it. Give messages.")
+
+
+def _all_trained(sequence: TokenSequence) -> TokenSequence:
+    """Make a label of every token but the first, and those that stand for an image."""
+    trained = (np.arange(len(sequence)) > 0) & (sequence.content_keys >= 0)
+    return TokenSequence(sequence.input_ids, trained, images=sequence.images)
 
 
 def _marker_flag(has_marker: bool) -> RowFlag:

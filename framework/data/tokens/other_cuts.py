@@ -1,7 +1,6 @@
 """Shortens long rows as other trainers do, for `preprocessor.overflow: truncate_start` and `truncate_both`."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
@@ -52,7 +51,9 @@ def _lengths_within(prompt: int, answer: int, room: int) -> tuple[int, int]:
 
 
 def _kept(sequence: TokenSequence, indices: np.ndarray) -> TokenSequence:
-    trained = sequence.trained[indices]
-    trained[:1] = False  # Nothing predicts the first token.
-    weights = None if sequence.weights is None else sequence.weights[indices]
-    return replace(sequence, input_ids=sequence.input_ids[indices], trained=trained, weights=weights)
+    """Return the tokens at `indices`. Raise ValueError if that takes any part of an image from a label that stays."""
+    kept = sequence[indices]
+    kept.trained[:1] = False  # Nothing predicts the first token.
+    if sequence.images and kept.trained.any() and kept.images != sequence[: indices[kept.trained][-1]].images:
+        raise ValueError("an image would be lost")
+    return kept

@@ -1,6 +1,7 @@
 """Shortens the prompts of a row and keeps its answers, for `preprocessor.overflow: truncate_prompt`."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,11 +17,12 @@ def cut_prompts(
 ) -> list[list[TokenSequence]] | None:
     """Cut the middle out of the longest texts of the prompt, or return None if the row cannot be made to fit so.
 
-    Labels and `markers` all stay, and so the turns do. Answers that share their prompt still share it afterwards.
+    Labels and `markers` all stay, and so the turns and the images do.
+    Answers that share their prompt still share it afterwards.
     """
     lasts = [answer[-1] for answer in answers]
     shared = min(min(common_prefix(lasts[0].input_ids, last.input_ids), last.last_answer) for last in lasts)
-    of_lasts = _removed(lasts[0][:shared], max(map(len, lasts)) - max_length, markers)
+    of_lasts = _removed(replace(lasts[0], images=())[:shared], max(map(len, lasts)) - max_length, markers)
     result = []
     for *earlier, last in answers:
         removed = [_removed(one[: one.last_answer], len(one) - max_length, markers) for one in earlier] + [of_lasts]
@@ -51,5 +53,4 @@ def _removed(prompt: TokenSequence, excess: int, markers: Collection[int]) -> np
 
 
 def _without(sequence: TokenSequence, removed: np.ndarray) -> TokenSequence:
-    weights = None if sequence.weights is None else np.delete(sequence.weights, removed)
-    return TokenSequence(np.delete(sequence.input_ids, removed), np.delete(sequence.trained, removed), weights)
+    return sequence[np.delete(np.arange(len(sequence)), removed)]

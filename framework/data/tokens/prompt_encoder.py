@@ -10,6 +10,7 @@ from framework.data.example import Example, RowFlag, TokenSequence
 from framework.data.layouts.dialogue import Answer, Dialogue, Prompt
 from framework.data.prompts import ENVIRONMENT, as_json
 from framework.data.tokens.encoder import AnswerDraft, Encoder
+from framework.data.tokens.image_tokens import with_its_images, with_placed_images
 from framework.data.tokens.prefill import prefilled_turn
 from framework.data.tokens.template import Turn
 from framework.data.tokens.tracing import refuse_lost, trace_turn
@@ -47,7 +48,8 @@ class PromptEncoder(Encoder):
 
     def draft(self, answers: Sequence[Answer], max_length: int) -> tuple[list[AnswerDraft], list[str]]:
         (dialogue,) = answers
-        return [AnswerDraft(dialogue, turns=[])], []
+        assert isinstance(dialogue, Dialogue)
+        return [AnswerDraft(with_placed_images(dialogue, self.image_processor), turns=[])], []
 
     def example(self, number: int, place: str, draft: list[AnswerDraft]) -> Example:
         given = draft[0].answer
@@ -80,13 +82,16 @@ class PromptEncoder(Encoder):
         if prefill:
             extras["prefill"] = prefill
         sequence = TokenSequence(np.array(ids + prefill, np.int32), np.zeros(len(ids) + len(prefill), bool))
+        sequence = with_its_images(sequence, dialogue)
+        remarks |= self._lone_mark_flag([dialogue], [[sequence]])
         extras["dialogue"] = as_json(fields)
         return Example(number, place, [[sequence]], has_gold_answer=False, remarks=remarks, extras=extras)
 
     def dialogue_of(self, example: Example) -> Dialogue:
         """Return the dialogue from which `example` was made, without a prefill, and with the tools on offer."""
         environment = example.extras["columns"][ENVIRONMENT] if self.tools_by_environment else None
-        return Dialogue(**{"tools": self._offered(environment) or None, **example.extras["dialogue"]})
+        fields = {"tools": self._offered(environment) or None, **example.extras["dialogue"]}
+        return Dialogue(**fields, images=example.images)
 
     def _offered(self, environment: str | None) -> list[Mapping[str, object]]:
         return self.tools if environment is None else self.tools_by_environment[environment]

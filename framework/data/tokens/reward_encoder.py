@@ -10,6 +10,7 @@ from framework.data.example import Example, RowFlag, TokenSequence
 from framework.data.layouts.dialogue import Dialogue
 from framework.data.layouts.values import RowError
 from framework.data.tokens.encoder import AnswerDraft, Encoder
+from framework.data.tokens.image_tokens import with_its_images, with_placed_images
 from framework.ops.tree import Tokens, common_prefix
 
 
@@ -31,6 +32,12 @@ class RewardEncoder(Encoder):
         turn, _ = self._plain_turn(dialogue)
         prompt, answer = self._tokenize_turn(turn)
         return np.array(self._with_start_tokens(prompt) + answer + self._missing_eos(turn.answer), np.int32)
+
+    def sequence(self, dialogue: Dialogue) -> TokenSequence:
+        """Return those tokens with the dialogue's images, and without labels."""
+        dialogue = with_placed_images(dialogue, self.image_processor)
+        ids = self.tokens(dialogue)
+        return with_its_images(TokenSequence(ids, np.zeros(len(ids), bool)), dialogue)
 
     def example(self, number: int, place: str, draft: list[AnswerDraft]) -> Example:
         # A reward model writes no answers, so no answer is a target to compare with.

@@ -6,7 +6,7 @@ import json
 import re
 import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from enum import IntEnum
 from pathlib import Path
 from typing import IO, Any
@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from framework.data.counts import LeftOut
 from framework.data.example import Example, RowFlag, TokenSequence
+from framework.data.images.picture import ImageForm, Picture, PlacedImage
 from framework.data.rows import COLUMN_TYPES, column_values
 from framework.data.targets import ClassLabels, Feedback, TextRelations
 
@@ -62,6 +63,7 @@ _SCHEMA = pa.schema(
         "input_ids": pa.large_binary(),  # All sequences of the row end to end, as little-endian int32.
         "trained": pa.large_binary(),
         "weights": pa.large_binary(),  # As little-endian float32. It is empty if no sequence has any.
+        "images": pa.large_list(pa.large_binary()),  # The bytes of each image in "metadata" that has no file.
         **{name: pa.from_numpy_dtype(dtype) for name, dtype in COLUMN_TYPES.items()},
     }
 )
@@ -99,6 +101,7 @@ def _to_record(outcome: Example | Dropped, source_name: str) -> dict[str, Any]:
             "fate": int(outcome.fate),
             "metadata": json.dumps({"place": place, "reason": outcome.reason}),
             **dict.fromkeys(("input_ids", "trained", "weights"), b""),
+            "images": [],
             **_ZERO_COLUMNS,
             # Rows that were dropped for one reason, apart from its numbers, are reported together.
             "group": zlib.crc32(re.sub(r"\d[\d,]*", "", outcome.reason).encode(errors="replace")),
@@ -109,6 +112,12 @@ def _to_record(outcome: Example | Dropped, source_name: str) -> dict[str, Any]:
         kind = type(outcome.targets).__name__
         fields["targets"] = [kind, *[getattr(outcome.targets, name) for name in _TARGET_FIELDS[kind]]]
     metadata = {"place": place, "lengths": [list(map(len, answer)) for answer in outcome.answers], "fields": fields}
+    images = list(dict.fromkeys(image for sequence in sequences for image in sequence.images))
+    if images:
+        metadata["images"] = [
+            [one.picture.digest, one.picture.size, one.picture.name, astuple(one.form)] for one in images
+        ]
+        metadata["shown"] = [list(map(images.index, sequence.images)) for sequence in sequences]
     weights = []
     if any(sequence.weights is not None for sequence in sequences):
         weights = [sequence.trained if sequence.weights is None else sequence.weights for sequence in sequences]
@@ -118,6 +127,7 @@ def _to_record(outcome: Example | Dropped, source_name: str) -> dict[str, Any]:
         "input_ids": _joined([sequence.input_ids for sequence in sequences], "<i4"),
         "trained": _joined([sequence.trained for sequence in sequences], "?"),
         "weights": _joined(weights, "<f4"),
+        "images": [image.picture.data for image in images],
         **column_values(outcome),
     }
 
@@ -127,10 +137,14 @@ def _joined(arrays: Iterable[np.ndarray], dtype: str) -> bytes:
 
 
 class TokenStore:
-    """Reads a file that `write_batches` wrote. It keeps no file open, and stays readable if the file is deleted."""
+    """Reads a file that `write_batches` wrote. It keeps no file open, and stays readable if the file is deleted.
 
-    def __init__(self, path: Path | str, source_name: str) -> None:
+    Places begin with `source_name`, and the paths of images start at `image_folder`.
+    """
+
+    def __init__(self, path: Path | str, source_name: str, image_folder: str = "") -> None:
         self.source_name = source_name
+        self.image_folder = image_folder
         with pa.memory_map(str(path)) as mapped:
             table = pa.ipc.open_file(mapped).read_all()
         self._columns = dict(zip(table.column_names, table.columns, strict=True))
@@ -164,7 +178,17 @@ class TokenStore:
             kind, per_answer, *others = fields["targets"]
             fields["targets"] = _TARGET_CLASSES[kind](tuple(per_answer), *others)
         answers = _split_answers(joined, metadata["lengths"])
+        if "images" in metadata:
+            images = list(map(self._image, metadata["images"], self._cell("images", index)))
+            shown = (tuple(images[number] for number in numbers) for numbers in metadata["shown"])
+            answers = [[replace(sequence, images=next(shown)) for sequence in answer] for answer in answers]
         return Example(number, self.source_name + metadata["place"], answers, **fields)
+
+    def _image(self, described: list[Any], data: bytes | None) -> PlacedImage:
+        digest, size, name, stored_form = described
+        form = ImageForm(*stored_form)
+        picture = Picture(digest, tuple(size), name, self.image_folder, data)
+        return PlacedImage(picture, replace(form, grid=tuple(map(tuple, form.grid))))
 
     def _cell(self, name: str, index: int) -> Any:
         return self._columns[name][index].as_py()

@@ -1,5 +1,6 @@
 """Renders dialogues with a chat template, and finds out what the template does by rendering small probe dialogues."""
 
+import copy
 import inspect
 import itertools
 import re
@@ -16,9 +17,11 @@ import numpy as np
 from framework.core import ConfigError, UserError, first_line
 from framework.core.files import open_text
 from framework.core.hub import locate
+from framework.data.images.processor import ImageProcessor
 from framework.data.layouts.dialogue import Dialogue
 from framework.data.layouts.messages import Message
 from framework.data.layouts.values import RowError
+from framework.data.tokens.image_tokens import as_parts, place_count
 from framework.data.tokens.thinking import REASONING_MARKERS, continuation
 from framework.data.tokens.vocabulary import Vocabulary
 from framework.ops.tree import common_prefix
@@ -103,6 +106,7 @@ class Template:
         self.vocabulary = vocabulary
         self.tokenizer = vocabulary.tokenizer
         self.options = options
+        self._images: tuple[ImageProcessor, Template] | None = None
         self._render_directly = None
         if vocabulary.inherits("apply_chat_template"):
             from transformers.utils.chat_template_utils import render_jinja_template
@@ -110,6 +114,15 @@ class Template:
             self._render_directly = render_jinja_template
             self._special_tokens = self.tokenizer.special_tokens_map
             self._own_arguments = set(inspect.signature(self.tokenizer.apply_chat_template).parameters)
+
+    def show_images_with(self, processor: ImageProcessor, chat_template: str | None) -> None:
+        """Let `processor` expand the images of dialogues. Any `chat_template` renders those in place of this one."""
+        template = self
+        if chat_template is not None:
+            tokenizer = copy.copy(self.tokenizer)
+            tokenizer.chat_template = chat_template
+            template = Template(Vocabulary(tokenizer), self.options)
+        self._images = processor, template
 
     def prompt(self, dialogue: Dialogue) -> str:
         """Return the text that the model is given to answer the dialogue's last message."""
@@ -249,9 +262,16 @@ class Template:
 
     def _render(self, dialogue: Dialogue, *, add_generation_prompt: bool, end: int | None = None) -> str:
         messages = dialogue.messages[:end]
-        if self._needs_content_parts:
-            messages = _with_content_parts(messages)
-        return self._apply(messages, dialogue, add_generation_prompt)
+        if not dialogue.images:
+            return self._apply(self._in_own_form(messages), dialogue, add_generation_prompt)
+        assert self._images is not None
+        processor, template = self._images
+        shown = [_with_parts(one) if place_count([one]) else template._in_own_form([one])[0] for one in messages]
+        text = template._apply(shown, dialogue, add_generation_prompt)
+        return processor.expanded(text, dialogue.images[: place_count(messages)])
+
+    def _in_own_form(self, messages: list[Message]) -> list[Message]:
+        return list(map(_with_parts, messages)) if self._needs_content_parts else messages
 
     def _apply(self, messages: list[Message], dialogue: Dialogue, add_generation_prompt: bool) -> str:
         options = {**self.options, **dialogue.template_options}
@@ -283,7 +303,7 @@ class Template:
             except RowError:
                 return False
 
-        return not shows_question(probe.messages) and shows_question(_with_content_parts(probe.messages))
+        return not shows_question(probe.messages) and shows_question([_with_parts(_QUESTION)])
 
     def _probe(self, answer: Message) -> Dialogue:
         """Build a dialogue of one question and `answer` that the template accepts."""
@@ -316,8 +336,8 @@ class Template:
         return _Scaffold(before_question, before_answer, after_answer)
 
 
-def _with_content_parts(messages: list[Message]) -> list[Message]:
-    return [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
+def _with_parts(message: Message) -> Message:
+    return {**message, "content": as_parts(message["content"])}
 
 
 def _continuation_after_rewrite(prompt: str, rendered: str, previous: Message) -> str | None:

@@ -15,6 +15,7 @@ import pyarrow as pa
 from framework.core import Capability, has_capability, say
 from framework.core.progress import SECONDS_BETWEEN_LINES
 from framework.data.example import Example, RowFlag, TokenSequence
+from framework.data.images.finder import FileRecord, ImageFinder, finding_with
 from framework.data.layouts.accounting import Tally, accounting
 from framework.data.layouts.dialogue import Dialogue
 from framework.data.layouts.parser import ParsedRow, RowParser
@@ -35,6 +36,8 @@ Draft = TypeVar("Draft")
 BATCH_ROWS = 512
 BATCH_CHARACTERS = 2**19
 _MAX_UNKNOWN_SHARE = 0.2
+_FETCH_ADVICE = "To have such images downloaded, set dataset.fetch_images=true."
+_IMAGE_ADVICE = "Raise the limit, or give its images fewer tokens with preprocessor.image"
 _LENGTH_ADVICE = "Shorten it, or raise the limit if the model has more positions"
 
 
@@ -104,9 +107,10 @@ class SourceTokenizer:
     def cache_key(self, source: Source) -> str | None:
         """Return a hash of the data and settings that decide the source's tokens.
 
-        Return None if the tokens cannot be cached, as when a user's layout or encoder takes part in making them.
+        Return None if the tokens cannot be cached, as when a user's layout or encoder takes part in making them, or
+        images may be downloaded.
         """
-        content_hash = source.identity() if self._runs_no_users_code else None
+        content_hash = source.identity() if self._runs_no_users_code and not source.fetches_images else None
         if content_hash is None:
             return None
         parts = {
@@ -125,12 +129,13 @@ class SourceTokenizer:
         """Write the source's token store to `file`.
 
         Returns:
-            `unseen`, the fields of `dataset.columns` that no row has, and `tally`, the fields of a `Tally` whose places
-            lack the source's name.
+            `unseen`, the fields of `dataset.columns` that no row has, `tally`, the fields of a `Tally` whose places
+            lack the source's name, and `image_files`, the `ImageFinder.files` of all rows.
         """
         names = self.parser.names
         unseen = list(names.columns)
         total = Tally()
+        image_files: dict[str, FileRecord] = {}
 
         def rows() -> Iterator[Row]:
             for row in _with_progress(source.read(names), source.name):
@@ -138,19 +143,21 @@ class SourceTokenizer:
                     unseen[:] = [field for field in unseen if not names.is_in_row(field, row.fields)]
                 yield row
 
-        def encode(batch: list[tuple[int, Row]]) -> tuple[pa.RecordBatch, Tally]:
+        def encode(batch: list[tuple[int, Row]]) -> tuple[pa.RecordBatch, Tally, dict[str, FileRecord]]:
             tally = Tally()
-            return to_batch(self._encode_batch(batch, tally, source.name), source.name), tally
+            with finding_with(ImageFinder(source.image_folder, source.fetches_images, _FETCH_ADVICE)) as finder:
+                return to_batch(self._encode_batch(batch, tally, source.name), source.name), tally, finder.files
 
         def record_batches() -> Iterator[pa.RecordBatch]:
             # The user's code may keep state or hold objects that cannot be sent to another process.
             in_parallel = self._runs_no_users_code and source.has_plain_rows
-            for record_batch, tally in map_in_order(encode, _batches(rows()), in_parallel):
+            for record_batch, tally, files in map_in_order(encode, _batches(rows()), in_parallel):
                 total.add(tally)
+                image_files.update(files)
                 yield record_batch
 
         write_batches(file, record_batches())
-        return {"unseen": unseen, "tally": asdict(total)}
+        return {"unseen": unseen, "tally": asdict(total), "image_files": image_files}
 
     def _encode_batch(
         self, batch: Sequence[tuple[int, Row]], tally: Tally, source_name: str
@@ -228,13 +235,18 @@ class SourceTokenizer:
                 return [replace(example, answers=cut, remarks=example.remarks | RowFlag.TRUNCATED)]
             reason += ", even with its prompt cut"
         if self.overflow in CUTS:
-            cut = CUTS[self.overflow](example.answers, self.max_length)
+            try:
+                cut = CUTS[self.overflow](example.answers, self.max_length)
+            except ValueError:
+                reason += ", and truncating would cut an image"
+                return Dropped(example.row, example.place, f"{reason}. {_IMAGE_ADVICE}.", Fate.LONG)
             shortened = replace(example, answers=cut, remarks=example.remarks | RowFlag.TRUNCATED)
             pairs = zip(example.sequences, shortened.sequences, strict=False)
             if all(len(after) and after.trained.any() == before.trained.any() for before, after in pairs):
                 return [shortened]
             reason += ", and truncating leaves no answer"
         advice = "Set preprocessor.overflow=split to train all of it" if is_document else _LENGTH_ADVICE
+        advice = _IMAGE_ADVICE if example.images else advice
         return Dropped(example.row, example.place, f"{reason}. {advice}.", Fate.LONG)
 
     def _truncate_answer(self, answer: list[TokenSequence]) -> list[TokenSequence]:

@@ -20,11 +20,12 @@ _BEGINS = re.compile(r"(begin|start).?of.?(text|sentence)", re.I)
 class TypedMarkers:
     """The turn markers of a template and its tokenizer.
 
-    They are the added tokens that the template writes around turns, and those that begin, end or pad a text. Any other
-    added token is a word of the vocabulary, which a row may use.
+    They are the added tokens that the template writes around turns, and those that begin, end or pad a text. The
+    `placeholder` of images counts as one. Any other added token is a word of the vocabulary, which a row may use.
     """
 
-    def __init__(self, template: Template) -> None:
+    def __init__(self, template: Template, placeholder: int | None = None) -> None:
+        self.placeholder = placeholder
         self.template = template
         self.tokenizer = template.tokenizer
         self._added = set(template.vocabulary.added_tokens.values())
@@ -35,6 +36,8 @@ class TypedMarkers:
         # A token that is a plain word, such as a role's name, is that word in a text too.
         around_turns = {one for one in self.template.turn_tokens if not (one.isalnum() or _ON_PURPOSE.search(one))}
         named = {self.tokenizer.bos_token, *filter(_BEGINS.search, self._added)} & self._added
+        if self.placeholder in self.template.vocabulary.added_tokens:
+            named.add(self.template.vocabulary.added_tokens[self.placeholder])
         return Disguises(around_turns | named | set(self._ends))
 
     def as_text(self, dialogue: Dialogue) -> tuple[Dialogue, bool]:

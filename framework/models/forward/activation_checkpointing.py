@@ -15,6 +15,7 @@ from framework.core import ConfigError, Model
 from framework.models.forward.offload import ActivationOffload
 from framework.models.forward.tiles import TiledModule, find_tiled_modules, in_tiles
 from framework.models.patches.context import keeping_context
+from framework.models.patches.replace import replace_forward
 from framework.models.patches.wrappers import wrap_layers
 
 
@@ -44,6 +45,11 @@ def enable_activation_checkpointing(model: Model, long: LongBatches | None = Non
 
     if not wrap_layers(model, recomputed):
         raise ConfigError("train.activation_checkpointing: this model does not mark its layers. Set it to false.")
+
+
+def recompute_in_backward(layer: torch.nn.Module) -> None:
+    """Make one layer, such as a tower's, keep only its input for backward."""
+    replace_forward(layer, _Recomputed(layer.forward, LongBatches(), ActivationOffload(), []))
 
 
 @dataclass(eq=False)

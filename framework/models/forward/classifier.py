@@ -12,11 +12,11 @@ from framework.core import Model, warn
 from framework.core.runtime.device import Runtime, pick_runtime
 from framework.core.runtime.true_fp32 import true_fp32
 from framework.data import Batch, Example, TokenSequence
+from framework.models.forward.closeness import is_close
 from framework.models.forward.heads.scalar import CrossEncoderHead, LastTokenHead, ScalarHead
 from framework.models.forward.packed import PackedModel
 from framework.models.forward.probe import (
     choose_packing,
-    is_close,
     probe_sequences,
     require_backward,
     require_finite_weights,

@@ -1,7 +1,7 @@
 """Runs a stock transformers model on a micro-batch, packed in the fastest form that the model can take."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from framework.core import Model
+from framework.core import ConfigError, Model
 from framework.core.private.torch_names import disabled_torch_function
 from framework.core.runtime.device import Runtime, not_finite_error, pinned, upload
 from framework.data import Batch, Example, TokenBudget, TokenSequence, cut_batch
+from framework.data.images.picture import PlacedImage
 from framework.models.forward.heads import Head, ModelOutput, TokenSplit
 from framework.models.forward.recast import recasting
 from framework.models.forward.weight_copies import WeightCopies
@@ -22,8 +23,12 @@ from framework.models.lora import base_model_of
 from framework.models.patches.attention import attending_to, enable_tree_attention
 from framework.models.patches.recurrent import Recurrence, enable_tree_recurrence, recurring_along
 from framework.models.patches.replace import replacing
+from framework.models.vision.encoding import vision_of
+from framework.models.vision.features import Features
+from framework.models.vision.inputs import ImageInputs, ImageTable, Shown
 from framework.ops import Tokens, TokenTree
 from framework.ops.attention import AttentionFeatures
+from framework.ops.attention_spans import LayerKind, with_spans
 from framework.ops.tree_nodes import TreeNodes
 
 Packing = Literal["tree", "padded", "single"]
@@ -43,12 +48,14 @@ class PackingPlan:
         causal: Whether a token depends only on the tokens before it, so that sequences can share a prefix.
         recurrence: How a tree passes through the model's recurrent layers, if it has any.
         needs: What the layers ask of tree attention in training.
+        span_layers: The kinds of layer in which each token of an image sees all of that image, in a tree.
     """
 
     packing: Packing
     causal: bool = True
     recurrence: Recurrence | None = None
     needs: tuple[AttentionFeatures, ...] = ()
+    span_layers: tuple[LayerKind, ...] = ()
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # A copy of the model keeps what has been filed under its plan.
@@ -62,11 +69,13 @@ class PackedInputs:
         tree: The token tree, or None for a padded batch.
         paths: For each sequence, which rows of the hidden states hold its tokens.
         tensors: The model's inputs and the head's indices, in pinned memory.
+        images: The inputs for its images, if it has any.
     """
 
     tree: TokenTree | None
     paths: list[np.ndarray]
     tensors: dict[str, Tensor]
+    images: ImageInputs | None = None
 
 
 class _MaskOfOnes(Tensor):
@@ -95,6 +104,7 @@ class PackedModel(nn.Module):
 
     Attributes:
         plan: The plan in use, whose fields are attributes too. It stays the same through `adopt` and `with_head`.
+        vision: How the model sees images, if it was loaded to see any.
         split: How the tokens of a tree are divided between ranks.
         filler: The batch that a rank runs when it has no rows left, to keep its collectives in step with the others.
         is_summed: Whether every output of the present pass will get the same gradient, as `summed` promises.
@@ -108,9 +118,11 @@ class PackedModel(nn.Module):
         self.model = model
         self.runtime = runtime
         self.head = head or Head()
+        self.vision = vision_of(model)
         self.split = TokenSplit()
         self.filler = Batch([Example(0, "", [[TokenSequence(np.zeros(5, np.int32), np.arange(5) > 0)]])])
         self.is_summed = False
+        self._is_sharded = False
         self.recasts = False
         self.weight_copies: WeightCopies | None = None
         self.reads_last_tokens = False
@@ -135,15 +147,40 @@ class PackedModel(nn.Module):
         """Return the head's values for `batch`, in which each row has `head.output_count` entries."""
         self.head.begin(batch)
         with self.runtime.autocast(cached=False), recasting() if self.recasts else nullcontext():
-            parts = [self.head.outputs(*self._run(one), self.split, self.is_summed) for one in self.prepared(batch)]
+            images = batch.images or self._stand_in_images()
+            features = self.image_features(images)
+            calls = self.prepared(batch)
+            parts = [self.head.outputs(*self._run(one, features), self.split, self.is_summed) for one in calls]
         output = ModelOutput.concatenate(parts)
         batch.prepared[_EXTRAS] = output.extras
+        if images and not batch.images:
+            return output.values + 0 * sum(table[0, 0].float() for table in features.values())
         return output.values
+
+    def image_features(self, images: Sequence[PlacedImage]) -> Features:
+        """Return the tables of some distinct images, which are none without any. Call it under autocast."""
+        if not images:
+            return {}
+        if self.vision is None:
+            raise ConfigError("model: it is given rows with images, and was not loaded to see any. Use another model.")
+        return self.vision.features(self.model, images, self.runtime)
+
+    def expect_images(self, passes: Iterable[Sequence[PlacedImage]], is_next: bool = False) -> None:
+        """Begin to decode the images of some passes, with `is_next` before any others. Any thread may call it."""
+        if self.vision is not None:
+            self.vision.expect(passes, self.runtime, is_next)
+
+    def _stand_in_images(self) -> Sequence[PlacedImage]:
+        """Return an image for a pass that has none, if every rank must run the model's towers and reduce gradients."""
+        if self.vision is None or self.vision.towers is not None or not (self._is_sharded or torch.is_grad_enabled()):
+            return ()
+        return self.vision.processor.probe_images[:1]
 
     @torch.no_grad()
     def run(self, rows: Sequence[Example], max_tokens: int) -> Tensor:
         """Return the values of `rows` on the CPU, in their order, computed by this process alone without gradients."""
         batches = self.cut(rows, TokenBudget(max_tokens))
+        self.expect_images(batch.images for batch in batches)
         order = torch.cat(self.places(rows, batches)).argsort().cpu()
         values = torch.cat([self(batch).cpu() for batch in batches])[order]
         if not values.isfinite().all():
@@ -154,10 +191,12 @@ class PackedModel(nn.Module):
         """Return the whole output of the latest forward pass on `batch`, which returned `values`."""
         return ModelOutput(values, batch.prepared.pop(_EXTRAS, {}))
 
-    def states(self, sequences: Sequence[Tokens]) -> tuple[Tensor, list[np.ndarray]]:
+    def states(self, sequences: Sequence[Tokens | TokenSequence]) -> tuple[Tensor, list[np.ndarray]]:
         """Return hidden states of shape (tokens, width), and for each sequence which of those rows are its own."""
-        inputs = self._pack(sequences, sequences, lambda paths: {})
-        return self._run(inputs)[0], inputs.paths
+        shown = list(map(Shown.of, sequences))
+        table = ImageTable(image for one in shown for image in one.images)
+        inputs = self._pack(shown, table, lambda paths: {})
+        return self._run(inputs, self.image_features(table.images))[0], inputs.paths
 
     def adopt(self, model: Model) -> None:
         """Run `model` from here on. The present model is a copy of it with fewer layers, made for the checks."""
@@ -187,6 +226,7 @@ class PackedModel(nn.Module):
         """Prepare for a strategy that shards the weights, and that with a `split` also divides the tokens."""
         self.recasts = self.runtime.precision != "fp32"
         self.split = split or self.split
+        self._is_sharded = True
 
     def keep_weight_copies(self, is_on: bool) -> None:
         """Say whether the passes of a step share one half-precision copy of the trained matrices."""
@@ -221,22 +261,20 @@ class PackedModel(nn.Module):
         key = id(self), self.packing
         if key not in batch.prepared:
             calls = [[sequence] for sequence in batch.sequences] if self.packing == "single" else [batch.sequences]
-            batch.prepared[key] = list(map(self._pack_call, calls))
+            batch.prepared[key] = list(map(partial(self._pack_call, ImageTable(batch.images)), calls))
         return batch.prepared[key]
 
-    def _pack_call(self, sequences: Sequence[TokenSequence]) -> PackedInputs:
+    def _pack_call(self, table: ImageTable, sequences: Sequence[TokenSequence]) -> PackedInputs:
         may_shorten = self.packing == "tree" and not self.reads_last_tokens
-        tokens = [self.head.model_tokens(sequence, may_shorten) for sequence in sequences]
-        keys = [sequence.content_keys[: len(ids)] for sequence, ids in zip(sequences, tokens, strict=True)]
-        return self._pack(tokens, keys, partial(self.head.indices, sequences))
+        shown = [Shown(self.head.model_tokens(sequence, may_shorten), sequence.images) for sequence in sequences]
+        return self._pack(shown, table, partial(self.head.indices, sequences))
 
     def _pack(
-        self,
-        sequences: Sequence[Tokens],
-        content_keys: Sequence[Tokens],
-        indices: Callable[[list[np.ndarray]], dict[str, np.ndarray]],
+        self, shown: Sequence[Shown], table: ImageTable, indices: Callable[[list[np.ndarray]], dict[str, np.ndarray]]
     ) -> PackedInputs:
+        sequences = [one.ids for one in shown]
         if self.packing == "tree":
+            content_keys = [table.keys(one.ids, one.images) for one in shown]
             tree = TokenTree(sequences, self.runtime.device, self.causal, content_keys)
             paths = tree.paths
             arrays = {"input_ids": tree.tokens[None], "position_ids": self.head.position_ids(tree)[None]}
@@ -249,21 +287,36 @@ class PackedModel(nn.Module):
             paths = [number * is_real.shape[1] + np.arange(length) for number, length in enumerate(lengths)]
         arrays |= indices(paths)
         tensors = {name: pinned(array, self.runtime.device, torch.int64) for name, array in arrays.items()}
-        return PackedInputs(tree, paths, tensors)
+        images = self.image_inputs(table, shown, paths, tree or arrays["input_ids"].shape)
+        return PackedInputs(tree, paths, tensors, images)
 
-    def _run(self, packed: PackedInputs) -> tuple[Tensor, dict[str, Tensor]]:
+    def image_inputs(
+        self,
+        table: ImageTable,
+        shown: Sequence[Shown],
+        paths: Sequence[np.ndarray],
+        layout: TokenTree | tuple[int, ...],
+    ) -> ImageInputs | None:
+        """Return `ImageInputs.of` these arguments for this model, or None if no sequence has an image."""
+        if self.vision is None or not any(one.images for one in shown):
+            return None
+        return ImageInputs.of(self.model, self.vision, table, shown, paths, layout, self.runtime.device)
+
+    def _run(self, packed: PackedInputs, features: Features) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the hidden states and the head's indices, both on the device."""
         tensors = {name: upload(tensor, self.runtime.device) for name, tensor in packed.tensors.items()}
         inputs = {name: tensors.pop(name) for name in _MODEL_INPUTS if name in tensors}
         ids = inputs["input_ids"]
         if "token_type_ids" in inputs:
             inputs["token_type_ids"] = inputs["token_type_ids"][: ids.numel()].view_as(ids)
+        of_images = {} if packed.images is None else packed.images.arguments(features)
         if packed.tree is None:
-            return self.head.hidden_states(self.model, inputs).flatten(0, 1), tensors
+            return self.head.hidden_states(self.model, inputs | of_images).flatten(0, 1), tensors
         inputs = {name: self.split.take(tensor[0])[None] for name, tensor in inputs.items()}
         mask = torch.ones_like(inputs["input_ids"])
         if self.recurrence is not None and not mask.is_cpu:
             mask = mask.as_subclass(_MaskOfOnes)
-        with attending_to(packed.tree, self.split.attend), recurring_along(TreeNodes(packed.tree), self.recurrence):
-            states = self.head.hidden_states(self.model, {**inputs, "attention_mask": mask})
+        attend = with_spans(self.split.attend, packed.images.spans if packed.images else (), self.plan.span_layers)
+        with attending_to(packed.tree, attend), recurring_along(TreeNodes(packed.tree), self.recurrence):
+            states = self.head.hidden_states(self.model, {**inputs, **of_images, "attention_mask": mask})
         return self.split.join(states.flatten(0, 1), len(packed.tree)), tensors

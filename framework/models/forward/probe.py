@@ -12,19 +12,17 @@ from framework.core import ConfigError, Model, UserError, first_line, warn
 from framework.core.private.transformers_names import attention_implementation
 from framework.core.runtime.device import Runtime, is_out_of_memory
 from framework.core.runtime.true_fp32 import true_fp32
-from framework.models.forward.heads import FullLogitsHead, TokenSplit, find_linear_head
+from framework.models.forward.closeness import PlainAttention, is_close
+from framework.models.forward.heads import FullLogitsHead, find_linear_head
+from framework.models.forward.image_check import plan_with_images
 from framework.models.forward.packed import PackedModel, PackingPlan
 from framework.models.forward.tree_support import why_no_batch, why_no_tree
 from framework.models.lora import base_model_of, plain_name
 from framework.models.patches.attention import enable_tree_attention, set_attention, stock_attention
 from framework.models.patches.recurrent import Recurrence, enable_tree_recurrence, find_mixers, plain_recurrent_kernels
-from framework.ops import AttentionOptions
 from framework.ops.attention import AttentionFeatures
-from framework.ops.attention_plain import blockwise_attention
-from framework.ops.tree import Tokens, TokenTree, common_prefix
+from framework.ops.tree import Tokens, common_prefix
 
-TOLERANCE = 2e-4
-"""How far a token's hidden state may differ from the plain forward pass, relative to its norm."""
 _LEFT_PADDING = 4
 
 
@@ -56,7 +54,7 @@ def pack_language_model(model: Model, runtime: Runtime, longest: int, temperatur
 
 def choose_packing(packed: PackedModel, longest: int) -> None:
     """Make `packed` take its micro-batches in the fastest exact way, given sequences of up to `longest` tokens."""
-    packed.use_plan(find_packing(packed, longest))
+    packed.use_plan(plan_with_images(packed, find_packing(packed, longest), warn))
 
 
 @true_fp32()
@@ -92,7 +90,7 @@ def find_packing(packed: PackedModel, longest: int, explain: Callable[[str], Non
         recurrences: list[Recurrence | None] = ["shared", "unfolded"] if find_mixers(model) else [None]
         for recurrence in recurrences:
             plan = PackingPlan("tree", causal, recurrence)
-            reason = _why_tree_fails(packed.with_plan(plan, _PlainAttention()), sequences, expected)
+            reason = _why_tree_fails(packed.with_plan(plan, PlainAttention()), sequences, expected)
             if reason is None:
                 return replace(plan, needs=_features_in_training(packed, plan, sequences[-1]))
     if stock_attention(model) != attention_implementation(config):
@@ -145,11 +143,6 @@ def probe_sequences(model: Model) -> list[Tokens]:
     return [part.astype(np.int32) for part in (ids[:9], np.concatenate([ids[:4], ids[9:14]]), ids[14:20], ids[20:])]
 
 
-def is_close(actual: Tensor, expected: Tensor) -> bool:
-    """Return whether every vector of `actual` is within `TOLERANCE` of its counterpart."""
-    return bool(((actual - expected).norm(dim=-1) <= TOLERANCE * expected.norm(dim=-1)).all())
-
-
 @contextmanager
 def _refusing_failure(model: Model, problem: str = "forward pass fails on text alone") -> Iterator[None]:
     """Turn a failure of the model's own code into a ConfigError."""
@@ -165,20 +158,9 @@ def _refusing_failure(model: Model, problem: str = "forward pass fails on text a
         ) from error
 
 
-class _PlainAttention(TokenSplit):
-    """Leaves the device's kernels out, since the check is of the model. It notes what the layers ask of attention."""
-
-    def __init__(self) -> None:
-        self.features: dict[AttentionFeatures, None] = {}
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, tree: TokenTree, options: AttentionOptions) -> Tensor:
-        self.features[AttentionFeatures.of(query, value, tree, options)] = None
-        return blockwise_attention(query, key, value, tree, options)
-
-
 @torch.no_grad()
 def _features_in_training(packed: PackedModel, plan: PackingPlan, sequence: Tokens) -> tuple[AttentionFeatures, ...]:
-    attention = _PlainAttention()
+    attention = PlainAttention()
     with _refusing_failure(packed.model):
         packed.with_plan(plan, attention).train().states([sequence])
     packed.eval()

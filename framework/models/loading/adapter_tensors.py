@@ -1,13 +1,13 @@
 """Reads a saved adapter's tensors, and puts them into a peft model, where each must fit and none may be missing."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from torch import Tensor
 
 from framework.core import BaseModel, Model, UserError
 from framework.core.hub import Location
 from framework.models.loading.tensor_account import TensorAccount, tensors_in
-from framework.models.towers import PEFT_PREFIX, is_in_tower, renamed, text_class_renames
+from framework.models.towers import PEFT_PREFIX, is_within, kept_tower_names, renamed, text_class_renames, tower_names
 
 _WEIGHT_FILES = "adapter_model.safetensors", "adapter_model.bin"
 _SAVE_AGAIN = "Save the adapter again with peft's save_pretrained, or correct its adapter_config.json."
@@ -35,19 +35,32 @@ def read_adapter_tensors(location: Location) -> dict[str, Tensor]:
 
 
 def for_language_model(model: BaseModel, tensors: Mapping[str, Tensor], account: TensorAccount) -> dict[str, Tensor]:
-    """Return an adapter's tensors under the model's own names, without those for its towers, which must do nothing."""
+    """Return an adapter's tensors under the model's own names, without those for towers that it does not keep."""
     renames = text_class_renames(model)
     if not renames:
         return dict(tensors)
-    inner = {name: name.removeprefix(PEFT_PREFIX) for name in tensors}
-    # Before transformers 5, towers lay outside `model`.
-    in_towers = {name for name in tensors if any(is_in_tower(model, f"{to}{inner[name]}") for to in ("", "model."))}
-    # An adapter whose second matrix is still zero changes nothing.
     account.require_none(
-        (name for name in in_towers if ".lora_A." not in name and tensors[name].any()),
+        changing_parts(tensors, tower_names(model)),
         "They change a tower, which is not loaded. To keep them, merge the adapter into its base with peft first.",
     )
-    return {PEFT_PREFIX + renamed(inner[name], renames): tensors[name] for name in tensors if name not in in_towers}
+    own = {}
+    for name, tensor in tensors.items():
+        if _name_within(name, tower_names(model)) is None:
+            inner = _name_within(name, kept_tower_names(model)) or renamed(name.removeprefix(PEFT_PREFIX), renames)
+            own[PEFT_PREFIX + inner] = tensor
+    return own
+
+
+def changing_parts(tensors: Mapping[str, Tensor], parts: Collection[str]) -> list[str]:
+    """Return the names of an adapter's tensors that change these parts of its model."""
+    # An adapter whose second matrix is still zero changes nothing.
+    return [name for name, one in tensors.items() if _name_within(name, parts) and ".lora_A." not in name and one.any()]
+
+
+def _name_within(saved_name: str, parts: Collection[str]) -> str | None:
+    """Return the model's name for a saved tensor if it is in one of `parts`. Once, towers lay outside `model`."""
+    names = (prefix + saved_name.removeprefix(PEFT_PREFIX) for prefix in ("", "model."))
+    return next((name for name in names if is_within(name, parts)), None)
 
 
 def fill_adapter(adapted: Model, tensors: dict[str, Tensor], account: TensorAccount) -> None:

@@ -18,6 +18,7 @@ from framework.models.manifest import RunSummary
 from framework.models.new_tokens import NewTokens, add_to_model, add_to_tokenizer
 from framework.models.saving.weights import export_model
 from framework.models.towers import freeze_towers, is_multimodal
+from framework.models.vision.parts import TrainedTowers
 
 
 @MODELS.register_module(module_name="gpt3")
@@ -27,6 +28,7 @@ class CausalLMSource(ModelSource):
 
     Args:
         new_tokens: Special tokens to add. Their embeddings are trained, under LoRA too.
+        train_towers: Whether a multimodal model's `projector`, or `all` its image towers, are trained too.
     """
 
     auto_class = "AutoModelForCausalLM"
@@ -46,11 +48,13 @@ class CausalLMSource(ModelSource):
         new_tokens: list[Name] | Name | None = None,
         ignore_tensors: list[Name] | Name | None = None,
         despite: list[Flaw] | Flaw | None = None,
+        train_towers: TrainedTowers = "none",
     ) -> None:
         super().__init__(
             name_or_path, revision, hub, trust_remote_code, lora, quantization, freeze, ignore_tensors, despite
         )
         self.new_tokens = split_commas(new_tokens)
+        self.train_towers = train_towers
 
     def load_tokenizer(self) -> Tokenizer:
         tokenizer = super().load_tokenizer()

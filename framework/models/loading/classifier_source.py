@@ -23,6 +23,7 @@ from framework.models.manifest import RunSummary
 from framework.models.saving.published import save_processor
 from framework.models.saving.weights import export_folders, save_model
 from framework.models.towers import PEFT_PREFIX, describes_decoder
+from framework.models.vision.parts import TrainedTowers
 
 NewHead = Literal["zero", "random"]
 _NEW_WEIGHTS_STD = 0.02
@@ -36,6 +37,7 @@ class ClassifierSource(ModelSource):
 
     Args:
         new_head: What the last layer of a new head starts as. From `random` a model first has to unlearn noise.
+        train_towers: Whether a multimodal model's `projector`, or `all` its image towers, are trained too.
     """
 
     auto_class = "AutoModelForSequenceClassification"
@@ -57,11 +59,13 @@ class ClassifierSource(ModelSource):
         ignore_tensors: list[Name] | Name | None = None,
         despite: list[Flaw] | Flaw | None = None,
         new_head: NewHead = "zero",
+        train_towers: TrainedTowers = "none",
     ) -> None:
         super().__init__(
             name_or_path, revision, hub, trust_remote_code, lora, quantization, freeze, ignore_tensors, despite
         )
         self.new_head = new_head
+        self.train_towers = train_towers
 
     @property
     def has_score_head(self) -> bool:

@@ -16,7 +16,7 @@ from framework.core.runtime import distributed
 from framework.core.user_code import describe_model_code
 from framework.models.lora import base_model_of, has_adapter
 from framework.models.saving.published import left_out_tensors
-from framework.models.towers import tower_names
+from framework.models.towers import all_tower_names
 
 # These settings say where the model came from and how it is run, not what it computes.
 _IGNORED_SETTINGS = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
@@ -54,7 +54,7 @@ def fingerprint(model: Model, quantization: object = None, alone: bool = False) 
     base = base_model_of(model)
     tensors = {name.replace(".base_layer", ""): tensor for name, tensor in base.state_dict().items()}
     settings = _deciding(base.config.to_dict())
-    if tower_names(base):  # Each part of a multimodal model has such settings too.
+    if all_tower_names(base):  # Each part of a multimodal model has such settings too.
         settings |= {name: _deciding(settings[name]) for name in base.config.sub_configs if settings.get(name)}
     described = json.loads(json.dumps(settings, default=str))
     if quantization:

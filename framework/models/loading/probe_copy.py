@@ -18,9 +18,7 @@ def copy_first_layers(model: Model) -> Model:
     layers = layer_list(model)
     if layers is None:
         return copy.deepcopy(model)
-    types = getattr(base_model_of(model).config.get_text_config(), "layer_types", None) or [None] * len(layers)
-    kinds = [(layer_type, _structure(layer)) for layer_type, layer in zip(types, layers, strict=False)]
-    firsts = [kinds.index(kind) for kind in kinds]
+    firsts = _first_of_each_kind(model, layers)
     kept = nn.ModuleList(layers[: max(firsts) + 1])
     # `deepcopy` takes from its memo the copy of any object that is listed there.
     memo: dict[int, object] = {}
@@ -29,6 +27,20 @@ def copy_first_layers(model: Model) -> Model:
             memo[id(parameter)] = copy.deepcopy(counterpart, memo)
     memo[id(layers)] = copy.deepcopy(kept, memo)
     return copy.deepcopy(model, memo)
+
+
+def repeated_layers(model: Model) -> list[nn.Module]:
+    """Return the layers that are of the same kind as an earlier one."""
+    layers = layer_list(model)
+    firsts = [] if layers is None else _first_of_each_kind(model, layers)
+    return [layers[index] for index, first in enumerate(firsts) if first != index]
+
+
+def _first_of_each_kind(model: Model, layers: nn.ModuleList) -> list[int]:
+    """Return, for each layer, the index of the first layer of its kind."""
+    types = getattr(base_model_of(model).config.get_text_config(), "layer_types", None) or [None] * len(layers)
+    kinds = [(layer_type, _structure(layer)) for layer_type, layer in zip(types, layers, strict=False)]
+    return [kinds.index(kind) for kind in kinds]
 
 
 def _structure(layer: nn.Module) -> object:

@@ -32,13 +32,15 @@ from framework.core import (
 from framework.core.hub import Hub, Location
 from framework.core.runtime.device import Runtime
 from framework.data import Encoder
+from framework.data.images.processor import ImageProcessor
 from framework.models.end_token import cannot_learn_token
 from framework.models.forward.heads.pooling import position_padding
 from framework.models.forward.packed import PackedModel
 from framework.models.freezing import freeze, frozen_names
-from framework.models.loading.adapter_tensors import read_adapter_tensors
+from framework.models.loading.adapter_tensors import changing_parts, read_adapter_tensors
 from framework.models.loading.mapped import appearing_as_fp32, restore_constants, stored_dtype
 from framework.models.loading.model_files import ModelFiles
+from framework.models.loading.processor_files import image_processor
 from framework.models.loading.tensor_account import TensorAccount, side_tensors, unused_tensors
 from framework.models.loading.tower_adapters import (
     add_configured_adapter,
@@ -46,6 +48,7 @@ from framework.models.loading.tower_adapters import (
     load_adapter,
     published_lora,
 )
+from framework.models.loading.tower_setup import add_vision, arrange_towers, keep_trained_towers, with_tower_targets
 from framework.models.lora import HAS_RESIZED_EMBEDDINGS, NewAdapter, adapts_fused_matrices, base_model_of, check_lora
 from framework.models.manifest import RunSummary
 from framework.models.new_tokens import NewTokens
@@ -61,12 +64,15 @@ from framework.models.quantization.targets import quantizable_experts, quantizab
 from framework.models.saving.published import remember_published_files
 from framework.models.towers import (
     describes_decoder,
-    detach_towers,
     freeze_towers,
     hiding_towers,
     is_in_tower,
     is_multimodal,
+    is_within,
+    tower_names,
 )
+from framework.models.vision.encoding import Seeing
+from framework.models.vision.parts import TrainedTowers, image_tower_names
 
 MODELS = Registry("MODELS")
 Flaw = Literal["untrained-end-token", "left-padding"]
@@ -102,6 +108,8 @@ class ModelSource:
         loaded: The model itself, if the caller has built it.
         mapped: Whether the weights stay in their files, for a strategy that copies out only its shard.
         new_tokens: The special tokens that are added, which only a language model takes.
+        train_towers: Which parts of a multimodal model's image towers are trained.
+        seeing: How the model is to see images, if it will be given any. It is set before the weights load.
         data_settings: What the run's rows have decided about the model, such as a classifier's classes, as JSON values.
     """
 
@@ -113,6 +121,8 @@ class ModelSource:
     loaded: Model | None = None
     mapped = False
     new_tokens: Sequence[str] = ()
+    train_towers: TrainedTowers = "none"
+    seeing: Seeing | None = None
     data_settings: Mapping[str, Any] = MappingProxyType({})
     _takes_multimodal: ClassVar[bool] = False
     _takes_encoders: ClassVar[bool] = False
@@ -204,6 +214,13 @@ class ModelSource:
         """Return the model's transformers tokenizer."""
         return self.files.load_tokenizer({}, self._has_towers)
 
+    def image_processor(self, tokenizer: Tokenizer, options: Mapping[str, Any]) -> ImageProcessor | None:
+        """Return the model's processor with these options, or None unless its config says that it sees images."""
+        if not self._has_towers:
+            return None
+        with self.files.loading():
+            return image_processor(self.files.find_file, self.config, tokenizer, options, self.key)
+
     def check(self) -> None:
         """Raise a ConfigError for anything that would stop `load_model` and can be seen without the weights."""
         self._account.check_patterns()
@@ -213,6 +230,8 @@ class ModelSource:
                 check_saved_format(self.config)
         if self.quantization is not None:
             self._check_quantization()
+        if self.train_towers != "none":
+            self._check_trained_towers()
         if self.freeze and self.files.adapter is not None:
             raise ConfigError("model.freeze: training continues an adapter, all of which is trained. Remove this key.")
         if self.new_adapter is not None:
@@ -229,6 +248,18 @@ class ModelSource:
 
     def _check_kind(self) -> None:
         """Raise a ConfigError if `config` describes a kind of model that this source cannot train."""
+
+    def _check_trained_towers(self) -> None:
+        key = f"{self.key}.train_towers"
+        if self.key != "model":
+            raise ConfigError(f"{key}: this model is never trained. Remove this key.")
+        if not self._has_towers:
+            raise ConfigError(f"{key}: '{self.name}' sees no images, and so has no towers. Remove this key.")
+        if self.files.adapter is not None:
+            raise ConfigError(
+                f"{key}: training continues an adapter, which keeps the layers that it has. Remove this key, or merge "
+                "the adapter first with `espalier export`."
+            )
 
     def _check_quantization(self) -> None:
         key = f"{self.key}.quantization"
@@ -276,12 +307,15 @@ class ModelSource:
         """The adapter that loading adds, if it adds one."""
         if self.lora is None or self.files.adapter is not None:
             return None
-        if not (self.freeze or self._added_tokens):
+        if not (self.freeze or self._added_tokens) and self.train_towers == "none":
             return self.lora
-        return NewAdapter(
+        adapter = NewAdapter(
             **asdict(self.lora),
             token_ids=self._added_tokens.ids if self._added_tokens else (),
             frozen_layers=self._frozen_layers,
+        )
+        return (
+            adapter if self.train_towers == "none" else with_tower_targets(self.meta_model, adapter, self.train_towers)
         )
 
     @cached_property
@@ -304,10 +338,20 @@ class ModelSource:
             with torch.device("meta"):
                 model = self._build_from_config(self.config)
             if self._has_towers:
-                detach_towers(model)
+                arrange_towers(model, self.train_towers, self._adapts_towers(model), False, self.key)
         if self.freeze and self.lora is None:
             freeze(model, self.freeze)
         return model
+
+    def _adapts_towers(self, model: BaseModel) -> bool:
+        """Return whether the saved adapter changes an image tower of `model`, which has all its towers still."""
+        if self.files.adapter is None:
+            return False
+        if self.files.manifest:
+            return bool(self.files.manifest.get("adapts_towers"))
+        freeze_towers(model)
+        tensors = read_adapter_tensors(self.files.location)
+        return any(not self._account.ignores(name) for name in changing_parts(tensors, image_tower_names(model)))
 
     def _build_from_config(self, config: ModelConfig) -> BaseModel:
         with refusing_kernel_downloads():
@@ -501,10 +545,11 @@ class ModelSource:
             restore_constants(model, build)
         if self._has_towers:
             with self.files.loading():
-                detach_towers(model)
+                sees = self.seeing is not None
+                arrange_towers(model, self.train_towers, self._adapts_towers(model), sees, self.key)
         self._account_for(model, report)
         with self.files.loading():
-            remember_published_files(model, self.files.base_location, dequantized_towers=towers)
+            remember_published_files(model, self.files.base_location, False, towers, self.files.find_file)
         return model
 
     def _account_for(self, model: BaseModel, report: Mapping[str, Any]) -> None:
@@ -515,7 +560,11 @@ class ModelSource:
                 f"{list(stored)}, and its config.json calls for {list(expected)}. Restore the files that belong "
                 "together."
             )
-        needed = (name for name in report["missing_keys"] if not is_in_tower(model, name))
+        lacks_towers = any(is_within(name, image_tower_names(model)) for name in report["missing_keys"])
+        if lacks_towers and self.seeing is not None and self.seeing.is_optional:
+            self.seeing = None
+        unneeded = set(tower_names(model)).difference(image_tower_names(model) if self.seeing else ())
+        needed = (name for name in report["missing_keys"] if not is_within(name, unneeded))
         if missing := self._fill_missing(model, sorted(needed)):
             raise ConfigError(
                 f"{self.key}.name_or_path: '{self.name}' lacks {len(missing)} of the model's weights, such as "
@@ -538,7 +587,7 @@ class ModelSource:
     @property
     def _adapter_reads_weights(self) -> bool:
         """Whether adding the adapter copies or changes weights of the model, which must then be in fp32."""
-        adapter = self.files.adapter or self._peft_config or (asdict(self.lora) if self.lora else {})
+        adapter = self.files.adapter or self._peft_config or (asdict(self.new_adapter) if self.new_adapter else {})
         is_plain = (
             adapter.get("init_lora_weights", True) in (True, False, "gaussian") and not self.files.resized_vocabulary
         )
@@ -576,8 +625,17 @@ def model_source(
     if model is not None:
         remove_hub_kernels(model)
         if source._has_towers:
-            freeze_towers(base_model_of(model))
+            keep_trained_towers(base_model_of(model), source.train_towers, key)
     return source
+
+
+def completed(source: ModelSource, model: Model) -> Model:
+    """Return what `source.complete` makes of a model that was just built, able to see images if it is to."""
+    model = source.complete(model)
+    if source.seeing is not None:
+        keep_trained_towers(base_model_of(model), source.train_towers, source.key)
+        add_vision(model, source.seeing)
+    return model
 
 
 def load_exact(source: ModelSource, build: Callable[[], Model] | None = None) -> Model:
@@ -585,7 +643,7 @@ def load_exact(source: ModelSource, build: Callable[[], Model] | None = None) ->
 
     The weights that a run holds quantized are only marked so, and are rounded one at a time as they are written.
     """
-    model = source.complete(build() if build else source.load_model()).eval()
+    model = completed(source, build() if build else source.load_model()).eval()
     if source.frozen_format:
         mark_quantized(model, source.quantization)
     return model

@@ -20,13 +20,12 @@ from framework.core.private.transformers_names import attention_implementation
 from framework.core.runtime.device import compute_dtype
 from framework.models.patches.context import setting
 from framework.ops import AttentionOptions, TokenTree, tree_attention
+from framework.ops.attention_spans import Attend
 from framework.ops.eager_call import eager_call, register
 
 _PREFIX = "tree_or_"
 # Tree attention has no counterpart of these arguments. On a short test tree, leaving them out may change nothing.
 _UNSUPPORTED_ARGUMENTS = "block_indices", "indices", "position_bias", "sinks"
-Attend = Callable[[Tensor, Tensor, Tensor, TokenTree, AttentionOptions], Tensor]
-"""Takes queries, keys and values of shape (tokens, heads, head size), and returns a tensor shaped like the queries."""
 
 
 @dataclass(frozen=True)

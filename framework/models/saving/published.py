@@ -19,7 +19,7 @@ from framework.core.private.transformers_names import weight_conversions
 from framework.models.folder import FindFile, read_settings, stored_tensors, tensor_headers
 from framework.models.notes import Note
 from framework.models.saving.older_readers import add_older_config_keys
-from framework.models.towers import tower_names
+from framework.models.towers import all_tower_names
 
 _TEMPLATE_HOLDERS = "chat_template.json", "processor_config.json"
 _PROCESSOR_FILES = (
@@ -73,19 +73,21 @@ def remember_published_files(
     location: Location,
     holds_all_weights: bool = False,
     dequantized_towers: dict[str, Tensor] | None = None,
+    find_processor: FindFile | None = None,
 ) -> None:
     """Note on a model that was just loaded what its files hold and it does not.
 
     Small files are read now, so that an export depends neither on them nor on a hub that was reached hours before.
     With `holds_all_weights`, as for a model that the caller has built, the files of weights are left alone.
+    `find_processor` finds the processor's files, which an adapter may have of its own.
     """
     find = location.file
     weights = [] if holds_all_weights else location.weight_files()
-    if not (tower_names(model) or _predicts_several_tokens(model, weights)):
+    if not (all_tower_names(model) or _predicts_several_tokens(model, weights)):
         weights = []
     state = model.state_dict(keep_vars=True)
     left_out = [name for name, _ in stored_tensors(weights) if _loaded_as(name, model, state)[0] not in state]
-    processor = {name: path.read_bytes() for name in _PROCESSOR_FILES if (path := find(name))}
+    processor = {name: path.read_bytes() for name in _PROCESSOR_FILES if (path := (find_processor or find)(name))}
     templates: list[object] = [_template_in(find(name)) for name in (*_TEMPLATE_HOLDERS, "tokenizer_config.json")]
     if jinja := find("chat_template.jinja"):
         templates.append(jinja.read_text(encoding="utf-8"))

@@ -93,6 +93,7 @@ class Megatron(ShardedStrategy):
             # Tensor-parallel layers would cut a layer's graph into many pieces.
             supports_compile="layout" in section and section["layout"].tensor_model_parallel_size == 1,
             supports_quantization=False,
+            supports_images=False,
         )
 
     @classmethod

@@ -20,7 +20,18 @@ from framework.engine import Companion
 REWARDS = Registry("REWARDS")
 KEY = "train.rewards"
 ENVIRONMENTS = "environments"
-GIVEN_ARGUMENTS = "prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric", ENVIRONMENTS
+PICTURES = "prompt_pictures"
+"""The argument under which a reward model is given the images of each prompt, not yet decoded."""
+GIVEN_ARGUMENTS = (
+    "prompts",
+    "completions",
+    "completion_ids",
+    "trainer_state",
+    "log_extra",
+    "log_metric",
+    ENVIRONMENTS,
+    PICTURES,
+)
 """What a function is offered besides the rows' columns."""
 TextOrMessages = str | list[Message]
 

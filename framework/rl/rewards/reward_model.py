@@ -3,6 +3,7 @@
 import heapq
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import cast
 
@@ -11,7 +12,9 @@ import numpy as np
 from framework.config import Name
 from framework.core import ConfigError, Tokenizer, warn
 from framework.core.hub import Hub
-from framework.data import Dialogue, Example, TokenSequence
+from framework.data import Dialogue, Example, RowFlag, Rows, TokenSequence
+from framework.data.images.picture import Picture
+from framework.data.images.processor import ImageProcessor
 from framework.data.layouts.messages import Message
 from framework.data.tokens.as_trained import encoder_as_trained
 from framework.data.tokens.replies import answer_of
@@ -67,19 +70,31 @@ class RewardModel(Reward):
     @cached_property
     def encoder(self) -> RewardEncoder:
         """Renders a dialogue as the model's training did."""
-        return encoder_as_trained(RewardEncoder, self.tokenizer, self.source.files.manifest)
+        return encoder_as_trained(RewardEncoder, self.tokenizer, self.source.files.manifest, self._image_processor)
+
+    @cached_property
+    def _image_processor(self) -> ImageProcessor | None:
+        return self.source.image_processor(self.tokenizer, {})
 
     def check_prompts(self, examples: Sequence[Example], max_new_tokens: int) -> None:
+        with_images = Rows.of(examples).having(RowFlag.IMAGES)
+        if with_images.any() and self._image_processor is None:
+            raise ConfigError(
+                f"{KEY}: the reward model '{self.source.name}' cannot see the image of "
+                f"{examples[int(with_images.argmax())].place}. Choose one that was trained on images."
+            )
         positions = self.source.positions
         if not positions or not examples:
             return
         # Another tokenizer ranks the prompts a little differently, so more than the longest are measured.
         longest = {
-            example.place: example.extras["dialogue"]["messages"]
+            example.place: (example.extras["dialogue"]["messages"], [image.picture for image in example.images])
             for size in (lambda one: one.length, lambda one: len(str(one.extras["dialogue"]["messages"])))
             for example in heapq.nlargest(_MEASURED_PROMPTS, examples, size)
         }
-        length, place = max((len(self._sequence(prompt, ".")) - 1, place) for place, prompt in longest.items())
+        length, place = max(
+            (len(self._sequence(prompt, ".", pictures)) - 1, place) for place, (prompt, pictures) in longest.items()
+        )
         room = positions - length
         if room < max(1, max_new_tokens):
             fix = f"Set train.rollout.max_new_tokens to {room} or less, shorten" if room > 0 else "Shorten"
@@ -93,14 +108,21 @@ class RewardModel(Reward):
         source = self.source
         runtime = setup.runtime
         longest = source.positions or 2**31
+        if setup.source.seeing is not None and self._image_processor is not None:
+            source.seeing = replace(setup.source.seeing, processor=self._image_processor)
         plan = LoadPlan(runtime, lambda model: source.packed(model, runtime, longest), takes_fingerprint=True)
         loaded = load_model(source, plan)
         self.packed = loaded.packed
         self.weights = loaded.fingerprint.weights if loaded.fingerprint else None
 
-    def __call__(self, prompts: Sequence[TextOrMessages], completions: Sequence[TextOrMessages]) -> list[float | None]:
+    def __call__(
+        self,
+        prompts: Sequence[TextOrMessages],
+        completions: Sequence[TextOrMessages],
+        prompt_pictures: Sequence[Sequence[Picture]] = (),
+    ) -> list[float | None]:
         """Give None for a completion that its tokenizer has made longer than `check_prompts` could foresee."""
-        sequences = list(map(self._sequence, prompts, completions))
+        sequences = list(map(self._sequence, prompts, completions, prompt_pictures or [()] * len(prompts)))
         fits = [len(sequence) <= (self.source.positions or len(sequence)) for sequence in sequences]
         rows = [Example(1, "", [[sequence]]) for sequence in itertools.compress(sequences, fits)]
         if not all(fits) and not self._has_warned:
@@ -112,19 +134,20 @@ class RewardModel(Reward):
         scores = iter(self.packed.run(rows, self.packed.runtime.default_max_tokens).tolist() if rows else ())
         return [next(scores) if does_fit else None for does_fit in fits]
 
-    def _sequence(self, prompt: TextOrMessages, completion: TextOrMessages) -> TokenSequence:
+    def _sequence(
+        self, prompt: TextOrMessages, completion: TextOrMessages, pictures: Sequence[Picture]
+    ) -> TokenSequence:
         if isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
         if isinstance(completion, str):
             completion = [{"role": "assistant", "content": completion}]
         completion = list(map(_as_shown, completion))
-        if self.tokenizer.chat_template or self.source.is_decoder:
-            ids = self.encoder.tokens(Dialogue([*prompt, *completion], from_text=not self.tokenizer.chat_template))
-            types = np.zeros(len(ids))
-        else:
-            encoded = self.tokenizer(*(["\n".join(one["content"] for one in part)] for part in (prompt, completion)))
-            ids = np.array(encoded["input_ids"][0], np.int32)
-            types = np.array(encoded.get("token_type_ids", [[0] * len(ids)])[0])
+        if self.tokenizer.chat_template or self.source.is_decoder or pictures:
+            is_text = not self.tokenizer.chat_template
+            return self.encoder.sequence(Dialogue([*prompt, *completion], from_text=is_text, images=pictures))
+        encoded = self.tokenizer(*(["\n".join(one["content"] for one in part)] for part in (prompt, completion)))
+        ids = np.array(encoded["input_ids"][0], np.int32)
+        types = np.array(encoded.get("token_type_ids", [[0] * len(ids)])[0])
         return TokenSequence(ids, types == 1)
 
 

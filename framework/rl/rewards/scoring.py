@@ -16,11 +16,21 @@ from framework.config.signature import read_signature
 from framework.core import StepNotTaken, bullets
 from framework.core.runtime import distributed
 from framework.core.user_calls import call_all, describe_failure
+from framework.data.images.picture import Picture
+from framework.data.layouts.image_fields import IMAGE_FIELDS
 from framework.data.solutions import SOLUTION
 from framework.data.tokens.replies import answer_of, text_with_reasoning
-from framework.rl.rewards.base import ENVIRONMENTS, TextOrMessages, applies_to, build_reward, reads_environments
+from framework.rl.rewards.base import (
+    ENVIRONMENTS,
+    PICTURES,
+    TextOrMessages,
+    applies_to,
+    build_reward,
+    reads_environments,
+)
 from framework.rl.rewards.expectations import Expectations
 from framework.rl.rewards.form import LengthPenalty
+from framework.rl.rewards.keywords import Function, keywords_read
 from framework.rl.rewards.reward_model import RewardModel
 from framework.rl.rewards.solution_reward import SolutionReward
 
@@ -43,6 +53,7 @@ class Completion:
         has_answer: False if a limit ended it, or its last turn is a call that cannot be read.
         group: The number of its group in the batch. Without one, neighbours of one `place` are a group.
         final_answer: What the built-in rewards take for `solution`, if that is not the column.
+        pictures: The images of its prompt.
     """
 
     place: str
@@ -56,6 +67,7 @@ class Completion:
     has_answer: bool = True
     group: int | None = None
     final_answer: object = None
+    pictures: tuple[Picture, ...] = ()
 
 
 @dataclass
@@ -191,6 +203,8 @@ class RewardScorer:
         }
         if call.name in self.by_group and any(one.environment is not None for one in completions):
             context[ENVIRONMENTS] = [one.environment for one in completions]
+        if any(one.pictures for one in everything):
+            context |= _image_arguments(function, completions)
         signature = read_signature(function)
         options = function.keywords if isinstance(function, partial) else {}
 
@@ -225,6 +239,18 @@ def _own_groups(completions: Sequence[Completion]) -> list[list[int]]:
 
 def _declares(function: object, attribute: str) -> bool:
     return bool(getattr(function, attribute, False) or getattr(getattr(function, "func", None), attribute, False))
+
+
+def _image_arguments(function: Function, completions: Sequence[Completion]) -> dict[str, Any]:
+    """Return those arguments with the prompts' images that the function reads, since decoding them takes time."""
+    names, takes_all = keywords_read(function)
+    if PICTURES in names:
+        return {PICTURES: [one.pictures for one in completions]}
+    if not takes_all and names.isdisjoint(IMAGE_FIELDS):
+        return {}
+    opened = {picture: picture.open() for picture in {picture for one in completions for picture in one.pictures}}
+    images = [[opened[picture] for picture in one.pictures] for one in completions]
+    return {"images": images, "image": [next(iter(own), None) for own in images]}
 
 
 def _final_answer(completion: Completion) -> object:

@@ -1,0 +1,170 @@
+"""The start-up check of images, which compares each way of packing them with the stock model on its own inputs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from framework.core import ConfigError, Model, first_line
+from framework.core.runtime.device import is_out_of_memory
+from framework.core.runtime.true_fp32 import true_fp32
+from framework.data import TokenSequence
+from framework.data.images.picture import PlacedImage
+from framework.models.forward.closeness import PlainAttention, is_close
+from framework.models.forward.heads import FullLogitsHead, Head
+from framework.models.forward.packed import PackedModel, PackingPlan
+from framework.models.loading.probe_copy import repeated_layers
+from framework.models.lora import base_model_of
+from framework.models.patches.attention import set_attention, stock_attention
+from framework.models.patches.recurrent import plain_recurrent_kernels
+from framework.models.patches.replace import replacing
+from framework.models.patches.skipping import input_of_output_layer
+from framework.models.vision.encoding import Vision
+from framework.models.vision.parts import tower_layers, with_towers_of
+from framework.ops.attention_spans import LayerKind
+
+# The kinds of layer in which an image's tokens may see one another, which configs say under many names.
+_SPAN_CHOICES: tuple[tuple[LayerKind, ...], ...] = (), ("full", "sliding"), ("sliding",), ("full",)
+
+
+@true_fp32()
+@torch.no_grad()
+@plain_recurrent_kernels()
+def plan_with_images(packed: PackedModel, plan: PackingPlan, explain: Callable[[str], None]) -> PackingPlan:
+    """Return the fastest plan, at most `plan`, that is exact on images too. The model must be in fp32 and not sharded.
+
+    Raises:
+        ConfigError: No plan is, and the model is sure to get images.
+    """
+    vision = packed.vision
+    if vision is None:
+        return plan
+    try:
+        return _fastest_exact(packed, vision, plan, explain)
+    except ConfigError as error:
+        if not vision.is_optional:
+            raise
+        vision.problem = str(error)
+        return plan
+
+
+def _fastest_exact(
+    packed: PackedModel, vision: Vision, plan: PackingPlan, explain: Callable[[str], None]
+) -> PackingPlan:
+    model = base_model_of(packed.model)
+    first, second = vision.processor.probe_images
+    texts = [("A {} cat", [first]), ("A {} dog", [first]), ("A {} or {} it", [second, first])]
+    packed = packed.with_head(_StatesHead()) if isinstance(packed.head, FullLogitsHead) else packed
+    vision.move_to(packed.runtime.device)
+    with shortened(packed):
+        try:
+            sequences, expected = _stock_states(packed, vision, texts)
+        except Exception as error:  # Models that take images in another way fail in any number of ways.
+            raise _refusal(packed, _reason(error)) from None
+        reason = _why_it_fails(packed, PackingPlan("single", plan.causal), sequences, expected)
+        if reason is not None:
+            raise _refusal(packed, reason)
+        for kinds in _SPAN_CHOICES if plan.packing == "tree" else ():
+            if (reason := _why_it_fails(packed, replace(plan, span_layers=kinds), sequences, expected)) is None:
+                return replace(plan, span_layers=kinds)
+        if plan.packing == "tree":
+            set_attention(model, stock_attention(model))
+        padded = PackingPlan("padded", plan.causal)
+        can_pad = plan.packing != "single" and _why_it_fails(packed, padded, sequences, expected) is None
+    if plan.packing == "single" or (plan.packing == "padded" and can_pad):
+        return plan
+    fallback = "padded batches" if can_pad else "one sequence at a time"
+    explain(
+        f"this model's images cannot be packed as its text is. Falling back to {fallback}: the same result, but slower."
+    )
+    return padded if can_pad else PackingPlan("single", plan.causal)
+
+
+def probe_sequence(vision: Vision, text: str, images: Sequence[PlacedImage]) -> TokenSequence:
+    """Return a sequence without labels for a text that has `{}` in the place of each image."""
+    processor = vision.processor
+    ids = processor.ids(processor.expanded(text.format(*[processor.mark] * len(images)), images))
+    return TokenSequence(ids, np.zeros(len(ids), bool), images=tuple(images))
+
+
+def stock_inputs(vision: Vision, text: str, images: Sequence[PlacedImage], device: torch.device) -> dict[str, Tensor]:
+    """Return what the stock processor gives the stock model for such a text."""
+    marked = text.format(*[vision.processor.mark] * len(images))
+    inputs = vision.processor.whole_inputs(marked, [image.picture.open() for image in images])
+    return {name: tensor.to(device) for name, tensor in inputs.items()}
+
+
+@contextmanager
+def shortened(packed: PackedModel) -> Iterator[None]:
+    """Skip the towers' layers, and each layer of the language model that is like an earlier one.
+
+    An image has hundreds of tokens, and the checks are of how they reach the layers.
+    """
+    vision = packed.vision
+    assert vision is not None
+    layers = [*tower_layers(vision.towers or base_model_of(packed.model)), *repeated_layers(packed.model)]
+    with ExitStack() as stack:
+        stack.enter_context(vision.without_cache())
+        for layer in filter(_returns_states, layers):
+            stack.enter_context(replacing(layer, "forward", _first_argument))
+        yield
+
+
+def _returns_states(layer: nn.Module) -> bool:
+    return type(layer).forward.__annotations__.get("return") in (Tensor, torch.FloatTensor, "torch.Tensor")
+
+
+def _first_argument(hidden_states: Tensor, *others: object, **options: object) -> Tensor:
+    return hidden_states
+
+
+class _StatesHead(Head):
+    """Gives the input of a language model's output layer, since the logits of an image's tokens can take gigabytes."""
+
+    def hidden_states(self, model: Model, inputs: dict[str, Tensor]) -> Tensor:
+        vocabulary = base_model_of(model).config.get_text_config().vocab_size
+        return input_of_output_layer(model, inputs, model.get_output_embeddings(), vocabulary)
+
+
+def _stock_states(
+    packed: PackedModel, vision: Vision, texts: Sequence[tuple[str, Sequence[PlacedImage]]]
+) -> tuple[list[TokenSequence], Tensor]:
+    """Return the texts as sequences, and their hidden states, one below the other, from the stock forward pass."""
+    for image in vision.processor.probe_images:  # A wrong number of features gets its own message here.
+        vision.features(packed.model, [image], packed.runtime)
+    states = []
+    with with_towers_of(vision.towers, base_model_of(packed.model)):
+        for text, images in texts:
+            inputs = stock_inputs(vision, text, images, packed.runtime.device)
+            states.append(packed.head.hidden_states(packed.model, inputs)[0])
+    return [probe_sequence(vision, *text) for text in texts], torch.cat(states)
+
+
+def _why_it_fails(
+    packed: PackedModel, plan: PackingPlan, sequences: Sequence[TokenSequence], expected: Tensor
+) -> str | None:
+    trial = packed.with_plan(plan, PlainAttention())
+    try:
+        parts = []
+        for call in [[sequence] for sequence in sequences] if plan.packing == "single" else [sequences]:
+            states, paths = trial.states(call)
+            parts.append(states if plan.packing == "single" else states[np.concatenate(paths)])
+        return None if is_close(torch.cat(parts), expected) else "its outputs differ when it is given their features"
+    except Exception as error:  # A model that takes no features in place of pixels fails in any number of ways.
+        return _reason(error)
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, ConfigError) or (isinstance(error, RuntimeError) and is_out_of_memory(error)):
+        raise error
+    return f"{type(error).__name__}: {first_line(error)}"
+
+
+def _refusal(packed: PackedModel, reason: str) -> ConfigError:
+    return ConfigError(
+        f"model.name_or_path: this {base_model_of(packed.model).config.model_type} model cannot be given images here "
+        f"({reason}). Use it on text, or choose a model such as Qwen3.5, Gemma or SmolVLM."
+    )

@@ -1,0 +1,90 @@
+"""Decides what becomes of a multimodal model's towers as it loads: left out, set aside for images, or trained."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+
+from torch import nn
+
+from framework.config.lora import ALL_LINEAR
+from framework.core import BaseModel, Model
+from framework.models.forward.activation_checkpointing import recompute_in_backward
+from framework.models.lora import NewAdapter, base_model_of
+from framework.models.notes import Note
+from framework.models.towers import detach_towers, freeze_towers, keep_towers, kept_tower_names, part_of
+from framework.models.vision.encoding import VISION, Seeing, Vision
+from framework.models.vision.parts import (
+    TrainedTowers,
+    adapted_layers,
+    image_tower_names,
+    tower_layers,
+    towers_alone,
+    train_only,
+    trained_parts,
+)
+
+_SET_ASIDE: Note[list[BaseModel]] = Note("espalier_towers_set_aside")  # A list keeps it from becoming a submodule.
+
+
+def arrange_towers(model: BaseModel, trained: TrainedTowers, are_adapted: bool, sees: bool, key: str) -> None:
+    """Take the towers out of a model that was just built, except those that change.
+
+    Args:
+        model: The transformers model, without an adapter.
+        trained: The section's `train_towers`.
+        are_adapted: Whether an adapter is about to be loaded that changes the image towers.
+        sees: Whether frozen image towers are set aside for `add_vision`.
+        key: The config section that error messages name.
+    """
+    keep_trained_towers(model, trained, key)
+    if are_adapted:
+        keep_towers(model, image_tower_names(model))
+    detach_towers(model, (lambda leaving: _SET_ASIDE.set(model, [towers_alone(model, leaving)])) if sees else None)
+
+
+def keep_trained_towers(model: BaseModel, trained: TrainedTowers, key: str) -> None:
+    """Freeze the towers, except what `train_towers` names. With that, all image towers become a part of the model."""
+    freeze_towers(model)
+    if trained != "none" and not kept_tower_names(model):
+        keep_towers(model, image_tower_names(model))
+        train_only(model, trained_parts(model, trained, key))
+
+
+def with_tower_targets(model: BaseModel, lora: NewAdapter, trained: TrainedTowers) -> NewAdapter:
+    """Return an adapter that also covers each linear layer of the trained towers, and no other layer of any tower."""
+    linear, whole = adapted_layers(model, trained_parts(model, trained))
+    targets = lora.target_modules
+    if not isinstance(targets, str):
+        targets = [*targets, *linear]
+    elif targets != ALL_LINEAR:
+        targets = "|".join([f"(?:{targets})", *map(re.escape, linear)])
+    adapted = set(linear)
+    others = [name for name in _module_names(model, kept_tower_names(model)) if name not in adapted]
+    return replace(
+        lora,
+        target_modules=targets,
+        modules_to_save=[*lora.modules_to_save, *whole],
+        frozen_layers=(*lora.frozen_layers, *others),
+    )
+
+
+def add_vision(model: Model, seeing: Seeing) -> None:
+    """Let a loaded model see images, unless it does already."""
+    base = base_model_of(model)
+    if VISION.get(base) is not None:
+        return
+    freeze_towers(base)
+    towers = None
+    if kept_tower_names(base):
+        # An image has many more patches than tokens, and their activations would outweigh the language model's.
+        for layer in tower_layers(base):
+            recompute_in_backward(layer)
+    else:
+        (towers,) = _SET_ASIDE.get(base) or [towers_alone(base)]
+    _SET_ASIDE.set(base, None)
+    VISION.set(base, Vision(seeing, towers))
+
+
+def _module_names(model: BaseModel, parts: Iterable[str]) -> list[str]:
+    modules = {name: part for name in parts if isinstance(part := part_of(model, name), nn.Module)}
+    return [name for prefix, module in modules.items() for name, _ in module.named_modules(prefix=prefix)]
