@@ -20,6 +20,7 @@ COLUMN_TYPES = {
     "tokens": np.int64,  # `Example.tokens`.
     "labels": np.int64,  # The number of trained tokens.
     "highest_id": np.int32,
+    "largest_image": np.int32,  # The most placeholders of one image.
     "remarks": np.int32,
     "has_gold_answer": np.bool_,
     "desirable": np.int8,  # The first answer's class: 1, 0, or -1 if it has none.
@@ -91,7 +92,8 @@ def column_values(example: Example) -> dict[str, float]:
         remarks |= RowFlag.TIE
     if any(sequence.weights is not None for sequence in sequences):
         remarks |= RowFlag.WEIGHTED_TOKENS
-    if any(sequence.images for sequence in sequences):
+    placeholders = [image.form.placeholders for sequence in sequences for image in sequence.images]
+    if placeholders:
         remarks |= RowFlag.IMAGES
     return {
         "answers": len(example.answers),
@@ -99,6 +101,7 @@ def column_values(example: Example) -> dict[str, float]:
         "tokens": example.tokens,
         "labels": sum(label_counts),
         "highest_id": max(int(sequence.input_ids.max()) for sequence in sequences),
+        "largest_image": max(placeholders, default=0),
         "remarks": int(remarks),
         "has_gold_answer": example.has_gold_answer,
         "desirable": int(desirable[0]) if desirable else -1,

@@ -41,6 +41,7 @@ from framework.losses import LossOutput
 from framework.memory.budget import MemoryBudget
 from framework.memory.estimate import estimate_footprint
 from framework.memory.pace import RunLength, gains_from_compiling
+from framework.memory.towers import TowerMemory
 from framework.models import Fingerprint, ModelOutput
 from framework.models.forward.activation_checkpointing import enable_activation_checkpointing
 from framework.models.towers import present_name
@@ -191,6 +192,8 @@ class Engine:
             workload.uses_dropout,
         )
         reserved = sum(companion.resident_bytes(setup) for companion in workload.companions)
+        towers = TowerMemory.of(setup.source)
+        reserved += towers.weights + towers.per_encoded_token * workload.largest_image
         free = self.runtime.free_memory() + setup.resident_bytes - reserved
         sizes = workload.largest_unit, workload.ideal_tokens
         return MemoryBudget(self.cfg, self.runtime, setup.traits, footprint, free, *sizes)

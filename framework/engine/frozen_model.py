@@ -6,6 +6,7 @@ from framework.core import Model
 from framework.engine.loading import LoadedModel
 from framework.engine.model_setup import ModelSetup
 from framework.engine.workload import Companion
+from framework.memory.towers import TowerMemory
 from framework.models import Fingerprint, ModelSource, PackedModel
 
 
@@ -39,7 +40,7 @@ class FrozenModel(Companion):
             size //= 3  # At most, with its embeddings left as they are.
         elif self.in_half and not setup.traits.shards:
             size = size * setup.runtime.dtype.itemsize // 4
-        return size // setup.shard_count
+        return size // setup.shard_count + TowerMemory.of(self.source).weights
 
     def load(self, setup: ModelSetup) -> None:
         self._loaded = setup.load_frozen(self.source, self.pack, self.in_half)

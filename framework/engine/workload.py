@@ -39,6 +39,7 @@ class Workload:
         samples_rows: Whether a step makes its own rows, which then cannot be packed ahead.
         units: Returns the pieces of rows of which micro-batches are made. Only a loss that couples rows may split them.
         companions: What is loaded beside the model.
+        largest_image: The most placeholders of one image.
     """
 
     pack: Callable[[Model], PackedModel]
@@ -50,3 +51,4 @@ class Workload:
     samples_rows: bool
     units: Callable[[Sequence[Example]], list[Example]] = list
     companions: tuple[Companion, ...] = ()
+    largest_image: int = 0

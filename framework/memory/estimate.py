@@ -11,6 +11,7 @@ from framework.core.runtime.host_memory import free_host_memory
 from framework.memory.activations import measure_activations
 from framework.memory.plan import Footprint
 from framework.memory.size import ModelSize
+from framework.memory.towers import TowerMemory
 from framework.models import ModelSource
 from framework.models.patches.recurrent import has_fused_scans
 from framework.ops import head, head_cuda
@@ -56,6 +57,7 @@ def estimate_footprint(
         quantization=source.frozen_format,
         quantizes_experts=source.quantization is not None,
         may_quantize=traits.supports_quantization,
+        tower_bytes=TowerMemory.of(source).per_trained_token,
         measure=cache(partial(measure_activations, model, runtime.dtype, frozen_in_half, fused_scans, uses_dropout)),
     )
 

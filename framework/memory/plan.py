@@ -60,6 +60,7 @@ class Footprint:
         quantizes_experts: Whether fused experts then have that format too.
         may_quantize: Whether the strategy takes quantized weights and 8-bit optimizer state.
         copies_weights: Whether a step's passes share one half-precision copy of the trained matrices.
+        tower_bytes: What image towers that are a part of the model hold for each token of a micro-batch.
     """
 
     size: ModelSize
@@ -77,6 +78,7 @@ class Footprint:
     quantizes_experts: bool = True
     may_quantize: bool = True
     copies_weights: bool = False
+    tower_bytes: int = 0
 
     @staticmethod
     def states_of(optimizer: Mapping[str, Any]) -> float:
@@ -176,7 +178,7 @@ class Footprint:
             kept = of_layers(parts.layers, size.layers, has_copies=not (casts_again or copies))
             temporary = of_layers(parts.temporary, 0)
         logits = min(self.head_bytes, tokens * size.head // size.width * self.itemsize // tensor)
-        kept += copies
+        kept += copies + tokens * self.tower_bytes
         # What follows the layers is gone before the backward pass reaches them.
         return kept + tokens * parts.before // context + max(tokens * parts.after // context + logits, temporary)
 

@@ -192,6 +192,7 @@ class Objective:
             uses_dropout=self.uses_dropout,
             samples_rows=self.samples_rows,
             companions=(*filter(None, [self.live_reference]), *self.metric_inputs.companions),
+            largest_image=max(data.examples.largest("largest_image") for data in self.data.sets),
         )
 
     @cached_property

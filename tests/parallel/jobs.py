@@ -17,7 +17,7 @@ import torch
 from safetensors.torch import load_file
 
 from framework.core.log import read_json_lines
-from tests.support import families, online, oracle, ranks, sentences, served, tiny
+from tests.support import families, online, oracle, ranks, seeing, sentences, served, tiny
 from tests.support.gpt3 import write_gpt3
 from tests.support.runs import ROWS, read_log, without_timings
 from tests.support.vllm_mock import VllmServer
@@ -152,6 +152,16 @@ RECIPES |= {
     f"{family}.bf16": ("gather-checking", f"{family}.published", {**_GENERATE, **_ONE_ROW})
     for family in families.FAMILIES
 }
+_ALL_TOWERS = {"model.train_towers": "all", "train.dataloader.global_batch_size": 2}
+_PROJECTOR = {"model.train_towers": "projector", "train.dataloader.global_batch_size": 2}
+# Of their six rows, one has no image, so one rank has none in that step.
+RECIPES |= {
+    "images": ("dpo", "qwen3_vl.seeing", {"train.dataloader.global_batch_size": 2}),
+    "towers": ("sft", "qwen3_vl.seeing", {**_ALL_TOWERS, **_GENERATE}),
+    "towers_lora": ("dpo", "gemma3.seeing", {**_ALL_TOWERS, **_LORA}),
+    "projector": ("grpo", "idefics3.seeing", {**_PROJECTOR, **_ONLINE}),
+}
+RECIPES |= {f"{family}.towers": ("sft", f"{family}.seeing", _ALL_TOWERS) for family in seeing.FAMILIES}
 DROPOUTS = "hidden_dropout_prob", "attention_probs_dropout_prob", "hidden_dropout", "attention_dropout"
 LAUNCH_TIMEOUT = 1200
 
@@ -170,6 +180,8 @@ def model_folder(root, name):
         model = families.with_varied_answers(families.model(family.removesuffix(".published")))
         model.to(dtype).save_pretrained(folder)
         tiny.tokenizer().save_pretrained(folder)
+    elif name.endswith(".seeing"):
+        seeing.save(folder, name.removesuffix(".seeing"))
     elif name == "gpt3":
         write_gpt3(folder)
         settings = json.loads((folder / "config.json").read_text())
@@ -214,6 +226,11 @@ def job(root, recipe, layout=None):
         rows = ROWS.get(kind.replace("reward", "dpo"), ROWS["sft"])(14)
     if recipe.startswith("weighted"):
         rows = [_weighted(row, number) for number, row in enumerate(rows)]
+    training, validation = rows[:9], rows[9:12]
+    if model.endswith(".seeing"):
+        training = seeing.in_files(seeing.ROWS[kind](), root)
+        validation = training[3:]
+        options = options | {"dataset.image_folder": str(root)}
     shared = {
         "device": "cpu",
         "model.name_or_path": model_folder(root, model),
@@ -241,7 +258,7 @@ def job(root, recipe, layout=None):
     extras["machine_size"] = 2 if layout == "hybrid" else None
     if recipe == "buckets" and layout:
         options = options | {"parallel": {"type": "DistributedDataParallel", "find_unused_parameters": True}}
-    return {"options": shared | options | LAYOUTS.get(layout, {}), "rows": rows[:9], "val": rows[9:12], **extras}
+    return {"options": shared | options | LAYOUTS.get(layout, {}), "rows": training, "val": validation, **extras}
 
 
 def selected(request, parameter):

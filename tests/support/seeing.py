@@ -201,6 +201,9 @@ def prompts():
     return [{"prompt": prompt, "images": list(map(picture, numbers))} for prompt, numbers in questions()]
 
 
+ROWS = {"sft": chats, "dpo": pairs, "kto": judged, "grpo": prompts}
+
+
 def in_files(rows, folder):
     """The rows with paths from `folder` in place of their images."""
     Path(folder, "pictures").mkdir(parents=True, exist_ok=True)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from torch import nn
 
@@ -11,7 +11,7 @@ from framework.core import BaseModel, Model
 from framework.models.forward.activation_checkpointing import recompute_in_backward
 from framework.models.lora import NewAdapter, base_model_of
 from framework.models.notes import Note
-from framework.models.towers import detach_towers, freeze_towers, keep_towers, kept_tower_names, part_of
+from framework.models.towers import detach_towers, freeze_towers, is_within, keep_towers, kept_tower_names, part_of
 from framework.models.vision.encoding import VISION, Seeing, Vision
 from framework.models.vision.parts import (
     TrainedTowers,
@@ -23,7 +23,48 @@ from framework.models.vision.parts import (
     trained_parts,
 )
 
+_USUAL_PATCH_SIZE = 14
 _SET_ASIDE: Note[list[BaseModel]] = Note("espalier_towers_set_aside")  # A list keeps it from becoming a submodule.
+
+
+@dataclass(frozen=True)
+class TowerSize:
+    """The sizes from which the memory of a model's image towers is estimated.
+
+    Attributes:
+        parameters: The number of their parameters.
+        layers: The number of the encoder's layers.
+        width: The width of its hidden states.
+        inner: That of its MLPs.
+        patch_values: How many values of the pixels become one of its tokens.
+    """
+
+    parameters: int
+    layers: int
+    width: int
+    inner: int
+    patch_values: int
+
+    @classmethod
+    def of(cls, model: BaseModel) -> "TowerSize":
+        """Measure a transformers model that still has its towers."""
+        layers = tower_layers(model)
+        sides = [side for layer in layers[:1] for one in layer.parameters() if one.ndim == 2 for side in one.shape]
+        config = getattr(model.config, "vision_config", None)
+        patch = getattr(config, "patch_size", None)
+        area = patch**2 if isinstance(patch, int) else _USUAL_PATCH_SIZE**2
+        return cls(
+            parameters=sum(
+                one.numel() for name, one in model.named_parameters() if is_within(name, image_tower_names(model))
+            ),
+            layers=len(layers),
+            width=min(sides, default=0),
+            inner=max(sides, default=0),
+            patch_values=3 * area * (getattr(config, "temporal_patch_size", None) or 1),
+        )
+
+
+TOWER_SIZE: Note[TowerSize] = Note("espalier_tower_size")
 
 
 def arrange_towers(model: BaseModel, trained: TrainedTowers, are_adapted: bool, sees: bool, key: str) -> None:
@@ -45,6 +86,8 @@ def arrange_towers(model: BaseModel, trained: TrainedTowers, are_adapted: bool, 
 def keep_trained_towers(model: BaseModel, trained: TrainedTowers, key: str) -> None:
     """Freeze the towers, except what `train_towers` names. With that, all image towers become a part of the model."""
     freeze_towers(model)
+    if TOWER_SIZE.get(model) is None:
+        TOWER_SIZE.set(model, TowerSize.of(model))
     if trained != "none" and not kept_tower_names(model):
         keep_towers(model, image_tower_names(model))
         train_only(model, trained_parts(model, trained, key))

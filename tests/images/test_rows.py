@@ -1,0 +1,259 @@
+"""Rows with images, in each peer's form, get the tokens and the pixels that the stock processor gives."""
+
+import base64
+import functools
+import http.server
+import io
+import json
+import os
+import shutil
+import threading
+from pathlib import Path
+
+import datasets
+import pytest
+
+from framework.core import DataError
+from framework.data.tokens.tokenizing import SourceTokenizer
+from tests.support import families, seeing
+from tests.support.runs import assistant, user, write_jsonl
+
+CAT, DOG = seeing.picture(0), seeing.picture(2)
+QUESTION = "Is <image> like <image>?"
+ANSWER = assistant("no")
+
+
+def as_bytes(image):
+    file = io.BytesIO()
+    image.save(file, "PNG")
+    return file.getvalue()
+
+
+def as_base64(image):
+    return base64.b64encode(as_bytes(image)).decode()
+
+
+def as_url(image):
+    return f"data:image/png;base64,{as_base64(image)}"
+
+
+def with_parts(first, second, text=lambda words: {"type": "text", "text": words}):
+    return [user([text("Is "), first, text(" like "), second, text("?")]), ANSWER]
+
+
+@pytest.fixture(autouse=True)
+def _photos(_isolated):
+    Path("set/photos").mkdir(parents=True)
+    CAT.save("set/photos/cat.png")
+    DOG.save("set/photos/狗 1.png")
+
+
+PATHS = ["photos/cat.png", "photos/狗 1.png"]
+PLAIN = {"messages": [user(QUESTION), ANSWER], "images": PATHS}
+FORMS = {
+    "ms-swift": PLAIN,
+    "ShareGPT": {
+        "conversations": [{"from": "human", "value": QUESTION}, {"from": "gpt", "value": "no"}],
+        "images": PATHS,
+    },
+    "Alpaca": {"instruction": QUESTION, "input": "", "output": "no", "images": PATHS},
+    "TRL": {"messages": with_parts(*[{"type": "image", "text": None}] * 2), "images": PATHS},
+    "transformers": {"messages": with_parts({"type": "image", "path": PATHS[0]}, {"type": "image", "image": PATHS[1]})},
+    "OpenAI": {
+        "messages": with_parts(
+            *({"type": "image_url", "image_url": {"url": as_url(one), "detail": "low"}} for one in (CAT, DOG))
+        )
+    },
+    "Responses": {"messages": with_parts(*({"type": "input_image", "image_url": as_url(one)} for one in (CAT, DOG)))},
+    "Anthropic": {
+        "messages": with_parts(
+            *({"type": "image", "source": {"type": "base64", "data": as_base64(one)}} for one in (CAT, DOG))
+        )
+    },
+    "Gemini": {
+        "messages": with_parts(
+            *({"inlineData": {"mimeType": "image/png", "data": as_base64(one)}} for one in (CAT, DOG)),
+            lambda words: {"text": words},
+        )
+    },
+    "mixed": {
+        "messages": [
+            user([{"type": "text", "text": "Is <image> like "}, {"type": "image", "url": as_url(DOG)}, "?"]),
+            ANSWER,
+        ],
+        "image": PATHS[0],
+    },
+    "base64": {**PLAIN, "images": [as_base64(CAT), as_url(DOG)]},
+    "cell": {**PLAIN, "images": json.dumps(PATHS)},
+}
+
+
+def assert_row_is(example, messages, images, family="idefics3"):
+    (sequence,) = example.answers[0]
+    assert (
+        sequence.input_ids.tolist()
+        == seeing.inputs(seeing.processor(family), messages, images)["input_ids"][0].tolist()
+    )
+    assert [image.picture.open().tobytes() for image in sequence.images] == [image.tobytes() for image in images]
+
+
+def test_each_form_gives_the_same_row(make):
+    examples = make("sft", write_jsonl("set/rows.jsonl", FORMS.values())).data.train.examples
+    assert len(examples) == len(FORMS)
+    for example in examples:
+        assert_row_is(example, PLAIN["messages"], [CAT, DOG])
+
+
+def test_images_without_marks_come_before_the_first_question(make):
+    system = {"role": "system", "content": "Look."}
+    rows = [
+        {"messages": [system, user("Same?"), ANSWER], "images": [CAT, as_bytes(DOG)]},
+        {"messages": [system, {**user("Same?"), "images": [as_base64(CAT), as_base64(DOG)]}, ANSWER]},
+        {"system": "Look.", "prompt": "Same?", "completion": "no", "images": (Path("set", PATHS[0]), DOG)},
+    ]
+    for example in make("sft", rows).data.train.examples:
+        assert_row_is(example, [system, user("<image><image>Same?"), ANSWER], [CAT, DOG])
+
+
+@pytest.mark.parametrize("kind", ["parquet", "memory"])
+def test_a_data_set_holds_its_images(kind, make):
+    rows = datasets.Dataset.from_list(
+        [{**PLAIN, "images": [CAT, DOG]}, {"messages": [user("a"), ANSWER], "images": []}]
+    )
+    rows.to_parquet("rows.parquet")
+    for _ in range(2):  # The second time, the images come from the token cache.
+        first, second = make("sft", "rows.parquet" if kind == "parquet" else rows).data.train.examples
+        assert_row_is(first, PLAIN["messages"], [CAT, DOG])
+        assert not second.images
+
+
+def test_the_rejected_answer_may_have_images_of_its_own(make):
+    row = {
+        "messages": [user("<image>?"), ANSWER],
+        "rejected_response": "yes",
+        "images": [CAT],
+        "rejected_images": [DOG],
+    }
+    (example,) = make("dpo", [row]).data.train.examples
+    assert [answer[0].images[0].picture.size for answer in example.answers] == [CAT.size, DOG.size]
+
+
+def test_the_processors_own_template_renders_rows_with_images(make, seer):
+    folder = shutil.copytree(seer(), "two_templates")
+    Path(folder, "chat_template.json").write_text(
+        json.dumps({"chat_template": seeing.tokenizer("idefics3").chat_template})
+    )
+    Path(folder, "chat_template.jinja").write_text(seeing.tiny.CHATML)
+    (example,) = make("sft", [{**PLAIN, "images": [CAT, DOG]}], {"model.name_or_path": folder}).data.train.examples
+    assert_row_is(example, PLAIN["messages"], [CAT, DOG])
+    with pytest.raises(DataError, match="the chat template"):
+        make("sft", [{**PLAIN, "images": [CAT, DOG]}], {"preprocessor.chat_template": "chatml"})
+
+
+def test_a_placeholder_that_is_typed_in_an_answer_stays_text(make):
+    (example,) = make(
+        "sft", [{"messages": [user("<image>SVG?"), assistant("<image> it is")], "images": [CAT]}]
+    ).data.train.examples
+    (sequence,) = example.sequences
+    labels = sequence.input_ids[sequence.trained].tolist()
+    assert families.IMAGE not in labels
+    assert seeing.tokenizer("idefics3").decode(labels).startswith("<image> it is")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"images": PATHS[:1]}, "it lists 1 image, and its messages mark 2 places"),
+        ({"images": []}, "it lists 0 images, and its messages mark 2 places"),
+        ({"images": [PATHS[0], "photos/cow.png"]}, r"the image 'photos/cow\.png' does not exist"),
+        ({"images": [PATHS[0], "rows.jsonl"]}, r"the image 'rows\.jsonl' is not in a format"),
+        ({"images": [PATHS[0], "photos"]}, "is not a file"),
+        ({"images": [PATHS[0], None]}, "image 2 is null"),
+        ({"images": [PATHS[0], as_url(DOG)[:-400]]}, "image 2 is damaged"),
+        ({"videos": ["a.mp4"]}, "field 'videos' holds video"),
+        ({"audio": "a.wav"}, "field 'audio' holds audio"),
+        ({"messages": [user([{"type": "input_audio", "input_audio": {}}]), ANSWER]}, "of type 'input_audio'"),
+        ({"messages": [user("<image>"), assistant([{"type": "image"}])]}, "a model writes only text"),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "",
+)
+def test_a_bad_row_is_named_before_training(change, message, make):
+    with pytest.raises(DataError, match=rf"rows\.jsonl, line 2: .*{message}"):
+        make("sft", write_jsonl("set/rows.jsonl", [PLAIN, PLAIN | change]))
+
+
+def test_rows_that_have_lost_their_images_are_refused(make):
+    lost = {"messages": PLAIN["messages"], "photo": PATHS}
+    text = {"messages": [user("Hello"), ANSWER]}
+    for rows in ([lost, lost], [PLAIN, PLAIN, lost]):
+        with pytest.raises(DataError, match="the row marks the place of an image, and has none"):
+            make("sft", write_jsonl("set/rows.jsonl", rows))
+    assert len(make("sft", [text, text, lost]).data.train.examples) == 3
+    (example,) = make(
+        "sft", write_jsonl("set/rows.jsonl", [lost]), {"dataset.columns.images": "photo"}
+    ).data.train.examples
+    assert_row_is(example, PLAIN["messages"], [CAT, DOG])
+
+
+def test_a_url_is_fetched_only_when_asked(make):
+    requests = []
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def log_message(self, *arguments):
+            requests.append(self.path)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory="set")) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/{PATHS[0]}"
+        rows = write_jsonl("set/rows.jsonl", [{**PLAIN, "images": [url, PATHS[1]]}])
+        with pytest.raises(DataError, match=r"is a URL, which is not fetched.*dataset\.fetch_images"):
+            make("sft", rows)
+        assert not requests
+        assert_row_is(
+            make("sft", rows, {"dataset.fetch_images": True}).data.train.examples[0], PLAIN["messages"], [CAT, DOG]
+        )
+        server.shutdown()
+
+
+def test_the_token_cache_follows_the_images_content(make):
+    rows = write_jsonl("set/rows.jsonl", [PLAIN])
+    path = Path("set", PATHS[0])
+    path.rename("aside.png")
+    with pytest.raises(DataError, match="does not exist"):
+        make("sft", rows)
+    Path("aside.png").rename(path)
+    first = make("sft", rows).data.train
+    shutil.copytree("set", "moved")
+    assert make("sft", "moved/rows.jsonl").data.train.fingerprint() == first.fingerprint()
+
+    before = path.stat()
+    other = seeing.picture(1)
+    other.save(path)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert path.stat().st_size == before.st_size
+    with pytest.raises(DataError, match="has changed since its row was read"):
+        first.examples[0].images[0].picture.open()
+    assert_row_is(make("sft", rows).data.train.examples[0], PLAIN["messages"], [other, DOG])
+    assert_row_is(
+        make("sft", rows, {"dataset.image_folder": "moved"}).data.train.examples[0], PLAIN["messages"], [CAT, DOG]
+    )
+
+
+@pytest.mark.parametrize("overflow", ["truncate", "truncate_prompt", "truncate_start", "truncate_both"])
+def test_no_limit_cuts_an_image_or_takes_one_from_its_answer(overflow, make):
+    row = {
+        "messages": [user("the list " * 6 + "<image>"), assistant("a plan"), user("<image>" + "north " * 6), ANSWER],
+        "images": [CAT, DOG],
+    }
+    trainer = make("sft", [row], family="qwen3_vl")
+    (whole,) = trainer.data.train.examples
+    fitted = [
+        SourceTokenizer(None, trainer.data.encoder, limit, overflow)._fit(whole) for limit in range(4, whole.length)
+    ]
+    kept = [examples[0] for examples in fitted if isinstance(examples, list)]
+    assert kept
+    for example in kept:
+        (sequence,) = example.sequences
+        assert (sequence.input_ids == families.IMAGE).sum() == sum(one.form.placeholders for one in sequence.images)
+        labels = trainer.tokenizer.decode(sequence.input_ids[sequence.trained])
+        assert sequence.images == whole.images[: 2 if "\nn" in labels or labels.startswith("n") else 1]
