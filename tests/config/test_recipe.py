@@ -20,8 +20,8 @@ RELEASED = {
 
 def test_the_keys_that_may_change_are_the_released_ones_and_those_since():
     assert keys_that_may_change() == RELEASED | {
-        *(f"dataset.{key}" for key in ("val_split", "ignore_fields")),
-        *(f"preprocessor.{key}" for key in ("date", "max_turns", "unrendered")),
+        *(f"dataset.{key}" for key in ("val_split", "ignore_fields", "image_folder", "fetch_images")),
+        *(f"preprocessor.{key}" for key in ("date", "max_turns", "unrendered", "image_cache_gb")),
         "train.activation_offload",
         "train.resume_despite",
         "train.resume_from",

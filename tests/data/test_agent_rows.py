@@ -262,9 +262,9 @@ def test_tokenized_rows_are_trained_as_given():
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        (json.loads((CASES / "image_row.jsonl").read_text()), "field 'images' holds a picture"),
-        ({"question": "Q", "answer": "A", "image": "boat.png"}, "field 'image' holds a picture"),
-        ({"contents": [{"role": "user", "parts": [{"fileData": {"fileUri": "a"}}]}]}, "fileData' holds a picture"),
+        ({"question": "Q", "answer": "A", "video": "boat.mp4"}, "field 'video' holds video"),
+        ({"text": "A <image> boat", "image": "boat.png"}, "field 'image' holds an image"),
+        ({"contents": [{"role": "user", "parts": [{"fileData": {"fileUri": "a"}}]}]}, "fileData' holds a file"),
         ({"prompt": "Q", "completion": float("inf")}, "field 'completion' is Infinity"),
         ({"prompt": "Q", "completion": {"a": float("nan")}}, "holds a value that JSON lacks"),
         ({"messages": [Q, A | {"tool_calls": [{"name": "f", "kwargs": {"a": 1}}]}]}, "has 'kwargs' and no arguments"),

@@ -119,7 +119,7 @@ def test_tool_calls_are_the_same_in_openais_form_and_sharegpts():
         ("sft", {"messages": [Q]}, "has no assistant turn"),
         ("sft", {"messages": [Q, assistant(None)]}, "field 'messages[1].content' is null"),
         ("sft", {"messages": [Q, {"role": "asistant", "content": "A"}]}, "Did you mean 'assistant'?"),
-        ("sft", {"messages": [user([{"type": "image"}]), A]}, "'messages[0].content[0]' is a part of type 'image'"),
+        ("sft", {"messages": [user([{"type": "video"}]), A]}, "'messages[0].content[0]' is a part of type 'video'"),
         ("sft", {"conversations": [HUMAN], "chosen": GPT, "rejected": GPT}, "Use dpo-trainer"),
         ("sft", {"src_txt": "Q"}, "field 'tgt_txt' is missing"),
         ("gpt3", {"src_txt": "Q", "tgt_txt": None}, "field 'tgt_txt' is null"),

@@ -4,9 +4,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from peft import LoraConfig, get_peft_model
 
 import framework
 from framework.core import UserError
+from framework.export.from_adapter import merge_adapter
 from framework.generation.batch_decoders import CacheDecoder, Decoder
 from framework.generation.decoders import DecoderChoice, choose_decoder
 from tests.support import seeing
@@ -43,6 +46,16 @@ def test_the_slower_decoders_are_exact(decoder, seer, monkeypatch):
 def test_settings_that_need_generate_see_the_images(family, seer):
     chat = framework.pipeline("chat", model=seer(family))
     assert_answers_match(chat, seer(family), family, num_beams=2, repetition_penalty=1.3)
+
+
+@pytest.mark.slow
+def test_another_trainers_adapter_on_the_towers_is_used(seer):
+    settings = LoraConfig(r=2, target_modules=["q_proj", "fc1"], init_lora_weights=False, task_type="CAUSAL_LM")
+    adapted = get_peft_model(seeing.load(seer()), settings)
+    adapted.save_pretrained("adapter")
+    adapted.merge_and_unload().save_pretrained("merged")
+    assert_answers_match(framework.pipeline("chat", model="adapter"), "merged", "idefics3")
+    torch.testing.assert_close(seeing.load(merge_adapter("adapter")).state_dict(), seeing.load("merged").state_dict())
 
 
 def test_a_model_without_its_processor_takes_text_and_refuses_an_image(seer):

@@ -183,14 +183,14 @@ def test_a_bad_row_is_named_before_training(change, message, make):
 
 
 def test_rows_that_have_lost_their_images_are_refused(make):
-    lost = {"messages": PLAIN["messages"], "photo": PATHS}
+    lost = {"messages": PLAIN["messages"]}
     text = {"messages": [user("Hello"), ANSWER]}
     for rows in ([lost, lost], [PLAIN, PLAIN, lost]):
         with pytest.raises(DataError, match="the row marks the place of an image, and has none"):
             make("sft", write_jsonl("set/rows.jsonl", rows))
     assert len(make("sft", [text, text, lost]).data.train.examples) == 3
     (example,) = make(
-        "sft", write_jsonl("set/rows.jsonl", [lost]), {"dataset.columns.images": "photo"}
+        "sft", write_jsonl("set/rows.jsonl", [lost | {"photo": PATHS}]), {"dataset.columns.images": "photo"}
     ).data.train.examples
     assert_row_is(example, PLAIN["messages"], [CAT, DOG])
 

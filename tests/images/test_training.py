@@ -275,7 +275,8 @@ def test_the_export_gives_the_trained_models_loss_in_plain_transformers(family, 
     assert (bool(in_towers), in_layers) == (trained != "none", trained == "all")
     assert not any("audio" in name for name in changed)
     for source in [trainer.work_dir, *([folder / "adapter"] if "model.lora" in options else [])]:
-        assert espalier("export", source, again := f"from-{Path(source).name}", "--dtype", "fp32")[0] == 0
+        again = f"from-{Path(source).name}"
+        assert espalier("export", source, again, "--dtype", "fp32")[0] == 0
         torch.testing.assert_close(weights(seeing.load(again)), weights(exported))
 
 
@@ -360,7 +361,7 @@ def test_settings_for_images_are_refused_without_any(option, make):
 
 def test_a_reference_that_cannot_see_is_refused(make, saved):
     folder = saved(vocab_size=300)
-    seeing.tokenizer("idefics3").save_pretrained("blind")
+    seeing.processor("idefics3").tokenizer.save_pretrained("blind")
     transformers.AutoModelForCausalLM.from_pretrained(folder).save_pretrained("blind")
     with pytest.raises(ConfigError, match=r"ref_model\.name_or_path: the rows have images"):
         make("dpo", seeing.pairs(), STEP | {"ref_model.name_or_path": "blind"}).train()

@@ -1,5 +1,3 @@
-from dataclasses import dataclass
-
 import numpy as np
 import pytest
 import torch
@@ -7,8 +5,8 @@ import torch
 from framework.core import ConfigError
 from framework.core.runtime.device import Runtime
 from framework.data import Batch, Example, TokenSequence
-from framework.models import ReferenceTable, pack_language_model
-from framework.models.forward import probe
+from framework.models import pack_language_model
+from framework.models.forward.closeness import TOLERANCE
 from tests.support import tiny
 from tests.support.memory import PeakMemory
 
@@ -43,34 +41,6 @@ def test_a_shared_prompt_is_computed_once_and_nothing_is_padded():
     prompt = list(range(100))
     scorer(batch([*prompt, 200, 201, 202], [*prompt, 210, 211], [220, 221] * 51, prompt=100))
     assert shapes == [(1, 100 + 2 + 1 + 101)]
-
-
-@dataclass(frozen=True)
-class WithImage(TokenSequence):
-    """Its first token is a placeholder, which stands for `image`."""
-
-    image: int = 0
-
-    @property
-    def content_keys(self):
-        return np.array([-1 - self.image, *self.input_ids[1:]], np.int32)
-
-
-def test_equal_ids_with_other_content_share_no_prefix_and_no_reference_score():
-    def row(image):
-        return Example(1, "test", [[WithImage(np.arange(10, 16, dtype=np.int32), np.arange(6) > 2, image=image)]])
-
-    scorer = pack_language_model(tiny.model(), CPU, 30)
-    (same,) = scorer.prepared(Batch([row(1), row(1)]))
-    (different,) = scorer.prepared(Batch([row(1), row(2)]))
-    assert same.paths[0].tolist() == same.paths[1].tolist()
-    assert not set(different.paths[0]) & set(different.paths[1])
-    assert different.tensors["input_ids"].tolist() == [[10, 11, 12, 13, 14] * 2]
-
-    table = ReferenceTable("weights", "fp32")
-    table.store(Batch([row(1)]), torch.zeros(3))
-    assert table.has(row(1))
-    assert not table.has(row(2))
 
 
 @pytest.mark.slow
@@ -136,7 +106,7 @@ def test_a_model_whose_own_forward_pass_fails_is_refused():
 
 def test_a_leak_below_the_tolerance_is_still_found(capsys):
     model = tiny.model()
-    faint = probe.TOLERANCE / 1000
+    faint = TOLERANCE / 1000
     model.model.layers[0].register_forward_hook(lambda _, inputs, output: output + faint * output.cumsum(1))
     assert pack_language_model(model, CPU, 30).packing == "padded"
     assert "one sequence affected another" in capsys.readouterr().err

@@ -244,9 +244,11 @@ def test_an_adapter_with_dropout_on_unfused_experts_merges_and_trains(family, bl
     assert logged(trainer, "loss") == pytest.approx([oracle.sft_loss(right, tiny.tokenizer(), rows).item()], rel=1e-5)
 
 
-def test_an_adapter_that_changes_a_tower_is_refused():
-    config = LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
-    adapted = get_peft_model(families.load(families.save("base", "gemma3"), "gemma3"), config)
+def test_an_adapter_that_changes_an_audio_tower_is_refused():
+    config = LoraConfig(
+        r=2, target_modules=r".*(language_model.*q_proj|embed_audio.*projection)", init_lora_weights=False
+    )
+    adapted = get_peft_model(families.load(families.save("base", "gemma4"), "gemma4"), config)
     adapted.save_pretrained("adapter")
     with pytest.raises(ConfigError, match="They change a tower") as error:
         CausalLMSource("adapter").load_model()

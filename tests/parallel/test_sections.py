@@ -93,7 +93,7 @@ OFFLOADING = {"zero_optimization": {"stage": 3, "offload_optimizer": {"device": 
         ({"parallel.type": "FullyShardedDataParallel"}, {"shards": True, "zero_stage": 3, "shard_sizes": (2,)}),
         ({"parallel.type": "DeepSpeed"}, ZERO | {"zero_stage": 2}),
         ({"parallel": {"type": "DeepSpeed", "config": OFFLOADING}}, ZERO | {"zero_stage": 3, "offloads": True}),
-        (megatron(tensor=2), LIMITED | {"shards": True, "layout": ParallelLayout(2)}),
+        (megatron(tensor=2), LIMITED | {"shards": True, "supports_images": False, "layout": ParallelLayout(2)}),
     ],
 )
 def test_the_traits_of_each_strategy(options, differences, resolve):

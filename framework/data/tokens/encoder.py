@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -172,17 +172,19 @@ class Encoder:
             answers,
             has_gold_answer=RowFlag.DOCUMENT not in draft[0].remarks and not is_undesirable and not trains_prompts,
             targets=Feedback(desirable) if desirable else None,
-            remarks=draft[0].remarks | draft[-1].remarks | self._lone_mark_flag(dialogues, answers),
+            remarks=draft[0].remarks | draft[-1].remarks | self._lone_placeholder_flag(itertools.chain(*answers)),
         )
 
-    def _lone_mark_flag(self, dialogues: Sequence[Dialogue], answers: Sequence[Sequence[TokenSequence]]) -> RowFlag:
-        """Flag a row that has a mark or a placeholder, and no image for it."""
-        if self.image_processor is None:
-            return RowFlag.NONE
-        without_images = [sequence for answer in answers for sequence in answer if not sequence.images]
-        has_placeholder = any(self.image_processor.token in sequence.input_ids for sequence in without_images)
-        has_mark = any(has_marks(dialogue) for dialogue in dialogues if not dialogue.images)
-        return RowFlag.LONE_IMAGE_MARK if has_placeholder or has_mark else RowFlag.NONE
+    def _lone_mark_flag(self, dialogue: Dialogue) -> RowFlag:
+        """Flag a dialogue, as it was typed, that marks the place of an image and has none."""
+        is_lone = self.image_processor is not None and not dialogue.images and has_marks(dialogue)
+        return RowFlag.LONE_IMAGE_MARK if is_lone else RowFlag.NONE
+
+    def _lone_placeholder_flag(self, sequences: Iterable[TokenSequence]) -> RowFlag:
+        """Flag a row whose tokens hold the placeholder of an image that it does not have."""
+        processor = self.image_processor
+        is_lone = processor is not None and any(processor.token in one.input_ids for one in sequences if not one.images)
+        return RowFlag.LONE_IMAGE_MARK if is_lone else RowFlag.NONE
 
     def _sequences_with_images(self, draft: AnswerDraft) -> list[TokenSequence]:
         sequences = self._sequences(draft)
@@ -218,6 +220,8 @@ class Encoder:
             draft = AnswerDraft(answer, [turn], [[Span(0, 1.0)]], remarks=remarks)
         else:
             draft = self._draft_dialogue(answer, max_length)
+        if flag := self._lone_mark_flag(answer):
+            draft = replace(draft, remarks=draft.remarks | flag)
         return self._shortened(draft, max_length)
 
     def _draft_document(self, whole: str, max_length: int) -> AnswerDraft:

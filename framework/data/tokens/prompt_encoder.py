@@ -83,7 +83,7 @@ class PromptEncoder(Encoder):
             extras["prefill"] = prefill
         sequence = TokenSequence(np.array(ids + prefill, np.int32), np.zeros(len(ids) + len(prefill), bool))
         sequence = with_its_images(sequence, dialogue)
-        remarks |= self._lone_mark_flag([dialogue], [[sequence]])
+        remarks |= self._lone_mark_flag(dialogue) | self._lone_placeholder_flag([sequence])
         extras["dialogue"] = as_json(fields)
         return Example(number, place, [[sequence]], has_gold_answer=False, remarks=remarks, extras=extras)
 

@@ -147,14 +147,12 @@ class PackedModel(nn.Module):
         """Return the head's values for `batch`, in which each row has `head.output_count` entries."""
         self.head.begin(batch)
         with self.runtime.autocast(cached=False), recasting() if self.recasts else nullcontext():
-            images = batch.images or self._stand_in_images()
-            features = self.image_features(images)
-            calls = self.prepared(batch)
-            parts = [self.head.outputs(*self._run(one, features), self.split, self.is_summed) for one in calls]
+            features = self.image_features(batch.images)
+            with nullcontext() if batch.images else self._running_idle_towers():
+                calls = self.prepared(batch)
+                parts = [self.head.outputs(*self._run(one, features), self.split, self.is_summed) for one in calls]
         output = ModelOutput.concatenate(parts)
         batch.prepared[_EXTRAS] = output.extras
-        if images and not batch.images:
-            return output.values + 0 * sum(table[0, 0].float() for table in features.values())
         return output.values
 
     def image_features(self, images: Sequence[PlacedImage]) -> Features:
@@ -170,11 +168,16 @@ class PackedModel(nn.Module):
         if self.vision is not None:
             self.vision.expect(passes, self.runtime, is_next)
 
-    def _stand_in_images(self) -> Sequence[PlacedImage]:
-        """Return an image for a pass that has none, if every rank must run the model's towers and reduce gradients."""
+    def _running_idle_towers(self) -> AbstractContextManager[object]:
+        """Let a pass without images run any towers in the model, and add zero times their features to its embeddings.
+
+        Every rank then gathers and reduces the same weights in the same order, and gives the towers a gradient.
+        """
         if self.vision is None or self.vision.towers is not None or not (self._is_sharded or torch.is_grad_enabled()):
-            return ()
-        return self.vision.processor.probe_images[:1]
+            return nullcontext()
+        features = self.image_features(self.vision.processor.probe_images[:1])
+        zero = sum(0 * table[0, 0] for table in features.values())
+        return self.model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: output + zero)
 
     @torch.no_grad()
     def run(self, rows: Sequence[Example], max_tokens: int) -> Tensor:
