@@ -17,6 +17,9 @@ TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62)
 TASKS = "evaluate", "generate", "embed", "rerank", "mine", "tokenize", "save", "export", "first-step"
 """What a `Job` can name in place of an objective."""
 
+IMAGE_BATCH_SIZES = {"sft": 8, "dpo": 4, "grpo": 1}
+"""The objectives of the benchmark on images, and the rows of a step unless the user chooses them."""
+
 Record = dict[str, Any]
 """One training example as plain JSON, in a layout that Espalier and its peers all read."""
 
@@ -38,6 +41,7 @@ class Peer:
 
 _TRL_VARIANTS = "trl-one-batch", "trl-micro-batches", "trl-micro-batches-malloc", "trl-micro-batches-tuned", "trl-liger"
 _TRL_AT_ITS_BEST = "trl-micro-batches-tuned", "trl-micro-batches-malloc", "trl-one-batch"
+_TRL_ON_IMAGES = "trl-micro-batches-tuned", "trl-one-batch-tuned", "trl-checkpointing-tuned", "trl-micro-batches"
 PEERS = {
     "dpo": Peer("trl", (*_TRL_VARIANTS, PLAIN_TRANSFORMERS), 2),
     "kto": Peer("trl", _TRL_VARIANTS, 2),
@@ -47,6 +51,7 @@ PEERS = {
     "reranker": Peer("sentence-transformers", ("st-tuned", "st-malloc", "st"), 1),
     "embedding": Peer("sentence-transformers", ("st", "st-malloc", "st-tuned", "st-cached-malloc"), 1),
     "classification": Peer("transformers", ("trainer-grouped-tuned", "trainer-tuned", "trainer"), 2),
+    "images": Peer("trl", _TRL_ON_IMAGES, 2),
     "wide": Peer("trl", (TUNED, MALLOC), 1),
     "kto-head": Peer("liger-kernel", ("liger", "liger-uncompiled", PLAIN_HEAD), 3),
     "memory": Peer("trl", (), 0),
@@ -112,6 +117,9 @@ class Job:
             gets the class of its nearest text in the first.
         compile: Whether Espalier compiles its layers even if the run is too short for `train.compile: auto` to do so.
         peer_batch_size: The rows in a peer's micro-batch. Each variant has a default of its own.
+        epochs: How many times the `steps` are taken, on the same rows in the same order.
+        image_options: The options of the model's processor, or None if the rows have no images.
+        train_towers: Whether the image towers are trained too.
     """
 
     objective: str
@@ -128,6 +136,14 @@ class Job:
     compile: bool = False
     peer_batch_size: int | None = None
     learning_rate: float = LEARNING_RATE
+    epochs: int = 1
+    image_options: dict[str, Any] | None = None
+    train_towers: bool = False
+
+    @property
+    def has_images(self) -> bool:
+        """Whether its rows have images."""
+        return self.image_options is not None
 
 
 @dataclass(frozen=True)
@@ -156,6 +172,7 @@ class Measurement:
         accuracies: A classifier's accuracy, or the nearest neighbour's at each embedding dimension, by name.
         utilisations: The model FLOPs utilisation of each step, on a device whose peak speed is known.
         sampled_tokens: How many tokens were sampled, in online training.
+        epoch_seconds: The time of each epoch, with the preparation of its batches. The first has any reference pass.
     """
 
     seconds: float
@@ -168,3 +185,4 @@ class Measurement:
     step_seconds: list[float] = field(default_factory=list)
     utilisations: list[float] = field(default_factory=list)
     sampled_tokens: int | None = None
+    epoch_seconds: list[float] = field(default_factory=list)

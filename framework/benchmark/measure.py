@@ -1,5 +1,6 @@
 """Measures the time and memory of a training run in this process, and gives worker processes a clean start."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -8,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -33,16 +34,32 @@ def measure_peer(job: Job, trainer: "Trainer") -> Measurement:
     """Train with a subclass of transformers' `Trainer`, and return the measurement."""
     from transformers import TrainerCallback
 
+    epoch_starts = []
     step_starts = []
+    step_ends = []
 
     class Clock(TrainerCallback):
+        def on_epoch_begin(self, *arguments: object, **others: object) -> None:
+            epoch_starts.append(time.perf_counter())  # A step begins only after its images have been prepared.
+
+        def on_log(self, *arguments: object, logs: Mapping[str, object], **others: object) -> None:
+            if "loss" in logs:
+                step_ends.append(time.perf_counter())
+
         def on_step_begin(self, *arguments: object, **others: object) -> None:
             step_starts.append(time.perf_counter())
 
     trainer.add_callback(Clock)
     trainer.train()
     losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
-    return finish_measurement(job, step_starts[0], losses)
+    measurement = finish_measurement(job, step_starts[0], losses)
+    return replace(measurement, epoch_seconds=seconds_of_epochs(job, epoch_starts[0], step_ends))
+
+
+def seconds_of_epochs(job: Job, started: float, step_ends: Sequence[float]) -> list[float]:
+    """Return each epoch's time, from the clock's readings at the start and at the end of each step."""
+    bounds = [started, *step_ends[job.steps - 1 :: job.steps]]
+    return [end - start for start, end in itertools.pairwise(bounds)]
 
 
 def finish_measurement(job: Job, started: float, losses: list[float]) -> Measurement:

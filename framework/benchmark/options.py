@@ -3,14 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
+from typing import Any
 
-from framework.benchmark.job import LEARNING_RATE, PEERS, PLAIN_HEAD, PLAIN_TRANSFORMERS, Job, Peer
+from framework.benchmark.features import FEATURES
+from framework.benchmark.job import IMAGE_BATCH_SIZES, LEARNING_RATE, PEERS, PLAIN_HEAD, PLAIN_TRANSFORMERS, Job, Peer
 from framework.core import UserError, install_advice
 
 DEFAULT_DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 DEFAULT_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 DEFAULT_TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_IMAGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+DEFAULT_STEPS = 8
+DEFAULT_STEPS_ON_IMAGES = 2
 _DEFAULT_MODELS = {
     **dict.fromkeys(("embedding", "embed", "mine", "classification"), DEFAULT_ENCODER),
     **dict.fromkeys(("reranker", "rerank"), DEFAULT_RERANKER),
@@ -22,11 +27,14 @@ _LANGUAGE_OBJECTIVES = "sft", "dpo", "kto", "grpo"
 _APPLIES_TO = {
     "test": ("embedding", "classification"),
     "random": (*_LANGUAGE_OBJECTIVES, "roofline"),
-    "lora": _LANGUAGE_OBJECTIVES,
-    "peer_batch_size": (*_LANGUAGE_OBJECTIVES, *_OTHER_TRAINERS, "wide"),
+    "lora": (*_LANGUAGE_OBJECTIVES, "images"),
+    "peer_batch_size": (*_LANGUAGE_OBJECTIVES, *_OTHER_TRAINERS, "wide", "images"),
     "teacher": ("distill", "distill-online", "wide"),
-    "only": ("wide",),
+    "only": ("wide", "images"),
+    "image_options": ("images",),
+    "train_towers": ("images",),
 }
+_PARTS = {"wide": list(FEATURES), "images": list(IMAGE_BATCH_SIZES)}
 _NEED_NO_PEER_PACKAGE = {PLAIN_TRANSFORMERS, PLAIN_HEAD}
 
 
@@ -46,7 +54,7 @@ class BenchmarkOptions:
     max_tokens: int | None = None
     sizes: Sequence[int] = (384, 64, 16)
     test: str | None = None
-    steps: int = 8
+    steps: int | None = None
     shape: tuple[int, int, int, int] = (8, 256, 576, 49152)
     rows: Sequence[int] = (100_000, 1_000_000)
     repeats: int = 1
@@ -54,16 +62,26 @@ class BenchmarkOptions:
     device: str = "auto"
     peers: Sequence[str] | None = None
     only: Sequence[str] | None = None
+    image_options: dict[str, Any] | None = None
+    train_towers: bool = False
 
     def __post_init__(self) -> None:
         for option, objectives in _APPLIES_TO.items():
             if getattr(self, option) and self.objective not in objectives:
                 raise UserError(f"--{option.replace('_', '-')} is for {', '.join(objectives)}. Remove it.")
-        takes_data = self.objective in (*_LANGUAGE_OBJECTIVES, *_OTHER_TRAINERS, "embedding", "classification", "wide")
-        if takes_data and not self.data and not self.random:
+        for name in self.only or ():
+            if name not in (parts := _PARTS[self.objective]):
+                raise UserError(f"--only: {self.objective} does not measure {name}. Choose from: {', '.join(parts)}.")
+        needs_data = self.objective in (*_LANGUAGE_OBJECTIVES, *_OTHER_TRAINERS, "embedding", "classification", "wide")
+        if needs_data and not self.data and not self.random:
             raise UserError("name a data file after the objective.")
-        if not takes_data and self.data is not None:
+        if not needs_data and self.objective != "images" and self.data is not None:
             raise UserError("this takes no data file. Remove it.")
+
+    @property
+    def step_count(self) -> int:
+        """The steps of a training run."""
+        return self.steps or (DEFAULT_STEPS_ON_IMAGES if self.objective == "images" else DEFAULT_STEPS)
 
     def job(self, objective: str, precision: str, batch_size: int) -> Job:
         """Return the job of an objective or a task. In the wide benchmark, `model` names only the language model."""
@@ -72,7 +90,7 @@ class BenchmarkOptions:
             objective=objective,
             model=model if self.objective == "wide" else self.model or model,
             batch_size=batch_size,
-            steps=self.steps,
+            steps=self.step_count,
             precision=precision,
             device=self.device,
             max_tokens=self.max_tokens,

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from framework.benchmark.job import Job, Record
 from framework.core import DataError
 from framework.data import Dialogue, PromptParser, RowError, RowParser, Texts, read_rows
+from framework.data.readers.row import FieldNames
 from framework.data.text_pairs import classmates
 
 T = TypeVar("T")
@@ -32,7 +33,7 @@ def read_records(job: Job, path: str) -> list[Record]:
     else:
         group = _LAYOUTS.get(job.objective, job.objective)
         parser = PromptParser(group) if group == "prompt" else RowParser(group)
-        to_record = {"prompt": _prompt_record, "reranker": _ranking_record}.get(group, _dialogue_record)
+        to_record = {"prompt": _prompt_record, "reranker": _ranking_record}.get(group, dialogue_record)
         records = _read(path, parser, to_record, needed)
         has_enough = len(records) >= needed
         if len({len(record.get("negatives", ())) for record in records}) > 1:
@@ -44,7 +45,7 @@ def read_records(job: Job, path: str) -> list[Record]:
 
 def read_pairs(path: str) -> list[Record]:
     """Read all of a file's preference pairs."""
-    pairs = _read(path, RowParser("dpo"), _dialogue_record)
+    pairs = _read(path, RowParser("dpo"), dialogue_record)
     if not pairs:
         raise DataError(f"{path} has no rows. Add some.")
     return pairs
@@ -83,17 +84,20 @@ def _shuffled_pairs(path: str) -> list[Record]:
     ]
 
 
-def _read(path: str, parser: RowParser, convert: Callable[[object], T], limit: int | None = None) -> list[T]:
-    """Parse the file's first `limit` rows and convert each. A problem raises a `DataError` with the row's place."""
-    converted = []
-    for row in itertools.islice(read_rows(path, path, parser.names), limit):
+def converted_rows(path: str, names: FieldNames, convert: Callable[[object], T]) -> Iterator[T]:
+    """Convert the fields of each of the file's rows. A problem raises a `DataError` with the row's place."""
+    for row in read_rows(path, path, names):
         try:
             if row.problem:
                 raise RowError(row.problem)
-            converted.append(convert(parser(row.fields)))
+            yield convert(row.fields)
         except RowError as error:
             raise DataError(f"{row.place}: {error}") from None
-    return converted
+
+
+def _read(path: str, parser: RowParser, convert: Callable[[object], T], limit: int | None = None) -> list[T]:
+    """Parse the file's first `limit` rows and convert each."""
+    return list(itertools.islice(converted_rows(path, parser.names, lambda fields: convert(parser(fields))), limit))
 
 
 def _texts_to_embed(parsed: object) -> Texts:
@@ -113,7 +117,8 @@ def _prompt_record(parsed: object) -> Record:
     return {"prompt": parsed[0].messages}
 
 
-def _dialogue_record(parsed: object) -> Record:
+def dialogue_record(parsed: object) -> Record:
+    """Return the prompt and the final answers of a parsed row."""
     dialogues = [item for item in parsed if isinstance(item, Dialogue)] if isinstance(parsed, list) else []
     if len(dialogues) > 1 and dialogues[0].desirable is not None:
         raise RowError("the KTO benchmark takes labelled answers, not pairs. Use another file.")

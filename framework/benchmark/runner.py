@@ -12,7 +12,7 @@ from framework.benchmark.job import ESPALIER, PEERS, SHAPES, HeadJob, Job, Recor
 from framework.benchmark.measure import measure_in_turns, scratch_folder
 from framework.benchmark.options import DEFAULT_DECODER, BenchmarkOptions
 from framework.benchmark.records import read_classified_texts, read_records
-from framework.benchmark.settings import SAMPLES
+from framework.benchmark.settings import check_peer_batch_size
 from framework.benchmark.summary import summarize, summary_table, with_versions
 from framework.benchmark.wide import run_wide, wide_table
 from framework.core import Tokenizer, UserError
@@ -54,6 +54,11 @@ def run_benchmark(options: BenchmarkOptions) -> BenchmarkResult:
         packages = ["torch", "transformers", "trl", "sentence-transformers"]
         title = with_versions(f"each feature on {options.data}, {precision} on {device}", packages)
         return BenchmarkResult(f"{title}\n\n{wide_table(results)}", results)
+    if options.objective == "images":
+        from framework.benchmark.images import images_report, run_images
+
+        comparisons = run_images(options, peers, precision)
+        return BenchmarkResult(images_report(options, comparisons), comparisons)
     if options.objective == "startup":
         from framework.benchmark.startup import run_startup, startup_table
 
@@ -114,9 +119,7 @@ def _training_job(options: BenchmarkOptions, precision: str) -> Job:
     peer_batch_size = options.peer_batch_size or (None if options.data else 2)
     if options.objective == "kto" and batch_size % 2:
         raise UserError("--batch-size: TRL's KTO takes its rows two at a time at least. Give an even number.")
-    samples = SAMPLES if options.objective in ("grpo", "episodes") else 1
-    if peer_batch_size and batch_size * samples % peer_batch_size:
-        raise UserError(f"--peer-batch-size: {peer_batch_size} does not divide a step's {batch_size} rows.")
+    check_peer_batch_size(options.objective, batch_size, peer_batch_size)
     accuracy_files = None
     if options.data and options.test:
         accuracy_files = options.data, options.test
@@ -151,6 +154,6 @@ def _compare_strategies(options: BenchmarkOptions, variants: list[str]) -> Bench
 
     from framework.benchmark.scaling import run_scaling, scaling_table
 
-    results = run_scaling(variants, options.steps, batch_size)
-    title = f"a random Llama on 2 single-thread processes: {options.steps} timed steps of {batch_size} rows"
+    results = run_scaling(variants, options.step_count, batch_size)
+    title = f"a random Llama on 2 single-thread processes: {options.step_count} timed steps of {batch_size} rows"
     return BenchmarkResult(f"{title}\n\n{scaling_table(results)}", results)

@@ -59,6 +59,11 @@ def _seconds_per_unit(run: Measurement) -> float:
 
 def summary_table(title: str, packages: Sequence[str], summary: Summary) -> str:
     """Format `summary` as Markdown, under a title that gives the versions of those `packages` that are installed."""
+    return f"{with_versions(title, packages)}\n\n{variants_table(summary)}"
+
+
+def variants_table(summary: Summary) -> str:
+    """Format `summary` as Markdown, with a row for each variant."""
     rows = []
     remarks = []
     for variant, stats in summary.items():
@@ -72,7 +77,7 @@ def summary_table(title: str, packages: Sequence[str], summary: Summary) -> str:
         if notes:
             remarks.append(f"{variant}: {', '.join(notes)}")
     table = markdown_table(["Run", "Seconds", "Peak MiB", "Speed-up", "Memory ratio", "Largest loss difference"], rows)
-    return "\n\n".join([with_versions(title, packages), table, *remarks])
+    return "\n\n".join([table, *remarks])
 
 
 def with_versions(title: str, packages: Sequence[str]) -> str:

@@ -10,8 +10,16 @@ import numpy as np
 
 from framework.benchmark.episodes import MAX_EPISODE_TOKENS, TURNS, Observations
 from framework.benchmark.job import Job, Measurement, Record
-from framework.benchmark.measure import MeasurementDone, finish_measurement
-from framework.benchmark.settings import MAX_NEW_TOKENS, SAMPLES, SEED, WARMUP_STEPS, checksum_reward, espalier_config
+from framework.benchmark.measure import MeasurementDone, finish_measurement, seconds_of_epochs
+from framework.benchmark.settings import (
+    MAX_NEW_TOKENS,
+    SAMPLES,
+    SEED,
+    WARMUP_STEPS,
+    checksum_reward,
+    espalier_config,
+    max_new_tokens,
+)
 from framework.core.log import read_log
 from framework.data import Example, Rows
 from framework.hooks import Hook, Trainer
@@ -39,15 +47,15 @@ class _StepRecorder(Hook):
 
     steps: list[dict[str, float]] = field(default_factory=list)
     started: float = 0.0
-    ended: float = 0.0
+    step_ends: list[float] = field(default_factory=list)
 
     def before_train_iter(self, trainer: Trainer) -> None:
         self.started = self.started or time.perf_counter()
 
     def after_train_iter(self, trainer: Trainer) -> None:
         self.steps.append(trainer.train_outputs)
+        self.step_ends.append(time.perf_counter())
         if self.is_last_iter(trainer):
-            self.ended = time.perf_counter()
             raise MeasurementDone
 
 
@@ -90,7 +98,8 @@ def measure_trainer(job: Job, trainer: EpochBasedTrainer) -> Measurement:
     measurement = finish_measurement(job, recorder.started, [step["loss"] for step in recorder.steps])
     return replace(
         measurement,
-        seconds=recorder.ended - recorder.started + reference_seconds,
+        seconds=recorder.step_ends[-1] - recorder.started + reference_seconds,
+        epoch_seconds=seconds_of_epochs(job, recorder.started - reference_seconds, recorder.step_ends),
         startup_seconds=max(0.0, measurement.startup_seconds - reference_seconds - compile_seconds),
         compile_seconds=compile_seconds,
         utilisations=[step["mfu"] for step in recorder.steps if "mfu" in step],
@@ -104,7 +113,7 @@ def _objective_options(job: Job) -> Mapping[str, object]:
     by_objective: dict[str, Mapping[str, object]] = {
         "grpo": {
             "train.rewards": "checksum",
-            "train.rollout": {"num_generations": SAMPLES, "max_new_tokens": MAX_NEW_TOKENS},
+            "train.rollout": {"num_generations": SAMPLES, "max_new_tokens": max_new_tokens(job)},
         },
         "episodes": {
             "train.rewards": "checksum",

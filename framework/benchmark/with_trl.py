@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import trl
 from datasets import Dataset
@@ -15,12 +16,15 @@ from framework.benchmark.settings import (
     MAX_NEW_TOKENS,
     SAMPLES,
     checksum_reward,
+    max_new_tokens,
     peer_arguments,
     peer_dtype,
     peer_lora_config,
 )
 from framework.benchmark.trl_episodes import ChatRollouts
+from framework.benchmark.trl_images import inputs_with_images
 
+_ONE_BATCH = "trl-one-batch"
 _IN_ORDER = {"train_sampling_strategy": "sequential"}
 
 
@@ -38,23 +42,21 @@ def run_trl(job: Job, records: list[Record], folder: Path, variant: str) -> Meas
 
 def _run_offline(job: Job, records: list[Record], folder: Path, variant: str) -> Measurement:
     """Measure SFT, DPO or KTO. Without Liger Kernel, micro-batches are as small as they can be, to pad least."""
-    if variant == "trl-one-batch":
+    if variant.startswith(_ONE_BATCH):
         batching: dict[str, object] = {"per_device_train_batch_size": job.batch_size}
     elif variant == "trl-liger":
         batching = _micro_batches(job.batch_size, job.peer_batch_size or job.batch_size)
     else:  # TRL takes KTO's KL estimate within a micro-batch, which therefore needs two rows.
         batching = _micro_batches(job.batch_size, job.peer_batch_size or (2 if job.objective == "kto" else 1))
     arguments = getattr(trl, f"{job.objective.upper()}Config")(
-        **peer_arguments(job, folder),
+        **_common_arguments(job, folder, variant),
         **batching,
         **_IN_ORDER,
         max_length=None,
-        model_init_kwargs={"dtype": peer_dtype(job)},
+        model_init_kwargs=_loading(job),
         use_liger_kernel=variant == "trl-liger",
     )
-    trainer = getattr(trl, f"{job.objective.upper()}Trainer")(
-        job.model, args=arguments, train_dataset=Dataset.from_list(records), peft_config=peer_lora_config(job)
-    )
+    trainer = getattr(trl, f"{job.objective.upper()}Trainer")(args=arguments, **_inputs(job, records))
     return measure_peer(job, trainer)
 
 
@@ -64,19 +66,14 @@ def _run_grpo(job: Job, records: list[Record], folder: Path, variant: str) -> Me
     arguments = trl.GRPOConfig(
         **_arguments(job, folder, variant, job.batch_size * SAMPLES),
         num_generations=SAMPLES,
-        max_completion_length=MAX_EPISODE_TOKENS if chats else MAX_NEW_TOKENS,
+        max_completion_length=MAX_EPISODE_TOKENS if chats else max_new_tokens(job),
         shuffle_dataset=False,
-        model_init_kwargs={"dtype": peer_dtype(job)},
+        model_init_kwargs=_loading(job),
         use_transformers_continuous_batching="continuous" in variant,
     )
     lengths: list[int] = []
     trainer = trl.GRPOTrainer(
-        job.model,
-        checksum_reward(lengths),
-        arguments,
-        Dataset.from_list(records),
-        peft_config=peer_lora_config(job),
-        rollout_func=chats,
+        reward_funcs=checksum_reward(lengths), args=arguments, rollout_func=chats, **_inputs(job, records)
     )
     measurement = measure_peer(job, trainer)
     return replace(measurement, sampled_tokens=chats.sampled_tokens if chats else sum(lengths))
@@ -113,9 +110,25 @@ def _run_distill(job: Job, records: list[Record], folder: Path, variant: str) ->
     return measure_peer(job, GKDTrainer(student, teacher, arguments, train_dataset=chats, processing_class=tokenizer))
 
 
+def _inputs(job: Job, records: list[Record]) -> dict[str, Any]:
+    """Return the trainer's arguments for its model, its rows and its adapter."""
+    if job.has_images:
+        return inputs_with_images(job, records)
+    return {"model": job.model, "train_dataset": Dataset.from_list(records), "peft_config": peer_lora_config(job)}
+
+
+def _loading(job: Job) -> dict[str, object] | None:
+    """Return how the trainer loads its model, unless it is given one that is loaded."""
+    return None if job.has_images else {"dtype": peer_dtype(job)}
+
+
+def _common_arguments(job: Job, folder: Path, variant: str) -> dict[str, object]:
+    return peer_arguments(job, folder) | {"gradient_checkpointing": "checkpointing" in variant}
+
+
 def _arguments(job: Job, folder: Path, variant: str, rows_per_step: int) -> dict[str, object]:
-    rows_at_once = rows_per_step if variant == "trl-one-batch" else job.peer_batch_size or 1
-    return peer_arguments(job, folder) | _micro_batches(rows_per_step, rows_at_once)
+    rows_at_once = rows_per_step if variant.startswith(_ONE_BATCH) else job.peer_batch_size or 1
+    return _common_arguments(job, folder, variant) | _micro_batches(rows_per_step, rows_at_once)
 
 
 def _micro_batches(rows_per_step: int, rows_at_once: int) -> dict[str, object]:
