@@ -39,6 +39,7 @@ def espalier_config(job: Job, folder: Path) -> dict[str, object]:
             "precision": job.precision,
             "activation_checkpointing": False,
             "compile": job.compile or "auto",
+            "checkpoint": {"enabled": not job.has_images},  # Saving between epochs would count as their time.
             "logging": {"tensorboard": False},
             "dataloader": {
                 "global_batch_size": job.batch_size,

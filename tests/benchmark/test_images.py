@@ -35,6 +35,7 @@ def test_losses_equal_trls(objective, changes, variant):
     assert abs(ours.losses[-1] - ours.losses[0]) > 0.02
     assert theirs.losses == pytest.approx(ours.losses, rel=1e-4, abs=1e-6)
     assert len(ours.epoch_seconds) == len(theirs.epoch_seconds) == job.epochs
+    assert not list(Path("espalier").rglob("*.safetensors"))  # A checkpoint's time would count.
 
 
 @pytest.mark.slow
