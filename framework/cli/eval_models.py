@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from framework.trainers import EpochBasedTrainer
 
 _SYSTEM_PROMPT = "preprocessor.system_prompt"
+_IMAGE_OPTIONS = "preprocessor.image"
 # An export holds what these keys have done to the model. That of an adapter names its base's quantization.
 _DONE_TO_EXPORTS = "lora", "new_tokens", "quantization", "freeze", "revision"
 
@@ -40,6 +41,7 @@ def trainer_with_model(arguments: argparse.Namespace, own: "EpochBasedTrainer", 
         manifest := read_manifest(lambda name: folder / name if (folder / name).is_file() else None)
     ):
         values |= _as_served(arguments, own, model, manifest.get("system_prompt"), manifest.get("templates"))
+        values |= _as_it_sees(arguments, own, model, manifest.get("image_options"))
     trainer = _rebuilt(arguments, own, values)
     require_held_out(trainer, folder)
     say(f"evaluating {model}")
@@ -74,6 +76,7 @@ def open_model(
     served = _as_served(
         arguments, own, name, config["preprocessor"].get("system_prompt"), config["dataset"].get("templates")
     )
+    served |= _as_it_sees(arguments, own, name, config["preprocessor"].get("image"))
     return _rebuilt(arguments, own, _as_trained(checkpoint.state, own) | served), checkpoint
 
 
@@ -92,9 +95,24 @@ def _as_served(
     return {_SYSTEM_PROMPT: system_prompt}
 
 
+def _as_it_sees(
+    arguments: argparse.Namespace, own: "EpochBasedTrainer", name: str, options: Mapping[str, Any] | None
+) -> dict[str, object]:
+    """Return the overrides that give a model its run's options for images, unless the command has set some for all."""
+    options = options or {}
+    is_typed = any(
+        override.startswith((f"{_IMAGE_OPTIONS}=", f"{_IMAGE_OPTIONS}.")) for override in arguments.overrides
+    )
+    if is_typed or own.data.image_processor is None or options == own.cfg.preprocessor.image:
+        return {}
+    say(f"{name} gets the {_IMAGE_OPTIONS} of its own run, as it does when it is served")
+    return {_IMAGE_OPTIONS: None} | {f"{_IMAGE_OPTIONS}.{key}": value for key, value in options.items()}
+
+
 def _as_loaded(own: "EpochBasedTrainer") -> dict[str, object]:
     """Return the overrides that keep the config from adapting another model as it does its own."""
-    return {f"model.{key}": None for key in _DONE_TO_EXPORTS if own.cfg.model.get(key) is not None}
+    values: dict[str, object] = {f"model.{key}": None for key in _DONE_TO_EXPORTS if own.cfg.model.get(key) is not None}
+    return values | ({"model.train_towers": "none"} if own.cfg.model.get("train_towers") else {})
 
 
 def _as_trained(state: Mapping[str, Any], own: "EpochBasedTrainer") -> dict[str, object]:

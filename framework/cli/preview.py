@@ -54,8 +54,15 @@ def _print_json(dataset: "TokenizedSet") -> None:
 
 
 def _as_json(sequence: "TokenSequence") -> dict[str, Any]:
-    weights = {} if sequence.weights is None else {"weights": (sequence.weights * sequence.trained).tolist()}
-    return {"input_ids": sequence.input_ids.tolist(), "labels": sequence.labels.tolist(), **weights}
+    from framework.data.image_records import image_spans, record_of
+
+    line: dict[str, Any] = {"input_ids": sequence.input_ids.tolist(), "labels": sequence.labels.tolist()}
+    if sequence.weights is not None:
+        line["weights"] = (sequence.weights * sequence.trained).tolist()
+    if sequence.images:
+        placed = zip(sequence.images, image_spans(sequence), strict=True)
+        line["images"] = [record_of(image) | {"start": span.start, "end": span.stop} for image, span in placed]
+    return line
 
 
 def _print_text(dataset: "TokenizedSet", tokenizer: Tokenizer, count: int, marks: str) -> None:
@@ -81,7 +88,16 @@ def _print_example(console: Console, example: "Example", tokenizer: Tokenizer, v
             title = f"\n{example.place}, {name}: {len(sequence)} tokens, {sequence.label_count} {verb}{note}"
             console.print(printable(title), style="bold")
             console.print(_highlight_trained(sequence, tokenizer))
+            for mark, image in zip(_image_marks(sequence), sequence.images, strict=True):
+                width, height = image.picture.size
+                where = image.picture.path or "held in the row"
+                line = f"{mark} {where}, {width} x {height} pixels, {image.form.tokens:,} tokens"
+                console.print(printable(line), style="cyan")
     console.print()
+
+
+def _image_marks(sequence: "TokenSequence") -> list[str]:
+    return [f"[image {number}]" for number in range(1, len(sequence.images) + 1)]
 
 
 def _answer_names(example: "Example") -> list[str]:
@@ -115,11 +131,17 @@ def _embedding_text_names(example: "Example", relations: "TextRelations") -> lis
 
 def _highlight_trained(sequence: "TokenSequence", tokenizer: Tokenizer) -> Text:
     """Decode the sequence, with each span of trained tokens in colour and between brackets."""
+    from framework.data.image_records import image_spans, marked_text
+
     text = Text()
-    weights = sequence.trained if sequence.weights is None else sequence.weights * sequence.trained
-    tokens = zip(weights, sequence.input_ids, strict=True)
-    for weight, span in itertools.groupby(tokens, key=lambda pair: pair[0]):
-        decoded = printable(tokenizer.decode([int(token) for _, token in span]))
+    weights = sequence.trained.copy() if sequence.weights is None else sequence.weights * sequence.trained
+    for span in image_spans(sequence):
+        weights[span] = 0  # The tokens between an image's tiles belong to its mark.
+    start = 0
+    for weight, alike in itertools.groupby(weights):
+        stop = start + len(list(alike))
+        decoded = printable(marked_text(tokenizer, sequence, start, stop, _image_marks(sequence)))
+        start = stop
         if weight:
             text.append(f"{OPEN}{decoded}{CLOSE}", style="green")
             if weight != 1:

@@ -20,6 +20,7 @@ from framework.models import ModelSource, base_model_of
 from framework.models.loading.processor_files import write_image_options
 from framework.models.manifest import PIPELINE, RunSummary
 from framework.models.towers import is_multimodal, kept_tower_names
+from framework.run.summary import IMAGE_OPTIONS
 
 _KEYS_OF_ADAPTERS = "base_weights", "quantization", "adapts_towers"
 # For each task, the library and the hub's tag of a merged export, and a call of its pipeline.
@@ -40,6 +41,17 @@ _TASKS = {
         "transformers",
         "text-classification",
         '([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}])["score"]',
+    ),
+}
+_QUESTION = '{"role": "user", "content": "<image>What is this?"}'
+# For a model that was trained on images: the hub's tag, the pipeline's task, its messages, and the way to its result.
+_TASKS_WITH_IMAGES = {
+    "text-generation": ("image-text-to-text", "chat", _QUESTION, '["message"]["content"]'),
+    "reward": (
+        "text-classification",
+        "reward",
+        _QUESTION + ', {"role": "assistant", "content": "A cat."}',
+        '["score"]',
     ),
 }
 
@@ -97,8 +109,11 @@ def _manifest(source: ModelSource, cfg: Mapping[str, Any], run: RunSummary, is_a
         section["system_prompt"] = system_prompt
     if templates := cfg["dataset"].get("templates"):
         section["templates"] = templates
-    if run.data_settings:
-        section["data_settings"] = run.data_settings
+    data_settings = dict(run.data_settings)
+    if image_options := data_settings.pop(IMAGE_OPTIONS, None):
+        section[IMAGE_OPTIONS] = image_options
+    if data_settings:
+        section["data_settings"] = data_settings
     if run.merged_into:
         section["merged_into"] = run.merged_into
     task = "chat" if source.task == "text-generation" and cfg.get("task") == "chat" else source.task
@@ -110,7 +125,14 @@ def _write_model_card(folder: Path, cfg: Mapping[str, Any], run: RunSummary, tas
 
     if task not in _TASKS:  # A registered source may name its own.
         task = "text-generation"
-    library, tag, _ = _TASKS[task]
+    library, tag, call = _TASKS[task]
+    usage = f'pipeline("{task}", model="path/to/this/folder"){call}'
+    if IMAGE_OPTIONS in run.data_settings and task in _TASKS_WITH_IMAGES:
+        tag, task, messages, result = _TASKS_WITH_IMAGES[task]
+        usage = (
+            f'pipe = pipeline("{task}", model="path/to/this/folder")\nmessages = [{messages}]\n'
+            f'pipe({{"messages": messages, "images": ["photo.jpg"]}}){result}'
+        )
     metadata = ModelCardData(
         library_name="peft" if is_adapter and library == "transformers" else library,
         pipeline_tag=tag,
@@ -119,11 +141,11 @@ def _write_model_card(folder: Path, cfg: Mapping[str, Any], run: RunSummary, tas
     )
     front_matter = metadata.to_yaml(original_order=["library_name", "pipeline_tag", "tags", "base_model"])
     # The text holds names that users chose, so it must not go through `ModelCard.from_template` as a Jinja template.
-    text = _card_text(cfg, run, task, is_adapter)
+    text = _card_text(cfg, run, usage, is_adapter)
     ModelCard(f"---\n{front_matter}\n---\n\n{text}\n").save(folder / "README.md")
 
 
-def _card_text(cfg: Mapping[str, Any], run: RunSummary, task: str, is_adapter: bool) -> str:
+def _card_text(cfg: Mapping[str, Any], run: RunSummary, usage: str, is_adapter: bool) -> str:
     train = cfg["train"]
     optimizer = run.optimizer or train["optimizer"]
     base_name = run.model_name if is_adapter else run.origin or run.model_name
@@ -139,15 +161,15 @@ def _card_text(cfg: Mapping[str, Any], run: RunSummary, task: str, is_adapter: b
         "Learning rate": optimizer.get("lr"),
         "LoRA": cfg["model"].get("lora"),
         "Quantization of the base model": cfg["model"].get("quantization"),
+        "Options for images": run.data_settings.get(IMAGE_OPTIONS) or None,
         "Merged into": f"the {run.merged_into} weights" if run.merged_into and not is_adapter else None,
         "Seed": train["seed"],
     }
-    call = _TASKS[task][2]
     paragraphs = [
         f"# {'A LoRA adapter for' if is_adapter else 'A fine-tune of'} {_code_span(base_name)}",
         f"Trained with Espalier {__version__}. The licences of that model and of the data apply.",
         "## Use",
-        f'```python\nfrom framework import pipeline\n\npipeline("{task}", model="path/to/this/folder"){call}\n```',
+        f"```python\nfrom framework import pipeline\n\n{usage}\n```",
         "## Training",
         _table("Setting", {name: _code_span(value) for name, value in settings.items() if value is not None}),
     ]

@@ -15,7 +15,10 @@ from framework.core import Model, Precision, Registry, UserError
 from framework.core.hub import Hub
 from framework.core.runtime.device import Runtime, pick_runtime
 from framework.data import RowError
+from framework.data.images.picture import PlacedImage
 from framework.data.images.processor import ImageProcessor
+from framework.data.layouts.values import MEDIA_KEYS, holds_anything
+from framework.data.readers.row import normalize_name
 from framework.engine.loading import LoadPlan, load_model
 from framework.models import ModelSource, PackedModel, model_source
 from framework.models.loading.mapped import set_storage_dtype
@@ -118,11 +121,23 @@ class Pipeline:
         with self._lock:
             for number, one in enumerate([inputs] if is_single else inputs, 1):
                 try:
+                    if name := self.unseen_field(one):
+                        raise RowError(f"field '{name}' holds media, and this task takes only text. Remove it.")
                     prepared.append(self.preprocess(one, options))
                 except RowError as error:
                     raise UserError(str(error) if is_single else f"input {number}: {error}") from None
             results = self.forward(prepared, options) if prepared else []
         return results[0] if is_single else results
+
+    def unseen_field(self, one: object) -> str | None:
+        """Return an input's field of images or other media, if it has one and this task takes none."""
+        if self.takes_images or not isinstance(one, Mapping):
+            return None
+        return next((name for name in one if normalize_name(name) in MEDIA_KEYS and holds_anything(one[name])), None)
+
+    def images_of(self, prepared: object) -> tuple[PlacedImage, ...]:
+        """Return the images of what `preprocess` has returned."""
+        return ()
 
     @cached_property
     def max_length(self) -> int:

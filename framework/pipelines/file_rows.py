@@ -2,18 +2,21 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from framework.core import warn
 from framework.data import Dialogue, Row, RowError, RowParser, read_rows
+from framework.data.images.finder import ImageFinder, finding_with
 from framework.data.layouts import class_layouts
 from framework.data.layouts.dialogue_layouts import CONTEXT_FIELDS, PROMPT_FIELDS, read_prompt
 from framework.data.layouts.documents import TITLE, document_in, read_document
+from framework.data.layouts.image_fields import REJECTED_IMAGE_FIELDS, has_marks, with_own_images
 from framework.data.layouts.messages import Message
 from framework.data.layouts.templates import FieldTemplates
 from framework.data.layouts.unread import material_left_out
-from framework.data.layouts.values import first_filled
-from framework.data.readers.row import FLAG_COLUMNS, DataFile, FieldNames, find_column
+from framework.data.layouts.values import MEDIA_KEYS, first_filled
+from framework.data.readers.row import FLAG_COLUMNS, DataFile, FieldNames, find_column, normalize_name
 from framework.pipelines.base import Pipeline
 from framework.pipelines.classification import TextClassificationPipeline
 from framework.pipelines.embedding import SentenceEmbeddingPipeline
@@ -26,6 +29,23 @@ _QUERY_FIELDS = "source_sentence", "query", "anchor"
 _DOCUMENT_FIELDS = "sentences_to_compare", "documents", "docs", "document", "passage"
 _CLASS_FIELDS = *(name for names in class_layouts.INPUT_FIELDS for name in names), *class_layouts.OPTIONAL_FIELDS
 _VAGUE_FIELDS = *CONTEXT_FIELDS, *class_layouts.LABEL_FIELDS, TITLE, "conversation", "contents"
+_FETCH_ADVICE = "To have such images downloaded, add --fetch-images."
+_WITHOUT_IMAGES = "To run the text alone, add --ignore-images."
+
+
+@dataclass(frozen=True)
+class FileImages:
+    """How to find the images of a file's rows.
+
+    Attributes:
+        folder: Where their paths start, if not at the file's own folder.
+        may_fetch: Whether URLs are downloaded.
+        are_ignored: Whether the columns of media are left out, so that their marks are text.
+    """
+
+    folder: Path | None = None
+    may_fetch: bool = False
+    are_ignored: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,6 +62,7 @@ class InputFile:
     column: str | None = None
     columns: Mapping[str, str | int] | None = None
     system: str | None = None
+    images: FileImages = FileImages()
 
 
 class FileRows:
@@ -79,7 +100,18 @@ class FileRows:
         if not is_object and isinstance(self.pipe, RewardPipeline | TextRankingPipeline):
             raise RowError("it should be an object with named fields.")
         fields = self._fields(row.fields) if isinstance(row.fields, Mapping) else {"text": row.fields}
-        return self.pipe.preprocess(self._input(fields), self.pipe.defaults)
+        images = self.source.images
+        if images.are_ignored:
+            fields = {name: value for name, value in fields.items() if normalize_name(name) not in MEDIA_KEYS}
+        if name := self.pipe.unseen_field(fields):
+            raise RowError(f"field '{name}' holds media, and this task takes only text. {_WITHOUT_IMAGES}")
+        # A finder keeps all that it has found, so each row has its own.
+        finder = ImageFinder(str(images.folder or self.source.file.path.parent), images.may_fetch, _FETCH_ADVICE)
+        try:
+            with finding_with(finder):
+                return self.pipe.preprocess(self._input(fields), self.pipe.defaults)
+        except RowError as error:
+            raise RowError(str(error).replace("dataset.image_folder", "--image-folder")) from None
 
     def _input_fields(self) -> tuple[str, ...]:
         if isinstance(self.pipe, RewardPipeline):
@@ -130,7 +162,24 @@ class FileRows:
                 f"the model would not see its field '{left_out[0]}'. Put that text into '{name}' or 'context'. To "
                 f"answer without it, add --column {name}."
             )
-        return self._prompt(dialogue, name)
+        of_prompt = {key: value for key, value in fields.items() if key not in REJECTED_IMAGE_FIELDS}
+        return self._prompt(with_own_images(of_prompt, dialogue), name)
+
+    def _images_field(self, dialogue: object) -> dict[str, object]:
+        """Return the field that gives the pipeline a dialogue's images, or refuse a row that would lose them."""
+        if not isinstance(dialogue, Dialogue):
+            return {}
+        sees = self.pipe.image_processor is not None
+        if dialogue.images and not sees:
+            raise RowError(f"it has an image, and this model sees none. {_WITHOUT_IMAGES}")
+        if dialogue.images:
+            return {"images": list(dialogue.images)}
+        if sees and has_marks(dialogue) and not self.source.images.are_ignored:
+            raise RowError(
+                "it marks the place of an image, and has none. List it in 'images', or map that field to its column "
+                f"with --columns. {_WITHOUT_IMAGES}"
+            )
+        return {}
 
     def _first_field(self, fields: Fields, usual: list[str]) -> str:
         column = self.source.column
@@ -144,19 +193,24 @@ class FileRows:
             raise RowError("it is a pair. Give each answer a row of its own, with 'prompt' and 'completion'.")
         answers: Any = self._reward_parser(fields)
         # A row of plain text has neither, and the pipeline then says what it needs.
-        return {name: getattr(answers[0], name, None) for name in ("messages", "tools")}
+        return {name: getattr(answers[0], name, None) for name in ("messages", "tools")} | self._images_field(
+            answers[0]
+        )
 
     def _prompt(self, dialogue: Dialogue, name: str) -> object:
         messages: list[Message] = dialogue.messages
         if not any(message["content"].strip() for message in messages if message["role"] != "system"):
             raise RowError(f"field '{name}' is empty. Fill it in or remove the row.")
+        images = self._images_field(dialogue)
         if not isinstance(self.pipe, ChatPipeline):
             if len(messages) > 1 and not dialogue.from_text:
                 raise RowError("it holds a chat, and the task is text-generation. Use a chat model, with --task chat.")
-            return "\n".join(message["content"] for message in messages)
+            text = "\n".join(message["content"] for message in messages)
+            return {"text": text, **images} if images else text
         if self.source.system is not None and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self.source.system}, *messages]
-        return {"messages": messages, "tools": dialogue.tools, "chat_template_kwargs": dialogue.template_options}
+        options = dialogue.template_options
+        return {"messages": messages, "tools": dialogue.tools, "chat_template_kwargs": options, **images}
 
 
 def _documents_to_rank(fields: Fields) -> object:

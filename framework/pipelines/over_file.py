@@ -1,5 +1,6 @@
 """Runs a pipeline over a file's rows, and writes each row again with its result, as JSON Lines."""
 
+import hashlib
 import json
 import math
 import re
@@ -17,6 +18,7 @@ from framework.core.partial_output import PartialOutput, json_line
 from framework.core.progress import ProgressBar
 from framework.core.runtime import distributed
 from framework.data import Row, RowError
+from framework.data.image_records import ImageRecorder, data_url, media_type
 from framework.data.readers.row import WrittenFloat
 from framework.models import fingerprint
 from framework.pipelines.base import Pipeline
@@ -25,6 +27,8 @@ from framework.pipelines.text import TextGenerationPipeline, seed_parts
 
 ROWS_AT_ONCE = 512
 DEFAULT_SEED = 42
+# Of the images that the rows of one batch hold, counted once for each line that repeats them.
+MOST_IMAGE_BYTES = 2**27
 _JSON_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?")
 
 
@@ -86,6 +90,8 @@ class _Run:
         self.rows = FileRows(pipe, job.source)
         self.rows_at_once = max(1, job.batch_size // self.samples) * distributed.world_size()
         self._first_batch: dict[int, object] = {}
+        # The sum of a hash of each row's images, which no division among ranks changes.
+        self._images_hash = 0
         self.row_count = self._check_rows()
 
     def settings(self) -> dict[str, Any]:
@@ -96,7 +102,7 @@ class _Run:
             "the content of --input": checksum(source.file.path),
             "--encoding": source.file.encoding,
             "--sheet": source.file.sheet,
-            **{f"--{name}": value for name, value in asdict(source).items() if name != "file"},
+            **{f"--{name}": value for name, value in asdict(source).items() if name not in ("file", "images")},
             "--samples": self.job.samples,
             "--seed": self.seed,
             "--task": type(self.pipe).__name__,
@@ -106,6 +112,10 @@ class _Run:
             "the model's chat template": self.pipe.tokenizer.chat_template,
             "the model's settings": str([self.pipe.manifest, generation and generation.to_diff_dict()]),
         }
+        if self._images_hash and (vision := self.pipe.packed.vision):
+            settings["the images of --input"] = f"{self._images_hash % 2**64:016x}"
+            settings["the model's image towers"] = vision.weights_hash
+            settings["--image-options, or the model's processor"] = vision.processor.settings
         return json.loads(json.dumps(settings))
 
     def finish(self, done: int, write: Callable[[Sequence[str], int], None]) -> None:
@@ -131,14 +141,27 @@ class _Run:
             except RowError as error:
                 problems.append((index, f"{row.place}: {error}"))
                 continue
+            self._account_for_images(index, prepared)
             if index < self.rows_at_once:
                 self._first_batch[index] = prepared
+        hashes, batch_rows = zip(*distributed.gather((self._images_hash, self.rows_at_once)), strict=True)
+        self._images_hash = sum(hashes)
+        self.rows_at_once = min(batch_rows)
         texts = [text for _, text in sorted(one for of_rank in distributed.gather(problems) for one in of_rank)]
         if texts:
             raise DataError(f"{len(texts):,} of {count:,} rows cannot be run:\n{bullets(texts)}")
         if not count:
             raise DataError(f"{self.job.source.file} has no rows. Add some.")
         return count
+
+    def _account_for_images(self, index: int, prepared: object) -> None:
+        """Add a row's images to their hash, and make batches small enough to hold such rows."""
+        pictures = [image.picture for image in self.pipe.images_of(prepared)]
+        if pictures:
+            digests = str([index, *(picture.digest for picture in pictures)])
+            self._images_hash += int(hashlib.sha256(digests.encode()).hexdigest(), 16)
+        if held := self.samples * sum(len(picture.data or b"") for picture in pictures):
+            self.rows_at_once = min(self.rows_at_once, max(distributed.world_size(), MOST_IMAGE_BYTES // held))
 
     def _lines(self, rows: Sequence[tuple[int, Row]]) -> list[list[str]]:
         """Return the lines of each of these numbered rows."""
@@ -149,10 +172,12 @@ class _Run:
         repeated = [one for one in inputs for _ in range(self.samples)]
         results = iter(self.pipe.forward(repeated, options) if rows else ())
         marks = [{"sample": sample} if self.job.samples else {} for sample in range(1, self.samples + 1)]
-        return [
-            [json_line({"input": _as_written(row.fields), **mark, **next(results)}) for mark in marks]
-            for _, row in rows
-        ]
+        recorder = ImageRecorder(most_thumbnails=0)
+        starts = (
+            {"input": _as_written(row.fields), **recorder.field(self.pipe.images_of(one))}
+            for (_, row), one in zip(rows, inputs, strict=True)
+        )
+        return [[json_line({**start, **mark, **next(results)}) for mark in marks] for start in starts]
 
     def _prepared(self, index: int, row: Row) -> object:
         if index in self._first_batch:
@@ -169,6 +194,8 @@ def _as_written(value: object) -> object:
         return {name: _as_written(item) for name, item in value.items()}
     if isinstance(value, list):
         return list(map(_as_written, value))
+    if isinstance(value, bytes) and media_type(value):
+        return data_url(value)
     if not isinstance(value, float):
         return value
     text = value.text if isinstance(value, WrittenFloat) else json.dumps(value)

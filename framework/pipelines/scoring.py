@@ -8,6 +8,7 @@ from torch import Tensor
 
 from framework.core import Model, UserError
 from framework.data import Dialogue, Example, RowError, read_messages, read_text
+from framework.data.images.picture import PlacedImage
 from framework.data.layouts.documents import JoinedText, read_document, split_instruction
 from framework.data.layouts.image_fields import with_own_images
 from framework.data.layouts.messages import is_message
@@ -106,6 +107,9 @@ class RewardPipeline(ScoringPipeline):
                 f"it has {len(sequence):,} tokens, and the model {self.source.positions:,} positions. Shorten it."
             )
         return Example(0, "", [[sequence]])
+
+    def images_of(self, prepared: object) -> tuple[PlacedImage, ...]:
+        return prepared.images if isinstance(prepared, Example) else ()
 
     def forward(self, prepared: list[Any], options: dict[str, Any]) -> list[dict[str, Any]]:
         return [{"score": score} for score in self.values(prepared, options).tolist()]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from framework.config.schema import Generation
 from framework.core import Model, UserError, first_line, suggest, warn
 from framework.data import Dialogue, Encoder, RowError, TokenSequence, read_messages, read_text
+from framework.data.images.picture import PlacedImage
 from framework.data.layouts.image_fields import with_own_images
 from framework.data.layouts.tools import read_tools
 from framework.data.layouts.values import kind_of
@@ -122,6 +123,10 @@ class TextGenerationPipeline(Pipeline):
         if limit and len(ids) >= limit:
             raise RowError(f"the prompt has {len(ids):,} tokens, which leaves no room within {limit:,}. Shorten it.")
         return sequence if sequence.images else ids
+
+    def images_of(self, prepared: object) -> tuple[PlacedImage, ...]:
+        prompt = prepared.ids if isinstance(prepared, _PromptWithTools) else prepared
+        return prompt.images if isinstance(prompt, TokenSequence) else ()
 
     def forward(self, prepared: list[Any], options: dict[str, Any]) -> list[dict[str, Any]]:
         answers = zip(prepared, self._generate(prepared, options), strict=True)

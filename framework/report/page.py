@@ -16,6 +16,7 @@ from framework.report.confusion import confusions_of
 from framework.report.episodes import parts_of
 from framework.report.runs import Run
 from framework.report.samples import Samples
+from framework.report.thumbnails import Thumbnails
 
 # The template has this near its top, which is how a file is recognised as a report.
 GENERATOR_TAG = '<meta name="generator" content="Espalier report">'
@@ -39,6 +40,7 @@ def render(runs: Sequence[Run], samples: Sequence[Samples]) -> str:
         version=__version__,
         runs=runs,
         samples=samples,
+        thumbnails=[Thumbnails([*run.latest_rollouts, *own.rows]) for run, own in zip(runs, samples, strict=True)],
         overview=_side_by_side([_overview(run) for run in runs]),
         results={name: results[name] for name in sorted(results, key=_is_secondary)},
         confusions=[confusions_of(run) for run in runs],

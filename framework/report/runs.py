@@ -80,10 +80,14 @@ class Run:
         return curves
 
     @cached_property
+    def latest_rollouts(self) -> list[Line]:
+        files = sorted((self.path / ROLLOUTS).glob("step-*.jsonl"))
+        return list(read_json_lines(files[-1])) if files else []
+
+    @cached_property
     def shown_rollouts(self) -> dict[str, list[Line]]:
         """The latest step's episodes with the highest and the lowest reward, and some that a fault ended, by title."""
-        files = sorted((self.path / ROLLOUTS).glob("step-*.jsonl"))
-        lines = list(read_json_lines(files[-1])) if files else []
+        lines = self.latest_rollouts
         distinct = {str([line.get(key) for key in _TELL_EPISODES_APART]): line for line in lines}.values()
         ranked = sorted((line for line in distinct if line.get("reward") is not None), key=lambda line: -line["reward"])
         count = min(MAX_ROLLOUTS_SHOWN, (len(ranked) + 1) // 2)

@@ -1,9 +1,10 @@
 """Collects a run's answers from before and after training: those that its evaluations wrote, or else new ones."""
 
 import gc
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from framework.core import UserError, say, warn
 from framework.core.files import read_json_file
@@ -12,6 +13,9 @@ from framework.core.owned import Record
 from framework.core.progress import hide_loading_bars
 from framework.report.runs import Run
 from framework.run.layout import PREDICTIONS
+
+if TYPE_CHECKING:
+    from framework.pipelines.text import Prompt, TextGenerationPipeline
 
 MAX_NEW_TOKENS = 128
 
@@ -22,7 +26,7 @@ class Samples:
 
     Attributes:
         note: A sentence that says where the answers come from, or why there are none.
-        rows: Each has the keys `place`, `prompt`, `target`, `before` and `after`.
+        rows: Each has the keys `place`, `prompt`, `target`, `before` and `after`, and perhaps `images`.
     """
 
     note: str
@@ -77,16 +81,16 @@ def _generate_samples(run: Run, count: int, trust_remote_code: bool) -> Samples:
 
     def answer(when: str, extra_stop_tokens: list[int], **model: Any) -> list[int]:
         """Load a model, put its greedy answers into the rows under `when`, and return its own stop tokens."""
-        import numpy as np
-
         from framework.pipelines import TextGenerationPipeline
 
         say(f"{run.name}: answering {len(rows)} prompts with the model from {when} training (--samples 0 skips this)")
         gc.collect()  # Free any earlier model before this one is loaded.
         hide_loading_bars()
+        if any("images" in prompt for prompt in prompts):
+            model["image_options"] = saved.get("image_options")
         pipe = TextGenerationPipeline(trust_remote_code=trust_remote_code, **model)
         options = {"max_new_tokens": MAX_NEW_TOKENS, "do_sample": False, "eos_token_id": extra_stop_tokens}
-        answers = pipe.complete([np.array(prompt["input_ids"], np.int32) for prompt in prompts], options)
+        answers = pipe.complete([_as_prompt(prompt, pipe) for prompt in prompts], options)
         for row, text in zip(rows, answers, strict=True):
             row[when] = text.strip()
         return pipe.stop_tokens
@@ -106,3 +110,20 @@ def _generate_samples(run: Run, count: int, trust_remote_code: bool) -> Samples:
             warn(f"{run.name} gets no answers from before training: {error}")
             return Samples(f"{note} The model that the run started from cannot be loaded.", rows)
     return Samples(note, rows)
+
+
+def _as_prompt(saved: Mapping[str, Any], pipe: "TextGenerationPipeline") -> "Prompt":
+    """Return a saved prompt's tokens, with the images that their placeholders stand for."""
+    import numpy as np
+
+    from framework.data import TokenSequence
+    from framework.data.image_records import recorded_picture
+
+    ids = np.array(saved["input_ids"], np.int32)
+    if "images" not in saved:
+        return ids
+    processor = pipe.image_processor
+    images = [processor.placed(recorded_picture(record)) for record in saved["images"]] if processor else []
+    if [image.form.tokens for image in images] != [record["tokens"] for record in saved["images"]]:
+        raise UserError(f"{saved['place']}: '{pipe.source.name}' no longer takes its images as it did in the run.")
+    return TokenSequence(ids, np.zeros(len(ids), bool), images=tuple(images))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from framework.core.secret import scrubbed
+from framework.data.image_records import ImageRecorder
 from framework.losses.policy import centred
 from framework.ops.tree import common_prefix
 from framework.rl.episodes import Episode
@@ -72,11 +73,13 @@ def step_metrics(episodes: Sequence[Episode], scores: Scores, group_size: int, h
 def rollout_lines(episodes: Sequence[Episode], scores: Scores, advantages: np.ndarray) -> list[dict[str, Any]]:
     """Return a line of the step's file for each episode."""
     lines = []
+    recorder = ImageRecorder()
     for index, episode in enumerate(episodes):
         line = {
             "row": episode.row.row,
             "place": episode.row.place,
             "question": episode.prompt[-1]["content"],
+            **recorder.field(episode.row.images),
             "completion": episode.answer,
             "messages": episode.dialogue,
             "prompt_messages": len(episode.prompt),
@@ -92,14 +95,15 @@ def rollout_lines(episodes: Sequence[Episode], scores: Scores, advantages: np.nd
         if len(episode.turns) > 1 or episode.calls:
             line["turns"] = _turn_entries(episode)
         logged = {name: values[index] for name, values in scores.columns.items() if len(values) == len(episodes)}
-        lines.append(line | _apart_from({*line, "fault", "turns"}, logged))
+        lines.append(line | _apart_from({*line, "fault", "turns", "images"}, logged))
     return lines
 
 
 def without_credentials(line: Mapping[str, Any]) -> Mapping[str, Any]:
     """Return a line of a step's file with any key hidden that a tool has quoted, and then without its ids."""
     texts = {name: value for name, value in line.items() if name not in _IDS}
-    cleaned = {name: _scrubbed_texts(value) for name, value in texts.items()}
+    # Some part of an image in base64 may look like a key.
+    cleaned = {name: value if name == "images" else _scrubbed_texts(value) for name, value in texts.items()}
     return line if all(cleaned[name] is value for name, value in texts.items()) else cleaned
 
 

@@ -4,12 +4,15 @@ import numpy as np
 
 from framework.core.log import evaluations, read_log
 from framework.data import RunData
+from framework.data.image_records import marked_text, whole_record_of
 from framework.models import ModelSource, RunSummary
 from framework.run.identity import RunIdentity
 from framework.run.merge_rows import merge_rows
 from framework.run.work_folder import WorkFolder
 
 SAMPLE_PROMPTS = 16
+IMAGE_OPTIONS = "image_options"
+"""The entry of a summary's `data_settings` that only a run with images has. It holds `preprocessor.image`."""
 
 
 def summarize_run(identity: RunIdentity, folder: WorkFolder, step: int) -> RunSummary:
@@ -22,6 +25,7 @@ def summarize_run(identity: RunIdentity, folder: WorkFolder, step: int) -> RunSu
     if given := identity.details["optimizers"]["optimizer"]:
         rates = list(dict.fromkeys(float(given[f"group {number}"]["lr"]) for number in range(given["groups"])))
         optimizer = {"type": given["type"], "lr": rates[0] if len(rates) == 1 else rates}
+    of_images = {IMAGE_OPTIONS: dict(data.cfg.preprocessor.image)} if data.image_processor else {}
     return RunSummary(
         step=step,
         stop_tokens=engine.workload.stop_tokens,
@@ -36,7 +40,7 @@ def summarize_run(identity: RunIdentity, folder: WorkFolder, step: int) -> RunSu
         optimizer=optimizer,
         merge_rows=merge_rows(identity.objective),
         counts=data.account_after(step),
-        data_settings=dict(engine.setup.source.data_settings),
+        data_settings={**engine.setup.source.data_settings, **of_images},
     )
 
 
@@ -52,6 +56,10 @@ def write_sample_prompts(folder: WorkFolder, source: ModelSource, data: RunData)
     for row in data_set.examples.picked(np.flatnonzero(data_set.examples.column("has_gold_answer"))[:SAMPLE_PROMPTS]):
         last_turn = row.answers[0][-1]
         prompt, target = np.split(last_turn.input_ids, [last_turn.last_answer])
-        texts = {"prompt": data.tokenizer.decode(prompt), "target": data.decode(target.tolist())}
-        samples.append({"place": row.place, "dataset": data_set.name, "input_ids": prompt.tolist(), **texts})
-    folder.write_prompts(model, samples)
+        sample = {"place": row.place, "dataset": data_set.name, "input_ids": prompt.tolist()}
+        sample["prompt"] = marked_text(data.tokenizer, last_turn, stop=len(prompt))
+        sample["target"] = data.decode(target.tolist())
+        if images := last_turn[: len(prompt)].images:
+            sample["images"] = list(map(whole_record_of, images))
+        samples.append(sample)
+    folder.write_prompts(model, samples, data.cfg.preprocessor.image)

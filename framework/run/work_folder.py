@@ -219,9 +219,12 @@ class WorkFolder:
                 record.write(DROPPED, dropped)
             self.exports.rewind(step)
 
-    def write_prompts(self, model: Mapping[str, Any], prompts: Sequence[Mapping[str, Any]]) -> None:
+    def write_prompts(
+        self, model: Mapping[str, Any], prompts: Sequence[Mapping[str, Any]], image_options: Mapping[str, Any]
+    ) -> None:
+        content = {"model": model, "prompts": prompts, **({"image_options": image_options} if image_options else {})}
         with writing(self.path):
-            Record.read(self.path).write(PROMPTS, json.dumps({"model": model, "prompts": prompts}))
+            Record.read(self.path).write(PROMPTS, json.dumps(content))
 
     def write_predictions(self, set_name: str, step: int, lines: Sequence[Mapping[str, Any]]) -> None:
         """Save an evaluation's answers. Those of one that is no part of the run replace no file, and are kept apart."""

@@ -14,7 +14,7 @@ from framework.run.choice import Which, choose, is_work_folder
 from framework.run.upgrade import upgraded
 
 # What a run does to the model that it starts from. An export holds the result, and a checkpoint needs the same done.
-_CHANGES = "lora", "freeze", "new_tokens", "quantization"
+_CHANGES = "lora", "freeze", "new_tokens", "quantization", "train_towers"
 
 
 def choose_model(cfg: Config, name: str | None, which: Which | None) -> Checkpoint | None:
@@ -41,7 +41,7 @@ def choose_model(cfg: Config, name: str | None, which: Which | None) -> Checkpoi
         return _with_checkpoint(cfg, path)
     is_export = read_manifest(lambda file: path / file if (path / file).is_file() else None)
     cfg.merge_from_dict({"model.name_or_path": name, "train.resume_from": None})
-    for key in ("revision", *(_CHANGES if is_export else ("lora", "freeze"))):
+    for key in ("revision", *(_CHANGES if is_export else ("lora", "freeze", "train_towers"))):
         cfg.model.pop(key, None)
     return None
 
@@ -62,6 +62,9 @@ def _with_checkpoint(cfg: Config, path: Path) -> Checkpoint:
     # Otherwise it may have moved, and the config says where it is. Its weights are compared either way.
     if Path(trained["name_or_path"]).expanduser().is_dir():
         values |= {"model.name_or_path": trained["name_or_path"], "model.revision": None}
+    options = checkpoint.state["config"]["preprocessor"].get("image")
+    if options and cfg.safe_get("preprocessor.image") is None:  # An export has them in its processor's files.
+        values["preprocessor.image"] = options
     cfg.merge_from_dict(dict.fromkeys(values))
     # With `resume_from`, dataset.val_ratio holds out the rows that the checkpoint's run did.
     cfg.merge_from_dict({**values, "train.resume_from": str(path)})

@@ -70,7 +70,7 @@ def sample(cfg: Config, job: Job) -> dict[str, object]:
         chosen = ChosenRows(trainer, job.split, checkpoint)
         answerer = stack.enter_context(closing(Answerer(trainer, chosen, job.samples, job.replies)))
         rule = answerer.pass_rule(job.pass_on, job.pass_at)
-        lines = LineMaker(job.form, trainer, rule)
+        lines = LineMaker(job.form, trainer, rule, job.output.parent)
         answerer.load(checkpoint)
         run = _Run(trainer, answerer, rule, lines, output, _settings(job, answerer, rule, checkpoint))
         if saved and not run.go_on_from(saved):

@@ -6,12 +6,17 @@ Each row is read back as its trainer would read it under default settings, and i
 import json
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from framework.core.limits import exceeded_limit
 from framework.data import Dialogue, Encoder, Example, PromptEncoder, RowError, RowFlag, RowParser
+from framework.data.image_records import as_row_gives
+from framework.data.images.finder import ImageFinder, finding_with
 from framework.data.layouts.accounting import accounting
-from framework.data.layouts.messages import Message
+from framework.data.layouts.messages import Message, read_messages
 from framework.data.tokens.replies import text_with_reasoning
 from framework.sampling.attempt import REASONING, Attempt
 
@@ -39,9 +44,11 @@ class AnswerRows:
         encoder: Has the model's tokenizer and template, and default settings.
         max_length: The default limit on a row's tokens.
         needs_pass: Whether only a completion that has passed can be the best.
+        folder: Where the rows' paths of images start.
     """
 
-    def __init__(self, encoder: Encoder, max_length: int, needs_pass: bool) -> None:
+    def __init__(self, encoder: Encoder, max_length: int, needs_pass: bool, folder: Path) -> None:
+        self.folder = folder
         self.encoder = encoder
         self.max_length = max_length
         self.needs_pass = needs_pass
@@ -76,11 +83,12 @@ class AnswerRows:
 
     def _first_trainable(self, row: Example, candidates: Sequence[Sequence[Attempt]]) -> Line:
         problems = []
+        of_row = images_field(row, self.folder) | ({} if row.weight == 1 else {"weight": row.weight})
         for attempts in candidates:
             # Some templates show reasoning only where it is part of the content.
             for inlines_reasoning in (False, True):
                 try:
-                    line = self._line(attempts, inlines_reasoning) | ({} if row.weight == 1 else {"weight": row.weight})
+                    line = self._line(attempts, inlines_reasoning) | of_row
                     self._read_back(line, len(attempts))
                 except RowError as error:
                     problems.append(str(error))
@@ -109,7 +117,7 @@ class AnswerRows:
         return self.encoder.prompt(prompt) != self.encoder.prompt(replace(prompt, from_text=False))
 
     def _read_back(self, line: Line, answers: int) -> None:
-        example = _example(self._parsers[answers], self.encoder, line, self.max_length)
+        example = _example(self._parsers[answers], self.encoder, line, self.max_length, self.folder)
         if example.length > self.max_length or RowFlag.UNMEASURED in example.remarks:
             raise RowError(f"it has more than the model's {self.max_length:,} tokens.")
         if answers > 1 and example.answers[0][-1].content == example.answers[1][-1].content:
@@ -123,9 +131,11 @@ class PromptRows:
         parser: Reads prompts for the run's rewards, under default settings.
         encoder: The run's encoder.
         ignored: The config's `dataset.ignore_fields`.
+        folder: Where the rows' paths of images start.
     """
 
-    def __init__(self, parser: RowParser, encoder: PromptEncoder, ignored: Sequence[str]) -> None:
+    def __init__(self, parser: RowParser, encoder: PromptEncoder, ignored: Sequence[str], folder: Path) -> None:
+        self.folder = folder
         self.parser = parser
         self.encoder = encoder
         self.ignored = ignored
@@ -136,10 +146,12 @@ class PromptRows:
         if not verdicts:
             raise LeftOut("not_scored")
         problem = "it would be read as another prompt."
+        images = images_field(row, self.folder)
         for line in self._spellings(row):
+            line |= images
             line["pass_rate"] = sum(verdicts) / len(verdicts)
             try:
-                read = _example(self.parser, self.encoder, line, row.length)
+                read = _example(self.parser, self.encoder, line, row.length, self.folder)
             except RowError as error:
                 problem = str(error)
                 continue
@@ -159,6 +171,8 @@ class PromptRows:
                 {"role": "assistant", "content": self.encoder.tokenizer.decode(row.extras["prefill"])},
             ]
         columns = row.extras["columns"]
+        if row.images:  # Their paths would start at another folder, so such messages are written anew.
+            columns = {name: value for name, value in columns.items() if not _holds_image_parts(value)}
         needed = {name.partition(".")[0] for name in self.parser.extra_fields}
         visible = {name: value for name, value in columns.items() if name not in self.ignored or name in needed}
         for kept in (columns, visible):
@@ -175,12 +189,28 @@ def context_of(dialogue: Dialogue) -> Line:
     return {name: value for name, value in fields.items() if value}
 
 
-def _example(parser: RowParser, encoder: Encoder, line: Line, max_length: int) -> Example:
-    """Read a line as a run reads it from a file, or raise `RowError`."""
+def images_field(row: Example, folder: Path) -> Line:
+    """Return the field for a row's images in a file in `folder`, or nothing if it has none."""
+    return {"images": [as_row_gives(image.picture, folder) for image in row.images]} if row.images else {}
+
+
+def _holds_image_parts(value: object) -> bool:
+    """Return whether a column has messages, or one message's parts, that name or hold an image."""
+    for messages in (value, {"role": "user", "content": value}):
+        with suppress(RowError), accounting():
+            return any(any(message.get("images", ())) for message in read_messages(messages, ""))
+    return False
+
+
+def _example(parser: RowParser, encoder: Encoder, line: Line, max_length: int, folder: Path) -> Example:
+    """Read a line as a run reads it from a file in `folder`, or raise `RowError`."""
+    if "images" in line and (problem := exceeded_limit(line)):
+        raise RowError(problem)
     with accounting():
         answers = parser.parse(json.loads(json.dumps(line))).answers
     assert isinstance(answers, list)
-    return encoder.example(1, "", encoder.draft(answers, max_length)[0])
+    with finding_with(ImageFinder(str(folder.resolve()))):
+        return encoder.example(1, "", encoder.draft(answers, max_length)[0])
 
 
 def _finished(group: Sequence[Attempt]) -> list[Attempt]:

@@ -14,6 +14,7 @@ from framework.core.progress import ProgressBar
 from framework.core.runtime.device import not_finite_error
 from framework.core.user_code import is_users
 from framework.data import Batch, Example, GlobalBatches, TokenizedSet
+from framework.data.image_records import ImageRecorder, marked_text
 from framework.engine import Engine
 from framework.metrics import Metric
 from framework.objectives import Objective
@@ -23,6 +24,8 @@ from framework.trainers.set_results import EvaluatedSet, Outputs, SetResults
 
 EvaluationStep = Callable[[Batch], dict[str, Any]]
 InvokeHook = Callable[[str], None]
+# The report shows the first rows of a file of predictions.
+_MOST_THUMBNAILS = 32
 
 
 @dataclass(eq=False)
@@ -131,6 +134,7 @@ class Evaluator:
         group_columns = self.engine.cfg.evaluation.group_columns
         parts: list[tuple[Outputs, Batch]] = []
         predictions = []
+        recorder = ImageRecorder(_MOST_THUMBNAILS)
         values_key = self.objective.values_key
         further_outputs = self.objective.whole_set_outputs(data, whole.metrics, self.engine)
         with ProgressBar(f"eval {name}".strip(), len(data.examples)) as bar:
@@ -142,7 +146,7 @@ class Evaluator:
                     # A ranking of NaN would even look perfect.
                     raise StepNotTaken(f"in evaluation, {not_finite_error(self.engine.runtime)}")
                 if "preds" in outputs:
-                    predictions += self._prediction_lines(outputs, batch)
+                    predictions += self._prediction_lines(outputs, batch, recorder)
                 if further_outputs is not None:
                     outputs = {**outputs, **further_outputs(batch)}
                 whole.add(outputs, batch)
@@ -159,7 +163,9 @@ class Evaluator:
                 self.kept_sets[name] = evaluated
         return results, predictions
 
-    def _prediction_lines(self, outputs: Mapping[str, Any], batch: Batch) -> list[dict[str, Any]]:
+    def _prediction_lines(
+        self, outputs: Mapping[str, Any], batch: Batch, recorder: ImageRecorder
+    ) -> list[dict[str, Any]]:
         preds = list(outputs["preds"])
         tgts = outputs.get("tgts", batch.notes.get("tgts", [None] * len(preds)))
         lines = [{"prediction": pred, "target": tgt} for pred, tgt in zip(preds, tgts, strict=True)]
@@ -171,13 +177,14 @@ class Evaluator:
         if len(turns := outputs.get("turns", ())) == len(lines):
             lines = [line | {"turns": one} for line, one in zip(lines, turns, strict=True)]
         return [
-            {"place": row.place, "prompt": self._prompt(row), **line} for row, line in zip(rows, lines, strict=True)
+            {"place": row.place, "prompt": self._prompt(row), **recorder.field(row.images), **line}
+            for row, line in zip(rows, lines, strict=True)
         ]
 
     def _prompt(self, row: Example) -> str:
         turn = row.answers[0][-1]
         end = None if self.objective.predicts_without_generating else turn.last_answer
-        return self.objective.data.tokenizer.decode(turn.input_ids[:end])
+        return marked_text(self.objective.data.tokenizer, turn, stop=end)
 
 
 def _suits(metric: Metric, data: TokenizedSet) -> bool:

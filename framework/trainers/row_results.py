@@ -5,6 +5,7 @@ from typing import Any
 
 from framework.core import UserError
 from framework.core.partial_output import json_line
+from framework.data.image_records import marked_text, record_of
 from framework.trainers.evaluator import Evaluator
 
 
@@ -24,7 +25,10 @@ def row_lines(evaluator: Evaluator, model: str | None) -> Iterator[str]:
             line: dict[str, Any] = {key: value for key, value in {"model": model, "set": name}.items() if value}
             line |= {"row": row.row, "place": row.place}
             line |= {key: value for key, value in results.items() if not evaluator.objective.display.is_detail(key)}
-            line["texts"] = [evaluator.objective.data.tokenizer.decode(answer[-1].input_ids) for answer in row.answers]
+            line["texts"] = [marked_text(evaluator.objective.data.tokenizer, answer[-1]) for answer in row.answers]
+            for key, answer in zip(("images", "rejected_images"), row.answers, strict=False):
+                if answer[-1].images and (key == "images" or answer[-1].images != row.images):
+                    line[key] = list(map(record_of, answer[-1].images))
             for key, source in (("prediction", "preds"), ("target", "tgts")):
                 if len(outputs.get(source, ())):
                     line[key] = outputs[source][0]

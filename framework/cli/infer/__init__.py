@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from framework.cli.arguments import add_code_arguments, check_files, prepare_loading, whole_number
 from framework.cli.choice import add_choice_arguments, add_tensors_argument
+from framework.cli.infer.images import add_image_arguments, read_picture
 from framework.cli.row_options import add_row_arguments, require_json_lines_name, row_file
 from framework.core import UserError
 from framework.core.files import read_json_file
@@ -31,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--column", metavar="NAME", help="the field of --input that holds the prompt or text")
     add_row_arguments(parser)
+    add_image_arguments(parser)
     parser.add_argument(
         "--samples", type=whole_number, metavar="N", help="answers for each row of --input, a line each"
     )
@@ -69,23 +71,31 @@ def run(arguments: argparse.Namespace) -> None:
     prepare_loading(arguments)
 
     from framework.cli.infer.conversation import converse
-    from framework.pipelines.file_rows import InputFile
+    from framework.pipelines.file_rows import FileImages, InputFile
     from framework.pipelines.over_file import ROWS_AT_ONCE, FileJob, run_over_file
 
     load = partial(_load_pipeline, arguments, model, options)
     if arguments.input:
-        source = InputFile(row_file(arguments, arguments.input), arguments.column, arguments.columns, arguments.system)
+        images = FileImages(arguments.image_folder, arguments.fetch_images, arguments.ignore_images)
+        file = row_file(arguments, arguments.input)
+        source = InputFile(file, arguments.column, arguments.columns, arguments.system, images)
         batch_size = arguments.batch_size or ROWS_AT_ONCE
         run_over_file(load, FileJob(source, arguments.output, arguments.samples, batch_size, arguments.overwrite))
     else:
         system_messages = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
-        converse(load(), system_messages, arguments.prompt)
+        pictures = [read_picture(path, "--image") for path in arguments.image]
+        converse(load(), system_messages, arguments.prompt, pictures)
 
 
 def _check_file_flags(arguments: argparse.Namespace) -> None:
-    for name in ("output", "column", "columns", "encoding", "sheet", "samples", "overwrite"):
+    of_images = "image_folder", "fetch_images", "ignore_images"
+    for name in ("output", "column", "columns", "encoding", "sheet", "samples", "overwrite", *of_images):
         if getattr(arguments, name) and not arguments.input:
-            raise UserError(f"--{name} belongs to --input. Name a file of rows there, or remove it.")
+            raise UserError(f"--{name.replace('_', '-')} belongs to --input. Name a file of rows there, or remove it.")
+    if arguments.image and arguments.input:
+        raise UserError("--image: the rows of --input name their own images, in the field 'images'. Remove it.")
+    if arguments.image_folder and not arguments.image_folder.expanduser().is_dir():
+        raise UserError(f"--image-folder: there is no folder '{arguments.image_folder}'. Name the one with the images.")
     check_files(None, input=arguments.input, tools=arguments.tools)
     output = arguments.output
     require_json_lines_name(output)
@@ -109,12 +119,18 @@ def _load_pipeline(arguments: argparse.Namespace, model: str, options: dict[str,
         raise UserError(f"--system: only a chat has a system message, and the task here is {task}. Remove it.")
     if arguments.tools and task != "chat":
         raise UserError(f"--tools: only a chat has tools, and the task here is {task}. Remove it.")
+    if arguments.image and task not in ("chat", "text-generation", "reward"):
+        raise UserError(f"--image: the task {task} takes no images. Remove it.")
     if task in ("text-ranking", "reward") and not arguments.input:
         raise UserError(f"--input: the task {task} scores the rows of a file. Name one.")
     if task in ("text-ranking", "reward") and arguments.column:
         raise UserError(f"--column: the task {task} reads several fields. Map them with --columns.")
     if arguments.ignore_tensors:
         source["ignore_tensors"] = arguments.ignore_tensors
+    if arguments.image_options:
+        source["image_options"] = arguments.image_options
     pipe = pipeline(task, model, device=arguments.device, precision=arguments.precision, **source)
+    if arguments.image and pipe.image_processor is None:
+        raise UserError(f"--image: '{arguments.model}' sees no images. Choose a model that does, or remove it.")
     pipe.defaults = options
     return pipe
