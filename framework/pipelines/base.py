@@ -17,6 +17,7 @@ from framework.core.runtime.device import Runtime, pick_runtime
 from framework.data import RowError
 from framework.data.images.picture import PlacedImage
 from framework.data.images.processor import ImageProcessor
+from framework.data.layouts.content import is_part
 from framework.data.layouts.values import MEDIA_KEYS, holds_anything
 from framework.data.readers.row import normalize_name
 from framework.engine.loading import LoadPlan, load_model
@@ -133,7 +134,7 @@ class Pipeline:
         """Return an input's field of images or other media, if it has one and this task takes none."""
         if self.takes_images or not isinstance(one, Mapping):
             return None
-        return next((name for name in one if normalize_name(name) in MEDIA_KEYS and holds_anything(one[name])), None)
+        return next((name for name, value in one.items() if _holds_media({name: value})), None)
 
     def images_of(self, prepared: object) -> tuple[PlacedImage, ...]:
         """Return the images of what `preprocess` has returned."""
@@ -169,6 +170,20 @@ class Pipeline:
     def keeps_fp32(self, name: str) -> bool:
         """Return whether the parameter `name` is used outside autocast, and so must stay in fp32."""
         return False
+
+
+def _holds_media(value: object) -> bool:
+    """Return whether there is a filled field of media at any depth, or a message's part that is one."""
+    if isinstance(value, list | tuple):
+        return any(map(_holds_media, value))
+    if not isinstance(value, Mapping):
+        return False
+    if is_part(value) and str(value.get("type")).removeprefix("input_").removesuffix("_url") in MEDIA_KEYS:
+        return len(value) > 1  # A row's own column `type` may say "image".
+    return any(
+        holds_anything(inner) if normalize_name(name) in MEDIA_KEYS else _holds_media(inner)
+        for name, inner in value.items()
+    )
 
 
 def _runtime(device: str, precision: str) -> Runtime:

@@ -103,7 +103,7 @@ class FileRows:
         images = self.source.images
         if images.are_ignored:
             fields = {name: value for name, value in fields.items() if normalize_name(name) not in MEDIA_KEYS}
-        if name := self.pipe.unseen_field(fields):
+        elif name := self.pipe.unseen_field(fields):
             raise RowError(f"field '{name}' holds media, and this task takes only text. {_WITHOUT_IMAGES}")
         # A finder keeps all that it has found, so each row has its own.
         finder = ImageFinder(str(images.folder or self.source.file.path.parent), images.may_fetch, _FETCH_ADVICE)

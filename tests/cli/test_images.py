@@ -166,8 +166,9 @@ def test_images_that_would_go_unseen_are_refused(model, encoder, saved, espalier
     assert "line 1: field 'image' holds media" in espalier("infer", encoder, "--input", rows)[2]
     assert espalier("infer", encoder, "--input", rows, "--ignore-images")[0] == 0
     assert "this model sees none" in espalier("infer", saved(), "--input", rows)[2]
-    with pytest.raises(UserError, match="field 'images' holds media"):
-        pipeline("sentence-embedding", encoder)({"source_sentence": ["the plan"], "images": [path]})
+    parts = [{"type": "image", "path": path}, {"type": "text", "text": "the plan"}]
+    with pytest.raises(UserError, match="field 'source_sentence' holds media"):
+        pipeline("sentence-embedding", encoder)({"source_sentence": [user(parts)]})
     lone = write_jsonl("lone.jsonl", [{"prompt": "<image>This?", "photo": path}])
     assert "marks the place of an image" in espalier("infer", model, "--input", lone)[2]
 
