@@ -25,7 +25,7 @@ from framework.config.lora import Lora
 from framework.config.optimizing import AnyOptimizer, AnyScheduler
 from framework.core import ConfigError
 from framework.models import CausalLMSource, EmbeddingSource, RerankerSource, TextClassifierSource
-from tests.support import sentences, tiny
+from tests.support import seeing, sentences, tiny
 from tests.support.gpt3 import write_gpt3
 from tests.support.runs import read_log
 
@@ -118,6 +118,7 @@ def test_every_command_and_every_piece_of_python_runs(hubs, saved, encoder, monk
     thinking = tiny.tokenizer((Path(find_spec("trl").origin).parent / "chat_templates/qwen3.jinja").read_text())
     qwen3 = tiny.save("qwen3-files", "qwen3", tokens=thinking)
     hubs.publish("huggingface", "Qwen/Qwen3-0.6B", qwen3)
+    hubs.publish("huggingface", "HuggingFaceTB/SmolVLM-256M-Instruct", seeing.save("smolvlm-files", "idefics3_smol"))
     write_gpt3("nlp_gpt3_text-generation_1.3B")
     monkeypatch.setenv("MODELSCOPE_API_TOKEN", "mock")
     hubs.publish("modelscope", "Qwen/Qwen3-0.6B", qwen3)

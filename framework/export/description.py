@@ -20,7 +20,6 @@ from framework.models import ModelSource, base_model_of
 from framework.models.loading.processor_files import write_image_options
 from framework.models.manifest import PIPELINE, RunSummary
 from framework.models.towers import is_multimodal, kept_tower_names
-from framework.run.summary import IMAGE_OPTIONS
 
 _KEYS_OF_ADAPTERS = "base_weights", "quantization", "adapts_towers"
 # For each task, the library and the hub's tag of a merged export, and a call of its pipeline.
@@ -109,11 +108,10 @@ def _manifest(source: ModelSource, cfg: Mapping[str, Any], run: RunSummary, is_a
         section["system_prompt"] = system_prompt
     if templates := cfg["dataset"].get("templates"):
         section["templates"] = templates
-    data_settings = dict(run.data_settings)
-    if image_options := data_settings.pop(IMAGE_OPTIONS, None):
-        section[IMAGE_OPTIONS] = image_options
-    if data_settings:
-        section["data_settings"] = data_settings
+    if run.image_options:
+        section["image_options"] = run.image_options
+    if run.data_settings:
+        section["data_settings"] = run.data_settings
     if run.merged_into:
         section["merged_into"] = run.merged_into
     task = "chat" if source.task == "text-generation" and cfg.get("task") == "chat" else source.task
@@ -127,7 +125,7 @@ def _write_model_card(folder: Path, cfg: Mapping[str, Any], run: RunSummary, tas
         task = "text-generation"
     library, tag, call = _TASKS[task]
     usage = f'pipeline("{task}", model="path/to/this/folder"){call}'
-    if IMAGE_OPTIONS in run.data_settings and task in _TASKS_WITH_IMAGES:
+    if run.image_options is not None and task in _TASKS_WITH_IMAGES:
         tag, task, messages, result = _TASKS_WITH_IMAGES[task]
         usage = (
             f'pipe = pipeline("{task}", model="path/to/this/folder")\nmessages = [{messages}]\n'
@@ -161,7 +159,7 @@ def _card_text(cfg: Mapping[str, Any], run: RunSummary, usage: str, is_adapter: 
         "Learning rate": optimizer.get("lr"),
         "LoRA": cfg["model"].get("lora"),
         "Quantization of the base model": cfg["model"].get("quantization"),
-        "Options for images": run.data_settings.get(IMAGE_OPTIONS) or None,
+        "Options for images": run.image_options or None,
         "Merged into": f"the {run.merged_into} weights" if run.merged_into and not is_adapter else None,
         "Seed": train["seed"],
     }

@@ -35,6 +35,7 @@ class RunSummary:
         merged_into: Under QLoRA, which weights the export's adapter was merged into: `original` or `quantized`.
         counts: Sentences on how many rows and tokens were trained, and how many were left out.
         data_settings: What the rows have decided about the model, such as a classifier's classes.
+        image_options: The run's `preprocessor.image`, or None if its rows had no images.
     """
 
     step: int
@@ -52,6 +53,7 @@ class RunSummary:
     merged_into: str | None = None
     counts: list[str] = field(default_factory=list)
     data_settings: dict[str, Any] = field(default_factory=dict)
+    image_options: dict[str, Any] | None = None
 
     @property
     def model_name(self) -> str:

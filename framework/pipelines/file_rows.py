@@ -106,12 +106,9 @@ class FileRows:
         elif name := self.pipe.unseen_field(fields):
             raise RowError(f"field '{name}' holds media, and this task takes only text. {_WITHOUT_IMAGES}")
         # A finder keeps all that it has found, so each row has its own.
-        finder = ImageFinder(str(images.folder or self.source.file.path.parent), images.may_fetch, _FETCH_ADVICE)
-        try:
-            with finding_with(finder):
-                return self.pipe.preprocess(self._input(fields), self.pipe.defaults)
-        except RowError as error:
-            raise RowError(str(error).replace("dataset.image_folder", "--image-folder")) from None
+        folder = str(images.folder or self.source.file.path.parent)
+        with finding_with(ImageFinder(folder, images.may_fetch, _FETCH_ADVICE, "--image-folder")):
+            return self.pipe.preprocess(self._input(fields), self.pipe.defaults)
 
     def _input_fields(self) -> tuple[str, ...]:
         if isinstance(self.pipe, RewardPipeline):

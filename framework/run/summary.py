@@ -11,8 +11,6 @@ from framework.run.merge_rows import merge_rows
 from framework.run.work_folder import WorkFolder
 
 SAMPLE_PROMPTS = 16
-IMAGE_OPTIONS = "image_options"
-"""The entry of a summary's `data_settings` that only a run with images has. It holds `preprocessor.image`."""
 
 
 def summarize_run(identity: RunIdentity, folder: WorkFolder, step: int) -> RunSummary:
@@ -25,7 +23,6 @@ def summarize_run(identity: RunIdentity, folder: WorkFolder, step: int) -> RunSu
     if given := identity.details["optimizers"]["optimizer"]:
         rates = list(dict.fromkeys(float(given[f"group {number}"]["lr"]) for number in range(given["groups"])))
         optimizer = {"type": given["type"], "lr": rates[0] if len(rates) == 1 else rates}
-    of_images = {IMAGE_OPTIONS: dict(data.cfg.preprocessor.image)} if data.image_processor else {}
     return RunSummary(
         step=step,
         stop_tokens=engine.workload.stop_tokens,
@@ -40,7 +37,8 @@ def summarize_run(identity: RunIdentity, folder: WorkFolder, step: int) -> RunSu
         optimizer=optimizer,
         merge_rows=merge_rows(identity.objective),
         counts=data.account_after(step),
-        data_settings={**engine.setup.source.data_settings, **of_images},
+        data_settings=dict(engine.setup.source.data_settings),
+        image_options=dict(data.cfg.preprocessor.image) if data.image_processor else None,
     )
 
 

@@ -61,11 +61,18 @@ _SETTINGS["gemma4"]["vision_config"]["position_embedding_size"] = 256
 _SETTINGS["mistral3"]["vision_config"]["image_size"] = 32
 _SETTINGS["gemma4_bidirectional"] = copy.deepcopy(_SETTINGS["gemma4"])
 _SETTINGS["gemma4_bidirectional"]["text_config"]["use_bidirectional_attention"] = "vision"
+# It takes the options that the manual gives the real SmolVLM.
+_SETTINGS["idefics3_smol"] = copy.deepcopy(_SETTINGS["idefics3"]) | {"scale_factor": 4}
+_SETTINGS["idefics3_smol"]["vision_config"] = _SETTINGS["idefics3"]["vision_config"] | {"patch_size": 16}
 SIZES = (32, 24), (32, 24), (16, 40)
 
 
+def _type_of(family):
+    return family.removesuffix("_bidirectional").removesuffix("_smol")
+
+
 def tokenizer(family):
-    tokens, mark = _TOKENS[family.removesuffix("_bidirectional")]
+    tokens, mark = _TOKENS[_type_of(family)]
     core = tiny.tokenizer().backend_tokenizer
     core.add_special_tokens(list(tokens.values()))
     return transformers.PreTrainedTokenizerFast(
@@ -82,7 +89,7 @@ def processor(family, **options):
     """The family's stock processor, put together by hand and without its part for video, which needs torchvision."""
     own = tokenizer(family)
     parts = {"tokenizer": own, "chat_template": own.chat_template}
-    if family == "idefics3":
+    if family.startswith("idefics3"):
         sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
         scaler = _scaler("Idefics3", **sizes | options)
         return transformers.Idefics3Processor(scaler, image_seq_len=4, **parts)
@@ -121,9 +128,7 @@ def _pixtral_processor():
 
 
 def model(family, seed=0):
-    config = transformers.AutoConfig.for_model(
-        family.removesuffix("_bidirectional"), **copy.deepcopy(_SETTINGS[family])
-    )
+    config = transformers.AutoConfig.for_model(_type_of(family), **copy.deepcopy(_SETTINGS[family]))
     config.get_text_config().vocab_size += 3  # The processors add a few tokens.
     if family.startswith("gemma4"):
         config.get_text_config().vocab_size_per_layer_input += 3

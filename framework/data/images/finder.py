@@ -41,12 +41,14 @@ class ImageFinder:
         folder: The folder from which relative paths are taken.
         may_fetch: Whether an http or https URL is downloaded.
         fetch_advice: The sentence that says how to allow that, if there is a way.
+        folder_setting: How errors name the setting that gives another `folder`.
         files: What was found under each path that a row has named.
     """
 
     folder: str = ""
     may_fetch: bool = False
     fetch_advice: str = ""
+    folder_setting: str = ""
     files: dict[str, FileRecord] = field(default_factory=dict)
     _known: dict[object, Picture] = field(default_factory=dict)
 
@@ -93,10 +95,8 @@ class ImageFinder:
         try:
             stamp, data = _read(path)
         except FileNotFoundError:
-            raise BadImage(
-                f"does not exist. A relative path is taken from '{self.folder}'. Correct it, or name the right folder "
-                "in dataset.image_folder."
-            ) from None
+            fix = f", or name the right folder in {self.folder_setting}" if self.folder_setting else ""
+            raise BadImage(f"does not exist. A relative path is taken from '{self.folder}'. Correct it{fix}.") from None
         except (OSError, ValueError) as error:
             raise BadImage(f"cannot be read ({getattr(error, 'strerror', error)}). Check its path.") from None
         digest = digest_of(data)

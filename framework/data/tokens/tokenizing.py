@@ -145,7 +145,8 @@ class SourceTokenizer:
 
         def encode(batch: list[tuple[int, Row]]) -> tuple[pa.RecordBatch, Tally, dict[str, FileRecord]]:
             tally = Tally()
-            with finding_with(ImageFinder(source.image_folder, source.fetches_images, _FETCH_ADVICE)) as finder:
+            finder = ImageFinder(source.image_folder, source.fetches_images, _FETCH_ADVICE, "dataset.image_folder")
+            with finding_with(finder):
                 return to_batch(self._encode_batch(batch, tally, source.name), source.name), tally, finder.files
 
         def record_batches() -> Iterator[pa.RecordBatch]:
