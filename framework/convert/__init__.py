@@ -6,6 +6,7 @@ from pathlib import Path
 from framework.convert.accounting import leave_the_rest
 from framework.convert.batches import convert_batches
 from framework.convert.data import convert_data
+from framework.convert.images import convert_images
 from framework.convert.job import Job
 from framework.convert.lengths import convert_lengths
 from framework.convert.losses import convert_loss
@@ -13,6 +14,7 @@ from framework.convert.model import convert_model, name_hubs
 from framework.convert.peers import read_job
 from framework.convert.schedule import convert_schedule
 from framework.convert.templates import convert_template
+from framework.convert.towers import convert_towers
 from framework.convert.training import convert_training
 
 
@@ -32,10 +34,12 @@ def convert_job(
     convert_model(job)
     convert_data(job)
     convert_template(job)
+    convert_images(job)
     convert_lengths(job)
     convert_batches(job)
     convert_loss(job, loss_options)
     convert_training(job)
+    convert_towers(job)
     convert_schedule(job)
     name_hubs(job)
     leave_the_rest(job)

@@ -30,7 +30,7 @@ _WITHOUT_EFFECT = _any_of(
     r"vllm_(max_lora_rank|model_impl|server_timeout|mm_processor_cache_gb)",
     r"use_ray optimizer_(cpu_offload|offload_fraction) use_distributed_optimizer expert_tensor_parallel_size",
     r"moe_token_dispatcher_type decoder_\w+_pipeline_num_layers bnb_4bit_(compute_dtype|quant_storage) label_names",
-    # They are for pictures and sound, and rows that have any are refused.
+    # They are for media. Where the rows have any, their converter has dealt with those that matter.
     r"image_\w+ video_\w+ audio_\w+ max_pixels",
     # How validation is batched, and the order of rows, which is drawn at random here as well.
     r"per_device_eval_batch_size eval_(accumulation_steps|do_concat_batches|use_gather_object) batch_eval_metrics",

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from framework.convert.images import image_folders
 from framework.convert.job import ONLINE_KINDS, SWIFT, Job
 from framework.convert.sources import DataSet, Entry, data_sets
 from framework.convert.survey import Survey, survey
@@ -17,13 +18,15 @@ _OTHER_SPELLINGS = ("messages", "conversations"), ("messages", "conversation"), 
 
 
 def convert_data(job: Job) -> None:
-    """Set the section `dataset`, and `job.rows`."""
+    """Set the section `dataset`, `job.rows` and `job.images`."""
     train, val = data_sets(job)
     if not train:
         job.notes.append("It names no training data that can be carried over. Set dataset.train.")
     read = [(one, _surveyed(job, one)) for one in (*train, *val)]
     for _, rows in read[: len(train)]:
         job.rows.include(rows)
+    for _, rows in read:
+        job.images.include(rows.images)
     entries = _limited_entries(job, read)
     for key, of_key in (("dataset.train", entries[: len(train)]), ("dataset.val", entries[len(train) :])):
         short = [entry["name_or_path"] if len(entry) == 1 else entry for entry in of_key]
@@ -54,7 +57,7 @@ def _rows_taken(data: DataSet, rows: Survey) -> int:
 
 def _surveyed(job: Job, data: DataSet) -> Survey:
     try:
-        return survey(data.entry, data.columns, data.used)
+        return survey(data.entry, data.columns, data.used, image_folders(job))
     except UserError as error:
         job.leave_unread(job.data_setting, error)
         return Survey()

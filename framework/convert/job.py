@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from framework.config import Config
 from framework.config.lora import split_commas
 from framework.config.peer_keys import SAME_VALUE
+from framework.convert.image_survey import ImageSurvey
 from framework.convert.model_files import ModelFiles
 from framework.convert.survey import Survey
 from framework.core import UserError, first_line
@@ -51,6 +52,7 @@ class Job:
         taken: The names of the settings that have been dealt with.
         model_files: The model that the job names.
         rows: What its training rows have.
+        images: What the images of all its rows have, with those for validation.
         epoch_rows: The number of rows that it trains in an epoch, or 0 if they could not be read.
         unconverted: For each setting that would change the result and is not carried over, its value and the reason.
         not_needed: The settings that the file gives, and that change no result.
@@ -70,6 +72,7 @@ class Job:
     notes: list[str] = field(default_factory=list)
     model_files: ModelFiles | None = None
     rows: Survey = field(default_factory=Survey)
+    images: ImageSurvey = field(default_factory=ImageSurvey)
     epoch_rows: int = 0
     unconverted: dict[str, str] = field(default_factory=dict)
     not_needed: list[str] = field(default_factory=list)

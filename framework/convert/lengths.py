@@ -46,6 +46,8 @@ def _convert_swift_limit(job: Job) -> None:
     elif job.kind in ONLINE_KINDS and strategy == "left":
         difference = "ms-swift samples after the cut prompt but trains after the whole one. Here both use the cut one"
         _cut_otherwise(job, "max_length", "truncate_start", difference)
+    elif job.images.count and strategy in ("left", "right"):
+        _cut_otherwise(job, "truncation_strategy", _SWIFT_OVERFLOW[strategy], "ms-swift cuts around its images")
     else:
         job.put("preprocessor.overflow", _SWIFT_OVERFLOW[strategy])
 

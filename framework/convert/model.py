@@ -54,12 +54,6 @@ def convert_model(job: Job) -> None:
     elif method == "full":
         prefixes = [f"^{re.escape(prefix)}" for prefix in job.items("freeze_parameters")]
         job.put("model.freeze", [*prefixes, *filter(None, [job.take("freeze_parameters_regex")])] or None)
-    for setting in ("freeze_vit", "freeze_aligner", "freeze_vision_tower", "freeze_multi_modal_projector"):
-        if job.take(setting) is False:
-            job.leave(setting, "only the language model is trained")
-    for setting in ("freeze_llm", "freeze_language_model"):
-        if job.take(setting):
-            job.leave(setting, "only the language model is trained")
     if job.config.safe_get("model.lora") is not None:
         _convert_quantization(job)
     if job.kind not in ("rm", "reward", *TEXT_KINDS):

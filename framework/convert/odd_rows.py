@@ -20,7 +20,8 @@ def check_odd_rows(job: Job) -> None:
         )
     if job.peer == SWIFT and rows.has_empty_system:
         job.leave(setting, "ms-swift gives a row whose system prompt is empty none at all, and not the default one")
-    if rows.tags and (typed := rows.tags & (job.from_model(_special_tokens) or set())):
+    tags = rows.tags - {"<image>"} if rows.images.count else rows.tags
+    if tags and (typed := tags & (job.from_model(_special_tokens) or set())):
         job.leave(
             setting,
             f"its texts hold the token {min(typed)}, which {job.peer} trains as one. Set preprocessor.markers=tokens, "

@@ -31,7 +31,10 @@ def convert_sampling(job: Job) -> None:
     ):
         if job.number(name) not in (None, of_one_step):
             job.leave(name, "each step samples its own completions here")
-    if job.take("use_vllm"):
+    if job.take("use_vllm") and job.images.count:
+        job.take(*(name for name in job.given if name.startswith(("vllm_", "rollout_importance_sampling_"))))
+        job.leave("use_vllm", "vLLM is not given images here, so the model itself samples, without importance weights")
+    elif job.take("use_vllm"):
         job.put("train.rollout.engine", {"type": "vllm", **_place_of_vllm(job), **_correction(job)})
 
 

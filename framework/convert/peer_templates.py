@@ -75,6 +75,13 @@ TEMPLATES = {
         "qwen3_nothinking": _QWEN,
     },
 }
+# Rows with images need one of these. Each writes an image as `QWEN_IMAGE`.
+QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
+_QWEN2_VL = PeerTemplate(CHATML, "You are a helpful assistant.")
+IMAGE_TEMPLATES = {
+    LLAMA_FACTORY: {"qwen2_vl": _QWEN2_VL, "qwen3_vl_nothink": PeerTemplate(CHATML)},
+    SWIFT: {"qwen2_vl": _QWEN2_VL, "qwen2_5_vl": _QWEN2_VL, "qwen3_vl": PeerTemplate(CHATML)},
+}
 # These of ms-swift's types of model have one template.
 _SWIFT_TYPES = {"bert": "dummy", "qwen3_emb": "qwen3_emb", "qwen3_reranker": "qwen3_reranker"}
 # For other types, it chooses a template by the last part of the model's name. The first pattern that fits counts.
@@ -85,6 +92,9 @@ _SWIFT_CHOICES = {
     r"Qwen3-[\d.]+B(-A\d+B)?(-Base|-FP8|-AWQ)?": "qwen3",
     r"Qwen2\.5-(Coder-)?[\d.]+B(-Instruct)?(-AWQ|-GPTQ-Int\d)?": "qwen2_5",
     r"Qwen(1\.5|2)-[\d.]+B(-Instruct|-Chat)?(-AWQ|-GPTQ-Int\d)?": "qwen",
+    r"Qwen2-VL-\d+B-Instruct(-AWQ|-GPTQ-Int\d)?": "qwen2_vl",
+    r"Qwen2\.5-VL-\d+B-Instruct(-AWQ)?": "qwen2_5_vl",
+    r"Qwen3-VL-\d+B(-A\d+B)?-Instruct(-FP8)?": "qwen3_vl",
     r"Meta-Llama-3-\d+B(-Instruct)?": "llama3",
 }
 

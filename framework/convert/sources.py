@@ -22,7 +22,7 @@ _FIELDS = {
     "query": "input",
     "response": "output",
     "kto_tag": "label",
-    **{name: name for name in ("messages", "history", "system", "tools", "chosen", "rejected")},
+    **{name: name for name in ("messages", "history", "system", "tools", "chosen", "rejected", "images")},
 }
 # The columns that it reads if a data set lists none. If it lists any, it reads only those.
 _USUAL_COLUMNS = {
@@ -79,10 +79,14 @@ def data_sets(job: Job) -> tuple[list[DataSet], list[DataSet]]:
     return {LLAMA_FACTORY: _llama_factory_sets, SWIFT: _swift_sets, TRL: _trl_sets}[job.peer](job)
 
 
+def from_here(path: Path) -> str:
+    """Return a path from the working directory if it lies below that."""
+    return os.path.relpath(path) if path.absolute().is_relative_to(Path.cwd()) else str(path)
+
+
 def _local(path: Path) -> str:
-    """Return a path from the working directory if it lies below that, and a pattern for the files of a folder."""
-    path = Path(os.path.relpath(path)) if path.absolute().is_relative_to(Path.cwd()) else path
-    return str(path / "*" if path.is_dir() else path)
+    """Return a data file's path, or a pattern for the files of a folder."""
+    return from_here(path / "*" if path.is_dir() else path)
 
 
 def _without_nulls(**entry: object) -> Entry:
@@ -138,7 +142,7 @@ def _described_set(job: Job, folder: Path, name: str, info: Mapping[str, Any], l
     else:
         columns = {_FIELDS[role]: column for role, column in roles.items() if role in _FIELDS}
     if media := sorted(roles.keys() - _FIELDS.keys()):
-        job.leave("dataset", f"'{name}' has {', '.join(media)}, and only text is trained here")
+        job.leave("dataset", f"'{name}' has {', '.join(media)}, and only text and images are trained here")
     return DataSet(_without_nulls(**entry), columns, set(columns.values()), info.get("num_samples"), limit)
 
 

@@ -1,10 +1,11 @@
 """Reads a job's rows once, for the facts that decide whether a peer would train them as we do."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from framework.convert.image_survey import ImageSurvey
 from framework.core import say
 
 _DIALOGUE_FIELDS = "messages", "conversations", "conversation", "prompt", "chosen", "completion"
@@ -35,6 +36,7 @@ class Survey:
         longest_text: The texts of the dialogue that has the most characters.
         positives: The different numbers of positives that rows in ms-swift's form have.
         negatives: The same for their negatives.
+        images: What their images have.
     """
 
     count: int = 0
@@ -51,6 +53,7 @@ class Survey:
     longest_text: str = ""
     positives: set[int] = field(default_factory=set)
     negatives: set[int] = field(default_factory=set)
+    images: ImageSurvey = field(default_factory=ImageSurvey)
 
     def include(self, other: "Survey") -> None:
         """Add the rows of another survey."""
@@ -68,14 +71,16 @@ class Survey:
         self.longest_text = max(self.longest_text, other.longest_text, key=len)
         self.positives |= other.positives
         self.negatives |= other.negatives
+        self.images.include(other.images)
 
-    def add(self, row: Mapping[str, Any]) -> None:
-        """Add one row, whose fields have our names."""
+    def add(self, row: Mapping[str, Any], image_folders: Sequence[str]) -> None:
+        """Add one row, whose fields have our names. Its images are looked for in the `image_folders`."""
         lists = [row[name] for name in _DIALOGUE_FIELDS if isinstance(row.get(name), list)]
         messages = [message for one in lists for message in one if isinstance(message, Mapping)]
         answers = [message for message in messages if _role(message) in _ASSISTANT_ROLES]
         answers += [row[name] for name in _ANSWER_FIELDS if row.get(name) and not isinstance(row[name], list)]
         self.count += 1
+        self.images.add(row, messages, image_folders)
         self.roles.update(str(_role(message)) for message in messages)
         self.message_keys.update(key for message in messages for key, value in message.items() if value is not None)
         self.has_messages |= bool(messages)
@@ -95,13 +100,16 @@ class Survey:
             self.negatives.add(len(row.get("negative_messages") or ()))
 
 
-def survey(entry: Mapping[str, Any], columns: Mapping[str, str], used: Collection[str] | None = None) -> Survey:
+def survey(
+    entry: Mapping[str, Any], columns: Mapping[str, str], used: Collection[str] | None, image_folders: Sequence[str]
+) -> Survey:
     """Read the rows of a data entry. Raise `UserError` if they cannot be had.
 
     Args:
         entry: An item of `dataset.train`.
         columns: The files' name for some of our fields.
         used: The files' columns that the peer reads, if it ignores the others.
+        image_folders: The folders in which the peer looks for images.
     """
     from framework.data import RowParser  # It imports torch.
     from framework.data.readers.bounds import within_limits
@@ -115,7 +123,7 @@ def survey(entry: Mapping[str, Any], columns: Mapping[str, str], used: Collectio
             if isinstance(row.fields, Mapping):
                 found.columns.update(map(str, row.fields))
                 visible = {name: value for name, value in row.fields.items() if used is None or name in used}
-                found.add(names.renamed(visible))
+                found.add(names.renamed(visible), image_folders)
     return found
 
 

@@ -9,7 +9,15 @@ from framework.convert.job import LLAMA_FACTORY, ONLINE_KINDS, SWIFT, TEXT_KINDS
 from framework.convert.launch import find_beside
 from framework.convert.model_files import ModelFiles
 from framework.convert.odd_rows import check_odd_rows
-from framework.convert.peer_templates import CHATML, EMPTY_REASONING, TEMPLATES, PeerTemplate, swifts_choice
+from framework.convert.peer_templates import (
+    CHATML,
+    EMPTY_REASONING,
+    IMAGE_TEMPLATES,
+    QWEN_IMAGE,
+    TEMPLATES,
+    PeerTemplate,
+    swifts_choice,
+)
 from framework.core.files import open_text
 
 _PROBE_ROLES = "system", "user", "assistant", "user", "assistant"
@@ -33,10 +41,12 @@ def convert_template(job: Job) -> None:
         return
     _convert_trained_turns(job)
     job.take("enable_thinking")
-    template = TEMPLATES[job.peer].get(name or "")
+    template = (IMAGE_TEMPLATES if job.images.count else TEMPLATES)[job.peer].get(name or "")
     system = _given_system_prompt(job)
     job.put("preprocessor.system_prompt", (template.system if template and system is None else system) or None)
-    if job.kind == "seq_cls":
+    if job.images.count:
+        _check_image_template(job, template)
+    elif job.kind == "seq_cls":
         _convert_classified_text(job, name, template)
     elif template is not None:
         _convert_markup(job, template)
@@ -114,10 +124,14 @@ def _probe(roles: tuple[str, ...]) -> list[dict[str, str]]:
     return [{"role": role, "content": f"Text {number}."} for number, role in enumerate(roles)]
 
 
+def _probed_roles(job: Job) -> list[tuple[str, ...]]:
+    has_system = job.config.safe_get("preprocessor.system_prompt") is not None
+    return [_PROBE_ROLES] if has_system else [_PROBE_ROLES, _PROBE_ROLES[1:]]
+
+
 def _writes(job: Job, template: PeerTemplate) -> bool:
     """Return whether the model's own chat template writes what the peer's does."""
-    has_system = job.config.safe_get("preprocessor.system_prompt") is not None
-    for roles in (_PROBE_ROLES,) if has_system else (_PROBE_ROLES, _PROBE_ROLES[1:]):
+    for roles in _probed_roles(job):
         *earlier, last = messages = _probe(roles)
         answer = last | {"content": (EMPTY_REASONING if template.reasons else "") + last["content"]}
         written = job.from_model(partial(ModelFiles.rendered, messages=messages))
@@ -141,6 +155,25 @@ def _convert_markup(job: Job, template: PeerTemplate) -> None:
         job.leave("template", f"{job.peer} writes tools and calls in a form of its own. {_COMPARE}")
     if job.kind == "gkd" and not is_own:
         job.leave("template", "the teacher reads its own chat template here, and in ms-swift the student's")
+
+
+def _check_image_template(job: Job, template: PeerTemplate | None) -> None:
+    """Only the model's own chat template places images, so it must write what the peer's does."""
+    job.put("preprocessor.chat_template_kwargs.enable_thinking", job.given.get("enable_thinking"))
+    is_plain = job.kind != "seq_cls" and not (job.rows.has_tools or job.rows.with_reasoning)
+    if template is None or not (is_plain and _writes_images(job, template)):
+        job.leave("template", f"the model's own chat template is used, and {job.peer}'s may differ. {_COMPARE}")
+
+
+def _writes_images(job: Job, template: PeerTemplate) -> bool:
+    for roles in _probed_roles(job):
+        *earlier, question, answer = _probe(roles)
+        shown = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question["content"]}]}
+        written = job.from_model(partial(ModelFiles.rendered, messages=[*earlier, shown, answer], for_images=True))
+        expected = question | {"content": QWEN_IMAGE + question["content"]}
+        if written != template.markup.written([*earlier, expected, answer]):
+            return False
+    return True
 
 
 def _has_qwens_tools(files: ModelFiles) -> bool:

@@ -135,6 +135,9 @@ def _convert_strategy(job: Job) -> None:
     elif (optimizer == "AdamW8bit" or job.config.safe_get("model.quantization")) and (is_split or deepspeed):
         job.put("parallel.type", "FullyShardedDataParallel")
         job.notes.append("FSDP shards the model, since DeepSpeed and Megatron take nothing that is quantized here.")
+    elif is_split and job.images.count:
+        job.put("parallel.type", "FullyShardedDataParallel")
+        job.notes.append("FSDP shards the model, since Megatron takes no images here.")
     elif is_split:
         job.put("megatron", {name: size for name, size in sizes.items() if size > 1})
         job.put("megatron.sequence_parallel", is_sequence_parallel or None)

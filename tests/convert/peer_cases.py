@@ -431,4 +431,35 @@ _LLAMA_FACTORY = [
     ),
 ]
 
-CASES = [*_TRL, *_SWIFT, *_LLAMA_FACTORY]
+_TRL_SEES = ALL_AT_ONCE | {"model_name_or_path": "idefics"}
+_SWIFT_SEES = ALL_AT_ONCE | {
+    "model": "qwen_vl",
+    "model_type": "qwen3_vl",
+    "template": "qwen3_vl",
+    "dataset": "data/seen.jsonl",
+    "columns": {"photos": "images"},
+    "ROOT_IMAGE_DIR": "data",
+    **_NO_DROPOUT,
+}
+_FACTORY_SEES = ALL_AT_ONCE | {"model_name_or_path": "qwen_vl", "template": "qwen3_vl_nothink", "dataset": "seen"}
+_WITH_IMAGES = [
+    trl("images-sft", "sft", _TRL_SEES, dataset_name="seen", weight_decay=5.0),
+    trl("images-dpo", "dpo", _TRL_SEES, dataset_name="seen_pairs", use_peft=True, lora_target_modules=["q_proj"]),
+    trl("images-messages", "sft", _TRL_SEES, dataset_name="seen_chats", left="assistant_only_loss"),
+    swift("images-rates", "sft", _SWIFT_SEES, _FULL, freeze_vit=False, freeze_llm=True, vit_lr=3e-3, MAX_PIXELS=12288),
+    swift(
+        "images-dpo",
+        "rlhf",
+        _SWIFT_SEES,
+        rlhf_type="dpo",
+        dataset="seen_pairs.jsonl",
+        freeze_aligner=False,
+        aligner_lr=5e-3,
+        IMAGE_MAX_TOKEN_NUM=9,
+    ),
+    factory("images-projector", "train", _FACTORY_SEES, finetuning_type="full", freeze_multi_modal_projector=False),
+    factory("images-dpo", "train", _FACTORY_SEES, stage="dpo", dataset="seen_pairs", freeze_vision_tower=False),
+    factory("images-scaled", "train", _FACTORY_SEES, image_max_pixels=1200, left="image_max_pixels"),
+]
+
+CASES = [*_TRL, *_SWIFT, *_LLAMA_FACTORY, *_WITH_IMAGES]

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import save_file
 from tokenizers import processors
 
-from tests.support import runs, sentences, tiny
+from tests.support import runs, seeing, sentences, tiny
 
 # It marks the assistant's turns, which TRL needs to train them alone.
 MARKED = (
@@ -43,6 +43,7 @@ def write_inputs(folder):
     _write_trl_rows(folder)
     _write_swift_rows(folder)
     _write_llama_factory_rows(folder)
+    _write_image_inputs(folder)
 
 
 def _tokenizer(template=MARKED, added=()):
@@ -207,3 +208,33 @@ def _write_llama_factory_rows(folder):
         runs.write_jsonl(folder / f"data/{name}.jsonl", rows)
     described = {name: {"file_name": f"{name}.jsonl", **info} for name, (_, info) in sets.items()}
     Path(folder, "data/dataset_info.json").write_text(json.dumps(described))
+
+
+def _write_image_inputs(folder):
+    """The pictures lie where each tool looks: TRL in the working folder, and the others in `data`."""
+    seeing.save(folder / "idefics", "idefics3")
+    seeing.save(folder / "qwen_vl", "qwen3_vl")
+    shown = [[0], [1], [2, 0], [0]]
+    rows = [
+        {"images": [seeing.picture(number, (40 + 9 * number, 33)) for number in numbers], "text": text}
+        for numbers, text in zip(shown, _texts(4), strict=True)
+    ]
+    rows = seeing.in_files(rows, folder / "data")
+    yes, no = runs.assistant("the yes"), runs.assistant("the no north")
+    prompts = [{"prompt": [runs.user(row["text"])], "images": [f"data/{one}" for one in row["images"]]} for row in rows]
+    for name, answers in (("seen", {"completion": [yes]}), ("seen_pairs", {"chosen": [yes], "rejected": [no]})):
+        (folder / name).mkdir()
+        runs.write_jsonl(folder / name / "train.jsonl", [row | answers for row in prompts])
+    (folder / "seen_chats").mkdir()
+    chats = [{"messages": [*row["prompt"], yes], "images": row["images"]} for row in prompts]
+    runs.write_jsonl(folder / "seen_chats/train.jsonl", chats)
+    asked = [(runs.user(f"{row['text']} " + "<image>" * len(row["images"])), row["images"]) for row in rows]
+    chats = [{"messages": [question, yes], "photos": images} for question, images in asked]
+    runs.write_jsonl(folder / "data/seen.jsonl", chats)
+    runs.write_jsonl(folder / "seen_pairs.jsonl", [row | {"rejected_response": no["content"]} for row in chats])
+    pairs = [{"messages": [question], "chosen": yes, "rejected": no, "photos": images} for question, images in asked]
+    runs.write_jsonl(folder / "data/seen_pairs.jsonl", pairs)
+    described = json.loads((folder / "data/dataset_info.json").read_text())
+    for name, like in (("seen", described["chats"]), ("seen_pairs", described["pairs"])):
+        described[name] = like | {"file_name": f"{name}.jsonl", "columns": like["columns"] | {"images": "photos"}}
+    (folder / "data/dataset_info.json").write_text(json.dumps(described))

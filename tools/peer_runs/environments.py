@@ -8,12 +8,12 @@ from pathlib import Path
 
 # The newest releases that both peers take. They need different ones of datasets and TRL.
 _LIBRARIES = "transformers==5.6.0", "peft==0.18.1", "accelerate==1.11.0"
-# Each peer, and those of its requirements that training on text imports. TRL runs in Espalier's own environment.
+# Each peer, and those of its requirements that training on text and images imports. TRL runs in Espalier's own environment.
 _PACKAGES = {
     "ms-swift": (
         "ms-swift==4.6.0",
         "datasets==4.8.4 trl==0.28.0 aiohttp binpacking dacite json-repair matplotlib msgspec "
-        "sentencepiece tiktoken zstandard",
+        "qwen-vl-utils==0.0.14 sentencepiece tiktoken zstandard",
     ),
     "LLaMA-Factory": (
         "llamafactory==0.9.5",

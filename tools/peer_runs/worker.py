@@ -6,6 +6,7 @@ The peer is imported once, and each job runs in a fork of this process, since th
 import dataclasses
 import importlib
 import importlib.machinery
+import importlib.util
 import json
 import multiprocessing
 import os
@@ -17,6 +18,7 @@ from collections.abc import Callable, Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -69,6 +71,9 @@ def _swift() -> Peer:
     mains = {command: getattr(pipelines, name) for command, name in _SWIFT_COMMANDS.items()}
     for name in ("dpo", "cpo", "orpo", "kto", "reward", "gkd", "grpo"):
         importlib.import_module(f"swift.rlhf_trainers.{name}_trainer")
+    # It has the id of Qwen's own placeholder built in, which a tiny vocabulary does not reach.
+    template = importlib.import_module("swift.template.templates.qwen").Qwen2VLTemplate
+    template.image_token_id = property(lambda self: self.processor.image_token_id)
 
     def train(command: str, path: Path) -> None:
         words = shlex.split(path.read_text())
@@ -95,6 +100,21 @@ def _llama_factory() -> Peer:
 
     kinds = "Model", "Data", "Training", "Finetuning", "Generating"
     return train, {"train": [getattr(hparams, f"{kind}Arguments") for kind in kinds]}
+
+
+def _leave_out_video() -> None:
+    """Qwen's processor and `qwen_vl_utils` need torchvision only for video, and PyPI has no build of it for the CPU."""
+    attributes = transformers.ProcessorMixin.get_attributes.__func__
+    transformers.ProcessorMixin.get_attributes = classmethod(
+        lambda kind: [name for name in attributes(kind) if name != "video_processor"]
+    )
+    transformers.ProcessorMixin.video_processor = types.SimpleNamespace(merge_size=2)
+    if importlib.util.find_spec("qwen_vl_utils") and not importlib.util.find_spec("torchvision"):
+        absent = "torchvision", "torchvision.transforms"
+        sys.modules.update(dict.fromkeys(absent, mock.Mock()))
+        importlib.import_module("qwen_vl_utils")
+        for name in absent:
+            del sys.modules[name]
 
 
 def _mend_old_trl() -> None:
@@ -151,6 +171,7 @@ def main() -> None:
     peer, request, result = sys.argv[1:]
     if peer != "TRL":
         _mend_old_trl()
+        _leave_out_video()
     train, classes = {"TRL": _trl, "ms-swift": _swift, "LLaMA-Factory": _llama_factory}[peer]()
     runs = {}
     for name, job in json.loads(Path(request).read_text()).items():
