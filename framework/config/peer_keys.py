@@ -44,7 +44,9 @@ _OTHER_VALUE = {
     "model.lora.modules_to_save": "additional_target lora_modules_to_save modules_to_save",
     "model.quantization": "load_in_4bit load_in_8bit quant_bits quantization_bit",
     "model.new_tokens": "add_special_tokens add_tokens new_special_tokens",
-    "model.freeze": "freeze_language_model freeze_llm freeze_parameters freeze_parameters_regex freeze_trainable_layers",
+    "model.freeze": (
+        "freeze_language_model freeze_llm freeze_parameters freeze_parameters_regex freeze_trainable_layers"
+    ),
     "model.train_towers": "freeze_aligner freeze_multi_modal_projector freeze_vision_tower freeze_vit",
     "dataset.image_folder": "media_dir",
     "preprocessor.image": "image_max_pixels image_min_pixels max_pixels",

@@ -47,11 +47,10 @@ def convert_images(job: Job) -> None:
         job.leave(job.data_setting, "its rows have images, which this trainer of TRL's does not show the model")
     _convert_places(job)
     _check_rows(job)
-    model_type = job.from_model(lambda files: files.whole_config.get("model_type"))
     if job.peer == SWIFT:
-        _convert_swift_limits(job, model_type)
+        _convert_swift_limits(job)
     elif job.peer == LLAMA_FACTORY:
-        _check_llama_factory_limits(job, model_type)
+        _check_llama_factory_limits(job)
 
 
 def _convert_places(job: Job) -> None:
@@ -92,12 +91,12 @@ def _check_rows(job: Job) -> None:
         job.leave(setting, f"{job.peer}'s loss may cover the tokens that stand for an image, and here it never does")
 
 
-def _convert_swift_limits(job: Job, model_type: str | None) -> None:
+def _convert_swift_limits(job: Job) -> None:
     """ms-swift scales Qwen's images by the processor's rule, but within limits of its own."""
     limit = job.number("max_pixels")
     if limit and limit > 0 and ("url" in job.images.traits or any(w * h > limit for w, h in job.images.sizes)):
         job.leave("max_pixels", f"ms-swift scales a larger image down {_SCALED_TWICE}")
-    if model_type not in _QWEN_TOKEN_SIDES:
+    if job.model_type not in _QWEN_TOKEN_SIDES:
         return
     job.given |= {name: job.environment[name] for name in _SWIFT_VARIABLES if job.environment.get(name)}
     job.defaults["SPATIAL_MERGE_SIZE"] = 2
@@ -106,18 +105,18 @@ def _convert_swift_limits(job: Job, model_type: str | None) -> None:
     side = 2 * job.model_config["vision_config"]["patch_size"]
     for end, key in (("MIN", "shortest_edge"), ("MAX", "longest_edge")):
         pixels = job.number(f"{end}_PIXELS")
-        usual = pixels // _QWEN_TOKEN_SIDES[model_type] ** 2 if pixels else _SWIFT_TOKENS[end]
+        usual = pixels // _QWEN_TOKEN_SIDES[job.model_type] ** 2 if pixels else _SWIFT_TOKENS[end]
         job.put(f"preprocessor.image.size.{key}", (job.number(f"IMAGE_{end}_TOKEN_NUM") or usual) * side**2)
     if any(2 * min(size) <= side for size in job.images.sizes):
         job.leave(job.data_setting, f"ms-swift scales an image with a side of up to {side // 2} pixels in its own way")
 
 
-def _check_llama_factory_limits(job: Job, model_type: str | None) -> None:
+def _check_llama_factory_limits(job: Job) -> None:
     """Its limits change nothing if all images are within them."""
     areas = [width * height for width, height in job.images.sizes]
     most = job.number("image_max_pixels")
     least = job.number("image_min_pixels")
-    is_qwen = model_type in _QWEN_TOKEN_SIDES
+    is_qwen = job.model_type in _QWEN_TOKEN_SIDES
     if any(area > most for area in areas):
         job.leave("image_max_pixels", f"LLaMA-Factory scales a larger image down {_SCALED_TWICE}")
         job.put("preprocessor.image.max_pixels", most if is_qwen else None)

@@ -148,6 +148,11 @@ class Job:
         return self.from_model(lambda files: files.config) or {}
 
     @property
+    def model_type(self) -> str:
+        """The type of the whole model, where `model_config` has that of its language model. It may be empty."""
+        return self.from_model(lambda files: files.whole_config.get("model_type")) or ""
+
+    @property
     def data_setting(self) -> str:
         """The name of the setting that gives the training data."""
         default = "dataset_name" if self.peer == TRL else "dataset"

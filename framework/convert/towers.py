@@ -48,10 +48,11 @@ def convert_towers(job: Job) -> None:
         _check_text_job(job)
         return
     flags = _FLAGS.get(job.peer)
-    if job.items("adapter_name_or_path", "adapters") or job.from_model(lambda files: files.is_adapter):
+    is_adapter = job.from_model(lambda files: files.is_adapter)
+    if is_adapter or job.items("adapter_name_or_path", "adapters"):
         job.take(*flags or ())  # The adapter keeps the layers that it has.
         return
-    keys = _KNOWN_TYPES.get(job.from_model(lambda files: files.whole_config["model_type"]) or "")
+    keys = _KNOWN_TYPES.get(job.model_type)
     if flags and keys is None:
         job.take(*flags)
         job.leave(flags.encoder, f"how {job.peer} divides this model's towers is not known here. {_SET_BY_HAND}")
@@ -65,7 +66,7 @@ def convert_towers(job: Job) -> None:
         trained = _trained_by_llama_factory(job, skeleton, keys)
     elif lora is not None and lora.target_modules != "all-linear":
         job.take(*flags or ())  # ms-swift then ignores them.
-        trained = _matched_by_peft(skeleton.modules, lora.target_modules)
+        trained = _matched_by_peft(skeleton.modules, _targets_in_peer(job))
     else:
         trained = set(names) if job.peer == TRL else _trained_by_swift(job, skeleton, names)
     if lora is not None:
@@ -86,6 +87,16 @@ def _check_frozen(job: Job, flags: _Flags, reason: str) -> None:
             job.leave(setting, reason)
     if job.take(flags.language):
         job.leave(flags.language, reason)
+
+
+def _targets_in_peer(job: Job) -> str | Collection[str]:
+    """Given none by TRL, peft has targets of its own for some multimodal types, which spare the towers."""
+    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as CHOICES
+
+    ours = job.config.model.lora.target_modules
+    if job.peer != TRL or job.items("lora_target_modules"):
+        return ours
+    return CHOICES.get(job.model_type, ours)
 
 
 def _matched_by_peft(names: Collection[str], targets: str | Collection[str]) -> set[str]:

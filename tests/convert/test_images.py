@@ -1,6 +1,7 @@
 """`espalier convert`, on jobs with images. test_peers.py compares such jobs with the real tools' losses."""
 
 import json
+import re
 from pathlib import Path
 
 import peft
@@ -21,7 +22,11 @@ TURNED[0x0112] = 6
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    return {family: seeing.save(tmp_path_factory.mktemp(family), family) for family in ("qwen3_vl", "gemma3")}
+    folders = {name: seeing.save(tmp_path_factory.mktemp(name), name) for name in ("qwen3_vl", "gemma3", "gemma4")}
+    older = tmp_path_factory.mktemp("qwen2_5_vl")
+    config = transformers.Qwen2_5_VLConfig(text_config={"num_hidden_layers": 1}, vision_config={"depth": 2})
+    config.save_pretrained(older)
+    return folders | {"qwen2_5_vl": str(older)}
 
 
 @pytest.fixture
@@ -136,15 +141,15 @@ def trained_names(model):
     return {name for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
-def test_a_towers_norm_is_decayed_if_transformers_decays_it(convert, models, tmp_path):
+def test_pefts_own_targets_for_gemma_4_spare_its_towers(convert):
+    job = convert(trl(use_peft=True), family="gemma4")
+    assert not job.unconverted
+    assert "train_towers" not in job.config.model
+
+
+def test_a_towers_norm_is_decayed_if_transformers_decays_it(convert):
     """Qwen2.5-VL's are neither a LayerNorm nor named as transformers expects."""
-    config = transformers.Qwen2_5_VLConfig(text_config={"num_hidden_layers": 1}, vision_config={"depth": 2})
-    config.save_pretrained(tmp_path / "older")
-    settings = trl(weight_decay=0.5, model_name_or_path="older")
-    convert(trl())
-    Path("job.yaml").write_text(yaml.safe_dump(settings))
-    first, _ = convert_job(Path("job.yaml"), options_of_losses()).config.train.optimizer.options.groups
+    first, _ = convert(trl(weight_decay=0.5), family="qwen2_5_vl").config.train.optimizer.options.groups
+    names = "blocks.1.norm1.weight", "merger.ln_q.weight", "blocks.1.attn.qkv.bias"
+    assert [bool(re.search(first["pattern"], f"model.visual.{name}")) for name in names] == [True, True, False]
     assert first["weight_decay"] == 0.5
-    assert first["pattern"] == r"(^|\.)(model\.visual\.blocks\.\d+\.norm1|model\.visual\.blocks\.\d+\.norm2|" + (
-        r"model\.visual\.merger\.ln_q)(\.|$)"
-    )

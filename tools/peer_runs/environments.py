@@ -8,7 +8,7 @@ from pathlib import Path
 
 # The newest releases that both peers take. They need different ones of datasets and TRL.
 _LIBRARIES = "transformers==5.6.0", "peft==0.18.1", "accelerate==1.11.0"
-# Each peer, and those of its requirements that training on text and images imports. TRL runs in Espalier's own environment.
+# Each peer, and those of its requirements that the jobs import. TRL runs in Espalier's own environment.
 _PACKAGES = {
     "ms-swift": (
         "ms-swift==4.6.0",
