@@ -44,7 +44,12 @@ _OTHER_VALUE = {
     "model.lora.modules_to_save": "additional_target lora_modules_to_save modules_to_save",
     "model.quantization": "load_in_4bit load_in_8bit quant_bits quantization_bit",
     "model.new_tokens": "add_special_tokens add_tokens new_special_tokens",
-    "model.freeze": "freeze_parameters freeze_parameters_regex freeze_trainable_layers",
+    "model.freeze": (
+        "freeze_language_model freeze_llm freeze_parameters freeze_parameters_regex freeze_trainable_layers"
+    ),
+    "model.train_towers": "freeze_aligner freeze_multi_modal_projector freeze_vision_tower freeze_vit",
+    "dataset.image_folder": "media_dir",
+    "preprocessor.image": "image_max_pixels image_min_pixels max_pixels",
     "dataset.train": "dataset_name datasets train_dataset",
     "dataset.val": "eval_dataset val_dataset",
     "dataset.val_ratio": "split_dataset_ratio val_size",
@@ -68,7 +73,7 @@ _OTHER_VALUE = {
     "train.optimizer.weight_decay": "weight_decay",
     "train.optimizer.options.cumulative_iters": "gradient_accumulation_steps",
     "train.optimizer.options.grad_clip.max_norm": "max_grad_norm",
-    "train.optimizer.options.groups": "loraplus_lr_ratio lorap_lr_ratio",
+    "train.optimizer.options.groups": "aligner_lr loraplus_lr_ratio lorap_lr_ratio vit_lr",
     "train.lr_scheduler.type": "lr_scheduler_type",
     _WARMUP_STEPS: "warmup_ratio warmup_steps",
     "train.logging.interval": "logging_steps",
