@@ -172,9 +172,7 @@ def _train(job: Job, skeleton: Skeleton, names: set[str], trained: set[str]) -> 
     if spared := inside(names, parts) - trained:
         _freeze(job, pattern_of(spared, names, skeleton.towers))
     if job.config.safe_get("model.lora") is not None and (whole := skeleton.without_linear.intersection(parts)):
-        job.leave(
-            _targets_setting(job), f"{job.peer} leaves {min(whole)} frozen, and here it is trained with the tower"
-        )
+        _freeze(job, rf"^({'|'.join(map(re.escape, sorted(whole)))})\.")  # It would be trained whole.
 
 
 def _convert_groups(job: Job, skeleton: Skeleton, names: set[str], trained: set[str]) -> None:

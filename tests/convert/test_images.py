@@ -12,6 +12,7 @@ from PIL import Image
 
 import framework
 from framework.convert import convert_job
+from framework.models import CausalLMSource
 from tests.convert.peer_jobs import options_of_losses
 from tests.support import runs, seeing
 
@@ -80,7 +81,6 @@ def factory(**settings):
         (factory(template="qwen"), {}, "template", "may differ"),
         (f"{SWIFT} --target_modules proj q_proj", {}, "target_modules", "patch_embed.proj"),
         (factory(additional_target="merger"), {}, "additional_target", "merger whole"),
-        (trl(use_peft=True), {"family": "gemma3"}, "lora_target_modules", "multi_modal_projector frozen"),
         (factory(finetuning_type="freeze", freeze_vision_tower=False), {}, "freeze_vision_tower", "freeze tuning"),
     ],
 )
@@ -139,6 +139,15 @@ def test_the_adapter_covers_the_layers_that_it_does_in_peft(convert, models, job
 
 def trained_names(model):
     return {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def test_a_projector_without_a_linear_layer_stays_frozen_under_lora(convert):
+    job = convert(trl(use_peft=True), family="gemma3")
+    assert not job.unconverted
+    model = CausalLMSource(**job.config.model.to_dict()).load_model()
+    trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    assert any("vision_tower" in name for name in trained)
+    assert all(".q_proj.lora_" in name or ".v_proj.lora_" in name for name in trained)
 
 
 def test_pefts_own_targets_for_gemma_4_spare_its_towers(convert):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from tests.support import online, sentences, tiny
+from tests.support import online, seeing, sentences, tiny
 from tests.support.runs import chats, judged, pairs
 from tests.support.sentences import classed, scored, triples
 
@@ -40,6 +40,8 @@ def save_model(name, folder):
     """Write the model `name`, which is a family of `tiny` unless it is one of those below, and return its folder."""
     if name == "other llama":
         return tiny.save(folder, "llama", seed=1)
+    if name.endswith(" that sees"):
+        return seeing.save(folder, name.removesuffix(" that sees"))
     if name == "bert":
         return sentences.save_for_pairs(folder, "bert")
     if name == "bert with dropout":
@@ -125,6 +127,8 @@ VARIANTS = {
     # In bf16 this gradient is 8% from that in fp32, on a CPU too, so it is compared in fp16.
     "recurrent-grpo": Case("grpo", online.prompts(8), GRPO, "qwen3_5_text"),
     "padded": Case("sft", chats(8), model="bloom", has_fused_attention=False),
+    "images": Case("dpo", seeing.pairs(), LORA, "gemma3 that sees"),
+    "images-grpo": Case("grpo", seeing.prompts(), GRPO | {"model.train_towers": "all"}, "qwen3_vl that sees"),
     "gpt2-lora": Case("sft", chats(8), LORA, "gpt2"),
 }
 CASES = DEFAULTS | VARIANTS

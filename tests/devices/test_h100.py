@@ -17,6 +17,8 @@ VARIANTS = [
     "experts",
     "sinks",
     "recurrent",
+    "images",
+    "images-grpo",
 ]
 
 

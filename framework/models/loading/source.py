@@ -314,14 +314,17 @@ class ModelSource:
             token_ids=self._added_tokens.ids if self._added_tokens else (),
             frozen_layers=self._frozen_layers,
         )
-        return (
-            adapter if self.train_towers == "none" else with_tower_targets(self.meta_model, adapter, self.train_towers)
-        )
+        if self.train_towers == "none":
+            return adapter
+        return with_tower_targets(self.meta_model, adapter, self.train_towers, self._frozen_names)
 
     @cached_property
+    def _frozen_names(self) -> set[str]:
+        return frozen_names(self.meta_model, self.freeze) if self.freeze else set()
+
+    @property
     def _frozen_layers(self) -> tuple[str, ...]:
-        names = frozen_names(self.meta_model, self.freeze) if self.freeze else ()
-        return tuple(sorted(name.removesuffix(".weight") for name in names if name.endswith(".weight")))
+        return tuple(sorted(name.removesuffix(".weight") for name in self._frozen_names if name.endswith(".weight")))
 
     @property
     def frozen_format(self) -> str | None:

@@ -1,7 +1,7 @@
 """Decides what becomes of a multimodal model's towers as it loads: left out, set aside for images, or trained."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
 from torch import nn
@@ -93,9 +93,16 @@ def keep_trained_towers(model: BaseModel, trained: TrainedTowers, key: str) -> N
         train_only(model, trained_parts(model, trained, key))
 
 
-def with_tower_targets(model: BaseModel, lora: NewAdapter, trained: TrainedTowers) -> NewAdapter:
-    """Return an adapter that also covers each linear layer of the trained towers, and no other layer of any tower."""
+def with_tower_targets(
+    model: BaseModel, lora: NewAdapter, trained: TrainedTowers, frozen: Collection[str]
+) -> NewAdapter:
+    """Return an adapter that also covers each linear layer of the trained towers, and no other layer of any tower.
+
+    A trained part without a linear layer is trained whole, unless all its parameters are among the `frozen`.
+    """
     linear, whole = adapted_layers(model, trained_parts(model, trained))
+    free = [name for name, _ in model.named_parameters() if name not in frozen]
+    whole = [part for part in whole if any(is_within(name, [part]) for name in free)]
     targets = lora.target_modules
     if not isinstance(targets, str):
         targets = [*targets, *linear]
