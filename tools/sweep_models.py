@@ -23,30 +23,42 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 import psutil  # noqa: E402
 import torch  # noqa: E402
 import transformers  # noqa: E402
-from model_sweep.shrink import model_types  # noqa: E402
-from model_sweep.table import FAILED, Result, read_table, summary, write_table  # noqa: E402
+from model_sweep.image_trial import run_image_trial  # noqa: E402
+from model_sweep.shrink import has_towers, model_types  # noqa: E402
+from model_sweep.table import (  # noqa: E402
+    FAILED,
+    NO_MODEL,
+    ON_IMAGES,
+    ON_TEXT,
+    REFUSED,
+    Result,
+    read_table,
+    summary,
+    write_table,
+)
 from model_sweep.trial import run_trial  # noqa: E402
 
+PAGE = ROOT / "docs" / "reference" / "models.md"
 TIMEOUT_SECONDS = 300
 MEMORY_BYTES = 6 * 2**30
 
 
-def trial(model_type: str) -> Result:
+def trial(model_type: str, on_images: bool) -> Result:
     """Run one type's trial in a folder of its own, and turn any error into a result."""
     with tempfile.TemporaryDirectory() as folder:
         os.environ["ESPALIER_CACHE"] = folder  # Reference scores from an earlier sweep would not be checked again.
         try:
-            return run_trial(model_type, Path(folder))
+            return (run_image_trial if on_images else run_trial)(model_type, Path(folder))
         except Exception as error:
             reason = "a wrong result" if isinstance(error, AssertionError) else "a traceback"
             return Result(FAILED, reason, traceback.format_exc(limit=-4))
 
 
-def isolated_trial(model_type: str) -> Result:
+def isolated_trial(model_type: str, on_images: bool) -> Result:
     """Run a trial in a forked process, which has the imports already and cannot affect the next type."""
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_send_trial, args=(model_type, sender))
+    child = context.Process(target=_send_trial, args=(model_type, on_images, sender))
     child.start()
     sender.close()
     try:
@@ -58,44 +70,49 @@ def isolated_trial(model_type: str) -> Result:
         child.join()
 
 
-def _send_trial(model_type: str, sender: Connection) -> None:
+def _send_trial(model_type: str, on_images: bool, sender: Connection) -> None:
     limit = psutil.Process().memory_info().vms + MEMORY_BYTES
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-    sender.send(trial(model_type))
+    sender.send(trial(model_type, on_images))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*", help="the model types to try (default: all)")
+    parser.add_argument("--images", action="store_true", help="try rows with images, on types that train on text")
     parser.add_argument(
         "--write",
         nargs="?",
         type=Path,
-        const=ROOT / "docs" / "reference" / "models.md",
+        const=PAGE,
         metavar="PAGE",
         help="put the results into the table of this page (default: docs/reference/models.md)",
     )
     arguments = parser.parse_args()
     known = model_types()
+    if arguments.images:
+        untrained = {name for name, result in read_table(PAGE).items() if result.outcome in (REFUSED, NO_MODEL)}
+        known = [name for name in known if has_towers(name) and name not in untrained]
     if unknown := sorted(set(arguments.types) - set(known)):
-        parser.error(f"transformers has no causal or image-text type named {', '.join(unknown)}")
+        parser.error(f"this sweep has no type named {', '.join(unknown)}")
 
     torch.set_num_threads(1)  # A pool of threads does not survive a fork.
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
-    trial("llama")  # This makes the imports that a run leaves until it needs them.
+    trial("llama", False)  # This makes the imports that a run leaves until it needs them.
     gc.freeze()
 
     results = {}
     for model_type in arguments.types or known:
-        results[model_type] = result = isolated_trial(model_type)
+        results[model_type] = result = isolated_trial(model_type, arguments.images)
         print(model_type, *result, sep="\t", flush=True)
     gc.unfreeze()  # Extension modules complain at exit of objects that were never freed.
     print(summary(results))
     if arguments.write:
-        others = {name: result for name, result in read_table(arguments.write).items() if name in known}
-        write_table(arguments.write, others | results, transformers.__version__)
+        start = ON_IMAGES if arguments.images else ON_TEXT
+        others = {name: result for name, result in read_table(arguments.write, start).items() if name in known}
+        write_table(arguments.write, others | results, transformers.__version__, start)
     return 1 if any(result.outcome == FAILED for result in results.values()) else 0
 
 

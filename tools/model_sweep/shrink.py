@@ -28,15 +28,19 @@ def model_types() -> list[str]:
     return sorted({*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *image_text})
 
 
+def has_towers(model_type: str) -> bool:
+    """Return whether this is an image-text type."""
+    return model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+
 def auto_class(model_type: str) -> type[AutoModelForCausalLM | AutoModelForImageTextToText]:
     """Return the class that builds the whole model, with its other towers if it has any."""
-    has_towers = model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    return AutoModelForImageTextToText if has_towers else AutoModelForCausalLM
+    return AutoModelForImageTextToText if has_towers(model_type) else AutoModelForCausalLM
 
 
-def tiny_model(model_type: str) -> PreTrainedModel:
+def tiny_model(model_type: str, config: PretrainedConfig | None = None) -> PreTrainedModel:
     """Return a model with one layer of each kind, whose weights are far enough from their start to show a mistake."""
-    config = tiny_config(model_type)
+    config = config or tiny_config(model_type)
     with torch.device("meta"):
         parameters = auto_class(model_type).from_config(copy.deepcopy(config)).num_parameters()
     if parameters > MAX_PARAMETERS:

@@ -7,11 +7,11 @@ import re
 import traceback
 from contextlib import redirect_stderr
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from safetensors import safe_open
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
@@ -22,6 +22,7 @@ from framework.models import PackedModel
 from framework.trainers import DpoTrainer
 from model_sweep.shrink import auto_class, tiny_model
 from model_sweep.table import NO_MODEL, PADDED, REFUSED, SINGLE, TREE, Result
+from model_sweep.tokenizer import byte_tokenizer
 
 TOLERANCE = 1e-4
 BETA = 0.1
@@ -43,16 +44,16 @@ def run_trial(model_type: str, folder: Path) -> Result:
     """Return how the trainer runs this type. A mismatch raises an AssertionError, and a crash raises its own error."""
     try:
         tiny_model(model_type).save_pretrained(folder / "model")
-        plain = _load(model_type, folder / "model")
+        plain = load(model_type, folder / "model")
     except Exception as error:  # Default configs fail in any number of ways.
         reason = "it needs timm" if "timm" in str(error) else "transformers cannot build it from the shrunken config"
-        return Result(NO_MODEL, reason, _describe(error))
+        return Result(NO_MODEL, reason, describe(error))
 
     messages = io.StringIO()
-    watcher = _Watcher()
+    watcher = Watcher()
     try:
         with redirect_stderr(messages):
-            trainer = _build_trainer(folder, watcher)
+            trainer = build_trainer(folder, watcher, ROWS, byte_tokenizer())
             trainer.train()
     except ConfigError as error:
         if "on text alone" not in str(error):
@@ -62,8 +63,9 @@ def run_trial(model_type: str, folder: Path) -> Result:
             raise
         return result
 
-    _compare_step(plain, trainer, watcher)
-    _compare_export(model_type, folder / "model", trainer.folder.output)
+    logps = [_label_logps(plain, sequence) for row in trainer.data.train.examples for sequence in row.sequences]
+    compare_step(plain, logps, trainer, watcher)
+    compare_export(model_type, folder / "model", trainer.folder.output)
     return _outcome(trainer.engine.loaded.packed, messages.getvalue())
 
 
@@ -75,12 +77,12 @@ def _plain_failure(plain: PreTrainedModel) -> Result | None:
         logits = plain.train()(input_ids=ids, use_cache=False).logits
     except Exception as error:
         if re.search("pixel_values|missing . required|inputs_embeds|token_type_ids", str(error)):
-            return Result(REFUSED, "it needs more than token ids, such as an image", _describe(error))
-        return Result(NO_MODEL, "transformers cannot run the tiny model", _describe(error))
+            return Result(REFUSED, "it needs more than token ids, such as an image", describe(error))
+        return Result(NO_MODEL, "transformers cannot run the tiny model", describe(error))
     return None if logits.shape[:2] == ids.shape else Result(REFUSED, "it does not predict each next token")
 
 
-class _Watcher(Hook):
+class Watcher(Hook):
     """Notes the labels' log-probabilities before the step, and the gradients that the optimizer is given."""
 
     logps: Tensor
@@ -97,7 +99,10 @@ class _Watcher(Hook):
         trainer.optimizer.register_step_pre_hook(note)
 
 
-def _build_trainer(folder: Path, watcher: Hook) -> DpoTrainer:
+def build_trainer(
+    folder: Path, watcher: Hook, rows: list[Any], tokenizer: PreTrainedTokenizerFast, **model: str
+) -> DpoTrainer:
+    """Return a trainer for one step of the model in `folder`, with these further keys in its `model` section."""
     train = {
         "work_dir": str(folder / "run"),
         "precision": "fp32",
@@ -105,30 +110,14 @@ def _build_trainer(folder: Path, watcher: Hook) -> DpoTrainer:
         "loss": {"type": "sigmoid", "beta": BETA},
         "optimizer": {"options": {"grad_clip": None}},
     }
-    cfg = {"device": "cpu", "model": {"name_or_path": str(folder / "model")}, "train": train}
+    cfg = {"device": "cpu", "model": {"name_or_path": str(folder / "model"), **model}, "train": train}
     # Some types make AutoTokenizer insist on their own class, so the tokenizer is also handed over.
-    tokenizer = _byte_tokenizer()
     tokenizer.save_pretrained(folder / "model")
-    return DpoTrainer(cfg_file=cfg, train_dataset=ROWS, tokenizer=tokenizer, callbacks=watcher)
+    return DpoTrainer(cfg_file=cfg, train_dataset=rows, tokenizer=tokenizer, callbacks=watcher)
 
 
-def _byte_tokenizer() -> PreTrainedTokenizerFast:
-    special = ["<pad>", "<s>", "</s>"]
-    tokens = [*special, *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    core = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, []))
-    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    core.decoder = decoders.ByteLevel()
-    core.add_special_tokens(special)
-    template = (
-        "{% for m in messages %}<s>{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
-        "{% if add_generation_prompt %}<s>a:{% endif %}"
-    )
-    return PreTrainedTokenizerFast(
-        tokenizer_object=core, pad_token="<pad>", bos_token="<s>", eos_token="</s>", chat_template=template
-    )
-
-
-def _load(model_type: str, folder: Path) -> PreTrainedModel:
+def load(model_type: str, folder: Path) -> PreTrainedModel:
+    """Load the model with plain transformers."""
     return auto_class(model_type).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
 
 
@@ -138,8 +127,8 @@ def _label_logps(model: PreTrainedModel, sequence: TokenSequence) -> Tensor:
     return logps.gather(1, ids[1:, None])[torch.tensor(sequence.trained[1:]), 0]
 
 
-def _compare_step(plain: PreTrainedModel, trainer: DpoTrainer, watcher: _Watcher) -> None:
-    logps = [_label_logps(plain, sequence) for row in trainer.data.train.examples for sequence in row.sequences]
+def compare_step(plain: PreTrainedModel, logps: list[Tensor], trainer: DpoTrainer, watcher: Watcher) -> None:
+    """Compare the step with one on `logps`, which `plain` has given for the labels of each sequence."""
     # The model is its own reference, so the loss alone would hide most mistakes. The log-probabilities show them.
     torch.testing.assert_close(watcher.logps, torch.cat(logps), rtol=TOLERANCE, atol=TOLERANCE)
     totals = torch.stack([one.sum() for one in logps])
@@ -158,12 +147,13 @@ def _compare_step(plain: PreTrainedModel, trainer: DpoTrainer, watcher: _Watcher
         assert error <= TOLERANCE, f"the gradient of {name} differs by {error:.1e}"
 
 
-def _compare_export(model_type: str, base: Path, export: Path) -> None:
+def compare_export(model_type: str, base: Path, export: Path) -> None:
+    """Require that the export has the class and the tensor names of its base."""
     classes = [json.loads((folder / "config.json").read_text())["architectures"] for folder in (base, export)]
     assert classes[0] == classes[1], f"{classes[0]} was exported as {classes[1]}"
     changed = _tensor_names(base) ^ _tensor_names(export)
     assert not changed, f"the export lacks or adds {len(changed)} tensors, such as {min(changed)}"
-    assert [type(_load(model_type, export)).__name__] == classes[0], "the export reloads as another class"
+    assert [type(load(model_type, export)).__name__] == classes[0], "the export reloads as another class"
 
 
 def _tensor_names(folder: Path) -> set[str]:
@@ -190,6 +180,7 @@ def _refusal(message: str, model_type: str) -> str:
     return re.sub(r"'/[^']*'", "it", sentence).replace(f" {model_type} ", " ").replace("is a model, which ", "")
 
 
-def _describe(error: Exception) -> str:
+def describe(error: Exception) -> str:
+    """Return the error and its place on one line."""
     place = traceback.extract_tb(error.__traceback__)[-1]
     return f"{type(error).__name__} at {Path(place.filename).name}:{place.lineno}: {' '.join(str(error).split())}"

@@ -47,6 +47,7 @@ class ImageProcessor:
         self._by_size: dict[tuple[int, int], tuple[ImageForm, str]] = {}
         self._loading = threading.RLock()
         self._stock: Any = None
+        self._takes_several = True
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -69,6 +70,11 @@ class ImageProcessor:
         """What a chat template writes for an image, and the processor then expands."""
         return str(self.stock.image_token)
 
+    @property
+    def takes_several(self) -> bool:
+        """Whether a dialogue may have several images. Some processors then number them, or scale them otherwise."""
+        return self.stock is not None and self._takes_several
+
     def placed(self, picture: Picture) -> PlacedImage:
         """Return the picture with the tokens that it takes, or raise `RowError` if the processor refuses its size."""
         return PlacedImage(picture, self._measured(picture.size)[0])
@@ -82,12 +88,21 @@ class ImageProcessor:
                 f"user's message and {self.mark} in no text, or give a template that shows images in "
                 "preprocessor.chat_template."
             )
+        if len(images) > 1 and not self.takes_several:
+            raise RowError(
+                f"it has {len(images)} images, and this model is given only one in a row, since its processor changes "
+                "an image's tokens beside others. Keep one, or choose a model such as Qwen3.5, Gemma or SmolVLM."
+            )
         parts = (self._measured(image.picture.size)[1] + after for image, after in zip(images, rest, strict=True))
         return first + "".join(parts)
 
     def inputs(self, images: Sequence[PlacedImage]) -> dict[str, Tensor]:
         """Return the tower's inputs for these images together. Any thread may call it."""
-        inputs = self.whole_inputs(" ".join([self.mark] * len(images)), [one.picture.open() for one in images])
+        opened = [one.picture.open() for one in images]
+        if self.takes_several:
+            inputs = self.whole_inputs(" ".join([self.mark] * len(images)), opened)
+        else:
+            inputs = self._call([self.mark] * len(images), [[one] for one in opened], padding=True)
         if int((inputs["input_ids"] == self.token).sum()) != sum(image.form.placeholders for image in images):
             raise ConfigError(
                 f"{self.key}.name_or_path: its processor gives images other tokens than its rows were given for their "
@@ -97,8 +112,7 @@ class ImageProcessor:
 
     def whole_inputs(self, text: str, images: Sequence["Image"]) -> dict[str, Tensor]:
         """Return what the processor gives a model for one text, in which each image has its `mark`."""
-        inputs = self.stock(text=[text], images=[list(images)], add_special_tokens=False, return_tensors="pt")
-        return {name: torch.as_tensor(value) for name, value in inputs.items()}
+        return self._call([text], [list(images)])
 
     def ids(self, text: str) -> Tokens:
         """Return the token ids of a text whose images have been `expanded`."""
@@ -123,6 +137,10 @@ class ImageProcessor:
         files = [encoded(Image.fromarray(one.repeat(8, 0).repeat(8, 1))) for one in blocks]
         return [self.placed(ImageFinder().picture(file, 1)) for file in files]
 
+    def _call(self, texts: list[str], images: list[list["Image"]], **options: object) -> dict[str, Tensor]:
+        inputs = self.stock(text=texts, images=images, add_special_tokens=False, return_tensors="pt", **options)
+        return {name: torch.as_tensor(value) for name, value in inputs.items()}
+
     def _measured(self, size: tuple[int, int]) -> tuple[ImageForm, str]:
         """Return the form of an image of this size, and the text of its tokens."""
         from PIL import Image
@@ -146,13 +164,11 @@ class ImageProcessor:
         return self._by_size[size]
 
     def _require_exact(self) -> None:
-        """Refuse a processor in which an image's tokens depend on more than its size, such as on its neighbours."""
+        """Refuse a processor in which an image's tokens depend on more than its size and the number of images."""
         try:
             first, second = self.probe_images
-            images = [first, second, first]
-            text = f"Compare\n{self.mark}{self.mark}\nwith {self.mark} here."
-            expected = self.whole_inputs(text, [image.picture.open() for image in images])["input_ids"][0]
-            if np.array_equal(self.ids(self.expanded(text, images)), expected):
+            if self._is_exact("{}What is it?", [first]) and self._is_exact("Look:\n{}\n", [second]):
+                self._takes_several = self._is_exact("Compare\n{}{}\nwith {} here.", [first, second, first])
                 return
             problem = "an image's tokens depend on the text around it"
         except Exception as error:  # A processor that takes images in another way fails in any number of ways.
@@ -161,3 +177,8 @@ class ImageProcessor:
             f"{self.key}.name_or_path: images cannot go through its {type(self._stock).__name__} ({problem}). Check "
             "preprocessor.image, or choose a model such as Qwen3.5, Gemma or SmolVLM."
         )
+
+    def _is_exact(self, text: str, images: Sequence[PlacedImage]) -> bool:
+        marked = text.format(*[self.mark] * len(images))
+        expected = self.whole_inputs(marked, [image.picture.open() for image in images])["input_ids"][0]
+        return np.array_equal(self.ids(self.expanded(marked, images)), expected)

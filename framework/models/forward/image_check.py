@@ -1,8 +1,11 @@
 """The start-up check of images, which compares each way of packing them with the stock model on its own inputs."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,6 +26,7 @@ from framework.models.patches.recurrent import plain_recurrent_kernels
 from framework.models.patches.replace import replacing
 from framework.models.patches.skipping import input_of_output_layer
 from framework.models.vision.encoding import Vision
+from framework.models.vision.features import in_dtype_of
 from framework.models.vision.parts import tower_layers, with_towers_of
 from framework.ops.attention_spans import LayerKind
 
@@ -56,7 +60,8 @@ def _fastest_exact(
 ) -> PackingPlan:
     model = base_model_of(packed.model)
     first, second = vision.processor.probe_images
-    texts = [("A {} cat", [first]), ("A {} dog", [first]), ("A {} or {} it", [second, first])]
+    last = ("A {} or {} it", [second, first]) if vision.processor.takes_several else ("A {} it", [second])
+    texts = [("A {} cat", [first]), ("A {} dog", [first]), last]
     packed = packed.with_head(_StatesHead()) if isinstance(packed.head, FullLogitsHead) else packed
     vision.move_to(packed.runtime.device)
     with shortened(packed):
@@ -108,17 +113,44 @@ def shortened(packed: PackedModel) -> Iterator[None]:
     layers = [*tower_layers(vision.towers or base_model_of(packed.model)), *repeated_layers(packed.model)]
     with ExitStack() as stack:
         stack.enter_context(vision.without_cache())
-        for layer in filter(_returns_states, layers):
-            stack.enter_context(replacing(layer, "forward", _first_argument))
+        skipping = _Skipping()
+        for layer in layers:
+            stack.enter_context(replacing(layer, "forward", skipping.forward_of(layer)))
         yield
 
 
-def _returns_states(layer: nn.Module) -> bool:
-    return type(layer).forward.__annotations__.get("return") in (Tensor, torch.FloatTensor, "torch.Tensor")
+class _Skipping:
+    """Lets layers return their input. What a class of layer returns is learnt from the first one that is called."""
+
+    def __init__(self) -> None:
+        self._firsts: dict[type, nn.Module] = {}
+        self._wrappers: dict[type, Callable[[Tensor], object]] = {}
+
+    def forward_of(self, layer: nn.Module) -> Callable[..., object]:
+        """Return the forward pass that replaces this layer's."""
+        kind, own = type(layer), layer.forward
+        if kind.forward.__annotations__.get("return") in (Tensor, torch.FloatTensor, "torch.Tensor"):
+            self._wrappers[kind] = _itself
+            return partial(self._skip, kind)
+
+        def forward(*arguments: Any, **options: Any) -> object:
+            if self._firsts.setdefault(kind, layer) is not layer and kind in self._wrappers:
+                return self._skip(kind, *arguments, **options)
+            output = own(*arguments, **options)
+            states = output[0] if isinstance(output, tuple) and len(output) == 1 else output
+            if isinstance(states, Tensor):
+                self._wrappers[kind] = _itself if states is output else lambda given: (given,)
+            return output
+
+        return forward
+
+    def _skip(self, kind: type[nn.Module], /, *arguments: Any, **options: Any) -> object:
+        _, first, *_ = inspect.signature(kind.forward).parameters
+        return self._wrappers[kind](arguments[0] if arguments else options[first])
 
 
-def _first_argument(hidden_states: Tensor, *others: object, **options: object) -> Tensor:
-    return hidden_states
+def _itself(states: Tensor) -> Tensor:
+    return states
 
 
 class _StatesHead(Head):
@@ -136,9 +168,10 @@ def _stock_states(
     for image in vision.processor.probe_images:  # A wrong number of features gets its own message here.
         vision.features(packed.model, [image], packed.runtime)
     states = []
-    with with_towers_of(vision.towers, base_model_of(packed.model)):
+    model = base_model_of(packed.model)
+    with with_towers_of(vision.towers, model):
         for text, images in texts:
-            inputs = stock_inputs(vision, text, images, packed.runtime.device)
+            inputs = in_dtype_of(model, stock_inputs(vision, text, images, packed.runtime.device))
             states.append(packed.head.hidden_states(packed.model, inputs)[0])
     return [probe_sequence(vision, *text) for text in texts], torch.cat(states)
 

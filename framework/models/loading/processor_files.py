@@ -8,6 +8,7 @@ import json
 import sys
 import tempfile
 from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,6 +18,7 @@ from framework.core import ConfigError, ModelConfig, Tokenizer, first_line, sugg
 from framework.core.files import write_json_file
 from framework.data.images.processor import ImageProcessor
 from framework.models.folder import FindFile, read_settings
+from framework.models.patches.replace import replacing
 from framework.models.saving.published import processor_chat_template
 
 _OF_IMAGES = "preprocessor_config.json"
@@ -26,6 +28,8 @@ _CALL_DEFAULTS = "images_kwargs"
 _OLDEST_TRANSFORMERS = "5.27"
 # These say what a call returns, or where it runs, and a run decides both.
 _NO_OPTIONS = "return_tensors", "device", "data_format", "input_data_format", "disable_grouping", "chat_template"
+# A processor may insist on these packages as it is built, though only videos use them.
+_FOR_VIDEO_ALONE = ("num2words",)
 
 Files = dict[str, dict[str, Any]]
 """The content of the processor's JSON files, by their names."""
@@ -119,7 +123,12 @@ def _for_images_alone(kind: Any, folder: str, tokenizer: Tokenizer) -> Any:
         return None if name in unused else kind.check_argument_for_proper_class(self, name, part)
 
     lenient: Any = type(kind.__name__, (kind,), {"check_argument_for_proper_class": check_argument_for_proper_class})
-    return lenient.from_pretrained(folder, tokenizer=tokenizer, **unused)
+    with ExitStack() as stack:
+        module = sys.modules[kind.__module__]
+        for name in _FOR_VIDEO_ALONE:
+            if getattr(module, name, True) is None:
+                stack.enter_context(replacing(module, name, str))
+        return lenient.from_pretrained(folder, tokenizer=tokenizer, **unused)
 
 
 def _check_options(processor: Any, kind: type, options: Mapping[str, Any]) -> None:

@@ -20,7 +20,13 @@ def tower_output(model: BaseModel, inputs: Mapping[str, Tensor]) -> Any:
     """Run the towers of a transformers model on what its processor has returned."""
     encode = getattr(model.base_model, "get_image_features", None) or model.get_image_features
     takes = inspect.signature(encode).parameters
-    return encode(**{name: value for name, value in inputs.items() if name in takes}, return_dict=True)
+    wanted = {name: value for name, value in inputs.items() if name in takes}
+    return encode(**in_dtype_of(model, wanted), return_dict=True)
+
+
+def in_dtype_of(model: BaseModel, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Convert the pixels of a processor that takes it for granted that its model is in bf16."""
+    return {name: one.to(model.dtype) if one.dtype == torch.bfloat16 else one for name, one in inputs.items()}
 
 
 def features_of(output: Any) -> Features:
