@@ -10,6 +10,8 @@ RELATIVES = {
     "glm4v_moe": "glm4v",
     "glm_ocr": "glm46v",
     "glmga": "glm46v",
+    "qwen2_5_omni_thinker": "qwen2_5_omni",
+    "qwen3_omni_moe_thinker": "qwen3_omni_moe",
     "qwen3_vl_moe": "qwen3_vl",
 }
 """These types have no processor or no image processor of their own, and their repositories name another type's."""
@@ -25,6 +27,15 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "cohere2_vision": {"alignment_intermediate_size": 64},
     "gemma4": _GEMMA4,
     "gemma3": {"mm_tokens_per_image": 4},
+    "gemma4_unified": {"vision_config": {"mm_embed_dim": 64, "output_proj_dims": 64}},
+    "kimi_k25": {"projection_hidden_size": 64},
+    "llama4": {
+        "vision_config.intermediate_size": 256,
+        **{f"vision_config.{key}": 64 for key in ("projector_input_dim", "projector_output_dim", "vision_output_dim")},
+    },
+    "muse_glimmer": {"out_hidden_size": 256},
+    "muse_spark": {"out_hidden_size": 256},
+    "qwen4_exp": {"text_config.number_of_conv_states": 3},
     "llava_next": _PINPOINTS,
     "llava_next_video": _PINPOINTS,
     "llava_onevision": _PINPOINTS,
@@ -33,9 +44,11 @@ CONFIGS: dict[str, dict[str, Any]] = {
 """Settings of the model's config, with a dot after the name of a sub-config."""
 
 SCALERS: dict[str, dict[str, Any]] = {
+    "cohere2_vision": {"patch_size": 2},
     "gemma4": {"max_soft_tokens": 70},
     "gemma4_unified": {"max_soft_tokens": 70},
     "idefics3": _TILES,
+    "llava_onevision1_5": {"temporal_patch_size": 1},
     "mistral3": {"size": {"longest_edge": 112}},
     "smolvlm": _TILES,
 }

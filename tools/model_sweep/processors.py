@@ -1,5 +1,6 @@
 """Builds a tiny image-text model together with its family's stock processor, so that their sizes and tokens agree."""
 
+import copy
 import importlib
 import inspect
 import json
@@ -34,7 +35,7 @@ _PARTS = "image_processor", "tokenizer"
 def save_with_processor(model_type: str, folder: Path) -> Any:
     """Write a tiny model and its processor's files into `folder`, and return the processor."""
     config = _config(model_type)
-    name = PROCESSOR_MAPPING_NAMES.get(model_type) or PROCESSOR_MAPPING_NAMES[RELATIVES[model_type]]
+    name = PROCESSOR_MAPPING_NAMES[RELATIVES.get(model_type, model_type)]
     kind = _processor_class(name)
     tower = getattr(config, "vision_config", config)
     scaler = _scaler(model_type, tower)
@@ -73,7 +74,7 @@ def _config(model_type: str) -> PretrainedConfig:
         tower["image_size"] = side if isinstance(tower["image_size"], int) else [side, side]
     for path, value in CONFIGS.get(model_type, {}).items():
         section, _, key = path.rpartition(".")
-        (settings[section] if section else settings)[key] = value
+        (settings[section] if section else settings)[key] = copy.deepcopy(value)
     return type(small).from_dict(settings)
 
 
@@ -137,13 +138,15 @@ def _tokenizer(kind: type) -> PreTrainedTokenizerFast:
     names = set(re.findall(r"tokenizer\.(\w+_token)(?:_id)?\b", source))
     names |= set(re.findall(r"attr\(tokenizer, .(\w+_token)\b", source))
     names -= {"pad_token", "bos_token", "eos_token", "add_bos_token", "add_eos_token"}
-    spelled = re.findall(r"<[|｜]?[\w▁/-]+[|｜]?>|\[IMG\w*\]", source)
-    return byte_tokenizer({name: f"<|{name}|>" for name in sorted(names)}, sorted(set(spelled) - {"<s>", "</s>"}))
+    spelled = re.findall(r"<[|｜]?[\w▁/-]+[|｜]?>|\[IMG\w*\]|\]<\][\w ]+\[>\[", source)
+    fixed = dict(re.findall(r'self\.(\w+_token) = "([^"]+)"$', source, re.MULTILINE))
+    named = {name: fixed.get(name, f"<|{name}|>") for name in sorted(names)}
+    return byte_tokenizer(named, sorted(set(spelled) - {"<s>", "</s>"}))
 
 
 def _processor(kind: Any, scaler: Any, own: Settings) -> Any:
     """Put the processor together without its parts for video and audio, and give it a template that shows images."""
-    unused: Settings = {name: {} for name in kind.get_attributes() if name not in _PARTS}
+    unused = {name: scaler if name == "video_processor" else {} for name in kind.get_attributes() if name not in _PARTS}
     lenient = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
     with mock.patch.object(sys.modules[kind.__module__], "num2words", str, create=True):
         processor = lenient(image_processor=scaler, tokenizer=_tokenizer(kind), **unused, **own)

@@ -68,7 +68,7 @@ class ImageProcessor:
     @property
     def mark(self) -> str:
         """What a chat template writes for an image, and the processor then expands."""
-        return str(self.stock.image_token)
+        return str(getattr(self.stock, "image_placeholder_token", None) or self.stock.image_token)
 
     @property
     def takes_several(self) -> bool:
