@@ -47,7 +47,7 @@ def _run(model_type: str, folder: Path, rows: list[Row]) -> Result:
         plain = load(model_type, folder / "model")
         logps = [_label_logps(plain, processor, row, side) for row in rows for side in ("chosen", "rejected")]
     except Exception as error:  # Default configs and processors fail in any number of ways.
-        reason = "it needs torchvision" if "torchvision" in str(error) else "the sweep cannot build its processor"
+        reason = "it needs torchvision" if "torchvision" in str(error) else "the sweep cannot fit a processor to it"
         return Result(NOT_TRIED, reason, describe(error))
 
     messages = io.StringIO()

@@ -138,7 +138,7 @@ def _tokenizer(kind: type) -> PreTrainedTokenizerFast:
     names = set(re.findall(r"tokenizer\.(\w+_token)(?:_id)?\b", source))
     names |= set(re.findall(r"attr\(tokenizer, .(\w+_token)\b", source))
     names -= {"pad_token", "bos_token", "eos_token", "add_bos_token", "add_eos_token"}
-    spelled = re.findall(r"<[|｜]?[\w▁/-]+[|｜]?>|\[IMG\w*\]|\]<\][\w ]+\[>\[", source)
+    spelled = re.findall(r"<[|\uff5c]?[\w▁/-]+[|\uff5c]?>|\[IMG\w*\]|\]<\][\w ]+\[>\[", source)
     fixed = dict(re.findall(r'self\.(\w+_token) = "([^"]+)"$', source, re.MULTILINE))
     named = {name: fixed.get(name, f"<|{name}|>") for name in sorted(names)}
     return byte_tokenizer(named, sorted(set(spelled) - {"<s>", "</s>"}))
@@ -146,7 +146,9 @@ def _tokenizer(kind: type) -> PreTrainedTokenizerFast:
 
 def _processor(kind: Any, scaler: Any, own: Settings) -> Any:
     """Put the processor together without its parts for video and audio, and give it a template that shows images."""
-    unused = {name: scaler if name == "video_processor" else {} for name in kind.get_attributes() if name not in _PARTS}
+    unused: Settings = {
+        name: scaler if name == "video_processor" else {} for name in kind.get_attributes() if name not in _PARTS
+    }
     lenient = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
     with mock.patch.object(sys.modules[kind.__module__], "num2words", str, create=True):
         processor = lenient(image_processor=scaler, tokenizer=_tokenizer(kind), **unused, **own)

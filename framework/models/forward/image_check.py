@@ -26,8 +26,8 @@ from framework.models.patches.recurrent import plain_recurrent_kernels
 from framework.models.patches.replace import replacing
 from framework.models.patches.skipping import input_of_output_layer
 from framework.models.vision.encoding import Vision
-from framework.models.vision.features import in_dtype_of
-from framework.models.vision.parts import tower_layers, with_towers_of
+from framework.models.vision.features import in_dtype_of, joined
+from framework.models.vision.parts import image_tower_names, tower_layers, towers_alone, with_towers_of
 from framework.ops.attention_spans import LayerKind
 
 # The kinds of layer in which an image's tokens may see one another, which configs say under many names.
@@ -67,6 +67,8 @@ def _fastest_exact(
     with shortened(packed):
         try:
             sequences, expected = _stock_states(packed, vision, texts)
+            if vision.towers is None:
+                _require_independent_towers(packed, vision)
         except Exception as error:  # Models that take images in another way fail in any number of ways.
             raise _refusal(packed, _reason(error)) from None
         reason = _why_it_fails(packed, PackingPlan("single", plan.causal), sequences, expected)
@@ -174,6 +176,17 @@ def _stock_states(
             inputs = in_dtype_of(model, stock_inputs(vision, text, images, packed.runtime.device))
             states.append(packed.head.hidden_states(packed.model, inputs)[0])
     return [probe_sequence(vision, *text) for text in texts], torch.cat(states)
+
+
+def _require_independent_towers(packed: PackedModel, vision: Vision) -> None:
+    """Towers in the model encode a pass's images together, and an export's check runs them without the model."""
+    model = base_model_of(packed.model)
+    images = vision.processor.probe_images
+    together = vision.features(packed.model, images, packed.runtime)
+    with vision.encoding_with(towers_alone(model, image_tower_names(model))):
+        alone = joined([vision.features(packed.model, [image], packed.runtime) for image in images])
+    if not all(is_close(together[name], table) for name, table in alone.items()):
+        raise _refusal(packed, "its towers give an image other features beside another image")
 
 
 def _why_it_fails(
