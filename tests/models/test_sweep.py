@@ -15,6 +15,7 @@ import framework
 from framework.core import ConfigError
 from framework.models.forward import image_check, probe
 from tests.support import seeing
+from tests.support.runs import user
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGE = ROOT / "docs" / "reference" / "models.md"
@@ -96,6 +97,17 @@ def test_the_start_up_check_skips_layers_that_are_annotated_as_returning_tuples(
     with image_check.shortened(packed), torch.no_grad():
         packed.image_features(packed.vision.processor.probe_images)
     assert ran == [0, 0]
+
+
+def test_an_image_past_a_window_that_the_start_up_check_did_not_reach_is_refused(tmp_path):
+    """The check's images take at most 56 tokens here, and a square one takes 64."""
+    path = Path(seeing.save(tmp_path, "gemma4_bidirectional"), "config.json")
+    config = json.loads(path.read_text())
+    config["text_config"]["sliding_window"] = 58
+    path.write_text(json.dumps(config))
+    chat = framework.pipeline("chat", model=str(tmp_path), device="cpu")
+    with pytest.raises(ConfigError, match="sliding window of 58"):
+        chat([{"messages": [user("<image>")], "images": [seeing.picture(0, (32, 32))]}], max_new_tokens=1)
 
 
 def _trainer(folder, options):

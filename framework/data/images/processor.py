@@ -34,6 +34,9 @@ class ImageProcessor:
         settings: A hash of the processor's files, with the run's options.
         chat_template: The processor's own template, if it has another than the tokenizer.
         key: The config section that error messages name.
+
+    Attributes:
+        span_limit: The longest run of placeholders that the start-up check vouches for in a tree, if it sets a limit.
     """
 
     def __init__(
@@ -44,6 +47,7 @@ class ImageProcessor:
         self.settings = settings
         self.chat_template = chat_template
         self.key = key
+        self.span_limit: int | None = None
         self._by_size: dict[tuple[int, int], tuple[ImageForm, str]] = {}
         self._loading = threading.RLock()
         self._stock: Any = None

@@ -1,6 +1,7 @@
 """The start-up check of images, which compares each way of packing them with the stock model on its own inputs."""
 
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -76,6 +77,7 @@ def _fastest_exact(
             raise _refusal(packed, reason)
         for kinds in _SPAN_CHOICES if plan.packing == "tree" else ():
             if (reason := _why_it_fails(packed, replace(plan, span_layers=kinds), sequences, expected)) is None:
+                vision.processor.span_limit = _unreached_window(packed, vision, sequences, kinds)
                 return replace(plan, span_layers=kinds)
         if plan.packing == "tree":
             set_attention(model, stock_attention(model))
@@ -176,6 +178,18 @@ def _stock_states(
             inputs = in_dtype_of(model, stock_inputs(vision, text, images, packed.runtime.device))
             states.append(packed.head.hidden_states(packed.model, inputs)[0])
     return [probe_sequence(vision, *text) for text in texts], torch.cat(states)
+
+
+def _unreached_window(
+    packed: PackedModel, vision: Vision, sequences: Sequence[TokenSequence], kinds: Sequence[LayerKind]
+) -> int | None:
+    """Return a sliding window that no test image exceeds. Families differ in whether it limits an image's own keys."""
+    window = getattr(base_model_of(packed.model).config.get_text_config(), "sliding_window", None)
+    if "sliding" not in kinds or not window:
+        return None
+    marks = itertools.chain.from_iterable(sequence.input_ids == vision.token for sequence in sequences)
+    longest = max(len(list(run)) for is_placeholder, run in itertools.groupby(marks) if is_placeholder)
+    return window if longest <= window else None
 
 
 def _require_independent_towers(packed: PackedModel, vision: Vision) -> None:

@@ -29,7 +29,7 @@ _FOR_VIDEO = "video_processor"
 _OF_TOKENIZER = "tokenizer_config.json"
 _OLDER_SIZES = "min_pixels", "max_pixels"  # Qwen's processors let these win over `size`.
 _CALL_DEFAULTS = "images_kwargs"
-_OLDEST_TRANSFORMERS = "5.26"
+_OLDEST_TRANSFORMERS = "5.25.1"
 # A processor may insist on these packages as it is built, though only videos use them.
 _VIDEO_PACKAGES = ("num2words",)
 

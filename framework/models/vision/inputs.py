@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from framework.core import DataError, Model
+from framework.core import ConfigError, DataError, Model
 from framework.core.runtime.device import pinned, upload
 from framework.data import TokenSequence
 from framework.data.images.picture import PlacedImage, with_placeholders_as
@@ -100,7 +100,14 @@ class ImageInputs:
         if not isinstance(layout, TokenTree):  # A model makes its mask from these, and a tree has `spans` for that.
             arrays |= dict.fromkeys(vision.processor.type_inputs, keys < 0)
         tensors = {name: pinned(array, device, torch.int64) for name, array in arrays.items()}
-        return cls(vision, tensors, shifts, spans_of(layout, keys[0] < 0) if isinstance(layout, TokenTree) else ())
+        spans = spans_of(layout, keys[0] < 0) if isinstance(layout, TokenTree) else ()
+        limit = vision.processor.span_limit
+        if limit is not None and any(span.size > limit for span in spans):
+            raise ConfigError(
+                f"preprocessor.image: an image has more tokens than the model's sliding window of {limit:,}, and the "
+                "start-up check's images had fewer. Give images fewer tokens, as with max_soft_tokens."
+            )
+        return cls(vision, tensors, shifts, spans)
 
     def arguments(self, features: Features) -> dict[str, Any]:
         """Return the model's keyword arguments, given the features of the pass's `ImageTable`."""
