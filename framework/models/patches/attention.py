@@ -76,7 +76,10 @@ def enable_tree_attention(model: BaseModel) -> None:
 def set_attention(model: BaseModel, name: str) -> None:
     """Set the attention of every part that the model has. transformers would warn about absent towers."""
     config = model.config
-    in_use = {id(config.get_text_config()), *(id(getattr(module, "config", config)) for module in model.modules())}
+    in_use = {id(getattr(module, "config", config)) for module in model.modules()}
+    # A tower that has only eager attention keeps it.
+    in_use -= {id(module.config) for module in model.modules() if not getattr(module, "_supports_sdpa", True)}
+    in_use.add(id(config.get_text_config()))
     parts = [key for key in config.sub_configs if id(getattr(config, key)) in in_use]
     model.set_attn_implementation(dict.fromkeys(["", *parts], name))
 

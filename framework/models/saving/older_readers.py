@@ -38,7 +38,7 @@ def add_older_config_keys(folder: Path, config: ModelConfig, published: Mapping[
             write_json_file(path, _with_older_keys(saved, base, config))
             if _holds(type(config).from_pretrained(folder).to_dict(), expected):
                 return
-    except (AttributeError, KeyError, TypeError, ValueError):  # A model's own config class may refuse a key.
+    except Exception:  # A model's own config class may refuse a key with any error.
         pass
     write_json_file(path, saved)
 
