@@ -3,7 +3,7 @@
 import os
 import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal
@@ -18,6 +18,7 @@ from framework.data import RowError
 from framework.data.images.picture import PlacedImage
 from framework.data.images.processor import ImageProcessor
 from framework.data.layouts.content import is_part
+from framework.data.layouts.unread_images import unread_image_field
 from framework.data.layouts.values import MEDIA_KEYS, holds_anything
 from framework.data.readers.row import normalize_name
 from framework.engine.loading import LoadPlan, load_model
@@ -124,6 +125,8 @@ class Pipeline:
                 try:
                     if name := self.unseen_field(one):
                         raise RowError(f"field '{name}' holds media, and this task takes only text. Remove it.")
+                    if name := self.misnamed_image_field(one):
+                        raise RowError(f"field '{name}' holds an image that the model would not see. Call it 'images'.")
                     prepared.append(self.preprocess(one, options))
                 except RowError as error:
                     raise UserError(str(error) if is_single else f"input {number}: {error}") from None
@@ -135,6 +138,13 @@ class Pipeline:
         if self.takes_images or not isinstance(one, Mapping):
             return None
         return next((name for name, value in one.items() if _holds_media({name: value})), None)
+
+    def misnamed_image_field(self, one: object, read: Collection[str] = ("text",)) -> str | None:
+        """Return an input's field that is not `read`, if it holds an image that the model could have seen."""
+        if self.image_processor is None or not isinstance(one, Mapping):
+            return None
+        others = {name: value for name, value in one.items() if name not in read}
+        return unread_image_field(others, has_images=_holds_media(one))
 
     def images_of(self, prepared: object) -> tuple[PlacedImage, ...]:
         """Return the images of what `preprocess` has returned."""

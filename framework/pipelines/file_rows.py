@@ -29,6 +29,7 @@ _QUERY_FIELDS = "source_sentence", "query", "anchor"
 _DOCUMENT_FIELDS = "sentences_to_compare", "documents", "docs", "document", "passage"
 _CLASS_FIELDS = *(name for names in class_layouts.INPUT_FIELDS for name in names), *class_layouts.OPTIONAL_FIELDS
 _VAGUE_FIELDS = *CONTEXT_FIELDS, *class_layouts.LABEL_FIELDS, TITLE, "conversation", "contents"
+_ANSWER_FIELDS = "completion", "answer", "response", "output"  # An answer may be the name of a file.
 _FETCH_ADVICE = "To have such images downloaded, add --fetch-images."
 _WITHOUT_IMAGES = "To run the text alone, add --ignore-images."
 
@@ -105,6 +106,11 @@ class FileRows:
             fields = {name: value for name, value in fields.items() if normalize_name(name) not in MEDIA_KEYS}
         elif name := self.pipe.unseen_field(fields):
             raise RowError(f"field '{name}' holds media, and this task takes only text. {_WITHOUT_IMAGES}")
+        elif name := self.pipe.misnamed_image_field(fields, (*self._input_fields(), *_ANSWER_FIELDS)):
+            raise RowError(
+                f"field '{name}' holds an image that the model would not see. Map 'images' to it with --columns. "
+                + _WITHOUT_IMAGES
+            )
         # A finder keeps all that it has found, so each row has its own.
         folder = str(images.folder or self.source.file.path.parent)
         with finding_with(ImageFinder(folder, images.may_fetch, _FETCH_ADVICE, "--image-folder")):

@@ -173,6 +173,8 @@ class RunIdentity:
             if not self.has_content(key, saved["contents"].get(key, content_hash), content_hash):
                 is_built = key == "model.name_or_path" and not self.engine.setup.is_as_configured
                 advice = ". If your code draws weights, seed it" if is_built else ""
+                if key.startswith("dataset") and self.engine.setup.source.seeing:
+                    advice = ", in its rows or in their images"
                 yield Difference(key, f"its content differs{advice}")
         yield from self.model_changes(saved)
         for part, change in _CHANGED_PARTS.items():

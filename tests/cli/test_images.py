@@ -170,7 +170,9 @@ def test_images_that_would_go_unseen_are_refused(model, encoder, saved, espalier
     with pytest.raises(UserError, match="field 'source_sentence' holds media"):
         pipeline("sentence-embedding", encoder)({"source_sentence": [user(parts)]})
     lone = write_jsonl("lone.jsonl", [{"prompt": "<image>This?", "photo": path}])
-    assert "marks the place of an image" in espalier("infer", model, "--input", lone)[2]
+    assert "field 'photo' holds an image that the model would not see" in espalier("infer", model, "--input", lone)[2]
+    bare = write_jsonl("bare.jsonl", [{"prompt": "<image>This?"}])
+    assert "marks the place of an image" in espalier("infer", model, "--input", bare)[2]
 
 
 @pytest.fixture(scope="module")

@@ -67,6 +67,11 @@ def test_a_model_without_its_processor_takes_text_and_refuses_an_image(seer):
         chat(INPUTS[0])
 
 
+def test_an_image_under_another_name_is_refused(seer):
+    with pytest.raises(UserError, match="field 'img' holds an image that the model would not see"):
+        framework.pipeline("chat", model=seer())({"messages": INPUTS[4]["messages"], "img": seeing.picture(0)})
+
+
 def test_a_model_of_text_refuses_an_image(saved):
     seeing.picture(0).save(Path("cat.png"))
     with pytest.raises(UserError, match="it has an image, which this model"):

@@ -83,7 +83,7 @@ def huge_png():
     [
         (saved(Image.fromarray(UPRIGHT).resize((300, 200)), "JPEG")[:-900], "is damaged"),
         (b"<html>404</html>", "is not in a format"),
-        (b"", "is not in a format"),
+        (b"", "is empty"),
         (saved(Image.fromarray(UPRIGHT), "EPS"), "is not in a format"),
         (huge_png(), "over 80,000,000 pixels"),
         (
@@ -97,3 +97,14 @@ def huge_png():
 def test_what_cannot_be_shown_is_refused(data, message):
     with pytest.raises(BadImage, match=message):
         decoded(data)
+
+
+def test_a_deep_scan_whose_zero_is_white_is_not_a_negative():
+    grey = UPRIGHT[..., 0]
+    scan = saved(Image.fromarray((255 - grey).astype(np.uint16) * 257), "TIFF", tiffinfo={262: 0})
+    assert np.array_equal(pixels(scan)[..., 0], grey)
+
+
+def test_integers_of_32_bits_have_no_known_brightness():
+    with pytest.raises(BadImage, match="its brightness is unknown"):
+        decoded(saved(Image.fromarray(UPRIGHT[..., 0].astype(np.int32)), "TIFF"))

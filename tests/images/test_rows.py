@@ -11,7 +11,9 @@ import threading
 from pathlib import Path
 
 import datasets
+import numpy as np
 import pytest
+from PIL import Image
 
 from framework.core import DataError
 from framework.data.tokens.tokenizing import SourceTokenizer
@@ -76,6 +78,10 @@ FORMS = {
             lambda words: {"text": words},
         )
     },
+    "indices": {"messages": with_parts(*({"type": "image", "index": n} for n in (1, 0))), "images": PATHS[::-1]},
+    "one index": {"messages": with_parts(*[{"type": "image", "index": 0}] * 2), "images": PATHS},
+    "described": {**PLAIN, "file_name": "cat.png"},
+    "URL-safe base64": {**PLAIN, "images": [base64.urlsafe_b64encode(as_bytes(one)).decode() for one in (CAT, DOG)]},
     "mixed": {
         "messages": [
             user([{"type": "text", "text": "Is <image> like "}, {"type": "image", "url": as_url(DOG)}, "?"]),
@@ -174,12 +180,56 @@ def test_a_placeholder_that_is_typed_in_an_answer_stays_text(make):
         ({"audio": "a.wav"}, "field 'audio' holds audio"),
         ({"messages": [user([{"type": "input_audio", "input_audio": {}}]), ANSWER]}, "of type 'input_audio'"),
         ({"messages": [user("<image>"), assistant([{"type": "image"}])]}, "a model writes only text"),
+        ({"messages": [user("Draw"), assistant("<image><image>")]}, "its only <image> is in an answer"),
+        ({"messages": [{**user("a"), "image": PATHS[0]}, ANSWER]}, "Call it 'images'"),
+        ({"image_3": PATHS[0]}, "field 'image_3' holds an image that the model would not see"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )
 def test_a_bad_row_is_named_before_training(change, message, make):
     with pytest.raises(DataError, match=rf"rows\.jsonl, line 2: .*{message}"):
         make("sft", write_jsonl("set/rows.jsonl", [PLAIN, PLAIN | change]))
+
+
+def test_an_image_in_a_column_that_is_not_read_is_refused(make, saved):
+    row = {"prompt": "What is it?", "completion": "a cat"}
+    forms = "set/photos/cat.png", "https://example.com/a.JPG?w=1", [CAT], {"bytes": as_bytes(CAT)}, as_url(CAT)
+    with pytest.raises(DataError, match=r"(?s)has 5 rows.*field 'photo' holds an image.*dataset\.columns\.images"):
+        make("sft", [{**row, "photo": form} for form in forms])
+    rows = [{**row, "photo": forms[0]}]
+    assert make("sft", rows, {"dataset.columns.images": "photo"}).data.train.examples[0].images
+    for options in ({"dataset.ignore_fields": ["photo"]}, {"model.name_or_path": saved()}):
+        assert not make("sft", rows, options).data.train.examples[0].images
+
+
+def test_a_generator_may_refill_one_image_and_one_row(make):
+    def rows():
+        row = {"messages": [user("<image>"), ANSWER], "image": Image.new("RGB", CAT.size)}
+        for colour in ("red", "blue"):
+            row["image"].paste(colour, (0, 0, *CAT.size))
+            row["messages"][0]["content"] = f"<image>{colour}"
+            yield row
+
+    for example, colour in zip(make("sft", rows()).data.train.examples, ("red", "blue"), strict=True):
+        assert_row_is(example, [user(f"<image>{colour}"), ANSWER], [Image.new("RGB", CAT.size, colour)])
+
+
+def test_images_that_cannot_be_used_as_given_name_their_rows(make):
+    with Image.open("set/photos/cat.png") as closed:
+        pass
+    rendered = "<|im_start|>user\n<|vision_start|><|image_pad|><|vision_end|>What?<|im_end|>\n<|im_start|>assistant\n"
+    given = [("a", np.array(CAT)), ("a", closed), (rendered, CAT)]
+    with pytest.raises(DataError, match=r"(?s)row 1: .*ndarray.*row 2: .*closed.*row 3: .*own <\|image_pad"):
+        make("sft", [{"prompt": text, "completion": "no", "image": image} for text, image in given], family="qwen3_vl")
+    with pytest.raises(DataError, match=r"row 1: .*8 x 8 pixels is too small"):
+        make("sft", [{"prompt": "a", "completion": "no", "image": CAT.resize((8, 8))}], family="mistral3")
+
+
+def test_the_questions_about_one_image_are_held_out_together(make):
+    rows = [{"prompt": text, "completion": "no", "image": seeing.picture(n)} for n in range(5) for text in "abcd"]
+    data = make("sft", rows, {"dataset.val_ratio": 0.2}).data
+    trained, held_out = ({one.images[0] for one in side.examples} for side in (data.train, data.val[""]))
+    assert (len(trained), len(held_out)) == (4, 1)
 
 
 def test_rows_that_have_lost_their_images_are_refused(make):

@@ -24,7 +24,7 @@ _NESTED_KEYS = "bytes", "data", "base64", "source", "url", "image_url", "image",
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]{1,9}://")
 # JPEG, PNG, GIF and WebP, as they begin in base64.
-_BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[A-Za-z0-9+/=\s]{32,}")
+_BARE_BASE64 = re.compile(r"(/9j/|_9j_|iVBORw0KGgo|R0lGOD|UklGR)[A-Za-z0-9+/_=\s-]{32,}")
 _TOO_LARGE = f"has over {MAX_IMAGE_BYTES // 2**20} MiB, which is the limit. Scale it down."
 _FETCH_SECONDS = 60
 _LONGEST_NAME_SHOWN = 200
@@ -168,7 +168,8 @@ def _is_base64(text: str) -> bool:
 
 def _from_base64(text: str) -> bytes:
     try:
-        return base64.b64decode(_DATA_URL.sub("", text, count=1) + "==")  # Some writers leave the padding out.
+        # This reads both alphabets. Some writers leave the padding out.
+        return base64.urlsafe_b64decode(_DATA_URL.sub("", text, count=1) + "==")
     except (binascii.Error, ValueError) as error:
         raise BadImage(f"is not valid base64 ({first_line(error)}). Encode it again.") from None
 

@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 _UNREAD_FORMATS = "EPS", "WMF"
 # A phone's JPEG holds its depth map or its preview as a further frame.
 _STILL_FORMATS = "MPO", "PSD"
+# Pillow gives these 32-bit integers for 16 bits. In any other format, such integers have no agreed white.
+_SIXTEEN_BIT_FORMATS = "PNG", "PPM"
+_PHOTOMETRIC_TAG = 262
+_LFS_POINTER = b"version https://git-lfs"
 _TOO_LARGE = f"has over {MAX_IMAGE_PIXELS:,} pixels, which is the limit. Scale it down."
 
 
@@ -37,9 +41,11 @@ def decoded(data: bytes) -> "Image":
     except Image.DecompressionBombError:
         raise BadImage(_TOO_LARGE) from None
     except UnidentifiedImageError:
+        if not data or data.startswith(_LFS_POINTER):
+            raise BadImage("is empty, or is only a pointer of Git LFS. Download it again.") from None
         raise BadImage("is not in a format that Pillow reads. Save it as JPEG, PNG or WebP.") from None
     except (EOFError, OSError, SyntaxError, ValueError) as error:
-        raise BadImage(f"is damaged ({first_line(error).rstrip('.')}). Copy it again.") from None
+        raise BadImage(f"is damaged ({first_line(error).rstrip('.')}). Copy it again, or save it anew.") from None
 
 
 def encoded(image: "Image") -> bytes:
@@ -49,6 +55,8 @@ def encoded(image: "Image") -> bytes:
     file = io.BytesIO()
     try:
         as_shown(image).save(file, "PNG", compress_level=1)
+    except AssertionError:  # This is how Pillow fails on an image whose file was closed before it was read.
+        raise BadImage("has been closed. Give its path, or call its load() while its file is open.") from None
     except (OSError, SystemError, ValueError) as error:
         raise BadImage(f"cannot be read ({first_line(error).rstrip('.')}). Give its file instead.") from None
     return file.getvalue()
@@ -58,9 +66,12 @@ def as_shown(image: "Image") -> "Image":
     """Return an RGB copy without metadata, which is rotated as its EXIF says, and white where it was transparent."""
     from PIL import Image, ImageOps
 
+    if image.mode == "I" and image.format not in _SIXTEEN_BIT_FORMATS:
+        raise BadImage("has signed or 32-bit values, so its brightness is unknown. Save it with 8 or 16 bits.")
+    is_zero_white = getattr(image, "tag_v2", {}).get(_PHOTOMETRIC_TAG) == 0  # Pillow heeds this only up to 8 bits.
     image = ImageOps.exif_transpose(image)
     if image.mode == "F" or image.mode.startswith("I"):
-        image = _with_eight_bits(image)
+        image = ImageOps.invert(_with_eight_bits(image)) if is_zero_white else _with_eight_bits(image)
     elif image.mode == "LAB" or (image.mode == "CMYK" and image.info.get("icc_profile")):
         image = _in_srgb(image)
     if image.has_transparency_data:

@@ -159,8 +159,8 @@ class ImageProcessor:
                     " Crop or scale it."
                 ) from None
             ids = inputs["input_ids"][0].tolist()
-            if self.token not in ids:
-                raise RowError(f"an image of {size[0]:,} x {size[1]:,} pixels gets no token from this model. Scale it.")
+            if ids.count(self.token) < 2:  # Some towers fail on a single one.
+                raise RowError(f"an image of {size[0]:,} x {size[1]:,} pixels is too small for this model. Scale it.")
             grid = tuple(map(tuple, inputs[GRID].tolist())) if GRID in inputs else ()
             input_bytes = sum(tensor.nbytes for tensor in inputs.values())
             text = self.stock.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)

@@ -1,6 +1,7 @@
 """Reads a message's content: text, or a list of parts in the form of OpenAI, Anthropic, Gemini, Bedrock or a peer."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from framework.data.layouts.accounting import note_unused, remark
@@ -17,13 +18,20 @@ from framework.data.layouts.values import (
 )
 
 
+@dataclass(frozen=True)
+class ListedImage:
+    """Stands for the image at this index among those that the row lists."""
+
+    index: int
+
+
 class Piece(NamedTuple):
     """A part of a message.
 
     Attributes:
         kind: What it is.
-        value: The text, the `Call`, or for a tool's result its whole message. For an image it is the image, or None if
-            the part only marks its place.
+        value: The text, the `Call`, or for a tool's result its whole message. For an image it is the image. If the
+            part only marks its place, it is a `ListedImage` or None.
         weight: The factor on its loss, or None if the row gives none.
     """
 
@@ -89,8 +97,9 @@ def _read_part(part: object, name: str) -> Iterator[Piece]:
         key = first_filled(part, _IMAGE_KEYS) or key
         if key is None and first_filled(part, ("file_id",)):
             raise RowError(f"field '{name}' names a file that was uploaded to a provider. Give the image itself.")
-        yield Piece("image", part[key] if key else None)
-        note_unused(part, name, ("type", key))
+        mark = ListedImage(part["index"]) if isinstance(part.get("index"), int) else None
+        yield Piece("image", part[key] if key else mark)
+        note_unused(part, name, ("type", "index", key))
         return
     if kind in _CALL_TYPES and "name" in part:
         yield from (Piece("call", call, weight) for call, _ in read_calls(part, name))

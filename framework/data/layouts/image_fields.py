@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
+from framework.data.layouts.content import ListedImage
 from framework.data.layouts.dialogue import Answer, Dialogue, Document, Texts
 from framework.data.layouts.messages import IMAGE_MARK, Message
 from framework.data.layouts.rules import present_rules
@@ -75,16 +76,29 @@ def _paired(dialogue: Dialogue, listed: list[object], is_counted: bool) -> Dialo
         question = next((message for message in messages if message["role"] == "user"), None)
         if question is None:
             raise RowError("it has images, and no message of the user to show them in. Add one.")
+        if any(IMAGE_MARK in message["content"] for message in messages):
+            raise RowError(
+                f"its only {IMAGE_MARK} is in an answer, and a model writes only text. Move it to a question."
+            )
         question["content"] = IMAGE_MARK * len(listed) + question["content"]
         places = [None] * len(listed)
-    if (open_places := sum(place is None for place in places)) != len(listed):
+    marks = [place for place in places if place is None or isinstance(place, ListedImage)]
+    if (open_places := len(marks)) != len(listed):
         raise RowError(
             f"it lists {len(listed):,} image{'s' * (len(listed) != 1)}, and its messages mark {open_places:,} "
             f"place{'s' * (open_places != 1)} for them. Give each image one {IMAGE_MARK} or one image part."
         )
-    remaining = iter(listed)
-    images = tuple(next(remaining) if place is None else place for place in places)
+    remaining = iter(_in_order_of(marks, listed))
+    images = tuple(next(remaining) if place is None or isinstance(place, ListedImage) else place for place in places)
     return replace(dialogue, messages=messages, images=images)
+
+
+def _in_order_of(marks: Sequence[ListedImage | None], listed: list[object]) -> list[object]:
+    """Follow the parts' indices if each has its own, counted from 0 or 1. Some files count anew in each message."""
+    indices = [mark.index for mark in marks if mark is not None]
+    if len(set(indices)) < len(listed):
+        return listed
+    return [listed[sorted(indices).index(index)] for index in indices]
 
 
 def _refuse_needed_media(fields: Mapping[str, Any], names: Sequence[str], answers: Sequence[Answer] | Texts) -> None:

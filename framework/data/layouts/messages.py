@@ -203,6 +203,8 @@ def _read_message(item: Mapping[str, Any], name: str, role_key: str) -> Iterator
         raise RowError(f"field '{name}.{role_key}' is the unknown role '{spelling}'. {suggest(spelling, _ROLES)}")
     takes_images = role in ("system", "user")  # Ollama lists a message's images beside its text.
     media_key = first_filled(item, sorted(MEDIA_KEYS.intersection(item), key=lambda key: key == "images"))
+    if media_key == "image" and takes_images:
+        raise RowError(f"field '{name}.image' is not read. Call it 'images', or move it to the row.")
     if media_key and not (media_key == "images" and takes_images):
         raise media_error(f"{name}.{media_key}")
     content_key = first_present(item, ("content", "value", "parts", "refusal")) or "content"

@@ -196,4 +196,6 @@ def media_error(name: str, media_type: str = "") -> RowError:
 
 def holds_anything(value: object) -> bool:
     """Return whether a field of media has any. Merged data sets fill such fields with nulls and empty lists."""
-    return any(map(holds_anything, value)) if isinstance(value, list | tuple) else is_filled(value) and value != "[]"
+    if isinstance(value, list | tuple):
+        return any(map(holds_anything, value))
+    return is_filled(value) and not (isinstance(value, str) and value == "[]")

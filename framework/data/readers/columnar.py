@@ -8,9 +8,10 @@ import itertools
 import json
 import shutil
 import struct
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from io import BufferedReader
 from pathlib import Path
@@ -38,6 +39,7 @@ _ARROW_FILE = b"ARROW1"
 _ARROW_STREAM = b"\xff\xff\xff\xff"
 _TEXTS = "STRING", "NONE"  # The logical types of texts and of plain bytes.
 _BATCH_ROWS = 1024
+_DEEPEST_IMAGE = 6  # As in messages[0].content[0].image_url.url.
 _ROWS_WITH_IMAGES = 16
 _MAX_EXACT_FLOAT = 2**53
 
@@ -98,7 +100,20 @@ def _records_in_memory(rows: Any) -> Iterable[object]:
         return map(_restorer_of_rows(rows.features.arrow_schema, parses_json=False), rows)
     if hasattr(rows, "__arrow_c_stream__"):
         return _records(pa.RecordBatchReader.from_stream(rows))
-    return rows
+    return rows if isinstance(rows, list | tuple) else map(_as_it_is_now, rows)
+
+
+def _as_it_is_now(value: object, depth: int = _DEEPEST_IMAGE) -> object:
+    """Copy a row and its images. Rows are used in batches, and a generator may refill one object for each."""
+    if depth and type(value) is dict:
+        return {key: _as_it_is_now(inner, depth - 1) for key, inner in value.items()}
+    if depth and (type(value) is list or type(value) is tuple):
+        return type(value)(_as_it_is_now(inner, depth - 1) for inner in value)
+    pillow = sys.modules.get("PIL.Image")
+    if pillow is not None and isinstance(value, pillow.Image):
+        with suppress(AssertionError, OSError, ValueError):  # The row is refused when its image is read.
+            return value.copy()
+    return value
 
 
 def _stores_images(dataset: Any) -> bool:

@@ -31,6 +31,12 @@ def with_placed_images(dialogue: Dialogue, processor: ImageProcessor | None) -> 
         )
     if (marks := sum(map(mark_count, dialogue.messages))) < len(dialogue.images):
         raise RowError(f"it has {len(dialogue.images):,} images, and {marks:,} times {IMAGE_MARK}. Give each one mark.")
+    questions = [message["content"] for message in dialogue.messages if message["role"] == "user"]
+    if processor.mark != IMAGE_MARK and any(processor.mark in text for text in questions):
+        raise RowError(
+            f"it has images, and a question holds the model's own {processor.mark}. Give the question as it is before "
+            f"the chat template, with {IMAGE_MARK} for each image."
+        )
     finder = present_finder()
     pictures = [finder.picture(given, number) for number, given in enumerate(dialogue.images, 1)]
     return replace(dialogue, images=tuple(map(processor.placed, pictures)))

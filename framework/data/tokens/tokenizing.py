@@ -16,9 +16,10 @@ from framework.core import Capability, has_capability, say
 from framework.core.progress import SECONDS_BETWEEN_LINES
 from framework.data.example import Example, RowFlag, TokenSequence
 from framework.data.images.finder import FileRecord, ImageFinder, finding_with
-from framework.data.layouts.accounting import Tally, accounting
+from framework.data.layouts.accounting import RowAccount, Tally, accounting
 from framework.data.layouts.dialogue import Dialogue
 from framework.data.layouts.parser import ParsedRow, RowParser
+from framework.data.layouts.unread_images import unread_image_field
 from framework.data.layouts.values import MaskedRow, RowError, UndesirableRow, as_list
 from framework.data.prompts import as_json
 from framework.data.readers.bounds import within_limits
@@ -174,6 +175,7 @@ class SourceTokenizer:
                         raise RowError(row.problem)
                     with accounting() as account:
                         parsed = self.parser.parse(row.fields)
+                    self._refuse_unread_image(account, parsed)
                     draft, row_texts = self.encoder.draft(parsed.answers, draft_length)
                 except RowError as error:
                     drafted.append(Dropped(number, row.place, str(error), _fate_of(error)))
@@ -185,6 +187,19 @@ class SourceTokenizer:
                 texts += row_texts
             with self.encoder.vocabulary.pretokenized(texts):
                 return list(itertools.chain.from_iterable(map(self._encode_row, drafted)))
+
+    def _refuse_unread_image(self, account: RowAccount, parsed: ParsedRow) -> None:
+        rules = self.parser.rules
+        sees = getattr(self.encoder, "image_processor", None) is not None
+        if not (account.unused and sees and rules.is_strict and rules.reads_native_forms):
+            return
+        dialogues = [one for one in as_list(parsed.answers) if isinstance(one, Dialogue)]
+        unread = {key.path: key.value for key in account.unused}
+        if dialogues and (name := unread_image_field(unread, bool(dialogues[0].images))):
+            raise RowError(
+                f"field '{name}' holds an image that the model would not see. List all of a row's images in one field, "
+                f"and name that in dataset.columns.images. To train without it, set {rules.ignoring([name])}."
+            )
 
     def _encode_row(self, drafted: _DraftedRow | Dropped) -> Sequence[Example | Dropped]:
         if isinstance(drafted, Dropped):
