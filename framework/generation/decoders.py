@@ -64,7 +64,7 @@ def _fastest_exact(packed: PackedModel) -> DecoderChoice:
     long, other, _, short = map(Shown, probe_sequences(packed.model))
     prompts = long, other, short
     # A model whose cache is of a kind of its own fails in any number of ways.
-    if packed.packing == "tree" and packed.recurrence is None:
+    if packed.packing == "tree" and packed.recurrence is None and packed.plan.unfolds is None:
         with suppress(Exception):
             decoder = TreeDecoder(packed, _TEST_TOKENS)
             on_new_pages = partial(_is_exact_on_pages, TreeDecoder(packed, _TEST_TOKENS))

@@ -36,6 +36,7 @@ class AttentionFeatures:
     dropout: bool = False
     heads: int = 4
     key_heads: int = 2
+    selection: bool = False
 
     @classmethod
     def of(cls, query: Tensor, value: Tensor, tree: TokenTree, options: AttentionOptions) -> "AttentionFeatures":
@@ -50,6 +51,7 @@ class AttentionFeatures:
             dropout=options.dropout > 0,
             heads=query.shape[-2],
             key_heads=value.shape[-2],
+            selection=options.selected is not None,
         )
 
 
@@ -65,7 +67,7 @@ def tree_attention(query: Tensor, key: Tensor, value: Tensor, tree: TokenTree, o
         key: Its keys, of shape (tokens, key heads, head size). A key head serves consecutive query heads.
         value: Its values, of shape (tokens, key heads, value size).
         tree: The tree that the flat row holds.
-        options: The layer's scale, window, soft cap, sinks and dropout.
+        options: The layer's scale, window, soft cap, sinks, dropout and selected keys.
 
     Returns:
         A tensor of shape (tokens, heads, value size), in autocast's dtype if that is on.
@@ -96,6 +98,8 @@ def _choices(tree: TokenTree) -> dict[Hashable, KernelChoice]:
 
 def candidates(device_type: str, dtype: torch.dtype, needs: AttentionFeatures) -> list[KernelChoice]:
     """Return the kernels of this type of device that have these features, the fastest first."""
+    if needs.selection:
+        return []
     if device_type == "cuda":
         return [*_flash_candidates(dtype, needs), *_other_cuda_candidates(dtype, needs)]
     if device_type == "npu" and _is_plain(needs):

@@ -13,6 +13,7 @@ from torch import Tensor
 from framework.core.private import torch_names
 from framework.ops.attention_pieces import Index, Piece, Recomputed, as_index, attend_in_pieces, take
 from framework.ops.attention_reference import AttentionOptions, explicit_attention, repeat_heads
+from framework.ops.selection import mask_of_selected
 from framework.ops.tree import Segment, TokenTree
 
 # torch's CPU kernel skips masked keys only in steps of 512, so smaller blocks of queries waste less.
@@ -43,8 +44,12 @@ class Block(Piece):
         """Return a (count * tokens, heads, size) tensor as (count, heads, tokens, size)."""
         return tensor.unflatten(0, (self.count, -1)).transpose(1, 2)
 
-    def mask(self, window: int | None, like: Tensor) -> Tensor | None:
-        """Return the additive mask, of shape (queries, keys), or None if the kernel needs none."""
+    def mask(self, options: AttentionOptions, like: Tensor) -> Tensor | None:
+        """Return the additive mask, whose last dimensions are (queries, keys), or None if the kernel needs none."""
+        if options.selected is not None:
+            selected = take(options.selected, self.queries).unflatten(0, (self.count, 1, -1))
+            return mask_of_selected(selected, len(self.key_positions), like.dtype)
+        window = options.window
         if self.is_square or (not self.causal and window is None):
             return None
         if self.causal:
@@ -67,7 +72,8 @@ def blockwise_attention(
         # The kernel takes values of the keys' size only. Latent attention has smaller ones.
         padded = F.pad(value, (0, missing)) if missing else value
         query, key, padded = (part if part.stride(-1) == 1 else part.contiguous() for part in (query, key, padded))
-        output = attend_in_pieces(query, key, padded, _CpuFlash(), tree.derived(_blocks, options.window, True), options)
+        blocks = tree.derived(_blocks, options.window, options.selected is None)
+        output = attend_in_pieces(query, key, padded, _CpuFlash(), blocks, options)
         return output[..., :-missing] if missing else output
     if not tree.causal and options.window is None and not options.reshapes_scores:
         return _attend_unshared(query, key, value, tree, options)
@@ -82,7 +88,7 @@ class _CpuFlash:
         output, log_sum = torch_names.cpu_flash_attention(
             *map(piece.batched, inputs),
             is_causal=piece.is_square,
-            attn_mask=piece.mask(options.window, inputs[0]),
+            attn_mask=piece.mask(options, inputs[0]),
             scale=options.scale,
         )
         return _flattened(output), log_sum
@@ -101,7 +107,7 @@ class _CpuFlash:
             log_sum,
             dropout_p=0.0,
             is_causal=piece.is_square,
-            attn_mask=piece.mask(options.window, gradient),
+            attn_mask=piece.mask(options, gradient),
             scale=options.scale,
         )
         return [_flattened(tensor) for tensor in gradients]
@@ -109,7 +115,7 @@ class _CpuFlash:
 
 def _attend_block(inputs: Sequence[Tensor], block: Block, options: AttentionOptions) -> Tensor:
     query, key, value = inputs
-    mask = block.mask(options.window, query)
+    mask = block.mask(options, query)
     if options.reshapes_scores:
         query, key, value = (tensor.unflatten(0, (block.count, -1)) for tensor in inputs)
         return explicit_attention(query, key, value, mask, options).flatten(0, 1)
@@ -175,14 +181,14 @@ def _block_order(tree: TokenTree) -> tuple[Index, Index]:
     return as_index(order, tree.device), as_index(order.argsort(), tree.device)
 
 
-def _blocks(tree: TokenTree, window: int | None, is_cpu_flash: bool) -> list[Block]:
+def _blocks(tree: TokenTree, window: int | None, skips_masks: bool) -> list[Block]:
     blocks = []
     for stack in _stacks(tree):
         paths = np.stack([segment.path for segment in stack])
         length = paths.shape[1]
         shared = length - len(stack[0])
         reach = window or length
-        is_square = is_cpu_flash and tree.causal and shared == 0 and _CPU_LONG_SEQUENCE <= length <= reach
+        is_square = skips_masks and tree.causal and shared == 0 and _CPU_LONG_SEQUENCE <= length <= reach
         size = len(stack[0])
         if not is_square and (tree.causal or reach < length):
             size = math.ceil(size / math.ceil(size / _query_block(tree.device)))

@@ -24,6 +24,8 @@ class AttentionOptions:
         softcap: If given, each score `s` becomes `softcap * tanh(s / softcap)`.
         sinks: (heads,) One logit for each head, which takes part in the softmax and has no value.
         dropout: The probability that an attention weight is dropped.
+        selected: (tokens, budget) If given, a query attends only to the keys at these positions of its own sequence,
+            none of which is later than itself. -1 stands for no key.
     """
 
     scale: float
@@ -31,6 +33,7 @@ class AttentionOptions:
     softcap: float | None = None
     sinks: Tensor | None = None
     dropout: float = 0.0
+    selected: Tensor | None = None
 
     @property
     def reshapes_scores(self) -> bool:
@@ -46,7 +49,10 @@ def reference_attention(
     for path in tree.paths:
         reach = options.window or len(path)
         for depth, token in enumerate(path):
-            mask[token, path[max(0, depth + 1 - reach) : depth + (1 if tree.causal else reach)]] = 0
+            if options.selected is None:
+                mask[token, path[max(0, depth + 1 - reach) : depth + (1 if tree.causal else reach)]] = 0
+            else:
+                mask[token, path[[place for place in options.selected[token].tolist() if place >= 0]]] = 0
     return explicit_attention(query, key, value, torch.from_numpy(mask).to(query.device), options)
 
 

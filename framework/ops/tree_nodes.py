@@ -4,17 +4,32 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from framework.core.runtime.device import upload
-from framework.ops.tree import TokenTree
+from framework.ops.tree import Segment, TokenTree
 
 # Scans work in chunks of about this many tokens, so padding a leaf up to a multiple of it costs nothing.
 _CHUNK = 64
 # Longer leaves are padded together while that makes the shortest at most this many times as long.
 _MAX_PADDING = 1.25
+
+
+class Unfolding(NamedTuple):
+    """The indices that turn the flat row into a right-padded batch with a row for each of some segments, and back.
+
+    Attributes:
+        tokens: Each entry's token, of shape (segments, longest path).
+        entries: For each token of those segments, the index of its entry in the flattened batch.
+        tree_size: The length of the flat row.
+    """
+
+    tokens: Tensor
+    entries: Tensor
+    tree_size: int
 
 
 @dataclass(frozen=True)
@@ -168,20 +183,32 @@ class TreeNodes:
         return self._windows[context]
 
     @cached_property
-    def unfolded(self) -> tuple[Tensor, Tensor]:
-        """The indices that turn the flat row into a right-padded batch of its sequences, and back.
+    def unfolded(self) -> Unfolding:
+        """The whole tree as one batch."""
+        return self._unfolding(self.tree.segments)
 
-        The first tensor, of shape (segments, longest path), has each entry's token. The second has, for each token of
-        the flat row, the index of one of its entries in the flattened batch.
-        """
-        segments = self.tree.segments
+    @cached_property
+    def unfolded_in_parts(self) -> list[Unfolding]:
+        """The tree as batches of consecutive segments. With its padding, none has more tokens than the flat row."""
+        parts: list[list[Segment]] = [[]]
+        width = 0
+        for segment in self.tree.segments:
+            width = max(width, len(segment.path))
+            if width * (len(parts[-1]) + 1) > len(self.tree):
+                parts.append([])
+                width = len(segment.path)
+            parts[-1].append(segment)
+        return list(map(self._unfolding, parts))
+
+    def _unfolding(self, segments: Sequence[Segment]) -> Unfolding:
         width = max(len(segment.path) for segment in segments)
         tokens = np.stack([np.pad(segment.path, (0, width - len(segment.path)), mode="edge") for segment in segments])
         entries = [
             row * width + np.arange(len(segment.path) - len(segment), len(segment.path))
             for row, segment in enumerate(segments)
         ]
-        return upload(tokens, self.tree.device), upload(np.concatenate(entries), self.tree.device)
+        device = self.tree.device
+        return Unfolding(upload(tokens, device), upload(np.concatenate(entries), device), len(self.tree))
 
 
 def _size_class(length: int) -> int:

@@ -166,7 +166,9 @@ def _tensor_names(folder: Path) -> set[str]:
 
 def _outcome(packed: PackedModel, messages: str) -> Result:
     if packed.packing == "tree":
-        return Result(TREE, f"recurrent layers are {packed.recurrence}" if packed.recurrence else "")
+        notes = [f"recurrent layers are {packed.recurrence}"] if packed.recurrence else []
+        notes += [f"the {packed.plan.unfolds} is unfolded"] if packed.plan.unfolds else []
+        return Result(TREE, ", and ".join(notes))
     found = re.search(r"cannot take a token tree \((.*)\)\. Falling back|one sequence at a time: (.*)\.", messages)
     assert found, "the run did not say why it takes no tree"
     detail = found[1] or found[2]

@@ -75,7 +75,8 @@ def _fastest_exact(
         reason = _why_it_fails(packed, PackingPlan("single", plan.causal), sequences, expected)
         if reason is not None:
             raise _refusal(packed, reason)
-        for kinds in _SPAN_CHOICES if plan.packing == "tree" else ():
+        choices = _SPAN_CHOICES[:1] if plan.unfolds else _SPAN_CHOICES  # A span would ignore an indexer's selection.
+        for kinds in choices if plan.packing == "tree" else ():
             if (reason := _why_it_fails(packed, replace(plan, span_layers=kinds), sequences, expected)) is None:
                 vision.processor.span_limit = _unreached_window(packed, vision, sequences, kinds)
                 return replace(plan, span_layers=kinds)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from framework.models.lora import base_model_of
 from framework.models.patches.attention import attending_to, enable_tree_attention
 from framework.models.patches.recurrent import Recurrence, enable_tree_recurrence, recurring_along
 from framework.models.patches.replace import replacing
+from framework.models.patches.sparse import SparsePart, enable_sparse_attention, unfolded_masks, unfolding_attention
 from framework.models.vision.encoding import vision_of
 from framework.models.vision.features import Features
 from framework.models.vision.inputs import ImageInputs, ImageTable, Shown
@@ -49,6 +50,7 @@ class PackingPlan:
         recurrence: How a tree passes through the model's recurrent layers, if it has any.
         needs: What the layers ask of tree attention in training.
         span_layers: The kinds of layer in which each token of an image sees all of that image, in a tree.
+        unfolds: The part of sparse or chunked attention that is given each sequence of a tree as a row of its own.
     """
 
     packing: Packing
@@ -56,6 +58,7 @@ class PackingPlan:
     recurrence: Recurrence | None = None
     needs: tuple[AttentionFeatures, ...] = ()
     span_layers: tuple[LayerKind, ...] = ()
+    unfolds: SparsePart | None = None
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # A copy of the model keeps what has been filed under its plan.
@@ -203,11 +206,18 @@ class PackedModel(nn.Module):
 
     def adopt(self, model: Model) -> None:
         """Run `model` from here on. The present model is a copy of it with fewer layers, made for the checks."""
-        if self.packing == "tree":
-            enable_tree_attention(base_model_of(model))
-            enable_tree_recurrence(model)
         self.model = model.eval()
+        if self.packing == "tree":
+            self.enable_tree()
         self.head.attach(model)
+
+    def enable_tree(self) -> None:
+        """Patch the model so that it follows a tree as the plan says."""
+        if self.plan.unfolds != "attention":  # Unfolded, it runs the model's own, which some models know by its name.
+            enable_tree_attention(base_model_of(self.model))
+        if self.plan.unfolds:
+            enable_sparse_attention(self.model)
+        enable_tree_recurrence(self.model)
 
     def with_head(self, head: Head) -> Self:
         """Return a packed model that runs the same model in the same way, and ends in another head."""
@@ -241,7 +251,7 @@ class PackedModel(nn.Module):
 
     def cut(self, examples: Sequence[Example], budget: TokenBudget) -> list[Batch]:
         """Split rows into micro-batches within the `budget`, as this model packs them."""
-        is_padded = self.packing != "tree" or self.recurrence == "unfolded"
+        is_padded = self.packing != "tree" or self.recurrence == "unfolded" or self.plan.unfolds == "attention"
         return cut_batch(examples, budget, padded=is_padded, shared=self.causal)
 
     def places(self, rows: Sequence[Example], batches: Sequence[Batch]) -> list[Tensor]:
@@ -316,10 +326,19 @@ class PackedModel(nn.Module):
         if packed.tree is None:
             return self.head.hidden_states(self.model, inputs | of_images).flatten(0, 1), tensors
         inputs = {name: self.split.take(tensor[0])[None] for name, tensor in inputs.items()}
-        mask = torch.ones_like(inputs["input_ids"])
-        if self.recurrence is not None and not mask.is_cpu:
-            mask = mask.as_subclass(_MaskOfOnes)
+        nodes = TreeNodes(packed.tree)
+        mask = self._mask_for_tree(nodes, inputs["input_ids"])
         attend = with_spans(self.split.attend, packed.images.spans if packed.images else (), self.plan.span_layers)
-        with attending_to(packed.tree, attend), recurring_along(TreeNodes(packed.tree), self.recurrence):
+        with (
+            attending_to(packed.tree, attend),
+            recurring_along(nodes, self.recurrence),
+            unfolding_attention(nodes, self.plan.unfolds),
+        ):
             states = self.head.hidden_states(self.model, {**inputs, **of_images, "attention_mask": mask})
         return self.split.join(states.flatten(0, 1), len(packed.tree)), tensors
+
+    def _mask_for_tree(self, nodes: TreeNodes, input_ids: Tensor) -> Any:
+        if self.plan.unfolds == "attention":
+            return unfolded_masks(base_model_of(self.model), nodes, torch.float32)
+        mask = torch.ones_like(input_ids)
+        return mask.as_subclass(_MaskOfOnes) if self.recurrence is not None and not mask.is_cpu else mask

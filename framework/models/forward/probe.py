@@ -1,5 +1,6 @@
 """The start-up check, which chooses the fastest exact way to pack a model's batches, and says why if it is no tree."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from framework.core import ConfigError, Model, UserError, first_line, warn
+from framework.core import BaseModel, ConfigError, Model, UserError, first_line, warn
 from framework.core.private.transformers_names import attention_implementation
 from framework.core.runtime.device import Runtime, is_out_of_memory
 from framework.core.runtime.true_fp32 import true_fp32
@@ -16,10 +17,11 @@ from framework.models.forward.closeness import PlainAttention, is_close
 from framework.models.forward.heads import FullLogitsHead, find_linear_head
 from framework.models.forward.image_check import plan_with_images
 from framework.models.forward.packed import PackedModel, PackingPlan
-from framework.models.forward.tree_support import why_no_batch, why_no_tree
+from framework.models.forward.tree_support import sparse_parts, why_no_batch, why_no_tree
 from framework.models.lora import base_model_of, plain_name
-from framework.models.patches.attention import enable_tree_attention, set_attention, stock_attention
+from framework.models.patches.attention import set_attention, stock_attention
 from framework.models.patches.recurrent import Recurrence, enable_tree_recurrence, find_mixers, plain_recurrent_kernels
+from framework.models.patches.sparse import enable_sparse_attention, small_budgets
 from framework.ops.attention import AttentionFeatures
 from framework.ops.tree import Tokens, common_prefix
 
@@ -59,6 +61,7 @@ def choose_packing(packed: PackedModel, longest: int) -> None:
 
 @true_fp32()
 @plain_recurrent_kernels()
+@small_budgets()
 def find_packing(packed: PackedModel, longest: int, explain: Callable[[str], None] = warn) -> PackingPlan:
     """Return the fastest plan under which a few short sequences get the hidden states that each gets alone.
 
@@ -69,6 +72,10 @@ def find_packing(packed: PackedModel, longest: int, explain: Callable[[str], Non
     config = model.config.get_text_config()
     sequences = probe_sequences(model)
     enable_tree_recurrence(model)
+    parts = sparse_parts(config)
+    if any(parts):
+        enable_sparse_attention(model)
+        sequences += _long_sequences(sequences)
     with torch.no_grad(), _refusing_failure(model):
         alone = [packed.with_plan(PackingPlan("single")).states([sequence])[0] for sequence in sequences]
     if not all(states.isfinite().all() for states in alone):
@@ -85,16 +92,17 @@ def find_packing(packed: PackedModel, longest: int, explain: Callable[[str], Non
 
     expected = torch.cat(alone)
     stock = stock_attention(model)
-    reason = why_no_tree(config, longest)
+    reason = why_no_tree(config)
     if reason is None:
         recurrences: list[Recurrence | None] = ["shared", "unfolded"] if find_mixers(model) else [None]
-        for recurrence in recurrences:
-            plan = PackingPlan("tree", causal, recurrence)
+        for part, recurrence in itertools.product(parts, recurrences):
+            plan = PackingPlan("tree", causal, recurrence, unfolds=part)
+            if part == "attention":
+                _restore_attention(model, stock)
             reason = _why_tree_fails(packed.with_plan(plan, PlainAttention()), sequences, expected)
             if reason is None:
                 return replace(plan, needs=_features_in_training(packed, plan, sequences[-1]))
-    if stock_attention(model) != attention_implementation(config):
-        set_attention(model, stock)
+    _restore_attention(model, stock)
     can_pad = not _differs(packed.with_plan(PackingPlan("padded", causal)), sequences, expected)
     fallback = "padded batches" if can_pad else "one sequence at a time"
     explain(f"this model cannot take a token tree ({reason}). Falling back to {fallback}: the same result, but slower.")
@@ -143,6 +151,17 @@ def probe_sequences(model: Model) -> list[Tokens]:
     return [part.astype(np.int32) for part in (ids[:9], np.concatenate([ids[:4], ids[9:14]]), ids[14:20], ids[20:])]
 
 
+def _long_sequences(short: list[Tokens]) -> list[Tokens]:
+    """Return two sequences that hold several of an indexer's groups of keys, and that branch inside a group."""
+    first = np.concatenate(short[::-1])
+    return [first, np.concatenate([first[:13], short[0]])]
+
+
+def _restore_attention(model: BaseModel, stock: str) -> None:
+    if stock_attention(model) != attention_implementation(model.config.get_text_config()):
+        set_attention(model, stock)
+
+
 @contextmanager
 def _refusing_failure(model: Model, problem: str = "forward pass fails on text alone") -> Iterator[None]:
     """Turn a failure of the model's own code into a ConfigError."""
@@ -169,7 +188,7 @@ def _features_in_training(packed: PackedModel, plan: PackingPlan, sequence: Toke
 
 def _why_tree_fails(packed: PackedModel, sequences: list[Tokens], expected: Tensor) -> str | None:
     try:
-        enable_tree_attention(base_model_of(packed.model))
+        packed.enable_tree()
         if _differs(packed, sequences, expected):
             return "a test tree gave other outputs than its sequences alone"
         if _leaks(packed, sequences):

@@ -1,6 +1,7 @@
 """What a model's config says about token trees. These are the cases that a check on short sequences would miss."""
 
 from framework.core import ModelConfig
+from framework.models.patches.sparse import SparsePart
 
 # Attention over all earlier tokens or over a window, recurrent mixers, and layers that treat each token alone.
 _TREE_LAYER_TYPES = {
@@ -8,16 +9,30 @@ _TREE_LAYER_TYPES = {
     *("conv", "hybrid", "hybrid_sliding", "linear_attention", "mamba"),
     *("mlp", "moe"),
 }
+_INDEXED = "indexed_attention"
+# What these attend to depends on a token's place in its sequence, in ways that a short sequence does not show.
+_SPARSE_LAYER_TYPES = {_INDEXED, "chunked_attention", "compressed_sparse_attention", "heavily_compressed_attention"}
 
 
-def why_no_tree(config: ModelConfig, longest: int) -> str | None:
-    """Return why a model with this text config cannot take a tree of sequences of up to `longest` tokens, or None."""
-    # Chunked and sparse attention equal full attention on a short probe, so they are ruled out by name.
-    if kinds := set(getattr(config, "layer_types", None) or []) - _TREE_LAYER_TYPES:
+def why_no_tree(config: ModelConfig) -> str | None:
+    """Return why a model with this text config cannot take a tree, or None."""
+    # An unknown kind of attention may equal full attention on a short probe, so it is ruled out by name.
+    if kinds := _layer_types(config) - _TREE_LAYER_TYPES - _SPARSE_LAYER_TYPES:
         return f"it has {' and '.join(sorted(kinds))} layers"
-    if getattr(config, "attention_chunk_size", None) or getattr(config, "attn_temperature_tuning", False):
-        return "its attention depends on a token's place in the batch"
     return None
+
+
+def sparse_parts(config: ModelConfig) -> list[SparsePart | None]:
+    """Return the parts of the model's attention that may be unfolded for a tree, the fastest first, or only None."""
+    kinds = _layer_types(config) & _SPARSE_LAYER_TYPES
+    counts_places = getattr(config, "attention_chunk_size", None) or getattr(config, "attn_temperature_tuning", False)
+    if counts_places or kinds - {_INDEXED}:
+        return ["attention"]
+    return ["indexer", "attention"] if kinds else [None]
+
+
+def _layer_types(config: ModelConfig) -> set[str]:
+    return set(getattr(config, "layer_types", None) or [])
 
 
 def why_no_batch(config: ModelConfig, longest: int) -> str | None:

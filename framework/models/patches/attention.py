@@ -35,6 +35,7 @@ class _TreeMask:
     tree: TokenTree
     attend: Attend
     window: int | None = None
+    selected: Tensor | None = None
 
     def __getitem__(self, index: tuple[slice, ...]) -> "_TreeMask":
         """Allow a slice that keeps everything. Gemma 4 takes one before the layers that share keys."""
@@ -55,6 +56,13 @@ def current_tree() -> TokenTree | None:
     """Return the tree of the forward pass that is under way, if it has one."""
     mask = _current_tree.get()
     return None if mask is None else mask.tree
+
+
+def selection_mask(selected: Tensor) -> object:
+    """Return what a layer takes as its mask, to attend over the present tree to the keys that it has `selected`."""
+    mask = _current_tree.get()
+    assert mask is not None
+    return replace(mask, selected=selected)
 
 
 def stock_attention(model: BaseModel) -> str:
@@ -105,7 +113,7 @@ def _attend(
     if not isinstance(attention_mask, _TreeMask):
         return _stock_function(stock, module)(module, query, key, value, attention_mask, **arguments)
     for name in _UNSUPPORTED_ARGUMENTS:
-        if arguments.get(name) is not None:
+        if arguments.get(name) is not None and (name != "indices" or attention_mask.selected is None):
             raise NotImplementedError(f"its attention takes {name}")
     options = AttentionOptions(
         scale=arguments.get("scaling") or query.shape[-1] ** -0.5,
@@ -113,6 +121,7 @@ def _attend(
         softcap=arguments.get("softcap"),
         sinks=arguments.get("s_aux"),
         dropout=arguments.get("dropout", 0.0),
+        selected=attention_mask.selected,
     )
     # transformers has the shape (1, heads, tokens, head size), and tree attention (tokens, heads, head size).
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))

@@ -25,8 +25,7 @@ from typing import Any, Literal, Protocol, cast
 import torch
 from torch import Tensor, nn
 
-from framework.core import TrainingError, warn
-from framework.core.private.torch_names import current_graph_task_id
+from framework.core import warn
 from framework.core.private.transformers_names import checkpointing_function, set_checkpointing_function
 from framework.core.runtime.device import compute_dtype
 from framework.models.layers import decoder_layers
@@ -34,6 +33,7 @@ from framework.models.patches.context import keeping_context, setting
 from framework.models.patches.fla_versions import triton_advice
 from framework.models.patches.replace import replace_forward_with_method, replace_global
 from framework.models.patches.scans import SCAN_KINDS, ScanKind
+from framework.models.patches.unfolding import Patched, call_unfolded, require_same_tree
 from framework.ops.eager_call import eager_call, register
 from framework.ops.kernel_choice import KernelChoice, first_that_passes
 from framework.ops.recurrence import Scan, check_variable_length_scan, tree_convolution, tree_scan
@@ -59,11 +59,8 @@ class _Pass:
     recurrence: Recurrence
 
 
-class _Mixer(Protocol):
-    """What a patched mixer holds: its own forward pass, and whether its latest call was given a tree."""
-
+class _Mixer(Patched, Protocol):
     stock_forward: Callable[..., Any]
-    had_tree: bool
 
 
 _current_pass: ContextVar[_Pass | None] = ContextVar("recurrent_pass", default=None)
@@ -153,31 +150,12 @@ def _mixer_forward(mixer: _Mixer, *args: object, **kwargs: object) -> Any:
     nodes = None if torch.compiler.is_compiling() else _nodes_to_unfold(mixer)  # An unfolded model is not compiled.
     if nodes is None:
         return mixer.stock_forward(*args, **kwargs)
-    tokens, entries = nodes.unfolded
-
-    def unfold(value: object) -> object:
-        if isinstance(value, Tensor) and value.shape[:2] == (1, len(entries)):
-            return value[0].index_select(0, tokens.flatten()).unflatten(0, tokens.shape)
-        return value
-
-    def fold(value: object) -> object:
-        if isinstance(value, Tensor) and value.shape[:2] == tokens.shape:
-            return value.flatten(0, 1).index_select(0, entries)[None]
-        return value
-
-    result = mixer.stock_forward(*map(unfold, args), **{name: unfold(value) for name, value in kwargs.items()})
-    return tuple(map(fold, result)) if isinstance(result, tuple) else fold(result)
+    return call_unfolded(mixer.stock_forward, nodes.unfolded, args, kwargs)
 
 
 def _nodes_to_unfold(mixer: _Mixer) -> TreeNodes | None:
     current = _current_pass.get()
-    is_recomputed = current_graph_task_id() != -1
-    if is_recomputed and mixer.had_tree and current is None:
-        raise TrainingError(
-            "a recurrent layer is being recomputed without its token tree, which would give wrong gradients. "
-            "Remove your own activation checkpointing, and set train.activation_checkpointing=true."
-        )
-    mixer.had_tree = current is not None
+    require_same_tree(mixer, current is not None)
     return current.nodes if current is not None and current.recurrence == "unfolded" else None
 
 
