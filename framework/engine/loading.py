@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,6 +11,7 @@ from torch.optim import Optimizer
 
 from framework.config import GradClip
 from framework.core import ConfigError, Model
+from framework.core.files import cache_dir
 from framework.core.runtime.device import Runtime
 from framework.core.runtime.host_memory import ALLOCATOR
 from framework.engine.compiling import CompilePlan, compile_layers
@@ -19,6 +21,7 @@ from framework.models.half_precision import widen_output_norms
 from framework.models.loading.mapped import copy_out_of_files, move_to_device
 from framework.models.loading.probe_copy import copy_first_layers
 from framework.models.loading.source import completed
+from framework.models.patches.conversions import converting_once_per_machine
 from framework.models.patches.cpu_products import speed_up_products
 from framework.models.patches.experts import enable_grouped_experts
 from framework.models.patches.hub_kernels import remove_hub_kernels
@@ -44,6 +47,7 @@ class LoadPlan:
         compile: How to compile the decoder layers, or None not to.
         copies_weights: Whether the passes of a step share one half-precision copy of the trained matrices.
         keeps_small_updates: Whether rounding to half precision is unbiased, instead of to nearest.
+        spills: Whether the weights that loading puts together, such as fused experts, wait in scratch files.
     """
 
     runtime: Runtime
@@ -58,6 +62,7 @@ class LoadPlan:
     compile: CompilePlan | None = None
     copies_weights: bool = False
     keeps_small_updates: bool = True
+    spills: bool = False
 
     @property
     def keeps_weights_mapped(self) -> bool:
@@ -93,7 +98,8 @@ def load_model(source: ModelSource, plan: LoadPlan) -> LoadedModel:
     if plan.keeps_weights_mapped or source.frozen_format is not None:
         source = source.mapped_copy()
     source.files.download_once_per_machine()
-    model = plan.build() if plan.build else load_weights(source, plan.runtime, source.load_model)
+    with converting_once_per_machine(cache_dir() / "scratch") if plan.spills else nullcontext():
+        model = plan.build() if plan.build else load_weights(source, plan.runtime, source.load_model)
     model.eval()
     _refuse_activated_lora(model)
     speed_up_products(model, plan.runtime)

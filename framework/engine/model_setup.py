@@ -95,6 +95,11 @@ class ModelSetup:
         return mark if self.frozen_in_half_precision else None
 
     @property
+    def spills(self) -> bool:
+        """Whether whole models are kept in scratch files, since no process may hold one in its memory."""
+        return self.traits.expert_parallel_size > 1
+
+    @property
     def resident_bytes(self) -> int:
         """The device memory that the model takes already."""
         if self._model is None or self.source.mapped:
@@ -131,6 +136,7 @@ class ModelSetup:
             compile=compile_plan,
             copies_weights=copies_weights,
             keeps_small_updates=self.keeps_small_updates,
+            spills=self.spills,
         )
         return load_model(self.source, plan)
 
@@ -152,6 +158,7 @@ class ModelSetup:
             mark_half_precision=mark if is_rounded else None,
             takes_fingerprint=True,
             keeps_small_updates=self.keeps_small_updates,
+            spills=self.spills,
         )
         return load_model(source, replace(plan, wrap=self.to_parallel, shards=True) if self.traits.shards else plan)
 

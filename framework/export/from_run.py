@@ -1,5 +1,6 @@
 """`Exporter`: exports the model of a run that is under way."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from framework.export.description import Description
 from framework.export.write import Weights, export, provenance
 from framework.models import has_adapter
 from framework.models.loading.fingerprint import left_out_hash
+from framework.models.patches.conversions import holding_no_whole_model
 from framework.models.saving.weights import SettledExport
 from framework.run.exports import RunExports
 from framework.run.identity import RunIdentity
@@ -56,6 +58,10 @@ class Exporter:
         if is_first and distributed.run_on_main(lambda: self._is_current(target, step)):
             say(f"{target} holds the model of step {step} already, and is left as it is")
             return
+        with holding_no_whole_model(self.folder.path) if self.engine.setup.spills else nullcontext():
+            self._gather_and_write(target, step)
+
+    def _gather_and_write(self, target: Path, step: int) -> None:
         engine = self.engine
         setup = engine.setup
         merges = self.settings.merge_lora

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from framework.core import Model, Precision
 from framework.core.runtime.device import DTYPES
+from framework.core.runtime.spill import spilled
 from framework.models.layers import decoder_layers, is_plain_linear
 from framework.models.lora import fused_experts, plain_name, unadaptable_layers
 from framework.models.patches.rounding import round_lookups, widen_input
@@ -88,7 +89,7 @@ def without_dither(model: Model, precision: Precision, stays_fp32: bool) -> Mode
     for name, weight in rounded_weights(copy).items():
         if weight.requires_grad:
             rounded = round_keeping_updates(weight, DTYPES[precision], plain_name(name))
-            weight.data = rounded.float() if stays_fp32 else rounded.cpu()
+            weight.data = spilled(rounded.float() if stays_fp32 else rounded.cpu())
     return copy
 
 

@@ -145,6 +145,7 @@ def choose_attention(
 ) -> KernelChoice:
     """Return the fastest kernel that matches the reference on this device, of those not named in `without`."""
     reason = "a CPU has no variable-length kernel" if device.type == "cpu" else "no fused kernel takes these layers"
+    reason = "each query has keys of its own" if needs.selection else reason
     check = functools.partial(check_kernel, device=device, dtype=dtype, needs=needs)
     fast = [choice for choice in candidates(device.type, dtype, needs) if choice.name not in without]
     return first_that_passes(fast, KernelChoice("blockwise", reason, blockwise_attention), check, device)

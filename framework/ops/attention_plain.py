@@ -13,7 +13,6 @@ from torch import Tensor
 from framework.core.private import torch_names
 from framework.ops.attention_pieces import Index, Piece, Recomputed, as_index, attend_in_pieces, take
 from framework.ops.attention_reference import AttentionOptions, explicit_attention, repeat_heads
-from framework.ops.selection import mask_of_selected
 from framework.ops.tree import Segment, TokenTree
 
 # torch's CPU kernel skips masked keys only in steps of 512, so smaller blocks of queries waste less.
@@ -48,7 +47,9 @@ class Block(Piece):
         """Return the additive mask, whose last dimensions are (queries, keys), or None if the kernel needs none."""
         if options.selected is not None:
             selected = take(options.selected, self.queries).unflatten(0, (self.count, 1, -1))
-            return mask_of_selected(selected, len(self.key_positions), like.dtype)
+            # The first column takes the entries of -1.
+            mask = like.new_full((*selected.shape[:-1], 1 + len(self.key_positions)), -torch.inf)
+            return mask.scatter_(-1, selected.long() + 1, 0)[..., 1:].contiguous()
         window = options.window
         if self.is_square or (not self.causal and window is None):
             return None

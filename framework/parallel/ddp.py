@@ -22,7 +22,7 @@ from framework.parallel.sums import adding_gradients_together
 class DistributedDataParallel(Strategy):
     """Data parallelism through `torch.nn.parallel.DistributedDataParallel`, whose arguments it takes.
 
-    By default, `find_unused_parameters` is on only for models with a vision tower or with experts.
+    By default, `find_unused_parameters` is on only for models with a vision tower, experts or an indexer.
 
     Attributes:
         engine: torch's wrapper, on which communication hooks can be registered.
@@ -125,4 +125,5 @@ def _restore_view(parameter: Tensor, view: Tensor, gradient: Tensor | None) -> N
 
 def _may_have_unused_parameters(module: nn.Module) -> bool:
     has_vision_tower = any(getattr(getattr(part, "config", None), "vision_config", None) for part in module.modules())
-    return has_vision_tower or any(".experts." in name for name, _ in module.named_parameters())
+    # An expert may get no token, and the indexer of sparse attention never gets a gradient.
+    return has_vision_tower or any(".experts." in name or ".indexer." in name for name, _ in module.named_parameters())

@@ -94,6 +94,8 @@ def _check_strategy(checker: Checker, cfg: RunConfig, source: ModelSource | None
     extra = strategy_class.required_extra
     if extra is not None and find_spec(extra) is None:
         checker.add("parallel.type", f"{name} is an extra. {install_advice(extra)}")
+    if traits.expert_parallel_size > 1:
+        name = f"{name} with expert_parallel_size"
     ignores_sizes = has_capability(component, Capability.IGNORES_MEGATRON_SECTION)
     if ignores_sizes and configured_layout(cfg.megatron) != ParallelLayout():
         checker.add("megatron", f"{name} does not use its sizes. Remove this section, or the section parallel.")

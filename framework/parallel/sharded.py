@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from framework.checkpoint.state import trainable_tensors
 from framework.core import ConfigError, Model
 from framework.core.runtime import distributed
+from framework.core.runtime.spill import spilled
 from framework.models import base_model_of
 from framework.models.patches.replace import replacing
 from framework.parallel.strategy import Prompt, Strategy, T
@@ -65,7 +66,7 @@ class ShardedStrategy(Strategy):
         for name, tensor in wanted.items():
             gathered = state.read(name)
             if distributed.is_main():
-                gathered = gathered.to("cpu", tensor.dtype, copy=True)
+                gathered = spilled(gathered.to("cpu", tensor.dtype, copy=True))
                 replacements[id(tensor)] = nn.Parameter(gathered, tensor.requires_grad) if tensor.is_meta else gathered
         return copy.deepcopy(self.meta_model, memo=replacements) if distributed.is_main() else None
 

@@ -53,6 +53,8 @@ class StrategyTraits:
         supports_images: Whether it can run rows that have images.
         shard_sizes: The numbers of replicas that it could shard over, the fastest first. With none, it shards over all.
             The memory plan takes the first that costs it nothing, and passes it in place of a `shard_size` of `auto`.
+        expert_parallel_size: Over how many ranks each layer's experts are divided. Above 1, no process holds the whole
+            model in its memory, even as it loads or exports.
     """
 
     shards: bool = False
@@ -65,6 +67,7 @@ class StrategyTraits:
     supports_quantization: bool = True
     shard_sizes: tuple[int, ...] = ()
     supports_images: bool = True
+    expert_parallel_size: int = 1
 
 
 @PARALLEL.register_module(module_name="SingleProcess")

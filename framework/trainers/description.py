@@ -14,6 +14,12 @@ from framework.models.lora import experts_without_adapter, has_adapter
 from framework.models.patches.recurrent import has_scans, takes_fla
 from framework.ops.attention import choose_attention
 
+_UNFOLDING_LINES = {
+    None: [],
+    "indexer": ["  sparse attention: only its indexer computes shared tokens again"],
+    "attention": ["  sparse or chunked attention: unfolded (it computes shared tokens again, and the MLPs do not)"],
+}
+
 
 def describe_epoch(global_batches: GlobalBatches, row_count: int) -> None:
     """Print the length of an epoch, if it is not the training set's `row_count`."""
@@ -45,6 +51,7 @@ def describe_run(engine: Engine) -> dict[str, Any]:
         f"  precision: {runtime.precision} ({runtime.precision_reason})",
         f"  attention: {', '.join(f'{name} ({reason})' for name, reason in kernels.items())}",
         *_recurrence_lines(engine),
+        *_UNFOLDING_LINES[loaded.packed.plan.unfolds],
         *_expert_lines(engine),
         f"  head: {head.name} ({head.reason})",
         f"  {loaded.packed.packing} batches of up to {plan.max_tokens:,} tokens ({plan.reason})",
@@ -63,6 +70,7 @@ def describe_run(engine: Engine) -> dict[str, Any]:
         "packing": loaded.packed.packing,
         "attention": "+".join(kernels),
         "recurrence": loaded.packed.recurrence,
+        "unfolds": loaded.packed.plan.unfolds,
         "head": head.name,
         "max_tokens": plan.max_tokens,
         "activation_checkpointing": plan.recompute,
@@ -127,6 +135,8 @@ def _attention_kernels(engine: Engine) -> dict[str, str]:
         return kernels
     if engine.loaded.packed.packing != "tree":
         return {"the model's own": "it takes no token tree"}
+    if engine.loaded.packed.plan.unfolds:
+        return {"the model's own": "it is given each sequence whole"}
     if engine.loaded.packed.recurrence is not None:
         return {"the model's own": "no layer has attention"}
     return {"unknown": "the objective's pack did not call choose_packing on the model that it returned"}

@@ -72,7 +72,7 @@ CHUNKED = {"attention_chunk_size": 12, "intermediate_size_mlp": 48, "head_dim": 
     ("family", "settings", "packing", "reason"),
     [
         ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 20}, "single", "over 20 tokens"),
-        ("llama4_text", CHUNKED, "padded", "chunked_attention layers"),
+        ("llama4_text", CHUNKED, "tree", ""),
     ],
 )
 def test_what_a_short_probe_would_miss_or_trip_over(family, settings, packing, reason, capsys):

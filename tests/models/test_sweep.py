@@ -45,8 +45,8 @@ def test_the_script_agrees_with_the_table_in_the_docs(sweep, tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "outcome", "reason"),
     [
-        ("deepseek_v32", "padded", "attention layers"),
-        ("deepseek_v4", "padded", "compressed_sparse_attention"),
+        ("glm_moe_dsa", "tree", "the indexer is unfolded"),  # Its layers pass their selection on.
+        ("deepseek_v4", "tree", "the attention is unfolded"),
         ("doge", "one sequence at a time", "past its budget"),
         ("ministral3", "tree", ""),  # It scales queries by their positions.
         ("zaya", "tree", "unfolded"),  # Its mixer returns three tensors.
@@ -63,7 +63,7 @@ def test_unusual_types_are_exact_or_refused(model_type, outcome, reason, sweep, 
 
 def test_the_sweep_finds_what_the_start_up_check_cannot_see(sweep, tmp_path, monkeypatch):
     """Without the rule on its config, Llama 4 passes the check, and its chunks are taken for a sliding window."""
-    monkeypatch.setattr(probe, "why_no_tree", lambda config, longest: None)
+    monkeypatch.setattr(probe, "sparse_parts", lambda config: [None])
     with pytest.raises(AssertionError, match="not close"):
         sweep.trial.run_trial("llama4_text", tmp_path)
 

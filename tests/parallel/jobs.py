@@ -17,7 +17,7 @@ import torch
 from safetensors.torch import load_file
 
 from framework.core.log import read_json_lines
-from tests.support import families, online, oracle, ranks, seeing, sentences, served, tiny
+from tests.support import families, online, oracle, ranks, seeing, sentences, served, sparse, tiny
 from tests.support.gpt3 import write_gpt3
 from tests.support.runs import ROWS, read_log, without_timings
 from tests.support.vllm_mock import VllmServer
@@ -42,6 +42,11 @@ LAYOUTS = {
     "hybrid": {"parallel.type": "FullyShardedDataParallel"},
     "hybrid_by_hand": {"parallel": {"type": "FullyShardedDataParallel", "shard_size": 2}},
     "hybrid_of_three": {"parallel": {"type": "FullyShardedDataParallel", "shard_size": 3}},
+    **{
+        f"ep{size}": {"parallel": {"type": "FullyShardedDataParallel", "expert_parallel_size": size}}
+        for size in (2, 3, 4)
+    },
+    "hybrid_ep2": {"parallel": {"type": "FullyShardedDataParallel", "shard_size": 2, "expert_parallel_size": 2}},
     **{f"zero{stage}": {"parallel": {"type": "DeepSpeed", "stage": stage}} for stage in (1, 2, 3)},
     # By default ZeRO-3 keeps small or soon reused weights gathered, which in a tiny model is all of them.
     "zero3_bare": {"parallel": {"type": "DeepSpeed", "config": {"zero_optimization": _NOTHING_KEPT}}},
@@ -162,6 +167,11 @@ RECIPES |= {
     "projector": ("grpo", "idefics3.seeing", {**_PROJECTOR, **_ONLINE}),
 }
 RECIPES |= {f"{family}.towers": ("sft", f"{family}.seeing", _ALL_TOWERS) for family in seeing.FAMILIES}
+RECIPES |= {
+    "sparse": ("dpo", "qwen4_text.sparse", {}),  # It has no experts, and its indexers get no gradient.
+    "sparse_lora": ("grpo", "deepseek_v32.sparse", {**_ONLINE, **_LORA}),
+    "chunked": ("dpo", "llama4_text.sparse", {"train.activation_checkpointing": True}),
+}
 DROPOUTS = "hidden_dropout_prob", "attention_probs_dropout_prob", "hidden_dropout", "attention_dropout"
 LAUNCH_TIMEOUT = 1200
 
@@ -182,6 +192,8 @@ def model_folder(root, name):
         tiny.tokenizer().save_pretrained(folder)
     elif name.endswith(".seeing"):
         seeing.save(folder, name.removesuffix(".seeing"))
+    elif name.endswith(".sparse"):
+        sparse.save(folder, name.removesuffix(".sparse"))
     elif name == "gpt3":
         write_gpt3(folder)
         settings = json.loads((folder / "config.json").read_text())

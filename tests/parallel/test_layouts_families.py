@@ -15,6 +15,7 @@ CASES = [
     *["nemotron_h.sft_lora-pp", "nemotron_h.sft_lora-zero3_bare", "granitemoehybrid.dpo-zero2", "lfm2.dpo_lora-tp"],
     *["qwen3_next.dpo-fsdp", "deepseek_v3.dpo_lora-cp", "gpt_oss.experts-zero3_bare"],
     *["qwen3_vl.sft_lora-pp", "gemma3.dpo-sp", "mistral3.dpo_lora-zero2"],
+    *["sparse-ddp", "sparse_lora-fsdp", "chunked-zero3_bare"],
 ]
 
 

@@ -19,9 +19,11 @@ from framework.core import first_line, warn
 from framework.core.files import cache_dir
 from framework.core.private import torch_names
 from framework.core.private.torch_names import tree_leaves, tree_map_only
+from framework.models.layers import decoder_layers
 from framework.models.patches.attention import current_tree
 from framework.models.patches.context import setting
-from framework.models.patches.wrappers import wrap_layers
+from framework.models.patches.sparse import is_unfoldable
+from framework.models.patches.wrappers import wrap_modules
 
 Backend = str | Callable[..., Any]
 BACKEND: Backend = "inductor"
@@ -109,7 +111,20 @@ def enable_compilation(model: nn.Module) -> list[CompiledForward]:
     # torch's default lies in the temporary folder, which may not outlast a job. It writes that into the environment.
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, torch_names.default_cache_dir()):
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_dir() / "compiled")
-    return wrap_layers(model, lambda layer: CompiledForward(layer.forward))
+    parts = [part for layer in decoder_layers(model) for part in _traceable_parts(layer)]
+    return wrap_modules(parts, lambda part: CompiledForward(part.forward))
+
+
+def _traceable_parts(layer: nn.Module) -> list[nn.Module]:
+    """Return the layer or, if some of its modules work in shapes that depend on the batch, the others."""
+    if not any(map(_has_changing_shapes, layer.modules())):
+        return [layer]
+    children = [child for child in layer.children() if any(True for _ in child.parameters())]
+    return [child for child in children if not any(map(_has_changing_shapes, child.modules()))]
+
+
+def _has_changing_shapes(module: nn.Module) -> bool:
+    return is_unfoldable(module)
 
 
 @functools.cache  # Layers share a graph only if they have the same backend object.

@@ -10,6 +10,7 @@ choices of that part, and the start-up check picks the first that is exact.
 """
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -28,7 +29,6 @@ from framework.models.patches.context import setting
 from framework.models.patches.recurrent import find_mixers, recurring_along
 from framework.models.patches.replace import replace_forward_with_method, replace_global
 from framework.models.patches.unfolding import Patched, call_unfolded, require_same_tree
-from framework.ops.selection import earliest_top_indices
 from framework.ops.tree_nodes import TreeNodes, Unfolding
 
 SparsePart = Literal["indexer", "attention"]
@@ -48,6 +48,7 @@ class _Unfoldable(Patched, Protocol):
 
 
 _current_pass: ContextVar[_Pass | None] = ContextVar("sparse_pass", default=None)
+_indexed_part: ContextVar[Unfolding | None] = ContextVar("indexed_part", default=None)
 _has_test_budget = ContextVar("has_test_budget", default=False)
 
 
@@ -73,19 +74,25 @@ def find_indexers(model: nn.Module) -> list[nn.Module]:
     return [indexer for one in find_attention(model) if (indexer := getattr(one, _INDEXER, None)) is not None]
 
 
+def is_unfoldable(module: nn.Module) -> bool:
+    """Return whether this module follows `unfolding_attention`."""
+    return hasattr(module, "folded_forward")
+
+
 def enable_sparse_attention(model: nn.Module) -> None:
     """Make the model's attention follow `unfolding_attention`, and make its indexers prefer the earliest of a tie."""
     for modules, forward in ((find_attention(model), _attention_forward), (find_indexers(model), _indexer_forward)):
         for module in modules:
-            if not hasattr(module, "folded_forward"):
+            if not is_unfoldable(module):
                 patched = cast(_Unfoldable, module)
                 patched.folded_forward = module.forward
                 patched.had_tree = False
                 replace_forward_with_method(module, forward)
     # These are globals of the modeling file, so they change for every model in the process.
     for file in {sys.modules[cls.__module__] for module in find_attention(model) for cls in type(module).__mro__}:
-        if hasattr(file, "select_topk_indices"):
-            replace_global(file, "select_topk_indices", _select)
+        if stock := getattr(file, "select_topk_indices", None):
+            select = functools.partial(_select, inspect.unwrap(stock))
+            replace_global(file, "select_topk_indices", functools.update_wrapper(select, inspect.unwrap(stock)))
         if hasattr(file, "build_attention_mask_from_topk"):
             replace_global(file, "build_attention_mask_from_topk", _mask_of_selection)
 
@@ -99,9 +106,16 @@ def unfolded_masks(model: BaseModel, nodes: TreeNodes, dtype: torch.dtype) -> di
     return create_masks_for_generate(model.config, embeddings, None, None)
 
 
-def _select(scores: Tensor, budget: int, deterministic: bool = False) -> Tensor:
-    """Stand for `select_topk_indices`, whose choice among equal scores would depend on the batch's width."""
-    return earliest_top_indices(scores, min(budget, _TEST_BUDGET) if _has_test_budget.get() else budget)
+def _select(stock: Callable[..., Tensor], scores: Tensor, budget: int, deterministic: bool = False) -> Tensor:
+    """Stand for `select_topk_indices`, whose default choice among equal scores depends on the batch's width."""
+    budget = min(budget, _TEST_BUDGET) if _has_test_budget.get() else budget
+    unfolding = _indexed_part.get()
+    if unfolding is None or scores.shape[:-1] != unfolding.tokens.shape:
+        return stock(scores, budget, deterministic=True)
+    # Sorting takes most of an indexer's time, and folding drops the padding and the repeats of shared tokens.
+    own = stock(scores.flatten(0, 1).index_select(0, unfolding.entries), budget, deterministic=True)
+    indices = own.new_full((unfolding.tokens.numel(), own.shape[-1]), -1)
+    return indices.index_copy_(0, unfolding.entries, own).unflatten(0, unfolding.tokens.shape)
 
 
 def _mask_of_selection(config: object, topk_indices: Tensor, *others: Any, **options: Any) -> object:
@@ -127,7 +141,10 @@ def _indexer_forward(module: _Unfoldable, *args: object, **kwargs: object) -> An
     current = _current_pass.get()
     if current is None or current.part != "indexer":
         return module.folded_forward(*args, **kwargs)
-    parts = [_call(module, current.nodes, part, args, kwargs) for part in current.nodes.unfolded_in_parts]
+    parts = []
+    for unfolding in current.nodes.unfolded_in_parts:
+        with setting(_indexed_part, unfolding):
+            parts.append(_call(module, current.nodes, unfolding, args, kwargs))
     if not all(isinstance(part, Tensor) and part.ndim == 3 for part in parts):
         raise NotImplementedError("its indexer returns more than each token's keys")
     widest = max(part.shape[-1] for part in parts)

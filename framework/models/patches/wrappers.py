@@ -1,7 +1,7 @@
 """Puts the wrappers of `models/forward/`, which compile, recompute and tile, around stock forward passes."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
@@ -15,9 +15,14 @@ Wrapper = TypeVar("Wrapper", bound=Callable[..., object])
 
 def wrap_layers(model: nn.Module, wrap: Callable[[nn.Module], Wrapper]) -> list[Wrapper]:
     """Replace the forward pass of each decoder layer with what `wrap` returns for that layer, and return those."""
-    wrappers = {layer: wrap(layer) for layer in decoder_layers(model)}
-    for layer, wrapper in wrappers.items():
-        replace_forward(layer, wrapper)
+    return wrap_modules(decoder_layers(model), wrap)
+
+
+def wrap_modules(modules: Iterable[nn.Module], wrap: Callable[[nn.Module], Wrapper]) -> list[Wrapper]:
+    """Do what `wrap_layers` does, for these modules."""
+    wrappers = {module: wrap(module) for module in modules}
+    for module, wrapper in wrappers.items():
+        replace_forward(module, wrapper)
     return list(wrappers.values())
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from framework.config import Export
 from framework.core import BaseModel, Model, Precision, Tokenizer, UserError
 from framework.core.runtime.device import DTYPES
+from framework.core.runtime.spill import spilled
 from framework.models.end_token import all_stop_tokens
 from framework.models.half_precision import published_precision
 from framework.models.lora import HAS_RESIZED_EMBEDDINGS, base_model_of, has_adapter, plain_name
@@ -114,7 +115,7 @@ def _rounded(name: str, tensor: Tensor, dtype: str) -> Tensor:
 def _round_in_place(parameters: Iterable[tuple[str, Tensor]], dtype: str) -> None:
     for name, parameter in parameters:
         round_as_marked(parameter)
-        parameter.data = _rounded(name, parameter, dtype)
+        parameter.data = spilled(_rounded(name, parameter, dtype))
 
 
 def _merged(model: Model, dtype: str) -> BaseModel:

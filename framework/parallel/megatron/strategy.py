@@ -120,6 +120,8 @@ class Megatron(ShardedStrategy):
             raise ConfigError(f"megatron: it takes decoders, and this model is an encoder. {_USE_ANOTHER}")
         if self.packed.packing != "tree":
             raise ConfigError(f"megatron: it takes only models that can take a token tree. {_USE_ANOTHER}")
+        if self.packed.plan.unfolds:
+            raise ConfigError(f"megatron: it takes no sparse or chunked attention. {_USE_ANOTHER}")
         base = base_model_of(self.packed.model)
         is_plain = isinstance(base.get_input_embeddings(), nn.Embedding) and not self.packed.head.calls_model_head
         has_variants = any(getattr(module, "lora_variant", None) for module in base.modules())
