@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from framework.cli.arguments import add_config_arguments, check_files
 from framework.cli.choice import add_choice_arguments
-from framework.cli.eval_models import evaluating_trainer, open_model, trainer_with_model
+from framework.cli.eval_models import evaluating_trainer, open_model, trainer_for_checkpoint, trainer_with_model
 from framework.cli.eval_table import comparison_table
 from framework.core import UserError, printable, say, warn
 from framework.core.files import write_json_file, write_text, writing
@@ -68,6 +68,8 @@ def run(arguments: argparse.Namespace) -> None:
         gc.collect()  # The first model's weights go before the export's load.
     elif checkpoint is None:
         _introduce_untrained(trainer)
+    else:
+        trainer = trainer_for_checkpoint(arguments, trainer, checkpoint)
     trainer.evaluator.keeps_outputs = arguments.rows is not None
     results = metrics_as_json(trainer.evaluate(checkpoint))
     _deliver(arguments, results, json.loads(results), list(row_lines(trainer.evaluator, None)))

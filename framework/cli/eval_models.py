@@ -80,6 +80,14 @@ def open_model(
     return _rebuilt(arguments, own, _as_trained(checkpoint.state, own) | served), checkpoint
 
 
+def trainer_for_checkpoint(
+    arguments: argparse.Namespace, own: "EpochBasedTrainer", checkpoint: "Checkpoint"
+) -> "EpochBasedTrainer":
+    """Return `own`, or a trainer like it that prepares images as the checkpoint's run did."""
+    values = _as_it_sees(arguments, own, "the model", checkpoint.state["config"]["preprocessor"].get("image"))
+    return _rebuilt(arguments, own, values) if values else own
+
+
 def _as_served(
     arguments: argparse.Namespace, own: "EpochBasedTrainer", name: str, system_prompt: str | None, templates: object
 ) -> dict[str, object]:

@@ -102,11 +102,6 @@ class TokenSequence:
         return TokenSequence(self.input_ids[tokens], self.trained[tokens], weights, images)
 
     @property
-    def without_images(self) -> "TokenSequence":
-        """The tokens that are not placeholders of its images."""
-        return self[np.flatnonzero(self.content_keys >= 0)] if self.images else self
-
-    @property
     def last_answer(self) -> int:
         """The index at which the last span of labels begins. A prompt without an answer gives its length."""
         starts = np.flatnonzero(self.trained[1:] & ~self.trained[:-1])

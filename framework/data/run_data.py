@@ -52,6 +52,8 @@ class ModelLimits(Protocol):
 
     def image_processor(self, tokenizer: Tokenizer, options: Mapping[str, Any]) -> ImageProcessor | None: ...
 
+    def earlier_image_options(self) -> Mapping[str, Any]: ...
+
 
 class RunData(Generic[EncoderT]):
     """Tokenizes the training set and the validation sets, and raises one DataError for all their problems.
@@ -101,6 +103,7 @@ class RunData(Generic[EncoderT]):
         day = datetime.date.today() if date == "auto" else datetime.date.fromisoformat(date)
         self.encoder = build_encoder(on_day(tokenizer, day))
         self._image_processor = None
+        self._model = model
         if isinstance(self.encoder, Encoder):
             self.encoder.follow(cfg.preprocessor, self.is_strict)
             self._image_processor = processor = model.image_processor(tokenizer, cfg.preprocessor.image)
@@ -148,6 +151,11 @@ class RunData(Generic[EncoderT]):
         """What prepares the images, if any row has one."""
         has_images = any(data.examples.having(RowFlag.IMAGES).any() for data in self.sets)
         return self._image_processor if has_images else None
+
+    @property
+    def image_options(self) -> dict[str, Any]:
+        """The config's `preprocessor.image`, over the options that the model has from the runs that made it."""
+        return {**self._model.earlier_image_options(), **self.cfg.preprocessor.image}
 
     def _refuse_lone_image_marks(self) -> None:
         """Refuse rows that have lost their images. In a run without any, a few such marks are text about images."""

@@ -113,7 +113,7 @@ class ExportCheck:
                     return None
                 source, model = loaded
                 with plain_model(source, model) as packed:
-                    actual = _outputs(packed, self.probe["input_ids"])
+                    actual = probe_outputs(packed, self.probe["input_ids"])
         except Exception as error:  # A folder can fail to load in any number of ways.
             return f"it cannot be loaded again: {first_line(error).replace(str(folder), 'the export').rstrip('.')}"
         if problem := outputs_problem(self.probe, actual["values"], self.precision):
@@ -158,10 +158,11 @@ def load_export(folder: Path, trained: ModelSource, sees: bool = False) -> tuple
 def plain_outputs(source: ModelSource, model: Model, input_ids: Sequence[int]) -> list[float]:
     """Return the outputs in fp32 of what `load_export` returned."""
     with plain_model(source, model) as packed:
-        return _outputs(packed, input_ids)["values"]
+        return probe_outputs(packed, input_ids)["values"]
 
 
-def _outputs(packed: PackedModel, input_ids: Sequence[int]) -> dict[str, list[float]]:
+def probe_outputs(packed: PackedModel, input_ids: Sequence[int]) -> dict[str, list[float]]:
+    """Return the outputs of a `plain_model` for a probe's tokens, under the names that `take_probe` gives them."""
     if packed.vision is not None:
         packed.vision.move_to(packed.runtime.device)
     return {name: probe_values(packed(Batch([row]))) for name, row in probe_rows(input_ids, packed).items()}

@@ -14,8 +14,7 @@ from torch import Tensor
 
 from framework.core import Model, say
 from framework.data import Batch, Example
-from framework.engine.output_probe import probe_row, probe_values
-from framework.export.check import outputs_problem, plain_model
+from framework.export.check import outputs_problem, plain_model, probe_outputs
 from framework.export.description import Description
 from framework.models import ModelSource, PackedModel, RerankerSource
 from framework.models.forward.heads.labels import LabelHead
@@ -29,7 +28,7 @@ class _Trial(NamedTuple):
     """What one merge gives: its `loss` on the rows, if there are any, and its `outputs` for the probe's tokens."""
 
     loss: float | None
-    outputs: list[float]
+    outputs: dict[str, list[float]]
 
 
 def choose_merge(
@@ -54,7 +53,9 @@ def choose_merge(
         unmark(model)
         return _merged_into("original", description), None
     quantized = _try(source, model, rows, probe, is_quantized=True)
-    if outputs_problem(probe, quantized.outputs, "fp32"):  # This is not the trained model, as the check will report.
+    if outputs_problem(
+        probe, quantized.outputs["values"], "fp32"
+    ):  # This is not the trained model, as the check will report.
         return _merged_into("quantized", description), probe
     original = _try(source, model, rows, probe, is_quantized=False)
     if original.loss is not None and quantized.loss is not None:
@@ -66,7 +67,7 @@ def choose_merge(
     if wanted == "quantized":
         return _merged_into(wanted, description), probe
     unmark(model)
-    return _merged_into(wanted, description), {**probe, "values": original.outputs, "precision": "fp32"}
+    return _merged_into(wanted, description), {"input_ids": probe["input_ids"], **original.outputs, "precision": "fp32"}
 
 
 def _merged_into(weights: str, description: Description) -> Description:
@@ -82,7 +83,7 @@ def _try(
     with plain_model(source, twin) as packed:
         outputs = [torch.cat([_outputs(packed, text) for text in row]) for row in rows]
         loss = float(_loss(source, outputs)) if rows else None
-        return _Trial(loss, probe_values(packed(Batch([probe_row(probe["input_ids"], packed.head)]))))
+        return _Trial(loss, probe_outputs(packed, probe["input_ids"]))
 
 
 def _outputs(packed: PackedModel, text: str) -> Tensor:

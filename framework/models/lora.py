@@ -247,7 +247,7 @@ def add_lora(model: Model, lora: Lora, task: str | None = "CAUSAL_LM") -> Model:
                     "Remove this key, or adapt only the attention's layers."
                 ) from None
         key = "target_parameters" if lora.target_parameters else "target_modules"
-        raise ConfigError(f"model.lora.{key}: {first_line(error)} Name other layers.") from None
+        raise ConfigError(f"model.lora.{key}: {first_line(error)} Name other layers, or remove model.lora.") from None
 
 
 def _with_all_linear(model: Model, targets: str | list[str]) -> str | list[str]:

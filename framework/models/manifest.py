@@ -35,7 +35,7 @@ class RunSummary:
         merged_into: Under QLoRA, which weights the export's adapter was merged into: `original` or `quantized`.
         counts: Sentences on how many rows and tokens were trained, and how many were left out.
         data_settings: What the rows have decided about the model, such as a classifier's classes.
-        image_options: The run's `preprocessor.image`, or None if its rows had no images.
+        image_options: The `preprocessor.image` of this run and of those before it, or None if its rows had no images.
     """
 
     step: int

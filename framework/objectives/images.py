@@ -35,7 +35,8 @@ def settle_images_of_second(cfg: RunConfig, source: ModelSource, data: RunData) 
     own = data.image_processor
     if own is None:
         return
-    processor = source.image_processor(data.tokenizer, cfg.preprocessor.image)
+    has_same_past = {**source.earlier_image_options(), **cfg.preprocessor.image} == data.image_options
+    processor = source.image_processor(data.tokenizer, cfg.preprocessor.image if has_same_past else data.image_options)
     if processor is None:
         raise ConfigError(f"{source.key}.name_or_path: the rows have images, which it cannot see. Use one that can.")
     if processor.settings == own.settings and processor.token == own.token:

@@ -30,13 +30,15 @@ def merge_rows(objective: Objective) -> list[list[str]] | None:
     source = objective.source
     if source.quantization is None:
         return None
+    if objective.data.image_processor is not None:
+        return []  # Tokens without their images could not tell the better merge, so the trained one stands.
     parameters = sum(parameter.numel() for parameter in source.meta_model.parameters())
     budget = min(max(_TOKENS_TIMES_PARAMETERS / parameters, _FEWEST_TOKENS), _MOST_TOKENS)
     rows: list[list[str]] = []
     for sequences in _comparable(objective, _sample(objective)):
         if budget <= 0 and len(rows) > 1:
             break
-        ends = [sequence.without_images[-_LONGEST_SEQUENCE:] for sequence in sequences]
+        ends = [sequence[-_LONGEST_SEQUENCE:] for sequence in sequences]
         budget -= sum(max(len(end), _TOKENS_OF_A_PASS) for end in ends)
         rows.append([_as_text(end) for end in ends])
     return rows

@@ -38,7 +38,7 @@ def summarize_run(identity: RunIdentity, folder: WorkFolder, step: int) -> RunSu
         merge_rows=merge_rows(identity.objective),
         counts=data.account_after(step),
         data_settings=dict(engine.setup.source.data_settings),
-        image_options=dict(data.cfg.preprocessor.image) if data.image_processor else None,
+        image_options=data.image_options if data.image_processor else None,
     )
 
 

@@ -219,6 +219,9 @@ def test_eval_gives_each_model_the_options_of_its_run(model, trained, espalier, 
         after = seeing.sft_loss(seeing.load(run / "output"), seeing.processor(FAMILY, **OPTIONS), shown).item()
     losses = [one["loss"] for one in json.loads(Path("results.json").read_text())["results"].values()]
     assert losses == pytest.approx([before, after, after], rel=1e-4)
+    as_trained = "model.lora.r=2", "model.train_towers=all"
+    assert espalier("eval", job, *as_trained, "--checkpoint", checkpoint, "--json", "alone.json")[0] == 0
+    assert json.loads(Path("alone.json").read_text())["loss"] == pytest.approx(after, rel=1e-4)
     assert {(line["texts"][0].count("<image>"), len(line["images"])) for line in lines_of("each.jsonl")} == {(1, 1)}
     lines = lines_of(next(Path("run/predictions").iterdir()))
     assert [(line["prompt"].count("<image>"), digests(line)) for line in lines] == [(1, digests_of(n)) for n in (0, 2)]

@@ -281,6 +281,49 @@ def test_the_export_gives_the_trained_models_loss_in_plain_transformers(family, 
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("wanted", "taken"), [("auto", "quantized"), ("original", "original")])
+def test_qlora_merges_into_either_weights(wanted, taken, make, seer, espalier):
+    options = {"model.lora": {}, "model.quantization": "nf4", "train.export.merge_into": wanted}
+    (trainer := make("sft", seeing.chats(), LONG_STEPS | options, "gemma3")).train()
+    assert espalier("export", trainer.work_dir, "again", "--dtype", "fp32")[0] == 0
+    adapter = Path(trainer.work_dir, "output", "adapter")
+    on_original = weights(PeftModel.from_pretrained(seeing.load(seer("gemma3")), adapter).merge_and_unload())
+    for folder in (adapter.parent, "again"):
+        exported = weights(seeing.load(folder))
+        assert all(exported[name].allclose(on_original[name], atol=1e-6) for name in exported) == (taken == "original")
+
+
+@pytest.mark.slow
+def test_a_reference_gets_the_options_that_the_model_has_from_earlier_runs(make, seer):
+    model = seer()
+    for options in ({"preprocessor.image.image_mean": [0.0, 0.1, 0.9]}, {}):
+        unchanged = {"model.name_or_path": model, "train.optimizer.lr": 1e-12, "train.max_iters": 1}
+        (trainer := make("sft", seeing.chats(), unchanged | options)).train()
+        model = str(Path(trainer.work_dir, "output"))
+    (
+        trainer := make("dpo", seeing.pairs(), STEP | {"model.name_or_path": model, "ref_model.name_or_path": seer()})
+    ).train()
+    assert logged(trainer, "rewards/chosen") == pytest.approx([0], abs=1e-5)
+
+
+@pytest.mark.slow
+def test_a_reward_that_requires_images_gets_them_from_any_row(make):
+    seen = {}
+
+    @REWARDS.register_module(module_name="requires")
+    def reward(prompts, completions, images, image):
+        seen[str(prompts[0])] = len(images[0]), image[0]
+        return [0.0, 1.0] * (len(completions) // 2)
+
+    picture = seeing.picture(0)
+    rows = [{"prompt": "a", "image": picture}, {"prompt": "b", "images": [picture] * 2}, {"prompt": "c"}]
+    rollout = {"num_generations": 2, "max_new_tokens": 2}
+    options = {"train.rewards": "requires", "train.rollout": rollout, "train.dataloader.global_batch_size": 1}
+    make("grpo", rows, options | {"train.export": False}).train()
+    assert sorted((count, first is not None) for count, first in seen.values()) == [(0, False), (1, True), (2, True)]
+
+
+@pytest.mark.slow
 def test_the_processors_options_reach_every_export(make, espalier):
     options = {"do_image_splitting": False, "size": {"longest_edge": 8}, "max_image_size": {"longest_edge": 8}}
     trainer = make(

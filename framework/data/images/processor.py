@@ -23,6 +23,7 @@ _TYPE_INPUTS = "token_type_ids", "mm_token_type_ids"
 _TEXT_INPUTS = "input_ids", "attention_mask", *_TYPE_INPUTS
 # Thin images get few tiles from the processors that scale every image up.
 _PROBE_SIZES = (144, 48), (48, 96)
+_USUAL_SIZE = 448, 448
 
 
 class ImageProcessor:
@@ -159,12 +160,14 @@ class ImageProcessor:
                     " Crop or scale it."
                 ) from None
             ids = inputs["input_ids"][0].tolist()
-            if ids.count(self.token) < 2:  # Some towers fail on a single one.
+            count = ids.count(self.token)
+            # A tower that gives larger images more tokens may fail on a single one.
+            if not count or (count == 1 and size != _USUAL_SIZE and self._measured(_USUAL_SIZE)[0].placeholders > 1):
                 raise RowError(f"an image of {size[0]:,} x {size[1]:,} pixels is too small for this model. Scale it.")
             grid = tuple(map(tuple, inputs[GRID].tolist())) if GRID in inputs else ()
             input_bytes = sum(tensor.nbytes for tensor in inputs.values())
             text = self.stock.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
-            self._by_size[size] = ImageForm(self.token, ids.count(self.token), len(ids), grid, input_bytes), text
+            self._by_size[size] = ImageForm(self.token, count, len(ids), grid, input_bytes), text
         return self._by_size[size]
 
     def _require_exact(self) -> None:

@@ -221,6 +221,10 @@ class ModelSource:
         with self.files.loading():
             return image_processor(self.files.find_file, self.config, tokenizer, options, self.key)
 
+    def earlier_image_options(self) -> Mapping[str, Any]:
+        """Return the options that earlier runs have written into the processor of this model, if it is an export."""
+        return self.files.manifest.get("image_options") or {}
+
     def check(self) -> None:
         """Raise a ConfigError for anything that would stop `load_model` and can be seen without the weights."""
         self._account.check_patterns()

@@ -14,6 +14,7 @@ from framework.config.signature import read_signature
 from framework.core import Registry
 from framework.core.used_code import mentions
 from framework.data import Example
+from framework.data.layouts.image_fields import IMAGE_FIELDS
 from framework.data.layouts.messages import Message
 from framework.engine import Companion
 
@@ -119,7 +120,8 @@ def check_reward(
 
 def required_columns(sections: Sequence[Mapping[str, Any]]) -> tuple[str, ...]:
     """Return the columns that the functions need."""
-    names = [name for section in sections for name in _required_arguments(build_reward(section))]
+    required = (name for section in sections for name in _required_arguments(build_reward(section)))
+    names = [name for name in required if name not in IMAGE_FIELDS]  # These come from a prompt in any form.
     names += [name for section in sections for name in section.get("rows") or ()]
     return tuple(name for name in dict.fromkeys(names) if name not in GIVEN_ARGUMENTS)
 

@@ -112,6 +112,7 @@ class RewardScorer:
         self.by_group = {name for name, function in self.functions.items() if reads_environments(function)}
         self.expectations = {name: Expectations.of(function) for name, function in self.functions.items()}
         self.timeout = timeout
+        self._image_names = {name: keywords_read(one).names & set(IMAGE_FIELDS) for name, one in self.functions.items()}
 
     def __call__(self, completions: Sequence[Completion], trainer_state: object) -> Scores:
         """Return the scores of a global batch. `trainer_state` is passed on to the functions that take it."""
@@ -205,6 +206,8 @@ class RewardScorer:
             context[ENVIRONMENTS] = [one.environment for one in completions]
         if any(one.pictures for one in everything):
             context |= _image_arguments(function, completions)
+        elif named := self._image_names[call.name].difference(column_names):
+            context |= {name: value for name, value in _image_arguments(function, completions).items() if name in named}
         signature = read_signature(function)
         options = function.keywords if isinstance(function, partial) else {}
 
