@@ -21,6 +21,7 @@ from framework.models.forward.closeness import is_close
 from framework.models.forward.image_check import probe_sequence, shortened
 from framework.models.forward.packed import PackedModel, PackingPlan
 from framework.models.forward.probe import probe_sequences
+from framework.models.forward.tree_support import groups_keys_by_column
 from framework.models.layers import decoder_layers
 from framework.models.patches.recurrent import plain_recurrent_kernels
 from framework.models.vision.inputs import Shown
@@ -72,7 +73,8 @@ def _fastest_exact(packed: PackedModel) -> DecoderChoice:
                 sizes = [sum(part[0, :, 0].numel() for part in layer) for layer in decoder.pool.layers]
                 calls_per_layer = -(-len(sizes) // max(1, len(decoder_layers(packed.model))))
                 return DecoderChoice(TreeDecoder, max(sizes) * calls_per_layer)
-    for candidate in [CacheDecoder] if packed.packing == "single" else [PaddedCacheDecoder, CacheDecoder]:
+    may_pad = packed.packing != "single" and not groups_keys_by_column(packed.model.config.get_text_config())
+    for candidate in [PaddedCacheDecoder, CacheDecoder] if may_pad else [CacheDecoder]:
         with suppress(Exception):
             test = partial(_is_exact, candidate, packed)
             if test(prompts) and _passes_with_images(packed, test):

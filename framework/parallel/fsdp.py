@@ -154,7 +154,7 @@ class FullyShardedDataParallel(ShardedStrategy):
         fully_shard(move_to_device(module, self.device), mesh=mesh, reshard_after_forward=False)
 
     def _mesh(self, **sizes: int) -> "DeviceMesh":
-        """Return a mesh that cuts each group of `shard_size` ranks into `sizes`. Several groups are a first dimension."""
+        """Return a mesh that cuts each group of `shard_size` ranks into `sizes`. Any replicas come first."""
         from torch.distributed.device_mesh import init_device_mesh
 
         if self.shard_size != distributed.world_size():

@@ -283,7 +283,10 @@ class Strategy(nn.Module):
         norm = self.gradient_norm(norm_type)
         value = float(norm)
         if max_norm is not None and value > max_norm:
-            nn.utils.clip_grads_with_norm_(self.parameters(), max_norm, norm)
+            # One call of torch's takes the shards of only one mesh.
+            for mesh in {getattr(parameter, "device_mesh", None) for parameter in self.parameters()}:
+                own = [parameter for parameter in self.parameters() if getattr(parameter, "device_mesh", None) == mesh]
+                nn.utils.clip_grads_with_norm_(own, max_norm, norm)
         return value
 
     def gradient_norm(self, norm_type: float) -> Tensor:

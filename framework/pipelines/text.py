@@ -21,9 +21,10 @@ from framework.models import PackedModel
 from framework.models.forward.heads import FullLogitsHead
 from framework.models.forward.image_check import plan_with_images
 from framework.models.forward.probe import find_packing
-from framework.models.forward.tree_support import rope_switch
+from framework.models.forward.tree_support import rope_switch, sparse_parts
 from framework.models.manifest import PIPELINE
 from framework.models.patches.recurrent import find_mixers
+from framework.models.patches.sparse import enable_sparse_attention
 from framework.models.vision.inputs import Shown
 from framework.ops import Tokens
 from framework.pipelines.base import PIPELINES, Pipeline, count_option
@@ -77,6 +78,8 @@ class TextGenerationPipeline(Pipeline):
         # With LongRoPE, one long sequence would change the rotation of its whole batch.
         runs_singly = rope_switch(self.source.config.get_text_config()) is not None
         packed = PackedModel(model, self.runtime, "single" if runs_singly else "padded", FullLogitsHead())
+        if any(sparse_parts(self.source.config.get_text_config())):
+            enable_sparse_attention(model)
         if not runs_singly and not find_mixers(model):
             # Generating falls back to transformers' own cache, which needs no warning.
             plan = find_packing(packed, self.source.positions or 2**62, explain=lambda reason: None)

@@ -42,7 +42,7 @@ UNFOLDS = {
 
 def with_gradients(values, model):
     weights = torch.linspace(-1, 2, len(values))
-    return values.detach(), oracle.gradients((values * weights).sum(), model)[1]
+    return values.detach(), oracle.gradients((values * weights).sum(), model)
 
 
 @pytest.mark.slow
@@ -130,8 +130,8 @@ def test_a_compiled_and_recomputed_run_takes_plain_transformers_step(model_type,
     trainer = make("dpo", pairs(4), {"model.name_or_path": folder, "train.dataloader.max_tokens": 100, **options})
     stock = oracle.load(folder)
     with sparse.stock_ties(stock):
-        expected = oracle.gradients(oracle.dpo_loss(stock, oracle.load(folder), tiny.tokenizer(), pairs(4)), stock)
-    assert_step_matches(trainer, expected)
+        loss = oracle.dpo_loss(stock, oracle.load(folder), tiny.tokenizer(), pairs(4))
+    assert_step_matches(trainer, (loss.item(), oracle.gradients(loss, stock)))
     assert read_log(trainer.work_dir, "start")[-1]["compile"]
     assert 0 < counter.frame_count <= 4  # For the norms, and each kind of MLP, whatever the lengths.
 

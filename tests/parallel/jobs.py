@@ -167,7 +167,14 @@ RECIPES |= {
     "projector": ("grpo", "idefics3.seeing", {**_PROJECTOR, **_ONLINE}),
 }
 RECIPES |= {f"{family}.towers": ("sft", f"{family}.seeing", _ALL_TOWERS) for family in seeing.FAMILIES}
+_MOE_LORA = {"model.lora": _EXPERTS, "train.activation_checkpointing": True}
 RECIPES |= {
+    "moe": ("sft", "mixtral", {**_GENERATE, "train.dataloader.max_tokens": 60}),
+    "moe_lora": ("dpo", "mixtral", _MOE_LORA),
+    "moe_grpo": ("grpo", "qwen3_5_moe.published", {**_ONLINE, **_MOE_LORA}),
+    "moe_student": ("distill", "mixtral", {"teacher": "wider"}),  # The teacher has no experts.
+    "moe_bf16": ("sft", "mixtral", _ONE_ROW),
+    "idle_experts": ("kto", "deepseek_v3.one_sided", {}),
     "sparse": ("dpo", "qwen4_text.sparse", {}),  # It has no experts, and its indexers get no gradient.
     "sparse_lora": ("grpo", "deepseek_v32.sparse", {**_ONLINE, **_LORA}),
     "chunked": ("dpo", "llama4_text.sparse", {"train.activation_checkpointing": True}),
@@ -192,6 +199,13 @@ def model_folder(root, name):
         tiny.tokenizer().save_pretrained(folder)
     elif name.endswith(".seeing"):
         seeing.save(folder, name.removesuffix(".seeing"))
+    elif name.endswith(".one_sided"):
+        model = families.model(name.removesuffix(".one_sided"))
+        for buffer_name, bias in model.named_buffers():
+            if buffer_name.endswith("e_score_correction_bias"):
+                bias[:2] = 10  # Every token goes to the first two experts.
+        model.save_pretrained(folder)
+        tiny.tokenizer().save_pretrained(folder)
     elif name.endswith(".sparse"):
         sparse.save(folder, name.removesuffix(".sparse"))
     elif name == "gpt3":

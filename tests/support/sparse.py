@@ -11,6 +11,7 @@ from tests.support import tiny
 
 TOOLS = str(Path(__file__).resolve().parents[2] / "tools")
 SMALL_BUDGETS = {"index_topk": 8, "indexer_budget": 8, "attention_chunk_size": 8, "floor_scale": 8}
+SETTINGS = {**SMALL_BUDGETS, "max_position_embeddings": 512}
 
 
 def model(model_type):
@@ -19,7 +20,7 @@ def model(model_type):
         from model_sweep.shrink import tiny_config, tiny_model
 
     config = tiny_config(model_type)
-    for name, value in SMALL_BUDGETS.items():
+    for name, value in SETTINGS.items():
         if hasattr(config, name):
             setattr(config, name, value)
     return tiny_model(model_type, config).eval()

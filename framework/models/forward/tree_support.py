@@ -47,6 +47,11 @@ def why_no_batch(config: ModelConfig, longest: int) -> str | None:
     return None
 
 
+def groups_keys_by_column(config: ModelConfig) -> bool:
+    """Return whether an indexer selects blocks of a batch's columns, which left padding shifts against the tokens."""
+    return _INDEXED in _layer_types(config) and bool(getattr(config, "index_block_size", None))
+
+
 def rope_switch(config: ModelConfig) -> int | None:
     """Return the length past which LongRoPE rotates every token of a batch differently, if the model uses it."""
     rope = getattr(config, "rope_parameters", None) or {}
