@@ -151,7 +151,7 @@ class TokenizedSet:
             ratio: The share.
             seed: Decides which examples they are.
             name: What the new set is called.
-            by: `row` draws each example alone. Otherwise those of one prompt, query or document stay on one side.
+            by: `row` draws each example alone. Otherwise those of one prompt, query, document or image stay together.
 
         Returns:
             This set without those examples, and a set of them.
@@ -160,7 +160,7 @@ class TokenizedSet:
         if count >= len(self.examples):
             raise DataError(f"dataset.val_ratio: {ratio} of {len(self.examples)} rows leaves none to train. Lower it.")
         order = np.random.RandomState(seed).permutation(len(self.examples))
-        held_out = order[:count] if by == "row" else _whole_groups(self.examples.column("group"), order, count)
+        held_out = order[:count] if by == "row" else _whole_groups(_groups_with_images(self.examples), order, count)
         if len(held_out) == len(order):
             warn(f"all rows of {self.name} have one prompt or are one document, so {name} shares it.")
             held_out = order[:count]
@@ -180,6 +180,26 @@ class TokenizedSet:
 def _row_count(examples: Rows) -> int:
     """Return the number of rows from which these examples come."""
     return len(np.unique(examples.column("row")))
+
+
+def _groups_with_images(examples: Rows) -> np.ndarray:
+    """Return the examples' groups, with those joined that share an image. One that most rows show joins none."""
+    groups = examples.column("group")
+    users: dict[str, list[int]] = {}
+    for index in np.flatnonzero(examples.having(RowFlag.IMAGES)).tolist():
+        for digest in {image.picture.digest for image in examples[index].images}:
+            users.setdefault(digest, []).append(int(groups[index]))
+    joined_to: dict[int, int] = {}
+
+    def root(group: int) -> int:
+        while (parent := joined_to.get(group, group)) != group:
+            joined_to[group] = joined_to.get(parent, parent)  # This keeps the chains short.
+            group = parent
+        return group
+
+    for first, *others in (one for one in users.values() if len(one) <= len(groups) / 2):
+        joined_to.update(dict.fromkeys(map(root, others), root(first)))
+    return np.array(list(map(root, groups.tolist())), groups.dtype) if joined_to else groups
 
 
 def _whole_groups(groups: np.ndarray, order: np.ndarray, count: int) -> np.ndarray:

@@ -87,8 +87,6 @@ def column_values(example: Example) -> dict[str, float]:
     content = _content_hash(example, desirable, relations)
     prompt = _hash(content_bytes(first.content_keys[:prompt_length]))
     group = content if example.remarks & (RowFlag.DOCUMENT | RowFlag.OPEN_PROMPT) else prompt
-    if first.images:  # Any earlier images may be examples that all rows show.
-        group = _hash(first.images[-1].picture.digest.encode())
     remarks = int(example.remarks)
     if _is_tie(example):
         remarks |= RowFlag.TIE

@@ -15,6 +15,7 @@ from framework.data.layouts.image_fields import REJECTED_IMAGE_FIELDS, has_marks
 from framework.data.layouts.messages import Message
 from framework.data.layouts.templates import FieldTemplates
 from framework.data.layouts.unread import material_left_out
+from framework.data.layouts.unread_images import taken_by_templates
 from framework.data.layouts.values import MEDIA_KEYS, first_filled
 from framework.data.readers.row import FLAG_COLUMNS, DataFile, FieldNames, find_column, normalize_name
 from framework.pipelines.base import Pipeline
@@ -139,7 +140,8 @@ class FileRows:
             found = {name for name in template.columns if find_column(columns, name)}
             if found or not template.columns:
                 written |= template.written(columns)
-                fields = {name: value for name, value in fields.items() if name not in found}
+                taken = taken_by_templates(fields, found, self._templates)
+                fields = {name: value for name, value in fields.items() if name not in taken}
             elif field not in self._unused_templates:
                 self._unused_templates.add(field)
                 warn(

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import datasets
 import numpy as np
+import openpyxl
 import pytest
 from PIL import Image
 
@@ -193,7 +194,7 @@ def test_a_bad_row_is_named_before_training(change, message, make):
 
 def test_an_image_in_a_column_that_is_not_read_is_refused(make, saved):
     row = {"prompt": "What is it?", "completion": "a cat"}
-    forms = "set/photos/cat.png", "https://example.com/a.JPG?w=1", [CAT], {"bytes": as_bytes(CAT)}, as_url(CAT)
+    forms = "set/photos/cat.png", "https://example.com/a?w=1", [CAT], {"bytes": as_bytes(CAT)}, {"img": as_url(CAT)}
     with pytest.raises(DataError, match=r"(?s)has 5 rows.*field 'photo' holds an image.*dataset\.columns\.images"):
         make("sft", [{**row, "photo": form} for form in forms])
     rows = [{**row, "photo": forms[0]}]
@@ -226,10 +227,38 @@ def test_images_that_cannot_be_used_as_given_name_their_rows(make):
 
 
 def test_the_questions_about_one_image_are_held_out_together(make):
-    rows = [{"prompt": text, "completion": "no", "image": seeing.picture(n)} for n in range(5) for text in "abcd"]
+    """Each row also has an image of its own, and one that all rows show."""
+    own = (Image.new("RGB", CAT.size, (shade, 0, 0)) for shade in range(20))
+    pages = [seeing.picture(number) for number in range(1, 6)]
+    rows = [{"prompt": text, "completion": "no", "images": [CAT, page, next(own)]} for page in pages for text in "abcd"]
     data = make("sft", rows, {"dataset.val_ratio": 0.2}).data
-    trained, held_out = ({one.images[0] for one in side.examples} for side in (data.train, data.val[""]))
+    trained, held_out = ({one.images[1] for one in side.examples} for side in (data.train, data.val[""]))
     assert (len(trained), len(held_out)) == (4, 1)
+
+
+def test_a_template_that_mentions_the_images_leaves_them_in_the_row(make):
+    row = {"q": "What?", "completion": "no"}
+    options = {"dataset.templates.prompt": "{% if image %}Look: <image>{% endif %}{{q}}"}
+    (example,) = make("sft", [{**row, "image": "set/photos/cat.png"}], options).data.train.examples
+    assert_row_is(example, [user("Look: <image>What?"), ANSWER], [CAT])
+    with pytest.raises(DataError, match="field 'scan' holds an image"):
+        make("sft", [{**row, "scan": "a.png"}], {"dataset.templates.prompt": "{% if scan %}Look.{% endif %}{{q}}"})
+
+
+def test_pictures_placed_in_a_sheet_are_refused(make):
+    book = openpyxl.Workbook()
+    for cells in (["image", "prompt", "completion"], [None, "Total?", "12"]):
+        book.active.append(cells)
+    book.active.add_image(openpyxl.drawing.image.Image("set/photos/cat.png"), "A2")
+    book.save("rows.xlsx")
+    with pytest.raises(DataError, match="pictures placed in a sheet, which are not read"):
+        make("sft", "rows.xlsx")
+
+
+def test_a_bad_row_does_not_repeat_the_secrets_of_its_url(make):
+    rows = [PLAIN, {"prompt": "a", "completion": "b", "image": "http://me:hunter2@127.0.0.1:9/a.png?sig=opensesame"}]
+    (dropped,) = make("sft", write_jsonl("set/rows.jsonl", rows), {"dataset.on_bad_row": "skip"}).data.train.dropped
+    assert "the image 'http://127.0.0.1:9/a.png' is a URL" in dropped.reason
 
 
 def test_rows_that_have_lost_their_images_are_refused(make):

@@ -71,6 +71,8 @@ class ImageFinder:
                 self._known[given] = self._found(given)
             return self._known[given]
         except BadImage as error:
+            if isinstance(given, str) and _URL.match(given):
+                given = _without_credentials(given)
             name = f"the image {given!r:.{_LONGEST_NAME_SHOWN}}" if is_named else f"image {number}"
             raise RowError(f"{name} {error}") from None
 
@@ -119,7 +121,9 @@ class ImageFinder:
                     if len(data) > MAX_IMAGE_BYTES:
                         raise BadImage(_TOO_LARGE)
         except requests.RequestException as error:
-            raise BadImage(f"cannot be fetched ({first_line(error)}). Check the URL.") from None
+            # The error's own text repeats the URL.
+            cause = type(error).__name__ if error.response is None else f"status {error.response.status_code}"
+            raise BadImage(f"cannot be fetched ({cause}). Check the URL.") from None
         return bytes(data)
 
 
@@ -154,6 +158,11 @@ def finding_with(finder: ImageFinder) -> Iterator[ImageFinder]:
         yield finder
     finally:
         _FINDER.reset(token)
+
+
+def _without_credentials(url: str) -> str:
+    """Leave out the parts that may be secret: a user with a password, and a query, which may sign the URL."""
+    return re.sub(r"(?<=://)[^/]*@|[?#].*", "", url, flags=re.DOTALL)
 
 
 def _held(data: bytes) -> Picture:

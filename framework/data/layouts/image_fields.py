@@ -62,7 +62,9 @@ def _listed(fields: Mapping[str, Any], names: Sequence[str]) -> list[object]:
     values = [read_cell(fields[name]) for name in filled]
     lists = [list(value) if isinstance(value, tuple) else as_list(value) for value in values]
     if len(lists) > 1 and lists[0] != lists[1]:
-        raise RowError(f"it has both '{filled[0]}' and '{filled[1]}'. Keep one of them.")
+        raise RowError(
+            f"it has both '{filled[0]}' and '{filled[1]}'. Keep one, or list the other in dataset.ignore_fields."
+        )
     return lists[0] if lists else []
 
 

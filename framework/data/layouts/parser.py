@@ -15,6 +15,7 @@ from framework.data.layouts.image_fields import ALL_IMAGE_FIELDS, has_image_part
 from framework.data.layouts.rules import FieldRules, following, present_rules
 from framework.data.layouts.templates import FieldTemplates
 from framework.data.layouts.unread import refuse_unread
+from framework.data.layouts.unread_images import taken_by_templates
 from framework.data.layouts.values import MaskedRow, RowError, holds_anything, is_filled, kind_of, peek, read_number
 from framework.data.readers.row import CONFIG_COLUMNS, ColumnsSetting, FieldNames
 
@@ -325,7 +326,10 @@ class RowParser:
     def _visible(self, row: object) -> TrackedFields:
         """Return the renamed fields without those that the config ignores, or that a template has taken up."""
         fields = self._renamed(row)
-        for name in self.templates.columns.difference(self.templates.sources):
+        taken = self.templates.columns.difference(self.templates.sources)
+        if taken and self.rules.reads_native_forms:
+            taken = taken_by_templates(fields, taken, self.templates.sources)
+        for name in taken:
             fields.pop(name, None)
         if self.rules.ignored:
             hidden = {name: fields.pop(name) for name in self.rules.ignored if name in fields}

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from framework.core import DataError, first_line, say, suggest
 from framework.core.limits import MAX_COLUMNS, MAX_SHEET_ROWS, exceeded_limit
 from framework.data.readers.merged_cells import MergedCells, merged_ranges
-from framework.data.readers.row import DataFile, EmptyFile, FieldNames, Row, WrittenFloat
+from framework.data.readers.row import DataFile, EmptyFile, FieldNames, Row, WrittenFloat, normalize_name
 from framework.data.readers.table import (
     MAX_TITLE_LINES,
     TOO_WIDE,
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 # The formats 000, 0.00 and 0.0%. A number in any other format is read as its value.
 _NUMBER_FORMAT = re.compile(r"(0+)(?:\.(0+))?(%?)")
+_IMAGE_COLUMNS = "image", "images"
 
 
 class _Table(NamedTuple):
@@ -54,9 +55,24 @@ def read_workbook(file: DataFile, names: FieldNames) -> Iterator[Row]:
         raise DataError(f"{file}: it is no .xlsx workbook, and so has no sheets. Remove {setting}.")
     try:
         with file.path.open("rb") as stream, closing(load_workbook(stream, file)) as book:
-            yield from _read_table(file, _find_table(file, book, names))
+            table = _find_table(file, book, names)
+            _refuse_placed_pictures(file, table, names)
+            yield from _read_table(file, table)
     except (LookupError, RecursionError, SyntaxError, TypeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise DataError(f"{file}: the workbook is damaged ({first_line(error)}). Save it again.") from None
+
+
+def _refuse_placed_pictures(file: DataFile, table: _Table, names: FieldNames) -> None:
+    """Refuse pictures that lie over the cells of a column for images, since those cells read as empty."""
+    of_images = {*_IMAGE_COLUMNS, *(normalize_name(names.columns.get(name, "")) for name in _IMAGE_COLUMNS)} - {""}
+    if file.edition < 4 or of_images.isdisjoint(map(normalize_name, table.header.values())):
+        return
+    with zipfile.ZipFile(file.path) as archive:
+        if any(name.startswith("xl/media/") for name in archive.namelist()):
+            raise DataError(
+                f"{file}: it has a column for images, and pictures placed in a sheet, which are not read. Save them as "
+                "files, put their paths into that column, and remove them from the workbook."
+            )
 
 
 def _find_table(file: DataFile, book: "Workbook", names: FieldNames) -> _Table:
