@@ -56,6 +56,7 @@ PEERS = {
     "kto-head": Peer("liger-kernel", ("liger", "liger-uncompiled", PLAIN_HEAD), 3),
     "memory": Peer("trl", (), 0),
     "roofline": Peer("torch", (), 0),
+    "sparse": Peer("torch", (), 0),
     "startup": Peer("torch", (), 0),
     "parallel": Peer("torch", ("ddp", "fsdp", "tp", "pp", "zero3"), 4),
 }

@@ -69,6 +69,11 @@ def run_benchmark(options: BenchmarkOptions) -> BenchmarkResult:
 
         cases = run_memory(device, precision)
         return BenchmarkResult(memory_table(cases), cases)
+    if options.objective == "sparse":
+        from framework.benchmark.sparse import run_sparse, sparse_table
+
+        passes = run_sparse(pick_runtime(device, precision), options.repeats)
+        return BenchmarkResult(sparse_table(passes), {"cases": passes})
     if options.objective == "roofline":
         return _roofline(options)
     if options.objective == "kto-head":

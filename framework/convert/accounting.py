@@ -25,7 +25,7 @@ _WITHOUT_EFFECT = _any_of(
     r"dataloader_(persistent_workers|prefetch_factor|multiprocessing_context) packing_num_proc torch_empty_cache_steps",
     r"activation_offloading offload_\w+ sleep_level move_model_batches enable_flattened_weight_sync teacher_deepspeed",
     r"enable_npu_model_patch use_cache use_kv_cache use_unsloth_gc vit_gradient_checkpointing full_determinism tf32",
-    r"fsdp_config zero_hpz_partition_size padding_side expert_model_parallel_size precompute_ref_batch_size",
+    r"fsdp_config zero_hpz_partition_size padding_side precompute_ref_batch_size",
     r"vllm_(gpu_memory_utilization|\w+_parallel_size|max_model_len\w*|enable_\w+|disable_\w+|\w*group_port)",
     r"vllm_(max_lora_rank|model_impl|server_timeout|mm_processor_cache_gb)",
     r"use_ray optimizer_(cpu_offload|offload_fraction) use_distributed_optimizer expert_tensor_parallel_size",

@@ -130,11 +130,17 @@ def _convert_strategy(job: Job) -> None:
     is_sequence_parallel = bool(job.take("sequence_parallel")) and sizes["tensor_model_parallel_size"] > 1
     optimizer = job.config.train.optimizer.type
     is_split = any(size > 1 for size in sizes.values())
-    if optimizer in ("Adafactor", "Muon") and (is_split or deepspeed or fsdp):
+    experts = job.number("expert_model_parallel_size") or 1
+    is_quantized = optimizer == "AdamW8bit" or job.config.safe_get("model.quantization")
+    if optimizer in ("Adafactor", "Muon") and (is_split or deepspeed or fsdp or experts > 1):
         job.notes.append(f"{optimizer} needs whole matrices here, so the model is not sharded, and must fit a device.")
-    elif (optimizer == "AdamW8bit" or job.config.safe_get("model.quantization")) and (is_split or deepspeed):
+    elif is_quantized and (is_split or deepspeed or experts > 1):
         job.put("parallel.type", "FullyShardedDataParallel")
         job.notes.append("FSDP shards the model, since DeepSpeed and Megatron take nothing that is quantized here.")
+    elif experts > 1:
+        job.put("parallel", {"type": "FullyShardedDataParallel", "expert_parallel_size": experts})
+        if is_split or deepspeed:
+            job.notes.append("Experts are divided under FSDP here, which replaces the job's other parallelism.")
     elif is_split and job.images.count:
         job.put("parallel.type", "FullyShardedDataParallel")
         job.notes.append("FSDP shards the model, since Megatron takes no images here.")
@@ -148,7 +154,8 @@ def _convert_strategy(job: Job) -> None:
     elif fsdp:
         job.put("parallel.type", "FullyShardedDataParallel")
     if job.processes and job.processes > 1:
-        job.notes.append(f"The job had {job.processes} processes. Start that many with torchrun, or any other number.")
+        others = f"any multiple of {experts}" if experts > 1 else "any other number"
+        job.notes.append(f"The job had {job.processes} processes. Start that many with torchrun, or {others}.")
 
 
 def _convert_deepspeed(job: Job, given: object) -> None:

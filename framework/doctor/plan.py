@@ -19,6 +19,7 @@ from framework.ops.attention import AttentionFeatures, candidates
 from framework.parallel import PARALLEL
 
 RANKS = 2
+_DIVIDED = "expert_parallel_size"
 _LORA = {"model.lora": {"r": 8, "alpha": 16}}
 _RECOMPUTED = {"train.activation_checkpointing": True}
 _PLAIN = AttentionFeatures(128, 128)
@@ -39,6 +40,7 @@ _STRATEGIES: list[tuple[str, str, dict[str, dict[str, object]]]] = [
     ("DDP", "fp32", {"parallel": {"type": "DistributedDataParallel"}}),
     ("FSDP", "fp32", {"parallel": {"type": "FullyShardedDataParallel"}}),
     ("FSDP", "bf16", {"parallel": {"type": "FullyShardedDataParallel"}}),
+    ("FSDP with divided experts", "fp32", {"parallel": {"type": "FullyShardedDataParallel", _DIVIDED: RANKS}}),
     ("ZeRO-1", "fp32", {"parallel": {"type": "DeepSpeed", "stage": 1}}),
     ("ZeRO-2", "fp32", {"parallel": {"type": "DeepSpeed", "stage": 2}}),
     ("ZeRO-3", "fp32", {"parallel": {"type": "DeepSpeed", "stage": 3}}),
@@ -60,6 +62,7 @@ def plan_checks(runtime: Runtime) -> list[Check]:
     return [
         *(_kernel("attention", "grouped heads", measure_attention, one, needs=_PLAIN) for one in in_each.values()),
         *_further_attention_checks(usual),
+        *_sparse_checks(in_each["fp32"]),
         *(_kernel("head", "plain", measure_head, one) for one in in_each.values()),
         _kernel("head", "bias and soft cap", measure_head, usual, softcap=4.0),
         _kernel("head", "gradient in forward", measure_head, usual, gradient_in_forward=True),
@@ -115,6 +118,12 @@ def _further_attention_checks(usual: Runtime) -> Iterator[Check]:
             yield Check("attention", "FlashAttention 3", partial(measure_attention, usual, _PLAIN), obstacle)
 
 
+def _sparse_checks(exact: Runtime) -> Iterator[Check]:
+    """These run in fp32, since rounding would make an indexer select other keys than the reference does."""
+    for name, model, part in (("sparse", "indexer", "indexer"), ("chunked", "chunks", "attention")):
+        yield _run("attention", name, TrainingRun(exact, "dpo", model=model, promised={"unfolds": part}))
+
+
 def _recurrent_checks(usual: Runtime) -> Iterator[Check]:
     for model in ("gated delta rule", "Kimi delta attention", "Mamba-2"):
         run = TrainingRun(usual, model=model, promised={"recurrence": "shared"})
@@ -145,5 +154,6 @@ def _strategy_check(name: str, runtime: Runtime, settings: Mapping[str, Mapping[
         obstacle = f"it needs {RANKS} devices"
     elif extra is not None and find_spec(extra) is None:
         obstacle = _not_installed(extra)
-    run = TrainingRun(runtime, "dpo", settings=settings, promised={"world_size": RANKS})
+    model = "experts" if _DIVIDED in settings["parallel"] else "dense"
+    run = TrainingRun(runtime, "dpo", model=model, settings=settings, promised={"world_size": RANKS})
     return _run("strategy", name, run, obstacle, RANKS)

@@ -35,6 +35,23 @@ MODELS: dict[str, dict[str, Any]] = {
     "experts": {**_EXPERTS, "num_experts_per_tok": 2},
     # In half precision a router would pick other experts for some tokens than the reference, so here it picks all.
     "all experts": {**_EXPERTS, "num_experts_per_tok": 4},
+    "indexer": {
+        **_DECODER,
+        "model_type": "deepseek_v32",
+        "num_key_value_heads": 4,
+        "first_k_dense_replace": 2,
+        "q_lora_rank": 32,
+        "kv_lora_rank": 32,
+        "index_n_heads": 4,
+        "index_topk": 16,
+    },
+    "chunks": {
+        **_DECODER,
+        "model_type": "llama4_text",
+        "intermediate_size_mlp": 128,
+        "moe_layers": [],
+        "attention_chunk_size": 16,
+    },
     "gated delta rule": {
         **_HYBRID,
         "model_type": "qwen3_5_text",

@@ -39,7 +39,7 @@ class Division:
     def part(self, whole: Tensor, index: int, ranks: int) -> Tensor:
         """Return what the rank with this `index` in its group holds."""
         by_rank = whole.unflatten(self.dim, (self.repeats, ranks, -1))
-        return by_rank.select(self.dim + 1, index).flatten(self.dim, self.dim + 1)
+        return by_rank.select(self.dim + 1, index).flatten(self.dim, self.dim + 1).contiguous()
 
     def joined(self, parts: Tensor) -> Tensor:
         """Return the whole tensor, given those of all ranks along a first dimension."""

@@ -164,6 +164,14 @@ def test_megatrons_defaults_are_full_weights_and_sixteen_rows(convert, job, name
     assert cfg.train.dataloader.global_batch_size == 16
 
 
+def test_a_megatron_jobs_experts_are_divided_under_fsdp(convert, swift):
+    sizes = "--expert_model_parallel_size 8 --tensor_model_parallel_size 2"
+    cfg, err = convert(f"megatron sft {swift} {sizes}", "job.sh")
+    assert cfg.parallel == {"type": "FullyShardedDataParallel", "expert_parallel_size": 8}
+    assert "megatron" not in cfg
+    assert "replaces the job's other parallelism" in err
+
+
 def test_megatrons_names_for_the_optimizers_settings(convert, swift):
     flags = "--lr_decay_style constant --lr_warmup_iters 7 --clip_grad 0.5 --adam_eps 1e-6"
     cfg, err = convert(f"megatron sft {swift} {flags}", "job.sh")

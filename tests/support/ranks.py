@@ -22,7 +22,7 @@ import transformers
 
 import framework
 from framework.core import hub
-from framework.core.runtime import distributed
+from framework.core.runtime import distributed, spill
 from framework.core.runtime.crash_stacks import CRASH_STACKS
 from framework.models.forward import compile as compiling
 from framework.models.layers import decoder_layers
@@ -208,6 +208,7 @@ def _main(processes, folder):
 
     torch.set_num_threads(1)
     compiling.BACKEND = "aot_eager"  # It traces as Inductor does, and needs no C compiler.
+    spill.SMALLEST_BYTES = 0  # Tiny models take the way of large ones.
     transformers.utils.logging.disable_progress_bar()
     gc.freeze()  # Or each collection in a rank would walk, and so copy, all that is imported.
     fork = multiprocessing.get_context("fork")
