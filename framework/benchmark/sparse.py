@@ -54,7 +54,7 @@ MODELS: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class SparseCase:
-    """The seconds of a forward and backward pass on one prompt's answers, and how far their log-probabilities differ."""
+    """The seconds of a forward and backward pass on one prompt's answers, and how far the results differ."""
 
     model: str
     job: str

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -22,6 +23,7 @@ from framework.export.description import Description
 from framework.export.write import Weights, export_to_new_folder, require_empty
 from framework.models import MODELS, ModelSource, RunSummary, fingerprint, load_exact, model_source
 from framework.models.half_precision import published_precision
+from framework.models.patches.conversions import holding_no_whole_model
 from framework.models.saving.weights import SettledExport
 from framework.models.towers import present_name
 from framework.models.weight_sample import sample_trained_weights
@@ -63,8 +65,17 @@ def export_checkpoint(
     if output is not None:
         require_empty(Path(output))
     source = _base_model_source(state, base_model, trust_remote_code)
+    was_divided = (state["config"].get("parallel") or {}).get("expert_parallel_size", 1) > 1
+    scratch = Path(output).parent if output else checkpoint.path.parent.parent
+    with holding_no_whole_model(scratch) if was_divided else nullcontext():
+        return _export(checkpoint, source, Export(merge_lora, dtype), output)
+
+
+def _export(checkpoint: Checkpoint, source: ModelSource, how: Export, output: str | os.PathLike[str] | None) -> Path:
+    state = checkpoint.state
+    merge_lora = how.merge_lora
     model = _load_as_trained(checkpoint, source)
-    settings = SettledExport.of(Export(merge_lora, dtype), published_precision(model))
+    settings = SettledExport.of(how, published_precision(model))
     suffix = "" if merge_lora else "-adapter"
     folder = Path(output or checkpoint.path.parent.parent / f"export-step-{state['step']}-{settings.dtype}{suffix}")
     require_empty(folder)

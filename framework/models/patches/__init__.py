@@ -4,10 +4,10 @@
 
 1. `hub_kernels`, while the model is built and straight after. The checks must see the code that will run.
 2. `recurrent`, as the start-up check begins. It must precede the first forward pass, since only its wrappers can keep
-   that pass from an installed kernel. It uses `scans` and `fla_versions`, and is the only patch that changes globals
-   of transformers' modeling files.
+   that pass from an installed kernel. It uses `scans` and `fla_versions`. Only it and `sparse`, which follows
+   it for models with sparse or chunked attention, change globals of transformers' modeling files. Both use `unfolding`.
 3. `attention`, if the check gets as far as trying a token tree. It is undone if the tree fails. Where the check has
-   run on a small copy, `PackedModel.adopt` applies this and `recurrent` to the whole model.
+   run on a small copy, `PackedModel.adopt` applies this and those two to the whole model.
 4. `experts`, and with it `expert_lora`. They precede quantization: the first compares itself with the stock experts on
    their plain weights, and the second only knows peft's own class, of which quantization makes a subclass.
 5. `rounding`. It precedes sharding, which hides that two modules share a weight and wraps the embeddings' `forward`.
@@ -24,6 +24,7 @@ The engine then follows its memory plan:
     runs use the graph, and so that tiles can reach the uncompiled one. The check of step 9 may already apply it.
 
 Two kinds of patch last for a single call: the tiles, through `wrappers`, and `skipping`, which the heads use.
-`saving` lasts while a model is written. `cpu_products` replaces kernels of torch for the whole process.
+`saving` lasts while a model is written, and `conversions` while one with divided experts is loaded or written.
+`cpu_products` replaces kernels of torch for the whole process.
 `context` is no patch, but carries the token tree and other settings to patched code.
 """

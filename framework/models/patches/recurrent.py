@@ -163,7 +163,7 @@ def _replace_modeling_globals(file: ModuleType) -> None:
     """Wrap the convolution and the scans of one of transformers' modeling files, once for the whole process.
 
     Mixers call them as globals of their file, so they cannot be replaced for one model. Without a tree, the wrappers
-    call the stock functions. This is the only place that changes those files.
+    call the stock functions.
     """
     for name in (*_FUSED_MIXERS, *_WITHOUT_TREE, *SCAN_KINDS, "causal_conv1d_fn"):
         if not hasattr(file, name) or getattr(file, name) in _replacements:
