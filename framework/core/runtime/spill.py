@@ -4,7 +4,7 @@ The system reads such a tensor as it is needed, and drops it again when memory i
 """
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from framework.core.files import writing
+from framework.core.runtime.host_memory import ALLOCATOR
 
 # A process may have only some tens of thousands of mappings, which small tensors are not worth.
 SMALLEST_BYTES = 2**20
@@ -31,6 +32,7 @@ class ScratchFile(NamedTuple):
     @classmethod
     def of(cls, tensor: Tensor, folder: Path) -> "ScratchFile":
         """Write `tensor` into a new file in `folder`. The caller removes it."""
+        ALLOCATOR.release()  # The heap would seldom reuse the holes that earlier tensors have left.
         data = np.from_dlpack(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8))
         with writing(folder, "A model with divided experts needs scratch space there. Free some, and run again."):
             folder.mkdir(parents=True, exist_ok=True)
@@ -72,3 +74,15 @@ def spilled(tensor: Tensor) -> Tensor:
         return file.mapped()
     finally:
         file.remove()
+
+
+def spilled_views(views: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Do what `spilled` does for tensors that may be views of a few large ones, with one file for each of those."""
+    wholes: dict[int, Tensor] = {}
+    result = {}
+    for name, view in views.items():
+        storage = view.untyped_storage()
+        if storage.data_ptr() not in wholes:
+            wholes[storage.data_ptr()] = spilled(view.new_empty(0).set_(storage))
+        result[name] = wholes[storage.data_ptr()].as_strided(view.shape, view.stride(), view.storage_offset())
+    return result
