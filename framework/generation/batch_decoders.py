@@ -10,6 +10,7 @@ from torch import Tensor
 
 from framework.core.runtime.device import upload
 from framework.generation.model_call import call_model
+from framework.generation.routes import RouteRecorder
 from framework.models.forward.packed import PackedModel
 from framework.models.forward.tree_support import rope_switch
 from framework.models.lora import base_model_of
@@ -29,6 +30,7 @@ class Decoder:
 
     Attributes:
         pads: Whether the prompts of a batch may differ in length.
+        routes: Records the experts behind the latest logits. Replace it before `start` to have it record any.
     """
 
     pads = False
@@ -39,6 +41,7 @@ class Decoder:
         self.device = packed.runtime.device
         self.prompts = prompts
         self.parents = parents
+        self.routes = RouteRecorder()
         self._table = ImageTable(image for prompt in prompts for image in prompt.images)
         self._features = packed.image_features(self._table.images)
 
@@ -57,7 +60,7 @@ class Decoder:
     def _read_all(self) -> Tensor:
         images = self._image_inputs(self._parents, self._ids)
         of_images = {} if images is None else images.arguments(self._features)
-        return call_model(self.model, input_ids=self._ids, **of_images, use_cache=False).logits[:, -1]
+        return call_model(self.model, self.routes, input_ids=self._ids, **of_images, use_cache=False).logits[:, -1]
 
     def _image_inputs(self, parents: np.ndarray, ids: Tensor) -> ImageInputs | None:
         """Return the inputs for `ids`, whose rows hold these prompts, padded on the left, and any drawn tokens."""
@@ -88,7 +91,9 @@ class CacheDecoder(Decoder):
         self._ids = self._upload(padded["input_ids"])
         self._rope_switch = rope_switch(self.model.config.get_text_config())
         logits = self._run(self._ids, None)
-        return logits[self._select(self.parents)]
+        rows = self._select(self.parents)
+        self.routes.select(rows)
+        return logits[rows]
 
     def advance(self, tokens: Tensor, kept: np.ndarray | None) -> Tensor:
         if kept is not None:
@@ -117,7 +122,7 @@ class CacheDecoder(Decoder):
             self._shifts = self._upload(images.shifts[:, None]) if images.shifts.any() else None
         elif self._shifts is not None:
             inputs["position_ids"] += self._shifts
-        output = call_model(self.model, **inputs, use_cache=True)
+        output = call_model(self.model, self.routes, **inputs, use_cache=True)
         self._cache: Any = next(value for value in output.values() if hasattr(value, "reorder_cache"))
         return output.logits[:, -1]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from framework.core.runtime.device import is_out_of_memory, not_finite_error, upload
 from framework.generation.batch_limit import BatchLimit
@@ -18,6 +18,7 @@ from framework.generation.feed import Request, Sample
 from framework.generation.graph_decoding import DecodingGraphs
 from framework.generation.memory_estimate import DecodingRoom
 from framework.generation.pages import pages_for
+from framework.generation.routes import RouteRecorder
 from framework.generation.tree_decoder import TreeDecoder
 from framework.models.forward.packed import PackedModel
 from framework.ops import Tokens
@@ -57,6 +58,7 @@ class ContinuousBatch:
         sampling: The distribution.
         room: How much may be decoded at once.
         batch_limit: What lowers that if memory runs out all the same.
+        routed: The modules of experts whose routes a request may ask for.
     """
 
     def __init__(
@@ -66,13 +68,15 @@ class ContinuousBatch:
         sampling: Sampling,
         room: DecodingRoom,
         batch_limit: BatchLimit,
+        routed: Sequence[nn.Module] = (),
     ) -> None:
         self.packed = packed
         self.stop_tokens = stop_tokens
         self.sampling = sampling
         self.room = room
         self.batch_limit = batch_limit
-        self._decoder = TreeDecoder(packed, room.cached_tokens)
+        self.routed = routed
+        self._decoder = TreeDecoder(packed, room.cached_tokens, RouteRecorder(routed))
         # All ranks must take part in each pass of a sharded model, which is also why it cannot try one again.
         self._graphs = DecodingGraphs(self._decoder, packed, sampling, is_sharded=not batch_limit.can_retry)
         self._tokens_per_wait = 1 if packed.runtime.device.type == "cpu" else _TOKENS_PER_WAIT
@@ -184,13 +188,19 @@ class ContinuousBatch:
 
     def _record(self, tokens: list[list[int]], entropies: list[list[float]]) -> list[tuple[Any, Sample]]:
         complete = []
-        for branch, own_tokens, own_entropies in list(zip(self._decoder.running, tokens, entropies, strict=True)):
+        running = list(self._decoder.running)
+        routes = self._decoder.routes.take(
+            [row for row, branch in enumerate(running) if self._jobs[branch].request.keeps_routes]
+        )
+        for row, branch in enumerate(running):
             job = self._jobs[branch]
-            for token, entropy in zip(own_tokens, own_entropies, strict=True):
+            for number, (token, entropy) in enumerate(zip(tokens[row], entropies[row], strict=True)):
                 if math.isnan(entropy):
                     raise not_finite_error(self.packed.runtime)
                 job.sample.tokens.append(token)
                 job.sample.entropy += entropy
+                if row in routes:
+                    job.sample.routes.append(routes[row][number])
                 if token in self.stop_tokens or len(job.sample.tokens) == job.request.limit:
                     read = np.concatenate([job.request.keys, np.array(job.sample.tokens[:-1], np.int32)])
                     self._decoder.leave(branch, job.request.dialogue, read)
@@ -205,7 +215,8 @@ class ContinuousBatch:
         self._jobs = {}
         self._waiting.extendleft(_Job(job.key, job.request) for job in reversed(jobs))
         longest = max(job.length for job in jobs)
-        self._decoder = TreeDecoder(self.packed, min(self.room.cached_tokens, len(jobs) * longest // 2))
+        most_tokens = min(self.room.cached_tokens, len(jobs) * longest // 2)
+        self._decoder = TreeDecoder(self.packed, most_tokens, RouteRecorder(self.routed))
         self._graphs.close()
         self.batch_limit.shrink(len(jobs), longest)
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
+import numpy as np
+
 from framework.data.images.picture import PlacedImage, content_keys
 from framework.ops import Tokens, content_bytes
 
@@ -18,6 +20,7 @@ class Request:
         dialogue: Names the dialogue of which this is a turn, if more turns may follow. The keys and values of its
             tokens are then kept, so that the next turn reads only what is new.
         images: The images whose placeholders the prompt holds.
+        keeps_routes: Whether the sample of a model under training is to have its `routes`.
     """
 
     prompt: Tokens
@@ -25,6 +28,7 @@ class Request:
     seed: tuple[int, ...] = ()
     dialogue: Hashable | None = None
     images: tuple[PlacedImage, ...] = ()
+    keeps_routes: bool = False
 
     @cached_property
     def keys(self) -> Tokens:
@@ -45,11 +49,14 @@ class Sample:
         tokens: The tokens that were drawn, with the stop token if one ended them.
         entropy: The sum of the entropies of the distributions that they were drawn from.
         logprobs: Each token's log-probability, if the sample comes from another engine than the model under training.
+        routes: For each token, the experts of the pass that it was drawn from, as (layers, experts of a token). It is
+            empty unless the request has asked for them and the model has fused experts.
     """
 
     tokens: list[int] = field(default_factory=list)
     entropy: float = 0.0
     logprobs: list[float] | None = None
+    routes: list[np.ndarray] = field(default_factory=list, kw_only=True, compare=False)
 
 
 class Feed(Protocol):

@@ -151,6 +151,7 @@ class _Graph:
         self._shifts = None if decoder.packed.vision is None else torch.zeros_like(self._tokens)
         self._noise = None if noise is None else noise.new_zeros(shape.samples, *noise.shape[1:])
         self._outputs: Sequence[Tensor] = ()
+        self._routes: Tensor | None = None
 
     def load(self, tokens: Tensor, spare: int) -> None:
         """Fill the inputs for the running samples, whose latest tokens are these. Padding writes to page `spare`."""
@@ -175,6 +176,7 @@ class _Graph:
     def capture(self, pool: GraphPool, dtype: torch.dtype) -> None:
         """Record `run`, and raise unless a replay gives what it gives, to the rounding of `dtype`."""
         self._replay, (logits, *self._outputs), (expected, *_) = pool.capture(self.run)
+        self._routes = self.decoder.routes.latest  # Each replay writes to this too.
         self._replay()
         is_right = (logits.float() - expected).norm() <= TOLERANCES[dtype] * expected.float().norm()
         for actual, wanted in zip(self._outputs, self._finish(logits), strict=True):
@@ -188,6 +190,7 @@ class _Graph:
         if self._noise is not None and noise is not None:
             self._noise[:count] = noise
         self._replay()
+        self.decoder.routes.keep(None if self._routes is None else self._routes[:count])
         drawn, entropies = (output[:count] for output in self._outputs)
         tokens = choose(drawn, None) if self._chooses_beside else drawn.clone()
         self._tokens[:count] = tokens

@@ -17,6 +17,7 @@ from framework.generation.decoding_weights import DecodingWeights
 from framework.generation.drawing import Sampling, draw
 from framework.generation.feed import Feed, FixedFeed, Request, Sample
 from framework.generation.memory_estimate import DecodingRoom, GenerationMemory
+from framework.generation.routes import RouteRecorder, routed_modules
 from framework.generation.tree_decoder import TreeDecoder
 from framework.models.forward.compile import uncompiled
 from framework.models.forward.packed import PackedModel
@@ -59,6 +60,7 @@ class TokenSampler:
         self.batch_limit = batch_limit or BatchLimit(packed.runtime)
         self.is_trained = is_trained
         self.decoder = choose_decoder(packed).decoder
+        self._routed = routed_modules(packed.model) if is_trained else []
         # From this column on, such a model scales its queries by a position in which the padding counts.
         config = packed.model.config.get_text_config()
         self._longest_padded = config.floor_scale if getattr(config, "attn_temperature_tuning", False) else math.inf
@@ -106,7 +108,7 @@ class TokenSampler:
         batch = None
         if self.decoder is TreeDecoder:
             room = self._room(max_tokens, most_rows, free)
-            batch = ContinuousBatch(self.packed, self.stop_tokens, sampling, room, self.batch_limit)
+            batch = ContinuousBatch(self.packed, self.stop_tokens, sampling, room, self.batch_limit, self._routed)
         # One block of autocast spans all passes, so that it casts each weight once.
         with (
             nullcontext() if copies is not None and copies.repacks else self.packed.unchanging_weights(),
@@ -206,12 +208,15 @@ class TokenSampler:
         parents = np.array([numbers[request.content] for request in requests])
         assert issubclass(self.decoder, Decoder)
         decoder = self.decoder(self.packed, list(prompts.values()), parents)
+        decoder.routes = recorder = RouteRecorder(self._routed)
         # Unlike the newer generators, RandomState gives the same stream in every release of NumPy.
         streams = [np.random.RandomState(request.seed) for request in requests if request.seed]
         active = list(range(len(requests)))
         logits = decoder.start()
         while True:
             tokens, entropies = draw(logits, sampling, [streams[row] for row in active] if streams else None)
+            recorder.keep(recorder.latest)
+            routes = recorder.take([index for index, row in enumerate(active) if requests[row].keeps_routes])
             kept = []
             drawn = zip(active, tokens.tolist(), entropies.tolist(), strict=True)
             for index, (row, token, entropy) in enumerate(drawn):
@@ -219,6 +224,7 @@ class TokenSampler:
                     raise not_finite_error(self.packed.runtime)
                 samples[row].tokens.append(token)
                 samples[row].entropy += entropy
+                samples[row].routes.extend(routes.get(index, ()))
                 if token not in self.stop_tokens and len(samples[row].tokens) < requests[row].limit:
                     kept.append(index)
             if not kept:

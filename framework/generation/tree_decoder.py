@@ -14,6 +14,7 @@ from framework.data.images.picture import PlacedImage
 from framework.generation.branches import Branch, LayoutShape, Stem, decoding_layout, extension_layout, places_in
 from framework.generation.model_call import call_model
 from framework.generation.pages import Page, PagePool, pages_for
+from framework.generation.routes import RouteRecorder
 from framework.models.forward.packed import PackedModel
 from framework.models.lora import base_model_of
 from framework.models.patches.attention import attending_to
@@ -43,6 +44,7 @@ class TreeDecoder:
     Args:
         packed: The language model, which must take a token tree.
         most_tokens: The size of the cache, within which it keeps dialogues between their turns.
+        routes: What keeps the experts behind the logits of each `step`. By default none are kept.
 
     Attributes:
         running: The samples whose next token the coming pass reads, in the order of their logits.
@@ -50,8 +52,9 @@ class TreeDecoder:
 
     pads = True
 
-    def __init__(self, packed: PackedModel, most_tokens: int) -> None:
+    def __init__(self, packed: PackedModel, most_tokens: int, routes: RouteRecorder | None = None) -> None:
         self.packed = packed
+        self.routes = routes or RouteRecorder()
         self.model = base_model_of(packed.model)
         self.device = packed.runtime.device
         self.pool = PagePool(self.device, pages_for(most_tokens))
@@ -137,6 +140,7 @@ class TreeDecoder:
         if begun:
             parts.append(_Prompts(self._unread_stems, [one.branch.stem for one in begun], self.packed))
         logits = self._run(parts)
+        self.routes.keep(self.routes.latest)
         for branch in self.running:
             branch.advance(1)
         for one in extended:
@@ -233,11 +237,13 @@ class TreeDecoder:
         last = parts[-1]
         of_images = last.of_images if isinstance(last, _Prompts) else {}
         with attending_to(self._no_tree, attend):
-            logits = call_model(self.model, wanted, **inputs, **of_images, use_cache=False).logits[0]
+            logits = call_model(self.model, self.routes, wanted, **inputs, **of_images, use_cache=False).logits[0]
         if not isinstance(last, _Prompts):
             return logits
         others = len(logits) - len(last.ends)
-        return logits[upload(np.concatenate([np.arange(others), others + last.parents]), self.device)]
+        rows = upload(np.concatenate([np.arange(others), others + last.parents]), self.device)
+        self.routes.select(rows)
+        return logits[rows]
 
 
 def _reusable(earlier: Tokens, prompt: Tokens) -> int:

@@ -26,6 +26,7 @@ from framework.rl.in_process.policy import InProcessModel, InProcessPolicy
 from framework.rl.overlap import OverlappedRollouts
 from framework.rl.records import episode_values, rollout_lines, step_metrics
 from framework.rl.rewards import Reward
+from framework.rl.routing import RouteKeepingPolicy, routed_rows, routing_metrics
 from framework.rl.served_model import ServedModel, ServedPolicy
 from framework.rl.signal_hook import SignalHook
 from framework.rl.source import LocalPolicy, Policy, Rollouts, RolloutSource, check_rollout
@@ -135,13 +136,14 @@ class GrpoObjective(Objective):
         sampled = pending.get(engine.step, rows) if pending else None
         sampled = sampled or self._sample(rows, engine.step, engine)
         self.latest_rollouts = sampled.lines
+        step = replace(sampled.step, metrics={**sampled.step.metrics, **routing_metrics(sampled.routed, engine)})
         if pending is None or not pending.next_rows:
-            return sampled.step
-        return replace(sampled.step, side_work=self._sample_ahead(pending, engine))
+            return step
+        return replace(step, side_work=self._sample_ahead(pending, engine))
 
     def _sample(self, rows: Sequence[Example], step: int, engine: Engine) -> SampledStep:
         """Return the step of this number, whose episodes the present weights sample."""
-        policy = self._policy(engine)
+        policy = self._policy(rows, engine)
         count = self.settings.num_generations
         seed = self.cfg.train.seed, step
         return self._as_step(
@@ -166,13 +168,13 @@ class GrpoObjective(Objective):
         )
         return OverlappedRollouts(playing, policy, receive)
 
-    def _policy(self, engine: Engine) -> Policy:
+    def _policy(self, rows: Sequence[Example], engine: Engine) -> Policy:
         if self.server is not None:
             return self._served(self.server, engine)
-        local = LocalPolicy(engine, self.settings)
         if self.in_process is not None:
+            local = LocalPolicy(engine, self.settings)
             return InProcessPolicy(self.in_process, engine, local.sampling, local.stop_tokens)
-        return local
+        return RouteKeepingPolicy(engine, self.settings, rows)
 
     def _served(self, server: ServedModel, engine: Engine) -> ServedPolicy:
         local = LocalPolicy(engine, self.settings)
@@ -188,7 +190,7 @@ class GrpoObjective(Objective):
         metrics = step_metrics(episodes, scores, count, self.rollout_source.has_tools)
         metrics["rollout_seconds"] = rollouts.seconds
         lines = rollout_lines(episodes, scores, advantages)
-        return SampledStep(replace(step, metrics={**metrics, **step.metrics}), lines)
+        return SampledStep(replace(step, metrics={**metrics, **step.metrics}), lines, routed_rows(episodes))
 
     def scores(self, values: Tensor, batch: Batch) -> PolicyScores:
         targets = [example.targets_of(PolicyTargets) for example in batch.examples]

@@ -21,6 +21,7 @@ from framework.engine import Step
 from framework.losses import PolicyTotals
 from framework.objectives.policy_step import PolicyTargets
 from framework.rl.records import without_credentials
+from framework.rl.routing import SampledRoutes
 
 STATE_FILE = "pending.json"
 ARRAYS_FILE = "pending.safetensors"
@@ -29,10 +30,11 @@ _Arrays = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class SampledStep:
-    """A step whose rows are episodes, and the lines of its file of rollouts."""
+    """A step whose rows are episodes, the lines of its file of rollouts, and the rows that have `SampledRoutes`."""
 
     step: Step
     lines: Sequence[dict[str, Any]]
+    routed: Sequence[Example] = ()
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,8 @@ class PendingSteps:
             "metrics": dict(saved.metrics),
             "lines": [without_credentials(line) for line in pending.sampled.lines],
         }
+        if routed := pending.sampled.routed:
+            state["routed"] = [_row_as_json(row, f"routed{index}", arrays) for index, row in enumerate(routed)]
         write_text(folder / STATE_FILE, json.dumps(state, default=str))
         try:
             save_file(arrays, folder / ARRAYS_FILE)
@@ -109,10 +113,12 @@ class PendingSteps:
         if checkpoint is None or STATE_FILE not in checkpoint.state["files"]:
             return
         state, arrays = distributed.run_on_main(lambda: _read(checkpoint.path))
-        rows = [_row_from_json(entry, str(index), arrays) for index, entry in enumerate(state["rows"])]
+        rows = [_row_from_json(entry, str(index), arrays, PolicyTargets) for index, entry in enumerate(state["rows"])]
+        routed = [_row_from_json(entry, f"routed{index}", arrays, SampledRoutes) for index, entry in enumerate(state.get("routed", ()))]
         totals = PolicyTotals(**state["totals"] | {"labels": tuple(state["totals"]["labels"])})
         step = Step(rows, totals, updates=state["updates"], metrics=state["metrics"])
-        self._by_step[checkpoint.state["step"]] = _Pending(state["prompts_hash"], SampledStep(step, state["lines"]))
+        sampled = SampledStep(step, state["lines"], routed)
+        self._by_step[checkpoint.state["step"]] = _Pending(state["prompts_hash"], sampled)
 
 
 def _with_images(sampled: SampledStep, prompts: Sequence[Example]) -> SampledStep:
@@ -120,11 +126,14 @@ def _with_images(sampled: SampledStep, prompts: Sequence[Example]) -> SampledSte
     images = {prompt.row: prompt.images for prompt in prompts}
     if not any(images.values()):
         return sampled
-    rows = [
-        replace(row, answers=[[replace(sequence, images=images[row.row]) for sequence in row.sequences]])
-        for row in sampled.step.rows
-    ]
-    return replace(sampled, step=replace(sampled.step, rows=rows))
+
+    def shown(rows: Sequence[Example]) -> list[Example]:
+        return [
+            replace(row, answers=[[replace(sequence, images=images[row.row]) for sequence in row.sequences]])
+            for row in rows
+        ]
+
+    return replace(sampled, step=replace(sampled.step, rows=shown(sampled.step.rows)), routed=shown(sampled.routed))
 
 
 def _hash_of(prompts: Sequence[Example]) -> str:
@@ -150,12 +159,11 @@ def _row_as_json(row: Example, key: str, arrays: _Arrays) -> dict[str, Any]:
         arrays[f"{key}.{turn}.input_ids"] = sequence.input_ids
         arrays[f"{key}.{turn}.trained"] = sequence.trained
     plain_targets = {}
-    for field in fields(PolicyTargets):
-        value = getattr(row.targets, field.name)
+    for name, value in vars(row.targets).items():
         if isinstance(value, np.ndarray):
-            arrays[f"{key}.{field.name}"] = np.ascontiguousarray(value)
+            arrays[f"{key}.{name}"] = np.ascontiguousarray(value)
         else:
-            plain_targets[field.name] = None if value is None else float(value)
+            plain_targets[name] = None if value is None else float(value)
     return {
         "row": int(row.row),
         "place": scrubbed(row.place),
@@ -165,11 +173,11 @@ def _row_as_json(row: Example, key: str, arrays: _Arrays) -> dict[str, Any]:
     }
 
 
-def _row_from_json(entry: dict[str, Any], key: str, arrays: _Arrays) -> Example:
+def _row_from_json(entry: dict[str, Any], key: str, arrays: _Arrays, kind: type[PolicyTargets | SampledRoutes]) -> Example:
     turns = range(entry["turns"])
     sequences = [TokenSequence(arrays[f"{key}.{turn}.input_ids"], arrays[f"{key}.{turn}.trained"]) for turn in turns]
-    names = [field.name for field in fields(PolicyTargets) if f"{key}.{field.name}" in arrays]
-    targets = PolicyTargets(**entry["targets"] | {name: arrays[f"{key}.{name}"] for name in names})
+    names = [field.name for field in fields(kind) if f"{key}.{field.name}" in arrays]
+    targets = kind(**entry["targets"] | {name: arrays[f"{key}.{name}"] for name in names})
     return Example(
         entry["row"], entry["place"], [sequences], targets=targets, remarks=RowFlag.SAMPLED, weight=entry["weight"]
     )
