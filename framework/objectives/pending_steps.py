@@ -114,7 +114,10 @@ class PendingSteps:
             return
         state, arrays = distributed.run_on_main(lambda: _read(checkpoint.path))
         rows = [_row_from_json(entry, str(index), arrays, PolicyTargets) for index, entry in enumerate(state["rows"])]
-        routed = [_row_from_json(entry, f"routed{index}", arrays, SampledRoutes) for index, entry in enumerate(state.get("routed", ()))]
+        routed = [
+            _row_from_json(entry, f"routed{index}", arrays, SampledRoutes)
+            for index, entry in enumerate(state.get("routed", ()))
+        ]
         totals = PolicyTotals(**state["totals"] | {"labels": tuple(state["totals"]["labels"])})
         step = Step(rows, totals, updates=state["updates"], metrics=state["metrics"])
         sampled = SampledStep(step, state["lines"], routed)
@@ -173,7 +176,9 @@ def _row_as_json(row: Example, key: str, arrays: _Arrays) -> dict[str, Any]:
     }
 
 
-def _row_from_json(entry: dict[str, Any], key: str, arrays: _Arrays, kind: type[PolicyTargets | SampledRoutes]) -> Example:
+def _row_from_json(
+    entry: dict[str, Any], key: str, arrays: _Arrays, kind: type[PolicyTargets | SampledRoutes]
+) -> Example:
     turns = range(entry["turns"])
     sequences = [TokenSequence(arrays[f"{key}.{turn}.input_ids"], arrays[f"{key}.{turn}.trained"]) for turn in turns]
     names = [field.name for field in fields(kind) if f"{key}.{field.name}" in arrays]

@@ -31,8 +31,9 @@ class RouteKeepingPolicy(LocalPolicy):
 
     def __init__(self, engine: Engine, settings: Rollout, rows: Sequence[Example]) -> None:
         super().__init__(engine, settings)
-        # Ranks that hold one model between them each see only some layers or some tokens.
-        is_whole = engine.strategy.replica_group is None
+        layout = engine.setup.traits.layout
+        # A stage sees only its own layers, and under sequence parallelism a rank's experts may see only some tokens.
+        is_whole = layout.stages == 1 and not layout.sequence_parallel
         self._measured = {row.row for row in rows[:_MEASURED_PROMPTS] if is_whole}
 
     def serve(self, feed: Feed) -> None:
@@ -79,7 +80,7 @@ def routing_metrics(rows: Sequence[Example], engine: Engine) -> dict[str, float]
             present = np.concatenate([by_sequence[id(sequence)] for sequence in row.sequences])
             differs = (np.sort(present) != np.sort(row.targets_of(SampledRoutes).routes)).any(-1)
             own.append((int(differs.sum()), differs.size))
-    counts = [count for part in distributed.gather(own) for count in part]
+    counts = [count for part in distributed.gather(own, engine.strategy.data_group) for count in part]
     if len(counts) != len(rows):
         return {}
     different, pairs = np.sum(counts, 0)
@@ -98,7 +99,9 @@ def _present_routes(rows: Sequence[Example], engine: Engine) -> dict[int, np.nda
         calls = packed.prepared(batch)
         layers = len(noted) // len(calls)
         for number, call in enumerate(calls):
-            routes = stacked_routes(noted[number * layers : (number + 1) * layers], call.tensors["input_ids"].numel())
+            tokens = call.tensors["input_ids"].numel()
+            own = noted[number * layers : (number + 1) * layers]
+            routes = stacked_routes([packed.split.join(one.flatten(0, -2), tokens) for one in own], tokens)
             if routes is None:
                 return
             # A micro-batch is one call of the model, or one for each sequence.
