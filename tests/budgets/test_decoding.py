@@ -95,6 +95,24 @@ def test_replays_give_the_tokens_of_plain_transformers(worker, family, wanted, o
     assert warnings == []
 
 
+@torch.no_grad()
+def with_routes():
+    model = tiny.model("mixtral")
+    sampler = TokenSampler(sampler_of(tiny.model("mixtral")).packed, (), is_trained=True)
+    wanted = [replace(one, keeps_routes=True) for one in requests((3, 20), (33,))]
+    with jobs.observing() as observed:
+        samples = sampler(wanted, SAMPLING, 1024)
+    for request, sample in zip(wanted, samples, strict=True):
+        layers = model(torch.tensor([[*request.prompt, *sample.tokens[:-1]]]), output_router_logits=True).router_logits
+        expected = torch.stack(layers, 1)[len(request.prompt) - 1 :].topk(2).indices
+        assert np.sort(sample.routes).tolist() == np.sort(expected).tolist()
+    return observed.counts.launches[LAUNCH]
+
+
+def test_replays_record_the_experts_of_each_token(worker):
+    assert worker.call(with_routes) >= 18
+
+
 def outgrowing():
     with mock.patch.object(graph_decoding, "_OWN_PAGES", (1, 1)):
         return checked("llama", requests((3, 70, 85), (33,)))
