@@ -90,7 +90,7 @@ def routing_metrics(rows: Sequence[Example], engine: Engine) -> dict[str, float]
 def _present_routes(rows: Sequence[Example], engine: Engine) -> dict[int, np.ndarray]:
     """Return the routes that predict the labels of this rank's share of the sequences, by each sequence's `id`."""
     packed = engine.strategy.packed
-    by_sequence = {}
+    by_sequence: dict[int, np.ndarray] = {}
 
     def collect(module: nn.Module, arguments: tuple[Batch], output: object) -> None:
         (batch,) = arguments
