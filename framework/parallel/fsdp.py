@@ -134,7 +134,7 @@ class FullyShardedDataParallel(ShardedStrategy):
         half = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         exact_by_layer = {one: None if dtype == torch.float32 else _fp32_weights(one) for one in decoder_layers(model)}
         self._divisions: dict[str, Division] = {}
-        self._expert_mesh = None
+        self._expert_mesh: Any = None
         if is_divided:
             self._divide_experts(half, reshard_after_forward)
         # FSDP gathers a group of weights in one dtype. So each layer's group leaves out its fp32 weights, which are

@@ -12,8 +12,8 @@ choices of that part, and the start-up check picks the first that is exact.
 import functools
 import inspect
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, cast
@@ -57,9 +57,11 @@ def unfolding_attention(nodes: TreeNodes, part: SparsePart | None) -> AbstractCo
     return setting(_current_pass, None if part is None else _Pass(nodes, part))
 
 
-def small_budgets() -> AbstractContextManager[None]:
-    """Return a context in which indexers drop keys even of a short sequence."""
-    return setting(_has_test_budget, True)
+@contextmanager
+def small_budgets() -> Iterator[None]:
+    """Make indexers drop keys even of a short sequence inside the block."""
+    with setting(_has_test_budget, True):
+        yield
 
 
 def find_attention(model: nn.Module) -> list[nn.Module]:
