@@ -15,6 +15,7 @@ from framework.core.runtime.device import Runtime, seed_everything
 from framework.engine.compiling import CompilePlan
 from framework.engine.loading import LoadedModel, LoadPlan, load_model, load_weights
 from framework.engine.parameter_roles import parameter_roles
+from framework.memory.cluster import is_planning
 from framework.memory.size import as_trained
 from framework.models import Fingerprint, ModelSource, PackedModel, base_model_of, fingerprint, has_adapter, load_exact
 from framework.models.freezing import freeze
@@ -85,7 +86,8 @@ class ModelSetup:
     @cached_property
     def outline(self) -> Model:
         """The model with its adapter, and without weights unless it has code of its own, which may need them."""
-        model = self.model if self.source.trust_remote_code else self.source.meta_model
+        needs_weights = self.source.trust_remote_code and not is_planning()
+        model = self.model if needs_weights else self.source.meta_model
         return as_trained(model, self.source.new_adapter or self.source.lora)
 
     @property

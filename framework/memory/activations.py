@@ -4,6 +4,7 @@ One layer of each kind is run forward and backward, and stands for the others of
 with what the layers of each family keep: experts, recurrent scans, shared keys, adapters.
 """
 
+from collections.abc import Callable
 from functools import partial
 from itertools import count
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from framework.core import Model
 from framework.core.private.torch_names import FakeTensorMode
 from framework.memory.fake_tensors import StandIns, Tracker, make_fake
+from framework.memory.gathering import expert_modules
 from framework.memory.size import Activations, Bytes, active_experts
 from framework.models import decoder_layers
 from framework.models.forward.tiles import TILES, find_tiled_modules, in_tiles
@@ -38,6 +40,7 @@ def measure_activations(
     fused_scans: bool,
     dropout: bool = False,
     tiles: bool = False,
+    exchanges: bool = False,
 ) -> Activations | None:
     """Return what a pass of `model` takes, or None if its code needs real values to run.
 
@@ -48,14 +51,17 @@ def measure_activations(
         fused_scans: Whether recurrent layers will use fused kernels, and not plain torch.
         dropout: Whether the model's dropout is on.
         tiles: Whether MLPs, experts and norms run in tiles.
+        exchanges: Whether the experts are divided over ranks, which exchange their tokens.
     """
     try:
-        return _measure(meta_copy(model).train(dropout), dtype, frozen_in_half, fused_scans, tiles)
+        return _measure(meta_copy(model).train(dropout), dtype, frozen_in_half, fused_scans, tiles, exchanges)
     except Exception:  # A model's code can fail on fake tensors in any number of ways.
         return None
 
 
-def _measure(model: Model, dtype: torch.dtype, frozen_in_half: bool, fused_scans: bool, tiles: bool) -> Activations:
+def _measure(
+    model: Model, dtype: torch.dtype, frozen_in_half: bool, fused_scans: bool, tiles: bool, exchanges: bool
+) -> Activations:
     base = base_model_of(model)
     tokens = _token_count(model, tiles)
     if frozen_in_half:
@@ -73,6 +79,9 @@ def _measure(model: Model, dtype: torch.dtype, frozen_in_half: bool, fused_scans
     if tiles:
         for layer in decoder_layers(model):
             replace_forward(layer, partial(in_tiles, find_tiled_modules(layer), layer.forward))
+    if exchanges:
+        for experts in (module for layer in decoder_layers(model) for module in expert_modules(layer)):
+            replace_forward(experts, partial(_exchange, experts.forward))
     layers = _one_of_each_kind(model, tracker)
     # With LoRA, a first layer keeps less than those that it stands for, since its input needs no gradient.
     base.get_input_embeddings().register_forward_hook(lambda module, arguments, output: output.requires_grad_())
@@ -196,6 +205,16 @@ class _Kernel(torch.autograd.Function):
 
 def _attention(dtype: torch.dtype, query: Tensor, key: Tensor, value: Tensor, *settings: object) -> Tensor:
     return _Kernel.apply((*query.shape[:-1], value.shape[-1]), query.to(dtype), key.to(dtype), value.to(dtype))
+
+
+def _exchange(forward: Callable[..., Tensor], states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    """Make the tensors that an exchange of tokens does, on a rank that receives as many rows as it sends."""
+    experts = chosen.reshape(-1, 1)
+    received = states.repeat_interleave(chosen.shape[-1], dim=0).clone()
+    results = forward(received, experts, torch.ones_like(experts, dtype=received.dtype))
+    returned = results.clone()
+    in_order = returned.clone().unflatten(0, chosen.shape)
+    return (in_order * weights[..., None]).sum(1).to(states.dtype)
 
 
 def _fused_scan(kind: ScanKind, tensors: list[Tensor]) -> Tensor:

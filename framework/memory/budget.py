@@ -46,6 +46,8 @@ class MemoryBudget:
         largest: int,
         ideal: int,
     ) -> None:
+        if cfg.parallel is not None and cfg.parallel.get("reshard_after_forward") is False:
+            footprint = replace(footprint, reshards=False)
         self.footprint = footprint
         self.free = min(distributed.gather(free))
         self.largest = largest

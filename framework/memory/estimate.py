@@ -9,12 +9,14 @@ from framework.core.runtime import distributed
 from framework.core.runtime.device import Runtime
 from framework.core.runtime.host_memory import free_host_memory
 from framework.memory.activations import measure_activations
+from framework.memory.cluster import PlannedRuntime
 from framework.memory.plan import Footprint
 from framework.memory.size import ModelSize
 from framework.memory.towers import TowerMemory
 from framework.models import ModelSource
 from framework.models.patches.recurrent import has_fused_scans
 from framework.ops import head, head_cuda
+from framework.parallel.experts import find_experts
 from framework.parallel.strategy import StrategyTraits
 
 # Pinned memory cannot be swapped out, so offloaded checkpoints leave the rest to the data and the page cache.
@@ -43,13 +45,14 @@ def estimate_footprint(
     """
     fused_scans = has_fused_scans(model, runtime.device)
     on_cpu = runtime.device.type == "cpu"
+    measure = partial(measure_activations, model, runtime.dtype, frozen_in_half, fused_scans, uses_dropout)
     return Footprint(
         ModelSize.of(model, source.lora),
         itemsize=runtime.dtype.itemsize,
         frozen_itemsize=runtime.dtype.itemsize if frozen_in_half else 4,
         states=Footprint.states_of(optimizer),
         head_bytes=head.KEPT_BYTES if on_cpu else head.ACCELERATOR_KEPT_BYTES + head_cuda.RUN_BYTES,
-        host_room=host_room(runtime.device.type),
+        host_room=_host_room_for(runtime),
         may_tile=traits.supports_tiles,
         zero_stage=traits.zero_stage,
         replicas=distributed.world_size() // traits.layout.processes,
@@ -58,8 +61,17 @@ def estimate_footprint(
         quantizes_experts=source.quantization is not None,
         may_quantize=traits.supports_quantization,
         tower_bytes=TowerMemory.of(source).per_trained_token,
-        measure=cache(partial(measure_activations, model, runtime.dtype, frozen_in_half, fused_scans, uses_dropout)),
+        measure=cache(measure),
+        is_fsdp=bool(traits.shard_sizes),
+        expert_ranks=traits.expert_parallel_size,
+        may_divide_experts=bool(find_experts(model)),
     )
+
+
+def _host_room_for(runtime: Runtime) -> float:
+    """A planned cluster's hosts are taken to have as much memory to spare as its accelerators have."""
+    is_planned = isinstance(runtime, PlannedRuntime) and runtime.device.type != "cpu"
+    return runtime.free_memory() if is_planned else host_room(runtime.device.type)
 
 
 def host_room(device_type: str) -> float:

@@ -54,13 +54,17 @@ class Footprint:
         zero_stage: What is sharded across replicas, as ZeRO numbers it. FSDP is stage 3.
         replicas: The number of data-parallel replicas over which that is sharded.
         layout: The tensor, pipeline and context sizes.
-        measure: Returns the activations of this model, with `tiles` or not, or None to take those of a Llama of its
-            size.
+        measure: Returns the activations of this model, with `tiles` or not and, if its experts are divided, with
+            `exchanges`. With None, they are those of a Llama of its size.
         quantization: The format of the frozen linear matrices, `nf4` or `int8`, if they are quantized.
         quantizes_experts: Whether fused experts then have that format too.
         may_quantize: Whether the strategy takes quantized weights and 8-bit optimizer state.
         copies_weights: Whether a step's passes share one half-precision copy of the trained matrices.
         tower_bytes: What image towers that are a part of the model hold for each token of a micro-batch.
+        is_fsdp: Whether FSDP shards the model. What it gathers counts only for a model with experts.
+        reshards: Whether FSDP frees each layer after its forward pass.
+        expert_ranks: Over how many ranks each layer's experts are divided.
+        may_divide_experts: Whether the model has experts that could be.
     """
 
     size: ModelSize
@@ -73,12 +77,16 @@ class Footprint:
     zero_stage: int = 0
     replicas: int = 1
     layout: ParallelLayout = ParallelLayout()  # noqa: RUF009
-    measure: Callable[..., Activations | None] = lambda tiles: None
+    measure: Callable[..., Activations | None] = lambda **options: None
     quantization: str | None = None
     quantizes_experts: bool = True
     may_quantize: bool = True
     copies_weights: bool = False
     tower_bytes: int = 0
+    is_fsdp: bool = False
+    reshards: bool = True
+    expert_ranks: int = 1
+    may_divide_experts: bool = False
 
     @staticmethod
     def states_of(optimizer: Mapping[str, Any]) -> float:
@@ -101,12 +109,22 @@ class Footprint:
         return (4 * size.parameters - saved) // (tensor * pipeline * self._shards_from_stage(3)) + dequantized
 
     @property
+    def gathered(self) -> int:
+        """The most memory that FSDP spends on the unsharded weights and gradients of a model with experts."""
+        experts = self.size.experts
+        if experts is None or not self.is_fsdp:
+            return 0
+        frozen_itemsize = self.frozen_itemsize if self.quantization is None else BYTES_PER_WEIGHT[self.quantization]
+        kept_layers = 0 if self.reshards else experts.layers - 1
+        return experts.gathered(self.itemsize, frozen_itemsize, self.replicas, self.expert_ranks, kept_layers)
+
+    @property
     def fixed(self) -> int:
         """The memory of weights, gradients and optimizer state, which does not depend on the batch."""
         tensor, pipeline, _ = self.layout.sizes
         trained = 4 * self.size.trained_parameters // (tensor * pipeline)
         gradients = trained // self._shards_from_stage(2)
-        return self.weights + gradients + int(self.states * trained) // self._shards_from_stage(1)
+        return self.weights + gradients + int(self.states * trained) // self._shards_from_stage(1) + self.gathered
 
     def room(self, free: int) -> float:
         """Return what a plan may spend on activations, out of the bytes that are `free` on the device."""
@@ -114,7 +132,7 @@ class Footprint:
 
     def activations(self, tokens: int, recompute: bool, savings: Savings = NO_SAVINGS) -> int:
         """Return the memory of a micro-batch of `tokens`, with or without activation checkpointing."""
-        parts = self.measure(tiles=savings.tiles) or self._typical
+        parts = self._measured(savings.tiles)
         return self._activations(parts, tokens, recompute, savings.offload and self.host_room > 0)
 
     def fits(self, tokens: int, recompute: bool, room: float, savings: Savings = NO_SAVINGS) -> bool:
@@ -129,7 +147,7 @@ class Footprint:
 
     def offloaded(self, tokens: int) -> int:
         """Return the host memory that the checkpoints of a micro-batch take when they are offloaded."""
-        return tokens * self.size.layers * (self.measure(tiles=False) or self._typical).states // self.token_shards
+        return tokens * self.size.layers * self._measured(tiles=False).states // self.token_shards
 
     def choices_of_savings(self, tokens: int, offload: bool | Literal["auto"]) -> list[Savings]:
         """Return the savings that are possible under `train.activation_offload`, the cheapest in time first."""
@@ -151,6 +169,10 @@ class Footprint:
     def _typical(self) -> Activations:
         return self.size.typical_activations(self.itemsize, self.frozen_itemsize)
 
+    def _measured(self, tiles: bool) -> Activations:
+        options = {"exchanges": True} if self.expert_ranks > 1 else {}
+        return self.measure(tiles=tiles, **options) or self._typical
+
     def _activations(self, parts: Activations, tokens: int, recompute: bool, offload: bool = False) -> int:
         size = self.size
         tensor, _, context = self.layout.sizes
@@ -161,7 +183,10 @@ class Footprint:
         def of_layers(memory: Bytes, layers: int, has_copies: bool = True) -> int:
             between = min(memory.per_token, layers * 4 * size.width * 4)
             per_token = between // between_shards + (memory.per_token - between) // tensor
-            return tokens * per_token // context + (memory.constant // tensor if has_copies else 0)
+            return tokens * per_token // context + (memory.constant // tensor // self.expert_ranks if has_copies else 0)
+
+        # A layer's gradients are among what is gathered, and so are its matrices in half precision.
+        counts_weights = not self.gathered
 
         # A step's half-precision copies of the weights are freed before the optimizer steps.
         copies = self.itemsize * (size.linear + size.tied_head) if self.copies_weights else 0
@@ -169,14 +194,14 @@ class Footprint:
             # With offloading, the checkpoint that backward needs next is on its way back while a layer runs.
             on_device = min(parts.states, parts.checkpoints) if offload else parts.checkpoints
             kept = tokens * on_device // self.token_shards
-            temporary = of_layers(parts.largest_layer, 1)
+            temporary = of_layers(parts.largest_layer, 1, counts_weights)
         else:
             # In a sharded run without frozen weights, backward makes autocast's copies again, so none is kept.
             casts_again = (
                 self.zero_stage > 0 or self.layout.processes > 1
             ) and size.trained_parameters == size.parameters
             kept = of_layers(parts.layers, size.layers, has_copies=not (casts_again or copies))
-            temporary = of_layers(parts.temporary, 0)
+            temporary = of_layers(parts.temporary, 0, counts_weights)
         logits = min(self.head_bytes, tokens * size.head // size.width * self.itemsize // tensor)
         kept += copies + tokens * self.tower_bytes
         # What follows the layers is gone before the backward pass reaches them.
@@ -294,7 +319,12 @@ def _remedies(
         yield "train.activation_checkpointing=true", now, offload
     if now.size.trained_parameters == now.size.parameters:
         adapter = Lora().r * now.size.entries_per_rank
-        with_lora = replace(now.size, parameters=now.size.parameters + adapter, trained_parameters=adapter)
+        with_lora = replace(
+            now.size,
+            parameters=now.size.parameters + adapter,
+            trained_parameters=adapter,
+            experts=now.size.experts and now.size.experts.as_frozen(),
+        )
         if now.may_quantize and now.states == 2:
             yield "train.optimizer.type=AdamW8bit", replace(now, states=_OPTIMIZER_STATES["AdamW8bit"]), offload
         frozen = replace(now, size=with_lora, frozen_itemsize=now.itemsize)
@@ -303,12 +333,32 @@ def _remedies(
     quantized = replace(frozen, quantization="nf4", quantizes_experts=True)
     if now.may_quantize and quantized.weights < frozen.weights:
         yield f"{lora}model.quantization=nf4", quantized, offload
-    for devices in (2**power for power in range(1, 11)):
-        sharded = replace(now, zero_stage=3, replicas=devices, layout=ParallelLayout())
-        if sharded.fixed + sharded.activations(largest, True) <= USABLE * free:
-            yield (
-                f"parallel.type=FullyShardedDataParallel on {devices} devices with this much free each",
-                sharded,
-                offload,
-            )
-            return
+    for setting, sharded in _shardings(now, free, largest):
+        yield setting, sharded, offload
+
+
+def _shardings(now: Footprint, free: int, largest: int) -> Iterator[tuple[str, Footprint]]:
+    """Yield FSDP on the fewest devices on which it fits, with whole experts and with divided ones."""
+
+    def fits(one: Footprint) -> bool:
+        return one.fixed <= USABLE * free and one.fixed + one.activations(largest, True) <= USABLE * free
+
+    fsdp = replace(now, zero_stage=3, layout=ParallelLayout(), is_fsdp=True)
+    counts = [2**power for power in range(1, 11)]
+    setting = "parallel.type=FullyShardedDataParallel {}on {} devices with this much free each"
+    whole = next(filter(fits, (replace(fsdp, replicas=devices, expert_ranks=1) for devices in counts)), None)
+    if whole is not None:
+        undivided = "parallel.expert_parallel_size=1 " if now.expert_ranks > 1 else ""
+        yield setting.format(undivided, whole.replicas), whole
+    experts = now.size.experts
+    if experts is None or not now.may_divide_experts or now.quantization is not None:
+        return
+    # The run's own number of devices need not be a power of two. Tokens travel least in the smallest group.
+    layouts = (
+        replace(fsdp, replicas=devices, expert_ranks=ranks, may_tile=False)
+        for devices in sorted({*counts, now.replicas})
+        for ranks in range(2, devices + 1)
+        if devices % ranks == 0 and experts.count % ranks == 0
+    )
+    if (divided := next(filter(fits, layouts), None)) is not None:
+        yield setting.format(f"parallel.expert_parallel_size={divided.expert_ranks} ", divided.replicas), divided

@@ -8,6 +8,7 @@ from torch import nn
 from framework.config import Lora
 from framework.core import Model, ModelConfig
 from framework.data import Example
+from framework.memory.gathering import ExpertSizes
 from framework.models.layers import decoder_layers, is_plain_linear
 from framework.models.loading.tower_adapters import published_lora
 from framework.models.lora import add_meta_lora, base_model_of, fused_experts, has_adapter, meta_copy
@@ -69,6 +70,7 @@ class ModelSize:
         quantizable_experts: The entries of the fused experts that it applies to.
         dequantized_at_once: The entries of the largest of those matrices, or of one layer's experts.
         tied_head: The entries of the output layer's matrix if that is also the embeddings', or else 0.
+        experts: The sizes of the fused experts and of what is around them, or None for a model without any.
     """
 
     parameters: int
@@ -85,6 +87,7 @@ class ModelSize:
     quantizable_experts: int = 0
     dequantized_at_once: int = 0
     tied_head: int = 0
+    experts: ExpertSizes | None = None
 
     @classmethod
     def of(cls, meta_model: Model, lora: Lora | None) -> "ModelSize":
@@ -121,6 +124,7 @@ class ModelSize:
             quantizable_experts=sum(expert_entries),
             dequantized_at_once=max(quantizable + expert_entries, default=0),
             tied_head=head if is_tied else 0,
+            experts=ExpertSizes.of(model),
         )
 
     def typical_activations(self, itemsize: int, frozen_itemsize: int) -> Activations:

@@ -15,6 +15,7 @@ from framework.core.runtime import distributed
 from framework.core.runtime.device import DTYPES
 from framework.engine import Engine
 from framework.memory.plan import GIB
+from framework.models.quantization.checkpoints import saved_settings
 from framework.objectives import Objective
 from framework.rl.hooks import MAX_ROLLOUT_BYTES, MAX_ROLLOUT_FILES, RolloutLogHook
 from framework.run.work_folder import WorkFolder
@@ -47,6 +48,8 @@ class DiskNeed:
         rollouts: The files of an online run's completions.
         reused: What the run's checkpoints and exports take already, and will give up.
         free: What the disk has left.
+        export_scratch: The scratch files in which rank 0 puts together a model with divided experts, to export it.
+        loading_scratch: Those from which such a model loads. They are in each machine's cache, and not in `total`.
     """
 
     checkpoint: int
@@ -55,10 +58,12 @@ class DiskNeed:
     rollouts: int
     reused: int
     free: int
+    export_scratch: int = 0
+    loading_scratch: int = 0
 
     @property
     def total(self) -> int:
-        return self.checkpoints * self.checkpoint + self.exports + self.rollouts
+        return self.checkpoints * self.checkpoint + self.exports + self.rollouts + self.export_scratch
 
     def require(self) -> None:
         """Raise a ConfigError if the disk is too small."""
@@ -101,6 +106,8 @@ def disk_need(run: PlannedRun, first_step: int) -> DiskNeed:
         _rollout_bytes(run, run.max_iters - first_step),
         saved * checkpoint + (sum(map(best.size_of, best.files)) if first_step else 0),
         shutil.disk_usage(nearest_existing(run.folder.path)).free,
+        _export_scratch_bytes(run),
+        _loading_scratch_bytes(run),
     )
 
 
@@ -118,20 +125,49 @@ def _is_online(run: PlannedRun) -> bool:
     return any(isinstance(hook, RolloutLogHook) for hook in run.objective.hooks())
 
 
+def _files_dtype(run: PlannedRun) -> torch.dtype:
+    """Return the dtype of the model's files, or that to which they are dequantized. Its config stands in for them."""
+    dtype = run.engine.setup.source.config.dtype or DTYPES["fp32"]
+    # `save_pretrained` leaves a model's dtype as its name.
+    return getattr(torch, dtype) if isinstance(dtype, str) else dtype
+
+
+def _export_dtype(run: PlannedRun) -> torch.dtype:
+    return DTYPES.get(run.cfg.train.export.dtype) or _files_dtype(run)
+
+
+def _loading_scratch_bytes(run: PlannedRun) -> int:
+    """Loading fuses the experts, and converts every matrix of a model whose files are quantized."""
+    setup = run.engine.setup
+    size = run.engine.budget.footprint.size
+    if not setup.spills or size.experts is None:
+        return 0
+    return (size.linear if saved_settings(setup.source.config) else size.experts.total) * _files_dtype(run).itemsize
+
+
+def _export_scratch_bytes(run: PlannedRun) -> int:
+    """An export gathers the weights in fp32 or loads them again, rounds them, and splits the fused experts."""
+    train = run.cfg.train
+    setup = run.engine.setup
+    size = run.engine.budget.footprint.size
+    if not setup.spills or size.experts is None or not (train.export.enabled or train.checkpoint.best is not None):
+        return 0
+    if not train.export.merge_lora:
+        return 4 * size.trained_parameters
+    held = 4 * size.trained_parameters + _loading_scratch_bytes(run) if setup.merges_into_files else 4 * size.parameters
+    return held + (size.parameters + size.experts.total) * _export_dtype(run).itemsize
+
+
 def _export_bytes(run: PlannedRun) -> int:
     train = run.cfg.train
     size = run.engine.budget.footprint.size
     adapter = size.trained_parameters if run.cfg.model.get("lora") is not None else 0
     entries = (size.parameters if train.export.merge_lora else size.trained_parameters) + adapter
-    # For `auto`, the model's config stands in for its weights.
-    dtype = DTYPES.get(train.export.dtype) or run.engine.setup.source.config.dtype or DTYPES["fp32"]
-    if isinstance(dtype, str):  # `save_pretrained` leaves a model's dtype as its name.
-        dtype = getattr(torch, dtype)
     # A best model is written beside the one that it replaces, and the one that the last checkpoint knows. The weights
     # for a server are written beside the last step's.
     copies = 3 if train.checkpoint.best is not None else int(train.export.enabled)
     is_served = _is_online(run) and train.rollout is not None and isinstance(train.rollout.engine, VllmEngine)
-    return (copies * entries + 2 * size.parameters * is_served) * dtype.itemsize
+    return (copies * entries + 2 * size.parameters * is_served) * _export_dtype(run).itemsize
 
 
 def _rollout_bytes(run: PlannedRun, steps: int) -> int:

@@ -3,8 +3,11 @@
 import os
 
 from framework.core import ConfigError, say
+from framework.core.files import cache_dir
 from framework.core.runtime import distributed
 from framework.engine.parameter_roles import parameter_roles
+from framework.memory.cluster import is_planning
+from framework.parallel.section import parallel_section
 from framework.trainers.disk import DiskNeed, disk_need, format_size, nearest_existing
 from framework.trainers.trainer import EpochBasedTrainer
 
@@ -12,13 +15,17 @@ _MEASURED_STEPS = 200
 
 
 def dry_run(trainer: EpochBasedTrainer, overwrite: bool = False) -> None:
-    """Print the steps, tokens, memory and disk of `trainer.train()`, and write nothing in its work folder."""
+    """Print the steps, tokens, memory and disk of `trainer.train()`, and write nothing in its work folder.
+
+    A plan for another cluster is not held against this machine's disks.
+    """
+    is_local = not is_planning()
     cfg = trainer.cfg
     folder = trainer.folder
     trainer.report()
     folder.require_no_foreign_files()
     nearest = nearest_existing(folder.path)
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+    if is_local and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise ConfigError(f"train.work_dir: cannot write to '{folder.path}'. Use another folder.")
     removed = folder.files_of_run(cfg) if overwrite else []
     checkpoint = trainer.find_checkpoint(overwrite)
@@ -26,15 +33,22 @@ def dry_run(trainer: EpochBasedTrainer, overwrite: bool = False) -> None:
         parameter_roles(trainer.engine.setup.outline, cfg.train.optimizer)
     trainer.engine.budget.require_room()
     disk = disk_need(trainer, checkpoint.state["step"] if checkpoint else 0)
-    disk.require()
+    if is_local:
+        disk.require()
 
     lines = {
         "steps": _steps(trainer) + (f"; {checkpoint.state['step']:,} of them are done" if checkpoint else ""),
         "tokens": _tokens(trainer),
         "parameters": _parameters(trainer),
+        **({"layout": _layout(trainer)} if distributed.world_size() > 1 else {}),
         "memory": _memory(trainer),
-        "disk": _disk(disk),
+        "disk": _disk(disk, is_local),
     }
+    if disk.loading_scratch:
+        where = cache_dir() / "scratch" if is_local else "$ESPALIER_CACHE/scratch"
+        lines["scratch"] = (
+            f"up to {format_size(disk.loading_scratch)} in {where} of each machine, while the model loads"
+        )
     if removed:
         lines["overwrite"] = f"{len(removed):,} files of the run in {folder.path} would be removed"
     if distributed.is_main():
@@ -61,23 +75,43 @@ def _tokens(trainer: EpochBasedTrainer) -> str:
     return f"{total}, or {tokens // steps:,} a step{sampled}"
 
 
+def _layout(trainer: EpochBasedTrainer) -> str:
+    footprint = trainer.engine.budget.footprint
+    processes = distributed.world_size()
+    layout = footprint.layout
+    replicas = processes // layout.processes
+    parts = [f"{replicas:,} data-parallel replica{'s' * (replicas != 1)}"]
+    if layout.processes > 1:
+        parts.append("each of tensor {} x pipeline {} x context {} ranks".format(*layout.sizes))
+    if footprint.zero_stage:
+        groups = replicas // footprint.replicas
+        parts.append(f"sharded in {groups:,} group{'s' * (groups != 1)} of {footprint.replicas:,}")
+    text = f"{parallel_section(trainer.cfg)['type']} on {processes:,} processes: {', '.join(parts)}"
+    if (experts := footprint.size.experts) is None or footprint.expert_ranks == 1:
+        return text
+    sharers = footprint.replicas // footprint.expert_ranks
+    sharded = f", sharded over the {sharers:,} ranks that have the same ones" if sharers > 1 else ""
+    own = experts.count // footprint.expert_ranks
+    return f"{text}; each rank runs {own} of a layer's {experts.count} experts{sharded}"
+
+
 def _memory(trainer: EpochBasedTrainer) -> str:
     budget = trainer.engine.budget
     footprint = budget.footprint
     plan = budget.plan
     activations = footprint.activations(max(plan.max_tokens, budget.largest), plan.recompute, plan.savings)
+    gathered = f"{format_size(footprint.gathered)} for what FSDP gathers, " if footprint.gathered else ""
     return (
         f"about {format_size(footprint.fixed + activations)} for each process, of {format_size(budget.free)} free on "
-        f"{trainer.runtime.device.type}: {format_size(footprint.fixed)} for weights, gradients and the optimizer, "
-        f"and the rest for micro-batches of up to {plan.max_tokens:,} tokens"
+        f"{trainer.runtime.device.type}: {format_size(footprint.fixed - footprint.gathered)} for weights, gradients "
+        f"and the optimizer, {gathered}and the rest for micro-batches of up to {plan.max_tokens:,} tokens"
         + (" with activation checkpointing" if plan.recompute else "")
     )
 
 
-def _disk(need: DiskNeed) -> str:
+def _disk(need: DiskNeed, is_local: bool) -> str:
     parts = [f"{need.checkpoints:,} x {format_size(need.checkpoint)} for checkpoints"]
     parts += [f"up to {format_size(need.rollouts)} for rollouts"] if need.rollouts else []
-    return (
-        f"about {format_size(need.total)}, of {format_size(need.free)} free: {', '.join(parts)}, "
-        f"and {format_size(need.exports)} for exports"
-    )
+    parts += [f"up to {format_size(need.export_scratch)} for an export's scratch files"] if need.export_scratch else []
+    free = f", of {format_size(need.free)} free" if is_local else ""
+    return f"about {format_size(need.total)}{free}: {', '.join(parts)}, and {format_size(need.exports)} for exports"

@@ -22,12 +22,13 @@ from framework.config.sections import (
 )
 from framework.core import Model, Tokenizer, suggest
 from framework.core.runtime import distributed
-from framework.core.runtime.device import Runtime, pick_runtime
+from framework.core.runtime.device import Runtime
 from framework.data.layouts.templates import FieldTemplates
 from framework.hooks import HOOKS
 from framework.hooks.base import priority_value
 from framework.hooks.trackers import check_trackers
 from framework.losses import LOSSES, build_loss, check_loss
+from framework.memory.cluster import runtime_of_run
 from framework.metrics import METRICS
 from framework.models import MODELS, ModelSource, model_source
 from framework.models.routers import find_routers
@@ -121,7 +122,7 @@ def resolve_config(
     train = values["train"]
     if objects.lr_lambda is not None:
         train["lr_scheduler"]["type"] = given.train.lr_scheduler.type
-    runtime = pick_runtime(values["device"], train["precision"])
+    runtime = runtime_of_run(values["device"], train["precision"])
     if train["precision"] == "auto":
         runtime = begun.runtime(runtime)
     if values["dataset"]["val_ratio"] and values["dataset"]["val_split"] == "auto":
@@ -184,7 +185,7 @@ def _check_together(checker: Checker, cfg: RunConfig, objective: type[Objective]
     """Check that the sections suit one another, the model and this machine. Nothing is filled in any more."""
     train = cfg.train
     with checker.at("device"):
-        pick_runtime(cfg.device, train.precision)
+        runtime_of_run(cfg.device, train.precision)
     # Environments and rewards say which columns they take.
     if checker.is_valid("train.rollout") and checker.is_valid("evaluation") and checker.is_valid("dataset.templates"):
         with checker.at("dataset.templates"):

@@ -5,9 +5,11 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -24,6 +26,7 @@ _JOINING_TIMEOUT = timedelta(minutes=30)
 SHARED_FOLDER_SECONDS = 90.0
 _BACKENDS = {"cuda": "cpu:gloo,cuda:nccl", "npu": "cpu:gloo,npu:hccl"}
 _waiting_groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+_is_standing_in: ContextVar[bool] = ContextVar("is_standing_in", default=False)
 
 
 def seconds_from_environment(name: str, default: float) -> float:
@@ -64,6 +67,17 @@ def is_main() -> bool:
     return rank() == 0
 
 
+@contextmanager
+def standing_in_for(processes: int, per_machine: int) -> Iterator[None]:
+    """Inside the block, this process checks and plans a run as the rank 0 of so many, and connects to none."""
+    token = _is_standing_in.set(True)
+    try:
+        with mock.patch.dict(os.environ, WORLD_SIZE=str(processes), LOCAL_WORLD_SIZE=str(per_machine)):
+            yield
+    finally:
+        _is_standing_in.reset(token)
+
+
 def accelerator() -> str:
     """Return `cuda` or `npu`, or `cpu` if this machine has neither."""
     found = torch.accelerator.current_accelerator(check_available=True)
@@ -76,6 +90,8 @@ def join(even_alone: bool = False) -> None:
     A single process gets a process group only with `even_alone`, for strategies that cannot run without one.
     From here on, a rank that dies of a fatal signal prints its stacks.
     """
+    if _is_standing_in.get():
+        return
     if not _is_initialized() and (world_size() > 1 or even_alone):
         _connect()
     if world_size() > 1 or "TORCHELASTIC_RUN_ID" in os.environ:
@@ -187,5 +203,6 @@ def entered_on_main(manager: AbstractContextManager[T]) -> Iterator[T]:
 
 def map_across_ranks(function: Callable[[Sequence[Any]], Sequence[T]], items: Sequence[Any]) -> list[T]:
     """Return `function(items)` on every rank, with each computing a part. `function` gives one result per item."""
-    parts = run_on_all_ranks(lambda: function(items[rank() :: world_size()]))
+    ranks = 1 if _is_standing_in.get() else world_size()
+    parts = run_on_all_ranks(lambda: function(items[rank() :: ranks]))
     return [parts[index % len(parts)][index // len(parts)] for index in range(len(items))]
