@@ -16,7 +16,7 @@ from framework.memory.towers import TowerMemory
 from framework.models import ModelSource
 from framework.models.patches.recurrent import has_fused_scans
 from framework.ops import head, head_cuda
-from framework.parallel.experts import find_experts
+from framework.parallel.experts import why_not_divisible
 from framework.parallel.strategy import StrategyTraits
 
 # Pinned memory cannot be swapped out, so offloaded checkpoints leave the rest to the data and the page cache.
@@ -46,8 +46,9 @@ def estimate_footprint(
     fused_scans = has_fused_scans(model, runtime.device)
     on_cpu = runtime.device.type == "cpu"
     measure = partial(measure_activations, model, runtime.dtype, frozen_in_half, fused_scans, uses_dropout)
+    size = ModelSize.of(model, source.lora)
     return Footprint(
-        ModelSize.of(model, source.lora),
+        size,
         itemsize=runtime.dtype.itemsize,
         frozen_itemsize=runtime.dtype.itemsize if frozen_in_half else 4,
         states=Footprint.states_of(optimizer),
@@ -64,7 +65,7 @@ def estimate_footprint(
         measure=cache(measure),
         is_fsdp=bool(traits.shard_sizes),
         expert_ranks=traits.expert_parallel_size,
-        may_divide_experts=bool(find_experts(model)),
+        may_divide_experts=size.experts is not None and why_not_divisible(model, 1) is None,
     )
 
 

@@ -23,9 +23,6 @@ class Entries(NamedTuple):
         trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
         return cls(trained, sum(parameter.numel() for parameter in parameters) - trained)
 
-    def as_frozen(self) -> "Entries":
-        return Entries(0, sum(self))
-
 
 class _Group(NamedTuple):
     """The bytes of what FSDP gathers at once: its weights, their gradients, and those in fp32 as they are reduced."""
@@ -46,6 +43,7 @@ class ExpertSizes:
         beside: The entries of the rest of that layer.
         outside: The entries outside the layers, such as the embeddings and the output layer.
         layers: The number of layers that have experts.
+        entries_per_rank: The size of an adapter of rank 1 on the largest layer's experts.
         has_biases: Whether the experts have parameters besides their matrices.
     """
 
@@ -55,6 +53,7 @@ class ExpertSizes:
     beside: Entries
     outside: Entries
     layers: int
+    entries_per_rank: int = 0
     has_biases: bool = False
 
     @classmethod
@@ -76,13 +75,17 @@ class ExpertSizes:
             beside=Entries.of(set(largest.parameters()) - experts),
             outside=Entries.of(set(model.parameters()) - in_layers),
             layers=len(sparse),
+            entries_per_rank=sum(len(stack) * sum(stack.shape[1:]) for stack in stacks[largest]),
             has_biases=any(parameter.ndim != 3 for owner in owners for parameter in owner.parameters()),
         )
 
-    def as_frozen(self) -> Self:
-        """Return the sizes of the same model with none of these parameters trained."""
+    def with_lora(self, rank: int) -> Self:
+        """Return the sizes of the same model when it is frozen, and its experts have an adapter of this `rank`."""
         return replace(
-            self, experts=self.experts.as_frozen(), beside=self.beside.as_frozen(), outside=self.outside.as_frozen()
+            self,
+            experts=Entries(rank * self.entries_per_rank, sum(self.experts)),
+            beside=Entries(frozen=sum(self.beside)),
+            outside=Entries(frozen=sum(self.outside)),
         )
 
     def gathered(self, itemsize: int, frozen_itemsize: float, shards: int, expert_ranks: int, kept_layers: int) -> int:

@@ -318,12 +318,13 @@ def _remedies(
     if not recompute:
         yield "train.activation_checkpointing=true", now, offload
     if now.size.trained_parameters == now.size.parameters:
-        adapter = Lora().r * now.size.entries_per_rank
+        experts = now.size.experts and now.size.experts.with_lora(Lora().r)
+        adapter = Lora().r * now.size.entries_per_rank + (experts.layers * experts.experts.trained if experts else 0)
         with_lora = replace(
             now.size,
             parameters=now.size.parameters + adapter,
             trained_parameters=adapter,
-            experts=now.size.experts and now.size.experts.as_frozen(),
+            experts=experts,
         )
         if now.may_quantize and now.states == 2:
             yield "train.optimizer.type=AdamW8bit", replace(now, states=_OPTIMIZER_STATES["AdamW8bit"]), offload
