@@ -30,6 +30,7 @@ class MemoryBudget:
         largest: The number of tokens in the largest row, which no micro-batch can split.
         ideal: The micro-batch size, in tokens, beyond which a larger one gains no speed. A small model on a fast card
             gets more.
+        longest_sequence: A length that no sequence exceeds, if one is known that may be below `largest`.
 
     Attributes:
         plan: The present choice.
@@ -45,7 +46,9 @@ class MemoryBudget:
         free: int,
         largest: int,
         ideal: int,
+        longest_sequence: int | None = None,
     ) -> None:
+        footprint = replace(footprint, longest_sequence=min(largest, longest_sequence or largest))
         if cfg.parallel is not None and cfg.parallel.get("reshard_after_forward") is False:
             footprint = replace(footprint, reshards=False)
         self.footprint = footprint

@@ -17,6 +17,8 @@ MIN_TOKENS = 128
 _MAX_TOKENS = 2**20
 # A model is taken to need less than this many times the activations of a Llama of its size.
 _AMPLE = 64
+# An indexer holds its scores three times in fp32: as products, scaled, and after their activation.
+_BYTES_PER_INDEX_SCORE = 12
 # How many tensors of a parameter's size each optimizer keeps. Any other is taken to be like Adam.
 _OPTIMIZER_STATES: dict[str, float] = {
     "SGD": 0,
@@ -65,6 +67,7 @@ class Footprint:
         reshards: Whether FSDP frees each layer after its forward pass.
         expert_ranks: Over how many ranks each layer's experts are divided.
         may_divide_experts: Whether the model has experts that could be.
+        longest_sequence: The most tokens in a sequence, with which the scores of an indexer grow.
     """
 
     size: ModelSize
@@ -87,6 +90,7 @@ class Footprint:
     reshards: bool = True
     expert_ranks: int = 1
     may_divide_experts: bool = False
+    longest_sequence: int = 0
 
     @staticmethod
     def states_of(optimizer: Mapping[str, Any]) -> float:
@@ -202,6 +206,8 @@ class Footprint:
             ) and size.trained_parameters == size.parameters
             kept = of_layers(parts.layers, size.layers, has_copies=not (casts_again or copies))
             temporary = of_layers(parts.temporary, 0, counts_weights)
+        scores = size.index_scores * tokens * min(tokens, self.longest_sequence)
+        temporary = max(temporary, int(_BYTES_PER_INDEX_SCORE * scores))
         logits = min(self.head_bytes, tokens * size.head // size.width * self.itemsize // tensor)
         kept += copies + tokens * self.tower_bytes
         # What follows the layers is gone before the backward pass reaches them.

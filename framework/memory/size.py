@@ -71,6 +71,7 @@ class ModelSize:
         dequantized_at_once: The entries of the largest of those matrices, or of one layer's experts.
         tied_head: The entries of the output layer's matrix if that is also the embeddings', or else 0.
         experts: The sizes of the fused experts and of what is around them, or None for a model without any.
+        index_scores: How many scores the indexer of a sparse attention makes for each pair of a sequence's tokens.
     """
 
     parameters: int
@@ -88,6 +89,7 @@ class ModelSize:
     dequantized_at_once: int = 0
     tied_head: int = 0
     experts: ExpertSizes | None = None
+    index_scores: float = 0
 
     @classmethod
     def of(cls, meta_model: Model, lora: Lora | None) -> "ModelSize":
@@ -125,6 +127,7 @@ class ModelSize:
             dequantized_at_once=max(quantizable + expert_entries, default=0),
             tied_head=head if is_tied else 0,
             experts=ExpertSizes.of(model),
+            index_scores=_index_scores(config),
         )
 
     def typical_activations(self, itemsize: int, frozen_itemsize: int) -> Activations:
@@ -173,6 +176,13 @@ def active_experts(config: ModelConfig) -> int | None:
     """Return how many experts each token is routed to, by a text config, or None if it does not say."""
     counts = (getattr(config, name, None) for name in ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k"))
     return next((number for number in counts if isinstance(number, int)), None)
+
+
+def _index_scores(config: ModelConfig) -> float:
+    """Each of an indexer's heads scores every key, and some models pool several tokens into one key."""
+    rates = getattr(config, "compress_rates", None) or {}
+    tokens_per_key = getattr(config, "index_kpool", None) or min(filter(None, rates.values()), default=1)
+    return (getattr(config, "index_n_heads", None) or 0) / tokens_per_key
 
 
 def _attention_width(layer: nn.Module) -> int:

@@ -14,7 +14,8 @@ from framework.core.runtime import distributed
 from framework.memory.activations import measure_activations
 from framework.memory.plan import GIB, Footprint, shortage
 from framework.memory.size import ModelSize
-from tests.support import runs, tiny
+from tests.support import runs, sparse, tiny
+from tests.support.memory import PeakMemory
 
 WIDTH, INNER, EXPERTS, ROUTES, LAYERS = 2048, 768, 128, 8, 2
 LAYER_OF_EXPERTS = EXPERTS * 3 * WIDTH * INNER
@@ -71,8 +72,18 @@ def test_the_rows_that_come_back_from_other_ranks_are_kept_in_fp32():
 
 def test_dividing_is_offered_where_no_number_of_devices_could_gather_a_layer():
     free = 8 * LAYER_OF_EXPERTS
-    assert re.search(r"expert_parallel_size=\d+ on 16 devices", shortage(sharded(4), free, 128, True))
+    assert "parallel.expert_parallel_size=8 on 8 devices" in shortage(sharded(4), free, 128, True)
     assert FSDP not in shortage(replace(sharded(4), may_divide_experts=False), free, 128, True)
+
+
+@pytest.mark.slow
+def test_an_indexers_scores_count_on_a_long_sequence():
+    model = sparse.model("deepseek_v32")
+    model = type(model)(type(model.config)(**model.config.to_dict() | {"index_n_heads": 64}))
+    with torch.no_grad(), PeakMemory() as memory:
+        model.model(input_ids=torch.zeros(1, 256, dtype=torch.int64), use_cache=False)
+    footprint = Footprint(ModelSize.of(model, None), 4, 4, 2, 0, longest_sequence=256)
+    assert footprint.activations(256, recompute=True) == pytest.approx(memory.peak, rel=0.15)
 
 
 @pytest.fixture
@@ -93,7 +104,7 @@ def test_one_process_plans_for_a_cluster(plan):
     assert status == 0
     assert "32 data-parallel replicas, sharded in 4 groups of 8" in lines["layout"]
     assert "runs 32 of a layer's 128 experts, sharded over the 2 ranks" in lines["layout"]
-    entries = LAYERS * LAYER_OF_EXPERTS / GIB
+    entries = meta_model().num_parameters() / GIB
     assert f"of 79.5 GiB free on cuda: {16 * entries / 8:.1f} GiB for weights" in lines["memory"]
     assert lines["scratch"].startswith(f"up to {2 * entries:.1f} GiB")
     assert f"up to {(4 + 2 + 2) * entries:.1f} GiB for an export's scratch" in lines["disk"]
