@@ -17,6 +17,8 @@ MIN_TOKENS = 128
 _MAX_TOKENS = 2**20
 # A model is taken to need less than this many times the activations of a Llama of its size.
 _AMPLE = 64
+# With divided experts, a rank's busiest layer is taken to need this many times what an even spread of tokens would.
+_BUSIEST_LAYER = 1.25
 # An indexer holds its scores three times in fp32: as products, scaled, and after their activation.
 _BYTES_PER_INDEX_SCORE = 12
 # How many tensors of a parameter's size each optimizer keeps. Any other is taken to be like Adam.
@@ -199,6 +201,8 @@ class Footprint:
             on_device = min(parts.states, parts.checkpoints) if offload else parts.checkpoints
             kept = tokens * on_device // self.token_shards
             temporary = of_layers(parts.largest_layer, 1, counts_weights)
+            if self.expert_ranks > 1:  # One layer decides the peak, so uneven routing does not average out.
+                temporary = int(_BUSIEST_LAYER * temporary)
         else:
             # In a sharded run without frozen weights, backward makes autocast's copies again, so none is kept.
             casts_again = (
