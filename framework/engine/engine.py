@@ -195,7 +195,7 @@ class Engine:
         towers = TowerMemory.of(setup.source)
         reserved += towers.weights + towers.per_encoded_token * workload.largest_image
         free = self.runtime.free_memory() + setup.resident_bytes - reserved
-        sizes = workload.largest_unit, workload.ideal_tokens
+        sizes = workload.largest_unit, workload.ideal_tokens, workload.longest_sequence
         return MemoryBudget(self.cfg, self.runtime, setup.traits, footprint, free, *sizes)
 
     @property

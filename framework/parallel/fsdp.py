@@ -20,7 +20,7 @@ from framework.core.runtime import distributed
 from framework.data import Batch, Example
 from framework.models import ModelSource, decoder_layers
 from framework.models.half_precision import autocast_linears
-from framework.models.loading.mapped import move_to_device
+from framework.models.loading.mapped import move_to_device, storage_dtype
 from framework.models.lora import fused_experts
 from framework.parallel.experts import KEY as EXPERTS_KEY
 from framework.parallel.experts import Division, divide_experts, find_experts, why_not_divisible
@@ -271,4 +271,4 @@ def _fp32_weights(layer: nn.Module) -> list[nn.Parameter] | None:
     matrices.update(module.weight for module in autocast_linears(layer))
     others = [parameter for parameter in layer.parameters() if parameter not in matrices]
     is_small = sum(map(torch.numel, others)) <= _MOST_IN_FP32 * sum(map(torch.numel, matrices))
-    return others if is_small and all(p.dtype == torch.float32 for p in layer.parameters()) else None
+    return others if is_small and all(storage_dtype(p) == torch.float32 for p in layer.parameters()) else None

@@ -157,6 +157,7 @@ RECIPES |= {
     f"{family}.bf16": ("gather-checking", f"{family}.published", {**_GENERATE, **_ONE_ROW})
     for family in families.FAMILIES
 }
+RECIPES["bf16_files"] = "gather-checking", "qwen3_next.published_bf16", _ONE_ROW
 _ALL_TOWERS = {"model.train_towers": "all", "train.dataloader.global_batch_size": 2}
 _PROJECTOR = {"model.train_towers": "projector", "train.dataloader.global_batch_size": 2}
 # Of their six rows, one has no image, so one rank has none in that step.
@@ -183,7 +184,9 @@ DROPOUTS = "hidden_dropout_prob", "attention_probs_dropout_prob", "hidden_dropou
 LAUNCH_TIMEOUT = 1200
 
 
-def cases(recipes, layouts):
+def cases(recipes, layouts, further=()):
+    """For time, the `further` layouts run only with ESPALIER_ALL_LAYOUTS=1. Other recipes cover what they add."""
+    layouts = [*layouts, *(further if os.environ.get("ESPALIER_ALL_LAYOUTS") else ())]
     return [f"{recipe}-{layout}" for recipe in recipes for layout in layouts]
 
 

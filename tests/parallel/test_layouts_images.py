@@ -6,12 +6,12 @@ from tests.parallel.jobs import assert_same_run, cases
 
 pytestmark = pytest.mark.slow
 CASES = [
-    *cases(["images"], ["ddp", "fsdp", "zero3_bare"]),
-    *cases(["towers"], ["ddp", "fsdp", "zero2", "zero3_bare"]),
-    *cases(["towers_lora"], ["ddp", "fsdp", "zero2", "zero3_bare"]),
-    *cases(["projector"], ["ddp", "fsdp", "zero3_bare"]),
-    *cases([f"{family}.towers" for family in ("qwen3_5", "gemma4_bidirectional", "mistral3")], ["zero3_bare"]),
-    "qwen3_5_moe.towers-fsdp",
+    *cases(["images"], ["fsdp"], further=["ddp", "zero3_bare"]),
+    *cases(["towers"], ["ddp", "fsdp", "zero3_bare"], further=["zero2"]),
+    *cases(["towers_lora"], ["zero2", "zero3_bare"], further=["ddp", "fsdp"]),
+    *cases(["projector"], ["fsdp"], further=["ddp", "zero3_bare"]),
+    "gemma4_bidirectional.towers-zero3_bare",
+    *cases(["qwen3_5.towers", "mistral3.towers", "qwen3_5_moe.towers"], [], further=["zero3_bare"]),
 ]
 
 

@@ -27,7 +27,7 @@ def test_half_precision_differs_by_its_rounding_only(case, run, single_run):
     assert_same_run(run, single_run, 4 * epsilon)
 
 
-@pytest.mark.parametrize("case", ["gpt_oss.bf16-fsdp", "qwen3_next.bf16-fsdp", "nemotron_h.bf16-fsdp"])
+@pytest.mark.parametrize("case", ["gpt_oss.bf16-fsdp", "bf16_files-fsdp", "nemotron_h.bf16-fsdp"])
 def test_gathering_in_bf16_rounds_nothing_that_one_process_does_not(run, single_run):
     first, expected = read_log(run)[0], read_log(single_run)[0]
     assert first["loss"] == expected["loss"]

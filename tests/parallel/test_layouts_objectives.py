@@ -6,10 +6,10 @@ from tests.parallel.jobs import assert_exports_again, assert_same_run, cases
 
 pytestmark = pytest.mark.slow
 CASES = [
-    *cases(["kto"], ["ddp", "fsdp", "zero3", "pp", "cp"]),
-    *cases(["embedding"], ["ddp", "fsdp", "zero2", "zero3", "tp", "pp", "cp"]),
-    *cases(["lora"], ["fsdp", "zero3", "tp", "pp", "cp"]),
-    *cases(["ref_model"], ["fsdp", "zero3", "pp"]),
+    *cases(["kto"], ["ddp", "zero3", "pp"], further=["fsdp", "cp"]),
+    *cases(["embedding"], ["fsdp", "zero2", "pp", "cp"], further=["ddp", "zero3", "tp"]),
+    *cases(["lora"], ["fsdp", "zero3", "tp"], further=["pp", "cp"]),
+    *cases(["ref_model"], ["zero3", "pp"], further=["fsdp"]),
     *["one_pass-ddp", "one_pass-cp", "encoder-fsdp"],
     *["unmerged-fsdp", "unmerged-pp"],
     *["weighted-fsdp", "weighted-cp", "weighted_kto-pp"],

@@ -6,8 +6,8 @@ from tests.parallel.jobs import assert_same_run, cases
 
 pytestmark = pytest.mark.slow
 CASES = [
-    *cases(["grpo"], ["ddp", "fsdp", "zero2", "zero3_bare", "sp", "pp", "cp"]),
-    *cases(["grpo_lora"], ["fsdp", "zero3", "zero3_bare", "tp", "pp"]),
+    *cases(["grpo"], ["ddp", "fsdp", "zero3_bare", "pp", "cp"], further=["zero2", "sp"]),
+    *cases(["grpo_lora"], ["zero3", "tp"], further=["fsdp", "zero3_bare", "pp"]),
     *cases(["grpo_environment"], ["ddp", "tp"]),
     "grpo_vllm-fsdp",
     *["grpo_hybrid-fsdp", "grpo_idle-ddp", "grpo_idle-pp"],

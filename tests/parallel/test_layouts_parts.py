@@ -6,10 +6,10 @@ from tests.parallel.jobs import assert_same_run, cases
 
 pytestmark = pytest.mark.slow
 CASES = [
-    *cases(["new_tokens", "dora"], ["ddp", "fsdp", "zero3_bare", "cp"]),
+    *cases(["new_tokens", "dora"], ["fsdp", "zero3_bare"], further=["ddp", "cp"]),
     *cases(["new_tokens_bf16_files"], ["fsdp"]),
     *["new_tokens_full-fsdp", "new_tokens_full-tp", "ranks-tp"],
-    *cases(["frozen"], ["ddp", "fsdp", "zero3_bare", "sp", "pp"]),
+    *cases(["frozen"], ["ddp", "zero3_bare", "pp"], further=["fsdp", "sp"]),
     *cases(["groups"], ["zero2", "pp"]),
 ]
 

@@ -6,13 +6,13 @@ from tests.parallel.jobs import assert_same_run, cases
 
 pytestmark = pytest.mark.slow
 CASES = [
-    *cases(["distill"], ["ddp", "fsdp", "zero3_bare", "sp", "pp", "cp"]),
+    *cases(["distill"], ["fsdp", "zero3_bare", "sp", "cp"], further=["ddp", "pp"]),
     *cases(["distill_top_k"], ["tp", "pp"]),
-    *cases(["reward"], ["ddp", "fsdp", "sp", "pp", "cp"]),
-    *cases(["reward_lora"], ["fsdp", "zero3_bare", "tp", "pp"]),
-    *cases(["cross_encoder"], ["ddp", "fsdp", "zero3_bare"]),
+    *cases(["reward"], ["ddp", "sp", "cp"], further=["fsdp", "pp"]),
+    *cases(["reward_lora"], ["fsdp", "pp"], further=["zero3_bare", "tp"]),
+    *cases(["cross_encoder"], ["zero3_bare"], further=["ddp", "fsdp"]),
     *cases(["classes"], ["fsdp", "zero2"]),
-    *cases(["classes_lora"], ["ddp", "tp", "pp"]),
+    *cases(["classes_lora"], ["ddp", "tp"], further=["pp"]),
     *cases(["yes_no"], ["zero2", "tp"]),
 ]
 
