@@ -28,7 +28,7 @@ PUBLIC = {
     "framework.core": "DataError",
     "framework.data": "Document Texts Rows RowError read_messages read_number read_text",
     "framework.data.Batch": "examples label_counts",
-    "framework.data.Dialogue": "first_answer desirable",
+    "framework.data.Dialogue": "first_answer desirable images",
     "framework.data.Example": "extras place sequences columns prompt",
     "framework.data.Layout": "fields read",
     "framework.data.TokenSequence": "input_ids trained",

@@ -14,6 +14,7 @@ DISTRIBUTIONS = {
     "fla": "flash-linear-attention",
     "megatron": "megatron-core",
     "mlflow": "mlflow-skinny",
+    "PIL": "pillow",
     "yaml": "pyyaml",
 }
 # torch.utils.tensorboard imports it.

@@ -9,7 +9,6 @@ from contextvars import ContextVar
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -70,12 +69,17 @@ def is_main() -> bool:
 @contextmanager
 def standing_in_for(processes: int, per_machine: int) -> Iterator[None]:
     """Inside the block, this process checks and plans a run as the rank 0 of so many, and connects to none."""
+    sizes = {"WORLD_SIZE": str(processes), "LOCAL_WORLD_SIZE": str(per_machine)}
+    before = {name: os.environ[name] for name in sizes if name in os.environ}
     token = _is_standing_in.set(True)
+    os.environ.update(sizes)
     try:
-        with mock.patch.dict(os.environ, WORLD_SIZE=str(processes), LOCAL_WORLD_SIZE=str(per_machine)):
-            yield
+        yield
     finally:
         _is_standing_in.reset(token)
+        for name in sizes:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def accelerator() -> str:
