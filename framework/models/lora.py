@@ -52,7 +52,9 @@ def unadaptable_layers(model: nn.Module) -> list[str]:
             is_bypassed = isinstance(child, nn.Linear | nn.Conv1d) and name in _never_called(parent.__class__)
             # Mixers read their short convolution's weight, and peft could not merge an adapter on it either.
             is_depthwise = isinstance(child, nn.Conv1d) and child.groups > 1
-            if is_router or is_bypassed or is_depthwise or (is_mamba and name in _MAMBA_LAYERS):
+            # DeepSeek V4's output projection is a matrix for each group of heads, stored as one linear layer.
+            is_grouped = isinstance(child, nn.Linear) and hasattr(child, "n_groups")
+            if is_router or is_bypassed or is_depthwise or is_grouped or (is_mamba and name in _MAMBA_LAYERS):
                 names.append(f"{prefix}.{name}" if prefix else name)
     return names
 

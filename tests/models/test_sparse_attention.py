@@ -1,6 +1,7 @@
 """Sparse, compressed and chunked attention on the tree, on sequences that are longer than its budget."""
 
 import copy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import framework
-from framework.core import TrainingError
+from framework.core import ConfigError, TrainingError
 from framework.models import decoder_layers, pack_language_model
 from framework.models.forward import compile as compiled_layers
 from framework.models.forward.packed import PackingPlan
@@ -17,7 +18,7 @@ from framework.ops import AttentionOptions, TokenTree, tree_attention
 from framework.ops.attention_reference import reference_attention
 from tests.models.test_scorer import CPU, batch, plain
 from tests.support import oracle, sparse, tiny
-from tests.support.runs import assert_step_matches, pairs, read_log, user
+from tests.support.runs import assert_step_matches, chats, logged, pairs, read_log, user
 
 draw = np.random.RandomState(0).randint
 SYSTEM, QUESTION, OTHER, ANSWER = (draw(3, 260, length).tolist() for length in (13, 37, 30, 25))
@@ -141,10 +142,29 @@ def test_a_compiled_and_recomputed_run_takes_plain_transformers_step(model_type,
 def test_a_batch_of_prompts_gets_the_answers_of_each_alone(model_type):
     folder = sparse.save("model", model_type)
     stock, tokenizer = oracle.load(folder), tiny.tokenizer()
-    chats = [[user("the plan is north " * count)] for count in (1, 9, 4)]
-    answers = framework.pipeline("chat", folder)([{"messages": chat} for chat in chats], max_new_tokens=8)
-    for chat, answer in zip(chats, answers, strict=True):
+    questions = [[user("the plan is north " * count)] for count in (1, 9, 4)]
+    answers = framework.pipeline("chat", folder)([{"messages": chat} for chat in questions], max_new_tokens=8)
+    for chat, answer in zip(questions, answers, strict=True):
         inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
         with sparse.stock_ties(stock):
             tokens = stock.generate(**inputs, max_new_tokens=8, do_sample=False)[0, inputs["input_ids"].shape[1] :]
         assert answer["message"]["content"] == tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quantization", [None, "nf4"])
+def test_default_lora_trains_a_model_with_a_grouped_projection(quantization, make):
+    options = {"model.lora": {}, "model.quantization": quantization, "train.export.merge_into": "quantized"}
+    options |= {"model.name_or_path": sparse.save("model", "deepseek_v4"), "train.optimizer.lr": 0.02}
+    (trainer := make("sft", chats(4), options, eval_dataset=chats(4))).train()
+    exported = oracle.load(Path(trainer.work_dir, "output"))
+    loss = oracle.sft_loss(exported, tiny.tokenizer(), chats(4)).item()
+    assert loss == pytest.approx(logged(trainer, "loss", "eval")[-1], rel=1e-4)
+    assert loss < logged(trainer, "loss")[0]
+
+
+@pytest.mark.slow
+def test_an_adapter_on_the_indexers_alone_is_refused(make):
+    options = {"model.name_or_path": sparse.save("model", "deepseek_v32"), "model.lora.target_modules": ["wq_b"]}
+    with pytest.raises(ConfigError, match="only its indexers would be trained"):
+        make("sft", chats(2), options).train()

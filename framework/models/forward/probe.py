@@ -111,6 +111,12 @@ def find_packing(packed: PackedModel, longest: int, explain: Callable[[str], Non
 
 def require_backward(packed: PackedModel) -> None:
     """Raise a ConfigError if the model cannot be differentiated. The check of a tree has shown that already."""
+    names = [name for name, parameter in packed.model.named_parameters() if parameter.requires_grad]
+    if names and all(".indexer." in name for name in names):
+        raise ConfigError(
+            "model: only its indexers would be trained, and those get no gradient. Name other layers in "
+            "model.lora.target_modules, or freeze fewer."
+        )
     trained = next((parameter for parameter in packed.model.parameters() if parameter.requires_grad), None)
     if packed.packing == "tree" or trained is None:
         return
