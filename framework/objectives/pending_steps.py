@@ -162,7 +162,9 @@ def _row_as_json(row: Example, key: str, arrays: _Arrays) -> dict[str, Any]:
         arrays[f"{key}.{turn}.input_ids"] = sequence.input_ids
         arrays[f"{key}.{turn}.trained"] = sequence.trained
     plain_targets = {}
-    for name, value in vars(row.targets).items():
+    assert row.targets is not None
+    for name in (field.name for field in fields(row.targets)):
+        value = getattr(row.targets, name)
         if isinstance(value, np.ndarray):
             arrays[f"{key}.{name}"] = np.ascontiguousarray(value)
         else:

@@ -20,7 +20,7 @@ from framework.core.runtime import distributed
 from framework.data import Batch, Example
 from framework.models import ModelSource, decoder_layers
 from framework.models.half_precision import autocast_linears
-from framework.models.loading.mapped import move_to_device, storage_dtype
+from framework.models.loading.mapped import move_to_device
 from framework.models.lora import fused_experts
 from framework.parallel.experts import KEY as EXPERTS_KEY
 from framework.parallel.experts import Division, divide_experts, find_experts, why_not_divisible
@@ -132,7 +132,6 @@ class FullyShardedDataParallel(ShardedStrategy):
         self._shard_group = mesh.get_group("shard")
         # Inputs are not cast, so the residual stream stays in fp32.
         half = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        exact_by_layer = {one: None if dtype == torch.float32 else _fp32_weights(one) for one in decoder_layers(model)}
         self._divisions: dict[str, Division] = {}
         self._expert_mesh: Any = None
         if is_divided:
@@ -140,15 +139,12 @@ class FullyShardedDataParallel(ShardedStrategy):
         # FSDP gathers a group of weights in one dtype. So each layer's group leaves out its fp32 weights, which are
         # registered a second time under the root module, and join that group.
         gathered_in_fp32 = nn.ParameterList()
-        for layer, exact in exact_by_layer.items():
+        for layer in decoder_layers(model):
             move_to_device(layer, self.device)
-            options: dict[str, Any] = {}
-            if exact is not None:
-                unsharded = set(layer.parameters())  # Those of divided experts have been replaced.
-                kept = [weight for weight in exact if weight in unsharded]
-                options = {"mp_policy": half, "ignored_params": set(kept)}
-                gathered_in_fp32.extend(kept)
+            exact = None if dtype == torch.float32 else _fp32_weights(layer)
+            options: dict[str, Any] = {} if exact is None else {"mp_policy": half, "ignored_params": set(exact)}
             fully_shard(layer, mesh=mesh, reshard_after_forward=reshard_after_forward, **options)
+            gathered_in_fp32.extend(exact or [])
         self.packed.add_module("gathered_in_fp32", gathered_in_fp32)
         # The embeddings and the output layer stay gathered through a pass, since the head uses that layer's weight.
         fully_shard(move_to_device(module, self.device), mesh=mesh, reshard_after_forward=False)
@@ -269,6 +265,7 @@ def _fp32_weights(layer: nn.Module) -> list[nn.Parameter] | None:
     """
     matrices = {layer.get_parameter(name) for name in fused_experts(layer)}
     matrices.update(module.weight for module in autocast_linears(layer))
-    others = [parameter for parameter in layer.parameters() if parameter not in matrices]
+    # Divided experts are sharded already, in a group of their own.
+    others = [one for one in layer.parameters() if one not in matrices and not hasattr(one, "to_local")]
     is_small = sum(map(torch.numel, others)) <= _MOST_IN_FP32 * sum(map(torch.numel, matrices))
-    return others if is_small and all(storage_dtype(p) == torch.float32 for p in layer.parameters()) else None
+    return others if is_small and all(p.dtype == torch.float32 for p in layer.parameters()) else None

@@ -80,6 +80,9 @@ def upgrade(stored: Mapping[str, Any], work_dir: Path) -> dict[str, Any]:
         state["users_adapter"] = _exported_adapter(work_dir)
     state["config"] = with_new_keys(state["config"])
     state["budget"] = _upgrade_budget(state.get("budget", {}), state["config"])
+    for settings in (state["config"], state["budget"].get("settings", {})):
+        if (settings.get("parallel") or {}).get("type") == "FullyShardedDataParallel":
+            settings["parallel"].setdefault("expert_parallel_size", 1)
 
     # A run that began before rounding kept small updates also seldom compiled, and took fp32 on a card without bf16.
     start: Mapping[str, Any] = {}

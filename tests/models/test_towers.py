@@ -205,7 +205,9 @@ def test_generation_is_that_of_plain_transformers(family, published):
     prompts, expected = ["the north", "an other plan is the very rest"], []
     for prompt in prompts:
         inputs = tokenizer.apply_chat_template([user(prompt)], add_generation_prompt=True, return_tensors="pt")
-        ids = plain.generate(**inputs, max_new_tokens=6, do_sample=False, eos_token_id=tokenizer.eos_token_id)
+        # A random model may choose the placeholder of images, which is never sampled.
+        settings = {"eos_token_id": tokenizer.eos_token_id, "suppress_tokens": [plain.config.image_token_id]}
+        ids = plain.generate(**inputs, max_new_tokens=6, do_sample=False, **settings)
         expected.append(tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
     assert [one["text"] for one in pipeline(model="adapter", device="cpu")(prompts, max_new_tokens=6)] == expected
 

@@ -174,7 +174,7 @@ RECIPES |= {
     "moe_lora": ("dpo", "mixtral", _MOE_LORA),
     "moe_grpo": ("grpo", "qwen3_5_moe.published", {**_ONLINE, **_MOE_LORA}),
     "moe_student": ("distill", "mixtral", {"teacher": "wider"}),  # The teacher has no experts.
-    "moe_bf16": ("sft", "mixtral", _ONE_ROW),
+    "moe_bf16": ("sft", "gpt_oss_bf16", _ONE_ROW),  # Its experts have biases, which stay in fp32.
     "idle_experts": ("kto", "deepseek_v3.one_sided", {}),
     "sparse": ("dpo", "qwen4_text.sparse", {}),  # It has no experts, and its indexers get no gradient.
     "sparse_lora": ("grpo", "deepseek_v32.sparse", {**_ONLINE, **_LORA}),
@@ -184,9 +184,13 @@ DROPOUTS = "hidden_dropout_prob", "attention_probs_dropout_prob", "hidden_dropou
 LAUNCH_TIMEOUT = 1200
 
 
+def on_request(*values):
+    """For time, these cases run only with ESPALIER_ALL_LAYOUTS=1. Others have the same recipe, or the same layout."""
+    return values if os.environ.get("ESPALIER_ALL_LAYOUTS") else ()
+
+
 def cases(recipes, layouts, further=()):
-    """For time, the `further` layouts run only with ESPALIER_ALL_LAYOUTS=1. Other recipes cover what they add."""
-    layouts = [*layouts, *(further if os.environ.get("ESPALIER_ALL_LAYOUTS") else ())]
+    layouts = [*layouts, *on_request(*further)]
     return [f"{recipe}-{layout}" for recipe in recipes for layout in layouts]
 
 

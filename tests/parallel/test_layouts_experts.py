@@ -6,14 +6,19 @@ import pytest
 import torch
 
 from framework.parallel.experts import Division
-from tests.parallel.jobs import assert_exports_again, assert_same_run, job, launch_jobs, selected
+from tests.parallel.jobs import assert_exports_again, assert_same_run, job, launch_jobs, on_request, selected
 from tests.support.ranks import run_job
 from tests.support.runs import read_log
 from tests.support.short_runs import last_weights
 
 CASES = [
     *["moe-ep2", "moe-ep4", "moe_lora-ep2", "moe_lora-ep4", "moe-hybrid_ep2"],
-    *["router_loss-ep2", "idle_experts-ep4", "moe_grpo-ep2", "moe_student-ep4", "gpt_oss-ep2", "sparse_lora-ep2"],
+    *[
+        "router_loss-ep2",
+        "idle_experts-ep4",
+        "moe_grpo-ep2",
+    ],
+    *on_request("moe_student-ep4", "gpt_oss-ep2", "sparse_lora-ep2"),
 ]
 REFUSED = {
     "sft-ep2": "this llama model has no experts that can be divided",

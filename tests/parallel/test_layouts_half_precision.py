@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.parallel.jobs import LAYOUTS, launch_jobs, selected
+from tests.parallel.jobs import LAYOUTS, launch_jobs, on_request, selected
 from tests.precision.support import as_served, save_base, share_of_update
 from tests.support.ranks import run_job
 from tests.support.runs import pairs, read_log
@@ -12,9 +12,9 @@ from tests.support.runs import pairs, read_log
 pytestmark = pytest.mark.slow
 KINDS = {"full": {}, "lora": {"model.lora": {}}}
 CASES = [
-    *(f"full-bf16-{layout}" for layout in ("ddp", "fsdp", "zero2", "zero3_bare", "tp", "pp")),
+    *(f"full-bf16-{layout}" for layout in ("fsdp", "zero2", "zero3_bare", "pp", *on_request("ddp", "tp"))),
     *(f"lora-bf16-{layout}" for layout in ("fsdp", "zero3_bare", "tp")),
-    *(f"full-fp16-{layout}" for layout in ("ddp", "fsdp", "zero2", "zero3_bare", "pp")),
+    *(f"full-fp16-{layout}" for layout in ("ddp", "zero3_bare", "pp", *on_request("fsdp", "zero2"))),
 ]
 
 

@@ -4,15 +4,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.parallel.jobs import assert_exports_again, assert_same_run
+from tests.parallel.jobs import assert_exports_again, assert_same_run, on_request
 from tests.support.runs import read_log
 
 pytestmark = pytest.mark.slow
 CASES = [
-    *["gpt2-sp", "gpt2-vpp", "gpt2_lora-sp", "gpt3-tp", "gpt3-pp"],
+    *["gpt2-vpp", "gpt2_lora-sp", "gpt3-tp", *on_request("gpt2-sp", "gpt3-pp")],
     *["phi-sp", "phi3-tp", "olmo2-sp", "mixtral-sp", "gpt_oss-cp", "padded-fsdp"],
     *["own_optimizer-fsdp", "plain_wrapper-ddp", "torch_ddp-ddp", "buckets-ddp"],
-    *["router_loss-ddp", "router_loss-fsdp", "router_loss-zero3", "router_loss-mdp"],
+    *["router_loss-ddp", "router_loss-mdp", *on_request("router_loss-fsdp", "router_loss-zero3")],
 ]
 
 

@@ -43,7 +43,7 @@ def collective_timeout() -> timedelta:
 
 
 def _is_initialized() -> bool:
-    return dist.is_available() and dist.is_initialized()
+    return dist.is_available() and dist.is_initialized() and not _is_standing_in.get()
 
 
 def world_size() -> int:
