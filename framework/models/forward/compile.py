@@ -117,14 +117,10 @@ def enable_compilation(model: nn.Module) -> list[CompiledForward]:
 
 def _traceable_parts(layer: nn.Module) -> list[nn.Module]:
     """Return the layer or, if some of its modules work in shapes that depend on the batch, the others."""
-    if not any(map(_has_changing_shapes, layer.modules())):
+    if not any(map(is_unfoldable, layer.modules())):
         return [layer]
     children = [child for child in layer.children() if any(True for _ in child.parameters())]
-    return [child for child in children if not any(map(_has_changing_shapes, child.modules()))]
-
-
-def _has_changing_shapes(module: nn.Module) -> bool:
-    return is_unfoldable(module)
+    return [child for child in children if not any(map(is_unfoldable, child.modules()))]
 
 
 @functools.cache  # Layers share a graph only if they have the same backend object.
